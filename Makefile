@@ -1,0 +1,49 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+TORCH := torch==2.13.0
+# Newer generators write code that the oldest supported protobuf and grpcio refuse to import.
+GENERATOR := grpcio-tools==1.63.2
+BIN := .venv/bin
+PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos spaces_protos/spaces.proto
+
+.PHONY: demo test lint bench protos check-protos check-install
+
+demo: .venv/run
+	$(BIN)/python examples/fsdp_checkpoint.py
+
+test: .venv/test
+	$(BIN)/python -m pytest
+
+bench: .venv/run
+	$(BIN)/python -m benchmarks.read
+
+lint: .venv/lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+protos: .venv-protoc/ready
+	$(PROTOC) --python_out=protos --pyi_out=protos --grpc_python_out=protos
+
+check-protos: .venv-protoc/ready
+	out=$$(mktemp -d) && trap 'rm -r $$out' EXIT && \
+	$(PROTOC) --python_out=$$out --pyi_out=$$out --grpc_python_out=$$out && \
+	for file in $$out/spaces_protos/*; do diff -u protos/spaces_protos/$${file##*/} $$file || exit 1; done
+
+check-install:
+	PYTHON=$(PYTHON) TORCH=$(TORCH) bash .ci/check-install
+
+.venv/run: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(TORCH) --editable .
+	touch $@
+
+.venv/test .venv/lint: .venv/run
+	$(BIN)/pip install --quiet $(TORCH) --editable '.[$(@F)]'
+	touch $@
+
+.venv-protoc/ready:
+	$(PYTHON) -m venv .venv-protoc
+	.venv-protoc/bin/pip install --quiet $(GENERATOR) 'setuptools<81'
+	touch $@

@@ -1,0 +1,1 @@
+"""Measurements of this library beside its baselines. docs/performance.md has the results."""

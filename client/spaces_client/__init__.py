@@ -1,0 +1,1 @@
+"""The reading side of a space: manifests, the planner, the routes and RemoteTensor."""

@@ -1,0 +1,105 @@
+"""One process's means of reading one space."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Callable, Collection, Iterable
+from typing import TypeVar
+
+from spaces_client.directory import RETRY_SECONDS, Directory
+from spaces_client.engine import Engine
+from spaces_client.future import Transfer
+from spaces_client.link import Credentials, Link
+from spaces_client.locator import Locator
+from spaces_client.operation import Lifetime, Operation
+from spaces_client.peer import OwnRank
+from spaces_client.routes.router import Router
+from spaces_client.workers import Workers
+from spaces_protos import limits
+from spaces_protos import spaces_pb2 as pb
+from spaces_protos.errors import LayoutError, PeerUnavailableError
+from spaces_protos.manifest import Roster, TensorInfo, decode_roster
+
+Result = TypeVar("Result")
+
+
+def fetch_roster(seed: Link, timeout: float) -> Roster:
+    """Ask the rank at an address about its space, which may still be starting."""
+    deadline = time.monotonic() + timeout
+    while True:
+        remaining = max(deadline - time.monotonic(), RETRY_SECONDS)
+        try:
+            return decode_roster(seed.call("Describe", pb.DescribeRequest(), remaining))
+        except PeerUnavailableError as error:
+            if time.monotonic() + 2 * RETRY_SECONDS >= deadline:
+                raise PeerUnavailableError(
+                    f"No space answered at {seed.address} within {timeout:g} s: {error}. Check "
+                    "the address, that the job is running, and that both sides agree on TLS."
+                ) from None
+        time.sleep(RETRY_SECONDS)
+
+
+class Client:
+    """A member has its `own` rank. An outside reader has the `seed` link that it came in by."""
+
+    def __init__(
+        self,
+        roster: Roster,
+        credentials: Credentials,
+        routes: Collection[str],
+        timeout: float,
+        lease: float,
+        own: OwnRank | None = None,
+        seed: Link | None = None,
+    ) -> None:
+        self.timeout = timeout
+        self.rank = None if own is None else roster.rank
+        self.lifetime = Lifetime()
+        # Makes this rank's pieces follow tensors that were replaced. A save calls it first.
+        self.refresh_own: Callable[[], None] = lambda: None
+        self.directory = Directory(roster, credentials, own, seed)
+        self.locator = Locator(self.directory)
+        self.router = Router(self.directory, routes)
+        self._workers = Workers()
+        spread = secrets.randbits(32) if self.rank is None else self.rank
+        self.engine = Engine(
+            self.directory, self.locator, self.router, self._workers, spread, lease
+        )
+
+    def begin(self, timeout: float | None = None) -> Operation:
+        return Operation(self.lifetime, self.timeout if timeout is None else timeout)
+
+    def start(self, work: Callable[[Operation], Result], timeout: float | None) -> Transfer[Result]:
+        """Run `work` in the background. Its time starts now."""
+        op = self.begin(timeout)
+        return Transfer(lambda: work(op), op, self._workers)
+
+    def with_infos(
+        self, names: Iterable[str], op: Operation, action: Callable[[list[TensorInfo]], Result]
+    ) -> Result:
+        """Act on cached shapes and dtypes, which costs no call, and again if they were stale."""
+        names = list(names)
+        infos = [self.locator.describe(name, op) for name in names]
+        while True:
+            try:
+                return action(infos)
+            except LayoutError:
+                self.locator.confirm(names, op)
+                stale, infos = infos, [self.locator.describe(n, op) for n in names]
+                if infos == stale or not op.remaining():
+                    raise
+
+    def names(self, op: Operation) -> list[str]:
+        self.locator.survey(op)
+        return self.directory.names()
+
+    def close(self) -> None:
+        """End the reads that are still running, and wait until they have stopped writing."""
+        self.lifetime.closed = True
+        self.directory.wake()
+        self._workers.close(RETRY_SECONDS)
+        self.directory.close()
+        self._workers.close(2 * limits.STALL_SECONDS)
+        self.router.close()
+        self.engine.plans.clear()

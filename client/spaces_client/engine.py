@@ -1,0 +1,165 @@
+"""The read loop: plan, move, check, and try again until one whole version has arrived."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from spaces_client import targets
+from spaces_client.aim import Aim
+from spaces_client.aliasing import check_no_overlap
+from spaces_client.directory import RETRY_SECONDS, Directory
+from spaces_client.locator import Locator
+from spaces_client.operation import Operation
+from spaces_client.peer import Peer, PeerFailedError
+from spaces_client.plans import Leg, Plan, Plans, Terms
+from spaces_client.routes.base import Run
+from spaces_client.routes.router import Router
+from spaces_client.views import View
+from spaces_client.workers import Workers
+from spaces_protos import errors
+
+
+class Outcome(NamedTuple):
+    version: int
+    bytes_by_route: dict[str, int]
+
+
+class Batch:
+    """Views and the checked destinations that they go into."""
+
+    def __init__(self, views: Sequence[View], tensors: Sequence[torch.Tensor], new: bool) -> None:
+        self.key = tuple(views), tuple(map(targets.layout_of, tensors, views))
+        self.tensors = tensors
+        # Whether the destinations were made for this read, so that nothing else refers to them.
+        self.new = new
+        self.touched = False
+
+
+class Engine:
+    """The lock guards the byte counters."""
+
+    def __init__(
+        self,
+        directory: Directory,
+        locator: Locator,
+        router: Router,
+        workers: Workers,
+        seed: int,
+        lease: float,
+    ) -> None:
+        self._directory, self._locator, self._router = directory, locator, router
+        self._workers, self._lease = workers, lease
+        self.plans = Plans(directory, locator, router, seed)
+        self._lock = threading.Lock()
+        self._received: Counter[tuple[str, int]] = Counter()
+
+    def received(self) -> dict[tuple[str, int], int]:
+        """Payload bytes so far by route and rank, those of repeated attempts included."""
+        with self._lock:
+            return dict(self._received)
+
+    def read(self, batch: Batch, op: Operation, min_version: int = 0) -> Outcome:
+        aim = Aim(self._directory, op, self._lease, min_version)
+        terms, replaced = Terms(), 0
+        # When each peer first failed this read.
+        failed: dict[Peer, float] = {}
+        try:
+            while True:
+                plan = self.plans.get(batch.key, terms, op)
+                try:
+                    self._check(plan, batch)
+                    if not aim.settle(plan):
+                        terms = terms._replace(version=aim.version)
+                    elif aim.accepts(versions := self._run(plan, batch, aim, op)):
+                        return Outcome(max(versions, default=aim.version), {**plan.bytes_by_route})
+                    else:
+                        aim.missed(plan)
+                except errors.RacedError:
+                    aim.missed(plan)
+                except PeerFailedError as failure:
+                    if isinstance(failure.cause, errors.PieceGoneError):
+                        replaced += bool(plan.frozen)
+                        terms = terms._replace(served=replaced > 1)
+                    self._recover(failure, plan, failed, op)
+                    continue
+                if not op.remaining():
+                    raise aim.failure(plan)
+        finally:
+            aim.release()
+            if batch.touched and not batch.new:
+                targets.mark_written(batch.tensors)
+
+    def _check(self, plan: Plan, batch: Batch) -> None:
+        for peer, name in plan.stranded.items():
+            raise PeerFailedError(peer, errors.WrongPeerError(self._router.why_closed(peer)), name)
+        me = self._directory.me
+        if me in plan.live and me is not None and me.own is not None and me.own.updating_here():
+            raise errors.VersionConflictError(
+                f"Rank {me.rank} cannot read its own live pieces from inside update(), where they "
+                "have no version. Read before the block or after it."
+            )
+        if plan.own_moves and not batch.new:
+            check_no_overlap(plan.own_moves, batch.tensors)
+
+    def _run(self, plan: Plan, batch: Batch, aim: Aim, op: Operation) -> set[int]:
+        """Move all the bytes once. Gives the versions that they came from."""
+        run = Run(batch.tensors, op, aim.progress)
+        batch.touched = True
+        found = self._workers.map(partial(self._run_leg, run), plan.legs, plan.threads, run.abort)
+        return {version for version in found if version is not None}.union(plan.frozen)
+
+    def _run_leg(self, run: Run, leg: Leg) -> int | None:
+        route, peer = leg.route, leg.route.peer
+        try:
+            state = leg.lane(run)
+        except errors.PieceGoneError as cause:
+            raise PeerFailedError(peer, cause, leg.name) from None
+        except errors.PeerUnavailableError as cause:
+            if run.op.remaining():
+                route.failed()
+            raise PeerFailedError(peer, cause, leg.name) from None
+        route.worked()
+        self._directory.observe(peer, state)
+        with self._lock:
+            self._received[route.name, peer.rank] += leg.nbytes
+        return state.version if leg.live else None
+
+    def _recover(
+        self, failure: PeerFailedError, plan: Plan, failed: dict[Peer, float], op: Operation
+    ) -> None:
+        """Learn what is needed for a better plan, or raise if there will be none."""
+        directory, peer, cause = self._directory, failure.peer, failure.cause
+        name = failure.name or next(iter(plan.holders))
+        op.check()
+        if isinstance(cause, errors.PieceGoneError):
+            directory.refresh([peer], op)
+            if op.remaining() and peer.trouble is None:
+                return
+            cause = peer.trouble or errors.PeerUnavailableError("it kept replacing its pieces")
+        if not isinstance(cause, errors.PeerUnavailableError):
+            raise cause from None
+        again = peer in failed
+        since = failed.setdefault(peer, time.monotonic())
+        # A member's peers never come back. The others have been asked for a late replica.
+        hopeless = (
+            again
+            and directory.me is not None
+            and any(isinstance(sign, errors.WrongPeerError) for sign in (cause, peer.trouble))
+            and all(directory.has_answered(other, since) for other in directory.peers)
+        )
+        if hopeless or not op.remaining():
+            raise peer.unavailable(cause, f"No other rank offers its part of {name!r}.") from None
+        directory.routes_changed()
+        if peer.own is None and peer.trouble is None:
+            directory.report(peer, errors.PeerUnavailableError(str(cause)))
+        directory.refresh(directory.peers, op, RETRY_SECONDS)
+        self._locator.raise_refusal()
+        if again:
+            directory.wait_for(lambda: False, op, RETRY_SECONDS)

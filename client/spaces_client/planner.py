@@ -1,0 +1,133 @@
+"""The planner: wanted ∩ held, as a list of strided copies. Pure, with no I/O."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from spaces_client.views import NO_AXIS, Part
+from spaces_protos.boxes import Box, Shape, carve
+from spaces_protos.dtypes import ITEMSIZE
+from spaces_protos.manifest import Piece, Region, TensorInfo
+
+
+class Holding(NamedTuple):
+    rank: int
+    piece: Piece
+
+
+class Holders(NamedTuple):
+    """Everything that is known to be held of one name."""
+
+    # What the holders say that the tensor is, each with one rank that says so.
+    claims: dict[TensorInfo, int]
+    replicas: dict[Box, list[Holding]]
+
+    @staticmethod
+    def of(holdings: Iterable[Holding]) -> Holders:
+        holders = Holders({}, {})
+        for holding in sorted(holdings, key=lambda h: (h.piece.box, h.rank)):
+            holders.claims.setdefault(holding.piece.info, holding.rank)
+            holders.replicas.setdefault(holding.piece.box, []).append(holding)
+        return holders
+
+    def ranks(self) -> list[int]:
+        return sorted({holding.rank for group in self.replicas.values() for holding in group})
+
+
+class Copy(NamedTuple):
+    """A region of a piece, and where it lands: its corner in the view and each dimension's axis."""
+
+    rank: int
+    piece: Piece
+    region: Region
+    origin: Shape
+    axes: Shape
+
+    def box_in_view(self) -> Box:
+        lengths = dict(zip(self.axes, self.region.length))
+        return Box(self.origin, tuple(lengths.get(axis, 1) for axis in range(len(self.origin))))
+
+
+class Chooser:
+    """Picks among replicas: the nearest, then the one with the fewest bytes in this plan.
+
+    Readers with different seeds break ties differently, which spreads them over the replicas.
+    """
+
+    def __init__(self, distance: Callable[[Holding], int], seed: int) -> None:
+        self._distance = distance
+        # Scrambled, because readers of one shard often have ranks that share a factor.
+        self._spread = (seed * 0x9E3779B97F4A7C15 >> 32) & 0xFFFFFFFF
+        self.load: Counter[int] = Counter()
+
+    def nearest(self, replicas: list[Holding]) -> tuple[int, list[Holding]]:
+        distances = list(map(self._distance, replicas))
+        least = min(distances)
+        return least, [holding for holding, d in zip(replicas, distances) if d == least]
+
+    def assign(self, nearest: list[Holding], nbytes: int) -> Holding:
+        first = self._spread % len(nearest)
+        chosen = min(nearest[first:] + nearest[:first], key=lambda h: self.load[h.rank])
+        self.load[chosen.rank] += nbytes
+        return chosen
+
+
+def plan_part(part: Part, holders: Holders, chooser: Chooser) -> tuple[list[Copy], list[Box]]:
+    """Copies that deliver each element once, and the boxes of the tensor that nobody holds."""
+    offers = [
+        (*chooser.nearest(replicas), reach)
+        for box, replicas in holders.replicas.items()
+        if (reach := _reach(part, box)) is not None
+    ]
+    offers.sort(key=lambda offer: offer[0])
+    wanted = [Box.whole(tuple(span.length for span in part.spans))]
+    copies = []
+    for _, nearest, reach in offers:
+        taken, wanted = carve(wanted, reach)
+        for box in taken:
+            holding = chooser.assign(nearest, box.volume * ITEMSIZE[part.info.dtype])
+            copies.append(_copy(part, box, holding))
+        if not wanted:
+            break
+    return copies, [_in_tensor(part, box) for box in wanted]
+
+
+def held_elements(part: Part, holders: Holders) -> Counter[int]:
+    """How many of a part's elements each rank holds. A rank's own pieces never overlap."""
+    held: Counter[int] = Counter()
+    for box, replicas in holders.replicas.items():
+        if (reach := _reach(part, box)) is not None:
+            for holding in replicas:
+                held[holding.rank] += reach.volume
+    return held
+
+
+def _reach(part: Part, box: Box) -> Box | None:
+    """The values of i, in each of the part's spans, that fall inside a box of the tensor."""
+    offset, length = [], []
+    for (start, step, count, _), low, size in zip(part.spans, box.offset, box.length):
+        first, last = max(0, -((start - low) // step)), min(count, -((start - low - size) // step))
+        if first >= last:
+            return None
+        offset.append(first)
+        length.append(last - first)
+    return Box(tuple(offset), tuple(length))
+
+
+def _in_tensor(part: Part, box: Box) -> Box:
+    return Box(
+        tuple(span.start + i * span.step for span, i in zip(part.spans, box.offset)),
+        tuple((n - 1) * span.step + 1 for span, n in zip(part.spans, box.length)),
+    )
+
+
+def _copy(part: Part, box: Box, holding: Holding) -> Copy:
+    piece, origin, start = holding.piece, list(part.origin), []
+    for span, i, corner in zip(part.spans, box.offset, piece.box.offset):
+        start.append(span.start + i * span.step - corner)
+        if span.axis != NO_AXIS:
+            origin[span.axis] += i
+    region = Region(piece.id, tuple(start), tuple(span.step for span in part.spans), box.length)
+    return Copy(holding.rank, piece, region, tuple(origin), tuple(span.axis for span in part.spans))

@@ -1,0 +1,121 @@
+"""What every route offers to the engine, and what the engine hands it."""
+
+from __future__ import annotations
+
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+
+import numpy as np
+import torch
+
+from spaces_client.moves import Move
+from spaces_client.operation import Operation
+from spaces_client.peer import Peer
+from spaces_protos.manifest import Piece
+from spaces_protos.strided import Runs
+from spaces_protos.vectors import VectorList, Vectors
+from spaces_protos.words import State
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# A step is the unit of progress: cancellation and lease renewal happen between two.
+STEP_BYTES = 32 << 20
+STEPS_KEPT = 16
+
+_MAX_REST_SECONDS = 600.0
+
+
+class Run:
+    """One attempt at a plan: its destinations, and the signal to give up."""
+
+    def __init__(
+        self, tensors: Sequence[torch.Tensor], op: Operation, progress: Callable[[], None]
+    ) -> None:
+        self.tensors, self.op, self.progress = tensors, op, progress
+        self.addresses = [tensor.data_ptr() for tensor in tensors]
+        self._aborted = False
+
+    def abort(self) -> None:
+        self._aborted = True
+
+    def check(self) -> None:
+        self.op.check()
+        if self._aborted:
+            raise CancelledError
+
+
+class TargetVectors:
+    """Ranges of the destinations, counted from their addresses so that a plan can be reused."""
+
+    def __init__(self, vectors: Vectors, slots: list[int]) -> None:
+        self._relative = vectors
+        self._slots = sorted(set(slots))
+        self._places = np.searchsorted(self._slots, slots)
+        self._last: tuple[list[int], Vectors] = ([], vectors)
+
+    def resolve(self, run: Run) -> Vectors:
+        addresses = run.addresses
+        bases, (last_bases, vectors) = [addresses[slot] for slot in self._slots], self._last
+        if bases != last_bases:
+            array = self._relative.array.copy()
+            array[:, 0] += bases[0] if len(bases) == 1 else np.array(bases)[self._places]
+            vectors = Vectors(array, vectors.nbytes)
+            self._last = bases, vectors
+        return vectors
+
+
+class TargetList(VectorList):
+    def __init__(self) -> None:
+        super().__init__()
+        self._slots: list[int] = []
+
+    def add_to(self, slot: int, runs: Runs) -> None:
+        self.add(runs)
+        self._slots += [slot] * runs.number
+
+    def finish(self) -> TargetVectors:
+        return TargetVectors(self.build(), self._slots)
+
+
+# Carries out some moves, and gives the holder's words, which vouch for what was written.
+Lane = Callable[[Run], State]
+
+
+class Route(ABC):
+    """One way to one peer. Its counters are hints, so races on them do no harm."""
+
+    name: str
+    # Whether a lane spends its time waiting for the peer, rather than copying.
+    waits = True
+
+    def __init__(self, peer: Peer) -> None:
+        self.peer = peer
+        # Why the route cannot be used at all.
+        self.closed: str | None = None
+        self.rests_until = 0.0
+        self._failures = 0
+
+    def carries(self, piece: Piece) -> bool:
+        return self.closed is None
+
+    @abstractmethod
+    def lanes(self, nbytes: int) -> int:
+        """Into how many lanes so many bytes are best divided."""
+
+    @abstractmethod
+    def prepare(self, moves: Sequence[Move]) -> Lane: ...
+
+    def failed(self) -> None:
+        """From the second failure in a row, leave the work to the next route for a while."""
+        self._failures += 1
+        if self._failures > 1:
+            rest = min(2.0 ** min(self._failures, 16), _MAX_REST_SECONDS)
+            self.rests_until = time.monotonic() + rest
+
+    def worked(self) -> None:
+        self._failures = 0
+
+    def close(self) -> None:
+        self.closed = "the space is closed"

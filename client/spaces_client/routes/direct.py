@@ -1,0 +1,202 @@
+"""The direct route: the kernel copies from the owner's memory, and the owner runs no code.
+
+The local route is the same copy within one process. spaces_protos.words says why the checks
+around the copy make it safe.
+"""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spaces_client import targets
+from spaces_client.directory import Directory
+from spaces_client.moves import Move
+from spaces_client.peer import Peer
+from spaces_client.routes.base import (
+    CORES,
+    STEP_BYTES,
+    STEPS_KEPT,
+    Lane,
+    Route,
+    Run,
+    TargetList,
+    TargetVectors,
+)
+from spaces_protos import native, network
+from spaces_protos.errors import PeerUnavailableError, PieceGoneError, RacedError, storage_moved
+from spaces_protos.manifest import Piece
+from spaces_protos.staging import gather, stageable_blocks
+from spaces_protos.vectors import (
+    MAX_VECTORS,
+    MIN_RUN,
+    Program,
+    VectorList,
+    Vectors,
+    vectored_blocks,
+)
+from spaces_protos.words import WORDS, State, undisturbed
+
+# A remote vector costs about fifteen local ones, so shorter runs are read with their gaps.
+_MIN_REMOTE_RUN = 2048
+_LANE_BYTES = 2 << 20
+_ADVICE = {
+    errno.EPERM: "the kernel does not let this process read that one (Yama, seccomp or another "
+    "user); SPACES_ALLOW_PTRACE=1 on the owner lifts Yama's part",
+    errno.ENOSYS: "this system has no process_vm_readv",
+    errno.ESRCH: "its process is gone",
+}
+
+
+class _Vectored(NamedTuple):
+    local: TargetVectors
+    remote: Vectors
+
+
+class _Guards(NamedTuple):
+    """One system call's worth of storages to check."""
+
+    pieces: list[Piece]
+    remote: Vectors
+    expected: NDArray[np.uint64]
+
+
+def _steps(moves: Sequence[Move]) -> Iterator[_Vectored | Move]:
+    local, remote = TargetList(), VectorList()
+    for move in moves:
+        source, target = move.source, move.target
+        if not (move.raw and source.has_runs_of(_MIN_REMOTE_RUN) and target.has_runs_of(MIN_RUN)):
+            yield from map(move.block, stageable_blocks(source))
+            continue
+        for box in vectored_blocks((source, target), STEP_BYTES):
+            there, here = source.block(box).runs(), target.block(box).runs()
+            if not (remote.has_room(there, STEP_BYTES) and local.has_room(here, STEP_BYTES)):
+                yield _Vectored(local.finish(), remote.build())
+                local, remote = TargetList(), VectorList()
+            remote.add(there, move.piece.address)
+            local.add_to(move.slot, here)
+    if remote.nbytes:
+        yield _Vectored(local.finish(), remote.build())
+
+
+class DirectRoute(Route):
+    waits = False
+
+    def __init__(self, peer: Peer, directory: Directory, host: str) -> None:
+        super().__init__(peer)
+        self.name = "direct" if peer.own is None else "local"
+        self.directory = directory
+        self.pid, self.size_word = peer.access.pid, peer.access.size_word
+        self._words = Vectors.one(peer.access.words, WORDS.size)
+        if peer.member.host != host:
+            self.closed = "it is on another host"
+        elif not self.pid:
+            self.closed = "the rank does not offer it"
+        elif peer.access.pid_namespace != network.pid_namespace():
+            self.closed = "it is in another PID namespace"
+        elif self.glance() is not None:
+            peer.glance = self.glance
+
+    def carries(self, piece: Piece) -> bool:
+        return self.closed is None and piece.address != 0
+
+    def lanes(self, nbytes: int) -> int:
+        # More lanes than cores, so that a thread that shares its core can take fewer.
+        return max(1, min(nbytes // _LANE_BYTES, 4 * min(CORES, 8)))
+
+    def prepare(self, moves: Sequence[Move]) -> Lane:
+        return _DirectLane(self, moves)
+
+    def glance(self) -> State | None:
+        """The owner's words. If they cannot be had, the route closes for good."""
+        if self.closed is not None:
+            return None
+        raw = bytearray(WORDS.size)
+        try:
+            native.read_process(self.pid, native.vectors_of(raw), self._words)
+        except OSError as error:
+            self.closed = _ADVICE.get(error.errno or 0, "its PID belongs to another process")
+            return None
+        incarnation, stamp, epoch, revision = WORDS.unpack(raw)
+        if incarnation != self.peer.member.incarnation:
+            self.closed = "it has closed, or its PID belongs to another process"
+            return None
+        return State(stamp, epoch, revision)
+
+
+class _DirectLane:
+    def __init__(self, route: DirectRoute, moves: Sequence[Move]) -> None:
+        self._route = route
+        self._steps = Program(lambda: _steps(moves), STEPS_KEPT)
+        self._ids = {move.piece.id for move in moves}
+        self._live = any(move.piece.frozen_version is None for move in moves)
+        # The last epoch at which all the pieces were known to be registered.
+        self._epoch = -1
+        pieces = list({move.piece.guard: move.piece for move in moves}.values())
+        self._guards = [
+            _Guards(
+                some,
+                Vectors.of([p.guard.word for p in some], [route.size_word + 8] * len(some)),
+                np.array([(p.guard.address, p.guard.nbytes) for p in some], np.uint64),
+            )
+            for at in range(0, len(pieces), MAX_VECTORS)
+            for some in [pieces[at : at + MAX_VECTORS]]
+        ]
+
+    def __call__(self, run: Run) -> State:
+        route, fault = self._route, None
+        before = self._look(run, None)
+        try:
+            for step in self._steps:
+                run.check()
+                if isinstance(step, _Vectored):
+                    native.read_process(route.pid, step.local.resolve(run), step.remote)
+                else:
+                    staged = gather(route.pid, step.piece.address, step.source, targets.staging)
+                    targets.unpack(step, staged, step.target, run.tensors[step.slot])
+                run.progress()
+        except OSError as error:
+            fault = error.strerror
+        # Before the last look at the words: only that shows that the guards were still there.
+        moved = self._moved()
+        after = self._look(run, before)
+        if moved is not None:
+            raise storage_moved(moved.info.name, route.peer.rank)
+        if fault is not None:
+            route.closed = f"the kernel could not copy its memory ({fault})"
+            raise PeerUnavailableError(route.closed)
+        return after
+
+    def _look(self, run: Run, before: State | None) -> State:
+        route, peer = self._route, self._route.peer
+        state = route.glance()
+        if state is None:
+            raise PeerUnavailableError(route.closed)
+        if self._live and not undisturbed(before or state, state):
+            raise RacedError
+        if state.epoch != self._epoch:
+            if state.epoch > peer.state.epoch:
+                route.directory.refresh([peer], run.op)
+            if state.epoch > peer.state.epoch:
+                raise peer.trouble or PeerUnavailableError("it did not answer in time")
+            if not self._ids <= peer.pieces.keys():
+                raise PieceGoneError
+            self._epoch = state.epoch
+        return state
+
+    def _moved(self) -> Piece | None:
+        for pieces, remote, expected in self._guards:
+            raw = bytearray(remote.nbytes)
+            try:
+                native.read_process(self._route.pid, native.vectors_of(raw), remote)
+            except OSError:
+                return pieces[0]
+            found = np.frombuffer(raw, np.uint64).reshape(len(pieces), -1)
+            found = found[:, :: found.shape[1] - 1]
+            if found.tobytes() != expected.tobytes():
+                return pieces[int(np.flatnonzero((found != expected).any(axis=1))[0])]
+        return None

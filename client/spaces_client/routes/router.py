@@ -1,0 +1,78 @@
+"""Picks the fastest open route to each holder."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Collection
+
+from spaces_client.directory import Directory
+from spaces_client.peer import Peer
+from spaces_client.routes.base import Route
+from spaces_client.routes.chunked import GrpcRoute, OwnRoute
+from spaces_client.routes.direct import DirectRoute
+from spaces_client.routes.stream import StreamRoute
+from spaces_protos import network
+from spaces_protos.manifest import Piece
+
+
+class Router:
+    """Probes a peer's routes when they are first needed. The lock guards the table of them."""
+
+    def __init__(self, directory: Directory, allowed: Collection[str]) -> None:
+        self._directory, self._allowed = directory, allowed
+        self._lock = threading.Lock()
+        self._routes: dict[Peer, list[Route]] = {}
+        self.host = network.host_id()
+
+    def routes(self, peer: Peer) -> list[Route]:
+        """The allowed routes, fastest first, to a peer whose manifest is known."""
+        if (routes := self._routes.get(peer)) is not None:
+            return routes
+        with self._lock:
+            if peer not in self._routes:
+                if self._routes and (first := next(iter(self._routes))) is not peer:
+                    self._forget_old_job(first)
+                self._routes[peer] = self._probe(peer)
+            return self._routes[peer]
+
+    def choose(self, peer: Peer, piece: Piece, *, served: bool = False) -> Route | None:
+        """With `served`, prefer a route on which the owner holds the memory while it is sent."""
+        usable = [route for route in self.routes(peer) if route.carries(piece)]
+        if served:
+            usable.sort(key=lambda route: isinstance(route, DirectRoute))
+        rested = (route for route in usable if route.rests_until <= time.monotonic())
+        return next(rested, usable[-1] if usable else None)
+
+    def why_closed(self, peer: Peer) -> str:
+        reasons = (
+            f"{route.name}: {route.closed or 'it cannot carry this memory'}"
+            for route in self.routes(peer)
+        )
+        return f"none of the routes that routes= allows is open ({'; '.join(reasons) or 'none'})"
+
+    def close(self) -> None:
+        with self._lock:
+            self._drop(list(self._routes))
+
+    def _probe(self, peer: Peer) -> list[Route]:
+        if peer.own is not None:
+            return [DirectRoute(peer, self._directory, peer.member.host), OwnRoute(peer, peer.own)]
+        routes: list[Route] = []
+        if "direct" in self._allowed:
+            routes.append(DirectRoute(peer, self._directory, self.host))
+        if "stream" in self._allowed:
+            routes.append(StreamRoute(peer))
+        if "grpc" in self._allowed:
+            routes.append(GrpcRoute(peer))
+        return routes
+
+    def _forget_old_job(self, sample: Peer) -> None:
+        current = self._directory.peers
+        if current[sample.rank : sample.rank + 1] != [sample]:
+            self._drop(list(self._routes.keys() - set(current)))
+
+    def _drop(self, peers: list[Peer]) -> None:
+        for peer in peers:
+            for route in self._routes.pop(peer):
+                route.close()

@@ -1,0 +1,159 @@
+"""The stream route: a plain TCP socket, received straight into the destinations."""
+
+from __future__ import annotations
+
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+import msgpack
+
+from spaces_client.moves import Move
+from spaces_client.peer import Peer
+from spaces_client.routes.base import CORES, Lane, Route, Run
+from spaces_client.routes.scatter import Scatter
+from spaces_protos import errors, limits, native, network, wire
+from spaces_protos.vectors import Vectors
+from spaces_protos.words import State
+
+# How soon a blocked call notices a cancellation.
+_TICK_SECONDS = 0.05
+_LANE_BYTES = 4 << 20
+_IDLE_CONNECTIONS = 8
+
+
+class _Connection:
+    """Used by one thread at a time."""
+
+    def __init__(self, address: tuple[str, int], seconds: float) -> None:
+        self._sock = socket.create_connection(address, seconds)
+        self._status = bytearray(wire.STATUS.size)
+        self._status_vectors = native.vectors_of(self._status)
+        wire.tune(self._sock, _TICK_SECONDS)
+
+    def send(self, data: bytes, run: Run) -> None:
+        self._move(native.send_some, Vectors.one(native.address_of(data), len(data)), run)
+
+    def fill(self, vectors: Vectors, run: Run) -> None:
+        self._move(native.receive_some, vectors, run)
+
+    def status(self, run: Run) -> State | errors.SpacesError:
+        self.fill(self._status_vectors, run)
+        magic, size, stamp, epoch, revision = wire.STATUS.unpack(self._status)
+        if magic != wire.MAGIC or size > wire.MAX_ERROR_BYTES:
+            raise ConnectionError("something else answers on its stream port")
+        if not size:
+            return State(stamp, epoch, revision)
+        text = bytearray(size)
+        self.fill(native.vectors_of(text), run)
+        kind, _, message = text.decode(errors="ignore").partition(":")
+        return errors.error_named(kind, message)
+
+    def close(self) -> None:
+        self._sock.close()
+
+    def _move(self, call: Callable[[int, Vectors], int], vectors: Vectors, run: Run) -> None:
+        heard = time.monotonic()
+        while True:
+            run.check()
+            done = call(self._sock.fileno(), vectors)
+            if done:
+                run.progress()
+            if done == vectors.nbytes:
+                return
+            now = time.monotonic()
+            if done:
+                vectors, heard = vectors.after(done), now
+            if now > run.op.deadline:
+                raise TimeoutError("the transfer did not finish in time")
+            if now - heard > run.op.patience:
+                raise TimeoutError(f"it was silent for {run.op.patience:.2g} s")
+
+
+class StreamRoute(Route):
+    """The lock guards the idle connections."""
+
+    name = "stream"
+
+    def __init__(self, peer: Peer) -> None:
+        super().__init__(peer)
+        self._lock = threading.Lock()
+        self._idle: list[_Connection] = []
+        if peer.link.credentials.tls is not None:
+            self.closed = "it is not encrypted, and TLS is set"
+        elif not peer.access.stream_port:
+            self.closed = "the rank does not offer it"
+
+    def lanes(self, nbytes: int) -> int:
+        return max(1, min(nbytes // _LANE_BYTES, CORES, 4))
+
+    def prepare(self, moves: Sequence[Move]) -> Lane:
+        request = wire.frame(msgpack.packb([move.region for move in moves]))
+        scatter = Scatter(moves)
+        return lambda run: self._exchange(request, scatter, run)
+
+    def close(self) -> None:
+        super().close()
+        self._drop_idle()
+
+    def _exchange(self, request: bytes, scatter: Scatter, run: Run) -> State:
+        try:
+            connection = self._take(run)
+            try:
+                connection.send(request, run)
+                outcome = connection.status(run)
+                if isinstance(outcome, State):
+                    scatter.receive(lambda vectors: connection.fill(vectors, run), run)
+                    outcome = connection.status(run)
+            except BaseException:
+                connection.close()
+                raise
+        except OSError as error:
+            self._drop_idle()
+            if isinstance(error, errors.SpacesError):
+                raise
+            raise errors.PeerUnavailableError(error.strerror or str(error)) from None
+        self._give_back(connection)
+        if isinstance(outcome, State):
+            return outcome
+        try:
+            raise outcome
+        finally:
+            del outcome
+
+    def _take(self, run: Run) -> _Connection:
+        with self._lock:
+            if self._idle:
+                return self._idle.pop()
+        peer = self.peer
+        host, _ = network.split_address(peer.link.address)
+        seconds = max(min(run.op.patience, run.op.remaining()), _TICK_SECONDS)
+        connection = _Connection((host, peer.access.stream_port), seconds)
+        hello = {
+            "protocol": limits.PROTOCOL,
+            "token": peer.link.credentials.token,
+            "incarnation": peer.member.incarnation,
+        }
+        try:
+            connection.send(wire.frame(msgpack.packb(hello)), run)
+            if not isinstance(outcome := connection.status(run), State):
+                # gRPC decides what the refusal means for the rank. Here it ends only this route.
+                raise ConnectionError(str(outcome))
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _give_back(self, connection: _Connection) -> None:
+        with self._lock:
+            if self.closed is None and len(self._idle) < _IDLE_CONNECTIONS:
+                self._idle.append(connection)
+                return
+        connection.close()
+
+    def _drop_idle(self) -> None:
+        with self._lock:
+            idle, self._idle = self._idle, []
+        for connection in idle:
+            connection.close()

@@ -1,0 +1,94 @@
+"""The destinations of a read: their checks, their allocation, and writes that need torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+
+from spaces_client.moves import Move, TargetLayout
+from spaces_client.views import View
+from spaces_protos import native
+from spaces_protos.boxes import Shape
+from spaces_protos.dtypes import CARRIERS
+from spaces_protos.errors import DtypeError, LayoutError
+from spaces_protos.staging import Staging
+from spaces_protos.strided import Strided
+
+staging = Staging()
+
+
+@cache
+def torch_dtype(name: str) -> torch.dtype:
+    dtype = getattr(torch, name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise DtypeError(f"torch {torch.__version__} has no dtype {name!r}. Upgrade it.")
+    return dtype
+
+
+def allocate(
+    shape: Shape, dtype: torch.dtype, device: torch.device | str | int = "cpu"
+) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.is_cpu:
+        native.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
+def check_match(
+    shape: Sequence[int], dtype: torch.dtype, view: View, label: str, cast_advice: str | None
+) -> None:
+    """Refuse another shape, and another dtype too if there is advice on how to ask for a cast."""
+    if shape != view.shape:
+        raise LayoutError(
+            f"{label} has shape {list(shape)}, but its source has {list(view.shape)}. Slice the "
+            "source, or pass a tensor of its shape."
+        )
+    if cast_advice is not None and dtype != torch_dtype(view.dtype):
+        raise DtypeError(f"{label} is {dtype}, but its source is {view.dtype}. {cast_advice}")
+
+
+def check_writable(tensor: torch.Tensor, label: str) -> None:
+    if tensor.is_contiguous():
+        return
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
+        if size > 1 and stride <= reach:
+            raise LayoutError(
+                f"Several elements of {label} may share memory, as in an expanded tensor. Pass a "
+                "contiguous one."
+            )
+        reach += (size - 1) * stride
+
+
+def layout_of(tensor: torch.Tensor, view: View) -> TargetLayout:
+    dtype = tensor.dtype
+    raw = dtype is torch_dtype(view.dtype) and tensor.is_cpu
+    return TargetLayout(
+        tensor.stride(), dtype.itemsize, raw and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def unpack(move: Move, staged: Strided, target: Strided, tensor: torch.Tensor) -> None:
+    """Write a block from this thread's staging buffer into a destination, converting it."""
+    size = target.itemsize
+    # Worker threads do not inherit the caller's mode, and this one admits every kind of tensor.
+    with torch.inference_mode():
+        dtype = move.piece.info.dtype
+        if move.raw:
+            dtype = CARRIERS[size]
+            tensor = tensor.view(torch_dtype(dtype))
+        values = torch.from_numpy(staging.array).view(torch_dtype(dtype))
+        values = values.as_strided(staged.shape, [s // staged.itemsize for s in staged.strides])
+        if move.piece.conj:
+            values = values.conj()
+        if move.piece.neg:
+            values = values.neg()
+        offset = tensor.storage_offset() + target.offset // size
+        tensor.as_strided(target.shape, [s // size for s in target.strides], offset).copy_(values)
+
+
+def mark_written(tensors: Sequence[torch.Tensor]) -> None:
+    """Tell autograd of writes that it did not see, so that it refuses a stale backward pass."""
+    torch.autograd.graph.increment_version(tensors)

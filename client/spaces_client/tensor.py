@@ -1,0 +1,240 @@
+"""RemoteTensor: a lazy view of a published tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from spaces_client import targets, views
+from spaces_client.client import Client
+from spaces_client.engine import Batch
+from spaces_client.future import Transfer
+from spaces_client.operation import Operation
+from spaces_client.views import View
+from spaces_protos.errors import DtypeError, IndexingError, LayoutError, SpacesError
+from spaces_protos.manifest import TensorInfo
+from spaces_protos.tensors import check_dense
+
+Device = torch.device | str | int
+
+
+class RemoteTensor:
+    """A range of a tensor in a space. It holds no data: each read fetches the current values.
+
+    Get one from `get_tensor`, by slicing another, or from `cat` and `stack`. Its shape and dtype
+    are fixed at first use, which waits until some rank has registered the name.
+    """
+
+    __slots__ = ("_client", "_follows", "_view", "name")
+
+    def __init__(
+        self, client: Client, name: str, view: View | None = None, *, follows: bool = False
+    ) -> None:
+        self._client = client
+        self._view = view
+        # A module's views take on whatever shape and dtype the module's tensors have now.
+        self._follows = follows
+        self.name = name
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._bound().shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return targets.torch_dtype(self._bound().dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self._bound().shape)
+
+    def numel(self) -> int:
+        return self._bound().numel
+
+    def __len__(self) -> int:
+        if not (shape := self._bound().shape):
+            raise TypeError("len() of a 0-d view")
+        return shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[RemoteTensor]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, key: Any) -> RemoteTensor:
+        """Basic indexing as in torch: integers, slices with a positive step, None and `...`."""
+        return self._derive(self._bound().subscript(key))
+
+    def narrow(self, dim: int, start: int, length: int) -> RemoteTensor:
+        return self._derive(self._bound().narrow(dim, start, length))
+
+    def chunk(self, chunks: int, dim: int = 0) -> tuple[RemoteTensor, ...]:
+        return tuple(map(self._derive, self._bound().chunk(chunks, dim)))
+
+    def permute(self, *dims: Any) -> RemoteTensor:
+        order = dims[0] if len(dims) == 1 and isinstance(dims[0], Sequence) else dims
+        return self._derive(self._bound().permute(order))
+
+    @property
+    def T(self) -> RemoteTensor:
+        """The view with its dimensions reversed."""
+        return self.permute(range(self.ndim)[::-1])
+
+    def locality(self, rank: int | None = None) -> float:
+        """The share of this view that a rank holds, by default this one. Waits until it is whole.
+
+        An outside reader holds nothing, and every process holds all of an empty view.
+        """
+        client, op = self._client, self._client.begin()
+        peers = client.directory.peers
+        if rank is not None and not 0 <= rank < len(peers):
+            raise IndexingError(f"This space has ranks 0 to {len(peers) - 1}, and no rank {rank}.")
+        view, rank = self._bound(op), client.rank if rank is None else rank
+        if not view.numel:
+            return 1.0
+        client.locator.cover(view, op)
+        if rank is None:
+            return 0.0
+        client.directory.refresh(peers[rank : rank + 1], op)
+        return client.locator.held(view, op)[rank] / view.numel
+
+    def get_localfyness(self) -> float:
+        """The share of this view that this rank holds."""
+        return self.locality()
+
+    def localities(self) -> dict[int, float]:
+        """Each live rank's share right now, of those that hold any. Replicas add up to over 1."""
+        locator, op = self._client.locator, self._client.begin()
+        return locator.shares(self._bound(op), locator.survey(op), op)
+
+    def local_copy(
+        self,
+        out: torch.Tensor | None = None,
+        dtype: torch.dtype | None = None,
+        device: Device | None = None,
+        timeout: float | None = None,
+    ) -> torch.Tensor:
+        """Fetch the values into `out`, or into a new tensor, by default on the CPU.
+
+        `dtype` converts as `Tensor.to` does. Without it, `out` must have the view's own dtype.
+        If the read raises, `out` may hold anything.
+        """
+        return self._read(out, dtype, device, self._client.begin(timeout))
+
+    def to_local_async(
+        self,
+        out: torch.Tensor | None = None,
+        dtype: torch.dtype | None = None,
+        device: Device | None = None,
+        timeout: float | None = None,
+    ) -> Transfer[torch.Tensor]:
+        """Start `local_copy` and return at once. Leave `out` alone until it has ended."""
+        return self._client.start(lambda op: self._read(out, dtype, device, op), timeout)
+
+    def __repr__(self) -> str:
+        known = f", shape={list(self._view.shape)}, dtype={self._view.dtype}" if self._view else ""
+        return f"RemoteTensor({self.name!r}{known})"
+
+    def __copy__(self) -> RemoteTensor:
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise SpacesError(
+            f"{self!r} holds no data, so pickling or deep-copying it would save nothing, or later "
+            "values. Save it with dcp.save(..., planner=spaces.RemoteTensorPlanner()), which "
+            "dcp.async_save cannot use, or fetch it with local_copy()."
+        )
+
+    def _derive(self, view: View) -> RemoteTensor:
+        return RemoteTensor(self._client, self.name, view)
+
+    def _bound(self, op: Operation | None = None) -> View:
+        if self._view is not None:
+            return self._view
+        locator, op = self._client.locator, op or self._client.begin()
+        locator.confirm([self.name], op)
+        return self._bind(View.whole(locator.describe(self.name, op)))
+
+    def _bind(self, view: View) -> View:
+        if not self._follows:
+            self._view = view
+        return view
+
+    def _read(
+        self,
+        out: torch.Tensor | None,
+        dtype: torch.dtype | None,
+        device: Device | None,
+        op: Operation,
+    ) -> torch.Tensor:
+        def fetch(view: View) -> torch.Tensor:
+            if out is None:
+                wanted = dtype or targets.torch_dtype(view.dtype)
+                tensor = targets.allocate(view.shape, wanted, "cpu" if device is None else device)
+            else:
+                tensor = out
+                self._check_out(out, view, dtype, device)
+            self._client.engine.read(Batch([view], [tensor], new=out is None), op)
+            return tensor
+
+        def fetch_whole(infos: list[TensorInfo]) -> torch.Tensor:
+            view = View.whole(infos[0])
+            if not view.parts:
+                # With no bytes to move, no route would notice that the cached shape is stale.
+                return fetch(self._bound(op))
+            tensor = fetch(view)
+            self._bind(view)
+            return tensor
+
+        if self._view is not None:
+            return fetch(self._view)
+        return self._client.with_infos([self.name], op, fetch_whole)
+
+    def _check_out(
+        self, out: torch.Tensor, view: View, dtype: torch.dtype | None, device: Device | None
+    ) -> None:
+        label = f"`out` for {self.name!r}"
+        advice = None if dtype else "Pass its dtype as dtype= to convert the values."
+        check_dense(out, label)
+        targets.check_match(out.shape, out.dtype, view, label, advice)
+        targets.check_writable(out, label)
+        if dtype is not None and out.dtype != dtype:
+            raise DtypeError(f"{label} is {out.dtype}, but dtype={dtype}. Make them agree.")
+        if device is not None and torch.empty(0, device=device).device != out.device:
+            raise LayoutError(f"{label} is on {out.device}, but device={device}. Make them agree.")
+
+
+def client_of(tensor: RemoteTensor) -> Client:
+    return tensor._client
+
+
+def view_of(tensor: RemoteTensor, op: Operation) -> View:
+    return tensor._bound(op)
+
+
+def cat(tensors: Sequence[RemoteTensor], dim: int = 0) -> RemoteTensor:
+    """Join views of one space along a dimension, as `torch.cat` does. Nothing is fetched."""
+    return _join(views.cat, tensors, dim)
+
+
+def stack(tensors: Sequence[RemoteTensor], dim: int = 0) -> RemoteTensor:
+    """Join views of one space along a new dimension, as `torch.stack` does. Nothing is fetched."""
+    return _join(views.stack, tensors, dim)
+
+
+def _join(
+    join: Callable[[Sequence[View], int], View], tensors: Sequence[RemoteTensor], dim: int
+) -> RemoteTensor:
+    tensors = list(tensors)
+    if not tensors or not all(isinstance(tensor, RemoteTensor) for tensor in tensors):
+        raise LayoutError(f"{join.__name__} takes a sequence of one or more RemoteTensors.")
+    client = tensors[0]._client
+    if any(tensor._client is not client for tensor in tensors):
+        raise LayoutError(f"{join.__name__} takes views of one space. Fetch the others first.")
+    op = client.begin()
+    names = list(dict.fromkeys(tensor.name for tensor in tensors))
+    name = f"{join.__name__}({', '.join(names[:3])}{', ...' * (len(names) > 3)})"
+    return RemoteTensor(client, name, join([tensor._bound(op) for tensor in tensors], dim))

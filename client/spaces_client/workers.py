@@ -1,0 +1,153 @@
+"""The client's threads.
+
+ThreadPoolExecutor does not fit: it refuses work during atexit, holds up the exit for a blocked
+task, and lets reads that wait for a name take every thread from reads that could run.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_MAX_RUNNING = 32
+_IDLE_SECONDS = 10.0
+
+_current = threading.local()
+
+
+class Workers:
+    """Daemon threads, started on demand. The condition's lock guards all fields."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition(threading.Lock())
+        self._tasks: deque[Callable[[], None]] = deque()
+        self._threads: set[threading.Thread] = set()
+        self._idle = 0
+        self._parked = 0
+        self._closed = False
+
+    def submit(self, task: Callable[[], None]) -> None:
+        """Run a task that never raises."""
+        with self._changed:
+            self._tasks.append(task)
+            self._changed.notify()
+            try:
+                self._grow()
+            except RuntimeError:
+                self._tasks.pop()
+                raise
+
+    def map(
+        self,
+        function: Callable[[Item], Result],
+        items: Sequence[Item],
+        threads: int,
+        abort: Callable[[], None],
+    ) -> list[Result]:
+        """Results in any order, from this thread and helpers. No call outlives this one.
+
+        The first failure calls `abort`, and is raised once the running calls have ended.
+        """
+        if threads <= 1:
+            return [function(item) for item in items]
+        queue = deque(items)
+        results: list[Result] = []
+        failures: list[BaseException] = []
+        helpers: list[threading.Lock] = []
+
+        def work() -> None:
+            try:
+                while not failures:
+                    try:
+                        item = queue.popleft()
+                    except IndexError:
+                        return
+                    results.append(function(item))
+            except BaseException as failure:
+                failures.append(failure)
+                abort()
+
+        def help_out() -> None:
+            with (busy := threading.Lock()):
+                helpers.append(busy)
+                work()
+
+        try:
+            # With no thread to be had, this one does it all.
+            with suppress(RuntimeError):
+                for _ in range(threads - 1):
+                    self.submit(help_out)
+            work()
+        finally:
+            queue.clear()
+            for busy in helpers:
+                while True:
+                    try:
+                        with busy:
+                            break
+                    except KeyboardInterrupt as interrupt:
+                        failures.insert(0, interrupt)
+                        abort()
+        if failures:
+            try:
+                raise failures[0]
+            finally:
+                # The traceback holds this frame, and the destinations through it.
+                del failures[:]
+        return results
+
+    def close(self, seconds: float) -> None:
+        """Let the queue drain, and wait for the threads."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+            threads = self._threads - {threading.current_thread()}
+        deadline = time.monotonic() + seconds
+        for thread in threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _grow(self) -> None:
+        if len(self._tasks) > self._idle and len(self._threads) - self._parked < _MAX_RUNNING:
+            thread = threading.Thread(target=self._run, name="spaces-read", daemon=True)
+            thread.start()
+            self._threads.add(thread)
+
+    def _run(self) -> None:
+        _current.workers = self
+        while True:
+            with self._changed:
+                self._idle += 1
+                self._changed.wait_for(lambda: self._tasks or self._closed, _IDLE_SECONDS)
+                self._idle -= 1
+                if not self._tasks:
+                    self._threads.discard(threading.current_thread())
+                    return
+                task = self._tasks.popleft()
+            task()
+            del task
+
+    def _park(self, change: int) -> None:
+        with self._changed:
+            self._parked += change
+            with suppress(RuntimeError):
+                self._grow()
+
+
+@contextmanager
+def parked() -> Iterator[None]:
+    """Mark a wait for other processes, during which a worker's place goes to the next task."""
+    workers: Workers | None = getattr(_current, "workers", None)
+    if workers is not None:
+        workers._park(1)
+    try:
+        yield
+    finally:
+        if workers is not None:
+            workers._park(-1)

@@ -1,0 +1,1 @@
+"""What the server and the client share: the protocol, geometry, errors and raw memory access."""

@@ -1,0 +1,22 @@
+"""The dtypes that can be published, by the names that torch gives them."""
+
+ITEMSIZE: dict[str, int] = {
+    name: size
+    for size, names in {
+        1: "bool uint8 int8 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz "
+        "float8_e8m0fnu float4_e2m1fn_x2",
+        2: "uint16 int16 float16 bfloat16",
+        4: "uint32 int32 float32 complex32",
+        8: "uint64 int64 float64 complex64",
+        16: "complex128",
+    }.items()
+    for name in names.split()
+}
+
+# For each item size, a dtype in which every bit pattern survives a copy by torch.
+CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
+
+
+def dtype_name(dtype: object) -> str:
+    """The name of a torch dtype on the wire."""
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,1 @@
+"""One rank's pieces, versions and pins, and the services that hand them out."""

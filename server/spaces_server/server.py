@@ -1,0 +1,86 @@
+"""Opens and closes one rank's ports."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Collection
+
+from spaces_protos import limits, network
+from spaces_protos.errors import SpacesError
+from spaces_protos.manifest import Access, Roster
+from spaces_server import grpc_server, loop
+from spaces_server.gate import Gate
+from spaces_server.grpc_service import LocalitySource, SpaceService
+from spaces_server.holder import Holder
+from spaces_server.stream_service import StreamService
+
+_START_SECONDS = 30.0
+_GRACE_SECONDS = 0.05
+
+
+def _listen(host: str) -> socket.socket:
+    family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+    return socket.create_server(
+        address, family=family, backlog=limits.MAX_CONNECTIONS, dualstack_ipv6=host == "::"
+    )
+
+
+class Server:
+    """Serves a holder over gRPC, and over those of `routes` that are faster."""
+
+    def __init__(
+        self,
+        holder: Holder,
+        host: str,
+        port: int,
+        token: str,
+        tls: network.TLS | None,
+        routes: Collection[str],
+    ) -> None:
+        network.prepare_grpc()
+        gate = Gate(holder.rank, holder.words.incarnation, token)
+        access = holder.memory_access() if "direct" in routes else Access()
+        address = network.join_address(host, port)
+        self._stream: StreamService | None = None
+
+        async def start() -> None:
+            self._service = SpaceService(holder, access)
+            self._grpc, self.port = await grpc_server.start(self._service, gate, address, tls)
+
+        try:
+            if "stream" in routes and tls is None:
+                self._stream = StreamService(holder, gate, _listen(host))
+                access = access._replace(stream_port=self._stream.port)
+            loop.run(start(), _START_SECONDS)
+        except BaseException as error:
+            if self._stream is not None:
+                self._stream.close()
+            if isinstance(error, (OSError, RuntimeError)):
+                raise SpacesError(
+                    f"Rank {holder.rank} cannot listen on {address}: {error}. Check that the "
+                    "host is this machine's, the port is free and any TLS files are valid."
+                ) from error
+            raise
+
+    def join(self, roster: Roster, localities: LocalitySource) -> None:
+        """Start answering the calls that concern the whole space."""
+        self._service.joined = roster, localities
+        self._service.wake()
+
+    def announce_closing(self) -> None:
+        self._service.closing = True
+        self._service.wake()
+
+    def has_heard_leave(self, rank: int) -> bool:
+        return rank in self._service.leavers
+
+    def stop(self) -> None:
+        self.announce_closing()
+        if self._stream is not None:
+            self._stream.close()
+        loop.run(self._grpc.stop(_GRACE_SECONDS), _START_SECONDS)
+
+    def abandon(self) -> None:
+        """Call in a forked child."""
+        if self._stream is not None:
+            self._stream.abandon()

@@ -1,0 +1,263 @@
+"""The stream route's listener: sends tensor memory with as few system calls as it can.
+
+Each return from a system call has to win the GIL from the training thread, so a connection has a
+thread of its own, a blocking socket, and ready I/O vectors for requests that it has seen before.
+"""
+
+from __future__ import annotations
+
+import logging
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+import msgpack
+
+from spaces_protos import limits, native, wire
+from spaces_protos.errors import LimitError, ProtocolError, SpacesError
+from spaces_protos.manifest import Region
+from spaces_protos.staging import Staging, stageable_blocks
+from spaces_protos.strided import Strided
+from spaces_protos.vectors import MIN_RUN, Program, VectorList, Vectors, vectored_blocks
+from spaces_server.gate import Gate
+from spaces_server.held import Held
+from spaces_server.holder import Holder
+from spaces_server.selection import Selection
+
+_log = logging.getLogger("spaces.server")
+
+_HELLO_SECONDS = 5.0
+# A reader that takes or sends nothing for this long in mid-request is dropped.
+_STALLED_SECONDS = 30.0
+_TICK_SECONDS = 1.0
+_SEND_BYTES = 1 << 30
+_STEPS_KEPT = 64
+_REQUESTS_KEPT = 256
+_REQUEST_BYTES_KEPT = 4 << 20
+
+_staging = Staging()
+
+
+class _Packed(NamedTuple):
+    held: Held
+    block: Strided
+
+
+class _Reply(NamedTuple):
+    selection: Selection
+    steps: Program[Vectors | _Packed]
+
+
+def _steps(selection: Selection) -> Iterator[Vectors | _Packed]:
+    pending = VectorList()
+    for held, source in selection.parts:
+        if held.tensor.is_cpu and source.has_runs_of(MIN_RUN):
+            for box in vectored_blocks([source], _SEND_BYTES):
+                runs = source.block(box).runs()
+                if not pending.has_room(runs, _SEND_BYTES):
+                    yield pending.build()
+                    pending = VectorList()
+                pending.add(runs, held.address)
+            continue
+        if pending.nbytes:
+            yield pending.build()
+            pending = VectorList()
+        for box in stageable_blocks(source):
+            yield _Packed(held, source.block(box))
+    if pending.nbytes:
+        yield pending.build()
+
+
+def _parse_regions(body: bytes) -> list[Region]:
+    entries = _unpack(body)
+    if not isinstance(entries, tuple) or not all(
+        isinstance(entry, tuple)
+        and len(entry) == 4
+        and type(entry[0]) is int
+        and all(isinstance(f, tuple) and all(type(n) is int for n in f) for f in entry[1:])
+        for entry in entries
+    ):
+        raise ProtocolError("A request must be a list of [piece, start, step, length].")
+    return [Region(*entry) for entry in entries]
+
+
+def _unpack(body: bytes) -> object:
+    try:
+        return msgpack.unpackb(body, use_list=False, max_map_len=16)
+    except (ValueError, TypeError, msgpack.UnpackException):
+        raise ProtocolError("A frame is not valid msgpack.") from None
+
+
+class _Connection:
+    """One reader's socket."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._sock = sock
+        self._inbox = bytearray()
+
+    def receive(self, limit: int, first_byte_by: float | None) -> bytes:
+        """The body of the next frame. An idle connection may wait for it without end."""
+        deadline = self._fill(wire.FRAME.size, first_byte_by)
+        magic, size = wire.FRAME.unpack_from(self._inbox)
+        if magic != wire.MAGIC:
+            raise ProtocolError("This port speaks the stream protocol of tensor spaces.")
+        if size > limit:
+            raise LimitError(f"A frame has {size} bytes, and the limit is {limit}. Split it.")
+        self._fill(wire.FRAME.size + size, deadline)
+        body = bytes(self._inbox[wire.FRAME.size : wire.FRAME.size + size])
+        del self._inbox[: wire.FRAME.size + size]
+        return body
+
+    def _fill(self, nbytes: int, deadline: float | None) -> float | None:
+        while len(self._inbox) < nbytes:
+            with suppress(BlockingIOError):
+                data = self._sock.recv(min(max(nbytes - len(self._inbox), 1 << 16), 1 << 20))
+                if not data:
+                    raise ConnectionResetError
+                self._inbox += data
+            if deadline is None and self._inbox:
+                deadline = time.monotonic() + _STALLED_SECONDS
+            if deadline is not None and len(self._inbox) < nbytes and time.monotonic() > deadline:
+                raise TimeoutError
+        return deadline
+
+    def send_bytes(self, data: bytes) -> None:
+        self.send(Vectors.one(native.address_of(data), len(data)))
+
+    def send(self, vectors: Vectors) -> None:
+        progress = time.monotonic()
+        while (done := native.send_some(self._sock.fileno(), vectors)) < vectors.nbytes:
+            if done:
+                vectors, progress = vectors.after(done), time.monotonic()
+            elif time.monotonic() - progress > _STALLED_SECONDS:
+                raise TimeoutError
+
+
+class StreamService:
+    """The lock guards the connections and the cached replies."""
+
+    def __init__(self, holder: Holder, gate: Gate, listener: socket.socket) -> None:
+        self._holder, self._gate, self._listener = holder, gate, listener
+        self._lock = threading.Lock()
+        self._connections: dict[socket.socket, threading.Thread] = {}
+        self._replies: dict[bytes, _Reply] = {}
+        self._replies_epoch = 0
+        self._closed = False
+        self.port: int = listener.getsockname()[1]
+        holder.subscribe(self._drop_old_replies)
+        self._acceptor = threading.Thread(target=self._accept, name="spaces-accept", daemon=True)
+        self._acceptor.start()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            threads = [self._acceptor, *self._connections.values()]
+            for sock in (self._listener, *self._connections):
+                with suppress(OSError):
+                    sock.shutdown(socket.SHUT_RDWR)
+        deadline = time.monotonic() + limits.STALL_SECONDS
+        for thread in threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+        self._listener.close()
+
+    def abandon(self) -> None:
+        """In a forked child: let go of the sockets, so that they close when the parent ends."""
+        for sock in (self._listener, *self._connections):
+            sock.close()
+
+    def _accept(self) -> None:
+        while not self._closed:
+            try:
+                sock, _ = self._listener.accept()
+            except OSError:
+                # Out of descriptors, or closing. Neither should spin.
+                time.sleep(0 if self._closed else 0.05)
+                continue
+            thread = threading.Thread(
+                target=self._serve, args=(sock,), name="spaces-stream", daemon=True
+            )
+            with self._lock:
+                if not self._closed and len(self._connections) < limits.MAX_CONNECTIONS:
+                    with suppress(RuntimeError):
+                        thread.start()
+                        self._connections[sock] = thread
+                        continue
+            refusal = LimitError(
+                f"Rank {self._holder.rank} has no room for another stream connection; the limit "
+                f"is {limits.MAX_CONNECTIONS}. Run fewer readers at once."
+            )
+            with sock, suppress(OSError):
+                sock.send(wire.refused(refusal), socket.MSG_DONTWAIT)
+
+    def _serve(self, sock: socket.socket) -> None:
+        connection = _Connection(sock)
+        try:
+            wire.tune(sock, _TICK_SECONDS)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            try:
+                self._greet(connection)
+                while True:
+                    self._answer(connection, connection.receive(limits.MAX_REQUEST_BYTES, None))
+            except SpacesError as error:
+                connection.send_bytes(wire.refused(error))
+        except OSError as error:
+            _log.debug("Rank %d ended a stream connection: %r", self._holder.rank, error)
+        finally:
+            with self._lock:
+                self._connections.pop(sock, None)
+                sock.close()
+
+    def _greet(self, connection: _Connection) -> None:
+        hello = _unpack(connection.receive(wire.MAX_HELLO_BYTES, time.monotonic() + _HELLO_SECONDS))
+        if not isinstance(hello, dict) or "protocol" not in hello:
+            raise ProtocolError("The first frame must give the protocol and the token.")
+        self._gate.admit(hello.get("token"), hello["protocol"] or 0, hello.get("incarnation"))
+        connection.send_bytes(wire.accepted(self._holder.state()))
+
+    def _answer(self, connection: _Connection, request: bytes) -> None:
+        try:
+            selection, steps = self._reply_to(request)
+            before = selection.check()
+        except SpacesError as error:
+            connection.send_bytes(wire.refused(error))
+            return
+        connection.send_bytes(wire.accepted(before))
+        try:
+            for step in steps:
+                if isinstance(step, _Packed):
+                    selection.pack(step.held, step.block, _staging.address)
+                    step = Vectors.one(_staging.address, step.block.nbytes)
+                connection.send(step)
+        except SpacesError as error:
+            # A status in mid-data would be taken for data. The reader learns the cause on retry.
+            raise ConnectionAbortedError(str(error)) from None
+        try:
+            status = wire.accepted(selection.check(before))
+        except SpacesError as error:
+            status = wire.refused(error)
+        connection.send_bytes(status)
+
+    def _reply_to(self, request: bytes) -> _Reply:
+        if (reply := self._replies.get(request)) is not None:
+            return reply
+        epoch = self._holder.state().epoch
+        selection = self._holder.select(_parse_regions(request))
+        reply = _Reply(selection, Program(lambda: _steps(selection), _STEPS_KEPT))
+        with self._lock:
+            if epoch == self._replies_epoch:
+                self._replies[request] = reply
+            while (
+                len(self._replies) > _REQUESTS_KEPT
+                or sum(map(len, self._replies)) > _REQUEST_BYTES_KEPT
+            ):
+                del self._replies[next(iter(self._replies))]
+        return reply
+
+    def _drop_old_replies(self) -> None:
+        """A cached reply must not keep unregistered memory alive."""
+        with self._lock:
+            if (epoch := self._holder.state().epoch) != self._replies_epoch:
+                self._replies, self._replies_epoch = {}, epoch

@@ -1,0 +1,1 @@
+"""Saves the tensors of a space as torch.distributed.checkpoint files."""

@@ -1,0 +1,108 @@
+"""Finds this process's rank, its world size and the store in which the ranks meet."""
+
+from __future__ import annotations
+
+import os
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from spaces.settings import SettingError
+from spaces_protos.errors import PeerUnavailableError
+
+# Rank 0 may host a store that slower ranks still need after its space has closed.
+_stores: dict[tuple[str, int, int], dist.Store] = {}
+
+
+class Job(NamedTuple):
+    rank: int
+    world_size: int
+    store: dist.Store
+
+    def store_host(self) -> str | None:
+        """The host of the rendezvous, where that is a network service."""
+        store = self.store
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        return store.host if isinstance(store, dist.TCPStore) else os.environ.get("MASTER_ADDR")
+
+
+def find_job(
+    group: dist.ProcessGroup | None,
+    rank: int | None,
+    world_size: int | None,
+    store: dist.Store | None,
+    timeout: float,
+) -> Job:
+    """Arguments come first, then the process group, then the launcher's variables."""
+    explicit = world_size == 1 or (store is not None and None not in (rank, world_size))
+    if group is not None or (dist.is_initialized() and not explicit):
+        return _from_group(group, rank, world_size, store)
+    if world_size == 1:
+        rank = rank or 0
+    rank = _number("RANK") if rank is None else rank
+    world_size = _number("WORLD_SIZE") if world_size is None else world_size
+    if rank is None and world_size in (None, 1) and store is None:
+        rank, world_size = 0, 1
+    if rank is None or world_size is None or not 0 <= rank < world_size:
+        raise SettingError(
+            f"rank={rank} and world_size={world_size} do not describe a rank of a job. Pass both, "
+            "with 0 <= rank < world_size, or start the program with torchrun."
+        )
+    if store is None:
+        store = dist.HashStore() if world_size == 1 else _launcher_store(rank, timeout)
+    return Job(rank, world_size, store)
+
+
+def _from_group(
+    group: dist.ProcessGroup | None,
+    rank: int | None,
+    world_size: int | None,
+    store: dist.Store | None,
+) -> Job:
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise SettingError("This process is not in `group`. Only its members may open the space.")
+    job = Job(group.rank(), group.size(), group.get_group_store() if store is None else store)
+    if rank not in (None, job.rank) or world_size not in (None, job.world_size):
+        raise SettingError(
+            f"rank={rank} and world_size={world_size} contradict the process group, where this is "
+            f"rank {job.rank} of {job.world_size}. Leave them out, or pass a store as well."
+        )
+    return job
+
+
+def _number(variable: str) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    try:
+        return int(text) if text else None
+    except ValueError:
+        raise SettingError(f"{variable} is {text!r}. Set it to a whole number.") from None
+
+
+def _launcher_store(rank: int, timeout: float) -> dist.Store:
+    host, port = os.environ.get("MASTER_ADDR", "").strip(), _number("MASTER_PORT")
+    if not host or port is None:
+        raise SettingError(
+            "The ranks have nowhere to meet. Set MASTER_ADDR and MASTER_PORT, initialise a "
+            "process group first, or pass store=."
+        )
+    if (host, port, rank) not in _stores:
+        hosted_by_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        try:
+            # multi_tenant lets a later init_process_group use the same port.
+            _stores[host, port, rank] = dist.TCPStore(
+                host,
+                port,
+                is_master=rank == 0 and not hosted_by_agent,
+                timeout=timedelta(seconds=max(timeout, 1.0)),
+                wait_for_workers=False,
+                multi_tenant=True,
+            )
+        except RuntimeError as error:
+            raise PeerUnavailableError(
+                f"Rank {rank} cannot use the rendezvous store at {host}:{port}: {error}. Check "
+                "MASTER_ADDR and MASTER_PORT, and that rank 0 has started."
+            ) from None
+    return _stores[host, port, rank]

@@ -1,0 +1,134 @@
+"""The read API, which ranks and outside processes share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from types import TracebackType
+from typing import TypeVar
+
+from spaces import lifecycle, settings
+from spaces.pull import NameMap, Pull, PullReport, Target
+from spaces_client.client import Client, fetch_roster
+from spaces_client.future import Transfer
+from spaces_client.link import Credentials, Link
+from spaces_client.operation import check_timeout
+from spaces_client.tensor import RemoteTensor
+from spaces_protos import network
+from spaces_protos.errors import AuthenticationError
+from spaces_protos.limits import check_name
+
+Self = TypeVar("Self", bound="Reader")
+
+
+class Reader:
+    """Reads a space. `connect` gives one to an outside process, and `Spaces` is one too.
+
+    Every method may be called from any thread.
+    """
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        lifecycle.opened(self)
+
+    @property
+    def world_size(self) -> int:
+        return len(self._client.directory.peers)
+
+    def get_tensor(self, name: str) -> RemoteTensor:
+        """A view of a whole tensor. Returns at once, even if nobody has registered it yet."""
+        self._client.lifetime.check()
+        check_name(name)
+        return RemoteTensor(self._client, name)
+
+    def names(self) -> list[str]:
+        """The names of which any live rank holds a piece right now, sorted."""
+        return self._client.names(self._client.begin())
+
+    def pull(
+        self,
+        target: Target,
+        prefix: str = "",
+        mapping: NameMap | None = None,
+        min_version: int | None = None,
+        cast: bool = False,
+        timeout: float | None = None,
+    ) -> PullReport:
+        """Fill a state dict or a module in place, with one version of all its tensors.
+
+        Each tensor comes from `prefix` plus its own name, unless `mapping`, a dict or a function,
+        gives it a source's full name, a view, or None to skip it. `min_version` waits for that
+        version or a later one. `cast` converts dtypes as `Tensor.to` does.
+        """
+        op = self._client.begin(timeout)
+        return Pull(self._client, target, prefix, mapping, cast).run(op, min_version)
+
+    def pull_async(
+        self,
+        target: Target,
+        prefix: str = "",
+        mapping: NameMap | None = None,
+        min_version: int | None = None,
+        cast: bool = False,
+        timeout: float | None = None,
+    ) -> Transfer[PullReport]:
+        """Start `pull` in the background. Leave the target alone until it has ended."""
+        pull = Pull(self._client, target, prefix, mapping, cast)
+        return self._client.start(lambda op: pull.run(op, min_version), timeout)
+
+    def close(self) -> None:
+        """End this process's reads. A rank then serves until all ranks have closed or died."""
+        self._close(wait=True)
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._close(wait=not lifecycle.is_failure(error))
+
+    def _announce_closing(self) -> None:
+        """An outside reader leaves without telling anyone."""
+
+    def _abandon(self) -> None:
+        """An outside reader has no port to let go of in a forked child."""
+
+    def _close(self, *, wait: bool) -> None:
+        if not self._client.lifetime.inherited:
+            self._client.close()
+            lifecycle.closed(self)
+
+
+def connect(
+    address: str,
+    token: str | None = None,
+    tls: network.TLS | None = None,
+    routes: Iterable[str] | None = None,
+    timeout: float = 60.0,
+) -> Reader:
+    """Read a space from outside its job, given the address of any one of its ranks."""
+    try:
+        address = network.join_address(*network.split_address(address))
+    except ValueError as error:
+        raise settings.SettingError(str(error)) from None
+    allowed, timeout, lease = (
+        settings.routes(routes),
+        check_timeout(timeout),
+        settings.lease_seconds(),
+    )
+    if (token := settings.token(token)) is None:
+        raise AuthenticationError(
+            f"The space at {address} needs its token. Pass the job's `space.token` as token=, or "
+            "set SPACES_TOKEN."
+        )
+    credentials = Credentials(token, tls)
+    seed = Link(address, credentials, None)
+    try:
+        roster = fetch_roster(seed, timeout)
+    except BaseException:
+        seed.close()
+        raise
+    return Reader(Client(roster, credentials, allowed, timeout, lease, seed=seed))
