@@ -51,7 +51,7 @@ def _rank(mib: int, rounds: int) -> tuple[Timings, dict[str, float]]:
             for space in spaces.values():
                 space.register("x", source)
             server, port[0] = bare_grpc.serve(source.numpy().data.cast("B"))
-            stack.callback(server.stop, None)
+            stack.callback(lambda: server.stop(5).wait())
         dist.broadcast_object_list(port, src=1)
         channel = stack.enter_context(bare_grpc.dial(port[0]))
         contenders: dict[str, Callable[[], object]] = {

@@ -29,6 +29,11 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "RemoteTensorPlanner": "spaces.checkpoint.planner",
+    "save": "spaces.checkpoint.saving",
+    "save_async": "spaces.checkpoint.saving",
+    "load": "spaces.checkpoint.loading",
+    "compare": "spaces.comparison",
+    "init_distributed": "spaces.distributed",
     "dist_run": "spaces.launch",
     "PullReport": "spaces.pull",
     "Reader": "spaces.reader",
@@ -52,6 +57,8 @@ __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("collectives", "cost"):
+        return import_module(f"spaces.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'spaces' (tensor-spaces) has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(_HOMES[name]), name)

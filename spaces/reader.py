@@ -7,14 +7,13 @@ from types import TracebackType
 from typing import TypeVar
 
 from spaces import lifecycle, settings
+from spaces.entrance import enter
 from spaces.pull import NameMap, Pull, PullReport, Target
-from spaces_client.client import Client, fetch_roster
+from spaces_client.client import Client
 from spaces_client.future import Transfer
-from spaces_client.link import Credentials, Link
 from spaces_client.operation import check_timeout
 from spaces_client.tensor import RemoteTensor
 from spaces_protos import network
-from spaces_protos.errors import AuthenticationError
 from spaces_protos.limits import check_name
 
 Self = TypeVar("Self", bound="Reader")
@@ -75,6 +74,10 @@ class Reader:
         pull = Pull(self._client, target, prefix, mapping, cast)
         return self._client.start(lambda op: pull.run(op, min_version), timeout)
 
+    def stats(self) -> dict[str, dict[int, int]]:
+        """The payload bytes that this process has read so far, as {route: {rank: bytes}}."""
+        return self._client.engine.received()
+
     def close(self) -> None:
         """End this process's reads. A rank then serves until all ranks have closed or died."""
         self._close(wait=True)
@@ -109,26 +112,11 @@ def connect(
     routes: Iterable[str] | None = None,
     timeout: float = 60.0,
 ) -> Reader:
-    """Read a space from outside its job, given the address of any one of its ranks."""
-    try:
-        address = network.join_address(*network.split_address(address))
-    except ValueError as error:
-        raise settings.SettingError(str(error)) from None
-    allowed, timeout, lease = (
-        settings.routes(routes),
-        check_timeout(timeout),
-        settings.lease_seconds(),
-    )
-    if (token := settings.token(token)) is None:
-        raise AuthenticationError(
-            f"The space at {address} needs its token. Pass the job's `space.token` as token=, or "
-            "set SPACES_TOKEN."
-        )
-    credentials = Credentials(token, tls)
-    seed = Link(address, credentials, None)
-    try:
-        roster = fetch_roster(seed, timeout)
-    except BaseException:
-        seed.close()
-        raise
-    return Reader(Client(roster, credentials, allowed, timeout, lease, seed=seed))
+    """Read a space from outside its job, given the address of any one of its ranks.
+
+    The token may be left out if the space made up its own, and is this user's on this host.
+    """
+    allowed, lease = settings.routes(routes), settings.lease_seconds()
+    timeout = check_timeout(timeout)
+    roster, seed = enter(address, token, tls, timeout)
+    return Reader(Client(roster, seed.credentials, allowed, timeout, lease, seed=seed))

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from spaces import lifecycle, settings
+from spaces import discovery, lifecycle, settings
 from spaces.adapters import fsdp1, modules
 from spaces.adapters.leaves import Leaf
 from spaces.adapters.local import Boxed, Linear, as_shape
@@ -81,6 +81,8 @@ class Spaces(Reader):
         credentials = Credentials(self._token, tls)
         super().__init__(Client(roster, credentials, wanted.routes, timeout, lease, self._holder))
         self._client.refresh_own = self._publisher.refresh
+        made_up = self._token if wanted.token is None else None
+        self._listing = discovery.announce(name, roster.id, job.rank, self.address, made_up)
         self._server.join(roster, self._answer_locality)
 
     @property
@@ -232,6 +234,8 @@ class Spaces(Reader):
                     peers = client.directory.peers
                     lifecycle.await_peers(self._server, peers, self.rank, client.timeout)
             finally:
+                if self._listing is not None:
+                    self._listing.unlink(missing_ok=True)
                 super()._close(wait=wait)
                 self._server.stop()
                 self._updates.close()

@@ -34,7 +34,15 @@ _RELEASE_SECONDS = 1.0
 class Aim:
     """Belongs to the reading thread. Only `progress` is called from others."""
 
-    def __init__(self, directory: Directory, op: Operation, lease: float, floor: int) -> None:
+    def __init__(
+        self,
+        directory: Directory,
+        op: Operation,
+        lease: float,
+        floor: int,
+        within: Aim | None = None,
+    ) -> None:
+        self._within = within
         self._directory, self._op, self._seconds = directory, op, lease
         self._floor = self.version = floor
         self._lease = 0
@@ -72,7 +80,13 @@ class Aim:
         self.version = max([self.version, *(peer.state.version for peer in plan.live)])
         self._pins = dict.fromkeys(self._pins, -1)
 
+    def has_pinned(self, plan: Plan) -> bool:
+        """Whether all the plan's holders are held at the aim, so that no read of them can race."""
+        return all(self._pins.get(peer) == self.version == peer.state.version for peer in plan.live)
+
     def progress(self) -> None:
+        if self._within is not None:
+            self._within.progress()
         if self._lease and time.monotonic() > self._renew_at:
             self._renew_at = time.monotonic() + self._seconds / 3
             for peer in self._pins:

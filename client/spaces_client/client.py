@@ -3,41 +3,23 @@
 from __future__ import annotations
 
 import secrets
-import time
 from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 from spaces_client.directory import RETRY_SECONDS, Directory
 from spaces_client.engine import Engine
 from spaces_client.future import Transfer
-from spaces_client.link import Credentials, Link
+from spaces_client.link import Credentials, Seed
 from spaces_client.locator import Locator
 from spaces_client.operation import Lifetime, Operation
 from spaces_client.peer import OwnRank
 from spaces_client.routes.router import Router
 from spaces_client.workers import Workers
 from spaces_protos import limits
-from spaces_protos import spaces_pb2 as pb
-from spaces_protos.errors import LayoutError, PeerUnavailableError
-from spaces_protos.manifest import Roster, TensorInfo, decode_roster
+from spaces_protos.errors import LayoutError
+from spaces_protos.manifest import Roster, TensorInfo
 
 Result = TypeVar("Result")
-
-
-def fetch_roster(seed: Link, timeout: float) -> Roster:
-    """Ask the rank at an address about its space, which may still be starting."""
-    deadline = time.monotonic() + timeout
-    while True:
-        remaining = max(deadline - time.monotonic(), RETRY_SECONDS)
-        try:
-            return decode_roster(seed.call("Describe", pb.DescribeRequest(), remaining))
-        except PeerUnavailableError as error:
-            if time.monotonic() + 2 * RETRY_SECONDS >= deadline:
-                raise PeerUnavailableError(
-                    f"No space answered at {seed.address} within {timeout:g} s: {error}. Check "
-                    "the address, that the job is running, and that both sides agree on TLS."
-                ) from None
-        time.sleep(RETRY_SECONDS)
 
 
 class Client:
@@ -51,7 +33,7 @@ class Client:
         timeout: float,
         lease: float,
         own: OwnRank | None = None,
-        seed: Link | None = None,
+        seed: Seed | None = None,
     ) -> None:
         self.timeout = timeout
         self.rank = None if own is None else roster.rank

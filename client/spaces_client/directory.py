@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from spaces_client import workers
-from spaces_client.link import Credentials, Link
+from spaces_client.link import Credentials, Link, Seed
 from spaces_client.operation import Operation
 from spaces_client.peer import OwnRank, Peer
 from spaces_client.planner import Holders, Holding
@@ -41,7 +41,7 @@ class Directory:
     """
 
     def __init__(
-        self, roster: Roster, credentials: Credentials, own: OwnRank | None, seed: Link | None
+        self, roster: Roster, credentials: Credentials, own: OwnRank | None, seed: Seed | None
     ) -> None:
         self._credentials, self._seed = credentials, seed
         self._changed = threading.Condition()
@@ -240,6 +240,8 @@ class Directory:
                 return
             self._rejoining, self._rejoined = True, now
 
+        link = self._seed.link()
+
         def done(outcome: pb.Roster | SpacesError) -> None:
             with self._changed:
                 self._rejoining, old = False, self.peers
@@ -249,9 +251,10 @@ class Directory:
                 self.seed_trouble = None
                 if outcome.id == self.roster.id or self._closed:
                     return
+                self._credentials = link.credentials
                 self._enrol(decode_roster(outcome))
                 self.wake()
             for peer in old:
                 peer.link.close()
 
-        self._seed.send("Describe", pb.DescribeRequest(), _CALL_SECONDS, done)
+        link.send("Describe", pb.DescribeRequest(), _CALL_SECONDS, done)

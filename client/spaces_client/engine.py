@@ -5,9 +5,10 @@ from __future__ import annotations
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -16,19 +17,32 @@ from spaces_client.aim import Aim
 from spaces_client.aliasing import check_no_overlap
 from spaces_client.directory import RETRY_SECONDS, Directory
 from spaces_client.locator import Locator
+from spaces_client.moves import TargetLayout
 from spaces_client.operation import Operation
 from spaces_client.peer import Peer, PeerFailedError
-from spaces_client.plans import Leg, Plan, Plans, Terms
+from spaces_client.plans import Leg, Plan, PlanKey, Plans, Terms
+from spaces_client.profiling import profiled
 from spaces_client.routes.base import Run
 from spaces_client.routes.router import Router
 from spaces_client.views import View
 from spaces_client.workers import Workers
 from spaces_protos import errors
+from spaces_protos.boxes import row_major
+from spaces_protos.dtypes import ITEMSIZE
+
+Result = TypeVar("Result")
 
 
 class Outcome(NamedTuple):
     version: int
     bytes_by_route: dict[str, int]
+
+
+class Hold(NamedTuple):
+    """A pinned version, and the function that reads batches at it."""
+
+    version: int
+    read: Callable[[Batch, Operation], Outcome]
 
 
 class Batch:
@@ -60,43 +74,100 @@ class Engine:
         self._lock = threading.Lock()
         self._received: Counter[tuple[str, int]] = Counter()
 
-    def received(self) -> dict[tuple[str, int], int]:
+    def received(self) -> dict[str, dict[int, int]]:
         """Payload bytes so far by route and rank, those of repeated attempts included."""
+        counts: dict[str, dict[int, int]] = {}
         with self._lock:
-            return dict(self._received)
+            for (route, rank), nbytes in sorted(self._received.items()):
+                counts.setdefault(route, {})[rank] = nbytes
+        return counts
 
     def read(self, batch: Batch, op: Operation, min_version: int = 0) -> Outcome:
-        aim = Aim(self._directory, op, self._lease, min_version)
-        terms, replaced = Terms(), 0
-        # When each peer first failed this read.
-        failed: dict[Peer, float] = {}
+        """Fill the batch's destinations with one version, which is at least `min_version`."""
+        return self._read(batch, op, Aim(self._directory, op, self._lease, min_version), Terms())
+
+    @contextmanager
+    def hold(self, views: Sequence[View], op: Operation) -> Iterator[Hold]:
+        """Pin the views' holders at one version, for reads of them that cannot be one batch.
+
+        The pins last while bytes keep moving, and lapse after a pause of one lease.
+        """
+        layouts = tuple(TargetLayout(row_major(v.shape), ITEMSIZE[v.dtype], True) for v in views)
+        aim = Aim(self._directory, op, self._lease, 0)
+
+        def attempt(plan: Plan) -> Hold | None:
+            if not aim.has_pinned(plan):
+                return None
+            terms = Terms(aim.version, pinned=frozenset(peer.rank for peer in plan.live))
+            return Hold(aim.version, partial(self._read_held, aim, terms))
+
         try:
-            while True:
-                plan = self.plans.get(batch.key, terms, op)
-                try:
-                    self._check(plan, batch)
-                    if not aim.settle(plan):
-                        terms = terms._replace(version=aim.version)
-                    elif aim.accepts(versions := self._run(plan, batch, aim, op)):
-                        return Outcome(max(versions, default=aim.version), {**plan.bytes_by_route})
-                    else:
-                        aim.missed(plan)
-                except errors.RacedError:
-                    aim.missed(plan)
-                except PeerFailedError as failure:
-                    if isinstance(failure.cause, errors.PieceGoneError):
-                        replaced += bool(plan.frozen)
-                        terms = terms._replace(served=replaced > 1)
-                    self._recover(failure, plan, failed, op)
-                    continue
-                if not op.remaining():
-                    raise aim.failure(plan)
+            self._locator.survey(op)
+            yield self._retry((tuple(views), layouts), op, aim, Terms(), attempt)
+        finally:
+            aim.release()
+
+    def _read_held(self, held: Aim, terms: Terms, batch: Batch, op: Operation) -> Outcome:
+        aim = Aim(self._directory, op, self._lease, held.version, within=held)
+        outcome = self._read(batch, op, aim, terms)
+        if outcome.version != held.version:
+            raise errors.VersionConflictError(
+                f"Version {held.version} was being read, but its holders have moved on to "
+                f"{outcome.version}: a snapshot was replaced, or the reader paused for longer than "
+                "its lease. Try again, or raise SPACES_LEASE."
+            )
+        return outcome
+
+    def _read(self, batch: Batch, op: Operation, aim: Aim, terms: Terms) -> Outcome:
+        def attempt(plan: Plan) -> Outcome | None:
+            if plan.own_moves and not batch.new:
+                check_no_overlap(plan.own_moves, batch.tensors)
+            if not aim.accepts(versions := self._run(plan, batch, aim, op)):
+                return None
+            return Outcome(max(versions, default=aim.version), dict(plan.bytes_by_route))
+
+        try:
+            with profiled("spaces.read"):
+                return self._retry(batch.key, op, aim, terms, attempt)
         finally:
             aim.release()
             if batch.touched and not batch.new:
                 targets.mark_written(batch.tensors)
 
-    def _check(self, plan: Plan, batch: Batch) -> None:
+    def _retry(
+        self,
+        key: PlanKey,
+        op: Operation,
+        aim: Aim,
+        terms: Terms,
+        attempt: Callable[[Plan], Result | None],
+    ) -> Result:
+        """Plan and attempt until that gives a result. None says that the versions differed."""
+        replaced = 0
+        # When each peer first failed this read.
+        failed: dict[Peer, float] = {}
+        while True:
+            plan = self.plans.get(key, terms, op)
+            try:
+                self._check(plan)
+                if not aim.settle(plan):
+                    terms = terms._replace(version=aim.version)
+                elif (result := attempt(plan)) is not None:
+                    return result
+                else:
+                    aim.missed(plan)
+            except errors.RacedError:
+                aim.missed(plan)
+            except PeerFailedError as failure:
+                if isinstance(failure.cause, errors.PieceGoneError):
+                    replaced += bool(plan.frozen)
+                    terms = terms._replace(served=replaced > 1)
+                self._recover(failure, plan, failed, op)
+                continue
+            if not op.remaining():
+                raise aim.failure(plan)
+
+    def _check(self, plan: Plan) -> None:
         for peer, name in plan.stranded.items():
             raise PeerFailedError(peer, errors.WrongPeerError(self._router.why_closed(peer)), name)
         me = self._directory.me
@@ -105,8 +176,6 @@ class Engine:
                 f"Rank {me.rank} cannot read its own live pieces from inside update(), where they "
                 "have no version. Read before the block or after it."
             )
-        if plan.own_moves and not batch.new:
-            check_no_overlap(plan.own_moves, batch.tensors)
 
     def _run(self, plan: Plan, batch: Batch, aim: Aim, op: Operation) -> set[int]:
         """Move all the bytes once. Gives the versions that they came from."""

@@ -16,6 +16,10 @@ _STALL_MS = int(limits.STALL_SECONDS * 1000)
 _OPTIONS = (
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", -1),
+    # Left to tune itself, the window grows until about 100 MiB wait in the reader's memory.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 3 << 20),
+    ("grpc.http2.max_frame_size", 2 << 20),
     # A shared subchannel would pass a dead space's backoff on to the next one at that address.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -114,6 +118,40 @@ class Link:
                     secrets = grpc.ssl_channel_credentials(*pems)
                     self._channel = grpc.secure_channel(target, secrets, _OPTIONS)
             return self._channel
+
+
+class Seed:
+    """The address by which an outside reader came in, and finds a job that comes back there.
+
+    Used by one thread at a time.
+    """
+
+    def __init__(
+        self, address: str, tls: network.TLS | None, find_token: Callable[[], str | None]
+    ) -> None:
+        self._find_token = find_token
+        self._link = Link(address, Credentials(find_token() or "", tls), None)
+        self._closed = False
+
+    @property
+    def address(self) -> str:
+        return self._link.address
+
+    @property
+    def credentials(self) -> Credentials:
+        return self._link.credentials
+
+    def link(self) -> Link:
+        """With the newest token: a job that makes up its own has a new one after a restart."""
+        old, token = self._link, self._find_token()
+        if token and token != old.credentials.token and not self._closed:
+            self._link = Link(old.address, old.credentials._replace(token=token), None)
+            old.close()
+        return self._link
+
+    def close(self) -> None:
+        self._closed = True
+        self._link.close()
 
 
 def translate(error: Exception) -> errors.SpacesError:

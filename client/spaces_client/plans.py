@@ -16,7 +16,7 @@ from spaces_client.moves import Move, TargetLayout, divide
 from spaces_client.operation import Operation
 from spaces_client.peer import Peer
 from spaces_client.planner import Chooser, Holders, Holding
-from spaces_client.routes.base import CORES, STEPS_KEPT, Lane, Route
+from spaces_client.routes.base import STEPS_KEPT, Lane, Route
 from spaces_client.routes.router import Router
 from spaces_client.views import View
 from spaces_protos.vectors import MAX_VECTORS
@@ -39,6 +39,8 @@ class Terms(NamedTuple):
     version: int = 0
     # Frozen pieces were replaced under the read, so the owner must hold them while they travel.
     served: bool = False
+    # If any, only these ranks are held at that version.
+    pinned: frozenset[int] = frozenset()
 
 
 class Leg(NamedTuple):
@@ -67,7 +69,7 @@ class Plan:
     weight: int = 1
 
 
-_Key = tuple[tuple[View, ...], tuple[TargetLayout, ...]]
+PlanKey = tuple[tuple[View, ...], tuple[TargetLayout, ...]]
 
 
 class Plans:
@@ -76,10 +78,10 @@ class Plans:
     def __init__(self, directory: Directory, locator: Locator, router: Router, seed: int) -> None:
         self._directory, self._locator, self._router, self._seed = directory, locator, router, seed
         self._lock = threading.Lock()
-        self._cache: OrderedDict[_Key, Plan] = OrderedDict()
+        self._cache: OrderedDict[PlanKey, Plan] = OrderedDict()
         self._weight = 0
 
-    def get(self, key: _Key, terms: Terms, op: Operation) -> Plan:
+    def get(self, key: PlanKey, terms: Terms, op: Operation) -> Plan:
         """A plan from the views into destinations of those layouts, once they are covered."""
         self._directory.sync_own()
         if any(terms):
@@ -95,7 +97,7 @@ class Plans:
             self._cache.clear()
             self._weight = 0
 
-    def _keep(self, key: _Key, plan: Plan) -> None:
+    def _keep(self, key: PlanKey, plan: Plan) -> None:
         with self._lock:
             if (old := self._cache.pop(key, None)) is not None:
                 self._weight -= old.weight
@@ -141,7 +143,8 @@ class Plans:
             distance = _OWN
         elif peer.trouble is not None or self._router.choose(peer, holding.piece) is None:
             distance += _UNREACHABLE
-        if (peer.state.version if version is None else version) < terms.version:
+        unpinned = version is None and terms.pinned and peer.rank not in terms.pinned
+        if unpinned or (peer.state.version if version is None else version) < terms.version:
             distance += _BEHIND
         return distance
 
@@ -173,7 +176,8 @@ class Plans:
                 vectors = min(vectors, STEPS_KEPT * MAX_VECTORS)
                 plan.weight += 2 + len(lane) + vectors // _VECTORS_PER_MOVE
         plan.legs = [leg for _, leg in sorted(turns, key=lambda turn: turn[0])]
-        waiting = sum(leg.route.waits for leg in plan.legs)
-        copying = [leg.nbytes for leg in plan.legs if not leg.route.waits]
-        copiers = min(len(copying), CORES, 8) if sum(copying) >= _THREADED_BYTES else 0
-        plan.threads = min(waiting + copiers, _MAX_THREADS)
+        threaded = [leg.route for leg in plan.legs if leg.route.waits]
+        if sum(leg.nbytes for leg in plan.legs if not leg.route.waits) >= _THREADED_BYTES:
+            threaded = [leg.route for leg in plan.legs]
+        kinds = Counter(type(route) for route in threaded)
+        plan.threads = min(sum(min(n, kind.threads) for kind, n in kinds.items()), _MAX_THREADS)

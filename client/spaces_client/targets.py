@@ -11,7 +11,7 @@ from spaces_client.moves import Move, TargetLayout
 from spaces_client.views import View
 from spaces_protos import native
 from spaces_protos.boxes import Shape
-from spaces_protos.dtypes import CARRIERS
+from spaces_protos.dtypes import CARRIERS, VALUE
 from spaces_protos.errors import DtypeError, LayoutError
 from spaces_protos.staging import Staging
 from spaces_protos.strided import Strided
@@ -21,7 +21,7 @@ staging = Staging()
 
 @cache
 def torch_dtype(name: str) -> torch.dtype:
-    dtype = getattr(torch, name, None)
+    dtype = torch.uint8 if name == VALUE else getattr(torch, name, None)
     if not isinstance(dtype, torch.dtype):
         raise DtypeError(f"torch {torch.__version__} has no dtype {name!r}. Upgrade it.")
     return dtype

@@ -13,6 +13,10 @@ ITEMSIZE: dict[str, int] = {
     for name in names.split()
 }
 
+# A plain value is published as the bytes of its msgpack form, under a dtype of its own.
+VALUE = "msgpack"
+ITEMSIZE[VALUE] = 1
+
 # For each item size, a dtype in which every bit pattern survives a copy by torch.
 CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 

@@ -79,6 +79,8 @@ def pid_namespace() -> str:
 
 def host_id() -> str:
     """The same text in all processes that share a kernel and a loopback interface."""
+    if given := os.environ.get("SPACES_HOST_ID", "").strip():
+        return given
     kernel = socket.gethostname()
     with suppress(OSError):
         kernel = Path("/proc/sys/kernel/random/boot_id").read_text()

@@ -89,6 +89,8 @@ class Route(ABC):
     name: str
     # Whether a lane spends its time waiting for the peer, rather than copying.
     waits = True
+    # How many lanes of this kind of route one read runs at once.
+    threads = 16
 
     def __init__(self, peer: Peer) -> None:
         self.peer = peer

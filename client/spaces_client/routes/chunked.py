@@ -13,7 +13,7 @@ import grpc
 from spaces_client.link import translate
 from spaces_client.moves import Move
 from spaces_client.peer import OwnRank, Peer
-from spaces_client.routes.base import CORES, Lane, Route, Run
+from spaces_client.routes.base import Lane, Route, Run
 from spaces_client.routes.scatter import Scatter
 from spaces_protos import native, wire
 from spaces_protos import spaces_pb2 as pb
@@ -21,8 +21,6 @@ from spaces_protos.errors import ProtocolError
 from spaces_protos.manifest import decode_state
 from spaces_protos.vectors import Vectors
 from spaces_protos.words import State
-
-_LANE_BYTES = 16 << 20
 
 
 class _Replies:
@@ -72,9 +70,11 @@ def _receive(replies: Iterator[bytes | State], scatter: Scatter, run: Run) -> St
 
 class GrpcRoute(Route):
     name = "grpc"
+    # Each stream buffers a window of its own.
+    threads = 3
 
     def lanes(self, nbytes: int) -> int:
-        return max(1, min(nbytes // _LANE_BYTES, CORES, 2))
+        return 1
 
     def prepare(self, moves: Sequence[Move]) -> Lane:
         regions = [pb.Region(**move.region._asdict()) for move in moves]

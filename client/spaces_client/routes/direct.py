@@ -85,6 +85,7 @@ def _steps(moves: Sequence[Move]) -> Iterator[_Vectored | Move]:
 
 class DirectRoute(Route):
     waits = False
+    threads = min(CORES, 8)
 
     def __init__(self, peer: Peer, directory: Directory, host: str) -> None:
         super().__init__(peer)
@@ -106,7 +107,7 @@ class DirectRoute(Route):
 
     def lanes(self, nbytes: int) -> int:
         # More lanes than cores, so that a thread that shares its core can take fewer.
-        return max(1, min(nbytes // _LANE_BYTES, 4 * min(CORES, 8)))
+        return max(1, min(nbytes // _LANE_BYTES, 4 * self.threads))
 
     def prepare(self, moves: Sequence[Move]) -> Lane:
         return _DirectLane(self, moves)

@@ -1,0 +1,475 @@
+"""One suite, run over each route: what a read returns does not depend on how it travels."""
+
+import asyncio
+import gc
+import itertools
+import threading
+import time
+from concurrent.futures import CancelledError
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import spaces
+from spaces import IncompleteTensorError, LayoutError, SpacesError, TensorNotFoundError
+from tests import strategies
+from tests.data import arange, same_bits
+from tests.ranks import Here, Lab
+
+_names = (f"t{number}" for number in itertools.count())
+
+
+class Setup(NamedTuple):
+    route: str
+    space: spaces.Spaces
+    owners: list
+
+    def publish(self, make):
+        """Have an owner register what `make` returns, and keep it as `me.tensor`."""
+        name = next(_names)
+
+        def register(me):
+            me.tensor = make()
+            me.space.register(name, me.tensor)
+
+        self.owners[0].run(register)
+        return self.space.get_tensor(name)
+
+    def scatter(self, whole, pieces):
+        """`pieces` are (owner, offset, length)."""
+        name = next(_names)
+        for owner, offset, length in pieces:
+            part = whole[tuple(slice(a, a + n) for a, n in zip(offset, length))].clone()
+            self.owners[owner % len(self.owners)].run(
+                lambda me, *args: me.space.register_shard(*args),
+                *(name, whole.shape, offset, length, part),
+            )
+        return self.space.get_tensor(name)
+
+    def moved(self):
+        return sum(self.space.stats().get(self.route, {}).values())
+
+
+@pytest.fixture(scope="module", params=["local", "direct", "stream", "grpc"])
+def on(request):
+    lab, route = Lab(), request.param
+    if route == "local":
+        space, _ = lab.space(1, timeout=30)
+        owners = [Here(space=space)]
+    else:
+        space, owners = lab.space(3, routes=[route], timeout=30)
+    yield Setup(route, space, owners)
+    assert set(space.stats()) <= {route}
+    lab.close()
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (1,), (5, 7), (2, 3, 4, 5)])
+def test_shape_and_values_survive(on, shape):
+    view = on.publish(lambda: arange(*shape) + 1)
+    assert (view.shape, view.dtype) == (shape, torch.float32)
+    assert same_bits(view.local_copy(), arange(*shape) + 1)
+
+
+def test_an_empty_view_is_wholly_local(on):
+    assert on.publish(lambda: arange(0, 3)).locality() == 1.0
+    assert on.publish(lambda: arange(4))[2:2].locality() == 1.0
+
+
+DTYPES = (
+    "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64 "
+    "complex64 complex128 float8_e4m3fn float8_e5m2"
+)
+
+
+@pytest.mark.parametrize("name", DTYPES.split())
+def test_every_bit_pattern_survives(on, name):
+    def make():
+        dtype, generator = getattr(torch, name), torch.Generator().manual_seed(0)
+        raw = torch.randint(
+            2 if name == "bool" else 256, (70, 96 * dtype.itemsize), generator=generator
+        )
+        if name != "bool":
+            raw[0] = 255  # NaN, with a payload, in every floating type
+        return raw.to(torch.uint8).view(dtype)
+
+    view, expected = on.publish(make), make()
+    assert same_bits(view.local_copy(), expected)
+    assert same_bits(view[::3, 1::2].local_copy(), expected[::3, 1::2])
+    as_bytes = expected.view(torch.uint8).view(70, 96, -1)
+    assert torch.equal(
+        view.T.local_copy().view(torch.uint8).view(96, 70, -1), as_bytes.transpose(0, 1)
+    )
+
+
+SOURCES = {
+    "transposed": lambda: arange(300, 700).T,
+    "expanded rows": lambda: arange(1, 900).expand(5, 900),
+    "expanded columns": lambda: arange(5, 1).expand(5, 900),
+    "channels last": lambda: arange(2, 3, 4, 5).to(memory_format=torch.channels_last),
+    "storage offset": lambda: arange(9, 1000)[3:, 7:900],
+    "overlapping windows": lambda: arange(50).unfold(0, 8, 3),
+    "long gaps": lambda: arange(3000, 1100)[:, 5:7],
+    "requires grad": lambda: arange(3, 4).requires_grad_(),
+    "has a graph": lambda: arange(3, 4).requires_grad_() * 2,
+    "parameter": lambda: torch.nn.Parameter(arange(3, 4)),
+    "inference": lambda: torch.inference_mode()(arange)(3, 4),
+    "conjugate": lambda: torch.tensor([1 + 2j, 3 + 4j]).conj(),
+    "negative": lambda: torch.tensor([1 + 2j, 3 + 4j]).conj().imag,
+    "from numpy": lambda: torch.from_numpy(arange(3, 4).numpy()),
+}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_any_strided_source_gives_its_logical_values(on, kind):
+    view, expected = on.publish(SOURCES[kind]), SOURCES[kind]()
+    assert same_bits(view.local_copy(), expected)
+    assert same_bits(view[1:].local_copy(), expected[1:])
+    assert not view.local_copy().requires_grad
+
+
+OUTS = {
+    "transposed": lambda: torch.zeros(2, 4).T,
+    "strided": lambda: torch.zeros(9, 9)[1::2, 3:7:2],
+    "parameter": lambda: torch.nn.Parameter(torch.zeros(4, 2)),
+    "inference": lambda: torch.inference_mode()(torch.zeros)(2, 4).T,
+    "negative": lambda: torch.zeros(4, 2, dtype=torch.complex64).conj().imag,
+}
+
+
+@pytest.mark.parametrize("kind", OUTS)
+def test_columns_land_in_any_out(on, kind):
+    view = on.publish(lambda: arange(4, 6))[:, 1:3]
+    for read in (view.local_copy, lambda out: view.to_local_async(out).result()):
+        out = OUTS[kind]()
+        assert read(out) is out
+        assert torch.equal(out, arange(4, 6)[:, 1:3])
+
+
+def test_nothing_is_written_around_out(on):
+    frame = torch.full((600, 900), -1.0)
+    on.publish(lambda: arange(500, 800)).local_copy(out=frame[50:550, 60:860])
+    assert torch.equal(frame[50:550, 60:860], arange(500, 800))
+    assert (frame == -1).sum() == 600 * 900 - 500 * 800
+
+
+def test_dtype_converts_as_torch_does(on):
+    view, expected = on.publish(lambda: arange(900, 900) / 7), arange(900, 900) / 7
+    assert same_bits(view.local_copy(dtype=torch.bfloat16), expected.bfloat16())
+    out = torch.empty(900, 900, dtype=torch.float64)
+    assert same_bits(view.local_copy(out, dtype=torch.float64), expected.double())
+
+
+def test_a_copy_never_aliases_the_owner_and_a_read_sees_the_current_values(on):
+    view = on.publish(lambda: arange(4))
+    first = view.local_copy()
+    on.owners[0].run(lambda me: me.tensor.add_(10).tolist())
+    assert first.tolist() == [0, 1, 2, 3]
+    first.zero_()
+    assert view.local_copy().tolist() == [10, 11, 12, 13]
+
+
+def test_uneven_columns(on):
+    whole = arange(2, 14)
+    columns = [(0, 2), (2, 3), (5, 4), (9, 5)]
+    view = on.scatter(whole, [(i, (0, at), (2, n)) for i, (at, n) in enumerate(columns)])
+    assert torch.equal(view.local_copy(), whole)
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_random_layouts_and_slices_match_torch(on, data):
+    whole = arange(*data.draw(strategies.shapes))
+    name = next(_names)
+    for register in data.draw(strategies.layouts(whole)):
+        owner = data.draw(st.sampled_from(on.owners))
+        owner.run(lambda me, register: register(me.space, name), register)
+    view, expected = on.space.get_tensor(name), whole
+    for _ in range(data.draw(st.integers(0, 2))):
+        key = data.draw(strategies.keys(expected.shape))
+        view, expected = view[key], expected[key]
+    out = data.draw(strategies.laid_out(torch.full_like(expected, -1)))
+    before = on.moved()
+    assert torch.equal(view.local_copy(out), expected)
+    assert on.moved() - before == expected.nbytes
+
+
+@settings(max_examples=25)
+@given(st.data())
+def test_large_strided_reads_match_torch(on, data):
+    """Big enough for several lanes, steps and staging blocks."""
+    source = data.draw(st.sampled_from(["rows", "columns"]))
+    whole = arange(1500, 2100, dtype=torch.int32)
+    whole = whole if source == "rows" else whole.T
+    name = f"large {source}"
+    if name not in on.space.names():
+        on.owners[0].run(
+            lambda me: me.space.register(
+                name,
+                arange(1500, 2100, dtype=torch.int32).permute(
+                    (0, 1) if source == "rows" else (1, 0)
+                ),
+            )
+        )
+    key = tuple(
+        slice(
+            data.draw(st.integers(0, 700)),
+            data.draw(st.integers(701, size)),
+            data.draw(st.sampled_from([1, 1, 2, 5])),
+        )
+        for size in whole.shape
+    )
+    out = data.draw(strategies.laid_out(torch.zeros_like(whole[key])))
+    assert torch.equal(on.space.get_tensor(name)[key].local_copy(out), whole[key])
+
+
+def _pattern(nbytes):
+    """No two of its 251-byte periods start alike within a page, and it is quick to make."""
+    return torch.arange(251, dtype=torch.uint8).repeat(nbytes // 251 + 1)[:nbytes]
+
+
+@pytest.mark.parametrize("nbytes", [(4 << 20) - 1, 4 << 20, (4 << 20) + 1, (2 << 30) + 1])
+def test_sizes_at_the_limits_of_grpc_and_the_kernel(on, nbytes):
+    view = on.publish(lambda: _pattern(nbytes))
+    copy = view.local_copy(timeout=100)
+    on.owners[0].run(lambda me, name: (me.space.unregister(name), delattr(me, "tensor")), view.name)
+    block = _pattern(251 << 16)
+    assert all(torch.equal(part, block[: len(part)]) for part in copy.split(len(block)))
+    assert len(copy) == nbytes
+
+
+def test_a_manifest_above_4_mib(on):
+    prefix = "é" * 2000
+
+    def register(me):
+        for index in range(1200):
+            me.space.register(f"{prefix}{index}", torch.tensor([index]))
+
+    on.owners[0].run(register)
+    target = {str(index): torch.zeros(1, dtype=torch.int64) for index in range(1200)}
+    on.space.pull(target, prefix)
+    assert torch.cat(list(target.values())).tolist() == list(range(1200))
+    on.owners[0].run(lambda me: [me.space.unregister(f"{prefix}{i}") for i in range(1200)])
+
+
+def test_pull_reads_many_tensors_as_one_batch(on):
+    def make():
+        return {f"w{index}": arange(index % 5, 40) + index for index in range(2500)}
+
+    on.owners[-1].run(lambda me: [me.space.register(f"many.{k}", v) for k, v in make().items()])
+    expected = make()
+    for _ in range(2):
+        target = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
+        del target["w7"]
+        report = on.space.pull(target, prefix="many.")
+        assert all(torch.equal(target[name], expected[name]) for name in target)
+        assert report.bytes_by_route == {on.route: sum(t.nbytes for t in target.values())}
+        assert (report.version, report.unused) == (0, ["many.w7"])
+    on.owners[-1].run(lambda me: [me.space.unregister(f"many.{name}") for name in make()])
+
+
+def test_aliased_memory_reads_under_every_name(on):
+    def register(me):
+        buffer = arange(8)
+        for name, tensor in {
+            "a": buffer,
+            "b": buffer,
+            "low": buffer[:4],
+            "high": buffer[4:],
+        }.items():
+            me.space.register(f"alias.{name}", tensor)
+
+    on.owners[0].run(register)
+    target = {
+        "a": torch.empty(8),
+        "b": torch.empty(8),
+        "low": torch.empty(4),
+        "high": torch.empty(4),
+    }
+    on.space.pull(target, "alias.")
+    assert torch.equal(torch.cat(list(target.values())), arange(8).repeat(3))
+
+
+def test_a_name_that_comes_back_with_another_shape(on):
+    old = on.publish(lambda: arange(4))
+    old.local_copy()
+    for size in (6, 5, 4000):
+
+        def again(me, name=old.name, size=size):
+            me.space.unregister(name)
+            me.space.register(name, arange(size))
+
+        on.owners[0].run(again)
+        new = on.space.get_tensor(old.name)
+        if size == 6:
+            assert torch.equal(new.local_copy(), arange(6))
+        elif size == 5:
+            assert new.shape == (5,)
+        else:
+            on.space.pull(target := {old.name: torch.empty(size)})
+            assert torch.equal(target[old.name], arange(size))
+        with pytest.raises(LayoutError, match="Get a new view"):
+            old.local_copy()
+
+
+def test_a_cached_plan_follows_a_replaced_piece(on):
+    view, out = on.publish(lambda: arange(1000)), torch.empty(1000)
+    for step in range(3):
+        assert torch.equal(view.local_copy(out), arange(1000) + step)
+        on.owners[0].run(
+            lambda me, name, n: me.space.register(name, arange(1000) + n), view.name, step + 1
+        )
+
+
+def test_an_unregistered_name_is_not_read_and_its_memory_is_let_go(on):
+    view = on.publish(lambda: arange(1000))
+    view.local_copy()
+
+    def withdraw(me, name):
+        from torch.multiprocessing.reductions import StorageWeakRef
+
+        storage = StorageWeakRef(me.tensor.untyped_storage())
+        del me.tensor
+        me.space.unregister(name)
+        deadline = time.monotonic() + 5
+        while not storage.expired() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return storage.expired()
+
+    gc.disable()
+    try:
+        assert on.owners[0].run(withdraw, view.name)
+    finally:
+        gc.enable()
+    with pytest.raises(TensorNotFoundError):
+        view.local_copy(timeout=0.3)
+
+
+def test_the_owner_may_drop_its_reference(on):
+    view = on.publish(lambda: arange(100_000))
+    on.owners[0].run(lambda me: setattr(me, "tensor", None))
+    on.owners[0].run(lambda me: setattr(me, "tensor", [torch.zeros(100_000) for _ in range(9)]))
+    assert torch.equal(view.local_copy(), arange(100_000))
+
+
+@pytest.mark.parametrize("size", [16, 10_000_000])
+@pytest.mark.parametrize(
+    "move",
+    [lambda t: t.untyped_storage().resize_(0), lambda t: t.share_memory_()],
+    ids=["resize", "share"],
+)
+def test_memory_that_moved_outside_update_is_an_error(on, size, move):
+    view = on.publish(lambda: arange(size))
+    view.local_copy()
+    on.owners[0].run(lambda me: move(me.tensor) is None)
+    for read in (view, view[::2]):
+        with pytest.raises(LayoutError, match="moved or freed"):
+            read.local_copy()
+    on.owners[0].run(lambda me, name: me.space.unregister(name), view.name)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_memory_freed_during_a_read_gives_the_values_or_an_error(on, step):
+    expected = arange(10_000_000, dtype=torch.int32)[::step]
+    for delay in (0.0, 0.002, 0.006, 0.02):
+        view = on.publish(lambda: arange(10_000_000, dtype=torch.int32))[::step]
+        transfer = view.to_local_async()
+        time.sleep(delay)
+        on.owners[0].run(lambda me: me.tensor.untyped_storage().resize_(0) is None)
+        try:
+            assert torch.equal(transfer.result(), expected)
+        except LayoutError as error:
+            assert "moved or freed" in str(error)
+        on.owners[0].run(lambda me, name: me.space.unregister(name), view.name)
+
+
+def test_a_hole_is_an_error_but_the_rest_reads_at_once(on):
+    view = on.scatter(arange(6, 2), [(0, (0, 0), (2, 2)), (1, (4, 0), (2, 2))])
+    assert torch.equal(view[4:].local_copy(), arange(6, 2)[4:])
+    assert torch.equal(view[1::4].local_copy(), arange(6, 2)[1::4])
+    with pytest.raises(IncompleteTensorError, match=r"no holder for \[2:4, 0:2\] after 0.3 s"):
+        view.local_copy(timeout=0.3)
+
+
+async def test_an_awaited_read_waits_for_a_late_piece_without_blocking_the_loop(on):
+    view = on.scatter(arange(4), [(0, (0,), (2,))])
+    transfer = view.to_local_async()
+    await asyncio.sleep(0.2)
+    assert not transfer.done()
+    on.owners[-1].run(
+        lambda me, name: me.space.register_shard(name, 4, 2, 2, arange(4)[2:]), view.name
+    )
+    assert torch.equal(await transfer, arange(4))
+    assert transfer.result() is await transfer
+
+
+async def test_cancelling_the_task_cancels_the_read(on):
+    name, out = next(_names), torch.zeros(4)
+    transfer = on.space.get_tensor(name).to_local_async(out)
+    with pytest.raises(asyncio.TimeoutError):
+        await asyncio.wait_for(transfer, 0.1)
+    assert transfer.cancelled()
+    on.owners[0].run(lambda me: me.space.register(name, arange(4)))
+    await on.space.get_tensor(name).to_local_async()
+    assert not out.any()
+
+
+def test_nothing_is_written_once_cancel_has_returned(on):
+    view, out = on.publish(lambda: torch.ones(30_000_000)), torch.zeros(30_000_000)
+    for delay in (0.0, 0.003, 0.01):
+        transfer = view.to_local_async(out)
+        time.sleep(delay)
+        if transfer.cancel():
+            with pytest.raises(CancelledError):
+                transfer.result()
+        out.zero_()
+        time.sleep(0.1)
+        assert not out.any()
+    assert view.local_copy(out).all()
+    on.owners[0].run(lambda me, name: me.space.unregister(name), view.name)
+
+
+def test_waiting_reads_do_not_hold_up_others(on):
+    waiting = [on.space.get_tensor("never").to_local_async() for _ in range(50)]
+    assert torch.equal(on.publish(lambda: arange(3)).to_local_async().result(20), arange(3))
+    assert all(transfer.cancel() for transfer in waiting)
+
+
+def test_threads_share_a_view_while_other_names_come_and_go(on):
+    view, failures = on.publish(lambda: arange(300, 1000)), []
+
+    def read():
+        for _ in range(20):
+            if not torch.equal(view.local_copy(), arange(300, 1000)):
+                failures.append("wrong")
+
+    threads = [threading.Thread(target=read) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    while any(thread.is_alive() for thread in threads):
+        on.owners[0].run(
+            lambda me: (me.space.register("churn", arange(2)), me.space.unregister("churn"))
+        )
+    assert not failures
+
+
+@pytest.mark.parametrize(
+    ("out", "message"),
+    [
+        (lambda: torch.empty(3, 4), r"shape \[3, 4\], but its source has \[4, 3\]"),
+        (lambda: torch.empty(4, 3, dtype=torch.bfloat16), "bfloat16, but its source is float32"),
+        (lambda: torch.empty(1, 3).expand(4, 3), "share memory"),
+        (lambda: torch.empty(4, 3, device="meta"), "meta"),
+        (lambda: torch.zeros(4, 3).to_sparse(), "sparse"),
+        (lambda: [[0.0] * 3] * 4, "must be a torch.Tensor"),
+    ],
+)
+def test_a_wrong_out_is_refused_and_the_space_stays_usable(on, out, message):
+    view = on.publish(lambda: arange(4, 3))
+    with pytest.raises(SpacesError, match=message):
+        view.local_copy(out())
+    with pytest.raises(SpacesError, match=message):
+        view.to_local_async(out()).result()
+    assert torch.equal(view.local_copy(), arange(4, 3))
