@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 
 from spaces import discovery, lifecycle, settings
-from spaces.adapters import fsdp1, modules
+from spaces.adapters import modules
 from spaces.adapters.leaves import Leaf
 from spaces.adapters.local import Boxed, Linear, as_shape
 from spaces.job import find_job
@@ -139,7 +139,7 @@ class Spaces(Reader):
         names = self._publisher.follow(
             lambda: modules.module_leaves(model, prefix), ("module", id(model), prefix)
         )
-        fsdp1.after_lazy_init(model, self._publisher.refresh)
+        modules.after_lazy_init(model, self._publisher.refresh)
         return {
             name.removeprefix(prefix): RemoteTensor(self._client, name, follows=True)
             for name in names

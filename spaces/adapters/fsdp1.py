@@ -5,27 +5,19 @@ FSDP's own state dicts are copies. The memory that training changes is each unit
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import nn
-
-from spaces.adapters.leaves import is_instance
-from spaces.adapters.local import Linear
+from spaces.adapters.local import Linear, loaded_class
 from spaces_protos.errors import LayoutError
 
 FLAT_PARAMETER = "_flat_param"
 
-# For each module, by its id: the parameters that a flat parameter has taken over, by name.
-Flattened = dict[int, dict[str, Linear]]
+
+def unit_class() -> Any:
+    return loaded_class("torch.distributed.fsdp", "FullyShardedDataParallel")
 
 
-def is_unit(module: nn.Module) -> bool:
-    return is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
-
-
-def add_flattened(unit: Any, flattened: Flattened) -> None:
+def add_hidden(unit: Any, taken: dict[int, dict[str, Any]]) -> None:
     """Record this rank's part of each parameter that one unit manages, tied ones included."""
     if unit._handle is None:
         return
@@ -48,20 +40,40 @@ def add_flattened(unit: Any, flattened: Flattened) -> None:
             start, length = place.intra_param_start_idx, place.numel_in_shard
             at = place.offset_in_shard
         leaf = Linear(tuple(shape), start, length, shard, at, order)
-        flattened.setdefault(id(param.module), {})[param.param_name] = leaf
+        taken.setdefault(id(param.module), {})[param.param_name] = leaf
     for tied in flat._shared_param_infos:
-        leaf = flattened[id(tied.prim_module)][tied.prim_param_name]
-        flattened.setdefault(id(tied.module), {})[tied.param_name] = leaf
+        leaf = taken[id(tied.prim_module)][tied.prim_param_name]
+        taken.setdefault(id(tied.module), {})[tied.param_name] = leaf
 
 
-def after_lazy_init(model: nn.Module, callback: Callable[[], None]) -> None:
-    """Call back once after the first forward, in which FSDP may cast buffers and pin shards."""
-    root: Any = next(filter(is_unit, model.modules()), None)
-    if root is None or root._is_root is not None:
+def optimized(unit: Any, taken: dict[int, dict[str, Any]]) -> list[tuple[Any, list[Linear], bool]]:
+    """Each tensor that an optimizer may hold, its leaves, and whether it is the flat parameter."""
+    if unit._handle is None:
+        return []
+    flat = unit._handle.flat_param
+    leaves = [taken[id(param.module)][param.param_name] for param in flat._param_infos]
+    if flat._params is None:
+        return [(flat, leaves, True)]
+    return [(param, [leaf], False) for param, leaf in zip(flat._params, leaves)]
+
+
+def own_range(unit: Any, leaf: Linear) -> Linear | None:
+    """A leaf as the range that its original parameter holds, or None if that keeps its shape."""
+    return leaf._replace(at=None) if unit._handle.uses_sharded_strategy else None
+
+
+def has_run(unit: Any) -> bool:
+    return unit._is_root is not None
+
+
+def drop_gathered(unit: Any) -> None:
+    handle = unit._handle
+    if handle is None or not has_run(unit):
         return
-
-    def hook(*_: object) -> None:
-        handle.remove()
-        callback()
-
-    handle = root.register_forward_hook(torch.compiler.disable(hook))
+    if handle._training_state.name == "SUMMON_FULL_PARAMS":
+        raise LayoutError(
+            "The model is inside summon_full_params, which would hide or undo a write to its "
+            "shards. Leave that block first."
+        )
+    if handle.uses_sharded_strategy and not handle.needs_unshard():
+        handle.reshard(free_unsharded_flat_param=True)

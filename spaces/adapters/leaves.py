@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
-from spaces.adapters.local import Boxed, Linear, Local
+from spaces.adapters import dtensor
+from spaces.adapters.local import Boxed, Linear, Local, is_instance
 from spaces_protos.boxes import Box
 from spaces_protos.errors import LayoutError
 from spaces_protos.tensors import check_dense
@@ -18,9 +18,13 @@ Leaf = torch.Tensor | Boxed | Linear
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-def is_instance(value: object, module: str, name: str) -> bool:
-    """isinstance for a class of torch's that is slow to import, and has no instance until it is."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+def is_leaf(value: object) -> TypeGuard[Leaf]:
+    """Whether `localize` takes it. All else in a state dict is a container or a plain value."""
+    return isinstance(value, (torch.Tensor, Boxed, Linear))
+
+
+def is_dtensor(value: object) -> bool:
+    return is_instance(value, "torch.distributed.tensor", "DTensor")
 
 
 def _is_sharded(value: object) -> bool:
@@ -31,8 +35,11 @@ def localize(leaf: Leaf, label: str) -> Local:
     """The boxes that this process holds. Nothing is copied. `label` names the leaf in errors."""
     if isinstance(leaf, (Boxed, Linear)):
         return leaf.localize(label)
-    if type(leaf) not in _PLAIN and _is_sharded(leaf):
-        return _localize_sharded(leaf, label)
+    if type(leaf) not in _PLAIN:
+        if is_dtensor(leaf):
+            return dtensor.localize(leaf, label)
+        if _is_sharded(leaf):
+            return _localize_sharded(leaf, label)
     check_dense(leaf, label)
     shape = tuple(leaf.shape)
     return Local(shape, leaf.dtype, [(Box.whole(shape), leaf)] if all(shape) else [])
@@ -40,12 +47,19 @@ def localize(leaf: Leaf, label: str) -> Local:
 
 def mark(leaf: Leaf) -> Hashable:
     """A value that is quick to get, and changes whenever the leaf's memory is replaced."""
-    if isinstance(leaf, (Boxed, Linear)):
-        return mark(leaf.tensor), getattr(leaf, "at", None)
-    if type(leaf) not in _PLAIN and _is_sharded(leaf):
-        sharded: Any = leaf
-        return tuple(mark(shard.tensor) for shard in sharded.local_shards())
-    return leaf.data_ptr(), leaf.dtype, leaf.shape, leaf.stride()
+    other: Any = leaf
+    if type(leaf) not in _PLAIN:
+        if isinstance(leaf, (Boxed, Linear)):
+            return tuple(mark(field) if field is leaf.tensor else field for field in leaf)
+        if is_dtensor(leaf):
+            return mark(dtensor.local_tensor(leaf)), other._spec
+        if _is_sharded(leaf):
+            return tuple(mark(shard.tensor) for shard in other.local_shards())
+    try:
+        return other.data_ptr(), other.dtype, other.shape, other.stride()
+    except RuntimeError:
+        # It has no strided memory, which `localize` will explain.
+        return id(leaf)
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
@@ -60,7 +74,7 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 def _walk(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-        if not isinstance(value, torch.Tensor) and _is_branch(value):
+        if not is_leaf(value) and _is_branch(value):
             yield from _walk(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
@@ -68,7 +82,7 @@ def _walk(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 
 def _is_branch(value: object) -> bool:
     if isinstance(value, (list, tuple)):
-        return any(isinstance(item, torch.Tensor) or _is_branch(item) for item in value)
+        return any(is_leaf(item) or _is_branch(item) for item in value)
     return isinstance(value, Mapping)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Iterable
 from math import prod
 from typing import Any, NamedTuple
@@ -15,6 +16,15 @@ from spaces_protos.limits import MAX_DIMS
 from spaces_protos.tensors import check_dense
 
 _MAX_ELEMENTS = 1 << 62
+
+
+def loaded_class(module: str, name: str) -> Any:
+    """A class of torch's, for isinstance. It is slow to import, and has no instance until it is."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    return isinstance(value, loaded_class(module, name))
 
 
 class Local(NamedTuple):

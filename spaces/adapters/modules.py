@@ -3,42 +3,100 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
-from spaces.adapters import fsdp1
-from spaces.adapters.leaves import Leaf, is_instance
+from spaces.adapters import fsdp1, fsdp2
+from spaces.adapters.leaves import Leaf
+from spaces.adapters.local import is_instance
 
 # The attributes under which FSDP1, activation checkpointing and torch.compile keep a module.
 _WRAPPED = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
+_DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
-def module_leaves(model: nn.Module, prefix: str = "") -> dict[str, Leaf]:
-    """What `state_dict` would list, found without its copies, collectives and hooks."""
-    leaves: dict[str, Leaf] = {}
-    flattened: fsdp1.Flattened = {}
+class Contents(NamedTuple):
+    """What one walk through a model finds."""
+
+    leaves: dict[str, Leaf]
+    # Each module that FSDP manages, with the adapter for its generation.
+    units: list[tuple[ModuleType, nn.Module]]
+    # For each module, by its id: the shards that FSDP keeps in place of its parameters.
+    taken: dict[int, dict[str, Any]]
+
+    def prepare_for_writes(self) -> None:
+        """Drop FSDP's gathered parameters, which the next forward would use instead of the shards.
+
+        A forward with no backward leaves some behind. This makes no collective.
+        """
+        for adapter, unit in self.units:
+            adapter.drop_gathered(unit)
+
+
+def contents(model: nn.Module, prefix: str = "") -> Contents:
+    leaves, units, taken = found = Contents({}, [], {})
+    first, second = fsdp1.unit_class(), fsdp2.unit_class()
+    either = (first, second)
     for path, module in walk(model, prefix):
-        if fsdp1.is_unit(module):
-            fsdp1.add_flattened(module, flattened)
-        taken = flattened.get(id(module), {})
-        for name, leaf in {**module._parameters, **taken}.items():
+        if isinstance(module, either):
+            adapter = fsdp1 if isinstance(module, first) else fsdp2
+            adapter.add_hidden(module, taken)
+            units.append((adapter, module))
+        params = module._parameters
+        if taken:
+            params = params | taken.get(id(module), {})
+        for name, leaf in params.items():
             if leaf is not None and name != fsdp1.FLAT_PARAMETER:
                 leaves[path + name] = leaf
         for name, buffer in module._buffers.items():
             if buffer is not None and name not in module._non_persistent_buffers_set:
                 leaves[path + name] = buffer
-    return leaves
+    return found
 
 
-def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+def module_leaves(model: nn.Module, prefix: str = "") -> dict[str, Leaf]:
+    """What `state_dict` would list, found without its copies, collectives and hooks."""
+    return contents(model, prefix).leaves
+
+
+def prepare_for_writes(model: nn.Module) -> None:
+    """Call before writing into a module's leaves, so that its next forward uses the new values."""
+    contents(model).prepare_for_writes()
+
+
+def walk(model: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]]:
     """Each module after its parents, with the prefix of its keys. A shared one comes twice."""
-    yield path, module
-    wraps = isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel))
-    for name, child in module._modules.items():
-        if child is not None:
-            hidden = name in _WRAPPED or (wraps and name == "module")
-            yield from walk(child, path if hidden else f"{path}{name}.")
+    found = [(prefix, model)]
+
+    def visit(path: str, module: nn.Module) -> None:
+        wraps = isinstance(module, _DATA_PARALLEL)
+        for name, child in module._modules.items():
+            if child is not None:
+                hidden = name in _WRAPPED or (wraps and name == "module")
+                inner = path if hidden else f"{path}{name}."
+                found.append((inner, child))
+                if child._modules:
+                    visit(inner, child)
+
+    visit(prefix, model)
+    return found
+
+
+def after_lazy_init(model: nn.Module, callback: Callable[[], None]) -> None:
+    """Call back once after the first forward, in which FSDP may cast buffers and move shards."""
+    units = contents(model).units
+    if not units or units[0][0].has_run(units[0][1]):
+        return
+
+    def hook(*_: object) -> None:
+        handle.remove()
+        callback()
+
+    handle = units[0][1].register_forward_hook(torch.compiler.disable(hook))
 
 
 def warn_of_hidden_state(model: nn.Module) -> None:

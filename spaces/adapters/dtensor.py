@@ -1,0 +1,120 @@
+"""The boxes that one rank holds of a DTensor, worked out from its placements.
+
+torch's own helpers give one box for each rank, which is wrong for a strided shard.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from spaces.adapters.local import Local, is_instance
+from spaces_protos.boxes import Box
+from spaces_protos.errors import LayoutError
+from spaces_protos.tensors import check_dense
+
+_PLACEMENTS = "torch.distributed.tensor.placement_types"
+
+
+class _Cut(NamedTuple):
+    """Cut a dimension into `groups` chunks and each of them into `ways`. Keep chunk `index`."""
+
+    mesh_dim: int
+    groups: int
+    ways: int
+    index: int
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    local: Any = dtensor._local_tensor
+    if is_instance(local, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+        local = local.wait()
+    tensor: torch.Tensor = local
+    return tensor
+
+
+def localize(dtensor: Any, label: str) -> Local:
+    shape, coordinate = tuple(dtensor.shape), dtensor.device_mesh.get_coordinate()
+    if coordinate is None:
+        return Local(shape, dtensor.dtype, [])
+    held = [[range(size)] for size in shape]
+    for dim, cuts in _cuts(dtensor, coordinate, label).items():
+        for cut in _in_order(cuts, dim, dtensor._spec, label):
+            groups = (_chunk(held[dim], cut.groups, group) for group in range(cut.groups))
+            held[dim] = [run for group in groups for run in _chunk(group, cut.ways, cut.index)]
+    local, implied = local_tensor(dtensor), tuple(sum(map(len, runs)) for runs in held)
+    check_dense(local, label)
+    if not all(implied) and not local.numel():
+        return Local(shape, local.dtype, [])
+    if local.shape != implied:
+        raise LayoutError(
+            f"{label} is a DTensor of shape {list(shape)} whose placements {dtensor.placements} "
+            f"give this rank {list(implied)}, but its local tensor has shape {list(local.shape)}. "
+            "Use register_shard, which takes the offset of the local tensor."
+        )
+    boxes, local = [], local.detach()
+    starts = [itertools.accumulate(map(len, runs), initial=0) for runs in held]
+    for corner in itertools.product(*map(zip, held, starts)):
+        box = Box(tuple(run.start for run, _ in corner), tuple(len(run) for run, _ in corner))
+        inside = tuple(slice(at, at + len(run)) for run, at in corner)
+        boxes.append((box, local if box.length == implied else local[inside]))
+    return Local(shape, local.dtype, boxes)
+
+
+def _cuts(dtensor: Any, coordinate: Sequence[int], label: str) -> dict[int, list[_Cut]]:
+    """For each sharded dimension of the tensor, its cuts in the order of the mesh."""
+    cuts: dict[int, list[_Cut]] = {}
+    for mesh_dim, placement in enumerate(dtensor.placements):
+        if placement.is_replicate():
+            continue
+        strided = is_instance(placement, _PLACEMENTS, "_StridedShard")
+        if not strided and not is_instance(placement, _PLACEMENTS, "Shard"):
+            raise LayoutError(
+                f"{label} is a DTensor with the placement {placement!r}, so its local tensor is "
+                "not a part of its values. Redistribute it to Shard or Replicate first."
+            )
+        if (ways := dtensor.device_mesh.size(mesh_dim)) > 1:
+            groups = int(placement.split_factor) if strided else 1
+            cut = _Cut(mesh_dim, groups, ways, coordinate[mesh_dim])
+            cuts.setdefault(placement.dim % dtensor.ndim, []).append(cut)
+    return cuts
+
+
+def _in_order(cuts: list[_Cut], dim: int, spec: Any, label: str) -> list[_Cut]:
+    """The cuts in the order in which they were made.
+
+    FSDP2 marks a cut that it made after those of later mesh dimensions as strided by their ways.
+    Taking that literally gives the same boxes only where all the chunks are even.
+    """
+    if not getattr(spec, "use_strided_shard_as_shard_order", True):
+        orders = (entry.mesh_dims for entry in spec.shard_order if entry.tensor_dim == dim)
+        order = next(orders, range(len(spec.placements)))
+        return sorted(cuts, key=lambda cut: order.index(cut.mesh_dim))
+    ordered: list[_Cut] = []
+    for cut in reversed(cuts):
+        made = list(itertools.accumulate(ordered, lambda n, made: n * made.ways, initial=1))
+        if cut.groups in made:
+            ordered.insert(made.index(cut.groups), cut._replace(groups=1))
+        elif cut is cuts[0]:
+            ordered.insert(0, cut)
+        else:
+            raise LayoutError(
+                f"{label} is a DTensor whose placements {spec.placements} shard a strided shard "
+                "again, which torch lays out in more than one way. Use register_shard for each "
+                "range that this rank holds."
+            )
+    return ordered
+
+
+def _chunk(runs: list[range], ways: int, index: int) -> list[range]:
+    """One of torch.chunk's chunks of the indices in `runs`. The last ones may be empty."""
+    size = -(-sum(map(len, runs)) // ways)
+    start, stop, taken = size * index, size * (index + 1), []
+    for run in runs:
+        if part := run[max(start, 0) : max(stop, 0)]:
+            taken.append(part)
+        start, stop = start - len(run), stop - len(run)
+    return taken

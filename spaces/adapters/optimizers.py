@@ -1,0 +1,234 @@
+"""An optimizer's state by the names of the unwrapped parameters, under any wrapper.
+
+The keys are those of torch's get_optimizer_state_dict, joined with dots as DCP joins them:
+
+    state.<parameter name>.<key>        a leaf, or a plain value
+    param_groups.<number>.<key>         a hyperparameter; "params" lists the parameter names
+
+Nothing here makes a collective, a copy or a step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from spaces.adapters import fsdp1
+from spaces.adapters.leaves import Leaf, flatten, is_leaf
+from spaces.adapters.local import Linear
+from spaces.adapters.modules import contents
+from spaces_protos.boxes import Shape
+from spaces_protos.errors import LayoutError
+
+# State of torch's optimizers that is one number, whatever the shape of the parameter.
+_SCALARS = frozenset({"step", "mu_product", "eta", "mu"})
+_MEMBERS = ("params", "param_names")
+
+
+class Described(NamedTuple):
+    """A saved tensor, by its global shape."""
+
+    shape: Shape
+    dtype: torch.dtype
+
+
+class _Slot(NamedTuple):
+    """A tensor that an optimizer holds, and the model's parameters in it."""
+
+    param: torch.Tensor
+    # Under FSDP1, each parameter's range of that tensor. Otherwise one name, with None.
+    parts: dict[str, Linear | None]
+
+    def leaf(self, name: str, key: str, value: Any) -> Any:
+        """One entry of this tensor's state, as state of the parameter `name`."""
+        part = self.parts[name]
+        if part is None or not isinstance(value, torch.Tensor) or not value.ndim:
+            return value
+        if value.shape != self.shape(part):
+            raise LayoutError(
+                f"The optimizer's {key!r} for {name!r} has shape {list(value.shape)}, which is not "
+                "that of FSDP1's shard. Only elementwise state can be traced to the parameters."
+            )
+        return part._replace(tensor=value)
+
+    def shape(self, part: Linear) -> Shape:
+        return (part.length,) if part.at is None else tuple(part.tensor.shape)
+
+    def blank(self, name: str, key: str, saved: Described, group: Mapping[str, Any]) -> Any:
+        """New memory for an entry, laid out as the optimizer's first step would lay it out."""
+        param, part = self.param.detach(), self.parts[name]
+        shape = tuple(param.shape) if part is None else part.shape
+        if not saved.shape and (shape or key in _SCALARS):
+            beside = group.get("capturable") or group.get("fused")
+            return torch.zeros((), dtype=saved.dtype, device=param.device if beside else "cpu")
+        if part is not None:
+            return part.tensor.new_zeros(self.shape(part), dtype=saved.dtype)
+        # Factored state, as Adafactor's, has a 1 in place of some lengths.
+        pairs = zip(saved.shape, shape)
+        factored = len(saved.shape) == len(shape) and all(n in (1, m) for n, m in pairs)
+        if saved.shape == shape or (len(saved.shape) == len(shape) and not factored):
+            return torch.zeros_like(param, dtype=saved.dtype)
+        return param.new_zeros(saved.shape, dtype=saved.dtype)
+
+    def is_absent(self) -> bool:
+        """FSDP1 gives a parameter of which this rank has nothing no gradient, and so no state."""
+        return any(part and part.at is None and not part.length for part in self.parts.values())
+
+
+def _slots(model: nn.Module, optimizer: Optimizer) -> list[list[_Slot]]:
+    """The slots of each group. A tied parameter goes by its first name."""
+    leaves, units, taken = contents(model)
+    names = {id(leaf): name for name, leaf in reversed(leaves.items())}
+    flattened: dict[int, dict[str, Linear | None]] = {}
+    for adapter, unit in units:
+        for param, parts, flat in fsdp1.optimized(unit, taken) if adapter is fsdp1 else ():
+            flattened[id(param)] = {
+                names[id(part)]: part if flat else fsdp1.own_range(unit, part) for part in parts
+            }
+
+    def slot(param: torch.Tensor) -> _Slot:
+        if id(param) in flattened:
+            return _Slot(param, flattened[id(param)])
+        if id(param) not in names:
+            raise LayoutError(
+                f"The optimizer has a parameter of shape {list(param.shape)} that is not in the "
+                f"{type(model).__name__}. Pass the module that holds all its parameters, and make "
+                "the optimizer after wrapping the model."
+            )
+        return _Slot(param, {names[id(param)]: None})
+
+    return [list(map(slot, group["params"])) for group in optimizer.param_groups]
+
+
+def covers(model: nn.Module, optimizer: Optimizer) -> bool:
+    """Whether all the optimizer's parameters are the model's."""
+    try:
+        _slots(model, optimizer)
+    except LayoutError:
+        return False
+    return True
+
+
+def optimizer_tree(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    """{"state": {parameter name: {key: ...}}, "param_groups": [...]}, of live leaves and values.
+
+    There is no state before the first step. Under FSDP1 with use_orig_params, a rank also has none
+    for a parameter of which it holds nothing.
+    """
+    state: dict[str, dict[str, Any]] = {}
+    groups = []
+    for group, slots in zip(optimizer.param_groups, _slots(model, optimizer)):
+        groups.append({**group, "params": [name for slot in slots for name in slot.parts]})
+        for slot in slots:
+            if entries := optimizer.state.get(slot.param):
+                for name in slot.parts:
+                    state[name] = {key: slot.leaf(name, key, v) for key, v in entries.items()}
+    return {"state": state, "param_groups": groups}
+
+
+def optimizer_leaves(model: nn.Module, optimizer: Optimizer, prefix: str = "") -> dict[str, Any]:
+    """`optimizer_tree` with flat keys. `is_leaf` tells the leaves from the plain values."""
+    return flatten(optimizer_tree(model, optimizer), prefix)
+
+
+class Restoration:
+    """Puts saved state into an optimizer, which may be fresh, or wrapped in another way.
+
+    `saved` has the flat keys, with a `Described` for each tensor and each plain value itself.
+    Compare `leaves` with what was saved, fill them, and call `finish`. Until they are filled the
+    optimizer is unchanged. State that was not saved is dropped, as `load_state_dict` drops it.
+    """
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
+        self.leaves: dict[str, Leaf] = {}
+        self._optimizer = optimizer
+        self._state: dict[torch.Tensor, dict[str, Any]] = {}
+        self._groups: list[dict[str, Any]] = []
+        groups = _slots(model, optimizer)
+        state = _by_owner(saved, "state.", {n for g in groups for s in g for n in s.parts})
+        numbers = {key.split(".")[1] for key in saved if key.startswith("param_groups.")}
+        saved_groups = _by_owner(saved, "param_groups.", numbers)
+        for index, (group, slots) in enumerate(zip(optimizer.param_groups, groups)):
+            number = _match(slots, str(index), saved_groups)
+            self._groups.append(dict(self._group(number, group, saved_groups.get(number, {}))))
+            for slot in slots:
+                if not slot.is_absent():
+                    self._add(slot, state, group | self._groups[-1])
+
+    def finish(self) -> None:
+        self._optimizer.state.clear()
+        self._optimizer.state.update(self._state)
+        for group, values in zip(self._optimizer.param_groups, self._groups):
+            group.update(values)
+
+    def _group(
+        self, number: str, group: Mapping[str, Any], saved: Mapping[str, Any]
+    ) -> Iterator[tuple[str, Any]]:
+        own = flatten({key: value for key, value in group.items() if key not in _MEMBERS})
+        for key, value in saved.items():
+            if key in _MEMBERS:
+                continue
+            if isinstance(value, Described):
+                tensor = own.get(key)
+                value = tensor if is_leaf(tensor) else torch.zeros(value.shape, dtype=value.dtype)
+                self.leaves[f"param_groups.{number}.{key}"] = value
+                if value is tensor:
+                    continue
+            yield key, value
+
+    def _add(
+        self, slot: _Slot, state: Mapping[str, Mapping[str, Any]], group: Mapping[str, Any]
+    ) -> None:
+        own, entries = self._optimizer.state.get(slot.param, {}), dict[str, Any]()
+        for name in slot.parts:
+            for key, value in state.get(name, {}).items():
+                if "." in key:
+                    raise LayoutError(
+                        f"The optimizer's state {key!r} for {name!r} is nested. Save and load "
+                        "optimizer.state_dict() instead."
+                    )
+                if not isinstance(value, Described):
+                    entries[key] = value
+                    continue
+                if key not in entries:
+                    held = isinstance(own.get(key), torch.Tensor)
+                    entries[key] = own[key] if held else slot.blank(name, key, value, group)
+                self.leaves[f"state.{name}.{key}"] = slot.leaf(name, key, entries[key])
+        if entries:
+            self._state[slot.param] = entries
+
+
+def _by_owner(saved: Mapping[str, Any], prefix: str, owners: set[str]) -> dict[str, dict[str, Any]]:
+    """The entries `<prefix><owner>.<key>`, by owner and key. Owners and keys may hold dots."""
+    found: dict[str, dict[str, Any]] = {}
+    for path, value in saved.items():
+        owner = path.removeprefix(prefix) if path.startswith(prefix) else ""
+        while owner and owner not in owners:
+            owner = owner.rpartition(".")[0]
+        if owner:
+            found.setdefault(owner, {})[path[len(prefix) + len(owner) + 1 :]] = value
+    return found
+
+
+def _match(slots: list[_Slot], index: str, saved: Mapping[str, Mapping[str, Any]]) -> str:
+    """The number of the saved group that has a group's parameters."""
+    names = {name for slot in slots for name in slot.parts}
+    for number, group in saved.items():
+        if names and names <= set(group.get("params", ())):
+            return number
+    if not names:
+        return index
+    known = {name for group in saved.values() for name in group.get("params", ())}
+    if missing := sorted(names - known):
+        raise LayoutError(
+            f"The saved optimizer has no 'param_groups' entry for {missing[:8]}. Give the "
+            "optimizer the parameters that it had when it was saved."
+        )
+    raise LayoutError(
+        f"The parameters of the optimizer's group {index} were saved in several 'param_groups'. "
+        "Group them as they were, which under FSDP1 needs use_orig_params=True."
+    )
