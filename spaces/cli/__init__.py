@@ -2,31 +2,59 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import typer
 
+from spaces.cli.demo import demo
+from spaces.cli.doctor import doctor
+from spaces.cli.get import get
+from spaces.cli.locality import locality
+from spaces.cli.ls import ls
+from spaces.cli.output import Terminated, warn
 from spaces_protos.errors import SpacesError
+
+# Typer raises click's class or its own copy of it, depending on the release, and exports neither.
+_UsageError: Any = typer.BadParameter.__base__
+# As with diff and grep, 1 is an answer: the tensors differ, or a rank cannot be reached.
+_FAILED = 2
 
 app = typer.Typer(
     add_completion=False,
-    no_args_is_help=True,
+    rich_markup_mode=None,
     # Typer's own tracebacks can show local variables, and so the token.
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    help="Look inside a tensor space, take tensors out of it, or serve a checkpoint as one.",
 )
+for _command in (demo, ls, locality, get, doctor):
+    app.command()(_command)
 
 
-@app.callback()
-def _spaces() -> None:
-    """Look inside a tensor space, take tensors out of it, or serve a checkpoint as one."""
-
-
-def main(arguments: Sequence[str] | None = None) -> None:
-    """Run a command and exit. A failure is one line on stderr, and the status 2."""
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run a command and exit. A failure is one line on stderr."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    signal.signal(signal.SIGTERM, _terminate)
     try:
-        app(arguments, prog_name="spaces")
+        status = app(list(arguments) or ["--help"], prog_name="spaces", standalone_mode=False)
+    except _UsageError as error:
+        command = error.ctx.command_path if error.ctx else "spaces"
+        warn(f"{error.format_message().rstrip('.')}. See '{command} --help'.")
+        status = _FAILED
     except (SpacesError, OSError) as error:
-        print(f"spaces: {' '.join(str(error).split())}", file=sys.stderr)
-        sys.exit(2)
+        warn(str(error))
+        status = _FAILED
+    except (KeyboardInterrupt, typer.Abort):
+        status = 128 + signal.SIGINT
+    except Terminated:
+        status = 128 + signal.SIGTERM
+    sys.exit(status or 0)
+
+
+def _terminate(*_: object) -> NoReturn:
+    # A second signal would interrupt the cleaning up.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    raise Terminated

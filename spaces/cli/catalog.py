@@ -1,0 +1,122 @@
+"""What a space holds right now, from one answer of each rank. It does not import torch."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from spaces.cli.output import warn
+from spaces.cli.subscripts import parse_index
+from spaces_client.directory import Directory
+from spaces_client.locator import Locator
+from spaces_client.operation import Lifetime, Operation
+from spaces_client.planner import Chooser, Holders, Holding, plan_part
+from spaces_client.views import View
+from spaces_protos.boxes import Box, carve
+from spaces_protos.errors import IndexingError, LayoutError, TensorNotFoundError
+from spaces_protos.manifest import TensorInfo
+
+
+class Coverage(NamedTuple):
+    """Who holds which boxes of a view, in the view's own coordinates."""
+
+    view: View
+    boxes: dict[int, list[Box]]
+
+    def shares(self) -> dict[int, float]:
+        numel = self.view.numel
+        return {
+            rank: sum(box.volume for box in boxes) / numel if numel else 1.0
+            for rank, boxes in self.boxes.items()
+        }
+
+    def holes(self) -> list[Box]:
+        left = [Box.whole(self.view.shape)] if self.view.numel else []
+        for box in sorted({box for boxes in self.boxes.values() for box in boxes}):
+            _, left = carve(left, box)
+        return sorted(left)
+
+
+def matching(names: Iterable[str], pattern: str) -> list[str]:
+    return [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+
+
+class Catalog:
+    """A rank that does not answer is named on stderr, and counts as holding nothing."""
+
+    def __init__(self, directory: Directory, timeout: float) -> None:
+        self.directory = directory
+        self.live = Locator(directory).survey(Operation(Lifetime(), timeout))
+        self._holdings = {
+            name: [
+                holding
+                for replicas in directory.holders(name).replicas.values()
+                for holding in replicas
+                if holding.rank in self.live
+            ]
+            for name in directory.names()
+        }
+        self.names = [name for name, holdings in self._holdings.items() if holdings]
+
+    def warn_of_silent_ranks(self) -> None:
+        for peer in self.directory.peers:
+            if peer.rank not in self.live:
+                cause = peer.trouble or "it did not answer in time"
+                warn(f"Rank {peer.rank} at {peer.link.address} is left out: {cause}.")
+
+    def claims(self, name: str) -> dict[TensorInfo, int]:
+        """Each shape and dtype that the name has somewhere, with one rank that says so."""
+        return Holders.of(self._holdings[name]).claims
+
+    def whole(self, name: str) -> View:
+        (info, rank), *others = self.claims(name).items()
+        for other, other_rank in others:
+            raise LayoutError(
+                f"Rank {rank} registered {info}, but rank {other_rank} registered {other}. State "
+                "that differs by rank needs a name per rank."
+            )
+        return View.whole(info)
+
+    def versions(self, name: str) -> list[int]:
+        peers = self.directory.peers
+        return sorted(
+            {
+                peers[rank].state.version if piece.frozen_version is None else piece.frozen_version
+                for rank, piece in self._holdings[name]
+            }
+        )
+
+    def is_frozen(self, name: str) -> bool:
+        return all(piece.frozen_version is not None for _, piece in self._holdings[name])
+
+    def coverage(self, view: View) -> Coverage:
+        if not view.numel:
+            return Coverage(view, {rank: [] for rank in sorted(self.live)})
+        boxes: dict[int, list[Box]] = {}
+        for part in view.parts:
+            by_rank: dict[int, list[Holding]] = {}
+            for holding in self._holdings[part.info.name]:
+                if holding.piece.info == part.info:
+                    by_rank.setdefault(holding.rank, []).append(holding)
+            for rank, own in by_rank.items():
+                for copy in plan_part(part, Holders.of(own), Chooser(lambda _: 0, 0))[0]:
+                    boxes.setdefault(rank, []).append(copy.box_in_view())
+        return Coverage(view, dict(sorted(boxes.items())))
+
+    def select(self, text: str) -> tuple[str, View]:
+        """The name and the view that "name" or "name[0:4, 2:]" means."""
+        if self._holdings.get(text):
+            return text, self.whole(text)
+        name, bracket, index = text.strip().rpartition("[")
+        name = name.rstrip() if bracket else index
+        if not self._holdings.get(name):
+            similar = difflib.get_close_matches(name[:200], self.names[:10_000], 3)
+            hint = f"Similar: {', '.join(map(repr, similar))}." if similar else "See 'spaces ls'."
+            raise TensorNotFoundError(f"No rank that answers has registered {name!r}. {hint}")
+        view = self.whole(name)
+        try:
+            return name, view.subscript(parse_index(f"[{index}")) if bracket else view
+        except IndexingError as error:
+            raise IndexingError(f"Bad slice of {name!r} {list(view.shape)}: {error}") from None

@@ -1,0 +1,168 @@
+"""The options that commands share, and how they come to mean one space."""
+
+from __future__ import annotations
+
+import re
+import ssl
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from spaces import discovery, settings
+from spaces.entrance import enter
+from spaces.settings import SettingError
+from spaces_client.directory import RETRY_SECONDS, Directory
+from spaces_protos.errors import AuthenticationError, PeerUnavailableError
+from spaces_protos.network import TLS
+
+if TYPE_CHECKING:
+    from spaces_client.client import Client
+
+TIMEOUT = 60.0
+_WAIT = 3.0
+_ADDRESS = re.compile(r"(\[[^\]]*:[^\]]*\]|[\w.-]+):\d+")
+
+
+def _pem(name: str, text: str) -> object:
+    variable = f"SPACES_TLS_{name.upper()}"
+    return typer.Option(f"--tls-{name}", envvar=variable, metavar="PEM", help=text)
+
+
+def _seconds(value: float | None) -> float | None:
+    if value is not None and not value > 0:
+        raise typer.BadParameter("give a number of seconds above 0")
+    return value and min(value, 1e8)
+
+
+Address = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="ADDRESS",
+        help="host:port of any rank. Not needed for your only space on this host.",
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Token = Annotated[
+    str | None,
+    typer.Option(
+        "--token", metavar="TEXT", help="The space's token. SPACES_TOKEN keeps it out of ps."
+    ),
+]
+Ca = Annotated[Path | None, _pem("ca", "Use TLS, and trust this authority.")]
+Cert = Annotated[Path | None, _pem("cert", "This side's certificate.")]
+Key = Annotated[Path | None, _pem("key", "The certificate's private key.")]
+Wait = Annotated[
+    float | None,
+    typer.Option(metavar="SECONDS", callback=_seconds, help="Wait for a space that is starting."),
+]
+Timeout = Annotated[
+    float, typer.Option(metavar="SECONDS", callback=_seconds, help="The limit for each read.")
+]
+
+
+def looks_like_address(word: str) -> bool:
+    return _ADDRESS.fullmatch(word.strip()) is not None
+
+
+def take_address(
+    first: str | None, rest: Sequence[str], required: str | None, many: bool = False
+) -> tuple[str | None, list[str]]:
+    """The address and the arguments after it. Without an address, all have moved up by one."""
+    if first is None:
+        if required:
+            raise SettingError(f"{required} is missing. See --help.")
+        return None, []
+    if rest:
+        is_address = not many or looks_like_address(first)
+    else:
+        is_address = not required and looks_like_address(first)
+    return (first, list(rest)) if is_address else (None, [first, *rest])
+
+
+def tls_of(
+    ca: Path | None, cert: Path | None, key: Path | None, mutual: bool = False
+) -> TLS | None:
+    """The files are tried here: gRPC reports a bad one as a connection that failed."""
+    if not (ca or cert or key or mutual):
+        return None
+    if (cert is None) != (key is None):
+        raise SettingError("Pass --tls-cert and --tls-key together.")
+    if mutual and not (ca and cert):
+        raise SettingError("--tls-mutual needs --tls-ca, --tls-cert and --tls-key.")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    files = f"--tls-ca {ca}"
+    try:
+        if ca is not None:
+            context.load_verify_locations(ca)
+        files = f"--tls-cert {cert} with --tls-key {key}"
+        if cert is not None:
+            context.load_cert_chain(cert, key, password="")
+    except OSError as error:
+        raise SettingError(
+            f"Cannot use {files}: {error.strerror}. Pass unencrypted PEM files."
+        ) from None
+    return TLS(cert, key, ca, mutual)
+
+
+def spaces_here() -> list[discovery.Listing]:
+    """For each of the user's spaces on this host, its lowest rank."""
+    by_rank = sorted(discovery.listings(), key=lambda listing: -listing.rank)
+    return sorted({one.id: one for one in by_rank}.values(), key=lambda one: one.name)
+
+
+@dataclass(frozen=True)
+class Door:
+    """How the user wants to get into a space."""
+
+    token: str | None = field(repr=False)
+    tls: TLS | None
+    wait: float | None
+    timeout: float
+
+    def find(self, address: str | None) -> str:
+        """The address given, or else SPACES_ADDRESS, or else that of the only space here."""
+        if address := address or settings.variable("ADDRESS"):
+            return address
+        deadline = time.monotonic() + (self.wait or 0)
+        while not (found := spaces_here()) and time.monotonic() < deadline:
+            time.sleep(RETRY_SECONDS)
+        if not found:
+            raise PeerUnavailableError(
+                "You have no space running on this host. Give the address of one of a space's "
+                "ranks first, as host:port."
+            )
+        if len(found) > 1:
+            listed = ", ".join(f"{one.address} ({one.name!r}, PID {one.pid})" for one in found)
+            raise SettingError(
+                f"You have {len(found)} spaces on this host. Give the address of one: {listed}."
+            )
+        return found[0].address
+
+    @contextmanager
+    def directory(self, address: str | None) -> Iterator[Directory]:
+        """What a space holds, with no means to read it, and so with no torch."""
+        address = self.find(address)
+        try:
+            roster, seed = enter(address, self.token, self.tls, self.wait or _WAIT)
+        except AuthenticationError:
+            given = settings.token(self.token) is not None
+            raise AuthenticationError(
+                f"The space at {address} {'refused the token' if given else 'needs its token'}. "
+                "Pass the job's `space.token` in SPACES_TOKEN or --token."
+            ) from None
+        with closing(Directory(roster, seed.credentials, None, seed)) as directory:
+            yield directory
+
+    @contextmanager
+    def client(self, address: str | None) -> Iterator[Client]:
+        address = self.find(address)
+        # A wrong address or token is reported after `wait`, and before torch is loaded.
+        with self.directory(address):
+            from spaces.reader import connect
+        with connect(address, self.token, self.tls, timeout=self.timeout) as reader:
+            yield reader._client

@@ -1,0 +1,97 @@
+"""How commands print: data on stdout, and warnings and progress on stderr."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+
+from rich import progress
+from rich.console import Console
+from rich.filesize import decimal as size
+from rich.text import Text
+
+__all__ = [
+    "Terminated",
+    "count",
+    "print_json",
+    "print_table",
+    "printable",
+    "progress_bar",
+    "say",
+    "size",
+    "spans",
+    "warn",
+]
+
+
+class Terminated(BaseException):
+    """SIGTERM, raised in the main thread so that a command cleans up as it does on Ctrl-C."""
+
+
+def printable(text: str) -> str:
+    """A name may hold any character, line breaks and terminal escapes included."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def say(*lines: Text | str) -> None:
+    """Print lines as they are: never wrapped, cut or read as markup."""
+    text = Text("\n").join(Text(line) if isinstance(line, str) else line for line in lines)
+    Console(soft_wrap=True).print(text)
+
+
+def warn(message: str) -> None:
+    print(f"spaces: {printable(' '.join(message.split()))}", file=sys.stderr)
+
+
+def print_json(data: object) -> None:
+    print(json.dumps(data, allow_nan=False), flush=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[Text | str]]) -> None:
+    """One line for each row, however long, so that the output suits grep."""
+    table = [[Text(title, "bold") for title in header]]
+    table += ([Text(printable(c)) if isinstance(c, str) else c for c in row] for row in rows)
+    widths = [max(cell.cell_len for cell in column) for column in zip(*table)]
+    lines = []
+    for row in table:
+        line = Text()
+        for cell, width in zip(row, widths):
+            line.append(cell).append(" " * (width - cell.cell_len + 2))
+        line.rstrip()
+        lines.append(line)
+    say(*lines)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """0, 1, 2 and 5 as "0-2,5"."""
+    runs = [
+        [number for _, number in run]
+        for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
+    ]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+@contextmanager
+def progress_bar(label: str, nbytes: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function that takes the bytes just done. Only a terminal shows the bar."""
+    console = Console(stderr=True)
+    with progress.Progress(
+        progress.TextColumn(label),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    ) as bar:
+        task = bar.add_task(label, total=nbytes)
+        yield lambda done: bar.advance(task, done)
