@@ -37,6 +37,8 @@ class Server:
         tls: network.TLS | None,
         routes: Collection[str],
     ) -> None:
+        if not 0 <= port < 65536:
+            raise SpacesError(f"The port is {port}. Pass 1 to 65535, or 0 for any free one.")
         network.prepare_grpc()
         gate = Gate(holder.rank, holder.words.incarnation, token)
         access = holder.memory_access() if "direct" in routes else Access()

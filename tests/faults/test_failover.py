@@ -1,0 +1,178 @@
+"""Holders that die, freeze or come back."""
+
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import spaces
+from spaces import AuthenticationError, PeerUnavailableError
+from spaces_client.routes.base import Run
+from tests.data import arange
+from tests.ports import free_port
+from tests.ranks import Job
+
+ROUTES = ["direct", "stream", "grpc"]
+SIZE = 24_000_000
+
+
+def register(me):
+    me.space.register("x", arange(SIZE, dtype=torch.int32))
+
+
+def strike_during_the_transfer(monkeypatch, strike):
+    """Call `strike` once, when a read first reports that bytes have moved."""
+    init, pending = Run.__init__, [strike]
+
+    def hooked(run, tensors, op, progress):
+        def after_a_step():
+            if pending and tensors[0][:: SIZE // 64].any():
+                try:
+                    pending.pop()()
+                except IndexError:
+                    return
+            progress()
+
+        init(run, tensors, op, after_a_step)
+
+    monkeypatch.setattr(Run, "__init__", hooked)
+    return pending
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_read_fails_over_to_a_replica_in_mid_transfer(lab, monkeypatch, route, fault):
+    space, owners = lab.space(3, routes=[route])
+    owners.run(register)
+    view, out = space.get_tensor("x"), torch.zeros(SIZE, dtype=torch.int32)
+    space.names()
+    view[:1].local_copy()
+    (first,) = space.stats()[route]
+    pending = strike_during_the_transfer(monkeypatch, getattr(owners[first - 1], fault))
+    assert torch.equal(view.local_copy(out), arange(SIZE, dtype=torch.int32))
+    assert not pending
+    assert fault == "freeze" or len(space.stats()[route]) == 2
+
+
+@pytest.mark.parametrize("routes", [None, *([route] for route in ROUTES)], ids=str)
+def test_a_dead_rank_costs_only_what_it_alone_held(lab, routes):
+    space, (dying, living) = lab.space(3, routes=routes, timeout=600)
+    dying.run(lambda me: me.space.register_shard("x", 4, 0, 2, arange(2)))
+    living.run(lambda me: me.space.register_shard("x", 4, 2, 2, arange(2)))
+    view = space.get_tensor("x")
+    view.local_copy()
+    dying.kill()
+    with pytest.raises(PeerUnavailableError, match=r"Rank 1 at .* its part of 'x'") as caught:
+        view.local_copy()
+    assert isinstance(caught.value, ConnectionError)
+    assert view[2:].local_copy().tolist() == [0, 1]
+    with pytest.raises(PeerUnavailableError, match=r"Rank 1 at .* may hold .* 'unheard of'"):
+        space.get_tensor("unheard of").local_copy(timeout=0.5)
+    living.run(lambda me: me.space.register_shard("x", 4, 0, 2, arange(2)))
+    assert view.local_copy().tolist() == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("route", ["stream", "grpc"])
+def test_a_timed_out_or_cancelled_read_writes_nothing_when_the_holder_wakes(lab, route):
+    space, (owner,) = lab.space(2, routes=[route])
+    owner.run(lambda me: me.space.register("x", torch.ones(1000)))
+    view, out = space.get_tensor("x"), torch.zeros(1000)
+    view.local_copy()
+    owner.freeze()
+    with pytest.raises(PeerUnavailableError, match="Rank 1"):
+        view.local_copy(out, timeout=0.5)
+    transfer = view.to_local_async(out, timeout=600)
+    time.sleep(0.1)
+    assert transfer.cancel()
+    waiting = view.to_local_async()
+    owner.thaw()
+    assert waiting.result().all() and not out.any()
+
+
+def test_neither_rank_0_nor_its_store_is_needed_after_start_up(lab):
+    shared = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    first, *job = (lab.process(RANK=str(rank), **shared) for rank in range(3))
+    everyone = Job([first, *job])
+    everyone.run(lambda me: setattr(me, "space", spaces.Spaces(timeout=600)))
+    first.kill()
+
+    def exchange(me):
+        with me.space as space:
+            space.register_shard("x", 2, space.rank - 1, 1, torch.tensor([space.rank]))
+            return space.get_tensor("x").local_copy().tolist()
+
+    assert Job(job).run(exchange) == [[1, 2]] * 2
+
+
+def test_a_long_quiet_wait_completes(lab, capfd):
+    space, (owner,) = lab.space(2)
+    transfer = space.get_tensor("x").to_local_async()
+    time.sleep(5)
+    assert space._client.directory.health == 1
+    owner.run(lambda me: me.space.register("x", arange(2)))
+    assert transfer.result().tolist() == [0, 1]
+    assert "too_many_pings" not in capfd.readouterr().err
+
+
+def serve(lab, port, size, world_size, token):
+    job = Job(lab.process() for _ in range(world_size))
+    path = lab.store_path()
+
+    def start(me, rank):
+        store = dist.FileStore(path, -1)
+        me.space = spaces.Spaces(store=store, rank=rank, world_size=world_size, port=port * (rank == 0), token=token)
+        if rank == world_size - 1:
+            me.space.register("x", torch.full((size,), float(world_size)))
+            me.space.register(f"only in {world_size}", arange(1))
+
+    for rank, process in enumerate(job):
+        process.start(start, rank)
+    for process in job:
+        process.result()
+    return job
+
+
+@pytest.mark.parametrize(
+    ("route", "token", "pause"), [("direct", None, 0), ("stream", "fixed", 0), ("grpc", "fixed", 10)]
+)
+def test_an_outside_reader_carries_on_when_the_job_comes_back(lab, route, token, pause):
+    port = free_port()
+    job = serve(lab, port, 4, 1, token)
+    reader = lab.keep(spaces.connect(f"localhost:{port}", token, routes=[route]))
+    view = reader.get_tensor("x")
+    assert view.local_copy().tolist() == [1] * 4
+    job[0].kill()
+    with pytest.raises(PeerUnavailableError):
+        view.local_copy(timeout=pause or 0.3)
+    with pytest.raises(PeerUnavailableError):
+        reader.pull({"x": torch.empty(4)}, timeout=0.2)
+    job = serve(lab, port, 4, 2, token)
+    assert view.local_copy(timeout=2).tolist() == [2] * 4
+    assert (reader.world_size, reader.names()) == (2, ["only in 2", "x"])
+    for process in job:
+        process.kill()
+    serve(lab, port, 6, 1, token)
+    assert reader.get_tensor("x").local_copy().tolist() == [1] * 6
+
+
+def test_a_job_that_comes_back_with_another_token_is_an_authentication_error(lab):
+    port = free_port()
+    (old,) = serve(lab, port, 4, 1, "old")
+    view = lab.keep(spaces.connect(f"127.0.0.1:{port}", "old", timeout=600)).get_tensor("x")
+    view.local_copy()
+    old.kill()
+    serve(lab, port, 4, 1, "new")
+    with pytest.raises(AuthenticationError):
+        view.local_copy()
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_64_readers_at_once_all_get_exact_data(lab, route):
+    (owner,) = lab.job(1)
+    owner.run(lambda me: me.space.register("x", arange(512, 512)))
+    address = owner.run(lambda me: me.space.address)
+    readers = [lab.keep(spaces.connect(address, routes=[route])) for _ in range(64)]
+    transfers = [reader.get_tensor("x")[index:].to_local_async() for index, reader in enumerate(readers)]
+    for index, transfer in enumerate(transfers):
+        assert torch.equal(transfer.result(), arange(512, 512)[index:])

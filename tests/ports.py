@@ -1,0 +1,66 @@
+"""Ports and raw connections on loopback."""
+
+import socket
+
+import grpc
+import msgpack
+
+from spaces_protos import spaces_pb2 as pb
+from spaces_protos import wire
+from spaces_protos.network import split_address
+from spaces_protos.spaces_pb2_grpc import SpaceStub
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+class RawClient:
+    """Talks to one rank as a client would that has only the .proto and the protocol page."""
+
+    def __init__(self, address, token):
+        self.address, self.token = address, token
+        options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+        self.channel = grpc.insecure_channel(address, options)
+        self.stub = SpaceStub(self.channel)
+        self.metadata = [("authorization", f"Bearer {token}")]
+        self._sockets = []
+
+    def call(self, method, request, timeout=30):
+        return getattr(self.stub, method)(request, metadata=self.metadata, timeout=timeout)
+
+    def manifest(self):
+        return self.call("GetManifest", pb.ManifestRequest())
+
+    def dial_stream(self):
+        port = self.manifest().access.stream_port
+        self._sockets.append(socket.create_connection((split_address(self.address)[0], port), 30))
+        return self._sockets[-1]
+
+    def stream(self, **hello):
+        """A connection that has sent its hello, and the error that this got, if any."""
+        sock = self.dial_stream()
+        sock.sendall(wire.frame(msgpack.packb({"protocol": 1, "token": self.token} | hello)))
+        return sock, status(sock)
+
+    def close(self):
+        self.channel.close()
+        for sock in self._sockets:
+            sock.close()
+
+
+def receive(sock, nbytes):
+    data = bytearray()
+    while len(data) < nbytes:
+        if not (more := sock.recv(min(nbytes - len(data), 1 << 20))):
+            raise ConnectionResetError
+        data += more
+    return bytes(data)
+
+
+def status(sock):
+    """The error text of the next status on a stream connection, or None if it has none."""
+    magic, size, *_ = wire.STATUS.unpack(receive(sock, wire.STATUS.size))
+    assert magic == wire.MAGIC
+    return receive(sock, size).decode() if size else None
