@@ -14,6 +14,7 @@ from spaces_client.peer import OwnRank, Peer
 from spaces_client.planner import Holders, Holding
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos.errors import SpacesError
+from spaces_protos.limits import INTERNAL_PREFIX
 from spaces_protos.manifest import (
     Manifest,
     Roster,
@@ -32,6 +33,10 @@ _CALL_SECONDS = 120.0
 RETRY_SECONDS = 0.1
 
 _NOBODY = Holders.of(())
+
+
+def _public(names: Iterable[str]) -> set[str]:
+    return {name for name in names if not name.startswith(INTERNAL_PREFIX)}
 
 
 class Directory:
@@ -85,12 +90,12 @@ class Directory:
         """Of the ranks that answer."""
         with self._changed:
             live = (peer for peer in self.peers if peer.trouble is None)
-            return sorted({piece.info.name for peer in live for piece in peer.pieces.values()})
+            return sorted(_public(p.info.name for peer in live for p in peer.pieces.values()))
 
     def known_names(self) -> set[str]:
         """Of all ranks, as last heard."""
         with self._changed:
-            return set(self._holdings)
+            return _public(self._holdings)
 
     def sync_own(self) -> None:
         me = self.me

@@ -82,9 +82,15 @@ class Engine:
                 counts.setdefault(route, {})[rank] = nbytes
         return counts
 
-    def read(self, batch: Batch, op: Operation, min_version: int = 0) -> Outcome:
-        """Fill the batch's destinations with one version, which is at least `min_version`."""
-        return self._read(batch, op, Aim(self._directory, op, self._lease, min_version), Terms())
+    def read(
+        self, batch: Batch, op: Operation, min_version: int = 0, *, once: bool = False
+    ) -> Outcome:
+        """Fill the batch's destinations with one version, which is at least `min_version`.
+
+        `once` says that the read will not be repeated.
+        """
+        aim = Aim(self._directory, op, self._lease, min_version)
+        return self._read(batch, op, aim, Terms(once=once))
 
     @contextmanager
     def hold(self, views: Sequence[View], op: Operation) -> Iterator[Hold]:

@@ -33,12 +33,14 @@ _BEHIND, _UNREACHABLE = 4, 8
 
 
 class Terms(NamedTuple):
-    """What a read has learnt from its failed attempts."""
+    """What sets a read apart, often learnt from its failed attempts. Such a plan is not kept."""
 
     # Holders known to be below this version are a last resort.
     version: int = 0
     # Frozen pieces were replaced under the read, so the owner must hold them while they travel.
     served: bool = False
+    # The read will not be repeated, so its plan would only push others out of the cache.
+    once: bool = False
     # If any, only these ranks are held at that version.
     pinned: frozenset[int] = frozenset()
 

@@ -4,6 +4,9 @@ from spaces_protos.errors import LayoutError, LimitError, ProtocolError
 
 PROTOCOL = 1
 
+# Starts the names of the library's own buffers, which no listing shows.
+INTERNAL_PREFIX = "\0spaces/"
+
 MAX_NAME_BYTES = 4096
 MAX_DIMS = 64
 MAX_REGIONS = 65536

@@ -114,7 +114,9 @@ def test_ranks_replace_a_name_atomically_inside_update(lab):
             size = 1 + version % 3
             if version > 1:
                 me.space.unregister("x")
-            me.space.register_shard("x", 2 * size, size * me.rank, size, torch.full((size,), version))
+            me.space.register_shard(
+                "x", 2 * size, size * me.rank, size, torch.full((size,), version)
+            )
             dist.barrier()
         time.sleep(0.15)
 
@@ -180,7 +182,9 @@ def test_a_dead_reader_holds_training_for_one_lease_only(lab):
 
     def pin(me):
         client = (reader := spaces.connect(address))._client
-        me.pin = client.engine.hold([view_of(reader.get_tensor("a")[:9], client.begin())], client.begin())
+        me.pin = client.engine.hold(
+            [view_of(reader.get_tensor("a")[:9], client.begin())], client.begin()
+        )
         return me.pin.__enter__().version
 
     assert reader.run(pin) == 0

@@ -57,7 +57,9 @@ def test_the_fastest_open_route_is_chosen(lab, monkeypatch):
     assert owner.run(lambda me: pull_x(me.space)) == {"local"}
     assert pull_x(lab.keep(spaces.connect(address))) == {"direct"}
     monkeypatch.setenv("SPACES_HOST_ID", "elsewhere")
-    assert pull_x(lab.keep(spaces.connect(address, owner.run(lambda me: me.space.token)))) == {"stream"}
+    assert pull_x(lab.keep(spaces.connect(address, owner.run(lambda me: me.space.token)))) == {
+        "stream"
+    }
 
 
 def test_an_owner_opens_only_the_routes_that_it_lists(lab):

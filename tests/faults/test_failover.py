@@ -121,7 +121,9 @@ def serve(lab, port, size, world_size, token):
 
     def start(me, rank):
         store = dist.FileStore(path, -1)
-        me.space = spaces.Spaces(store=store, rank=rank, world_size=world_size, port=port * (rank == 0), token=token)
+        me.space = spaces.Spaces(
+            store=store, rank=rank, world_size=world_size, port=port * (rank == 0), token=token
+        )
         if rank == world_size - 1:
             me.space.register("x", torch.full((size,), float(world_size)))
             me.space.register(f"only in {world_size}", arange(1))
@@ -134,7 +136,8 @@ def serve(lab, port, size, world_size, token):
 
 
 @pytest.mark.parametrize(
-    ("route", "token", "pause"), [("direct", None, 0), ("stream", "fixed", 0), ("grpc", "fixed", 10)]
+    ("route", "token", "pause"),
+    [("direct", None, 0), ("stream", "fixed", 0), ("grpc", "fixed", 10)],
 )
 def test_an_outside_reader_carries_on_when_the_job_comes_back(lab, route, token, pause):
     port = free_port()
@@ -173,6 +176,8 @@ def test_64_readers_at_once_all_get_exact_data(lab, route):
     owner.run(lambda me: me.space.register("x", arange(512, 512)))
     address = owner.run(lambda me: me.space.address)
     readers = [lab.keep(spaces.connect(address, routes=[route])) for _ in range(64)]
-    transfers = [reader.get_tensor("x")[index:].to_local_async() for index, reader in enumerate(readers)]
+    transfers = [
+        reader.get_tensor("x")[index:].to_local_async() for index, reader in enumerate(readers)
+    ]
     for index, transfer in enumerate(transfers):
         assert torch.equal(transfer.result(), arange(512, 512)[index:])

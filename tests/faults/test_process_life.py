@@ -36,11 +36,15 @@ def script(lab):
         path, other = lab.store_path(), lab.process()
         other.start(
             lambda me: setattr(
-                me, "space", Spaces(store=torch.distributed.FileStore(path, -1), rank=1, world_size=2)
+                me,
+                "space",
+                Spaces(store=torch.distributed.FileStore(path, -1), rank=1, world_size=2),
             )
         )
         command = [sys.executable, "-c", PREAMBLE + body, path]
-        started.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))
+        started.append(
+            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        )
         other.result()
         return started[-1], other
 
@@ -95,7 +99,12 @@ with spaces.Spaces() as space:
 
 def test_a_job_that_torchrun_restarts_meets_only_itself(tmp_path):
     (tmp_path / "job.py").write_text(RESTARTED)
-    options = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    options = [
+        "--nproc-per-node=2",
+        "--max-restarts=1",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
     command = [sys.executable, "-m", "torch.distributed.run", *options, tmp_path / "job.py"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "[1, 1]\n" * 2), done.stderr
@@ -110,14 +119,23 @@ def test_forked_data_loader_workers_are_unaffected(lab):
         pending = me.space.get_tensor("never").to_local_async()
 
         def in_worker(batch):
-            for use in (view.local_copy, me.space.names, lambda: me.space.register("y", arange(1)), Spaces):
+            for use in (
+                view.local_copy,
+                me.space.names,
+                lambda: me.space.register("y", arange(1)),
+                Spaces,
+            ):
                 with pytest.raises(SpacesError, match="fork"):
                     use()
             me.space.close()
             return batch[0]
 
         loader = torch.utils.data.DataLoader(
-            range(6), num_workers=2, collate_fn=in_worker, multiprocessing_context="fork", timeout=60
+            range(6),
+            num_workers=2,
+            collate_fn=in_worker,
+            multiprocessing_context="fork",
+            timeout=60,
         )
         totals = [sum(item + view.local_copy().sum().item() for item in loader) for _ in range(3)]
         assert pending.cancel()
