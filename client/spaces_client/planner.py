@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -58,19 +58,28 @@ class Chooser:
 
     def __init__(self, distance: Callable[[Holding], int], seed: int) -> None:
         self._distance = distance
-        # Scrambled, because readers of one shard often have ranks that share a factor.
-        self._spread = (seed * 0x9E3779B97F4A7C15 >> 32) & 0xFFFFFFFF
-        self.load: Counter[int] = Counter()
+        # A fraction of 2**64. Multiples of the golden ratio fall evenly around a circle, also if
+        # only every nth is taken, as the ranks that read one shard often are.
+        self._turn = seed * 0x9E3779B97F4A7C15 % (1 << 64)
+        self._load: defaultdict[int, int] = defaultdict(int)
 
     def nearest(self, replicas: list[Holding]) -> tuple[int, list[Holding]]:
+        """The least distance, and the replicas at it in the order that this reader prefers."""
+        if len(replicas) == 1:
+            return self._distance(replicas[0]), replicas
         distances = list(map(self._distance, replicas))
         least = min(distances)
-        return least, [holding for holding, d in zip(replicas, distances) if d == least]
+        if least != max(distances):
+            replicas = [holding for holding, d in zip(replicas, distances) if d == least]
+        first = self._turn * len(replicas) >> 64
+        return least, replicas[first:] + replicas[:first]
 
     def assign(self, nearest: list[Holding], nbytes: int) -> Holding:
-        first = self._spread % len(nearest)
-        chosen = min(nearest[first:] + nearest[:first], key=lambda h: self.load[h.rank])
-        self.load[chosen.rank] += nbytes
+        """The first of the least loaded. The seed and the ranks' numbers play no part here."""
+        load = self._load
+        loads = [load[holding.rank] for holding in nearest]
+        chosen = nearest[loads.index(min(loads))]
+        load[chosen.rank] += nbytes
         return chosen
 
 
