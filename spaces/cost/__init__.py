@@ -1,0 +1,8 @@
+"""What a pull from one layout into another will cost. Only `calibrate` needs torch or a space."""
+
+from spaces.cost.cluster import Cluster
+from spaces.cost.estimator import Estimate, estimate
+from spaces.cost.layout import Layout
+from spaces.cost.ledger import Cost, RankCost
+
+__all__ = ["Cluster", "Cost", "Estimate", "Layout", "RankCost", "estimate"]

@@ -1,0 +1,57 @@
+"""Reads the JSON files and the numbers that users supply, and says what is wrong with them."""
+
+from __future__ import annotations
+
+import json
+import reprlib
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from spaces_protos.errors import LayoutError
+
+# Far above any config or table. Past it, the file is likely to be the weights.
+_MAX_BYTES = 256 << 20
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """The JSON object in a file of UTF-8, UTF-16 or UTF-32 text, with or without a BOM."""
+
+    def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if found.setdefault(key, value) is not value and found[key] != value:
+                raise LayoutError(f"{path} gives {key!r} twice, with different values. Keep one.")
+        return found
+
+    if path.stat().st_size > _MAX_BYTES:
+        raise LayoutError(f"{path} is too large to be a config or a table. Pass a JSON file.")
+    try:
+        value = json.loads(path.read_bytes(), object_pairs_hook=without_conflicts)
+    except json.JSONDecodeError as error:
+        line = error.doc.split("\n")[error.lineno - 1]
+        near = line[max(0, error.colno - 40) : error.colno + 20].strip()
+        raise LayoutError(
+            f"{path} is not valid JSON at line {error.lineno}, column {error.colno}, near "
+            f"{near!r}: {error.msg}."
+        ) from None
+    except UnicodeDecodeError as error:
+        raise LayoutError(
+            f"{path} is not UTF-8 text at byte {error.start}. Pass a JSON file, saved as UTF-8."
+        ) from None
+    except RecursionError:
+        raise LayoutError(f"{path} is nested too deeply to be read.") from None
+    if not isinstance(value, dict):
+        raise LayoutError(f"{path} holds {reprlib.repr(value)}, and must hold a JSON object.")
+    return value
+
+
+def whole_number(value: Any, field: str, least: int = 1, most: int = 1 << 48) -> int:
+    """4096.0 passes, as some writers of JSON have no other kind of number."""
+    if isinstance(value, bool) or not isinstance(value, Real) or value % 1:
+        raise LayoutError(f"{field} is {reprlib.repr(value)}, and must be a whole number.")
+    number = int(value // 1)
+    if not least <= number <= most:
+        bound = f"at least {least}" if number < least else f"at most {most:,}"
+        raise LayoutError(f"{field} is {number}, and must be {bound}.")
+    return number

@@ -1,0 +1,109 @@
+"""A sweep's results as JSON or CSV, and the merging of its parts."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+import os
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from spaces.cost.inputs import read_object
+from spaces.cost.sweep import Part, Row
+from spaces_protos.errors import LayoutError
+
+
+class Results(NamedTuple):
+    """The fields of the JSON form."""
+
+    sweep: str
+    part: Part
+    # The number of rows in all parts together.
+    total: int
+    # The model, the cluster and the placement, for whoever reads the file.
+    inputs: dict[str, Any]
+    skipped: dict[str, str]
+    rows: list[Row]
+
+    def as_json(self) -> str:
+        return json.dumps(self._asdict(), indent=2) + "\n"
+
+    def as_csv(self) -> str:
+        text = io.StringIO()
+        writer = csv.DictWriter(text, list(self.rows[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(self.rows)
+        return text.getvalue()
+
+
+def merge(paths: Sequence[Path]) -> Results:
+    """The whole sweep. The parts are only read, so a failure loses none."""
+    found: dict[int, tuple[Path, Results]] = {}
+    faults = []
+    for path in paths:
+        try:
+            results = _read(path)
+        except (LayoutError, OSError) as error:
+            faults.append(
+                f"{path}: {error.strerror}." if isinstance(error, OSError) else str(error)
+            )
+            continue
+        other, first = next(iter(found.values()), (path, results))
+        if (results.sweep, results.total, results.part.of) != (
+            first.sweep,
+            first.total,
+            first.part.of,
+        ):
+            raise LayoutError(
+                f"{other} and {path} are parts of different sweeps. All parts need the same "
+                "model, sizes, options and number of parts."
+            )
+        found[results.part.number] = path, results
+    if found:
+        of = first.part.of
+        if missing := [f"{n}/{of}" for n in range(1, of + 1) if n not in found]:
+            listed = ", ".join(missing[:16]) + ", ..." * (len(missing) > 16)
+            faults.append(
+                f"The sweep lacks part {listed}. Compute what is missing with --part, and merge "
+                "again: the other parts are untouched."
+            )
+    if faults:
+        raise LayoutError(" ".join(faults))
+    rows: list[Row] = [{}] * first.total
+    for _, results in found.values():
+        rows[results.part.rows] = results.rows
+    return first._replace(part=Part(), rows=rows)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Callable[[str], object]]:
+    """A file's new text takes its place only once it is whole. A bad path fails at the start."""
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        temporary.touch()
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    try:
+        yield lambda text: temporary.write_text(text, encoding="utf-8")
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _read(path: Path) -> Results:
+    values = read_object(path)
+    try:
+        results = Results(**values)
+        results = results._replace(part=Part.parse("{}/{}".format(*results.part)))
+        whole = len(results.rows) == len(range(results.total)[results.part.rows]) and all(
+            row.keys() == results.rows[0].keys() for row in results.rows
+        )
+    except (TypeError, AttributeError, IndexError, KeyError, LayoutError):
+        raise LayoutError(f"{path} is not a part that --sweep wrote.") from None
+    if not whole or not results.total:
+        raise LayoutError(f"{path} has lost rows or columns since --sweep wrote it.")
+    return results
