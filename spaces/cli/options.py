@@ -43,7 +43,7 @@ Address = Annotated[
     str | None,
     typer.Argument(
         metavar="ADDRESS",
-        help="host:port of any rank. Not needed for your only space on this host.",
+        help="host:port of any rank. By default, your only space on this host.",
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
