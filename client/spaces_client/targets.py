@@ -11,12 +11,12 @@ from spaces_client.moves import Move, TargetLayout
 from spaces_client.views import View
 from spaces_protos import native
 from spaces_protos.boxes import Shape
+from spaces_protos.devices import DeviceStaging
 from spaces_protos.dtypes import CARRIERS, VALUE
 from spaces_protos.errors import DtypeError, LayoutError
-from spaces_protos.staging import Staging
 from spaces_protos.strided import Strided
 
-staging = Staging()
+staging = DeviceStaging(torch)
 
 
 @cache
@@ -74,12 +74,15 @@ def unpack(move: Move, staged: Strided, target: Strided, tensor: torch.Tensor) -
     """Write a block from this thread's staging buffer into a destination, converting it."""
     size = target.itemsize
     # Worker threads do not inherit the caller's mode, and this one admits every kind of tensor.
-    with torch.inference_mode():
+    after = staging.mark(tensor.device)
+    with torch.inference_mode(), staging.side_stream(tensor.device, after) as buffer:
         dtype = move.piece.info.dtype
         if move.raw:
             dtype = CARRIERS[size]
             tensor = tensor.view(torch_dtype(dtype))
-        values = torch.from_numpy(staging.array).view(torch_dtype(dtype))
+        # The bytes cross as they lie, in one copy. Strides, flags and casts are the device's work.
+        values = buffer[: staged.extent].to(tensor.device, non_blocking=True)
+        values = values.view(torch_dtype(dtype))
         values = values.as_strided(staged.shape, [s // staged.itemsize for s in staged.strides])
         if move.piece.conj:
             values = values.conj()
@@ -87,6 +90,12 @@ def unpack(move: Move, staged: Strided, target: Strided, tensor: torch.Tensor) -
             values = values.neg()
         offset = tensor.storage_offset() + target.offset // size
         tensor.as_strided(target.shape, [s // size for s in target.strides], offset).copy_(values)
+
+
+def await_kernels(tensors: Sequence[torch.Tensor]) -> None:
+    """Wait for the kernels, on any stream, that may still use the destinations' memory."""
+    for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
+        torch.accelerator.synchronize(device)
 
 
 def mark_written(tensors: Sequence[torch.Tensor]) -> None:

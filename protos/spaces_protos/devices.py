@@ -1,0 +1,68 @@
+"""Moves a staging buffer to and from a device, beside the kernels of the job that owns it.
+
+A copy waits for the kernels that were queued when its tensor was published, and for no later ones.
+Those may be a collective that waits for the very rank that is reading.
+
+torch.cpu has the same stream interface, as no-ops, so CPU memory takes the same path.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from spaces_protos.staging import STAGING_BYTES, Staging
+
+
+class DeviceStaging(Staging):
+    """Adds a stream for each thread and device. This layer cannot import torch, so is handed it."""
+
+    def __init__(self, torch: Any) -> None:
+        super().__init__()
+        self._torch = torch
+        self._streams: dict[Any, Any] = {}
+        self._pinned = False
+
+    def mark(self, device: Any) -> Any:
+        """An event that follows the kernels now queued on this thread's stream, if any can be."""
+        module = self._torch.get_device_module(device)
+        if device.type == "cpu" or not hasattr(module, "Stream"):
+            return None
+        return module.current_stream(device).record_event()
+
+    @contextmanager
+    def side_stream(self, device: Any, after: Any = None) -> Iterator[Any]:
+        """Gives the buffer as a tensor of bytes. Copies queued in the block have ended after it."""
+        torch = self._torch
+        module = torch.get_device_module(device)
+        if not hasattr(module, "Stream"):
+            try:
+                yield torch.from_numpy(self.array)
+            finally:
+                module.synchronize()
+            return
+        # A new thread's current device is the first, on which a stream switch would make a context.
+        with torch.accelerator.device_index(device.index):
+            if device not in self._streams:
+                if device.type != "cpu":
+                    self._pin()
+                self._streams[device] = module.Stream()
+            stream, done = self._streams[device], module.Event()
+            if after is not None:
+                stream.wait_event(after)
+            try:
+                with module.stream(stream):
+                    yield torch.from_numpy(self.array)
+            finally:
+                done.record(stream)
+                done.synchronize()
+
+    def _pin(self) -> None:
+        """Swap in page-locked memory, with the same contents: a block may be waiting in it."""
+        if not self._pinned:
+            torch = self._torch
+            pinned = torch.empty(STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+            array = pinned.numpy()
+            array[:] = self.array
+            self.array, self.address, self._pinned = array, pinned.data_ptr(), True
