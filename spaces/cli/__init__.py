@@ -15,6 +15,7 @@ from spaces.cli.get import get
 from spaces.cli.locality import locality
 from spaces.cli.ls import ls
 from spaces.cli.output import Terminated, warn
+from spaces.cli.plan import plan
 from spaces_protos.errors import SpacesError
 
 # Typer raises click's class or its own copy of it, depending on the release, and exports neither.
@@ -30,7 +31,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     help="Look inside a tensor space, take tensors out of it, or serve a checkpoint as one.",
 )
-for _command in (demo, ls, locality, get, doctor):
+for _command in (demo, ls, locality, get, doctor, plan):
     app.command()(_command)
 
 
