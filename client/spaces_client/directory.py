@@ -31,6 +31,7 @@ _WATCH_SECONDS = 10.0
 _CALL_SECONDS = 120.0
 # How often a rank in trouble is tried again while somebody waits.
 RETRY_SECONDS = 0.1
+_CHECK_SECONDS = 2.0
 
 _NOBODY = Holders.of(())
 
@@ -53,6 +54,7 @@ class Directory:
         self._rejoining = False
         self._rejoined = float("-inf")
         self._closed = False
+        self._check_at = 0.0
         self.seed_trouble: SpacesError | None = None
         # Rises when pieces change, when a plan could choose better, and with any news at all.
         self.layout = self.health = self.news = 0
@@ -108,6 +110,12 @@ class Directory:
         for peer in peers:
             if peer.own is None and peer.asked < since:
                 self._request(peer, 0.0)
+
+    def check_on_troubled(self) -> None:
+        """Now and then ask after the peers that plans avoid, or they would be avoided for ever."""
+        if (now := time.monotonic()) > self._check_at:
+            self._check_at = now + _CHECK_SECONDS
+            self.ask([peer for peer in self.peers if peer.trouble is not None], now)
 
     def has_answered(self, peer: Peer, since: float) -> bool:
         return peer.own is not None or peer.answered >= since

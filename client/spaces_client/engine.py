@@ -166,8 +166,11 @@ class Engine:
                 aim.missed(plan)
             except PeerFailedError as failure:
                 if isinstance(failure.cause, errors.PieceGoneError):
-                    replaced += bool(plan.frozen)
-                    terms = terms._replace(served=replaced > 1)
+                    # Once is a stale manifest. Twice is an owner that outruns this reader.
+                    replaced += 1
+                    terms = terms._replace(served=replaced > 1 and bool(plan.frozen))
+                    if replaced == 2 and plan.live:
+                        aim.missed(plan)
                 self._recover(failure, plan, failed, op)
                 continue
             if not op.remaining():

@@ -86,6 +86,7 @@ class Plans:
     def get(self, key: PlanKey, terms: Terms, op: Operation) -> Plan:
         """A plan from the views into destinations of those layouts, once they are covered."""
         self._directory.sync_own()
+        self._directory.check_on_troubled()
         if any(terms):
             return self._build(*key, terms, op)
         plan = self._cache.get(key)

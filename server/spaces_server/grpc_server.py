@@ -21,6 +21,8 @@ _OPTIONS = (
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", limits.MAX_REQUEST_BYTES),
     ("grpc.max_allowed_incoming_connections", limits.MAX_CONNECTIONS),
+    # Each Read that a reader leaves unread holds a message or two. Further calls wait their turn.
+    ("grpc.max_concurrent_streams", 256),
     # Readers ping to notice a frozen rank, also during a long quiet wait.
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.keepalive_time_ms", 60_000),

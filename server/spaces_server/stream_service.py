@@ -72,7 +72,7 @@ def _steps(selection: Selection) -> Iterator[Vectors | _Packed]:
 
 
 def _parse_regions(body: bytes) -> list[Region]:
-    entries = _unpack(body)
+    entries = _unpack(body, limits.MAX_REGIONS)
     if not isinstance(entries, tuple) or not all(
         isinstance(entry, tuple)
         and len(entry) == 4
@@ -84,11 +84,13 @@ def _parse_regions(body: bytes) -> list[Region]:
     return [Region(*entry) for entry in entries]
 
 
-def _unpack(body: bytes) -> object:
+def _unpack(body: bytes, longest_list: int) -> object:
     try:
-        return msgpack.unpackb(body, use_list=False, max_map_len=16)
+        return msgpack.unpackb(body, use_list=False, max_map_len=16, max_array_len=longest_list)
     except (ValueError, TypeError, msgpack.UnpackException):
-        raise ProtocolError("A frame is not valid msgpack.") from None
+        raise ProtocolError(
+            f"A frame is not valid msgpack, or has a list past the limit of {longest_list} items."
+        ) from None
 
 
 class _Connection:
@@ -211,7 +213,8 @@ class StreamService:
                 sock.close()
 
     def _greet(self, connection: _Connection) -> None:
-        hello = _unpack(connection.receive(wire.MAX_HELLO_BYTES, time.monotonic() + _HELLO_SECONDS))
+        deadline = time.monotonic() + _HELLO_SECONDS
+        hello = _unpack(connection.receive(wire.MAX_HELLO_BYTES, deadline), longest_list=16)
         if not isinstance(hello, dict) or "protocol" not in hello:
             raise ProtocolError("The first frame must give the protocol and the token.")
         self._gate.admit(hello.get("token"), hello["protocol"] or 0, hello.get("incarnation"))

@@ -19,7 +19,8 @@ expected = torch.load(sys.argv[1] + "/expected.pt")
 loaded = {name: torch.full_like(tensor, float("nan")) for name, tensor in expected.items()}
 dcp.load(loaded, checkpoint_id=sys.argv[1] + "/checkpoint", no_dist=True)
 assert not any(module.startswith("spaces") for module in sys.modules)
-print(sum(torch.equal(loaded[n].view(torch.int32), t.view(torch.int32)) for n, t in expected.items()))
+bits = lambda tensor: tensor.view(torch.int32)
+print(sum(torch.equal(bits(loaded[name]), bits(expected[name])) for name in expected))
 """
 
 

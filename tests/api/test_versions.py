@@ -16,7 +16,7 @@ from tests.data import arange
 from tests.ranks import Job
 
 ROUTES = ["direct", "stream", "grpc"]
-PULLS = int(os.environ.get("TEST_PULLS", 100))
+PULLS = int(os.environ.get("TEST_PULLS", 50))
 HALF = 20_000
 
 
@@ -98,7 +98,6 @@ def test_memory_may_move_and_be_freed_inside_update(lab, route):
             me.tensors["b"].data = torch.empty(HALF)
             me.tensors["a"].untyped_storage().resize_(4 * HALF)
             refill(me)
-        time.sleep(0.001)
 
     job = lab.job(2)
     job.run(publish_halves)

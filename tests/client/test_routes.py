@@ -13,7 +13,7 @@ import spaces
 from spaces import PeerUnavailableError
 from spaces_client.link import Link
 from spaces_server.storage import storage_layout
-from tests.data import arange
+from tests.data import arange, resident_mib
 from tests.ranks import Job
 
 ROUTES = ["direct", "stream", "grpc"]
@@ -156,10 +156,6 @@ def test_a_proxy_is_never_used(lab, route):
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
             proxy.accept()
-
-
-def resident_mib(field):
-    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
 
 def reset_peak(me):

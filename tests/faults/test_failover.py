@@ -1,5 +1,6 @@
 """Holders that die, freeze or come back."""
 
+import ctypes
 import time
 
 import pytest
@@ -88,6 +89,32 @@ def test_a_timed_out_or_cancelled_read_writes_nothing_when_the_holder_wakes(lab,
     waiting = view.to_local_async()
     owner.thaw()
     assert waiting.result().all() and not out.any()
+
+
+def test_a_holder_that_answers_again_is_preferred_again(lab):
+    job = lab.open(Job(lab.process(SPACES_HOST_ID=host) for host in "aab"), host="127.0.0.1")
+    Job(job[1:]).run(lambda me: me.space.register("x", arange(2)))
+
+    def route(me):
+        return set(me.space.pull({"x": torch.empty(2)}).bytes_by_route)
+
+    job[1].freeze()
+    job[0].run(lambda me: me.space.names())
+    assert job[0].run(route) == {"stream"}
+    job[1].thaw()
+    while job[0].run(route) != {"direct"}:
+        time.sleep(0.1)
+
+
+@pytest.mark.parametrize("route", ["stream", "grpc"])
+def test_an_owner_that_keeps_the_gil_for_seconds_is_waited_for(lab, route):
+    space, (owner,) = lab.space(2, routes=[route])
+    owner.run(lambda me: me.space.register("x", arange(2)))
+    view = space.get_tensor("x")
+    view.local_copy()
+    owner.start(lambda me: ctypes.PyDLL(None).usleep(3_800_000))
+    time.sleep(0.1)
+    assert view.local_copy().tolist() == [0, 1]
 
 
 def test_neither_rank_0_nor_its_store_is_needed_after_start_up(lab):

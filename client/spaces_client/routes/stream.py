@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import msgpack
 
@@ -51,6 +52,9 @@ class _Connection:
         return errors.error_named(kind, message)
 
     def close(self) -> None:
+        # A forked child may hold a copy of the descriptor, which would keep the connection open.
+        with suppress(OSError):
+            self._sock.shutdown(socket.SHUT_RDWR)
         self._sock.close()
 
     def _move(self, call: Callable[[int, Vectors], int], vectors: Vectors, run: Run) -> None:

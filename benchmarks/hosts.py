@@ -1,0 +1,64 @@
+"""Hosts made of network namespaces, joined by veth pairs to a bridge. Needs root and iproute2."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import secrets
+import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+_CLONE_NEWNET = 0x40000000
+
+
+class NoNamespacesError(Exception):
+    """This machine does not let the user make network namespaces."""
+
+
+def _ip(*arguments: str) -> str:
+    return subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True).stdout
+
+
+class Host(NamedTuple):
+    namespace: str
+    address: str
+
+    def enter(self) -> None:
+        """Move the calling process here. Threads that it has already started stay behind."""
+        with open(f"/run/netns/{self.namespace}") as handle:
+            if ctypes.CDLL(None, use_errno=True).setns(handle.fileno(), _CLONE_NEWNET):
+                raise OSError(ctypes.get_errno(), "setns failed")
+        os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
+
+    def set_link(self, state: str) -> None:
+        _ip("-n", self.namespace, "link", "set", "eth0", state)
+
+    def received_bytes(self) -> int:
+        (link,) = json.loads(_ip("-n", self.namespace, "-s", "-j", "link", "show", "eth0"))
+        return int(link["stats64"]["rx"]["bytes"])
+
+
+@contextmanager
+def network(count: int) -> Iterator[list[Host]]:
+    """The bridge has a namespace of its own, so nothing here can reach the machine's network."""
+    switch = f"spaces-{secrets.token_hex(4)}"
+    hosts = [Host(f"{switch}-{index}", f"10.77.0.{index + 1}") for index in range(count)]
+    with ExitStack() as stack:
+        try:
+            for name in (switch, *(host.namespace for host in hosts)):
+                _ip("netns", "add", name)
+                stack.callback(_ip, "netns", "delete", name)
+            _ip("-n", switch, "link", "add", "name", "hub", "up", "type", "bridge")
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise NoNamespacesError(getattr(error, "stderr", None) or str(error)) from None
+        for index, host in enumerate(hosts):
+            pair = ("type", "veth", "peer", "name", "eth0", "netns", host.namespace)
+            _ip("-n", switch, "link", "add", "name", f"port{index}", *pair)
+            _ip("-n", switch, "link", "set", f"port{index}", "master", "hub", "up")
+            _ip("-n", host.namespace, "address", "add", f"{host.address}/24", "dev", "eth0")
+            _ip("-n", host.namespace, "link", "set", "lo", "up")
+            host.set_link("up")
+        yield hosts
