@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import io
-from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,41 +18,44 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
-from spaces.checkpoint.election import POLICIES
-from spaces.checkpoint.sources import Offer, Source
+from spaces.checkpoint import election, values
+from spaces.checkpoint.election import Claim
+from spaces.checkpoint.sources import Sources
 from spaces.settings import SettingError
-from spaces_client.targets import torch_dtype
-from spaces_client.tensor import RemoteTensor, client_of
+from spaces_client.targets import allocate, torch_dtype
+from spaces_client.tensor import RemoteTensor
 from spaces_client.views import View
 from spaces_protos.boxes import Box
-from spaces_protos.dtypes import ITEMSIZE
-from spaces_protos.errors import LayoutError
+from spaces_protos.dtypes import dtype_name
+from spaces_protos.errors import VersionConflictError
 
 
-@dataclass(frozen=True)
-class _Offered:
+class _Seen(NamedTuple):
+    """One rank's knowledge of one space."""
+
+    rank: int | None
+    version: int
+    views: dict[str, View]
+
+
+class _Offered(NamedTuple):
     """What a local plan brings to the coordinator."""
 
     paths: dict[str, Any]
-    offers: list[Offer]
+    claims: dict[str, Claim]
+    spaces: dict[str, _Seen]
 
 
-class _Assigned(NamedTuple):
-    """What the coordinator adds to each plan: for each space, the version to be saved."""
-
-    versions: dict[str, int]
-
-
-def _write_item(key: str, view: View, box: Box) -> WriteItem:
-    whole = box.length == view.shape
+def _write_item(key: str, claim: Claim, box: Box) -> WriteItem:
+    whole = box.length == claim.shape
     offsets = torch.Size(box.offset)
     return WriteItem(
         index=MetadataIndex(key, offsets),
         type=WriteItemType.TENSOR if whole else WriteItemType.SHARD,
         tensor_data=TensorWriteData(
             chunk=ChunkStorageMetadata(offsets, torch.Size(box.length)),
-            properties=TensorProperties(dtype=torch_dtype(view.dtype)),
-            size=torch.Size(view.shape),
+            properties=TensorProperties(dtype=torch_dtype(claim.dtype)),
+            size=torch.Size(claim.shape),
         ),
     )
 
@@ -67,11 +69,9 @@ class RemoteTensorPlanner(DefaultSavePlanner):
     """
 
     def __init__(self, policy: str = "majority") -> None:
-        if policy not in POLICIES:
-            raise SettingError(f"The policy is {policy!r}. Choose one of {', '.join(POLICIES)}.")
         super().__init__()
-        self._policy = POLICIES[policy]
-        self._sources: dict[str, Source] = {}
+        self._policy = election.policy_named(policy)
+        self._sources = Sources()
         self._ready: dict[MetadataIndex, torch.Tensor | io.BytesIO] = {}
 
     def set_up_planner(
@@ -97,57 +97,72 @@ class RemoteTensorPlanner(DefaultSavePlanner):
             return value
 
         super().set_up_planner(disguise(state_dict), storage_meta, is_coordinator)
-        self._sources, self._ready = {}, {}
+        self._sources, self._ready = Sources(), {}
         for key, value in list(self.state_dict.items()):
             if (tensor := stand_ins.get(id(value))) is not None:
                 del self.state_dict[key]
-                space = client_of(tensor).directory.roster.id
-                if space not in self._sources:
-                    self._sources[space] = Source(client_of(tensor))
-                self._sources[space].add(key, tensor)
+                self._sources.add(key, tensor)
 
     def create_local_plan(self) -> SavePlan:
         plan = super().create_local_plan()
-        offers = [source.offer() for source in self._sources.values()]
-        return replace(plan, planner_data=_Offered(plan.planner_data, offers))
+        claims = self._sources.claims()
+        for item in plan.items:
+            key, data = item.index.fqn, item.tensor_data
+            if data is None:
+                claims[key] = Claim.of_value(values.identify(key, self.state_dict[key]))
+            else:
+                boxes = [*(claims[key].boxes if key in claims else ()), _box_of(item)]
+                claims[key] = Claim(tuple(data.size), dtype_name(data.properties.dtype), boxes)
+        spaces = {
+            space: _Seen(source.client.rank, source.newest_version(), source.views)
+            for space, source in self._sources.items()
+        }
+        return replace(plan, planner_data=_Offered(plan.planner_data, claims, spaces))
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        if strays := [
-            i for i, p in enumerate(all_plans) if not isinstance(p.planner_data, _Offered)
-        ]:
+        offers: list[_Offered] = [plan.planner_data for plan in all_plans]
+        if strays := [rank for rank, offer in enumerate(offers) if not isinstance(offer, _Offered)]:
             raise SettingError(f"Ranks {strays} must pass a RemoteTensorPlanner to the save too.")
-        offers = [(i, offer) for i, p in enumerate(all_plans) for offer in p.planner_data.offers]
-        views = _agreed_views(all_plans, offers)
-        versions: dict[str, int] = {}
-        for _, offer in offers:
-            versions[offer.space] = max(offer.version, versions.get(offer.space, 0))
-        # Before any rank opens a file, so that a hole leaves an older checkpoint as it is.
+        # All this comes before any rank opens a file, so it leaves an older checkpoint as it is.
+        by_key = election.agree([offer.claims for offer in offers])
+        seen: dict[str, list[_Seen]] = {}
+        for offer in offers:
+            for space, one in offer.spaces.items():
+                seen.setdefault(space, []).append(one)
         for space, source in self._sources.items():
-            source.check_whole([offer for _, offer in offers if offer.space == space])
+            views = (view for one in seen[space] for view in one.views.values())
+            source.check_whole(views, {one.rank for one in seen[space]})
 
-        items = [list(plan.items) for plan in all_plans]
-        load: Counter[int] = Counter()
-        for key, view in views.items():
-            held = {i: offer.held[key] for i, offer in offers if key in offer.held}
-            for writer, box in self._policy(view.shape, held, load):
-                items[writer].append(_write_item(key, view, box))
-                load[writer] += box.volume * ITEMSIZE[view.dtype]
-        plans, metadata = super().create_global_plan(
-            [
-                replace(plan, items=own, planner_data=plan.planner_data.paths)
-                for plan, own in zip(all_plans, items)
-            ]
-        )
-        # One writer reads one version by itself, and may take whichever is newest.
-        assigned = _Assigned(versions if len(load) > 1 else {})
-        return [replace(plan, planner_data=assigned) for plan in plans], metadata
+        homes = {key: space for space in seen for one in seen[space] for key in one.views}
+        chosen = election.assign({key: by_key[key] for key in homes}, len(offers), self._policy)
+        plans = []
+        for plan, offer, writes in zip(all_plans, offers, chosen.writes):
+            items = [_write_item(key, chosen.contents[key], box) for key, box in writes]
+            plans.append(replace(plan, items=plan.items + items, planner_data=offer.paths))
+        plans, metadata = super().create_global_plan(plans)
+        # A single writer reads one version by itself, and may take whichever is newest.
+        versions = {
+            space: max(one.version for one in seen[space])
+            for space in seen
+            if sum(any(homes[key] == space for key, _ in own) for own in chosen.writes) > 1
+        }
+        return [replace(plan, planner_data=versions) for plan in plans], metadata
 
     def finish_plan(self, new_plan: SavePlan) -> SavePlan:
         # All that can fail happens here: the stock writer's threads swallow resolve_data's errors.
         for space, source in self._sources.items():
             items = [item for item in new_plan.items if item.index.fqn in source.views]
             wanted = [(item.index.fqn, _box_of(item)) for item in items]
-            tensors = source.fetch(wanted, new_plan.planner_data.versions.get(space))
+            tensors = [
+                allocate(box.length, torch_dtype(source.views[key].dtype)) for key, box in wanted
+            ]
+            version = new_plan.planner_data.get(space)
+            found = source.fetch(wanted, tensors, version or 0)
+            if version not in (None, found):
+                raise VersionConflictError(
+                    f"The save began at version {version}, but {wanted[0][0]!r} has moved on to "
+                    f"{found}. Do not update during a save, or save a snapshot."
+                )
             self._ready.update(zip((item.index for item in items), tensors))
         for item in new_plan.items:
             if item.type is WriteItemType.BYTE_IO:
@@ -162,29 +177,3 @@ class RemoteTensorPlanner(DefaultSavePlanner):
 def _box_of(item: WriteItem) -> Box:
     chunk: Any = item.tensor_data and item.tensor_data.chunk
     return Box(tuple(chunk.offsets), tuple(chunk.sizes))
-
-
-def _agreed_views(plans: list[SavePlan], offers: list[tuple[int, Offer]]) -> dict[str, View]:
-    """Each key's view. Ranks that mean different things by one key would lose all but one."""
-    first: dict[str, tuple[int, str, View]] = {}
-    for index, offer in offers:
-        for key, view in offer.views.items():
-            other, space, known = first.setdefault(key, (index, offer.space, view))
-            if (space, known) != (offer.space, view):
-                raise LayoutError(
-                    f"The key {key!r} is {_describe(known)} on rank {other}, but another view, "
-                    f"{_describe(view)}, on rank {index}. All ranks must agree on a tensor's "
-                    "shape and dtype, and state that differs by rank needs a key per rank."
-                )
-    for index, plan in enumerate(plans):
-        for key in first.keys() & {item.index.fqn for item in plan.items}:
-            raise LayoutError(
-                f"The key {key!r} is a RemoteTensor on rank {first[key][0]}, but not on rank "
-                f"{index}. Use a view on both, or a key per rank."
-            )
-    return {key: view for key, (_, _, view) in first.items()}
-
-
-def _describe(view: View) -> str:
-    names = ", ".join(dict.fromkeys(repr(part.info.name) for part in view.parts[:3]))
-    return f"{view.dtype} {list(view.shape)}" + f" of {names}" * bool(names)

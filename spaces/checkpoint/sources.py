@@ -1,91 +1,106 @@
-"""The views of one space in one save: what this rank offers, and the fetch of what it writes."""
+"""The views of one space in one save: what this rank holds of them, and whether they are whole."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import hashlib
+from collections.abc import Collection, Iterable, Sequence
 
 import torch
 
-from spaces_client import targets
+from spaces.checkpoint.election import Claim
 from spaces_client.client import Client
 from spaces_client.engine import Batch
-from spaces_client.planner import Chooser, Holders, plan_part
-from spaces_client.tensor import RemoteTensor, view_of
-from spaces_client.views import View
+from spaces_client.planner import Chooser, Holders, Holding, plan_part
+from spaces_client.tensor import RemoteTensor, client_of, view_of
+from spaces_client.views import Part, View
 from spaces_protos.boxes import Box
-from spaces_protos.errors import VersionConflictError
 
-# A save takes no timeout, so its fetch gets the space's, plus time for its bytes at this rate.
-_SLOWEST_BYTES_PER_SECOND = 50e6
-
-
-class Offer(NamedTuple):
-    """A rank's views of one space, and the boxes of each that it holds."""
-
-    space: str
-    rank: int | None
-    # The newest version that the rank knows these views to have.
-    version: int
-    views: dict[str, View]
-    held: dict[str, list[Box]]
+# A save takes no timeout, so each step gets the space's, plus time for its bytes at this rate.
+SLOWEST_BYTES_PER_SECOND = 10e6
 
 
 class Source:
     def __init__(self, client: Client) -> None:
-        self._client = client
-        self._op = client.begin()
+        self.client = client
+        self.id = client.directory.roster.id
         self.views: dict[str, View] = {}
+        self._op = client.begin()
         client.refresh_own()
+        if client.rank is None:
+            client.locator.survey(self._op)
 
     def add(self, key: str, tensor: RemoteTensor) -> None:
         self.views[key] = view_of(tensor, self._op)
 
-    def offer(self) -> Offer:
-        client, directory = self._client, self._client.directory
-        if client.rank is None:
-            client.locator.survey(self._op)
-        directory.sync_own()
-        version, held = 0, {}
-        for key, view in self.views.items():
-            held[key] = boxes = list[Box]()
-            for part in view.parts:
-                holdings = [
-                    holding
-                    for replicas in directory.holders(part.info.name).replicas.values()
-                    for holding in replicas
-                    if holding.piece.info == part.info and holding.piece.box.volume
-                ]
-                for rank, piece in holdings:
-                    live = directory.peers[rank].state.version
-                    version = max(
-                        version, live if piece.frozen_version is None else piece.frozen_version
-                    )
-                own = Holders.of(holding for holding in holdings if holding.rank == client.rank)
-                copies, _ = plan_part(part, own, Chooser(lambda _: 0, 0))
-                boxes += (copy.box_in_view() for copy in copies)
-        return Offer(directory.roster.id, client.rank, version, self.views, held)
+    def claims(self) -> dict[str, Claim]:
+        self.client.directory.sync_own()
+        outside = self.client.rank is None
+        return {
+            key: Claim(view.shape, view.dtype, self._held(view), self._identify(view), "", outside)
+            for key, view in self.views.items()
+        }
 
-    def check_whole(self, offers: Sequence[Offer]) -> None:
-        """Raise if any rank's view has a hole, or if its holders disagree about it."""
-        client, op = self._client, self._client.begin()
-        # Once every rank has come to the save, nobody is left to fill a hole.
-        late = {peer.rank for peer in client.directory.peers} - {offer.rank for offer in offers}
+    def newest_version(self) -> int:
+        """The highest version that any piece of the views is known to have."""
+        peers = self.client.directory.peers
+        versions = (
+            peers[rank].state.version if piece.frozen_version is None else piece.frozen_version
+            for view in self.views.values()
+            for part in view.parts
+            for rank, piece in self._holdings(part)
+        )
+        return max(versions, default=0)
+
+    def check_whole(self, views: Iterable[View], present: Collection[int | None]) -> None:
+        """Raise if a view has a hole, or if its holders disagree about it.
+
+        Once every rank of the space is `present` at the save, nobody is left to fill a hole.
+        """
+        client, op = self.client, self.client.begin()
+        late = any(peer.rank not in present for peer in client.directory.peers)
         client.locator.survey(op)
-        for view in {view for offer in offers for view in offer.views.values()}:
-            client.locator.cover(view, op, wait=bool(late))
+        for view in set(views):
+            client.locator.cover(view, op, wait=late)
 
-    def fetch(self, wanted: Sequence[tuple[str, Box]], version: int | None) -> list[torch.Tensor]:
-        """Copies of boxes of the views, all of one version: `version`, if that is given."""
-        client = self._client
+    def fetch(
+        self, wanted: Sequence[tuple[str, Box]], into: Sequence[torch.Tensor], min_version: int = 0
+    ) -> int:
+        """Fill new tensors with boxes of the views, all of one version. Gives that version."""
         views = [self.views[key].crop(box) for key, box in wanted]
-        tensors = [targets.allocate(v.shape, targets.torch_dtype(v.dtype)) for v in views]
-        nbytes = sum(tensor.nbytes for tensor in tensors)
-        op = client.begin(client.timeout + nbytes / _SLOWEST_BYTES_PER_SECOND)
-        found = client.engine.read(Batch(views, tensors, new=True), op, version or 0).version
-        if version is not None and found != version:
-            raise VersionConflictError(
-                f"The save began at version {version}, but {wanted[0][0]!r} has moved on to "
-                f"{found}. Do not update during a save, or save a snapshot."
-            )
-        return tensors
+        seconds = sum(tensor.nbytes for tensor in into) / SLOWEST_BYTES_PER_SECOND
+        op = self.client.begin(self.client.timeout + seconds)
+        return self.client.engine.read(Batch(views, into, new=True), op, min_version).version
+
+    def _holdings(self, part: Part) -> list[Holding]:
+        return [
+            holding
+            for replicas in self.client.directory.holders(part.info.name).replicas.values()
+            for holding in replicas
+            if holding.piece.info == part.info and holding.piece.box.volume
+        ]
+
+    def _held(self, view: View) -> list[Box]:
+        boxes: list[Box] = []
+        for part in view.parts:
+            own = Holders.of(h for h in self._holdings(part) if h.rank == self.client.rank)
+            copies, _ = plan_part(part, own, Chooser(lambda _: 0, 0))
+            boxes += (copy.box_in_view() for copy in copies)
+        return boxes
+
+    def _identify(self, view: View) -> str:
+        names = ", ".join(dict.fromkeys(repr(part.info.name) for part in view.parts[:3]))
+        digest = hashlib.blake2b(repr((self.id, view)).encode(), digest_size=8).hexdigest()
+        return f"{names or 'nothing'} (digest {digest})"
+
+
+class Sources(dict[str, Source]):
+    """By the id of the space."""
+
+    def add(self, key: str, tensor: RemoteTensor) -> None:
+        client = client_of(tensor)
+        if (space := client.directory.roster.id) not in self:
+            self[space] = Source(client)
+        self[space].add(key, tensor)
+
+    def claims(self) -> dict[str, Claim]:
+        return {key: claim for source in self.values() for key, claim in source.claims().items()}
