@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from spaces.checkpoint.errors import some
 from spaces.settings import SettingError
@@ -54,12 +54,12 @@ class Claim(NamedTuple):
     shape: Shape
     dtype: str
     boxes: Sequence[Box]
-    # Tells one view or value from another. It is empty for a tensor in the ranks' own memory.
+    # Tells one view or value from another. It is empty for any other tensor.
     identity: str = ""
     # The first of the rank's keys that has the same memory, where keys may share what is written.
     memory: str = ""
-    # Whether this is a view of a space of which the rank is no member.
-    outside: bool = False
+    # Where the bytes are: in the saving ranks, in a space of theirs, or in another job's space.
+    place: Literal["own", "space", "outside"] = "own"
 
     @staticmethod
     def of_value(identity: str) -> Claim:
@@ -120,7 +120,7 @@ def assign(by_key: Mapping[str, Mapping[int, Claim]], size: int, policy: Policy)
             aliases[key] = written[memory]
             continue
         offers = {rank: own.boxes for rank, own in by_rank.items()}
-        if all(own.outside for own in by_rank.values()):
+        if all(own.place == "outside" for own in by_rank.values()):
             # That job goes on training, and only a single reader gets one version of it.
             offers = {min(by_rank): []}
         for writer, box in policy(claim.shape, offers, load):
@@ -132,7 +132,7 @@ def assign(by_key: Mapping[str, Mapping[int, Claim]], size: int, policy: Policy)
 def _check_covered(key: str, by_rank: Mapping[int, Claim]) -> None:
     """A view is not checked here: it may be held by ranks that do not save it."""
     claim = next(iter(by_rank.values()))
-    if claim.identity or not all(claim.shape):
+    if claim.place != "own" or not all(claim.shape):
         return
     holes = [Box.whole(claim.shape)]
     for box in sorted({box for own in by_rank.values() for box in own.boxes}):

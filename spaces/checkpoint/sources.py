@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Collection, Iterable, Sequence
+from typing import Literal
 
 import torch
 
@@ -30,13 +31,15 @@ class Source:
             client.locator.survey(self._op)
 
     def add(self, key: str, tensor: RemoteTensor) -> None:
-        self.views[key] = view_of(tensor, self._op)
+        self.views[key] = view = view_of(tensor, self._op)
+        # Raises for a view of what has since been registered with another shape or dtype.
+        self.client.locator.held(view, self._op)
 
     def claims(self) -> dict[str, Claim]:
         self.client.directory.sync_own()
-        outside = self.client.rank is None
+        place: Literal["space", "outside"] = "outside" if self.client.rank is None else "space"
         return {
-            key: Claim(view.shape, view.dtype, self._held(view), self._identify(view), "", outside)
+            key: Claim(view.shape, view.dtype, self._held(view), self._identify(view), "", place)
             for key, view in self.views.items()
         }
 

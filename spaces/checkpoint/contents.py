@@ -1,0 +1,105 @@
+"""What one rank brings to a save, and the copy of it that an asynchronous save works from."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from spaces.adapters.leaves import is_leaf, localize
+from spaces.adapters.local import Local
+from spaces.checkpoint import replicas, values
+from spaces.checkpoint.election import Claim
+from spaces.checkpoint.memory import Arena, copy_bits
+from spaces.checkpoint.sources import Sources
+from spaces.checkpoint.tree import Path, Tree
+from spaces_client.targets import torch_dtype
+from spaces_client.tensor import RemoteTensor
+from spaces_protos.boxes import Box
+from spaces_protos.dtypes import dtype_name
+
+
+def _memory_of(local: Local) -> Hashable:
+    places = tuple(
+        (box, held.device, held.data_ptr(), held.stride(), held.is_conj(), held.is_neg())
+        for box, held in local.boxes
+    )
+    return local.shape, local.dtype, places
+
+
+class Contents:
+    """Each key is in one of `tensors`, `sources` and `values`, or is an empty mapping."""
+
+    def __init__(self, state: Any) -> None:
+        tree = Tree(state)
+        tree.add_optimizers()
+        self.paths: dict[str, Path] = {}
+        self.tensors: dict[str, Local] = {}
+        self.sources = Sources()
+        self.values: dict[str, Any] = {}
+        # For each space, the version of what has been read from it.
+        self.versions: dict[str, int] = {}
+        self._copied_views: dict[str, Claim] = {}
+        # The keys whose replicas should be alike, and whether that is a must.
+        self._compared: dict[str, bool] = {}
+        self._twins: dict[str, str] = {}
+        first: dict[Hashable, str] = {}
+        for key, (path, value, owner) in tree.entries.items():
+            self.paths[key] = path
+            if is_leaf(value):
+                self.tensors[key] = local = localize(value, repr(key))
+                self._twins[key] = first.setdefault(_memory_of(local), key)
+                if type(value) is nn.Parameter or (type(value) is torch.Tensor and owner == "user"):
+                    self._compared[key] = type(value) is nn.Parameter
+            elif isinstance(value, RemoteTensor):
+                self.sources.add(key, value)
+            elif not isinstance(value, Mapping):
+                self.values[key] = value
+        held = (tensor for local in self.tensors.values() for _, tensor in local.boxes)
+        for device in {tensor.device for tensor in held if not tensor.is_cpu}:
+            # Other threads and ranks will read it, on streams of their own.
+            torch.accelerator.synchronize(device)
+
+    def claims(self, *, share: bool) -> dict[str, Claim]:
+        """In the order of the state. With `share`, keys of one memory may be written once."""
+        claims = self.sources.claims() | self._copied_views
+        for key, (shape, dtype, boxes) in self.tensors.items():
+            twin = self._twins.get(key, "") * share
+            claims.setdefault(key, Claim(shape, dtype_name(dtype), [b for b, _ in boxes], "", twin))
+        for key, value in self.values.items():
+            claims[key] = Claim.of_value(values.identify(key, value))
+        return {key: claims[key] for key in self.paths if key in claims}
+
+    def samples(self) -> dict[str, replicas.Sample]:
+        found = {
+            key: replicas.sample(self.tensors[key], must) for key, must in self._compared.items()
+        }
+        return {key: sample for key, sample in found.items() if sample is not None}
+
+    def detach(self, arena: Arena, world_size: int) -> None:
+        """Replace everything with copies, so that the state may change from now on."""
+        self.values = copy.deepcopy(self.values)
+        originals = {key: local for key, local in self.tensors.items() if self._twins[key] == key}
+        wanted = {key: [box for box, _ in local.boxes] for key, local in originals.items()}
+        kinds = {key: (local.shape, local.dtype) for key, local in originals.items()}
+        for source in self.sources.values():
+            # What no saving rank holds has to be fetched now.
+            whole = source.client.rank is None or len(source.client.directory.peers) > world_size
+            for key, claim in source.claims().items():
+                boxes = [Box.whole(claim.shape)] * all(claim.shape) if whole else claim.boxes
+                self._copied_views[key] = claim._replace(boxes=boxes, place="own")
+                wanted[key], kinds[key] = list(boxes), (claim.shape, torch_dtype(claim.dtype))
+        blanks = iter(arena.divide([(b.length, kinds[k][1]) for k in wanted for b in wanted[k]]))
+        copies = {k: Local(*kinds[k], [(b, next(blanks)) for b in wanted[k]]) for k in wanted}
+        for key, local in originals.items():
+            for (_, blank), (_, held) in zip(copies[key].boxes, local.boxes):
+                copy_bits(blank, held)
+        for space, source in self.sources.items():
+            if pieces := [(key, *piece) for key in source.views for piece in copies[key].boxes]:
+                into = [blank for _, _, blank in pieces]
+                self.versions[space] = source.fetch([(key, box) for key, box, _ in pieces], into)
+        self.tensors = copies | {key: copies[twin] for key, twin in self._twins.items()}
+        self.sources = Sources()

@@ -1,0 +1,168 @@
+"""`save` and `save_async`, and the export of views as a Hugging Face folder."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import threading
+from collections.abc import Callable, Generator, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from spaces.checkpoint import election
+from spaces.checkpoint.contents import Contents
+from spaces.checkpoint.dcp_output import DcpOutput
+from spaces.checkpoint.exchange import Alone
+from spaces.checkpoint.memory import Arena
+from spaces.checkpoint.output import Output
+from spaces.checkpoint.protocol import Progress, Save
+from spaces.checkpoint.safetensors_output import SafetensorsOutput
+from spaces.checkpoint.teams import Team, team_for
+from spaces.reader import Reader
+from spaces.settings import SettingError
+from spaces_client.tensor import RemoteTensor
+
+_log = logging.getLogger("spaces")
+
+_FORMATS: dict[str, Callable[[Path], Output]] = {"dcp": DcpOutput, "safetensors": SafetensorsOutput}
+# The buffer of the last asynchronous save, while no save is using it.
+_spare: list[Arena] = []
+
+
+class Saving(Future[None]):
+    """A `concurrent.futures.Future` that can be awaited. A save cannot be cancelled."""
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return asyncio.wrap_future(self).__await__()
+
+
+def save(
+    state: Any,
+    path: str | os.PathLike[str],
+    space: Reader | None = None,
+    policy: str = "majority",
+    format: str = "dcp",
+) -> None:
+    """Save a tree of tensors, views, modules, optimizers, Stateful objects and plain values.
+
+    Every rank calls this: those of `space`, or else of the default process group, of the views'
+    space or of the launcher. `path` is a folder that all of them share. It holds the whole new
+    checkpoint when the call returns, and the old one or the new one if it raises or is killed.
+
+    With `policy="majority"` the largest holder of each tensor writes all of it, and with
+    `"in_place"` each rank writes what it holds. `format="safetensors"` writes whole tensors for
+    `from_pretrained`, and never overwrites. No other thread may change the state meanwhile, except
+    for what is saved through views.
+    """
+    call = _Call(state, path, space, policy, format)
+    with call.team.turn:
+        call.run()
+
+
+def save_async(
+    state: Any,
+    path: str | os.PathLike[str],
+    space: Reader | None = None,
+    policy: str = "majority",
+    format: str = "dcp",
+) -> Saving:
+    """Copy this rank's part of the state, and `save` the copy in the background.
+
+    The state may change as soon as this returns. The process group is never used. An earlier save
+    that is still running is waited for first, and so is this one when the process exits.
+    """
+    call, saving = _Call(state, path, space, policy, format), Saving()
+    saving.set_running_or_notify_cancel()
+
+    def run(arena: Arena) -> None:
+        failure = None
+        try:
+            call.run()
+        except BaseException as error:
+            # Nobody may ever look at the future.
+            _log.error("The save to %s failed: %s", path, error)
+            failure = error
+        _spare[:] = [arena]
+        call.team.turn.release()
+        saving.set_result(None) if failure is None else saving.set_exception(failure)
+
+    call.team.turn.acquire()
+    try:
+        arena = call.detach()
+        threading.Thread(target=run, args=(arena,), name="spaces-save", daemon=True).start()
+    except BaseException:
+        call.team.turn.release()
+        raise
+    return saving
+
+
+def write_safetensors(
+    tensors: Mapping[str, RemoteTensor],
+    folder: str | os.PathLike[str],
+    progress: Progress | None = None,
+) -> int:
+    """Write views of one space as a Hugging Face folder, from this process alone.
+
+    All tensors have one version, which is returned: the holders' next update waits until the last
+    is read. Memory use does not depend on their size. The result is model.safetensors, or shards
+    of up to 5 GB with an index. The folder may hold other files, such as config.json, but not such
+    a result. A failure leaves nothing behind. `progress(done, total)` is called with bytes.
+    """
+    output = SafetensorsOutput(_folder(folder))
+    versions = Save(lambda: Contents(tensors), output, election.majority, Alone(), progress).run()
+    return max(versions.values(), default=0)
+
+
+def _folder(path: str | os.PathLike[str]) -> Path:
+    if "://" in os.fspath(path) or not os.fspath(path):
+        raise SettingError(
+            f"The path {os.fspath(path)!r} is not a folder of a file system. For other storage, "
+            "use dcp.save with a RemoteTensorPlanner."
+        )
+    # A background save must not follow a later change of directory.
+    return Path(path).absolute()
+
+
+class _Call:
+    """A state that cannot be saved still takes part, to tell the other ranks so."""
+
+    def __init__(
+        self,
+        state: Any,
+        path: str | os.PathLike[str],
+        space: Reader | None,
+        policy: str,
+        format: str,
+    ) -> None:
+        if format not in _FORMATS:
+            raise SettingError(f"The format is {format!r}. Choose one of {', '.join(_FORMATS)}.")
+        self._output, self._policy = _FORMATS[format](_folder(path)), election.policy_named(policy)
+        self._contents: Contents | Exception
+        try:
+            self._contents = Contents(state)
+            viewed = [source.client for source in self._contents.sources.values()]
+        except Exception as error:
+            self._contents, viewed = error, []
+        self.team: Team = team_for(space, viewed)
+
+    def detach(self) -> Arena:
+        """Gives the buffer that holds the copy."""
+        try:
+            arena = _spare.pop()
+        except IndexError:
+            arena = Arena()
+        try:
+            self._get().detach(arena, self.team.size)
+        except Exception as error:
+            self._contents = error
+        return arena
+
+    def run(self) -> None:
+        Save(self._get, self._output, self._policy, self.team.begin()).run()
+
+    def _get(self) -> Contents:
+        if isinstance(self._contents, Exception):
+            raise self._contents
+        return self._contents
