@@ -9,7 +9,7 @@ PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos spaces_protos/sp
 .PHONY: demo test lint bench protos check-protos check-install
 
 demo: .venv/run
-	$(BIN)/python examples/fsdp_checkpoint.py
+	$(BIN)/spaces demo
 
 test: .venv/test
 	$(BIN)/python -m pytest

@@ -134,6 +134,7 @@ class Engine:
 
         try:
             with profiled("spaces.read"):
+                targets.await_kernels(batch.tensors)
                 return self._retry(batch.key, op, aim, terms, attempt)
         finally:
             aim.release()

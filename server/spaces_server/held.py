@@ -25,6 +25,8 @@ class Held(NamedTuple):
     piece: Piece
     tensor: torch.Tensor
     storage: torch.UntypedStorage
+    # On a device: follows the kernels that were queued when the piece was registered.
+    ready: torch.Event | None
 
     @staticmethod
     def of(piece_id: int, shard: Shard, frozen_version: int | None) -> Held:
@@ -43,7 +45,8 @@ class Held(NamedTuple):
             tensor.data_ptr() if guard.word else 0,
             guard,
         )
-        return Held(piece, tensor, storage)
+        stream = None if tensor.is_cpu else torch.accelerator.current_stream(tensor.device)
+        return Held(piece, tensor, storage, None if stream is None else stream.record_event())
 
     def in_place(self) -> bool:
         """Whether the memory is still where it was registered."""
@@ -63,7 +66,8 @@ class Held(NamedTuple):
     def same_memory(self, other: Held) -> bool:
         """Whether readers could not tell the two apart."""
         return (
-            self.storage is other.storage
+            other.ready is None
+            and self.storage is other.storage
             and self.offset == other.offset
             and self.piece[1:] == other.piece[1:]
         )
