@@ -6,13 +6,16 @@ import logging
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
-from spaces.adapters.leaves import Leaf, localize, mark
+from spaces.adapters.fingerprint import fingerprint
+from spaces.adapters.leaves import Leaf, localize
 from spaces.adapters.local import Local
+from spaces.values import Packed
 from spaces_protos.boxes import Box
-from spaces_protos.dtypes import dtype_name
+from spaces_protos.dtypes import VALUE, dtype_name
 from spaces_protos.errors import SpacesError
 from spaces_protos.limits import check_name
 from spaces_protos.manifest import TensorInfo
@@ -21,21 +24,21 @@ from spaces_server.table import Table
 
 _log = logging.getLogger("spaces")
 
-# Gives the current leaves of a tensor, a module or an optimizer, by name.
-Source = Callable[[], Mapping[str, Leaf]]
+# Gives the current leaves and values of a tensor, a state dict, a module or an optimizer, by name.
+Source = Callable[[], Mapping[str, Leaf | Packed]]
 
 
 @dataclass(eq=False)
 class _Entry:
     source: Source
     identity: Hashable | None
-    marks: object = None
+    # The names and the fingerprint of the leaves, as published.
+    seen: object = None
     boxes: dict[str, set[Box]] = field(default_factory=dict)
+    # The memory behind each plain value.
+    values: dict[str, bytearray] = field(default_factory=dict)
     # Names that were unregistered, or registered again from elsewhere.
     muted: set[str] = field(default_factory=set)
-
-    def keys(self) -> list[tuple[str, Box]]:
-        return [(name, box) for name, boxes in self.boxes.items() for box in boxes]
 
 
 def shards_of(name: str, local: Local) -> list[Shard]:
@@ -48,29 +51,34 @@ def shards_of(name: str, local: Local) -> list[Shard]:
     return [Shard(info, nothing, torch.empty(nothing.length, dtype=local.dtype, device="cpu"))]
 
 
-def _marks(leaves: Mapping[str, Leaf]) -> object:
-    return list(leaves), list(map(mark, leaves.values()))
+def _separate(items: Mapping[str, Any]) -> tuple[Mapping[str, Leaf], dict[str, Packed]]:
+    if Packed not in set(map(type, items.values())):
+        return items, {}
+    values = {name: item for name, item in items.items() if type(item) is Packed}
+    return {name: item for name, item in items.items() if name not in values}, values
 
 
 class Publisher:
-    """The lock guards all fields, and orders the changes to the table."""
+    """The lock guards all fields, and orders the changes to the table.
 
-    def __init__(self, table: Table) -> None:
-        self._table = table
+    `updating` tells whether the calling thread is inside an update.
+    """
+
+    def __init__(self, table: Table, updating: Callable[[], bool]) -> None:
+        self._table, self.updating = table, updating
         self._lock = threading.RLock()
         self._entries: dict[Hashable, _Entry] = {}
         self._owners: dict[str, set[_Entry]] = {}
         self._devices: set[torch.device] = set()
 
     def follow(self, source: Source, identity: Hashable | None = None) -> list[str]:
-        """Publish a source's leaves. One with an `identity` replaces its own earlier entry."""
+        """Publish a source's items. One with an `identity` replaces its own earlier entry."""
         entry = _Entry(source, identity)
         with self._lock:
-            earlier = self._entries.get(identity)
-            leaves = source()
-            self._publish(entry, leaves, earlier)
+            items = source()
+            self._publish(entry, items, self._entries.get(identity) or entry)
             self._entries[identity or entry] = entry
-            return list(leaves)
+            return list(items)
 
     def freeze(self, shards: list[Shard], version: int) -> None:
         """Publish memory that will never change, in place of all this rank has of those names."""
@@ -86,20 +94,20 @@ class Publisher:
             self._table.withdraw(names)
             self._disown(names)
 
-    def refresh(self) -> None:
-        """Publish the new memory of every source whose tensors were replaced or moved."""
+    def refresh(self, identity: Hashable | None = None) -> None:
+        """Publish the new memory and values of every source, or of the one with that identity."""
         with self._lock:
-            for entry in list(self._entries.values()):
+            for key in list(self._entries) if identity is None else [identity]:
+                if (entry := self._entries.get(key)) is None:
+                    continue
                 try:
-                    leaves = entry.source()
-                    if _marks(leaves) != entry.marks:
-                        self._publish(entry, leaves, entry)
+                    self._publish(entry, entry.source(), entry)
                 except SpacesError as error:
                     # Training goes on, and readers get an error rather than old values.
                     if entry.boxes:
                         _log.warning("Withdrawn until it can be published again: %s", error)
-                        self._table.publish([], entry.keys())
-                        entry.boxes, entry.marks = {}, None
+                        self._replace(entry, [], entry, list(entry.boxes))
+                        entry.seen, entry.values = None, {}
 
     def finish_writes(self) -> None:
         """Wait for the kernels that may still be writing published device memory."""
@@ -111,27 +119,53 @@ class Publisher:
             self._entries.clear()
             self._owners.clear()
 
-    def _publish(self, entry: _Entry, leaves: Mapping[str, Leaf], earlier: _Entry | None) -> None:
-        shards = [
-            shard
-            for name, leaf in leaves.items()
-            if name not in entry.muted
-            for shard in shards_of(name, localize(leaf, repr(name)))
-        ]
-        self._table.publish(shards, earlier.keys() if earlier else ())
-        if earlier is not None:
-            for name in earlier.boxes:
-                self._release(name, earlier)
-        entry.marks, entry.boxes = _marks(leaves), {}
+    def _publish(self, entry: _Entry, items: Mapping[str, Leaf | Packed], earlier: _Entry) -> None:
+        """Publish what has changed, in place of what `earlier` has published."""
+        if entry.muted:
+            items = {name: item for name, item in items.items() if name not in entry.muted}
+        leaves, values = _separate(items)
+        seen = list(leaves), fingerprint(leaves.values())[1]
+        shards: list[Shard] = []
+        stale = list(earlier.values)
+        if seen != entry.seen:
+            stale = list(earlier.boxes)
+            for name, leaf in leaves.items():
+                shards += shards_of(name, localize(leaf, repr(name)))
+        memories: dict[str, bytearray] = {}
+        for name, packed in values.items():
+            memory = entry.values.get(name, b"")
+            # Writing in place spares the readers a new manifest, but only an update may do it.
+            if memory == packed or (len(memory) == len(packed) and self.updating()):
+                memories[name] = entry.values[name]
+                memories[name][:] = packed
+            else:
+                memories[name] = bytearray(packed)
+                shards.append(packed.shard(name, memories[name]))
+        kept = {name for name, memory in memories.items() if memory is entry.values.get(name)}
+        stale = [name for name in stale if name not in kept and name in earlier.boxes]
+        if shards or stale:
+            self._replace(entry, shards, earlier, stale)
+        entry.seen, entry.values = seen, memories
+
+    def _replace(
+        self, entry: _Entry, shards: list[Shard], earlier: _Entry, stale: list[str]
+    ) -> None:
+        dropped = [(name, box) for name in stale for box in earlier.boxes[name]]
+        # A value replaces another of any length.
+        values = {shard.info.name for shard in shards if shard.info.dtype == VALUE}
+        for name in values:
+            dropped += ((name, p.box) for p in self._table.pieces(name) if p.info.dtype == VALUE)
+        self._table.publish(shards, dropped)
+        for name in stale:
+            self._release(name, earlier)
         for info, box, tensor in shards:
             entry.boxes.setdefault(info.name, set()).add(box)
+            for other in list(self._owners.get(info.name, ())):
+                if other is not entry and (info.name in values or box in other.boxes[info.name]):
+                    self._mute(info.name, other)
+            self._owners.setdefault(info.name, set()).add(entry)
             if not tensor.is_cpu:
                 self._devices.add(tensor.device)
-        for name, boxes in entry.boxes.items():
-            for other in list(self._owners.get(name, ())):
-                if other is not entry and not boxes.isdisjoint(other.boxes.get(name, ())):
-                    self._mute(name, other)
-            self._owners.setdefault(name, set()).add(entry)
 
     def _disown(self, names: Iterable[str]) -> None:
         for name in names:
@@ -141,11 +175,11 @@ class Publisher:
     def _mute(self, name: str, entry: _Entry) -> None:
         self._release(name, entry)
         entry.muted.add(name)
-        entry.boxes.pop(name, None)
         if not entry.boxes and self._entries.get(entry.identity or entry) is entry:
             del self._entries[entry.identity or entry]
 
     def _release(self, name: str, entry: _Entry) -> None:
-        self._owners.get(name, set()).discard(entry)
-        if not self._owners.get(name, True):
+        del entry.boxes[name]
+        self._owners[name].discard(entry)
+        if not self._owners[name]:
             del self._owners[name]

@@ -2,32 +2,30 @@
 
 from __future__ import annotations
 
+import operator
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from spaces.adapters.leaves import Leaf, flatten, localize, mark
-from spaces.adapters.local import Local
-from spaces.adapters.modules import module_leaves
-from spaces_client import targets
+from spaces import values
+from spaces.adapters import modules
+from spaces.adapters.fingerprint import fingerprint
+from spaces.adapters.leaves import PLAIN, Leaf, entries, flatten, is_leaf
+from spaces.matching import LISTED, Match, Matches, Origin, Wanted
 from spaces_client.client import Client
-from spaces_client.engine import Batch
 from spaces_client.operation import Operation
-from spaces_client.tensor import RemoteTensor, client_of, view_of
-from spaces_client.views import View
-from spaces_protos.errors import DtypeError, LayoutError, SpacesError
+from spaces_client.tensor import RemoteTensor, client_of, fixed_view
+from spaces_protos.errors import LayoutError, SpacesError
 from spaces_protos.limits import check_name
 from spaces_protos.manifest import TensorInfo
 
-Origin = str | RemoteTensor
-NameMap = Mapping[str, Origin | None] | Callable[[str], Origin | None]
+Source = str | RemoteTensor | None
+NameMap = Mapping[str, Source] | Callable[[str], Source]
 Target = Mapping[Any, Any] | nn.Module
-
-_LISTED = 8
 
 
 @dataclass(frozen=True)
@@ -45,98 +43,122 @@ class Pull:
     """Made on the caller's thread, so the target's tensors are the ones it held at the call."""
 
     def __init__(
-        self, client: Client, target: Target, prefix: str, mapping: NameMap | None, cast: bool
+        self,
+        client: Client,
+        matches: Matches,
+        target: Target,
+        prefix: str,
+        mapping: NameMap | None,
+        cast: bool,
     ) -> None:
-        self._client, self._prefix = client, prefix
-        self._advice = None if cast else "Pass cast=True to convert the values."
         self._started = time.perf_counter()
-        if not isinstance(target, (nn.Module, Mapping)):
-            raise LayoutError(
-                f"pull fills a module or a dict of tensors, not a {type(target).__name__}."
-            )
-        leaves = module_leaves(target) if isinstance(target, nn.Module) else flatten(target)
-        if isinstance(mapping, Mapping) and (strays := mapping.keys() - leaves.keys()):
-            raise LayoutError(
-                f"The mapping names {sorted(strays)[:_LISTED]}, which the target does not have. "
-                "Its keys are the target's names."
-            )
-        self._wanted: dict[str, tuple[Leaf, Local, Origin]] = {}
-        for name, leaf in leaves.items():
-            if (origin := self._origin(name, mapping)) is not None:
-                self._wanted[name] = leaf, localize(leaf, f"The target {name!r}"), origin
+        self._client, self._matches = client, matches
         self._touched = False
+        items, module = _items(target)
+        origins = None if mapping is None else _origins(client, items, prefix, mapping)
+        if origins is not None and len(origins) < len(items):
+            items = {name: items[name] for name in origins}
+        leaves: Mapping[str, Leaf] = items
+        # Where each plain value goes: a container, and a key in it.
+        self._places: dict[str, tuple[Any, Any]] = {}
+        if not isinstance(target, nn.Module) and not PLAIN.issuperset(map(type, items.values())):
+            leaves = {name: item for name, item in items.items() if is_leaf(item)}
+            if len(leaves) < len(items):
+                self._places = _places(target, items.keys() - leaves.keys())
+        self._tensors, seen = fingerprint(leaves.values())
+        wanted = Wanted(list(leaves), list(self._places), prefix, origins, cast, seen)
+        self._match = matches.find(wanted) or Match(wanted, leaves)
+        if module is not None:
+            module.prepare_for_writes()
 
     def run(self, op: Operation, min_version: int | None) -> PullReport:
-        self._client.locator.meet_everyone(op)
-        wanted = self._untied()
-        names = list(dict.fromkeys(o for _, o in wanted.values() if isinstance(o, str)))
+        client, floor = self._client, max(0, operator.index(min_version or 0))
+        client.locator.meet_everyone(op)
 
-        def fetch(infos: list[TensorInfo]) -> PullReport:
-            known = {info.name: View.whole(info) for info in infos}
-            views = {
-                name: known[origin] if isinstance(origin, str) else view_of(origin, op)
-                for name, (_, origin) in wanted.items()
-            }
-            batch = self._batch({name: local for name, (local, _) in wanted.items()}, views)
+        def fetch(match: Match) -> PullReport:
+            batch, packed = match.batch(self._tensors)
             try:
-                outcome = self._client.engine.read(batch, op, min_version or 0)
+                outcome = client.engine.read(batch, op, floor)
             finally:
                 self._touched |= batch.touched
-            unused = self._unused(views.values())
+            self._fill_values(packed)
+            self._matches.keep(match)
+            unused = match.unused(client.directory)
             return PullReport(*outcome, time.perf_counter() - self._started, unused)
 
+        def fetch_described(infos: list[TensorInfo]) -> PullReport:
+            return fetch(self._match.sourced(chosen, infos))
+
         try:
-            return self._client.with_infos(names, op, fetch)
+            if self._match.is_current(client.directory):
+                try:
+                    return fetch(self._match)
+                except LayoutError:
+                    # The shapes that it was made for may be stale, which the long way finds out.
+                    pass
+            chosen = self._match.choose(client, op)
+            names = dict.fromkeys(o for o in chosen.values() if isinstance(o, str))
+            return client.with_infos(names, op, fetch_described)
         except SpacesError as error:
             if self._touched:
                 error.args = (f"{error} The target is incomplete: pull again before using it.",)
             raise
 
-    def _origin(self, name: str, mapping: NameMap | None) -> Origin | None:
-        origin: Origin | None = self._prefix + name
-        if mapping is not None:
-            origin = mapping.get(name, origin) if isinstance(mapping, Mapping) else mapping(name)
-        if isinstance(origin, RemoteTensor):
-            if client_of(origin) is not self._client:
+    def _fill_values(self, packed: Mapping[str, torch.Tensor]) -> None:
+        for name, data in packed.items():
+            container, key = self._places[name]
+            container[key] = values.unpack(data.numpy().tobytes(), name)
+
+
+def _items(target: Target) -> tuple[Mapping[str, Any], modules.Contents | None]:
+    if isinstance(target, nn.Module):
+        found = modules.contents(target)
+        return found.leaves, found
+    if not isinstance(target, Mapping):
+        raise LayoutError(f"pull fills a module or a state dict, not a {type(target).__name__}.")
+    return flatten(target), None
+
+
+def _origins(
+    client: Client, items: Mapping[str, Any], prefix: str, mapping: NameMap
+) -> dict[str, Origin]:
+    """The source of each item that the mapping does not skip."""
+    sources: Sequence[Source]
+    if isinstance(mapping, Mapping):
+        if strays := mapping.keys() - items.keys():
+            raise LayoutError(
+                f"The mapping names {sorted(strays, key=str)[:LISTED]}, which the target does not "
+                "have. Its keys are the target's names."
+            )
+        sources = [mapping.get(name, prefix + name) for name in items]
+    else:
+        sources = list(map(mapping, items))
+    origins: dict[str, Origin] = {}
+    for name, source in zip(items, sources):
+        if isinstance(source, RemoteTensor):
+            if client_of(source) is not client:
                 raise LayoutError(f"The mapping gives {name!r} a view of another space.")
-        elif origin is not None:
-            check_name(origin)
-        return origin
+            origins[name] = fixed_view(source) or source.name
+        elif source is not None:
+            check_name(source)
+            origins[name] = source
+    return origins
 
-    def _untied(self) -> dict[str, tuple[Local, Origin]]:
-        """One name for each piece of memory: the last whose source exists, as sources drop some."""
-        directory = self._client.directory
-        chosen: dict[Hashable, str] = {}
-        for name, (leaf, local, origin) in self._wanted.items():
-            memory = mark(leaf) if local.boxes else name
-            if not isinstance(origin, str) or directory.holders(origin).claims:
-                chosen[memory] = name
-            else:
-                chosen.setdefault(memory, name)
-        return {name: self._wanted[name][1:] for name in chosen.values()}
 
-    def _batch(self, wanted: dict[str, Local], sources: dict[str, View]) -> Batch:
-        views: list[View] = []
-        tensors: list[torch.Tensor] = []
-        problems: list[LayoutError] = []
-        for name, local in wanted.items():
-            source, label = sources[name], f"The target {name!r}"
-            try:
-                targets.check_match(local.shape, local.dtype, source, label, self._advice)
-                for box, tensor in local.boxes:
-                    targets.check_writable(tensor, label)
-                    views.append(source.crop(box))
-                    tensors.append(tensor)
-            except LayoutError as problem:
-                problems.append(type(problem)(str(problem)))
-        if problems:
-            kind = DtypeError if all(isinstance(p, DtypeError) for p in problems) else LayoutError
-            more = len(problems) - _LISTED
-            raise kind(" ".join(map(str, problems[:_LISTED])) + f" And {more} more." * (more > 0))
-        return Batch(views, tensors, new=False)
-
-    def _unused(self, views: Iterable[View]) -> list[str]:
-        used = {part.info.name for view in views for part in view.parts}
-        used.update(o if isinstance(o, str) else o.name for _, _, o in self._wanted.values())
-        known = self._client.directory.known_names()
-        return sorted(name for name in known - used if name.startswith(self._prefix))
+def _places(target: Mapping[Any, Any], names: set[str]) -> dict[str, tuple[Any, Any]]:
+    places = {}
+    for name, container, key in entries(target):
+        if name not in names:
+            continue
+        if not isinstance(container, (MutableMapping, MutableSequence)):
+            raise LayoutError(
+                f"The target {name!r} is a plain value in a {type(container).__name__}, where it "
+                "cannot be replaced. Use a list or a dict, or map it to None."
+            )
+        if isinstance(container[key], (nn.Module, torch.optim.Optimizer, RemoteTensor)):
+            raise LayoutError(
+                f"The target {name!r} is a {type(container[key]).__name__}. A state dict to pull "
+                "into holds tensors and plain values."
+            )
+        places[name] = container, key
+    return places

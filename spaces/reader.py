@@ -8,7 +8,9 @@ from typing import TypeVar
 
 from spaces import lifecycle, settings
 from spaces.entrance import enter
+from spaces.matching import Matches
 from spaces.pull import NameMap, Pull, PullReport, Target
+from spaces_client import handles
 from spaces_client.client import Client
 from spaces_client.future import Transfer
 from spaces_client.operation import check_timeout
@@ -27,6 +29,7 @@ class Reader:
 
     def __init__(self, client: Client) -> None:
         self._client = client
+        self._matches = Matches()
         lifecycle.opened(self)
 
     @property
@@ -38,6 +41,12 @@ class Reader:
         self._client.lifetime.check()
         check_name(name)
         return RemoteTensor(self._client, name)
+
+    def from_handle(self, handle: bytes) -> RemoteTensor:
+        """The view whose `handle()` this is. It must have been made in this same space."""
+        self._client.lifetime.check()
+        name, view, follows = handles.decode(handle, self._client.directory.roster)
+        return RemoteTensor(self._client, name, view, follows=follows)
 
     def names(self) -> list[str]:
         """The names of which any live rank holds a piece right now, sorted."""
@@ -52,14 +61,14 @@ class Reader:
         cast: bool = False,
         timeout: float | None = None,
     ) -> PullReport:
-        """Fill a state dict or a module in place, with one version of all its tensors.
+        """Fill a state dict or a module in place, with one version of its tensors and values.
 
-        Each tensor comes from `prefix` plus its own name, unless `mapping`, a dict or a function,
+        Each of them comes from `prefix` plus its own name, unless `mapping`, a dict or a function,
         gives it a source's full name, a view, or None to skip it. `min_version` waits for that
         version or a later one. `cast` converts dtypes as `Tensor.to` does.
         """
         op = self._client.begin(timeout)
-        return Pull(self._client, target, prefix, mapping, cast).run(op, min_version)
+        return Pull(self._client, self._matches, target, prefix, mapping, cast).run(op, min_version)
 
     def pull_async(
         self,
@@ -71,7 +80,7 @@ class Reader:
         timeout: float | None = None,
     ) -> Transfer[PullReport]:
         """Start `pull` in the background. Leave the target alone until it has ended."""
-        pull = Pull(self._client, target, prefix, mapping, cast)
+        pull = Pull(self._client, self._matches, target, prefix, mapping, cast)
         return self._client.start(lambda op: pull.run(op, min_version), timeout)
 
     def stats(self) -> dict[str, dict[int, int]]:
@@ -102,6 +111,7 @@ class Reader:
     def _close(self, *, wait: bool) -> None:
         if not self._client.lifetime.inherited:
             self._client.close()
+            self._matches = Matches()
             lifecycle.closed(self)
 
 

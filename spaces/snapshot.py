@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from spaces.adapters.leaves import flatten, localize, mark
+from spaces.adapters.leaves import Leaf, flatten, localize, mark
 from spaces.adapters.local import Local
 from spaces.adapters.modules import module_leaves
 from spaces.publisher import Publisher, shards_of
 from spaces.updates import Updates
+from spaces.values import Packed, pack_values
 from spaces_client.targets import allocate
-from spaces_protos.errors import VersionConflictError
+from spaces_protos.errors import LayoutError, VersionConflictError
 from spaces_server.holder import Holder
 
 
@@ -38,14 +39,22 @@ def take_snapshot(
             f"Rank {holder.rank} is inside an update(), or its last one raised, so its tensors "
             "have no version. Take the snapshot after an update has ended."
         )
-    leaves = (
-        module_leaves(state, prefix) if isinstance(state, nn.Module) else flatten(state, prefix)
-    )
+    leaves: Mapping[str, Leaf | Packed]
+    if isinstance(state, nn.Module):
+        leaves = module_leaves(state, prefix)
+    elif isinstance(state, Mapping):
+        leaves = pack_values(flatten(state, prefix))
+    else:
+        raise LayoutError(
+            f"snapshot copies a module or a state dict, not a {type(state).__name__}."
+        )
     copies: dict[Hashable, Local] = {}
     shards = []
     for name, leaf in leaves.items():
-        local = localize(leaf, repr(name))
-        memory = (mark(leaf), local.shape, tuple(box for box, _ in local.boxes))
+        if isinstance(leaf, Packed):
+            shards.append(leaf.shard(name))
+            continue
+        local, memory = localize(leaf, repr(name)), mark(leaf)
         if memory not in copies:
             copies[memory] = _copy(local, dtype)
         shards += shards_of(name, copies[memory])

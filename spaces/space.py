@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any
@@ -11,17 +11,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from spaces import discovery, lifecycle, settings
 from spaces.adapters import modules
-from spaces.adapters.leaves import Leaf
+from spaces.adapters.leaves import Leaf, flatten, map_leaves
 from spaces.adapters.local import Boxed, Linear, as_shape
 from spaces.job import find_job
+from spaces.optimizer_views import OptimizerViews
 from spaces.publisher import Publisher
 from spaces.reader import Reader
 from spaces.snapshot import take_snapshot
 from spaces.startup import Listening, start_rank
 from spaces.updates import Updates
+from spaces.values import pack_values
 from spaces_client.client import Client
 from spaces_client.link import Credentials
 from spaces_client.operation import Operation, check_timeout
@@ -74,7 +77,8 @@ class Spaces(Reader):
         network.prepare_grpc()
         job = find_job(group, rank, world_size, store, timeout)
         self._holder = Holder(job.rank)
-        self._publisher = Publisher(self._holder.table)
+        self._publisher = Publisher(self._holder.table, self._holder.updating_here)
+        self._hooks: dict[Hashable, list[RemovableHandle]] = {}
         self._updates = Updates(self._holder.versions, self._publisher)
         self._closing = threading.Lock()
         self._server, roster, self._token = start_rank(job, name, self._holder, wanted, timeout)
@@ -105,7 +109,10 @@ class Spaces(Reader):
         return self._holder.state().version
 
     def register(self, name: str, tensor: torch.Tensor) -> None:
-        """Publish a tensor. Nothing is copied, and the space keeps the memory alive."""
+        """Publish a tensor, or this rank's part of a DTensor or a ShardedTensor.
+
+        Nothing is copied, and the space keeps the memory alive.
+        """
         self._register(name, _without_history(tensor))
 
     def register_shard(
@@ -128,6 +135,25 @@ class Spaces(Reader):
         shape = as_shape(global_size, "global size", label)
         self._register(name, Linear(shape, span[0], span[1], _without_history(local_tensor)))
 
+    def register_state_dict(
+        self, state_dict: Mapping[Any, Any], prefix: str = ""
+    ) -> dict[Any, Any]:
+        """Publish the tensors and plain values of nested dicts and lists, by their dotted paths.
+
+        Gives the same tree with views in place of its tensors. The space keeps `state_dict`, and
+        publishes what is in it at the end of each update.
+        """
+        self._client.lifetime.check()
+        if not isinstance(state_dict, Mapping):
+            raise LayoutError(
+                f"register_state_dict takes a dict, not a {type(state_dict).__name__}."
+            )
+        self._publisher.follow(
+            lambda: pack_values(flatten(state_dict, prefix)), ("state", id(state_dict), prefix)
+        )
+        views: dict[Any, Any] = map_leaves(state_dict, self._following, prefix)
+        return views
+
     def register_module(self, model: nn.Module, prefix: str = "") -> dict[str, RemoteTensor]:
         """Publish this rank's part of a model's parameters and buffers, with no collective.
 
@@ -140,10 +166,22 @@ class Spaces(Reader):
             lambda: modules.module_leaves(model, prefix), ("module", id(model), prefix)
         )
         modules.after_lazy_init(model, self._publisher.refresh)
-        return {
-            name.removeprefix(prefix): RemoteTensor(self._client, name, follows=True)
-            for name in names
-        }
+        return {name.removeprefix(prefix): self._following(name) for name in names}
+
+    def register_optimizer(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, prefix: str = "optim."
+    ) -> Mapping[str, Any]:
+        """Publish this rank's part of an optimizer's state, also what later steps add to it.
+
+        Gives a live mapping: `["state"][parameter name][key]` is a view of the whole tensor, and
+        `["param_groups"]` has the hyperparameters. They are registered under their dotted paths
+        with `prefix` in front.
+        """
+        self._client.lifetime.check()
+        views = OptimizerViews(self._client, self._publisher, model, optimizer, prefix)
+        self._unhook(views.identity)
+        self._hooks[views.identity] = views.hook(lambda: self.version)
+        return views
 
     def unregister(self, name: str) -> None:
         """Withdraw this rank's pieces of a name, and let go of their memory."""
@@ -199,6 +237,14 @@ class Spaces(Reader):
         check_name(name)
         self._publisher.follow(lambda: {name: leaf})
 
+    def _following(self, name: str) -> RemoteTensor:
+        return RemoteTensor(self._client, name, follows=True)
+
+    def _unhook(self, *identities: Hashable) -> None:
+        for identity in identities:
+            for hook in self._hooks.pop(identity, ()):
+                hook.remove()
+
     def _answer_locality(
         self, name: str, slices: Sequence[slice], seconds: float | None
     ) -> Future[pb.LocalityReply]:
@@ -219,6 +265,7 @@ class Spaces(Reader):
 
     def _abandon(self) -> None:
         self._server.abandon()
+        self._unhook(*self._hooks)
         self._updates.close()
 
     def _close(self, *, wait: bool) -> None:
@@ -239,6 +286,7 @@ class Spaces(Reader):
                 super()._close(wait=wait)
                 self._server.stop()
                 self._updates.close()
+                self._unhook(*self._hooks)
                 self._publisher.close()
                 self._holder.close()
                 client.directory.sync_own()

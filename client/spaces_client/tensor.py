@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from spaces_client import targets, views
+from spaces_client import handles, targets, views
 from spaces_client.client import Client
 from spaces_client.engine import Batch
 from spaces_client.future import Transfer
@@ -134,6 +134,14 @@ class RemoteTensor:
         """Start `local_copy` and return at once. Leave `out` alone until it has ended."""
         return self._client.start(lambda op: self._read(out, dtype, device, op), timeout)
 
+    def handle(self) -> bytes:
+        """A few bytes from which `from_handle` makes this view in another process of the space.
+
+        They hold no data and no token.
+        """
+        handle = handles.Handle(self.name, self._view, self._follows)
+        return handles.encode(handle, self._client.directory.roster)
+
     def __repr__(self) -> str:
         known = f", shape={list(self._view.shape)}, dtype={self._view.dtype}" if self._view else ""
         return f"RemoteTensor({self.name!r}{known})"
@@ -145,7 +153,7 @@ class RemoteTensor:
         raise SpacesError(
             f"{self!r} holds no data, so pickling or deep-copying it would save nothing, or later "
             "values. Save it with dcp.save(..., planner=spaces.RemoteTensorPlanner()), which "
-            "dcp.async_save cannot use, or fetch it with local_copy()."
+            "dcp.async_save cannot use, fetch it with local_copy(), or send its handle()."
         )
 
     def _derive(self, view: View) -> RemoteTensor:
@@ -213,6 +221,11 @@ def client_of(tensor: RemoteTensor) -> Client:
 
 def view_of(tensor: RemoteTensor, op: Operation) -> View:
     return tensor._bound(op)
+
+
+def fixed_view(tensor: RemoteTensor) -> View | None:
+    """None for a whole tensor that takes on whatever shape its name has when it is read."""
+    return tensor._view
 
 
 def cat(tensors: Sequence[RemoteTensor], dim: int = 0) -> RemoteTensor:

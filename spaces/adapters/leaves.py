@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeGuard
 
 import torch
@@ -15,7 +15,9 @@ from spaces_protos.tensors import check_dense
 
 Leaf = torch.Tensor | Boxed | Linear
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_ATOMS = PLAIN | _SCALARS
 
 
 def is_leaf(value: object) -> TypeGuard[Leaf]:
@@ -35,7 +37,7 @@ def localize(leaf: Leaf, label: str) -> Local:
     """The boxes that this process holds. Nothing is copied. `label` names the leaf in errors."""
     if isinstance(leaf, (Boxed, Linear)):
         return leaf.localize(label)
-    if type(leaf) not in _PLAIN:
+    if type(leaf) not in PLAIN:
         if is_dtensor(leaf):
             return dtensor.localize(leaf, label)
         if _is_sharded(leaf):
@@ -45,43 +47,75 @@ def localize(leaf: Leaf, label: str) -> Local:
     return Local(shape, leaf.dtype, [(Box.whole(shape), leaf)] if all(shape) else [])
 
 
-def mark(leaf: Leaf) -> Hashable:
-    """A value that is quick to get, and changes whenever the leaf's memory is replaced."""
-    other: Any = leaf
-    if type(leaf) not in _PLAIN:
+def split(leaf: Any) -> tuple[list[torch.Tensor], Hashable]:
+    """The plain tensors behind a leaf, and what places them in the global tensor."""
+    if type(leaf) not in PLAIN:
         if isinstance(leaf, (Boxed, Linear)):
-            return tuple(mark(field) if field is leaf.tensor else field for field in leaf)
+            return [leaf.tensor], tuple(field for field in leaf if field is not leaf.tensor)
         if is_dtensor(leaf):
-            return mark(dtensor.local_tensor(leaf)), other._spec
+            return [dtensor.local_tensor(leaf)], leaf._spec
         if _is_sharded(leaf):
-            return tuple(mark(shard.tensor) for shard in other.local_shards())
-    try:
-        return other.data_ptr(), other.dtype, other.shape, other.stride()
-    except RuntimeError:
-        # It has no strided memory, which `localize` will explain.
-        return id(leaf)
+            shards, metadata = leaf.local_shards(), leaf.metadata()
+            offsets = tuple(tuple(shard.metadata.shard_offsets) for shard in shards)
+            layout = metadata.size, metadata.tensor_properties.dtype, offsets
+            return [shard.tensor for shard in shards], layout
+    return [leaf], None
+
+
+def mark(leaf: Leaf) -> Hashable:
+    """Equal for leaves that are the same values in the same memory, as tied weights are."""
+    tensors, layout = split(leaf)
+    return layout, *(
+        (t.data_ptr(), t.dtype, t.shape, t.stride(), t.is_conj(), t.is_neg()) for t in tensors
+    )
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """The leaves of nested dicts and lists, by their paths joined with dots."""
+    """The leaves and plain values of nested dicts and lists, by their paths joined with dots."""
+    if not prefix and {*map(type, tree)} <= {str} and _ATOMS.issuperset(map(type, tree.values())):
+        return dict(tree.items())
     flat: dict[str, Any] = {}
-    for name, value in _walk(tree, prefix):
+    for name, container, key in entries(tree, prefix):
         if name in flat:
             raise LayoutError(f"Two entries of the state dict have the path {name!r}. Rename one.")
-        flat[name] = value
+        flat[name] = container[key]
     return flat
 
 
-def _walk(tree: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-        if not is_leaf(value) and _is_branch(value):
-            yield from _walk(value, f"{prefix}{key}.")
+def entries(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """The path of each leaf and plain value, with its container and its key in that."""
+    for key, value in _children(tree):
+        if _is_branch(value):
+            yield from entries(value, f"{prefix}{key}.")
         else:
-            yield f"{prefix}{key}", value
+            yield f"{prefix}{key}", tree, key
+
+
+def map_leaves(tree: Any, replace: Callable[[str], Any], prefix: str = "") -> Any:
+    """A copy of the tree in which each leaf is replaced by a function of its path."""
+
+    def convert(key: Any, value: Any) -> Any:
+        if _is_branch(value):
+            return map_leaves(value, replace, f"{prefix}{key}.")
+        return replace(f"{prefix}{key}") if is_leaf(value) else value
+
+    items = {key: convert(key, value) for key, value in _children(tree)}
+    if isinstance(tree, Mapping):
+        return items
+    return list(items.values()) if isinstance(tree, list) else tuple(items.values())
+
+
+def _children(tree: Any) -> Iterable[tuple[Any, Any]]:
+    return tree.items() if isinstance(tree, Mapping) else enumerate(tree)
 
 
 def _is_branch(value: object) -> bool:
+    """A list with no tensor and no dict in it is one plain value, as it is in DCP."""
+    if type(value) in _ATOMS or is_leaf(value):
+        return False
     if isinstance(value, (list, tuple)):
+        if _SCALARS.issuperset(map(type, value)):
+            return False
         return any(is_leaf(item) or _is_branch(item) for item in value)
     return isinstance(value, Mapping)
 

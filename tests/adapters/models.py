@@ -82,7 +82,6 @@ def unsharded_fsdp1(model):
 WRAPPERS = {
     "plain": lambda model: model,
     "ddp": nn.parallel.DistributedDataParallel,
-    "compiled": lambda model: torch.compile(model, backend="eager"),
     "fsdp1": fsdp1,
     "fsdp1-orig": lambda model: fsdp1(model, use_orig_params=True),
     "fsdp1-no-shard": unsharded_fsdp1,

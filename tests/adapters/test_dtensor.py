@@ -31,7 +31,7 @@ def spread(shape, mesh, placements):
     return distribute_tensor(arange(*shape), mesh, placements, src_data_rank=None)
 
 
-@pytest.mark.parametrize("mesh_shape", [(4,), (2, 2), (2, 1, 2)])
+@pytest.mark.parametrize("mesh_shape", [(4,), (2, 2), (1, 4)])
 def test_shard_and_replicate_on_any_mesh(group, mesh_shape):
     def scenario(space):
         mesh = init_device_mesh("cpu", mesh_shape)

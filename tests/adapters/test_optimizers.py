@@ -10,8 +10,6 @@ from spaces.adapters.modules import module_leaves
 from spaces.adapters.optimizers import Described, Restoration, covers, optimizer_leaves
 from tests.adapters.models import WRAPPERS, Net, adam, train, twins
 
-SHARDED = [name for name in WRAPPERS if name != "compiled"]
-
 
 def parts(leaves, wholes):
     """Each box that this rank holds, beside the same box of the whole tensor."""
@@ -45,7 +43,7 @@ def test_the_keys_are_those_of_torch():
     assert ours["param_groups.0.betas"] == (0.9, 0.999)
 
 
-@pytest.mark.parametrize("wrapper", SHARDED)
+@pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_state_is_that_of_an_unsharded_optimizer(group, wrapper):
     def scenario(me):
         plain, model = twins(wrapper)
@@ -65,7 +63,7 @@ def test_state_is_that_of_an_unsharded_optimizer(group, wrapper):
     assert all(sum(share[name] for share in shares) > 0.999 for name in shares[0])
 
 
-@pytest.mark.parametrize("wrapper", SHARDED)
+@pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_fresh_optimizer_resumes_with_no_fake_step(group, wrapper):
     def scenario(me):
         plain, model = twins(wrapper)

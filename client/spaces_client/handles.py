@@ -1,0 +1,95 @@
+"""A view as a few bytes that another process of the same space can turn back into it."""
+
+from __future__ import annotations
+
+import operator
+import zlib
+from math import prod
+from typing import Any, NamedTuple
+
+import msgpack
+
+from spaces_client.views import NO_AXIS, Part, Span, View
+from spaces_protos.boxes import Shape
+from spaces_protos.dtypes import ITEMSIZE
+from spaces_protos.errors import LayoutError, ProtocolError
+from spaces_protos.limits import PROTOCOL, check_name, check_protocol
+from spaces_protos.manifest import Roster, TensorInfo
+
+_CHECKSUM_BYTES = 4
+
+
+class Handle(NamedTuple):
+    name: str
+    # None for a whole tensor whose shape is not fixed yet.
+    view: View | None
+    follows: bool
+
+
+def _checksum(body: bytes) -> bytes:
+    return zlib.crc32(body).to_bytes(_CHECKSUM_BYTES, "big")
+
+
+def encode(handle: Handle, roster: Roster) -> bytes:
+    body: bytes = msgpack.packb([PROTOCOL, roster.name, roster.id, len(roster.members), *handle])
+    return _checksum(body) + body
+
+
+def decode(data: bytes, roster: Roster) -> Handle:
+    try:
+        raw = bytes(memoryview(data))
+        if raw[:_CHECKSUM_BYTES] != _checksum(body := raw[_CHECKSUM_BYTES:]):
+            raise ValueError("its checksum is wrong")
+        protocol, space, space_id, world_size, name, view, follows = msgpack.unpackb(body)
+        check_protocol(protocol)
+        check_name(name)
+        handle = Handle(name, None if view is None else _view(*view), bool(follows))
+    except (TypeError, ValueError) as error:
+        raise ProtocolError(
+            f"This is not a whole handle: {error}. Pass the bytes that handle() gave."
+        ) from None
+    if (space_id, world_size) != (roster.id, len(roster.members)):
+        raise LayoutError(
+            f"The handle of {name!r} is from the space {space!r} (id {space_id}, world size "
+            f"{world_size}), but this is {roster.name!r} (id {roster.id}, world size "
+            f"{len(roster.members)}). Restore it in the space that made it, or use get_tensor()."
+        )
+    return handle
+
+
+def _numbers(items: Any) -> Shape:
+    return tuple(map(operator.index, items))
+
+
+def _view(shape: Any, dtype: str, parts: Any) -> View:
+    """Reads trust a view to stay inside its tensors and its destination, so check that here."""
+    view = View(_numbers(shape), dtype, tuple(_part(*part) for part in parts))
+    volume = sum(prod(span.length for span in part.spans) for part in view.parts)
+    if dtype not in ITEMSIZE or min(view.shape, default=0) < 0 or volume != view.numel:
+        raise ValueError("its parts do not make up its shape")
+    if not all(part.info.dtype == dtype and _fits(part, view.shape) for part in view.parts):
+        raise ValueError("a part lies outside its tensor or its view")
+    return view
+
+
+def _part(info: Any, spans: Any, origin: Any) -> Part:
+    name, shape, dtype = info
+    check_name(name)
+    spans = tuple(Span(*_numbers(span)) for span in spans)
+    return Part(TensorInfo(name, _numbers(shape), dtype), spans, _numbers(origin))
+
+
+def _fits(part: Part, shape: Shape) -> bool:
+    lengths = {span.axis: span.length for span in part.spans if span.axis != NO_AXIS}
+    return (
+        (len(part.spans), len(part.origin)) == (len(part.info.shape), len(shape))
+        and lengths.keys() <= set(range(len(shape)))
+        and prod(lengths.values()) == prod(span.length for span in part.spans)
+        and all(
+            start >= 0 and step > 0 and length > 0 and start + (length - 1) * step < size
+            for (start, step, length, _), size in zip(part.spans, part.info.shape)
+        )
+        and all(
+            0 <= at <= shape[axis] - lengths.get(axis, 1) for axis, at in enumerate(part.origin)
+        )
+    )
