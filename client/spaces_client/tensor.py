@@ -156,6 +156,10 @@ class RemoteTensor:
             "dcp.async_save cannot use, fetch it with local_copy(), or send its handle()."
         )
 
+    def __create_write_items__(self, key: str, value: object) -> NoReturn:
+        """DCP's default planner asks for this. Its writer's threads would hide a later error."""
+        self.__reduce_ex__(None)
+
     def _derive(self, view: View) -> RemoteTensor:
         return RemoteTensor(self._client, self.name, view)
 

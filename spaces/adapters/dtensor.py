@@ -20,12 +20,12 @@ _PLACEMENTS = "torch.distributed.tensor.placement_types"
 
 
 class _Cut(NamedTuple):
-    """Cut a dimension into `groups` chunks and each of them into `ways`. Keep chunk `index`."""
+    """Cuts a dimension into `groups` chunks and each into `ways`, of which one is `kept`."""
 
     mesh_dim: int
     groups: int
     ways: int
-    index: int
+    kept: int
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:
@@ -44,7 +44,7 @@ def localize(dtensor: Any, label: str) -> Local:
     for dim, cuts in _cuts(dtensor, coordinate, label).items():
         for cut in _in_order(cuts, dim, dtensor._spec, label):
             groups = (_chunk(held[dim], cut.groups, group) for group in range(cut.groups))
-            held[dim] = [run for group in groups for run in _chunk(group, cut.ways, cut.index)]
+            held[dim] = [run for group in groups for run in _chunk(group, cut.ways, cut.kept)]
     local, implied = local_tensor(dtensor), tuple(sum(map(len, runs)) for runs in held)
     check_dense(local, label)
     if not all(implied) and not local.numel():
