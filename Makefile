@@ -14,8 +14,8 @@ demo: .venv/run
 test: .venv/test
 	$(BIN)/python -m pytest
 
-bench: .venv/run
-	$(BIN)/python -m benchmarks.read
+bench: .venv/test
+	$(BIN)/python -m benchmarks
 
 lint: .venv/lint
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -29,6 +30,57 @@ class Ratio(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.median:.2f}x ({self.low:.2f} to {self.high:.2f})"
+
+
+class Row(NamedTuple):
+    """One line of the results."""
+
+    work: str
+    ours: str
+    baseline: str
+    ratio: Ratio
+    target: float | None = None
+
+    @staticmethod
+    def of(
+        work: str,
+        timings: Timings,
+        contender: str,
+        baseline: str,
+        target: float | None = None,
+        nbytes: int = 0,
+    ) -> Row:
+        """With `nbytes`, the two sides are shown as speeds rather than as times."""
+
+        def figure(name: str) -> str:
+            seconds = statistics.median(timings[name])
+            return f"{nbytes / seconds / 1e9:.2f} GB/s" if nbytes else duration(seconds)
+
+        ratio = Ratio.of(timings, contender, baseline)
+        return Row(work, figure(contender), f"{baseline}: {figure(baseline)}", ratio, target)
+
+
+def duration(seconds: float) -> str:
+    scale, unit = next(
+        s for s in ((1, "s"), (1e3, "ms"), (1e6, "µs")) if seconds * s[0] >= 1 or s[0] == 1e6
+    )
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def resident_mib(field: str) -> float:
+    """This process's VmRSS, or its peak, VmHWM."""
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
+
+
+def extra_mib(work: Callable[[], object]) -> float:
+    """How far this rank's memory peaks above where it stood, while all ranks do their work."""
+    dist.barrier()
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident_mib("VmRSS")
+    dist.barrier()
+    work()
+    dist.barrier()
+    return resident_mib("VmHWM") - before
 
 
 def race(

@@ -22,6 +22,18 @@ def _ip(*arguments: str) -> str:
     return subprocess.run(["ip", *arguments], check=True, capture_output=True, text=True).stdout
 
 
+def isolated(*command: str | os.PathLike[str]) -> list[str]:
+    """The command in namespaces of its own, where it sees only loopback and leaves no process."""
+    user = ["--map-root-user"] if os.geteuid() else []
+    private = ["--net", "--pid", "--mount-proc", "--kill-child"]
+    start = ["unshare", *user, *private, "sh", "-c", 'ip link set lo up && "$@"', "sh"]
+    try:
+        subprocess.run([*start, "true"], check=True, capture_output=True, text=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise NoNamespacesError(getattr(error, "stderr", None) or str(error)) from None
+    return [*start, *map(os.fspath, command)]
+
+
 class Host(NamedTuple):
     namespace: str
     address: str

@@ -11,6 +11,7 @@ import errno
 import mmap
 import os
 import socket
+import threading
 from functools import cache
 
 from spaces_protos.vectors import Vectors
@@ -20,7 +21,8 @@ _KEEP_GIL_BYTES = 128 << 10
 _HUGE_PAGE = 2 << 20
 _PR_SET_PTRACER = 0x59616D61
 _RETRY = (errno.EAGAIN, errno.EINTR)
-_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+_NO_SIGNAL, _MORE = (int(getattr(socket, name, 0)) for name in ("MSG_NOSIGNAL", "MSG_MORE"))
+_DONT_WAIT, _WAIT_ALL = int(socket.MSG_DONTWAIT), int(socket.MSG_WAITALL)
 
 _Word = ctypes.c_size_t
 # struct msghdr with each field widened to a word: name, namelen, iov, iovlen, control, ...
@@ -49,28 +51,51 @@ def _failure(code: int) -> OSError:
 
 
 def read_process(pid: int, local: Vectors, remote: Vectors) -> None:
-    """Copy `remote`, in a process's memory, into `local`. Both are below 2 GiB."""
-    library = _libc_with_gil if local.nbytes <= _KEEP_GIL_BYTES else _libc
+    """Copy `remote`, which is below 2 GiB, from a process's memory into the start of `local`."""
+    library = _libc_with_gil if remote.nbytes <= _KEEP_GIL_BYTES else _libc
     try:
         call = library.process_vm_readv
     except AttributeError:
         raise _failure(errno.ENOSYS) from None
     done = call(pid, local.address, len(local.array), remote.address, len(remote.array), 0)
-    if done != local.nbytes:
+    if done != remote.nbytes:
         # A short count means that the copy ran into an unmapped page.
         raise _failure(ctypes.get_errno() if done < 0 else errno.EFAULT)
 
 
-def send_some(fd: int, vectors: Vectors) -> int:
-    """Send on a blocking socket until all is out or SO_SNDTIMEO passes. Gives the count."""
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self.data = bytearray(_KEEP_GIL_BYTES)
+        self.vectors = vectors_of(self.data)
+
+
+def peek(pid: int, remote: Vectors) -> bytearray:
+    """A few words of a process's memory, at most 128 KiB."""
+    read_process(pid, _scratch.vectors, remote)
+    return _scratch.data[: remote.nbytes]
+
+
+def send_some(fd: int, vectors: Vectors, more: bool = False) -> int:
+    """Send on a blocking socket until all is out or SO_SNDTIMEO passes. Gives the count.
+
+    With `more`, a last part of a packet is held back for the next call.
+    """
     message = _Message(0, 0, vectors.address, len(vectors.array))
-    return _progress(_libc.sendmsg(fd, message, _NO_SIGNAL))
+    flags = _NO_SIGNAL | (_MORE if more else 0)
+    if vectors.nbytes <= _KEEP_GIL_BYTES and (
+        done := _progress(_libc_with_gil.sendmsg(fd, message, flags | _DONT_WAIT))
+    ):
+        return done
+    return _progress(_libc.sendmsg(fd, message, flags))
 
 
-def receive_some(fd: int, vectors: Vectors) -> int:
+def receive_some(fd: int, vectors: Vectors, likely_there: bool = False) -> int:
     """Receive on a blocking socket until all is in or SO_RCVTIMEO passes. Gives the count."""
-    message = _Message(0, 0, vectors.address, len(vectors.array))
-    done = _libc.recvmsg(fd, message, socket.MSG_WAITALL)
+    message, done = _Message(0, 0, vectors.address, len(vectors.array)), -1
+    if likely_there and vectors.nbytes <= _KEEP_GIL_BYTES:
+        done = _libc_with_gil.recvmsg(fd, message, _DONT_WAIT)
+    if done < 0:
+        done = _libc.recvmsg(fd, message, _WAIT_ALL)
     if done == 0:
         raise _failure(errno.ECONNRESET)
     return _progress(done)
@@ -85,12 +110,11 @@ def _progress(done: int) -> int:
 @cache
 def can_read_self() -> bool:
     """Whether the kernel lets this process use process_vm_readv on itself."""
-    source, target = bytearray(b"probe"), bytearray(5)
+    probe = bytearray(b"probe")
     try:
-        read_process(os.getpid(), vectors_of(target), vectors_of(source))
+        return peek(os.getpid(), vectors_of(probe)) == probe
     except OSError:
         return False
-    return target == source
 
 
 def allow_any_reader() -> None:
@@ -131,3 +155,6 @@ def blank_bytes(nbytes: int) -> bytes:
 
 def copy_memory(target: int, source: int, nbytes: int) -> None:
     ctypes.memmove(target, source, nbytes)
+
+
+_scratch = _Scratch()

@@ -25,8 +25,7 @@ class StorageLayout(NamedTuple):
 
 
 def _places(storage: torch.UntypedStorage) -> set[StorageLayout]:
-    raw = bytearray(_SEARCHED_BYTES)
-    native.read_process(os.getpid(), native.vectors_of(raw), Vectors.one(storage._cdata, len(raw)))
+    raw = native.peek(os.getpid(), Vectors.one(storage._cdata, _SEARCHED_BYTES))
     words = list(enumerate(memoryview(raw).cast("Q")))
     return {
         StorageLayout(8 * first, 8 * second)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import msgpack
 
-from spaces_protos import limits, native, wire
+from spaces_protos import limits, wire
 from spaces_protos.errors import LimitError, ProtocolError, SpacesError
 from spaces_protos.manifest import Region
 from spaces_protos.staging import Staging, stageable_blocks
@@ -26,12 +26,11 @@ from spaces_server.gate import Gate
 from spaces_server.held import Held
 from spaces_server.holder import Holder
 from spaces_server.selection import Selection
+from spaces_server.stream_connection import Connection
 
 _log = logging.getLogger("spaces.server")
 
 _HELLO_SECONDS = 5.0
-# A reader that takes or sends nothing for this long in mid-request is dropped.
-_STALLED_SECONDS = 30.0
 _TICK_SECONDS = 1.0
 _SEND_BYTES = 1 << 30
 _STEPS_KEPT = 64
@@ -93,51 +92,6 @@ def _unpack(body: bytes, longest_list: int) -> object:
         ) from None
 
 
-class _Connection:
-    """One reader's socket."""
-
-    def __init__(self, sock: socket.socket) -> None:
-        self._sock = sock
-        self._inbox = bytearray()
-
-    def receive(self, limit: int, first_byte_by: float | None) -> bytes:
-        """The body of the next frame. An idle connection may wait for it without end."""
-        deadline = self._fill(wire.FRAME.size, first_byte_by)
-        magic, size = wire.FRAME.unpack_from(self._inbox)
-        if magic != wire.MAGIC:
-            raise ProtocolError("This port speaks the stream protocol of tensor spaces.")
-        if size > limit:
-            raise LimitError(f"A frame has {size} bytes, and the limit is {limit}. Split it.")
-        self._fill(wire.FRAME.size + size, deadline)
-        body = bytes(self._inbox[wire.FRAME.size : wire.FRAME.size + size])
-        del self._inbox[: wire.FRAME.size + size]
-        return body
-
-    def _fill(self, nbytes: int, deadline: float | None) -> float | None:
-        while len(self._inbox) < nbytes:
-            with suppress(BlockingIOError):
-                data = self._sock.recv(min(max(nbytes - len(self._inbox), 1 << 16), 1 << 20))
-                if not data:
-                    raise ConnectionResetError
-                self._inbox += data
-            if deadline is None and self._inbox:
-                deadline = time.monotonic() + _STALLED_SECONDS
-            if deadline is not None and len(self._inbox) < nbytes and time.monotonic() > deadline:
-                raise TimeoutError
-        return deadline
-
-    def send_bytes(self, data: bytes) -> None:
-        self.send(Vectors.one(native.address_of(data), len(data)))
-
-    def send(self, vectors: Vectors) -> None:
-        progress = time.monotonic()
-        while (done := native.send_some(self._sock.fileno(), vectors)) < vectors.nbytes:
-            if done:
-                vectors, progress = vectors.after(done), time.monotonic()
-            elif time.monotonic() - progress > _STALLED_SECONDS:
-                raise TimeoutError
-
-
 class StreamService:
     """The lock guards the connections and the cached replies."""
 
@@ -195,7 +149,7 @@ class StreamService:
                 sock.send(wire.refused(refusal), socket.MSG_DONTWAIT)
 
     def _serve(self, sock: socket.socket) -> None:
-        connection = _Connection(sock)
+        connection = Connection(sock)
         try:
             wire.tune(sock, _TICK_SECONDS)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -204,7 +158,7 @@ class StreamService:
                 while True:
                     self._answer(connection, connection.receive(limits.MAX_REQUEST_BYTES, None))
             except SpacesError as error:
-                connection.send_bytes(wire.refused(error))
+                connection.refuse(error)
         except OSError as error:
             _log.debug("Rank %d ended a stream connection: %r", self._holder.rank, error)
         finally:
@@ -212,36 +166,37 @@ class StreamService:
                 self._connections.pop(sock, None)
                 sock.close()
 
-    def _greet(self, connection: _Connection) -> None:
+    def _greet(self, connection: Connection) -> None:
         deadline = time.monotonic() + _HELLO_SECONDS
         hello = _unpack(connection.receive(wire.MAX_HELLO_BYTES, deadline), longest_list=16)
         if not isinstance(hello, dict) or "protocol" not in hello:
             raise ProtocolError("The first frame must give the protocol and the token.")
         self._gate.admit(hello.get("token"), hello["protocol"] or 0, hello.get("incarnation"))
-        connection.send_bytes(wire.accepted(self._holder.state()))
+        connection.accept(self._holder.state())
 
-    def _answer(self, connection: _Connection, request: bytes) -> None:
+    def _answer(self, connection: Connection, request: bytes) -> None:
         try:
             selection, steps = self._reply_to(request)
             before = selection.check()
         except SpacesError as error:
-            connection.send_bytes(wire.refused(error))
+            connection.refuse(error)
             return
-        connection.send_bytes(wire.accepted(before))
+        connection.accept(before, more=True)
         try:
             for step in steps:
                 if isinstance(step, _Packed):
                     selection.pack(step.held, step.block, _staging.address)
                     step = Vectors.one(_staging.address, step.block.nbytes)
-                connection.send(step)
+                connection.send(step, more=True)
         except SpacesError as error:
             # A status in mid-data would be taken for data. The reader learns the cause on retry.
             raise ConnectionAbortedError(str(error)) from None
         try:
-            status = wire.accepted(selection.check(before))
+            after = selection.check(before)
         except SpacesError as error:
-            status = wire.refused(error)
-        connection.send_bytes(status)
+            connection.refuse(error)
+        else:
+            connection.accept(after)
 
     def _reply_to(self, request: bytes) -> _Reply:
         if (reply := self._replies.get(request)) is not None:

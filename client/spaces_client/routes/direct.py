@@ -10,9 +10,6 @@ import errno
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from spaces_client import targets
 from spaces_client.directory import Directory
 from spaces_client.moves import Move
@@ -62,7 +59,9 @@ class _Guards(NamedTuple):
 
     pieces: list[Piece]
     remote: Vectors
-    expected: NDArray[np.uint64]
+    # The first and the last word of each of those vectors.
+    addresses: list[int]
+    sizes: list[int]
 
 
 def _steps(moves: Sequence[Move]) -> Iterator[_Vectored | Move]:
@@ -116,9 +115,8 @@ class DirectRoute(Route):
         """The owner's words. If they cannot be had, the route closes for good."""
         if self.closed is not None:
             return None
-        raw = bytearray(WORDS.size)
         try:
-            native.read_process(self.pid, native.vectors_of(raw), self._words)
+            raw = native.peek(self.pid, self._words)
         except OSError as error:
             self.closed = _ADVICE.get(error.errno or 0, "its PID belongs to another process")
             return None
@@ -142,7 +140,8 @@ class _DirectLane:
             _Guards(
                 some,
                 Vectors.of([p.guard.word for p in some], [route.size_word + 8] * len(some)),
-                np.array([(p.guard.address, p.guard.nbytes) for p in some], np.uint64),
+                [piece.guard.address for piece in some],
+                [piece.guard.nbytes for piece in some],
             )
             for at in range(0, len(pieces), MAX_VECTORS)
             for some in [pieces[at : at + MAX_VECTORS]]
@@ -190,14 +189,13 @@ class _DirectLane:
         return state
 
     def _moved(self) -> Piece | None:
-        for pieces, remote, expected in self._guards:
-            raw = bytearray(remote.nbytes)
+        step = self._route.size_word // 8 + 1
+        for pieces, remote, addresses, sizes in self._guards:
             try:
-                native.read_process(self._route.pid, native.vectors_of(raw), remote)
+                words = memoryview(native.peek(self._route.pid, remote)).cast("Q")
             except OSError:
                 return pieces[0]
-            found = np.frombuffer(raw, np.uint64).reshape(len(pieces), -1)
-            found = found[:, :: found.shape[1] - 1]
-            if found.tobytes() != expected.tobytes():
-                return pieces[int(np.flatnonzero((found != expected).any(axis=1))[0])]
+            found = words[::step].tolist(), words[step - 1 :: step].tolist()
+            if found != (addresses, sizes):
+                return next(p for p, *now in zip(pieces, *found) if tuple(now) != p.guard[1:])
         return None

@@ -24,6 +24,12 @@ _LANE_BYTES = 4 << 20
 _IDLE_CONNECTIONS = 8
 
 
+class _Frame:
+    def __init__(self, body: object) -> None:
+        self._data = bytearray(wire.frame(msgpack.packb(body)))
+        self.vectors = native.vectors_of(self._data)
+
+
 class _Connection:
     """Used by one thread at a time."""
 
@@ -33,14 +39,15 @@ class _Connection:
         self._status_vectors = native.vectors_of(self._status)
         wire.tune(self._sock, _TICK_SECONDS)
 
-    def send(self, data: bytes, run: Run) -> None:
-        self._move(native.send_some, Vectors.one(native.address_of(data), len(data)), run)
+    def ask(self, request: _Frame, run: Run) -> State | errors.SpacesError:
+        self._move(native.send_some, request.vectors, run, False)
+        return self.status(run, likely_there=False)
 
-    def fill(self, vectors: Vectors, run: Run) -> None:
-        self._move(native.receive_some, vectors, run)
+    def fill(self, vectors: Vectors, run: Run, likely_there: bool = True) -> None:
+        self._move(native.receive_some, vectors, run, likely_there)
 
-    def status(self, run: Run) -> State | errors.SpacesError:
-        self.fill(self._status_vectors, run)
+    def status(self, run: Run, likely_there: bool = True) -> State | errors.SpacesError:
+        self.fill(self._status_vectors, run, likely_there)
         magic, size, stamp, epoch, revision = wire.STATUS.unpack(self._status)
         if magic != wire.MAGIC or size > wire.MAX_ERROR_BYTES:
             raise ConnectionError("something else answers on its stream port")
@@ -57,11 +64,13 @@ class _Connection:
             self._sock.shutdown(socket.SHUT_RDWR)
         self._sock.close()
 
-    def _move(self, call: Callable[[int, Vectors], int], vectors: Vectors, run: Run) -> None:
+    def _move(
+        self, call: Callable[[int, Vectors, bool], int], vectors: Vectors, run: Run, hint: bool
+    ) -> None:
         heard = time.monotonic()
         while True:
             run.check()
-            done = call(self._sock.fileno(), vectors)
+            done = call(self._sock.fileno(), vectors, hint)
             if done:
                 run.progress()
             if done == vectors.nbytes:
@@ -93,7 +102,7 @@ class StreamRoute(Route):
         return max(1, min(nbytes // _LANE_BYTES, CORES, 4))
 
     def prepare(self, moves: Sequence[Move]) -> Lane:
-        request = wire.frame(msgpack.packb([move.region for move in moves]))
+        request = _Frame([move.region for move in moves])
         scatter = Scatter(moves)
         return lambda run: self._exchange(request, scatter, run)
 
@@ -101,12 +110,11 @@ class StreamRoute(Route):
         super().close()
         self._drop_idle()
 
-    def _exchange(self, request: bytes, scatter: Scatter, run: Run) -> State:
+    def _exchange(self, request: _Frame, scatter: Scatter, run: Run) -> State:
         try:
             connection = self._take(run)
             try:
-                connection.send(request, run)
-                outcome = connection.status(run)
+                outcome = connection.ask(request, run)
                 if isinstance(outcome, State):
                     scatter.receive(lambda vectors: connection.fill(vectors, run), run)
                     outcome = connection.status(run)
@@ -140,8 +148,7 @@ class StreamRoute(Route):
             "incarnation": peer.member.incarnation,
         }
         try:
-            connection.send(wire.frame(msgpack.packb(hello)), run)
-            if not isinstance(outcome := connection.status(run), State):
+            if not isinstance(outcome := connection.ask(_Frame(hello), run), State):
                 # gRPC decides what the refusal means for the rank. Here it ends only this route.
                 raise ConnectionError(str(outcome))
         except BaseException:

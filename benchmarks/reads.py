@@ -1,0 +1,185 @@
+"""Reads by rank 0 from rank 1: one large tensor, one small one, and a batch of many."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from benchmarks import bare_grpc, rivals
+from benchmarks.harness import Row, Timings, extra_mib, race
+from spaces import Spaces, dist_run
+
+Contenders = dict[str, Callable[[], object]]
+
+_ROUTES = ("direct", "stream", "grpc")
+_SMALL_READS = 500
+
+
+def _open(stack: ExitStack, sources: rivals.State) -> dict[str, Spaces]:
+    """A space for each route, in which rank 1 has published the sources."""
+    spaces = {route: stack.enter_context(Spaces(route, routes=[route])) for route in _ROUTES}
+    for space in spaces.values() if dist.get_rank() == 1 else ():
+        space.register_state_dict(sources)
+    return spaces
+
+
+def _race(
+    reader: Contenders, owner: Contenders, rounds: int, sources: rivals.State, targets: rivals.State
+) -> Timings:
+    """The owner idles in the turns for which it has no part. Every turn's bytes are checked."""
+    if dist.get_rank() == 1:
+        return race({name: owner.get(name, lambda: None) for name in reader}, rounds)
+    outs = dict(targets)
+
+    def reset(name: str) -> None:
+        targets.update(outs)
+        for out in outs.values():
+            out.zero_()
+
+    def check(name: str) -> None:
+        if not all(torch.equal(targets[key], sources[key]) for key in sources):
+            raise RuntimeError(f"{name} delivered other bytes")
+
+    return race(reader, rounds, reset, check)
+
+
+def _busy_turn(
+    stack: ExitStack,
+) -> tuple[Callable[[Callable[[], object]], None], Callable[[], None]]:
+    """The two halves of a turn during which the owner runs Python until the reader is done."""
+    path = [os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "flag")]
+    dist.broadcast_object_list(path)
+    flag = torch.from_file(path[0], shared=True, size=1, dtype=torch.uint8).numpy().data
+
+    def read(work: Callable[[], object]) -> None:
+        while not flag[0]:
+            pass
+        work()
+        flag[0] = 0
+
+    def spin() -> None:
+        flag[0] = 1
+        while flag[0]:
+            pass
+
+    return read, spin
+
+
+def _large(mib: int, rounds: int) -> tuple[Timings, dict[str, float]]:
+    source = torch.arange(mib << 18, dtype=torch.int32)
+    out, reads = torch.zeros_like(source), dist.get_rank() == 0
+    sources, targets = {"x": source}, {"x": out}
+    with ExitStack() as stack:
+        views = {route: space.get_tensor("x") for route, space in _open(stack, sources).items()}
+        reader: Contenders = {route: partial(view.local_copy, out) for route, view in views.items()}
+        extra = {route: extra_mib(reader[route] if reads else int) for route in _ROUTES}
+        port = [0]
+        if not reads:
+            server, port[0] = bare_grpc.serve(source.numpy().data.cast("B"))
+            stack.callback(lambda: server.stop(5).wait())
+        dist.broadcast_object_list(port, src=1)
+        channel = stack.enter_context(bare_grpc.dial(port[0]))
+        beside_busy, spin = _busy_turn(stack)
+        reader |= {
+            "new tensor": lambda: targets.update(x=views["direct"].local_copy()),
+            "busy direct": partial(beside_busy, reader["direct"]),
+            "busy stream": partial(beside_busy, reader["stream"]),
+            "memcpy": partial(ctypes.memmove, out.data_ptr(), source.data_ptr(), source.nbytes),
+            "gloo": partial(dist.recv, out, 1),
+            "bare gRPC": partial(bare_grpc.fetch, channel, out.numpy().data.cast("B")),
+            **rivals.contenders(stack, sources, targets),
+        }
+        owner = {"gloo": partial(dist.send, source, 0), "busy direct": spin, "busy stream": spin}
+        return _race(reader, owner, rounds, sources, targets), extra
+
+
+def large(smoke: bool) -> list[Row]:
+    mib, rounds = (4, 2) if smoke else (256, 15)
+    (timings, reader), (_, owner) = dist_run(_large, 2, (mib, rounds))
+    timings["idle owner"], timings["idle owner, `stream`"] = timings["direct"], timings["stream"]
+    for route in _ROUTES:
+        print(f"Extra MiB on {route}: reader {reader[route]:.0f}, owner {owner[route]:.0f}")
+    same_host = f"{mib} MiB, same host"
+    lines = [
+        (f"{same_host}, into `out=`", "direct", "memcpy", 0.8),
+        *((f"{same_host}, into `out=`", "direct", b, None) for b in ("Ray", "gloo", "torch.rpc")),
+        (f"{same_host}, into a new tensor", "new tensor", "memcpy", 0.4),
+        (f"{same_host}, owner busy in Python", "busy direct", "idle owner", 0.8),
+        (f"{mib} MiB on `stream`", "stream", "gloo", 1.0),
+        (
+            f"{mib} MiB on `stream`, owner busy in Python",
+            "busy stream",
+            "idle owner, `stream`",
+            0.5,
+        ),
+        (f"{mib} MiB on `grpc`", "grpc", "bare gRPC", 0.7),
+    ]
+    return [Row.of(w, timings, c, b, t, mib << 20) for w, c, b, t in lines if b in timings]
+
+
+def _small(rounds: int, reads: int) -> Timings:
+    source, out, ping = torch.arange(1024.0), torch.zeros(1024), torch.zeros(1)
+
+    def repeat(*steps: Callable[[], object]) -> None:
+        for _ in range(reads):
+            for step in steps:
+                step()
+
+    with ExitStack() as stack:
+        reader: Contenders = {
+            route: partial(repeat, partial(space.get_tensor("x").local_copy, out))
+            for route, space in _open(stack, {"x": source}).items()
+            if route != "grpc"
+        }
+        gloo = "gloo round trip"
+        reader[gloo] = partial(repeat, partial(dist.send, ping, 1), partial(dist.recv, out, 1))
+        answer = partial(repeat, partial(dist.recv, ping, 0), partial(dist.send, source, 0))
+        timings = _race(reader, {gloo: answer}, rounds, {"x": source}, {"x": out})
+    return {name: [total / reads for total in totals] for name, totals in timings.items()}
+
+
+def small(smoke: bool) -> list[Row]:
+    timings = dist_run(_small, 2, (2, 5) if smoke else (15, _SMALL_READS))[0]
+    return [
+        Row.of("4 KiB warm read, same host", timings, "direct", "gloo round trip", 2.0),
+        Row.of("4 KiB warm read on `stream`", timings, "stream", "gloo round trip", 0.7),
+    ]
+
+
+def _many(count: int, rounds: int) -> Timings:
+    sources = {f"w{index}": torch.arange(4096.0) + index for index in range(count)}
+    targets = {name: torch.zeros(4096) for name in sources}
+    pairs = [(targets[name], sources[name]) for name in sources]
+
+    def loop() -> None:
+        for target, source in pairs:
+            target.copy_(source)
+
+    with ExitStack() as stack:
+        spaces = _open(stack, sources)
+        reader: Contenders = {
+            "direct": partial(spaces["direct"].pull, targets),
+            "stream": partial(spaces["stream"].pull, targets),
+            "local loop of `copy_`": loop,
+            **rivals.contenders(stack, sources, targets),
+        }
+        return _race(reader, {}, rounds, sources, targets)
+
+
+def many(smoke: bool) -> list[Row]:
+    count, rounds = (20, 2) if smoke else (2000, 31)
+    timings, work = dist_run(_many, 2, (count, rounds))[0], f"{count:,} x 16 KiB warm pull"
+    lines = [
+        (f"{work}, same host", "direct", "local loop of `copy_`", 0.7),
+        (f"{work}, same host", "direct", "Ray", 3.0),
+        (f"{work}, same host", "direct", "torch.rpc", None),
+        (f"{work} on `stream`", "stream", "torch.rpc", None),
+    ]
+    return [Row.of(w, timings, c, b, t) for w, c, b, t in lines if b in timings]

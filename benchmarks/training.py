@@ -1,0 +1,84 @@
+"""Work inside a job: changing a layout, and a training step while nobody reads."""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor, Shard
+
+from benchmarks.harness import Row, Timings, race
+from spaces import Spaces, dist_run
+
+
+def _reshard(count: int, size: int, rounds: int) -> Timings:
+    mesh, rank = dist.init_device_mesh("cpu", (2,)), dist.get_rank()
+    whole = torch.arange(size * size, dtype=torch.int32).view(size, size)
+
+    def shards(dim: int) -> dict[str, DTensor]:
+        part = whole.chunk(2, dim)[rank].contiguous()
+        return {str(i): DTensor.from_local(part + i, mesh, [Shard(dim)]) for i in range(count)}
+
+    rows, kept = shards(0), shards(1)
+    columns = dict(kept)
+
+    def redistribute() -> None:
+        columns.update({name: t.redistribute(mesh, [Shard(1)]) for name, t in rows.items()})
+
+    def reset(name: str) -> None:
+        columns.update(kept)
+        for tensor in kept.values():
+            tensor.to_local().zero_()
+
+    def check(name: str) -> None:
+        part = whole.chunk(2, 1)[rank]
+        if not all(torch.equal(t.to_local(), part + int(i)) for i, t in columns.items()):
+            raise RuntimeError(f"{name} delivered other bytes")
+
+    with Spaces() as space:
+        space.register_state_dict(rows)
+        contenders = {"pull": lambda: space.pull(columns), "`redistribute` on gloo": redistribute}
+        return race(contenders, rounds, reset, check)
+
+
+def reshard(smoke: bool) -> list[Row]:
+    count, size, rounds = (2, 64, 2) if smoke else (20, 3000, 7)
+    ranks = dist_run(_reshard, 2, (count, size, rounds))
+    slowest = {name: list(map(max, *(rank[name] for rank in ranks))) for name in ranks[0]}
+    work = f"Rows to columns, {count} x [{size}, {size}], 2 ranks"
+    return [Row.of(work, slowest, "pull", "`redistribute` on gloo", 10.0)]
+
+
+def _step(layers: int, rounds: int) -> Timings:
+    """One model serves both sides, since where its memory lies matters more than the space."""
+    torch.set_num_threads(1)
+    block = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True)
+    model = nn.TransformerEncoder(block, layers)
+    optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(4, 64, 256)
+    opened: list[Spaces] = []
+
+    def step() -> None:
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+    def reset(name: str) -> None:
+        if name == "published":
+            opened.append(space := Spaces())
+            space.register_module(model)
+            space.register_optimizer(model, optimizer)
+            space.track(optimizer)
+        step()
+
+    def check(name: str) -> None:
+        if opened:
+            with opened.pop() as space:
+                if space.version != 2:
+                    raise RuntimeError("the steps were not tracked")
+
+    return race({"published": step, "no space": step}, rounds, reset, check)
+
+
+def step(smoke: bool) -> list[Row]:
+    (timings,) = dist_run(_step, 1, (1, 2) if smoke else (6, 41))
+    return [Row.of("Training step, published and unread", timings, "published", "no space", 0.98)]
