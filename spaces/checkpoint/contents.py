@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -81,7 +80,7 @@ class Contents:
 
     def detach(self, arena: Arena, world_size: int) -> None:
         """Replace everything with copies, so that the state may change from now on."""
-        self.values = copy.deepcopy(self.values)
+        self.values = {key: values.duplicate(key, value) for key, value in self.values.items()}
         originals = {key: local for key, local in self.tensors.items() if self._twins[key] == key}
         wanted = {key: [box for box, _ in local.boxes] for key, local in originals.items()}
         kinds = {key: (local.shape, local.dtype) for key, local in originals.items()}

@@ -22,6 +22,7 @@ import torch
 from spaces.adapters.local import Local
 from spaces.checkpoint.errors import CheckpointError
 from spaces.publisher import shards_of
+from spaces.settings import SettingError
 from spaces_client.client import Client
 from spaces_client.engine import Batch
 from spaces_client.peer import Peer
@@ -29,6 +30,7 @@ from spaces_client.targets import allocate
 from spaces_client.views import View
 from spaces_protos.boxes import Box
 from spaces_protos.errors import PeerUnavailableError, SpacesError, WrongPeerError, error_named
+from spaces_protos.limits import INTERNAL_PREFIX
 from spaces_server.holder import Holder
 
 # Gives an answer for each rank, from each rank's message.
@@ -36,6 +38,7 @@ Decide = Callable[[list[Any]], Sequence[Any]]
 
 # The others wait this much longer than rank 0, to hear from it which rank was late.
 _GRACE_SECONDS = 5.0
+_OWN_ERRORS = {kind.__name__: kind for kind in (CheckpointError, SettingError)}
 
 
 def _unpack(data: Any) -> Any:
@@ -83,7 +86,7 @@ class Exchange(Alone):
         assert directory.me is not None
         self.rank, self.size = directory.me.rank, len(directory.peers)
         self._client, self._table = client, cast(Holder, directory.me.own).table
-        self._prefix = f"\0spaces/save/{number}/"
+        self._prefix = f"{INTERNAL_PREFIX}save/{number}/"
         self._names: list[str] = []
         self._round = 0
         # The ranks that were heard in the last round, and since when others have been in trouble.
@@ -128,7 +131,9 @@ class Exchange(Alone):
         infos = (client.locator.describe(f"{self._prefix}data/{key}", op) for key, _, _ in wanted)
         views = [View.whole(info).crop(box) for info, (_, box, _) in zip(infos, wanted)]
         try:
-            client.engine.read(Batch(views, [into for _, _, into in wanted], new=True), op)
+            client.engine.read(
+                Batch(views, [into for _, _, into in wanted], new=True), op, once=True
+            )
         except SpacesError as error:
             error.args = (str(error).replace(repr(f"{self._prefix}data/")[1:-1], ""),)
             raise
@@ -204,12 +209,12 @@ class Exchange(Alone):
         op = self._client.begin()
         info = self._client.locator.describe(self._name(self._round, peer.rank, self.rank), op)
         data = allocate(info.shape, torch.uint8)
-        self._client.engine.read(Batch([View.whole(info)], [data], new=True), op)
+        self._client.engine.read(Batch([View.whole(info)], [data], new=True), op, once=True)
         failure, message = _unpack(data.numpy().data)
         if failure is None:
             return message
         kind, text = failure
-        raise CheckpointError(text) if kind == CheckpointError.__name__ else error_named(kind, text)
+        raise _OWN_ERRORS[kind](text) if kind in _OWN_ERRORS else error_named(kind, text)
 
     def _silence(self, peer: Peer, waited: float) -> SpacesError:
         unsure = self.rank > 0 and self._round > 1

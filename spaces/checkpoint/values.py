@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import io
 import pickle
 import reprlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
 from spaces_protos.errors import LayoutError, SpacesError
+
+Result = TypeVar("Result")
 
 
 class _Canonical(pickle.Pickler):
@@ -41,10 +45,9 @@ def _digest(value: object, *, cyclic: bool = False) -> bytes:
     return hashlib.blake2b(stream.getbuffer(), digest_size=8).digest()
 
 
-def identify(key: str, value: object) -> str:
-    """Text that is the same on two ranks if the value is, and that shows a simple one."""
+def _pickling(key: str, value: object, action: Callable[[Any], Result]) -> Result:
     try:
-        digest = _digest(value).hex()
+        return action(value)
     except SpacesError:
         raise
     except Exception as error:
@@ -52,8 +55,17 @@ def identify(key: str, value: object) -> str:
             f"{key!r} is a {type(value).__name__} that cannot be pickled: {error}. Leave it out, "
             "or give it state_dict() and load_state_dict()."
         ) from error
+
+
+def identify(key: str, value: object) -> str:
+    """Text that is the same on two ranks if the value is, and that shows a simple one."""
     simple = value is None or type(value) in (bool, int, float, str)
-    return f"{reprlib.repr(value) if simple else type(value).__name__} (digest {digest})"
+    shown = reprlib.repr(value) if simple else type(value).__name__
+    return f"{shown} (digest {_pickling(key, value, _digest).hex()})"
+
+
+def duplicate(key: str, value: object) -> object:
+    return _pickling(key, value, copy.deepcopy)
 
 
 def serialize(value: object) -> bytes:

@@ -22,11 +22,6 @@ from tests.data import arange, same_bits
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Detected an exist")
 
 
-@pytest.fixture(scope="module")
-def ranks(module_lab):
-    return module_lab.group(4)
-
-
 @pytest.fixture
 def job(ranks):
     ranks.run(lambda me: setattr(me, "space", Spaces(timeout=30)))

@@ -1,0 +1,201 @@
+"""A save that fails or is killed leaves the old checkpoint or the new one, and never a mixture."""
+
+import os
+import resource
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+
+import spaces
+from spaces.checkpoint import files, protocol
+from spaces.checkpoint.errors import CheckpointError
+from spaces.checkpoint.exchange import Exchange
+from tests.checkpoint.stock import stock_load
+from tests.data import arange
+
+
+def save_step(me, path, step, how=spaces.save, **options):
+    if not hasattr(me, "mesh"):
+        me.mesh = init_device_mesh("cpu", (me.world_size,))
+    rows = (arange(me.world_size, 4096) + step)[me.rank : me.rank + 1]
+    state = {key: DTensor.from_local(rows.clone(), me.mesh, [Shard(0)]) for key in "abc"}
+    return how(state | {"step": step}, path, **options)
+
+
+def saved_step(path):
+    """The one step that all of the checkpoint is from, by both loaders."""
+    spaces.load(ours := {}, path)
+    for state in (ours, stock_load(path)):
+        for key in "abc":
+            assert torch.equal(state[key], arange(*state[key].shape) + ours["step"])
+    return ours["step"]
+
+
+def in_background(*args, **options):
+    return spaces.save_async(*args, **options).result()
+
+
+def die_at(me, owner, name, after):
+    original = getattr(owner, name)
+
+    def dying(*args, **options):
+        if after:
+            original(*args, **options)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    setattr(owner, name, dying)
+
+
+# Who dies, before or after which call, and the step that the path then has.
+PHASES = {
+    "offer": (1, protocol.Save, "_offer", False, 1),
+    "assign": (0, protocol.Save, "_assign", True, 1),
+    "before writing": (1, protocol.Save, "_write", False, 1),
+    "mid-file": (1, os, "writev", True, 1),
+    "rank 0 mid-file": (0, os, "writev", True, 1),
+    "synced, not reported": (1, protocol.Save, "_write", True, 1),
+    "before the commit": (0, protocol.Save, "_commit", False, 1),
+    "metadata written": (0, os, "replace", False, 1),
+    "committed": (0, os, "replace", True, 2),
+    "removing old files": (0, os, "unlink", True, 2),
+    "reported": (1, Exchange, "leave", False, 2),
+}
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_a_rank_is_killed(lab, tmp_path, phase):
+    victim, owner, name, after, step = PHASES[phase]
+    job = lab.group(2)
+    job.run(save_step, tmp_path, 1)
+    job[victim].run(die_at, owner, name, after)
+    for process in job:
+        process.start(save_step, tmp_path, 2, in_background if len(phase) % 2 else spaces.save)
+    with pytest.raises(EOFError):
+        job[victim].result()
+    if phase == "reported":
+        job[1 - victim].result()
+    else:
+        with pytest.raises(spaces.PeerUnavailableError, match=f"Rank {victim} "):
+            job[1 - victim].result()
+    assert saved_step(tmp_path) == step
+
+    (tmp_path / "notes.txt").write_text("mine")
+    spaces.save({"x": 1}, tmp_path)
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == ["", ".distcp", ".txt"]
+
+
+@pytest.mark.parametrize("full", [0, 1])
+@pytest.mark.parametrize("how", [spaces.save, in_background])
+def test_a_full_disk_fails_every_rank_and_the_next_save_works(ranks, tmp_path, how, full):
+    def run(me):
+        save_step(me, tmp_path, 1, how)
+        before, limits = sorted(tmp_path.iterdir()), resource.getrlimit(resource.RLIMIT_FSIZE)
+        dist.barrier()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]) if me.rank == full else limits)
+        try:
+            with pytest.raises(CheckpointError, match=rf"Rank {full} .*too large.*__{full}_"):
+                save_step(me, tmp_path, 2, how)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert sorted(tmp_path.iterdir()) == before
+
+    ranks.run(run)
+    assert saved_step(tmp_path) == 1
+    ranks.run(save_step, tmp_path, 3, how)
+    assert saved_step(tmp_path) == 3
+
+
+def test_a_state_that_fails_on_one_rank_fails_on_all(ranks, tmp_path):
+    class Broken:
+        def state_dict(self):
+            raise ZeroDivisionError("in user code")
+
+        load_state_dict = print
+
+    def run(me):
+        with pytest.raises(spaces.SpacesError, match="Rank 2 .*ZeroDivisionError: in user code"):
+            spaces.save({"x": Broken() if me.rank == 2 else 0}, tmp_path / "new")
+        with pytest.raises(ValueError, match="Ranks 0 and 3 must save with the same policy"):
+            spaces.save({}, tmp_path / "new", policy="in_place" if me.rank == 3 else "majority")
+
+    ranks.run(run)
+    assert not list(tmp_path.iterdir())
+
+
+def test_ranks_that_do_not_share_the_folder_commit_nothing(ranks, tmp_path):
+    def run(me):
+        (folder := tmp_path / str(me.rank)).mkdir()
+        with pytest.raises(CheckpointError, match="Rank 1 wrote .* shared file system"):
+            save_step(me, folder, 1)
+
+    ranks.run(run)
+    assert not list(tmp_path.glob("*/.metadata"))
+
+
+def test_a_rank_that_never_comes_or_hangs_is_named(lab, tmp_path):
+    job = lab.job(2, timeout=1)
+
+    def run(me, step):
+        spaces.save({"step": step, str(me.rank): arange(2)}, tmp_path, me.space)
+
+    job.run(run, 1)
+    job[1].run(lambda me: setattr(os, "fsync", lambda fd: time.sleep(60)))
+    job[1].start(run, 2)
+    with pytest.raises(spaces.PeerUnavailableError, match="Rank 1 did not finish the save"):
+        job[0].run(run, 2)
+    with pytest.raises(spaces.PeerUnavailableError, match="Rank 1 did not join the save"):
+        job[0].run(run, 3)
+    assert stock_load(tmp_path)["step"] == 1
+
+
+def test_an_interrupted_rank_does_not_keep_the_others_waiting(lab, tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    job = lab.job(2, timeout=1000)
+    job[1].run(lambda me: setattr(os, "fsync", interrupt))
+    for process in job:
+        process.start(lambda me: spaces.save({str(me.rank): arange(2)}, tmp_path, me.space))
+    with pytest.raises(spaces.PeerUnavailableError, match="Rank 1 "):
+        job[0].result()
+    assert not list(tmp_path.iterdir())
+
+
+def test_two_jobs_do_not_commit_to_one_folder_at_once(tmp_path):
+    spaces.save({"x": 1}, tmp_path)
+    with files.committing(tmp_path), pytest.raises(CheckpointError, match="Another job"):
+        spaces.save({"x": 2}, tmp_path)
+    assert stock_load(tmp_path) == {"x": 1}
+
+
+def test_a_path_that_is_a_file_is_named(tmp_path):
+    (path := tmp_path / "file").write_text("mine")
+    with pytest.raises(CheckpointError, match=str(path)):
+        spaces.save({"x": 1}, path)
+    assert path.read_text() == "mine"
+
+
+def test_all_is_on_the_disk_before_the_commit_and_the_old_files_go_last(tmp_path, monkeypatch):
+    spaces.save({"x": 1}, tmp_path)
+    calls = []
+
+    def spy(name, describe):
+        original = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda *a: (calls.append(describe(*a)), original(*a))[1])
+
+    spy("fsync", lambda fd: "sync" + os.path.splitext(os.readlink(f"/proc/self/fd/{fd}"))[1])
+    spy("replace", lambda *_: "replace")
+    spy("unlink", lambda *_: "unlink")
+    spaces.save({"x": 2}, tmp_path)
+    assert calls == ["sync.distcp", "sync.tmp", "sync", "replace", "sync", "unlink"]
+
+
+def test_short_writes_are_continued(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "writev", lambda fd, parts: os.write(fd, b"".join(parts)[:100]))
+    spaces.save({"x": arange(99), "y": arange(3)}, tmp_path)
+    assert torch.equal(stock_load(tmp_path)["x"], arange(99))

@@ -1,0 +1,125 @@
+"""The bytes on the disk, and what a load makes of damaged ones."""
+
+import io
+import pickle
+import zipfile
+import zlib
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+import spaces
+from spaces.checkpoint import index, records
+from spaces.checkpoint.errors import CheckpointError
+from spaces.checkpoint.reading import Checkpoint, Stored
+from spaces_protos.boxes import Box
+from tests.checkpoint.stock import metadata, stock_load
+from tests.data import arange
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Detected an exist")
+
+STATE = {"x": arange(2, 3), "step": 7}
+SAVERS = {"ours": spaces.save, "stock": lambda state, path: dcp.save(state, checkpoint_id=path)}
+by_either = pytest.mark.parametrize("save", SAVERS.values(), ids=SAVERS)
+
+
+def test_every_record_is_a_valid_zip_that_torch_loads(tmp_path):
+    spaces.save(STATE | {"empty": torch.empty(0)}, tmp_path)
+    for place in metadata(tmp_path).storage_data.values():
+        record = (tmp_path / place.relative_path).read_bytes()[place.offset :][: place.length]
+        assert zipfile.ZipFile(io.BytesIO(record)).testzip() is None
+        assert repr(torch.load(io.BytesIO(record))) in map(repr, (*STATE.values(), torch.empty(0)))
+
+
+def test_a_record_may_be_larger_than_four_gibibytes(tmp_path):
+    size = (1 << 32) + 5
+    frame = records.frame((size,), "uint8")
+    with (tmp_path / "sparse").open("wb") as file:
+        file.write(frame.head)
+        file.seek(size - 1, io.SEEK_CUR)
+        file.write(b"\x07" + frame.tail(0))
+    tensor = torch.load(tmp_path / "sparse", mmap=True)
+    assert (tensor.shape, tensor[-2:].tolist()) == ((size,), [0, 7])
+    assert zipfile.ZipFile(tmp_path / "sparse").getinfo("archive/data/0").file_size == size
+
+
+@by_either
+def test_the_reader_lists_and_reads(tmp_path, save):
+    save(STATE, tmp_path)
+    checkpoint, whole = Checkpoint(tmp_path), Box.whole((2, 3))
+    assert checkpoint.tensors == {"x": Stored((2, 3), torch.float32, [whole])}
+    assert (checkpoint.values, checkpoint.read_value("step")) == ({"step"}, 7)
+    assert torch.equal(checkpoint.read_chunk("x", whole), STATE["x"])
+
+
+def test_a_change_to_any_byte_is_found_and_the_file_is_named(tmp_path):
+    spaces.save(STATE, tmp_path)
+    for path in tmp_path.iterdir():
+        with path.open("r+b", buffering=0) as file:
+            for at, byte in enumerate(path.read_bytes()):
+                file.seek(at)
+                file.write(bytes([byte ^ 1 << at % 8]))
+                with pytest.raises(CheckpointError, match=f"{path} is damaged"):
+                    spaces.load({}, tmp_path)
+                file.seek(at)
+                file.write(bytes([byte]))
+
+
+@by_either
+def test_damaged_values_never_reach_the_state(tmp_path, save):
+    save(STATE, tmp_path)
+    (path,) = tmp_path.glob("*.distcp")
+    path.write_bytes(path.read_bytes().replace(arange(6).numpy().tobytes(), b"\x01" * 24))
+    assert not torch.equal(stock_load(tmp_path)["x"], STATE["x"])
+    with pytest.raises(CheckpointError, match=f"{path} is damaged: .*'x'"):
+        spaces.load({"x": (target := torch.zeros(2, 3))}, tmp_path)
+    assert not target.any()
+
+
+@by_either
+@pytest.mark.parametrize("pattern", ["*.distcp", ".metadata"])
+def test_a_truncated_or_missing_file_is_named_before_anything_is_loaded(tmp_path, save, pattern):
+    save(STATE, tmp_path)
+    (path,) = tmp_path.glob(pattern)
+    data, state = path.read_bytes(), {"x": torch.zeros(2, 3), "step": 0}
+    for length in (len(data) - 1, len(data) // 2, 0, None):
+        path.unlink() if length is None else path.write_bytes(data[:length])
+        with pytest.raises(CheckpointError, match=str(path)):
+            spaces.load(state, tmp_path)
+    assert not state["x"].any() and state["step"] == 0
+
+
+def test_a_hole_that_stock_dcp_saved_is_an_error(ranks, tmp_path):
+    def save_one_shard(me):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor import Shard, ones
+
+        tensor = ones(4, device_mesh=init_device_mesh("cpu", (4,)), placements=[Shard(0)])
+        dcp.save({"x": tensor}, checkpoint_id=tmp_path / str(me.rank), no_dist=True)
+
+    ranks.run(save_one_shard)
+    with pytest.raises(spaces.IncompleteTensorError, match=r"'x' \[1:4\]"):
+        spaces.load({"x": torch.zeros(4)}, tmp_path / "0")
+
+
+def test_ours_and_stock_replace_each_other(tmp_path):
+    for step, save in enumerate([SAVERS["stock"], SAVERS["ours"], SAVERS["stock"], SAVERS["ours"]]):
+        save({"step": step}, tmp_path)
+        spaces.load(state := {}, tmp_path)
+        assert state == {"step": step}
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_later_format_is_refused(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(index, "FORMAT", 2)
+        spaces.save(STATE, tmp_path)
+    with pytest.raises(CheckpointError, match="has format 2, and this release reads up to 1"):
+        spaces.load({}, tmp_path)
+
+
+def test_listing_a_checkpoint_builds_only_dcps_own_classes(tmp_path):
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(zlib.crc32))
+    with pytest.raises(CheckpointError, match="zlib.crc32, which is not DCP's"):
+        Checkpoint(tmp_path)
