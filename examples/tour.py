@@ -1,6 +1,7 @@
 """Two ranks publish a whole, a sharded and a linear tensor, and both read them all.
 
-Run it with `python examples/tour.py`, or with `torchrun --nproc-per-node 2 examples/tour.py`.
+Run it with `python examples/tour.py`, with `torchrun --nproc-per-node 2 examples/tour.py`, or
+with `mpirun -n 2 python examples/tour.py`.
 """
 
 import os
@@ -30,7 +31,7 @@ def tour() -> None:
 
 
 if __name__ == "__main__":
-    if "RANK" in os.environ:
+    if os.environ.keys() & {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_STEP_ID"}:
         tour()
     else:
         dist_run(tour, world_size=2)

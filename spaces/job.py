@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
+import socket
 from datetime import timedelta
 from typing import NamedTuple
 
 import torch.distributed as dist
 
+from spaces.launchers import LOOPBACK, Launch, find_launch
 from spaces.settings import SettingError
 from spaces_protos.errors import PeerUnavailableError
 
 # Rank 0 may host a store that slower ranks still need after its space has closed.
-_stores: dict[tuple[str, int, int], dist.Store] = {}
+_stores: dict[tuple[str | None, int, int], dist.Store] = {}
 
 
 class Job(NamedTuple):
@@ -41,17 +43,18 @@ def find_job(
         return _from_group(group, rank, world_size, store)
     if world_size == 1:
         rank = rank or 0
-    rank = _number("RANK") if rank is None else rank
-    world_size = _number("WORLD_SIZE") if world_size is None else world_size
+    launch = Launch() if explicit else find_launch()
+    rank = launch.rank if rank is None else rank
+    world_size = launch.world_size if world_size is None else world_size
     if rank is None and world_size in (None, 1) and store is None:
         rank, world_size = 0, 1
     if rank is None or world_size is None or not 0 <= rank < world_size:
         raise SettingError(
             f"rank={rank} and world_size={world_size} do not describe a rank of a job. Pass both, "
-            "with 0 <= rank < world_size, or start the program with torchrun."
+            "with 0 <= rank < world_size, or start the program with torchrun, srun or mpirun."
         )
     if store is None:
-        store = dist.HashStore() if world_size == 1 else _launcher_store(rank, timeout)
+        store = dist.HashStore() if world_size == 1 else _launcher_store(launch, rank, timeout)
     return Job(rank, world_size, store)
 
 
@@ -73,36 +76,27 @@ def _from_group(
     return job
 
 
-def _number(variable: str) -> int | None:
-    text = os.environ.get(variable, "").strip()
-    try:
-        return int(text) if text else None
-    except ValueError:
-        raise SettingError(f"{variable} is {text!r}. Set it to a whole number.") from None
-
-
-def _launcher_store(rank: int, timeout: float) -> dist.Store:
-    host, port = os.environ.get("MASTER_ADDR", "").strip(), _number("MASTER_PORT")
-    if not host or port is None:
-        raise SettingError(
-            "The ranks have nowhere to meet. Set MASTER_ADDR and MASTER_PORT, initialise a "
-            "process group first, or pass store=."
-        )
+def _launcher_store(launch: Launch, rank: int, timeout: float) -> dist.Store:
+    host, port, prefix = launch.meeting_point()
     if (host, port, rank) not in _stores:
-        hosted_by_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         try:
+            # Left to itself, the store listens on every interface.
+            private = socket.create_server((LOOPBACK, port)) if serves and host is None else None
             # multi_tenant lets a later init_process_group use the same port.
             _stores[host, port, rank] = dist.TCPStore(
-                host,
+                host or LOOPBACK,
                 port,
-                is_master=rank == 0 and not hosted_by_agent,
+                is_master=serves,
                 timeout=timedelta(seconds=max(timeout, 1.0)),
                 wait_for_workers=False,
                 multi_tenant=True,
+                master_listen_fd=private.detach() if private else None,
             )
-        except RuntimeError as error:
+        except (RuntimeError, OSError) as error:
             raise PeerUnavailableError(
-                f"Rank {rank} cannot use the rendezvous store at {host}:{port}: {error}. Check "
-                "MASTER_ADDR and MASTER_PORT, and that rank 0 has started."
+                f"Rank {rank} cannot use the rendezvous store at {host or LOOPBACK}:{port}: "
+                f"{error}. Check MASTER_ADDR and MASTER_PORT, and that rank 0 has started."
             ) from None
-    return _stores[host, port, rank]
+    store = _stores[host, port, rank]
+    return dist.PrefixStore(prefix, store) if prefix else store
