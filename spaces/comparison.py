@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -105,7 +106,7 @@ class _Source:
     def __init__(self, client: Client, timeout: float | None) -> None:
         self.views: dict[int, View] = {}
         self._client, self._timeout = client, timeout
-        self._read: Callable[[Batch, Operation], Outcome] = client.engine.read
+        self._read: Callable[[Batch, Operation], Outcome] = partial(client.engine.read, once=True)
         self._version: int | None = None
 
     def pin(self, pins: ExitStack) -> None:
