@@ -1,0 +1,229 @@
+"""all_to_all: from whole batches of a few tables to a few rows of every table, and back.
+
+Two autograd nodes bracket the exchange. Forward, the call starts it and `wait` ends it. Backward
+they swap roles, so whatever ran between them overlaps the reverse exchange as well.
+"""
+
+from __future__ import annotations
+
+import operator
+import zlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from spaces.collectives.buffers import checked, ranges, slabs
+from spaces.collectives.call import Call
+from spaces.collectives.ranks import balanced_split
+from spaces.space import Spaces
+from spaces_client.targets import torch_dtype
+from spaces_client.views import View
+from spaces_protos.errors import LayoutError
+
+_SHOWN_COUNTS = 64
+
+
+class Request:
+    """An all_to_all that is under way."""
+
+    def __init__(
+        self, route: _Route, arrival: Future[list[torch.Tensor]], token: torch.Tensor
+    ) -> None:
+        self._route, self._arrival, self._token = route, arrival, token
+        self._outputs: list[torch.Tensor] | None = None
+
+    def done(self) -> bool:
+        """Whether `wait` would return or raise at once."""
+        return self._arrival.done()
+
+    def wait(self) -> list[torch.Tensor]:
+        """One `[local_batch, tables_of_that_rank * dim]` tensor for each rank, in rank order."""
+        if self._outputs is None:
+            outputs = self._arrival.result()
+            if self._route.differentiable:
+                outputs = _Receive.apply(self._route, outputs, self._token)  # type: ignore[no-untyped-call]
+            self._outputs = list(outputs)
+        return list(self._outputs)
+
+
+def all_to_all(
+    space: Spaces,
+    tables: Sequence[torch.Tensor],
+    tables_per_rank: Sequence[int] | None,
+    *,
+    timeout: float | None = None,
+) -> Request:
+    """Start sending each rank its rows of this rank's `[batch, dim]` tables. Waits for nobody.
+
+    `tables_per_rank` lists every rank's number of tables, and None says that all have as many. The
+    batch is cut by `balanced_split`. The tables are copied, and may be changed at once. If any
+    rank's tables require grad, all ranks must run backward through their results.
+    """
+    call = Call(space, "all_to_all", timeout)
+    with call.reporting():
+        tables = list(tables)
+        counts = _check(space, tables, tables_per_rank)
+        route = _Route(call, counts, timeout)
+        # The anchor keeps a rank in the backward pass whose own tables are frozen, or are none.
+        anchor = torch.empty(0, device="cpu", requires_grad=True)
+        token = _Send.apply(route, anchor, *tables)  # type: ignore[no-untyped-call]
+        arrival, pack_own = route.send(call, tables)
+    # Last, so that the ranks meet meanwhile.
+    pack_own()
+    return Request(route, arrival, token)
+
+
+def _check(space: Spaces, tables: list[torch.Tensor], given: Sequence[int] | None) -> list[int]:
+    counts = [len(tables)] * space.world_size if given is None else list(map(operator.index, given))
+    if len(counts) != space.world_size or min(counts) < 0 or not any(counts):
+        raise LayoutError(
+            f"all_to_all got tables_per_rank={counts}. Give a count of 0 or more for each of the "
+            f"{space.world_size} ranks, with at least one table in all."
+        )
+    if counts[space.rank] != len(tables):
+        raise LayoutError(
+            f"Rank {space.rank} brought {len(tables)} tables to all_to_all, but tables_per_rank "
+            f"gives it {counts[space.rank]}. Make them agree."
+        )
+    for index, table in enumerate(tables):
+        checked(table, f"Table {index} of all_to_all")
+    kinds = {(tuple(table.shape), table.dtype, table.device) for table in tables}
+    if len(kinds) > 1 or any(table.ndim != 2 for table in tables):
+        found = ", ".join(sorted(f"{dtype} {list(shape)} on {at}" for shape, dtype, at in kinds))
+        raise LayoutError(
+            f"Rank {space.rank} brought {found} to all_to_all. All tables must be [batch, dim], "
+            "with one shape, dtype and device."
+        )
+    return counts
+
+
+class _Route:
+    """What the two directions share. It holds no result, which would tie the graph in a cycle."""
+
+    def __init__(self, call: Call, counts: list[int], timeout: float | None) -> None:
+        self._space, self._number, self._timeout = call.space, call.number, timeout
+        self._counts, self._me = counts, call.space.rank
+        self._passes, self._default_device = 0, torch.get_default_device()
+        self.gradients: Future[list[torch.Tensor]] | None = None
+        # Known once the ranks have met.
+        self.differentiable = False
+        self._batch = self._dim = 0
+
+    def send(
+        self, call: Call, tables: list[torch.Tensor]
+    ) -> tuple[Future[list[torch.Tensor]], Callable[[], object]]:
+        """Gives the outputs, and the function that fills in the one from this rank's own tables."""
+        counts, me = self._counts, self._me
+        terms = f"tables_per_rank={counts[:_SHOWN_COUNTS]}"
+        if len(counts) > _SHOWN_COUNTS:
+            terms += f" and more, with checksum {zlib.crc32(str(counts).encode())}"
+        if not tables:
+            call.open(terms)
+            return call.in_background(lambda: self._receive(call, None)), lambda: None
+        wanted = torch.is_grad_enabled() and any(table.requires_grad for table in tables)
+        tables = [table.detach() for table in tables]
+        (batch, dim), dtype = tables[0].shape, tables[0].dtype
+        mine, width = ranges(balanced_split(batch, len(counts)))[me], len(tables) * dim
+
+        def blank(rows: range) -> torch.Tensor:
+            return call.allocate((len(rows), width), dtype, tables[0].device)
+
+        def pack(rows: range, out: torch.Tensor) -> torch.Tensor:
+            """Side by side, so that each reader's rows are one run of bytes."""
+            return torch.cat([table[rows.start : rows.stop] for table in tables], 1, out=out)
+
+        theirs = range(mine.start), range(mine.stop, batch)
+        parts = [(rows.start, pack(rows, blank(rows))) for rows in theirs if rows]
+        call.open(terms, slabs((batch, width), dtype, 0, parts), "grad" if wanted else None)
+        own = blank(mine)
+        return call.in_background(lambda: self._receive(call, own)), lambda: pack(mine, own)
+
+    def _receive(self, call: Call, own: torch.Tensor | None) -> list[torch.Tensor]:
+        offers, counts, me = call.meet(), self._counts, self._me
+        self.differentiable = call.flagged("grad")
+        self._batch, self._dim, dtype = self._agree(call, offers)
+        rows = ranges(balanced_split(self._batch, len(counts)))[me]
+        device = self._default_device if own is None else own.device
+        outputs = [
+            own
+            if rank == me and own is not None
+            else call.allocate((len(rows), count * self._dim), torch_dtype(dtype), device)
+            for rank, count in enumerate(counts)
+        ]
+        sources = [rank for rank, count in enumerate(counts) if count and rank != me]
+        call.read([(r, offers[r].take(0, rows.start, len(rows)), outputs[r]) for r in sources])
+        return outputs
+
+    def _agree(self, call: Call, offers: list[View]) -> tuple[int, int, str]:
+        """The batch, dim and dtype. They are no part of the terms: a rank may have no table."""
+        kinds: dict[tuple[int, int, str], int] = {}
+        for rank, (offer, count) in enumerate(zip(offers, self._counts)):
+            if count:
+                kinds.setdefault((offer.shape[0], offer.shape[1] // count, offer.dtype), rank)
+        if len(kinds) > 1:
+            one, other, *_ = ((r, f"has {t} tables of {[b, d]}") for (b, d, t), r in kinds.items())
+            raise call.disagreement(*one, *other)
+        return next(iter(kinds))
+
+    def send_back(self, grads: Sequence[torch.Tensor]) -> None:
+        """Offer the gradients of this rank's rows end to end, and fetch those of its tables."""
+        self._passes += 1
+        suffix, counts, me = f".{self._passes}", self._counts, self._me
+        call = Call(self._space, "all_to_all backward", self._timeout, self._number, suffix)
+        with call.reporting():
+            dtype, device = grads[me].dtype, grads[me].device
+            # Copies, as the rest of the backward pass may write into the gradients meanwhile.
+            spans = ranges(grad.numel() for grad in grads)
+            parts = [
+                (span.start, call.allocate(tuple(grad.shape), dtype, device).copy_(grad).view(-1))
+                for rank, (span, grad) in enumerate(zip(spans, grads))
+                if rank != me
+            ]
+            call.open("", slabs((spans[-1].stop,), dtype, 0, parts))
+            out = call.allocate((self._batch, counts[me] * self._dim), dtype, device)
+            rows = out.split(balanced_split(self._batch, len(counts)))
+            rows[me].copy_(grads[me])
+
+            def fetch() -> list[torch.Tensor]:
+                columns = sum(counts[:me]) * self._dim
+                call.read(
+                    [
+                        (rank, offer.take(0, len(part) * columns, part.numel()), part.view(-1))
+                        for rank, (offer, part) in enumerate(zip(call.meet(), rows))
+                        if rank != me
+                    ]
+                )
+                return list(out.view(self._batch, counts[me], self._dim).unbind(1))
+
+            self.gradients = call.in_background(fetch)
+
+
+class _Send(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, route: _Route, anchor: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+        ctx.route = route
+        return torch.empty_like(anchor)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        gradients, ctx.route.gradients = ctx.route.gradients, None
+        return None, None, *gradients.result()
+
+
+class _Receive(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, route: _Route, outputs: list[torch.Tensor], token: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        ctx.route = route
+        return tuple(outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[None, None, torch.Tensor]:
+        ctx.route.send_back(grads)
+        return None, None, torch.empty(0, device="cpu")

@@ -1,0 +1,111 @@
+"""all_gather, with uneven lengths and one entry into each host."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from spaces.collectives.buffers import checked, ranges, slabs, whole, with_length
+from spaces.collectives.call import Call
+from spaces.collectives.ranks import balanced_split
+from spaces.space import Spaces
+from spaces_client.targets import allocate
+from spaces_client.views import View
+from spaces_protos.errors import IndexingError
+
+
+def all_gather(
+    space: Spaces,
+    tensor: torch.Tensor,
+    dim: int = 0,
+    *,
+    hierarchical: bool = True,
+    timeout: float | None = None,
+) -> torch.Tensor:
+    """Every rank's tensor, joined in rank order along `dim`, where their lengths may differ.
+
+    Backward gives each rank its own slice of the gradient, and communicates nothing. With
+    `hierarchical`, the ranks of a host divide the other hosts' bytes and share them locally.
+    """
+    with Call(space, "all_gather", timeout) as call:
+        own = checked(tensor, "The tensor of all_gather")
+        if not -own.ndim <= operator.index(dim) < own.ndim:
+            raise IndexingError(
+                f"all_gather got dim={dim} for a tensor of shape {list(own.shape)}. Pass one of "
+                "its dimensions, or add one with unsqueeze."
+            )
+        axis = operator.index(dim) % own.ndim
+        sizes = ", ".join("*" if d == axis else str(n) for d, n in enumerate(own.shape))
+        call.open(f"{own.dtype} [{sizes}]{', flat' * (not hierarchical)}", whole(own))
+        offers = call.meet()
+        places = ranges(offer.shape[axis] for offer in offers)
+        out = allocate(with_length(own.shape, axis, places[-1].stop), own.dtype, own.device)
+        mine = places[space.rank]
+        out.narrow(axis, mine.start, len(mine)).copy_(own)
+        _fill(call, out, axis, offers, places, hierarchical)
+    tied: torch.Tensor = _Tie.apply(tensor, [out], axis, mine)  # type: ignore[no-untyped-call]
+    return tied
+
+
+def _fill(
+    call: Call,
+    out: torch.Tensor,
+    axis: int,
+    offers: list[View],
+    places: list[range],
+    hierarchical: bool,
+) -> None:
+    def part(span: range) -> torch.Tensor:
+        return out.narrow(axis, span.start, len(span))
+
+    def read(rank: int, view: View, start: int, span: range) -> tuple[int, View, torch.Tensor]:
+        return rank, view.take(axis, span.start - start, len(span)), part(span)
+
+    me, hosts = call.space.rank, call.hosts()
+    near = [rank for rank, host in enumerate(hosts) if host == hosts[me]]
+    if not hierarchical or len(near) in (1, len(hosts)):
+        call.read([(r, offers[r], part(span)) for r, span in enumerate(places) if r != me])
+        return
+    shares = divide_remote(places, near)
+    mine = shares.pop(me)
+    call.read([read(rank, offers[rank], places[rank].start, span) for rank, span in mine])
+    fetched = ((span.start, part(span)) for _, span in mine)
+    call.offer("relay", slabs(tuple(out.shape), out.dtype, axis, fetched))
+    call.read([(rank, offers[rank], part(places[rank])) for rank in shares])
+    relays = zip(shares, call.stage("relay", list(shares)))
+    call.read([read(rank, relay, 0, span) for rank, relay in relays for _, span in shares[rank]])
+
+
+def divide_remote(
+    places: Sequence[range], near: Sequence[int]
+) -> dict[int, list[tuple[int, range]]]:
+    """For each rank of one host, the (holder, range) pairs that it fetches from the others."""
+    far = sorted(set(range(len(places))) - set(near))
+    packed = ranges(len(places[rank]) for rank in far)
+    quotas = ranges(balanced_split(sum(map(len, packed)), len(near)))
+    return {
+        fetcher: [
+            (rank, places[rank][max(quota.start - span.start, 0) : quota.stop - span.start])
+            for rank, span in zip(far, packed)
+            if max(quota.start, span.start) < min(quota.stop, span.stop)
+        ]
+        for fetcher, quota in zip(near, quotas)
+    }
+
+
+class _Tie(torch.autograd.Function):
+    """Ties a result to its input. The result comes in a list, so that it is no input itself."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: torch.Tensor, result: list[torch.Tensor], axis: int, mine: range
+    ) -> torch.Tensor:
+        ctx.slice = axis, mine.start, len(mine)
+        return result[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
+        return grad.narrow(*ctx.slice), None, None, None

@@ -1,0 +1,47 @@
+"""What lasts on a rank from one collective call to the next."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+
+from spaces.collectives.recycling import Recycler
+from spaces.space import Spaces
+
+_FAILURES_KEPT = 64
+
+
+class Ledger:
+    """The lock guards the count and the failures."""
+
+    def __init__(self) -> None:
+        self.recycler = Recycler()
+        self._lock = threading.Lock()
+        self._calls = 0
+        # The number of each call that failed here, and the names that it left published.
+        self._failures: list[tuple[int, list[str]]] = []
+
+    def next_number(self) -> int:
+        with self._lock:
+            self._calls += 1
+            return self._calls
+
+    def failed(self, number: int, names: list[str]) -> list[str]:
+        """Record what a failed call leaves. Gives the older names that must make room."""
+        with self._lock:
+            self._failures.append((number, names))
+            return self._failures.pop(0)[1] if len(self._failures) > _FAILURES_KEPT else []
+
+    def succeeded(self, number: int) -> list[str]:
+        """All ranks have got this far. Gives the names that earlier failures left."""
+        with self._lock:
+            stale = [name for at, names in self._failures if at < number for name in names]
+            self._failures = [failure for failure in self._failures if failure[0] >= number]
+            return stale
+
+
+_ledgers: weakref.WeakKeyDictionary[Spaces, Ledger] = weakref.WeakKeyDictionary()
+
+
+def ledger_of(space: Spaces) -> Ledger:
+    return _ledgers.get(space) or _ledgers.setdefault(space, Ledger())

@@ -1,0 +1,48 @@
+"""Small things that every multi-rank script needs."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch.distributed as dist
+
+from spaces.collectives.call import Call
+from spaces.launchers import find_launch
+from spaces.settings import SettingError
+from spaces.space import Spaces
+from spaces_protos.errors import LayoutError
+
+
+def balanced_split(n: int, world_size: int) -> list[int]:
+    """How many of `n` items each rank gets. The first `n % world_size` ranks get one more."""
+    if operator.index(n) < 0 or operator.index(world_size) < 1:
+        raise LayoutError(
+            f"{n} items cannot be split over {world_size} ranks. Give 0 or more items and 1 or "
+            "more ranks."
+        )
+    each, extra = divmod(n, world_size)
+    return [each + (rank < extra) for rank in range(world_size)]
+
+
+def barrier(space: Spaces | None = None, timeout: float | None = None) -> None:
+    """Wait for all ranks of a space or, without one, of the default process group."""
+    if space is not None:
+        with Call(space, "barrier", timeout) as call:
+            call.open("")
+            call.meet()
+    elif timeout is not None:
+        raise SettingError("A process group has its own timeout. Pass a space, or no timeout.")
+    elif dist.is_initialized():
+        dist.barrier()
+    elif (size := find_launch().world_size or 1) > 1:
+        raise SettingError(
+            f"This job's {size} ranks have no process group to wait in. Pass a space, or call "
+            "spaces.init_distributed() first."
+        )
+
+
+def rank0_print(*values: object, **options: Any) -> None:
+    """`print`, on rank 0 of the process group or else of the launcher's job."""
+    if not (dist.get_rank() if dist.is_initialized() else find_launch().rank):
+        print(*values, **options)
