@@ -72,9 +72,10 @@ def mark(leaf: Leaf) -> Hashable:
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """The leaves and plain values of nested dicts and lists, by their paths joined with dots."""
-    if not prefix and {*map(type, tree)} <= {str} and _ATOMS.issuperset(map(type, tree.values())):
-        return dict(tree.items())
-    flat: dict[str, Any] = {}
+    flat = dict(tree.items())
+    if not prefix and {*map(type, flat)} <= {str} and {*map(type, flat.values())} <= _ATOMS:
+        return flat
+    flat = {}
     for name, container, key in entries(tree, prefix):
         if name in flat:
             raise LayoutError(f"Two entries of the state dict have the path {name!r}. Rename one.")

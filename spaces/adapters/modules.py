@@ -17,6 +17,9 @@ from spaces.adapters.local import is_instance
 # The attributes under which FSDP1, activation checkpointing and torch.compile keep a module.
 _WRAPPED = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_FIELDS = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+
+Visited = list[tuple[str, nn.Module]]
 
 
 class Contents(NamedTuple):
@@ -37,24 +40,47 @@ class Contents(NamedTuple):
             adapter.drop_gathered(unit)
 
 
-def contents(model: nn.Module, prefix: str = "") -> Contents:
+def contents(model: nn.Module, prefix: str = "", visited: Visited | None = None) -> Contents:
+    """Runs at every update and every pull, so it avoids Module's slow attribute lookup."""
     leaves, units, taken = found = Contents({}, [], {})
     first, second = fsdp1.unit_class(), fsdp2.unit_class()
-    either = (first, second)
-    for path, module in walk(model, prefix):
-        if isinstance(module, either):
-            adapter = fsdp1 if isinstance(module, first) else fsdp2
-            adapter.add_hidden(module, taken)
-            units.append((adapter, module))
-        params = module._parameters
+    special = (first, second, *_DATA_PARALLEL)
+    ordinary: set[type] = set()
+
+    def visit(path: str, module: nn.Module) -> None:
+        wrapped, fields = _WRAPPED, module.__dict__
+        if visited is not None:
+            visited.append((path, module))
+        if type(module) not in ordinary:
+            if "_parameters" not in fields:
+                # A traced module is a proxy.
+                fields = {name: getattr(module, name) for name in _FIELDS}
+            elif not isinstance(module, special):
+                ordinary.add(type(module))
+            elif isinstance(module, _DATA_PARALLEL):
+                wrapped = frozenset({"module"})
+            else:
+                adapter = fsdp1 if isinstance(module, first) else fsdp2
+                adapter.add_hidden(module, taken)
+                units.append((adapter, module))
+        params = fields["_parameters"]
         if taken:
-            params = params | taken.get(id(module), {})
+            params = {**params, **taken.get(id(module), {})}
         for name, leaf in params.items():
             if leaf is not None and name != fsdp1.FLAT_PARAMETER:
                 leaves[path + name] = leaf
-        for name, buffer in module._buffers.items():
-            if buffer is not None and name not in module._non_persistent_buffers_set:
-                leaves[path + name] = buffer
+        if buffers := fields["_buffers"]:
+            for name, buffer in buffers.items():
+                if buffer is not None and name not in fields["_non_persistent_buffers_set"]:
+                    leaves[path + name] = buffer
+        if children := fields["_modules"]:
+            for name, child in children.items():
+                if child is not None:
+                    visit(path if name in wrapped else f"{path}{name}.", child)
+
+    visit(prefix, model)
+    # The function refers to itself, and that cycle would keep the tensors until a collection.
+    del visit
     return found
 
 
@@ -68,22 +94,11 @@ def prepare_for_writes(model: nn.Module) -> None:
     contents(model).prepare_for_writes()
 
 
-def walk(model: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]]:
+def walk(model: nn.Module, prefix: str = "") -> Visited:
     """Each module after its parents, with the prefix of its keys. A shared one comes twice."""
-    found = [(prefix, model)]
-
-    def visit(path: str, module: nn.Module) -> None:
-        wraps = isinstance(module, _DATA_PARALLEL)
-        for name, child in module._modules.items():
-            if child is not None:
-                hidden = name in _WRAPPED or (wraps and name == "module")
-                inner = path if hidden else f"{path}{name}."
-                found.append((inner, child))
-                if child._modules:
-                    visit(inner, child)
-
-    visit(prefix, model)
-    return found
+    visited: Visited = []
+    contents(model, prefix, visited)
+    return visited
 
 
 def after_lazy_init(model: nn.Module, callback: Callable[[], None]) -> None:
