@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -75,8 +75,12 @@ def fsdp2_over_tensor_parallel(model):
 
 
 def unsharded_fsdp1(model):
-    strategy = torch.distributed.fsdp.ShardingStrategy.NO_SHARD
-    return fsdp1(model, use_orig_params=True, sharding_strategy=strategy)
+    return fsdp1(model, use_orig_params=True, sharding_strategy=ShardingStrategy.NO_SHARD)
+
+
+def hybrid_fsdp1(model):
+    mesh = grid("replicate", "shard")
+    return fsdp1(model, device_mesh=mesh, sharding_strategy=ShardingStrategy.HYBRID_SHARD)
 
 
 WRAPPERS = {
@@ -85,6 +89,7 @@ WRAPPERS = {
     "fsdp1": fsdp1,
     "fsdp1-orig": lambda model: fsdp1(model, use_orig_params=True),
     "fsdp1-no-shard": unsharded_fsdp1,
+    "fsdp1-hybrid": hybrid_fsdp1,
     "fsdp2": fsdp2,
     "hsdp": lambda model: fsdp2(model, grid("replicate", "shard")),
     "tp": tensor_parallel,

@@ -20,11 +20,17 @@ from tests.data import arange
 SHAPES = [(8, 12), (7, 5), (1, 3), (9, 2), (0, 3)]
 
 
-def assert_registers(space, tensors):
+def assert_round_trip(space, tensors):
+    """Each reads as `arange`, and takes other values from a pull."""
     for index, tensor in enumerate(tensors):
         space.register(str(index), tensor)
     expected = {str(index): arange(*tensor.shape) for index, tensor in enumerate(tensors)}
-    assert_reads({name: space.get_tensor(name) for name in expected}, expected)
+    views = {name: space.get_tensor(name) for name in expected}
+    assert_reads(views, expected)
+    negated = {name: -1 - whole for name, whole in expected.items()}
+    space.register_state_dict(negated, "new.")
+    space.pull(dict(enumerate(tensors)), "new.")
+    assert_reads(views, negated)
 
 
 def spread(shape, mesh, placements):
@@ -37,7 +43,7 @@ def test_shard_and_replicate_on_any_mesh(group, mesh_shape):
         mesh = init_device_mesh("cpu", mesh_shape)
         choices = itertools.product([Shard(0), Shard(1), Replicate()], repeat=mesh.ndim)
         tensors = [spread(shape, mesh, each) for each in choices for shape in SHAPES]
-        assert_registers(space, [*tensors, spread((), mesh, [Replicate()] * mesh.ndim)])
+        assert_round_trip(space, [*tensors, spread((), mesh, [Replicate()] * mesh.ndim)])
 
     on_ranks(group(4), scenario)
 
@@ -48,17 +54,18 @@ def test_a_strided_shard_gives_a_rank_several_boxes(group):
         layouts = [
             (line, [_StridedShard(0, split_factor=2)]),
             (line, [_StridedShard(1, split_factor=3)]),
+            (square, [_StridedShard(0, split_factor=2), Shard(0)]),
             (square, [_StridedShard(0, split_factor=3), Shard(0)]),
             (square, [_StridedShard(0, split_factor=2), _StridedShard(1, split_factor=3)]),
         ]
-        assert_registers(space, [spread(shape, *each) for each in layouts for shape in SHAPES])
+        assert_round_trip(space, [spread(shape, *each) for each in layouts for shape in SHAPES])
 
     on_ranks(group(4), scenario)
 
 
 def test_ranks_outside_the_mesh_hold_nothing(group):
     def scenario(space):
-        assert_registers(space, [spread((7, 5), DeviceMesh("cpu", [3, 1]), [Shard(0)])])
+        assert_round_trip(space, [spread((7, 5), DeviceMesh("cpu", [3, 1]), [Shard(0)])])
         return space.get_tensor("0")[:4].locality()
 
     assert on_ranks(group(4), scenario) == [0, 0, 0, 1]
@@ -74,7 +81,7 @@ def test_fsdp2_over_tensor_parallel_with_uneven_chunks(group):
     # With 3 x 2 ranks and 7 or 13 rows, reading the strided placement literally goes wrong.
     def scenario(space):
         mesh = grid("dp", "tp")
-        assert_registers(space, [sharded_twice(mesh, rows, Shard(0)) for rows in range(1, 15)])
+        assert_round_trip(space, [sharded_twice(mesh, rows, Shard(0)) for rows in range(1, 15)])
 
     on_ranks(group(6), scenario)
 
@@ -126,6 +133,6 @@ def test_sharded_tensors_of_each_spec_also_after_torch_load(group):
         torch.save(tensors, file := io.BytesIO())
         with load_with_process_group(dist.group.WORLD):
             loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-        assert_registers(space, tensors + loaded)
+        assert_round_trip(space, tensors + loaded)
 
     on_ranks(group(2), scenario)

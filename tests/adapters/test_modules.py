@@ -155,6 +155,22 @@ def test_compiled_modules_keep_their_names(space):
     assert views.keys() == Net().state_dict().keys()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda model: model,
+        torch.jit.script,
+        torch.fx.symbolic_trace,
+        lambda model: torch.jit.trace(model, torch.ones(3, 2)),
+    ],
+)
+def test_the_names_are_those_of_state_dict(space, convert):
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))
+    model = convert(nn.Sequential(nn.BatchNorm1d(2), normed).eval())
+    assert list(space.register_module(model)) == list(model.state_dict())
+
+
 def test_a_plain_module_is_followed_when_its_tensors_are_replaced(space):
     views = space.register_module(model := Net())
     with space.update():

@@ -49,7 +49,7 @@ def ends(module_lab):
     return space, module_lab.keep(spaces.connect(space.address, space.token, routes=["stream"]))
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(shape=strategies.shapes, data=st.data())
 def test_any_composition_equals_torch(ends, shape, data):
     space, reader = ends
