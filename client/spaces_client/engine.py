@@ -115,7 +115,7 @@ class Engine:
 
     def _read_held(self, held: Aim, terms: Terms, batch: Batch, op: Operation) -> Outcome:
         aim = Aim(self._directory, op, self._lease, held.version, within=held)
-        outcome = self._read(batch, op, aim, terms)
+        outcome = self._read(batch, op, aim, terms._replace(once=True))
         if outcome.version != held.version:
             raise errors.VersionConflictError(
                 f"Version {held.version} was being read, but its holders have moved on to "

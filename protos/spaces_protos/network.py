@@ -54,6 +54,8 @@ def prepare_grpc() -> None:
     _grpc_process = os.getpid()
     # gRPC's fork handlers crash or stall a DataLoader that forks while calls are in flight.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    # Otherwise gRPC writes a line to stderr for each connection that a peer ends.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 
 def join_address(host: str, port: int) -> str:
