@@ -158,6 +158,10 @@ def _many(count: int, rounds: int) -> Timings:
     targets = {name: torch.zeros(4096) for name in sources}
     pairs = [(targets[name], sources[name]) for name in sources]
 
+    module = torch.nn.Module()
+    for name, target in targets.items():
+        module.register_buffer(name, target)
+
     def loop() -> None:
         for target, source in pairs:
             target.copy_(source)
@@ -166,6 +170,7 @@ def _many(count: int, rounds: int) -> Timings:
         spaces = _open(stack, sources)
         reader: Contenders = {
             "direct": partial(spaces["direct"].pull, targets),
+            "module": partial(spaces["direct"].pull, module),
             "stream": partial(spaces["stream"].pull, targets),
             "local loop of `copy_`": loop,
             **rivals.contenders(stack, sources, targets),
@@ -180,6 +185,7 @@ def many(smoke: bool) -> list[Row]:
         (f"{work}, same host", "direct", "local loop of `copy_`", 0.7),
         (f"{work}, same host", "direct", "Ray", 3.0),
         (f"{work}, same host", "direct", "torch.rpc", None),
+        (f"{work} into a module, same host", "module", "local loop of `copy_`", None),
         (f"{work} on `stream`", "stream", "torch.rpc", None),
     ]
     return [Row.of(w, timings, c, b, t) for w, c, b, t in lines if b in timings]

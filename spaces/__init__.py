@@ -8,7 +8,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from spaces import collectives as collectives
+    from spaces import cost as cost
+    from spaces.checkpoint.loading import load as load
     from spaces.checkpoint.planner import RemoteTensorPlanner as RemoteTensorPlanner
+    from spaces.checkpoint.saving import save as save
+    from spaces.checkpoint.saving import save_async as save_async
+    from spaces.comparison import compare as compare
+    from spaces.distributed import init_distributed as init_distributed
     from spaces.launch import dist_run as dist_run
     from spaces.pull import PullReport as PullReport
     from spaces.reader import Reader as Reader

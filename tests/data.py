@@ -1,7 +1,6 @@
 """Tensors in which a misplaced element shows its own index."""
 
 from math import prod
-from pathlib import Path
 
 import torch
 
@@ -23,8 +22,3 @@ def same_bits(one, other):
     return (one.shape, one.dtype) == (other.shape, other.dtype) and torch.equal(
         bits(one), bits(other)
     )
-
-
-def resident_mib(field):
-    """This process's VmRSS, or its peak, VmHWM."""
-    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024

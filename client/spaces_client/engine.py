@@ -126,8 +126,6 @@ class Engine:
 
     def _read(self, batch: Batch, op: Operation, aim: Aim, terms: Terms) -> Outcome:
         def attempt(plan: Plan) -> Outcome | None:
-            if plan.own_moves and not batch.new:
-                check_no_overlap(plan.own_moves, batch.tensors)
             if not aim.accepts(versions := self._run(plan, batch, aim, op)):
                 return None
             return Outcome(max(versions, default=aim.version), dict(plan.bytes_by_route))
@@ -190,6 +188,9 @@ class Engine:
     def _run(self, plan: Plan, batch: Batch, aim: Aim, op: Operation) -> set[int]:
         """Move all the bytes once. Gives the versions that they came from."""
         run = Run(batch.tensors, op, aim.progress)
+        if plan.own_moves and not batch.new and plan.cleared != run.addresses:
+            check_no_overlap(plan.own_moves, batch.tensors)
+            plan.cleared = run.addresses
         batch.touched = True
         found = self._workers.map(partial(self._run_leg, run), plan.legs, plan.threads, run.abort)
         return {version for version in found if version is not None}.union(plan.frozen)

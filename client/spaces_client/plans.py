@@ -66,6 +66,8 @@ class Plan:
     # Holders that are needed and that no allowed route reaches, with one name of theirs.
     stranded: dict[Peer, str] = field(default_factory=dict)
     own_moves: list[Move] = field(default_factory=list)
+    # The addresses of the last destinations that were found not to overlap those moves' sources.
+    cleared: list[int] | None = None
     bytes_by_route: Counter[str] = field(default_factory=Counter)
     threads: int = 1
     weight: int = 1

@@ -10,10 +10,11 @@ import pytest
 import torch
 
 import spaces
+from benchmarks.harness import resident_mib
 from spaces import PeerUnavailableError
 from spaces_client.link import Link
 from spaces_server.storage import storage_layout
-from tests.data import arange, resident_mib
+from tests.data import arange
 from tests.ranks import Job
 
 ROUTES = ["direct", "stream", "grpc"]

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import spaces
+from benchmarks.harness import resident_mib
 from spaces_protos import errors, limits, wire
 from spaces_protos import spaces_pb2 as pb
-from tests.data import resident_mib
 from tests.ports import RawClient, receive, status
 
 FENCE = 255
