@@ -88,7 +88,7 @@ class Reader:
         return self._client.engine.received()
 
     def close(self) -> None:
-        """End this process's reads. A rank then serves until all ranks have closed or died."""
+        """A rank first serves until all ranks have closed or died. Pending reads then raise."""
         self._close(wait=True)
 
     def __enter__(self: Self) -> Self:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import spaces
 from spaces import Spaces, VersionConflictError
+from spaces_client.aim import Aim
 from spaces_client.engine import Batch
 from spaces_client.tensor import view_of
 from tests.data import arange
@@ -298,3 +299,26 @@ def test_snapshots_without_updates_are_never_mixed(lab, route):
     for _ in range(8):
         version = pull_whole(reader, min_version=version + 1)
     assert version >= 8
+
+
+def test_a_slow_reader_gets_a_whole_snapshot_and_never_holds_the_trainer(lab, monkeypatch):
+    def step(me):
+        me.space.snapshot({"x": torch.full((HALF,), me.count)})
+        me.count += 1
+        time.sleep(0.1)
+
+    job = lab.job(1)
+    job.run(lambda me: setattr(me, "count", 0))
+    job.run(train_in_background, step)
+    reader, progress = connect(lab, job), Aim.progress
+
+    def outwait_a_snapshot(aim):
+        before = job[0].run(lambda me: me.count)
+        while job[0].run(lambda me: me.count) < before + 2:
+            time.sleep(0.02)
+        progress(aim)
+
+    monkeypatch.setattr(Aim, "progress", outwait_a_snapshot)
+    report = reader.pull(target := {"x": torch.zeros(HALF, dtype=torch.int64)})
+    assert target["x"].unique().tolist() == [report.version]
+    assert set(report.bytes_by_route) == {"stream"}
