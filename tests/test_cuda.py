@@ -100,3 +100,16 @@ def test_a_write_follows_the_readers_pending_kernels(lab):
         return out.unique().tolist(), torch.from_numpy(staging.array).is_pinned()
 
     assert lab.job(1).run(read) == [([1], True)]
+
+
+@needs_gpu
+def test_a_read_does_not_wait_for_kernels_queued_after_registration(lab):
+    def read(me):
+        me.space.register("w", torch.ones(1 << 10, device="cuda"))
+        view = me.space.get_tensor("w")
+        # The first read pins a buffer and loads kernels, which may wait for the whole device.
+        view.local_copy()
+        torch.cuda._sleep(32 * _BUSY_CYCLES)
+        return view.local_copy().unique().tolist(), torch.cuda.current_stream().query()
+
+    assert lab.job(1).run(read) == [([1], False)]

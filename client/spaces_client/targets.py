@@ -74,8 +74,7 @@ def unpack(move: Move, staged: Strided, target: Strided, tensor: torch.Tensor) -
     """Write a block from this thread's staging buffer into a destination, converting it."""
     size = target.itemsize
     # Worker threads do not inherit the caller's mode, and this one admits every kind of tensor.
-    after = staging.mark(tensor.device)
-    with torch.inference_mode(), staging.side_stream(tensor.device, after) as buffer:
+    with torch.inference_mode(), staging.side_stream(tensor.device) as buffer:
         dtype = move.piece.info.dtype
         if move.raw:
             dtype = CARRIERS[size]

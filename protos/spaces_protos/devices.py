@@ -1,7 +1,8 @@
 """Moves a staging buffer to and from a device, beside the kernels of the job that owns it.
 
-A copy waits for the kernels that were queued when its tensor was published, and for no later ones.
-Those may be a collective that waits for the very rank that is reading.
+A copy from a piece waits for the kernels that were queued when it was registered, and for no later
+ones: those may be a collective that waits for the very rank that is reading. An update waits for
+its own kernels before it publishes a version, and a read for those that use its destinations.
 
 torch.cpu has the same stream interface, as no-ops, so CPU memory takes the same path.
 """
@@ -24,19 +25,16 @@ class DeviceStaging(Staging):
         self._streams: dict[Any, Any] = {}
         self._pinned = False
 
-    def mark(self, device: Any) -> Any:
-        """An event that follows the kernels now queued on this thread's stream, if any can be."""
-        module = self._torch.get_device_module(device)
-        if device.type == "cpu" or not hasattr(module, "Stream"):
-            return None
-        return module.current_stream(device).record_event()
-
     @contextmanager
     def side_stream(self, device: Any, after: Any = None) -> Iterator[Any]:
-        """Gives the buffer as a tensor of bytes. Copies queued in the block have ended after it."""
+        """Gives the buffer as a tensor of bytes. The block's copies follow the event `after`.
+
+        They have all ended when the block does, so the buffer can be used again at once.
+        """
         torch = self._torch
         module = torch.get_device_module(device)
         if not hasattr(module, "Stream"):
+            # Such a device, like MPS, runs everything in the order in which it was queued.
             try:
                 yield torch.from_numpy(self.array)
             finally:

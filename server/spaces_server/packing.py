@@ -23,8 +23,7 @@ def pack(
 ) -> None:
     """Write `block` at `address`. `exclusive` guards a copy that the kernel cannot make."""
     if not held.tensor.is_cpu or not native.can_read_self():
-        device = held.tensor.device
-        with exclusive(), _staging.side_stream(device, _staging.mark(device)) as buffer:
+        with exclusive(), _staging.side_stream(held.tensor.device, held.ready) as buffer:
             if not held.in_place():
                 raise OSError(errno.EFAULT, os.strerror(errno.EFAULT))
             source = block._replace(offset=held.offset + block.offset)
