@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -10,12 +11,15 @@ from typing import Any, NoReturn
 import typer
 
 from spaces.cli.demo import demo
+from spaces.cli.diff import diff
 from spaces.cli.doctor import doctor
+from spaces.cli.export import export
 from spaces.cli.get import get
 from spaces.cli.locality import locality
 from spaces.cli.ls import ls
 from spaces.cli.output import Terminated, warn
 from spaces.cli.plan import plan
+from spaces.cli.serve import serve
 from spaces_protos.errors import SpacesError
 
 # Typer raises click's class or its own copy of it, depending on the release, and exports neither.
@@ -31,7 +35,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     help="Look inside a tensor space, take tensors out of it, or serve a checkpoint as one.",
 )
-for _command in (demo, ls, locality, get, doctor, plan):
+for _command in (demo, ls, locality, get, export, diff, serve, doctor, plan):
     app.command()(_command)
 
 
@@ -39,6 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command and exit. A failure is one line on stderr."""
     arguments = sys.argv[1:] if arguments is None else arguments
     signal.signal(signal.SIGTERM, _terminate)
+    # gRPC logs a failed bind or handshake itself, beside the error that it raises.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
         status = app(list(arguments) or ["--help"], prog_name="spaces", standalone_mode=False)
     except _UsageError as error:

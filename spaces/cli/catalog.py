@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import difflib
+import time
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from spaces.cli.output import warn
 from spaces.cli.subscripts import parse_index
-from spaces_client.directory import Directory
+from spaces_client.directory import RETRY_SECONDS, Directory
 from spaces_client.locator import Locator
 from spaces_client.operation import Lifetime, Operation
 from spaces_client.planner import Chooser, Holders, Holding, plan_part
@@ -44,11 +45,18 @@ def matching(names: Iterable[str], pattern: str) -> list[str]:
 
 
 class Catalog:
-    """A rank that does not answer is named on stderr, and counts as holding nothing."""
+    """A rank that does not answer counts as holding nothing."""
 
-    def __init__(self, directory: Directory, timeout: float) -> None:
+    def __init__(self, directory: Directory, timeout: float, wait: float | None) -> None:
+        """Waits up to `wait` seconds for a first name."""
         self.directory = directory
-        self.live = Locator(directory).survey(Operation(Lifetime(), timeout))
+        self.address = directory.peers[directory.roster.rank].link.address
+        deadline = time.monotonic() + (wait or 0)
+        while True:
+            self.live = Locator(directory).survey(Operation(Lifetime(), timeout))
+            if directory.names() or time.monotonic() >= deadline:
+                break
+            time.sleep(RETRY_SECONDS)
         self._holdings = {
             name: [
                 holding
@@ -60,11 +68,17 @@ class Catalog:
         }
         self.names = [name for name, holdings in self._holdings.items() if holdings]
 
+    def silent_ranks(self) -> list[str]:
+        """A sentence about each."""
+        return [
+            f"Rank {peer.rank} at {peer.link.address} is silent: {peer.trouble or 'timed out'}"
+            for peer in self.directory.peers
+            if peer.rank not in self.live
+        ]
+
     def warn_of_silent_ranks(self) -> None:
-        for peer in self.directory.peers:
-            if peer.rank not in self.live:
-                cause = peer.trouble or "it did not answer in time"
-                warn(f"Rank {peer.rank} at {peer.link.address} is left out: {cause}.")
+        for sentence in self.silent_ranks():
+            warn(f"{sentence}. What it holds is left out.")
 
     def claims(self, name: str) -> dict[TensorInfo, int]:
         """Each shape and dtype that the name has somewhere, with one rank that says so."""

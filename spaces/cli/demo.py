@@ -41,12 +41,12 @@ def demo(as_json: options.Json = False) -> None:
         rows = [row._asdict() for row in report.rows]
         print_json(report._asdict() | {"rows": rows, "pull": asdict(report.pull)})
     else:
-        _tell(report)
+        tell(report)
     if not all(row.identical for row in report.rows):
         raise typer.Exit(1)
 
 
-def _tell(report: Report) -> None:
+def tell(report: Report) -> None:
     ranks = len(report.save_bytes_by_route)
     say(
         _step(

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import math
 import os
 import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import msgpack
 import typer
 from rich.text import Text
 
 from spaces.cli import options
 from spaces.cli.catalog import Catalog
-from spaces.cli.output import print_json, printable, say, size
+from spaces.cli.output import jsonable, print_json, printable, say, size
 from spaces.settings import SettingError
+from spaces_client.views import View
 from spaces_protos.dtypes import VALUE
 from spaces_protos.errors import DtypeError, SpacesError
 
 if TYPE_CHECKING:
     import torch
+
+    from spaces_client.client import Client
+    from spaces_client.engine import Hold
 
 _SUFFIXES = (".safetensors", ".npy", ".pt")
 
@@ -49,21 +51,17 @@ def get(
     with options.Door(token, options.tls_of(ca, cert, key), wait, timeout).client(
         address
     ) as client:
-        from spaces_client import targets
-        from spaces_client.engine import Batch
-
-        name, view = Catalog(client.directory, timeout).select(text)
+        name, view = Catalog(client.directory, timeout, wait).select(text)
         if view.dtype == VALUE and (output is not None or name != text.strip()):
             raise DtypeError(f"{name!r} is a plain value, not a tensor. Print it whole.")
         client.locator.cover(view, client.begin(), wait=False)
-        tensor = targets.allocate(view.shape, targets.torch_dtype(view.dtype))
-        version = client.engine.read(Batch([view], [tensor], new=True), client.begin()).version
+        tensor, version = fetch(client, view)
 
     facts: dict[str, Any] = {"name": name, "version": version}
     if view.dtype == VALUE:
-        value = msgpack.unpackb(tensor.numpy().tobytes(), strict_map_key=False)
+        value = value_of(tensor, name)
         if as_json:
-            print_json(facts | {"value": _jsonable(value)})
+            print_json(facts | {"value": jsonable(value)})
         else:
             say(repr(value))
         return
@@ -74,11 +72,29 @@ def get(
     if as_json and output is not None:
         print_json(facts | {"file": str(output)})
     elif as_json:
-        print_json(facts | {"values": _jsonable(_numbers(tensor).tolist())})
+        print_json(facts | {"values": jsonable(_numbers(tensor).tolist())})
     elif output is not None:
         say(f"{heading}: wrote {size(tensor.nbytes)} to {output}")
     else:
         say(Text(heading, "dim"), str(_numbers(tensor).numpy()))
+
+
+def fetch(client: Client, view: View, hold: Hold | None = None) -> tuple[torch.Tensor, int]:
+    """A view's values, and their version."""
+    from spaces_client import targets
+    from spaces_client.engine import Batch
+
+    tensor = targets.allocate(view.shape, targets.torch_dtype(view.dtype))
+    if hold is not None and not view.numel:
+        return tensor, hold.version
+    read = client.engine.read if hold is None else hold.read
+    return tensor, read(Batch([view], [tensor], new=True), client.begin()).version
+
+
+def value_of(data: torch.Tensor, name: str) -> Any:
+    from spaces.values import unpack
+
+    return unpack(data.numpy().tobytes(), name)
 
 
 def _numbers(tensor: torch.Tensor) -> torch.Tensor:
@@ -91,18 +107,6 @@ def _numbers(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.view(torch.uint8)
     narrow = tensor.is_floating_point() and tensor.dtype != torch.float16 and tensor.itemsize < 4
     return tensor.float() if narrow else tensor
-
-
-def _jsonable(value: Any) -> Any:
-    if isinstance(value, float):
-        return value if math.isfinite(value) else str(value)
-    if isinstance(value, complex):
-        return _jsonable([value.real, value.imag])
-    if isinstance(value, (list, tuple)):
-        return [_jsonable(item) for item in value]
-    if isinstance(value, dict):
-        return {str(key): _jsonable(item) for key, item in value.items()}
-    return value if value is None or isinstance(value, (int, str)) else repr(value)
 
 
 def _write(path: Path, name: str, tensor: torch.Tensor) -> None:

@@ -31,7 +31,7 @@ def locality(
     """Show each rank's share of a tensor, with a map."""
     address, wanted = options.take_address(address, names or [], "NAME", many=True)
     with options.Door(token, options.tls_of(ca, cert, key), wait, timeout).directory(address) as d:
-        catalog = Catalog(d, timeout)
+        catalog = Catalog(d, timeout, wait)
     views = {label: view for text in wanted for label, view in _expand(catalog, text).items()}
     catalog.warn_of_silent_ranks()
     found = {label: catalog.coverage(view) for label, view in views.items()}

@@ -32,7 +32,7 @@ def ls(
     """List names, shapes, dtypes, versions, holders and holes."""
     address, patterns = options.take_address(address, [] if glob is None else [glob], None)
     with options.Door(token, options.tls_of(ca, cert, key), wait, timeout).directory(address) as d:
-        catalog = Catalog(d, timeout)
+        catalog = Catalog(d, timeout, wait)
     catalog.warn_of_silent_ranks()
     names = matching(catalog.names, patterns[0]) if patterns else catalog.names
     entries = {name: _entry(catalog, name) for name in names}
@@ -46,7 +46,7 @@ def ls(
     found = count(len(catalog.names), "name")
     if patterns:
         found = f"{len(names):,} of {found} match {patterns[0]!r}"
-    where = f"{count(len(roster.members), 'rank')} at {roster.members[roster.rank].address}"
+    where = f"{count(len(roster.members), 'rank')} at {catalog.address}"
     say(Text(printable(f"{found}, {size(nbytes)}, in the space {roster.name!r} of {where}"), "dim"))
 
 

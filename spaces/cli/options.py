@@ -17,6 +17,7 @@ from spaces import discovery, settings
 from spaces.entrance import enter
 from spaces.settings import SettingError
 from spaces_client.directory import RETRY_SECONDS, Directory
+from spaces_client.operation import check_timeout
 from spaces_protos.errors import AuthenticationError, PeerUnavailableError
 from spaces_protos.network import TLS
 
@@ -33,10 +34,13 @@ def _pem(name: str, text: str) -> object:
     return typer.Option(f"--tls-{name}", envvar=variable, metavar="PEM", help=text)
 
 
-def _seconds(value: float | None) -> float | None:
-    if value is not None and not value > 0:
-        raise typer.BadParameter("give a number of seconds above 0")
-    return value and min(value, 1e8)
+def seconds(text: str) -> object:
+    def check(value: float | None) -> float | None:
+        if value is not None and not value > 0:
+            raise typer.BadParameter("give a number of seconds above 0")
+        return value and check_timeout(value)
+
+    return typer.Option(metavar="SECONDS", callback=check, help=text)
 
 
 Address = Annotated[
@@ -56,13 +60,8 @@ Token = Annotated[
 Ca = Annotated[Path | None, _pem("ca", "Use TLS, and trust this authority.")]
 Cert = Annotated[Path | None, _pem("cert", "This side's certificate.")]
 Key = Annotated[Path | None, _pem("key", "The certificate's private key.")]
-Wait = Annotated[
-    float | None,
-    typer.Option(metavar="SECONDS", callback=_seconds, help="Wait for a space that is starting."),
-]
-Timeout = Annotated[
-    float, typer.Option(metavar="SECONDS", callback=_seconds, help="The limit for each read.")
-]
+Wait = Annotated[float | None, seconds("Wait for a space that is starting.")]
+Timeout = Annotated[float, seconds("The limit for each read.")]
 
 
 def looks_like_address(word: str) -> bool:
@@ -124,6 +123,11 @@ class Door:
     wait: float | None
     timeout: float
 
+    @property
+    def patience(self) -> float:
+        """How long to wait for what should be there already."""
+        return self.wait or _WAIT
+
     def find(self, address: str | None) -> str:
         """The address given, or else SPACES_ADDRESS, or else that of the only space here."""
         if address := address or settings.variable("ADDRESS"):
@@ -148,7 +152,7 @@ class Door:
         """What a space holds, with no means to read it, and so with no torch."""
         address = self.find(address)
         try:
-            roster, seed = enter(address, self.token, self.tls, self.wait or _WAIT)
+            roster, seed = enter(address, self.token, self.tls, self.patience)
         except AuthenticationError:
             given = settings.token(self.token) is not None
             raise AuthenticationError(

@@ -3,28 +3,16 @@
 from __future__ import annotations
 
 import json
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
+from typing import Any
 
-from rich import progress
+from rich import filesize, progress
 from rich.console import Console
-from rich.filesize import decimal as size
 from rich.text import Text
-
-__all__ = [
-    "Terminated",
-    "count",
-    "print_json",
-    "print_table",
-    "printable",
-    "progress_bar",
-    "say",
-    "size",
-    "spans",
-    "warn",
-]
 
 
 class Terminated(BaseException):
@@ -50,6 +38,19 @@ def print_json(data: object) -> None:
     print(json.dumps(data, allow_nan=False), flush=True)
 
 
+def jsonable(value: Any) -> Any:
+    """JSON has no NaN, infinity, complex number or bytes."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, complex):
+        return jsonable([value.real, value.imag])
+    if isinstance(value, (list, tuple)):
+        return [jsonable(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): jsonable(item) for key, item in value.items()}
+    return value if value is None or isinstance(value, (int, str)) else repr(value)
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Text | str]]) -> None:
     """One line for each row, however long, so that the output suits grep."""
     table = [[Text(title, "bold") for title in header]]
@@ -63,6 +64,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Text | str]]) -> 
         line.rstrip()
         lines.append(line)
     say(*lines)
+
+
+def size(nbytes: int) -> str:
+    return filesize.decimal(nbytes)
 
 
 def count(number: int, noun: str) -> str:
@@ -79,8 +84,8 @@ def spans(numbers: Iterable[int]) -> str:
 
 
 @contextmanager
-def progress_bar(label: str, nbytes: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function that takes the bytes just done. Only a terminal shows the bar."""
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function that takes the bytes done and their total. Only a terminal shows the bar."""
     console = Console(stderr=True)
     with progress.Progress(
         progress.TextColumn(label),
@@ -93,5 +98,5 @@ def progress_bar(label: str, nbytes: int) -> Iterator[Callable[[int], None]]:
         redirect_stdout=False,
         disable=not console.is_terminal,
     ) as bar:
-        task = bar.add_task(label, total=nbytes)
-        yield lambda done: bar.advance(task, done)
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -28,11 +28,19 @@ def _one_rank(lab, environment=None, **options):
 
 
 @pytest.mark.parametrize(
-    "command", [["ls"], ["locality", "w"], ["get", "w", "-o", "{}/w.pt"], ["doctor"]]
+    "command",
+    [
+        ["ls"],
+        ["locality", "w"],
+        ["get", "w", "-o", "{}/w.pt"],
+        ["doctor"],
+        ["export", "{}/out"],
+        ["diff", "{}"],
+    ],
 )
 def test_a_wrong_address_or_token_is_one_line(spaces, lab, unused_address, tmp_path, command):
     name, *rest = [word.format(tmp_path) for word in command]
-    line = spaces(name, unused_address, *rest, "--wait", 0.5).failure()
+    line = spaces(name, unused_address, *rest, "--wait", 0.3).failure()
     assert unused_address in line and "nothing listens" in line
     line = spaces(name, _one_rank(lab), *rest, "--token", "wrong-secret").failure()
     assert "refused the token" in line and "wrong-secret" not in line
