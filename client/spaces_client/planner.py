@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 from typing import NamedTuple
 
 from spaces_client.views import NO_AXIS, Part
@@ -90,14 +91,20 @@ def plan_part(part: Part, holders: Holders, chooser: Chooser) -> tuple[list[Copy
         for box, replicas in holders.replicas.items()
         if (reach := _reach(part, box)) is not None
     ]
-    offers.sort(key=lambda offer: offer[0])
-    wanted = [Box.whole(tuple(span.length for span in part.spans))]
+    offers.sort(key=itemgetter(0))
+    lengths, itemsize = tuple([span.length for span in part.spans]), ITEMSIZE[part.info.dtype]
+    # Carving is quadratic when the nearer pieces lie scattered, and most layouts need none.
+    if _is_grid([reach for _, _, reach in offers], lengths):
+        return [
+            _copy(part, reach, chooser.assign(nearest, reach.volume * itemsize))
+            for _, nearest, reach in offers
+        ], []
+    wanted = [Box.whole(lengths)]
     copies = []
     for _, nearest, reach in offers:
         taken, wanted = carve(wanted, reach)
         for box in taken:
-            holding = chooser.assign(nearest, box.volume * ITEMSIZE[part.info.dtype])
-            copies.append(_copy(part, box, holding))
+            copies.append(_copy(part, box, chooser.assign(nearest, box.volume * itemsize)))
         if not wanted:
             break
     return copies, [_in_tensor(part, box) for box in wanted]
@@ -117,12 +124,26 @@ def _reach(part: Part, box: Box) -> Box | None:
     """The values of i, in each of the part's spans, that fall inside a box of the tensor."""
     offset, length = [], []
     for (start, step, count, _), low, size in zip(part.spans, box.offset, box.length):
-        first, last = max(0, -((start - low) // step)), min(count, -((start - low - size) // step))
+        first, last = -((start - low) // step), -((start - low - size) // step)
+        first, last = first if first > 0 else 0, last if last < count else count
         if first >= last:
             return None
         offset.append(first)
         length.append(last - first)
     return Box(tuple(offset), tuple(length))
+
+
+def _is_grid(boxes: list[Box], lengths: Shape) -> bool:
+    """Whether cuts across whole dimensions divide `lengths` into exactly these boxes."""
+    if len(boxes) == 1:
+        return boxes[0].length == lengths
+    cells = 1
+    for dim, length in enumerate(lengths):
+        cuts = sorted({(box.offset[dim], box.length[dim]) for box in boxes})
+        if [0, *(start + n for start, n in cuts)] != [*(start for start, _ in cuts), length]:
+            return False
+        cells *= len(cuts)
+    return cells == len(boxes) == len(set(boxes))
 
 
 def _in_tensor(part: Part, box: Box) -> Box:
@@ -133,10 +154,12 @@ def _in_tensor(part: Part, box: Box) -> Box:
 
 
 def _copy(part: Part, box: Box, holding: Holding) -> Copy:
-    piece, origin, start = holding.piece, list(part.origin), []
-    for span, i, corner in zip(part.spans, box.offset, piece.box.offset):
-        start.append(span.start + i * span.step - corner)
-        if span.axis != NO_AXIS:
-            origin[span.axis] += i
-    region = Region(piece.id, tuple(start), tuple(span.step for span in part.spans), box.length)
-    return Copy(holding.rank, piece, region, tuple(origin), tuple(span.axis for span in part.spans))
+    (rank, piece), origin, starts, steps, axes = holding, list(part.origin), [], [], []
+    for (start, step, _, axis), i, corner in zip(part.spans, box.offset, piece.box.offset):
+        starts.append(start + i * step - corner)
+        steps.append(step)
+        axes.append(axis)
+        if axis != NO_AXIS:
+            origin[axis] += i
+    region = Region(piece.id, tuple(starts), tuple(steps), box.length)
+    return Copy(rank, piece, region, tuple(origin), tuple(axes))

@@ -83,6 +83,22 @@ def test_held_elements_counts_each_ranks_share_of_the_view(scene):
         assert counted[rank] == mask[key].sum()
 
 
+@pytest.mark.parametrize(
+    ("boxes", "holes"),
+    [
+        ([((0, 0), (2, 2)), ((0, 2), (2, 2)), ((2, 0), (2, 2)), ((2, 2), (2, 2))], []),
+        ([((0, 0), (2, 2)), ((2, 2), (2, 2))], ["[2:4, 0:2]", "[0:2, 2:4]"]),
+        # Inside the view, the last two are the same box.
+        ([((0, 0), (2, 2)), ((0, 2), (2, 2)), ((2, 2), (2, 2)), ((2, 2), (3, 2))], ["[2:4, 0:2]"]),
+    ],
+)
+def test_boxes_that_only_resemble_a_grid_leave_holes(boxes, holes):
+    info = TensorInfo("t", (5, 4), "int64")
+    (part,) = View.whole(info).take(0, 0, 4).parts
+    _, found = plan_part(part, holders_of(info, [Box(*b) for b in boxes]), Chooser(lambda _: 0, 0))
+    assert list(map(str, found)) == holes
+
+
 def read(size, ranks, chooser):
     """The rank that supplies a tensor which all these ranks hold."""
     info = TensorInfo("t", (size,), "uint8")
