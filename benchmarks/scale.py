@@ -1,0 +1,96 @@
+"""What one reader does before its first byte, in a simulated job of many ranks.
+
+python -m benchmarks.scale [--ranks 1024] [--tensors 1000]
+
+Every rank holds some rows of every tensor, as under FSDP2, which gives the most pieces that a job
+of that size commonly has. The manifests and the planner are the real ones; there is no network.
+"""
+
+from __future__ import annotations
+
+import argparse
+import resource
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from spaces_client.planner import Chooser, Holders, Holding, plan_part
+from spaces_client.views import View
+from spaces_protos import spaces_pb2 as pb
+from spaces_protos.boxes import Box
+from spaces_protos.manifest import (
+    Access,
+    Guard,
+    Manifest,
+    Piece,
+    TensorInfo,
+    decode_manifest,
+    encode_manifest,
+)
+from spaces_protos.words import State
+
+_ROWS, _COLUMNS, _RANKS_PER_HOST = 8, 8192, 8
+_ADDRESS = 0x7F00_0000_0000
+
+
+def _manifests(infos: list[TensorInfo], ranks: int) -> Iterator[bytes]:
+    box, guard = Box.whole((_ROWS, _COLUMNS)), Guard(_ADDRESS, _ADDRESS, 2 * _ROWS * _COLUMNS)
+    pieces = [
+        Piece(number, info, box, (_COLUMNS, 1), address=_ADDRESS, guard=guard)
+        for number, info in enumerate(infos)
+    ]
+    message = encode_manifest(Manifest(State(), True, pieces, [], Access(pid=1)))
+    for rank in range(ranks):
+        for piece in message.pieces:
+            piece.offset[0] = rank * _ROWS
+        yield message.SerializeToString()
+
+
+@contextmanager
+def _row(step: str) -> Iterator[list[str]]:
+    notes: list[str] = []
+    started = time.perf_counter()
+    yield notes
+    print(f"| {step} | {time.perf_counter() - started:.2f} s | {', '.join(notes)} |", flush=True)
+
+
+def _peak_mib() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time manifests and planning for a large job.")
+    parser.add_argument("--ranks", type=int, default=1024)
+    parser.add_argument("--tensors", type=int, default=1000)
+    options = parser.parse_args()
+    ranks, shape = options.ranks, (options.ranks * _ROWS, _COLUMNS)
+    infos = [
+        TensorInfo(f"model.layers.{number}.self_attn.q_proj.weight", shape, "bfloat16")
+        for number in range(options.tensors)
+    ]
+    manifests, before = list(_manifests(infos, ranks)), _peak_mib()
+    total = sum(map(len, manifests))
+    print(
+        f"{ranks:,} ranks x {len(infos):,} tensors. A manifest has {total / ranks / 1e3:.0f} kB, "
+        f"and a reader fetches {total / 1e6:.0f} MB.\n\n| Step | Time | Result |\n|---|---|---|"
+    )
+    holdings: defaultdict[str, list[Holding]] = defaultdict(list)
+    with _row("Decode all manifests") as notes:
+        for rank, data in enumerate(manifests):
+            for piece in decode_manifest(pb.Manifest.FromString(data)).pieces:
+                holdings[piece.info.name].append(Holding(rank, piece))
+        notes.append(f"{ranks * len(infos):,} pieces")
+    with _row("Index them by name") as notes:
+        holders = {name: Holders.of(some) for name, some in holdings.items()}
+        notes.append(f"{_peak_mib() - before:,} MiB in all")
+    for wanted, rows in (("its own rows", _ROWS), ("an eighth", shape[0] // 8), ("all", shape[0])):
+        chooser = Chooser(lambda h: (h.rank > 0) + (h.rank >= _RANKS_PER_HOST), 0)
+        with _row(f"Plan {wanted} of every tensor") as notes:
+            parts = (View.whole(info).take(0, 0, rows).parts[0] for info in infos)
+            plans = [plan_part(part, holders[part.info.name], chooser)[0] for part in parts]
+            notes.append(f"{sum(map(len, plans)):,} copies")
+
+
+if __name__ == "__main__":
+    main()
