@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 
+from spaces.cli.output import warn
 from spaces_protos.errors import LayoutError
 
 if TYPE_CHECKING:
@@ -21,11 +24,8 @@ if TYPE_CHECKING:
 _SIZES = "4,8,16,32,64"
 
 
-def _option(panel: str, metavar: str | None, text: str, *names: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=panel)
-
-
-_one, _cluster, _many = (partial(_option, panel) for panel in ("Estimate", "Cluster", "Sweep"))
+def _option(metavar: str | None, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text)
 
 
 def plan(
@@ -37,29 +37,33 @@ def plan(
             "the parts.",
         ),
     ],
-    source: Annotated[str | None, _one("LAYOUT", "Such as pp=4,tp=8,dp=2.", "--from")] = None,
-    target: Annotated[str | None, _one("LAYOUT", "Omitted factors are 1.", "--to")] = None,
-    dtype: Annotated[str | None, _one("NAME", "Replaces the model's dtype.")] = None,
-    as_json: Annotated[bool, _one(None, "Print JSON.", "--json")] = False,
-    all_ranks: Annotated[bool, _one(None, "List every rank in the table.", "--all-ranks")] = False,
-    from_rank: Annotated[int, _cluster("RANK", "The source's first rank.")] = 0,
+    source: Annotated[str | None, _option("LAYOUT", "Such as pp=4,tp=8,dp=2.", "--from")] = None,
+    target: Annotated[str | None, _option("LAYOUT", "Omitted factors are 1.", "--to")] = None,
+    dtype: Annotated[str | None, _option("NAME", "Replaces the model's dtype.")] = None,
+    as_json: Annotated[bool, _option(None, "Print JSON.", "--json")] = False,
+    all_ranks: Annotated[
+        bool, _option(None, "List every rank in the table.", "--all-ranks")
+    ] = False,
+    from_rank: Annotated[int, _option("RANK", "The source's first rank.")] = 0,
     to_rank: Annotated[
-        str, _cluster("RANK|after", "The target's first rank, or the hosts after the source's.")
+        str, _option("RANK|after", "The target's first rank, or the hosts after the source's.")
     ] = "0",
-    ranks_per_host: Annotated[int, _cluster("N", "Consecutive ranks share a host.")] = 8,
-    intra_host_gbits: Annotated[float, _cluster("GBIT/S", "A rank's, inside its host.")] = 1800,
-    inter_host_gbits: Annotated[float, _cluster("GBIT/S", "A rank's, to other hosts.")] = 200,
+    ranks_per_host: Annotated[int, _option("N", "Consecutive ranks share a host.")] = 8,
+    intra_host_gbits: Annotated[float, _option("GBIT/S", "Bandwidth inside a host.")] = 1800,
+    inter_host_gbits: Annotated[float, _option("GBIT/S", "Bandwidth between hosts.")] = 200,
     local_gbits: Annotated[
-        float | None, _cluster("GBIT/S", "A rank's, from its own memory. Else that is free.")
+        float | None, _option("GBIT/S", "Speed of a rank's own memory. Else it is free.")
     ] = None,
-    transfer_seconds: Annotated[float, _cluster("SECONDS", "The cost of a transfer.")] = 10e-6,
-    sweep: Annotated[bool, _many(None, "Estimate every pair of layouts.", "--sweep")] = False,
-    sizes: Annotated[str | None, _many("N,N,...", f"Cluster sizes. By default {_SIZES}.")] = None,
-    part: Annotated[str | None, _many("I/N", "Compute only this part, such as 2/4.")] = None,
-    jobs: Annotated[int | None, _many("N", "Processes. By default one per core.")] = None,
-    merge: Annotated[bool, _many(None, "Join the parts of a sweep.", "--merge")] = False,
+    transfer_seconds: Annotated[float, _option("SECONDS", "The cost of a transfer.")] = 10e-6,
+    sweep: Annotated[bool, _option(None, "Estimate every pair of layouts.", "--sweep")] = False,
+    sizes: Annotated[
+        str | None, _option("N,N,...", f"Sizes to sweep. By default {_SIZES}.")
+    ] = None,
+    part: Annotated[str | None, _option("I/N", "Compute only this part, such as 2/4.")] = None,
+    jobs: Annotated[int | None, _option("N", "Processes. By default one per core.")] = None,
+    merge: Annotated[bool, _option(None, "Join the parts of a sweep.", "--merge")] = False,
     output: Annotated[
-        Path | None, _many("FILE", "A .json or .csv file. Else CSV is printed.", "--output", "-o")
+        Path | None, _option("FILE", "A sweep's .json or .csv file.", "--output", "-o")
     ] = None,
 ) -> None:
     """Estimate what it costs to pull a model from one layout into another."""
@@ -70,10 +74,11 @@ def plan(
 
     layouts = {"--from": source, "--to": target, "--all-ranks": all_ranks or None}
     sweeping = {"--sizes": sizes, "--part": part, "--jobs": jobs}
+    inputs = [file.resolve() for path in paths for file in (path, path / "config.json")]
+    if output is not None and output.resolve() in inputs:
+        raise LayoutError(f"{output} is one of the inputs. Give --output another name.")
     if merge:
         _refuse(layouts | sweeping | {"--dtype": dtype}, "does not go with --merge")
-        if output is not None and output.resolve() in map(Path.resolve, paths):
-            raise LayoutError(f"{output} is one of the parts. Give --output another name.")
         _deliver(partial(results.merge, paths), output, _is_json(output, as_json))
         return
     if len(paths) > 1:
@@ -110,23 +115,17 @@ def _refuse(options: dict[str, Any], reason: str) -> None:
 
 
 def _estimate(scenario: Scenario, source: str, target: str, as_json: bool, all_ranks: bool) -> None:
-    from spaces.cost import report
+    from spaces.cli import estimates
     from spaces.cost.layout import as_layout
 
-    layouts = as_layout(source), as_layout(target)
-    estimate, (held, wanted) = scenario.price(*layouts), scenario.place(*layouts)
-    if as_json:
-        print(json.dumps(report.as_record(scenario, held, wanted, estimate), indent=2))
-    else:
-        report.print_tables(scenario, held, wanted, estimate, all_ranks=all_ranks)
+    show = (
+        estimates.print_record if as_json else partial(estimates.print_tables, all_ranks=all_ranks)
+    )
+    show(scenario, as_layout(source), as_layout(target))
 
 
 def _sweep(scenario: Scenario, sizes: str, which: str | None, jobs: int | None) -> Results:
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
     from spaces.cost.inputs import whole_number
-    from spaces.cost.report import inputs_of
     from spaces.cost.results import Results
     from spaces.cost.sweep import Part, Sweep, parse_sizes
 
@@ -138,12 +137,12 @@ def _sweep(scenario: Scenario, sizes: str, which: str | None, jobs: int | None) 
     jobs = cores if jobs is None else whole_number(jobs, "--jobs")
     if sweep.skipped:
         count, example = len(sweep.skipped), next(iter(sweep.skipped.values()))
-        print(f"Layouts left out: {count}. For example, {example}.", file=sys.stderr)
+        warn(f"Layouts left out: {count}. For example, {example}.")
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=Console(stderr=True)) as progress:
         task = progress.add_task("Planning", total=len(sweep.pairs[part.rows]))
         rows = sweep.run(part, jobs, partial(progress.advance, task))
-    return Results(sweep.id, part, len(sweep.pairs), inputs_of(scenario), sweep.skipped, rows)
+    return Results(sweep.id, part, len(sweep.pairs), scenario.describe(), sweep.skipped, rows)
 
 
 def _is_json(output: Path | None, asked: bool) -> bool:
@@ -158,8 +157,6 @@ def _is_json(output: Path | None, asked: bool) -> bool:
 
 
 def _deliver(work: Callable[[], Results], output: Path | None, as_json: bool) -> None:
-    from contextlib import nullcontext
-
     from spaces.cost.results import replacing
 
     with nullcontext(sys.stdout.write) if output is None else replacing(output) as write:

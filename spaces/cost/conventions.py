@@ -10,16 +10,16 @@ from spaces_protos.boxes import Shape
 
 _VOCABULARY = "embed_tokens wte tok_embeddings word_embeddings embed_in"
 _HEADS = "lm_head output output_layer embed_out"
-_POSITIONS = "wpe position_embeddings embed_positions pos_embeddings"
+_WHOLE = "wpe position_embeddings embed_positions pos_embeddings gate router shared_expert_gate"
+_ROWS = "o_proj out_proj down_proj wo w2 fc2 dense dense_4h_to_h linear_proj linear_fc2"
 
 # Dimensions count from the end, so that a stack of experts is split like each of them. A matrix
 # that is not listed is column-parallel, which for a Linear cuts the rows of its weight.
 _COLUMN, _ROW = Split(-2), Split(-1)
 _SPLITS: dict[str, Split | None] = {
     **dict.fromkeys(f"{_VOCABULARY} {_HEADS}".split(), Split(-2, padded=True)),
-    **dict.fromkeys(f"{_POSITIONS} gate router shared_expert_gate".split(), None),
-    **dict.fromkeys("o_proj out_proj down_proj wo w2 fc2 dense dense_4h_to_h".split(), _ROW),
-    **dict.fromkeys("linear_proj linear_fc2".split(), _ROW),
+    **dict.fromkeys(_WHOLE.split(), None),
+    **dict.fromkeys(_ROWS.split(), _ROW),
     "gate_up_proj": Split(-2, sections=2),
 }
 # GPT-2 stores its matrices transposed.

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from spaces.cost.broadcasts import add_broadcasts
 from spaces.cost.cluster import Cluster
@@ -37,6 +37,15 @@ class Scenario:
     def __post_init__(self) -> None:
         for field in ["source_rank"] + ["target_rank"] * (self.target_rank != "after"):
             object.__setattr__(self, field, whole_number(getattr(self, field), field, 0, MAX_RANKS))
+
+    def describe(self) -> dict[str, Any]:
+        model = self.model
+        return {
+            "model": {"tensors": len(model.weights), "bytes": model.nbytes, "dtypes": model.dtypes},
+            "cluster": asdict(self.cluster),
+            "source_rank": self.source_rank,
+            "target_rank": self.target_rank,
+        }
 
     def place(self, source: Layout, target: Layout) -> tuple[Side, Side]:
         first, per_host = self.target_rank, self.cluster.ranks_per_host

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import reprlib
 from numbers import Real
 from pathlib import Path
@@ -29,12 +30,7 @@ def read_object(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes(), object_pairs_hook=without_conflicts)
     except json.JSONDecodeError as error:
-        line = error.doc.split("\n")[error.lineno - 1]
-        near = line[max(0, error.colno - 40) : error.colno + 20].strip()
-        raise LayoutError(
-            f"{path} is not valid JSON at line {error.lineno}, column {error.colno}, near "
-            f"{near!r}: {error.msg}."
-        ) from None
+        raise LayoutError(f"{path} is not valid JSON{_explain(error)}.") from None
     except UnicodeDecodeError as error:
         raise LayoutError(
             f"{path} is not UTF-8 text at byte {error.start}. Pass a JSON file, saved as UTF-8."
@@ -49,9 +45,23 @@ def read_object(path: Path) -> dict[str, Any]:
 def whole_number(value: Any, field: str, least: int = 1, most: int = 1 << 48) -> int:
     """4096.0 passes, as some writers of JSON have no other kind of number."""
     if isinstance(value, bool) or not isinstance(value, Real) or value % 1:
-        raise LayoutError(f"{field} is {reprlib.repr(value)}, and must be a whole number.")
-    number = int(value // 1)
+        hint = ", without quotes" * isinstance(value, str)
+        raise LayoutError(f"{field} is {reprlib.repr(value)}, and must be a whole number{hint}.")
+    number = math.floor(value)
     if not least <= number <= most:
         bound = f"at least {least}" if number < least else f"at most {most:,}"
         raise LayoutError(f"{field} is {number}, and must be {bound}.")
     return number
+
+
+def _explain(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if not before and not after:
+        return ": it is empty"
+    cause = error.msg
+    if before.endswith(",") and after.startswith(("}", "]")):
+        cause = "remove the comma before this bracket"
+    elif after.startswith(("/", "#")):
+        cause = "JSON has no comments"
+    near = after[:30].partition("\n")[0].strip()
+    return f" at line {error.lineno}, column {error.colno}, near {near!r}: {cause}"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import reprlib
 from collections.abc import Mapping
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +107,7 @@ def _from_table(table: Mapping[str, Any], dtype: str | None) -> Model:
         split = split_of(name, shapes)
         if "tp_dim" in entry:
             split = _given_split(name, shape, entry["tp_dim"])
-        if split is not None and not split.padded and prod(shape):
+        if split is not None and not split.padded and all(shape):
             size, field = shape[split.dim], f"dimension {split.dim} of {name!r}"
             if size % split.sections:
                 raise LayoutError(

@@ -69,7 +69,8 @@ class Sweep:
         self.skipped: dict[str, str] = {}
         for size in sizes:
             misfits = {layout: scenario.model.misfit(layout) for layout in factorisations(size)}
-            self.pairs += product([layout for layout in misfits if not misfits[layout]], repeat=2)
+            fitting = [layout for layout, why in misfits.items() if not why]
+            self.pairs += product(fitting, fitting)
             self.skipped |= {str(layout): why for layout, why in misfits.items() if why}
         # Equal for parts that belong together, wherever each was computed.
         self.id = hashlib.sha256(repr((scenario, list(sizes))).encode()).hexdigest()[:16]

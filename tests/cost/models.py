@@ -1,4 +1,4 @@
-"""Configs for the tests: small ones that can be pulled for real, and Llama-3-70B's."""
+"""Configs that are small enough to be pulled for real."""
 
 LLAMA = {
     "model_type": "llama",
@@ -18,15 +18,4 @@ GPT2 = {
     "n_head": 4,
     "n_positions": 10,
     "vocab_size": 37,
-}
-
-LLAMA_70B = {
-    "model_type": "llama",
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "torch_dtype": "bfloat16",
 }

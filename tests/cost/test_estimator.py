@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.cost import LLAMA_70B
 from spaces import SpacesError
 from spaces.cost import Cluster, Layout, RankCost, estimate
 from spaces.cost.flows import Side
@@ -17,7 +18,7 @@ from spaces_client.planner import Chooser, Holders, Holding, plan_part
 from spaces_client.views import View
 from spaces_protos.dtypes import ITEMSIZE
 from spaces_protos.manifest import Piece
-from tests.cost.models import GPT2, LLAMA, LLAMA_70B
+from tests.cost.models import GPT2, LLAMA
 
 GIGABYTE = {"weight": {"shape": [1000, 10**6], "dtype": "uint8"}}
 # One and ten gigabytes a second.

@@ -8,11 +8,12 @@ import safetensors.torch
 import torch
 import transformers
 
+from benchmarks.cost import LLAMA_70B
 from spaces import SpacesError
 from spaces.cost import Layout, estimate
 from spaces.cost.flows import Side
 from spaces.cost.loading import load_model
-from tests.cost.models import GPT2, LLAMA, LLAMA_70B
+from tests.cost.models import GPT2, LLAMA
 
 
 def on_meta(config):
@@ -176,7 +177,9 @@ def test_the_architecture_can_come_from_its_class_name():
         (b'{"w": [1],\n "v": [2}', "line 2, column 9"),
         (b"[1]", "must hold a JSON object"),
         (b'{"\xe8": [1]}', "not UTF-8"),
-        (b"", "not valid JSON"),
+        (b" ", "it is empty"),
+        (b'{"w": [1],\n}', "comma"),
+        (b'{"w": [1] // small\n}', "JSON has no comments"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from benchmarks import placed
-from spaces.cost import Cluster, estimate
+from spaces.cost import Cluster, calibrate, estimate
 from spaces.cost.flows import Side
 from spaces.cost.layout import as_layout
 from spaces.cost.loading import load_model
@@ -85,3 +85,25 @@ def test_readers_of_one_tensor_spread_over_its_replicas(job):
     peers, _ = zip(*job.run(_pull, model, Side(as_layout("dp=6"), 2), prefix))
     readers = Counter(rank for sources in peers for rank in sources)
     assert readers.total() == 6 and min(readers[0], readers[1]) >= 2
+
+
+def _calibrate(me):
+    names, before = me.space.names(), _by_peer(me.space)
+    cluster = calibrate(me.space, nbytes=1 << 20, rounds=1)
+    assert me.space.names() == names
+    return cluster, {rank for rank, n in (_by_peer(me.space) - before).items() if n >= 2 << 20}
+
+
+def test_calibrate_measures_each_kind_of_link_and_all_ranks_agree(lab):
+    job = Job(lab.process(SPACES_HOST_ID=host) for host in "aab")
+    clusters, partners = zip(*lab.open(job, host="127.0.0.1").run(_calibrate))
+    assert partners == ({0, 1, 2}, {0, 1}, {0, 2})
+    (cluster,) = set(clusters)
+    assert cluster.ranks_per_host == 2
+    assert all(value != getattr(Cluster(), field) for field, value in vars(cluster).items())
+
+
+def test_a_link_that_the_space_lacks_keeps_its_default(space):
+    cluster = calibrate(space, nbytes=1 << 20, rounds=1)
+    assert (cluster.intra_host_gbits, cluster.inter_host_gbits) == (1800, 200)
+    assert cluster.local_gbits > 0

@@ -1,0 +1,102 @@
+"""Calibrated estimates beside measured pulls, and the time that a large estimate takes.
+
+python -m benchmarks.cost [--layers 4] [--rounds 9]
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import statistics
+import time
+from typing import Any
+
+import torch.distributed as dist
+
+from benchmarks import placed
+from benchmarks.harness import Timings, race
+from spaces import Spaces, dist_run
+from spaces.cost import Cluster, calibrate, estimate
+from spaces.cost.flows import Side
+from spaces.cost.layout import as_layout
+from spaces.cost.loading import load_model
+
+RANKS, RANKS_PER_HOST = 4, 2
+# The first stays inside the hosts, the second crosses between them, and the third does both.
+PULLS = [("tp=2,dp=2", "dp=4"), ("pp=2,tp=2", "tp=2,dp=2"), ("tp=4", "pp=2,dp=2")]
+LARGE = [
+    ("pp=4,tp=8,dp=32", "tp=4,dp=256", 0),
+    ("pp=4,tp=8,dp=32", "tp=4,dp=256", "after"),
+    ("pp=16,tp=8,dp=8", "dp=1024", 0),
+    ("tp=8,dp=128", "dp=1024", "after"),
+]
+LLAMA_70B = {
+    "model_type": "llama",
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "torch_dtype": "bfloat16",
+}
+
+
+def _rank(config: dict[str, Any], rounds: int) -> tuple[Cluster, Timings, dict[str, int]]:
+    os.environ["SPACES_HOST_ID"] = f"host{dist.get_rank() // RANKS_PER_HOST}"
+    model, targets, moved = load_model(config), {}, {}
+    with Spaces(host="127.0.0.1") as space:
+        for source, target in PULLS:
+            placed.publish(space, model, Side(as_layout(source), 0), f"{source}/")
+            dist.barrier()
+            targets[source] = placed.Target(space, model, Side(as_layout(target), 0), f"{source}/")
+            routes = targets[source].pull().bytes_by_route
+            moved[source] = sum(routes.values()) - routes.get("local", 0)
+            targets[source].check()
+        cluster = calibrate(space, rounds=rounds)
+        return cluster, race({name: target.pull for name, target in targets.items()}, rounds), moved
+
+
+def _against_real_pulls(layers: int, rounds: int) -> None:
+    # Layers as wide as Llama-3.2-1B's.
+    config = LLAMA_70B | {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 32000}
+    config |= {"num_attention_heads": 32, "num_hidden_layers": layers}
+    clusters, timings, moved = zip(*dist_run(_rank, RANKS, (config, rounds)))
+    print(f"{load_model(config).nbytes / 1e6:.0f} MB on {RANKS} ranks. {clusters[0]}\n")
+    print("| From | To | Bytes: predicted, real | Predicted | Measured (quartiles) | Error |")
+    print("|---|---|---|---|---|---|")
+    for source, target in PULLS:
+        predicted = estimate(config, source, target, clusters[0])
+        slowest = map(max, zip(*(rank[source] for rank in timings)))
+        low, median, high = statistics.quantiles(slowest, n=4, method="inclusive")
+        print(
+            f"| {source} | {target} "
+            f"| {predicted.bytes_moved:,}, {sum(rank[source] for rank in moved):,} "
+            f"| {predicted.seconds * 1e3:.0f} ms "
+            f"| {median * 1e3:.0f} ms ({low * 1e3:.0f} to {high * 1e3:.0f}) "
+            f"| {predicted.seconds / median - 1:+.0%} |"
+        )
+
+
+def _planning_time() -> None:
+    print("| Llama-70B from | To | Ranks | Transfers | Time to estimate |")
+    print("|---|---|---|---|---|")
+    for source, target, start in LARGE:
+        started = time.perf_counter()
+        found = estimate(LLAMA_70B, source, target, target_rank=start)
+        seconds, ranks = time.perf_counter() - started, "separate" if start else "the same"
+        print(f"| {source} | {target} | {ranks} | {found.transfers:,} | {seconds:.1f} s |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Compare estimates with real pulls.")
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=9)
+    options = parser.parse_args()
+    _against_real_pulls(options.layers, options.rounds)
+    print()
+    _planning_time()
+
+
+if __name__ == "__main__":
+    main()
