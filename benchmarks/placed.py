@@ -22,11 +22,12 @@ def _own(model: Model, side: Side, rank: int) -> Iterator[tuple[TensorInfo, Box]
 
 def _values(info: TensorInfo, box: Box) -> torch.Tensor:
     """They depend on the name and the position, and are exact in bfloat16."""
-    values = torch.tensor(zlib.crc32(info.name.encode()) % 251, dtype=torch.int16)
+    dtype = getattr(torch, info.dtype)
+    values = torch.tensor(zlib.crc32(info.name.encode()), dtype=torch.int64)
     for start, length in zip(*box):
-        steps = (torch.arange(start, start + length) % 251).short()
-        values = (3 * values[..., None] + steps) % 251
-    return values.to(getattr(torch, info.dtype))
+        steps = torch.arange(start, start + length) % 127
+        values = (3 * values.long() % 127).to(dtype)[..., None] + steps.to(dtype)
+    return values if info.shape else (values % 127).to(dtype)
 
 
 def publish(space: Spaces, model: Model, side: Side, prefix: str) -> None:

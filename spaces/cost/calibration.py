@@ -34,14 +34,14 @@ def calibrate(
 
     from spaces.collectives import barrier
     from spaces.space import Spaces
-    from spaces_client.targets import allocate
 
     if not isinstance(space, Spaces):
         raise LayoutError("calibrate publishes probes, so every rank must call it on its Spaces.")
     nbytes = whole_number(nbytes, "nbytes", least=1 << 20)
     rounds = whole_number(rounds, "rounds")
     hosts = _by_host([member.host for member in space._client.directory.roster.members])
-    probe, out = (allocate((nbytes,), torch.uint8, device).fill_(1) for _ in range(2))
+    # Ordinary tensors, as weights are. Huge pages would make the links look faster.
+    probe, out = (torch.ones(nbytes, dtype=torch.uint8, device=device) for _ in range(2))
     slowest = partial(_slowest, space, rounds)
     rates, overheads = {}, []
     space.register(_probe_name(space.rank), probe)
