@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import reprlib
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -12,6 +13,10 @@ from spaces_protos.boxes import Shape
 from spaces_protos.errors import LayoutError
 
 _MAX_LAYERS = 10_000
+_LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+
+# Some tensors of a layer, and the fields that tp must divide for their sake.
+_Block = tuple[dict[str, Shape], dict[str, int]]
 
 
 class Architecture(NamedTuple):
@@ -56,14 +61,12 @@ def _module(name: str, shape: Shape, bias: int = 0) -> dict[str, Shape]:
     return {f"{name}.weight": shape} | ({f"{name}.bias": (bias,)} if bias else {})
 
 
-def _stack(prefix: str, layers: int, layer: dict[str, Shape]) -> dict[str, Shape]:
-    return {f"{prefix}.{i}.{name}": shape for i in range(layers) for name, shape in layer.items()}
+def _inside(parent: str, shapes: dict[str, Shape]) -> dict[str, Shape]:
+    return {f"{parent}.{name}": shape for name, shape in shapes.items()}
 
 
-def _llama(config: _Config, family: str) -> Architecture:
-    hidden, inner = config.size("hidden_size"), config.size("intermediate_size")
-    vocabulary, layers = config.size("vocab_size"), config.layers("num_hidden_layers")
-    heads = config.size("num_attention_heads")
+def _attention(config: _Config, family: str) -> _Block:
+    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
     # Early Llama configs leave this out. For the others, transformers would assume one model's.
     optional = family == "llama" or "num_key_value_heads" in config.values
     kv_heads = config.size("num_key_value_heads", heads if optional else None)
@@ -73,28 +76,65 @@ def _llama(config: _Config, family: str) -> Architecture:
         head = config.size("head_dim", 128)
     else:
         head = config.quotient("hidden_size", "num_attention_heads")
-    out_bias = family in ("llama", "qwen3") and config.flag("attention_bias")
+    out_bias = family in ("llama", "qwen3", "qwen3_moe") and config.flag("attention_bias")
     in_bias = out_bias or family == "qwen2"
-    mlp_bias = family == "llama" and config.flag("mlp_bias")
+    if family == "qwen2_moe":
+        in_bias = config.flag("qkv_bias", True)
 
-    layer: dict[str, Shape] = {}
+    shapes: dict[str, Shape] = {}
     for name, width in (("q", heads * head), ("k", kv_heads * head), ("v", kv_heads * head)):
-        layer |= _module(f"self_attn.{name}_proj", (width, hidden), width * in_bias)
-    layer |= _module("self_attn.o_proj", (hidden, heads * head), hidden * out_bias)
-    if family == "qwen3":
-        layer |= _module("self_attn.q_norm", (head,)) | _module("self_attn.k_norm", (head,))
-    for name in ("gate", "up"):
-        layer |= _module(f"mlp.{name}_proj", (inner, hidden), inner * mlp_bias)
-    layer |= _module("mlp.down_proj", (hidden, inner), hidden * mlp_bias)
-    layer |= _module("input_layernorm", (hidden,)) | _module("post_attention_layernorm", (hidden,))
+        shapes |= _module(f"self_attn.{name}_proj", (width, hidden), width * in_bias)
+    shapes |= _module("self_attn.o_proj", (hidden, heads * head), hidden * out_bias)
+    if family.startswith("qwen3"):
+        shapes |= _module("self_attn.q_norm", (head,)) | _module("self_attn.k_norm", (head,))
+    return shapes, {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
 
-    shapes = _module("model.embed_tokens", (vocabulary, hidden))
-    shapes |= _stack("model.layers", layers, layer) | _module("model.norm", (hidden,))
-    split = {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+
+def _mlp(config: _Config, name: str, field: str, bias: bool = False) -> _Block:
+    hidden, inner = config.size("hidden_size"), config.size(field)
+    shapes = _module(f"{name}.gate_proj", (inner, hidden), inner * bias)
+    shapes |= _module(f"{name}.up_proj", (inner, hidden), inner * bias)
+    return shapes | _module(f"{name}.down_proj", (hidden, inner), hidden * bias), {field: inner}
+
+
+def _experts(config: _Config, family: str) -> _Block:
+    hidden, inner = config.size("hidden_size"), config.size("moe_intermediate_size")
+    count = config.size(config.spelling("num_experts", "num_local_experts"))
+    router, divides = _module("mlp.gate", (count, hidden)), {"moe_intermediate_size": inner}
+    experts: dict[str, Shape] = {
+        "mlp.experts.gate_up_proj": (count, 2 * inner, hidden),
+        "mlp.experts.down_proj": (count, hidden, inner),
+    }
+    if family == "qwen3_moe":
+        return experts | router, divides
+    shared, more = _mlp(config, "mlp.shared_expert", "shared_expert_intermediate_size")
+    return router | experts | shared | _module(
+        "mlp.shared_expert_gate", (1, hidden)
+    ), divides | more
+
+
+def _feed_forward(config: _Config, family: str, layer: int) -> _Block:
+    if family.endswith("_moe"):
+        if not isinstance(dense := config.values.get("mlp_only_layers") or [], list):
+            raise LayoutError(f"mlp_only_layers is {reprlib.repr(dense)}, and must be a list.")
+        dense = [whole_number(number, "One of mlp_only_layers", 0) for number in dense]
+        if layer not in dense and (layer + 1) % config.size("decoder_sparse_step", 1) == 0:
+            return _experts(config, family)
+    return _mlp(config, "mlp", "intermediate_size", family == "llama" and config.flag("mlp_bias"))
+
+
+def _llama(config: _Config, family: str) -> Architecture:
+    hidden, layers = config.size("hidden_size"), config.layers("num_hidden_layers")
+    attention, tp_divides = _attention(config, family)
+    norms = _module("input_layernorm", (hidden,)) | _module("post_attention_layernorm", (hidden,))
+    shapes = _module("model.embed_tokens", (config.size("vocab_size"), hidden))
+    for layer in range(layers):
+        feed_forward, divides = _feed_forward(config, family, layer)
+        shapes |= _inside(f"model.layers.{layer}", attention | feed_forward | norms)
+        tp_divides |= divides
+    shapes |= _module("model.norm", (hidden,))
     return _with_head(
-        Architecture(
-            shapes, None, {"num_hidden_layers": layers}, split | {"intermediate_size": inner}
-        ),
+        Architecture(shapes, None, {"num_hidden_layers": layers}, tp_divides),
         config.flag("tie_word_embeddings"),
     )
 
@@ -118,7 +158,8 @@ def _gpt2(config: _Config) -> Architecture:
 
     shapes = _module("transformer.wte", (config.size("vocab_size"), hidden))
     shapes |= _module("transformer.wpe", (positions, hidden))
-    shapes |= _stack("transformer.h", layers, layer)
+    for number in range(layers):
+        shapes |= _inside(f"transformer.h.{number}", layer)
     shapes |= _module("transformer.ln_f", (hidden,), hidden)
     return _with_head(
         Architecture(shapes, None, {depth: layers}, {heads: config.size(heads), "n_inner": inner}),
@@ -134,7 +175,7 @@ def _with_head(body: Architecture, tied: bool) -> Architecture:
 
 
 _FAMILIES: dict[str, Callable[[_Config], Architecture]] = {
-    **{name: partial(_llama, family=name) for name in ("llama", "mistral", "qwen2", "qwen3")},
+    **{name: partial(_llama, family=name) for name in _LLAMA_LIKE},
     "gpt2": _gpt2,
 }
 
@@ -143,7 +184,7 @@ def architecture_of(config: Mapping[str, Any]) -> Architecture:
     field = "architectures" if config.get("model_type") is None else "model_type"
     given = config.get(field)
     name = str(given[0] if isinstance(given, list) and given else given).strip().lower()
-    family = _FAMILIES.get(name.removesuffix("forcausallm").removesuffix("lmheadmodel"))
+    family = _FAMILIES.get(re.sub("(forcausallm|lmheadmodel)$", "", re.sub("_?moe", "_moe", name)))
     if family is None:
         fault = "model_type is missing" if given is None else f"{field} is {reprlib.repr(given)}"
         raise LayoutError(

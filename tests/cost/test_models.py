@@ -15,6 +15,8 @@ from spaces.cost.flows import Side
 from spaces.cost.loading import load_model
 from tests.cost.models import GPT2, LLAMA
 
+MOE = LLAMA | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+
 
 def on_meta(config):
     with torch.device("meta"):
@@ -44,6 +46,8 @@ def held(config, layout, rank):
         LLAMA | {"model_type": "qwen2", "tie_word_embeddings": True, "head_dim": 4},
         LLAMA | {"model_type": "qwen3"},
         LLAMA | {"model_type": "qwen3", "head_dim": 6, "attention_bias": True, "mlp_bias": True},
+        MOE | {"model_type": "qwen2_moe", "shared_expert_intermediate_size": 20},
+        MOE | {"model_type": "qwen3_moe", "decoder_sparse_step": 2, "mlp_only_layers": [3]},
         GPT2,
         GPT2 | {"n_inner": 20, "tie_word_embeddings": False, "dtype": "float16"},
     ],
@@ -98,6 +102,14 @@ def test_gpt2_is_split_by_heads_and_its_odd_vocabulary_is_on_both_end_stages():
         "mlp.c_proj.weight": "[32:64, 0:16]",
         "mlp.c_proj.bias": "[0:16]",
     }
+
+
+def test_each_expert_is_split_and_the_router_is_not():
+    config = MOE | {"model_type": None, "architectures": ["Qwen3MoeForCausalLM"]}
+    boxes = held(config, Layout(tp=2), 1)
+    assert boxes["model.layers.0.mlp.experts.gate_up_proj"] == "[0:5, 6:12, 0:16][0:5, 18:24, 0:16]"
+    assert boxes["model.layers.0.mlp.experts.down_proj"] == "[0:5, 0:16, 6:12]"
+    assert boxes["model.layers.0.mlp.gate.weight"] == "[0:5, 0:16]"
 
 
 def test_a_table_in_any_order_is_placed_like_its_config():

@@ -4,7 +4,9 @@ import itertools
 from collections import Counter
 
 import pytest
+import torch
 
+import spaces
 from benchmarks import placed
 from spaces.cost import Cluster, calibrate, estimate
 from spaces.cost.flows import Side
@@ -85,6 +87,22 @@ def test_readers_of_one_tensor_spread_over_its_replicas(job):
     peers, _ = zip(*job.run(_pull, model, Side(as_layout("dp=6"), 2), prefix))
     readers = Counter(rank for sources in peers for rank in sources)
     assert readers.total() == 6 and min(readers[0], readers[1]) >= 2
+
+
+def test_outside_readers_of_a_model_load_its_replicas_equally(job, lab):
+    names, prefix = [f"w{number}" for number in range(12)], next(_prefixes)
+    model = load_model({name: [4, 4] for name in names})
+    job.run(lambda me: placed.publish(me.space, model, Side(as_layout("dp=3"), 0), prefix))
+    address, token = job[0].run(lambda me: (me.space.address, me.space.token))
+
+    def read(me):
+        with spaces.connect(address, token) as reader:
+            reader.names()
+            reader.pull({name: torch.empty(4, 4) for name in names}, prefix)
+            return _by_peer(reader)
+
+    readers = Job(lab.process() for _ in range(4))
+    assert sum(readers.run(read), Counter()) == dict.fromkeys(range(3), 4 * model.nbytes // 3)
 
 
 def _calibrate(me):
