@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import operator
 import reprlib
 from numbers import Real
 from pathlib import Path
@@ -47,7 +48,7 @@ def whole_number(value: Any, field: str, least: int = 1, most: int = 1 << 48) ->
     if isinstance(value, bool) or not isinstance(value, Real) or value % 1:
         hint = ", without quotes" * isinstance(value, str)
         raise LayoutError(f"{field} is {reprlib.repr(value)}, and must be a whole number{hint}.")
-    number = math.floor(value)
+    number = operator.index(math.floor(value))
     if not least <= number <= most:
         bound = f"at least {least}" if number < least else f"at most {most:,}"
         raise LayoutError(f"{field} is {number}, and must be {bound}.")

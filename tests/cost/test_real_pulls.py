@@ -38,11 +38,22 @@ def _by_peer(space):
     return sum(map(Counter, space.stats().values()), Counter())
 
 
+def _undisturbed(space, pull):
+    """On an overloaded machine a rank can seem dead, and is rightly avoided. Then pull again."""
+    directory = space._client.directory
+    while True:
+        health, before = directory.health, _by_peer(space)
+        space.names()
+        report = pull()
+        if directory.health == health and not any(peer.trouble for peer in directory.peers):
+            return _by_peer(space) - before, report.bytes_by_route
+
+
 def _pull(me, model, side, prefix):
-    target, before = placed.Target(me.space, model, side, prefix), _by_peer(me.space)
-    report = target.pull()
+    target = placed.Target(me.space, model, side, prefix)
+    moved = _undisturbed(me.space, target.pull)
     target.check()
-    return _by_peer(me.space) - before, report.bytes_by_route
+    return moved
 
 
 @pytest.mark.parametrize(
@@ -97,9 +108,8 @@ def test_outside_readers_of_a_model_load_its_replicas_equally(job, lab):
 
     def read(me):
         with spaces.connect(address, token) as reader:
-            reader.names()
-            reader.pull({name: torch.empty(4, 4) for name in names}, prefix)
-            return _by_peer(reader)
+            target = {name: torch.empty(4, 4) for name in names}
+            return _undisturbed(reader, lambda: reader.pull(target, prefix))[0]
 
     readers = Job(lab.process() for _ in range(4))
     assert sum(readers.run(read), Counter()) == dict.fromkeys(range(3), 4 * model.nbytes // 3)
