@@ -23,10 +23,16 @@ def decode(data: bytes, descriptors: Sequence[str]) -> bytes:
     return stream.read(-1)
 
 
-def computed_keys(module: nn.Module, prefix: str, known: Collection[str]) -> list[str]:
-    """Keys beyond `known` that this one module adds to a state dict, as quantized ones do."""
-    if type(module)._save_to_state_dict is nn.Module._save_to_state_dict:
-        return []
+def computes_state(module: nn.Module, prefix: str, known: Collection[str]) -> bool:
+    """Whether this one module's state dict may be more than the tensors under the `known` keys."""
+    kind = type(module)
+    if not kind.state_dict.__module__.startswith("torch."):
+        return True
+    # Torch's wrappers add their hooks through the private method.
+    if any(getattr(hook, "_from_public_api", False) for hook in module._state_dict_hooks.values()):
+        return True
+    if kind._save_to_state_dict is nn.Module._save_to_state_dict:
+        return False
     found: dict[str, Any] = {}
     module._save_to_state_dict(found, prefix, True)
-    return [key for key in found if key not in known and not key.endswith("_extra_state")]
+    return any(key not in known and not key.endswith("_extra_state") for key in found)

@@ -1,1 +1,1 @@
-"""Saves the tensors of a space as torch.distributed.checkpoint files."""
+"""Saves and loads training state as torch.distributed.checkpoint files."""

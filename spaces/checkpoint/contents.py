@@ -13,12 +13,12 @@ from spaces.adapters.local import Local
 from spaces.checkpoint import replicas, values
 from spaces.checkpoint.election import Claim
 from spaces.checkpoint.memory import Arena, copy_bits
-from spaces.checkpoint.sources import Sources
+from spaces.checkpoint.sources import Source, Sources, decode_value
 from spaces.checkpoint.tree import Path, Tree
 from spaces_client.targets import torch_dtype
 from spaces_client.tensor import RemoteTensor
 from spaces_protos.boxes import Box
-from spaces_protos.dtypes import dtype_name
+from spaces_protos.dtypes import VALUE, dtype_name
 
 
 def _memory_of(local: Local) -> Hashable:
@@ -69,7 +69,7 @@ class Contents:
             twin = self._twins.get(key, "") * share
             claims.setdefault(key, Claim(shape, dtype_name(dtype), [b for b, _ in boxes], "", twin))
         for key, value in self.values.items():
-            claims[key] = Claim.of_value(values.identify(key, value))
+            claims.setdefault(key, Claim.of_value(values.identify(key, value)))
         return {key: claims[key] for key in self.paths if key in claims}
 
     def samples(self) -> dict[str, replicas.Sample]:
@@ -90,15 +90,29 @@ class Contents:
             for key, claim in source.claims().items():
                 boxes = [Box.whole(claim.shape)] * all(claim.shape) if whole else claim.boxes
                 self._copied_views[key] = claim._replace(boxes=boxes, place="own")
-                wanted[key], kinds[key] = list(boxes), (claim.shape, torch_dtype(claim.dtype))
+                if claim.dtype != VALUE:
+                    wanted[key], kinds[key] = list(boxes), (claim.shape, torch_dtype(claim.dtype))
         blanks = iter(arena.divide([(b.length, kinds[k][1]) for k in wanted for b in wanted[k]]))
         copies = {k: Local(*kinds[k], [(b, next(blanks)) for b in wanted[k]]) for k in wanted}
         for key, local in originals.items():
             for (_, blank), (_, held) in zip(copies[key].boxes, local.boxes):
                 copy_bits(blank, held)
-        for space, source in self.sources.items():
-            if pieces := [(key, *piece) for key in source.views for piece in copies[key].boxes]:
-                into = [blank for _, _, blank in pieces]
-                self.versions[space] = source.fetch([(key, box) for key, box, _ in pieces], into)
+        for source in self.sources.values():
+            self._copy_views(source, copies)
         self.tensors = copies | {key: copies[twin] for key, twin in self._twins.items()}
         self.sources = Sources()
+
+    def _copy_views(self, source: Source, copies: Mapping[str, Local]) -> None:
+        """One batch, so that it has one version. A published plain value is not in `copies`."""
+        pieces: list[tuple[str, Box, torch.Tensor]] = []
+        for key in source.views:
+            if key in copies:
+                pieces += ((key, *piece) for piece in copies[key].boxes)
+            else:
+                pieces += ((key, b, source.blank(key, b)) for b in self._copied_views[key].boxes)
+        if pieces:
+            into = [blank for _, _, blank in pieces]
+            self.versions[source.id] = source.fetch([(key, box) for key, box, _ in pieces], into)
+        self.values |= {
+            key: decode_value(key, data) for key, _, data in pieces if key not in copies
+        }

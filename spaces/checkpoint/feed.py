@@ -18,7 +18,7 @@ import torch
 from spaces.checkpoint import values
 from spaces.checkpoint.contents import Contents
 from spaces.checkpoint.election import Claim
-from spaces.checkpoint.memory import Arena, copy_bits, part_of
+from spaces.checkpoint.memory import ALIGNMENT, Arena, copy_bits, part_of
 from spaces_client.targets import torch_dtype
 from spaces_protos import native
 from spaces_protos.boxes import Box, carve
@@ -30,7 +30,7 @@ Fetch = Callable[[Sequence[tuple[str, Box, torch.Tensor]]], None]
 
 BATCH_BYTES = 4 << 20
 _BATCH_SLABS = 256
-# Each `ahead` keeps two batches and the last consumer one. A writer may use two of them.
+# A save chains two `ahead`s, which keep two batches each, and the file writer keeps one more.
 _RING = 6
 
 
@@ -88,7 +88,8 @@ class Feed:
     def __init__(self, writes: Sequence[Write], contents: Contents, fetch: Fetch) -> None:
         self._writes, self._values, self._fetch = writes, contents.values, fetch
         self._own: Mapping[str, Pieces] = {k: local.boxes for k, local in contents.tensors.items()}
-        self._ring = itertools.cycle([Arena(2 * BATCH_BYTES) for _ in range(_RING)])
+        room = BATCH_BYTES + _BATCH_SLABS * ALIGNMENT
+        self._ring = itertools.cycle([Arena(room) for _ in range(_RING)])
 
     def batches(self) -> Iterator[list[Run]]:
         slabs: list[_Slab] = []

@@ -12,7 +12,7 @@ from spaces_client.targets import allocate, torch_dtype
 from spaces_protos.boxes import Box, Shape
 from spaces_protos.dtypes import CARRIERS
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 
 def part_of(tensor: torch.Tensor, holds: Box, wanted: Box) -> torch.Tensor:
@@ -42,7 +42,7 @@ class Arena:
     def divide(self, kinds: Sequence[tuple[Shape, torch.dtype]]) -> list[torch.Tensor]:
         """Contiguous tensors of these shapes and dtypes. Those of the last call become invalid."""
         sizes = [prod(shape) * dtype.itemsize for shape, dtype in kinds]
-        starts = [0, *accumulate(size + -size % _ALIGNMENT for size in sizes)]
+        starts = [0, *accumulate(size + -size % ALIGNMENT for size in sizes)]
         if starts[-1] > len(self._buffer):
             # In two steps, so that the old and the new never take memory together.
             self._buffer = allocate((0,), torch.uint8)

@@ -20,13 +20,13 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 
 from spaces.checkpoint import election, values
 from spaces.checkpoint.election import Claim
-from spaces.checkpoint.sources import Sources
+from spaces.checkpoint.sources import Sources, decode_value
 from spaces.settings import SettingError
-from spaces_client.targets import allocate, torch_dtype
+from spaces_client.targets import torch_dtype
 from spaces_client.tensor import RemoteTensor
 from spaces_client.views import View
 from spaces_protos.boxes import Box
-from spaces_protos.dtypes import dtype_name
+from spaces_protos.dtypes import VALUE, dtype_name
 from spaces_protos.errors import VersionConflictError
 
 
@@ -47,6 +47,8 @@ class _Offered(NamedTuple):
 
 
 def _write_item(key: str, claim: Claim, box: Box) -> WriteItem:
+    if claim.dtype == VALUE:
+        return WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO)
     whole = box.length == claim.shape
     offsets = torch.Size(box.offset)
     return WriteItem(
@@ -153,9 +155,7 @@ class RemoteTensorPlanner(DefaultSavePlanner):
         for space, source in self._sources.items():
             items = [item for item in new_plan.items if item.index.fqn in source.views]
             wanted = [(item.index.fqn, _box_of(item)) for item in items]
-            tensors = [
-                allocate(box.length, torch_dtype(source.views[key].dtype)) for key, box in wanted
-            ]
+            tensors = [source.blank(key, box) for key, box in wanted]
             version = new_plan.planner_data.get(space)
             found = source.fetch(wanted, tensors, version or 0)
             if version not in (None, found):
@@ -166,6 +166,8 @@ class RemoteTensorPlanner(DefaultSavePlanner):
             self._ready.update(zip((item.index for item in items), tensors))
         for item in new_plan.items:
             if item.type is WriteItemType.BYTE_IO:
+                if isinstance(fetched := self._ready.get(item.index), torch.Tensor):
+                    self.state_dict[item.index.fqn] = decode_value(item.index.fqn, fetched)
                 self._ready[item.index] = super().resolve_data(item)
         return super().finish_plan(new_plan)
 
@@ -175,5 +177,6 @@ class RemoteTensorPlanner(DefaultSavePlanner):
 
 
 def _box_of(item: WriteItem) -> Box:
-    chunk: Any = item.tensor_data and item.tensor_data.chunk
-    return Box(tuple(chunk.offsets), tuple(chunk.sizes))
+    if item.tensor_data is None:
+        return Box((), ())
+    return Box(tuple(item.tensor_data.chunk.offsets), tuple(item.tensor_data.chunk.sizes))

@@ -20,11 +20,11 @@ from spaces.checkpoint.election import Claim, Policy
 from spaces.checkpoint.exchange import Alone
 from spaces.checkpoint.feed import Feed, Fetch, Run, Write, ahead
 from spaces.checkpoint.output import Output
-from spaces.checkpoint.sources import SLOWEST_BYTES_PER_SECOND
+from spaces.checkpoint.sources import SLOWEST_BYTES_PER_SECOND, decode_value
 from spaces.settings import SettingError
 from spaces_client.engine import Batch, Hold
 from spaces_protos.boxes import Box
-from spaces_protos.dtypes import ITEMSIZE
+from spaces_protos.dtypes import ITEMSIZE, VALUE
 from spaces_protos.errors import VersionConflictError
 
 # Called with the bytes that this rank has written so far, and all that it will write.
@@ -133,6 +133,11 @@ class Save:
             if shared := [one for one in wanted if one[0] in self._contents.tensors]:
                 self._exchange.fetch(shared)
 
+        for source in sources.values():
+            for key, claim, box in writes:
+                if claim.dtype == VALUE and key in source.views:
+                    fetch([(key, box, data := source.blank(key, box))])
+                    self._contents.values[key] = decode_value(key, data)
         return fetch
 
     def _counted(self, batches: Iterator[list[Run]], writes: list[Write]) -> Iterator[list[Run]]:

@@ -93,7 +93,8 @@ class SafetensorsOutput(Output):
         )
         report = []
         for number, group in itertools.groupby(parts, lambda part: part[0]):
-            data = itertools.chain([[_header(shards[number])]], (part for _, part in group))
+            head: list[Sequence[files.Bytes]] = [[_header(shards[number])]]
+            data = itertools.chain(head, (part for _, part in group))
             size = files.write_file(self._pending(mark, rank, number), data)
             report.append((size, [write.key for write in shards[number]]))
         return report

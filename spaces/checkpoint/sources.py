@@ -9,12 +9,15 @@ from typing import Literal
 import torch
 
 from spaces.checkpoint.election import Claim
+from spaces.values import unpack
 from spaces_client.client import Client
 from spaces_client.engine import Batch
 from spaces_client.planner import Chooser, Holders, Holding, plan_part
+from spaces_client.targets import allocate, torch_dtype
 from spaces_client.tensor import RemoteTensor, client_of, view_of
 from spaces_client.views import Part, View
 from spaces_protos.boxes import Box
+from spaces_protos.dtypes import VALUE
 
 # A save takes no timeout, so each step gets the space's, plus time for its bytes at this rate.
 SLOWEST_BYTES_PER_SECOND = 10e6
@@ -38,10 +41,13 @@ class Source:
     def claims(self) -> dict[str, Claim]:
         self.client.directory.sync_own()
         place: Literal["space", "outside"] = "outside" if self.client.rank is None else "space"
-        return {
-            key: Claim(view.shape, view.dtype, self._held(view), self._identify(view), "", place)
-            for key, view in self.views.items()
-        }
+        claims = {}
+        for key, view in self.views.items():
+            shape, held = view.shape, self._held(view)
+            if view.dtype == VALUE:
+                shape, held = (), [Box((), ())] * bool(held)
+            claims[key] = Claim(shape, view.dtype, held, self._identify(view), "", place)
+        return claims
 
     def newest_version(self) -> int:
         """The highest version that any piece of the views is known to have."""
@@ -65,6 +71,11 @@ class Source:
         for view in set(views):
             client.locator.cover(view, op, wait=late)
 
+    def blank(self, key: str, box: Box) -> torch.Tensor:
+        """New memory for a box of a view, or for the bytes of a published plain value."""
+        view = self.views[key].crop(box)
+        return allocate(view.shape, torch_dtype(view.dtype))
+
     def fetch(
         self, wanted: Sequence[tuple[str, Box]], into: Sequence[torch.Tensor], min_version: int = 0
     ) -> int:
@@ -72,7 +83,8 @@ class Source:
         views = [self.views[key].crop(box) for key, box in wanted]
         seconds = sum(tensor.nbytes for tensor in into) / SLOWEST_BYTES_PER_SECOND
         op = self.client.begin(self.client.timeout + seconds)
-        return self.client.engine.read(Batch(views, into, new=True), op, min_version).version
+        batch = Batch(views, into, new=True)
+        return self.client.engine.read(batch, op, min_version, once=True).version
 
     def _holdings(self, part: Part) -> list[Holding]:
         return [
@@ -94,6 +106,11 @@ class Source:
         names = ", ".join(dict.fromkeys(repr(part.info.name) for part in view.parts[:3]))
         digest = hashlib.blake2b(repr((self.id, view)).encode(), digest_size=8).hexdigest()
         return f"{names or 'nothing'} (digest {digest})"
+
+
+def decode_value(key: str, data: torch.Tensor) -> object:
+    """The plain value whose published bytes were fetched."""
+    return unpack(data.numpy().tobytes(), key)
 
 
 class Sources(dict[str, Source]):

@@ -13,9 +13,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from spaces.adapters import modules, optimizers
-from spaces.adapters.dcp import computed_keys
+from spaces.adapters.dcp import computes_state
 from spaces.adapters.leaves import is_leaf
-from spaces.checkpoint.errors import some
 from spaces_client.tensor import RemoteTensor
 from spaces_protos.errors import LayoutError
 from spaces_protos.limits import check_name
@@ -50,9 +49,9 @@ def nest(values: Iterable[tuple[Path, Any]]) -> Any:
         node: Any = top
         steps: Path = (0, *path)
         for step, following in zip(steps, (*path, None)):
-            key = step[0] if isinstance(step, tuple) else step
+            key: Any = step[0] if isinstance(step, tuple) else step
             if isinstance(node, list):
-                node += [None] * (int(key) + 1 - len(node))
+                node += [None] * (key + 1 - len(node))
             if following is None:
                 node[key] = value
             elif (node[key] if isinstance(node, list) else node.get(key)) is None:
@@ -121,30 +120,30 @@ class Tree:
             self.optimizers[path] = node
             return lambda loaded: node
         if _is_stateful(node):
-            inner = self._visit(node.state_dict(), path, owner)
-
-            def restore(loaded: Mapping[str, Any]) -> Any:
-                node.load_state_dict(inner(loaded))
-                return node
-
-            return restore
+            return self._visit_stateful(node, path, owner)
         if isinstance(node, Mapping) and node:
             return self._visit_mapping(node, path, owner)
         if isinstance(node, (list, tuple)) and _is_branch(node):
             return self._visit_sequence(node, path, owner)
         return self._add(Entry(path, node, owner))
 
+    def _visit_stateful(self, node: Any, path: Path, owner: Owner) -> Restore:
+        inner = self._visit(node.state_dict(), path, owner)
+
+        def restore(loaded: Mapping[str, Any]) -> Any:
+            node.load_state_dict(inner(loaded))
+            return node
+
+        return restore
+
     def _visit_module(self, model: nn.Module, path: Path) -> Restore:
         self.modules[path] = model
-        leaves, extras = modules.module_leaves(model), []
+        leaves, parts, extras = modules.module_leaves(model), modules.walk(model), []
+        if any(computes_state(module, prefix, leaves) for prefix, module in parts):
+            return self._visit_stateful(model, path, "module")
         for name, leaf in leaves.items():
             self._add(Entry((*path, name), leaf, "module"))
-        for prefix, module in modules.walk(model):
-            if lost := computed_keys(module, prefix, leaves):
-                raise LayoutError(
-                    f"The module {key_of(path)!r} computes {some(lost)} in state_dict(), and has "
-                    "no tensors for them. Put its state_dict() in the state instead."
-                )
+        for prefix, module in parts:
             if type(module).get_extra_state is not nn.Module.get_extra_state:
                 where = (*path, prefix + "_extra_state")
                 extras.append((module, self._visit(module.get_extra_state(), where, "user")))

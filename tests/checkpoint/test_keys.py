@@ -67,6 +67,7 @@ def test_bad_arguments_are_refused(tmp_path, options):
         spaces.save({}, **{"path": tmp_path, **options})
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
 @pytest.mark.parametrize("wait", [False, True])
 def test_every_dtype_and_memory_layout_keeps_its_bits(tmp_path, wait):
     noise = torch.randint(256, (4, 48), dtype=torch.uint8)
@@ -137,14 +138,47 @@ def test_an_empty_dict_of_a_fresh_object_takes_what_was_saved(tmp_path):
     assert repr(state) == repr({"optim": used.state_dict(), "nothing": {}})
 
 
-def test_a_module_whose_state_is_computed_is_refused_rather_than_half_saved(tmp_path):
-    class Packed(nn.Linear):
-        def _save_to_state_dict(self, destination, prefix, keep_vars):
-            super()._save_to_state_dict(destination, prefix, keep_vars)
-            destination[prefix + "scale"] = torch.ones(())
+class Overriding(nn.Linear):
+    def state_dict(self, *, destination, prefix, keep_vars):
+        destination[prefix + "scale"] = self.scale
+        return super().state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
 
-    with pytest.raises(spaces.LayoutError, match="computes 0.scale in state_dict"):
-        spaces.save({"model": nn.Sequential(Packed(1, 1))}, tmp_path)
+
+class Packing(nn.Linear):
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "scale"] = self.scale
+
+
+def hooked(*sizes):
+    module = nn.Linear(*sizes)
+    module.register_state_dict_post_hook(
+        lambda module, state, prefix, _: state.update({prefix + "scale": module.scale})
+    )
+    return module
+
+
+@pytest.mark.parametrize("kind", [Overriding, Packing, hooked])
+def test_a_module_that_computes_its_state_goes_through_its_own_methods(tmp_path, kind):
+    def make(scale):
+        module = kind(1, 1)
+        module.scale = scale
+        module.register_load_state_dict_pre_hook(
+            lambda module, state, prefix, *_: setattr(module, "scale", state.pop(prefix + "scale"))
+        )
+        return nn.Sequential(module)
+
+    spaces.save(saved := make(2.0), tmp_path)
+    spaces.load(found := make(0.0), tmp_path)
+    assert found[0].scale == 2.0 and torch.equal(found[0].weight, saved[0].weight)
+
+
+def test_a_compiled_or_checkpointed_module_has_its_plain_keys(tmp_path):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model = nn.Sequential(checkpoint_wrapper(nn.Linear(1, 1)))
+    spaces.save(torch.compile(model, backend="eager"), tmp_path)
+    assert list(stock_load(tmp_path)) == ["0.weight", "0.bias"]
 
 
 def test_views_cannot_be_loaded_into(space, tmp_path):

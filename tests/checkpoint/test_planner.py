@@ -147,6 +147,17 @@ def test_aliases_all_load_and_a_half_takes_half_the_bytes(space, tmp_path, save)
 
 
 @every_way
+@both_policies
+def test_a_view_of_a_published_value_is_saved_as_the_value(job, tmp_path, save, policy):
+    def run(me):
+        me.space.register_state_dict({"step": 3} | ({"betas": (0.5, "x")} if me.rank == 2 else {}))
+        save({name: me.space.get_tensor(name) for name in ("step", "betas")}, tmp_path, policy)
+
+    job.run(run)
+    assert stock_load(tmp_path) == {"step": 3, "betas": (0.5, "x")}
+
+
+@every_way
 def test_stale_views_fail_the_save(space, tmp_path, save):
     space.register("x", arange(4))
     old = space.get_tensor("x")
@@ -323,6 +334,14 @@ def test_a_forgotten_planner_fails(space, tmp_path, wrap):
     error = failure(dcp.save, {"x": wrap(space.get_tensor("x"))}, checkpoint_id=tmp_path)
     assert "RemoteTensorPlanner" in str(error)
     assert not (tmp_path / ".metadata").exists()
+
+
+def test_a_forgotten_planner_fails_before_writer_threads_can_swallow_it(space, tmp_path):
+    space.register("x", arange(4))
+    writer = dcp.FileSystemWriter(tmp_path, thread_count=2)
+    error = failure(dcp.save, {"x": space.get_tensor("x")}, storage_writer=writer)
+    assert "RemoteTensorPlanner" in str(error)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("own_writer", [False, True])

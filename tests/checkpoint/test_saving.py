@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch.distributed as dist
 
 import spaces
 from spaces import discovery
-from spaces.checkpoint import files, saving
+from spaces.checkpoint import feed, files, saving
 from tests.checkpoint.stock import stock_load
 from tests.checkpoint.test_failures import save_step, saved_step
 from tests.data import arange
@@ -46,6 +47,18 @@ def test_a_save_works_on_the_network_routes(ranks, tmp_path, route):
             return set(space.stats()) - {"local"}
 
     assert ranks.run(run) == [{route}] * 4
+    assert saved_step(tmp_path) == 1
+
+
+def test_buffers_are_not_reused_before_they_are_written(ranks, tmp_path):
+    def run(me):
+        writev = os.writev
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(feed, "BATCH_BYTES", 2048)
+            patch.setattr(os, "writev", lambda *args: time.sleep(0.005) or writev(*args))
+            save_step(me, tmp_path, 1)
+
+    ranks.run(run)
     assert saved_step(tmp_path) == 1
 
 
