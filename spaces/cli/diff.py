@@ -49,7 +49,9 @@ class _Space:
         return fetch(self.client, View.whole(self.infos[name]), self.hold)[0]
 
 
+@options.through_door
 def diff(
+    door: options.Door,
     a: Annotated[str, typer.Argument(metavar="A", help=_SIDE)],
     b: Annotated[str, typer.Argument(metavar="B", help=_SIDE)],
     prefix_a: Annotated[str, selection.prefix_option("A's names")] = "",
@@ -57,18 +59,11 @@ def diff(
     exclude: selection.Exclude = None,
     skip_dead_ranks: selection.SkipDeadRanks = False,
     as_json: options.Json = False,
-    token: options.Token = None,
-    ca: options.Ca = None,
-    cert: options.Cert = None,
-    key: options.Key = None,
-    wait: options.Wait = None,
-    timeout: options.Timeout = options.TIMEOUT,
 ) -> None:
     """Compare two spaces or checkpoints, tensor by tensor.
 
     A space is held at one version meanwhile. The status is 1 if anything differs.
     """
-    door = options.Door(token, options.tls_of(ca, cert, key), wait, timeout)
     with ExitStack() as stack:
         first, second = sides = [
             _open(text, selection.Selection(prefix, exclude or (), skip_dead_ranks), door, stack)

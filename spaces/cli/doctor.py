@@ -41,24 +41,19 @@ class Finding(NamedTuple):
     fix: str | None = None
 
 
+@options.through_door
 def doctor(
+    door: options.Door,
     address: options.Address = None,
     as_json: options.Json = False,
-    token: options.Token = None,
-    ca: options.Ca = None,
-    cert: options.Cert = None,
-    key: options.Key = None,
-    wait: options.Wait = None,
-    timeout: options.Timeout = 10.0,
 ) -> None:
     """Try every route, and say how to open the closed ones.
 
     With no space to try, check this host alone. The status is 1 if a rank has no open route.
     """
-    door = options.Door(token, options.tls_of(ca, cert, key), wait, timeout)
     here = options.spaces_here()
     ranks: dict[int, dict[str, Finding]] = {}
-    if address or wait or settings.variable("ADDRESS") or len(here) == 1:
+    if address or door.wait or settings.variable("ADDRESS") or len(here) == 1:
         with door.client(address) as client:
             live = client.locator.survey(client.begin())
             ranks = {p.rank: _examine(client, p, p.rank in live) for p in client.directory.peers}

@@ -17,7 +17,9 @@ from spaces_protos.dtypes import ITEMSIZE, VALUE
 _CONFIG = "config.json"
 
 
+@options.through_door
 def export(
+    door: options.Door,
     address: options.Address = None,
     target: Annotated[
         str | None, typer.Argument(metavar="DIR", help="A folder that holds no weights yet.")
@@ -26,12 +28,6 @@ def export(
     exclude: selection.Exclude = None,
     skip_dead_ranks: selection.SkipDeadRanks = False,
     as_json: options.Json = False,
-    token: options.Token = None,
-    ca: options.Ca = None,
-    cert: options.Cert = None,
-    key: options.Key = None,
-    wait: options.Wait = None,
-    timeout: options.Timeout = options.TIMEOUT,
 ) -> None:
     """Write one version of a space as Hugging Face safetensors.
 
@@ -40,12 +36,11 @@ def export(
     if target is None and address is not None and options.looks_like_address(address):
         address = None
     address, (target,) = options.take_address(address, [] if target is None else [target], "DIR")
-    door = options.Door(token, options.tls_of(ca, cert, key), wait, timeout)
     with door.client(address) as client:
         from spaces.checkpoint.saving import write_safetensors
         from spaces_client.tensor import RemoteTensor
 
-        started, catalog = time.perf_counter(), Catalog(client.directory, timeout, wait)
+        started, catalog = time.perf_counter(), Catalog(client.directory, door.timeout, door.wait)
         chosen = selection.Selection(prefix, exclude or (), skip_dead_ranks)
         views = chosen.of_space(client, catalog, door.patience)
         config, name = None, prefix + _CONFIG

@@ -27,7 +27,9 @@ if TYPE_CHECKING:
 _SUFFIXES = (".safetensors", ".npy", ".pt")
 
 
+@options.through_door
 def get(
+    door: options.Door,
     address: options.Address = None,
     wanted: Annotated[
         str | None, typer.Argument(metavar="NAME", help="A name, or a range: 'weight[0:4, 2:]'.")
@@ -37,21 +39,13 @@ def get(
         typer.Option("--output", "-o", metavar="FILE", help=f"Write {', '.join(_SUFFIXES)}."),
     ] = None,
     as_json: options.Json = False,
-    token: options.Token = None,
-    ca: options.Ca = None,
-    cert: options.Cert = None,
-    key: options.Key = None,
-    wait: options.Wait = None,
-    timeout: options.Timeout = options.TIMEOUT,
 ) -> None:
     """Print a tensor or a range of it, or write it to a file."""
     address, (text,) = options.take_address(address, [] if wanted is None else [wanted], "NAME")
     if output is not None and output.suffix.lower() not in _SUFFIXES:
         raise SettingError(f"Cannot tell a format from {output}. End it in {', '.join(_SUFFIXES)}.")
-    with options.Door(token, options.tls_of(ca, cert, key), wait, timeout).client(
-        address
-    ) as client:
-        name, view = Catalog(client.directory, timeout, wait).select(text)
+    with door.client(address) as client:
+        name, view = Catalog(client.directory, door.timeout, door.wait).select(text)
         if view.dtype == VALUE and (output is not None or name != text.strip()):
             raise DtypeError(f"{name!r} is a plain value, not a tensor. Print it whole.")
         client.locator.cover(view, client.begin(), wait=False)

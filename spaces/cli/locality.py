@@ -14,24 +14,20 @@ from spaces_client.views import View
 from spaces_protos.errors import TensorNotFoundError
 
 
+@options.through_door
 def locality(
+    door: options.Door,
     address: options.Address = None,
     names: Annotated[
         list[str] | None,
         typer.Argument(metavar="NAME", help="A name, a glob, or a range: 'weight[:1024]'."),
     ] = None,
     as_json: options.Json = False,
-    token: options.Token = None,
-    ca: options.Ca = None,
-    cert: options.Cert = None,
-    key: options.Key = None,
-    wait: options.Wait = None,
-    timeout: options.Timeout = options.TIMEOUT,
 ) -> None:
     """Show each rank's share of a tensor, with a map."""
     address, wanted = options.take_address(address, names or [], "NAME", many=True)
-    with options.Door(token, options.tls_of(ca, cert, key), wait, timeout).directory(address) as d:
-        catalog = Catalog(d, timeout, wait)
+    with door.directory(address) as directory:
+        catalog = Catalog(directory, door.timeout, door.wait)
     views = {label: view for text in wanted for label, view in _expand(catalog, text).items()}
     catalog.warn_of_silent_ranks()
     found = {label: catalog.coverage(view) for label, view in views.items()}

@@ -16,23 +16,19 @@ from spaces_protos.dtypes import ITEMSIZE, VALUE
 _HOLES_SHOWN = 3
 
 
+@options.through_door
 def ls(
+    door: options.Door,
     address: options.Address = None,
     glob: Annotated[
         str | None, typer.Argument(metavar="GLOB", help="Only the names that match.")
     ] = None,
     as_json: options.Json = False,
-    token: options.Token = None,
-    ca: options.Ca = None,
-    cert: options.Cert = None,
-    key: options.Key = None,
-    wait: options.Wait = None,
-    timeout: options.Timeout = options.TIMEOUT,
 ) -> None:
     """List names, shapes, dtypes, versions, holders and holes."""
     address, patterns = options.take_address(address, [] if glob is None else [glob], None)
-    with options.Door(token, options.tls_of(ca, cert, key), wait, timeout).directory(address) as d:
-        catalog = Catalog(d, timeout, wait)
+    with door.directory(address) as directory:
+        catalog = Catalog(directory, door.timeout, door.wait)
     catalog.warn_of_silent_ranks()
     names = matching(catalog.names, patterns[0]) if patterns else catalog.names
     entries = {name: _entry(catalog, name) for name in names}

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 import ssl
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -24,7 +26,6 @@ from spaces_protos.network import TLS
 if TYPE_CHECKING:
     from spaces_client.client import Client
 
-TIMEOUT = 60.0
 _WAIT = 3.0
 _ADDRESS = re.compile(r"(\[[^\]]*:[^\]]*\]|[\w.-]+):\d+")
 
@@ -60,8 +61,6 @@ Token = Annotated[
 Ca = Annotated[Path | None, _pem("ca", "Use TLS, and trust this authority.")]
 Cert = Annotated[Path | None, _pem("cert", "This side's certificate.")]
 Key = Annotated[Path | None, _pem("key", "The certificate's private key.")]
-Wait = Annotated[float | None, seconds("Wait for a space that is starting.")]
-Timeout = Annotated[float, seconds("The limit for each read.")]
 
 
 def looks_like_address(word: str) -> bool:
@@ -170,3 +169,30 @@ class Door:
             from spaces.reader import connect
         with connect(address, self.token, self.tls, timeout=self.timeout) as reader:
             yield reader._client
+
+
+def _door(
+    token: Token = None,
+    ca: Ca = None,
+    cert: Cert = None,
+    key: Key = None,
+    wait: Annotated[float | None, seconds("Wait for a space that is starting.")] = None,
+    timeout: Annotated[float, seconds("The limit for each read.")] = 60.0,
+) -> Door:
+    return Door(token, tls_of(ca, cert, key), wait, timeout)
+
+
+def through_door(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the options of a Door in place of the command's first parameter."""
+    _, *own = inspect.signature(command, eval_str=True).parameters.values()
+    shared = inspect.signature(_door, eval_str=True).parameters
+
+    @wraps(command)
+    def run(**given: Any) -> None:
+        door = _door(**{name: given.pop(name) for name in shared})
+        command(door, **given)
+
+    parameters = [*own, *shared.values()]
+    vars(run)["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

@@ -23,8 +23,8 @@ class Outcome(NamedTuple):
     def failure(self):
         """The one line that a failed command prints."""
         assert (self.status, self.out) == (2, ""), self
-        (line,) = self.err.splitlines()
-        return line
+        assert self.err.count("\n") == 1, self.err
+        return self.err
 
 
 def run_command(me, arguments, environment):
@@ -33,6 +33,8 @@ def run_command(me, arguments, environment):
 
     os.environ.clear()
     os.environ.update(environment)
+    # The test's own process sets this when it first uses a space. A user's shell does not.
+    os.environ.pop("GRPC_VERBOSITY", None)
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         os.dup2(out.fileno(), 1)
         os.dup2(err.fileno(), 2)
