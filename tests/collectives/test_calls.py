@@ -11,6 +11,7 @@ import spaces
 from spaces import LayoutError, PeerUnavailableError, SpacesError
 from spaces.collectives import all_gather, all_reduce, all_to_all, barrier, reduce_scatter
 from spaces_client.engine import Engine
+from spaces_server.selection import Selection
 from tests.ranks import Job
 
 CALLS = int(os.environ.get("COLLECTIVE_CALLS", 400))
@@ -132,8 +133,6 @@ def test_bytes_from_a_rank_that_gave_up_are_never_returned(lab, route, tmp_path)
 
     def slow_reply(me):
         # Past the owner's check at the door, as a read of a large tensor would be.
-        from spaces_server.selection import Selection
-
         check = Selection.check
 
         def late(self, before=None):
@@ -145,8 +144,11 @@ def test_bytes_from_a_rank_that_gave_up_are_never_returned(lab, route, tmp_path)
         Selection.check = late
 
     job = lab.job(2, routes=[route], timeout=60)
+    job.run(lambda me: barrier(me.space))
     if route == "stream":
         job[0].run(slow_reply)
+        # The news that a read picks up on the way may come at any time, and here never does.
+        job[1].run(lambda me: setattr(me.space._client.directory, "observe", lambda *_: None))
     else:
         job[1].run(before_reading, wait)
     job[1].start(outcome, lambda space, _: all_gather(space, ones(1000)))
