@@ -12,7 +12,7 @@ demo: .venv/run
 	$(BIN)/spaces demo
 
 test: .venv/test
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 bench: .venv/test
 	$(BIN)/python -m benchmarks

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import atexit
 import logging
 import multiprocessing
@@ -9,8 +10,12 @@ import multiprocessing.util
 import os
 import sys
 import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Protocol
 
+from spaces_client.client import Client
 from spaces_client.directory import RETRY_SECONDS
 from spaces_client.peer import Peer
 from spaces_protos import spaces_pb2 as pb
@@ -31,13 +36,34 @@ class Closable(Protocol):
 # Also keeps a space alive that its user no longer refers to: its peers may still read from it.
 _open: dict[Closable, None] = {}
 # What a forked child inherited. gRPC objects must not be finalised there.
-_inherited: list[Closable] = []
+_inherited: list[object] = []
+_outside: weakref.WeakSet[Client] = weakref.WeakSet()
 _hooked: int | None = None
 
 
 def opened(space: Closable) -> None:
-    global _hooked
     _open[space] = None
+    _hook()
+
+
+def connected(client: Client) -> None:
+    """An outside reader closes once nothing refers to it or its views, or else at exit."""
+    _outside.add(client)
+    weakref.finalize(client, _close_dropped, client.close, os.getpid()).atexit = False
+    _hook()
+
+
+def _close_dropped(close: Callable[[], None], pid: int) -> None:
+    if os.getpid() != pid:
+        _inherited.append(close)
+        return
+    # The collector may run anywhere, also under a lock that closing needs.
+    with suppress(RuntimeError):
+        _thread.start_new_thread(close, ())
+
+
+def _hook() -> None:
+    global _hooked
     if _hooked != os.getpid():
         _hooked = os.getpid()
         atexit.register(_at_exit)
@@ -52,6 +78,8 @@ def closed(space: Closable) -> None:
 
 
 def is_failure(error: BaseException | None) -> bool:
+    if isinstance(error, (GeneratorExit, StopIteration)):
+        return False
     return error is not None and not (isinstance(error, SystemExit) and not error.code)
 
 
@@ -65,6 +93,8 @@ def close_all(*, wait: bool) -> None:
             space._close(wait=wait)
         except KeyboardInterrupt:
             wait = False
+    for client in list(_outside):
+        client.close()
 
 
 def await_peers(server: Server, peers: list[Peer], rank: int, timeout: float) -> None:
@@ -98,3 +128,4 @@ def _after_fork() -> None:
         space._abandon()
     _inherited.extend(_open)
     _open.clear()
+    _outside.clear()

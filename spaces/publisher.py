@@ -88,6 +88,9 @@ class Publisher:
             self._table.publish(shards, old, version)
             self._disown(names)
 
+    def knows(self, name: str) -> bool:
+        return name in self._owners or bool(self._table.pieces(name))
+
     def withdraw(self, names: Iterable[str]) -> None:
         with self._lock:
             names = list(names)
@@ -104,9 +107,12 @@ class Publisher:
                     self._publish(entry, entry.source(), entry)
                 except SpacesError as error:
                     # Training goes on, and readers get an error rather than old values.
-                    if entry.boxes:
+                    if any(entry.boxes.values()):
                         _log.warning("Withdrawn until it can be published again: %s", error)
-                        self._replace(entry, [], entry, list(entry.boxes))
+                        gone = [(n, box) for n, boxes in entry.boxes.items() for box in boxes]
+                        self._table.publish([], gone)
+                        # It keeps its names, so that a later registration or withdrawal mutes it.
+                        entry.boxes = {name: set() for name in entry.boxes}
                         entry.seen, entry.values = None, {}
 
     def finish_writes(self) -> None:
@@ -161,7 +167,8 @@ class Publisher:
         for info, box, tensor in shards:
             entry.boxes.setdefault(info.name, set()).add(box)
             for other in list(self._owners.get(info.name, ())):
-                if other is not entry and (info.name in values or box in other.boxes[info.name]):
+                theirs = other.boxes[info.name]
+                if other is not entry and (info.name in values or not theirs or box in theirs):
                     self._mute(info.name, other)
             self._owners.setdefault(info.name, set()).add(entry)
             if not tensor.is_cpu:

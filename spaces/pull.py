@@ -15,6 +15,7 @@ from spaces import values
 from spaces.adapters import modules
 from spaces.adapters.fingerprint import fingerprint
 from spaces.adapters.leaves import PLAIN, Leaf, entries, flatten, is_leaf
+from spaces.arguments import expect
 from spaces.matching import LISTED, Match, Matches, Origin, Wanted
 from spaces_client.client import Client
 from spaces_client.operation import Operation
@@ -51,6 +52,7 @@ class Pull:
         mapping: NameMap | None,
         cast: bool,
     ) -> None:
+        expect(prefix, str, "prefix")
         self._started = time.perf_counter()
         self._client, self._matches = client, matches
         self._touched = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from types import TracebackType
 from typing import TypeVar
@@ -30,7 +31,6 @@ class Reader:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._matches = Matches()
-        lifecycle.opened(self)
 
     @property
     def world_size(self) -> int:
@@ -88,8 +88,11 @@ class Reader:
         return self._client.engine.received()
 
     def close(self) -> None:
-        """A rank first serves until all ranks have closed or died. Pending reads then raise."""
-        self._close(wait=True)
+        """Leave the space. Reads that are still pending raise.
+
+        A rank first serves until all ranks have closed or died, unless an exception is under way.
+        """
+        self._close(wait=not lifecycle.is_failure(sys.exc_info()[1]))
 
     def __enter__(self: Self) -> Self:
         return self
@@ -102,17 +105,10 @@ class Reader:
     ) -> None:
         self._close(wait=not lifecycle.is_failure(error))
 
-    def _announce_closing(self) -> None:
-        """An outside reader leaves without telling anyone."""
-
-    def _abandon(self) -> None:
-        """An outside reader has no port to let go of in a forked child."""
-
     def _close(self, *, wait: bool) -> None:
         if not self._client.lifetime.inherited:
             self._client.close()
             self._matches = Matches()
-            lifecycle.closed(self)
 
 
 def connect(
@@ -129,4 +125,6 @@ def connect(
     allowed, lease = settings.routes(routes), settings.lease_seconds()
     timeout = check_timeout(timeout)
     roster, seed = enter(address, token, tls, timeout)
-    return Reader(Client(roster, seed.credentials, allowed, timeout, lease, seed=seed))
+    client = Client(roster, seed.credentials, allowed, timeout, lease, seed=seed)
+    lifecycle.connected(client)
+    return Reader(client)

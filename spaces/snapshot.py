@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+import secrets
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,11 +13,15 @@ from torch import nn
 from spaces.adapters.leaves import Leaf, flatten, localize, mark
 from spaces.adapters.local import Local
 from spaces.adapters.modules import module_leaves
+from spaces.arguments import expect
 from spaces.publisher import Publisher, shards_of
 from spaces.updates import Updates
 from spaces.values import Packed, pack_values
 from spaces_client.targets import allocate
 from spaces_protos.errors import LayoutError, VersionConflictError
+from spaces_protos.limits import MAX_LEASE_SECONDS
+from spaces_protos.words import undisturbed
+from spaces_server.held import Shard
 from spaces_server.holder import Holder
 
 
@@ -26,19 +32,27 @@ def _copy(local: Local, dtype: torch.dtype | None) -> Local:
     return Local(local.shape, dtype, boxes)
 
 
-def take_snapshot(
-    state: nn.Module | Mapping[Any, Any],
-    prefix: str,
-    dtype: torch.dtype | None,
-    holder: Holder,
-    publisher: Publisher,
-    updates: Updates,
-) -> None:
-    if holder.state().writing:
-        raise VersionConflictError(
-            f"Rank {holder.rank} is inside an update(), or its last one raised, so its tensors "
-            "have no version. Take the snapshot after an update has ended."
-        )
+@contextmanager
+def _steady(holder: Holder) -> Iterator[int]:
+    """Keep other threads' updates out of the block. Gives the version that the memory holds."""
+    lease = secrets.randbits(63)
+    try:
+        version = holder.pin(lease, 0, MAX_LEASE_SECONDS, renew=False)
+        before = holder.state()
+        if version == before.version:
+            yield version
+        if version != before.version or not undisturbed(before, holder.state()):
+            raise VersionConflictError(
+                f"Rank {holder.rank} is inside an update(), or its last one raised, so its tensors "
+                "have no version. Take the snapshot after an update has ended."
+            )
+    finally:
+        holder.unpin(lease)
+
+
+def _copies(
+    state: nn.Module | Mapping[Any, Any], prefix: str, dtype: torch.dtype | None
+) -> list[Shard]:
     leaves: Mapping[str, Leaf | Packed]
     if isinstance(state, nn.Module):
         leaves = module_leaves(state, prefix)
@@ -58,9 +72,24 @@ def take_snapshot(
         if memory not in copies:
             copies[memory] = _copy(local, dtype)
         shards += shards_of(name, copies[memory])
-    version = holder.state().version
+    return shards
+
+
+def take_snapshot(
+    state: nn.Module | Mapping[Any, Any],
+    prefix: str,
+    dtype: torch.dtype | None,
+    holder: Holder,
+    publisher: Publisher,
+    updates: Updates,
+) -> None:
+    expect(prefix, str, "prefix")
+    expect(dtype, torch.dtype, "dtype", optional=True)
+    with _steady(holder) as version:
+        shards = _copies(state, prefix, dtype)
+    old = (piece for shard in shards for piece in holder.table.pieces(shard.info.name))
     # Readers tell one rank's new copy from another's old one by the version alone.
-    if any(p.frozen_version == version for name in leaves for p in holder.table.pieces(name)):
-        with updates.update(None):
+    if any(piece.frozen_version == version for piece in old):
+        with updates.update(version := version + 1):
             pass
-    publisher.freeze(shards, holder.state().version)
+    publisher.freeze(shards, version)

@@ -17,6 +17,7 @@ from spaces import discovery, lifecycle, settings
 from spaces.adapters import modules
 from spaces.adapters.leaves import Leaf, flatten, map_leaves
 from spaces.adapters.local import Boxed, Linear, as_shape
+from spaces.arguments import expect
 from spaces.job import find_job
 from spaces.optimizer_views import OptimizerViews
 from spaces.publisher import Publisher
@@ -84,6 +85,7 @@ class Spaces(Reader):
         self._server, roster, self._token = start_rank(job, name, self._holder, wanted, timeout)
         credentials = Credentials(self._token, tls)
         super().__init__(Client(roster, credentials, wanted.routes, timeout, lease, self._holder))
+        lifecycle.opened(self)
         self._client.refresh_own = self._publisher.refresh
         made_up = self._token if wanted.token is None else None
         self._listing = discovery.announce(name, roster.id, job.rank, self.address, made_up)
@@ -161,6 +163,8 @@ class Spaces(Reader):
         are registered under those keys with `prefix` in front.
         """
         self._client.lifetime.check()
+        expect(model, nn.Module, "model")
+        expect(prefix, str, "prefix")
         modules.warn_of_hidden_state(model)
         names = self._publisher.follow(
             lambda: modules.module_leaves(model, prefix), ("module", id(model), prefix)
@@ -178,6 +182,8 @@ class Spaces(Reader):
         with `prefix` in front.
         """
         self._client.lifetime.check()
+        expect(model, nn.Module, "model")
+        expect(optimizer, torch.optim.Optimizer, "optimizer")
         views = OptimizerViews(self._client, self._publisher, model, optimizer, prefix)
         self._unhook(views.identity)
         self._hooks[views.identity] = views.hook(lambda: self.version)
@@ -186,7 +192,7 @@ class Spaces(Reader):
     def unregister(self, name: str) -> None:
         """Withdraw this rank's pieces of a name, and let go of their memory."""
         self._client.lifetime.check()
-        if not self._holder.table.pieces(name):
+        if not self._publisher.knows(name):
             raise TensorNotFoundError(
                 f"Rank {self.rank} holds no piece of {name!r}. A rank can only unregister what "
                 "it has registered itself."
@@ -210,6 +216,7 @@ class Spaces(Reader):
     def track(self, optimizer: torch.optim.Optimizer) -> None:
         """Make each step of the optimizer an update, until the space closes."""
         self._client.lifetime.check()
+        expect(optimizer, torch.optim.Optimizer, "optimizer")
         self._updates.track(optimizer)
 
     def snapshot(
@@ -284,6 +291,7 @@ class Spaces(Reader):
                 if self._listing is not None:
                     self._listing.unlink(missing_ok=True)
                 super()._close(wait=wait)
+                lifecycle.closed(self)
                 self._server.stop()
                 self._updates.close()
                 self._unhook(*self._hooks)

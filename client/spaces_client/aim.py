@@ -80,6 +80,11 @@ class Aim:
         self.version = max([self.version, *(peer.state.version for peer in plan.live)])
         self._pins = dict.fromkeys(self._pins, -1)
 
+    def lower(self) -> None:
+        """Forget the versions seen so far, since the rank or the job that had them may be gone."""
+        self.version = self._floor
+        self._pins = dict.fromkeys(self._pins, -1)
+
     def has_pinned(self, plan: Plan) -> bool:
         """Whether all the plan's holders are held at the aim, so that no read of them can race."""
         return all(self._pins.get(peer) == self.version == peer.state.version for peer in plan.live)
@@ -121,6 +126,12 @@ class Aim:
         for version, peers in plan.frozen.items():
             found[f"a snapshot of version {version}"] = sorted(peer.rank for peer in peers)
         states = "; ".join(f"{list_ranks(ranks)}: {state}" for state, ranks in found.items())
+        if self.version == self._floor and len(found) == 1 and not self._lease:
+            return VersionConflictError(
+                f"{name!r} did not reach version {self._floor} within {self._op.timeout:g} s "
+                f"({states}). Check that the trainer publishes versions, with update(), track() "
+                "or snapshot(), or allow a longer timeout."
+            )
         return VersionConflictError(
             f"The holders of {name!r}{' and the rest of the batch' * (len(plan.holders) > 1)} "
             f"did not meet at version {self.version} within {self._op.timeout:g} s ({states}). "

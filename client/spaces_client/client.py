@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import TypeVar
 
 from spaces_client.directory import RETRY_SECONDS, Directory
@@ -48,6 +49,10 @@ class Client:
         self.engine = Engine(
             self.directory, self.locator, self.router, self._workers, spread, lease
         )
+        # It does not refer to the client, so that it can outlive it as its finaliser.
+        self.close = partial(
+            _close, self.lifetime, self.directory, self._workers, self.router, self.engine
+        )
 
     def begin(self, timeout: float | None = None) -> Operation:
         return Operation(self.lifetime, self.timeout if timeout is None else timeout)
@@ -76,12 +81,15 @@ class Client:
         self.locator.survey(op)
         return self.directory.names()
 
-    def close(self) -> None:
-        """End the reads that are still running, and wait until they have stopped writing."""
-        self.lifetime.closed = True
-        self.directory.wake()
-        self._workers.close(RETRY_SECONDS)
-        self.directory.close()
-        self._workers.close(2 * limits.STALL_SECONDS)
-        self.router.close()
-        self.engine.plans.clear()
+
+def _close(
+    lifetime: Lifetime, directory: Directory, workers: Workers, router: Router, engine: Engine
+) -> None:
+    """End the reads that are still running, and wait until they have stopped writing."""
+    lifetime.closed = True
+    directory.wake()
+    workers.close(RETRY_SECONDS)
+    directory.close()
+    workers.close(2 * limits.STALL_SECONDS)
+    router.close()
+    engine.plans.clear()

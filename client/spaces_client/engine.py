@@ -25,7 +25,7 @@ from spaces_client.profiling import profiled
 from spaces_client.routes.base import Run
 from spaces_client.routes.router import Router
 from spaces_client.views import View
-from spaces_client.workers import Workers
+from spaces_client.workers import Workers, parked
 from spaces_protos import errors
 from spaces_protos.boxes import row_major
 from spaces_protos.dtypes import ITEMSIZE
@@ -148,10 +148,13 @@ class Engine:
         attempt: Callable[[Plan], Result | None],
     ) -> Result:
         """Plan and attempt until that gives a result. None says that the versions differed."""
-        replaced = 0
+        replaced, health = 0, self._directory.health
         # When each peer first failed this read.
         failed: dict[Peer, float] = {}
         while True:
+            if health != (health := self._directory.health):
+                terms = terms._replace(version=0)
+                aim.lower()
             plan = self.plans.get(key, terms, op)
             try:
                 self._check(plan)
@@ -192,8 +195,13 @@ class Engine:
             check_no_overlap(plan.own_moves, batch.tensors)
             plan.cleared = run.addresses
         batch.touched = True
-        found = self._workers.map(partial(self._run_leg, run), plan.legs, plan.threads, run.abort)
+        run_leg = partial(self._run_at_once if plan.at_once else self._run_leg, run)
+        found = self._workers.map(run_leg, plan.legs, plan.threads, run.abort)
         return {version for version in found if version is not None}.union(plan.frozen)
+
+    def _run_at_once(self, run: Run, leg: Leg) -> int | None:
+        with parked():
+            return self._run_leg(run, leg)
 
     def _run_leg(self, run: Run, leg: Leg) -> int | None:
         route, peer = leg.route, leg.route.peer

@@ -16,7 +16,7 @@ _MAX_TIMEOUT = 1e8
 
 
 def check_timeout(timeout: float) -> float:
-    if not timeout >= 0:
+    if not (isinstance(timeout, (float, int)) and timeout >= 0):
         raise ValueError(f"A timeout is a number of seconds, 0 or more, not {timeout!r}.")
     return min(float(timeout), _MAX_TIMEOUT)
 

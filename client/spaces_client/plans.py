@@ -70,6 +70,8 @@ class Plan:
     cleared: list[int] | None = None
     bytes_by_route: Counter[str] = field(default_factory=Counter)
     threads: int = 1
+    # An owner holds a frozen piece only from the start of the request, so none may wait its turn.
+    at_once: bool = False
     weight: int = 1
 
 
@@ -171,7 +173,9 @@ class Plans:
             plan.expires = min([plan.expires, *rests])
             total = sum(move.source.nbytes for move in all_moves)
             plan.bytes_by_route[route.name] += total
-            for turn, lane in enumerate(divide(all_moves, route.lanes(total))):
+            for turn, lane in enumerate(
+                divide(all_moves, 1 if terms.served else route.lanes(total))
+            ):
                 nbytes = sum(move.source.nbytes for move in lane)
                 live = any(move.piece.frozen_version is None for move in lane)
                 leg = Leg(route, route.prepare(lane), lane[0].piece.info.name, nbytes, live)
@@ -186,3 +190,5 @@ class Plans:
             threaded = [leg.route for leg in plan.legs]
         kinds = Counter(type(route) for route in threaded)
         plan.threads = min(sum(min(n, kind.threads) for kind, n in kinds.items()), _MAX_THREADS)
+        if terms.served:
+            plan.threads, plan.at_once = len(plan.legs), True

@@ -8,7 +8,8 @@ one, and its next update then waits until the pin is released or its lease runs 
   a peer that waits for it in a collective at v + 1.
 - The owner does not starve. Once an update is waiting, new pins are put on the version that it
   will publish, so only the pins that were already there hold it back.
-- Readers do not starve. A pin on a coming version is in force the moment that it is published.
+- Readers do not starve. A pin on a coming version is in force the moment that it is published,
+  and its lease starts afresh then, however long the update took.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from spaces_server.words import Words
 class _Lease(NamedTuple):
     version: int
     expires: float
+    seconds: float
 
 
 class Versions:
@@ -77,6 +79,10 @@ class Versions:
             self._spoiled |= not done
             if self._updaters or self._spoiled or self._coming is None:
                 return
+            for key, lease in self._leases.items():
+                # Those that had run out before the update were dropped when it began.
+                if lease.version <= self._coming:
+                    self._leases[key] = lease._replace(expires=time.monotonic() + lease.seconds)
             self._words.set_stamp(stamp_of(self._coming, writing=False))
             self._coming = None
         self._words.announce()
@@ -107,7 +113,7 @@ class Versions:
             if old is None and not renew:
                 self._make_room(now)
             if old is not None or not renew:
-                self._leases[lease] = _Lease(version, now + seconds)
+                self._leases[lease] = _Lease(version, now + seconds, seconds)
                 self._changed.notify_all()
             return version
 

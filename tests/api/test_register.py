@@ -248,3 +248,17 @@ def test_an_index_that_is_not_basic_or_not_inside_is_refused(space, key):
     with pytest.raises(IndexError) as caught:
         space.get_tensor("x")[key]
     assert isinstance(caught.value, SpacesError)
+
+
+def test_an_argument_in_the_wrong_place_is_named(space):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    for call, argument in [
+        (lambda: space.register_module(model.state_dict()), "model"),
+        (lambda: space.register_optimizer(optimizer, model), "model"),
+        (lambda: space.track(model), "optimizer"),
+        (lambda: space.pull(model, {"weight": "w"}), "prefix"),
+        (lambda: space.snapshot(model, torch.bfloat16), "prefix"),
+    ]:
+        with pytest.raises(SpacesError, match=f"`{argument}` must be"):
+            call()

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -258,6 +259,9 @@ def test_neither_a_dead_rank_nor_an_exception_nor_a_reader_holds_close(lab):
     space.close()
     space, _ = lab.space(2, timeout=600)
     with pytest.raises(ZeroDivisionError), space:
+        raise ZeroDivisionError
+    space, _ = lab.space(2, timeout=600)
+    with pytest.raises(ZeroDivisionError), closing(space):
         raise ZeroDivisionError
 
 

@@ -12,8 +12,10 @@ import spaces
 from spaces import Spaces, VersionConflictError
 from spaces_client.aim import Aim
 from spaces_client.engine import Batch
+from spaces_client.targets import allocate
 from spaces_client.tensor import view_of
 from tests.data import arange
+from tests.ports import free_port
 from tests.ranks import Job
 
 ROUTES = ["direct", "stream", "grpc"]
@@ -301,24 +303,105 @@ def test_snapshots_without_updates_are_never_mixed(lab, route):
     assert version >= 8
 
 
-def test_a_slow_reader_gets_a_whole_snapshot_and_never_holds_the_trainer(lab, monkeypatch):
-    def step(me):
-        me.space.snapshot({"x": torch.full((HALF,), me.count)})
-        me.count += 1
+@pytest.mark.parametrize(("ranks", "routes", "used"), [(1, None, "stream"), (5, ["grpc"], "grpc")])
+def test_a_slow_reader_gets_a_whole_snapshot(lab, monkeypatch, ranks, routes, used):
+    def snapshot(me):
+        me.count = getattr(me, "count", -1) + 1
+        me.space.snapshot({str(me.rank): torch.full((HALF,), me.count)})
+
+    job, turn = lab.job(ranks), threading.Lock()
+    job.run(snapshot)
+    reader = connect(lab, job, routes=routes)
+
+    def overtake(aim):
+        time.sleep(0.3)
+        with turn:
+            job.run(snapshot)
+
+    monkeypatch.setattr(Aim, "progress", overtake)
+    target = {str(rank): torch.zeros(HALF, dtype=torch.int64) for rank in range(ranks)}
+    report = reader.pull(target)
+    assert torch.cat(list(target.values())).unique().tolist() == [report.version]
+    assert set(report.bytes_by_route) == {used}
+
+
+def test_a_snapshot_keeps_another_threads_update_out(space, monkeypatch):
+    state = {"a": torch.zeros(2), "b": torch.zeros(2)}
+    trainer = threading.Thread(target=space.update()(lambda: [t.add_(1) for t in state.values()]))
+
+    def allocate_slowly(*arguments):
+        if trainer.ident is None:
+            trainer.start()
         time.sleep(0.1)
+        return allocate(*arguments)
 
+    monkeypatch.setattr("spaces.snapshot.allocate", allocate_slowly)
+    space.snapshot(state)
+    trainer.join()
+    report = space.pull(target := {"a": torch.ones(2), "b": torch.ones(2)})
+    assert (report.version, space.version) == (0, 1)
+    assert not target["a"].any() and not target["b"].any()
+
+
+def test_updates_that_outlast_a_lease_do_not_starve_readers(lab, monkeypatch):
+    def step(me):
+        with me.space.update():
+            time.sleep(1.2)
+            refill(me)
+
+    monkeypatch.setenv("SPACES_LEASE", "0.8")
     job = lab.job(1)
-    job.run(lambda me: setattr(me, "count", 0))
+    job.run(lambda me: setattr(me, "tensors", {name: torch.zeros(2 * HALF) for name in "ab"}))
+    job.run(lambda me: list(me.space.register_state_dict(me.tensors)))
     job.run(train_in_background, step)
-    reader, progress = connect(lab, job), Aim.progress
+    assert pull_whole(connect(lab, job), timeout=20) > 0
 
-    def outwait_a_snapshot(aim):
-        before = job[0].run(lambda me: me.count)
-        while job[0].run(lambda me: me.count) < before + 2:
-            time.sleep(0.02)
-        progress(aim)
 
-    monkeypatch.setattr(Aim, "progress", outwait_a_snapshot)
-    report = reader.pull(target := {"x": torch.zeros(HALF, dtype=torch.int64)})
-    assert target["x"].unique().tolist() == [report.version]
-    assert set(report.bytes_by_route) == {"stream"}
+def test_a_holder_that_dies_inside_an_update_leaves_its_replica_readable(lab):
+    job = lab.job(2)
+    job.run(lambda me: me.space.register("x", arange(2)))
+    reader = connect(lab, job)
+    reader.names()
+    reader.get_tensor("x").local_copy()
+    (first,) = reader.stats()["direct"]
+    job[first].run(lambda me: setattr(me, "open", me.space.update()) or me.open.__enter__())
+    transfer = reader.get_tensor("x").to_local_async(timeout=20)
+    time.sleep(0.5)
+    job[first].kill()
+    assert transfer.result().tolist() == [0, 1]
+
+
+def test_a_job_that_comes_back_at_an_older_version_is_read(lab):
+    def start(me, port, version):
+        me.space = Spaces(port=port)
+        with me.space.update(version):
+            me.space.register("live", arange(1))
+        me.space.snapshot({"x": torch.tensor(version)})
+
+    port, target = free_port(), {"x": torch.tensor(0)}
+    (old := lab.process()).run(start, port, 50)
+    reader = lab.keep(spaces.connect(f"127.0.0.1:{port}", timeout=20))
+    assert reader.pull(target).version == 50
+    old.kill()
+    lab.process().run(start, port, 40)
+    assert reader.pull(target).version == target["x"] == 40
+    with pytest.raises(VersionConflictError, match="did not reach version 41 .* version 40"):
+        reader.pull(target, min_version=41, timeout=0.5)
+
+
+@pytest.mark.parametrize("then", ["nothing", "register", "unregister"])
+def test_memory_that_is_freed_in_one_update_and_back_in_the_next(space, then):
+    offloaded = torch.ones(2)
+    space.register("x", offloaded)
+    with space.update():
+        offloaded.untyped_storage().resize_(0)
+    assert space.names() == []
+    if then == "register":
+        space.register("x", torch.full((2,), 2.0))
+    elif then == "unregister":
+        space.unregister("x")
+    with space.update():
+        offloaded.untyped_storage().resize_(8)
+        offloaded.fill_(-1)
+    found = [space.get_tensor(name).local_copy()[0] for name in space.names()]
+    assert found == {"nothing": [-1], "register": [2], "unregister": []}[then]

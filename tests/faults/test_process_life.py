@@ -195,6 +195,8 @@ def test_100_cycles_leak_nothing(lab, tmp_path):
             for route in ("direct", "stream", "grpc"):
                 with spaces.connect(space.address, routes=[route]) as reader:
                     reader.get_tensor("x").to_local_async().result()
+            # Never closed, and referred to only by its view.
+            spaces.connect(space.address, routes=["stream"]).get_tensor("x").local_copy()
 
     def measure(me):
         tracemalloc.start()
