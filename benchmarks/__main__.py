@@ -8,7 +8,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 
-from benchmarks import hosts, reads, rivals, training
+from benchmarks import hosts, reads, rivals, save, training
 from benchmarks.harness import Row
 
 GROUPS: dict[str, Callable[[bool], list[Row]]] = {
@@ -16,6 +16,7 @@ GROUPS: dict[str, Callable[[bool], list[Row]]] = {
     "small": reads.small,
     "many": reads.many,
     "reshard": training.reshard,
+    "save": save.saves,
     "step": training.step,
 }
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from benchmarks.harness import Ratio, Timings, race
+from benchmarks.harness import Ratio, Timings, race, slowest
 from spaces import Spaces, collectives, dist_run
 
 TABLES, DIM = 4, 128
@@ -100,11 +100,7 @@ def main() -> None:
     for kind in KINDS:
         lost = []
         for nbytes in sizes:
-            # A collective takes as long as its slowest rank.
-            timings = {
-                name: [max(turn) for turn in zip(*(rank[kind, nbytes][name] for rank in ranks))]
-                for name in ("spaces", "reused", "new")
-            }
+            timings = slowest([rank[kind, nbytes] for rank in ranks])
             ms = {name: f"{statistics.median(t) * 1e3:.2f} ms" for name, t in timings.items()}
             reused, new = (Ratio.of(timings, "spaces", name) for name in ("reused", "new"))
             print(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,6 +81,11 @@ def extra_mib(work: Callable[[], object]) -> float:
     work()
     dist.barrier()
     return resident_mib("VmHWM") - before
+
+
+def slowest(ranks: Sequence[Timings]) -> Timings:
+    """Work that all ranks share takes as long as the slowest of them, in each round."""
+    return {name: list(map(max, zip(*(own[name] for own in ranks)))) for name in ranks[0]}
 
 
 def race(

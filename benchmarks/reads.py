@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -105,7 +106,8 @@ def large(smoke: bool) -> list[Row]:
     (timings, reader), (_, owner) = dist_run(_large, 2, (mib, rounds))
     timings["idle owner"], timings["idle owner, `stream`"] = timings["direct"], timings["stream"]
     for route in _ROUTES:
-        print(f"Extra MiB on {route}: reader {reader[route]:.0f}, owner {owner[route]:.0f}")
+        extra = f"reader {reader[route]:.0f}, owner {owner[route]:.0f}"
+        print(f"Extra MiB on {route}: {extra}", file=sys.stderr)
     same_host = f"{mib} MiB, same host"
     lines = [
         (f"{same_host}, into `out=`", "direct", "memcpy", 0.8),

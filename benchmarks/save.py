@@ -1,14 +1,9 @@
-"""Saves of Linear layers under FSDP1 and FSDP2, beside stock DCP and a raw write with fsync.
-
-python -m benchmarks.save [--width 3000] [--layers 20] [--ranks 2] [--rounds 5] [--folder DIR]
-"""
+"""Saves of Linear layers under FSDP1 and FSDP2, beside stock DCP and a raw write with fsync."""
 
 from __future__ import annotations
 
-import argparse
 import os
 import shutil
-import statistics
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -25,15 +20,15 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, fully_shard
 
 import spaces
-from benchmarks.harness import Ratio, Timings, race
+from benchmarks.harness import Row, Timings, race, slowest
 
 # Each row's work, contender and baseline, and the ratio that it is meant to reach.
-ROWS = [
-    ("FSDP1 state dict and save", "fsdp1", "fsdp1 stock", 3.0),
-    ("FSDP1 state dict and save", "fsdp1", "raw write", 0.7),
-    ("FSDP2 save, `in_place`", "in_place", "fsdp2 stock", 1.0),
-    ("FSDP2 save, `majority`", "majority", "fsdp2 stock", 0.85),
-    ("Time that `save_async` blocks", "async", "async stock", 2.0),
+ROWS: list[tuple[str, str, str, float]] = [
+    ("FSDP1 state dict and save", "fsdp1", "sharded state dict and DCP", 3.0),
+    ("FSDP1 state dict and save", "fsdp1", "raw write and fsync", 0.7),
+    ("FSDP2 save, `in_place`", "in_place", "DCP", 1.0),
+    ("FSDP2 save, `majority`", "majority", "DCP", 0.85),
+    ("Time that `save_async` blocks", "async", "`dcp.async_save`", 2.0),
 ]
 
 
@@ -66,16 +61,16 @@ def _rank(width: int, layers: int, rounds: int, folder: Path) -> Timings:
         return dcp.async_save(second.state_dict(), checkpoint_id=path, process_group=background)
 
     contenders: dict[str, Callable[[], object]] = {
-        "raw write": raw_write,
-        "fsdp1 stock": lambda: dcp.save(first.state_dict(), checkpoint_id=path),
+        "raw write and fsync": raw_write,
+        "sharded state dict and DCP": lambda: dcp.save(first.state_dict(), checkpoint_id=path),
         "fsdp1": partial(spaces.save, first, path),
-        "fsdp2 stock": lambda: dcp.save(second.state_dict(), checkpoint_id=path),
+        "DCP": lambda: dcp.save(second.state_dict(), checkpoint_id=path),
         "in_place": partial(spaces.save, second, path, policy="in_place"),
         "majority": partial(spaces.save, second, path),
-        "async stock": lambda: pending.append(stock_async()),
+        "`dcp.async_save`": lambda: pending.append(stock_async()),
         "async": lambda: pending.append(spaces.save_async(second, path, policy="in_place")),
     }
-    checked = {"raw write"}
+    checked = {"raw write and fsync"}
 
     def reset(_: str) -> None:
         dist.barrier()
@@ -100,33 +95,9 @@ def _rank(width: int, layers: int, rounds: int, folder: Path) -> Timings:
     return race(contenders, rounds, reset, check)
 
 
-def measure(width: int, layers: int, ranks: int, rounds: int, folder: str | None) -> Timings:
-    """Each contender's seconds in each round, on its slowest rank."""
-    with tempfile.TemporaryDirectory(prefix="spaces-save-", dir=folder) as scratch:
-        by_rank = spaces.dist_run(_rank, ranks, (width, layers, rounds, Path(scratch)))
-    return {name: list(map(max, zip(*(own[name] for own in by_rank)))) for name in by_rank[0]}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Time saves beside stock DCP.")
-    parser.add_argument("--width", type=int, default=3000, help="of each square layer")
-    parser.add_argument("--layers", type=int, default=20)
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5, help="2 or more")
-    parser.add_argument("--folder", help="on the disk to be measured; by default the temporary one")
-    timings = measure(**vars(parser.parse_args()))
-
-    def seconds(name: str) -> str:
-        return f"{statistics.median(timings[name]):.3f} s"
-
-    print("| Work | Time | Baseline | Ratio (quartiles) | Target |")
-    print("|---|---|---|---|---|")
-    for work, contender, baseline, target in ROWS:
-        print(
-            f"| {work} | {seconds(contender)} | {baseline}, {seconds(baseline)} "
-            f"| {Ratio.of(timings, contender, baseline)} | {target:g}x |"
-        )
-
-
-if __name__ == "__main__":
-    main()
+def saves(smoke: bool) -> list[Row]:
+    """The files go to the temporary folder, so TMPDIR chooses the disk."""
+    width, layers, rounds = (64, 2, 2) if smoke else (3000, 20, 4)
+    with tempfile.TemporaryDirectory(prefix="spaces-save-") as scratch:
+        timings = slowest(spaces.dist_run(_rank, 2, (width, layers, rounds, Path(scratch))))
+    return [Row.of(work, timings, *rest) for work, *rest in ROWS]

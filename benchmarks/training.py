@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
-from benchmarks.harness import Row, Timings, race
+from benchmarks.harness import Row, Timings, race, slowest
 from spaces import Spaces, dist_run
 
 
@@ -43,10 +43,9 @@ def _reshard(count: int, size: int, rounds: int) -> Timings:
 
 def reshard(smoke: bool) -> list[Row]:
     count, size, rounds = (2, 64, 2) if smoke else (20, 3000, 7)
-    ranks = dist_run(_reshard, 2, (count, size, rounds))
-    slowest = {name: list(map(max, *(rank[name] for rank in ranks))) for name in ranks[0]}
+    timings = slowest(dist_run(_reshard, 2, (count, size, rounds)))
     work = f"Rows to columns, {count} x [{size}, {size}], 2 ranks"
-    return [Row.of(work, slowest, "pull", "`redistribute` on gloo", 10.0)]
+    return [Row.of(work, timings, "pull", "`redistribute` on gloo", 10.0)]
 
 
 def _step(layers: int, rounds: int) -> Timings:

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -10,23 +9,19 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.hosts import NoNamespacesError, isolated
+
 EXAMPLE = Path(__file__).parents[1] / "examples" / "ray_reshard.py"
-
-
-def _isolated(*command):
-    user = ["--map-root-user"] if os.geteuid() else []
-    private = ["--net", "--pid", "--mount-proc", "--kill-child"]
-    return ["unshare", *user, *private, "sh", "-c", 'ip link set lo up && "$@"', "sh", *command]
 
 
 @pytest.mark.timeout(300)
 def test_ray_actors_reshard_a_model():
     if importlib.util.find_spec("ray") is None:
         pytest.skip("needs ray")
-    if not (shutil.which("unshare") and shutil.which("ip")):
-        pytest.skip("needs unshare and ip, to keep Ray on loopback")
-    if refusal := subprocess.run(_isolated("true"), capture_output=True, text=True).stderr:
-        pytest.skip(f"needs a private network namespace: {refusal.strip()}")
+    try:
+        command = isolated(sys.executable, EXAMPLE)
+    except NoNamespacesError as error:
+        pytest.skip(f"needs a private network namespace, to keep Ray on loopback: {error}")
     # Ray's socket paths would be too long under pytest's own temporary folder.
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {
@@ -37,7 +32,7 @@ def test_ray_actors_reshard_a_model():
             "SPACES_RUNTIME_DIR": f"{folder}/spaces",
         }
         done = subprocess.run(
-            _isolated(sys.executable, EXAMPLE),
+            command,
             env=environment,
             capture_output=True,
             text=True,

@@ -76,7 +76,7 @@ def contents(model: nn.Module, prefix: str = "", visited: Visited | None = None)
         if children := fields["_modules"]:
             for name, child in children.items():
                 if child is not None:
-                    visit(path if name in wrapped else f"{path}{name}.", child)
+                    visit(path if name in wrapped else f"{path}{name}.", child)  # noqa: F821
 
     visit(prefix, model)
     # The function refers to itself, and that cycle would keep the tensors until a collection.

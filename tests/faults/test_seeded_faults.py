@@ -86,7 +86,7 @@ def save(me):
 
 
 def repeat(me, work, struck):
-    """Work until a call that began after the fault has ended. Gives the outcomes and the longest."""
+    """Work until a call that began after the fault has ended. Gives outcomes and the top time."""
     outcomes, longest, last = Counter(), 0.0, False
     while not last:
         last, started = os.path.exists(struck), time.monotonic()
