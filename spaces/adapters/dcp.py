@@ -28,9 +28,11 @@ def computes_state(module: nn.Module, prefix: str, known: Collection[str]) -> bo
     kind = type(module)
     if not kind.state_dict.__module__.startswith("torch."):
         return True
-    # Torch's wrappers add their hooks through the private method.
-    if any(getattr(hook, "_from_public_api", False) for hook in module._state_dict_hooks.values()):
-        return True
+    for hook in module._state_dict_hooks.values():
+        # The hooks of torch's wrappers only gather and rename, and are added privately.
+        home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
+        if getattr(hook, "_from_public_api", False) or not home.startswith("torch."):
+            return True
     if kind._save_to_state_dict is nn.Module._save_to_state_dict:
         return False
     found: dict[str, Any] = {}

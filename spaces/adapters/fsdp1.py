@@ -7,6 +7,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+from torch import nn
+
 from spaces.adapters.local import Linear, loaded_class
 from spaces_protos.errors import LayoutError
 
@@ -77,3 +80,9 @@ def drop_gathered(unit: Any) -> None:
         )
     if handle.uses_sharded_strategy and not handle.needs_unshard():
         handle.reshard(free_unsharded_flat_param=True)
+
+
+def original_buffer_dtypes(module: nn.Module) -> dict[str, torch.dtype]:
+    """By name, the dtypes that a unit's buffers had before `buffer_dtype` converted them."""
+    dtypes: dict[str, torch.dtype] = vars(module).get("_buffer_name_to_orig_dtype", {})
+    return dtypes

@@ -18,7 +18,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from spaces.adapters import fsdp1
-from spaces.adapters.leaves import Leaf, flatten, is_leaf
+from spaces.adapters.leaves import Leaf, entries, flatten, is_dtensor, is_leaf
 from spaces.adapters.local import Linear
 from spaces.adapters.modules import contents
 from spaces_protos.boxes import Shape
@@ -70,7 +70,9 @@ class _Slot(NamedTuple):
         # Factored state, as Adafactor's, has a 1 in place of some lengths.
         pairs = zip(saved.shape, shape)
         factored = len(saved.shape) == len(shape) and all(n in (1, m) for n, m in pairs)
-        if saved.shape == shape or (len(saved.shape) == len(shape) and not factored):
+        # Another shape is then reported as a mismatch: nothing says how it would be sharded.
+        unknown = is_dtensor(param) and len(saved.shape) == len(shape) and not factored
+        if saved.shape == shape or unknown:
             return torch.zeros_like(param, dtype=saved.dtype)
         return param.new_zeros(saved.shape, dtype=saved.dtype)
 
@@ -104,6 +106,15 @@ def _slots(model: nn.Module, optimizer: Optimizer) -> list[list[_Slot]]:
     return [list(map(slot, group["params"])) for group in optimizer.param_groups]
 
 
+def has_plain_state(optimizer: Optimizer) -> bool:
+    """Whether its state dict is just `state` and `param_groups`, with state for each parameter."""
+    return (
+        type(optimizer).state_dict is Optimizer.state_dict
+        and not optimizer._optimizer_state_dict_post_hooks
+        and not isinstance(optimizer, torch.optim.LBFGS)
+    )
+
+
 def covers(model: nn.Module, optimizer: Optimizer) -> bool:
     """Whether all the optimizer's parameters are the model's."""
     try:
@@ -124,9 +135,9 @@ def optimizer_tree(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     for group, slots in zip(optimizer.param_groups, _slots(model, optimizer)):
         groups.append({**group, "params": [name for slot in slots for name in slot.parts]})
         for slot in slots:
-            if entries := optimizer.state.get(slot.param):
+            if own := optimizer.state.get(slot.param):
                 for name in slot.parts:
-                    state[name] = {key: slot.leaf(name, key, v) for key, v in entries.items()}
+                    state[name] = {key: slot.leaf(name, key, v) for key, v in own.items()}
     return {"state": state, "param_groups": groups}
 
 
@@ -163,7 +174,10 @@ class Restoration:
         self._optimizer.state.clear()
         self._optimizer.state.update(self._state)
         for group, values in zip(self._optimizer.param_groups, self._groups):
-            group.update(values)
+            places = {name: (container, key) for name, container, key in entries(group)}
+            for name, value in values.items():
+                container, key = places.get(name, (group, name))
+                container[key] = value
 
     def _group(
         self, number: str, group: Mapping[str, Any], saved: Mapping[str, Any]
@@ -183,7 +197,7 @@ class Restoration:
     def _add(
         self, slot: _Slot, state: Mapping[str, Mapping[str, Any]], group: Mapping[str, Any]
     ) -> None:
-        own, entries = self._optimizer.state.get(slot.param, {}), dict[str, Any]()
+        own, made = self._optimizer.state.get(slot.param, {}), dict[str, Any]()
         for name in slot.parts:
             for key, value in state.get(name, {}).items():
                 if "." in key:
@@ -192,14 +206,14 @@ class Restoration:
                         "optimizer.state_dict() instead."
                     )
                 if not isinstance(value, Described):
-                    entries[key] = value
+                    made[key] = value
                     continue
-                if key not in entries:
+                if key not in made:
                     held = isinstance(own.get(key), torch.Tensor)
-                    entries[key] = own[key] if held else slot.blank(name, key, value, group)
-                self.leaves[f"state.{name}.{key}"] = slot.leaf(name, key, entries[key])
-        if entries:
-            self._state[slot.param] = entries
+                    made[key] = own[key] if held else slot.blank(name, key, value, group)
+                self.leaves[f"state.{name}.{key}"] = slot.leaf(name, key, made[key])
+        if made:
+            self._state[slot.param] = made
 
 
 def _by_owner(saved: Mapping[str, Any], prefix: str, owners: set[str]) -> dict[str, dict[str, Any]]:

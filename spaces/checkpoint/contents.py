@@ -6,7 +6,6 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
 
 from spaces.adapters.leaves import is_leaf, localize
 from spaces.adapters.local import Local
@@ -44,6 +43,7 @@ class Contents:
         self._copied_views: dict[str, Claim] = {}
         # The keys whose replicas should be alike, and whether that is a must.
         self._compared: dict[str, bool] = {}
+        self._buffers: set[str] = set()
         self._twins: dict[str, str] = {}
         first: dict[Hashable, str] = {}
         for key, (path, value, owner) in tree.entries.items():
@@ -51,8 +51,11 @@ class Contents:
             if is_leaf(value):
                 self.tensors[key] = local = localize(value, repr(key))
                 self._twins[key] = first.setdefault(_memory_of(local), key)
-                if type(value) is nn.Parameter or (type(value) is torch.Tensor and owner == "user"):
-                    self._compared[key] = type(value) is nn.Parameter
+                plain = type(value) is torch.Tensor
+                if owner == "module" and plain:
+                    self._buffers.add(key)
+                elif owner != "optimizer":
+                    self._compared[key] = not plain
             elif isinstance(value, RemoteTensor):
                 self.sources.add(key, value)
             elif not isinstance(value, Mapping):
@@ -67,7 +70,8 @@ class Contents:
         claims = self.sources.claims() | self._copied_views
         for key, (shape, dtype, boxes) in self.tensors.items():
             twin = self._twins.get(key, "") * share
-            claims.setdefault(key, Claim(shape, dtype_name(dtype), [b for b, _ in boxes], "", twin))
+            held, first = [box for box, _ in boxes], key in self._buffers
+            claims.setdefault(key, Claim(shape, dtype_name(dtype), held, "", twin, "own", first))
         for key, value in self.values.items():
             claims.setdefault(key, Claim.of_value(values.identify(key, value)))
         return {key: claims[key] for key in self.paths if key in claims}

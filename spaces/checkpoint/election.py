@@ -60,6 +60,8 @@ class Claim(NamedTuple):
     memory: str = ""
     # Where the bytes are: in the saving ranks, in a space of theirs, or in another job's space.
     place: Literal["own", "space", "outside"] = "own"
+    # Whether the lowest rank's copy is the one to keep, as DDP does with a module's buffers.
+    from_first: bool = False
 
     @staticmethod
     def of_value(identity: str) -> Claim:
@@ -120,6 +122,8 @@ def assign(by_key: Mapping[str, Mapping[int, Claim]], size: int, policy: Policy)
             aliases[key] = written[memory]
             continue
         offers = {rank: own.boxes for rank, own in by_rank.items()}
+        if claim.from_first:
+            offers = {min(by_rank): claim.boxes}
         if all(own.place == "outside" for own in by_rank.values()):
             # That job goes on training, and only a single reader gets one version of it.
             offers = {min(by_rank): []}

@@ -1,7 +1,7 @@
 """Notices ranks that have different tensors under one key, of which a save keeps only one.
 
-A few elements of each are compared. Replicas may drift apart a little, so only a gross difference
-counts: that of two pipeline stages whose layers have the same names.
+A few elements of each box that several ranks hold are compared. Replicas may drift apart a little,
+so only a gross difference counts: that of two pipeline stages whose layers have the same names.
 """
 
 from __future__ import annotations
@@ -9,23 +9,30 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 
+import torch
+
 from spaces.adapters.local import Local
 from spaces.checkpoint.errors import some
+from spaces_protos.boxes import Box
 from spaces_protos.errors import LayoutError
 
 _ELEMENTS = 16
 _RELATIVE, _ABSOLUTE = 0.25, 0.005
 
-# Whether a difference is an error, and the elements.
-Sample = tuple[bool, Sequence[float]]
+# Whether a difference is an error, the box that was sampled, and the elements.
+Sample = tuple[bool, Box, Sequence[float]]
 
 
 def sample(local: Local, must_agree: bool) -> Sample | None:
-    if not local.boxes or local.dtype.is_complex or not local.boxes[0][1].is_contiguous():
+    if not local.boxes or local.dtype.is_complex:
         return None
-    flat = local.boxes[0][1].detach().view(-1)
+    box, tensor = local.boxes[0]
+    tensor, step = tensor.detach(), -(-box.volume // _ELEMENTS)
     try:
-        return must_agree, flat[:: -(-len(flat) // _ELEMENTS)].tolist()
+        if tensor.is_contiguous():
+            return must_agree, box, tensor.view(-1)[::step].tolist()
+        places = torch.unravel_index(torch.arange(0, box.volume, step), box.length)
+        return must_agree, box, tensor[places].tolist()
     except RuntimeError:
         # Packed dtypes have no Python numbers.
         return None
@@ -40,11 +47,11 @@ def _differ(ones: Sequence[float], others: Sequence[float]) -> bool:
 
 def compare(ranks: Sequence[Mapping[str, Sample]]) -> None:
     """Raise for parameters. Warn for other tensors, which may be a rank's own statistics."""
-    first: dict[str, tuple[int, Sequence[float]]] = {}
+    first: dict[tuple[str, Box], tuple[int, Sequence[float]]] = {}
     found: dict[bool, dict[str, str]] = {True: {}, False: {}}
     for rank, samples in enumerate(ranks):
-        for key, (must_agree, elements) in samples.items():
-            other, known = first.setdefault(key, (rank, elements))
+        for key, (must_agree, box, elements) in samples.items():
+            other, known = first.setdefault((key, box), (rank, elements))
             if other != rank and _differ(known, elements):
                 found[must_agree].setdefault(key, f"{key!r} (ranks {other} and {rank})")
     for must_agree, keys in found.items():

@@ -57,7 +57,7 @@ def save(
     for what is saved through views.
     """
     call = _Call(state, path, space, policy, format)
-    with call.team.turn:
+    with call.team.calling(), call.team.turn:
         call.run()
 
 
@@ -88,13 +88,14 @@ def save_async(
         call.team.turn.release()
         saving.set_result(None) if failure is None else saving.set_exception(failure)
 
-    call.team.turn.acquire()
-    try:
-        arena = call.detach()
-        threading.Thread(target=run, args=(arena,), name="spaces-save", daemon=True).start()
-    except BaseException:
-        call.team.turn.release()
-        raise
+    with call.team.calling():
+        call.team.turn.acquire()
+        try:
+            arena = call.detach()
+            threading.Thread(target=run, args=(arena,), name="spaces-save", daemon=True).start()
+        except BaseException:
+            call.team.turn.release()
+            raise
     return saving
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 import os
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 
 import torch.distributed as dist
 
 from spaces import lifecycle
+from spaces.checkpoint.errors import CheckpointError
 from spaces.checkpoint.exchange import Alone, Exchange
 from spaces.reader import Reader
 from spaces.settings import SettingError
@@ -30,6 +32,21 @@ class Team:
         self._client, self._group = client, group
         self._space: Spaces | None = None
         self._numbers = itertools.count()
+        self._calls = threading.local()
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """Refuse a save from inside another on this thread, which would wait for itself."""
+        if getattr(self._calls, "open", False):
+            raise CheckpointError(
+                "This thread is already inside a save. In a signal handler, set a flag and save "
+                "from the training loop."
+            )
+        try:
+            self._calls.open = True
+            yield
+        finally:
+            self._calls.open = False
 
     def begin(self) -> Alone:
         """The exchange of the next save. All ranks count their saves alike."""

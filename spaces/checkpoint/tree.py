@@ -6,13 +6,14 @@ The keys are those that stock DCP gives the same state, so that either can load 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from spaces.adapters import modules, optimizers
+from spaces.adapters import fsdp1, modules, optimizers
 from spaces.adapters.dcp import computes_state
 from spaces.adapters.leaves import is_leaf
 from spaces_client.tensor import RemoteTensor
@@ -58,6 +59,13 @@ def nest(values: Iterable[tuple[Path, Any]]) -> Any:
                 node[key] = [] if isinstance(following, int) else {}
             node = node[key]
     return top[0]
+
+
+def _step(key: object) -> str | tuple[int | float]:
+    if type(key) is float:
+        return (key,)
+    # Not booleans and enums, whose text is not that of their number.
+    return (int(key),) if isinstance(key, Integral) and str(key) == str(int(key)) else str(key)
 
 
 def _is_stateful(node: object) -> bool:
@@ -107,6 +115,11 @@ class Tree:
 
     def add_optimizers(self) -> None:
         for path, optimizer in self.optimizers.items():
+            if strays := [key for key in optimizer.state if not isinstance(key, torch.Tensor)]:
+                raise LayoutError(
+                    f"The optimizer {key_of(path)!r} has the state {strays}, which belongs to no "
+                    "parameter. Save and load optimizer.state_dict() instead."
+                )
             tree = optimizers.optimizer_tree(self.model_of(path), optimizer)
             self._visit(tree, path, "optimizer")
 
@@ -115,8 +128,7 @@ class Tree:
             return self._add(Entry(path, node, owner))
         if isinstance(node, nn.Module):
             return self._visit_module(node, path)
-        # One that overrides state_dict keeps its state elsewhere, as ZeroRedundancyOptimizer does.
-        if isinstance(node, Optimizer) and type(node).state_dict is Optimizer.state_dict:
+        if isinstance(node, Optimizer) and optimizers.has_plain_state(node):
             self.optimizers[path] = node
             return lambda loaded: node
         if _is_stateful(node):
@@ -141,7 +153,16 @@ class Tree:
         leaves, parts, extras = modules.module_leaves(model), modules.walk(model), []
         if any(computes_state(module, prefix, leaves) for prefix, module in parts):
             return self._visit_stateful(model, path, "module")
+        # A fresh model has these dtypes, and one that has run a forward may not.
+        dtypes = {
+            prefix + name: dtype
+            for prefix, module in parts
+            for name, dtype in fsdp1.original_buffer_dtypes(module).items()
+        }
+        converted = []
         for name, leaf in leaves.items():
+            if isinstance(leaf, torch.Tensor) and dtypes.get(name, leaf.dtype) != leaf.dtype:
+                converted.append((leaf, leaf := leaf.to(dtypes[name])))
             self._add(Entry((*path, name), leaf, "module"))
         for prefix, module in parts:
             if type(module).get_extra_state is not nn.Module.get_extra_state:
@@ -149,6 +170,8 @@ class Tree:
                 extras.append((module, self._visit(module.get_extra_state(), where, "user")))
 
         def restore(loaded: Mapping[str, Any]) -> nn.Module:
+            for buffer, saved in converted:
+                buffer.copy_(saved)
             for module, inner in extras:
                 module.set_extra_state(inner(loaded))
             return model
@@ -156,12 +179,7 @@ class Tree:
         return restore
 
     def _visit_mapping(self, node: Mapping[Any, Any], path: Path, owner: Owner) -> Restore:
-        children = {
-            key: self._visit(
-                item, (*path, (key,) if type(key) in (int, float) else str(key)), owner
-            )
-            for key, item in node.items()
-        }
+        children = {key: self._visit(v, (*path, _step(key)), owner) for key, v in node.items()}
 
         def restore(loaded: Mapping[str, Any]) -> Any:
             target = node if isinstance(node, MutableMapping) else dict(node)
