@@ -20,5 +20,5 @@ def test_the_benchmark_command_prints_a_ratio_for_every_row():
     )
     assert done.returncode == 0, done.stderr
     rows = done.stdout.splitlines()[2:]
-    assert len(rows) == 17
+    assert len(rows) == 18
     assert all(float(row.split("|")[4].partition("x")[0]) >= 0 for row in rows)

@@ -29,7 +29,13 @@ from spaces_client.peer import Peer
 from spaces_client.targets import allocate
 from spaces_client.views import View
 from spaces_protos.boxes import Box
-from spaces_protos.errors import PeerUnavailableError, SpacesError, WrongPeerError, error_named
+from spaces_protos.errors import (
+    PeerUnavailableError,
+    SpacesError,
+    TensorNotFoundError,
+    WrongPeerError,
+    error_named,
+)
 from spaces_protos.limits import INTERNAL_PREFIX
 from spaces_server.holder import Holder
 
@@ -207,9 +213,13 @@ class Exchange(Alone):
         if peer not in self._heard:
             raise self._silence(peer, waited)
         op = self._client.begin()
-        info = self._client.locator.describe(self._name(self._round, peer.rank, self.rank), op)
-        data = allocate(info.shape, torch.uint8)
-        self._client.engine.read(Batch([View.whole(info)], [data], new=True), op, once=True)
+        try:
+            info = self._client.locator.describe(self._name(self._round, peer.rank, self.rank), op)
+            data = allocate(info.shape, torch.uint8)
+            self._client.engine.read(Batch([View.whole(info)], [data], new=True), op, once=True)
+        except (TensorNotFoundError, PeerUnavailableError):
+            # It has given up on this rank, or died, since it was heard.
+            raise self._silence(peer, waited) from None
         failure, message = _unpack(data.numpy().data)
         if failure is None:
             return message

@@ -94,6 +94,7 @@ def repeat(me, work, struck):
             work(me)
             outcomes["exact"] += 1
         except SpacesError as error:
+            assert "spaces/save" not in str(error)
             outcomes[type(error).__name__] += 1
             last |= work is save
         longest = max(longest, time.monotonic() - started)
