@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import _thread
 import atexit
 import logging
 import multiprocessing
 import multiprocessing.util
 import os
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -59,7 +59,7 @@ def _close_dropped(close: Callable[[], None], pid: int) -> None:
         return
     # The collector may run anywhere, also under a lock that closing needs.
     with suppress(RuntimeError):
-        _thread.start_new_thread(close, ())
+        threading.Thread(target=close, name="spaces-close", daemon=True).start()
 
 
 def _hook() -> None:
