@@ -13,6 +13,7 @@ import torch.distributed as dist
 from spaces import lifecycle
 from spaces.checkpoint.errors import CheckpointError
 from spaces.checkpoint.exchange import Alone, Exchange
+from spaces.launchers import find_launch
 from spaces.reader import Reader
 from spaces.settings import SettingError
 from spaces.space import Spaces
@@ -103,7 +104,7 @@ def team_for(space: Reader | None, viewed: Iterable[Client]) -> Team:
         client.lifetime.check()
         size = 1 if client.rank is None else len(client.directory.peers)
     else:
-        size = group.size() if group is not None else _launched()
+        size = group.size() if group is not None else find_launch().world_size or 1
     if size == 1:
         client = group = None
     team = _teams.setdefault((size, client, group), Team(size, client, group))
@@ -111,8 +112,3 @@ def team_for(space: Reader | None, viewed: Iterable[Client]) -> Team:
     lifecycle.closed(team)
     lifecycle.opened(team)
     return team
-
-
-def _launched() -> int:
-    text = os.environ.get("WORLD_SIZE", "").strip()
-    return int(text) if text.isdigit() else 1

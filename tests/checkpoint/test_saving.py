@@ -71,11 +71,19 @@ def test_without_a_process_group_the_views_space_saves_together(lab, tmp_path):
     assert repr(stock_load(tmp_path)) == repr({"x": arange(4), "own0": 0, "own1": 1})
 
 
-def test_without_a_process_group_the_launchers_ranks_save_together(lab, tmp_path):
+@pytest.mark.parametrize(
+    ("rank", "size"),
+    [
+        ("RANK", "WORLD_SIZE"),
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+        ("SLURM_PROCID", "SLURM_NTASKS"),
+    ],
+)
+def test_without_a_process_group_the_launchers_ranks_save_together(lab, tmp_path, rank, size):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-    job = Job(lab.process(RANK=str(rank), WORLD_SIZE="2", **meeting) for rank in range(2))
-    job.run(lambda me: spaces.save({os.environ["RANK"]: True}, tmp_path))
+    job = Job(lab.process(**{rank: str(n), size: "2"}, **meeting) for n in range(2))
+    job.run(lambda me: spaces.save({os.environ[rank]: True}, tmp_path))
     assert stock_load(tmp_path) == {"0": True, "1": True}
 
 
