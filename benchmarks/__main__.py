@@ -1,4 +1,4 @@
-"""Runs this library beside its baselines, and prints the table of docs/performance.md."""
+"""Runs this library beside its baselines, and prints the tables of docs/performance.md."""
 
 from __future__ import annotations
 
@@ -8,9 +8,24 @@ import subprocess
 import sys
 from collections.abc import Callable
 
-from benchmarks import hosts, reads, rivals, save, training
-from benchmarks.harness import Row
+import torch
 
+from benchmarks import (
+    collectives,
+    cost,
+    cuda,
+    growth,
+    hosts,
+    large_save,
+    reads,
+    rivals,
+    save,
+    scale,
+    training,
+)
+from benchmarks.harness import Row, Table
+
+# The parts of the main table.
 GROUPS: dict[str, Callable[[bool], list[Row]]] = {
     "large": reads.large,
     "small": reads.small,
@@ -19,32 +34,50 @@ GROUPS: dict[str, Callable[[bool], list[Row]]] = {
     "save": save.saves,
     "step": training.step,
 }
+REPORTS: dict[str, Callable[[bool], Table]] = {
+    "growth": growth.growth,
+    "fsdp1": large_save.on_one_host,
+    "hosts": large_save.on_many_hosts,
+    "scale": scale.start_up,
+    "collectives": collectives.beside_gloo,
+    "cost": cost.against_real_pulls,
+    "estimate": cost.planning_time,
+    "cuda": cuda.everything,
+}
 
 
-def _line(row: Row) -> str:
-    target = ""
-    if row.target is not None:
-        target = f"{row.target:g}x, {'met' if row.ratio.median >= row.target else '**missed**'}"
-    return f"| {row.work} | {row.ours} | {row.baseline} | {row.ratio} | {target} |"
+def _report(name: str, smoke: bool) -> object:
+    if name == "cuda" and not torch.cuda.is_available():
+        return "Left out, for want of a GPU."
+    try:
+        return REPORTS[name](smoke)
+    except hosts.NoNamespacesError as error:
+        return f"Left out, for want of network namespaces: {error}"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}; by default all")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        help=f"parts of the main table, which is the default ({', '.join(GROUPS)}), other tables "
+        f"({', '.join(REPORTS)}), or all",
+    )
     parser.add_argument("--smoke", action="store_true", help="tiny sizes, to see that it runs")
     options = parser.parse_args()
-    if unknown := set(options.groups) - set(GROUPS):
-        parser.error(f"no such group: {', '.join(sorted(unknown))}")
-    if rivals.ISOLATED not in os.environ:
+    if unknown := set(options.names) - {*GROUPS, *REPORTS, "all"}:
+        parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
+    names = [*GROUPS, *REPORTS] if "all" in options.names else options.names or list(GROUPS)
+    if rivals.ISOLATED not in os.environ and {"large", "many"} & set(names):
         try:
             command = hosts.isolated(sys.executable, "-m", "benchmarks", *sys.argv[1:])
             return subprocess.run(command, env=os.environ | {rivals.ISOLATED: "1"}).returncode
         except hosts.NoNamespacesError as error:
             print(f"Ray and torch.rpc are left out, for want of a network namespace: {error}")
-    print("| Work | Tensor spaces | Baseline | Speed ratio (quartiles) | Target |")
-    print("|---|---|---|---|---|")
-    for name in options.groups or GROUPS:
-        print("\n".join(map(_line, GROUPS[name](options.smoke))), flush=True)
+    if rows := [row for name in names if name in GROUPS for row in GROUPS[name](options.smoke)]:
+        print(Table.of(rows), flush=True)
+    for name in filter(REPORTS.__contains__, names):
+        print(f"\n## {name}\n\n{_report(name, options.smoke)}", flush=True)
     return 0
 
 

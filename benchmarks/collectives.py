@@ -1,18 +1,14 @@
-"""all_to_all and all_gather on one host beside gloo's, and the size below which gloo wins.
-
-python -m benchmarks.collectives [--mib 64] [--ranks 2] [--rounds 15]
-"""
+"""all_to_all and all_gather on one host beside gloo's, and the size below which gloo wins."""
 
 from __future__ import annotations
 
-import argparse
 import statistics
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 
-from benchmarks.harness import Ratio, Timings, race, slowest
+from benchmarks.harness import Ratio, Table, Timings, duration, race, slowest
 from spaces import Spaces, collectives, dist_run
 
 TABLES, DIM = 4, 128
@@ -23,10 +19,10 @@ KINDS = ("all_to_all", "all_gather")
 # Newer torch releases have renamed it.
 gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
-Contenders = dict[str, Callable[[], list[torch.Tensor]]]
+Calls = dict[str, Callable[[], list[torch.Tensor]]]
 
 
-def _all_to_all(space: Spaces, values: torch.Tensor) -> Contenders:
+def _all_to_all(space: Spaces, values: torch.Tensor) -> Calls:
     size = space.world_size
     tables = [table.contiguous() for table in values.chunk(TABLES, 1)]
     packed, out = torch.zeros_like(values), torch.zeros_like(values)
@@ -42,7 +38,7 @@ def _all_to_all(space: Spaces, values: torch.Tensor) -> Contenders:
     }
 
 
-def _all_gather(space: Spaces, values: torch.Tensor) -> Contenders:
+def _all_gather(space: Spaces, values: torch.Tensor) -> Calls:
     out = values.repeat(space.world_size, 1)
 
     def gloo(out: torch.Tensor) -> list[torch.Tensor]:
@@ -56,7 +52,7 @@ def _all_gather(space: Spaces, values: torch.Tensor) -> Contenders:
     }
 
 
-def _time(contenders: Contenders, rounds: int) -> Timings:
+def _time(contenders: Calls, rounds: int) -> Timings:
     expected, results = contenders["new"](), []
 
     def check(name: str) -> None:
@@ -83,39 +79,28 @@ def _size(nbytes: int) -> str:
     return f"{nbytes / 2**20:g} MiB" if nbytes >= 1 << 20 else f"{nbytes / 2**10:g} KiB"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Time the collectives beside gloo's.")
-    parser.add_argument("--mib", type=float, default=64, help="the largest size per rank")
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=15)
-    options = parser.parse_args()
-    sizes = [int(options.mib * 2**20)]
+def beside_gloo(smoke: bool) -> Table:
+    sizes, rounds = [SMALLEST if smoke else 64 << 20], 2 if smoke else 21
     while sizes[-1] > SMALLEST:
         sizes.append(sizes[-1] // 2)
-    ranks = dist_run(_rank, options.ranks, (sizes, options.rounds))
-
-    print("| Call | Per rank | spaces | gloo, buffers reused | Ratio | gloo, new buffers | Ratio |")
-    print("|---|---|---|---|---|---|---|")
-    verdicts = []
+    ranks = dist_run(_rank, 2, (sizes, rounds))
+    header = ["Call", "Per rank", "Tensor spaces", "gloo, buffers reused", "Speed ratio"]
+    rows, verdicts = [], []
     for kind in KINDS:
         lost = []
         for nbytes in sizes:
             timings = slowest([rank[kind, nbytes] for rank in ranks])
-            ms = {name: f"{statistics.median(t) * 1e3:.2f} ms" for name, t in timings.items()}
-            reused, new = (Ratio.of(timings, "spaces", name) for name in ("reused", "new"))
-            print(
-                f"| `{kind}` | {_size(nbytes)} | {ms['spaces']} | {ms['reused']} | {reused} "
-                f"| {ms['new']} | {new} |"
-            )
-            lost += [nbytes] * (reused.median < 1)
+            row = [f"`{kind}`", _size(nbytes), duration(statistics.median(timings["spaces"]))]
+            for name in ("reused", "new"):
+                ratio = Ratio.of(timings, "spaces", name)
+                row += [duration(statistics.median(timings[name])), str(ratio)]
+            rows += [row] * (nbytes in (sizes[0], sizes[-1]))
+            lost += [nbytes] * (Ratio.of(timings, "spaces", "reused").median < 1)
         if not lost:
-            verdicts.append(f"{kind}: gloo wins at no size down to {_size(sizes[-1])}.")
+            verdict = f"at no size down to {_size(sizes[-1])}"
         elif lost[0] == sizes[0]:
-            verdicts.append(f"{kind}: gloo wins at {_size(sizes[0])}, the largest size tried.")
+            verdict = f"at {_size(sizes[0])}, the largest size tried"
         else:
-            verdicts.append(f"{kind}: gloo wins below {_size(2 * lost[0])} per rank.")
-    print("", *verdicts, sep="\n")
-
-
-if __name__ == "__main__":
-    main()
+            verdict = f"below {_size(2 * lost[0])} per rank"
+        verdicts.append(f"For `{kind}`, gloo with reused buffers wins {verdict}.")
+    return Table([*header, "gloo, new buffers", "Speed ratio"], rows, verdicts)

@@ -1,11 +1,7 @@
-"""Calibrated estimates beside measured pulls, and the time that a large estimate takes.
-
-python -m benchmarks.cost [--layers 4] [--rounds 9]
-"""
+"""Calibrated estimates beside measured pulls, and the time that a large estimate takes."""
 
 from __future__ import annotations
 
-import argparse
 import os
 import statistics
 import time
@@ -14,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from benchmarks import placed
-from benchmarks.harness import Timings, race
+from benchmarks.harness import Table, Timings, duration, race, slowest
 from spaces import Spaces, dist_run
 from spaces.cost import Cluster, calibrate, estimate
 from spaces.cost.flows import Side
@@ -57,46 +53,31 @@ def _rank(config: dict[str, Any], rounds: int) -> tuple[Cluster, Timings, dict[s
         return cluster, race({name: target.pull for name, target in targets.items()}, rounds), moved
 
 
-def _against_real_pulls(layers: int, rounds: int) -> None:
+def against_real_pulls(smoke: bool) -> Table:
     # Layers as wide as Llama-3.2-1B's.
-    config = LLAMA_70B | {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 32000}
+    width, layers, rounds = (64, 2, 2) if smoke else (2048, 4, 9)
+    config = LLAMA_70B | {"hidden_size": width, "intermediate_size": 4 * width, "vocab_size": 32000}
     config |= {"num_attention_heads": 32, "num_hidden_layers": layers}
     clusters, timings, moved = zip(*dist_run(_rank, RANKS, (config, rounds)))
-    print(f"{load_model(config).nbytes / 1e6:.0f} MB on {RANKS} ranks. {clusters[0]}\n")
-    print("| From | To | Bytes: predicted, real | Predicted | Measured (quartiles) | Error |")
-    print("|---|---|---|---|---|---|")
+    header = ["From", "To", "Bytes: predicted, real", "Predicted", "Measured", "Error"]
+    note = f"{load_model(config).nbytes / 1e6:.0f} MB on {RANKS} ranks. {clusters[0]}"
+    table = Table(header, [], [note])
     for source, target in PULLS:
         predicted = estimate(config, source, target, clusters[0])
-        slowest = map(max, zip(*(rank[source] for rank in timings)))
-        low, median, high = statistics.quantiles(slowest, n=4, method="inclusive")
-        print(
-            f"| {source} | {target} "
-            f"| {predicted.bytes_moved:,}, {sum(rank[source] for rank in moved):,} "
-            f"| {predicted.seconds * 1e3:.0f} ms "
-            f"| {median * 1e3:.0f} ms ({low * 1e3:.0f} to {high * 1e3:.0f}) "
-            f"| {predicted.seconds / median - 1:+.0%} |"
+        median = statistics.median(slowest(timings)[source])
+        nbytes = f"{predicted.bytes_moved:,}, {sum(rank[source] for rank in moved):,}"
+        times = duration(predicted.seconds), duration(median)
+        table.rows.append(
+            [source, target, nbytes, *times, f"{predicted.seconds / median - 1:+.0%}"]
         )
+    return table
 
 
-def _planning_time() -> None:
-    print("| Llama-70B from | To | Ranks | Transfers | Time to estimate |")
-    print("|---|---|---|---|---|")
-    for source, target, start in LARGE:
+def planning_time(smoke: bool) -> Table:
+    table = Table(["Llama-70B from", "To", "Ranks", "Transfers", "Time to estimate"], [])
+    for source, target, start in LARGE[: 1 if smoke else None]:
         started = time.perf_counter()
         found = estimate(LLAMA_70B, source, target, target_rank=start)
         seconds, ranks = time.perf_counter() - started, "separate" if start else "the same"
-        print(f"| {source} | {target} | {ranks} | {found.transfers:,} | {seconds:.1f} s |")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Compare estimates with real pulls.")
-    parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=9)
-    options = parser.parse_args()
-    _against_real_pulls(options.layers, options.rounds)
-    print()
-    _planning_time()
-
-
-if __name__ == "__main__":
-    main()
+        table.rows.append([source, target, ranks, f"{found.transfers:,}", duration(seconds)])
+    return table

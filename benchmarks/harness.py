@@ -9,10 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 
 # For each contender, its seconds in each round.
 Timings = dict[str, list[float]]
+Contenders = dict[str, Callable[[], object]]
+State = dict[str, torch.Tensor]
 
 
 class Ratio(NamedTuple):
@@ -58,6 +61,29 @@ class Row(NamedTuple):
 
         ratio = Ratio.of(timings, contender, baseline)
         return Row(work, figure(contender), f"{baseline}: {figure(baseline)}", ratio, target)
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+    notes: Sequence[str] = ()
+
+    @staticmethod
+    def of(rows: Sequence[Row]) -> Table:
+        header = ["Work", "Tensor spaces", "Baseline", "Speed ratio (quartiles)"]
+        aimed = any(row.target is not None for row in rows)
+        table = Table(header + ["Target"] * aimed, [])
+        for work, ours, baseline, ratio, target in rows:
+            verdict = ""
+            if target is not None:
+                verdict = f"{target:g}x, {'met' if ratio.median >= target else '**missed**'}"
+            table.rows.append([work, ours, baseline, str(ratio)] + [verdict] * aimed)
+        return table
+
+    def __str__(self) -> str:
+        head, *body = (f"| {' | '.join(cells)} |" for cells in (self.header, *self.rows))
+        notes = ["", *self.notes] if self.notes else []
+        return "\n".join([head, "|---" * len(self.header) + "|", *body, *notes])
 
 
 def duration(seconds: float) -> str:
@@ -111,3 +137,23 @@ def race(
             dist.barrier()
             check(name)
     return {name: seconds[1:] for name, seconds in timings.items()}
+
+
+def race_reads(
+    reader: Contenders, owner: Contenders, rounds: int, expected: State, targets: State
+) -> Timings:
+    """Rank 0 fills the targets, which are checked after every turn. Rank 1 may have a part."""
+    if dist.get_rank() == 1:
+        return race({name: owner.get(name, lambda: None) for name in reader}, rounds)
+    outs = dict(targets)
+
+    def reset(name: str) -> None:
+        targets.update(outs)
+        for out in outs.values():
+            out.zero_()
+
+    def check(name: str) -> None:
+        if not all(torch.equal(targets[key], expected[key]) for key in expected):
+            raise RuntimeError(f"{name} delivered other bytes")
+
+    return race(reader, rounds, reset, check)

@@ -14,41 +14,19 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import bare_grpc, rivals
-from benchmarks.harness import Row, Timings, extra_mib, race
+from benchmarks.harness import Contenders, Row, State, Timings, extra_mib, race_reads
 from spaces import Spaces, dist_run
-
-Contenders = dict[str, Callable[[], object]]
 
 _ROUTES = ("direct", "stream", "grpc")
 _SMALL_READS = 500
 
 
-def _open(stack: ExitStack, sources: rivals.State) -> dict[str, Spaces]:
+def _open(stack: ExitStack, sources: State) -> dict[str, Spaces]:
     """A space for each route, in which rank 1 has published the sources."""
     spaces = {route: stack.enter_context(Spaces(route, routes=[route])) for route in _ROUTES}
     for space in spaces.values() if dist.get_rank() == 1 else ():
         space.register_state_dict(sources)
     return spaces
-
-
-def _race(
-    reader: Contenders, owner: Contenders, rounds: int, sources: rivals.State, targets: rivals.State
-) -> Timings:
-    """The owner idles in the turns for which it has no part. Every turn's bytes are checked."""
-    if dist.get_rank() == 1:
-        return race({name: owner.get(name, lambda: None) for name in reader}, rounds)
-    outs = dict(targets)
-
-    def reset(name: str) -> None:
-        targets.update(outs)
-        for out in outs.values():
-            out.zero_()
-
-    def check(name: str) -> None:
-        if not all(torch.equal(targets[key], sources[key]) for key in sources):
-            raise RuntimeError(f"{name} delivered other bytes")
-
-    return race(reader, rounds, reset, check)
 
 
 def _busy_turn(
@@ -98,7 +76,7 @@ def _large(mib: int, rounds: int) -> tuple[Timings, dict[str, float]]:
             **rivals.contenders(stack, sources, targets),
         }
         owner = {"gloo": partial(dist.send, source, 0), "busy direct": spin, "busy stream": spin}
-        return _race(reader, owner, rounds, sources, targets), extra
+        return race_reads(reader, owner, rounds, sources, targets), extra
 
 
 def large(smoke: bool) -> list[Row]:
@@ -143,7 +121,7 @@ def _small(rounds: int, reads: int) -> Timings:
         gloo = "gloo round trip"
         reader[gloo] = partial(repeat, partial(dist.send, ping, 1), partial(dist.recv, out, 1))
         answer = partial(repeat, partial(dist.recv, ping, 0), partial(dist.send, source, 0))
-        timings = _race(reader, {gloo: answer}, rounds, {"x": source}, {"x": out})
+        timings = race_reads(reader, {gloo: answer}, rounds, {"x": source}, {"x": out})
     return {name: [total / reads for total in totals] for name, totals in timings.items()}
 
 
@@ -177,7 +155,7 @@ def _many(count: int, rounds: int) -> Timings:
             "local loop of `copy_`": loop,
             **rivals.contenders(stack, sources, targets),
         }
-        return _race(reader, {}, rounds, sources, targets)
+        return race_reads(reader, {}, rounds, sources, targets)
 
 
 def many(smoke: bool) -> list[Row]:

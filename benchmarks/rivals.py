@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import rpc
 
-State = dict[str, torch.Tensor]
+from benchmarks.harness import State
 
 # Set by the benchmark command once it is in a network namespace of its own.
 ISOLATED = "BENCHMARKS_ISOLATED"

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-import shutil
 import tempfile
 import warnings
-from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -16,88 +14,81 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, fully_shard
 
 import spaces
-from benchmarks.harness import Row, Timings, race, slowest
+from benchmarks.checkpoints import holds_the_model, model, race_saves
+from benchmarks.harness import Contenders, Row, Timings, slowest
 
+_RAW = "raw write and fsync"
 # Each row's work, contender and baseline, and the ratio that it is meant to reach.
-ROWS: list[tuple[str, str, str, float]] = [
+_ROWS: list[tuple[str, str, str, float]] = [
     ("FSDP1 state dict and save", "fsdp1", "sharded state dict and DCP", 3.0),
-    ("FSDP1 state dict and save", "fsdp1", "raw write and fsync", 0.7),
+    ("FSDP1 state dict and save", "fsdp1", _RAW, 0.7),
     ("FSDP2 save, `in_place`", "in_place", "DCP", 1.0),
     ("FSDP2 save, `majority`", "majority", "DCP", 0.85),
     ("Time that `save_async` blocks", "async", "`dcp.async_save`", 2.0),
 ]
 
 
-def _model(width: int, layers: int) -> nn.Module:
-    torch.manual_seed(0)
-    return nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
-
-
-def _rank(width: int, layers: int, rounds: int, folder: Path) -> Timings:
-    warnings.simplefilter("ignore")
-    rank, size, path = dist.get_rank(), dist.get_world_size(), folder / "checkpoint"
-    expected = _model(width, layers).state_dict()
-    first = FullyShardedDataParallel(_model(width, layers), device_id=torch.device("cpu"))
-    FullyShardedDataParallel.set_state_dict_type(first, StateDictType.SHARDED_STATE_DICT)
-    second, mesh = _model(width, layers), init_device_mesh("cpu", (size,))
-    for module in (*second.children(), second):
-        fully_shard(module, mesh=mesh)
-    share = next(first.parameters()).detach()
-    # Stock's background save needs a group of its own, or it would collide with the barriers.
-    background = dist.new_group(backend="gloo")
-    pending: list[Future[Any]] = []
+def _fsdp1(plain: nn.Module, path: Path) -> Contenders:
+    flat = FullyShardedDataParallel(plain, device_id=torch.device("cpu"))
+    FullyShardedDataParallel.set_state_dict_type(flat, StateDictType.SHARDED_STATE_DICT)
+    share = next(flat.parameters()).detach()
 
     def raw_write() -> None:
-        with (path / f"raw-{rank}").open("wb") as file:
+        with (path / f"raw-{dist.get_rank()}").open("wb") as file:
             file.write(share.numpy().data)
             file.flush()
             os.fsync(file.fileno())
 
-    def stock_async() -> Any:
-        return dcp.async_save(second.state_dict(), checkpoint_id=path, process_group=background)
-
-    contenders: dict[str, Callable[[], object]] = {
-        "raw write and fsync": raw_write,
-        "sharded state dict and DCP": lambda: dcp.save(first.state_dict(), checkpoint_id=path),
-        "fsdp1": partial(spaces.save, first, path),
-        "DCP": lambda: dcp.save(second.state_dict(), checkpoint_id=path),
-        "in_place": partial(spaces.save, second, path, policy="in_place"),
-        "majority": partial(spaces.save, second, path),
-        "`dcp.async_save`": lambda: pending.append(stock_async()),
-        "async": lambda: pending.append(spaces.save_async(second, path, policy="in_place")),
+    return {
+        _RAW: raw_write,
+        "sharded state dict and DCP": lambda: dcp.save(flat.state_dict(), checkpoint_id=path),
+        "fsdp1": partial(spaces.save, flat, path),
     }
-    checked = {"raw write and fsync"}
 
-    def reset(_: str) -> None:
-        dist.barrier()
-        if rank == 0:
-            shutil.rmtree(path, ignore_errors=True)
-            path.mkdir()
-            # The deletion reaches the disk now, and not inside the next contender's fsync.
-            descriptor = os.open(folder, os.O_RDONLY)
-            os.fsync(descriptor)
-            os.close(descriptor)
 
-    def check(name: str) -> None:
+def _fsdp2(sharded: nn.Module, path: Path, device: str, pending: list[Future[Any]]) -> Contenders:
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device)
+    for module in (*sharded.children(), sharded):
+        fully_shard(module, mesh=mesh)
+    # Stock's background save needs a group of its own, or it would collide with the barriers.
+    background = dist.new_group(backend="gloo")
+
+    def stock_async() -> Any:
+        return dcp.async_save(sharded.state_dict(), checkpoint_id=path, process_group=background)
+
+    return {
+        "DCP": lambda: dcp.save(sharded.state_dict(), checkpoint_id=path),
+        "in_place": partial(spaces.save, sharded, path, policy="in_place"),
+        "majority": partial(spaces.save, sharded, path),
+        "`dcp.async_save`": lambda: pending.append(stock_async()),
+        "async": lambda: pending.append(spaces.save_async(sharded, path, policy="in_place")),
+    }
+
+
+def _rank(width: int, layers: int, rounds: int, path: Path, device: str) -> Timings:
+    warnings.simplefilter("ignore")
+    pending: list[Future[Any]] = []
+    contenders = _fsdp2(model(width, layers), path, device, pending)
+    # FSDP1's own state dict is a collective, which on a GPU would be fair only over NCCL.
+    if device == "cpu":
+        contenders |= _fsdp1(model(width, layers), path)
+
+    def finish(_: str) -> None:
         while pending:
             pending.pop().result()
-        if rank == 0 and name not in checked:
-            checked.add(name)
-            loaded = {key: torch.empty_like(tensor) for key, tensor in expected.items()}
-            dcp.load(loaded, checkpoint_id=path, no_dist=True)
-            if not all(torch.equal(loaded[key], tensor) for key, tensor in expected.items()):
-                raise RuntimeError(f"{name} saved other bytes")
 
-    return race(contenders, rounds, reset, check)
+    is_right = partial(holds_the_model, path, width, layers)
+    return race_saves(contenders, rounds, path, is_right, [_RAW], finish)
 
 
-def saves(smoke: bool) -> list[Row]:
+def saves(smoke: bool, device: str = "cpu") -> list[Row]:
     """The files go to the temporary folder, so TMPDIR chooses the disk."""
-    width, layers, rounds = (64, 2, 2) if smoke else (3000, 20, 4)
+    width, layers, rounds = (64, 2, 2) if smoke else (3000, 20, 5)
     with tempfile.TemporaryDirectory(prefix="spaces-save-") as scratch:
-        timings = slowest(spaces.dist_run(_rank, 2, (width, layers, rounds, Path(scratch))))
-    return [Row.of(work, timings, *rest) for work, *rest in ROWS]
+        arguments = width, layers, rounds, Path(scratch, "checkpoint"), device
+        timings = slowest(spaces.dist_run(_rank, 2, arguments))
+    return [Row.of(work, timings, ours, *rest) for work, ours, *rest in _ROWS if ours in timings]

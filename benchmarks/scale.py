@@ -1,20 +1,17 @@
 """What one reader does before its first byte, in a simulated job of many ranks.
 
-python -m benchmarks.scale [--ranks 1024] [--tensors 1000]
-
 Every rank holds some rows of every tensor, as under FSDP2, which gives the most pieces that a job
 of that size commonly has. The manifests and the planner are the real ones; there is no network.
 """
 
 from __future__ import annotations
 
-import argparse
-import resource
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from benchmarks.harness import Table, duration, resident_mib
 from spaces_client.planner import Chooser, Holders, Holding, plan_part
 from spaces_client.views import View
 from spaces_protos import spaces_pb2 as pb
@@ -47,50 +44,41 @@ def _manifests(infos: list[TensorInfo], ranks: int) -> Iterator[bytes]:
         yield message.SerializeToString()
 
 
-@contextmanager
-def _row(step: str) -> Iterator[list[str]]:
-    notes: list[str] = []
-    started = time.perf_counter()
-    yield notes
-    print(f"| {step} | {time.perf_counter() - started:.2f} s | {', '.join(notes)} |", flush=True)
-
-
-def _peak_mib() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Time manifests and planning for a large job.")
-    parser.add_argument("--ranks", type=int, default=1024)
-    parser.add_argument("--tensors", type=int, default=1000)
-    options = parser.parse_args()
-    ranks, shape = options.ranks, (options.ranks * _ROWS, _COLUMNS)
+def start_up(smoke: bool) -> Table:
+    ranks, count = (16, 10) if smoke else (1024, 1000)
+    shape = ranks * _ROWS, _COLUMNS
     infos = [
         TensorInfo(f"model.layers.{number}.self_attn.q_proj.weight", shape, "bfloat16")
-        for number in range(options.tensors)
+        for number in range(count)
     ]
-    manifests, before = list(_manifests(infos, ranks)), _peak_mib()
+    manifests, before = list(_manifests(infos, ranks)), resident_mib("VmRSS")
     total = sum(map(len, manifests))
-    print(
-        f"{ranks:,} ranks x {len(infos):,} tensors. A manifest has {total / ranks / 1e3:.0f} kB, "
-        f"and a reader fetches {total / 1e6:.0f} MB.\n\n| Step | Time | Result |\n|---|---|---|"
+    note = (
+        f"{ranks:,} ranks x {count:,} tensors. A manifest has {total / ranks / 1e3:.0f} kB, and a "
+        f"reader fetches {total / 1e6:.0f} MB."
     )
+    table = Table(["Step, in one reader", "Time", "Result"], [], [note])
+
+    @contextmanager
+    def row(step: str) -> Iterator[list[str]]:
+        notes: list[str] = []
+        started = time.perf_counter()
+        yield notes
+        table.rows.append([step, duration(time.perf_counter() - started), ", ".join(notes)])
+
     holdings: defaultdict[str, list[Holding]] = defaultdict(list)
-    with _row("Decode all manifests") as notes:
+    with row("Decode all manifests") as notes:
         for rank, data in enumerate(manifests):
             for piece in decode_manifest(pb.Manifest.FromString(data)).pieces:
                 holdings[piece.info.name].append(Holding(rank, piece))
-        notes.append(f"{ranks * len(infos):,} pieces")
-    with _row("Index them by name") as notes:
+        notes.append(f"{ranks * count:,} pieces")
+    with row("Index them by name") as notes:
         holders = {name: Holders.of(some) for name, some in holdings.items()}
-        notes.append(f"{_peak_mib() - before:,} MiB in all")
+        notes.append(f"{resident_mib('VmRSS') - before:,.0f} MiB in all")
     for wanted, rows in (("its own rows", _ROWS), ("an eighth", shape[0] // 8), ("all", shape[0])):
         chooser = Chooser(lambda h: (h.rank > 0) + (h.rank >= _RANKS_PER_HOST), 0)
-        with _row(f"Plan {wanted} of every tensor") as notes:
+        with row(f"Plan {wanted} of every tensor") as notes:
             parts = (View.whole(info).take(0, 0, rows).parts[0] for info in infos)
             plans = [plan_part(part, holders[part.info.name], chooser)[0] for part in parts]
             notes.append(f"{sum(map(len, plans)):,} copies")
-
-
-if __name__ == "__main__":
-    main()
+    return table

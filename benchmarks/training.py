@@ -48,18 +48,25 @@ def reshard(smoke: bool) -> list[Row]:
     return [Row.of(work, timings, "pull", "`redistribute` on gloo", 10.0)]
 
 
-def _step(layers: int, rounds: int) -> Timings:
+def _step(layers: int, rounds: int, device: str) -> Timings:
     """One model serves both sides, since where its memory lies matters more than the space."""
     torch.set_num_threads(1)
-    block = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0.0, batch_first=True)
-    model = nn.TransformerEncoder(block, layers)
-    optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(4, 64, 256)
+    # On a GPU a turn is several steps, since Python may run ahead from one into the next.
+    width, tokens, steps = (256, (4, 64), 1) if device == "cpu" else (1024, (16, 512), 5)
+    block = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
+    model = nn.TransformerEncoder(block, layers).to(device)
+    optimizer = torch.optim.AdamW(model.parameters())
+    batch = torch.randn(*tokens, width, device=device)
     opened: list[Spaces] = []
 
     def step() -> None:
-        optimizer.zero_grad()
-        model(batch).square().mean().backward()
-        optimizer.step()
+        for _ in range(steps):
+            optimizer.zero_grad()
+            with torch.autocast(device, torch.bfloat16, enabled=device != "cpu"):
+                loss = model(batch).square().mean()
+            loss.backward()
+            optimizer.step()
+        torch.get_device_module(device).synchronize()
 
     def reset(name: str) -> None:
         if name == "published":
@@ -72,12 +79,13 @@ def _step(layers: int, rounds: int) -> Timings:
     def check(name: str) -> None:
         if opened:
             with opened.pop() as space:
-                if space.version != 2:
+                if space.version != 2 * steps:
                     raise RuntimeError("the steps were not tracked")
 
-    return race({"published": step, "no space": step}, rounds, reset, check)
+    timings = race({"published": step, "no space": step}, rounds, reset, check)
+    return {name: [total / steps for total in totals] for name, totals in timings.items()}
 
 
-def step(smoke: bool) -> list[Row]:
-    (timings,) = dist_run(_step, 1, (1, 2) if smoke else (6, 41))
+def step(smoke: bool, device: str = "cpu") -> list[Row]:
+    (timings,) = dist_run(_step, 1, (1, 2, device) if smoke else (6, 41, device))
     return [Row.of("Training step, published and unread", timings, "published", "no space", 0.98)]
