@@ -1,4 +1,4 @@
-"""The destinations of a read: their checks, their allocation, and writes that need torch."""
+"""The destinations of a read: their checks and their allocation."""
 
 from __future__ import annotations
 
@@ -7,16 +7,12 @@ from functools import cache
 
 import torch
 
-from spaces_client.moves import Move, TargetLayout
+from spaces_client.moves import TargetLayout
 from spaces_client.views import View
 from spaces_protos import native
 from spaces_protos.boxes import Shape
-from spaces_protos.devices import DeviceStaging
-from spaces_protos.dtypes import CARRIERS, VALUE
+from spaces_protos.dtypes import VALUE
 from spaces_protos.errors import DtypeError, LayoutError
-from spaces_protos.strided import Strided
-
-staging = DeviceStaging(torch)
 
 
 @cache
@@ -68,27 +64,6 @@ def layout_of(tensor: torch.Tensor, view: View) -> TargetLayout:
     return TargetLayout(
         tensor.stride(), dtype.itemsize, raw and not (tensor.is_conj() or tensor.is_neg())
     )
-
-
-def unpack(move: Move, staged: Strided, target: Strided, tensor: torch.Tensor) -> None:
-    """Write a block from this thread's staging buffer into a destination, converting it."""
-    size = target.itemsize
-    # Worker threads do not inherit the caller's mode, and this one admits every kind of tensor.
-    with torch.inference_mode(), staging.side_stream(tensor.device) as buffer:
-        dtype = move.piece.info.dtype
-        if move.raw:
-            dtype = CARRIERS[size]
-            tensor = tensor.view(torch_dtype(dtype))
-        # The bytes cross as they lie, in one copy. Strides, flags and casts are the device's work.
-        values = buffer[: staged.extent].to(tensor.device, non_blocking=True)
-        values = values.view(torch_dtype(dtype))
-        values = values.as_strided(staged.shape, [s // staged.itemsize for s in staged.strides])
-        if move.piece.conj:
-            values = values.conj()
-        if move.piece.neg:
-            values = values.neg()
-        offset = tensor.storage_offset() + target.offset // size
-        tensor.as_strided(target.shape, [s // size for s in target.strides], offset).copy_(values)
 
 
 def await_kernels(tensors: Sequence[torch.Tensor]) -> None:

@@ -9,11 +9,16 @@ torch.cpu has the same stream interface, as no-ops, so CPU memory takes the same
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from spaces_protos.staging import STAGING_BYTES, Staging
+
+
+def copy_each(torch: Any, targets: Sequence[Any], sources: Sequence[Any]) -> None:
+    """Queue copies between tensors that all have one dtype, in one call."""
+    torch._foreach_copy_(targets, sources, non_blocking=True)
 
 
 class DeviceStaging(Staging):
@@ -26,8 +31,8 @@ class DeviceStaging(Staging):
         self._pinned = False
 
     @contextmanager
-    def side_stream(self, device: Any, after: Any = None) -> Iterator[Any]:
-        """Gives the buffer as a tensor of bytes. The block's copies follow the event `after`.
+    def side_stream(self, device: Any, after: Iterable[Any] = ()) -> Iterator[Any]:
+        """Gives the buffer as a tensor of bytes. The block's copies follow the events `after`.
 
         They have all ended when the block does, so the buffer can be used again at once.
         """
@@ -47,8 +52,8 @@ class DeviceStaging(Staging):
                     self._pin()
                 self._streams[device] = module.Stream()
             stream, done = self._streams[device], module.Event()
-            if after is not None:
-                stream.wait_event(after)
+            for event in filter(None, after):
+                stream.wait_event(event)
             try:
                 with module.stream(stream):
                     yield torch.from_numpy(self.array)

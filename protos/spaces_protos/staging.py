@@ -5,12 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from spaces_protos import native
 from spaces_protos.boxes import Box, row_major
-from spaces_protos.strided import Strided, blocks
-from spaces_protos.vectors import MAX_VECTORS, VectorList, Vectors
+from spaces_protos.strided import Runs, Strided, blocks
+from spaces_protos.vectors import MAX_VECTORS
 
 STAGING_BYTES = 2 << 20
+# Suits every dtype.
+ALIGNMENT = 16
 # One more remote vector costs about as much as copying this many unwanted bytes.
 _READ_THROUGH = 4096
 
@@ -19,13 +20,12 @@ class Staging(threading.local):
     """One buffer for each thread that uses it."""
 
     def __init__(self) -> None:
-        # Elements of 16 bytes align the buffer for every dtype.
-        self.array = np.empty(STAGING_BYTES // 16, np.complex128).view(np.uint8)
+        self.array = np.empty(STAGING_BYTES // ALIGNMENT, np.complex128).view(np.uint8)
         self.address: int = self.array.__array_interface__["data"][0]
 
 
 def stageable_blocks(source: Strided, max_bytes: int = STAGING_BYTES) -> Iterator[Box]:
-    """Blocks of `source` that `gather` takes in one call and that pack into `max_bytes`."""
+    """Blocks of `source` whose spans one call reads, and that pack into `max_bytes`."""
 
     def fits(box: Box) -> bool:
         block = source.block(box)
@@ -39,11 +39,8 @@ def stageable_blocks(source: Strided, max_bytes: int = STAGING_BYTES) -> Iterato
     return blocks(source.shape, fits)
 
 
-def gather(pid: int, base: int, block: Strided, staging: Staging) -> Strided:
-    """Read a block from a process, short gaps included. Gives its layout in the buffer."""
+def spans_of(block: Strided) -> tuple[Runs, Strided]:
+    """What to read for a block, short gaps included, and its layout in those bytes."""
     spans = block.runs(_READ_THROUGH)
-    remote = VectorList()
-    remote.add(spans, base)
-    native.read_process(pid, Vectors.one(staging.address, remote.nbytes), remote.build())
     strides = row_major(spans.shape, spans.size) + block.strides[len(spans.shape) :]
-    return Strided(0, block.shape, strides, block.itemsize)
+    return spans, Strided(0, block.shape, strides, block.itemsize)

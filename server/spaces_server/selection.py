@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from spaces_protos import limits, wire
 from spaces_protos.errors import LayoutError, LimitError, RacedError, storage_moved
 from spaces_protos.manifest import Region
-from spaces_protos.staging import stageable_blocks
 from spaces_protos.strided import Strided
 from spaces_protos.words import State, undisturbed
 from spaces_server.held import Held
-from spaces_server.packing import pack
+from spaces_server.packing import Parcel, parcels
 from spaces_server.table import Table
 from spaces_server.versions import Versions
 from spaces_server.words import Words
@@ -69,10 +68,8 @@ class Selection:
             raise storage_moved(moved.piece.info.name, self._rank)
         return state
 
-    def pack(self, held: Held, block: Strided, address: int) -> None:
-        """Copy one of a part's `stageable_blocks` to an address."""
-        live = held.piece.frozen_version is None
-        pack(held, block, address, self._versions.copying if live else nullcontext)
+    def pack(self, parcel: Parcel, address: int = 0) -> int:
+        return parcel.pack(self._versions.copying, address)
 
     @contextmanager
     def explaining_faults(self, before: State) -> Iterator[None]:
@@ -87,23 +84,8 @@ class Selection:
         """The bytes as serialised gRPC replies, then the state that vouches for them."""
         before = self.check()
         with self.explaining_faults(before):
-            for blocks, nbytes in self._grouped_blocks():
-                reply, address = wire.data_reply(nbytes)
-                for held, block in blocks:
-                    self.pack(held, block, address)
-                    address += block.nbytes
+            for parcel in parcels(self.parts, _REPLY_BYTES):
+                reply, address = wire.data_reply(parcel.nbytes)
+                self.pack(parcel, address)
                 yield reply
         yield self.check(before)
-
-    def _grouped_blocks(self) -> Iterator[tuple[list[tuple[Held, Strided]], int]]:
-        group: list[tuple[Held, Strided]] = []
-        nbytes = 0
-        for held, source in self.parts:
-            for block in map(source.block, stageable_blocks(source, _REPLY_BYTES)):
-                if nbytes + block.nbytes > _REPLY_BYTES:
-                    yield group, nbytes
-                    group, nbytes = [], 0
-                group.append((held, block))
-                nbytes += block.nbytes
-        if group:
-            yield group, nbytes

@@ -10,8 +10,9 @@ import logging
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import groupby
 from typing import NamedTuple
 
 import msgpack
@@ -19,12 +20,10 @@ import msgpack
 from spaces_protos import limits, wire
 from spaces_protos.errors import LimitError, ProtocolError, SpacesError
 from spaces_protos.manifest import Region
-from spaces_protos.staging import Staging, stageable_blocks
-from spaces_protos.strided import Strided
 from spaces_protos.vectors import MIN_RUN, Program, VectorList, Vectors, vectored_blocks
 from spaces_server.gate import Gate
-from spaces_server.held import Held
 from spaces_server.holder import Holder
+from spaces_server.packing import Parcel, Part, parcels
 from spaces_server.selection import Selection
 from spaces_server.stream_connection import Connection
 
@@ -37,37 +36,32 @@ _STEPS_KEPT = 64
 _REQUESTS_KEPT = 256
 _REQUEST_BYTES_KEPT = 4 << 20
 
-_staging = Staging()
-
-
-class _Packed(NamedTuple):
-    held: Held
-    block: Strided
-
 
 class _Reply(NamedTuple):
     selection: Selection
-    steps: Program[Vectors | _Packed]
+    steps: Program[Vectors | Parcel]
 
 
-def _steps(selection: Selection) -> Iterator[Vectors | _Packed]:
+def _steps(selection: Selection) -> Iterator[Vectors | Parcel]:
+    for vectored, parts in groupby(selection.parts, _can_be_sent_as_it_lies):
+        yield from (_vectored if vectored else parcels)(parts)
+
+
+def _can_be_sent_as_it_lies(part: Part) -> bool:
+    held, source = part
+    return held.tensor.is_cpu and source.has_runs_of(MIN_RUN)
+
+
+def _vectored(parts: Iterable[Part]) -> Iterator[Vectors]:
     pending = VectorList()
-    for held, source in selection.parts:
-        if held.tensor.is_cpu and source.has_runs_of(MIN_RUN):
-            for box in vectored_blocks([source], _SEND_BYTES):
-                runs = source.block(box).runs()
-                if not pending.has_room(runs, _SEND_BYTES):
-                    yield pending.build()
-                    pending = VectorList()
-                pending.add(runs, held.address)
-            continue
-        if pending.nbytes:
-            yield pending.build()
-            pending = VectorList()
-        for box in stageable_blocks(source):
-            yield _Packed(held, source.block(box))
-    if pending.nbytes:
-        yield pending.build()
+    for held, source in parts:
+        for box in vectored_blocks([source], _SEND_BYTES):
+            runs = source.block(box).runs()
+            if not pending.has_room(runs, _SEND_BYTES):
+                yield pending.build()
+                pending = VectorList()
+            pending.add(runs, held.address)
+    yield pending.build()
 
 
 def _parse_regions(body: bytes) -> list[Region]:
@@ -184,9 +178,8 @@ class StreamService:
         connection.accept(before, more=True)
         try:
             for step in steps:
-                if isinstance(step, _Packed):
-                    selection.pack(step.held, step.block, _staging.address)
-                    step = Vectors.one(_staging.address, step.block.nbytes)
+                if isinstance(step, Parcel):
+                    step = Vectors.one(selection.pack(step), step.nbytes)
                 connection.send(step, more=True)
         except SpacesError as error:
             # A status in mid-data would be taken for data. The reader learns the cause on retry.

@@ -7,10 +7,9 @@ around the copy make it safe.
 from __future__ import annotations
 
 import errno
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from spaces_client import targets
 from spaces_client.directory import Directory
 from spaces_client.moves import Move
 from spaces_client.peer import Peer
@@ -24,10 +23,11 @@ from spaces_client.routes.base import (
     TargetList,
     TargetVectors,
 )
+from spaces_client.routes.load import Load
 from spaces_protos import native, network
 from spaces_protos.errors import PeerUnavailableError, PieceGoneError, RacedError, storage_moved
 from spaces_protos.manifest import Piece
-from spaces_protos.staging import gather, stageable_blocks
+from spaces_protos.staging import STAGING_BYTES, spans_of, stageable_blocks
 from spaces_protos.vectors import (
     MAX_VECTORS,
     MIN_RUN,
@@ -54,6 +54,11 @@ class _Vectored(NamedTuple):
     remote: Vectors
 
 
+class _Staged(NamedTuple):
+    load: Load
+    remote: Vectors
+
+
 class _Guards(NamedTuple):
     """One system call's worth of storages to check."""
 
@@ -64,13 +69,33 @@ class _Guards(NamedTuple):
     sizes: list[int]
 
 
-def _steps(moves: Sequence[Move]) -> Iterator[_Vectored | Move]:
+def _steps(moves: Sequence[Move]) -> Iterator[_Vectored | _Staged]:
+    def has_long_runs(move: Move) -> bool:
+        return move.source.has_runs_of(_MIN_REMOTE_RUN) and move.target.has_runs_of(MIN_RUN)
+
+    vectored = [move.raw and has_long_runs(move) for move in moves]
+    yield from _vectored(move for move, yes in zip(moves, vectored) if yes)
+    yield from _staged(move for move, yes in zip(moves, vectored) if not yes)
+
+
+def _staged(moves: Iterable[Move]) -> Iterator[_Staged]:
+    load, remote = Load(), VectorList()
+    for move in moves:
+        for block in map(move.block, stageable_blocks(move.source)):
+            spans, layout = spans_of(block.source)
+            if not (remote.has_room(spans, STAGING_BYTES) and load.has_room(layout.extent)):
+                yield _Staged(load, remote.build())
+                load, remote = Load(), VectorList()
+            remote.add(spans, move.piece.address)
+            load.add(block, layout)
+    if remote.nbytes:
+        yield _Staged(load, remote.build())
+
+
+def _vectored(moves: Iterable[Move]) -> Iterator[_Vectored]:
     local, remote = TargetList(), VectorList()
     for move in moves:
         source, target = move.source, move.target
-        if not (move.raw and source.has_runs_of(_MIN_REMOTE_RUN) and target.has_runs_of(MIN_RUN)):
-            yield from map(move.block, stageable_blocks(source))
-            continue
         for box in vectored_blocks((source, target), STEP_BYTES):
             there, here = source.block(box).runs(), target.block(box).runs()
             if not (remote.has_room(there, STEP_BYTES) and local.has_room(here, STEP_BYTES)):
@@ -156,8 +181,8 @@ class _DirectLane:
                 if isinstance(step, _Vectored):
                     native.read_process(route.pid, step.local.resolve(run), step.remote)
                 else:
-                    staged = gather(route.pid, step.piece.address, step.source, targets.staging)
-                    targets.unpack(step, staged, step.target, run.tensors[step.slot])
+                    native.read_process(route.pid, step.load.vectors(), step.remote)
+                    step.load.unpack(run.tensors)
                 run.progress()
         except OSError as error:
             fault = error.strerror

@@ -2,32 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
 
-from spaces_client import targets
 from spaces_client.moves import Move
 from spaces_client.routes.base import STEP_BYTES, STEPS_KEPT, Run, TargetList, TargetVectors
+from spaces_client.routes.load import Load
 from spaces_protos.staging import stageable_blocks
 from spaces_protos.vectors import MIN_RUN, Program, Vectors, vectored_blocks
 
 
-def _steps(moves: Sequence[Move]) -> Iterator[TargetVectors | Move]:
+def _steps(moves: Sequence[Move]) -> Iterator[TargetVectors | Load]:
+    for vectored, some in groupby(moves, lambda m: m.raw and m.target.has_runs_of(MIN_RUN)):
+        yield from (_vectored if vectored else _staged)(some)
+
+
+def _vectored(moves: Iterable[Move]) -> Iterator[TargetVectors]:
     pending = TargetList()
     for move in moves:
-        if move.raw and move.target.has_runs_of(MIN_RUN):
-            for box in vectored_blocks((move.target,), STEP_BYTES):
-                runs = move.target.block(box).runs()
-                if not pending.has_room(runs, STEP_BYTES):
-                    yield pending.finish()
-                    pending = TargetList()
-                pending.add_to(move.slot, runs)
-            continue
-        if pending.nbytes:
-            yield pending.finish()
-            pending = TargetList()
-        yield from map(move.block, stageable_blocks(move.source.packed()))
-    if pending.nbytes:
-        yield pending.finish()
+        for box in vectored_blocks((move.target,), STEP_BYTES):
+            runs = move.target.block(box).runs()
+            if not pending.has_room(runs, STEP_BYTES):
+                yield pending.finish()
+                pending = TargetList()
+            pending.add_to(move.slot, runs)
+    yield pending.finish()
+
+
+def _staged(moves: Iterable[Move]) -> Iterator[Load]:
+    load = Load()
+    for move in moves:
+        for block in map(move.block, stageable_blocks(move.source.packed())):
+            if not load.has_room(block.source.nbytes):
+                yield load
+                load = Load()
+            load.add(block, block.source.packed())
+    yield load
 
 
 class Scatter:
@@ -40,5 +50,5 @@ class Scatter:
             if isinstance(step, TargetVectors):
                 fill(step.resolve(run))
             else:
-                fill(Vectors.one(targets.staging.address, step.source.nbytes))
-                targets.unpack(step, step.source.packed(), step.target, run.tensors[step.slot])
+                fill(step.vectors())
+                step.unpack(run.tensors)
