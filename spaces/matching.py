@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from spaces.adapters.fingerprint import Fingerprint, Sight
 from spaces.adapters.leaves import Leaf, localize, mark, split
 from spaces_client import targets
 from spaces_client.client import Client
@@ -34,7 +35,7 @@ _MATCHES_KEPT = 8
 
 
 class Wanted(NamedTuple):
-    """All that a match depends on in a call."""
+    """All that a match depends on in a call, apart from the tensors."""
 
     leaves: list[str]
     values: list[str]
@@ -42,7 +43,6 @@ class Wanted(NamedTuple):
     # None if each name comes from itself, after the prefix.
     origins: dict[str, Origin] | None
     cast: bool
-    fingerprint: object
 
 
 class _Window(NamedTuple):
@@ -88,8 +88,8 @@ class Match:
     Threads may share one: `_current` and `_unused` change in one step, and the rest never does.
     """
 
-    def __init__(self, wanted: Wanted, leaves: Mapping[str, Leaf]) -> None:
-        self.wanted = wanted
+    def __init__(self, wanted: Wanted, leaves: Mapping[str, Leaf], sight: Sight) -> None:
+        self.wanted, self.fingerprint = wanted, Fingerprint(sight)
         names = [*wanted.leaves, *wanted.values]
         self._origins = wanted.origins or {name: wanted.prefix + name for name in names}
         self._held: dict[str, _Held] = {}
@@ -101,6 +101,7 @@ class Match:
             position += len(split(leaf)[0])
             ties.setdefault(mark(leaf) if held.windows else id(leaf), []).append(name)
         self._ties = [*ties.values(), *([name] for name in wanted.values)]
+        self._devices = targets.devices_of(sight.tensors)
         self._chosen: dict[str, Origin] = {}
         self._infos: list[TensorInfo] | None = None
         self._windows: list[_Window] = []
@@ -181,6 +182,7 @@ class Match:
         packed = {name: targets.allocate((n,), torch.uint8) for name, n in self._values.items()}
         batch = Batch((), (), new=False)
         batch.key, batch.tensors = self._key, [*opened, *packed.values()]
+        batch.devices = self._devices
         return batch, packed
 
     def unused(self, directory: Directory) -> list[str]:
@@ -245,8 +247,9 @@ class Matches:
     def __init__(self) -> None:
         self._recent: list[Match] = []
 
-    def find(self, wanted: Wanted) -> Match | None:
-        return next((match for match in self._recent if match.wanted == wanted), None)
+    def find(self, wanted: Wanted, sight: Sight) -> Match | None:
+        fitting = (m for m in self._recent if m.wanted == wanted and m.fingerprint.fits(sight))
+        return next(fitting, None)
 
     def keep(self, match: Match) -> None:
         # A match that was sourced again shares `wanted` with the one that it supersedes.

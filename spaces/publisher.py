@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from spaces.adapters.fingerprint import fingerprint
+from spaces.adapters.fingerprint import Fingerprint, Sight
 from spaces.adapters.leaves import Leaf, localize
 from spaces.adapters.local import Local
 from spaces.values import Packed
+from spaces_client.targets import await_kernels
 from spaces_protos.boxes import Box
 from spaces_protos.dtypes import VALUE, dtype_name
 from spaces_protos.errors import SpacesError
@@ -33,7 +34,7 @@ class _Entry:
     source: Source
     identity: Hashable | None
     # The names and the fingerprint of the leaves, as published.
-    seen: object = None
+    seen: tuple[list[str], Fingerprint] | None = None
     boxes: dict[str, set[Box]] = field(default_factory=dict)
     # The memory behind each plain value.
     values: dict[str, bytearray] = field(default_factory=dict)
@@ -117,8 +118,7 @@ class Publisher:
 
     def finish_writes(self) -> None:
         """Wait for the kernels that may still be writing published device memory."""
-        for device in list(self._devices):
-            torch.accelerator.synchronize(device)
+        await_kernels(list(self._devices))
 
     def close(self) -> None:
         with self._lock:
@@ -130,11 +130,11 @@ class Publisher:
         if entry.muted:
             items = {name: item for name, item in items.items() if name not in entry.muted}
         leaves, values = _separate(items)
-        seen = list(leaves), fingerprint(leaves.values())[1]
+        names, sight, seen = list(leaves), Sight(leaves.values()), entry.seen
         shards: list[Shard] = []
         stale = list(earlier.values)
-        if seen != entry.seen:
-            stale = list(earlier.boxes)
+        if seen is None or seen[0] != names or not seen[1].fits(sight):
+            seen, stale = (names, Fingerprint(sight)), list(earlier.boxes)
             for name, leaf in leaves.items():
                 shards += shards_of(name, localize(leaf, repr(name)))
         memories: dict[str, bytearray] = {}

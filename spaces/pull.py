@@ -13,7 +13,7 @@ from torch import nn
 
 from spaces import values
 from spaces.adapters import modules
-from spaces.adapters.fingerprint import fingerprint
+from spaces.adapters.fingerprint import Sight
 from spaces.adapters.leaves import PLAIN, Leaf, entries, flatten, is_leaf
 from spaces.arguments import expect
 from spaces.matching import LISTED, Match, Matches, Origin, Wanted
@@ -67,9 +67,10 @@ class Pull:
             leaves = {name: item for name, item in items.items() if is_leaf(item)}
             if len(leaves) < len(items):
                 self._places = _places(target, items.keys() - leaves.keys())
-        self._tensors, seen = fingerprint(leaves.values())
-        wanted = Wanted(list(leaves), list(self._places), prefix, origins, cast, seen)
-        self._match = matches.find(wanted) or Match(wanted, leaves)
+        sight = Sight(leaves.values())
+        self._tensors = sight.tensors
+        wanted = Wanted(list(leaves), list(self._places), prefix, origins, cast)
+        self._match = matches.find(wanted, sight) or Match(wanted, leaves, sight)
         if module is not None:
             module.prepare_for_writes()
 

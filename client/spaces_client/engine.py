@@ -50,7 +50,7 @@ class Batch:
 
     def __init__(self, views: Sequence[View], tensors: Sequence[torch.Tensor], new: bool) -> None:
         self.key = tuple(views), tuple(map(targets.layout_of, tensors, views))
-        self.tensors = tensors
+        self.tensors, self.devices = tensors, targets.devices_of(tensors)
         # Whether the destinations were made for this read, so that nothing else refers to them.
         self.new = new
         self.touched = False
@@ -104,7 +104,7 @@ class Engine:
         def attempt(plan: Plan) -> Hold | None:
             if not aim.has_pinned(plan):
                 return None
-            terms = Terms(aim.version, pinned=frozenset(peer.rank for peer in plan.live))
+            terms = Terms(aim.version, once=True, pinned=frozenset(p.rank for p in plan.live))
             return Hold(aim.version, partial(self._read_held, aim, terms))
 
         try:
@@ -115,7 +115,7 @@ class Engine:
 
     def _read_held(self, held: Aim, terms: Terms, batch: Batch, op: Operation) -> Outcome:
         aim = Aim(self._directory, op, self._lease, held.version, within=held)
-        outcome = self._read(batch, op, aim, terms._replace(once=True))
+        outcome = self._read(batch, op, aim, terms)
         if outcome.version != held.version:
             raise errors.VersionConflictError(
                 f"Version {held.version} was being read, but its holders have moved on to "
@@ -132,7 +132,7 @@ class Engine:
 
         try:
             with profiled("spaces.read"):
-                targets.await_kernels(batch.tensors)
+                targets.await_kernels(batch.devices)
                 return self._retry(batch.key, op, aim, terms, attempt)
         finally:
             aim.release()

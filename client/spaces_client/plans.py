@@ -173,9 +173,8 @@ class Plans:
             plan.expires = min([plan.expires, *rests])
             total = sum(move.source.nbytes for move in all_moves)
             plan.bytes_by_route[route.name] += total
-            for turn, lane in enumerate(
-                divide(all_moves, 1 if terms.served else route.lanes(total))
-            ):
+            lanes = 1 if terms.served else route.lanes(total)
+            for turn, lane in enumerate(divide(route.in_order(all_moves), lanes)):
                 nbytes = sum(move.source.nbytes for move in lane)
                 live = any(move.piece.frozen_version is None for move in lane)
                 leg = Leg(route, route.prepare(lane), lane[0].piece.info.name, nbytes, live)
@@ -185,10 +184,12 @@ class Plans:
                 vectors = min(vectors, STEPS_KEPT * MAX_VECTORS)
                 plan.weight += 2 + len(lane) + vectors // _VECTORS_PER_MOVE
         plan.legs = [leg for _, leg in sorted(turns, key=lambda turn: turn[0])]
-        threaded = [leg.route for leg in plan.legs if leg.route.waits]
-        if sum(leg.nbytes for leg in plan.legs if not leg.route.waits) >= _THREADED_BYTES:
-            threaded = [leg.route for leg in plan.legs]
-        kinds = Counter(type(route) for route in threaded)
-        plan.threads = min(sum(min(n, kind.threads) for kind, n in kinds.items()), _MAX_THREADS)
+        copied = sum(leg.nbytes for leg in plan.legs if not leg.route.waits)
+        kinds: dict[type[Route], list[int]] = {}
+        for leg in plan.legs:
+            if leg.route.waits or copied >= _THREADED_BYTES:
+                kinds.setdefault(type(leg.route), []).append(leg.nbytes)
+        threads = (min(len(sizes), kind.threads(sum(sizes))) for kind, sizes in kinds.items())
+        plan.threads = min(sum(threads), _MAX_THREADS)
         if terms.served:
             plan.threads, plan.at_once = len(plan.legs), True

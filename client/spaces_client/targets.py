@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 import torch
@@ -66,9 +66,14 @@ def layout_of(tensor: torch.Tensor, view: View) -> TargetLayout:
     )
 
 
-def await_kernels(tensors: Sequence[torch.Tensor]) -> None:
-    """Wait for the kernels, on any stream, that may still use the destinations' memory."""
-    for device in {tensor.device for tensor in tensors if not tensor.is_cpu}:
+def devices_of(tensors: Iterable[torch.Tensor]) -> set[torch.device]:
+    """Other than the CPU."""
+    return {tensor.device for tensor in tensors if not tensor.is_cpu}
+
+
+def await_kernels(devices: Iterable[torch.device]) -> None:
+    """Wait for the kernels on every stream, since reads use streams of their own."""
+    for device in devices:
         torch.accelerator.synchronize(device)
 
 

@@ -18,6 +18,7 @@ from spaces_protos.vectors import Vectors
 
 # Taking the GIL back costs milliseconds in a busy process, so short copies keep it.
 _KEEP_GIL_BYTES = 128 << 10
+PEEK_BYTES = _KEEP_GIL_BYTES
 _HUGE_PAGE = 2 << 20
 _PR_SET_PTRACER = 0x59616D61
 _RETRY = (errno.EAGAIN, errno.EINTR)
@@ -65,12 +66,12 @@ def read_process(pid: int, local: Vectors, remote: Vectors) -> None:
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
-        self.data = bytearray(_KEEP_GIL_BYTES)
+        self.data = bytearray(PEEK_BYTES)
         self.vectors = vectors_of(self.data)
 
 
 def peek(pid: int, remote: Vectors) -> bytearray:
-    """A few words of a process's memory, at most 128 KiB."""
+    """A few words of a process's memory, at most PEEK_BYTES."""
     read_process(pid, _scratch.vectors, remote)
     return _scratch.data[: remote.nbytes]
 

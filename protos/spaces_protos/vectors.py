@@ -15,6 +15,9 @@ from spaces_protos.strided import Runs, Strided, blocks
 MAX_VECTORS = 1024
 # Below this length, packing the elements costs less than a vector for each run.
 MIN_RUN = 256
+# Reading through a gap this short costs less than another remote vector. It is less than a page,
+# so the gap lies in the pages of its neighbours, which are mapped.
+MAX_GAP = 2048
 
 Step = TypeVar("Step")
 
@@ -57,10 +60,10 @@ class VectorList:
         self.sizes: list[int] = []
         self.nbytes = 0
 
-    def has_room(self, runs: Runs, max_bytes: int) -> bool:
+    def has_room(self, runs: Runs, max_bytes: int, spare: int = 0) -> bool:
         number = runs.number
         return (
-            len(self.starts) + number <= MAX_VECTORS
+            len(self.starts) + number + spare <= MAX_VECTORS
             and self.nbytes + number * runs.size <= max_bytes
         )
 
@@ -69,6 +72,17 @@ class VectorList:
         self.starts += runs.starts(base)
         self.sizes += [runs.size] * number
         self.nbytes += number * runs.size
+
+    def bridge(self, runs: Runs, base: int = 0) -> int:
+        """Like `add`, but a single run just past the last one joins it. Gives the bytes between."""
+        if self.starts and runs.number == 1:
+            gap = base + runs.offset - self.starts[-1] - self.sizes[-1]
+            if 0 <= gap <= MAX_GAP:
+                self.sizes[-1] += gap + runs.size
+                self.nbytes += gap + runs.size
+                return gap
+        self.add(runs, base)
+        return 0
 
     def build(self) -> Vectors:
         return Vectors.of(self.starts, self.sizes)

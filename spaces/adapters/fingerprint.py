@@ -1,46 +1,96 @@
-"""Tells quickly whether many leaves still have the memory and the layout that they had."""
+"""Tells quickly whether many leaves still have the memory and the layout that they had.
+
+Each step is one loop in C, because this runs at every update and every pull.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from operator import attrgetter
+from collections.abc import Callable, Collection
+from operator import attrgetter, is_
 from typing import Any
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from spaces.adapters.leaves import PLAIN, split
 
-_PROBES = (
-    Tensor.data_ptr,
-    Tensor.size,
-    Tensor.stride,
-    Tensor.is_conj,
-    Tensor.is_neg,
-    attrgetter("dtype"),
-)
+_PROBES = (Tensor.size, Tensor.stride, Tensor.is_conj, Tensor.is_neg, attrgetter("dtype", "device"))
+# What torch raises for a tensor with no strided memory, which `localize` will explain.
+_NOT_STRIDED = (RuntimeError, TypeError, ValueError)
+_GUARDED_FROM = 32
 
 
-def fingerprint(leaves: Collection[Any]) -> tuple[list[Tensor], object]:
-    """The plain tensors behind the leaves, and a value that is equal while nothing has changed.
+class Sight:
+    """The plain tensors behind some leaves, and where their memory is now."""
 
-    The value keeps no memory alive. Each step is one loop in C, because this runs at every update
-    and every pull.
-    """
-    layouts: list[object] = []
-    if PLAIN.issuperset(map(type, leaves)):
-        tensors = list(leaves)
-    else:
-        tensors = []
-        for leaf in leaves:
-            inner, layout = split(leaf)
-            tensors += inner
-            layouts.append(layout)
+    def __init__(self, leaves: Collection[Any]) -> None:
+        places: list[object] = []
+        if PLAIN.issuperset(map(type, leaves)):
+            self.tensors: list[Tensor] = list(leaves)
+        else:
+            self.tensors = []
+            for leaf in leaves:
+                inner, place = split(leaf)
+                self.tensors += inner
+                places.append(place)
+        try:
+            # An address alone may be that of freed memory which another storage has been given.
+            storages = list(map(Tensor.untyped_storage, self.tensors))
+            sizes = list(map(UntypedStorage.nbytes, storages))
+            addresses = list(map(Tensor.data_ptr, self.tensors))
+            self.memory: object = addresses, list(map(id, storages)), sizes, places
+        except _NOT_STRIDED:
+            self.memory = object()
+
+
+class Fingerprint:
+    """What a sight showed. It keeps no memory alive, and threads may share it."""
+
+    def __init__(self, sight: Sight) -> None:
+        self._memory, self._layouts = sight.memory, _layouts(sight.tensors)
+        self._guard: Callable[[list[Tensor]], bool] | None = None
+
+    def fits(self, sight: Sight) -> bool:
+        if sight.memory != self._memory:
+            return False
+        if self._guard is not None and self._guard(sight.tensors):
+            return True
+        # A guard also fails for what is of no concern here, such as a change of requires_grad.
+        if _layouts(sight.tensors) != self._layouts:
+            return False
+        if len(sight.tensors) >= _GUARDED_FROM:
+            self._guard = guard_of(sight.tensors)
+        return True
+
+
+def _layouts(tensors: list[Tensor]) -> object:
     try:
-        # An address alone may be that of freed memory which another storage has been given.
-        storages = list(map(Tensor.untyped_storage, tensors))
-        sizes = list(map(UntypedStorage.nbytes, storages))
-        probed = [list(map(probe, tensors)) for probe in _PROBES]
-    except (RuntimeError, TypeError, ValueError):
-        # Something has no strided memory, which `localize` will explain.
-        return tensors, object()
-    return tensors, (probed, list(map(id, storages)), sizes, layouts)
+        return [list(map(probe, tensors)) for probe in _PROBES]
+    except _NOT_STRIDED:
+        return object()
+
+
+def guard_of(tensors: list[Tensor]) -> Callable[[list[Tensor]], bool] | None:
+    """A test that passes only for as many tensors that answer all probes as these do.
+
+    It is torch.compile's own, which is several times faster than the probes, and private.
+    """
+    # It fails if it meets one object twice, so each of those is shown to it once.
+    first: dict[int, int] = {}
+    origins = [first.setdefault(id(tensor), index) for index, tensor in enumerate(tensors)]
+    distinct = list(first.values())
+    try:
+        guards = torch._C._dynamo.guards.TensorGuards(
+            *(tensors[i] for i in distinct), dynamic_dims_sizes=None, dynamic_dims_strides=None
+        )
+    except (AttributeError, *_NOT_STRIDED):
+        return None
+
+    def check(now: list[Tensor]) -> bool:
+        if len(distinct) < len(origins):
+            if not all(map(is_, now, map(now.__getitem__, origins))):
+                return False
+            now = list(map(now.__getitem__, distinct))
+        return guards.check(*now)
+
+    return check

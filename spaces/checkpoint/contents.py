@@ -14,7 +14,7 @@ from spaces.checkpoint.election import Claim
 from spaces.checkpoint.memory import Arena, copy_bits
 from spaces.checkpoint.sources import Source, Sources, decode_value
 from spaces.checkpoint.tree import Path, Tree
-from spaces_client.targets import torch_dtype
+from spaces_client.targets import await_kernels, devices_of, torch_dtype
 from spaces_client.tensor import RemoteTensor
 from spaces_protos.boxes import Box
 from spaces_protos.dtypes import VALUE, dtype_name
@@ -60,10 +60,7 @@ class Contents:
                 self.sources.add(key, value)
             elif not isinstance(value, Mapping):
                 self.values[key] = value
-        held = (tensor for local in self.tensors.values() for _, tensor in local.boxes)
-        for device in {tensor.device for tensor in held if not tensor.is_cpu}:
-            # Other threads and ranks will read it, on streams of their own.
-            torch.accelerator.synchronize(device)
+        await_kernels(devices_of(t for local in self.tensors.values() for _, t in local.boxes))
 
     def claims(self, *, share: bool) -> dict[str, Claim]:
         """In the order of the state. With `share`, keys of one memory may be written once."""

@@ -36,6 +36,7 @@ from spaces_client.engine import Batch
 from spaces_client.locator import list_ranks
 from spaces_client.operation import Operation
 from spaces_client.peer import Peer
+from spaces_client.targets import await_kernels, devices_of
 from spaces_client.views import View
 from spaces_protos import errors
 from spaces_protos.limits import INTERNAL_PREFIX
@@ -187,8 +188,7 @@ class Call:
         return f"{self._key}{rank}{part}"
 
     def _shards(self, part: str, data: Local) -> list[Shard]:
-        for device in {tensor.device for _, tensor in data.boxes if not tensor.is_cpu}:
-            torch.accelerator.synchronize(device)
+        await_kernels(devices_of(tensor for _, tensor in data.boxes))
         self._offered.append(name := self._name(self.space.rank, part))
         return shards_of(name, data)
 

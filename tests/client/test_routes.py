@@ -13,6 +13,7 @@ import spaces
 from benchmarks.harness import resident_mib
 from spaces import PeerUnavailableError
 from spaces_client.link import Link
+from spaces_protos.vectors import MAX_GAP
 from spaces_server.storage import storage_layout
 from tests.data import arange
 from tests.ranks import Job
@@ -179,3 +180,35 @@ def test_extra_memory_does_not_grow_with_the_tensor(lab, route):
 
     job[0].run(read)
     assert max(job.run(lambda me: resident_mib("VmHWM") - me.before)) < 64
+
+
+@pytest.mark.parametrize("gap", [0, 1, MAX_GAP, MAX_GAP + 1])
+def test_neighbours_in_the_owners_memory_arrive_without_the_bytes_between(lab, gap):
+    count, size = 1500, 300
+
+    def sources():
+        generator = torch.Generator().manual_seed(0)
+        rows = torch.randint(1, 256, (count, size + gap), generator=generator, dtype=torch.uint8)
+        return {str(index): rows[index * 7 % count, :size] for index in range(count)}
+
+    def pull(me):
+        frame = torch.zeros(count, size + 5, dtype=torch.uint8)
+        for _ in range(2):
+            report = me.space.pull({str(index): frame[index, :size] for index in range(count)})
+        assert report.bytes_by_route == {"direct": count * size}
+        assert torch.equal(frame[:, :size], torch.stack(list(sources().values())))
+        assert not frame[:, size:].any()
+
+    job = lab.job(2)
+    job[0].run(lambda me: me.space.register_state_dict(sources()) and None)
+    job[1].run(pull)
+
+
+@pytest.mark.parametrize("freed", [0, 1234, 2499])
+def test_one_freed_storage_among_many_is_named(space, freed):
+    sources = {f"w{index}": torch.ones(2) for index in range(2500)}
+    space.register_state_dict(sources)
+    space.pull(targets := {name: torch.zeros(2) for name in sources})
+    sources[f"w{freed}"].untyped_storage().resize_(0)
+    with pytest.raises(spaces.SpacesError, match=f"'w{freed}'"):
+        space.pull(targets)

@@ -14,9 +14,10 @@ import torch
 from spaces_client.moves import Move
 from spaces_client.operation import Operation
 from spaces_client.peer import Peer
+from spaces_protos import native
 from spaces_protos.manifest import Piece
 from spaces_protos.strided import Runs
-from spaces_protos.vectors import VectorList, Vectors
+from spaces_protos.vectors import MAX_GAP, VectorList, Vectors
 from spaces_protos.words import State
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -26,6 +27,10 @@ STEPS_KEPT = 16
 
 _MAX_REST_SECONDS = 600.0
 
+# The last destination of every run takes the gaps that are read along. Nothing reads it.
+_WASTE_SLOT, _waste = -1, bytearray(MAX_GAP)
+_WASTE_ADDRESS = native.address_of(_waste)
+
 
 class Run:
     """One attempt at a plan: its destinations, and the signal to give up."""
@@ -34,7 +39,7 @@ class Run:
         self, tensors: Sequence[torch.Tensor], op: Operation, progress: Callable[[], None]
     ) -> None:
         self.tensors, self.op, self.progress = tensors, op, progress
-        self.addresses = [tensor.data_ptr() for tensor in tensors]
+        self.addresses = [*map(torch.Tensor.data_ptr, tensors), _WASTE_ADDRESS]
         self._aborted = False
 
     def abort(self) -> None:
@@ -75,6 +80,10 @@ class TargetList(VectorList):
         self.add(runs)
         self._slots += [slot] * runs.number
 
+    def skip(self, nbytes: int) -> None:
+        if nbytes:
+            self.add_to(_WASTE_SLOT, Runs(0, (), (), nbytes))
+
     def finish(self) -> TargetVectors:
         return TargetVectors(self.build(), self._slots)
 
@@ -89,8 +98,6 @@ class Route(ABC):
     name: str
     # Whether a lane spends its time waiting for the peer, rather than copying.
     waits = True
-    # How many lanes of this kind of route one read runs at once.
-    threads = 16
 
     def __init__(self, peer: Peer) -> None:
         self.peer = peer
@@ -101,6 +108,14 @@ class Route(ABC):
 
     def carries(self, piece: Piece) -> bool:
         return self.closed is None
+
+    @staticmethod
+    def threads(nbytes: int) -> int:
+        """How many lanes run at once in a read that takes so many bytes by this kind of route."""
+        return 16
+
+    def in_order(self, moves: list[Move]) -> list[Move]:
+        return moves
 
     @abstractmethod
     def lanes(self, nbytes: int) -> int:

@@ -70,8 +70,11 @@ def _receive(replies: Iterator[bytes | State], scatter: Scatter, run: Run) -> St
 
 class GrpcRoute(Route):
     name = "grpc"
-    # Each stream buffers a window of its own.
-    threads = 3
+
+    @staticmethod
+    def threads(nbytes: int) -> int:
+        # Each stream buffers a window of its own.
+        return 3
 
     def lanes(self, nbytes: int) -> int:
         return 1

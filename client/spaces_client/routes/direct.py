@@ -23,13 +23,13 @@ from spaces_client.routes.base import (
     TargetList,
     TargetVectors,
 )
+from spaces_client.routes.guards import Guards
 from spaces_client.routes.load import Load
 from spaces_protos import native, network
 from spaces_protos.errors import PeerUnavailableError, PieceGoneError, RacedError, storage_moved
 from spaces_protos.manifest import Piece
 from spaces_protos.staging import STAGING_BYTES, spans_of, stageable_blocks
 from spaces_protos.vectors import (
-    MAX_VECTORS,
     MIN_RUN,
     Program,
     VectorList,
@@ -41,6 +41,7 @@ from spaces_protos.words import WORDS, State, undisturbed
 # A remote vector costs about fifteen local ones, so shorter runs are read with their gaps.
 _MIN_REMOTE_RUN = 2048
 _LANE_BYTES = 2 << 20
+_LONG_COPY_BYTES = 64 << 20
 _ADVICE = {
     errno.EPERM: "the kernel does not let this process read that one (Yama, seccomp or another "
     "user); SPACES_ALLOW_PTRACE=1 on the owner lifts Yama's part",
@@ -57,16 +58,6 @@ class _Vectored(NamedTuple):
 class _Staged(NamedTuple):
     load: Load
     remote: Vectors
-
-
-class _Guards(NamedTuple):
-    """One system call's worth of storages to check."""
-
-    pieces: list[Piece]
-    remote: Vectors
-    # The first and the last word of each of those vectors.
-    addresses: list[int]
-    sizes: list[int]
 
 
 def _steps(moves: Sequence[Move]) -> Iterator[_Vectored | _Staged]:
@@ -98,10 +89,11 @@ def _vectored(moves: Iterable[Move]) -> Iterator[_Vectored]:
         source, target = move.source, move.target
         for box in vectored_blocks((source, target), STEP_BYTES):
             there, here = source.block(box).runs(), target.block(box).runs()
-            if not (remote.has_room(there, STEP_BYTES) and local.has_room(here, STEP_BYTES)):
+            fits = remote.has_room(there, STEP_BYTES) and local.has_room(here, STEP_BYTES, spare=1)
+            if remote.nbytes and not fits:
                 yield _Vectored(local.finish(), remote.build())
                 local, remote = TargetList(), VectorList()
-            remote.add(there, move.piece.address)
+            local.skip(remote.bridge(there, move.piece.address))
             local.add_to(move.slot, here)
     if remote.nbytes:
         yield _Vectored(local.finish(), remote.build())
@@ -109,7 +101,6 @@ def _vectored(moves: Iterable[Move]) -> Iterator[_Vectored]:
 
 class DirectRoute(Route):
     waits = False
-    threads = min(CORES, 8)
 
     def __init__(self, peer: Peer, directory: Directory, host: str) -> None:
         super().__init__(peer)
@@ -129,9 +120,18 @@ class DirectRoute(Route):
     def carries(self, piece: Piece) -> bool:
         return self.closed is None and piece.address != 0
 
+    @staticmethod
+    def threads(nbytes: int) -> int:
+        # A busy core is shared out by thread, so on a small host a long copy takes two for each.
+        return min(CORES * (2 if nbytes >= _LONG_COPY_BYTES else 1), 8)
+
+    def in_order(self, moves: list[Move]) -> list[Move]:
+        """By address, so that neighbours in the owner's memory share a vector."""
+        return sorted(moves, key=lambda move: move.piece.address + move.source.offset)
+
     def lanes(self, nbytes: int) -> int:
         # More lanes than cores, so that a thread that shares its core can take fewer.
-        return max(1, min(nbytes // _LANE_BYTES, 4 * self.threads))
+        return max(1, min(nbytes // _LANE_BYTES, 4 * self.threads(nbytes)))
 
     def prepare(self, moves: Sequence[Move]) -> Lane:
         return _DirectLane(self, moves)
@@ -160,17 +160,7 @@ class _DirectLane:
         self._live = any(move.piece.frozen_version is None for move in moves)
         # The last epoch at which all the pieces were known to be registered.
         self._epoch = -1
-        pieces = list({move.piece.guard: move.piece for move in moves}.values())
-        self._guards = [
-            _Guards(
-                some,
-                Vectors.of([p.guard.word for p in some], [route.size_word + 8] * len(some)),
-                [piece.guard.address for piece in some],
-                [piece.guard.nbytes for piece in some],
-            )
-            for at in range(0, len(pieces), MAX_VECTORS)
-            for some in [pieces[at : at + MAX_VECTORS]]
-        ]
+        self._guards = list(Guards.of((move.piece for move in moves), route.size_word))
 
     def __call__(self, run: Run) -> State:
         route, fault = self._route, None
@@ -187,7 +177,7 @@ class _DirectLane:
         except OSError as error:
             fault = error.strerror
         # Before the last look at the words: only that shows that the guards were still there.
-        moved = self._moved()
+        moved = next(filter(None, (guards.moved(route.pid) for guards in self._guards)), None)
         after = self._look(run, before)
         if moved is not None:
             raise storage_moved(moved.info.name, route.peer.rank)
@@ -212,15 +202,3 @@ class _DirectLane:
                 raise PieceGoneError
             self._epoch = state.epoch
         return state
-
-    def _moved(self) -> Piece | None:
-        step = self._route.size_word // 8 + 1
-        for pieces, remote, addresses, sizes in self._guards:
-            try:
-                words = memoryview(native.peek(self._route.pid, remote)).cast("Q")
-            except OSError:
-                return pieces[0]
-            found = words[::step].tolist(), words[step - 1 :: step].tolist()
-            if found != (addresses, sizes):
-                return next(p for p, *now in zip(pieces, *found) if tuple(now) != p.guard[1:])
-        return None
