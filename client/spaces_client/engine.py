@@ -83,14 +83,20 @@ class Engine:
         return counts
 
     def read(
-        self, batch: Batch, op: Operation, min_version: int = 0, *, once: bool = False
+        self,
+        batch: Batch,
+        op: Operation,
+        min_version: int = 0,
+        *,
+        once: bool = False,
+        cores: int = 0,
     ) -> Outcome:
         """Fill the batch's destinations with one version, which is at least `min_version`.
 
-        `once` says that the read will not be repeated.
+        `once` and `cores` are as in `Terms`.
         """
         aim = Aim(self._directory, op, self._lease, min_version)
-        return self._read(batch, op, aim, Terms(once=once))
+        return self._read(batch, op, aim, Terms(once=once, cores=cores))
 
     @contextmanager
     def hold(self, views: Sequence[View], op: Operation) -> Iterator[Hold]:

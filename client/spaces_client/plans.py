@@ -43,6 +43,8 @@ class Terms(NamedTuple):
     once: bool = False
     # If any, only these ranks are held at that version.
     pinned: frozenset[int] = frozenset()
+    # If any, copying is left to so many threads, since other ranks need the host's other cores.
+    cores: int = 0
 
 
 class Leg(NamedTuple):
@@ -174,6 +176,8 @@ class Plans:
             total = sum(move.source.nbytes for move in all_moves)
             plan.bytes_by_route[route.name] += total
             lanes = 1 if terms.served else route.lanes(total)
+            if terms.cores and not route.waits:
+                lanes = min(lanes, terms.cores)
             for turn, lane in enumerate(divide(route.in_order(all_moves), lanes)):
                 nbytes = sum(move.source.nbytes for move in lane)
                 live = any(move.piece.frozen_version is None for move in lane)
@@ -189,7 +193,10 @@ class Plans:
         for leg in plan.legs:
             if leg.route.waits or copied >= _THREADED_BYTES:
                 kinds.setdefault(type(leg.route), []).append(leg.nbytes)
-        threads = (min(len(sizes), kind.threads(sum(sizes))) for kind, sizes in kinds.items())
-        plan.threads = min(sum(threads), _MAX_THREADS)
+        threads = 0
+        for kind, sizes in kinds.items():
+            most = kind.threads(sum(sizes))
+            threads += min(len(sizes), most, most if kind.waits else terms.cores or most)
+        plan.threads = min(threads, _MAX_THREADS)
         if terms.served:
             plan.threads, plan.at_once = len(plan.legs), True

@@ -36,6 +36,7 @@ from spaces_client.engine import Batch
 from spaces_client.locator import list_ranks
 from spaces_client.operation import Operation
 from spaces_client.peer import Peer
+from spaces_client.routes.base import CORES
 from spaces_client.targets import await_kernels, devices_of
 from spaces_client.views import View
 from spaces_protos import errors
@@ -149,7 +150,10 @@ class Call:
         if reads := [read for read in reads if read[1].numel]:
             ranks, views, tensors = zip(*reads)
             self._sources.update(ranks)
-            self._client.engine.read(Batch(views, tensors, new=True), self._op, once=True)
+            # All ranks of this host are reading now.
+            hosts, batch = self.hosts(), Batch(views, tensors, new=True)
+            cores = max(1, CORES // hosts.count(hosts[self.space.rank]))
+            self._client.engine.read(batch, self._op, once=True, cores=cores)
 
     def in_background(self, work: Callable[[], Result]) -> Future[Result]:
         """Carry out the rest of an open call on another thread.

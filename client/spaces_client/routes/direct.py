@@ -131,7 +131,7 @@ class DirectRoute(Route):
 
     def lanes(self, nbytes: int) -> int:
         # More lanes than cores, so that a thread that shares its core can take fewer.
-        return max(1, min(nbytes // _LANE_BYTES, 4 * self.threads(nbytes)))
+        return max(1, min(nbytes // _LANE_BYTES, 2 * self.threads(nbytes)))
 
     def prepare(self, moves: Sequence[Move]) -> Lane:
         return _DirectLane(self, moves)
