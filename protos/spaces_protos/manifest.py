@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from spaces_protos import spaces_pb2 as pb
@@ -164,13 +165,19 @@ def encode_manifest(manifest: Manifest) -> pb.Manifest:
     return message
 
 
+# The pieces of a large job repeat a few values a million times, so they share those objects.
+_shared = lru_cache(1 << 14)
+_info, _box, _shape = _shared(TensorInfo), _shared(Box), _shared(tuple)
+
+
 def decode_manifest(message: pb.Manifest) -> Manifest:
+    # A repeated field gives a slice of itself faster than it iterates.
     pieces = [
         Piece(
             p.id,
-            TensorInfo(p.name, tuple(p.shape), p.dtype),
-            Box(tuple(p.offset), tuple(p.length)),
-            tuple(p.strides),
+            _info(p.name, tuple(p.shape[:]), p.dtype),
+            _box(tuple(p.offset[:]), tuple(p.length[:])),
+            _shape(tuple(p.strides[:])),
             p.conj,
             p.neg,
             p.frozen_version if p.HasField("frozen_version") else None,

@@ -33,6 +33,7 @@ class SpaceService:
         self._holder, self._access = holder, access
         self._loop = asyncio.get_running_loop()
         self._waiters: set[asyncio.Future[None]] = set()
+        self._encoded: tuple[object, pb.Manifest] = None, pb.Manifest()
         self.joined: tuple[Roster, LocalitySource] | None = None
         self.closing = False
         self.leavers: set[int] = set()
@@ -75,7 +76,11 @@ class SpaceService:
         if request.wait_seconds > 0:
             wait = min(request.wait_seconds, limits.MAX_WAIT_SECONDS)
             await self._wait_until(lambda: self._holder.state() != known, wait)
-        return encode_manifest(self._holder.table.manifest(known.revision, self._access))
+        manifest = self._holder.table.manifest(known.revision, self._access)
+        # Every other rank asks for the same, and encoding it each time would starve training.
+        if (key := (known.revision, manifest.state)) != self._encoded[0]:
+            self._encoded = key, encode_manifest(manifest)
+        return self._encoded[1]
 
     async def get_locality(
         self, request: pb.LocalityRequest, seconds: float | None
