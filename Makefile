@@ -6,7 +6,7 @@ GENERATOR := grpcio-tools==1.63.2
 BIN := .venv/bin
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos spaces_protos/spaces.proto
 
-.PHONY: demo test lint bench protos check-protos check-install
+.PHONY: demo test lint bench chart protos check-protos check-install
 
 demo: .venv/run
 	$(BIN)/spaces demo
@@ -16,6 +16,9 @@ test: .venv/test
 
 bench: .venv/test
 	$(BIN)/python -m benchmarks
+
+chart: .venv/chart
+	$(BIN)/python -m benchmarks.chart
 
 lint: .venv/lint
 	$(BIN)/ruff check .
@@ -39,7 +42,7 @@ check-install:
 	$(BIN)/pip install --quiet $(TORCH) --editable .
 	touch $@
 
-.venv/test .venv/lint: .venv/run
+.venv/test .venv/lint .venv/chart: .venv/run
 	$(BIN)/pip install --quiet $(TORCH) --editable '.[$(@F)]'
 	touch $@
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import shutil
 from collections.abc import Callable, Collection
@@ -54,6 +55,8 @@ def race_saves(
     checked = set(unchecked)
 
     def reset(_: str) -> None:
+        # A full collection would otherwise fall on whoever follows the one that left the garbage.
+        gc.collect()
         dist.barrier()
         if dist.get_rank() == 0:
             shutil.rmtree(path, ignore_errors=True)

@@ -140,7 +140,12 @@ def race(
 
 
 def race_reads(
-    reader: Contenders, owner: Contenders, rounds: int, expected: State, targets: State
+    reader: Contenders,
+    owner: Contenders,
+    rounds: int,
+    expected: State,
+    targets: State,
+    prepare: Callable[[str], object] = lambda _: None,
 ) -> Timings:
     """Rank 0 fills the targets, which are checked after every turn. Rank 1 may have a part."""
     if dist.get_rank() == 1:
@@ -151,6 +156,7 @@ def race_reads(
         targets.update(outs)
         for out in outs.values():
             out.zero_()
+        prepare(name)
 
     def check(name: str) -> None:
         if not all(torch.equal(targets[key], expected[key]) for key in expected):

@@ -19,6 +19,7 @@ from spaces import Spaces, dist_run
 
 _ROUTES = ("direct", "stream", "grpc")
 _SMALL_READS = 500
+_LOOP_READS = 4
 
 
 def _open(stack: ExitStack, sources: State) -> dict[str, Spaces]:
@@ -68,6 +69,8 @@ def _large(mib: int, rounds: int) -> tuple[Timings, dict[str, float]]:
         beside_busy, spin = _busy_turn(stack)
         reader |= {
             "new tensor": lambda: targets.update(x=views["direct"].local_copy()),
+            "in a loop": lambda: targets.update(x=views["direct"].local_copy()),
+            "`clone()`": lambda: targets.update(x=source.clone()),
             "busy direct": partial(beside_busy, reader["direct"]),
             "busy stream": partial(beside_busy, reader["stream"]),
             "memcpy": partial(ctypes.memmove, out.data_ptr(), source.data_ptr(), source.nbytes),
@@ -76,7 +79,13 @@ def _large(mib: int, rounds: int) -> tuple[Timings, dict[str, float]]:
             **rivals.contenders(stack, sources, targets),
         }
         owner = {"gloo": partial(dist.send, source, 0), "busy direct": spin, "busy stream": spin}
-        return race_reads(reader, owner, rounds, sources, targets), extra
+
+        def prepare(name: str) -> None:
+            # A hypervisor may take back pages that lie free, and be slow to supply them again.
+            for _ in range(_LOOP_READS if name == "in a loop" else 0):
+                views["direct"].local_copy()
+
+        return race_reads(reader, owner, rounds, sources, targets, prepare), extra
 
 
 def large(smoke: bool) -> list[Row]:
@@ -91,6 +100,8 @@ def large(smoke: bool) -> list[Row]:
         (f"{same_host}, into `out=`", "direct", "memcpy", 0.8),
         *((f"{same_host}, into `out=`", "direct", b, None) for b in ("Ray", "gloo", "torch.rpc")),
         (f"{same_host}, into a new tensor", "new tensor", "memcpy", 0.4),
+        (f"{same_host}, into a new tensor", "new tensor", "`clone()`", None),
+        (f"{same_host}, into a new tensor, fifth read in a row", "in a loop", "memcpy", None),
         (f"{same_host}, owner busy in Python", "busy direct", "idle owner", 0.8),
         (f"{mib} MiB on `stream`", "stream", "gloo", 1.0),
         (

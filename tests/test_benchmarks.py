@@ -1,24 +1,45 @@
 """A smoke run: the benchmarks still work, and their own checks of the bytes pass."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from benchmarks import rivals
+from benchmarks import chart, rivals
+from benchmarks.__main__ import REPORTS
 
 
-@pytest.mark.timeout(400)
-def test_the_benchmark_command_prints_a_ratio_for_every_row():
-    command = [sys.executable, "-m", "benchmarks", "--smoke"]
+def _smoke(*names):
+    command = [sys.executable, "-m", "benchmarks", "--smoke", *names]
     # Marked as not isolated, which leaves out the slow start of Ray.
     environment = os.environ | {rivals.ISOLATED: "0"}
     done = subprocess.run(
         command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    rows = done.stdout.splitlines()[2:]
-    assert len(rows) == 18
+    return done.stdout
+
+
+@pytest.mark.timeout(400)
+def test_the_benchmark_command_prints_a_ratio_for_every_row():
+    rows = _smoke().splitlines()[2:]
+    assert len(rows) == 20
     assert all(float(row.split("|")[4].partition("x")[0]) >= 0 for row in rows)
+
+
+@pytest.mark.timeout(400)
+def test_every_other_table_has_rows_or_says_why_not():
+    _, *parts = re.split(r"^## (\w+)\n\n", _smoke(*REPORTS), flags=re.M)
+    assert parts[::2] == list(REPORTS)
+    for name, text in zip(REPORTS, parts[1::2]):
+        widths = [line.count("|") for line in text.splitlines() if line.startswith("|")]
+        left_out = name in ("hosts", "cuda") and text.startswith("Left out")
+        assert left_out or (len(widths) > 2 and len(set(widths)) == 1), text
+
+
+def test_the_chart_shows_the_tables_figures():
+    drawn = re.findall(r">(\d+\.\d\d)x<", chart.CHART.read_text(encoding="utf-8"))
+    assert drawn and drawn == [f"{ratio.median:.2f}" for _, ratio, _ in chart.aimed_rows()]
