@@ -98,11 +98,16 @@ def resident_mib(field: str) -> float:
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
 
+def reset_peak_mib() -> float:
+    """Make VmHWM count from now. Gives where it starts."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return resident_mib("VmRSS")
+
+
 def extra_mib(work: Callable[[], object]) -> float:
     """How far this rank's memory peaks above where it stood, while all ranks do their work."""
     dist.barrier()
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident_mib("VmRSS")
+    before = reset_peak_mib()
     dist.barrier()
     work()
     dist.barrier()

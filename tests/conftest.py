@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.ranks import Lab
+from tests.ranks import Groups, Lab
 
 settings.register_profile(
     "spaces",
@@ -43,3 +43,18 @@ def module_lab():
 def space(lab):
     """A space of one."""
     return lab.space(1, timeout=20)[0]
+
+
+@pytest.fixture(scope="module")
+def _groups():
+    groups = Groups()
+    yield groups
+    groups.reset()
+
+
+@pytest.fixture
+def group(_groups, request):
+    failed = request.session.testsfailed
+    yield _groups
+    if request.session.testsfailed > failed:
+        _groups.reset()

@@ -192,3 +192,19 @@ class Lab:
         with ThreadPoolExecutor(max(1, len(self._readers))) as pool:
             list(pool.map(lambda reader: reader.close(), self._readers))
         self._folder.cleanup()
+
+
+class Groups:
+    """Process groups by size, shared between tests. A failure may leave a rank in a collective."""
+
+    def __init__(self):
+        self._lab, self._jobs = Lab(), {}
+
+    def __call__(self, world_size):
+        if world_size not in self._jobs:
+            self._jobs[world_size] = self._lab.group(world_size)
+        return self._jobs[world_size]
+
+    def reset(self):
+        self._lab.close()
+        self.__init__()

@@ -11,10 +11,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from spaces.checkpoint.errors import CheckpointError
+from spaces_protos.vectors import MAX_VECTORS
 
 Bytes = bytes | memoryview
 
-_MAX_VECTORS = 1024
 _SYNC_FILE_RANGE_WRITE = 2
 _WRITEBACK_BYTES = 4 << 20
 
@@ -51,7 +51,7 @@ def _write_all(fd: int, batch: Sequence[Bytes]) -> int:
     parts, at = [memoryview(part) for part in batch if len(part)], 0
     total = sum(map(len, parts))
     while at < len(parts):
-        done = os.writev(fd, parts[at : at + _MAX_VECTORS])
+        done = os.writev(fd, parts[at : at + MAX_VECTORS])
         while at < len(parts) and done >= len(parts[at]):
             done -= len(parts[at])
             at += 1

@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import spaces
+from benchmarks.harness import reset_peak_mib, resident_mib
 from spaces.checkpoint import feed
 from spaces.checkpoint.election import Claim
 from spaces.checkpoint.memory import part_of
@@ -160,10 +161,6 @@ def test_the_feed_gives_row_major_bytes_whatever_this_rank_holds(data):
 
 @pytest.mark.parametrize("as_view", [False, True])
 def test_a_large_tensor_is_fetched_and_written_in_little_memory(lab, tmp_path, as_view):
-    def mebibytes(field):
-        with open("/proc/self/status") as status:
-            return int(status.read().split(f"{field}:")[1].split()[0]) / 1024
-
     def run(me):
         from torch.distributed.tensor import DTensor
 
@@ -174,11 +171,9 @@ def test_a_large_tensor_is_fetched_and_written_in_little_memory(lab, tmp_path, a
             me.space.register("x", tensor)
             tensor = me.space.get_tensor("x")
         spaces.save({"warm": 0}, tmp_path)
-        with open("/proc/self/clear_refs", "w") as refs:
-            refs.write("5")
-        before = mebibytes("VmRSS")
+        before = reset_peak_mib()
         spaces.save({"x": tensor}, tmp_path)
-        return mebibytes("VmHWM") - before
+        return resident_mib("VmHWM") - before
 
     assert max(lab.group(2).run(run)) < 64
     spaces.load(state := {}, tmp_path)

@@ -4,13 +4,12 @@ import ctypes
 import platform
 import socket
 import struct
-from pathlib import Path
 
 import pytest
 import torch
 
 import spaces
-from benchmarks.harness import resident_mib
+from benchmarks.harness import reset_peak_mib, resident_mib
 from spaces import PeerUnavailableError
 from spaces_client.link import Link
 from spaces_protos.vectors import MAX_GAP
@@ -161,8 +160,7 @@ def test_a_proxy_is_never_used(lab, route):
 
 
 def reset_peak(me):
-    Path("/proc/self/clear_refs").write_text("5")
-    me.before = resident_mib("VmRSS")
+    me.before = reset_peak_mib()
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -1,6 +1,5 @@
 import math
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import spaces
+from benchmarks.harness import reset_peak_mib, resident_mib
 from spaces import comparison
 from spaces_protos.dtypes import ITEMSIZE, VALUE
 from tests.data import arange
@@ -133,19 +133,14 @@ def test_sees_one_version_while_the_owner_updates(lab, small_blocks):
         assert spaces.compare(space.get_tensor("x"), space.get_tensor("y")).identical
 
 
-@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's /proc")
 def test_memory_stays_bounded(lab):
     def peak_mib(me):
-        def memory(field):
-            return int(Path("/proc/self/status").read_text().split(field)[1].split()[0]) >> 10
-
         me.space.register("x", torch.ones(1 << 10).expand(1 << 16, -1))
         other = torch.ones(1 << 16, 1)
         other[-1] = 0
-        Path("/proc/self/clear_refs").write_text("5")
-        before = memory("VmRSS:")
+        before = reset_peak_mib()
         found = spaces.compare(me.space.get_tensor("x"), other.expand(-1, 1 << 10))
-        return found.first_index, memory("VmHWM:") - before
+        return found.first_index, resident_mib("VmHWM") - before
 
     [(index, mib)] = lab.job(1).run(peak_mib)
     assert index == ((1 << 16) - 1, 0)
