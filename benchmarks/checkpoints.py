@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import shutil
+from collections import Counter
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -46,13 +47,14 @@ def race_saves(
     path: Path,
     is_right: Callable[[], bool],
     unchecked: Collection[str] = (),
+    start: Callable[[], object] = lambda: None,
     finish: Callable[[str], object] = lambda _: None,
 ) -> Timings:
-    """Each turn finds `path` empty. `finish` follows it, outside the clock.
+    """Each turn finds `path` empty. `start` and `finish` surround it, outside the clock.
 
-    Rank 0 asks `is_right` about each contender's first checkpoint.
+    Rank 0 asks `is_right` about each contender's last checkpoint.
     """
-    checked = set(unchecked)
+    turns: Counter[str] = Counter()
 
     def reset(_: str) -> None:
         # A full collection would otherwise fall on whoever follows the one that left the garbage.
@@ -65,12 +67,14 @@ def race_saves(
             descriptor = os.open(path.parent, os.O_RDONLY)
             os.fsync(descriptor)
             os.close(descriptor)
+        dist.barrier()
+        start()
 
     def check(name: str) -> None:
         finish(name)
-        if dist.get_rank() == 0 and name not in checked:
-            checked.add(name)
-            if not is_right():
-                raise RuntimeError(f"{name} saved other bytes")
+        turns[name] += 1
+        due = dist.get_rank() == 0 and turns[name] > rounds and name not in unchecked
+        if due and not is_right():
+            raise RuntimeError(f"{name} saved other bytes")
 
     return race(contenders, rounds, reset, check)

@@ -56,8 +56,11 @@ def _time(contenders: Calls, rounds: int) -> Timings:
     expected, results = contenders["new"](), []
 
     def check(name: str) -> None:
-        if not all(map(torch.equal, results.pop(), expected)):
+        if not all(map(torch.equal, found := results.pop(), expected)):
             raise RuntimeError(f"{name} delivered other bytes")
+        # Both sides use this memory again.
+        for tensor in found:
+            tensor.zero_()
 
     turns = {name: lambda run=run: results.append(run()) for name, run in contenders.items()}
     return race(turns, rounds, check=check)

@@ -48,9 +48,12 @@ def _rank(config: dict[str, Any], rounds: int) -> tuple[Cluster, Timings, dict[s
             targets[source] = placed.Target(space, model, Side(as_layout(target), 0), f"{source}/")
             routes = targets[source].pull().bytes_by_route
             moved[source] = sum(routes.values()) - routes.get("local", 0)
-            targets[source].check()
         cluster = calibrate(space, rounds=rounds)
-        return cluster, race({name: target.pull for name, target in targets.items()}, rounds), moved
+        pulls = {name: target.pull for name, target in targets.items()}
+        timings = race(pulls, rounds, lambda name: targets[name].clear())
+        for target in targets.values():
+            target.check()
+        return cluster, timings, moved
 
 
 def against_real_pulls(smoke: bool) -> Table:

@@ -29,10 +29,16 @@ def _pulls(count: int, elements: int, there: str, here: str, rounds: int) -> Tim
         torch.cuda.synchronize()
 
     def send() -> None:
+        if count == 1 and there == "cpu":
+            dist.send(sources["w0"], 0)
+            return
         copy(slots, sources.values())
         dist.send(wire, 0)
 
     def receive() -> None:
+        if count == 1 and here == "cpu":
+            dist.recv(targets["w0"], 1)
+            return
         dist.recv(wire, 1)
         copy(targets.values(), slots)
 
@@ -59,8 +65,9 @@ def pulls(smoke: bool) -> list[Row]:
     cases = {f"{w}, {b}": (*batches[b], *ways[w]) for w in ways for b in batches}
     found = dist_run(_rank, 2, (list(cases.values()), rounds))[0]
     return [
-        Row.of(work, timings, "pull", _PLAIN if case[2] == "cpu" else _GLOO)
-        for (work, case), timings in zip(cases.items(), found)
+        Row.of(work, timings, "pull", baseline)
+        for work, timings in zip(cases, found)
+        for baseline in (_GLOO, _PLAIN)
     ]
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import statistics
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,11 +16,12 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 
 import spaces
-from benchmarks.harness import Table, Timings, duration, extra_mib, slowest
+from benchmarks.harness import State, Table, Timings, duration, extra_mib, slowest
 
-_COLUMNS = 64
+_COLUMNS, _CHECKED_ROWS = 64, 1024
 _STEPS = ("Register", "First pull", "Warm pull", "Save")
 
 
@@ -31,6 +33,7 @@ class _Job(NamedTuple):
 
 
 def _rank(job: _Job, rounds: int, folder: Path) -> tuple[Timings, float]:
+    warnings.simplefilter("ignore")
     rank, shape, rows = dist.get_rank(), (job.rows, _COLUMNS), job.rows // job.ranks
     place = (rank * rows, 0), (rows, _COLUMNS)
 
@@ -53,10 +56,18 @@ def _rank(job: _Job, rounds: int, folder: Path) -> tuple[Timings, float]:
         for name, shard in shards.items():
             space.register_shard(name, shape, *place, shard)
 
+    def check_and_clear(found: State) -> None:
+        for index, target in enumerate(found.values()):
+            for start, part in zip(range(0, job.rows, _CHECKED_ROWS), target.split(_CHECKED_ROWS)):
+                if not torch.equal(part, values(index, start, len(part))):
+                    raise RuntimeError("a pull or a save gave other bytes")
+            target.zero_()
+
     def one_round(space: spaces.Spaces) -> None:
         timed("Register", partial(register, space))
         for step in ("First pull", "Warm pull"):
             timed(step, partial(space.pull, targets) if targets else int)
+            check_and_clear(targets)
         views = {name: space.get_tensor(name) for name in shards}
         timed("Save", partial(spaces.save, views, folder, space))
 
@@ -66,10 +77,9 @@ def _rank(job: _Job, rounds: int, folder: Path) -> tuple[Timings, float]:
             # What any first use loads is no part of the growth.
             spaces.save({"nothing": torch.zeros(1)}, folder, space)
             peaks.append(extra_mib(partial(one_round, space)))
-        for index, target in enumerate(targets.values()):
-            if not torch.equal(target, values(index, 0, job.rows)):
-                raise RuntimeError("the pull delivered other bytes")
-            target.zero_()
+    if targets:
+        dcp.load(targets, checkpoint_id=folder, no_dist=True)
+        check_and_clear(targets)
     # Later rounds find the first one's memory free.
     return timings, peaks[0]
 
@@ -93,7 +103,7 @@ def growth(smoke: bool) -> Table:
         ],
         [one, one._replace(label="10x the bytes", rows=10 * rows)],
     ]
-    table = Table(["Job", *_STEPS, "Extra memory"], [])
+    table = Table(["Job", *_STEPS, "Most extra memory in a rank"], [])
     for jobs in [families[0][:2]] if smoke else families:
         found = [_measure(job, rounds) for job in jobs]
         for job, figures in zip(jobs, found):

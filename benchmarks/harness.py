@@ -119,6 +119,12 @@ def slowest(ranks: Sequence[Timings]) -> Timings:
     return {name: list(map(max, zip(*(own[name] for own in ranks)))) for name in ranks[0]}
 
 
+def _shared_seed() -> int:
+    seed = [random.SystemRandom().getrandbits(32)]
+    dist.broadcast_object_list(seed)
+    return seed[0]
+
+
 def race(
     contenders: Mapping[str, Callable[[], object]],
     rounds: int,
@@ -129,7 +135,7 @@ def race(
 
     `reset` runs before each turn and `check` after it, outside the clock. A first round warms up.
     """
-    order, shuffler = list(contenders), random.Random(0)
+    order, shuffler = list(contenders), random.Random(_shared_seed())
     timings: Timings = {name: [] for name in order}
     for _ in range(rounds + 1):
         shuffler.shuffle(order)

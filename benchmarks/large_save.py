@@ -55,6 +55,7 @@ def _rank(
     FullyShardedDataParallel.set_state_dict_type(model, StateDictType.SHARDED_STATE_DICT)
     gathering: Timings = {}
     received: dict[str, int] = {}
+    before: list[int] = []
 
     def turn(name: str, state_dict: Callable[[], Any], save: Callable[[Any], object]) -> None:
         started = time.perf_counter()
@@ -67,20 +68,22 @@ def _rank(
         ways = {_STOCK: (model.state_dict, partial(dcp.save, checkpoint_id=path))}
         for policy in ("majority", "in_place"):
             ways[f"`{policy}`"] = views, partial(spaces.save, path=path, policy=policy)
-        counted = 0
+
+        def count() -> int:
+            return 0 if host is None else host.received_bytes()
 
         def finish(name: str) -> None:
-            nonlocal counted
-            if host is not None:
-                before, counted = counted, host.received_bytes()
-                received[name] = counted - before
+            received[name] = count() - before.pop()
+            dist.barrier()
             # So that every turn pays for its registrations.
             for key in space.names():
                 space.unregister(key)
 
         contenders = {name: partial(turn, name, *way) for name, way in ways.items()}
         is_right = partial(holds_the_model, path, width, layers)
-        whole = race_saves(contenders, rounds, path, is_right, finish=finish)
+        whole = race_saves(
+            contenders, rounds, path, is_right, (), lambda: before.append(count()), finish
+        )
     return whole, {name: seconds[1:] for name, seconds in gathering.items()}, received
 
 
@@ -91,11 +94,11 @@ def _run(ranks: int, smoke: bool, hosts: Sequence[Host] = ()) -> Table:
         wholes, gatherings, received = zip(*spaces.dist_run(_rank, ranks, arguments))
     whole, gathering = slowest(wholes), slowest(gatherings)
     work = f"{layers} x Linear({width}, {width}), {4e-9 * layers * width * (width + 1):.1f} GB"
-    columns = [work, "State dict", "Save", "Both", "Speed ratio (quartiles)"]
+    columns = [work, "State dict", "Save", "Both", "Speed ratio"]
     table = Table(columns + ["Crossed the network"] * bool(hosts), [])
     for name in sorted(whole, key=lambda name: (name != _STOCK, name)):
         first, both = statistics.median(gathering[name]), statistics.median(whole[name])
-        ratio = "" if name == _STOCK else str(Ratio.of(whole, name, _STOCK))
+        ratio = "" if name == _STOCK else f"{Ratio.of(whole, name, _STOCK).median:.1f}x"
         crossed = [f"{sum(rank[name] for rank in received) / 1e6:,.1f} MB"] if hosts else []
         table.rows.append([name, *map(duration, (first, both - first, both)), ratio, *crossed])
     return table

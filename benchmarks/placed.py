@@ -58,3 +58,7 @@ class Target:
         for key, place in self._boxes.items():
             if not torch.equal(self._tensors[key], _values(*place)):
                 raise RuntimeError(f"{key} has other values than its source")
+
+    def clear(self) -> None:
+        for tensor in self._tensors.values():
+            tensor.fill_(-1)

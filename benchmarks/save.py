@@ -28,7 +28,7 @@ _ROWS: list[tuple[str, str, str, float]] = [
     ("FSDP1 state dict and save", "fsdp1", _RAW, 0.7),
     ("FSDP2 save, `in_place`", "in_place", "DCP", 1.0),
     ("FSDP2 save, `majority`", "majority", "DCP", 0.85),
-    ("Time that `save_async` blocks", "async", "`dcp.async_save`", 2.0),
+    ("Time that `save_async` blocks, `in_place`", "async", "`dcp.async_save`", 2.0),
 ]
 
 
@@ -82,7 +82,7 @@ def _rank(width: int, layers: int, rounds: int, path: Path, device: str) -> Timi
             pending.pop().result()
 
     is_right = partial(holds_the_model, path, width, layers)
-    return race_saves(contenders, rounds, path, is_right, [_RAW], finish)
+    return race_saves(contenders, rounds, path, is_right, [_RAW], finish=finish)
 
 
 def saves(smoke: bool, device: str = "cpu") -> list[Row]:

@@ -1,7 +1,8 @@
 """What one reader does before its first byte, in a simulated job of many ranks.
 
 Every rank holds some rows of every tensor, as under FSDP2, which gives the most pieces that a job
-of that size commonly has. The manifests and the planner are the real ones; there is no network.
+of that size commonly has. The manifests and the planner are the real ones; there is no network,
+and none of the bookkeeping around them, so the times are lower bounds.
 """
 
 from __future__ import annotations

@@ -10,6 +10,8 @@ from torch.distributed.tensor import DTensor, Shard
 from benchmarks.harness import Row, Timings, race, slowest
 from spaces import Spaces, dist_run
 
+_STOCK = "`redistribute` on gloo"
+
 
 def _reshard(count: int, size: int, rounds: int) -> Timings:
     mesh, rank = dist.init_device_mesh("cpu", (2,)), dist.get_rank()
@@ -25,6 +27,10 @@ def _reshard(count: int, size: int, rounds: int) -> Timings:
     def redistribute() -> None:
         columns.update({name: t.redistribute(mesh, [Shard(1)]) for name, t in rows.items()})
 
+    def pull_into_new_tensors() -> None:
+        columns.update({name: torch.empty_like(tensor) for name, tensor in kept.items()})
+        space.pull(columns)
+
     def reset(name: str) -> None:
         columns.update(kept)
         for tensor in kept.values():
@@ -37,15 +43,18 @@ def _reshard(count: int, size: int, rounds: int) -> Timings:
 
     with Spaces() as space:
         space.register_state_dict(rows)
-        contenders = {"pull": lambda: space.pull(columns), "`redistribute` on gloo": redistribute}
-        return race(contenders, rounds, reset, check)
+        contenders = {"pull": lambda: space.pull(columns), "new": pull_into_new_tensors}
+        return race(contenders | {_STOCK: redistribute}, rounds, reset, check)
 
 
 def reshard(smoke: bool) -> list[Row]:
     count, size, rounds = (2, 64, 2) if smoke else (20, 3000, 7)
     timings = slowest(dist_run(_reshard, 2, (count, size, rounds)))
     work = f"Rows to columns, {count} x [{size}, {size}], 2 ranks"
-    return [Row.of(work, timings, "pull", "`redistribute` on gloo", 10.0)]
+    return [
+        Row.of(work, timings, "pull", _STOCK, 10.0),
+        Row.of(f"{work}, into new tensors", timings, "new", _STOCK),
+    ]
 
 
 def _step(layers: int, rounds: int, device: str) -> Timings:

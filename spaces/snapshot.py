@@ -17,7 +17,7 @@ from spaces.arguments import expect
 from spaces.publisher import Publisher, shards_of
 from spaces.updates import Updates
 from spaces.values import Packed, pack_values
-from spaces_client.targets import allocate
+from spaces_client.targets import allocate, convert
 from spaces_protos.errors import LayoutError, VersionConflictError
 from spaces_protos.limits import MAX_LEASE_SECONDS
 from spaces_protos.words import undisturbed
@@ -28,7 +28,7 @@ from spaces_server.holder import Holder
 def _copy(local: Local, dtype: torch.dtype | None) -> Local:
     # Always new memory: readers of the snapshot before may still be copying from that one.
     dtype = dtype if dtype is not None and local.dtype.is_floating_point else local.dtype
-    boxes = [(box, allocate(box.length, dtype).copy_(held.detach())) for box, held in local.boxes]
+    boxes = [(b, convert(allocate(b.length, dtype), held.detach())) for b, held in local.boxes]
     return Local(local.shape, dtype, boxes)
 
 

@@ -41,10 +41,10 @@ def _as_on_a_device(me):
     native.can_read_self, native.read_process = (lambda: False), refuse
 
 
-def _job(lab, device, route):
+def _job(lab, device, route, by_kernel=False):
     """Gives the owner and the reader."""
     job = Job(lab.process() for _ in range(1 if route == "local" else 2))
-    if device == "cpu":
+    if device == "cpu" and not by_kernel:
         job.run(_as_on_a_device)
     lab.open(job, routes=[route])
     return job[0], job[-1]
@@ -73,9 +73,15 @@ def test_any_layout_is_read_exactly(lab, device, route):
     assert reader.run(read) == {route}
 
 
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("device", DEVICES)
-def test_many_small_tensors_of_mixed_kinds_are_pulled_again_and_again(lab, device, route):
+@pytest.mark.parametrize(
+    ("device", "route", "by_kernel"),
+    [
+        *(("cpu", route, False) for route in ROUTES),
+        *(("cpu", route, True) for route in ("direct", "stream", "grpc")),
+        *(pytest.param("cuda", route, True, marks=needs_gpu) for route in ROUTES),
+    ],
+)
+def test_many_small_tensors_of_mixed_kinds_are_pulled_twice(lab, device, route, by_kernel):
     """They share staging buffers, so odd lengths put wide dtypes after unaligned ends."""
     dtypes = [torch.uint8, torch.complex128, torch.bfloat16, torch.float8_e4m3fn, torch.float32]
 
@@ -85,7 +91,7 @@ def test_many_small_tensors_of_mixed_kinds_are_pulled_again_and_again(lab, devic
         return torch.randint(256, shape, generator=generator, dtype=torch.uint8).view(dtype)
 
     def view(tensor, index):
-        return tensor[:, ::2].T if index % 7 == 0 else tensor
+        return {0: tensor[:, ::2].T, 1: tensor[:, :5]}.get(index % 7, tensor)
 
     def publish(me):
         me.held = [noise(i, 0).to("cpu" if i % 97 == 0 else device) for i in range(1500)]
@@ -105,7 +111,7 @@ def test_many_small_tensors_of_mixed_kinds_are_pulled_again_and_again(lab, devic
         me.space.pull(targets)
         return [name for name in expected if not same_bits(targets[name].cpu(), expected[name])]
 
-    owner, reader = _job(lab, device, route)
+    owner, reader = _job(lab, device, route, by_kernel)
     owner.run(publish)
     assert reader.run(pull, 0) == []
     owner.run(change)

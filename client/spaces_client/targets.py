@@ -1,4 +1,4 @@
-"""The destinations of a read: their checks and their allocation."""
+"""The destinations of a read: their checks, their allocation and casts into them."""
 
 from __future__ import annotations
 
@@ -64,6 +64,13 @@ def layout_of(tensor: torch.Tensor, view: View) -> TargetLayout:
     return TargetLayout(
         tensor.stride(), dtype.itemsize, raw and not (tensor.is_conj() or tensor.is_neg())
     )
+
+
+def convert(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """`copy_`, whose own cast between float16 and float32 overlooks that a view is negative."""
+    if target.dtype is not source.dtype and (target.is_neg() or source.is_neg()):
+        source = source.resolve_neg().to(target.dtype)
+    return target.copy_(source)
 
 
 def devices_of(tensors: Iterable[torch.Tensor]) -> set[torch.device]:

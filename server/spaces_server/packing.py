@@ -87,8 +87,13 @@ def _read_own(held: Held, block: Strided, address: int) -> None:
     wanted.add(spans, held.address)
     native.read_process(os.getpid(), Vectors.one(_gathered.address, wanted.nbytes), wanted.build())
     values = _view(torch.from_numpy(_gathered.array).untyped_storage(), layout, 0)
-    packed = torch.frombuffer(native.memory_at(address, block.nbytes), dtype=values.dtype)
-    packed.view(values.shape).copy_(values)
+    if address % block.itemsize:
+        # torch crashes on elements that are not aligned.
+        values = values.contiguous()
+        native.copy_memory(address, values.data_ptr(), block.nbytes)
+    else:
+        packed = torch.frombuffer(native.memory_at(address, block.nbytes), dtype=values.dtype)
+        packed.view(values.shape).copy_(values)
 
 
 def _view(storage: torch.UntypedStorage, block: Strided, base: int) -> torch.Tensor:

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from spaces.adapters import fsdp1, modules, optimizers
 from spaces.adapters.dcp import computes_state
 from spaces.adapters.leaves import is_leaf
+from spaces_client.targets import convert
 from spaces_client.tensor import RemoteTensor
 from spaces_protos.errors import LayoutError
 from spaces_protos.limits import check_name
@@ -171,7 +172,7 @@ class Tree:
 
         def restore(loaded: Mapping[str, Any]) -> nn.Module:
             for buffer, saved in converted:
-                buffer.copy_(saved)
+                convert(buffer, saved)
             for module, inner in extras:
                 module.set_extra_state(inner(loaded))
             return model

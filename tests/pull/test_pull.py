@@ -108,6 +108,23 @@ def test_cast_converts_as_to_does(space, reader, dtype):
     assert same_bits(target["w"], source.to(dtype))
 
 
+@pytest.mark.parametrize("dtypes", [(torch.float16, torch.float32), (torch.float32, torch.float16)])
+def test_a_cast_from_or_into_a_negative_view_keeps_the_sign(space, dtypes):
+    values = torch.tensor([1.5, 2, 3], dtype=dtypes[0])
+    space.register("plain", values)
+    space.snapshot({"negative": torch._neg_view(-values)}, dtype=dtypes[1])
+    target = {"plain": torch._neg_view(torch.zeros(3, dtype=dtypes[1])), "negative": torch.zeros(3)}
+    space.pull(target, cast=True)
+    assert [tensor.resolve_neg().tolist() for tensor in target.values()] == [[1.5, 2, 3]] * 2
+
+
+def test_targets_may_be_of_several_subclasses(space):
+    space.register_state_dict({"a": arange(3, 4), "b": arange(3, 4)})
+    target = {n: torch.zeros(4, 3).T.as_subclass(type(n, (torch.Tensor,), {})) for n in "ab"}
+    space.pull(target)
+    assert all(tensor.tolist() == arange(3, 4).tolist() for tensor in target.values())
+
+
 def test_a_pull_that_fails_midway_says_that_the_target_is_incomplete(lab):
     space, owners = lab.space(3, timeout=20)
     owners.run(lambda me: me.space.register(f"w{me.rank}", arange(4)))

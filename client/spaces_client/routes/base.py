@@ -115,7 +115,8 @@ class Route(ABC):
         return 16
 
     def in_order(self, moves: list[Move]) -> list[Move]:
-        return moves
+        """Those that either side must stage come together, so that they share its buffer."""
+        return sorted(moves, key=lambda move: (move.raw, move.piece.address != 0))
 
     @abstractmethod
     def lanes(self, nbytes: int) -> int:

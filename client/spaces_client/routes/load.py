@@ -8,13 +8,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import groupby
 from typing import NamedTuple
 
 import torch
 
 from spaces_client.moves import Move
-from spaces_client.targets import torch_dtype
+from spaces_client.targets import convert, torch_dtype
 from spaces_protos.boxes import Shape
 from spaces_protos.devices import DeviceStaging, copy_each
 from spaces_protos.dtypes import CARRIERS
@@ -70,28 +69,28 @@ class Load:
 
     def unpack(self, tensors: Sequence[torch.Tensor]) -> None:
         """Write the blocks from this thread's buffer into the destinations, converting them."""
-        by_device = groupby(self._blocks, lambda block: tensors[block.slot].device)
+        by_device: defaultdict[torch.device, list[_Block]] = defaultdict(list)
+        for block in self._blocks:
+            by_device[tensors[block.slot].device].append(block)
         # Worker threads do not inherit the caller's mode, and this one admits every kind of tensor.
         with torch.inference_mode():
-            for device, blocks in by_device:
+            for device, blocks in by_device.items():
                 with staging.side_stream(device) as buffer:
                     # The bytes cross as they lie. Strides, flags and casts are the device's work.
-                    _spread(buffer[: self._end].to(device, non_blocking=True), [*blocks], tensors)
+                    _spread(buffer[: self._end].to(device, non_blocking=True), blocks, tensors)
 
 
 def _spread(data: torch.Tensor, blocks: list[_Block], tensors: Sequence[torch.Tensor]) -> None:
     typed = {dtype: data.view(dtype) for dtype in {block.carrier for block in blocks}}
-    exact: defaultdict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]]
-    exact = defaultdict(lambda: ([], []))
+    # One call takes one dtype, and cannot dispatch on two subclasses.
+    exact: defaultdict[object, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
     for slot, dtype, carrier, conj, neg, source, (shape, strides, offset) in blocks:
         tensor, values = tensors[slot], typed[carrier].as_strided(*source)
         target = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
         if tensor.dtype is dtype and not (conj or neg or tensor.is_conj() or tensor.is_neg()):
-            into, out_of = exact[carrier]
-            into.append(target.view(carrier))
-            out_of.append(values)
+            exact[carrier, type(tensor)].append((target.view(carrier), values))
         else:
             values = values.view(dtype).conj() if conj else values.view(dtype)
-            target.copy_(values.neg() if neg else values)
-    for into, out_of in exact.values():
-        copy_each(torch, into, out_of)
+            convert(target, values.neg() if neg else values)
+    for pairs in exact.values():
+        copy_each(torch, *zip(*pairs))
