@@ -160,9 +160,12 @@ def _compare_block(a: torch.Tensor, b: torch.Tensor, box: Box) -> Comparison:
     if a.dtype == b.dtype and (not a.numel() or torch.equal(a.view(carrier), b.view(carrier))):
         return same
     (a, a_rest), (b, b_rest) = _widen(a), _widen(b)
-    errors = (a - b).add_(a_rest - b_rest)
-    errors.masked_fill_(((a == b) & (a_rest == b_rest)) | (a.isnan() & b.isnan()), 0)
-    errors = errors.abs() if errors.is_complex() else errors
+    if a.is_complex() or b.is_complex():
+        a, b = a.to(torch.complex128), b.to(torch.complex128)
+        real = _errors(a.real, b.real, a_rest - b_rest)
+        errors = real.hypot(_errors(a.imag, b.imag, torch.zeros_like(real)))
+    else:
+        errors = _errors(a, b, a_rest - b_rest)
     differs = errors != 0
     if not (count := int(differs.count_nonzero())):
         return replace(same, identical=False)
@@ -174,6 +177,11 @@ def _compare_block(a: torch.Tensor, b: torch.Tensor, box: Box) -> Comparison:
         norm *= float(torch.linalg.vector_norm(errors.div_(norm)))
     index = tuple(int(i) + corner for i, corner in zip(first, box.offset))
     return Comparison(False, False, same.numel, count, index, low, high, norm)
+
+
+def _errors(a: torch.Tensor, b: torch.Tensor, rest: torch.Tensor) -> torch.Tensor:
+    alike = ((a == b) & (rest == 0)) | (a.isnan() & b.isnan())
+    return (a - b).add_(rest).masked_fill_(alike, 0)
 
 
 def _widen(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -38,6 +38,7 @@ def init_distributed(backend: str | None = None, timeout: float = 600.0) -> Plac
     `timeout` bounds the meeting and the group's collectives. An existing group is kept.
     """
     timeout, launch = check_timeout(timeout), find_launch()
+    backend = backend and backend.lower()
     if dist.is_initialized():
         if backend not in (None, existing := str(dist.get_backend())):
             raise SettingError(
@@ -45,6 +46,8 @@ def init_distributed(backend: str | None = None, timeout: float = 600.0) -> Plac
                 "or call init_distributed() before anything else makes a group."
             )
         backend = existing
+    elif backend and not all(dist.is_backend_available(n) for n in _names_in(backend)):
+        raise SettingError(f"This torch has no backend {backend!r}. Leave backend out.")
     job = find_job(None, None, None, None, timeout)
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     # Apple's GPUs have no collectives of their own.
@@ -74,6 +77,11 @@ def init_distributed(backend: str | None = None, timeout: float = 600.0) -> Plac
                 f"{error}. Check that every rank has started and calls init_distributed()."
             ) from error
     return Placement(job.rank, job.world_size, local_rank, device, backend)
+
+
+def _names_in(backend: str) -> list[str]:
+    """It may have one for each device, as in "cpu:gloo,cuda:nccl"."""
+    return [part.rpartition(":")[2].strip() for part in backend.split(",")]
 
 
 def _local_rank(launch: Launch, rank: int, world_size: int, needed: bool) -> int:

@@ -50,8 +50,9 @@ def find_job(
         rank, world_size = 0, 1
     if rank is None or world_size is None or not 0 <= rank < world_size:
         raise SettingError(
-            f"rank={rank} and world_size={world_size} do not describe a rank of a job. Pass both, "
-            "with 0 <= rank < world_size, or start the program with torchrun, srun or mpirun."
+            f"rank={rank} and world_size={world_size} do not describe a rank of a job. Start the "
+            "program with torchrun, srun or mpirun, or set RANK and WORLD_SIZE, or pass both to "
+            "Spaces, with 0 <= rank < world_size."
         )
     if store is None:
         store = dist.HashStore() if world_size == 1 else _launcher_store(launch, rank, timeout)

@@ -43,6 +43,8 @@ class Launch(NamedTuple):
                 f"{spans} ranks have nowhere to meet. Set MASTER_ADDR and MASTER_PORT on every "
                 "rank, to rank 0's host and a free port there, or give Spaces a group or a store."
             )
+        if port is not None and not 0 <= port < 1 << 16:
+            raise SettingError(f"MASTER_PORT is {port}. Set it to a free port, up to 65535.")
         if port is None and self.job_id:
             port = _JOB_PORTS[zlib.crc32(self.job_id.encode()) % len(_JOB_PORTS)]
             return MeetingPoint(host, port, self.job_id)
@@ -66,7 +68,8 @@ def find_launch() -> Launch:
     launches = [*(_read(*names) for names in _VARIABLES), _slurm()]
     whole = [launch for launch in launches if None not in launch[:2]]
     if not whole:
-        return launches[0]
+        # A rank other than 0 is never alone, even if the size is missing.
+        return next((launch for launch in launches if launch.rank), launches[0])
     alike = [launch for launch in whole if launch[:2] == whole[0][:2]]
     return whole[0]._replace(
         local_rank=next((one.local_rank for one in alike if one.local_rank is not None), None),

@@ -44,14 +44,12 @@ class Client:
         self.directory = Directory(roster, credentials, own, seed)
         self.locator = Locator(self.directory)
         self.router = Router(self.directory, routes)
-        self._workers = Workers()
+        self.workers = Workers()
         spread = secrets.randbits(32) if self.rank is None else self.rank
-        self.engine = Engine(
-            self.directory, self.locator, self.router, self._workers, spread, lease
-        )
+        self.engine = Engine(self.directory, self.locator, self.router, self.workers, spread, lease)
         # It does not refer to the client, so that it can outlive it as its finaliser.
         self.close = partial(
-            _close, self.lifetime, self.directory, self._workers, self.router, self.engine
+            _close, self.lifetime, self.directory, self.workers, self.router, self.engine
         )
 
     def begin(self, timeout: float | None = None) -> Operation:
@@ -60,7 +58,7 @@ class Client:
     def start(self, work: Callable[[Operation], Result], timeout: float | None) -> Transfer[Result]:
         """Run `work` in the background. Its time starts now."""
         op = self.begin(timeout)
-        return Transfer(lambda: work(op), op, self._workers)
+        return Transfer(lambda: work(op), op, self.workers)
 
     def with_infos(
         self, names: Iterable[str], op: Operation, action: Callable[[list[TensorInfo]], Result]

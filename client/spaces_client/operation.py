@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
+from numbers import Real
 
 from spaces_protos.errors import ClosedError
 from spaces_protos.limits import STALL_SECONDS
@@ -16,7 +17,7 @@ _MAX_TIMEOUT = 1e8
 
 
 def check_timeout(timeout: float) -> float:
-    if not (isinstance(timeout, (float, int)) and timeout >= 0):
+    if not (isinstance(timeout, (float, int, Real)) and timeout >= 0):
         raise ValueError(f"A timeout is a number of seconds, 0 or more, not {timeout!r}.")
     return min(float(timeout), _MAX_TIMEOUT)
 

@@ -20,7 +20,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import TracebackType
 from typing import TypeVar
@@ -28,6 +28,7 @@ from typing import TypeVar
 import torch
 
 from spaces.adapters.local import Local
+from spaces.collectives.background import Pending
 from spaces.collectives.ledger import ledger_of
 from spaces.publisher import shards_of
 from spaces.settings import SettingError
@@ -80,9 +81,7 @@ class Call:
             )
         self.space, self._client, self._table = space, space._client, space._holder.table
         self._directory = self._client.directory
-        self._op = _Guarded(
-            self._client.lifetime, self._client.timeout if timeout is None else timeout
-        )
+        self._op = _Guarded(self._client.lifetime, self._client.timeout)
         self._ledger = ledger_of(space)
         self.allocate = self._ledger.recycler.allocate
         self.number = number or self._ledger.next_number()
@@ -93,6 +92,10 @@ class Call:
         self._seen: set[Peer] = set()
         self._sources: set[int] = set()
         self._checked = -1
+        if timeout is not None:
+            # Last, so that a call with a bad timeout still counts, and the other ranks hear of it.
+            with self.reporting():
+                self._op = _Guarded(self._client.lifetime, timeout)
 
     def __enter__(self) -> Call:
         return self
@@ -160,22 +163,27 @@ class Call:
 
         The result does not wait for the other ranks' reads, so the offer must be a private copy.
         """
-        outcome: Future[Result] = Future()
+        outcome: Pending[Result] = Pending()
+        ledger = self._ledger
 
-        def run(_: Operation) -> None:
+        def run() -> None:
+            outcome.hurry = None
             try:
                 with self.reporting():
                     result = work()
                     self._stop_reading()
+                    ledger.releases.add(release)
             except BaseException as error:
                 outcome.set_exception(error)
-                return
-            outcome.set_result(result)
-            del result
-            with self.reporting():
+            else:
+                outcome.set_result(result)
+
+        def release() -> None:
+            with suppress(Exception), self.reporting():
                 self._release()
 
-        self._client.start(run, self._op.timeout)
+        outcome.hurry = partial(ledger.reads.hurry, run)
+        ledger.reads.add(run)
         return outcome
 
     def hosts(self) -> list[str]:

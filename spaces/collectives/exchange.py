@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import operator
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 import torch
 from torch.autograd.function import once_differentiable
 
+from spaces.arguments import expect
 from spaces.collectives.buffers import checked, ranges, slabs
 from spaces.collectives.call import Call
 from spaces.collectives.ranks import balanced_split
@@ -44,7 +45,9 @@ class Request:
         if self._outputs is None:
             outputs = self._arrival.result()
             if self._route.differentiable:
-                outputs = _Receive.apply(self._route, outputs, self._token)  # type: ignore[no-untyped-call]
+                # The mode at the call decides. A first look under no_grad must not cut the graph.
+                with torch.inference_mode(False), torch.enable_grad():
+                    outputs = _Receive.apply(self._route, outputs, self._token)  # type: ignore[no-untyped-call]
             self._outputs = list(outputs)
         return list(self._outputs)
 
@@ -77,6 +80,7 @@ def all_to_all(
 
 
 def _check(space: Spaces, tables: list[torch.Tensor], given: Sequence[int] | None) -> list[int]:
+    expect(given, Iterable, "tables_per_rank", optional=True)
     counts = [len(tables)] * space.world_size if given is None else list(map(operator.index, given))
     if len(counts) != space.world_size or min(counts) < 0 or not any(counts):
         raise LayoutError(
@@ -174,6 +178,7 @@ class _Route:
         suffix, counts, me = f".{self._passes}", self._counts, self._me
         call = Call(self._space, "all_to_all backward", self._timeout, self._number, suffix)
         with call.reporting():
+            grads = [grad.to_dense() for grad in grads]
             dtype, device = grads[me].dtype, grads[me].device
             # Copies, as the rest of the backward pass may write into the gradients meanwhile.
             spans = ranges(grad.numel() for grad in grads)

@@ -5,17 +5,23 @@ from __future__ import annotations
 import threading
 import weakref
 
+from spaces.collectives.background import Line
 from spaces.collectives.recycling import Recycler
 from spaces.space import Spaces
 
 _FAILURES_KEPT = 64
+_READS_AT_ONCE = 4
 
 
 class Ledger:
     """The lock guards the count and the failures."""
 
-    def __init__(self) -> None:
-        self.recycler = Recycler()
+    def __init__(self, space: Spaces) -> None:
+        lifetime, submit = space._client.lifetime, space._client.workers.submit
+        self.reads, self.releases = Line(submit, _READS_AT_ONCE), Line(submit, 1)
+        self.recycler = recycler = Recycler()
+        # A space's last announcement comes once it is closed.
+        space._holder.subscribe(lambda: recycler.close() if lifetime.closed else None)
         self._lock = threading.Lock()
         self._calls = 0
         # The number of each call that failed here, and the names that it left published.
@@ -44,4 +50,4 @@ _ledgers: weakref.WeakKeyDictionary[Spaces, Ledger] = weakref.WeakKeyDictionary(
 
 
 def ledger_of(space: Spaces) -> Ledger:
-    return _ledgers.get(space) or _ledgers.setdefault(space, Ledger())
+    return _ledgers.get(space) or _ledgers.setdefault(space, Ledger(space))

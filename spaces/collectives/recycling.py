@@ -24,6 +24,11 @@ class Recycler:
 
     def __init__(self) -> None:
         self._idle: dict[int, torch.Tensor] = {}
+        self._room = _IDLE_BYTES
+
+    def close(self) -> None:
+        self._room = 0
+        self._idle.clear()
 
     def allocate(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         nbytes = prod(shape) * dtype.itemsize
@@ -45,5 +50,5 @@ class Recycler:
     def _give_back(self, buffer: torch.Tensor) -> None:
         self._idle[id(buffer)], kept = buffer, 0
         for key, idle in reversed(self._idle.copy().items()):
-            if (kept := kept + idle.nbytes) > _IDLE_BYTES:
+            if (kept := kept + idle.nbytes) > self._room:
                 self._idle.pop(key, None)

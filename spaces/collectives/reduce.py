@@ -17,7 +17,8 @@ from spaces.collectives.ranks import balanced_split
 from spaces.space import Spaces
 from spaces_client.targets import allocate
 from spaces_client.views import View
-from spaces_protos.errors import IndexingError
+from spaces_protos.dtypes import dtype_name
+from spaces_protos.errors import DtypeError, IndexingError
 
 # If a rank would read no more than this, summing everything itself beats a second round.
 _ONE_ROUND_BYTES = 1 << 20
@@ -66,6 +67,8 @@ def reduce_scatter(
 
 
 def _meet(call: Call, tensor: torch.Tensor) -> tuple[torch.Tensor, list[View]]:
+    if dtype_name(tensor.dtype).startswith("float4"):
+        raise DtypeError(f"torch cannot add {tensor.dtype}. Unpack it into a wider dtype first.")
     flat = tensor.reshape(-1)
     call.open(f"{tensor.dtype} {list(tensor.shape)}", whole(flat))
     return flat, call.meet()

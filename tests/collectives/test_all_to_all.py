@@ -3,6 +3,7 @@ from itertools import chain
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from examples import dlrm
 from spaces.collectives import all_to_all, balanced_split, barrier
@@ -149,3 +150,39 @@ def test_the_dlrm_example_learns_as_one_process_does(three):
     first, *others = three.run(lambda me: dlrm.train(me.space))
     assert others == [first, first]
     assert first[-1] < first[0]
+
+
+@pytest.mark.parametrize("use", ["no_grad", "inference_mode", "checkpoint", "sparse"])
+def test_gradients_arrive_however_the_outputs_are_first_used(three, use):
+    def run(me):
+        table = torch.ones(3, 2, requires_grad=True)
+        request = all_to_all(me.space, [table], None)
+        if use == "checkpoint":
+            one = torch.ones((), requires_grad=True)
+            loss = checkpoint(lambda x: x * sum(request.wait()), one, use_reentrant=True)
+        elif use == "sparse":
+            loss = sum(torch.embedding(o, torch.tensor([0]), sparse=True) for o in request.wait())
+        else:
+            with getattr(torch, use)():
+                request.wait()
+            loss = sum(request.wait())
+        loss.sum().backward()
+        return table.grad.tolist()
+
+    assert three.run(run) == [[[1, 1]] * 3] * 3
+
+
+def test_hundreds_of_requests_in_flight_share_a_few_threads(lab):
+    def start(me):
+        before = threading.active_count()
+        me.requests = [all_to_all(me.space, [torch.full((2, 1), i)], None) for i in range(300)]
+        return threading.active_count() - before
+
+    def finish(me):
+        order = range(300)[:: 1 - 2 * me.rank]
+        return all(me.requests[i].wait() == [i, i] for i in order)
+
+    job = lab.job(2)
+    assert job[0].run(start) < 10
+    job[1].run(start)
+    assert job.run(finish) == [True, True]

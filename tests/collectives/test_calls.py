@@ -4,12 +4,14 @@ import os
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 
 import spaces
 from spaces import LayoutError, PeerUnavailableError, SpacesError
 from spaces.collectives import all_gather, all_reduce, all_to_all, barrier, reduce_scatter
+from spaces.collectives.ledger import ledger_of
 from spaces_client.engine import Engine
 from spaces_server.selection import Selection
 from tests.ranks import Job
@@ -64,6 +66,7 @@ def exchange(space, tables, counts=None):
         (lambda s, r: all_reduce(s, ones(2) if r else ones(2).to_sparse()), "to_dense"),
         (lambda s, r: all_reduce(s, ones(2) if r else None), "not NoneType"),
         (lambda s, r: reduce_scatter(s, ones(3) if r else ones(())), "0-d"),
+        (lambda s, r: all_reduce(s, ones(4).byte().view(torch.float4_e2m1fn_x2)), "cannot add"),
     ],
 )
 def test_every_rank_hears_of_a_mistake_and_the_space_goes_on(three, call, message):
@@ -71,6 +74,23 @@ def test_every_rank_hears_of_a_mistake_and_the_space_goes_on(three, call, messag
         assert isinstance(error, LayoutError) and message in str(error)
     assert three.run(lambda me: all_reduce(me.space, ones(()))) == [3, 3, 3]
     assert three.run(held_once_settled) == [[], [], []]
+
+
+def test_a_call_with_a_bad_timeout_still_counts(three):
+    def run(me):
+        with pytest.raises(PeerUnavailableError if me.rank else ValueError, match="not -1"):
+            all_reduce(me.space, ones(()), timeout=np.int64(20) if me.rank else -1)
+        return all_reduce(me.space, ones(()) * 10)
+
+    assert three.run(run) == [30, 30, 30]
+
+
+def test_a_closed_space_keeps_no_buffer(space):
+    kept, _ = (exchange(space, [ones(1 << 10, 1 << 10)]) for _ in range(2))
+    idle = ledger_of(space).recycler._idle
+    del _
+    space.close()
+    assert kept.pop().all() and not idle
 
 
 def test_a_late_rank_is_named_and_later_learns_that_the_call_is_over(three):

@@ -133,6 +133,12 @@ def test_sees_one_version_while_the_owner_updates(lab, small_blocks):
         assert spaces.compare(space.get_tensor("x"), space.get_tensor("y")).identical
 
 
+def test_a_nan_in_one_part_does_not_hide_the_other():
+    a, b = (torch.tensor([complex("nan+1j"), complex(f"nan+{n}j")]) for n in (1, 3))
+    found = spaces.compare(a, b)
+    assert (found.differing, found.first_index, found.max_error) == (1, (1,), 2)
+
+
 def test_memory_stays_bounded(lab):
     def peak_mib(me):
         me.space.register("x", torch.ones(1 << 10).expand(1 << 16, -1))

@@ -130,10 +130,26 @@ def test_bad_variables_are_named(environment):
         spaces.init_distributed()
 
 
+@pytest.mark.parametrize("launcher", NAMES)
+def test_a_rank_with_no_world_size_does_not_train_alone(environment, launcher):
+    environment({NAMES[launcher].split()[0]: "1"})
+    with pytest.raises(SpacesError, match="rank=1 and world_size=None"):
+        spaces.init_distributed()
+
+
+def test_a_bad_backend_or_port_is_named(environment):
+    with pytest.raises(SpacesError, match="no backend 'cpu:gloo,cuda:bogus'"):
+        spaces.init_distributed("cpu:gloo,cuda:bogus")
+    environment(variables("torchrun", 0, 2) | {"MASTER_PORT": "99999"})
+    with pytest.raises(SpacesError, match="MASTER_PORT is 99999"):
+        spaces.init_distributed()
+
+
 def test_alone_is_a_group_of_one(lab):
     def run(me):
         barrier()
-        place = spaces.init_distributed()
+        place = spaces.init_distributed("GLOO")
+        assert spaces.init_distributed("GLOO") == place
         with pytest.raises(SpacesError, match="already runs on gloo"):
             spaces.init_distributed("nccl")
         return place.rank, place.local_rank, dist.get_world_size()
