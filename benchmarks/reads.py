@@ -89,7 +89,7 @@ def _large(mib: int, rounds: int) -> tuple[Timings, dict[str, float]]:
 
 
 def large(smoke: bool) -> list[Row]:
-    mib, rounds = (4, 2) if smoke else (256, 15)
+    mib, rounds = (4, 2) if smoke else (256, 31)
     (timings, reader), (_, owner) = dist_run(_large, 2, (mib, rounds))
     timings["idle owner"], timings["idle owner, `stream`"] = timings["direct"], timings["stream"]
     for route in _ROUTES:
