@@ -29,7 +29,7 @@ _WIDEST = 10_000
 def _widest_that_fits(ranks: int, layers: int) -> int:
     """Stock needs the model twice, three whole layers on each rank, and the processes."""
     free = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) << 10
-    per_element, fixed = 4 * (2 * layers + 3 * ranks), ranks * (400 << 20)
+    per_element, fixed = 4 * (2 * layers + 3 * ranks), ranks * (256 << 20)
     fitting = (w for w in range(_WIDEST, 0, -1000) if w * w * per_element + fixed < free)
     return next(fitting, 1000)
 

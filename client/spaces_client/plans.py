@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from spaces_client.directory import Directory
 from spaces_client.locator import Locator
-from spaces_client.moves import Move, TargetLayout, divide
+from spaces_client.moves import Move, TargetLayout
 from spaces_client.operation import Operation
 from spaces_client.peer import Peer
 from spaces_client.planner import Chooser, Holders, Holding
@@ -178,7 +178,7 @@ class Plans:
             lanes = 1 if terms.served else route.lanes(total)
             if terms.cores and not route.waits:
                 lanes = min(lanes, terms.cores)
-            for turn, lane in enumerate(divide(route.in_order(all_moves), lanes)):
+            for turn, lane in enumerate(route.split(all_moves, lanes)):
                 nbytes = sum(move.source.nbytes for move in lane)
                 live = any(move.piece.frozen_version is None for move in lane)
                 leg = Leg(route, route.prepare(lane), lane[0].piece.info.name, nbytes, live)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
 
 import numpy as np
 import torch
 
-from spaces_client.moves import Move
+from spaces_client.moves import Move, divide
 from spaces_client.operation import Operation
 from spaces_client.peer import Peer
 from spaces_protos import native
@@ -114,9 +114,9 @@ class Route(ABC):
         """How many lanes run at once in a read that takes so many bytes by this kind of route."""
         return 16
 
-    def in_order(self, moves: list[Move]) -> list[Move]:
-        """Those that either side must stage come together, so that they share its buffer."""
-        return sorted(moves, key=lambda move: (move.raw, move.piece.address != 0))
+    def split(self, moves: list[Move], lanes: int) -> Iterable[list[Move]]:
+        """About so many lanes. Moves that either side must stage come together, to share that."""
+        return divide(sorted(moves, key=lambda move: (move.raw, move.piece.address != 0)), lanes)
 
     @abstractmethod
     def lanes(self, nbytes: int) -> int:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from spaces_client.directory import Directory
-from spaces_client.moves import Move
+from spaces_client.moves import Move, divide
 from spaces_client.peer import Peer
 from spaces_client.routes.base import (
     CORES,
@@ -122,16 +122,20 @@ class DirectRoute(Route):
 
     @staticmethod
     def threads(nbytes: int) -> int:
-        # A busy core is shared out by thread, so on a small host a long copy takes two for each.
-        return min(CORES * (2 if nbytes >= _LONG_COPY_BYTES else 1), 8)
-
-    def in_order(self, moves: list[Move]) -> list[Move]:
-        """By address, so that neighbours in the owner's memory share a vector."""
-        return sorted(moves, key=lambda move: move.piece.address + move.source.offset)
+        # A busy core is shared out by thread, so on a small host a long copy takes several.
+        return min(CORES * (3 if nbytes >= _LONG_COPY_BYTES else 1), 8)
 
     def lanes(self, nbytes: int) -> int:
         # More lanes than cores, so that a thread that shares its core can take fewer.
-        return max(1, min(nbytes // _LANE_BYTES, 2 * self.threads(nbytes)))
+        return max(1, min(nbytes // _LANE_BYTES, 4 * min(CORES, 4)))
+
+    def split(self, moves: list[Move], lanes: int) -> Iterator[list[Move]]:
+        # By address, so that neighbours in the owner's memory share a vector.
+        moves = sorted(moves, key=lambda move: move.piece.address + move.source.offset)
+        long = lanes >= 4 and sum(move.source.nbytes for move in moves) >= _LONG_COPY_BYTES
+        for turn, lane in enumerate(divide(moves, lanes)):
+            # Its last lanes are short, so that the threads of a long copy end together.
+            yield from divide(lane, (1, 1, 2, 4)[min(4 * turn // lanes, 3)]) if long else [lane]
 
     def prepare(self, moves: Sequence[Move]) -> Lane:
         return _DirectLane(self, moves)
