@@ -12,7 +12,7 @@ demo: .venv/run
 	$(BIN)/spaces demo
 
 test: .venv/test
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 bench: .venv/test
 	$(BIN)/python -m benchmarks

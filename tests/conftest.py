@@ -14,6 +14,11 @@ settings.register_profile(
 settings.load_profile("spaces")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that neither worker is left to finish alone."""
+    items.sort(key=lambda item: item.path.name not in ("test_benchmarks.py", "test_ray.py"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _clean_environment(tmp_path_factory):
     """The tests neither see the user's settings and spaces, nor show up among them."""

@@ -31,10 +31,12 @@ def test_the_benchmark_command_prints_a_ratio_for_every_row():
 
 
 @pytest.mark.timeout(400)
-def test_every_other_table_has_rows_or_says_why_not():
-    _, *parts = re.split(r"^## (\w+)\n\n", _smoke(*REPORTS), flags=re.M)
-    assert parts[::2] == list(REPORTS)
-    for name, text in zip(REPORTS, parts[1::2]):
+def test_the_other_tables_have_rows_or_say_why_not():
+    # Starting ranks is slow. `hosts` runs the code of `fsdp1`, and tests/cost makes `cost`'s pulls.
+    names = [name for name in REPORTS if name not in ("fsdp1", "cost")]
+    _, *parts = re.split(r"^## (\w+)\n\n", _smoke(*names), flags=re.M)
+    assert parts[::2] == names
+    for name, text in zip(names, parts[1::2]):
         widths = [line.count("|") for line in text.splitlines() if line.startswith("|")]
         left_out = name in ("hosts", "cuda") and text.startswith("Left out")
         assert left_out or (len(widths) > 2 and len(set(widths)) == 1), text
