@@ -8,9 +8,12 @@ import os
 import signal
 import sys
 import tempfile
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from types import SimpleNamespace
 
 import cloudpickle
@@ -84,7 +87,15 @@ class Process:
         return self.result()
 
     def freeze(self):
+        """The signal takes effect later, and until then any thread may still answer."""
         os.kill(self.pid, signal.SIGSTOP)
+        deadline = time.monotonic() + 5
+        while time.monotonic() < deadline:
+            with suppress(OSError):
+                stats = [path.read_text() for path in Path(f"/proc/{self.pid}/task").glob("*/stat")]
+                if all(stat.rpartition(") ")[2][0] in "TZ" for stat in stats):
+                    return
+            time.sleep(0.001)
 
     def thaw(self):
         os.kill(self.pid, signal.SIGCONT)

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from benchmarks import chart, rivals
-from benchmarks.__main__ import REPORTS
 
 
 def _smoke(*names):
@@ -31,9 +30,9 @@ def test_the_benchmark_command_prints_a_ratio_for_every_row():
 
 
 @pytest.mark.timeout(400)
-def test_the_other_tables_have_rows_or_say_why_not():
-    # Starting ranks is slow. `hosts` runs the code of `fsdp1`, and tests/cost makes `cost`'s pulls.
-    names = [name for name in REPORTS if name not in ("fsdp1", "cost")]
+def test_other_tables_have_rows_or_say_why_not():
+    # Each start of ranks takes seconds. `python -m benchmarks --smoke all` tries every table.
+    names = ["hosts", "scale", "cuda"]
     _, *parts = re.split(r"^## (\w+)\n\n", _smoke(*names), flags=re.M)
     assert parts[::2] == names
     for name, text in zip(names, parts[1::2]):

@@ -85,7 +85,7 @@ def test_a_timed_out_or_cancelled_read_writes_nothing_when_the_holder_wakes(lab,
         view.local_copy(out, timeout=0.5)
     transfer = view.to_local_async(out, timeout=600)
     time.sleep(0.1)
-    assert transfer.cancel()
+    assert transfer.cancel() and not out.any()
     waiting = view.to_local_async()
     owner.thaw()
     assert waiting.result().all() and not out.any()
