@@ -13,9 +13,9 @@ from benchmarks import placed
 from benchmarks.harness import Table, Timings, duration, race, slowest
 from spaces import Spaces, dist_run
 from spaces.cost import Cluster, calibrate, estimate
-from spaces.cost.flows import Side
 from spaces.cost.layout import as_layout
-from spaces.cost.loading import load_model
+from spaces.cost.models.loading import load_model
+from spaces.cost.traffic.flows import Side
 
 RANKS, RANKS_PER_HOST = 4, 2
 # The first stays inside the hosts, the second crosses between them, and the third does both.

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import torch
 
 from spaces import PullReport, Spaces
-from spaces.cost.flows import Side
-from spaces.cost.model import Model
-from spaces_protos.boxes import Box
-from spaces_protos.manifest import TensorInfo
+from spaces.cost.models.model import Model
+from spaces.cost.traffic.flows import Side
+from spaces_core.boxes import Box
+from spaces_core.manifest import TensorInfo
 
 
 def _own(model: Model, side: Side, rank: int) -> Iterator[tuple[TensorInfo, Box]]:

@@ -13,20 +13,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from benchmarks.harness import Table, duration, resident_mib
-from spaces_client.planner import Chooser, Holders, Holding, plan_part
-from spaces_client.views import View
+from spaces_client.plan.planner import Chooser, Holders, Holding, plan_part
+from spaces_client.plan.views import View
+from spaces_core.boxes import Box
+from spaces_core.manifest import Access, Guard, Manifest, Piece, TensorInfo
+from spaces_core.seqlock import State
 from spaces_protos import spaces_pb2 as pb
-from spaces_protos.boxes import Box
-from spaces_protos.manifest import (
-    Access,
-    Guard,
-    Manifest,
-    Piece,
-    TensorInfo,
-    decode_manifest,
-    encode_manifest,
-)
-from spaces_protos.words import State
+from spaces_protos.codec import decode_manifest, encode_manifest
 
 _ROWS, _COLUMNS, _RANKS_PER_HOST = 8, 8192, 8
 _ADDRESS = 0x7F00_0000_0000

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from spaces import collectives as collectives
     from spaces import cost as cost
+    from spaces.checkpoint.dcp_planner import RemoteTensorPlanner as RemoteTensorPlanner
     from spaces.checkpoint.loading import load as load
-    from spaces.checkpoint.planner import RemoteTensorPlanner as RemoteTensorPlanner
     from spaces.checkpoint.saving import save as save
     from spaces.checkpoint.saving import save_async as save_async
-    from spaces.comparison import compare as compare
-    from spaces.distributed import init_distributed as init_distributed
-    from spaces.launch import dist_run as dist_run
-    from spaces.pull import PullReport as PullReport
+    from spaces.launch.process_group import init_distributed as init_distributed
+    from spaces.launch.spawn import dist_run as dist_run
+    from spaces.read.comparison import compare as compare
+    from spaces.read.pull import PullReport as PullReport
     from spaces.reader import Reader as Reader
     from spaces.reader import connect as connect
     from spaces.space import Spaces as Spaces
@@ -25,24 +25,24 @@ if TYPE_CHECKING:
     from spaces_client.tensor import RemoteTensor as RemoteTensor
     from spaces_client.tensor import cat as cat
     from spaces_client.tensor import stack as stack
-    from spaces_protos.errors import AuthenticationError as AuthenticationError
-    from spaces_protos.errors import IncompleteTensorError as IncompleteTensorError
-    from spaces_protos.errors import LayoutError as LayoutError
-    from spaces_protos.errors import PeerUnavailableError as PeerUnavailableError
-    from spaces_protos.errors import SpacesError as SpacesError
-    from spaces_protos.errors import TensorNotFoundError as TensorNotFoundError
-    from spaces_protos.errors import VersionConflictError as VersionConflictError
-    from spaces_protos.network import TLS as TLS
+    from spaces_core.errors import AuthenticationError as AuthenticationError
+    from spaces_core.errors import IncompleteTensorError as IncompleteTensorError
+    from spaces_core.errors import LayoutError as LayoutError
+    from spaces_core.errors import PeerUnavailableError as PeerUnavailableError
+    from spaces_core.errors import SpacesError as SpacesError
+    from spaces_core.errors import TensorNotFoundError as TensorNotFoundError
+    from spaces_core.errors import VersionConflictError as VersionConflictError
+    from spaces_core.system.network import TLS as TLS
 
 _HOMES = {
-    "RemoteTensorPlanner": "spaces.checkpoint.planner",
+    "RemoteTensorPlanner": "spaces.checkpoint.dcp_planner",
     "save": "spaces.checkpoint.saving",
     "save_async": "spaces.checkpoint.saving",
     "load": "spaces.checkpoint.loading",
-    "compare": "spaces.comparison",
-    "init_distributed": "spaces.distributed",
-    "dist_run": "spaces.launch",
-    "PullReport": "spaces.pull",
+    "compare": "spaces.read.comparison",
+    "init_distributed": "spaces.launch.process_group",
+    "dist_run": "spaces.launch.spawn",
+    "PullReport": "spaces.read.pull",
     "Reader": "spaces.reader",
     "connect": "spaces.reader",
     "Spaces": "spaces.space",
@@ -50,14 +50,14 @@ _HOMES = {
     "RemoteTensor": "spaces_client.tensor",
     "cat": "spaces_client.tensor",
     "stack": "spaces_client.tensor",
-    "AuthenticationError": "spaces_protos.errors",
-    "IncompleteTensorError": "spaces_protos.errors",
-    "LayoutError": "spaces_protos.errors",
-    "PeerUnavailableError": "spaces_protos.errors",
-    "SpacesError": "spaces_protos.errors",
-    "TensorNotFoundError": "spaces_protos.errors",
-    "VersionConflictError": "spaces_protos.errors",
-    "TLS": "spaces_protos.network",
+    "AuthenticationError": "spaces_core.errors",
+    "IncompleteTensorError": "spaces_core.errors",
+    "LayoutError": "spaces_core.errors",
+    "PeerUnavailableError": "spaces_core.errors",
+    "SpacesError": "spaces_core.errors",
+    "TensorNotFoundError": "spaces_core.errors",
+    "VersionConflictError": "spaces_core.errors",
+    "TLS": "spaces_core.system.network",
 }
 
 __all__ = sorted(_HOMES)

@@ -7,17 +7,17 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import TypeVar
 
-from spaces import lifecycle, settings
-from spaces.entrance import enter
-from spaces.matching import Matches
-from spaces.pull import NameMap, Pull, PullReport, Target
+from spaces.launch import lifecycle
+from spaces.membership.connect import enter
+from spaces.read.matching import Matches
+from spaces.read.pull import NameMap, Pull, PullReport, Target
 from spaces_client import handles
 from spaces_client.client import Client
-from spaces_client.future import Transfer
-from spaces_client.operation import check_timeout
+from spaces_client.runtime.future import Transfer
+from spaces_client.runtime.operation import check_timeout
 from spaces_client.tensor import RemoteTensor
-from spaces_protos import network
-from spaces_protos.limits import check_name
+from spaces_core.limits import check_name
+from spaces_core.system import network, settings
 
 Self = TypeVar("Self", bound="Reader")
 

@@ -13,30 +13,32 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from spaces import discovery, lifecycle, settings
 from spaces.adapters import modules
 from spaces.adapters.leaves import Leaf, flatten, map_leaves
-from spaces.adapters.local import Boxed, Linear, as_shape
-from spaces.arguments import expect
-from spaces.job import find_job
-from spaces.optimizer_views import OptimizerViews
-from spaces.publisher import Publisher
+from spaces.adapters.shards import Boxed, Linear, as_shape
+from spaces.adapters.values import pack_values
+from spaces.launch import lifecycle
+from spaces.launch.job import find_job
+from spaces.membership import discovery
+from spaces.membership.join import Listening, start_rank
+from spaces.membership.leave import await_peers
+from spaces.publish.optimizer_views import OptimizerViews
+from spaces.publish.publisher import Publisher
+from spaces.publish.snapshot import take_snapshot
+from spaces.publish.updates import Updates
 from spaces.reader import Reader
-from spaces.snapshot import take_snapshot
-from spaces.startup import Listening, start_rank
-from spaces.updates import Updates
-from spaces.values import pack_values
 from spaces_client.client import Client
-from spaces_client.link import Credentials
-from spaces_client.operation import Operation, check_timeout
+from spaces_client.locate.channel import Credentials
+from spaces_client.plan.views import View
+from spaces_client.runtime.operation import Operation, check_timeout
 from spaces_client.tensor import RemoteTensor
-from spaces_client.views import View
-from spaces_protos import native, network
+from spaces_core.arguments import expect
+from spaces_core.boxes import Box
+from spaces_core.errors import LayoutError, TensorNotFoundError
+from spaces_core.limits import check_name
+from spaces_core.system import libc, network, settings
 from spaces_protos import spaces_pb2 as pb
-from spaces_protos.boxes import Box
-from spaces_protos.errors import LayoutError, TensorNotFoundError
-from spaces_protos.limits import check_name
-from spaces_server.holder import Holder
+from spaces_server.store.store import Holder
 
 Size = Sequence[int] | int
 
@@ -74,7 +76,7 @@ class Spaces(Reader):
             host, port, advertise, settings.token(token), tls, settings.routes(routes)
         )
         if settings.flag("ALLOW_PTRACE"):
-            native.allow_any_reader()
+            libc.allow_any_reader()
         network.prepare_grpc()
         job = find_job(group, rank, world_size, store, timeout)
         self._holder = Holder(job.rank)
@@ -286,7 +288,7 @@ class Spaces(Reader):
                 self._announce_closing()
                 if wait:
                     peers = client.directory.peers
-                    lifecycle.await_peers(self._server, peers, self.rank, client.timeout)
+                    await_peers(self._server, peers, self.rank, client.timeout)
             finally:
                 if self._listing is not None:
                     self._listing.unlink(missing_ok=True)

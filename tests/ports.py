@@ -5,9 +5,9 @@ import socket
 import grpc
 import msgpack
 
+from spaces_core.system.network import split_address
 from spaces_protos import spaces_pb2 as pb
-from spaces_protos import wire
-from spaces_protos.network import split_address
+from spaces_protos import stream_frames
 from spaces_protos.spaces_pb2_grpc import SpaceStub
 
 
@@ -41,7 +41,9 @@ class RawClient:
     def stream(self, **hello):
         """A connection that has sent its hello, and the error that this got, if any."""
         sock = self.dial_stream()
-        sock.sendall(wire.frame(msgpack.packb({"protocol": 1, "token": self.token} | hello)))
+        sock.sendall(
+            stream_frames.frame(msgpack.packb({"protocol": 1, "token": self.token} | hello))
+        )
         return sock, status(sock)
 
     def close(self):
@@ -61,6 +63,6 @@ def receive(sock, nbytes):
 
 def status(sock):
     """The error text of the next status on a stream connection, or None if it has none."""
-    magic, size, *_ = wire.STATUS.unpack(receive(sock, wire.STATUS.size))
-    assert magic == wire.MAGIC
+    magic, size, *_ = stream_frames.STATUS.unpack(receive(sock, stream_frames.STATUS.size))
+    assert magic == stream_frames.MAGIC
     return receive(sock, size).decode() if size else None

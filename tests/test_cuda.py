@@ -8,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 
 import spaces
 from spaces import collectives
-from spaces_protos.staging import STAGING_BYTES
+from spaces_core.system.staging import STAGING_BYTES
 from tests.data import arange, same_bits
 from tests.ranks import Job
 
@@ -33,12 +33,12 @@ def _sources():
 
 def _as_on_a_device(me):
     """Where the kernel cannot copy CPU memory, it is packed as device memory is."""
-    from spaces_protos import native
+    from spaces_core.system import libc
 
     def refuse(*_):
         raise OSError(38, "Function not implemented")
 
-    native.can_read_self, native.read_process = (lambda: False), refuse
+    libc.can_read_self, libc.read_process = (lambda: False), refuse
 
 
 def _job(lab, device, route, by_kernel=False):
@@ -141,7 +141,7 @@ def test_a_read_follows_the_owners_pending_kernels(lab, inside_update):
 @needs_gpu
 def test_a_write_follows_the_readers_pending_kernels(lab):
     def read(me):
-        from spaces_client.routes.load import staging
+        from spaces_client.routes.staged import staging
 
         me.space.register("w", torch.ones(1 << 10))
         out = torch.empty(1 << 10, device="cuda")

@@ -29,7 +29,7 @@ BLOCKS = [
 
 def _run_as_script(me, path):
     """As `python script.py` would, so that the ranks of a dist_run can import the script too."""
-    from spaces import lifecycle
+    from spaces.launch import lifecycle
 
     os.chdir(path.parent)
     main = sys.modules["__main__"] = types.ModuleType("__main__")

@@ -7,18 +7,18 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import TypeVar
 
-from spaces_client.directory import RETRY_SECONDS, Directory
-from spaces_client.engine import Engine
-from spaces_client.future import Transfer
-from spaces_client.link import Credentials, Seed
-from spaces_client.locator import Locator
-from spaces_client.operation import Lifetime, Operation
-from spaces_client.peer import OwnRank
+from spaces_client.locate.channel import Credentials, Seed
+from spaces_client.locate.directory import RETRY_SECONDS, Directory
+from spaces_client.locate.locator import Locator
+from spaces_client.locate.peer import OwnRank
+from spaces_client.read.engine import Engine
 from spaces_client.routes.router import Router
-from spaces_client.workers import Workers
-from spaces_protos import limits
-from spaces_protos.errors import LayoutError
-from spaces_protos.manifest import Roster, TensorInfo
+from spaces_client.runtime.future import Transfer
+from spaces_client.runtime.operation import Lifetime, Operation
+from spaces_client.runtime.workers import Workers
+from spaces_core import limits
+from spaces_core.errors import LayoutError
+from spaces_core.manifest import Roster, TensorInfo
 
 Result = TypeVar("Result")
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from spaces_client.views import NO_AXIS, Part, Span, View
-from spaces_protos.boxes import Shape
-from spaces_protos.dtypes import ITEMSIZE
-from spaces_protos.errors import LayoutError, ProtocolError
-from spaces_protos.limits import PROTOCOL, check_name, check_protocol
-from spaces_protos.manifest import Roster, TensorInfo
+from spaces_client.plan.views import NO_AXIS, Part, Span, View
+from spaces_core.boxes import Shape
+from spaces_core.dtypes import ITEMSIZE
+from spaces_core.errors import LayoutError, ProtocolError
+from spaces_core.limits import PROTOCOL, check_name, check_protocol
+from spaces_core.manifest import Roster, TensorInfo
 
 _CHECKSUM_BYTES = 4
 

@@ -7,15 +7,17 @@ from typing import Any, NoReturn
 
 import torch
 
-from spaces_client import handles, targets, views
+from spaces_client import handles
 from spaces_client.client import Client
-from spaces_client.engine import Batch
-from spaces_client.future import Transfer
-from spaces_client.operation import Operation
-from spaces_client.views import View
-from spaces_protos.errors import DtypeError, IndexingError, LayoutError, SpacesError
-from spaces_protos.manifest import TensorInfo
-from spaces_protos.tensors import check_dense
+from spaces_client.plan import views
+from spaces_client.plan.views import View
+from spaces_client.read import targets
+from spaces_client.read.engine import Batch
+from spaces_client.runtime.future import Transfer
+from spaces_client.runtime.operation import Operation
+from spaces_core.errors import DtypeError, IndexingError, LayoutError, SpacesError
+from spaces_core.manifest import TensorInfo
+from spaces_core.system.tensors import allocate, check_dense, torch_dtype
 
 Device = torch.device | str | int
 
@@ -44,7 +46,7 @@ class RemoteTensor:
 
     @property
     def dtype(self) -> torch.dtype:
-        return targets.torch_dtype(self._bound().dtype)
+        return torch_dtype(self._bound().dtype)
 
     @property
     def ndim(self) -> int:
@@ -184,8 +186,8 @@ class RemoteTensor:
     ) -> torch.Tensor:
         def fetch(view: View) -> torch.Tensor:
             if out is None:
-                wanted = dtype or targets.torch_dtype(view.dtype)
-                tensor = targets.allocate(view.shape, wanted, "cpu" if device is None else device)
+                wanted = dtype or torch_dtype(view.dtype)
+                tensor = allocate(view.shape, wanted, "cpu" if device is None else device)
             else:
                 tensor = out
                 self._check_out(out, view, dtype, device)

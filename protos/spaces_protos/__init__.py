@@ -1,1 +1,1 @@
-"""What the server and the client share: the protocol, geometry, errors and raw memory access."""
+"""The wire protocol: the gRPC service, its codec and the stream route's frames."""

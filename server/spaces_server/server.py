@@ -5,14 +5,15 @@ from __future__ import annotations
 import socket
 from collections.abc import Collection
 
-from spaces_protos import limits, network
-from spaces_protos.errors import SpacesError
-from spaces_protos.manifest import Access, Roster
-from spaces_server import grpc_server, loop
-from spaces_server.gate import Gate
-from spaces_server.grpc_service import LocalitySource, SpaceService
-from spaces_server.holder import Holder
-from spaces_server.stream_service import StreamService
+from spaces_core import limits
+from spaces_core.errors import SpacesError
+from spaces_core.manifest import Access, Roster
+from spaces_core.system import network
+from spaces_server.services import grpc_server, loop
+from spaces_server.services.auth import Gate
+from spaces_server.services.grpc_service import LocalitySource, SpaceService
+from spaces_server.services.stream_service import StreamService
+from spaces_server.store.store import Holder
 
 _START_SECONDS = 30.0
 _GRACE_SECONDS = 0.05

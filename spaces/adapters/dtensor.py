@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from spaces.adapters.local import Local, is_instance
-from spaces_protos.boxes import Box
-from spaces_protos.errors import LayoutError
-from spaces_protos.tensors import check_dense
+from spaces.adapters.shards import Local, is_instance
+from spaces_core.boxes import Box
+from spaces_core.errors import LayoutError
+from spaces_core.system.tensors import check_dense
 
 _PLACEMENTS = "torch.distributed.tensor.placement_types"
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from spaces.adapters.local import Linear, loaded_class
-from spaces_protos.errors import LayoutError
+from spaces.adapters.shards import Linear, loaded_class
+from spaces_core.errors import LayoutError
 
 FLAT_PARAMETER = "_flat_param"
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from spaces.adapters.local import loaded_class
+from spaces.adapters.shards import loaded_class
 
 
 def unit_class() -> Any:

@@ -8,10 +8,10 @@ from typing import Any, TypeGuard
 import torch
 
 from spaces.adapters import dtensor
-from spaces.adapters.local import Boxed, Linear, Local, is_instance
-from spaces_protos.boxes import Box
-from spaces_protos.errors import LayoutError
-from spaces_protos.tensors import check_dense
+from spaces.adapters.shards import Boxed, Linear, Local, is_instance
+from spaces_core.boxes import Box
+from spaces_core.errors import LayoutError
+from spaces_core.system.tensors import check_dense
 
 Leaf = torch.Tensor | Boxed | Linear
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from spaces.adapters import fsdp1, fsdp2
 from spaces.adapters.leaves import Leaf
-from spaces.adapters.local import is_instance
+from spaces.adapters.shards import is_instance
 
 # The attributes under which FSDP1, activation checkpointing and torch.compile keep a module.
 _WRAPPED = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})

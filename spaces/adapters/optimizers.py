@@ -19,10 +19,10 @@ from torch.optim import Optimizer
 
 from spaces.adapters import fsdp1
 from spaces.adapters.leaves import Leaf, entries, flatten, is_dtensor, is_leaf
-from spaces.adapters.local import Linear
 from spaces.adapters.modules import contents
-from spaces_protos.boxes import Shape
-from spaces_protos.errors import LayoutError
+from spaces.adapters.shards import Linear
+from spaces_core.boxes import Shape
+from spaces_core.errors import LayoutError
 
 # State of torch's optimizers that is one number, whatever the shape of the parameter.
 _SCALARS = frozenset({"step", "mu_product", "eta", "mu"})

@@ -12,20 +12,21 @@ import torch
 from spaces.adapters.leaves import Leaf, is_leaf, localize
 from spaces.adapters.modules import prepare_for_writes
 from spaces.adapters.optimizers import Described, Restoration
-from spaces.checkpoint.errors import CheckpointError, some
-from spaces.checkpoint.memory import copy_bits, part_of
-from spaces.checkpoint.reading import Checkpoint
-from spaces.checkpoint.tree import Entry, Path, Tree, key_of, nest
-from spaces_client import targets
+from spaces.checkpoint.formats.dcp_reader import Checkpoint
+from spaces.checkpoint.state.tree import Entry, Path, Tree, key_of, nest
+from spaces_client.read import targets
 from spaces_client.tensor import RemoteTensor
-from spaces_protos.boxes import Box, carve
-from spaces_protos.errors import (
+from spaces_core.boxes import Box, carve
+from spaces_core.errors import (
+    CheckpointError,
     DtypeError,
     IncompleteTensorError,
     LayoutError,
     SpacesError,
     TensorNotFoundError,
 )
+from spaces_core.system.tensors import allocate, copy_bits, part_of
+from spaces_core.wording import some
 
 # What can be wrong with a key. The first kind that occurs gives the error its class.
 _PROBLEMS: dict[type[SpacesError], str] = {
@@ -141,7 +142,7 @@ class _Plan:
 
     def _new(self, key: str) -> Any:
         if (stored := self._checkpoint.tensors.get(key)) is not None:
-            self._add_tensor(key, tensor := targets.allocate(stored.shape, stored.dtype))
+            self._add_tensor(key, tensor := allocate(stored.shape, stored.dtype))
             return tensor
         return self._checkpoint.read_value(key) if key in self._checkpoint.values else {}
 

@@ -11,18 +11,18 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from spaces.checkpoint import election
-from spaces.checkpoint.contents import Contents
-from spaces.checkpoint.dcp_output import DcpOutput
-from spaces.checkpoint.exchange import Alone
-from spaces.checkpoint.memory import Arena
-from spaces.checkpoint.output import Output
-from spaces.checkpoint.protocol import Progress, Save
-from spaces.checkpoint.safetensors_output import SafetensorsOutput
-from spaces.checkpoint.teams import Team, team_for
+from spaces.checkpoint import assignment
+from spaces.checkpoint.formats.dcp_writer import DcpOutput
+from spaces.checkpoint.formats.safetensors_writer import SafetensorsOutput
+from spaces.checkpoint.formats.writer import Output
+from spaces.checkpoint.state.local import Contents
+from spaces.checkpoint.write.coordinator import Progress, Save
+from spaces.checkpoint.write.group import Team, team_for
+from spaces.checkpoint.write.rounds import Alone
 from spaces.reader import Reader
-from spaces.settings import SettingError
 from spaces_client.tensor import RemoteTensor
+from spaces_core.errors import SettingError
+from spaces_core.system.buffers import Arena
 
 _log = logging.getLogger("spaces")
 
@@ -112,7 +112,7 @@ def write_safetensors(
     a result. A failure leaves nothing behind. `progress(done, total)` is called with bytes.
     """
     output = SafetensorsOutput(_folder(folder))
-    versions = Save(lambda: Contents(tensors), output, election.majority, Alone(), progress).run()
+    versions = Save(lambda: Contents(tensors), output, assignment.majority, Alone(), progress).run()
     return max(versions.values(), default=0)
 
 
@@ -139,7 +139,10 @@ class _Call:
     ) -> None:
         if format not in _FORMATS:
             raise SettingError(f"The format is {format!r}. Choose one of {', '.join(_FORMATS)}.")
-        self._output, self._policy = _FORMATS[format](_folder(path)), election.policy_named(policy)
+        self._output, self._policy = (
+            _FORMATS[format](_folder(path)),
+            assignment.policy_named(policy),
+        )
         self._contents: Contents | Exception
         try:
             self._contents = Contents(state)

@@ -10,17 +10,17 @@ from typing import Any, NoReturn
 
 import typer
 
-from spaces.cli.demo import demo
-from spaces.cli.diff import diff
-from spaces.cli.doctor import doctor
-from spaces.cli.export import export
-from spaces.cli.get import get
-from spaces.cli.locality import locality
-from spaces.cli.ls import ls
+from spaces.cli.commands.demo import demo
+from spaces.cli.commands.diff import diff
+from spaces.cli.commands.doctor import doctor
+from spaces.cli.commands.export import export
+from spaces.cli.commands.get import get
+from spaces.cli.commands.locality import locality
+from spaces.cli.commands.ls import ls
+from spaces.cli.commands.plan import plan
+from spaces.cli.commands.serve import serve
 from spaces.cli.output import Terminated, warn
-from spaces.cli.plan import plan
-from spaces.cli.serve import serve
-from spaces_protos.errors import SpacesError
+from spaces_core.errors import SpacesError
 
 # Typer raises click's class or its own copy of it, depending on the release, and exports neither.
 _UsageError: Any = typer.BadParameter.__base__

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from spaces.cli.output import warn
 from spaces.cli.subscripts import parse_index
-from spaces_client.directory import RETRY_SECONDS, Directory
-from spaces_client.locator import Locator
-from spaces_client.operation import Lifetime, Operation
-from spaces_client.planner import Chooser, Holders, Holding, plan_part
-from spaces_client.views import View
-from spaces_protos.boxes import Box, carve
-from spaces_protos.errors import IndexingError, LayoutError, TensorNotFoundError
-from spaces_protos.manifest import TensorInfo
+from spaces_client.locate.directory import RETRY_SECONDS, Directory
+from spaces_client.locate.locator import Locator
+from spaces_client.plan.planner import Chooser, Holders, Holding, plan_part
+from spaces_client.plan.views import View
+from spaces_client.runtime.operation import Lifetime, Operation
+from spaces_core.boxes import Box, carve
+from spaces_core.errors import IndexingError, LayoutError, TensorNotFoundError
+from spaces_core.manifest import TensorInfo
 
 
 class Coverage(NamedTuple):

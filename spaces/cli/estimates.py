@@ -7,7 +7,7 @@ from dataclasses import asdict
 from spaces.cli.output import count, print_json, print_table, say, size
 from spaces.cost.estimator import Scenario
 from spaces.cost.layout import Layout
-from spaces.cost.ledger import Cost, RankCost
+from spaces.cost.traffic.totals import Cost, RankCost
 
 _LISTED_RANKS = 16
 

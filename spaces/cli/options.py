@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from spaces import discovery, settings
-from spaces.entrance import enter
-from spaces.settings import SettingError
-from spaces_client.directory import RETRY_SECONDS, Directory
-from spaces_client.operation import check_timeout
-from spaces_protos.errors import AuthenticationError, PeerUnavailableError
-from spaces_protos.network import TLS
+from spaces.membership import discovery
+from spaces.membership.connect import enter
+from spaces_client.locate.directory import RETRY_SECONDS, Directory
+from spaces_client.runtime.operation import check_timeout
+from spaces_core.errors import AuthenticationError, PeerUnavailableError, SettingError
+from spaces_core.system import settings
+from spaces_core.system.network import TLS
 
 if TYPE_CHECKING:
     from spaces_client.client import Client

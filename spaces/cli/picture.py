@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 from rich.text import Text
 
 from spaces.cli.catalog import Coverage
-from spaces_protos.boxes import Box
+from spaces_core.boxes import Box
 
 _COLOURS = ("cyan", "yellow", "magenta", "green", "blue", "bright_cyan", "bright_yellow")
 _GLYPHS = string.digits + string.ascii_letters

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import typer
 
 from spaces.cli.catalog import Catalog, matching
-from spaces_client.views import View
-from spaces_protos.dtypes import VALUE
-from spaces_protos.errors import PeerUnavailableError, TensorNotFoundError
+from spaces_client.plan.views import View
+from spaces_core.dtypes import VALUE
+from spaces_core.errors import PeerUnavailableError, TensorNotFoundError
 
 if TYPE_CHECKING:
     from spaces_client.client import Client

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from spaces_protos.errors import IndexingError
+from spaces_core.errors import IndexingError
 
 _CONSTANTS = {"...": ..., "None": None}
 

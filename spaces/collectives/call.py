@@ -27,22 +27,22 @@ from typing import TypeVar
 
 import torch
 
-from spaces.adapters.local import Local
-from spaces.collectives.background import Pending
-from spaces.collectives.ledger import ledger_of
-from spaces.publisher import shards_of
-from spaces.settings import SettingError
+from spaces.adapters.shards import Local
+from spaces.collectives.state import ledger_of
+from spaces.collectives.task_queue import Pending
+from spaces.publish.publisher import shards_of
 from spaces.space import Spaces
-from spaces_client.engine import Batch
-from spaces_client.locator import list_ranks
-from spaces_client.operation import Operation
-from spaces_client.peer import Peer
-from spaces_client.routes.base import CORES
-from spaces_client.targets import await_kernels, devices_of
-from spaces_client.views import View
-from spaces_protos import errors
-from spaces_protos.limits import INTERNAL_PREFIX
-from spaces_server.held import Shard
+from spaces_client.locate.peer import Peer
+from spaces_client.plan.views import View
+from spaces_client.read.engine import Batch
+from spaces_client.runtime.operation import Operation
+from spaces_core import errors
+from spaces_core.errors import SettingError
+from spaces_core.limits import INTERNAL_PREFIX
+from spaces_core.system.settings import CORES
+from spaces_core.system.tensors import await_kernels, devices_of
+from spaces_core.wording import list_ranks
+from spaces_server.store.pieces import Shard
 
 Result = TypeVar("Result")
 

@@ -15,14 +15,14 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
-from spaces.arguments import expect
-from spaces.collectives.buffers import checked, ranges, slabs
 from spaces.collectives.call import Call
+from spaces.collectives.inputs import checked, ranges, slabs
 from spaces.collectives.ranks import balanced_split
 from spaces.space import Spaces
-from spaces_client.targets import torch_dtype
-from spaces_client.views import View
-from spaces_protos.errors import LayoutError
+from spaces_client.plan.views import View
+from spaces_core.arguments import expect
+from spaces_core.errors import LayoutError
+from spaces_core.system.tensors import torch_dtype
 
 _SHOWN_COUNTS = 64
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from spaces.collectives.buffers import checked, ranges, slabs, whole, with_length
 from spaces.collectives.call import Call
+from spaces.collectives.inputs import checked, ranges, slabs, whole, with_length
 from spaces.collectives.ranks import balanced_split
 from spaces.space import Spaces
-from spaces_client.targets import allocate
-from spaces_client.views import View
-from spaces_protos.errors import IndexingError
+from spaces_client.plan.views import View
+from spaces_core.errors import IndexingError
+from spaces_core.system.tensors import allocate
 
 
 def all_gather(

@@ -8,10 +8,9 @@ from typing import Any
 import torch.distributed as dist
 
 from spaces.collectives.call import Call
-from spaces.launchers import find_launch
-from spaces.settings import SettingError
+from spaces.launch.environment import find_launch
 from spaces.space import Spaces
-from spaces_protos.errors import LayoutError
+from spaces_core.errors import LayoutError, SettingError
 
 
 def balanced_split(n: int, world_size: int) -> list[int]:

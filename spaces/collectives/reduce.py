@@ -11,14 +11,14 @@ from collections.abc import Sequence
 
 import torch
 
-from spaces.collectives.buffers import checked, ranges, whole, with_length
 from spaces.collectives.call import Call
+from spaces.collectives.inputs import checked, ranges, whole, with_length
 from spaces.collectives.ranks import balanced_split
 from spaces.space import Spaces
-from spaces_client.targets import allocate
-from spaces_client.views import View
-from spaces_protos.dtypes import dtype_name
-from spaces_protos.errors import DtypeError, IndexingError
+from spaces_client.plan.views import View
+from spaces_core.dtypes import dtype_name
+from spaces_core.errors import DtypeError, IndexingError
+from spaces_core.system.tensors import allocate
 
 # If a rank would read no more than this, summing everything itself beats a second round.
 _ONE_ROUND_BYTES = 1 << 20

@@ -4,6 +4,6 @@ from spaces.cost.calibration import calibrate
 from spaces.cost.cluster import Cluster
 from spaces.cost.estimator import Estimate, estimate
 from spaces.cost.layout import Layout
-from spaces.cost.ledger import Cost, RankCost
+from spaces.cost.traffic.totals import Cost, RankCost
 
 __all__ = ["Cluster", "Cost", "Estimate", "Layout", "RankCost", "calibrate", "estimate"]

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from spaces.cost.cluster import BYTES_PER_GBIT, Cluster
 from spaces.cost.inputs import whole_number
-from spaces_protos.errors import LayoutError
-from spaces_protos.limits import INTERNAL_PREFIX
+from spaces_core.errors import LayoutError
+from spaces_core.limits import INTERNAL_PREFIX
 
 if TYPE_CHECKING:
     import torch

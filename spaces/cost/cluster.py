@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from spaces.cost.inputs import whole_number
-from spaces_protos.errors import LayoutError
+from spaces_core.errors import LayoutError
 
 BYTES_PER_GBIT = 1e9 / 8
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from spaces.cost.broadcasts import add_broadcasts
 from spaces.cost.cluster import Cluster
-from spaces.cost.flows import Side, find_flows
 from spaces.cost.inputs import whole_number
 from spaces.cost.layout import MAX_RANKS, Layout, Spelling, as_layout
-from spaces.cost.ledger import Cost, Ledger
-from spaces.cost.loading import Description, load_model
-from spaces.cost.model import Model
-from spaces.cost.pulls import add_pulls
+from spaces.cost.models.loading import Description, load_model
+from spaces.cost.models.model import Model
+from spaces.cost.traffic.broadcasts import add_broadcasts
+from spaces.cost.traffic.flows import Side, find_flows
+from spaces.cost.traffic.pulls import add_pulls
+from spaces.cost.traffic.totals import Cost, Ledger
 
 Start = int | Literal["after"]
 

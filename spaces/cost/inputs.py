@@ -10,7 +10,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from spaces_protos.errors import LayoutError
+from spaces_core.errors import LayoutError
 
 # Far above any config or table. Past it, the file is likely to be the weights.
 _MAX_BYTES = 256 << 20

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from spaces.cost.inputs import whole_number
-from spaces_protos.errors import LayoutError
+from spaces_core.errors import LayoutError
 
 MAX_RANKS = 1 << 16
 

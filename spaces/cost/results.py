@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from spaces.cost.inputs import read_object
 from spaces.cost.sweep import Part, Row
-from spaces_protos.errors import LayoutError
+from spaces_core.errors import LayoutError
 
 
 class Results(NamedTuple):

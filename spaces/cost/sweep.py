@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from spaces.cost.estimator import Scenario
 from spaces.cost.layout import MAX_RANKS, Layout
-from spaces_protos.errors import LayoutError
+from spaces_core.errors import LayoutError
 
 Row = dict[str, Any]
 Pair = tuple[Layout, Layout]

@@ -12,9 +12,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 import spaces
-from spaces.checkpoint import files, protocol
-from spaces.checkpoint.errors import CheckpointError
-from spaces.checkpoint.exchange import Exchange
+from spaces.checkpoint.storage import files
+from spaces.checkpoint.write import coordinator
+from spaces.checkpoint.write.rounds import Exchange
+from spaces_core.errors import CheckpointError
 from tests.checkpoint.stock import stock_load
 from tests.data import arange
 
@@ -53,13 +54,13 @@ def die_at(me, owner, name, after):
 
 # Who dies, before or after which call, and the step that the path then has.
 PHASES = {
-    "offer": (1, protocol.Save, "_offer", False, 1),
-    "assign": (0, protocol.Save, "_assign", True, 1),
-    "before writing": (1, protocol.Save, "_write", False, 1),
+    "offer": (1, coordinator.Save, "_offer", False, 1),
+    "assign": (0, coordinator.Save, "_assign", True, 1),
+    "before writing": (1, coordinator.Save, "_write", False, 1),
     "mid-file": (1, os, "writev", True, 1),
     "rank 0 mid-file": (0, os, "writev", True, 1),
-    "synced, not reported": (1, protocol.Save, "_write", True, 1),
-    "before the commit": (0, protocol.Save, "_commit", False, 1),
+    "synced, not reported": (1, coordinator.Save, "_write", True, 1),
+    "before the commit": (0, coordinator.Save, "_commit", False, 1),
     "metadata written": (0, os, "replace", False, 1),
     "committed": (0, os, "replace", True, 2),
     "removing old files": (0, os, "unlink", True, 2),

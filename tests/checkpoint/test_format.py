@@ -10,10 +10,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import spaces
-from spaces.checkpoint import index, records
-from spaces.checkpoint.errors import CheckpointError
-from spaces.checkpoint.reading import Checkpoint, Stored
-from spaces_protos.boxes import Box
+from spaces.checkpoint.formats import dcp_archive, dcp_metadata
+from spaces.checkpoint.formats.dcp_reader import Checkpoint, Stored
+from spaces_core.boxes import Box
+from spaces_core.errors import CheckpointError
 from tests.checkpoint.stock import metadata, stock_load
 from tests.data import arange
 
@@ -34,7 +34,7 @@ def test_every_record_is_a_valid_zip_that_torch_loads(tmp_path):
 
 def test_a_record_may_be_larger_than_four_gibibytes(tmp_path):
     size = (1 << 32) + 5
-    frame = records.frame((size,), "uint8")
+    frame = dcp_archive.frame((size,), "uint8")
     with (tmp_path / "sparse").open("wb") as file:
         file.write(frame.head)
         file.seek(size - 1, io.SEEK_CUR)
@@ -113,7 +113,7 @@ def test_ours_and_stock_replace_each_other(tmp_path):
 
 def test_a_later_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(index, "FORMAT", 2)
+        patch.setattr(dcp_metadata, "FORMAT", 2)
         spaces.save(STATE, tmp_path)
     with pytest.raises(CheckpointError, match="has format 2, and this release reads up to 1"):
         spaces.load({}, tmp_path)

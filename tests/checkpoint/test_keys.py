@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import spaces
-from spaces_protos.dtypes import ITEMSIZE, VALUE
+from spaces_core.dtypes import ITEMSIZE, VALUE
 from tests.checkpoint.stock import data_bytes, stock_load
 from tests.data import arange, same_bits
 

@@ -17,10 +17,11 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import spaces
 from benchmarks.harness import reset_peak_mib, resident_mib
-from spaces.checkpoint import feed
-from spaces.checkpoint.election import Claim
-from spaces.checkpoint.memory import part_of
-from spaces_protos.boxes import Box, carve, linear_boxes
+from spaces.checkpoint.assignment import Claim
+from spaces.checkpoint.formats.writer import Write
+from spaces.checkpoint.write import batches
+from spaces_core.boxes import Box, carve, linear_boxes
+from spaces_core.system.tensors import part_of
 from tests.checkpoint.stock import writers
 from tests.data import arange
 
@@ -146,11 +147,13 @@ def test_the_feed_gives_row_major_bytes_whatever_this_rank_holds(data):
             assert not any(box.intersect(held) for held in own)
             into.copy_(part_of(whole, everything, box))
 
-    writes = [feed.Write("x", Claim(shape, "int16", own), box) for box in (everything, draw_box())]
+    writes = [Write("x", Claim(shape, "int16", own), box) for box in (everything, draw_box())]
     found, ends = [b"", b""], []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(feed, "BATCH_BYTES", limit := data.draw(st.sampled_from([2, 10, 64, 1000])))
-        for batch in feed.Feed(writes, Held(), fetch).batches():
+        patch.setattr(
+            batches, "BATCH_BYTES", limit := data.draw(st.sampled_from([2, 10, 64, 1000]))
+        )
+        for batch in batches.Feed(writes, Held(), fetch).batches():
             assert sum(len(run.data) for run in batch) <= limit
             for run in batch:
                 found[run.write] += run.data

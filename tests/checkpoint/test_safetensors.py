@@ -6,8 +6,9 @@ import torch
 from safetensors.torch import load_file
 
 import spaces
-from spaces.checkpoint import feed, safetensors_output
+from spaces.checkpoint.formats import safetensors_writer
 from spaces.checkpoint.saving import write_safetensors
+from spaces.checkpoint.write import batches
 from tests.data import arange, same_bits
 
 
@@ -50,9 +51,9 @@ def test_from_pretrained_opens_what_one_rank_or_several_saved(lab, tmp_path):
 
 
 def test_every_dtype_and_shape_survives_in_shards(space, tmp_path, monkeypatch):
-    monkeypatch.setattr(safetensors_output, "SHARD_BYTES", 100)
+    monkeypatch.setattr(safetensors_writer, "SHARD_BYTES", 100)
     tensors = {
-        name: arange(3, 5, dtype=getattr(torch, name)) for name in safetensors_output._DTYPES
+        name: arange(3, 5, dtype=getattr(torch, name)) for name in safetensors_writer._DTYPES
     }
     tensors |= {"scalar": torch.tensor(2.5), "empty": torch.empty(0, 3), "größe": arange(4, 3).T}
     for name, tensor in tensors.items():
@@ -86,8 +87,8 @@ def test_what_the_format_cannot_hold_is_named(tmp_path):
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
 def test_an_interrupted_export_leaves_nothing(space, tmp_path, monkeypatch, error):
-    monkeypatch.setattr(safetensors_output, "SHARD_BYTES", 1000)
-    monkeypatch.setattr(feed, "BATCH_BYTES", 256)
+    monkeypatch.setattr(safetensors_writer, "SHARD_BYTES", 1000)
+    monkeypatch.setattr(batches, "BATCH_BYTES", 256)
     space.register("x", arange(8, 200))
 
     def progress(done, total):
@@ -103,7 +104,7 @@ def test_an_interrupted_export_leaves_nothing(space, tmp_path, monkeypatch, erro
 
 
 def test_an_outside_export_of_a_running_job_has_one_version(lab, tmp_path, monkeypatch):
-    monkeypatch.setattr(feed, "BATCH_BYTES", 4096)
+    monkeypatch.setattr(batches, "BATCH_BYTES", 4096)
     job = lab.job(2)
 
     def start(me):

@@ -12,8 +12,10 @@ import torch
 import torch.distributed as dist
 
 import spaces
-from spaces import discovery
-from spaces.checkpoint import feed, files, saving
+from spaces.checkpoint import saving
+from spaces.checkpoint.storage import files
+from spaces.checkpoint.write import batches
+from spaces.membership import discovery
 from tests.checkpoint.stock import stock_load
 from tests.checkpoint.test_failures import save_step, saved_step
 from tests.data import arange
@@ -54,7 +56,7 @@ def test_buffers_are_not_reused_before_they_are_written(ranks, tmp_path):
     def run(me):
         writev = os.writev
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(feed, "BATCH_BYTES", 2048)
+            patch.setattr(batches, "BATCH_BYTES", 2048)
             patch.setattr(os, "writev", lambda *args: time.sleep(0.005) or writev(*args))
             save_step(me, tmp_path, 1)
 

@@ -134,13 +134,13 @@ def test_doctor_really_tries_the_stream_port(spaces, lab):
 
 def test_doctor_reports_a_kernel_that_refuses(lab):
     def refuse(me):
-        from spaces_protos import native
+        from spaces_core.system import libc
 
         def read_process(*_):
             raise PermissionError(1, "Operation not permitted")
 
-        native.can_read_self()
-        native.read_process = read_process
+        libc.can_read_self()
+        libc.read_process = read_process
 
     _one_rank(lab)
     shell = Shell(lab.process())

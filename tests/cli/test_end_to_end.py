@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from spaces import connect, discovery
-from spaces.cli.demo import tell
+from spaces import connect
+from spaces.cli.commands.demo import tell
+from spaces.membership import discovery
 from tests.data import same_bits
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "fsdp_training.py"
@@ -18,7 +19,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "fsdp_training.py"
 
 @pytest.mark.timeout(300)
 def test_the_demo_saves_each_tensor_on_its_largest_holder_and_loads_it(tmp_path, capsys):
-    from spaces.demo import run
+    from spaces.cli.demo_job import run
 
     report = run(tmp_path)
     assert (report.units, len(report.rows)) == (3, 10)

@@ -113,7 +113,7 @@ def test_a_dead_rank_or_a_hole_stops_an_export(spaces, job, tmp_path):
 
 def test_sigterm_during_an_export_leaves_nothing(lab, job, tmp_path):
     def terminate_before_the_commit(me):
-        from spaces.checkpoint import files
+        from spaces.checkpoint.storage import files
 
         files.check_arrived = lambda *_: signal.raise_signal(signal.SIGTERM)
 

@@ -11,7 +11,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
-from spaces import IncompleteTensorError, PeerUnavailableError, connect, discovery
+from spaces import IncompleteTensorError, PeerUnavailableError, connect
+from spaces.membership import discovery
 from tests.cli.conftest import Shell
 from tests.data import arange, same_bits
 

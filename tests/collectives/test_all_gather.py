@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spaces.collectives import all_gather
-from spaces.collectives.buffers import ranges
 from spaces.collectives.gather import divide_remote
+from spaces.collectives.inputs import ranges
 from tests.data import arange, same_bits
 
 

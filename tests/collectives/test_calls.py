@@ -11,9 +11,9 @@ import torch
 import spaces
 from spaces import LayoutError, PeerUnavailableError, SpacesError
 from spaces.collectives import all_gather, all_reduce, all_to_all, barrier, reduce_scatter
-from spaces.collectives.ledger import ledger_of
-from spaces_client.engine import Engine
-from spaces_server.selection import Selection
+from spaces.collectives.state import ledger_of
+from spaces_client.read.engine import Engine
+from spaces_server.store.request import Selection
 from tests.ranks import Job
 
 CALLS = int(os.environ.get("COLLECTIVE_CALLS", 400))

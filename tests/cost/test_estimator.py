@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from benchmarks.cost import LLAMA_70B
 from spaces import SpacesError
 from spaces.cost import Cluster, Layout, RankCost, estimate
-from spaces.cost.flows import Side
 from spaces.cost.layout import as_layout
-from spaces.cost.loading import load_model
-from spaces_client.planner import Chooser, Holders, Holding, plan_part
-from spaces_client.views import View
-from spaces_protos.dtypes import ITEMSIZE
-from spaces_protos.manifest import Piece
+from spaces.cost.models.loading import load_model
+from spaces.cost.traffic.flows import Side
+from spaces_client.plan.planner import Chooser, Holders, Holding, plan_part
+from spaces_client.plan.views import View
+from spaces_core.dtypes import ITEMSIZE
+from spaces_core.manifest import Piece
 from tests.cost.models import GPT2, LLAMA
 
 GIGABYTE = {"weight": {"shape": [1000, 10**6], "dtype": "uint8"}}

@@ -11,8 +11,8 @@ import transformers
 from benchmarks.cost import LLAMA_70B
 from spaces import SpacesError
 from spaces.cost import Layout, estimate
-from spaces.cost.flows import Side
-from spaces.cost.loading import load_model
+from spaces.cost.models.loading import load_model
+from spaces.cost.traffic.flows import Side
 from tests.cost.models import GPT2, LLAMA
 
 MOE = LLAMA | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 12}

@@ -9,9 +9,9 @@ import torch
 import spaces
 from benchmarks import placed
 from spaces.cost import Cluster, calibrate, estimate
-from spaces.cost.flows import Side
 from spaces.cost.layout import as_layout
-from spaces.cost.loading import load_model
+from spaces.cost.models.loading import load_model
+from spaces.cost.traffic.flows import Side
 from tests.cost.models import GPT2, LLAMA
 from tests.ranks import Job
 

@@ -14,7 +14,8 @@ import pytest
 import torch
 
 import spaces
-from spaces import Spaces, SpacesError, discovery
+from spaces import Spaces, SpacesError
+from spaces.membership import discovery
 from tests.data import arange
 from tests.ports import free_port
 

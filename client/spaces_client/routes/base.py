@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -11,16 +10,15 @@ from concurrent.futures import CancelledError
 import numpy as np
 import torch
 
-from spaces_client.moves import Move, divide
-from spaces_client.operation import Operation
-from spaces_client.peer import Peer
-from spaces_protos import native
-from spaces_protos.manifest import Piece
-from spaces_protos.strided import Runs
-from spaces_protos.vectors import MAX_GAP, VectorList, Vectors
-from spaces_protos.words import State
+from spaces_client.locate.peer import Peer
+from spaces_client.plan.moves import Move, divide
+from spaces_client.runtime.operation import Operation
+from spaces_core.manifest import Piece
+from spaces_core.seqlock import State
+from spaces_core.strided import Runs
+from spaces_core.system import libc
+from spaces_core.system.iovec import MAX_GAP, VectorList, Vectors
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 # A step is the unit of progress: cancellation and lease renewal happen between two.
 STEP_BYTES = 32 << 20
 STEPS_KEPT = 16
@@ -29,7 +27,7 @@ _MAX_REST_SECONDS = 600.0
 
 # The last destination of every run takes the gaps that are read along. Nothing reads it.
 _WASTE_SLOT, _waste = -1, bytearray(MAX_GAP)
-_WASTE_ADDRESS = native.address_of(_waste)
+_WASTE_ADDRESS = libc.address_of(_waste)
 
 
 class Run:

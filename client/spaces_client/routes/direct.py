@@ -1,6 +1,6 @@
 """The direct route: the kernel copies from the owner's memory, and the owner runs no code.
 
-The local route is the same copy within one process. spaces_protos.words says why the checks
+The local route is the same copy within one process. spaces_core.seqlock says why the checks
 around the copy make it safe.
 """
 
@@ -10,11 +10,10 @@ import errno
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from spaces_client.directory import Directory
-from spaces_client.moves import Move, divide
-from spaces_client.peer import Peer
+from spaces_client.locate.directory import Directory
+from spaces_client.locate.peer import Peer
+from spaces_client.plan.moves import Move, divide
 from spaces_client.routes.base import (
-    CORES,
     STEP_BYTES,
     STEPS_KEPT,
     Lane,
@@ -23,20 +22,15 @@ from spaces_client.routes.base import (
     TargetList,
     TargetVectors,
 )
-from spaces_client.routes.guards import Guards
-from spaces_client.routes.load import Load
-from spaces_protos import native, network
-from spaces_protos.errors import PeerUnavailableError, PieceGoneError, RacedError, storage_moved
-from spaces_protos.manifest import Piece
-from spaces_protos.staging import STAGING_BYTES, spans_of, stageable_blocks
-from spaces_protos.vectors import (
-    MIN_RUN,
-    Program,
-    VectorList,
-    Vectors,
-    vectored_blocks,
-)
-from spaces_protos.words import WORDS, State, undisturbed
+from spaces_client.routes.staged import Load
+from spaces_client.routes.storage_checks import Guards
+from spaces_core.errors import PeerUnavailableError, PieceGoneError, RacedError, storage_moved
+from spaces_core.manifest import Piece
+from spaces_core.seqlock import WORDS, State, undisturbed
+from spaces_core.system import libc, network
+from spaces_core.system.iovec import MIN_RUN, Program, VectorList, Vectors, vectored_blocks
+from spaces_core.system.settings import CORES
+from spaces_core.system.staging import STAGING_BYTES, spans_of, stageable_blocks
 
 # A remote vector costs about fifteen local ones, so shorter runs are read with their gaps.
 _MIN_REMOTE_RUN = 2048
@@ -145,7 +139,7 @@ class DirectRoute(Route):
         if self.closed is not None:
             return None
         try:
-            raw = native.peek(self.pid, self._words)
+            raw = libc.peek(self.pid, self._words)
         except OSError as error:
             self.closed = _ADVICE.get(error.errno or 0, "its PID belongs to another process")
             return None
@@ -173,9 +167,9 @@ class _DirectLane:
             for step in self._steps:
                 run.check()
                 if isinstance(step, _Vectored):
-                    native.read_process(route.pid, step.local.resolve(run), step.remote)
+                    libc.read_process(route.pid, step.local.resolve(run), step.remote)
                 else:
-                    native.read_process(route.pid, step.load.vectors(), step.remote)
+                    libc.read_process(route.pid, step.load.vectors(), step.remote)
                     step.load.unpack(run.tensors)
                 run.progress()
         except OSError as error:

@@ -6,14 +6,15 @@ import threading
 import time
 from collections.abc import Collection
 
-from spaces_client.directory import Directory
-from spaces_client.peer import Peer
+from spaces_client.locate.directory import Directory
+from spaces_client.locate.peer import Peer
 from spaces_client.routes.base import Route
-from spaces_client.routes.chunked import GrpcRoute, OwnRoute
 from spaces_client.routes.direct import DirectRoute
+from spaces_client.routes.grpc import GrpcRoute
+from spaces_client.routes.local import OwnRoute
 from spaces_client.routes.stream import StreamRoute
-from spaces_protos import network
-from spaces_protos.manifest import Piece
+from spaces_core.manifest import Piece
+from spaces_core.system import network
 
 
 class Router:

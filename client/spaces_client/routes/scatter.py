@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 
-from spaces_client.moves import Move
+from spaces_client.plan.moves import Move
 from spaces_client.routes.base import STEP_BYTES, STEPS_KEPT, Run, TargetList, TargetVectors
-from spaces_client.routes.load import Load
-from spaces_protos.staging import stageable_blocks
-from spaces_protos.vectors import MIN_RUN, Program, Vectors, vectored_blocks
+from spaces_client.routes.staged import Load
+from spaces_core.system.iovec import MIN_RUN, Program, Vectors, vectored_blocks
+from spaces_core.system.staging import stageable_blocks
 
 
 def _steps(moves: Sequence[Move]) -> Iterator[TargetVectors | Load]:

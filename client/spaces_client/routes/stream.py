@@ -10,13 +10,16 @@ from contextlib import suppress
 
 import msgpack
 
-from spaces_client.moves import Move
-from spaces_client.peer import Peer
-from spaces_client.routes.base import CORES, Lane, Route, Run
+from spaces_client.locate.peer import Peer
+from spaces_client.plan.moves import Move
+from spaces_client.routes.base import Lane, Route, Run
 from spaces_client.routes.scatter import Scatter
-from spaces_protos import errors, limits, native, network, wire
-from spaces_protos.vectors import Vectors
-from spaces_protos.words import State
+from spaces_core import errors, limits
+from spaces_core.seqlock import State
+from spaces_core.system import libc, network
+from spaces_core.system.iovec import Vectors
+from spaces_core.system.settings import CORES
+from spaces_protos import stream_frames
 
 # How soon a blocked call notices a cancellation.
 _TICK_SECONDS = 0.05
@@ -26,8 +29,8 @@ _IDLE_CONNECTIONS = 8
 
 class _Frame:
     def __init__(self, body: object) -> None:
-        self._data = bytearray(wire.frame(msgpack.packb(body)))
-        self.vectors = native.vectors_of(self._data)
+        self._data = bytearray(stream_frames.frame(msgpack.packb(body)))
+        self.vectors = libc.vectors_of(self._data)
 
 
 class _Connection:
@@ -35,26 +38,26 @@ class _Connection:
 
     def __init__(self, address: tuple[str, int], seconds: float) -> None:
         self._sock = socket.create_connection(address, seconds)
-        self._status = bytearray(wire.STATUS.size)
-        self._status_vectors = native.vectors_of(self._status)
-        wire.tune(self._sock, _TICK_SECONDS)
+        self._status = bytearray(stream_frames.STATUS.size)
+        self._status_vectors = libc.vectors_of(self._status)
+        stream_frames.tune(self._sock, _TICK_SECONDS)
 
     def ask(self, request: _Frame, run: Run) -> State | errors.SpacesError:
-        self._move(native.send_some, request.vectors, run, False)
+        self._move(libc.send_some, request.vectors, run, False)
         return self.status(run, likely_there=False)
 
     def fill(self, vectors: Vectors, run: Run, likely_there: bool = True) -> None:
-        self._move(native.receive_some, vectors, run, likely_there)
+        self._move(libc.receive_some, vectors, run, likely_there)
 
     def status(self, run: Run, likely_there: bool = True) -> State | errors.SpacesError:
         self.fill(self._status_vectors, run, likely_there)
-        magic, size, stamp, epoch, revision = wire.STATUS.unpack(self._status)
-        if magic != wire.MAGIC or size > wire.MAX_ERROR_BYTES:
+        magic, size, stamp, epoch, revision = stream_frames.STATUS.unpack(self._status)
+        if magic != stream_frames.MAGIC or size > stream_frames.MAX_ERROR_BYTES:
             raise ConnectionError("something else answers on its stream port")
         if not size:
             return State(stamp, epoch, revision)
         text = bytearray(size)
-        self.fill(native.vectors_of(text), run)
+        self.fill(libc.vectors_of(text), run)
         kind, _, message = text.decode(errors="ignore").partition(":")
         return errors.error_named(kind, message)
 

@@ -1,0 +1,268 @@
+"""The cached manifests of a space's ranks, and the calls that keep them current."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from spaces_client.locate.channel import Credentials, Link, Seed
+from spaces_client.locate.peer import OwnRank, Peer
+from spaces_client.plan.planner import Holders, Holding
+from spaces_client.runtime import workers
+from spaces_client.runtime.operation import Operation
+from spaces_core.errors import SpacesError
+from spaces_core.limits import INTERNAL_PREFIX
+from spaces_core.manifest import Manifest, Roster
+from spaces_core.seqlock import State
+from spaces_protos import spaces_pb2 as pb
+from spaces_protos.codec import decode_manifest, decode_roster, encode_state
+
+_log = logging.getLogger("spaces.client")
+
+_WATCH_SECONDS = 10.0
+# Pings find a dead rank much sooner. This only has to outlast the largest manifest.
+_CALL_SECONDS = 120.0
+# How often a rank in trouble is tried again while somebody waits.
+RETRY_SECONDS = 0.1
+_CHECK_SECONDS = 2.0
+
+_NOBODY = Holders.of(())
+
+
+def _public(names: Iterable[str]) -> set[str]:
+    return {name for name in names if not name.startswith(INTERNAL_PREFIX)}
+
+
+class Directory:
+    """The condition's lock guards all fields and the peers. No call is made while it is held.
+
+    An outside reader has a `seed`: the address through which it finds a job that came back.
+    """
+
+    def __init__(
+        self, roster: Roster, credentials: Credentials, own: OwnRank | None, seed: Seed | None
+    ) -> None:
+        self._credentials, self._seed = credentials, seed
+        self._changed = threading.Condition()
+        self._rejoining = False
+        self._rejoined = float("-inf")
+        self._closed = False
+        self._check_at = 0.0
+        self.seed_trouble: SpacesError | None = None
+        # Rises when pieces change, when a plan could choose better, and with any news at all.
+        self.layout = self.health = self.news = 0
+        self._enrol(roster)
+        self.me = None if own is None else self.peers[roster.rank]
+        if self.me is not None and own is not None:
+            self.me.own = own
+            own.subscribe(self.wake)
+
+    def _enrol(self, roster: Roster) -> None:
+        self.roster = roster
+        self._holdings: dict[str, dict[tuple[int, int], Holding]] = {}
+        self._holders: dict[str, Holders] = {}
+        peers = []
+        for member in roster.members:
+            # The address that the user gave works, also where it is a tunnel or a mapped port.
+            address = member.address
+            if self._seed is not None and member.rank == roster.rank:
+                address = self._seed.address
+            peers.append(Peer(member, Link(address, self._credentials, member.incarnation)))
+        self.peers: list[Peer] = peers
+        self.layout += 1
+        self.health += 1
+
+    def holders(self, name: str) -> Holders:
+        """The same object for as long as the name's pieces stay the same."""
+        if (holders := self._holders.get(name)) is not None:
+            return holders
+        with self._changed:
+            if name not in self._holdings:
+                return _NOBODY
+            return self._holders.setdefault(name, Holders.of(self._holdings[name].values()))
+
+    def names(self) -> list[str]:
+        """Of the ranks that answer."""
+        with self._changed:
+            live = (peer for peer in self.peers if peer.trouble is None)
+            return sorted(_public(p.info.name for peer in live for p in peer.pieces.values()))
+
+    def known_names(self) -> set[str]:
+        """Of all ranks, as last heard."""
+        with self._changed:
+            return _public(self._holdings)
+
+    def sync_own(self) -> None:
+        me = self.me
+        if me is not None and me.own is not None and me.own.state() != me.state:
+            self._apply(me, me.own.manifest(me.state.revision))
+
+    def ask(self, peers: Iterable[Peer], since: float) -> None:
+        """Have the peers' manifests fetched, by calls sent no earlier than `since`."""
+        self.sync_own()
+        for peer in peers:
+            if peer.own is None and peer.asked < since:
+                self._request(peer, 0.0)
+
+    def check_on_troubled(self) -> None:
+        """Now and then ask after the peers that plans avoid, or they would be avoided for ever."""
+        if (now := time.monotonic()) > self._check_at:
+            self._check_at = now + _CHECK_SECONDS
+            self.ask([peer for peer in self.peers if peer.trouble is not None], now)
+
+    def has_answered(self, peer: Peer, since: float) -> bool:
+        return peer.own is not None or peer.answered >= since
+
+    def refresh(self, peers: Iterable[Peer], op: Operation, seconds: float | None = None) -> bool:
+        """Ask the peers afresh. False if some neither answered nor failed in time."""
+        since, peers = time.monotonic(), list(peers)
+        self.ask(peers, since)
+        return self.wait_for(lambda: all(self.has_answered(p, since) for p in peers), op, seconds)
+
+    def wait_for(
+        self,
+        ready: Callable[[], bool],
+        op: Operation,
+        seconds: float | None = None,
+        watching: Iterable[Peer] = (),
+    ) -> bool:
+        """Wait until `ready`, at most `seconds`, and have the watched peers report any change."""
+        until = op.deadline if seconds is None else min(op.deadline, time.monotonic() + seconds)
+        watching = list(watching)
+        with op.interrupted_by(self.wake):
+            while True:
+                news = self.news
+                self.sync_own()
+                op.check()
+                if ready():
+                    return True
+                if (pause := until - time.monotonic()) <= 0:
+                    return False
+                self._watch(watching)
+                if any(peer.trouble is not None for peer in watching):
+                    pause = min(pause, RETRY_SECONDS)
+                with workers.parked(), self._changed:
+                    if self.news == news:
+                        self._changed.wait(pause)
+
+    def wake(self) -> None:
+        with self._changed:
+            self.news += 1
+            self._changed.notify_all()
+
+    def observe(self, peer: Peer, state: State) -> None:
+        """Take in words that came with a read or a pin. New pieces are fetched meanwhile."""
+        if state.stamp > peer.state.stamp:
+            with self._changed:
+                peer.state = peer.state._replace(stamp=max(state.stamp, peer.state.stamp))
+                self.wake()
+        if state.revision > peer.state.revision and peer.asked <= peer.answered:
+            self.ask([peer], time.monotonic())
+
+    def report(self, peer: Peer, trouble: SpacesError | None) -> None:
+        """Record how the last contact with a peer went."""
+        with self._changed:
+            if (peer.trouble is None) != (trouble is None):
+                self.health += 1
+                _log.debug("Rank %d: %s", peer.rank, trouble or "answers again")
+            peer.trouble = trouble and type(trouble)(str(trouble))
+            self.wake()
+
+    def routes_changed(self) -> None:
+        with self._changed:
+            self.health += 1
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self.wake()
+        for link in (self._seed, *(peer.link for peer in self.peers)):
+            if link is not None:
+                link.close()
+
+    def _watch(self, peers: list[Peer]) -> None:
+        now = time.monotonic()
+        for peer in peers:
+            with self._changed:
+                resting = peer.trouble is not None and now - peer.asked < RETRY_SECONDS
+                if peer.own is not None or peer.watched or resting:
+                    continue
+                peer.watched = True
+            self._request(peer, _WATCH_SECONDS)
+
+    def _request(self, peer: Peer, wait: float) -> None:
+        sent = time.monotonic()
+        # A first answer, or one that ends trouble, is news even if the state is as before.
+        prompt = not wait or peer.trouble is not None or peer.answered < 0
+        if prompt:
+            peer.asked = sent
+
+        def done(outcome: pb.Manifest | SpacesError) -> None:
+            failed = isinstance(outcome, SpacesError)
+            if not isinstance(outcome, SpacesError):
+                self._apply(peer, decode_manifest(outcome))
+            with self._changed:
+                peer.watched &= not wait
+                peer.answered = max(peer.answered, sent)
+                self.report(peer, outcome if isinstance(outcome, SpacesError) else None)
+            if failed:
+                self._rejoin()
+
+        known = encode_state(peer.state)
+        request = pb.ManifestRequest(known=known, wait_seconds=0 if prompt else wait)
+        peer.link.send("GetManifest", request, _CALL_SECONDS, done)
+
+    def _apply(self, peer: Peer, manifest: Manifest) -> None:
+        """Answers may overlap and come in any order: each starts at a revision already held."""
+        with self._changed:
+            if self.peers[peer.rank : peer.rank + 1] != [peer]:
+                return
+            peer.access, state = manifest.access, peer.state
+            if manifest.state.revision > state.revision:
+                state, removed = manifest.state, manifest.removed
+                if manifest.complete:
+                    removed = list(peer.pieces.keys() - {piece.id for piece in manifest.pieces})
+                for piece in filter(None, (peer.pieces.pop(i, None) for i in removed)):
+                    name = piece.info.name
+                    self._holders.pop(name, None)
+                    del self._holdings[name][peer.rank, piece.id]
+                    if not self._holdings[name]:
+                        del self._holdings[name]
+                for piece in manifest.pieces:
+                    if piece.id not in peer.pieces:
+                        peer.pieces[piece.id] = piece
+                        self._holders.pop(piece.info.name, None)
+                        holdings = self._holdings.setdefault(piece.info.name, {})
+                        holdings[peer.rank, piece.id] = Holding(peer.rank, piece)
+                self.layout += 1
+            peer.state = state._replace(stamp=max(manifest.state.stamp, peer.state.stamp))
+            self.wake()
+
+    def _rejoin(self) -> None:
+        """If another job has come up at the seed address, drop all that is known of the old."""
+        with self._changed:
+            now = time.monotonic()
+            if self._seed is None or self._rejoining or now - self._rejoined < RETRY_SECONDS / 2:
+                return
+            self._rejoining, self._rejoined = True, now
+
+        link = self._seed.link()
+
+        def done(outcome: pb.Roster | SpacesError) -> None:
+            with self._changed:
+                self._rejoining, old = False, self.peers
+                if isinstance(outcome, SpacesError):
+                    self.seed_trouble = outcome
+                    return
+                self.seed_trouble = None
+                if outcome.id == self.roster.id or self._closed:
+                    return
+                self._credentials = link.credentials
+                self._enrol(decode_roster(outcome))
+                self.wake()
+            for peer in old:
+                peer.link.close()
+
+        link.send("Describe", pb.DescribeRequest(), _CALL_SECONDS, done)

@@ -1,0 +1,228 @@
+"""Questions about who holds what: each waits for just the answers that it needs."""
+
+from __future__ import annotations
+
+import difflib
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import TypeVar
+
+from spaces_client.locate.directory import RETRY_SECONDS, Directory
+from spaces_client.locate.peer import Peer
+from spaces_client.plan.planner import Chooser, Copy, Holders, held_elements, plan_part
+from spaces_client.plan.views import Part, View
+from spaces_client.runtime.operation import Operation
+from spaces_core import errors
+from spaces_core.boxes import Box
+from spaces_core.manifest import TensorInfo
+from spaces_core.wording import list_ranks
+
+Result = TypeVar("Result")
+
+# A cold read gives slow ranks this long to offer a nearer replica, or to disagree.
+_GRACE_SECONDS = 0.1
+_LISTED = 4
+
+
+class _NotYetError(Exception):
+    """What is known does not allow an answer. If `final`, only stale knowledge could be why."""
+
+    def __init__(self, explain: Callable[[], errors.SpacesError], final: bool = False) -> None:
+        self.explain, self.final = explain, final
+
+
+class Locator:
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+
+    def describe(self, name: str, op: Operation, *, wait: bool = True) -> TensorInfo:
+        """A name's shape and dtype, from the cache if it is there."""
+        self._directory.sync_own()
+        if len(claims := self._directory.holders(name).claims) == 1:
+            return next(iter(claims))
+        return self._until(lambda: next(iter(self._agreed(name, op, wait=wait).claims)), op, wait)
+
+    def plan(
+        self, part: Part, chooser: Chooser, op: Operation, *, wait: bool = True
+    ) -> tuple[list[Copy], Holders]:
+        """The copies for a part, once it is covered. Without `wait`, nobody registers late."""
+
+        def attempt() -> tuple[list[Copy], Holders]:
+            holders = self._agreed(part.info.name, op, part.info, wait)
+            copies, holes = plan_part(part, holders, chooser)
+            if holes:
+                raise _NotYetError(
+                    lambda: self._incomplete(part.info, holes, holders, _waited(op, wait))
+                )
+            return copies, holders
+
+        return self._until(attempt, op, wait)
+
+    def cover(self, view: View, op: Operation, *, wait: bool = True) -> None:
+        """Return once every element of the view has a holder."""
+        self._directory.sync_own()
+        for part in view.parts:
+            self.plan(part, Chooser(lambda _: 0, 0), op, wait=wait)
+
+    def held(self, view: View, op: Operation) -> Counter[int]:
+        """How many of the view's elements each rank holds, as far as is known."""
+        self._directory.sync_own()
+        held: Counter[int] = Counter()
+        for part in view.parts:
+            holders = self._directory.holders(part.info.name)
+            if holders.claims and holders.claims.keys() != {part.info}:
+                holders = self._until(partial(self._agreed, part.info.name, op, part.info), op)
+            held += held_elements(part, holders)
+        return held
+
+    def shares(self, view: View, ranks: set[int], op: Operation) -> dict[int, float]:
+        """The shares of those of `ranks` that hold any. Every rank holds all of an empty view."""
+        if not view.numel:
+            return dict.fromkeys(sorted(ranks), 1.0)
+        held = self.held(view, op)
+        return {rank: held[rank] / view.numel for rank in sorted(ranks & held.keys())}
+
+    def survey(self, op: Operation) -> set[int]:
+        """Ask every rank afresh. Gives the ranks that answered."""
+        directory = self._directory
+        while True:
+            since, peers = time.monotonic(), directory.peers
+            directory.refresh(peers, op)
+            self.raise_refusal()
+            live = {p.rank for p in peers if directory.has_answered(p, since) and not p.trouble}
+            if live and peers is directory.peers:
+                return live
+            if not op.remaining():
+                cause = peers[0].trouble or "it did not answer in time"
+                raise peers[0].unavailable(cause, "No other rank of the space answers either.")
+            directory.wait_for(lambda: False, op, RETRY_SECONDS)
+
+    def meet_everyone(self, op: Operation) -> None:
+        """Fetch the manifests of the ranks that have never been asked. Once done, this is free."""
+        directory = self._directory
+        directory.sync_own()
+        if strangers := [p for p in directory.peers if p.own is None and p.asked < 0]:
+            directory.refresh(strangers, op, _GRACE_SECONDS)
+
+    def raise_refusal(self) -> None:
+        """Raise a peer's trouble if it is of a kind that no wait will cure."""
+        directory = self._directory
+        for trouble in (directory.seed_trouble, *(peer.trouble for peer in directory.peers)):
+            if trouble is not None and not isinstance(trouble, errors.PeerUnavailableError):
+                directory.seed_trouble = None
+                raise type(trouble)(str(trouble))
+
+    def confirm(self, names: Sequence[str], op: Operation) -> None:
+        """Have a holder of each name vouch for what is cached about it."""
+        directory, since = self._directory, time.monotonic()
+
+        def holders(name: str) -> list[Peer]:
+            peers = directory.peers
+            return [peers[rank] for rank in directory.holders(name).ranks() if rank < len(peers)]
+
+        @cache
+        def unchanged(peer: Peer) -> bool:
+            seen = peer.state if peer.own is not None else peer.glance()
+            return seen is not None and seen.epoch == peer.state.epoch
+
+        def vouched(name: str) -> bool:
+            answered = [p for p in holders(name) if directory.has_answered(p, since)]
+            return answered == holders(name) or any(p.trouble is None for p in answered)
+
+        directory.sync_own()
+        if doubtful := [name for name in names if not any(map(unchanged, holders(name)))]:
+            directory.ask({peer for name in doubtful for peer in holders(name)}, since)
+            directory.wait_for(lambda: all(map(vouched, doubtful)), op, op.patience)
+
+    def _until(self, attempt: Callable[[], Result], op: Operation, wait: bool = True) -> Result:
+        directory, since = self._directory, None
+        while True:
+            news, peers = directory.news, directory.peers
+            settled = since is not None and all(directory.has_answered(p, since) for p in peers)
+            try:
+                return attempt()
+            except _NotYetError as pending:
+                if since is not None:
+                    self.raise_refusal()
+                    if (settled and (pending.final or not wait)) or not op.remaining():
+                        raise pending.explain() from None
+            if since is None:
+                since = time.monotonic()
+                directory.refresh(peers, op, _GRACE_SECONDS)
+            else:
+                directory.wait_for(partial(self._has_news, news), op, watching=peers)
+
+    def _has_news(self, since: int) -> bool:
+        return self._directory.news != since
+
+    def _agreed(
+        self, name: str, op: Operation, expected: TensorInfo | None = None, wait: bool = True
+    ) -> Holders:
+        """The name's holders, if there are any and all say the same about it."""
+        holders = self._directory.holders(name)
+        if not holders.claims:
+            raise _NotYetError(lambda: self._not_found(name, _waited(op, wait)))
+        if len(holders.claims) > 1:
+            # Ranks may differ for a moment while each replaces its piece inside an update.
+            peers = self._directory.peers
+            stamps = {peer.state.stamp for peer in peers if peer.rank in holders.claims.values()}
+            raise _NotYetError(lambda: _conflict(holders), len(stamps) == 1 and not max(stamps) & 1)
+        if expected is not None and expected not in holders.claims:
+            raise _NotYetError(lambda: _changed(expected, holders), final=True)
+        return holders
+
+    def _blame_silence(self, error: errors.SpacesError) -> errors.SpacesError:
+        """A rank that cannot be asked may well hold what is missing."""
+        for peer in self._directory.peers:
+            if peer.trouble is not None or (peer.own is None and peer.answered < 0):
+                cause = peer.trouble or "it did not answer in time"
+                return peer.unavailable(cause, f"It may hold what is missing: {error}")
+        return error
+
+    def _not_found(self, name: str, waited: str) -> errors.SpacesError:
+        similar = difflib.get_close_matches(name[:200], self._directory.names()[:10_000], 3)
+        hint = f"Similar names: {', '.join(map(repr, similar))}." if similar else "See names()."
+        return self._blame_silence(
+            errors.TensorNotFoundError(f"No rank has registered {name!r}{waited}. {hint}")
+        )
+
+    def _incomplete(
+        self, info: TensorInfo, holes: list[Box], holders: Holders, waited: str
+    ) -> errors.SpacesError:
+        ranges = ", ".join(map(str, holes[:_LISTED])) + (" and more" * (len(holes) > _LISTED))
+        ranks = holders.ranks()
+        others = [peer.rank for peer in self._directory.peers if peer.rank not in ranks]
+        advice = f"this name is registered on {list_ranks(others)}" if others else "they add up"
+        return self._blame_silence(
+            errors.IncompleteTensorError(
+                f"{info.name!r} {list(info.shape)} has no holder for {ranges}"
+                f"{waited}. Pieces of it come from "
+                f"{list_ranks(ranks)}. Check that {advice}."
+            )
+        )
+
+
+def _waited(op: Operation, wait: bool) -> str:
+    return f" after {op.timeout:g} s" if wait else ""
+
+
+def _kind(one: TensorInfo, other: TensorInfo) -> type[errors.LayoutError]:
+    return errors.DtypeError if one.shape == other.shape else errors.LayoutError
+
+
+def _conflict(holders: Holders) -> errors.SpacesError:
+    (one, first), (other, second), *_ = holders.claims.items()
+    return _kind(one, other)(
+        f"Rank {first} registered {one}, but rank {second} registered {other}. All ranks must "
+        "give a name the same shape and dtype; state that differs by rank needs a name per rank."
+    )
+
+
+def _changed(expected: TensorInfo, holders: Holders) -> errors.SpacesError:
+    found, rank = next(iter(holders.claims.items()))
+    return _kind(expected, found)(
+        f"This view is of {expected}, but rank {rank} has since registered {found}. Get a new "
+        "view with get_tensor()."
+    )

@@ -1,0 +1,69 @@
+"""One rank, as a reader knows it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from spaces_client.locate.channel import Link
+from spaces_core.errors import PeerUnavailableError, SpacesError
+from spaces_core.manifest import Access, Manifest, Member, Piece, Region
+from spaces_core.seqlock import State
+
+
+class OwnRank(Protocol):
+    """The server in the client's own process."""
+
+    def state(self) -> State: ...
+
+    def manifest(self, since: int) -> Manifest: ...
+
+    def read(self, regions: Sequence[Region]) -> Iterator[bytes | State]:
+        """Serialised Read replies with data, then the state that vouches for them."""
+
+    def pin(self, lease: int, version: int, seconds: float, renew: bool) -> int: ...
+
+    def unpin(self, lease: int) -> None: ...
+
+    def updating_here(self) -> bool: ...
+
+    def subscribe(self, listener: Callable[[], None]) -> None: ...
+
+
+@dataclass(eq=False)
+class Peer:
+    """Changed only by its directory, under that one's lock."""
+
+    member: Member
+    link: Link
+    own: OwnRank | None = None
+    pieces: dict[int, Piece] = field(default_factory=dict)
+    access: Access = field(default_factory=Access)
+    # The epoch and the revision are those of `pieces`. The stamp is the highest seen anywhere.
+    state: State = field(default_factory=State)
+    # Why the last contact failed, until one succeeds.
+    trouble: SpacesError | None = None
+    # When the newest manifest call was sent, and the newest that has ended, well or badly.
+    asked: float = float("-inf")
+    answered: float = float("-inf")
+    watched: bool = False
+    # Reads the rank's words with no help from it, where the direct route is open.
+    glance: Callable[[], State | None] = lambda: None
+
+    @property
+    def rank(self) -> int:
+        return self.member.rank
+
+    def unavailable(self, cause: object, needed_for: str) -> PeerUnavailableError:
+        return PeerUnavailableError(
+            f"Rank {self.rank} at {self.link.address} is unavailable: {cause}. {needed_for} Check "
+            "that the rank is running and can be reached, or allow a longer timeout."
+        )
+
+
+class PeerFailedError(Exception):
+    """Carries a failure to the read loop together with the peer that it came from."""
+
+    def __init__(self, peer: Peer, cause: SpacesError, name: str | None = None) -> None:
+        self.peer, self.cause, self.name = peer, cause, name

@@ -1,0 +1,165 @@
+"""The planner: wanted ∩ held, as a list of strided copies. Pure, with no I/O."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from operator import itemgetter
+from typing import NamedTuple
+
+from spaces_client.plan.views import NO_AXIS, Part
+from spaces_core.boxes import Box, Shape, carve
+from spaces_core.dtypes import ITEMSIZE
+from spaces_core.manifest import Piece, Region, TensorInfo
+
+
+class Holding(NamedTuple):
+    rank: int
+    piece: Piece
+
+
+class Holders(NamedTuple):
+    """Everything that is known to be held of one name."""
+
+    # What the holders say that the tensor is, each with one rank that says so.
+    claims: dict[TensorInfo, int]
+    replicas: dict[Box, list[Holding]]
+
+    @staticmethod
+    def of(holdings: Iterable[Holding]) -> Holders:
+        holders = Holders({}, {})
+        for holding in sorted(holdings, key=lambda h: (h.piece.box, h.rank)):
+            holders.claims.setdefault(holding.piece.info, holding.rank)
+            holders.replicas.setdefault(holding.piece.box, []).append(holding)
+        return holders
+
+    def ranks(self) -> list[int]:
+        return sorted({holding.rank for group in self.replicas.values() for holding in group})
+
+
+class Copy(NamedTuple):
+    """A region of a piece, and where it lands: its corner in the view and each dimension's axis."""
+
+    rank: int
+    piece: Piece
+    region: Region
+    origin: Shape
+    axes: Shape
+
+    def box_in_view(self) -> Box:
+        lengths = dict(zip(self.axes, self.region.length))
+        return Box(self.origin, tuple(lengths.get(axis, 1) for axis in range(len(self.origin))))
+
+
+class Chooser:
+    """Picks among replicas: the nearest, then the one with the fewest bytes in this plan.
+
+    Readers with different seeds break ties differently, which spreads them over the replicas.
+    """
+
+    def __init__(self, distance: Callable[[Holding], int], seed: int) -> None:
+        self._distance = distance
+        # A fraction of 2**64. Multiples of the golden ratio fall evenly around a circle, also if
+        # only every nth is taken, as the ranks that read one shard often are.
+        self._turn = seed * 0x9E3779B97F4A7C15 % (1 << 64)
+        self._load: defaultdict[int, int] = defaultdict(int)
+
+    def nearest(self, replicas: list[Holding]) -> tuple[int, list[Holding]]:
+        """The least distance, and the replicas at it in the order that this reader prefers."""
+        if len(replicas) == 1:
+            return self._distance(replicas[0]), replicas
+        distances = list(map(self._distance, replicas))
+        least = min(distances)
+        if least != max(distances):
+            replicas = [holding for holding, d in zip(replicas, distances) if d == least]
+        first = self._turn * len(replicas) >> 64
+        return least, replicas[first:] + replicas[:first]
+
+    def assign(self, nearest: list[Holding], nbytes: int) -> Holding:
+        """The first of the least loaded. The seed and the ranks' numbers play no part here."""
+        load = self._load
+        loads = [load[holding.rank] for holding in nearest]
+        chosen = nearest[loads.index(min(loads))]
+        load[chosen.rank] += nbytes
+        return chosen
+
+
+def plan_part(part: Part, holders: Holders, chooser: Chooser) -> tuple[list[Copy], list[Box]]:
+    """Copies that deliver each element once, and the boxes of the tensor that nobody holds."""
+    offers = [
+        (*chooser.nearest(replicas), reach)
+        for box, replicas in holders.replicas.items()
+        if (reach := _reach(part, box)) is not None
+    ]
+    offers.sort(key=itemgetter(0))
+    lengths, itemsize = tuple([span.length for span in part.spans]), ITEMSIZE[part.info.dtype]
+    # Carving is quadratic when the nearer pieces lie scattered, and most layouts need none.
+    if _is_grid([reach for _, _, reach in offers], lengths):
+        return [
+            _copy(part, reach, chooser.assign(nearest, reach.volume * itemsize))
+            for _, nearest, reach in offers
+        ], []
+    wanted = [Box.whole(lengths)]
+    copies = []
+    for _, nearest, reach in offers:
+        taken, wanted = carve(wanted, reach)
+        for box in taken:
+            copies.append(_copy(part, box, chooser.assign(nearest, box.volume * itemsize)))
+        if not wanted:
+            break
+    return copies, [_in_tensor(part, box) for box in wanted]
+
+
+def held_elements(part: Part, holders: Holders) -> Counter[int]:
+    """How many of a part's elements each rank holds. A rank's own pieces never overlap."""
+    held: Counter[int] = Counter()
+    for box, replicas in holders.replicas.items():
+        if (reach := _reach(part, box)) is not None:
+            for holding in replicas:
+                held[holding.rank] += reach.volume
+    return held
+
+
+def _reach(part: Part, box: Box) -> Box | None:
+    """The values of i, in each of the part's spans, that fall inside a box of the tensor."""
+    offset, length = [], []
+    for (start, step, count, _), low, size in zip(part.spans, box.offset, box.length):
+        first, last = -((start - low) // step), -((start - low - size) // step)
+        first, last = first if first > 0 else 0, last if last < count else count
+        if first >= last:
+            return None
+        offset.append(first)
+        length.append(last - first)
+    return Box(tuple(offset), tuple(length))
+
+
+def _is_grid(boxes: list[Box], lengths: Shape) -> bool:
+    """Whether cuts across whole dimensions divide `lengths` into exactly these boxes."""
+    if len(boxes) == 1:
+        return boxes[0].length == lengths
+    cells = 1
+    for dim, length in enumerate(lengths):
+        cuts = sorted({(box.offset[dim], box.length[dim]) for box in boxes})
+        if [0, *(start + n for start, n in cuts)] != [*(start for start, _ in cuts), length]:
+            return False
+        cells *= len(cuts)
+    return cells == len(boxes) == len(set(boxes))
+
+
+def _in_tensor(part: Part, box: Box) -> Box:
+    return Box(
+        tuple(span.start + i * span.step for span, i in zip(part.spans, box.offset)),
+        tuple((n - 1) * span.step + 1 for span, n in zip(part.spans, box.length)),
+    )
+
+
+def _copy(part: Part, box: Box, holding: Holding) -> Copy:
+    (rank, piece), origin, starts, steps, axes = holding, list(part.origin), [], [], []
+    for (start, step, _, axis), i, corner in zip(part.spans, box.offset, piece.box.offset):
+        starts.append(start + i * step - corner)
+        steps.append(step)
+        axes.append(axis)
+        if axis != NO_AXIS:
+            origin[axis] += i
+    region = Region(piece.id, tuple(starts), tuple(steps), box.length)
+    return Copy(rank, piece, region, tuple(origin), tuple(axes))

@@ -1,0 +1,211 @@
+"""Views: which elements of which global tensors, and where each lands. Pure, with no I/O.
+
+Every operation gives a new flat view, so a view of a view costs no more to read than any other.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from spaces_core.boxes import Box, Shape
+from spaces_core.errors import DtypeError, IndexingError, LayoutError
+from spaces_core.manifest import TensorInfo
+
+NO_AXIS = -1
+
+
+class Span(NamedTuple):
+    """Indices start + i * step of one source dimension, laid along one axis of the view."""
+
+    start: int
+    step: int
+    length: int
+    axis: int
+
+
+class Part(NamedTuple):
+    """A span for each dimension of a tensor, placed at `origin` in the view.
+
+    It is one element thick along any axis that none of its spans uses, and never empty.
+    """
+
+    info: TensorInfo
+    spans: tuple[Span, ...]
+    origin: Shape
+
+
+class View(NamedTuple):
+    """Parts that tile `shape`."""
+
+    shape: Shape
+    dtype: str
+    parts: tuple[Part, ...]
+
+    @staticmethod
+    def whole(info: TensorInfo) -> View:
+        spans = tuple(Span(0, 1, size, dim) for dim, size in enumerate(info.shape))
+        parts = (Part(info, spans, (0,) * len(spans)),) if all(info.shape) else ()
+        return View(info.shape, info.dtype, parts)
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    def axis(self, dim: int, extra: int = 0) -> int:
+        """A dimension as users give it, which may be negative, as an axis."""
+        ndim, dim = len(self.shape) + extra, operator.index(dim)
+        if not -ndim <= dim < ndim:
+            raise IndexingError(f"A view of shape {list(self.shape)} has no dimension {dim}.")
+        return dim % ndim
+
+    def take(self, axis: int, start: int, length: int, step: int = 1) -> View:
+        """The indices start + i * step of one axis, which must lie inside it."""
+        step = step if length > 1 else 1
+        parts = []
+        for info, spans, origin in self.parts:
+            dim = next((d for d, span in enumerate(spans) if span.axis == axis), None)
+            low = origin[axis]
+            high = low + (1 if dim is None else spans[dim].length)
+            first, last = max(0, -((start - low) // step)), min(length, -((start - high) // step))
+            if first >= last:
+                continue
+            if dim is not None:
+                old = spans[dim]
+                begin = old.start + (start + first * step - low) * old.step
+                spans = _put(spans, dim, Span(begin, old.step * step, last - first, axis))
+            parts.append(Part(info, spans, _put(origin, axis, first)))
+        return View(_put(self.shape, axis, length), self.dtype, tuple(parts))
+
+    def crop(self, box: Box) -> View:
+        view = self
+        for axis, (start, length) in enumerate(zip(box.offset, box.length)):
+            if length != self.shape[axis]:
+                view = view.take(axis, start, length)
+        return view
+
+    def arrange(self, axes: Sequence[int]) -> View:
+        """Axes in a new order. NO_AXIS adds one of length 1, and those left out must have 1."""
+        place = {old: new for new, old in enumerate(axes) if old != NO_AXIS}
+        parts = tuple(
+            Part(
+                part.info,
+                tuple(span._replace(axis=place.get(span.axis, NO_AXIS)) for span in part.spans),
+                tuple(0 if old == NO_AXIS else part.origin[old] for old in axes),
+            )
+            for part in self.parts
+        )
+        return View(tuple(1 if a == NO_AXIS else self.shape[a] for a in axes), self.dtype, parts)
+
+    def subscript(self, key: object) -> View:
+        """Basic indexing, as in torch."""
+        items = list(key) if isinstance(key, tuple) else [key]
+        spare = len(self.shape) - sum(item is not None and item is not ... for item in items)
+        if spare < 0:
+            raise IndexingError(f"Too many indices for a view of shape {list(self.shape)}.")
+        dots = [at for at, item in enumerate(items) if item is ...] or [len(items)]
+        if len(dots) > 1:
+            raise IndexingError("An index can have only one ellipsis.")
+        items[dots[0] : dots[0] + 1] = [slice(None)] * spare
+        view, axes, axis = self, [], 0
+        for item in items:
+            if item is None:
+                axes.append(NO_AXIS)
+                continue
+            size = self.shape[axis]
+            if isinstance(item, slice):
+                taken = _range(item, size)
+                if len(taken) != size:
+                    view = view.take(axis, taken.start, len(taken), taken.step)
+                axes.append(axis)
+            else:
+                view = view.take(axis, _position(item, axis, size), 1)
+            axis += 1
+        return view if axes == list(range(axis)) else view.arrange(axes)
+
+    def narrow(self, dim: int, start: int, length: int) -> View:
+        axis, start, length = self.axis(dim), operator.index(start), operator.index(length)
+        size = self.shape[axis]
+        first = start + size if start < 0 else start
+        if not 0 <= first <= first + length <= size:
+            raise IndexingError(
+                f"{length} elements from {start} do not fit dimension {dim}, of length {size}."
+            )
+        return self.take(axis, first, length)
+
+    def chunk(self, chunks: int, dim: int) -> list[View]:
+        axis = self.axis(dim)
+        if operator.index(chunks) < 1:
+            raise IndexingError(f"A view cannot be cut into {chunks} chunks.")
+        size = self.shape[axis]
+        if not size:
+            return [self] * chunks
+        each = -(-size // chunks)
+        return [self.take(axis, at, min(each, size - at)) for at in range(0, size, each)]
+
+    def permute(self, dims: Sequence[int]) -> View:
+        axes = [self.axis(dim) for dim in dims]
+        if sorted(axes) != list(range(len(self.shape))):
+            raise IndexingError(
+                f"{list(dims)} does not name each dimension of {list(self.shape)} once."
+            )
+        return self.arrange(axes)
+
+
+def cat(views: Sequence[View], dim: int) -> View:
+    first = views[0]
+    axis, at = first.axis(dim), 0
+    parts: list[Part] = []
+    for view in views:
+        if view.dtype != first.dtype:
+            raise DtypeError(f"Views of {first.dtype} and {view.dtype} cannot be joined.")
+        if len(view.shape) != len(first.shape) or (
+            _put(view.shape, axis, 0) != _put(first.shape, axis, 0)
+        ):
+            raise LayoutError(
+                f"Views of shapes {list(first.shape)} and {list(view.shape)} cannot be joined "
+                f"along dimension {dim}: the other dimensions must be equal."
+            )
+        parts += (p._replace(origin=_put(p.origin, axis, p.origin[axis] + at)) for p in view.parts)
+        at += view.shape[axis]
+    return View(_put(first.shape, axis, at), first.dtype, tuple(parts))
+
+
+def stack(views: Sequence[View], dim: int) -> View:
+    if len(shapes := {view.shape for view in views}) > 1:
+        raise LayoutError(f"Views of different shapes cannot be stacked: {sorted(shapes)}.")
+    axes = list(range(len(views[0].shape)))
+    axes.insert(views[0].axis(dim, extra=1), NO_AXIS)
+    return cat([view.arrange(axes) for view in views], dim)
+
+
+def _put(values: tuple[Any, ...], at: int, value: object) -> tuple[Any, ...]:
+    return (*values[:at], value, *values[at + 1 :])
+
+
+def _range(item: slice, size: int) -> range:
+    try:
+        if item.step is None or operator.index(item.step) > 0:
+            return range(*item.indices(size))
+    except TypeError:
+        pass
+    raise IndexingError(f"{item} needs integer bounds and a step above zero.")
+
+
+def _position(item: Any, axis: int, size: int) -> int:
+    # Booleans and one-element arrays convert to an integer, but mean something else as an index.
+    basic = getattr(item, "ndim", 0) == 0 and "bool" not in str(getattr(item, "dtype", type(item)))
+    try:
+        position = operator.index(item) if basic else None
+    except TypeError:
+        position = None
+    if position is None:
+        raise IndexingError(
+            f"A view takes integers, slices, None and ... as indices, not {type(item).__name__}. "
+            "Fetch a range with local_copy() and index that."
+        )
+    if not -size <= position < size:
+        raise IndexingError(f"Index {position} is outside dimension {axis}, of length {size}.")
+    return position % size

@@ -1,0 +1,1 @@
+"""Carries out a read: schedules its copies, runs them, and retries until one version is in."""

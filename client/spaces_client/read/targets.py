@@ -1,0 +1,51 @@
+"""The destinations of a read: their checks and their layouts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from spaces_client.plan.moves import TargetLayout
+from spaces_client.plan.views import View
+from spaces_core.errors import DtypeError, LayoutError
+from spaces_core.system.tensors import torch_dtype
+
+
+def check_match(
+    shape: Sequence[int], dtype: torch.dtype, view: View, label: str, cast_advice: str | None
+) -> None:
+    """Refuse another shape, and another dtype too if there is advice on how to ask for a cast."""
+    if shape != view.shape:
+        raise LayoutError(
+            f"{label} has shape {list(shape)}, but its source has {list(view.shape)}. Slice the "
+            "source, or pass a tensor of its shape."
+        )
+    if cast_advice is not None and dtype != torch_dtype(view.dtype):
+        raise DtypeError(f"{label} is {dtype}, but its source is {view.dtype}. {cast_advice}")
+
+
+def check_writable(tensor: torch.Tensor, label: str) -> None:
+    if tensor.is_contiguous():
+        return
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
+        if size > 1 and stride <= reach:
+            raise LayoutError(
+                f"Several elements of {label} may share memory, as in an expanded tensor. Pass a "
+                "contiguous one."
+            )
+        reach += (size - 1) * stride
+
+
+def layout_of(tensor: torch.Tensor, view: View) -> TargetLayout:
+    dtype = tensor.dtype
+    raw = dtype is torch_dtype(view.dtype) and tensor.is_cpu
+    return TargetLayout(
+        tensor.stride(), dtype.itemsize, raw and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def mark_written(tensors: Sequence[torch.Tensor]) -> None:
+    """Tell autograd of writes that it did not see, so that it refuses a stale backward pass."""
+    torch.autograd.graph.increment_version(tensors)

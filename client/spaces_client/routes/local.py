@@ -1,0 +1,27 @@
+"""The local route for memory that the kernel cannot copy: this process's own store packs it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from spaces_client.locate.peer import OwnRank, Peer
+from spaces_client.plan.moves import Move
+from spaces_client.routes.base import Lane, Route
+from spaces_client.routes.replies import receive_replies
+from spaces_client.routes.scatter import Scatter
+
+
+class OwnRoute(Route):
+    name = "local"
+    waits = False
+
+    def __init__(self, peer: Peer, own: OwnRank) -> None:
+        super().__init__(peer)
+        self._own = own
+
+    def lanes(self, nbytes: int) -> int:
+        return 1
+
+    def prepare(self, moves: Sequence[Move]) -> Lane:
+        regions, scatter = [move.region for move in moves], Scatter(moves)
+        return lambda run: receive_replies(self._own.read(regions), scatter, run)

@@ -1,0 +1,1 @@
+"""What a call runs on: its deadline, its threads and its future."""

@@ -1,0 +1,85 @@
+"""The deadline and the cancellation of one call into the library."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from numbers import Real
+
+from spaces_core.errors import ClosedError
+from spaces_core.limits import STALL_SECONDS
+
+# Longer timeouts, infinity among them, overflow the clocks of gRPC and threading.
+_MAX_TIMEOUT = 1e8
+
+
+def check_timeout(timeout: float) -> float:
+    if not (isinstance(timeout, (float, int, Real)) and timeout >= 0):
+        raise ValueError(f"A timeout is a number of seconds, 0 or more, not {timeout!r}.")
+    return min(float(timeout), _MAX_TIMEOUT)
+
+
+class Lifetime:
+    """Whether a client may still be used."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self.closed = False
+
+    @property
+    def inherited(self) -> bool:
+        return os.getpid() != self._pid
+
+    def check(self) -> None:
+        if self.inherited:
+            raise ClosedError(
+                f"This space belongs to process {self._pid}, and cannot be used after a fork. "
+                "Start the child with the 'spawn' method and call spaces.connect() there."
+            )
+        if self.closed:
+            raise ClosedError("This space is closed. Open a new one to read or publish.")
+
+
+class Operation:
+    """Shared by all the threads that work on the call. Every field changes in one step."""
+
+    def __init__(self, lifetime: Lifetime, timeout: float) -> None:
+        lifetime.check()
+        self._lifetime = lifetime
+        self._interrupts: list[Callable[[], object]] = []
+        self.timeout = check_timeout(timeout)
+        self.deadline = time.monotonic() + self.timeout
+        self.cancelled = False
+
+    def remaining(self) -> float:
+        return max(0.0, self.deadline - time.monotonic())
+
+    @property
+    def patience(self) -> float:
+        """How long a silent peer is waited for: short enough to leave time for a replica."""
+        return min(STALL_SECONDS, max(self.timeout / 3, 0.25))
+
+    def check(self) -> None:
+        """Raise if the call was cancelled or the client closed. Deadlines are the waiter's job."""
+        if self.cancelled:
+            raise CancelledError
+        if self._lifetime.closed:
+            self._lifetime.check()
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        for interrupt in list(self._interrupts):
+            interrupt()
+
+    @contextmanager
+    def interrupted_by(self, interrupt: Callable[[], object]) -> Iterator[None]:
+        """Have `cancel` end a blocking wait."""
+        self._interrupts.append(interrupt)
+        try:
+            self.check()
+            yield
+        finally:
+            self._interrupts.remove(interrupt)

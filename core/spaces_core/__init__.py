@@ -1,0 +1,1 @@
+"""What every other package builds on: errors, limits, geometry and the manifest's records."""

@@ -1,0 +1,103 @@
+"""The errors that users catch, and the two signals that make a read try again."""
+
+from __future__ import annotations
+
+
+class SpacesError(Exception):
+    """The base of every error that this library raises on purpose."""
+
+    def __str__(self) -> str:
+        # KeyError would show the message as a quoted repr.
+        return Exception.__str__(self)
+
+
+class TensorNotFoundError(SpacesError, KeyError):
+    """No rank has registered the name."""
+
+
+class IncompleteTensorError(SpacesError, LookupError):
+    """Part of the range has no holder."""
+
+
+class LayoutError(SpacesError, ValueError):
+    """A shape, a box or a tensor's memory is not what the operation needs."""
+
+
+class DtypeError(LayoutError, TypeError):
+    """A dtype differs from the one that is needed, or cannot be published."""
+
+
+class IndexingError(LayoutError, IndexError):
+    """An index or a dimension does not fit the view."""
+
+
+class VersionConflictError(SpacesError, RuntimeError):
+    """The holders did not agree on one version in time."""
+
+
+class PeerUnavailableError(SpacesError, ConnectionError):
+    """A rank that is needed is dead, cut off or too slow."""
+
+
+class AuthenticationError(SpacesError, PermissionError):
+    """The token is missing or wrong."""
+
+
+class LimitError(SpacesError, ValueError):
+    """A request is past one of the documented limits."""
+
+
+class ClosedError(SpacesError, RuntimeError):
+    """The space is closed, or belongs to the process that this one was forked from."""
+
+
+class ProtocolError(SpacesError, ValueError):
+    """A message is malformed, or comes from another version of the protocol."""
+
+
+class RankFailedError(SpacesError, RuntimeError):
+    """A rank that `dist_run` started raised, died or overran."""
+
+
+class PieceGoneError(SpacesError):
+    """A planned piece was replaced or unregistered. The reader plans again."""
+
+
+class RacedError(SpacesError):
+    """The owner was inside update() during the read. The reader pins and tries again."""
+
+
+class WrongPeerError(PeerUnavailableError):
+    """The process that was meant is gone: nothing, or something else, has its address."""
+
+
+_BY_NAME = {
+    kind.__name__: kind
+    for kind in list(globals().values())
+    if isinstance(kind, type) and issubclass(kind, SpacesError)
+}
+
+
+def error_named(kind: str, message: str) -> SpacesError:
+    """Rebuild an error that crossed the network as its class name and its message."""
+    return _BY_NAME.get(kind, SpacesError)(message)
+
+
+def storage_moved(name: str, rank: int) -> LayoutError:
+    """The error for published memory that is no longer where it was registered."""
+    return LayoutError(
+        f"The memory of {name!r} on rank {rank} was moved or freed outside update(). Register "
+        "the tensor again, or make such changes inside `with space.update():`."
+    )
+
+
+class SettingError(SpacesError, ValueError):
+    """An argument or a variable has a value that cannot be used."""
+
+
+class ArgumentError(SpacesError, TypeError):
+    """An argument is of the wrong type."""
+
+
+class CheckpointError(SpacesError, OSError):
+    """A checkpoint's files cannot be written, or are missing or damaged."""

@@ -1,0 +1,46 @@
+"""The limits and intervals of the protocol. docs/protocol.md lists them for users."""
+
+from spaces_core.errors import LayoutError, LimitError, ProtocolError
+
+PROTOCOL = 1
+
+# Starts the names of the library's own buffers, which no listing shows.
+INTERNAL_PREFIX = "\0spaces/"
+
+MAX_NAME_BYTES = 4096
+MAX_DIMS = 64
+MAX_REGIONS = 65536
+MAX_REQUEST_BYTES = 16 << 20
+MAX_CONNECTIONS = 4096
+MAX_LEASES = 65536
+MAX_LEASE_SECONDS = 60.0
+MAX_WAIT_SECONDS = 60.0
+MAX_VERSION = (1 << 62) - 1
+
+LEASE_SECONDS = 10.0
+# A peer that is silent for this long is passed over in favour of a replica.
+STALL_SECONDS = 3.0
+
+
+def check_name(name: str) -> None:
+    """Refuse a name that cannot travel."""
+    if not isinstance(name, str):
+        raise LayoutError(f"A name must be a str, not {type(name).__name__}: {name!r}.")
+    try:
+        size = len(name.encode())
+    except UnicodeEncodeError:
+        raise LayoutError(f"The name {name!r} is not valid Unicode text.") from None
+    if size > MAX_NAME_BYTES:
+        raise LimitError(
+            f"The name {name[:40]!r}... has {size} bytes, and the limit is {MAX_NAME_BYTES}. "
+            "Use a shorter name."
+        )
+
+
+def check_protocol(version: object) -> None:
+    """Refuse a peer that speaks another version of the protocol."""
+    if str(version) != str(PROTOCOL):
+        raise ProtocolError(
+            f"One side speaks protocol {str(version)[:20]} and the other protocol {PROTOCOL}. "
+            "Install the same release of tensor-spaces on both."
+        )

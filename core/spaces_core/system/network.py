@@ -1,0 +1,89 @@
+"""Addresses, host identity and the gRPC settings that both ends must agree on."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from spaces_core.errors import ClosedError
+
+AUTHORIZATION_KEY = "authorization"
+PROTOCOL_KEY = "spaces-protocol"
+INCARNATION_KEY = "spaces-incarnation"
+ERROR_KEY = "spaces-error"
+
+_grpc_process: int | None = None
+
+
+@dataclass(frozen=True)
+class TLS:
+    """Paths of PEM files. With TLS set, all network traffic goes through gRPC.
+
+    A rank needs `cert` and `key`. `ca` verifies the other side, and defaults to gRPC's roots.
+    With `mutual`, a rank only talks to clients that show a certificate signed by `ca`.
+    """
+
+    cert: str | os.PathLike[str] | None = None
+    key: str | os.PathLike[str] | None = None
+    ca: str | os.PathLike[str] | None = None
+    mutual: bool = False
+
+    def __post_init__(self) -> None:
+        if (self.cert is None) != (self.key is None):
+            raise ValueError("TLS needs cert and key together.")
+        if self.mutual and (self.ca is None or self.cert is None):
+            raise ValueError("Mutual TLS needs cert, key and ca.")
+
+
+def read_pem(path: str | os.PathLike[str] | None) -> bytes | None:
+    return None if path is None else Path(path).read_bytes()
+
+
+def prepare_grpc() -> None:
+    """Call before making a server or a channel."""
+    global _grpc_process
+    if _grpc_process not in (None, os.getpid()):
+        raise ClosedError(
+            "This process was forked from one that uses a space, and gRPC does not survive a "
+            "fork. Start it with the 'spawn' or 'forkserver' method."
+        )
+    _grpc_process = os.getpid()
+    # gRPC's fork handlers crash or stall a DataLoader that forks while calls are in flight.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    # Otherwise gRPC writes a line to stderr for each connection that a peer ends.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.strip().rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise ValueError(f"{address!r} is not an address. Write it as host:port or [::1]:port.")
+    return host.strip("[]"), int(port)
+
+
+def _namespace(kind: str) -> str:
+    with suppress(OSError):
+        return os.readlink(f"/proc/self/ns/{kind}")
+    return ""
+
+
+def pid_namespace() -> str:
+    return _namespace("pid")
+
+
+def host_id() -> str:
+    """The same text in all processes that share a kernel and a loopback interface."""
+    if given := os.environ.get("SPACES_HOST_ID", "").strip():
+        return given
+    kernel = socket.gethostname()
+    with suppress(OSError):
+        kernel = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return hashlib.sha256((kernel + _namespace("net")).encode()).hexdigest()[:16]

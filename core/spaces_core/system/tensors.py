@@ -1,0 +1,101 @@
+"""Checks, allocation and exact copies of plain strided tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import torch
+
+from spaces_core.boxes import Box, Shape
+from spaces_core.dtypes import CARRIERS, ITEMSIZE, VALUE, dtype_name
+from spaces_core.errors import DtypeError, LayoutError, LimitError
+from spaces_core.limits import MAX_DIMS
+from spaces_core.system import libc
+
+
+def check_dense(tensor: Any, label: str) -> None:
+    """`tensor` is a torch.Tensor; this layer cannot import the class."""
+    if not hasattr(tensor, "untyped_storage"):
+        raise DtypeError(f"{label} must be a torch.Tensor, not {type(tensor).__name__}.")
+    if tensor.is_meta:
+        raise LayoutError(f"{label} is a meta tensor, which has no memory. Materialise it first.")
+    if tensor.is_nested:
+        raise LayoutError(f"{label} is a nested tensor. Use each of its unbind() parts instead.")
+    if tensor.is_quantized:
+        raise DtypeError(f"{label} is quantized. Use its int_repr() and its scales instead.")
+    if str(tensor.layout) != "torch.strided":
+        raise LayoutError(f"{label} has layout {tensor.layout}. Use its to_dense() instead.")
+    if dtype_name(tensor.dtype) not in ITEMSIZE:
+        raise DtypeError(f"{label} has dtype {tensor.dtype}. View it as an integer type instead.")
+    try:
+        shape, storage = tensor.shape, tensor.untyped_storage()
+        address = storage.data_ptr()
+    except (RuntimeError, ValueError, NotImplementedError):
+        raise LayoutError(
+            f"{label} is a {type(tensor).__name__} with no memory of its own. Use the plain "
+            "tensors inside it, or run a lazy module once first."
+        ) from None
+    if len(shape) > MAX_DIMS:
+        raise LimitError(f"{label} has {len(shape)} dimensions, and the limit is {MAX_DIMS}.")
+    if count := tensor.numel():
+        if not tensor.is_contiguous():
+            count = 1 + sum((n - 1) * stride for n, stride in zip(shape, tensor.stride()))
+        if not address or (tensor.storage_offset() + count) * tensor.itemsize > storage.nbytes():
+            raise LayoutError(
+                f"{label} has no memory behind its elements: its storage was freed or shrunk, as "
+                "FSDP does with unsharded parameters. Use the module, or its state_dict()."
+            )
+
+
+@cache
+def torch_dtype(name: str) -> torch.dtype:
+    dtype = torch.uint8 if name == VALUE else getattr(torch, name, None)
+    if not isinstance(dtype, torch.dtype):
+        raise DtypeError(f"torch {torch.__version__} has no dtype {name!r}. Upgrade it.")
+    return dtype
+
+
+def allocate(
+    shape: Shape, dtype: torch.dtype, device: torch.device | str | int = "cpu"
+) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.is_cpu:
+        libc.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
+def convert(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """`copy_`, whose own cast between float16 and float32 overlooks that a view is negative."""
+    if target.dtype is not source.dtype and (target.is_neg() or source.is_neg()):
+        source = source.resolve_neg().to(target.dtype)
+    return target.copy_(source)
+
+
+def devices_of(tensors: Iterable[torch.Tensor]) -> set[torch.device]:
+    """Other than the CPU."""
+    return {tensor.device for tensor in tensors if not tensor.is_cpu}
+
+
+def await_kernels(devices: Iterable[torch.device]) -> None:
+    """Wait for the kernels on every stream, since reads use streams of their own."""
+    for device in devices:
+        torch.accelerator.synchronize(device)
+
+
+def part_of(tensor: torch.Tensor, holds: Box, wanted: Box) -> torch.Tensor:
+    """The box `wanted` of a global tensor, out of a tensor that is its box `holds`."""
+    if wanted == holds:
+        return tensor
+    starts = (at - corner for at, corner in zip(wanted.offset, holds.offset))
+    return tensor.detach()[tuple(slice(at, at + n) for at, n in zip(starts, wanted.length))]
+
+
+def copy_bits(target: torch.Tensor, source: torch.Tensor) -> None:
+    """`copy_` for any dtype, on any thread, and unseen by autograd."""
+    with torch.inference_mode():
+        if not (source.is_conj() or source.is_neg() or target.is_conj() or target.is_neg()):
+            carrier = torch_dtype(CARRIERS[source.itemsize])
+            target, source = target.view(carrier), source.view(carrier)
+        target.copy_(source)

@@ -1,0 +1,115 @@
+"""The handlers of the Space service in spaces.proto."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+
+from spaces_core import limits
+from spaces_core.errors import PeerUnavailableError
+from spaces_core.manifest import Access, Region, Roster
+from spaces_core.seqlock import State
+from spaces_protos import spaces_pb2 as pb
+from spaces_protos.codec import decode_state, encode_manifest, encode_roster, encode_state
+from spaces_server.store.store import Holder
+
+# Answers a locality query for the whole space. The server has no client, so it is handed one.
+LocalitySource = Callable[[str, Sequence[slice], float | None], Future[pb.LocalityReply]]
+
+
+class SpaceService:
+    """Lives on the server loop. Other threads only call `wake`."""
+
+    def __init__(self, holder: Holder, access: Access) -> None:
+        self._holder, self._access = holder, access
+        self._loop = asyncio.get_running_loop()
+        self._waiters: set[asyncio.Future[None]] = set()
+        self._encoded: tuple[object, pb.Manifest] = None, pb.Manifest()
+        self.joined: tuple[Roster, LocalitySource] | None = None
+        self.closing = False
+        self.leavers: set[int] = set()
+        holder.subscribe(self.wake)
+
+    def wake(self) -> None:
+        if self._waiters:
+            self._loop.call_soon_threadsafe(self._wake_waiters)
+
+    def _wake_waiters(self) -> None:
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+
+    async def _wait_until(self, ready: Callable[[], bool], seconds: float) -> None:
+        deadline = self._loop.time() + seconds
+        while True:
+            waiter = self._loop.create_future()
+            # Listed before the test, so that a change on another thread cannot fall in between.
+            self._waiters.add(waiter)
+            try:
+                if ready() or not self._loop.time() < deadline:
+                    return
+                with suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(waiter, min(deadline - self._loop.time(), 3600))
+            finally:
+                self._waiters.discard(waiter)
+
+    async def _membership(self) -> tuple[Roster, LocalitySource]:
+        await self._wait_until(lambda: self.joined is not None, limits.STALL_SECONDS)
+        if self.joined is None:
+            raise PeerUnavailableError("its space is still waiting for other ranks to join")
+        return self.joined
+
+    async def describe(self, request: pb.DescribeRequest, seconds: float | None) -> pb.Roster:
+        return encode_roster((await self._membership())[0])
+
+    async def get_manifest(self, request: pb.ManifestRequest, seconds: float | None) -> pb.Manifest:
+        known = decode_state(request.known)
+        if request.wait_seconds > 0:
+            wait = min(request.wait_seconds, limits.MAX_WAIT_SECONDS)
+            await self._wait_until(lambda: self._holder.state() != known, wait)
+        manifest = self._holder.table.manifest(known.revision, self._access)
+        # Every other rank asks for the same, and encoding it each time would starve training.
+        if (key := (known.revision, manifest.state)) != self._encoded[0]:
+            self._encoded = key, encode_manifest(manifest)
+        return self._encoded[1]
+
+    async def get_locality(
+        self, request: pb.LocalityRequest, seconds: float | None
+    ) -> pb.LocalityReply:
+        limits.check_name(request.name)
+        slices = [
+            slice(
+                s.start if s.HasField("start") else None,
+                s.stop if s.HasField("stop") else None,
+                s.step if s.HasField("step") else None,
+            )
+            for s in request.slices
+        ]
+        _, localities = await self._membership()
+        return await asyncio.wrap_future(localities(request.name, slices, seconds))
+
+    async def read(self, request: pb.ReadRequest) -> AsyncIterator[bytes]:
+        regions = [
+            Region(r.piece, tuple(r.start), tuple(r.step), tuple(r.length)) for r in request.regions
+        ]
+        for reply in self._holder.read(regions):
+            if isinstance(reply, State):
+                reply = pb.ReadReply(state=encode_state(reply)).SerializeToString()
+            yield reply
+
+    async def pin(self, request: pb.PinRequest, seconds: float | None) -> pb.PinReply:
+        version = self._holder.pin(request.lease, request.version, request.seconds, request.renew)
+        return pb.PinReply(version=version, state=encode_state(self._holder.state()))
+
+    async def unpin(self, request: pb.UnpinRequest, seconds: float | None) -> pb.UnpinReply:
+        self._holder.unpin(request.lease)
+        return pb.UnpinReply()
+
+    async def leave(self, request: pb.LeaveRequest, seconds: float | None) -> pb.LeaveReply:
+        roster, _ = await self._membership()
+        if request.rank < len(roster.members):
+            self.leavers.add(request.rank)
+        await self._wait_until(lambda: self.closing, float("inf"))
+        return pb.LeaveReply()

@@ -1,0 +1,68 @@
+"""One reader's socket on the stream port: frames in, statuses and bytes out."""
+
+from __future__ import annotations
+
+import socket
+import time
+from contextlib import suppress
+
+from spaces_core.errors import LimitError, ProtocolError, SpacesError
+from spaces_core.seqlock import State
+from spaces_core.system import libc
+from spaces_core.system.iovec import Vectors
+from spaces_protos import stream_frames
+
+# A reader that takes or sends nothing for this long in mid-request is dropped.
+_STALLED_SECONDS = 30.0
+
+
+class Connection:
+    """Used by one thread."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._sock = sock
+        self._inbox = bytearray()
+        self._status = bytearray(stream_frames.STATUS.size)
+        self._status_vectors = libc.vectors_of(self._status)
+
+    def receive(self, limit: int, first_byte_by: float | None) -> bytes:
+        """The body of the next frame. An idle connection may wait for it without end."""
+        deadline = self._fill(stream_frames.FRAME.size, first_byte_by)
+        magic, size = stream_frames.FRAME.unpack_from(self._inbox)
+        if magic != stream_frames.MAGIC:
+            raise ProtocolError("This port speaks the stream protocol of tensor spaces.")
+        if size > limit:
+            raise LimitError(f"A frame has {size} bytes, and the limit is {limit}. Split it.")
+        self._fill(stream_frames.FRAME.size + size, deadline)
+        body = bytes(self._inbox[stream_frames.FRAME.size : stream_frames.FRAME.size + size])
+        del self._inbox[: stream_frames.FRAME.size + size]
+        return body
+
+    def _fill(self, nbytes: int, deadline: float | None) -> float | None:
+        while len(self._inbox) < nbytes:
+            with suppress(BlockingIOError):
+                data = self._sock.recv(min(max(nbytes - len(self._inbox), 1 << 16), 1 << 20))
+                if not data:
+                    raise ConnectionResetError
+                self._inbox += data
+            if deadline is None and self._inbox:
+                deadline = time.monotonic() + _STALLED_SECONDS
+            if deadline is not None and len(self._inbox) < nbytes and time.monotonic() > deadline:
+                raise TimeoutError
+        return deadline
+
+    def accept(self, state: State, more: bool = False) -> None:
+        self._status[:] = stream_frames.accepted(state)
+        self.send(self._status_vectors, more)
+
+    def refuse(self, error: SpacesError) -> None:
+        status = stream_frames.refused(error)
+        self.send(Vectors.one(libc.address_of(status), len(status)))
+
+    def send(self, vectors: Vectors, more: bool = False) -> None:
+        progress = time.monotonic()
+        while (done := libc.send_some(self._sock.fileno(), vectors, more)) < vectors.nbytes:
+            if done:
+                vectors, progress = vectors.after(done), time.monotonic()
+            elif time.monotonic() - progress > _STALLED_SECONDS:
+                raise TimeoutError

@@ -1,0 +1,217 @@
+"""The stream route's listener: sends tensor memory with as few system calls as it can.
+
+Each return from a system call has to win the GIL from the training thread, so a connection has a
+thread of its own, a blocking socket, and ready I/O vectors for requests that it has seen before.
+"""
+
+from __future__ import annotations
+
+import logging
+import socket
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import groupby
+from typing import NamedTuple
+
+import msgpack
+
+from spaces_core import limits
+from spaces_core.errors import LimitError, ProtocolError, SpacesError
+from spaces_core.manifest import Region
+from spaces_core.system.iovec import MIN_RUN, Program, VectorList, Vectors, vectored_blocks
+from spaces_protos import stream_frames
+from spaces_server.services.auth import Gate
+from spaces_server.services.stream_connection import Connection
+from spaces_server.store.packing import Parcel, Part, parcels
+from spaces_server.store.request import Selection
+from spaces_server.store.store import Holder
+
+_log = logging.getLogger("spaces.server")
+
+_HELLO_SECONDS = 5.0
+_TICK_SECONDS = 1.0
+_SEND_BYTES = 1 << 30
+_STEPS_KEPT = 64
+_REQUESTS_KEPT = 256
+_REQUEST_BYTES_KEPT = 4 << 20
+
+
+class _Reply(NamedTuple):
+    selection: Selection
+    steps: Program[Vectors | Parcel]
+
+
+def _steps(selection: Selection) -> Iterator[Vectors | Parcel]:
+    for vectored, parts in groupby(selection.parts, _can_be_sent_as_it_lies):
+        yield from (_vectored if vectored else parcels)(parts)
+
+
+def _can_be_sent_as_it_lies(part: Part) -> bool:
+    held, source = part
+    return held.tensor.is_cpu and source.has_runs_of(MIN_RUN)
+
+
+def _vectored(parts: Iterable[Part]) -> Iterator[Vectors]:
+    pending = VectorList()
+    for held, source in parts:
+        for box in vectored_blocks([source], _SEND_BYTES):
+            runs = source.block(box).runs()
+            if not pending.has_room(runs, _SEND_BYTES):
+                yield pending.build()
+                pending = VectorList()
+            pending.add(runs, held.address)
+    yield pending.build()
+
+
+def _parse_regions(body: bytes) -> list[Region]:
+    entries = _unpack(body, limits.MAX_REGIONS)
+    if not isinstance(entries, tuple) or not all(
+        isinstance(entry, tuple)
+        and len(entry) == 4
+        and type(entry[0]) is int
+        and all(isinstance(f, tuple) and all(type(n) is int for n in f) for f in entry[1:])
+        for entry in entries
+    ):
+        raise ProtocolError("A request must be a list of [piece, start, step, length].")
+    return [Region(*entry) for entry in entries]
+
+
+def _unpack(body: bytes, longest_list: int) -> object:
+    try:
+        return msgpack.unpackb(body, use_list=False, max_map_len=16, max_array_len=longest_list)
+    except (ValueError, TypeError, msgpack.UnpackException):
+        raise ProtocolError(
+            f"A frame is not valid msgpack, or has a list past the limit of {longest_list} items."
+        ) from None
+
+
+class StreamService:
+    """The lock guards the connections and the cached replies."""
+
+    def __init__(self, holder: Holder, gate: Gate, listener: socket.socket) -> None:
+        self._holder, self._gate, self._listener = holder, gate, listener
+        self._lock = threading.Lock()
+        self._connections: dict[socket.socket, threading.Thread] = {}
+        self._replies: dict[bytes, _Reply] = {}
+        self._replies_epoch = 0
+        self._closed = False
+        self.port: int = listener.getsockname()[1]
+        holder.subscribe(self._drop_old_replies)
+        self._acceptor = threading.Thread(target=self._accept, name="spaces-accept", daemon=True)
+        self._acceptor.start()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            threads = [self._acceptor, *self._connections.values()]
+            for sock in (self._listener, *self._connections):
+                with suppress(OSError):
+                    sock.shutdown(socket.SHUT_RDWR)
+        deadline = time.monotonic() + limits.STALL_SECONDS
+        for thread in threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+        self._listener.close()
+
+    def abandon(self) -> None:
+        """In a forked child: let go of the sockets, so that they close when the parent ends."""
+        for sock in (self._listener, *self._connections):
+            sock.close()
+
+    def _accept(self) -> None:
+        while not self._closed:
+            try:
+                sock, _ = self._listener.accept()
+            except OSError:
+                # Out of descriptors, or closing. Neither should spin.
+                time.sleep(0 if self._closed else 0.05)
+                continue
+            thread = threading.Thread(
+                target=self._serve, args=(sock,), name="spaces-stream", daemon=True
+            )
+            with self._lock:
+                if not self._closed and len(self._connections) < limits.MAX_CONNECTIONS:
+                    with suppress(RuntimeError):
+                        thread.start()
+                        self._connections[sock] = thread
+                        continue
+            refusal = LimitError(
+                f"Rank {self._holder.rank} has no room for another stream connection; the limit "
+                f"is {limits.MAX_CONNECTIONS}. Run fewer readers at once."
+            )
+            with sock, suppress(OSError):
+                sock.send(stream_frames.refused(refusal), socket.MSG_DONTWAIT)
+
+    def _serve(self, sock: socket.socket) -> None:
+        connection = Connection(sock)
+        try:
+            stream_frames.tune(sock, _TICK_SECONDS)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            try:
+                self._greet(connection)
+                while True:
+                    self._answer(connection, connection.receive(limits.MAX_REQUEST_BYTES, None))
+            except SpacesError as error:
+                connection.refuse(error)
+        except OSError as error:
+            _log.debug("Rank %d ended a stream connection: %r", self._holder.rank, error)
+        finally:
+            with self._lock:
+                self._connections.pop(sock, None)
+                sock.close()
+
+    def _greet(self, connection: Connection) -> None:
+        deadline = time.monotonic() + _HELLO_SECONDS
+        hello = _unpack(
+            connection.receive(stream_frames.MAX_HELLO_BYTES, deadline), longest_list=16
+        )
+        if not isinstance(hello, dict) or "protocol" not in hello:
+            raise ProtocolError("The first frame must give the protocol and the token.")
+        self._gate.admit(hello.get("token"), hello["protocol"] or 0, hello.get("incarnation"))
+        connection.accept(self._holder.state())
+
+    def _answer(self, connection: Connection, request: bytes) -> None:
+        try:
+            selection, steps = self._reply_to(request)
+            before = selection.check()
+        except SpacesError as error:
+            connection.refuse(error)
+            return
+        connection.accept(before, more=True)
+        try:
+            for step in steps:
+                if isinstance(step, Parcel):
+                    step = Vectors.one(selection.pack(step), step.nbytes)
+                connection.send(step, more=True)
+        except SpacesError as error:
+            # A status in mid-data would be taken for data. The reader learns the cause on retry.
+            raise ConnectionAbortedError(str(error)) from None
+        try:
+            after = selection.check(before)
+        except SpacesError as error:
+            connection.refuse(error)
+        else:
+            connection.accept(after)
+
+    def _reply_to(self, request: bytes) -> _Reply:
+        if (reply := self._replies.get(request)) is not None:
+            return reply
+        epoch = self._holder.state().epoch
+        selection = self._holder.select(_parse_regions(request))
+        reply = _Reply(selection, Program(lambda: _steps(selection), _STEPS_KEPT))
+        with self._lock:
+            if epoch == self._replies_epoch:
+                self._replies[request] = reply
+            while (
+                len(self._replies) > _REQUESTS_KEPT
+                or sum(map(len, self._replies)) > _REQUEST_BYTES_KEPT
+            ):
+                del self._replies[next(iter(self._replies))]
+        return reply
+
+    def _drop_old_replies(self) -> None:
+        """A cached reply must not keep unregistered memory alive."""
+        with self._lock:
+            if (epoch := self._holder.state().epoch) != self._replies_epoch:
+                self._replies, self._replies_epoch = {}, epoch

@@ -1,0 +1,1 @@
+"""What one rank holds, apart from the network: its pieces, its version and its pins."""

@@ -1,0 +1,110 @@
+"""Copies blocks of pieces into packed bytes, without crashing if their memory is gone."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from spaces_core.dtypes import CARRIERS
+from spaces_core.strided import Strided
+from spaces_core.system import libc
+from spaces_core.system.devices import DeviceStaging, copy_each
+from spaces_core.system.iovec import MAX_VECTORS, VectorList, Vectors
+from spaces_core.system.staging import STAGING_BYTES, Staging, spans_of, stageable_blocks
+from spaces_server.store.pieces import Held
+
+Part = tuple[Held, Strided]
+Exclusive = Callable[[], AbstractContextManager[None]]
+
+_gathered, _packed = Staging(), DeviceStaging(torch)
+
+
+class Parcel:
+    """Blocks on one device that fit a staging buffer together, and so share one wait for it."""
+
+    def __init__(self, blocks: list[Part]) -> None:
+        self._blocks, self._device = blocks, blocks[0][0].tensor.device
+        self._sizes = [block.nbytes for _, block in blocks]
+        self.nbytes = sum(self._sizes)
+        self._live = any(held.piece.frozen_version is None for held, _ in blocks)
+        # Set by the first copy, after which the pieces' events have passed for good.
+        self._views: list[torch.Tensor] | None = None
+
+    def pack(self, exclusive: Exclusive, address: int = 0) -> int:
+        """Write the bytes at `address`, or else into this thread's buffer. Gives their address.
+
+        `exclusive` guards a copy of live memory that the kernel cannot make.
+        """
+        if self._device.type == "cpu" and libc.can_read_self():
+            at = address = address or _packed.address
+            for (held, block), nbytes in zip(self._blocks, self._sizes):
+                _read_own(held, block, at)
+                at += nbytes
+            return address
+        with exclusive() if self._live else nullcontext():
+            self._copy_with_torch()
+        if address:
+            libc.copy_memory(address, _packed.address, self.nbytes)
+        return address or _packed.address
+
+    def _copy_with_torch(self) -> None:
+        events = () if self._views else (held.ready for held, _ in self._blocks)
+        with _packed.side_stream(self._device, events) as buffer:
+            if not all(held.in_place() for held, _ in self._blocks):
+                raise OSError(errno.EFAULT, os.strerror(errno.EFAULT))
+            views = self._views or [_view(h.storage, b, h.offset) for h, b in self._blocks]
+            sources = [v if v.is_contiguous() else _flat(v.contiguous()) for v in views]
+            copy_each(torch, buffer[: self.nbytes].split(self._sizes), sources)
+        self._views = views
+
+
+def parcels(parts: Iterable[Part], max_bytes: int = STAGING_BYTES) -> Iterator[Parcel]:
+    """The parts in their order."""
+    blocks: list[Part] = []
+    nbytes, device = 0, None
+    for held, source in parts:
+        for block in map(source.block, stageable_blocks(source, max_bytes)):
+            full = nbytes + block.nbytes > max_bytes or len(blocks) == MAX_VECTORS
+            if blocks and (full or held.tensor.device != device):
+                yield Parcel(blocks)
+                blocks, nbytes = [], 0
+            blocks.append((held, block))
+            nbytes, device = nbytes + block.nbytes, held.tensor.device
+    if blocks:
+        yield Parcel(blocks)
+
+
+def _read_own(held: Held, block: Strided, address: int) -> None:
+    if block.runs().number == 1:
+        remote = Vectors.one(held.address + block.offset, block.nbytes)
+        libc.read_process(os.getpid(), Vectors.one(address, block.nbytes), remote)
+        return
+    (spans, layout), wanted = spans_of(block), VectorList()
+    wanted.add(spans, held.address)
+    libc.read_process(os.getpid(), Vectors.one(_gathered.address, wanted.nbytes), wanted.build())
+    values = _view(torch.from_numpy(_gathered.array).untyped_storage(), layout, 0)
+    if address % block.itemsize:
+        # torch crashes on elements that are not aligned.
+        values = values.contiguous()
+        libc.copy_memory(address, values.data_ptr(), block.nbytes)
+    else:
+        packed = torch.frombuffer(libc.memory_at(address, block.nbytes), dtype=values.dtype)
+        packed.view(values.shape).copy_(values)
+
+
+def _view(storage: torch.UntypedStorage, block: Strided, base: int) -> torch.Tensor:
+    """A block as a tensor. One that is contiguous comes as its bytes."""
+    size = block.itemsize
+    values = torch.empty(0, dtype=getattr(torch, CARRIERS[size]), device=storage.device)
+    strides = [stride // size for stride in block.strides]
+    values.set_(storage, (base + block.offset) // size, block.shape, strides)
+    return _flat(values) if values.is_contiguous() else values
+
+
+def _flat(values: torch.Tensor) -> torch.Tensor:
+    # view() would keep the stride of a single element, and a change of dtype refuses any but 1.
+    return values.as_strided((values.numel(),), (1,)).view(torch.uint8)

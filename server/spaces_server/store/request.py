@@ -1,0 +1,108 @@
+"""A read request, checked once at the door, and the checks that bracket its bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from spaces_core import limits
+from spaces_core.errors import LayoutError, LimitError, RacedError, storage_moved
+from spaces_core.manifest import Region
+from spaces_core.seqlock import State, undisturbed
+from spaces_core.strided import Strided
+from spaces_core.system import libc
+from spaces_server.store.packing import Parcel, parcels
+from spaces_server.store.pieces import Held
+from spaces_server.store.seqlock import Words
+from spaces_server.store.table import Table
+from spaces_server.store.versions import Versions
+
+_REPLY_BYTES = 1 << 20
+
+
+def _locate(held: Held, region: Region, rank: int) -> Strided:
+    piece = held.piece
+    inside = len(region.start) == len(region.step) == len(region.length) == len(piece.strides)
+    for start, step, length, size in zip(
+        region.start, region.step, region.length, piece.box.length
+    ):
+        inside &= start >= 0 and step > 0 and length > 0 and start + (length - 1) * step < size
+    if not inside:
+        raise LayoutError(
+            f"A region is empty or outside its piece, {piece.box} of {piece.info.name!r} on rank "
+            f"{rank}. Count from the piece's own corner."
+        )
+    return piece.locate(region)
+
+
+class Selection:
+    """Regions that lie inside registered pieces. It keeps those pieces' storages alive."""
+
+    def __init__(
+        self, regions: Sequence[Region], rank: int, table: Table, versions: Versions, words: Words
+    ) -> None:
+        if len(regions) > limits.MAX_REGIONS:
+            raise LimitError(
+                f"A request to rank {rank} names {len(regions)} regions, and the limit is "
+                f"{limits.MAX_REGIONS}. Split it."
+            )
+        self._rank, self._table, self._versions, self._words = rank, table, versions, words
+        self._epoch = words.state().epoch
+        found = table.find_all(region.piece for region in regions)
+        self.parts = [(held, _locate(held, region, rank)) for held, region in zip(found, regions)]
+        self.nbytes = sum(source.nbytes for _, source in self.parts)
+        self._ids = {held.piece.id for held in found}
+        self._storages = list({held.piece.guard: held for held in found}.values())
+        self._live = any(held.piece.frozen_version is None for held in found)
+
+    def check(self, before: State | None = None) -> State:
+        """Call it before the bytes, and after them with what it gave the first time."""
+        moved = next((held for held in self._storages if not held.in_place()), None)
+        state = self._words.state()
+        if self._live and not undisturbed(before or state, state):
+            raise RacedError(f"Rank {self._rank} was inside update() during the read.")
+        # A frozen piece that is withdrawn on the way stays valid: this selection holds its memory.
+        if state.epoch != self._epoch and (self._live or before is None):
+            self._table.find_all(self._ids)
+            self._epoch = state.epoch
+        if moved is not None:
+            raise storage_moved(moved.piece.info.name, self._rank)
+        return state
+
+    def pack(self, parcel: Parcel, address: int = 0) -> int:
+        return parcel.pack(self._versions.copying, address)
+
+    @contextmanager
+    def explaining_faults(self, before: State) -> Iterator[None]:
+        """Turn a copy that met unmapped memory into the error that says why."""
+        try:
+            yield
+        except OSError:
+            self.check(before)
+            raise
+
+    def replies(self) -> Iterator[bytes | State]:
+        """The bytes as serialised gRPC replies, then the state that vouches for them."""
+        before = self.check()
+        with self.explaining_faults(before):
+            for parcel in parcels(self.parts, _REPLY_BYTES):
+                reply, address = data_reply(parcel.nbytes)
+                self.pack(parcel, address)
+                yield reply
+        yield self.check(before)
+
+
+def data_reply(nbytes: int) -> tuple[bytes, int]:
+    """A serialised gRPC ReadReply, and the address at which its data is still to be written.
+
+    Building the message in place saves the two copies that protobuf would make.
+    """
+    head, rest = bytearray(b"\x0a"), nbytes
+    while rest > 0x7F:
+        head.append(rest & 0x7F | 0x80)
+        rest >>= 7
+    head.append(rest)
+    reply = libc.blank_bytes(len(head) + nbytes)
+    address = libc.address_of(reply)
+    libc.copy_memory(address, libc.address_of(head), len(head))
+    return reply, address + len(head)

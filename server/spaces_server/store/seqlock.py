@@ -1,0 +1,49 @@
+"""The page that holds a rank's version words. spaces_core.seqlock has the rules."""
+
+import mmap
+import secrets
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+
+from spaces_core.seqlock import EPOCH, INCARNATION, REVISION, STAMP, State
+from spaces_core.system import libc
+
+_MADV_WIPEONFORK = 18
+
+
+class Words:
+    """Each word has a single writer, which holds its own lock, so this class needs none."""
+
+    def __init__(self) -> None:
+        self._page = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+        if sys.platform == "linux":
+            with suppress(OSError):
+                self._page.madvise(_MADV_WIPEONFORK)
+        self._words = memoryview(self._page).cast("Q")
+        self._listeners: list[Callable[[], None]] = []
+        self.address = libc.address_of(self._page)
+        self.incarnation = self._words[INCARNATION] = secrets.randbits(63) | 1
+
+    def state(self) -> State:
+        words = self._words
+        return State(words[STAMP], words[EPOCH], words[REVISION])
+
+    def set_stamp(self, stamp: int) -> None:
+        self._words[STAMP] = stamp
+
+    def revise(self, *, released: bool) -> None:
+        """Record a change to the pieces. Call it before any memory is let go."""
+        self._words[EPOCH] += released
+        self._words[REVISION] += 1
+
+    def wipe(self) -> None:
+        self._words[INCARNATION] = 0
+
+    def subscribe(self, listener: Callable[[], None]) -> None:
+        self._listeners.append(listener)
+
+    def announce(self) -> None:
+        """Tell the listeners that the state changed. Call it with no lock held."""
+        for listener in self._listeners:
+            listener()

@@ -1,0 +1,56 @@
+"""Where a torch storage keeps its data pointer and its size, found by probing.
+
+A direct reader checks these two words to learn that memory was moved or freed, without the owner
+running any code. Their place is private to torch, so the route is off if the probe fails.
+"""
+
+import os
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from spaces_core.manifest import Guard
+from spaces_core.system import libc
+from spaces_core.system.iovec import Vectors
+
+_SEARCHED_BYTES = 64
+
+
+class StorageLayout(NamedTuple):
+    """Byte offsets inside the C++ storage object."""
+
+    pointer: int
+    size: int
+
+
+def _places(storage: torch.UntypedStorage) -> set[StorageLayout]:
+    raw = libc.peek(os.getpid(), Vectors.one(storage._cdata, _SEARCHED_BYTES))
+    words = list(enumerate(memoryview(raw).cast("Q")))
+    return {
+        StorageLayout(8 * first, 8 * second)
+        for first, pointer in words
+        for second, size in words[first + 1 :]
+        if (pointer, size) == (storage.data_ptr(), storage.nbytes())
+    }
+
+
+@cache
+def storage_layout() -> StorageLayout | None:
+    """The offsets that hold for a resized storage and for one that borrows its memory."""
+    own = torch.UntypedStorage(1234, device="cpu")
+    borrowed = torch.frombuffer(bytearray(4321), dtype=torch.uint8).untyped_storage()
+    try:
+        places = _places(own) & _places(borrowed)
+        own.resize_(56789)
+        places &= _places(own)
+    except (OSError, AttributeError):
+        return None
+    return min(places, default=None)
+
+
+def guard_of(storage: torch.UntypedStorage) -> Guard:
+    """What the storage says now, with the address of its pointer word if readers can use that."""
+    layout = storage_layout() if storage.device.type == "cpu" else None
+    word = storage._cdata + layout.pointer if layout else 0
+    return Guard(word, storage.data_ptr(), storage.nbytes())

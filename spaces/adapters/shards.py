@@ -1,0 +1,126 @@
+"""What one process holds of a global tensor, and the two ways to say so by hand."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Iterable
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+
+from spaces_core.boxes import Box, Shape, linear_boxes
+from spaces_core.errors import LayoutError, LimitError
+from spaces_core.limits import MAX_DIMS
+from spaces_core.system.tensors import check_dense
+
+_MAX_ELEMENTS = 1 << 62
+
+
+def loaded_class(module: str, name: str) -> Any:
+    """A class of torch's, for isinstance. It is slow to import, and has no instance until it is."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    return isinstance(value, loaded_class(module, name))
+
+
+class Local(NamedTuple):
+    """Disjoint boxes of a global tensor, each with the tensor of that shape that holds it."""
+
+    shape: Shape
+    dtype: torch.dtype
+    boxes: list[tuple[Box, torch.Tensor]]
+
+
+def as_shape(value: Iterable[int] | int, what: str, label: str) -> Shape:
+    """One number stands for one dimension."""
+    numbers: Any = value if isinstance(value, Iterable) else [value]
+    if getattr(value, "ndim", None) == 0:
+        numbers = [value]
+    try:
+        shape = tuple(map(operator.index, numbers))
+    except TypeError:
+        raise LayoutError(f"The {what} of {label} must be whole numbers, not {value!r}.") from None
+    if min(shape, default=0) < 0:
+        raise LayoutError(f"The {what} of {label} is {list(shape)}, and cannot be negative.")
+    if len(shape) > MAX_DIMS or prod(filter(None, shape)) >= _MAX_ELEMENTS:
+        raise LimitError(
+            f"The {what} of {label} is past the limits of {MAX_DIMS} dimensions and 2**62 elements."
+        )
+    return shape
+
+
+class Boxed(NamedTuple):
+    """A tensor that is one box of a larger one."""
+
+    shape: Shape
+    box: Box
+    tensor: torch.Tensor
+
+    def localize(self, label: str) -> Local:
+        shape, box, tensor = self
+        check_dense(tensor, label)
+        if not len(shape) == len(box.offset) == len(box.length):
+            raise LayoutError(
+                f"{label} has the global size {list(shape)}, offset {list(box.offset)} and length "
+                f"{list(box.length)}. Give each of them one number for every dimension."
+            )
+        if not box.volume and not tensor.numel():
+            return Local(shape, tensor.dtype, [])
+        if tensor.shape != box.length:
+            raise LayoutError(
+                f"{label} is given the length {list(box.length)}, but its local tensor has shape "
+                f"{list(tensor.shape)}. Pass the local shape, and slice off any padding."
+            )
+        if box.intersect(Box.whole(shape)) != box:
+            raise LayoutError(
+                f"The piece {box} of {label} lies outside its global size {list(shape)}. Check "
+                "the offset, and slice off any padding."
+            )
+        return Local(shape, tensor.dtype, [(box, tensor)])
+
+
+class Linear(NamedTuple):
+    """A tensor that is a range of a larger one, flattened."""
+
+    shape: Shape
+    start: int
+    length: int
+    tensor: torch.Tensor
+    # Where the range begins in `tensor`, if that is a flat buffer that holds more.
+    at: int | None = None
+    # The dimensions, outermost first, if the flattening was not row-major.
+    order: Shape | None = None
+
+    def localize(self, label: str) -> Local:
+        shape, start, length, tensor, at, order = self
+        check_dense(tensor, label)
+        if at is None and tensor.numel() != length:
+            raise LayoutError(
+                f"{label} is given the length {length}, but its local tensor has {tensor.numel()} "
+                "elements. Pass that number, and slice off any padding."
+            )
+        if length and start + length > prod(shape):
+            raise LayoutError(
+                f"The range {start}:{start + length} of {label} lies outside its {prod(shape)} "
+                f"elements (global size {list(shape)}). Check the offset, and slice off any "
+                "padding."
+            )
+        try:
+            flat = tensor.detach().view(-1)
+        except RuntimeError:
+            raise LayoutError(
+                f"The local tensor of {label} cannot be flattened without a copy. Pass a "
+                "one-dimensional or a contiguous one."
+            ) from None
+        order = tuple(range(len(shape))) if order is None else order
+        back = [order.index(dim) for dim in range(len(shape))]
+        boxes, at = [], at or 0
+        for box in linear_boxes(tuple(shape[dim] for dim in order), start, start + length):
+            part = flat[at : at + box.volume].view(box.length).permute(back)
+            boxes.append((Box(tuple(box.offset[dim] for dim in back), tuple(part.shape)), part))
+            at += box.volume
+        return Local(shape, tensor.dtype, boxes)

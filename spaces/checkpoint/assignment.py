@@ -1,0 +1,147 @@
+"""Decides which rank writes what. Pure, with no I/O."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from spaces_core.boxes import Box, Shape, carve
+from spaces_core.dtypes import ITEMSIZE, VALUE
+from spaces_core.errors import DtypeError, IncompleteTensorError, LayoutError, SettingError
+from spaces_core.wording import list_ranks, some
+
+# For each rank that could write a tensor, the disjoint boxes of it that the rank holds.
+Offers = Mapping[int, Sequence[Box]]
+# Tiles a tensor with boxes, each with its writer. It is given each rank's bytes so far.
+Policy = Callable[[Shape, Offers, Counter[int]], list[tuple[int, Box]]]
+
+
+def majority(shape: Shape, offers: Offers, load: Counter[int]) -> list[tuple[int, Box]]:
+    """The rank that holds the most writes it all. Ties go by load, then by rank."""
+    held = {rank: sum(box.volume for box in boxes) for rank, boxes in offers.items()}
+    return [(min(held, key=lambda rank: (-held[rank], load[rank], rank)), Box.whole(shape))]
+
+
+def in_place(shape: Shape, offers: Offers, load: Counter[int]) -> list[tuple[int, Box]]:
+    """Each box is written by its least loaded holder. What nobody offers goes by majority."""
+    replicas: dict[Box, list[int]] = {}
+    for rank, boxes in offers.items():
+        for box in boxes:
+            replicas.setdefault(box, []).append(rank)
+    writes, left = [], [Box.whole(shape)]
+    for box in sorted(replicas):
+        taken, left = carve(left, box)
+        writer = min(replicas[box], key=lambda rank: (load[rank], rank))
+        writes += [(writer, part) for part in taken]
+    return writes + [(majority(shape, offers, load)[0][0], box) for box in left]
+
+
+_POLICIES: dict[str, Policy] = {"majority": majority, "in_place": in_place}
+
+
+def policy_named(name: str) -> Policy:
+    if name not in _POLICIES:
+        raise SettingError(f"The policy is {name!r}. Choose one of {', '.join(_POLICIES)}.")
+    return _POLICIES[name]
+
+
+class Claim(NamedTuple):
+    """What one rank has under one key. A plain value counts as a scalar of dtype VALUE."""
+
+    shape: Shape
+    dtype: str
+    boxes: Sequence[Box]
+    # Tells one view or value from another. It is empty for any other tensor.
+    identity: str = ""
+    # The first of the rank's keys that has the same memory, where keys may share what is written.
+    memory: str = ""
+    # Where the bytes are: in the saving ranks, in a space of theirs, or in another job's space.
+    place: Literal["own", "space", "outside"] = "own"
+    # Whether the lowest rank's copy is the one to keep, as DDP does with a module's buffers.
+    from_first: bool = False
+
+    @staticmethod
+    def of_value(identity: str) -> Claim:
+        return Claim((), VALUE, [Box((), ())], identity)
+
+    def __str__(self) -> str:
+        if self.dtype == VALUE:
+            return f"the value {self.identity}"
+        kind = f"{self.dtype} {list(self.shape)}"
+        return f"a {kind} view of {self.identity}" if self.identity else f"a {kind} tensor"
+
+
+class Assignment(NamedTuple):
+    # One rank's claim for each key. All agree on its shape and dtype.
+    contents: dict[str, Claim]
+    # For each rank, the boxes that it writes.
+    writes: list[list[tuple[str, Box]]]
+    # Keys that are another key's memory on every rank, and are not written again.
+    aliases: dict[str, str]
+    nbytes: int
+
+
+def agree(ranks: Sequence[Mapping[str, Claim]]) -> dict[str, dict[int, Claim]]:
+    """Each key's claims by rank. Ranks that mean different things by a key would lose data."""
+    by_key: dict[str, dict[int, Claim]] = {}
+    for rank, claims in enumerate(ranks):
+        for key, claim in claims.items():
+            by_key.setdefault(key, {})[rank] = claim
+    conflicts, only_dtypes = [], True
+    for key, by_rank in by_key.items():
+        (first, known), *others = by_rank.items()
+        for rank, claim in others:
+            if (claim[:2], claim.identity) != (known[:2], known.identity):
+                conflicts.append(f"{key!r} is {known} on rank {first}, but {claim} on rank {rank}")
+                only_dtypes &= claim.shape == known.shape and claim.dtype != known.dtype
+                break
+    if conflicts:
+        raise (DtypeError if only_dtypes else LayoutError)(
+            f"{some(conflicts, '; ')}. All ranks must mean the same by a key. State that differs "
+            "by rank or by pipeline stage needs a key of its own on each."
+        )
+    for key, by_rank in by_key.items():
+        _check_covered(key, by_rank)
+    return by_key
+
+
+def assign(by_key: Mapping[str, Mapping[int, Claim]], size: int, policy: Policy) -> Assignment:
+    """Give every element of every key to exactly one of `size` ranks."""
+    contents: dict[str, Claim] = {}
+    writes: list[list[tuple[str, Box]]] = [[] for _ in range(size)]
+    aliases: dict[str, str] = {}
+    written: dict[object, str] = {}
+    load: Counter[int] = Counter()
+    for key, by_rank in by_key.items():
+        contents[key] = claim = next(iter(by_rank.values()))
+        memory = tuple((rank, own.memory) for rank, own in by_rank.items() if own.boxes)
+        if memory and claim.memory and written.setdefault(memory, key) != key:
+            aliases[key] = written[memory]
+            continue
+        offers = {rank: own.boxes for rank, own in by_rank.items()}
+        if claim.from_first:
+            offers = {min(by_rank): claim.boxes}
+        if all(own.place == "outside" for own in by_rank.values()):
+            # That job goes on training, and only a single reader gets one version of it.
+            offers = {min(by_rank): []}
+        for writer, box in policy(claim.shape, offers, load):
+            writes[writer].append((key, box))
+            load[writer] += box.volume * ITEMSIZE[claim.dtype]
+    return Assignment(contents, writes, aliases, load.total())
+
+
+def _check_covered(key: str, by_rank: Mapping[int, Claim]) -> None:
+    """A view is not checked here: it may be held by ranks that do not save it."""
+    claim = next(iter(by_rank.values()))
+    if claim.place != "own" or not all(claim.shape):
+        return
+    holes = [Box.whole(claim.shape)]
+    for box in sorted({box for own in by_rank.values() for box in own.boxes}):
+        holes = carve(holes, box)[1]
+    if holes:
+        raise IncompleteTensorError(
+            f"{key!r} {list(claim.shape)} has no holder for {some(list(map(str, holes)))}. It is "
+            f"in the state of {list_ranks(list(by_rank))}. Every rank that holds a part of it must "
+            "save it under this key."
+        )

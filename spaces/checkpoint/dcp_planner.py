@@ -1,0 +1,182 @@
+"""RemoteTensorPlanner: lets stock `dcp.save` write views."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.checkpoint import DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    StorageMeta,
+    TensorProperties,
+)
+from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
+
+from spaces.checkpoint import assignment
+from spaces.checkpoint.assignment import Claim
+from spaces.checkpoint.state import values
+from spaces.checkpoint.state.views import Sources, decode_value
+from spaces_client.plan.views import View
+from spaces_client.tensor import RemoteTensor
+from spaces_core.boxes import Box
+from spaces_core.dtypes import VALUE, dtype_name
+from spaces_core.errors import SettingError, VersionConflictError
+from spaces_core.system.tensors import torch_dtype
+
+
+class _Seen(NamedTuple):
+    """One rank's knowledge of one space."""
+
+    rank: int | None
+    version: int
+    views: dict[str, View]
+
+
+class _Offered(NamedTuple):
+    """What a local plan brings to the coordinator."""
+
+    paths: dict[str, Any]
+    claims: dict[str, Claim]
+    spaces: dict[str, _Seen]
+
+
+def _write_item(key: str, claim: Claim, box: Box) -> WriteItem:
+    if claim.dtype == VALUE:
+        return WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO)
+    whole = box.length == claim.shape
+    offsets = torch.Size(box.offset)
+    return WriteItem(
+        index=MetadataIndex(key, offsets),
+        type=WriteItemType.TENSOR if whole else WriteItemType.SHARD,
+        tensor_data=TensorWriteData(
+            chunk=ChunkStorageMetadata(offsets, torch.Size(box.length)),
+            properties=TensorProperties(dtype=torch_dtype(claim.dtype)),
+            size=torch.Size(claim.shape),
+        ),
+    )
+
+
+class RemoteTensorPlanner(DefaultSavePlanner):
+    """Saves each RemoteTensor of a state dict exactly once, and all else as DCP does by default.
+
+    With `policy="majority"`, the rank that holds the most of a tensor fetches the rest and writes
+    it whole. With `"in_place"`, each rank writes the boxes that it holds. The writers are chosen
+    among the ranks whose state dict has the key. The files need no planner to be loaded.
+    """
+
+    def __init__(self, policy: str = "majority") -> None:
+        super().__init__()
+        self._policy = assignment.policy_named(policy)
+        self._sources = Sources()
+        self._ready: dict[MetadataIndex, torch.Tensor | io.BytesIO] = {}
+
+    def set_up_planner(
+        self,
+        state_dict: dict[str, Any],
+        storage_meta: StorageMeta | None = None,
+        is_coordinator: bool = False,
+    ) -> None:
+        # DCP only looks inside a list that holds tensors, so views pass as tensors until the
+        # tree is flat. That gives them the keys under which a plain load will look for them.
+        stand_ins: dict[int, RemoteTensor] = {}
+
+        def disguise(value: Any) -> Any:
+            if isinstance(value, RemoteTensor):
+                stand_in = torch.empty(0, device="meta")
+                stand_ins[id(stand_in)] = value
+                return stand_in
+            if isinstance(value, Mapping):
+                return {key: disguise(item) for key, item in value.items()}
+            if isinstance(value, list):
+                before, items = len(stand_ins), [disguise(item) for item in value]
+                return items if len(stand_ins) > before else value
+            return value
+
+        super().set_up_planner(disguise(state_dict), storage_meta, is_coordinator)
+        self._sources, self._ready = Sources(), {}
+        for key, value in list(self.state_dict.items()):
+            if (tensor := stand_ins.get(id(value))) is not None:
+                del self.state_dict[key]
+                self._sources.add(key, tensor)
+
+    def create_local_plan(self) -> SavePlan:
+        plan = super().create_local_plan()
+        claims = self._sources.claims()
+        for item in plan.items:
+            key, data = item.index.fqn, item.tensor_data
+            if data is None:
+                claims[key] = Claim.of_value(values.identify(key, self.state_dict[key]))
+            else:
+                boxes = [*(claims[key].boxes if key in claims else ()), _box_of(item)]
+                claims[key] = Claim(tuple(data.size), dtype_name(data.properties.dtype), boxes)
+        spaces = {
+            space: _Seen(source.client.rank, source.newest_version(), source.views)
+            for space, source in self._sources.items()
+        }
+        return replace(plan, planner_data=_Offered(plan.planner_data, claims, spaces))
+
+    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        offers: list[_Offered] = [plan.planner_data for plan in all_plans]
+        if strays := [rank for rank, offer in enumerate(offers) if not isinstance(offer, _Offered)]:
+            raise SettingError(f"Ranks {strays} must pass a RemoteTensorPlanner to the save too.")
+        # All this comes before any rank opens a file, so it leaves an older checkpoint as it is.
+        by_key = assignment.agree([offer.claims for offer in offers])
+        seen: dict[str, list[_Seen]] = {}
+        for offer in offers:
+            for space, one in offer.spaces.items():
+                seen.setdefault(space, []).append(one)
+        for space, source in self._sources.items():
+            views = (view for one in seen[space] for view in one.views.values())
+            source.check_whole(views, {one.rank for one in seen[space]})
+
+        homes = {key: space for space in seen for one in seen[space] for key in one.views}
+        chosen = assignment.assign({key: by_key[key] for key in homes}, len(offers), self._policy)
+        plans = []
+        for plan, offer, writes in zip(all_plans, offers, chosen.writes):
+            items = [_write_item(key, chosen.contents[key], box) for key, box in writes]
+            plans.append(replace(plan, items=plan.items + items, planner_data=offer.paths))
+        plans, metadata = super().create_global_plan(plans)
+        # A single writer reads one version by itself, and may take whichever is newest.
+        versions = {
+            space: max(one.version for one in seen[space])
+            for space in seen
+            if sum(any(homes[key] == space for key, _ in own) for own in chosen.writes) > 1
+        }
+        return [replace(plan, planner_data=versions) for plan in plans], metadata
+
+    def finish_plan(self, new_plan: SavePlan) -> SavePlan:
+        # All that can fail happens here: the stock writer's threads swallow resolve_data's errors.
+        for space, source in self._sources.items():
+            items = [item for item in new_plan.items if item.index.fqn in source.views]
+            wanted = [(item.index.fqn, _box_of(item)) for item in items]
+            tensors = [source.blank(key, box) for key, box in wanted]
+            version = new_plan.planner_data.get(space)
+            found = source.fetch(wanted, tensors, version or 0)
+            if version not in (None, found):
+                raise VersionConflictError(
+                    f"The save began at version {version}, but {wanted[0][0]!r} has moved on to "
+                    f"{found}. Do not update during a save, or save a snapshot."
+                )
+            self._ready.update(zip((item.index for item in items), tensors))
+        for item in new_plan.items:
+            if item.type is WriteItemType.BYTE_IO:
+                if isinstance(fetched := self._ready.get(item.index), torch.Tensor):
+                    self.state_dict[item.index.fqn] = decode_value(item.index.fqn, fetched)
+                self._ready[item.index] = super().resolve_data(item)
+        return super().finish_plan(new_plan)
+
+    def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
+        ready = self._ready.pop(write_item.index, None)
+        return super().resolve_data(write_item) if ready is None else ready
+
+
+def _box_of(item: WriteItem) -> Box:
+    if item.tensor_data is None:
+        return Box((), ())
+    return Box(tuple(item.tensor_data.chunk.offsets), tuple(item.tensor_data.chunk.sizes))

@@ -1,0 +1,1 @@
+"""The writers and readers of each file format."""

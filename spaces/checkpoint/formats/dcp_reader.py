@@ -1,0 +1,168 @@
+"""Reads a DCP checkpoint, ours or a stock one, and refuses bytes that were damaged."""
+
+from __future__ import annotations
+
+import io
+import os
+import zipfile
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+
+from spaces.adapters import dcp
+from spaces.checkpoint.formats.dcp_metadata import NAME, Check, damaged, read_index
+from spaces_core.boxes import Box, Shape
+from spaces_core.errors import CheckpointError
+from spaces_core.system.tensors import allocate
+
+# Small enough to be in the cache still when its CRC is taken.
+_BLOCK_BYTES = 1 << 20
+
+
+class Stored(NamedTuple):
+    """A saved tensor. Its chunks are disjoint and not empty. A stock save may have left holes."""
+
+    shape: Shape
+    dtype: torch.dtype
+    chunks: list[Box]
+
+
+class Checkpoint:
+    """The contents of a checkpoint's folder. It keeps no file open, and any thread may read.
+
+    `tensors` has each tensor by its flat key, and `values` the keys of everything else. Only
+    `read_value` can run code from the files. A missing or damaged file raises `CheckpointError`.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder)
+        metadata, checks, self.paths = read_index(self.folder)
+        self.tensors: dict[str, Stored] = {}
+        self.values: set[str] = set()
+        for key, entry in metadata.state_dict_metadata.items():
+            if isinstance(entry, TensorStorageMetadata):
+                boxes = [Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in entry.chunks]
+                chunks = [box for box in boxes if box.volume]
+                self.tensors[key] = Stored(tuple(entry.size), entry.properties.dtype, chunks)
+            else:
+                self.values.add(key)
+        self._records: dict[tuple[str, Shape], tuple[dcp.StorageInfo, Check | None]] = {
+            (index.fqn, tuple(index.offset or ())): (info, checks[at] if checks else None)
+            for at, (index, info) in enumerate(metadata.storage_data.items())
+        }
+
+    def check_files(self) -> None:
+        """Raise if any data file is missing or too short. This reads none of them."""
+        ends: dict[str, int] = {}
+        for info, _ in self._records.values():
+            ends[info.relative_path] = max(
+                ends.get(info.relative_path, 0), info.offset + info.length
+            )
+        for name, end in ends.items():
+            try:
+                size = (self.folder / name).stat().st_size
+            except OSError as error:
+                raise self._unreadable(name, error) from None
+            if size < end:
+                raise damaged(self.folder / name, f"it has {size} bytes, and needs {end}")
+
+    def in_file_order(self, chunks: Iterable[tuple[str, Box]]) -> list[tuple[str, Box]]:
+        def place(chunk: tuple[str, Box]) -> tuple[str, int]:
+            info, _ = self._record(chunk[0], chunk[1].offset)
+            return info.relative_path, info.offset
+
+        return sorted(chunks, key=place)
+
+    def read_chunk(self, key: str, chunk: Box) -> torch.Tensor:
+        """One of `tensors[key].chunks`, as a new CPU tensor."""
+        info, check = self._record(key, chunk.offset)
+        data, dtype = self._read(key, info, check), self.tensors[key].dtype
+        if check is not None:
+            return data.view(dtype).view(chunk.length)
+        path = self.folder / info.relative_path
+        try:
+            tensor: torch.Tensor = torch.load(
+                self._archive(key, data, info), "cpu", weights_only=True
+            )
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise damaged(path, f"{key!r} does not load ({error})") from error
+        if not isinstance(tensor, torch.Tensor) or (tensor.shape, tensor.dtype) != (
+            chunk.length,
+            dtype,
+        ):
+            raise damaged(path, f"its {key!r} is not the tensor that {NAME} describes")
+        return tensor.detach()
+
+    def read_value(self, key: str) -> Any:
+        """One of `values`. It is unpickled, so the checkpoint must be a trusted one."""
+        info, check = self._record(key, ())
+        data = self._read(key, info, check)
+        stream = self._archive(key, data, info) if check is None else io.BytesIO(data.numpy().data)
+        try:
+            return torch.load(stream, weights_only=False)
+        except Exception as error:
+            raise CheckpointError(
+                f"{key!r} in {self.folder / info.relative_path} cannot be unpickled: {error}. "
+                "Make its classes importable, or leave the key out."
+            ) from error
+
+    def _record(self, key: str, offset: Shape) -> tuple[dcp.StorageInfo, Check | None]:
+        try:
+            return self._records[key, offset]
+        except KeyError:
+            raise damaged(self.folder / NAME, f"it names no file for part of {key!r}") from None
+
+    def _read(self, key: str, info: dcp.StorageInfo, check: Check | None) -> torch.Tensor:
+        """A record's checked data, or all of a record that has no check."""
+        path, record = self.folder / info.relative_path, allocate((info.length,), torch.uint8)
+        start, stop = (check.start, check.start + check.size) if check else (0, 0)
+        memory, at, crc = record.numpy().data, 0, 0
+        try:
+            with path.open("rb", buffering=0) as file:
+                file.seek(info.offset)
+                while count := file.readinto(memory[at : at + _BLOCK_BYTES]):
+                    crc = zlib.crc32(memory[max(at, start) : min(at + count, stop)], crc)
+                    at += count
+        except OSError as error:
+            raise self._unreadable(info.relative_path, error) from None
+        if at < info.length:
+            raise damaged(path, f"it ends inside {key!r}")
+        if check is None:
+            return record
+        if (crc, zlib.crc32(memory[stop:], zlib.crc32(memory[:start]))) != check[2:]:
+            raise damaged(path, f"the checksum of {key!r} does not match")
+        return record[start:stop]
+
+    def _archive(self, key: str, record: torch.Tensor, info: dcp.StorageInfo) -> io.BytesIO:
+        """A stock record, checked against its zip CRCs, which torch.load ignores."""
+        path, data = self.folder / info.relative_path, record.numpy().tobytes()
+        if descriptors := info.transform_descriptors:
+            try:
+                data = dcp.decode(data, descriptors)
+            except Exception as error:
+                raise CheckpointError(
+                    f"{key!r} in {path} cannot be decoded with {list(descriptors)}: {error}. If "
+                    "the file is intact, use torch.distributed.checkpoint with that extension."
+                ) from error
+        try:
+            with zipfile.ZipFile(io.BytesIO(data)) as archive:
+                # torch.serialization.set_crc32_options(False) writes zeros.
+                for member in (member for member in archive.infolist() if member.CRC):
+                    with archive.open(member) as stream:
+                        while stream.read(_BLOCK_BYTES):
+                            pass
+        except Exception as error:
+            raise damaged(path, f"{key!r} is not intact ({error})") from error
+        return io.BytesIO(data)
+
+    def _unreadable(self, name: str, error: OSError) -> CheckpointError:
+        return CheckpointError(
+            f"{self.folder / name} cannot be read: {error.strerror}. Check that the whole folder "
+            "was copied, and that no save has replaced the checkpoint meanwhile."
+        )

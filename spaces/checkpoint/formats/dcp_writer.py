@@ -1,0 +1,121 @@
+"""Writes torch.distributed.checkpoint's format, and replaces an older checkpoint atomically."""
+
+from __future__ import annotations
+
+import os
+import re
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import metadata as dcp
+
+from spaces.adapters.dcp import StorageInfo
+from spaces.checkpoint.assignment import Assignment
+from spaces.checkpoint.formats import dcp_archive, dcp_metadata
+from spaces.checkpoint.formats.dcp_metadata import Check, Index
+from spaces.checkpoint.formats.prefetch import ahead
+from spaces.checkpoint.formats.writer import Output, Run, Write
+from spaces.checkpoint.state import tree
+from spaces.checkpoint.storage import files
+from spaces_core.boxes import Box
+from spaces_core.dtypes import VALUE
+from spaces_core.system.tensors import torch_dtype
+
+# The files of stock saves and of ours, finished or not. Nothing else in the folder is removed.
+_OURS = re.compile(r"__\d+_[0-9a-f]+\.distcp|\.metadata\.[0-9a-f]+\.tmp")
+
+
+def _data_file(mark: str, rank: int) -> str:
+    return f"__{rank}_{mark}.distcp"
+
+
+class DcpOutput(Output):
+    has_chunks = True
+
+    def write(
+        self, mark: str, rank: int, writes: Sequence[Write], batches: Iterator[list[Run]]
+    ) -> list[tuple[int, Check]]:
+        """Gives each record's length and check."""
+        report: list[tuple[int, Check]] = []
+
+        def framed() -> Iterator[list[files.Bytes]]:
+            begun, size, crc = -1, 0, 0
+            for batch in batches:
+                parts: list[files.Bytes] = []
+                for at, data, last in batch:
+                    _, claim, box = writes[at]
+                    # A value comes as a whole archive.
+                    frame = (
+                        None if claim.dtype == VALUE else dcp_archive.frame(box.length, claim.dtype)
+                    )
+                    head = frame.head if frame else b""
+                    if at != begun:
+                        begun, size, crc = at, 0, 0
+                        parts.append(head)
+                    size, crc = size + len(data), zlib.crc32(data, crc)
+                    parts.append(data)
+                    if last:
+                        parts.append(tail := frame.tail(crc) if frame else b"")
+                        check = Check(len(head), size, crc, zlib.crc32(head + tail))
+                        report.append((len(head) + size + len(tail), check))
+                yield parts
+
+        if writes:
+            with closing(ahead(framed())) as ready:
+                files.write_file(self.folder / _data_file(mark, rank), ready)
+        return report
+
+    def commit(
+        self, mark: str, chosen: Assignment, paths: Mapping[str, tree.Path], reports: Sequence[Any]
+    ) -> None:
+        found: dict[str, list[tuple[Box, StorageInfo, Check]]] = {}
+        sizes: dict[int, int] = {}
+        for rank, (writes, report) in enumerate(zip(chosen.writes, reports)):
+            for (key, box), (length, check) in zip(writes, report, strict=True):
+                info = StorageInfo(_data_file(mark, rank), sizes.get(rank, 0), length)
+                found.setdefault(key, []).append((box, info, Check(*check)))
+                sizes[rank] = info.offset + length
+        encoded = _describe(mark, chosen, paths, found).encode()
+        pending = self.folder / f"{dcp_metadata.NAME}.{mark}.tmp"
+        with files.committing(self.folder):
+            for rank, size in sizes.items():
+                files.check_arrived(self.folder / _data_file(mark, rank), size, rank)
+            files.write_file(pending, [[encoded]])
+            # The data files' names must be on the disk before the name that refers to them.
+            files.sync_folder(self.folder)
+            try:
+                os.replace(pending, self.folder / dcp_metadata.NAME)
+            finally:
+                # True also after an interrupt that came too late to stop the replacement.
+                self._committed = not pending.exists()
+            files.sync_folder(self.folder)
+            old = (path for path in self.folder.iterdir() if mark not in path.name)
+            files.remove([path for path in old if _OURS.fullmatch(path.name)])
+
+
+def _describe(
+    mark: str,
+    chosen: Assignment,
+    paths: Mapping[str, tree.Path],
+    found: Mapping[str, list[tuple[Box, StorageInfo, Check]]],
+) -> Index:
+    entries: dict[str, dcp.STORAGE_TYPES] = {}
+    places: dict[dcp.MetadataIndex, StorageInfo] = {}
+    checks = []
+    for key, claim in chosen.contents.items():
+        chunks: list[dcp.ChunkStorageMetadata] = []
+        for box, info, check in found[chosen.aliases.get(key, key)]:
+            where = () if claim.dtype == VALUE else (box.offset, len(chunks))
+            places[dcp.MetadataIndex(key, *where)] = info
+            chunks.append(dcp.ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.length)))
+            checks.append(check)
+        entries[key] = dcp.BytesStorageMetadata()
+        if claim.dtype != VALUE:
+            properties = dcp.TensorProperties(torch_dtype(claim.dtype))
+            entries[key] = dcp.TensorStorageMetadata(properties, torch.Size(claim.shape), chunks)
+    stock_paths = {key: tree.stock_path(paths[key]) for key in entries}
+    metadata = dcp.Metadata(entries, stock_paths, places, dcp.StorageMeta(save_id=mark), "1.0.0")
+    return Index(metadata, checks, dict(paths))

@@ -1,0 +1,139 @@
+"""Writes the folder of safetensors files that Hugging Face's `from_pretrained` opens.
+
+The safetensors library needs all of a file's tensors in memory at once, so the format is written
+here: a length, a JSON header, and the tensors' bytes with no gaps.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from spaces.checkpoint.assignment import Assignment
+from spaces.checkpoint.formats.writer import Output, Run, Write
+from spaces.checkpoint.state import tree
+from spaces.checkpoint.storage import files
+from spaces_core.dtypes import ITEMSIZE, VALUE
+from spaces_core.errors import CheckpointError, DtypeError, LayoutError
+from spaces_core.wording import some
+
+SHARD_BYTES = 5 * 10**9
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_METADATA = "__metadata__"
+_DTYPES = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+def _nbytes(write: Write) -> int:
+    return write.box.volume * ITEMSIZE[write.claim.dtype]
+
+
+def _header(writes: Sequence[Write]) -> bytes:
+    entries: dict[str, Any] = {_METADATA: {"format": "pt"}}
+    offsets = itertools.pairwise(itertools.accumulate(map(_nbytes, writes), initial=0))
+    for (key, claim, _), span in zip(writes, offsets):
+        entries[key] = {"dtype": _DTYPES[claim.dtype], "shape": claim.shape, "data_offsets": span}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text
+
+
+class SafetensorsOutput(Output):
+    has_chunks = False
+
+    def prepare(self, chosen: Assignment) -> None:
+        if not chosen.contents or _METADATA in chosen.contents:
+            raise LayoutError(f"safetensors needs at least one tensor, and none named {_METADATA}.")
+        if unfit := [
+            f"{key!r} ({'not a tensor' if claim.dtype == VALUE else claim.dtype})"
+            for key, claim in chosen.contents.items()
+            if claim.dtype not in _DTYPES
+        ]:
+            raise DtypeError(
+                f"safetensors cannot hold {some(unfit)}. Leave them out, or use the DCP format."
+            )
+        self._refuse_to_overwrite()
+        super().prepare(chosen)
+
+    def order(self, writes: list[Write]) -> list[Write]:
+        """The widest elements first, which aligns every tensor for a reader that maps the file."""
+        return sorted(writes, key=lambda write: -ITEMSIZE[write.claim.dtype])
+
+    def write(
+        self, mark: str, rank: int, writes: Sequence[Write], batches: Iterator[list[Run]]
+    ) -> list[tuple[int, list[str]]]:
+        """Gives each file's size and keys."""
+        shards: list[list[Write]] = []
+        room = 0
+        for write in writes:
+            if not shards or _nbytes(write) > room:
+                shards.append([])
+                room = SHARD_BYTES
+            shards[-1].append(write)
+            room -= _nbytes(write)
+        shard_of = [number for number, shard in enumerate(shards) for _ in shard]
+        parts = (
+            (number, [run.data for run in runs])
+            for batch in batches
+            for number, runs in itertools.groupby(batch, lambda run: shard_of[run.write])
+        )
+        report = []
+        for number, group in itertools.groupby(parts, lambda part: part[0]):
+            head: list[Sequence[files.Bytes]] = [[_header(shards[number])]]
+            data = itertools.chain(head, (part for _, part in group))
+            size = files.write_file(self._pending(mark, rank, number), data)
+            report.append((size, [write.key for write in shards[number]]))
+        return report
+
+    def commit(
+        self, mark: str, chosen: Assignment, paths: Mapping[str, tree.Path], reports: Sequence[Any]
+    ) -> None:
+        count = sum(map(len, reports))
+        names: dict[Path, str] = {}
+        weights: dict[str, str] = {}
+        with files.committing(self.folder):
+            self._refuse_to_overwrite()
+            for rank, report in enumerate(reports):
+                for number, (size, keys) in enumerate(report):
+                    files.check_arrived(path := self._pending(mark, rank, number), size, rank)
+                    shard = f"model-{len(names) + 1:05}-of-{count:05}.safetensors"
+                    names[path] = shard if count > 1 else _SINGLE
+                    weights |= dict.fromkeys(keys, shard)
+            if count > 1:
+                listing = {"metadata": {"total_size": chosen.nbytes}, "weight_map": weights}
+                names[path := self.folder / f".index.{mark}.tmp"] = _INDEX
+                files.write_file(path, [[json.dumps(listing, indent=2, sort_keys=True).encode()]])
+            try:
+                # The index goes last: until it is there, no reader takes the folder for a model.
+                for path, name in names.items():
+                    os.replace(path, self.folder / name)
+                files.sync_folder(self.folder)
+            except BaseException:
+                files.remove(self.folder / name for name in reversed(names.values()))
+                raise
+            self._committed = True
+
+    def _pending(self, mark: str, rank: int, number: int) -> Path:
+        return self.folder / f".model-{rank}-{number}.{mark}.tmp"
+
+    def _refuse_to_overwrite(self) -> None:
+        patterns = (_SINGLE, _INDEX, "model-*-of-*.safetensors")
+        if found := sorted(path.name for one in patterns for path in self.folder.glob(one)):
+            raise CheckpointError(
+                f"{self.folder} already holds {some(found)}, and safetensors files cannot be "
+                "replaced atomically. Remove them, or choose another folder."
+            )

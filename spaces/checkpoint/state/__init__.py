@@ -1,0 +1,1 @@
+"""A training state as flat keys, and the part of it that one rank holds."""

@@ -1,0 +1,119 @@
+"""What one rank brings to a save, and the copy of it that an asynchronous save works from."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+
+from spaces.adapters.leaves import is_leaf, localize
+from spaces.adapters.shards import Local
+from spaces.checkpoint.assignment import Claim
+from spaces.checkpoint.state import replicas, values
+from spaces.checkpoint.state.tree import Path, Tree
+from spaces.checkpoint.state.views import Source, Sources, decode_value
+from spaces_client.tensor import RemoteTensor
+from spaces_core.boxes import Box
+from spaces_core.dtypes import VALUE, dtype_name
+from spaces_core.system.buffers import Arena
+from spaces_core.system.tensors import await_kernels, copy_bits, devices_of, torch_dtype
+
+
+def _memory_of(local: Local) -> Hashable:
+    places = tuple(
+        (box, held.device, held.data_ptr(), held.stride(), held.is_conj(), held.is_neg())
+        for box, held in local.boxes
+    )
+    return local.shape, local.dtype, places
+
+
+class Contents:
+    """Each key is in one of `tensors`, `sources` and `values`, or is an empty mapping."""
+
+    def __init__(self, state: Any) -> None:
+        tree = Tree(state)
+        tree.add_optimizers()
+        self.paths: dict[str, Path] = {}
+        self.tensors: dict[str, Local] = {}
+        self.sources = Sources()
+        self.values: dict[str, Any] = {}
+        # For each space, the version of what has been read from it.
+        self.versions: dict[str, int] = {}
+        self._copied_views: dict[str, Claim] = {}
+        # The keys whose replicas should be alike, and whether that is a must.
+        self._compared: dict[str, bool] = {}
+        self._buffers: set[str] = set()
+        self._twins: dict[str, str] = {}
+        first: dict[Hashable, str] = {}
+        for key, (path, value, owner) in tree.entries.items():
+            self.paths[key] = path
+            if is_leaf(value):
+                self.tensors[key] = local = localize(value, repr(key))
+                self._twins[key] = first.setdefault(_memory_of(local), key)
+                plain = type(value) is torch.Tensor
+                if owner == "module" and plain:
+                    self._buffers.add(key)
+                elif owner != "optimizer":
+                    self._compared[key] = not plain
+            elif isinstance(value, RemoteTensor):
+                self.sources.add(key, value)
+            elif not isinstance(value, Mapping):
+                self.values[key] = value
+        await_kernels(devices_of(t for local in self.tensors.values() for _, t in local.boxes))
+
+    def claims(self, *, share: bool) -> dict[str, Claim]:
+        """In the order of the state. With `share`, keys of one memory may be written once."""
+        claims = self.sources.claims() | self._copied_views
+        for key, (shape, dtype, boxes) in self.tensors.items():
+            twin = self._twins.get(key, "") * share
+            held, first = [box for box, _ in boxes], key in self._buffers
+            claims.setdefault(key, Claim(shape, dtype_name(dtype), held, "", twin, "own", first))
+        for key, value in self.values.items():
+            claims.setdefault(key, Claim.of_value(values.identify(key, value)))
+        return {key: claims[key] for key in self.paths if key in claims}
+
+    def samples(self) -> dict[str, replicas.Sample]:
+        found = {
+            key: replicas.sample(self.tensors[key], must) for key, must in self._compared.items()
+        }
+        return {key: sample for key, sample in found.items() if sample is not None}
+
+    def detach(self, arena: Arena, world_size: int) -> None:
+        """Replace everything with copies, so that the state may change from now on."""
+        self.values = {key: values.duplicate(key, value) for key, value in self.values.items()}
+        originals = {key: local for key, local in self.tensors.items() if self._twins[key] == key}
+        wanted = {key: [box for box, _ in local.boxes] for key, local in originals.items()}
+        kinds = {key: (local.shape, local.dtype) for key, local in originals.items()}
+        for source in self.sources.values():
+            # What no saving rank holds has to be fetched now.
+            whole = source.client.rank is None or len(source.client.directory.peers) > world_size
+            for key, claim in source.claims().items():
+                boxes = [Box.whole(claim.shape)] * all(claim.shape) if whole else claim.boxes
+                self._copied_views[key] = claim._replace(boxes=boxes, place="own")
+                if claim.dtype != VALUE:
+                    wanted[key], kinds[key] = list(boxes), (claim.shape, torch_dtype(claim.dtype))
+        blanks = iter(arena.divide([(b.length, kinds[k][1]) for k in wanted for b in wanted[k]]))
+        copies = {k: Local(*kinds[k], [(b, next(blanks)) for b in wanted[k]]) for k in wanted}
+        for key, local in originals.items():
+            for (_, blank), (_, held) in zip(copies[key].boxes, local.boxes):
+                copy_bits(blank, held)
+        for source in self.sources.values():
+            self._copy_views(source, copies)
+        self.tensors = copies | {key: copies[twin] for key, twin in self._twins.items()}
+        self.sources = Sources()
+
+    def _copy_views(self, source: Source, copies: Mapping[str, Local]) -> None:
+        """One batch, so that it has one version. A published plain value is not in `copies`."""
+        pieces: list[tuple[str, Box, torch.Tensor]] = []
+        for key in source.views:
+            if key in copies:
+                pieces += ((key, *piece) for piece in copies[key].boxes)
+            else:
+                pieces += ((key, b, source.blank(key, b)) for b in self._copied_views[key].boxes)
+        if pieces:
+            into = [blank for _, _, blank in pieces]
+            self.versions[source.id] = source.fetch([(key, box) for key, box, _ in pieces], into)
+        self.values |= {
+            key: decode_value(key, data) for key, _, data in pieces if key not in copies
+        }

@@ -1,0 +1,223 @@
+"""A state tree as flat keys, and the way to put loaded values back into it.
+
+The keys are those that stock DCP gives the same state, so that either can load the other's files.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from numbers import Integral
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from spaces.adapters import fsdp1, modules, optimizers
+from spaces.adapters.dcp import computes_state
+from spaces.adapters.leaves import is_leaf
+from spaces_client.tensor import RemoteTensor
+from spaces_core.errors import LayoutError
+from spaces_core.limits import check_name
+from spaces_core.system.tensors import convert
+
+# A step is a dict's text key, a list's index, or a 1-tuple around a dict's number key.
+Path = tuple[str | int | tuple[int | float], ...]
+# Given the loaded values by key, puts them into a node and gives what takes the node's place.
+Restore = Callable[[Mapping[str, Any]], Any]
+Owner = Literal["user", "module", "optimizer"]
+
+
+class Entry(NamedTuple):
+    """A tensor, a view, a plain value or an empty mapping."""
+
+    path: Path
+    value: Any
+    owner: Owner
+
+
+def stock_path(path: Path) -> tuple[str | int, ...]:
+    return tuple(str(step[0]) if isinstance(step, tuple) else step for step in path)
+
+
+def key_of(path: Path) -> str:
+    return ".".join(map(str, stock_path(path)))
+
+
+def nest(values: Iterable[tuple[Path, Any]]) -> Any:
+    """Dicts and lists that have these values at these paths."""
+    top: list[Any] = []
+    for path, value in values:
+        node: Any = top
+        steps: Path = (0, *path)
+        for step, following in zip(steps, (*path, None)):
+            key: Any = step[0] if isinstance(step, tuple) else step
+            if isinstance(node, list):
+                node += [None] * (key + 1 - len(node))
+            if following is None:
+                node[key] = value
+            elif (node[key] if isinstance(node, list) else node.get(key)) is None:
+                node[key] = [] if isinstance(following, int) else {}
+            node = node[key]
+    return top[0]
+
+
+def _step(key: object) -> str | tuple[int | float]:
+    if type(key) is float:
+        return (key,)
+    # Not booleans and enums, whose text is not that of their number.
+    return (int(key),) if isinstance(key, Integral) and str(key) == str(int(key)) else str(key)
+
+
+def _is_stateful(node: object) -> bool:
+    methods = (getattr(node, name, None) for name in ("state_dict", "load_state_dict"))
+    return not isinstance(node, type) and all(map(callable, methods))
+
+
+def _is_branch(node: object, *, in_tuple: bool = False) -> bool:
+    """DCP pickles a tuple whole, and so does this, unless it holds what must not be pickled."""
+    if isinstance(node, (list, tuple)):
+        in_tuple |= isinstance(node, tuple) and not is_leaf(node)
+        return any(_is_branch(item, in_tuple=in_tuple) for item in node)
+    if isinstance(node, Mapping):
+        return not in_tuple or any(_is_branch(item, in_tuple=True) for item in node.values())
+    if isinstance(node, torch.Tensor):
+        return not in_tuple or type(node) not in (torch.Tensor, nn.Parameter)
+    return type(node) not in (int, float) and (isinstance(node, RemoteTensor) or _is_stateful(node))
+
+
+class Tree:
+    """Optimizers are only listed: a save calls `add_optimizers`, and a load restores them."""
+
+    def __init__(self, state: Any) -> None:
+        if not isinstance(state, Mapping) and not _is_stateful(state):
+            raise LayoutError(
+                f"The state is a {type(state).__name__}. Pass a dict, a module, or an object "
+                "with state_dict() and load_state_dict()."
+            )
+        self.entries: dict[str, Entry] = {}
+        self.modules: dict[Path, nn.Module] = {}
+        self.optimizers: dict[Path, Optimizer] = {}
+        self.restore = self._visit(state, (), "user")
+
+    def model_of(self, path: Path) -> nn.Module:
+        """The first module that has all of an optimizer's parameters, or else all of them."""
+        together = nn.Module()
+        for where, module in self.modules.items():
+            if optimizers.covers(module, self.optimizers[path]):
+                return module
+            together.add_module(key_of(where).replace(".", "/") + "/", module)
+        if not optimizers.covers(together, self.optimizers[path]):
+            raise LayoutError(
+                f"The optimizer {key_of(path)!r} has parameters that are in no module of the "
+                "state. Its state is keyed by their names, so put its model in the same state."
+            )
+        return together
+
+    def add_optimizers(self) -> None:
+        for path, optimizer in self.optimizers.items():
+            if strays := [key for key in optimizer.state if not isinstance(key, torch.Tensor)]:
+                raise LayoutError(
+                    f"The optimizer {key_of(path)!r} has the state {strays}, which belongs to no "
+                    "parameter. Save and load optimizer.state_dict() instead."
+                )
+            tree = optimizers.optimizer_tree(self.model_of(path), optimizer)
+            self._visit(tree, path, "optimizer")
+
+    def _visit(self, node: Any, path: Path, owner: Owner) -> Restore:
+        if is_leaf(node):
+            return self._add(Entry(path, node, owner))
+        if isinstance(node, nn.Module):
+            return self._visit_module(node, path)
+        if isinstance(node, Optimizer) and optimizers.has_plain_state(node):
+            self.optimizers[path] = node
+            return lambda loaded: node
+        if _is_stateful(node):
+            return self._visit_stateful(node, path, owner)
+        if isinstance(node, Mapping) and node:
+            return self._visit_mapping(node, path, owner)
+        if isinstance(node, (list, tuple)) and _is_branch(node):
+            return self._visit_sequence(node, path, owner)
+        return self._add(Entry(path, node, owner))
+
+    def _visit_stateful(self, node: Any, path: Path, owner: Owner) -> Restore:
+        inner = self._visit(node.state_dict(), path, owner)
+
+        def restore(loaded: Mapping[str, Any]) -> Any:
+            node.load_state_dict(inner(loaded))
+            return node
+
+        return restore
+
+    def _visit_module(self, model: nn.Module, path: Path) -> Restore:
+        self.modules[path] = model
+        leaves, parts, extras = modules.module_leaves(model), modules.walk(model), []
+        if any(computes_state(module, prefix, leaves) for prefix, module in parts):
+            return self._visit_stateful(model, path, "module")
+        # A fresh model has these dtypes, and one that has run a forward may not.
+        dtypes = {
+            prefix + name: dtype
+            for prefix, module in parts
+            for name, dtype in fsdp1.original_buffer_dtypes(module).items()
+        }
+        converted = []
+        for name, leaf in leaves.items():
+            if isinstance(leaf, torch.Tensor) and dtypes.get(name, leaf.dtype) != leaf.dtype:
+                converted.append((leaf, leaf := leaf.to(dtypes[name])))
+            self._add(Entry((*path, name), leaf, "module"))
+        for prefix, module in parts:
+            if type(module).get_extra_state is not nn.Module.get_extra_state:
+                where = (*path, prefix + "_extra_state")
+                extras.append((module, self._visit(module.get_extra_state(), where, "user")))
+
+        def restore(loaded: Mapping[str, Any]) -> nn.Module:
+            for buffer, saved in converted:
+                convert(buffer, saved)
+            for module, inner in extras:
+                module.set_extra_state(inner(loaded))
+            return model
+
+        return restore
+
+    def _visit_mapping(self, node: Mapping[Any, Any], path: Path, owner: Owner) -> Restore:
+        children = {key: self._visit(v, (*path, _step(key)), owner) for key, v in node.items()}
+
+        def restore(loaded: Mapping[str, Any]) -> Any:
+            target = node if isinstance(node, MutableMapping) else dict(node)
+            for key, inner in children.items():
+                if (value := inner(loaded)) is not target[key]:
+                    target[key] = value
+            return target
+
+        return restore
+
+    def _visit_sequence(self, node: Any, path: Path, owner: Owner) -> Restore:
+        children = [self._visit(item, (*path, index), owner) for index, item in enumerate(node)]
+
+        def restore(loaded: Mapping[str, Any]) -> Any:
+            items = [inner(loaded) for inner in children]
+            if isinstance(node, list):
+                node[:] = items
+                return node
+            return getattr(node, "_make", tuple)(items)
+
+        return restore
+
+    def _add(self, entry: Entry) -> Restore:
+        key, node = key_of(entry.path), entry.value
+        check_name(key)
+        if (other := self.entries.setdefault(key, entry)) is not entry:
+            one, two = (
+                "".join(f"[{s[0] if isinstance(s, tuple) else s!r}]" for s in path)
+                for path in (other.path, entry.path)
+            )
+            raise LayoutError(f"state{one} and state{two} both have the key {key!r}. Rename one.")
+
+        def restore(loaded: Mapping[str, Any]) -> Any:
+            value = loaded.get(key, node)
+            if isinstance(node, MutableMapping) and isinstance(value, Mapping):
+                node.update(value)
+                return node
+            return value
+
+        return restore

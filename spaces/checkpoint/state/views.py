@@ -1,0 +1,126 @@
+"""The views of one space in one save: what this rank holds of them, and whether they are whole."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Collection, Iterable, Sequence
+from typing import Literal
+
+import torch
+
+from spaces.adapters.values import unpack
+from spaces.checkpoint.assignment import Claim
+from spaces_client.client import Client
+from spaces_client.plan.planner import Chooser, Holders, Holding, plan_part
+from spaces_client.plan.views import Part, View
+from spaces_client.read.engine import Batch
+from spaces_client.tensor import RemoteTensor, client_of, view_of
+from spaces_core.boxes import Box
+from spaces_core.dtypes import VALUE
+from spaces_core.system.tensors import allocate, torch_dtype
+
+# A save takes no timeout, so each step gets the space's, plus time for its bytes at this rate.
+SLOWEST_BYTES_PER_SECOND = 10e6
+
+
+class Source:
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.id = client.directory.roster.id
+        self.views: dict[str, View] = {}
+        self._op = client.begin()
+        client.refresh_own()
+        if client.rank is None:
+            client.locator.survey(self._op)
+
+    def add(self, key: str, tensor: RemoteTensor) -> None:
+        self.views[key] = view = view_of(tensor, self._op)
+        # Raises for a view of what has since been registered with another shape or dtype.
+        self.client.locator.held(view, self._op)
+
+    def claims(self) -> dict[str, Claim]:
+        self.client.directory.sync_own()
+        place: Literal["space", "outside"] = "outside" if self.client.rank is None else "space"
+        claims = {}
+        for key, view in self.views.items():
+            shape, held = view.shape, self._held(view)
+            if view.dtype == VALUE:
+                shape, held = (), [Box((), ())] * bool(held)
+            claims[key] = Claim(shape, view.dtype, held, self._identify(view), "", place)
+        return claims
+
+    def newest_version(self) -> int:
+        """The highest version that any piece of the views is known to have."""
+        peers = self.client.directory.peers
+        versions = (
+            peers[rank].state.version if piece.frozen_version is None else piece.frozen_version
+            for view in self.views.values()
+            for part in view.parts
+            for rank, piece in self._holdings(part)
+        )
+        return max(versions, default=0)
+
+    def check_whole(self, views: Iterable[View], present: Collection[int | None]) -> None:
+        """Raise if a view has a hole, or if its holders disagree about it.
+
+        Once every rank of the space is `present` at the save, nobody is left to fill a hole.
+        """
+        client, op = self.client, self.client.begin()
+        late = any(peer.rank not in present for peer in client.directory.peers)
+        client.locator.survey(op)
+        for view in set(views):
+            client.locator.cover(view, op, wait=late)
+
+    def blank(self, key: str, box: Box) -> torch.Tensor:
+        """New memory for a box of a view, or for the bytes of a published plain value."""
+        view = self.views[key].crop(box)
+        return allocate(view.shape, torch_dtype(view.dtype))
+
+    def fetch(
+        self, wanted: Sequence[tuple[str, Box]], into: Sequence[torch.Tensor], min_version: int = 0
+    ) -> int:
+        """Fill new tensors with boxes of the views, all of one version. Gives that version."""
+        views = [self.views[key].crop(box) for key, box in wanted]
+        seconds = sum(tensor.nbytes for tensor in into) / SLOWEST_BYTES_PER_SECOND
+        op = self.client.begin(self.client.timeout + seconds)
+        batch = Batch(views, into, new=True)
+        return self.client.engine.read(batch, op, min_version, once=True).version
+
+    def _holdings(self, part: Part) -> list[Holding]:
+        return [
+            holding
+            for replicas in self.client.directory.holders(part.info.name).replicas.values()
+            for holding in replicas
+            if holding.piece.info == part.info and holding.piece.box.volume
+        ]
+
+    def _held(self, view: View) -> list[Box]:
+        boxes: list[Box] = []
+        for part in view.parts:
+            own = Holders.of(h for h in self._holdings(part) if h.rank == self.client.rank)
+            copies, _ = plan_part(part, own, Chooser(lambda _: 0, 0))
+            boxes += (copy.box_in_view() for copy in copies)
+        return boxes
+
+    def _identify(self, view: View) -> str:
+        names = ", ".join(dict.fromkeys(repr(part.info.name) for part in view.parts[:3]))
+        digest = hashlib.blake2b(repr((self.id, view)).encode(), digest_size=8).hexdigest()
+        return f"{names or 'nothing'} (digest {digest})"
+
+
+def decode_value(key: str, data: torch.Tensor) -> object:
+    """The plain value whose published bytes were fetched."""
+    return unpack(data.numpy().tobytes(), key)
+
+
+class Sources(dict[str, Source]):
+    """By the id of the space."""
+
+    def add(self, key: str, tensor: RemoteTensor) -> None:
+        client = client_of(tensor)
+        if (space := client.directory.roster.id) not in self:
+            self[space] = Source(client)
+        self[space].add(key, tensor)
+
+    def claims(self) -> dict[str, Claim]:
+        return {key: claim for source in self.values() for key, claim in source.claims().items()}

@@ -1,0 +1,124 @@
+"""The bytes of the boxes that a rank writes, in row-major order and in bounded memory.
+
+A box is cut into slabs. One that lies contiguous in this rank's memory is written from there. The
+others are put together in a small ring of buffers, from own pieces and fetched ones, while earlier
+slabs are being written.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from spaces.checkpoint.formats.writer import Run, Write
+from spaces.checkpoint.state import values
+from spaces.checkpoint.state.local import Contents
+from spaces_core.boxes import Box, carve
+from spaces_core.system import libc
+from spaces_core.system.buffers import ALIGNMENT, Arena
+from spaces_core.system.tensors import copy_bits, part_of, torch_dtype
+
+Pieces = Sequence[tuple[Box, torch.Tensor]]
+# Fills each tensor with that box of that key.
+Fetch = Callable[[Sequence[tuple[str, Box, torch.Tensor]]], None]
+
+BATCH_BYTES = 4 << 20
+_BATCH_SLABS = 256
+# A save chains two `ahead`s, which keep two batches each, and the file writer keeps one more.
+_RING = 6
+
+
+class _Slab(NamedTuple):
+    write: int
+    box: Box
+    nbytes: int
+    # The bytes, where they are already in one piece.
+    data: memoryview | None
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    return libc.memory_at(tensor.data_ptr(), tensor.nbytes)
+
+
+def _cut(box: Box, own: Pieces, itemsize: int) -> Iterator[tuple[Box, torch.Tensor | None]]:
+    """Consecutive ranges of a box, each with the own tensor that is that range, if there is one."""
+    own = [piece for piece in own if piece[0].intersect(box)]
+    if len(own) == 1 and own[0][0].intersect(box) == box:
+        part = part_of(own[0][1], own[0][0], box)
+        if part.is_cpu and part.is_contiguous() and not (part.is_conj() or part.is_neg()):
+            yield box, part
+            return
+    if (nbytes := box.volume * itemsize) <= BATCH_BYTES:
+        yield box, None
+        return
+    dim = next(dim for dim, length in enumerate(box.length) if length > 1)
+    low, high = box.offset[dim], box.offset[dim] + box.length[dim]
+    edges = {held.offset[dim] + end * held.length[dim] for held, _ in own for end in (0, 1)}
+    step = max(1, BATCH_BYTES // (nbytes // box.length[dim]))
+    inner = sorted(edge for edge in edges if low < edge < high) or range(low + step, high, step)
+    for start, stop in itertools.pairwise([low, *inner, high]):
+        offset = (*box.offset[:dim], start, *box.offset[dim + 1 :])
+        length = (*box.length[:dim], stop - start, *box.length[dim + 1 :])
+        yield from _cut(Box(offset, length), own, itemsize)
+
+
+class Feed:
+    """Keep it until the last batch is written: it owns the buffers."""
+
+    def __init__(self, writes: Sequence[Write], contents: Contents, fetch: Fetch) -> None:
+        self._writes, self._values, self._fetch = writes, contents.values, fetch
+        self._own: Mapping[str, Pieces] = {k: local.boxes for k, local in contents.tensors.items()}
+        room = BATCH_BYTES + _BATCH_SLABS * ALIGNMENT
+        self._ring = itertools.cycle([Arena(room) for _ in range(_RING)])
+
+    def batches(self) -> Iterator[list[Run]]:
+        slabs: list[_Slab] = []
+        nbytes = 0
+        for slab in self._slabs():
+            if slabs and (nbytes + slab.nbytes > BATCH_BYTES or len(slabs) == _BATCH_SLABS):
+                yield self._fill(slabs, slab.write)
+                slabs, nbytes = [], 0
+            slabs.append(slab)
+            nbytes += slab.nbytes
+        if slabs:
+            yield self._fill(slabs, -1)
+
+    def _slabs(self) -> Iterator[_Slab]:
+        for index, (key, claim, box) in enumerate(self._writes):
+            if key in self._values or not box.volume:
+                data = memoryview(values.serialize(self._values[key]) if box.volume else b"")
+                yield _Slab(index, box, len(data), data)
+                continue
+            itemsize = torch_dtype(claim.dtype).itemsize
+            for part, tensor in _cut(box, self._own.get(key, ()), itemsize):
+                if tensor is None:
+                    yield _Slab(index, part, part.volume * itemsize, None)
+                    continue
+                whole = _bytes_of(tensor)
+                for start in range(0, len(whole), BATCH_BYTES):
+                    data = whole[start : start + BATCH_BYTES]
+                    yield _Slab(index, part, len(data), data)
+
+    def _fill(self, slabs: list[_Slab], following: int) -> list[Run]:
+        missing = [slab for slab in slabs if slab.data is None]
+        kinds = [(s.box.length, torch_dtype(self._writes[s.write].claim.dtype)) for s in missing]
+        blanks = next(self._ring).divide(kinds)
+        wanted: list[tuple[str, Box, torch.Tensor]] = []
+        for slab, blank in zip(missing, blanks):
+            key, left = self._writes[slab.write].key, [slab.box]
+            for held, tensor in self._own.get(key, ()):
+                taken, left = carve(left, held)
+                for box in taken:
+                    copy_bits(part_of(blank, slab.box, box), part_of(tensor, held, box))
+            wanted += ((key, box, part_of(blank, slab.box, box)) for box in left)
+        if wanted:
+            self._fetch(wanted)
+        filled = map(_bytes_of, blanks)
+        successors = [*(slab.write for slab in slabs[1:]), following]
+        return [
+            Run(slab.write, next(filled) if slab.data is None else slab.data, slab.write != after)
+            for slab, after in zip(slabs, successors)
+        ]

@@ -1,0 +1,168 @@
+"""One save, as two rounds: offer and assign, then write and commit.
+
+Nothing is written until all ranks' claims agree and cover every tensor. Nothing is committed until
+every rank has synced its files and all have read the same version. So a failure at any point, on
+any rank, leaves the checkpoint that was there.
+"""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+import torch
+
+from spaces.checkpoint import assignment
+from spaces.checkpoint.assignment import Claim, Policy
+from spaces.checkpoint.formats.prefetch import ahead
+from spaces.checkpoint.formats.writer import Output, Run, Write
+from spaces.checkpoint.state import replicas, tree
+from spaces.checkpoint.state.local import Contents
+from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND, decode_value
+from spaces.checkpoint.write.batches import Feed, Fetch
+from spaces.checkpoint.write.rounds import Alone
+from spaces_client.read.engine import Batch, Hold
+from spaces_core.boxes import Box
+from spaces_core.dtypes import ITEMSIZE, VALUE
+from spaces_core.errors import SettingError, VersionConflictError
+
+# Called with the bytes that this rank has written so far, and all that it will write.
+Progress = Callable[[int, int], None]
+
+
+class Save:
+    """`contents` is called inside the first round, so that all ranks hear if it raises."""
+
+    def __init__(
+        self,
+        contents: Callable[[], Contents],
+        output: Output,
+        policy: Policy,
+        exchange: Alone,
+        progress: Progress | None = None,
+    ) -> None:
+        self._get_contents, self._output, self._exchange = contents, output, exchange
+        self._policy = policy if output.has_chunks else assignment.majority
+        self._progress = progress
+        self._mark = secrets.token_hex(8)
+
+    def run(self) -> dict[str, int]:
+        """Gives the version that this rank read of each space."""
+        exchange, orderly = self._exchange, True
+        try:
+            plan = exchange.round(self._offer, self._assign)
+            seconds = plan["nbytes"] / SLOWEST_BYTES_PER_SECOND
+            exchange.round(lambda: self._write(plan), self._commit, seconds)
+            return self._contents.versions
+        except BaseException as error:
+            orderly = isinstance(error, Exception)
+            # Only rank 0 knows whether the commit took place.
+            if exchange.rank == 0:
+                self._output.abandon(self._mark)
+            raise
+        finally:
+            exchange.leave(wait=orderly)
+
+    def _offer(self) -> dict[str, Any]:
+        self._contents = contents = self._get_contents()
+        self._claims = contents.claims(share=self._output.has_chunks)
+        if self._policy is assignment.majority:
+            # A tensor that some rank has all of is never fetched.
+            self._exchange.share(
+                {
+                    key: local
+                    for key, local in contents.tensors.items()
+                    if 0 < sum(box.volume for box, _ in local.boxes) < Box.whole(local.shape).volume
+                }
+            )
+        return {
+            "terms": f"{type(self._output).__name__} and {self._policy.__name__}",
+            "claims": self._claims,
+            "paths": contents.paths,
+            "samples": contents.samples() if self._exchange.size > 1 else {},
+            "spaces": {space: source.client.rank for space, source in contents.sources.items()},
+        }
+
+    def _assign(self, offers: list[Any]) -> list[dict[str, Any]]:
+        for rank, offer in enumerate(offers):
+            if offer["terms"] != offers[0]["terms"]:
+                raise SettingError(f"Ranks 0 and {rank} must save with the same policy and format.")
+        by_key = assignment.agree(
+            [{key: _claim(*fields) for key, fields in offer["claims"].items()} for offer in offers]
+        )
+        replicas.compare([offer["samples"] for offer in offers])
+        self._chosen = chosen = assignment.assign(by_key, len(offers), self._policy)
+        self._paths: dict[str, tree.Path] = {}
+        present: dict[str, list[int | None]] = {}
+        for offer in offers:
+            self._paths |= offer["paths"]
+            for space, rank in offer["spaces"].items():
+                present.setdefault(space, []).append(rank)
+        self._output.prepare(chosen)
+        common = {"mark": self._mark, "nbytes": chosen.nbytes, "present": present}
+        return [{**common, "writes": writes} for writes in chosen.writes]
+
+    def _write(self, plan: dict[str, Any]) -> tuple[Any, dict[str, int]]:
+        writes = [Write(key, self._claims[key], Box(*box)) for key, box in plan["writes"]]
+        writes = self._output.order(writes)
+        with ExitStack() as stack:
+            feed = Feed(writes, self._contents, self._hold(writes, plan["present"], stack))
+            batches = self._counted(stack.enter_context(closing(ahead(feed.batches()))), writes)
+            report = self._output.write(plan["mark"], self._exchange.rank, writes, batches)
+        return report, self._contents.versions
+
+    def _hold(self, writes: list[Write], present: dict[str, Any], stack: ExitStack) -> Fetch:
+        """Pin the views that this rank writes. Gives the fetch for them and for all else."""
+        sources, holds = self._contents.sources, dict[str, Hold]()
+        for space, source in sources.items():
+            if own := [(source.views[key], box) for key, _, box in writes if key in source.views]:
+                source.check_whole((view for view, _ in own), present[space])
+            if views := [view.crop(box) for view, box in own if box.volume]:
+                hold = source.client.engine.hold(views, source.client.begin())
+                holds[space] = stack.enter_context(hold)
+                self._contents.versions[space] = holds[space].version
+
+        def fetch(wanted: Sequence[tuple[str, Box, torch.Tensor]]) -> None:
+            for space, hold in holds.items():
+                source = sources[space]
+                if own := [one for one in wanted if one[0] in source.views]:
+                    views = [source.views[key].crop(box) for key, box, _ in own]
+                    batch = Batch(views, [into for _, _, into in own], new=True)
+                    hold.read(batch, source.client.begin())
+            if shared := [one for one in wanted if one[0] in self._contents.tensors]:
+                self._exchange.fetch(shared)
+
+        for source in sources.values():
+            for key, claim, box in writes:
+                if claim.dtype == VALUE and key in source.views:
+                    fetch([(key, box, data := source.blank(key, box))])
+                    self._contents.values[key] = decode_value(key, data)
+        return fetch
+
+    def _counted(self, batches: Iterator[list[Run]], writes: list[Write]) -> Iterator[list[Run]]:
+        done, total = 0, sum(box.volume * ITEMSIZE[claim.dtype] for _, claim, box in writes)
+        for batch in batches:
+            yield batch
+            if self._progress is not None:
+                done += sum(len(run.data) for run in batch)
+                self._progress(done, total)
+
+    def _commit(self, messages: list[Any]) -> list[None]:
+        first: dict[str, tuple[int, int]] = {}
+        for rank, (_, versions) in enumerate(messages):
+            for space, version in versions.items():
+                other, known = first.setdefault(space, (rank, version))
+                if known != version:
+                    raise VersionConflictError(
+                        f"Rank {other} saved version {known} of its views, and rank {rank} version "
+                        f"{version}. Every rank must make the same updates before it saves."
+                    )
+        reports = [report for report, _ in messages]
+        self._output.commit(self._mark, self._chosen, self._paths, reports)
+        return [None] * len(messages)
+
+
+def _claim(shape: Any, dtype: str, boxes: Any, *rest: Any) -> Claim:
+    return Claim(shape, dtype, [Box(*box) for box in boxes], *rest)

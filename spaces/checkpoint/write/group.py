@@ -1,0 +1,113 @@
+"""Which ranks take part in a save, and the order of their saves."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import threading
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+
+import torch.distributed as dist
+
+from spaces.checkpoint.write.rounds import Alone, Exchange
+from spaces.launch import lifecycle
+from spaces.launch.environment import find_launch
+from spaces.reader import Reader
+from spaces.space import Spaces
+from spaces_client.client import Client
+from spaces_core.errors import CheckpointError, SettingError
+
+
+class Team:
+    """Ranks that save together, one save at a time: `turn` is held from its call to its end.
+
+    Without a `client`, the first save opens a space of the team's own, which later ones reuse.
+    """
+
+    def __init__(
+        self, size: int, client: Client | None = None, group: dist.ProcessGroup | None = None
+    ) -> None:
+        self.size, self.turn = size, threading.Lock()
+        self._client, self._group = client, group
+        self._space: Spaces | None = None
+        self._numbers = itertools.count()
+        self._calls = threading.local()
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """Refuse a save from inside another on this thread, which would wait for itself."""
+        if getattr(self._calls, "open", False):
+            raise CheckpointError(
+                "This thread is already inside a save. In a signal handler, set a flag and save "
+                "from the training loop."
+            )
+        try:
+            self._calls.open = True
+            yield
+        finally:
+            self._calls.open = False
+
+    def begin(self) -> Alone:
+        """The exchange of the next save. All ranks count their saves alike."""
+        if self.size == 1:
+            return Alone()
+        number = next(self._numbers)
+        if self._client is None:
+            self._space = Spaces("spaces.save", self._group)
+            # It is no space of the user's: no tool should list it, and this team closes it.
+            lifecycle.closed(self._space)
+            if self._space._listing is not None:
+                self._space._listing.unlink(missing_ok=True)
+            self._client = self._space._client
+        return Exchange(self._client, number)
+
+    def is_over(self) -> bool:
+        if self._client is not None and self._client.lifetime.closed:
+            return True
+        return self._group is not None and self._group is not dist.group.WORLD
+
+    def _announce_closing(self) -> None:
+        """Peers need no notice: each save ends with all ranks' receipts."""
+
+    def _abandon(self) -> None:
+        if self._space is not None:
+            self._space._abandon()
+
+    def _close(self, *, wait: bool) -> None:
+        if wait:
+            # A save that is still running ends by its own deadlines.
+            with self.turn:
+                pass
+        lifecycle.closed(self)
+        if self._space is not None:
+            self._space._close(wait=False)
+
+
+_teams: dict[Hashable, Team] = {}
+os.register_at_fork(after_in_child=_teams.clear)
+
+
+def team_for(space: Reader | None, viewed: Iterable[Client]) -> Team:
+    """The ranks of `space`, the process group, the views' space or the launcher, in that order."""
+    if space is not None and not isinstance(space, Reader):
+        raise SettingError(f"`space` is a {type(space).__name__}. Pass a Spaces, or None.")
+    for key, known in list(_teams.items()):
+        if known.is_over() and not known.turn.locked():
+            _teams.pop(key, known)._close(wait=False)
+    group = dist.group.WORLD if space is None and dist.is_initialized() else None
+    client = None if space is None else space._client
+    if client is None and group is None:
+        client = min(viewed, key=lambda one: one.rank is None, default=None)
+    if client is not None:
+        client.lifetime.check()
+        size = 1 if client.rank is None else len(client.directory.peers)
+    else:
+        size = group.size() if group is not None else find_launch().world_size or 1
+    if size == 1:
+        client = group = None
+    team = _teams.setdefault((size, client, group), Team(size, client, group))
+    # The last to be listed is the first to be closed at exit, while the spaces still serve.
+    lifecycle.closed(team)
+    lifecycle.opened(team)
+    return team

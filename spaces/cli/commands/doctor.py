@@ -1,0 +1,143 @@
+"""`spaces doctor`: which routes to each rank are open, why the others are not, and the fix."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import typer
+from rich.text import Text
+
+from spaces.cli import options
+from spaces.cli.output import count, print_json, print_table, printable, say, spans
+from spaces_core.errors import SpacesError
+from spaces_core.system import libc, settings
+
+if TYPE_CHECKING:
+    from spaces_client.client import Client
+    from spaces_client.locate.peer import Peer
+
+_ROUTES = ("direct", "stream", "grpc")
+# By a phrase in the reason that a route gives for being closed.
+_FIXES = {
+    "another host": "None is needed: between hosts, stream is the fastest route.",
+    "PID namespace": "Share the PID and network namespaces of the rank's container, as its user.",
+    "Yama": "Run as the rank's user, and start the rank with SPACES_ALLOW_PTRACE=1.",
+    "does not offer": "Allow it in the rank's routes= or SPACES_ROUTES.",
+    "TLS is set": "None: with TLS, all network traffic takes grpc.",
+    "no process_vm_readv": "Use Linux, with a seccomp profile that allows process_vm_readv.",
+}
+_NETWORK_FIX = (
+    "Check that the rank runs, that no firewall blocks {}, and that its host= or advertise= is an "
+    "address that this host can reach."
+)
+
+
+class Finding(NamedTuple):
+    open: bool
+    reason: str | None = None
+    fix: str | None = None
+
+
+@options.through_door
+def doctor(
+    door: options.Door,
+    address: options.Address = None,
+    as_json: options.Json = False,
+) -> None:
+    """Try every route, and say how to open the closed ones.
+
+    With no space to try, check this host alone. The status is 1 if a rank has no open route.
+    """
+    here = options.spaces_here()
+    ranks: dict[int, dict[str, Finding]] = {}
+    if address or door.wait or settings.variable("ADDRESS") or len(here) == 1:
+        with door.client(address) as client:
+            live = client.locator.survey(client.begin())
+            ranks = {p.rank: _examine(client, p, p.rank in live) for p in client.directory.peers}
+    host = _examine_host()
+    if as_json:
+        print_json(
+            {
+                "host": {"direct": host._asdict()},
+                "spaces": [{"name": one.name, "address": one.address} for one in here],
+                "ranks": {rank: _as_dicts(found) for rank, found in ranks.items()},
+            }
+        )
+    elif ranks:
+        _tell(ranks)
+    else:
+        _tell({}, host)
+        say(f"You have {count(len(here), 'space')} on this host. Give an address to try its ranks.")
+        for one in here:
+            say(printable(f"  {one.address}  {one.name}"))
+    if not all(any(finding.open for finding in found.values()) for found in ranks.values()):
+        raise typer.Exit(1)
+
+
+def _as_dicts(found: dict[str, Finding]) -> dict[str, Any]:
+    return {route: finding._asdict() for route, finding in found.items()}
+
+
+def _examine(client: Client, peer: Peer, live: bool) -> dict[str, Finding]:
+    from spaces_client.routes.base import Run
+
+    if not live:
+        cause = str(peer.trouble or "it did not answer in time")
+        return dict.fromkeys(_ROUTES, Finding(False, cause, _NETWORK_FIX.format(peer.link.address)))
+    found = dict.fromkeys(_ROUTES, Finding(False, "SPACES_ROUTES leaves it out", "Add it there."))
+    for route in client.router.routes(peer):
+        reason = route.closed
+        if reason is None:
+            try:
+                # A request for nothing goes all the way, and cannot lose a race with an update.
+                route.prepare([])(Run([], client.begin(), lambda: None))
+            except SpacesError as error:
+                reason = str(error)
+        if reason is None:
+            found[route.name] = Finding(True)
+            continue
+        port = f"its stream port, {peer.access.stream_port}"
+        otherwise = _NETWORK_FIX.format(port if route.name == "stream" else peer.link.address)
+        fixes = (fix for phrase, fix in _FIXES.items() if phrase in reason)
+        found[route.name] = Finding(False, reason, next(fixes, otherwise))
+    return found
+
+
+def _examine_host() -> Finding:
+    """Whether two processes of this user on this host could use the direct route."""
+    if not libc.can_read_self():
+        return Finding(False, "this system has no process_vm_readv", _FIXES["no process_vm_readv"])
+    scope = 0
+    with suppress(OSError, ValueError):
+        scope = int(Path("/proc/sys/kernel/yama/ptrace_scope").read_text())
+    reason = f"Yama's ptrace_scope is {scope}"
+    if scope == 0 or (scope < 3 and _may_trace_any()):
+        return Finding(True)
+    if scope == 1:
+        return Finding(False, reason, "Start the ranks with SPACES_ALLOW_PTRACE=1.")
+    return Finding(False, reason, "Have kernel.yama.ptrace_scope set to 0 or 1.")
+
+
+def _may_trace_any() -> bool:
+    cap_sys_ptrace = 1 << 19
+    with suppress(OSError):
+        for line in Path("/proc/self/status").read_text().splitlines():
+            if line.startswith("CapEff:"):
+                return bool(int(line.split()[1], 16) & cap_sys_ptrace)
+    return False
+
+
+def _tell(ranks: dict[int, dict[str, Finding]], host: Finding | None = None) -> None:
+    alike: dict[tuple[str, Finding], list[int]] = {("direct", host): []} if host else {}
+    for route in _ROUTES:
+        for rank, found in ranks.items():
+            alike.setdefault((route, found[route]), []).append(rank)
+    rows: list[list[Text | str]] = []
+    for (route, finding), some in alike.items():
+        state = Text("open", "green") if finding.open else Text("closed", "yellow")
+        rows.append([route, spans(some) or "this host", state, finding.reason or ""])
+        if finding.fix:
+            rows.append(["", "", "", f"Fix: {finding.fix}"])
+    print_table(["route", "ranks", "state", ""], rows)

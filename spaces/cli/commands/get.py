@@ -1,0 +1,128 @@
+"""`spaces get`: print a range of a tensor, or write it to a file."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.text import Text
+
+from spaces.cli import options
+from spaces.cli.catalog import Catalog
+from spaces.cli.output import jsonable, print_json, printable, say, size
+from spaces_client.plan.views import View
+from spaces_core.dtypes import VALUE
+from spaces_core.errors import DtypeError, SettingError, SpacesError
+
+if TYPE_CHECKING:
+    import torch
+
+    from spaces_client.client import Client
+    from spaces_client.read.engine import Hold
+
+_SUFFIXES = (".safetensors", ".npy", ".pt")
+
+
+@options.through_door
+def get(
+    door: options.Door,
+    address: options.Address = None,
+    wanted: Annotated[
+        str | None, typer.Argument(metavar="NAME", help="A name, or a range: 'weight[0:4, 2:]'.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help=f"Write {', '.join(_SUFFIXES)}."),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Print a tensor or a range of it, or write it to a file."""
+    address, (text,) = options.take_address(address, [] if wanted is None else [wanted], "NAME")
+    if output is not None and output.suffix.lower() not in _SUFFIXES:
+        raise SettingError(f"Cannot tell a format from {output}. End it in {', '.join(_SUFFIXES)}.")
+    with door.client(address) as client:
+        name, view = Catalog(client.directory, door.timeout, door.wait).select(text)
+        if view.dtype == VALUE and (output is not None or name != text.strip()):
+            raise DtypeError(f"{name!r} is a plain value, not a tensor. Print it whole.")
+        client.locator.cover(view, client.begin(), wait=False)
+        tensor, version = fetch(client, view)
+
+    facts: dict[str, Any] = {"name": name, "version": version}
+    if view.dtype == VALUE:
+        value = value_of(tensor, name)
+        if as_json:
+            print_json(facts | {"value": jsonable(value)})
+        else:
+            say(repr(value))
+        return
+    facts |= {"shape": list(view.shape), "dtype": view.dtype}
+    heading = printable(f"{text}  {view.dtype} {list(view.shape)}, version {version}")
+    if output is not None:
+        _write(output, name, tensor)
+    if as_json and output is not None:
+        print_json(facts | {"file": str(output)})
+    elif as_json:
+        print_json(facts | {"values": jsonable(_numbers(tensor).tolist())})
+    elif output is not None:
+        say(f"{heading}: wrote {size(tensor.nbytes)} to {output}")
+    else:
+        say(Text(heading, "dim"), str(_numbers(tensor).numpy()))
+
+
+def fetch(client: Client, view: View, hold: Hold | None = None) -> tuple[torch.Tensor, int]:
+    """A view's values, and their version."""
+    from spaces_client.read.engine import Batch
+    from spaces_core.system.tensors import allocate, torch_dtype
+
+    tensor = allocate(view.shape, torch_dtype(view.dtype))
+    if hold is not None and not view.numel:
+        return tensor, hold.version
+    read = client.engine.read if hold is None else hold.read
+    return tensor, read(Batch([view], [tensor], new=True), client.begin()).version
+
+
+def value_of(data: torch.Tensor, name: str) -> Any:
+    from spaces.adapters.values import unpack
+
+    return unpack(data.numpy().tobytes(), name)
+
+
+def _numbers(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values in a dtype that NumPy has. Packed ones are shown as their bytes."""
+    import torch
+
+    if tensor.dtype == torch.complex32:
+        return tensor.to(torch.complex64)
+    if str(tensor.dtype).endswith("_x2"):
+        return tensor.view(torch.uint8)
+    narrow = tensor.is_floating_point() and tensor.dtype != torch.float16 and tensor.itemsize < 4
+    return tensor.float() if narrow else tensor
+
+
+def _write(path: Path, name: str, tensor: torch.Tensor) -> None:
+    """The file gets its name only once it is whole."""
+    import numpy as np
+    import torch
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    suffix = path.suffix.lower()
+    partial = path.with_name(f".{secrets.token_hex(8)}{suffix}")
+    try:
+        with open(partial, "xb") as file:
+            if suffix == ".npy":
+                np.save(file, tensor.numpy())
+            elif suffix == ".pt":
+                torch.save(tensor, file)
+            else:
+                save_file({name: tensor}, partial, {"format": "pt"})
+        os.replace(partial, path)
+    except (TypeError, KeyError, ValueError):
+        raise DtypeError(f"A {suffix} file cannot hold {tensor.dtype}. Write a .pt file.") from None
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise SpacesError(f"Cannot write {path}: {getattr(error, 'strerror', error)}.") from None
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,158 @@
+"""`spaces serve`: publish a checkpoint as a space, alone or as one rank of several."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from spaces.cli import options
+from spaces.cli.output import Terminated, count, print_json, progress_bar, say, size
+from spaces_core.boxes import Box
+from spaces_core.errors import TensorNotFoundError
+from spaces_core.system.tensors import check_dense
+
+if TYPE_CHECKING:
+    from spaces.checkpoint.formats.dcp_reader import Stored
+    from spaces.checkpoint.formats.safetensors_reader import Files
+    from spaces_server.store.pieces import Shard
+
+# A signal that another thread receives is only handled once the main thread wakes.
+_TICK_SECONDS = 0.2
+
+
+def serve(
+    path: Annotated[
+        Path, typer.Argument(metavar="PATH", help="A safetensors file or folder, or a DCP folder.")
+    ],
+    host: Annotated[
+        str | None,
+        typer.Option("--host", metavar="HOST", help="Where to listen. On one host: loopback."),
+    ] = None,
+    port: Annotated[
+        int,
+        typer.Option(
+            "--port",
+            min=0,
+            max=65535,
+            envvar="SPACES_PORT",
+            metavar="PORT",
+            help="The gRPC port, to which the local rank is added. 0 takes a free one.",
+        ),
+    ] = 0,
+    advertise: Annotated[
+        str | None, typer.Option(metavar="HOST[:PORT]", help="How others reach this rank.")
+    ] = None,
+    prefix: Annotated[str, typer.Option(metavar="TEXT", help="Put this before each name.")] = "",
+    as_json: options.Json = False,
+    token: options.Token = None,
+    ca: options.Ca = None,
+    cert: options.Cert = None,
+    key: options.Key = None,
+    mutual: Annotated[
+        bool,
+        typer.Option(
+            "--tls-mutual", envvar="SPACES_TLS_MUTUAL", help="Demand certificates of readers."
+        ),
+    ] = False,
+    timeout: Annotated[
+        float, options.seconds("How long to wait for the other ranks to load.")
+    ] = 600.0,
+) -> None:
+    """Publish a safetensors or DCP checkpoint as a space.
+
+    Under a launcher, or with RANK, WORLD_SIZE and MASTER_ADDR set, the ranks divide it.
+    """
+    tls = options.tls_of(ca, cert, key, mutual)
+    with suppress(Terminated, KeyboardInterrupt):
+        from spaces.checkpoint.formats.safetensors_reader import open_files
+        from spaces.launch.environment import find_launch
+        from spaces.launch.job import find_job
+        from spaces.space import Spaces
+
+        files = open_files(path)
+        if not files.tensors:
+            raise TensorNotFoundError(f"{path} holds no tensor.")
+        with _signals_kill():
+            job = find_job(None, None, None, None, timeout)
+        shards = _load(files, prefix, job.rank, job.world_size)
+        with Spaces(
+            path.resolve().name.encode(errors="replace").decode(),
+            rank=job.rank,
+            world_size=job.world_size,
+            store=job.store,
+            host=host,
+            port=port and port + (find_launch().local_rank or 0),
+            advertise=advertise,
+            token=token,
+            tls=tls,
+            timeout=timeout,
+        ) as space:
+            # In one step, and with an empty piece of what others hold: a reader that sees any name
+            # sees all, and finds a hole where a rank is late or gone.
+            space._publisher.freeze(shards, 0)
+            facts = {"address": space.address, "rank": job.rank, "world_size": job.world_size}
+            names, nbytes = len(files.tensors), sum(shard.tensor.nbytes for shard in shards)
+            del files
+            if as_json:
+                print_json(facts | {"tensors": names, "bytes": nbytes})
+            else:
+                say(
+                    f"Serving {count(names, 'tensor')} at {space.address}. Rank {job.rank} of "
+                    f"{job.world_size} holds {size(nbytes)}. Stop with Ctrl-C or SIGTERM."
+                )
+            while True:
+                time.sleep(_TICK_SECONDS)
+    # A signal just before the `with` leaves the space open, and the exit would wait for its peers.
+    if (lifecycle := sys.modules.get("spaces.launch.lifecycle")) is not None:
+        lifecycle.close_all(wait=False)
+
+
+def divide(tensors: Mapping[str, Stored], world_size: int) -> list[list[tuple[str, Box]]]:
+    """Each rank's chunks: the largest left goes to the rank with the fewest bytes."""
+    shares: list[list[tuple[str, Box]]] = [[] for _ in range(world_size)]
+    loads = [0] * world_size
+    chunks = [
+        (box.volume * stored.dtype.itemsize, name, box)
+        for name, stored in tensors.items()
+        for box in stored.chunks
+    ]
+    for nbytes, name, box in sorted(chunks, reverse=True):
+        # A scalar has no empty piece by which the other ranks could name it.
+        for rank in [loads.index(min(loads))] if box.length else range(world_size):
+            shares[rank].append((name, box))
+            loads[rank] += nbytes
+    return shares
+
+
+def _load(files: Files, prefix: str, rank: int, world_size: int) -> list[Shard]:
+    from spaces.adapters.shards import Local
+    from spaces.publish.publisher import shards_of
+
+    held = {name: Local(stored.shape, stored.dtype, []) for name, stored in files.tensors.items()}
+    own, done = divide(files.tensors, world_size)[rank], 0
+    total = sum(box.volume * held[name].dtype.itemsize for name, box in own)
+    with progress_bar("Loading") as progress:
+        for name, box in own:
+            tensor = files.read_chunk(name, box)
+            check_dense(tensor, f"{name!r} in {files.path}")
+            held[name].boxes.append((box, tensor))
+            progress(done := done + tensor.nbytes, total)
+    return [shard for name, local in held.items() for shard in shards_of(prefix + name, local)]
+
+
+@contextmanager
+def _signals_kill() -> Iterator[None]:
+    """Python's handlers cannot run while torch waits for a store, and nothing needs them yet."""
+    handlers = {n: signal.signal(n, signal.SIG_DFL) for n in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

@@ -1,0 +1,153 @@
+"""The main job, small enough for a laptop: save an FSDP model through a space, and load it."""
+
+from __future__ import annotations
+
+import re
+import time
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
+
+from spaces.checkpoint.dcp_planner import RemoteTensorPlanner
+from spaces.launch.spawn import dist_run
+from spaces.read.pull import PullReport
+from spaces.space import Spaces, fsdp_remote_tensor_state_dict
+
+WORLD_SIZE = 3
+_WORDS, _WIDTH, _BLOCKS = 8192, 512, 2
+_TIMEOUT = 300.0
+
+
+class Row(NamedTuple):
+    """What happened to one tensor."""
+
+    name: str
+    shape: list[int]
+    shares: dict[int, float]
+    writer: int
+    identical: bool
+
+
+class Report(NamedTuple):
+    parameters: int
+    units: int
+    loss: float
+    rows: list[Row]
+    saved_bytes: int
+    save_seconds: float
+    # For each rank, the bytes that its save read over each route.
+    save_bytes_by_route: list[dict[str, int]]
+    pull: PullReport
+
+
+class _Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm = nn.RMSNorm(_WIDTH)
+        self.up = nn.Linear(_WIDTH, 3 * _WIDTH, bias=False)
+        self.down = nn.Linear(3 * _WIDTH, _WIDTH)
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return x + self.down(self.up(self.norm(x)).relu())
+
+
+class _Model(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(_WORDS, _WIDTH)
+        self.blocks = nn.Sequential(*(_Block() for _ in range(_BLOCKS)))
+        self.head = nn.Linear(_WIDTH, _WORDS, bias=False)
+        self.embed.weight = self.head.weight
+
+    def forward(self, tokens: torch.Tensor) -> Any:
+        return self.head(self.blocks(self.embed(tokens)))
+
+
+def _train_one_step() -> tuple[FullyShardedDataParallel, float]:
+    torch.manual_seed(0)
+    model = FullyShardedDataParallel(
+        _Model(),
+        auto_wrap_policy=partial(
+            lambda_auto_wrap_policy, lambda_fn=lambda module: isinstance(module, _Block)
+        ),
+        device_id=torch.device("cpu"),
+    )
+    torch.manual_seed(dist.get_rank())
+    tokens = torch.randint(_WORDS, (33,))
+    loss = nn.functional.cross_entropy(model(tokens[:-1]), tokens[1:])
+    loss.backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    return model, loss.item()
+
+
+def _rank(folder: str) -> dict[str, Any]:
+    model, loss = _train_one_step()
+    with Spaces(name="demo") as space:
+        views = fsdp_remote_tensor_state_dict(model, space)
+        dist.barrier()
+        started = time.perf_counter()
+        dcp.save(views, checkpoint_id=folder, planner=RemoteTensorPlanner())
+        result: dict[str, Any] = {
+            "seconds": time.perf_counter() - started,
+            "routes": {route: sum(by_rank.values()) for route, by_rank in space.stats().items()},
+        }
+        # FSDP's own all-gather is the reference: it shares no code with the space.
+        gathered = model.state_dict()
+        if space.rank == 0:
+            plain = _Model()
+            result |= {
+                "pull": [space.pull(plain) for _ in range(2)][-1],
+                "shares": {name: view.localities() for name, view in views.items()},
+                "units": len(FullyShardedDataParallel.fsdp_modules(model)),
+                "loss": loss,
+                "gathered": gathered,
+            }
+    return result
+
+
+def _writers(folder: Path) -> dict[str, int]:
+    """Taken from the checkpoint itself, whose file names start with their writer's rank."""
+    places = dcp.FileSystemReader(folder).read_metadata().storage_data
+    return {
+        index.fqn: int(re.findall(r"\d+", place.relative_path)[0])
+        for index, place in places.items()
+    }
+
+
+def run(folder: Path) -> Report:
+    """Train and save on three ranks, then load the files here, with no process group."""
+    ranks = dist_run(_rank, WORLD_SIZE, args=(str(folder),), timeout=_TIMEOUT)
+    first, model = ranks[0], _Model()
+    loaded = model.state_dict()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is .* single process")
+        dcp.load(loaded, checkpoint_id=folder, no_dist=True)
+    writers = _writers(folder)
+    rows = [
+        Row(
+            name,
+            list(tensor.shape),
+            first["shares"][name],
+            writers[name],
+            torch.equal(tensor.view(torch.int32), first["gathered"][name].view(torch.int32)),
+        )
+        for name, tensor in loaded.items()
+    ]
+    return Report(
+        sum(parameter.numel() for parameter in model.parameters()),
+        first["units"],
+        first["loss"],
+        rows,
+        sum(tensor.nbytes for tensor in loaded.values()),
+        max(rank["seconds"] for rank in ranks),
+        [rank["routes"] for rank in ranks],
+        first["pull"],
+    )

@@ -1,0 +1,1 @@
+"""A model as names and shapes, from a config or a table."""

@@ -1,0 +1,158 @@
+"""Turns a config, its folder or a name-to-shape table into a model."""
+
+from __future__ import annotations
+
+import os
+import reprlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from spaces.cost.inputs import read_object, whole_number
+from spaces.cost.models.architectures import architecture_of
+from spaces.cost.models.conventions import layers_of, split_of
+from spaces.cost.models.model import Model, Split, Weight
+from spaces_core.boxes import Shape
+from spaces_core.dtypes import ITEMSIZE, VALUE, dtype_name
+from spaces_core.errors import LayoutError
+from spaces_core.manifest import TensorInfo
+
+Description = str | os.PathLike[str] | Mapping[str, Any]
+
+_CONFIG_FIELDS = {"model_type", "architectures", "hidden_size", "n_embd", "vocab_size"}
+_ENTRY_FIELDS = {"shape", "dtype", "tp_dim", "data_offsets"}
+# Keeps the sum over all ranks inside 64 bits.
+_MAX_BYTES = 1 << 46
+# The spellings of people and of safetensors.
+_DTYPES = {name: name for name in ITEMSIZE if name != VALUE} | {
+    alias: name
+    for name, aliases in {
+        "bfloat16": "bf16",
+        "float16": "fp16 f16 half",
+        "float32": "fp32 f32 float",
+        "float64": "fp64 f64 double",
+        "float8_e4m3fn": "fp8 float8 f8_e4m3",
+        "float8_e5m2": "f8_e5m2",
+        **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
+        **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
+    }.items()
+    for alias in aliases.split()
+}
+
+
+def load_model(description: Description, dtype: object = None) -> Model:
+    """`dtype` replaces the one that the description gives. With neither, it is float32."""
+    forced = None if dtype is None else _dtype(dtype, "dtype")
+    if isinstance(description, Mapping):
+        return _from_values(description, forced)
+    if not isinstance(description, (str, os.PathLike)):
+        raise LayoutError(
+            f"A model is a path or a mapping, not a {type(description).__name__}. Pass "
+            "model.config.to_dict() or model.state_dict()."
+        )
+    path = Path(description).expanduser()
+    if path.is_dir():
+        path /= "config.json"
+    if not path.exists():
+        raise LayoutError(
+            f"{path} does not exist. Pass a config.json, the folder that holds it, or a JSON "
+            "table of names and shapes. Nothing is downloaded."
+        )
+    values = read_object(path)
+    try:
+        return _from_values(values, forced)
+    except LayoutError as error:
+        raise LayoutError(f"{path}: {error}") from None
+
+
+def _from_values(values: Mapping[str, Any], dtype: str | None) -> Model:
+    is_table = _CONFIG_FIELDS.isdisjoint(values)
+    model = _from_table(values, dtype) if is_table else _from_config(values, dtype)
+    whole_number(model.nbytes, "The model's size in bytes", least=0, most=_MAX_BYTES)
+    return model
+
+
+def _from_config(config: Mapping[str, Any], dtype: str | None) -> Model:
+    shapes, tied, pp_divides, tp_divides = architecture_of(config)
+    if dtype is None:
+        if config.get("quantization_config"):
+            raise LayoutError(
+                "quantization_config is set, so the tensors' sizes are not known. Give the dtype "
+                "in which they travel, or pass a name-to-shape table."
+            )
+        field = "torch_dtype" if config.get("dtype") is None else "dtype"
+        dtype = "float32" if config.get(field) is None else _dtype(config[field], field)
+    count, layers = layers_of(list(shapes))
+    weights = tuple(
+        Weight(
+            TensorInfo(name, shape, dtype),
+            split_of(name, shapes),
+            (0, count - 1) if name == tied else (layers[name],),
+        )
+        for name, shape in shapes.items()
+    )
+    return Model(weights, count, pp_divides, tp_divides)
+
+
+def _from_table(table: Mapping[str, Any], dtype: str | None) -> Model:
+    entries = {str(n): _entry(n, value) for n, value in table.items() if n != "__metadata__"}
+    if not entries:
+        raise LayoutError("The model has no model_type and no tensors.")
+    shapes = {name: _shape(name, entry.get("shape")) for name, entry in entries.items()}
+    count, layers = layers_of(list(shapes))
+    weights, tp_divides = [], {}
+    for name, entry in entries.items():
+        shape = shapes[name]
+        kind = dtype or _dtype(entry.get("dtype", "float32"), f"The dtype of {name!r}")
+        split = split_of(name, shapes)
+        if "tp_dim" in entry:
+            split = _given_split(name, shape, entry["tp_dim"])
+        if split is not None and not split.padded and all(shape):
+            size, field = shape[split.dim], f"dimension {split.dim} of {name!r}"
+            if size % split.sections:
+                raise LayoutError(
+                    f"{name!r} is taken to be {split.sections} fused tensors, but its dimension "
+                    f"{split.dim} is {size}. Give it a tp_dim."
+                )
+            field = f"each fused part of {field}" if split.sections > 1 else field
+            tp_divides[field] = size // split.sections
+        weights.append(Weight(TensorInfo(name, shape, kind), split, (layers[name],)))
+    field = "the count of numbered layers, as in 'layers.0.weight'"
+    return Model(tuple(weights), count, {field: count}, tp_divides)
+
+
+def _entry(name: str, value: Any) -> Mapping[str, Any]:
+    if hasattr(value, "shape"):
+        return {"shape": value.shape, "dtype": value.dtype}
+    if not isinstance(value, Mapping):
+        return {"shape": value}
+    if unknown := [field for field in value if field not in _ENTRY_FIELDS]:
+        raise LayoutError(
+            f"{name!r} has the field {unknown[0]!r}. A table's entry is a shape, or an object "
+            "with shape, dtype and tp_dim."
+        )
+    return value
+
+
+def _shape(name: str, value: object) -> Shape:
+    if not isinstance(value, (list, tuple)):
+        raise LayoutError(
+            f"The shape of {name!r} is {reprlib.repr(value)}, and must be a list such as "
+            "[4096, 1024]. If this is a config and not a table, it needs a model_type."
+        )
+    return tuple(whole_number(n, f"Dimension {d} of {name!r}", 0) for d, n in enumerate(value))
+
+
+def _given_split(name: str, shape: Shape, dim: object) -> Split | None:
+    if dim is None:
+        return None
+    dim = whole_number(dim, f"The tp_dim of {name!r}", -len(shape), len(shape) - 1)
+    return Split(dim % len(shape))
+
+
+def _dtype(value: object, field: str) -> str:
+    if (name := _DTYPES.get(dtype_name(value).strip().lower())) is None:
+        raise LayoutError(
+            f"{field} is {reprlib.repr(value)}, and must be a dtype such as bfloat16 or float32."
+        )
+    return name

@@ -1,0 +1,89 @@
+"""A model as shapes alone, and the boxes of it that each rank of a layout holds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+from spaces.cost.layout import Group, Layout
+from spaces_core.boxes import Box, Shape
+from spaces_core.dtypes import ITEMSIZE
+from spaces_core.errors import LayoutError
+from spaces_core.manifest import TensorInfo
+
+
+class Split(NamedTuple):
+    """How tensor parallelism cuts a tensor."""
+
+    dim: int
+    # A fused tensor is so many tensors side by side, and each is cut on its own.
+    sections: int = 1
+    # A vocabulary is padded until it divides. The padding is no data, so the last shard is short.
+    padded: bool = False
+
+
+class Weight(NamedTuple):
+    """A tensor, and the layers that it lives with: two for an embedding that is also the head."""
+
+    info: TensorInfo
+    split: Split | None
+    layers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Model:
+    weights: tuple[Weight, ...]
+    layers: int
+    # What pp and what tp must divide, by the names under which the user gave them.
+    pp_divides: dict[str, int]
+    tp_divides: dict[str, int]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(prod(w.info.shape) * ITEMSIZE[w.info.dtype] for w in self.weights)
+
+    @property
+    def dtypes(self) -> list[str]:
+        return sorted({weight.info.dtype for weight in self.weights})
+
+    def misfit(self, layout: Layout) -> str | None:
+        """Why the layout does not divide the model."""
+        for factor, by, fields in (
+            ("pp", layout.pp, self.pp_divides),
+            ("tp", layout.tp, self.tp_divides),
+        ):
+            if wrong := [f"{field} ({size})" for field, size in fields.items() if size % by]:
+                return f"{factor}={by} does not divide {' or '.join(wrong[:3])}"
+        return None
+
+    def check(self, layout: Layout, side: str) -> None:
+        if (misfit := self.misfit(layout)) is not None:
+            raise LayoutError(f"In the {side} layout, {misfit}. Choose a factor that does.")
+
+    def stages(self, weight: Weight, pp: int) -> tuple[int, ...]:
+        return tuple(sorted({layer * pp // self.layers for layer in weight.layers}))
+
+    def pieces(self, layout: Layout) -> Iterator[tuple[TensorInfo, Box, Group]]:
+        """Every box with the ranks that hold it, in the order of the state dict."""
+        for weight in self.weights:
+            stages = self.stages(weight, layout.pp)
+            for column, box in shards(weight.info.shape, weight.split, layout.tp):
+                yield weight.info, box, Group(stages, column)
+
+
+def shards(shape: Shape, split: Split | None, tp: int) -> Iterator[tuple[int | None, Box]]:
+    """The boxes of a tensor, none empty, each with its tensor-parallel index or None for all."""
+    if not all(shape):
+        return
+    if split is None or tp == 1:
+        yield None, Box.whole(shape)
+        return
+    before, after = shape[: split.dim], shape[split.dim + 1 :]
+    section = shape[split.dim] // split.sections
+    each = -(-section // tp)
+    for base in range(0, shape[split.dim], section):
+        for column, start in enumerate(range(0, section, each)):
+            offset = (0,) * len(before) + (base + start,) + (0,) * len(after)
+            yield column, Box(offset, (*before, min(each, section - start), *after))

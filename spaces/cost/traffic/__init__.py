@@ -1,0 +1,1 @@
+"""The bytes that go between ranks, and the seconds that they take."""

@@ -1,0 +1,43 @@
+"""The schedule to compare with: each source sends to its receivers, once per receiving host."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import groupby, pairwise
+
+from spaces.cost.layout import Group
+from spaces.cost.traffic.flows import Flow, Side
+from spaces.cost.traffic.totals import Ledger
+
+
+def add_broadcasts(
+    ledger: Ledger, flows: list[Flow], source: Side, target: Side, per_host: int
+) -> None:
+    sizes: defaultdict[tuple[Group, Group], list[int]] = defaultdict(list)
+    for flow in flows:
+        sizes[flow.holders, flow.receivers].append(flow.nbytes)
+    turns: Counter[Group] = Counter()
+    for (held, wanted), boxes in sizes.items():
+        holders = source.ranks(held)
+        hops = list(_hops(holders, target.ranks(wanted), per_host, turns[held]))
+        turns[held] += sum(a // per_host != b // per_host for a, b in hops)
+        senders, receivers = zip(*hops)
+        ledger.add(senders, receivers, sum(boxes), len(boxes))
+
+
+def _hops(
+    holders: list[int], receivers: list[int], per_host: int, turn: int
+) -> Iterator[tuple[int, int]]:
+    """One receiver on each host gets the bytes, and they pass down a chain to the others there.
+
+    They come from a holder on that host if there is one, and else from the holders in turn.
+    """
+    holding = set(holders)
+    at_home = {rank // per_host: rank for rank in holders}
+    yield from ((rank, rank) for rank in receivers if rank in holding)
+    lacking = (rank for rank in receivers if rank not in holding)
+    for host, chain in groupby(lacking, lambda rank: rank // per_host):
+        sender = at_home.get(host, holders[turn % len(holders)])
+        turn += host not in at_home
+        yield from pairwise([sender, *chain])

@@ -1,0 +1,61 @@
+"""Runs the planner on two layouts, to find what must go from which ranks to which."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from spaces.cost.layout import Group, Layout, ranks_of
+from spaces.cost.models.model import Model, Split, shards
+from spaces_client.plan.planner import Chooser, Holders, Holding, plan_part
+from spaces_client.plan.views import View
+from spaces_core.dtypes import ITEMSIZE
+from spaces_core.manifest import Piece, TensorInfo
+
+
+class Side(NamedTuple):
+    """A layout, and the rank of the cluster at which it begins."""
+
+    layout: Layout
+    first: int
+
+    def ranks(self, group: Group | None = None) -> list[int]:
+        return ranks_of(group or Group(tuple(range(self.layout.pp)), None), self.layout, self.first)
+
+
+class Flow(NamedTuple):
+    """A box that each of the receivers wants, and that any of the holders can supply."""
+
+    holders: Group
+    receivers: Group
+    nbytes: int
+
+
+def find_flows(model: Model, source: Layout, target: Layout) -> list[Flow]:
+    """In the order in which a pull plans them."""
+    flows = []
+    for weight in model.weights:
+        held, wanted = model.stages(weight, source.pp), model.stages(weight, target.pp)
+        nameless = weight.info._replace(name="")
+        for holder, receiver, nbytes in _plan(nameless, weight.split, source.tp, target.tp):
+            flows.append(Flow(Group(held, holder), Group(wanted, receiver), nbytes))
+    return flows
+
+
+@lru_cache(maxsize=1024)
+def _plan(
+    info: TensorInfo, split: Split | None, source_tp: int, target_tp: int
+) -> list[tuple[int | None, int | None, int]]:
+    """The tensor-parallel indices and the bytes of each copy.
+
+    A layout's boxes are equal or disjoint, so the copies are the same whichever replica is chosen,
+    and one holder can stand for all the replicas of its box.
+    """
+    held = list(shards(info.shape, split, source_tp))
+    holders = Holders.of(Holding(at, Piece(at, info, box)) for at, (_, box) in enumerate(held))
+    return [
+        (held[copy.rank][0], column, copy.box_in_view().volume * ITEMSIZE[info.dtype])
+        for column, box in shards(info.shape, split, target_tp)
+        for part in View.whole(info).crop(box).parts
+        for copy in plan_part(part, holders, Chooser(lambda _: 0, 0))[0]
+    ]

@@ -1,0 +1,112 @@
+"""Has every receiver choose among the replicas, with the chooser that a real pull uses.
+
+A thousand receivers make millions of choices, but few different ones. A receiver's rank and host
+decide only which replicas it considers, and in what order. Two receivers whose candidates differ
+by a renumbering therefore choose alike, and the choices are made once for both.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spaces.cost.layout import Group
+from spaces.cost.traffic.flows import Flow, Side
+from spaces.cost.traffic.totals import OTHER_HOST, OWN, SAME_HOST, Ledger
+from spaces_client.plan.planner import Chooser, Holding
+from spaces_core.boxes import Box
+from spaces_core.manifest import Piece, TensorInfo
+
+_ANY_PIECE = Piece(0, TensorInfo("", (), ""), Box((), ()))
+
+# For each group of holders, the candidates in order of preference, numbered as they first appear.
+_Pattern = tuple[tuple[int, ...], ...]
+
+
+def _holdings(ranks: Iterable[int]) -> list[Holding]:
+    return [Holding(rank, _ANY_PIECE) for rank in ranks]
+
+
+class _Errand:
+    """Boxes to be fetched in order, each as the number of its group of holders and its bytes."""
+
+    def __init__(self, boxes: tuple[tuple[int, int], ...]) -> None:
+        self._boxes = boxes
+        self._outcomes: dict[_Pattern, NDArray[np.int64]] = {}
+
+    def run(self, candidates: list[list[Holding]]) -> NDArray[np.int64]:
+        """Three rows: the ranks that are chosen, their bytes and their transfers."""
+        numbers: dict[int, int] = {}
+        pattern = tuple(
+            tuple([numbers.setdefault(rank, len(numbers)) for rank, _ in group])
+            for group in candidates
+        )
+        if pattern not in self._outcomes:
+            self._outcomes[pattern] = self._choose(pattern)
+        outcome = self._outcomes[pattern].copy()
+        outcome[0] = np.fromiter(numbers, np.int64, len(numbers))[outcome[0]]
+        return outcome
+
+    def _choose(self, pattern: _Pattern) -> NDArray[np.int64]:
+        chooser, candidates = Chooser(lambda _: 0, 0), list(map(_holdings, pattern))
+        chosen: defaultdict[int, list[int]] = defaultdict(list)
+        for group, nbytes in self._boxes:
+            chosen[chooser.assign(candidates[group], nbytes).rank].append(nbytes)
+        return np.array([(n, sum(sizes), len(sizes)) for n, sizes in chosen.items()], np.int64).T
+
+
+def add_pulls(ledger: Ledger, flows: list[Flow], source: Side, target: Side, per_host: int) -> None:
+    replicas = cache(lambda group: _holdings(source.ranks(group)))
+    errand = cache(_Errand)
+    for receivers, wanted in _by_receivers(flows, target).items():
+        errands = []
+        for some in _independent(wanted):
+            groups: dict[Group, int] = {}
+            boxes = tuple((groups.setdefault(f.holders, len(groups)), f.nbytes) for f in some)
+            errands.append((errand(boxes), list(map(replicas, groups))))
+        for rank in target.ranks(receivers):
+            chooser = _chooser(rank, per_host)
+            outcomes = [
+                each.run([chooser.nearest(group)[1] for group in holders])
+                for each, holders in errands
+            ]
+            senders, nbytes, transfers = np.concatenate(outcomes, axis=1)
+            ledger.add(senders, rank, nbytes, transfers)
+
+
+def _chooser(rank: int, per_host: int) -> Chooser:
+    low = rank - rank % per_host
+    high = low + per_host
+
+    def distance(holding: Holding) -> int:
+        if low <= holding.rank < high:
+            return OWN if holding.rank == rank else SAME_HOST
+        return OTHER_HOST
+
+    return Chooser(distance, seed=rank)
+
+
+def _by_receivers(flows: list[Flow], target: Side) -> dict[Group, list[Flow]]:
+    """For each set of data-parallel replicas in the target, all that its ranks want."""
+    wanted: defaultdict[Group, list[Flow]] = defaultdict(list)
+    for flow in flows:
+        stages, only = flow.receivers
+        for stage in stages:
+            for column in range(target.layout.tp) if only is None else (only,):
+                wanted[Group((stage,), column)].append(flow)
+    return wanted
+
+
+def _independent(flows: list[Flow]) -> Iterable[list[Flow]]:
+    """Lists that share no holder, so that the choices in one cannot sway those in another."""
+    # Only a tied embedding is on two stages: the first and the last.
+    joined = {stage: 0 for flow in flows for stage in flow.holders.stages[1:]}
+    by_stage: defaultdict[int, list[Flow]] = defaultdict(list)
+    for flow in flows:
+        stage = flow.holders.stages[0]
+        by_stage[joined.get(stage, stage)].append(flow)
+    return by_stage.values()

@@ -1,0 +1,1 @@
+"""Processes and their launchers: finding the job, starting ranks, and exiting."""

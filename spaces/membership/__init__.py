@@ -1,0 +1,1 @@
+"""How a process joins a space, connects to one from outside, and leaves it."""

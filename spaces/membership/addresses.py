@@ -1,0 +1,81 @@
+"""Chooses where a rank listens, and the address that it gives to the others."""
+
+from __future__ import annotations
+
+import fcntl
+import ipaddress
+import socket
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from spaces_core.errors import SettingError
+from spaces_core.system.network import split_address
+
+_LOOPBACK = "127.0.0.1"
+_SIOCGIFADDR = 0x8915
+
+
+class Binding(NamedTuple):
+    listen: str
+    advertise: str
+    # Set when the others reach this rank through a mapped port.
+    advertised_port: int | None = None
+
+
+def source_towards(host: str | None) -> str | None:
+    """This machine's address on the route to a host, unless that is loopback. Sends nothing."""
+    with suppress(OSError, UnicodeError):
+        for family, *_, target in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+                probe.connect(target)
+                if _is_shared(source := probe.getsockname()[0]):
+                    return str(source)
+    return None
+
+
+def choose_binding(
+    host: str | None, advertise: str | None, one_host: bool, landmarks: Iterable[str | None]
+) -> Binding:
+    """`landmarks` are hosts that take part in the job: the rendezvous host, then the peers."""
+    host = host and host.strip("[]")
+    if advertise:
+        name, port = _split(advertise)
+        return Binding(host or ("::" if ":" in name else "0.0.0.0"), name, port)
+    if host and host not in ("0.0.0.0", "::"):
+        return Binding(host, host)
+    if one_host and not host:
+        return Binding(_LOOPBACK, _LOOPBACK)
+    found = next(filter(None, _candidates(landmarks)), _LOOPBACK if one_host else None)
+    if found is None:
+        raise SettingError(
+            "This job spans several hosts, but this one has only a loopback address. Pass host= "
+            "or set SPACES_HOST."
+        )
+    return Binding(host or found, found)
+
+
+def _split(advertise: str) -> tuple[str, int | None]:
+    if advertise.count(":") == 1 or "]:" in advertise:
+        return split_address(advertise)
+    return advertise.strip("[]"), None
+
+
+def _is_shared(address: str) -> bool:
+    parsed = ipaddress.ip_address(address.partition("%")[0])
+    return not (
+        parsed.is_loopback or parsed.is_unspecified or (parsed.version == 6 and "%" in address)
+    )
+
+
+def _candidates(landmarks: Iterable[str | None]) -> Iterator[str | None]:
+    for landmark in filter(None, landmarks):
+        yield source_towards(landmark)
+    yield source_towards(socket.gethostname())
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, interface in socket.if_nameindex():
+            with suppress(OSError):
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()))
+                if _is_shared(address := socket.inet_ntoa(reply[20:24])):
+                    yield address

@@ -1,0 +1,71 @@
+"""Brings one rank into a space: agree on the token, listen, and learn the roster."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Collection
+from typing import NamedTuple
+
+from spaces.launch.job import Job
+from spaces.membership import addresses
+from spaces.membership.rendezvous import Meeting, Record
+from spaces_core.errors import AuthenticationError
+from spaces_core.manifest import Member, Roster
+from spaces_core.system import network
+from spaces_server.server import Server
+from spaces_server.store.store import Holder
+
+
+class Listening(NamedTuple):
+    """What the user chose about this rank's ports."""
+
+    host: str | None
+    port: int
+    advertise: str | None
+    token: str | None
+    tls: network.TLS | None
+    routes: Collection[str]
+
+
+def start_rank(
+    job: Job, name: str, holder: Holder, wanted: Listening, timeout: float
+) -> tuple[Server, Roster, str]:
+    """Gives the running server, the roster and the token."""
+    meeting, store_host = Meeting(job, name, timeout), job.store_host()
+    hello: Record = {"host": network.host_id(), "has_token": wanted.token is not None}
+    if store_host and job.world_size > 1:
+        hello["landmark"] = addresses.source_towards(store_host)
+    # A token that the user chose never goes through the store, which has no authentication.
+    if job.rank == 0 and wanted.token is None:
+        hello["token"] = secrets.token_urlsafe(32)
+    hellos = meeting.introduce(hello)
+    try:
+        token = _agreed_token(hellos, wanted.token)
+        strangers = [other for other in hellos if other["host"] != hello["host"]]
+        landmarks = [store_host, *(other.get("landmark") for other in strangers)]
+        binding = addresses.choose_binding(wanted.host, wanted.advertise, not strangers, landmarks)
+        server = Server(holder, binding.listen, wanted.port, token, wanted.tls, wanted.routes)
+    except BaseException as error:
+        meeting.withdraw(error)
+        raise
+    try:
+        address = network.join_address(binding.advertise, binding.advertised_port or server.port)
+        records = meeting.conclude({"address": address, "incarnation": holder.words.incarnation})
+    except BaseException:
+        server.stop()
+        raise
+    members = tuple(
+        Member(rank, record["address"], record["incarnation"], hellos[rank]["host"])
+        for rank, record in enumerate(records)
+    )
+    return server, Roster(name, meeting.id, members, job.rank), token
+
+
+def _agreed_token(hellos: list[Record], own: str | None) -> str:
+    given = [hello["has_token"] for hello in hellos]
+    if any(given) and not all(given):
+        raise AuthenticationError(
+            f"Rank {given.index(True)} was given a token and rank {given.index(False)} was not. "
+            "Give all ranks the same token, or none of them."
+        )
+    return own or str(hellos[0]["token"])

@@ -1,0 +1,1 @@
+"""The owner's side: registrations, updates, snapshots and messages between ranks."""

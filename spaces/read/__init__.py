@@ -1,0 +1,1 @@
+"""Reads of many tensors at one version: pulls and comparisons."""

@@ -1,0 +1,258 @@
+"""Matches a pull's target with its sources, and remembers the match for the next such pull.
+
+A match refers to the target's memory by position and layout only, so it keeps none of it alive.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from spaces.adapters.fingerprint import Fingerprint, Sight
+from spaces.adapters.leaves import Leaf, localize, mark, split
+from spaces_client.client import Client
+from spaces_client.locate.directory import Directory
+from spaces_client.plan.moves import TargetLayout
+from spaces_client.plan.views import View
+from spaces_client.read import targets
+from spaces_client.read.engine import Batch
+from spaces_client.runtime.operation import Operation
+from spaces_core.boxes import Box, Shape
+from spaces_core.dtypes import VALUE, dtype_name
+from spaces_core.errors import DtypeError, LayoutError
+from spaces_core.limits import check_name
+from spaces_core.manifest import TensorInfo
+from spaces_core.system.tensors import allocate, devices_of, torch_dtype
+
+# A whole tensor by its name, or a view.
+Origin = str | View
+
+LISTED = 8
+# Enough for a process that takes turns between a few models, or between two buffers for each.
+_MATCHES_KEPT = 8
+
+
+class Wanted(NamedTuple):
+    """All that a match depends on in a call, apart from the tensors."""
+
+    leaves: list[str]
+    values: list[str]
+    prefix: str
+    # None if each name comes from itself, after the prefix.
+    origins: dict[str, Origin] | None
+    cast: bool
+
+
+class _Window(NamedTuple):
+    """A box of a leaf, inside the plain tensor at `position` among those of the target."""
+
+    box: Box
+    position: int
+    # Its strides, and its offset from that tensor's. None if it is that tensor.
+    inside: tuple[Shape, int] | None
+
+    def open(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        tensor = tensors[self.position]
+        if self.inside is None:
+            return tensor
+        strides, offset = self.inside
+        return tensor.detach().as_strided(
+            self.box.length, strides, tensor.storage_offset() + offset
+        )
+
+
+class _Held(NamedTuple):
+    """What this process holds of one leaf."""
+
+    shape: Shape
+    dtype: torch.dtype
+    windows: list[tuple[_Window, TargetLayout]]
+
+
+class _PlanKey(tuple[Any, ...]):
+    """Hashing thousands of views would take as long as copying them, so it is done once."""
+
+    _hash: int | None = None
+
+    def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = super().__hash__()
+        return self._hash
+
+
+class Match:
+    """Knows the target at first. `sourced` gives a copy that knows the sources too.
+
+    Threads may share one: `_current` and `_unused` change in one step, and the rest never does.
+    """
+
+    def __init__(self, wanted: Wanted, leaves: Mapping[str, Leaf], sight: Sight) -> None:
+        self.wanted, self.fingerprint = wanted, Fingerprint(sight)
+        names = [*wanted.leaves, *wanted.values]
+        self._origins = wanted.origins or {name: wanted.prefix + name for name in names}
+        self._held: dict[str, _Held] = {}
+        # The names of each piece of memory. Tied weights have several.
+        ties: dict[Hashable, list[str]] = {}
+        position = 0
+        for name, leaf in leaves.items():
+            held = self._held[name] = _hold(name, leaf, position)
+            position += len(split(leaf)[0])
+            ties.setdefault(mark(leaf) if held.windows else id(leaf), []).append(name)
+        self._ties = [*ties.values(), *([name] for name in wanted.values)]
+        self._devices = devices_of(sight.tensors)
+        self._chosen: dict[str, Origin] = {}
+        self._infos: list[TensorInfo] | None = None
+        self._windows: list[_Window] = []
+        self._simple = False
+        self._values: dict[str, int] = {}
+        self._key: Any = None
+        self._used: set[str] = set()
+        # What was true at a number of the directory's layout.
+        self._current = -1
+        self._unused: tuple[int, list[str]] = -1, []
+
+    def choose(self, client: Client, op: Operation) -> dict[str, Origin]:
+        """One name for each piece of memory, with its origin."""
+        directory = client.directory
+        for origin in self._origins.values():
+            if isinstance(origin, str):
+                check_name(origin)
+        ties = [names for names in self._ties if len(names) > 1]
+
+        def decided() -> bool:
+            if all(self._pick(names, directory) for names in ties):
+                return True
+            client.locator.raise_refusal()
+            return False
+
+        directory.wait_for(decided, op, watching=directory.peers)
+        return self._choose(directory)
+
+    def is_current(self, directory: Directory) -> bool:
+        """Whether the sources are, as far as is known, those that it was made for."""
+        if self._infos is None:
+            return False
+        if self._current != (layout := directory.layout):
+            if self._choose(directory) != self._chosen or any(
+                info not in directory.holders(info.name).claims for info in self._infos
+            ):
+                return False
+            self._current = layout
+        return True
+
+    def sourced(self, chosen: dict[str, Origin], infos: list[TensorInfo]) -> Match:
+        """Check every name against its source, and raise for all that do not fit."""
+        match, known = copy.copy(self), {info.name: View.whole(info) for info in infos}
+        sources = {n: known[o] if isinstance(o, str) else o for n, o in chosen.items()}
+        self._check(sources)
+        match._chosen, match._infos, match._windows, match._values = chosen, infos, [], {}
+        views, layouts = [], []
+        for name, source in sources.items():
+            if name not in self._held:
+                match._values[name] = source.numel
+                views.append(source)
+                layouts.append(TargetLayout((1,), 1, True))
+                continue
+            held = self._held[name]
+            same = held.dtype is torch_dtype(source.dtype)
+            for window, layout in held.windows:
+                match._windows.append(window)
+                views.append(source.crop(window.box))
+                layouts.append(layout if same else layout._replace(raw=False))
+        match._key = _PlanKey((tuple(views), tuple(layouts)))
+        match._simple = all(
+            w.inside is None and w.position == i for i, w in enumerate(match._windows)
+        )
+        match._used = {
+            name
+            for origin in self._origins.values()
+            for name in (
+                [origin] if isinstance(origin, str) else (p.info.name for p in origin.parts)
+            )
+        }
+        match._current, match._unused = -1, (-1, [])
+        return match
+
+    def batch(self, tensors: list[torch.Tensor]) -> tuple[Batch, dict[str, torch.Tensor]]:
+        """The read into a target's tensors, and the buffers that take its plain values."""
+        windows = self._windows
+        opened = tensors[: len(windows)] if self._simple else [w.open(tensors) for w in windows]
+        packed = {name: allocate((n,), torch.uint8) for name, n in self._values.items()}
+        batch = Batch((), (), new=False)
+        batch.key, batch.tensors = self._key, [*opened, *packed.values()]
+        batch.devices = self._devices
+        return batch, packed
+
+    def unused(self, directory: Directory) -> list[str]:
+        layout, names = self._unused
+        if layout != (layout := directory.layout):
+            others = directory.known_names() - self._used
+            names = sorted(name for name in others if name.startswith(self.wanted.prefix))
+            self._unused = layout, names
+        return list(names)
+
+    def _pick(self, names: list[str], directory: Directory) -> str | None:
+        """Of tied names, the last whose source exists: many sources leave out all but one."""
+        for name in reversed(names):
+            origin = self._origins[name]
+            if not isinstance(origin, str) or directory.holders(origin).claims:
+                return name
+        return None
+
+    def _choose(self, directory: Directory) -> dict[str, Origin]:
+        picked = (len(tie) > 1 and self._pick(tie, directory) for tie in self._ties)
+        names = (name or tie[0] for name, tie in zip(picked, self._ties))
+        return {name: self._origins[name] for name in names}
+
+    def _check(self, sources: Mapping[str, View]) -> None:
+        advice = None if self.wanted.cast else "Pass cast=True to convert the values."
+        problems: list[tuple[type[LayoutError], str]] = []
+        for name, source in sources.items():
+            held, label = self._held.get(name), f"The target {name!r}"
+            if (held is None) != (source.dtype == VALUE):
+                kinds = ("a tensor", "a plain value")
+                message = f"{label} is {kinds[not held]}, but its source is {kinds[bool(held)]}."
+                problems.append((DtypeError, f"{message} Make them agree, or map it to None."))
+            elif held is not None:
+                try:
+                    targets.check_match(held.shape, held.dtype, source, label, advice)
+                except LayoutError as problem:
+                    problems.append((type(problem), str(problem)))
+        if problems:
+            kind = DtypeError if all(kind is DtypeError for kind, _ in problems) else LayoutError
+            listed, more = " ".join(text for _, text in problems[:LISTED]), len(problems) - LISTED
+            raise kind(listed + f" And {more} more." * (more > 0))
+
+
+def _hold(name: str, leaf: Leaf, first: int) -> _Held:
+    """`first` is the position of the leaf's first plain tensor among those of the target."""
+    label = f"The target {name!r}"
+    local, inner, windows = localize(leaf, label), split(leaf)[0], []
+    for box, part in local.boxes:
+        targets.check_writable(part, label)
+        index = next((i for i, tensor in enumerate(inner) if tensor is part), 0)
+        base = inner[index]
+        offset = int(part.storage_offset() - base.storage_offset())
+        whole = (part.shape, part.stride(), offset) == (base.shape, base.stride(), 0)
+        window = _Window(box, first + index, None if whole else (part.stride(), offset))
+        windows.append((window, targets.layout_of(part, View((), dtype_name(part.dtype), ()))))
+    return _Held(local.shape, local.dtype, windows)
+
+
+class Matches:
+    """A reader's latest matches. The list is replaced, never changed, so it needs no lock."""
+
+    def __init__(self) -> None:
+        self._recent: list[Match] = []
+
+    def find(self, wanted: Wanted, sight: Sight) -> Match | None:
+        fitting = (m for m in self._recent if m.wanted == wanted and m.fingerprint.fits(sight))
+        return next(fitting, None)
+
+    def keep(self, match: Match) -> None:
+        # A match that was sourced again shares `wanted` with the one that it supersedes.
+        others = (other for other in self._recent if other.wanted is not match.wanted)
+        self._recent = [match, *others][:_MATCHES_KEPT]

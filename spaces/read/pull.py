@@ -1,0 +1,166 @@
+"""Fills a state dict or a module from a space, as one batch at one version."""
+
+from __future__ import annotations
+
+import operator
+import time
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from spaces.adapters import modules, values
+from spaces.adapters.fingerprint import Sight
+from spaces.adapters.leaves import PLAIN, Leaf, entries, flatten, is_leaf
+from spaces.read.matching import LISTED, Match, Matches, Origin, Wanted
+from spaces_client.client import Client
+from spaces_client.runtime.operation import Operation
+from spaces_client.tensor import RemoteTensor, client_of, fixed_view
+from spaces_core.arguments import expect
+from spaces_core.errors import LayoutError, SpacesError
+from spaces_core.limits import check_name
+from spaces_core.manifest import TensorInfo
+
+Source = str | RemoteTensor | None
+NameMap = Mapping[str, Source] | Callable[[str], Source]
+Target = Mapping[Any, Any] | nn.Module
+
+
+@dataclass(frozen=True)
+class PullReport:
+    """What a pull did."""
+
+    version: int
+    bytes_by_route: dict[str, int]
+    seconds: float
+    # The names under the prefix that the pull did not read.
+    unused: list[str]
+
+
+class Pull:
+    """Made on the caller's thread, so the target's tensors are the ones it held at the call."""
+
+    def __init__(
+        self,
+        client: Client,
+        matches: Matches,
+        target: Target,
+        prefix: str,
+        mapping: NameMap | None,
+        cast: bool,
+    ) -> None:
+        expect(prefix, str, "prefix")
+        self._started = time.perf_counter()
+        self._client, self._matches = client, matches
+        self._touched = False
+        items, module = _items(target)
+        origins = None if mapping is None else _origins(client, items, prefix, mapping)
+        if origins is not None and len(origins) < len(items):
+            items = {name: items[name] for name in origins}
+        leaves: Mapping[str, Leaf] = items
+        # Where each plain value goes: a container, and a key in it.
+        self._places: dict[str, tuple[Any, Any]] = {}
+        if not isinstance(target, nn.Module) and not PLAIN.issuperset(map(type, items.values())):
+            leaves = {name: item for name, item in items.items() if is_leaf(item)}
+            if len(leaves) < len(items):
+                self._places = _places(target, items.keys() - leaves.keys())
+        sight = Sight(leaves.values())
+        self._tensors = sight.tensors
+        wanted = Wanted(list(leaves), list(self._places), prefix, origins, cast)
+        self._match = matches.find(wanted, sight) or Match(wanted, leaves, sight)
+        if module is not None:
+            module.prepare_for_writes()
+
+    def run(self, op: Operation, min_version: int | None) -> PullReport:
+        client, floor = self._client, max(0, operator.index(min_version or 0))
+        client.locator.meet_everyone(op)
+
+        def fetch(match: Match) -> PullReport:
+            batch, packed = match.batch(self._tensors)
+            try:
+                outcome = client.engine.read(batch, op, floor)
+            finally:
+                self._touched |= batch.touched
+            self._fill_values(packed)
+            self._matches.keep(match)
+            unused = match.unused(client.directory)
+            return PullReport(*outcome, time.perf_counter() - self._started, unused)
+
+        def fetch_described(infos: list[TensorInfo]) -> PullReport:
+            return fetch(self._match.sourced(chosen, infos))
+
+        try:
+            if self._match.is_current(client.directory):
+                try:
+                    return fetch(self._match)
+                except LayoutError:
+                    # The shapes that it was made for may be stale, which the long way finds out.
+                    pass
+            chosen = self._match.choose(client, op)
+            names = dict.fromkeys(o for o in chosen.values() if isinstance(o, str))
+            return client.with_infos(names, op, fetch_described)
+        except SpacesError as error:
+            if self._touched:
+                error.args = (f"{error} The target is incomplete: pull again before using it.",)
+            raise
+
+    def _fill_values(self, packed: Mapping[str, torch.Tensor]) -> None:
+        for name, data in packed.items():
+            container, key = self._places[name]
+            container[key] = values.unpack(data.numpy().tobytes(), name)
+
+
+def _items(target: Target) -> tuple[Mapping[str, Any], modules.Contents | None]:
+    if isinstance(target, nn.Module):
+        found = modules.contents(target)
+        return found.leaves, found
+    if not isinstance(target, Mapping):
+        raise LayoutError(f"pull fills a module or a state dict, not a {type(target).__name__}.")
+    return flatten(target), None
+
+
+def _origins(
+    client: Client, items: Mapping[str, Any], prefix: str, mapping: NameMap
+) -> dict[str, Origin]:
+    """The source of each item that the mapping does not skip."""
+    sources: Sequence[Source]
+    if isinstance(mapping, Mapping):
+        if strays := mapping.keys() - items.keys():
+            raise LayoutError(
+                f"The mapping names {sorted(strays, key=str)[:LISTED]}, which the target does not "
+                "have. Its keys are the target's names."
+            )
+        sources = [mapping.get(name, prefix + name) for name in items]
+    else:
+        sources = list(map(mapping, items))
+    origins: dict[str, Origin] = {}
+    for name, source in zip(items, sources):
+        if isinstance(source, RemoteTensor):
+            if client_of(source) is not client:
+                raise LayoutError(f"The mapping gives {name!r} a view of another space.")
+            origins[name] = fixed_view(source) or source.name
+        elif source is not None:
+            check_name(source)
+            origins[name] = source
+    return origins
+
+
+def _places(target: Mapping[Any, Any], names: set[str]) -> dict[str, tuple[Any, Any]]:
+    places = {}
+    for name, container, key in entries(target):
+        if name not in names:
+            continue
+        if not isinstance(container, (MutableMapping, MutableSequence)):
+            raise LayoutError(
+                f"The target {name!r} is a plain value in a {type(container).__name__}, where it "
+                "cannot be replaced. Use a list or a dict, or map it to None."
+            )
+        if isinstance(container[key], (nn.Module, torch.optim.Optimizer, RemoteTensor)):
+            raise LayoutError(
+                f"The target {name!r} is a {type(container[key]).__name__}. A state dict to pull "
+                "into holds tensors and plain values."
+            )
+        places[name] = container, key
+    return places

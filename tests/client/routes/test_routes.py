@@ -1,0 +1,212 @@
+"""Which route a read takes, what it costs, and how it falls back."""
+
+import ctypes
+import platform
+import socket
+import struct
+
+import pytest
+import torch
+
+import spaces
+from benchmarks.harness import reset_peak_mib, resident_mib
+from spaces import PeerUnavailableError
+from spaces_client.locate.channel import Link
+from spaces_core.system.iovec import MAX_GAP
+from spaces_server.store.storage_probe import storage_layout
+from tests.data import arange
+from tests.ranks import Job
+
+ROUTES = ["direct", "stream", "grpc"]
+
+
+def forbid_process_vm_readv():
+    """A real seccomp filter, as container runtimes install, on all threads of this process."""
+    seccomp, readv = {"x86_64": (317, 310), "aarch64": (277, 270)}[platform.machine()]
+    load_number, if_equal, give, eperm, allow = 0x20, 0x15, 0x06, 0x50001, 0x7FFF0000
+    rules = [
+        (load_number, 0, 0, 0),
+        (if_equal, 0, 1, readv),
+        (give, 0, 0, eperm),
+        (give, 0, 0, allow),
+    ]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+    libc = ctypes.CDLL(None)
+    assert libc.prctl(38, 1, 0, 0, 0) == 0
+    assert libc.syscall(seccomp, 1, 1, struct.pack("HP", len(rules), ctypes.addressof(code))) == 0
+
+
+def pull_x(space):
+    target = {"x": torch.empty(700, 300)}
+    routes = set(space.pull(target).bytes_by_route)
+    assert torch.equal(target["x"], arange(700, 600)[:, ::2])
+    return routes
+
+
+def register_x(me):
+    me.space.register("x", arange(700, 600)[:, ::2])
+
+
+def test_torch_keeps_a_storages_pointer_where_the_probe_finds_it():
+    assert storage_layout() is not None
+
+
+def test_the_fastest_open_route_is_chosen(lab, monkeypatch):
+    (owner,) = lab.job(1)
+    owner.run(register_x)
+    address = owner.run(lambda me: me.space.address)
+    assert owner.run(lambda me: pull_x(me.space)) == {"local"}
+    assert pull_x(lab.keep(spaces.connect(address))) == {"direct"}
+    monkeypatch.setenv("SPACES_HOST_ID", "elsewhere")
+    assert pull_x(lab.keep(spaces.connect(address, owner.run(lambda me: me.space.token)))) == {
+        "stream"
+    }
+
+
+def test_an_owner_opens_only_the_routes_that_it_lists(lab):
+    (owner,) = lab.job(1, routes=["grpc"])
+    owner.run(register_x)
+    address = owner.run(lambda me: me.space.address)
+    assert pull_x(lab.keep(spaces.connect(address))) == {"grpc"}
+    with pytest.raises(PeerUnavailableError, match="direct: the rank does not offer it"):
+        pull_x(lab.keep(spaces.connect(address, routes=["direct"], timeout=1)))
+
+
+@pytest.mark.parametrize("when", ["from the start", "after a read"])
+def test_reads_fall_back_where_the_kernel_refuses(lab, when):
+    job = lab.job(2) if when == "after a read" else Job([lab.process(), lab.process()])
+    if when == "from the start":
+        job.run(lambda me: forbid_process_vm_readv())
+        lab.open(job)
+    job[0].run(register_x)
+    if when == "after a read":
+        assert job.run(lambda me: pull_x(me.space)) == [{"local"}, {"direct"}]
+        job.run(lambda me: forbid_process_vm_readv())
+    assert job.run(lambda me: pull_x(me.space)) == [{"local"}, {"stream"}]
+
+
+def test_reads_fall_back_when_the_pid_is_another_processs(lab):
+    owner, stranger = lab.job(1)[0], lab.job(1)[0]
+    owner.run(register_x)
+
+    def lie(me, pid):
+        service = me.space._server._service
+        service._access = service._access._replace(pid=pid)
+        return me.space.address
+
+    assert pull_x(lab.keep(spaces.connect(owner.run(lie, stranger.pid)))) == {"stream"}
+
+
+def test_reads_fall_back_when_only_the_grpc_port_is_open(lab):
+    (owner,) = lab.job(1)
+    owner.run(register_x)
+    owner.run(lambda me: me.space._server._stream.close())
+    address = owner.run(lambda me: me.space.address)
+    assert pull_x(lab.keep(spaces.connect(address, routes=["stream", "grpc"]))) == {"grpc"}
+
+
+def test_a_stopped_owner_still_serves_the_direct_route(lab):
+    space, (owner,) = lab.space(2)
+    owner.run(register_x)
+    pull_x(space)
+    owner.freeze()
+    assert pull_x(space) == {"direct"}
+    assert space.get_tensor("x")[1, :2].local_copy().tolist() == [600, 602]
+
+
+def test_a_reader_prefers_its_own_memory_and_then_its_own_host(lab):
+    job = Job(lab.process(SPACES_HOST_ID=host) for host in "abab")
+    lab.open(job, host="127.0.0.1")
+    job[0].run(lambda me: me.space.register_shard("x", 10, 0, 3, arange(3)))
+    job[1].run(lambda me: me.space.register("x", arange(10)))
+    job[2].run(lambda me: me.space.register_shard("x", 10, 1, 7, arange(10)[1:8]))
+
+    def read(me):
+        me.space.names()
+        return me.space.get_tensor("x").local_copy().tolist(), me.space.stats()
+
+    assert job[0].run(read) == (
+        list(range(10)),
+        {"local": {0: 12}, "direct": {2: 20}, "stream": {1: 8}},
+    )
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_warm_read_makes_no_metadata_call(lab, monkeypatch, route):
+    space, (owner,) = lab.space(2, routes=[route])
+    owner.run(register_x)
+    pull_x(space)
+    view = space.get_tensor("x")[3:]
+    with monkeypatch.context() as patch:
+        patch.setattr(Link, "_unary", lambda _, method: pytest.fail(f"{method} was called"))
+        pull_x(space)
+        assert space.get_tensor("x").local_copy()[3:].equal(view.local_copy())
+        assert view[0, 1].local_copy().item() == 1802
+
+
+@pytest.mark.parametrize("route", ["stream", "grpc"])
+def test_a_proxy_is_never_used(lab, route):
+    (owner,) = lab.job(1)
+    owner.run(register_x)
+    address = owner.run(lambda me: me.space.address)
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        names = ("http_proxy", "https_proxy", "grpc_proxy")
+        reader = lab.process(**dict.fromkeys(names, url), no_proxy="", no_grpc_proxy="")
+        assert reader.run(lambda me: pull_x(spaces.connect(address, routes=[route]))) == {route}
+        proxy.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            proxy.accept()
+
+
+def reset_peak(me):
+    me.before = reset_peak_mib()
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_extra_memory_does_not_grow_with_the_tensor(lab, route):
+    job = lab.job(2, routes=[route])
+    job[1].run(lambda me: me.space.register("x", torch.ones(1 << 19, 256)))
+    job[0].run(lambda me: setattr(me, "out", torch.zeros(1 << 19, 256)))
+    job.run(reset_peak)
+
+    def read(me):
+        view = me.space.get_tensor("x")
+        view.local_copy(me.out)
+        view[:, :128].local_copy(me.out[:, 128:])
+        view[:, ::4].local_copy(me.out.view(torch.int32)[:, :64], dtype=torch.int32)
+
+    job[0].run(read)
+    assert max(job.run(lambda me: resident_mib("VmHWM") - me.before)) < 64
+
+
+@pytest.mark.parametrize("gap", [0, 1, MAX_GAP, MAX_GAP + 1])
+def test_neighbours_in_the_owners_memory_arrive_without_the_bytes_between(lab, gap):
+    count, size = 1500, 300
+
+    def sources():
+        generator = torch.Generator().manual_seed(0)
+        rows = torch.randint(1, 256, (count, size + gap), generator=generator, dtype=torch.uint8)
+        return {str(index): rows[index * 7 % count, :size] for index in range(count)}
+
+    def pull(me):
+        frame = torch.zeros(count, size + 5, dtype=torch.uint8)
+        for _ in range(2):
+            report = me.space.pull({str(index): frame[index, :size] for index in range(count)})
+        assert report.bytes_by_route == {"direct": count * size}
+        assert torch.equal(frame[:, :size], torch.stack(list(sources().values())))
+        assert not frame[:, size:].any()
+
+    job = lab.job(2)
+    job[0].run(lambda me: me.space.register_state_dict(sources()) and None)
+    job[1].run(pull)
+
+
+@pytest.mark.parametrize("freed", [0, 1234, 2499])
+def test_one_freed_storage_among_many_is_named(space, freed):
+    sources = {f"w{index}": torch.ones(2) for index in range(2500)}
+    space.register_state_dict(sources)
+    space.pull(targets := {name: torch.zeros(2) for name in sources})
+    sources[f"w{freed}"].untyped_storage().resize_(0)
+    with pytest.raises(spaces.SpacesError, match=f"'w{freed}'"):
+        space.pull(targets)

@@ -1,0 +1,99 @@
+"""Boxes, strided bytes and I/O vectors, against brute force."""
+
+from itertools import product
+from math import prod
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from spaces_client.plan.moves import Move, TargetLayout, divide
+from spaces_client.plan.planner import Copy
+from spaces_core.boxes import Box, carve, linear_boxes, row_major
+from spaces_core.manifest import Piece, Region, TensorInfo
+from spaces_core.strided import Strided, blocks
+from spaces_core.system.iovec import Program, Vectors
+
+sizes = st.lists(st.integers(1, 5), max_size=4).map(tuple)
+
+
+def cells(box):
+    return list(product(*(range(a, a + n) for a, n in zip(box.offset, box.length))))
+
+
+def boxes(ndim):
+    numbers = st.tuples(*[st.integers(0, 4)] * ndim)
+    return st.builds(Box, numbers, numbers)
+
+
+@given(sizes, st.data())
+def test_a_linear_range_is_a_few_boxes_in_order(shape, data):
+    start = data.draw(st.integers(0, prod(shape)))
+    stop = data.draw(st.integers(start, prod(shape)))
+    found = list(linear_boxes(shape, start, stop))
+    assert [cell for box in found for cell in cells(box)] == cells(Box.whole(shape))[start:stop]
+    assert len(found) <= max(1, 2 * len(shape) - 1)
+
+
+@given(st.integers(0, 3).flatmap(lambda ndim: st.tuples(boxes(ndim), boxes(ndim))))
+def test_carving_partitions_a_box(pair):
+    box, cutter = pair
+    inside, outside = ([cell for b in side for cell in cells(b)] for side in carve([box], cutter))
+    assert sorted(inside) == sorted(set(cells(box)) & set(cells(cutter)))
+    assert sorted(outside) == sorted(set(cells(box)) - set(cells(cutter)))
+
+
+@given(sizes, st.data())
+def test_runs_name_exactly_the_bytes_of_the_elements(shape, data):
+    strides = tuple(2 * data.draw(st.integers(0, 12)) for _ in shape)
+    layout = Strided(10, shape, data.draw(st.sampled_from([strides, row_major(shape, 2)])), 2)
+    expected = [
+        10 + sum(i * s for i, s in zip(cell, layout.strides)) + byte
+        for cell in cells(Box.whole(shape))
+        for byte in range(2)
+    ]
+    runs = layout.runs()
+    assert [start + byte for start in runs.starts() for byte in range(runs.size)] == expected
+    spans = layout.runs(gap=6)
+    covered = {start + byte for start in spans.starts() for byte in range(spans.size)}
+    assert covered >= set(expected)
+    assert (min(covered), max(covered)) == (min(expected), max(expected))
+
+
+@given(sizes, st.integers(1, 30))
+def test_blocks_fit_and_keep_row_major_order(shape, limit):
+    found = list(blocks(shape, lambda box: box.volume <= limit))
+    assert all(box.volume <= limit for box in found)
+    assert [cell for box in found for cell in cells(box)] == cells(Box.whole(shape))
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=6), st.data())
+def test_a_partial_transfer_resumes_at_the_next_byte(lengths, data):
+    def addresses(vectors):
+        return [start + byte for start, size in vectors.array.tolist() for byte in range(size)]
+
+    vectors = Vectors.of([100 * index for index in range(len(lengths))], lengths)
+    done = data.draw(st.integers(0, sum(lengths) - 1))
+    assert addresses(vectors.after(done)) == addresses(vectors)[done:]
+
+
+@given(st.lists(st.integers(1, 500), min_size=1, max_size=8), st.integers(1, 9))
+def test_lanes_carry_every_element_once(lengths, lanes):
+    moves = []
+    for slot, n in enumerate(lengths):
+        piece = Piece(slot, TensorInfo("x", (n,), "uint8"), Box.whole((n,)), (1,))
+        copy = Copy(0, piece, Region(slot, (0,), (1,), (n,)), (0,), (0,))
+        moves.append(Move.of(copy, slot, TargetLayout((1,), 1, True)))
+    seen = [np.zeros(n, int) for n in lengths]
+    for move in (move for lane in divide(moves, lanes) for move in lane):
+        assert move.source.offset == move.target.offset == move.region.start[0]
+        seen[move.slot][move.target.offset :][: move.region.length[0]] += 1
+    assert all((counts == 1).all() for counts in seen)
+
+
+def test_only_short_programs_are_kept():
+    for length, times_made in ((3, 1), (4, 2)):
+        made = []
+        program = Program(lambda made=made, length=length: made.append(1) or range(length), keep=3)
+        assert list(program) == list(program) == list(range(length))
+        assert len(made) == times_made

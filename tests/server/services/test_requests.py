@@ -1,0 +1,212 @@
+"""Whatever arrives on either port, the owner lives on and serves only bytes inside a piece."""
+
+import socket
+import struct
+from contextlib import suppress
+
+import grpc
+import msgpack
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import spaces
+from benchmarks.harness import resident_mib
+from spaces_core import errors, limits
+from spaces_protos import spaces_pb2 as pb
+from spaces_protos import stream_frames
+from tests.ports import RawClient, receive, status
+
+FENCE = 255
+
+
+def pieces():
+    """Small values, in memory that is otherwise all FENCE."""
+    frame = torch.full((12, 600), FENCE, dtype=torch.uint8)
+    made = {"rows": frame[1:4, 10:500], "columns": frame[5:9, 10:30:3].T, "scalar": frame[10, 5]}
+    for tensor in made.values():
+        tensor.copy_((torch.arange(tensor.numel()) % 250).view(tensor.shape))
+    return made | {"empty": frame[11:11]}
+
+
+@pytest.fixture(scope="module")
+def client(module_lab):
+    (owner,) = module_lab.job(1)
+    owner.run(lambda me: [me.space.register(*item) for item in pieces().items()])
+    client = module_lab.keep(RawClient(*owner.run(lambda me: (me.space.address, me.space.token))))
+    client.tensors = {piece.id: pieces()[piece.name] for piece in client.manifest().pieces}
+    yield client
+    with spaces.connect(client.address, routes=["stream"]) as reader:
+        assert torch.equal(reader.get_tensor("rows").local_copy(), pieces()["rows"])
+
+
+def expected_bytes(client, regions):
+    """What the protocol says that the regions are, or None if it says that they are refused."""
+    data = b""
+    for piece, start, step, length in regions:
+        tensor = client.tensors.get(piece)
+        if tensor is None or not tensor.ndim == len(start) == len(step) == len(length):
+            return None
+        for at, by, count, size in zip(start, step, length, tensor.shape):
+            if at < 0 or by < 1 or count < 1 or at + (count - 1) * by >= size:
+                return None
+        order = sorted(range(tensor.ndim), key=lambda dim: -tensor.stride(dim))
+        key = tuple(
+            slice(a, a + (n - 1) * s + 1, s if n > 1 else 1) for a, s, n in zip(start, step, length)
+        )
+        data += tensor[key].permute(order).contiguous().numpy().tobytes()
+    assert FENCE not in data
+    return data
+
+
+def regions(signed):
+    edges = [0, 489, 490, 491, 2**31, 2**63 - 1, 2**64 - 1] + [-1, -(2**63)] * signed
+    number = st.one_of(*[st.integers(1, 2)] * 6, st.integers(0, 8), st.sampled_from(edges))
+    numbers = st.one_of(*[st.tuples(number, number)] * 5, st.lists(number, max_size=3).map(tuple))
+    region = st.tuples(st.sampled_from([1, 1, 1, 2, 2, 2, 4, 3, 0, 99]), numbers, numbers, numbers)
+    return st.lists(region | st.just((3, (), (), ())), max_size=2)
+
+
+@settings(max_examples=300)
+@given(regions(signed=True))
+def test_stream_regions(client, wanted):
+    sock, error = client.stream()
+    with sock:
+        assert error is None
+        sock.sendall(stream_frames.frame(msgpack.packb(wanted)))
+        expected, error = expected_bytes(client, wanted), status(sock)
+        assert (error is None) == (expected is not None)
+        if expected is not None:
+            assert receive(sock, len(expected)) == expected
+            assert status(sock) is None
+
+
+@settings(max_examples=300)
+@given(regions(signed=False))
+def test_grpc_regions(client, wanted):
+    messages = [pb.Region(piece=p, start=a, step=s, length=n) for p, a, s, n in wanted]
+    replies = client.call("Read", pb.ReadRequest(regions=messages))
+    if (expected := expected_bytes(client, wanted)) is None:
+        with pytest.raises(grpc.RpcError) as caught:
+            next(replies)
+        assert caught.value.code() in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.ABORTED)
+    else:
+        *data, last = replies
+        assert b"".join(reply.data for reply in data) == expected and last.HasField("state")
+
+
+values = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-3, 5)
+    | st.floats()
+    | st.text(max_size=3)
+    | st.binary(max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=4)
+        | st.dictionaries(st.sampled_from(["protocol", "token", "incarnation"]), inner)
+    ),
+)
+frames = (values.map(msgpack.packb) | st.binary(max_size=40)).map(stream_frames.frame) | st.binary(
+    max_size=40
+)
+
+
+@settings(max_examples=200)
+@given(st.booleans(), st.lists(frames, max_size=3))
+def test_stream_garbage_gets_only_statuses(client, greeted, sent):
+    sock = client.stream()[0] if greeted else client.dial_stream()
+    with suppress(OSError):  # the owner may already have hung up
+        sock.sendall(b"".join(sent))
+        sock.shutdown(socket.SHUT_WR)
+    with sock, suppress(ConnectionError):
+        while True:
+            error = status(sock)
+            assert greeted or error is not None
+            assert error is None or issubclass(
+                getattr(errors, error.split(":")[0]), spaces.SpacesError
+            )
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from(["Describe", "GetManifest", "GetLocality", "Read", "Pin", "Unpin"]), st.data()
+)
+def test_grpc_garbage_gets_an_answer_or_a_refusal(client, method, data):
+    field = st.builds(
+        lambda number, kind, body: (
+            bytes([number << 3 | kind]) + bytes([len(body)]) * (kind == 2) + body
+        ),
+        st.integers(1, 4),
+        st.sampled_from([0, 1, 2]),
+        st.binary(max_size=10) | st.just(b"rows") | st.floats().map(struct.Struct("<d").pack),
+    )
+    request = data.draw(st.binary(max_size=30) | st.lists(field, max_size=4).map(b"".join))
+    call = client.channel.unary_stream(f"/tensor_spaces.v1.Space/{method}")
+    try:
+        replies = list(call(request, metadata=client.metadata, timeout=10))
+        assert method != "Read" or all(
+            FENCE not in pb.ReadReply.FromString(r).data for r in replies
+        )
+    except grpc.RpcError as error:
+        assert "spaces-error" in dict(error.trailing_metadata()), error
+
+
+def test_requests_past_the_limits_are_refused(client):
+    count = limits.MAX_REGIONS + 1
+    with pytest.raises(grpc.RpcError, match="the limit is 65536"):
+        next(client.call("Read", pb.ReadRequest(regions=[pb.Region(piece=3)] * count)))
+    with pytest.raises(grpc.RpcError, match="the limit is 4096"):
+        client.call("GetLocality", pb.LocalityRequest(name="x" * 4097))
+    with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
+        client.call("GetLocality", pb.LocalityRequest(name="x" * limits.MAX_REQUEST_BYTES))
+    with pytest.raises(grpc.RpcError, match="at most 60 s"):
+        client.call("Pin", pb.PinRequest(lease=1, seconds=61))
+    sock, _ = client.stream()
+    sock.sendall(stream_frames.frame(msgpack.packb([(3, (), (), ())] * count)))
+    assert "limit of 65536" in status(sock)
+    sock.sendall(stream_frames.FRAME.pack(stream_frames.MAGIC, limits.MAX_REQUEST_BYTES + 1))
+    assert status(sock).startswith("LimitError")
+
+
+def test_another_protocol_version_is_told_so(client):
+    assert "protocol 2 and the other protocol 1" in client.stream(protocol=2)[1]
+    with pytest.raises(grpc.RpcError, match="protocol 2 and the other protocol 1"):
+        client.stub.Describe(
+            pb.DescribeRequest(), metadata=[*client.metadata, ("spaces-protocol", "2")]
+        )
+
+
+def test_past_the_connection_limit_comes_a_refusal_and_reads_use_grpc(lab):
+    (owner,) = lab.job(1)
+    owner.run(
+        lambda me: (setattr(limits, "MAX_CONNECTIONS", 2), me.space.register("x", torch.ones(2)))
+    )
+    client = lab.keep(RawClient(*owner.run(lambda me: (me.space.address, me.space.token))))
+    assert client.stream()[1] is client.stream()[1] is None
+    assert "the limit is 2" in status(client.dial_stream())
+    reader = lab.keep(spaces.connect(client.address, routes=["stream", "grpc"]))
+    assert reader.pull({"x": torch.empty(2)}).bytes_by_route == {"grpc": 8}
+
+
+def test_stalled_readers_cost_little_and_block_nobody(lab):
+    (owner,) = lab.job(1)
+    owner.run(lambda me: me.space.register("x", torch.ones(1 << 27)))
+    client = lab.keep(RawClient(*owner.run(lambda me: (me.space.address, me.space.token))))
+    before, stalled = owner.run(lambda me: resident_mib("VmRSS")), []
+    for step in (1, 1, 2, 2):
+        region = (1, (0,), (step,), (1 << 26,))
+        sock, _ = client.stream()
+        sock.sendall(stream_frames.frame(msgpack.packb([region])))
+        assert status(sock) is None
+        request = pb.ReadRequest(
+            regions=[pb.Region(**dict(zip(("piece", "start", "step", "length"), region)))]
+        )
+        stalled.append(client.call("Read", request, timeout=100))
+        next(stalled[-1])
+    for route in ("stream", "grpc"):
+        reader = lab.keep(spaces.connect(client.address, routes=[route]))
+        assert reader.get_tensor("x")[: 1 << 22].local_copy().all()
+    assert owner.run(lambda me: (me.space.update()(lambda: None)(), me.space.version)[1]) == 1
+    assert owner.run(lambda me: resident_mib("VmRSS")) - before < 100

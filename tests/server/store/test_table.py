@@ -1,0 +1,36 @@
+"""A reader that applies manifest changes, however late, ends with the owner's pieces."""
+
+from unittest import mock
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from spaces_core.boxes import Box
+from spaces_core.manifest import TensorInfo
+from spaces_protos.codec import decode_manifest, encode_manifest
+from spaces_server.store import table
+from spaces_server.store.pieces import Shard
+from spaces_server.store.store import Holder
+
+
+@given(st.lists(st.tuples(st.sampled_from(["add", "remove", "sync"]), st.sampled_from("abc"))))
+def test_changes_add_up_even_past_the_end_of_the_log(actions):
+    holder, known, revision = Holder(0), {}, 0
+    with mock.patch.object(table, "_REMOVALS_KEPT", 2):
+        for action, name in [*actions, ("sync", "")]:
+            before = holder.state()
+            if action == "add":
+                replaces = bool(holder.table.pieces(name))
+                shard = Shard(TensorInfo(name, (2,), "float32"), Box.whole((2,)), torch.ones(2))
+                holder.table.publish([shard])
+                assert holder.state().epoch - before.epoch == replaces
+            elif action == "remove":
+                holder.table.withdraw([name])
+            else:
+                manifest = decode_manifest(encode_manifest(holder.manifest(revision)))
+                kept = {} if manifest.complete else known
+                known = {i: piece for i, piece in kept.items() if i not in manifest.removed}
+                known |= {piece.id: piece for piece in manifest.pieces}
+                revision = manifest.state.revision
+                assert known == {p.id: p for n in "abc" for p in holder.table.pieces(n)}
