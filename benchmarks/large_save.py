@@ -38,8 +38,8 @@ def _move_to(host: Host, store: Path) -> None:
     rank, size = dist.get_rank(), dist.get_world_size()
     dist.destroy_process_group()
     host.enter()
-    meeting = dist.FileStore(str(store), size)
-    dist.init_process_group("gloo", store=meeting, rank=rank, world_size=size)
+    rendezvous = dist.FileStore(str(store), size)
+    dist.init_process_group("gloo", store=rendezvous, rank=rank, world_size=size)
 
 
 def _rank(

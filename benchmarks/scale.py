@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from benchmarks.harness import Table, duration, resident_mib
-from spaces_client.plan.planner import Chooser, Holders, Holding, plan_part
+from spaces_client.plan.planner import Holders, Replica, ReplicaSelector, plan_part
 from spaces_client.plan.views import View
 from spaces_core.boxes import Box
-from spaces_core.manifest import Access, Guard, Manifest, Piece, TensorInfo
+from spaces_core.manifest import Guard, Manifest, Piece, RouteInfo, TensorInfo
 from spaces_core.seqlock import State
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos.codec import decode_manifest, encode_manifest
@@ -31,7 +31,7 @@ def _manifests(infos: list[TensorInfo], ranks: int) -> Iterator[bytes]:
         Piece(number, info, box, (_COLUMNS, 1), address=_ADDRESS, guard=guard)
         for number, info in enumerate(infos)
     ]
-    message = encode_manifest(Manifest(State(), True, pieces, [], Access(pid=1)))
+    message = encode_manifest(Manifest(State(), True, pieces, [], RouteInfo(pid=1)))
     for rank in range(ranks):
         for piece in message.pieces:
             piece.offset[0] = rank * _ROWS
@@ -60,19 +60,19 @@ def start_up(smoke: bool) -> Table:
         yield notes
         table.rows.append([step, duration(time.perf_counter() - started), ", ".join(notes)])
 
-    holdings: defaultdict[str, list[Holding]] = defaultdict(list)
+    holdings: defaultdict[str, list[Replica]] = defaultdict(list)
     with row("Decode all manifests") as notes:
         for rank, data in enumerate(manifests):
             for piece in decode_manifest(pb.Manifest.FromString(data)).pieces:
-                holdings[piece.info.name].append(Holding(rank, piece))
+                holdings[piece.info.name].append(Replica(rank, piece))
         notes.append(f"{ranks * count:,} pieces")
     with row("Index them by name") as notes:
         holders = {name: Holders.of(some) for name, some in holdings.items()}
         notes.append(f"{resident_mib('VmRSS') - before:,.0f} MiB in all")
     for wanted, rows in (("its own rows", _ROWS), ("an eighth", shape[0] // 8), ("all", shape[0])):
-        chooser = Chooser(lambda h: (h.rank > 0) + (h.rank >= _RANKS_PER_HOST), 0)
+        selector = ReplicaSelector(lambda h: (h.rank > 0) + (h.rank >= _RANKS_PER_HOST), 0)
         with row(f"Plan {wanted} of every tensor") as notes:
             parts = (View.whole(info).take(0, 0, rows).parts[0] for info in infos)
-            plans = [plan_part(part, holders[part.info.name], chooser)[0] for part in parts]
+            plans = [plan_part(part, holders[part.info.name], selector)[0] for part in parts]
             notes.append(f"{sum(map(len, plans)):,} copies")
     return table

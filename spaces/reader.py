@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from spaces.launch import lifecycle
 from spaces.membership.connect import enter
-from spaces.read.matching import Matches
+from spaces.read.matching import BindingCache
 from spaces.read.pull import NameMap, Pull, PullReport, Target
 from spaces_client import handles
 from spaces_client.client import Client
@@ -30,7 +30,7 @@ class Reader:
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._matches = Matches()
+        self._bindings = BindingCache()
 
     @property
     def world_size(self) -> int:
@@ -68,7 +68,9 @@ class Reader:
         version or a later one. `cast` converts dtypes as `Tensor.to` does.
         """
         op = self._client.begin(timeout)
-        return Pull(self._client, self._matches, target, prefix, mapping, cast).run(op, min_version)
+        return Pull(self._client, self._bindings, target, prefix, mapping, cast).run(
+            op, min_version
+        )
 
     def pull_async(
         self,
@@ -80,7 +82,7 @@ class Reader:
         timeout: float | None = None,
     ) -> Transfer[PullReport]:
         """Start `pull` in the background. Leave the target alone until it has ended."""
-        pull = Pull(self._client, self._matches, target, prefix, mapping, cast)
+        pull = Pull(self._client, self._bindings, target, prefix, mapping, cast)
         return self._client.start(lambda op: pull.run(op, min_version), timeout)
 
     def stats(self) -> dict[str, dict[int, int]]:
@@ -108,7 +110,7 @@ class Reader:
     def _close(self, *, wait: bool) -> None:
         if not self._client.lifetime.inherited:
             self._client.close()
-            self._matches = Matches()
+            self._bindings = BindingCache()
 
 
 def connect(
@@ -124,7 +126,7 @@ def connect(
     """
     allowed, lease = settings.routes(routes), settings.lease_seconds()
     timeout = check_timeout(timeout)
-    roster, seed = enter(address, token, tls, timeout)
-    client = Client(roster, seed.credentials, allowed, timeout, lease, seed=seed)
+    roster, bootstrap = enter(address, token, tls, timeout)
+    client = Client(roster, bootstrap.credentials, allowed, timeout, lease, bootstrap=bootstrap)
     lifecycle.connected(client)
     return Reader(client)

@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from spaces.adapters import modules
 from spaces.adapters.leaves import Leaf, flatten, map_leaves
-from spaces.adapters.shards import Boxed, Linear, as_shape
+from spaces.adapters.shards import BoxShard, FlatShard, as_shape
 from spaces.adapters.values import pack_values
 from spaces.launch import lifecycle
 from spaces.launch.job import find_job
@@ -38,7 +38,7 @@ from spaces_core.errors import LayoutError, TensorNotFoundError
 from spaces_core.limits import check_name
 from spaces_core.system import libc, network, settings
 from spaces_protos import spaces_pb2 as pb
-from spaces_server.store.store import Holder
+from spaces_server.store.store import RankStore
 
 Size = Sequence[int] | int
 
@@ -79,14 +79,14 @@ class Spaces(Reader):
             libc.allow_any_reader()
         network.prepare_grpc()
         job = find_job(group, rank, world_size, store, timeout)
-        self._holder = Holder(job.rank)
-        self._publisher = Publisher(self._holder.table, self._holder.updating_here)
+        self._store = RankStore(job.rank)
+        self._publisher = Publisher(self._store.table, self._store.updating_here)
         self._hooks: dict[Hashable, list[RemovableHandle]] = {}
-        self._updates = Updates(self._holder.versions, self._publisher)
+        self._updates = Updates(self._store.versions, self._publisher)
         self._closing = threading.Lock()
-        self._server, roster, self._token = start_rank(job, name, self._holder, wanted, timeout)
+        self._server, roster, self._token = start_rank(job, name, self._store, wanted, timeout)
         credentials = Credentials(self._token, tls)
-        super().__init__(Client(roster, credentials, wanted.routes, timeout, lease, self._holder))
+        super().__init__(Client(roster, credentials, wanted.routes, timeout, lease, self._store))
         lifecycle.opened(self)
         self._client.refresh_own = self._publisher.refresh
         made_up = self._token if wanted.token is None else None
@@ -95,7 +95,7 @@ class Spaces(Reader):
 
     @property
     def rank(self) -> int:
-        return self._holder.rank
+        return self._store.rank
 
     @property
     def address(self) -> str:
@@ -110,7 +110,7 @@ class Spaces(Reader):
     @property
     def version(self) -> int:
         """The last version that this rank has published."""
-        return self._holder.state().version
+        return self._store.state().version
 
     def register(self, name: str, tensor: torch.Tensor) -> None:
         """Publish a tensor, or this rank's part of a DTensor or a ShardedTensor.
@@ -126,7 +126,7 @@ class Spaces(Reader):
         label = repr(name)
         box = Box(as_shape(offset, "offset", label), as_shape(length, "length", label))
         shape = as_shape(global_size, "global size", label)
-        self._register(name, Boxed(shape, box, _without_history(local_tensor)))
+        self._register(name, BoxShard(shape, box, _without_history(local_tensor)))
 
     def register_linear(
         self, name: str, global_size: Size, offset: int, length: int, local_tensor: torch.Tensor
@@ -137,7 +137,7 @@ class Spaces(Reader):
         if len(span) != 2:
             raise LayoutError(f"The offset and the length of {label} must be one number each.")
         shape = as_shape(global_size, "global size", label)
-        self._register(name, Linear(shape, span[0], span[1], _without_history(local_tensor)))
+        self._register(name, FlatShard(shape, span[0], span[1], _without_history(local_tensor)))
 
     def register_state_dict(
         self, state_dict: Mapping[Any, Any], prefix: str = ""
@@ -203,7 +203,7 @@ class Spaces(Reader):
 
     def get_tensor(self, name: str) -> RemoteTensor:
         unbound = super().get_tensor(name)
-        own = self._holder.table.pieces(name)
+        own = self._store.table.pieces(name)
         return RemoteTensor(self._client, name, View.whole(own[0].info)) if own else unbound
 
     def update(self, version: int | None = None) -> AbstractContextManager[None]:
@@ -234,7 +234,7 @@ class Spaces(Reader):
         """
         self._client.lifetime.check()
         take_snapshot(
-            model_or_state_dict, prefix, dtype, self._holder, self._publisher, self._updates
+            model_or_state_dict, prefix, dtype, self._store, self._publisher, self._updates
         )
 
     def __repr__(self) -> str:
@@ -298,7 +298,7 @@ class Spaces(Reader):
                 self._updates.close()
                 self._unhook(*self._hooks)
                 self._publisher.close()
-                self._holder.close()
+                self._store.close()
                 client.directory.sync_own()
 
 

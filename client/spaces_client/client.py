@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import TypeVar
 
-from spaces_client.locate.channel import Credentials, Seed
+from spaces_client.locate.channel import BootstrapAddress, Credentials
 from spaces_client.locate.directory import RETRY_SECONDS, Directory
 from spaces_client.locate.locator import Locator
 from spaces_client.locate.peer import OwnRank
@@ -24,7 +24,7 @@ Result = TypeVar("Result")
 
 
 class Client:
-    """A member has its `own` rank. An outside reader has the `seed` link that it came in by."""
+    """A member has its `own` rank. An outside reader has the address that it came in by."""
 
     def __init__(
         self,
@@ -34,14 +34,14 @@ class Client:
         timeout: float,
         lease: float,
         own: OwnRank | None = None,
-        seed: Seed | None = None,
+        bootstrap: BootstrapAddress | None = None,
     ) -> None:
         self.timeout = timeout
         self.rank = None if own is None else roster.rank
         self.lifetime = Lifetime()
         # Makes this rank's pieces follow tensors that were replaced. A save calls it first.
         self.refresh_own: Callable[[], None] = lambda: None
-        self.directory = Directory(roster, credentials, own, seed)
+        self.directory = Directory(roster, credentials, own, bootstrap)
         self.locator = Locator(self.directory)
         self.router = Router(self.directory, routes)
         self.workers = Workers()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from spaces_client.plan.views import NO_AXIS, Part, Span, View
+from spaces_client.plan.views import NO_AXIS, Span, View, ViewPart
 from spaces_core.boxes import Shape
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.errors import LayoutError, ProtocolError
@@ -72,14 +72,14 @@ def _view(shape: Any, dtype: str, parts: Any) -> View:
     return view
 
 
-def _part(info: Any, spans: Any, origin: Any) -> Part:
+def _part(info: Any, spans: Any, origin: Any) -> ViewPart:
     name, shape, dtype = info
     check_name(name)
     spans = tuple(Span(*_numbers(span)) for span in spans)
-    return Part(TensorInfo(name, _numbers(shape), dtype), spans, _numbers(origin))
+    return ViewPart(TensorInfo(name, _numbers(shape), dtype), spans, _numbers(origin))
 
 
-def _fits(part: Part, shape: Shape) -> bool:
+def _fits(part: ViewPart, shape: Shape) -> bool:
     lengths = {span.axis: span.length for span in part.spans if span.axis != NO_AXIS}
     return (
         (len(part.spans), len(part.origin)) == (len(part.info.shape), len(shape))

@@ -74,7 +74,7 @@ class Piece(NamedTuple):
         )
 
 
-class Access(NamedTuple):
+class RouteInfo(NamedTuple):
     """How to use a rank's fast routes. See spaces.proto."""
 
     stream_port: int = 0
@@ -84,18 +84,18 @@ class Access(NamedTuple):
     size_word: int = 0
 
     @staticmethod
-    def of_this_process(words: int, size_word: int) -> Access:
-        return Access(0, os.getpid(), pid_namespace(), words, size_word)
+    def of_this_process(words: int, size_word: int) -> RouteInfo:
+        return RouteInfo(0, os.getpid(), pid_namespace(), words, size_word)
 
 
 class Manifest(NamedTuple):
-    """A rank's pieces, or the changes to them since some revision."""
+    """A rank's pieces, or the changes to them since some manifest version."""
 
     state: State
     complete: bool
     pieces: Sequence[Piece]
     removed: Sequence[int]
-    access: Access
+    access: RouteInfo
 
 
 class Member(NamedTuple):

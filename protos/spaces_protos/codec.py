@@ -5,13 +5,13 @@ from __future__ import annotations
 from functools import lru_cache
 
 from spaces_core.boxes import Box
-from spaces_core.manifest import Access, Guard, Manifest, Member, Piece, Roster, TensorInfo
+from spaces_core.manifest import Guard, Manifest, Member, Piece, Roster, RouteInfo, TensorInfo
 from spaces_core.seqlock import State
 from spaces_protos import spaces_pb2 as pb
 
 
 def encode_state(state: State) -> pb.State:
-    return pb.State(stamp=state.stamp, epoch=state.epoch, revision=state.revision)
+    return pb.State(stamp=state.sequence, epoch=state.free_count, revision=state.manifest_version)
 
 
 def decode_state(message: pb.State) -> State:
@@ -80,7 +80,7 @@ def decode_manifest(message: pb.Manifest) -> Manifest:
         )
         for p in message.pieces
     ]
-    access = Access(*(getattr(message.access, field) for field in Access._fields))
+    access = RouteInfo(*(getattr(message.access, field) for field in RouteInfo._fields))
     return Manifest(
         decode_state(message.state), message.complete, pieces, list(message.removed), access
     )

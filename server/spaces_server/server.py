@@ -7,13 +7,13 @@ from collections.abc import Collection
 
 from spaces_core import limits
 from spaces_core.errors import SpacesError
-from spaces_core.manifest import Access, Roster
+from spaces_core.manifest import Roster, RouteInfo
 from spaces_core.system import network
 from spaces_server.services import grpc_server, loop
-from spaces_server.services.auth import Gate
+from spaces_server.services.auth import Authenticator
 from spaces_server.services.grpc_service import LocalitySource, SpaceService
 from spaces_server.services.stream_service import StreamService
-from spaces_server.store.store import Holder
+from spaces_server.store.store import RankStore
 
 _START_SECONDS = 30.0
 _GRACE_SECONDS = 0.05
@@ -27,11 +27,11 @@ def _listen(host: str) -> socket.socket:
 
 
 class Server:
-    """Serves a holder over gRPC, and over those of `routes` that are faster."""
+    """Serves a store over gRPC, and over those of `routes` that are faster."""
 
     def __init__(
         self,
-        holder: Holder,
+        store: RankStore,
         host: str,
         port: int,
         token: str,
@@ -41,18 +41,18 @@ class Server:
         if not 0 <= port < 65536:
             raise SpacesError(f"The port is {port}. Pass 1 to 65535, or 0 for any free one.")
         network.prepare_grpc()
-        gate = Gate(holder.rank, holder.words.incarnation, token)
-        access = holder.memory_access() if "direct" in routes else Access()
+        auth = Authenticator(store.rank, store.seqlock.incarnation, token)
+        access = store.memory_access() if "direct" in routes else RouteInfo()
         address = network.join_address(host, port)
         self._stream: StreamService | None = None
 
         async def start() -> None:
-            self._service = SpaceService(holder, access)
-            self._grpc, self.port = await grpc_server.start(self._service, gate, address, tls)
+            self._service = SpaceService(store, access)
+            self._grpc, self.port = await grpc_server.start(self._service, auth, address, tls)
 
         try:
             if "stream" in routes and tls is None:
-                self._stream = StreamService(holder, gate, _listen(host))
+                self._stream = StreamService(store, auth, _listen(host))
                 access = access._replace(stream_port=self._stream.port)
             loop.run(start(), _START_SECONDS)
         except BaseException as error:
@@ -60,7 +60,7 @@ class Server:
                 self._stream.close()
             if isinstance(error, (OSError, RuntimeError)):
                 raise SpacesError(
-                    f"Rank {holder.rank} cannot listen on {address}: {error}. Check that the "
+                    f"Rank {store.rank} cannot listen on {address}: {error}. Check that the "
                     "host is this machine's, the port is free and any TLS files are valid."
                 ) from error
             raise

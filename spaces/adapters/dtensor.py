@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from spaces.adapters.shards import Local, is_instance
+from spaces.adapters.shards import LocalShards, is_instance
 from spaces_core.boxes import Box
 from spaces_core.errors import LayoutError
 from spaces_core.system.tensors import check_dense
@@ -36,10 +36,10 @@ def local_tensor(dtensor: Any) -> torch.Tensor:
     return tensor
 
 
-def localize(dtensor: Any, label: str) -> Local:
+def localize(dtensor: Any, label: str) -> LocalShards:
     shape, coordinate = tuple(dtensor.shape), dtensor.device_mesh.get_coordinate()
     if coordinate is None:
-        return Local(shape, dtensor.dtype, [])
+        return LocalShards(shape, dtensor.dtype, [])
     held = [[range(size)] for size in shape]
     for dim, cuts in _cuts(dtensor, coordinate, label).items():
         for cut in _in_order(cuts, dim, dtensor._spec, label):
@@ -48,7 +48,7 @@ def localize(dtensor: Any, label: str) -> Local:
     local, implied = local_tensor(dtensor), tuple(sum(map(len, runs)) for runs in held)
     check_dense(local, label)
     if not all(implied) and not local.numel():
-        return Local(shape, local.dtype, [])
+        return LocalShards(shape, local.dtype, [])
     if local.shape != implied:
         raise LayoutError(
             f"{label} is a DTensor of shape {list(shape)} whose placements {dtensor.placements} "
@@ -61,7 +61,7 @@ def localize(dtensor: Any, label: str) -> Local:
         box = Box(tuple(run.start for run, _ in corner), tuple(len(run) for run, _ in corner))
         inside = tuple(slice(at, at + len(run)) for run, at in corner)
         boxes.append((box, local if box.length == implied else local[inside]))
-    return Local(shape, local.dtype, boxes)
+    return LocalShards(shape, local.dtype, boxes)
 
 
 def _cuts(dtensor: Any, coordinate: Sequence[int], label: str) -> dict[int, list[_Cut]]:

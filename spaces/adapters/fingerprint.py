@@ -20,7 +20,7 @@ _NOT_STRIDED = (RuntimeError, TypeError, ValueError)
 _GUARDED_FROM = 32
 
 
-class Sight:
+class TensorPointers:
     """The plain tensors behind some leaves, and where their memory is now."""
 
     def __init__(self, leaves: Collection[Any]) -> None:
@@ -46,20 +46,20 @@ class Sight:
 class Fingerprint:
     """What a sight showed. It keeps no memory alive, and threads may share it."""
 
-    def __init__(self, sight: Sight) -> None:
-        self._memory, self._layouts = sight.memory, _layouts(sight.tensors)
+    def __init__(self, pointers: TensorPointers) -> None:
+        self._memory, self._layouts = pointers.memory, _layouts(pointers.tensors)
         self._guard: Callable[[list[Tensor]], bool] | None = None
 
-    def fits(self, sight: Sight) -> bool:
-        if sight.memory != self._memory:
+    def fits(self, pointers: TensorPointers) -> bool:
+        if pointers.memory != self._memory:
             return False
-        if self._guard is not None and self._guard(sight.tensors):
+        if self._guard is not None and self._guard(pointers.tensors):
             return True
         # A guard also fails for what is of no concern here, such as a change of requires_grad.
-        if _layouts(sight.tensors) != self._layouts:
+        if _layouts(pointers.tensors) != self._layouts:
             return False
-        if len(sight.tensors) >= _GUARDED_FROM:
-            self._guard = guard_of(sight.tensors)
+        if len(pointers.tensors) >= _GUARDED_FROM:
+            self._guard = guard_of(pointers.tensors)
         return True
 
 

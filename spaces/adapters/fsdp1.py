@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from spaces.adapters.shards import Linear, loaded_class
+from spaces.adapters.shards import FlatShard, loaded_class
 from spaces_core.errors import LayoutError
 
 FLAT_PARAMETER = "_flat_param"
@@ -42,14 +42,16 @@ def add_hidden(unit: Any, taken: dict[int, dict[str, Any]]) -> None:
         if place.in_shard:
             start, length = place.intra_param_start_idx, place.numel_in_shard
             at = place.offset_in_shard
-        leaf = Linear(tuple(shape), start, length, shard, at, order)
+        leaf = FlatShard(tuple(shape), start, length, shard, at, order)
         taken.setdefault(id(param.module), {})[param.param_name] = leaf
     for tied in flat._shared_param_infos:
         leaf = taken[id(tied.prim_module)][tied.prim_param_name]
         taken.setdefault(id(tied.module), {})[tied.param_name] = leaf
 
 
-def optimized(unit: Any, taken: dict[int, dict[str, Any]]) -> list[tuple[Any, list[Linear], bool]]:
+def optimized(
+    unit: Any, taken: dict[int, dict[str, Any]]
+) -> list[tuple[Any, list[FlatShard], bool]]:
     """Each tensor that an optimizer may hold, its leaves, and whether it is the flat parameter."""
     if unit._handle is None:
         return []
@@ -60,7 +62,7 @@ def optimized(unit: Any, taken: dict[int, dict[str, Any]]) -> list[tuple[Any, li
     return [(param, [leaf], False) for param, leaf in zip(flat._params, leaves)]
 
 
-def own_range(unit: Any, leaf: Linear) -> Linear | None:
+def own_range(unit: Any, leaf: FlatShard) -> FlatShard | None:
     """A leaf as the range that its original parameter holds, or None if that keeps its shape."""
     return leaf._replace(at=None) if unit._handle.uses_sharded_strategy else None
 

@@ -8,12 +8,12 @@ from typing import Any, TypeGuard
 import torch
 
 from spaces.adapters import dtensor
-from spaces.adapters.shards import Boxed, Linear, Local, is_instance
+from spaces.adapters.shards import BoxShard, FlatShard, LocalShards, is_instance
 from spaces_core.boxes import Box
 from spaces_core.errors import LayoutError
 from spaces_core.system.tensors import check_dense
 
-Leaf = torch.Tensor | Boxed | Linear
+Leaf = torch.Tensor | BoxShard | FlatShard
 
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _SCALARS = frozenset({str, int, float, bool, type(None)})
@@ -22,7 +22,7 @@ _ATOMS = PLAIN | _SCALARS
 
 def is_leaf(value: object) -> TypeGuard[Leaf]:
     """Whether `localize` takes it. All else in a state dict is a container or a plain value."""
-    return isinstance(value, (torch.Tensor, Boxed, Linear))
+    return isinstance(value, (torch.Tensor, BoxShard, FlatShard))
 
 
 def is_dtensor(value: object) -> bool:
@@ -33,9 +33,9 @@ def _is_sharded(value: object) -> bool:
     return is_instance(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
 
 
-def localize(leaf: Leaf, label: str) -> Local:
+def localize(leaf: Leaf, label: str) -> LocalShards:
     """The boxes that this process holds. Nothing is copied. `label` names the leaf in errors."""
-    if isinstance(leaf, (Boxed, Linear)):
+    if isinstance(leaf, (BoxShard, FlatShard)):
         return leaf.localize(label)
     if type(leaf) not in PLAIN:
         if is_dtensor(leaf):
@@ -44,13 +44,13 @@ def localize(leaf: Leaf, label: str) -> Local:
             return _localize_sharded(leaf, label)
     check_dense(leaf, label)
     shape = tuple(leaf.shape)
-    return Local(shape, leaf.dtype, [(Box.whole(shape), leaf)] if all(shape) else [])
+    return LocalShards(shape, leaf.dtype, [(Box.whole(shape), leaf)] if all(shape) else [])
 
 
 def split(leaf: Any) -> tuple[list[torch.Tensor], Hashable]:
     """The plain tensors behind a leaf, and what places them in the global tensor."""
     if type(leaf) not in PLAIN:
-        if isinstance(leaf, (Boxed, Linear)):
+        if isinstance(leaf, (BoxShard, FlatShard)):
             return [leaf.tensor], tuple(field for field in leaf if field is not leaf.tensor)
         if is_dtensor(leaf):
             return [dtensor.local_tensor(leaf)], leaf._spec
@@ -62,7 +62,7 @@ def split(leaf: Any) -> tuple[list[torch.Tensor], Hashable]:
     return [leaf], None
 
 
-def mark(leaf: Leaf) -> Hashable:
+def memory_key(leaf: Leaf) -> Hashable:
     """Equal for leaves that are the same values in the same memory, as tied weights are."""
     tensors, layout = split(leaf)
     return layout, *(
@@ -121,9 +121,9 @@ def _is_branch(value: object) -> bool:
     return isinstance(value, Mapping)
 
 
-def _localize_sharded(tensor: Any, label: str) -> Local:
+def _localize_sharded(tensor: Any, label: str) -> LocalShards:
     shape, boxes = tuple(tensor.metadata().size), []
     for shard in tensor.local_shards():
         box = Box(tuple(shard.metadata.shard_offsets), tuple(shard.metadata.shard_sizes))
-        boxes += Boxed(shape, box, shard.tensor).localize(label).boxes
-    return Local(shape, tensor.metadata().tensor_properties.dtype, boxes)
+        boxes += BoxShard(shape, box, shard.tensor).localize(label).boxes
+    return LocalShards(shape, tensor.metadata().tensor_properties.dtype, boxes)

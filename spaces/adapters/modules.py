@@ -22,7 +22,7 @@ _FIELDS = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 Visited = list[tuple[str, nn.Module]]
 
 
-class Contents(NamedTuple):
+class ModuleState(NamedTuple):
     """What one walk through a model finds."""
 
     leaves: dict[str, Leaf]
@@ -40,9 +40,9 @@ class Contents(NamedTuple):
             adapter.drop_gathered(unit)
 
 
-def contents(model: nn.Module, prefix: str = "", visited: Visited | None = None) -> Contents:
+def contents(model: nn.Module, prefix: str = "", visited: Visited | None = None) -> ModuleState:
     """Runs at every update and every pull, so it avoids Module's slow attribute lookup."""
-    leaves, units, taken = found = Contents({}, [], {})
+    leaves, units, taken = found = ModuleState({}, [], {})
     first, second = fsdp1.unit_class(), fsdp2.unit_class()
     special = (first, second, *_DATA_PARALLEL)
     ordinary: set[type] = set()

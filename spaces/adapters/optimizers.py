@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from spaces.adapters import fsdp1
 from spaces.adapters.leaves import Leaf, entries, flatten, is_dtensor, is_leaf
 from spaces.adapters.modules import contents
-from spaces.adapters.shards import Linear
+from spaces.adapters.shards import FlatShard
 from spaces_core.boxes import Shape
 from spaces_core.errors import LayoutError
 
@@ -41,7 +41,7 @@ class _Slot(NamedTuple):
 
     param: torch.Tensor
     # Under FSDP1, each parameter's range of that tensor. Otherwise one name, with None.
-    parts: dict[str, Linear | None]
+    parts: dict[str, FlatShard | None]
 
     def leaf(self, name: str, key: str, value: Any) -> Any:
         """One entry of this tensor's state, as state of the parameter `name`."""
@@ -55,7 +55,7 @@ class _Slot(NamedTuple):
             )
         return part._replace(tensor=value)
 
-    def shape(self, part: Linear) -> Shape:
+    def shape(self, part: FlatShard) -> Shape:
         return (part.length,) if part.at is None else tuple(part.tensor.shape)
 
     def blank(self, name: str, key: str, saved: Described, group: Mapping[str, Any]) -> Any:
@@ -85,7 +85,7 @@ def _slots(model: nn.Module, optimizer: Optimizer) -> list[list[_Slot]]:
     """The slots of each group. A tied parameter goes by its first name."""
     leaves, units, taken = contents(model)
     names = {id(leaf): name for name, leaf in reversed(leaves.items())}
-    flattened: dict[int, dict[str, Linear | None]] = {}
+    flattened: dict[int, dict[str, FlatShard | None]] = {}
     for adapter, unit in units:
         for param, parts, flat in fsdp1.optimized(unit, taken) if adapter is fsdp1 else ():
             flattened[id(param)] = {

@@ -27,7 +27,7 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, loaded_class(module, name))
 
 
-class Local(NamedTuple):
+class LocalShards(NamedTuple):
     """Disjoint boxes of a global tensor, each with the tensor of that shape that holds it."""
 
     shape: Shape
@@ -53,14 +53,14 @@ def as_shape(value: Iterable[int] | int, what: str, label: str) -> Shape:
     return shape
 
 
-class Boxed(NamedTuple):
+class BoxShard(NamedTuple):
     """A tensor that is one box of a larger one."""
 
     shape: Shape
     box: Box
     tensor: torch.Tensor
 
-    def localize(self, label: str) -> Local:
+    def localize(self, label: str) -> LocalShards:
         shape, box, tensor = self
         check_dense(tensor, label)
         if not len(shape) == len(box.offset) == len(box.length):
@@ -69,7 +69,7 @@ class Boxed(NamedTuple):
                 f"{list(box.length)}. Give each of them one number for every dimension."
             )
         if not box.volume and not tensor.numel():
-            return Local(shape, tensor.dtype, [])
+            return LocalShards(shape, tensor.dtype, [])
         if tensor.shape != box.length:
             raise LayoutError(
                 f"{label} is given the length {list(box.length)}, but its local tensor has shape "
@@ -80,10 +80,10 @@ class Boxed(NamedTuple):
                 f"The piece {box} of {label} lies outside its global size {list(shape)}. Check "
                 "the offset, and slice off any padding."
             )
-        return Local(shape, tensor.dtype, [(box, tensor)])
+        return LocalShards(shape, tensor.dtype, [(box, tensor)])
 
 
-class Linear(NamedTuple):
+class FlatShard(NamedTuple):
     """A tensor that is a range of a larger one, flattened."""
 
     shape: Shape
@@ -95,7 +95,7 @@ class Linear(NamedTuple):
     # The dimensions, outermost first, if the flattening was not row-major.
     order: Shape | None = None
 
-    def localize(self, label: str) -> Local:
+    def localize(self, label: str) -> LocalShards:
         shape, start, length, tensor, at, order = self
         check_dense(tensor, label)
         if at is None and tensor.numel() != length:
@@ -123,4 +123,4 @@ class Linear(NamedTuple):
             part = flat[at : at + box.volume].view(box.length).permute(back)
             boxes.append((Box(tuple(box.offset[dim] for dim in back), tuple(part.shape)), part))
             at += box.volume
-        return Local(shape, tensor.dtype, boxes)
+        return LocalShards(shape, tensor.dtype, boxes)

@@ -46,7 +46,7 @@ def policy_named(name: str) -> Policy:
     return _POLICIES[name]
 
 
-class Claim(NamedTuple):
+class LocalTensorMeta(NamedTuple):
     """What one rank has under one key. A plain value counts as a scalar of dtype VALUE."""
 
     shape: Shape
@@ -62,8 +62,8 @@ class Claim(NamedTuple):
     from_first: bool = False
 
     @staticmethod
-    def of_value(identity: str) -> Claim:
-        return Claim((), VALUE, [Box((), ())], identity)
+    def of_value(identity: str) -> LocalTensorMeta:
+        return LocalTensorMeta((), VALUE, [Box((), ())], identity)
 
     def __str__(self) -> str:
         if self.dtype == VALUE:
@@ -73,8 +73,8 @@ class Claim(NamedTuple):
 
 
 class Assignment(NamedTuple):
-    # One rank's claim for each key. All agree on its shape and dtype.
-    contents: dict[str, Claim]
+    # One rank's metadata for each key. All agree on its shape and dtype.
+    contents: dict[str, LocalTensorMeta]
     # For each rank, the boxes that it writes.
     writes: list[list[tuple[str, Box]]]
     # Keys that are another key's memory on every rank, and are not written again.
@@ -82,19 +82,19 @@ class Assignment(NamedTuple):
     nbytes: int
 
 
-def agree(ranks: Sequence[Mapping[str, Claim]]) -> dict[str, dict[int, Claim]]:
-    """Each key's claims by rank. Ranks that mean different things by a key would lose data."""
-    by_key: dict[str, dict[int, Claim]] = {}
-    for rank, claims in enumerate(ranks):
-        for key, claim in claims.items():
-            by_key.setdefault(key, {})[rank] = claim
+def agree(ranks: Sequence[Mapping[str, LocalTensorMeta]]) -> dict[str, dict[int, LocalTensorMeta]]:
+    """Each key's metadata by rank. Ranks that mean different things by a key would lose data."""
+    by_key: dict[str, dict[int, LocalTensorMeta]] = {}
+    for rank, metas in enumerate(ranks):
+        for key, meta in metas.items():
+            by_key.setdefault(key, {})[rank] = meta
     conflicts, only_dtypes = [], True
     for key, by_rank in by_key.items():
         (first, known), *others = by_rank.items()
-        for rank, claim in others:
-            if (claim[:2], claim.identity) != (known[:2], known.identity):
-                conflicts.append(f"{key!r} is {known} on rank {first}, but {claim} on rank {rank}")
-                only_dtypes &= claim.shape == known.shape and claim.dtype != known.dtype
+        for rank, meta in others:
+            if (meta[:2], meta.identity) != (known[:2], known.identity):
+                conflicts.append(f"{key!r} is {known} on rank {first}, but {meta} on rank {rank}")
+                only_dtypes &= meta.shape == known.shape and meta.dtype != known.dtype
                 break
     if conflicts:
         raise (DtypeError if only_dtypes else LayoutError)(
@@ -106,42 +106,44 @@ def agree(ranks: Sequence[Mapping[str, Claim]]) -> dict[str, dict[int, Claim]]:
     return by_key
 
 
-def assign(by_key: Mapping[str, Mapping[int, Claim]], size: int, policy: Policy) -> Assignment:
+def assign(
+    by_key: Mapping[str, Mapping[int, LocalTensorMeta]], size: int, policy: Policy
+) -> Assignment:
     """Give every element of every key to exactly one of `size` ranks."""
-    contents: dict[str, Claim] = {}
+    contents: dict[str, LocalTensorMeta] = {}
     writes: list[list[tuple[str, Box]]] = [[] for _ in range(size)]
     aliases: dict[str, str] = {}
     written: dict[object, str] = {}
     load: Counter[int] = Counter()
     for key, by_rank in by_key.items():
-        contents[key] = claim = next(iter(by_rank.values()))
+        contents[key] = meta = next(iter(by_rank.values()))
         memory = tuple((rank, own.memory) for rank, own in by_rank.items() if own.boxes)
-        if memory and claim.memory and written.setdefault(memory, key) != key:
+        if memory and meta.memory and written.setdefault(memory, key) != key:
             aliases[key] = written[memory]
             continue
         offers = {rank: own.boxes for rank, own in by_rank.items()}
-        if claim.from_first:
-            offers = {min(by_rank): claim.boxes}
+        if meta.from_first:
+            offers = {min(by_rank): meta.boxes}
         if all(own.place == "outside" for own in by_rank.values()):
             # That job goes on training, and only a single reader gets one version of it.
             offers = {min(by_rank): []}
-        for writer, box in policy(claim.shape, offers, load):
+        for writer, box in policy(meta.shape, offers, load):
             writes[writer].append((key, box))
-            load[writer] += box.volume * ITEMSIZE[claim.dtype]
+            load[writer] += box.volume * ITEMSIZE[meta.dtype]
     return Assignment(contents, writes, aliases, load.total())
 
 
-def _check_covered(key: str, by_rank: Mapping[int, Claim]) -> None:
+def _check_covered(key: str, by_rank: Mapping[int, LocalTensorMeta]) -> None:
     """A view is not checked here: it may be held by ranks that do not save it."""
-    claim = next(iter(by_rank.values()))
-    if claim.place != "own" or not all(claim.shape):
+    meta = next(iter(by_rank.values()))
+    if meta.place != "own" or not all(meta.shape):
         return
-    holes = [Box.whole(claim.shape)]
+    holes = [Box.whole(meta.shape)]
     for box in sorted({box for own in by_rank.values() for box in own.boxes}):
         holes = carve(holes, box)[1]
     if holes:
         raise IncompleteTensorError(
-            f"{key!r} {list(claim.shape)} has no holder for {some(list(map(str, holes)))}. It is "
+            f"{key!r} {list(meta.shape)} has no holder for {some(list(map(str, holes)))}. It is "
             f"in the state of {list_ranks(list(by_rank))}. Every rank that holds a part of it must "
             "save it under this key."
         )

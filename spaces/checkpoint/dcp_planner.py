@@ -19,9 +19,9 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 from spaces.checkpoint import assignment
-from spaces.checkpoint.assignment import Claim
+from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces.checkpoint.state import values
-from spaces.checkpoint.state.views import Sources, decode_value
+from spaces.checkpoint.state.views import ViewsBySpace, decode_value
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor
 from spaces_core.boxes import Box
@@ -42,22 +42,22 @@ class _Offered(NamedTuple):
     """What a local plan brings to the coordinator."""
 
     paths: dict[str, Any]
-    claims: dict[str, Claim]
+    metas: dict[str, LocalTensorMeta]
     spaces: dict[str, _Seen]
 
 
-def _write_item(key: str, claim: Claim, box: Box) -> WriteItem:
-    if claim.dtype == VALUE:
+def _write_item(key: str, meta: LocalTensorMeta, box: Box) -> WriteItem:
+    if meta.dtype == VALUE:
         return WriteItem(MetadataIndex(key), WriteItemType.BYTE_IO)
-    whole = box.length == claim.shape
+    whole = box.length == meta.shape
     offsets = torch.Size(box.offset)
     return WriteItem(
         index=MetadataIndex(key, offsets),
         type=WriteItemType.TENSOR if whole else WriteItemType.SHARD,
         tensor_data=TensorWriteData(
             chunk=ChunkStorageMetadata(offsets, torch.Size(box.length)),
-            properties=TensorProperties(dtype=torch_dtype(claim.dtype)),
-            size=torch.Size(claim.shape),
+            properties=TensorProperties(dtype=torch_dtype(meta.dtype)),
+            size=torch.Size(meta.shape),
         ),
     )
 
@@ -73,7 +73,7 @@ class RemoteTensorPlanner(DefaultSavePlanner):
     def __init__(self, policy: str = "majority") -> None:
         super().__init__()
         self._policy = assignment.policy_named(policy)
-        self._sources = Sources()
+        self._sources = ViewsBySpace()
         self._ready: dict[MetadataIndex, torch.Tensor | io.BytesIO] = {}
 
     def set_up_planner(
@@ -99,7 +99,7 @@ class RemoteTensorPlanner(DefaultSavePlanner):
             return value
 
         super().set_up_planner(disguise(state_dict), storage_meta, is_coordinator)
-        self._sources, self._ready = Sources(), {}
+        self._sources, self._ready = ViewsBySpace(), {}
         for key, value in list(self.state_dict.items()):
             if (tensor := stand_ins.get(id(value))) is not None:
                 del self.state_dict[key]
@@ -107,26 +107,28 @@ class RemoteTensorPlanner(DefaultSavePlanner):
 
     def create_local_plan(self) -> SavePlan:
         plan = super().create_local_plan()
-        claims = self._sources.claims()
+        metas = self._sources.metas()
         for item in plan.items:
             key, data = item.index.fqn, item.tensor_data
             if data is None:
-                claims[key] = Claim.of_value(values.identify(key, self.state_dict[key]))
+                metas[key] = LocalTensorMeta.of_value(values.identify(key, self.state_dict[key]))
             else:
-                boxes = [*(claims[key].boxes if key in claims else ()), _box_of(item)]
-                claims[key] = Claim(tuple(data.size), dtype_name(data.properties.dtype), boxes)
+                boxes = [*(metas[key].boxes if key in metas else ()), _box_of(item)]
+                metas[key] = LocalTensorMeta(
+                    tuple(data.size), dtype_name(data.properties.dtype), boxes
+                )
         spaces = {
             space: _Seen(source.client.rank, source.newest_version(), source.views)
             for space, source in self._sources.items()
         }
-        return replace(plan, planner_data=_Offered(plan.planner_data, claims, spaces))
+        return replace(plan, planner_data=_Offered(plan.planner_data, metas, spaces))
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
         offers: list[_Offered] = [plan.planner_data for plan in all_plans]
         if strays := [rank for rank, offer in enumerate(offers) if not isinstance(offer, _Offered)]:
             raise SettingError(f"Ranks {strays} must pass a RemoteTensorPlanner to the save too.")
         # All this comes before any rank opens a file, so it leaves an older checkpoint as it is.
-        by_key = assignment.agree([offer.claims for offer in offers])
+        by_key = assignment.agree([offer.metas for offer in offers])
         seen: dict[str, list[_Seen]] = {}
         for offer in offers:
             for space, one in offer.spaces.items():

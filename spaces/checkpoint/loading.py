@@ -45,7 +45,7 @@ def load(state: Any, path: str | os.PathLike[str]) -> None:
     are ignored. A missing key, another shape or another dtype raises before anything is changed.
     Plain values are unpickled, so load only checkpoints that you trust.
     """
-    tree, plan = Tree(state), _Plan(Checkpoint(path))
+    tree, plan = Tree(state), _LoadPlan(Checkpoint(path))
     loaded = {key: plan.add_entry(key, entry) for key, entry in tree.entries.items()}
     restorations = [plan.add_optimizer(tree, where) for where in tree.optimizers]
     plan.check()
@@ -57,7 +57,7 @@ def load(state: Any, path: str | os.PathLike[str]) -> None:
     tree.restore(loaded)
 
 
-class _Plan:
+class _LoadPlan:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._keys = sorted(checkpoint.paths)

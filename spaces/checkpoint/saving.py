@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from spaces.checkpoint import assignment
-from spaces.checkpoint.formats.dcp_writer import DcpOutput
-from spaces.checkpoint.formats.safetensors_writer import SafetensorsOutput
-from spaces.checkpoint.formats.writer import Output
-from spaces.checkpoint.state.local import Contents
+from spaces.checkpoint.formats.dcp_writer import DcpWriter
+from spaces.checkpoint.formats.safetensors_writer import SafetensorsWriter
+from spaces.checkpoint.formats.writer import CheckpointWriter
+from spaces.checkpoint.state.local import LocalState
 from spaces.checkpoint.write.coordinator import Progress, Save
-from spaces.checkpoint.write.group import Team, team_for
+from spaces.checkpoint.write.group import SaveGroup, group_for
 from spaces.checkpoint.write.rounds import Alone
 from spaces.reader import Reader
 from spaces_client.tensor import RemoteTensor
@@ -26,7 +26,10 @@ from spaces_core.system.buffers import Arena
 
 _log = logging.getLogger("spaces")
 
-_FORMATS: dict[str, Callable[[Path], Output]] = {"dcp": DcpOutput, "safetensors": SafetensorsOutput}
+_FORMATS: dict[str, Callable[[Path], CheckpointWriter]] = {
+    "dcp": DcpWriter,
+    "safetensors": SafetensorsWriter,
+}
 # The buffer of the last asynchronous save, while no save is using it.
 _spare: list[Arena] = []
 
@@ -56,8 +59,8 @@ def save(
     `from_pretrained`, and never overwrites. No other thread may change the state meanwhile, except
     for what is saved through views.
     """
-    call = _Call(state, path, space, policy, format)
-    with call.team.calling(), call.team.turn:
+    call = _SaveCall(state, path, space, policy, format)
+    with call.save_group.calling(), call.save_group.lock:
         call.run()
 
 
@@ -73,7 +76,7 @@ def save_async(
     The state may change as soon as this returns. The process group is never used. An earlier save
     that is still running is waited for first, and so is this one when the process exits.
     """
-    call, saving = _Call(state, path, space, policy, format), Saving()
+    call, saving = _SaveCall(state, path, space, policy, format), Saving()
     saving.set_running_or_notify_cancel()
 
     def run(arena: Arena) -> None:
@@ -85,16 +88,16 @@ def save_async(
             _log.error("The save to %s failed: %s", path, error)
             failure = error
         _spare[:] = [arena]
-        call.team.turn.release()
+        call.save_group.lock.release()
         saving.set_result(None) if failure is None else saving.set_exception(failure)
 
-    with call.team.calling():
-        call.team.turn.acquire()
+    with call.save_group.calling():
+        call.save_group.lock.acquire()
         try:
             arena = call.detach()
             threading.Thread(target=run, args=(arena,), name="spaces-save", daemon=True).start()
         except BaseException:
-            call.team.turn.release()
+            call.save_group.lock.release()
             raise
     return saving
 
@@ -111,8 +114,10 @@ def write_safetensors(
     of up to 5 GB with an index. The folder may hold other files, such as config.json, but not such
     a result. A failure leaves nothing behind. `progress(done, total)` is called with bytes.
     """
-    output = SafetensorsOutput(_folder(folder))
-    versions = Save(lambda: Contents(tensors), output, assignment.majority, Alone(), progress).run()
+    writer = SafetensorsWriter(_folder(folder))
+    versions = Save(
+        lambda: LocalState(tensors), writer, assignment.majority, Alone(), progress
+    ).run()
     return max(versions.values(), default=0)
 
 
@@ -126,7 +131,7 @@ def _folder(path: str | os.PathLike[str]) -> Path:
     return Path(path).absolute()
 
 
-class _Call:
+class _SaveCall:
     """A state that cannot be saved still takes part, to tell the other ranks so."""
 
     def __init__(
@@ -139,17 +144,17 @@ class _Call:
     ) -> None:
         if format not in _FORMATS:
             raise SettingError(f"The format is {format!r}. Choose one of {', '.join(_FORMATS)}.")
-        self._output, self._policy = (
+        self._writer, self._policy = (
             _FORMATS[format](_folder(path)),
             assignment.policy_named(policy),
         )
-        self._contents: Contents | Exception
+        self._contents: LocalState | Exception
         try:
-            self._contents = Contents(state)
+            self._contents = LocalState(state)
             viewed = [source.client for source in self._contents.sources.values()]
         except Exception as error:
             self._contents, viewed = error, []
-        self.team: Team = team_for(space, viewed)
+        self.save_group: SaveGroup = group_for(space, viewed)
 
     def detach(self) -> Arena:
         """Gives the buffer that holds the copy."""
@@ -158,15 +163,15 @@ class _Call:
         except IndexError:
             arena = Arena()
         try:
-            self._get().detach(arena, self.team.size)
+            self._get().detach(arena, self.save_group.size)
         except Exception as error:
             self._contents = error
         return arena
 
     def run(self) -> None:
-        Save(self._get, self._output, self._policy, self.team.begin()).run()
+        Save(self._get, self._writer, self._policy, self.save_group.begin()).run()
 
-    def _get(self) -> Contents:
+    def _get(self) -> LocalState:
         if isinstance(self._contents, Exception):
             raise self._contents
         return self._contents

@@ -12,7 +12,7 @@ from spaces.cli.output import warn
 from spaces.cli.subscripts import parse_index
 from spaces_client.locate.directory import RETRY_SECONDS, Directory
 from spaces_client.locate.locator import Locator
-from spaces_client.plan.planner import Chooser, Holders, Holding, plan_part
+from spaces_client.plan.planner import Holders, Replica, ReplicaSelector, plan_part
 from spaces_client.plan.views import View
 from spaces_client.runtime.operation import Lifetime, Operation
 from spaces_core.boxes import Box, carve
@@ -50,30 +50,30 @@ class Catalog:
     def __init__(self, directory: Directory, timeout: float, wait: float | None) -> None:
         """Waits up to `wait` seconds for a first name."""
         self.directory = directory
-        self.address = directory.peers[directory.roster.rank].link.address
+        self.address = directory.peers[directory.roster.rank].channel.address
         deadline = time.monotonic() + (wait or 0)
         while True:
             self.live = Locator(directory).survey(Operation(Lifetime(), timeout))
             if directory.names() or time.monotonic() >= deadline:
                 break
             time.sleep(RETRY_SECONDS)
-        self._holdings = {
+        self._replicas = {
             name: [
-                holding
+                replica
                 for replicas in directory.holders(name).replicas.values()
-                for holding in replicas
-                if holding.rank in self.live
+                for replica in replicas
+                if replica.rank in self.live
             ]
             for name in directory.names()
         }
-        self.names = [name for name, holdings in self._holdings.items() if holdings]
+        self.names = [name for name, found in self._replicas.items() if found]
 
     def silent_ranks(self) -> list[str]:
         """A sentence about each."""
         return [
-            f"Rank {peer.rank} at {peer.link.address} is silent: {peer.trouble or 'timed out'}"
-            for peer in self.directory.peers
-            if peer.rank not in self.live
+            f"Rank {p.rank} at {p.channel.address} is silent: {p.last_error or 'timed out'}"
+            for p in self.directory.peers
+            if p.rank not in self.live
         ]
 
     def warn_of_silent_ranks(self) -> None:
@@ -82,7 +82,7 @@ class Catalog:
 
     def claims(self, name: str) -> dict[TensorInfo, int]:
         """Each shape and dtype that the name has somewhere, with one rank that says so."""
-        return Holders.of(self._holdings[name]).claims
+        return Holders.of(self._replicas[name]).claims
 
     def whole(self, name: str) -> View:
         (info, rank), *others = self.claims(name).items()
@@ -98,34 +98,34 @@ class Catalog:
         return sorted(
             {
                 peers[rank].state.version if piece.frozen_version is None else piece.frozen_version
-                for rank, piece in self._holdings[name]
+                for rank, piece in self._replicas[name]
             }
         )
 
     def is_frozen(self, name: str) -> bool:
-        return all(piece.frozen_version is not None for _, piece in self._holdings[name])
+        return all(piece.frozen_version is not None for _, piece in self._replicas[name])
 
     def coverage(self, view: View) -> Coverage:
         if not view.numel:
             return Coverage(view, {rank: [] for rank in sorted(self.live)})
         boxes: dict[int, list[Box]] = {}
         for part in view.parts:
-            by_rank: dict[int, list[Holding]] = {}
-            for holding in self._holdings[part.info.name]:
-                if holding.piece.info == part.info:
-                    by_rank.setdefault(holding.rank, []).append(holding)
+            by_rank: dict[int, list[Replica]] = {}
+            for replica in self._replicas[part.info.name]:
+                if replica.piece.info == part.info:
+                    by_rank.setdefault(replica.rank, []).append(replica)
             for rank, own in by_rank.items():
-                for copy in plan_part(part, Holders.of(own), Chooser(lambda _: 0, 0))[0]:
+                for copy in plan_part(part, Holders.of(own), ReplicaSelector(lambda _: 0, 0))[0]:
                     boxes.setdefault(rank, []).append(copy.box_in_view())
         return Coverage(view, dict(sorted(boxes.items())))
 
     def select(self, text: str) -> tuple[str, View]:
         """The name and the view that "name" or "name[0:4, 2:]" means."""
-        if self._holdings.get(text):
+        if self._replicas.get(text):
             return text, self.whole(text)
         name, bracket, index = text.strip().rpartition("[")
         name = name.rstrip() if bracket else index
-        if not self._holdings.get(name):
+        if not self._replicas.get(name):
             similar = difflib.get_close_matches(name[:200], self.names[:10_000], 3)
             hint = f"Similar: {', '.join(map(repr, similar))}." if similar else "See 'spaces ls'."
             raise TensorNotFoundError(f"No rank that answers has registered {name!r}. {hint}")

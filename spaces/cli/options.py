@@ -114,7 +114,7 @@ def spaces_here() -> list[discovery.Listing]:
 
 
 @dataclass(frozen=True)
-class Door:
+class ConnectOptions:
     """How the user wants to get into a space."""
 
     token: str | None = field(repr=False)
@@ -123,7 +123,7 @@ class Door:
     timeout: float
 
     @property
-    def patience(self) -> float:
+    def stall_timeout(self) -> float:
         """How long to wait for what should be there already."""
         return self.wait or _WAIT
 
@@ -151,14 +151,14 @@ class Door:
         """What a space holds, with no means to read it, and so with no torch."""
         address = self.find(address)
         try:
-            roster, seed = enter(address, self.token, self.tls, self.patience)
+            roster, bootstrap = enter(address, self.token, self.tls, self.stall_timeout)
         except AuthenticationError:
             given = settings.token(self.token) is not None
             raise AuthenticationError(
                 f"The space at {address} {'refused the token' if given else 'needs its token'}. "
                 "Pass the job's `space.token` in SPACES_TOKEN or --token."
             ) from None
-        with closing(Directory(roster, seed.credentials, None, seed)) as directory:
+        with closing(Directory(roster, bootstrap.credentials, None, bootstrap)) as directory:
             yield directory
 
     @contextmanager
@@ -178,8 +178,8 @@ def _door(
     key: Key = None,
     wait: Annotated[float | None, seconds("Wait for a space that is starting.")] = None,
     timeout: Annotated[float, seconds("The limit for each read.")] = 60.0,
-) -> Door:
-    return Door(token, tls_of(ca, cert, key), wait, timeout)
+) -> ConnectOptions:
+    return ConnectOptions(token, tls_of(ca, cert, key), wait, timeout)
 
 
 def through_door(command: Callable[..., None]) -> Callable[..., None]:
@@ -189,8 +189,8 @@ def through_door(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def run(**given: Any) -> None:
-        door = _door(**{name: given.pop(name) for name in shared})
-        command(door, **given)
+        connection = _door(**{name: given.pop(name) for name in shared})
+        command(connection, **given)
 
     parameters = [*own, *shared.values()]
     vars(run)["__signature__"] = inspect.Signature(parameters)

@@ -46,7 +46,7 @@ class Selection(NamedTuple):
             raise TensorNotFoundError(f"{where} has no tensor{under}{beyond}.")
         return kept
 
-    def of_space(self, client: Client, catalog: Catalog, patience: float) -> dict[str, View]:
+    def of_space(self, client: Client, catalog: Catalog, stall_timeout: float) -> dict[str, View]:
         """Views that have no holes. Plain values are not tensors, and are left out."""
         if self.skip_dead_ranks:
             catalog.warn_of_silent_ranks()
@@ -60,7 +60,7 @@ class Selection(NamedTuple):
         )
         chosen = self.of_names(tensors, f"The space at {catalog.address}")
         views = {short: catalog.whole(name) for short, name in chosen.items()}
-        op = client.begin(patience)
+        op = client.begin(stall_timeout)
         for view in views.values():
             client.locator.cover(view, op)
         return views

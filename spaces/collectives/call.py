@@ -27,8 +27,8 @@ from typing import TypeVar
 
 import torch
 
-from spaces.adapters.shards import Local
-from spaces.collectives.state import ledger_of
+from spaces.adapters.shards import LocalShards
+from spaces.collectives.state import state_of
 from spaces.collectives.task_queue import Pending
 from spaces.publish.publisher import shards_of
 from spaces.space import Spaces
@@ -46,7 +46,7 @@ from spaces_server.store.pieces import Shard
 
 Result = TypeVar("Result")
 
-_NOTHING = Local((0,), torch.uint8, [])
+_NOTHING = LocalShards((0,), torch.uint8, [])
 
 _NOTE_CHARACTERS = 700
 # That a rank is closing does not show in its manifest, so a wait has to look up now and then.
@@ -64,7 +64,7 @@ class _Guarded(Operation):
             guard()
 
 
-class Call:
+class CollectiveCall:
     """`open`, `meet`, then any reads, inside `with`. It belongs to one thread at a time.
 
     A call that follows from an earlier one, as a backward pass does, gives that one's number and a
@@ -79,12 +79,12 @@ class Call:
                 f"{kind} takes a Spaces first, not a {type(space).__name__}. Only the ranks of a "
                 "space take part in its collectives."
             )
-        self.space, self._client, self._table = space, space._client, space._holder.table
+        self.space, self._client, self._table = space, space._client, space._store.table
         self._directory = self._client.directory
         self._op = _Guarded(self._client.lifetime, self._client.timeout)
-        self._ledger = ledger_of(space)
-        self.allocate = self._ledger.recycler.allocate
-        self.number = number or self._ledger.next_number()
+        self._state = state_of(space)
+        self.allocate = self._state.pool.allocate
+        self.number = number or self._state.next_number()
         self._key = f"{INTERNAL_PREFIX}{self.number}{suffix}/"
         self._signature, self._label = kind, f"collective {self.number} ({kind})"
         self._others = [peer for peer in self._directory.peers if peer.own is None]
@@ -97,7 +97,7 @@ class Call:
             with self.reporting():
                 self._op = _Guarded(self._client.lifetime, timeout)
 
-    def __enter__(self) -> Call:
+    def __enter__(self) -> CollectiveCall:
         return self
 
     def __exit__(
@@ -122,13 +122,13 @@ class Call:
             self._give_up(error)
             raise
 
-    def open(self, terms: str, data: Local = _NOTHING, flag: str | None = None) -> None:
+    def open(self, terms: str, data: LocalShards = _NOTHING, flag: str | None = None) -> None:
         """Offer data on terms that all ranks share. A flag is an empty offer, made with it."""
         self._signature += f"({terms})"
         shards = self._shards("", _NOTHING) + self._shards(f"/={self._signature}", data)
         self._publish(shards + (self._shards(f"/{flag}", _NOTHING) if flag else []))
 
-    def offer(self, stage: str, data: Local) -> None:
+    def offer(self, stage: str, data: LocalShards) -> None:
         """Offer more data, which stays until the call ends."""
         self._publish(self._shards(f"/{stage}", data))
 
@@ -164,7 +164,7 @@ class Call:
         The result does not wait for the other ranks' reads, so the offer must be a private copy.
         """
         outcome: Pending[Result] = Pending()
-        ledger = self._ledger
+        state = self._state
 
         def run() -> None:
             outcome.hurry = None
@@ -172,7 +172,7 @@ class Call:
                 with self.reporting():
                     result = work()
                     self._stop_reading()
-                    ledger.releases.add(release)
+                    state.releases.add(release)
             except BaseException as error:
                 outcome.set_exception(error)
             else:
@@ -182,8 +182,8 @@ class Call:
             with suppress(Exception), self.reporting():
                 self._release()
 
-        outcome.hurry = partial(ledger.reads.hurry, run)
-        ledger.reads.add(run)
+        outcome.hurry = partial(state.reads.hurry, run)
+        state.reads.add(run)
         return outcome
 
     def hosts(self) -> list[str]:
@@ -199,7 +199,7 @@ class Call:
     def _name(self, rank: int, part: str = "") -> str:
         return f"{self._key}{rank}{part}"
 
-    def _shards(self, part: str, data: Local) -> list[Shard]:
+    def _shards(self, part: str, data: LocalShards) -> list[Shard]:
         await_kernels(devices_of(tensor for _, tensor in data.boxes))
         self._offered.append(name := self._name(self.space.rank, part))
         return shards_of(name, data)
@@ -249,16 +249,16 @@ class Call:
         return False
 
     def _check_all(self) -> None:
-        if (news := self._directory.news) != self._checked:
+        if (event_count := self._directory.event_count) != self._checked:
             for peer in self._others:
                 self._has_arrived(peer)
-            self._checked = news
+            self._checked = event_count
 
     def _check_leavers(self, absent: list[Peer]) -> None:
         for peer in absent:
             # Asked afresh: it may have opened this call just before it began to close.
             if self.space._server.has_heard_leave(peer.rank):
-                answered = self._directory.refresh([peer], self._op) and peer.trouble is None
+                answered = self._directory.refresh([peer], self._op) and peer.last_error is None
                 if answered and not self._has_arrived(peer):
                     raise errors.PeerUnavailableError(
                         f"Rank {peer.rank} is closing its space, and never made {self._label}. "
@@ -275,7 +275,7 @@ class Call:
             if name.startswith(f"{stem}=") and name != f"{stem}={self._signature}":
                 ours, theirs = f"called {self._signature}", f"called {name[len(stem) + 1 :]}"
                 return self.disagreement(self.space.rank, ours, peer.rank, theirs)
-        return peer.unavailable(peer.trouble or "it has given up", f"{self._label} needs it.")
+        return peer.unavailable(peer.last_error or "it has given up", f"{self._label} needs it.")
 
     def _stop_reading(self) -> None:
         # A rank that gives up lets its caller change the buffer. Only an offer that is still there
@@ -283,14 +283,14 @@ class Call:
         if doubtful := [p for p in self._others if p.rank in self._sources and _may_have_let_go(p)]:
             since = time.monotonic()
             self._directory.ask(doubtful, since)
-            self._wait(lambda p: p.answered >= since and not p.trouble, "to answer", doubtful)
+            self._wait(lambda p: p.answered >= since and not p.last_error, "to answer", doubtful)
         self._check_all()
         self._op.guard = None
         self.offer("done", _NOTHING)
 
     def _release(self) -> None:
         self._wait(self._has_read, "to finish reading", self._others)
-        self._table.withdraw(self._offered + self._ledger.succeeded(self.number))
+        self._table.withdraw(self._offered + self._state.succeeded(self.number))
 
     def _has_read(self, peer: Peer) -> bool:
         gone = not self._holds(peer, f"/={self._signature}")
@@ -307,14 +307,14 @@ class Call:
         offered, self._offered = self._offered, []
         left = self._shards("", _NOTHING) + self._shards(f"/!{kind}:{text}", _NOTHING)
         self._publish(left, instead_of=offered)
-        self._table.withdraw(self._ledger.failed(self.number, self._offered))
+        self._table.withdraw(self._state.failed(self.number, self._offered))
 
 
 def _is_dead(peer: Peer) -> bool:
     """Silence may be a pause. Only a closed or reused port shows that a rank is gone."""
-    return isinstance(peer.trouble, errors.WrongPeerError)
+    return isinstance(peer.last_error, errors.WrongPeerError)
 
 
 def _may_have_let_go(peer: Peer) -> bool:
-    seen = peer.glance()
-    return seen is None or seen.epoch != peer.state.epoch
+    seen = peer.peek_state()
+    return seen is None or seen.free_count != peer.state.free_count

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
-from spaces.collectives.call import Call
+from spaces.collectives.call import CollectiveCall
 from spaces.collectives.inputs import checked, ranges, slabs
 from spaces.collectives.ranks import balanced_split
 from spaces.space import Spaces
@@ -31,9 +31,9 @@ class Request:
     """An all_to_all that is under way."""
 
     def __init__(
-        self, route: _Route, arrival: Future[list[torch.Tensor]], token: torch.Tensor
+        self, shared: _AllToAll, arrival: Future[list[torch.Tensor]], token: torch.Tensor
     ) -> None:
-        self._route, self._arrival, self._token = route, arrival, token
+        self._shared, self._arrival, self._token = shared, arrival, token
         self._outputs: list[torch.Tensor] | None = None
 
     def done(self) -> bool:
@@ -44,10 +44,10 @@ class Request:
         """One `[local_batch, tables_of_that_rank * dim]` tensor for each rank, in rank order."""
         if self._outputs is None:
             outputs = self._arrival.result()
-            if self._route.differentiable:
+            if self._shared.differentiable:
                 # The mode at the call decides. A first look under no_grad must not cut the graph.
                 with torch.inference_mode(False), torch.enable_grad():
-                    outputs = _Receive.apply(self._route, outputs, self._token)  # type: ignore[no-untyped-call]
+                    outputs = _Receive.apply(self._shared, outputs, self._token)  # type: ignore[no-untyped-call]
             self._outputs = list(outputs)
         return list(self._outputs)
 
@@ -65,18 +65,18 @@ def all_to_all(
     batch is cut by `balanced_split`. The tables are copied, and may be changed at once. If any
     rank's tables require grad, all ranks must run backward through their results.
     """
-    call = Call(space, "all_to_all", timeout)
+    call = CollectiveCall(space, "all_to_all", timeout)
     with call.reporting():
         tables = list(tables)
         counts = _check(space, tables, tables_per_rank)
-        route = _Route(call, counts, timeout)
+        shared = _AllToAll(call, counts, timeout)
         # The anchor keeps a rank in the backward pass whose own tables are frozen, or are none.
         anchor = torch.empty(0, device="cpu", requires_grad=True)
-        token = _Send.apply(route, anchor, *tables)  # type: ignore[no-untyped-call]
-        arrival, pack_own = route.send(call, tables)
+        token = _Send.apply(shared, anchor, *tables)  # type: ignore[no-untyped-call]
+        arrival, pack_own = shared.send(call, tables)
     # Last, so that the ranks meet meanwhile.
     pack_own()
-    return Request(route, arrival, token)
+    return Request(shared, arrival, token)
 
 
 def _check(space: Spaces, tables: list[torch.Tensor], given: Sequence[int] | None) -> list[int]:
@@ -104,10 +104,10 @@ def _check(space: Spaces, tables: list[torch.Tensor], given: Sequence[int] | Non
     return counts
 
 
-class _Route:
+class _AllToAll:
     """What the two directions share. It holds no result, which would tie the graph in a cycle."""
 
-    def __init__(self, call: Call, counts: list[int], timeout: float | None) -> None:
+    def __init__(self, call: CollectiveCall, counts: list[int], timeout: float | None) -> None:
         self._space, self._number, self._timeout = call.space, call.number, timeout
         self._counts, self._me = counts, call.space.rank
         self._passes, self._default_device = 0, torch.get_default_device()
@@ -117,7 +117,7 @@ class _Route:
         self._batch = self._dim = 0
 
     def send(
-        self, call: Call, tables: list[torch.Tensor]
+        self, call: CollectiveCall, tables: list[torch.Tensor]
     ) -> tuple[Future[list[torch.Tensor]], Callable[[], object]]:
         """Gives the outputs, and the function that fills in the one from this rank's own tables."""
         counts, me = self._counts, self._me
@@ -145,7 +145,7 @@ class _Route:
         own = blank(mine)
         return call.in_background(lambda: self._receive(call, own)), lambda: pack(mine, own)
 
-    def _receive(self, call: Call, own: torch.Tensor | None) -> list[torch.Tensor]:
+    def _receive(self, call: CollectiveCall, own: torch.Tensor | None) -> list[torch.Tensor]:
         offers, counts, me = call.meet(), self._counts, self._me
         self.differentiable = call.flagged("grad")
         self._batch, self._dim, dtype = self._agree(call, offers)
@@ -161,7 +161,7 @@ class _Route:
         call.read([(r, offers[r].take(0, rows.start, len(rows)), outputs[r]) for r in sources])
         return outputs
 
-    def _agree(self, call: Call, offers: list[View]) -> tuple[int, int, str]:
+    def _agree(self, call: CollectiveCall, offers: list[View]) -> tuple[int, int, str]:
         """The batch, dim and dtype. They are no part of the terms: a rank may have no table."""
         kinds: dict[tuple[int, int, str], int] = {}
         for rank, (offer, count) in enumerate(zip(offers, self._counts)):
@@ -176,7 +176,9 @@ class _Route:
         """Offer the gradients of this rank's rows end to end, and fetch those of its tables."""
         self._passes += 1
         suffix, counts, me = f".{self._passes}", self._counts, self._me
-        call = Call(self._space, "all_to_all backward", self._timeout, self._number, suffix)
+        call = CollectiveCall(
+            self._space, "all_to_all backward", self._timeout, self._number, suffix
+        )
         with call.reporting():
             grads = [grad.to_dense() for grad in grads]
             dtype, device = grads[me].dtype, grads[me].device
@@ -208,27 +210,29 @@ class _Route:
 
 class _Send(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, route: _Route, anchor: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
-        ctx.route = route
+    def forward(
+        ctx: Any, shared: _AllToAll, anchor: torch.Tensor, *_: torch.Tensor
+    ) -> torch.Tensor:
+        ctx.shared = shared
         return torch.empty_like(anchor)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gradients, ctx.route.gradients = ctx.route.gradients, None
+        gradients, ctx.shared.gradients = ctx.shared.gradients, None
         return None, None, *gradients.result()
 
 
 class _Receive(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, route: _Route, outputs: list[torch.Tensor], token: torch.Tensor
+        ctx: Any, shared: _AllToAll, outputs: list[torch.Tensor], token: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
-        ctx.route = route
+        ctx.shared = shared
         return tuple(outputs)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[None, None, torch.Tensor]:
-        ctx.route.send_back(grads)
+        ctx.shared.send_back(grads)
         return None, None, torch.empty(0, device="cpu")

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from spaces.collectives.call import Call
+from spaces.collectives.call import CollectiveCall
 from spaces.collectives.inputs import checked, ranges, slabs, whole, with_length
 from spaces.collectives.ranks import balanced_split
 from spaces.space import Spaces
@@ -30,7 +30,7 @@ def all_gather(
     Backward gives each rank its own slice of the gradient, and communicates nothing. With
     `hierarchical`, the ranks of a host divide the other hosts' bytes and share them locally.
     """
-    with Call(space, "all_gather", timeout) as call:
+    with CollectiveCall(space, "all_gather", timeout) as call:
         own = checked(tensor, "The tensor of all_gather")
         if not -own.ndim <= operator.index(dim) < own.ndim:
             raise IndexingError(
@@ -51,7 +51,7 @@ def all_gather(
 
 
 def _fill(
-    call: Call,
+    call: CollectiveCall,
     out: torch.Tensor,
     axis: int,
     offers: list[View],

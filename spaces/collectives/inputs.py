@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from spaces.adapters.shards import Local
+from spaces.adapters.shards import LocalShards
 from spaces_core.boxes import Box, Shape
 from spaces_core.system.tensors import check_dense
 
@@ -27,14 +27,14 @@ def with_length(shape: Sequence[int], axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
 
 
-def whole(tensor: torch.Tensor) -> Local:
+def whole(tensor: torch.Tensor) -> LocalShards:
     shape = tuple(tensor.shape)
-    return Local(shape, tensor.dtype, [(Box.whole(shape), tensor)] if all(shape) else [])
+    return LocalShards(shape, tensor.dtype, [(Box.whole(shape), tensor)] if all(shape) else [])
 
 
 def slabs(
     shape: Shape, dtype: torch.dtype, axis: int, parts: Iterable[tuple[int, torch.Tensor]]
-) -> Local:
+) -> LocalShards:
     """Parts of a tensor that are whole except along `axis`, each given with its start."""
     zeros = (0,) * len(shape)
     boxes = [
@@ -42,4 +42,4 @@ def slabs(
         for start, part in parts
         if part.numel()
     ]
-    return Local(shape, dtype, boxes)
+    return LocalShards(shape, dtype, boxes)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from spaces.collectives.call import Call
+from spaces.collectives.call import CollectiveCall
 from spaces.launch.environment import find_launch
 from spaces.space import Spaces
 from spaces_core.errors import LayoutError, SettingError
@@ -27,7 +27,7 @@ def balanced_split(n: int, world_size: int) -> list[int]:
 def barrier(space: Spaces | None = None, timeout: float | None = None) -> None:
     """Wait for all ranks of a space or, without one, of the default process group."""
     if space is not None:
-        with Call(space, "barrier", timeout) as call:
+        with CollectiveCall(space, "barrier", timeout) as call:
             call.open("")
             call.meet()
     elif timeout is not None:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import torch
 
-from spaces.collectives.call import Call
+from spaces.collectives.call import CollectiveCall
 from spaces.collectives.inputs import checked, ranges, whole, with_length
 from spaces.collectives.ranks import balanced_split
 from spaces.space import Spaces
@@ -33,7 +33,7 @@ def all_reduce(
 
     The result has the input's dtype, and no autograd history.
     """
-    with Call(space, "all_reduce", timeout) as call:
+    with CollectiveCall(space, "all_reduce", timeout) as call:
         own, offers = _meet(call, checked(tensor, "The tensor of all_reduce"))
         out = allocate(tuple(tensor.shape), own.dtype, own.device)
         flat, me, size = out.view(-1), space.rank, space.world_size
@@ -53,7 +53,7 @@ def reduce_scatter(
     space: Spaces, tensor: torch.Tensor, *, timeout: float | None = None
 ) -> torch.Tensor:
     """This rank's `torch.chunk` of what `all_reduce` gives, or no rows if the chunks run out."""
-    with Call(space, "reduce_scatter", timeout) as call:
+    with CollectiveCall(space, "reduce_scatter", timeout) as call:
         if not checked(tensor, "The tensor of reduce_scatter").ndim:
             raise IndexingError(
                 "reduce_scatter splits dimension 0, and a 0-d tensor has none. Use all_reduce."
@@ -66,7 +66,7 @@ def reduce_scatter(
         return out
 
 
-def _meet(call: Call, tensor: torch.Tensor) -> tuple[torch.Tensor, list[View]]:
+def _meet(call: CollectiveCall, tensor: torch.Tensor) -> tuple[torch.Tensor, list[View]]:
     if dtype_name(tensor.dtype).startswith("float4"):
         raise DtypeError(f"torch cannot add {tensor.dtype}. Unpack it into a wider dtype first.")
     flat = tensor.reshape(-1)
@@ -74,7 +74,9 @@ def _meet(call: Call, tensor: torch.Tensor) -> tuple[torch.Tensor, list[View]]:
     return flat, call.meet()
 
 
-def _sum(call: Call, own: torch.Tensor, offers: list[View], start: int, out: torch.Tensor) -> None:
+def _sum(
+    call: CollectiveCall, own: torch.Tensor, offers: list[View], start: int, out: torch.Tensor
+) -> None:
     """Fill `out` with the sums of the elements from `start` on."""
     me, count = call.space.rank, len(out)
     terms = list(call.allocate((len(offers) - 1, count), own.dtype, own.device))

@@ -5,23 +5,23 @@ from __future__ import annotations
 import threading
 import weakref
 
-from spaces.collectives.task_queue import Line
+from spaces.collectives.task_queue import TaskQueue
 from spaces.space import Spaces
-from spaces_core.system.buffers import Recycler
+from spaces_core.system.buffers import BufferPool
 
 _FAILURES_KEPT = 64
 _READS_AT_ONCE = 4
 
 
-class Ledger:
+class CollectiveState:
     """The lock guards the count and the failures."""
 
     def __init__(self, space: Spaces) -> None:
         lifetime, submit = space._client.lifetime, space._client.workers.submit
-        self.reads, self.releases = Line(submit, _READS_AT_ONCE), Line(submit, 1)
-        self.recycler = recycler = Recycler()
+        self.reads, self.releases = TaskQueue(submit, _READS_AT_ONCE), TaskQueue(submit, 1)
+        self.pool = pool = BufferPool()
         # A space's last announcement comes once it is closed.
-        space._holder.subscribe(lambda: recycler.close() if lifetime.closed else None)
+        space._store.subscribe(lambda: pool.close() if lifetime.closed else None)
         self._lock = threading.Lock()
         self._calls = 0
         # The number of each call that failed here, and the names that it left published.
@@ -46,8 +46,8 @@ class Ledger:
             return stale
 
 
-_ledgers: weakref.WeakKeyDictionary[Spaces, Ledger] = weakref.WeakKeyDictionary()
+_states: weakref.WeakKeyDictionary[Spaces, CollectiveState] = weakref.WeakKeyDictionary()
 
 
-def ledger_of(space: Spaces) -> Ledger:
-    return _ledgers.get(space) or _ledgers.setdefault(space, Ledger(space))
+def state_of(space: Spaces) -> CollectiveState:
+    return _states.get(space) or _states.setdefault(space, CollectiveState(space))

@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 Task = Callable[[], None]
 
 
-class Line:
+class TaskQueue:
     """Starts tasks, which never raise, in their order. The lock guards the queue and the count."""
 
     def __init__(self, submit: Callable[[Task], None], threads: int) -> None:

@@ -13,7 +13,7 @@ from spaces.cost.models.model import Model
 from spaces.cost.traffic.broadcasts import add_broadcasts
 from spaces.cost.traffic.flows import Side, find_flows
 from spaces.cost.traffic.pulls import add_pulls
-from spaces.cost.traffic.totals import Cost, Ledger
+from spaces.cost.traffic.totals import Cost, TrafficTotals
 
 Start = int | Literal["after"]
 
@@ -59,7 +59,7 @@ class Scenario:
         self.model.check(target, "target")
         flows, sides = find_flows(self.model, source, target), self.place(source, target)
         ranks = sorted({rank for side in sides for rank in side.ranks()})
-        pulls, broadcasts = Ledger(self.cluster, ranks), Ledger(self.cluster, ranks)
+        pulls, broadcasts = TrafficTotals(self.cluster, ranks), TrafficTotals(self.cluster, ranks)
         add_pulls(pulls, flows, *sides, self.cluster.ranks_per_host)
         add_broadcasts(broadcasts, flows, *sides, self.cluster.ranks_per_host)
         return Estimate(**vars(pulls.cost()), broadcast=broadcasts.cost())

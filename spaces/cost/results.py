@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from spaces.cost.inputs import read_object
-from spaces.cost.sweep import Part, Row
+from spaces.cost.sweep import Row, SweepPart
 from spaces_core.errors import LayoutError
 
 
@@ -21,7 +21,7 @@ class Results(NamedTuple):
     """The fields of the JSON form."""
 
     sweep: str
-    part: Part
+    part: SweepPart
     # The number of rows in all parts together.
     total: int
     # The model, the cluster and the placement, for whoever reads the file.
@@ -76,7 +76,7 @@ def merge(paths: Sequence[Path]) -> Results:
     rows: list[Row] = [{}] * first.total
     for _, results in found.values():
         rows[results.part.rows] = results.rows
-    return first._replace(part=Part(), rows=rows)
+    return first._replace(part=SweepPart(), rows=rows)
 
 
 @contextmanager
@@ -98,7 +98,7 @@ def _read(path: Path) -> Results:
     values = read_object(path)
     try:
         results = Results(**values)
-        results = results._replace(part=Part.parse("{}/{}".format(*results.part)))
+        results = results._replace(part=SweepPart.parse("{}/{}".format(*results.part)))
         whole = len(results.rows) == len(range(results.total)[results.part.rows]) and all(
             row.keys() == results.rows[0].keys() for row in results.rows
         )

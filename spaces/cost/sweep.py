@@ -24,18 +24,18 @@ _TPS = (1, 2, 4, 8)
 _TOTALS = ("bytes_moved", "bytes_between_hosts", "transfers", "seconds", "slowest_rank")
 
 
-class Part(NamedTuple):
+class SweepPart(NamedTuple):
     """Part `number` of `of`, counted from 1. It takes every nth row, which evens out the work."""
 
     number: int = 1
     of: int = 1
 
     @staticmethod
-    def parse(text: str) -> Part:
+    def parse(text: str) -> SweepPart:
         match = re.fullmatch(r"\s*([0-9]{1,5})\s*(?:/|of)\s*([0-9]{1,5})\s*", text)
         if match is None or not 1 <= int(match[1]) <= int(match[2]):
             raise LayoutError(f"The part is {text!r}. Write it like 2/4, counting from 1.")
-        return Part(int(match[1]), int(match[2]))
+        return SweepPart(int(match[1]), int(match[2]))
 
     @property
     def rows(self) -> slice:
@@ -75,7 +75,7 @@ class Sweep:
         # Equal for parts that belong together, wherever each was computed.
         self.id = hashlib.sha256(repr((scenario, list(sizes))).encode()).hexdigest()[:16]
 
-    def run(self, part: Part, jobs: int, advance: Callable[[], object]) -> list[Row]:
+    def run(self, part: SweepPart, jobs: int, advance: Callable[[], object]) -> list[Row]:
         """The part's rows, in order. `advance` is called after each."""
         pairs, rows = self.pairs[part.rows], []
         for row in _map(partial(_row, self._scenario), pairs, min(jobs, len(pairs))):

@@ -6,7 +6,7 @@ import time
 from functools import partial
 
 from spaces.membership import discovery
-from spaces_client.locate.channel import Seed
+from spaces_client.locate.channel import BootstrapAddress
 from spaces_client.locate.directory import RETRY_SECONDS
 from spaces_core.errors import AuthenticationError, PeerUnavailableError, SettingError
 from spaces_core.manifest import Roster
@@ -17,38 +17,40 @@ from spaces_protos.codec import decode_roster
 
 def enter(
     address: str, token: str | None, tls: network.TLS | None, timeout: float
-) -> tuple[Roster, Seed]:
+) -> tuple[Roster, BootstrapAddress]:
     """Ask the rank at an address about its space, which may still be starting."""
     try:
         address = network.join_address(*network.split_address(address))
     except ValueError as error:
         raise SettingError(str(error)) from None
     given = settings.token(token)
-    seed = Seed(address, tls, (lambda: given) if given else partial(discovery.token_for, address))
+    bootstrap = BootstrapAddress(
+        address, tls, (lambda: given) if given else partial(discovery.token_for, address)
+    )
     try:
-        return _describe(seed, timeout), seed
+        return _describe(bootstrap, timeout), bootstrap
     except BaseException:
-        seed.close()
+        bootstrap.close()
         raise
 
 
-def _describe(seed: Seed, timeout: float) -> Roster:
+def _describe(bootstrap: BootstrapAddress, timeout: float) -> Roster:
     deadline = time.monotonic() + timeout
     # A rank listens a moment before it has written its token's file.
     chances = 5
     while True:
-        link, remaining = seed.link(), deadline - time.monotonic()
+        channel, remaining = bootstrap.channel(), deadline - time.monotonic()
         try:
-            reply = link.call("Describe", pb.DescribeRequest(), max(remaining, RETRY_SECONDS))
+            reply = channel.call("Describe", pb.DescribeRequest(), max(remaining, RETRY_SECONDS))
             return decode_roster(reply)
         except AuthenticationError:
             chances -= 1
-            if link.credentials.token or not chances:
+            if channel.credentials.token or not chances:
                 raise
         except PeerUnavailableError as error:
             if time.monotonic() + 2 * RETRY_SECONDS >= deadline:
                 raise PeerUnavailableError(
-                    f"No space answered at {link.address} within {timeout:g} s: {error}. Check "
+                    f"No space answered at {channel.address} within {timeout:g} s: {error}. Check "
                     "the address, that the job is running, and that both sides agree on TLS."
                 ) from None
         time.sleep(RETRY_SECONDS)

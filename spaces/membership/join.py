@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from spaces.launch.job import Job
 from spaces.membership import addresses
-from spaces.membership.rendezvous import Meeting, Record
+from spaces.membership.rendezvous import Record, Rendezvous
 from spaces_core.errors import AuthenticationError
 from spaces_core.manifest import Member, Roster
 from spaces_core.system import network
 from spaces_server.server import Server
-from spaces_server.store.store import Holder
+from spaces_server.store.store import RankStore
 
 
 class Listening(NamedTuple):
@@ -28,29 +28,31 @@ class Listening(NamedTuple):
 
 
 def start_rank(
-    job: Job, name: str, holder: Holder, wanted: Listening, timeout: float
+    job: Job, name: str, store: RankStore, wanted: Listening, timeout: float
 ) -> tuple[Server, Roster, str]:
     """Gives the running server, the roster and the token."""
-    meeting, store_host = Meeting(job, name, timeout), job.store_host()
+    rendezvous, store_host = Rendezvous(job, name, timeout), job.store_host()
     hello: Record = {"host": network.host_id(), "has_token": wanted.token is not None}
     if store_host and job.world_size > 1:
         hello["landmark"] = addresses.source_towards(store_host)
     # A token that the user chose never goes through the store, which has no authentication.
     if job.rank == 0 and wanted.token is None:
         hello["token"] = secrets.token_urlsafe(32)
-    hellos = meeting.introduce(hello)
+    hellos = rendezvous.introduce(hello)
     try:
         token = _agreed_token(hellos, wanted.token)
         strangers = [other for other in hellos if other["host"] != hello["host"]]
         landmarks = [store_host, *(other.get("landmark") for other in strangers)]
         binding = addresses.choose_binding(wanted.host, wanted.advertise, not strangers, landmarks)
-        server = Server(holder, binding.listen, wanted.port, token, wanted.tls, wanted.routes)
+        server = Server(store, binding.listen, wanted.port, token, wanted.tls, wanted.routes)
     except BaseException as error:
-        meeting.withdraw(error)
+        rendezvous.withdraw(error)
         raise
     try:
         address = network.join_address(binding.advertise, binding.advertised_port or server.port)
-        records = meeting.conclude({"address": address, "incarnation": holder.words.incarnation})
+        records = rendezvous.conclude(
+            {"address": address, "incarnation": store.seqlock.incarnation}
+        )
     except BaseException:
         server.stop()
         raise
@@ -58,7 +60,7 @@ def start_rank(
         Member(rank, record["address"], record["incarnation"], hellos[rank]["host"])
         for rank, record in enumerate(records)
     )
-    return server, Roster(name, meeting.id, members, job.rank), token
+    return server, Roster(name, rendezvous.id, members, job.rank), token
 
 
 def _agreed_token(hellos: list[Record], own: str | None) -> str:

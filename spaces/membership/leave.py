@@ -24,7 +24,7 @@ def await_peers(server: Server, peers: list[Peer], rank: int, timeout: float) ->
                 )
                 return
             try:
-                peer.link.call("Leave", pb.LeaveRequest(rank=rank), remaining)
+                peer.channel.call("Leave", pb.LeaveRequest(rank=rank), remaining)
                 break
             except SpacesError as error:
                 # Silence may be a pause. Only a closed or reused port shows that a rank is gone.

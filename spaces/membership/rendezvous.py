@@ -24,7 +24,7 @@ from spaces_core.wording import list_ranks
 Record = dict[str, Any]
 
 
-class Meeting:
+class Rendezvous:
     """Call `introduce`, then `conclude` or `withdraw`."""
 
     def __init__(self, job: Job, name: str, timeout: float) -> None:

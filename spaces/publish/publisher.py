@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from spaces.adapters.fingerprint import Fingerprint, Sight
+from spaces.adapters.fingerprint import Fingerprint, TensorPointers
 from spaces.adapters.leaves import Leaf, localize
-from spaces.adapters.shards import Local
+from spaces.adapters.shards import LocalShards
 from spaces.adapters.values import Packed
 from spaces_core.boxes import Box
 from spaces_core.dtypes import VALUE, dtype_name
@@ -26,12 +26,12 @@ from spaces_server.store.table import Table
 _log = logging.getLogger("spaces")
 
 # Gives the current leaves and values of a tensor, a state dict, a module or an optimizer, by name.
-Source = Callable[[], Mapping[str, Leaf | Packed]]
+ItemsFn = Callable[[], Mapping[str, Leaf | Packed]]
 
 
 @dataclass(eq=False)
-class _Entry:
-    source: Source
+class _Registration:
+    source: ItemsFn
     identity: Hashable | None
     # The names and the fingerprint of the leaves, as published.
     seen: tuple[list[str], Fingerprint] | None = None
@@ -42,7 +42,7 @@ class _Entry:
     muted: set[str] = field(default_factory=set)
 
 
-def shards_of(name: str, local: Local) -> list[Shard]:
+def shards_of(name: str, local: LocalShards) -> list[Shard]:
     """A rank with no elements publishes an empty piece, which still tells the shape and dtype."""
     check_name(name)
     info = TensorInfo(name, local.shape, dtype_name(local.dtype))
@@ -68,13 +68,13 @@ class Publisher:
     def __init__(self, table: Table, updating: Callable[[], bool]) -> None:
         self._table, self.updating = table, updating
         self._lock = threading.RLock()
-        self._entries: dict[Hashable, _Entry] = {}
-        self._owners: dict[str, set[_Entry]] = {}
+        self._entries: dict[Hashable, _Registration] = {}
+        self._owners: dict[str, set[_Registration]] = {}
         self._devices: set[torch.device] = set()
 
-    def follow(self, source: Source, identity: Hashable | None = None) -> list[str]:
+    def follow(self, source: ItemsFn, identity: Hashable | None = None) -> list[str]:
         """Publish a source's items. One with an `identity` replaces its own earlier entry."""
-        entry = _Entry(source, identity)
+        entry = _Registration(source, identity)
         with self._lock:
             items = source()
             self._publish(entry, items, self._entries.get(identity) or entry)
@@ -125,16 +125,18 @@ class Publisher:
             self._entries.clear()
             self._owners.clear()
 
-    def _publish(self, entry: _Entry, items: Mapping[str, Leaf | Packed], earlier: _Entry) -> None:
+    def _publish(
+        self, entry: _Registration, items: Mapping[str, Leaf | Packed], earlier: _Registration
+    ) -> None:
         """Publish what has changed, in place of what `earlier` has published."""
         if entry.muted:
             items = {name: item for name, item in items.items() if name not in entry.muted}
         leaves, values = _separate(items)
-        names, sight, seen = list(leaves), Sight(leaves.values()), entry.seen
+        names, pointers, seen = list(leaves), TensorPointers(leaves.values()), entry.seen
         shards: list[Shard] = []
         stale = list(earlier.values)
-        if seen is None or seen[0] != names or not seen[1].fits(sight):
-            seen, stale = (names, Fingerprint(sight)), list(earlier.boxes)
+        if seen is None or seen[0] != names or not seen[1].fits(pointers):
+            seen, stale = (names, Fingerprint(pointers)), list(earlier.boxes)
             for name, leaf in leaves.items():
                 shards += shards_of(name, localize(leaf, repr(name)))
         memories: dict[str, bytearray] = {}
@@ -154,7 +156,7 @@ class Publisher:
         entry.seen, entry.values = seen, memories
 
     def _replace(
-        self, entry: _Entry, shards: list[Shard], earlier: _Entry, stale: list[str]
+        self, entry: _Registration, shards: list[Shard], earlier: _Registration, stale: list[str]
     ) -> None:
         dropped = [(name, box) for name in stale for box in earlier.boxes[name]]
         # A value replaces another of any length.
@@ -179,13 +181,13 @@ class Publisher:
             for entry in list(self._owners.get(name, ())):
                 self._mute(name, entry)
 
-    def _mute(self, name: str, entry: _Entry) -> None:
+    def _mute(self, name: str, entry: _Registration) -> None:
         self._release(name, entry)
         entry.muted.add(name)
         if not entry.boxes and self._entries.get(entry.identity or entry) is entry:
             del self._entries[entry.identity or entry]
 
-    def _release(self, name: str, entry: _Entry) -> None:
+    def _release(self, name: str, entry: _Registration) -> None:
         del entry.boxes[name]
         self._owners[name].discard(entry)
         if not self._owners[name]:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from spaces.adapters.leaves import Leaf, flatten, localize, mark
+from spaces.adapters.leaves import Leaf, flatten, localize, memory_key
 from spaces.adapters.modules import module_leaves
-from spaces.adapters.shards import Local
+from spaces.adapters.shards import LocalShards
 from spaces.adapters.values import Packed, pack_values
 from spaces.publish.publisher import Publisher, shards_of
 from spaces.publish.updates import Updates
@@ -22,32 +22,32 @@ from spaces_core.limits import MAX_LEASE_SECONDS
 from spaces_core.seqlock import undisturbed
 from spaces_core.system.tensors import allocate, convert
 from spaces_server.store.pieces import Shard
-from spaces_server.store.store import Holder
+from spaces_server.store.store import RankStore
 
 
-def _copy(local: Local, dtype: torch.dtype | None) -> Local:
+def _copy(local: LocalShards, dtype: torch.dtype | None) -> LocalShards:
     # Always new memory: readers of the snapshot before may still be copying from that one.
     dtype = dtype if dtype is not None and local.dtype.is_floating_point else local.dtype
     boxes = [(b, convert(allocate(b.length, dtype), held.detach())) for b, held in local.boxes]
-    return Local(local.shape, dtype, boxes)
+    return LocalShards(local.shape, dtype, boxes)
 
 
 @contextmanager
-def _steady(holder: Holder) -> Iterator[int]:
+def _steady(store: RankStore) -> Iterator[int]:
     """Keep other threads' updates out of the block. Gives the version that the memory holds."""
     lease = secrets.randbits(63)
     try:
-        version = holder.pin(lease, 0, MAX_LEASE_SECONDS, renew=False)
-        before = holder.state()
+        version = store.pin(lease, 0, MAX_LEASE_SECONDS, renew=False)
+        before = store.state()
         if version == before.version:
             yield version
-        if version != before.version or not undisturbed(before, holder.state()):
+        if version != before.version or not undisturbed(before, store.state()):
             raise VersionConflictError(
-                f"Rank {holder.rank} is inside an update(), or its last one raised, so its tensors "
+                f"Rank {store.rank} is inside an update(), or its last one raised, so its tensors "
                 "have no version. Take the snapshot after an update has ended."
             )
     finally:
-        holder.unpin(lease)
+        store.unpin(lease)
 
 
 def _copies(
@@ -62,13 +62,13 @@ def _copies(
         raise LayoutError(
             f"snapshot copies a module or a state dict, not a {type(state).__name__}."
         )
-    copies: dict[Hashable, Local] = {}
+    copies: dict[Hashable, LocalShards] = {}
     shards = []
     for name, leaf in leaves.items():
         if isinstance(leaf, Packed):
             shards.append(leaf.shard(name))
             continue
-        local, memory = localize(leaf, repr(name)), mark(leaf)
+        local, memory = localize(leaf, repr(name)), memory_key(leaf)
         if memory not in copies:
             copies[memory] = _copy(local, dtype)
         shards += shards_of(name, copies[memory])
@@ -79,15 +79,15 @@ def take_snapshot(
     state: nn.Module | Mapping[Any, Any],
     prefix: str,
     dtype: torch.dtype | None,
-    holder: Holder,
+    store: RankStore,
     publisher: Publisher,
     updates: Updates,
 ) -> None:
     expect(prefix, str, "prefix")
     expect(dtype, torch.dtype, "dtype", optional=True)
-    with _steady(holder) as version:
+    with _steady(store) as version:
         shards = _copies(state, prefix, dtype)
-    old = (piece for shard in shards for piece in holder.table.pieces(shard.info.name))
+    old = (piece for shard in shards for piece in store.table.pieces(shard.info.name))
     # Readers tell one rank's new copy from another's old one by the version alone.
     if any(piece.frozen_version == version for piece in old):
         with updates.update(version := version + 1):

@@ -69,14 +69,14 @@ def compare(
     bounds each wait, not the whole comparison.
     """
     tensors: dict[int, torch.Tensor] = {}
-    sources: dict[object, _Source] = {}
+    sources: dict[object, _ViewReader] = {}
     shapes = []
     for side, operand in enumerate((a, b)):
         if isinstance(operand, RemoteTensor):
             client = client_of(operand)
             view = view_of(operand, op := client.begin(timeout))
             key = client if _is_live(view, client, op) else side
-            sources.setdefault(key, _Source(client, timeout)).views[side] = view
+            sources.setdefault(key, _ViewReader(client, timeout)).views[side] = view
             shapes.append(view.shape)
         else:
             check_dense(operand, f"The {('first', 'second')[side]} argument of compare")
@@ -99,7 +99,7 @@ class _OvertakenError(Exception):
     """An owner published a new version between two blocks."""
 
 
-class _Source:
+class _ViewReader:
     """The views, by side, that are read together at one version."""
 
     def __init__(self, client: Client, timeout: float | None) -> None:
@@ -127,14 +127,16 @@ class _Source:
 def _is_live(view: View, client: Client, op: Operation) -> bool:
     client.locator.cover(view, op)
     return any(
-        holding.piece.frozen_version is None
+        replica.piece.frozen_version is None
         for part in view.parts
         for replicas in client.directory.holders(part.info.name).replicas.values()
-        for holding in replicas
+        for replica in replicas
     )
 
 
-def _scan(shape: Shape, tensors: dict[int, torch.Tensor], sources: Sequence[_Source]) -> Comparison:
+def _scan(
+    shape: Shape, tensors: dict[int, torch.Tensor], sources: Sequence[_ViewReader]
+) -> Comparison:
     total = Comparison()
     whole = [Box.whole(shape)]
     for box in blocks(shape, lambda box: box.volume <= _BLOCK_ELEMENTS) if all(shape) else whole:

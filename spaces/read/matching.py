@@ -1,6 +1,6 @@
-"""Matches a pull's target with its sources, and remembers the match for the next such pull.
+"""Matches a pull's target with its sources, and remembers the binding for the next such pull.
 
-A match refers to the target's memory by position and layout only, so it keeps none of it alive.
+A binding refers to the target's memory by position and layout only, so it keeps none of it alive.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from spaces.adapters.fingerprint import Fingerprint, Sight
-from spaces.adapters.leaves import Leaf, localize, mark, split
+from spaces.adapters.fingerprint import Fingerprint, TensorPointers
+from spaces.adapters.leaves import Leaf, localize, memory_key, split
 from spaces_client.client import Client
 from spaces_client.locate.directory import Directory
 from spaces_client.plan.moves import TargetLayout
@@ -32,11 +32,11 @@ Origin = str | View
 
 LISTED = 8
 # Enough for a process that takes turns between a few models, or between two buffers for each.
-_MATCHES_KEPT = 8
+_BINDINGS_KEPT = 8
 
 
-class Wanted(NamedTuple):
-    """All that a match depends on in a call, apart from the tensors."""
+class PullSpec(NamedTuple):
+    """All that a binding depends on in a call, apart from the tensors."""
 
     leaves: list[str]
     values: list[str]
@@ -64,7 +64,7 @@ class _Window(NamedTuple):
         )
 
 
-class _Held(NamedTuple):
+class _LocalLeaf(NamedTuple):
     """What this process holds of one leaf."""
 
     shape: Shape
@@ -83,26 +83,28 @@ class _PlanKey(tuple[Any, ...]):
         return self._hash
 
 
-class Match:
+class PullBinding:
     """Knows the target at first. `sourced` gives a copy that knows the sources too.
 
     Threads may share one: `_current` and `_unused` change in one step, and the rest never does.
     """
 
-    def __init__(self, wanted: Wanted, leaves: Mapping[str, Leaf], sight: Sight) -> None:
-        self.wanted, self.fingerprint = wanted, Fingerprint(sight)
-        names = [*wanted.leaves, *wanted.values]
-        self._origins = wanted.origins or {name: wanted.prefix + name for name in names}
-        self._held: dict[str, _Held] = {}
+    def __init__(
+        self, spec: PullSpec, leaves: Mapping[str, Leaf], pointers: TensorPointers
+    ) -> None:
+        self.spec, self.fingerprint = spec, Fingerprint(pointers)
+        names = [*spec.leaves, *spec.values]
+        self._origins = spec.origins or {name: spec.prefix + name for name in names}
+        self._held: dict[str, _LocalLeaf] = {}
         # The names of each piece of memory. Tied weights have several.
         ties: dict[Hashable, list[str]] = {}
         position = 0
         for name, leaf in leaves.items():
-            held = self._held[name] = _hold(name, leaf, position)
+            held = self._held[name] = _local_leaf(name, leaf, position)
             position += len(split(leaf)[0])
-            ties.setdefault(mark(leaf) if held.windows else id(leaf), []).append(name)
-        self._ties = [*ties.values(), *([name] for name in wanted.values)]
-        self._devices = devices_of(sight.tensors)
+            ties.setdefault(memory_key(leaf) if held.windows else id(leaf), []).append(name)
+        self._ties = [*ties.values(), *([name] for name in spec.values)]
+        self._devices = devices_of(pointers.tensors)
         self._chosen: dict[str, Origin] = {}
         self._infos: list[TensorInfo] | None = None
         self._windows: list[_Window] = []
@@ -143,38 +145,38 @@ class Match:
             self._current = layout
         return True
 
-    def sourced(self, chosen: dict[str, Origin], infos: list[TensorInfo]) -> Match:
+    def sourced(self, chosen: dict[str, Origin], infos: list[TensorInfo]) -> PullBinding:
         """Check every name against its source, and raise for all that do not fit."""
-        match, known = copy.copy(self), {info.name: View.whole(info) for info in infos}
+        binding, known = copy.copy(self), {info.name: View.whole(info) for info in infos}
         sources = {n: known[o] if isinstance(o, str) else o for n, o in chosen.items()}
         self._check(sources)
-        match._chosen, match._infos, match._windows, match._values = chosen, infos, [], {}
+        binding._chosen, binding._infos, binding._windows, binding._values = chosen, infos, [], {}
         views, layouts = [], []
         for name, source in sources.items():
             if name not in self._held:
-                match._values[name] = source.numel
+                binding._values[name] = source.numel
                 views.append(source)
                 layouts.append(TargetLayout((1,), 1, True))
                 continue
             held = self._held[name]
             same = held.dtype is torch_dtype(source.dtype)
             for window, layout in held.windows:
-                match._windows.append(window)
+                binding._windows.append(window)
                 views.append(source.crop(window.box))
                 layouts.append(layout if same else layout._replace(raw=False))
-        match._key = _PlanKey((tuple(views), tuple(layouts)))
-        match._simple = all(
-            w.inside is None and w.position == i for i, w in enumerate(match._windows)
+        binding._key = _PlanKey((tuple(views), tuple(layouts)))
+        binding._simple = all(
+            w.inside is None and w.position == i for i, w in enumerate(binding._windows)
         )
-        match._used = {
+        binding._used = {
             name
             for origin in self._origins.values()
             for name in (
                 [origin] if isinstance(origin, str) else (p.info.name for p in origin.parts)
             )
         }
-        match._current, match._unused = -1, (-1, [])
-        return match
+        binding._current, binding._unused = -1, (-1, [])
+        return binding
 
     def batch(self, tensors: list[torch.Tensor]) -> tuple[Batch, dict[str, torch.Tensor]]:
         """The read into a target's tensors, and the buffers that take its plain values."""
@@ -190,7 +192,7 @@ class Match:
         layout, names = self._unused
         if layout != (layout := directory.layout):
             others = directory.known_names() - self._used
-            names = sorted(name for name in others if name.startswith(self.wanted.prefix))
+            names = sorted(name for name in others if name.startswith(self.spec.prefix))
             self._unused = layout, names
         return list(names)
 
@@ -208,7 +210,7 @@ class Match:
         return {name: self._origins[name] for name in names}
 
     def _check(self, sources: Mapping[str, View]) -> None:
-        advice = None if self.wanted.cast else "Pass cast=True to convert the values."
+        advice = None if self.spec.cast else "Pass cast=True to convert the values."
         problems: list[tuple[type[LayoutError], str]] = []
         for name, source in sources.items():
             held, label = self._held.get(name), f"The target {name!r}"
@@ -227,7 +229,7 @@ class Match:
             raise kind(listed + f" And {more} more." * (more > 0))
 
 
-def _hold(name: str, leaf: Leaf, first: int) -> _Held:
+def _local_leaf(name: str, leaf: Leaf, first: int) -> _LocalLeaf:
     """`first` is the position of the leaf's first plain tensor among those of the target."""
     label = f"The target {name!r}"
     local, inner, windows = localize(leaf, label), split(leaf)[0], []
@@ -239,20 +241,20 @@ def _hold(name: str, leaf: Leaf, first: int) -> _Held:
         whole = (part.shape, part.stride(), offset) == (base.shape, base.stride(), 0)
         window = _Window(box, first + index, None if whole else (part.stride(), offset))
         windows.append((window, targets.layout_of(part, View((), dtype_name(part.dtype), ()))))
-    return _Held(local.shape, local.dtype, windows)
+    return _LocalLeaf(local.shape, local.dtype, windows)
 
 
-class Matches:
-    """A reader's latest matches. The list is replaced, never changed, so it needs no lock."""
+class BindingCache:
+    """A reader's latest bindings. The list is replaced, never changed, so it needs no lock."""
 
     def __init__(self) -> None:
-        self._recent: list[Match] = []
+        self._recent: list[PullBinding] = []
 
-    def find(self, wanted: Wanted, sight: Sight) -> Match | None:
-        fitting = (m for m in self._recent if m.wanted == wanted and m.fingerprint.fits(sight))
+    def find(self, spec: PullSpec, pointers: TensorPointers) -> PullBinding | None:
+        fitting = (m for m in self._recent if m.spec == spec and m.fingerprint.fits(pointers))
         return next(fitting, None)
 
-    def keep(self, match: Match) -> None:
-        # A match that was sourced again shares `wanted` with the one that it supersedes.
-        others = (other for other in self._recent if other.wanted is not match.wanted)
-        self._recent = [match, *others][:_MATCHES_KEPT]
+    def keep(self, binding: PullBinding) -> None:
+        # A binding that was sourced again shares `spec` with the one that it supersedes.
+        others = (other for other in self._recent if other.spec is not binding.spec)
+        self._recent = [binding, *others][:_BINDINGS_KEPT]

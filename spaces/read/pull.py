@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from spaces.adapters import modules, values
-from spaces.adapters.fingerprint import Sight
+from spaces.adapters.fingerprint import TensorPointers
 from spaces.adapters.leaves import PLAIN, Leaf, entries, flatten, is_leaf
-from spaces.read.matching import LISTED, Match, Matches, Origin, Wanted
+from spaces.read.matching import LISTED, BindingCache, Origin, PullBinding, PullSpec
 from spaces_client.client import Client
 from spaces_client.runtime.operation import Operation
 from spaces_client.tensor import RemoteTensor, client_of, fixed_view
@@ -23,8 +23,8 @@ from spaces_core.errors import LayoutError, SpacesError
 from spaces_core.limits import check_name
 from spaces_core.manifest import TensorInfo
 
-Source = str | RemoteTensor | None
-NameMap = Mapping[str, Source] | Callable[[str], Source]
+MappedSource = str | RemoteTensor | None
+NameMap = Mapping[str, MappedSource] | Callable[[str], MappedSource]
 Target = Mapping[Any, Any] | nn.Module
 
 
@@ -45,7 +45,7 @@ class Pull:
     def __init__(
         self,
         client: Client,
-        matches: Matches,
+        bindings: BindingCache,
         target: Target,
         prefix: str,
         mapping: NameMap | None,
@@ -53,7 +53,7 @@ class Pull:
     ) -> None:
         expect(prefix, str, "prefix")
         self._started = time.perf_counter()
-        self._client, self._matches = client, matches
+        self._client, self._bindings = client, bindings
         self._touched = False
         items, module = _items(target)
         origins = None if mapping is None else _origins(client, items, prefix, mapping)
@@ -66,10 +66,10 @@ class Pull:
             leaves = {name: item for name, item in items.items() if is_leaf(item)}
             if len(leaves) < len(items):
                 self._places = _places(target, items.keys() - leaves.keys())
-        sight = Sight(leaves.values())
-        self._tensors = sight.tensors
-        wanted = Wanted(list(leaves), list(self._places), prefix, origins, cast)
-        self._match = matches.find(wanted, sight) or Match(wanted, leaves, sight)
+        pointers = TensorPointers(leaves.values())
+        self._tensors = pointers.tensors
+        spec = PullSpec(list(leaves), list(self._places), prefix, origins, cast)
+        self._binding = bindings.find(spec, pointers) or PullBinding(spec, leaves, pointers)
         if module is not None:
             module.prepare_for_writes()
 
@@ -77,28 +77,28 @@ class Pull:
         client, floor = self._client, max(0, operator.index(min_version or 0))
         client.locator.meet_everyone(op)
 
-        def fetch(match: Match) -> PullReport:
-            batch, packed = match.batch(self._tensors)
+        def fetch(binding: PullBinding) -> PullReport:
+            batch, packed = binding.batch(self._tensors)
             try:
                 outcome = client.engine.read(batch, op, floor)
             finally:
                 self._touched |= batch.touched
             self._fill_values(packed)
-            self._matches.keep(match)
-            unused = match.unused(client.directory)
+            self._bindings.keep(binding)
+            unused = binding.unused(client.directory)
             return PullReport(*outcome, time.perf_counter() - self._started, unused)
 
         def fetch_described(infos: list[TensorInfo]) -> PullReport:
-            return fetch(self._match.sourced(chosen, infos))
+            return fetch(self._binding.sourced(chosen, infos))
 
         try:
-            if self._match.is_current(client.directory):
+            if self._binding.is_current(client.directory):
                 try:
-                    return fetch(self._match)
+                    return fetch(self._binding)
                 except LayoutError:
                     # The shapes that it was made for may be stale, which the long way finds out.
                     pass
-            chosen = self._match.choose(client, op)
+            chosen = self._binding.choose(client, op)
             names = dict.fromkeys(o for o in chosen.values() if isinstance(o, str))
             return client.with_infos(names, op, fetch_described)
         except SpacesError as error:
@@ -112,7 +112,7 @@ class Pull:
             container[key] = values.unpack(data.numpy().tobytes(), name)
 
 
-def _items(target: Target) -> tuple[Mapping[str, Any], modules.Contents | None]:
+def _items(target: Target) -> tuple[Mapping[str, Any], modules.ModuleState | None]:
     if isinstance(target, nn.Module):
         found = modules.contents(target)
         return found.leaves, found
@@ -125,7 +125,7 @@ def _origins(
     client: Client, items: Mapping[str, Any], prefix: str, mapping: NameMap
 ) -> dict[str, Origin]:
     """The source of each item that the mapping does not skip."""
-    sources: Sequence[Source]
+    sources: Sequence[MappedSource]
     if isinstance(mapping, Mapping):
         if strays := mapping.keys() - items.keys():
             raise LayoutError(

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 
-from spaces.adapters.fingerprint import Fingerprint, Sight, guard_of
+from spaces.adapters.fingerprint import Fingerprint, TensorPointers, guard_of
 
 
 def _tensors(tied):
@@ -15,8 +15,8 @@ def _tensors(tied):
 
 
 def _warm(tensors):
-    fingerprint = Fingerprint(Sight(tensors))
-    assert fingerprint.fits(Sight(tensors)) and fingerprint.fits(Sight(tensors))
+    fingerprint = Fingerprint(TensorPointers(tensors))
+    assert fingerprint.fits(TensorPointers(tensors)) and fingerprint.fits(TensorPointers(tensors))
     return fingerprint
 
 
@@ -47,15 +47,15 @@ def test_this_torch_has_the_guard_and_it_passes_aliases(tied):
 def test_a_change_to_one_tensor_is_noticed(tied, change):
     fingerprint = _warm(tensors := _tensors(tied))
     tensors[-1] = change(tensors[-1])
-    assert not fingerprint.fits(Sight(tensors))
+    assert not fingerprint.fits(TensorPointers(tensors))
 
 
 def test_modes_and_requires_grad_are_no_change():
     fingerprint = _warm(tensors := _tensors(tied=False))
     tensors[3].requires_grad_()
-    assert fingerprint.fits(Sight(tensors))
+    assert fingerprint.fits(TensorPointers(tensors))
     with torch.inference_mode():
-        assert fingerprint.fits(Sight(tensors))
+        assert fingerprint.fits(TensorPointers(tensors))
 
 
 def test_it_keeps_no_tensor_alive():
@@ -63,4 +63,4 @@ def test_it_keeps_no_tensor_alive():
     storage = weakref.ref(tensors[0].untyped_storage())
     del tensors
     gc.collect()
-    assert storage() is None and not fingerprint.fits(Sight([]))
+    assert storage() is None and not fingerprint.fits(TensorPointers([]))

@@ -17,7 +17,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import spaces
 from benchmarks.harness import reset_peak_mib, resident_mib
-from spaces.checkpoint.assignment import Claim
+from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces.checkpoint.formats.writer import Write
 from spaces.checkpoint.write import batches
 from spaces_core.boxes import Box, carve, linear_boxes
@@ -137,7 +137,7 @@ def test_the_feed_gives_row_major_bytes_whatever_this_rank_holds(data):
         own = carve([draw_box()], draw_box())[data.draw(st.integers(0, 1))]
     arrange = data.draw(st.sampled_from([torch.Tensor.contiguous, lambda part: part]))
 
-    class Held:
+    class State:
         def __init__(self):
             boxes = [(box, arrange(part_of(whole, everything, box))) for box in own]
             self.values, self.tensors = {}, {"x": type("Local", (), {"boxes": boxes})}
@@ -147,13 +147,15 @@ def test_the_feed_gives_row_major_bytes_whatever_this_rank_holds(data):
             assert not any(box.intersect(held) for held in own)
             into.copy_(part_of(whole, everything, box))
 
-    writes = [Write("x", Claim(shape, "int16", own), box) for box in (everything, draw_box())]
+    writes = [
+        Write("x", LocalTensorMeta(shape, "int16", own), box) for box in (everything, draw_box())
+    ]
     found, ends = [b"", b""], []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
             batches, "BATCH_BYTES", limit := data.draw(st.sampled_from([2, 10, 64, 1000]))
         )
-        for batch in batches.Feed(writes, Held(), fetch).batches():
+        for batch in batches.WriteBatcher(writes, State(), fetch).batches():
             assert sum(len(run.data) for run in batch) <= limit
             for run in batch:
                 found[run.write] += run.data

@@ -29,7 +29,7 @@ def test_saves_leave_no_registration_thread_or_file_behind(ranks, tmp_path):
             for step in range(5):
                 save_step(me, tmp_path, step, space=space)
                 assert (space.names(), space.version) == (["mine"], 0)
-                assert len(space._holder.manifest(0).pieces) == 1
+                assert len(space._store.manifest(0).pieces) == 1
             with space.update():
                 save_step(me, tmp_path, 5, space=space)
         save_step(me, tmp_path, 6)
@@ -83,8 +83,8 @@ def test_without_a_process_group_the_views_space_saves_together(lab, tmp_path):
 )
 def test_without_a_process_group_the_launchers_ranks_save_together(lab, tmp_path, rank, size):
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-    job = Job(lab.process(**{rank: str(n), size: "2"}, **meeting) for n in range(2))
+        rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    job = Job(lab.process(**{rank: str(n), size: "2"}, **rendezvous) for n in range(2))
     job.run(lambda me: spaces.save({os.environ[rank]: True}, tmp_path))
     assert stock_load(tmp_path) == {"0": True, "1": True}
 

@@ -11,7 +11,7 @@ import torch
 import spaces
 from spaces import LayoutError, PeerUnavailableError, SpacesError
 from spaces.collectives import all_gather, all_reduce, all_to_all, barrier, reduce_scatter
-from spaces.collectives.state import ledger_of
+from spaces.collectives.state import state_of
 from spaces_client.read.engine import Engine
 from spaces_server.store.request import Selection
 from tests.ranks import Job
@@ -29,7 +29,7 @@ def outcome(me, call):
 
 def held(me):
     """The names that this rank has published, hidden ones included."""
-    return sorted(piece.info.name for piece in me.space._holder.manifest(0).pieces)
+    return sorted(piece.info.name for piece in me.space._store.manifest(0).pieces)
 
 
 def held_once_settled(me):
@@ -87,7 +87,7 @@ def test_a_call_with_a_bad_timeout_still_counts(three):
 
 def test_a_closed_space_keeps_no_buffer(space):
     kept, _ = (exchange(space, [ones(1 << 10, 1 << 10)]) for _ in range(2))
-    idle = ledger_of(space).recycler._idle
+    idle = state_of(space).pool._idle
     del _
     space.close()
     assert kept.pop().all() and not idle
@@ -236,7 +236,7 @@ def test_many_calls_leave_nothing_behind(lab):
 
     def cached(me):
         client = me.space._client
-        return me.space.names(), client.directory._holdings, len(client.engine.plans._cache)
+        return me.space.names(), client.directory._replicas, len(client.engine.plans._cache)
 
     job = lab.job(2)
     assert job.run(run) == [[], []]

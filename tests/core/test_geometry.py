@@ -7,8 +7,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spaces_client.plan.moves import Move, TargetLayout, divide
-from spaces_client.plan.planner import Copy
+from spaces_client.plan.moves import ByteCopy, TargetLayout, divide
+from spaces_client.plan.planner import RegionCopy
 from spaces_core.boxes import Box, carve, linear_boxes, row_major
 from spaces_core.manifest import Piece, Region, TensorInfo
 from spaces_core.strided import Strided, blocks
@@ -82,8 +82,8 @@ def test_lanes_carry_every_element_once(lengths, lanes):
     moves = []
     for slot, n in enumerate(lengths):
         piece = Piece(slot, TensorInfo("x", (n,), "uint8"), Box.whole((n,)), (1,))
-        copy = Copy(0, piece, Region(slot, (0,), (1,), (n,)), (0,), (0,))
-        moves.append(Move.of(copy, slot, TargetLayout((1,), 1, True)))
+        copy = RegionCopy(0, piece, Region(slot, (0,), (1,), (n,)), (0,), (0,))
+        moves.append(ByteCopy.of(copy, slot, TargetLayout((1,), 1, True)))
     seen = [np.zeros(n, int) for n in lengths]
     for move in (move for lane in divide(moves, lanes) for move in lane):
         assert move.source.offset == move.target.offset == move.region.start[0]

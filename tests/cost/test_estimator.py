@@ -14,7 +14,7 @@ from spaces.cost import Cluster, Layout, RankCost, estimate
 from spaces.cost.layout import as_layout
 from spaces.cost.models.loading import load_model
 from spaces.cost.traffic.flows import Side
-from spaces_client.plan.planner import Chooser, Holders, Holding, plan_part
+from spaces_client.plan.planner import Holders, Replica, ReplicaSelector, plan_part
 from spaces_client.plan.views import View
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.manifest import Piece
@@ -30,12 +30,12 @@ layouts = st.builds(Layout, factors, factors, st.integers(1, 5))
 
 def plan_in_full(model, source, target, per_host):
     """Bytes and copies by (sender, receiver), found as each rank of a real job would."""
-    holdings = defaultdict(list)
+    found = defaultdict(list)
     for info, box, group in model.pieces(source.layout):
-        holdings[info] += (Holding(rank, Piece(0, info, box)) for rank in source.ranks(group))
-    holders = {info: Holders.of(some) for info, some in holdings.items()}
+        found[info] += (Replica(rank, Piece(0, info, box)) for rank in source.ranks(group))
+    holders = {info: Holders.of(some) for info, some in found.items()}
     choosers = {
-        rank: Chooser(
+        rank: ReplicaSelector(
             lambda h, rank=rank: (h.rank != rank) + (h.rank // per_host != rank // per_host), rank
         )
         for rank in target.ranks()

@@ -42,10 +42,12 @@ def _undisturbed(space, pull):
     """On an overloaded machine a rank can seem dead, and is rightly avoided. Then pull again."""
     directory = space._client.directory
     while True:
-        health, before = directory.health, _by_peer(space)
+        generation, before = directory.route_generation, _by_peer(space)
         space.names()
         report = pull()
-        if directory.health == health and not any(peer.trouble for peer in directory.peers):
+        if directory.route_generation == generation and not any(
+            peer.last_error for peer in directory.peers
+        ):
             return _by_peer(space) - before, report.bytes_by_route
 
 

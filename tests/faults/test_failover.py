@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import spaces
 from spaces import AuthenticationError, PeerUnavailableError
-from spaces_client.routes.base import Run
+from spaces_client.routes.base import ReadAttempt
 from tests.data import arange
 from tests.ports import free_port
 from tests.ranks import Job
@@ -24,7 +24,7 @@ def register(me):
 
 def strike_during_the_transfer(monkeypatch, strike):
     """Call `strike` once, when a read first reports that bytes have moved."""
-    init, pending = Run.__init__, [strike]
+    init, pending = ReadAttempt.__init__, [strike]
 
     def hooked(run, tensors, op, progress):
         def after_a_step():
@@ -37,7 +37,7 @@ def strike_during_the_transfer(monkeypatch, strike):
 
         init(run, tensors, op, after_a_step)
 
-    monkeypatch.setattr(Run, "__init__", hooked)
+    monkeypatch.setattr(ReadAttempt, "__init__", hooked)
     return pending
 
 
@@ -136,7 +136,7 @@ def test_a_long_quiet_wait_completes(lab, capfd):
     space, (owner,) = lab.space(2)
     transfer = space.get_tensor("x").to_local_async()
     time.sleep(5)
-    assert space._client.directory.health == 1
+    assert space._client.directory.route_generation == 1
     owner.run(lambda me: me.space.register("x", arange(2)))
     assert transfer.result().tolist() == [0, 1]
     assert "too_many_pings" not in capfd.readouterr().err

@@ -64,8 +64,8 @@ def space_then_group(me):
 @pytest.mark.parametrize("launcher", NAMES)
 @pytest.mark.parametrize("hosts", [1, 2])
 def test_ranks_meet_under_each_launcher(lab, launcher, hosts):
-    meeting = {"MASTER_PORT": free_port()} | ({"MASTER_ADDR": "127.0.0.1"} if hosts > 1 else {})
-    job = Job(lab.process(**variables(launcher, r, 2, hosts), **meeting) for r in range(2))
+    rendezvous = {"MASTER_PORT": free_port()} | ({"MASTER_ADDR": "127.0.0.1"} if hosts > 1 else {})
+    job = Job(lab.process(**variables(launcher, r, 2, hosts), **rendezvous) for r in range(2))
     assert job.run(space_then_group) == [
         ([0, 1], rank, 2, rank // hosts, "gloo", torch.device("cpu"), 2) for rank in range(2)
     ]

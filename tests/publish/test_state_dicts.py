@@ -102,12 +102,12 @@ def test_a_state_dict_is_published_again_by_each_update(space):
 
 def test_a_changing_value_leaves_the_pieces_as_they_are(space):
     space.register_state_dict(state := {"step": 0})
-    pieces = space._holder.table.pieces("step")
+    pieces = space._store.table.pieces("step")
     for step in (1, 1000, 2**40, 0.5):
         with space.update():
             state["step"] = step
         assert value_of(space, "step") == step
-    assert space._holder.table.pieces("step") == pieces
+    assert space._store.table.pieces("step") == pieces
 
 
 def test_the_last_registration_of_a_value_wins(space):

@@ -166,7 +166,7 @@ def test_autograd_notices_a_pull_and_inference_tensors_take_one(space, reader):
 def test_a_repeated_pull_matches_its_target_once(space, reader, monkeypatch):
     space.snapshot(Net())
     reader.pull(target := Net(seed=9))
-    monkeypatch.delattr(matching.Match, "sourced")
+    monkeypatch.delattr(matching.PullBinding, "sourced")
     for seed in (1, 2):
         space.snapshot(Net(seed))
         assert reader.pull(target, min_version=seed).version == seed

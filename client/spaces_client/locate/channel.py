@@ -43,7 +43,7 @@ class Credentials(NamedTuple):
         return f"Credentials(tls={self.tls})"
 
 
-class Link:
+class RankChannel:
     """Connects on first use. The lock guards the channel."""
 
     def __init__(self, address: str, credentials: Credentials, incarnation: int | None) -> None:
@@ -121,7 +121,7 @@ class Link:
             return self._channel
 
 
-class Seed:
+class BootstrapAddress:
     """The address by which an outside reader came in, and finds a job that comes back there.
 
     Used by one thread at a time.
@@ -131,28 +131,28 @@ class Seed:
         self, address: str, tls: network.TLS | None, find_token: Callable[[], str | None]
     ) -> None:
         self._find_token = find_token
-        self._link = Link(address, Credentials(find_token() or "", tls), None)
+        self._channel = RankChannel(address, Credentials(find_token() or "", tls), None)
         self._closed = False
 
     @property
     def address(self) -> str:
-        return self._link.address
+        return self._channel.address
 
     @property
     def credentials(self) -> Credentials:
-        return self._link.credentials
+        return self._channel.credentials
 
-    def link(self) -> Link:
+    def channel(self) -> RankChannel:
         """With the newest token: a job that makes up its own has a new one after a restart."""
-        old, token = self._link, self._find_token()
+        old, token = self._channel, self._find_token()
         if token and token != old.credentials.token and not self._closed:
-            self._link = Link(old.address, old.credentials._replace(token=token), None)
+            self._channel = RankChannel(old.address, old.credentials._replace(token=token), None)
             old.close()
-        return self._link
+        return self._channel
 
     def close(self) -> None:
         self._closed = True
-        self._link.close()
+        self._channel.close()
 
 
 def translate(error: Exception) -> errors.SpacesError:

@@ -7,9 +7,9 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 
-from spaces_client.locate.channel import Credentials, Link, Seed
+from spaces_client.locate.channel import BootstrapAddress, Credentials, RankChannel
 from spaces_client.locate.peer import OwnRank, Peer
-from spaces_client.plan.planner import Holders, Holding
+from spaces_client.plan.planner import Holders, Replica
 from spaces_client.runtime import workers
 from spaces_client.runtime.operation import Operation
 from spaces_core.errors import SpacesError
@@ -24,7 +24,7 @@ _log = logging.getLogger("spaces.client")
 _WATCH_SECONDS = 10.0
 # Pings find a dead rank much sooner. This only has to outlast the largest manifest.
 _CALL_SECONDS = 120.0
-# How often a rank in trouble is tried again while somebody waits.
+# How often a rank that has failed is tried again while somebody waits.
 RETRY_SECONDS = 0.1
 _CHECK_SECONDS = 2.0
 
@@ -38,21 +38,25 @@ def _public(names: Iterable[str]) -> set[str]:
 class Directory:
     """The condition's lock guards all fields and the peers. No call is made while it is held.
 
-    An outside reader has a `seed`: the address through which it finds a job that came back.
+    An outside reader has a `bootstrap`: the address through which it finds a job that came back.
     """
 
     def __init__(
-        self, roster: Roster, credentials: Credentials, own: OwnRank | None, seed: Seed | None
+        self,
+        roster: Roster,
+        credentials: Credentials,
+        own: OwnRank | None,
+        bootstrap: BootstrapAddress | None,
     ) -> None:
-        self._credentials, self._seed = credentials, seed
+        self._credentials, self._bootstrap = credentials, bootstrap
         self._changed = threading.Condition()
         self._rejoining = False
         self._rejoined = float("-inf")
         self._closed = False
         self._check_at = 0.0
-        self.seed_trouble: SpacesError | None = None
+        self.bootstrap_error: SpacesError | None = None
         # Rises when pieces change, when a plan could choose better, and with any news at all.
-        self.layout = self.health = self.news = 0
+        self.layout = self.route_generation = self.event_count = 0
         self._enrol(roster)
         self.me = None if own is None else self.peers[roster.rank]
         if self.me is not None and own is not None:
@@ -61,43 +65,43 @@ class Directory:
 
     def _enrol(self, roster: Roster) -> None:
         self.roster = roster
-        self._holdings: dict[str, dict[tuple[int, int], Holding]] = {}
+        self._replicas: dict[str, dict[tuple[int, int], Replica]] = {}
         self._holders: dict[str, Holders] = {}
         peers = []
         for member in roster.members:
             # The address that the user gave works, also where it is a tunnel or a mapped port.
             address = member.address
-            if self._seed is not None and member.rank == roster.rank:
-                address = self._seed.address
-            peers.append(Peer(member, Link(address, self._credentials, member.incarnation)))
+            if self._bootstrap is not None and member.rank == roster.rank:
+                address = self._bootstrap.address
+            peers.append(Peer(member, RankChannel(address, self._credentials, member.incarnation)))
         self.peers: list[Peer] = peers
         self.layout += 1
-        self.health += 1
+        self.route_generation += 1
 
     def holders(self, name: str) -> Holders:
         """The same object for as long as the name's pieces stay the same."""
         if (holders := self._holders.get(name)) is not None:
             return holders
         with self._changed:
-            if name not in self._holdings:
+            if name not in self._replicas:
                 return _NOBODY
-            return self._holders.setdefault(name, Holders.of(self._holdings[name].values()))
+            return self._holders.setdefault(name, Holders.of(self._replicas[name].values()))
 
     def names(self) -> list[str]:
         """Of the ranks that answer."""
         with self._changed:
-            live = (peer for peer in self.peers if peer.trouble is None)
+            live = (peer for peer in self.peers if peer.last_error is None)
             return sorted(_public(p.info.name for peer in live for p in peer.pieces.values()))
 
     def known_names(self) -> set[str]:
         """Of all ranks, as last heard."""
         with self._changed:
-            return _public(self._holdings)
+            return _public(self._replicas)
 
     def sync_own(self) -> None:
         me = self.me
         if me is not None and me.own is not None and me.own.state() != me.state:
-            self._apply(me, me.own.manifest(me.state.revision))
+            self._apply(me, me.own.manifest(me.state.manifest_version))
 
     def ask(self, peers: Iterable[Peer], since: float) -> None:
         """Have the peers' manifests fetched, by calls sent no earlier than `since`."""
@@ -106,11 +110,11 @@ class Directory:
             if peer.own is None and peer.asked < since:
                 self._request(peer, 0.0)
 
-    def check_on_troubled(self) -> None:
+    def check_on_failed(self) -> None:
         """Now and then ask after the peers that plans avoid, or they would be avoided for ever."""
         if (now := time.monotonic()) > self._check_at:
             self._check_at = now + _CHECK_SECONDS
-            self.ask([peer for peer in self.peers if peer.trouble is not None], now)
+            self.ask([peer for peer in self.peers if peer.last_error is not None], now)
 
     def has_answered(self, peer: Peer, since: float) -> bool:
         return peer.own is not None or peer.answered >= since
@@ -133,7 +137,7 @@ class Directory:
         watching = list(watching)
         with op.interrupted_by(self.wake):
             while True:
-                news = self.news
+                event_count = self.event_count
                 self.sync_own()
                 op.check()
                 if ready():
@@ -141,52 +145,52 @@ class Directory:
                 if (pause := until - time.monotonic()) <= 0:
                     return False
                 self._watch(watching)
-                if any(peer.trouble is not None for peer in watching):
+                if any(peer.last_error is not None for peer in watching):
                     pause = min(pause, RETRY_SECONDS)
                 with workers.parked(), self._changed:
-                    if self.news == news:
+                    if self.event_count == event_count:
                         self._changed.wait(pause)
 
     def wake(self) -> None:
         with self._changed:
-            self.news += 1
+            self.event_count += 1
             self._changed.notify_all()
 
     def observe(self, peer: Peer, state: State) -> None:
         """Take in words that came with a read or a pin. New pieces are fetched meanwhile."""
-        if state.stamp > peer.state.stamp:
+        if state.sequence > peer.state.sequence:
             with self._changed:
-                peer.state = peer.state._replace(stamp=max(state.stamp, peer.state.stamp))
+                peer.state = peer.state._replace(sequence=max(state.sequence, peer.state.sequence))
                 self.wake()
-        if state.revision > peer.state.revision and peer.asked <= peer.answered:
+        if state.manifest_version > peer.state.manifest_version and peer.asked <= peer.answered:
             self.ask([peer], time.monotonic())
 
-    def report(self, peer: Peer, trouble: SpacesError | None) -> None:
+    def report(self, peer: Peer, last_error: SpacesError | None) -> None:
         """Record how the last contact with a peer went."""
         with self._changed:
-            if (peer.trouble is None) != (trouble is None):
-                self.health += 1
-                _log.debug("Rank %d: %s", peer.rank, trouble or "answers again")
-            peer.trouble = trouble and type(trouble)(str(trouble))
+            if (peer.last_error is None) != (last_error is None):
+                self.route_generation += 1
+                _log.debug("Rank %d: %s", peer.rank, last_error or "answers again")
+            peer.last_error = last_error and type(last_error)(str(last_error))
             self.wake()
 
     def routes_changed(self) -> None:
         with self._changed:
-            self.health += 1
+            self.route_generation += 1
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
             self.wake()
-        for link in (self._seed, *(peer.link for peer in self.peers)):
-            if link is not None:
-                link.close()
+        for channel in (self._bootstrap, *(peer.channel for peer in self.peers)):
+            if channel is not None:
+                channel.close()
 
     def _watch(self, peers: list[Peer]) -> None:
         now = time.monotonic()
         for peer in peers:
             with self._changed:
-                resting = peer.trouble is not None and now - peer.asked < RETRY_SECONDS
+                resting = peer.last_error is not None and now - peer.asked < RETRY_SECONDS
                 if peer.own is not None or peer.watched or resting:
                     continue
                 peer.watched = True
@@ -194,8 +198,8 @@ class Directory:
 
     def _request(self, peer: Peer, wait: float) -> None:
         sent = time.monotonic()
-        # A first answer, or one that ends trouble, is news even if the state is as before.
-        prompt = not wait or peer.trouble is not None or peer.answered < 0
+        # A first answer, or one that ends a failure, is news even if the state is as before.
+        prompt = not wait or peer.last_error is not None or peer.answered < 0
         if prompt:
             peer.asked = sent
 
@@ -212,57 +216,61 @@ class Directory:
 
         known = encode_state(peer.state)
         request = pb.ManifestRequest(known=known, wait_seconds=0 if prompt else wait)
-        peer.link.send("GetManifest", request, _CALL_SECONDS, done)
+        peer.channel.send("GetManifest", request, _CALL_SECONDS, done)
 
     def _apply(self, peer: Peer, manifest: Manifest) -> None:
-        """Answers may overlap and come in any order: each starts at a revision already held."""
+        """Answers may overlap and come in any order: each starts at a version already held."""
         with self._changed:
             if self.peers[peer.rank : peer.rank + 1] != [peer]:
                 return
             peer.access, state = manifest.access, peer.state
-            if manifest.state.revision > state.revision:
+            if manifest.state.manifest_version > state.manifest_version:
                 state, removed = manifest.state, manifest.removed
                 if manifest.complete:
                     removed = list(peer.pieces.keys() - {piece.id for piece in manifest.pieces})
                 for piece in filter(None, (peer.pieces.pop(i, None) for i in removed)):
                     name = piece.info.name
                     self._holders.pop(name, None)
-                    del self._holdings[name][peer.rank, piece.id]
-                    if not self._holdings[name]:
-                        del self._holdings[name]
+                    del self._replicas[name][peer.rank, piece.id]
+                    if not self._replicas[name]:
+                        del self._replicas[name]
                 for piece in manifest.pieces:
                     if piece.id not in peer.pieces:
                         peer.pieces[piece.id] = piece
                         self._holders.pop(piece.info.name, None)
-                        holdings = self._holdings.setdefault(piece.info.name, {})
-                        holdings[peer.rank, piece.id] = Holding(peer.rank, piece)
+                        found = self._replicas.setdefault(piece.info.name, {})
+                        found[peer.rank, piece.id] = Replica(peer.rank, piece)
                 self.layout += 1
-            peer.state = state._replace(stamp=max(manifest.state.stamp, peer.state.stamp))
+            peer.state = state._replace(sequence=max(manifest.state.sequence, peer.state.sequence))
             self.wake()
 
     def _rejoin(self) -> None:
-        """If another job has come up at the seed address, drop all that is known of the old."""
+        """If another job has come up at the bootstrap address, forget the old one."""
         with self._changed:
             now = time.monotonic()
-            if self._seed is None or self._rejoining or now - self._rejoined < RETRY_SECONDS / 2:
+            if (
+                self._bootstrap is None
+                or self._rejoining
+                or now - self._rejoined < RETRY_SECONDS / 2
+            ):
                 return
             self._rejoining, self._rejoined = True, now
 
-        link = self._seed.link()
+        channel = self._bootstrap.channel()
 
         def done(outcome: pb.Roster | SpacesError) -> None:
             with self._changed:
                 self._rejoining, old = False, self.peers
                 if isinstance(outcome, SpacesError):
-                    self.seed_trouble = outcome
+                    self.bootstrap_error = outcome
                     return
-                self.seed_trouble = None
+                self.bootstrap_error = None
                 if outcome.id == self.roster.id or self._closed:
                     return
-                self._credentials = link.credentials
+                self._credentials = channel.credentials
                 self._enrol(decode_roster(outcome))
                 self.wake()
             for peer in old:
-                peer.link.close()
+                peer.channel.close()
 
-        link.send("Describe", pb.DescribeRequest(), _CALL_SECONDS, done)
+        channel.send("Describe", pb.DescribeRequest(), _CALL_SECONDS, done)

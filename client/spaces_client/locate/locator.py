@@ -11,8 +11,14 @@ from typing import TypeVar
 
 from spaces_client.locate.directory import RETRY_SECONDS, Directory
 from spaces_client.locate.peer import Peer
-from spaces_client.plan.planner import Chooser, Copy, Holders, held_elements, plan_part
-from spaces_client.plan.views import Part, View
+from spaces_client.plan.planner import (
+    Holders,
+    RegionCopy,
+    ReplicaSelector,
+    held_elements,
+    plan_part,
+)
+from spaces_client.plan.views import View, ViewPart
 from spaces_client.runtime.operation import Operation
 from spaces_core import errors
 from spaces_core.boxes import Box
@@ -45,13 +51,13 @@ class Locator:
         return self._until(lambda: next(iter(self._agreed(name, op, wait=wait).claims)), op, wait)
 
     def plan(
-        self, part: Part, chooser: Chooser, op: Operation, *, wait: bool = True
-    ) -> tuple[list[Copy], Holders]:
+        self, part: ViewPart, selector: ReplicaSelector, op: Operation, *, wait: bool = True
+    ) -> tuple[list[RegionCopy], Holders]:
         """The copies for a part, once it is covered. Without `wait`, nobody registers late."""
 
-        def attempt() -> tuple[list[Copy], Holders]:
+        def attempt() -> tuple[list[RegionCopy], Holders]:
             holders = self._agreed(part.info.name, op, part.info, wait)
-            copies, holes = plan_part(part, holders, chooser)
+            copies, holes = plan_part(part, holders, selector)
             if holes:
                 raise _NotYetError(
                     lambda: self._incomplete(part.info, holes, holders, _waited(op, wait))
@@ -64,7 +70,7 @@ class Locator:
         """Return once every element of the view has a holder."""
         self._directory.sync_own()
         for part in view.parts:
-            self.plan(part, Chooser(lambda _: 0, 0), op, wait=wait)
+            self.plan(part, ReplicaSelector(lambda _: 0, 0), op, wait=wait)
 
     def held(self, view: View, op: Operation) -> Counter[int]:
         """How many of the view's elements each rank holds, as far as is known."""
@@ -91,11 +97,11 @@ class Locator:
             since, peers = time.monotonic(), directory.peers
             directory.refresh(peers, op)
             self.raise_refusal()
-            live = {p.rank for p in peers if directory.has_answered(p, since) and not p.trouble}
+            live = {p.rank for p in peers if directory.has_answered(p, since) and not p.last_error}
             if live and peers is directory.peers:
                 return live
             if not op.remaining():
-                cause = peers[0].trouble or "it did not answer in time"
+                cause = peers[0].last_error or "it did not answer in time"
                 raise peers[0].unavailable(cause, "No other rank of the space answers either.")
             directory.wait_for(lambda: False, op, RETRY_SECONDS)
 
@@ -107,12 +113,15 @@ class Locator:
             directory.refresh(strangers, op, _GRACE_SECONDS)
 
     def raise_refusal(self) -> None:
-        """Raise a peer's trouble if it is of a kind that no wait will cure."""
+        """Raise a peer's error if it is of a kind that no wait will cure."""
         directory = self._directory
-        for trouble in (directory.seed_trouble, *(peer.trouble for peer in directory.peers)):
-            if trouble is not None and not isinstance(trouble, errors.PeerUnavailableError):
-                directory.seed_trouble = None
-                raise type(trouble)(str(trouble))
+        for last_error in (
+            directory.bootstrap_error,
+            *(peer.last_error for peer in directory.peers),
+        ):
+            if last_error is not None and not isinstance(last_error, errors.PeerUnavailableError):
+                directory.bootstrap_error = None
+                raise type(last_error)(str(last_error))
 
     def confirm(self, names: Sequence[str], op: Operation) -> None:
         """Have a holder of each name vouch for what is cached about it."""
@@ -124,22 +133,22 @@ class Locator:
 
         @cache
         def unchanged(peer: Peer) -> bool:
-            seen = peer.state if peer.own is not None else peer.glance()
-            return seen is not None and seen.epoch == peer.state.epoch
+            seen = peer.state if peer.own is not None else peer.peek_state()
+            return seen is not None and seen.free_count == peer.state.free_count
 
         def vouched(name: str) -> bool:
             answered = [p for p in holders(name) if directory.has_answered(p, since)]
-            return answered == holders(name) or any(p.trouble is None for p in answered)
+            return answered == holders(name) or any(p.last_error is None for p in answered)
 
         directory.sync_own()
         if doubtful := [name for name in names if not any(map(unchanged, holders(name)))]:
             directory.ask({peer for name in doubtful for peer in holders(name)}, since)
-            directory.wait_for(lambda: all(map(vouched, doubtful)), op, op.patience)
+            directory.wait_for(lambda: all(map(vouched, doubtful)), op, op.stall_timeout)
 
     def _until(self, attempt: Callable[[], Result], op: Operation, wait: bool = True) -> Result:
         directory, since = self._directory, None
         while True:
-            news, peers = directory.news, directory.peers
+            event_count, peers = directory.event_count, directory.peers
             settled = since is not None and all(directory.has_answered(p, since) for p in peers)
             try:
                 return attempt()
@@ -152,10 +161,10 @@ class Locator:
                 since = time.monotonic()
                 directory.refresh(peers, op, _GRACE_SECONDS)
             else:
-                directory.wait_for(partial(self._has_news, news), op, watching=peers)
+                directory.wait_for(partial(self._has_events, event_count), op, watching=peers)
 
-    def _has_news(self, since: int) -> bool:
-        return self._directory.news != since
+    def _has_events(self, since: int) -> bool:
+        return self._directory.event_count != since
 
     def _agreed(
         self, name: str, op: Operation, expected: TensorInfo | None = None, wait: bool = True
@@ -167,7 +176,7 @@ class Locator:
         if len(holders.claims) > 1:
             # Ranks may differ for a moment while each replaces its piece inside an update.
             peers = self._directory.peers
-            stamps = {peer.state.stamp for peer in peers if peer.rank in holders.claims.values()}
+            stamps = {peer.state.sequence for peer in peers if peer.rank in holders.claims.values()}
             raise _NotYetError(lambda: _conflict(holders), len(stamps) == 1 and not max(stamps) & 1)
         if expected is not None and expected not in holders.claims:
             raise _NotYetError(lambda: _changed(expected, holders), final=True)
@@ -176,8 +185,8 @@ class Locator:
     def _blame_silence(self, error: errors.SpacesError) -> errors.SpacesError:
         """A rank that cannot be asked may well hold what is missing."""
         for peer in self._directory.peers:
-            if peer.trouble is not None or (peer.own is None and peer.answered < 0):
-                cause = peer.trouble or "it did not answer in time"
+            if peer.last_error is not None or (peer.own is None and peer.answered < 0):
+                cause = peer.last_error or "it did not answer in time"
                 return peer.unavailable(cause, f"It may hold what is missing: {error}")
         return error
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from spaces_client.locate.channel import Link
+from spaces_client.locate.channel import RankChannel
 from spaces_core.errors import PeerUnavailableError, SpacesError
-from spaces_core.manifest import Access, Manifest, Member, Piece, Region
+from spaces_core.manifest import Manifest, Member, Piece, Region, RouteInfo
 from spaces_core.seqlock import State
 
 
@@ -36,20 +36,20 @@ class Peer:
     """Changed only by its directory, under that one's lock."""
 
     member: Member
-    link: Link
+    channel: RankChannel
     own: OwnRank | None = None
     pieces: dict[int, Piece] = field(default_factory=dict)
-    access: Access = field(default_factory=Access)
-    # The epoch and the revision are those of `pieces`. The stamp is the highest seen anywhere.
+    access: RouteInfo = field(default_factory=RouteInfo)
+    # As of `pieces`, except for the sequence, which is the highest seen anywhere.
     state: State = field(default_factory=State)
     # Why the last contact failed, until one succeeds.
-    trouble: SpacesError | None = None
+    last_error: SpacesError | None = None
     # When the newest manifest call was sent, and the newest that has ended, well or badly.
     asked: float = float("-inf")
     answered: float = float("-inf")
     watched: bool = False
     # Reads the rank's words with no help from it, where the direct route is open.
-    glance: Callable[[], State | None] = lambda: None
+    peek_state: Callable[[], State | None] = lambda: None
 
     @property
     def rank(self) -> int:
@@ -57,8 +57,8 @@ class Peer:
 
     def unavailable(self, cause: object, needed_for: str) -> PeerUnavailableError:
         return PeerUnavailableError(
-            f"Rank {self.rank} at {self.link.address} is unavailable: {cause}. {needed_for} Check "
-            "that the rank is running and can be reached, or allow a longer timeout."
+            f"Rank {self.rank} at {self.channel.address} is unavailable: {cause}. {needed_for} "
+            "Check that the rank is running and can be reached, or allow a longer timeout."
         )
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from spaces_client.plan.planner import Copy
+from spaces_client.plan.planner import RegionCopy
 from spaces_client.plan.views import NO_AXIS
 from spaces_core.boxes import Box, Shape
 from spaces_core.manifest import Piece, Region
 from spaces_core.strided import Strided, blocks
 
 # Keeps a request well inside the limits, whatever the number of dimensions.
-_MOVES_PER_LANE = 8192
+_COPIES_PER_TASK = 8192
 
 
 class TargetLayout(NamedTuple):
@@ -24,7 +24,7 @@ class TargetLayout(NamedTuple):
     raw: bool
 
 
-class Move(NamedTuple):
+class ByteCopy(NamedTuple):
     """A region and its place in destination number `slot`, both in the piece's memory order."""
 
     piece: Piece
@@ -35,7 +35,7 @@ class Move(NamedTuple):
     raw: bool
 
     @staticmethod
-    def of(copy: Copy, slot: int, layout: TargetLayout) -> Move:
+    def of(copy: RegionCopy, slot: int, layout: TargetLayout) -> ByteCopy:
         piece, size = copy.piece, layout.itemsize
         source = piece.locate(copy.region)
         axes = (copy.axes[dim] for dim in piece.memory_order())
@@ -46,9 +46,9 @@ class Move(NamedTuple):
             size,
         )
         raw = layout.raw and not piece.conj and not piece.neg
-        return Move(piece, copy.region, source, slot, target, raw)
+        return ByteCopy(piece, copy.region, source, slot, target, raw)
 
-    def block(self, box: Box) -> Move:
+    def block(self, box: Box) -> ByteCopy:
         start, length = list(self.region.start), list(self.region.length)
         for dim, offset, count in zip(self.piece.memory_order(), box.offset, box.length):
             start[dim] += offset * self.region.step[dim]
@@ -60,28 +60,28 @@ class Move(NamedTuple):
         )
 
 
-def divide(moves: Sequence[Move], lanes: int) -> Iterator[list[Move]]:
+def divide(moves: Sequence[ByteCopy], parts: int) -> Iterator[list[ByteCopy]]:
     """Cut moves into about so many lists of about equal bytes, keeping their order."""
     total = sum(move.source.nbytes for move in moves)
-    lane: list[Move] = []
+    part: list[ByteCopy] = []
     taken, filled = 0, 1
     for whole in moves:
-        for move in _cut(whole, total // lanes):
+        for move in _cut(whole, total // parts):
             nbytes = move.source.nbytes
-            if lane and (taken + nbytes // 2) * lanes > filled * total:
+            if part and (taken + nbytes // 2) * parts > filled * total:
                 filled += 1
-                yield lane
-                lane = []
-            elif len(lane) == _MOVES_PER_LANE:
-                yield lane
-                lane = []
-            lane.append(move)
+                yield part
+                part = []
+            elif len(part) == _COPIES_PER_TASK:
+                yield part
+                part = []
+            part.append(move)
             taken += nbytes
-    if lane:
-        yield lane
+    if part:
+        yield part
 
 
-def _cut(move: Move, share: int) -> Iterator[Move]:
+def _cut(move: ByteCopy, share: int) -> Iterator[ByteCopy]:
     # The slack keeps a move of an odd length from being halved once more.
     limit = share + share // 8
     if move.source.nbytes <= limit:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable
 from operator import itemgetter
 from typing import NamedTuple
 
-from spaces_client.plan.views import NO_AXIS, Part
+from spaces_client.plan.views import NO_AXIS, ViewPart
 from spaces_core.boxes import Box, Shape, carve
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.manifest import Piece, Region, TensorInfo
 
 
-class Holding(NamedTuple):
+class Replica(NamedTuple):
     rank: int
     piece: Piece
 
@@ -23,21 +23,21 @@ class Holders(NamedTuple):
 
     # What the holders say that the tensor is, each with one rank that says so.
     claims: dict[TensorInfo, int]
-    replicas: dict[Box, list[Holding]]
+    replicas: dict[Box, list[Replica]]
 
     @staticmethod
-    def of(holdings: Iterable[Holding]) -> Holders:
+    def of(found: Iterable[Replica]) -> Holders:
         holders = Holders({}, {})
-        for holding in sorted(holdings, key=lambda h: (h.piece.box, h.rank)):
-            holders.claims.setdefault(holding.piece.info, holding.rank)
-            holders.replicas.setdefault(holding.piece.box, []).append(holding)
+        for replica in sorted(found, key=lambda h: (h.piece.box, h.rank)):
+            holders.claims.setdefault(replica.piece.info, replica.rank)
+            holders.replicas.setdefault(replica.piece.box, []).append(replica)
         return holders
 
     def ranks(self) -> list[int]:
-        return sorted({holding.rank for group in self.replicas.values() for holding in group})
+        return sorted({replica.rank for group in self.replicas.values() for replica in group})
 
 
-class Copy(NamedTuple):
+class RegionCopy(NamedTuple):
     """A region of a piece, and where it lands: its corner in the view and each dimension's axis."""
 
     rank: int
@@ -51,43 +51,45 @@ class Copy(NamedTuple):
         return Box(self.origin, tuple(lengths.get(axis, 1) for axis in range(len(self.origin))))
 
 
-class Chooser:
+class ReplicaSelector:
     """Picks among replicas: the nearest, then the one with the fewest bytes in this plan.
 
     Readers with different seeds break ties differently, which spreads them over the replicas.
     """
 
-    def __init__(self, distance: Callable[[Holding], int], seed: int) -> None:
+    def __init__(self, distance: Callable[[Replica], int], seed: int) -> None:
         self._distance = distance
         # A fraction of 2**64. Multiples of the golden ratio fall evenly around a circle, also if
         # only every nth is taken, as the ranks that read one shard often are.
         self._turn = seed * 0x9E3779B97F4A7C15 % (1 << 64)
         self._load: defaultdict[int, int] = defaultdict(int)
 
-    def nearest(self, replicas: list[Holding]) -> tuple[int, list[Holding]]:
+    def nearest(self, replicas: list[Replica]) -> tuple[int, list[Replica]]:
         """The least distance, and the replicas at it in the order that this reader prefers."""
         if len(replicas) == 1:
             return self._distance(replicas[0]), replicas
         distances = list(map(self._distance, replicas))
         least = min(distances)
         if least != max(distances):
-            replicas = [holding for holding, d in zip(replicas, distances) if d == least]
+            replicas = [replica for replica, d in zip(replicas, distances) if d == least]
         first = self._turn * len(replicas) >> 64
         return least, replicas[first:] + replicas[:first]
 
-    def assign(self, nearest: list[Holding], nbytes: int) -> Holding:
+    def assign(self, nearest: list[Replica], nbytes: int) -> Replica:
         """The first of the least loaded. The seed and the ranks' numbers play no part here."""
         load = self._load
-        loads = [load[holding.rank] for holding in nearest]
+        loads = [load[replica.rank] for replica in nearest]
         chosen = nearest[loads.index(min(loads))]
         load[chosen.rank] += nbytes
         return chosen
 
 
-def plan_part(part: Part, holders: Holders, chooser: Chooser) -> tuple[list[Copy], list[Box]]:
+def plan_part(
+    part: ViewPart, holders: Holders, selector: ReplicaSelector
+) -> tuple[list[RegionCopy], list[Box]]:
     """Copies that deliver each element once, and the boxes of the tensor that nobody holds."""
     offers = [
-        (*chooser.nearest(replicas), reach)
+        (*selector.nearest(replicas), reach)
         for box, replicas in holders.replicas.items()
         if (reach := _reach(part, box)) is not None
     ]
@@ -96,7 +98,7 @@ def plan_part(part: Part, holders: Holders, chooser: Chooser) -> tuple[list[Copy
     # Carving is quadratic when the nearer pieces lie scattered, and most layouts need none.
     if _is_grid([reach for _, _, reach in offers], lengths):
         return [
-            _copy(part, reach, chooser.assign(nearest, reach.volume * itemsize))
+            _copy(part, reach, selector.assign(nearest, reach.volume * itemsize))
             for _, nearest, reach in offers
         ], []
     wanted = [Box.whole(lengths)]
@@ -104,23 +106,23 @@ def plan_part(part: Part, holders: Holders, chooser: Chooser) -> tuple[list[Copy
     for _, nearest, reach in offers:
         taken, wanted = carve(wanted, reach)
         for box in taken:
-            copies.append(_copy(part, box, chooser.assign(nearest, box.volume * itemsize)))
+            copies.append(_copy(part, box, selector.assign(nearest, box.volume * itemsize)))
         if not wanted:
             break
     return copies, [_in_tensor(part, box) for box in wanted]
 
 
-def held_elements(part: Part, holders: Holders) -> Counter[int]:
+def held_elements(part: ViewPart, holders: Holders) -> Counter[int]:
     """How many of a part's elements each rank holds. A rank's own pieces never overlap."""
     held: Counter[int] = Counter()
     for box, replicas in holders.replicas.items():
         if (reach := _reach(part, box)) is not None:
-            for holding in replicas:
-                held[holding.rank] += reach.volume
+            for replica in replicas:
+                held[replica.rank] += reach.volume
     return held
 
 
-def _reach(part: Part, box: Box) -> Box | None:
+def _reach(part: ViewPart, box: Box) -> Box | None:
     """The values of i, in each of the part's spans, that fall inside a box of the tensor."""
     offset, length = [], []
     for (start, step, count, _), low, size in zip(part.spans, box.offset, box.length):
@@ -146,15 +148,15 @@ def _is_grid(boxes: list[Box], lengths: Shape) -> bool:
     return cells == len(boxes) == len(set(boxes))
 
 
-def _in_tensor(part: Part, box: Box) -> Box:
+def _in_tensor(part: ViewPart, box: Box) -> Box:
     return Box(
         tuple(span.start + i * span.step for span, i in zip(part.spans, box.offset)),
         tuple((n - 1) * span.step + 1 for span, n in zip(part.spans, box.length)),
     )
 
 
-def _copy(part: Part, box: Box, holding: Holding) -> Copy:
-    (rank, piece), origin, starts, steps, axes = holding, list(part.origin), [], [], []
+def _copy(part: ViewPart, box: Box, replica: Replica) -> RegionCopy:
+    (rank, piece), origin, starts, steps, axes = replica, list(part.origin), [], [], []
     for (start, step, _, axis), i, corner in zip(part.spans, box.offset, piece.box.offset):
         starts.append(start + i * step - corner)
         steps.append(step)
@@ -162,4 +164,4 @@ def _copy(part: Part, box: Box, holding: Holding) -> Copy:
         if axis != NO_AXIS:
             origin[axis] += i
     region = Region(piece.id, tuple(starts), tuple(steps), box.length)
-    return Copy(rank, piece, region, tuple(origin), tuple(axes))
+    return RegionCopy(rank, piece, region, tuple(origin), tuple(axes))

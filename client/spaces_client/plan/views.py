@@ -26,7 +26,7 @@ class Span(NamedTuple):
     axis: int
 
 
-class Part(NamedTuple):
+class ViewPart(NamedTuple):
     """A span for each dimension of a tensor, placed at `origin` in the view.
 
     It is one element thick along any axis that none of its spans uses, and never empty.
@@ -42,12 +42,12 @@ class View(NamedTuple):
 
     shape: Shape
     dtype: str
-    parts: tuple[Part, ...]
+    parts: tuple[ViewPart, ...]
 
     @staticmethod
     def whole(info: TensorInfo) -> View:
         spans = tuple(Span(0, 1, size, dim) for dim, size in enumerate(info.shape))
-        parts = (Part(info, spans, (0,) * len(spans)),) if all(info.shape) else ()
+        parts = (ViewPart(info, spans, (0,) * len(spans)),) if all(info.shape) else ()
         return View(info.shape, info.dtype, parts)
 
     @property
@@ -76,7 +76,7 @@ class View(NamedTuple):
                 old = spans[dim]
                 begin = old.start + (start + first * step - low) * old.step
                 spans = _put(spans, dim, Span(begin, old.step * step, last - first, axis))
-            parts.append(Part(info, spans, _put(origin, axis, first)))
+            parts.append(ViewPart(info, spans, _put(origin, axis, first)))
         return View(_put(self.shape, axis, length), self.dtype, tuple(parts))
 
     def crop(self, box: Box) -> View:
@@ -90,7 +90,7 @@ class View(NamedTuple):
         """Axes in a new order. NO_AXIS adds one of length 1, and those left out must have 1."""
         place = {old: new for new, old in enumerate(axes) if old != NO_AXIS}
         parts = tuple(
-            Part(
+            ViewPart(
                 part.info,
                 tuple(span._replace(axis=place.get(span.axis, NO_AXIS)) for span in part.spans),
                 tuple(0 if old == NO_AXIS else part.origin[old] for old in axes),
@@ -157,7 +157,7 @@ class View(NamedTuple):
 def cat(views: Sequence[View], dim: int) -> View:
     first = views[0]
     axis, at = first.axis(dim), 0
-    parts: list[Part] = []
+    parts: list[ViewPart] = []
     for view in views:
         if view.dtype != first.dtype:
             raise DtypeError(f"Views of {first.dtype} and {view.dtype} cannot be joined.")

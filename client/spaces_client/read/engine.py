@@ -19,9 +19,9 @@ from spaces_client.plan.moves import TargetLayout
 from spaces_client.plan.views import View
 from spaces_client.read import targets
 from spaces_client.read.overlap import check_no_overlap
-from spaces_client.read.pinning import Aim
-from spaces_client.read.schedule import Leg, Plan, PlanKey, Plans, Terms
-from spaces_client.routes.base import Run
+from spaces_client.read.pinning import VersionPinner
+from spaces_client.read.schedule import PlanCache, PlanKey, PlanOptions, ReadPlan, TransferTask
+from spaces_client.routes.base import ReadAttempt
 from spaces_client.routes.router import Router
 from spaces_client.runtime.operation import Operation
 from spaces_client.runtime.profiling import profiled
@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
     bytes_by_route: dict[str, int]
 
 
-class Hold(NamedTuple):
+class PinnedVersion(NamedTuple):
     """A pinned version, and the function that reads batches at it."""
 
     version: int
@@ -71,7 +71,7 @@ class Engine:
     ) -> None:
         self._directory, self._locator, self._router = directory, locator, router
         self._workers, self._lease = workers, lease
-        self.plans = Plans(directory, locator, router, seed)
+        self.plans = PlanCache(directory, locator, router, seed)
         self._lock = threading.Lock()
         self._received: Counter[tuple[str, int]] = Counter()
 
@@ -94,35 +94,39 @@ class Engine:
     ) -> Outcome:
         """Fill the batch's destinations with one version, which is at least `min_version`.
 
-        `once` and `cores` are as in `Terms`.
+        `once` and `cores` are as in `PlanOptions`.
         """
-        aim = Aim(self._directory, op, self._lease, min_version)
-        return self._read(batch, op, aim, Terms(once=once, cores=cores))
+        pinner = VersionPinner(self._directory, op, self._lease, min_version)
+        return self._read(batch, op, pinner, PlanOptions(once=once, cores=cores))
 
     @contextmanager
-    def hold(self, views: Sequence[View], op: Operation) -> Iterator[Hold]:
+    def hold(self, views: Sequence[View], op: Operation) -> Iterator[PinnedVersion]:
         """Pin the views' holders at one version, for reads of them that cannot be one batch.
 
         The pins last while bytes keep moving, and lapse after a pause of one lease.
         """
         layouts = tuple(TargetLayout(row_major(v.shape), ITEMSIZE[v.dtype], True) for v in views)
-        aim = Aim(self._directory, op, self._lease, 0)
+        pinner = VersionPinner(self._directory, op, self._lease, 0)
 
-        def attempt(plan: Plan) -> Hold | None:
-            if not aim.has_pinned(plan):
+        def attempt(plan: ReadPlan) -> PinnedVersion | None:
+            if not pinner.has_pinned(plan):
                 return None
-            terms = Terms(aim.version, once=True, pinned=frozenset(p.rank for p in plan.live))
-            return Hold(aim.version, partial(self._read_held, aim, terms))
+            options = PlanOptions(
+                pinner.version, once=True, pinned=frozenset(p.rank for p in plan.live)
+            )
+            return PinnedVersion(pinner.version, partial(self._read_held, pinner, options))
 
         try:
             self._locator.survey(op)
-            yield self._retry((tuple(views), layouts), op, aim, Terms(), attempt)
+            yield self._retry((tuple(views), layouts), op, pinner, PlanOptions(), attempt)
         finally:
-            aim.release()
+            pinner.release()
 
-    def _read_held(self, held: Aim, terms: Terms, batch: Batch, op: Operation) -> Outcome:
-        aim = Aim(self._directory, op, self._lease, held.version, within=held)
-        outcome = self._read(batch, op, aim, terms)
+    def _read_held(
+        self, held: VersionPinner, options: PlanOptions, batch: Batch, op: Operation
+    ) -> Outcome:
+        pinner = VersionPinner(self._directory, op, self._lease, held.version, within=held)
+        outcome = self._read(batch, op, pinner, options)
         if outcome.version != held.version:
             raise errors.VersionConflictError(
                 f"Version {held.version} was being read, but its holders have moved on to "
@@ -131,18 +135,20 @@ class Engine:
             )
         return outcome
 
-    def _read(self, batch: Batch, op: Operation, aim: Aim, terms: Terms) -> Outcome:
-        def attempt(plan: Plan) -> Outcome | None:
-            if not aim.accepts(versions := self._run(plan, batch, aim, op)):
+    def _read(
+        self, batch: Batch, op: Operation, pinner: VersionPinner, options: PlanOptions
+    ) -> Outcome:
+        def attempt(plan: ReadPlan) -> Outcome | None:
+            if not pinner.accepts(versions := self._run(plan, batch, pinner, op)):
                 return None
-            return Outcome(max(versions, default=aim.version), dict(plan.bytes_by_route))
+            return Outcome(max(versions, default=pinner.version), dict(plan.bytes_by_route))
 
         try:
             with profiled("spaces.read"):
                 await_kernels(batch.devices)
-                return self._retry(batch.key, op, aim, terms, attempt)
+                return self._retry(batch.key, op, pinner, options, attempt)
         finally:
-            aim.release()
+            pinner.release()
             if batch.touched and not batch.new:
                 targets.mark_written(batch.tensors)
 
@@ -150,42 +156,42 @@ class Engine:
         self,
         key: PlanKey,
         op: Operation,
-        aim: Aim,
-        terms: Terms,
-        attempt: Callable[[Plan], Result | None],
+        pinner: VersionPinner,
+        options: PlanOptions,
+        attempt: Callable[[ReadPlan], Result | None],
     ) -> Result:
         """Plan and attempt until that gives a result. None says that the versions differed."""
-        replaced, health = 0, self._directory.health
+        replaced, route_generation = 0, self._directory.route_generation
         # When each peer first failed this read.
         failed: dict[Peer, float] = {}
         while True:
-            if health != (health := self._directory.health):
-                terms = terms._replace(version=0)
-                aim.lower()
-            plan = self.plans.get(key, terms, op)
+            if route_generation != (route_generation := self._directory.route_generation):
+                options = options._replace(version=0)
+                pinner.lower()
+            plan = self.plans.get(key, options, op)
             try:
                 self._check(plan)
-                if not aim.settle(plan):
-                    terms = terms._replace(version=aim.version)
+                if not pinner.settle(plan):
+                    options = options._replace(version=pinner.version)
                 elif (result := attempt(plan)) is not None:
                     return result
                 else:
-                    aim.missed(plan)
+                    pinner.missed(plan)
             except errors.RacedError:
-                aim.missed(plan)
+                pinner.missed(plan)
             except PeerFailedError as failure:
                 if isinstance(failure.cause, errors.PieceGoneError):
                     # Once is a stale manifest. Twice is an owner that outruns this reader.
                     replaced += 1
-                    terms = terms._replace(served=replaced > 1 and bool(plan.frozen))
+                    options = options._replace(served=replaced > 1 and bool(plan.frozen))
                     if replaced == 2 and plan.live:
-                        aim.missed(plan)
+                        pinner.missed(plan)
                 self._recover(failure, plan, failed, op)
                 continue
             if not op.remaining():
-                raise aim.failure(plan)
+                raise pinner.failure(plan)
 
-    def _check(self, plan: Plan) -> None:
+    def _check(self, plan: ReadPlan) -> None:
         for peer, name in plan.stranded.items():
             raise PeerFailedError(peer, errors.WrongPeerError(self._router.why_closed(peer)), name)
         me = self._directory.me
@@ -195,39 +201,39 @@ class Engine:
                 "have no version. Read before the block or after it."
             )
 
-    def _run(self, plan: Plan, batch: Batch, aim: Aim, op: Operation) -> set[int]:
+    def _run(self, plan: ReadPlan, batch: Batch, pinner: VersionPinner, op: Operation) -> set[int]:
         """Move all the bytes once. Gives the versions that they came from."""
-        run = Run(batch.tensors, op, aim.progress)
+        run = ReadAttempt(batch.tensors, op, pinner.progress)
         if plan.own_moves and not batch.new and plan.cleared != run.addresses:
             check_no_overlap(plan.own_moves, batch.tensors)
             plan.cleared = run.addresses
         batch.touched = True
-        run_leg = partial(self._run_at_once if plan.at_once else self._run_leg, run)
-        found = self._workers.map(run_leg, plan.legs, plan.threads, run.abort)
+        run_task = partial(self._run_at_once if plan.at_once else self._run_task, run)
+        found = self._workers.map(run_task, plan.tasks, plan.threads, run.abort)
         return {version for version in found if version is not None}.union(plan.frozen)
 
-    def _run_at_once(self, run: Run, leg: Leg) -> int | None:
+    def _run_at_once(self, run: ReadAttempt, task: TransferTask) -> int | None:
         with parked():
-            return self._run_leg(run, leg)
+            return self._run_task(run, task)
 
-    def _run_leg(self, run: Run, leg: Leg) -> int | None:
-        route, peer = leg.route, leg.route.peer
+    def _run_task(self, run: ReadAttempt, task: TransferTask) -> int | None:
+        route, peer = task.route, task.route.peer
         try:
-            state = leg.lane(run)
+            state = task.transfer(run)
         except errors.PieceGoneError as cause:
-            raise PeerFailedError(peer, cause, leg.name) from None
+            raise PeerFailedError(peer, cause, task.name) from None
         except errors.PeerUnavailableError as cause:
             if run.op.remaining():
                 route.failed()
-            raise PeerFailedError(peer, cause, leg.name) from None
+            raise PeerFailedError(peer, cause, task.name) from None
         route.worked()
         self._directory.observe(peer, state)
         with self._lock:
-            self._received[route.name, peer.rank] += leg.nbytes
-        return state.version if leg.live else None
+            self._received[route.name, peer.rank] += task.nbytes
+        return state.version if task.live else None
 
     def _recover(
-        self, failure: PeerFailedError, plan: Plan, failed: dict[Peer, float], op: Operation
+        self, failure: PeerFailedError, plan: ReadPlan, failed: dict[Peer, float], op: Operation
     ) -> None:
         """Learn what is needed for a better plan, or raise if there will be none."""
         directory, peer, cause = self._directory, failure.peer, failure.cause
@@ -235,9 +241,9 @@ class Engine:
         op.check()
         if isinstance(cause, errors.PieceGoneError):
             directory.refresh([peer], op)
-            if op.remaining() and peer.trouble is None:
+            if op.remaining() and peer.last_error is None:
                 return
-            cause = peer.trouble or errors.PeerUnavailableError("it kept replacing its pieces")
+            cause = peer.last_error or errors.PeerUnavailableError("it kept replacing its pieces")
         if not isinstance(cause, errors.PeerUnavailableError):
             raise cause from None
         again = peer in failed
@@ -246,13 +252,13 @@ class Engine:
         hopeless = (
             again
             and directory.me is not None
-            and any(isinstance(sign, errors.WrongPeerError) for sign in (cause, peer.trouble))
+            and any(isinstance(sign, errors.WrongPeerError) for sign in (cause, peer.last_error))
             and all(directory.has_answered(other, since) for other in directory.peers)
         )
         if hopeless or not op.remaining():
             raise peer.unavailable(cause, f"No other rank offers its part of {name!r}.") from None
         directory.routes_changed()
-        if peer.own is None and peer.trouble is None:
+        if peer.own is None and peer.last_error is None:
             directory.report(peer, errors.PeerUnavailableError(str(cause)))
         directory.refresh(directory.peers, op, RETRY_SECONDS)
         self._locator.raise_refusal()

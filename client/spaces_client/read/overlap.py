@@ -6,12 +6,12 @@ from itertools import accumulate
 
 import torch
 
-from spaces_client.plan.moves import Move
+from spaces_client.plan.moves import ByteCopy
 from spaces_core.errors import LayoutError
 from spaces_core.strided import Strided
 
 
-def _stays_put(move: Move, address: int) -> bool:
+def _stays_put(move: ByteCopy, address: int) -> bool:
     source, target = move.source, move.target
     return (
         move.raw
@@ -20,7 +20,7 @@ def _stays_put(move: Move, address: int) -> bool:
     )
 
 
-def check_no_overlap(own_moves: Sequence[Move], tensors: Sequence[torch.Tensor]) -> None:
+def check_no_overlap(own_moves: Sequence[ByteCopy], tensors: Sequence[torch.Tensor]) -> None:
     """Refuse destinations that overlap this process's own sources, unless nothing would move."""
     sources = sorted(
         (start := move.piece.address + move.source.offset, start + move.source.extent, move.piece)

@@ -18,7 +18,7 @@ from functools import partial
 
 from spaces_client.locate.directory import Directory
 from spaces_client.locate.peer import Peer, PeerFailedError
-from spaces_client.read.schedule import Plan
+from spaces_client.read.schedule import ReadPlan
 from spaces_client.runtime.operation import Operation
 from spaces_core import limits
 from spaces_core.errors import PeerUnavailableError, SpacesError, VersionConflictError
@@ -31,7 +31,7 @@ _CATCH_UP_SECONDS = 0.25
 _RELEASE_SECONDS = 1.0
 
 
-class Aim:
+class VersionPinner:
     """Belongs to the reading thread. Only `progress` is called from others."""
 
     def __init__(
@@ -40,7 +40,7 @@ class Aim:
         op: Operation,
         lease: float,
         floor: int,
-        within: Aim | None = None,
+        within: VersionPinner | None = None,
     ) -> None:
         self._within = within
         self._directory, self._op, self._seconds = directory, op, lease
@@ -50,8 +50,8 @@ class Aim:
         self._pins: dict[Peer, int] = {}
         self._renew_at = float("inf")
 
-    def settle(self, plan: Plan) -> bool:
-        """Whether the plan's holders are all at the aim. If not, it is worth planning again."""
+    def settle(self, plan: ReadPlan) -> bool:
+        """Whether the plan's holders are all at `version`. If not, plan again."""
         if plan.frozen:
             self.version = max(self.version, *plan.frozen)
         if not self._lease and not self.version:
@@ -60,7 +60,7 @@ class Aim:
             self._pin(plan.live)
         directory, layout = self._directory, self._directory.layout
         for peer in self._behind(plan):
-            if (state := peer.glance()) is not None:
+            if (state := peer.peek_state()) is not None:
                 directory.observe(peer, state)
         if behind := self._behind(plan):
             directory.wait_for(
@@ -74,7 +74,7 @@ class Aim:
     def accepts(self, versions: Collection[int]) -> bool:
         return len(versions) <= 1 and min(versions, default=self._floor) >= self._floor
 
-    def missed(self, plan: Plan) -> None:
+    def missed(self, plan: ReadPlan) -> None:
         """An attempt raced an update or met two versions: pin from now on."""
         self._lease = self._lease or secrets.randbits(63) | 1
         self.version = max([self.version, *(peer.state.version for peer in plan.live)])
@@ -85,8 +85,8 @@ class Aim:
         self.version = self._floor
         self._pins = dict.fromkeys(self._pins, -1)
 
-    def has_pinned(self, plan: Plan) -> bool:
-        """Whether all the plan's holders are held at the aim, so that no read of them can race."""
+    def has_pinned(self, plan: ReadPlan) -> bool:
+        """Whether all the plan's holders are held at `version`, so that no read can race."""
         return all(self._pins.get(peer) == self.version == peer.state.version for peer in plan.live)
 
     def progress(self) -> None:
@@ -108,17 +108,17 @@ class Aim:
                 peer.own.unpin(self._lease)
                 continue
             request = pb.UnpinRequest(lease=self._lease)
-            peer.link.send("Unpin", request, self._seconds, lambda _: done.release())
-            awaited += peer.trouble is None
+            peer.channel.send("Unpin", request, self._seconds, lambda _: done.release())
+            awaited += peer.last_error is None
         deadline = time.monotonic() + _RELEASE_SECONDS
         for _ in range(awaited):
             done.acquire(timeout=max(0.0, deadline - time.monotonic()))
 
-    def failure(self, plan: Plan) -> SpacesError:
+    def failure(self, plan: ReadPlan) -> SpacesError:
         name, behind = next(iter(plan.holders)), self._behind(plan)
         for peer in behind:
-            if peer.trouble is not None:
-                return peer.unavailable(peer.trouble, f"It holds part of {name!r}.")
+            if peer.last_error is not None:
+                return peer.unavailable(peer.last_error, f"It holds part of {name!r}.")
         found: dict[str, list[int]] = {}
         for peer in sorted(plan.live, key=lambda peer: peer.rank):
             note = ", inside an update() that has not ended or that raised" * peer.state.writing
@@ -139,13 +139,13 @@ class Aim:
             "separate spaces."
         )
 
-    def _behind(self, plan: Plan) -> list[Peer]:
+    def _behind(self, plan: ReadPlan) -> list[Peer]:
         behind = [peer for peer in plan.live if peer.state.version < self.version]
         for version, peers in plan.frozen.items():
             behind += peers if version < self.version else ()
         return behind
 
-    def _alternatives(self, plan: Plan) -> list[Peer]:
+    def _alternatives(self, plan: ReadPlan) -> list[Peer]:
         """Every holder of the plan's names: a replica may be where the planned holder is not."""
         ranks = {rank for holders in plan.holders.values() for rank in holders.ranks()}
         ranks -= {peer.rank for peer in plan.live if peer.state.version >= self.version}
@@ -155,7 +155,7 @@ class Aim:
         while due := [peer for peer in peers if self._pins.get(peer, -1) != self.version]:
             answers: dict[Peer, int | SpacesError] = {}
             # Pins from an earlier plan move up too: left behind, they could block a collective.
-            due += [p for p in self._pins if p not in peers and p.trouble is None]
+            due += [p for p in self._pins if p not in peers and p.last_error is None]
             self._renew_at = min(self._renew_at, time.monotonic() + self._seconds / 3)
             for peer in due:
                 self._pins[peer] = -1
@@ -187,7 +187,7 @@ class Aim:
         request = pb.PinRequest(
             lease=self._lease, version=self.version, seconds=self._seconds, renew=renew
         )
-        peer.link.send("Pin", request, limits.MAX_WAIT_SECONDS, done)
+        peer.channel.send("Pin", request, limits.MAX_WAIT_SECONDS, done)
 
 
 def _all_in(answers: Collection[Peer], expected: int) -> bool:

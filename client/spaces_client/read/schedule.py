@@ -13,10 +13,10 @@ from typing import NamedTuple
 from spaces_client.locate.directory import Directory
 from spaces_client.locate.locator import Locator
 from spaces_client.locate.peer import Peer
-from spaces_client.plan.moves import Move, TargetLayout
-from spaces_client.plan.planner import Chooser, Holders, Holding
+from spaces_client.plan.moves import ByteCopy, TargetLayout
+from spaces_client.plan.planner import Holders, Replica, ReplicaSelector
 from spaces_client.plan.views import View
-from spaces_client.routes.base import STEPS_KEPT, Lane, Route
+from spaces_client.routes.base import STEPS_KEPT, Route, TransferFn
 from spaces_client.routes.router import Router
 from spaces_client.runtime.operation import Operation
 from spaces_core.system.iovec import MAX_VECTORS
@@ -25,14 +25,14 @@ from spaces_core.system.iovec import MAX_VECTORS
 _MAX_WEIGHT = 32768
 _VECTORS_PER_MOVE = 16
 _MAX_THREADS = 16
-# Below this, handing a lane to another thread takes longer than copying it.
+# Below this, handing a task to another thread takes longer than copying it.
 _THREADED_BYTES = 2 << 20
 
 _OWN, _SAME_HOST, _OTHER_HOST = range(3)
 _BEHIND, _UNREACHABLE = 4, 8
 
 
-class Terms(NamedTuple):
+class PlanOptions(NamedTuple):
     """What sets a read apart, often learnt from its failed attempts. Such a plan is not kept."""
 
     # Holders known to be below this version are a last resort.
@@ -47,27 +47,27 @@ class Terms(NamedTuple):
     cores: int = 0
 
 
-class Leg(NamedTuple):
+class TransferTask(NamedTuple):
     route: Route
-    lane: Lane
+    transfer: TransferFn
     name: str
     nbytes: int
     live: bool
 
 
 @dataclass(eq=False)
-class Plan:
+class ReadPlan:
     layout: int
-    health: int
+    route_generation: int
     expires: float = float("inf")
     holders: dict[str, Holders] = field(default_factory=dict)
-    legs: list[Leg] = field(default_factory=list)
+    tasks: list[TransferTask] = field(default_factory=list)
     # The peers that supply live pieces, and those that supply frozen ones, by version.
     live: set[Peer] = field(default_factory=set)
     frozen: dict[int, set[Peer]] = field(default_factory=dict)
     # Holders that are needed and that no allowed route reaches, with one name of theirs.
     stranded: dict[Peer, str] = field(default_factory=dict)
-    own_moves: list[Move] = field(default_factory=list)
+    own_moves: list[ByteCopy] = field(default_factory=list)
     # The addresses of the last destinations that were found not to overlap those moves' sources.
     cleared: list[int] | None = None
     bytes_by_route: Counter[str] = field(default_factory=Counter)
@@ -80,24 +80,24 @@ class Plan:
 PlanKey = tuple[tuple[View, ...], tuple[TargetLayout, ...]]
 
 
-class Plans:
+class PlanCache:
     """The lock guards the cache and its weight."""
 
     def __init__(self, directory: Directory, locator: Locator, router: Router, seed: int) -> None:
         self._directory, self._locator, self._router, self._seed = directory, locator, router, seed
         self._lock = threading.Lock()
-        self._cache: OrderedDict[PlanKey, Plan] = OrderedDict()
+        self._cache: OrderedDict[PlanKey, ReadPlan] = OrderedDict()
         self._weight = 0
 
-    def get(self, key: PlanKey, terms: Terms, op: Operation) -> Plan:
+    def get(self, key: PlanKey, options: PlanOptions, op: Operation) -> ReadPlan:
         """A plan from the views into destinations of those layouts, once they are covered."""
         self._directory.sync_own()
-        self._directory.check_on_troubled()
-        if any(terms):
-            return self._build(*key, terms, op)
+        self._directory.check_on_failed()
+        if any(options):
+            return self._build(*key, options, op)
         plan = self._cache.get(key)
         if plan is None or not self._holds(plan):
-            plan = self._build(*key, terms, op)
+            plan = self._build(*key, options, op)
             self._keep(key, plan)
         return plan
 
@@ -106,7 +106,7 @@ class Plans:
             self._cache.clear()
             self._weight = 0
 
-    def _keep(self, key: PlanKey, plan: Plan) -> None:
+    def _keep(self, key: PlanKey, plan: ReadPlan) -> None:
         with self._lock:
             if (old := self._cache.pop(key, None)) is not None:
                 self._weight -= old.weight
@@ -115,9 +115,9 @@ class Plans:
             self._cache[key] = plan
             self._weight += plan.weight
 
-    def _holds(self, plan: Plan) -> bool:
+    def _holds(self, plan: ReadPlan) -> bool:
         directory = self._directory
-        if plan.health != directory.health or plan.expires < time.monotonic():
+        if plan.route_generation != directory.route_generation or plan.expires < time.monotonic():
             return False
         if plan.layout != (layout := directory.layout):
             if any(directory.holders(name) is not held for name, held in plan.holders.items()):
@@ -126,45 +126,51 @@ class Plans:
         return True
 
     def _build(
-        self, views: Sequence[View], layouts: Sequence[TargetLayout], terms: Terms, op: Operation
-    ) -> Plan:
+        self,
+        views: Sequence[View],
+        layouts: Sequence[TargetLayout],
+        options: PlanOptions,
+        op: Operation,
+    ) -> ReadPlan:
         directory = self._directory
         while True:
-            peers, plan = directory.peers, Plan(directory.layout, directory.health)
-            chooser = Chooser(partial(self._distance, peers, terms), self._seed)
-            moves: list[tuple[int, Move]] = []
+            peers, plan = directory.peers, ReadPlan(directory.layout, directory.route_generation)
+            selector = ReplicaSelector(partial(self._distance, peers, options), self._seed)
+            moves: list[tuple[int, ByteCopy]] = []
             for slot, (view, layout) in enumerate(zip(views, layouts)):
                 for part in view.parts:
-                    copies, holders = self._locator.plan(part, chooser, op)
+                    copies, holders = self._locator.plan(part, selector, op)
                     plan.holders.setdefault(part.info.name, holders)
-                    moves += ((copy.rank, Move.of(copy, slot, layout)) for copy in copies)
+                    moves += ((copy.rank, ByteCopy.of(copy, slot, layout)) for copy in copies)
             # Ranks and piece ids mean nothing in a job that took the old one's place meanwhile.
             if peers is directory.peers:
-                self._route(plan, [(peers[rank], move) for rank, move in moves], terms)
+                self._route(plan, [(peers[rank], move) for rank, move in moves], options)
                 return plan
 
-    def _distance(self, peers: list[Peer], terms: Terms, holding: Holding) -> int:
+    def _distance(self, peers: list[Peer], options: PlanOptions, replica: Replica) -> int:
         if peers is not self._directory.peers:
             return _UNREACHABLE
-        peer, version = peers[holding.rank], holding.piece.frozen_version
+        peer, version = peers[replica.rank], replica.piece.frozen_version
         distance = _SAME_HOST if peer.member.host == self._router.host else _OTHER_HOST
         if peer.own is not None:
             distance = _OWN
-        elif peer.trouble is not None or self._router.choose(peer, holding.piece) is None:
+        elif peer.last_error is not None or self._router.choose(peer, replica.piece) is None:
             distance += _UNREACHABLE
-        unpinned = version is None and terms.pinned and peer.rank not in terms.pinned
-        if unpinned or (peer.state.version if version is None else version) < terms.version:
+        unpinned = version is None and options.pinned and peer.rank not in options.pinned
+        if unpinned or (peer.state.version if version is None else version) < options.version:
             distance += _BEHIND
         return distance
 
-    def _route(self, plan: Plan, moves: list[tuple[Peer, Move]], terms: Terms) -> None:
-        by_route: dict[Route, list[Move]] = {}
+    def _route(
+        self, plan: ReadPlan, moves: list[tuple[Peer, ByteCopy]], options: PlanOptions
+    ) -> None:
+        by_route: dict[Route, list[ByteCopy]] = {}
         for peer, move in moves:
             version = move.piece.frozen_version
             (plan.live if version is None else plan.frozen.setdefault(version, set())).add(peer)
             if peer.own is not None and move.piece.address:
                 plan.own_moves.append(move)
-            route = self._router.choose(peer, move.piece, served=terms.served)
+            route = self._router.choose(peer, move.piece, served=options.served)
             if route is None:
                 plan.stranded[peer] = move.piece.info.name
             else:
@@ -175,28 +181,30 @@ class Plans:
             plan.expires = min([plan.expires, *rests])
             total = sum(move.source.nbytes for move in all_moves)
             plan.bytes_by_route[route.name] += total
-            lanes = 1 if terms.served else route.lanes(total)
-            if terms.cores and not route.waits:
-                lanes = min(lanes, terms.cores)
-            for turn, lane in enumerate(route.split(all_moves, lanes)):
-                nbytes = sum(move.source.nbytes for move in lane)
-                live = any(move.piece.frozen_version is None for move in lane)
-                leg = Leg(route, route.prepare(lane), lane[0].piece.info.name, nbytes, live)
+            parts = 1 if options.served else route.task_count(total)
+            if options.cores and not route.waits:
+                parts = min(parts, options.cores)
+            for turn, part in enumerate(route.split(all_moves, parts)):
+                nbytes = sum(move.source.nbytes for move in part)
+                live = any(move.piece.frozen_version is None for move in part)
+                task = TransferTask(
+                    route, route.prepare(part), part[0].piece.info.name, nbytes, live
+                )
                 # Requests go out before copying starts, and readers start at different peers.
-                turns.append(((not route.waits, turn, hash((self._seed, route.peer.rank))), leg))
-                vectors = sum(max(m.source.runs().number, m.target.runs().number) for m in lane)
+                turns.append(((not route.waits, turn, hash((self._seed, route.peer.rank))), task))
+                vectors = sum(max(m.source.runs().number, m.target.runs().number) for m in part)
                 vectors = min(vectors, STEPS_KEPT * MAX_VECTORS)
-                plan.weight += 2 + len(lane) + vectors // _VECTORS_PER_MOVE
-        plan.legs = [leg for _, leg in sorted(turns, key=lambda turn: turn[0])]
-        copied = sum(leg.nbytes for leg in plan.legs if not leg.route.waits)
+                plan.weight += 2 + len(part) + vectors // _VECTORS_PER_MOVE
+        plan.tasks = [task for _, task in sorted(turns, key=lambda turn: turn[0])]
+        copied = sum(task.nbytes for task in plan.tasks if not task.route.waits)
         kinds: dict[type[Route], list[int]] = {}
-        for leg in plan.legs:
-            if leg.route.waits or copied >= _THREADED_BYTES:
-                kinds.setdefault(type(leg.route), []).append(leg.nbytes)
+        for task in plan.tasks:
+            if task.route.waits or copied >= _THREADED_BYTES:
+                kinds.setdefault(type(task.route), []).append(task.nbytes)
         threads = 0
         for kind, sizes in kinds.items():
             most = kind.threads(sum(sizes))
-            threads += min(len(sizes), most, most if kind.waits else terms.cores or most)
+            threads += min(len(sizes), most, most if kind.waits else options.cores or most)
         plan.threads = min(threads, _MAX_THREADS)
-        if terms.served:
-            plan.threads, plan.at_once = len(plan.legs), True
+        if options.served:
+            plan.threads, plan.at_once = len(plan.tasks), True

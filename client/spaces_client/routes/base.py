@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from spaces_client.locate.peer import Peer
-from spaces_client.plan.moves import Move, divide
+from spaces_client.plan.moves import ByteCopy, divide
 from spaces_client.runtime.operation import Operation
 from spaces_core.manifest import Piece
 from spaces_core.seqlock import State
@@ -30,7 +30,7 @@ _WASTE_SLOT, _waste = -1, bytearray(MAX_GAP)
 _WASTE_ADDRESS = libc.address_of(_waste)
 
 
-class Run:
+class ReadAttempt:
     """One attempt at a plan: its destinations, and the signal to give up."""
 
     def __init__(
@@ -58,8 +58,8 @@ class TargetVectors:
         self._places = np.searchsorted(self._slots, slots)
         self._last: tuple[list[int], Vectors] = ([], vectors)
 
-    def resolve(self, run: Run) -> Vectors:
-        addresses = run.addresses
+    def resolve(self, attempt: ReadAttempt) -> Vectors:
+        addresses = attempt.addresses
         bases, (last_bases, vectors) = [addresses[slot] for slot in self._slots], self._last
         if bases != last_bases:
             array = self._relative.array.copy()
@@ -87,14 +87,14 @@ class TargetList(VectorList):
 
 
 # Carries out some moves, and gives the holder's words, which vouch for what was written.
-Lane = Callable[[Run], State]
+TransferFn = Callable[[ReadAttempt], State]
 
 
 class Route(ABC):
     """One way to one peer. Its counters are hints, so races on them do no harm."""
 
     name: str
-    # Whether a lane spends its time waiting for the peer, rather than copying.
+    # Whether a task spends its time waiting for the peer, rather than copying.
     waits = True
 
     def __init__(self, peer: Peer) -> None:
@@ -109,19 +109,19 @@ class Route(ABC):
 
     @staticmethod
     def threads(nbytes: int) -> int:
-        """How many lanes run at once in a read that takes so many bytes by this kind of route."""
+        """How many tasks run at once in a read that takes so many bytes by this kind of route."""
         return 16
 
-    def split(self, moves: list[Move], lanes: int) -> Iterable[list[Move]]:
-        """About so many lanes. Moves that either side must stage come together, to share that."""
-        return divide(sorted(moves, key=lambda move: (move.raw, move.piece.address != 0)), lanes)
+    def split(self, moves: list[ByteCopy], parts: int) -> Iterable[list[ByteCopy]]:
+        """About so many tasks. Moves that either side must stage come together, to share that."""
+        return divide(sorted(moves, key=lambda move: (move.raw, move.piece.address != 0)), parts)
 
     @abstractmethod
-    def lanes(self, nbytes: int) -> int:
-        """Into how many lanes so many bytes are best divided."""
+    def task_count(self, nbytes: int) -> int:
+        """Into how many tasks so many bytes are best divided."""
 
     @abstractmethod
-    def prepare(self, moves: Sequence[Move]) -> Lane: ...
+    def prepare(self, moves: Sequence[ByteCopy]) -> TransferFn: ...
 
     def failed(self) -> None:
         """From the second failure in a row, leave the work to the next route for a while."""

@@ -12,18 +12,18 @@ from typing import NamedTuple
 
 from spaces_client.locate.directory import Directory
 from spaces_client.locate.peer import Peer
-from spaces_client.plan.moves import Move, divide
+from spaces_client.plan.moves import ByteCopy, divide
 from spaces_client.routes.base import (
     STEP_BYTES,
     STEPS_KEPT,
-    Lane,
+    ReadAttempt,
     Route,
-    Run,
     TargetList,
     TargetVectors,
+    TransferFn,
 )
-from spaces_client.routes.staged import Load
-from spaces_client.routes.storage_checks import Guards
+from spaces_client.routes.staged import UnpackBatch
+from spaces_client.routes.storage_checks import StorageChecks
 from spaces_core.errors import PeerUnavailableError, PieceGoneError, RacedError, storage_moved
 from spaces_core.manifest import Piece
 from spaces_core.seqlock import WORDS, State, undisturbed
@@ -34,7 +34,7 @@ from spaces_core.system.staging import STAGING_BYTES, spans_of, stageable_blocks
 
 # A remote vector costs about fifteen local ones, so shorter runs are read with their gaps.
 _MIN_REMOTE_RUN = 2048
-_LANE_BYTES = 2 << 20
+_TASK_BYTES = 2 << 20
 _LONG_COPY_BYTES = 64 << 20
 _ADVICE = {
     errno.EPERM: "the kernel does not let this process read that one (Yama, seccomp or another "
@@ -50,12 +50,12 @@ class _Vectored(NamedTuple):
 
 
 class _Staged(NamedTuple):
-    load: Load
+    batch: UnpackBatch
     remote: Vectors
 
 
-def _steps(moves: Sequence[Move]) -> Iterator[_Vectored | _Staged]:
-    def has_long_runs(move: Move) -> bool:
+def _steps(moves: Sequence[ByteCopy]) -> Iterator[_Vectored | _Staged]:
+    def has_long_runs(move: ByteCopy) -> bool:
         return move.source.has_runs_of(_MIN_REMOTE_RUN) and move.target.has_runs_of(MIN_RUN)
 
     vectored = [move.raw and has_long_runs(move) for move in moves]
@@ -63,21 +63,21 @@ def _steps(moves: Sequence[Move]) -> Iterator[_Vectored | _Staged]:
     yield from _staged(move for move, yes in zip(moves, vectored) if not yes)
 
 
-def _staged(moves: Iterable[Move]) -> Iterator[_Staged]:
-    load, remote = Load(), VectorList()
+def _staged(moves: Iterable[ByteCopy]) -> Iterator[_Staged]:
+    batch, remote = UnpackBatch(), VectorList()
     for move in moves:
         for block in map(move.block, stageable_blocks(move.source)):
             spans, layout = spans_of(block.source)
-            if not (remote.has_room(spans, STAGING_BYTES) and load.has_room(layout.extent)):
-                yield _Staged(load, remote.build())
-                load, remote = Load(), VectorList()
+            if not (remote.has_room(spans, STAGING_BYTES) and batch.has_room(layout.extent)):
+                yield _Staged(batch, remote.build())
+                batch, remote = UnpackBatch(), VectorList()
             remote.add(spans, move.piece.address)
-            load.add(block, layout)
+            batch.add(block, layout)
     if remote.nbytes:
-        yield _Staged(load, remote.build())
+        yield _Staged(batch, remote.build())
 
 
-def _vectored(moves: Iterable[Move]) -> Iterator[_Vectored]:
+def _vectored(moves: Iterable[ByteCopy]) -> Iterator[_Vectored]:
     local, remote = TargetList(), VectorList()
     for move in moves:
         source, target = move.source, move.target
@@ -108,8 +108,8 @@ class DirectRoute(Route):
             self.closed = "the rank does not offer it"
         elif peer.access.pid_namespace != network.pid_namespace():
             self.closed = "it is in another PID namespace"
-        elif self.glance() is not None:
-            peer.glance = self.glance
+        elif self.peek_state() is not None:
+            peer.peek_state = self.peek_state
 
     def carries(self, piece: Piece) -> bool:
         return self.closed is None and piece.address != 0
@@ -119,22 +119,22 @@ class DirectRoute(Route):
         # A busy core is shared out by thread, so on a small host a long copy takes several.
         return min(CORES * (3 if nbytes >= _LONG_COPY_BYTES else 1), 8)
 
-    def lanes(self, nbytes: int) -> int:
-        # More lanes than cores, so that a thread that shares its core can take fewer.
-        return max(1, min(nbytes // _LANE_BYTES, 4 * min(CORES, 4)))
+    def task_count(self, nbytes: int) -> int:
+        # More tasks than cores, so that a thread that shares its core can take fewer.
+        return max(1, min(nbytes // _TASK_BYTES, 4 * min(CORES, 4)))
 
-    def split(self, moves: list[Move], lanes: int) -> Iterator[list[Move]]:
+    def split(self, moves: list[ByteCopy], parts: int) -> Iterator[list[ByteCopy]]:
         # By address, so that neighbours in the owner's memory share a vector.
         moves = sorted(moves, key=lambda move: move.piece.address + move.source.offset)
-        long = lanes >= 4 and sum(move.source.nbytes for move in moves) >= _LONG_COPY_BYTES
-        for turn, lane in enumerate(divide(moves, lanes)):
-            # Its last lanes are short, so that the threads of a long copy end together.
-            yield from divide(lane, (1, 1, 2, 4)[min(4 * turn // lanes, 3)]) if long else [lane]
+        long = parts >= 4 and sum(move.source.nbytes for move in moves) >= _LONG_COPY_BYTES
+        for turn, part in enumerate(divide(moves, parts)):
+            # Its last tasks are short, so that the threads of a long copy end together.
+            yield from divide(part, (1, 1, 2, 4)[min(4 * turn // parts, 3)]) if long else [part]
 
-    def prepare(self, moves: Sequence[Move]) -> Lane:
-        return _DirectLane(self, moves)
+    def prepare(self, moves: Sequence[ByteCopy]) -> TransferFn:
+        return _DirectTransfer(self, moves)
 
-    def glance(self) -> State | None:
+    def peek_state(self) -> State | None:
         """The owner's words. If they cannot be had, the route closes for good."""
         if self.closed is not None:
             return None
@@ -143,40 +143,40 @@ class DirectRoute(Route):
         except OSError as error:
             self.closed = _ADVICE.get(error.errno or 0, "its PID belongs to another process")
             return None
-        incarnation, stamp, epoch, revision = WORDS.unpack(raw)
+        incarnation, sequence, free_count, manifest_version = WORDS.unpack(raw)
         if incarnation != self.peer.member.incarnation:
             self.closed = "it has closed, or its PID belongs to another process"
             return None
-        return State(stamp, epoch, revision)
+        return State(sequence, free_count, manifest_version)
 
 
-class _DirectLane:
-    def __init__(self, route: DirectRoute, moves: Sequence[Move]) -> None:
+class _DirectTransfer:
+    def __init__(self, route: DirectRoute, moves: Sequence[ByteCopy]) -> None:
         self._route = route
         self._steps = Program(lambda: _steps(moves), STEPS_KEPT)
         self._ids = {move.piece.id for move in moves}
         self._live = any(move.piece.frozen_version is None for move in moves)
-        # The last epoch at which all the pieces were known to be registered.
-        self._epoch = -1
-        self._guards = list(Guards.of((move.piece for move in moves), route.size_word))
+        # The last free count at which all the pieces were known to be registered.
+        self._free_count = -1
+        self._guards = list(StorageChecks.of((move.piece for move in moves), route.size_word))
 
-    def __call__(self, run: Run) -> State:
+    def __call__(self, attempt: ReadAttempt) -> State:
         route, fault = self._route, None
-        before = self._look(run, None)
+        before = self._look(attempt, None)
         try:
             for step in self._steps:
-                run.check()
+                attempt.check()
                 if isinstance(step, _Vectored):
-                    libc.read_process(route.pid, step.local.resolve(run), step.remote)
+                    libc.read_process(route.pid, step.local.resolve(attempt), step.remote)
                 else:
-                    libc.read_process(route.pid, step.load.vectors(), step.remote)
-                    step.load.unpack(run.tensors)
-                run.progress()
+                    libc.read_process(route.pid, step.batch.vectors(), step.remote)
+                    step.batch.unpack(attempt.tensors)
+                attempt.progress()
         except OSError as error:
             fault = error.strerror
         # Before the last look at the words: only that shows that the guards were still there.
         moved = next(filter(None, (guards.moved(route.pid) for guards in self._guards)), None)
-        after = self._look(run, before)
+        after = self._look(attempt, before)
         if moved is not None:
             raise storage_moved(moved.info.name, route.peer.rank)
         if fault is not None:
@@ -184,19 +184,19 @@ class _DirectLane:
             raise PeerUnavailableError(route.closed)
         return after
 
-    def _look(self, run: Run, before: State | None) -> State:
+    def _look(self, attempt: ReadAttempt, before: State | None) -> State:
         route, peer = self._route, self._route.peer
-        state = route.glance()
+        state = route.peek_state()
         if state is None:
             raise PeerUnavailableError(route.closed)
         if self._live and not undisturbed(before or state, state):
             raise RacedError
-        if state.epoch != self._epoch:
-            if state.epoch > peer.state.epoch:
-                route.directory.refresh([peer], run.op)
-            if state.epoch > peer.state.epoch:
-                raise peer.trouble or PeerUnavailableError("it did not answer in time")
+        if state.free_count != self._free_count:
+            if state.free_count > peer.state.free_count:
+                route.directory.refresh([peer], attempt.op)
+            if state.free_count > peer.state.free_count:
+                raise peer.last_error or PeerUnavailableError("it did not answer in time")
             if not self._ids <= peer.pieces.keys():
                 raise PieceGoneError
-            self._epoch = state.epoch
+            self._free_count = state.free_count
         return state

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import grpc
 
 from spaces_client.locate.channel import translate
-from spaces_client.plan.moves import Move
-from spaces_client.routes.base import Lane, Route, Run
+from spaces_client.plan.moves import ByteCopy
+from spaces_client.routes.base import ReadAttempt, Route, TransferFn
 from spaces_client.routes.replies import receive_replies
 from spaces_client.routes.scatter import Scatter
 from spaces_core.seqlock import State
@@ -23,23 +23,23 @@ class GrpcRoute(Route):
         # Each stream buffers a window of its own.
         return 3
 
-    def lanes(self, nbytes: int) -> int:
+    def task_count(self, nbytes: int) -> int:
         return 1
 
-    def prepare(self, moves: Sequence[Move]) -> Lane:
+    def prepare(self, moves: Sequence[ByteCopy]) -> TransferFn:
         regions = [pb.Region(**move.region._asdict()) for move in moves]
         request, scatter = pb.ReadRequest(regions=regions).SerializeToString(), Scatter(moves)
 
-        def lane(run: Run) -> State:
-            call = self.peer.link.read(request, run.op.remaining())
+        def transfer(attempt: ReadAttempt) -> State:
+            call = self.peer.channel.read(request, attempt.op.remaining())
             try:
-                with run.op.interrupted_by(call.cancel):
-                    return receive_replies(call, scatter, run)
+                with attempt.op.interrupted_by(call.cancel):
+                    return receive_replies(call, scatter, attempt)
             except grpc.RpcError as error:
-                run.op.check()
+                attempt.op.check()
                 # The call is its own exception, so its traceback would keep this frame alive.
                 raise translate(error.with_traceback(None)) from None
             finally:
                 call.cancel()
 
-        return lane
+        return transfer

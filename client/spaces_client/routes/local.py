@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from spaces_client.locate.peer import OwnRank, Peer
-from spaces_client.plan.moves import Move
-from spaces_client.routes.base import Lane, Route
+from spaces_client.plan.moves import ByteCopy
+from spaces_client.routes.base import Route, TransferFn
 from spaces_client.routes.replies import receive_replies
 from spaces_client.routes.scatter import Scatter
 
@@ -19,9 +19,9 @@ class OwnRoute(Route):
         super().__init__(peer)
         self._own = own
 
-    def lanes(self, nbytes: int) -> int:
+    def task_count(self, nbytes: int) -> int:
         return 1
 
-    def prepare(self, moves: Sequence[Move]) -> Lane:
+    def prepare(self, moves: Sequence[ByteCopy]) -> TransferFn:
         regions, scatter = [move.region for move in moves], Scatter(moves)
-        return lambda run: receive_replies(self._own.read(regions), scatter, run)
+        return lambda attempt: receive_replies(self._own.read(regions), scatter, attempt)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import islice
 
-from spaces_client.routes.base import Run
+from spaces_client.routes.base import ReadAttempt
 from spaces_client.routes.scatter import Scatter
 from spaces_core.errors import ProtocolError
 from spaces_core.seqlock import State
@@ -18,8 +18,8 @@ from spaces_protos.codec import decode_state
 class _Replies:
     """Turns a sequence of replies back into one run of bytes."""
 
-    def __init__(self, replies: Iterator[bytes | State], run: Run) -> None:
-        self._replies, self._run = replies, run
+    def __init__(self, replies: Iterator[bytes | State], attempt: ReadAttempt) -> None:
+        self._replies, self._attempt = replies, attempt
         self._reply = b""
         self._address = self._left = 0
 
@@ -45,18 +45,20 @@ class _Replies:
         return decode_state(closing.state)
 
     def _advance(self) -> None:
-        self._run.check()
+        self._attempt.check()
         reply = next(self._replies, b"")
         if isinstance(reply, State) or (start := data_start(reply)) is None:
             raise ProtocolError("A rank sent less data than was asked for.")
         self._reply = reply
         self._address, self._left = libc.address_of(reply) + start, len(reply) - start
-        self._run.progress()
+        self._attempt.progress()
 
 
-def receive_replies(replies: Iterator[bytes | State], scatter: Scatter, run: Run) -> State:
-    source = _Replies(replies, run)
-    scatter.receive(source.fill, run)
+def receive_replies(
+    replies: Iterator[bytes | State], scatter: Scatter, attempt: ReadAttempt
+) -> State:
+    source = _Replies(replies, attempt)
+    scatter.receive(source.fill, attempt)
     return source.finish()
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from spaces_client.plan.moves import Move
+from spaces_client.plan.moves import ByteCopy
 from spaces_core.boxes import Shape
 from spaces_core.dtypes import CARRIERS
 from spaces_core.strided import Strided
@@ -40,7 +40,7 @@ class _Block(NamedTuple):
     target: tuple[Shape, Shape, int]
 
 
-class Load:
+class UnpackBatch:
     """One filling of the buffer. Once complete it never changes, so threads may share it."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class Load:
     def has_room(self, nbytes: int) -> bool:
         return len(self._blocks) < MAX_VECTORS and self._end + nbytes <= STAGING_BYTES
 
-    def add(self, move: Move, layout: Strided) -> None:
+    def add(self, move: ByteCopy, layout: Strided) -> None:
         """`layout` is that of the move's elements among the bytes that will come for it."""
         piece, source = move.piece, _in_elements(layout._replace(offset=self._end))
         dtypes = torch_dtype(piece.info.dtype), torch_dtype(CARRIERS[layout.itemsize])

@@ -11,8 +11,8 @@ from spaces_core.system import libc
 from spaces_core.system.iovec import MAX_GAP, VectorList
 
 
-class Guards:
-    """One system call's worth of storages. `size_word` is as in the rank's `Access`."""
+class StorageChecks:
+    """One system call's worth of storages. `size_word` is as in the rank's `RouteInfo`."""
 
     def __init__(self, pieces: list[Piece], words: VectorList, at: list[int], size_word: int):
         self._pieces, self._remote = pieces, words.build()
@@ -22,7 +22,7 @@ class Guards:
         self._expected = tuple(word for piece in pieces for word in piece.guard[1:])
 
     @staticmethod
-    def of(pieces: Iterable[Piece], size_word: int) -> Iterator[Guards]:
+    def of(pieces: Iterable[Piece], size_word: int) -> Iterator[StorageChecks]:
         some: list[Piece] = []
         # Where each piece's pointer word lands among the bytes that are read.
         at: list[int] = []
@@ -30,13 +30,13 @@ class Guards:
         for guard, piece in sorted({piece.guard: piece for piece in pieces}.items()):
             runs = Runs(guard.word, (), (), size_word + 8)
             if not words.has_room(runs, libc.PEEK_BYTES - MAX_GAP):
-                yield Guards(some, words, at, size_word)
+                yield StorageChecks(some, words, at, size_word)
                 some, at, words = [], [], VectorList()
             words.bridge(runs)
             some.append(piece)
             at.append(words.nbytes - runs.size)
         if some:
-            yield Guards(some, words, at, size_word)
+            yield StorageChecks(some, words, at, size_word)
 
     def moved(self, pid: int) -> Piece | None:
         try:

@@ -11,8 +11,8 @@ from contextlib import suppress
 import msgpack
 
 from spaces_client.locate.peer import Peer
-from spaces_client.plan.moves import Move
-from spaces_client.routes.base import Lane, Route, Run
+from spaces_client.plan.moves import ByteCopy
+from spaces_client.routes.base import ReadAttempt, Route, TransferFn
 from spaces_client.routes.scatter import Scatter
 from spaces_core import errors, limits
 from spaces_core.seqlock import State
@@ -23,11 +23,11 @@ from spaces_protos import stream_frames
 
 # How soon a blocked call notices a cancellation.
 _TICK_SECONDS = 0.05
-_LANE_BYTES = 4 << 20
+_TASK_BYTES = 4 << 20
 _IDLE_CONNECTIONS = 8
 
 
-class _Frame:
+class _Request:
     def __init__(self, body: object) -> None:
         self._data = bytearray(stream_frames.frame(msgpack.packb(body)))
         self.vectors = libc.vectors_of(self._data)
@@ -42,22 +42,24 @@ class _Connection:
         self._status_vectors = libc.vectors_of(self._status)
         stream_frames.tune(self._sock, _TICK_SECONDS)
 
-    def ask(self, request: _Frame, run: Run) -> State | errors.SpacesError:
-        self._move(libc.send_some, request.vectors, run, False)
-        return self.status(run, likely_there=False)
+    def ask(self, request: _Request, attempt: ReadAttempt) -> State | errors.SpacesError:
+        self._move(libc.send_some, request.vectors, attempt, False)
+        return self.status(attempt, likely_there=False)
 
-    def fill(self, vectors: Vectors, run: Run, likely_there: bool = True) -> None:
-        self._move(libc.receive_some, vectors, run, likely_there)
+    def fill(self, vectors: Vectors, attempt: ReadAttempt, likely_there: bool = True) -> None:
+        self._move(libc.receive_some, vectors, attempt, likely_there)
 
-    def status(self, run: Run, likely_there: bool = True) -> State | errors.SpacesError:
-        self.fill(self._status_vectors, run, likely_there)
-        magic, size, stamp, epoch, revision = stream_frames.STATUS.unpack(self._status)
+    def status(self, attempt: ReadAttempt, likely_there: bool = True) -> State | errors.SpacesError:
+        self.fill(self._status_vectors, attempt, likely_there)
+        magic, size, sequence, free_count, manifest_version = stream_frames.STATUS.unpack(
+            self._status
+        )
         if magic != stream_frames.MAGIC or size > stream_frames.MAX_ERROR_BYTES:
             raise ConnectionError("something else answers on its stream port")
         if not size:
-            return State(stamp, epoch, revision)
+            return State(sequence, free_count, manifest_version)
         text = bytearray(size)
-        self.fill(libc.vectors_of(text), run)
+        self.fill(libc.vectors_of(text), attempt)
         kind, _, message = text.decode(errors="ignore").partition(":")
         return errors.error_named(kind, message)
 
@@ -68,23 +70,27 @@ class _Connection:
         self._sock.close()
 
     def _move(
-        self, call: Callable[[int, Vectors, bool], int], vectors: Vectors, run: Run, hint: bool
+        self,
+        call: Callable[[int, Vectors, bool], int],
+        vectors: Vectors,
+        attempt: ReadAttempt,
+        hint: bool,
     ) -> None:
         heard = time.monotonic()
         while True:
-            run.check()
+            attempt.check()
             done = call(self._sock.fileno(), vectors, hint)
             if done:
-                run.progress()
+                attempt.progress()
             if done == vectors.nbytes:
                 return
             now = time.monotonic()
             if done:
                 vectors, heard = vectors.after(done), now
-            if now > run.op.deadline:
+            if now > attempt.op.deadline:
                 raise TimeoutError("the transfer did not finish in time")
-            if now - heard > run.op.patience:
-                raise TimeoutError(f"it was silent for {run.op.patience:.2g} s")
+            if now - heard > attempt.op.stall_timeout:
+                raise TimeoutError(f"it was silent for {attempt.op.stall_timeout:.2g} s")
 
 
 class StreamRoute(Route):
@@ -96,31 +102,31 @@ class StreamRoute(Route):
         super().__init__(peer)
         self._lock = threading.Lock()
         self._idle: list[_Connection] = []
-        if peer.link.credentials.tls is not None:
+        if peer.channel.credentials.tls is not None:
             self.closed = "it is not encrypted, and TLS is set"
         elif not peer.access.stream_port:
             self.closed = "the rank does not offer it"
 
-    def lanes(self, nbytes: int) -> int:
-        return max(1, min(nbytes // _LANE_BYTES, CORES, 4))
+    def task_count(self, nbytes: int) -> int:
+        return max(1, min(nbytes // _TASK_BYTES, CORES, 4))
 
-    def prepare(self, moves: Sequence[Move]) -> Lane:
-        request = _Frame([move.region for move in moves])
+    def prepare(self, moves: Sequence[ByteCopy]) -> TransferFn:
+        request = _Request([move.region for move in moves])
         scatter = Scatter(moves)
-        return lambda run: self._exchange(request, scatter, run)
+        return lambda attempt: self._exchange(request, scatter, attempt)
 
     def close(self) -> None:
         super().close()
         self._drop_idle()
 
-    def _exchange(self, request: _Frame, scatter: Scatter, run: Run) -> State:
+    def _exchange(self, request: _Request, scatter: Scatter, attempt: ReadAttempt) -> State:
         try:
-            connection = self._take(run)
+            connection = self._take(attempt)
             try:
-                outcome = connection.ask(request, run)
+                outcome = connection.ask(request, attempt)
                 if isinstance(outcome, State):
-                    scatter.receive(lambda vectors: connection.fill(vectors, run), run)
-                    outcome = connection.status(run)
+                    scatter.receive(lambda vectors: connection.fill(vectors, attempt), attempt)
+                    outcome = connection.status(attempt)
             except BaseException:
                 connection.close()
                 raise
@@ -137,21 +143,21 @@ class StreamRoute(Route):
         finally:
             del outcome
 
-    def _take(self, run: Run) -> _Connection:
+    def _take(self, attempt: ReadAttempt) -> _Connection:
         with self._lock:
             if self._idle:
                 return self._idle.pop()
         peer = self.peer
-        host, _ = network.split_address(peer.link.address)
-        seconds = max(min(run.op.patience, run.op.remaining()), _TICK_SECONDS)
+        host, _ = network.split_address(peer.channel.address)
+        seconds = max(min(attempt.op.stall_timeout, attempt.op.remaining()), _TICK_SECONDS)
         connection = _Connection((host, peer.access.stream_port), seconds)
         hello = {
             "protocol": limits.PROTOCOL,
-            "token": peer.link.credentials.token,
+            "token": peer.channel.credentials.token,
             "incarnation": peer.member.incarnation,
         }
         try:
-            if not isinstance(outcome := connection.ask(_Frame(hello), run), State):
+            if not isinstance(outcome := connection.ask(_Request(hello), attempt), State):
                 # gRPC decides what the refusal means for the rank. Here it ends only this route.
                 raise ConnectionError(str(outcome))
         except BaseException:

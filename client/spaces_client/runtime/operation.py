@@ -58,7 +58,7 @@ class Operation:
         return max(0.0, self.deadline - time.monotonic())
 
     @property
-    def patience(self) -> float:
+    def stall_timeout(self) -> float:
         """How long a silent peer is waited for: short enough to leave time for a replica."""
         return min(STALL_SECONDS, max(self.timeout / 3, 0.25))
 

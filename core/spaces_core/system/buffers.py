@@ -43,7 +43,7 @@ _GRAIN_BYTES = 2 << 20
 _IDLE_BYTES = 512 << 20
 
 
-class Recycler:
+class BufferPool:
     """A buffer comes back when the last tensor that uses it is gone.
 
     That can happen on any thread, even in the middle of `allocate`, so there is no lock: each

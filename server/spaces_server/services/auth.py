@@ -1,4 +1,4 @@
-"""Who may talk to a rank. Both ports ask the same gate."""
+"""Who may talk to a rank. Both ports ask the same authenticator."""
 
 import hmac
 
@@ -6,7 +6,7 @@ from spaces_core.errors import AuthenticationError, WrongPeerError
 from spaces_core.limits import check_protocol
 
 
-class Gate:
+class Authenticator:
     def __init__(self, rank: int, incarnation: int, token: str) -> None:
         self._rank = rank
         self._incarnation = str(incarnation)

@@ -1,4 +1,4 @@
-"""Puts the Space service on a gRPC port, behind the gate, with health and reflection."""
+"""Puts the Space service on a gRPC port, behind the authenticator, with health and reflection."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha import reflection
 from spaces_core import errors, limits
 from spaces_core.system import network
 from spaces_protos import spaces_pb2 as pb
-from spaces_server.services.auth import Gate
+from spaces_server.services.auth import Authenticator
 from spaces_server.services.grpc_service import SpaceService
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Space"].full_name
@@ -95,17 +95,17 @@ def _handlers(service: SpaceService) -> grpc.GenericRpcHandler:
 
 
 class _Admission(grpc.aio.ServerInterceptor):
-    """Every call but the health check passes the gate before its request is read."""
+    """Every call but the health check passes the authenticator before its request is read."""
 
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, auth: Authenticator) -> None:
+        self._auth = auth
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         if not handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/"):
             metadata = dict(handler_call_details.invocation_metadata or ())
             scheme, _, token = str(metadata.get(network.AUTHORIZATION_KEY, "")).partition(" ")
             try:
-                self._gate.admit(
+                self._auth.admit(
                     token if scheme.lower() == "bearer" else None,
                     metadata.get(network.PROTOCOL_KEY),
                     metadata.get(network.INCARNATION_KEY),
@@ -123,11 +123,11 @@ def _refusal(error: errors.SpacesError) -> grpc.RpcMethodHandler[Any, Any]:
 
 
 async def start(
-    service: SpaceService, gate: Gate, address: str, tls: network.TLS | None
+    service: SpaceService, auth: Authenticator, address: str, tls: network.TLS | None
 ) -> tuple[grpc.aio.Server, int]:
     """Listen on `address`. Gives the server and its port."""
     server = grpc.aio.server(
-        handlers=[_handlers(service)], interceptors=[_Admission(gate)], options=_OPTIONS
+        handlers=[_handlers(service)], interceptors=[_Admission(auth)], options=_OPTIONS
     )
     checks = health.aio.HealthServicer()
     await checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)

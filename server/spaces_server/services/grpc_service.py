@@ -9,11 +9,11 @@ from contextlib import suppress
 
 from spaces_core import limits
 from spaces_core.errors import PeerUnavailableError
-from spaces_core.manifest import Access, Region, Roster
+from spaces_core.manifest import Region, Roster, RouteInfo
 from spaces_core.seqlock import State
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos.codec import decode_state, encode_manifest, encode_roster, encode_state
-from spaces_server.store.store import Holder
+from spaces_server.store.store import RankStore
 
 # Answers a locality query for the whole space. The server has no client, so it is handed one.
 LocalitySource = Callable[[str, Sequence[slice], float | None], Future[pb.LocalityReply]]
@@ -22,15 +22,15 @@ LocalitySource = Callable[[str, Sequence[slice], float | None], Future[pb.Locali
 class SpaceService:
     """Lives on the server loop. Other threads only call `wake`."""
 
-    def __init__(self, holder: Holder, access: Access) -> None:
-        self._holder, self._access = holder, access
+    def __init__(self, store: RankStore, access: RouteInfo) -> None:
+        self._store, self._access = store, access
         self._loop = asyncio.get_running_loop()
         self._waiters: set[asyncio.Future[None]] = set()
         self._encoded: tuple[object, pb.Manifest] = None, pb.Manifest()
         self.joined: tuple[Roster, LocalitySource] | None = None
         self.closing = False
         self.leavers: set[int] = set()
-        holder.subscribe(self.wake)
+        store.subscribe(self.wake)
 
     def wake(self) -> None:
         if self._waiters:
@@ -68,10 +68,10 @@ class SpaceService:
         known = decode_state(request.known)
         if request.wait_seconds > 0:
             wait = min(request.wait_seconds, limits.MAX_WAIT_SECONDS)
-            await self._wait_until(lambda: self._holder.state() != known, wait)
-        manifest = self._holder.table.manifest(known.revision, self._access)
+            await self._wait_until(lambda: self._store.state() != known, wait)
+        manifest = self._store.table.manifest(known.manifest_version, self._access)
         # Every other rank asks for the same, and encoding it each time would starve training.
-        if (key := (known.revision, manifest.state)) != self._encoded[0]:
+        if (key := (known.manifest_version, manifest.state)) != self._encoded[0]:
             self._encoded = key, encode_manifest(manifest)
         return self._encoded[1]
 
@@ -94,17 +94,17 @@ class SpaceService:
         regions = [
             Region(r.piece, tuple(r.start), tuple(r.step), tuple(r.length)) for r in request.regions
         ]
-        for reply in self._holder.read(regions):
+        for reply in self._store.read(regions):
             if isinstance(reply, State):
                 reply = pb.ReadReply(state=encode_state(reply)).SerializeToString()
             yield reply
 
     async def pin(self, request: pb.PinRequest, seconds: float | None) -> pb.PinReply:
-        version = self._holder.pin(request.lease, request.version, request.seconds, request.renew)
-        return pb.PinReply(version=version, state=encode_state(self._holder.state()))
+        version = self._store.pin(request.lease, request.version, request.seconds, request.renew)
+        return pb.PinReply(version=version, state=encode_state(self._store.state()))
 
     async def unpin(self, request: pb.UnpinRequest, seconds: float | None) -> pb.UnpinReply:
-        self._holder.unpin(request.lease)
+        self._store.unpin(request.lease)
         return pb.UnpinReply()
 
     async def leave(self, request: pb.LeaveRequest, seconds: float | None) -> pb.LeaveReply:

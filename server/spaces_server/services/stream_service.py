@@ -22,11 +22,11 @@ from spaces_core.errors import LimitError, ProtocolError, SpacesError
 from spaces_core.manifest import Region
 from spaces_core.system.iovec import MIN_RUN, Program, VectorList, Vectors, vectored_blocks
 from spaces_protos import stream_frames
-from spaces_server.services.auth import Gate
+from spaces_server.services.auth import Authenticator
 from spaces_server.services.stream_connection import Connection
-from spaces_server.store.packing import Parcel, Part, parcels
-from spaces_server.store.request import Selection
-from spaces_server.store.store import Holder
+from spaces_server.store.packing import PackBatch, PieceBytes, pack_batches
+from spaces_server.store.request import CheckedRequest
+from spaces_server.store.store import RankStore
 
 _log = logging.getLogger("spaces.server")
 
@@ -39,29 +39,29 @@ _REQUEST_BYTES_KEPT = 4 << 20
 
 
 class _Reply(NamedTuple):
-    selection: Selection
-    steps: Program[Vectors | Parcel]
+    checked: CheckedRequest
+    steps: Program[Vectors | PackBatch]
 
 
-def _steps(selection: Selection) -> Iterator[Vectors | Parcel]:
-    for vectored, parts in groupby(selection.parts, _can_be_sent_as_it_lies):
-        yield from (_vectored if vectored else parcels)(parts)
+def _steps(checked: CheckedRequest) -> Iterator[Vectors | PackBatch]:
+    for vectored, parts in groupby(checked.parts, _can_be_sent_as_it_lies):
+        yield from (_vectored if vectored else pack_batches)(parts)
 
 
-def _can_be_sent_as_it_lies(part: Part) -> bool:
-    held, source = part
-    return held.tensor.is_cpu and source.has_runs_of(MIN_RUN)
+def _can_be_sent_as_it_lies(part: PieceBytes) -> bool:
+    stored, source = part
+    return stored.tensor.is_cpu and source.has_runs_of(MIN_RUN)
 
 
-def _vectored(parts: Iterable[Part]) -> Iterator[Vectors]:
+def _vectored(parts: Iterable[PieceBytes]) -> Iterator[Vectors]:
     pending = VectorList()
-    for held, source in parts:
+    for stored, source in parts:
         for box in vectored_blocks([source], _SEND_BYTES):
             runs = source.block(box).runs()
             if not pending.has_room(runs, _SEND_BYTES):
                 yield pending.build()
                 pending = VectorList()
-            pending.add(runs, held.address)
+            pending.add(runs, stored.address)
     yield pending.build()
 
 
@@ -90,15 +90,15 @@ def _unpack(body: bytes, longest_list: int) -> object:
 class StreamService:
     """The lock guards the connections and the cached replies."""
 
-    def __init__(self, holder: Holder, gate: Gate, listener: socket.socket) -> None:
-        self._holder, self._gate, self._listener = holder, gate, listener
+    def __init__(self, store: RankStore, auth: Authenticator, listener: socket.socket) -> None:
+        self._store, self._auth, self._listener = store, auth, listener
         self._lock = threading.Lock()
         self._connections: dict[socket.socket, threading.Thread] = {}
         self._replies: dict[bytes, _Reply] = {}
-        self._replies_epoch = 0
+        self._replies_free_count = 0
         self._closed = False
         self.port: int = listener.getsockname()[1]
-        holder.subscribe(self._drop_old_replies)
+        store.subscribe(self._drop_old_replies)
         self._acceptor = threading.Thread(target=self._accept, name="spaces-accept", daemon=True)
         self._acceptor.start()
 
@@ -137,7 +137,7 @@ class StreamService:
                         self._connections[sock] = thread
                         continue
             refusal = LimitError(
-                f"Rank {self._holder.rank} has no room for another stream connection; the limit "
+                f"Rank {self._store.rank} has no room for another stream connection; the limit "
                 f"is {limits.MAX_CONNECTIONS}. Run fewer readers at once."
             )
             with sock, suppress(OSError):
@@ -155,7 +155,7 @@ class StreamService:
             except SpacesError as error:
                 connection.refuse(error)
         except OSError as error:
-            _log.debug("Rank %d ended a stream connection: %r", self._holder.rank, error)
+            _log.debug("Rank %d ended a stream connection: %r", self._store.rank, error)
         finally:
             with self._lock:
                 self._connections.pop(sock, None)
@@ -168,27 +168,27 @@ class StreamService:
         )
         if not isinstance(hello, dict) or "protocol" not in hello:
             raise ProtocolError("The first frame must give the protocol and the token.")
-        self._gate.admit(hello.get("token"), hello["protocol"] or 0, hello.get("incarnation"))
-        connection.accept(self._holder.state())
+        self._auth.admit(hello.get("token"), hello["protocol"] or 0, hello.get("incarnation"))
+        connection.accept(self._store.state())
 
     def _answer(self, connection: Connection, request: bytes) -> None:
         try:
-            selection, steps = self._reply_to(request)
-            before = selection.check()
+            checked, steps = self._reply_to(request)
+            before = checked.check()
         except SpacesError as error:
             connection.refuse(error)
             return
         connection.accept(before, more=True)
         try:
             for step in steps:
-                if isinstance(step, Parcel):
-                    step = Vectors.one(selection.pack(step), step.nbytes)
+                if isinstance(step, PackBatch):
+                    step = Vectors.one(checked.pack(step), step.nbytes)
                 connection.send(step, more=True)
         except SpacesError as error:
             # A status in mid-data would be taken for data. The reader learns the cause on retry.
             raise ConnectionAbortedError(str(error)) from None
         try:
-            after = selection.check(before)
+            after = checked.check(before)
         except SpacesError as error:
             connection.refuse(error)
         else:
@@ -197,11 +197,11 @@ class StreamService:
     def _reply_to(self, request: bytes) -> _Reply:
         if (reply := self._replies.get(request)) is not None:
             return reply
-        epoch = self._holder.state().epoch
-        selection = self._holder.select(_parse_regions(request))
-        reply = _Reply(selection, Program(lambda: _steps(selection), _STEPS_KEPT))
+        free_count = self._store.state().free_count
+        checked = self._store.check_request(_parse_regions(request))
+        reply = _Reply(checked, Program(lambda: _steps(checked), _STEPS_KEPT))
         with self._lock:
-            if epoch == self._replies_epoch:
+            if free_count == self._replies_free_count:
                 self._replies[request] = reply
             while (
                 len(self._replies) > _REQUESTS_KEPT
@@ -213,5 +213,5 @@ class StreamService:
     def _drop_old_replies(self) -> None:
         """A cached reply must not keep unregistered memory alive."""
         with self._lock:
-            if (epoch := self._holder.state().epoch) != self._replies_epoch:
-                self._replies, self._replies_epoch = {}, epoch
+            if (free_count := self._store.state().free_count) != self._replies_free_count:
+                self._replies, self._replies_free_count = {}, free_count

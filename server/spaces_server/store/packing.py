@@ -15,22 +15,22 @@ from spaces_core.system import libc
 from spaces_core.system.devices import DeviceStaging, copy_each
 from spaces_core.system.iovec import MAX_VECTORS, VectorList, Vectors
 from spaces_core.system.staging import STAGING_BYTES, Staging, spans_of, stageable_blocks
-from spaces_server.store.pieces import Held
+from spaces_server.store.pieces import StoredPiece
 
-Part = tuple[Held, Strided]
+PieceBytes = tuple[StoredPiece, Strided]
 Exclusive = Callable[[], AbstractContextManager[None]]
 
 _gathered, _packed = Staging(), DeviceStaging(torch)
 
 
-class Parcel:
+class PackBatch:
     """Blocks on one device that fit a staging buffer together, and so share one wait for it."""
 
-    def __init__(self, blocks: list[Part]) -> None:
+    def __init__(self, blocks: list[PieceBytes]) -> None:
         self._blocks, self._device = blocks, blocks[0][0].tensor.device
         self._sizes = [block.nbytes for _, block in blocks]
         self.nbytes = sum(self._sizes)
-        self._live = any(held.piece.frozen_version is None for held, _ in blocks)
+        self._live = any(stored.piece.frozen_version is None for stored, _ in blocks)
         # Set by the first copy, after which the pieces' events have passed for good.
         self._views: list[torch.Tensor] | None = None
 
@@ -41,8 +41,8 @@ class Parcel:
         """
         if self._device.type == "cpu" and libc.can_read_self():
             at = address = address or _packed.address
-            for (held, block), nbytes in zip(self._blocks, self._sizes):
-                _read_own(held, block, at)
+            for (stored, block), nbytes in zip(self._blocks, self._sizes):
+                _read_own(stored, block, at)
                 at += nbytes
             return address
         with exclusive() if self._live else nullcontext():
@@ -52,9 +52,9 @@ class Parcel:
         return address or _packed.address
 
     def _copy_with_torch(self) -> None:
-        events = () if self._views else (held.ready for held, _ in self._blocks)
+        events = () if self._views else (stored.ready for stored, _ in self._blocks)
         with _packed.side_stream(self._device, events) as buffer:
-            if not all(held.in_place() for held, _ in self._blocks):
+            if not all(stored.in_place() for stored, _ in self._blocks):
                 raise OSError(errno.EFAULT, os.strerror(errno.EFAULT))
             views = self._views or [_view(h.storage, b, h.offset) for h, b in self._blocks]
             sources = [v if v.is_contiguous() else _flat(v.contiguous()) for v in views]
@@ -62,29 +62,31 @@ class Parcel:
         self._views = views
 
 
-def parcels(parts: Iterable[Part], max_bytes: int = STAGING_BYTES) -> Iterator[Parcel]:
+def pack_batches(
+    parts: Iterable[PieceBytes], max_bytes: int = STAGING_BYTES
+) -> Iterator[PackBatch]:
     """The parts in their order."""
-    blocks: list[Part] = []
+    blocks: list[PieceBytes] = []
     nbytes, device = 0, None
-    for held, source in parts:
+    for stored, source in parts:
         for block in map(source.block, stageable_blocks(source, max_bytes)):
             full = nbytes + block.nbytes > max_bytes or len(blocks) == MAX_VECTORS
-            if blocks and (full or held.tensor.device != device):
-                yield Parcel(blocks)
+            if blocks and (full or stored.tensor.device != device):
+                yield PackBatch(blocks)
                 blocks, nbytes = [], 0
-            blocks.append((held, block))
-            nbytes, device = nbytes + block.nbytes, held.tensor.device
+            blocks.append((stored, block))
+            nbytes, device = nbytes + block.nbytes, stored.tensor.device
     if blocks:
-        yield Parcel(blocks)
+        yield PackBatch(blocks)
 
 
-def _read_own(held: Held, block: Strided, address: int) -> None:
+def _read_own(stored: StoredPiece, block: Strided, address: int) -> None:
     if block.runs().number == 1:
-        remote = Vectors.one(held.address + block.offset, block.nbytes)
+        remote = Vectors.one(stored.address + block.offset, block.nbytes)
         libc.read_process(os.getpid(), Vectors.one(address, block.nbytes), remote)
         return
     (spans, layout), wanted = spans_of(block), VectorList()
-    wanted.add(spans, held.address)
+    wanted.add(spans, stored.address)
     libc.read_process(os.getpid(), Vectors.one(_gathered.address, wanted.nbytes), wanted.build())
     values = _view(torch.from_numpy(_gathered.array).untyped_storage(), layout, 0)
     if address % block.itemsize:

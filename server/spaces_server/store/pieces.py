@@ -19,7 +19,7 @@ class Shard(NamedTuple):
     tensor: torch.Tensor
 
 
-class Held(NamedTuple):
+class StoredPiece(NamedTuple):
     """Keeps a piece's storage alive."""
 
     piece: Piece
@@ -29,7 +29,7 @@ class Held(NamedTuple):
     ready: torch.Event | None
 
     @staticmethod
-    def of(piece_id: int, shard: Shard, frozen_version: int | None) -> Held:
+    def of(piece_id: int, shard: Shard, frozen_version: int | None) -> StoredPiece:
         # A detached alias shares the storage, and leaves swap_tensors free to use the original.
         tensor = shard.tensor.detach()
         storage = tensor.untyped_storage()
@@ -46,7 +46,9 @@ class Held(NamedTuple):
             guard,
         )
         stream = None if tensor.is_cpu else torch.accelerator.current_stream(tensor.device)
-        return Held(piece, tensor, storage, None if stream is None else stream.record_event())
+        return StoredPiece(
+            piece, tensor, storage, None if stream is None else stream.record_event()
+        )
 
     def in_place(self) -> bool:
         """Whether the memory is still where it was registered."""
@@ -63,7 +65,7 @@ class Held(NamedTuple):
         """Bytes from the start of the storage to the first element."""
         return int(self.tensor.storage_offset()) * self.tensor.element_size()
 
-    def same_memory(self, other: Held) -> bool:
+    def same_memory(self, other: StoredPiece) -> bool:
         """Whether readers could not tell the two apart."""
         return (
             other.ready is None

@@ -11,17 +11,17 @@ from spaces_core.manifest import Region
 from spaces_core.seqlock import State, undisturbed
 from spaces_core.strided import Strided
 from spaces_core.system import libc
-from spaces_server.store.packing import Parcel, parcels
-from spaces_server.store.pieces import Held
-from spaces_server.store.seqlock import Words
+from spaces_server.store.packing import PackBatch, pack_batches
+from spaces_server.store.pieces import StoredPiece
+from spaces_server.store.seqlock import Seqlock
 from spaces_server.store.table import Table
 from spaces_server.store.versions import Versions
 
 _REPLY_BYTES = 1 << 20
 
 
-def _locate(held: Held, region: Region, rank: int) -> Strided:
-    piece = held.piece
+def _locate(stored: StoredPiece, region: Region, rank: int) -> Strided:
+    piece = stored.piece
     inside = len(region.start) == len(region.step) == len(region.length) == len(piece.strides)
     for start, step, length, size in zip(
         region.start, region.step, region.length, piece.box.length
@@ -35,42 +35,49 @@ def _locate(held: Held, region: Region, rank: int) -> Strided:
     return piece.locate(region)
 
 
-class Selection:
+class CheckedRequest:
     """Regions that lie inside registered pieces. It keeps those pieces' storages alive."""
 
     def __init__(
-        self, regions: Sequence[Region], rank: int, table: Table, versions: Versions, words: Words
+        self,
+        regions: Sequence[Region],
+        rank: int,
+        table: Table,
+        versions: Versions,
+        seqlock: Seqlock,
     ) -> None:
         if len(regions) > limits.MAX_REGIONS:
             raise LimitError(
                 f"A request to rank {rank} names {len(regions)} regions, and the limit is "
                 f"{limits.MAX_REGIONS}. Split it."
             )
-        self._rank, self._table, self._versions, self._words = rank, table, versions, words
-        self._epoch = words.state().epoch
+        self._rank, self._table, self._versions, self._seqlock = rank, table, versions, seqlock
+        self._free_count = seqlock.state().free_count
         found = table.find_all(region.piece for region in regions)
-        self.parts = [(held, _locate(held, region, rank)) for held, region in zip(found, regions)]
+        self.parts = [
+            (stored, _locate(stored, region, rank)) for stored, region in zip(found, regions)
+        ]
         self.nbytes = sum(source.nbytes for _, source in self.parts)
-        self._ids = {held.piece.id for held in found}
-        self._storages = list({held.piece.guard: held for held in found}.values())
-        self._live = any(held.piece.frozen_version is None for held in found)
+        self._ids = {stored.piece.id for stored in found}
+        self._storages = list({stored.piece.guard: stored for stored in found}.values())
+        self._live = any(stored.piece.frozen_version is None for stored in found)
 
     def check(self, before: State | None = None) -> State:
         """Call it before the bytes, and after them with what it gave the first time."""
-        moved = next((held for held in self._storages if not held.in_place()), None)
-        state = self._words.state()
+        moved = next((stored for stored in self._storages if not stored.in_place()), None)
+        state = self._seqlock.state()
         if self._live and not undisturbed(before or state, state):
             raise RacedError(f"Rank {self._rank} was inside update() during the read.")
-        # A frozen piece that is withdrawn on the way stays valid: this selection holds its memory.
-        if state.epoch != self._epoch and (self._live or before is None):
+        # A frozen piece that is withdrawn on the way stays valid: this request holds its memory.
+        if state.free_count != self._free_count and (self._live or before is None):
             self._table.find_all(self._ids)
-            self._epoch = state.epoch
+            self._free_count = state.free_count
         if moved is not None:
             raise storage_moved(moved.piece.info.name, self._rank)
         return state
 
-    def pack(self, parcel: Parcel, address: int = 0) -> int:
-        return parcel.pack(self._versions.copying, address)
+    def pack(self, batch: PackBatch, address: int = 0) -> int:
+        return batch.pack(self._versions.copying, address)
 
     @contextmanager
     def explaining_faults(self, before: State) -> Iterator[None]:
@@ -85,9 +92,9 @@ class Selection:
         """The bytes as serialised gRPC replies, then the state that vouches for them."""
         before = self.check()
         with self.explaining_faults(before):
-            for parcel in parcels(self.parts, _REPLY_BYTES):
-                reply, address = data_reply(parcel.nbytes)
-                self.pack(parcel, address)
+            for batch in pack_batches(self.parts, _REPLY_BYTES):
+                reply, address = data_reply(batch.nbytes)
+                self.pack(batch, address)
                 yield reply
         yield self.check(before)
 

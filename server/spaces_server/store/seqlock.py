@@ -6,13 +6,13 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 
-from spaces_core.seqlock import EPOCH, INCARNATION, REVISION, STAMP, State
+from spaces_core.seqlock import FREE_COUNT, INCARNATION, MANIFEST_VERSION, SEQUENCE, State
 from spaces_core.system import libc
 
 _MADV_WIPEONFORK = 18
 
 
-class Words:
+class Seqlock:
     """Each word has a single writer, which holds its own lock, so this class needs none."""
 
     def __init__(self) -> None:
@@ -27,15 +27,15 @@ class Words:
 
     def state(self) -> State:
         words = self._words
-        return State(words[STAMP], words[EPOCH], words[REVISION])
+        return State(words[SEQUENCE], words[FREE_COUNT], words[MANIFEST_VERSION])
 
-    def set_stamp(self, stamp: int) -> None:
-        self._words[STAMP] = stamp
+    def set_sequence(self, sequence: int) -> None:
+        self._words[SEQUENCE] = sequence
 
     def revise(self, *, released: bool) -> None:
         """Record a change to the pieces. Call it before any memory is let go."""
-        self._words[EPOCH] += released
-        self._words[REVISION] += 1
+        self._words[FREE_COUNT] += released
+        self._words[MANIFEST_VERSION] += 1
 
     def wipe(self) -> None:
         self._words[INCARNATION] = 0

@@ -4,49 +4,49 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from spaces_core.manifest import Access, Manifest, Region
+from spaces_core.manifest import Manifest, Region, RouteInfo
 from spaces_core.seqlock import State
-from spaces_server.store.request import Selection
-from spaces_server.store.seqlock import Words
+from spaces_server.store.request import CheckedRequest
+from spaces_server.store.seqlock import Seqlock
 from spaces_server.store.storage_probe import storage_layout
 from spaces_server.store.table import Table
 from spaces_server.store.versions import Versions
 
 
-class Holder:
+class RankStore:
     """What the services serve, and what this process's own client reads without them."""
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
-        self.words = Words()
-        self.table = Table(rank, self.words)
-        self.versions = Versions(rank, self.words)
+        self.seqlock = Seqlock()
+        self.table = Table(rank, self.seqlock)
+        self.versions = Versions(rank, self.seqlock)
 
-    def memory_access(self) -> Access:
+    def memory_access(self) -> RouteInfo:
         """What the direct route needs to know, or nothing if it cannot work here."""
         layout = storage_layout()
         if layout is None:
-            return Access()
-        return Access.of_this_process(self.words.address, layout.size - layout.pointer)
+            return RouteInfo()
+        return RouteInfo.of_this_process(self.seqlock.address, layout.size - layout.pointer)
 
-    def select(self, regions: Sequence[Region]) -> Selection:
-        return Selection(regions, self.rank, self.table, self.versions, self.words)
+    def check_request(self, regions: Sequence[Region]) -> CheckedRequest:
+        return CheckedRequest(regions, self.rank, self.table, self.versions, self.seqlock)
 
     def close(self) -> None:
-        self.words.wipe()
+        self.seqlock.wipe()
         self.versions.unpin_all()
         self.table.withdraw()
 
     # The rest is the client's OwnRank protocol.
 
     def state(self) -> State:
-        return self.words.state()
+        return self.seqlock.state()
 
     def manifest(self, since: int) -> Manifest:
         return self.table.manifest(since, self.memory_access())
 
     def read(self, regions: Sequence[Region]) -> Iterator[bytes | State]:
-        return self.select(regions).replies()
+        return self.check_request(regions).replies()
 
     def pin(self, lease: int, version: int, seconds: float, renew: bool) -> int:
         return self.versions.pin(lease, version, seconds, renew)
@@ -58,4 +58,4 @@ class Holder:
         return self.versions.updating_here()
 
     def subscribe(self, listener: Callable[[], None]) -> None:
-        self.words.subscribe(listener)
+        self.seqlock.subscribe(listener)

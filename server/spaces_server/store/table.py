@@ -9,25 +9,25 @@ from collections.abc import Iterable, Sequence
 
 from spaces_core.boxes import Box
 from spaces_core.errors import DtypeError, LayoutError, PieceGoneError
-from spaces_core.manifest import Access, Manifest, Piece
-from spaces_server.store.pieces import Held, Shard
-from spaces_server.store.seqlock import Words
+from spaces_core.manifest import Manifest, Piece, RouteInfo
+from spaces_server.store.pieces import Shard, StoredPiece
+from spaces_server.store.seqlock import Seqlock
 
 # A reader that has missed more removals than this gets the whole manifest again.
 _REMOVALS_KEPT = 1 << 16
 
 
 class Table:
-    """The lock guards all fields, and the epoch and revision words."""
+    """The lock guards all fields, and the free count and manifest version words."""
 
-    def __init__(self, rank: int, words: Words) -> None:
+    def __init__(self, rank: int, seqlock: Seqlock) -> None:
         self._rank = rank
-        self._words = words
+        self._seqlock = seqlock
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
-        self._by_name: dict[str, dict[Box, Held]] = {}
-        # Piece id to the revision that added it and the piece, oldest first.
-        self._by_id: dict[int, tuple[int, Held]] = {}
+        self._by_name: dict[str, dict[Box, StoredPiece]] = {}
+        # Piece id to the manifest version that added it and the piece, oldest first.
+        self._by_id: dict[int, tuple[int, StoredPiece]] = {}
         self._removals: deque[tuple[int, int]] = deque()
         self._forgotten = 0
 
@@ -38,55 +38,55 @@ class Table:
         frozen_version: int | None = None,
     ) -> None:
         """Withdraw the boxes in `drop` and add `shards`: all of it in one step, or none."""
-        fresh = [Held.of(next(self._ids), shard, frozen_version) for shard in shards]
+        fresh = [StoredPiece.of(next(self._ids), shard, frozen_version) for shard in shards]
         with self._lock:
-            changed: dict[str, dict[Box, Held]] = {}
+            changed: dict[str, dict[Box, StoredPiece]] = {}
             for name, box in itertools.chain(drop, ((s.info.name, s.box) for s in shards)):
                 if name not in changed:
                     changed[name] = dict(self._by_name.get(name, {}))
                 changed[name].pop(box, None)
-            for held in fresh:
-                name, box = held.piece.info.name, held.piece.box
-                self._check_fit(held, changed[name].values())
+            for stored in fresh:
+                name, box = stored.piece.info.name, stored.piece.box
+                self._check_fit(stored, changed[name].values())
                 old = self._by_name.get(name, {}).get(box)
-                changed[name][box] = old if old is not None and old.same_memory(held) else held
+                changed[name][box] = old if old is not None and old.same_memory(stored) else stored
             self._commit(changed)
-        self._words.announce()
+        self._seqlock.announce()
 
     def withdraw(self, names: Iterable[str] | None = None) -> None:
         """Remove every piece of these names, or of all names."""
         with self._lock:
             self._commit({name: {} for name in (self._by_name if names is None else names)})
-        self._words.announce()
+        self._seqlock.announce()
 
     def pieces(self, name: str) -> list[Piece]:
-        return [held.piece for held in self._by_name.get(name, {}).values()]
+        return [stored.piece for stored in self._by_name.get(name, {}).values()]
 
-    def find(self, piece_id: int) -> Held:
+    def find(self, piece_id: int) -> StoredPiece:
         try:
             return self._by_id[piece_id][1]
         except KeyError:
             raise PieceGoneError(f"Rank {self._rank} has no piece {piece_id}.") from None
 
-    def find_all(self, piece_ids: Iterable[int]) -> list[Held]:
-        """Look pieces up with no change half made, which is what a new epoch calls for."""
+    def find_all(self, piece_ids: Iterable[int]) -> list[StoredPiece]:
+        """Look pieces up with no change half made, which is what a new free count calls for."""
         with self._lock:
             return [self.find(piece_id) for piece_id in piece_ids]
 
-    def manifest(self, since: int, access: Access) -> Manifest:
-        """The changes after revision `since`, or everything if those are not all known."""
+    def manifest(self, since: int, access: RouteInfo) -> Manifest:
+        """The changes after manifest version `since`, or everything if those are not all known."""
         with self._lock:
-            state = self._words.state()
-            complete = not self._forgotten < since <= state.revision
+            state = self._seqlock.state()
+            complete = not self._forgotten < since <= state.manifest_version
             if complete:
                 since = 0
             added = itertools.takewhile(lambda e: e[0] > since, reversed(self._by_id.values()))
-            pieces = [held.piece for _, held in added][::-1]
+            pieces = [stored.piece for _, stored in added][::-1]
             gone = itertools.takewhile(lambda e: e[0] > since, reversed(self._removals))
             removed = [] if complete else [piece_id for _, piece_id in gone]
         return Manifest(state, complete, pieces, removed, access)
 
-    def _check_fit(self, new: Held, others: Iterable[Held]) -> None:
+    def _check_fit(self, new: StoredPiece, others: Iterable[StoredPiece]) -> None:
         info, box = new.piece.info, new.piece.box
         for other in others:
             if other.piece.info != info:
@@ -102,19 +102,21 @@ class Table:
                     "to replace that piece, or unregister the name first."
                 )
 
-    def _commit(self, changed: dict[str, dict[Box, Held]]) -> None:
+    def _commit(self, changed: dict[str, dict[Box, StoredPiece]]) -> None:
         old = {h.piece.id for name in changed for h in self._by_name.get(name, {}).values()}
         new = {h.piece.id: h for pieces in changed.values() for h in pieces.values()}
         if old == new.keys():
             return
-        self._words.revise(released=not old <= new.keys())
-        revision = self._words.state().revision
+        self._seqlock.revise(released=not old <= new.keys())
+        manifest_version = self._seqlock.state().manifest_version
         for piece_id in old - new.keys():
             del self._by_id[piece_id]
-            self._removals.append((revision, piece_id))
+            self._removals.append((manifest_version, piece_id))
         while len(self._removals) > _REMOVALS_KEPT:
             self._forgotten = self._removals.popleft()[0]
-        self._by_id.update((i, (revision, held)) for i, held in new.items() if i not in old)
+        self._by_id.update(
+            (i, (manifest_version, stored)) for i, stored in new.items() if i not in old
+        )
         for name, pieces in changed.items():
             if pieces:
                 self._by_name[name] = pieces

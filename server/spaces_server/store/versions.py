@@ -22,8 +22,8 @@ from typing import NamedTuple
 
 from spaces_core import limits
 from spaces_core.errors import LimitError, RacedError, VersionConflictError
-from spaces_core.seqlock import stamp_of
-from spaces_server.store.seqlock import Words
+from spaces_core.seqlock import sequence_of
+from spaces_server.store.seqlock import Seqlock
 
 
 class _Lease(NamedTuple):
@@ -33,11 +33,11 @@ class _Lease(NamedTuple):
 
 
 class Versions:
-    """The condition's lock guards all fields and the stamp word."""
+    """The condition's lock guards all fields and the sequence word."""
 
-    def __init__(self, rank: int, words: Words) -> None:
+    def __init__(self, rank: int, seqlock: Seqlock) -> None:
         self._rank = rank
-        self._words = words
+        self._seqlock = seqlock
         self._changed = threading.Condition(threading.Lock())
         self._leases: dict[int, _Lease] = {}
         # The version that a waiting, running or failed update is heading for.
@@ -50,7 +50,7 @@ class Versions:
     def begin(self, version: int | None) -> None:
         """Wait for the pins and mark live memory as changing. Calls may nest."""
         with self._changed:
-            current = self._words.state().version
+            current = self._seqlock.state().version
             if version is not None and not current < version <= limits.MAX_VERSION:
                 raise VersionConflictError(
                     f"Rank {self._rank} is at version {current} and cannot update to {version}. "
@@ -65,10 +65,10 @@ class Versions:
                     self._changed.wait(pause)
             except BaseException:
                 self._updaters.remove(threading.get_ident())
-                if not self._updaters and not self._words.state().writing:
+                if not self._updaters and not self._seqlock.state().writing:
                     self._coming = None
                 raise
-            self._words.set_stamp(stamp_of(current, writing=True))
+            self._seqlock.set_sequence(sequence_of(current, writing=True))
             self._changed.wait_for(lambda: not self._copies, limits.LEASE_SECONDS)
 
     def end(self, *, done: bool) -> None:
@@ -83,9 +83,9 @@ class Versions:
                 # Those that had run out before the update were dropped when it began.
                 if lease.version <= self._coming:
                     self._leases[key] = lease._replace(expires=time.monotonic() + lease.seconds)
-            self._words.set_stamp(stamp_of(self._coming, writing=False))
+            self._seqlock.set_sequence(sequence_of(self._coming, writing=False))
             self._coming = None
-        self._words.announce()
+        self._seqlock.announce()
 
     def updating_here(self) -> bool:
         """Whether the calling thread is inside an update."""
@@ -99,7 +99,7 @@ class Versions:
                 f"at most {limits.MAX_LEASE_SECONDS:g} s, and renew it."
             )
         with self._changed:
-            now, state = time.monotonic(), self._words.state()
+            now, state = time.monotonic(), self._seqlock.state()
             old = self._leases.get(lease)
             if old is not None and old.expires <= now:
                 old = None
@@ -131,7 +131,7 @@ class Versions:
     def copying(self) -> Iterator[None]:
         """Keep updates out of one short copy that would crash if its memory were freed."""
         with self._changed:
-            if self._words.state().writing:
+            if self._seqlock.state().writing:
                 raise RacedError(f"Rank {self._rank} is inside update().")
             self._copies += 1
         try:
@@ -143,12 +143,12 @@ class Versions:
 
     def _held_for(self, current: int) -> float:
         """Seconds until the last lease on the current version runs out."""
-        if not self._leases or self._words.state().writing:
+        if not self._leases or self._seqlock.state().writing:
             return 0.0
         now = time.monotonic()
         self._forget_expired(now)
-        held = (lease.expires for lease in self._leases.values() if lease.version <= current)
-        return max(held, default=now) - now
+        stored = (lease.expires for lease in self._leases.values() if lease.version <= current)
+        return max(stored, default=now) - now
 
     def _forget_expired(self, now: float) -> None:
         self._leases = {key: lease for key, lease in self._leases.items() if lease.expires > now}

@@ -59,7 +59,7 @@ def _listed(name: bytes, flags: int, crc: int, size: int, offset: int, extra: by
     return b"PK\x01\x02" + struct.pack("<H", _ZIP64) + fields + rest + name + extra
 
 
-class Frame(NamedTuple):
+class ArchiveFrame(NamedTuple):
     head: bytes
     # The rest, cut at the two places where the data's CRC goes.
     around_crc: tuple[bytes, ...]
@@ -69,7 +69,7 @@ class Frame(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def frame(shape: Shape, dtype: str) -> Frame:
+def frame(shape: Shape, dtype: str) -> ArchiveFrame:
     members = {
         b"archive/data.pkl": _pickled(shape, dtype),
         b"archive/byteorder": sys.byteorder.encode(),
@@ -95,4 +95,4 @@ def frame(shape: Shape, dtype: str) -> Frame:
         + struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, count, count, length, _SEE_ZIP64, 0)
     )
     between = struct.pack("<2Q", size, size) + directory + entry[:16]
-    return Frame(head, (b"PK\x07\x08", between, entry[20:] + end))
+    return ArchiveFrame(head, (b"PK\x07\x08", between, entry[20:] + end))

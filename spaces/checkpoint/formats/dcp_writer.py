@@ -16,8 +16,8 @@ from spaces.adapters.dcp import StorageInfo
 from spaces.checkpoint.assignment import Assignment
 from spaces.checkpoint.formats import dcp_archive, dcp_metadata
 from spaces.checkpoint.formats.dcp_metadata import Check, Index
-from spaces.checkpoint.formats.prefetch import ahead
-from spaces.checkpoint.formats.writer import Output, Run, Write
+from spaces.checkpoint.formats.prefetch import prefetch
+from spaces.checkpoint.formats.writer import CheckpointWriter, Write, WriteChunk
 from spaces.checkpoint.state import tree
 from spaces.checkpoint.storage import files
 from spaces_core.boxes import Box
@@ -28,15 +28,15 @@ from spaces_core.system.tensors import torch_dtype
 _OURS = re.compile(r"__\d+_[0-9a-f]+\.distcp|\.metadata\.[0-9a-f]+\.tmp")
 
 
-def _data_file(mark: str, rank: int) -> str:
-    return f"__{rank}_{mark}.distcp"
+def _data_file(save_id: str, rank: int) -> str:
+    return f"__{rank}_{save_id}.distcp"
 
 
-class DcpOutput(Output):
+class DcpWriter(CheckpointWriter):
     has_chunks = True
 
     def write(
-        self, mark: str, rank: int, writes: Sequence[Write], batches: Iterator[list[Run]]
+        self, save_id: str, rank: int, writes: Sequence[Write], batches: Iterator[list[WriteChunk]]
     ) -> list[tuple[int, Check]]:
         """Gives each record's length and check."""
         report: list[tuple[int, Check]] = []
@@ -46,10 +46,10 @@ class DcpOutput(Output):
             for batch in batches:
                 parts: list[files.Bytes] = []
                 for at, data, last in batch:
-                    _, claim, box = writes[at]
+                    _, meta, box = writes[at]
                     # A value comes as a whole archive.
                     frame = (
-                        None if claim.dtype == VALUE else dcp_archive.frame(box.length, claim.dtype)
+                        None if meta.dtype == VALUE else dcp_archive.frame(box.length, meta.dtype)
                     )
                     head = frame.head if frame else b""
                     if at != begun:
@@ -64,25 +64,29 @@ class DcpOutput(Output):
                 yield parts
 
         if writes:
-            with closing(ahead(framed())) as ready:
-                files.write_file(self.folder / _data_file(mark, rank), ready)
+            with closing(prefetch(framed())) as ready:
+                files.write_file(self.folder / _data_file(save_id, rank), ready)
         return report
 
     def commit(
-        self, mark: str, chosen: Assignment, paths: Mapping[str, tree.Path], reports: Sequence[Any]
+        self,
+        save_id: str,
+        chosen: Assignment,
+        paths: Mapping[str, tree.Path],
+        reports: Sequence[Any],
     ) -> None:
         found: dict[str, list[tuple[Box, StorageInfo, Check]]] = {}
         sizes: dict[int, int] = {}
         for rank, (writes, report) in enumerate(zip(chosen.writes, reports)):
             for (key, box), (length, check) in zip(writes, report, strict=True):
-                info = StorageInfo(_data_file(mark, rank), sizes.get(rank, 0), length)
+                info = StorageInfo(_data_file(save_id, rank), sizes.get(rank, 0), length)
                 found.setdefault(key, []).append((box, info, Check(*check)))
                 sizes[rank] = info.offset + length
-        encoded = _describe(mark, chosen, paths, found).encode()
-        pending = self.folder / f"{dcp_metadata.NAME}.{mark}.tmp"
+        encoded = _describe(save_id, chosen, paths, found).encode()
+        pending = self.folder / f"{dcp_metadata.NAME}.{save_id}.tmp"
         with files.committing(self.folder):
             for rank, size in sizes.items():
-                files.check_arrived(self.folder / _data_file(mark, rank), size, rank)
+                files.check_arrived(self.folder / _data_file(save_id, rank), size, rank)
             files.write_file(pending, [[encoded]])
             # The data files' names must be on the disk before the name that refers to them.
             files.sync_folder(self.folder)
@@ -92,12 +96,12 @@ class DcpOutput(Output):
                 # True also after an interrupt that came too late to stop the replacement.
                 self._committed = not pending.exists()
             files.sync_folder(self.folder)
-            old = (path for path in self.folder.iterdir() if mark not in path.name)
+            old = (path for path in self.folder.iterdir() if save_id not in path.name)
             files.remove([path for path in old if _OURS.fullmatch(path.name)])
 
 
 def _describe(
-    mark: str,
+    save_id: str,
     chosen: Assignment,
     paths: Mapping[str, tree.Path],
     found: Mapping[str, list[tuple[Box, StorageInfo, Check]]],
@@ -105,17 +109,17 @@ def _describe(
     entries: dict[str, dcp.STORAGE_TYPES] = {}
     places: dict[dcp.MetadataIndex, StorageInfo] = {}
     checks = []
-    for key, claim in chosen.contents.items():
+    for key, meta in chosen.contents.items():
         chunks: list[dcp.ChunkStorageMetadata] = []
         for box, info, check in found[chosen.aliases.get(key, key)]:
-            where = () if claim.dtype == VALUE else (box.offset, len(chunks))
+            where = () if meta.dtype == VALUE else (box.offset, len(chunks))
             places[dcp.MetadataIndex(key, *where)] = info
             chunks.append(dcp.ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.length)))
             checks.append(check)
         entries[key] = dcp.BytesStorageMetadata()
-        if claim.dtype != VALUE:
-            properties = dcp.TensorProperties(torch_dtype(claim.dtype))
-            entries[key] = dcp.TensorStorageMetadata(properties, torch.Size(claim.shape), chunks)
+        if meta.dtype != VALUE:
+            properties = dcp.TensorProperties(torch_dtype(meta.dtype))
+            entries[key] = dcp.TensorStorageMetadata(properties, torch.Size(meta.shape), chunks)
     stock_paths = {key: tree.stock_path(paths[key]) for key in entries}
-    metadata = dcp.Metadata(entries, stock_paths, places, dcp.StorageMeta(save_id=mark), "1.0.0")
+    metadata = dcp.Metadata(entries, stock_paths, places, dcp.StorageMeta(save_id=save_id), "1.0.0")
     return Index(metadata, checks, dict(paths))

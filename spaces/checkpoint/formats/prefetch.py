@@ -10,7 +10,7 @@ from typing import TypeVar
 Item = TypeVar("Item")
 
 
-def ahead(items: Iterator[list[Item]]) -> Generator[list[Item], None, None]:
+def prefetch(items: Iterator[list[Item]]) -> Generator[list[Item], None, None]:
     """Run an iterator on a thread, at most two items ahead. Closing this waits for the thread."""
     handed: queue.Queue[list[Item] | BaseException | None] = queue.Queue(1)
     stop = threading.Event()

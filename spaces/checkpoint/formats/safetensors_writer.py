@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from spaces.checkpoint.assignment import Assignment
-from spaces.checkpoint.formats.writer import Output, Run, Write
+from spaces.checkpoint.formats.writer import CheckpointWriter, Write, WriteChunk
 from spaces.checkpoint.state import tree
 from spaces.checkpoint.storage import files
 from spaces_core.dtypes import ITEMSIZE, VALUE
@@ -39,29 +39,29 @@ _DTYPES = {
 
 
 def _nbytes(write: Write) -> int:
-    return write.box.volume * ITEMSIZE[write.claim.dtype]
+    return write.box.volume * ITEMSIZE[write.meta.dtype]
 
 
 def _header(writes: Sequence[Write]) -> bytes:
     entries: dict[str, Any] = {_METADATA: {"format": "pt"}}
     offsets = itertools.pairwise(itertools.accumulate(map(_nbytes, writes), initial=0))
-    for (key, claim, _), span in zip(writes, offsets):
-        entries[key] = {"dtype": _DTYPES[claim.dtype], "shape": claim.shape, "data_offsets": span}
+    for (key, meta, _), span in zip(writes, offsets):
+        entries[key] = {"dtype": _DTYPES[meta.dtype], "shape": meta.shape, "data_offsets": span}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return struct.pack("<Q", len(text)) + text
 
 
-class SafetensorsOutput(Output):
+class SafetensorsWriter(CheckpointWriter):
     has_chunks = False
 
     def prepare(self, chosen: Assignment) -> None:
         if not chosen.contents or _METADATA in chosen.contents:
             raise LayoutError(f"safetensors needs at least one tensor, and none named {_METADATA}.")
         if unfit := [
-            f"{key!r} ({'not a tensor' if claim.dtype == VALUE else claim.dtype})"
-            for key, claim in chosen.contents.items()
-            if claim.dtype not in _DTYPES
+            f"{key!r} ({'not a tensor' if meta.dtype == VALUE else meta.dtype})"
+            for key, meta in chosen.contents.items()
+            if meta.dtype not in _DTYPES
         ]:
             raise DtypeError(
                 f"safetensors cannot hold {some(unfit)}. Leave them out, or use the DCP format."
@@ -71,10 +71,10 @@ class SafetensorsOutput(Output):
 
     def order(self, writes: list[Write]) -> list[Write]:
         """The widest elements first, which aligns every tensor for a reader that maps the file."""
-        return sorted(writes, key=lambda write: -ITEMSIZE[write.claim.dtype])
+        return sorted(writes, key=lambda write: -ITEMSIZE[write.meta.dtype])
 
     def write(
-        self, mark: str, rank: int, writes: Sequence[Write], batches: Iterator[list[Run]]
+        self, save_id: str, rank: int, writes: Sequence[Write], batches: Iterator[list[WriteChunk]]
     ) -> list[tuple[int, list[str]]]:
         """Gives each file's size and keys."""
         shards: list[list[Write]] = []
@@ -87,20 +87,24 @@ class SafetensorsOutput(Output):
             room -= _nbytes(write)
         shard_of = [number for number, shard in enumerate(shards) for _ in shard]
         parts = (
-            (number, [run.data for run in runs])
+            (number, [chunk.data for chunk in chunks])
             for batch in batches
-            for number, runs in itertools.groupby(batch, lambda run: shard_of[run.write])
+            for number, chunks in itertools.groupby(batch, lambda chunk: shard_of[chunk.write])
         )
         report = []
         for number, group in itertools.groupby(parts, lambda part: part[0]):
             head: list[Sequence[files.Bytes]] = [[_header(shards[number])]]
             data = itertools.chain(head, (part for _, part in group))
-            size = files.write_file(self._pending(mark, rank, number), data)
+            size = files.write_file(self._pending(save_id, rank, number), data)
             report.append((size, [write.key for write in shards[number]]))
         return report
 
     def commit(
-        self, mark: str, chosen: Assignment, paths: Mapping[str, tree.Path], reports: Sequence[Any]
+        self,
+        save_id: str,
+        chosen: Assignment,
+        paths: Mapping[str, tree.Path],
+        reports: Sequence[Any],
     ) -> None:
         count = sum(map(len, reports))
         names: dict[Path, str] = {}
@@ -109,13 +113,13 @@ class SafetensorsOutput(Output):
             self._refuse_to_overwrite()
             for rank, report in enumerate(reports):
                 for number, (size, keys) in enumerate(report):
-                    files.check_arrived(path := self._pending(mark, rank, number), size, rank)
+                    files.check_arrived(path := self._pending(save_id, rank, number), size, rank)
                     shard = f"model-{len(names) + 1:05}-of-{count:05}.safetensors"
                     names[path] = shard if count > 1 else _SINGLE
                     weights |= dict.fromkeys(keys, shard)
             if count > 1:
                 listing = {"metadata": {"total_size": chosen.nbytes}, "weight_map": weights}
-                names[path := self.folder / f".index.{mark}.tmp"] = _INDEX
+                names[path := self.folder / f".index.{save_id}.tmp"] = _INDEX
                 files.write_file(path, [[json.dumps(listing, indent=2, sort_keys=True).encode()]])
             try:
                 # The index goes last: until it is there, no reader takes the folder for a model.
@@ -127,8 +131,8 @@ class SafetensorsOutput(Output):
                 raise
             self._committed = True
 
-    def _pending(self, mark: str, rank: int, number: int) -> Path:
-        return self.folder / f".model-{rank}-{number}.{mark}.tmp"
+    def _pending(self, save_id: str, rank: int, number: int) -> Path:
+        return self.folder / f".model-{rank}-{number}.{save_id}.tmp"
 
     def _refuse_to_overwrite(self) -> None:
         patterns = (_SINGLE, _INDEX, "model-*-of-*.safetensors")

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from spaces.checkpoint.assignment import Assignment, Claim
+from spaces.checkpoint.assignment import Assignment, LocalTensorMeta
 from spaces.checkpoint.state import tree
 from spaces.checkpoint.storage import files
 from spaces_core.boxes import Box
 
 
-class Output(ABC):
+class CheckpointWriter(ABC):
     """One save's files. Every rank calls `write`, and only rank 0 the rest.
 
-    Each file has the save's random `mark` in its name until the commit, so no save touches the
+    Each file has the save's random `save_id` in its name until the commit, so no save touches the
     files of another.
     """
 
@@ -37,29 +37,33 @@ class Output(ABC):
 
     @abstractmethod
     def write(
-        self, mark: str, rank: int, writes: Sequence[Write], batches: Iterator[list[Run]]
+        self, save_id: str, rank: int, writes: Sequence[Write], batches: Iterator[list[WriteChunk]]
     ) -> Any:
         """Write and sync a rank's files. Gives what `commit` needs, in msgpack's types."""
 
     @abstractmethod
     def commit(
-        self, mark: str, chosen: Assignment, paths: Mapping[str, tree.Path], reports: Sequence[Any]
+        self,
+        save_id: str,
+        chosen: Assignment,
+        paths: Mapping[str, tree.Path],
+        reports: Sequence[Any],
     ) -> None:
         """Make the files a checkpoint, in one step as a reader sees it."""
 
-    def abandon(self, mark: str) -> None:
+    def abandon(self, save_id: str) -> None:
         """Remove what the save has left, unless it got as far as the commit."""
         if not self._committed:
-            files.remove([*self.folder.glob(f"*{mark}*"), *self._made])
+            files.remove([*self.folder.glob(f"*{save_id}*"), *self._made])
 
 
 class Write(NamedTuple):
     key: str
-    claim: Claim
+    meta: LocalTensorMeta
     box: Box
 
 
-class Run(NamedTuple):
+class WriteChunk(NamedTuple):
     """The next bytes of the write with this index. They stay valid while the batch is in use."""
 
     write: int

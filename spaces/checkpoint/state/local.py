@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from spaces.adapters.leaves import is_leaf, localize
-from spaces.adapters.shards import Local
-from spaces.checkpoint.assignment import Claim
+from spaces.adapters.shards import LocalShards
+from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces.checkpoint.state import replicas, values
 from spaces.checkpoint.state.tree import Path, Tree
-from spaces.checkpoint.state.views import Source, Sources, decode_value
+from spaces.checkpoint.state.views import SpaceViews, ViewsBySpace, decode_value
 from spaces_client.tensor import RemoteTensor
 from spaces_core.boxes import Box
 from spaces_core.dtypes import VALUE, dtype_name
@@ -20,7 +20,7 @@ from spaces_core.system.buffers import Arena
 from spaces_core.system.tensors import await_kernels, copy_bits, devices_of, torch_dtype
 
 
-def _memory_of(local: Local) -> Hashable:
+def _memory_of(local: LocalShards) -> Hashable:
     places = tuple(
         (box, held.device, held.data_ptr(), held.stride(), held.is_conj(), held.is_neg())
         for box, held in local.boxes
@@ -28,19 +28,19 @@ def _memory_of(local: Local) -> Hashable:
     return local.shape, local.dtype, places
 
 
-class Contents:
+class LocalState:
     """Each key is in one of `tensors`, `sources` and `values`, or is an empty mapping."""
 
     def __init__(self, state: Any) -> None:
         tree = Tree(state)
         tree.add_optimizers()
         self.paths: dict[str, Path] = {}
-        self.tensors: dict[str, Local] = {}
-        self.sources = Sources()
+        self.tensors: dict[str, LocalShards] = {}
+        self.sources = ViewsBySpace()
         self.values: dict[str, Any] = {}
         # For each space, the version of what has been read from it.
         self.versions: dict[str, int] = {}
-        self._copied_views: dict[str, Claim] = {}
+        self._copied_views: dict[str, LocalTensorMeta] = {}
         # The keys whose replicas should be alike, and whether that is a must.
         self._compared: dict[str, bool] = {}
         self._buffers: set[str] = set()
@@ -62,16 +62,18 @@ class Contents:
                 self.values[key] = value
         await_kernels(devices_of(t for local in self.tensors.values() for _, t in local.boxes))
 
-    def claims(self, *, share: bool) -> dict[str, Claim]:
+    def metas(self, *, share: bool) -> dict[str, LocalTensorMeta]:
         """In the order of the state. With `share`, keys of one memory may be written once."""
-        claims = self.sources.claims() | self._copied_views
+        metas = self.sources.metas() | self._copied_views
         for key, (shape, dtype, boxes) in self.tensors.items():
             twin = self._twins.get(key, "") * share
             held, first = [box for box, _ in boxes], key in self._buffers
-            claims.setdefault(key, Claim(shape, dtype_name(dtype), held, "", twin, "own", first))
+            metas.setdefault(
+                key, LocalTensorMeta(shape, dtype_name(dtype), held, "", twin, "own", first)
+            )
         for key, value in self.values.items():
-            claims.setdefault(key, Claim.of_value(values.identify(key, value)))
-        return {key: claims[key] for key in self.paths if key in claims}
+            metas.setdefault(key, LocalTensorMeta.of_value(values.identify(key, value)))
+        return {key: metas[key] for key in self.paths if key in metas}
 
     def samples(self) -> dict[str, replicas.Sample]:
         found = {
@@ -88,22 +90,22 @@ class Contents:
         for source in self.sources.values():
             # What no saving rank holds has to be fetched now.
             whole = source.client.rank is None or len(source.client.directory.peers) > world_size
-            for key, claim in source.claims().items():
-                boxes = [Box.whole(claim.shape)] * all(claim.shape) if whole else claim.boxes
-                self._copied_views[key] = claim._replace(boxes=boxes, place="own")
-                if claim.dtype != VALUE:
-                    wanted[key], kinds[key] = list(boxes), (claim.shape, torch_dtype(claim.dtype))
+            for key, meta in source.metas().items():
+                boxes = [Box.whole(meta.shape)] * all(meta.shape) if whole else meta.boxes
+                self._copied_views[key] = meta._replace(boxes=boxes, place="own")
+                if meta.dtype != VALUE:
+                    wanted[key], kinds[key] = list(boxes), (meta.shape, torch_dtype(meta.dtype))
         blanks = iter(arena.divide([(b.length, kinds[k][1]) for k in wanted for b in wanted[k]]))
-        copies = {k: Local(*kinds[k], [(b, next(blanks)) for b in wanted[k]]) for k in wanted}
+        copies = {k: LocalShards(*kinds[k], [(b, next(blanks)) for b in wanted[k]]) for k in wanted}
         for key, local in originals.items():
             for (_, blank), (_, held) in zip(copies[key].boxes, local.boxes):
                 copy_bits(blank, held)
         for source in self.sources.values():
             self._copy_views(source, copies)
         self.tensors = copies | {key: copies[twin] for key, twin in self._twins.items()}
-        self.sources = Sources()
+        self.sources = ViewsBySpace()
 
-    def _copy_views(self, source: Source, copies: Mapping[str, Local]) -> None:
+    def _copy_views(self, source: SpaceViews, copies: Mapping[str, LocalShards]) -> None:
         """One batch, so that it has one version. A published plain value is not in `copies`."""
         pieces: list[tuple[str, Box, torch.Tensor]] = []
         for key in source.views:

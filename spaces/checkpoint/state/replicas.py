@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from spaces.adapters.shards import Local
+from spaces.adapters.shards import LocalShards
 from spaces_core.boxes import Box
 from spaces_core.errors import LayoutError
 from spaces_core.wording import some
@@ -23,7 +23,7 @@ _RELATIVE, _ABSOLUTE = 0.25, 0.005
 Sample = tuple[bool, Box, Sequence[float]]
 
 
-def sample(local: Local, must_agree: bool) -> Sample | None:
+def sample(local: LocalShards, must_agree: bool) -> Sample | None:
     if not local.boxes or local.dtype.is_complex:
         return None
     box, tensor = local.boxes[0]

@@ -9,10 +9,10 @@ from typing import Literal
 import torch
 
 from spaces.adapters.values import unpack
-from spaces.checkpoint.assignment import Claim
+from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces_client.client import Client
-from spaces_client.plan.planner import Chooser, Holders, Holding, plan_part
-from spaces_client.plan.views import Part, View
+from spaces_client.plan.planner import Holders, Replica, ReplicaSelector, plan_part
+from spaces_client.plan.views import View, ViewPart
 from spaces_client.read.engine import Batch
 from spaces_client.tensor import RemoteTensor, client_of, view_of
 from spaces_core.boxes import Box
@@ -23,7 +23,7 @@ from spaces_core.system.tensors import allocate, torch_dtype
 SLOWEST_BYTES_PER_SECOND = 10e6
 
 
-class Source:
+class SpaceViews:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.id = client.directory.roster.id
@@ -38,16 +38,16 @@ class Source:
         # Raises for a view of what has since been registered with another shape or dtype.
         self.client.locator.held(view, self._op)
 
-    def claims(self) -> dict[str, Claim]:
+    def metas(self) -> dict[str, LocalTensorMeta]:
         self.client.directory.sync_own()
         place: Literal["space", "outside"] = "outside" if self.client.rank is None else "space"
-        claims = {}
+        metas = {}
         for key, view in self.views.items():
             shape, held = view.shape, self._held(view)
             if view.dtype == VALUE:
                 shape, held = (), [Box((), ())] * bool(held)
-            claims[key] = Claim(shape, view.dtype, held, self._identify(view), "", place)
-        return claims
+            metas[key] = LocalTensorMeta(shape, view.dtype, held, self._identify(view), "", place)
+        return metas
 
     def newest_version(self) -> int:
         """The highest version that any piece of the views is known to have."""
@@ -56,7 +56,7 @@ class Source:
             peers[rank].state.version if piece.frozen_version is None else piece.frozen_version
             for view in self.views.values()
             for part in view.parts
-            for rank, piece in self._holdings(part)
+            for rank, piece in self._replicas(part)
         )
         return max(versions, default=0)
 
@@ -86,19 +86,19 @@ class Source:
         batch = Batch(views, into, new=True)
         return self.client.engine.read(batch, op, min_version, once=True).version
 
-    def _holdings(self, part: Part) -> list[Holding]:
+    def _replicas(self, part: ViewPart) -> list[Replica]:
         return [
-            holding
+            replica
             for replicas in self.client.directory.holders(part.info.name).replicas.values()
-            for holding in replicas
-            if holding.piece.info == part.info and holding.piece.box.volume
+            for replica in replicas
+            if replica.piece.info == part.info and replica.piece.box.volume
         ]
 
     def _held(self, view: View) -> list[Box]:
         boxes: list[Box] = []
         for part in view.parts:
-            own = Holders.of(h for h in self._holdings(part) if h.rank == self.client.rank)
-            copies, _ = plan_part(part, own, Chooser(lambda _: 0, 0))
+            own = Holders.of(h for h in self._replicas(part) if h.rank == self.client.rank)
+            copies, _ = plan_part(part, own, ReplicaSelector(lambda _: 0, 0))
             boxes += (copy.box_in_view() for copy in copies)
         return boxes
 
@@ -113,14 +113,14 @@ def decode_value(key: str, data: torch.Tensor) -> object:
     return unpack(data.numpy().tobytes(), key)
 
 
-class Sources(dict[str, Source]):
+class ViewsBySpace(dict[str, SpaceViews]):
     """By the id of the space."""
 
     def add(self, key: str, tensor: RemoteTensor) -> None:
         client = client_of(tensor)
         if (space := client.directory.roster.id) not in self:
-            self[space] = Source(client)
+            self[space] = SpaceViews(client)
         self[space].add(key, tensor)
 
-    def claims(self) -> dict[str, Claim]:
-        return {key: claim for source in self.values() for key, claim in source.claims().items()}
+    def metas(self) -> dict[str, LocalTensorMeta]:
+        return {key: meta for source in self.values() for key, meta in source.metas().items()}

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import torch
 
-from spaces.checkpoint.formats.writer import Run, Write
+from spaces.checkpoint.formats.writer import Write, WriteChunk
 from spaces.checkpoint.state import values
-from spaces.checkpoint.state.local import Contents
+from spaces.checkpoint.state.local import LocalState
 from spaces_core.boxes import Box, carve
 from spaces_core.system import libc
 from spaces_core.system.buffers import ALIGNMENT, Arena
@@ -27,7 +27,7 @@ Fetch = Callable[[Sequence[tuple[str, Box, torch.Tensor]]], None]
 
 BATCH_BYTES = 4 << 20
 _BATCH_SLABS = 256
-# A save chains two `ahead`s, which keep two batches each, and the file writer keeps one more.
+# A save chains two `prefetch`s, which keep two batches each, and the file writer keeps one more.
 _RING = 6
 
 
@@ -65,16 +65,16 @@ def _cut(box: Box, own: Pieces, itemsize: int) -> Iterator[tuple[Box, torch.Tens
         yield from _cut(Box(offset, length), own, itemsize)
 
 
-class Feed:
+class WriteBatcher:
     """Keep it until the last batch is written: it owns the buffers."""
 
-    def __init__(self, writes: Sequence[Write], contents: Contents, fetch: Fetch) -> None:
+    def __init__(self, writes: Sequence[Write], contents: LocalState, fetch: Fetch) -> None:
         self._writes, self._values, self._fetch = writes, contents.values, fetch
         self._own: Mapping[str, Pieces] = {k: local.boxes for k, local in contents.tensors.items()}
         room = BATCH_BYTES + _BATCH_SLABS * ALIGNMENT
         self._ring = itertools.cycle([Arena(room) for _ in range(_RING)])
 
-    def batches(self) -> Iterator[list[Run]]:
+    def batches(self) -> Iterator[list[WriteChunk]]:
         slabs: list[_Slab] = []
         nbytes = 0
         for slab in self._slabs():
@@ -87,12 +87,12 @@ class Feed:
             yield self._fill(slabs, -1)
 
     def _slabs(self) -> Iterator[_Slab]:
-        for index, (key, claim, box) in enumerate(self._writes):
+        for index, (key, meta, box) in enumerate(self._writes):
             if key in self._values or not box.volume:
                 data = memoryview(values.serialize(self._values[key]) if box.volume else b"")
                 yield _Slab(index, box, len(data), data)
                 continue
-            itemsize = torch_dtype(claim.dtype).itemsize
+            itemsize = torch_dtype(meta.dtype).itemsize
             for part, tensor in _cut(box, self._own.get(key, ()), itemsize):
                 if tensor is None:
                     yield _Slab(index, part, part.volume * itemsize, None)
@@ -102,9 +102,9 @@ class Feed:
                     data = whole[start : start + BATCH_BYTES]
                     yield _Slab(index, part, len(data), data)
 
-    def _fill(self, slabs: list[_Slab], following: int) -> list[Run]:
+    def _fill(self, slabs: list[_Slab], following: int) -> list[WriteChunk]:
         missing = [slab for slab in slabs if slab.data is None]
-        kinds = [(s.box.length, torch_dtype(self._writes[s.write].claim.dtype)) for s in missing]
+        kinds = [(s.box.length, torch_dtype(self._writes[s.write].meta.dtype)) for s in missing]
         blanks = next(self._ring).divide(kinds)
         wanted: list[tuple[str, Box, torch.Tensor]] = []
         for slab, blank in zip(missing, blanks):
@@ -119,6 +119,8 @@ class Feed:
         filled = map(_bytes_of, blanks)
         successors = [*(slab.write for slab in slabs[1:]), following]
         return [
-            Run(slab.write, next(filled) if slab.data is None else slab.data, slab.write != after)
+            WriteChunk(
+                slab.write, next(filled) if slab.data is None else slab.data, slab.write != after
+            )
             for slab, after in zip(slabs, successors)
         ]

@@ -1,8 +1,8 @@
 """One save, as two rounds: offer and assign, then write and commit.
 
-Nothing is written until all ranks' claims agree and cover every tensor. Nothing is committed until
-every rank has synced its files and all have read the same version. So a failure at any point, on
-any rank, leaves the checkpoint that was there.
+Nothing is written until all ranks' metadata agree and cover every tensor. Nothing is committed
+until every rank has synced its files and all have read the same version. So a failure at any point,
+on any rank, leaves the checkpoint that was there.
 """
 
 from __future__ import annotations
@@ -15,15 +15,15 @@ from typing import Any
 import torch
 
 from spaces.checkpoint import assignment
-from spaces.checkpoint.assignment import Claim, Policy
-from spaces.checkpoint.formats.prefetch import ahead
-from spaces.checkpoint.formats.writer import Output, Run, Write
+from spaces.checkpoint.assignment import LocalTensorMeta, Policy
+from spaces.checkpoint.formats.prefetch import prefetch
+from spaces.checkpoint.formats.writer import CheckpointWriter, Write, WriteChunk
 from spaces.checkpoint.state import replicas, tree
-from spaces.checkpoint.state.local import Contents
+from spaces.checkpoint.state.local import LocalState
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND, decode_value
-from spaces.checkpoint.write.batches import Feed, Fetch
+from spaces.checkpoint.write.batches import Fetch, WriteBatcher
 from spaces.checkpoint.write.rounds import Alone
-from spaces_client.read.engine import Batch, Hold
+from spaces_client.read.engine import Batch, PinnedVersion
 from spaces_core.boxes import Box
 from spaces_core.dtypes import ITEMSIZE, VALUE
 from spaces_core.errors import SettingError, VersionConflictError
@@ -37,16 +37,16 @@ class Save:
 
     def __init__(
         self,
-        contents: Callable[[], Contents],
-        output: Output,
+        contents: Callable[[], LocalState],
+        writer: CheckpointWriter,
         policy: Policy,
         exchange: Alone,
         progress: Progress | None = None,
     ) -> None:
-        self._get_contents, self._output, self._exchange = contents, output, exchange
-        self._policy = policy if output.has_chunks else assignment.majority
+        self._get_contents, self._writer, self._exchange = contents, writer, exchange
+        self._policy = policy if writer.has_chunks else assignment.majority
         self._progress = progress
-        self._mark = secrets.token_hex(8)
+        self._save_id = secrets.token_hex(8)
 
     def run(self) -> dict[str, int]:
         """Gives the version that this rank read of each space."""
@@ -60,14 +60,14 @@ class Save:
             orderly = isinstance(error, Exception)
             # Only rank 0 knows whether the commit took place.
             if exchange.rank == 0:
-                self._output.abandon(self._mark)
+                self._writer.abandon(self._save_id)
             raise
         finally:
             exchange.leave(wait=orderly)
 
     def _offer(self) -> dict[str, Any]:
         self._contents = contents = self._get_contents()
-        self._claims = contents.claims(share=self._output.has_chunks)
+        self._metas = contents.metas(share=self._writer.has_chunks)
         if self._policy is assignment.majority:
             # A tensor that some rank has all of is never fetched.
             self._exchange.share(
@@ -78,8 +78,8 @@ class Save:
                 }
             )
         return {
-            "terms": f"{type(self._output).__name__} and {self._policy.__name__}",
-            "claims": self._claims,
+            "terms": f"{type(self._writer).__name__} and {self._policy.__name__}",
+            "metas": self._metas,
             "paths": contents.paths,
             "samples": contents.samples() if self._exchange.size > 1 else {},
             "spaces": {space: source.client.rank for space, source in contents.sources.items()},
@@ -90,7 +90,7 @@ class Save:
             if offer["terms"] != offers[0]["terms"]:
                 raise SettingError(f"Ranks 0 and {rank} must save with the same policy and format.")
         by_key = assignment.agree(
-            [{key: _claim(*fields) for key, fields in offer["claims"].items()} for offer in offers]
+            [{key: _meta(*fields) for key, fields in offer["metas"].items()} for offer in offers]
         )
         replicas.compare([offer["samples"] for offer in offers])
         self._chosen = chosen = assignment.assign(by_key, len(offers), self._policy)
@@ -100,22 +100,26 @@ class Save:
             self._paths |= offer["paths"]
             for space, rank in offer["spaces"].items():
                 present.setdefault(space, []).append(rank)
-        self._output.prepare(chosen)
-        common = {"mark": self._mark, "nbytes": chosen.nbytes, "present": present}
+        self._writer.prepare(chosen)
+        common = {"save_id": self._save_id, "nbytes": chosen.nbytes, "present": present}
         return [{**common, "writes": writes} for writes in chosen.writes]
 
     def _write(self, plan: dict[str, Any]) -> tuple[Any, dict[str, int]]:
-        writes = [Write(key, self._claims[key], Box(*box)) for key, box in plan["writes"]]
-        writes = self._output.order(writes)
+        writes = [Write(key, self._metas[key], Box(*box)) for key, box in plan["writes"]]
+        writes = self._writer.order(writes)
         with ExitStack() as stack:
-            feed = Feed(writes, self._contents, self._hold(writes, plan["present"], stack))
-            batches = self._counted(stack.enter_context(closing(ahead(feed.batches()))), writes)
-            report = self._output.write(plan["mark"], self._exchange.rank, writes, batches)
+            batcher = WriteBatcher(
+                writes, self._contents, self._hold(writes, plan["present"], stack)
+            )
+            batches = self._counted(
+                stack.enter_context(closing(prefetch(batcher.batches()))), writes
+            )
+            report = self._writer.write(plan["save_id"], self._exchange.rank, writes, batches)
         return report, self._contents.versions
 
     def _hold(self, writes: list[Write], present: dict[str, Any], stack: ExitStack) -> Fetch:
         """Pin the views that this rank writes. Gives the fetch for them and for all else."""
-        sources, holds = self._contents.sources, dict[str, Hold]()
+        sources, holds = self._contents.sources, dict[str, PinnedVersion]()
         for space, source in sources.items():
             if own := [(source.views[key], box) for key, _, box in writes if key in source.views]:
                 source.check_whole((view for view, _ in own), present[space])
@@ -135,18 +139,20 @@ class Save:
                 self._exchange.fetch(shared)
 
         for source in sources.values():
-            for key, claim, box in writes:
-                if claim.dtype == VALUE and key in source.views:
+            for key, meta, box in writes:
+                if meta.dtype == VALUE and key in source.views:
                     fetch([(key, box, data := source.blank(key, box))])
                     self._contents.values[key] = decode_value(key, data)
         return fetch
 
-    def _counted(self, batches: Iterator[list[Run]], writes: list[Write]) -> Iterator[list[Run]]:
-        done, total = 0, sum(box.volume * ITEMSIZE[claim.dtype] for _, claim, box in writes)
+    def _counted(
+        self, batches: Iterator[list[WriteChunk]], writes: list[Write]
+    ) -> Iterator[list[WriteChunk]]:
+        done, total = 0, sum(box.volume * ITEMSIZE[meta.dtype] for _, meta, box in writes)
         for batch in batches:
             yield batch
             if self._progress is not None:
-                done += sum(len(run.data) for run in batch)
+                done += sum(len(chunk.data) for chunk in batch)
                 self._progress(done, total)
 
     def _commit(self, messages: list[Any]) -> list[None]:
@@ -160,9 +166,9 @@ class Save:
                         f"{version}. Every rank must make the same updates before it saves."
                     )
         reports = [report for report, _ in messages]
-        self._output.commit(self._mark, self._chosen, self._paths, reports)
+        self._writer.commit(self._save_id, self._chosen, self._paths, reports)
         return [None] * len(messages)
 
 
-def _claim(shape: Any, dtype: str, boxes: Any, *rest: Any) -> Claim:
-    return Claim(shape, dtype, [Box(*box) for box in boxes], *rest)
+def _meta(shape: Any, dtype: str, boxes: Any, *rest: Any) -> LocalTensorMeta:
+    return LocalTensorMeta(shape, dtype, [Box(*box) for box in boxes], *rest)

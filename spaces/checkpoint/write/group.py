@@ -19,16 +19,16 @@ from spaces_client.client import Client
 from spaces_core.errors import CheckpointError, SettingError
 
 
-class Team:
-    """Ranks that save together, one save at a time: `turn` is held from its call to its end.
+class SaveGroup:
+    """Ranks that save together, one save at a time: `lock` is held from its call to its end.
 
-    Without a `client`, the first save opens a space of the team's own, which later ones reuse.
+    Without a `client`, the first save opens a space of the group's own, which later ones reuse.
     """
 
     def __init__(
         self, size: int, client: Client | None = None, group: dist.ProcessGroup | None = None
     ) -> None:
-        self.size, self.turn = size, threading.Lock()
+        self.size, self.lock = size, threading.Lock()
         self._client, self._group = client, group
         self._space: Spaces | None = None
         self._numbers = itertools.count()
@@ -55,7 +55,7 @@ class Team:
         number = next(self._numbers)
         if self._client is None:
             self._space = Spaces("spaces.save", self._group)
-            # It is no space of the user's: no tool should list it, and this team closes it.
+            # It is no space of the user's: no tool should list it, and this group closes it.
             lifecycle.closed(self._space)
             if self._space._listing is not None:
                 self._space._listing.unlink(missing_ok=True)
@@ -77,24 +77,24 @@ class Team:
     def _close(self, *, wait: bool) -> None:
         if wait:
             # A save that is still running ends by its own deadlines.
-            with self.turn:
+            with self.lock:
                 pass
         lifecycle.closed(self)
         if self._space is not None:
             self._space._close(wait=False)
 
 
-_teams: dict[Hashable, Team] = {}
-os.register_at_fork(after_in_child=_teams.clear)
+_groups: dict[Hashable, SaveGroup] = {}
+os.register_at_fork(after_in_child=_groups.clear)
 
 
-def team_for(space: Reader | None, viewed: Iterable[Client]) -> Team:
+def group_for(space: Reader | None, viewed: Iterable[Client]) -> SaveGroup:
     """The ranks of `space`, the process group, the views' space or the launcher, in that order."""
     if space is not None and not isinstance(space, Reader):
         raise SettingError(f"`space` is a {type(space).__name__}. Pass a Spaces, or None.")
-    for key, known in list(_teams.items()):
-        if known.is_over() and not known.turn.locked():
-            _teams.pop(key, known)._close(wait=False)
+    for key, known in list(_groups.items()):
+        if known.is_over() and not known.lock.locked():
+            _groups.pop(key, known)._close(wait=False)
     group = dist.group.WORLD if space is None and dist.is_initialized() else None
     client = None if space is None else space._client
     if client is None and group is None:
@@ -106,8 +106,8 @@ def team_for(space: Reader | None, viewed: Iterable[Client]) -> Team:
         size = group.size() if group is not None else find_launch().world_size or 1
     if size == 1:
         client = group = None
-    team = _teams.setdefault((size, client, group), Team(size, client, group))
+    save_group = _groups.setdefault((size, client, group), SaveGroup(size, client, group))
     # The last to be listed is the first to be closed at exit, while the spaces still serve.
-    lifecycle.closed(team)
-    lifecycle.opened(team)
-    return team
+    lifecycle.closed(save_group)
+    lifecycle.opened(save_group)
+    return save_group

@@ -19,7 +19,7 @@ from typing import Any, cast
 import msgpack
 import torch
 
-from spaces.adapters.shards import Local
+from spaces.adapters.shards import LocalShards
 from spaces.publish.publisher import shards_of
 from spaces_client.client import Client
 from spaces_client.locate.peer import Peer
@@ -37,7 +37,7 @@ from spaces_core.errors import (
 )
 from spaces_core.limits import INTERNAL_PREFIX
 from spaces_core.system.tensors import allocate
-from spaces_server.store.store import Holder
+from spaces_server.store.store import RankStore
 
 # Gives an answer for each rank, from each rank's message.
 Decide = Callable[[list[Any]], Sequence[Any]]
@@ -76,7 +76,7 @@ class Alone:
         except Exception as error:
             raise _explained(error, 0) from error
 
-    def share(self, tensors: Mapping[str, Local]) -> None:
+    def share(self, tensors: Mapping[str, LocalShards]) -> None:
         """Let the other ranks fetch these tensors, which stay unchanged until `leave`."""
 
     def fetch(self, wanted: Sequence[tuple[str, Box, torch.Tensor]]) -> None:
@@ -91,13 +91,13 @@ class Exchange(Alone):
         directory = client.directory
         assert directory.me is not None
         self.rank, self.size = directory.me.rank, len(directory.peers)
-        self._client, self._table = client, cast(Holder, directory.me.own).table
+        self._client, self._table = client, cast(RankStore, directory.me.own).table
         self._prefix = f"{INTERNAL_PREFIX}save/{number}/"
         self._names: list[str] = []
         self._round = 0
         # The ranks that were heard in the last round, and since when others have been in trouble.
         self._heard: list[Peer] = []
-        self._troubled: dict[Peer, float] = {}
+        self._failing: dict[Peer, float] = {}
 
     def round(self, work: Callable[[], Any], decide: Decide, seconds: float = 0.0) -> Any:
         self._client.lifetime.check()
@@ -129,7 +129,7 @@ class Exchange(Alone):
         self._post(dict(list(enumerate(answers))[1:]))
         return _unpack(answers[0])[1]
 
-    def share(self, tensors: Mapping[str, Local]) -> None:
+    def share(self, tensors: Mapping[str, LocalShards]) -> None:
         self._publish({f"{self._prefix}data/{key}": local for key, local in tensors.items()})
 
     def fetch(self, wanted: Sequence[tuple[str, Box, torch.Tensor]]) -> None:
@@ -180,10 +180,10 @@ class Exchange(Alone):
         for rank, data in messages.items():
             tensor, shape = torch.frombuffer(bytearray(data), dtype=torch.uint8), (len(data),)
             name = self._name(self._round, self.rank, 0 if self.rank else rank)
-            tensors[name] = Local(shape, torch.uint8, [(Box.whole(shape), tensor)])
+            tensors[name] = LocalShards(shape, torch.uint8, [(Box.whole(shape), tensor)])
         self._publish(tensors)
 
-    def _publish(self, tensors: Mapping[str, Local]) -> None:
+    def _publish(self, tensors: Mapping[str, LocalShards]) -> None:
         self._names += tensors
         shards = [shard for name, local in tensors.items() for shard in shards_of(name, local)]
         self._table.publish(shards, frozen_version=0)
@@ -195,11 +195,11 @@ class Exchange(Alone):
         return self._round > 1 and not self._has(peer, 1)
 
     def _is_lost(self, peer: Peer) -> bool:
-        if peer.trouble is None:
-            self._troubled.pop(peer, None)
+        if peer.last_error is None:
+            self._failing.pop(peer, None)
             return False
-        silence = time.monotonic() - self._troubled.setdefault(peer, time.monotonic())
-        return isinstance(peer.trouble, WrongPeerError) or silence > self._client.timeout
+        silence = time.monotonic() - self._failing.setdefault(peer, time.monotonic())
+        return isinstance(peer.last_error, WrongPeerError) or silence > self._client.timeout
 
     def _await(self, peers: list[Peer], seconds: float) -> None:
         def settled(peer: Peer) -> bool:
@@ -229,8 +229,8 @@ class Exchange(Alone):
     def _silence(self, peer: Peer, waited: float) -> SpacesError:
         unsure = self.rank > 0 and self._round > 1
         outcome = f"The path holds what it held before{', or all of this save' * unsure}."
-        if peer.trouble is not None:
-            return peer.unavailable(peer.trouble, outcome)
+        if peer.last_error is not None:
+            return peer.unavailable(peer.last_error, outcome)
         what = f"did not {'finish' if self._round > 1 else 'join'} the save within {waited:.0f} s"
         return PeerUnavailableError(
             f"Rank {peer.rank} {'left the save' if self._has_left(peer) else what}. {outcome} "

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     import torch
 
     from spaces_client.client import Client
-    from spaces_client.read.engine import Hold
+    from spaces_client.read.engine import PinnedVersion
 
 _SIDE = "A space's host:port, or a checkpoint's path."
 
@@ -43,7 +43,7 @@ class _Files:
 class _Space:
     infos: dict[str, TensorInfo]
     client: Client
-    hold: Hold | None = None
+    hold: PinnedVersion | None = None
 
     def read(self, name: str) -> torch.Tensor:
         return fetch(self.client, View.whole(self.infos[name]), self.hold)[0]
@@ -51,7 +51,7 @@ class _Space:
 
 @options.through_door
 def diff(
-    door: options.Door,
+    connection: options.ConnectOptions,
     a: Annotated[str, typer.Argument(metavar="A", help=_SIDE)],
     b: Annotated[str, typer.Argument(metavar="B", help=_SIDE)],
     prefix_a: Annotated[str, selection.prefix_option("A's names")] = "",
@@ -66,7 +66,9 @@ def diff(
     """
     with ExitStack() as stack:
         first, second = sides = [
-            _open(text, selection.Selection(prefix, exclude or (), skip_dead_ranks), door, stack)
+            _open(
+                text, selection.Selection(prefix, exclude or (), skip_dead_ranks), connection, stack
+            )
             for text, prefix in ((a, prefix_a), (b, prefix_b))
         ]
         names = sorted(first.infos.keys() | second.infos.keys())
@@ -96,12 +98,12 @@ def diff(
 
 
 def _open(
-    text: str, chosen: selection.Selection, door: options.Door, stack: ExitStack
+    text: str, chosen: selection.Selection, connection: options.ConnectOptions, stack: ExitStack
 ) -> _Files | _Space:
     if options.looks_like_address(text) and not Path(text).exists():
-        client = stack.enter_context(door.client(text))
-        catalog = Catalog(client.directory, door.timeout, door.wait)
-        views = chosen.of_space(client, catalog, door.patience)
+        client = stack.enter_context(connection.client(text))
+        catalog = Catalog(client.directory, connection.timeout, connection.wait)
+        views = chosen.of_space(client, catalog, connection.stall_timeout)
         infos = {n: TensorInfo(chosen.prefix + n, v.shape, v.dtype) for n, v in views.items()}
         return _Space(infos, client)
     from spaces.checkpoint.formats.safetensors_reader import open_files

@@ -42,7 +42,7 @@ class Finding(NamedTuple):
 
 @options.through_door
 def doctor(
-    door: options.Door,
+    connection: options.ConnectOptions,
     address: options.Address = None,
     as_json: options.Json = False,
 ) -> None:
@@ -52,8 +52,8 @@ def doctor(
     """
     here = options.spaces_here()
     ranks: dict[int, dict[str, Finding]] = {}
-    if address or door.wait or settings.variable("ADDRESS") or len(here) == 1:
-        with door.client(address) as client:
+    if address or connection.wait or settings.variable("ADDRESS") or len(here) == 1:
+        with connection.client(address) as client:
             live = client.locator.survey(client.begin())
             ranks = {p.rank: _examine(client, p, p.rank in live) for p in client.directory.peers}
     host = _examine_host()
@@ -81,25 +81,27 @@ def _as_dicts(found: dict[str, Finding]) -> dict[str, Any]:
 
 
 def _examine(client: Client, peer: Peer, live: bool) -> dict[str, Finding]:
-    from spaces_client.routes.base import Run
+    from spaces_client.routes.base import ReadAttempt
 
     if not live:
-        cause = str(peer.trouble or "it did not answer in time")
-        return dict.fromkeys(_ROUTES, Finding(False, cause, _NETWORK_FIX.format(peer.link.address)))
+        cause = str(peer.last_error or "it did not answer in time")
+        return dict.fromkeys(
+            _ROUTES, Finding(False, cause, _NETWORK_FIX.format(peer.channel.address))
+        )
     found = dict.fromkeys(_ROUTES, Finding(False, "SPACES_ROUTES leaves it out", "Add it there."))
     for route in client.router.routes(peer):
         reason = route.closed
         if reason is None:
             try:
                 # A request for nothing goes all the way, and cannot lose a race with an update.
-                route.prepare([])(Run([], client.begin(), lambda: None))
+                route.prepare([])(ReadAttempt([], client.begin(), lambda: None))
             except SpacesError as error:
                 reason = str(error)
         if reason is None:
             found[route.name] = Finding(True)
             continue
         port = f"its stream port, {peer.access.stream_port}"
-        otherwise = _NETWORK_FIX.format(port if route.name == "stream" else peer.link.address)
+        otherwise = _NETWORK_FIX.format(port if route.name == "stream" else peer.channel.address)
         fixes = (fix for phrase, fix in _FIXES.items() if phrase in reason)
         found[route.name] = Finding(False, reason, next(fixes, otherwise))
     return found

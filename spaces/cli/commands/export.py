@@ -19,7 +19,7 @@ _CONFIG = "config.json"
 
 @options.through_door
 def export(
-    door: options.Door,
+    connection: options.ConnectOptions,
     address: options.Address = None,
     target: Annotated[
         str | None, typer.Argument(metavar="DIR", help="A folder that holds no weights yet.")
@@ -36,13 +36,16 @@ def export(
     if target is None and address is not None and options.looks_like_address(address):
         address = None
     address, (target,) = options.take_address(address, [] if target is None else [target], "DIR")
-    with door.client(address) as client:
+    with connection.client(address) as client:
         from spaces.checkpoint.saving import write_safetensors
         from spaces_client.tensor import RemoteTensor
 
-        started, catalog = time.perf_counter(), Catalog(client.directory, door.timeout, door.wait)
+        started, catalog = (
+            time.perf_counter(),
+            Catalog(client.directory, connection.timeout, connection.wait),
+        )
         chosen = selection.Selection(prefix, exclude or (), skip_dead_ranks)
-        views = chosen.of_space(client, catalog, door.patience)
+        views = chosen.of_space(client, catalog, connection.stall_timeout)
         config, name = None, prefix + _CONFIG
         if name in catalog.names and (view := catalog.whole(name)).dtype == VALUE:
             config = value_of(fetch(client, view)[0], name)

@@ -21,14 +21,14 @@ if TYPE_CHECKING:
     import torch
 
     from spaces_client.client import Client
-    from spaces_client.read.engine import Hold
+    from spaces_client.read.engine import PinnedVersion
 
 _SUFFIXES = (".safetensors", ".npy", ".pt")
 
 
 @options.through_door
 def get(
-    door: options.Door,
+    connection: options.ConnectOptions,
     address: options.Address = None,
     wanted: Annotated[
         str | None, typer.Argument(metavar="NAME", help="A name, or a range: 'weight[0:4, 2:]'.")
@@ -43,8 +43,8 @@ def get(
     address, (text,) = options.take_address(address, [] if wanted is None else [wanted], "NAME")
     if output is not None and output.suffix.lower() not in _SUFFIXES:
         raise SettingError(f"Cannot tell a format from {output}. End it in {', '.join(_SUFFIXES)}.")
-    with door.client(address) as client:
-        name, view = Catalog(client.directory, door.timeout, door.wait).select(text)
+    with connection.client(address) as client:
+        name, view = Catalog(client.directory, connection.timeout, connection.wait).select(text)
         if view.dtype == VALUE and (output is not None or name != text.strip()):
             raise DtypeError(f"{name!r} is a plain value, not a tensor. Print it whole.")
         client.locator.cover(view, client.begin(), wait=False)
@@ -72,7 +72,9 @@ def get(
         say(Text(heading, "dim"), str(_numbers(tensor).numpy()))
 
 
-def fetch(client: Client, view: View, hold: Hold | None = None) -> tuple[torch.Tensor, int]:
+def fetch(
+    client: Client, view: View, hold: PinnedVersion | None = None
+) -> tuple[torch.Tensor, int]:
     """A view's values, and their version."""
     from spaces_client.read.engine import Batch
     from spaces_core.system.tensors import allocate, torch_dtype

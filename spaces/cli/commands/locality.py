@@ -16,7 +16,7 @@ from spaces_core.errors import TensorNotFoundError
 
 @options.through_door
 def locality(
-    door: options.Door,
+    connection: options.ConnectOptions,
     address: options.Address = None,
     names: Annotated[
         list[str] | None,
@@ -26,8 +26,8 @@ def locality(
 ) -> None:
     """Show each rank's share of a tensor, with a map."""
     address, wanted = options.take_address(address, names or [], "NAME", many=True)
-    with door.directory(address) as directory:
-        catalog = Catalog(directory, door.timeout, door.wait)
+    with connection.directory(address) as directory:
+        catalog = Catalog(directory, connection.timeout, connection.wait)
     views = {label: view for text in wanted for label, view in _expand(catalog, text).items()}
     catalog.warn_of_silent_ranks()
     found = {label: catalog.coverage(view) for label, view in views.items()}

@@ -18,7 +18,7 @@ _HOLES_SHOWN = 3
 
 @options.through_door
 def ls(
-    door: options.Door,
+    connection: options.ConnectOptions,
     address: options.Address = None,
     glob: Annotated[
         str | None, typer.Argument(metavar="GLOB", help="Only the names that match.")
@@ -27,8 +27,8 @@ def ls(
 ) -> None:
     """List names, shapes, dtypes, versions, holders and holes."""
     address, patterns = options.take_address(address, [] if glob is None else [glob], None)
-    with door.directory(address) as directory:
-        catalog = Catalog(directory, door.timeout, door.wait)
+    with connection.directory(address) as directory:
+        catalog = Catalog(directory, connection.timeout, connection.wait)
     catalog.warn_of_silent_ranks()
     names = matching(catalog.names, patterns[0]) if patterns else catalog.names
     entries = {name: _entry(catalog, name) for name in names}

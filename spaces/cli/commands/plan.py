@@ -127,11 +127,11 @@ def _estimate(scenario: Scenario, source: str, target: str, as_json: bool, all_r
 def _sweep(scenario: Scenario, sizes: str, which: str | None, jobs: int | None) -> Results:
     from spaces.cost.inputs import whole_number
     from spaces.cost.results import Results
-    from spaces.cost.sweep import Part, Sweep, parse_sizes
+    from spaces.cost.sweep import Sweep, SweepPart, parse_sizes
 
     sweep, part = (
         Sweep(scenario, parse_sizes(sizes)),
-        Part() if which is None else Part.parse(which),
+        SweepPart() if which is None else SweepPart.parse(which),
     )
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     jobs = cores if jobs is None else whole_number(jobs, "--jobs")

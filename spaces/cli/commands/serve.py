@@ -132,10 +132,12 @@ def divide(tensors: Mapping[str, Stored], world_size: int) -> list[list[tuple[st
 
 
 def _load(files: Files, prefix: str, rank: int, world_size: int) -> list[Shard]:
-    from spaces.adapters.shards import Local
+    from spaces.adapters.shards import LocalShards
     from spaces.publish.publisher import shards_of
 
-    held = {name: Local(stored.shape, stored.dtype, []) for name, stored in files.tensors.items()}
+    held = {
+        name: LocalShards(stored.shape, stored.dtype, []) for name, stored in files.tensors.items()
+    }
     own, done = divide(files.tensors, world_size)[rank], 0
     total = sum(box.volume * held[name].dtype.itemsize for name, box in own)
     with progress_bar("Loading") as progress:

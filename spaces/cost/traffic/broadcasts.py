@@ -8,11 +8,11 @@ from itertools import groupby, pairwise
 
 from spaces.cost.layout import Group
 from spaces.cost.traffic.flows import Flow, Side
-from spaces.cost.traffic.totals import Ledger
+from spaces.cost.traffic.totals import TrafficTotals
 
 
 def add_broadcasts(
-    ledger: Ledger, flows: list[Flow], source: Side, target: Side, per_host: int
+    totals: TrafficTotals, flows: list[Flow], source: Side, target: Side, per_host: int
 ) -> None:
     sizes: defaultdict[tuple[Group, Group], list[int]] = defaultdict(list)
     for flow in flows:
@@ -23,7 +23,7 @@ def add_broadcasts(
         hops = list(_hops(holders, target.ranks(wanted), per_host, turns[held]))
         turns[held] += sum(a // per_host != b // per_host for a, b in hops)
         senders, receivers = zip(*hops)
-        ledger.add(senders, receivers, sum(boxes), len(boxes))
+        totals.add(senders, receivers, sum(boxes), len(boxes))
 
 
 def _hops(
@@ -33,10 +33,10 @@ def _hops(
 
     They come from a holder on that host if there is one, and else from the holders in turn.
     """
-    holding = set(holders)
+    replica = set(holders)
     at_home = {rank // per_host: rank for rank in holders}
-    yield from ((rank, rank) for rank in receivers if rank in holding)
-    lacking = (rank for rank in receivers if rank not in holding)
+    yield from ((rank, rank) for rank in receivers if rank in replica)
+    lacking = (rank for rank in receivers if rank not in replica)
     for host, chain in groupby(lacking, lambda rank: rank // per_host):
         sender = at_home.get(host, holders[turn % len(holders)])
         turn += host not in at_home

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from spaces.cost.layout import Group, Layout, ranks_of
 from spaces.cost.models.model import Model, Split, shards
-from spaces_client.plan.planner import Chooser, Holders, Holding, plan_part
+from spaces_client.plan.planner import Holders, Replica, ReplicaSelector, plan_part
 from spaces_client.plan.views import View
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.manifest import Piece, TensorInfo
@@ -52,10 +52,10 @@ def _plan(
     and one holder can stand for all the replicas of its box.
     """
     held = list(shards(info.shape, split, source_tp))
-    holders = Holders.of(Holding(at, Piece(at, info, box)) for at, (_, box) in enumerate(held))
+    holders = Holders.of(Replica(at, Piece(at, info, box)) for at, (_, box) in enumerate(held))
     return [
         (held[copy.rank][0], column, copy.box_in_view().volume * ITEMSIZE[info.dtype])
         for column, box in shards(info.shape, split, target_tp)
         for part in View.whole(info).crop(box).parts
-        for copy in plan_part(part, holders, Chooser(lambda _: 0, 0))[0]
+        for copy in plan_part(part, holders, ReplicaSelector(lambda _: 0, 0))[0]
     ]

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 
 from spaces.cost.layout import Group
 from spaces.cost.traffic.flows import Flow, Side
-from spaces.cost.traffic.totals import OTHER_HOST, OWN, SAME_HOST, Ledger
-from spaces_client.plan.planner import Chooser, Holding
+from spaces.cost.traffic.totals import OTHER_HOST, OWN, SAME_HOST, TrafficTotals
+from spaces_client.plan.planner import Replica, ReplicaSelector
 from spaces_core.boxes import Box
 from spaces_core.manifest import Piece, TensorInfo
 
@@ -27,8 +27,8 @@ _ANY_PIECE = Piece(0, TensorInfo("", (), ""), Box((), ()))
 _Pattern = tuple[tuple[int, ...], ...]
 
 
-def _holdings(ranks: Iterable[int]) -> list[Holding]:
-    return [Holding(rank, _ANY_PIECE) for rank in ranks]
+def _replicas(ranks: Iterable[int]) -> list[Replica]:
+    return [Replica(rank, _ANY_PIECE) for rank in ranks]
 
 
 class _Errand:
@@ -38,7 +38,7 @@ class _Errand:
         self._boxes = boxes
         self._outcomes: dict[_Pattern, NDArray[np.int64]] = {}
 
-    def run(self, candidates: list[list[Holding]]) -> NDArray[np.int64]:
+    def run(self, candidates: list[list[Replica]]) -> NDArray[np.int64]:
         """Three rows: the ranks that are chosen, their bytes and their transfers."""
         numbers: dict[int, int] = {}
         pattern = tuple(
@@ -52,15 +52,17 @@ class _Errand:
         return outcome
 
     def _choose(self, pattern: _Pattern) -> NDArray[np.int64]:
-        chooser, candidates = Chooser(lambda _: 0, 0), list(map(_holdings, pattern))
+        selector, candidates = ReplicaSelector(lambda _: 0, 0), list(map(_replicas, pattern))
         chosen: defaultdict[int, list[int]] = defaultdict(list)
         for group, nbytes in self._boxes:
-            chosen[chooser.assign(candidates[group], nbytes).rank].append(nbytes)
+            chosen[selector.assign(candidates[group], nbytes).rank].append(nbytes)
         return np.array([(n, sum(sizes), len(sizes)) for n, sizes in chosen.items()], np.int64).T
 
 
-def add_pulls(ledger: Ledger, flows: list[Flow], source: Side, target: Side, per_host: int) -> None:
-    replicas = cache(lambda group: _holdings(source.ranks(group)))
+def add_pulls(
+    totals: TrafficTotals, flows: list[Flow], source: Side, target: Side, per_host: int
+) -> None:
+    replicas = cache(lambda group: _replicas(source.ranks(group)))
     errand = cache(_Errand)
     for receivers, wanted in _by_receivers(flows, target).items():
         errands = []
@@ -69,25 +71,25 @@ def add_pulls(ledger: Ledger, flows: list[Flow], source: Side, target: Side, per
             boxes = tuple((groups.setdefault(f.holders, len(groups)), f.nbytes) for f in some)
             errands.append((errand(boxes), list(map(replicas, groups))))
         for rank in target.ranks(receivers):
-            chooser = _chooser(rank, per_host)
+            selector = _chooser(rank, per_host)
             outcomes = [
-                each.run([chooser.nearest(group)[1] for group in holders])
+                each.run([selector.nearest(group)[1] for group in holders])
                 for each, holders in errands
             ]
             senders, nbytes, transfers = np.concatenate(outcomes, axis=1)
-            ledger.add(senders, rank, nbytes, transfers)
+            totals.add(senders, rank, nbytes, transfers)
 
 
-def _chooser(rank: int, per_host: int) -> Chooser:
+def _chooser(rank: int, per_host: int) -> ReplicaSelector:
     low = rank - rank % per_host
     high = low + per_host
 
-    def distance(holding: Holding) -> int:
-        if low <= holding.rank < high:
-            return OWN if holding.rank == rank else SAME_HOST
+    def distance(replica: Replica) -> int:
+        if low <= replica.rank < high:
+            return OWN if replica.rank == rank else SAME_HOST
         return OTHER_HOST
 
-    return Chooser(distance, seed=rank)
+    return ReplicaSelector(distance, seed=rank)
 
 
 def _by_receivers(flows: list[Flow], target: Side) -> dict[Group, list[Flow]]:

@@ -39,7 +39,7 @@ class Cost:
     ranks: tuple[RankCost, ...] = field(repr=False)
 
 
-class Ledger:
+class TrafficTotals:
     """The arrays are indexed by direction (out, in), by link and by rank."""
 
     def __init__(self, cluster: Cluster, ranks: list[int]) -> None:

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spaces_client.plan.planner import Chooser, Holders, Holding, held_elements, plan_part
+from spaces_client.plan.planner import Holders, Replica, ReplicaSelector, held_elements, plan_part
 from spaces_client.plan.views import NO_AXIS, View
 from spaces_core.boxes import Box
 from spaces_core.manifest import Piece, TensorInfo
@@ -31,7 +31,7 @@ def scenes(draw):
 
 
 def holders_of(info, boxes):
-    return Holders.of(Holding(rank, Piece(rank, info, box)) for rank, box in enumerate(boxes))
+    return Holders.of(Replica(rank, Piece(rank, info, box)) for rank, box in enumerate(boxes))
 
 
 def fetch(copy, whole):
@@ -56,10 +56,12 @@ def test_each_element_comes_once_from_its_nearest_holder_or_is_reported_missing(
     order = data.draw(st.permutations(range(len(view.shape))))
     view, expected = view.permute(order), np.transpose(whole[key], order)
 
-    chooser = Chooser(lambda holding: distances[holding.rank], data.draw(st.integers(0, 2**32)))
+    selector = ReplicaSelector(
+        lambda replica: distances[replica.rank], data.draw(st.integers(0, 2**32))
+    )
     writes, missing = np.zeros(view.shape, int), np.zeros(shape, bool)
     for part in view.parts:
-        copies, holes = plan_part(part, holders_of(info, boxes), chooser)
+        copies, holes = plan_part(part, holders_of(info, boxes), selector)
         for copy in copies:
             values, place = fetch(copy, whole), slices(copy.box_in_view())
             assert np.array_equal(values, expected[place])
@@ -95,35 +97,43 @@ def test_held_elements_counts_each_ranks_share_of_the_view(scene):
 def test_boxes_that_only_resemble_a_grid_leave_holes(boxes, holes):
     info = TensorInfo("t", (5, 4), "int64")
     (part,) = View.whole(info).take(0, 0, 4).parts
-    _, found = plan_part(part, holders_of(info, [Box(*b) for b in boxes]), Chooser(lambda _: 0, 0))
+    _, found = plan_part(
+        part, holders_of(info, [Box(*b) for b in boxes]), ReplicaSelector(lambda _: 0, 0)
+    )
     assert list(map(str, found)) == holes
 
 
-def read(size, ranks, chooser):
+def read(size, ranks, selector):
     """The rank that supplies a tensor which all these ranks hold."""
     info = TensorInfo("t", (size,), "uint8")
-    holders = Holders.of(Holding(rank, Piece(0, info, Box.whole(info.shape))) for rank in ranks)
-    (copy,), _ = plan_part(View.whole(info).parts[0], holders, chooser)
+    holders = Holders.of(Replica(rank, Piece(0, info, Box.whole(info.shape))) for rank in ranks)
+    (copy,), _ = plan_part(View.whole(info).parts[0], holders, selector)
     return copy.rank
 
 
 @given(st.lists(st.integers(1, 1000), min_size=1), st.integers(1, 9), st.integers(0, 2**32))
 def test_one_plan_loads_equal_replicas_to_within_one_tensor(sizes, replicas, seed):
-    chooser, loads = Chooser(lambda _: 0, seed), [0] * replicas
+    selector, loads = ReplicaSelector(lambda _: 0, seed), [0] * replicas
     for size in sizes:
-        loads[read(size, range(replicas), chooser)] += size
+        loads[read(size, range(replicas), selector)] += size
     assert max(loads) - min(loads) <= max(sizes)
 
 
 @given(st.integers(0, 2**32))
 def test_a_sole_holder_is_spared_what_others_can_supply(seed):
-    chooser = Chooser(lambda _: 0, seed)
-    assert [read(10, [1], chooser), read(5, [1, 2], chooser), read(4, [1, 2], chooser)] == [1, 2, 2]
+    selector = ReplicaSelector(lambda _: 0, seed)
+    assert [read(10, [1], selector), read(5, [1, 2], selector), read(4, [1, 2], selector)] == [
+        1,
+        2,
+        2,
+    ]
 
 
 @pytest.mark.parametrize("stride", [1, 2, 4, 8, 16])
 @pytest.mark.parametrize("replicas", [2, 3, 4, 8, 16])
 def test_readers_spread_evenly_whatever_the_stride_of_their_ranks(stride, replicas):
     readers = range(5, 5 + 16 * replicas * stride, stride)
-    chosen = Counter(read(1, range(replicas), Chooser(lambda _: 0, rank)) for rank in readers)
+    chosen = Counter(
+        read(1, range(replicas), ReplicaSelector(lambda _: 0, rank)) for rank in readers
+    )
     assert len(chosen) == replicas and max(chosen.values()) <= 20

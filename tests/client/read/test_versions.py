@@ -11,7 +11,7 @@ import torch.distributed as dist
 import spaces
 from spaces import Spaces, VersionConflictError
 from spaces_client.read.engine import Batch
-from spaces_client.read.pinning import Aim
+from spaces_client.read.pinning import VersionPinner
 from spaces_client.tensor import view_of
 from spaces_core.system.tensors import allocate
 from tests.data import arange
@@ -318,7 +318,7 @@ def test_a_slow_reader_gets_a_whole_snapshot(lab, monkeypatch, ranks, routes, us
         with turn:
             job.run(snapshot)
 
-    monkeypatch.setattr(Aim, "progress", overtake)
+    monkeypatch.setattr(VersionPinner, "progress", overtake)
     target = {str(rank): torch.zeros(HALF, dtype=torch.int64) for rank in range(ranks)}
     report = reader.pull(target)
     assert torch.cat(list(target.values())).unique().tolist() == [report.version]

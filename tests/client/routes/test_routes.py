@@ -11,7 +11,7 @@ import torch
 import spaces
 from benchmarks.harness import reset_peak_mib, resident_mib
 from spaces import PeerUnavailableError
-from spaces_client.locate.channel import Link
+from spaces_client.locate.channel import RankChannel
 from spaces_core.system.iovec import MAX_GAP
 from spaces_server.store.storage_probe import storage_layout
 from tests.data import arange
@@ -138,7 +138,7 @@ def test_a_warm_read_makes_no_metadata_call(lab, monkeypatch, route):
     pull_x(space)
     view = space.get_tensor("x")[3:]
     with monkeypatch.context() as patch:
-        patch.setattr(Link, "_unary", lambda _, method: pytest.fail(f"{method} was called"))
+        patch.setattr(RankChannel, "_unary", lambda _, method: pytest.fail(f"{method} was called"))
         pull_x(space)
         assert space.get_tensor("x").local_copy()[3:].equal(view.local_copy())
         assert view[0, 1].local_copy().item() == 1802

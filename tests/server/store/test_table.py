@@ -11,26 +11,26 @@ from spaces_core.manifest import TensorInfo
 from spaces_protos.codec import decode_manifest, encode_manifest
 from spaces_server.store import table
 from spaces_server.store.pieces import Shard
-from spaces_server.store.store import Holder
+from spaces_server.store.store import RankStore
 
 
 @given(st.lists(st.tuples(st.sampled_from(["add", "remove", "sync"]), st.sampled_from("abc"))))
 def test_changes_add_up_even_past_the_end_of_the_log(actions):
-    holder, known, revision = Holder(0), {}, 0
+    store, known, manifest_version = RankStore(0), {}, 0
     with mock.patch.object(table, "_REMOVALS_KEPT", 2):
         for action, name in [*actions, ("sync", "")]:
-            before = holder.state()
+            before = store.state()
             if action == "add":
-                replaces = bool(holder.table.pieces(name))
+                replaces = bool(store.table.pieces(name))
                 shard = Shard(TensorInfo(name, (2,), "float32"), Box.whole((2,)), torch.ones(2))
-                holder.table.publish([shard])
-                assert holder.state().epoch - before.epoch == replaces
+                store.table.publish([shard])
+                assert store.state().free_count - before.free_count == replaces
             elif action == "remove":
-                holder.table.withdraw([name])
+                store.table.withdraw([name])
             else:
-                manifest = decode_manifest(encode_manifest(holder.manifest(revision)))
+                manifest = decode_manifest(encode_manifest(store.manifest(manifest_version)))
                 kept = {} if manifest.complete else known
                 known = {i: piece for i, piece in kept.items() if i not in manifest.removed}
                 known |= {piece.id: piece for piece in manifest.pieces}
-                revision = manifest.state.revision
-                assert known == {p.id: p for n in "abc" for p in holder.table.pieces(n)}
+                manifest_version = manifest.state.manifest_version
+                assert known == {p.id: p for n in "abc" for p in store.table.pieces(n)}
