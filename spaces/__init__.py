@@ -22,43 +22,47 @@ if TYPE_CHECKING:
     from spaces.reader import connect as connect
     from spaces.space import Spaces as Spaces
     from spaces.space import fsdp_remote_tensor_state_dict as fsdp_remote_tensor_state_dict
+    from spaces_client.runtime.future import SpacesFuture as SpacesFuture
     from spaces_client.tensor import RemoteTensor as RemoteTensor
     from spaces_client.tensor import cat as cat
     from spaces_client.tensor import stack as stack
+    from spaces_core.errors import ArgumentError as ArgumentError
     from spaces_core.errors import AuthenticationError as AuthenticationError
+    from spaces_core.errors import CheckpointError as CheckpointError
+    from spaces_core.errors import ClosedError as ClosedError
+    from spaces_core.errors import DtypeError as DtypeError
     from spaces_core.errors import IncompleteTensorError as IncompleteTensorError
+    from spaces_core.errors import IndexingError as IndexingError
     from spaces_core.errors import LayoutError as LayoutError
+    from spaces_core.errors import LimitError as LimitError
     from spaces_core.errors import PeerUnavailableError as PeerUnavailableError
+    from spaces_core.errors import ProtocolError as ProtocolError
+    from spaces_core.errors import RankFailedError as RankFailedError
+    from spaces_core.errors import SettingError as SettingError
     from spaces_core.errors import SpacesError as SpacesError
     from spaces_core.errors import TensorNotFoundError as TensorNotFoundError
     from spaces_core.errors import VersionConflictError as VersionConflictError
     from spaces_core.system.network import TLS as TLS
 
-_HOMES = {
-    "RemoteTensorPlanner": "spaces.checkpoint.dcp_planner",
-    "save": "spaces.checkpoint.saving",
-    "save_async": "spaces.checkpoint.saving",
-    "load": "spaces.checkpoint.loading",
-    "compare": "spaces.read.comparison",
-    "init_distributed": "spaces.launch.process_group",
-    "dist_run": "spaces.launch.spawn",
-    "PullReport": "spaces.read.pull",
-    "Reader": "spaces.reader",
-    "connect": "spaces.reader",
-    "Spaces": "spaces.space",
-    "fsdp_remote_tensor_state_dict": "spaces.space",
-    "RemoteTensor": "spaces_client.tensor",
-    "cat": "spaces_client.tensor",
-    "stack": "spaces_client.tensor",
-    "AuthenticationError": "spaces_core.errors",
-    "IncompleteTensorError": "spaces_core.errors",
-    "LayoutError": "spaces_core.errors",
-    "PeerUnavailableError": "spaces_core.errors",
-    "SpacesError": "spaces_core.errors",
-    "TensorNotFoundError": "spaces_core.errors",
-    "VersionConflictError": "spaces_core.errors",
-    "TLS": "spaces_core.system.network",
+_NAMES = {
+    "spaces.checkpoint.dcp_planner": "RemoteTensorPlanner",
+    "spaces.checkpoint.loading": "load",
+    "spaces.checkpoint.saving": "save save_async",
+    "spaces.launch.process_group": "init_distributed",
+    "spaces.launch.spawn": "dist_run",
+    "spaces.read.comparison": "compare",
+    "spaces.read.pull": "PullReport",
+    "spaces.reader": "Reader connect",
+    "spaces.space": "Spaces fsdp_remote_tensor_state_dict",
+    "spaces_client.runtime.future": "SpacesFuture",
+    "spaces_client.tensor": "RemoteTensor cat stack",
+    "spaces_core.errors": "SpacesError ArgumentError AuthenticationError CheckpointError "
+    "ClosedError DtypeError IncompleteTensorError IndexingError LayoutError LimitError "
+    "PeerUnavailableError ProtocolError RankFailedError SettingError TensorNotFoundError "
+    "VersionConflictError",
+    "spaces_core.system.network": "TLS",
 }
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 
 __all__ = sorted(_HOMES)
 

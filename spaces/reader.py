@@ -13,7 +13,7 @@ from spaces.read.matching import BindingCache
 from spaces.read.pull import NameMap, Pull, PullReport, Target
 from spaces_client import handles
 from spaces_client.client import Client
-from spaces_client.runtime.future import Transfer
+from spaces_client.runtime.future import SpacesFuture
 from spaces_client.runtime.operation import check_timeout
 from spaces_client.tensor import RemoteTensor
 from spaces_core.limits import check_name
@@ -80,7 +80,7 @@ class Reader:
         min_version: int | None = None,
         cast: bool = False,
         timeout: float | None = None,
-    ) -> Transfer[PullReport]:
+    ) -> SpacesFuture[PullReport]:
         """Start `pull` in the background. Leave the target alone until it has ended."""
         pull = Pull(self._client, self._bindings, target, prefix, mapping, cast)
         return self._client.start(lambda op: pull.run(op, min_version), timeout)
@@ -111,6 +111,10 @@ class Reader:
         if not self._client.lifetime.inherited:
             self._client.close()
             self._bindings = BindingCache()
+
+
+def client_of_reader(reader: Reader) -> Client:
+    return reader._client  # noqa: SLF001
 
 
 def connect(

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from spaces.adapters import modules
 from spaces.adapters.leaves import Leaf, flatten, map_leaves
@@ -19,26 +16,19 @@ from spaces.adapters.shards import BoxShard, FlatShard, as_shape
 from spaces.adapters.values import pack_values
 from spaces.launch import lifecycle
 from spaces.launch.job import find_job
-from spaces.membership import discovery
-from spaces.membership.join import Listening, start_rank
-from spaces.membership.leave import await_peers
+from spaces.membership.join import Listening
+from spaces.membership.rank import Rank
 from spaces.publish.optimizer_views import OptimizerViews
-from spaces.publish.publisher import Publisher
 from spaces.publish.snapshot import take_snapshot
-from spaces.publish.updates import Updates
 from spaces.reader import Reader
-from spaces_client.client import Client
-from spaces_client.locate.channel import Credentials
 from spaces_client.plan.views import View
-from spaces_client.runtime.operation import Operation, check_timeout
+from spaces_client.runtime.operation import check_timeout
 from spaces_client.tensor import RemoteTensor
 from spaces_core.arguments import expect
 from spaces_core.boxes import Box
 from spaces_core.errors import LayoutError, TensorNotFoundError
 from spaces_core.limits import check_name
-from spaces_core.system import libc, network, settings
-from spaces_protos import spaces_pb2 as pb
-from spaces_server.store.store import RankStore
+from spaces_core.system import network
 
 Size = Sequence[int] | int
 
@@ -67,31 +57,13 @@ class Spaces(Reader):
         timeout: float = 60.0,
     ) -> None:
         check_name(name)
-        timeout, lease = check_timeout(timeout), settings.lease_seconds()
-        host, advertise = (
-            host or settings.variable("HOST"),
-            advertise or settings.variable("ADVERTISE"),
-        )
-        wanted = Listening(
-            host, port, advertise, settings.token(token), tls, settings.routes(routes)
-        )
-        if settings.flag("ALLOW_PTRACE"):
-            libc.allow_any_reader()
-        network.prepare_grpc()
-        job = find_job(group, rank, world_size, store, timeout)
-        self._store = RankStore(job.rank)
-        self._publisher = Publisher(self._store.table, self._store.updating_here)
-        self._hooks: dict[Hashable, list[RemovableHandle]] = {}
-        self._updates = Updates(self._store.versions, self._publisher)
-        self._closing = threading.Lock()
-        self._server, roster, self._token = start_rank(job, name, self._store, wanted, timeout)
-        credentials = Credentials(self._token, tls)
-        super().__init__(Client(roster, credentials, wanted.routes, timeout, lease, self._store))
-        lifecycle.opened(self)
-        self._client.refresh_own = self._publisher.refresh
-        made_up = self._token if wanted.token is None else None
-        self._listing = discovery.announce(name, roster.id, job.rank, self.address, made_up)
-        self._server.join(roster, self._answer_locality)
+        timeout = check_timeout(timeout)
+        wanted = Listening.of(host, port, advertise, token, tls, routes)
+        self._rank = Rank(name, find_job(group, rank, world_size, store, timeout), wanted, timeout)
+        super().__init__(self._rank.client)
+        self._store, self._publisher = self._rank.store, self._rank.publisher
+        lifecycle.opened(self._rank)
+        self._rank.list_on_host(with_token=wanted.token is None)
 
     @property
     def rank(self) -> int:
@@ -100,12 +72,12 @@ class Spaces(Reader):
     @property
     def address(self) -> str:
         """This rank's gRPC address, as `connect` takes it."""
-        return self._client.directory.roster.members[self.rank].address
+        return self._rank.address
 
     @property
     def token(self) -> str:
         """The secret that gives access to every tensor in the space."""
-        return self._token
+        return self._rank.token
 
     @property
     def version(self) -> int:
@@ -187,8 +159,7 @@ class Spaces(Reader):
         expect(model, nn.Module, "model")
         expect(optimizer, torch.optim.Optimizer, "optimizer")
         views = OptimizerViews(self._client, self._publisher, model, optimizer, prefix)
-        self._unhook(views.identity)
-        self._hooks[views.identity] = views.hook(lambda: self.version)
+        self._rank.updates.keep_hooks(views.identity, views.hook(lambda: self.version))
         return views
 
     def unregister(self, name: str) -> None:
@@ -213,13 +184,13 @@ class Spaces(Reader):
         until another update succeeds. Nested blocks make one update.
         """
         self._client.lifetime.check()
-        return self._updates.update(version)
+        return self._rank.updates.update(version)
 
     def track(self, optimizer: torch.optim.Optimizer) -> None:
         """Make each step of the optimizer an update, until the space closes."""
         self._client.lifetime.check()
         expect(optimizer, torch.optim.Optimizer, "optimizer")
-        self._updates.track(optimizer)
+        self._rank.updates.track(optimizer)
 
     def snapshot(
         self,
@@ -234,11 +205,11 @@ class Spaces(Reader):
         """
         self._client.lifetime.check()
         take_snapshot(
-            model_or_state_dict, prefix, dtype, self._store, self._publisher, self._updates
+            model_or_state_dict, prefix, dtype, self._store, self._publisher, self._rank.updates
         )
 
     def __repr__(self) -> str:
-        name = self._client.directory.roster.name
+        name = self._rank.roster.name
         return f"Spaces({name!r}, rank {self.rank} of {self.world_size} at {self.address})"
 
     def _register(self, name: str, leaf: Leaf) -> None:
@@ -249,57 +220,13 @@ class Spaces(Reader):
     def _following(self, name: str) -> RemoteTensor:
         return RemoteTensor(self._client, name, follows=True)
 
-    def _unhook(self, *identities: Hashable) -> None:
-        for identity in identities:
-            for hook in self._hooks.pop(identity, ()):
-                hook.remove()
-
-    def _answer_locality(
-        self, name: str, slices: Sequence[slice], seconds: float | None
-    ) -> Future[pb.LocalityReply]:
-        client = self._client
-
-        def answer(op: Operation) -> pb.LocalityReply:
-            live = client.locator.survey(op)
-            view = View.whole(client.locator.describe(name, op, wait=False))
-            view = view.subscript(tuple(slices))
-            shares = client.locator.shares(view, live, op)
-            return pb.LocalityReply(shares=shares, shape=view.shape, dtype=view.dtype)
-
-        # Half the caller's time leaves room to answer without the ranks that stay silent.
-        return client.start(answer, min(client.timeout, (seconds or client.timeout) / 2))
-
-    def _announce_closing(self) -> None:
-        self._server.announce_closing()
-
-    def _abandon(self) -> None:
-        self._server.abandon()
-        self._unhook(*self._hooks)
-        self._updates.close()
-
     def _close(self, *, wait: bool) -> None:
-        client = self._client
-        if client.lifetime.inherited:
-            return
-        with self._closing:
-            if client.lifetime.closed:
-                return
-            try:
-                self._announce_closing()
-                if wait:
-                    peers = client.directory.peers
-                    await_peers(self._server, peers, self.rank, client.timeout)
-            finally:
-                if self._listing is not None:
-                    self._listing.unlink(missing_ok=True)
-                super()._close(wait=wait)
-                lifecycle.closed(self)
-                self._server.stop()
-                self._updates.close()
-                self._unhook(*self._hooks)
-                self._publisher.close()
-                self._store.close()
-                client.directory.sync_own()
+        self._rank.close(wait=wait)
+        super()._close(wait=wait)
+
+
+def rank_of(space: Spaces) -> Rank:
+    return space._rank  # noqa: SLF001
 
 
 def fsdp_remote_tensor_state_dict(model: nn.Module, space: Spaces) -> dict[str, RemoteTensor]:

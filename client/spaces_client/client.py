@@ -3,24 +3,47 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+
+import torch
 
 from spaces_client.locate.channel import BootstrapAddress, Credentials
 from spaces_client.locate.directory import RETRY_SECONDS, Directory
 from spaces_client.locate.locator import Locator
 from spaces_client.locate.peer import OwnRank
-from spaces_client.read.engine import Engine
+from spaces_client.plan.views import View
+from spaces_client.read.engine import Batch, Engine
 from spaces_client.routes.router import Router
-from spaces_client.runtime.future import Transfer
+from spaces_client.runtime.future import SpacesFuture
 from spaces_client.runtime.operation import Lifetime, Operation
 from spaces_client.runtime.workers import Workers
 from spaces_core import limits
 from spaces_core.errors import LayoutError
 from spaces_core.manifest import Roster, TensorInfo
+from spaces_core.system.tensors import allocate, torch_dtype
 
 Result = TypeVar("Result")
+
+
+class Fetched(NamedTuple):
+    version: int
+    tensors: Sequence[torch.Tensor]
+
+
+class Pinned(NamedTuple):
+    """A version that is being held. `read(views, out=None)` is `Client.read` at that version."""
+
+    version: int
+    read: Callable[..., Fetched]
+
+
+def _batch(views: Sequence[View], out: Sequence[torch.Tensor] | None) -> Batch:
+    if out is None:
+        out = [allocate(view.shape, torch_dtype(view.dtype)) for view in views]
+    return Batch(views, out, new=True)
 
 
 class Client:
@@ -55,10 +78,44 @@ class Client:
     def begin(self, timeout: float | None = None) -> Operation:
         return Operation(self.lifetime, self.timeout if timeout is None else timeout)
 
-    def start(self, work: Callable[[Operation], Result], timeout: float | None) -> Transfer[Result]:
+    def start(
+        self, work: Callable[[Operation], Result], timeout: float | None
+    ) -> SpacesFuture[Result]:
         """Run `work` in the background. Its time starts now."""
         op = self.begin(timeout)
-        return Transfer(lambda: work(op), op, self.workers)
+        future: SpacesFuture[Result] = SpacesFuture(op.cancel)
+        self.workers.submit(lambda: future.fulfil(lambda: work(op)))
+        return future
+
+    def read(
+        self,
+        views: Sequence[View],
+        out: Sequence[torch.Tensor] | None = None,
+        op: Operation | None = None,
+        *,
+        min_version: int = 0,
+        cores: int = 0,
+    ) -> Fetched:
+        """Read views at one version, into new CPU tensors or into the library's own buffers.
+
+        It is for reads that are not repeated, so the plan is not kept. `cores` limits its threads.
+        """
+        batch = _batch(views, out)
+        outcome = self.engine.read(batch, op or self.begin(), min_version, once=True, cores=cores)
+        return Fetched(outcome.version, batch.tensors)
+
+    @contextmanager
+    def pin(self, views: Sequence[View], timeout: float | None = None) -> Iterator[Pinned]:
+        """Hold the views at one version, to read them in blocks. `timeout` bounds each wait."""
+        with self.engine.hold(views, self.begin(timeout)) as hold:
+
+            def read(views: Sequence[View], out: Sequence[torch.Tensor] | None = None) -> Fetched:
+                batch = _batch(views, out)
+                if any(view.numel for view in views):
+                    hold.read(batch, self.begin(timeout))
+                return Fetched(hold.version, batch.tensors)
+
+            yield Pinned(hold.version, read)
 
     def with_infos(
         self, names: Iterable[str], op: Operation, action: Callable[[list[TensorInfo]], Result]

@@ -1,5 +1,6 @@
 """RemoteTensor: a lazy view of a published tensor."""
 
+# ruff: noqa: SLF001 (the functions below the class are its internal API)
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ from spaces_client.plan import views
 from spaces_client.plan.views import View
 from spaces_client.read import targets
 from spaces_client.read.engine import Batch
-from spaces_client.runtime.future import Transfer
+from spaces_client.runtime.future import SpacesFuture
 from spaces_client.runtime.operation import Operation
 from spaces_core.errors import DtypeError, IndexingError, LayoutError, SpacesError
 from spaces_core.manifest import TensorInfo
@@ -132,7 +133,7 @@ class RemoteTensor:
         dtype: torch.dtype | None = None,
         device: Device | None = None,
         timeout: float | None = None,
-    ) -> Transfer[torch.Tensor]:
+    ) -> SpacesFuture[torch.Tensor]:
         """Start `local_copy` and return at once. Leave `out` alone until it has ended."""
         return self._client.start(lambda op: self._read(out, dtype, device, op), timeout)
 

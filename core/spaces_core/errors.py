@@ -59,6 +59,18 @@ class RankFailedError(SpacesError, RuntimeError):
     """A rank that `dist_run` started raised, died or overran."""
 
 
+class SettingError(SpacesError, ValueError):
+    """An argument or a variable has a value that cannot be used."""
+
+
+class ArgumentError(SpacesError, TypeError):
+    """An argument is of the wrong type."""
+
+
+class CheckpointError(SpacesError, OSError):
+    """A checkpoint's files cannot be written, or are missing or damaged."""
+
+
 class PieceGoneError(SpacesError):
     """A planned piece was replaced or unregistered. The reader plans again."""
 
@@ -89,15 +101,3 @@ def storage_moved(name: str, rank: int) -> LayoutError:
         f"The memory of {name!r} on rank {rank} was moved or freed outside update(). Register "
         "the tensor again, or make such changes inside `with space.update():`."
     )
-
-
-class SettingError(SpacesError, ValueError):
-    """An argument or a variable has a value that cannot be used."""
-
-
-class ArgumentError(SpacesError, TypeError):
-    """An argument is of the wrong type."""
-
-
-class CheckpointError(SpacesError, OSError):
-    """A checkpoint's files cannot be written, or are missing or damaged."""

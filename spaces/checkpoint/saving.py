@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import os
 import threading
-from collections.abc import Callable, Generator, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from spaces.checkpoint.write.coordinator import Progress, Save
 from spaces.checkpoint.write.group import SaveGroup, group_for
 from spaces.checkpoint.write.rounds import Alone
 from spaces.reader import Reader
+from spaces_client.runtime.future import SpacesFuture
 from spaces_client.tensor import RemoteTensor
 from spaces_core.errors import SettingError
 from spaces_core.system.buffers import Arena
@@ -32,13 +32,6 @@ _FORMATS: dict[str, Callable[[Path], CheckpointWriter]] = {
 }
 # The buffer of the last asynchronous save, while no save is using it.
 _spare: list[Arena] = []
-
-
-class Saving(Future[None]):
-    """A `concurrent.futures.Future` that can be awaited. A save cannot be cancelled."""
-
-    def __await__(self) -> Generator[Any, None, None]:
-        return asyncio.wrap_future(self).__await__()
 
 
 def save(
@@ -70,32 +63,32 @@ def save_async(
     space: Reader | None = None,
     policy: str = "majority",
     format: str = "dcp",
-) -> Saving:
+) -> SpacesFuture[None]:
     """Copy this rank's part of the state, and `save` the copy in the background.
 
     The state may change as soon as this returns. The process group is never used. An earlier save
     that is still running is waited for first, and so is this one when the process exits.
     """
-    call, saving = _SaveCall(state, path, space, policy, format), Saving()
-    saving.set_running_or_notify_cancel()
+    call, saving = _SaveCall(state, path, space, policy, format), SpacesFuture[None]()
 
     def run(arena: Arena) -> None:
-        failure = None
         try:
             call.run()
         except BaseException as error:
             # Nobody may ever look at the future.
             _log.error("The save to %s failed: %s", path, error)
-            failure = error
-        _spare[:] = [arena]
-        call.save_group.lock.release()
-        saving.set_result(None) if failure is None else saving.set_exception(failure)
+            raise
+        finally:
+            _spare[:] = [arena]
+            call.save_group.lock.release()
 
     with call.save_group.calling():
         call.save_group.lock.acquire()
         try:
-            arena = call.detach()
-            threading.Thread(target=run, args=(arena,), name="spaces-save", daemon=True).start()
+            work = partial(run, call.detach())
+            threading.Thread(
+                target=saving.fulfil, args=(work,), name="spaces-save", daemon=True
+            ).start()
         except BaseException:
             call.save_group.lock.release()
             raise

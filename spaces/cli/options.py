@@ -166,9 +166,9 @@ class ConnectOptions:
         address = self.find(address)
         # A wrong address or token is reported after `wait`, and before torch is loaded.
         with self.directory(address):
-            from spaces.reader import connect
+            from spaces.reader import client_of_reader, connect
         with connect(address, self.token, self.tls, timeout=self.timeout) as reader:
-            yield reader._client
+            yield client_of_reader(reader)
 
 
 def _door(

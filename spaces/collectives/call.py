@@ -31,7 +31,7 @@ from spaces.adapters.shards import LocalShards
 from spaces.collectives.state import state_of
 from spaces.collectives.task_queue import Pending
 from spaces.publish.publisher import shards_of
-from spaces.space import Spaces
+from spaces.space import Spaces, rank_of
 from spaces_client.locate.peer import Peer
 from spaces_client.plan.views import View
 from spaces_client.read.engine import Batch
@@ -79,7 +79,11 @@ class CollectiveCall:
                 f"{kind} takes a Spaces first, not a {type(space).__name__}. Only the ranks of a "
                 "space take part in its collectives."
             )
-        self.space, self._client, self._table = space, space._client, space._store.table
+        self.space, self._client, self._table = (
+            space,
+            rank_of(space).client,
+            rank_of(space).store.table,
+        )
         self._directory = self._client.directory
         self._op = _Guarded(self._client.lifetime, self._client.timeout)
         self._state = state_of(space)
@@ -257,7 +261,7 @@ class CollectiveCall:
     def _check_leavers(self, absent: list[Peer]) -> None:
         for peer in absent:
             # Asked afresh: it may have opened this call just before it began to close.
-            if self.space._server.has_heard_leave(peer.rank):
+            if rank_of(self.space).server.has_heard_leave(peer.rank):
                 answered = self._directory.refresh([peer], self._op) and peer.last_error is None
                 if answered and not self._has_arrived(peer):
                     raise errors.PeerUnavailableError(

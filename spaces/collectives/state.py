@@ -6,7 +6,7 @@ import threading
 import weakref
 
 from spaces.collectives.task_queue import TaskQueue
-from spaces.space import Spaces
+from spaces.space import Spaces, rank_of
 from spaces_core.system.buffers import BufferPool
 
 _FAILURES_KEPT = 64
@@ -17,11 +17,10 @@ class CollectiveState:
     """The lock guards the count and the failures."""
 
     def __init__(self, space: Spaces) -> None:
-        lifetime, submit = space._client.lifetime, space._client.workers.submit
+        submit = rank_of(space).client.workers.submit
         self.reads, self.releases = TaskQueue(submit, _READS_AT_ONCE), TaskQueue(submit, 1)
-        self.pool = pool = BufferPool()
-        # A space's last announcement comes once it is closed.
-        space._store.subscribe(lambda: pool.close() if lifetime.closed else None)
+        self.pool = BufferPool()
+        rank_of(space).on_close.append(self.pool.close)
         self._lock = threading.Lock()
         self._calls = 0
         # The number of each call that failed here, and the names that it left published.

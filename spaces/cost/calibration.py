@@ -33,13 +33,13 @@ def calibrate(
     import torch
 
     from spaces.collectives import barrier
-    from spaces.space import Spaces
+    from spaces.space import Spaces, rank_of
 
     if not isinstance(space, Spaces):
         raise LayoutError("calibrate publishes probes, so every rank must call it on its Spaces.")
     nbytes = whole_number(nbytes, "nbytes", least=1 << 20)
     rounds = whole_number(rounds, "rounds")
-    hosts = _by_host([member.host for member in space._client.directory.roster.members])
+    hosts = _by_host([member.host for member in rank_of(space).roster.members])
     # Ordinary tensors, as weights are. Huge pages would make the links look faster.
     probe, out = (torch.ones(nbytes, dtype=torch.uint8, device=device) for _ in range(2))
     slowest = partial(_slowest, space, rounds)

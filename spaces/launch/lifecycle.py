@@ -20,11 +20,11 @@ _log = logging.getLogger("spaces")
 
 
 class Closable(Protocol):
-    def _announce_closing(self) -> None: ...
+    def announce_closing(self) -> None: ...
 
-    def _close(self, *, wait: bool) -> None: ...
+    def close(self, *, wait: bool) -> None: ...
 
-    def _abandon(self) -> None: ...
+    def abandon(self) -> None: ...
 
 
 # Also keeps a space alive that its user no longer refers to: its peers may still read from it.
@@ -81,10 +81,10 @@ def close_all(*, wait: bool) -> None:
     spaces = list(_open)
     # All are announced first, as the ranks may have opened theirs in different orders.
     for space in spaces:
-        space._announce_closing()
+        space.announce_closing()
     for space in reversed(spaces):
         try:
-            space._close(wait=wait)
+            space.close(wait=wait)
         except KeyboardInterrupt:
             wait = False
     for client in list(_outside):
@@ -98,7 +98,7 @@ def _at_exit() -> None:
 
 def _after_fork() -> None:
     for space in _open:
-        space._abandon()
+        space.abandon()
     _inherited.extend(_open)
     _open.clear()
     _outside.clear()

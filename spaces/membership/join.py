@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from spaces.launch.job import Job
@@ -11,7 +11,7 @@ from spaces.membership import addresses
 from spaces.membership.rendezvous import Record, Rendezvous
 from spaces_core.errors import AuthenticationError
 from spaces_core.manifest import Member, Roster
-from spaces_core.system import network
+from spaces_core.system import network, settings
 from spaces_server.server import Server
 from spaces_server.store.store import RankStore
 
@@ -25,6 +25,20 @@ class Listening(NamedTuple):
     token: str | None
     tls: network.TLS | None
     routes: Collection[str]
+
+    @staticmethod
+    def of(
+        host: str | None = None,
+        port: int = 0,
+        advertise: str | None = None,
+        token: str | None = None,
+        tls: network.TLS | None = None,
+        routes: Iterable[str] | None = None,
+    ) -> Listening:
+        """The arguments, with the SPACES_* variables in place of those that were left out."""
+        host = host or settings.variable("HOST")
+        advertise = advertise or settings.variable("ADVERTISE")
+        return Listening(host, port, advertise, settings.token(token), tls, settings.routes(routes))
 
 
 def start_rank(

@@ -1,15 +1,17 @@
 """Brackets changes to published memory, by hand or through an optimizer's hooks."""
 
+# ruff: noqa: SLF001 (sys._getframe and sys._current_frames are documented)
 from __future__ import annotations
 
 import operator
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from spaces.publish.publisher import Publisher
 from spaces_server.store.versions import Versions
@@ -27,7 +29,7 @@ class Updates:
 
     def __init__(self, versions: Versions, publisher: Publisher) -> None:
         self._versions, self._publisher = versions, publisher
-        self._hooks: dict[torch.optim.Optimizer, list[torch.utils.hooks.RemovableHandle]] = {}
+        self._hooks: dict[Hashable, list[RemovableHandle]] = {}
         # The frame that called the first hook, for each step whose second has not fired.
         self._steps: dict[FrameType, int] = {}
 
@@ -57,10 +59,15 @@ class Updates:
                 optimizer.register_step_post_hook(after),
             ]
 
+    def keep_hooks(self, key: Hashable, hooks: list[RemovableHandle]) -> None:
+        """Remove these hooks when the rank closes, and those that had the key before at once."""
+        for hook in self._hooks.get(key, ()):
+            hook.remove()
+        self._hooks[key] = hooks
+
     def close(self) -> None:
-        for hooks in self._hooks.values():
-            for hook in hooks:
-                hook.remove()
+        for key in self._hooks:
+            self.keep_hooks(key, [])
         self._hooks.clear()
         self._steps.clear()
 

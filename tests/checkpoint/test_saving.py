@@ -16,6 +16,7 @@ from spaces.checkpoint import saving
 from spaces.checkpoint.storage import files
 from spaces.checkpoint.write import batches
 from spaces.membership import discovery
+from spaces.space import rank_of
 from tests.checkpoint.stock import stock_load
 from tests.checkpoint.test_failures import save_step, saved_step
 from tests.data import arange
@@ -29,7 +30,7 @@ def test_saves_leave_no_registration_thread_or_file_behind(ranks, tmp_path):
             for step in range(5):
                 save_step(me, tmp_path, step, space=space)
                 assert (space.names(), space.version) == (["mine"], 0)
-                assert len(space._store.manifest(0).pieces) == 1
+                assert len(rank_of(space).store.manifest(0).pieces) == 1
             with space.update():
                 save_step(me, tmp_path, 5, space=space)
         save_step(me, tmp_path, 6)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from spaces import TLS
+from spaces.space import rank_of
 from tests.cli.conftest import Shell
 from tests.ranks import Job
 
@@ -127,7 +128,7 @@ def test_doctor_gives_the_reason_and_the_fix(spaces, lab):
 
 def test_doctor_really_tries_the_stream_port(spaces, lab):
     job = lab.job(1)
-    job.run(lambda me: me.space._server._stream.close())
+    job.run(lambda me: rank_of(me.space).server._stream.close())
     routes = spaces("doctor", "--json").json()["ranks"]["0"]
     assert not routes["stream"]["open"] and "its stream port" in routes["stream"]["fix"]
 

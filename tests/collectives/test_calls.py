@@ -12,6 +12,7 @@ import spaces
 from spaces import LayoutError, PeerUnavailableError, SpacesError
 from spaces.collectives import all_gather, all_reduce, all_to_all, barrier, reduce_scatter
 from spaces.collectives.state import state_of
+from spaces.space import rank_of
 from spaces_client.read.engine import Engine
 from spaces_server.store.request import Selection
 from tests.ranks import Job
@@ -29,7 +30,7 @@ def outcome(me, call):
 
 def held(me):
     """The names that this rank has published, hidden ones included."""
-    return sorted(piece.info.name for piece in me.space._store.manifest(0).pieces)
+    return sorted(piece.info.name for piece in rank_of(me.space).store.manifest(0).pieces)
 
 
 def held_once_settled(me):

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from spaces import LayoutError, SpacesError, TensorNotFoundError
 from spaces.adapters.leaves import flatten
 from spaces.adapters.values import pack, unpack
+from spaces.space import rank_of
 from tests.adapters.models import Net, adam, train
 from tests.data import arange
 
@@ -102,12 +103,12 @@ def test_a_state_dict_is_published_again_by_each_update(space):
 
 def test_a_changing_value_leaves_the_pieces_as_they_are(space):
     space.register_state_dict(state := {"step": 0})
-    pieces = space._store.table.pieces("step")
+    pieces = rank_of(space).store.table.pieces("step")
     for step in (1, 1000, 2**40, 0.5):
         with space.update():
             state["step"] = step
         assert value_of(space, "step") == step
-    assert space._store.table.pieces("step") == pieces
+    assert rank_of(space).store.table.pieces("step") == pieces
 
 
 def test_the_last_registration_of_a_value_wins(space):

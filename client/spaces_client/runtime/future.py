@@ -1,4 +1,4 @@
-"""The handle of a read that runs in the background."""
+"""The handle of work that runs in the background."""
 
 from __future__ import annotations
 
@@ -9,26 +9,30 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
-from spaces_client.runtime.operation import Operation
-from spaces_client.runtime.workers import Workers
-
 Result = TypeVar("Result")
 
 
-class Transfer(Future[Result]):
-    """A `concurrent.futures.Future` that can be awaited, and cancelled while it runs."""
+class SpacesFuture(Future[Result]):
+    """A `concurrent.futures.Future` that can be awaited. A read can be cancelled while it runs.
 
-    def __init__(self, work: Callable[[], Result], op: Operation, workers: Workers) -> None:
+    The library makes these. `stop` makes the work end soon, and without it `cancel` refuses.
+    """
+
+    def __init__(self, stop: Callable[[], None] | None = None) -> None:
         super().__init__()
-        self._op = op
+        self._stop = stop
         # Held while the work runs, and while the outcome is chosen.
         self._working = threading.Lock()
-        self._settled = False
-        workers.submit(lambda: self._run(work))
+        self._stopping = self._settled = False
+        if stop is None:
+            self.set_running_or_notify_cancel()
 
     def cancel(self) -> bool:
-        """Stop the read. Once this returns, nothing more is written into its destination."""
-        self._op.cancel()
+        """Stop a read. Once this returns, nothing more is written into its destination."""
+        if self._stop is None:
+            return False
+        self._stopping = True
+        self._stop()
         with self._working:
             settled, self._settled = self._settled, True
         if not settled:
@@ -39,17 +43,16 @@ class Transfer(Future[Result]):
     def __await__(self) -> Generator[Any, None, Result]:
         return asyncio.wrap_future(self).__await__()
 
-    def _run(self, work: Callable[[], Result]) -> None:
+    def fulfil(self, work: Callable[[], Result]) -> None:
+        """Run `work` on this thread, and give the future its outcome. This never raises."""
         with self._working:
-            if self._op.cancelled:
+            if self._stopping:
                 return
             try:
-                result = work()
+                finish = partial(self.set_result, work())
             except BaseException as error:
                 finish = partial(self.set_exception, error)
-            else:
-                finish = partial(self.set_result, result)
-            if self._op.cancelled:
+            if self._stopping:
                 return
             self._settled = True
         finish()

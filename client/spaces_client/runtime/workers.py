@@ -133,7 +133,7 @@ class Workers:
             task()
             del task
 
-    def _park(self, change: int) -> None:
+    def park(self, change: int) -> None:
         with self._changed:
             self._parked += change
             with suppress(RuntimeError):
@@ -145,9 +145,9 @@ def parked() -> Iterator[None]:
     """Mark a wait for other processes, during which a worker's place goes to the next task."""
     workers: Workers | None = getattr(_current, "workers", None)
     if workers is not None:
-        workers._park(1)
+        workers.park(1)
     try:
         yield
     finally:
         if workers is not None:
-            workers._park(-1)
+            workers.park(-1)

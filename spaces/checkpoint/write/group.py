@@ -13,10 +13,14 @@ import torch.distributed as dist
 from spaces.checkpoint.write.rounds import Alone, Exchange
 from spaces.launch import lifecycle
 from spaces.launch.environment import find_launch
-from spaces.reader import Reader
-from spaces.space import Spaces
+from spaces.launch.job import find_job
+from spaces.membership.join import Listening
+from spaces.membership.rank import Rank
+from spaces.reader import Reader, client_of_reader
 from spaces_client.client import Client
 from spaces_core.errors import CheckpointError, SettingError
+
+_TIMEOUT = 60.0
 
 
 class SaveGroup:
@@ -30,7 +34,7 @@ class SaveGroup:
     ) -> None:
         self.size, self.lock = size, threading.Lock()
         self._client, self._group = client, group
-        self._space: Spaces | None = None
+        self._own: Rank | None = None
         self._numbers = itertools.count()
         self._calls = threading.local()
 
@@ -54,12 +58,10 @@ class SaveGroup:
             return Alone()
         number = next(self._numbers)
         if self._client is None:
-            self._space = Spaces("spaces.save", self._group)
-            # It is no space of the user's: no tool should list it, and this group closes it.
-            lifecycle.closed(self._space)
-            if self._space._listing is not None:
-                self._space._listing.unlink(missing_ok=True)
-            self._client = self._space._client
+            # It is no space of the user's: no tool lists it, and this group closes it.
+            job = find_job(self._group, None, None, None, _TIMEOUT)
+            self._own = Rank("spaces.save", job, Listening.of(), _TIMEOUT)
+            self._client = self._own.client
         return Exchange(self._client, number)
 
     def is_over(self) -> bool:
@@ -67,21 +69,21 @@ class SaveGroup:
             return True
         return self._group is not None and self._group is not dist.group.WORLD
 
-    def _announce_closing(self) -> None:
+    def announce_closing(self) -> None:
         """Peers need no notice: each save ends with all ranks' receipts."""
 
-    def _abandon(self) -> None:
-        if self._space is not None:
-            self._space._abandon()
+    def abandon(self) -> None:
+        if self._own is not None:
+            self._own.abandon()
 
-    def _close(self, *, wait: bool) -> None:
+    def close(self, *, wait: bool) -> None:
         if wait:
             # A save that is still running ends by its own deadlines.
             with self.lock:
                 pass
         lifecycle.closed(self)
-        if self._space is not None:
-            self._space._close(wait=False)
+        if self._own is not None:
+            self._own.close(wait=False)
 
 
 _groups: dict[Hashable, SaveGroup] = {}
@@ -94,9 +96,9 @@ def group_for(space: Reader | None, viewed: Iterable[Client]) -> SaveGroup:
         raise SettingError(f"`space` is a {type(space).__name__}. Pass a Spaces, or None.")
     for key, known in list(_groups.items()):
         if known.is_over() and not known.lock.locked():
-            _groups.pop(key, known)._close(wait=False)
+            _groups.pop(key, known).close(wait=False)
     group = dist.group.WORLD if space is None and dist.is_initialized() else None
-    client = None if space is None else space._client
+    client = None if space is None else client_of_reader(space)
     if client is None and group is None:
         client = min(viewed, key=lambda one: one.rank is None, default=None)
     if client is not None:

@@ -74,7 +74,7 @@ def serve(
         from spaces.checkpoint.formats.safetensors_reader import open_files
         from spaces.launch.environment import find_launch
         from spaces.launch.job import find_job
-        from spaces.space import Spaces
+        from spaces.space import Spaces, rank_of
 
         files = open_files(path)
         if not files.tensors:
@@ -96,7 +96,7 @@ def serve(
         ) as space:
             # In one step, and with an empty piece of what others hold: a reader that sees any name
             # sees all, and finds a hole where a rank is late or gone.
-            space._publisher.freeze(shards, 0)
+            rank_of(space).publisher.freeze(shards, 0)
             facts = {"address": space.address, "rank": job.rank, "world_size": job.world_size}
             names, nbytes = len(files.tensors), sum(shard.tensor.nbytes for shard in shards)
             del files

@@ -11,6 +11,7 @@ import torch
 import spaces
 from benchmarks.harness import reset_peak_mib, resident_mib
 from spaces import PeerUnavailableError
+from spaces.space import rank_of
 from spaces_client.locate.channel import RankChannel
 from spaces_core.system.iovec import MAX_GAP
 from spaces_server.store.storage_probe import storage_layout
@@ -90,7 +91,7 @@ def test_reads_fall_back_when_the_pid_is_another_processs(lab):
     owner.run(register_x)
 
     def lie(me, pid):
-        service = me.space._server._service
+        service = rank_of(me.space).server._service
         service._access = service._access._replace(pid=pid)
         return me.space.address
 
@@ -100,7 +101,7 @@ def test_reads_fall_back_when_the_pid_is_another_processs(lab):
 def test_reads_fall_back_when_only_the_grpc_port_is_open(lab):
     (owner,) = lab.job(1)
     owner.run(register_x)
-    owner.run(lambda me: me.space._server._stream.close())
+    owner.run(lambda me: rank_of(me.space).server._stream.close())
     address = owner.run(lambda me: me.space.address)
     assert pull_x(lab.keep(spaces.connect(address, routes=["stream", "grpc"]))) == {"grpc"}
 
