@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from spaces_client.locate.channel import RankChannel
-from spaces_core.errors import PeerUnavailableError, SpacesError
+from spaces_core.errors import PeerUnavailableError, SpacesError, WrongPeerError
 from spaces_core.manifest import Manifest, Member, Piece, Region, RouteInfo
 from spaces_core.seqlock import State
 
@@ -54,6 +54,11 @@ class Peer:
     @property
     def rank(self) -> int:
         return self.member.rank
+
+    @property
+    def is_dead(self) -> bool:
+        """Whether its process is known to be gone. A silent one may only have paused."""
+        return isinstance(self.last_error, WrongPeerError)
 
     def unavailable(self, cause: object, needed_for: str) -> PeerUnavailableError:
         return PeerUnavailableError(
