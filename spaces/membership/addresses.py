@@ -56,6 +56,23 @@ def choose_binding(
     return Binding(host or found, found)
 
 
+def without_port(advertise: str | None) -> str | None:
+    """What a listener on another port can advertise. A gateway forwards the mapped port alone."""
+    if not advertise:
+        return None
+    name, port = _split(advertise)
+    return name if port is None or _is_own(name) else None
+
+
+def _is_own(host: str) -> bool:
+    with suppress(OSError, UnicodeError):
+        for family, *_, target in socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+                probe.bind(target)
+                return True
+    return False
+
+
 def _split(advertise: str) -> tuple[str, int | None]:
     if advertise.count(":") == 1 or "]:" in advertise:
         return split_address(advertise)

@@ -40,6 +40,10 @@ class Listening(NamedTuple):
         advertise = advertise or settings.variable("ADVERTISE")
         return Listening(host, port, advertise, settings.token(token), tls, settings.routes(routes))
 
+    def on_any_port(self) -> Listening:
+        """The same choices for a second space of this process, which cannot have the same port."""
+        return self._replace(port=0, advertise=addresses.without_port(self.advertise))
+
 
 def start_rank(
     job: Job, name: str, store: RankStore, wanted: Listening, timeout: float

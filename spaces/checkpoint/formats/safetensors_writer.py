@@ -55,7 +55,7 @@ def _header(writes: Sequence[Write]) -> bytes:
 class SafetensorsWriter(CheckpointWriter):
     has_chunks = False
 
-    def prepare(self, chosen: Assignment) -> None:
+    def prepare(self, chosen: Assignment, save_id: str) -> None:
         if not chosen.contents or _METADATA in chosen.contents:
             raise LayoutError(f"safetensors needs at least one tensor, and none named {_METADATA}.")
         if unfit := [
@@ -67,7 +67,7 @@ class SafetensorsWriter(CheckpointWriter):
                 f"safetensors cannot hold {some(unfit)}. Leave them out, or use the DCP format."
             )
         self._refuse_to_overwrite()
-        super().prepare(chosen)
+        super().prepare(chosen, save_id)
 
     def order(self, writes: list[Write]) -> list[Write]:
         """The widest elements first, which aligns every tensor for a reader that maps the file."""

@@ -28,7 +28,7 @@ class CheckpointWriter(ABC):
         self._made: list[Path] = []
         self._committed = False
 
-    def prepare(self, chosen: Assignment) -> None:
+    def prepare(self, chosen: Assignment, save_id: str) -> None:
         """Refuse what cannot be written, and make the folder."""
         self._made = files.make_folder(self.folder)
 
@@ -55,6 +55,9 @@ class CheckpointWriter(ABC):
         """Remove what the save has left, unless it got as far as the commit."""
         if not self._committed:
             files.remove([*self.folder.glob(f"*{save_id}*"), *self._made])
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of the folder. Rank 0 calls this last, also if `prepare` failed or never ran."""
 
 
 class Write(NamedTuple):

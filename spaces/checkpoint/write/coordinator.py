@@ -63,7 +63,11 @@ class Save:
                 self._writer.abandon(self._save_id)
             raise
         finally:
-            exchange.leave(wait=orderly)
+            try:
+                if exchange.rank == 0:
+                    self._writer.close()
+            finally:
+                exchange.leave(wait=orderly)
 
     def _offer(self) -> dict[str, Any]:
         self._contents = contents = self._get_contents()
@@ -100,7 +104,7 @@ class Save:
             self._paths |= offer["paths"]
             for space, rank in offer["spaces"].items():
                 present.setdefault(space, []).append(rank)
-        self._writer.prepare(chosen)
+        self._writer.prepare(chosen, self._save_id)
         common = {"save_id": self._save_id, "nbytes": chosen.nbytes, "present": present}
         return [{**common, "writes": writes} for writes in chosen.writes]
 
