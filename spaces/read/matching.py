@@ -5,7 +5,6 @@ A binding refers to the target's memory by position and layout only, so it keeps
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +22,7 @@ from spaces_client.runtime.operation import Operation
 from spaces_core.boxes import Box, Shape
 from spaces_core.dtypes import VALUE, dtype_name
 from spaces_core.errors import DtypeError, LayoutError
+from spaces_core.faults import fault_point
 from spaces_core.limits import check_name
 from spaces_core.manifest import TensorInfo
 from spaces_core.system.tensors import allocate, devices_of, torch_dtype
@@ -83,43 +83,30 @@ class _PlanKey(tuple[Any, ...]):
         return self._hash
 
 
-class PullBinding:
-    """Knows the target at first. `sourced` gives a copy that knows the sources too.
-
-    Threads may share one: `_current` and `_unused` change in one step, and the rest never does.
-    """
+class PullTarget:
+    """What this process holds of a target, and the source that each name asks for."""
 
     def __init__(
         self, spec: PullSpec, leaves: Mapping[str, Leaf], pointers: TensorPointers
     ) -> None:
         self.spec, self.fingerprint = spec, Fingerprint(pointers)
+        self.devices = devices_of(pointers.tensors)
         names = [*spec.leaves, *spec.values]
-        self._origins = spec.origins or {name: spec.prefix + name for name in names}
-        self._held: dict[str, _LocalLeaf] = {}
+        self.origins = spec.origins or {name: spec.prefix + name for name in names}
+        self.held: dict[str, _LocalLeaf] = {}
         # The names of each piece of memory. Tied weights have several.
         ties: dict[Hashable, list[str]] = {}
         position = 0
         for name, leaf in leaves.items():
-            held = self._held[name] = _local_leaf(name, leaf, position)
+            held = self.held[name] = _local_leaf(name, leaf, position)
             position += len(split(leaf)[0])
             ties.setdefault(memory_key(leaf) if held.windows else id(leaf), []).append(name)
         self._ties = [*ties.values(), *([name] for name in spec.values)]
-        self._devices = devices_of(pointers.tensors)
-        self._chosen: dict[str, Origin] = {}
-        self._infos: list[TensorInfo] | None = None
-        self._windows: list[_Window] = []
-        self._simple = False
-        self._values: dict[str, int] = {}
-        self._key: Any = None
-        self._used: set[str] = set()
-        # What was true at a number of the directory's layout.
-        self._current = -1
-        self._unused: tuple[int, list[str]] = -1, []
 
-    def choose(self, client: Client, op: Operation) -> dict[str, Origin]:
-        """One name for each piece of memory, with its origin."""
+    def await_choice(self, client: Client, op: Operation) -> dict[str, Origin]:
+        """`choose`, once every piece of tied memory has a source."""
         directory = client.directory
-        for origin in self._origins.values():
+        for origin in self.origins.values():
             if isinstance(origin, str):
                 check_name(origin)
         ties = [names for names in self._ties if len(names) > 1]
@@ -131,52 +118,91 @@ class PullBinding:
             return False
 
         directory.wait_for(decided, op, watching=directory.peers)
-        return self._choose(directory)
+        return self.choose(directory)
+
+    def choose(self, directory: Directory) -> dict[str, Origin]:
+        """One name for each piece of memory, with its origin."""
+        picked = (len(tie) > 1 and self._pick(tie, directory) for tie in self._ties)
+        names = (name or tie[0] for name, tie in zip(picked, self._ties))
+        return {name: self.origins[name] for name in names}
+
+    def _pick(self, names: list[str], directory: Directory) -> str | None:
+        """Of tied names, the last whose source exists: many sources leave out all but one."""
+        for name in reversed(names):
+            origin = self.origins[name]
+            if not isinstance(origin, str) or directory.holders(origin).claims:
+                return name
+        return None
+
+    def check(self, sources: Mapping[str, View]) -> None:
+        """Raise for all the names that do not fit their sources."""
+        advice = None if self.spec.cast else "Pass cast=True to convert the values."
+        problems: list[LayoutError] = []
+        for name, source in sources.items():
+            held, label = self.held.get(name), f"The target {name!r}"
+            if (held is None) != (source.dtype == VALUE):
+                ours, theirs = (
+                    ("a tensor", "a plain value") if held else ("a plain value", "a tensor")
+                )
+                message = f"{label} is {ours}, but its source is {theirs}."
+                problems.append(DtypeError(f"{message} Make them agree, or map it to None."))
+            elif held is not None:
+                try:
+                    targets.check_match(held.shape, held.dtype, source, label, advice)
+                except LayoutError as problem:
+                    problems.append(type(problem)(str(problem)))
+        if problems:
+            kind = DtypeError if all(isinstance(p, DtypeError) for p in problems) else LayoutError
+            listed, more = " ".join(map(str, problems[:LISTED])), len(problems) - LISTED
+            raise kind(f"{listed} And {more} more." if more > 0 else listed)
+
+
+class PullBinding:
+    """A target together with sources that fit it.
+
+    Threads may share one: `_current` and `_unused` change in one step, and the rest never does.
+    """
+
+    def __init__(
+        self, target: PullTarget, chosen: dict[str, Origin], infos: list[TensorInfo]
+    ) -> None:
+        fault_point("pull.bind")
+        self.target, self._chosen, self._infos = target, chosen, infos
+        known = {info.name: View.whole(info) for info in infos}
+        sources = {n: known[o] if isinstance(o, str) else o for n, o in chosen.items()}
+        target.check(sources)
+        self._windows: list[_Window] = []
+        self._values: dict[str, int] = {}
+        views, layouts = [], []
+        for name, source in sources.items():
+            if (held := target.held.get(name)) is None:
+                self._values[name] = source.numel
+                views.append(source)
+                layouts.append(TargetLayout((1,), 1, True))
+                continue
+            same = held.dtype is torch_dtype(source.dtype)
+            for window, layout in held.windows:
+                self._windows.append(window)
+                views.append(source.crop(window.box))
+                layouts.append(layout if same else layout._replace(raw=False))
+        self._key: Any = _PlanKey((tuple(views), tuple(layouts)))
+        self._simple = all(
+            w.inside is None and w.position == i for i, w in enumerate(self._windows)
+        )
+        self._used = {name for origin in target.origins.values() for name in _names_in(origin)}
+        # What was true at a number of the directory's layout.
+        self._current = -1
+        self._unused: tuple[int, list[str]] = -1, []
 
     def is_current(self, directory: Directory) -> bool:
         """Whether the sources are, as far as is known, those that it was made for."""
-        if self._infos is None:
-            return False
         if self._current != (layout := directory.layout):
-            if self._choose(directory) != self._chosen or any(
+            if self.target.choose(directory) != self._chosen or any(
                 info not in directory.holders(info.name).claims for info in self._infos
             ):
                 return False
             self._current = layout
         return True
-
-    def sourced(self, chosen: dict[str, Origin], infos: list[TensorInfo]) -> PullBinding:
-        """Check every name against its source, and raise for all that do not fit."""
-        binding, known = copy.copy(self), {info.name: View.whole(info) for info in infos}
-        sources = {n: known[o] if isinstance(o, str) else o for n, o in chosen.items()}
-        self._check(sources)
-        binding._chosen, binding._infos, binding._windows, binding._values = chosen, infos, [], {}
-        views, layouts = [], []
-        for name, source in sources.items():
-            if name not in self._held:
-                binding._values[name] = source.numel
-                views.append(source)
-                layouts.append(TargetLayout((1,), 1, True))
-                continue
-            held = self._held[name]
-            same = held.dtype is torch_dtype(source.dtype)
-            for window, layout in held.windows:
-                binding._windows.append(window)
-                views.append(source.crop(window.box))
-                layouts.append(layout if same else layout._replace(raw=False))
-        binding._key = _PlanKey((tuple(views), tuple(layouts)))
-        binding._simple = all(
-            w.inside is None and w.position == i for i, w in enumerate(binding._windows)
-        )
-        binding._used = {
-            name
-            for origin in self._origins.values()
-            for name in (
-                [origin] if isinstance(origin, str) else (p.info.name for p in origin.parts)
-            )
-        }
-        binding._current, binding._unused = -1, (-1, [])
-        return binding
 
     def batch(self, tensors: list[torch.Tensor]) -> tuple[Batch, dict[str, torch.Tensor]]:
         """The read into a target's tensors, and the buffers that take its plain values."""
@@ -185,48 +211,20 @@ class PullBinding:
         packed = {name: allocate((n,), torch.uint8) for name, n in self._values.items()}
         batch = Batch((), (), new=False)
         batch.key, batch.tensors = self._key, [*opened, *packed.values()]
-        batch.devices = self._devices
+        batch.devices = self.target.devices
         return batch, packed
 
     def unused(self, directory: Directory) -> list[str]:
-        layout, names = self._unused
-        if layout != (layout := directory.layout):
+        (seen, names), layout = self._unused, directory.layout
+        if seen != layout:
             others = directory.known_names() - self._used
-            names = sorted(name for name in others if name.startswith(self.spec.prefix))
+            names = sorted(name for name in others if name.startswith(self.target.spec.prefix))
             self._unused = layout, names
         return list(names)
 
-    def _pick(self, names: list[str], directory: Directory) -> str | None:
-        """Of tied names, the last whose source exists: many sources leave out all but one."""
-        for name in reversed(names):
-            origin = self._origins[name]
-            if not isinstance(origin, str) or directory.holders(origin).claims:
-                return name
-        return None
 
-    def _choose(self, directory: Directory) -> dict[str, Origin]:
-        picked = (len(tie) > 1 and self._pick(tie, directory) for tie in self._ties)
-        names = (name or tie[0] for name, tie in zip(picked, self._ties))
-        return {name: self._origins[name] for name in names}
-
-    def _check(self, sources: Mapping[str, View]) -> None:
-        advice = None if self.spec.cast else "Pass cast=True to convert the values."
-        problems: list[tuple[type[LayoutError], str]] = []
-        for name, source in sources.items():
-            held, label = self._held.get(name), f"The target {name!r}"
-            if (held is None) != (source.dtype == VALUE):
-                kinds = ("a tensor", "a plain value")
-                message = f"{label} is {kinds[not held]}, but its source is {kinds[bool(held)]}."
-                problems.append((DtypeError, f"{message} Make them agree, or map it to None."))
-            elif held is not None:
-                try:
-                    targets.check_match(held.shape, held.dtype, source, label, advice)
-                except LayoutError as problem:
-                    problems.append((type(problem), str(problem)))
-        if problems:
-            kind = DtypeError if all(kind is DtypeError for kind, _ in problems) else LayoutError
-            listed, more = " ".join(text for _, text in problems[:LISTED]), len(problems) - LISTED
-            raise kind(listed + f" And {more} more." * (more > 0))
+def _names_in(origin: Origin) -> list[str]:
+    return [origin] if isinstance(origin, str) else [part.info.name for part in origin.parts]
 
 
 def _local_leaf(name: str, leaf: Leaf, first: int) -> _LocalLeaf:
@@ -251,10 +249,11 @@ class BindingCache:
         self._recent: list[PullBinding] = []
 
     def find(self, spec: PullSpec, pointers: TensorPointers) -> PullBinding | None:
-        fitting = (m for m in self._recent if m.spec == spec and m.fingerprint.fits(pointers))
-        return next(fitting, None)
+        for binding in self._recent:
+            if binding.target.spec == spec and binding.target.fingerprint.fits(pointers):
+                return binding
+        return None
 
     def keep(self, binding: PullBinding) -> None:
-        # A binding that was sourced again shares `spec` with the one that it supersedes.
-        others = (other for other in self._recent if other.spec is not binding.spec)
+        others = (other for other in self._recent if other.target is not binding.target)
         self._recent = [binding, *others][:_BINDINGS_KEPT]

@@ -14,7 +14,7 @@ from torch import nn
 from spaces.adapters import modules, values
 from spaces.adapters.fingerprint import TensorPointers
 from spaces.adapters.leaves import PLAIN, Leaf, entries, flatten, is_leaf
-from spaces.read.matching import LISTED, BindingCache, Origin, PullBinding, PullSpec
+from spaces.read.matching import LISTED, BindingCache, Origin, PullBinding, PullSpec, PullTarget
 from spaces_client.client import Client
 from spaces_client.runtime.operation import Operation
 from spaces_client.tensor import RemoteTensor, client_of, fixed_view
@@ -69,7 +69,8 @@ class Pull:
         pointers = TensorPointers(leaves.values())
         self._tensors = pointers.tensors
         spec = PullSpec(list(leaves), list(self._places), prefix, origins, cast)
-        self._binding = bindings.find(spec, pointers) or PullBinding(spec, leaves, pointers)
+        self._binding = bindings.find(spec, pointers)
+        self._target = self._binding.target if self._binding else PullTarget(spec, leaves, pointers)
         if module is not None:
             module.prepare_for_writes()
 
@@ -89,16 +90,16 @@ class Pull:
             return PullReport(*outcome, time.perf_counter() - self._started, unused)
 
         def fetch_described(infos: list[TensorInfo]) -> PullReport:
-            return fetch(self._binding.sourced(chosen, infos))
+            return fetch(PullBinding(self._target, chosen, infos))
 
         try:
-            if self._binding.is_current(client.directory):
+            if self._binding and self._binding.is_current(client.directory):
                 try:
                     return fetch(self._binding)
                 except LayoutError:
                     # The shapes that it was made for may be stale, which the long way finds out.
                     pass
-            chosen = self._binding.choose(client, op)
+            chosen = self._target.await_choice(client, op)
             names = dict.fromkeys(o for o in chosen.values() if isinstance(o, str))
             return client.with_infos(names, op, fetch_described)
         except SpacesError as error:

@@ -16,7 +16,7 @@ from spaces import (
     TensorNotFoundError,
     VersionConflictError,
 )
-from spaces.read import matching
+from spaces_core import faults
 from tests.adapters.models import TOKENS, Net
 from tests.data import arange, same_bits
 
@@ -163,14 +163,14 @@ def test_autograd_notices_a_pull_and_inference_tensors_take_one(space, reader):
     assert_same_state(target, Net().double())
 
 
-def test_a_repeated_pull_matches_its_target_once(space, reader, monkeypatch):
+def test_a_repeated_pull_matches_its_target_once(space, reader):
     space.snapshot(Net())
     reader.pull(target := Net(seed=9))
-    monkeypatch.delattr(matching.PullBinding, "sourced")
-    for seed in (1, 2):
-        space.snapshot(Net(seed))
-        assert reader.pull(target, min_version=seed).version == seed
-        assert_same_state(target, Net(seed))
+    with faults.inject("pull.bind", lambda: pytest.fail("The target was matched again.")):
+        for seed in (1, 2):
+            space.snapshot(Net(seed))
+            assert reader.pull(target, min_version=seed).version == seed
+            assert_same_state(target, Net(seed))
 
 
 def _set(change):
