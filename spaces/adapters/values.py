@@ -55,9 +55,10 @@ def pack_values(entries: Mapping[str, Any]) -> dict[str, Leaf | Packed]:
     return {name: item if is_leaf(item) else pack(item, name) for name, item in entries.items()}
 
 
-def unpack(data: bytes, name: str) -> Any:
+def unpack(data: torch.Tensor, name: str) -> Any:
+    """The plain value whose published bytes were fetched."""
     try:
-        return _loads(data)
+        return _loads(data.numpy().tobytes())
     except (TypeError, ValueError, RecursionError, msgpack.UnpackException) as error:
         raise ProtocolError(
             f"The value {name!r} cannot be decoded: {error!r}. Install the same release of "

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from spaces_core.boxes import Box, Shape, carve
+from spaces_client.locate.coverage import holes_in, tile
+from spaces_core.boxes import Box, Shape
 from spaces_core.dtypes import ITEMSIZE, VALUE
 from spaces_core.errors import DtypeError, IncompleteTensorError, LayoutError, SettingError
 from spaces_core.wording import list_ranks, some
@@ -29,11 +30,8 @@ def in_place(shape: Shape, offers: Offers, load: Counter[int]) -> list[tuple[int
     for rank, boxes in offers.items():
         for box in boxes:
             replicas.setdefault(box, []).append(rank)
-    writes, left = [], [Box.whole(shape)]
-    for box in sorted(replicas):
-        taken, left = carve(left, box)
-        writer = min(replicas[box], key=lambda rank: (load[rank], rank))
-        writes += [(writer, part) for part in taken]
+    found, left = tile(Box.whole(shape), sorted(replicas))
+    writes = [(min(replicas[box], key=lambda r: (load[r], r)), part) for part, box in found]
     return writes + [(majority(shape, offers, load)[0][0], box) for box in left]
 
 
@@ -136,12 +134,7 @@ def assign(
 def _check_covered(key: str, by_rank: Mapping[int, LocalTensorMeta]) -> None:
     """A view is not checked here: it may be held by ranks that do not save it."""
     meta = next(iter(by_rank.values()))
-    if meta.place != "own" or not all(meta.shape):
-        return
-    holes = [Box.whole(meta.shape)]
-    for box in sorted({box for own in by_rank.values() for box in own.boxes}):
-        holes = carve(holes, box)[1]
-    if holes:
+    if meta.place == "own" and (holes := holes_in(meta.shape, (m.boxes for m in by_rank.values()))):
         raise IncompleteTensorError(
             f"{key!r} {list(meta.shape)} has no holder for {some(list(map(str, holes)))}. It is "
             f"in the state of {list_ranks(list(by_rank))}. Every rank that holds a part of it must "

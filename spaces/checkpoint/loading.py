@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pathlib
 from bisect import bisect_left
 from collections.abc import Mapping
 from typing import Any
@@ -12,11 +13,15 @@ import torch
 from spaces.adapters.leaves import Leaf, is_leaf, localize
 from spaces.adapters.modules import prepare_for_writes
 from spaces.adapters.optimizers import Described, Restoration
-from spaces.checkpoint.formats.dcp_reader import Checkpoint
+from spaces.checkpoint.formats import dcp_metadata
+from spaces.checkpoint.formats.dcp_reader import DcpReader
+from spaces.checkpoint.formats.reader import CheckpointReader
+from spaces.checkpoint.formats.safetensors_reader import SafetensorsReader
 from spaces.checkpoint.state.tree import Entry, Path, Tree, key_of, nest
+from spaces_client.locate.coverage import tile
 from spaces_client.read import targets
 from spaces_client.tensor import RemoteTensor
-from spaces_core.boxes import Box, carve
+from spaces_core.boxes import Box
 from spaces_core.errors import (
     CheckpointError,
     DtypeError,
@@ -45,7 +50,7 @@ def load(state: Any, path: str | os.PathLike[str]) -> None:
     are ignored. A missing key, another shape or another dtype raises before anything is changed.
     Plain values are unpickled, so load only checkpoints that you trust.
     """
-    tree, plan = Tree(state), _LoadPlan(Checkpoint(path))
+    tree, plan = Tree(state), _LoadPlan(DcpReader(pathlib.Path(path)))
     loaded = {key: plan.add_entry(key, entry) for key, entry in tree.entries.items()}
     restorations = [plan.add_optimizer(tree, where) for where in tree.optimizers]
     plan.check()
@@ -57,14 +62,20 @@ def load(state: Any, path: str | os.PathLike[str]) -> None:
     tree.restore(loaded)
 
 
+def open_checkpoint(path: pathlib.Path) -> CheckpointReader:
+    """Takes a folder of either format, a safetensors file or an index."""
+    if not path.exists():
+        raise CheckpointError(f"{path} does not exist. Give a checkpoint's folder or file.")
+    return DcpReader(path) if (path / dcp_metadata.NAME).is_file() else SafetensorsReader(path)
+
+
 class _LoadPlan:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: CheckpointReader) -> None:
         self._checkpoint = checkpoint
         self._keys = sorted(checkpoint.paths)
         self._problems: dict[type[SpacesError], list[str]] = {}
         # For each chunk, the boxes that are needed of it, and where each goes.
         self._copies: dict[tuple[str, Box], list[tuple[Box, torch.Tensor]]] = {}
-        checkpoint.check_files()
 
     def add_entry(self, key: str, entry: Entry) -> Any:
         """Gives what will be in the entry's place once the tensors are filled."""
@@ -112,7 +123,7 @@ class _LoadPlan:
         if kinds := [kind for kind in _PROBLEMS if kind in self._problems]:
             found = " ".join(f"{_PROBLEMS[kind]}: {some(self._problems[kind])}." for kind in kinds)
             raise kinds[0](
-                f"The state does not fit {self._checkpoint.folder}, and was not changed. {found} "
+                f"The state does not fit {self._checkpoint.path}, and was not changed. {found} "
                 "Build the state as it was saved, or leave these keys out."
             )
 
@@ -159,14 +170,11 @@ class _LoadPlan:
             return self._note(DtypeError, f"{key!r} (saved as {stored.dtype}, here {local.dtype})")
         for held, tensor in local.boxes:
             targets.check_writable(tensor, repr(key))
-            left = [held]
-            for chunk in stored.chunks:
-                taken, left = carve(left, chunk)
-                for box in taken:
-                    target = part_of(tensor, held, box)
-                    self._copies.setdefault((key, chunk), []).append((box, target))
-            if left:
-                return self._note(IncompleteTensorError, f"{key!r} {left[0]}")
+            found, holes = tile(held, stored.chunks)
+            if holes:
+                return self._note(IncompleteTensorError, f"{key!r} {holes[0]}")
+            for box, chunk in found:
+                self._copies.setdefault((key, chunk), []).append((box, part_of(tensor, held, box)))
         return None
 
     def _note(self, kind: type[SpacesError], text: str) -> None:

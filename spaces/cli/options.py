@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from spaces.cli.catalog import Catalog
 from spaces.membership import discovery
 from spaces.membership.connect import enter
 from spaces_client.locate.directory import RETRY_SECONDS, Directory
@@ -123,7 +124,7 @@ class ConnectOptions:
     timeout: float
 
     @property
-    def stall_timeout(self) -> float:
+    def wait_seconds(self) -> float:
         """How long to wait for what should be there already."""
         return self.wait or _WAIT
 
@@ -151,7 +152,7 @@ class ConnectOptions:
         """What a space holds, with no means to read it, and so with no torch."""
         address = self.find(address)
         try:
-            roster, bootstrap = enter(address, self.token, self.tls, self.stall_timeout)
+            roster, bootstrap = enter(address, self.token, self.tls, self.wait_seconds)
         except AuthenticationError:
             given = settings.token(self.token) is not None
             raise AuthenticationError(
@@ -160,6 +161,9 @@ class ConnectOptions:
             ) from None
         with closing(Directory(roster, bootstrap.credentials, None, bootstrap)) as directory:
             yield directory
+
+    def catalog(self, directory: Directory) -> Catalog:
+        return Catalog(directory, self.timeout, self.wait)
 
     @contextmanager
     def client(self, address: str | None) -> Iterator[Client]:
@@ -171,7 +175,7 @@ class ConnectOptions:
             yield client_of_reader(reader)
 
 
-def _door(
+def _connect_options(
     token: Token = None,
     ca: Ca = None,
     cert: Cert = None,
@@ -182,14 +186,14 @@ def _door(
     return ConnectOptions(token, tls_of(ca, cert, key), wait, timeout)
 
 
-def through_door(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer the options of a Door in place of the command's first parameter."""
+def with_connect_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the options for getting into a space in place of the command's first parameter."""
     _, *own = inspect.signature(command, eval_str=True).parameters.values()
-    shared = inspect.signature(_door, eval_str=True).parameters
+    shared = inspect.signature(_connect_options, eval_str=True).parameters
 
     @wraps(command)
     def run(**given: Any) -> None:
-        connection = _door(**{name: given.pop(name) for name in shared})
+        connection = _connect_options(**{name: given.pop(name) for name in shared})
         command(connection, **given)
 
     parameters = [*own, *shared.values()]

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 
 from rich.text import Text
 
-from spaces.cli.catalog import Coverage
+from spaces_client.locate.coverage import Coverage
 from spaces_core.boxes import Box
 
 _COLOURS = ("cyan", "yellow", "magenta", "green", "blue", "bright_cyan", "bright_yellow")
@@ -56,8 +56,8 @@ def draw(coverage: Coverage) -> list[Text]:
         line = (glyph for glyph in glyphs for _ in range(wide))
         lines.append(Text.assemble((label.rjust(margin), "dim"), *line))
     if dims:
-        axes = f"dim {dims[0]} down, " * (len(dims) == 2) + f"dim {dims[-1]} across"
-        lines.append(Text(" " * margin + axes, "dim"))
+        down = f"dim {dims[0]} down, " if len(dims) == 2 else ""
+        lines.append(Text(f"{' ' * margin}{down}dim {dims[-1]} across", "dim"))
     return lines
 
 

@@ -41,12 +41,12 @@ class Selection(NamedTuple):
             for short in matching(kept, pattern):
                 del kept[short]
         if not kept:
-            under = f" under the prefix {self.prefix!r}" * bool(self.prefix)
-            beyond = " that is not excluded" * bool(self.exclude)
+            under = f" under the prefix {self.prefix!r}" if self.prefix else ""
+            beyond = " that is not excluded" if self.exclude else ""
             raise TensorNotFoundError(f"{where} has no tensor{under}{beyond}.")
         return kept
 
-    def of_space(self, client: Client, catalog: Catalog, stall_timeout: float) -> dict[str, View]:
+    def of_space(self, client: Client, catalog: Catalog, wait: float) -> dict[str, View]:
         """Views that have no holes. Plain values are not tensors, and are left out."""
         if self.skip_dead_ranks:
             catalog.warn_of_silent_ranks()
@@ -60,7 +60,7 @@ class Selection(NamedTuple):
         )
         chosen = self.of_names(tensors, f"The space at {catalog.address}")
         views = {short: catalog.whole(name) for short, name in chosen.items()}
-        op = client.begin(stall_timeout)
+        op = client.begin(wait)
         for view in views.values():
             client.locator.cover(view, op)
         return views

@@ -6,21 +6,19 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import torch
 
-from spaces_client.client import Client
+from spaces_client.client import Client, Fetched
+from spaces_client.locate.coverage import is_live
 from spaces_client.plan.views import View
-from spaces_client.read.engine import Batch, Outcome
-from spaces_client.runtime.operation import Operation
 from spaces_client.tensor import RemoteTensor, client_of, view_of
 from spaces_core.boxes import Box, Shape
 from spaces_core.dtypes import CARRIERS, dtype_name
 from spaces_core.errors import LayoutError
 from spaces_core.strided import blocks
-from spaces_core.system.tensors import allocate, check_dense, torch_dtype
+from spaces_core.system.tensors import check_dense, part_of, torch_dtype
 
 _BLOCK_ELEMENTS = 1 << 19
 # A multiple of this that fits 64 bits also fits the 53 bits of a float64.
@@ -75,7 +73,9 @@ def compare(
         if isinstance(operand, RemoteTensor):
             client = client_of(operand)
             view = view_of(operand, op := client.begin(timeout))
-            key = client if _is_live(view, client, op) else side
+            client.locator.cover(view, op)
+            live = is_live((part.info.name for part in view.parts), client.directory.holders)
+            key = client if live else side
             sources.setdefault(key, _ViewReader(client, timeout)).views[side] = view
             shapes.append(view.shape)
         else:
@@ -105,43 +105,30 @@ class _ViewReader:
     def __init__(self, client: Client, timeout: float | None) -> None:
         self.views: dict[int, View] = {}
         self._client, self._timeout = client, timeout
-        self._read: Callable[[Batch, Operation], Outcome] = partial(client.engine.read, once=True)
         self._version: int | None = None
+        self._read: Callable[[list[View]], Fetched] = lambda views: client.read(
+            views, op=client.begin(timeout)
+        )
 
     def pin(self, pins: ExitStack) -> None:
-        hold = self._client.engine.hold(
-            list(self.views.values()), self._client.begin(self._timeout)
-        )
-        self._version, self._read = pins.enter_context(hold)
+        pinned = self._client.pin(list(self.views.values()), self._timeout)
+        self._version, self._read = pins.enter_context(pinned)
 
     def fetch(self, box: Box) -> dict[int, torch.Tensor]:
-        views = [view.crop(box) for view in self.views.values()]
-        tensors = [allocate(v.shape, torch_dtype(v.dtype)) for v in views]
-        outcome = self._read(Batch(views, tensors, new=True), self._client.begin(self._timeout))
-        if self._version not in (None, outcome.version):
+        version, tensors = self._read([view.crop(box) for view in self.views.values()])
+        if self._version not in (None, version):
             raise _OvertakenError
-        self._version = outcome.version
+        self._version = version
         return dict(zip(self.views, tensors))
-
-
-def _is_live(view: View, client: Client, op: Operation) -> bool:
-    client.locator.cover(view, op)
-    return any(
-        replica.piece.frozen_version is None
-        for part in view.parts
-        for replicas in client.directory.holders(part.info.name).replicas.values()
-        for replica in replicas
-    )
 
 
 def _scan(
     shape: Shape, tensors: dict[int, torch.Tensor], sources: Sequence[_ViewReader]
 ) -> Comparison:
     total = Comparison()
-    whole = [Box.whole(shape)]
-    for box in blocks(shape, lambda box: box.volume <= _BLOCK_ELEMENTS) if all(shape) else whole:
-        index = tuple(slice(at, at + n) for at, n in zip(box.offset, box.length))
-        pair = {side: tensor[index] for side, tensor in tensors.items()}
+    whole = Box.whole(shape)
+    for box in blocks(shape, lambda box: box.volume <= _BLOCK_ELEMENTS) if all(shape) else [whole]:
+        pair = {side: part_of(tensor, whole, box) for side, tensor in tensors.items()}
         for source in sources:
             pair |= source.fetch(box)
         found = _compare_block(_flat(pair[0]), _flat(pair[1]), box)

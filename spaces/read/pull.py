@@ -110,7 +110,7 @@ class Pull:
     def _fill_values(self, packed: Mapping[str, torch.Tensor]) -> None:
         for name, data in packed.items():
             container, key = self._places[name]
-            container[key] = values.unpack(data.numpy().tobytes(), name)
+            container[key] = values.unpack(data, name)
 
 
 def _items(target: Target) -> tuple[Mapping[str, Any], modules.ModuleState | None]:

@@ -11,7 +11,8 @@ import torch.distributed.checkpoint as dcp
 
 import spaces
 from spaces.checkpoint.formats import dcp_archive, dcp_metadata
-from spaces.checkpoint.formats.dcp_reader import Checkpoint, Stored
+from spaces.checkpoint.formats.dcp_reader import DcpReader
+from spaces.checkpoint.formats.reader import Stored
 from spaces_core.boxes import Box
 from spaces_core.errors import CheckpointError
 from tests.checkpoint.stock import metadata, stock_load
@@ -47,7 +48,7 @@ def test_a_record_may_be_larger_than_four_gibibytes(tmp_path):
 @by_either
 def test_the_reader_lists_and_reads(tmp_path, save):
     save(STATE, tmp_path)
-    checkpoint, whole = Checkpoint(tmp_path), Box.whole((2, 3))
+    checkpoint, whole = DcpReader(tmp_path), Box.whole((2, 3))
     assert checkpoint.tensors == {"x": Stored((2, 3), torch.float32, [whole])}
     assert (checkpoint.values, checkpoint.read_value("step")) == ({"step"}, 7)
     assert torch.equal(checkpoint.read_chunk("x", whole), STATE["x"])
@@ -122,4 +123,4 @@ def test_a_later_format_is_refused(tmp_path, monkeypatch):
 def test_listing_a_checkpoint_builds_only_dcps_own_classes(tmp_path):
     (tmp_path / ".metadata").write_bytes(pickle.dumps(zlib.crc32))
     with pytest.raises(CheckpointError, match="zlib.crc32, which is not DCP's"):
-        Checkpoint(tmp_path)
+        DcpReader(tmp_path)

@@ -9,15 +9,10 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import TypeVar
 
+from spaces_client.locate.coverage import held_elements
 from spaces_client.locate.directory import RETRY_SECONDS, Directory
 from spaces_client.locate.peer import Peer
-from spaces_client.plan.planner import (
-    Holders,
-    RegionCopy,
-    ReplicaSelector,
-    held_elements,
-    plan_part,
-)
+from spaces_client.plan.planner import Holders, RegionCopy, ReplicaSelector, plan_part
 from spaces_client.plan.views import View, ViewPart
 from spaces_client.runtime.operation import Operation
 from spaces_core import errors
@@ -70,7 +65,7 @@ class Locator:
         """Return once every element of the view has a holder."""
         self._directory.sync_own()
         for part in view.parts:
-            self.plan(part, ReplicaSelector(lambda _: 0, 0), op, wait=wait)
+            self.plan(part, ReplicaSelector(), op, wait=wait)
 
     def held(self, view: View, op: Operation) -> Counter[int]:
         """How many of the view's elements each rank holds, as far as is known."""
@@ -115,13 +110,10 @@ class Locator:
     def raise_refusal(self) -> None:
         """Raise a peer's error if it is of a kind that no wait will cure."""
         directory = self._directory
-        for last_error in (
-            directory.bootstrap_error,
-            *(peer.last_error for peer in directory.peers),
-        ):
-            if last_error is not None and not isinstance(last_error, errors.PeerUnavailableError):
+        for error in (directory.bootstrap_error, *(peer.last_error for peer in directory.peers)):
+            if error is not None and not isinstance(error, errors.PeerUnavailableError):
                 directory.bootstrap_error = None
-                raise type(last_error)(str(last_error))
+                raise type(error)(str(error))
 
     def confirm(self, names: Sequence[str], op: Operation) -> None:
         """Have a holder of each name vouch for what is cached about it."""
@@ -176,8 +168,9 @@ class Locator:
         if len(holders.claims) > 1:
             # Ranks may differ for a moment while each replaces its piece inside an update.
             peers = self._directory.peers
-            stamps = {peer.state.sequence for peer in peers if peer.rank in holders.claims.values()}
-            raise _NotYetError(lambda: _conflict(holders), len(stamps) == 1 and not max(stamps) & 1)
+            sequences = {p.state.sequence for p in peers if p.rank in holders.claims.values()}
+            at_rest = len(sequences) == 1 and not max(sequences) & 1
+            raise _NotYetError(lambda: _conflict(holders), final=at_rest)
         if expected is not None and expected not in holders.claims:
             raise _NotYetError(lambda: _changed(expected, holders), final=True)
         return holders
@@ -200,15 +193,16 @@ class Locator:
     def _incomplete(
         self, info: TensorInfo, holes: list[Box], holders: Holders, waited: str
     ) -> errors.SpacesError:
-        ranges = ", ".join(map(str, holes[:_LISTED])) + (" and more" * (len(holes) > _LISTED))
+        ranges = ", ".join(map(str, holes[:_LISTED]))
+        if len(holes) > _LISTED:
+            ranges += " and more"
         ranks = holders.ranks()
         others = [peer.rank for peer in self._directory.peers if peer.rank not in ranks]
         advice = f"this name is registered on {list_ranks(others)}" if others else "they add up"
         return self._blame_silence(
             errors.IncompleteTensorError(
-                f"{info.name!r} {list(info.shape)} has no holder for {ranges}"
-                f"{waited}. Pieces of it come from "
-                f"{list_ranks(ranks)}. Check that {advice}."
+                f"{info.name!r} {list(info.shape)} has no holder for {ranges}{waited}. Pieces of "
+                f"it come from {list_ranks(ranks)}. Check that {advice}."
             )
         )
 

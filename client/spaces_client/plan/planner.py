@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from operator import itemgetter
 from typing import NamedTuple
@@ -28,13 +28,16 @@ class Holders(NamedTuple):
     @staticmethod
     def of(found: Iterable[Replica]) -> Holders:
         holders = Holders({}, {})
-        for replica in sorted(found, key=lambda h: (h.piece.box, h.rank)):
+        for replica in sorted(found, key=lambda one: (one.piece.box, one.rank)):
             holders.claims.setdefault(replica.piece.info, replica.rank)
             holders.replicas.setdefault(replica.piece.box, []).append(replica)
         return holders
 
+    def everyone(self) -> list[Replica]:
+        return [replica for group in self.replicas.values() for replica in group]
+
     def ranks(self) -> list[int]:
-        return sorted({replica.rank for group in self.replicas.values() for replica in group})
+        return sorted({replica.rank for replica in self.everyone()})
 
 
 class RegionCopy(NamedTuple):
@@ -57,7 +60,7 @@ class ReplicaSelector:
     Readers with different seeds break ties differently, which spreads them over the replicas.
     """
 
-    def __init__(self, distance: Callable[[Replica], int], seed: int) -> None:
+    def __init__(self, distance: Callable[[Replica], int] = lambda _: 0, seed: int = 0) -> None:
         self._distance = distance
         # A fraction of 2**64. Multiples of the golden ratio fall evenly around a circle, also if
         # only every nth is taken, as the ranks that read one shard often are.
@@ -85,13 +88,14 @@ class ReplicaSelector:
 
 
 def plan_part(
-    part: ViewPart, holders: Holders, selector: ReplicaSelector
+    part: ViewPart, holders: Holders, selector: ReplicaSelector | None = None
 ) -> tuple[list[RegionCopy], list[Box]]:
     """Copies that deliver each element once, and the boxes of the tensor that nobody holds."""
+    selector = selector or ReplicaSelector()
     offers = [
         (*selector.nearest(replicas), reach)
         for box, replicas in holders.replicas.items()
-        if (reach := _reach(part, box)) is not None
+        if (reach := reach_of(part, box)) is not None
     ]
     offers.sort(key=itemgetter(0))
     lengths, itemsize = tuple([span.length for span in part.spans]), ITEMSIZE[part.info.dtype]
@@ -112,17 +116,7 @@ def plan_part(
     return copies, [_in_tensor(part, box) for box in wanted]
 
 
-def held_elements(part: ViewPart, holders: Holders) -> Counter[int]:
-    """How many of a part's elements each rank holds. A rank's own pieces never overlap."""
-    held: Counter[int] = Counter()
-    for box, replicas in holders.replicas.items():
-        if (reach := _reach(part, box)) is not None:
-            for replica in replicas:
-                held[replica.rank] += reach.volume
-    return held
-
-
-def _reach(part: ViewPart, box: Box) -> Box | None:
+def reach_of(part: ViewPart, box: Box) -> Box | None:
     """The values of i, in each of the part's spans, that fall inside a box of the tensor."""
     offset, length = [], []
     for (start, step, count, _), low, size in zip(part.spans, box.offset, box.length):

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import io
-import os
 import zipfile
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from spaces.adapters import dcp
 from spaces.checkpoint.formats.dcp_metadata import NAME, Check, damaged, read_index
+from spaces.checkpoint.formats.reader import CheckpointReader, Stored
 from spaces_core.boxes import Box, Shape
 from spaces_core.errors import CheckpointError
 from spaces_core.system.tensors import allocate
@@ -23,26 +23,10 @@ from spaces_core.system.tensors import allocate
 _BLOCK_BYTES = 1 << 20
 
 
-class Stored(NamedTuple):
-    """A saved tensor. Its chunks are disjoint and not empty. A stock save may have left holes."""
-
-    shape: Shape
-    dtype: torch.dtype
-    chunks: list[Box]
-
-
-class Checkpoint:
-    """The contents of a checkpoint's folder. It keeps no file open, and any thread may read.
-
-    `tensors` has each tensor by its flat key, and `values` the keys of everything else. Only
-    `read_value` can run code from the files. A missing or damaged file raises `CheckpointError`.
-    """
-
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder)
-        metadata, checks, self.paths = read_index(self.folder)
-        self.tensors: dict[str, Stored] = {}
-        self.values: set[str] = set()
+class DcpReader(CheckpointReader):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        metadata, checks, self.paths = read_index(folder)
         for key, entry in metadata.state_dict_metadata.items():
             if isinstance(entry, TensorStorageMetadata):
                 boxes = [Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in entry.chunks]
@@ -54,21 +38,21 @@ class Checkpoint:
             (index.fqn, tuple(index.offset or ())): (info, checks[at] if checks else None)
             for at, (index, info) in enumerate(metadata.storage_data.items())
         }
+        self._check_files()
 
-    def check_files(self) -> None:
+    def _check_files(self) -> None:
         """Raise if any data file is missing or too short. This reads none of them."""
         ends: dict[str, int] = {}
         for info, _ in self._records.values():
-            ends[info.relative_path] = max(
-                ends.get(info.relative_path, 0), info.offset + info.length
-            )
+            name = info.relative_path
+            ends[name] = max(ends.get(name, 0), info.offset + info.length)
         for name, end in ends.items():
             try:
-                size = (self.folder / name).stat().st_size
+                size = (self.path / name).stat().st_size
             except OSError as error:
                 raise self._unreadable(name, error) from None
             if size < end:
-                raise damaged(self.folder / name, f"it has {size} bytes, and needs {end}")
+                raise damaged(self.path / name, f"it has {size} bytes, and needs {end}")
 
     def in_file_order(self, chunks: Iterable[tuple[str, Box]]) -> list[tuple[str, Box]]:
         def place(chunk: tuple[str, Box]) -> tuple[str, int]:
@@ -78,29 +62,23 @@ class Checkpoint:
         return sorted(chunks, key=place)
 
     def read_chunk(self, key: str, chunk: Box) -> torch.Tensor:
-        """One of `tensors[key].chunks`, as a new CPU tensor."""
         info, check = self._record(key, chunk.offset)
         data, dtype = self._read(key, info, check), self.tensors[key].dtype
         if check is not None:
             return data.view(dtype).view(chunk.length)
-        path = self.folder / info.relative_path
+        path = self.path / info.relative_path
+        archive = self._archive(key, data, info)
         try:
-            tensor: torch.Tensor = torch.load(
-                self._archive(key, data, info), "cpu", weights_only=True
-            )
-        except CheckpointError:
-            raise
+            tensor = torch.load(archive, "cpu", weights_only=True)
         except Exception as error:
             raise damaged(path, f"{key!r} does not load ({error})") from error
-        if not isinstance(tensor, torch.Tensor) or (tensor.shape, tensor.dtype) != (
-            chunk.length,
-            dtype,
-        ):
+        expected = chunk.length, dtype
+        if not isinstance(tensor, torch.Tensor) or (tensor.shape, tensor.dtype) != expected:
             raise damaged(path, f"its {key!r} is not the tensor that {NAME} describes")
         return tensor.detach()
 
     def read_value(self, key: str) -> Any:
-        """One of `values`. It is unpickled, so the checkpoint must be a trusted one."""
+        """The value is unpickled, so the checkpoint must be a trusted one."""
         info, check = self._record(key, ())
         data = self._read(key, info, check)
         stream = self._archive(key, data, info) if check is None else io.BytesIO(data.numpy().data)
@@ -108,7 +86,7 @@ class Checkpoint:
             return torch.load(stream, weights_only=False)
         except Exception as error:
             raise CheckpointError(
-                f"{key!r} in {self.folder / info.relative_path} cannot be unpickled: {error}. "
+                f"{key!r} in {self.path / info.relative_path} cannot be unpickled: {error}. "
                 "Make its classes importable, or leave the key out."
             ) from error
 
@@ -116,11 +94,11 @@ class Checkpoint:
         try:
             return self._records[key, offset]
         except KeyError:
-            raise damaged(self.folder / NAME, f"it names no file for part of {key!r}") from None
+            raise damaged(self.path / NAME, f"it names no file for part of {key!r}") from None
 
     def _read(self, key: str, info: dcp.StorageInfo, check: Check | None) -> torch.Tensor:
         """A record's checked data, or all of a record that has no check."""
-        path, record = self.folder / info.relative_path, allocate((info.length,), torch.uint8)
+        path, record = self.path / info.relative_path, allocate((info.length,), torch.uint8)
         start, stop = (check.start, check.start + check.size) if check else (0, 0)
         memory, at, crc = record.numpy().data, 0, 0
         try:
@@ -141,7 +119,7 @@ class Checkpoint:
 
     def _archive(self, key: str, record: torch.Tensor, info: dcp.StorageInfo) -> io.BytesIO:
         """A stock record, checked against its zip CRCs, which torch.load ignores."""
-        path, data = self.folder / info.relative_path, record.numpy().tobytes()
+        path, data = self.path / info.relative_path, record.numpy().tobytes()
         if descriptors := info.transform_descriptors:
             try:
                 data = dcp.decode(data, descriptors)
@@ -163,6 +141,6 @@ class Checkpoint:
 
     def _unreadable(self, name: str, error: OSError) -> CheckpointError:
         return CheckpointError(
-            f"{self.folder / name} cannot be read: {error.strerror}. Check that the whole folder "
+            f"{self.path / name} cannot be read: {error.strerror}. Check that the whole folder "
             "was copied, and that no save has replaced the checkpoint meanwhile."
         )

@@ -1,18 +1,16 @@
-"""The tensors in a safetensors or DCP checkpoint, for `serve` and `diff`."""
+"""Reads a safetensors file, or the files that an index or a folder lists."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-from spaces.checkpoint.formats import dcp_metadata
-from spaces.checkpoint.formats.dcp_reader import Checkpoint, Stored
+from spaces.checkpoint.formats.dcp_metadata import NAME, damaged
+from spaces.checkpoint.formats.reader import CheckpointReader, Stored
 from spaces_core.boxes import Box
 from spaces_core.errors import CheckpointError
 from spaces_core.system.tensors import allocate
@@ -21,52 +19,25 @@ from spaces_core.wording import some
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
 
 
-class Files(NamedTuple):
-    path: Path
-    tensors: dict[str, Stored]
-    # Gives one of a tensor's chunks, in memory that no later change to the files can reach.
-    read_chunk: Callable[[str, Box], torch.Tensor]
-
-    def read(self, name: str) -> torch.Tensor:
-        shape, dtype, chunks = self.tensors[name]
-        if chunks == [Box.whole(shape)]:
-            return self.read_chunk(name, chunks[0])
-        if sum(chunk.volume for chunk in chunks) != Box.whole(shape).volume:
-            raise dcp_metadata.damaged(
-                self.path, f"its chunks do not add up to {name!r} {list(shape)}"
+class SafetensorsReader(CheckpointReader):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._mapped: dict[str, torch.Tensor] = {}
+        for file, names in _safetensors_files(path).items():
+            found = _map(file, names)
+            if twice := sorted(found.keys() & self._mapped.keys()):
+                raise CheckpointError(
+                    f"{some(twice)} is in {file} and in another file of its folder. Give one file."
+                )
+            self._mapped |= found
+        for key, tensor in self._mapped.items():
+            shape, self.paths[key] = tuple(tensor.shape), (key,)
+            self.tensors[key] = Stored(
+                shape, tensor.dtype, [Box.whole(shape)] if all(shape) else []
             )
-        tensor = allocate(shape, dtype)
-        for chunk in chunks:
-            place = tuple(slice(at, at + n) for at, n in zip(chunk.offset, chunk.length))
-            tensor[place] = self.read_chunk(name, chunk)
-        return tensor
 
-
-def open_files(path: Path) -> Files:
-    """Takes a folder, a safetensors file or an index. A missing or short file raises here."""
-    if not path.exists():
-        raise CheckpointError(f"{path} does not exist. Give a checkpoint's folder or file.")
-    if (path / dcp_metadata.NAME).is_file():
-        checkpoint = Checkpoint(path)
-        checkpoint.check_files()
-        return Files(path, checkpoint.tensors, checkpoint.read_chunk)
-    mapped: dict[str, torch.Tensor] = {}
-    for file, names in _safetensors_files(path).items():
-        found = _map(file, names)
-        if twice := sorted(found.keys() & mapped.keys()):
-            raise CheckpointError(
-                f"{some(twice)} is in {file} and in another file of its folder. Give one file."
-            )
-        mapped |= found
-    tensors = {
-        name: Stored(tuple(t.shape), t.dtype, [Box.whole(tuple(t.shape))] if t.numel() else [])
-        for name, t in mapped.items()
-    }
-    return Files(
-        path,
-        tensors,
-        lambda name, box: allocate(box.length, mapped[name].dtype).copy_(mapped[name]),
-    )
+    def read_chunk(self, key: str, chunk: Box) -> torch.Tensor:
+        return allocate(chunk.length, self.tensors[key].dtype).copy_(self._mapped[key])
 
 
 def _safetensors_files(path: Path) -> dict[Path, list[str] | None]:
@@ -83,7 +54,7 @@ def _safetensors_files(path: Path) -> dict[Path, list[str] | None]:
             return _safetensors_files(found[0]) if found[0].is_file() else {found[0]: None}
     if not (files := _visible(path, "*.safetensors")):
         raise CheckpointError(
-            f"{path} holds no .safetensors file, and no {dcp_metadata.NAME} of a finished DCP save."
+            f"{path} holds no .safetensors file, and no {NAME} of a finished DCP save."
         )
     shards = [match.groups() for file in files if (match := _SHARD.fullmatch(file.name))]
     for stem, total in set(shards):
@@ -104,7 +75,7 @@ def _read_index(path: Path) -> dict[Path, list[str] | None]:
     try:
         listing = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise dcp_metadata.damaged(path, f"it is not JSON ({error})") from None
+        raise damaged(path, f"it is not JSON ({error})") from None
     weights = listing.get("weight_map") if isinstance(listing, dict) else None
     if not isinstance(weights, dict) or not all(isinstance(v, str) for v in weights.values()):
         raise CheckpointError(
@@ -131,9 +102,7 @@ def _map(file: Path, names: list[str] | None) -> dict[str, torch.Tensor]:
         with safe_open(file, "pt") as contents:
             present = contents.keys()
             if missing := sorted(set(names or ()) - set(present)):
-                raise dcp_metadata.damaged(
-                    file, f"it lacks {some(missing)}, which the index puts in it"
-                )
+                raise damaged(file, f"it lacks {some(missing)}, which the index puts in it")
             return {name: contents.get_tensor(name) for name in names or present}
     except SafetensorError as error:
         raise CheckpointError(

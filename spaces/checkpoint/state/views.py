@@ -11,9 +11,8 @@ import torch
 from spaces.adapters.values import unpack
 from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces_client.client import Client
-from spaces_client.plan.planner import Holders, Replica, ReplicaSelector, plan_part
-from spaces_client.plan.views import View, ViewPart
-from spaces_client.read.engine import Batch
+from spaces_client.locate.coverage import Coverage, replicas_of, versions
+from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor, client_of, view_of
 from spaces_core.boxes import Box
 from spaces_core.dtypes import VALUE
@@ -39,26 +38,24 @@ class SpaceViews:
         self.client.locator.held(view, self._op)
 
     def metas(self) -> dict[str, LocalTensorMeta]:
-        self.client.directory.sync_own()
-        place: Literal["space", "outside"] = "outside" if self.client.rank is None else "space"
+        directory, rank = self.client.directory, self.client.rank
+        directory.sync_own()
+        place: Literal["space", "outside"] = "outside" if rank is None else "space"
         metas = {}
         for key, view in self.views.items():
-            shape, held = view.shape, self._held(view)
+            own = Coverage.of(view, directory.holders, [rank]).boxes.values()
+            shape, held = view.shape, [box for boxes in own for box in boxes]
             if view.dtype == VALUE:
-                shape, held = (), [Box((), ())] * bool(held)
+                shape, held = (), [Box((), ())] if held else []
             metas[key] = LocalTensorMeta(shape, view.dtype, held, self._identify(view), "", place)
         return metas
 
     def newest_version(self) -> int:
         """The highest version that any piece of the views is known to have."""
-        peers = self.client.directory.peers
-        versions = (
-            peers[rank].state.version if piece.frozen_version is None else piece.frozen_version
-            for view in self.views.values()
-            for part in view.parts
-            for rank, piece in self._replicas(part)
-        )
-        return max(versions, default=0)
+        directory = self.client.directory
+        parts = (part for view in self.views.values() for part in view.parts)
+        replicas = (r for p in parts for r in replicas_of(p, directory.holders(p.info.name)))
+        return max(versions(replicas, directory.peers), default=0)
 
     def check_whole(self, views: Iterable[View], present: Collection[int | None]) -> None:
         """Raise if a view has a hole, or if its holders disagree about it.
@@ -83,24 +80,7 @@ class SpaceViews:
         views = [self.views[key].crop(box) for key, box in wanted]
         seconds = sum(tensor.nbytes for tensor in into) / SLOWEST_BYTES_PER_SECOND
         op = self.client.begin(self.client.timeout + seconds)
-        batch = Batch(views, into, new=True)
-        return self.client.engine.read(batch, op, min_version, once=True).version
-
-    def _replicas(self, part: ViewPart) -> list[Replica]:
-        return [
-            replica
-            for replicas in self.client.directory.holders(part.info.name).replicas.values()
-            for replica in replicas
-            if replica.piece.info == part.info and replica.piece.box.volume
-        ]
-
-    def _held(self, view: View) -> list[Box]:
-        boxes: list[Box] = []
-        for part in view.parts:
-            own = Holders.of(h for h in self._replicas(part) if h.rank == self.client.rank)
-            copies, _ = plan_part(part, own, ReplicaSelector(lambda _: 0, 0))
-            boxes += (copy.box_in_view() for copy in copies)
-        return boxes
+        return self.client.read(views, into, op, min_version=min_version).version
 
     def _identify(self, view: View) -> str:
         names = ", ".join(dict.fromkeys(repr(part.info.name) for part in view.parts[:3]))
@@ -110,7 +90,7 @@ class SpaceViews:
 
 def decode_value(key: str, data: torch.Tensor) -> object:
     """The plain value whose published bytes were fetched."""
-    return unpack(data.numpy().tobytes(), key)
+    return unpack(data, key)
 
 
 class ViewsBySpace(dict[str, SpaceViews]):

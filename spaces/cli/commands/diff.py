@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from math import prod
@@ -14,9 +14,8 @@ import typer
 from rich.text import Text
 
 from spaces.cli import options, selection
-from spaces.cli.catalog import Catalog
-from spaces.cli.commands.get import fetch
 from spaces.cli.output import jsonable, print_json, print_table, printable, progress_bar, say
+from spaces_client.locate.coverage import is_live
 from spaces_client.plan.views import View
 from spaces_core.dtypes import ITEMSIZE, dtype_name
 from spaces_core.manifest import TensorInfo
@@ -24,8 +23,8 @@ from spaces_core.manifest import TensorInfo
 if TYPE_CHECKING:
     import torch
 
-    from spaces_client.client import Client
-    from spaces_client.read.engine import PinnedVersion
+    from spaces.checkpoint.formats.reader import CheckpointReader
+    from spaces_client.client import Client, Pinned
 
 _SIDE = "A space's host:port, or a checkpoint's path."
 
@@ -33,23 +32,23 @@ _SIDE = "A space's host:port, or a checkpoint's path."
 @dataclass
 class _Files:
     infos: dict[str, TensorInfo]
-    read_stored: Callable[[str], torch.Tensor]
+    checkpoint: CheckpointReader
 
     def read(self, name: str) -> torch.Tensor:
-        return self.read_stored(self.infos[name].name)
+        return self.checkpoint.read_tensor(self.infos[name].name)
 
 
 @dataclass
 class _Space:
     infos: dict[str, TensorInfo]
     client: Client
-    hold: PinnedVersion | None = None
+    pinned: Pinned | None = None
 
     def read(self, name: str) -> torch.Tensor:
-        return fetch(self.client, View.whole(self.infos[name]), self.hold)[0]
+        return (self.pinned or self.client).read([View.whole(self.infos[name])]).tensors[0]
 
 
-@options.through_door
+@options.with_connect_options
 def diff(
     connection: options.ConnectOptions,
     a: Annotated[str, typer.Argument(metavar="A", help=_SIDE)],
@@ -65,18 +64,15 @@ def diff(
     A space is held at one version meanwhile. The status is 1 if anything differs.
     """
     with ExitStack() as stack:
-        first, second = sides = [
-            _open(
-                text, selection.Selection(prefix, exclude or (), skip_dead_ranks), connection, stack
-            )
-            for text, prefix in ((a, prefix_a), (b, prefix_b))
-        ]
+        chosen = selection.Selection(prefix_a, exclude or (), skip_dead_ranks)
+        first = _open(a, chosen, connection, stack)
+        second = _open(b, chosen._replace(prefix=prefix_b), connection, stack)
         names = sorted(first.infos.keys() | second.infos.keys())
         found = {name: _by_layout(first.infos.get(name), second.infos.get(name)) for name in names}
         common = [name for name in names if "status" not in found[name]]
         from spaces.read.comparison import compare
 
-        versions = _hold(sides, common, stack)
+        versions = _pin([first, second], common, stack)
         sizes = [
             prod(i.shape) * ITEMSIZE.get(i.dtype, 1) for i in map(first.infos.__getitem__, common)
         ]
@@ -102,19 +98,19 @@ def _open(
 ) -> _Files | _Space:
     if options.looks_like_address(text) and not Path(text).exists():
         client = stack.enter_context(connection.client(text))
-        catalog = Catalog(client.directory, connection.timeout, connection.wait)
-        views = chosen.of_space(client, catalog, connection.stall_timeout)
+        catalog = connection.catalog(client.directory)
+        views = chosen.of_space(client, catalog, connection.wait_seconds)
         infos = {n: TensorInfo(chosen.prefix + n, v.shape, v.dtype) for n, v in views.items()}
         return _Space(infos, client)
-    from spaces.checkpoint.formats.safetensors_reader import open_files
+    from spaces.checkpoint.loading import open_checkpoint
 
-    files = open_files(Path(text))
+    checkpoint = open_checkpoint(Path(text))
     infos = {
         short: TensorInfo(name, stored.shape, dtype_name(stored.dtype))
-        for short, name in chosen.of_names(files.tensors, text).items()
-        for stored in [files.tensors[name]]
+        for short, name in chosen.of_names(checkpoint.tensors, text).items()
+        for stored in [checkpoint.tensors[name]]
     }
-    return _Files(infos, files.read)
+    return _Files(infos, checkpoint)
 
 
 def _by_layout(a: TensorInfo | None, b: TensorInfo | None) -> dict[str, Any]:
@@ -130,35 +126,31 @@ def _by_layout(a: TensorInfo | None, b: TensorInfo | None) -> dict[str, Any]:
     return entry
 
 
-def _hold(sides: Sequence[_Files | _Space], names: list[str], stack: ExitStack) -> list[int | None]:
-    """Two sides in one space share a hold: a second would await an update that the first bars."""
+def _pin(sides: Sequence[_Files | _Space], names: list[str], stack: ExitStack) -> list[int | None]:
+    """Two sides in one space share a pin: a second would await an update that the first bars."""
     groups: dict[object, list[_Space]] = {}
     for side in sides:
         if isinstance(side, _Space) and names:
-            holders = map(side.client.directory.holders, (side.infos[n].name for n in names))
-            pieces = (one.piece for h in holders for group in h.replicas.values() for one in group)
-            live = any(piece.frozen_version is None for piece in pieces)
-            groups.setdefault(side.client.directory.roster.id if live else id(side), []).append(
-                side
-            )
+            directory = side.client.directory
+            live = is_live((side.infos[name].name for name in names), directory.holders)
+            groups.setdefault(directory.roster.id if live else id(side), []).append(side)
     for group in groups.values():
-        client = group[0].client
         views = [View.whole(side.infos[name]) for side in group for name in names]
-        hold = stack.enter_context(client.engine.hold(views, client.begin()))
+        pinned = stack.enter_context(group[0].client.pin(views))
         for side in group:
-            side.client, side.hold = client, hold
-    return [s.hold.version if isinstance(s, _Space) and s.hold else None for s in sides]
+            side.pinned = pinned
+    return [s.pinned.version if isinstance(s, _Space) and s.pinned else None for s in sides]
 
 
 def _tell(
     found: dict[str, dict[str, Any]], labels: Sequence[str], versions: Sequence[int | None]
 ) -> None:
     for side, label, version in zip("AB", labels, versions):
-        say(printable(f"{side}: {label}" + f", version {version}" * (version is not None)))
+        say(printable(f"{side}: {label}" + ("" if version is None else f", version {version}")))
     rows = []
     for name, entry in found.items():
         dtypes = [side["dtype"] for side in (entry["a"], entry["b"]) if side]
-        note = f" ({' and '.join(dtypes)})" * (len(set(dtypes)) > 1)
+        note = f" ({' and '.join(dtypes)})" if len(set(dtypes)) > 1 else ""
         if entry["status"] != "identical":
             rows.append([name, entry.get("summary", entry["status"]) + note])
     if rows:

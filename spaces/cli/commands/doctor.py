@@ -40,7 +40,7 @@ class Finding(NamedTuple):
     fix: str | None = None
 
 
-@options.through_door
+@options.with_connect_options
 def doctor(
     connection: options.ConnectOptions,
     address: options.Address = None,

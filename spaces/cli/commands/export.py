@@ -9,15 +9,13 @@ from typing import Annotated
 import typer
 
 from spaces.cli import options, selection
-from spaces.cli.catalog import Catalog
-from spaces.cli.commands.get import fetch, value_of
 from spaces.cli.output import count, print_json, progress_bar, say, size
 from spaces_core.dtypes import ITEMSIZE, VALUE
 
 _CONFIG = "config.json"
 
 
-@options.through_door
+@options.with_connect_options
 def export(
     connection: options.ConnectOptions,
     address: options.Address = None,
@@ -37,18 +35,16 @@ def export(
         address = None
     address, (target,) = options.take_address(address, [] if target is None else [target], "DIR")
     with connection.client(address) as client:
+        from spaces.adapters.values import unpack
         from spaces.checkpoint.saving import write_safetensors
         from spaces_client.tensor import RemoteTensor
 
-        started, catalog = (
-            time.perf_counter(),
-            Catalog(client.directory, connection.timeout, connection.wait),
-        )
+        started, catalog = time.perf_counter(), connection.catalog(client.directory)
         chosen = selection.Selection(prefix, exclude or (), skip_dead_ranks)
-        views = chosen.of_space(client, catalog, connection.stall_timeout)
+        views = chosen.of_space(client, catalog, connection.wait_seconds)
         config, name = None, prefix + _CONFIG
         if name in catalog.names and (view := catalog.whole(name)).dtype == VALUE:
-            config = value_of(fetch(client, view)[0], name)
+            config = unpack(client.read([view]).tensors[0], name)
         tensors = {short: RemoteTensor(client, prefix + short, v) for short, v in views.items()}
         with progress_bar("Exporting") as progress:
             version = write_safetensors(tensors, target, progress)

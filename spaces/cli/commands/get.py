@@ -11,22 +11,17 @@ import typer
 from rich.text import Text
 
 from spaces.cli import options
-from spaces.cli.catalog import Catalog
 from spaces.cli.output import jsonable, print_json, printable, say, size
-from spaces_client.plan.views import View
 from spaces_core.dtypes import VALUE
 from spaces_core.errors import DtypeError, SettingError, SpacesError
 
 if TYPE_CHECKING:
     import torch
 
-    from spaces_client.client import Client
-    from spaces_client.read.engine import PinnedVersion
-
 _SUFFIXES = (".safetensors", ".npy", ".pt")
 
 
-@options.through_door
+@options.with_connect_options
 def get(
     connection: options.ConnectOptions,
     address: options.Address = None,
@@ -44,15 +39,17 @@ def get(
     if output is not None and output.suffix.lower() not in _SUFFIXES:
         raise SettingError(f"Cannot tell a format from {output}. End it in {', '.join(_SUFFIXES)}.")
     with connection.client(address) as client:
-        name, view = Catalog(client.directory, connection.timeout, connection.wait).select(text)
+        name, view = connection.catalog(client.directory).select(text)
         if view.dtype == VALUE and (output is not None or name != text.strip()):
             raise DtypeError(f"{name!r} is a plain value, not a tensor. Print it whole.")
         client.locator.cover(view, client.begin(), wait=False)
-        tensor, version = fetch(client, view)
+        version, (tensor,) = client.read([view])
 
     facts: dict[str, Any] = {"name": name, "version": version}
     if view.dtype == VALUE:
-        value = value_of(tensor, name)
+        from spaces.adapters.values import unpack
+
+        value = unpack(tensor, name)
         if as_json:
             print_json(facts | {"value": jsonable(value)})
         else:
@@ -70,26 +67,6 @@ def get(
         say(f"{heading}: wrote {size(tensor.nbytes)} to {output}")
     else:
         say(Text(heading, "dim"), str(_numbers(tensor).numpy()))
-
-
-def fetch(
-    client: Client, view: View, hold: PinnedVersion | None = None
-) -> tuple[torch.Tensor, int]:
-    """A view's values, and their version."""
-    from spaces_client.read.engine import Batch
-    from spaces_core.system.tensors import allocate, torch_dtype
-
-    tensor = allocate(view.shape, torch_dtype(view.dtype))
-    if hold is not None and not view.numel:
-        return tensor, hold.version
-    read = client.engine.read if hold is None else hold.read
-    return tensor, read(Batch([view], [tensor], new=True), client.begin()).version
-
-
-def value_of(data: torch.Tensor, name: str) -> Any:
-    from spaces.adapters.values import unpack
-
-    return unpack(data.numpy().tobytes(), name)
 
 
 def _numbers(tensor: torch.Tensor) -> torch.Tensor:

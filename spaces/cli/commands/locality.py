@@ -8,13 +8,14 @@ import typer
 from rich.text import Text
 
 from spaces.cli import options, picture
-from spaces.cli.catalog import Catalog, Coverage, matching
+from spaces.cli.catalog import Catalog, matching
 from spaces.cli.output import print_json, printable, say
+from spaces_client.locate.coverage import Coverage
 from spaces_client.plan.views import View
 from spaces_core.errors import TensorNotFoundError
 
 
-@options.through_door
+@options.with_connect_options
 def locality(
     connection: options.ConnectOptions,
     address: options.Address = None,
@@ -27,7 +28,7 @@ def locality(
     """Show each rank's share of a tensor, with a map."""
     address, wanted = options.take_address(address, names or [], "NAME", many=True)
     with connection.directory(address) as directory:
-        catalog = Catalog(directory, connection.timeout, connection.wait)
+        catalog = connection.catalog(directory)
     views = {label: view for text in wanted for label, view in _expand(catalog, text).items()}
     catalog.warn_of_silent_ranks()
     found = {label: catalog.coverage(view) for label, view in views.items()}

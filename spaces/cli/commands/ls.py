@@ -16,7 +16,7 @@ from spaces_core.dtypes import ITEMSIZE, VALUE
 _HOLES_SHOWN = 3
 
 
-@options.through_door
+@options.with_connect_options
 def ls(
     connection: options.ConnectOptions,
     address: options.Address = None,
@@ -28,7 +28,7 @@ def ls(
     """List names, shapes, dtypes, versions, holders and holes."""
     address, patterns = options.take_address(address, [] if glob is None else [glob], None)
     with connection.directory(address) as directory:
-        catalog = Catalog(directory, connection.timeout, connection.wait)
+        catalog = connection.catalog(directory)
     catalog.warn_of_silent_ranks()
     names = matching(catalog.names, patterns[0]) if patterns else catalog.names
     entries = {name: _entry(catalog, name) for name in names}

@@ -16,11 +16,9 @@ from spaces.cli import options
 from spaces.cli.output import Terminated, count, print_json, progress_bar, say, size
 from spaces_core.boxes import Box
 from spaces_core.errors import TensorNotFoundError
-from spaces_core.system.tensors import check_dense
 
 if TYPE_CHECKING:
-    from spaces.checkpoint.formats.dcp_reader import Stored
-    from spaces.checkpoint.formats.safetensors_reader import Files
+    from spaces.checkpoint.formats.reader import CheckpointReader, Stored
     from spaces_server.store.pieces import Shard
 
 # A signal that another thread receives is only handled once the main thread wakes.
@@ -71,12 +69,12 @@ def serve(
     """
     tls = options.tls_of(ca, cert, key, mutual)
     with suppress(Terminated, KeyboardInterrupt):
-        from spaces.checkpoint.formats.safetensors_reader import open_files
+        from spaces.checkpoint.loading import open_checkpoint
         from spaces.launch.environment import find_launch
         from spaces.launch.job import find_job
         from spaces.space import Spaces, rank_of
 
-        files = open_files(path)
+        files = open_checkpoint(path)
         if not files.tensors:
             raise TensorNotFoundError(f"{path} holds no tensor.")
         with _signals_kill():
@@ -131,9 +129,10 @@ def divide(tensors: Mapping[str, Stored], world_size: int) -> list[list[tuple[st
     return shares
 
 
-def _load(files: Files, prefix: str, rank: int, world_size: int) -> list[Shard]:
+def _load(files: CheckpointReader, prefix: str, rank: int, world_size: int) -> list[Shard]:
     from spaces.adapters.shards import LocalShards
     from spaces.publish.publisher import shards_of
+    from spaces_core.system.tensors import check_dense
 
     held = {
         name: LocalShards(stored.shape, stored.dtype, []) for name, stored in files.tensors.items()

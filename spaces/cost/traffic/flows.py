@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from spaces.cost.layout import Group, Layout, ranks_of
 from spaces.cost.models.model import Model, Split, shards
-from spaces_client.plan.planner import Holders, Replica, ReplicaSelector, plan_part
+from spaces_client.plan.planner import Holders, Replica, plan_part
 from spaces_client.plan.views import View
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.manifest import Piece, TensorInfo
@@ -57,5 +57,5 @@ def _plan(
         (held[copy.rank][0], column, copy.box_in_view().volume * ITEMSIZE[info.dtype])
         for column, box in shards(info.shape, split, target_tp)
         for part in View.whole(info).crop(box).parts
-        for copy in plan_part(part, holders, ReplicaSelector(lambda _: 0, 0))[0]
+        for copy in plan_part(part, holders)[0]
     ]

@@ -1,4 +1,4 @@
-"""Has every receiver choose among the replicas, with the chooser that a real pull uses.
+"""Has every receiver choose among the replicas, with the selector that a real pull uses.
 
 A thousand receivers make millions of choices, but few different ones. A receiver's rank and host
 decide only which replicas it considers, and in what order. Two receivers whose candidates differ
@@ -31,7 +31,7 @@ def _replicas(ranks: Iterable[int]) -> list[Replica]:
     return [Replica(rank, _ANY_PIECE) for rank in ranks]
 
 
-class _Errand:
+class _FetchList:
     """Boxes to be fetched in order, each as the number of its group of holders and its bytes."""
 
     def __init__(self, boxes: tuple[tuple[int, int], ...]) -> None:
@@ -52,7 +52,7 @@ class _Errand:
         return outcome
 
     def _choose(self, pattern: _Pattern) -> NDArray[np.int64]:
-        selector, candidates = ReplicaSelector(lambda _: 0, 0), list(map(_replicas, pattern))
+        selector, candidates = ReplicaSelector(), list(map(_replicas, pattern))
         chosen: defaultdict[int, list[int]] = defaultdict(list)
         for group, nbytes in self._boxes:
             chosen[selector.assign(candidates[group], nbytes).rank].append(nbytes)
@@ -63,24 +63,24 @@ def add_pulls(
     totals: TrafficTotals, flows: list[Flow], source: Side, target: Side, per_host: int
 ) -> None:
     replicas = cache(lambda group: _replicas(source.ranks(group)))
-    errand = cache(_Errand)
+    fetch_list = cache(_FetchList)
     for receivers, wanted in _by_receivers(flows, target).items():
-        errands = []
+        fetch_lists = []
         for some in _independent(wanted):
             groups: dict[Group, int] = {}
             boxes = tuple((groups.setdefault(f.holders, len(groups)), f.nbytes) for f in some)
-            errands.append((errand(boxes), list(map(replicas, groups))))
+            fetch_lists.append((fetch_list(boxes), list(map(replicas, groups))))
         for rank in target.ranks(receivers):
-            selector = _chooser(rank, per_host)
+            selector = _selector(rank, per_host)
             outcomes = [
                 each.run([selector.nearest(group)[1] for group in holders])
-                for each, holders in errands
+                for each, holders in fetch_lists
             ]
             senders, nbytes, transfers = np.concatenate(outcomes, axis=1)
             totals.add(senders, rank, nbytes, transfers)
 
 
-def _chooser(rank: int, per_host: int) -> ReplicaSelector:
+def _selector(rank: int, per_host: int) -> ReplicaSelector:
     low = rank - rank % per_host
     high = low + per_host
 

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spaces_client.plan.planner import Holders, Replica, ReplicaSelector, held_elements, plan_part
+from spaces_client.locate.coverage import held_elements
+from spaces_client.plan.planner import Holders, Replica, ReplicaSelector, plan_part
 from spaces_client.plan.views import NO_AXIS, View
 from spaces_core.boxes import Box
 from spaces_core.manifest import Piece, TensorInfo

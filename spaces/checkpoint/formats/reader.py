@@ -1,0 +1,56 @@
+"""What `load`, `serve` and `diff` need of a checkpoint, whatever its format."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from spaces.checkpoint.formats.dcp_metadata import damaged
+from spaces.checkpoint.state import tree
+from spaces_core.boxes import Box, Shape
+from spaces_core.system.tensors import allocate, part_of
+
+
+class Stored(NamedTuple):
+    """A saved tensor. Its chunks are disjoint and not empty. A stock save may have left holes."""
+
+    shape: Shape
+    dtype: torch.dtype
+    chunks: list[Box]
+
+
+class CheckpointReader(ABC):
+    """Any thread may read. A missing or short file raises `CheckpointError` on opening."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        # By flat key: the tensors, everything else, and each key's place in the saved tree.
+        self.tensors: dict[str, Stored] = {}
+        self.values: set[str] = set()
+        self.paths: dict[str, tree.Path] = {}
+
+    @abstractmethod
+    def read_chunk(self, key: str, chunk: Box) -> torch.Tensor:
+        """One of `tensors[key].chunks`, in CPU memory that no change to the files can reach."""
+
+    def read_value(self, key: str) -> Any:
+        """One of `values`. Nothing else can run code from the files."""
+        raise KeyError(key)
+
+    def in_file_order(self, chunks: Iterable[tuple[str, Box]]) -> list[tuple[str, Box]]:
+        return list(chunks)
+
+    def read_tensor(self, key: str) -> torch.Tensor:
+        shape, dtype, chunks = self.tensors[key]
+        if chunks == [whole := Box.whole(shape)]:
+            return self.read_chunk(key, whole)
+        if sum(chunk.volume for chunk in chunks) != whole.volume:
+            raise damaged(self.path, f"its chunks do not add up to {key!r} {list(shape)}")
+        tensor = allocate(shape, dtype)
+        for chunk in chunks:
+            part_of(tensor, whole, chunk).copy_(self.read_chunk(key, chunk))
+        return tensor
