@@ -68,9 +68,8 @@ class Reader:
         version or a later one. `cast` converts dtypes as `Tensor.to` does.
         """
         op = self._client.begin(timeout)
-        return Pull(self._client, self._bindings, target, prefix, mapping, cast).run(
-            op, min_version
-        )
+        pull = Pull(self._client, self._bindings, target, prefix, mapping, cast)
+        return pull.run(op, min_version)
 
     def pull_async(
         self,

@@ -19,6 +19,7 @@ from spaces_client.runtime.operation import Operation
 from spaces_core.errors import DtypeError, IndexingError, LayoutError, SpacesError
 from spaces_core.manifest import TensorInfo
 from spaces_core.system.tensors import allocate, check_dense, torch_dtype
+from spaces_core.wording import first_few
 
 Device = torch.device | str | int
 
@@ -256,5 +257,5 @@ def _join(
         raise LayoutError(f"{join.__name__} takes views of one space. Fetch the others first.")
     op = client.begin()
     names = list(dict.fromkeys(tensor.name for tensor in tensors))
-    name = f"{join.__name__}({', '.join(names[:3])}{', ...' * (len(names) > 3)})"
+    name = f"{join.__name__}({first_few(names, 3)})"
     return RemoteTensor(client, name, join([tensor._bound(op) for tensor in tensors], dim))

@@ -9,10 +9,13 @@ _LISTED = 8
 
 def some(items: Sequence[str], separator: str = ", ") -> str:
     """The first few, and how many more there are."""
-    more = len(items) - _LISTED
-    return separator.join(items[:_LISTED]) + f" and {more} more" * (more > 0)
+    shown, more = separator.join(items[:_LISTED]), len(items) - _LISTED
+    return f"{shown} and {more} more" if more > 0 else shown
+
+
+def first_few(items: Sequence[object], most: int = _LISTED) -> str:
+    return ", ".join(map(str, items[:most])) + (", ..." if len(items) > most else "")
 
 
 def list_ranks(ranks: list[int]) -> str:
-    shown = ", ".join(map(str, ranks[:_LISTED])) + (", ..." if len(ranks) > _LISTED else "")
-    return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {first_few(ranks)}"

@@ -44,7 +44,7 @@ class TensorPointers:
 
 
 class Fingerprint:
-    """What a sight showed. It keeps no memory alive, and threads may share it."""
+    """The memory and the layouts that some tensors had. It keeps no memory alive, and threads may share it."""
 
     def __init__(self, pointers: TensorPointers) -> None:
         self._memory, self._layouts = pointers.memory, _layouts(pointers.tensors)
@@ -59,7 +59,7 @@ class Fingerprint:
         if _layouts(pointers.tensors) != self._layouts:
             return False
         if len(pointers.tensors) >= _GUARDED_FROM:
-            self._guard = guard_of(pointers.tensors)
+            self._guard = quick_check(pointers.tensors)
         return True
 
 
@@ -70,7 +70,7 @@ def _layouts(tensors: list[Tensor]) -> object:
         return object()
 
 
-def guard_of(tensors: list[Tensor]) -> Callable[[list[Tensor]], bool] | None:
+def quick_check(tensors: list[Tensor]) -> Callable[[list[Tensor]], bool] | None:
     """A test that passes only for as many tensors that answer all probes as these do.
 
     It is torch.compile's own, which is several times faster than the probes, and private.

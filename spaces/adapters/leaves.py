@@ -1,14 +1,15 @@
-"""The one door through which every kind of tensor becomes boxes."""
+"""Turns every kind of tensor into boxes, and a state dict into flat names."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeGuard
 
 import torch
 
 from spaces.adapters import dtensor
 from spaces.adapters.shards import BoxShard, FlatShard, LocalShards, is_instance
+from spaces.adapters.trees import walk
 from spaces_core.boxes import Box
 from spaces_core.errors import LayoutError
 from spaces_core.system.tensors import check_dense
@@ -66,7 +67,8 @@ def memory_key(leaf: Leaf) -> Hashable:
     """Equal for leaves that are the same values in the same memory, as tied weights are."""
     tensors, layout = split(leaf)
     return layout, *(
-        (t.data_ptr(), t.dtype, t.shape, t.stride(), t.is_conj(), t.is_neg()) for t in tensors
+        (t.device, t.data_ptr(), t.dtype, t.shape, t.stride(), t.is_conj(), t.is_neg())
+        for t in tensors
     )
 
 
@@ -76,38 +78,36 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     if not prefix and {*map(type, flat)} <= {str} and {*map(type, flat.values())} <= _ATOMS:
         return flat
     flat = {}
-    for name, container, key in entries(tree, prefix):
-        if name in flat:
+
+    def add(path: str, item: Any) -> None:
+        if (name := path[:-1]) in flat:
             raise LayoutError(f"Two entries of the state dict have the path {name!r}. Rename one.")
-        flat[name] = container[key]
+        flat[name] = item
+
+    walk(tree, prefix, _is_branch, _dotted, add)
     return flat
 
 
-def entries(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """The path of each leaf and plain value, with its container and its key in that."""
-    for key, value in _children(tree):
-        if _is_branch(value):
-            yield from entries(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", tree, key
+def places_in(tree: Mapping[Any, Any]) -> dict[str, tuple[Any, Any]]:
+    """The container and the key of each leaf and plain value, by its path."""
+    found = {}
+
+    def add(path: str, branch: Any, names: dict[Any, str | None]) -> None:
+        found.update({name[:-1]: (branch, key) for key, name in names.items() if name})
+
+    walk(tree, "", _is_branch, _dotted, lambda path, item: path, add)
+    return found
 
 
 def map_leaves(tree: Any, replace: Callable[[str], Any], prefix: str = "") -> Any:
     """A copy of the tree in which each leaf is replaced by a function of its path."""
-
-    def convert(key: Any, value: Any) -> Any:
-        if _is_branch(value):
-            return map_leaves(value, replace, f"{prefix}{key}.")
-        return replace(f"{prefix}{key}") if is_leaf(value) else value
-
-    items = {key: convert(key, value) for key, value in _children(tree)}
-    if isinstance(tree, Mapping):
-        return items
-    return list(items.values()) if isinstance(tree, list) else tuple(items.values())
+    return walk(
+        tree, prefix, _is_branch, _dotted, lambda p, v: replace(p[:-1]) if is_leaf(v) else v
+    )
 
 
-def _children(tree: Any) -> Iterable[tuple[Any, Any]]:
-    return tree.items() if isinstance(tree, Mapping) else enumerate(tree)
+def _dotted(path: str, branch: object, key: object) -> str:
+    return f"{path}{key}."
 
 
 def _is_branch(value: object) -> bool:

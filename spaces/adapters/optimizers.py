@@ -18,7 +18,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from spaces.adapters import fsdp1
-from spaces.adapters.leaves import Leaf, entries, flatten, is_dtensor, is_leaf
+from spaces.adapters.leaves import Leaf, flatten, is_dtensor, is_leaf, places_in
 from spaces.adapters.modules import contents
 from spaces.adapters.shards import FlatShard
 from spaces_core.boxes import Shape
@@ -174,7 +174,7 @@ class Restoration:
         self._optimizer.state.clear()
         self._optimizer.state.update(self._state)
         for group, values in zip(self._optimizer.param_groups, self._groups):
-            places = {name: (container, key) for name, container, key in entries(group)}
+            places = places_in(group)
             for name, value in values.items():
                 container, key = places.get(name, (group, name))
                 container[key] = value

@@ -77,8 +77,10 @@ def _lower(value: Any) -> Any:
             # The order of a set differs between processes, and replicas must have equal bytes.
             items = list(value) if kind is tuple else sorted(value, key=_dumps)
             return msgpack.ExtType(code, _dumps(items))
-    if isinstance(value, np.generic) and not isinstance(value := value.item(), complex):
-        return value
+    if isinstance(value, np.generic):
+        value = value.item()
+        if not isinstance(value, complex):
+            return value
     if isinstance(value, complex):
         return msgpack.ExtType(_COMPLEX, _dumps([value.real, value.imag]))
     if isinstance(value, torch.dtype):

@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
+from spaces.adapters.trees import walk
 from spaces.checkpoint import assignment
 from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces.checkpoint.state import values
@@ -86,19 +87,15 @@ class RemoteTensorPlanner(DefaultSavePlanner):
         # tree is flat. That gives them the keys under which a plain load will look for them.
         stand_ins: dict[int, RemoteTensor] = {}
 
-        def disguise(value: Any) -> Any:
-            if isinstance(value, RemoteTensor):
-                stand_in = torch.empty(0, device="meta")
-                stand_ins[id(stand_in)] = value
-                return stand_in
-            if isinstance(value, Mapping):
-                return {key: disguise(item) for key, item in value.items()}
-            if isinstance(value, list):
-                before, items = len(stand_ins), [disguise(item) for item in value]
-                return items if len(stand_ins) > before else value
-            return value
+        def disguise(_: None, value: Any) -> Any:
+            if not isinstance(value, RemoteTensor):
+                return value
+            stand_in = torch.empty(0, device="meta")
+            stand_ins[id(stand_in)] = value
+            return stand_in
 
-        super().set_up_planner(disguise(state_dict), storage_meta, is_coordinator)
+        disguised = walk(state_dict, None, _holds_view, lambda *_: None, disguise)
+        super().set_up_planner(disguised, storage_meta, is_coordinator)
         self._sources, self._ready = ViewsBySpace(), {}
         for key, value in list(self.state_dict.items()):
             if (tensor := stand_ins.get(id(value))) is not None:
@@ -176,6 +173,12 @@ class RemoteTensorPlanner(DefaultSavePlanner):
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
         ready = self._ready.pop(write_item.index, None)
         return super().resolve_data(write_item) if ready is None else ready
+
+
+def _holds_view(node: object) -> bool:
+    """DCP does not look inside a tuple."""
+    items = node.values() if isinstance(node, Mapping) else node if isinstance(node, list) else ()
+    return any(isinstance(item, RemoteTensor) or _holds_view(item) for item in items)
 
 
 def _box_of(item: WriteItem) -> Box:

@@ -71,7 +71,7 @@ def size(nbytes: int) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def spans(numbers: Iterable[int]) -> str:

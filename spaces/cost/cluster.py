@@ -29,7 +29,7 @@ class Cluster:
         ranks = whole_number(self.ranks_per_host, "ranks_per_host")
         object.__setattr__(self, "ranks_per_host", ranks)
         rates = ["intra_host_gbits", "inter_host_gbits"]
-        for field in rates + ["local_gbits"] * (self.local_gbits is not None):
+        for field in rates + ([] if self.local_gbits is None else ["local_gbits"]):
             if not (_is_finite(value := getattr(self, field)) and value > 0):
                 raise LayoutError(f"{field} is {value!r}, and must be a finite number above 0.")
         if not (_is_finite(value := self.transfer_seconds) and value >= 0):

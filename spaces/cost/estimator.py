@@ -35,7 +35,7 @@ class Scenario:
     target_rank: Start
 
     def __post_init__(self) -> None:
-        for field in ["source_rank"] + ["target_rank"] * (self.target_rank != "after"):
+        for field in ["source_rank"] + ([] if self.target_rank == "after" else ["target_rank"]):
             object.__setattr__(self, field, whole_number(getattr(self, field), field, 0, MAX_RANKS))
 
     def describe(self) -> dict[str, Any]:

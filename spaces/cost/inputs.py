@@ -46,7 +46,7 @@ def read_object(path: Path) -> dict[str, Any]:
 def whole_number(value: Any, field: str, least: int = 1, most: int = 1 << 48) -> int:
     """4096.0 passes, as some writers of JSON have no other kind of number."""
     if isinstance(value, bool) or not isinstance(value, Real) or value % 1:
-        hint = ", without quotes" * isinstance(value, str)
+        hint = ", without quotes" if isinstance(value, str) else ""
         raise LayoutError(f"{field} is {reprlib.repr(value)}, and must be a whole number{hint}.")
     number = operator.index(math.floor(value))
     if not least <= number <= most:

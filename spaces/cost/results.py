@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from spaces.cost.inputs import read_object
 from spaces.cost.sweep import Row, SweepPart
 from spaces_core.errors import LayoutError
+from spaces_core.wording import first_few
 
 
 class Results(NamedTuple):
@@ -53,11 +54,7 @@ def merge(paths: Sequence[Path]) -> Results:
             )
             continue
         other, first = next(iter(found.values()), (path, results))
-        if (results.sweep, results.total, results.part.of) != (
-            first.sweep,
-            first.total,
-            first.part.of,
-        ):
+        if len({(one.sweep, one.total, one.part.of) for one in (first, results)}) > 1:
             raise LayoutError(
                 f"{other} and {path} are parts of different sweeps. All parts need the same "
                 "model, sizes, options and number of parts."
@@ -66,10 +63,9 @@ def merge(paths: Sequence[Path]) -> Results:
     if found:
         of = first.part.of
         if missing := [f"{n}/{of}" for n in range(1, of + 1) if n not in found]:
-            listed = ", ".join(missing[:16]) + ", ..." * (len(missing) > 16)
             faults.append(
-                f"The sweep lacks part {listed}. Compute what is missing with --part, and merge "
-                "again: the other parts are untouched."
+                f"The sweep lacks part {first_few(missing, 16)}. Compute what is missing with "
+                "--part, and merge again: the other parts are untouched."
             )
     if faults:
         raise LayoutError(" ".join(faults))

@@ -13,7 +13,7 @@ from torch import nn
 
 from spaces.adapters import modules, values
 from spaces.adapters.fingerprint import TensorPointers
-from spaces.adapters.leaves import PLAIN, Leaf, entries, flatten, is_leaf
+from spaces.adapters.leaves import PLAIN, Leaf, flatten, is_leaf, places_in
 from spaces.read.matching import LISTED, BindingCache, Origin, PullBinding, PullSpec, PullTarget
 from spaces_client.client import Client
 from spaces_client.runtime.operation import Operation
@@ -65,7 +65,7 @@ class Pull:
         if not isinstance(target, nn.Module) and not PLAIN.issuperset(map(type, items.values())):
             leaves = {name: item for name, item in items.items() if is_leaf(item)}
             if len(leaves) < len(items):
-                self._places = _places(target, items.keys() - leaves.keys())
+                self._places = _places(target, [n for n in items if n not in leaves])
         pointers = TensorPointers(leaves.values())
         self._tensors = pointers.tensors
         spec = PullSpec(list(leaves), list(self._places), prefix, origins, cast)
@@ -148,11 +148,10 @@ def _origins(
     return origins
 
 
-def _places(target: Mapping[Any, Any], names: set[str]) -> dict[str, tuple[Any, Any]]:
-    places = {}
-    for name, container, key in entries(target):
-        if name not in names:
-            continue
+def _places(target: Mapping[Any, Any], names: list[str]) -> dict[str, tuple[Any, Any]]:
+    everything = places_in(target)
+    places = {name: everything[name] for name in names}
+    for name, (container, key) in places.items():
         if not isinstance(container, (MutableMapping, MutableSequence)):
             raise LayoutError(
                 f"The target {name!r} is a plain value in a {type(container).__name__}, where it "
@@ -163,5 +162,4 @@ def _places(target: Mapping[Any, Any], names: set[str]) -> dict[str, tuple[Any, 
                 f"The target {name!r} is a {type(container[key]).__name__}. A state dict to pull "
                 "into holds tensors and plain values."
             )
-        places[name] = container, key
     return places

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 
-from spaces.adapters.fingerprint import Fingerprint, TensorPointers, guard_of
+from spaces.adapters.fingerprint import Fingerprint, TensorPointers, quick_check
 
 
 def _tensors(tied):
@@ -24,7 +24,7 @@ def _warm(tensors):
 def test_this_torch_has_the_guard_and_it_passes_aliases(tied):
     tensors = _tensors(tied)
     aliases = {id(tensor): tensor.detach() for tensor in tensors}
-    assert guard_of(tensors)([aliases[id(tensor)] for tensor in tensors])
+    assert quick_check(tensors)([aliases[id(tensor)] for tensor in tensors])
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -16,7 +16,7 @@ from spaces_core.system import libc
 
 
 def check_dense(tensor: Any, label: str) -> None:
-    """`tensor` is a torch.Tensor; this layer cannot import the class."""
+    """Raise unless it is a tensor whose elements lie in plain strided memory."""
     if not hasattr(tensor, "untyped_storage"):
         raise DtypeError(f"{label} must be a torch.Tensor, not {type(tensor).__name__}.")
     if tensor.is_meta:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from spaces.adapters.leaves import is_leaf, localize
+from spaces.adapters.leaves import is_leaf, localize, memory_key
 from spaces.adapters.shards import LocalShards
 from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces.checkpoint.state import replicas, values
@@ -18,14 +18,6 @@ from spaces_core.boxes import Box
 from spaces_core.dtypes import VALUE, dtype_name
 from spaces_core.system.buffers import Arena
 from spaces_core.system.tensors import await_kernels, copy_bits, devices_of, torch_dtype
-
-
-def _memory_of(local: LocalShards) -> Hashable:
-    places = tuple(
-        (box, held.device, held.data_ptr(), held.stride(), held.is_conj(), held.is_neg())
-        for box, held in local.boxes
-    )
-    return local.shape, local.dtype, places
 
 
 class LocalState:
@@ -49,8 +41,8 @@ class LocalState:
         for key, (path, value, owner) in tree.entries.items():
             self.paths[key] = path
             if is_leaf(value):
-                self.tensors[key] = local = localize(value, repr(key))
-                self._twins[key] = first.setdefault(_memory_of(local), key)
+                self.tensors[key] = localize(value, repr(key))
+                self._twins[key] = first.setdefault(memory_key(value), key)
                 plain = type(value) is torch.Tensor
                 if owner == "module" and plain:
                     self._buffers.add(key)
@@ -66,7 +58,7 @@ class LocalState:
         """In the order of the state. With `share`, keys of one memory may be written once."""
         metas = self.sources.metas() | self._copied_views
         for key, (shape, dtype, boxes) in self.tensors.items():
-            twin = self._twins.get(key, "") * share
+            twin = self._twins.get(key, "") if share else ""
             held, first = [box for box, _ in boxes], key in self._buffers
             metas.setdefault(
                 key, LocalTensorMeta(shape, dtype_name(dtype), held, "", twin, "own", first)
@@ -91,7 +83,7 @@ class LocalState:
             # What no saving rank holds has to be fetched now.
             whole = source.client.rank is None or len(source.client.directory.peers) > world_size
             for key, meta in source.metas().items():
-                boxes = [Box.whole(meta.shape)] * all(meta.shape) if whole else meta.boxes
+                boxes = [Box.whole(meta.shape)] if whole and all(meta.shape) else meta.boxes
                 self._copied_views[key] = meta._replace(boxes=boxes, place="own")
                 if meta.dtype != VALUE:
                     wanted[key], kinds[key] = list(boxes), (meta.shape, torch_dtype(meta.dtype))

@@ -6,6 +6,7 @@ The keys are those that stock DCP gives the same state, so that either can load 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from functools import partial
 from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +17,7 @@ from torch.optim import Optimizer
 from spaces.adapters import fsdp1, modules, optimizers
 from spaces.adapters.dcp import computes_state
 from spaces.adapters.leaves import is_leaf
+from spaces.adapters.trees import walk
 from spaces_client.tensor import RemoteTensor
 from spaces_core.errors import LayoutError
 from spaces_core.limits import check_name
@@ -62,11 +64,14 @@ def nest(values: Iterable[tuple[Path, Any]]) -> Any:
     return top[0]
 
 
-def _step(key: object) -> str | tuple[int | float]:
+def _step(path: Path, branch: object, key: Any) -> Path:
+    if not isinstance(branch, Mapping):
+        return (*path, key)
     if type(key) is float:
-        return (key,)
+        return (*path, (key,))
     # Not booleans and enums, whose text is not that of their number.
-    return (int(key),) if isinstance(key, Integral) and str(key) == str(int(key)) else str(key)
+    is_number = isinstance(key, Integral) and str(key) == str(int(key))
+    return (*path, (int(key),) if is_number else str(key))
 
 
 def _is_stateful(node: object) -> bool:
@@ -74,16 +79,41 @@ def _is_stateful(node: object) -> bool:
     return not isinstance(node, type) and all(map(callable, methods))
 
 
-def _is_branch(node: object, *, in_tuple: bool = False) -> bool:
+def _has_keys(node: object, *, in_tuple: bool = False) -> bool:
     """DCP pickles a tuple whole, and so does this, unless it holds what must not be pickled."""
     if isinstance(node, (list, tuple)):
         in_tuple |= isinstance(node, tuple) and not is_leaf(node)
-        return any(_is_branch(item, in_tuple=in_tuple) for item in node)
+        return any(_has_keys(item, in_tuple=in_tuple) for item in node)
     if isinstance(node, Mapping):
-        return not in_tuple or any(_is_branch(item, in_tuple=True) for item in node.values())
+        return not in_tuple or any(_has_keys(item, in_tuple=True) for item in node.values())
     if isinstance(node, torch.Tensor):
         return not in_tuple or type(node) not in (torch.Tensor, nn.Parameter)
     return type(node) not in (int, float) and (isinstance(node, RemoteTensor) or _is_stateful(node))
+
+
+def _is_branch(node: object) -> bool:
+    """An empty mapping is none: it is saved under its key, and a load may fill it."""
+    if is_leaf(node) or _is_stateful(node):
+        return False
+    return (
+        bool(node)
+        if isinstance(node, Mapping)
+        else isinstance(node, (list, tuple)) and _has_keys(node)
+    )
+
+
+def _join(path: Path, node: Any, children: dict[Any, Restore]) -> Restore:
+    def restore(loaded: Mapping[str, Any]) -> Any:
+        items = {key: inner(loaded) for key, inner in children.items()}
+        if isinstance(node, tuple):
+            return getattr(node, "_make", tuple)(items.values())
+        target = node if isinstance(node, (list, MutableMapping)) else dict(node)
+        for key, value in items.items():
+            if value is not target[key]:
+                target[key] = value
+        return target
+
+    return restore
 
 
 class Tree:
@@ -98,7 +128,7 @@ class Tree:
         self.entries: dict[str, Entry] = {}
         self.modules: dict[Path, nn.Module] = {}
         self.optimizers: dict[Path, Optimizer] = {}
-        self.restore = self._visit(state, (), "user")
+        self.restore = self._visit("user", (), state)
 
     def model_of(self, path: Path) -> nn.Module:
         """The first module that has all of an optimizer's parameters, or else all of them."""
@@ -122,9 +152,9 @@ class Tree:
                     "parameter. Save and load optimizer.state_dict() instead."
                 )
             tree = optimizers.optimizer_tree(self.model_of(path), optimizer)
-            self._visit(tree, path, "optimizer")
+            self._visit("optimizer", path, tree)
 
-    def _visit(self, node: Any, path: Path, owner: Owner) -> Restore:
+    def _visit(self, owner: Owner, path: Path, node: Any) -> Restore:
         if is_leaf(node):
             return self._add(Entry(path, node, owner))
         if isinstance(node, nn.Module):
@@ -134,14 +164,15 @@ class Tree:
             return lambda loaded: node
         if _is_stateful(node):
             return self._visit_stateful(node, path, owner)
-        if isinstance(node, Mapping) and node:
-            return self._visit_mapping(node, path, owner)
-        if isinstance(node, (list, tuple)) and _is_branch(node):
-            return self._visit_sequence(node, path, owner)
+        if _is_branch(node):
+            restore: Restore = walk(
+                node, path, _is_branch, _step, partial(self._visit, owner), _join
+            )
+            return restore
         return self._add(Entry(path, node, owner))
 
     def _visit_stateful(self, node: Any, path: Path, owner: Owner) -> Restore:
-        inner = self._visit(node.state_dict(), path, owner)
+        inner = self._visit(owner, path, node.state_dict())
 
         def restore(loaded: Mapping[str, Any]) -> Any:
             node.load_state_dict(inner(loaded))
@@ -163,12 +194,13 @@ class Tree:
         converted = []
         for name, leaf in leaves.items():
             if isinstance(leaf, torch.Tensor) and dtypes.get(name, leaf.dtype) != leaf.dtype:
-                converted.append((leaf, leaf := leaf.to(dtypes[name])))
+                buffer, leaf = leaf, leaf.to(dtypes[name])
+                converted.append((buffer, leaf))
             self._add(Entry((*path, name), leaf, "module"))
         for prefix, module in parts:
             if type(module).get_extra_state is not nn.Module.get_extra_state:
                 where = (*path, prefix + "_extra_state")
-                extras.append((module, self._visit(module.get_extra_state(), where, "user")))
+                extras.append((module, self._visit("user", where, module.get_extra_state())))
 
         def restore(loaded: Mapping[str, Any]) -> nn.Module:
             for buffer, saved in converted:
@@ -176,30 +208,6 @@ class Tree:
             for module, inner in extras:
                 module.set_extra_state(inner(loaded))
             return model
-
-        return restore
-
-    def _visit_mapping(self, node: Mapping[Any, Any], path: Path, owner: Owner) -> Restore:
-        children = {key: self._visit(v, (*path, _step(key)), owner) for key, v in node.items()}
-
-        def restore(loaded: Mapping[str, Any]) -> Any:
-            target = node if isinstance(node, MutableMapping) else dict(node)
-            for key, inner in children.items():
-                if (value := inner(loaded)) is not target[key]:
-                    target[key] = value
-            return target
-
-        return restore
-
-    def _visit_sequence(self, node: Any, path: Path, owner: Owner) -> Restore:
-        children = [self._visit(item, (*path, index), owner) for index, item in enumerate(node)]
-
-        def restore(loaded: Mapping[str, Any]) -> Any:
-            items = [inner(loaded) for inner in children]
-            if isinstance(node, list):
-                node[:] = items
-                return node
-            return getattr(node, "_make", tuple)(items)
 
         return restore
 

@@ -1,4 +1,4 @@
-"""`spaces demo`: runs spaces.demo, and tells what happened."""
+"""`spaces demo`: runs the job in demo_job, and tells what happened."""
 
 from __future__ import annotations
 

@@ -75,7 +75,7 @@ def _row(name: str, entry: dict[str, Any]) -> list[Text | str]:
         "-" if is_value else str(entry["shape"]),
         "value" if is_value else entry["dtype"],
         size(entry["bytes"]),
-        ",".join(map(str, entry["versions"])) + " frozen" * entry["frozen"],
+        ",".join(map(str, entry["versions"])) + (" frozen" if entry["frozen"] else ""),
         spans(entry["holders"]),
         Text(printable(" ".join(faults)), "red") if faults else "-",
     ]

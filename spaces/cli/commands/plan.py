@@ -129,10 +129,8 @@ def _sweep(scenario: Scenario, sizes: str, which: str | None, jobs: int | None) 
     from spaces.cost.results import Results
     from spaces.cost.sweep import Sweep, SweepPart, parse_sizes
 
-    sweep, part = (
-        Sweep(scenario, parse_sizes(sizes)),
-        SweepPart() if which is None else SweepPart.parse(which),
-    )
+    sweep = Sweep(scenario, parse_sizes(sizes))
+    part = SweepPart() if which is None else SweepPart.parse(which)
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     jobs = cores if jobs is None else whole_number(jobs, "--jobs")
     if sweep.skipped:
