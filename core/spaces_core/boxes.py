@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
 
@@ -22,6 +22,10 @@ class Box(NamedTuple):
     @property
     def volume(self) -> int:
         return prod(self.length)
+
+    def with_range(self, dim: int, start: int, length: int) -> Box:
+        """The box with another range along one dimension."""
+        return Box(replaced(self.offset, dim, start), replaced(self.length, dim, length))
 
     def intersect(self, other: Box) -> Box | None:
         """The common part, or None if the boxes share no element."""
@@ -48,6 +52,10 @@ class Box(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{', '.join(f'{a}:{a + n}' for a, n in zip(self.offset, self.length))}]"
+
+
+def replaced(values: tuple[Any, ...], at: int, value: object) -> tuple[Any, ...]:
+    return (*values[:at], value, *values[at + 1 :])
 
 
 def carve(boxes: Iterable[Box], cutter: Box) -> tuple[list[Box], list[Box]]:

@@ -80,12 +80,6 @@ def blocks(shape: Shape, fits: Callable[[Box], bool]) -> Iterator[Box]:
         if dim is None or fits(box):
             yield box
             continue
-        offset, length = box
-        half = length[dim] // 2
-        for start, count in ((offset[dim] + half, length[dim] - half), (offset[dim], half)):
-            stack.append(
-                Box(
-                    (*offset[:dim], start, *offset[dim + 1 :]),
-                    (*length[:dim], count, *length[dim + 1 :]),
-                )
-            )
+        start, length = box.offset[dim], box.length[dim]
+        stack.append(box.with_range(dim, start + length // 2, length - length // 2))
+        stack.append(box.with_range(dim, start, length // 2))

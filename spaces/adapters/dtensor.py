@@ -29,11 +29,10 @@ class _Cut(NamedTuple):
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:
-    local: Any = dtensor._local_tensor
+    local: torch.Tensor = dtensor._local_tensor
     if is_instance(local, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
-        local = local.wait()
-    tensor: torch.Tensor = local
-    return tensor
+        local = dtensor._local_tensor.wait()
+    return local
 
 
 def localize(dtensor: Any, label: str) -> LocalShards:

@@ -44,7 +44,7 @@ class TensorPointers:
 
 
 class Fingerprint:
-    """The memory and the layouts that some tensors had. It keeps no memory alive, and threads may share it."""
+    """The memory and layouts that tensors had. It keeps none alive, and threads may share it."""
 
     def __init__(self, pointers: TensorPointers) -> None:
         self._memory, self._layouts = pointers.memory, _layouts(pointers.tensors)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import nn
 
 from spaces.adapters.shards import loaded_class
 
@@ -33,6 +32,5 @@ def has_run(unit: Any) -> bool:
     return unit._get_fsdp_state()._is_root is not None
 
 
-def drop_gathered(unit: nn.Module) -> None:
-    sharded: Any = unit
-    sharded.reshard()
+def drop_gathered(unit: Any) -> None:
+    unit.reshard()

@@ -89,15 +89,10 @@ def module_leaves(model: nn.Module, prefix: str = "") -> dict[str, Leaf]:
     return contents(model, prefix).leaves
 
 
-def prepare_for_writes(model: nn.Module) -> None:
-    """Call before writing into a module's leaves, so that its next forward uses the new values."""
-    contents(model).prepare_for_writes()
-
-
-def walk(model: nn.Module, prefix: str = "") -> Visited:
+def submodules(model: nn.Module) -> Visited:
     """Each module after its parents, with the prefix of its keys. A shared one comes twice."""
     visited: Visited = []
-    contents(model, prefix, visited)
+    contents(model, "", visited)
     return visited
 
 
@@ -118,7 +113,7 @@ def warn_of_hidden_state(model: nn.Module) -> None:
     """State that only exists once state_dict() has computed it has no memory to publish."""
     hidden = [
         path.rstrip(".") or type(module).__name__
-        for path, module in walk(model)
+        for path, module in submodules(model)
         if type(module).get_extra_state is not nn.Module.get_extra_state
         or is_instance(module, "torch.ao.nn.quantized.modules.utils", "WeightedQuantizedModule")
     ]

@@ -55,10 +55,9 @@ def pack_values(entries: Mapping[str, Any]) -> dict[str, Leaf | Packed]:
     return {name: item if is_leaf(item) else pack(item, name) for name, item in entries.items()}
 
 
-def unpack(data: torch.Tensor, name: str) -> Any:
-    """The plain value whose published bytes were fetched."""
+def unpack(data: bytes | torch.Tensor, name: str) -> Any:
     try:
-        return _loads(data.numpy().tobytes())
+        return _loads(data if isinstance(data, bytes) else data.numpy().tobytes())
     except (TypeError, ValueError, RecursionError, msgpack.UnpackException) as error:
         raise ProtocolError(
             f"The value {name!r} cannot be decoded: {error!r}. Install the same release of "

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from spaces.adapters.leaves import Leaf, is_leaf, localize
-from spaces.adapters.modules import prepare_for_writes
+from spaces.adapters.modules import contents
 from spaces.adapters.optimizers import Described, Restoration
 from spaces.checkpoint.formats import dcp_metadata
 from spaces.checkpoint.formats.dcp_reader import DcpReader
@@ -55,7 +55,7 @@ def load(state: Any, path: str | os.PathLike[str]) -> None:
     restorations = [plan.add_optimizer(tree, where) for where in tree.optimizers]
     plan.check()
     for module in tree.modules.values():
-        prepare_for_writes(module)
+        contents(module).prepare_for_writes()
     plan.fill()
     for restoration in filter(None, restorations):
         restoration.finish()

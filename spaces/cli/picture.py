@@ -64,13 +64,7 @@ def draw(coverage: Coverage) -> list[Text]:
 def _split(box: Box, dim: int, parts: int) -> list[Box]:
     size = box.length[dim]
     edges = sorted({size * part // parts for part in range(parts + 1)})
-    return [
-        Box(
-            (*box.offset[:dim], low, *box.offset[dim + 1 :]),
-            (*box.length[:dim], high - low, *box.length[dim + 1 :]),
-        )
-        for low, high in pairwise(edges)
-    ]
+    return [box.with_range(dim, low, high - low) for low, high in pairwise(edges)]
 
 
 def _glyph(cell: Box, coverage: Coverage, holes: list[Box]) -> Text:

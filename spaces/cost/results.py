@@ -5,10 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import json
-import os
-import secrets
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,21 +70,6 @@ def merge(paths: Sequence[Path]) -> Results:
     for _, results in found.values():
         rows[results.part.rows] = results.rows
     return first._replace(part=SweepPart(), rows=rows)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Callable[[str], object]]:
-    """A file's new text takes its place only once it is whole. A bad path fails at the start."""
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        temporary.touch()
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    try:
-        yield lambda text: temporary.write_text(text, encoding="utf-8")
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def _read(path: Path) -> Results:

@@ -20,7 +20,7 @@ from spaces_core.errors import LayoutError
 from spaces_core.strided import blocks
 from spaces_core.system.tensors import check_dense, part_of, torch_dtype
 
-_BLOCK_ELEMENTS = 1 << 19
+BLOCK_ELEMENTS = 1 << 19
 # A multiple of this that fits 64 bits also fits the 53 bits of a float64.
 _EXACT_STEP = 1 << 11
 
@@ -127,7 +127,7 @@ def _scan(
 ) -> Comparison:
     total = Comparison()
     whole = Box.whole(shape)
-    for box in blocks(shape, lambda box: box.volume <= _BLOCK_ELEMENTS) if all(shape) else [whole]:
+    for box in blocks(shape, lambda box: box.volume <= BLOCK_ELEMENTS) if all(shape) else [whole]:
         pair = {side: part_of(tensor, whole, box) for side, tensor in tensors.items()}
         for source in sources:
             pair |= source.fetch(box)

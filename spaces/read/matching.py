@@ -196,7 +196,8 @@ class PullBinding:
 
     def is_current(self, directory: Directory) -> bool:
         """Whether the sources are, as far as is known, those that it was made for."""
-        if self._current != (layout := directory.layout):
+        layout = directory.layout
+        if self._current != layout:
             if self.target.choose(directory) != self._chosen or any(
                 info not in directory.holders(info.name).claims for info in self._infos
             ):

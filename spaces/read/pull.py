@@ -6,6 +6,7 @@ import operator
 import time
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,6 @@ from spaces_client.tensor import RemoteTensor, client_of, fixed_view
 from spaces_core.arguments import expect
 from spaces_core.errors import LayoutError, SpacesError
 from spaces_core.limits import check_name
-from spaces_core.manifest import TensorInfo
 
 MappedSource = str | RemoteTensor | None
 NameMap = Mapping[str, MappedSource] | Callable[[str], MappedSource]
@@ -89,9 +89,6 @@ class Pull:
             unused = binding.unused(client.directory)
             return PullReport(*outcome, time.perf_counter() - self._started, unused)
 
-        def fetch_described(infos: list[TensorInfo]) -> PullReport:
-            return fetch(PullBinding(self._target, chosen, infos))
-
         try:
             if self._binding and self._binding.is_current(client.directory):
                 try:
@@ -101,7 +98,8 @@ class Pull:
                     pass
             chosen = self._target.await_choice(client, op)
             names = dict.fromkeys(o for o in chosen.values() if isinstance(o, str))
-            return client.with_infos(names, op, fetch_described)
+            bind = partial(PullBinding, self._target, chosen)
+            return client.with_infos(names, op, lambda infos: fetch(bind(infos)))
         except SpacesError as error:
             if self._touched:
                 error.args = (f"{error} The target is incomplete: pull again before using it.",)

@@ -15,7 +15,7 @@ from tests.data import arange
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(comparison, "_BLOCK_ELEMENTS", 5)
+    monkeypatch.setattr(comparison, "BLOCK_ELEMENTS", 5)
 
 
 @settings(max_examples=60)

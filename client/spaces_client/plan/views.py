@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from spaces_core.boxes import Box, Shape
+from spaces_core.boxes import Box, Shape, replaced
 from spaces_core.errors import DtypeError, IndexingError, LayoutError
 from spaces_core.manifest import TensorInfo
 
@@ -75,9 +75,9 @@ class View(NamedTuple):
             if dim is not None:
                 old = spans[dim]
                 begin = old.start + (start + first * step - low) * old.step
-                spans = _put(spans, dim, Span(begin, old.step * step, last - first, axis))
-            parts.append(ViewPart(info, spans, _put(origin, axis, first)))
-        return View(_put(self.shape, axis, length), self.dtype, tuple(parts))
+                spans = replaced(spans, dim, Span(begin, old.step * step, last - first, axis))
+            parts.append(ViewPart(info, spans, replaced(origin, axis, first)))
+        return View(replaced(self.shape, axis, length), self.dtype, tuple(parts))
 
     def crop(self, box: Box) -> View:
         view = self
@@ -162,15 +162,17 @@ def cat(views: Sequence[View], dim: int) -> View:
         if view.dtype != first.dtype:
             raise DtypeError(f"Views of {first.dtype} and {view.dtype} cannot be joined.")
         if len(view.shape) != len(first.shape) or (
-            _put(view.shape, axis, 0) != _put(first.shape, axis, 0)
+            replaced(view.shape, axis, 0) != replaced(first.shape, axis, 0)
         ):
             raise LayoutError(
                 f"Views of shapes {list(first.shape)} and {list(view.shape)} cannot be joined "
                 f"along dimension {dim}: the other dimensions must be equal."
             )
-        parts += (p._replace(origin=_put(p.origin, axis, p.origin[axis] + at)) for p in view.parts)
+        parts += (
+            p._replace(origin=replaced(p.origin, axis, p.origin[axis] + at)) for p in view.parts
+        )
         at += view.shape[axis]
-    return View(_put(first.shape, axis, at), first.dtype, tuple(parts))
+    return View(replaced(first.shape, axis, at), first.dtype, tuple(parts))
 
 
 def stack(views: Sequence[View], dim: int) -> View:
@@ -179,10 +181,6 @@ def stack(views: Sequence[View], dim: int) -> View:
     axes = list(range(len(views[0].shape)))
     axes.insert(views[0].axis(dim, extra=1), NO_AXIS)
     return cat([view.arrange(axes) for view in views], dim)
-
-
-def _put(values: tuple[Any, ...], at: int, value: object) -> tuple[Any, ...]:
-    return (*values[:at], value, *values[at + 1 :])
 
 
 def _range(item: slice, size: int) -> range:

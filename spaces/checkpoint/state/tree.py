@@ -182,7 +182,7 @@ class Tree:
 
     def _visit_module(self, model: nn.Module, path: Path) -> Restore:
         self.modules[path] = model
-        leaves, parts, extras = modules.module_leaves(model), modules.walk(model), []
+        leaves, parts, extras = modules.module_leaves(model), modules.submodules(model), []
         if any(computes_state(module, prefix, leaves) for prefix, module in parts):
             return self._visit_stateful(model, path, "module")
         # A fresh model has these dtypes, and one that has run a forward may not.

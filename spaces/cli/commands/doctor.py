@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import typer
 from rich.text import Text
@@ -62,7 +62,9 @@ def doctor(
             {
                 "host": {"direct": host._asdict()},
                 "spaces": [{"name": one.name, "address": one.address} for one in here],
-                "ranks": {rank: _as_dicts(found) for rank, found in ranks.items()},
+                "ranks": {
+                    r: {k: f._asdict() for k, f in found.items()} for r, found in ranks.items()
+                },
             }
         )
     elif ranks:
@@ -74,10 +76,6 @@ def doctor(
             say(printable(f"  {one.address}  {one.name}"))
     if not all(any(finding.open for finding in found.values()) for found in ranks.values()):
         raise typer.Exit(1)
-
-
-def _as_dicts(found: dict[str, Finding]) -> dict[str, Any]:
-    return {route: finding._asdict() for route, finding in found.items()}
 
 
 def _examine(client: Client, peer: Peer, live: bool) -> dict[str, Finding]:

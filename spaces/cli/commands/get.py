@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import secrets
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,7 +9,7 @@ import typer
 from rich.text import Text
 
 from spaces.cli import options
-from spaces.cli.output import jsonable, print_json, printable, say, size
+from spaces.cli.output import jsonable, print_json, printable, replacing, say, size
 from spaces_core.dtypes import VALUE
 from spaces_core.errors import DtypeError, SettingError, SpacesError
 
@@ -82,26 +80,21 @@ def _numbers(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _write(path: Path, name: str, tensor: torch.Tensor) -> None:
-    """The file gets its name only once it is whole."""
     import numpy as np
     import torch
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     suffix = path.suffix.lower()
-    partial = path.with_name(f".{secrets.token_hex(8)}{suffix}")
     try:
-        with open(partial, "xb") as file:
+        with replacing(path) as partial, partial.open("wb") as file:
             if suffix == ".npy":
                 np.save(file, tensor.numpy())
             elif suffix == ".pt":
                 torch.save(tensor, file)
             else:
                 save_file({name: tensor}, partial, {"format": "pt"})
-        os.replace(partial, path)
     except (TypeError, KeyError, ValueError):
         raise DtypeError(f"A {suffix} file cannot hold {tensor.dtype}. Write a .pt file.") from None
     except (OSError, RuntimeError, SafetensorError) as error:
         raise SpacesError(f"Cannot write {path}: {getattr(error, 'strerror', error)}.") from None
-    finally:
-        partial.unlink(missing_ok=True)

@@ -14,7 +14,7 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from spaces.cli.output import warn
+from spaces.cli.output import replacing, warn
 from spaces_core.errors import LayoutError
 
 if TYPE_CHECKING:
@@ -67,9 +67,11 @@ def plan(
     ] = None,
 ) -> None:
     """Estimate what it costs to pull a model from one layout into another."""
+    from spaces.cli import estimates
     from spaces.cost import results
     from spaces.cost.cluster import Cluster
     from spaces.cost.estimator import Scenario
+    from spaces.cost.layout import as_layout
     from spaces.cost.models.loading import load_model
 
     layouts = {"--from": source, "--to": target, "--all-ranks": all_ranks or None}
@@ -105,23 +107,16 @@ def plan(
         raise LayoutError(
             "Give both --from and --to, as in --from pp=2,tp=4 --to tp=8, or --sweep."
         )
-    _estimate(scenario, source, target, as_json, all_ranks)
+    if as_json:
+        estimates.print_record(scenario, as_layout(source), as_layout(target))
+    else:
+        estimates.print_tables(scenario, as_layout(source), as_layout(target), all_ranks=all_ranks)
 
 
 def _refuse(options: dict[str, Any], reason: str) -> None:
     for name, value in options.items():
         if value is not None:
             raise LayoutError(f"{name} {reason}.")
-
-
-def _estimate(scenario: Scenario, source: str, target: str, as_json: bool, all_ranks: bool) -> None:
-    from spaces.cli import estimates
-    from spaces.cost.layout import as_layout
-
-    show = (
-        estimates.print_record if as_json else partial(estimates.print_tables, all_ranks=all_ranks)
-    )
-    show(scenario, as_layout(source), as_layout(target))
 
 
 def _sweep(scenario: Scenario, sizes: str, which: str | None, jobs: int | None) -> Results:
@@ -155,8 +150,10 @@ def _is_json(output: Path | None, asked: bool) -> bool:
 
 
 def _deliver(work: Callable[[], Results], output: Path | None, as_json: bool) -> None:
-    from spaces.cost.results import replacing
-
-    with nullcontext(sys.stdout.write) if output is None else replacing(output) as write:
+    with nullcontext() if output is None else replacing(output) as file:
         results = work()
-        write(results.as_json() if as_json else results.as_csv())
+        text = results.as_json() if as_json else results.as_csv()
+        if file is None:
+            sys.stdout.write(text)
+        else:
+            file.write_text(text, encoding="utf-8")

@@ -108,9 +108,8 @@ def _experts(config: _Config, family: str) -> _Block:
     if family == "qwen3_moe":
         return experts | router, divides
     shared, more = _mlp(config, "mlp.shared_expert", "shared_expert_intermediate_size")
-    return router | experts | shared | _module(
-        "mlp.shared_expert_gate", (1, hidden)
-    ), divides | more
+    shared |= _module("mlp.shared_expert_gate", (1, hidden))
+    return router | experts | shared, divides | more
 
 
 def _feed_forward(config: _Config, family: str, layer: int) -> _Block:

@@ -80,10 +80,8 @@ def shards(shape: Shape, split: Split | None, tp: int) -> Iterator[tuple[int | N
     if split is None or tp == 1:
         yield None, Box.whole(shape)
         return
-    before, after = shape[: split.dim], shape[split.dim + 1 :]
-    section = shape[split.dim] // split.sections
+    whole, section = Box.whole(shape), shape[split.dim] // split.sections
     each = -(-section // tp)
     for base in range(0, shape[split.dim], section):
         for column, start in enumerate(range(0, section, each)):
-            offset = (0,) * len(before) + (base + start,) + (0,) * len(after)
-            yield column, Box(offset, (*before, min(each, section - start), *after))
+            yield column, whole.with_range(split.dim, base + start, min(each, section - start))
