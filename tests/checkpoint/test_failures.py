@@ -12,7 +12,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 import spaces
-from spaces.checkpoint.storage import files
 from spaces.checkpoint.write import coordinator
 from spaces.checkpoint.write.rounds import Exchange
 from spaces_core.errors import CheckpointError
@@ -165,13 +164,6 @@ def test_an_interrupted_rank_does_not_keep_the_others_waiting(lab, tmp_path):
     with pytest.raises(spaces.PeerUnavailableError, match="Rank 1 "):
         job[0].result()
     assert not list(tmp_path.iterdir())
-
-
-def test_two_jobs_do_not_commit_to_one_folder_at_once(tmp_path):
-    spaces.save({"x": 1}, tmp_path)
-    with files.committing(tmp_path), pytest.raises(CheckpointError, match="Another job"):
-        spaces.save({"x": 2}, tmp_path)
-    assert stock_load(tmp_path) == {"x": 1}
 
 
 def test_a_path_that_is_a_file_is_named(tmp_path):

@@ -1,6 +1,7 @@
 """State that is easy to lose or mix: it comes back right, or the save says why not."""
 
-import os
+import signal
+import threading
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ful
 
 import spaces
 from spaces import LayoutError, SpacesError
+from spaces_core.faults import inject
 
 
 def trained(make_optimizer):
@@ -124,16 +126,23 @@ def test_what_hooks_add_is_saved_and_numpy_keys_stay_numbers(tmp_path):
 
 
 @pytest.mark.parametrize("inner", [spaces.save, spaces.save_async])
-def test_a_save_from_inside_a_save_raises(tmp_path, monkeypatch, inner):
-    """As from a signal handler, which runs on the thread that it interrupts."""
-    replace = os.replace
+def test_a_save_from_a_signal_handler_inside_a_save_raises(tmp_path, inner):
+    handled = threading.Event()
 
-    def interrupted(*paths):
+    def handler(*_):
         with pytest.raises(SpacesError, match="already inside a save"):
             inner({"step": 2}, tmp_path)
-        replace(*paths)
+        handled.set()
 
-    monkeypatch.setattr(os, "replace", interrupted)
-    spaces.save({"step": 1}, tmp_path)
+    def interrupt():
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        assert handled.wait(30)
+
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with inject("storage.renaming", interrupt):
+            spaces.save({"step": 1}, tmp_path)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
     spaces.load(loaded := {}, tmp_path)
     assert loaded == {"step": 1}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -14,18 +13,16 @@ from torch.distributed.checkpoint import metadata as dcp
 
 from spaces.adapters.dcp import StorageInfo
 from spaces.checkpoint.assignment import Assignment
-from spaces.checkpoint.formats import dcp_archive, dcp_metadata
+from spaces.checkpoint.formats import dcp_archive, dcp_metadata, leftovers
 from spaces.checkpoint.formats.dcp_metadata import Check, Index
 from spaces.checkpoint.formats.prefetch import prefetch
 from spaces.checkpoint.formats.writer import CheckpointWriter, Write, WriteChunk
 from spaces.checkpoint.state import tree
 from spaces.checkpoint.storage import files
+from spaces.checkpoint.storage.claim import Claim
 from spaces_core.boxes import Box
 from spaces_core.dtypes import VALUE
 from spaces_core.system.tensors import torch_dtype
-
-# The files of stock saves and of ours, finished or not. Nothing else in the folder is removed.
-_OURS = re.compile(r"__\d+_[0-9a-f]+\.distcp|\.metadata\.[0-9a-f]+\.tmp")
 
 
 def _data_file(save_id: str, rank: int) -> str:
@@ -35,7 +32,7 @@ def _data_file(save_id: str, rank: int) -> str:
 class DcpWriter(CheckpointWriter):
     has_chunks = True
 
-    def write(
+    def _write(
         self, save_id: str, rank: int, writes: Sequence[Write], batches: Iterator[list[WriteChunk]]
     ) -> list[tuple[int, Check]]:
         """Gives each record's length and check."""
@@ -68,13 +65,14 @@ class DcpWriter(CheckpointWriter):
                 files.write_file(self.folder / _data_file(save_id, rank), ready)
         return report
 
-    def commit(
+    def _commit(
         self,
-        save_id: str,
+        claim: Claim,
         chosen: Assignment,
         paths: Mapping[str, tree.Path],
         reports: Sequence[Any],
     ) -> None:
+        save_id = claim.save_id
         found: dict[str, list[tuple[Box, StorageInfo, Check]]] = {}
         sizes: dict[int, int] = {}
         for rank, (writes, report) in enumerate(zip(chosen.writes, reports)):
@@ -82,22 +80,14 @@ class DcpWriter(CheckpointWriter):
                 info = StorageInfo(_data_file(save_id, rank), sizes.get(rank, 0), length)
                 found.setdefault(key, []).append((box, info, Check(*check)))
                 sizes[rank] = info.offset + length
-        encoded = _describe(save_id, chosen, paths, found).encode()
-        pending = self.folder / f"{dcp_metadata.NAME}.{save_id}.tmp"
-        with files.committing(self.folder):
-            for rank, size in sizes.items():
-                files.check_arrived(self.folder / _data_file(save_id, rank), size, rank)
-            files.write_file(pending, [[encoded]])
-            # The data files' names must be on the disk before the name that refers to them.
-            files.sync_folder(self.folder)
-            try:
-                os.replace(pending, self.folder / dcp_metadata.NAME)
-            finally:
-                # True also after an interrupt that came too late to stop the replacement.
-                self._committed = not pending.exists()
-            files.sync_folder(self.folder)
-            old = (path for path in self.folder.iterdir() if save_id not in path.name)
-            files.remove([path for path in old if _OURS.fullmatch(path.name)])
+        for rank, size in sizes.items():
+            files.check_arrived(self.folder / _data_file(save_id, rank), size, rank)
+        claim.fill(_describe(save_id, chosen, paths, found).encode())
+        # Listed under the claim, as the next save may begin the moment that it is published.
+        data = filter(leftovers.DCP_DATA.fullmatch, os.listdir(self.folder))
+        old = [self.folder / name for name in data if save_id not in name]
+        claim.publish(dcp_metadata.NAME)
+        files.remove(old)
 
 
 def _describe(

@@ -6,6 +6,7 @@ here: a length, a JSON header, and the tensors' bytes with no gaps.
 
 from __future__ import annotations
 
+import fnmatch
 import itertools
 import json
 import os
@@ -15,16 +16,18 @@ from pathlib import Path
 from typing import Any
 
 from spaces.checkpoint.assignment import Assignment
+from spaces.checkpoint.formats.leftovers import SAFETENSORS_INDEX
 from spaces.checkpoint.formats.writer import CheckpointWriter, Write, WriteChunk
 from spaces.checkpoint.state import tree
 from spaces.checkpoint.storage import files
+from spaces.checkpoint.storage.claim import Claim
 from spaces_core.dtypes import ITEMSIZE, VALUE
 from spaces_core.errors import CheckpointError, DtypeError, LayoutError
 from spaces_core.wording import some
 
 SHARD_BYTES = 5 * 10**9
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
 _METADATA = "__metadata__"
 _DTYPES = {
     "bool": "BOOL",
@@ -66,14 +69,15 @@ class SafetensorsWriter(CheckpointWriter):
             raise DtypeError(
                 f"safetensors cannot hold {some(unfit)}. Leave them out, or use the DCP format."
             )
-        self._refuse_to_overwrite()
+        # First, as it clears the shards of a save that was killed while it named them.
         super().prepare(chosen, save_id)
+        self._refuse_to_overwrite()
 
     def order(self, writes: list[Write]) -> list[Write]:
         """The widest elements first, which aligns every tensor for a reader that maps the file."""
         return sorted(writes, key=lambda write: -ITEMSIZE[write.meta.dtype])
 
-    def write(
+    def _write(
         self, save_id: str, rank: int, writes: Sequence[Write], batches: Iterator[list[WriteChunk]]
     ) -> list[tuple[int, list[str]]]:
         """Gives each file's size and keys."""
@@ -99,44 +103,43 @@ class SafetensorsWriter(CheckpointWriter):
             report.append((size, [write.key for write in shards[number]]))
         return report
 
-    def commit(
+    def _commit(
         self,
-        save_id: str,
+        claim: Claim,
         chosen: Assignment,
         paths: Mapping[str, tree.Path],
         reports: Sequence[Any],
     ) -> None:
+        self._refuse_to_overwrite()
         count = sum(map(len, reports))
-        names: dict[Path, str] = {}
+        shards: dict[Path, str] = {}
         weights: dict[str, str] = {}
-        with files.committing(self.folder):
-            self._refuse_to_overwrite()
-            for rank, report in enumerate(reports):
-                for number, (size, keys) in enumerate(report):
-                    files.check_arrived(path := self._pending(save_id, rank, number), size, rank)
-                    shard = f"model-{len(names) + 1:05}-of-{count:05}.safetensors"
-                    names[path] = shard if count > 1 else _SINGLE
-                    weights |= dict.fromkeys(keys, shard)
-            if count > 1:
-                listing = {"metadata": {"total_size": chosen.nbytes}, "weight_map": weights}
-                names[path := self.folder / f".index.{save_id}.tmp"] = _INDEX
-                files.write_file(path, [[json.dumps(listing, indent=2, sort_keys=True).encode()]])
-            try:
-                # The index goes last: until it is there, no reader takes the folder for a model.
-                for path, name in names.items():
-                    os.replace(path, self.folder / name)
-                files.sync_folder(self.folder)
-            except BaseException:
-                files.remove(self.folder / name for name in reversed(names.values()))
-                raise
-            self._committed = True
+        for rank, report in enumerate(reports):
+            for number, (size, keys) in enumerate(report):
+                path = self._pending(claim.save_id, rank, number)
+                files.check_arrived(path, size, rank)
+                shards[path] = f"model-{len(shards) + 1:05}-of-{count:05}.safetensors"
+                weights |= dict.fromkeys(keys, shards[path])
+        if count == 1:
+            files.rename(path, _SINGLE)
+            files.sync_folder(self.folder)
+            return
+        # The index is written first, so that it tells which shards to remove if this save dies. It
+        # is named last: until then, no reader takes the folder for a model.
+        listing = {"metadata": {"total_size": chosen.nbytes}, "weight_map": weights}
+        claim.fill(json.dumps(listing, indent=2, sort_keys=True).encode())
+        for path, name in shards.items():
+            files.rename(path, name)
+        claim.publish(SAFETENSORS_INDEX)
 
     def _pending(self, save_id: str, rank: int, number: int) -> Path:
         return self.folder / f".model-{rank}-{number}.{save_id}.tmp"
 
     def _refuse_to_overwrite(self) -> None:
-        patterns = (_SINGLE, _INDEX, "model-*-of-*.safetensors")
-        if found := sorted(path.name for one in patterns for path in self.folder.glob(one)):
+        # A listing is fresh, where a look-up by name may be answered from this host's cache.
+        names = os.listdir(self.folder)
+        patterns = (_SINGLE, SAFETENSORS_INDEX, "model-*-of-*.safetensors")
+        if found := sorted(name for one in patterns for name in fnmatch.filter(names, one)):
             raise CheckpointError(
                 f"{self.folder} already holds {some(found)}, and safetensors files cannot be "
                 "replaced atomically. Remove them, or choose another folder."

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import errno
-import fcntl
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from spaces_core.errors import CheckpointError
+from spaces_core.faults import fault_point
 from spaces_core.system.iovec import MAX_VECTORS
 
 Bytes = bytes | memoryview
@@ -25,23 +26,34 @@ if _sync_file_range is not None:
 
 def write_file(path: Path, batches: Iterable[Sequence[Bytes]]) -> int:
     """Create a file from batches of bytes and sync it, or leave none. Gives its size."""
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    try:
+        return _write(path, "xb", batches)
+    except BaseException:
+        remove([path])
+        raise
+
+
+def fill_file(path: Path, data: bytes) -> None:
+    """Write and sync an empty file, which must still be there."""
+    _write(path, "r+b", [[data]])
+
+
+def _write(path: Path, mode: str, batches: Iterable[Sequence[Bytes]]) -> int:
     size = started = 0
     try:
-        try:
+        with open(path, mode, buffering=0) as file:
+            fd = file.fileno()
             for batch in batches:
                 size += _write_all(fd, batch)
+                fault_point("storage.wrote", path, size)
                 # The disk works while the next batch is made, and leaves little for fsync.
                 if _sync_file_range is not None and size - started >= _WRITEBACK_BYTES:
                     end = size - size % _WRITEBACK_BYTES
                     _sync_file_range(fd, started, end - started, _SYNC_FILE_RANGE_WRITE)
                     started = end
             os.fsync(fd)
-        finally:
-            os.close(fd)
-    except BaseException as error:
-        remove([path])
-        if isinstance(error, OSError) and error.errno and error.filename is None:
+    except OSError as error:
+        if error.errno and error.filename is None:
             error.filename = str(path)
         raise
     return size
@@ -60,6 +72,13 @@ def _write_all(fd: int, batch: Sequence[Bytes]) -> int:
     return total
 
 
+def rename(path: Path, name: str) -> None:
+    """Give a file its final name in its folder, in place of any that has it."""
+    fault_point("storage.renaming")
+    os.replace(path, path.with_name(name))
+    fault_point("storage.renamed")
+
+
 def check_arrived(path: Path, size: int, rank: int) -> None:
     """Raise unless this process sees the file that a rank has written."""
     with suppress(FileNotFoundError), path.open("rb") as file:
@@ -71,13 +90,31 @@ def check_arrived(path: Path, size: int, rank: int) -> None:
     )
 
 
-def make_folder(folder: Path) -> list[Path]:
-    """Gives the folders that had to be made, innermost first."""
-    made = [one for one in (folder, *folder.parents) if not one.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    for one in made:
-        sync_folder(one.parent)
-    return made
+def missing_folders(folder: Path) -> list[Path]:
+    """The folder and its parents as far as they seem not to exist, innermost first."""
+    return list(takewhile(lambda one: not one.exists(), (folder, *folder.parents)))
+
+
+def make_folders(missing: Sequence[Path]) -> None:
+    for folder in reversed(missing):
+        folder.mkdir(exist_ok=True)
+        sync_folder(folder.parent)
+
+
+def look_again(folder: Path) -> None:
+    """Have this host see a folder that another has just made.
+
+    NFS and FUSE clients remember a failed look-up for up to a minute, but mkdir asks the server.
+    """
+    made: list[Path] = []
+    try:
+        for one in reversed(missing_folders(folder)):
+            with suppress(OSError):
+                one.mkdir()
+                made.append(one)
+    finally:
+        # Such a folder is not shared, or belongs to a save that has been given up.
+        remove(reversed(made))
 
 
 def sync_folder(folder: Path) -> None:
@@ -91,29 +128,11 @@ def sync_folder(folder: Path) -> None:
         os.close(fd)
 
 
-@contextmanager
-def committing(folder: Path) -> Iterator[None]:
-    """Refuse to commit beside another job, where the file system has locks."""
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CheckpointError(
-                f"Another job is saving to {folder} as well. Give each job a path of its own."
-            ) from None
-        except OSError:
-            pass
-        yield
-    finally:
-        # A child that was forked meanwhile shares the lock, so closing would not release it.
-        with suppress(OSError):
-            fcntl.flock(fd, fcntl.LOCK_UN)
-        os.close(fd)
-
-
 def remove(paths: Iterable[Path]) -> None:
     """Remove files and empty folders, as far as that is possible."""
     for path in paths:
         with suppress(OSError):
-            path.rmdir() if path.is_dir() else path.unlink()
+            if path.is_dir():
+                path.rmdir()
+            else:
+                path.unlink()

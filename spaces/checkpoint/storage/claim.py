@@ -1,0 +1,151 @@
+"""Lets one save at a time into a folder, also from several hosts and with no file locks.
+
+Locks stay on their host on FUSE and on many NFS and Lustre mounts, and a forked child keeps them.
+So a save makes an empty file whose name says who it is, and holds the folder if it then finds no
+other such file. It touches the file while it runs. A claim is revoked, by renaming it, once its
+process is known to be dead or it has not been touched for `LEASE_SECONDS`.
+
+That guess may be wrong, and safety does not rest on it: a save commits by filling its claim with
+the index and renaming that very file. Of the two renames only one can succeed, so a save whose
+claim was revoked cannot commit, and its files may be removed.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import queue
+import re
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from spaces.checkpoint.storage import files
+from spaces_core.errors import CheckpointError
+from spaces_core.faults import fault_point
+from spaces_core.system import network, processes
+
+LEASE_SECONDS = 10.0
+
+_BEAT_SECONDS = 0.5
+_POLL_SECONDS = 0.05
+_ATTEMPTS = 8
+_NAME = re.compile(r"(?P<save>\.save\.[0-9a-f]+)\.(?P<place>[0-9a-f]+)-(?P<pid>\d{1,9})\.tmp")
+
+
+class Claim:
+    """One save's hold on a folder. `release` may be called at any point, and again."""
+
+    def __init__(self, folder: Path, save_id: str) -> None:
+        self._folder, self.save_id = folder, save_id
+        self._path = folder / f".save.{save_id}.{_place()}-{os.getpid()}.tmp"
+        self._publishing = False
+        # Unlike an Event, it has no lock that an interrupt could leave held.
+        self._stop = queue.SimpleQueue[None]()
+        self._heart = threading.Thread(target=self._beat, name="spaces-claim", daemon=True)
+
+    def take(self) -> list[str]:
+        """Gives what the folder holds. No save that made one of these files can still commit."""
+        for _ in range(_ATTEMPTS):
+            self._path.touch(exist_ok=False)
+            fault_point("claim.made")
+            names = [name for name in os.listdir(self._folder) if name != self._path.name]
+            rivals = [self._folder / name for name in names if _NAME.fullmatch(name)]
+            if not rivals:
+                # With no thread to be had, as at exit, the save only risks losing to another job.
+                with suppress(RuntimeError):
+                    self._heart.start()
+                return names
+            # The file system's clock, which the hosts share.
+            now = _touched(self._path)
+            self._path.unlink()
+            if any(_outlasts(rival, now) for rival in rivals):
+                break
+            # Two saves that began together have both stepped back, and one must be first.
+            time.sleep(_POLL_SECONDS * secrets.randbelow(100) / 50)
+        raise CheckpointError(
+            f"Another job is saving to {self._folder} as well. Give each job a path of its own."
+        )
+
+    def check(self) -> None:
+        """Raise if another save has revoked the claim."""
+        with self._still_held():
+            self._path.open("rb").close()
+
+    def fill(self, index: bytes) -> None:
+        with self._still_held():
+            files.fill_file(self._path, index)
+
+    def publish(self, name: str) -> None:
+        """Give the filled claim the name that makes the folder a checkpoint."""
+        # The data files' names must be on the disk before the name that refers to them.
+        files.sync_folder(self._folder)
+        self._publishing = True
+        with self._still_held():
+            files.rename(self._path, name)
+        files.sync_folder(self._folder)
+
+    def release(self) -> bool:
+        """Gives whether the save is sure not to have been published."""
+        self._stop.put(None)
+        with suppress(OSError):
+            _revoke(self._path)
+            self._publishing = False
+        if self._heart.is_alive():
+            self._heart.join(LEASE_SECONDS)
+        return not self._publishing
+
+    def _beat(self) -> None:
+        while True:
+            with suppress(queue.Empty):
+                return self._stop.get(timeout=_BEAT_SECONDS)
+            with suppress(OSError):
+                os.utime(self._path)
+
+    @contextmanager
+    def _still_held(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise CheckpointError(
+                f"Another job took {self._folder} over while this save stood still, or the folder "
+                "was cleared. Give each job a path of its own."
+            ) from None
+
+
+def _place() -> str:
+    """The same in all processes to which a process id means the same."""
+    return hashlib.sha256((network.host_id() + network.pid_namespace()).encode()).hexdigest()[:12]
+
+
+def _touched(path: Path) -> float:
+    # Opening makes an NFS client ask the server, where stat would answer from its cache.
+    with path.open("rb") as file:
+        return os.fstat(file.fileno()).st_mtime
+
+
+def _revoke(claim: Path) -> None:
+    """It stays as a leftover, as it may list files that its save has already put in place."""
+    os.rename(claim, claim.with_name(_NAME.sub(r"\g<save>.tmp", claim.name)))
+
+
+def _outlasts(rival: Path, now: float) -> bool:
+    """Watch another save's claim until it shows life, goes away or can be revoked."""
+    owner = _NAME.fullmatch(rival.name)
+    assert owner is not None
+    with suppress(FileNotFoundError):
+        touched = _touched(rival)
+        deadline = time.monotonic() + LEASE_SECONDS - max(now - touched, 0)
+        while True:
+            state = processes.state(int(owner["pid"])) if owner["place"] == _place() else None
+            if state == "stopped" or _touched(rival) != touched:
+                return True
+            # A process that runs may have been given a dead one's id, so it must show life too.
+            if state == "dead" or time.monotonic() >= deadline:
+                break
+            time.sleep(_POLL_SECONDS)
+        _revoke(rival)
+    return False
