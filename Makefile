@@ -6,13 +6,23 @@ GENERATOR := grpcio-tools==1.63.2
 BIN := .venv/bin
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos spaces_protos/spaces.proto
 
-.PHONY: demo test lint bench chart protos check-protos check-install
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+SLOW := slow or download
+
+.PHONY: demo test test-slow test-all lint bench chart protos check-protos check-install check-versions
 
 demo: .venv/run
 	$(BIN)/spaces demo
 
+# With neither the Hub nor its cache, a test that lacks its `download` mark fails.
 test: .venv/test
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	HF_HUB_OFFLINE=1 HF_HUB_CACHE=$(CURDIR)/.venv/no-models $(PYTEST) -m 'not ($(SLOW))'
+
+test-slow: .venv/test
+	$(PYTEST) -m '$(SLOW)'
+
+test-all: .venv/test
+	$(PYTEST)
 
 bench: .venv/test
 	$(BIN)/python -m benchmarks
@@ -36,6 +46,9 @@ check-protos: .venv-protoc/ready
 
 check-install:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) bash .ci/check-install
+
+check-versions:
+	bash .ci/check-versions
 
 .venv/run: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,9 +1,10 @@
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.ranks import Groups, Lab
+from tests.ranks import Groups, Lab, Process
 
 settings.register_profile(
     "spaces",
@@ -14,9 +15,21 @@ settings.register_profile(
 settings.load_profile("spaces")
 
 
+def pytest_configure():
+    # A shell starts a background job with SIGINT ignored, and every child would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that neither worker is left to finish alone."""
     items.sort(key=lambda item: item.path.name not in ("test_benchmarks.py", "test_ray.py"))
+
+
+def pytest_collection_finish(session):
+    """The first process takes seconds to start, which `--durations` should charge to no test."""
+    if any({"lab", "module_lab", "group"} & set(item.fixturenames) for item in session.items):
+        Process().kill()
 
 
 @pytest.fixture(scope="session", autouse=True)

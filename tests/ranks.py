@@ -3,6 +3,7 @@
 They are forked from a server that has already imported torch, so each starts in milliseconds.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -31,10 +32,17 @@ _context.set_forkserver_preload(
         "torch.distributed.checkpoint",
         "torch.distributed.fsdp",
         "torch.distributed.tensor.parallel",
-        "spaces.space",
+        "torch.profiler",
+        "spaces.checkpoint.dcp_planner",
+        "spaces.checkpoint.loading",
+        "spaces.checkpoint.saving",
+        "spaces.cli",
+        "spaces.collectives",
         "tests.ranks",
     ]
 )
+# A full collection would walk all of torch, and in a forked process copy its pages as well.
+gc.freeze()
 
 
 def _serve(pipe, environment):

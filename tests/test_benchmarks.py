@@ -22,6 +22,7 @@ def _smoke(*names):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_the_benchmark_command_prints_a_ratio_for_every_row():
     rows = _smoke().splitlines()[2:]
@@ -29,6 +30,7 @@ def test_the_benchmark_command_prints_a_ratio_for_every_row():
     assert all(float(row.split("|")[4].partition("x")[0]) >= 0 for row in rows)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_other_tables_have_rows_or_say_why_not():
     # Each start of ranks takes seconds. `python -m benchmarks --smoke all` tries every table.

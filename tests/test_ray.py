@@ -14,6 +14,7 @@ from benchmarks.hosts import NoNamespacesError, isolated
 EXAMPLE = Path(__file__).parents[1] / "examples" / "ray_reshard.py"
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_ray_actors_reshard_a_model():
     if importlib.util.find_spec("ray") is None:

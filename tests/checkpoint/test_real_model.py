@@ -51,6 +51,7 @@ def train_and_save(me, source, folder):
     return shares, [(index.fqn, at.relative_path) for index, at in metadata.storage_data.items()]
 
 
+@pytest.mark.download
 @pytest.mark.timeout(400)
 def test_distilgpt2_on_three_ranks(lab, tmp_path):
     from huggingface_hub import snapshot_download

@@ -17,6 +17,7 @@ from tests.data import same_bits
 EXAMPLE = Path(__file__).parents[2] / "examples" / "fsdp_training.py"
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_the_demo_saves_each_tensor_on_its_largest_holder_and_loads_it(tmp_path, capsys):
     from spaces.cli.demo_job import run
@@ -33,6 +34,7 @@ def test_the_demo_saves_each_tensor_on_its_largest_holder_and_loads_it(tmp_path,
     assert lines[-1].endswith("bit for bit.")
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_a_training_job_is_listed_exported_and_compared(spaces, no_spaces, tmp_path):
     transformers = pytest.importorskip("transformers")

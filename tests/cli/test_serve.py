@@ -15,6 +15,7 @@ from spaces import IncompleteTensorError, PeerUnavailableError, connect
 from spaces.membership import discovery
 from tests.cli.conftest import Shell
 from tests.data import arange, same_bits
+from tests.ports import free_port
 
 pytestmark = [
     pytest.mark.usefixtures("no_spaces"),
@@ -44,12 +45,6 @@ def _single(folder):
 
 def _dcp(folder):
     dcp.save(STATE | {"lr": 0.1}, checkpoint_id=folder, no_dist=True)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def serve(lab, path, world_size=1, *options):
@@ -165,6 +160,7 @@ def test_a_port_that_is_taken_is_one_line(spaces, tmp_path):
         )
 
 
+@pytest.mark.download
 def test_distilgpt2_is_served_into_a_model_that_matches_from_pretrained(lab):
     transformers = pytest.importorskip("transformers")
     from huggingface_hub import hf_hub_download

@@ -29,6 +29,7 @@ def processes_on(lab, hosts):
     return job
 
 
+@pytest.mark.slow
 def test_ranks_find_each_other_stream_and_fail_over_when_a_link_is_cut(lab, hosts):
     def join(me, rank):
         # On the rendezvous host its own name resolves to loopback, as Debian sets it up.

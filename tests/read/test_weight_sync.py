@@ -122,6 +122,7 @@ def test_a_llama_goes_from_fsdp2_into_two_tensor_parallel_ranks_with_fused_proje
             torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.download
 @pytest.mark.timeout(600)
 def test_the_example_serves_each_version_with_the_trainers_logits():
     script = Path(__file__).parents[2] / "examples" / "weight_sync.py"
