@@ -12,7 +12,7 @@ import tempfile
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 
 from spaces import Spaces
+from spaces_core.faults import inject
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -112,6 +113,11 @@ class Process:
         self._process.kill()
         self._process.join()
         self._pipe.close()
+
+
+def inject_for_good(me, point, action):
+    """Inject a fault into a process for as long as it lives."""
+    vars(me).setdefault("faults", ExitStack()).enter_context(inject(point, action))
 
 
 class Here:

@@ -6,7 +6,6 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,7 @@ from spaces.reader import Reader
 from spaces_client.runtime.future import SpacesFuture
 from spaces_client.tensor import RemoteTensor
 from spaces_core.errors import SettingError
-from spaces_core.system.buffers import Arena
+from spaces_core.system.buffers import BufferPool
 
 _log = logging.getLogger("spaces")
 
@@ -30,8 +29,8 @@ _FORMATS: dict[str, Callable[[Path], CheckpointWriter]] = {
     "dcp": DcpWriter,
     "safetensors": SafetensorsWriter,
 }
-# The buffer of the last asynchronous save, while no save is using it.
-_spare: list[Arena] = []
+# Keeps the buffer of the last asynchronous save for the next.
+_copies = BufferPool(0)
 
 
 def save(
@@ -71,7 +70,7 @@ def save_async(
     """
     call, saving = _SaveCall(state, path, space, policy, format), SpacesFuture[None]()
 
-    def run(arena: Arena) -> None:
+    def run() -> None:
         try:
             call.run()
         except BaseException as error:
@@ -79,15 +78,14 @@ def save_async(
             _log.error("The save to %s failed: %s", path, error)
             raise
         finally:
-            _spare[:] = [arena]
             call.save_group.lock.release()
 
     with call.save_group.calling():
         call.save_group.lock.acquire()
         try:
-            work = partial(run, call.detach())
+            call.detach()
             threading.Thread(
-                target=saving.fulfil, args=(work,), name="spaces-save", daemon=True
+                target=saving.fulfil, args=(run,), name="spaces-save", daemon=True
             ).start()
         except BaseException:
             call.save_group.lock.release()
@@ -149,20 +147,18 @@ class _SaveCall:
             self._contents, viewed = error, []
         self.save_group: SaveGroup = group_for(space, viewed)
 
-    def detach(self) -> Arena:
-        """Gives the buffer that holds the copy."""
+    def detach(self) -> None:
         try:
-            arena = _spare.pop()
-        except IndexError:
-            arena = Arena()
-        try:
-            self._get().detach(arena, self.save_group.size)
+            self._get().detach(_copies, self.save_group.size)
         except Exception as error:
             self._contents = error
-        return arena
 
     def run(self) -> None:
-        Save(self._get, self._writer, self._policy, self.save_group.begin()).run()
+        try:
+            Save(self._get, self._writer, self._policy, self.save_group.begin()).run()
+        finally:
+            # The copy's buffer goes back to the pool.
+            del self._contents
 
     def _get(self) -> LocalState:
         if isinstance(self._contents, Exception):

@@ -1,155 +1,104 @@
 """One collective call on one rank: how the ranks meet, and when a buffer may be let go.
 
-Calls are numbered in the order in which a rank makes them. For each, a rank publishes, in one step:
+A rank posts two messages in one step: `here`, and its offer, which is the data under a label made
+of all that the ranks must agree on. It waits for every offer, reads, and posts `done`. Once each of
+the others is done too, or has withdrawn its offer, it withdraws everything. So an offer outlasts
+all its readers and cannot be missed, nothing is left behind, and a call takes two one-way signals.
 
-    <number>/<rank>               its mark, under a name that the others can look up
-    <number>/<rank>/=<signature>  its offer: the data, named for what all ranks must agree on
-
-It waits for every offer, reads, and adds <number>/<rank>/done. Once each of the others is done too,
-or has withdrawn its offer, it withdraws everything. So an offer outlasts all its readers and cannot
-be missed, nothing is left behind, and a call takes two one-way signals. All pieces are frozen at
-version 0: the ranks' own versions, updates and pins play no part.
-
-A mark without the expected offer shows a disagreement. A rank whose call fails keeps its mark and
-swaps its offers for a note, <number>/<rank>/!<error>, so that the others fail at once and know why.
-A later call that succeeds shows that all have moved on, and clears the notes.
+A rank that is here without the expected offer disagrees. One that fails withdraws its offer.
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 from functools import partial
-from types import TracebackType
 from typing import TypeVar
 
 import torch
 
 from spaces.adapters.shards import LocalShards
 from spaces.collectives.state import state_of
-from spaces.collectives.task_queue import Pending
-from spaces.publish.publisher import shards_of
+from spaces.publish.mailbox import Mailbox
 from spaces.space import Spaces, rank_of
 from spaces_client.locate.peer import Peer
 from spaces_client.plan.views import View
-from spaces_client.read.engine import Batch
-from spaces_client.runtime.operation import Operation
+from spaces_client.runtime.future import SpacesFuture
 from spaces_core import errors
-from spaces_core.errors import SettingError
-from spaces_core.limits import INTERNAL_PREFIX
+from spaces_core.faults import fault_point
 from spaces_core.system.settings import CORES
 from spaces_core.system.tensors import await_kernels, devices_of
 from spaces_core.wording import list_ranks
-from spaces_server.store.pieces import Shard
 
 Result = TypeVar("Result")
 
-_NOTHING = LocalShards((0,), torch.uint8, [])
-
-_NOTE_CHARACTERS = 700
+_HERE, _OFFER, _DONE = "here", "=", "done"
 # That a rank is closing does not show in its manifest, so a wait has to look up now and then.
 _POLL_SECONDS = 0.25
 
 
-class _Guarded(Operation):
-    """Ends a read's own waits as soon as the call can no longer succeed."""
-
-    guard: Callable[[], None] | None = None
-
-    def check(self) -> None:
-        super().check()
-        if (guard := self.guard) is not None:
-            guard()
-
-
 class CollectiveCall:
-    """`open`, `meet`, then any reads, inside `with`. It belongs to one thread at a time.
+    """`run` a function that opens the call, meets and reads. One thread uses it at a time.
 
-    A call that follows from an earlier one, as a backward pass does, gives that one's number and a
-    `suffix`. It then needs no place in the order of calls.
+    `number` and `suffix` are as for a `Mailbox`. By default the call gets the next number.
     """
 
     def __init__(
         self, space: Spaces, kind: str, timeout: float | None, number: int = 0, suffix: str = ""
     ) -> None:
         if not isinstance(space, Spaces):
-            raise SettingError(
+            raise errors.SettingError(
                 f"{kind} takes a Spaces first, not a {type(space).__name__}. Only the ranks of a "
                 "space take part in its collectives."
             )
-        self.space, self._client, self._table = (
-            space,
-            rank_of(space).client,
-            rank_of(space).store.table,
-        )
-        self._directory = self._client.directory
-        self._op = _Guarded(self._client.lifetime, self._client.timeout)
-        self._state = state_of(space)
-        self.allocate = self._state.pool.allocate
-        self.number = number or self._state.next_number()
-        self._key = f"{INTERNAL_PREFIX}{self.number}{suffix}/"
-        self._signature, self._label = kind, f"collective {self.number} ({kind})"
+        self.space, self.timeout, self.state = space, timeout, state_of(space)
+        self.number, self._suffix = number, suffix
+        self.allocate = self.state.pool.allocate
+        self._kind = self._signature = kind
+        self._directory = self.state.log.client.directory
         self._others = [peer for peer in self._directory.peers if peer.own is None]
-        self._offered: list[str] = []
+        self._mailbox_or_none: Mailbox | None = None
         self._seen: set[Peer] = set()
         self._sources: set[int] = set()
+        self._guarding = self._in_background = False
         self._checked = -1
-        if timeout is not None:
-            # Last, so that a call with a bad timeout still counts, and the other ranks hear of it.
-            with self.reporting():
-                self._op = _Guarded(self._client.lifetime, timeout)
 
-    def __enter__(self) -> CollectiveCall:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if error is not None:
-            self._give_up(error)
-            return
-        with self.reporting():
-            self._stop_reading()
-            self._release()
-
-    @contextmanager
-    def reporting(self) -> Iterator[None]:
-        """Tell the other ranks if the block fails. Unlike `with call`, it leaves the call open."""
+    def run(self, work: Callable[..., Result], *args: object) -> Result:
+        """Call `work(self, *args)`. Whatever it raises, the call counts and the others hear."""
         try:
-            yield
+            self._op = self._mailbox.begin(self.timeout, self._check_peers)
+            result = work(self, *args)
+            if not self._in_background:
+                self._stop_reading()
+                self._release()
+            return result
         except BaseException as error:
             self._give_up(error)
             raise
 
-    def open(self, terms: str, data: LocalShards = _NOTHING, flag: str | None = None) -> None:
+    def open(self, terms: str, data: LocalShards | None = None, flag: str | None = None) -> None:
         """Offer data on terms that all ranks share. A flag is an empty offer, made with it."""
         self._signature += f"({terms})"
-        shards = self._shards("", _NOTHING) + self._shards(f"/={self._signature}", data)
-        self._publish(shards + (self._shards(f"/{flag}", _NOTHING) if flag else []))
+        self._post(dict.fromkeys([_HERE, flag or _HERE]) | {_OFFER + self._signature: data})
 
     def offer(self, stage: str, data: LocalShards) -> None:
         """Offer more data, which stays until the call ends."""
-        self._publish(self._shards(f"/{stage}", data))
+        self._post({stage: data})
 
     def meet(self) -> list[View]:
         """Wait for all ranks. Gives the data of each, in rank order."""
-        self._op.guard = self._check_all
+        self._guarding = True
         self._wait(self._has_arrived, "to make the same call", self._others)
-        return [self._view(peer, f"={self._signature}") for peer in self._directory.peers]
+        return [self._view(peer, _OFFER + self._signature) for peer in self._directory.peers]
 
     def flagged(self, flag: str) -> bool:
         """Whether any rank opened the call with this flag."""
-        return any(self._holds(peer, f"/{flag}") for peer in self._directory.peers)
+        return any(self._mailbox.has(peer, flag) for peer in self._directory.peers)
 
     def stage(self, stage: str, ranks: Sequence[int]) -> list[View]:
         """Wait for these ranks' further offers."""
         peers = [self._directory.peers[rank] for rank in ranks]
-        self._wait(lambda peer: self._holds(peer, f"/{stage}"), "to pass on its part", peers)
+        self._wait(lambda peer: self._mailbox.has(peer, stage), "to pass on its part", peers)
         return [self._view(peer, stage) for peer in peers]
 
     def read(self, reads: Sequence[tuple[int, View, torch.Tensor]]) -> None:
@@ -157,41 +106,34 @@ class CollectiveCall:
         if reads := [read for read in reads if read[1].numel]:
             ranks, views, tensors = zip(*reads)
             self._sources.update(ranks)
+            fault_point("collective.read")
             # All ranks of this host are reading now.
-            hosts, batch = self.hosts(), Batch(views, tensors, new=True)
-            cores = max(1, CORES // hosts.count(hosts[self.space.rank]))
-            self._client.engine.read(batch, self._op, once=True, cores=cores)
+            self._mailbox.read(views, tensors, self._op, max(1, CORES // len(self.state.near)))
 
-    def in_background(self, work: Callable[[], Result]) -> Future[Result]:
+    def in_background(self, work: Callable[[], Result]) -> SpacesFuture[Result]:
         """Carry out the rest of an open call on another thread.
 
         The result does not wait for the other ranks' reads, so the offer must be a private copy.
         """
-        outcome: Pending[Result] = Pending()
-        state = self._state
 
-        def run() -> None:
-            outcome.hurry = None
+        def finish() -> Result:
             try:
-                with self.reporting():
-                    result = work()
-                    self._stop_reading()
-                    state.releases.add(release)
+                result = work()
+                self._stop_reading()
+                self.state.releases.add(release)
+                return result
             except BaseException as error:
-                outcome.set_exception(error)
-            else:
-                outcome.set_result(result)
+                self._give_up(error)
+                raise
 
         def release() -> None:
-            with suppress(Exception), self.reporting():
+            try:
                 self._release()
+            except Exception as error:
+                self._give_up(error)
 
-        outcome.hurry = partial(state.reads.hurry, run)
-        state.reads.add(run)
-        return outcome
-
-    def hosts(self) -> list[str]:
-        return [member.host for member in self._directory.roster.members]
+        self._in_background = True
+        return self.state.reads.add(finish)
 
     def disagreement(self, rank: int, did: str, other: int, other_did: str) -> errors.SpacesError:
         return errors.LayoutError(
@@ -200,26 +142,29 @@ class CollectiveCall:
             "fit together."
         )
 
-    def _name(self, rank: int, part: str = "") -> str:
-        return f"{self._key}{rank}{part}"
+    @property
+    def _label(self) -> str:
+        return f"collective {self.number} ({self._kind})"
 
-    def _shards(self, part: str, data: LocalShards) -> list[Shard]:
-        await_kernels(devices_of(tensor for _, tensor in data.boxes))
-        self._offered.append(name := self._name(self.space.rank, part))
-        return shards_of(name, data)
+    @property
+    def _mailbox(self) -> Mailbox:
+        if self._mailbox_or_none is None:
+            log = self.state.log
+            if not self.number:
+                # No call comes between the two stores, so no interrupt can.
+                self.number = log.count = log.count + 1
+            self._mailbox_or_none = Mailbox(log, self.number, self._suffix)
+        return self._mailbox_or_none
 
-    def _publish(self, shards: list[Shard], instead_of: Sequence[str] = ()) -> None:
-        self._client.lifetime.check()
-        drop = [(name, piece.box) for name in instead_of for piece in self._table.pieces(name)]
-        self._table.publish(shards, drop, frozen_version=0)
+    def _post(self, messages: dict[str, LocalShards | None]) -> None:
+        parts = (data.boxes for data in messages.values() if data is not None)
+        await_kernels(devices_of(tensor for boxes in parts for _, tensor in boxes))
+        self._mailbox.post(messages)
 
-    def _holds(self, peer: Peer, part: str = "") -> bool:
-        return bool(self._directory.holders(self._name(peer.rank, part)).claims)
-
-    def _view(self, peer: Peer, part: str) -> View:
-        for info in self._directory.holders(self._name(peer.rank, f"/{part}")).claims:
-            return View.whole(info)
-        raise self._explain(peer)
+    def _view(self, peer: Peer, label: str) -> View:
+        if (view := self._mailbox.view(peer, label)) is None:
+            raise self._explain(peer)
+        return view
 
     def _wait(self, ready: Callable[[Peer], bool], what: str, peers: Sequence[Peer]) -> None:
         def any_ready(peers: list[Peer]) -> bool:
@@ -235,25 +180,26 @@ class CollectiveCall:
                     "are running and make the same calls, or allow a longer timeout."
                 )
             # In a long wait, a rank that has already come may know why another never will.
-            progress, watched = partial(any_ready, peers), self._others if slow else peers
-            if not self._directory.wait_for(progress, self._op, _POLL_SECONDS, watched):
+            watched = self._others if slow else peers
+            if not self._mailbox.wait(partial(any_ready, peers), self._op, watched, _POLL_SECONDS):
                 slow = True
-                self._client.locator.raise_refusal()
+                self.state.log.client.locator.raise_refusal()
                 self._check_leavers([peer for peer in peers if peer not in self._seen])
 
     def _has_arrived(self, peer: Peer) -> bool:
         """Raises if the rank's offer will never come, or has gone before this rank is done."""
-        # In this order: the mark comes no earlier than the offer.
-        expected = peer in self._seen or self._holds(peer)
-        if self._holds(peer, f"/={self._signature}") and not _is_dead(peer):
+        mailbox = self._mailbox
+        # In this order: `here` comes no earlier than the offer.
+        expected = peer in self._seen or mailbox.has(peer, _HERE) or mailbox.has_failed(peer)
+        if mailbox.has(peer, _OFFER + self._signature) and not peer.is_dead:
             self._seen.add(peer)
             return True
-        if expected or _is_dead(peer):
+        if expected or peer.is_dead:
             raise self._explain(peer)
         return False
 
-    def _check_all(self) -> None:
-        if (event_count := self._directory.event_count) != self._checked:
+    def _check_peers(self) -> None:
+        if self._guarding and (event_count := self._directory.event_count) != self._checked:
             for peer in self._others:
                 self._has_arrived(peer)
             self._checked = event_count
@@ -271,14 +217,12 @@ class CollectiveCall:
 
     def _explain(self, peer: Peer) -> errors.SpacesError:
         """Why a rank does not have the offer that was expected."""
-        stem = self._name(peer.rank, "/")
-        for piece in list(peer.pieces.values()):
-            if (name := piece.info.name).startswith(f"{stem}!"):
-                kind, _, text = name.removeprefix(f"{stem}!").partition(":")
-                return errors.error_named(kind, f"Rank {peer.rank} gave up {self._label}: {text}")
-            if name.startswith(f"{stem}=") and name != f"{stem}={self._signature}":
-                ours, theirs = f"called {self._signature}", f"called {name[len(stem) + 1 :]}"
-                return self.disagreement(self.space.rank, ours, peer.rank, theirs)
+        lead = f"Rank {peer.rank} gave up {self._label}: "
+        if failure := self._mailbox.failure(peer, lambda text: lead + text):
+            return failure
+        if (theirs := self._mailbox.find(peer, _OFFER)) not in (None, self._signature):
+            ours = f"called {self._signature}"
+            return self.disagreement(self.space.rank, ours, peer.rank, f"called {theirs}")
         return peer.unavailable(peer.last_error or "it has given up", f"{self._label} needs it.")
 
     def _stop_reading(self) -> None:
@@ -288,35 +232,22 @@ class CollectiveCall:
             since = time.monotonic()
             self._directory.ask(doubtful, since)
             self._wait(lambda p: p.answered >= since and not p.last_error, "to answer", doubtful)
-        self._check_all()
-        self._op.guard = None
-        self.offer("done", _NOTHING)
+        self._check_peers()
+        self._guarding = False
+        self._mailbox.post({_DONE: None})
 
     def _release(self) -> None:
         self._wait(self._has_read, "to finish reading", self._others)
-        self._table.withdraw(self._offered + self._state.succeeded(self.number))
+        self._mailbox.close(succeeded=True)
 
     def _has_read(self, peer: Peer) -> bool:
-        gone = not self._holds(peer, f"/={self._signature}")
-        return gone or self._holds(peer, "/done") or _is_dead(peer)
+        gone = not self._mailbox.has(peer, _OFFER + self._signature)
+        return gone or self._mailbox.has(peer, _DONE) or peer.is_dead
 
     def _give_up(self, error: BaseException) -> None:
-        self._op.guard = None
-        if self._client.lifetime.closed:
-            return
-        kind, text = type(error).__name__, str(error)
-        if not isinstance(error, errors.SpacesError):
-            kind, text = errors.PeerUnavailableError.__name__, repr(error)
-        text = text.encode(errors="replace").decode()[:_NOTE_CHARACTERS]
-        offered, self._offered = self._offered, []
-        left = self._shards("", _NOTHING) + self._shards(f"/!{kind}:{text}", _NOTHING)
-        self._publish(left, instead_of=offered)
-        self._table.withdraw(self._state.failed(self.number, self._offered))
-
-
-def _is_dead(peer: Peer) -> bool:
-    """Silence may be a pause. Only a closed or reused port shows that a rank is gone."""
-    return isinstance(peer.last_error, errors.WrongPeerError)
+        self._guarding = False
+        self._mailbox.fail(error)
+        self._mailbox.close()
 
 
 def _may_have_let_go(peer: Peer) -> bool:

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import operator
 import zlib
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from spaces.collectives.inputs import checked, ranges, slabs
 from spaces.collectives.ranks import balanced_split
 from spaces.space import Spaces
 from spaces_client.plan.views import View
+from spaces_client.runtime.future import SpacesFuture
 from spaces_core.arguments import expect
 from spaces_core.errors import LayoutError
 from spaces_core.system.tensors import torch_dtype
@@ -31,19 +31,19 @@ class Request:
     """An all_to_all that is under way."""
 
     def __init__(
-        self, shared: _AllToAll, arrival: Future[list[torch.Tensor]], token: torch.Tensor
+        self, shared: _AllToAll, arrival: SpacesFuture[list[torch.Tensor]], token: torch.Tensor
     ) -> None:
         self._shared, self._arrival, self._token = shared, arrival, token
         self._outputs: list[torch.Tensor] | None = None
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
-        return self._arrival.done()
+        return self._shared.hurry(self._arrival).done()
 
     def wait(self) -> list[torch.Tensor]:
         """One `[local_batch, tables_of_that_rank * dim]` tensor for each rank, in rank order."""
         if self._outputs is None:
-            outputs = self._arrival.result()
+            outputs = self._shared.hurry(self._arrival).result()
             if self._shared.differentiable:
                 # The mode at the call decides. A first look under no_grad must not cut the graph.
                 with torch.inference_mode(False), torch.enable_grad():
@@ -65,18 +65,18 @@ def all_to_all(
     batch is cut by `balanced_split`. The tables are copied, and may be changed at once. If any
     rank's tables require grad, all ranks must run backward through their results.
     """
-    call = CollectiveCall(space, "all_to_all", timeout)
-    with call.reporting():
-        tables = list(tables)
-        counts = _check(space, tables, tables_per_rank)
-        shared = _AllToAll(call, counts, timeout)
-        # The anchor keeps a rank in the backward pass whose own tables are frozen, or are none.
-        anchor = torch.empty(0, device="cpu", requires_grad=True)
-        token = _Send.apply(shared, anchor, *tables)  # type: ignore[no-untyped-call]
-        arrival, pack_own = shared.send(call, tables)
-    # Last, so that the ranks meet meanwhile.
-    pack_own()
-    return Request(shared, arrival, token)
+    return CollectiveCall(space, "all_to_all", timeout).run(_start, tables, tables_per_rank)
+
+
+def _start(
+    call: CollectiveCall, given: Sequence[torch.Tensor], tables_per_rank: Sequence[int] | None
+) -> Request:
+    tables = list(given)
+    shared = _AllToAll(call, _check(call.space, tables, tables_per_rank))
+    # The anchor keeps a rank in the backward pass whose own tables are frozen, or are none.
+    anchor = torch.empty(0, device="cpu", requires_grad=True)
+    token = _Send.apply(shared, anchor, *tables)  # type: ignore[no-untyped-call]
+    return Request(shared, shared.send(call, tables), token)
 
 
 def _check(space: Spaces, tables: list[torch.Tensor], given: Sequence[int] | None) -> list[int]:
@@ -107,26 +107,25 @@ def _check(space: Spaces, tables: list[torch.Tensor], given: Sequence[int] | Non
 class _AllToAll:
     """What the two directions share. It holds no result, which would tie the graph in a cycle."""
 
-    def __init__(self, call: CollectiveCall, counts: list[int], timeout: float | None) -> None:
-        self._space, self._number, self._timeout = call.space, call.number, timeout
+    def __init__(self, call: CollectiveCall, counts: list[int]) -> None:
+        self._space, self._timeout, self.hurry = call.space, call.timeout, call.state.reads.hurry
         self._counts, self._me = counts, call.space.rank
         self._passes, self._default_device = 0, torch.get_default_device()
-        self.gradients: Future[list[torch.Tensor]] | None = None
+        self.gradients: SpacesFuture[list[torch.Tensor]] | None = None
         # Known once the ranks have met.
         self.differentiable = False
-        self._batch = self._dim = 0
+        self._number = self._batch = self._dim = 0
 
     def send(
         self, call: CollectiveCall, tables: list[torch.Tensor]
-    ) -> tuple[Future[list[torch.Tensor]], Callable[[], object]]:
-        """Gives the outputs, and the function that fills in the one from this rank's own tables."""
+    ) -> SpacesFuture[list[torch.Tensor]]:
         counts, me = self._counts, self._me
         terms = f"tables_per_rank={counts[:_SHOWN_COUNTS]}"
         if len(counts) > _SHOWN_COUNTS:
             terms += f" and more, with checksum {zlib.crc32(str(counts).encode())}"
         if not tables:
             call.open(terms)
-            return call.in_background(lambda: self._receive(call, None)), lambda: None
+            return call.in_background(lambda: self._receive(call, None))
         wanted = torch.is_grad_enabled() and any(table.requires_grad for table in tables)
         tables = [table.detach() for table in tables]
         (batch, dim), dtype = tables[0].shape, tables[0].dtype
@@ -143,11 +142,14 @@ class _AllToAll:
         parts = [(rows.start, pack(rows, blank(rows))) for rows in theirs if rows]
         call.open(terms, slabs((batch, width), dtype, 0, parts), "grad" if wanted else None)
         own = blank(mine)
-        return call.in_background(lambda: self._receive(call, own)), lambda: pack(mine, own)
+        arrival = call.in_background(lambda: self._receive(call, own))
+        # Last, so that the ranks meet meanwhile.
+        pack(mine, own)
+        return arrival
 
     def _receive(self, call: CollectiveCall, own: torch.Tensor | None) -> list[torch.Tensor]:
         offers, counts, me = call.meet(), self._counts, self._me
-        self.differentiable = call.flagged("grad")
+        self._number, self.differentiable = call.number, call.flagged("grad")
         self._batch, self._dim, dtype = self._agree(call, offers)
         rows = ranges(balanced_split(self._batch, len(counts)))[me]
         device = self._default_device if own is None else own.device
@@ -175,37 +177,38 @@ class _AllToAll:
     def send_back(self, grads: Sequence[torch.Tensor]) -> None:
         """Offer the gradients of this rank's rows end to end, and fetch those of its tables."""
         self._passes += 1
-        suffix, counts, me = f".{self._passes}", self._counts, self._me
-        call = CollectiveCall(
-            self._space, "all_to_all backward", self._timeout, self._number, suffix
-        )
-        with call.reporting():
-            grads = [grad.to_dense() for grad in grads]
-            dtype, device = grads[me].dtype, grads[me].device
-            # Copies, as the rest of the backward pass may write into the gradients meanwhile.
-            spans = ranges(grad.numel() for grad in grads)
-            parts = [
-                (span.start, call.allocate(tuple(grad.shape), dtype, device).copy_(grad).view(-1))
-                for rank, (span, grad) in enumerate(zip(spans, grads))
-                if rank != me
-            ]
-            call.open("", slabs((spans[-1].stop,), dtype, 0, parts))
-            out = call.allocate((self._batch, counts[me] * self._dim), dtype, device)
-            rows = out.split(balanced_split(self._batch, len(counts)))
-            rows[me].copy_(grads[me])
+        follows = self._number, f".{self._passes}"
+        call = CollectiveCall(self._space, "all_to_all backward", self._timeout, *follows)
+        call.run(self._send_back, grads)
 
-            def fetch() -> list[torch.Tensor]:
-                columns = sum(counts[:me]) * self._dim
-                call.read(
-                    [
-                        (rank, offer.take(0, len(part) * columns, part.numel()), part.view(-1))
-                        for rank, (offer, part) in enumerate(zip(call.meet(), rows))
-                        if rank != me
-                    ]
-                )
-                return list(out.view(self._batch, counts[me], self._dim).unbind(1))
+    def _send_back(self, call: CollectiveCall, grads: Sequence[torch.Tensor]) -> None:
+        counts, me = self._counts, self._me
+        grads = [grad.to_dense() for grad in grads]
+        dtype, device = grads[me].dtype, grads[me].device
+        # Copies, as the rest of the backward pass may write into the gradients meanwhile.
+        spans = ranges(grad.numel() for grad in grads)
+        parts = [
+            (span.start, call.allocate(tuple(grad.shape), dtype, device).copy_(grad).view(-1))
+            for rank, (span, grad) in enumerate(zip(spans, grads))
+            if rank != me
+        ]
+        call.open("", slabs((spans[-1].stop,), dtype, 0, parts))
+        out = call.allocate((self._batch, counts[me] * self._dim), dtype, device)
+        rows = out.split(balanced_split(self._batch, len(counts)))
+        rows[me].copy_(grads[me])
 
-            self.gradients = call.in_background(fetch)
+        def fetch() -> list[torch.Tensor]:
+            columns = sum(counts[:me]) * self._dim
+            call.read(
+                [
+                    (rank, offer.take(0, len(part) * columns, part.numel()), part.view(-1))
+                    for rank, (offer, part) in enumerate(zip(call.meet(), rows))
+                    if rank != me
+                ]
+            )
+            return list(out.view(self._batch, counts[me], self._dim).unbind(1))
+
+        self.gradients = call.in_background(fetch)
 
 
 class _Send(torch.autograd.Function):
@@ -220,7 +223,7 @@ class _Send(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         gradients, ctx.shared.gradients = ctx.shared.gradients, None
-        return None, None, *gradients.result()
+        return None, None, *ctx.shared.hurry(gradients).result()
 
 
 class _Receive(torch.autograd.Function):

@@ -30,22 +30,27 @@ def all_gather(
     Backward gives each rank its own slice of the gradient, and communicates nothing. With
     `hierarchical`, the ranks of a host divide the other hosts' bytes and share them locally.
     """
-    with CollectiveCall(space, "all_gather", timeout) as call:
-        own = checked(tensor, "The tensor of all_gather")
-        if not -own.ndim <= operator.index(dim) < own.ndim:
-            raise IndexingError(
-                f"all_gather got dim={dim} for a tensor of shape {list(own.shape)}. Pass one of "
-                "its dimensions, or add one with unsqueeze."
-            )
-        axis = operator.index(dim) % own.ndim
-        sizes = ", ".join("*" if d == axis else str(n) for d, n in enumerate(own.shape))
-        call.open(f"{own.dtype} [{sizes}]{', flat' * (not hierarchical)}", whole(own))
-        offers = call.meet()
-        places = ranges(offer.shape[axis] for offer in offers)
-        out = allocate(with_length(own.shape, axis, places[-1].stop), own.dtype, own.device)
-        mine = places[space.rank]
-        out.narrow(axis, mine.start, len(mine)).copy_(own)
-        _fill(call, out, axis, offers, places, hierarchical)
+    return CollectiveCall(space, "all_gather", timeout).run(_all_gather, tensor, dim, hierarchical)
+
+
+def _all_gather(
+    call: CollectiveCall, tensor: torch.Tensor, dim: int, hierarchical: bool
+) -> torch.Tensor:
+    own = checked(tensor, "The tensor of all_gather")
+    if not -own.ndim <= operator.index(dim) < own.ndim:
+        raise IndexingError(
+            f"all_gather got dim={dim} for a tensor of shape {list(own.shape)}. Pass one of "
+            "its dimensions, or add one with unsqueeze."
+        )
+    axis = operator.index(dim) % own.ndim
+    sizes = ", ".join("*" if d == axis else str(n) for d, n in enumerate(own.shape))
+    call.open(f"{own.dtype} [{sizes}]{'' if hierarchical else ', flat'}", whole(own))
+    offers = call.meet()
+    places = ranges(offer.shape[axis] for offer in offers)
+    out = allocate(with_length(own.shape, axis, places[-1].stop), own.dtype, own.device)
+    mine = places[call.space.rank]
+    out.narrow(axis, mine.start, len(mine)).copy_(own)
+    _fill(call, out, axis, offers, places, hierarchical)
     tied: torch.Tensor = _Tie.apply(tensor, [out], axis, mine)  # type: ignore[no-untyped-call]
     return tied
 
@@ -64,9 +69,8 @@ def _fill(
     def read(rank: int, view: View, start: int, span: range) -> tuple[int, View, torch.Tensor]:
         return rank, view.take(axis, span.start - start, len(span)), part(span)
 
-    me, hosts = call.space.rank, call.hosts()
-    near = [rank for rank, host in enumerate(hosts) if host == hosts[me]]
-    if not hierarchical or len(near) in (1, len(hosts)):
+    me, near = call.space.rank, call.state.near
+    if not hierarchical or len(near) in (1, len(places)):
         call.read([(r, offers[r], part(span)) for r, span in enumerate(places) if r != me])
         return
     shares = divide_remote(places, near)

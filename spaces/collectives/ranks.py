@@ -27,9 +27,7 @@ def balanced_split(n: int, world_size: int) -> list[int]:
 def barrier(space: Spaces | None = None, timeout: float | None = None) -> None:
     """Wait for all ranks of a space or, without one, of the default process group."""
     if space is not None:
-        with CollectiveCall(space, "barrier", timeout) as call:
-            call.open("")
-            call.meet()
+        CollectiveCall(space, "barrier", timeout).run(_meet)
     elif timeout is not None:
         raise SettingError("A process group has its own timeout. Pass a space, or no timeout.")
     elif dist.is_initialized():
@@ -39,6 +37,11 @@ def barrier(space: Spaces | None = None, timeout: float | None = None) -> None:
             f"This job's {size} ranks have no process group to wait in. Pass a space, or call "
             "spaces.init_distributed() first."
         )
+
+
+def _meet(call: CollectiveCall) -> None:
+    call.open("")
+    call.meet()
 
 
 def rank0_print(*values: object, **options: Any) -> None:

@@ -33,37 +33,43 @@ def all_reduce(
 
     The result has the input's dtype, and no autograd history.
     """
-    with CollectiveCall(space, "all_reduce", timeout) as call:
-        own, offers = _meet(call, checked(tensor, "The tensor of all_reduce"))
-        out = allocate(tuple(tensor.shape), own.dtype, own.device)
-        flat, me, size = out.view(-1), space.rank, space.world_size
-        if size == 1 or own.nbytes * (size - 1) <= _ONE_ROUND_BYTES:
-            _sum(call, own, offers, 0, flat)
-            return out
-        spans = ranges(balanced_split(len(flat), size))
-        parts = flat.split(list(map(len, spans)))
-        _sum(call, own, offers, spans[me].start, parts[me])
-        call.offer("sum", whole(parts[me]))
-        others = [rank for rank in range(size) if rank != me]
-        call.read([(r, view, parts[r]) for r, view in zip(others, call.stage("sum", others))])
+    return CollectiveCall(space, "all_reduce", timeout).run(_all_reduce, tensor)
+
+
+def _all_reduce(call: CollectiveCall, tensor: torch.Tensor) -> torch.Tensor:
+    own, offers = _meet(call, checked(tensor, "The tensor of all_reduce"))
+    out = allocate(tuple(tensor.shape), own.dtype, own.device)
+    flat, me, size = out.view(-1), call.space.rank, call.space.world_size
+    if size == 1 or own.nbytes * (size - 1) <= _ONE_ROUND_BYTES:
+        _sum(call, own, offers, 0, flat)
         return out
+    spans = ranges(balanced_split(len(flat), size))
+    parts = flat.split(list(map(len, spans)))
+    _sum(call, own, offers, spans[me].start, parts[me])
+    call.offer("sum", whole(parts[me]))
+    others = [rank for rank in range(size) if rank != me]
+    call.read([(r, view, parts[r]) for r, view in zip(others, call.stage("sum", others))])
+    return out
 
 
 def reduce_scatter(
     space: Spaces, tensor: torch.Tensor, *, timeout: float | None = None
 ) -> torch.Tensor:
     """This rank's `torch.chunk` of what `all_reduce` gives, or no rows if the chunks run out."""
-    with CollectiveCall(space, "reduce_scatter", timeout) as call:
-        if not checked(tensor, "The tensor of reduce_scatter").ndim:
-            raise IndexingError(
-                "reduce_scatter splits dimension 0, and a 0-d tensor has none. Use all_reduce."
-            )
-        own, offers = _meet(call, tensor.detach())
-        each = -(-len(tensor) // space.world_size)
-        rows = range(len(tensor))[each * space.rank : each * (space.rank + 1)]
-        out = allocate(with_length(tensor.shape, 0, len(rows)), own.dtype, own.device)
-        _sum(call, own, offers, rows.start * math.prod(tensor.shape[1:]), out.view(-1))
-        return out
+    return CollectiveCall(space, "reduce_scatter", timeout).run(_reduce_scatter, tensor)
+
+
+def _reduce_scatter(call: CollectiveCall, tensor: torch.Tensor) -> torch.Tensor:
+    if not checked(tensor, "The tensor of reduce_scatter").ndim:
+        raise IndexingError(
+            "reduce_scatter splits dimension 0, and a 0-d tensor has none. Use all_reduce."
+        )
+    own, offers = _meet(call, tensor.detach())
+    each = -(-len(tensor) // call.space.world_size)
+    rows = range(len(tensor))[each * call.space.rank : each * (call.space.rank + 1)]
+    out = allocate(with_length(tensor.shape, 0, len(rows)), own.dtype, own.device)
+    _sum(call, own, offers, rows.start * math.prod(tensor.shape[1:]), out.view(-1))
+    return out
 
 
 def _meet(call: CollectiveCall, tensor: torch.Tensor) -> tuple[torch.Tensor, list[View]]:

@@ -8,60 +8,45 @@ anything, so one that waits its turn holds up no other rank's result.
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
+
+from spaces_client.runtime.future import SpacesFuture
 
 Result = TypeVar("Result")
 Task = Callable[[], None]
 
 
 class TaskQueue:
-    """Starts tasks, which never raise, in their order. The lock guards the queue and the count."""
+    """Starts work in the order in which it came. The lock guards the queue and the count."""
 
     def __init__(self, submit: Callable[[Task], None], threads: int) -> None:
         self._submit, self._spare = submit, threads
         self._lock = threading.Lock()
-        self._queue: deque[Task] = deque()
+        self._queue: dict[SpacesFuture[Any], Task] = {}
 
-    def add(self, task: Task) -> None:
+    def add(self, work: Callable[[], Result]) -> SpacesFuture[Result]:
+        future: SpacesFuture[Result] = SpacesFuture()
         with self._lock:
-            if self._spare:
-                self._submit(lambda: self._drain(task))
+            self._queue[future] = partial(future.fulfil, work)
+            if self._spare > 0:
+                self._submit(self._drain)
                 self._spare -= 1
-            else:
-                self._queue.append(task)
+        return future
 
-    def hurry(self, task: Task) -> None:
-        """Start a task now, if it is still queued."""
-        with self._lock, suppress(ValueError):
-            place = self._queue.index(task)
-            self._submit(task)
-            del self._queue[place]
+    def hurry(self, future: SpacesFuture[Result]) -> SpacesFuture[Result]:
+        """Start a future's work now if it is still queued, as ranks may ask in any order."""
+        with self._lock:
+            if (task := self._queue.pop(future, None)) is not None:
+                self._submit(task)
+        return future
 
-    def _drain(self, task: Task) -> None:
+    def _drain(self) -> None:
         while True:
-            task()
             with self._lock:
                 if not self._queue:
                     self._spare += 1
                     return
-                task = self._queue.popleft()
-
-
-class Pending(Future[Result]):
-    """A result whose task leaves its line once somebody asks, as ranks may ask in any order."""
-
-    hurry: Task | None = None
-
-    def done(self) -> bool:
-        if (hurry := self.hurry) is not None:
-            self.hurry = None
-            hurry()
-        return super().done()
-
-    def result(self, timeout: float | None = None) -> Result:
-        self.done()
-        return super().result(timeout)
+                task = self._queue.pop(next(iter(self._queue)))
+            task()

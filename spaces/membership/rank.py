@@ -12,6 +12,7 @@ from spaces.launch.job import Job
 from spaces.membership import discovery
 from spaces.membership.join import Listening, start_rank
 from spaces.membership.leave import await_peers
+from spaces.publish.mailbox import CallLog
 from spaces.publish.publisher import Publisher
 from spaces.publish.updates import Updates
 from spaces_client.client import Client
@@ -21,6 +22,8 @@ from spaces_client.runtime.operation import Operation
 from spaces_core.system import libc, network, settings
 from spaces_protos import spaces_pb2 as pb
 from spaces_server.store.store import RankStore
+
+_ranks: dict[Client, Rank] = {}
 
 
 class Rank:
@@ -46,12 +49,22 @@ class Rank:
         credentials = Credentials(self.token, wanted.tls)
         self.client = Client(self.roster, credentials, wanted.routes, timeout, lease, self.store)
         self.client.refresh_own = self.publisher.refresh
+        _ranks[self.client] = self
         self.server.join(self.roster, self._answer_locality)
 
     def list_on_host(self, *, with_token: bool) -> None:
         """Let the user's tools on this host find the rank."""
         roster, token = self.roster, self.token if with_token else None
         self._listing = discovery.announce(roster.name, roster.id, roster.rank, self.address, token)
+
+    @staticmethod
+    def of(client: Client) -> Rank:
+        """The open rank whose client this is."""
+        client.lifetime.check()
+        return _ranks[client]
+
+    def call_log(self, topic: str) -> CallLog:
+        return CallLog(topic, self.client, self.store.table)
 
     def announce_closing(self) -> None:
         self.server.announce_closing()
@@ -79,6 +92,7 @@ class Rank:
                 if self._listing is not None:
                     self._listing.unlink(missing_ok=True)
                 client.close()
+                del _ranks[client]
                 lifecycle.closed(self)
                 self.server.stop()
                 for callback in self.on_close:

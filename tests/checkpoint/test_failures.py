@@ -12,11 +12,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 import spaces
-from spaces.checkpoint.write import coordinator
-from spaces.checkpoint.write.rounds import Exchange
 from spaces_core.errors import CheckpointError
 from tests.checkpoint.stock import stock_load
 from tests.data import arange
+from tests.ranks import inject_for_good
 
 
 def save_step(me, path, step, how=spaces.save, **options):
@@ -40,39 +39,44 @@ def in_background(*args, **options):
     return spaces.save_async(*args, **options).result()
 
 
-def die_at(me, owner, name, after):
-    original = getattr(owner, name)
+def die_at(me, place):
+    """The place is a fault point, or before or after a function of `os`."""
+    when, _, name = place.partition(" ")
 
-    def dying(*args, **options):
-        if after:
+    def die(*args, **options):
+        if when == "after":
             original(*args, **options)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    setattr(owner, name, dying)
+    if name:
+        original = getattr(os, name)
+        setattr(os, name, die)
+    else:
+        inject_for_good(me, place, die)
 
 
-# Who dies, before or after which call, and the step that the path then has.
+# Who dies, where, and the step that the path then has.
 PHASES = {
-    "offer": (1, coordinator.Save, "_offer", False, 1),
-    "assign": (0, coordinator.Save, "_assign", True, 1),
-    "before writing": (1, coordinator.Save, "_write", False, 1),
-    "mid-file": (1, os, "writev", True, 1),
-    "rank 0 mid-file": (0, os, "writev", True, 1),
-    "synced, not reported": (1, coordinator.Save, "_write", True, 1),
-    "before the commit": (0, coordinator.Save, "_commit", False, 1),
-    "metadata written": (0, os, "replace", False, 1),
-    "committed": (0, os, "replace", True, 2),
-    "removing old files": (0, os, "unlink", True, 2),
-    "reported": (1, Exchange, "leave", False, 2),
+    "offer": (1, "save.offer", 1),
+    "assign": (0, "save.assigned", 1),
+    "before writing": (1, "save.write", 1),
+    "mid-file": (1, "after writev", 1),
+    "rank 0 mid-file": (0, "after writev", 1),
+    "synced, not reported": (1, "save.written", 1),
+    "before the commit": (0, "save.commit", 1),
+    "metadata written": (0, "before replace", 1),
+    "committed": (0, "after replace", 2),
+    "removing old files": (0, "after unlink", 2),
+    "reported": (1, "save.done", 2),
 }
 
 
 @pytest.mark.parametrize("phase", PHASES)
 def test_a_rank_is_killed(lab, tmp_path, phase):
-    victim, owner, name, after, step = PHASES[phase]
+    victim, place, step = PHASES[phase]
     job = lab.group(2)
     job.run(save_step, tmp_path, 1)
-    job[victim].run(die_at, owner, name, after)
+    job[victim].run(die_at, place)
     for process in job:
         process.start(save_step, tmp_path, 2, in_background if len(phase) % 2 else spaces.save)
     with pytest.raises(EOFError):

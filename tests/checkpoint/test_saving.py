@@ -13,10 +13,10 @@ import torch.distributed as dist
 
 import spaces
 from spaces.checkpoint import saving
-from spaces.checkpoint.storage import files
 from spaces.checkpoint.write import batches
 from spaces.membership import discovery
 from spaces.space import rank_of
+from spaces_core.faults import inject
 from tests.checkpoint.stock import stock_load
 from tests.checkpoint.test_failures import save_step, saved_step
 from tests.data import arange
@@ -115,9 +115,8 @@ def test_an_outside_reader_saves_alone(lab, tmp_path, save):
 
 def test_an_async_save_holds_the_state_as_of_the_call(ranks, tmp_path):
     def run(me):
-        original, changed = files.write_file, threading.Event()
-        with spaces.Spaces() as space, pytest.MonkeyPatch.context() as patch:
-            patch.setattr(files, "write_file", lambda *a: changed.wait(60) and original(*a))
+        changed = threading.Event()
+        with spaces.Spaces() as space, inject("save.write", lambda: changed.wait(60)):
             piece, plain, log = torch.ones(2), torch.ones(3), [1]
             space.register_shard("x", 8, 2 * me.rank, 2, piece)
             state = {"view": space.get_tensor("x"), "plain": plain, "log": log}
@@ -158,9 +157,9 @@ def test_async_saves_run_beside_the_groups_collectives(lab, tmp_path):
 async def test_an_async_save_can_be_awaited_and_reuses_its_buffer(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     await spaces.save_async({"x": arange(1000)}, "relative")
-    buffer = saving._spare[0]._buffer
+    (buffer,) = saving._copies.idle
     await spaces.save_async({"x": arange(999)}, "relative")
-    assert saving._spare[0]._buffer is buffer
+    assert saving._copies.idle[0] is buffer
     assert torch.equal(stock_load(tmp_path / "relative")["x"], arange(999))
 
 

@@ -13,9 +13,7 @@ from spaces import LayoutError, PeerUnavailableError, SpacesError
 from spaces.collectives import all_gather, all_reduce, all_to_all, barrier, reduce_scatter
 from spaces.collectives.state import state_of
 from spaces.space import rank_of
-from spaces_client.read.engine import Engine
-from spaces_server.store.request import Selection
-from tests.ranks import Job
+from tests.ranks import Job, inject_for_good
 
 CALLS = int(os.environ.get("COLLECTIVE_CALLS", 400))
 ones = torch.ones
@@ -88,10 +86,10 @@ def test_a_call_with_a_bad_timeout_still_counts(three):
 
 def test_a_closed_space_keeps_no_buffer(space):
     kept, _ = (exchange(space, [ones(1 << 10, 1 << 10)]) for _ in range(2))
-    idle = state_of(space).pool._idle
+    pool = state_of(space).pool
     del _
     space.close()
-    assert kept.pop().all() and not idle
+    assert kept.pop().all() and not pool.idle
 
 
 def test_a_late_rank_is_named_and_later_learns_that_the_call_is_over(three):
@@ -108,11 +106,6 @@ def test_a_barrier_holds_until_the_last_rank_comes(three):
     assert three[0].busy(0.4) and three[1].busy()
     three[2].run(lambda me: barrier(me.space))
     assert [process.result() for process in three[:2]] == [None, None]
-
-
-def before_reading(me, action):
-    read = Engine.read
-    Engine.read = lambda *args, **options: (action(), read(*args, **options))[1]
 
 
 @pytest.mark.parametrize("fate", ["dies before", "dies after offering", "dies in backward", "ends"])
@@ -133,7 +126,7 @@ def test_a_rank_that_is_gone_gives_an_error_long_before_the_timeout(lab, fate):
         job[2].start(lambda me: me.space.close())
     else:
         if call is large_sum:
-            job[2].run(before_reading, lambda: os._exit(1))
+            job[2].run(inject_for_good, "collective.read", lambda: os._exit(1))
         job[2].start(outcome, call)
     for error in Job(job[:2]).run(outcome, call):
         assert isinstance(error, PeerUnavailableError) and "Rank 2" in str(error)
@@ -152,26 +145,18 @@ def test_bytes_from_a_rank_that_gave_up_are_never_returned(lab, route, tmp_path)
         while not (tmp_path / "gave up").exists():
             time.sleep(0.01)
 
-    def slow_reply(me):
-        # Past the owner's check at the door, as a read of a large tensor would be.
-        check = Selection.check
-
-        def late(self, before=None):
-            state = check(self, before)
-            if before is None:
-                wait()
-            return state
-
-        Selection.check = late
+    def ignore_news(me):
+        rank_of(me.space).client.directory.observe = lambda *_: None
 
     job = lab.job(2, routes=[route], timeout=60)
     job.run(lambda me: barrier(me.space))
     if route == "stream":
-        job[0].run(slow_reply)
+        # Past the owner's first check, as a read of a large tensor would be.
+        job[0].run(inject_for_good, "request.checked", lambda before: before or wait())
         # The news that a read picks up on the way may come at any time, and here never does.
-        job[1].run(lambda me: setattr(me.space._client.directory, "observe", lambda *_: None))
+        job[1].run(ignore_news)
     else:
-        job[1].run(before_reading, wait)
+        job[1].run(inject_for_good, "collective.read", wait)
     job[1].start(outcome, lambda space, _: all_gather(space, ones(1000)))
     job[0].run(impatient)
     assert "Rank 0 gave up" in str(job[1].result())

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from spaces_core import limits
 from spaces_core.errors import LayoutError, LimitError, RacedError, storage_moved
+from spaces_core.faults import fault_point
 from spaces_core.manifest import Region
 from spaces_core.seqlock import State, undisturbed
 from spaces_core.strided import Strided
@@ -74,6 +75,7 @@ class CheckedRequest:
             self._free_count = state.free_count
         if moved is not None:
             raise storage_moved(moved.piece.info.name, self._rank)
+        fault_point("request.checked", before)
         return state
 
     def pack(self, batch: PackBatch, address: int = 0) -> int:

@@ -16,7 +16,7 @@ from spaces.checkpoint.state.views import SpaceViews, ViewsBySpace, decode_value
 from spaces_client.tensor import RemoteTensor
 from spaces_core.boxes import Box
 from spaces_core.dtypes import VALUE, dtype_name
-from spaces_core.system.buffers import Arena
+from spaces_core.system.buffers import BufferPool
 from spaces_core.system.tensors import await_kernels, copy_bits, devices_of, torch_dtype
 
 
@@ -73,7 +73,7 @@ class LocalState:
         }
         return {key: sample for key, sample in found.items() if sample is not None}
 
-    def detach(self, arena: Arena, world_size: int) -> None:
+    def detach(self, pool: BufferPool, world_size: int) -> None:
         """Replace everything with copies, so that the state may change from now on."""
         self.values = {key: values.duplicate(key, value) for key, value in self.values.items()}
         originals = {key: local for key, local in self.tensors.items() if self._twins[key] == key}
@@ -87,7 +87,7 @@ class LocalState:
                 self._copied_views[key] = meta._replace(boxes=boxes, place="own")
                 if meta.dtype != VALUE:
                     wanted[key], kinds[key] = list(boxes), (meta.shape, torch_dtype(meta.dtype))
-        blanks = iter(arena.divide([(b.length, kinds[k][1]) for k in wanted for b in wanted[k]]))
+        blanks = iter(pool.divide([(b.length, kinds[k][1]) for k in wanted for b in wanted[k]]))
         copies = {k: LocalShards(*kinds[k], [(b, next(blanks)) for b in wanted[k]]) for k in wanted}
         for key, local in originals.items():
             for (_, blank), (_, held) in zip(copies[key].boxes, local.boxes):

@@ -1,7 +1,7 @@
 """The bytes of the boxes that a rank writes, in row-major order and in bounded memory.
 
 A box is cut into slabs. One that lies contiguous in this rank's memory is written from there. The
-others are put together in a small ring of buffers, from own pieces and fetched ones, while earlier
+others are put together in a few pooled buffers, from own pieces and fetched ones, while earlier
 slabs are being written.
 """
 
@@ -18,7 +18,7 @@ from spaces.checkpoint.state import values
 from spaces.checkpoint.state.local import LocalState
 from spaces_core.boxes import Box, carve
 from spaces_core.system import libc
-from spaces_core.system.buffers import ALIGNMENT, Arena
+from spaces_core.system.buffers import ALIGNMENT, BufferPool
 from spaces_core.system.tensors import copy_bits, part_of, torch_dtype
 
 Pieces = Sequence[tuple[Box, torch.Tensor]]
@@ -28,7 +28,7 @@ Fetch = Callable[[Sequence[tuple[str, Box, torch.Tensor]]], None]
 BATCH_BYTES = 4 << 20
 _BATCH_SLABS = 256
 # A save chains two `prefetch`s, which keep two batches each, and the file writer keeps one more.
-_RING = 6
+_BUFFERS = 6
 
 
 class _Slab(NamedTuple):
@@ -66,13 +66,11 @@ def _cut(box: Box, own: Pieces, itemsize: int) -> Iterator[tuple[Box, torch.Tens
 
 
 class WriteBatcher:
-    """Keep it until the last batch is written: it owns the buffers."""
-
     def __init__(self, writes: Sequence[Write], contents: LocalState, fetch: Fetch) -> None:
         self._writes, self._values, self._fetch = writes, contents.values, fetch
         self._own: Mapping[str, Pieces] = {k: local.boxes for k, local in contents.tensors.items()}
         room = BATCH_BYTES + _BATCH_SLABS * ALIGNMENT
-        self._ring = itertools.cycle([Arena(room) for _ in range(_RING)])
+        self._pool = BufferPool(_BUFFERS * room, grain=room)
 
     def batches(self) -> Iterator[list[WriteChunk]]:
         slabs: list[_Slab] = []
@@ -105,7 +103,7 @@ class WriteBatcher:
     def _fill(self, slabs: list[_Slab], following: int) -> list[WriteChunk]:
         missing = [slab for slab in slabs if slab.data is None]
         kinds = [(s.box.length, torch_dtype(self._writes[s.write].meta.dtype)) for s in missing]
-        blanks = next(self._ring).divide(kinds)
+        blanks = self._pool.divide(kinds)
         wanted: list[tuple[str, Box, torch.Tensor]] = []
         for slab, blank in zip(missing, blanks):
             key, left = self._writes[slab.write].key, [slab.box]
@@ -116,7 +114,8 @@ class WriteBatcher:
             wanted += ((key, box, part_of(blank, slab.box, box)) for box in left)
         if wanted:
             self._fetch(wanted)
-        filled = map(_bytes_of, blanks)
+        # These views keep the buffer on loan.
+        filled = (blank.view(-1).view(torch.uint8).numpy().data for blank in blanks)
         successors = [*(slab.write for slab in slabs[1:]), following]
         return [
             WriteChunk(

@@ -23,10 +23,11 @@ from spaces.checkpoint.state.local import LocalState
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND, decode_value
 from spaces.checkpoint.write.batches import Fetch, WriteBatcher
 from spaces.checkpoint.write.rounds import Alone
-from spaces_client.read.engine import Batch, PinnedVersion
+from spaces_client.client import Pinned
 from spaces_core.boxes import Box
 from spaces_core.dtypes import ITEMSIZE, VALUE
 from spaces_core.errors import SettingError, VersionConflictError
+from spaces_core.faults import fault_point
 
 # Called with the bytes that this rank has written so far, and all that it will write.
 Progress = Callable[[int, int], None]
@@ -50,14 +51,15 @@ class Save:
 
     def run(self) -> dict[str, int]:
         """Gives the version that this rank read of each space."""
-        exchange, orderly = self._exchange, True
+        exchange, failure = self._exchange, None
         try:
             plan = exchange.round(self._offer, self._assign)
             seconds = plan["nbytes"] / SLOWEST_BYTES_PER_SECOND
             exchange.round(lambda: self._write(plan), self._commit, seconds)
+            fault_point("save.done")
             return self._contents.versions
         except BaseException as error:
-            orderly = isinstance(error, Exception)
+            failure = error
             # Only rank 0 knows whether the commit took place.
             if exchange.rank == 0:
                 self._writer.abandon(self._save_id)
@@ -67,9 +69,10 @@ class Save:
                 if exchange.rank == 0:
                     self._writer.close()
             finally:
-                exchange.leave(wait=orderly)
+                exchange.leave(failure)
 
     def _offer(self) -> dict[str, Any]:
+        fault_point("save.offer")
         self._contents = contents = self._get_contents()
         self._metas = contents.metas(share=self._writer.has_chunks)
         if self._policy is assignment.majority:
@@ -105,40 +108,38 @@ class Save:
             for space, rank in offer["spaces"].items():
                 present.setdefault(space, []).append(rank)
         self._writer.prepare(chosen, self._save_id)
+        fault_point("save.assigned")
         common = {"save_id": self._save_id, "nbytes": chosen.nbytes, "present": present}
         return [{**common, "writes": writes} for writes in chosen.writes]
 
     def _write(self, plan: dict[str, Any]) -> tuple[Any, dict[str, int]]:
+        fault_point("save.write")
         writes = [Write(key, self._metas[key], Box(*box)) for key, box in plan["writes"]]
         writes = self._writer.order(writes)
         with ExitStack() as stack:
-            batcher = WriteBatcher(
-                writes, self._contents, self._hold(writes, plan["present"], stack)
-            )
-            batches = self._counted(
-                stack.enter_context(closing(prefetch(batcher.batches()))), writes
-            )
+            fetch = self._pin(writes, plan["present"], stack)
+            ahead = prefetch(WriteBatcher(writes, self._contents, fetch).batches())
+            batches = self._counted(stack.enter_context(closing(ahead)), writes)
             report = self._writer.write(plan["save_id"], self._exchange.rank, writes, batches)
+        fault_point("save.written")
         return report, self._contents.versions
 
-    def _hold(self, writes: list[Write], present: dict[str, Any], stack: ExitStack) -> Fetch:
+    def _pin(self, writes: list[Write], present: dict[str, Any], stack: ExitStack) -> Fetch:
         """Pin the views that this rank writes. Gives the fetch for them and for all else."""
-        sources, holds = self._contents.sources, dict[str, PinnedVersion]()
+        sources, pins = self._contents.sources, dict[str, Pinned]()
         for space, source in sources.items():
             if own := [(source.views[key], box) for key, _, box in writes if key in source.views]:
                 source.check_whole((view for view, _ in own), present[space])
             if views := [view.crop(box) for view, box in own if box.volume]:
-                hold = source.client.engine.hold(views, source.client.begin())
-                holds[space] = stack.enter_context(hold)
-                self._contents.versions[space] = holds[space].version
+                pins[space] = stack.enter_context(source.client.pin(views))
+                self._contents.versions[space] = pins[space].version
 
         def fetch(wanted: Sequence[tuple[str, Box, torch.Tensor]]) -> None:
-            for space, hold in holds.items():
+            for space, pin in pins.items():
                 source = sources[space]
                 if own := [one for one in wanted if one[0] in source.views]:
                     views = [source.views[key].crop(box) for key, box, _ in own]
-                    batch = Batch(views, [into for _, _, into in own], new=True)
-                    hold.read(batch, source.client.begin())
+                    pin.read(views, [into for _, _, into in own])
             if shared := [one for one in wanted if one[0] in self._contents.tensors]:
                 self._exchange.fetch(shared)
 
@@ -160,6 +161,7 @@ class Save:
                 self._progress(done, total)
 
     def _commit(self, messages: list[Any]) -> list[None]:
+        fault_point("save.commit")
         first: dict[str, tuple[int, int]] = {}
         for rank, (_, versions) in enumerate(messages):
             for space, version in versions.items():

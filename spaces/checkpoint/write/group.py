@@ -16,6 +16,7 @@ from spaces.launch.environment import find_launch
 from spaces.launch.job import find_job
 from spaces.membership.join import Listening
 from spaces.membership.rank import Rank
+from spaces.publish.mailbox import CallLog
 from spaces.reader import Reader, client_of_reader
 from spaces_client.client import Client
 from spaces_core.errors import CheckpointError, SettingError
@@ -35,6 +36,7 @@ class SaveGroup:
         self.size, self.lock = size, threading.Lock()
         self._client, self._group = client, group
         self._own: Rank | None = None
+        self._log: CallLog | None = None
         self._numbers = itertools.count()
         self._calls = threading.local()
 
@@ -60,9 +62,10 @@ class SaveGroup:
         if self._client is None:
             # It is no space of the user's: no tool lists it, and this group closes it.
             job = find_job(self._group, None, None, None, _TIMEOUT)
-            self._own = Rank("spaces.save", job, Listening.of(), _TIMEOUT)
+            self._own = Rank("spaces.save", job, Listening.of().on_any_port(), _TIMEOUT)
             self._client = self._own.client
-        return Exchange(self._client, number)
+        self._log = self._log or Rank.of(self._client).call_log("save")
+        return Exchange(self._log, number)
 
     def is_over(self) -> bool:
         if self._client is not None and self._client.lifetime.closed:

@@ -1,12 +1,10 @@
-"""How the ranks of one save talk: through frozen tensors of a space, with no process group.
+"""How the ranks of one save talk: in rounds of messages through a mailbox.
 
-A round gathers a message from each rank at rank 0, which answers each. A message is msgpack,
-published under a name with the save's number in it. Waiting is the directory's watch, so it costs
-nothing and ends at once if the peer dies. A rank that fails still sends its error, so that all
-ranks raise the same one.
+A round gathers a msgpack message from each rank at rank 0, which answers each. A rank that fails
+leaves a note in place of its message, and rank 0 passes that on, so all ranks raise the same error.
 
-The others withdraw their names once they have the last answer. Rank 0 takes that as their receipt
-and withdraws its own, which they wait for: when a save returns, no rank has anything left of it.
+The others withdraw their messages once they have the last answer. Rank 0 takes that as their
+receipt and withdraws its own, which they wait for: when a save returns, nothing is left of it.
 """
 
 from __future__ import annotations
@@ -14,52 +12,47 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import msgpack
 import torch
 
 from spaces.adapters.shards import LocalShards
-from spaces.publish.publisher import shards_of
-from spaces_client.client import Client
+from spaces.publish.mailbox import CallLog, Mailbox
 from spaces_client.locate.peer import Peer
-from spaces_client.plan.views import View
-from spaces_client.read.engine import Batch
 from spaces_core.boxes import Box
 from spaces_core.errors import (
     CheckpointError,
     PeerUnavailableError,
-    SettingError,
     SpacesError,
     TensorNotFoundError,
-    WrongPeerError,
-    error_named,
 )
-from spaces_core.limits import INTERNAL_PREFIX
-from spaces_core.system.tensors import allocate
-from spaces_server.store.store import RankStore
 
 # Gives an answer for each rank, from each rank's message.
 Decide = Callable[[list[Any]], Sequence[Any]]
 
 # The others wait this much longer than rank 0, to hear from it which rank was late.
 _GRACE_SECONDS = 5.0
-_OWN_ERRORS = {kind.__name__: kind for kind in (CheckpointError, SettingError)}
+_HERE = "here"
 
 
 def _unpack(data: Any) -> Any:
     return msgpack.unpackb(data, use_list=False)
 
 
-def _explained(error: Exception, rank: int) -> SpacesError:
-    if isinstance(error, SpacesError):
-        return error
-    advice = "Check the disk and the folder." if isinstance(error, OSError) else "Check its state."
-    explained = CheckpointError(
-        f"Rank {rank} cannot save: {type(error).__name__}: {error}. {advice}"
-    )
-    explained.__cause__ = error
-    return explained
+def _explaining(rank: int, work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except SpacesError:
+        raise
+    except Exception as error:
+        what = "the disk and the folder" if isinstance(error, OSError) else "its state"
+        explained = CheckpointError(
+            f"Rank {rank} cannot save: {type(error).__name__}: {error}. Check {what}."
+        )
+        explained.errno = getattr(error, "errno", None)
+        raise explained from error
 
 
 class Alone:
@@ -69,12 +62,8 @@ class Alone:
 
     def round(self, work: Callable[[], Any], decide: Decide, seconds: float = 0.0) -> Any:
         """Run `work` on each rank and `decide` on rank 0. `seconds` is added to the timeout."""
-        try:
-            return _unpack(msgpack.packb(decide([_unpack(msgpack.packb(work()))])[0]))
-        except SpacesError:
-            raise
-        except Exception as error:
-            raise _explained(error, 0) from error
+        message = _explaining(0, lambda: _unpack(msgpack.packb(work())))
+        return _explaining(0, lambda: _unpack(msgpack.packb(decide([message])[0])))
 
     def share(self, tensors: Mapping[str, LocalShards]) -> None:
         """Let the other ranks fetch these tensors, which stay unchanged until `leave`."""
@@ -82,158 +71,125 @@ class Alone:
     def fetch(self, wanted: Sequence[tuple[str, Box, torch.Tensor]]) -> None:
         raise NotImplementedError("A single rank holds all of its own tensors.")
 
-    def leave(self, *, wait: bool) -> None:
-        """End the save. `wait` lets the others hear its outcome first."""
+    def leave(self, error: BaseException | None) -> None:
+        """End the save. Unless it was interrupted, the others get to hear its outcome first."""
 
 
 class Exchange(Alone):
-    def __init__(self, client: Client, number: int) -> None:
-        directory = client.directory
-        assert directory.me is not None
-        self.rank, self.size = directory.me.rank, len(directory.peers)
-        self._client, self._table = client, cast(RankStore, directory.me.own).table
-        self._prefix = f"{INTERNAL_PREFIX}save/{number}/"
-        self._names: list[str] = []
+    def __init__(self, log: CallLog, number: int) -> None:
+        self._mailbox, self._timeout = Mailbox(log, number), log.client.timeout
+        self.rank, self.size = self._mailbox.rank, len(self._mailbox.peers)
+        # Rank 0 hears from all the others, and they from it.
+        self._senders = self._mailbox.peers[:1] if self.rank else self._mailbox.peers[1:]
         self._round = 0
-        # The ranks that were heard in the last round, and since when others have been in trouble.
+        # The ranks that were heard in the last round, and since when others have been failing.
         self._heard: list[Peer] = []
         self._failing: dict[Peer, float] = {}
 
     def round(self, work: Callable[[], Any], decide: Decide, seconds: float = 0.0) -> Any:
-        self._client.lifetime.check()
         self._round += 1
-        self._heard = []
-        peers, seconds = self._client.directory.peers, seconds + self._client.timeout
-        failure, message = self._attempt(lambda: msgpack.packb((None, work())))
+        self._heard, seconds = [], seconds + self._timeout
+        if self._round == 1:
+            self._mailbox.post({_HERE: None})
+        try:
+            message = _explaining(self.rank, lambda: msgpack.packb(work()))
+        except SpacesError as error:
+            if self.rank:
+                self._mailbox.fail(error)
+            # Even so: the others may be fetching from this rank, and have files open.
+            self._await(seconds)
+            raise
         if self.rank:
-            self._post({self.rank: message or self._bad_news(failure)})
-            try:
-                self._await(peers[:1], seconds + _GRACE_SECONDS)
-                return self._receive(peers[0], seconds)
-            except SpacesError:
-                if failure is None:
-                    raise
-            raise failure
-
-        def conclude() -> list[bytes]:
-            messages = [_unpack(message)[1], *(self._receive(p, seconds) for p in peers[1:])]
-            return [msgpack.packb((None, answer)) for answer in decide(messages)]
-
-        # Even after a failure: the others may be fetching from this rank, and have files open.
-        self._await(peers[1:], seconds)
-        if failure is None:
-            failure, answers = self._attempt(conclude)
-        if failure is not None:
-            self._post(dict.fromkeys(range(1, self.size), self._bad_news(failure)))
-            raise failure
-        self._post(dict(list(enumerate(answers))[1:]))
-        return _unpack(answers[0])[1]
+            self._post({0: message})
+            self._await(seconds)
+            return self._receive(self._senders[0], seconds)
+        self._await(seconds)
+        messages = [_unpack(message), *(self._receive(peer, seconds) for peer in self._senders)]
+        own, *answers = _explaining(0, lambda: list(map(msgpack.packb, decide(messages))))
+        self._post(dict(enumerate(answers, 1)))
+        return _unpack(own)
 
     def share(self, tensors: Mapping[str, LocalShards]) -> None:
-        self._publish({f"{self._prefix}data/{key}": local for key, local in tensors.items()})
+        self._mailbox.share(tensors)
 
     def fetch(self, wanted: Sequence[tuple[str, Box, torch.Tensor]]) -> None:
-        client, op = self._client, self._client.begin()
-        infos = (client.locator.describe(f"{self._prefix}data/{key}", op) for key, _, _ in wanted)
-        views = [View.whole(info).crop(box) for info, (_, box, _) in zip(infos, wanted)]
-        try:
-            client.engine.read(
-                Batch(views, [into for _, _, into in wanted], new=True), op, once=True
-            )
-        except SpacesError as error:
-            error.args = (str(error).replace(repr(f"{self._prefix}data/")[1:-1], ""),)
-            raise
+        guard = partial(self._check_present, self._mailbox.peers)
+        self._mailbox.read_shared(wanted, self._mailbox.begin(None, guard))
 
-    def leave(self, *, wait: bool) -> None:
-        if self.rank:
-            self._table.withdraw(self._names)
+    def leave(self, error: BaseException | None) -> None:
+        def all_left() -> bool:
+            return all(self._is_lost(p) or not self._mailbox.has(p, _HERE) for p in self._heard)
+
         try:
-            with suppress(SpacesError):
-                heard = self._heard * wait
-                self._client.directory.wait_for(
-                    lambda: all(self._is_lost(p) or not self._has(p, 1) for p in heard),
-                    self._client.begin(),
-                    watching=heard,
-                )
+            if error is not None:
+                self._mailbox.fail(error)
+            if self.rank:
+                self._mailbox.close()
+            if error is None or isinstance(error, SpacesError):
+                with suppress(SpacesError):
+                    self._mailbox.wait(all_left, self._mailbox.begin(None), self._heard)
         finally:
-            self._table.withdraw(self._names)
-            self._client.directory.sync_own()
+            self._mailbox.close(succeeded=error is None)
 
-    def _attempt(self, work: Callable[[], Any]) -> tuple[SpacesError | None, Any]:
-        try:
-            return None, work()
-        except Exception as error:
-            return _explained(error, self.rank), None
-
-    def _bad_news(self, error: SpacesError | None) -> bytes:
-        text = str(error).encode(errors="replace").decode()
-        if self.rank and not text.startswith(f"Rank {self.rank} "):
-            text = f"On rank {self.rank}: {text}"
-        return bytes(msgpack.packb(((type(error).__name__, text), None)))
-
-    def _name(self, number: int, sender: int, receiver: int) -> str:
-        return f"{self._prefix}{number}/{sender}/{receiver}"
+    def _label(self, receiver: int) -> str:
+        return f"{self._round}/{receiver}"
 
     def _post(self, messages: Mapping[int, bytes]) -> None:
-        """Messages go between rank 0 and another rank, and are given by that other rank."""
         tensors = {}
-        for rank, data in messages.items():
-            tensor, shape = torch.frombuffer(bytearray(data), dtype=torch.uint8), (len(data),)
-            name = self._name(self._round, self.rank, 0 if self.rank else rank)
-            tensors[name] = LocalShards(shape, torch.uint8, [(Box.whole(shape), tensor)])
-        self._publish(tensors)
+        for receiver, data in messages.items():
+            tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+            tensors[self._label(receiver)] = LocalShards(
+                (len(data),), torch.uint8, [(Box.whole((len(data),)), tensor)]
+            )
+        self._mailbox.post(tensors)
 
-    def _publish(self, tensors: Mapping[str, LocalShards]) -> None:
-        self._names += tensors
-        shards = [shard for name, local in tensors.items() for shard in shards_of(name, local)]
-        self._table.publish(shards, frozen_version=0)
-
-    def _has(self, peer: Peer, number: int) -> bool:
-        return bool(self._client.directory.holders(self._name(number, peer.rank, self.rank)).claims)
-
-    def _has_left(self, peer: Peer) -> bool:
-        return self._round > 1 and not self._has(peer, 1)
+    def _has_spoken(self, peer: Peer) -> bool:
+        return self._mailbox.has(peer, self._label(self.rank)) or self._mailbox.has_failed(peer)
 
     def _is_lost(self, peer: Peer) -> bool:
         if peer.last_error is None:
             self._failing.pop(peer, None)
             return False
         silence = time.monotonic() - self._failing.setdefault(peer, time.monotonic())
-        return isinstance(peer.last_error, WrongPeerError) or silence > self._client.timeout
+        return peer.is_dead or silence > self._timeout
 
-    def _await(self, peers: list[Peer], seconds: float) -> None:
-        def settled(peer: Peer) -> bool:
-            return self._has(peer, self._round) or self._has_left(peer) or self._is_lost(peer)
+    def _await(self, seconds: float) -> None:
+        def all_settled() -> bool:
+            return all(self._has_spoken(peer) or self._is_lost(peer) for peer in self._senders)
 
-        op = self._client.begin(seconds)
-        self._client.directory.wait_for(lambda: all(map(settled, peers)), op, watching=peers)
-        self._heard = [peer for peer in peers if self._has(peer, self._round)]
+        op = self._mailbox.begin(seconds + (_GRACE_SECONDS if self.rank else 0))
+        self._mailbox.wait(all_settled, op, self._senders)
+        self._heard = list(filter(self._has_spoken, self._senders))
+
+    def _check_present(self, peers: Sequence[Peer]) -> None:
+        """A rank that has left has taken its messages along, so no read should wait for them."""
+        for peer in peers:
+            if self._mailbox.has_failed(peer) and not self._mailbox.has(peer, _HERE):
+                self._raise_failure(peer)
+
+    def _raise_failure(self, peer: Peer) -> None:
+        def lead(text: str) -> str:
+            named = not peer.rank or text.startswith(f"Rank {peer.rank} ")
+            return text if named else f"On rank {peer.rank}: {text}"
+
+        if failure := self._mailbox.failure(peer, lead):
+            raise failure
 
     def _receive(self, peer: Peer, waited: float) -> Any:
-        if peer not in self._heard:
-            raise self._silence(peer, waited)
-        op = self._client.begin()
-        try:
-            info = self._client.locator.describe(self._name(self._round, peer.rank, self.rank), op)
-            data = allocate(info.shape, torch.uint8)
-            self._client.engine.read(Batch([View.whole(info)], [data], new=True), op, once=True)
-        except (TensorNotFoundError, PeerUnavailableError):
-            # It has given up on this rank, or died, since it was heard.
-            raise self._silence(peer, waited) from None
-        failure, message = _unpack(data.numpy().data)
-        if failure is None:
-            return message
-        kind, text = failure
-        raise _OWN_ERRORS[kind](text) if kind in _OWN_ERRORS else error_named(kind, text)
-
-    def _silence(self, peer: Peer, waited: float) -> SpacesError:
-        unsure = self.rank > 0 and self._round > 1
-        outcome = f"The path holds what it held before{', or all of this save' * unsure}."
+        view = self._mailbox.view(peer, self._label(self.rank))
+        self._raise_failure(peer)
+        if view is not None:
+            # It may have died since it was heard.
+            with suppress(TensorNotFoundError, PeerUnavailableError):
+                op = self._mailbox.begin(None, partial(self._check_present, [peer]))
+                return _unpack(self._mailbox.read([view], None, op)[0].numpy().data)
+            self._raise_failure(peer)
+        unsure = ", or all of this save" if self.rank and self._round > 1 else ""
+        outcome = f"The path holds what it held before{unsure}."
         if peer.last_error is not None:
-            return peer.unavailable(peer.last_error, outcome)
-        what = f"did not {'finish' if self._round > 1 else 'join'} the save within {waited:.0f} s"
-        return PeerUnavailableError(
-            f"Rank {peer.rank} {'left the save' if self._has_left(peer) else what}. {outcome} "
-            "Every rank must make the same saves in the same order. For a longer wait, pass a "
-            "space with a longer timeout."
+            raise peer.unavailable(peer.last_error, outcome)
+        raise PeerUnavailableError(
+            f"Rank {peer.rank} did not {'finish' if self._round > 1 else 'join'} the save within "
+            f"{waited:.0f} s. {outcome} Every rank must make the same saves in the same order. For "
+            "a longer wait, pass a space with a longer timeout."
         )
