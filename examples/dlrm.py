@@ -1,4 +1,4 @@
-"""A small recommendation model: each rank owns some embedding tables, and a part of the batch.
+"""A small recommendation model: each rank holds some embedding tables, and a part of the batch.
 
 Three ranks share four tables and a batch of seven, so neither splits evenly. Every step is checked
 against the same model in one process. Run it with `python examples/dlrm.py`.

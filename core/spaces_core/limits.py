@@ -1,4 +1,4 @@
-"""The limits and intervals of the protocol. docs/protocol.md lists them for users."""
+"""The limits and intervals of the protocol. docs/reference/protocol.md lists them for users."""
 
 from spaces_core.errors import LayoutError, LimitError, ProtocolError
 

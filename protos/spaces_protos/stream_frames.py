@@ -1,4 +1,4 @@
-"""The framing of the stream route. docs/protocol.md describes the exchange."""
+"""The framing of the stream route. docs/reference/protocol.md describes the exchange."""
 
 import socket
 import struct

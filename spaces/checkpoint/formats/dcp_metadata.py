@@ -2,7 +2,7 @@
 
     pickle | msgpack | length of the msgpack, u64 | CRC-32 of all before, u32 | b"tspaces\\n"
 
-docs/checkpoints.md describes the fields.
+docs/reference/checkpoint-format.md describes the fields.
 """
 
 from __future__ import annotations
