@@ -64,8 +64,9 @@ class OptimizerViews(Mapping[str, Any]):
 
         def after_step(*_: object) -> None:
             nonlocal last
+            before, last = last, version()
             # A step that is tracked has just ended an update, which has done this.
-            if last == (last := version()):
+            if last == before:
                 after_load()
 
         return [

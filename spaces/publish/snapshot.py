@@ -18,6 +18,7 @@ from spaces.publish.publisher import Publisher, shards_of
 from spaces.publish.updates import Updates
 from spaces_core.arguments import expect
 from spaces_core.errors import LayoutError, VersionConflictError
+from spaces_core.faults import fault_point
 from spaces_core.limits import MAX_LEASE_SECONDS
 from spaces_core.seqlock import undisturbed
 from spaces_core.system.tensors import allocate, convert
@@ -86,10 +87,12 @@ def take_snapshot(
     expect(prefix, str, "prefix")
     expect(dtype, torch.dtype, "dtype", optional=True)
     with _steady(store) as version:
+        fault_point("snapshot.copying")
         shards = _copies(state, prefix, dtype)
     old = (piece for shard in shards for piece in store.table.pieces(shard.info.name))
     # Readers tell one rank's new copy from another's old one by the version alone.
     if any(piece.frozen_version == version for piece in old):
-        with updates.update(version := version + 1):
+        version += 1
+        with updates.update(version):
             pass
     publisher.freeze(shards, version)

@@ -35,23 +35,34 @@ class Updates:
 
     @contextmanager
     def update(self, version: int | None) -> Iterator[None]:
-        self._begin(None if version is None else operator.index(version))
+        update = object()
         try:
+            self._begin(update, None if version is None else operator.index(version))
             yield
+            self._finish(update)
         except BaseException:
             self._end_failed_steps()
-            self._versions.end(done=False)
+            self._versions.end(update, done=False)
             raise
-        self._end()
 
     def track(self, optimizer: torch.optim.Optimizer) -> None:
         def before(*_: object) -> None:
-            self._begin(None)
-            self._steps[sys._getframe(1)] = threading.get_ident()
+            step = sys._getframe(1)
+            self._steps[step] = threading.get_ident()
+            try:
+                self._begin(step, None)
+            except BaseException:
+                self._versions.end(step, done=False)
+                raise
 
         def after(*_: object) -> None:
-            if self._steps.pop(sys._getframe(1), None) is not None:
-                self._end()
+            if (step := sys._getframe(1)) in self._steps:
+                try:
+                    self._finish(step)
+                except BaseException:
+                    self._versions.end(step, done=False)
+                    raise
+                del self._steps[step]
 
         if optimizer not in self._hooks:
             self._hooks[optimizer] = [
@@ -71,23 +82,19 @@ class Updates:
         self._hooks.clear()
         self._steps.clear()
 
-    def _begin(self, version: int | None) -> None:
+    def _begin(self, update: Hashable, version: int | None) -> None:
         self._end_failed_steps()
-        self._versions.begin(version)
+        self._versions.begin(update, version)
 
-    def _end(self) -> None:
-        done = False
-        try:
-            self._end_failed_steps()
-            self._publisher.refresh()
-            self._publisher.finish_writes()
-            done = True
-        finally:
-            self._versions.end(done=done)
+    def _finish(self, update: Hashable) -> None:
+        self._end_failed_steps()
+        self._publisher.refresh()
+        self._publisher.finish_writes()
+        self._versions.end(update, done=True)
 
     def _end_failed_steps(self) -> None:
         """A step that raises fires no second hook. Its frame tells it from one that is running."""
         for frame, thread in list(self._steps.items()):
             if not _is_running(thread, frame):
-                del self._steps[frame]
-                self._versions.end(done=False)
+                self._versions.end(frame, done=False)
+                self._steps.pop(frame, None)

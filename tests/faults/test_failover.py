@@ -1,7 +1,9 @@
 """Holders that die, freeze or come back."""
 
 import ctypes
-import time
+import socket
+from concurrent.futures import wait
+from contextlib import suppress
 
 import pytest
 import torch
@@ -9,12 +11,13 @@ import torch.distributed as dist
 
 import spaces
 from spaces import AuthenticationError, PeerUnavailableError
-from spaces_client.routes.base import ReadAttempt
+from spaces.space import rank_of
+from tests.client.routes import REMOTE_ROUTES
 from tests.data import arange
+from tests.events import after_each_step, reaching
 from tests.ports import free_port
 from tests.ranks import Job
 
-ROUTES = ["direct", "stream", "grpc"]
 SIZE = 24_000_000
 
 
@@ -22,41 +25,29 @@ def register(me):
     me.space.register("x", arange(SIZE, dtype=torch.int32))
 
 
-def strike_during_the_transfer(monkeypatch, strike):
-    """Call `strike` once, when a read first reports that bytes have moved."""
-    init, pending = ReadAttempt.__init__, [strike]
-
-    def hooked(run, tensors, op, progress):
-        def after_a_step():
-            if pending and tensors[0][:: SIZE // 64].any():
-                try:
-                    pending.pop()()
-                except IndexError:
-                    return
-            progress()
-
-        init(run, tensors, op, after_a_step)
-
-    monkeypatch.setattr(ReadAttempt, "__init__", hooked)
-    return pending
-
-
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
-@pytest.mark.parametrize("route", ROUTES)
-def test_a_read_fails_over_to_a_replica_in_mid_transfer(lab, monkeypatch, route, fault):
+@pytest.mark.parametrize("route", REMOTE_ROUTES)
+def test_a_read_fails_over_to_a_replica_in_mid_transfer(lab, route, fault):
     space, owners = lab.space(3, routes=[route])
     owners.run(register)
     view, out = space.get_tensor("x"), torch.zeros(SIZE, dtype=torch.int32)
     space.names()
     view[:1].local_copy()
     (first,) = space.stats()[route]
-    pending = strike_during_the_transfer(monkeypatch, getattr(owners[first - 1], fault))
-    assert torch.equal(view.local_copy(out), arange(SIZE, dtype=torch.int32))
+    pending = [getattr(owners[first - 1], fault)]
+
+    def strike(attempt):
+        with suppress(IndexError):
+            if out[:: SIZE // 64].any():
+                pending.pop()()
+
+    with after_each_step(strike):
+        assert torch.equal(view.local_copy(out), arange(SIZE, dtype=torch.int32))
     assert not pending
     assert fault == "freeze" or len(space.stats()[route]) == 2
 
 
-@pytest.mark.parametrize("routes", [None, *([route] for route in ROUTES)], ids=str)
+@pytest.mark.parametrize("routes", [None, *([route] for route in REMOTE_ROUTES)], ids=str)
 def test_a_dead_rank_costs_only_what_it_alone_held(lab, routes):
     space, (dying, living) = lab.space(3, routes=routes, timeout=600)
     dying.run(lambda me: me.space.register_shard("x", 4, 0, 2, arange(2)))
@@ -83,8 +74,8 @@ def test_a_timed_out_or_cancelled_read_writes_nothing_when_the_holder_wakes(lab,
     owner.freeze()
     with pytest.raises(PeerUnavailableError, match="Rank 1"):
         view.local_copy(out, timeout=0.5)
-    transfer = view.to_local_async(out, timeout=600)
-    time.sleep(0.1)
+    with reaching("read.attempt"):
+        transfer = view.to_local_async(out, timeout=600)
     assert transfer.cancel() and not out.any()
     waiting = view.to_local_async()
     owner.thaw()
@@ -102,18 +93,26 @@ def test_a_holder_that_answers_again_is_preferred_again(lab):
     job[0].run(lambda me: me.space.names())
     assert job[0].run(route) == {"stream"}
     job[1].thaw()
-    while job[0].run(route) != {"direct"}:
-        time.sleep(0.1)
+    while (routes := job[0].run(route)) != {"direct"}:
+        assert routes == {"stream"}
 
 
 @pytest.mark.parametrize("route", ["stream", "grpc"])
 def test_an_owner_that_keeps_the_gil_for_seconds_is_waited_for(lab, route):
+    def keep_the_gil(me, address):
+        libc = ctypes.PyDLL(None)
+        with socket.create_connection(address) as sock:
+            libc.write(sock.fileno(), b".", 1)
+            libc.usleep(3_800_000)
+
     space, (owner,) = lab.space(2, routes=[route])
     owner.run(lambda me: me.space.register("x", arange(2)))
     view = space.get_tensor("x")
     view.local_copy()
-    owner.start(lambda me: ctypes.PyDLL(None).usleep(3_800_000))
-    time.sleep(0.1)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        owner.start(keep_the_gil, listener.getsockname())
+        with listener.accept()[0] as told:
+            told.recv(1)
     assert view.local_copy().tolist() == [0, 1]
 
 
@@ -135,8 +134,8 @@ def test_neither_rank_0_nor_its_store_is_needed_after_start_up(lab):
 def test_a_long_quiet_wait_completes(lab, capfd):
     space, (owner,) = lab.space(2)
     transfer = space.get_tensor("x").to_local_async()
-    time.sleep(5)
-    assert space._client.directory.route_generation == 1
+    assert not wait([transfer], 5).done
+    assert rank_of(space).client.directory.route_generation == 1
     owner.run(lambda me: me.space.register("x", arange(2)))
     assert transfer.result().tolist() == [0, 1]
     assert "too_many_pings" not in capfd.readouterr().err
@@ -197,7 +196,7 @@ def test_a_job_that_comes_back_with_another_token_is_an_authentication_error(lab
         view.local_copy()
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", REMOTE_ROUTES)
 def test_64_readers_at_once_all_get_exact_data(lab, route):
     (owner,) = lab.job(1)
     owner.run(lambda me: me.space.register("x", arange(512, 512)))

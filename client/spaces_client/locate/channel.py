@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import grpc
 
 from spaces_core import errors, limits
+from spaces_core.faults import fault_point
 from spaces_core.system import network
 from spaces_protos import spaces_pb2 as pb
 
@@ -97,6 +98,7 @@ class RankChannel:
             channel.close()
 
     def _unary(self, method: str) -> Any:
+        fault_point("channel.call", method)
         reply = getattr(pb, _SERVICE.methods_by_name[method].output_type.name)
         return self._open().unary_unary(
             f"/{_SERVICE.full_name}/{method}",

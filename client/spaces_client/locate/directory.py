@@ -13,9 +13,11 @@ from spaces_client.plan.planner import Holders, Replica
 from spaces_client.runtime import workers
 from spaces_client.runtime.operation import Operation
 from spaces_core.errors import SpacesError
+from spaces_core.faults import fault_point
 from spaces_core.limits import INTERNAL_PREFIX
 from spaces_core.manifest import Manifest, Roster
 from spaces_core.seqlock import State
+from spaces_core.system.wakeups import Wakeups
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos.codec import decode_manifest, decode_roster, encode_state
 
@@ -36,7 +38,7 @@ def _public(names: Iterable[str]) -> set[str]:
 
 
 class Directory:
-    """The condition's lock guards all fields and the peers. No call is made while it is held.
+    """The lock guards all fields and the peers. No call is made while it is held.
 
     An outside reader has a `bootstrap`: the address through which it finds a job that came back.
     """
@@ -49,19 +51,24 @@ class Directory:
         bootstrap: BootstrapAddress | None,
     ) -> None:
         self._credentials, self._bootstrap = credentials, bootstrap
-        self._changed = threading.Condition()
+        self._lock, self._wakeups = threading.RLock(), Wakeups()
         self._rejoining = False
         self._rejoined = float("-inf")
         self._closed = False
         self._check_at = 0.0
         self.bootstrap_error: SpacesError | None = None
-        # Rises when pieces change, when a plan could choose better, and with any news at all.
-        self.layout = self.route_generation = self.event_count = 0
+        # The first rises when pieces change, and the second when a plan could choose better.
+        self.layout = self.route_generation = 0
         self._enrol(roster)
         self.me = None if own is None else self.peers[roster.rank]
         if self.me is not None and own is not None:
             self.me.own = own
             own.subscribe(self.wake)
+
+    @property
+    def event_count(self) -> int:
+        """Rises with every answer, failure and change."""
+        return self._wakeups.count
 
     def _enrol(self, roster: Roster) -> None:
         self.roster = roster
@@ -82,20 +89,20 @@ class Directory:
         """The same object for as long as the name's pieces stay the same."""
         if (holders := self._holders.get(name)) is not None:
             return holders
-        with self._changed:
+        with self._lock:
             if name not in self._replicas:
                 return _NOBODY
             return self._holders.setdefault(name, Holders.of(self._replicas[name].values()))
 
     def names(self) -> list[str]:
         """Of the ranks that answer."""
-        with self._changed:
+        with self._lock:
             live = (peer for peer in self.peers if peer.last_error is None)
             return sorted(_public(p.info.name for peer in live for p in peer.pieces.values()))
 
     def known_names(self) -> set[str]:
         """Of all ranks, as last heard."""
-        with self._changed:
+        with self._lock:
             return _public(self._replicas)
 
     def sync_own(self) -> None:
@@ -117,13 +124,13 @@ class Directory:
             self.ask([peer for peer in self.peers if peer.last_error is not None], now)
 
     def has_answered(self, peer: Peer, since: float) -> bool:
-        return peer.own is not None or peer.answered >= since
+        return peer.has_answered(since)
 
     def refresh(self, peers: Iterable[Peer], op: Operation, seconds: float | None = None) -> bool:
         """Ask the peers afresh. False if some neither answered nor failed in time."""
         since, peers = time.monotonic(), list(peers)
         self.ask(peers, since)
-        return self.wait_for(lambda: all(self.has_answered(p, since) for p in peers), op, seconds)
+        return self.wait_for(lambda: all(p.has_answered(since) for p in peers), op, seconds)
 
     def wait_for(
         self,
@@ -147,19 +154,17 @@ class Directory:
                 self._watch(watching)
                 if any(peer.last_error is not None for peer in watching):
                     pause = min(pause, RETRY_SECONDS)
-                with workers.parked(), self._changed:
-                    if self.event_count == event_count:
-                        self._changed.wait(pause)
+                fault_point("directory.waiting")
+                with workers.parked():
+                    self._wakeups.wait(event_count, pause)
 
     def wake(self) -> None:
-        with self._changed:
-            self.event_count += 1
-            self._changed.notify_all()
+        self._wakeups.notify()
 
     def observe(self, peer: Peer, state: State) -> None:
-        """Take in words that came with a read or a pin. New pieces are fetched meanwhile."""
+        """Take in a state that came with a read or a pin. New pieces are fetched meanwhile."""
         if state.sequence > peer.state.sequence:
-            with self._changed:
+            with self._lock:
                 peer.state = peer.state._replace(sequence=max(state.sequence, peer.state.sequence))
                 self.wake()
         if state.manifest_version > peer.state.manifest_version and peer.asked <= peer.answered:
@@ -167,7 +172,7 @@ class Directory:
 
     def report(self, peer: Peer, last_error: SpacesError | None) -> None:
         """Record how the last contact with a peer went."""
-        with self._changed:
+        with self._lock:
             if (peer.last_error is None) != (last_error is None):
                 self.route_generation += 1
                 _log.debug("Rank %d: %s", peer.rank, last_error or "answers again")
@@ -175,11 +180,11 @@ class Directory:
             self.wake()
 
     def routes_changed(self) -> None:
-        with self._changed:
+        with self._lock:
             self.route_generation += 1
 
     def close(self) -> None:
-        with self._changed:
+        with self._lock:
             self._closed = True
             self.wake()
         for channel in (self._bootstrap, *(peer.channel for peer in self.peers)):
@@ -189,7 +194,7 @@ class Directory:
     def _watch(self, peers: list[Peer]) -> None:
         now = time.monotonic()
         for peer in peers:
-            with self._changed:
+            with self._lock:
                 resting = peer.last_error is not None and now - peer.asked < RETRY_SECONDS
                 if peer.own is not None or peer.watched or resting:
                     continue
@@ -198,20 +203,20 @@ class Directory:
 
     def _request(self, peer: Peer, wait: float) -> None:
         sent = time.monotonic()
-        # A first answer, or one that ends a failure, is news even if the state is as before.
+        # A first answer, or one that ends a failure, counts even if the state is as before.
         prompt = not wait or peer.last_error is not None or peer.answered < 0
         if prompt:
             peer.asked = sent
 
         def done(outcome: pb.Manifest | SpacesError) -> None:
-            failed = isinstance(outcome, SpacesError)
+            error = outcome if isinstance(outcome, SpacesError) else None
             if not isinstance(outcome, SpacesError):
                 self._apply(peer, decode_manifest(outcome))
-            with self._changed:
+            with self._lock:
                 peer.watched &= not wait
                 peer.answered = max(peer.answered, sent)
-                self.report(peer, outcome if isinstance(outcome, SpacesError) else None)
-            if failed:
+                self.report(peer, error)
+            if error is not None:
                 self._rejoin()
 
         known = encode_state(peer.state)
@@ -220,7 +225,7 @@ class Directory:
 
     def _apply(self, peer: Peer, manifest: Manifest) -> None:
         """Answers may overlap and come in any order: each starts at a version already held."""
-        with self._changed:
+        with self._lock:
             if self.peers[peer.rank : peer.rank + 1] != [peer]:
                 return
             peer.access, state = manifest.access, peer.state
@@ -246,7 +251,7 @@ class Directory:
 
     def _rejoin(self) -> None:
         """If another job has come up at the bootstrap address, forget the old one."""
-        with self._changed:
+        with self._lock:
             now = time.monotonic()
             if (
                 self._bootstrap is None
@@ -259,7 +264,7 @@ class Directory:
         channel = self._bootstrap.channel()
 
         def done(outcome: pb.Roster | SpacesError) -> None:
-            with self._changed:
+            with self._lock:
                 self._rejoining, old = False, self.peers
                 if isinstance(outcome, SpacesError):
                     self.bootstrap_error = outcome

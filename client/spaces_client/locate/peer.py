@@ -48,7 +48,7 @@ class Peer:
     asked: float = float("-inf")
     answered: float = float("-inf")
     watched: bool = False
-    # Reads the rank's words with no help from it, where the direct route is open.
+    # Reads the rank's seqlock with no help from it, where the direct route is open.
     peek_state: Callable[[], State | None] = lambda: None
 
     @property
@@ -59,6 +59,10 @@ class Peer:
     def is_dead(self) -> bool:
         """Whether its process is known to be gone. A silent one may only have paused."""
         return isinstance(self.last_error, WrongPeerError)
+
+    def has_answered(self, since: float) -> bool:
+        """Whether a call that was sent no earlier than `since` has ended, well or badly."""
+        return self.own is not None or self.answered >= since
 
     def unavailable(self, cause: object, needed_for: str) -> PeerUnavailableError:
         return PeerUnavailableError(

@@ -11,21 +11,21 @@ from spaces_core.errors import LayoutError
 from spaces_core.strided import Strided
 
 
-def _stays_put(move: ByteCopy, address: int) -> bool:
-    source, target = move.source, move.target
+def _stays_put(copy: ByteCopy, address: int) -> bool:
+    source, target = copy.source, copy.target
     return (
-        move.raw
-        and move.piece.address + source.offset == address + target.offset
+        copy.raw
+        and copy.piece.address + source.offset == address + target.offset
         and all(n == 1 or a == b for n, a, b in zip(source.shape, source.strides, target.strides))
     )
 
 
-def check_no_overlap(own_moves: Sequence[ByteCopy], tensors: Sequence[torch.Tensor]) -> None:
+def check_no_overlap(own_copies: Sequence[ByteCopy], tensors: Sequence[torch.Tensor]) -> None:
     """Refuse destinations that overlap this process's own sources, unless nothing would move."""
     sources = sorted(
-        (start := move.piece.address + move.source.offset, start + move.source.extent, move.piece)
-        for move in own_moves
-        if not _stays_put(move, tensors[move.slot].data_ptr())
+        (start := copy.piece.address + copy.source.offset, start + copy.source.extent, copy.piece)
+        for copy in own_copies
+        if not _stays_put(copy, tensors[copy.slot].data_ptr())
     )
     starts = [start for start, _, _ in sources]
     reach = list(accumulate(((end, piece.info.name) for _, end, piece in sources), max))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import threading
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 from spaces_client.locate.directory import Directory
@@ -21,9 +22,9 @@ from spaces_client.routes.router import Router
 from spaces_client.runtime.operation import Operation
 from spaces_core.system.iovec import MAX_VECTORS
 
-# The cache's budget, in moves of about 1 KiB each. So many vectors weigh as much as one move.
+# The cache's budget, in copies, which take about 1 KiB each. So many vectors weigh as much as one.
 _MAX_WEIGHT = 32768
-_VECTORS_PER_MOVE = 16
+_VECTORS_PER_COPY = 16
 _MAX_THREADS = 16
 # Below this, handing a task to another thread takes longer than copying it.
 _THREADED_BYTES = 2 << 20
@@ -47,6 +48,9 @@ class PlanOptions(NamedTuple):
     cores: int = 0
 
 
+REUSABLE = PlanOptions()
+
+
 class TransferTask(NamedTuple):
     route: Route
     transfer: TransferFn
@@ -65,10 +69,10 @@ class ReadPlan:
     # The peers that supply live pieces, and those that supply frozen ones, by version.
     live: set[Peer] = field(default_factory=set)
     frozen: dict[int, set[Peer]] = field(default_factory=dict)
-    # Holders that are needed and that no allowed route reaches, with one name of theirs.
-    stranded: dict[Peer, str] = field(default_factory=dict)
-    own_moves: list[ByteCopy] = field(default_factory=list)
-    # The addresses of the last destinations that were found not to overlap those moves' sources.
+    # Holders that are needed and that no allowed route reaches, with one name of theirs and why.
+    stranded: dict[Peer, tuple[str, str]] = field(default_factory=dict)
+    own_copies: list[ByteCopy] = field(default_factory=list)
+    # The addresses of the last destinations that were found not to overlap those copies' sources.
     cleared: list[int] | None = None
     bytes_by_route: Counter[str] = field(default_factory=Counter)
     threads: int = 1
@@ -93,7 +97,7 @@ class PlanCache:
         """A plan from the views into destinations of those layouts, once they are covered."""
         self._directory.sync_own()
         self._directory.check_on_failed()
-        if any(options):
+        if options != REUSABLE:
             return self._build(*key, options, op)
         plan = self._cache.get(key)
         if plan is None or not self._holds(plan):
@@ -136,15 +140,16 @@ class PlanCache:
         while True:
             peers, plan = directory.peers, ReadPlan(directory.layout, directory.route_generation)
             selector = ReplicaSelector(partial(self._distance, peers, options), self._seed)
-            moves: list[tuple[int, ByteCopy]] = []
+            copies: list[tuple[int, ByteCopy]] = []
             for slot, (view, layout) in enumerate(zip(views, layouts)):
                 for part in view.parts:
-                    copies, holders = self._locator.plan(part, selector, op)
+                    regions, holders = self._locator.plan(part, selector, op)
                     plan.holders.setdefault(part.info.name, holders)
-                    moves += ((copy.rank, ByteCopy.of(copy, slot, layout)) for copy in copies)
+                    copies += ((copy.rank, ByteCopy.of(copy, slot, layout)) for copy in regions)
             # Ranks and piece ids mean nothing in a job that took the old one's place meanwhile.
             if peers is directory.peers:
-                self._route(plan, [(peers[rank], move) for rank, move in moves], options)
+                located = ((peers[rank], copy) for rank, copy in copies)
+                self._add_tasks(plan, self._choose_routes(plan, located, options), options)
                 return plan
 
     def _distance(self, peers: list[Peer], options: PlanOptions, replica: Replica) -> int:
@@ -161,50 +166,63 @@ class PlanCache:
             distance += _BEHIND
         return distance
 
-    def _route(
-        self, plan: ReadPlan, moves: list[tuple[Peer, ByteCopy]], options: PlanOptions
-    ) -> None:
+    def _choose_routes(
+        self, plan: ReadPlan, copies: Iterable[tuple[Peer, ByteCopy]], options: PlanOptions
+    ) -> dict[Route, list[ByteCopy]]:
         by_route: dict[Route, list[ByteCopy]] = {}
-        for peer, move in moves:
-            version = move.piece.frozen_version
+        for peer, copy in copies:
+            piece, version = copy.piece, copy.piece.frozen_version
             (plan.live if version is None else plan.frozen.setdefault(version, set())).add(peer)
-            if peer.own is not None and move.piece.address:
-                plan.own_moves.append(move)
-            route = self._router.choose(peer, move.piece, served=options.served)
-            if route is None:
-                plan.stranded[peer] = move.piece.info.name
+            if peer.own is not None and piece.address:
+                plan.own_copies.append(copy)
+            if (route := self._router.choose(peer, piece, served=options.served)) is None:
+                plan.stranded[peer] = piece.info.name, self._router.why_closed(peer)
             else:
-                by_route.setdefault(route, []).append(move)
+                by_route.setdefault(route, []).append(copy)
+        return by_route
+
+    def _add_tasks(
+        self, plan: ReadPlan, by_route: dict[Route, list[ByteCopy]], options: PlanOptions
+    ) -> None:
         now, turns = time.monotonic(), []
-        for route, all_moves in by_route.items():
+        for route, copies in by_route.items():
             rests = (r.rests_until for r in self._router.routes(route.peer) if r.rests_until > now)
             plan.expires = min([plan.expires, *rests])
-            total = sum(move.source.nbytes for move in all_moves)
+            total = sum(copy.source.nbytes for copy in copies)
             plan.bytes_by_route[route.name] += total
-            parts = 1 if options.served else route.task_count(total)
+            count = 1 if options.served else route.task_count(total)
             if options.cores and not route.waits:
-                parts = min(parts, options.cores)
-            for turn, part in enumerate(route.split(all_moves, parts)):
-                nbytes = sum(move.source.nbytes for move in part)
-                live = any(move.piece.frozen_version is None for move in part)
-                task = TransferTask(
-                    route, route.prepare(part), part[0].piece.info.name, nbytes, live
-                )
+                count = min(count, options.cores)
+            for turn, share in enumerate(route.split(copies, count)):
                 # Requests go out before copying starts, and readers start at different peers.
-                turns.append(((not route.waits, turn, hash((self._seed, route.peer.rank))), task))
-                vectors = sum(max(m.source.runs().number, m.target.runs().number) for m in part)
-                vectors = min(vectors, STEPS_KEPT * MAX_VECTORS)
-                plan.weight += 2 + len(part) + vectors // _VECTORS_PER_MOVE
-        plan.tasks = [task for _, task in sorted(turns, key=lambda turn: turn[0])]
-        copied = sum(task.nbytes for task in plan.tasks if not task.route.waits)
-        kinds: dict[type[Route], list[int]] = {}
-        for task in plan.tasks:
-            if task.route.waits or copied >= _THREADED_BYTES:
-                kinds.setdefault(type(task.route), []).append(task.nbytes)
-        threads = 0
-        for kind, sizes in kinds.items():
-            most = kind.threads(sum(sizes))
-            threads += min(len(sizes), most, most if kind.waits else options.cores or most)
-        plan.threads = min(threads, _MAX_THREADS)
-        if options.served:
-            plan.threads, plan.at_once = len(plan.tasks), True
+                order = not route.waits, turn, hash((self._seed, route.peer.rank))
+                turns.append((order, _task(route, share)))
+                plan.weight += _weight(share)
+        plan.tasks = [task for _, task in sorted(turns, key=itemgetter(0))]
+        plan.at_once = options.served
+        plan.threads = len(plan.tasks) if plan.at_once else _thread_count(plan.tasks, options.cores)
+
+
+def _task(route: Route, copies: list[ByteCopy]) -> TransferTask:
+    nbytes = sum(copy.source.nbytes for copy in copies)
+    live = any(copy.piece.frozen_version is None for copy in copies)
+    return TransferTask(route, route.prepare(copies), copies[0].piece.info.name, nbytes, live)
+
+
+def _weight(copies: list[ByteCopy]) -> int:
+    vectors = sum(max(copy.source.runs().number, copy.target.runs().number) for copy in copies)
+    return 2 + len(copies) + min(vectors, STEPS_KEPT * MAX_VECTORS) // _VECTORS_PER_COPY
+
+
+def _thread_count(tasks: list[TransferTask], cores: int) -> int:
+    """Each kind of route gets as many threads as it can use. If any, `cores` limits copying."""
+    copied = sum(task.nbytes for task in tasks if not task.route.waits)
+    kinds: dict[type[Route], list[int]] = {}
+    for task in tasks:
+        if task.route.waits or copied >= _THREADED_BYTES:
+            kinds.setdefault(type(task.route), []).append(task.nbytes)
+    threads = 0
+    for kind, sizes in kinds.items():
+        wanted = min(len(sizes), kind.threads(sum(sizes)))
+        threads += min(wanted, cores) if cores and not kind.waits else wanted
+    return min(threads, _MAX_THREADS)

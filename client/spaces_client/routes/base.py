@@ -25,7 +25,7 @@ STEPS_KEPT = 16
 
 _MAX_REST_SECONDS = 600.0
 
-# The last destination of every run takes the gaps that are read along. Nothing reads it.
+# The last destination of every attempt takes the gaps that are read along. Nothing reads it.
 _WASTE_SLOT, _waste = -1, bytearray(MAX_GAP)
 _WASTE_ADDRESS = libc.address_of(_waste)
 
@@ -86,7 +86,7 @@ class TargetList(VectorList):
         return TargetVectors(self.build(), self._slots)
 
 
-# Carries out some moves, and gives the holder's words, which vouch for what was written.
+# Carries out some copies, and gives the holder's state, which vouches for what was written.
 TransferFn = Callable[[ReadAttempt], State]
 
 
@@ -112,16 +112,16 @@ class Route(ABC):
         """How many tasks run at once in a read that takes so many bytes by this kind of route."""
         return 16
 
-    def split(self, moves: list[ByteCopy], parts: int) -> Iterable[list[ByteCopy]]:
-        """About so many tasks. Moves that either side must stage come together, to share that."""
-        return divide(sorted(moves, key=lambda move: (move.raw, move.piece.address != 0)), parts)
+    def split(self, copies: list[ByteCopy], parts: int) -> Iterable[list[ByteCopy]]:
+        """About so many tasks. Copies that either side must stage come together, to share that."""
+        return divide(sorted(copies, key=lambda copy: (copy.raw, copy.piece.address != 0)), parts)
 
     @abstractmethod
     def task_count(self, nbytes: int) -> int:
         """Into how many tasks so many bytes are best divided."""
 
     @abstractmethod
-    def prepare(self, moves: Sequence[ByteCopy]) -> TransferFn: ...
+    def prepare(self, copies: Sequence[ByteCopy]) -> TransferFn: ...
 
     def failed(self) -> None:
         """From the second failure in a row, leave the work to the next route for a while."""

@@ -54,41 +54,41 @@ class _Staged(NamedTuple):
     remote: Vectors
 
 
-def _steps(moves: Sequence[ByteCopy]) -> Iterator[_Vectored | _Staged]:
-    def has_long_runs(move: ByteCopy) -> bool:
-        return move.source.has_runs_of(_MIN_REMOTE_RUN) and move.target.has_runs_of(MIN_RUN)
+def _steps(copies: Sequence[ByteCopy]) -> Iterator[_Vectored | _Staged]:
+    def has_long_runs(copy: ByteCopy) -> bool:
+        return copy.source.has_runs_of(_MIN_REMOTE_RUN) and copy.target.has_runs_of(MIN_RUN)
 
-    vectored = [move.raw and has_long_runs(move) for move in moves]
-    yield from _vectored(move for move, yes in zip(moves, vectored) if yes)
-    yield from _staged(move for move, yes in zip(moves, vectored) if not yes)
+    vectored = [copy.raw and has_long_runs(copy) for copy in copies]
+    yield from _vectored(copy for copy, yes in zip(copies, vectored) if yes)
+    yield from _staged(copy for copy, yes in zip(copies, vectored) if not yes)
 
 
-def _staged(moves: Iterable[ByteCopy]) -> Iterator[_Staged]:
+def _staged(copies: Iterable[ByteCopy]) -> Iterator[_Staged]:
     batch, remote = UnpackBatch(), VectorList()
-    for move in moves:
-        for block in map(move.block, stageable_blocks(move.source)):
+    for copy in copies:
+        for block in map(copy.block, stageable_blocks(copy.source)):
             spans, layout = spans_of(block.source)
             if not (remote.has_room(spans, STAGING_BYTES) and batch.has_room(layout.extent)):
                 yield _Staged(batch, remote.build())
                 batch, remote = UnpackBatch(), VectorList()
-            remote.add(spans, move.piece.address)
+            remote.add(spans, copy.piece.address)
             batch.add(block, layout)
     if remote.nbytes:
         yield _Staged(batch, remote.build())
 
 
-def _vectored(moves: Iterable[ByteCopy]) -> Iterator[_Vectored]:
+def _vectored(copies: Iterable[ByteCopy]) -> Iterator[_Vectored]:
     local, remote = TargetList(), VectorList()
-    for move in moves:
-        source, target = move.source, move.target
+    for copy in copies:
+        source, target = copy.source, copy.target
         for box in vectored_blocks((source, target), STEP_BYTES):
             there, here = source.block(box).runs(), target.block(box).runs()
             fits = remote.has_room(there, STEP_BYTES) and local.has_room(here, STEP_BYTES, spare=1)
             if remote.nbytes and not fits:
                 yield _Vectored(local.finish(), remote.build())
                 local, remote = TargetList(), VectorList()
-            local.skip(remote.bridge(there, move.piece.address))
-            local.add_to(move.slot, here)
+            local.skip(remote.bridge(there, copy.piece.address))
+            local.add_to(copy.slot, here)
     if remote.nbytes:
         yield _Vectored(local.finish(), remote.build())
 
@@ -101,7 +101,7 @@ class DirectRoute(Route):
         self.name = "direct" if peer.own is None else "local"
         self.directory = directory
         self.pid, self.size_word = peer.access.pid, peer.access.size_word
-        self._words = Vectors.one(peer.access.words, WORDS.size)
+        self._seqlock = Vectors.one(peer.access.words, WORDS.size)
         if peer.member.host != host:
             self.closed = "it is on another host"
         elif not self.pid:
@@ -123,23 +123,23 @@ class DirectRoute(Route):
         # More tasks than cores, so that a thread that shares its core can take fewer.
         return max(1, min(nbytes // _TASK_BYTES, 4 * min(CORES, 4)))
 
-    def split(self, moves: list[ByteCopy], parts: int) -> Iterator[list[ByteCopy]]:
+    def split(self, copies: list[ByteCopy], parts: int) -> Iterator[list[ByteCopy]]:
         # By address, so that neighbours in the owner's memory share a vector.
-        moves = sorted(moves, key=lambda move: move.piece.address + move.source.offset)
-        long = parts >= 4 and sum(move.source.nbytes for move in moves) >= _LONG_COPY_BYTES
-        for turn, part in enumerate(divide(moves, parts)):
+        copies = sorted(copies, key=lambda copy: copy.piece.address + copy.source.offset)
+        long = parts >= 4 and sum(copy.source.nbytes for copy in copies) >= _LONG_COPY_BYTES
+        for turn, part in enumerate(divide(copies, parts)):
             # Its last tasks are short, so that the threads of a long copy end together.
             yield from divide(part, (1, 1, 2, 4)[min(4 * turn // parts, 3)]) if long else [part]
 
-    def prepare(self, moves: Sequence[ByteCopy]) -> TransferFn:
-        return _DirectTransfer(self, moves)
+    def prepare(self, copies: Sequence[ByteCopy]) -> TransferFn:
+        return _DirectTransfer(self, copies)
 
     def peek_state(self) -> State | None:
-        """The owner's words. If they cannot be had, the route closes for good."""
+        """The owner's state. If it cannot be read, the route closes for good."""
         if self.closed is not None:
             return None
         try:
-            raw = libc.peek(self.pid, self._words)
+            raw = libc.peek(self.pid, self._seqlock)
         except OSError as error:
             self.closed = _ADVICE.get(error.errno or 0, "its PID belongs to another process")
             return None
@@ -151,14 +151,14 @@ class DirectRoute(Route):
 
 
 class _DirectTransfer:
-    def __init__(self, route: DirectRoute, moves: Sequence[ByteCopy]) -> None:
+    def __init__(self, route: DirectRoute, copies: Sequence[ByteCopy]) -> None:
         self._route = route
-        self._steps = Program(lambda: _steps(moves), STEPS_KEPT)
-        self._ids = {move.piece.id for move in moves}
-        self._live = any(move.piece.frozen_version is None for move in moves)
+        self._steps = Program(lambda: _steps(copies), STEPS_KEPT)
+        self._ids = {copy.piece.id for copy in copies}
+        self._live = any(copy.piece.frozen_version is None for copy in copies)
         # The last free count at which all the pieces were known to be registered.
         self._free_count = -1
-        self._guards = list(StorageChecks.of((move.piece for move in moves), route.size_word))
+        self._storages = list(StorageChecks.of((copy.piece for copy in copies), route.size_word))
 
     def __call__(self, attempt: ReadAttempt) -> State:
         route, fault = self._route, None
@@ -174,8 +174,8 @@ class _DirectTransfer:
                 attempt.progress()
         except OSError as error:
             fault = error.strerror
-        # Before the last look at the words: only that shows that the guards were still there.
-        moved = next(filter(None, (guards.moved(route.pid) for guards in self._guards)), None)
+        # Before the last look at the seqlock: only that shows that the storages were still there.
+        moved = next(filter(None, (checks.moved(route.pid) for checks in self._storages)), None)
         after = self._look(attempt, before)
         if moved is not None:
             raise storage_moved(moved.info.name, route.peer.rank)

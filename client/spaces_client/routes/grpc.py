@@ -26,9 +26,9 @@ class GrpcRoute(Route):
     def task_count(self, nbytes: int) -> int:
         return 1
 
-    def prepare(self, moves: Sequence[ByteCopy]) -> TransferFn:
-        regions = [pb.Region(**move.region._asdict()) for move in moves]
-        request, scatter = pb.ReadRequest(regions=regions).SerializeToString(), Scatter(moves)
+    def prepare(self, copies: Sequence[ByteCopy]) -> TransferFn:
+        regions = [pb.Region(**copy.region._asdict()) for copy in copies]
+        request, scatter = pb.ReadRequest(regions=regions).SerializeToString(), Scatter(copies)
 
         def transfer(attempt: ReadAttempt) -> State:
             call = self.peer.channel.read(request, attempt.op.remaining())

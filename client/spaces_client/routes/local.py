@@ -22,6 +22,6 @@ class OwnRoute(Route):
     def task_count(self, nbytes: int) -> int:
         return 1
 
-    def prepare(self, moves: Sequence[ByteCopy]) -> TransferFn:
-        regions, scatter = [move.region for move in moves], Scatter(moves)
+    def prepare(self, copies: Sequence[ByteCopy]) -> TransferFn:
+        regions, scatter = [copy.region for copy in copies], Scatter(copies)
         return lambda attempt: receive_replies(self._own.read(regions), scatter, attempt)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 
 from spaces_client.locate.directory import Directory
 from spaces_client.locate.peer import Peer
@@ -15,6 +16,7 @@ from spaces_client.routes.local import OwnRoute
 from spaces_client.routes.stream import StreamRoute
 from spaces_core.manifest import Piece
 from spaces_core.system import network
+from spaces_core.system.settings import ROUTES
 
 
 class Router:
@@ -59,14 +61,12 @@ class Router:
     def _probe(self, peer: Peer) -> list[Route]:
         if peer.own is not None:
             return [DirectRoute(peer, self._directory, peer.member.host), OwnRoute(peer, peer.own)]
-        routes: list[Route] = []
-        if "direct" in self._allowed:
-            routes.append(DirectRoute(peer, self._directory, self.host))
-        if "stream" in self._allowed:
-            routes.append(StreamRoute(peer))
-        if "grpc" in self._allowed:
-            routes.append(GrpcRoute(peer))
-        return routes
+        make: dict[str, Callable[[Peer], Route]] = {
+            "direct": partial(DirectRoute, directory=self._directory, host=self.host),
+            "stream": StreamRoute,
+            "grpc": GrpcRoute,
+        }
+        return [make[name](peer) for name in ROUTES if name in self._allowed and name != "local"]
 
     def _forget_old_job(self, sample: Peer) -> None:
         current = self._directory.peers

@@ -12,27 +12,27 @@ from spaces_core.system.iovec import MIN_RUN, Program, Vectors, vectored_blocks
 from spaces_core.system.staging import stageable_blocks
 
 
-def _steps(moves: Sequence[ByteCopy]) -> Iterator[TargetVectors | UnpackBatch]:
-    for vectored, some in groupby(moves, lambda m: m.raw and m.target.has_runs_of(MIN_RUN)):
+def _steps(copies: Sequence[ByteCopy]) -> Iterator[TargetVectors | UnpackBatch]:
+    for vectored, some in groupby(copies, lambda c: c.raw and c.target.has_runs_of(MIN_RUN)):
         yield from (_vectored if vectored else _staged)(some)
 
 
-def _vectored(moves: Iterable[ByteCopy]) -> Iterator[TargetVectors]:
+def _vectored(copies: Iterable[ByteCopy]) -> Iterator[TargetVectors]:
     pending = TargetList()
-    for move in moves:
-        for box in vectored_blocks((move.target,), STEP_BYTES):
-            runs = move.target.block(box).runs()
+    for copy in copies:
+        for box in vectored_blocks((copy.target,), STEP_BYTES):
+            runs = copy.target.block(box).runs()
             if not pending.has_room(runs, STEP_BYTES):
                 yield pending.finish()
                 pending = TargetList()
-            pending.add_to(move.slot, runs)
+            pending.add_to(copy.slot, runs)
     yield pending.finish()
 
 
-def _staged(moves: Iterable[ByteCopy]) -> Iterator[UnpackBatch]:
+def _staged(copies: Iterable[ByteCopy]) -> Iterator[UnpackBatch]:
     batch = UnpackBatch()
-    for move in moves:
-        for block in map(move.block, stageable_blocks(move.source.packed())):
+    for copy in copies:
+        for block in map(copy.block, stageable_blocks(copy.source.packed())):
             if not batch.has_room(block.source.nbytes):
                 yield batch
                 batch = UnpackBatch()
@@ -41,8 +41,8 @@ def _staged(moves: Iterable[ByteCopy]) -> Iterator[UnpackBatch]:
 
 
 class Scatter:
-    def __init__(self, moves: Sequence[ByteCopy]) -> None:
-        self._steps = Program(lambda: _steps(moves), STEPS_KEPT)
+    def __init__(self, copies: Sequence[ByteCopy]) -> None:
+        self._steps = Program(lambda: _steps(copies), STEPS_KEPT)
 
     def receive(self, fill: Callable[[Vectors], None], attempt: ReadAttempt) -> None:
         """`fill` writes the next bytes into the vectors that it is given."""

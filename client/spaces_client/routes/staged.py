@@ -52,12 +52,12 @@ class UnpackBatch:
     def has_room(self, nbytes: int) -> bool:
         return len(self._blocks) < MAX_VECTORS and self._end + nbytes <= STAGING_BYTES
 
-    def add(self, move: ByteCopy, layout: Strided) -> None:
-        """`layout` is that of the move's elements among the bytes that will come for it."""
-        piece, source = move.piece, _in_elements(layout._replace(offset=self._end))
+    def add(self, copy: ByteCopy, layout: Strided) -> None:
+        """`layout` is that of the copy's elements among the bytes that will come for it."""
+        piece, source = copy.piece, _in_elements(layout._replace(offset=self._end))
         dtypes = torch_dtype(piece.info.dtype), torch_dtype(CARRIERS[layout.itemsize])
-        target = _in_elements(move.target)
-        self._blocks.append(_Block(move.slot, *dtypes, piece.conj, piece.neg, source, target))
+        target = _in_elements(copy.target)
+        self._blocks.append(_Block(copy.slot, *dtypes, piece.conj, piece.neg, source, target))
         self._starts.append(self._end)
         self._sizes.append(nbytes := layout.extent)
         self._end += nbytes + -nbytes % ALIGNMENT

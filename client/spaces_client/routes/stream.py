@@ -43,11 +43,11 @@ class _Connection:
         stream_frames.tune(self._sock, _TICK_SECONDS)
 
     def ask(self, request: _Request, attempt: ReadAttempt) -> State | errors.SpacesError:
-        self._move(libc.send_some, request.vectors, attempt, False)
+        self._transfer(libc.send_some, request.vectors, attempt, False)
         return self.status(attempt, likely_there=False)
 
     def fill(self, vectors: Vectors, attempt: ReadAttempt, likely_there: bool = True) -> None:
-        self._move(libc.receive_some, vectors, attempt, likely_there)
+        self._transfer(libc.receive_some, vectors, attempt, likely_there)
 
     def status(self, attempt: ReadAttempt, likely_there: bool = True) -> State | errors.SpacesError:
         self.fill(self._status_vectors, attempt, likely_there)
@@ -69,7 +69,7 @@ class _Connection:
             self._sock.shutdown(socket.SHUT_RDWR)
         self._sock.close()
 
-    def _move(
+    def _transfer(
         self,
         call: Callable[[int, Vectors, bool], int],
         vectors: Vectors,
@@ -110,9 +110,9 @@ class StreamRoute(Route):
     def task_count(self, nbytes: int) -> int:
         return max(1, min(nbytes // _TASK_BYTES, CORES, 4))
 
-    def prepare(self, moves: Sequence[ByteCopy]) -> TransferFn:
-        request = _Request([move.region for move in moves])
-        scatter = Scatter(moves)
+    def prepare(self, copies: Sequence[ByteCopy]) -> TransferFn:
+        request = _Request([copy.region for copy in copies])
+        scatter = Scatter(copies)
         return lambda attempt: self._exchange(request, scatter, attempt)
 
     def close(self) -> None:

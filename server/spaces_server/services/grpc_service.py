@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from spaces_core import limits
 from spaces_core.errors import PeerUnavailableError
+from spaces_core.faults import fault_point
 from spaces_core.manifest import Region, Roster, RouteInfo
 from spaces_core.seqlock import State
 from spaces_protos import spaces_pb2 as pb
@@ -73,6 +74,7 @@ class SpaceService:
         # Every other rank asks for the same, and encoding it each time would starve training.
         if (key := (known.manifest_version, manifest.state)) != self._encoded[0]:
             self._encoded = key, encode_manifest(manifest)
+        fault_point("server.manifest", self._encoded[1])
         return self._encoded[1]
 
     async def get_locality(

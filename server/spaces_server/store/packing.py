@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -18,7 +17,7 @@ from spaces_core.system.staging import STAGING_BYTES, Staging, spans_of, stageab
 from spaces_server.store.pieces import StoredPiece
 
 PieceBytes = tuple[StoredPiece, Strided]
-Exclusive = Callable[[], AbstractContextManager[None]]
+Exclusive = Callable[[Callable[[], None]], None]
 
 _gathered, _packed = Staging(), DeviceStaging(torch)
 
@@ -45,7 +44,9 @@ class PackBatch:
                 _read_own(stored, block, at)
                 at += nbytes
             return address
-        with exclusive() if self._live else nullcontext():
+        if self._live:
+            exclusive(self._copy_with_torch)
+        else:
             self._copy_with_torch()
         if address:
             libc.copy_memory(address, _packed.address, self.nbytes)
@@ -56,7 +57,7 @@ class PackBatch:
         with _packed.side_stream(self._device, events) as buffer:
             if not all(stored.in_place() for stored, _ in self._blocks):
                 raise OSError(errno.EFAULT, os.strerror(errno.EFAULT))
-            views = self._views or [_view(h.storage, b, h.offset) for h, b in self._blocks]
+            views = self._views or [_view(p.storage, block, p.offset) for p, block in self._blocks]
             sources = [v if v.is_contiguous() else _flat(v.contiguous()) for v in views]
             copy_each(torch, buffer[: self.nbytes].split(self._sizes), sources)
         self._views = views

@@ -1,9 +1,8 @@
-"""A read request, checked once at the door, and the checks that bracket its bytes."""
+"""A read request, checked once on arrival, and the checks that bracket its bytes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 from spaces_core import limits
 from spaces_core.errors import LayoutError, LimitError, RacedError, storage_moved
@@ -79,25 +78,20 @@ class CheckedRequest:
         return state
 
     def pack(self, batch: PackBatch, address: int = 0) -> int:
-        return batch.pack(self._versions.copying, address)
-
-    @contextmanager
-    def explaining_faults(self, before: State) -> Iterator[None]:
-        """Turn a copy that met unmapped memory into the error that says why."""
-        try:
-            yield
-        except OSError:
-            self.check(before)
-            raise
+        return batch.pack(self._versions.exclusively, address)
 
     def replies(self) -> Iterator[bytes | State]:
         """The bytes as serialised gRPC replies, then the state that vouches for them."""
         before = self.check()
-        with self.explaining_faults(before):
+        try:
             for batch in pack_batches(self.parts, _REPLY_BYTES):
                 reply, address = data_reply(batch.nbytes)
                 self.pack(batch, address)
                 yield reply
+        except OSError:
+            # The copy met unmapped memory, and the check raises the error that says why.
+            self.check(before)
+            raise
         yield self.check(before)
 
 

@@ -1,4 +1,4 @@
-"""The page that holds a rank's version words. spaces_core.seqlock has the rules."""
+"""The page that holds a rank's seqlock. spaces_core.seqlock has the rules."""
 
 import mmap
 import secrets

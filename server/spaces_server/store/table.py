@@ -20,8 +20,8 @@ _REMOVALS_KEPT = 1 << 16
 class Table:
     """The lock guards all fields, and the free count and manifest version words."""
 
-    def __init__(self, rank: int, seqlock: Seqlock) -> None:
-        self._rank = rank
+    def __init__(self, rank: int, seqlock: Seqlock, removals_kept: int = _REMOVALS_KEPT) -> None:
+        self._rank, self._removals_kept = rank, removals_kept
         self._seqlock = seqlock
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
@@ -103,8 +103,8 @@ class Table:
                 )
 
     def _commit(self, changed: dict[str, dict[Box, StoredPiece]]) -> None:
-        old = {h.piece.id for name in changed for h in self._by_name.get(name, {}).values()}
-        new = {h.piece.id: h for pieces in changed.values() for h in pieces.values()}
+        old = {piece.id for name in changed for piece in self.pieces(name)}
+        new = {stored.piece.id: stored for pieces in changed.values() for stored in pieces.values()}
         if old == new.keys():
             return
         self._seqlock.revise(released=not old <= new.keys())
@@ -112,7 +112,7 @@ class Table:
         for piece_id in old - new.keys():
             del self._by_id[piece_id]
             self._removals.append((manifest_version, piece_id))
-        while len(self._removals) > _REMOVALS_KEPT:
+        while len(self._removals) > self._removals_kept:
             self._forgotten = self._removals.popleft()[0]
         self._by_id.update(
             (i, (manifest_version, stored)) for i, stored in new.items() if i not in old

@@ -10,15 +10,15 @@ import torch.distributed as dist
 
 import spaces
 from spaces import Spaces, VersionConflictError
-from spaces_client.read.engine import Batch
-from spaces_client.read.pinning import VersionPinner
-from spaces_client.tensor import view_of
-from spaces_core.system.tensors import allocate
+from spaces_client.tensor import client_of, fixed_view
+from spaces_core.faults import inject
+from spaces_core.system.settings import ROUTES
+from tests.client.routes import REMOTE_ROUTES
 from tests.data import arange
+from tests.events import after_each_step, reaching
 from tests.ports import free_port
 from tests.ranks import Job
 
-ROUTES = ["direct", "stream", "grpc"]
 PULLS = int(os.environ.get("TEST_PULLS", 50))
 HALF = 20_000
 
@@ -55,7 +55,7 @@ def connect(lab, job, **options):
 
 
 @pytest.mark.timeout(120 + PULLS)
-@pytest.mark.parametrize("route", ["local", *ROUTES])
+@pytest.mark.parametrize("route", ROUTES)
 def test_pulls_are_never_torn_and_both_sides_progress(lab, route):
     job = lab.job(2)
     job.run(publish_halves)
@@ -93,7 +93,7 @@ def test_readers_do_not_deadlock_ranks_that_meet_in_a_collective(lab, monkeypatc
         assert versions[-1] > versions[0]
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", REMOTE_ROUTES)
 def test_memory_may_move_and_be_freed_inside_update(lab, route):
     def step(me):
         with me.space.update():
@@ -120,7 +120,7 @@ def test_ranks_replace_a_name_atomically_inside_update(lab):
                 "x", 2 * size, size * me.rank, size, torch.full((size,), version)
             )
             dist.barrier()
-        time.sleep(0.15)
+        time.sleep(0.15)  # The rest of the step, in which a read fits.
 
     job = lab.group(2)
     job.run(lambda me: setattr(me, "space", Spaces()))
@@ -132,7 +132,7 @@ def test_ranks_replace_a_name_atomically_inside_update(lab):
         seen.add(values[0])
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", REMOTE_ROUTES)
 def test_an_update_that_raises_publishes_nothing(lab, route):
     job = lab.job(2)
     job.run(publish_halves)
@@ -159,8 +159,8 @@ def test_min_version_waits_and_a_rank_that_never_gets_there_is_named(lab):
     target = {"a": torch.zeros(2 * HALF)}
     transfer = reader.pull_async(target, min_version=2)
     job.run(refill)
-    job[0].run(refill)
-    time.sleep(0.3)
+    with reaching("read.behind"):
+        job[0].run(refill)
     assert not transfer.done() and not target["a"].any()
     with pytest.raises(VersionConflictError, match="rank 0: version 2; rank 1: version 1"):
         pull_whole(reader, timeout=1)
@@ -183,10 +183,8 @@ def test_a_dead_reader_holds_training_for_one_lease_only(lab):
     reader = lab.process(SPACES_LEASE="2")
 
     def pin(me):
-        client = (reader := spaces.connect(address))._client
-        me.pin = client.engine.hold(
-            [view_of(reader.get_tensor("a")[:9], client.begin())], client.begin()
-        )
+        view = spaces.connect(address).get_tensor("a")[:9]
+        me.pin = client_of(view).pin([fixed_view(view)])
         return me.pin.__enter__().version
 
     assert reader.run(pin) == 0
@@ -201,16 +199,14 @@ def test_a_hold_keeps_one_version_for_longer_than_a_lease_while_reads_go_on(lab,
     job.run(publish_halves)
     job.run(train_in_background)
     reader = connect(lab, job)
-    client, out = reader._client, torch.empty(2 * HALF)
-    views = [view_of(reader.get_tensor("a"), client.begin())]
-    with client.engine.hold(views, client.begin()) as hold:
-        for _ in range(20):
-            time.sleep(0.1)
-            hold.read(Batch(views, [out], new=False), client.begin())
-            assert out.unique().tolist() == [hold.version]
-        pull_whole(reader, min_version=hold.version + 1)
+    views = [fixed_view(view := reader.get_tensor("a")[:])]
+    with client_of(view).pin(views) as pinned:
+        two_leases = time.monotonic() + 3
+        while time.monotonic() < two_leases:
+            assert pinned.read(views).tensors[0].unique().tolist() == [pinned.version]
+        pull_whole(reader, min_version=pinned.version + 1)
         with pytest.raises(VersionConflictError, match="moved on"):
-            hold.read(Batch(views, [out], new=False), client.begin())
+            pinned.read(views)
 
 
 def test_versions_can_be_given_and_nested_updates_make_one(space):
@@ -304,7 +300,7 @@ def test_snapshots_without_updates_are_never_mixed(lab, route):
 
 
 @pytest.mark.parametrize(("ranks", "routes", "used"), [(1, None, "stream"), (5, ["grpc"], "grpc")])
-def test_a_slow_reader_gets_a_whole_snapshot(lab, monkeypatch, ranks, routes, used):
+def test_a_slow_reader_gets_a_whole_snapshot(lab, ranks, routes, used):
     def snapshot(me):
         me.count = getattr(me, "count", -1) + 1
         me.space.snapshot({str(me.rank): torch.full((HALF,), me.count)})
@@ -313,30 +309,28 @@ def test_a_slow_reader_gets_a_whole_snapshot(lab, monkeypatch, ranks, routes, us
     job.run(snapshot)
     reader = connect(lab, job, routes=routes)
 
-    def overtake(aim):
-        time.sleep(0.3)
+    def overtake(attempt):
+        time.sleep(0.3)  # A slow reader.
         with turn:
             job.run(snapshot)
 
-    monkeypatch.setattr(VersionPinner, "progress", overtake)
     target = {str(rank): torch.zeros(HALF, dtype=torch.int64) for rank in range(ranks)}
-    report = reader.pull(target)
+    with after_each_step(overtake):
+        report = reader.pull(target)
     assert torch.cat(list(target.values())).unique().tolist() == [report.version]
     assert set(report.bytes_by_route) == {used}
 
 
-def test_a_snapshot_keeps_another_threads_update_out(space, monkeypatch):
+def test_a_snapshot_keeps_another_threads_update_out(space):
     state = {"a": torch.zeros(2), "b": torch.zeros(2)}
     trainer = threading.Thread(target=space.update()(lambda: [t.add_(1) for t in state.values()]))
 
-    def allocate_slowly(*arguments):
-        if trainer.ident is None:
+    def start_training():
+        with reaching("update.held"):
             trainer.start()
-        time.sleep(0.1)
-        return allocate(*arguments)
 
-    monkeypatch.setattr("spaces.publish.snapshot.allocate", allocate_slowly)
-    space.snapshot(state)
+    with inject("snapshot.copying", start_training):
+        space.snapshot(state)
     trainer.join()
     report = space.pull(target := {"a": torch.ones(2), "b": torch.ones(2)})
     assert (report.version, space.version) == (0, 1)
@@ -365,8 +359,8 @@ def test_a_holder_that_dies_inside_an_update_leaves_its_replica_readable(lab):
     reader.get_tensor("x").local_copy()
     (first,) = reader.stats()["direct"]
     job[first].run(lambda me: setattr(me, "open", me.space.update()) or me.open.__enter__())
-    transfer = reader.get_tensor("x").to_local_async(timeout=20)
-    time.sleep(0.5)
+    with reaching("read.behind"):
+        transfer = reader.get_tensor("x").to_local_async(timeout=20)
     job[first].kill()
     assert transfer.result().tolist() == [0, 1]
 

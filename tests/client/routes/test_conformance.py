@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import itertools
+import os
 import threading
 import time
 from concurrent.futures import CancelledError
@@ -15,8 +16,10 @@ from hypothesis import strategies as st
 
 import spaces
 from spaces import IncompleteTensorError, LayoutError, SpacesError, TensorNotFoundError
+from spaces_core.system.settings import ROUTES
 from tests import strategies
 from tests.data import arange, same_bits
+from tests.events import after_each_step, reaching
 from tests.ranks import Here, Lab
 
 _names = (f"t{number}" for number in itertools.count())
@@ -53,7 +56,7 @@ class Setup(NamedTuple):
         return sum(self.space.stats().get(self.route, {}).values())
 
 
-@pytest.fixture(scope="module", params=["local", "direct", "stream", "grpc"])
+@pytest.fixture(scope="module", params=ROUTES)
 def on(request):
     lab, route = Lab(), request.param
     if route == "local":
@@ -333,9 +336,10 @@ def test_an_unregistered_name_is_not_read_and_its_memory_is_let_go(on):
         storage = StorageWeakRef(me.tensor.untyped_storage())
         del me.tensor
         me.space.unregister(name)
+        # The thread that served the read may not have let go of it yet.
         deadline = time.monotonic() + 5
         while not storage.expired() and time.monotonic() < deadline:
-            time.sleep(0.01)
+            os.sched_yield()
         return storage.expired()
 
     gc.disable()
@@ -373,13 +377,17 @@ def test_memory_that_moved_outside_update_is_an_error(on, size, move):
 @pytest.mark.parametrize("step", [1, 2])
 def test_memory_freed_during_a_read_gives_the_values_or_an_error(on, step):
     expected = arange(10_000_000, dtype=torch.int32)[::step]
-    for delay in (0.0, 0.002, 0.006, 0.02):
+    for steps_before in range(3):
         view = on.publish(lambda: arange(10_000_000, dtype=torch.int32))[::step]
-        transfer = view.to_local_async()
-        time.sleep(delay)
-        on.owners[0].run(lambda me: me.tensor.untyped_storage().resize_(0) is None)
+        steps = itertools.count()
+
+        def free(attempt, steps=steps, steps_before=steps_before):
+            if next(steps) == steps_before:
+                on.owners[0].run(lambda me: me.tensor.untyped_storage().resize_(0) is None)
+
         try:
-            assert torch.equal(transfer.result(), expected)
+            with after_each_step(free):
+                assert torch.equal(view.local_copy(), expected)
         except LayoutError as error:
             assert "moved or freed" in str(error)
         on.owners[0].run(lambda me, name: me.space.unregister(name), view.name)
@@ -395,13 +403,14 @@ def test_a_hole_is_an_error_but_the_rest_reads_at_once(on):
 
 async def test_an_awaited_read_waits_for_a_late_piece_without_blocking_the_loop(on):
     view = on.scatter(arange(4), [(0, (0,), (2,))])
-    transfer = view.to_local_async()
-    await asyncio.sleep(0.2)
+    with reaching("directory.waiting"):
+        transfer = view.to_local_async()
+    await asyncio.wait([waiter := asyncio.ensure_future(transfer)], timeout=0)
     assert not transfer.done()
     on.owners[-1].run(
         lambda me, name: me.space.register_shard(name, 4, 2, 2, arange(4)[2:]), view.name
     )
-    assert torch.equal(await transfer, arange(4))
+    assert torch.equal(await waiter, arange(4))
     assert transfer.result() is await transfer
 
 
@@ -418,15 +427,18 @@ async def test_cancelling_the_task_cancels_the_read(on):
 
 def test_nothing_is_written_once_cancel_has_returned(on):
     view, out = on.publish(lambda: torch.ones(30_000_000)), torch.zeros(30_000_000)
-    for delay in (0.0, 0.003, 0.01):
-        transfer = view.to_local_async(out)
-        time.sleep(delay)
+    for steps_before in range(3):
+        steps = threading.Semaphore(0)
+        with after_each_step(lambda _, steps=steps: steps.release()):
+            transfer = view.to_local_async(out)
+            for _ in range(steps_before):
+                steps.acquire()
         if transfer.cancel():
             with pytest.raises(CancelledError):
                 transfer.result()
         out.zero_()
-        time.sleep(0.1)
-        assert not out.any()
+        # Whatever was left running would have ended before a whole read that started later.
+        assert view.local_copy().all() and not out.any()
     assert view.local_copy(out).all()
     on.owners[0].run(lambda me, name: me.space.unregister(name), view.name)
 

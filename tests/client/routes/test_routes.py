@@ -11,14 +11,12 @@ import torch
 import spaces
 from benchmarks.harness import reset_peak_mib, resident_mib
 from spaces import PeerUnavailableError
-from spaces.space import rank_of
-from spaces_client.locate.channel import RankChannel
+from spaces_core.faults import inject
 from spaces_core.system.iovec import MAX_GAP
 from spaces_server.store.storage_probe import storage_layout
+from tests.client.routes import REMOTE_ROUTES
 from tests.data import arange
 from tests.ranks import Job
-
-ROUTES = ["direct", "stream", "grpc"]
 
 
 def forbid_process_vm_readv():
@@ -46,6 +44,13 @@ def pull_x(space):
 
 def register_x(me):
     me.space.register("x", arange(700, 600)[:, ::2])
+
+
+def misstate(me, field, value):
+    """Have the rank's manifests give a wrong way to it. Gives its address."""
+    me.fault = inject("server.manifest", lambda manifest: setattr(manifest.access, field, value))
+    me.fault.__enter__()
+    return me.space.address
 
 
 def test_torch_keeps_a_storages_pointer_where_the_probe_finds_it():
@@ -90,20 +95,16 @@ def test_reads_fall_back_when_the_pid_is_another_processs(lab):
     owner, stranger = lab.job(1)[0], lab.job(1)[0]
     owner.run(register_x)
 
-    def lie(me, pid):
-        service = rank_of(me.space).server._service
-        service._access = service._access._replace(pid=pid)
-        return me.space.address
-
-    assert pull_x(lab.keep(spaces.connect(owner.run(lie, stranger.pid)))) == {"stream"}
+    assert pull_x(lab.keep(spaces.connect(owner.run(misstate, "pid", stranger.pid)))) == {"stream"}
 
 
 def test_reads_fall_back_when_only_the_grpc_port_is_open(lab):
     (owner,) = lab.job(1)
     owner.run(register_x)
-    owner.run(lambda me: rank_of(me.space).server._stream.close())
-    address = owner.run(lambda me: me.space.address)
-    assert pull_x(lab.keep(spaces.connect(address, routes=["stream", "grpc"]))) == {"grpc"}
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = owner.run(misstate, "stream_port", deaf.getsockname()[1])
+        assert pull_x(lab.keep(spaces.connect(address, routes=["stream", "grpc"]))) == {"grpc"}
 
 
 def test_a_stopped_owner_still_serves_the_direct_route(lab):
@@ -132,14 +133,13 @@ def test_a_reader_prefers_its_own_memory_and_then_its_own_host(lab):
     )
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_a_warm_read_makes_no_metadata_call(lab, monkeypatch, route):
+@pytest.mark.parametrize("route", REMOTE_ROUTES)
+def test_a_warm_read_makes_no_metadata_call(lab, route):
     space, (owner,) = lab.space(2, routes=[route])
     owner.run(register_x)
     pull_x(space)
     view = space.get_tensor("x")[3:]
-    with monkeypatch.context() as patch:
-        patch.setattr(RankChannel, "_unary", lambda _, method: pytest.fail(f"{method} was called"))
+    with inject("channel.call", lambda method: pytest.fail(f"{method} was called")):
         pull_x(space)
         assert space.get_tensor("x").local_copy()[3:].equal(view.local_copy())
         assert view[0, 1].local_copy().item() == 1802
@@ -164,7 +164,7 @@ def reset_peak(me):
     me.before = reset_peak_mib()
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", REMOTE_ROUTES)
 def test_extra_memory_does_not_grow_with_the_tensor(lab, route):
     job = lab.job(2, routes=[route])
     job[1].run(lambda me: me.space.register("x", torch.ones(1 << 19, 256)))

@@ -1,4 +1,4 @@
-"""The pin rules of one rank, with no socket."""
+"""The pin rules of one rank, and the threads that wait on them."""
 
 import threading
 
@@ -6,77 +6,88 @@ import pytest
 
 from spaces_core import limits
 from spaces_core.errors import LimitError, VersionConflictError
+from spaces_core.faults import inject
 from spaces_server.store.store import RankStore
-
-
-class Update(threading.Thread):
-    def __init__(self, store, version=None):
-        super().__init__(daemon=True)
-        self.store, self.version = store, version
-        self.start()
-
-    def run(self):
-        self.store.versions.begin(self.version)
-        self.store.versions.end(done=True)
-
-    def is_held(self):
-        self.join(0.2)
-        return self.is_alive()
+from spaces_server.store.version_rules import VersionRules
 
 
 @pytest.fixture
-def store():
-    return RankStore(0)
+def rules():
+    return VersionRules(0)
 
 
-def test_a_pin_on_a_coming_version_lets_the_rank_get_there(store):
-    assert store.pin(1, 2, 60, False) == 2
-    Update(store).join()
-    Update(store).join()
-    third = Update(store)
-    assert third.is_held() and store.state().version == 2 and not store.state().writing
-    store.unpin(1)
-    third.join()
-    assert store.state().version == 3
+def update(rules, version=None, now=0):
+    """Whether an update got through."""
+    rules.request("update", version)
+    if rules.try_start(now):
+        return False
+    rules.end("update", now, done=True)
+    return True
 
 
-def test_a_rank_that_is_past_the_version_or_leaving_it_says_so(store):
-    Update(store, 5).join()
-    assert store.pin(1, 3, 60, False) == 5
-    store.unpin(1)
-    store.versions.begin(9)
-    assert store.pin(1, 5, 60, False) == 9
+def test_a_pin_on_a_coming_version_lets_the_rank_get_there(rules):
+    assert rules.pin(1, 2, 60, 0, renew=False) == 2
+    assert [update(rules) for _ in range(3)] == [True, True, False]
+    assert (rules.version, rules.writing) == (2, False)
+    rules.unpin(1)
+    assert update(rules) and rules.version == 3
 
 
-def test_new_pins_queue_behind_a_waiting_update_and_old_ones_keep_their_place(store):
-    store.pin(1, 0, 60, False)
-    update = Update(store)
-    while store.pin(2, 0, 60, False) == 0:
-        store.unpin(2)
-    assert store.pin(1, 0, 60, False) == store.pin(1, 0, 60, True) == 0
-    assert update.is_held()
-    assert store.pin(1, 1, 60, False) == 1
-    update.join()
-    assert Update(store).is_held()
-    store.close()
+def test_a_rank_that_is_past_the_version_or_leaving_it_says_so(rules):
+    update(rules, 5)
+    assert rules.pin(1, 3, 60, 0, renew=False) == 5
+    rules.unpin(1)
+    rules.request("update", 9)
+    assert rules.pin(1, 5, 60, 0, renew=False) == 9
 
 
-def test_a_lease_runs_out_and_a_late_renewal_does_not_bring_it_back(store):
-    store.pin(1, 0, 0.05, False)
-    Update(store).join()
-    store.pin(1, 1, 60, True)
-    Update(store).join()
-    assert store.state().version == 2
+def test_new_pins_queue_behind_a_waiting_update_and_old_ones_keep_their_place(rules):
+    rules.pin(1, 0, 60, 0, renew=False)
+    assert not update(rules)
+    assert rules.pin(2, 0, 60, 0, renew=False) == 1
+    assert rules.pin(1, 0, 60, 0, renew=False) == rules.pin(1, 0, 60, 0, renew=True) == 0
+    assert not update(rules)
+    assert rules.pin(1, 1, 60, 0, renew=False) == 1
+    assert [update(rules), update(rules)] == [True, False]
 
 
-def test_limits(store, monkeypatch):
+def test_a_lease_runs_out_and_a_late_renewal_does_not_bring_it_back(rules):
+    rules.pin(1, 0, 5, 0, renew=False)
+    assert not update(rules, now=4) and update(rules, now=5)
+    rules.pin(1, 1, 60, 5, renew=True)
+    assert update(rules, now=5)
+
+
+def test_a_lease_starts_afresh_after_an_update_that_outlasts_it(rules):
+    rules.request("slow")
+    rules.try_start(0)
+    assert rules.pin(1, 0, 5, 0, renew=False) == 1
+    rules.end("slow", 100, done=True)
+    assert not update(rules, now=104) and update(rules, now=105)
+
+
+def test_limits(rules):
     for seconds in (0, -1, 61, float("nan")):
         with pytest.raises(LimitError, match="at most 60"):
-            store.pin(1, 0, seconds, False)
-    monkeypatch.setattr(limits, "MAX_LEASES", 1)
-    store.pin(1, 9, 60, False)
-    with pytest.raises(LimitError, match="already has 1 pins"):
-        store.pin(2, 9, 60, False)
+            rules.pin(1, 0, seconds, 0, renew=False)
+    for lease in range(limits.MAX_LEASES):
+        rules.pin(lease, 9, 60, 0, renew=False)
+    with pytest.raises(LimitError, match="already has 65536 pins"):
+        rules.pin(-1, 9, 60, 0, renew=False)
+    assert rules.pin(-1, 9, 60, 60, renew=False) == 9
     for version in (0, -3, 1 << 62):
         with pytest.raises(VersionConflictError, match="only rise"):
-            store.versions.begin(version)
+            rules.request("update", version)
+
+
+@pytest.mark.parametrize("release", [lambda store: store.unpin(1), RankStore.close])
+def test_a_held_update_goes_on_when_its_pin_does(release):
+    store, held = RankStore(0), threading.Event()
+    store.pin(1, 0, 60, False)
+    with inject("update.held", held.set):
+        (thread := threading.Thread(target=store.versions.begin, args=["update"])).start()
+        held.wait()
+    assert not store.state().writing
+    release(store)
+    thread.join()
+    assert store.state().writing

@@ -1,0 +1,119 @@
+"""The owner's half of the version protocol: a state machine with no I/O, threads or clocks.
+
+    published --request--> waiting --try_start--> writing --end--> published, at a higher version
+
+An update that fails leaves the rank writing, which keeps readers out until another one succeeds.
+
+A pin names a version. The rank keeps updating until it has published that version or a later
+one, and its next update then waits until the pin is released or its lease runs out.
+
+- Nobody waits in a cycle. `pin` answers at once with the version at which the rank will stop. A
+  reader that hears of a higher one moves all its pins there, so a rank at v is let through to meet
+  a peer that waits for it in a collective at v + 1.
+- The owner does not starve. Once an update is waiting, new pins are put on the version that it
+  will publish, so only the pins that were already there hold it back.
+- Readers do not starve. A pin on a coming version is in force the moment that it is published,
+  and its lease starts afresh then, however long the update took.
+
+Pins only help a read to finish. That its bytes are of one version rests on spaces_core.seqlock.
+The reader's half is spaces_client.read.rules.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from spaces_core import limits
+from spaces_core.errors import LimitError, VersionConflictError
+
+
+class Lease(NamedTuple):
+    version: int
+    expires: float
+    seconds: float
+
+
+class VersionRules:
+    """Updates that overlap, nested or on several threads, publish one version together."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self.version, self.writing = 0, False
+        self.leases: dict[int, Lease] = {}
+        self._open: set[Hashable] = set()
+        # The version that a waiting, running or failed update is heading for.
+        self._coming = 0
+        self._spoiled = False
+
+    def request(self, update: Hashable, version: int | None = None) -> None:
+        """An update wants to write, and to publish `version` or else the next one."""
+        if version is not None and not self.version < version <= limits.MAX_VERSION:
+            raise VersionConflictError(
+                f"Rank {self._rank} is at version {self.version} and cannot update to {version}. "
+                "Versions only rise, and stay below 2**62."
+            )
+        if not self._open:
+            self._coming, self._spoiled = self.version + 1, False
+        self._coming = version or self._coming
+        self._open.add(update)
+
+    def try_start(self, now: float) -> float:
+        """Start writing and give 0, or give the seconds until the last pin in force runs out."""
+        if self.leases and not self.writing:
+            self._forget_expired(now)
+            ends = [pin.expires for pin in self.leases.values() if pin.version <= self.version]
+            if ends:
+                return max(ends) - now
+        self.writing = True
+        return 0.0
+
+    def end(self, update: Hashable, now: float, *, done: bool) -> None:
+        """An update has finished, failed, or given up waiting. Saying so twice does no harm."""
+        if update not in self._open:
+            return
+        self._spoiled |= self.writing and not done
+        if self.writing and len(self._open) == 1 and not self._spoiled:
+            for key, pin in self.leases.items():
+                # Those that had run out before the update were dropped when it started.
+                if pin.version <= self._coming:
+                    self.leases[key] = pin._replace(expires=now + pin.seconds)
+            self.version, self.writing = self._coming, False
+        self._open.remove(update)
+
+    def pin(self, lease: int, version: int, seconds: float, now: float, *, renew: bool) -> int:
+        """Place, move or renew a pin. Gives the version at which the rank will be held."""
+        if not 0 < seconds <= limits.MAX_LEASE_SECONDS:
+            raise LimitError(
+                f"A lease of {seconds} s was asked of rank {self._rank}. Ask for more than 0 and "
+                f"at most {limits.MAX_LEASE_SECONDS:g} s, and renew it."
+            )
+        old = self.leases.get(lease)
+        if old is not None and old.expires <= now:
+            old = None
+        if old is not None and renew:
+            version = old.version
+        in_force = old is not None and old.version <= self.version and not self.writing
+        if in_force and version <= self.version:
+            version = self.version
+        else:
+            version = max(version, self._coming if self._open or self.writing else self.version)
+        if old is None and not renew:
+            self._make_room(now)
+        if old is not None or not renew:
+            self.leases[lease] = Lease(version, now + seconds, seconds)
+        return version
+
+    def unpin(self, lease: int) -> None:
+        self.leases.pop(lease, None)
+
+    def _forget_expired(self, now: float) -> None:
+        self.leases = {key: pin for key, pin in self.leases.items() if pin.expires > now}
+
+    def _make_room(self, now: float) -> None:
+        if len(self.leases) >= limits.MAX_LEASES:
+            self._forget_expired(now)
+        if len(self.leases) >= limits.MAX_LEASES:
+            raise LimitError(
+                f"Rank {self._rank} already has {limits.MAX_LEASES} pins. Run fewer reads at once."
+            )
