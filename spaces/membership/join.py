@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from spaces.launch.job import Job
+from spaces.launch.rendezvous import Record, Rendezvous
 from spaces.membership import addresses
-from spaces.membership.rendezvous import Record, Rendezvous
 from spaces_core.errors import AuthenticationError
 from spaces_core.manifest import Member, Roster
 from spaces_core.system import network, settings
