@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import zlib
 from typing import NamedTuple
 
 from spaces_core.errors import SettingError
+from spaces_core.system.settings import environ
 
 LOOPBACK = "127.0.0.1"
 
@@ -36,7 +36,7 @@ class Launch(NamedTuple):
     job_id: str = ""
 
     def meeting_point(self) -> MeetingPoint:
-        host, port = _text("MASTER_ADDR") or None, _number("MASTER_PORT")
+        host, port = environ("MASTER_ADDR") or None, _number("MASTER_PORT")
         if host is None and not self.one_host:
             spans = "This job spans several hosts, and its" if self.one_host is False else "The"
             raise SettingError(
@@ -82,14 +82,14 @@ def _read(*names: str) -> Launch:
     rank, size, local_rank, local_size = map(_number, names)
     job_id = ""
     if names[0].startswith("OMPI"):
-        job_id = _text("PMIX_NAMESPACE") or _text("OMPI_MCA_ess_base_jobid")
+        job_id = environ("PMIX_NAMESPACE") or environ("OMPI_MCA_ess_base_jobid")
     return Launch(
         rank, size, local_rank, None if local_size is None else local_size == size, job_id
     )
 
 
 def _slurm() -> Launch:
-    job, step = _text("SLURM_JOB_ID"), _number("SLURM_STEP_ID", "SLURM_STEPID")
+    job, step = environ("SLURM_JOB_ID"), _number("SLURM_STEP_ID", "SLURM_STEPID")
     rank = _number("SLURM_PROCID")
     # A batch script or an salloc shell sees the allocation's task count, but runs only once.
     if (job and step is None and rank == 0) or not 0 <= (step or 0) < _SPECIAL_STEPS:
@@ -104,17 +104,13 @@ def _slurm() -> Launch:
     )
 
 
-def _text(variable: str) -> str:
-    return os.environ.get(variable, "").strip()
-
-
 def _number(*variables: str) -> int | None:
     """The value of the first variable that is set."""
-    for variable in filter(_text, variables):
+    for variable in filter(environ, variables):
         try:
-            return int(_text(variable))
+            return int(environ(variable))
         except ValueError:
             raise SettingError(
-                f"{variable} is {_text(variable)!r}. Set it to a whole number."
+                f"{variable} is {environ(variable)!r}. Set it to a whole number."
             ) from None
     return None

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 import socket
 from datetime import timedelta
+from numbers import Integral
 from typing import NamedTuple
 
 import torch.distributed as dist
 
 from spaces.launch.environment import LOOPBACK, Launch, find_launch
+from spaces_core.arguments import expect
 from spaces_core.errors import PeerUnavailableError, SettingError
 
 # Rank 0 may host a store that slower ranks still need after its space has closed.
@@ -37,6 +39,10 @@ def find_job(
     timeout: float,
 ) -> Job:
     """Arguments come first, then the process group, then the launcher's variables."""
+    expect(rank, Integral, "rank", optional=True)
+    expect(world_size, Integral, "world_size", optional=True)
+    if not hasattr(store, "compare_set"):
+        expect(store, dist.Store, "store", optional=True)
     explicit = world_size == 1 or (store is not None and None not in (rank, world_size))
     if group is not None or (dist.is_initialized() and not explicit):
         return _from_group(group, rank, world_size, store)
@@ -55,7 +61,7 @@ def find_job(
         )
     if store is None:
         store = dist.HashStore() if world_size == 1 else _launcher_store(launch, rank, timeout)
-    return Job(rank, world_size, store)
+    return Job(int(rank), int(world_size), store)
 
 
 def _from_group(

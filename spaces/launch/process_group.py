@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import os
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -12,10 +10,10 @@ import torch.distributed as dist
 
 from spaces.launch.environment import Launch, find_launch
 from spaces.launch.job import find_job
+from spaces.launch.rendezvous import Rendezvous
 from spaces_client.runtime.operation import check_timeout
+from spaces_core.arguments import expect
 from spaces_core.errors import PeerUnavailableError, SettingError
-
-_groups = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,7 @@ def init_distributed(backend: str | None = None, timeout: float = 600.0) -> Plac
     backend is torch's for that device. Otherwise, and with `backend="gloo"`, the device is the CPU.
     `timeout` bounds the meeting and the group's collectives. An existing group is kept.
     """
+    expect(backend, str, "backend", optional=True)
     timeout, launch = check_timeout(timeout), find_launch()
     backend = backend and backend.lower()
     if dist.is_initialized():
@@ -61,11 +60,13 @@ def init_distributed(backend: str | None = None, timeout: float = 600.0) -> Plac
     backend = backend or dist.get_default_backend_for_device(device)
     if not dist.is_initialized():
         # The store may hold the keys of a group that was destroyed, or of a run before a restart.
-        prefix = f"group-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{next(_groups)}"
+        # No counter tells them apart: torchrun's agents each count their own restarts.
+        rendezvous = Rendezvous(job, None, timeout)
+        rendezvous.introduce({})
         try:
             dist.init_process_group(
                 backend,
-                store=dist.PrefixStore(prefix, job.store),
+                store=dist.PrefixStore(f"group-{rendezvous.id}", job.store),
                 rank=job.rank,
                 world_size=job.world_size,
                 timeout=timedelta(seconds=timeout),

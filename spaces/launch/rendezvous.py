@@ -18,19 +18,44 @@ import msgpack
 
 from spaces.launch.job import Job
 from spaces_core.errors import PeerUnavailableError, SettingError, SpacesError
+from spaces_core.faults import fault_point
 from spaces_core.limits import PROTOCOL, check_protocol
 from spaces_core.wording import list_ranks
 
 Record = dict[str, Any]
 
+# How long a rank that dies at the very end of a meeting delays rank 0.
+_RECEIPT_SECONDS = 10.0
+
+
+def _polls(deadline: float) -> Iterator[None]:
+    """A blocking get would hold up every other user of the same store connection."""
+    pause = 0.001
+    yield
+    while time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(pause * 1.3, 0.1)
+        yield
+
 
 class Rendezvous:
-    """Call `introduce`, then `conclude` or `withdraw`."""
+    """Call `introduce` and `conclude`, or `withdraw` on any failure.
 
-    def __init__(self, job: Job, name: str, timeout: float) -> None:
-        self._job, self._name, self._timeout = job, name, timeout
+    `name` is that of the space. The ranks of a process group meet under None.
+    """
+
+    def __init__(self, job: Job, name: str | None, timeout: float) -> None:
+        self._job, self._timeout = job, timeout
+        if name is None:
+            self._prefix, self._subject = "group", "the process group"
+            self._remedy = "call init_distributed()"
+        else:
+            self._prefix, self._subject = name.encode().hex(), f"the space {name!r}"
+            self._remedy = "call Spaces() with this name, and open its spaces in the same order"
         self._deadline = time.monotonic() + timeout
         self._ticket = secrets.token_hex(8)
+        self._tickets: list[str] = []
+        self._concluded = False
         self.id = self._ticket if job.rank == 0 else ""
 
     def introduce(self, record: Record) -> list[Record]:
@@ -47,6 +72,7 @@ class Rendezvous:
                 self._set("last", self.id)
             else:
                 records = self._answer_call(record)
+        self._tickets = [other["ticket"] for other in records]
         for rank, other in enumerate(records):
             check_protocol(other["protocol"])
             if other["size"] != job.world_size:
@@ -58,17 +84,24 @@ class Rendezvous:
 
     def conclude(self, record: Record) -> list[Record]:
         """The second round. It also clears the first, which may hold the token, from the store."""
+        rank, record = self._job.rank, {**record, "sends_receipt": True}
         with self._store_errors():
-            if self._job.rank == 0:
+            if rank == 0:
                 try:
                     records = self._collect(2, record)
                 finally:
                     self._delete(f"{self.id}/1")
+                self._concluded = True
+                self._await_receipts(records)
             else:
-                self._set(f"{self.id}/2/{self._job.rank}", record)
-                records = next(filter(None, (self._get(f"{self.id}/2") for _ in self._polls())), [])
-                if not records:
+                self._set(f"{self.id}/2/{rank}", record)
+                fault_point("rendezvous.answered")
+                results = (self._get(f"{self.id}/2") for _ in _polls(self._deadline))
+                if not (records := next(filter(None, results), [])):
                     raise self._late("the other ranks")
+                self._concluded = True
+                with suppress(RuntimeError):
+                    self._set(f"{self.id}/3/{rank}", True)
         for rank, other in enumerate(records):
             if "failed" in other:
                 raise PeerUnavailableError(f"Rank {rank} could not start: {other['failed']}")
@@ -76,16 +109,28 @@ class Rendezvous:
 
     def withdraw(self, error: BaseException) -> None:
         """Tell the others that this rank will not come, so that they do not wait for it."""
+        if self._concluded or not self.id:
+            return
+        failure = {"failed": str(error) or type(error).__name__, "ticket": self._ticket}
         with suppress(RuntimeError):
-            failure = {"failed": str(error) or type(error).__name__}
             if self._job.rank == 0:
                 self._set(f"{self.id}/2", [failure])
             else:
                 self._set(f"{self.id}/2/{self._job.rank}", failure)
 
+    def _await_receipts(self, records: list[Record]) -> None:
+        """Rank 0 may host the store, and drop it the moment that it has the result."""
+        ranks = [rank for rank in range(1, len(records)) if records[rank].get("sends_receipt")]
+        waiting = receipts = [f"{self.id}/3/{rank}" for rank in ranks]
+        for _ in _polls(time.monotonic() + _RECEIPT_SECONDS):
+            if not (waiting := [key for key in waiting if not self._get(key)]):
+                break
+        for key in receipts:
+            self._delete(key)
+
     def _answer_call(self, record: Record) -> list[Record]:
         rank = self._job.rank
-        for _ in self._polls():
+        for _ in _polls(self._deadline):
             # In this order: rank 0 publishes one meeting's result before it calls the next.
             call = self._get("call")
             records: list[Record] = (self.id and self._get(f"{self.id}/1")) or []
@@ -101,9 +146,10 @@ class Rendezvous:
     def _collect(self, step: int, own: Record) -> list[Record]:
         records, size = {0: own}, self._job.world_size
         try:
-            for _ in self._polls():
+            for _ in _polls(self._deadline):
                 for rank in range(size):
-                    if rank not in records and (found := self._get(f"{self.id}/{step}/{rank}")):
+                    found = None if rank in records else self._get(f"{self.id}/{step}/{rank}")
+                    if found and not self._is_stale(found, rank):
                         records[rank] = found
                 if len(records) == size:
                     result = [records[rank] for rank in range(size)]
@@ -115,20 +161,14 @@ class Rendezvous:
             for rank in records.keys() - {0}:
                 self._delete(f"{self.id}/{step}/{rank}")
 
-    def _polls(self) -> Iterator[None]:
-        """A blocking get would hold up every other user of the same store connection."""
-        pause = 0.001
-        yield
-        while time.monotonic() < self._deadline:
-            time.sleep(pause)
-            pause = min(pause * 1.3, 0.1)
-            yield
+    def _is_stale(self, record: Record, rank: int) -> bool:
+        """Whether it is the withdrawal of an attempt that the rank has since repeated."""
+        return "failed" in record and record.get("ticket") not in (None, self._tickets[rank])
 
     def _late(self, who: str) -> SpacesError:
         return PeerUnavailableError(
-            f"Rank {self._job.rank} waited {self._timeout:g} s for {who} to join the space "
-            f"{self._name!r}. Each of the {self._job.world_size} ranks must call Spaces() with "
-            "this name, and open its spaces in the same order."
+            f"Rank {self._job.rank} waited {self._timeout:g} s for {who} to join {self._subject}. "
+            f"Each of the {self._job.world_size} ranks must {self._remedy}."
         )
 
     @contextmanager
@@ -139,12 +179,12 @@ class Rendezvous:
             if isinstance(error, SpacesError):
                 raise
             raise PeerUnavailableError(
-                f"Rank {self._job.rank} lost the rendezvous store while joining {self._name!r}: "
+                f"Rank {self._job.rank} lost the rendezvous store while joining {self._subject}: "
                 f"{error}. Check the process that hosts the store."
             ) from None
 
     def _key(self, key: str) -> str:
-        return f"tensor-spaces/{self._name.encode().hex()}/{key}"
+        return f"tensor-spaces/{self._prefix}/{key}"
 
     def _get(self, key: str) -> Any:
         # Unlike get(), this never blocks on a key that was deleted after the check.

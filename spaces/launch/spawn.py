@@ -11,17 +11,19 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from spaces.launch import lifecycle
-from spaces_core.errors import RankFailedError
+from spaces_core.arguments import expect
+from spaces_core.errors import ArgumentError, RankFailedError, SettingError
 from spaces_core.system.settings import CORES
 
 Result = TypeVar("Result")
@@ -48,13 +50,16 @@ def dist_run(
     `if __name__ == "__main__":`. If a rank fails, or `timeout` passes, all are ended and the error
     carries that rank's traceback.
     """
+    expect(world_size, Integral, "world_size")
+    expect(args, Iterable, "args")
+    expect(timeout, Real, "timeout", optional=True)
     if world_size < 1:
-        raise ValueError(f"world_size is {world_size}, and must be at least 1.")
+        raise SettingError(f"world_size is {world_size}, and must be at least 1.")
     try:
         # Plain pickle: multiprocessing's own would move the caller's tensors into shared memory.
         call = pickle.dumps((fn, tuple(args)))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise TypeError(
+        raise ArgumentError(
             f"dist_run cannot send its function and arguments to the ranks: {error}. Define the "
             "function at the top level of a module."
         ) from error

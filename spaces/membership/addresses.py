@@ -8,7 +8,8 @@ import socket
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from itertools import filterfalse
+from typing import Any, NamedTuple
 
 from spaces_core.errors import SettingError
 from spaces_core.system.network import split_address
@@ -25,13 +26,12 @@ class Binding(NamedTuple):
 
 
 def source_towards(host: str | None) -> str | None:
-    """This machine's address on the route to a host, unless that is loopback. Sends nothing."""
-    with suppress(OSError, UnicodeError):
-        for family, *_, target in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM):
-            with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.connect(target)
-                if _is_shared(source := probe.getsockname()[0]):
-                    return str(source)
+    """This machine's address on the route to a host, if others can use it. Sends nothing."""
+    for family, target in _resolve(host, 9):
+        with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(target)
+            if _is_shared(source := probe.getsockname()[0]):
+                return str(source)
     return None
 
 
@@ -42,9 +42,10 @@ def choose_binding(
     host = host and host.strip("[]")
     if advertise:
         name, port = _split(advertise)
-        return Binding(host or ("::" if ":" in name else "0.0.0.0"), name, port)
+        anywhere = "::" if ":" in name else "0.0.0.0"
+        return Binding(_bindable(host) if host else anywhere, name, port)
     if host and host not in ("0.0.0.0", "::"):
-        return Binding(host, host)
+        return Binding(_bindable(host), host)
     if one_host and not host:
         return Binding(_LOOPBACK, _LOOPBACK)
     found = next(filter(None, _candidates(landmarks)), _LOOPBACK if one_host else None)
@@ -64,12 +65,26 @@ def without_port(advertise: str | None) -> str | None:
     return name if port is None or _is_own(name) else None
 
 
-def _is_own(host: str) -> bool:
+def _resolve(host: str | None, port: int = 0) -> list[tuple[socket.AddressFamily, Any]]:
     with suppress(OSError, UnicodeError):
-        for family, *_, target in socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM):
-            with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
-                probe.bind(target)
-                return True
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)
+        return [(family, target) for family, *_, target in found]
+    return []
+
+
+def _bindable(host: str) -> str:
+    """The host itself, unless it resolves to a link-local address before a usable one."""
+    found = [target[0] for _, target in _resolve(host)]
+    if found and _is_link_local(found[0]):
+        return str(next(filterfalse(_is_link_local, found), host))
+    return host
+
+
+def _is_own(host: str) -> bool:
+    for family, target in _resolve(host):
+        with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.bind(target)
+            return True
     return False
 
 
@@ -79,11 +94,14 @@ def _split(advertise: str) -> tuple[str, int | None]:
     return advertise.strip("[]"), None
 
 
+def _is_link_local(address: str) -> bool:
+    """An fe80:: address works only with an interface's name, which differs from host to host."""
+    return ":" in address and ipaddress.ip_address(address).is_link_local
+
+
 def _is_shared(address: str) -> bool:
-    parsed = ipaddress.ip_address(address.partition("%")[0])
-    return not (
-        parsed.is_loopback or parsed.is_unspecified or (parsed.version == 6 and "%" in address)
-    )
+    parsed = ipaddress.ip_address(address)
+    return not (parsed.is_loopback or parsed.is_unspecified or _is_link_local(address))
 
 
 def _candidates(landmarks: Iterable[str | None]) -> Iterator[str | None]:

@@ -8,7 +8,8 @@ from functools import partial
 from spaces.membership import discovery
 from spaces_client.locate.channel import BootstrapAddress
 from spaces_client.locate.directory import RETRY_SECONDS
-from spaces_core.errors import AuthenticationError, PeerUnavailableError, SettingError
+from spaces_core.arguments import expect
+from spaces_core.errors import AuthenticationError, PeerUnavailableError
 from spaces_core.manifest import Roster
 from spaces_core.system import network, settings
 from spaces_protos import spaces_pb2 as pb
@@ -19,10 +20,8 @@ def enter(
     address: str, token: str | None, tls: network.TLS | None, timeout: float
 ) -> tuple[Roster, BootstrapAddress]:
     """Ask the rank at an address about its space, which may still be starting."""
-    try:
-        address = network.join_address(*network.split_address(address))
-    except ValueError as error:
-        raise SettingError(str(error)) from None
+    expect(tls, network.TLS, "tls", optional=True)
+    address = network.join_address(*network.split_address(address))
     given = settings.token(token)
     bootstrap = BootstrapAddress(
         address, tls, (lambda: given) if given else partial(discovery.token_for, address)

@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import stat
-import tempfile
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -61,14 +60,24 @@ def announce(name: str, space_id: str, rank: int, address: str, token: str | Non
     )
     try:
         path = _folder() / f"{space_id}-{rank}.json"
-        # Made with mode 0600, and named only once it is whole.
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump(asdict(listing), file)
-        os.replace(file.name, path)
+        _write(path, json.dumps(asdict(listing)))
     except OSError as error:
         _log.warning("Tools on this host will need the space's address and token: %s", error)
         return None
     return path
+
+
+def _write(path: Path, text: str) -> None:
+    """For the user alone, and named only once it is whole."""
+    pending = path.with_suffix(".tmp")
+    try:
+        pending.touch(mode=0o600, exist_ok=False)
+        pending.write_text(text)
+        os.replace(pending, path)
+    except BaseException:
+        pending.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
+        raise
 
 
 def listings() -> list[Listing]:

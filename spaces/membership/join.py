@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Collection, Iterable
+from numbers import Integral
 from typing import NamedTuple
 
 from spaces.launch.job import Job
 from spaces.launch.rendezvous import Record, Rendezvous
 from spaces.membership import addresses
-from spaces_core.errors import AuthenticationError
+from spaces.membership.interrupts import atomically
+from spaces_core.arguments import expect
+from spaces_core.errors import AuthenticationError, SettingError
 from spaces_core.manifest import Member, Roster
 from spaces_core.system import network, settings
 from spaces_server.server import Server
@@ -36,6 +39,14 @@ class Listening(NamedTuple):
         routes: Iterable[str] | None = None,
     ) -> Listening:
         """The arguments, with the SPACES_* variables in place of those that were left out."""
+        expect(host, str, "host", optional=True)
+        expect(port, Integral, "port")
+        expect(advertise, str, "advertise", optional=True)
+        expect(tls, network.TLS, "tls", optional=True)
+        if not 0 <= port < 1 << 16:
+            raise SettingError(f"The port is {port}. Pass 1 to 65535, or 0 for any free one.")
+        if tls is not None and tls.cert is None:
+            raise SettingError("A rank's TLS needs cert and key. Pass both to TLS().")
         host = host or settings.variable("HOST")
         advertise = advertise or settings.variable("ADVERTISE")
         return Listening(host, port, advertise, settings.token(token), tls, settings.routes(routes))
@@ -56,29 +67,34 @@ def start_rank(
     # A token that the user chose never goes through the store, which has no authentication.
     if job.rank == 0 and wanted.token is None:
         hello["token"] = secrets.token_urlsafe(32)
-    hellos = rendezvous.introduce(hello)
+    server: Server | None = None
+
+    def listen() -> None:
+        nonlocal server
+        server = Server(store, binding.listen, wanted.port, token, wanted.tls, wanted.routes)
+
     try:
+        hellos = rendezvous.introduce(hello)
         token = _agreed_token(hellos, wanted.token)
         strangers = [other for other in hellos if other["host"] != hello["host"]]
         landmarks = [store_host, *(other.get("landmark") for other in strangers)]
         binding = addresses.choose_binding(wanted.host, wanted.advertise, not strangers, landmarks)
-        server = Server(store, binding.listen, wanted.port, token, wanted.tls, wanted.routes)
-    except BaseException as error:
-        rendezvous.withdraw(error)
-        raise
-    try:
+        atomically(listen)
+        assert server is not None
         address = network.join_address(binding.advertise, binding.advertised_port or server.port)
         records = rendezvous.conclude(
             {"address": address, "incarnation": store.seqlock.incarnation}
         )
-    except BaseException:
-        server.stop()
+        members = tuple(
+            Member(rank, record["address"], record["incarnation"], hellos[rank]["host"])
+            for rank, record in enumerate(records)
+        )
+        return server, Roster(name, rendezvous.id, members, job.rank), token
+    except BaseException as error:
+        if server is not None:
+            server.stop()
+        rendezvous.withdraw(error)
         raise
-    members = tuple(
-        Member(rank, record["address"], record["incarnation"], hellos[rank]["host"])
-        for rank, record in enumerate(records)
-    )
-    return server, Roster(name, rendezvous.id, members, job.rank), token
 
 
 def _agreed_token(hellos: list[Record], own: str | None) -> str:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 import time
 
-from spaces.launch.lifecycle import _log
 from spaces_client.locate.directory import RETRY_SECONDS
 from spaces_client.locate.peer import Peer
 from spaces_core.errors import PeerUnavailableError, SpacesError, WrongPeerError
 from spaces_protos import spaces_pb2 as pb
 from spaces_server.server import Server
+
+_log = logging.getLogger("spaces")
 
 
 def await_peers(server: Server, peers: list[Peer], rank: int, timeout: float) -> None:
@@ -20,7 +22,9 @@ def await_peers(server: Server, peers: list[Peer], rank: int, timeout: float) ->
             if (remaining := deadline - time.monotonic()) <= 0:
                 _log.warning(
                     "Rank %d stops serving after waiting %g s for rank %d to close.",
-                    *(rank, timeout, peer.rank),
+                    rank,
+                    timeout,
+                    peer.rank,
                 )
                 return
             try:

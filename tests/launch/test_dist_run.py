@@ -27,6 +27,7 @@ def fail_on_rank_1(how):
     dist.barrier()
 
 
+@pytest.mark.slow
 def test_results_come_in_rank_order_and_a_finished_rank_still_serves():
     first, second = dist_run(leave_early, args=(7,))
     assert first is None and second.tolist() == [7, 7]
@@ -39,6 +40,7 @@ def test_results_come_in_rank_order_and_a_finished_rank_still_serves():
         ("killed", "Rank 1 of 2 was killed by SIGKILL"),
     ],
 )
+@pytest.mark.slow
 def test_the_rank_that_failed_first_is_reported(how, message):
     with pytest.raises(SpacesError, match=message):
         dist_run(fail_on_rank_1, args=(how,))

@@ -15,6 +15,7 @@ import spaces
 from spaces import Spaces, SpacesError
 from spaces.collectives import all_gather, balanced_split, barrier, rank0_print
 from spaces.launch.environment import find_launch
+from tests.ports import free_port
 from tests.ranks import Job
 
 ROOT = Path(__file__).parents[2]
@@ -33,11 +34,6 @@ def variables(launcher, rank, size, hosts=1):
     per_host = size // hosts
     values = rank, size, rank % per_host, hosts if launcher == "Slurm" else per_host
     return dict(zip(NAMES[launcher].split(), map(str, values)))
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +60,9 @@ def space_then_group(me):
 @pytest.mark.parametrize("launcher", NAMES)
 @pytest.mark.parametrize("hosts", [1, 2])
 def test_ranks_meet_under_each_launcher(lab, launcher, hosts):
-    rendezvous = {"MASTER_PORT": free_port()} | ({"MASTER_ADDR": "127.0.0.1"} if hosts > 1 else {})
+    rendezvous = {"MASTER_PORT": str(free_port())} | (
+        {"MASTER_ADDR": "127.0.0.1"} if hosts > 1 else {}
+    )
     job = Job(lab.process(**variables(launcher, r, 2, hosts), **rendezvous) for r in range(2))
     assert job.run(space_then_group) == [
         ([0, 1], rank, 2, rank // hosts, "gloo", torch.device("cpu"), 2) for rank in range(2)
@@ -145,6 +143,11 @@ def test_a_bad_backend_or_port_is_named(environment):
         spaces.init_distributed()
 
 
+def test_a_service_named_master_does_not_set_the_port(environment):
+    environment(variables("torchrun", 0, 2) | {"MASTER_PORT": "tcp://10.0.0.1:80"})
+    assert find_launch().meeting_point().port == 29500
+
+
 def test_alone_is_a_group_of_one(lab):
     def run(me):
         barrier()
@@ -188,6 +191,7 @@ def test_only_rank_0_prints_and_the_builtin_stays(environment, capsys):
     assert builtins.print is original
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not shutil.which("orterun") and not shutil.which("prterun"),
     reason="needs Open MPI's mpirun (Debian: openmpi-bin)",

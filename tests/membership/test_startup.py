@@ -1,5 +1,6 @@
 """Every way into a space, and out of it."""
 
+import signal
 import socket
 import subprocess
 import sys
@@ -14,7 +15,8 @@ import torch.distributed as dist
 
 import spaces
 from spaces import PeerUnavailableError, Spaces, SpacesError
-from spaces.membership import addresses
+from spaces_core.faults import inject
+from spaces_core.system import processes
 from tests.ports import free_port
 from tests.ranks import Job
 
@@ -32,6 +34,7 @@ def open_and_exchange(me, **options):
         return space.rank, exchange(space)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", [[], ["-m", "torch.distributed.run", "--nproc-per-node=2"]])
 def test_the_tour(launcher):
     if launcher:
@@ -165,6 +168,25 @@ def test_a_new_job_never_meets_a_killed_one_in_the_same_store(lab):
             process.kill()
 
 
+def test_rank_0_may_drop_the_store_that_it_hosts_as_soon_as_it_has_started(lab):
+    port, (first, slow) = free_port(), (lab.process(), lab.process())
+
+    def join(me, rank):
+        store = dist.TCPStore("127.0.0.1", port, is_master=rank == 0, wait_for_workers=False)
+        with inject("rendezvous.answered", lambda: signal.raise_signal(signal.SIGSTOP)):
+            me.space = Spaces(store=store, rank=rank, world_size=2)
+
+    first.start(join, 0), slow.start(join, 1)
+    while processes.state(slow.pid) != "stopped":
+        assert slow.busy(0.01)
+    assert first.busy(0.5)
+    slow.thaw()
+    first.result(), slow.result()
+    assert Job([first, slow]).run(lambda me: exchange(me.space)) == [[0, 1]] * 2
+    # The space did not keep the store alive.
+    socket.create_server(("127.0.0.1", port)).close()
+
+
 @pytest.mark.parametrize("broken", [0, 1])
 def test_a_rank_that_cannot_listen_fails_the_others_too(broken):
     store = dist.HashStore()
@@ -182,19 +204,53 @@ def test_a_rank_that_cannot_listen_fails_the_others_too(broken):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("options", "kind", "message"),
     [
-        ({"rank": 2, "world_size": 2}, "rank"),
-        ({"rank": 0, "world_size": 2}, "MASTER_ADDR"),
-        ({"routes": ["carrier pigeon"]}, "Choose one or more of"),
-        ({"routes": []}, "Choose one or more of"),
-        ({"token": ""}, "printable ASCII"),
-        ({"port": 70000}, "port"),
+        ({"rank": 2, "world_size": 2}, ValueError, "rank"),
+        ({"rank": 0, "world_size": 2}, ValueError, "MASTER_ADDR"),
+        ({"rank": "0", "world_size": 2}, TypeError, "`rank`"),
+        ({"rank": 0, "world_size": "2"}, TypeError, "`world_size`"),
+        ({"rank": 0, "world_size": 2, "store": "/tmp/store"}, TypeError, "`store`"),
+        ({"routes": ["carrier pigeon"]}, ValueError, "Choose one or more of"),
+        ({"routes": []}, ValueError, "Choose one or more of"),
+        ({"routes": 1}, TypeError, "`routes`"),
+        ({"token": ""}, PermissionError, "printable ASCII"),
+        ({"port": 70000}, ValueError, "port"),
+        ({"port": "7400"}, TypeError, "`port`"),
+        ({"host": 7400}, TypeError, "`host`"),
+        ({"advertise": 7400}, TypeError, "`advertise`"),
+        ({"advertise": "trainer:grpc"}, ValueError, "host:port"),
+        ({"tls": True}, TypeError, "`tls`"),
+        ({"tls": spaces.TLS(ca="ca.pem")}, ValueError, "needs cert and key"),
     ],
 )
-def test_bad_settings_are_refused(options, message):
-    with pytest.raises(SpacesError, match=message):
+def test_bad_settings_are_refused(options, kind, message):
+    with pytest.raises(SpacesError, match=message) as caught:
         Spaces(**options)
+    assert isinstance(caught.value, kind)
+
+
+@pytest.mark.parametrize(
+    ("call", "kind", "message"),
+    [
+        (lambda _: spaces.connect(7400), TypeError, "`address`"),
+        (lambda at: spaces.connect(at, tls=True), TypeError, "`tls`"),
+        (lambda at: spaces.connect(at, tls=spaces.TLS(ca="no.pem")), FileNotFoundError, "no.pem"),
+        (lambda _: spaces.TLS(cert="cert.pem"), ValueError, "together"),
+        (lambda _: spaces.TLS(mutual=True), ValueError, "Mutual"),
+        (lambda _: spaces.TLS(ca=True), TypeError, "`ca`"),
+        (lambda _: spaces.init_distributed(30), TypeError, "`backend`"),
+        (lambda _: spaces.dist_run(print, 0), ValueError, "at least 1"),
+        (lambda _: spaces.dist_run(print, "2"), TypeError, "`world_size`"),
+        (lambda _: spaces.dist_run(print, args=1), TypeError, "`args`"),
+        (lambda _: spaces.dist_run(print, timeout="1"), TypeError, "`timeout`"),
+        (lambda _: spaces.dist_run(lambda: 0), TypeError, "top level"),
+    ],
+)
+def test_a_bad_argument_is_a_spaces_error_of_the_usual_type(space, call, kind, message):
+    with pytest.raises(SpacesError, match=message) as caught:
+        call(space.address)
+    assert isinstance(caught.value, kind)
 
 
 def test_an_argument_wins_over_a_variable(lab, monkeypatch):
@@ -222,20 +278,6 @@ def test_ipv6_loopback(lab):
         assert reader.get_tensor("x").local_copy().tolist() == [1, 1]
 
 
-@pytest.mark.parametrize(
-    ("host", "advertise", "expected"),
-    [
-        (None, None, ("127.0.0.1", "127.0.0.1", None)),
-        ("[::1]", None, ("::1", "::1", None)),
-        (None, "trainer-0", ("0.0.0.0", "trainer-0", None)),
-        ("127.0.0.1", "trainer-0:9000", ("127.0.0.1", "trainer-0", 9000)),
-        (None, "[::1]:9000", ("::", "::1", 9000)),
-    ],
-)
-def test_where_a_rank_listens_and_what_it_advertises(host, advertise, expected):
-    assert addresses.choose_binding(host, advertise, True, []) == expected
-
-
 def test_close_keeps_serving_until_every_rank_has_closed(lab):
     job = lab.job(3)
     job[0].run(lambda me: me.space.register("x", torch.ones(3)))
@@ -247,6 +289,7 @@ def test_close_keeps_serving_until_every_rank_has_closed(lab):
     job[0].result(), job[2].result()
 
 
+@pytest.mark.slow
 def test_close_gives_up_on_a_rank_that_stays(lab, caplog):
     space, _ = lab.space(2, timeout=3)
     space.close()

@@ -9,7 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from spaces_core.errors import ClosedError
+from spaces_core.arguments import expect
+from spaces_core.errors import ClosedError, SettingError, SpacesError
+from spaces_core.system import settings
 
 AUTHORIZATION_KEY = "authorization"
 PROTOCOL_KEY = "spaces-protocol"
@@ -33,14 +35,28 @@ class TLS:
     mutual: bool = False
 
     def __post_init__(self) -> None:
+        for name in ("cert", "key", "ca"):
+            if not isinstance(path := getattr(self, name), os.PathLike):
+                expect(path, str, name, optional=True)
         if (self.cert is None) != (self.key is None):
-            raise ValueError("TLS needs cert and key together.")
+            raise SettingError("TLS needs cert and key together.")
         if self.mutual and (self.ca is None or self.cert is None):
-            raise ValueError("Mutual TLS needs cert, key and ca.")
+            raise SettingError("Mutual TLS needs cert, key and ca.")
+
+
+class MissingFileError(SpacesError, FileNotFoundError):
+    """A file that a setting names does not exist."""
+
+    __str__ = OSError.__str__
 
 
 def read_pem(path: str | os.PathLike[str] | None) -> bytes | None:
-    return None if path is None else Path(path).read_bytes()
+    try:
+        return None if path is None else Path(path).read_bytes()
+    except FileNotFoundError as error:
+        raise MissingFileError(
+            error.errno, "TLS needs this PEM file. Check its path", path
+        ) from None
 
 
 def prepare_grpc() -> None:
@@ -63,9 +79,10 @@ def join_address(host: str, port: int) -> str:
 
 
 def split_address(address: str) -> tuple[str, int]:
+    expect(address, str, "address")
     host, _, port = address.strip().rpartition(":")
     if not host or not port.isdecimal() or not 0 < int(port) < 65536:
-        raise ValueError(f"{address!r} is not an address. Write it as host:port or [::1]:port.")
+        raise SettingError(f"{address!r} is not an address. Write it as host:port or [::1]:port.")
     return host.strip("[]"), int(port)
 
 
@@ -81,7 +98,7 @@ def pid_namespace() -> str:
 
 def host_id() -> str:
     """The same text in all processes that share a kernel and a loopback interface."""
-    if given := os.environ.get("SPACES_HOST_ID", "").strip():
+    if given := settings.variable("HOST_ID"):
         return given
     kernel = socket.gethostname()
     with suppress(OSError):

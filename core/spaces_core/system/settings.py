@@ -6,15 +6,23 @@ import os
 from collections.abc import Iterable
 
 from spaces_core import limits
+from spaces_core.arguments import expect
 from spaces_core.errors import AuthenticationError, LimitError, SettingError
 
 ROUTES = ("local", "direct", "stream", "grpc")
 _MAX_TOKEN_BYTES = 1024
 
 
+def environ(name: str) -> str:
+    """The value of a variable, or "" if the user has not set it."""
+    value = os.environ.get(name, "").strip()
+    # For a Service named x, Kubernetes puts X_PORT=tcp://host:port into every pod of the namespace.
+    return "" if name.endswith("_PORT") and "://" in value else value
+
+
 def variable(name: str) -> str | None:
     """The value of SPACES_<name>. A blank one counts as not set."""
-    return os.environ.get(f"SPACES_{name}", "").strip() or None
+    return environ(f"SPACES_{name}") or None
 
 
 def flag(name: str) -> bool:
@@ -25,6 +33,7 @@ def flag(name: str) -> bool:
 
 
 def routes(given: Iterable[str] | str | None) -> frozenset[str]:
+    expect(given, Iterable, "routes", optional=True)
     listed = (variable("ROUTES") or ROUTES) if given is None else given
     if isinstance(listed, str):
         listed = listed.replace(",", " ").split()
