@@ -1,22 +1,63 @@
-"""The image's health check: exits with 0 if the rank on SPACES_PORT serves. It needs no token."""
+"""The image's health check: exits with 0 if this container's rank serves. It needs no token.
 
-import os
+With --all-ranks, every rank that the space began with must serve. That takes SPACES_TOKEN, and a
+space without TLS.
+"""
+
 import socket
 import sys
+from contextlib import closing
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-HOST, PORT, SECONDS = "127.0.0.1", int(os.environ["SPACES_PORT"]), 3
+from spaces.membership import discovery
+from spaces.membership.connect import enter
+from spaces_client.locate.channel import RankChannel
+from spaces_core.errors import SpacesError
+from spaces_core.system import network, settings
+from spaces_protos import spaces_pb2 as pb
 
-try:
-    if os.environ.get("SPACES_TLS_CERT"):
+HOST, SECONDS = "127.0.0.1", 3
+
+
+def own_port() -> int:
+    if port := int(settings.variable("PORT") or 0):
+        return port
+    for listing in discovery.listings():
+        return network.split_address(listing.address)[1]
+    sys.exit("No rank runs here.")
+
+
+def check_all_ranks(port: int) -> None:
+    roster, bootstrap = enter(f"{HOST}:{port}", None, None, SECONDS)
+    bootstrap.close()
+    for member in roster.members:
+        # The incarnation tells the rank from a new process at its address.
+        with closing(
+            RankChannel(member.address, bootstrap.credentials, member.incarnation)
+        ) as rank:
+            try:
+                rank.call("Describe", pb.DescribeRequest(), SECONDS)
+            except SpacesError as error:
+                sys.exit(f"Rank {member.rank} is gone: {error}")
+
+
+def check_own_rank(port: int) -> None:
+    if settings.variable("TLS_CERT"):
         # The certificate names the host as others know it, so only the port can be checked here.
-        socket.create_connection((HOST, PORT), SECONDS).close()
-        sys.exit()
-    with grpc.insecure_channel(f"{HOST}:{PORT}", [("grpc.enable_http_proxy", 0)]) as channel:
+        socket.create_connection((HOST, port), SECONDS).close()
+        return
+    with grpc.insecure_channel(f"{HOST}:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
         request = health_pb2.HealthCheckRequest()
         reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=SECONDS)
-except (OSError, grpc.RpcError):
-    sys.exit(f"Nothing answers on port {PORT}.")
-sys.exit(reply.status != reply.SERVING)
+    if reply.status != reply.SERVING:
+        sys.exit(f"The rank on port {port} does not serve.")
+
+
+if __name__ == "__main__":
+    check = check_all_ranks if "--all-ranks" in sys.argv else check_own_rank
+    try:
+        check(port := own_port())
+    except (OSError, grpc.RpcError) as error:
+        sys.exit(f"No rank answers on port {port}: {error}")

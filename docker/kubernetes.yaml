@@ -1,4 +1,5 @@
 # Three ranks serve the checkpoint on the claim "model". Readers connect to spaces-0.spaces:7400.
+# It needs Kubernetes 1.28 or later.
 # Push the image where the cluster can pull it, name it below, and then:
 #
 #   kubectl create secret generic spaces --from-literal=token=$(openssl rand -hex 16)
@@ -16,23 +17,29 @@ spec:
   ports:
     - { name: grpc, port: 7400 }
 ---
-apiVersion: batch/v1
-kind: Job
+# A rank cannot rejoin a running space, so when one is lost, all are started again: the lost one by
+# the StatefulSet, and the others by their liveness probes. A Job would stop at the first failure.
+apiVersion: apps/v1
+kind: StatefulSet
 metadata:
   name: spaces
 spec:
-  completionMode: Indexed
-  completions: 3
-  parallelism: 3
-  # A rank cannot rejoin a running space, so the ranks fail, and are started again, together.
-  backoffLimit: 0
+  serviceName: spaces
+  replicas: 3
+  # No rank is ready until all have started.
+  podManagementPolicy: Parallel
+  # One new rank among old ones may never start. After a change: kubectl delete pods -l app=spaces
+  updateStrategy: { type: OnDelete }
+  selector:
+    matchLabels:
+      app: spaces
   template:
     metadata:
       labels:
         app: spaces
     spec:
-      subdomain: spaces
-      restartPolicy: Never
+      # The Service's name would otherwise put SPACES_PORT=tcp://... in place of the image's port.
+      enableServiceLinks: false
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
@@ -45,7 +52,7 @@ spec:
             - name: RANK
               valueFrom:
                 fieldRef:
-                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+                  fieldPath: metadata.labels['apps.kubernetes.io/pod-index']
             - { name: WORLD_SIZE, value: "3" }
             - { name: MASTER_ADDR, value: spaces-0.spaces }
             - { name: MASTER_PORT, value: "29500" }
@@ -57,6 +64,16 @@ spec:
                 secretKeyRef: { name: spaces, key: token }
           ports:
             - { name: grpc, containerPort: 7400 }
+          # An hour to load the checkpoint and meet the other ranks.
+          startupProbe:
+            grpc: { port: 7400 }
+            periodSeconds: 5
+            failureThreshold: 720
+          livenessProbe:
+            exec:
+              command: [python, /opt/spaces/healthcheck.py, --all-ranks]
+            periodSeconds: 10
+            timeoutSeconds: 20
           readinessProbe:
             grpc: { port: 7400 }
           securityContext:
