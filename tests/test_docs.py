@@ -12,6 +12,7 @@ import inspect
 import io
 import os
 import re
+import shlex
 import sys
 import types
 import typing
@@ -25,9 +26,11 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 import torch
+import typer
 from markdown_it import MarkdownIt
 
 import spaces
+from spaces.cli import app
 from tests.ports import free_port
 
 ROOT = Path(__file__).parents[1]
@@ -147,6 +150,33 @@ def test_the_tutorials_reader_on_another_host_needs_the_chosen_token(lab, tmp_pa
 
     with pytest.raises(spaces.AuthenticationError):
         terminals.read(SPACES_TOKEN="another", **elsewhere)
+
+
+# The commands are the real ones.
+
+COMMANDS = typer.main.get_command(app).commands
+COMMAND_LINES = [
+    line
+    for page in PAGES
+    for token in _tokens(page)
+    if token.type == "code_block" or token.info in ("console", "sh")
+    for line in re.findall(r"(?:^|^\$ | -m )spaces (\w+ .*)", token.content, re.M)
+]
+
+
+@pytest.mark.parametrize("line", COMMAND_LINES)
+def test_a_command_line_parses(line):
+    name, *arguments = shlex.split(line, comments=True)
+    with COMMANDS[name].make_context(name, arguments) as context:
+        assert not context.args
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_option_is_in_the_reference(name):
+    page = ROOT / "docs/reference" / ("cost-model.md" if name == "plan" else "cli.md")
+    shown = re.findall(r"`(--?[\w-]+)", page.read_text(encoding="utf-8"))
+    options = [one.opts for one in COMMANDS[name].params if one.opts[0].startswith("-")]
+    assert not [spellings for spellings in options if set(spellings).isdisjoint(shown)]
 
 
 # The links resolve.
