@@ -4,7 +4,7 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.ranks import Groups, Lab, Process
+from tests.ranks import Groups, Lab
 
 settings.register_profile(
     "spaces",
@@ -24,12 +24,6 @@ def pytest_configure():
 def pytest_collection_modifyitems(items):
     """The longest files start first, so that neither worker is left to finish alone."""
     items.sort(key=lambda item: item.path.name not in ("test_benchmarks.py", "test_ray.py"))
-
-
-def pytest_collection_finish(session):
-    """The first process takes seconds to start, which `--durations` should charge to no test."""
-    if any({"lab", "module_lab", "group"} & set(item.fixturenames) for item in session.items):
-        Process().kill()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -72,9 +72,9 @@ def _serve(pipe, environment):
 class Process:
     """Runs `fn(me, *args)`, where `me` is a namespace that lasts from one call to the next."""
 
-    def __init__(self, **environment):
-        self._pipe, theirs = _context.Pipe()
-        self._process = _context.Process(target=_serve, args=(theirs, os.environ | environment))
+    def __init__(self, context=_context, **environment):
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, os.environ | environment))
         self._process.start()
         self.pid = self._process.pid
         theirs.close()
@@ -168,8 +168,8 @@ class Lab:
         self._stores += 1
         return os.path.join(self._folder.name, f"store-{self._stores}")
 
-    def process(self, **environment):
-        self._processes.append(Process(**environment))
+    def process(self, context=_context, **environment):
+        self._processes.append(Process(context, **environment))
         return self._processes[-1]
 
     def keep(self, reader):
