@@ -1,10 +1,21 @@
-"""How messages list keys and ranks."""
+"""How messages list keys and ranks, and which line a warning points at."""
 
 from __future__ import annotations
 
+import inspect
+import warnings
 from collections.abc import Sequence
 
 _LISTED = 8
+_PACKAGES = ("spaces", "spaces_client", "spaces_core", "spaces_server")
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called into the library."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _PACKAGES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def some(items: Sequence[str], separator: str = ", ") -> str:
