@@ -1,5 +1,10 @@
 """Catches an argument in the wrong place, before it fails somewhere deep inside."""
 
+import operator
+import os
+from pathlib import Path
+from typing import Any
+
 from spaces_core.errors import ArgumentError
 
 
@@ -9,3 +14,21 @@ def expect(value: object, kind: type, name: str, *, optional: bool = False) -> N
             f"`{name}` must be of type {kind.__name__}, not {type(value).__name__}. Check the "
             "order of the arguments."
         )
+
+
+def integer(value: Any, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise ArgumentError(f"`{name}` must be an integer, not {type(value).__name__}.") from None
+
+
+def local_path(value: Any, name: str = "path") -> Path:
+    """A path in which `~` means what it does in a shell."""
+    try:
+        return Path(os.path.expanduser(Path(value)))
+    except TypeError:
+        raise ArgumentError(
+            f"`{name}` must be a str or a path, not {type(value).__name__}. Check the order of the "
+            "arguments."
+        ) from None

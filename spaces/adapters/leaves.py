@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 import torch
 
 from spaces.adapters import dtensor
+from spaces.adapters.overlap import placement
 from spaces.adapters.shards import BoxShard, FlatShard, LocalShards, is_instance
 from spaces.adapters.trees import walk
 from spaces_core.boxes import Box
@@ -66,10 +67,7 @@ def split(leaf: Any) -> tuple[list[torch.Tensor], Hashable]:
 def memory_key(leaf: Leaf) -> Hashable:
     """Equal for leaves that are the same values in the same memory, as tied weights are."""
     tensors, layout = split(leaf)
-    return layout, *(
-        (t.device, t.data_ptr(), t.dtype, t.shape, t.stride(), t.is_conj(), t.is_neg())
-        for t in tensors
-    )
+    return layout, *map(placement, tensors)
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from spaces_client.locate.coverage import holes_in, tile
 from spaces_core.boxes import Box, Shape
 from spaces_core.dtypes import ITEMSIZE, VALUE
-from spaces_core.errors import DtypeError, IncompleteTensorError, LayoutError, SettingError
+from spaces_core.errors import (
+    ArgumentError,
+    DtypeError,
+    IncompleteTensorError,
+    LayoutError,
+    SettingError,
+)
 from spaces_core.wording import list_ranks, some
 
 # For each rank that could write a tensor, the disjoint boxes of it that the rank holds.
@@ -39,6 +45,8 @@ _POLICIES: dict[str, Policy] = {"majority": majority, "in_place": in_place}
 
 
 def policy_named(name: str) -> Policy:
+    if not isinstance(name, Hashable):
+        raise ArgumentError(f"The policy is {name!r}. Choose one of {', '.join(_POLICIES)}.")
     if name not in _POLICIES:
         raise SettingError(f"The policy is {name!r}. Choose one of {', '.join(_POLICIES)}.")
     return _POLICIES[name]

@@ -5,22 +5,26 @@ from __future__ import annotations
 import os
 import pathlib
 from bisect import bisect_left
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from spaces.adapters.leaves import Leaf, is_leaf, localize
 from spaces.adapters.modules import contents
 from spaces.adapters.optimizers import Described, Restoration
+from spaces.adapters.overlap import check_agree, overlapping, placement
 from spaces.checkpoint.formats import dcp_metadata
 from spaces.checkpoint.formats.dcp_reader import DcpReader
+from spaces.checkpoint.formats.open_files import stamp_of
 from spaces.checkpoint.formats.reader import CheckpointReader
 from spaces.checkpoint.formats.safetensors_reader import SafetensorsReader
-from spaces.checkpoint.state.tree import Entry, Path, Tree, key_of, nest
+from spaces.checkpoint.state.fitting import fit
+from spaces.checkpoint.state.tree import Entry, Loaded, Path, Tree, key_of, nest
 from spaces_client.locate.coverage import tile
 from spaces_client.read import targets
 from spaces_client.tensor import RemoteTensor
+from spaces_core.arguments import local_path
 from spaces_core.boxes import Box
 from spaces_core.errors import (
     CheckpointError,
@@ -30,8 +34,11 @@ from spaces_core.errors import (
     SpacesError,
     TensorNotFoundError,
 )
+from spaces_core.faults import fault_point
 from spaces_core.system.tensors import allocate, copy_bits, part_of
-from spaces_core.wording import some
+from spaces_core.wording import some, warn
+
+Result = TypeVar("Result")
 
 # What can be wrong with a key. The first kind that occurs gives the error its class.
 _PROBLEMS: dict[type[SpacesError], str] = {
@@ -40,44 +47,122 @@ _PROBLEMS: dict[type[SpacesError], str] = {
     DtypeError: "Of another dtype",
     IncompleteTensorError: "Saved with a hole",
 }
+# A load keeps its files open, so a save rarely makes it start over.
+_ATTEMPTS = 20
 
 
 def load(state: Any, path: str | os.PathLike[str]) -> None:
     """Fill a tree like the one that `save` takes, in place, from a DCP checkpoint.
 
     Each process reads its own part, under any layout, and waits for no other. An optimizer may be
-    fresh. An empty dict takes all that was saved under its key, and other keys of the checkpoint
-    are ignored. A missing key, another shape or another dtype raises before anything is changed.
-    Plain values are unpickled, so load only checkpoints that you trust.
+    fresh. An empty dict, or an object with `load_state_dict`, takes all that was saved under its
+    key. A missing key, another shape, another dtype, or different values for tied tensors raise
+    before anything is changed. Plain values are unpickled, so load only checkpoints that you trust.
     """
-    tree, plan = Tree(state), _LoadPlan(DcpReader(pathlib.Path(path)))
-    loaded = {key: plan.add_entry(key, entry) for key, entry in tree.entries.items()}
-    restorations = [plan.add_optimizer(tree, where) for where in tree.optimizers]
-    plan.check()
-    for module in tree.modules.values():
-        contents(module).prepare_for_writes()
-    plan.fill()
-    for restoration in filter(None, restorations):
-        restoration.finish()
-    tree.restore(loaded)
+    folder, tree = local_path(path), Tree(state)
+    written: list[torch.Tensor] = []
+
+    def attempt() -> _LoadPlan:
+        checkpoint = DcpReader(folder)
+        try:
+            plan = _LoadPlan(checkpoint, tree)
+            plan.fill(written)
+            # Also here, for an interrupt that lands on the call below.
+            checkpoint.close()
+        finally:
+            checkpoint.close()
+        return plan
+
+    try:
+        plan = _despite_saves(folder, attempt)
+    except SpacesError as error:
+        if written:
+            error.args = (f"{error} The state is partly loaded: load again before using it.",)
+        raise
+    finally:
+        targets.mark_written(written)
+    plan.finish()
 
 
 def open_checkpoint(path: pathlib.Path) -> CheckpointReader:
     """Takes a folder of either format, a safetensors file or an index."""
     if not path.exists():
         raise CheckpointError(f"{path} does not exist. Give a checkpoint's folder or file.")
-    return DcpReader(path) if (path / dcp_metadata.NAME).is_file() else SafetensorsReader(path)
+    kind = DcpReader if (path / dcp_metadata.NAME).is_file() else SafetensorsReader
+    return _despite_saves(path, lambda: kind(path))
+
+
+def _despite_saves(path: pathlib.Path, attempt: Callable[[], Result]) -> Result:
+    """Start over if the attempt fails because a save has replaced the checkpoint."""
+    for _ in range(_ATTEMPTS - 1):
+        stamp = stamp_of(path)
+        try:
+            return attempt()
+        except CheckpointError:
+            if stamp_of(path) == stamp:
+                raise
+    return attempt()
+
+
+class _Copy(NamedTuple):
+    key: str
+    chunk: Box
+    # The part of the chunk that goes into the target.
+    box: Box
+    target: torch.Tensor
 
 
 class _LoadPlan:
-    def __init__(self, checkpoint: CheckpointReader) -> None:
-        self._checkpoint = checkpoint
-        self._keys = sorted(checkpoint.paths)
-        self._problems: dict[type[SpacesError], list[str]] = {}
-        # For each chunk, the boxes that are needed of it, and where each goes.
-        self._copies: dict[tuple[str, Box], list[tuple[Box, torch.Tensor]]] = {}
+    """Making one checks the state against the checkpoint, and changes nothing."""
 
-    def add_entry(self, key: str, entry: Entry) -> Any:
+    def __init__(self, checkpoint: CheckpointReader, tree: Tree) -> None:
+        self._checkpoint, self._tree, paths = checkpoint, tree, checkpoint.paths
+        self._keys, self._order = sorted(paths), {key: at for at, key in enumerate(paths)}
+        self._problems: dict[type[SpacesError], list[str]] = {}
+        self._copies: list[_Copy] = []
+        found = fit(tree, paths, checkpoint.tensors, lists_empty=checkpoint.lists_empty)
+        self._left_out = found.left_out
+        entries = (item for item in tree.entries.items() if not found.drops(item[1].path))
+        self._loaded = Loaded(
+            {key: self._add_entry(key, entry) for key, entry in entries},
+            {at: self._new(key_of(at)) for at in found.replaced},
+            found.lengths,
+            {
+                at: {paths[key][len(at) :]: self._new(key) for key in keys}
+                for at, keys in found.added.items()
+            },
+        )
+        optimizers = (at for at in tree.optimizers if not found.drops(at))
+        self._restorations = [self._add_optimizer(at) for at in optimizers]
+        self._check()
+        self._check_overlaps()
+
+    def fill(self, written: list[torch.Tensor]) -> None:
+        fault_point("load.fill")
+        for module in self._tree.modules.values():
+            contents(module).prepare_for_writes()
+        by_chunk: dict[tuple[str, Box], list[_Copy]] = {}
+        for copy in self._copies:
+            by_chunk.setdefault((copy.key, copy.chunk), []).append(copy)
+        for key, chunk in self._checkpoint.in_file_order(by_chunk):
+            data = self._checkpoint.read_chunk(key, chunk)
+            for copy in by_chunk[key, chunk]:
+                written.append(copy.target)
+                copy_bits(copy.target, part_of(data, chunk, copy.box))
+            del data
+
+    def finish(self) -> None:
+        for restoration in filter(None, self._restorations):
+            restoration.finish()
+        self._tree.restore(self._loaded)
+        if self._left_out:
+            warn(
+                f"{self._checkpoint.path} also holds {some(list(map(repr, self._left_out)))}, for "
+                "which the state has no place, so that was not loaded. Unless it is another "
+                "pipeline stage's, build the state as it was saved."
+            )
+
+    def _add_entry(self, key: str, entry: Entry) -> Any:
         """Gives what will be in the entry's place once the tensors are filled."""
         if isinstance(entry.value, RemoteTensor):
             raise LayoutError(
@@ -99,8 +184,9 @@ class _LoadPlan:
             self._note(TensorNotFoundError, repr(key))
         return entry.value
 
-    def add_optimizer(self, tree: Tree, path: Path) -> Restoration | None:
-        checkpoint, model, prefix = self._checkpoint, tree.model_of(path), f"{key_of(path)}."
+    def _add_optimizer(self, path: Path) -> Restoration | None:
+        checkpoint, tree = self._checkpoint, self._tree
+        model, prefix = tree.model_of(path), f"{key_of(path)}."
         saved: dict[str, Any] = {}
         for key in self._under(prefix + "state") + self._under(prefix + "param_groups"):
             if key in checkpoint.tensors:
@@ -119,7 +205,7 @@ class _LoadPlan:
             self._add_tensor(prefix + key, leaf)
         return restoration
 
-    def check(self) -> None:
+    def _check(self) -> None:
         if kinds := [kind for kind in _PROBLEMS if kind in self._problems]:
             found = " ".join(f"{_PROBLEMS[kind]}: {some(self._problems[kind])}." for kind in kinds)
             raise kinds[0](
@@ -127,29 +213,26 @@ class _LoadPlan:
                 "Build the state as it was saved, or leave these keys out."
             )
 
-    def fill(self) -> None:
-        written: list[torch.Tensor] = []
-        try:
-            for key, chunk in self._checkpoint.in_file_order(self._copies):
-                data = self._checkpoint.read_chunk(key, chunk)
-                for box, target in self._copies[key, chunk]:
-                    written.append(target)
-                    copy_bits(target, part_of(data, chunk, box))
-                del data
-        except CheckpointError as error:
-            if written:
-                error.args = (f"{error} The state is partly loaded: load again before using it.",)
-            raise
-        finally:
-            targets.mark_written(written)
+    def _check_overlaps(self) -> None:
+        """Tensors that were tied when they were saved, and are tied now, need no comparison."""
+        checkpoint = self._checkpoint
+        self._copies = list(
+            {
+                (checkpoint.place_of(copy.key, copy.chunk), copy.box, placement(copy.target)): copy
+                for copy in self._copies
+            }.values()
+        )
+        for group in overlapping([copy.target for copy in self._copies]):
+            keys, chunks, boxes, tensors = zip(*(self._copies[index] for index in group))
+            values = map(part_of, map(checkpoint.read_chunk, keys, chunks), chunks, boxes)
+            check_agree(keys, tensors, list(values))
 
     def _under(self, key: str) -> list[str]:
         """The keys inside a key, in the order in which they were saved."""
         if not key:
             return list(self._checkpoint.paths)
         low, high = (bisect_left(self._keys, key + end) for end in "./")
-        inside = set(self._keys[low:high])
-        return [one for one in self._checkpoint.paths if one in inside] if inside else []
+        return sorted(self._keys[low:high], key=self._order.__getitem__)
 
     def _new(self, key: str) -> Any:
         if (stored := self._checkpoint.tensors.get(key)) is not None:
@@ -173,8 +256,7 @@ class _LoadPlan:
             found, holes = tile(held, stored.chunks)
             if holes:
                 return self._note(IncompleteTensorError, f"{key!r} {holes[0]}")
-            for box, chunk in found:
-                self._copies.setdefault((key, chunk), []).append((box, part_of(tensor, held, box)))
+            self._copies += (_Copy(key, c, box, part_of(tensor, held, box)) for box, c in found)
         return None
 
     def _note(self, kind: type[SpacesError], text: str) -> None:

@@ -20,6 +20,7 @@ from spaces.membership import discovery
 from spaces.membership.connect import enter
 from spaces_client.locate.directory import RETRY_SECONDS, Directory
 from spaces_client.runtime.operation import check_timeout
+from spaces_core.arguments import local_path
 from spaces_core.errors import AuthenticationError, PeerUnavailableError, SettingError
 from spaces_core.system import settings
 from spaces_core.system.network import TLS
@@ -93,6 +94,7 @@ def tls_of(
         raise SettingError("Pass --tls-cert and --tls-key together.")
     if mutual and not (ca and cert):
         raise SettingError("--tls-mutual needs --tls-ca, --tls-cert and --tls-key.")
+    ca, cert, key = (path and local_path(path) for path in (ca, cert, key))
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     files = f"--tls-ca {ca}"
     try:

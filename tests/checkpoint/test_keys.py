@@ -203,7 +203,8 @@ def test_pipeline_stages_survive_or_the_colliding_key_is_named(ranks, tmp_path):
             spaces.save({"model": same["model"]}, tmp_path)
         spaces.save({"model": own["model"], f"optim{me.rank}": own["optim"]}, tmp_path)
         new = stage(f"layer{me.rank}", me.rank, seed=10)
-        spaces.load({"model": new["model"], f"optim{me.rank}": new["optim"]}, tmp_path)
+        with pytest.warns(UserWarning, match="another pipeline stage's"):
+            spaces.load({"model": new["model"], f"optim{me.rank}": new["optim"]}, tmp_path)
         assert repr(new["model"].state_dict()) == repr(own["model"].state_dict())
         return new["optim"].param_groups[0]["lr"]
 
@@ -252,3 +253,26 @@ def test_replicas_that_are_equal_or_close_pass_and_others_warn(ranks, tmp_path):
         return [str(warning.message)[:62] for warning in caught]
 
     assert ranks.run(run)[0] == ["The ranks hold different values for 'position' (ranks 0 and 1)"]
+
+
+def test_experts_under_one_key_are_refused_however_small_their_weights(ranks, tmp_path):
+    def run(me):
+        torch.manual_seed(me.rank)
+        for std in (0.02, 1e-3, 1e-7):
+            for draw in (torch.randn, torch.rand):
+                with pytest.raises(spaces.LayoutError, match=r"'experts.0' \(ranks 0 and 1\)"):
+                    spaces.save({"experts": [nn.Parameter(draw(8, 8) * std)]}, tmp_path)
+        noise = torch.randn(8, 8) * 1e-5
+        torch.manual_seed(0)
+        drifted = {
+            "small": torch.randn(8, 8) * 1e-3 + noise,
+            "zeros": noise * me.rank,
+            "shifted": torch.zeros(8, 8) + 1e-4 * (me.rank + 1),
+            "bias": noise.flatten(),
+        }
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            spaces.save({key: nn.Parameter(value) for key, value in drifted.items()}, tmp_path)
+        return [str(warning.message)[:59] for warning in caught]
+
+    assert ranks.run(run)[0] == ["The ranks hold different values for 'bias' (ranks 0 and 1),"]

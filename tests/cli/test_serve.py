@@ -180,3 +180,16 @@ def test_distilgpt2_is_served_into_a_model_that_matches_from_pretrained(lab):
     pulled, tokens = model.state_dict(), torch.arange(8)[None]
     assert all(same_bits(pulled[key], tensor) for key, tensor in expected.state_dict().items())
     assert torch.equal(model(tokens).logits, expected(tokens).logits)
+
+
+def test_a_kubernetes_service_variable_is_no_port_and_a_path_may_start_at_home(lab, tmp_path):
+    save_file({"w": arange(2)}, tmp_path / "model.safetensors")
+    shell, settings = Shell(lab.process()), {"HOME": str(tmp_path), "SPACES_TOKEN": "secret"}
+    assert "0 to 65535" in shell("serve", "~", SPACES_PORT="70000", **settings).failure()
+    shell.start("serve", "~", SPACES_PORT="tcp://127.0.0.1:7400", **settings)
+    while not (found := [one for one in discovery.listings() if one.pid == shell.process.pid]):
+        assert shell.process.busy(0.02), shell.result()
+    with connect(found[0].address, "secret") as reader:
+        assert same_bits(reader.get_tensor("w").local_copy(), arange(2))
+    os.kill(shell.process.pid, signal.SIGTERM)
+    assert shell.result().status == 0

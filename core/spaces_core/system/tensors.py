@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -92,10 +93,21 @@ def part_of(tensor: torch.Tensor, holds: Box, wanted: Box) -> torch.Tensor:
     return tensor.detach()[tuple(slice(at, at + n) for at, n in zip(starts, wanted.length))]
 
 
+def _as_bits(one: torch.Tensor, other: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Two tensors of one dtype as integers, for which torch has every kernel, if they can be."""
+    if one.is_conj() or one.is_neg() or other.is_conj() or other.is_neg():
+        return one.detach(), other.detach()
+    carrier = torch_dtype(CARRIERS[one.itemsize])
+    return one.detach().view(carrier), other.detach().view(carrier)
+
+
 def copy_bits(target: torch.Tensor, source: torch.Tensor) -> None:
     """`copy_` for any dtype, on any thread, and unseen by autograd."""
-    with torch.inference_mode():
-        if not (source.is_conj() or source.is_neg() or target.is_conj() or target.is_neg()):
-            carrier = torch_dtype(CARRIERS[source.itemsize])
-            target, source = target.view(carrier), source.view(carrier)
+    # An interrupt can leave the thread in inference mode, so it is entered only where it must be.
+    with torch.inference_mode() if target.is_inference() else nullcontext():
+        target, source = _as_bits(target, source)
         target.copy_(source)
+
+
+def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return torch.equal(*_as_bits(one, other))

@@ -5,8 +5,7 @@ from __future__ import annotations
 import io
 import zipfile
 import zlib
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -24,9 +23,9 @@ _BLOCK_BYTES = 1 << 20
 
 
 class DcpReader(CheckpointReader):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
-        metadata, checks, self.paths = read_index(folder)
+    def _open(self) -> None:
+        metadata, checks, self.paths = read_index(self.path)
+        self.lists_empty = bool(checks)
         for key, entry in metadata.state_dict_metadata.items():
             if isinstance(entry, TensorStorageMetadata):
                 boxes = [Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in entry.chunks]
@@ -38,28 +37,32 @@ class DcpReader(CheckpointReader):
             (index.fqn, tuple(index.offset or ())): (info, checks[at] if checks else None)
             for at, (index, info) in enumerate(metadata.storage_data.items())
         }
-        self._check_files()
+        self._open_files()
 
-    def _check_files(self) -> None:
+    def _open_files(self) -> None:
         """Raise if any data file is missing or too short. This reads none of them."""
         ends: dict[str, int] = {}
         for info, _ in self._records.values():
             name = info.relative_path
             ends[name] = max(ends.get(name, 0), info.offset + info.length)
         for name, end in ends.items():
-            try:
-                size = (self.path / name).stat().st_size
-            except OSError as error:
-                raise self._unreadable(name, error) from None
-            if size < end:
+            if (size := self._files.add(self.path / name)) < end:
                 raise damaged(self.path / name, f"it has {size} bytes, and needs {end}")
 
     def in_file_order(self, chunks: Iterable[tuple[str, Box]]) -> list[tuple[str, Box]]:
-        def place(chunk: tuple[str, Box]) -> tuple[str, int]:
+        """Files that could not be kept open come first, before a save has time to remove them."""
+        names = {info.relative_path for info, _ in self._records.values()}
+        is_open = {name: self._files.is_open(self.path / name) for name in names}
+
+        def place(chunk: tuple[str, Box]) -> tuple[bool, str, int]:
             info, _ = self._record(chunk[0], chunk[1].offset)
-            return info.relative_path, info.offset
+            return is_open[info.relative_path], info.relative_path, info.offset
 
         return sorted(chunks, key=place)
+
+    def place_of(self, key: str, chunk: Box) -> Hashable:
+        info, _ = self._record(key, chunk.offset)
+        return info.relative_path, info.offset, chunk
 
     def read_chunk(self, key: str, chunk: Box) -> torch.Tensor:
         info, check = self._record(key, chunk.offset)
@@ -101,14 +104,11 @@ class DcpReader(CheckpointReader):
         path, record = self.path / info.relative_path, allocate((info.length,), torch.uint8)
         start, stop = (check.start, check.start + check.size) if check else (0, 0)
         memory, at, crc = record.numpy().data, 0, 0
-        try:
-            with path.open("rb", buffering=0) as file:
-                file.seek(info.offset)
-                while count := file.readinto(memory[at : at + _BLOCK_BYTES]):
-                    crc = zlib.crc32(memory[max(at, start) : min(at + count, stop)], crc)
-                    at += count
-        except OSError as error:
-            raise self._unreadable(info.relative_path, error) from None
+        while count := self._files.read_into(memory[at:][:_BLOCK_BYTES], path, info.offset + at):
+            crc = zlib.crc32(memory[max(at, start) : min(at + count, stop)], crc)
+            at += count
+        if check is None:
+            self._files.check_unchanged(path)
         if at < info.length:
             raise damaged(path, f"it ends inside {key!r}")
         if check is None:
@@ -138,9 +138,3 @@ class DcpReader(CheckpointReader):
         except Exception as error:
             raise damaged(path, f"{key!r} is not intact ({error})") from error
         return io.BytesIO(data)
-
-    def _unreadable(self, name: str, error: OSError) -> CheckpointError:
-        return CheckpointError(
-            f"{self.path / name} cannot be read: {error.strerror}. Check that the whole folder "
-            "was copied, and that no save has replaced the checkpoint meanwhile."
-        )

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from spaces.checkpoint.formats.dcp_metadata import damaged
+from spaces.checkpoint.formats.open_files import OpenFiles, replaced, stamp_of
 from spaces.checkpoint.state import tree
 from spaces_core.boxes import Box, Shape
 from spaces_core.system.tensors import allocate, part_of
@@ -24,7 +25,10 @@ class Stored(NamedTuple):
 
 
 class CheckpointReader(ABC):
-    """Any thread may read. A missing or short file raises `CheckpointError` on opening."""
+    """Any thread may read. A missing or short file raises `CheckpointError` on opening.
+
+    It gives the checkpoint that was there when it was opened, or raises. Close it after use.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -32,6 +36,27 @@ class CheckpointReader(ABC):
         self.tensors: dict[str, Stored] = {}
         self.values: set[str] = set()
         self.paths: dict[str, tree.Path] = {}
+        # Whether `paths` has the empty dicts, which stock DCP does not record.
+        self.lists_empty = False
+        self._files, stamp = OpenFiles(), stamp_of(path)
+        try:
+            self._open()
+            if stamp_of(path) != stamp:
+                raise replaced(path)
+        except BaseException:
+            self.close()
+            raise
+
+    @abstractmethod
+    def _open(self) -> None:
+        """List the contents, and add every file to `_files`."""
+
+    def close(self) -> None:
+        self._files.close()
+
+    def place_of(self, key: str, chunk: Box) -> Hashable:
+        """Equal for chunks that were saved once under several keys."""
+        return key, chunk
 
     @abstractmethod
     def read_chunk(self, key: str, chunk: Box) -> torch.Tensor:

@@ -10,34 +10,63 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from spaces.checkpoint.formats.dcp_metadata import NAME, damaged
+from spaces.checkpoint.formats.open_files import replaced
 from spaces.checkpoint.formats.reader import CheckpointReader, Stored
 from spaces_core.boxes import Box
 from spaces_core.errors import CheckpointError
 from spaces_core.system.tensors import allocate
 from spaces_core.wording import some
 
+_LENGTH_BYTES = 8
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
 
 
 class SafetensorsReader(CheckpointReader):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self._mapped: dict[str, torch.Tensor] = {}
-        for file, names in _safetensors_files(path).items():
-            found = _map(file, names)
-            if twice := sorted(found.keys() & self._mapped.keys()):
+    """It reads and does not map: a mapped file that another writer truncates kills the process."""
+
+    def _open(self) -> None:
+        # Each tensor's file, and its offset there.
+        self._places: dict[str, tuple[Path, int]] = {}
+        for file, names in _safetensors_files(self.path).items():
+            found = self._list(file, names)
+            if twice := sorted(found.keys() & self.tensors.keys()):
                 raise CheckpointError(
                     f"{some(twice)} is in {file} and in another file of its folder. Give one file."
                 )
-            self._mapped |= found
-        for key, tensor in self._mapped.items():
-            shape, self.paths[key] = tuple(tensor.shape), (key,)
-            self.tensors[key] = Stored(
-                shape, tensor.dtype, [Box.whole(shape)] if all(shape) else []
-            )
+            self.tensors |= found
+        self.paths = {key: (key,) for key in self.tensors}
 
     def read_chunk(self, key: str, chunk: Box) -> torch.Tensor:
-        return allocate(chunk.length, self.tensors[key].dtype).copy_(self._mapped[key])
+        tensor, (file, offset) = allocate(chunk.length, self.tensors[key].dtype), self._places[key]
+        self._read_into(tensor.view(-1).view(torch.uint8).numpy().data, file, offset)
+        return tensor
+
+    def _list(self, file: Path, names: list[str] | None) -> dict[str, Stored]:
+        size = self._files.add(file)
+        if (start := self._read(file, 0, min(size, 40))).startswith(b"version https://git-lfs"):
+            raise CheckpointError(
+                f"{file} is a Git LFS pointer, not the weights. Run 'git lfs pull'."
+            )
+        found = _describe(file, names)
+        length = int.from_bytes(start[:_LENGTH_BYTES], "little")
+        try:
+            header = json.loads(self._read(file, _LENGTH_BYTES, min(size, length)))
+            for name in found:
+                self._places[name] = file, _LENGTH_BYTES + length + header[name]["data_offsets"][0]
+        except (ValueError, KeyError):
+            # The library has just accepted the header of the file that has this name now.
+            raise replaced(file) from None
+        return found
+
+    def _read(self, file: Path, offset: int, count: int) -> bytearray:
+        self._read_into(memoryview(data := bytearray(count)), file, offset)
+        return data
+
+    def _read_into(self, memory: memoryview, file: Path, offset: int) -> None:
+        count = self._files.read_into(memory, file, offset)
+        self._files.check_unchanged(file)
+        if count < len(memory):
+            raise replaced(file)
 
 
 def _safetensors_files(path: Path) -> dict[Path, list[str] | None]:
@@ -87,24 +116,22 @@ def _read_index(path: Path) -> dict[Path, list[str] | None]:
     return dict(files)
 
 
-def _map(file: Path, names: list[str] | None) -> dict[str, torch.Tensor]:
-    """The tensors are views of the mapped file, so none is read yet."""
-    try:
-        # safetensors reports every failure to open as a missing file.
-        with file.open("rb") as stream:
-            start = stream.read(40)
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", error)
-        raise CheckpointError(f"{file} cannot be read: {cause}. Copy the whole folder.") from None
-    if start.startswith(b"version https://git-lfs"):
-        raise CheckpointError(f"{file} is a Git LFS pointer, not the weights. Run 'git lfs pull'.")
+def _describe(file: Path, names: list[str] | None) -> dict[str, Stored]:
+    """The library checks the header. Its tensors are views of the mapped file, so none is read."""
     try:
         with safe_open(file, "pt") as contents:
             present = contents.keys()
             if missing := sorted(set(names or ()) - set(present)):
                 raise damaged(file, f"it lacks {some(missing)}, which the index puts in it")
-            return {name: contents.get_tensor(name) for name in names or present}
+            tensors = {name: contents.get_tensor(name) for name in names or present}
     except SafetensorError as error:
         raise CheckpointError(
             f"{file} is truncated, or is not a safetensors file ({error}). Copy it again."
         ) from None
+    except FileNotFoundError:
+        raise replaced(file) from None
+    return {
+        name: Stored(shape, tensor.dtype, [Box.whole(shape)] if all(shape) else [])
+        for name, tensor in tensors.items()
+        for shape in [tuple(tensor.shape)]
+    }

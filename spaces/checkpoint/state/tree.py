@@ -5,6 +5,7 @@ The keys are those that stock DCP gives the same state, so that either can load 
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from functools import partial
 from numbers import Integral
@@ -16,17 +17,18 @@ from torch.optim import Optimizer
 
 from spaces.adapters import fsdp1, modules, optimizers
 from spaces.adapters.dcp import computes_state
-from spaces.adapters.leaves import is_leaf
+from spaces.adapters.leaves import PLAIN, is_leaf
 from spaces.adapters.trees import walk
 from spaces_client.tensor import RemoteTensor
 from spaces_core.errors import LayoutError
 from spaces_core.limits import check_name
 from spaces_core.system.tensors import convert
+from spaces_core.wording import some, warn
 
 # A step is a dict's text key, a list's index, or a 1-tuple around a dict's number key.
 Path = tuple[str | int | tuple[int | float], ...]
-# Given the loaded values by key, puts them into a node and gives what takes the node's place.
-Restore = Callable[[Mapping[str, Any]], Any]
+# Puts what was loaded into a node, and gives what takes the node's place.
+Restore = Callable[["Loaded"], Any]
 Owner = Literal["user", "module", "optimizer"]
 
 
@@ -36,6 +38,25 @@ class Entry(NamedTuple):
     path: Path
     value: Any
     owner: Owner
+
+
+class Branch(NamedTuple):
+    """A dict, a list, a tuple, a module or an optimizer."""
+
+    path: Path
+    node: Any
+    # Whether it goes to an object's `load_state_dict`, which can take more or fewer items.
+    is_open: bool
+
+
+class Loaded(NamedTuple):
+    """What a load brings, besides the tensors that it has filled in place."""
+
+    values: dict[str, Any]
+    # For open branches: what replaces one, the length of a list that shrank, and new items.
+    replaced: dict[Path, Any]
+    lengths: dict[Path, int]
+    added: dict[Path, dict[Path, Any]]
 
 
 def stock_path(path: Path) -> tuple[str | int, ...]:
@@ -102,18 +123,40 @@ def _is_branch(node: object) -> bool:
     )
 
 
-def _join(path: Path, node: Any, children: dict[Any, Restore]) -> Restore:
-    def restore(loaded: Mapping[str, Any]) -> Any:
-        items = {key: inner(loaded) for key, inner in children.items()}
-        if isinstance(node, tuple):
-            return getattr(node, "_make", tuple)(items.values())
-        target = node if isinstance(node, (list, MutableMapping)) else dict(node)
+def _join(path: Path, node: Any, children: dict[Any, Restore], *, is_open: bool) -> Restore:
+    def restore(loaded: Loaded) -> Any:
+        if path in loaded.replaced:
+            return loaded.replaced[path]
+        kept = list(children.items())[: loaded.lengths.get(path)]
+        items = {key: inner(loaded) for key, inner in kept}
+        target = node if isinstance(node, (list, MutableMapping)) else _mutable(node)
         for key, value in items.items():
+            if is_open and isinstance(value, (dict, list, set)):
+                # The object keeps its own containers, which have been filled in place.
+                is_filled = isinstance(target[key], Mapping) or _is_branch(target[key])
+                value = target[key] if is_filled else copy.copy(value)
             if value is not target[key]:
                 target[key] = value
-        return target
+        if is_open:
+            target = _copy_with(target, items, loaded.added.get(path))
+        return getattr(node, "_make", tuple)(target) if isinstance(node, tuple) else target
 
     return restore
+
+
+def _mutable(node: Any) -> Any:
+    return list(node) if isinstance(node, tuple) else dict(node)
+
+
+def _copy_with(node: Any, items: Mapping[Any, Any], added: Mapping[Path, Any] | None) -> Any:
+    """It shares no container with the object, whose `load_state_dict` may first clear its own."""
+    node, new = copy.copy(node), nest(added.items()) if added else None
+    if isinstance(node, list):
+        node[:] = [*items.values(), *(new or [])[len(items) :]]
+    else:
+        for key, value in (*items.items(), *(new or {}).items()):
+            node[key] = value
+    return node
 
 
 class Tree:
@@ -128,6 +171,11 @@ class Tree:
         self.entries: dict[str, Entry] = {}
         self.modules: dict[Path, nn.Module] = {}
         self.optimizers: dict[Path, Optimizer] = {}
+        self.branches: dict[Path, Branch] = {}
+        # The branches whose tensors are placed by a module or a sharding, and not by their keys.
+        self.laid_out: set[Path] = set()
+        # While an object's state is visited, the open branches in it.
+        self._open: list[Path] | None = None
         self.restore = self._visit("user", (), state)
 
     def model_of(self, path: Path) -> nn.Module:
@@ -156,32 +204,69 @@ class Tree:
 
     def _visit(self, owner: Owner, path: Path, node: Any) -> Restore:
         if is_leaf(node):
+            if type(node) not in PLAIN:
+                self.laid_out.update(path[:depth] for depth in range(len(path)))
             return self._add(Entry(path, node, owner))
         if isinstance(node, nn.Module):
             return self._visit_module(node, path)
         if isinstance(node, Optimizer) and optimizers.has_plain_state(node):
-            self.optimizers[path] = node
+            self.optimizers[path], self.branches[path] = node, Branch(path, node, False)
             return lambda loaded: node
         if _is_stateful(node):
             return self._visit_stateful(node, path, owner)
         if _is_branch(node):
-            restore: Restore = walk(
-                node, path, _is_branch, _step, partial(self._visit, owner), _join
-            )
-            return restore
+            return self._visit_branch(node, path, owner)
         return self._add(Entry(path, node, owner))
 
-    def _visit_stateful(self, node: Any, path: Path, owner: Owner) -> Restore:
-        inner = self._visit(owner, path, node.state_dict())
+    def _visit_branch(self, node: Any, path: Path, owner: Owner) -> Restore:
+        # A named tuple has fixed fields.
+        is_open = self._open is not None and not hasattr(type(node), "_make")
+        self.branches[path] = Branch(path, node, is_open)
+        if self._open is not None:
+            self._open.append(path)
+        visit, join = partial(self._visit, owner), partial(_join, is_open=is_open)
+        restore: Restore = walk(node, path, lambda item: False, _step, visit, join)
+        return restore
 
-        def restore(loaded: Mapping[str, Any]) -> Any:
-            node.load_state_dict(inner(loaded))
+    def _visit_stateful(self, node: Any, path: Path, owner: Owner) -> Restore:
+        inner = self._visit_state(node.state_dict(), node.load_state_dict, path, owner)
+
+        def restore(loaded: Loaded) -> Any:
+            inner(loaded)
             return node
 
         return restore
 
+    def _visit_state(
+        self, state: Any, give: Callable[[Any], object], path: Path, owner: Owner
+    ) -> Restore:
+        """A state that an object gave out, and takes back through `give`."""
+        own: list[Path] = []
+        outer, self._open = self._open, own
+        inner = self._visit(owner, path, state)
+        self._open = outer
+
+        def restore(loaded: Loaded) -> None:
+            new = [key_of(at + below) for at in own for below in loaded.added.get(at, ())]
+            restored = inner(loaded)
+            try:
+                give(restored)
+            except Exception as error:
+                if not new:
+                    raise
+                # Pipeline stages share a key, and a strict one refuses the entries of the others.
+                others = {at: items for at, items in loaded.added.items() if at not in own}
+                give(inner(loaded._replace(added=others)))
+                warn(
+                    f"The object at {key_of(path)!r} refused all that was saved under its key "
+                    f"({error!r}), so it was loaded without {some(list(map(repr, new)))}."
+                )
+
+        return restore
+
     def _visit_module(self, model: nn.Module, path: Path) -> Restore:
-        self.modules[path] = model
+        self.modules[path], self.branches[path] = model, Branch(path, model, False)
+        self.laid_out.add(path)
         leaves, parts, extras = modules.module_leaves(model), modules.submodules(model), []
         if any(computes_state(module, prefix, leaves) for prefix, module in parts):
             return self._visit_stateful(model, path, "module")
@@ -200,19 +285,20 @@ class Tree:
         for prefix, module in parts:
             if type(module).get_extra_state is not nn.Module.get_extra_state:
                 where = (*path, prefix + "_extra_state")
-                extras.append((module, self._visit("user", where, module.get_extra_state())))
+                state, give = module.get_extra_state(), module.set_extra_state
+                extras.append(self._visit_state(state, give, where, "user"))
 
-        def restore(loaded: Mapping[str, Any]) -> nn.Module:
+        def restore(loaded: Loaded) -> nn.Module:
             for buffer, saved in converted:
                 convert(buffer, saved)
-            for module, inner in extras:
-                module.set_extra_state(inner(loaded))
+            for extra in extras:
+                extra(loaded)
             return model
 
         return restore
 
     def _add(self, entry: Entry) -> Restore:
-        key, node = key_of(entry.path), entry.value
+        key, node, is_open = key_of(entry.path), entry.value, self._open is not None
         check_name(key)
         if (other := self.entries.setdefault(key, entry)) is not entry:
             one, two = (
@@ -221,11 +307,13 @@ class Tree:
             )
             raise LayoutError(f"state{one} and state{two} both have the key {key!r}. Rename one.")
 
-        def restore(loaded: Mapping[str, Any]) -> Any:
-            value = loaded.get(key, node)
+        def restore(loaded: Loaded) -> Any:
+            value = loaded.values.get(key, node)
             if isinstance(node, MutableMapping) and isinstance(value, Mapping):
-                node.update(value)
-                return node
+                # Not update(), which adds to the counts of a Counter.
+                for name, item in value.items():
+                    node[name] = item
+                return copy.copy(node) if is_open else node
             return value
 
         return restore

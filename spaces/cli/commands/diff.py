@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from math import prod
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -17,6 +16,7 @@ from spaces.cli import options, selection
 from spaces.cli.output import jsonable, print_json, print_table, printable, progress_bar, say
 from spaces_client.locate.coverage import is_live
 from spaces_client.plan.views import View
+from spaces_core.arguments import local_path
 from spaces_core.dtypes import ITEMSIZE, dtype_name
 from spaces_core.manifest import TensorInfo
 
@@ -96,7 +96,7 @@ def diff(
 def _open(
     text: str, chosen: selection.Selection, connection: options.ConnectOptions, stack: ExitStack
 ) -> _Files | _Space:
-    if options.looks_like_address(text) and not Path(text).exists():
+    if options.looks_like_address(text) and not local_path(text).exists():
         client = stack.enter_context(connection.client(text))
         catalog = connection.catalog(client.directory)
         views = chosen.of_space(client, catalog, connection.wait_seconds)
@@ -104,7 +104,7 @@ def _open(
         return _Space(infos, client)
     from spaces.checkpoint.loading import open_checkpoint
 
-    checkpoint = open_checkpoint(Path(text))
+    checkpoint = stack.enter_context(closing(open_checkpoint(local_path(text))))
     infos = {
         short: TensorInfo(name, stored.shape, dtype_name(stored.dtype))
         for short, name in chosen.of_names(checkpoint.tensors, text).items()

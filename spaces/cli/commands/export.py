@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from pathlib import Path
 from typing import Annotated
@@ -34,6 +35,7 @@ def export(
     if target is None and address is not None and options.looks_like_address(address):
         address = None
     address, (target,) = options.take_address(address, [] if target is None else [target], "DIR")
+    target = os.path.expanduser(target)
     with connection.client(address) as client:
         from spaces.adapters.values import unpack
         from spaces.checkpoint.saving import write_safetensors

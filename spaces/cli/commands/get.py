@@ -10,6 +10,7 @@ from rich.text import Text
 
 from spaces.cli import options
 from spaces.cli.output import jsonable, print_json, printable, replacing, say, size
+from spaces_core.arguments import local_path
 from spaces_core.dtypes import VALUE
 from spaces_core.errors import DtypeError, SettingError, SpacesError
 
@@ -34,6 +35,7 @@ def get(
 ) -> None:
     """Print a tensor or a range of it, or write it to a file."""
     address, (text,) = options.take_address(address, [] if wanted is None else [wanted], "NAME")
+    output = output and local_path(output)
     if output is not None and output.suffix.lower() not in _SUFFIXES:
         raise SettingError(f"Cannot tell a format from {output}. End it in {', '.join(_SUFFIXES)}.")
     with connection.client(address) as client:

@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from spaces.cli.output import replacing, warn
+from spaces_core.arguments import local_path
 from spaces_core.errors import LayoutError
 
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ def plan(
     from spaces.cost.layout import as_layout
     from spaces.cost.models.loading import load_model
 
+    paths, output = list(map(local_path, paths)), output and local_path(output)
     layouts = {"--from": source, "--to": target, "--all-ranks": all_ranks or None}
     sweeping = {"--sizes": sizes, "--part": part, "--jobs": jobs}
     inputs = [file.resolve() for path in paths for file in (path, path / "config.json")]

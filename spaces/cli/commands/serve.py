@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from spaces.cli import options
-from spaces.cli.output import Terminated, count, print_json, progress_bar, say, size
+from spaces.cli.output import Terminated, count, print_json, progress_bar, say, size, warn
+from spaces_core.arguments import local_path
 from spaces_core.boxes import Box
 from spaces_core.errors import TensorNotFoundError
 
@@ -23,6 +25,18 @@ if TYPE_CHECKING:
 
 # A signal that another thread receives is only handled once the main thread wakes.
 _TICK_SECONDS = 0.2
+_MAX_PORT = 65535
+
+
+def _port(text: str | int) -> int:
+    # Kubernetes gives every pod such a variable if a Service is named `spaces`.
+    if "://" in str(text) and text == os.environ.get("SPACES_PORT"):
+        warn(f"SPACES_PORT is {text}, a Service's address, and is ignored. Choose one with --port.")
+        return 0
+    with suppress(ValueError):
+        if 0 <= int(text) <= _MAX_PORT:
+            return int(text)
+    raise typer.BadParameter(f"{text!r} is not a number from 0 to {_MAX_PORT}")
 
 
 def serve(
@@ -37,8 +51,7 @@ def serve(
         int,
         typer.Option(
             "--port",
-            min=0,
-            max=65535,
+            parser=_port,
             envvar="SPACES_PORT",
             metavar="PORT",
             help="The gRPC port, to which the local rank is added. 0 takes a free one.",
@@ -67,19 +80,19 @@ def serve(
 
     Under a launcher, or with RANK, WORLD_SIZE and MASTER_ADDR set, the ranks divide it.
     """
-    tls = options.tls_of(ca, cert, key, mutual)
+    path, tls = local_path(path), options.tls_of(ca, cert, key, mutual)
     with suppress(Terminated, KeyboardInterrupt):
         from spaces.checkpoint.loading import open_checkpoint
         from spaces.launch.environment import find_launch
         from spaces.launch.job import find_job
         from spaces.space import Spaces, rank_of
 
-        files = open_checkpoint(path)
-        if not files.tensors:
-            raise TensorNotFoundError(f"{path} holds no tensor.")
-        with _signals_kill():
-            job = find_job(None, None, None, None, timeout)
-        shards = _load(files, prefix, job.rank, job.world_size)
+        with closing(open_checkpoint(path)) as files:
+            if not files.tensors:
+                raise TensorNotFoundError(f"{path} holds no tensor.")
+            with _signals_kill():
+                job = find_job(None, None, None, None, timeout)
+            shards = _load(files, prefix, job.rank, job.world_size)
         with Spaces(
             path.resolve().name.encode(errors="replace").decode(),
             rank=job.rank,

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import reprlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from spaces.cost.inputs import read_object, whole_number
 from spaces.cost.models.architectures import architecture_of
 from spaces.cost.models.conventions import layers_of, split_of
 from spaces.cost.models.model import Model, Split, Weight
+from spaces_core.arguments import local_path
 from spaces_core.boxes import Shape
 from spaces_core.dtypes import ITEMSIZE, VALUE, dtype_name
 from spaces_core.errors import LayoutError
@@ -50,7 +50,7 @@ def load_model(description: Description, dtype: object = None) -> Model:
             f"A model is a path or a mapping, not a {type(description).__name__}. Pass "
             "model.config.to_dict() or model.state_dict()."
         )
-    path = Path(description).expanduser()
+    path = local_path(description)
     if path.is_dir():
         path /= "config.json"
     if not path.exists():

@@ -1,0 +1,125 @@
+"""Finds targets that share memory, as tied weights do, and values that they cannot both hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import gcd
+
+import torch
+
+from spaces_core.errors import LayoutError
+from spaces_core.strided import Strided
+from spaces_core.system.tensors import allocate, copy_bits, same_bits
+
+
+def _end(tensor: torch.Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.data_ptr() + tensor.nbytes
+    return tensor.data_ptr() + Strided(0, tensor.shape, tensor.stride(), 1).extent * tensor.itemsize
+
+
+def placement(tensor: torch.Tensor) -> tuple[object, ...]:
+    """Equal for tensors that are the same values in the same memory."""
+    place = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    return *place, tensor.is_conj(), tensor.is_neg()
+
+
+def _are_tied(tensors: Sequence[torch.Tensor]) -> bool:
+    return len(set(map(placement, tensors))) == 1
+
+
+def _neighbours(tensors: Sequence[torch.Tensor]) -> Iterator[list[int]]:
+    """The positions of tensors whose ranges of addresses meet."""
+    group: list[int] = []
+    reach = ("", 0)
+    starts = ((str(t.device), t.data_ptr(), i) for i, t in enumerate(tensors) if t.numel())
+    for device, start, index in sorted(starts):
+        if (device, start) >= reach:
+            yield group
+            group = []
+        group.append(index)
+        reach = max(reach, (device, _end(tensors[index])))
+    yield group
+
+
+def _model(tensors: Sequence[torch.Tensor], unit: int) -> list[torch.Tensor]:
+    """Zeros that overlap as the tensors do, with one byte for every `unit` of theirs."""
+    low = min(tensor.data_ptr() for tensor in tensors)
+    memory = torch.zeros((max(map(_end, tensors)) - low) // unit, dtype=torch.uint8, device="cpu")
+    return [
+        memory.as_strided(
+            (*tensor.shape, width),
+            (*(stride * width for stride in tensor.stride()), 1),
+            (tensor.data_ptr() - low) // unit,
+        )
+        for tensor in tensors
+        for width in [tensor.itemsize // unit]
+    ]
+
+
+def overlapping(tensors: Sequence[torch.Tensor]) -> list[list[int]]:
+    """Groups of the positions of tensors that have elements in common with others."""
+    groups = []
+    for group in (sorted(group) for group in _neighbours(tensors) if len(group) > 1):
+        members = [tensors[index] for index in group]
+        if not _are_tied(members):
+            # The columns of one matrix lie between each other, and share nothing.
+            counts = _model(members, gcd(*(n for t in members for n in (t.itemsize, t.data_ptr()))))
+            for count in counts:
+                count.add_(1).clamp_(max=2)
+            group = [index for index, count in zip(group, counts) if count.max() > 1]
+        if group:
+            groups.append(group)
+    return groups
+
+
+def _equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if same_bits(one, other):
+        return True
+    # 0.0 equals -0.0, and one NaN another. torch cannot compare the narrowest floats.
+    if one.itemsize < 2 or not (one.is_floating_point() or one.is_complex()):
+        return False
+    return bool(((one == other) | (one.isnan() & other.isnan())).all())
+
+
+def _conflict(
+    targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]
+) -> tuple[int, int] | None:
+    if _are_tied(targets):
+        return next(((0, i) for i, v in enumerate(values) if i and not _equal(values[0], v)), None)
+    places = _model(targets, 1)
+    data = [_bytes_in(target, value) for target, value in zip(targets, values)]
+
+    def holds(i: int) -> bool:
+        found, wanted = (
+            part.reshape(-1).clone().view(values[i].dtype) for part in (places[i], data[i])
+        )
+        return _equal(found, wanted)
+
+    for place, own in zip(places, data):
+        place.copy_(own)
+    for first in reversed(range(len(places))):
+        if not holds(first):
+            # All after it were intact, so one that it spoils now is one that had spoilt it.
+            places[first].copy_(data[first])
+            return first, next((i for i in range(first + 1, len(places)) if not holds(i)), -1)
+    return None
+
+
+def _bytes_in(target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """What the target's memory would be, with a last dimension for the bytes of an element."""
+    value = value.conj() if target.is_conj() else value
+    stored = allocate(tuple(value.shape), value.dtype)
+    copy_bits(stored, -value if target.is_neg() else value)
+    return stored.view(-1).view(torch.uint8).view(*value.shape, value.itemsize)
+
+
+def check_agree(
+    names: Sequence[str], targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]
+) -> None:
+    """Raise unless overlapping targets can all hold their values, which are on the CPU."""
+    if (pair := _conflict(targets, values)) is not None:
+        raise LayoutError(
+            f"{names[pair[0]]!r} and {names[pair[1]]!r} share memory here, as tied weights do, but "
+            "their sources differ, so one would overwrite the other. Untie them, or leave one out."
+        )

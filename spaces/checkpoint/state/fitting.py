@@ -1,0 +1,104 @@
+"""Fits a fresh state's dicts and lists to the saved ones, which may be longer or shorter.
+
+An object with `load_state_dict` gets all that was saved under its key. A module or a list of the
+caller's own keeps its form, and what that leaves out is reported. A dict of the caller's own is how
+they choose a subset of the keys, so it gets those that it has.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Mapping
+from typing import NamedTuple
+
+from torch.optim import Optimizer
+
+from spaces.checkpoint.state.tree import Branch, Path, Tree, key_of, stock_path
+
+
+class Fit(NamedTuple):
+    # The branches in whose place something else was saved, such as None or an empty list.
+    replaced: list[Path]
+    # The lists that were saved shorter.
+    lengths: dict[Path, int]
+    # For each branch, the saved keys that it has no place for yet.
+    added: dict[Path, list[str]]
+    left_out: list[str]
+
+    def drops(self, path: Path) -> bool:
+        """Whether the fresh state's item at this path has no counterpart in the saved one."""
+        if not self.replaced and not self.lengths:
+            return False
+        return any(
+            path[:depth] in self.replaced
+            or (isinstance(step, int) and step >= self.lengths.get(path[:depth], step + 1))
+            for depth, step in enumerate(path)
+        )
+
+
+def _texts(path: Path) -> tuple[str, ...]:
+    """A stock checkpoint does not tell the key 1 from the key "1"."""
+    return tuple(map(str, stock_path(path)))
+
+
+def fit(
+    tree: Tree, saved: Mapping[str, Path], tensors: Container[str], *, lists_empty: bool
+) -> Fit:
+    """`saved` has each key's path. Without `lists_empty`, it lacks the empty dicts."""
+    found = Fit([], {}, {}, [])
+    branches = {_texts(path): branch for path, branch in tree.branches.items()}
+    for branch, keys in _unplaced(tree, saved, branches):
+        is_list = isinstance(branch.node, (list, tuple))
+        same_kind = all(isinstance(saved[key][len(branch.path)], int) == is_list for key in keys)
+        # A tensor that is new here could only be loaded whole, and may be another stage's.
+        whole = branch.path in tree.laid_out and any(key in tensors for key in keys)
+        if branch.is_open and same_kind and not whole:
+            found.added[branch.path] = keys
+        elif branch.is_open or not isinstance(branch.node, (Mapping, Optimizer)):
+            found.left_out.extend(keys)
+    if not (opened := [branch for branch in tree.branches.values() if branch.is_open]):
+        return found
+    lengths = _list_lengths(saved)
+    for path, node, _ in opened:
+        if found.drops(path):
+            continue
+        if (length := lengths.get(_texts(path))) is None:
+            if path and key_of(path) in saved and key_of(path) not in tree.entries:
+                found.replaced.append(path)
+        elif isinstance(node, (list, tuple)):
+            while not lists_empty and length < len(node) and _is_empty_dict(node[length]):
+                length += 1
+            if length < len(node):
+                found.lengths[path] = length
+    return found
+
+
+def _is_empty_dict(node: object) -> bool:
+    return isinstance(node, Mapping) and not node
+
+
+def _unplaced(
+    tree: Tree, saved: Mapping[str, Path], branches: Mapping[tuple[str, ...], Branch]
+) -> Iterator[tuple[Branch, list[str]]]:
+    """The saved keys that no entry takes, by the innermost branch that they lie in."""
+    found: dict[tuple[str, ...], list[str]] = {}
+    for key in (key for key in saved if key not in tree.entries):
+        steps = _texts(saved[key])
+        if steps in branches:
+            continue
+        for depth in reversed(range(len(steps))):
+            if steps[:depth] in branches:
+                found.setdefault(steps[:depth], []).append(key)
+                break
+            if ".".join(steps[:depth]) in tree.entries:
+                break
+    return ((branches[steps], keys) for steps, keys in found.items())
+
+
+def _list_lengths(saved: Mapping[str, Path]) -> dict[tuple[str, ...], int]:
+    lengths: dict[tuple[str, ...], int] = {}
+    for path in saved.values():
+        for depth, step in enumerate(path):
+            if isinstance(step, int):
+                where = _texts(path[:depth])
+                lengths[where] = max(lengths.get(where, 0), step + 1)
+    return lengths

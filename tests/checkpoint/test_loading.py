@@ -1,0 +1,279 @@
+"""A load leaves nothing out and overwrites nothing without saying so, whatever else goes on."""
+
+import collections
+import os
+import resource
+import warnings
+from contextlib import closing
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+from torch import nn
+
+import spaces
+from spaces.checkpoint.loading import open_checkpoint
+from spaces_core import faults
+from tests import interrupts
+from tests.data import arange
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:torch.distributed is", "ignore:Detected an existing"
+)
+by_either = pytest.mark.parametrize(
+    "save", [spaces.save, lambda state, path: dcp.save(state, checkpoint_id=path, no_dist=True)]
+)
+
+
+class Loader:
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def load_quietly(state, path):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        spaces.load(state, path)
+
+
+@by_either
+@pytest.mark.parametrize(
+    ("fresh", "saved"),
+    [
+        (
+            lambda: {"epoch": 0, "offsets": {"a": 0}},
+            {"epoch": 2, "offsets": {"a": 5, "b": 7}, "shard": 9},
+        ),
+        (lambda: {"n": 0}, {"n": 1, "new": {"deep": [arange(2), {"x": 1}]}}),
+        (lambda: {"l": [torch.zeros(2)]}, {"l": [arange(2), arange(3), 4]}),
+        (lambda: {"l": [{"a": 0}]}, {"l": [{"a": 1, "b": 2}, {"a": 3}]}),
+        (lambda: {"l": [torch.zeros(2), {"a": 0}, torch.zeros(1)]}, {"l": [arange(2)]}),
+        (lambda: {"l": [torch.zeros(2)]}, {"l": []}),
+        (lambda: {"l": [{"a": 0}]}, {"l": [None]}),
+        (lambda: {"l": [{"a": 0}, {}]}, {"l": [{"a": 1}, {}]}),
+    ],
+)
+def test_an_object_gets_all_that_was_saved_under_its_key(tmp_path, save, fresh, saved):
+    save({"loader": Loader(saved), "loader2": 1, "other": {"x": 1}}, tmp_path)
+    load_quietly({"loader": (loader := Loader(fresh()))}, tmp_path)
+    assert repr(loader.state) == repr(saved)
+
+
+class WithExtra(nn.Module, Loader):
+    def get_extra_state(self):
+        return self.state
+
+    def set_extra_state(self, state):
+        self.state = state
+
+
+def test_so_do_a_root_a_nested_object_and_extra_state(tmp_path):
+    def make(state):
+        module = WithExtra()
+        module.state = dict(state)
+        return Loader({"inner": Loader(dict(state)), "module": module, **state})
+
+    spaces.save(make(saved := {"a": 1, 7: {"b": 2}, "empty": {}}), tmp_path)
+    load_quietly(root := make({"a": 0}), tmp_path)
+    assert root.state.pop("inner").state == root.state.pop("module").state == root.state == saved
+
+
+def test_an_object_may_clear_the_containers_that_it_gave_out(tmp_path):
+    class Clearing(Loader):
+        def load_state_dict(self, state):
+            for key, own in self.state.items():
+                own.clear()
+                own.update(state[key])
+
+    saved = {"some": {"a": 1, "b": 2}, "none": collections.Counter(c=3)}
+    spaces.save(Clearing(saved), tmp_path)
+    load_quietly(fresh := Clearing({"some": {"a": 0}, "none": collections.Counter()}), tmp_path)
+    assert fresh.state == saved
+
+
+def test_a_key_that_was_not_saved_is_still_an_error(tmp_path):
+    spaces.save({"loader": Loader({"a": 1})}, tmp_path)
+    with pytest.raises(spaces.TensorNotFoundError, match="'loader.b'"):
+        spaces.load({"loader": Loader({"a": 0, "b": 0})}, tmp_path)
+
+
+def test_a_stage_that_refuses_the_other_stages_keys_gets_its_own(tmp_path):
+    class Wrapper(Loader):
+        def state_dict(self):
+            return self.state.state_dict()
+
+        def load_state_dict(self, state):
+            self.state.load_state_dict(state)
+
+    spaces.save({"model": (whole := nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))}, tmp_path)
+    with pytest.warns(UserWarning, match="loaded without 'model.1.weight', 'model.1.bias'"):
+        spaces.load({"model": Wrapper(stage := nn.Sequential(nn.Linear(2, 2)))}, tmp_path)
+    assert torch.equal(stage[0].weight, whole[0].weight)
+
+
+def test_a_sharded_object_gets_new_values_but_no_whole_tensors(ranks, tmp_path):
+    def run(me):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor import Shard, distribute_tensor
+
+        w = distribute_tensor(arange(4), init_device_mesh("cpu", (4,)), [Shard(0)])
+        spaces.save(Loader({"model": {"0": w, "1": w + 1}, "data": {"a": 1, "b": 2}}), tmp_path)
+        with pytest.warns(UserWarning, match="also holds 'model.1'"):
+            spaces.load(fresh := Loader({"model": {"0": w}, "data": {"a": 0}}), tmp_path)
+        return list(fresh.state["model"]), fresh.state["data"]
+
+    assert ranks.run(run) == [(["0"], {"a": 1, "b": 2})] * 4
+
+
+def test_what_a_module_or_a_list_has_no_place_for_is_named(tmp_path):
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    spaces.save({"model": model, "l": [arange(1), arange(2)], "rng": {0: 5, 1: 6}}, tmp_path)
+    with pytest.warns(UserWarning, match="'model.1.weight', 'model.1.bias', 'l.1', for") as caught:
+        spaces.load({"model": model[:1], "l": [arange(1)]}, tmp_path)
+    assert caught[0].filename == __file__
+    load_quietly(subset := {"model": model, "rng": {1: 0}}, tmp_path)
+    assert subset["rng"] == {1: 6}
+
+
+@by_either
+@pytest.mark.parametrize(
+    "views",
+    [
+        lambda m: (m, m),
+        lambda m: (m, m.T),
+        lambda m: (m[:3], m[2:]),
+        lambda m: (m[:, 1], m.view(torch.int16)),
+        lambda m: (m.view(torch.complex64), m.view(torch.complex64).conj()),
+    ],
+)
+def test_targets_that_overlap_take_only_values_that_agree(tmp_path, save, views):
+    def state(one, other):
+        return {"first": arange(2), "embed": views(one)[0], "head": views(other)[1]}
+
+    source, memory = arange(4, 4), torch.zeros(4, 4)
+    save(state(source, source + 1), tmp_path)
+    with pytest.raises(spaces.LayoutError, match="'embed' and 'head' share memory"):
+        spaces.load(state(memory, memory), tmp_path)
+    assert not memory.any()
+    save(state(source, source.clone()), tmp_path)
+    spaces.load(state(memory, memory), tmp_path)
+    assert torch.equal(memory, source)
+
+
+def test_equal_values_need_not_be_equal_bits_and_columns_do_not_overlap(tmp_path):
+    nan, tied, matrix = float("nan"), torch.ones(2), torch.zeros(3, 2)
+    saved = {"a": torch.tensor([0.0, nan]), "b": -torch.tensor([0.0, nan])}
+    spaces.save(saved | {"q": arange(3), "k": -arange(3)}, tmp_path)
+    spaces.load({"a": tied, "b": tied, "q": matrix[:, 0], "k": matrix[:, 1]}, tmp_path)
+    assert tied[0] == 0 and tied[1].isnan() and matrix.T.tolist() == [[0, 1, 2], [0, -1, -2]]
+
+
+def at_step(step):
+    return {"a": torch.full((3,), step), "b": torch.full((3,), step), "step": step}
+
+
+def test_a_load_keeps_its_checkpoint_while_a_save_replaces_it(tmp_path):
+    spaces.save(at_step(1), tmp_path)
+    with faults.inject("load.fill", lambda: spaces.save(at_step(2), tmp_path)):
+        spaces.load(state := at_step(0), tmp_path)
+    assert repr(state) == repr(at_step(1))
+
+
+def test_a_load_starts_over_if_a_stock_save_overwrites_its_files(tmp_path):
+    def overwrite():
+        if steps:
+            dcp.save(at_step(step := steps.pop()), checkpoint_id=tmp_path, no_dist=True)
+            for file in tmp_path.iterdir():
+                os.utime(file, (step, step))
+
+    steps = [2, 1]
+    overwrite()
+    with faults.inject("load.fill", overwrite):
+        spaces.load(state := at_step(0), tmp_path)
+    assert repr(state) == repr(at_step(2))
+
+
+def test_more_files_than_descriptors_still_give_one_checkpoint(lab, tmp_path):
+    def run(me):
+        def state(step):
+            return {str(key): torch.full((2,), step) for key in range(60)}
+
+        def replace():
+            if steps:
+                spaces.save(state(steps.pop()), tmp_path)
+
+        writer, steps = dcp.FileSystemWriter(tmp_path, single_file_per_rank=False), [2]
+        dcp.save(state(1), storage_writer=writer, no_dist=True)
+        limit = len(os.listdir("/dev/fd")) + 30
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+        spaces.load(first := state(0), tmp_path)
+        with faults.inject("load.fill", replace):
+            spaces.load(second := state(0), tmp_path)
+        return [torch.cat(list(found.values())).unique().tolist() for found in (first, second)]
+
+    assert lab.process().run(run) == [[1], [2]]
+
+
+@pytest.mark.slow
+def test_loads_beside_a_process_that_keeps_saving_are_whole(lab, tmp_path):
+    def keep_saving(me):
+        for step in range(2, 200):
+            spaces.save(at_step(step), tmp_path)
+
+    spaces.save(at_step(1), tmp_path)
+    (saver := lab.process()).start(keep_saving)
+    while saver.busy():
+        spaces.load(state := at_step(0), tmp_path)
+        assert repr(state) == repr(at_step(state["step"]))
+    saver.result()
+
+
+def test_safetensors_are_those_that_were_opened_or_an_error(tmp_path):
+    save_file({"w": arange(4)}, path := tmp_path / "model.safetensors")
+    with closing(open_checkpoint(tmp_path)) as checkpoint:
+        save_file({"w": -arange(4)}, tmp_path / "new")
+        os.replace(tmp_path / "new", path)
+        assert torch.equal(checkpoint.read_tensor("w"), arange(4))
+    with closing(open_checkpoint(tmp_path)) as checkpoint:
+        path.write_bytes(b"")
+        with pytest.raises(spaces.CheckpointError, match="replaced while it was being read"):
+            checkpoint.read_tensor("w")
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("stride", [13, pytest.param(1, marks=pytest.mark.slow)])
+def test_an_interrupted_load_leaves_no_file_open(tmp_path, stride):
+    def is_open():
+        links = (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd"))
+        return any(link.startswith(str(tmp_path)) for link in links)
+
+    def load():
+        try:
+            spaces.load({"w": (state := at_step(0))["a"], "l": Loader({"a": 0})}, tmp_path)
+        except KeyboardInterrupt as error:
+            # A notebook keeps the last traceback, and so all that its frames refer to.
+            kept[:] = [error]
+            raise
+        assert state["a"].tolist() == [1, 1, 1]
+
+    spaces.save({"w": at_step(1)["a"], "l": {"a": 1, "b": 2}}, tmp_path)
+    kept = []
+    for place in interrupts.everywhere(load, stride):
+        assert not is_open() and not torch.is_inference_mode_enabled(), place
+
+
+def test_a_path_may_start_at_home_and_must_be_a_path(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    spaces.save({"n": 1}, tmp_path / "ck")
+    spaces.load(state := {}, "~/ck")
+    assert state == {"n": 1}
+    with pytest.raises(TypeError, match="`path` must be") as caught:
+        spaces.load({}, None)
+    assert isinstance(caught.value, spaces.SpacesError)
