@@ -68,7 +68,7 @@ class Reader:
         version or a later one. `cast` converts dtypes as `Tensor.to` does.
         """
         op = self._client.begin(timeout)
-        pull = Pull(self._client, self._bindings, target, prefix, mapping, cast)
+        pull = Pull(self._client, self._bindings, target, prefix, mapping, cast, op)
         return pull.run(op, min_version)
 
     def pull_async(

@@ -3,7 +3,7 @@
 # ruff: noqa: SLF001 (the functions below the class are its internal API)
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -16,9 +16,19 @@ from spaces_client.read import targets
 from spaces_client.read.engine import Batch
 from spaces_client.runtime.future import SpacesFuture
 from spaces_client.runtime.operation import Operation
-from spaces_core.errors import DtypeError, IndexingError, LayoutError, SpacesError
+from spaces_core.arguments import expect, integer
+from spaces_core.dtypes import VALUE
+from spaces_core.errors import (
+    ArgumentError,
+    DeviceError,
+    DtypeError,
+    IndexingError,
+    LayoutError,
+    SpacesError,
+)
 from spaces_core.manifest import TensorInfo
 from spaces_core.system.tensors import allocate, check_dense, torch_dtype
+from spaces_core.system.values import unpack
 from spaces_core.wording import first_few
 
 Device = torch.device | str | int
@@ -59,7 +69,7 @@ class RemoteTensor:
 
     def __len__(self) -> int:
         if not (shape := self._bound().shape):
-            raise TypeError("len() of a 0-d view")
+            raise ArgumentError("A 0-d view has no len(). Use numel().")
         return shape[0]
 
     def __bool__(self) -> bool:
@@ -94,7 +104,7 @@ class RemoteTensor:
         """
         client, op = self._client, self._client.begin()
         peers = client.directory.peers
-        if rank is not None and not 0 <= rank < len(peers):
+        if rank is not None and not 0 <= integer(rank, "rank") < len(peers):
             raise IndexingError(f"This space has ranks 0 to {len(peers) - 1}, and no rank {rank}.")
         view, rank = self._bound(op), client.rank if rank is None else rank
         if not view.numel:
@@ -124,9 +134,10 @@ class RemoteTensor:
         """Fetch the values into `out`, or into a new tensor, by default on the CPU.
 
         `dtype` converts as `Tensor.to` does. Without it, `out` must have the view's own dtype.
-        If the read raises, `out` may hold anything.
+        If the read raises, `out` may hold anything. A plain value comes back as itself.
         """
-        return self._read(out, dtype, device, self._client.begin(timeout))
+        tensor: torch.Tensor = self._read(out, dtype, device, self._client.begin(timeout))
+        return tensor
 
     def to_local_async(
         self,
@@ -165,6 +176,8 @@ class RemoteTensor:
         self.__reduce_ex__(None)
 
     def _derive(self, view: View) -> RemoteTensor:
+        if view.dtype == VALUE:
+            raise DtypeError(f"{self.name!r} is a plain value, not a tensor. Fetch it whole.")
         return RemoteTensor(self._client, self.name, view)
 
     def _bound(self, op: Operation | None = None) -> View:
@@ -185,8 +198,16 @@ class RemoteTensor:
         dtype: torch.dtype | None,
         device: Device | None,
         op: Operation,
-    ) -> torch.Tensor:
-        def fetch(view: View) -> torch.Tensor:
+    ) -> Any:
+        expect(dtype, torch.dtype, "dtype", optional=True)
+        if device is not None:
+            _check_device(device)
+
+        def fetch(view: View) -> Any:
+            if view.dtype == VALUE:
+                if out is not None or dtype is not None:
+                    raise DtypeError(f"{self.name!r} is a plain value. Pass neither out nor dtype.")
+                return unpack(self._client.read([view], op=op).tensors[0], self.name)
             if out is None:
                 wanted = dtype or torch_dtype(view.dtype)
                 tensor = allocate(view.shape, wanted, "cpu" if device is None else device)
@@ -196,7 +217,7 @@ class RemoteTensor:
             self._client.engine.read(Batch([view], [tensor], new=out is None), op)
             return tensor
 
-        def fetch_whole(infos: list[TensorInfo]) -> torch.Tensor:
+        def fetch_whole(infos: list[TensorInfo]) -> Any:
             view = View.whole(infos[0])
             if not view.parts:
                 # With no bytes to move, no route would notice that the cached shape is stale.
@@ -205,7 +226,8 @@ class RemoteTensor:
             self._bind(view)
             return tensor
 
-        if self._view is not None:
+        # The length of a plain value changes with the value.
+        if self._view is not None and self._view.dtype != VALUE:
             return fetch(self._view)
         return self._client.with_infos([self.name], op, fetch_whole)
 
@@ -221,6 +243,15 @@ class RemoteTensor:
             raise DtypeError(f"{label} is {out.dtype}, but dtype={dtype}. Make them agree.")
         if device is not None and torch.empty(0, device=device).device != out.device:
             raise LayoutError(f"{label} is on {out.device}, but device={device}. Make them agree.")
+
+
+def _check_device(device: Device) -> None:
+    try:
+        torch.device(device)
+    except TypeError:
+        raise ArgumentError(f"`device` must be a device or its name, not {device!r}.") from None
+    except RuntimeError as error:
+        raise DeviceError(f"`device` is {device!r}, which torch cannot use: {error}") from None
 
 
 def client_of(tensor: RemoteTensor) -> Client:
@@ -249,6 +280,7 @@ def stack(tensors: Sequence[RemoteTensor], dim: int = 0) -> RemoteTensor:
 def _join(
     join: Callable[[Sequence[View], int], View], tensors: Sequence[RemoteTensor], dim: int
 ) -> RemoteTensor:
+    expect(tensors, Iterable, "tensors")
     tensors = list(tensors)
     if not tensors or not all(isinstance(tensor, RemoteTensor) for tensor in tensors):
         raise LayoutError(f"{join.__name__} takes a sequence of one or more RemoteTensors.")
@@ -258,4 +290,4 @@ def _join(
     op = client.begin()
     names = list(dict.fromkeys(tensor.name for tensor in tensors))
     name = f"{join.__name__}({first_few(names, 3)})"
-    return RemoteTensor(client, name, join([tensor._bound(op) for tensor in tensors], dim))
+    return RemoteTensor(client, name)._derive(join([tensor._bound(op) for tensor in tensors], dim))

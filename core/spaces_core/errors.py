@@ -67,6 +67,10 @@ class ArgumentError(SpacesError, TypeError):
     """An argument is of the wrong type."""
 
 
+class DeviceError(SettingError, RuntimeError):
+    """An argument names a device that torch does not know."""
+
+
 class CheckpointError(SpacesError, OSError):
     """A checkpoint's files cannot be written, or are missing or damaged."""
 

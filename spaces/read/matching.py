@@ -1,75 +1,27 @@
-"""Matches a pull's target with its sources, and remembers the binding for the next such pull.
-
-A binding refers to the target's memory by position and layout only, so it keeps none of it alive.
-"""
+"""Matches a pull's target with its sources, and remembers the binding for the next such pull."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from spaces.adapters.fingerprint import Fingerprint, TensorPointers
-from spaces.adapters.leaves import Leaf, localize, memory_key, split
-from spaces_client.client import Client
+from spaces.adapters.fingerprint import TensorPointers
+from spaces.adapters.overlap import check_agree
+from spaces.read.target import Origin, PullSpec, PullTarget, Window
 from spaces_client.locate.directory import Directory
 from spaces_client.plan.moves import TargetLayout
 from spaces_client.plan.views import View
 from spaces_client.read import targets
 from spaces_client.read.engine import Batch
-from spaces_client.runtime.operation import Operation
-from spaces_core.boxes import Box, Shape
-from spaces_core.dtypes import VALUE, dtype_name
-from spaces_core.errors import DtypeError, LayoutError
+from spaces_core.boxes import row_major
 from spaces_core.faults import fault_point
-from spaces_core.limits import check_name
 from spaces_core.manifest import TensorInfo
-from spaces_core.system.tensors import allocate, devices_of, torch_dtype
+from spaces_core.system.tensors import allocate, await_kernels, copy_bits, torch_dtype
 
-# A whole tensor by its name, or a view.
-Origin = str | View
-
-LISTED = 8
 # Enough for a process that takes turns between a few models, or between two buffers for each.
 _BINDINGS_KEPT = 8
-
-
-class PullSpec(NamedTuple):
-    """All that a binding depends on in a call, apart from the tensors."""
-
-    leaves: list[str]
-    values: list[str]
-    prefix: str
-    # None if each name comes from itself, after the prefix.
-    origins: dict[str, Origin] | None
-    cast: bool
-
-
-class _Window(NamedTuple):
-    """A box of a leaf, inside the plain tensor at `position` among those of the target."""
-
-    box: Box
-    position: int
-    # Its strides, and its offset from that tensor's. None if it is that tensor.
-    inside: tuple[Shape, int] | None
-
-    def open(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        tensor = tensors[self.position]
-        if self.inside is None:
-            return tensor
-        strides, offset = self.inside
-        return tensor.detach().as_strided(
-            self.box.length, strides, tensor.storage_offset() + offset
-        )
-
-
-class _LocalLeaf(NamedTuple):
-    """What this process holds of one leaf."""
-
-    shape: Shape
-    dtype: torch.dtype
-    windows: list[tuple[_Window, TargetLayout]]
 
 
 class _PlanKey(tuple[Any, ...]):
@@ -83,80 +35,6 @@ class _PlanKey(tuple[Any, ...]):
         return self._hash
 
 
-class PullTarget:
-    """What this process holds of a target, and the source that each name asks for."""
-
-    def __init__(
-        self, spec: PullSpec, leaves: Mapping[str, Leaf], pointers: TensorPointers
-    ) -> None:
-        self.spec, self.fingerprint = spec, Fingerprint(pointers)
-        self.devices = devices_of(pointers.tensors)
-        names = [*spec.leaves, *spec.values]
-        self.origins = spec.origins or {name: spec.prefix + name for name in names}
-        self.held: dict[str, _LocalLeaf] = {}
-        # The names of each piece of memory. Tied weights have several.
-        ties: dict[Hashable, list[str]] = {}
-        position = 0
-        for name, leaf in leaves.items():
-            held = self.held[name] = _local_leaf(name, leaf, position)
-            position += len(split(leaf)[0])
-            ties.setdefault(memory_key(leaf) if held.windows else id(leaf), []).append(name)
-        self._ties = [*ties.values(), *([name] for name in spec.values)]
-
-    def await_choice(self, client: Client, op: Operation) -> dict[str, Origin]:
-        """`choose`, once every piece of tied memory has a source."""
-        directory = client.directory
-        for origin in self.origins.values():
-            if isinstance(origin, str):
-                check_name(origin)
-        ties = [names for names in self._ties if len(names) > 1]
-
-        def decided() -> bool:
-            if all(self._pick(names, directory) for names in ties):
-                return True
-            client.locator.raise_refusal()
-            return False
-
-        directory.wait_for(decided, op, watching=directory.peers)
-        return self.choose(directory)
-
-    def choose(self, directory: Directory) -> dict[str, Origin]:
-        """One name for each piece of memory, with its origin."""
-        picked = (len(tie) > 1 and self._pick(tie, directory) for tie in self._ties)
-        names = (name or tie[0] for name, tie in zip(picked, self._ties))
-        return {name: self.origins[name] for name in names}
-
-    def _pick(self, names: list[str], directory: Directory) -> str | None:
-        """Of tied names, the last whose source exists: many sources leave out all but one."""
-        for name in reversed(names):
-            origin = self.origins[name]
-            if not isinstance(origin, str) or directory.holders(origin).claims:
-                return name
-        return None
-
-    def check(self, sources: Mapping[str, View]) -> None:
-        """Raise for all the names that do not fit their sources."""
-        advice = None if self.spec.cast else "Pass cast=True to convert the values."
-        problems: list[LayoutError] = []
-        for name, source in sources.items():
-            held, label = self.held.get(name), f"The target {name!r}"
-            if (held is None) != (source.dtype == VALUE):
-                ours, theirs = (
-                    ("a tensor", "a plain value") if held else ("a plain value", "a tensor")
-                )
-                message = f"{label} is {ours}, but its source is {theirs}."
-                problems.append(DtypeError(f"{message} Make them agree, or map it to None."))
-            elif held is not None:
-                try:
-                    targets.check_match(held.shape, held.dtype, source, label, advice)
-                except LayoutError as problem:
-                    problems.append(type(problem)(str(problem)))
-        if problems:
-            kind = DtypeError if all(isinstance(p, DtypeError) for p in problems) else LayoutError
-            listed, more = " ".join(map(str, problems[:LISTED])), len(problems) - LISTED
-            raise kind(f"{listed} And {more} more." if more > 0 else listed)
-
-
 class PullBinding:
     """A target together with sources that fit it.
 
@@ -164,24 +42,44 @@ class PullBinding:
     """
 
     def __init__(
-        self, target: PullTarget, chosen: dict[str, Origin], infos: list[TensorInfo]
+        self,
+        target: PullTarget,
+        chosen: dict[str, Origin],
+        infos: list[TensorInfo],
+        step: Callable[[], None],
     ) -> None:
+        """`step` is called for each source, and may raise."""
         fault_point("pull.bind")
         self.target, self._chosen, self._infos = target, chosen, infos
-        known = {info.name: View.whole(info) for info in infos}
-        sources = {n: known[o] if isinstance(o, str) else o for n, o in chosen.items()}
+        known, sources = {info.name: info for info in infos}, {}
+        for name, origin in chosen.items():
+            step()
+            sources[name] = View.whole(known[origin]) if isinstance(origin, str) else origin
         target.check(sources)
-        self._windows: list[_Window] = []
+        # Windows that overlap are read into buffers, and only written if their values agree.
+        groups = ([one for one in group if one[0] in chosen] for group in target.overlaps)
+        self._overlaps = [group for group in groups if len(group) > 1]
+        buffered = {window for group in self._overlaps for _, window in group}
+        self._buffered: dict[Window, int] = {}
+        self._windows: list[Window] = []
         self._values: dict[str, int] = {}
+        # The floats that go into integers.
+        self.truncated: list[str] = []
         views, layouts = [], []
         for name, source in sources.items():
+            step()
             if (held := target.held.get(name)) is None:
                 self._values[name] = source.numel
                 views.append(source)
                 layouts.append(TargetLayout((1,), 1, True))
                 continue
             same = held.dtype is torch_dtype(source.dtype)
+            if not same and _truncates(torch_dtype(source.dtype), held.dtype):
+                self.truncated.append(f"{name!r} (torch.{source.dtype} into {held.dtype})")
             for window, layout in held.windows:
+                if window in buffered:
+                    self._buffered[window] = len(self._windows)
+                    layout = TargetLayout(row_major(window.box.length), layout.itemsize, True)
                 self._windows.append(window)
                 views.append(source.crop(window.box))
                 layouts.append(layout if same else layout._replace(raw=False))
@@ -193,6 +91,15 @@ class PullBinding:
         # What was true at a number of the directory's layout.
         self._current = -1
         self._unused: tuple[int, list[str]] = -1, []
+
+    @property
+    def skips_ties(self) -> bool:
+        """Whether it skips tied names, by what was known of their sources."""
+        return len(self._chosen) < len(self.target.origins)
+
+    def ties_hold(self, directory: Directory) -> bool:
+        """Whether the skipped names still have no source of their own."""
+        return self.is_current(directory) or len(self.target.choose(directory)) <= len(self._chosen)
 
     def is_current(self, directory: Directory) -> bool:
         """Whether the sources are, as far as is known, those that it was made for."""
@@ -209,11 +116,24 @@ class PullBinding:
         """The read into a target's tensors, and the buffers that take its plain values."""
         windows = self._windows
         opened = tensors[: len(windows)] if self._simple else [w.open(tensors) for w in windows]
+        for slot in self._buffered.values():
+            opened[slot] = allocate(tuple(opened[slot].shape), opened[slot].dtype)
         packed = {name: allocate((n,), torch.uint8) for name, n in self._values.items()}
         batch = Batch((), (), new=False)
         batch.key, batch.tensors = self._key, [*opened, *packed.values()]
         batch.devices = self.target.devices
         return batch, packed
+
+    def write_overlaps(self, tensors: list[torch.Tensor], batch: Batch) -> None:
+        """Once the batch has been read, move its buffers into the windows that overlap."""
+        for group in self._overlaps:
+            names, opened = zip(*((name, window.open(tensors)) for name, window in group))
+            values = [batch.tensors[self._buffered[window]] for _, window in group]
+            check_agree(names, opened, values)
+            targets.mark_written(opened)
+            for tensor, value in zip(opened, values):
+                copy_bits(tensor, value)
+            await_kernels(self.target.devices)
 
     def unused(self, directory: Directory) -> list[str]:
         (seen, names), layout = self._unused, directory.layout
@@ -228,19 +148,9 @@ def _names_in(origin: Origin) -> list[str]:
     return [origin] if isinstance(origin, str) else [part.info.name for part in origin.parts]
 
 
-def _local_leaf(name: str, leaf: Leaf, first: int) -> _LocalLeaf:
-    """`first` is the position of the leaf's first plain tensor among those of the target."""
-    label = f"The target {name!r}"
-    local, inner, windows = localize(leaf, label), split(leaf)[0], []
-    for box, part in local.boxes:
-        targets.check_writable(part, label)
-        index = next((i for i, tensor in enumerate(inner) if tensor is part), 0)
-        base = inner[index]
-        offset = int(part.storage_offset() - base.storage_offset())
-        whole = (part.shape, part.stride(), offset) == (base.shape, base.stride(), 0)
-        window = _Window(box, first + index, None if whole else (part.stride(), offset))
-        windows.append((window, targets.layout_of(part, View((), dtype_name(part.dtype), ()))))
-    return _LocalLeaf(local.shape, local.dtype, windows)
+def _truncates(source: torch.dtype, target: torch.dtype) -> bool:
+    fractional = [dtype.is_floating_point or dtype.is_complex for dtype in (source, target)]
+    return fractional == [True, False]
 
 
 class BindingCache:

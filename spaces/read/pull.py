@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 import time
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,13 +15,16 @@ from torch import nn
 from spaces.adapters import modules, values
 from spaces.adapters.fingerprint import TensorPointers
 from spaces.adapters.leaves import PLAIN, Leaf, flatten, is_leaf, places_in
-from spaces.read.matching import LISTED, BindingCache, Origin, PullBinding, PullSpec, PullTarget
+from spaces.read.matching import BindingCache, PullBinding
+from spaces.read.target import LISTED, Origin, PullSpec, PullTarget
 from spaces_client.client import Client
 from spaces_client.runtime.operation import Operation
 from spaces_client.tensor import RemoteTensor, client_of, fixed_view
-from spaces_core.arguments import expect
-from spaces_core.errors import LayoutError, SpacesError
+from spaces_core.arguments import expect, integer
+from spaces_core.errors import ArgumentError, LayoutError, SpacesError
 from spaces_core.limits import check_name
+from spaces_core.manifest import TensorInfo
+from spaces_core.wording import some, warn
 
 MappedSource = str | RemoteTensor | None
 NameMap = Mapping[str, MappedSource] | Callable[[str], MappedSource]
@@ -50,6 +53,7 @@ class Pull:
         prefix: str,
         mapping: NameMap | None,
         cast: bool,
+        op: Operation | None = None,
     ) -> None:
         expect(prefix, str, "prefix")
         self._started = time.perf_counter()
@@ -70,45 +74,63 @@ class Pull:
         self._tensors = pointers.tensors
         spec = PullSpec(list(leaves), list(self._places), prefix, origins, cast)
         self._binding = bindings.find(spec, pointers)
-        self._target = self._binding.target if self._binding else PullTarget(spec, leaves, pointers)
+        if self._binding is not None:
+            self._target = self._binding.target
+        else:
+            step = partial(client.locator.step, op) if op else lambda: None
+            self._target = PullTarget(spec, leaves, pointers, step)
         if module is not None:
             module.prepare_for_writes()
 
     def run(self, op: Operation, min_version: int | None) -> PullReport:
-        client, floor = self._client, max(0, operator.index(min_version or 0))
+        client, floor = self._client, max(0, integer(min_version or 0, "min_version"))
         client.locator.meet_everyone(op)
-
-        def fetch(binding: PullBinding) -> PullReport:
-            batch, packed = binding.batch(self._tensors)
-            try:
-                outcome = client.engine.read(batch, op, floor)
-            finally:
-                self._touched |= batch.touched
-            self._fill_values(packed)
-            self._bindings.keep(binding)
-            unused = binding.unused(client.directory)
-            return PullReport(*outcome, time.perf_counter() - self._started, unused)
-
         try:
             if self._binding and self._binding.is_current(client.directory):
-                try:
-                    return fetch(self._binding)
-                except LayoutError:
-                    # The shapes that it was made for may be stale, which the long way finds out.
-                    pass
-            chosen = self._target.await_choice(client, op)
-            names = dict.fromkeys(o for o in chosen.values() if isinstance(o, str))
-            bind = partial(PullBinding, self._target, chosen)
-            return client.with_infos(names, op, lambda infos: fetch(bind(infos)))
+                # The shapes that it was made for may be stale, which the long way finds out.
+                with suppress(LayoutError):
+                    if report := self._fetch(self._binding, op, floor):
+                        return report
+            while True:
+                chosen = self._target.await_choice(client, op)
+                names = dict.fromkeys(o for o in chosen.values() if isinstance(o, str))
+                if report := client.with_infos(names, op, partial(self._bind, chosen, op, floor)):
+                    return report
         except SpacesError as error:
             if self._touched:
                 error.args = (f"{error} The target is incomplete: pull again before using it.",)
             raise
 
-    def _fill_values(self, packed: Mapping[str, torch.Tensor]) -> None:
+    def _bind(
+        self, chosen: dict[str, Origin], op: Operation, floor: int, infos: list[TensorInfo]
+    ) -> PullReport | None:
+        step = partial(self._client.locator.step, op)
+        return self._fetch(PullBinding(self._target, chosen, infos, step), op, floor)
+
+    def _fetch(self, binding: PullBinding, op: Operation, floor: int) -> PullReport | None:
+        """None if the read brought the news that tied names no longer have one source."""
+        client = self._client
+        if binding.truncated:
+            warn(
+                f"cast=True drops the fractions of {some(binding.truncated)}, so small weights "
+                "become zeros. To quantize, pull into floats and scale them."
+            )
+        batch, packed = binding.batch(self._tensors)
+        try:
+            outcome = client.engine.read(batch, op, floor)
+        finally:
+            self._touched |= batch.touched
+        if binding.skips_ties:
+            client.locator.catch_up(op)
+            if not binding.ties_hold(client.directory):
+                return None
+        binding.write_overlaps(self._tensors, batch)
         for name, data in packed.items():
             container, key = self._places[name]
             container[key] = values.unpack(data, name)
+        self._bindings.keep(binding)
+        unused = binding.unused(client.directory)
+        return PullReport(*outcome, time.perf_counter() - self._started, unused)
 
 
 def _items(target: Target) -> tuple[Mapping[str, Any], modules.ModuleState | None]:
@@ -132,8 +154,13 @@ def _origins(
                 "have. Its keys are the target's names."
             )
         sources = [mapping.get(name, prefix + name) for name in items]
-    else:
+    elif callable(mapping):
         sources = list(map(mapping, items))
+    else:
+        raise ArgumentError(
+            f"`mapping` must be a dict or a function, not {type(mapping).__name__}. Check the "
+            "order of the arguments."
+        )
     origins: dict[str, Origin] = {}
     for name, source in zip(items, sources):
         if isinstance(source, RemoteTensor):

@@ -102,6 +102,7 @@ def test_nothing_is_written_unless_everything_fits(space, bad, cast, error, mess
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int8, torch.bool])
+@pytest.mark.filterwarnings("ignore:cast=True drops")
 def test_cast_converts_as_to_does(space, reader, dtype):
     space.register("w", source := arange(4, 3) / 3 - 1)
     reader.pull(target := {"w": torch.zeros(3, 4, dtype=dtype).T}, cast=True)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from spaces_client.locate.peer import Peer
 from spaces_client.plan.planner import Holders, Replica, plan_part, reach_of
 from spaces_client.plan.views import View, ViewPart
 from spaces_core.boxes import Box, carve
+from spaces_core.dtypes import ITEMSIZE
+from spaces_core.manifest import Piece
+from spaces_core.strided import Strided
 
 
 class Coverage(NamedTuple):
@@ -84,3 +87,23 @@ def versions(replicas: Iterable[Replica], peers: Sequence[Peer]) -> set[int]:
 def is_live(names: Iterable[str], holders: Callable[[str], Holders]) -> bool:
     """Whether any piece of the names changes with its holder's updates."""
     return any(r.piece.frozen_version is None for n in names for r in holders(n).everyone())
+
+
+def source_key(source: str | View, holders: Callable[[str], Holders]) -> Hashable:
+    """Equal for names or views that are known to be the same memory on every rank."""
+    if isinstance(source, View):
+        parts = ((source_key(p.info.name, holders), p.spans, p.origin) for p in source.parts)
+        return source.shape, *parts
+    places = {
+        (_address(p), rank, p.info[1:], p.box, p.strides, p.conj, p.neg, p.frozen_version)
+        for rank, p in holders(source).everyone()
+        if p.box.volume
+    }
+    return frozenset(places) if places and all(place[0] for place in places) else source
+
+
+def _address(piece: Piece) -> int:
+    """0 if unknown. A piece on a device has only its storage's, which is its own if it fills it."""
+    size = ITEMSIZE.get(piece.info.dtype, 0)
+    extent = Strided(0, piece.box.length, piece.strides, 1).extent * size
+    return piece.address or (piece.guard.address if piece.guard.nbytes == extent else 0)

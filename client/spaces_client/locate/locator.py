@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 from spaces_client.locate.coverage import held_elements
 from spaces_client.locate.directory import RETRY_SECONDS, Directory
@@ -25,6 +26,9 @@ Result = TypeVar("Result")
 # A cold read gives slow ranks this long to offer a nearer replica, or to disagree.
 _GRACE_SECONDS = 0.1
 _LISTED = 4
+# Steps of about 0.1 ms that a call may take past its deadline, so that a small read of what is at
+# hand succeeds with any timeout.
+_STEPS_OVERDUE = 2000
 
 
 class _NotYetError(Exception):
@@ -37,9 +41,22 @@ class _NotYetError(Exception):
 class Locator:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
+        self._overdue: WeakKeyDictionary[Operation, int] = WeakKeyDictionary()
+
+    def step(self, op: Operation, count: int = 1) -> None:
+        """Ends a call that is cancelled or out of time, in long work that waits for nothing."""
+        op.check()
+        if not op.remaining():
+            self._overdue[op] = (done := self._overdue.get(op, 0)) + count
+            if done > _STEPS_OVERDUE:
+                raise errors.PeerUnavailableError(
+                    f"The read was still being planned after {op.timeout:g} s. Pass a longer "
+                    "timeout: a first read of many tensors takes longer than the later ones."
+                )
 
     def describe(self, name: str, op: Operation, *, wait: bool = True) -> TensorInfo:
         """A name's shape and dtype, from the cache if it is there."""
+        self.step(op)
         self._directory.sync_own()
         if len(claims := self._directory.holders(name).claims) == 1:
             return next(iter(claims))
@@ -59,7 +76,9 @@ class Locator:
                 )
             return copies, holders
 
-        return self._until(attempt, op, wait)
+        copies, holders = self._until(attempt, op, wait)
+        self.step(op, len(copies))
+        return copies, holders
 
     def cover(self, view: View, op: Operation, *, wait: bool = True) -> None:
         """Return once every element of the view has a holder."""
@@ -106,6 +125,14 @@ class Locator:
         directory.sync_own()
         if strangers := [p for p in directory.peers if p.own is None and p.asked < 0]:
             directory.refresh(strangers, op, _GRACE_SECONDS)
+
+    def catch_up(self, op: Operation) -> None:
+        """Await the manifests that a read has found to be stale. With none, this is free."""
+        directory = self._directory
+        directory.sync_own()
+        peers = (p for p in directory.peers if p.last_error is None and p.answered >= 0)
+        if due := [(p, p.asked) for p in peers if p.answered < p.asked]:
+            directory.wait_for(lambda: all(p.answered >= at for p, at in due), op, _GRACE_SECONDS)
 
     def raise_refusal(self) -> None:
         """Raise a peer's error if it is of a kind that no wait will cure."""

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
+from spaces_core.arguments import integer
 from spaces_core.boxes import Box, Shape, replaced
 from spaces_core.errors import DtypeError, IndexingError, LayoutError
 from spaces_core.manifest import TensorInfo
@@ -56,7 +57,7 @@ class View(NamedTuple):
 
     def axis(self, dim: int, extra: int = 0) -> int:
         """A dimension as users give it, which may be negative, as an axis."""
-        ndim, dim = len(self.shape) + extra, operator.index(dim)
+        ndim, dim = len(self.shape) + extra, integer(dim, "dim")
         if not -ndim <= dim < ndim:
             raise IndexingError(f"A view of shape {list(self.shape)} has no dimension {dim}.")
         return dim % ndim
@@ -126,7 +127,7 @@ class View(NamedTuple):
         return view if axes == list(range(axis)) else view.arrange(axes)
 
     def narrow(self, dim: int, start: int, length: int) -> View:
-        axis, start, length = self.axis(dim), operator.index(start), operator.index(length)
+        axis, start, length = self.axis(dim), integer(start, "start"), integer(length, "length")
         size = self.shape[axis]
         first = start + size if start < 0 else start
         if not 0 <= first <= first + length <= size:
@@ -137,7 +138,7 @@ class View(NamedTuple):
 
     def chunk(self, chunks: int, dim: int) -> list[View]:
         axis = self.axis(dim)
-        if operator.index(chunks) < 1:
+        if integer(chunks, "chunks") < 1:
             raise IndexingError(f"A view cannot be cut into {chunks} chunks.")
         size = self.shape[axis]
         if not size:
