@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -19,14 +19,15 @@ from spaces.launch.job import find_job
 from spaces.membership.join import Listening
 from spaces.membership.rank import Rank
 from spaces.publish.optimizer_views import OptimizerViews
-from spaces.publish.snapshot import take_snapshot
+from spaces.publish.snapshot import Snapshots
+from spaces.publish.update_block import UpdateBlock
 from spaces.reader import Reader
 from spaces_client.plan.views import View
 from spaces_client.runtime.operation import check_timeout
 from spaces_client.tensor import RemoteTensor
-from spaces_core.arguments import expect
+from spaces_core.arguments import expect, integer
 from spaces_core.boxes import Box
-from spaces_core.errors import LayoutError, TensorNotFoundError
+from spaces_core.errors import ArgumentError, LayoutError, TensorNotFoundError
 from spaces_core.limits import check_name
 from spaces_core.system import network
 
@@ -62,6 +63,7 @@ class Spaces(Reader):
         self._rank = Rank(name, find_job(group, rank, world_size, store, timeout), wanted, timeout)
         super().__init__(self._rank.client)
         self._store, self._publisher = self._rank.store, self._rank.publisher
+        self._snapshots = Snapshots(self._store, self._publisher, self._rank.updates)
         lifecycle.opened(self._rank)
         self._rank.list_on_host(with_token=wanted.token is None)
 
@@ -120,6 +122,7 @@ class Spaces(Reader):
         publishes what is in it at the end of each update.
         """
         self._client.lifetime.check()
+        _check_key(prefix, "prefix")
         if not isinstance(state_dict, Mapping):
             raise LayoutError(
                 f"register_state_dict takes a dict, not a {type(state_dict).__name__}."
@@ -140,6 +143,7 @@ class Spaces(Reader):
         expect(model, nn.Module, "model")
         expect(prefix, str, "prefix")
         modules.warn_of_hidden_state(model)
+        self._rank.updates.models.add(model)
         names = self._publisher.follow(
             lambda: modules.module_leaves(model, prefix), ("module", id(model), prefix)
         )
@@ -158,6 +162,7 @@ class Spaces(Reader):
         self._client.lifetime.check()
         expect(model, nn.Module, "model")
         expect(optimizer, torch.optim.Optimizer, "optimizer")
+        _check_key(prefix, "prefix")
         views = OptimizerViews(self._client, self._publisher, model, optimizer, prefix)
         self._rank.updates.keep_hooks(views.identity, views.hook(lambda: self.version))
         return views
@@ -165,6 +170,7 @@ class Spaces(Reader):
     def unregister(self, name: str) -> None:
         """Withdraw this rank's pieces of a name, and let go of their memory."""
         self._client.lifetime.check()
+        _check_key(name, "name")
         if not self._publisher.knows(name):
             raise TensorNotFoundError(
                 f"Rank {self.rank} holds no piece of {name!r}. A rank can only unregister what "
@@ -184,13 +190,26 @@ class Spaces(Reader):
         until another update succeeds. Nested blocks make one update.
         """
         self._client.lifetime.check()
-        return self._rank.updates.update(version)
+        block = UpdateBlock(
+            self._rank.updates, None if version is None else integer(version, "version")
+        )
+        return cast(AbstractContextManager[None], block)
 
-    def track(self, optimizer: torch.optim.Optimizer) -> None:
-        """Make each step of the optimizer an update, until the space closes."""
+    def track(
+        self, optimizer: torch.optim.Optimizer, *, version: Callable[[], int] | None = None
+    ) -> None:
+        """Make each step of the optimizer an update, until the space closes.
+
+        `version` is called after each step, and gives the number to publish it under.
+        """
         self._client.lifetime.check()
         expect(optimizer, torch.optim.Optimizer, "optimizer")
-        self._rank.updates.track(optimizer)
+        if version is not None and not callable(version):
+            raise ArgumentError(
+                f"`version` must be a function that gives a step's number, not {version!r}. Pass "
+                "one such as `lambda: step`."
+            )
+        self._rank.updates.track(optimizer, version)
 
     def snapshot(
         self,
@@ -204,9 +223,7 @@ class Spaces(Reader):
         would replace a copy of the same version raises the version first.
         """
         self._client.lifetime.check()
-        take_snapshot(
-            model_or_state_dict, prefix, dtype, self._store, self._publisher, self._rank.updates
-        )
+        self._snapshots.take(model_or_state_dict, prefix, dtype)
 
     def __repr__(self) -> str:
         name = self._rank.roster.name
@@ -232,6 +249,12 @@ def rank_of(space: Spaces) -> Rank:
 def fsdp_remote_tensor_state_dict(model: nn.Module, space: Spaces) -> dict[str, RemoteTensor]:
     """The model's state dict as views: `space.register_module(model)`."""
     return space.register_module(model)
+
+
+def _check_key(value: object, name: str) -> None:
+    """Refuse what cannot be looked up. A number will do for a prefix."""
+    if not isinstance(value, Hashable):
+        expect(value, str, name)
 
 
 def _without_history(tensor: torch.Tensor) -> torch.Tensor:

@@ -84,7 +84,11 @@ class Client:
         """Run `work` in the background. Its time starts now."""
         op = self.begin(timeout)
         future: SpacesFuture[Result] = SpacesFuture(op.cancel)
-        self.workers.submit(lambda: future.fulfil(lambda: work(op)))
+        try:
+            self.workers.submit(lambda: future.fulfil(lambda: work(op)))
+        except BaseException:
+            future.cancel()
+            raise
         return future
 
     def read(

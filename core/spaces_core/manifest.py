@@ -88,6 +88,19 @@ class RouteInfo(NamedTuple):
         return RouteInfo(0, os.getpid(), pid_namespace(), words, size_word)
 
 
+class Numbering(NamedTuple):
+    """Why a rank's versions may not mean the same steps as another's. See spaces.proto."""
+
+    unsure_since: int = 0
+    snapshot_raises: int = 0
+    counted_at: int = 0
+
+
+NUMBERING_ADVICE = (
+    "Have every rank number its steps, with update(version=) or track(optimizer, version=)."
+)
+
+
 class Manifest(NamedTuple):
     """A rank's pieces, or the changes to them since some manifest version."""
 
@@ -96,6 +109,7 @@ class Manifest(NamedTuple):
     pieces: Sequence[Piece]
     removed: Sequence[int]
     access: RouteInfo
+    numbering: Numbering = Numbering()
 
 
 class Member(NamedTuple):

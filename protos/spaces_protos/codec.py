@@ -5,7 +5,16 @@ from __future__ import annotations
 from functools import lru_cache
 
 from spaces_core.boxes import Box
-from spaces_core.manifest import Guard, Manifest, Member, Piece, Roster, RouteInfo, TensorInfo
+from spaces_core.manifest import (
+    Guard,
+    Manifest,
+    Member,
+    Numbering,
+    Piece,
+    Roster,
+    RouteInfo,
+    TensorInfo,
+)
 from spaces_core.seqlock import State
 from spaces_protos import spaces_pb2 as pb
 
@@ -35,6 +44,7 @@ def encode_manifest(manifest: Manifest) -> pb.Manifest:
         complete=manifest.complete,
         removed=manifest.removed,
         access=pb.Access(**manifest.access._asdict()),
+        numbering=pb.Numbering(**manifest.numbering._asdict()),
     )
     for piece in manifest.pieces:
         address, guard = (piece.address, piece.guard) if manifest.access.pid else (0, Guard())
@@ -81,6 +91,12 @@ def decode_manifest(message: pb.Manifest) -> Manifest:
         for p in message.pieces
     ]
     access = RouteInfo(*(getattr(message.access, field) for field in RouteInfo._fields))
+    numbering = Numbering(*(getattr(message.numbering, field) for field in Numbering._fields))
     return Manifest(
-        decode_state(message.state), message.complete, pieces, list(message.removed), access
+        decode_state(message.state),
+        message.complete,
+        pieces,
+        list(message.removed),
+        access,
+        numbering,
     )

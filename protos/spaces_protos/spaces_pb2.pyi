@@ -52,18 +52,30 @@ class ManifestRequest(_message.Message):
     def __init__(self, known: _Optional[_Union[State, _Mapping]] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("state", "complete", "pieces", "removed", "access")
+    __slots__ = ("state", "complete", "pieces", "removed", "access", "numbering")
     STATE_FIELD_NUMBER: _ClassVar[int]
     COMPLETE_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
     ACCESS_FIELD_NUMBER: _ClassVar[int]
+    NUMBERING_FIELD_NUMBER: _ClassVar[int]
     state: State
     complete: bool
     pieces: _containers.RepeatedCompositeFieldContainer[Piece]
     removed: _containers.RepeatedScalarFieldContainer[int]
     access: Access
-    def __init__(self, state: _Optional[_Union[State, _Mapping]] = ..., complete: bool = ..., pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ..., removed: _Optional[_Iterable[int]] = ..., access: _Optional[_Union[Access, _Mapping]] = ...) -> None: ...
+    numbering: Numbering
+    def __init__(self, state: _Optional[_Union[State, _Mapping]] = ..., complete: bool = ..., pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ..., removed: _Optional[_Iterable[int]] = ..., access: _Optional[_Union[Access, _Mapping]] = ..., numbering: _Optional[_Union[Numbering, _Mapping]] = ...) -> None: ...
+
+class Numbering(_message.Message):
+    __slots__ = ("unsure_since", "snapshot_raises", "counted_at")
+    UNSURE_SINCE_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_RAISES_FIELD_NUMBER: _ClassVar[int]
+    COUNTED_AT_FIELD_NUMBER: _ClassVar[int]
+    unsure_since: int
+    snapshot_raises: int
+    counted_at: int
+    def __init__(self, unsure_since: _Optional[int] = ..., snapshot_raises: _Optional[int] = ..., counted_at: _Optional[int] = ...) -> None: ...
 
 class Access(_message.Message):
     __slots__ = ("stream_port", "pid", "pid_namespace", "words", "size_word")

@@ -6,7 +6,8 @@ import socket
 from collections.abc import Collection
 
 from spaces_core import limits
-from spaces_core.errors import SpacesError
+from spaces_core.arguments import integer
+from spaces_core.errors import SettingError, SpacesError
 from spaces_core.manifest import Roster, RouteInfo
 from spaces_core.system import network
 from spaces_server.services import grpc_server, loop
@@ -38,8 +39,8 @@ class Server:
         tls: network.TLS | None,
         routes: Collection[str],
     ) -> None:
-        if not 0 <= port < 65536:
-            raise SpacesError(f"The port is {port}. Pass 1 to 65535, or 0 for any free one.")
+        if not 0 <= integer(port, "port") < 65536:
+            raise SettingError(f"The port is {port}. Pass 1 to 65535, or 0 for any free one.")
         network.prepare_grpc()
         auth = Authenticator(store.rank, store.seqlock.incarnation, token)
         access = store.memory_access() if "direct" in routes else RouteInfo()

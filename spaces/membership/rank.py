@@ -39,7 +39,7 @@ class Rank:
         network.prepare_grpc()
         self.store = RankStore(job.rank)
         self.publisher = Publisher(self.store.table, self.store.updating_here)
-        self.updates = Updates(self.store.versions, self.publisher)
+        self.updates = Updates(self.store.versions, self.publisher, job.world_size)
         # Called when the rank closes, and in a forked child.
         self.on_close: list[Callable[[], object]] = [self.updates.close]
         self._closing = threading.Lock()

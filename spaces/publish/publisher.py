@@ -6,6 +6,7 @@ import logging
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from spaces.adapters.values import Packed
 from spaces_core.boxes import Box
 from spaces_core.dtypes import VALUE, dtype_name
 from spaces_core.errors import SpacesError
+from spaces_core.interrupts import completely
 from spaces_core.limits import check_name
 from spaces_core.manifest import TensorInfo
 from spaces_core.system.tensors import await_kernels
@@ -77,8 +79,7 @@ class Publisher:
         entry = _Registration(source, identity)
         with self._lock:
             items = source()
-            self._publish(entry, items, self._entries.get(identity) or entry)
-            self._entries[identity or entry] = entry
+            self._publish(entry, items, self._entries.get(identity) or entry, new=True)
             return list(items)
 
     def freeze(self, shards: list[Shard], version: int) -> None:
@@ -86,8 +87,12 @@ class Publisher:
         with self._lock:
             names = {shard.info.name for shard in shards}
             old = [(name, piece.box) for name in names for piece in self._table.pieces(name)]
-            self._table.publish(shards, old, version)
-            self._disown(names)
+
+            def change() -> None:
+                self._table.publish(shards, old, version)
+                self._disown(names)
+
+            completely(change)
 
     def knows(self, name: str) -> bool:
         return name in self._owners or bool(self._table.pieces(name))
@@ -95,8 +100,12 @@ class Publisher:
     def withdraw(self, names: Iterable[str]) -> None:
         with self._lock:
             names = list(names)
-            self._table.withdraw(names)
-            self._disown(names)
+
+            def change() -> None:
+                self._table.withdraw(names)
+                self._disown(names)
+
+            completely(change)
 
     def refresh(self, identity: Hashable | None = None) -> None:
         """Publish the new memory and values of every source, or of the one with that identity."""
@@ -110,11 +119,7 @@ class Publisher:
                     # Training goes on, and readers get an error rather than old values.
                     if any(entry.boxes.values()):
                         _log.warning("Withdrawn until it can be published again: %s", error)
-                        gone = [(n, box) for n, boxes in entry.boxes.items() for box in boxes]
-                        self._table.publish([], gone)
-                        # It keeps its names, so that a later registration or withdrawal mutes it.
-                        entry.boxes = {name: set() for name in entry.boxes}
-                        entry.seen, entry.values = None, {}
+                        completely(partial(self._suspend, entry))
 
     def finish_writes(self) -> None:
         """Wait for the kernels that may still be writing published device memory."""
@@ -126,7 +131,11 @@ class Publisher:
             self._owners.clear()
 
     def _publish(
-        self, entry: _Registration, items: Mapping[str, Leaf | Packed], earlier: _Registration
+        self,
+        entry: _Registration,
+        items: Mapping[str, Leaf | Packed],
+        earlier: _Registration,
+        new: bool = False,
     ) -> None:
         """Publish what has changed, in place of what `earlier` has published."""
         if entry.muted:
@@ -151,14 +160,31 @@ class Publisher:
                 shards.append(packed.shard(name, memories[name]))
         kept = {name for name, memory in memories.items() if memory is entry.values.get(name)}
         stale = [name for name in stale if name not in kept and name in earlier.boxes]
-        if shards or stale:
-            self._replace(entry, shards, earlier, stale)
-        entry.seen, entry.values = seen, memories
+        dropped = [(name, box) for name in stale for box in earlier.boxes[name]]
+
+        def change() -> None:
+            if shards or stale:
+                self._replace(entry, shards, earlier, stale, list(dropped))
+            entry.seen, entry.values = seen, memories
+            if new:
+                self._entries[entry.identity or entry] = entry
+
+        completely(change)
+
+    def _suspend(self, entry: _Registration) -> None:
+        self._table.publish([], [(n, box) for n, boxes in entry.boxes.items() for box in boxes])
+        # It keeps its names, so that a later registration or withdrawal mutes it.
+        entry.boxes = {name: set() for name in entry.boxes}
+        entry.seen, entry.values = None, {}
 
     def _replace(
-        self, entry: _Registration, shards: list[Shard], earlier: _Registration, stale: list[str]
+        self,
+        entry: _Registration,
+        shards: list[Shard],
+        earlier: _Registration,
+        stale: list[str],
+        dropped: list[tuple[str, Box]],
     ) -> None:
-        dropped = [(name, box) for name in stale for box in earlier.boxes[name]]
         # A value replaces another of any length.
         values = {shard.info.name for shard in shards if shard.info.dtype == VALUE}
         for name in values:
@@ -169,7 +195,7 @@ class Publisher:
         for info, box, tensor in shards:
             entry.boxes.setdefault(info.name, set()).add(box)
             for other in list(self._owners.get(info.name, ())):
-                theirs = other.boxes[info.name]
+                theirs = other.boxes.get(info.name)
                 if other is not entry and (info.name in values or not theirs or box in theirs):
                     self._mute(info.name, other)
             self._owners.setdefault(info.name, set()).add(entry)
@@ -182,13 +208,15 @@ class Publisher:
                 self._mute(name, entry)
 
     def _mute(self, name: str, entry: _Registration) -> None:
-        self._release(name, entry)
         entry.muted.add(name)
+        entry.boxes.pop(name, None)
         if not entry.boxes and self._entries.get(entry.identity or entry) is entry:
             del self._entries[entry.identity or entry]
+        self._release(name, entry)
 
     def _release(self, name: str, entry: _Registration) -> None:
-        del entry.boxes[name]
-        self._owners[name].discard(entry)
-        if not self._owners[name]:
+        entry.boxes.pop(name, None)
+        if self._owners.get(name) == {entry}:
             del self._owners[name]
+        elif name in self._owners:
+            self._owners[name].discard(entry)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from spaces.publish.updates import Updates
 from spaces_core.arguments import expect
 from spaces_core.errors import LayoutError, VersionConflictError
 from spaces_core.faults import fault_point
+from spaces_core.interrupts import with_cleanup
 from spaces_core.limits import MAX_LEASE_SECONDS
 from spaces_core.seqlock import undisturbed
 from spaces_core.system.tensors import allocate, convert
@@ -31,24 +32,6 @@ def _copy(local: LocalShards, dtype: torch.dtype | None) -> LocalShards:
     dtype = dtype if dtype is not None and local.dtype.is_floating_point else local.dtype
     boxes = [(b, convert(allocate(b.length, dtype), held.detach())) for b, held in local.boxes]
     return LocalShards(local.shape, dtype, boxes)
-
-
-@contextmanager
-def _steady(store: RankStore) -> Iterator[int]:
-    """Keep other threads' updates out of the block. Gives the version that the memory holds."""
-    lease = secrets.randbits(63)
-    try:
-        version = store.pin(lease, 0, MAX_LEASE_SECONDS, renew=False)
-        before = store.state()
-        if version == before.version:
-            yield version
-        if version != before.version or not undisturbed(before, store.state()):
-            raise VersionConflictError(
-                f"Rank {store.rank} is inside an update(), or its last one raised, so its tensors "
-                "have no version. Take the snapshot after an update has ended."
-            )
-    finally:
-        store.unpin(lease)
 
 
 def _copies(
@@ -76,23 +59,54 @@ def _copies(
     return shards
 
 
-def take_snapshot(
-    state: nn.Module | Mapping[Any, Any],
-    prefix: str,
-    dtype: torch.dtype | None,
-    store: RankStore,
-    publisher: Publisher,
-    updates: Updates,
-) -> None:
-    expect(prefix, str, "prefix")
-    expect(dtype, torch.dtype, "dtype", optional=True)
-    with _steady(store) as version:
-        fault_point("snapshot.copying")
-        shards = _copies(state, prefix, dtype)
-    old = (piece for shard in shards for piece in store.table.pieces(shard.info.name))
-    # Readers tell one rank's new copy from another's old one by the version alone.
-    if any(piece.frozen_version == version for piece in old):
-        version += 1
-        with updates.update(version):
-            pass
-    publisher.freeze(shards, version)
+class Snapshots:
+    """Used by the thread that trains.
+
+    Readers tell one rank's new copy from another's old one by the version alone, so a copy that
+    replaces one of the same version raises it. All ranks must do so together, also those that
+    have nothing to copy: they go by the prefix.
+    """
+
+    def __init__(self, store: RankStore, publisher: Publisher, updates: Updates) -> None:
+        self._store, self._publisher, self._updates = store, publisher, updates
+        # The last call's version, and for each prefix at it whether all its copies were empty.
+        self._version = -1
+        self._empty: dict[str, bool] = {}
+        # The version at which a call has raised.
+        self._failed_at = -1
+
+    def take(
+        self, state: nn.Module | Mapping[Any, Any], prefix: str, dtype: torch.dtype | None
+    ) -> None:
+        expect(prefix, str, "prefix")
+        expect(dtype, torch.dtype, "dtype", optional=True)
+        store, lease = self._store, secrets.randbits(63)
+        failed_at, self._failed_at = self._failed_at, store.state().version
+        copy = partial(self._while_pinned, lease, lambda: _copies(state, prefix, dtype))
+        version, shards = with_cleanup(copy, lambda: store.unpin(lease))
+        empty = self._empty if version == self._version else {}
+        old = (piece for shard in shards for piece in store.table.pieces(shard.info.name))
+        if any(piece.frozen_version == version for piece in old) or (
+            not shards and empty.get(prefix)
+        ):
+            if failed_at == version:
+                self._updates.fail(None)
+            version, empty = version + 1, {}
+            self._updates.raise_version(version)
+        self._publisher.freeze(shards, version)
+        empty[prefix] = not shards and empty.get(prefix, True)
+        self._version, self._empty, self._failed_at = version, empty, failed_at
+
+    def _while_pinned(self, lease: int, copy: Callable[[], list[Shard]]) -> tuple[int, list[Shard]]:
+        """The pin keeps other threads' updates out. Gives the version that the memory held."""
+        store = self._store
+        version = store.pin(lease, 0, MAX_LEASE_SECONDS, renew=False)
+        if version == (before := store.state()).version:
+            fault_point("snapshot.copying")
+            shards = copy()
+            if undisturbed(before, store.state()):
+                return version, shards
+        raise VersionConflictError(
+            f"Rank {store.rank} is inside an update(), or its last one raised, so its tensors "
+            "have no version. Take the snapshot after an update has ended."
+        )

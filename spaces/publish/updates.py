@@ -3,17 +3,21 @@
 # ruff: noqa: SLF001 (sys._getframe and sys._current_frames are documented)
 from __future__ import annotations
 
-import operator
 import sys
 import threading
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Hashable
+from functools import partial
 from types import FrameType
+from weakref import WeakSet
 
-import torch
+from torch import nn
+from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from spaces.publish.publisher import Publisher
+from spaces_core.arguments import integer
+from spaces_core.manifest import NUMBERING_ADVICE
 from spaces_server.store.versions import Versions
 
 
@@ -24,46 +28,76 @@ def _is_running(thread: int, frame: FrameType) -> bool:
     return current is not None
 
 
+def _parameters(optimizer: Optimizer) -> set[int]:
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+
+
 class Updates:
     """Used by the threads that train."""
 
-    def __init__(self, versions: Versions, publisher: Publisher) -> None:
-        self._versions, self._publisher = versions, publisher
+    def __init__(self, versions: Versions, publisher: Publisher, world_size: int) -> None:
+        self._versions, self._publisher, self._world_size = versions, publisher, world_size
         self._hooks: dict[Hashable, list[RemovableHandle]] = {}
-        # The frame that called the first hook, for each step whose second has not fired.
-        self._steps: dict[FrameType, int] = {}
+        # For each update that has begun and not ended, a test of whether its code still runs.
+        self._open: dict[Hashable, Callable[[], bool]] = {}
+        self._step_numbers: dict[Optimizer, Callable[[], int]] = {}
+        # The tracked optimizers that have made a version of one step of theirs.
+        self._stepped_alone: list[Optimizer] = []
+        self.models: WeakSet[nn.Module] = WeakSet()
 
-    @contextmanager
-    def update(self, version: int | None) -> Iterator[None]:
-        update = object()
+    def begin(self, update: Hashable, is_open: Callable[[], bool], version: int | None) -> None:
         try:
-            self._begin(update, None if version is None else operator.index(version))
-            yield
-            self._finish(update)
+            self._fail_abandoned()
+            self._open[update] = is_open
+            self._versions.begin(update, version)
         except BaseException:
-            self._end_failed_steps()
-            self._versions.end(update, done=False)
+            self.fail(update)
             raise
 
-    def track(self, optimizer: torch.optim.Optimizer) -> None:
+    def finish(self, update: Hashable) -> None:
+        try:
+            unsure = self._publish(update)
+        except BaseException:
+            self.fail(update)
+            raise
+        if unsure:
+            self._warn_of_drift()
+
+    def fail(self, update: Hashable) -> None:
+        self._versions.end(update, done=False)
+        self._open.pop(update, None)
+
+    def raise_version(self, version: int) -> None:
+        """Publish a version at which nothing has changed but a snapshot."""
+        update = object()
+        try:
+            self._versions.begin(update, version, for_snapshot=True)
+            unsure = self._publish(update)
+        except BaseException:
+            # It has written nothing, so there is no reason to keep readers out.
+            self._versions.end(update, done=True)
+            raise
+        if unsure:
+            self._warn_of_drift()
+
+    def track(self, optimizer: Optimizer, number: Callable[[], int] | None) -> None:
         def before(*_: object) -> None:
+            # A step that raises fires no second hook. Its frame tells it from one that is running.
             step = sys._getframe(1)
-            self._steps[step] = threading.get_ident()
-            try:
-                self._begin(step, None)
-            except BaseException:
-                self._versions.end(step, done=False)
-                raise
+            self.begin(step, partial(_is_running, threading.get_ident(), step), None)
 
         def after(*_: object) -> None:
-            if (step := sys._getframe(1)) in self._steps:
-                try:
-                    self._finish(step)
-                except BaseException:
-                    self._versions.end(step, done=False)
-                    raise
-                del self._steps[step]
+            if (step := sys._getframe(1)) not in self._open:
+                return
+            if (number := self._step_numbers.get(optimizer)) is not None:
+                self._versions.begin(step, integer(number(), "version()"))
+            self.finish(step)
+            if optimizer not in self._stepped_alone and not self._versions.updating_here():
+                self._stepped_alone.append(optimizer)
+                self._warn_of_half_steps(optimizer)
 
+        if number is not None:
+            self._step_numbers[optimizer] = number
         if optimizer not in self._hooks:
             self._hooks[optimizer] = [
                 optimizer.register_step_pre_hook(before),
@@ -79,22 +113,47 @@ class Updates:
     def close(self) -> None:
         for key in self._hooks:
             self.keep_hooks(key, [])
-        self._hooks.clear()
-        self._steps.clear()
+        for kept in (self._hooks, self._open, self._step_numbers, self._stepped_alone):
+            kept.clear()
 
-    def _begin(self, update: Hashable, version: int | None) -> None:
-        self._end_failed_steps()
-        self._versions.begin(update, version)
-
-    def _finish(self, update: Hashable) -> None:
-        self._end_failed_steps()
+    def _publish(self, update: Hashable) -> bool:
+        """Gives whether this version is the first whose number is in doubt."""
+        self._fail_abandoned()
         self._publisher.refresh()
         self._publisher.finish_writes()
+        before = self._versions.numbering.unsure_since
         self._versions.end(update, done=True)
+        self._open.pop(update, None)
+        return not before and self._versions.numbering.unsure_since > 0
 
-    def _end_failed_steps(self) -> None:
-        """A step that raises fires no second hook. Its frame tells it from one that is running."""
-        for frame, thread in list(self._steps.items()):
-            if not _is_running(thread, frame):
-                self._versions.end(frame, done=False)
-                self._steps.pop(frame, None)
+    def _warn_of_drift(self) -> None:
+        if self._world_size > 1:
+            warnings.warn(
+                "An update or a snapshot raised on this rank before its version "
+                f"{self._versions.numbering.unsure_since}. Unless it was repeated, this rank's "
+                "versions now mean other steps than the other ranks', and a pull mixes two steps. "
+                f"{NUMBERING_ADVICE}",
+                stacklevel=4,
+            )
+
+    def _fail_abandoned(self) -> None:
+        for update, is_open in list(self._open.items()):
+            if not is_open():
+                self.fail(update)
+
+    def _warn_of_half_steps(self, optimizer: Optimizer) -> None:
+        mine = _parameters(optimizer)
+        models = [set(map(id, model.parameters())) for model in self.models]
+        mine_in = [model for model in models if model & mine]
+        for other in self._stepped_alone:
+            theirs = _parameters(other)
+            # One that takes over all of the other's parameters is its successor.
+            if theirs <= mine or (mine_in and not any(model & theirs for model in mine_in)):
+                continue
+            warnings.warn(
+                f"Two tracked optimizers, {type(other).__name__} and {type(optimizer).__name__}, "
+                "each publish a version with their step, so a reader can get a model that only one "
+                "of them has stepped. Put both steps inside one `with space.update():`.",
+                stacklevel=4,
+            )
+            return

@@ -25,7 +25,7 @@ def register(me):
     me.space.register("x", arange(SIZE, dtype=torch.int32))
 
 
-@pytest.mark.parametrize("fault", ["kill", "freeze"])
+@pytest.mark.parametrize("fault", ["kill", pytest.param("freeze", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("route", REMOTE_ROUTES)
 def test_a_read_fails_over_to_a_replica_in_mid_transfer(lab, route, fault):
     space, owners = lab.space(3, routes=[route])
@@ -82,6 +82,7 @@ def test_a_timed_out_or_cancelled_read_writes_nothing_when_the_holder_wakes(lab,
     assert waiting.result().all() and not out.any()
 
 
+@pytest.mark.slow
 def test_a_holder_that_answers_again_is_preferred_again(lab):
     job = lab.open(Job(lab.process(SPACES_HOST_ID=host) for host in "aab"), host="127.0.0.1")
     Job(job[1:]).run(lambda me: me.space.register("x", arange(2)))
@@ -97,6 +98,7 @@ def test_a_holder_that_answers_again_is_preferred_again(lab):
         assert routes == {"stream"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["stream", "grpc"])
 def test_an_owner_that_keeps_the_gil_for_seconds_is_waited_for(lab, route):
     def keep_the_gil(me, address):
@@ -131,6 +133,7 @@ def test_neither_rank_0_nor_its_store_is_needed_after_start_up(lab):
     assert Job(job).run(exchange) == [[1, 2]] * 2
 
 
+@pytest.mark.slow
 def test_a_long_quiet_wait_completes(lab, capfd):
     space, (owner,) = lab.space(2)
     transfer = space.get_tensor("x").to_local_async()
@@ -163,7 +166,11 @@ def serve(lab, port, size, world_size, token):
 
 @pytest.mark.parametrize(
     ("route", "token", "pause"),
-    [("direct", None, 0), ("stream", "fixed", 0), ("grpc", "fixed", 10)],
+    [
+        ("direct", None, 0),
+        ("stream", "fixed", 0),
+        pytest.param("grpc", "fixed", 10, marks=pytest.mark.slow),
+    ],
 )
 def test_an_outside_reader_carries_on_when_the_job_comes_back(lab, route, token, pause):
     port = free_port()
@@ -196,6 +203,7 @@ def test_a_job_that_comes_back_with_another_token_is_an_authentication_error(lab
         view.local_copy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", REMOTE_ROUTES)
 def test_64_readers_at_once_all_get_exact_data(lab, route):
     (owner,) = lab.job(1)

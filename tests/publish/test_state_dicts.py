@@ -37,6 +37,7 @@ def value_of(space, name, **options):
     return target[name]
 
 
+@pytest.mark.slow
 @given(plain_values)
 def test_a_plain_value_keeps_its_types(value):
     assert repr(unpack(pack(value, "v"), "v")) == repr(value)

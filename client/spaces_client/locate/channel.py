@@ -78,10 +78,12 @@ class RankChannel:
 
         try:
             call = self._unary(method).future(request, timeout=timeout, metadata=self._metadata)
+            call.add_done_callback(finished)
         except (grpc.RpcError, ValueError) as error:
             done(translate(error))
-        else:
-            call.add_done_callback(finished)
+        except BaseException:
+            self.abandon()
+            raise
 
     def read(self, request: bytes, timeout: float) -> Any:
         """Start a Read. The call yields serialised replies, and can be cancelled."""
@@ -96,6 +98,10 @@ class RankChannel:
             self._closed, channel, self._channel = True, self._channel, None
         if channel is not None:
             channel.close()
+
+    def abandon(self) -> None:
+        """Connect anew: an interrupt inside gRPC can leave a lock held that every answer needs."""
+        self._channel = None
 
     def _unary(self, method: str) -> Any:
         fault_point("channel.call", method)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from spaces_client.locate.channel import BootstrapAddress, Credentials, RankChannel
 from spaces_client.locate.peer import OwnRank, Peer
@@ -14,8 +14,9 @@ from spaces_client.runtime import workers
 from spaces_client.runtime.operation import Operation
 from spaces_core.errors import SpacesError
 from spaces_core.faults import fault_point
-from spaces_core.limits import INTERNAL_PREFIX
-from spaces_core.manifest import Manifest, Roster
+from spaces_core.interrupts import completely
+from spaces_core.limits import INTERNAL_PREFIX, STALL_SECONDS
+from spaces_core.manifest import Manifest, Numbering, Piece, Roster
 from spaces_core.seqlock import State
 from spaces_core.system.wakeups import Wakeups
 from spaces_protos import spaces_pb2 as pb
@@ -52,13 +53,14 @@ class Directory:
     ) -> None:
         self._credentials, self._bootstrap = credentials, bootstrap
         self._lock, self._wakeups = threading.RLock(), Wakeups()
-        self._rejoining = False
-        self._rejoined = float("-inf")
+        self._rejoin_at = float("-inf")
         self._closed = False
         self._check_at = 0.0
         self.bootstrap_error: SpacesError | None = None
         # The first rises when pieces change, and the second when a plan could choose better.
         self.layout = self.route_generation = 0
+        # Whether any rank has had a reason to doubt its version numbers.
+        self.renumbered = False
         self._enrol(roster)
         self.me = None if own is None else self.peers[roster.rank]
         if self.me is not None and own is not None:
@@ -194,26 +196,22 @@ class Directory:
     def _watch(self, peers: list[Peer]) -> None:
         now = time.monotonic()
         for peer in peers:
-            with self._lock:
-                resting = peer.last_error is not None and now - peer.asked < RETRY_SECONDS
-                if peer.own is not None or peer.watched or resting:
-                    continue
-                peer.watched = True
-            self._request(peer, _WATCH_SECONDS)
+            resting = peer.last_error is not None and now - peer.asked < RETRY_SECONDS
+            if peer.own is None and peer.watched_until <= now and not resting:
+                self._request(peer, _WATCH_SECONDS)
 
     def _request(self, peer: Peer, wait: float) -> None:
         sent = time.monotonic()
         # A first answer, or one that ends a failure, counts even if the state is as before.
         prompt = not wait or peer.last_error is not None or peer.answered < 0
-        if prompt:
-            peer.asked = sent
 
         def done(outcome: pb.Manifest | SpacesError) -> None:
             error = outcome if isinstance(outcome, SpacesError) else None
             if not isinstance(outcome, SpacesError):
                 self._apply(peer, decode_manifest(outcome))
             with self._lock:
-                peer.watched &= not wait
+                if wait:
+                    peer.watched_until = sent
                 peer.answered = max(peer.answered, sent)
                 self.report(peer, error)
             if error is not None:
@@ -221,7 +219,19 @@ class Directory:
 
         known = encode_state(peer.state)
         request = pb.ManifestRequest(known=known, wait_seconds=0 if prompt else wait)
-        peer.channel.send("GetManifest", request, _CALL_SECONDS, done)
+        asked = peer.asked
+        try:
+            with self._lock:
+                if wait:
+                    if peer.watched_until > sent:
+                        return
+                    peer.watched_until = sent + wait + STALL_SECONDS
+                peer.asked = sent if prompt else peer.asked
+            peer.channel.send("GetManifest", request, _CALL_SECONDS, done)
+        except BaseException:
+            # Its answer may never come, so nobody must wait for it instead of asking again.
+            peer.asked, peer.watched_until = asked, sent
+            raise
 
     def _apply(self, peer: Peer, manifest: Manifest) -> None:
         """Answers may overlap and come in any order: each starts at a version already held."""
@@ -233,39 +243,43 @@ class Directory:
                 state, removed = manifest.state, manifest.removed
                 if manifest.complete:
                     removed = list(peer.pieces.keys() - {piece.id for piece in manifest.pieces})
-                for piece in filter(None, (peer.pieces.pop(i, None) for i in removed)):
-                    name = piece.info.name
-                    self._holders.pop(name, None)
-                    del self._replicas[name][peer.rank, piece.id]
-                    if not self._replicas[name]:
-                        del self._replicas[name]
-                for piece in manifest.pieces:
-                    if piece.id not in peer.pieces:
-                        peer.pieces[piece.id] = piece
-                        self._holders.pop(piece.info.name, None)
-                        found = self._replicas.setdefault(piece.info.name, {})
-                        found[peer.rank, piece.id] = Replica(peer.rank, piece)
-                self.layout += 1
+                completely(lambda: self._change_pieces(peer, removed, manifest.pieces))
+                peer.numbering = manifest.numbering
+                self.renumbered |= manifest.numbering != Numbering()
             peer.state = state._replace(sequence=max(manifest.state.sequence, peer.state.sequence))
             self.wake()
+
+    def _change_pieces(self, peer: Peer, removed: Sequence[int], added: Sequence[Piece]) -> None:
+        """`peer.pieces` changes last, so that this can start over."""
+        for piece in filter(None, map(peer.pieces.get, removed)):
+            name = piece.info.name
+            self._holders.pop(name, None)
+            found = self._replicas.get(name, {})
+            found.pop((peer.rank, piece.id), None)
+            if not found:
+                self._replicas.pop(name, None)
+            del peer.pieces[piece.id]
+        for piece in added:
+            if piece.id not in peer.pieces:
+                self._holders.pop(piece.info.name, None)
+                found = self._replicas.setdefault(piece.info.name, {})
+                found[peer.rank, piece.id] = Replica(peer.rank, piece)
+                peer.pieces[piece.id] = piece
+        self.layout += 1
 
     def _rejoin(self) -> None:
         """If another job has come up at the bootstrap address, forget the old one."""
         with self._lock:
             now = time.monotonic()
-            if (
-                self._bootstrap is None
-                or self._rejoining
-                or now - self._rejoined < RETRY_SECONDS / 2
-            ):
+            if self._bootstrap is None or now < self._rejoin_at:
                 return
-            self._rejoining, self._rejoined = True, now
-
+            # A time and not a flag, in case an interrupt keeps the answer from coming.
+            self._rejoin_at = now + STALL_SECONDS
         channel = self._bootstrap.channel()
 
         def done(outcome: pb.Roster | SpacesError) -> None:
             with self._lock:
-                self._rejoining, old = False, self.peers
+                self._rejoin_at, old = now + RETRY_SECONDS / 2, self.peers
                 if isinstance(outcome, SpacesError):
                     self.bootstrap_error = outcome
                     return

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from spaces_client.locate.channel import RankChannel
 from spaces_core.errors import PeerUnavailableError, SpacesError, WrongPeerError
-from spaces_core.manifest import Manifest, Member, Piece, Region, RouteInfo
+from spaces_core.manifest import Manifest, Member, Numbering, Piece, Region, RouteInfo
 from spaces_core.seqlock import State
 
 
@@ -40,6 +40,7 @@ class Peer:
     own: OwnRank | None = None
     pieces: dict[int, Piece] = field(default_factory=dict)
     access: RouteInfo = field(default_factory=RouteInfo)
+    numbering: Numbering = field(default_factory=Numbering)
     # As of `pieces`, except for the sequence, which is the highest seen anywhere.
     state: State = field(default_factory=State)
     # Why the last contact failed, until one succeeds.
@@ -47,7 +48,8 @@ class Peer:
     # When the newest manifest call was sent, and the newest that has ended, well or badly.
     asked: float = float("-inf")
     answered: float = float("-inf")
-    watched: bool = False
+    # Until when a call that reports its next change is under way, unless that call is lost.
+    watched_until: float = float("-inf")
     # Reads the rank's seqlock with no help from it, where the direct route is open.
     peek_state: Callable[[], State | None] = lambda: None
 

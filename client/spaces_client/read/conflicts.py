@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from spaces_client.read.rules import ReadRules
 from spaces_core.errors import SpacesError, VersionConflictError
+from spaces_core.manifest import NUMBERING_ADVICE
 from spaces_core.wording import list_ranks
 
 
@@ -30,8 +31,10 @@ def version_conflict(rules: ReadRules, timeout: float) -> SpacesError:
             "a longer timeout."
         )
     others = " and the rest of the batch" if len(plan.holders) > 1 else ""
+    raised = any(peer.state.writing or peer.numbering.unsure_since for peer in plan.live)
+    advice = f" {NUMBERING_ADVICE}" if raised else ""
     return VersionConflictError(
         f"The holders of {name!r}{others} did not meet at version {rules.target} within "
         f"{timeout:g} s ({states}). Every rank must make the same updates, and ranks on separate "
-        "schedules belong in separate spaces."
+        f"schedules belong in separate spaces.{advice}"
     )

@@ -12,6 +12,7 @@ from spaces_client.locate.directory import RETRY_SECONDS, Directory
 from spaces_client.locate.locator import Locator
 from spaces_client.locate.peer import Peer, PeerFailedError
 from spaces_client.read.conflicts import version_conflict
+from spaces_client.read.numbering import check_numbering
 from spaces_client.read.rules import ReadRules, Step
 from spaces_client.read.schedule import PlanCache, PlanKey, ReadPlan
 from spaces_client.runtime.operation import Operation
@@ -98,6 +99,11 @@ class ReadDriver:
         with suppress(Empty):
             for _ in range(awaited):
                 answers.get(timeout=max(0.0, deadline - monotonic()))
+
+    def check_numbering(self) -> None:
+        if self._directory.renumbered:
+            holders = self.rules.plan.live.union(*self.rules.plan.frozen.values())
+            check_numbering(holders, self.rules.target, self._directory, self._op)
 
     def _check(self, plan: ReadPlan) -> None:
         for peer, (name, reason) in plan.stranded.items():

@@ -30,6 +30,7 @@ from spaces_core import errors
 from spaces_core.boxes import row_major
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.faults import fault_point
+from spaces_core.interrupts import with_cleanup
 from spaces_core.system.tensors import await_kernels, devices_of
 
 
@@ -111,9 +112,12 @@ class Engine:
         try:
             self._locator.survey(op)
             holder.run(self.plans, (tuple(views), layouts), lambda _: ())
+            holder.check_numbering()
             yield PinnedVersion(holder.rules.target, partial(self._read_held, holder))
-        finally:
             holder.release()
+        except BaseException:
+            holder.release()
+            raise
 
     def _driver(
         self, op: Operation, floor: int, options: PlanOptions, hold: bool = False
@@ -141,15 +145,19 @@ class Engine:
     def _read(
         self, batch: Batch, op: Operation, driver: ReadDriver, progress: Callable[[], None]
     ) -> Outcome:
-        try:
+        def run() -> None:
             with profiled("spaces.read"):
                 await_kernels(batch.devices)
                 driver.run(self.plans, batch.key, partial(self._copy, batch, op, progress))
-            return Outcome(driver.rules.target, dict(driver.rules.plan.bytes_by_route))
-        finally:
+
+        def clean_up() -> None:
             driver.release()
             if batch.touched and not batch.new:
                 targets.mark_written(batch.tensors)
+
+        with_cleanup(run, clean_up)
+        driver.check_numbering()
+        return Outcome(driver.rules.target, dict(driver.rules.plan.bytes_by_route))
 
     def _copy(
         self, batch: Batch, op: Operation, progress: Callable[[], None], plan: ReadPlan

@@ -112,12 +112,16 @@ class PlanCache:
 
     def _keep(self, key: PlanKey, plan: ReadPlan) -> None:
         with self._lock:
-            if (old := self._cache.pop(key, None)) is not None:
-                self._weight -= old.weight
-            while self._cache and self._weight + plan.weight > _MAX_WEIGHT:
-                self._weight -= self._cache.popitem(last=False)[1].weight
-            self._cache[key] = plan
-            self._weight += plan.weight
+            try:
+                if (old := self._cache.pop(key, None)) is not None:
+                    self._weight -= old.weight
+                while self._cache and self._weight + plan.weight > _MAX_WEIGHT:
+                    self._weight -= self._cache.popitem(last=False)[1].weight
+                self._cache[key] = plan
+                self._weight += plan.weight
+            except BaseException:
+                self._weight = sum(kept.weight for kept in self._cache.values())
+                raise
 
     def _holds(self, plan: ReadPlan) -> bool:
         directory = self._directory

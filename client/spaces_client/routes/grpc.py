@@ -31,15 +31,21 @@ class GrpcRoute(Route):
         request, scatter = pb.ReadRequest(regions=regions).SerializeToString(), Scatter(copies)
 
         def transfer(attempt: ReadAttempt) -> State:
-            call = self.peer.channel.read(request, attempt.op.remaining())
+            call = None
             try:
+                call = self.peer.channel.read(request, attempt.op.remaining())
                 with attempt.op.interrupted_by(call.cancel):
                     return receive_replies(call, scatter, attempt)
             except grpc.RpcError as error:
                 attempt.op.check()
                 # The call is its own exception, so its traceback would keep this frame alive.
                 raise translate(error.with_traceback(None)) from None
+            except BaseException as error:
+                if not isinstance(error, Exception):
+                    self.peer.channel.abandon()
+                raise
             finally:
-                call.cancel()
+                if call is not None:
+                    call.cancel()
 
         return transfer

@@ -16,7 +16,7 @@ from spaces_client.plan.moves import ByteCopy
 from spaces_core.boxes import Shape
 from spaces_core.dtypes import CARRIERS
 from spaces_core.strided import Strided
-from spaces_core.system.devices import DeviceStaging, copy_each
+from spaces_core.system.devices import DeviceStaging, copy_each, inference_mode
 from spaces_core.system.iovec import MAX_VECTORS, Vectors
 from spaces_core.system.staging import ALIGNMENT, STAGING_BYTES
 from spaces_core.system.tensors import convert, torch_dtype
@@ -73,7 +73,7 @@ class UnpackBatch:
         for block in self._blocks:
             by_device[tensors[block.slot].device].append(block)
         # Worker threads do not inherit the caller's mode, and this one admits every kind of tensor.
-        with torch.inference_mode():
+        with inference_mode(torch):
             for device, blocks in by_device.items():
                 with staging.side_stream(device) as buffer:
                     # The bytes cross as they lie. Strides, flags and casts are the device's work.

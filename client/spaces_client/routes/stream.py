@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 import msgpack
 
@@ -45,6 +46,16 @@ class _Connection:
     def ask(self, request: _Request, attempt: ReadAttempt) -> State | errors.SpacesError:
         self._transfer(libc.send_some, request.vectors, attempt, False)
         return self.status(attempt, likely_there=False)
+
+    def ask_if_open(
+        self, request: _Request, attempt: ReadAttempt
+    ) -> State | errors.SpacesError | None:
+        """None if the owner has hung up, as it does on idle readers when it is short of room."""
+        try:
+            return self.ask(request, attempt)
+        except (ConnectionResetError, BrokenPipeError):
+            self.close()
+            return None
 
     def fill(self, vectors: Vectors, attempt: ReadAttempt, likely_there: bool = True) -> None:
         self._transfer(libc.receive_some, vectors, attempt, likely_there)
@@ -120,15 +131,22 @@ class StreamRoute(Route):
         self._drop_idle()
 
     def _exchange(self, request: _Request, scatter: Scatter, attempt: ReadAttempt) -> State:
+        connection = None
         try:
-            connection = self._take(attempt)
             try:
-                outcome = connection.ask(request, attempt)
+                outcome = None
+                while outcome is None and (connection := self._take_idle()) is not None:
+                    outcome = connection.ask_if_open(request, attempt)
+                if connection is None or outcome is None:
+                    connection = self._dial(attempt)
+                    self._greet(connection, attempt)
+                    outcome = connection.ask(request, attempt)
                 if isinstance(outcome, State):
-                    scatter.receive(lambda vectors: connection.fill(vectors, attempt), attempt)
+                    scatter.receive(partial(connection.fill, attempt=attempt), attempt)
                     outcome = connection.status(attempt)
             except BaseException:
-                connection.close()
+                if connection is not None:
+                    connection.close()
                 raise
         except OSError as error:
             self._drop_idle()
@@ -143,27 +161,24 @@ class StreamRoute(Route):
         finally:
             del outcome
 
-    def _take(self, attempt: ReadAttempt) -> _Connection:
+    def _take_idle(self) -> _Connection | None:
         with self._lock:
-            if self._idle:
-                return self._idle.pop()
-        peer = self.peer
-        host, _ = network.split_address(peer.channel.address)
+            return self._idle.pop() if self._idle else None
+
+    def _dial(self, attempt: ReadAttempt) -> _Connection:
+        host, _ = network.split_address(self.peer.channel.address)
         seconds = max(min(attempt.op.stall_timeout, attempt.op.remaining()), _TICK_SECONDS)
-        connection = _Connection((host, peer.access.stream_port), seconds)
+        return _Connection((host, self.peer.access.stream_port), seconds)
+
+    def _greet(self, connection: _Connection, attempt: ReadAttempt) -> None:
         hello = {
             "protocol": limits.PROTOCOL,
-            "token": peer.channel.credentials.token,
-            "incarnation": peer.member.incarnation,
+            "token": self.peer.channel.credentials.token,
+            "incarnation": self.peer.member.incarnation,
         }
-        try:
-            if not isinstance(outcome := connection.ask(_Request(hello), attempt), State):
-                # gRPC decides what the refusal means for the rank. Here it ends only this route.
-                raise ConnectionError(str(outcome))
-        except BaseException:
-            connection.close()
-            raise
-        return connection
+        if not isinstance(outcome := connection.ask(_Request(hello), attempt), State):
+            # gRPC decides what the refusal means for the rank. Here it ends only this route.
+            raise ConnectionError(str(outcome))
 
     def _give_back(self, connection: _Connection) -> None:
         with self._lock:

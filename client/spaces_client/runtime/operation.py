@@ -9,7 +9,7 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from numbers import Real
 
-from spaces_core.errors import ClosedError
+from spaces_core.errors import ClosedError, SettingError
 from spaces_core.limits import STALL_SECONDS
 
 # Longer timeouts, infinity among them, overflow the clocks of gRPC and threading.
@@ -18,7 +18,7 @@ _MAX_TIMEOUT = 1e8
 
 def check_timeout(timeout: float) -> float:
     if not (isinstance(timeout, (float, int, Real)) and timeout >= 0):
-        raise ValueError(f"A timeout is a number of seconds, 0 or more, not {timeout!r}.")
+        raise SettingError(f"A timeout is a number of seconds, 0 or more, not {timeout!r}.")
     return min(float(timeout), _MAX_TIMEOUT)
 
 

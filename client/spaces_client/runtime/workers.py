@@ -23,10 +23,14 @@ _current = threading.local()
 
 
 class Workers:
-    """Daemon threads, started on demand. The condition's lock guards all fields."""
+    """Daemon threads, started on demand. The lock guards all fields.
+
+    It is taken directly, as a Ctrl-C can come between a condition's `__enter__` and its block.
+    """
 
     def __init__(self) -> None:
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._tasks: deque[Callable[[], None]] = deque()
         self._threads: set[threading.Thread] = set()
         self._idle = 0
@@ -35,7 +39,7 @@ class Workers:
 
     def submit(self, task: Callable[[], None]) -> None:
         """Run a task that never raises."""
-        with self._changed:
+        with self._lock:
             self._tasks.append(task)
             self._changed.notify()
             try:
@@ -53,7 +57,7 @@ class Workers:
     ) -> list[Result]:
         """Results in any order, from this thread and helpers. No call outlives this one.
 
-        The first failure calls `abort`, and is raised once the running calls have ended.
+        A failure calls `abort`. The first, or else an interrupt, is raised once the calls end.
         """
         if threads <= 1:
             return [function(item) for item in items]
@@ -71,7 +75,7 @@ class Workers:
                         return
                     results.append(function(item))
             except BaseException as failure:
-                failures.append(failure)
+                failures.insert(len(failures) if isinstance(failure, Exception) else 0, failure)
                 abort()
 
         def help_out() -> None:
@@ -79,22 +83,28 @@ class Workers:
                 helpers.append(busy)
                 work()
 
+        def await_helpers() -> None:
+            queue.clear()
+            for busy in helpers:
+                with busy:
+                    pass
+
         try:
             # With no thread to be had, this one does it all.
             with suppress(RuntimeError):
                 for _ in range(threads - 1):
                     self.submit(help_out)
             work()
-        finally:
-            queue.clear()
-            for busy in helpers:
-                while True:
-                    try:
-                        with busy:
-                            break
-                    except KeyboardInterrupt as interrupt:
-                        failures.insert(0, interrupt)
-                        abort()
+            await_helpers()
+        except BaseException as interrupt:
+            failures.insert(0, interrupt)
+            while True:
+                try:
+                    abort()
+                    await_helpers()
+                    break
+                except KeyboardInterrupt:
+                    pass
         if failures:
             try:
                 raise failures[0]
@@ -105,7 +115,7 @@ class Workers:
 
     def close(self, seconds: float) -> None:
         """Let the queue drain, and wait for the threads."""
-        with self._changed:
+        with self._lock:
             self._closed = True
             self._changed.notify_all()
             threads = self._threads - {threading.current_thread()}
@@ -121,8 +131,11 @@ class Workers:
 
     def _run(self) -> None:
         _current.workers = self
+        with self._lock:
+            # Its starter may have been interrupted before it could list it.
+            self._threads.add(threading.current_thread())
         while True:
-            with self._changed:
+            with self._lock:
                 self._idle += 1
                 self._changed.wait_for(lambda: self._tasks or self._closed, _IDLE_SECONDS)
                 self._idle -= 1
@@ -134,7 +147,7 @@ class Workers:
             del task
 
     def park(self, change: int) -> None:
-        with self._changed:
+        with self._lock:
             self._parked += change
             with suppress(RuntimeError):
                 self._grow()

@@ -21,6 +21,11 @@ def copy_each(torch: Any, targets: Sequence[Any], sources: Sequence[Any]) -> Non
     torch._foreach_copy_(targets, sources, non_blocking=True)
 
 
+def inference_mode(torch: Any) -> Any:
+    """`torch.inference_mode()` without its Python, in which a Ctrl-C would leave the mode on."""
+    return torch._C._InferenceMode(True)
+
+
 class DeviceStaging(Staging):
     """Adds a stream for each thread and device. This layer cannot import torch, so is handed it."""
 

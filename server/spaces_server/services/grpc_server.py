@@ -13,6 +13,7 @@ from grpc_reflection.v1alpha import reflection
 from spaces_core import errors, limits
 from spaces_core.system import network
 from spaces_protos import spaces_pb2 as pb
+from spaces_server.services import capacity
 from spaces_server.services.auth import Authenticator
 from spaces_server.services.grpc_service import SpaceService
 
@@ -21,13 +22,16 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Space"].full_name
 _OPTIONS = (
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", limits.MAX_REQUEST_BYTES),
-    ("grpc.max_allowed_incoming_connections", limits.MAX_CONNECTIONS),
+    # A connection that says nothing would otherwise keep its place for two minutes.
+    ("grpc.server_handshake_timeout_ms", 10_000),
     # Each Read that a reader leaves unread holds a message or two. Further calls wait their turn.
     ("grpc.max_concurrent_streams", 256),
     # Readers ping to notice a frozen rank, also during a long quiet wait.
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.keepalive_time_ms", 60_000),
 )
+# Where places are few, an idle reader gives up its own. It reconnects with its next call.
+_IDLE_MS = 5_000
 _CODES = (
     (errors.AuthenticationError, grpc.StatusCode.UNAUTHENTICATED),
     (errors.TensorNotFoundError, grpc.StatusCode.NOT_FOUND),
@@ -126,8 +130,12 @@ async def start(
     service: SpaceService, auth: Authenticator, address: str, tls: network.TLS | None
 ) -> tuple[grpc.aio.Server, int]:
     """Listen on `address`. Gives the server and its port."""
+    places = capacity.grpc_connections()
+    options = [*_OPTIONS, ("grpc.max_allowed_incoming_connections", places)]
+    if places < limits.MAX_CONNECTIONS:
+        options.append(("grpc.max_connection_idle_ms", _IDLE_MS))
     server = grpc.aio.server(
-        handlers=[_handlers(service)], interceptors=[_Admission(auth)], options=_OPTIONS
+        handlers=[_handlers(service)], interceptors=[_Admission(auth)], options=options
     )
     checks = health.aio.HealthServicer()
     await checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)

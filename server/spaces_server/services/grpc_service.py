@@ -16,6 +16,8 @@ from spaces_protos import spaces_pb2 as pb
 from spaces_protos.codec import decode_state, encode_manifest, encode_roster, encode_state
 from spaces_server.store.store import RankStore
 
+_MAX_QUERIES = 16
+
 # Answers a locality query for the whole space. The server has no client, so it is handed one.
 LocalitySource = Callable[[str, Sequence[slice], float | None], Future[pb.LocalityReply]]
 
@@ -29,6 +31,8 @@ class SpaceService:
         self._waiters: set[asyncio.Future[None]] = set()
         self._encoded: tuple[object, pb.Manifest] = None, pb.Manifest()
         self.joined: tuple[Roster, LocalitySource] | None = None
+        # Each locality query that runs has a thread.
+        self._queries = asyncio.Semaphore(_MAX_QUERIES)
         self.closing = False
         self.leavers: set[int] = set()
         store.subscribe(self.wake)
@@ -90,7 +94,8 @@ class SpaceService:
             for s in request.slices
         ]
         _, localities = await self._membership()
-        return await asyncio.wrap_future(localities(request.name, slices, seconds))
+        async with self._queries:
+            return await asyncio.wrap_future(localities(request.name, slices, seconds))
 
     async def read(self, request: pb.ReadRequest) -> AsyncIterator[bytes]:
         regions = [

@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from spaces_core.errors import LimitError, ProtocolError, SpacesError
 from spaces_core.manifest import Region
 from spaces_core.system.iovec import MIN_RUN, Program, VectorList, Vectors, vectored_blocks
 from spaces_protos import stream_frames
+from spaces_server.services import capacity
 from spaces_server.services.auth import Authenticator
 from spaces_server.services.stream_connection import Connection
 from spaces_server.store.packing import PackBatch, PieceBytes, pack_batches
@@ -94,6 +96,8 @@ class StreamService:
         self._store, self._auth, self._listener = store, auth, listener
         self._lock = threading.Lock()
         self._connections: dict[socket.socket, threading.Thread] = {}
+        # Those that wait for a frame, the one that has waited longest first.
+        self._idle: dict[socket.socket, None] = {}
         self._replies: dict[bytes, _Reply] = {}
         self._replies_free_count = 0
         self._closed = False
@@ -130,18 +134,43 @@ class StreamService:
             thread = threading.Thread(
                 target=self._serve, args=(sock,), name="spaces-stream", daemon=True
             )
+            places = capacity.stream_connections()
+            if len(self._connections) >= places or capacity.running_short(sock.fileno()):
+                self._shed_one()
             with self._lock:
-                if not self._closed and len(self._connections) < limits.MAX_CONNECTIONS:
+                if not self._closed and len(self._connections) < places:
                     with suppress(RuntimeError):
                         thread.start()
                         self._connections[sock] = thread
                         continue
             refusal = LimitError(
                 f"Rank {self._store.rank} has no room for another stream connection; the limit "
-                f"is {limits.MAX_CONNECTIONS}. Run fewer readers at once."
+                f"is {places}. Run fewer readers at once, or raise its `ulimit -n`."
             )
             with sock, suppress(OSError):
                 sock.send(stream_frames.refused(refusal), socket.MSG_DONTWAIT)
+
+    def _shed_one(self) -> None:
+        """Hang up on the reader that has been idle longest. It reconnects with its next read."""
+        with self._lock:
+            if not self._idle:
+                return
+            del self._idle[sock := next(iter(self._idle))]
+            thread = self._connections[sock]
+            with suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+        thread.join(_TICK_SECONDS)
+
+    def _receive(
+        self, sock: socket.socket, connection: Connection, limit: int, deadline: float | None
+    ) -> bytes:
+        with self._lock:
+            self._idle[sock] = None
+        try:
+            return connection.receive(limit, deadline)
+        finally:
+            with self._lock:
+                self._idle.pop(sock, None)
 
     def _serve(self, sock: socket.socket) -> None:
         connection = Connection(sock)
@@ -149,9 +178,11 @@ class StreamService:
             stream_frames.tune(sock, _TICK_SECONDS)
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             try:
-                self._greet(connection)
+                receive = partial(self._receive, sock, connection)
+                deadline = time.monotonic() + _HELLO_SECONDS
+                self._greet(connection, receive(stream_frames.MAX_HELLO_BYTES, deadline))
                 while True:
-                    self._answer(connection, connection.receive(limits.MAX_REQUEST_BYTES, None))
+                    self._answer(connection, receive(limits.MAX_REQUEST_BYTES, None))
             except SpacesError as error:
                 connection.refuse(error)
         except OSError as error:
@@ -161,11 +192,8 @@ class StreamService:
                 self._connections.pop(sock, None)
                 sock.close()
 
-    def _greet(self, connection: Connection) -> None:
-        deadline = time.monotonic() + _HELLO_SECONDS
-        hello = _unpack(
-            connection.receive(stream_frames.MAX_HELLO_BYTES, deadline), longest_list=16
-        )
+    def _greet(self, connection: Connection, frame: bytes) -> None:
+        hello = _unpack(frame, longest_list=16)
         if not isinstance(hello, dict) or "protocol" not in hello:
             raise ProtocolError("The first frame must give the protocol and the token.")
         self._auth.admit(hello.get("token"), hello["protocol"] or 0, hello.get("incarnation"))

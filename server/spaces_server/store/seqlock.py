@@ -32,10 +32,10 @@ class Seqlock:
     def set_sequence(self, sequence: int) -> None:
         self._words[SEQUENCE] = sequence
 
-    def revise(self, *, released: bool) -> None:
+    def revise(self, manifest_version: int, *, released: bool) -> None:
         """Record a change to the pieces. Call it before any memory is let go."""
         self._words[FREE_COUNT] += released
-        self._words[MANIFEST_VERSION] += 1
+        self._words[MANIFEST_VERSION] = manifest_version
 
     def wipe(self) -> None:
         self._words[INCARNATION] = 0

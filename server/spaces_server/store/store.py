@@ -20,7 +20,7 @@ class RankStore:
         self.rank = rank
         self.seqlock = Seqlock()
         self.table = Table(rank, self.seqlock)
-        self.versions = Versions(rank, self.seqlock)
+        self.versions = Versions(rank, self.seqlock, self.table)
 
     def memory_access(self) -> RouteInfo:
         """What the direct route needs to know, or nothing if it cannot work here."""

@@ -9,7 +9,9 @@ from collections.abc import Iterable, Sequence
 
 from spaces_core.boxes import Box
 from spaces_core.errors import DtypeError, LayoutError, PieceGoneError
-from spaces_core.manifest import Manifest, Piece, RouteInfo
+from spaces_core.interrupts import completely
+from spaces_core.limits import INTERNAL_PREFIX
+from spaces_core.manifest import Manifest, Numbering, Piece, RouteInfo
 from spaces_server.store.pieces import Shard, StoredPiece
 from spaces_server.store.seqlock import Seqlock
 
@@ -30,6 +32,7 @@ class Table:
         self._by_id: dict[int, tuple[int, StoredPiece]] = {}
         self._removals: deque[tuple[int, int]] = deque()
         self._forgotten = 0
+        self.numbering = Numbering()
 
     def publish(
         self,
@@ -50,14 +53,27 @@ class Table:
                 self._check_fit(stored, changed[name].values())
                 old = self._by_name.get(name, {}).get(box)
                 changed[name][box] = old if old is not None and old.same_memory(stored) else stored
-            self._commit(changed)
+            self._commit(changed, self.numbering)
         self._seqlock.announce()
 
     def withdraw(self, names: Iterable[str] | None = None) -> None:
         """Remove every piece of these names, or of all names."""
         with self._lock:
-            self._commit({name: {} for name in (self._by_name if names is None else names)})
+            self._commit(
+                {name: {} for name in (self._by_name if names is None else names)}, self.numbering
+            )
         self._seqlock.announce()
+
+    def renumber(self, numbering: Numbering) -> None:
+        """The caller announces it."""
+        with self._lock:
+            changed: dict[str, dict[Box, StoredPiece]] = {}
+            if numbering.unsure_since != self.numbering.unsure_since:
+                # New ids make every reader fetch the manifest before it reads live pieces again.
+                for name, pieces in self._by_name.items():
+                    if not name.startswith(INTERNAL_PREFIX):
+                        changed[name] = {box: self._reissued(s) for box, s in pieces.items()}
+            self._commit(changed, numbering)
 
     def pieces(self, name: str) -> list[Piece]:
         return [stored.piece for stored in self._by_name.get(name, {}).values()]
@@ -84,7 +100,12 @@ class Table:
             pieces = [stored.piece for _, stored in added][::-1]
             gone = itertools.takewhile(lambda e: e[0] > since, reversed(self._removals))
             removed = [] if complete else [piece_id for _, piece_id in gone]
-        return Manifest(state, complete, pieces, removed, access)
+            return Manifest(state, complete, pieces, removed, access, self.numbering)
+
+    def _reissued(self, stored: StoredPiece) -> StoredPiece:
+        if stored.piece.frozen_version is not None:
+            return stored
+        return stored._replace(piece=stored.piece._replace(id=next(self._ids)))
 
     def _check_fit(self, new: StoredPiece, others: Iterable[StoredPiece]) -> None:
         info, box = new.piece.info, new.piece.box
@@ -102,23 +123,27 @@ class Table:
                     "to replace that piece, or unregister the name first."
                 )
 
-    def _commit(self, changed: dict[str, dict[Box, StoredPiece]]) -> None:
+    def _commit(self, changed: dict[str, dict[Box, StoredPiece]], numbering: Numbering) -> None:
         old = {piece.id for name in changed for piece in self.pieces(name)}
         new = {stored.piece.id: stored for pieces in changed.values() for stored in pieces.values()}
-        if old == new.keys():
+        if old == new.keys() and numbering == self.numbering:
             return
-        self._seqlock.revise(released=not old <= new.keys())
-        manifest_version = self._seqlock.state().manifest_version
-        for piece_id in old - new.keys():
-            del self._by_id[piece_id]
-            self._removals.append((manifest_version, piece_id))
-        while len(self._removals) > self._removals_kept:
-            self._forgotten = self._removals.popleft()[0]
-        self._by_id.update(
-            (i, (manifest_version, stored)) for i, stored in new.items() if i not in old
-        )
-        for name, pieces in changed.items():
-            if pieces:
-                self._by_name[name] = pieces
-            else:
-                self._by_name.pop(name, None)
+        manifest_version = self._seqlock.state().manifest_version + 1
+
+        def apply() -> None:
+            self._seqlock.revise(manifest_version, released=not old <= new.keys())
+            self.numbering = numbering
+            for piece_id in old - new.keys():
+                self._by_id.pop(piece_id, None)
+                self._removals.append((manifest_version, piece_id))
+            while len(self._removals) > self._removals_kept:
+                self._forgotten = self._removals[0][0]
+                self._removals.popleft()
+            self._by_id.update((i, (manifest_version, s)) for i, s in new.items() if i not in old)
+            for name, pieces in changed.items():
+                if pieces:
+                    self._by_name[name] = pieces
+                else:
+                    self._by_name.pop(name, None)
+
+        completely(apply)

@@ -3,6 +3,8 @@
     published --request--> waiting --try_start--> writing --end--> published, at a higher version
 
 An update that fails leaves the rank writing, which keeps readers out until another one succeeds.
+Nobody can tell whether that one repeats it or skips it, so `numbering` then says that the rank is
+unsure, until an update is given its number.
 
 A pin names a version. The rank keeps updating until it has published that version or a later
 one, and its next update then waits until the pin is released or its lease runs out.
@@ -26,6 +28,7 @@ from typing import NamedTuple
 
 from spaces_core import limits
 from spaces_core.errors import LimitError, VersionConflictError
+from spaces_core.manifest import Numbering
 
 
 class Lease(NamedTuple):
@@ -40,13 +43,18 @@ class VersionRules:
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self.version, self.writing = 0, False
+        self.numbering = Numbering()
         self.leases: dict[int, Lease] = {}
         self._open: set[Hashable] = set()
         # The version that a waiting, running or failed update is heading for.
         self._coming = 0
-        self._spoiled = False
+        self._spoiled = self._numbered = self._for_snapshot = False
+        # Whether an update has failed since the last version.
+        self._missed = False
 
-    def request(self, update: Hashable, version: int | None = None) -> None:
+    def request(
+        self, update: Hashable, version: int | None = None, *, for_snapshot: bool = False
+    ) -> None:
         """An update wants to write, and to publish `version` or else the next one."""
         if version is not None and not self.version < version <= limits.MAX_VERSION:
             raise VersionConflictError(
@@ -55,6 +63,8 @@ class VersionRules:
             )
         if not self._open:
             self._coming, self._spoiled = self.version + 1, False
+            self._numbered, self._for_snapshot = False, for_snapshot
+        self._numbered |= version is not None and not for_snapshot
         self._coming = version or self._coming
         self._open.add(update)
 
@@ -70,6 +80,7 @@ class VersionRules:
 
     def end(self, update: Hashable, now: float, *, done: bool) -> None:
         """An update has finished, failed, or given up waiting. Saying so twice does no harm."""
+        self._missed |= not done
         if update not in self._open:
             return
         self._spoiled |= self.writing and not done
@@ -78,7 +89,8 @@ class VersionRules:
                 # Those that had run out before the update were dropped when it started.
                 if pin.version <= self._coming:
                     self.leases[key] = pin._replace(expires=now + pin.seconds)
-            self.version, self.writing = self._coming, False
+            self.numbering = self._next_numbering()
+            self.version, self.writing, self._missed = self._coming, False, False
         self._open.remove(update)
 
     def pin(self, lease: int, version: int, seconds: float, now: float, *, renew: bool) -> int:
@@ -106,6 +118,16 @@ class VersionRules:
 
     def unpin(self, lease: int) -> None:
         self.leases.pop(lease, None)
+
+    def _next_numbering(self) -> Numbering:
+        unsure_since, raises, counted_at = self.numbering
+        if self._numbered:
+            return Numbering(0, 0, self._coming if raises else counted_at)
+        if self._missed:
+            unsure_since = unsure_since or self._coming
+        if self._for_snapshot:
+            raises, counted_at = raises + 1, self._coming
+        return Numbering(unsure_since, raises, counted_at)
 
     def _forget_expired(self, now: float) -> None:
         self.leases = {key: pin for key, pin in self.leases.items() if pin.expires > now}

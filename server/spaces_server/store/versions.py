@@ -9,27 +9,36 @@ from collections.abc import Callable, Hashable
 from spaces_core import limits
 from spaces_core.errors import RacedError
 from spaces_core.faults import fault_point
+from spaces_core.interrupts import with_cleanup
+from spaces_core.manifest import Numbering
 from spaces_core.seqlock import sequence_of
 from spaces_core.system.wakeups import Wakeups
 from spaces_server.store.seqlock import Seqlock
+from spaces_server.store.table import Table
 from spaces_server.store.version_rules import VersionRules
 
 
 class Versions:
     """The lock guards the rules, the sequence word and the start of a copy."""
 
-    def __init__(self, rank: int, seqlock: Seqlock) -> None:
-        self._rank, self._seqlock = rank, seqlock
+    def __init__(self, rank: int, seqlock: Seqlock, table: Table) -> None:
+        self._rank, self._seqlock, self._table = rank, seqlock, table
         self._lock, self._wakeups = threading.Lock(), Wakeups()
         self._rules = VersionRules(rank)
         # The thread of each update that is open.
         self._threads: dict[Hashable, int] = {}
         self._copying: set[int] = set()
 
-    def begin(self, update: Hashable, version: int | None = None) -> None:
+    @property
+    def numbering(self) -> Numbering:
+        return self._rules.numbering
+
+    def begin(
+        self, update: Hashable, version: int | None = None, *, for_snapshot: bool = False
+    ) -> None:
         """Wait for the pins and mark live memory as changing. Call `end` even if this raises."""
         with self._lock:
-            self._rules.request(update, version)
+            self._rules.request(update, version, for_snapshot=for_snapshot)
             self._threads[update] = threading.get_ident()
         while True:
             with self._lock:
@@ -74,15 +83,22 @@ class Versions:
     def exclusively(self, copy: Callable[[], None]) -> None:
         """Keep updates out of one short copy that would crash if its memory were freed."""
         thread = threading.get_ident()
-        try:
+
+        def guarded() -> None:
             with self._lock:
                 if self._rules.writing:
                     raise RacedError(f"Rank {self._rank} is inside update().")
                 self._copying.add(thread)
             copy()
-        finally:
+
+        def leave() -> None:
             self._copying.discard(thread)
             self._wakeups.notify()
 
+        with_cleanup(guarded, leave)
+
     def _mirror(self) -> None:
+        # Readers learn of a new numbering no later than of the version that it starts at.
+        if self._rules.numbering != self._table.numbering:
+            self._table.renumber(self._rules.numbering)
         self._seqlock.set_sequence(sequence_of(self._rules.version, writing=self._rules.writing))

@@ -68,6 +68,7 @@ def regions(signed):
     return st.lists(region | st.just((3, (), (), ())), max_size=2)
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(regions(signed=True))
 def test_stream_regions(client, wanted):
@@ -82,6 +83,7 @@ def test_stream_regions(client, wanted):
             assert status(sock) is None
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(regions(signed=False))
 def test_grpc_regions(client, wanted):
@@ -129,6 +131,7 @@ def test_stream_garbage_gets_only_statuses(client, greeted, sent):
             )
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(
     st.sampled_from(["Describe", "GetManifest", "GetLocality", "Read", "Pin", "Unpin"]), st.data()
@@ -176,18 +179,6 @@ def test_another_protocol_version_is_told_so(client):
         client.stub.Describe(
             pb.DescribeRequest(), metadata=[*client.metadata, ("spaces-protocol", "2")]
         )
-
-
-def test_past_the_connection_limit_comes_a_refusal_and_reads_use_grpc(lab):
-    (owner,) = lab.job(1)
-    owner.run(
-        lambda me: (setattr(limits, "MAX_CONNECTIONS", 2), me.space.register("x", torch.ones(2)))
-    )
-    client = lab.keep(RawClient(*owner.run(lambda me: (me.space.address, me.space.token))))
-    assert client.stream()[1] is client.stream()[1] is None
-    assert "the limit is 2" in status(client.dial_stream())
-    reader = lab.keep(spaces.connect(client.address, routes=["stream", "grpc"]))
-    assert reader.pull({"x": torch.empty(2)}).bytes_by_route == {"grpc": 8}
 
 
 def test_stalled_readers_cost_little_and_block_nobody(lab):

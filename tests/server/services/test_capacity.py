@@ -1,0 +1,91 @@
+"""Readers never use up the descriptors or the threads of the job that they read."""
+
+import resource
+import threading
+from contextlib import ExitStack
+
+import msgpack
+import pytest
+import torch
+
+import spaces
+from spaces_core.faults import inject
+from spaces_protos import spaces_pb2 as pb
+from spaces_protos import stream_frames
+from tests.ports import RawClient, status
+from tests.ranks import Job
+
+
+def owner_with(lab, descriptors, size=2):
+    def limit(me):
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, hard))
+
+    (owner := lab.process()).run(limit)
+    lab.open(Job([owner]))
+    owner.run(lambda me: me.space.register("x", torch.ones(size)))
+    return owner, *owner.run(lambda me: (me.space.address, me.space.token))
+
+
+def open_files(me, count):
+    with ExitStack() as stack:
+        for _ in range(count):
+            stack.enter_context(open(__file__))
+
+
+def pull(reader, size=2):
+    report = reader.pull(target := {"x": torch.zeros(size)})
+    assert target["x"].all()
+    return set(report.bytes_by_route)
+
+
+def test_idle_streams_are_shed_and_their_readers_reconnect(lab):
+    owner, address, token = owner_with(lab, 128)
+    reader = lab.keep(spaces.connect(address, routes=["stream"]))
+    assert pull(reader) == {"stream"}
+    client = lab.keep(RawClient(address, token))
+    with ExitStack() as stack:
+        for number in range(200):
+            stack.enter_context(client.stream()[0] if number % 2 else client.dial_stream())
+        owner.run(open_files, 32)
+        assert owner.run(lambda me: threading.active_count()) < 50
+        with inject("channel.call", lambda method: pytest.fail(f"{method} was called")):
+            assert pull(reader) == {"stream"}
+
+
+def test_busy_streams_are_kept_and_further_reads_use_grpc(lab):
+    _, address, token = owner_with(lab, 128, 1 << 23)
+    client = lab.keep(RawClient(address, token))
+    with ExitStack() as stack:
+        for _ in range(32):
+            sock = stack.enter_context(client.stream()[0])
+            sock.sendall(stream_frames.frame(msgpack.packb([(1, (0,), (1,), (1 << 23,))])))
+            assert status(sock) is None
+        assert "the limit is 32" in status(client.dial_stream())
+        reader = lab.keep(spaces.connect(address, routes=["stream", "grpc"]))
+        assert pull(reader, 1 << 23) == {"grpc"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("descriptors", "count", "size"), [(1024, 251, 1 << 21), (128, 150, 2)])
+def test_the_trainer_can_open_files_among_idle_readers(lab, descriptors, count, size):
+    owner, address, _ = owner_with(lab, descriptors, size)
+    readers = []
+    for _ in range(count):
+        readers.append(lab.keep(spaces.connect(address, routes=["stream"])))
+        pull(readers[-1], size)
+        owner.run(open_files, descriptors // 16)
+    assert all(pull(reader, size) == {"stream"} and reader.names() for reader in readers[:20])
+
+
+def test_a_flood_of_locality_queries_gets_few_threads(lab):
+    owner, silent = job = lab.job(2)
+    owner.run(lambda me: me.space.register("x", torch.ones(2)))
+    client = lab.keep(RawClient(*job[0].run(lambda me: (me.space.address, me.space.token))))
+    silent.freeze()
+    request = pb.LocalityRequest(name="x")
+    calls = [client.stub.GetLocality.future(request, metadata=client.metadata) for _ in range(100)]
+    client.manifest()
+    assert owner.run(lambda me: threading.active_count()) < 40
+    silent.thaw()
+    assert all(call.result().shares[0] == 1 for call in calls)
