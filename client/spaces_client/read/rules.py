@@ -92,9 +92,9 @@ class ReadRules:
         return Step.CATCH_UP if self.target and self.behind() else self._level(now)
 
     def start_pinning(self, now: float) -> list[Peer]:
-        earlier = [p for p in self.pins if p not in self.plan.live and p.last_error is None]
-        peers = self._due() + earlier
-        self.pins = self.pins | dict.fromkeys(peers)
+        earlier = [peer for peer in self.pins if peer not in self.plan.live]
+        peers = self._due() + [peer for peer in earlier if peer.last_error is None]
+        self.pins = self.pins | dict.fromkeys(peers + earlier)
         self._renew_at = min(self._renew_at, now + self.lease_seconds / 3)
         return peers
 
@@ -105,7 +105,8 @@ class ReadRules:
                 self.target = max(self.target, answer)
             elif peer in self.plan.live:
                 return self.failed(peer, answer, None, now)
-        if self._due() and now < self._deadline:
+        left_behind = set(self.pins.values()) - {None, self.target}
+        if (self._due() or left_behind) and now < self._deadline:
             return Step.PIN
         return Step.CATCH_UP if self.behind() else self._level(now)
 

@@ -28,6 +28,8 @@ _VECTORS_PER_COPY = 16
 _MAX_THREADS = 16
 # Below this, handing a task to another thread takes longer than copying it.
 _THREADED_BYTES = 2 << 20
+# So many copies take as long as one of the locator's steps, and so many pass between two checks.
+_COPIES_PER_STEP, _COPIES_PER_CHECK = 4, 1024
 
 _OWN, _SAME_HOST, _OTHER_HOST = range(3)
 _BEHIND, _UNREACHABLE = 4, 8
@@ -153,7 +155,7 @@ class PlanCache:
             # Ranks and piece ids mean nothing in a job that took the old one's place meanwhile.
             if peers is directory.peers:
                 located = ((peers[rank], copy) for rank, copy in copies)
-                self._add_tasks(plan, self._choose_routes(plan, located, options), options)
+                self._add_tasks(plan, self._choose_routes(plan, located, options, op), options, op)
                 return plan
 
     def _distance(self, peers: list[Peer], options: PlanOptions, replica: Replica) -> int:
@@ -171,10 +173,16 @@ class PlanCache:
         return distance
 
     def _choose_routes(
-        self, plan: ReadPlan, copies: Iterable[tuple[Peer, ByteCopy]], options: PlanOptions
+        self,
+        plan: ReadPlan,
+        copies: Iterable[tuple[Peer, ByteCopy]],
+        options: PlanOptions,
+        op: Operation,
     ) -> dict[Route, list[ByteCopy]]:
         by_route: dict[Route, list[ByteCopy]] = {}
-        for peer, copy in copies:
+        for count, (peer, copy) in enumerate(copies, 1):
+            if not count % _COPIES_PER_CHECK:
+                self._locator.step(op, _COPIES_PER_CHECK // _COPIES_PER_STEP)
             piece, version = copy.piece, copy.piece.frozen_version
             (plan.live if version is None else plan.frozen.setdefault(version, set())).add(peer)
             if peer.own is not None and piece.address:
@@ -186,7 +194,11 @@ class PlanCache:
         return by_route
 
     def _add_tasks(
-        self, plan: ReadPlan, by_route: dict[Route, list[ByteCopy]], options: PlanOptions
+        self,
+        plan: ReadPlan,
+        by_route: dict[Route, list[ByteCopy]],
+        options: PlanOptions,
+        op: Operation,
     ) -> None:
         now, turns = time.monotonic(), []
         for route, copies in by_route.items():
@@ -198,6 +210,7 @@ class PlanCache:
             if options.cores and not route.waits:
                 count = min(count, options.cores)
             for turn, share in enumerate(route.split(copies, count)):
+                self._locator.step(op, len(share) // _COPIES_PER_STEP)
                 # Requests go out before copying starts, and readers start at different peers.
                 order = not route.waits, turn, hash((self._seed, route.peer.rank))
                 turns.append((order, _task(route, share)))

@@ -54,6 +54,7 @@ def connect(lab, job, **options):
     return lab.keep(spaces.connect(job[0].run(lambda me: me.space.address), **options))
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(120 + PULLS)
 @pytest.mark.parametrize("route", ROUTES)
 def test_pulls_are_never_torn_and_both_sides_progress(lab, route):
@@ -69,6 +70,7 @@ def test_pulls_are_never_torn_and_both_sides_progress(lab, route):
     assert len(set(versions)) > PULLS // 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["between", "inside"])
 def test_readers_do_not_deadlock_ranks_that_meet_in_a_collective(lab, monkeypatch, where):
     # With leases this long, one deadlock that only a lease would end fails the test.
@@ -93,6 +95,7 @@ def test_readers_do_not_deadlock_ranks_that_meet_in_a_collective(lab, monkeypatc
         assert versions[-1] > versions[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", REMOTE_ROUTES)
 def test_memory_may_move_and_be_freed_inside_update(lab, route):
     def step(me):
@@ -149,7 +152,8 @@ def test_an_update_that_raises_publishes_nothing(lab, route):
     with pytest.raises(VersionConflictError, match="rank 1: version 0, inside an update"):
         pull_whole(reader, timeout=1.5)
     job.run(refill)
-    assert pull_whole(reader) == 1
+    with pytest.warns(UserWarning, match="An update raised on rank 1"):
+        assert pull_whole(reader) == 1
 
 
 def test_min_version_waits_and_a_rank_that_never_gets_there_is_named(lab):
@@ -176,6 +180,7 @@ def test_only_replicas_at_the_version_count(lab):
     assert space.get_tensor("a").local_copy().unique().tolist() == [1]
 
 
+@pytest.mark.slow
 def test_a_dead_reader_holds_training_for_one_lease_only(lab):
     (owner,) = job = lab.job(1)
     owner.run(publish_halves)
@@ -193,6 +198,7 @@ def test_a_dead_reader_holds_training_for_one_lease_only(lab):
     assert owner.run(lambda me: me.space.version) == 1
 
 
+@pytest.mark.slow
 def test_a_hold_keeps_one_version_for_longer_than_a_lease_while_reads_go_on(lab, monkeypatch):
     monkeypatch.setenv("SPACES_LEASE", "1.5")
     job = lab.job(2)
@@ -337,6 +343,7 @@ def test_a_snapshot_keeps_another_threads_update_out(space):
     assert not target["a"].any() and not target["b"].any()
 
 
+@pytest.mark.slow
 def test_updates_that_outlast_a_lease_do_not_starve_readers(lab, monkeypatch):
     def step(me):
         with me.space.update():

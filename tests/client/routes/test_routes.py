@@ -164,6 +164,7 @@ def reset_peak(me):
     me.before = reset_peak_mib()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", REMOTE_ROUTES)
 def test_extra_memory_does_not_grow_with_the_tensor(lab, route):
     job = lab.job(2, routes=[route])
