@@ -20,6 +20,7 @@ from spaces_client.plan.views import View
 from spaces_client.routes.base import STEPS_KEPT, Route, TransferFn
 from spaces_client.routes.router import Router
 from spaces_client.runtime.operation import Operation
+from spaces_core.faults import fault_point
 from spaces_core.system.iovec import MAX_VECTORS
 
 # The cache's budget, in copies, which take about 1 KiB each. So many vectors weigh as much as one.
@@ -154,6 +155,7 @@ class PlanCache:
                     copies += ((copy.rank, ByteCopy.of(copy, slot, layout)) for copy in regions)
             # Ranks and piece ids mean nothing in a job that took the old one's place meanwhile.
             if peers is directory.peers:
+                fault_point("plan.located", op)
                 located = ((peers[rank], copy) for rank, copy in copies)
                 self._add_tasks(plan, self._choose_routes(plan, located, options, op), options, op)
                 return plan

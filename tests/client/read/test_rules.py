@@ -329,4 +329,4 @@ def test_a_pin_from_an_earlier_plan_moves_up_with_the_others():
     assert rules.planned(plan_of([new]), 0) is Step.PIN
     rules.start_pinning(0)
     assert rules.pinned({new: 1, old: 0}, 0) is Step.PIN
-    assert set(rules.start_pinning(0)) == {old, new} and rules.target == 1
+    assert rules.start_pinning(0) == [old] and rules.target == 1
