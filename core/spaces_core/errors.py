@@ -105,3 +105,10 @@ def storage_moved(name: str, rank: int) -> LayoutError:
         f"The memory of {name!r} on rank {rank} was moved or freed outside update(). Register "
         "the tensor again, or make such changes inside `with space.update():`."
     )
+
+
+def read_inside_update(rank: int) -> VersionConflictError:
+    return VersionConflictError(
+        f"Rank {rank} cannot read its own live pieces from inside update(), where they have no "
+        "version. Read before the block or after it."
+    )

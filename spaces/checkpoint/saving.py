@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import logging
 import os
+import re
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +14,22 @@ from spaces.checkpoint import assignment
 from spaces.checkpoint.formats.dcp_writer import DcpWriter
 from spaces.checkpoint.formats.safetensors_writer import SafetensorsWriter
 from spaces.checkpoint.formats.writer import CheckpointWriter
-from spaces.checkpoint.state.local import LocalState
 from spaces.checkpoint.write.coordinator import Progress, Save
-from spaces.checkpoint.write.group import SaveGroup, group_for
+from spaces.checkpoint.write.group import SaveGroup, finish_saves, group_for
 from spaces.checkpoint.write.rounds import Alone
+from spaces.checkpoint.write.task import SaveTask
+from spaces.launch import lifecycle
+from spaces.publish.position import Counters
 from spaces.reader import Reader
 from spaces_client.runtime.future import SpacesFuture
 from spaces_client.tensor import RemoteTensor
-from spaces_core.errors import SettingError
-from spaces_core.system.buffers import BufferPool
-
-_log = logging.getLogger("spaces")
+from spaces_core.errors import ArgumentError, CheckpointError, SettingError, SpacesError
 
 _FORMATS: dict[str, Callable[[Path], CheckpointWriter]] = {
     "dcp": DcpWriter,
     "safetensors": SafetensorsWriter,
 }
-# Keeps the buffer of the last asynchronous save for the next.
-_copies = BufferPool(0)
+_MAX_COUNTERS = 16
 
 
 def save(
@@ -51,9 +50,13 @@ def save(
     `from_pretrained`, and never overwrites. No other thread may change the state meanwhile, except
     for what is saved through views.
     """
-    call = _SaveCall(state, path, space, policy, format)
-    with call.save_group.calling(), call.save_group.lock:
-        call.run()
+    call = None
+    try:
+        call = _SaveCall(path, space, background=False)
+        call.make(state, policy, format)
+    except BaseException as error:
+        (call or _SaveCall(path, space, background=False)).give_up(error)
+        raise
 
 
 def save_async(
@@ -68,29 +71,14 @@ def save_async(
     The state may change as soon as this returns. The process group is never used. An earlier save
     that is still running is waited for first, and so is this one when the process exits.
     """
-    call, saving = _SaveCall(state, path, space, policy, format), SpacesFuture[None]()
-
-    def run() -> None:
-        try:
-            call.run()
-        except BaseException as error:
-            # Nobody may ever look at the future.
-            _log.error("The save to %s failed: %s", path, error)
-            raise
-        finally:
-            call.save_group.lock.release()
-
-    with call.save_group.calling():
-        call.save_group.lock.acquire()
-        try:
-            call.detach()
-            threading.Thread(
-                target=saving.fulfil, args=(run,), name="spaces-save", daemon=True
-            ).start()
-        except BaseException:
-            call.save_group.lock.release()
-            raise
-    return saving
+    call = None
+    try:
+        call = _SaveCall(path, space, background=True)
+        call.make(state, policy, format)
+        return call.task.future
+    except BaseException as error:
+        (call or _SaveCall(path, space, background=True)).give_up(error)
+        raise
 
 
 def write_safetensors(
@@ -105,62 +93,87 @@ def write_safetensors(
     of up to 5 GB with an index. The folder may hold other files, such as config.json, but not such
     a result. A failure leaves nothing behind. `progress(done, total)` is called with bytes.
     """
+    task = SaveTask(folder)
     writer = SafetensorsWriter(_folder(folder))
-    versions = Save(
-        lambda: LocalState(tensors), writer, assignment.majority, Alone(), progress
-    ).run()
-    return max(versions.values(), default=0)
+    export = Save(task, writer, assignment.majority, Alone(task), progress)
+    try:
+        task.take(tensors)
+        task.start(export.run)
+        task.result()
+    except BaseException as error:
+        task.stop(error)
+        raise
+    return max(export.versions.values(), default=0)
 
 
 def _folder(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, (str, os.PathLike)):
+        raise ArgumentError(f"`path` is a {type(path).__name__}. Pass the state, then a folder.")
     if "://" in os.fspath(path) or not os.fspath(path):
         raise SettingError(
             f"The path {os.fspath(path)!r} is not a folder of a file system. For other storage, "
             "use dcp.save with a RemoteTensorPlanner."
         )
     # A background save must not follow a later change of directory.
-    return Path(path).absolute()
+    return Path(os.path.expanduser(path)).absolute()
+
+
+def _counters(folder: Path, values: Mapping[str, object]) -> Counters:
+    """The numbers in a save's arguments that may count its job's steps."""
+    in_path = map(int, re.findall(r"\d{1,18}", str(folder))[-_MAX_COUNTERS:])
+    in_state = {
+        k: value for k, value in values.items() if type(value) is int and 0 <= value < 2**63
+    }
+    return {f"path {index}": value for index, value in enumerate(in_path)} | {
+        f"key {key}": in_state[key] for key in sorted(in_state, key=len)[:_MAX_COUNTERS]
+    }
 
 
 class _SaveCall:
-    """A state that cannot be saved still takes part, to tell the other ranks so."""
+    """The caller's side of a save. Whatever goes wrong, the call counts and the others hear."""
 
     def __init__(
-        self,
-        state: Any,
-        path: str | os.PathLike[str],
-        space: Reader | None,
-        policy: str,
-        format: str,
+        self, path: str | os.PathLike[str], space: Reader | None, *, background: bool
     ) -> None:
+        self._path, self._space = path, space
+        self.task = SaveTask(path, background=background)
+        self._group: SaveGroup | None = None
+        self._counters: Counters = {}
+        self._nested = False
+
+    def make(self, state: Any, policy: str, format: str) -> None:
         if format not in _FORMATS:
             raise SettingError(f"The format is {format!r}. Choose one of {', '.join(_FORMATS)}.")
-        self._writer, self._policy = (
-            _FORMATS[format](_folder(path)),
-            assignment.policy_named(policy),
-        )
-        self._contents: LocalState | Exception
-        try:
-            self._contents = LocalState(state)
-            viewed = [source.client for source in self._contents.sources.values()]
-        except Exception as error:
-            self._contents, viewed = error, []
-        self.save_group: SaveGroup = group_for(space, viewed)
+        task, folder, chooser = self.task, _folder(self._path), assignment.policy_named(policy)
+        task.take(state)
+        self._group = group = group_for(self._space, task.viewed())
+        clocks, me = group.read_clocks(), threading.get_ident()
+        self._counters = clocks | _counters(folder, task.values())
+        self._nested = me in group.callers
+        if self._nested:
+            raise CheckpointError(
+                "This thread is already inside a save. In a signal handler, set a flag and save "
+                "from the training loop."
+            )
 
-    def detach(self) -> None:
-        try:
-            self._get().detach(_copies, self.save_group.size)
-        except Exception as error:
-            self._contents = error
+        def run(exchange: Alone) -> None:
+            Save(task, _FORMATS[format](folder), chooser, exchange).run()
 
-    def run(self) -> None:
         try:
-            Save(self._get, self._writer, self._policy, self.save_group.begin()).run()
+            group.callers.add(me)
+            group.await_saves(clocks)
+            if task.background:
+                task.copy_state(group.size)
+                lifecycle.before_threads_end(finish_saves)
+            group.start(task, self._counters, run)
+            if not task.background:
+                task.result()
         finally:
-            # The copy's buffer goes back to the pool.
-            del self._contents
+            group.callers.discard(me)
 
-    def _get(self) -> LocalState:
-        if isinstance(self._contents, Exception):
-            raise self._contents
-        return self._contents
+    def give_up(self, error: BaseException) -> None:
+        if not self._nested:
+            self.task.stop(error)
+            with suppress(SpacesError):
+                group = self._group or group_for(self._space, None)
+                group.start(self.task, self._counters or group.read_clocks(), lambda _: None)

@@ -1,6 +1,6 @@
 """One collective call on one rank: how the ranks meet, and when a buffer may be let go.
 
-A rank posts two messages in one step: `here`, and its offer, which is the data under a label made
+A rank greets the others with its offer, which is the data under a label made
 of all that the ranks must agree on. It waits for every offer, reads, and posts `done`. Once each of
 the others is done too, or has withdrawn its offer, it withdraws everything. So an offer outlasts
 all its readers and cannot be missed, nothing is left behind, and a call takes two one-way signals.
@@ -11,6 +11,7 @@ A rank that is here without the expected offer disagrees. One that fails withdra
 from __future__ import annotations
 
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
@@ -20,6 +21,7 @@ import torch
 from spaces.adapters.shards import LocalShards
 from spaces.collectives.state import state_of
 from spaces.publish.mailbox import Mailbox
+from spaces.publish.position import Position, read_clocks
 from spaces.space import Spaces, rank_of
 from spaces_client.locate.peer import Peer
 from spaces_client.plan.views import View
@@ -32,7 +34,7 @@ from spaces_core.wording import list_ranks
 
 Result = TypeVar("Result")
 
-_HERE, _OFFER, _DONE = "here", "=", "done"
+_OFFER, _DONE = "=", "done"
 # That a rank is closing does not show in its manifest, so a wait has to look up now and then.
 _POLL_SECONDS = 0.25
 
@@ -58,6 +60,7 @@ class CollectiveCall:
         self._directory = self.state.log.client.directory
         self._others = [peer for peer in self._directory.peers if peer.own is None]
         self._mailbox_or_none: Mailbox | None = None
+        self._opening: dict[str, LocalShards | None] = {}
         self._seen: set[Peer] = set()
         self._sources: set[int] = set()
         self._guarding = self._in_background = False
@@ -79,17 +82,37 @@ class CollectiveCall:
     def open(self, terms: str, data: LocalShards | None = None, flag: str | None = None) -> None:
         """Offer data on terms that all ranks share. A flag is an empty offer, made with it."""
         self._signature += f"({terms})"
-        self._post(dict.fromkeys([_HERE, flag or _HERE]) | {_OFFER + self._signature: data})
+        self._opening = {_OFFER + self._signature: data} | ({flag: None} if flag else {})
+        _await_writes(data)
+        self._mailbox.greet(self._opening)
 
     def offer(self, stage: str, data: LocalShards) -> None:
         """Offer more data, which stays until the call ends."""
-        self._post({stage: data})
+        _await_writes(data)
+        self._mailbox.post({stage: data})
 
-    def meet(self) -> list[View]:
-        """Wait for all ranks. Gives the data of each, in rank order."""
-        self._guarding = True
-        self._wait(self._has_arrived, "to make the same call", self._others)
-        return [self._view(peer, _OFFER + self._signature) for peer in self._directory.peers]
+    def meet(self, check: Callable[[list[View]], object] = lambda _: None) -> list[View]:
+        """Wait for all ranks. Gives the data of each, in rank order, unless `check` refuses it."""
+        while True:
+            self._guarding = True
+            try:
+                self._wait(self._has_arrived, "to make the same call", self._others)
+                offers = [self._view(p, _OFFER + self._signature) for p in self._directory.peers]
+                check(offers)
+                break
+            except errors.SpacesError as error:
+                if not self._try_again(error):
+                    raise
+        spread, position = self._mailbox.spread(), self._mailbox.position
+        self.state.positions.succeeded(spread)
+        if lags := position.lags(spread):
+            warnings.warn(
+                f"Rank {self.space.rank} is behind another rank in {self._label}, by "
+                f"{position.describe(lags)}. If that rank has missed a call, this result and "
+                "later ones mix two steps.",
+                stacklevel=1,
+            )
+        return offers
 
     def flagged(self, flag: str) -> bool:
         """Whether any rank opened the call with this flag."""
@@ -153,13 +176,27 @@ class CollectiveCall:
             if not self.number:
                 # No call comes between the two stores, so no interrupt can.
                 self.number = log.count = log.count + 1
-            self._mailbox_or_none = Mailbox(log, self.number, self._suffix)
+            position = Position({})
+            if not self._suffix:
+                position = self.state.positions.advance(read_clocks(self.space.version))
+            self._mailbox_or_none = Mailbox(log, self.number, position, self._suffix)
         return self._mailbox_or_none
 
-    def _post(self, messages: dict[str, LocalShards | None]) -> None:
-        parts = (data.boxes for data in messages.values() if data is not None)
-        await_kernels(devices_of(tensor for boxes in parts for _, tensor in boxes))
-        self._mailbox.post(messages)
+    def _try_again(self, error: BaseException) -> bool:
+        """Take the next number, if this one is of a call that this rank missed."""
+        mailbox, log = self._mailbox, self.state.log
+        if not mailbox.was_missed() or log.count != self.number:
+            return False
+        self.number = log.count = log.count + 1
+        self._mailbox_or_none = Mailbox(log, self.number, mailbox.position)
+        self._seen.clear()
+        self._checked = -1
+        try:
+            mailbox.fail(error)
+        finally:
+            mailbox.close()
+        self._mailbox.greet(self._opening)
+        return True
 
     def _view(self, peer: Peer, label: str) -> View:
         if (view := self._mailbox.view(peer, label)) is None:
@@ -189,8 +226,8 @@ class CollectiveCall:
     def _has_arrived(self, peer: Peer) -> bool:
         """Raises if the rank's offer will never come, or has gone before this rank is done."""
         mailbox = self._mailbox
-        # In this order: `here` comes no earlier than the offer.
-        expected = peer in self._seen or mailbox.has(peer, _HERE) or mailbox.has_failed(peer)
+        # In this order: the greeting comes no earlier than the offer.
+        expected = peer in self._seen or mailbox.is_here(peer) or mailbox.has_failed(peer)
         if mailbox.has(peer, _OFFER + self._signature) and not peer.is_dead:
             self._seen.add(peer)
             return True
@@ -248,6 +285,11 @@ class CollectiveCall:
         self._guarding = False
         self._mailbox.fail(error)
         self._mailbox.close()
+
+
+def _await_writes(data: LocalShards | None) -> None:
+    if data is not None:
+        await_kernels(devices_of(tensor for _, tensor in data.boxes))
 
 
 def _may_have_let_go(peer: Peer) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 import zlib
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -148,23 +149,22 @@ class _AllToAll:
         return arrival
 
     def _receive(self, call: CollectiveCall, own: torch.Tensor | None) -> list[torch.Tensor]:
-        offers, counts, me = call.meet(), self._counts, self._me
+        offers, counts, me = call.meet(partial(self._agree, call)), self._counts, self._me
         self._number, self.differentiable = call.number, call.flagged("grad")
-        self._batch, self._dim, dtype = self._agree(call, offers)
         rows = ranges(balanced_split(self._batch, len(counts)))[me]
         device = self._default_device if own is None else own.device
         outputs = [
             own
             if rank == me and own is not None
-            else call.allocate((len(rows), count * self._dim), torch_dtype(dtype), device)
+            else call.allocate((len(rows), count * self._dim), self._dtype, device)
             for rank, count in enumerate(counts)
         ]
         sources = [rank for rank, count in enumerate(counts) if count and rank != me]
         call.read([(r, offers[r].take(0, rows.start, len(rows)), outputs[r]) for r in sources])
         return outputs
 
-    def _agree(self, call: CollectiveCall, offers: list[View]) -> tuple[int, int, str]:
-        """The batch, dim and dtype. They are no part of the terms: a rank may have no table."""
+    def _agree(self, call: CollectiveCall, offers: list[View]) -> None:
+        """Learn the batch, dim and dtype. They are not in the terms: a rank may have no table."""
         kinds: dict[tuple[int, int, str], int] = {}
         for rank, (offer, count) in enumerate(zip(offers, self._counts)):
             if count:
@@ -172,7 +172,8 @@ class _AllToAll:
         if len(kinds) > 1:
             one, other, *_ = ((r, f"has {t} tables of {[b, d]}") for (b, d, t), r in kinds.items())
             raise call.disagreement(*one, *other)
-        return next(iter(kinds))
+        self._batch, self._dim, dtype = next(iter(kinds))
+        self._dtype = torch_dtype(dtype)
 
     def send_back(self, grads: Sequence[torch.Tensor]) -> None:
         """Offer the gradients of this rank's rows end to end, and fetch those of its tables."""

@@ -6,6 +6,7 @@ import weakref
 
 from spaces.collectives.task_queue import TaskQueue
 from spaces.membership.rank import Rank
+from spaces.publish.position import PositionLog
 from spaces.space import Spaces, rank_of
 from spaces_core.system.buffers import BufferPool
 
@@ -18,6 +19,7 @@ class CollectiveState:
         submit, members = rank.client.workers.submit, rank.roster.members
         self.reads, self.releases = TaskQueue(submit, _READS_AT_ONCE), TaskQueue(submit, 1)
         self.log, self.pool = rank.call_log("collective"), BufferPool(_IDLE_BYTES)
+        self.positions = PositionLog()
         # The ranks on this host.
         self.near = [one.rank for one in members if one.host == members[rank.roster.rank].host]
         rank.on_close.append(self.pool.close)

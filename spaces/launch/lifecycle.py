@@ -12,6 +12,8 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from types import CodeType
 from typing import Protocol
 
 from spaces_client.client import Client
@@ -65,6 +67,32 @@ def _hook() -> None:
         if multiprocessing.parent_process() is not None:
             # Such a child may skip atexit, and only here is its exception still to be seen.
             multiprocessing.util.Finalize(None, _at_exit, exitpriority=0)
+
+
+@cache
+def before_threads_end(finish: Callable[[bool], None]) -> None:
+    """Have `finish(wait)` called while work in the background can still start threads.
+
+    Exit handlers are early enough, except on Python 3.12.0 to 3.12.2. There the last chance is the
+    end of the main thread's outermost frame.
+    """
+    if sys.version_info >= (3, 12) and sys.version_info < (3, 12, 3):
+        frame = sys._current_frames()[threading.main_thread().ident]  # noqa: SLF001
+        while frame.f_back is not None:
+            frame = frame.f_back
+        main, monitoring, events = frame.f_code, sys.monitoring, sys.monitoring.events
+
+        def ended(code: CodeType, _: int, outcome: object) -> None:
+            if code is main:
+                finish(not is_failure(outcome if isinstance(outcome, BaseException) else None))
+
+        # The ids 0 to 2 and 5 are set aside for debuggers, coverage, profilers and optimizers.
+        tool = 3 if monitoring.get_tool(4) else 4
+        monitoring.use_tool_id(tool, "spaces")
+        for event in (events.PY_RETURN, events.PY_UNWIND):
+            monitoring.register_callback(tool, event, ended)
+        monitoring.set_local_events(tool, main, events.PY_RETURN)
+        monitoring.set_events(tool, events.PY_UNWIND)
 
 
 def closed(space: Closable) -> None:

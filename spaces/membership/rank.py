@@ -40,6 +40,8 @@ class Rank:
         self.store = RankStore(job.rank)
         self.publisher = Publisher(self.store.table, self.store.updating_here)
         self.updates = Updates(self.store.versions, self.publisher, job.world_size)
+        # Called with `wait` while the rank still serves.
+        self.before_close: list[Callable[[bool], object]] = []
         # Called when the rank closes, and in a forked child.
         self.on_close: list[Callable[[], object]] = [self.updates.close]
         self._closing = threading.Lock()
@@ -83,6 +85,8 @@ class Rank:
             if client.lifetime.closed:
                 return
             try:
+                for finish in self.before_close:
+                    finish(wait)
                 self.announce_closing()
                 if wait:
                     await_peers(

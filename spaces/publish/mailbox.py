@@ -6,7 +6,8 @@ once if the sender dies. All have version 0: the ranks' own versions, updates an
 
 Each rank numbers its calls. One whose call fails leaves a note, so that the others fail at once and
 know why, also those that come later. A call that succeeds shows that all ranks have moved on, and
-clears the notes before it.
+clears the notes before it. Greetings and notes carry the call's position, so that a rank can tell
+when the numbers have slipped.
 """
 
 from __future__ import annotations
@@ -14,10 +15,12 @@ from __future__ import annotations
 import json
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 
 from spaces.adapters.shards import LocalShards
+from spaces.publish.position import Position, Spread
 from spaces.publish.publisher import shards_of
 from spaces_client.client import Client
 from spaces_client.locate.peer import Peer
@@ -32,7 +35,7 @@ from spaces_server.store.table import Table
 
 _NOTES_KEPT = 64
 _NOTE_CHARACTERS = 4000
-_FAILED, _NOTE = "failed", "!"
+_HERE, _POSITION, _FAILED, _NOTE = "here", "@", "failed", "!"
 _NOTHING = Box((0,), (0,)), torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
@@ -45,6 +48,10 @@ class CallLog:
         self._lock = threading.Lock()
         # The number of each call that failed here, and the names that it left published.
         self._notes: list[tuple[int, list[str]]] = []
+
+    def next_number(self) -> int:
+        self.count += 1
+        return self.count
 
     def failed(self, number: int, names: list[str]) -> None:
         with self._lock:
@@ -78,9 +85,12 @@ class Mailbox:
     `suffix`. It then needs no place in the order of calls.
     """
 
-    def __init__(self, log: CallLog, number: int, suffix: str = "") -> None:
-        self._log, self.number = log, number
+    def __init__(self, log: CallLog, number: int, position: Position, suffix: str = "") -> None:
+        self._log, self.number, self.position = log, number, position
+        self._at = _POSITION + json.dumps(position.counters, sort_keys=True)
+        self._earliest = position.counters
         self._client, self._directory = log.client, log.client.directory
+        self.timeout, self.wake = log.client.timeout, self._directory.wake
         self.peers, self.rank = self._directory.peers, self._directory.roster.rank
         self._prefix = f"{INTERNAL_PREFIX}{log.topic}/{number}{suffix}/"
         self._posted: list[str] = []
@@ -88,10 +98,34 @@ class Mailbox:
 
     def begin(self, timeout: float | None, guard: Callable[[], None] = lambda: None) -> Operation:
         """An operation for `wait` and `read`, which `guard` ends by raising."""
-        seconds = self._client.timeout if timeout is None else timeout
+        seconds = self.timeout if timeout is None else timeout
         op = _GuardedOperation(self._client.lifetime, seconds)
         op.guard = guard
         return op
+
+    def greet(self, messages: Mapping[str, LocalShards | None]) -> None:
+        """Post the call's first messages. Until `close`, this rank `is_here`."""
+        self.post({_HERE: None, self._at: None, **messages})
+
+    def is_here(self, peer: Peer) -> bool:
+        return self.has(peer, _HERE)
+
+    def spread(self) -> Spread:
+        """How far apart the ranks are that have been heard, in their greetings or their notes."""
+        heard = [self._earliest, self.position.counters]
+        for peer in self.peers:
+            differs = self.is_here(peer) and not self.has(peer, self._at)
+            if differs and (counters := self.find(peer, _POSITION)):
+                heard.append(json.loads(counters))
+            if (note := self._note(peer)) is not None:
+                heard.append(note["earliest"])
+        spread = Spread.of(heard)
+        self._earliest = spread.earliest
+        return spread
+
+    def was_missed(self) -> bool:
+        """Whether this number belongs to an earlier call of the others, which this rank missed."""
+        return self.position.is_past(self.spread().earliest)
 
     def post(self, messages: Mapping[str, LocalShards | None]) -> None:
         """Publish messages by label, all in one step. With None, the label is the whole message."""
@@ -148,7 +182,12 @@ class Mailbox:
             return
         if not isinstance(error, SpacesError):
             error = PeerUnavailableError(f"Rank {self.rank} was stopped by {error!r}.")
-        note = type(error).__name__, str(error)[:_NOTE_CHARACTERS], getattr(error, "errno", None)
+        note = {
+            "kind": type(error).__name__,
+            "text": str(error)[:_NOTE_CHARACTERS],
+            "errno": getattr(error, "errno", None),
+            "earliest": self.spread().earliest,
+        }
         names = [self._name(self.rank, label) for label in (_FAILED, _NOTE + json.dumps(note))]
         self._log.failed(self.number, names)
         self._log.table.publish(list(map(_empty, names)), frozen_version=0)
@@ -159,12 +198,11 @@ class Mailbox:
 
     def failure(self, peer: Peer, lead: Callable[[str], str] = str) -> SpacesError | None:
         """The error in a peer's note. `lead` may add to its text."""
-        if not self.has_failed(peer) or (note := self.find(peer, _NOTE)) is None:
+        if (note := self._note(peer)) is None:
             return None
-        kind, text, code = json.loads(note)
-        error = error_named(kind, lead(text))
+        error = error_named(note["kind"], lead(note["text"]))
         if isinstance(error, OSError):
-            error.errno = code
+            error.errno = note["errno"]
         return error
 
     def close(self, *, succeeded: bool = False) -> None:
@@ -173,6 +211,10 @@ class Mailbox:
         if succeeded:
             self._log.succeeded(self.number)
         self._directory.sync_own()
+
+    def _note(self, peer: Peer) -> Any:
+        note = self.find(peer, _NOTE) if self.has_failed(peer) else None
+        return None if note is None else json.loads(note)
 
     def _name(self, sender: int | str, label: str) -> str:
         return f"{self._prefix}{sender}/{label}"

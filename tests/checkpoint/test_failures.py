@@ -1,5 +1,6 @@
 """A save that fails or is killed leaves the old checkpoint or the new one, and never a mixture."""
 
+import errno
 import os
 import resource
 import signal
@@ -102,8 +103,9 @@ def test_a_full_disk_fails_every_rank_and_the_next_save_works(ranks, tmp_path, h
         dist.barrier()
         resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]) if me.rank == full else limits)
         try:
-            with pytest.raises(CheckpointError, match=rf"Rank {full} .*too large.*__{full}_"):
+            with pytest.raises(CheckpointError, match=rf"Rank {full} .*large.*__{full}_") as caught:
                 save_step(me, tmp_path, 2, how)
+            assert caught.value.errno == errno.EFBIG
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert sorted(tmp_path.iterdir()) == before
@@ -134,11 +136,26 @@ def test_a_state_that_fails_on_one_rank_fails_on_all(ranks, tmp_path):
 def test_ranks_that_do_not_share_the_folder_commit_nothing(ranks, tmp_path):
     def run(me):
         (folder := tmp_path / str(me.rank)).mkdir()
-        with pytest.raises(CheckpointError, match="Rank 1 wrote .* shared file system"):
+        with pytest.raises(CheckpointError, match=r"Rank \d saves to .* but rank 0 to .*/0\. All"):
             save_step(me, folder, 1)
+        # Even if rank 0 could write all of it.
+        with pytest.raises(CheckpointError, match="shared file system"):
+            spaces.save({"x": 1}, folder)
 
     ranks.run(run)
-    assert not list(tmp_path.glob("*/.metadata"))
+    assert not list(tmp_path.glob("*/*"))
+
+
+def test_one_folder_may_have_another_name_on_each_rank(ranks, tmp_path):
+    (tmp_path / "real").mkdir()
+
+    def run(me):
+        (mount := tmp_path / f"mount{me.rank}").symlink_to("real")
+        for step in range(3):
+            save_step(me, mount / "ck", step)
+
+    ranks.run(run)
+    assert saved_step(tmp_path / "real" / "ck") == 2
 
 
 def test_a_rank_that_never_comes_or_hangs_is_named(lab, tmp_path):

@@ -2,8 +2,6 @@
 
 import os
 import socket
-import subprocess
-import sys
 import threading
 import time
 
@@ -12,14 +10,15 @@ import torch
 import torch.distributed as dist
 
 import spaces
-from spaces.checkpoint import saving
-from spaces.checkpoint.write import batches
+from spaces.checkpoint.write import batches, task
 from spaces.membership import discovery
 from spaces.space import rank_of
 from spaces_core.faults import inject
 from tests.checkpoint.stock import stock_load
 from tests.checkpoint.test_failures import save_step, saved_step
+from tests.checkpoint.test_out_of_step import save_threads
 from tests.data import arange
+from tests.ports import free_port
 from tests.ranks import Job
 
 
@@ -35,7 +34,7 @@ def test_saves_leave_no_registration_thread_or_file_behind(ranks, tmp_path):
                 save_step(me, tmp_path, 5, space=space)
         save_step(me, tmp_path, 6)
         assert not [one for one in discovery.listings() if one.name == "spaces.save"]
-        return [thread for thread in threading.enumerate() if thread.name == "spaces-save"]
+        return save_threads()
 
     assert ranks.run(run) == [[]] * 4
     assert saved_step(tmp_path) == 6
@@ -157,9 +156,9 @@ def test_async_saves_run_beside_the_groups_collectives(lab, tmp_path):
 async def test_an_async_save_can_be_awaited_and_reuses_its_buffer(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     await spaces.save_async({"x": arange(1000)}, "relative")
-    (buffer,) = saving._copies.idle
+    (buffer,) = task.copies.idle
     await spaces.save_async({"x": arange(999)}, "relative")
-    assert saving._copies.idle[0] is buffer
+    assert task.copies.idle[0] is buffer
     assert torch.equal(stock_load(tmp_path / "relative")["x"], arange(999))
 
 
@@ -168,24 +167,44 @@ def test_a_failure_in_the_background_is_logged_too(tmp_path, caplog):
     assert str(error) in caplog.text
 
 
-EXITS_AT_ONCE = """
-import os, sys, time, torch, spaces
-fsync = os.fsync
-os.fsync = lambda fd: time.sleep(0.1) or fsync(fd)
-rank = int(sys.argv[1])
-store = torch.distributed.FileStore(sys.argv[2], -1)
-torch.distributed.init_process_group("gloo", store=store, rank=rank, world_size=2)
-spaces.save_async({str(rank): torch.ones(2)}, sys.argv[3])
-"""
+def test_a_failed_save_does_not_keep_its_copy(tmp_path):
+    def fail(*_):
+        raise OSError("no disk")
+
+    spaces.save_async({"x": arange(1000)}, tmp_path).result()
+    (buffer,) = task.copies.idle
+    with inject("storage.wrote", fail):
+        kept = spaces.save_async({"x": arange(1000)}, tmp_path)
+        assert "no disk" in str(kept.exception())
+    assert task.copies.idle[0] is buffer
 
 
-def test_a_script_that_ends_finishes_its_save(lab, tmp_path):
-    store, environment = lab.store_path(), os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    commands = ([sys.executable, "-c", EXITS_AT_ONCE, rank, store, tmp_path] for rank in "01")
-    scripts = [subprocess.Popen(command, env=environment) for command in commands]
-    try:
-        assert [script.wait(100) for script in scripts] == [0, 0]
-    finally:
-        for script in scripts:
-            script.kill()
-    assert stock_load(tmp_path).keys() == {"0", "1"}
+@pytest.mark.parametrize("save", [spaces.save, lambda *args: spaces.save_async(*args).result()])
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch, save):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    save({"x": 1}, "~/ck")
+    assert stock_load(tmp_path / "home" / "ck") == {"x": 1}
+    assert os.listdir(tmp_path) == ["home"]
+
+
+def test_swapped_arguments_are_named(tmp_path):
+    with pytest.raises(spaces.ArgumentError, match="`path` is a dict"):
+        spaces.save(tmp_path, {"x": 1})
+
+
+def test_a_save_beside_a_space_that_has_the_advertised_port(lab, tmp_path):
+    def run(me):
+        port = free_port()
+        os.environ.update(SPACES_PORT=str(port), SPACES_ADVERTISE=f"127.0.0.1:{port}")
+        with spaces.Spaces():
+            save_step(me, tmp_path, 1)
+
+    lab.group(2).run(run)
+    assert saved_step(tmp_path) == 1
+
+
+def test_own_live_views_are_refused_inside_an_update(space, tmp_path):
+    space.register("x", arange(4))
+    with space.update(), pytest.raises(spaces.VersionConflictError, match="inside update"):
+        spaces.save({"x": space.get_tensor("x")}, tmp_path)

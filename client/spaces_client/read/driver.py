@@ -21,8 +21,8 @@ from spaces_core.errors import (
     PeerUnavailableError,
     RacedError,
     SpacesError,
-    VersionConflictError,
     WrongPeerError,
+    read_inside_update,
 )
 from spaces_core.faults import fault_point
 from spaces_protos import spaces_pb2 as pb
@@ -110,10 +110,7 @@ class ReadDriver:
             raise PeerFailedError(peer, WrongPeerError(reason), name)
         me = self._directory.me
         if me in plan.live and me is not None and me.own is not None and me.own.updating_here():
-            raise VersionConflictError(
-                f"Rank {me.rank} cannot read its own live pieces from inside update(), where they "
-                "have no version. Read before the block or after it."
-            )
+            raise read_inside_update(me.rank)
 
     def _pin(self) -> PinAnswers:
         self._lease = self._lease or secrets.randbits(63) | 1

@@ -60,14 +60,20 @@ class CheckpointWriter(ABC):
         self._commit(self._claim, chosen, paths, reports)
         self.close()
 
-    def abandon(self, save_id: str) -> None:
-        """Remove what the save has left, unless it got as far as the commit."""
-        self.close()
+    @property
+    def claim_name(self) -> str:
+        assert self._claim is not None
+        return self._claim.name
+
+    def sees(self, claim_name: str) -> bool:
+        """Whether this folder is the one that rank 0 has claimed, under whatever path."""
+        files.look_again(self.folder)
+        return (self.folder / claim_name).exists()
 
     def close(self) -> None:
-        """Let go of the folder. Rank 0 calls this last, also if `prepare` failed or never ran.
+        """Let go of the folder, and remove what the save has left unless it has committed.
 
-        `commit` and `abandon` end with it as well, so an interrupt in one call is made up for.
+        Rank 0 calls this last, also if `prepare` failed or never ran.
         """
         if self._claim is not None and self._claim.release():
             leftovers.clear_save(self.folder, self._claim.save_id)

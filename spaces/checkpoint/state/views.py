@@ -16,6 +16,7 @@ from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor, client_of, view_of
 from spaces_core.boxes import Box
 from spaces_core.dtypes import VALUE
+from spaces_core.errors import read_inside_update
 from spaces_core.system.tensors import allocate, torch_dtype
 
 # A save takes no timeout, so each step gets the space's, plus time for its bytes at this rate.
@@ -28,6 +29,9 @@ class SpaceViews:
         self.id = client.directory.roster.id
         self.views: dict[str, View] = {}
         self._op = client.begin()
+        # Asked now, as the save goes on in another thread.
+        me = client.directory.me
+        self._in_update = me is not None and me.own is not None and me.own.updating_here()
         client.refresh_own()
         if client.rank is None:
             client.locator.survey(self._op)
@@ -67,6 +71,12 @@ class SpaceViews:
         client.locator.survey(op)
         for view in set(views):
             client.locator.cover(view, op, wait=late)
+            if self._in_update and any(
+                replica.rank == client.rank and replica.piece.frozen_version is None
+                for part in view.parts
+                for replica in replicas_of(part, client.directory.holders(part.info.name))
+            ):
+                raise read_inside_update(client.directory.roster.rank)
 
     def blank(self, key: str, box: Box) -> torch.Tensor:
         """New memory for a box of a view, or for the bytes of a published plain value."""

@@ -41,7 +41,8 @@ class Claim:
 
     def __init__(self, folder: Path, save_id: str) -> None:
         self._folder, self.save_id = folder, save_id
-        self._path = folder / f".save.{save_id}.{_place()}-{os.getpid()}.tmp"
+        self.name = f".save.{save_id}.{_place()}-{os.getpid()}.tmp"
+        self._path = folder / self.name
         self._publishing = False
         # Unlike an Event, it has no lock that an interrupt could leave held.
         self._stop = queue.SimpleQueue[None]()

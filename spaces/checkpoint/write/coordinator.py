@@ -7,9 +7,11 @@ on any rank, leaves the checkpoint that was there.
 
 from __future__ import annotations
 
+import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,14 +21,14 @@ from spaces.checkpoint.assignment import LocalTensorMeta, Policy
 from spaces.checkpoint.formats.prefetch import prefetch
 from spaces.checkpoint.formats.writer import CheckpointWriter, Write, WriteChunk
 from spaces.checkpoint.state import replicas, tree
-from spaces.checkpoint.state.local import LocalState
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND, decode_value
 from spaces.checkpoint.write.batches import Fetch, WriteBatcher
 from spaces.checkpoint.write.rounds import Alone
+from spaces.checkpoint.write.task import SaveTask
 from spaces_client.client import Pinned
 from spaces_core.boxes import Box
 from spaces_core.dtypes import ITEMSIZE, VALUE
-from spaces_core.errors import SettingError, VersionConflictError
+from spaces_core.errors import CheckpointError, SettingError, VersionConflictError
 from spaces_core.faults import fault_point
 
 # Called with the bytes that this rank has written so far, and all that it will write.
@@ -34,35 +36,33 @@ Progress = Callable[[int, int], None]
 
 
 class Save:
-    """`contents` is called inside the first round, so that all ranks hear if it raises."""
-
     def __init__(
         self,
-        contents: Callable[[], LocalState],
+        task: SaveTask,
         writer: CheckpointWriter,
         policy: Policy,
         exchange: Alone,
         progress: Progress | None = None,
     ) -> None:
-        self._get_contents, self._writer, self._exchange = contents, writer, exchange
+        self._task, self._writer, self._exchange = task, writer, exchange
         self._policy = policy if writer.has_chunks else assignment.majority
         self._progress = progress
         self._save_id = secrets.token_hex(8)
 
-    def run(self) -> dict[str, int]:
-        """Gives the version that this rank read of each space."""
+    @property
+    def versions(self) -> dict[str, int]:
+        """The version that this rank read of each space."""
+        return self._contents.versions
+
+    def run(self) -> None:
         exchange, failure = self._exchange, None
         try:
             plan = exchange.round(self._offer, self._assign)
             seconds = plan["nbytes"] / SLOWEST_BYTES_PER_SECOND
             exchange.round(lambda: self._write(plan), self._commit, seconds)
             fault_point("save.done")
-            return self._contents.versions
         except BaseException as error:
             failure = error
-            # Only rank 0 knows whether the commit took place.
-            if exchange.rank == 0:
-                self._writer.abandon(self._save_id)
             raise
         finally:
             try:
@@ -73,7 +73,7 @@ class Save:
 
     def _offer(self) -> dict[str, Any]:
         fault_point("save.offer")
-        self._contents = contents = self._get_contents()
+        self._contents = contents = self._task.state()
         self._metas = contents.metas(share=self._writer.has_chunks)
         if self._policy is assignment.majority:
             # A tensor that some rank has all of is never fetched.
@@ -110,10 +110,17 @@ class Save:
         self._writer.prepare(chosen, self._save_id)
         fault_point("save.assigned")
         common = {"save_id": self._save_id, "nbytes": chosen.nbytes, "present": present}
+        common |= {"folder": os.fsencode(self._writer.folder), "claim": self._writer.claim_name}
         return [{**common, "writes": writes} for writes in chosen.writes]
 
     def _write(self, plan: dict[str, Any]) -> tuple[Any, dict[str, int]]:
         fault_point("save.write")
+        folder = Path(os.fsdecode(plan["folder"]))
+        if folder != self._writer.folder and not self._writer.sees(plan["claim"]):
+            raise CheckpointError(
+                f"Rank {self._exchange.rank} saves to {self._writer.folder}, but rank 0 to "
+                f"{folder}. All ranks must pass one folder of a shared file system."
+            )
         writes = [Write(key, self._metas[key], Box(*box)) for key, box in plan["writes"]]
         writes = self._writer.order(writes)
         with ExitStack() as stack:
@@ -155,6 +162,7 @@ class Save:
     ) -> Iterator[list[WriteChunk]]:
         done, total = 0, sum(box.volume * ITEMSIZE[meta.dtype] for _, meta, box in writes)
         for batch in batches:
+            self._task.check()
             yield batch
             if self._progress is not None:
                 done += sum(len(chunk.data) for chunk in batch)

@@ -10,6 +10,7 @@ receipt and withdraws its own, which they wait for: when a save returns, nothing
 from __future__ import annotations
 
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -19,7 +20,9 @@ import msgpack
 import torch
 
 from spaces.adapters.shards import LocalShards
-from spaces.publish.mailbox import CallLog, Mailbox
+from spaces.checkpoint.write.task import SaveTask
+from spaces.publish.mailbox import Mailbox
+from spaces.publish.position import Spread
 from spaces_client.locate.peer import Peer
 from spaces_core.boxes import Box
 from spaces_core.errors import (
@@ -34,25 +37,12 @@ Decide = Callable[[list[Any]], Sequence[Any]]
 
 # The others wait this much longer than rank 0, to hear from it which rank was late.
 _GRACE_SECONDS = 5.0
-_HERE = "here"
+# How long a rank whose clocks lag waits for the call that would show it to be a save behind.
+_NEXT_CALL_SECONDS = 5.0
 
 
 def _unpack(data: Any) -> Any:
     return msgpack.unpackb(data, use_list=False)
-
-
-def _explaining(rank: int, work: Callable[[], Any]) -> Any:
-    try:
-        return work()
-    except SpacesError:
-        raise
-    except Exception as error:
-        what = "the disk and the folder" if isinstance(error, OSError) else "its state"
-        explained = CheckpointError(
-            f"Rank {rank} cannot save: {type(error).__name__}: {error}. Check {what}."
-        )
-        explained.errno = getattr(error, "errno", None)
-        raise explained from error
 
 
 class Alone:
@@ -60,10 +50,14 @@ class Alone:
 
     rank, size = 0, 1
 
+    def __init__(self, task: SaveTask) -> None:
+        self._task = task
+        task.begin()
+
     def round(self, work: Callable[[], Any], decide: Decide, seconds: float = 0.0) -> Any:
         """Run `work` on each rank and `decide` on rank 0. `seconds` is added to the timeout."""
-        message = _explaining(0, lambda: _unpack(msgpack.packb(work())))
-        return _explaining(0, lambda: _unpack(msgpack.packb(decide([message])[0])))
+        message = _unpack(self._step(lambda: msgpack.packb(work())))
+        return _unpack(self._step(lambda: msgpack.packb(decide([message])[0])))
 
     def share(self, tensors: Mapping[str, LocalShards]) -> None:
         """Let the other ranks fetch these tensors, which stay unchanged until `leave`."""
@@ -72,12 +66,29 @@ class Alone:
         raise NotImplementedError("A single rank holds all of its own tensors.")
 
     def leave(self, error: BaseException | None) -> None:
-        """End the save. Unless it was interrupted, the others get to hear its outcome first."""
+        """End the save. Unless it was stopped, the others get to hear its outcome first."""
+
+    def _step(self, work: Callable[[], Any]) -> Any:
+        self._task.check()
+        try:
+            return work()
+        except SpacesError:
+            raise
+        except Exception as error:
+            what = "the disk and the folder" if isinstance(error, OSError) else "its state"
+            explained = CheckpointError(
+                f"Rank {self.rank} cannot save: {type(error).__name__}: {error}. Check {what}."
+            )
+            explained.errno = getattr(error, "errno", None)
+            raise explained from error
 
 
 class Exchange(Alone):
-    def __init__(self, log: CallLog, number: int) -> None:
-        self._mailbox, self._timeout = Mailbox(log, number), log.client.timeout
+    def __init__(self, task: SaveTask, mailbox: Mailbox) -> None:
+        self._task, self._mailbox, self._timeout = task, mailbox, mailbox.timeout
+        task.begin(mailbox.wake)
+        # Of all ranks, from the end of the first round.
+        self.spread = Spread({}, {})
         self.rank, self.size = self._mailbox.rank, len(self._mailbox.peers)
         # Rank 0 hears from all the others, and they from it.
         self._senders = self._mailbox.peers[:1] if self.rank else self._mailbox.peers[1:]
@@ -90,24 +101,30 @@ class Exchange(Alone):
         self._round += 1
         self._heard, seconds = [], seconds + self._timeout
         if self._round == 1:
-            self._mailbox.post({_HERE: None})
+            self._mailbox.greet({})
         try:
-            message = _explaining(self.rank, lambda: msgpack.packb(work()))
+            self._check_same_call()
+            message = self._step(lambda: msgpack.packb(work()))
+            # After a stop, the state may have changed while it was read.
+            self._task.check()
         except SpacesError as error:
             if self.rank:
-                self._mailbox.fail(error)
+                self._fail(error)
             # Even so: the others may be fetching from this rank, and have files open.
             self._await(seconds)
             raise
         if self.rank:
             self._post({0: message})
             self._await(seconds)
-            return self._receive(self._senders[0], seconds)
+            spread, answer = self._receive(self._senders[0], seconds)
+            self.spread = Spread(*spread)
+            return answer
         self._await(seconds)
         messages = [_unpack(message), *(self._receive(peer, seconds) for peer in self._senders)]
-        own, *answers = _explaining(0, lambda: list(map(msgpack.packb, decide(messages))))
+        self.spread = spread = self._mailbox.spread()
+        own, *answers = self._step(lambda: [msgpack.packb((spread, a)) for a in decide(messages)])
         self._post(dict(enumerate(answers, 1)))
-        return _unpack(own)
+        return _unpack(own)[1]
 
     def share(self, tensors: Mapping[str, LocalShards]) -> None:
         self._mailbox.share(tensors)
@@ -118,18 +135,39 @@ class Exchange(Alone):
 
     def leave(self, error: BaseException | None) -> None:
         def all_left() -> bool:
-            return all(self._is_lost(p) or not self._mailbox.has(p, _HERE) for p in self._heard)
+            return all(self._is_lost(p) or not self._mailbox.is_here(p) for p in self._heard)
 
         try:
             if error is not None:
-                self._mailbox.fail(error)
+                self._fail(error)
             if self.rank:
                 self._mailbox.close()
-            if error is None or isinstance(error, SpacesError):
+            if error is None or (isinstance(error, SpacesError) and not self._task.stopped_by):
                 with suppress(SpacesError):
                     self._mailbox.wait(all_left, self._mailbox.begin(None), self._heard)
         finally:
             self._mailbox.close(succeeded=error is None)
+
+    def _fail(self, error: BaseException) -> None:
+        self._mailbox.fail(self._task.stopped_by or error)
+
+    def _check_same_call(self) -> None:
+        position, path = self._mailbox.position, self._task.path
+        if not (lags := position.lags(self.spread)):
+            return
+        if lags.items() <= self._task.next_call(_NEXT_CALL_SECONDS).items():
+            raise CheckpointError(
+                f"Another rank missed this save to {path}, and has gone on to the next one. All "
+                "ranks must make the same saves."
+            )
+        self._step(
+            lambda: warnings.warn(
+                f"Rank {self.rank} is behind another rank in the save to {path}, by "
+                f"{position.describe(lags)}. If that rank has missed a save, this checkpoint and "
+                "later ones mix two steps. To be sure, put the step into the state or the path.",
+                stacklevel=1,
+            )
+        )
 
     def _label(self, receiver: int) -> str:
         return f"{self._round}/{receiver}"
@@ -157,14 +195,15 @@ class Exchange(Alone):
         def all_settled() -> bool:
             return all(self._has_spoken(peer) or self._is_lost(peer) for peer in self._senders)
 
-        op = self._mailbox.begin(seconds + (_GRACE_SECONDS if self.rank else 0))
+        op = self._mailbox.begin(seconds + (_GRACE_SECONDS if self.rank else 0), self._task.check)
         self._mailbox.wait(all_settled, op, self._senders)
         self._heard = list(filter(self._has_spoken, self._senders))
 
     def _check_present(self, peers: Sequence[Peer]) -> None:
         """A rank that has left has taken its messages along, so no read should wait for them."""
+        self._task.check()
         for peer in peers:
-            if self._mailbox.has_failed(peer) and not self._mailbox.has(peer, _HERE):
+            if self._mailbox.has_failed(peer) and not self._mailbox.is_here(peer):
                 self._raise_failure(peer)
 
     def _raise_failure(self, peer: Peer) -> None:

@@ -1,0 +1,265 @@
+"""A save that one rank misses, or is interrupted in, costs that save and no other."""
+
+import itertools
+import os
+import random
+import signal
+import threading
+import time
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import spaces
+from spaces import SpacesError
+from spaces.reader import client_of_reader
+from spaces_core.faults import inject
+from tests.checkpoint.stock import stock_load
+from tests.interrupts import everywhere, interrupt_at
+
+
+@pytest.fixture
+def pair(lab):
+    return lab.group(2)
+
+
+def state_at(me, step):
+    """Nothing but the values shows the step."""
+    return {f"rank{me.rank}": torch.full((8,), step)}
+
+
+def steps_in(path):
+    return [tensor.unique().item() for _, tensor in sorted(stock_load(path).items())]
+
+
+def outcome(call, *args, **options):
+    try:
+        result = call(*args, **options)
+        return result and result.exception()
+    except SpacesError as error:
+        return error
+
+
+def save_threads():
+    deadline = time.monotonic() + 20
+    while (found := [t for t in threading.enumerate() if t.name.startswith("spaces-save")]) and (
+        time.monotonic() < deadline
+    ):
+        time.sleep(0.001)
+    return found
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("name", ["same", "step{}"])
+def test_an_interrupted_copy_fails_that_save_on_every_rank(pair, tmp_path, name, victim):
+    class Interrupts:
+        def __deepcopy__(self, memo):
+            raise KeyboardInterrupt
+
+    def run(me):
+        paths = [tmp_path / name.format(step) for step in range(4)]
+        spaces.save_async(state_at(me, 1), paths[1]).result()
+        if me.rank == victim:
+            with pytest.raises(KeyboardInterrupt):
+                spaces.save_async(state_at(me, 2) | {"v": Interrupts()}, paths[2])
+        else:
+            error = spaces.save_async(state_at(me, 2), paths[2]).exception()
+            assert f"Rank {victim} was stopped by KeyboardInterrupt" in str(error)
+        spaces.save_async(state_at(me, 3), paths[3]).result()
+
+    pair.run(run)
+    assert steps_in(tmp_path / name.format(3)) == [3, 3]
+    assert not (tmp_path / "step2").exists()
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_wrong_argument_on_one_rank_fails_that_save_on_every_rank(pair, tmp_path, victim):
+    def run(me):
+        with pytest.raises(spaces.SettingError, match="The format is 'zip'"):
+            spaces.save(state_at(me, 1), tmp_path, format="zip" if me.rank == victim else "dcp")
+        spaces.save(state_at(me, 2), tmp_path)
+
+    pair.run(run)
+    assert steps_in(tmp_path) == [2, 2]
+
+
+@pytest.mark.parametrize("victim", [0, 1, 2])
+@pytest.mark.parametrize("shown_by", ["path", "state", "group", "version"])
+def test_a_rank_that_skips_a_save_rejoins_at_the_next(group, tmp_path, shown_by, victim):
+    def run(me):
+        futures = {}
+        with spaces.Spaces() as space:
+            for step in range(1, 5):
+                if shown_by == "group":
+                    dist.barrier()
+                elif shown_by == "version":
+                    with space.update():
+                        pass
+                path = tmp_path / (f"step{step}" if shown_by == "path" else "same")
+                state = state_at(me, step) | ({"step": step} if shown_by == "state" else {})
+                if (me.rank, step) != (victim, 2):
+                    futures[step] = spaces.save_async(state, path, space)
+        return [step for step, future in futures.items() if future.exception() is None], path
+
+    (saved, path), *others = group(3).run(run)
+    assert saved == [1, 3, 4] and others == [(saved, path)] * 2
+    assert [stock_load(path)[f"rank{rank}"][0] for rank in range(3)] == [4, 4, 4]
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_rejoins_after_the_others_have_given_up_on_it(pair, tmp_path, victim):
+    def run(me):
+        saved = []
+        with spaces.Spaces() as space:
+            for step in range(1, 4):
+                dist.barrier()
+                client_of_reader(space).timeout = 0.5 if step == 2 else 60
+                if (me.rank, step) != (victim, 2):
+                    error = outcome(spaces.save, state_at(me, step), tmp_path, space)
+                    saved += [] if error else [step]
+        return saved
+
+    assert pair.run(run) == [[1, 3], [1, 3]]
+    assert steps_in(tmp_path) == [3, 3]
+
+
+def test_a_rank_that_is_only_late_does_not_join_the_next_save(lab, tmp_path):
+    job = lab.job(2, timeout=1)
+
+    def run(me, step):
+        return outcome(spaces.save, state_at(me, step) | {"step": step}, tmp_path, me.space)
+
+    assert job.run(run, 1) == [None, None]
+    assert "did not join" in str(job[0].run(run, 2))
+    assert "did not join" in str(job[1].run(run, 2))
+    assert job.run(run, 3) == [None, None]
+
+
+def test_clocks_that_part_in_a_correct_program_give_one_warning(pair, tmp_path):
+    def run(me):
+        with spaces.Spaces() as space, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for step in range(1, 4):
+                if step == 1 or me.rank == 0:
+                    with space.update():
+                        pass
+                spaces.save(state_at(me, step), tmp_path, space)
+        return [str(warning.message) for warning in caught]
+
+    ahead, (behind,) = pair.run(run)
+    assert not ahead and "the space's version (1 here, 2 there)" in behind
+    assert steps_in(tmp_path) == [3, 3]
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("point", ["save.offer", "save.write", "storage.wrote", "save.written"])
+def test_state_that_changes_after_an_interrupt_is_never_committed(pair, tmp_path, point, victim):
+    def run(me):
+        state, changed = state_at(me, 2), threading.Event()
+
+        def interrupt(*_):
+            if not changed.is_set():
+                os.kill(os.getpid(), signal.SIGINT)
+                changed.wait(60)
+
+        spaces.save(state_at(me, 1), tmp_path)
+        if me.rank != victim:
+            assert "KeyboardInterrupt" in str(outcome(spaces.save, state, tmp_path))
+            return []
+        with inject(point, interrupt), pytest.raises(KeyboardInterrupt):
+            spaces.save(state, tmp_path)
+        state[f"rank{me.rank}"] += 1
+        changed.set()
+        return save_threads()
+
+    assert pair.run(run) == [[], []]
+    assert steps_in(tmp_path) == [1, 1]
+    pair.run(lambda me: spaces.save(state_at(me, 4), tmp_path))
+    assert steps_in(tmp_path) == [4, 4]
+
+
+@pytest.mark.parametrize("save", [spaces.save, spaces.save_async])
+def test_an_interrupt_at_any_point_leaves_a_folder_that_works(tmp_path, save):
+    steps = itertools.count()
+
+    def state():
+        return dict.fromkeys("ab", next(steps)) | {"t": torch.ones(2)}
+
+    spaces.save(state(), tmp_path)
+    for place in everywhere(lambda: save(state(), tmp_path)):
+        spaces.save(last := state(), tmp_path)
+        assert stock_load(tmp_path)["a"] == last["a"], place
+        assert not save_threads() and len(os.listdir(tmp_path)) == 2, place
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("save", [spaces.save, spaces.save_async])
+def test_an_interrupt_at_any_point_of_one_rank_costs_one_save(pair, tmp_path, save, victim):
+    def run(me, point):
+        place = None
+        if me.rank == victim:
+            place = interrupt_at(point, lambda: save(state_at(me, -point), tmp_path))
+        else:
+            outcome(save, state_at(me, -point), tmp_path)
+        spaces.save(state_at(me, point), tmp_path)
+        return place
+
+    pair.run(lambda me: spaces.save(state_at(me, 0), tmp_path))
+    # At point 0 the call has not begun.
+    for point in itertools.count(1, 3):
+        place = pair.run(run, point)[victim]
+        assert steps_in(tmp_path) == [point, point], place
+        if place is None:
+            break
+
+
+def test_ctrl_c_at_random_moments_always_comes_out_as_itself(lab, tmp_path):
+    def run(me):
+        def ctrl_c(*_):
+            raise KeyboardInterrupt
+
+        signal.signal(signal.SIGALRM, ctrl_c)
+        rng, state = random.Random(0), {key: torch.zeros(1 << 14) for key in "abcd"}
+        spaces.save(state, tmp_path)
+        started = time.monotonic()
+        spaces.save(state, tmp_path)
+        seconds = time.monotonic() - started
+        for _ in range(300):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 1e-5 + rng.random() * seconds)
+                while True:
+                    spaces.save(state, tmp_path)
+            for tensor in state.values():
+                tensor += 1
+            spaces.load(saved := {}, tmp_path)
+            assert len(torch.cat(list(saved.values())).unique()) == 1
+        spaces.save(state, tmp_path)
+        return save_threads()
+
+    assert lab.process().run(run) == []
+    assert stock_load(tmp_path)["d"][0] == 300 and len(os.listdir(tmp_path)) == 2
+
+
+def test_a_save_from_a_signal_handler_inside_a_save_is_refused_and_does_not_count(pair, tmp_path):
+    def run(me):
+        errors, handled = [], threading.Event()
+
+        def handler(*_):
+            errors.append(outcome(spaces.save, {}, tmp_path / "nested"))
+            handled.set()
+
+        def signal_rank_1():
+            if me.rank:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+                handled.wait(60)
+
+        signal.signal(signal.SIGUSR1, handler)
+        with inject("save.write", signal_rank_1):
+            spaces.save(state_at(me, 1), tmp_path)
+        spaces.save(state_at(me, 2), tmp_path)
+        return errors
+
+    assert "already inside a save" in str(pair.run(run)[1][0])
+    assert steps_in(tmp_path) == [2, 2]

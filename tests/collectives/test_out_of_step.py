@@ -1,0 +1,81 @@
+"""A collective that one rank misses, or is interrupted in, costs that call and no other."""
+
+import itertools
+import warnings
+
+import pytest
+import torch
+
+from spaces.collectives import all_gather, all_reduce, all_to_all, barrier
+from tests.collectives.test_calls import held_once_settled, outcome
+from tests.interrupts import interrupt_at
+from tests.ranks import Job
+
+CALLS = {
+    "all_gather": lambda space, x, **options: all_gather(space, x[None], **options).sum(),
+    "all_to_all": lambda space, x, **options: sum(
+        all_to_all(space, [x.expand(3, len(x))], None, **options).wait()
+    ).sum(),
+}
+
+
+def train(me, step):
+    with me.space.update(version=step):
+        pass
+
+
+@pytest.mark.parametrize("kind", CALLS)
+@pytest.mark.parametrize("found_by", ["timeout", "shape"])
+def test_a_rank_that_skips_a_call_rejoins_at_the_next(lab, kind, found_by):
+    def run(me, step, timeout=None):
+        train(me, step)
+        x = torch.zeros(step if found_by == "shape" else 1)
+        x[0] = step
+        return outcome(me, lambda space, _: CALLS[kind](space, x, timeout=timeout))
+
+    job = lab.job(3)
+    assert job.run(run, 1) == [3, 3, 3]
+    if found_by == "shape":
+        job[2].start(run, 3)
+    errors = Job(job[:2]).run(run, 2, 0.3 if found_by == "timeout" else None)
+    assert all(isinstance(error, Exception) for error in errors)
+    if found_by == "timeout":
+        job[2].start(run, 3)
+    assert [*Job(job[:2]).run(run, 3), job[2].result()] == [9, 9, 9]
+    assert job.run(run, 4) == [12, 12, 12]
+    assert job.run(held_once_settled) == [[], [], []]
+
+
+def test_calls_that_match_at_different_versions_give_one_warning(lab):
+    def run(me):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for step in (1, 2, 3):
+                train(me, step + (me.rank if step > 1 else 0))
+                assert all_reduce(me.space, torch.ones(())) == 2
+        return [str(warning.message) for warning in caught]
+
+    (behind,), ahead = lab.job(2).run(run)
+    assert not ahead and "the space's version (2 here, 3 there)" in behind
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", CALLS)
+def test_an_interrupt_at_any_point_costs_one_call(lab, kind):
+    def run(me, point):
+        def call(*_):
+            return CALLS[kind](me.space, torch.ones(1), timeout=2)
+
+        train(me, 2 * point + 2)
+        place = outcome(me, call) if me.rank else interrupt_at(point, call)
+        train(me, 2 * point + 3)
+        assert all_reduce(me.space, torch.tensor(point)) == 3 * point, place
+        barrier(me.space)
+        return place
+
+    job = lab.job(3)
+    job.run(lambda me: (train(me, 1), barrier(me.space)))
+    for point in itertools.count(0, 3):
+        if job.run(run, point)[0] is None:
+            break
+    assert job.run(held_once_settled) == [[], [], []]
