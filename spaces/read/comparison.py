@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -89,10 +90,12 @@ def compare(
         )
     with suppress(_OvertakenError):
         return _scan(shapes[0], tensors, list(sources.values()))
-    with ExitStack() as pins:
-        for source in sources.values():
-            source.pin(pins)
-        return _scan(shapes[0], tensors, list(sources.values()))
+    try:
+        return _scan_pinned(shapes[0], tensors, list(sources.values()))
+    except BaseException as error:
+        # An interrupt can skip an `__exit__`, and then the pin lasts as long as these frames do.
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 class _OvertakenError(Exception):
@@ -120,6 +123,15 @@ class _ViewReader:
             raise _OvertakenError
         self._version = version
         return dict(zip(self.views, tensors))
+
+
+def _scan_pinned(
+    shape: Shape, tensors: dict[int, torch.Tensor], sources: Sequence[_ViewReader]
+) -> Comparison:
+    with ExitStack() as pins:
+        for source in sources:
+            source.pin(pins)
+        return _scan(shape, tensors, sources)
 
 
 def _scan(

@@ -1,5 +1,8 @@
+import itertools
 import math
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +12,9 @@ from hypothesis import strategies as st
 import spaces
 from benchmarks.harness import reset_peak_mib, resident_mib
 from spaces.read import comparison
+from spaces_core import faults
 from spaces_core.dtypes import ITEMSIZE, VALUE
+from tests import interrupts
 from tests.data import arange
 
 
@@ -151,3 +156,36 @@ def test_memory_stays_bounded(lab):
     [(index, mib)] = lab.job(1).run(peak_mib)
     assert index == ((1 << 16) - 1, 0)
     assert mib < 100, "each side has 256 MiB"
+
+
+@pytest.mark.slow
+def test_an_interrupt_at_any_point_leaves_no_pin(space, small_blocks):
+    space.register("x", arange(6))
+    view, other, kept, held = space.get_tensor("x"), arange(6), [], []
+
+    def update():
+        with space.update():
+            pass
+
+    def compare():
+        attempts = itertools.count()
+
+        def overtake(_):
+            """An update before the second block makes it start over, with a pin."""
+            if next(attempts) == 1:
+                updater.submit(update).result()
+
+        with faults.inject("read.attempt", overtake):
+            try:
+                spaces.compare(view, other, timeout=5)
+            except KeyboardInterrupt as error:
+                # A notebook keeps the last traceback, and so all that its frames refer to.
+                kept.append(error)
+                raise
+
+    with ThreadPoolExecutor(1) as updater:
+        for place in interrupts.everywhere(compare):
+            with faults.inject("update.held", partial(held.append, place)):
+                update()
+            assert held == []
+            kept.clear()
