@@ -204,6 +204,7 @@ print(first)
 """
 
 
+@pytest.mark.slow
 def test_a_mixed_state_loads_in_a_process_that_never_imports_this_package(job, tmp_path):
     def run(me):
         view = split(me, "x", (2, 2, 2, 2))

@@ -54,6 +54,7 @@ def test_the_reader_lists_and_reads(tmp_path, save):
     assert torch.equal(checkpoint.read_chunk("x", whole), STATE["x"])
 
 
+@pytest.mark.slow
 def test_a_change_to_any_byte_is_found_and_the_file_is_named(tmp_path):
     spaces.save(STATE, tmp_path)
     for path in tmp_path.iterdir():

@@ -126,6 +126,7 @@ def test_targets_may_be_of_several_subclasses(space):
     assert all(tensor.tolist() == arange(3, 4).tolist() for tensor in target.values())
 
 
+@pytest.mark.slow
 def test_a_pull_that_fails_midway_says_that_the_target_is_incomplete(lab):
     space, owners = lab.space(3, timeout=20)
     owners.run(lambda me: me.space.register(f"w{me.rank}", arange(4)))

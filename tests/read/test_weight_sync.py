@@ -113,6 +113,7 @@ def serve(me, version):
         return me.model(TOKENS)
 
 
+@pytest.mark.slow
 def test_a_llama_goes_from_fsdp2_into_two_tensor_parallel_ranks_with_fused_projections(lab):
     trainers, servers = lab.group(3), lab.group(2)
     servers.run(start_serving, *trainers.run(start_training)[0])
