@@ -13,6 +13,7 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
 from functools import partial
 from typing import TypeVar
 
@@ -63,7 +64,7 @@ class CollectiveCall:
         self._opening: dict[str, LocalShards | None] = {}
         self._seen: set[Peer] = set()
         self._sources: set[int] = set()
-        self._guarding = self._in_background = False
+        self._guarding = self._in_background = self._given_up = False
         self._checked = -1
 
     def run(self, work: Callable[..., Result], *args: object) -> Result:
@@ -236,6 +237,8 @@ class CollectiveCall:
         return False
 
     def _check_peers(self) -> None:
+        if self._given_up:
+            raise CancelledError
         if self._guarding and (event_count := self._directory.event_count) != self._checked:
             for peer in self._others:
                 self._has_arrived(peer)
@@ -282,7 +285,8 @@ class CollectiveCall:
         return gone or self._mailbox.has(peer, _DONE) or peer.is_dead
 
     def _give_up(self, error: BaseException) -> None:
-        self._guarding = False
+        # This also ends the part of the call that runs in the background.
+        self._given_up = True
         self._mailbox.fail(error)
         self._mailbox.close()
 

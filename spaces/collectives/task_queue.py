@@ -37,10 +37,16 @@ class TaskQueue:
 
     def hurry(self, future: SpacesFuture[Result]) -> SpacesFuture[Result]:
         """Start a future's work now if it is still queued, as ranks may ask in any order."""
-        with self._lock:
-            if (task := self._queue.pop(future, None)) is not None:
-                self._submit(task)
+        if future in self._queue:
+            # It stays queued meanwhile, so that an interrupt here cannot lose it.
+            self._submit(partial(self._run, future))
         return future
+
+    def _run(self, future: SpacesFuture[Any]) -> None:
+        with self._lock:
+            task = self._queue.pop(future, None)
+        if task is not None:
+            task()
 
     def _drain(self) -> None:
         while True:

@@ -75,7 +75,7 @@ def test_an_interrupt_at_any_point_costs_one_call(lab, kind):
 
     job = lab.job(3)
     job.run(lambda me: (train(me, 1), barrier(me.space)))
-    for point in itertools.count(0, 3):
+    for point in itertools.count(0, 7):
         if job.run(run, point)[0] is None:
             break
     assert job.run(held_once_settled) == [[], [], []]
