@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable
 
+# A signal handler may close a space while its own thread holds a lock that the closing needs.
+CLOSE_SECONDS = 15.0
 
-def atomically(work: Callable[[], object]) -> None:
-    """Run `work` wholly or not at all: on another thread, since signal handlers run on this one."""
+
+def uninterrupted(work: Callable[[], object], seconds: float | None = None) -> None:
+    """Run `work` off the main thread, where signal handlers run. An interrupt waits for its end.
+
+    After `seconds` this returns, and the work goes on.
+    """
     pending, busy = [work], threading.Lock()
     failures: list[BaseException] = []
 
-    def run() -> None:
+    def run_once() -> None:
         with busy:
             try:
                 if pending:
@@ -19,29 +26,26 @@ def atomically(work: Callable[[], object]) -> None:
             except BaseException as failure:
                 failures.append(failure)
 
-    thread = threading.Thread(target=run, name="spaces-start", daemon=True)
+    thread = threading.Thread(target=run_once, name="spaces-uninterrupted", daemon=True)
     try:
-        try:
-            thread.start()
-        except RuntimeError:
-            # No thread is to be had, as at exit.
-            run()
+        if threading.current_thread() is threading.main_thread() and _start(thread):
+            thread.join(seconds)
         else:
-            thread.join()
-    finally:
-        with busy:
-            pending.clear()
+            run_once()
+    except BaseException:
+        # It waits for the thread, or stands in for one that has not begun.
+        run_once()
+        raise
     if failures:
         raise failures.pop()
 
 
-def to_the_end(work: Callable[[], object]) -> None:
-    """Run `work`, which must be safe to repeat, and once more if it is cut short.
-
-    It stays on this thread, as a signal handler may close a space whose locks this thread holds.
-    """
+def _start(thread: threading.Thread) -> bool:
+    """At exit, a new thread is refused or never runs."""
+    if sys.is_finalizing():
+        return False
     try:
-        work()
-    except BaseException:
-        work()
-        raise
+        thread.start()
+    except RuntimeError:
+        return False
+    return True

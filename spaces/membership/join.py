@@ -10,7 +10,7 @@ from typing import NamedTuple
 from spaces.launch.job import Job
 from spaces.launch.rendezvous import Record, Rendezvous
 from spaces.membership import addresses
-from spaces.membership.interrupts import atomically
+from spaces.membership.interrupts import uninterrupted
 from spaces_core.arguments import expect
 from spaces_core.errors import AuthenticationError, SettingError
 from spaces_core.manifest import Member, Roster
@@ -79,7 +79,7 @@ def start_rank(
         strangers = [other for other in hellos if other["host"] != hello["host"]]
         landmarks = [store_host, *(other.get("landmark") for other in strangers)]
         binding = addresses.choose_binding(wanted.host, wanted.advertise, not strangers, landmarks)
-        atomically(listen)
+        uninterrupted(listen)
         assert server is not None
         address = network.join_address(binding.advertise, binding.advertised_port or server.port)
         records = rendezvous.conclude(
