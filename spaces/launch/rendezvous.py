@@ -84,9 +84,9 @@ class Rendezvous:
 
     def conclude(self, record: Record) -> list[Record]:
         """The second round. It also clears the first, which may hold the token, from the store."""
-        rank, record = self._job.rank, {**record, "sends_receipt": True}
+        record = {**record, "sends_receipt": True}
         with self._store_errors():
-            if rank == 0:
+            if self._job.rank == 0:
                 try:
                     records = self._collect(2, record)
                 finally:
@@ -94,14 +94,7 @@ class Rendezvous:
                 self._concluded = True
                 self._await_receipts(records)
             else:
-                self._set(f"{self.id}/2/{rank}", record)
-                fault_point("rendezvous.answered")
-                results = (self._get(f"{self.id}/2") for _ in _polls(self._deadline))
-                if not (records := next(filter(None, results), [])):
-                    raise self._late("the other ranks")
-                self._concluded = True
-                with suppress(RuntimeError):
-                    self._set(f"{self.id}/3/{rank}", True)
+                records = self._await_result(record)
         for rank, other in enumerate(records):
             if "failed" in other:
                 raise PeerUnavailableError(f"Rank {rank} could not start: {other['failed']}")
@@ -117,6 +110,20 @@ class Rendezvous:
                 self._set(f"{self.id}/2", [failure])
             else:
                 self._set(f"{self.id}/2/{self._job.rank}", failure)
+
+    def _await_result(self, record: Record) -> list[Record]:
+        try:
+            self._set(f"{self.id}/2/{self._job.rank}", record)
+            fault_point("rendezvous.answered")
+            for _ in _polls(self._deadline):
+                records: list[Record] = self._get(f"{self.id}/2")
+                if records:
+                    self._concluded = True
+                    return records
+            raise self._late("the other ranks")
+        finally:
+            with suppress(RuntimeError):
+                self._set(f"{self.id}/3/{self._job.rank}", True)
 
     def _await_receipts(self, records: list[Record]) -> None:
         """Rank 0 may host the store, and drop it the moment that it has the result."""
