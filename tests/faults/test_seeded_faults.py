@@ -1,42 +1,67 @@
-"""Kills and freezes at random moments. Every operation ends with exact data or a typed error.
+"""Kills, freezes and Ctrl-Cs at random moments. A call gives one step's data or a typed error.
 
 TEST_FAULTS sets the number of faults and TEST_SEED the seed. Run with -s to see the tally.
 """
 
+import faulthandler
 import json
 import os
 import random
 import shutil
+import signal
+import sys
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from contextlib import contextmanager
 
 import pytest
 import torch
 
 import spaces
 from spaces import SpacesError
-from tests.ranks import Lab
+from spaces.space import rank_of
+from tests.ranks import Job, Lab
 
-FAULTS = int(os.environ.get("TEST_FAULTS", 12))
-SEED = int(os.environ.get("TEST_SEED", 0))
 PART, TIMEOUT, LEASE, WINDOW, HANG = 100_000, 0.8, 0.3, 0.15, 30
+NAMES = ("lonely", "replicated")
+# The calls that a worker makes before a fault, and the Ctrl-Cs that make up one fault.
+LEAD_IN, INTERRUPTS = 4, 5
+# Of the calls of each kind that were not themselves interrupted, this share must succeed.
+FAIR_SHARE = 0.5
 # Every combination comes up once before any comes up again.
 TRIALS = [
-    (work, victim, fault)
-    for work in ("read", "pull", "save")
-    for victim in ("owner", "reader")
-    for fault in ("kill", "freeze")
+    *(
+        (work, victim, fault)
+        for work in ("read", "pull", "save")
+        for victim in ("owner", "reader")
+        for fault in ("kill", "freeze")
+    ),
+    ("read", "reader", "interrupt"),
+    ("pull", "reader", "interrupt"),
+    ("update", "owner", "interrupt"),
+    ("save", "owner", "interrupt"),
+    ("save_async", "owner", "interrupt"),
 ]
+FAULTS = int(os.environ.get("TEST_FAULTS", len(TRIALS)))
+SEED = int(os.environ.get("TEST_SEED", 0))
 
 
-def values(version, start=0, stop=3 * PART):
-    """Each element shows both its index and its version."""
-    return (torch.arange(start, stop) << 32) + version
+def values(step, start=0, stop=3 * PART):
+    """Each element shows both its index and its step."""
+    return (torch.arange(start, stop) << 32) + step
 
 
-def is_exact(*tensors):
-    return all(torch.equal(tensor, values(tensors[0][0].item())) for tensor in tensors)
+def step_of(*tensors):
+    step = tensors[0][0].item()
+    assert all(torch.equal(tensor, values(step)) for tensor in tensors), "steps are mixed"
+    return step
+
+
+def saved_step(path):
+    spaces.load(loaded := {}, path)
+    plain = torch.cat([loaded.pop(f"plain{rank}") for rank in range(3)])
+    return step_of(plain, *loaded.values())
 
 
 def publish(me):
@@ -47,117 +72,278 @@ def publish(me):
         ("replicated", me.rank),
         ("replicated", (me.rank + 1) % 3),
     ]:
-        me.parts.append(values(0, third * PART, (third + 1) * PART))
-        me.space.register_shard(name, 3 * PART, third * PART, PART, me.parts[-1])
-    # Start-up had the default, which a loaded machine may need.
-    me.space._client.timeout = TIMEOUT
+        first = values(0, third * PART, (third + 1) * PART)
+        me.parts.append((part := first.clone(), first))
+        me.space.register_shard(name, 3 * PART, third * PART, PART, part)
+
+
+def set_timeout(me, seconds):
+    """Start-up had the default, which a loaded machine may need."""
+    me.timeout = seconds
+    if hasattr(me, "space"):
+        rank_of(me.space).client.timeout = seconds
+
+
+def heed_ctrl_c(me):
+    """SIGINT raises inside `exposed`, and nowhere in the test's own bookkeeping."""
+
+    def handler(*_):
+        if me.exposed:
+            me.exposed, me.interrupted = False, True
+            raise KeyboardInterrupt
+
+    me.exposed = me.interrupted = False
+    signal.signal(signal.SIGINT, handler)
+    faulthandler.register(signal.SIGUSR1, sys.__stderr__)
+    # Python itself drops an interrupt that lands in a finaliser.
+    sys.unraisablehook = lambda _: setattr(me, "interrupted", False)
+
+
+def exposed(me, call):
+    try:
+        me.exposed = True
+        return call()
+    finally:
+        me.exposed = False
 
 
 def step(me):
+    version = me.space.version + 1
     with me.space.update():
-        for part in me.parts:
-            part += 1
+        for part, first in me.parts:
+            torch.add(first, version, out=part)
 
 
-def train(me, epoch):
+def keep_pace(me):
+    time.sleep(max(0.0, me.epoch + me.space.version / 50 - time.monotonic()))
+
+
+def train(me):
     def loop():
         while True:
             step(me)
-            time.sleep(max(0.0, epoch + me.space.version / 50 - time.monotonic()))
+            keep_pace(me)
 
     threading.Thread(target=loop, daemon=True).start()
 
 
+def update(me):
+    keep_pace(me)
+    before = me.space.version
+    exposed(me, lambda: step(me))
+    assert me.space.version == before + 1
+
+
 def read(me):
-    assert is_exact(me.reader.get_tensor("replicated").local_copy(timeout=TIMEOUT))
+    step_of(exposed(me, lambda: me.reader.get_tensor("replicated").local_copy(timeout=me.timeout)))
 
 
-def pull(me):
-    target = {name: torch.empty(3 * PART, dtype=torch.int64) for name in ("lonely", "replicated")}
-    version = me.reader.pull(target, timeout=TIMEOUT).version
-    assert is_exact(*target.values()) and target["lonely"][0] == version
+def pull(me, min_version=None):
+    target = {name: torch.empty(3 * PART, dtype=torch.int64) for name in NAMES}
+    report = exposed(me, lambda: me.reader.pull(target, "", None, min_version, timeout=me.timeout))
+    assert step_of(*target.values()) == report.version
 
 
-def save(me):
+def save(me, how=spaces.save):
+    """Versions vouch for the views' step, and nothing for that of the plain tensors."""
     step(me)
-    spaces.save(
-        {name: me.space.get_tensor(name) for name in ("lonely", "replicated")}, me.path, me.space
-    )
+    state = {name: me.space.get_tensor(name) for name in me.views}
+    state[f"plain{me.rank}"] = me.parts[0][0]
+    path = me.path.format(step=me.space.version)
+    return exposed(me, lambda: how(state, path, me.space))
+
+
+def save_async(me):
+    save(me, spaces.save_async).result()
+
+
+def attempt(me, work):
+    """Gives the work's name, its outcome and its seconds."""
+    me.interrupted, started = False, time.monotonic()
+    try:
+        work(me)
+        outcome = "exact"
+    except KeyboardInterrupt:
+        outcome = "interrupted"
+    except SpacesError as error:
+        assert "spaces/save" not in str(error)
+        outcome = type(error).__name__
+    assert outcome == "interrupted" or not me.interrupted, f"A Ctrl-C came out as {outcome}."
+    return work.__name__, outcome, time.monotonic() - started
+
+
+def attempts(me, work, count):
+    return [attempt(me, work) for _ in range(count)]
 
 
 def repeat(me, work, struck):
-    """Work until a call that began after the fault has ended. Gives outcomes and the top time."""
-    outcomes, longest, last = Counter(), 0.0, False
+    """Work until a call that began after the fault has ended."""
+    calls, last = [], False
     while not last:
-        last, started = os.path.exists(struck), time.monotonic()
-        try:
-            work(me)
-            outcomes["exact"] += 1
-        except SpacesError as error:
-            assert "spaces/save" not in str(error)
-            outcomes[type(error).__name__] += 1
-            last |= work is save
-        longest = max(longest, time.monotonic() - started)
-    return outcomes, longest
+        last = os.path.exists(struck)
+        calls.append(attempt(me, work))
+        last |= work is save and calls[-1][1] != "exact"
+    return calls
 
 
-def finish(process):
-    assert not process.busy(HANG), "an operation hangs"
-    return process.result()
+def finish(*processes):
+    calls = []
+    for process in processes:
+        if process.busy(2 * HANG):
+            os.kill(process.pid, signal.SIGUSR1)
+            process.busy(1)
+            pytest.fail("An operation hangs. Its stacks are on stderr.")
+        calls += process.result()
+    return calls
+
+
+def together(workers, *call):
+    for worker in workers:
+        worker.start(*call)
+    return finish(*workers)
+
+
+@contextmanager
+def patient(job):
+    job.run(set_timeout, HANG)
+    yield
+    job.run(set_timeout, TIMEOUT)
+
+
+def interrupt(rng, process, seconds):
+    time.sleep(rng.uniform(0, seconds))
+    os.kill(process.pid, signal.SIGINT)
+
+
+def strike(rng, process, fault):
+    if fault == "interrupt":
+        for _ in range(INTERRUPTS * 4):
+            interrupt(rng, process, WINDOW / INTERRUPTS)
+    else:
+        time.sleep(rng.uniform(0, WINDOW))
+        getattr(process, fault)()
+
+
+def run_reads(lab, owners, folder, rng, work, victim, fault):
+    """Two outside readers race three ranks that train, and any of the five is struck."""
+    address = owners[0].run(lambda me: me.space.address)
+    readers = Job(lab.process(SPACES_LEASE=str(LEASE)) for _ in range(2))
+    readers.run(lambda me: setattr(me, "reader", spaces.connect(address)))
+    readers.run(heed_ctrl_c)
+    readers.run(set_timeout, TIMEOUT)
+    target = readers[0] if victim == "reader" else rng.choice(owners)
+    works = dict.fromkeys(readers, reading := read if work is read else pull)
+    if work is update:
+        works[target] = update
+    owners.run(setattr, "epoch", time.monotonic())
+    Job(owner for owner in owners if owner not in works).run(train)
+    if work is update:
+        target.start(repeat, update, folder / "struck")
+    calls = together(readers, attempts, reading, LEAD_IN)
+    for reader in readers:
+        reader.start(repeat, reading, folder / "struck")
+    strike(rng, target, fault)
+    (folder / "struck").touch()
+    calls += finish(*(one for one in works if one is not target or fault == "interrupt"))
+    if work is update:
+        target.run(train)
+    if fault == "freeze":
+        target.thaw()
+        # Its seconds include those of the freeze.
+        calls += [(*call[:2], 0.0) for call in finish(target)] if target in works else []
+
+    # Whoever is left goes on: the ranks make new versions, and the readers get them.
+    if fault == "kill":
+        (readers if victim == "reader" else owners).remove(target)
+    readers.run(set_timeout, HANG)
+    if len(owners) == 3:
+        readers.run(pull, max(owners.run(lambda me: me.space.version)) + 2)
+    else:
+        readers.run(read)
+    return calls
+
+
+def run_saves(owners, folder, rng, victim, fault):
+    """Every rank of a save both serves and reads. Rank 0 also commits it."""
+    target = owners[0 if victim == "reader" else rng.randint(1, 2)]
+    owners.run(lambda me: vars(me).update(path=str(folder / "latest"), views=NAMES))
+    with patient(owners):
+        calls = together(owners, attempts, save, LEAD_IN)
+    for owner in owners:
+        owner.start(repeat, save, folder / "struck")
+    strike(rng, target, fault)
+    (folder / "struck").touch()
+    calls += finish(*(owner for owner in owners if owner is not target))
+    if fault == "freeze":
+        target.thaw()
+        calls += [(*call[:2], 0.0) for call in finish(target)]
+    succeeded = sum(outcome == "exact" for _, outcome, _ in calls)
+    assert 3 * saved_step(folder / "latest") >= succeeded
+    return calls
+
+
+def run_interrupted_saves(owners, folder, rng, work):
+    """One rank catches a Ctrl-C and goes on to the next step, whose save must be whole."""
+    path, views = str(folder / rng.choice(["latest", "step-{step}"])), rng.choice([NAMES, ()])
+    owners.run(lambda me: vars(me).update(path=path, views=views))
+    owners.run(set_timeout, HANG)
+    calls = together(owners, attempts, work, 2)
+    seconds = calls[-1][2] if work is save else calls[-1][2] / 4
+
+    def twice(me):
+        first = attempt(me, work)
+        with_handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        work(me)
+        signal.signal(signal.SIGINT, with_handler)
+        return [first, (work.__name__, "exact", 0.0)]
+
+    for _ in range(INTERRUPTS):
+        for owner in owners:
+            owner.start(twice)
+        interrupt(rng, rng.choice(owners), seconds)
+        calls += (made := finish(*owners))
+        version = owners[0].run(lambda me: me.space.version)
+        assert saved_step(path.format(step=version)) == version
+        if "{step}" in path and any(outcome == "exact" for _, outcome, _ in made[::2]):
+            assert saved_step(path.format(step=version - 1)) == version - 1
+    return calls
 
 
 def run_trial(lab, folder, rng, work, victim, fault):
-    struck, owners = folder / "struck", lab.job(3, routes=rng.choice([None, ["stream"], ["grpc"]]))
+    owners = lab.job(3, routes=rng.choice([None, ["stream"], ["grpc"]]))
     owners.run(publish)
-    if work == "save":
-        # Every rank of a save both serves and reads. Rank 0 also commits it.
-        owners.run(lambda me: setattr(me, "path", folder / "checkpoint"))
-        owners.run(lambda me: (setattr(me.space._client, "timeout", HANG), save(me)))
-        owners.run(lambda me: setattr(me.space._client, "timeout", TIMEOUT))
-        workers, target = list(owners), owners[0 if victim == "reader" else rng.randint(1, 2)]
-    else:
-        owners.run(train, time.monotonic())
-        address = owners[0].run(lambda me: me.space.address)
-        workers = [lab.process(SPACES_LEASE=str(LEASE)) for _ in range(2)]
-        for worker in workers:
-            worker.run(lambda me: setattr(me, "reader", spaces.connect(address)))
-        target = workers[0] if victim == "reader" else rng.choice(owners)
-    for worker in workers:
-        worker.start(repeat, globals()[work], struck)
-    time.sleep(rng.uniform(0, WINDOW))
-    getattr(target, fault)()
-    struck.touch()
-    results = [finish(worker) for worker in workers if worker is not target]
-    if work != "save" and victim == "reader":
-        version = max(owners.run(lambda me: me.space.version))
-        workers[1].run(
-            lambda me: me.reader.pull({"lonely": values(0)}, min_version=version + 2, timeout=HANG)
-        )
-    if fault == "freeze":
-        target.thaw()
-        if target in workers:
-            results.append((finish(target)[0], 0.0))
-    if work == "save":
-        spaces.load(loaded := {}, folder / "checkpoint")
-        assert is_exact(loaded["lonely"], loaded["replicated"])
-    return sum((outcomes for outcomes, _ in results), Counter()), max(t for _, t in results)
+    owners.run(heed_ctrl_c)
+    owners.run(set_timeout, TIMEOUT)
+    if work not in (save, save_async):
+        return run_reads(lab, owners, folder, rng, work, victim, fault)
+    if fault == "interrupt":
+        return run_interrupted_saves(owners, folder, rng, work)
+    return run_saves(owners, folder, rng, victim, fault)
 
 
-@pytest.mark.timeout(120 + 10 * FAULTS)
-def test_every_operation_ends_exact_or_typed(tmp_path):
-    rng, tally, longest = random.Random(SEED), Counter(), Counter()
+@pytest.mark.slow
+@pytest.mark.timeout(120 + 20 * FAULTS)
+def test_every_operation_ends_exact_or_typed_and_most_succeed(tmp_path):
+    tally, longest = defaultdict(Counter), Counter()
     for number in range(FAULTS):
-        trial, lab = TRIALS[number % len(TRIALS)], Lab()
+        (work, *fault), lab = TRIALS[number % len(TRIALS)], Lab()
         (folder := tmp_path / str(number)).mkdir()
         try:
-            outcomes, seconds = run_trial(lab, folder, rng, *trial)
+            calls = run_trial(
+                lab, folder, random.Random(f"{SEED}/{number}"), globals()[work], *fault
+            )
         except BaseException:
-            print(f"seed {SEED}, fault {number}: {trial}")
+            print(f"seed {SEED}, fault {number}: {work}, {fault}")
             raise
         finally:
             lab.close()
         shutil.rmtree(folder)
-        tally += outcomes
-        longest[trial[0]] = max(longest[trial[0]], round(seconds, 2))
+        for name, outcome, seconds in calls:
+            tally[name][outcome] += 1
+            longest[name] = max(longest[name], round(seconds, 2))
     print("TALLY", json.dumps({"faults": FAULTS, "outcomes": tally, "longest seconds": longest}))
-    assert tally["exact"] and tally["PeerUnavailableError"]
+    for name, outcomes in tally.items():
+        assert outcomes["exact"] >= FAIR_SHARE * (outcomes.total() - outcomes["interrupted"]), name
+    everything = sum(tally.values(), Counter())
+    if len(TRIALS) <= FAULTS:
+        assert everything["PeerUnavailableError"] and everything["interrupted"]
