@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -67,23 +68,24 @@ class RankChannel:
             raise translate(error) from None
 
     def send(self, method: str, request: Any, timeout: float, done: Callable[[Any], None]) -> None:
-        """Start a call. `done` gets the reply or a SpacesError, on any thread."""
+        """Start a call. `done` gets the reply or a SpacesError, on any thread.
 
-        def finished(call: Any) -> None:
+        A Ctrl-C inside gRPC's Python can stop the channel for good, so the call has a thread of its
+        own, in place of the one that gRPC would start. That starts in one step, unlike a `Thread`.
+        """
+
+        def run() -> None:
             try:
-                outcome = call.result()
-            except (grpc.RpcError, grpc.FutureCancelledError) as error:
-                outcome = translate(error)
+                outcome = self.call(method, request, timeout)
+            except errors.SpacesError as error:
+                outcome = error
             done(outcome)
 
+        fault_point("channel.call", method)
         try:
-            call = self._unary(method).future(request, timeout=timeout, metadata=self._metadata)
-            call.add_done_callback(finished)
-        except (grpc.RpcError, ValueError) as error:
+            _thread.start_new_thread(run, ())
+        except RuntimeError as error:
             done(translate(error))
-        except BaseException:
-            self.abandon()
-            raise
 
     def read(self, request: bytes, timeout: float) -> Any:
         """Start a Read. The call yields serialised replies, and can be cancelled."""
@@ -99,12 +101,7 @@ class RankChannel:
         if channel is not None:
             channel.close()
 
-    def abandon(self) -> None:
-        """Connect anew: an interrupt inside gRPC can leave a lock held that every answer needs."""
-        self._channel = None
-
     def _unary(self, method: str) -> Any:
-        fault_point("channel.call", method)
         reply = getattr(pb, _SERVICE.methods_by_name[method].output_type.name)
         return self._open().unary_unary(
             f"/{_SERVICE.full_name}/{method}",

@@ -170,7 +170,8 @@ class Engine:
         fault_point("read.attempt", attempt)
         batch.touched = True
         run_task = partial(self._run_at_once if plan.at_once else self._run_task, attempt)
-        found = self._workers.map(run_task, plan.tasks, plan.threads, attempt.abort)
+        here = plan.interruptible or threading.current_thread() is not threading.main_thread()
+        found = self._workers.map(run_task, plan.tasks, plan.threads, attempt.abort, here=here)
         return {version for version in found if version is not None}.union(plan.frozen)
 
     def _run_at_once(self, attempt: ReadAttempt, task: TransferTask) -> int | None:

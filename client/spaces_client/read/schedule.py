@@ -81,6 +81,7 @@ class ReadPlan:
     threads: int = 1
     # An owner holds a frozen piece only from the start of the request, so none may wait its turn.
     at_once: bool = False
+    interruptible: bool = True
     weight: int = 1
 
 
@@ -219,6 +220,7 @@ class PlanCache:
                 plan.weight += _weight(share)
         plan.tasks = [task for _, task in sorted(turns, key=itemgetter(0))]
         plan.at_once = options.served
+        plan.interruptible = all(route.interruptible for route in by_route)
         plan.threads = len(plan.tasks) if plan.at_once else _thread_count(plan.tasks, options.cores)
 
 

@@ -39,9 +39,12 @@ class ReadAttempt:
         self.tensors, self.op, self.progress = tensors, op, progress
         self.addresses = [*map(torch.Tensor.data_ptr, tensors), _WASTE_ADDRESS]
         self._aborted = False
+        self.on_abort: list[Callable[[], object]] = []
 
     def abort(self) -> None:
         self._aborted = True
+        for stop in list(self.on_abort):
+            stop()
 
     def check(self) -> None:
         self.op.check()
@@ -96,6 +99,8 @@ class Route(ABC):
     name: str
     # Whether a task spends its time waiting for the peer, rather than copying.
     waits = True
+    # Whether a task may run on the main thread, which is the one that gets signals.
+    interruptible = True
 
     def __init__(self, peer: Peer) -> None:
         self.peer = peer

@@ -17,6 +17,8 @@ from spaces_protos import spaces_pb2 as pb
 
 class GrpcRoute(Route):
     name = "grpc"
+    # A Ctrl-C inside gRPC's Python can stop the channel for good.
+    interruptible = False
 
     @staticmethod
     def threads(nbytes: int) -> int:
@@ -31,21 +33,17 @@ class GrpcRoute(Route):
         request, scatter = pb.ReadRequest(regions=regions).SerializeToString(), Scatter(copies)
 
         def transfer(attempt: ReadAttempt) -> State:
-            call = None
+            call = self.peer.channel.read(request, attempt.op.remaining())
+            attempt.on_abort.append(call.cancel)
             try:
-                call = self.peer.channel.read(request, attempt.op.remaining())
                 with attempt.op.interrupted_by(call.cancel):
                     return receive_replies(call, scatter, attempt)
             except grpc.RpcError as error:
-                attempt.op.check()
+                attempt.check()
                 # The call is its own exception, so its traceback would keep this frame alive.
                 raise translate(error.with_traceback(None)) from None
-            except BaseException as error:
-                if not isinstance(error, Exception):
-                    self.peer.channel.abandon()
-                raise
             finally:
-                if call is not None:
-                    call.cancel()
+                attempt.on_abort.remove(call.cancel)
+                call.cancel()
 
         return transfer

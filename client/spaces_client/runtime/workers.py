@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from queue import SimpleQueue
 from typing import TypeVar
 
 Item = TypeVar("Item")
@@ -54,17 +55,20 @@ class Workers:
         items: Sequence[Item],
         threads: int,
         abort: Callable[[], None],
+        *,
+        here: bool = True,
     ) -> list[Result]:
-        """Results in any order, from this thread and helpers. No call outlives this one.
+        """Results in any order, from helpers and, if `here`, this thread. None outlives it.
 
         A failure calls `abort`. The first, or else an interrupt, is raised once the calls end.
         """
-        if threads <= 1:
+        if threads <= 1 and here:
             return [function(item) for item in items]
         queue = deque(items)
         results: list[Result] = []
         failures: list[BaseException] = []
         helpers: list[threading.Lock] = []
+        drained: SimpleQueue[None] = SimpleQueue()
 
         def work() -> None:
             try:
@@ -82,6 +86,7 @@ class Workers:
             with (busy := threading.Lock()):
                 helpers.append(busy)
                 work()
+            drained.put(None)
 
         def await_helpers() -> None:
             queue.clear()
@@ -94,6 +99,9 @@ class Workers:
             with suppress(RuntimeError):
                 for _ in range(threads - 1):
                     self.submit(help_out)
+                if not here:
+                    self.submit(help_out)
+                    drained.get()
             work()
             await_helpers()
         except BaseException as interrupt:
