@@ -259,7 +259,9 @@ class CollectiveCall:
         """Why a rank does not have the offer that was expected."""
         lead = f"Rank {peer.rank} gave up {self._label}: "
         if failure := self._mailbox.failure(peer, lambda text: lead + text):
-            return failure
+            # Another rank's bad timeout is no fault in this rank's arguments.
+            foreign = isinstance(failure, errors.SettingError)
+            return errors.PeerUnavailableError(str(failure)) if foreign else failure
         if (theirs := self._mailbox.find(peer, _OFFER)) not in (None, self._signature):
             ours = f"called {self._signature}"
             return self.disagreement(self.space.rank, ours, peer.rank, f"called {theirs}")

@@ -181,6 +181,7 @@ def test_uneven_columns(on):
     assert torch.equal(view.local_copy(), whole)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.data())
 def test_random_layouts_and_slices_match_torch(on, data):
@@ -233,6 +234,7 @@ def _pattern(nbytes):
     return torch.arange(251, dtype=torch.uint8).repeat(nbytes // 251 + 1)[:nbytes]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nbytes", [(4 << 20) - 1, 4 << 20, (4 << 20) + 1, (2 << 30) + 1])
 def test_sizes_at_the_limits_of_grpc_and_the_kernel(on, nbytes):
     view = on.publish(lambda: _pattern(nbytes))
