@@ -11,7 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
-from spaces import IncompleteTensorError, PeerUnavailableError, connect
+from spaces import IncompleteTensorError, PeerUnavailableError, connect, save
 from spaces.membership import discovery
 from tests.cli.conftest import Shell
 from tests.data import arange, same_bits
@@ -62,6 +62,17 @@ def serve(lab, path, world_size=1, *options):
 def stop(shell):
     os.kill(shell.process.pid, signal.SIGTERM)
     return shell.result()
+
+
+def test_tied_weights_that_were_saved_once_are_pulled_once(lab, tmp_path):
+    save(dict.fromkeys(("embed", "head"), arange(8)), tmp_path)
+    shells, address = serve(lab, tmp_path, 2)
+    with connect(address, routes=["stream"]) as reader:
+        target = dict.fromkeys(("embed", "head"), torch.zeros(8))
+        reader.pull(target)
+        assert reader.pull(target).bytes_by_route == {"stream": 32}
+        assert torch.equal(target["head"], arange(8))
+    assert [stop(shell).status for shell in shells] == [0, 0]
 
 
 @pytest.mark.parametrize("write", [_single, _sharded, _dcp])

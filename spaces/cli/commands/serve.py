@@ -6,10 +6,10 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
@@ -20,7 +20,7 @@ from spaces_core.boxes import Box
 from spaces_core.errors import TensorNotFoundError
 
 if TYPE_CHECKING:
-    from spaces.checkpoint.formats.reader import CheckpointReader, Stored
+    from spaces.checkpoint.formats.reader import CheckpointReader
     from spaces_server.store.pieces import Shard
 
 # A signal that another thread receives is only handled once the main thread wakes.
@@ -125,20 +125,27 @@ def serve(
         lifecycle.close_all(wait=False)
 
 
-def divide(tensors: Mapping[str, Stored], world_size: int) -> list[list[tuple[str, Box]]]:
+class _Chunk(NamedTuple):
+    nbytes: int
+    # Tied weights that were saved once are served from one memory, so readers fetch them once.
+    names: list[str]
+    box: Box
+
+
+def _divide(files: CheckpointReader, world_size: int) -> list[list[_Chunk]]:
     """Each rank's chunks: the largest left goes to the rank with the fewest bytes."""
-    shares: list[list[tuple[str, Box]]] = [[] for _ in range(world_size)]
+    chunks: dict[Hashable, _Chunk] = {}
+    for name, stored in files.tensors.items():
+        for box in stored.chunks:
+            new = _Chunk(box.volume * stored.dtype.itemsize, [], box)
+            chunks.setdefault(files.place_of(name, box), new).names.append(name)
+    shares: list[list[_Chunk]] = [[] for _ in range(world_size)]
     loads = [0] * world_size
-    chunks = [
-        (box.volume * stored.dtype.itemsize, name, box)
-        for name, stored in tensors.items()
-        for box in stored.chunks
-    ]
-    for nbytes, name, box in sorted(chunks, reverse=True):
+    for chunk in sorted(chunks.values(), reverse=True):
         # A scalar has no empty piece by which the other ranks could name it.
-        for rank in [loads.index(min(loads))] if box.length else range(world_size):
-            shares[rank].append((name, box))
-            loads[rank] += nbytes
+        for rank in [loads.index(min(loads))] if chunk.box.length else range(world_size):
+            shares[rank].append(chunk)
+            loads[rank] += chunk.nbytes
     return shares
 
 
@@ -150,14 +157,15 @@ def _load(files: CheckpointReader, prefix: str, rank: int, world_size: int) -> l
     held = {
         name: LocalShards(stored.shape, stored.dtype, []) for name, stored in files.tensors.items()
     }
-    own, done = divide(files.tensors, world_size)[rank], 0
-    total = sum(box.volume * held[name].dtype.itemsize for name, box in own)
+    own, done = _divide(files, world_size)[rank], 0
+    total = sum(chunk.nbytes for chunk in own)
     with progress_bar("Loading") as progress:
-        for name, box in own:
-            tensor = files.read_chunk(name, box)
-            check_dense(tensor, f"{name!r} in {files.path}")
-            held[name].boxes.append((box, tensor))
-            progress(done := done + tensor.nbytes, total)
+        for nbytes, names, box in own:
+            tensor = files.read_chunk(names[0], box)
+            check_dense(tensor, f"{names[0]!r} in {files.path}")
+            for name in names:
+                held[name].boxes.append((box, tensor))
+            progress(done := done + nbytes, total)
     return [shard for name, local in held.items() for shard in shards_of(prefix + name, local)]
 
 
