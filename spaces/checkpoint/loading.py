@@ -14,12 +14,12 @@ from spaces.adapters.leaves import Leaf, is_leaf, localize
 from spaces.adapters.modules import contents
 from spaces.adapters.optimizers import Described, Restoration
 from spaces.adapters.overlap import check_agree, overlapping, placement
+from spaces.checkpoint.fitting import fit
 from spaces.checkpoint.formats import dcp_metadata
 from spaces.checkpoint.formats.dcp_reader import DcpReader
 from spaces.checkpoint.formats.open_files import stamp_of
 from spaces.checkpoint.formats.reader import CheckpointReader
 from spaces.checkpoint.formats.safetensors_reader import SafetensorsReader
-from spaces.checkpoint.state.fitting import fit
 from spaces.checkpoint.state.tree import Entry, Loaded, Path, Tree, key_of, nest
 from spaces_client.locate.coverage import tile
 from spaces_client.read import targets
@@ -115,12 +115,12 @@ class _Copy(NamedTuple):
 class _LoadPlan:
     """Making one checks the state against the checkpoint, and changes nothing."""
 
-    def __init__(self, checkpoint: CheckpointReader, tree: Tree) -> None:
+    def __init__(self, checkpoint: DcpReader, tree: Tree) -> None:
         self._checkpoint, self._tree, paths = checkpoint, tree, checkpoint.paths
         self._keys, self._order = sorted(paths), {key: at for at, key in enumerate(paths)}
         self._problems: dict[type[SpacesError], list[str]] = {}
         self._copies: list[_Copy] = []
-        found = fit(tree, paths, checkpoint.tensors, lists_empty=checkpoint.lists_empty)
+        found = fit(tree, checkpoint)
         self._left_out = found.left_out
         entries = (item for item in tree.entries.items() if not found.drops(item[1].path))
         self._loaded = Loaded(

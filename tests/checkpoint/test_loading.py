@@ -142,6 +142,59 @@ def test_what_a_module_or_a_list_has_no_place_for_is_named(tmp_path):
     assert subset["rng"] == {1: 6}
 
 
+def layers(*numbers):
+    return nn.ModuleDict({str(number): nn.Linear(2, 2) for number in numbers})
+
+
+@pytest.mark.parametrize("stages", [2, 4])
+@pytest.mark.parametrize("how", ["majority", "in_place", "stock"])
+def test_pipeline_stages_that_share_a_key_load_quietly(ranks, tmp_path, stages, how):
+    def run(me):
+        own = range(me.rank % stages, 8, stages)
+        model, fresh = layers(*own), layers(*own)
+        for parameter in model.parameters():
+            nn.init.constant_(parameter, own[0])
+        if how == "stock":
+            dcp.save({"model": model}, checkpoint_id=tmp_path)
+        else:
+            spaces.save({"model": model}, tmp_path, policy=how)
+        load_quietly({"model": fresh}, tmp_path)
+        with pytest.warns(UserWarning, match="also holds"):
+            spaces.load({"model": layers(*own[:-1])}, tmp_path)
+        return torch.cat([p.flatten() for p in fresh.parameters()]).unique().tolist()
+
+    assert ranks.run(run) == [[rank % stages] for rank in range(4)]
+
+
+@pytest.mark.parametrize("depth", [2, 3, 6])
+def test_replicas_that_took_turns_to_write_are_not_stages(ranks, tmp_path, depth):
+    def run(me):
+        torch.manual_seed(0)
+        spaces.save({"model": layers(*range(depth))}, tmp_path)
+        for kept in range(1, depth):
+            with pytest.warns(UserWarning, match=f"also holds 'model.{kept}.weight'"):
+                spaces.load({"model": layers(*range(kept))}, tmp_path)
+
+    ranks.run(run)
+
+
+@pytest.mark.slow
+def test_a_stage_leaves_the_large_tensors_of_other_stages_on_disk(ranks, tmp_path):
+    def run(me):
+        def stage(value):
+            return Loader({f"{kind}{me.rank}": torch.full((3 << 20,), value) for kind in "ab"})
+
+        replay = {"n": 1, "frames": torch.ones(17 << 20)}
+        spaces.save({"model": stage(1.0), "replay": Loader(replay)}, tmp_path)
+        state = {"model": stage(0.0), "replay": Loader({"n": 0})}
+        with pytest.warns(UserWarning, match="also holds 'model.a"):
+            spaces.load(state, tmp_path)
+        assert torch.equal(state["replay"].state["frames"], replay["frames"])
+        return {key: bool(tensor.all()) for key, tensor in state["model"].state.items()}
+
+    assert ranks.run(run) == [{f"a{rank}": True, f"b{rank}": True} for rank in range(4)]
+
+
 @by_either
 @pytest.mark.parametrize(
     "views",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -23,16 +24,18 @@ _BLOCK_BYTES = 1 << 20
 
 
 class DcpReader(CheckpointReader):
+    """It also has the keys of the plain `values`, and the `paths` of all keys in the saved tree."""
+
     def _open(self) -> None:
         metadata, checks, self.paths = read_index(self.path)
+        # Whether `paths` has the empty dicts, which stock DCP does not record.
         self.lists_empty = bool(checks)
         for key, entry in metadata.state_dict_metadata.items():
             if isinstance(entry, TensorStorageMetadata):
                 boxes = [Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in entry.chunks]
                 chunks = [box for box in boxes if box.volume]
                 self.tensors[key] = Stored(tuple(entry.size), entry.properties.dtype, chunks)
-            else:
-                self.values.add(key)
+        self.values = metadata.state_dict_metadata.keys() - self.tensors.keys()
         self._records: dict[tuple[str, Shape], tuple[dcp.StorageInfo, Check | None]] = {
             (index.fqn, tuple(index.offset or ())): (info, checks[at] if checks else None)
             for at, (index, info) in enumerate(metadata.storage_data.items())
@@ -64,6 +67,15 @@ class DcpReader(CheckpointReader):
         info, _ = self._record(key, chunk.offset)
         return info.relative_path, info.offset, chunk
 
+    def writers(self, keys: Iterable[str]) -> Counter[str]:
+        """How many of these tensors' records each rank wrote. Its files' names begin alike."""
+        tensors = self.tensors.keys() & keys
+        records = (
+            self._record(key, c.offset)[0] for key in tensors for c in self.tensors[key].chunks
+        )
+        places = {(info.relative_path, info.offset) for info in records}
+        return Counter(name.rpartition("_")[0] for name, _ in places)
+
     def read_chunk(self, key: str, chunk: Box) -> torch.Tensor:
         info, check = self._record(key, chunk.offset)
         data, dtype = self._read(key, info, check), self.tensors[key].dtype
@@ -81,7 +93,7 @@ class DcpReader(CheckpointReader):
         return tensor.detach()
 
     def read_value(self, key: str) -> Any:
-        """The value is unpickled, so the checkpoint must be a trusted one."""
+        """It is unpickled, so the checkpoint must be trusted. Nothing else runs code from it."""
         info, check = self._record(key, ())
         data = self._read(key, info, check)
         stream = self._archive(key, data, info) if check is None else io.BytesIO(data.numpy().data)

@@ -1,17 +1,16 @@
-"""What `load`, `serve` and `diff` need of a checkpoint, whatever its format."""
+"""What `serve` and `diff` need of a checkpoint, whatever its format."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from spaces.checkpoint.formats.dcp_metadata import damaged
 from spaces.checkpoint.formats.open_files import OpenFiles, replaced, stamp_of
-from spaces.checkpoint.state import tree
 from spaces_core.boxes import Box, Shape
 from spaces_core.system.tensors import allocate, part_of
 
@@ -32,12 +31,7 @@ class CheckpointReader(ABC):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        # By flat key: the tensors, everything else, and each key's place in the saved tree.
         self.tensors: dict[str, Stored] = {}
-        self.values: set[str] = set()
-        self.paths: dict[str, tree.Path] = {}
-        # Whether `paths` has the empty dicts, which stock DCP does not record.
-        self.lists_empty = False
         self._files, stamp = OpenFiles(), stamp_of(path)
         try:
             self._open()
@@ -61,13 +55,6 @@ class CheckpointReader(ABC):
     @abstractmethod
     def read_chunk(self, key: str, chunk: Box) -> torch.Tensor:
         """One of `tensors[key].chunks`, in CPU memory that no change to the files can reach."""
-
-    def read_value(self, key: str) -> Any:
-        """One of `values`. Nothing else can run code from the files."""
-        raise KeyError(key)
-
-    def in_file_order(self, chunks: Iterable[tuple[str, Box]]) -> list[tuple[str, Box]]:
-        return list(chunks)
 
     def read_tensor(self, key: str) -> torch.Tensor:
         shape, dtype, chunks = self.tensors[key]

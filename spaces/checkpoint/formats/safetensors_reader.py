@@ -34,7 +34,6 @@ class SafetensorsReader(CheckpointReader):
                     f"{some(twice)} is in {file} and in another file of its folder. Give one file."
                 )
             self.tensors |= found
-        self.paths = {key: (key,) for key in self.tensors}
 
     def read_chunk(self, key: str, chunk: Box) -> torch.Tensor:
         tensor, (file, offset) = allocate(chunk.length, self.tensors[key].dtype), self._places[key]

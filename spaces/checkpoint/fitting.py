@@ -1,18 +1,24 @@
 """Fits a fresh state's dicts and lists to the saved ones, which may be longer or shorter.
 
 An object with `load_state_dict` gets all that was saved under its key. A module or a list of the
-caller's own keeps its form, and what that leaves out is reported. A dict of the caller's own is how
-they choose a subset of the keys, so it gets those that it has.
+caller's own keeps its form, and what that leaves out is reported, unless it is another pipeline
+stage's. A dict of the caller's own is how they choose a subset of the keys, so it gets those that
+it has.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from math import prod
 from typing import NamedTuple
 
 from torch.optim import Optimizer
 
+from spaces.checkpoint.formats.dcp_reader import DcpReader
 from spaces.checkpoint.state.tree import Branch, Path, Tree, key_of, stock_path
+
+# Up to this much of what may be another stage's is cheap enough to read in any case.
+_STAGE_BYTES = 64 << 20
 
 
 class Fit(NamedTuple):
@@ -40,21 +46,14 @@ def _texts(path: Path) -> tuple[str, ...]:
     return tuple(map(str, stock_path(path)))
 
 
-def fit(
-    tree: Tree, saved: Mapping[str, Path], tensors: Container[str], *, lists_empty: bool
-) -> Fit:
-    """`saved` has each key's path. Without `lists_empty`, it lacks the empty dicts."""
-    found = Fit([], {}, {}, [])
-    branches = {_texts(path): branch for path, branch in tree.branches.items()}
-    for branch, keys in _unplaced(tree, saved, branches):
-        is_list = isinstance(branch.node, (list, tuple))
-        same_kind = all(isinstance(saved[key][len(branch.path)], int) == is_list for key in keys)
-        # A tensor that is new here could only be loaded whole, and may be another stage's.
-        whole = branch.path in tree.laid_out and any(key in tensors for key in keys)
-        if branch.is_open and same_kind and not whole:
+def fit(tree: Tree, checkpoint: DcpReader) -> Fit:
+    found, saved = Fit([], {}, {}, []), checkpoint.paths
+    for branch, keys in _unplaced(tree, saved):
+        if branch.is_open and _takes(tree, checkpoint, branch, keys):
             found.added[branch.path] = keys
         elif branch.is_open or not isinstance(branch.node, (Mapping, Optimizer)):
-            found.left_out.extend(keys)
+            is_stage = branch.path in tree.laid_out and _is_stage(tree, checkpoint, branch, keys)
+            found.left_out.extend(() if is_stage else keys)
     if not (opened := [branch for branch in tree.branches.values() if branch.is_open]):
         return found
     lengths = _list_lengths(saved)
@@ -65,25 +64,46 @@ def fit(
             if path and key_of(path) in saved and key_of(path) not in tree.entries:
                 found.replaced.append(path)
         elif isinstance(node, (list, tuple)):
-            while not lists_empty and length < len(node) and _is_empty_dict(node[length]):
+            while not checkpoint.lists_empty and length < len(node) and _is_empty(node[length]):
                 length += 1
             if length < len(node):
                 found.lengths[path] = length
     return found
 
 
-def _is_empty_dict(node: object) -> bool:
+def _takes(tree: Tree, checkpoint: DcpReader, branch: Branch, new: list[str]) -> bool:
+    """Whether an open branch is given the saved keys that it lacks."""
+    is_list, depth = isinstance(branch.node, (list, tuple)), len(branch.path)
+    if any(isinstance(checkpoint.paths[key][depth], int) != is_list for key in new):
+        return False
+    tensors = [checkpoint.tensors[key] for key in new if key in checkpoint.tensors]
+    if tensors and branch.path in tree.laid_out:
+        # They could only be loaded whole.
+        return False
+    size = sum(prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
+    return size <= _STAGE_BYTES or not _is_stage(tree, checkpoint, branch, new)
+
+
+def _is_stage(tree: Tree, checkpoint: DcpReader, branch: Branch, new: list[str]) -> bool:
+    """Whether some ranks wrote the tensors that a branch has, and others those that it lacks."""
+    depth = len(branch.path)
+    own = (key for key, entry in tree.entries.items() if entry.path[:depth] == branch.path)
+    ours, theirs = checkpoint.writers(own), checkpoint.writers(new)
+    # Replicas take turns to write, so it shows nothing if no rank had a second turn.
+    repeated = all(side.total() > len(side) for side in (ours, theirs))
+    return repeated and ours.keys().isdisjoint(theirs)
+
+
+def _is_empty(node: object) -> bool:
     return isinstance(node, Mapping) and not node
 
 
-def _unplaced(
-    tree: Tree, saved: Mapping[str, Path], branches: Mapping[tuple[str, ...], Branch]
-) -> Iterator[tuple[Branch, list[str]]]:
+def _unplaced(tree: Tree, saved: Mapping[str, Path]) -> Iterator[tuple[Branch, list[str]]]:
     """The saved keys that no entry takes, by the innermost branch that they lie in."""
     found: dict[tuple[str, ...], list[str]] = {}
+    branches = {_texts(path): branch for path, branch in tree.branches.items()}
     for key in (key for key in saved if key not in tree.entries):
-        steps = _texts(saved[key])
-        if steps in branches:
+        if (steps := _texts(saved[key])) in branches:
             continue
         for depth in reversed(range(len(steps))):
             if steps[:depth] in branches:
