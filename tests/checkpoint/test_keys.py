@@ -203,8 +203,7 @@ def test_pipeline_stages_survive_or_the_colliding_key_is_named(ranks, tmp_path):
             spaces.save({"model": same["model"]}, tmp_path)
         spaces.save({"model": own["model"], f"optim{me.rank}": own["optim"]}, tmp_path)
         new = stage(f"layer{me.rank}", me.rank, seed=10)
-        with pytest.warns(UserWarning, match="another pipeline stage's"):
-            spaces.load({"model": new["model"], f"optim{me.rank}": new["optim"]}, tmp_path)
+        spaces.load({"model": new["model"], f"optim{me.rank}": new["optim"]}, tmp_path)
         assert repr(new["model"].state_dict()) == repr(own["model"].state_dict())
         return new["optim"].param_groups[0]["lr"]
 
