@@ -98,6 +98,48 @@ def test_an_object_may_clear_the_containers_that_it_gave_out(tmp_path):
     assert fresh.state == saved
 
 
+def test_or_reset_their_values(tmp_path):
+    class Resetting(Loader):
+        def load_state_dict(self, state):
+            self.state["n"] = 0
+            self.state.update(state)
+
+    spaces.save(Loader({"n": 3}), tmp_path)
+    load_quietly(fresh := Resetting({"n": 0}), tmp_path)
+    assert fresh.state == {"n": 3}
+
+
+def test_an_object_still_shares_its_containers_with_the_training_loop(tmp_path):
+    spaces.save(Loader({"step": 4, "seen": {"a": 1}, "best": {"loss": 2}}), tmp_path)
+    progress = {"step": 0, "seen": (seen := {"a": 0}), "best": (best := {})}
+    load_quietly(fresh := Loader(progress), tmp_path)
+    assert fresh.state is progress and progress["seen"] is seen and progress["best"] is best
+    assert progress == {"step": 4, "seen": {"a": 1}, "best": {"loss": 2}}
+
+
+def test_an_object_that_consumes_its_state_is_loaded_once(tmp_path):
+    class Skipping(Loader):
+        def state_dict(self):
+            return {"n": self.state}
+
+        def load_state_dict(self, state):
+            self.state += state.pop("n")
+
+    spaces.save(Skipping(3), tmp_path)
+    load_quietly(fresh := Skipping(0), tmp_path)
+    assert fresh.state == 3
+
+
+def test_an_object_decides_which_new_keys_it_keeps(tmp_path):
+    class OwnRank(Loader):
+        def load_state_dict(self, state):
+            self.state["at"][0] = state["at"][0]
+
+    spaces.save(Loader({"at": {0: 5, 1: 6}}), tmp_path)
+    load_quietly(fresh := OwnRank({"at": {0: 0}}), tmp_path)
+    assert fresh.state == {"at": {0: 5}}
+
+
 def test_a_key_that_was_not_saved_is_still_an_error(tmp_path):
     spaces.save({"loader": Loader({"a": 1})}, tmp_path)
     with pytest.raises(spaces.TensorNotFoundError, match="'loader.b'"):

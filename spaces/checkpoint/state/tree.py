@@ -6,6 +6,7 @@ The keys are those that stock DCP gives the same state, so that either can load 
 from __future__ import annotations
 
 import copy
+from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from functools import partial
 from numbers import Integral
@@ -19,7 +20,7 @@ from spaces.adapters import fsdp1, modules, optimizers
 from spaces.adapters.dcp import computes_state
 from spaces.adapters.leaves import PLAIN, is_leaf
 from spaces.adapters.trees import walk
-from spaces_client.tensor import RemoteTensor
+from spaces.checkpoint.state.containers import copied, hand_back, is_branch, is_stateful
 from spaces_core.errors import LayoutError
 from spaces_core.limits import check_name
 from spaces_core.system.tensors import convert
@@ -95,62 +96,35 @@ def _step(path: Path, branch: object, key: Any) -> Path:
     return (*path, (int(key),) if is_number else str(key))
 
 
-def _is_stateful(node: object) -> bool:
-    methods = (getattr(node, name, None) for name in ("state_dict", "load_state_dict"))
-    return not isinstance(node, type) and all(map(callable, methods))
-
-
-def _has_keys(node: object, *, in_tuple: bool = False) -> bool:
-    """DCP pickles a tuple whole, and so does this, unless it holds what must not be pickled."""
-    if isinstance(node, (list, tuple)):
-        in_tuple |= isinstance(node, tuple) and not is_leaf(node)
-        return any(_has_keys(item, in_tuple=in_tuple) for item in node)
-    if isinstance(node, Mapping):
-        return not in_tuple or any(_has_keys(item, in_tuple=True) for item in node.values())
-    if isinstance(node, torch.Tensor):
-        return not in_tuple or type(node) not in (torch.Tensor, nn.Parameter)
-    return type(node) not in (int, float) and (isinstance(node, RemoteTensor) or _is_stateful(node))
-
-
-def _is_branch(node: object) -> bool:
-    """An empty mapping is none: it is saved under its key, and a load may fill it."""
-    if is_leaf(node) or _is_stateful(node):
-        return False
-    return (
-        bool(node)
-        if isinstance(node, Mapping)
-        else isinstance(node, (list, tuple)) and _has_keys(node)
-    )
-
-
-def _join(path: Path, node: Any, children: dict[Any, Restore], *, is_open: bool) -> Restore:
+def _join(path: Path, node: Any, children: dict[Any, Restore]) -> Restore:
     def restore(loaded: Loaded) -> Any:
         if path in loaded.replaced:
             return loaded.replaced[path]
         kept = list(children.items())[: loaded.lengths.get(path)]
         items = {key: inner(loaded) for key, inner in kept}
-        target = node if isinstance(node, (list, MutableMapping)) else _mutable(node)
+        target: Any = node
+        if not isinstance(node, (list, MutableMapping)):
+            target = list(node) if isinstance(node, tuple) else dict(node)
+        reshaped = path in loaded.added or path in loaded.lengths
         for key, value in items.items():
-            if is_open and isinstance(value, (dict, list, set)):
-                # The object keeps its own containers, which have been filled in place.
-                is_filled = isinstance(target[key], Mapping) or _is_branch(target[key])
-                value = target[key] if is_filled else copy.copy(value)
-            if value is not target[key]:
+            if value is (old := target[key]):
+                continue
+            if isinstance(old, (list, MutableMapping)) and is_branch(old):
+                reshaped = True
+            else:
                 target[key] = value
-        if is_open:
+        if reshaped:
+            # In a copy: the object decides what it keeps, as new keys may be other ranks'.
             target = _copy_with(target, items, loaded.added.get(path))
         return getattr(node, "_make", tuple)(target) if isinstance(node, tuple) else target
 
     return restore
 
 
-def _mutable(node: Any) -> Any:
-    return list(node) if isinstance(node, tuple) else dict(node)
-
-
 def _copy_with(node: Any, items: Mapping[Any, Any], added: Mapping[Path, Any] | None) -> Any:
-    """It shares no container with the object, whose `load_state_dict` may first clear its own."""
-    node, new = copy.copy(node), nest(added.items()) if added else None
+    new = nest(added.items()) if added else None
+    # Another kind of mapping may share its contents with its copy.
+    node = copy.copy(node) if isinstance(node, (dict, list, UserDict)) else {}
     if isinstance(node, list):
         node[:] = [*items.values(), *(new or [])[len(items) :]]
     else:
@@ -163,7 +137,7 @@ class Tree:
     """Optimizers are only listed: a save calls `add_optimizers`, and a load restores them."""
 
     def __init__(self, state: Any) -> None:
-        if not isinstance(state, Mapping) and not _is_stateful(state):
+        if not isinstance(state, Mapping) and not is_stateful(state):
             raise LayoutError(
                 f"The state is a {type(state).__name__}. Pass a dict, a module, or an object "
                 "with state_dict() and load_state_dict()."
@@ -212,9 +186,9 @@ class Tree:
         if isinstance(node, Optimizer) and optimizers.has_plain_state(node):
             self.optimizers[path], self.branches[path] = node, Branch(path, node, False)
             return lambda loaded: node
-        if _is_stateful(node):
+        if is_stateful(node):
             return self._visit_stateful(node, path, owner)
-        if _is_branch(node):
+        if is_branch(node):
             return self._visit_branch(node, path, owner)
         return self._add(Entry(path, node, owner))
 
@@ -224,12 +198,12 @@ class Tree:
         self.branches[path] = Branch(path, node, is_open)
         if self._open is not None:
             self._open.append(path)
-        visit, join = partial(self._visit, owner), partial(_join, is_open=is_open)
-        restore: Restore = walk(node, path, lambda item: False, _step, visit, join)
+        visit = partial(self._visit, owner)
+        restore: Restore = walk(node, path, lambda item: False, _step, visit, _join)
         return restore
 
     def _visit_stateful(self, node: Any, path: Path, owner: Owner) -> Restore:
-        inner = self._visit_state(node.state_dict(), node.load_state_dict, path, owner)
+        inner = self._visit_state(node.state_dict, node.load_state_dict, path, owner)
 
         def restore(loaded: Loaded) -> Any:
             inner(loaded)
@@ -238,25 +212,25 @@ class Tree:
         return restore
 
     def _visit_state(
-        self, state: Any, give: Callable[[Any], object], path: Path, owner: Owner
+        self, take: Callable[[], Any], give: Callable[[Any], object], path: Path, owner: Owner
     ) -> Restore:
-        """A state that an object gave out, and takes back through `give`."""
+        """The state of an object, which has these two methods for it."""
         own: list[Path] = []
         outer, self._open = self._open, own
-        inner = self._visit(owner, path, state)
+        inner = self._visit(owner, path, take())
         self._open = outer
 
         def restore(loaded: Loaded) -> None:
             new = [key_of(at + below) for at in own for below in loaded.added.get(at, ())]
             restored = inner(loaded)
+            if not new:
+                return hand_back(restored, take, give)
             try:
-                give(restored)
+                give(copied(restored))
             except Exception as error:
-                if not new:
-                    raise
                 # Pipeline stages share a key, and a strict one refuses the entries of the others.
                 others = {at: items for at, items in loaded.added.items() if at not in own}
-                give(inner(loaded._replace(added=others)))
+                hand_back(inner(loaded._replace(added=others)), take, give)
                 warn(
                     f"The object at {key_of(path)!r} refused all that was saved under its key "
                     f"({error!r}), so it was loaded without {some(list(map(repr, new)))}."
@@ -285,8 +259,8 @@ class Tree:
         for prefix, module in parts:
             if type(module).get_extra_state is not nn.Module.get_extra_state:
                 where = (*path, prefix + "_extra_state")
-                state, give = module.get_extra_state(), module.set_extra_state
-                extras.append(self._visit_state(state, give, where, "user"))
+                take, give = module.get_extra_state, module.set_extra_state
+                extras.append(self._visit_state(take, give, where, "user"))
 
         def restore(loaded: Loaded) -> nn.Module:
             for buffer, saved in converted:
@@ -298,7 +272,7 @@ class Tree:
         return restore
 
     def _add(self, entry: Entry) -> Restore:
-        key, node, is_open = key_of(entry.path), entry.value, self._open is not None
+        key, node = key_of(entry.path), entry.value
         check_name(key)
         if (other := self.entries.setdefault(key, entry)) is not entry:
             one, two = (
@@ -313,7 +287,7 @@ class Tree:
                 # Not update(), which adds to the counts of a Counter.
                 for name, item in value.items():
                     node[name] = item
-                return copy.copy(node) if is_open else node
+                return node
             return value
 
         return restore

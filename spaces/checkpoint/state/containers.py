@@ -1,0 +1,80 @@
+"""Which containers of a state have keys inside, and how an object gets its own containers back."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from operator import is_not
+from typing import Any
+
+import torch
+from torch import nn
+
+from spaces.adapters.leaves import is_leaf
+from spaces_client.tensor import RemoteTensor
+
+_MUTABLE = (dict, list, set)
+
+
+def is_stateful(node: object) -> bool:
+    methods = (getattr(node, name, None) for name in ("state_dict", "load_state_dict"))
+    return not isinstance(node, type) and all(map(callable, methods))
+
+
+def is_branch(node: object) -> bool:
+    """An empty mapping is none: it is saved under its key, and a load may fill it."""
+    if is_leaf(node) or is_stateful(node):
+        return False
+    if isinstance(node, Mapping):
+        return bool(node)
+    return isinstance(node, (list, tuple)) and _has_keys(node)
+
+
+def _has_keys(node: object, *, in_tuple: bool = False) -> bool:
+    """DCP pickles a tuple whole, and so does this, unless it holds what must not be pickled."""
+    if isinstance(node, (list, tuple)):
+        in_tuple |= isinstance(node, tuple) and not is_leaf(node)
+        return any(_has_keys(item, in_tuple=in_tuple) for item in node)
+    if isinstance(node, Mapping):
+        return not in_tuple or any(_has_keys(item, in_tuple=True) for item in node.values())
+    if isinstance(node, torch.Tensor):
+        return not in_tuple or type(node) not in (torch.Tensor, nn.Parameter)
+    return type(node) not in (int, float) and (isinstance(node, RemoteTensor) or is_stateful(node))
+
+
+def copied(node: Any) -> Any:
+    """The same values in new dicts, lists and sets."""
+    if not isinstance(node, _MUTABLE):
+        return node
+    new: Any = copy.copy(node)
+    if is_branch(node):
+        for key, item in node.items() if isinstance(node, dict) else enumerate(node):
+            new[key] = copied(item)
+    return new
+
+
+def hand_back(state: Any, take: Callable[[], Any], give: Callable[[Any], object]) -> None:
+    """Give an object the containers that it gave out, as others may share them with it.
+
+    One that resets its containers first thereby wipes what it is given, so it gets copies next.
+    """
+    spare, before = copied(state), [(node, _items(node)) for node in _containers(state)]
+    give(state)
+    wiped = {
+        id(node)
+        for node, items in before
+        if len(node) < len(items) or any(map(is_not, items, _items(node)))
+    }
+    if wiped and not wiped.isdisjoint(map(id, _containers(take()))):
+        give(spare)
+
+
+def _items(node: Any) -> list[Any]:
+    return list(node.values() if isinstance(node, Mapping) else node)
+
+
+def _containers(node: Any) -> Iterator[Any]:
+    if isinstance(node, _MUTABLE):
+        yield node
+        for item in _items(node) if is_branch(node) else ():
+            yield from _containers(item)
