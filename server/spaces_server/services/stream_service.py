@@ -19,7 +19,7 @@ from typing import NamedTuple
 import msgpack
 
 from spaces_core import limits
-from spaces_core.errors import LimitError, ProtocolError, SpacesError
+from spaces_core.errors import LimitError, PeerUnavailableError, ProtocolError, SpacesError
 from spaces_core.manifest import Region
 from spaces_core.system.iovec import MIN_RUN, Program, VectorList, Vectors, vectored_blocks
 from spaces_protos import stream_frames
@@ -131,24 +131,35 @@ class StreamService:
                 # Out of descriptors, or closing. Neither should spin.
                 time.sleep(0 if self._closed else 0.05)
                 continue
-            thread = threading.Thread(
-                target=self._serve, args=(sock,), name="spaces-stream", daemon=True
-            )
-            places = capacity.stream_connections()
-            if len(self._connections) >= places or capacity.running_short(sock.fileno()):
-                self._shed_one()
-            with self._lock:
-                if not self._closed and len(self._connections) < places:
-                    with suppress(RuntimeError):
-                        thread.start()
-                        self._connections[sock] = thread
-                        continue
-            refusal = LimitError(
-                f"Rank {self._store.rank} has no room for another stream connection; the limit "
-                f"is {places}. Run fewer readers at once, or raise its `ulimit -n`."
-            )
-            with sock, suppress(OSError):
-                sock.send(stream_frames.refused(refusal), socket.MSG_DONTWAIT)
+            try:
+                self._admit(sock)
+            except SpacesError as refusal:
+                with sock, suppress(OSError):
+                    sock.send(stream_frames.refused(refusal), socket.MSG_DONTWAIT)
+
+    def _admit(self, sock: socket.socket) -> None:
+        rank, places = self._store.rank, capacity.stream_connections()
+        if len(self._connections) >= places or capacity.running_short(sock.fileno()):
+            self._shed_one()
+        thread = threading.Thread(
+            target=self._serve, args=(sock,), name="spaces-stream", daemon=True
+        )
+        with self._lock:
+            if self._closed:
+                raise PeerUnavailableError(f"Rank {rank} has closed its space.")
+            if len(self._connections) >= places:
+                raise LimitError(
+                    f"Rank {rank} has no room for another stream connection; the limit is "
+                    f"{places}. Run fewer readers at once, or raise its `ulimit -n`."
+                )
+            try:
+                thread.start()
+            except RuntimeError as error:
+                raise LimitError(
+                    f"Rank {rank} is exiting or out of threads ({error}), so it takes no new "
+                    "stream connection. Allow the grpc route, which needs no new thread."
+                ) from None
+            self._connections[sock] = thread
 
     def _shed_one(self) -> None:
         """Hang up on the reader that has been idle longest. It reconnects with its next read."""

@@ -66,6 +66,15 @@ def test_busy_streams_are_kept_and_further_reads_use_grpc(lab):
         assert pull(reader, 1 << 23) == {"grpc"}
 
 
+def test_a_rank_that_can_start_no_thread_says_so_and_serves_over_grpc(lab):
+    owner, address, token = owner_with(lab, 1024)
+    owner.run(lambda me: threading.stack_size(1 << 60))
+    with lab.keep(RawClient(address, token)).dial_stream() as sock:
+        assert "is exiting or out of threads" in status(sock)
+    assert pull(lab.keep(spaces.connect(address, routes=["stream", "grpc"]))) == {"grpc"}
+    owner.run(lambda me: me.space.close())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("descriptors", "count", "size"), [(1024, 251, 1 << 21), (128, 150, 2)])
 def test_the_trainer_can_open_files_among_idle_readers(lab, descriptors, count, size):
