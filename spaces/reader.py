@@ -16,6 +16,7 @@ from spaces_client.client import Client
 from spaces_client.runtime.future import SpacesFuture
 from spaces_client.runtime.operation import check_timeout
 from spaces_client.tensor import RemoteTensor
+from spaces_core.interrupts import close_aside, completely
 from spaces_core.limits import check_name
 from spaces_core.system import network, settings
 
@@ -108,7 +109,7 @@ class Reader:
 
     def _close(self, *, wait: bool) -> None:
         if not self._client.lifetime.inherited:
-            self._client.close()
+            completely(lambda: close_aside(self._client.close))
             self._bindings = BindingCache()
 
 

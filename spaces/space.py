@@ -21,6 +21,7 @@ from spaces.membership.rank import Rank
 from spaces.publish.optimizer_views import OptimizerViews
 from spaces.publish.snapshot import Snapshots
 from spaces.publish.update_block import UpdateBlock
+from spaces.read.matching import BindingCache
 from spaces.reader import Reader
 from spaces_client.plan.views import View
 from spaces_client.runtime.operation import check_timeout
@@ -61,11 +62,15 @@ class Spaces(Reader):
         timeout = check_timeout(timeout)
         wanted = Listening.of(host, port, advertise, token, tls, routes)
         self._rank = Rank(name, find_job(group, rank, world_size, store, timeout), wanted, timeout)
-        super().__init__(self._rank.client)
-        self._store, self._publisher = self._rank.store, self._rank.publisher
-        self._snapshots = Snapshots(self._store, self._publisher, self._rank.updates)
-        lifecycle.opened(self._rank)
-        self._rank.list_on_host(with_token=wanted.token is None)
+        try:
+            super().__init__(self._rank.client)
+            self._store, self._publisher = self._rank.store, self._rank.publisher
+            self._snapshots = Snapshots(self._store, self._publisher, self._rank.updates)
+            lifecycle.opened(self._rank)
+            self._rank.list_on_host(with_token=wanted.token is None)
+        except BaseException:
+            self._rank.close(wait=False)
+            raise
 
     @property
     def rank(self) -> int:
@@ -239,7 +244,7 @@ class Spaces(Reader):
 
     def _close(self, *, wait: bool) -> None:
         self._rank.close(wait=wait)
-        super()._close(wait=wait)
+        self._bindings = BindingCache()
 
 
 def rank_of(space: Spaces) -> Rank:

@@ -10,13 +10,11 @@ from typing import NamedTuple
 from spaces.launch.job import Job
 from spaces.launch.rendezvous import Record, Rendezvous
 from spaces.membership import addresses
-from spaces.membership.interrupts import uninterrupted
 from spaces_core.arguments import expect
 from spaces_core.errors import AuthenticationError, SettingError
 from spaces_core.manifest import Member, Roster
 from spaces_core.system import network, settings
 from spaces_server.server import Server
-from spaces_server.store.store import RankStore
 
 
 class Listening(NamedTuple):
@@ -57,9 +55,9 @@ class Listening(NamedTuple):
 
 
 def start_rank(
-    job: Job, name: str, store: RankStore, wanted: Listening, timeout: float
-) -> tuple[Server, Roster, str]:
-    """Gives the running server, the roster and the token."""
+    job: Job, name: str, server: Server, wanted: Listening, timeout: float
+) -> tuple[Roster, str]:
+    """Starts the server, which the caller stops if this raises. Gives the roster and the token."""
     rendezvous, store_host = Rendezvous(job, name, timeout), job.store_host()
     hello: Record = {"host": network.host_id(), "has_token": wanted.token is not None}
     if store_host and job.world_size > 1:
@@ -67,32 +65,23 @@ def start_rank(
     # A token that the user chose never goes through the store, which has no authentication.
     if job.rank == 0 and wanted.token is None:
         hello["token"] = secrets.token_urlsafe(32)
-    server: Server | None = None
-
-    def listen() -> None:
-        nonlocal server
-        server = Server(store, binding.listen, wanted.port, token, wanted.tls, wanted.routes)
-
     try:
         hellos = rendezvous.introduce(hello)
         token = _agreed_token(hellos, wanted.token)
         strangers = [other for other in hellos if other["host"] != hello["host"]]
         landmarks = [store_host, *(other.get("landmark") for other in strangers)]
         binding = addresses.choose_binding(wanted.host, wanted.advertise, not strangers, landmarks)
-        uninterrupted(listen)
-        assert server is not None
+        server.start(binding.listen, wanted.port, token, wanted.tls, wanted.routes)
         address = network.join_address(binding.advertise, binding.advertised_port or server.port)
         records = rendezvous.conclude(
-            {"address": address, "incarnation": store.seqlock.incarnation}
+            {"address": address, "incarnation": server.store.seqlock.incarnation}
         )
         members = tuple(
             Member(rank, record["address"], record["incarnation"], hellos[rank]["host"])
             for rank, record in enumerate(records)
         )
-        return server, Roster(name, rendezvous.id, members, job.rank), token
+        return Roster(name, rendezvous.id, members, job.rank), token
     except BaseException as error:
-        if server is not None:
-            server.stop()
         rendezvous.withdraw(error)
         raise
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 
 from spaces.launch import lifecycle
@@ -19,8 +20,10 @@ from spaces_client.client import Client
 from spaces_client.locate.channel import Credentials
 from spaces_client.plan.views import View
 from spaces_client.runtime.operation import Operation
+from spaces_core.interrupts import close_aside, with_cleanup
 from spaces_core.system import libc, network, settings
 from spaces_protos import spaces_pb2 as pb
+from spaces_server.server import Server
 from spaces_server.store.store import RankStore
 
 _ranks: dict[Client, Rank] = {}
@@ -29,7 +32,7 @@ _ranks: dict[Client, Rank] = {}
 class Rank:
     """A store, the server that hands it out, and the client that reads the space.
 
-    `Spaces` wraps one. The lock is held while it closes.
+    `Spaces` wraps one. The locks order the calls of `close`, and the threads that they start.
     """
 
     def __init__(self, name: str, job: Job, wanted: Listening, timeout: float) -> None:
@@ -42,17 +45,23 @@ class Rank:
         self.updates = Updates(self.store.versions, self.publisher, job.world_size)
         # Called with `wait` while the rank still serves.
         self.before_close: list[Callable[[bool], object]] = []
-        # Called when the rank closes, and in a forked child.
+        # Called when the rank closes, again if that is interrupted, and in a forked child.
         self.on_close: list[Callable[[], object]] = [self.updates.close]
-        self._closing = threading.Lock()
+        self._closing, self._releasing = threading.RLock(), threading.Lock()
+        self._inside_close = False
         self._listing: Path | None = None
-        self.server, self.roster, self.token = start_rank(job, name, self.store, wanted, timeout)
-        self.address = self.roster.members[job.rank].address
-        credentials = Credentials(self.token, wanted.tls)
-        self.client = Client(self.roster, credentials, wanted.routes, timeout, lease, self.store)
-        self.client.refresh_own = self.publisher.refresh
-        _ranks[self.client] = self
-        self.server.join(self.roster, self._answer_locality)
+        self.server = Server(self.store)
+        try:
+            self.roster, self.token = start_rank(job, name, self.server, wanted, timeout)
+            self.address = self.roster.members[job.rank].address
+            credentials = Credentials(self.token, wanted.tls)
+            client = Client(self.roster, credentials, wanted.routes, timeout, lease, self.store)
+            client.refresh_own = self.publisher.refresh
+            self.server.join(self.roster, self._answer_locality)
+        except BaseException:
+            self.server.stop()
+            raise
+        self.client, _ranks[client] = client, self
 
     def list_on_host(self, *, with_token: bool) -> None:
         """Let the user's tools on this host find the rank."""
@@ -78,32 +87,39 @@ class Rank:
 
     def close(self, *, wait: bool) -> None:
         """With `wait`, serve on until the other ranks are closing too."""
-        client = self.client
-        if client.lifetime.inherited:
+        if self.client.lifetime.inherited:
             return
         with self._closing:
-            if client.lifetime.closed:
+            # A signal handler leaves the work to the call that it has interrupted.
+            if self._inside_close or self.client.lifetime.closed:
                 return
             try:
-                for finish in self.before_close:
-                    finish(wait)
-                self.announce_closing()
-                if wait:
-                    await_peers(
-                        self.server, client.directory.peers, self.store.rank, client.timeout
-                    )
+                self._inside_close = True
+                with_cleanup(partial(self._finish, wait), partial(close_aside, self._release))
             finally:
-                if self._listing is not None:
-                    self._listing.unlink(missing_ok=True)
-                client.close()
-                del _ranks[client]
-                lifecycle.closed(self)
-                self.server.stop()
-                for callback in self.on_close:
-                    callback()
-                self.publisher.close()
-                self.store.close()
-                client.directory.sync_own()
+                self._inside_close = False
+
+    def _finish(self, wait: bool) -> None:
+        for finish in self.before_close:
+            finish(wait)
+        self.announce_closing()
+        if wait:
+            client = self.client
+            await_peers(self.server, client.directory.peers, self.store.rank, client.timeout)
+
+    def _release(self) -> None:
+        with self._releasing:
+            if self._listing is not None:
+                self._listing.unlink(missing_ok=True)
+            self.client.close()
+            _ranks.pop(self.client, None)
+            lifecycle.closed(self)
+            self.server.stop()
+            for callback in self.on_close:
+                callback()
+            self.publisher.close()
+            self.store.close()
+            self.client.directory.sync_own()
 
     def _answer_locality(
         self, name: str, slices: Sequence[slice], seconds: float | None

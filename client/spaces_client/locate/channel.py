@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _thread
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import grpc
 
 from spaces_core import errors, limits
 from spaces_core.faults import fault_point
+from spaces_core.interrupts import start_thread
 from spaces_core.system import network
 from spaces_protos import spaces_pb2 as pb
 
@@ -71,7 +71,7 @@ class RankChannel:
         """Start a call. `done` gets the reply or a SpacesError, on any thread.
 
         A Ctrl-C inside gRPC's Python can stop the channel for good, so the call has a thread of its
-        own, in place of the one that gRPC would start. That starts in one step, unlike a `Thread`.
+        own, in place of the one that gRPC would start.
         """
 
         def run() -> None:
@@ -82,10 +82,7 @@ class RankChannel:
             done(outcome)
 
         fault_point("channel.call", method)
-        try:
-            _thread.start_new_thread(run, ())
-        except RuntimeError as error:
-            done(translate(error))
+        start_thread(run, "spaces-call", lambda error: done(translate(error)))
 
     def read(self, request: bytes, timeout: float) -> Any:
         """Start a Read. The call yields serialised replies, and can be cancelled."""

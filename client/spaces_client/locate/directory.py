@@ -125,9 +125,6 @@ class Directory:
             self._check_at = now + _CHECK_SECONDS
             self.ask([peer for peer in self.peers if peer.last_error is not None], now)
 
-    def has_answered(self, peer: Peer, since: float) -> bool:
-        return peer.has_answered(since)
-
     def refresh(self, peers: Iterable[Peer], op: Operation, seconds: float | None = None) -> bool:
         """Ask the peers afresh. False if some neither answered nor failed in time."""
         since, peers = time.monotonic(), list(peers)

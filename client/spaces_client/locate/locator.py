@@ -111,7 +111,7 @@ class Locator:
             since, peers = time.monotonic(), directory.peers
             directory.refresh(peers, op)
             self.raise_refusal()
-            live = {p.rank for p in peers if directory.has_answered(p, since) and not p.last_error}
+            live = {p.rank for p in peers if p.has_answered(since) and not p.last_error}
             if live and peers is directory.peers:
                 return live
             if not op.remaining():
@@ -156,7 +156,7 @@ class Locator:
             return seen is not None and seen.free_count == peer.state.free_count
 
         def vouched(name: str) -> bool:
-            answered = [p for p in holders(name) if directory.has_answered(p, since)]
+            answered = [p for p in holders(name) if p.has_answered(since)]
             return answered == holders(name) or any(p.last_error is None for p in answered)
 
         directory.sync_own()
@@ -168,7 +168,7 @@ class Locator:
         directory, since = self._directory, None
         while True:
             event_count, peers = directory.event_count, directory.peers
-            settled = since is not None and all(directory.has_answered(p, since) for p in peers)
+            settled = since is not None and all(p.has_answered(since) for p in peers)
             try:
                 return attempt()
             except _NotYetError as pending:

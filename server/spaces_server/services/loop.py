@@ -7,13 +7,15 @@ share one loop because grpc.aio has a single poller for each process.
 import asyncio
 import logging
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from functools import cache
-from typing import Any, TypeVar
-
-Result = TypeVar("Result")
+from queue import Empty, SimpleQueue
+from typing import Any
 
 _log = logging.getLogger("spaces.server")
+
+_SECONDS = 30.0
+
 _starting = threading.Lock()
 
 
@@ -26,10 +28,14 @@ def _start() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def server_loop() -> asyncio.AbstractEventLoop:
+def run(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Wait for work on the loop. A Ctrl-C could leave a future locked, but not this queue."""
     with _starting:
-        return _start()
-
-
-def run(coroutine: Coroutine[Any, Any, Result], timeout: float) -> Result:
-    return asyncio.run_coroutine_threadsafe(coroutine, server_loop()).result(timeout)
+        loop = _start()
+    ended: SimpleQueue[asyncio.Task[None]] = SimpleQueue()
+    loop.call_soon_threadsafe(lambda: loop.create_task(work()).add_done_callback(ended.put))
+    try:
+        task = ended.get(timeout=_SECONDS)
+    except Empty:
+        raise TimeoutError("the server's thread is stuck") from None
+    task.result()
