@@ -147,8 +147,8 @@ class _SaveCall:
         task, folder, chooser = self.task, _folder(self._path), assignment.policy_named(policy)
         task.take(state)
         self._group = group = group_for(self._space, task.viewed())
-        clocks, me = group.read_clocks(), threading.get_ident()
-        self._counters = clocks | _counters(folder, task.values())
+        self._counters = group.read_clocks() | _counters(folder, task.values())
+        me = threading.get_ident()
         self._nested = me in group.callers
         if self._nested:
             raise CheckpointError(
@@ -161,7 +161,7 @@ class _SaveCall:
 
         try:
             group.callers.add(me)
-            group.await_saves(clocks)
+            group.await_saves()
             if task.background:
                 task.copy_state(group.size)
                 lifecycle.before_threads_end(finish_saves)

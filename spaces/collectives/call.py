@@ -1,9 +1,9 @@
 """One collective call on one rank: how the ranks meet, and when a buffer may be let go.
 
-A rank greets the others with its offer, which is the data under a label made
-of all that the ranks must agree on. It waits for every offer, reads, and posts `done`. Once each of
-the others is done too, or has withdrawn its offer, it withdraws everything. So an offer outlasts
-all its readers and cannot be missed, nothing is left behind, and a call takes two one-way signals.
+A rank greets the others with its offer, which is the data under a label made of all that the ranks
+must agree on. It waits for every offer, reads, and posts `done`. Once each of the others is done
+too, or has withdrawn its offer, it withdraws everything. So an offer outlasts all its readers and
+cannot be missed, nothing is left behind, and a call takes two one-way signals.
 
 A rank that is here without the expected offer disagrees. One that fails withdraws its offer.
 """
@@ -11,7 +11,6 @@ A rank that is here without the expected offer disagrees. One that fails withdra
 from __future__ import annotations
 
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from functools import partial
@@ -31,7 +30,7 @@ from spaces_core import errors
 from spaces_core.faults import fault_point
 from spaces_core.system.settings import CORES
 from spaces_core.system.tensors import await_kernels, devices_of
-from spaces_core.wording import list_ranks
+from spaces_core.wording import list_ranks, warn
 
 Result = TypeVar("Result")
 
@@ -104,14 +103,11 @@ class CollectiveCall:
             except errors.SpacesError as error:
                 if not self._try_again(error):
                     raise
-        spread, position = self._mailbox.spread(), self._mailbox.position
-        self.state.positions.succeeded(spread)
-        if lags := position.lags(spread):
-            warnings.warn(
-                f"Rank {self.space.rank} is behind another rank in {self._label}, by "
-                f"{position.describe(lags)}. If that rank has missed a call, this result and "
-                "later ones mix two steps.",
-                stacklevel=1,
+        self.state.positions.succeeded(spread := self._mailbox.spread())
+        if lag := self._mailbox.position.lag(spread):
+            warn(
+                f"Rank {self.space.rank} is behind another rank in {self._label}, by {lag}. If "
+                "that rank has missed a call, this result and later ones mix two steps."
             )
         return offers
 

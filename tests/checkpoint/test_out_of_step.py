@@ -86,17 +86,12 @@ def test_a_wrong_argument_on_one_rank_fails_that_save_on_every_rank(pair, tmp_pa
 
 
 @pytest.mark.parametrize("victim", [0, 1, 2])
-@pytest.mark.parametrize("shown_by", ["path", "state", "group", "version"])
+@pytest.mark.parametrize("shown_by", ["path", "state"])
 def test_a_rank_that_skips_a_save_rejoins_at_the_next(group, tmp_path, shown_by, victim):
     def run(me):
         futures = {}
         with spaces.Spaces() as space:
             for step in range(1, 5):
-                if shown_by == "group":
-                    dist.barrier()
-                elif shown_by == "version":
-                    with space.update():
-                        pass
                 path = tmp_path / (f"step{step}" if shown_by == "path" else "same")
                 state = state_at(me, step) | ({"step": step} if shown_by == "state" else {})
                 if (me.rank, step) != (victim, 2):
@@ -109,20 +104,48 @@ def test_a_rank_that_skips_a_save_rejoins_at_the_next(group, tmp_path, shown_by,
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-def test_a_rank_rejoins_after_the_others_have_given_up_on_it(pair, tmp_path, victim):
+@pytest.mark.parametrize("clock", ["group", "version"])
+def test_a_rank_rejoins_after_the_others_have_given_up_on_it(pair, tmp_path, clock, victim):
     def run(me):
         saved = []
         with spaces.Spaces() as space:
-            for step in range(1, 4):
-                dist.barrier()
-                client_of_reader(space).timeout = 0.5 if step == 2 else 60
-                if (me.rank, step) != (victim, 2):
+            for step in range(1, 5):
+                if clock == "version":
+                    with space.update():
+                        pass
+                if clock == "group" or step == 4:
+                    dist.barrier()
+                client_of_reader(space).timeout = 0.5 if step == 3 else 60
+                if (me.rank, step) != (victim, 3):
                     error = outcome(spaces.save, state_at(me, step), tmp_path, space)
                     saved += [] if error else [step]
         return saved
 
-    assert pair.run(run) == [[1, 3], [1, 3]]
-    assert steps_in(tmp_path) == [3, 3]
+    assert pair.run(run) == [[1, 2, 4], [1, 2, 4]]
+    assert steps_in(tmp_path) == [4, 4]
+
+
+@pytest.mark.parametrize("disk_fails", [False, True])
+def test_a_stage_that_sends_more_than_the_others_has_missed_no_save(group, tmp_path, disk_fails):
+    def run(me):
+        def write(*_):
+            if disk_fails and next(writes) == 1:
+                raise OSError
+
+        writes, futures = itertools.count(), []
+        dist.barrier()
+        with warnings.catch_warnings(), inject("save.write", write):
+            warnings.simplefilter("ignore")
+            for step in range(4):
+                futures.append(spaces.save_async(state_at(me, step), tmp_path))
+                if me.rank > 0:
+                    dist.recv(torch.ones(1), me.rank - 1)
+                if me.rank < 2:
+                    dist.send(torch.ones(1), me.rank + 1)
+            return [future.exception() is None for future in futures]
+
+    assert group(3).run(run) == [[True, not disk_fails, True, True]] * 3
+    assert steps_in(tmp_path) == [3, 3, 3]
 
 
 def test_a_rank_that_is_only_late_does_not_join_the_next_save(lab, tmp_path):
@@ -137,19 +160,20 @@ def test_a_rank_that_is_only_late_does_not_join_the_next_save(lab, tmp_path):
     assert job.run(run, 3) == [None, None]
 
 
-def test_clocks_that_part_in_a_correct_program_give_one_warning(pair, tmp_path):
+@pytest.mark.parametrize("save", [spaces.save, spaces.save_async])
+def test_clocks_that_part_in_a_correct_program_give_one_warning(pair, tmp_path, save):
     def run(me):
-        with spaces.Spaces() as space, warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings(record=True) as caught, spaces.Spaces() as space:
             warnings.simplefilter("always")
             for step in range(1, 4):
-                if step == 1 or me.rank == 0:
+                for _ in range(2 if (me.rank, step) == (0, 2) else 1):
                     with space.update():
                         pass
-                spaces.save(state_at(me, step), tmp_path, space)
+                save(state_at(me, step), tmp_path, space)
         return [str(warning.message) for warning in caught]
 
     ahead, (behind,) = pair.run(run)
-    assert not ahead and "the space's version (1 here, 2 there)" in behind
+    assert not ahead and "the space's version (2 here, 3 there)" in behind
     assert steps_in(tmp_path) == [3, 3]
 
 

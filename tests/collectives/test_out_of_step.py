@@ -28,12 +28,13 @@ def train(me, step):
 @pytest.mark.parametrize("found_by", ["timeout", "shape"])
 def test_a_rank_that_skips_a_call_rejoins_at_the_next(lab, kind, found_by):
     def run(me, step, timeout=None):
-        train(me, step)
+        train(me, step + 1)
         x = torch.zeros(step if found_by == "shape" else 1)
         x[0] = step
         return outcome(me, lambda space, _: CALLS[kind](space, x, timeout=timeout))
 
     job = lab.job(3)
+    job.run(lambda me: (train(me, 1), barrier(me.space)))
     assert job.run(run, 1) == [3, 3, 3]
     if found_by == "shape":
         job[2].start(run, 3)
@@ -66,15 +67,16 @@ def test_an_interrupt_at_any_point_costs_one_call(lab, kind):
         def call(*_):
             return CALLS[kind](me.space, torch.ones(1), timeout=2)
 
-        train(me, 2 * point + 2)
-        place = outcome(me, call) if me.rank else interrupt_at(point, call)
         train(me, 2 * point + 3)
+        place = outcome(me, call) if me.rank else interrupt_at(point, call)
+        train(me, 2 * point + 4)
         assert all_reduce(me.space, torch.tensor(point)) == 3 * point, place
         barrier(me.space)
         return place
 
     job = lab.job(3)
-    job.run(lambda me: (train(me, 1), barrier(me.space)))
+    for step in (1, 2):
+        job.run(lambda me, step: (train(me, step), barrier(me.space)), step)
     for point in itertools.count(0, 7):
         if job.run(run, point)[0] is None:
             break

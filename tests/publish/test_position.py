@@ -35,12 +35,13 @@ def test_a_counter_that_has_gone_down_is_no_longer_believed():
     assert not log.advance({"slot": 1}).is_past({"slot": 0})
 
 
-def test_a_clock_is_believed_only_while_the_ranks_have_agreed_on_it():
+def test_a_clock_is_believed_only_while_it_has_grown_alike_on_all_ranks():
     def is_past(*calls):
         log = after(*([{"version": version} for version in ranks] for ranks in calls))
         return log.advance({"version": 9}).is_past({"version": 8})
 
-    assert is_past((1, 1))
+    assert is_past((1, 1), (2, 2))
+    assert not is_past((1, 1), (1, 1))
     assert not is_past()
-    assert not is_past((0, 0))
-    assert not is_past((1, 1), (2, 3), (4, 4))
+    assert not is_past((0, 0), (1, 1))
+    assert not is_past((1, 1), (2, 2), (3, 4), (5, 5))

@@ -58,11 +58,8 @@ class SaveGroup:
     def read_clocks(self) -> Counters:
         return read_clocks(0 if self._rank is None else self._rank.store.state().version)
 
-    def await_saves(self, clocks: Counters) -> None:
-        """Wait for the saves that have been called, on behalf of a call with these clocks."""
-        if tasks := self._pending():
-            tasks[-1].announce_next(clocks)
-        for task in tasks:
+    def await_saves(self) -> None:
+        for task in self._pending():
             task.wait()
 
     def start(self, task: SaveTask, counters: Counters, save: Callable[[Alone], object]) -> None:

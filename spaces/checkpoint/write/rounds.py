@@ -10,7 +10,6 @@ receipt and withdraws its own, which they wait for: when a save returns, nothing
 from __future__ import annotations
 
 import time
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -31,14 +30,13 @@ from spaces_core.errors import (
     SpacesError,
     TensorNotFoundError,
 )
+from spaces_core.wording import warn
 
 # Gives an answer for each rank, from each rank's message.
 Decide = Callable[[list[Any]], Sequence[Any]]
 
 # The others wait this much longer than rank 0, to hear from it which rank was late.
 _GRACE_SECONDS = 5.0
-# How long a rank whose clocks lag waits for the call that would show it to be a save behind.
-_NEXT_CALL_SECONDS = 5.0
 
 
 def _unpack(data: Any) -> Any:
@@ -103,7 +101,7 @@ class Exchange(Alone):
         if self._round == 1:
             self._mailbox.greet({})
         try:
-            self._check_same_call()
+            self._step(self._warn_if_behind)
             message = self._step(lambda: msgpack.packb(work()))
             # After a stop, the state may have changed while it was read.
             self._task.check()
@@ -151,23 +149,13 @@ class Exchange(Alone):
     def _fail(self, error: BaseException) -> None:
         self._mailbox.fail(self._task.stopped_by or error)
 
-    def _check_same_call(self) -> None:
-        position, path = self._mailbox.position, self._task.path
-        if not (lags := position.lags(self.spread)):
-            return
-        if lags.items() <= self._task.next_call(_NEXT_CALL_SECONDS).items():
-            raise CheckpointError(
-                f"Another rank missed this save to {path}, and has gone on to the next one. All "
-                "ranks must make the same saves."
+    def _warn_if_behind(self) -> None:
+        if lag := self._mailbox.position.lag(self.spread):
+            warn(
+                f"Rank {self.rank} is behind another rank in the save to {self._task.path}, by "
+                f"{lag}. If that rank has missed a save, this checkpoint and later ones mix two "
+                "steps. That cannot happen if the path or the state has the step in it."
             )
-        self._step(
-            lambda: warnings.warn(
-                f"Rank {self.rank} is behind another rank in the save to {path}, by "
-                f"{position.describe(lags)}. If that rank has missed a save, this checkpoint and "
-                "later ones mix two steps. To be sure, put the step into the state or the path.",
-                stacklevel=1,
-            )
-        )
 
     def _label(self, receiver: int) -> str:
         return f"{self._round}/{receiver}"

@@ -15,7 +15,6 @@ import traceback
 from collections.abc import Callable, Mapping
 
 from spaces.checkpoint.state.local import LocalState
-from spaces.publish.position import Counters
 from spaces_client.client import Client
 from spaces_client.runtime.future import SpacesFuture
 from spaces_core.errors import CheckpointError
@@ -41,7 +40,6 @@ class SaveTask:
         # What made the caller give up.
         self.stopped_by: BaseException | None = None
         self._wake: Callable[[], None] | None = None
-        self._next_call: Counters | None = None
         self._started, self._changes = threading.Lock(), Wakeups()
 
     def take(self, state: object) -> None:
@@ -99,37 +97,22 @@ class SaveTask:
         """From its return on, nothing that is read from the caller's state can be committed."""
         if self.stopped_by is None and not self.ended:
             self.stopped_by = error
-            self._changes.notify()
             if self._wake is not None:
                 self._wake()
                 self.wait(_STOP_SECONDS)
 
     def wait(self, seconds: float = math.inf) -> None:
-        self._wait_until(lambda: self.ended, seconds)
+        deadline = time.monotonic() + seconds
+        while True:
+            count, left = self._changes.count, deadline - time.monotonic()
+            if self.ended or left <= 0:
+                return
+            self._changes.wait(count, left)
 
     def result(self) -> None:
         self.wait()
         if self._error is not None:
             raise self._error
-
-    def announce_next(self, clocks: Counters) -> None:
-        """This rank has called its next save, which waits for this one."""
-        self._next_call = self._next_call or clocks
-        self._changes.notify()
-
-    def next_call(self, seconds: float) -> Counters:
-        """The clocks of this rank's next save, if it is called within so long."""
-        if self.background:
-            self._wait_until(lambda: bool(self._next_call or self.stopped_by), seconds)
-        return self._next_call or {}
-
-    def _wait_until(self, ready: Callable[[], bool], seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while True:
-            count, left = self._changes.count, deadline - time.monotonic()
-            if ready() or left <= 0:
-                return
-            self._changes.wait(count, left)
 
     def _end(self) -> None:
         # Neither the task nor a traceback may keep the copy's buffer from the next save.
