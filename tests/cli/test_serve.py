@@ -72,7 +72,7 @@ def test_tied_weights_that_were_saved_once_are_pulled_once(lab, tmp_path):
         reader.pull(target)
         assert reader.pull(target).bytes_by_route == {"stream": 32}
         assert torch.equal(target["head"], arange(8))
-    assert [stop(shell).status for shell in shells] == [0, 0]
+    assert [json.loads(stop(shell).out)["bytes"] for shell in shells] == [32, 0]
 
 
 @pytest.mark.parametrize("write", [_single, _sharded, _dcp])

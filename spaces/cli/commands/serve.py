@@ -92,7 +92,8 @@ def serve(
                 raise TensorNotFoundError(f"{path} holds no tensor.")
             with _signals_kill():
                 job = find_job(None, None, None, None, timeout)
-            shards = _load(files, prefix, job.rank, job.world_size)
+            own = _divide(files, job.world_size)[job.rank]
+            shards = _load(files, prefix, own)
         with Spaces(
             path.resolve().name.encode(errors="replace").decode(),
             rank=job.rank,
@@ -109,7 +110,7 @@ def serve(
             # sees all, and finds a hole where a rank is late or gone.
             rank_of(space).publisher.freeze(shards, 0)
             facts = {"address": space.address, "rank": job.rank, "world_size": job.world_size}
-            names, nbytes = len(files.tensors), sum(shard.tensor.nbytes for shard in shards)
+            names, nbytes = len(files.tensors), sum(chunk.nbytes for chunk in own)
             del files
             if as_json:
                 print_json(facts | {"tensors": names, "bytes": nbytes})
@@ -149,7 +150,7 @@ def _divide(files: CheckpointReader, world_size: int) -> list[list[_Chunk]]:
     return shares
 
 
-def _load(files: CheckpointReader, prefix: str, rank: int, world_size: int) -> list[Shard]:
+def _load(files: CheckpointReader, prefix: str, own: list[_Chunk]) -> list[Shard]:
     from spaces.adapters.shards import LocalShards
     from spaces.publish.publisher import shards_of
     from spaces_core.system.tensors import check_dense
@@ -157,8 +158,7 @@ def _load(files: CheckpointReader, prefix: str, rank: int, world_size: int) -> l
     held = {
         name: LocalShards(stored.shape, stored.dtype, []) for name, stored in files.tensors.items()
     }
-    own, done = _divide(files, world_size)[rank], 0
-    total = sum(chunk.nbytes for chunk in own)
+    done, total = 0, sum(chunk.nbytes for chunk in own)
     with progress_bar("Loading") as progress:
         for nbytes, names, box in own:
             tensor = files.read_chunk(names[0], box)
