@@ -161,6 +161,9 @@ class Restoration:
         self._groups: list[dict[str, Any]] = []
         groups = _slots(model, optimizer)
         state = _by_owner(saved, "state.", {n for g in groups for s in g for n in s.parts})
+        taken = {f"state.{name}.{key}" for name, own in state.items() for key in own}
+        # The saved state of parameters that the optimizer does not have.
+        self.unused = [key for key in saved if key.startswith("state.") and key not in taken]
         numbers = {key.split(".")[1] for key in saved if key.startswith("param_groups.")}
         saved_groups = _by_owner(saved, "param_groups.", numbers)
         for index, (group, slots) in enumerate(zip(optimizer.param_groups, groups)):

@@ -8,6 +8,7 @@ it has.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from math import prod
 from typing import NamedTuple
@@ -26,8 +27,8 @@ class Fit(NamedTuple):
     replaced: list[Path]
     # The lists that were saved shorter.
     lengths: dict[Path, int]
-    # For each branch, the saved keys that it has no place for yet.
-    added: dict[Path, list[str]]
+    # For each branch, the saved keys that it has no place for yet, by their paths inside it.
+    added: dict[Path, dict[Path, str]]
     left_out: list[str]
 
     def drops(self, path: Path) -> bool:
@@ -50,13 +51,13 @@ def fit(tree: Tree, checkpoint: DcpReader) -> Fit:
     found, saved = Fit([], {}, {}, []), checkpoint.paths
     for branch, keys in _unplaced(tree, saved):
         if branch.is_open and _takes(tree, checkpoint, branch, keys):
-            found.added[branch.path] = keys
+            found.added[branch.path] = {_inside(branch, checkpoint, key): key for key in keys}
         elif branch.is_open or not isinstance(branch.node, (Mapping, Optimizer)):
             is_stage = branch.path in tree.laid_out and _is_stage(tree, checkpoint, branch, keys)
             found.left_out.extend(() if is_stage else keys)
     if not (opened := [branch for branch in tree.branches.values() if branch.is_open]):
         return found
-    lengths = _list_lengths(saved)
+    lengths, keyed = _list_lengths(saved), _keyed(tree, checkpoint)
     for path, node, _ in opened:
         if found.drops(path):
             continue
@@ -64,7 +65,7 @@ def fit(tree: Tree, checkpoint: DcpReader) -> Fit:
             if path and key_of(path) in saved and key_of(path) not in tree.entries:
                 found.replaced.append(path)
         elif isinstance(node, (list, tuple)):
-            while not checkpoint.lists_empty and length < len(node) and _is_empty(node[length]):
+            while length < len(node) and (*path, length) not in keyed:
                 length += 1
             if length < len(node):
                 found.lengths[path] = length
@@ -94,8 +95,22 @@ def _is_stage(tree: Tree, checkpoint: DcpReader, branch: Branch, new: list[str])
     return repeated and ours.keys().isdisjoint(theirs)
 
 
-def _is_empty(node: object) -> bool:
-    return isinstance(node, Mapping) and not node
+def _inside(branch: Branch, checkpoint: DcpReader, key: str) -> Path:
+    """Stock DCP turns keys into text, so a dict that is keyed by numbers gets numbers back."""
+    step, *rest = checkpoint.paths[key][len(branch.path) :]
+    numbered = isinstance(step, str) and re.fullmatch(r"0|-?[1-9][0-9]*", step)
+    if checkpoint.is_stock and numbered and all(type(own) is int for own in branch.node):
+        step = (int(numbered[0]),)
+    return step, *rest
+
+
+def _keyed(tree: Tree, checkpoint: DcpReader) -> set[Path]:
+    """The places that would have left a key if they were saved, as a ReLU does not."""
+    paths = [*tree.optimizers]
+    for path, value, _ in tree.entries.values():
+        if not (checkpoint.is_stock and isinstance(value, Mapping)):
+            paths.append(path)
+    return {path[: depth + 1] for path in paths for depth in range(len(path))}
 
 
 def _unplaced(tree: Tree, saved: Mapping[str, Path]) -> Iterator[tuple[Branch, list[str]]]:

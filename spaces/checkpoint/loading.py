@@ -120,6 +120,8 @@ class _LoadPlan:
         self._keys, self._order = sorted(paths), {key: at for at, key in enumerate(paths)}
         self._problems: dict[type[SpacesError], list[str]] = {}
         self._copies: list[_Copy] = []
+        # The first key of each tensor of one number, by its id.
+        self._numbers: dict[int, str] = {}
         found = fit(tree, checkpoint)
         self._left_out = found.left_out
         entries = (item for item in tree.entries.items() if not found.drops(item[1].path))
@@ -128,7 +130,7 @@ class _LoadPlan:
             {at: self._new(key_of(at)) for at in found.replaced},
             found.lengths,
             {
-                at: {paths[key][len(at) :]: self._new(key) for key in keys}
+                at: {inside: self._new(key) for inside, key in keys.items()}
                 for at, keys in found.added.items()
             },
         )
@@ -170,8 +172,9 @@ class _LoadPlan:
                 "tensor behind it, inside `with space.update():`."
             )
         if is_leaf(entry.value):
-            self._add_tensor(key, entry.value)
-            return entry.value
+            leaf = self._own_number(key, entry)
+            self._add_tensor(key, leaf)
+            return leaf
         if key in self._checkpoint.tensors or key in self._checkpoint.values:
             return self._new(key)
         # The saved value was a container that this one has not grown into yet.
@@ -183,6 +186,18 @@ class _LoadPlan:
         if not isinstance(entry.value, Mapping):
             self._note(TensorNotFoundError, repr(key))
         return entry.value
+
+    def _own_number(self, key: str, entry: Entry) -> Any:
+        """An object's fresh numbers may be one tensor until they differ, as a scheduler's are."""
+        leaf, checkpoint = entry.value, self._checkpoint
+        is_open = (branch := self._tree.branches.get(entry.path[:-1])) and branch.is_open
+        if not is_open or type(leaf) is not torch.Tensor or leaf.numel() != 1:
+            return leaf
+        keys = {self._numbers.setdefault(id(leaf), key), key}
+        if len(keys) == 1 or not keys <= checkpoint.tensors.keys():
+            return leaf
+        one, other = map(checkpoint.read_tensor, keys)
+        return leaf if torch.equal(one, other) else leaf.clone()
 
     def _add_optimizer(self, path: Path) -> Restoration | None:
         checkpoint, tree = self._checkpoint, self._tree
@@ -201,6 +216,7 @@ class _LoadPlan:
         except LayoutError as error:
             self._note(LayoutError, f"{key_of(path)!r} ({error})")
             return None
+        self._left_out += (prefix + key for key in restoration.unused)
         for key, leaf in restoration.leaves.items():
             self._add_tensor(prefix + key, leaf)
         return restoration

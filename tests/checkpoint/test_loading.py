@@ -58,12 +58,37 @@ def load_quietly(state, path):
         (lambda: {"l": [torch.zeros(2)]}, {"l": []}),
         (lambda: {"l": [{"a": 0}]}, {"l": [None]}),
         (lambda: {"l": [{"a": 0}, {}]}, {"l": [{"a": 1}, {}]}),
+        (lambda: {"l": [{"a": 0}, {"b": {}}]}, {"l": [{"a": 1}, {"b": {}}]}),
+        (lambda: {"at": {0: 0}}, {"at": {0: 5, 1: 6}}),
     ],
 )
 def test_an_object_gets_all_that_was_saved_under_its_key(tmp_path, save, fresh, saved):
     save({"loader": Loader(saved), "loader2": 1, "other": {"x": 1}}, tmp_path)
     load_quietly({"loader": (loader := Loader(fresh()))}, tmp_path)
     assert repr(loader.state) == repr(saved)
+
+
+def test_a_list_keeps_the_items_that_save_no_key(tmp_path):
+    spaces.save(Loader([nn.Linear(1, 1), nn.ReLU()]), tmp_path)
+    load_quietly(fresh := Loader([nn.Linear(1, 1), nn.ReLU()]), tmp_path)
+    assert list(map(type, fresh.state)) == [nn.Linear, nn.ReLU]
+
+
+def test_a_fresh_scheduler_may_have_one_tensor_for_rates_that_differ_later(tmp_path):
+    def after(steps):
+        model, kinds = nn.Linear(1, 1), torch.optim.lr_scheduler
+        optimizer = torch.optim.SGD(model.parameters(), lr=torch.tensor(1.0))
+        phases = [kinds.LinearLR(optimizer), kinds.ExponentialLR(optimizer, 0.5)]
+        scheduler = kinds.SequentialLR(optimizer, phases, [2])
+        for _ in range(steps):
+            optimizer.step()
+            scheduler.step()
+        return {"model": model, "optim": optimizer, "scheduler": scheduler}
+
+    spaces.save(saved := after(4), tmp_path)
+    load_quietly(fresh := after(0), tmp_path)
+    assert fresh["scheduler"].state_dict() == saved["scheduler"].state_dict()
+    assert fresh["scheduler"].get_last_lr() == [0.25]
 
 
 class WithExtra(nn.Module, Loader):
@@ -182,6 +207,15 @@ def test_what_a_module_or_a_list_has_no_place_for_is_named(tmp_path):
     assert caught[0].filename == __file__
     load_quietly(subset := {"model": model, "rng": {1: 0}}, tmp_path)
     assert subset["rng"] == {1: 6}
+
+
+def test_so_is_the_state_of_a_parameter_that_the_optimizer_lacks(tmp_path):
+    optimizer = torch.optim.SGD((model := nn.Linear(1, 1)).parameters(), momentum=0.9)
+    model(torch.ones(1)).backward()
+    optimizer.step()
+    spaces.save({"model": model, "optim": optimizer}, tmp_path)
+    with pytest.warns(UserWarning, match="also holds 'optim.state.bias.momentum_buffer', for"):
+        spaces.load({"model": model, "optim": torch.optim.SGD([model.weight])}, tmp_path)
 
 
 def layers(*numbers):

@@ -28,8 +28,8 @@ class DcpReader(CheckpointReader):
 
     def _open(self) -> None:
         metadata, checks, self.paths = read_index(self.path)
-        # Whether `paths` has the empty dicts, which stock DCP does not record.
-        self.lists_empty = bool(checks)
+        # Stock DCP records no empty dict in `paths`, and every key of a dict as text.
+        self.is_stock = not checks
         for key, entry in metadata.state_dict_metadata.items():
             if isinstance(entry, TensorStorageMetadata):
                 boxes = [Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in entry.chunks]

@@ -109,7 +109,7 @@ def _join(path: Path, node: Any, children: dict[Any, Restore]) -> Restore:
         for key, value in items.items():
             if value is (old := target[key]):
                 continue
-            if isinstance(old, (list, MutableMapping)) and is_branch(old):
+            if is_leaf(old) or (isinstance(old, (list, MutableMapping)) and is_branch(old)):
                 reshaped = True
             else:
                 target[key] = value
