@@ -7,6 +7,7 @@ are the points. Only the calling thread is interrupted, as only the main thread 
 import itertools
 import os
 import sys
+import threading
 
 import spaces
 import spaces_client
@@ -35,7 +36,11 @@ def _is_point(frame, event):
     # The profiler cannot tell a generator that resumes from one that is closed by the collector.
     if event != "call" or frame.f_code.co_flags & _GENERATOR:
         return False
-    return _is_ours(frame) or _is_ours(frame.f_back)
+    # An interrupt can break a thread's start, an Event or a Condition from the inside.
+    caller = frame.f_back
+    while caller is not None and caller.f_code.co_filename == threading.__file__:
+        caller = caller.f_back
+    return _is_ours(frame) or _is_ours(caller)
 
 
 def interrupt_at(number, call):

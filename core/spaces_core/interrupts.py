@@ -40,23 +40,46 @@ def with_cleanup(work: Callable[[], Result], cleanup: Callable[[], object]) -> R
         raise
 
 
-def start_thread(
+def start_thread(work: Callable[[], object], name: str) -> threading.Thread:
+    """Run `work` on a new daemon thread. It raises RuntimeError if there is none to be had."""
+    thread = threading.Thread(target=work, name=name, daemon=True)
+    outcome: SimpleQueue[RuntimeError | None] = SimpleQueue()
+    _start(thread, lambda: outcome.put(None), outcome.put)
+    if refusal := outcome.get():
+        raise refusal
+    return thread
+
+
+def start_thread_soon(
     work: Callable[[], object], name: str, refused: Callable[[RuntimeError], object]
 ) -> None:
-    """Run `work` on a new daemon thread, or else call `refused`, on any thread.
+    """`start_thread` with no wait, so safe under any lock. `refused` is called on any thread."""
+    _start(threading.Thread(target=work, name=name, daemon=True), lambda: None, refused)
 
-    A Ctrl-C inside `Thread.start` can hang the new thread, so a bare thread calls it. That one
-    cannot do the work itself: once it has asked who it is, `threading` lists it for good.
+
+def _start(
+    thread: threading.Thread,
+    started: Callable[[], object],
+    refused: Callable[[RuntimeError], object],
+) -> None:
+    """A Ctrl-C inside `Thread.start` can hang the new thread, or turn into a RuntimeError.
+
+    So a bare thread calls it. That one cannot do the work itself: once it has asked who it is,
+    `threading` lists it for good.
     """
 
-    def attempt(start: Callable[..., object], *arguments: object) -> None:
+    def start() -> None:
         try:
-            start(*arguments)
+            thread.start()
         except RuntimeError as error:
             refused(error)
+        else:
+            started()
 
-    thread = threading.Thread(target=work, name=name, daemon=True)
-    attempt(_thread.start_new_thread, attempt, (thread.start,))
+    try:
+        _thread.start_new_thread(start, ())
+    except RuntimeError as error:
+        refused(error)
 
 
 def close_aside(close: Callable[[], object]) -> None:
@@ -79,6 +102,6 @@ def close_aside(close: Callable[[], object]) -> None:
         else:
             rest.put(lambda: None)
 
-    start_thread(run, "spaces-close", lambda _: rest.put(close))
+    start_thread_soon(run, "spaces-close", lambda _: rest.put(close))
     with suppress(Empty):
         rest.get(timeout=3 * STALL_SECONDS)()

@@ -91,7 +91,7 @@ def write_safetensors(
     All tensors have one version, which is returned: the holders' next update waits until the last
     is read. Memory use does not depend on their size. The result is model.safetensors, or shards
     of up to 5 GB with an index. The folder may hold other files, such as config.json, but not such
-    a result. A failure leaves nothing behind. `progress(done, total)` is called with bytes.
+    a result. A failure leaves all of it or nothing. `progress(done, total)` is called with bytes.
     """
     task = SaveTask(folder)
     writer = SafetensorsWriter(_folder(folder))

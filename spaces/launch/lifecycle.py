@@ -11,12 +11,12 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from types import CodeType
 from typing import Protocol
 
 from spaces_client.client import Client
+from spaces_core.interrupts import start_thread_soon
 
 _log = logging.getLogger("spaces")
 
@@ -54,8 +54,7 @@ def _close_dropped(close: Callable[[], None], pid: int) -> None:
         _inherited.append(close)
         return
     # The collector may run anywhere, also under a lock that closing needs.
-    with suppress(RuntimeError):
-        threading.Thread(target=close, name="spaces-close", daemon=True).start()
+    start_thread_soon(close, "spaces-close", refused=lambda _: None)
 
 
 def _hook() -> None:

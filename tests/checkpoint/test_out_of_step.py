@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -242,8 +243,15 @@ def test_an_interrupt_at_any_point_of_one_rank_costs_one_save(pair, tmp_path, sa
 def test_ctrl_c_at_random_moments_always_comes_out_as_itself(lab, tmp_path):
     def run(me):
         def ctrl_c(*_):
+            pressed.append(True)
             raise KeyboardInterrupt
 
+        def dropped_by_python(_):
+            """In a weak reference's callback, for example. The user presses it again."""
+            pressed.clear()
+            signal.setitimer(signal.ITIMER_REAL, 1e-3)
+
+        pressed, sys.unraisablehook = [], dropped_by_python
         signal.signal(signal.SIGALRM, ctrl_c)
         rng, state = random.Random(0), {key: torch.zeros(1 << 14) for key in "abcd"}
         spaces.save(state, tmp_path)
@@ -251,9 +259,10 @@ def test_ctrl_c_at_random_moments_always_comes_out_as_itself(lab, tmp_path):
         spaces.save(state, tmp_path)
         seconds = time.monotonic() - started
         for _ in range(300):
+            pressed.clear()
             with pytest.raises(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, 1e-5 + rng.random() * seconds)
-                while True:
+                while not pressed:
                     spaces.save(state, tmp_path)
             for tensor in state.values():
                 tensor += 1

@@ -11,7 +11,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
-from tests.cli.conftest import Shell
+from spaces.cli import main
+from spaces_core.faults import inject
 from tests.data import arange, same_bits
 
 pytestmark = [
@@ -112,14 +113,22 @@ def test_a_dead_rank_or_a_hole_stops_an_export(spaces, job, tmp_path):
 
 
 def test_sigterm_during_an_export_leaves_nothing(lab, job, tmp_path):
-    def terminate_before_the_commit(me):
-        from spaces.checkpoint.storage import files
+    def run(me):
+        stopped = threading.Event()
 
-        files.check_arrived = lambda *_: signal.raise_signal(signal.SIGTERM)
+        def terminate(*_):
+            os.kill(os.getpid(), signal.SIGTERM)
+            stopped.wait(60)
 
-    shell = Shell(lab.process())
-    shell.process.run(terminate_before_the_commit)
-    assert shell("export", tmp_path / "out") == (128 + signal.SIGTERM, "", "")
+        with (
+            inject("storage.wrote", terminate),
+            inject("save.stopped", stopped.set),
+            pytest.raises(SystemExit) as ended,
+        ):
+            main(["export", str(tmp_path / "out")])
+        return ended.value.code
+
+    assert lab.process().run(run) == 128 + signal.SIGTERM
     assert not list(tmp_path.iterdir())
 
 

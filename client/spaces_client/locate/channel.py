@@ -10,7 +10,7 @@ import grpc
 
 from spaces_core import errors, limits
 from spaces_core.faults import fault_point
-from spaces_core.interrupts import start_thread
+from spaces_core.interrupts import start_thread_soon
 from spaces_core.system import network
 from spaces_protos import spaces_pb2 as pb
 
@@ -82,7 +82,7 @@ class RankChannel:
             done(outcome)
 
         fault_point("channel.call", method)
-        start_thread(run, "spaces-call", lambda error: done(translate(error)))
+        start_thread_soon(run, "spaces-call", lambda error: done(translate(error)))
 
     def read(self, request: bytes, timeout: float) -> Any:
         """Start a Read. The call yields serialised replies, and can be cancelled."""

@@ -14,6 +14,8 @@ from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import TypeVar
 
+from spaces_core.interrupts import start_thread
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -133,9 +135,7 @@ class Workers:
 
     def _grow(self) -> None:
         if len(self._tasks) > self._idle and len(self._threads) - self._parked < _MAX_RUNNING:
-            thread = threading.Thread(target=self._run, name="spaces-read", daemon=True)
-            thread.start()
-            self._threads.add(thread)
+            self._threads.add(start_thread(self._run, "spaces-read"))
 
     def _run(self) -> None:
         _current.workers = self

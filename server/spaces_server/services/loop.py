@@ -12,6 +12,8 @@ from functools import cache
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from spaces_core.interrupts import start_thread
+
 _log = logging.getLogger("spaces.server")
 
 _SECONDS = 30.0
@@ -24,7 +26,7 @@ def _start() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     # If the program runs grpc.aio too, the two loops race for the poller's wake-ups, harmlessly.
     loop.set_exception_handler(lambda _, context: _log.debug("Server loop: %r", context))
-    threading.Thread(target=loop.run_forever, name="spaces-grpc", daemon=True).start()
+    start_thread(loop.run_forever, "spaces-grpc")
     return loop
 
 

@@ -20,6 +20,7 @@ import msgpack
 
 from spaces_core import limits
 from spaces_core.errors import LimitError, PeerUnavailableError, ProtocolError, SpacesError
+from spaces_core.interrupts import start_thread
 from spaces_core.manifest import Region
 from spaces_core.system.iovec import MIN_RUN, Program, VectorList, Vectors, vectored_blocks
 from spaces_protos import stream_frames
@@ -103,8 +104,7 @@ class StreamService:
         self._closed = False
         self.port: int = listener.getsockname()[1]
         store.subscribe(self._drop_old_replies)
-        self._acceptor = threading.Thread(target=self._accept, name="spaces-accept", daemon=True)
-        self._acceptor.start()
+        self._acceptor = start_thread(self._accept, "spaces-accept")
 
     def close(self) -> None:
         with self._lock:

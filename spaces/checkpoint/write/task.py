@@ -18,6 +18,8 @@ from spaces.checkpoint.state.local import LocalState
 from spaces_client.client import Client
 from spaces_client.runtime.future import SpacesFuture
 from spaces_core.errors import CheckpointError
+from spaces_core.faults import fault_point
+from spaces_core.interrupts import start_thread
 from spaces_core.system.buffers import BufferPool
 from spaces_core.system.wakeups import Wakeups
 
@@ -78,7 +80,7 @@ class SaveTask:
                 self._end()
 
         try:
-            threading.Thread(target=run, name="spaces-save", daemon=True).start()
+            start_thread(run, "spaces-save")
             return
         except RuntimeError:
             pass
@@ -97,6 +99,7 @@ class SaveTask:
         """From its return on, nothing that is read from the caller's state can be committed."""
         if self.stopped_by is None and not self.ended:
             self.stopped_by = error
+            fault_point("save.stopped")
             if self._wake is not None:
                 self._wake()
                 self.wait(_STOP_SECONDS)
