@@ -36,6 +36,9 @@ def _is_point(frame, event):
     # The profiler cannot tell a generator that resumes from one that is closed by the collector.
     if event != "call" or frame.f_code.co_flags & _GENERATOR:
         return False
+    # Python drops whatever a finalizer raises, and the collector may run one anywhere.
+    if frame.f_code.co_name == "__del__":
+        return False
     # An interrupt can break a thread's start, an Event or a Condition from the inside.
     caller = frame.f_back
     while caller is not None and caller.f_code.co_filename == threading.__file__:
