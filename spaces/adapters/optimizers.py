@@ -164,11 +164,17 @@ class Restoration:
         taken = {f"state.{name}.{key}" for name, own in state.items() for key in own}
         # The saved state of parameters that the optimizer does not have.
         self.unused = [key for key in saved if key.startswith("state.") and key not in taken]
+        # The optimizer's settings that were not saved, as when it is of another class.
+        self.unsaved: set[str] = set()
         numbers = {key.split(".")[1] for key in saved if key.startswith("param_groups.")}
         saved_groups = _by_owner(saved, "param_groups.", numbers)
         for index, (group, slots) in enumerate(zip(optimizer.param_groups, groups)):
             number = _match(slots, str(index), saved_groups)
-            self._groups.append(dict(self._group(number, group, saved_groups.get(number, {}))))
+            settings = saved_groups.get(number, {})
+            self._groups.append(dict(self._group(number, group, settings)))
+            if settings:
+                own = group.keys() & getattr(optimizer, "defaults", {}).keys()
+                self.unsaved |= own - {key.partition(".")[0] for key in settings}
             for slot in slots:
                 if not slot.is_absent():
                     self._add(slot, state, group | self._groups[-1])

@@ -123,7 +123,7 @@ class _LoadPlan:
         # The first key of each tensor of one number, by its id.
         self._numbers: dict[int, str] = {}
         found = fit(tree, checkpoint)
-        self._left_out = found.left_out
+        self._left_out, self._unsaved = found.left_out, list[str]()
         entries = (item for item in tree.entries.items() if not found.drops(item[1].path))
         self._loaded = Loaded(
             {key: self._add_entry(key, entry) for key, entry in entries},
@@ -157,6 +157,11 @@ class _LoadPlan:
         for restoration in filter(None, self._restorations):
             restoration.finish()
         self._tree.restore(self._loaded)
+        if self._unsaved:
+            warn(
+                f"{self._checkpoint.path} has no value for {some(self._unsaved)}, so the optimizer "
+                "keeps its own. Check that it is of the class that was saved."
+            )
         if self._left_out:
             warn(
                 f"{self._checkpoint.path} also holds {some(list(map(repr, self._left_out)))}, for "
@@ -217,6 +222,7 @@ class _LoadPlan:
             self._note(LayoutError, f"{key_of(path)!r} ({error})")
             return None
         self._left_out += (prefix + key for key in restoration.unused)
+        self._unsaved += (repr(prefix + key) for key in sorted(restoration.unsaved))
         for key, leaf in restoration.leaves.items():
             self._add_tensor(prefix + key, leaf)
         return restoration

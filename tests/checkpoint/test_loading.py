@@ -218,6 +218,16 @@ def test_so_is_the_state_of_a_parameter_that_the_optimizer_lacks(tmp_path):
         spaces.load({"model": model, "optim": torch.optim.SGD([model.weight])}, tmp_path)
 
 
+def test_an_optimizer_of_another_class_is_warned_of(tmp_path):
+    model = nn.Linear(1, 1)
+    spaces.save({"model": model, "optim": torch.optim.AdamW(model.parameters())}, tmp_path)
+    with pytest.warns(UserWarning, match="no value for 'optim.dampening', 'optim.momentum'"):
+        spaces.load({"model": model, "optim": torch.optim.SGD(model.parameters())}, tmp_path)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        spaces.load({"model": model, "optim": torch.optim.AdamW(model.parameters())}, tmp_path)
+
+
 def layers(*numbers):
     return nn.ModuleDict({str(number): nn.Linear(2, 2) for number in numbers})
 
