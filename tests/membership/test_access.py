@@ -41,8 +41,9 @@ def test_connect_with_a_wrong_token_or_address(lab):
         with pytest.raises(AuthenticationError, match="missing or wrong") as caught:
             spaces.connect(space.address, token, timeout=600)
         assert isinstance(caught.value, PermissionError)
-    with pytest.raises(spaces.SpacesError, match="host:port"):
-        spaces.connect("localhost", "right")
+    for address in ("localhost", f"http://{space.address}"):
+        with pytest.raises(spaces.SettingError, match="host:port"):
+            spaces.connect(address, "right")
     space.close()
     with pytest.raises(PeerUnavailableError, match="nothing listens"):
         spaces.connect(space.address, "right", timeout=0.3)

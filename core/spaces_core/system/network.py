@@ -81,7 +81,7 @@ def join_address(host: str, port: int) -> str:
 def split_address(address: str) -> tuple[str, int]:
     expect(address, str, "address")
     host, _, port = address.strip().rpartition(":")
-    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
         raise SettingError(f"{address!r} is not an address. Write it as host:port or [::1]:port.")
     return host.strip("[]"), int(port)
 

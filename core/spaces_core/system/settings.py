@@ -59,7 +59,7 @@ def token(given: str | None) -> str | None:
     ):
         raise AuthenticationError(
             f"A token must be 1 to {_MAX_TOKEN_BYTES} printable ASCII characters, with no space "
-            "at either end. Pass token=None to have one made."
+            "or line break at either end."
         )
     return value
 

@@ -154,7 +154,7 @@ class Exchange(Alone):
             warn(
                 f"Rank {self.rank} is behind another rank in the save to {self._task.path}, by "
                 f"{lag}. If that rank has missed a save, this checkpoint and later ones mix two "
-                "steps. That cannot happen if the path or the state has the step in it."
+                "steps. That cannot happen if the path or the state has the step as an int."
             )
 
     def _label(self, receiver: int) -> str:
@@ -215,8 +215,10 @@ class Exchange(Alone):
         outcome = f"The path holds what it held before{unsure}."
         if peer.last_error is not None:
             raise peer.unavailable(peer.last_error, outcome)
+        # A rank that comes after the others have given up gets this text from them.
         raise PeerUnavailableError(
             f"Rank {peer.rank} did not {'finish' if self._round > 1 else 'join'} the save within "
-            f"{waited:.0f} s. {outcome} Every rank must make the same saves in the same order. For "
-            "a longer wait, pass a space with a longer timeout."
+            f"the {waited:.0f} s that rank {self.rank} waited. {outcome} For a longer wait, pass a "
+            "space with a longer timeout. Every rank must make the same saves in the same order. "
+            "To recover from a skipped one, have the step as an int in the path or the state."
         )
