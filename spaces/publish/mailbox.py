@@ -210,6 +210,9 @@ class Mailbox:
         self._log.table.withdraw(self._posted)
         if succeeded:
             self._log.succeeded(self.number)
+
+    def let_go(self) -> None:
+        """Drop the cached references to what `close` withdrew, without waiting for a next read."""
         self._directory.sync_own()
 
     def _note(self, peer: Peer) -> Any:

@@ -145,6 +145,7 @@ class Exchange(Alone):
                     self._mailbox.wait(all_left, self._mailbox.begin(None), self._heard)
         finally:
             self._mailbox.close(succeeded=error is None)
+            self._mailbox.let_go()
 
     def _fail(self, error: BaseException) -> None:
         self._mailbox.fail(self._task.stopped_by or error)
