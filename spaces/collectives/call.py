@@ -99,11 +99,15 @@ class CollectiveCall:
                 self._wait(self._has_arrived, "to make the same call", self._others)
                 offers = [self._view(p, _OFFER + self._signature) for p in self._directory.peers]
                 check(offers)
+                if self._mailbox.position.is_past((spread := self._mailbox.spread()).earliest):
+                    # These may be cached offers, of a call that the others have given up since.
+                    self._directory.refresh(self._others, self._op)
+                    self._check_peers()
                 break
             except errors.SpacesError as error:
                 if not self._try_again(error):
                     raise
-        self.state.positions.succeeded(spread := self._mailbox.spread())
+        self.state.positions.succeeded(spread)
         if lag := self._mailbox.position.lag(spread):
             warn(
                 f"Rank {self.space.rank} is behind another rank in {self._label}, by {lag}. If "

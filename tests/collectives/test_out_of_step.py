@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from spaces.collectives import all_gather, all_reduce, all_to_all, barrier
+from spaces_client.runtime.operation import Operation
 from tests.collectives.test_calls import held_once_settled, outcome
 from tests.interrupts import interrupt_at
 from tests.ranks import Job
@@ -24,8 +25,19 @@ def train(me, step):
         pass
 
 
+def look_at_the_offers(me):
+    """Waits until the others are in their third call."""
+    client = me.space._client
+    others = client.directory.peers[:2]
+
+    def seen():
+        return all(any("/3/" in one.info.name for one in list(p.pieces.values())) for p in others)
+
+    assert client.directory.wait_for(seen, Operation(client.lifetime, 30), watching=others)
+
+
 @pytest.mark.parametrize("kind", CALLS)
-@pytest.mark.parametrize("found_by", ["timeout", "shape"])
+@pytest.mark.parametrize("found_by", ["timeout", "shape", "timeout, with the offers still cached"])
 def test_a_rank_that_skips_a_call_rejoins_at_the_next(lab, kind, found_by):
     def run(me, step, timeout=None):
         train(me, step + 1)
@@ -38,9 +50,12 @@ def test_a_rank_that_skips_a_call_rejoins_at_the_next(lab, kind, found_by):
     assert job.run(run, 1) == [3, 3, 3]
     if found_by == "shape":
         job[2].start(run, 3)
-    errors = Job(job[:2]).run(run, 2, 0.3 if found_by == "timeout" else None)
-    assert all(isinstance(error, Exception) for error in errors)
-    if found_by == "timeout":
+    for rank in job[:2]:
+        rank.start(run, 2, {"shape": None, "timeout": 0.3}.get(found_by, 1.0))
+    if "cached" in found_by:
+        job[2].run(look_at_the_offers)
+    assert all(isinstance(rank.result(), Exception) for rank in job[:2])
+    if found_by != "shape":
         job[2].start(run, 3)
     assert [*Job(job[:2]).run(run, 3), job[2].result()] == [9, 9, 9]
     assert job.run(run, 4) == [12, 12, 12]
