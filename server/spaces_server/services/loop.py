@@ -18,22 +18,29 @@ _log = logging.getLogger("spaces.server")
 
 _SECONDS = 30.0
 
-_starting = threading.Lock()
+_starting, _running = threading.Lock(), threading.Lock()
 
 
 @cache
-def _start() -> asyncio.AbstractEventLoop:
+def _loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     # If the program runs grpc.aio too, the two loops race for the poller's wake-ups, harmlessly.
     loop.set_exception_handler(lambda _, context: _log.debug("Server loop: %r", context))
-    start_thread(loop.run_forever, "spaces-grpc")
     return loop
+
+
+def _run_loop() -> None:
+    """After an interrupted start a second thread may come, and it leaves at once."""
+    if _running.acquire(blocking=False):
+        _loop().run_forever()
 
 
 def run(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
     """Wait for work on the loop. A Ctrl-C could leave a future locked, but not this queue."""
     with _starting:
-        loop = _start()
+        loop = _loop()
+    if not _running.locked():
+        start_thread(_run_loop, "spaces-grpc")
     ended: SimpleQueue[asyncio.Task[None]] = SimpleQueue()
     loop.call_soon_threadsafe(lambda: loop.create_task(work()).add_done_callback(ended.put))
     try:
