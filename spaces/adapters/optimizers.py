@@ -173,7 +173,9 @@ class Restoration:
             settings = saved_groups.get(number, {})
             self._groups.append(dict(self._group(number, group, settings)))
             if settings:
-                own = group.keys() & getattr(optimizer, "defaults", {}).keys()
+                # A dict may be empty, and then leaves no key.
+                own = {key for key, value in group.items() if not isinstance(value, Mapping)}
+                own.intersection_update(getattr(optimizer, "defaults", ()))
                 self.unsaved |= own - {key.partition(".")[0] for key in settings}
             for slot in slots:
                 if not slot.is_absent():

@@ -122,6 +122,8 @@ class _LoadPlan:
         self._copies: list[_Copy] = []
         # The first key of each tensor of one number, by its id.
         self._numbers: dict[int, str] = {}
+        # Such a tensor under two keys that were saved apart, and the second key's saved value.
+        self._parted: dict[tuple[str, str], tuple[torch.Tensor, torch.Tensor]] = {}
         found = fit(tree, checkpoint)
         self._left_out, self._unsaved = found.left_out, list[str]()
         entries = (item for item in tree.entries.items() if not found.drops(item[1].path))
@@ -157,10 +159,16 @@ class _LoadPlan:
         for restoration in filter(None, self._restorations):
             restoration.finish()
         self._tree.restore(self._loaded)
+        for (first, second), (leaf, value) in self._parted.items():
+            if torch.equal(leaf.cpu(), value):
+                warn(
+                    f"{first!r} and {second!r} were saved with different values, but their object "
+                    f"keeps them in one tensor. Both now have the value of {second!r}."
+                )
         if self._unsaved:
             warn(
                 f"{self._checkpoint.path} has no value for {some(self._unsaved)}, so the optimizer "
-                "keeps its own. Check that it is of the class that was saved."
+                "keeps its own. The saved one was of another class, or of an older version of it."
             )
         if self._left_out:
             warn(
@@ -198,11 +206,14 @@ class _LoadPlan:
         is_open = (branch := self._tree.branches.get(entry.path[:-1])) and branch.is_open
         if not is_open or type(leaf) is not torch.Tensor or leaf.numel() != 1:
             return leaf
-        keys = {self._numbers.setdefault(id(leaf), key), key}
-        if len(keys) == 1 or not keys <= checkpoint.tensors.keys():
+        keys = self._numbers.setdefault(id(leaf), key), key
+        if keys[0] == key or not set(keys) <= checkpoint.tensors.keys():
             return leaf
         one, other = map(checkpoint.read_tensor, keys)
-        return leaf if torch.equal(one, other) else leaf.clone()
+        if torch.equal(one, other):
+            return leaf
+        self._parted[keys] = leaf, other
+        return leaf.clone()
 
     def _add_optimizer(self, path: Path) -> Restoration | None:
         checkpoint, tree = self._checkpoint, self._tree

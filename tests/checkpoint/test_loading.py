@@ -91,6 +91,22 @@ def test_a_fresh_scheduler_may_have_one_tensor_for_rates_that_differ_later(tmp_p
     assert fresh["scheduler"].get_last_lr() == [0.25]
 
 
+def test_an_object_that_keeps_such_numbers_tied_is_warned_of(tmp_path):
+    class Tied:
+        number = torch.zeros(())
+
+        def state_dict(self):
+            return {"a": self.number, "b": self.number}
+
+        def load_state_dict(self, state):
+            for value in state.values():
+                self.number.copy_(value)
+
+    spaces.save({"o": {"a": torch.tensor(1.0), "b": torch.tensor(2.0)}}, tmp_path)
+    with pytest.warns(UserWarning, match="'o.a' and 'o.b' were saved with different values"):
+        spaces.load({"o": Tied()}, tmp_path)
+
+
 class WithExtra(nn.Module, Loader):
     def get_extra_state(self):
         return self.state
@@ -223,9 +239,10 @@ def test_an_optimizer_of_another_class_is_warned_of(tmp_path):
     spaces.save({"model": model, "optim": torch.optim.AdamW(model.parameters())}, tmp_path)
     with pytest.warns(UserWarning, match="no value for 'optim.dampening', 'optim.momentum'"):
         spaces.load({"model": model, "optim": torch.optim.SGD(model.parameters())}, tmp_path)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        spaces.load({"model": model, "optim": torch.optim.AdamW(model.parameters())}, tmp_path)
+    load_quietly({"model": model, "optim": torch.optim.AdamW(model.parameters())}, tmp_path)
+    state = {"model": model, "optim": torch.optim.Optimizer(model.parameters(), {"options": {}})}
+    spaces.save(state, tmp_path)
+    load_quietly(state, tmp_path)
 
 
 def layers(*numbers):
