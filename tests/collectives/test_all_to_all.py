@@ -183,6 +183,7 @@ def test_hundreds_of_requests_in_flight_share_a_few_threads(lab):
         return all(me.requests[i].wait() == [i, i] for i in order)
 
     job = lab.job(2)
-    assert job[0].run(start) < 10
+    # How many spare workers start depends on the scheduler. A thread for each request would be 300.
+    assert job[0].run(start) < 30
     job[1].run(start)
     assert job.run(finish) == [True, True]
