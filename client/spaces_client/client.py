@@ -109,9 +109,20 @@ class Client:
         return Fetched(outcome.version, batch.tensors)
 
     @contextmanager
-    def pin(self, views: Sequence[View], timeout: float | None = None) -> Iterator[Pinned]:
-        """Hold the views at one version, to read them in blocks. `timeout` bounds each wait."""
-        with self.engine.hold(views, self.begin(timeout)) as hold:
+    def pin(
+        self,
+        views: Sequence[View],
+        timeout: float | None = None,
+        guard: Callable[[], None] | None = None,
+    ) -> Iterator[Pinned]:
+        """Hold the views at one version, to read them in blocks.
+
+        `timeout` bounds each wait. `guard` may end the wait for that version by raising.
+        """
+        op = self.begin(timeout)
+        op.guard = guard
+        with self.engine.hold(views, op) as hold:
+            op.guard = None
 
             def read(views: Sequence[View], out: Sequence[torch.Tensor] | None = None) -> Fetched:
                 batch = _batch(views, out)

@@ -68,16 +68,6 @@ class CallLog:
             self._notes = [note for note in self._notes if note not in notes]
 
 
-class _GuardedOperation(Operation):
-    """Ends its waits as soon as the call can no longer succeed."""
-
-    guard: Callable[[], None]
-
-    def check(self) -> None:
-        super().check()
-        self.guard()
-
-
 class Mailbox:
     """This rank's messages in one call, and its view of the others'.
 
@@ -90,7 +80,8 @@ class Mailbox:
         self._at = _POSITION + json.dumps(position.counters, sort_keys=True)
         self._earliest = position.counters
         self._client, self._directory = log.client, log.client.directory
-        self.timeout, self.wake = log.client.timeout, self._directory.wake
+        self.timeout = log.client.timeout
+        self.wake, self.watch = self._directory.wake, self._directory.watch
         self.peers, self.rank = self._directory.peers, self._directory.roster.rank
         self._prefix = f"{INTERNAL_PREFIX}{log.topic}/{number}{suffix}/"
         self._posted: list[str] = []
@@ -98,8 +89,7 @@ class Mailbox:
 
     def begin(self, timeout: float | None, guard: Callable[[], None] = lambda: None) -> Operation:
         """An operation for `wait` and `read`, which `guard` ends by raising."""
-        seconds = self.timeout if timeout is None else timeout
-        op = _GuardedOperation(self._client.lifetime, seconds)
+        op = Operation(self._client.lifetime, self.timeout if timeout is None else timeout)
         op.guard = guard
         return op
 

@@ -240,6 +240,33 @@ def test_an_interrupt_at_any_point_of_one_rank_costs_one_save(pair, tmp_path, sa
             break
 
 
+@pytest.mark.parametrize("victim", [0, 2])
+def test_nobody_waits_for_the_version_of_a_rank_that_has_left(lab, tmp_path, victim):
+    def run(me):
+        space, moved_on, stopped = me.space, tmp_path / "moved on", threading.Event()
+        for key in "abc":
+            space.register_shard(key, 12, 4 * me.rank, 4, torch.zeros(4))
+        state = {key: space.get_tensor(key) for key in "abc"}
+
+        def before_the_pin():
+            if me.rank == victim:
+                os.kill(os.getpid(), signal.SIGINT)
+                stopped.wait(60)
+            while me.rank != victim and not moved_on.exists():
+                time.sleep(0.01)
+
+        with inject("save.write", before_the_pin), inject("save.stopped", stopped.set):
+            try:
+                return str(outcome(spaces.save, state, tmp_path / "saved", space))
+            except KeyboardInterrupt:
+                with space.update():
+                    pass
+                moved_on.touch()
+                return "KeyboardInterrupt"
+
+    assert all("KeyboardInterrupt" in text for text in lab.job(3, timeout=600).run(run))
+
+
 def test_ctrl_c_at_random_moments_always_comes_out_as_itself(lab, tmp_path):
     def run(me):
         def ctrl_c(*_):

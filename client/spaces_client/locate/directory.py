@@ -150,7 +150,7 @@ class Directory:
                     return True
                 if (pause := until - time.monotonic()) <= 0:
                     return False
-                self._watch(watching)
+                self.watch(watching)
                 if any(peer.last_error is not None for peer in watching):
                     pause = min(pause, RETRY_SECONDS)
                 fault_point("directory.waiting")
@@ -190,7 +190,8 @@ class Directory:
             if channel is not None:
                 channel.close()
 
-    def _watch(self, peers: list[Peer]) -> None:
+    def watch(self, peers: Iterable[Peer]) -> None:
+        """Have the peers report their next change. It is cheap to repeat."""
         now = time.monotonic()
         for peer in peers:
             resting = peer.last_error is not None and now - peer.asked < RETRY_SECONDS

@@ -53,6 +53,8 @@ class Operation:
         self.timeout = check_timeout(timeout)
         self.deadline = time.monotonic() + self.timeout
         self.cancelled = False
+        # Ends the waits by raising, as soon as the call can no longer succeed.
+        self.guard: Callable[[], None] | None = None
 
     def remaining(self) -> float:
         return max(0.0, self.deadline - time.monotonic())
@@ -68,6 +70,8 @@ class Operation:
             raise CancelledError
         if self._lifetime.closed:
             self._lifetime.check()
+        if (guard := self.guard) is not None:
+            guard()
 
     def cancel(self) -> None:
         self.cancelled = True

@@ -138,7 +138,9 @@ class Save:
             if own := [(source.views[key], box) for key, _, box in writes if key in source.views]:
                 source.check_whole((view for view, _ in own), present[space])
             if views := [view.crop(box) for view, box in own if box.volume]:
-                pins[space] = stack.enter_context(source.client.pin(views))
+                # A rank that has left the save may be at a version that the others never reach.
+                pin = source.client.pin(views, guard=self._exchange.guard())
+                pins[space] = stack.enter_context(pin)
                 self._contents.versions[space] = pins[space].version
 
         def fetch(wanted: Sequence[tuple[str, Box, torch.Tensor]]) -> None:

@@ -37,6 +37,8 @@ Decide = Callable[[list[Any]], Sequence[Any]]
 
 # The others wait this much longer than rank 0, to hear from it which rank was late.
 _GRACE_SECONDS = 5.0
+# Only a wait this long is worth a call from every rank to every other.
+_LONG_WAIT_SECONDS = 0.5
 
 
 def _unpack(data: Any) -> Any:
@@ -62,6 +64,10 @@ class Alone:
 
     def fetch(self, wanted: Sequence[tuple[str, Box, torch.Tensor]]) -> None:
         raise NotImplementedError("A single rank holds all of its own tensors.")
+
+    def guard(self) -> Callable[[], None]:
+        """For a wait that begins now: a check that raises once the save cannot succeed."""
+        return self._task.check
 
     def leave(self, error: BaseException | None) -> None:
         """End the save. Unless it was stopped, the others get to hear its outcome first."""
@@ -130,6 +136,16 @@ class Exchange(Alone):
     def fetch(self, wanted: Sequence[tuple[str, Box, torch.Tensor]]) -> None:
         guard = partial(self._check_present, self._mailbox.peers)
         self._mailbox.read_shared(wanted, self._mailbox.begin(None, guard))
+
+    def guard(self) -> Callable[[], None]:
+        long_from = time.monotonic() + _LONG_WAIT_SECONDS
+
+        def check() -> None:
+            if time.monotonic() > long_from:
+                self._mailbox.watch(self._mailbox.peers)
+                self._check_present(self._mailbox.peers)
+
+        return check
 
     def leave(self, error: BaseException | None) -> None:
         def all_left() -> bool:
