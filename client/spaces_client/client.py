@@ -75,8 +75,10 @@ class Client:
             _close, self.lifetime, self.directory, self.workers, self.router, self.engine
         )
 
-    def begin(self, timeout: float | None = None) -> Operation:
-        return Operation(self.lifetime, self.timeout if timeout is None else timeout)
+    def begin(
+        self, timeout: float | None = None, guard: Callable[[], None] | None = None
+    ) -> Operation:
+        return Operation(self.lifetime, self.timeout if timeout is None else timeout, guard)
 
     def start(
         self, work: Callable[[Operation], Result], timeout: float | None
@@ -119,8 +121,7 @@ class Client:
 
         `timeout` bounds each wait. `guard` may end the wait for that version by raising.
         """
-        op = self.begin(timeout)
-        op.guard = guard
+        op = self.begin(timeout, guard)
         with self.engine.hold(views, op) as hold:
             op.guard = None
 

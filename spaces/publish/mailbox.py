@@ -87,11 +87,9 @@ class Mailbox:
         self._posted: list[str] = []
         self._failed = False
 
-    def begin(self, timeout: float | None, guard: Callable[[], None] = lambda: None) -> Operation:
+    def begin(self, timeout: float | None, guard: Callable[[], None] | None = None) -> Operation:
         """An operation for `wait` and `read`, which `guard` ends by raising."""
-        op = Operation(self._client.lifetime, self.timeout if timeout is None else timeout)
-        op.guard = guard
-        return op
+        return self._client.begin(timeout, guard)
 
     def greet(self, messages: Mapping[str, LocalShards | None]) -> None:
         """Post the call's first messages. Until `close`, this rank `is_here`."""

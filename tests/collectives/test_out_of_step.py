@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from spaces.collectives import all_gather, all_reduce, all_to_all, barrier
-from spaces_client.runtime.operation import Operation
 from tests.collectives.test_calls import held_once_settled, outcome
 from tests.interrupts import interrupt_at
 from tests.ranks import Job
@@ -33,7 +32,7 @@ def look_at_the_offers(me):
     def seen():
         return all(any("/3/" in one.info.name for one in list(p.pieces.values())) for p in others)
 
-    assert client.directory.wait_for(seen, Operation(client.lifetime, 30), watching=others)
+    assert client.directory.wait_for(seen, client.begin(30), watching=others)
 
 
 @pytest.mark.parametrize("kind", CALLS)

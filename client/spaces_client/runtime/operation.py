@@ -46,7 +46,9 @@ class Lifetime:
 class Operation:
     """Shared by all the threads that work on the call. Every field changes in one step."""
 
-    def __init__(self, lifetime: Lifetime, timeout: float) -> None:
+    def __init__(
+        self, lifetime: Lifetime, timeout: float, guard: Callable[[], None] | None = None
+    ) -> None:
         lifetime.check()
         self._lifetime = lifetime
         self._interrupts: list[Callable[[], object]] = []
@@ -54,7 +56,7 @@ class Operation:
         self.deadline = time.monotonic() + self.timeout
         self.cancelled = False
         # Ends the waits by raising, as soon as the call can no longer succeed.
-        self.guard: Callable[[], None] | None = None
+        self.guard = guard
 
     def remaining(self) -> float:
         return max(0.0, self.deadline - time.monotonic())
