@@ -5,14 +5,15 @@ import os
 import signal
 import threading
 import time
+from contextlib import ExitStack
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
-from spaces.cli import main
 from spaces_core.faults import inject
+from tests.cli.conftest import Shell
 from tests.data import arange, same_bits
 
 pytestmark = [
@@ -113,22 +114,20 @@ def test_a_dead_rank_or_a_hole_stops_an_export(spaces, job, tmp_path):
 
 
 def test_sigterm_during_an_export_leaves_nothing(lab, job, tmp_path):
-    def run(me):
+    def terminate_while_writing(me):
         stopped = threading.Event()
 
         def terminate(*_):
             os.kill(os.getpid(), signal.SIGTERM)
             stopped.wait(60)
 
-        with (
-            inject("storage.wrote", terminate),
-            inject("save.stopped", stopped.set),
-            pytest.raises(SystemExit) as ended,
-        ):
-            main(["export", str(tmp_path / "out")])
-        return ended.value.code
+        me.faults = ExitStack()
+        me.faults.enter_context(inject("storage.wrote", terminate))
+        me.faults.enter_context(inject("save.stopped", stopped.set))
 
-    assert lab.process().run(run) == 128 + signal.SIGTERM
+    shell = Shell(lab.process())
+    shell.process.run(terminate_while_writing)
+    assert shell("export", tmp_path / "out") == (128 + signal.SIGTERM, "", "")
     assert not list(tmp_path.iterdir())
 
 
