@@ -237,7 +237,7 @@ class Spaces(Reader):
     def _register(self, name: str, leaf: Leaf) -> None:
         self._client.lifetime.check()
         check_name(name)
-        self._publisher.follow(lambda: {name: leaf})
+        self._publisher.follow_leaf(name, leaf)
 
     def _following(self, name: str) -> RemoteTensor:
         return RemoteTensor(self._client, name, follows=True)

@@ -138,13 +138,13 @@ class Client:
     ) -> Result:
         """Act on cached shapes and dtypes, which costs no call, and again if they were stale."""
         names = list(names)
-        infos = [self.locator.describe(name, op) for name in names]
+        infos = self.locator.describe_all(names, op)
         while True:
             try:
                 return action(infos)
             except LayoutError:
                 self.locator.confirm(names, op)
-                stale, infos = infos, [self.locator.describe(n, op) for n in names]
+                stale, infos = infos, self.locator.describe_all(names, op)
                 if infos == stale or not op.remaining():
                     raise
 

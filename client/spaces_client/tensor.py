@@ -109,7 +109,7 @@ class RemoteTensor:
         view, rank = self._bound(op), client.rank if rank is None else rank
         if not view.numel:
             return 1.0
-        client.locator.cover(view, op)
+        client.locator.cover([view], op)
         if rank is None:
             return 0.0
         client.directory.refresh(peers[rank : rank + 1], op)

@@ -1,4 +1,9 @@
-"""The records in which a rank says what it holds."""
+"""The records in which a rank says what it holds.
+
+A rank's manifest has an entry for each piece. An entry has a name and a geometry, which never
+change, and a record of numbers that says which memory is behind it now. New memory of the same
+geometry, such as the next snapshot, changes only the record. So plans refer to entries, and last.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +11,15 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from spaces_core.arrays import Ints
 from spaces_core.boxes import Box, Shape
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.seqlock import State
 from spaces_core.strided import Strided
 from spaces_core.system.network import pid_namespace
+
+# Records travel as one array, with a column for each piece and these rows. See spaces.proto.
+ENTRY, ID, FROZEN_VERSION, ADDRESS, GUARD, STORAGE_ADDRESS, STORAGE_BYTES = range(FIELDS := 7)
 
 
 class TensorInfo(NamedTuple):
@@ -24,35 +33,31 @@ class TensorInfo(NamedTuple):
         return f"{self.name!r} {self.dtype} {list(self.shape)}"
 
 
-class Guard(NamedTuple):
-    """Where a storage keeps its data pointer, and what it says while the memory is in place."""
-
-    word: int = 0
-    address: int = 0
-    nbytes: int = 0
-
-
 class Region(NamedTuple):
     """Evenly spaced elements of a piece, counted from the piece's own corner."""
 
-    piece: int
     start: Shape
     step: Shape
     length: Shape
 
 
-class Piece(NamedTuple):
-    """A box of a global tensor and the strided memory behind it. See spaces.proto."""
+# What a reader asks an owner for: a piece's id, and a region of that piece.
+PieceRegion = tuple[int, Region]
 
-    id: int
-    info: TensorInfo
+
+class Geometry(NamedTuple):
+    """All that a plan depends on in a piece. Most pieces of a model share theirs with others."""
+
+    # Of the global tensor.
+    shape: Shape
+    dtype: str
     box: Box
     strides: Shape = ()
     conj: bool = False
     neg: bool = False
-    frozen_version: int | None = None
-    address: int = 0
-    guard: Guard = Guard()
+    frozen: bool = False
+    # Whether the kernel can copy its memory, as the direct route needs.
+    direct: bool = False
 
     def memory_order(self) -> list[int]:
         """The dimensions, outermost first, in the order in which a region's bytes travel."""
@@ -61,7 +66,7 @@ class Piece(NamedTuple):
 
     def locate(self, region: Region) -> Strided:
         """The bytes of a region, counted from the piece's first element, in memory order."""
-        size, order = ITEMSIZE[self.info.dtype], self.memory_order()
+        size, order = ITEMSIZE[self.dtype], self.memory_order()
         return Strided(
             size * sum(start * stride for start, stride in zip(region.start, self.strides)),
             tuple(region.length[dim] for dim in order),
@@ -106,7 +111,14 @@ class Manifest(NamedTuple):
 
     state: State
     complete: bool
-    pieces: Sequence[Piece]
+    # Without the rows from GUARD on, for a reader that cannot use the direct route.
+    records: Ints
+    # The names and geometries of the last so many records. The reader has seen the others' entries.
+    names: Sequence[str]
+    geometries: Sequence[Geometry]
+    # For each name, its place in `geometries`.
+    geometry_of: Sequence[int]
+    # Entries.
     removed: Sequence[int]
     access: RouteInfo
     numbering: Numbering = Numbering()

@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
+import sys
+import zlib
 from functools import lru_cache
+from typing import Any
 
+import msgpack
+import numpy as np
+
+from spaces_core.arrays import Ints, ints
 from spaces_core.boxes import Box
+from spaces_core.dtypes import ITEMSIZE
 from spaces_core.manifest import (
-    Guard,
+    ADDRESS,
+    FIELDS,
+    GUARD,
+    Geometry,
     Manifest,
     Member,
     Numbering,
-    Piece,
     Roster,
     RouteInfo,
-    TensorInfo,
 )
 from spaces_core.seqlock import State
+from spaces_core.strided import Strided
 from spaces_protos import spaces_pb2 as pb
+
+_Columns = tuple[Ints, list[str], list[Geometry], list[int]]
 
 
 def encode_state(state: State) -> pb.State:
@@ -37,8 +49,55 @@ def decode_roster(message: pb.Roster) -> Roster:
     return Roster(message.name, message.id, members, message.rank)
 
 
-def encode_manifest(manifest: Manifest) -> pb.Manifest:
-    """The message for another process. Addresses stay out of it unless `direct` is open."""
+def encode_manifest(manifest: Manifest, *, guards: bool) -> pb.Manifest:
+    """With `columns`."""
+    message, records = _envelope(manifest)
+    columns, numbers = message.columns, records[:GUARD].astype("<i8", order="C")
+    numbers[:, 1:] -= records[:GUARD, :-1]
+    columns.numbers = zlib.compress(numbers.tobytes(), 1)
+    if guards:
+        columns.guards = records[GUARD:].astype("<i8", copy=False).tobytes()
+    if manifest.names:
+        columns.described = zlib.compress(msgpack.packb([manifest.names, manifest.geometry_of]), 1)
+    for geometry in manifest.geometries:
+        columns.geometries.add(**_fields(geometry), frozen=geometry.frozen, direct=geometry.direct)
+    return message
+
+
+def encode_pieces(manifest: Manifest) -> pb.Manifest:
+    """With `pieces`, from a manifest that describes all its records and lists removed ids."""
+    message, records = _envelope(manifest)
+    fields = list(map(_fields, manifest.geometries))
+    for name, at, record in zip(manifest.names, manifest.geometry_of, records.T.tolist()):
+        _, piece_id, version, address, guard, storage_address, storage_bytes = record
+        message.pieces.add(
+            **fields[at],
+            id=piece_id,
+            name=name,
+            frozen_version=version if manifest.geometries[at].frozen else None,
+            address=address if manifest.geometries[at].direct else 0,
+            guard=guard,
+            storage_address=storage_address,
+            storage_bytes=storage_bytes,
+        )
+    return message
+
+
+def decode_manifest(message: pb.Manifest) -> Manifest:
+    """Of either form."""
+    decode = _decode_columns if message.HasField("columns") else _decode_pieces
+    return Manifest(
+        decode_state(message.state),
+        message.complete,
+        *decode(message),
+        message.removed[:],
+        RouteInfo(*(getattr(message.access, field) for field in RouteInfo._fields)),
+        Numbering(*(getattr(message.numbering, field) for field in Numbering._fields)),
+    )
+
+
+def _envelope(manifest: Manifest) -> tuple[pb.Manifest, Ints]:
+    """A message with no pieces yet, and their records. Those have addresses if `direct` is open."""
     message = pb.Manifest(
         state=encode_state(manifest.state),
         complete=manifest.complete,
@@ -46,57 +105,63 @@ def encode_manifest(manifest: Manifest) -> pb.Manifest:
         access=pb.Access(**manifest.access._asdict()),
         numbering=pb.Numbering(**manifest.numbering._asdict()),
     )
-    for piece in manifest.pieces:
-        address, guard = (piece.address, piece.guard) if manifest.access.pid else (0, Guard())
-        message.pieces.add(
-            id=piece.id,
-            name=piece.info.name,
-            shape=piece.info.shape,
-            dtype=piece.info.dtype,
-            offset=piece.box.offset,
-            length=piece.box.length,
-            strides=piece.strides,
-            conj=piece.conj,
-            neg=piece.neg,
-            frozen_version=piece.frozen_version,
-            address=address,
-            guard=guard.word,
-            storage_address=guard.address,
-            storage_bytes=guard.nbytes,
-        )
-    return message
+    records = manifest.records
+    if not manifest.access.pid:
+        records = records.copy()
+        records[ADDRESS:] = 0
+    return message, records
 
 
-# The pieces of a large job repeat a few values a million times, so they share those objects.
-_shared = lru_cache(1 << 14)
+def _fields(geometry: Geometry) -> dict[str, Any]:
+    shape, dtype, (offset, length), strides, conj, neg, *_ = geometry
+    return {
+        "shape": shape,
+        "dtype": dtype,
+        "offset": offset,
+        "length": length,
+        "strides": strides,
+        "conj": conj,
+        "neg": neg,
+    }
 
 
-_info, _box, _shape = _shared(TensorInfo), _shared(Box), _shared(tuple)
-
-
-def decode_manifest(message: pb.Manifest) -> Manifest:
+def _geometry(m: pb.Geometry | pb.Piece, frozen: bool, direct: bool) -> Geometry:
     # A repeated field gives a slice of itself faster than it iterates.
-    pieces = [
-        Piece(
-            p.id,
-            _info(p.name, tuple(p.shape[:]), p.dtype),
-            _box(tuple(p.offset[:]), tuple(p.length[:])),
-            _shape(tuple(p.strides[:])),
-            p.conj,
-            p.neg,
-            p.frozen_version if p.HasField("frozen_version") else None,
-            p.address,
-            Guard(p.guard, p.storage_address, p.storage_bytes),
+    box, strides = Box(tuple(m.offset[:]), tuple(m.length[:])), tuple(m.strides[:])
+    return Geometry(tuple(m.shape[:]), m.dtype, box, strides, m.conj, m.neg, frozen, direct)
+
+
+@lru_cache(4)
+def _described(data: bytes) -> tuple[list[str], list[int]]:
+    """The ranks of a regular layout all send the same bytes."""
+    names, geometry_of = msgpack.unpackb(zlib.decompress(data)) if data else ([], [])
+    return list(map(sys.intern, names)), geometry_of
+
+
+def _decode_columns(message: pb.Manifest) -> _Columns:
+    columns = message.columns
+    records = np.frombuffer(zlib.decompress(columns.numbers), "<i8").reshape(GUARD, -1).cumsum(1)
+    if guards := columns.guards:
+        records = np.concatenate(
+            [records, np.frombuffer(guards, "<i8").reshape(FIELDS - GUARD, -1)]
         )
-        for p in message.pieces
-    ]
-    access = RouteInfo(*(getattr(message.access, field) for field in RouteInfo._fields))
-    numbering = Numbering(*(getattr(message.numbering, field) for field in Numbering._fields))
-    return Manifest(
-        decode_state(message.state),
-        message.complete,
-        pieces,
-        list(message.removed),
-        access,
-        numbering,
-    )
+    names, geometry_of = _described(columns.described)
+    geometries = [_geometry(one, one.frozen, one.direct) for one in columns.geometries]
+    return records, names, geometries, geometry_of
+
+
+def _decode_pieces(message: pb.Manifest) -> _Columns:
+    """Each piece is an entry of its own."""
+    records, names, geometry_of = [], [], []
+    geometries: dict[Geometry, int] = {}
+    for p in message.pieces:
+        geometry, address = _geometry(p, p.HasField("frozen_version"), p.address != 0), p.address
+        if not address:
+            extent = Strided(0, geometry.box.length, geometry.strides, 1).extent
+            if extent * ITEMSIZE.get(p.dtype, 0) == p.storage_bytes:
+                address = p.storage_address
+        guard = p.guard, p.storage_address, p.storage_bytes
+        records.append((p.id, p.id, p.frozen_version, address, *guard))
+        names.append(sys.intern(p.name))
+        geometry_of.append(geometries.setdefault(geometry, len(geometries)))
+    return ints(records).reshape(-1, FIELDS).T, names, list(geometries), geometry_of

@@ -44,28 +44,68 @@ class State(_message.Message):
     def __init__(self, stamp: _Optional[int] = ..., epoch: _Optional[int] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class ManifestRequest(_message.Message):
-    __slots__ = ("known", "wait_seconds")
+    __slots__ = ("known", "wait_seconds", "columns", "without_guards")
     KNOWN_FIELD_NUMBER: _ClassVar[int]
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    WITHOUT_GUARDS_FIELD_NUMBER: _ClassVar[int]
     known: State
     wait_seconds: float
-    def __init__(self, known: _Optional[_Union[State, _Mapping]] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
+    columns: bool
+    without_guards: bool
+    def __init__(self, known: _Optional[_Union[State, _Mapping]] = ..., wait_seconds: _Optional[float] = ..., columns: bool = ..., without_guards: bool = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("state", "complete", "pieces", "removed", "access", "numbering")
+    __slots__ = ("state", "complete", "pieces", "removed", "access", "numbering", "columns")
     STATE_FIELD_NUMBER: _ClassVar[int]
     COMPLETE_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
     ACCESS_FIELD_NUMBER: _ClassVar[int]
     NUMBERING_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
     state: State
     complete: bool
     pieces: _containers.RepeatedCompositeFieldContainer[Piece]
     removed: _containers.RepeatedScalarFieldContainer[int]
     access: Access
     numbering: Numbering
-    def __init__(self, state: _Optional[_Union[State, _Mapping]] = ..., complete: bool = ..., pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ..., removed: _Optional[_Iterable[int]] = ..., access: _Optional[_Union[Access, _Mapping]] = ..., numbering: _Optional[_Union[Numbering, _Mapping]] = ...) -> None: ...
+    columns: Columns
+    def __init__(self, state: _Optional[_Union[State, _Mapping]] = ..., complete: bool = ..., pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ..., removed: _Optional[_Iterable[int]] = ..., access: _Optional[_Union[Access, _Mapping]] = ..., numbering: _Optional[_Union[Numbering, _Mapping]] = ..., columns: _Optional[_Union[Columns, _Mapping]] = ...) -> None: ...
+
+class Columns(_message.Message):
+    __slots__ = ("numbers", "guards", "described", "geometries")
+    NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    GUARDS_FIELD_NUMBER: _ClassVar[int]
+    DESCRIBED_FIELD_NUMBER: _ClassVar[int]
+    GEOMETRIES_FIELD_NUMBER: _ClassVar[int]
+    numbers: bytes
+    guards: bytes
+    described: bytes
+    geometries: _containers.RepeatedCompositeFieldContainer[Geometry]
+    def __init__(self, numbers: _Optional[bytes] = ..., guards: _Optional[bytes] = ..., described: _Optional[bytes] = ..., geometries: _Optional[_Iterable[_Union[Geometry, _Mapping]]] = ...) -> None: ...
+
+class Geometry(_message.Message):
+    __slots__ = ("shape", "dtype", "offset", "length", "strides", "conj", "neg", "frozen", "direct")
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    STRIDES_FIELD_NUMBER: _ClassVar[int]
+    CONJ_FIELD_NUMBER: _ClassVar[int]
+    NEG_FIELD_NUMBER: _ClassVar[int]
+    FROZEN_FIELD_NUMBER: _ClassVar[int]
+    DIRECT_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    dtype: str
+    offset: _containers.RepeatedScalarFieldContainer[int]
+    length: _containers.RepeatedScalarFieldContainer[int]
+    strides: _containers.RepeatedScalarFieldContainer[int]
+    conj: bool
+    neg: bool
+    frozen: bool
+    direct: bool
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., offset: _Optional[_Iterable[int]] = ..., length: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., conj: bool = ..., neg: bool = ..., frozen: bool = ..., direct: bool = ...) -> None: ...
 
 class Numbering(_message.Message):
     __slots__ = ("unsure_since", "snapshot_raises", "counted_at")

@@ -5,14 +5,15 @@ Each step is one loop in C, because this runs at every update and every pull.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from operator import attrgetter, is_
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from spaces.adapters.leaves import PLAIN, split
+from spaces.adapters.leaves import PLAIN, Leaf, split, tensor_of
+from spaces.adapters.overlap import placement
 
 _PROBES = (Tensor.size, Tensor.stride, Tensor.is_conj, Tensor.is_neg, attrgetter("dtype", "device"))
 # What torch raises for a tensor with no strided memory, which `localize` will explain.
@@ -61,6 +62,20 @@ class Fingerprint:
         if len(pointers.tensors) >= _GUARDED_FROM:
             self._guard = quick_check(pointers.tensors)
         return True
+
+
+def storage_key(leaf: Leaf) -> Hashable:
+    """What a fingerprint compares, for a single leaf."""
+    tensor = tensor_of(leaf)
+    tensors, place = ([tensor], None) if type(tensor) in PLAIN else split(tensor)
+    key: list[Hashable] = [place]
+    try:
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            key += id(storage), storage.nbytes(), *placement(tensor)
+    except _NOT_STRIDED:
+        return object()
+    return tuple(key)
 
 
 def _layouts(tensors: list[Tensor]) -> object:

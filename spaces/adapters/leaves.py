@@ -64,6 +64,11 @@ def split(leaf: Any) -> tuple[list[torch.Tensor], Hashable]:
     return [leaf], None
 
 
+def tensor_of(leaf: Leaf) -> torch.Tensor:
+    """The part of a leaf that can change."""
+    return leaf.tensor if isinstance(leaf, tuple) else leaf
+
+
 def memory_key(leaf: Leaf) -> Hashable:
     """Equal for leaves that are the same values in the same memory, as tied weights are."""
     tensors, layout = split(leaf)

@@ -131,7 +131,7 @@ class RemoteTensorPlanner(DefaultSavePlanner):
             for space, one in offer.spaces.items():
                 seen.setdefault(space, []).append(one)
         for space, source in self._sources.items():
-            views = (view for one in seen[space] for view in one.views.values())
+            views = [view for one in seen[space] for view in one.views.values()]
             source.check_whole(views, {one.rank for one in seen[space]})
 
         homes = {key: space for space in seen for one in seen[space] for key in one.views}

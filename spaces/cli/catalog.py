@@ -9,10 +9,11 @@ from fnmatch import fnmatchcase
 
 from spaces.cli.output import warn
 from spaces.cli.subscripts import parse_index
-from spaces_client.locate.coverage import Coverage, is_live, versions
+from spaces_client.locate.coverage import Coverage
 from spaces_client.locate.directory import RETRY_SECONDS, Directory
 from spaces_client.locate.locator import Locator
-from spaces_client.plan.planner import Holders
+from spaces_client.locate.records import versions
+from spaces_client.plan.sharding import Replica
 from spaces_client.plan.views import View
 from spaces_client.runtime.operation import Lifetime, Operation
 from spaces_core.errors import IndexingError, LayoutError, TensorNotFoundError
@@ -36,10 +37,8 @@ class Catalog:
             if directory.names() or time.monotonic() >= deadline:
                 break
             time.sleep(RETRY_SECONDS)
-        self._holders: dict[str, Holders] = {}
-        for name in directory.names():
-            if found := [r for r in directory.holders(name).everyone() if r.rank in self.live]:
-                self._holders[name] = Holders.of(found)
+        everyone = map(directory.holders, directory.names())
+        self._holders = {h.name: h for h in everyone if not self.live.isdisjoint(h.sharding.ranks)}
         self.names = list(self._holders)
 
     def silent_ranks(self) -> list[str]:
@@ -56,7 +55,10 @@ class Catalog:
 
     def claims(self, name: str) -> dict[TensorInfo, int]:
         """Each shape and dtype that the name has somewhere, with one rank that says so."""
-        return self._holders[name].claims
+        claims: dict[TensorInfo, int] = {}
+        for replica in self._replicas(name):
+            claims.setdefault(TensorInfo(name, *replica.geometry[:2]), replica.rank)
+        return claims
 
     def whole(self, name: str) -> View:
         (info, rank), *others = self.claims(name).items()
@@ -68,10 +70,10 @@ class Catalog:
         return View.whole(info)
 
     def versions(self, name: str) -> list[int]:
-        return sorted(versions(self._holders[name].everyone(), self.directory.peers))
+        return sorted(versions(self._holders[name], self._replicas(name), self.directory))
 
     def is_frozen(self, name: str) -> bool:
-        return not is_live([name], self._holders.__getitem__)
+        return all(replica.geometry.frozen for replica in self._replicas(name))
 
     def coverage(self, view: View) -> Coverage:
         if not view.numel:
@@ -93,3 +95,7 @@ class Catalog:
             return name, view.subscript(parse_index(f"[{index}")) if bracket else view
         except IndexingError as error:
             raise IndexingError(f"Bad slice of {name!r} {list(view.shape)}: {error}") from None
+
+    def _replicas(self, name: str) -> list[Replica]:
+        by_box = self._holders[name].sharding.by_box
+        return [one for replicas in by_box.values() for one in replicas if one.rank in self.live]

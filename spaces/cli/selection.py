@@ -62,5 +62,5 @@ class Selection(NamedTuple):
         views = {short: catalog.whole(name) for short, name in chosen.items()}
         op = client.begin(wait)
         for view in views.values():
-            client.locator.cover(view, op)
+            client.locator.cover([view], op)
         return views

@@ -124,7 +124,7 @@ class Mailbox:
         self._publish({self._name("all", label): data for label, data in tensors.items()})
 
     def has(self, peer: Peer, label: str) -> bool:
-        return self.view(peer, label) is not None
+        return bool(self._directory.holders(self._name(peer.rank, label)).entries)
 
     def view(self, peer: Peer, label: str) -> View | None:
         infos = self._directory.holders(self._name(peer.rank, label)).claims
@@ -133,7 +133,7 @@ class Mailbox:
     def find(self, peer: Peer, start: str) -> str | None:
         """The rest of a label that starts so. This looks through all that the peer holds."""
         stem = self._name(peer.rank, start)
-        names = (piece.info.name for piece in list(peer.pieces.values()))
+        names = self._directory.names_of(peer)
         return next((name.removeprefix(stem) for name in names if name.startswith(stem)), None)
 
     def wait(

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any
 
 import torch
 
-from spaces.adapters.fingerprint import Fingerprint, TensorPointers
-from spaces.adapters.leaves import Leaf, localize
+from spaces.adapters.fingerprint import Fingerprint, TensorPointers, storage_key
+from spaces.adapters.leaves import Leaf, localize, tensor_of
 from spaces.adapters.shards import LocalShards
 from spaces.adapters.values import Packed
 from spaces_core.boxes import Box
@@ -23,7 +21,7 @@ from spaces_core.limits import check_name
 from spaces_core.manifest import TensorInfo
 from spaces_core.system.tensors import await_kernels
 from spaces_server.store.pieces import Shard
-from spaces_server.store.table import Table
+from spaces_server.store.table import Place, Table
 
 _log = logging.getLogger("spaces")
 
@@ -31,17 +29,32 @@ _log = logging.getLogger("spaces")
 ItemsFn = Callable[[], Mapping[str, Leaf | Packed]]
 
 
-@dataclass(eq=False)
 class _Registration:
-    source: ItemsFn
-    identity: Hashable | None
-    # The names and the fingerprint of the leaves, as published.
-    seen: tuple[list[str], Fingerprint] | None = None
-    boxes: dict[str, set[Box]] = field(default_factory=dict)
-    # The memory behind each plain value.
-    values: dict[str, bytearray] = field(default_factory=dict)
-    # Names that were unregistered, or registered again from elsewhere.
-    muted: set[str] = field(default_factory=set)
+    """What one call has published."""
+
+    def __init__(self) -> None:
+        # The boxes of each name. A suspended registration keeps its names, with no boxes.
+        self.boxes: dict[str, list[Box]] = {}
+
+
+class _OneLeaf(_Registration):
+    def __init__(self, name: str, leaf: Leaf) -> None:
+        super().__init__()
+        self.name, self.leaf = name, leaf
+        # Its `storage_key`, as published.
+        self.seen: Hashable = None
+
+
+class _Source(_Registration):
+    def __init__(self, items: ItemsFn, identity: Hashable) -> None:
+        super().__init__()
+        self.items, self.identity = items, identity
+        # Names that were unregistered, or registered again from elsewhere.
+        self.muted: set[str] = set()
+        # The names and the fingerprint of the leaves, as published.
+        self.seen: tuple[list[str], Fingerprint] | None = None
+        # The memory behind each plain value.
+        self.values: dict[str, bytearray] = {}
 
 
 def shards_of(name: str, local: LocalShards) -> list[Shard]:
@@ -70,56 +83,63 @@ class Publisher:
     def __init__(self, table: Table, updating: Callable[[], bool]) -> None:
         self._table, self.updating = table, updating
         self._lock = threading.RLock()
-        self._entries: dict[Hashable, _Registration] = {}
-        self._owners: dict[str, set[_Registration]] = {}
+        self._sources: dict[Hashable, _Source] = {}
+        self._leaves: dict[_OneLeaf, torch.Tensor] = {}
+        # Of all those tensors together, so that an update need not look at each in Python.
+        self._leaves_seen: Fingerprint | None = None
+        self._owners: dict[Place, _Registration] = {}
+        self._suspended: set[_Registration] = set()
         self._devices: set[torch.device] = set()
 
-    def follow(self, source: ItemsFn, identity: Hashable | None = None) -> list[str]:
-        """Publish a source's items. One with an `identity` replaces its own earlier entry."""
-        entry = _Registration(source, identity)
+    def follow(self, items: ItemsFn, identity: Hashable) -> list[str]:
+        """Publish a source's items, in place of those of an earlier one with that identity."""
+        source = _Source(items, identity)
         with self._lock:
-            items = source()
-            self._publish(entry, items, self._entries.get(identity) or entry, new=True)
-            return list(items)
+            found = items()
+            self._publish(source, found, self._sources.get(identity, source))
+            return list(found)
+
+    def follow_leaf(self, name: str, leaf: Leaf) -> None:
+        with self._lock:
+            self._publish_leaf(_OneLeaf(name, leaf))
 
     def freeze(self, shards: list[Shard], version: int) -> None:
         """Publish memory that will never change, in place of all this rank has of those names."""
         with self._lock:
             names = {shard.info.name for shard in shards}
-            old = [(name, piece.box) for name in names for piece in self._table.pieces(name)]
+            old = self._table.places(names)
 
             def change() -> None:
                 self._table.publish(shards, old, version)
-                self._disown(names)
+                self._disown(names, old)
 
             completely(change)
 
     def knows(self, name: str) -> bool:
-        return name in self._owners or bool(self._table.pieces(name))
-
-    def withdraw(self, names: Iterable[str]) -> None:
         with self._lock:
-            names = list(names)
+            return bool(self._table.pieces(name)) or any(name in r.boxes for r in self._suspended)
+
+    def withdraw(self, names: Collection[str]) -> None:
+        with self._lock:
+            old = self._table.places(names)
 
             def change() -> None:
                 self._table.withdraw(names)
-                self._disown(names)
+                self._disown(names, old)
 
             completely(change)
 
     def refresh(self, identity: Hashable | None = None) -> None:
-        """Publish the new memory and values of every source, or of the one with that identity."""
+        """Publish the new memory and values of everything, or of the source with that identity."""
         with self._lock:
-            for key in list(self._entries) if identity is None else [identity]:
-                if (entry := self._entries.get(key)) is None:
-                    continue
-                try:
-                    self._publish(entry, entry.source(), entry)
-                except SpacesError as error:
-                    # Training goes on, and readers get an error rather than old values.
-                    if any(entry.boxes.values()):
-                        _log.warning("Withdrawn until it can be published again: %s", error)
-                        completely(partial(self._suspend, entry))
+            for key in list(self._sources) if identity is None else [identity]:
+                if (source := self._sources.get(key)) is not None:
+                    try:
+                        self._publish(source, source.items(), source)
+                    except SpacesError as error:
+                        self._suspend(source, error)
+            if identity is None and self._leaves:
+                self._refresh_leaves()
 
     def finish_writes(self) -> None:
         """Wait for the kernels that may still be writing published device memory."""
@@ -127,21 +147,44 @@ class Publisher:
 
     def close(self) -> None:
         with self._lock:
-            self._entries.clear()
-            self._owners.clear()
+            for kept in (self._sources, self._leaves, self._owners, self._suspended):
+                kept.clear()
+
+    def _refresh_leaves(self) -> None:
+        pointers = TensorPointers(self._leaves.values())
+        if self._leaves_seen is not None and self._leaves_seen.fits(pointers):
+            return
+        self._leaves_seen, seen = None, Fingerprint(pointers)
+        for one in list(self._leaves):
+            if one in self._leaves and storage_key(one.leaf) != one.seen:
+                try:
+                    self._publish_leaf(one)
+                except SpacesError as error:
+                    self._suspend(one, error)
+        # One that is suspended may have waited for another to get out of its way.
+        if self._suspended.isdisjoint(self._leaves):
+            self._leaves_seen = seen
+
+    def _publish_leaf(self, one: _OneLeaf) -> None:
+        name, leaf = one.name, one.leaf
+        shards, seen = shards_of(name, localize(leaf, repr(name))), storage_key(leaf)
+        stale, dropped = list(one.boxes), [(name, box) for box in one.boxes.get(name, ())]
+
+        def change() -> None:
+            self._replace(one, shards, one, stale, dropped)
+            self._leaves_seen = None
+            self._leaves[one], one.seen = tensor_of(leaf), seen
+
+        completely(change)
 
     def _publish(
-        self,
-        entry: _Registration,
-        items: Mapping[str, Leaf | Packed],
-        earlier: _Registration,
-        new: bool = False,
+        self, source: _Source, items: Mapping[str, Leaf | Packed], earlier: _Source
     ) -> None:
         """Publish what has changed, in place of what `earlier` has published."""
-        if entry.muted:
-            items = {name: item for name, item in items.items() if name not in entry.muted}
+        if source.muted:
+            items = {name: item for name, item in items.items() if name not in source.muted}
         leaves, values = _separate(items)
-        names, pointers, seen = list(leaves), TensorPointers(leaves.values()), entry.seen
+        names, pointers, seen = list(leaves), TensorPointers(leaves.values()), source.seen
         shards: list[Shard] = []
         stale = list(earlier.values)
         if seen is None or seen[0] != names or not seen[1].fits(pointers):
@@ -149,33 +192,48 @@ class Publisher:
             for name, leaf in leaves.items():
                 shards += shards_of(name, localize(leaf, repr(name)))
         memories: dict[str, bytearray] = {}
+        dropped: list[Place] = []
         for name, packed in values.items():
-            memory = entry.values.get(name, b"")
+            memory = source.values.get(name, b"")
             # Writing in place spares the readers a new manifest, but only an update may do it.
             if memory == packed or (len(memory) == len(packed) and self.updating()):
-                memories[name] = entry.values[name]
+                memories[name] = source.values[name]
                 memories[name][:] = packed
             else:
                 memories[name] = bytearray(packed)
                 shards.append(packed.shard(name, memories[name]))
-        kept = {name for name, memory in memories.items() if memory is entry.values.get(name)}
+                # A value replaces another of any length.
+                others = (p for p in self._table.pieces(name) if p.info.dtype == VALUE)
+                dropped += ((name, piece.geometry.box) for piece in others)
+        kept = {name for name, memory in memories.items() if memory is source.values.get(name)}
         stale = [name for name in stale if name not in kept and name in earlier.boxes]
-        dropped = [(name, box) for name in stale for box in earlier.boxes[name]]
+        dropped += ((name, box) for name in stale for box in earlier.boxes[name])
 
         def change() -> None:
             if shards or stale:
-                self._replace(entry, shards, earlier, stale, list(dropped))
-            entry.seen, entry.values = seen, memories
-            if new:
-                self._entries[entry.identity or entry] = entry
+                self._replace(source, shards, earlier, stale, dropped)
+            source.seen, source.values = seen, memories
+            self._sources[source.identity] = source
 
         completely(change)
 
-    def _suspend(self, entry: _Registration) -> None:
-        self._table.publish([], [(n, box) for n, boxes in entry.boxes.items() for box in boxes])
-        # It keeps its names, so that a later registration or withdrawal mutes it.
-        entry.boxes = {name: set() for name in entry.boxes}
-        entry.seen, entry.values = None, {}
+    def _suspend(self, entry: _OneLeaf | _Source, error: SpacesError) -> None:
+        """Training goes on, and readers get an error rather than old values."""
+        places = [(name, box) for name, boxes in entry.boxes.items() for box in boxes]
+
+        def change() -> None:
+            self._table.publish([], places)
+            for place in places:
+                self._owners.pop(place, None)
+            # It keeps its names, so that a later registration or withdrawal mutes it.
+            self._suspended.add(entry)
+            entry.boxes, entry.seen = {name: [] for name in entry.boxes}, None
+            if isinstance(entry, _Source):
+                entry.values = {}
+
+        if places:
+            _log.warning("Withdrawn until it can be published again: %s", error)
+            completely(change)
 
     def _replace(
         self,
@@ -183,40 +241,47 @@ class Publisher:
         shards: list[Shard],
         earlier: _Registration,
         stale: list[str],
-        dropped: list[tuple[str, Box]],
+        dropped: list[Place],
     ) -> None:
-        # A value replaces another of any length.
-        values = {shard.info.name for shard in shards if shard.info.dtype == VALUE}
-        for name in values:
-            dropped += ((name, p.box) for p in self._table.pieces(name) if p.info.dtype == VALUE)
+        """`dropped` has the places of `earlier`'s `stale` names, and may have those of others."""
         self._table.publish(shards, dropped)
         for name in stale:
             self._release(name, earlier)
-        for info, box, tensor in shards:
-            entry.boxes.setdefault(info.name, set()).add(box)
-            for other in list(self._owners.get(info.name, ())):
-                theirs = other.boxes.get(info.name)
-                if other is not entry and (info.name in values or not theirs or box in theirs):
-                    self._mute(info.name, other)
-            self._owners.setdefault(info.name, set()).add(entry)
-            if not tensor.is_cpu:
-                self._devices.add(tensor.device)
+        self._suspended.discard(earlier)
+        places = [(info.name, box) for info, box, _ in shards]
+        self._disown([name for name, _ in places], dropped + places, but=entry)
+        for place, shard in zip(places, shards):
+            entry.boxes.setdefault(place[0], []).append(place[1])
+            self._owners[place] = entry
+            if not shard.tensor.is_cpu:
+                self._devices.add(shard.tensor.device)
 
-    def _disown(self, names: Iterable[str]) -> None:
-        for name in names:
-            for entry in list(self._owners.get(name, ())):
+    def _disown(
+        self, names: Collection[str], places: list[Place], but: _Registration | None = None
+    ) -> None:
+        """Stop following what was at these places, and what is suspended under these names."""
+        for place in places:
+            if (owner := self._owners.get(place, but)) is not but and owner is not None:
+                self._mute(place[0], owner)
+        for entry in list(self._suspended):
+            for name in entry.boxes.keys() & names:
                 self._mute(name, entry)
 
     def _mute(self, name: str, entry: _Registration) -> None:
-        entry.muted.add(name)
-        entry.boxes.pop(name, None)
-        if not entry.boxes and self._entries.get(entry.identity or entry) is entry:
-            del self._entries[entry.identity or entry]
+        last = entry.boxes.keys() <= {name}
+        if isinstance(entry, _OneLeaf):
+            self._leaves_seen = None
+            self._leaves.pop(entry, None)
+        elif isinstance(entry, _Source):
+            entry.muted.add(name)
+            if last and self._sources.get(entry.identity) is entry:
+                del self._sources[entry.identity]
+        if last:
+            self._suspended.discard(entry)
         self._release(name, entry)
 
     def _release(self, name: str, entry: _Registration) -> None:
+        for box in entry.boxes.get(name, ()):
+            if self._owners.get((name, box)) is entry:
+                del self._owners[name, box]
         entry.boxes.pop(name, None)
-        if self._owners.get(name) == {entry}:
-            del self._owners[name]
-        elif name in self._owners:
-            self._owners[name].discard(entry)

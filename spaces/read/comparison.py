@@ -74,8 +74,8 @@ def compare(
         if isinstance(operand, RemoteTensor):
             client = client_of(operand)
             view = view_of(operand, op := client.begin(timeout))
-            client.locator.cover(view, op)
-            live = is_live((part.info.name for part in view.parts), client.directory.holders)
+            client.locator.cover([view], op)
+            live = is_live(client.directory.holders(part.info.name) for part in view.parts)
             key = client if live else side
             sources.setdefault(key, _ViewReader(client, timeout)).views[side] = view
             shapes.append(view.shape)

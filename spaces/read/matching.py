@@ -11,7 +11,7 @@ from spaces.adapters.fingerprint import TensorPointers
 from spaces.adapters.overlap import check_agree
 from spaces.read.target import Origin, PullSpec, PullTarget, Window
 from spaces_client.locate.directory import Directory
-from spaces_client.plan.moves import TargetLayout
+from spaces_client.plan.copies import TargetLayout
 from spaces_client.plan.views import View
 from spaces_client.read import targets
 from spaces_client.read.engine import Batch
@@ -103,7 +103,7 @@ class PullBinding:
 
     def is_current(self, directory: Directory) -> bool:
         """Whether the sources are, as far as is known, those that it was made for."""
-        layout = directory.layout
+        layout = directory.revision
         if self._current != layout:
             if self.target.choose(directory) != self._chosen or any(
                 info not in directory.holders(info.name).claims for info in self._infos

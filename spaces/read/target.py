@@ -14,9 +14,9 @@ from spaces.adapters.fingerprint import Fingerprint, TensorPointers
 from spaces.adapters.leaves import Leaf, localize, memory_key, split
 from spaces.adapters.overlap import overlapping
 from spaces_client.client import Client
-from spaces_client.locate.coverage import source_key
 from spaces_client.locate.directory import Directory
-from spaces_client.plan.moves import TargetLayout
+from spaces_client.locate.records import source_key
+from spaces_client.plan.copies import TargetLayout
 from spaces_client.plan.views import View
 from spaces_client.read import targets
 from spaces_client.runtime.operation import Operation
@@ -127,7 +127,7 @@ class PullTarget:
         for name in names:
             origin = self.origins[name]
             if not isinstance(origin, str) or directory.holders(origin).claims:
-                by_source[source_key(origin, directory.holders)] = name
+                by_source[source_key(origin, directory)] = name
         return list(by_source.values())
 
     def check(self, sources: Mapping[str, View]) -> None:

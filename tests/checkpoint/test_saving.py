@@ -29,7 +29,7 @@ def test_saves_leave_no_registration_thread_or_file_behind(ranks, tmp_path):
             for step in range(5):
                 save_step(me, tmp_path, step, space=space)
                 assert (space.names(), space.version) == (["mine"], 0)
-                assert len(rank_of(space).store.manifest(0).pieces) == 1
+                assert len(rank_of(space).store.manifest(0).names) == 1
             with space.update():
                 save_step(me, tmp_path, 5, space=space)
         save_step(me, tmp_path, 6)

@@ -28,7 +28,7 @@ def outcome(me, call):
 
 def held(me):
     """The names that this rank has published, hidden ones included."""
-    return sorted(piece.info.name for piece in rank_of(me.space).store.manifest(0).pieces)
+    return sorted(rank_of(me.space).store.manifest(0).names)
 
 
 def held_once_settled(me):
@@ -222,7 +222,7 @@ def test_many_calls_leave_nothing_behind(lab):
 
     def cached(me):
         client = me.space._client
-        return me.space.names(), client.directory._replicas, len(client.engine.plans._cache)
+        return me.space.names(), client.directory._index._by_name, len(client.engine.plans)
 
     job = lab.job(2)
     assert job.run(run) == [[], []]

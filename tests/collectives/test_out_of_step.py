@@ -30,7 +30,7 @@ def look_at_the_offers(me):
     others = client.directory.peers[:2]
 
     def seen():
-        return all(any("/3/" in one.info.name for one in list(p.pieces.values())) for p in others)
+        return all(any("/3/" in name for name in client.directory.names_of(p)) for p in others)
 
     assert client.directory.wait_for(seen, client.begin(30), watching=others)
 

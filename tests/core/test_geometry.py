@@ -3,14 +3,11 @@
 from itertools import product
 from math import prod
 
-import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spaces_client.plan.moves import ByteCopy, TargetLayout, divide
-from spaces_client.plan.planner import RegionCopy
+from spaces_core.arrays import batches, expand, ints
 from spaces_core.boxes import Box, carve, linear_boxes, row_major
-from spaces_core.manifest import Piece, Region, TensorInfo
 from spaces_core.strided import Strided, blocks
 from spaces_core.system.iovec import Program, Vectors
 
@@ -77,18 +74,25 @@ def test_a_partial_transfer_resumes_at_the_next_byte(lengths, data):
     assert addresses(vectors.after(done)) == addresses(vectors)[done:]
 
 
-@given(st.lists(st.integers(1, 500), min_size=1, max_size=8), st.integers(1, 9))
-def test_lanes_carry_every_element_once(lengths, lanes):
-    moves = []
-    for slot, n in enumerate(lengths):
-        piece = Piece(slot, TensorInfo("x", (n,), "uint8"), Box.whole((n,)), (1,))
-        copy = RegionCopy(0, piece, Region(slot, (0,), (1,), (n,)), (0,), (0,))
-        moves.append(ByteCopy.of(copy, slot, TargetLayout((1,), 1, True)))
-    seen = [np.zeros(n, int) for n in lengths]
-    for move in (move for lane in divide(moves, lanes) for move in lane):
-        assert move.source.offset == move.target.offset == move.region.start[0]
-        seen[move.slot][move.target.offset :][: move.region.length[0]] += 1
-    assert all((counts == 1).all() for counts in seen)
+@given(st.lists(st.integers(0, 3), min_size=1), st.data())
+def test_expanding_gives_each_item_the_members_of_its_kind(counts, data):
+    which = data.draw(st.lists(st.integers(0, len(counts) - 1)))
+    expected = [
+        (item, sum(counts[:kind]) + n)
+        for item, kind in enumerate(which)
+        for n in range(counts[kind])
+    ]
+    assert list(zip(*expand(ints(counts), ints(which)))) == expected
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), min_size=1))
+def test_batches_are_as_long_as_both_limits_allow(rows):
+    costs, limits = ints(rows), (7, 12)
+    found = list(batches(costs, limits))
+    assert [at for some in found for at in range(len(rows))[some]] == list(range(len(rows)))
+    for some in found:
+        assert (costs[some].sum(0) <= limits).all() or some.stop - some.start == 1
+        assert some.stop == len(rows) or (costs[some.start : some.stop + 1].sum(0) > limits).any()
 
 
 def test_only_short_programs_are_kept():

@@ -14,10 +14,9 @@ from spaces.cost import Cluster, Layout, RankCost, estimate
 from spaces.cost.layout import as_layout
 from spaces.cost.models.loading import load_model
 from spaces.cost.traffic.flows import Side
-from spaces_client.plan.planner import Holders, Replica, ReplicaSelector, plan_part
 from spaces_client.plan.views import View
 from spaces_core.dtypes import ITEMSIZE
-from spaces_core.manifest import Piece
+from tests.client.plan.oracle import Holders, Piece, Replica, ReplicaSelector, plan_part
 from tests.cost.models import GPT2, LLAMA
 
 GIGABYTE = {"weight": {"shape": [1000, 10**6], "dtype": "uint8"}}

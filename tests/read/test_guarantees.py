@@ -133,7 +133,7 @@ def test_a_cancelled_call_stops_locating_though_it_has_nothing_to_wait_for(space
     view = view_of(tensor, op := client.begin())
     op.cancel()
     with pytest.raises(CancelledError):
-        client.locator.cover(view, op)
+        client.locator.cover([view], op)
     with pytest.raises(CancelledError):
         client.locator.describe("w", op)
 

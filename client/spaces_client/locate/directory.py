@@ -5,19 +5,21 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 
 from spaces_client.locate.channel import BootstrapAddress, Credentials, RankChannel
+from spaces_client.locate.index import ManifestIndex
 from spaces_client.locate.peer import OwnRank, Peer
-from spaces_client.plan.planner import Holders, Replica
+from spaces_client.plan.sharding import Holders
 from spaces_client.runtime import workers
 from spaces_client.runtime.operation import Operation
+from spaces_core.arrays import Ints
 from spaces_core.errors import SpacesError
 from spaces_core.faults import fault_point
-from spaces_core.interrupts import completely
 from spaces_core.limits import INTERNAL_PREFIX, STALL_SECONDS
-from spaces_core.manifest import Manifest, Numbering, Piece, Roster
+from spaces_core.manifest import Manifest, Numbering, Roster
 from spaces_core.seqlock import State
+from spaces_core.system.network import host_id
 from spaces_core.system.wakeups import Wakeups
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos.codec import decode_manifest, decode_roster, encode_state
@@ -30,8 +32,6 @@ _CALL_SECONDS = 120.0
 # How often a rank that has failed is tried again while somebody waits.
 RETRY_SECONDS = 0.1
 _CHECK_SECONDS = 2.0
-
-_NOBODY = Holders.of(())
 
 
 def _public(names: Iterable[str]) -> set[str]:
@@ -54,11 +54,13 @@ class Directory:
         self._credentials, self._bootstrap = credentials, bootstrap
         self._lock, self._wakeups = threading.RLock(), Wakeups()
         self._rejoin_at = float("-inf")
-        self._closed = False
+        self._closed = self._half_applied = False
         self._check_at = 0.0
         self.bootstrap_error: SpacesError | None = None
-        # The first rises when pieces change, and the second when a plan could choose better.
-        self.layout = self.route_generation = 0
+        self.host = host_id()
+        # They rise when any piece changes, when an entry comes or goes, and when a plan could
+        # choose better.
+        self.revision = self.layout = self.route_generation = 0
         # Whether any rank has had a reason to doubt its version numbers.
         self.renumbered = False
         self._enrol(roster)
@@ -74,8 +76,7 @@ class Directory:
 
     def _enrol(self, roster: Roster) -> None:
         self.roster = roster
-        self._replicas: dict[str, dict[tuple[int, int], Replica]] = {}
-        self._holders: dict[str, Holders] = {}
+        self._index = ManifestIndex()
         peers = []
         for member in roster.members:
             # The address that the user gave works, also where it is a tunnel or a mapped port.
@@ -84,33 +85,60 @@ class Directory:
                 address = self._bootstrap.address
             peers.append(Peer(member, RankChannel(address, self._credentials, member.incarnation)))
         self.peers: list[Peer] = peers
-        self.layout += 1
+        self.revision, self.layout = self.revision + 1, self.layout + 1
         self.route_generation += 1
 
     def holders(self, name: str) -> Holders:
-        """The same object for as long as the name's pieces stay the same."""
-        if (holders := self._holders.get(name)) is not None:
+        """The same object for as long as the name has the same entries."""
+        if (holders := self._index.cached.get(name)) is not None:
             return holders
         with self._lock:
-            if name not in self._replicas:
-                return _NOBODY
-            return self._holders.setdefault(name, Holders.of(self._replicas[name].values()))
+            return self._index.holders(name)
+
+    def records(self, peer: Peer, entries: Ints) -> Ints | None:
+        """The records that a peer's entries have now, or None if any of those is gone."""
+        with self._lock:
+            return self._index.records(peer.rank, entries) if self._is_enrolled(peer) else None
 
     def names(self) -> list[str]:
         """Of the ranks that answer."""
         with self._lock:
-            live = (peer for peer in self.peers if peer.last_error is None)
-            return sorted(_public(p.info.name for peer in live for p in peer.pieces.values()))
+            live = [peer.rank for peer in self.peers if peer.last_error is None]
+            if len(live) == len(self.peers):
+                return sorted(self.known_names())
+            return sorted(_public(set().union(*map(self._index.names, live))))
 
     def known_names(self) -> set[str]:
         """Of all ranks, as last heard."""
         with self._lock:
-            return _public(self._replicas)
+            return _public(self._index.names())
+
+    def names_of(self, peer: Peer) -> list[str]:
+        """Also the internal ones."""
+        with self._lock:
+            return self._index.names(peer.rank)
 
     def sync_own(self) -> None:
         me = self.me
-        if me is not None and me.own is not None and me.own.state() != me.state:
-            self._apply(me, me.own.manifest(me.state.manifest_version))
+        if me is None or me.own is None or (me.own.state() == me.state and not self._half_applied):
+            return
+        with self._lock:
+            try:
+                self._apply_own(me, me.own)
+            except BaseException:
+                self._apply_own(me, me.own)
+                raise
+
+    def _apply_own(self, me: Peer, own: OwnRank) -> None:
+        """This alone can run on the main thread. After an interrupt, it starts from nothing."""
+        if self._half_applied:
+            self._index.forget(me.rank)
+            me.state = me.state._replace(manifest_version=0)
+            self.layout += 1
+        manifest = own.manifest(me.state.manifest_version)
+        self._half_applied = True
+        self._apply(me, manifest)
+        self._half_applied = False
 
     def ask(self, peers: Iterable[Peer], since: float) -> None:
         """Have the peers' manifests fetched, by calls sent no earlier than `since`."""
@@ -130,6 +158,13 @@ class Directory:
         since, peers = time.monotonic(), list(peers)
         self.ask(peers, since)
         return self.wait_for(lambda: all(p.has_answered(since) for p in peers), op, seconds)
+
+    def catch_up(self, peer: Peer, free_count: int, op: Operation) -> None:
+        """Have a peer's manifest reach a free count that it was seen at. Threads share the call."""
+        if peer.answered < (asked := peer.asked):
+            self.wait_for(lambda: peer.has_answered(asked), op, op.stall_timeout)
+        if peer.state.free_count < free_count:
+            self.refresh([peer], op)
 
     def wait_for(
         self,
@@ -215,8 +250,12 @@ class Directory:
             if error is not None:
                 self._rejoin()
 
-        known = encode_state(peer.state)
-        request = pb.ManifestRequest(known=known, wait_seconds=0 if prompt else wait)
+        request = pb.ManifestRequest(
+            known=encode_state(peer.state),
+            wait_seconds=0 if prompt else wait,
+            columns=True,
+            without_guards=peer.member.host != self.host,
+        )
         asked = peer.asked
         try:
             with self._lock:
@@ -231,39 +270,22 @@ class Directory:
             peer.asked, peer.watched_until = asked, sent
             raise
 
+    def _is_enrolled(self, peer: Peer) -> bool:
+        return self.peers[peer.rank : peer.rank + 1] == [peer]
+
     def _apply(self, peer: Peer, manifest: Manifest) -> None:
         """Answers may overlap and come in any order: each starts at a version already held."""
         with self._lock:
-            if self.peers[peer.rank : peer.rank + 1] != [peer]:
+            if not self._is_enrolled(peer):
                 return
             peer.access, state = manifest.access, peer.state
             if manifest.state.manifest_version > state.manifest_version:
-                state, removed = manifest.state, manifest.removed
-                if manifest.complete:
-                    removed = list(peer.pieces.keys() - {piece.id for piece in manifest.pieces})
-                completely(lambda: self._change_pieces(peer, removed, manifest.pieces))
-                peer.numbering = manifest.numbering
+                self.layout += self._index.apply(peer.rank, manifest)
+                self.revision += 1
+                state, peer.numbering = manifest.state, manifest.numbering
                 self.renumbered |= manifest.numbering != Numbering()
             peer.state = state._replace(sequence=max(manifest.state.sequence, peer.state.sequence))
             self.wake()
-
-    def _change_pieces(self, peer: Peer, removed: Sequence[int], added: Sequence[Piece]) -> None:
-        """`peer.pieces` changes last, so that this can start over."""
-        for piece in filter(None, map(peer.pieces.get, removed)):
-            name = piece.info.name
-            self._holders.pop(name, None)
-            found = self._replicas.get(name, {})
-            found.pop((peer.rank, piece.id), None)
-            if not found:
-                self._replicas.pop(name, None)
-            del peer.pieces[piece.id]
-        for piece in added:
-            if piece.id not in peer.pieces:
-                self._holders.pop(piece.info.name, None)
-                found = self._replicas.setdefault(piece.info.name, {})
-                found[peer.rank, piece.id] = Replica(peer.rank, piece)
-                peer.pieces[piece.id] = piece
-        self.layout += 1
 
     def _rejoin(self) -> None:
         """If another job has come up at the bootstrap address, forget the old one."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from typing import TypeVar
 from weakref import WeakKeyDictionary
@@ -13,7 +13,8 @@ from weakref import WeakKeyDictionary
 from spaces_client.locate.coverage import held_elements
 from spaces_client.locate.directory import RETRY_SECONDS, Directory
 from spaces_client.locate.peer import Peer
-from spaces_client.plan.planner import Holders, RegionCopy, ReplicaSelector, plan_part
+from spaces_client.plan.sharding import Holders
+from spaces_client.plan.tiling import ReplicaSelector, Tiling, tile_part
 from spaces_client.plan.views import View, ViewPart
 from spaces_client.runtime.operation import Operation
 from spaces_core import errors
@@ -62,29 +63,43 @@ class Locator:
             return next(iter(claims))
         return self._until(lambda: next(iter(self._agreed(name, op, wait=wait).claims)), op, wait)
 
-    def plan(
-        self, part: ViewPart, selector: ReplicaSelector, op: Operation, *, wait: bool = True
-    ) -> tuple[list[RegionCopy], Holders]:
-        """The copies for a part, once it is covered. Without `wait`, nobody registers late."""
-
-        def attempt() -> tuple[list[RegionCopy], Holders]:
-            holders = self._agreed(part.info.name, op, part.info, wait)
-            copies, holes = plan_part(part, holders, selector)
-            if holes:
-                raise _NotYetError(
-                    lambda: self._incomplete(part.info, holes, holders, _waited(op, wait))
-                )
-            return copies, holders
-
-        copies, holders = self._until(attempt, op, wait)
-        self.step(op, len(copies))
-        return copies, holders
-
-    def cover(self, view: View, op: Operation, *, wait: bool = True) -> None:
-        """Return once every element of the view has a holder."""
+    def describe_all(self, names: Iterable[str], op: Operation) -> list[TensorInfo]:
         self._directory.sync_own()
-        for part in view.parts:
-            self.plan(part, ReplicaSelector(), op, wait=wait)
+        infos = []
+        for name, sharding, _ in map(self._directory.holders, names):
+            if len(sharding.claims) == 1:
+                infos.append(TensorInfo(name, *next(iter(sharding.claims))))
+            else:
+                infos.append(self.describe(name, op))
+        return infos
+
+    def tile(
+        self, part: ViewPart, selector: ReplicaSelector, op: Operation, *, wait: bool = True
+    ) -> tuple[Holders, Tiling]:
+        """The tiles of a part, once it is covered. Without `wait`, nobody registers late."""
+
+        def attempt() -> tuple[Holders, Tiling]:
+            holders = self._agreed(part.info.name, op, part.info, wait)
+            tiling = tile_part(part, holders.sharding, selector)
+            if tiling.holes:
+                raise _NotYetError(
+                    lambda: self._incomplete(part.info, tiling.holes, holders, _waited(op, wait))
+                )
+            return holders, tiling
+
+        holders, tiling = self._until(attempt, op, wait)
+        self.step(op, len(tiling.tiles))
+        return holders, tiling
+
+    def cover(self, views: Iterable[View], op: Operation, *, wait: bool = True) -> None:
+        """Return once every element of the views has a holder."""
+        self._directory.sync_own()
+        covered = set()
+        for part in (part for view in views for part in view.parts):
+            wanted = part.info[1:], part.spans
+            if (self._directory.holders(part.info.name).sharding, wanted) not in covered:
+                holders, _ = self.tile(part, ReplicaSelector(), op, wait=wait)
+                covered.add((holders.sharding, wanted))
 
     def held(self, view: View, op: Operation) -> Counter[int]:
         """How many of the view's elements each rank holds, as far as is known."""
@@ -94,7 +109,7 @@ class Locator:
             holders = self._directory.holders(part.info.name)
             if holders.claims and holders.claims.keys() != {part.info}:
                 holders = self._until(partial(self._agreed, part.info.name, op, part.info), op)
-            held += held_elements(part, holders)
+            held += held_elements(part, holders.sharding)
         return held
 
     def shares(self, view: View, ranks: set[int], op: Operation) -> dict[int, float]:
@@ -147,8 +162,8 @@ class Locator:
         directory, since = self._directory, time.monotonic()
 
         def holders(name: str) -> list[Peer]:
-            peers = directory.peers
-            return [peers[rank] for rank in directory.holders(name).ranks() if rank < len(peers)]
+            peers, ranks = directory.peers, directory.holders(name).sharding.ranks
+            return [peers[rank] for rank in ranks if rank < len(peers)]
 
         @cache
         def unchanged(peer: Peer) -> bool:
@@ -223,7 +238,7 @@ class Locator:
         ranges = ", ".join(map(str, holes[:_LISTED]))
         if len(holes) > _LISTED:
             ranges += " and more"
-        ranks = holders.ranks()
+        ranks = holders.sharding.ranks
         others = [peer.rank for peer in self._directory.peers if peer.rank not in ranks]
         advice = f"this name is registered on {list_ranks(others)}" if others else "they add up"
         return self._blame_silence(

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from spaces_client.locate.channel import RankChannel
 from spaces_core.errors import PeerUnavailableError, SpacesError, WrongPeerError
-from spaces_core.manifest import Manifest, Member, Numbering, Piece, Region, RouteInfo
+from spaces_core.manifest import Manifest, Member, Numbering, PieceRegion, RouteInfo
 from spaces_core.seqlock import State
 
 
@@ -19,7 +19,7 @@ class OwnRank(Protocol):
 
     def manifest(self, since: int) -> Manifest: ...
 
-    def read(self, regions: Sequence[Region]) -> Iterator[bytes | State]:
+    def read(self, regions: Sequence[PieceRegion]) -> Iterator[bytes | State]:
         """Serialised Read replies with data, then the state that vouches for them."""
 
     def pin(self, lease: int, version: int, seconds: float, renew: bool) -> int: ...
@@ -38,10 +38,9 @@ class Peer:
     member: Member
     channel: RankChannel
     own: OwnRank | None = None
-    pieces: dict[int, Piece] = field(default_factory=dict)
     access: RouteInfo = field(default_factory=RouteInfo)
     numbering: Numbering = field(default_factory=Numbering)
-    # As of `pieces`, except for the sequence, which is the highest seen anywhere.
+    # As of its cached manifest, except for the sequence, which is the highest seen anywhere.
     state: State = field(default_factory=State)
     # Why the last contact failed, until one succeeds.
     last_error: SpacesError | None = None

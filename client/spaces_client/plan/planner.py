@@ -1,161 +1,110 @@
-"""The planner: wanted ∩ held, as a list of strided copies. Pure, with no I/O."""
+"""The planner: the copies that fill a batch of views. Pure, with no I/O.
+
+A model has few kinds of tensor. Parts that ask for the same elements of tensors with one sharding,
+for destinations with one layout, make a group. Only a group's first part is tiled and lowered to
+bytes in Python. Array operations repeat the result for the others.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from operator import itemgetter
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from spaces_client.plan.views import NO_AXIS, ViewPart
-from spaces_core.boxes import Box, Shape, carve
-from spaces_core.dtypes import ITEMSIZE
-from spaces_core.manifest import Piece, Region, TensorInfo
+import numpy as np
+
+from spaces_client.plan.copies import Copies, CopyPattern, TargetLayout
+from spaces_client.plan.sharding import Holders, Replica, Sharding
+from spaces_client.plan.tiling import ReplicaSelector, Tile, Tiling
+from spaces_client.plan.views import View, ViewPart
+from spaces_core.arrays import Ints, expand, ints
+from spaces_core.manifest import Geometry
 
 
-class Replica(NamedTuple):
-    rank: int
-    piece: Piece
+class Plan(NamedTuple):
+    """It has no id and no address, so it holds for as long as `holders` do."""
+
+    # In the order of their ranks. Copy i reads piece i, which is entry `entries[i]` of `ranks[i]`.
+    copies: Copies
+    ranks: Ints
+    entries: Ints
+    holders: dict[str, Holders]
+    # The replicas whose distances have decided anything.
+    contested: list[Replica]
 
 
-class Holders(NamedTuple):
-    """Everything that is known to be held of one name."""
+class _Groups:
+    """The tiles of all groups, one group after the other, and each tile's candidates likewise."""
 
-    # What the holders say that the tensor is, each with one rank that says so.
-    claims: dict[TensorInfo, int]
-    replicas: dict[Box, list[Replica]]
+    def __init__(self) -> None:
+        self.tile_counts: list[int] = []
+        # Each tile, with its bytes and the number of its first candidate.
+        self.tiles: list[tuple[Tile, int, int]] = []
+        # A candidate is a rank, a place among the entries of the holders, and a pattern.
+        self.candidates: list[tuple[int, int, int]] = []
+        self.patterns: list[CopyPattern] = []
+        self.contested: dict[Replica, int] = {}
 
-    @staticmethod
-    def of(found: Iterable[Replica]) -> Holders:
-        holders = Holders({}, {})
-        for replica in sorted(found, key=lambda one: (one.piece.box, one.rank)):
-            holders.claims.setdefault(replica.piece.info, replica.rank)
-            holders.replicas.setdefault(replica.piece.box, []).append(replica)
-        return holders
+    def add(self, part: ViewPart, layout: TargetLayout, sharding: Sharding, tiling: Tiling) -> int:
+        for tile in tiling.tiles:
+            first, lowered = len(self.candidates), dict[Geometry, int]()
+            for replica in tile.nearest:
+                if (pattern := lowered.get(replica.geometry)) is None:
+                    pattern = lowered[replica.geometry] = len(self.patterns)
+                    self.patterns.append(CopyPattern.of(part, tile.box, replica.geometry, layout))
+                self.candidates.append((replica.rank, sharding.replicas[replica], pattern))
+            self.tiles.append((tile, self.patterns[-1].source.nbytes, first))
+        if tiling.has_choice:
+            self.contested |= sharding.replicas
+        self.tile_counts.append(len(tiling.tiles))
+        return len(self.tile_counts) - 1
 
-    def everyone(self) -> list[Replica]:
-        return [replica for group in self.replicas.values() for replica in group]
-
-    def ranks(self) -> list[int]:
-        return sorted({replica.rank for replica in self.everyone()})
-
-
-class RegionCopy(NamedTuple):
-    """A region of a piece, and where it lands: its corner in the view and each dimension's axis."""
-
-    rank: int
-    piece: Piece
-    region: Region
-    origin: Shape
-    axes: Shape
-
-    def box_in_view(self) -> Box:
-        lengths = dict(zip(self.axes, self.region.length))
-        return Box(self.origin, tuple(lengths.get(axis, 1) for axis in range(len(self.origin))))
-
-
-class ReplicaSelector:
-    """Picks among replicas: the nearest, then the one with the fewest bytes in this plan.
-
-    Readers with different seeds break ties differently, which spreads them over the replicas.
-    """
-
-    def __init__(self, distance: Callable[[Replica], int] = lambda _: 0, seed: int = 0) -> None:
-        self._distance = distance
-        # A fraction of 2**64. Multiples of the golden ratio fall evenly around a circle, also if
-        # only every nth is taken, as the ranks that read one shard often are.
-        self._turn = seed * 0x9E3779B97F4A7C15 % (1 << 64)
-        self._load: defaultdict[int, int] = defaultdict(int)
-
-    def nearest(self, replicas: list[Replica]) -> tuple[int, list[Replica]]:
-        """The least distance, and the replicas at it in the order that this reader prefers."""
-        if len(replicas) == 1:
-            return self._distance(replicas[0]), replicas
-        distances = list(map(self._distance, replicas))
-        least = min(distances)
-        if least != max(distances):
-            replicas = [replica for replica, d in zip(replicas, distances) if d == least]
-        first = self._turn * len(replicas) >> 64
-        return least, replicas[first:] + replicas[:first]
-
-    def assign(self, nearest: list[Replica], nbytes: int) -> Replica:
-        """The first of the least loaded. The seed and the ranks' numbers play no part here."""
-        load = self._load
-        loads = [load[replica.rank] for replica in nearest]
-        chosen = nearest[loads.index(min(loads))]
-        load[chosen.rank] += nbytes
-        return chosen
+    def choose(self, tiles: Ints, selector: ReplicaSelector) -> Ints:
+        """The candidate that supplies each of these tiles."""
+        if len(self.candidates) == len(self.tiles):
+            return tiles
+        return ints(
+            [
+                first + selector.assign(tile.nearest, nbytes)
+                for tile, nbytes, first in map(self.tiles.__getitem__, tiles.tolist())
+            ]
+        )
 
 
-def plan_part(
-    part: ViewPart, holders: Holders, selector: ReplicaSelector | None = None
-) -> tuple[list[RegionCopy], list[Box]]:
-    """Copies that deliver each element once, and the boxes of the tensor that nobody holds."""
-    selector = selector or ReplicaSelector()
-    offers = [
-        (*selector.nearest(replicas), reach)
-        for box, replicas in holders.replicas.items()
-        if (reach := reach_of(part, box)) is not None
-    ]
-    offers.sort(key=itemgetter(0))
-    lengths, itemsize = tuple([span.length for span in part.spans]), ITEMSIZE[part.info.dtype]
-    # Carving is quadratic when the nearer pieces lie scattered, and most layouts need none.
-    if _is_grid([reach for _, _, reach in offers], lengths):
-        return [
-            _copy(part, reach, selector.assign(nearest, reach.volume * itemsize))
-            for _, nearest, reach in offers
-        ], []
-    wanted = [Box.whole(lengths)]
-    copies = []
-    for _, nearest, reach in offers:
-        taken, wanted = carve(wanted, reach)
-        for box in taken:
-            copies.append(_copy(part, box, selector.assign(nearest, box.volume * itemsize)))
-        if not wanted:
-            break
-    return copies, [_in_tensor(part, box) for box in wanted]
-
-
-def reach_of(part: ViewPart, box: Box) -> Box | None:
-    """The values of i, in each of the part's spans, that fall inside a box of the tensor."""
-    offset, length = [], []
-    for (start, step, count, _), low, size in zip(part.spans, box.offset, box.length):
-        first, last = -((start - low) // step), -((start - low - size) // step)
-        first, last = first if first > 0 else 0, last if last < count else count
-        if first >= last:
-            return None
-        offset.append(first)
-        length.append(last - first)
-    return Box(tuple(offset), tuple(length))
-
-
-def _is_grid(boxes: list[Box], lengths: Shape) -> bool:
-    """Whether cuts across whole dimensions divide `lengths` into exactly these boxes."""
-    if len(boxes) == 1:
-        return boxes[0].length == lengths
-    cells = 1
-    for dim, length in enumerate(lengths):
-        cuts = sorted({(box.offset[dim], box.length[dim]) for box in boxes})
-        if [0, *(start + n for start, n in cuts)] != [*(start for start, _ in cuts), length]:
-            return False
-        cells *= len(cuts)
-    return cells == len(boxes) == len(set(boxes))
-
-
-def _in_tensor(part: ViewPart, box: Box) -> Box:
-    return Box(
-        tuple(span.start + i * span.step for span, i in zip(part.spans, box.offset)),
-        tuple((n - 1) * span.step + 1 for span, n in zip(part.spans, box.length)),
+def plan_copies(
+    views: Sequence[View],
+    layouts: Sequence[TargetLayout],
+    known: Callable[[str], Holders],
+    cover: Callable[[ViewPart], tuple[Holders, Tiling]],
+    selector: ReplicaSelector,
+) -> Plan:
+    """`known` gives what is cached about a name. `cover` gives tiles with no holes, or raises."""
+    groups, numbers = _Groups(), dict[Hashable, int]()
+    holders: dict[str, Holders] = {}
+    # For each part.
+    group_of, slots, names, entries = [], [], [], []
+    for slot, (view, layout) in enumerate(zip(views, layouts)):
+        for part in view.parts:
+            (name, shape, dtype), spans, origin = part
+            found, wanted = known(name), (shape, dtype, spans, origin, layout)
+            if (group := numbers.get((found.sharding, wanted))) is None:
+                found, tiling = cover(part)
+                group = groups.add(part, layout, found.sharding, tiling)
+                numbers[found.sharding, wanted] = group
+            holders.setdefault(name, found)
+            group_of.append(group)
+            slots.append(slot)
+            names.append(name)
+            entries.append(found.entries)
+    parts, tiles = expand(ints(groups.tile_counts), ints(group_of))
+    chosen = ints(groups.candidates).reshape(-1, 3)[groups.choose(tiles, selector)]
+    order = chosen[:, 0].argsort(kind="stable")
+    parts, (ranks, places, which) = parts[order], chosen[order].T
+    starts = ints([0, *map(len, entries)]).cumsum() // 8
+    ends = ints([np.arange(len(parts)), ints(slots)[parts], parts])
+    return Plan(
+        Copies(groups.patterns, which, ends, names),
+        ranks,
+        np.frombuffer(b"".join(entries), np.int64)[starts[parts] + places],
+        holders,
+        list(groups.contested),
     )
-
-
-def _copy(part: ViewPart, box: Box, replica: Replica) -> RegionCopy:
-    (rank, piece), origin, starts, steps, axes = replica, list(part.origin), [], [], []
-    for (start, step, _, axis), i, corner in zip(part.spans, box.offset, piece.box.offset):
-        starts.append(start + i * step - corner)
-        steps.append(step)
-        axes.append(axis)
-        if axis != NO_AXIS:
-            origin[axis] += i
-    region = Region(piece.id, tuple(starts), tuple(steps), box.length)
-    return RegionCopy(rank, piece, region, tuple(origin), tuple(axes))

@@ -13,8 +13,9 @@ from spaces_client.locate.locator import Locator
 from spaces_client.locate.peer import Peer, PeerFailedError
 from spaces_client.read.conflicts import version_conflict
 from spaces_client.read.numbering import check_numbering
+from spaces_client.read.plan_cache import PlanCache, PlanKey
 from spaces_client.read.rules import ReadRules, Step
-from spaces_client.read.schedule import PlanCache, PlanKey, ReadPlan
+from spaces_client.read.schedule import ReadPlan
 from spaces_client.runtime.operation import Operation
 from spaces_core import limits
 from spaces_core.errors import (
@@ -63,7 +64,7 @@ class ReadDriver:
                     self._catch_up()
                     step = rules.waited(monotonic())
                 elif step is Step.REFRESH:
-                    self._directory.refresh([rules.suspect], self._op)
+                    self._refresh(rules.suspect)
                     step = rules.refreshed(monotonic())
                 elif step is Step.FAIL_OVER:
                     self._fail_over()
@@ -112,6 +113,10 @@ class ReadDriver:
         if me in plan.live and me is not None and me.own is not None and me.own.updating_here():
             raise read_inside_update(me.rank)
 
+    def _refresh(self, peer: Peer) -> None:
+        if peer.last_error is not None or not self.rules.plan.is_outdated_on(peer, self._directory):
+            self._directory.refresh([peer], self._op)
+
     def _pin(self) -> PinAnswers:
         self._lease = self._lease or secrets.randbits(63) | 1
         peers = self.rules.start_pinning(monotonic())
@@ -143,18 +148,19 @@ class ReadDriver:
         peer.channel.send("Pin", request, limits.MAX_WAIT_SECONDS, done)
 
     def _catch_up(self) -> None:
-        directory, rules, layout = self._directory, self.rules, self._directory.layout
+        directory, rules = self._directory, self.rules
         for peer in rules.behind():
             if (state := peer.peek_state()) is not None:
                 directory.observe(peer, state)
         if not (behind := rules.behind()):
             return
         # Every holder of the plan's names is watched: a replica may get there first.
-        ranks = {rank for holders in rules.plan.holders.values() for rank in holders.ranks()}
+        shardings = {holders.sharding for holders in rules.plan.holders.values()}
+        ranks = {rank for sharding in shardings for rank in sharding.ranks}
         ranks -= {peer.rank for peer in rules.plan.live if peer.state.version >= rules.target}
         fault_point("read.behind")
         directory.wait_for(
-            lambda: not rules.behind() or directory.layout != layout,
+            lambda: not rules.behind() or directory.revision != rules.plan.revision,
             self._op,
             _CATCH_UP_SECONDS,
             watching={*behind, *(peer for peer in directory.peers if peer.rank in ranks)},

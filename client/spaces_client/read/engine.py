@@ -14,19 +14,21 @@ import torch
 from spaces_client.locate.directory import Directory
 from spaces_client.locate.locator import Locator
 from spaces_client.locate.peer import PeerFailedError
-from spaces_client.plan.moves import TargetLayout
+from spaces_client.plan.copies import TargetLayout
 from spaces_client.plan.views import View
 from spaces_client.read import targets
 from spaces_client.read.driver import ReadDriver
 from spaces_client.read.overlap import check_no_overlap
+from spaces_client.read.plan_cache import PlanCache
 from spaces_client.read.rules import ReadRules
-from spaces_client.read.schedule import REUSABLE, PlanCache, PlanOptions, ReadPlan, TransferTask
+from spaces_client.read.schedule import REUSABLE, PlanOptions, ReadPlan, TransferTask
 from spaces_client.routes.base import ReadAttempt
 from spaces_client.routes.router import Router
 from spaces_client.runtime.operation import Operation
 from spaces_client.runtime.profiling import profiled
 from spaces_client.runtime.workers import Workers, parked
 from spaces_core import errors
+from spaces_core.arrays import ints
 from spaces_core.boxes import row_major
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.faults import fault_point
@@ -163,10 +165,13 @@ class Engine:
         self, batch: Batch, op: Operation, progress: Callable[[], None], plan: ReadPlan
     ) -> set[int]:
         """Move all the bytes once. Gives the versions that they came from."""
-        attempt = ReadAttempt(batch.tensors, op, progress)
-        if plan.own_copies and not batch.new and plan.cleared != attempt.addresses:
-            check_no_overlap(plan.own_copies, batch.tensors)
-            plan.cleared = attempt.addresses
+        listed, (last, addresses) = list(map(torch.Tensor.data_ptr, batch.tensors)), plan.targets
+        if listed != last:
+            addresses = ints(listed)
+            if plan.own_copies is not None and not batch.new:
+                check_no_overlap(plan.own_copies, plan.records, batch.tensors, addresses)
+            plan.targets = listed, addresses
+        attempt = ReadAttempt(batch.tensors, addresses, plan.records, op, progress)
         fault_point("read.attempt", attempt)
         batch.touched = True
         run_task = partial(self._run_at_once if plan.at_once else self._run_task, attempt)

@@ -1,40 +1,39 @@
 """Catches a read that would overwrite its own source."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import accumulate
 
+import numpy as np
 import torch
 
-from spaces_client.plan.moves import ByteCopy
+from spaces_client.plan.copies import Copies, CopyPattern
+from spaces_core.arrays import Ints, ints
 from spaces_core.errors import LayoutError
-from spaces_core.strided import Strided
+from spaces_core.manifest import ADDRESS
+from spaces_core.system.tensors import extent_of
 
 
-def _stays_put(copy: ByteCopy, address: int) -> bool:
+def _measure(copy: CopyPattern) -> tuple[int, int, int, bool]:
     source, target = copy.source, copy.target
-    return (
-        copy.raw
-        and copy.piece.address + source.offset == address + target.offset
-        and all(n == 1 or a == b for n, a, b in zip(source.shape, source.strides, target.strides))
-    )
+    alike = all(n == 1 or a == b for n, a, b in zip(source.shape, source.strides, target.strides))
+    return source.offset, source.extent, target.offset, copy.raw and alike
 
 
-def check_no_overlap(own_copies: Sequence[ByteCopy], tensors: Sequence[torch.Tensor]) -> None:
+def check_no_overlap(
+    own: Copies, records: Ints, tensors: Sequence[torch.Tensor], addresses: Ints
+) -> None:
     """Refuse destinations that overlap this process's own sources, unless nothing would move."""
-    sources = sorted(
-        (start := copy.piece.address + copy.source.offset, start + copy.source.extent, copy.piece)
-        for copy in own_copies
-        if not _stays_put(copy, tensors[copy.slot].data_ptr())
-    )
-    starts = [start for start, _, _ in sources]
-    reach = list(accumulate(((end, piece.info.name) for _, end, piece in sources), max))
-    for tensor in tensors:
-        size, start = tensor.itemsize, tensor.data_ptr()
-        extent = Strided(0, tensor.shape, tensor.stride(), 1).extent * size
-        before = bisect_left(starts, start + extent)
-        if before and tensor.numel() and reach[before - 1][0] > start:
-            raise LayoutError(
-                f"A destination shares memory with {reach[before - 1][1]!r}, which this read takes "
-                "from this process, so it would overwrite its own source. Read into a new tensor."
-            )
+    offsets, extents, target_offsets, alike = own.each(_measure).T
+    starts = records[ADDRESS, own.pieces] + offsets
+    (moving,) = ((alike == 0) | (starts != addresses[own.slots] + target_offsets)).nonzero()
+    moving = moving[starts[moving].argsort()]
+    starts, ends = starts[moving], starts[moving] + extents[moving]
+    lengths = ints(list(map(extent_of, tensors)))
+    # For each destination, the sources that start before its end, and how far those reach.
+    before = starts.searchsorted(addresses + lengths)
+    reach = np.maximum.accumulate(np.concatenate([[0], ends]))[before]
+    for slot in ((reach > addresses) & (lengths > 0)).nonzero()[0]:
+        name = own.name(moving[ends[: before[slot]].argmax()])
+        raise LayoutError(
+            f"A destination shares memory with {name!r}, which this read takes from this process, "
+            "so it would overwrite its own source. Read into a new tensor."
+        )

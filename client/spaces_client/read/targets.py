@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from spaces_client.plan.moves import TargetLayout
+from spaces_client.plan.copies import TargetLayout
 from spaces_client.plan.views import View
 from spaces_core.errors import DtypeError, LayoutError
 from spaces_core.system.tensors import torch_dtype

@@ -6,18 +6,17 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
+from typing import Generic, TypeVar
 
-import numpy as np
 import torch
 
 from spaces_client.locate.peer import Peer
-from spaces_client.plan.moves import ByteCopy, divide
+from spaces_client.plan.copies import Copies
 from spaces_client.runtime.operation import Operation
-from spaces_core.manifest import Piece
+from spaces_core.arrays import Ints
 from spaces_core.seqlock import State
-from spaces_core.strided import Runs
-from spaces_core.system import libc
-from spaces_core.system.iovec import MAX_GAP, VectorList, Vectors
+
+Value = TypeVar("Value")
 
 # A step is the unit of progress: cancellation and lease renewal happen between two.
 STEP_BYTES = 32 << 20
@@ -25,19 +24,24 @@ STEPS_KEPT = 16
 
 _MAX_REST_SECONDS = 600.0
 
-# The last destination of every attempt takes the gaps that are read along. Nothing reads it.
-_WASTE_SLOT, _waste = -1, bytearray(MAX_GAP)
-_WASTE_ADDRESS = libc.address_of(_waste)
-
 
 class ReadAttempt:
-    """One attempt at a plan: its destinations, and the signal to give up."""
+    """One attempt at a plan: the memory at both ends, and the signal to give up.
+
+    `addresses` are those of the destinations, and `records` those of the plan's pieces. Each is the
+    same object as in the attempt before, unless it has changed.
+    """
 
     def __init__(
-        self, tensors: Sequence[torch.Tensor], op: Operation, progress: Callable[[], None]
+        self,
+        tensors: Sequence[torch.Tensor],
+        addresses: Ints,
+        records: Ints,
+        op: Operation,
+        progress: Callable[[], None],
     ) -> None:
-        self.tensors, self.op, self.progress = tensors, op, progress
-        self.addresses = [*map(torch.Tensor.data_ptr, tensors), _WASTE_ADDRESS]
+        self.tensors, self.addresses, self.records = tensors, addresses, records
+        self.op, self.progress = op, progress
         self._aborted = False
         self.on_abort: list[Callable[[], object]] = []
 
@@ -52,41 +56,17 @@ class ReadAttempt:
             raise CancelledError
 
 
-class TargetVectors:
-    """Ranges of the destinations, counted from their addresses so that a plan can be reused."""
+class Derived(Generic[Value]):
+    """What follows from an attempt's addresses or records. It is kept while they last."""
 
-    def __init__(self, vectors: Vectors, slots: list[int]) -> None:
-        self._relative = vectors
-        self._slots = sorted(set(slots))
-        self._places = np.searchsorted(self._slots, slots)
-        self._last: tuple[list[int], Vectors] = ([], vectors)
+    def __init__(self, derive: Callable[[Ints], Value]) -> None:
+        self._derive = derive
+        self._last: tuple[Ints, Value] | None = None
 
-    def resolve(self, attempt: ReadAttempt) -> Vectors:
-        addresses = attempt.addresses
-        bases, (last_bases, vectors) = [addresses[slot] for slot in self._slots], self._last
-        if bases != last_bases:
-            array = self._relative.array.copy()
-            array[:, 0] += bases[0] if len(bases) == 1 else np.array(bases)[self._places]
-            vectors = Vectors(array, vectors.nbytes)
-            self._last = bases, vectors
-        return vectors
-
-
-class TargetList(VectorList):
-    def __init__(self) -> None:
-        super().__init__()
-        self._slots: list[int] = []
-
-    def add_to(self, slot: int, runs: Runs) -> None:
-        self.add(runs)
-        self._slots += [slot] * runs.number
-
-    def skip(self, nbytes: int) -> None:
-        if nbytes:
-            self.add_to(_WASTE_SLOT, Runs(0, (), (), nbytes))
-
-    def finish(self) -> TargetVectors:
-        return TargetVectors(self.build(), self._slots)
+    def of(self, numbers: Ints) -> Value:
+        if (last := self._last) is None or last[0] is not numbers:
+            last = self._last = numbers, self._derive(numbers)
+        return last[1]
 
 
 # Carries out some copies, and gives the holder's state, which vouches for what was written.
@@ -109,7 +89,7 @@ class Route(ABC):
         self.rests_until = 0.0
         self._failures = 0
 
-    def carries(self, piece: Piece) -> bool:
+    def carries(self, direct: bool) -> bool:
         return self.closed is None
 
     @staticmethod
@@ -117,16 +97,16 @@ class Route(ABC):
         """How many tasks run at once in a read that takes so many bytes by this kind of route."""
         return 16
 
-    def split(self, copies: list[ByteCopy], parts: int) -> Iterable[list[ByteCopy]]:
+    def split(self, copies: Copies, parts: int, records: Ints) -> Iterable[Copies]:
         """About so many tasks. Copies that either side must stage come together, to share that."""
-        return divide(sorted(copies, key=lambda copy: (copy.raw, copy.piece.address != 0)), parts)
+        return copies.sorted(copies.each(lambda p: 2 * p.raw + p.geometry.direct)).divide(parts)
 
     @abstractmethod
     def task_count(self, nbytes: int) -> int:
         """Into how many tasks so many bytes are best divided."""
 
     @abstractmethod
-    def prepare(self, copies: Sequence[ByteCopy]) -> TransferFn: ...
+    def prepare(self, copies: Copies) -> TransferFn: ...
 
     def failed(self) -> None:
         """From the second failure in a row, leave the work to the next route for a while."""

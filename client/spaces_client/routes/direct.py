@@ -7,33 +7,24 @@ around the copy make it safe.
 from __future__ import annotations
 
 import errno
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 
 from spaces_client.locate.directory import Directory
 from spaces_client.locate.peer import Peer
-from spaces_client.plan.moves import ByteCopy, divide
-from spaces_client.routes.base import (
-    STEP_BYTES,
-    STEPS_KEPT,
-    ReadAttempt,
-    Route,
-    TargetList,
-    TargetVectors,
-    TransferFn,
-)
-from spaces_client.routes.staged import UnpackBatch
+from spaces_client.plan.copies import Copies
+from spaces_client.routes.base import STEPS_KEPT, Derived, ReadAttempt, Route, TransferFn
+from spaces_client.routes.direct_steps import steps_of
 from spaces_client.routes.storage_checks import StorageChecks
+from spaces_core.arrays import Ints
 from spaces_core.errors import PeerUnavailableError, PieceGoneError, RacedError, storage_moved
-from spaces_core.manifest import Piece
+from spaces_core.manifest import ADDRESS, ENTRY, ID
 from spaces_core.seqlock import WORDS, State, undisturbed
 from spaces_core.system import libc, network
-from spaces_core.system.iovec import MIN_RUN, Program, VectorList, Vectors, vectored_blocks
+from spaces_core.system.iovec import Program, Vectors
 from spaces_core.system.settings import CORES
-from spaces_core.system.staging import STAGING_BYTES, spans_of, stageable_blocks
 
-# A remote vector costs about fifteen local ones, so shorter runs are read with their gaps.
-_MIN_REMOTE_RUN = 2048
 _TASK_BYTES = 2 << 20
 _LONG_COPY_BYTES = 64 << 20
 _ADVICE = {
@@ -44,65 +35,16 @@ _ADVICE = {
 }
 
 
-class _Vectored(NamedTuple):
-    local: TargetVectors
-    remote: Vectors
-
-
-class _Staged(NamedTuple):
-    batch: UnpackBatch
-    remote: Vectors
-
-
-def _steps(copies: Sequence[ByteCopy]) -> Iterator[_Vectored | _Staged]:
-    def has_long_runs(copy: ByteCopy) -> bool:
-        return copy.source.has_runs_of(_MIN_REMOTE_RUN) and copy.target.has_runs_of(MIN_RUN)
-
-    vectored = [copy.raw and has_long_runs(copy) for copy in copies]
-    yield from _vectored(copy for copy, yes in zip(copies, vectored) if yes)
-    yield from _staged(copy for copy, yes in zip(copies, vectored) if not yes)
-
-
-def _staged(copies: Iterable[ByteCopy]) -> Iterator[_Staged]:
-    batch, remote = UnpackBatch(), VectorList()
-    for copy in copies:
-        for block in map(copy.block, stageable_blocks(copy.source)):
-            spans, layout = spans_of(block.source)
-            if not (remote.has_room(spans, STAGING_BYTES) and batch.has_room(layout.extent)):
-                yield _Staged(batch, remote.build())
-                batch, remote = UnpackBatch(), VectorList()
-            remote.add(spans, copy.piece.address)
-            batch.add(block, layout)
-    if remote.nbytes:
-        yield _Staged(batch, remote.build())
-
-
-def _vectored(copies: Iterable[ByteCopy]) -> Iterator[_Vectored]:
-    local, remote = TargetList(), VectorList()
-    for copy in copies:
-        source, target = copy.source, copy.target
-        for box in vectored_blocks((source, target), STEP_BYTES):
-            there, here = source.block(box).runs(), target.block(box).runs()
-            fits = remote.has_room(there, STEP_BYTES) and local.has_room(here, STEP_BYTES, spare=1)
-            if remote.nbytes and not fits:
-                yield _Vectored(local.finish(), remote.build())
-                local, remote = TargetList(), VectorList()
-            local.skip(remote.bridge(there, copy.piece.address))
-            local.add_to(copy.slot, here)
-    if remote.nbytes:
-        yield _Vectored(local.finish(), remote.build())
-
-
 class DirectRoute(Route):
     waits = False
 
-    def __init__(self, peer: Peer, directory: Directory, host: str) -> None:
+    def __init__(self, peer: Peer, directory: Directory) -> None:
         super().__init__(peer)
         self.name = "direct" if peer.own is None else "local"
         self.directory = directory
         self.pid, self.size_word = peer.access.pid, peer.access.size_word
         self._seqlock = Vectors.one(peer.access.words, WORDS.size)
-        if peer.member.host != host:
+        if peer.own is None and peer.member.host != directory.host:
             self.closed = "it is on another host"
         elif not self.pid:
             self.closed = "the rank does not offer it"
@@ -111,8 +53,8 @@ class DirectRoute(Route):
         elif self.peek_state() is not None:
             peer.peek_state = self.peek_state
 
-    def carries(self, piece: Piece) -> bool:
-        return self.closed is None and piece.address != 0
+    def carries(self, direct: bool) -> bool:
+        return self.closed is None and direct
 
     @staticmethod
     def threads(nbytes: int) -> int:
@@ -123,15 +65,17 @@ class DirectRoute(Route):
         # More tasks than cores, so that a thread that shares its core can take fewer.
         return max(1, min(nbytes // _TASK_BYTES, 4 * min(CORES, 4)))
 
-    def split(self, copies: list[ByteCopy], parts: int) -> Iterator[list[ByteCopy]]:
-        # By address, so that neighbours in the owner's memory share a vector.
-        copies = sorted(copies, key=lambda copy: copy.piece.address + copy.source.offset)
-        long = parts >= 4 and sum(copy.source.nbytes for copy in copies) >= _LONG_COPY_BYTES
-        for turn, part in enumerate(divide(copies, parts)):
+    def split(self, copies: Copies, parts: int, records: Ints) -> Iterator[Copies]:
+        if len(copies) > 1:
+            # By address, so that neighbours in the owner's memory share a vector.
+            offsets = copies.each(lambda pattern: pattern.source.offset)
+            copies = copies.sorted(records[ADDRESS, copies.pieces] + offsets)
+        long = parts >= 4 and copies.nbytes >= _LONG_COPY_BYTES
+        for turn, part in enumerate(copies.divide(parts)):
             # Its last tasks are short, so that the threads of a long copy end together.
-            yield from divide(part, (1, 1, 2, 4)[min(4 * turn // parts, 3)]) if long else [part]
+            yield from part.divide((1, 1, 2, 4)[min(4 * turn // parts, 3)]) if long else [part]
 
-    def prepare(self, copies: Sequence[ByteCopy]) -> TransferFn:
+    def prepare(self, copies: Copies) -> TransferFn:
         return _DirectTransfer(self, copies)
 
     def peek_state(self) -> State | None:
@@ -150,53 +94,62 @@ class DirectRoute(Route):
         return State(sequence, free_count, manifest_version)
 
 
+@dataclass
+class _Sources:
+    """The pieces that a transfer reads, until any of them is replaced."""
+
+    records: Ints
+    storages: StorageChecks
+    # The last free count at which all of them were known to be registered.
+    free_count: int = -1
+
+
+def _sources(copies: Copies, size_word: int, records: Ints) -> _Sources:
+    records = records[:, copies.pieces]
+    return _Sources(records, StorageChecks(records, size_word))
+
+
 class _DirectTransfer:
-    def __init__(self, route: DirectRoute, copies: Sequence[ByteCopy]) -> None:
-        self._route = route
-        self._steps = Program(lambda: _steps(copies), STEPS_KEPT)
-        self._ids = {copy.piece.id for copy in copies}
-        self._live = any(copy.piece.frozen_version is None for copy in copies)
-        # The last free count at which all the pieces were known to be registered.
-        self._free_count = -1
-        self._storages = list(StorageChecks.of((copy.piece for copy in copies), route.size_word))
+    def __init__(self, route: DirectRoute, copies: Copies) -> None:
+        self._route, self._copies = route, copies
+        self._steps = Program(partial(steps_of, copies), STEPS_KEPT)
+        self._live = not all(pattern.geometry.frozen for pattern in copies.patterns)
+        self._sources = Derived(partial(_sources, copies, route.size_word))
 
     def __call__(self, attempt: ReadAttempt) -> State:
-        route, fault = self._route, None
-        before = self._look(attempt, None)
+        route, sources, fault = self._route, self._sources.of(attempt.records), None
+        before = self._look(attempt, sources, None)
         try:
             for step in self._steps:
                 attempt.check()
-                if isinstance(step, _Vectored):
-                    libc.read_process(route.pid, step.local.resolve(attempt), step.remote)
-                else:
-                    libc.read_process(route.pid, step.batch.vectors(), step.remote)
-                    step.batch.unpack(attempt.tensors)
+                step(route.pid, attempt)
                 attempt.progress()
         except OSError as error:
             fault = error.strerror
         # Before the last look at the seqlock: only that shows that the storages were still there.
-        moved = next(filter(None, (checks.moved(route.pid) for checks in self._storages)), None)
-        after = self._look(attempt, before)
+        moved = sources.storages.moved(route.pid)
+        after = self._look(attempt, sources, before)
         if moved is not None:
-            raise storage_moved(moved.info.name, route.peer.rank)
+            raise storage_moved(self._copies.name(moved), route.peer.rank)
         if fault is not None:
             route.closed = f"the kernel could not copy its memory ({fault})"
             raise PeerUnavailableError(route.closed)
         return after
 
-    def _look(self, attempt: ReadAttempt, before: State | None) -> State:
+    def _look(self, attempt: ReadAttempt, sources: _Sources, before: State | None) -> State:
         route, peer = self._route, self._route.peer
         state = route.peek_state()
         if state is None:
             raise PeerUnavailableError(route.closed)
         if self._live and not undisturbed(before or state, state):
             raise RacedError
-        if state.free_count != self._free_count:
+        if state.free_count != sources.free_count and len(self._copies):
             if state.free_count > peer.state.free_count:
-                route.directory.refresh([peer], attempt.op)
+                route.directory.catch_up(peer, state.free_count, attempt.op)
             if state.free_count > peer.state.free_count:
                 raise peer.last_error or PeerUnavailableError("it did not answer in time")
-            if not self._ids <= peer.pieces.keys():
+            now = route.directory.records(peer, sources.records[ENTRY])
+            if now is None or (now[ID] != sources.records[ID]).any():
                 raise PieceGoneError
-            self._free_count = state.free_count
+            sources.free_count = state.free_count
         return state

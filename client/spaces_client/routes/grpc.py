@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import grpc
 
 from spaces_client.locate.channel import translate
-from spaces_client.plan.moves import ByteCopy
-from spaces_client.routes.base import ReadAttempt, Route, TransferFn
+from spaces_client.plan.copies import Copies
+from spaces_client.routes.base import Derived, ReadAttempt, Route, TransferFn
 from spaces_client.routes.replies import receive_replies
 from spaces_client.routes.scatter import Scatter
+from spaces_core.manifest import PieceRegion
 from spaces_core.seqlock import State
 from spaces_protos import spaces_pb2 as pb
+
+
+def _request(regions: list[PieceRegion]) -> bytes:
+    message = pb.ReadRequest()
+    for piece, (start, step, length) in regions:
+        message.regions.add(piece=piece, start=start, step=step, length=length)
+    return message.SerializeToString()
 
 
 class GrpcRoute(Route):
@@ -28,12 +34,14 @@ class GrpcRoute(Route):
     def task_count(self, nbytes: int) -> int:
         return 1
 
-    def prepare(self, copies: Sequence[ByteCopy]) -> TransferFn:
-        regions = [pb.Region(**copy.region._asdict()) for copy in copies]
-        request, scatter = pb.ReadRequest(regions=regions).SerializeToString(), Scatter(copies)
+    def prepare(self, copies: Copies) -> TransferFn:
+        request, scatter = (
+            Derived(lambda records: _request(copies.regions(records))),
+            Scatter(copies),
+        )
 
         def transfer(attempt: ReadAttempt) -> State:
-            call = self.peer.channel.read(request, attempt.op.remaining())
+            call = self.peer.channel.read(request.of(attempt.records), attempt.op.remaining())
             attempt.on_abort.append(call.cancel)
             try:
                 with attempt.op.interrupted_by(call.cancel):

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from spaces_client.locate.peer import OwnRank, Peer
-from spaces_client.plan.moves import ByteCopy
+from spaces_client.plan.copies import Copies
 from spaces_client.routes.base import Route, TransferFn
 from spaces_client.routes.replies import receive_replies
 from spaces_client.routes.scatter import Scatter
@@ -22,6 +20,8 @@ class OwnRoute(Route):
     def task_count(self, nbytes: int) -> int:
         return 1
 
-    def prepare(self, copies: Sequence[ByteCopy]) -> TransferFn:
-        regions, scatter = [copy.region for copy in copies], Scatter(copies)
-        return lambda attempt: receive_replies(self._own.read(regions), scatter, attempt)
+    def prepare(self, copies: Copies) -> TransferFn:
+        scatter = Scatter(copies)
+        return lambda attempt: receive_replies(
+            self._own.read(copies.regions(attempt.records)), scatter, attempt
+        )

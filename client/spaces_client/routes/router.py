@@ -14,8 +14,6 @@ from spaces_client.routes.direct import DirectRoute
 from spaces_client.routes.grpc import GrpcRoute
 from spaces_client.routes.local import OwnRoute
 from spaces_client.routes.stream import StreamRoute
-from spaces_core.manifest import Piece
-from spaces_core.system import network
 from spaces_core.system.settings import ROUTES
 
 
@@ -26,7 +24,6 @@ class Router:
         self._directory, self._allowed = directory, allowed
         self._lock = threading.Lock()
         self._routes: dict[Peer, list[Route]] = {}
-        self.host = network.host_id()
 
     def routes(self, peer: Peer) -> list[Route]:
         """The allowed routes, fastest first, to a peer whose manifest is known."""
@@ -39,9 +36,12 @@ class Router:
                 self._routes[peer] = self._probe(peer)
             return self._routes[peer]
 
-    def choose(self, peer: Peer, piece: Piece, *, served: bool = False) -> Route | None:
-        """With `served`, prefer a route on which the owner holds the memory while it is sent."""
-        usable = [route for route in self.routes(peer) if route.carries(piece)]
+    def choose(self, peer: Peer, *, direct: bool, served: bool = False) -> Route | None:
+        """For memory that the kernel can copy, or not.
+
+        With `served`, prefer a route on which the owner holds the memory while it is sent.
+        """
+        usable = [route for route in self.routes(peer) if route.carries(direct)]
         if served:
             usable.sort(key=lambda route: isinstance(route, DirectRoute))
         rested = (route for route in usable if route.rests_until <= time.monotonic())
@@ -60,9 +60,9 @@ class Router:
 
     def _probe(self, peer: Peer) -> list[Route]:
         if peer.own is not None:
-            return [DirectRoute(peer, self._directory, peer.member.host), OwnRoute(peer, peer.own)]
+            return [DirectRoute(peer, self._directory), OwnRoute(peer, peer.own)]
         make: dict[str, Callable[[Peer], Route]] = {
-            "direct": partial(DirectRoute, directory=self._directory, host=self.host),
+            "direct": partial(DirectRoute, directory=self._directory),
             "stream": StreamRoute,
             "grpc": GrpcRoute,
         }

@@ -2,48 +2,56 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from operator import itemgetter
+from typing import NamedTuple
 
-from spaces_core.manifest import Piece
-from spaces_core.strided import Runs
+import numpy as np
+
+from spaces_core.arrays import Ints, batches, ints
+from spaces_core.manifest import GUARD, STORAGE_ADDRESS, STORAGE_BYTES
 from spaces_core.system import libc
-from spaces_core.system.iovec import MAX_GAP, VectorList
+from spaces_core.system.iovec import MAX_VECTORS, Vectors, joined, short_gaps
+
+
+class _Peek(NamedTuple):
+    """One system call's worth of storages."""
+
+    pieces: Ints
+    remote: Vectors
+    # The places of each piece's pointer and size among the words that are read, and their values.
+    places: Ints
+    expected: bytes
 
 
 class StorageChecks:
-    """One system call's worth of storages. `size_word` is as in the rank's `RouteInfo`."""
+    """For the pieces that have these records. `size_word` is as in the rank's `RouteInfo`."""
 
-    def __init__(self, pieces: list[Piece], words: VectorList, at: list[int], size_word: int):
-        self._pieces, self._remote = pieces, words.build()
-        self._pick = itemgetter(
-            *(i for start in at for i in (start // 8, (start + size_word) // 8))
-        )
-        self._expected = tuple(word for piece in pieces for word in piece.guard[1:])
+    def __init__(self, records: Ints, size_word: int) -> None:
+        order = records[GUARD].argsort()
+        words, storage_of = np.unique(records[GUARD, order], return_inverse=True)
+        sizes = np.full(len(words), size_word + 8)
+        gaps = short_gaps(words, sizes)
+        costs = ints([sizes + np.maximum(gaps, 0), gaps < 0]).T
+        self._peeks = []
+        # A batch may begin with a storage that was to share the vector before it.
+        for some in batches(costs, (libc.PEEK_BYTES, MAX_VECTORS - 1)):
+            gaps[some.start] = -1
+            ends = (sizes[some] + np.maximum(gaps[some], 0)).cumsum() // 8
+            among = slice(*storage_of.searchsorted([some.start, some.stop]))
+            pieces, lasts = order[among], ends[storage_of[among] - some.start] - 1
+            expected = records[STORAGE_ADDRESS : STORAGE_BYTES + 1, pieces].tobytes()
+            remote = joined(words[some], sizes[some], gaps[some])
+            self._peeks.append(
+                _Peek(pieces, remote, ints([lasts - size_word // 8, lasts]), expected)
+            )
 
-    @staticmethod
-    def of(pieces: Iterable[Piece], size_word: int) -> Iterator[StorageChecks]:
-        some: list[Piece] = []
-        # Where each piece's pointer word lands among the bytes that are read.
-        at: list[int] = []
-        words = VectorList()
-        for guard, piece in sorted({piece.guard: piece for piece in pieces}.items()):
-            runs = Runs(guard.word, (), (), size_word + 8)
-            if not words.has_room(runs, libc.PEEK_BYTES - MAX_GAP):
-                yield StorageChecks(some, words, at, size_word)
-                some, at, words = [], [], VectorList()
-            words.bridge(runs)
-            some.append(piece)
-            at.append(words.nbytes - runs.size)
-        if some:
-            yield StorageChecks(some, words, at, size_word)
-
-    def moved(self, pid: int) -> Piece | None:
-        try:
-            found = self._pick(memoryview(libc.peek(pid, self._remote)).cast("Q"))
-        except OSError:
-            return self._pieces[0]
-        if found == self._expected:
-            return None
-        pairs = zip(self._pieces, found[::2], found[1::2])
-        return next(piece for piece, *now in pairs if tuple(now) != piece.guard[1:])
+    def moved(self, pid: int) -> int | None:
+        """The column of a piece whose memory has gone."""
+        for pieces, remote, places, expected in self._peeks:
+            try:
+                found = np.frombuffer(libc.peek(pid, remote), np.int64).take(places)
+            except OSError:
+                return int(pieces[0])
+            if found.tobytes() != expected:
+                differs = found != np.frombuffer(expected, np.int64).reshape(found.shape)
+                return int(pieces[differs.any(0).argmax()])
+        return None

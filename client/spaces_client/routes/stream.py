@@ -5,17 +5,18 @@ from __future__ import annotations
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 import msgpack
 
 from spaces_client.locate.peer import Peer
-from spaces_client.plan.moves import ByteCopy
-from spaces_client.routes.base import ReadAttempt, Route, TransferFn
+from spaces_client.plan.copies import Copies
+from spaces_client.routes.base import Derived, ReadAttempt, Route, TransferFn
 from spaces_client.routes.scatter import Scatter
 from spaces_core import errors, limits
+from spaces_core.arrays import Ints
 from spaces_core.seqlock import State
 from spaces_core.system import libc, network
 from spaces_core.system.iovec import Vectors
@@ -121,10 +122,12 @@ class StreamRoute(Route):
     def task_count(self, nbytes: int) -> int:
         return max(1, min(nbytes // _TASK_BYTES, CORES, 4))
 
-    def prepare(self, copies: Sequence[ByteCopy]) -> TransferFn:
-        request = _Request([copy.region for copy in copies])
-        scatter = Scatter(copies)
-        return lambda attempt: self._exchange(request, scatter, attempt)
+    def prepare(self, copies: Copies) -> TransferFn:
+        def encode(records: Ints) -> _Request:
+            return _Request([(piece, *region) for piece, region in copies.regions(records)])
+
+        request, scatter = Derived(encode), Scatter(copies)
+        return lambda attempt: self._exchange(request.of(attempt.records), scatter, attempt)
 
     def close(self) -> None:
         super().close()

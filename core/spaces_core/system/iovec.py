@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
+from spaces_core.arrays import Ints, expand, ints
 from spaces_core.boxes import Box
 from spaces_core.strided import Runs, Strided, blocks
 
@@ -27,16 +27,16 @@ class Vectors:
 
     __slots__ = ("address", "array", "nbytes")
 
-    def __init__(self, array: NDArray[np.int64], nbytes: int) -> None:
+    def __init__(self, array: Ints, nbytes: int) -> None:
         self.array = array
         self.nbytes = nbytes
         self.address: int = array.__array_interface__["data"][0]
 
     @staticmethod
-    def of(starts: Sequence[int], sizes: Sequence[int]) -> Vectors:
+    def of(starts: Sequence[int] | Ints, sizes: Sequence[int] | Ints) -> Vectors:
         array = np.empty((len(starts), 2), np.int64)
         array[:, 0], array[:, 1] = starts, sizes
-        return Vectors(array, sum(sizes))
+        return Vectors(array, int(array[:, 1].sum()))
 
     @staticmethod
     def one(start: int, size: int) -> Vectors:
@@ -60,10 +60,10 @@ class VectorList:
         self.sizes: list[int] = []
         self.nbytes = 0
 
-    def has_room(self, runs: Runs, max_bytes: int, spare: int = 0) -> bool:
+    def has_room(self, runs: Runs, max_bytes: int) -> bool:
         number = runs.number
         return (
-            len(self.starts) + number + spare <= MAX_VECTORS
+            len(self.starts) + number <= MAX_VECTORS
             and self.nbytes + number * runs.size <= max_bytes
         )
 
@@ -73,30 +73,50 @@ class VectorList:
         self.sizes += [runs.size] * number
         self.nbytes += number * runs.size
 
-    def bridge(self, runs: Runs, base: int = 0) -> int:
-        """Like `add`, but a single run just past the last one joins it. Gives the bytes between."""
-        if self.starts and runs.number == 1:
-            gap = base + runs.offset - self.starts[-1] - self.sizes[-1]
-            if 0 <= gap <= MAX_GAP:
-                self.sizes[-1] += gap + runs.size
-                self.nbytes += gap + runs.size
-                return gap
-        self.add(runs, base)
-        return 0
-
     def build(self) -> Vectors:
         return Vectors.of(self.starts, self.sizes)
 
 
-def vectored_blocks(sides: Sequence[Strided], max_bytes: int) -> Iterator[Box]:
-    """Blocks of layouts of one shape, such that each side of a block fits one system call."""
+class Ranges(NamedTuple):
+    """Vectors before their addresses are known: each counts from that of its item."""
+
+    items: Ints
+    offsets: Ints
+    sizes: Ints
+
+    @staticmethod
+    def of(kinds: Sequence[Runs], which: Ints) -> Ranges:
+        """The runs of each item, whose kind is given by `which`."""
+        items, run = expand(ints([runs.number for runs in kinds]), which)
+        offsets = ints([start for runs in kinds for start in runs.starts()])
+        return Ranges(items, offsets[run], ints([runs.size for runs in kinds])[which[items]])
+
+    def at(self, addresses: Ints) -> Vectors:
+        return Vectors.of(addresses[self.items] + self.offsets, self.sizes)
+
+
+def joined(starts: Ints, sizes: Ints, gaps: Ints) -> Vectors:
+    """Vectors in which each range with a gap of 0 or more before it continues the one before."""
+    (first,) = (gaps < 0).nonzero()
+    return Vectors.of(starts[first], np.add.reduceat(sizes + np.maximum(gaps, 0), first))
+
+
+def short_gaps(starts: Ints, sizes: Ints) -> Ints:
+    """The bytes between each range and the one before, or -1 unless they are worth reading."""
+    gaps = np.full(len(starts), -1)
+    gaps[1:] = starts[1:] - starts[:-1] - sizes[:-1]
+    gaps[(gaps < 0) | (gaps > MAX_GAP)] = -1
+    return gaps
+
+
+def vectored_blocks(source: Strided, max_bytes: int) -> Iterator[Box]:
+    """Blocks that fit one system call."""
 
     def fits(box: Box) -> bool:
-        return box.volume * sides[0].itemsize <= max_bytes and all(
-            side.block(box).runs().number <= MAX_VECTORS for side in sides
-        )
+        block = source.block(box)
+        return block.nbytes <= max_bytes and block.runs().number <= MAX_VECTORS
 
-    return blocks(sides[0].shape, fits)
+    return blocks(source.shape, fits)
 
 
 class Program(Generic[Step]):

@@ -13,6 +13,7 @@ from spaces_core.boxes import Box, Shape
 from spaces_core.dtypes import CARRIERS, ITEMSIZE, VALUE, dtype_name
 from spaces_core.errors import DtypeError, LayoutError, LimitError
 from spaces_core.limits import MAX_DIMS
+from spaces_core.strided import Strided
 from spaces_core.system import libc
 
 
@@ -48,6 +49,13 @@ def check_dense(tensor: Any, label: str) -> None:
                 f"{label} has no memory behind its elements: its storage was freed or shrunk, as "
                 "FSDP does with unsharded parameters. Use the module, or its state_dict()."
             )
+
+
+def extent_of(tensor: torch.Tensor) -> int:
+    """The bytes from a tensor's first element to just past its last, or 0 if it has none."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return Strided(0, tensor.shape, tensor.stride(), 1).extent * tensor.itemsize
 
 
 @cache

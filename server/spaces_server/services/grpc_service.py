@@ -13,7 +13,13 @@ from spaces_core.faults import fault_point
 from spaces_core.manifest import Region, Roster, RouteInfo
 from spaces_core.seqlock import State
 from spaces_protos import spaces_pb2 as pb
-from spaces_protos.codec import decode_state, encode_manifest, encode_roster, encode_state
+from spaces_protos.codec import (
+    decode_state,
+    encode_manifest,
+    encode_pieces,
+    encode_roster,
+    encode_state,
+)
 from spaces_server.store.store import RankStore
 
 _MAX_QUERIES = 16
@@ -29,7 +35,8 @@ class SpaceService:
         self._store, self._access = store, access
         self._loop = asyncio.get_running_loop()
         self._waiters: set[asyncio.Future[None]] = set()
-        self._encoded: tuple[object, pb.Manifest] = None, pb.Manifest()
+        # The last answer in each form, with the manifest version that it starts at and its state.
+        self._encoded: dict[tuple[bool, bool], tuple[int, State, pb.Manifest]] = {}
         self.joined: tuple[Roster, LocalitySource] | None = None
         # Each locality query that runs has a thread.
         self._queries = asyncio.Semaphore(_MAX_QUERIES)
@@ -74,12 +81,17 @@ class SpaceService:
         if request.wait_seconds > 0:
             wait = min(request.wait_seconds, limits.MAX_WAIT_SECONDS)
             await self._wait_until(lambda: self._store.state() != known, wait)
-        manifest = self._store.table.manifest(known.manifest_version, self._access)
+        form, since = (request.columns, request.without_guards), known.manifest_version
         # Every other rank asks for the same, and encoding it each time would starve training.
-        if (key := (known.manifest_version, manifest.state)) != self._encoded[0]:
-            self._encoded = key, encode_manifest(manifest)
-        fault_point("server.manifest", self._encoded[1])
-        return self._encoded[1]
+        if self._encoded.get(form, ())[:2] != (since, self._store.state()):
+            manifest = self._store.table.manifest(since, self._access, by_id=not request.columns)
+            if request.columns:
+                message = encode_manifest(manifest, guards=not request.without_guards)
+            else:
+                message = encode_pieces(manifest)
+            self._encoded[form] = since, manifest.state, message
+        fault_point("server.manifest", self._encoded[form][2])
+        return self._encoded[form][2]
 
     async def get_locality(
         self, request: pb.LocalityRequest, seconds: float | None
@@ -99,7 +111,8 @@ class SpaceService:
 
     async def read(self, request: pb.ReadRequest) -> AsyncIterator[bytes]:
         regions = [
-            Region(r.piece, tuple(r.start), tuple(r.step), tuple(r.length)) for r in request.regions
+            (r.piece, Region(tuple(r.start), tuple(r.step), tuple(r.length)))
+            for r in request.regions
         ]
         for reply in self._store.read(regions):
             if isinstance(reply, State):

@@ -12,16 +12,17 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
-from itertools import groupby
-from typing import NamedTuple
+from functools import cache, partial
+from itertools import chain, groupby
+from typing import Any, NamedTuple
 
 import msgpack
 
 from spaces_core import limits
 from spaces_core.errors import LimitError, PeerUnavailableError, ProtocolError, SpacesError
 from spaces_core.interrupts import start_thread
-from spaces_core.manifest import Region
+from spaces_core.manifest import PieceRegion, Region
+from spaces_core.strided import Strided
 from spaces_core.system.iovec import MIN_RUN, Program, VectorList, Vectors, vectored_blocks
 from spaces_protos import stream_frames
 from spaces_server.services import capacity
@@ -47,19 +48,18 @@ class _Reply(NamedTuple):
 
 
 def _steps(checked: CheckedRequest) -> Iterator[Vectors | PackBatch]:
-    for vectored, parts in groupby(checked.parts, _can_be_sent_as_it_lies):
-        yield from (_vectored if vectored else pack_batches)(parts)
-
-
-def _can_be_sent_as_it_lies(part: PieceBytes) -> bool:
-    stored, source = part
-    return stored.tensor.is_cpu and source.has_runs_of(MIN_RUN)
+    long_runs = cache(lambda source: source.has_runs_of(MIN_RUN))
+    for as_it_lies, parts in groupby(checked.parts, lambda p: p[0].is_cpu and long_runs(p[1])):
+        yield from (_vectored if as_it_lies else pack_batches)(parts)
 
 
 def _vectored(parts: Iterable[PieceBytes]) -> Iterator[Vectors]:
-    pending = VectorList()
+    pending, runs_of = VectorList(), cache(Strided.runs)
     for stored, source in parts:
-        for box in vectored_blocks([source], _SEND_BYTES):
+        if pending.has_room(runs := runs_of(source), _SEND_BYTES):
+            pending.add(runs, stored.address)
+            continue
+        for box in vectored_blocks(source, _SEND_BYTES):
             runs = source.block(box).runs()
             if not pending.has_room(runs, _SEND_BYTES):
                 yield pending.build()
@@ -68,17 +68,18 @@ def _vectored(parts: Iterable[PieceBytes]) -> Iterator[Vectors]:
     yield pending.build()
 
 
-def _parse_regions(body: bytes) -> list[Region]:
-    entries = _unpack(body, limits.MAX_REGIONS)
-    if not isinstance(entries, tuple) or not all(
-        isinstance(entry, tuple)
-        and len(entry) == 4
-        and type(entry[0]) is int
-        and all(isinstance(f, tuple) and all(type(n) is int for n in f) for f in entry[1:])
-        for entry in entries
-    ):
-        raise ProtocolError("A request must be a list of [piece, start, step, length].")
-    return [Region(*entry) for entry in entries]
+def _parse_regions(body: bytes) -> list[PieceRegion]:
+    entries: Any = _unpack(body, limits.MAX_REGIONS)
+    if _all_of(tuple, [entries]) and _all_of(tuple, entries) and {*map(len, entries)} <= {4}:
+        ids, lists = [entry[0] for entry in entries], [f for entry in entries for f in entry[1:]]
+        if _all_of(tuple, lists) and _all_of(int, chain(ids, *lists)):
+            region = cache(Region)
+            return [(piece, region(start, step, length)) for piece, start, step, length in entries]
+    raise ProtocolError("A request must be a list of [piece, start, step, length].")
+
+
+def _all_of(kind: type, items: Iterable[object]) -> bool:
+    return {*map(type, items)} <= {kind}
 
 
 def _unpack(body: bytes, longest_list: int) -> object:

@@ -26,10 +26,10 @@ class PackBatch:
     """Blocks on one device that fit a staging buffer together, and so share one wait for it."""
 
     def __init__(self, blocks: list[PieceBytes]) -> None:
-        self._blocks, self._device = blocks, blocks[0][0].tensor.device
+        self._blocks, self._device = blocks, blocks[0][0].storage.device
         self._sizes = [block.nbytes for _, block in blocks]
         self.nbytes = sum(self._sizes)
-        self._live = any(stored.piece.frozen_version is None for stored, _ in blocks)
+        self._live = any(stored.frozen_version is None for stored, _ in blocks)
         # Set by the first copy, after which the pieces' events have passed for good.
         self._views: list[torch.Tensor] | None = None
 
@@ -72,11 +72,11 @@ def pack_batches(
     for stored, source in parts:
         for block in map(source.block, stageable_blocks(source, max_bytes)):
             full = nbytes + block.nbytes > max_bytes or len(blocks) == MAX_VECTORS
-            if blocks and (full or stored.tensor.device != device):
+            if blocks and (full or stored.storage.device != device):
                 yield PackBatch(blocks)
                 blocks, nbytes = [], 0
             blocks.append((stored, block))
-            nbytes, device = nbytes + block.nbytes, stored.tensor.device
+            nbytes, device = nbytes + block.nbytes, stored.storage.device
     if blocks:
         yield PackBatch(blocks)
 

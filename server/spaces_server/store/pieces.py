@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import struct
+from copy import copy
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 
 from spaces_core.boxes import Box
-from spaces_core.manifest import Piece, TensorInfo
-from spaces_server.store.storage_probe import guard_of
+from spaces_core.manifest import FIELDS, Geometry, TensorInfo
+from spaces_server.store.storage_probe import guard_word
+
+_pack_record = struct.Struct(f"={FIELDS}q").pack
+_shared_geometry = lru_cache(1024)(Geometry)
 
 
 class Shard(NamedTuple):
@@ -19,57 +25,67 @@ class Shard(NamedTuple):
     tensor: torch.Tensor
 
 
-class StoredPiece(NamedTuple):
-    """Keeps a piece's storage alive."""
+class StoredPiece:
+    """Keeps a piece's storage alive. It does not change once it is in a table."""
 
-    piece: Piece
-    tensor: torch.Tensor
-    storage: torch.UntypedStorage
-    # On a device: follows the kernels that were queued when the piece was registered.
-    ready: torch.Event | None
+    __slots__ = (
+        *("address", "entry", "entry_since", "frozen_version", "geometry", "id", "info", "is_cpu"),
+        *("ready", "record", "since", "storage", "storage_address", "storage_bytes"),
+    )
 
-    @staticmethod
-    def of(piece_id: int, shard: Shard, frozen_version: int | None) -> StoredPiece:
-        # A detached alias shares the storage, and leaves swap_tensors free to use the original.
-        tensor = shard.tensor.detach()
-        storage = tensor.untyped_storage()
-        guard = guard_of(storage)
-        piece = Piece(
+    def __init__(self, shard: Shard, frozen_version: int | None) -> None:
+        info, box, tensor = shard
+        self.info, self.frozen_version, self.is_cpu = info, frozen_version, tensor.is_cpu
+        self.storage = storage = tensor.untyped_storage()
+        self.storage_address, self.storage_bytes = storage.data_ptr(), storage.nbytes()
+        # Of the first element.
+        self.address = tensor.data_ptr()
+        direct = self.is_cpu and self.address != 0 and guard_word(storage) != 0
+        flags = tensor.is_conj(), tensor.is_neg(), frozen_version is not None, direct
+        self.geometry = _shared_geometry(info.shape, info.dtype, box, tensor.stride(), *flags)
+        # On a device: follows the kernels that were queued when the piece was registered.
+        self.ready: torch.Event | None = None
+        if not self.is_cpu:
+            self.ready = torch.accelerator.current_stream(tensor.device).record_event()
+
+    def enter(self, piece_id: int, manifest_version: int, old: StoredPiece | None) -> None:
+        """Give it its numbers. It takes over the entry of an `old` piece of the same geometry."""
+        self.id = self.entry = piece_id
+        self.since = self.entry_since = manifest_version
+        if old is not None and old.geometry == self.geometry:
+            self.entry, self.entry_since = old.entry, old.entry_since
+        direct = self.geometry.direct
+        self.record = _pack_record(
+            self.entry,
             piece_id,
-            shard.info,
-            shard.box,
-            tensor.stride(),
-            tensor.is_conj(),
-            tensor.is_neg(),
-            frozen_version,
-            tensor.data_ptr() if guard.word else 0,
-            guard,
+            self.frozen_version or 0,
+            # Not every device has addresses that can be added to.
+            self.address if direct or self.address == self.storage_address else 0,
+            guard_word(self.storage) if direct else 0,
+            self.storage_address,
+            self.storage_bytes,
         )
-        stream = None if tensor.is_cpu else torch.accelerator.current_stream(tensor.device)
-        return StoredPiece(
-            piece, tensor, storage, None if stream is None else stream.record_event()
-        )
+
+    def reissued(self) -> StoredPiece:
+        """The same memory, to be entered under a new id."""
+        return copy(self)
 
     def in_place(self) -> bool:
         """Whether the memory is still where it was registered."""
-        guard = self.piece.guard
-        return self.storage.data_ptr() == guard.address and self.storage.nbytes() == guard.nbytes
-
-    @property
-    def address(self) -> int:
-        """Of the first element, as registered."""
-        return self.piece.guard.address + self.offset
+        storage = self.storage
+        return storage.data_ptr() == self.storage_address and storage.nbytes() == self.storage_bytes
 
     @property
     def offset(self) -> int:
         """Bytes from the start of the storage to the first element."""
-        return int(self.tensor.storage_offset()) * self.tensor.element_size()
+        return self.address - self.storage_address
 
     def same_memory(self, other: StoredPiece) -> bool:
         """Whether readers could not tell the two apart."""
         return (
             other.ready is None
             and self.storage is other.storage
-            and self.offset == other.offset
-            and self.piece[1:] == other.piece[1:]
+            and (self.address, self.storage_address) == (other.address, other.storage_address)
+            and (self.storage_bytes, self.geometry) == (other.storage_bytes, other.geometry)
+            and self.frozen_version == other.frozen_version
         )

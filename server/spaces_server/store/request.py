@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from spaces_core import limits
 from spaces_core.errors import LayoutError, LimitError, RacedError, storage_moved
 from spaces_core.faults import fault_point
-from spaces_core.manifest import Region
+from spaces_core.manifest import Geometry, PieceRegion, Region
 from spaces_core.seqlock import State, undisturbed
 from spaces_core.strided import Strided
 from spaces_core.system import libc
-from spaces_server.store.packing import PackBatch, pack_batches
+from spaces_server.store.packing import PackBatch, PieceBytes, pack_batches
 from spaces_server.store.pieces import StoredPiece
 from spaces_server.store.seqlock import Seqlock
 from spaces_server.store.table import Table
@@ -21,18 +21,16 @@ _REPLY_BYTES = 1 << 20
 
 
 def _locate(stored: StoredPiece, region: Region, rank: int) -> Strided:
-    piece = stored.piece
-    inside = len(region.start) == len(region.step) == len(region.length) == len(piece.strides)
-    for start, step, length, size in zip(
-        region.start, region.step, region.length, piece.box.length
-    ):
+    geometry = stored.geometry
+    inside = len(region.start) == len(region.step) == len(region.length) == len(geometry.strides)
+    for start, step, length, size in zip(*region, geometry.box.length):
         inside &= start >= 0 and step > 0 and length > 0 and start + (length - 1) * step < size
     if not inside:
         raise LayoutError(
-            f"A region is empty or outside its piece, {piece.box} of {piece.info.name!r} on rank "
-            f"{rank}. Count from the piece's own corner."
+            f"A region is empty or outside its piece, {geometry.box} of {stored.info.name!r} on "
+            f"rank {rank}. Count from the piece's own corner."
         )
-    return piece.locate(region)
+    return geometry.locate(region)
 
 
 class CheckedRequest:
@@ -40,7 +38,7 @@ class CheckedRequest:
 
     def __init__(
         self,
-        regions: Sequence[Region],
+        regions: Sequence[PieceRegion],
         rank: int,
         table: Table,
         versions: Versions,
@@ -53,14 +51,18 @@ class CheckedRequest:
             )
         self._rank, self._table, self._versions, self._seqlock = rank, table, versions, seqlock
         self._free_count = seqlock.state().free_count
-        found = table.find_all(region.piece for region in regions)
-        self.parts = [
-            (stored, _locate(stored, region, rank)) for stored, region in zip(found, regions)
-        ]
-        self.nbytes = sum(source.nbytes for _, source in self.parts)
-        self._ids = {stored.piece.id for stored in found}
-        self._storages = list({stored.piece.guard: stored for stored in found}.values())
-        self._live = any(stored.piece.frozen_version is None for stored in found)
+        self._ids = [piece_id for piece_id, _ in regions]
+        found = table.find_all(self._ids)
+        self.parts: list[PieceBytes] = []
+        located: dict[tuple[Geometry, Region], Strided] = {}
+        for stored, (_, region) in zip(found, regions):
+            if (source := located.get(key := (stored.geometry, region))) is None:
+                source = located[key] = _locate(stored, region, rank)
+            self.parts.append((stored, source))
+        self._storages = list(
+            {(id(p.storage), p.storage_address, p.storage_bytes): p for p in found}.values()
+        )
+        self._live = any(stored.frozen_version is None for stored in found)
 
     def check(self, before: State | None = None) -> State:
         """Call it before the bytes, and after them with what it gave the first time."""
@@ -73,7 +75,7 @@ class CheckedRequest:
             self._table.find_all(self._ids)
             self._free_count = state.free_count
         if moved is not None:
-            raise storage_moved(moved.piece.info.name, self._rank)
+            raise storage_moved(moved.info.name, self._rank)
         fault_point("request.checked", before)
         return state
 

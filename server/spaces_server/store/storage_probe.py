@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import torch
 
-from spaces_core.manifest import Guard
 from spaces_core.system import libc
 from spaces_core.system.iovec import Vectors
 
@@ -49,8 +48,7 @@ def storage_layout() -> StorageLayout | None:
     return min(places, default=None)
 
 
-def guard_of(storage: torch.UntypedStorage) -> Guard:
-    """What the storage says now, with the address of its pointer word if readers can use that."""
-    layout = storage_layout() if storage.device.type == "cpu" else None
-    word = storage._cdata + layout.pointer if layout else 0
-    return Guard(word, storage.data_ptr(), storage.nbytes())
+def guard_word(storage: torch.UntypedStorage) -> int:
+    """The address of the word in which a storage keeps its data pointer, or 0 if it is unknown."""
+    layout = storage_layout()
+    return storage._cdata + layout.pointer if layout else 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from spaces_core.manifest import Manifest, Region, RouteInfo
+from spaces_core.manifest import Manifest, PieceRegion, RouteInfo
 from spaces_core.seqlock import State
 from spaces_server.store.request import CheckedRequest
 from spaces_server.store.seqlock import Seqlock
@@ -29,7 +29,7 @@ class RankStore:
             return RouteInfo()
         return RouteInfo.of_this_process(self.seqlock.address, layout.size - layout.pointer)
 
-    def check_request(self, regions: Sequence[Region]) -> CheckedRequest:
+    def check_request(self, regions: Sequence[PieceRegion]) -> CheckedRequest:
         return CheckedRequest(regions, self.rank, self.table, self.versions, self.seqlock)
 
     def close(self) -> None:
@@ -45,7 +45,7 @@ class RankStore:
     def manifest(self, since: int) -> Manifest:
         return self.table.manifest(since, self.memory_access())
 
-    def read(self, regions: Sequence[Region]) -> Iterator[bytes | State]:
+    def read(self, regions: Sequence[PieceRegion]) -> Iterator[bytes | State]:
         return self.check_request(regions).replies()
 
     def pin(self, lease: int, version: int, seconds: float, renew: bool) -> int:

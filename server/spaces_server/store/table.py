@@ -5,18 +5,26 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from operator import attrgetter
+
+import numpy as np
 
 from spaces_core.boxes import Box
 from spaces_core.errors import DtypeError, LayoutError, PieceGoneError
 from spaces_core.interrupts import completely
 from spaces_core.limits import INTERNAL_PREFIX
-from spaces_core.manifest import Manifest, Numbering, Piece, RouteInfo
+from spaces_core.manifest import FIELDS, Geometry, Manifest, Numbering, RouteInfo
+from spaces_server.store.box_index import BoxIndex
 from spaces_server.store.pieces import Shard, StoredPiece
 from spaces_server.store.seqlock import Seqlock
 
 # A reader that has missed more removals than this gets the whole manifest again.
 _REMOVALS_KEPT = 1 << 16
+# A name with more pieces than this has an index of their boxes.
+_SCANNED = 8
+
+Place = tuple[str, Box]
 
 
 class Table:
@@ -28,122 +36,175 @@ class Table:
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
         self._by_name: dict[str, dict[Box, StoredPiece]] = {}
-        # Piece id to the manifest version that added it and the piece, oldest first.
-        self._by_id: dict[int, tuple[int, StoredPiece]] = {}
-        self._removals: deque[tuple[int, int]] = deque()
+        self._indexes: dict[str, BoxIndex] = {}
+        # Oldest first.
+        self._by_id: dict[int, StoredPiece] = {}
+        # The manifest version, the piece's id, and its entry unless another piece took that over.
+        self._removals: deque[tuple[int, int, int]] = deque()
         self._forgotten = 0
         self.numbering = Numbering()
 
     def publish(
-        self,
-        shards: Sequence[Shard],
-        drop: Iterable[tuple[str, Box]] = (),
-        frozen_version: int | None = None,
+        self, shards: Sequence[Shard], drop: Iterable[Place] = (), frozen_version: int | None = None
     ) -> None:
         """Withdraw the boxes in `drop` and add `shards`: all of it in one step, or none."""
-        fresh = [StoredPiece.of(next(self._ids), shard, frozen_version) for shard in shards]
+        fresh = [StoredPiece(shard, frozen_version) for shard in shards]
+        places = [(info.name, box) for info, box, _ in shards]
         with self._lock:
-            changed: dict[str, dict[Box, StoredPiece]] = {}
-            for name, box in itertools.chain(drop, ((s.info.name, s.box) for s in shards)):
-                if name not in changed:
-                    changed[name] = dict(self._by_name.get(name, {}))
-                changed[name].pop(box, None)
-            for stored in fresh:
-                name, box = stored.piece.info.name, stored.piece.box
-                self._check_fit(stored, changed[name].values())
-                old = self._by_name.get(name, {}).get(box)
-                changed[name][box] = old if old is not None and old.same_memory(stored) else stored
-            self._commit(changed, self.numbering)
+            gone = {
+                (name, box): old
+                for name, box in itertools.chain(drop, places)
+                if name in self._by_name and (old := self._by_name[name].get(box))
+            }
+            self._check_fit(fresh, gone)
+            added = dict(zip(places, fresh))
+            for place in gone.keys() & added.keys() if gone else ():
+                if gone[place].same_memory(added[place]):
+                    del gone[place], added[place]
+            self._commit(gone, added, self.numbering)
         self._seqlock.announce()
 
     def withdraw(self, names: Iterable[str] | None = None) -> None:
         """Remove every piece of these names, or of all names."""
         with self._lock:
             self._commit(
-                {name: {} for name in (self._by_name if names is None else names)}, self.numbering
+                self._placed(self._by_name if names is None else names), {}, self.numbering
             )
         self._seqlock.announce()
 
     def renumber(self, numbering: Numbering) -> None:
         """The caller announces it."""
         with self._lock:
-            changed: dict[str, dict[Box, StoredPiece]] = {}
+            live: dict[Place, StoredPiece] = {}
             if numbering.unsure_since != self.numbering.unsure_since:
                 # New ids make every reader fetch the manifest before it reads live pieces again.
-                for name, pieces in self._by_name.items():
-                    if not name.startswith(INTERNAL_PREFIX):
-                        changed[name] = {box: self._reissued(s) for box, s in pieces.items()}
-            self._commit(changed, numbering)
+                public = self._placed(n for n in self._by_name if not n.startswith(INTERNAL_PREFIX))
+                live = {at: piece for at, piece in public.items() if piece.frozen_version is None}
+            self._commit(live, {at: piece.reissued() for at, piece in live.items()}, numbering)
 
-    def pieces(self, name: str) -> list[Piece]:
-        return [stored.piece for stored in self._by_name.get(name, {}).values()]
+    def pieces(self, name: str) -> list[StoredPiece]:
+        return list(self._by_name.get(name, {}).values())
 
-    def find(self, piece_id: int) -> StoredPiece:
-        try:
-            return self._by_id[piece_id][1]
-        except KeyError:
-            raise PieceGoneError(f"Rank {self._rank} has no piece {piece_id}.") from None
+    def places(self, names: Iterable[str]) -> list[Place]:
+        with self._lock:
+            return list(self._placed(names))
 
     def find_all(self, piece_ids: Iterable[int]) -> list[StoredPiece]:
         """Look pieces up with no change half made, which is what a new free count calls for."""
         with self._lock:
-            return [self.find(piece_id) for piece_id in piece_ids]
+            try:
+                return list(map(self._by_id.__getitem__, piece_ids))
+            except KeyError as missing:
+                raise PieceGoneError(f"Rank {self._rank} has no piece {missing}.") from None
 
-    def manifest(self, since: int, access: RouteInfo) -> Manifest:
-        """The changes after manifest version `since`, or everything if those are not all known."""
+    def manifest(self, since: int, access: RouteInfo, *, by_id: bool = False) -> Manifest:
+        """The changes after manifest version `since`, or everything if those are not all known.
+
+        `by_id` is for a reader that knows no entries: it describes every piece, and removes ids.
+        """
         with self._lock:
-            state = self._seqlock.state()
+            state, numbering = self._seqlock.state(), self.numbering
             complete = not self._forgotten < since <= state.manifest_version
             if complete:
                 since = 0
-            added = itertools.takewhile(lambda e: e[0] > since, reversed(self._by_id.values()))
-            pieces = [stored.piece for _, stored in added][::-1]
-            gone = itertools.takewhile(lambda e: e[0] > since, reversed(self._removals))
-            removed = [] if complete else [piece_id for _, piece_id in gone]
-            return Manifest(state, complete, pieces, removed, access, self.numbering)
+            newest = reversed(self._by_id.values())
+            pieces = list(itertools.takewhile(lambda piece: piece.since > since, newest))
+            gone = itertools.takewhile(lambda removal: removal[0] > since, reversed(self._removals))
+            removed = [] if complete else [old[1] if by_id else old[2] for old in gone]
+        pieces.sort(key=attrgetter("entry"))
+        records = np.frombuffer(b"".join([piece.record for piece in pieces]), np.int64)
+        described = pieces if by_id else [piece for piece in pieces if piece.entry_since > since]
+        geometries: dict[Geometry, int] = {}
+        geometry_of = [geometries.setdefault(p.geometry, len(geometries)) for p in described]
+        return Manifest(
+            state,
+            complete,
+            records.reshape(-1, FIELDS).T,
+            [piece.info.name for piece in described],
+            list(geometries),
+            geometry_of,
+            list(filter(None, removed)),
+            access,
+            numbering,
+        )
 
-    def _reissued(self, stored: StoredPiece) -> StoredPiece:
-        if stored.piece.frozen_version is not None:
-            return stored
-        return stored._replace(piece=stored.piece._replace(id=next(self._ids)))
+    def _placed(self, names: Iterable[str]) -> dict[Place, StoredPiece]:
+        held = self._by_name
+        return {(n, box): piece for n in names if n in held for box, piece in held[n].items()}
 
-    def _check_fit(self, new: StoredPiece, others: Iterable[StoredPiece]) -> None:
-        info, box = new.piece.info, new.piece.box
-        for other in others:
-            if other.piece.info != info:
-                kind = DtypeError if other.piece.info.shape == info.shape else LayoutError
-                raise kind(
-                    f"Rank {self._rank} cannot register {info}: it already holds a piece of "
-                    f"{other.piece.info}. Unregister the name first."
-                )
-            if other.piece.box.intersect(box) is not None:
-                raise LayoutError(
-                    f"Rank {self._rank} cannot register {box} of {info.name!r}: it partly "
-                    f"overlaps {other.piece.box}, which this rank holds. Register the same box "
-                    "to replace that piece, or unregister the name first."
-                )
+    def _check_fit(self, fresh: list[StoredPiece], gone: Collection[Place]) -> None:
+        by_name: dict[str, list[StoredPiece]] = {}
+        for piece in fresh:
+            by_name.setdefault(piece.info.name, []).append(piece)
+        for name, pieces in by_name.items():
+            held = self._by_name.get(name, {})
+            stays = (
+                next((held[box] for box in held if (name, box) not in gone), None) if held else None
+            )
+            if stays is None and len(pieces) == 1:
+                continue
+            index, earlier = self._indexes.get(name), BoxIndex()
+            for piece in pieces:
+                self._check_info(piece, stays or pieces[0])
+                box = piece.geometry.box
+                for other in () if stays is None else held if index is None else index.near(box):
+                    if other.intersect(box) is not None and (name, other) not in gone:
+                        raise self._overlap(piece, other)
+                if len(pieces) > 1:
+                    for other in filter(box.intersect, earlier.near(box)):
+                        raise self._overlap(piece, other)
+                    earlier.add(box)
 
-    def _commit(self, changed: dict[str, dict[Box, StoredPiece]], numbering: Numbering) -> None:
-        old = {piece.id for name in changed for piece in self.pieces(name)}
-        new = {stored.piece.id: stored for pieces in changed.values() for stored in pieces.values()}
-        if old == new.keys() and numbering == self.numbering:
+    def _check_info(self, new: StoredPiece, other: StoredPiece) -> None:
+        if new.info != other.info:
+            raise (DtypeError if other.info.shape == new.info.shape else LayoutError)(
+                f"Rank {self._rank} cannot register {new.info}: it already holds a piece of "
+                f"{other.info}. Unregister the name first."
+            )
+
+    def _overlap(self, new: StoredPiece, other: Box) -> LayoutError:
+        return LayoutError(
+            f"Rank {self._rank} cannot register {new.geometry.box} of {new.info.name!r}: it partly "
+            f"overlaps {other}, which this rank holds. Register the same box to replace that "
+            "piece, or unregister the name first."
+        )
+
+    def _commit(
+        self, gone: dict[Place, StoredPiece], added: dict[Place, StoredPiece], numbering: Numbering
+    ) -> None:
+        if not gone and not added and numbering == self.numbering:
             return
         manifest_version = self._seqlock.state().manifest_version + 1
+        for place, piece in added.items():
+            piece.enter(next(self._ids), manifest_version, gone.get(place))
 
         def apply() -> None:
-            self._seqlock.revise(manifest_version, released=not old <= new.keys())
+            self._seqlock.revise(manifest_version, released=bool(gone))
             self.numbering = numbering
-            for piece_id in old - new.keys():
-                self._by_id.pop(piece_id, None)
-                self._removals.append((manifest_version, piece_id))
+            for place, old in gone.items():
+                self._by_id.pop(old.id, None)
+                lives_on = place in added and added[place].entry == old.entry
+                self._removals.append((manifest_version, old.id, 0 if lives_on else old.entry))
+                if place not in added:
+                    self._remove(*place)
             while len(self._removals) > self._removals_kept:
                 self._forgotten = self._removals[0][0]
                 self._removals.popleft()
-            self._by_id.update((i, (manifest_version, s)) for i, s in new.items() if i not in old)
-            for name, pieces in changed.items():
-                if pieces:
-                    self._by_name[name] = pieces
-                else:
-                    self._by_name.pop(name, None)
+            for (name, box), piece in added.items():
+                self._by_id[piece.id] = piece
+                held = self._by_name.setdefault(name, {})
+                held[box] = piece
+                if name in self._indexes:
+                    self._indexes[name].add(box)
+                elif len(held) > _SCANNED:
+                    self._indexes[name] = BoxIndex(held)
 
         completely(apply)
+
+    def _remove(self, name: str, box: Box) -> None:
+        self._by_name.get(name, {}).pop(box, None)
+        if not self._by_name.get(name):
+            self._by_name.pop(name, None)
+            self._indexes.pop(name, None)
+        elif name in self._indexes:
+            self._indexes[name].discard(box)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 import torch
@@ -11,7 +11,8 @@ import torch
 from spaces.adapters.values import unpack
 from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces_client.client import Client
-from spaces_client.locate.coverage import Coverage, replicas_of, versions
+from spaces_client.locate.coverage import Coverage, replicas_of
+from spaces_client.locate.records import versions
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor, client_of, view_of
 from spaces_core.boxes import Box
@@ -57,11 +58,13 @@ class SpaceViews:
     def newest_version(self) -> int:
         """The highest version that any piece of the views is known to have."""
         directory = self.client.directory
-        parts = (part for view in self.views.values() for part in view.parts)
-        replicas = (r for p in parts for r in replicas_of(p, directory.holders(p.info.name)))
-        return max(versions(replicas, directory.peers), default=0)
+        found = {0}
+        for part in (part for view in self.views.values() for part in view.parts):
+            holders = directory.holders(part.info.name)
+            found |= versions(holders, replicas_of(part, holders.sharding), directory)
+        return max(found)
 
-    def check_whole(self, views: Iterable[View], present: Collection[int | None]) -> None:
+    def check_whole(self, views: Sequence[View], present: Collection[int | None]) -> None:
         """Raise if a view has a hole, or if its holders disagree about it.
 
         Once every rank of the space is `present` at the save, nobody is left to fill a hole.
@@ -69,14 +72,14 @@ class SpaceViews:
         client, op = self.client, self.client.begin()
         late = any(peer.rank not in present for peer in client.directory.peers)
         client.locator.survey(op)
-        for view in set(views):
-            client.locator.cover(view, op, wait=late)
-            if self._in_update and any(
-                replica.rank == client.rank and replica.piece.frozen_version is None
-                for part in view.parts
-                for replica in replicas_of(part, client.directory.holders(part.info.name))
-            ):
-                raise read_inside_update(client.directory.roster.rank)
+        client.locator.cover(views, op, wait=late)
+        if self._in_update and any(
+            replica.rank == client.rank and not replica.geometry.frozen
+            for view in views
+            for part in view.parts
+            for replica in replicas_of(part, client.directory.holders(part.info.name).sharding)
+        ):
+            raise read_inside_update(client.directory.roster.rank)
 
     def blank(self, key: str, box: Box) -> torch.Tensor:
         """New memory for a box of a view, or for the bytes of a published plain value."""

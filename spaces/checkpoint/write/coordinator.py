@@ -136,7 +136,7 @@ class Save:
         sources, pins = self._contents.sources, dict[str, Pinned]()
         for space, source in sources.items():
             if own := [(source.views[key], box) for key, _, box in writes if key in source.views]:
-                source.check_whole((view for view, _ in own), present[space])
+                source.check_whole([view for view, _ in own], present[space])
             if views := [view.crop(box) for view, box in own if box.volume]:
                 # A rank that has left the save may be at a version that the others never reach.
                 pin = source.client.pin(views, guard=self._exchange.guard())

@@ -132,7 +132,7 @@ def _pin(sides: Sequence[_Files | _Space], names: list[str], stack: ExitStack) -
     for side in sides:
         if isinstance(side, _Space) and names:
             directory = side.client.directory
-            live = is_live((side.infos[name].name for name in names), directory.holders)
+            live = is_live(directory.holders(side.infos[name].name) for name in names)
             groups.setdefault(directory.roster.id if live else id(side), []).append(side)
     for group in groups.values():
         views = [View.whole(side.infos[name]) for side in group for name in names]

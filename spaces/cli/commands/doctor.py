@@ -79,6 +79,8 @@ def doctor(
 
 
 def _examine(client: Client, peer: Peer, live: bool) -> dict[str, Finding]:
+    from spaces_client.plan.copies import NO_COPIES
+    from spaces_client.read.schedule import NO_RECORDS
     from spaces_client.routes.base import ReadAttempt
 
     if not live:
@@ -92,7 +94,8 @@ def _examine(client: Client, peer: Peer, live: bool) -> dict[str, Finding]:
         if reason is None:
             try:
                 # A request for nothing goes all the way, and cannot lose a race with an update.
-                route.prepare([])(ReadAttempt([], client.begin(), lambda: None))
+                attempt = ReadAttempt([], NO_COPIES.slots, NO_RECORDS, client.begin(), lambda: None)
+                route.prepare(NO_COPIES)(attempt)
             except SpacesError as error:
                 reason = str(error)
         if reason is None:

@@ -42,7 +42,7 @@ def get(
         name, view = connection.catalog(client.directory).select(text)
         if view.dtype == VALUE and (output is not None or name != text.strip()):
             raise DtypeError(f"{name!r} is a plain value, not a tensor. Print it whole.")
-        client.locator.cover(view, client.begin(), wait=False)
+        client.locator.cover([view], client.begin(), wait=False)
         version, (tensor,) = client.read([view])
 
     facts: dict[str, Any] = {"name": name, "version": version}

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from spaces.cost.layout import Group, Layout, ranks_of
 from spaces.cost.models.model import Model, Split, shards
-from spaces_client.plan.planner import Holders, Replica, plan_part
+from spaces_client.plan.sharding import Replica, Sharding
+from spaces_client.plan.tiling import tile_part
 from spaces_client.plan.views import View
 from spaces_core.dtypes import ITEMSIZE
-from spaces_core.manifest import Piece, TensorInfo
+from spaces_core.manifest import Geometry, TensorInfo
 
 
 class Side(NamedTuple):
@@ -52,10 +53,10 @@ def _plan(
     and one holder can stand for all the replicas of its box.
     """
     held = list(shards(info.shape, split, source_tp))
-    holders = Holders.of(Replica(at, Piece(at, info, box)) for at, (_, box) in enumerate(held))
+    sharding = Sharding(Replica(at, Geometry(*info[1:], box)) for at, (_, box) in enumerate(held))
     return [
-        (held[copy.rank][0], column, copy.box_in_view().volume * ITEMSIZE[info.dtype])
+        (held[tile.nearest[0].rank][0], column, tile.box.volume * ITEMSIZE[info.dtype])
         for column, box in shards(info.shape, split, target_tp)
         for part in View.whole(info).crop(box).parts
-        for copy in plan_part(part, holders)[0]
+        for tile in tile_part(part, sharding).tiles
     ]

@@ -17,18 +17,19 @@ from numpy.typing import NDArray
 from spaces.cost.layout import Group
 from spaces.cost.traffic.flows import Flow, Side
 from spaces.cost.traffic.totals import OTHER_HOST, OWN, SAME_HOST, TrafficTotals
-from spaces_client.plan.planner import Replica, ReplicaSelector
+from spaces_client.plan.sharding import Replica
+from spaces_client.plan.tiling import ReplicaSelector
 from spaces_core.boxes import Box
-from spaces_core.manifest import Piece, TensorInfo
+from spaces_core.manifest import Geometry
 
-_ANY_PIECE = Piece(0, TensorInfo("", (), ""), Box((), ()))
+_ANY_GEOMETRY = Geometry((), "", Box((), ()))
 
 # For each group of holders, the candidates in order of preference, numbered as they first appear.
 _Pattern = tuple[tuple[int, ...], ...]
 
 
 def _replicas(ranks: Iterable[int]) -> list[Replica]:
-    return [Replica(rank, _ANY_PIECE) for rank in ranks]
+    return [Replica(rank, _ANY_GEOMETRY) for rank in ranks]
 
 
 class _FetchList:
@@ -42,7 +43,7 @@ class _FetchList:
         """Three rows: the ranks that are chosen, their bytes and their transfers."""
         numbers: dict[int, int] = {}
         pattern = tuple(
-            tuple([numbers.setdefault(rank, len(numbers)) for rank, _ in group])
+            tuple([numbers.setdefault(replica.rank, len(numbers)) for replica in group])
             for group in candidates
         )
         if pattern not in self._outcomes:
@@ -55,7 +56,7 @@ class _FetchList:
         selector, candidates = ReplicaSelector(), list(map(_replicas, pattern))
         chosen: defaultdict[int, list[int]] = defaultdict(list)
         for group, nbytes in self._boxes:
-            chosen[selector.assign(candidates[group], nbytes).rank].append(nbytes)
+            chosen[pattern[group][selector.assign(candidates[group], nbytes)]].append(nbytes)
         return np.array([(n, sum(sizes), len(sizes)) for n, sizes in chosen.items()], np.int64).T
 
 

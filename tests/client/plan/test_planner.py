@@ -1,6 +1,7 @@
 """The planner, with no socket: its copies are carried out on NumPy arrays."""
 
 from collections import Counter
+from itertools import count
 from math import prod
 
 import numpy as np
@@ -9,11 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from spaces_client.locate.coverage import held_elements
-from spaces_client.plan.planner import Holders, Replica, ReplicaSelector, plan_part
-from spaces_client.plan.views import NO_AXIS, View
-from spaces_core.boxes import Box
-from spaces_core.manifest import Piece, TensorInfo
+from spaces_client.plan.copies import TargetLayout
+from spaces_client.plan.planner import plan_copies
+from spaces_client.plan.sharding import Holders, Replica, Sharding
+from spaces_client.plan.tiling import ReplicaSelector, box_in_view, tile_part
+from spaces_client.plan.views import View, cat
+from spaces_core.arrays import ints
+from spaces_core.boxes import Box, row_major
+from spaces_core.manifest import Geometry, TensorInfo
 from tests import strategies
+from tests.client.plan import oracle
 
 
 def slices(box):
@@ -31,18 +37,95 @@ def scenes(draw):
     return shape, draw(strategies.keys(shape)), draw(st.permutations(boxes))
 
 
-def holders_of(info, boxes):
-    return Holders.of(Replica(rank, Piece(rank, info, box)) for rank, box in enumerate(boxes))
+def sharding_of(info, boxes):
+    return Sharding(Replica(rank, Geometry(*info[1:], box)) for rank, box in enumerate(boxes))
 
 
-def fetch(copy, whole):
-    """The copy's values, shaped as its box in the view."""
-    _, start, step, length = copy.region
-    held = whole[slices(copy.piece.box)]
-    values = held[tuple(slice(a, a + (n - 1) * s + 1, s) for a, s, n in zip(start, step, length))]
-    assert np.shape(values) == length
-    order = sorted(range(len(length)), key=lambda dim: (copy.axes[dim] == NO_AXIS, copy.axes[dim]))
-    return np.transpose(values, order).reshape(copy.box_in_view().length)
+def strides_for(shape, order):
+    """Of a dense tensor whose dimensions lie in this order."""
+    strides = row_major([shape[dim] for dim in order])
+    return tuple(strides[order.index(dim)] for dim in range(len(shape)))
+
+
+def plan(views, layouts, holders, selector):
+    def cover(part):
+        found = holders[part.info.name]
+        return found, tile_part(part, found.sharding, selector)
+
+    return plan_copies(views, layouts, holders.__getitem__, cover, selector)
+
+
+def offsets(side):
+    """Of the elements of one side of a copy, in the order in which they travel."""
+    cells = np.indices(side.shape).reshape(len(side.shape), prod(side.shape))
+    return ((side.offset + ints(side.strides) @ cells) // side.itemsize).tolist()
+
+
+@given(st.lists(scenes(), min_size=1, max_size=2), st.data())
+def test_a_batch_is_planned_as_the_oracle_plans_each_of_its_tensors(kinds, data):
+    distances = data.draw(st.lists(st.integers(0, 2), min_size=4, max_size=4))
+    seed, entries = data.draw(st.integers(0, 2**32)), count(1)
+    ours, theirs, geometries, views = {}, {}, {}, []
+    for shape, key, boxes in kinds:
+        dims = st.permutations(range(len(shape)))
+        held = [Geometry(shape, "int16", b, strides_for(b.length, data.draw(dims))) for b in boxes]
+        sharding = Sharding(map(Replica, range(len(held)), held))
+        for _ in range(data.draw(st.integers(1, 3))):
+            info = TensorInfo(f"t{len(ours)}", shape, "int16")
+            own = {next(entries): geometry for geometry in held}
+            geometries |= own
+            ours[info.name] = Holders(info.name, sharding, ints(list(own)).tobytes())
+            theirs[info.name] = oracle.Holders.of(
+                oracle.Replica(rank, oracle.Piece(entry, info, geometry.box))
+                for rank, (entry, geometry) in enumerate(own.items())
+            )
+            view = View.whole(info).subscript(key if data.draw(st.booleans()) else ...)
+            views.append(cat([view, view], 0) if view.shape and data.draw(st.booleans()) else view)
+    views = data.draw(st.permutations(views))
+    backwards = data.draw(st.booleans())
+    layouts = [
+        TargetLayout(strides_for(v.shape, sorted(range(len(v.shape)), reverse=backwards)), 2, True)
+        for v in views
+    ]
+
+    def distance(replica):
+        return distances[replica.rank % 4]
+
+    expected, selector = Counter(), oracle.ReplicaSelector(distance, seed)
+    for slot, (view, layout) in enumerate(zip(views, layouts)):
+        for part in view.parts:
+            for copy in oracle.plan_part(part, theirs[part.info.name], selector)[0]:
+                entry, start, step, length = copy.region
+                for cell in np.ndindex(*length):
+                    source, place = ints(start) + ints(step) * cell, list(copy.origin)
+                    for axis, at in zip(copy.axes, cell):
+                        if axis >= 0:
+                            place[axis] += at
+                    ends = source @ ints(geometries[entry].strides), ints(place) @ layout.strides
+                    expected[part.info.name, copy.rank, entry, slot, tuple(map(int, ends))] += 1
+
+    found, made = Counter(), plan(views, layouts, ours, ReplicaSelector(distance, seed))
+    limit = data.draw(st.integers(2, 64))
+    for task in made.copies.divide(data.draw(st.integers(1, 5))) if len(made.copies) else ():
+        for step in task.steps(lambda pattern: (pattern.source.nbytes,), (limit,)):
+            assert step.nbytes <= limit
+            for at, (piece, slot) in enumerate(zip(step.pieces, step.slots)):
+                pattern, entry = step.patterns[step.which[at]], made.entries[piece]
+                assert offsets(geometries[entry].locate(pattern.region)) == offsets(pattern.source)
+                for ends in zip(offsets(pattern.source), offsets(pattern.target)):
+                    found[step.name(at), made.ranks[piece], entry, slot, ends] += 1
+    assert found == expected
+
+
+def test_tensors_that_are_held_and_wanted_alike_are_tiled_once():
+    rows = [Box((row, 0), (1, 4)) for row in range(8)]
+    sharding = Sharding(
+        Replica(r, Geometry((8, 4), "uint8", b, (4, 1))) for r, b in enumerate(rows)
+    )
+    holders = {str(n): Holders(str(n), sharding, ints([n] * 8).tobytes()) for n in range(100)}
+    views = [View.whole(TensorInfo(name, (8, 4), "uint8")) for name in holders]
+    copies = plan(views, [TargetLayout((4, 1), 1, True)] * 100, holders, ReplicaSelector()).copies
+    assert (len(copies), len(copies.patterns)) == (800, 8)
 
 
 @given(scenes(), st.data())
@@ -62,11 +145,12 @@ def test_each_element_comes_once_from_its_nearest_holder_or_is_reported_missing(
     )
     writes, missing = np.zeros(view.shape, int), np.zeros(shape, bool)
     for part in view.parts:
-        copies, holes = plan_part(part, holders_of(info, boxes), selector)
-        for copy in copies:
-            values, place = fetch(copy, whole), slices(copy.box_in_view())
-            assert np.array_equal(values, expected[place])
-            assert np.all(nearest.flat[values] == distances[copy.rank])
+        tiles, holes, _ = tile_part(part, sharding_of(info, boxes), selector)
+        for tile in tiles:
+            place = slices(box_in_view(part, tile.box))
+            for replica in tile.nearest:
+                assert np.isin(expected[place], whole[slices(replica.geometry.box)]).all()
+                assert np.all(nearest.flat[expected[place]] == distances[replica.rank])
             writes[place] += 1
         for hole in holes:
             missing[slices(hole)] = True
@@ -79,7 +163,7 @@ def test_held_elements_counts_each_ranks_share_of_the_view(scene):
     shape, key, boxes = scene
     info, counted = TensorInfo("t", shape, "int64"), Counter()
     for part in View.whole(info).subscript(key).parts:
-        counted += held_elements(part, holders_of(info, boxes))
+        counted += held_elements(part, sharding_of(info, boxes))
     for rank, box in enumerate(boxes):
         mask = np.zeros(shape, int)
         mask[slices(box)] = 1
@@ -98,43 +182,37 @@ def test_held_elements_counts_each_ranks_share_of_the_view(scene):
 def test_boxes_that_only_resemble_a_grid_leave_holes(boxes, holes):
     info = TensorInfo("t", (5, 4), "int64")
     (part,) = View.whole(info).take(0, 0, 4).parts
-    _, found = plan_part(
-        part, holders_of(info, [Box(*b) for b in boxes]), ReplicaSelector(lambda _: 0, 0)
-    )
+    found = tile_part(part, sharding_of(info, [Box(*b) for b in boxes])).holes
     assert list(map(str, found)) == holes
 
 
-def read(size, ranks, selector):
-    """The rank that supplies a tensor which all these ranks hold."""
-    info = TensorInfo("t", (size,), "uint8")
-    holders = Holders.of(Replica(rank, Piece(0, info, Box.whole(info.shape))) for rank in ranks)
-    (copy,), _ = plan_part(View.whole(info).parts[0], holders, selector)
-    return copy.rank
+def suppliers(tensors, seed):
+    """The rank that supplies each tensor of one plan, given its size and the ranks that hold it."""
+    views, holders = [], {}
+    for name, (size, ranks) in enumerate(tensors):
+        geometry = Geometry((size,), "uint8", Box.whole((size,)), (1,))
+        sharding = Sharding(Replica(rank, geometry) for rank in ranks)
+        holders[str(name)] = Holders(str(name), sharding, bytes(8 * len(ranks)))
+        views.append(View.whole(TensorInfo(str(name), (size,), "uint8")))
+    layouts = [TargetLayout((1,), 1, True)] * len(views)
+    made = plan(views, layouts, holders, ReplicaSelector(seed=seed))
+    return made.ranks[made.copies.slots.argsort()].tolist()
 
 
 @given(st.lists(st.integers(1, 1000), min_size=1), st.integers(1, 9), st.integers(0, 2**32))
 def test_one_plan_loads_equal_replicas_to_within_one_tensor(sizes, replicas, seed):
-    selector, loads = ReplicaSelector(lambda _: 0, seed), [0] * replicas
-    for size in sizes:
-        loads[read(size, range(replicas), selector)] += size
+    loads = np.bincount(suppliers([(n, range(replicas)) for n in sizes], seed), sizes, replicas)
     assert max(loads) - min(loads) <= max(sizes)
 
 
 @given(st.integers(0, 2**32))
 def test_a_sole_holder_is_spared_what_others_can_supply(seed):
-    selector = ReplicaSelector(lambda _: 0, seed)
-    assert [read(10, [1], selector), read(5, [1, 2], selector), read(4, [1, 2], selector)] == [
-        1,
-        2,
-        2,
-    ]
+    assert suppliers([(10, [1]), (5, [1, 2]), (4, [1, 2])], seed) == [1, 2, 2]
 
 
 @pytest.mark.parametrize("stride", [1, 2, 4, 8, 16])
 @pytest.mark.parametrize("replicas", [2, 3, 4, 8, 16])
 def test_readers_spread_evenly_whatever_the_stride_of_their_ranks(stride, replicas):
     readers = range(5, 5 + 16 * replicas * stride, stride)
-    chosen = Counter(
-        read(1, range(replicas), ReplicaSelector(lambda _: 0, rank)) for rank in readers
-    )
+    chosen = Counter(suppliers([(1, range(replicas))], rank)[0] for rank in readers)
     assert len(chosen) == replicas and max(chosen.values()) <= 20

@@ -35,7 +35,7 @@ def peer_of(rank):
 
 
 def plan_of(live=(), frozen=None):
-    return ReadPlan(0, 0, holders={"w": None}, live=set(live), frozen=frozen or {})
+    return ReadPlan(holders={"w": None}, live=set(live), frozen=frozen or {})
 
 
 class Owner:

@@ -1,0 +1,172 @@
+"""The copies of a read as arrays, and their division among threads and system calls. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from itertools import chain
+from operator import le, mul
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spaces_client.plan.views import NO_AXIS, ViewPart
+from spaces_core.arrays import Ints, batches, expand, ints, stretches
+from spaces_core.boxes import Box, Shape
+from spaces_core.manifest import ID, Geometry, PieceRegion, Region
+from spaces_core.strided import Strided, blocks
+
+# Keeps a request well inside the limits, whatever the number of dimensions.
+_COPIES_PER_TASK = 8192
+
+
+class TargetLayout(NamedTuple):
+    """What a plan depends on in a destination. Its address is not part of that."""
+
+    strides: Shape
+    itemsize: int
+    # Whether the source's bytes, as they are, may be written at its address.
+    raw: bool
+
+
+class CopyPattern(NamedTuple):
+    """A region of a piece and its place in a destination, both in the piece's memory order.
+
+    It names neither of the two, so it serves every pair that is laid out alike.
+    """
+
+    geometry: Geometry
+    region: Region
+    source: Strided
+    target: Strided
+    raw: bool
+
+    @staticmethod
+    def of(part: ViewPart, tile: Box, geometry: Geometry, layout: TargetLayout) -> CopyPattern:
+        size, starts, steps, strides = layout.itemsize, [], [], []
+        offset = size * sum(map(mul, part.origin, layout.strides))
+        for (start, step, _, axis), i, corner in zip(part.spans, tile.offset, geometry.box.offset):
+            starts.append(start + i * step - corner)
+            steps.append(step)
+            strides.append(0 if axis == NO_AXIS else size * layout.strides[axis])
+            offset += i * strides[-1]
+        region = Region(tuple(starts), tuple(steps), tile.length)
+        source, order = geometry.locate(region), geometry.memory_order()
+        target = Strided(offset, source.shape, tuple([strides[dim] for dim in order]), size)
+        raw = layout.raw and not geometry.conj and not geometry.neg
+        return CopyPattern(geometry, region, source, target, raw)
+
+    def block(self, box: Box) -> CopyPattern:
+        start, step, length = list(self.region.start), self.region.step, list(self.region.length)
+        for dim, offset, count in zip(self.geometry.memory_order(), box.offset, box.length):
+            start[dim] += offset * step[dim]
+            length[dim] = count
+        source, target = self.source.block(box), self.target.block(box)
+        region = Region(tuple(start), step, tuple(length))
+        return CopyPattern(self.geometry, region, source, target, self.raw)
+
+
+class Copies:
+    """Copy i follows `patterns[which[i]]`, from piece `pieces[i]` into destination `slots[i]`.
+
+    A piece is given by its column in the plan's records, which have its id and its address.
+    """
+
+    def __init__(
+        self, patterns: Sequence[CopyPattern], which: Ints, ends: Ints, names: Sequence[str]
+    ) -> None:
+        """`ends` has three rows: the pieces, the slots, and places in `names`."""
+        self.patterns, self.which, self._ends, self._names = patterns, which, ends, names
+        self.pieces: Ints = ends[0]
+        self.slots: Ints = ends[1]
+
+    def __len__(self) -> int:
+        return len(self.which)
+
+    def __getitem__(self, index: slice | Ints | NDArray[np.bool_]) -> Copies:
+        """Some of the copies, with just the patterns that they use."""
+        patterns, which = self.patterns, self.which[index]
+        if len(patterns) > 1 and len(which) < len(self):
+            used, which = np.unique(which, return_inverse=True)
+            patterns = [patterns[at] for at in used.tolist()]
+        return Copies(patterns, which, self._ends[:, index], self._names)
+
+    def name(self, index: int) -> str:
+        """Of the tensor that a copy reads."""
+        return self._names[int(self._ends[2, index])]
+
+    def each(self, measure: Callable[[CopyPattern], int | tuple[int, ...]]) -> Ints:
+        """A function of each copy's pattern."""
+        return ints([measure(pattern) for pattern in self.patterns])[self.which]
+
+    @cached_property
+    def sizes(self) -> Ints:
+        return self.each(lambda pattern: pattern.source.nbytes)
+
+    @cached_property
+    def nbytes(self) -> int:
+        return int(self.sizes.sum())
+
+    def regions(self, records: Ints) -> list[PieceRegion]:
+        regions = [pattern.region for pattern in self.patterns]
+        ids = records[ID, self.pieces].tolist()
+        return list(zip(ids, map(regions.__getitem__, self.which.tolist())))
+
+    def sorted(self, keys: Ints) -> Copies:
+        return self[keys.argsort(kind="stable")] if len(self) > 1 else self
+
+    def split(self, key: Callable[[CopyPattern], int]) -> Iterator[tuple[int, Copies]]:
+        """The stretches in which a function of the patterns stays the same, with its value."""
+        if len(found := set(map(key, self.patterns))) == 1:
+            return iter([(found.pop(), self)])
+        keys = self.each(key)
+        return ((int(keys[some.start]), self[some]) for some in stretches(keys))
+
+    def divide(self, parts: int) -> Iterator[Copies]:
+        """About so many parts of about equal bytes, in order."""
+        copies, ranges = self, [slice(0, len(self))]
+        if parts > 1:
+            share = self.nbytes // parts
+            # The slack keeps a copy of an odd length from being halved once more.
+            copies = self._cut(share + share // 8)
+            middles = copies.sizes.cumsum() - copies.sizes / 2
+            ranges = stretches((middles * (parts / self.nbytes)).astype(np.int64))
+        for some in ranges:
+            for start in range(some.start, some.stop, _COPIES_PER_TASK):
+                yield copies[start : min(start + _COPIES_PER_TASK, some.stop)]
+
+    def steps(
+        self, cost: Callable[[CopyPattern], tuple[int, ...]], limits: tuple[int, ...]
+    ) -> Iterator[Copies]:
+        """Parts whose costs keep within the limits, in order. A larger copy is cut as it is due."""
+
+        def fits(pattern: CopyPattern) -> bool:
+            return all(map(le, cost(pattern), limits))
+
+        def in_blocks(whole: CopyPattern, copy: slice) -> Iterator[Copies]:
+            for box in blocks(whole.source.shape, lambda box: fits(whole.block(box))):
+                yield Copies([whole.block(box)], ints([0]), self._ends[:, copy], self._names)
+
+        for some in batches(self.each(cost), limits) if len(self) != 1 else [slice(0, 1)]:
+            first = self.patterns[self.which[some.start]]
+            if some.stop - some.start > 1 or fits(first):
+                yield self[some]
+            else:
+                yield from in_blocks(first, some)
+
+    def _cut(self, limit: int) -> Copies:
+        """Copies of at most so many bytes."""
+        if self.sizes.max() <= limit:
+            return self
+        cut = [list(_blocks_of(pattern, limit)) for pattern in self.patterns]
+        copies, which = expand(ints(list(map(len, cut))), self.which)
+        return Copies(list(chain(*cut)), which, self._ends[:, copies], self._names)
+
+
+def _blocks_of(pattern: CopyPattern, limit: int) -> Iterator[CopyPattern]:
+    size = pattern.source.itemsize
+    return map(pattern.block, blocks(pattern.source.shape, lambda box: box.volume * size <= limit))
+
+
+NO_COPIES = Copies([], ints([]), ints([[], [], []]), [])

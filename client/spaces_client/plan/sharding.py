@@ -1,0 +1,46 @@
+"""How the ranks hold a tensor. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from spaces_core.boxes import Box, Shape
+from spaces_core.manifest import Geometry, TensorInfo
+
+
+@dataclass(eq=False)
+class Replica:
+    """A rank's piece of any tensor that has this geometry there."""
+
+    rank: int
+    geometry: Geometry
+
+
+class Sharding:
+    """The pieces of a tensor. Tensors that are held alike share one, and are planned together."""
+
+    def __init__(self, replicas: Iterable[Replica]) -> None:
+        # Each with its place among the entries of `Holders`.
+        self.replicas = {replica: place for place, replica in enumerate(replicas)}
+        self.by_box: dict[Box, list[Replica]] = {}
+        # What the holders say that the tensor is, each with one rank that says so.
+        self.claims: dict[tuple[Shape, str], int] = {}
+        for replica in sorted(self.replicas, key=lambda one: (one.geometry.box, one.rank)):
+            self.by_box.setdefault(replica.geometry.box, []).append(replica)
+            self.claims.setdefault(replica.geometry[:2], replica.rank)
+        self.ranks = sorted({replica.rank for replica in self.replicas})
+
+
+class Holders(NamedTuple):
+    """Everything that is known to be held of one name."""
+
+    name: str
+    sharding: Sharding
+    # For each replica, an int64: its entry in its rank's manifest.
+    entries: bytes
+
+    @property
+    def claims(self) -> dict[TensorInfo, int]:
+        return {TensorInfo(self.name, *kind): rank for kind, rank in self.sharding.claims.items()}

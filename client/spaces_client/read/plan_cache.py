@@ -1,0 +1,179 @@
+"""Builds plans, and keeps them while they hold.
+
+A plan lasts for as long as its names have the same entries and its routes are as good as they
+were. Other memory behind the entries only gives it new records.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache, partial
+
+from spaces_client.locate.directory import Directory
+from spaces_client.locate.locator import Locator
+from spaces_client.locate.peer import Peer
+from spaces_client.locate.records import oldest_snapshots
+from spaces_client.plan.copies import Copies, TargetLayout
+from spaces_client.plan.planner import plan_copies
+from spaces_client.plan.sharding import Replica
+from spaces_client.plan.tiling import ReplicaSelector
+from spaces_client.plan.views import View
+from spaces_client.read.schedule import REUSABLE, PlanOptions, ReadPlan, schedule, shares_of
+from spaces_client.routes.base import STEPS_KEPT
+from spaces_client.routes.router import Router
+from spaces_client.runtime.operation import Operation
+from spaces_core.faults import fault_point
+from spaces_core.system.iovec import MAX_VECTORS
+
+# Small plans share a budget of bytes. Large ones are counted, so that small ones never evict them.
+_SMALL_BYTES, _LARGE_FROM, _LARGE_KEPT = 32 << 20, 1 << 20, 8
+# About how much memory each takes in a plan.
+_TASK_BYTES, _PATTERN_BYTES, _COPY_BYTES, _VECTOR_BYTES = 8192, 1024, 512, 128
+# So many patterns take as long as one of the locator's steps.
+_PATTERNS_PER_STEP = 4
+
+_OWN, _SAME_HOST, _OTHER_HOST = range(3)
+_BEHIND, _UNREACHABLE = 4, 8
+
+PlanKey = tuple[tuple[View, ...], tuple[TargetLayout, ...]]
+
+
+@dataclass
+class _Kept:
+    plan: ReadPlan
+    nbytes: int
+
+
+class PlanCache:
+    """The lock guards which plans are kept, and their bytes."""
+
+    def __init__(self, directory: Directory, locator: Locator, router: Router, seed: int) -> None:
+        self._directory, self._locator, self._router, self._seed = directory, locator, router, seed
+        self._lock = threading.Lock()
+        self._small: OrderedDict[PlanKey, _Kept] = OrderedDict()
+        self._large: OrderedDict[PlanKey, _Kept] = OrderedDict()
+        self._small_bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._small) + len(self._large)
+
+    def get(self, key: PlanKey, options: PlanOptions, op: Operation) -> ReadPlan:
+        """A plan from the views into destinations of those layouts, once they are covered."""
+        self._directory.sync_own()
+        self._directory.check_on_failed()
+        if not (options.once or options.served or options.cores):
+            kept = self._small.get(key) or self._large.get(key)
+            if kept is not None and (plan := self._brought_up_to_date(kept.plan)) is not None:
+                kept.plan = plan
+                if options == REUSABLE or self._chooses_alike(plan, options):
+                    return plan
+        kept = self._build(key, options, op)
+        if options == REUSABLE:
+            self._keep(key, kept)
+        return kept.plan
+
+    def clear(self) -> None:
+        with self._lock:
+            self._small.clear()
+            self._large.clear()
+            self._small_bytes = 0
+
+    def _keep(self, key: PlanKey, new: _Kept) -> None:
+        with self._lock:
+            try:
+                self._large.pop(key, None)
+                if (old := self._small.pop(key, None)) is not None:
+                    self._small_bytes -= old.nbytes
+                if new.nbytes >= _LARGE_FROM:
+                    self._large[key] = new
+                else:
+                    self._small[key] = new
+                    self._small_bytes += new.nbytes
+                while len(self._large) > _LARGE_KEPT:
+                    self._large.popitem(last=False)
+                while self._small_bytes > _SMALL_BYTES:
+                    self._small_bytes -= self._small.popitem(last=False)[1].nbytes
+            except BaseException:
+                self._small_bytes = sum(kept.nbytes for kept in self._small.values())
+                raise
+
+    def _brought_up_to_date(self, plan: ReadPlan) -> ReadPlan | None:
+        directory = self._directory
+        if plan.route_generation != directory.route_generation or plan.expires < time.monotonic():
+            return None
+        if plan.layout != (layout := directory.layout):
+            if any(directory.holders(name) is not held for name, held in plan.holders.items()):
+                return None
+            plan.layout = layout
+        return plan if plan.revision == directory.revision else plan.with_records(directory)
+
+    def _chooses_alike(self, plan: ReadPlan, options: PlanOptions) -> bool:
+        """Whether the options leave the order of the replicas as it was, as most waits do."""
+        if not plan.distances:
+            return True
+        distance = self._distances(self._directory.peers, options, plan.holders)
+        return len({distance(replica) - was for replica, was in plan.distances.items()}) == 1
+
+    def _build(self, key: PlanKey, options: PlanOptions, op: Operation) -> _Kept:
+        fault_point("plan.build")
+        directory, (views, layouts) = self._directory, key
+        while True:
+            peers = directory.peers
+            blank = ReadPlan(directory.layout, route_generation=directory.route_generation)
+            names = (part.info.name for view in views for part in view.parts)
+            distance = self._distances(peers, options, names)
+            selector = ReplicaSelector(distance, self._seed)
+            cover = partial(self._locator.tile, selector=selector, op=op)
+            found = plan_copies(views, layouts, directory.holders, cover, selector)
+            # Ranks and entries mean nothing in a job that took the old one's place meanwhile.
+            if peers is not directory.peers:
+                continue
+            blank.holders, blank.shares = found.holders, shares_of(found, peers)
+            blank.distances = {replica: distance(replica) for replica in found.contested}
+            if (plan := blank.with_records(directory)) is not None:
+                break
+        fault_point("plan.located", op)
+        kept = _Kept(plan, _TASK_BYTES)
+
+        def weigh(task: Copies) -> None:
+            self._locator.step(op, len(task.patterns) // _PATTERNS_PER_STEP)
+            kept.nbytes += _bytes_of(task) if options == REUSABLE else 0
+
+        schedule(plan, found.copies, self._router, options, self._seed, weigh)
+        return kept
+
+    def _distances(
+        self, peers: list[Peer], options: PlanOptions, names: Iterable[str]
+    ) -> Callable[[Replica], int]:
+        """A rank's frozen pieces count as behind if any that it has of the names is."""
+        directory = self._directory
+        snapshots = cache(lambda: oldest_snapshots(map(directory.holders, names), directory))
+
+        def distance(replica: Replica) -> int:
+            if peers is not directory.peers:
+                return _UNREACHABLE
+            peer, geometry = peers[replica.rank], replica.geometry
+            far = _SAME_HOST if peer.member.host == directory.host else _OTHER_HOST
+            if peer.own is not None:
+                far = _OWN
+            elif peer.last_error or self._router.choose(peer, direct=geometry.direct) is None:
+                far += _UNREACHABLE
+            if geometry.frozen:
+                behind = options.version > 0 and snapshots().get(peer.rank, 0) < options.version
+            else:
+                unpinned = bool(options.pinned) and peer.rank not in options.pinned
+                behind = unpinned or peer.state.version < options.version
+            return far + _BEHIND * behind
+
+        return distance
+
+
+def _bytes_of(task: Copies) -> int:
+    vectors = int(task.each(lambda p: max(p.source.runs().number, p.target.runs().number)).sum())
+    vectors = min(vectors, STEPS_KEPT * MAX_VECTORS)
+    fixed = _TASK_BYTES + len(task.patterns) * _PATTERN_BYTES
+    return fixed + len(task) * _COPY_BYTES + vectors * _VECTOR_BYTES

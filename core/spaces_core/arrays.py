@@ -1,0 +1,44 @@
+"""Arrays of integers, in which pieces and copies travel so that none needs an object of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Ints = NDArray[np.int64]
+
+
+def ints(values: ArrayLike) -> Ints:
+    return np.array(values, np.int64)
+
+
+def expand(counts: Ints, which: Ints) -> tuple[Ints, Ints]:
+    """Replace each item with the members of its kind, as a join does.
+
+    Kind k has `counts[k]` members, and all members are numbered in the order of the kinds. Item i
+    is of kind `which[i]`. Gives the item and the member of each result.
+    """
+    items = np.arange(len(which))
+    if (counts == 1).all():
+        return items, which
+    sizes = counts[which]
+    items = items.repeat(sizes)
+    return items, np.arange(len(items)) + (counts.cumsum()[which] - sizes.cumsum())[items]
+
+
+def stretches(keys: NDArray[np.generic]) -> list[slice]:
+    """The ranges in which the keys stay the same."""
+    ends = [*((keys[1:] != keys[:-1]).nonzero()[0] + 1).tolist(), len(keys)]
+    return list(map(slice, [0, *ends], ends)) if len(keys) else []
+
+
+def batches(costs: Ints, limits: Sequence[int]) -> Iterator[slice]:
+    """The longest ranges of rows whose sums keep within the limits. A row beyond them is alone."""
+    totals, start = costs.T.cumsum(1), 0
+    while start < len(costs):
+        reach = totals[:, start] - costs[start] + limits
+        stop = min(int(total.searchsorted(most, "right")) for total, most in zip(totals, reach))
+        yield slice(start, stop := max(stop, start + 1))
+        start = stop
