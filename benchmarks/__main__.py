@@ -11,6 +11,7 @@ from collections.abc import Callable
 import torch
 
 from benchmarks import (
+    cold,
     collectives,
     cost,
     cuda,
@@ -18,6 +19,7 @@ from benchmarks import (
     hosts,
     large_save,
     reads,
+    release,
     rivals,
     save,
     scale,
@@ -30,15 +32,17 @@ GROUPS: dict[str, Callable[[bool], list[Row]]] = {
     "large": reads.large,
     "small": reads.small,
     "many": reads.many,
+    "cold": cold.cold,
     "reshard": training.reshard,
     "save": save.saves,
     "step": training.step,
 }
-REPORTS: dict[str, Callable[[bool], Table]] = {
+REPORTS: dict[str, Callable[[bool], Table | str]] = {
     "growth": growth.growth,
     "fsdp1": large_save.on_one_host,
     "hosts": large_save.on_many_hosts,
     "scale": scale.start_up,
+    "release": release.beside_release,
     "collectives": collectives.beside_gloo,
     "cost": cost.against_real_pulls,
     "estimate": cost.planning_time,

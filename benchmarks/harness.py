@@ -157,10 +157,11 @@ def race_reads(
     expected: State,
     targets: State,
     prepare: Callable[[str], object] = lambda _: None,
+    prepare_owner: Callable[[str], object] = lambda _: None,
 ) -> Timings:
     """Rank 0 fills the targets, which are checked after every turn. Rank 1 may have a part."""
     if dist.get_rank() == 1:
-        return race({name: owner.get(name, lambda: None) for name in reader}, rounds)
+        return race({name: owner.get(name, lambda: None) for name in reader}, rounds, prepare_owner)
     outs = dict(targets)
 
     def reset(name: str) -> None:

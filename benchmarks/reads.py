@@ -20,6 +20,7 @@ from spaces import Spaces, dist_run
 _ROUTES = ("direct", "stream", "grpc")
 _SMALL_READS = 500
 _LOOP_READS = 4
+COPY_LOOP = "local loop of `copy_`"
 
 
 def _open(stack: ExitStack, sources: State) -> dict[str, Spaces]:
@@ -144,18 +145,27 @@ def small(smoke: bool) -> list[Row]:
     ]
 
 
-def _many(count: int, rounds: int) -> Timings:
+def small_tensors(count: int) -> tuple[State, State]:
+    """Sources of 16 KiB each, and their targets."""
     sources = {f"w{index}": torch.arange(4096.0) + index for index in range(count)}
-    targets = {name: torch.zeros(4096) for name in sources}
-    pairs = [(targets[name], sources[name]) for name in sources]
+    return sources, {name: torch.zeros(4096) for name in sources}
 
-    module = torch.nn.Module()
-    for name, target in targets.items():
-        module.register_buffer(name, target)
+
+def copy_loop(sources: State, targets: State) -> Callable[[], None]:
+    pairs = [(targets[name], sources[name]) for name in sources]
 
     def loop() -> None:
         for target, source in pairs:
             target.copy_(source)
+
+    return loop
+
+
+def _many(count: int, rounds: int) -> Timings:
+    sources, targets = small_tensors(count)
+    module = torch.nn.Module()
+    for name, target in targets.items():
+        module.register_buffer(name, target)
 
     with ExitStack() as stack:
         spaces = _open(stack, sources)
@@ -163,7 +173,7 @@ def _many(count: int, rounds: int) -> Timings:
             "direct": partial(spaces["direct"].pull, targets),
             "module": partial(spaces["direct"].pull, module),
             "stream": partial(spaces["stream"].pull, targets),
-            "local loop of `copy_`": loop,
+            COPY_LOOP: copy_loop(sources, targets),
             **rivals.contenders(stack, sources, targets),
         }
         return race_reads(reader, {}, rounds, sources, targets)
@@ -173,10 +183,10 @@ def many(smoke: bool) -> list[Row]:
     count, rounds = (20, 2) if smoke else (2000, 31)
     timings, work = dist_run(_many, 2, (count, rounds))[0], f"{count:,} x 16 KiB warm pull"
     lines = [
-        (f"{work}, same host", "direct", "local loop of `copy_`", 0.7),
+        (f"{work}, same host", "direct", COPY_LOOP, 0.7),
         (f"{work}, same host", "direct", "Ray", 3.0),
         (f"{work}, same host", "direct", "torch.rpc", None),
-        (f"{work} into a module, same host", "module", "local loop of `copy_`", None),
+        (f"{work} into a module, same host", "module", COPY_LOOP, None),
         (f"{work} on `stream`", "stream", "torch.rpc", None),
     ]
     return [Row.of(w, timings, c, b, t) for w, c, b, t in lines if b in timings]

@@ -12,7 +12,7 @@ from torch import nn
 
 from spaces.adapters import modules
 from spaces.adapters.leaves import Leaf, flatten, map_leaves
-from spaces.adapters.shards import BoxShard, FlatShard, as_shape
+from spaces.adapters.shards import BoxShard, FlatShard, as_shape, shared_box
 from spaces.adapters.values import pack_values
 from spaces.launch import lifecycle
 from spaces.launch.job import find_job
@@ -27,7 +27,6 @@ from spaces_client.plan.views import View
 from spaces_client.runtime.operation import check_timeout
 from spaces_client.tensor import RemoteTensor
 from spaces_core.arguments import expect, integer
-from spaces_core.boxes import Box
 from spaces_core.errors import ArgumentError, LayoutError, TensorNotFoundError
 from spaces_core.limits import check_name
 from spaces_core.system import network
@@ -103,7 +102,7 @@ class Spaces(Reader):
     ) -> None:
         """Publish `local_tensor` as the box at `offset` of a tensor of `global_size`."""
         label = repr(name)
-        box = Box(as_shape(offset, "offset", label), as_shape(length, "length", label))
+        box = shared_box(as_shape(offset, "offset", label), as_shape(length, "length", label))
         shape = as_shape(global_size, "global size", label)
         self._register(name, BoxShard(shape, box, _without_history(local_tensor)))
 

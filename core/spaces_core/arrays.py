@@ -14,18 +14,18 @@ def ints(values: ArrayLike) -> Ints:
     return np.array(values, np.int64)
 
 
-def expand(counts: Ints, which: Ints) -> tuple[Ints, Ints]:
+def expand(counts: list[int], which: Ints) -> tuple[Ints, Ints]:
     """Replace each item with the members of its kind, as a join does.
 
     Kind k has `counts[k]` members, and all members are numbered in the order of the kinds. Item i
     is of kind `which[i]`. Gives the item and the member of each result.
     """
     items = np.arange(len(which))
-    if (counts == 1).all():
+    if counts.count(1) == len(counts):
         return items, which
-    sizes = counts[which]
+    sizes = ints(counts)[which]
     items = items.repeat(sizes)
-    return items, np.arange(len(items)) + (counts.cumsum()[which] - sizes.cumsum())[items]
+    return items, np.arange(len(items)) + (np.cumsum(counts)[which] - sizes.cumsum())[items]
 
 
 def stretches(keys: NDArray[np.generic]) -> list[slice]:

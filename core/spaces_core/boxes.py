@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ class Box(NamedTuple):
     length: Shape
 
     @staticmethod
+    @lru_cache(1024, typed=True)
     def whole(shape: Shape) -> Box:
         return Box((0,) * len(shape), shape)
 

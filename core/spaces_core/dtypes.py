@@ -1,5 +1,7 @@
 """The dtypes that can be published, by the names that torch gives them."""
 
+from functools import cache
+
 ITEMSIZE: dict[str, int] = {
     name: size
     for size, names in {
@@ -21,6 +23,7 @@ ITEMSIZE[VALUE] = 1
 CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 
 
+@cache
 def dtype_name(dtype: object) -> str:
     """The name of a torch dtype on the wire."""
     return str(dtype).removeprefix("torch.")

@@ -111,7 +111,7 @@ class Manifest(NamedTuple):
 
     state: State
     complete: bool
-    # Without the rows from GUARD on, for a reader that cannot use the direct route.
+    # By rising entry. A reader on another host gets no rows from GUARD on.
     records: Ints
     # The names and geometries of the last so many records. The reader has seen the others' entries.
     names: Sequence[str]

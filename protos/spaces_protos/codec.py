@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import zlib
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import msgpack
@@ -141,9 +142,9 @@ def _described(data: bytes) -> tuple[list[str], list[int]]:
 def _decode_columns(message: pb.Manifest) -> _Columns:
     columns = message.columns
     records = np.frombuffer(zlib.decompress(columns.numbers), "<i8").reshape(GUARD, -1).cumsum(1)
-    if guards := columns.guards:
+    if columns.HasField("guards"):
         records = np.concatenate(
-            [records, np.frombuffer(guards, "<i8").reshape(FIELDS - GUARD, -1)]
+            [records, np.frombuffer(columns.guards, "<i8").reshape(FIELDS - GUARD, -1)]
         )
     names, geometry_of = _described(columns.described)
     geometries = [_geometry(one, one.frozen, one.direct) for one in columns.geometries]
@@ -154,7 +155,7 @@ def _decode_pieces(message: pb.Manifest) -> _Columns:
     """Each piece is an entry of its own."""
     records, names, geometry_of = [], [], []
     geometries: dict[Geometry, int] = {}
-    for p in message.pieces:
+    for p in sorted(message.pieces, key=attrgetter("id")):
         geometry, address = _geometry(p, p.HasField("frozen_version"), p.address != 0), p.address
         if not address:
             extent = Strided(0, geometry.box.length, geometry.strides, 1).extent

@@ -6,7 +6,7 @@ torch's own helpers give one box for each rank, which is wrong for a strided sha
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -61,6 +61,12 @@ def localize(dtensor: Any, label: str) -> LocalShards:
         inside = tuple(slice(at, at + len(run)) for run, at in corner)
         boxes.append((box, local if box.length == implied else local[inside]))
     return LocalShards(shape, local.dtype, boxes)
+
+
+def layout_key(dtensor: Any) -> Hashable:
+    """Equal for DTensors that have the same boxes. Equal specs alone may differ in this flag."""
+    spec = dtensor._spec
+    return spec, getattr(spec, "use_strided_shard_as_shard_order", True)
 
 
 def _cuts(dtensor: Any, coordinate: Sequence[int], label: str) -> dict[int, list[_Cut]]:

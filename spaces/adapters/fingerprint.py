@@ -48,7 +48,9 @@ class Fingerprint:
     """The memory and layouts that tensors had. It keeps none alive, and threads may share it."""
 
     def __init__(self, pointers: TensorPointers) -> None:
-        self._memory, self._layouts = pointers.memory, _layouts(pointers.tensors)
+        self._memory = pointers.memory
+        # For each tensor, a key that is equal for those that are laid out alike.
+        self.layouts = _layouts(pointers.tensors)
         self._guard: Callable[[list[Tensor]], bool] | None = None
 
     def fits(self, pointers: TensorPointers) -> bool:
@@ -57,7 +59,7 @@ class Fingerprint:
         if self._guard is not None and self._guard(pointers.tensors):
             return True
         # A guard also fails for what is of no concern here, such as a change of requires_grad.
-        if _layouts(pointers.tensors) != self._layouts:
+        if _layouts(pointers.tensors) != self.layouts:
             return False
         if len(pointers.tensors) >= _GUARDED_FROM:
             self._guard = quick_check(pointers.tensors)
@@ -78,11 +80,13 @@ def storage_key(leaf: Leaf) -> Hashable:
     return tuple(key)
 
 
-def _layouts(tensors: list[Tensor]) -> object:
+def _layouts(tensors: list[Tensor]) -> list[Hashable]:
+    shared: dict[Hashable, Hashable] = {}
     try:
-        return [list(map(probe, tensors)) for probe in _PROBES]
+        found = zip(*(map(probe, tensors) for probe in _PROBES))
+        return [shared.setdefault(layout, layout) for layout in found]
     except _NOT_STRIDED:
-        return object()
+        return [object() for _ in tensors]
 
 
 def quick_check(tensors: list[Tensor]) -> Callable[[list[Tensor]], bool] | None:

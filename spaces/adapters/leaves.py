@@ -55,7 +55,7 @@ def split(leaf: Any) -> tuple[list[torch.Tensor], Hashable]:
         if isinstance(leaf, (BoxShard, FlatShard)):
             return [leaf.tensor], tuple(field for field in leaf if field is not leaf.tensor)
         if is_dtensor(leaf):
-            return [dtensor.local_tensor(leaf)], leaf._spec
+            return [dtensor.local_tensor(leaf)], dtensor.layout_key(leaf)
         if _is_sharded(leaf):
             shards, metadata = leaf.local_shards(), leaf.metadata()
             offsets = tuple(tuple(shard.metadata.shard_offsets) for shard in shards)

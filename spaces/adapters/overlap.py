@@ -5,22 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from math import gcd
 
+import numpy as np
 import torch
 
+from spaces_core.arrays import ints, stretches
 from spaces_core.errors import LayoutError
-from spaces_core.strided import Strided
-from spaces_core.system.tensors import allocate, copy_bits, same_bits
-
-
-def _end(tensor: torch.Tensor) -> int:
-    if tensor.is_contiguous():
-        return tensor.data_ptr() + tensor.nbytes
-    return tensor.data_ptr() + Strided(0, tensor.shape, tensor.stride(), 1).extent * tensor.itemsize
+from spaces_core.system.tensors import allocate, copy_bits, extent_of, same_bits
 
 
 def placement(tensor: torch.Tensor) -> tuple[object, ...]:
     """Equal for tensors that are the same values in the same memory."""
-    place = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    place = tensor.device, tensor.data_ptr(), tensor.dtype, tuple(tensor.shape), tensor.stride()
     return *place, tensor.is_conj(), tensor.is_neg()
 
 
@@ -29,23 +24,24 @@ def _are_tied(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def _neighbours(tensors: Sequence[torch.Tensor]) -> Iterator[list[int]]:
-    """The positions of tensors whose ranges of addresses meet."""
-    group: list[int] = []
-    reach = ("", 0)
-    starts = ((str(t.device), t.data_ptr(), i) for i, t in enumerate(tensors) if t.numel())
-    for device, start, index in sorted(starts):
-        if (device, start) >= reach:
-            yield group
-            group = []
-        group.append(index)
-        reach = max(reach, (device, _end(tensors[index])))
-    yield group
+    """The positions of tensors on one device whose ranges of addresses meet."""
+    starts, extents = (ints(list(map(f, tensors))) for f in (torch.Tensor.data_ptr, extent_of))
+    order = starts.argsort()
+    order = order[extents[order] > 0]
+    apart = starts[order][1:] >= np.maximum.accumulate((starts + extents)[order])[:-1]
+    for some in () if apart.all() else stretches(np.append(0, apart.cumsum())):
+        if some.stop - some.start > 1:
+            by_device: dict[torch.device, list[int]] = {}
+            for index in sorted(order[some].tolist()):
+                by_device.setdefault(tensors[index].device, []).append(index)
+            yield from (group for group in by_device.values() if len(group) > 1)
 
 
 def _model(tensors: Sequence[torch.Tensor], unit: int) -> list[torch.Tensor]:
     """Zeros that overlap as the tensors do, with one byte for every `unit` of theirs."""
     low = min(tensor.data_ptr() for tensor in tensors)
-    memory = torch.zeros((max(map(_end, tensors)) - low) // unit, dtype=torch.uint8, device="cpu")
+    high = max(tensor.data_ptr() + extent_of(tensor) for tensor in tensors)
+    memory = torch.zeros((high - low) // unit, dtype=torch.uint8, device="cpu")
     return [
         memory.as_strided(
             (*tensor.shape, width),
@@ -60,7 +56,7 @@ def _model(tensors: Sequence[torch.Tensor], unit: int) -> list[torch.Tensor]:
 def overlapping(tensors: Sequence[torch.Tensor]) -> list[list[int]]:
     """Groups of the positions of tensors that have elements in common with others."""
     groups = []
-    for group in (sorted(group) for group in _neighbours(tensors) if len(group) > 1):
+    for group in _neighbours(tensors):
         members = [tensors[index] for index in group]
         if not _are_tied(members):
             # The columns of one matrix lie between each other, and share nothing.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Iterable
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -35,22 +36,37 @@ class LocalShards(NamedTuple):
     boxes: list[tuple[Box, torch.Tensor]]
 
 
-def as_shape(value: Iterable[int] | int, what: str, label: str) -> Shape:
+def as_shape(value: Any, what: str, label: str) -> Shape:
     """One number stands for one dimension."""
-    numbers: Any = value if isinstance(value, Iterable) else [value]
-    if getattr(value, "ndim", None) == 0:
-        numbers = [value]
     try:
-        shape = tuple(map(operator.index, numbers))
+        is_list = type(value) is tuple or (
+            isinstance(value, Iterable) and getattr(value, "ndim", None) != 0
+        )
+        shape = tuple(map(operator.index, value if is_list else [value]))
     except TypeError:
         raise LayoutError(f"The {what} of {label} must be whole numbers, not {value!r}.") from None
-    if min(shape, default=0) < 0:
+    if (shared := _within_limits(shape)) is not None:
+        return shared
+    if min(shape) < 0:
         raise LayoutError(f"The {what} of {label} is {list(shape)}, and cannot be negative.")
-    if len(shape) > MAX_DIMS or prod(filter(None, shape)) >= _MAX_ELEMENTS:
-        raise LimitError(
-            f"The {what} of {label} is past the limits of {MAX_DIMS} dimensions and 2**62 elements."
-        )
-    return shape
+    raise LimitError(
+        f"The {what} of {label} is past the limits of {MAX_DIMS} dimensions and 2**62 elements."
+    )
+
+
+# A model repeats a few shapes and boxes, so each is checked once, and its tensors share it.
+@lru_cache(1024)
+def _within_limits(shape: Shape) -> Shape | None:
+    small = len(shape) <= MAX_DIMS and prod(filter(None, shape)) < _MAX_ELEMENTS
+    return shape if small and min(shape, default=0) >= 0 else None
+
+
+@lru_cache(1024)
+def _lies_inside(box: Box, shape: Shape) -> bool:
+    return box.intersect(Box.whole(shape)) == box
+
+
+shared_box = lru_cache(1024)(Box)
 
 
 class BoxShard(NamedTuple):
@@ -68,14 +84,14 @@ class BoxShard(NamedTuple):
                 f"{label} has the global size {list(shape)}, offset {list(box.offset)} and length "
                 f"{list(box.length)}. Give each of them one number for every dimension."
             )
-        if not box.volume and not tensor.numel():
+        if 0 in box.length and not tensor.numel():
             return LocalShards(shape, tensor.dtype, [])
         if tensor.shape != box.length:
             raise LayoutError(
                 f"{label} is given the length {list(box.length)}, but its local tensor has shape "
                 f"{list(tensor.shape)}. Pass the local shape, and slice off any padding."
             )
-        if box.intersect(Box.whole(shape)) != box:
+        if not _lies_inside(box, shape):
             raise LayoutError(
                 f"The piece {box} of {label} lies outside its global size {list(shape)}. Check "
                 "the offset, and slice off any padding."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from spaces_client.locate.coverage import holes_in, tile
@@ -24,10 +25,15 @@ Offers = Mapping[int, Sequence[Box]]
 Policy = Callable[[Shape, Offers, Counter[int]], list[tuple[int, Box]]]
 
 
+@lru_cache(1024)
+def _volume(*boxes: Box) -> int:
+    return sum(box.volume for box in boxes)
+
+
 def majority(shape: Shape, offers: Offers, load: Counter[int]) -> list[tuple[int, Box]]:
     """The rank that holds the most writes it all. Ties go by load, then by rank."""
-    held = {rank: sum(box.volume for box in boxes) for rank, boxes in offers.items()}
-    return [(min(held, key=lambda rank: (-held[rank], load[rank], rank)), Box.whole(shape))]
+    claims = [(-_volume(*boxes), load[rank], rank) for rank, boxes in offers.items()]
+    return [(min(claims)[2], Box.whole(shape))]
 
 
 def in_place(shape: Shape, offers: Offers, load: Counter[int]) -> list[tuple[int, Box]]:
@@ -123,14 +129,15 @@ def assign(
     load: Counter[int] = Counter()
     for key, by_rank in by_key.items():
         contents[key] = meta = next(iter(by_rank.values()))
-        memory = tuple((rank, own.memory) for rank, own in by_rank.items() if own.boxes)
-        if memory and meta.memory and written.setdefault(memory, key) != key:
-            aliases[key] = written[memory]
-            continue
+        if meta.memory:
+            memory = tuple([(rank, own.memory) for rank, own in by_rank.items() if own.boxes])
+            if memory and written.setdefault(memory, key) != key:
+                aliases[key] = written[memory]
+                continue
         offers = {rank: own.boxes for rank, own in by_rank.items()}
         if meta.from_first:
             offers = {min(by_rank): meta.boxes}
-        if all(own.place == "outside" for own in by_rank.values()):
+        if meta.place == "outside" and all(own.place == "outside" for own in by_rank.values()):
             # That job goes on training, and only a single reader gets one version of it.
             offers = {min(by_rank): []}
         for writer, box in policy(meta.shape, offers, load):
@@ -139,10 +146,17 @@ def assign(
     return Assignment(contents, writes, aliases, load.total())
 
 
+@lru_cache(256)
+def _holes(shape: Shape, *held: tuple[Box, ...]) -> list[Box]:
+    return holes_in(shape, held)
+
+
 def _check_covered(key: str, by_rank: Mapping[int, LocalTensorMeta]) -> None:
     """A view is not checked here: it may be held by ranks that do not save it."""
     meta = next(iter(by_rank.values()))
-    if meta.place == "own" and (holes := holes_in(meta.shape, (m.boxes for m in by_rank.values()))):
+    if meta.place == "own" and (
+        holes := _holes(meta.shape, *[tuple(m.boxes) for m in by_rank.values()])
+    ):
         raise IncompleteTensorError(
             f"{key!r} {list(meta.shape)} has no holder for {some(list(map(str, holes)))}. It is "
             f"in the state of {list_ranks(list(by_rank))}. Every rank that holds a part of it must "

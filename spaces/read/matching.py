@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
+from math import prod
 from typing import Any
 
 import torch
 
 from spaces.adapters.fingerprint import TensorPointers
 from spaces.adapters.overlap import check_agree
-from spaces.read.target import Origin, PullSpec, PullTarget, Window
+from spaces.read.target import Origin, PullSpec, PullTarget, paced
 from spaces_client.locate.directory import Directory
 from spaces_client.plan.copies import TargetLayout
 from spaces_client.plan.views import View
@@ -38,7 +40,8 @@ class _PlanKey(tuple[Any, ...]):
 class PullBinding:
     """A target together with sources that fit it.
 
-    Threads may share one: `_current` and `_unused` change in one step, and the rest never does.
+    Threads may share one: what it notes of the directory changes in single steps, and the rest
+    never does.
     """
 
     def __init__(
@@ -48,75 +51,77 @@ class PullBinding:
         infos: list[TensorInfo],
         step: Callable[[], None],
     ) -> None:
-        """`step` is called for each source, and may raise."""
+        """`step` is called now and then, and may raise."""
         fault_point("pull.bind")
-        self.target, self._chosen, self._infos = target, chosen, infos
-        known, sources = {info.name: info for info in infos}, {}
-        for name, origin in chosen.items():
-            step()
-            sources[name] = View.whole(known[origin]) if isinstance(origin, str) else origin
+        self.target, self._infos = target, infos
+        self._skipped = target.origins.keys() - chosen.keys()
+        known = {info.name: info for info in infos}
+        sources = {name: known[o] if isinstance(o, str) else o for name, o in chosen.items()}
         target.check(sources)
+        # The target's windows that are read, in the order of the batch.
+        self._windows = [at for at, name in enumerate(target.names) if name in chosen]
         # Windows that overlap are read into buffers, and only written if their values agree.
-        groups = ([one for one in group if one[0] in chosen] for group in target.overlaps)
+        groups = ([at for at in group if target.names[at] in chosen] for group in target.overlaps)
         self._overlaps = [group for group in groups if len(group) > 1]
-        buffered = {window for group in self._overlaps for _, window in group}
-        self._buffered: dict[Window, int] = {}
-        self._windows: list[Window] = []
-        self._values: dict[str, int] = {}
-        # The floats that go into integers.
-        self.truncated: list[str] = []
+        self._buffers = {at: bisect_left(self._windows, at) for g in self._overlaps for at in g}
         views, layouts = [], []
-        for name, source in sources.items():
-            step()
-            if (held := target.held.get(name)) is None:
-                self._values[name] = source.numel
-                views.append(source)
-                layouts.append(TargetLayout((1,), 1, True))
-                continue
-            same = held.dtype is torch_dtype(source.dtype)
-            if not same and _truncates(torch_dtype(source.dtype), held.dtype):
-                self.truncated.append(f"{name!r} (torch.{source.dtype} into {held.dtype})")
-            for window, layout in held.windows:
-                if window in buffered:
-                    self._buffered[window] = len(self._windows)
-                    layout = TargetLayout(row_major(window.box.length), layout.itemsize, True)
-                self._windows.append(window)
-                views.append(source.crop(window.box))
-                layouts.append(layout if same else layout._replace(raw=False))
+        for at in paced(self._windows, step):
+            name, (box, layout, _, _) = target.names[at], target.windows[at]
+            source = sources[name]
+            if at in self._buffers:
+                layout = TargetLayout(row_major(box.length), layout.itemsize, True)
+            if target.held[name].dtype is not torch_dtype(source.dtype):
+                layout = layout._replace(raw=False)
+            views.append(source.crop(box) if isinstance(source, View) else View.of_box(source, box))
+            layouts.append(layout)
+        self._values = {name: prod(sources[name].shape) for name in target.spec.values}
+        for source in map(sources.__getitem__, self._values):
+            views.append(source if isinstance(source, View) else View.whole(source))
+            layouts.append(TargetLayout((1,), 1, True))
         self._key: Any = _PlanKey((tuple(views), tuple(layouts)))
-        self._simple = all(
-            w.inside is None and w.position == i for i, w in enumerate(self._windows)
+        # The floats that go into integers.
+        self.truncated = [
+            f"{name!r} (torch.{source.dtype} into {held.dtype})"
+            for name, source in (sources.items() if target.spec.cast else ())
+            if (held := target.held.get(name)) and _truncates(torch_dtype(source.dtype), held.dtype)
+        ]
+        self._as_they_are = all(
+            target.windows[at].inside is None and target.positions[at] == slot
+            for slot, at in enumerate(self._windows)
         )
-        self._used = {name for origin in target.origins.values() for name in _names_in(origin)}
-        # What was true at a number of the directory's layout.
-        self._current = -1
+        # What was true at a number of the directory's layout, and of its revision.
+        self._described = self._tied = -1
         self._unused: tuple[int, list[str]] = -1, []
 
     @property
     def skips_ties(self) -> bool:
         """Whether it skips tied names, by what was known of their sources."""
-        return len(self._chosen) < len(self.target.origins)
+        return bool(self._skipped)
 
     def ties_hold(self, directory: Directory) -> bool:
         """Whether the skipped names still have no source of their own."""
-        return self.is_current(directory) or len(self.target.choose(directory)) <= len(self._chosen)
+        current = self.is_current(directory)
+        return current or len(self.target.skipped(directory)) >= len(self._skipped)
 
     def is_current(self, directory: Directory) -> bool:
         """Whether the sources are, as far as is known, those that it was made for."""
-        layout = directory.revision
-        if self._current != layout:
-            if self.target.choose(directory) != self._chosen or any(
-                info not in directory.holders(info.name).claims for info in self._infos
-            ):
-                return False
-            self._current = layout
+        layout, revision = directory.layout, directory.revision
+        if self._tied != revision and self.target.skipped(directory) != self._skipped:
+            return False
+        if self._described != layout and any(
+            info[1:] not in directory.holders(info.name).sharding.claims for info in self._infos
+        ):
+            return False
+        self._described, self._tied = layout, revision
         return True
 
     def batch(self, tensors: list[torch.Tensor]) -> tuple[Batch, dict[str, torch.Tensor]]:
         """The read into a target's tensors, and the buffers that take its plain values."""
         windows = self._windows
-        opened = tensors[: len(windows)] if self._simple else [w.open(tensors) for w in windows]
-        for slot in self._buffered.values():
+        opened = (
+            tensors[: len(windows)] if self._as_they_are else self.target.open(windows, tensors)
+        )
+        for slot in self._buffers.values():
             opened[slot] = allocate(tuple(opened[slot].shape), opened[slot].dtype)
         packed = {name: allocate((n,), torch.uint8) for name, n in self._values.items()}
         batch = Batch((), (), new=False)
@@ -127,9 +132,9 @@ class PullBinding:
     def write_overlaps(self, tensors: list[torch.Tensor], batch: Batch) -> None:
         """Once the batch has been read, move its buffers into the windows that overlap."""
         for group in self._overlaps:
-            names, opened = zip(*((name, window.open(tensors)) for name, window in group))
-            values = [batch.tensors[self._buffered[window]] for _, window in group]
-            check_agree(names, opened, values)
+            opened = self.target.open(group, tensors)
+            values = [batch.tensors[self._buffers[at]] for at in group]
+            check_agree([self.target.names[at] for at in group], opened, values)
             targets.mark_written(opened)
             for tensor, value in zip(opened, values):
                 copy_bits(tensor, value)
@@ -138,14 +143,18 @@ class PullBinding:
     def unused(self, directory: Directory) -> list[str]:
         (seen, names), layout = self._unused, directory.layout
         if seen != layout:
-            others = directory.known_names() - self._used
+            others = directory.known_names().difference(_names_in(self.target.origins.values()))
             names = sorted(name for name in others if name.startswith(self.target.spec.prefix))
             self._unused = layout, names
         return list(names)
 
 
-def _names_in(origin: Origin) -> list[str]:
-    return [origin] if isinstance(origin, str) else [part.info.name for part in origin.parts]
+def _names_in(origins: Iterable[Origin]) -> Iterator[str]:
+    for origin in origins:
+        if isinstance(origin, str):
+            yield origin
+        else:
+            yield from (part.info.name for part in origin.parts)
 
 
 def _truncates(source: torch.dtype, target: torch.dtype) -> bool:

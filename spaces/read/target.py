@@ -5,13 +5,13 @@ It refers to the target's memory by position and layout only, so it keeps none o
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from spaces.adapters.fingerprint import Fingerprint, TensorPointers
-from spaces.adapters.leaves import Leaf, localize, memory_key, split
+from spaces.adapters.leaves import Leaf, localize, split
 from spaces.adapters.overlap import overlapping
 from spaces_client.client import Client
 from spaces_client.locate.directory import Directory
@@ -24,12 +24,24 @@ from spaces_core.boxes import Box, Shape
 from spaces_core.dtypes import VALUE, dtype_name
 from spaces_core.errors import DtypeError, LayoutError
 from spaces_core.limits import check_name
-from spaces_core.system.tensors import devices_of
+from spaces_core.manifest import TensorInfo
+from spaces_core.system.tensors import devices_of, has_memory
 
 # A whole tensor by its name, or a view.
 Origin = str | View
 
+Item = TypeVar("Item")
+
 LISTED = 8
+# So many leaves of known kinds take as long as one of the locator's steps.
+_LEAVES_PER_STEP = 16
+
+
+def paced(items: Iterable[Item], step: Callable[[], None]) -> Iterator[Item]:
+    for count, item in enumerate(items):
+        if not count % _LEAVES_PER_STEP:
+            step()
+        yield item
 
 
 class PullSpec(NamedTuple):
@@ -44,15 +56,16 @@ class PullSpec(NamedTuple):
 
 
 class Window(NamedTuple):
-    """A box of a leaf, inside the plain tensor at `position` among those of the target."""
+    """A box of a leaf, inside one of the leaf's plain tensors."""
 
     box: Box
-    position: int
+    layout: TargetLayout
+    # Which of those tensors.
+    inner: int
     # Its strides, and its offset from that tensor's. None if it is that tensor.
     inside: tuple[Shape, int] | None
 
-    def open(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        tensor = tensors[self.position]
+    def open(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.inside is None:
             return tensor
         strides, offset = self.inside
@@ -62,11 +75,11 @@ class Window(NamedTuple):
 
 
 class _LocalLeaf(NamedTuple):
-    """What this process holds of one leaf."""
+    """What this process holds of a leaf. Leaves that are laid out alike share one."""
 
     shape: Shape
     dtype: torch.dtype
-    windows: list[tuple[Window, TargetLayout]]
+    windows: list[Window]
 
 
 class PullTarget:
@@ -79,26 +92,42 @@ class PullTarget:
         pointers: TensorPointers,
         step: Callable[[], None],
     ) -> None:
-        """`step` is called for each leaf, and may raise."""
+        """`step` is called now and then, and may raise."""
         self.spec, self.fingerprint = spec, Fingerprint(pointers)
         self.devices = devices_of(pointers.tensors)
         names = [*spec.leaves, *spec.values]
         self.origins = spec.origins or {name: spec.prefix + name for name in names}
         self.held: dict[str, _LocalLeaf] = {}
-        # The names of each piece of memory. Tied weights have several.
-        ties: dict[Hashable, list[str]] = {}
-        position = 0
-        for name, leaf in leaves.items():
-            step()
-            held = self.held[name] = _local_leaf(name, leaf, position)
-            position += len(split(leaf)[0])
-            ties.setdefault(memory_key(leaf) if held.windows else id(leaf), []).append(name)
-        self._ties = [*ties.values(), *([name] for name in spec.values)]
-        self._tied = [tie for tie in self._ties if len(tie) > 1]
-        windows = [(name, w) for name, held in self.held.items() for w, _ in held.windows]
-        groups = overlapping([window.open(pointers.tensors) for _, window in windows])
-        # The windows that have memory in common, each with the name of its leaf.
-        self.overlaps = [[windows[index] for index in group] for group in groups]
+        # The windows of all leaves, with the name of each and the position of its plain tensor.
+        self.windows: list[Window] = []
+        self.names: list[str] = []
+        self.positions: list[int] = []
+        kinds: dict[Hashable, _LocalLeaf] = {}
+        firsts: dict[Hashable, str] = {}
+        ties: dict[str, list[str]] = {}
+        layouts, position = self.fingerprint.layouts, 0
+        for name, leaf in paced(leaves.items(), step):
+            inner, place = split(leaf)
+            kind = place, *layouts[position : position + len(inner)]
+            if (held := kinds.get(kind)) is None or not all(map(has_memory, inner)):
+                step()
+                held = kinds[kind] = _local_leaf(name, leaf)
+            self.held[name] = held
+            for window in held.windows:
+                self.windows.append(window)
+                self.names.append(name)
+                self.positions.append(position + window.inner)
+            position += len(inner)
+            memory = (id(held), *map(torch.Tensor.data_ptr, inner)) if held.windows else id(leaf)
+            if (first := firsts.setdefault(memory, name)) is not name:
+                ties.setdefault(first, [first]).append(name)
+        # The names of each piece of memory that has several, as tied weights do.
+        self._ties = list(ties.values())
+        # Groups of the windows that have memory in common, by their places in `windows`.
+        self.overlaps = overlapping(self.open(range(len(self.windows)), pointers.tensors))
+
+    def open(self, windows: Iterable[int], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [self.windows[at].open(tensors[self.positions[at]]) for at in windows]
 
     def await_choice(self, client: Client, op: Operation) -> dict[str, Origin]:
         """`choose`, once every piece of tied memory has a source."""
@@ -108,7 +137,7 @@ class PullTarget:
                 check_name(origin)
 
         def decided() -> bool:
-            if all(self._pick(names, directory) for names in self._tied):
+            if all(self._pick(names, directory) for names in self._ties):
                 return True
             client.locator.raise_refusal()
             return False
@@ -118,8 +147,16 @@ class PullTarget:
 
     def choose(self, directory: Directory) -> dict[str, Origin]:
         """The names to read, with their origins: one for each piece of memory and each source."""
-        picked = (self._pick(tie, directory) or tie[:1] if tie[1:] else tie for tie in self._ties)
-        return {name: self.origins[name] for names in picked for name in names}
+        skipped = self.skipped(directory)
+        return {name: origin for name, origin in self.origins.items() if name not in skipped}
+
+    def skipped(self, directory: Directory) -> set[str]:
+        """The tied names that have no source of their own."""
+        return {
+            name
+            for tie in self._ties
+            for name in set(tie).difference(self._pick(tie, directory) or tie[:1])
+        }
 
     def _pick(self, names: list[str], directory: Directory) -> list[str]:
         """Of tied names, one for each source that exists: many sources leave out all but one."""
@@ -130,12 +167,15 @@ class PullTarget:
                 by_source[source_key(origin, directory)] = name
         return list(by_source.values())
 
-    def check(self, sources: Mapping[str, View]) -> None:
+    def check(self, sources: Mapping[str, View | TensorInfo]) -> None:
         """Raise for all the names that do not fit their sources."""
         advice = None if self.spec.cast else "Pass cast=True to convert the values."
         problems: list[LayoutError] = []
         for name, source in sources.items():
-            held, label = self.held.get(name), f"The target {name!r}"
+            held = self.held.get(name)
+            if held and held.shape == source.shape and dtype_name(held.dtype) == source.dtype:
+                continue
+            label = f"The target {name!r}"
             if (held is None) != (source.dtype == VALUE):
                 ours, theirs = (
                     ("a tensor", "a plain value") if held else ("a plain value", "a tensor")
@@ -153,8 +193,7 @@ class PullTarget:
             raise kind(f"{listed} And {more} more." if more > 0 else listed)
 
 
-def _local_leaf(name: str, leaf: Leaf, first: int) -> _LocalLeaf:
-    """`first` is the position of the leaf's first plain tensor among those of the target."""
+def _local_leaf(name: str, leaf: Leaf) -> _LocalLeaf:
     label = f"The target {name!r}"
     local, inner, windows = localize(leaf, label), split(leaf)[0], []
     for box, part in local.boxes:
@@ -163,6 +202,6 @@ def _local_leaf(name: str, leaf: Leaf, first: int) -> _LocalLeaf:
         base = inner[index]
         offset = int(part.storage_offset() - base.storage_offset())
         whole = (part.shape, part.stride(), offset) == (base.shape, base.stride(), 0)
-        window = Window(box, first + index, None if whole else (part.stride(), offset))
-        windows.append((window, targets.layout_of(part, View((), dtype_name(part.dtype), ()))))
+        layout = targets.layout_of(part, View((), dtype_name(part.dtype), ()))
+        windows.append(Window(box, layout, index, None if whole else (part.stride(), offset)))
     return _LocalLeaf(local.shape, local.dtype, windows)

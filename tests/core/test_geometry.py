@@ -82,7 +82,7 @@ def test_expanding_gives_each_item_the_members_of_its_kind(counts, data):
         for item, kind in enumerate(which)
         for n in range(counts[kind])
     ]
-    assert list(zip(*expand(ints(counts), ints(which)))) == expected
+    assert list(zip(*expand(counts, ints(which)))) == expected
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), min_size=1))

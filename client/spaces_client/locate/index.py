@@ -31,6 +31,10 @@ class _RankEntries:
     def records(self) -> Ints:
         return self._records[:, : len(self.names)]
 
+    def reaches(self, entry: int) -> bool:
+        """Whether any entry is that high."""
+        return bool(self.names) and self._records[ENTRY, len(self.names) - 1] >= entry
+
     def find(self, entries: Ints) -> tuple[Ints, NDArray[np.bool_]]:
         """The column of each entry, and whether it is really there."""
         if not self.names:
@@ -47,9 +51,8 @@ class _RankEntries:
         self._records[:, start:stop] = records
         self.replicas += replicas
         self.names += names
-        # A rank that answers with `pieces` may list them in any order.
-        entries = self._records[ENTRY, max(start - 1, 0) : stop]
-        if (entries[1:] < entries[:-1]).any():
+        # A rank that answers with `pieces` may publish a lower id after a higher one.
+        if start and records[ENTRY, 0] < self._records[ENTRY, start - 1]:
             self._keep(self.records[ENTRY].argsort())
 
     def remove(self, columns: Ints) -> None:
@@ -97,21 +100,21 @@ class ManifestIndex:
         if (known := self._ranks.get(rank)) is None:
             return None
         columns, there = known.find(entries)
-        return known.records[:, columns] if there.all() else None
+        return known.records[:, columns] if np.count_nonzero(there) == len(there) else None
 
     def apply(self, rank: int, manifest: Manifest) -> bool:
         """Gives whether entries came or went. If it is interrupted, the rank must be forgotten."""
         records, names = manifest.records, manifest.names
         if (known := self._ranks.get(rank)) is None:
             known = self._ranks[rank] = _RankEntries(len(records))
-        removed = ints(manifest.removed)
+        removed = manifest.removed
         if manifest.complete and known.names:
-            removed = np.setdiff1d(known.records[ENTRY], records[ENTRY])
+            removed = np.setdiff1d(known.records[ENTRY], records[ENTRY]).tolist()
         went = len(removed) > 0 and self._remove(known, removed)
-        columns, there = known.find(records[ENTRY])
         replicas = [self._replica(rank, geometry) for geometry in manifest.geometries]
         replicas = list(map(replicas.__getitem__, manifest.geometry_of))
-        if there.any():
+        if records.shape[1] and known.reaches(records[ENTRY, 0]):
+            columns, there = known.find(records[ENTRY])
             known.records[:, columns[there]] = records[:, there]
             new = (~there[len(there) - len(names) :]).tolist()
             records, names = records[:, ~there], list(compress(names, new))
@@ -144,8 +147,8 @@ class ManifestIndex:
             if name in cached:
                 del cached[name]
 
-    def _remove(self, known: _RankEntries, removed: Ints) -> bool:
-        columns, there = known.find(np.unique(removed))
+    def _remove(self, known: _RankEntries, removed: Sequence[int]) -> bool:
+        columns, there = known.find(ints(list(set(removed))))
         columns = columns[there]
         for column in columns.tolist():
             name = known.names[column]

@@ -101,15 +101,19 @@ class Locator:
                 holders, _ = self.tile(part, ReplicaSelector(), op, wait=wait)
                 covered.add((holders.sharding, wanted))
 
+    def holders(self, part: ViewPart, op: Operation) -> Holders:
+        """As far as they are known. Raises if they give the tensor another shape or dtype."""
+        holders = self._directory.holders(part.info.name)
+        if holders.sharding.claims.keys() <= {part.info[1:]}:
+            return holders
+        return self._until(partial(self._agreed, part.info.name, op, part.info), op)
+
     def held(self, view: View, op: Operation) -> Counter[int]:
         """How many of the view's elements each rank holds, as far as is known."""
         self._directory.sync_own()
         held: Counter[int] = Counter()
         for part in view.parts:
-            holders = self._directory.holders(part.info.name)
-            if holders.claims and holders.claims.keys() != {part.info}:
-                holders = self._until(partial(self._agreed, part.info.name, op, part.info), op)
-            held += held_elements(part, holders.sharding)
+            held += held_elements(part, self.holders(part, op).sharding)
         return held
 
     def shares(self, view: View, ranks: set[int], op: Operation) -> dict[int, float]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from itertools import chain
 from operator import le, mul
 from typing import NamedTuple
@@ -87,6 +86,8 @@ class Copies:
     def __getitem__(self, index: slice | Ints | NDArray[np.bool_]) -> Copies:
         """Some of the copies, with just the patterns that they use."""
         patterns, which = self.patterns, self.which[index]
+        if isinstance(index, slice) and len(which) == len(self):
+            return self
         if len(patterns) > 1 and len(which) < len(self):
             used, which = np.unique(which, return_inverse=True)
             patterns = [patterns[at] for at in used.tolist()]
@@ -100,12 +101,14 @@ class Copies:
         """A function of each copy's pattern."""
         return ints([measure(pattern) for pattern in self.patterns])[self.which]
 
-    @cached_property
+    @property
     def sizes(self) -> Ints:
         return self.each(lambda pattern: pattern.source.nbytes)
 
-    @cached_property
+    @property
     def nbytes(self) -> int:
+        if len(self.patterns) == 1:
+            return len(self) * self.patterns[0].source.nbytes
         return int(self.sizes.sum())
 
     def regions(self, records: Ints) -> list[PieceRegion]:
@@ -115,6 +118,12 @@ class Copies:
 
     def sorted(self, keys: Ints) -> Copies:
         return self[keys.argsort(kind="stable")] if len(self) > 1 else self
+
+    def where(self, test: Callable[[CopyPattern], bool]) -> Copies:
+        """Those whose patterns pass."""
+        if all(passed := list(map(test, self.patterns))):
+            return self
+        return self[np.array(passed)[self.which]] if any(passed) else NO_COPIES
 
     def split(self, key: Callable[[CopyPattern], int]) -> Iterator[tuple[int, Copies]]:
         """The stretches in which a function of the patterns stays the same, with its value."""
@@ -127,11 +136,11 @@ class Copies:
         """About so many parts of about equal bytes, in order."""
         copies, ranges = self, [slice(0, len(self))]
         if parts > 1:
-            share = self.nbytes // parts
+            share = (total := self.nbytes) // parts
             # The slack keeps a copy of an odd length from being halved once more.
             copies = self._cut(share + share // 8)
-            middles = copies.sizes.cumsum() - copies.sizes / 2
-            ranges = stretches((middles * (parts / self.nbytes)).astype(np.int64))
+            middles = (sizes := copies.sizes).cumsum() - sizes / 2
+            ranges = stretches((middles * (parts / total)).astype(np.int64))
         for some in ranges:
             for start in range(some.start, some.stop, _COPIES_PER_TASK):
                 yield copies[start : min(start + _COPIES_PER_TASK, some.stop)]
@@ -160,7 +169,7 @@ class Copies:
         if self.sizes.max() <= limit:
             return self
         cut = [list(_blocks_of(pattern, limit)) for pattern in self.patterns]
-        copies, which = expand(ints(list(map(len, cut))), self.which)
+        copies, which = expand(list(map(len, cut)), self.which)
         return Copies(list(chain(*cut)), which, self._ends[:, copies], self._names)
 
 

@@ -8,6 +8,7 @@ bytes in Python. Array operations repeat the result for the others.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -95,11 +96,11 @@ def plan_copies(
             slots.append(slot)
             names.append(name)
             entries.append(found.entries)
-    parts, tiles = expand(ints(groups.tile_counts), ints(group_of))
+    parts, tiles = expand(groups.tile_counts, ints(group_of))
     chosen = ints(groups.candidates).reshape(-1, 3)[groups.choose(tiles, selector)]
     order = chosen[:, 0].argsort(kind="stable")
     parts, (ranks, places, which) = parts[order], chosen[order].T
-    starts = ints([0, *map(len, entries)]).cumsum() // 8
+    starts = ints([0, *accumulate(map(len, entries))]) // 8
     ends = ints([np.arange(len(parts)), ints(slots)[parts], parts])
     return Plan(
         Copies(groups.patterns, which, ends, names),

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -38,6 +39,12 @@ class ViewPart(NamedTuple):
     origin: Shape
 
 
+@lru_cache(1024)
+def _spans_of(box: Box) -> tuple[tuple[Span, ...], Shape]:
+    spans = tuple(Span(start, 1, length, dim) for dim, (start, length) in enumerate(zip(*box)))
+    return spans, (0,) * len(spans)
+
+
 class View(NamedTuple):
     """Parts that tile `shape`."""
 
@@ -47,9 +54,13 @@ class View(NamedTuple):
 
     @staticmethod
     def whole(info: TensorInfo) -> View:
-        spans = tuple(Span(0, 1, size, dim) for dim, size in enumerate(info.shape))
-        parts = (ViewPart(info, spans, (0,) * len(spans)),) if all(info.shape) else ()
-        return View(info.shape, info.dtype, parts)
+        return View.of_box(info, Box.whole(info.shape))
+
+    @staticmethod
+    def of_box(info: TensorInfo, box: Box) -> View:
+        """`View.whole(info).crop(box)`."""
+        parts = (ViewPart(info, *_spans_of(box)),) if all(box.length) else ()
+        return View(box.length, info.dtype, parts)
 
     @property
     def numel(self) -> int:
@@ -81,6 +92,8 @@ class View(NamedTuple):
         return View(replaced(self.shape, axis, length), self.dtype, tuple(parts))
 
     def crop(self, box: Box) -> View:
+        if box.length == self.shape:
+            return self
         view = self
         for axis, (start, length) in enumerate(zip(box.offset, box.length)):
             if length != self.shape[axis]:

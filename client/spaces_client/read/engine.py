@@ -168,7 +168,7 @@ class Engine:
         listed, (last, addresses) = list(map(torch.Tensor.data_ptr, batch.tensors)), plan.targets
         if listed != last:
             addresses = ints(listed)
-            if plan.own_copies is not None and not batch.new:
+            if len(plan.own_copies) and not batch.new:
                 check_no_overlap(plan.own_copies, plan.records, batch.tensors, addresses)
             plan.targets = listed, addresses
         attempt = ReadAttempt(batch.tensors, addresses, plan.records, op, progress)

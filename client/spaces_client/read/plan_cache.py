@@ -173,7 +173,7 @@ class PlanCache:
 
 
 def _bytes_of(task: Copies) -> int:
-    vectors = int(task.each(lambda p: max(p.source.runs().number, p.target.runs().number)).sum())
-    vectors = min(vectors, STEPS_KEPT * MAX_VECTORS)
+    runs = max(side.runs().number for p in task.patterns for side in (p.source, p.target))
+    vectors = min(len(task) * runs, STEPS_KEPT * MAX_VECTORS)
     fixed = _TASK_BYTES + len(task.patterns) * _PATTERN_BYTES
     return fixed + len(task) * _COPY_BYTES + vectors * _VECTOR_BYTES

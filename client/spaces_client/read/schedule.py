@@ -78,7 +78,7 @@ class ReadPlan:
     live: set[Peer] = field(default_factory=set)
     # Holders that are needed and that no allowed route reaches, with one name of theirs and why.
     stranded: dict[Peer, tuple[str, str]] = field(default_factory=dict)
-    own_copies: Copies | None = None
+    own_copies: Copies = NO_COPIES
     bytes_by_route: Counter[str] = field(default_factory=Counter)
     threads: int = 1
     # An owner holds a frozen piece only from the start of the request, so none may wait its turn.
@@ -102,7 +102,7 @@ class ReadPlan:
             records[: len(found), share.columns] = found
             for version in set(found[FROZEN_VERSION, share.frozen].tolist()):
                 frozen.setdefault(version, set()).add(peer)
-        if np.array_equal(records[ID], self.records[ID]):
+        if records[ID].tobytes() == self.records[ID].tobytes():
             self.revision = revision
             return self
         unchecked = None, NO_COPIES.slots
@@ -136,8 +136,8 @@ def schedule(
     for route, carried in _by_route(plan, copies, router, options):
         rests = (r.rests_until for r in router.routes(route.peer) if r.rests_until > now)
         plan.expires = min([plan.expires, *rests])
-        plan.bytes_by_route[route.name] += carried.nbytes
-        count = 1 if options.served else route.task_count(carried.nbytes)
+        plan.bytes_by_route[route.name] += (total := carried.nbytes)
+        count = 1 if options.served else route.task_count(total)
         if options.cores and not route.waits:
             count = min(count, options.cores)
         for turn, some in enumerate(route.split(carried, count, plan.records)):
@@ -159,16 +159,14 @@ def _by_route(
         if len(share.frozen) < len(share.entries):
             plan.live.add(peer)
         held = copies[share.columns]
-        routes = {
-            direct: router.choose(peer, direct=direct, served=options.served)
-            for direct in {pattern.geometry.direct for pattern in held.patterns}
+        parts = {
+            True: held.where(lambda pattern: pattern.geometry.direct),
+            False: held.where(lambda pattern: not pattern.geometry.direct),
         }
-        parts = dict.fromkeys(routes, held)
-        if len(routes) > 1:
-            directs = held.each(lambda pattern: pattern.geometry.direct)
-            parts = {direct: held[directs == direct] for direct in routes}
         if peer.own is not None:
-            plan.own_copies = parts.get(True)
+            plan.own_copies = parts[True]
+        parts = {direct: some for direct, some in parts.items() if len(some)}
+        routes = {d: router.choose(peer, direct=d, served=options.served) for d in parts}
         if len(set(routes.values())) < len(routes):
             parts = {True: held}
         for direct, some in parts.items():

@@ -9,11 +9,16 @@ import torch
 from spaces_client.plan.copies import TargetLayout
 from spaces_client.plan.views import View
 from spaces_core.errors import DtypeError, LayoutError
+from spaces_core.manifest import TensorInfo
 from spaces_core.system.tensors import torch_dtype
 
 
 def check_match(
-    shape: Sequence[int], dtype: torch.dtype, view: View, label: str, cast_advice: str | None
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    view: View | TensorInfo,
+    label: str,
+    cast_advice: str | None,
 ) -> None:
     """Refuse another shape, and another dtype too if there is advice on how to ask for a cast."""
     if shape != view.shape:

@@ -104,17 +104,19 @@ class _Sources:
     free_count: int = -1
 
 
-def _sources(copies: Copies, size_word: int, records: Ints) -> _Sources:
-    records = records[:, copies.pieces]
-    return _Sources(records, StorageChecks(records, size_word))
+def _sources(copies: Copies, live: Copies, size_word: int, records: Ints) -> _Sources:
+    return _Sources(
+        records[: ID + 1, copies.pieces], StorageChecks(records[:, live.pieces], size_word)
+    )
 
 
 class _DirectTransfer:
     def __init__(self, route: DirectRoute, copies: Copies) -> None:
         self._route, self._copies = route, copies
         self._steps = Program(partial(steps_of, copies), STEPS_KEPT)
-        self._live = not all(pattern.geometry.frozen for pattern in copies.patterns)
-        self._sources = Derived(partial(_sources, copies, route.size_word))
+        # Frozen memory never changes while it is published, so only the rest needs checks.
+        self._live = copies.where(lambda pattern: not pattern.geometry.frozen)
+        self._sources = Derived(partial(_sources, copies, self._live, route.size_word))
 
     def __call__(self, attempt: ReadAttempt) -> State:
         route, sources, fault = self._route, self._sources.of(attempt.records), None
@@ -130,7 +132,7 @@ class _DirectTransfer:
         moved = sources.storages.moved(route.pid)
         after = self._look(attempt, sources, before)
         if moved is not None:
-            raise storage_moved(self._copies.name(moved), route.peer.rank)
+            raise storage_moved(self._live.name(moved), route.peer.rank)
         if fault is not None:
             route.closed = f"the kernel could not copy its memory ({fault})"
             raise PeerUnavailableError(route.closed)
@@ -141,7 +143,7 @@ class _DirectTransfer:
         state = route.peek_state()
         if state is None:
             raise PeerUnavailableError(route.closed)
-        if self._live and not undisturbed(before or state, state):
+        if self._live.patterns and not undisturbed(before or state, state):
             raise RacedError
         if state.free_count != sources.free_count and len(self._copies):
             if state.free_count > peer.state.free_count:
@@ -149,7 +151,7 @@ class _DirectTransfer:
             if state.free_count > peer.state.free_count:
                 raise peer.last_error or PeerUnavailableError("it did not answer in time")
             now = route.directory.records(peer, sources.records[ENTRY])
-            if now is None or (now[ID] != sources.records[ID]).any():
+            if now is None or now[ID].tobytes() != sources.records[ID].tobytes():
                 raise PieceGoneError
             sources.free_count = state.free_count
         return state

@@ -19,8 +19,6 @@ from spaces_core.system.iovec import (
     MIN_RUN,
     Ranges,
     Vectors,
-    joined,
-    short_gaps,
 )
 from spaces_core.system.staging import STAGING_BYTES, spans_of
 
@@ -92,15 +90,22 @@ def _vectors(
     if len(copies) == 1:
         return Derived(lambda addresses: here.at(addresses[copies.slots])), there.at(sources)
     starts = sources[there.items] + there.offsets
-    gaps = short_gaps(starts, there.sizes)
-    gaps[1:][there.items[1:] == there.items[:-1]] = -1
+    gaps = starts[1:] - starts[:-1] - there.sizes[:-1]
+    joins = (gaps >= 0) & (gaps <= MAX_GAP) & (there.items[1:] != there.items[:-1])
+    gaps *= joins
+    firsts = np.append(True, ~joins).nonzero()[0]
+    remote = Vectors.of(starts[firsts], np.add.reduceat(there.sizes + np.append(gaps, 0), firsts))
     # Each gap gets a local vector of its own, before the first one of the copy that follows it.
-    (wasted,) = (gaps > 0).nonzero()
-    before = here.items.searchsorted(there.items[wasted])
-    sizes = np.insert(here.sizes, before, gaps[wasted])
+    wasted = gaps.nonzero()[0]
+    places = here.items.searchsorted(there.items[wasted + 1]) + np.arange(len(wasted))
+    blank = np.zeros((len(here.items) + len(wasted), 2), np.int64)
+    blank[places, 0], blank[places, 1] = _WASTE_ADDRESS, gaps[wasted]
+    useful = (blank[:, 1] == 0).nonzero()[0]
+    blank[useful, 1] = here.sizes
 
     def local(addresses: Ints) -> Vectors:
-        targets = addresses[copies.slots][here.items] + here.offsets
-        return Vectors.of(np.insert(targets, before, _WASTE_ADDRESS), sizes)
+        array = blank.copy()
+        array[useful, 0] = addresses[copies.slots[here.items]] + here.offsets
+        return Vectors(array, remote.nbytes)
 
-    return Derived(local), joined(starts, there.sizes, gaps)
+    return Derived(local), remote

@@ -2,56 +2,63 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from operator import itemgetter
 
-import numpy as np
-
-from spaces_core.arrays import Ints, batches, ints
-from spaces_core.manifest import GUARD, STORAGE_ADDRESS, STORAGE_BYTES
+from spaces_core.arrays import Ints
+from spaces_core.manifest import GUARD
 from spaces_core.system import libc
-from spaces_core.system.iovec import MAX_VECTORS, Vectors, joined, short_gaps
+from spaces_core.system.iovec import MAX_GAP, MAX_VECTORS, Vectors
+
+# The address of a storage's pointer word, and what that and its size word should hold.
+Guard = tuple[int, int, int]
 
 
-class _Peek(NamedTuple):
-    """One system call's worth of storages."""
+class _Peek:
+    """One system call's worth of storages. Neighbours share a vector."""
 
-    pieces: Ints
-    remote: Vectors
-    # The places of each piece's pointer and size among the words that are read, and their values.
-    places: Ints
-    expected: bytes
+    def __init__(self, guards: list[Guard], size_word: int) -> None:
+        """Takes as many off the end of `guards` as fit."""
+        self.guards: list[Guard] = []
+        starts: list[int] = []
+        sizes, places, nbytes, end = list[int](), list[int](), 0, -MAX_GAP - 1
+        size, room = size_word + 8, libc.PEEK_BYTES - MAX_GAP - size_word - 8
+        while guards and nbytes <= room and len(starts) < MAX_VECTORS:
+            self.guards.append(guard := guards.pop())
+            if 0 <= (gap := guard[0] - end) <= MAX_GAP:
+                sizes[-1] += gap + size
+                nbytes += gap + size
+            else:
+                starts.append(guard[0])
+                sizes.append(size)
+                nbytes += size
+            end = guard[0] + size
+            places += (nbytes - size) // 8, nbytes // 8 - 1
+        self._remote, self._pick = Vectors.of(starts, sizes), itemgetter(*places)
+        self._expected = tuple([word for guard in self.guards for word in guard[1:]])
+
+    def moved(self, pid: int) -> Guard | None:
+        try:
+            found = self._pick(memoryview(libc.peek(pid, self._remote)).cast("q"))
+        except OSError:
+            return self.guards[0]
+        if found == self._expected:
+            return None
+        pairs = zip(self.guards, found[::2], found[1::2])
+        return next(guard for guard, *now in pairs if tuple(now) != guard[1:])
 
 
 class StorageChecks:
     """For the pieces that have these records. `size_word` is as in the rank's `RouteInfo`."""
 
     def __init__(self, records: Ints, size_word: int) -> None:
-        order = records[GUARD].argsort()
-        words, storage_of = np.unique(records[GUARD, order], return_inverse=True)
-        sizes = np.full(len(words), size_word + 8)
-        gaps = short_gaps(words, sizes)
-        costs = ints([sizes + np.maximum(gaps, 0), gaps < 0]).T
-        self._peeks = []
-        # A batch may begin with a storage that was to share the vector before it.
-        for some in batches(costs, (libc.PEEK_BYTES, MAX_VECTORS - 1)):
-            gaps[some.start] = -1
-            ends = (sizes[some] + np.maximum(gaps[some], 0)).cumsum() // 8
-            among = slice(*storage_of.searchsorted([some.start, some.stop]))
-            pieces, lasts = order[among], ends[storage_of[among] - some.start] - 1
-            expected = records[STORAGE_ADDRESS : STORAGE_BYTES + 1, pieces].tobytes()
-            remote = joined(words[some], sizes[some], gaps[some])
-            self._peeks.append(
-                _Peek(pieces, remote, ints([lasts - size_word // 8, lasts]), expected)
-            )
+        self._records, self._peeks = records, []
+        guards = sorted(set(zip(*records[GUARD:].tolist())), reverse=True)
+        while guards:
+            self._peeks.append(_Peek(guards, size_word))
 
     def moved(self, pid: int) -> int | None:
         """The column of a piece whose memory has gone."""
-        for pieces, remote, places, expected in self._peeks:
-            try:
-                found = np.frombuffer(libc.peek(pid, remote), np.int64).take(places)
-            except OSError:
-                return int(pieces[0])
-            if found.tobytes() != expected:
-                differs = found != np.frombuffer(expected, np.int64).reshape(found.shape)
-                return int(pieces[differs.any(0).argmax()])
+        for peek in self._peeks:
+            if (guard := peek.moved(pid)) is not None:
+                return list(zip(*self._records[GUARD:].tolist())).index(guard)
         return None

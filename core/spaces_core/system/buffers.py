@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from functools import cache
 from itertools import accumulate
 from math import prod
 
 import torch
 
-from spaces_core.boxes import Shape
+from spaces_core.boxes import Shape, row_major
 from spaces_core.system.tensors import allocate
 
 ALIGNMENT = 64
@@ -49,9 +50,11 @@ class BufferPool:
         sizes = [prod(shape) * dtype.itemsize for shape, dtype in kinds]
         starts = [0, *accumulate(size + -size % ALIGNMENT for size in sizes)]
         buffer = self._lend(starts[-1]) if starts[-1] else allocate((0,), torch.uint8)
+        typed = {dtype: buffer.view(dtype) for dtype in {dtype for _, dtype in kinds}}
+        strides = cache(row_major)
         return [
-            buffer[start : start + size].view(dtype).view(shape)
-            for start, size, (shape, dtype) in zip(starts, sizes, kinds)
+            typed[dtype].as_strided(shape, strides(shape), start // dtype.itemsize)
+            for start, (shape, dtype) in zip(starts, kinds)
         ]
 
     def _lend(self, nbytes: int) -> torch.Tensor:

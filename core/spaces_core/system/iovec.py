@@ -36,7 +36,7 @@ class Vectors:
     def of(starts: Sequence[int] | Ints, sizes: Sequence[int] | Ints) -> Vectors:
         array = np.empty((len(starts), 2), np.int64)
         array[:, 0], array[:, 1] = starts, sizes
-        return Vectors(array, int(array[:, 1].sum()))
+        return Vectors(array, int(np.add.reduce(array[:, 1])))
 
     @staticmethod
     def one(start: int, size: int) -> Vectors:
@@ -87,26 +87,12 @@ class Ranges(NamedTuple):
     @staticmethod
     def of(kinds: Sequence[Runs], which: Ints) -> Ranges:
         """The runs of each item, whose kind is given by `which`."""
-        items, run = expand(ints([runs.number for runs in kinds]), which)
+        items, run = expand([runs.number for runs in kinds], which)
         offsets = ints([start for runs in kinds for start in runs.starts()])
         return Ranges(items, offsets[run], ints([runs.size for runs in kinds])[which[items]])
 
     def at(self, addresses: Ints) -> Vectors:
         return Vectors.of(addresses[self.items] + self.offsets, self.sizes)
-
-
-def joined(starts: Ints, sizes: Ints, gaps: Ints) -> Vectors:
-    """Vectors in which each range with a gap of 0 or more before it continues the one before."""
-    (first,) = (gaps < 0).nonzero()
-    return Vectors.of(starts[first], np.add.reduceat(sizes + np.maximum(gaps, 0), first))
-
-
-def short_gaps(starts: Ints, sizes: Ints) -> Ints:
-    """The bytes between each range and the one before, or -1 unless they are worth reading."""
-    gaps = np.full(len(starts), -1)
-    gaps[1:] = starts[1:] - starts[:-1] - sizes[:-1]
-    gaps[(gaps < 0) | (gaps > MAX_GAP)] = -1
-    return gaps
 
 
 def vectored_blocks(source: Strided, max_bytes: int) -> Iterator[Box]:

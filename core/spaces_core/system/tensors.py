@@ -16,6 +16,8 @@ from spaces_core.limits import MAX_DIMS
 from spaces_core.strided import Strided
 from spaces_core.system import libc
 
+_NO_STORAGE = (RuntimeError, ValueError)
+
 
 def check_dense(tensor: Any, label: str) -> None:
     """Raise unless it is a tensor whose elements lie in plain strided memory."""
@@ -27,28 +29,34 @@ def check_dense(tensor: Any, label: str) -> None:
         raise LayoutError(f"{label} is a nested tensor. Use each of its unbind() parts instead.")
     if tensor.is_quantized:
         raise DtypeError(f"{label} is quantized. Use its int_repr() and its scales instead.")
-    if str(tensor.layout) != "torch.strided":
+    if tensor.layout is not torch.strided:
         raise LayoutError(f"{label} has layout {tensor.layout}. Use its to_dense() instead.")
     if dtype_name(tensor.dtype) not in ITEMSIZE:
         raise DtypeError(f"{label} has dtype {tensor.dtype}. View it as an integer type instead.")
-    try:
-        shape, storage = tensor.shape, tensor.untyped_storage()
-        address = storage.data_ptr()
-    except (RuntimeError, ValueError, NotImplementedError):
-        raise LayoutError(
-            f"{label} is a {type(tensor).__name__} with no memory of its own. Use the plain "
-            "tensors inside it, or run a lazy module once first."
-        ) from None
-    if len(shape) > MAX_DIMS:
-        raise LimitError(f"{label} has {len(shape)} dimensions, and the limit is {MAX_DIMS}.")
-    if count := tensor.numel():
-        if not tensor.is_contiguous():
-            count = 1 + sum((n - 1) * stride for n, stride in zip(shape, tensor.stride()))
-        if not address or (tensor.storage_offset() + count) * tensor.itemsize > storage.nbytes():
+    if not has_memory(tensor):
+        try:
+            tensor.shape, tensor.untyped_storage().data_ptr()
+        except _NO_STORAGE:
             raise LayoutError(
-                f"{label} has no memory behind its elements: its storage was freed or shrunk, as "
-                "FSDP does with unsharded parameters. Use the module, or its state_dict()."
-            )
+                f"{label} is a {type(tensor).__name__} with no memory of its own. Use the plain "
+                "tensors inside it, or run a lazy module once first."
+            ) from None
+        raise LayoutError(
+            f"{label} has no memory behind its elements: its storage was freed or shrunk, as FSDP "
+            "does with unsharded parameters. Use the module, or its state_dict()."
+        )
+    if tensor.ndim > MAX_DIMS:
+        raise LimitError(f"{label} has {tensor.ndim} dimensions, and the limit is {MAX_DIMS}.")
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Whether a strided tensor has a storage that reaches to its last element."""
+    try:
+        storage, extent = tensor.untyped_storage(), extent_of(tensor)
+        end = tensor.storage_offset() * tensor.itemsize + extent
+        return bool(storage.data_ptr() and end <= storage.nbytes()) or not extent
+    except _NO_STORAGE:
+        return False
 
 
 def extent_of(tensor: torch.Tensor) -> int:

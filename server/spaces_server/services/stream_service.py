@@ -237,7 +237,7 @@ class StreamService:
     def _reply_to(self, request: bytes) -> _Reply:
         if (reply := self._replies.get(request)) is not None:
             return reply
-        free_count = self._store.state().free_count
+        free_count = self._store.seqlock.free_count
         checked = self._store.check_request(_parse_regions(request))
         reply = _Reply(checked, Program(lambda: _steps(checked), _STEPS_KEPT))
         with self._lock:
@@ -252,6 +252,7 @@ class StreamService:
 
     def _drop_old_replies(self) -> None:
         """A cached reply must not keep unregistered memory alive."""
-        with self._lock:
-            if (free_count := self._store.state().free_count) != self._replies_free_count:
-                self._replies, self._replies_free_count = {}, free_count
+        seqlock = self._store.seqlock
+        if seqlock.free_count != self._replies_free_count:
+            with self._lock:
+                self._replies, self._replies_free_count = {}, seqlock.free_count

@@ -29,20 +29,21 @@ class StoredPiece:
     """Keeps a piece's storage alive. It does not change once it is in a table."""
 
     __slots__ = (
-        *("address", "entry", "entry_since", "frozen_version", "geometry", "id", "info", "is_cpu"),
-        *("ready", "record", "since", "storage", "storage_address", "storage_bytes"),
+        *("_guard", "address", "entry", "entry_since", "frozen_version", "geometry", "id"),
+        *("is_cpu", "name", "ready", "record", "since"),
+        *("storage", "storage_address", "storage_bytes"),
     )
 
     def __init__(self, shard: Shard, frozen_version: int | None) -> None:
-        info, box, tensor = shard
-        self.info, self.frozen_version, self.is_cpu = info, frozen_version, tensor.is_cpu
+        (self.name, shape, dtype), box, tensor = shard
+        self.frozen_version, self.is_cpu = frozen_version, tensor.is_cpu
         self.storage = storage = tensor.untyped_storage()
         self.storage_address, self.storage_bytes = storage.data_ptr(), storage.nbytes()
         # Of the first element.
         self.address = tensor.data_ptr()
-        direct = self.is_cpu and self.address != 0 and guard_word(storage) != 0
-        flags = tensor.is_conj(), tensor.is_neg(), frozen_version is not None, direct
-        self.geometry = _shared_geometry(info.shape, info.dtype, box, tensor.stride(), *flags)
+        self._guard = guard_word(storage) if self.is_cpu and self.address else 0
+        flags = tensor.is_conj(), tensor.is_neg(), frozen_version is not None, self._guard != 0
+        self.geometry = _shared_geometry(shape, dtype, box, tensor.stride(), *flags)
         # On a device: follows the kernels that were queued when the piece was registered.
         self.ready: torch.Event | None = None
         if not self.is_cpu:
@@ -54,14 +55,13 @@ class StoredPiece:
         self.since = self.entry_since = manifest_version
         if old is not None and old.geometry == self.geometry:
             self.entry, self.entry_since = old.entry, old.entry_since
-        direct = self.geometry.direct
         self.record = _pack_record(
             self.entry,
             piece_id,
             self.frozen_version or 0,
             # Not every device has addresses that can be added to.
-            self.address if direct or self.address == self.storage_address else 0,
-            guard_word(self.storage) if direct else 0,
+            self.address if self._guard or self.address == self.storage_address else 0,
+            self._guard,
             self.storage_address,
             self.storage_bytes,
         )
@@ -74,6 +74,10 @@ class StoredPiece:
         """Whether the memory is still where it was registered."""
         storage = self.storage
         return storage.data_ptr() == self.storage_address and storage.nbytes() == self.storage_bytes
+
+    @property
+    def info(self) -> TensorInfo:
+        return TensorInfo(self.name, *self.geometry[:2])
 
     @property
     def offset(self) -> int:

@@ -27,7 +27,7 @@ def _locate(stored: StoredPiece, region: Region, rank: int) -> Strided:
         inside &= start >= 0 and step > 0 and length > 0 and start + (length - 1) * step < size
     if not inside:
         raise LayoutError(
-            f"A region is empty or outside its piece, {geometry.box} of {stored.info.name!r} on "
+            f"A region is empty or outside its piece, {geometry.box} of {stored.name!r} on "
             f"rank {rank}. Count from the piece's own corner."
         )
     return geometry.locate(region)
@@ -50,7 +50,7 @@ class CheckedRequest:
                 f"{limits.MAX_REGIONS}. Split it."
             )
         self._rank, self._table, self._versions, self._seqlock = rank, table, versions, seqlock
-        self._free_count = seqlock.state().free_count
+        self._free_count = seqlock.free_count
         self._ids = [piece_id for piece_id, _ in regions]
         found = table.find_all(self._ids)
         self.parts: list[PieceBytes] = []
@@ -75,7 +75,7 @@ class CheckedRequest:
             self._table.find_all(self._ids)
             self._free_count = state.free_count
         if moved is not None:
-            raise storage_moved(moved.info.name, self._rank)
+            raise storage_moved(moved.name, self._rank)
         fault_point("request.checked", before)
         return state
 

@@ -29,6 +29,14 @@ class Seqlock:
         words = self._words
         return State(words[SEQUENCE], words[FREE_COUNT], words[MANIFEST_VERSION])
 
+    @property
+    def free_count(self) -> int:
+        return self._words[FREE_COUNT]
+
+    @property
+    def manifest_version(self) -> int:
+        return self._words[MANIFEST_VERSION]
+
     def set_sequence(self, sequence: int) -> None:
         self._words[SEQUENCE] = sequence
 

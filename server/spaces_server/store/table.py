@@ -48,19 +48,21 @@ class Table:
         self, shards: Sequence[Shard], drop: Iterable[Place] = (), frozen_version: int | None = None
     ) -> None:
         """Withdraw the boxes in `drop` and add `shards`: all of it in one step, or none."""
-        fresh = [StoredPiece(shard, frozen_version) for shard in shards]
-        places = [(info.name, box) for info, box, _ in shards]
+        added: dict[Place, StoredPiece] = {}
+        names = set()
+        for shard in shards:
+            piece = StoredPiece(shard, frozen_version)
+            if added.setdefault((piece.name, shard.box), piece) is not piece and shard.box.volume:
+                raise self._overlap(piece, shard.box)
+            names.add(piece.name)
         with self._lock:
-            gone = {
-                (name, box): old
-                for name, box in itertools.chain(drop, places)
-                if name in self._by_name and (old := self._by_name[name].get(box))
-            }
-            self._check_fit(fresh, gone)
-            added = dict(zip(places, fresh))
-            for place in gone.keys() & added.keys() if gone else ():
-                if gone[place].same_memory(added[place]):
-                    del gone[place], added[place]
+            gone = self._at(drop) if drop else {}
+            if len(names) < len(added) or not self._by_name.keys().isdisjoint(names):
+                gone |= self._at(added)
+                self._check_fit(added.values(), gone)
+                for place in gone.keys() & added.keys():
+                    if gone[place].same_memory(added[place]):
+                        del gone[place], added[place]
             self._commit(gone, added, self.numbering)
         self._seqlock.announce()
 
@@ -120,7 +122,7 @@ class Table:
             state,
             complete,
             records.reshape(-1, FIELDS).T,
-            [piece.info.name for piece in described],
+            [piece.name for piece in described],
             list(geometries),
             geometry_of,
             list(filter(None, removed)),
@@ -132,10 +134,14 @@ class Table:
         held = self._by_name
         return {(n, box): piece for n in names if n in held for box, piece in held[n].items()}
 
-    def _check_fit(self, fresh: list[StoredPiece], gone: Collection[Place]) -> None:
+    def _at(self, places: Iterable[Place]) -> dict[Place, StoredPiece]:
+        held = self._by_name
+        return {at: held[at[0]][at[1]] for at in places if at[1] in held.get(at[0], ())}
+
+    def _check_fit(self, fresh: Iterable[StoredPiece], gone: Collection[Place]) -> None:
         by_name: dict[str, list[StoredPiece]] = {}
         for piece in fresh:
-            by_name.setdefault(piece.info.name, []).append(piece)
+            by_name.setdefault(piece.name, []).append(piece)
         for name, pieces in by_name.items():
             held = self._by_name.get(name, {})
             stays = (
@@ -174,7 +180,7 @@ class Table:
     ) -> None:
         if not gone and not added and numbering == self.numbering:
             return
-        manifest_version = self._seqlock.state().manifest_version + 1
+        manifest_version = self._seqlock.manifest_version + 1
         for place, piece in added.items():
             piece.enter(next(self._ids), manifest_version, gone.get(place))
 

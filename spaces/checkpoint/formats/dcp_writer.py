@@ -6,6 +6,7 @@ import os
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import cache
 from typing import Any
 
 import torch
@@ -23,6 +24,9 @@ from spaces.checkpoint.storage.claim import Claim
 from spaces_core.boxes import Box
 from spaces_core.dtypes import VALUE
 from spaces_core.system.tensors import torch_dtype
+
+# The chunks of each key.
+_Found = dict[str, list[tuple[Box, StorageInfo, Check]]]
 
 
 def _data_file(save_id: str, rank: int) -> str:
@@ -73,13 +77,13 @@ class DcpWriter(CheckpointWriter):
         reports: Sequence[Any],
     ) -> None:
         save_id = claim.save_id
-        found: dict[str, list[tuple[Box, StorageInfo, Check]]] = {}
+        found: _Found = {}
         sizes: dict[int, int] = {}
         for rank, (writes, report) in enumerate(zip(chosen.writes, reports)):
+            file, offset = _data_file(save_id, rank), 0
             for (key, box), (length, check) in zip(writes, report, strict=True):
-                info = StorageInfo(_data_file(save_id, rank), sizes.get(rank, 0), length)
-                found.setdefault(key, []).append((box, info, Check(*check)))
-                sizes[rank] = info.offset + length
+                found.setdefault(key, []).append((box, StorageInfo(file, offset, length), check))
+                offset = sizes[rank] = offset + length
         for rank, size in sizes.items():
             files.check_arrived(self.folder / _data_file(save_id, rank), size, rank)
         claim.fill(_describe(save_id, chosen, paths, found).encode())
@@ -94,22 +98,27 @@ def _describe(
     save_id: str,
     chosen: Assignment,
     paths: Mapping[str, tree.Path],
-    found: Mapping[str, list[tuple[Box, StorageInfo, Check]]],
+    found: _Found,
 ) -> Index:
     entries: dict[str, dcp.STORAGE_TYPES] = {}
     places: dict[dcp.MetadataIndex, StorageInfo] = {}
     checks = []
+    # Pickling takes most of a commit's time, and an object that is shared is pickled once.
+    size = cache(torch.Size)
+    properties = cache(lambda dtype: dcp.TensorProperties(torch_dtype(dtype)))
     for key, meta in chosen.contents.items():
         chunks: list[dcp.ChunkStorageMetadata] = []
         for box, info, check in found[chosen.aliases.get(key, key)]:
             where = () if meta.dtype == VALUE else (box.offset, len(chunks))
             places[dcp.MetadataIndex(key, *where)] = info
-            chunks.append(dcp.ChunkStorageMetadata(torch.Size(box.offset), torch.Size(box.length)))
+            chunks.append(dcp.ChunkStorageMetadata(size(box.offset), size(box.length)))
             checks.append(check)
-        entries[key] = dcp.BytesStorageMetadata()
-        if meta.dtype != VALUE:
-            properties = dcp.TensorProperties(torch_dtype(meta.dtype))
-            entries[key] = dcp.TensorStorageMetadata(properties, torch.Size(meta.shape), chunks)
+        if meta.dtype == VALUE:
+            entries[key] = dcp.BytesStorageMetadata()
+        else:
+            entries[key] = dcp.TensorStorageMetadata(
+                properties(meta.dtype), size(meta.shape), chunks
+            )
     stock_paths = {key: tree.stock_path(paths[key]) for key in entries}
     metadata = dcp.Metadata(entries, stock_paths, places, dcp.StorageMeta(save_id=save_id), "1.0.0")
     return Index(metadata, checks, dict(paths))

@@ -40,7 +40,9 @@ class LocalState:
         first: dict[Hashable, str] = {}
         for key, (path, value, owner) in tree.entries.items():
             self.paths[key] = path
-            if is_leaf(value):
+            if isinstance(value, RemoteTensor):
+                self.sources.add(key, value)
+            elif is_leaf(value):
                 self.tensors[key] = localize(value, repr(key))
                 self._twins[key] = first.setdefault(memory_key(value), key)
                 plain = type(value) is torch.Tensor
@@ -48,8 +50,6 @@ class LocalState:
                     self._buffers.add(key)
                 elif owner != "optimizer":
                     self._compared[key] = not plain
-            elif isinstance(value, RemoteTensor):
-                self.sources.add(key, value)
             elif not isinstance(value, Mapping):
                 self.values[key] = value
         await_kernels(devices_of(t for local in self.tensors.values() for _, t in local.boxes))

@@ -10,7 +10,7 @@ from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from functools import partial
 from numbers import Integral
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -21,6 +21,7 @@ from spaces.adapters.dcp import computes_state
 from spaces.adapters.leaves import PLAIN, is_leaf
 from spaces.adapters.trees import walk
 from spaces.checkpoint.state.containers import copied, hand_back, is_branch, is_stateful
+from spaces_client.tensor import RemoteTensor
 from spaces_core.errors import LayoutError
 from spaces_core.limits import check_name
 from spaces_core.system.tensors import convert
@@ -39,6 +40,16 @@ class Entry(NamedTuple):
     path: Path
     value: Any
     owner: Owner
+
+    def restore(self, loaded: Loaded) -> Any:
+        node = self.value
+        value = loaded.values.get(key_of(self.path), node)
+        if isinstance(node, MutableMapping) and isinstance(value, Mapping):
+            # Not update(), which adds to the counts of a Counter.
+            for name, item in value.items():
+                node[name] = item
+            return node
+        return value
 
 
 class Branch(NamedTuple):
@@ -61,6 +72,8 @@ class Loaded(NamedTuple):
 
 
 def stock_path(path: Path) -> tuple[str | int, ...]:
+    if tuple not in map(type, path):
+        return cast(tuple[str | int, ...], path)
     return tuple(str(step[0]) if isinstance(step, tuple) else step for step in path)
 
 
@@ -87,7 +100,7 @@ def nest(values: Iterable[tuple[Path, Any]]) -> Any:
 
 
 def _step(path: Path, branch: object, key: Any) -> Path:
-    if not isinstance(branch, Mapping):
+    if type(key) is str or not isinstance(branch, Mapping):
         return (*path, key)
     if type(key) is float:
         return (*path, (key,))
@@ -177,6 +190,8 @@ class Tree:
             self._visit("optimizer", path, tree)
 
     def _visit(self, owner: Owner, path: Path, node: Any) -> Restore:
+        if type(node) is RemoteTensor:
+            return self._add(Entry(path, node, owner))
         if is_leaf(node):
             if type(node) not in PLAIN:
                 self.laid_out.update(path[:depth] for depth in range(len(path)))
@@ -272,7 +287,7 @@ class Tree:
         return restore
 
     def _add(self, entry: Entry) -> Restore:
-        key, node = key_of(entry.path), entry.value
+        key = key_of(entry.path)
         check_name(key)
         if (other := self.entries.setdefault(key, entry)) is not entry:
             one, two = (
@@ -280,14 +295,4 @@ class Tree:
                 for path in (other.path, entry.path)
             )
             raise LayoutError(f"state{one} and state{two} both have the key {key!r}. Rename one.")
-
-        def restore(loaded: Loaded) -> Any:
-            value = loaded.values.get(key, node)
-            if isinstance(node, MutableMapping) and isinstance(value, Mapping):
-                # Not update(), which adds to the counts of a Counter.
-                for name, item in value.items():
-                    node[name] = item
-                return node
-            return value
-
-        return restore
+        return entry.restore

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Literal
 
 import torch
@@ -15,7 +15,7 @@ from spaces_client.locate.coverage import Coverage, replicas_of
 from spaces_client.locate.records import versions
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor, client_of, view_of
-from spaces_core.boxes import Box
+from spaces_core.boxes import Box, Shape
 from spaces_core.dtypes import VALUE
 from spaces_core.errors import read_inside_update
 from spaces_core.system.tensors import allocate, torch_dtype
@@ -34,25 +34,35 @@ class SpaceViews:
         me = client.directory.me
         self._in_update = me is not None and me.own is not None and me.own.updating_here()
         client.refresh_own()
+        client.directory.sync_own()
         if client.rank is None:
             client.locator.survey(self._op)
 
     def add(self, key: str, tensor: RemoteTensor) -> None:
         self.views[key] = view = view_of(tensor, self._op)
         # Raises for a view of what has since been registered with another shape or dtype.
-        self.client.locator.held(view, self._op)
+        for part in view.parts:
+            self.client.locator.holders(part, self._op)
 
     def metas(self) -> dict[str, LocalTensorMeta]:
         directory, rank = self.client.directory, self.client.rank
         directory.sync_own()
         place: Literal["space", "outside"] = "outside" if rank is None else "space"
-        metas = {}
+        metas, kinds = {}, dict[Hashable, tuple[Shape, Sequence[Box], str]]()
         for key, view in self.views.items():
-            own = Coverage.of(view, directory.holders, [rank]).boxes.values()
-            shape, held = view.shape, [box for boxes in own for box in boxes]
-            if view.dtype == VALUE:
-                shape, held = (), [Box((), ())] if held else []
-            metas[key] = LocalTensorMeta(shape, view.dtype, held, self._identify(view), "", place)
+            # Views that differ only in their names, of tensors that are held alike, are one kind.
+            nameless = (view.shape, view.dtype, *[(p.info[1:], *p[1:]) for p in view.parts])
+            kind = nameless, *[directory.holders(part.info.name).sharding for part in view.parts]
+            if (found := kinds.get(kind)) is None:
+                own = Coverage.of(view, directory.holders, [rank]).boxes.values()
+                shape, held = view.shape, [box for boxes in own for box in boxes]
+                if view.dtype == VALUE:
+                    shape, held = (), [Box((), ())] if held else []
+                found = kinds[kind] = shape, held, _digest((self.id, nameless))
+            shape, boxes, digest = found
+            metas[key] = LocalTensorMeta(
+                shape, view.dtype, boxes, _identify(view, digest), "", place
+            )
         return metas
 
     def newest_version(self) -> int:
@@ -95,10 +105,18 @@ class SpaceViews:
         op = self.client.begin(self.client.timeout + seconds)
         return self.client.read(views, into, op, min_version=min_version).version
 
-    def _identify(self, view: View) -> str:
-        names = ", ".join(dict.fromkeys(repr(part.info.name) for part in view.parts[:3]))
-        digest = hashlib.blake2b(repr((self.id, view)).encode(), digest_size=8).hexdigest()
-        return f"{names or 'nothing'} (digest {digest})"
+
+def _digest(value: object) -> str:
+    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
+
+
+def _identify(view: View, digest: str) -> str:
+    """`digest` is of all but the view's names."""
+    if len(view.parts) == 1:
+        return f"{view.parts[0].info.name!r} (digest {digest})"
+    names = [part.info.name for part in view.parts]
+    listed = ", ".join(map(repr, dict.fromkeys(names[:3])))
+    return f"{listed or 'nothing'} (digest {_digest((digest, names))})"
 
 
 def decode_value(key: str, data: torch.Tensor) -> object:

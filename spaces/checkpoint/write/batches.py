@@ -26,7 +26,7 @@ Pieces = Sequence[tuple[Box, torch.Tensor]]
 Fetch = Callable[[Sequence[tuple[str, Box, torch.Tensor]]], None]
 
 BATCH_BYTES = 4 << 20
-_BATCH_SLABS = 256
+_BATCH_SLABS = 1024
 # A save chains two `prefetch`s, which keep two batches each, and the file writer keeps one more.
 _BUFFERS = 6
 
@@ -41,6 +41,14 @@ class _Slab(NamedTuple):
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
     return libc.memory_at(tensor.data_ptr(), tensor.nbytes)
+
+
+def _bytes_in_one_buffer(tensors: Sequence[torch.Tensor]) -> Iterator[memoryview]:
+    """Views that keep the buffer on loan. The first tensor starts it."""
+    size, base = tensors[0].untyped_storage().nbytes(), tensors[0].data_ptr()
+    buffer = tensors[0].view(-1).view(torch.uint8).as_strided((size,), (1,)).numpy().data
+    for tensor in tensors:
+        yield buffer[(start := tensor.data_ptr() - base) : start + tensor.nbytes]
 
 
 def _cut(box: Box, own: Pieces, itemsize: int) -> Iterator[tuple[Box, torch.Tensor | None]]:
@@ -111,11 +119,11 @@ class WriteBatcher:
                 taken, left = carve(left, held)
                 for box in taken:
                     copy_bits(part_of(blank, slab.box, box), part_of(tensor, held, box))
-            wanted += ((key, box, part_of(blank, slab.box, box)) for box in left)
+            for box in left:
+                wanted.append((key, box, part_of(blank, slab.box, box)))
         if wanted:
             self._fetch(wanted)
-        # These views keep the buffer on loan.
-        filled = (blank.view(-1).view(torch.uint8).numpy().data for blank in blanks)
+        filled = _bytes_in_one_buffer(blanks)
         successors = [*(slab.write for slab in slabs[1:]), following]
         return [
             WriteChunk(

@@ -11,11 +11,13 @@ import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from spaces.adapters.shards import shared_box
 from spaces.checkpoint import assignment
 from spaces.checkpoint.assignment import LocalTensorMeta, Policy
 from spaces.checkpoint.formats.prefetch import prefetch
@@ -26,7 +28,7 @@ from spaces.checkpoint.write.batches import Fetch, WriteBatcher
 from spaces.checkpoint.write.rounds import Alone
 from spaces.checkpoint.write.task import SaveTask
 from spaces_client.client import Pinned
-from spaces_core.boxes import Box
+from spaces_core.boxes import Box, Shape
 from spaces_core.dtypes import ITEMSIZE, VALUE
 from spaces_core.errors import CheckpointError, SettingError, VersionConflictError
 from spaces_core.faults import fault_point
@@ -121,7 +123,7 @@ class Save:
                 f"Rank {self._exchange.rank} saves to {self._writer.folder}, but rank 0 to "
                 f"{folder}. All ranks must pass one folder of a shared file system."
             )
-        writes = [Write(key, self._metas[key], Box(*box)) for key, box in plan["writes"]]
+        writes = [Write(key, self._metas[key], shared_box(*box)) for key, box in plan["writes"]]
         writes = self._writer.order(writes)
         with ExitStack() as stack:
             fetch = self._pin(writes, plan["present"], stack)
@@ -187,4 +189,9 @@ class Save:
 
 
 def _meta(shape: Any, dtype: str, boxes: Any, *rest: Any) -> LocalTensorMeta:
-    return LocalTensorMeta(shape, dtype, [Box(*box) for box in boxes], *rest)
+    return LocalTensorMeta(shape, dtype, _boxes(boxes), *rest)
+
+
+@lru_cache(1024)
+def _boxes(boxes: tuple[tuple[Shape, Shape], ...]) -> tuple[Box, ...]:
+    return tuple(Box(*box) for box in boxes)
