@@ -6,6 +6,8 @@ too, or has withdrawn its offer, it withdraws everything. So an offer outlasts a
 cannot be missed, nothing is left behind, and a call takes two one-way signals.
 
 A rank that is here without the expected offer disagrees. One that fails withdraws its offer.
+
+A small call first tries the eager protocol, and greets only if that does not end it at once.
 """
 
 from __future__ import annotations
@@ -19,9 +21,10 @@ from typing import TypeVar
 import torch
 
 from spaces.adapters.shards import LocalShards
+from spaces.collectives.eager import EagerCall
 from spaces.collectives.state import state_of
 from spaces.publish.mailbox import Mailbox
-from spaces.publish.position import Position, read_clocks
+from spaces.publish.position import Position, Spread, read_clocks
 from spaces.space import Spaces, rank_of
 from spaces_client.locate.peer import Peer
 from spaces_client.plan.views import View
@@ -37,6 +40,8 @@ Result = TypeVar("Result")
 _OFFER, _DONE = "=", "done"
 # That a rank is closing does not show in its manifest, so a wait has to look up now and then.
 _POLL_SECONDS = 0.25
+# About what it costs to hand a call to another thread and take its result back.
+_HANDOVER_SECONDS = 0.0005
 
 
 class CollectiveCall:
@@ -61,6 +66,7 @@ class CollectiveCall:
         self._others = [peer for peer in self._directory.peers if peer.own is None]
         self._mailbox_or_none: Mailbox | None = None
         self._opening: dict[str, LocalShards | None] = {}
+        self._eager: EagerCall | None = None
         self._seen: set[Peer] = set()
         self._sources: set[int] = set()
         self._guarding = self._in_background = self._given_up = False
@@ -83,8 +89,12 @@ class CollectiveCall:
         """Offer data on terms that all ranks share. A flag is an empty offer, made with it."""
         self._signature += f"({terms})"
         self._opening = {_OFFER + self._signature: data} | ({flag: None} if flag else {})
-        _await_writes(data)
-        self._mailbox.greet(self._opening)
+        if not self._suffix:
+            agreed = self._signature, self._mailbox.position.counters
+            self._eager = self.state.eager.open(self.number, agreed, data, flag)
+        if self._eager is None:
+            _await_writes(data)
+            self._mailbox.greet(self._opening)
 
     def offer(self, stage: str, data: LocalShards) -> None:
         """Offer more data, which stays until the call ends."""
@@ -93,20 +103,55 @@ class CollectiveCall:
 
     def meet(self, check: Callable[[list[View]], object] = lambda _: None) -> list[View]:
         """Wait for all ranks. Gives the data of each, in rank order, unless `check` refuses it."""
-        while True:
+        if (eager := self._eager) is not None:
+            eager.wait(eager.poll, self._op.remaining())
+            if not eager.met:
+                self._mailbox.greet(self._opening)
+        while not self._met_eagerly():
             self._guarding = True
             try:
-                self._wait(self._has_arrived, "to make the same call", self._others)
-                offers = [self._view(p, _OFFER + self._signature) for p in self._directory.peers]
-                check(offers)
-                if self._mailbox.position.is_past((spread := self._mailbox.spread()).earliest):
-                    # These may be cached offers, of a call that the others have given up since.
-                    self._directory.refresh(self._others, self._op)
-                    self._check_peers()
-                break
+                if met := self._meet_in_mailbox(check):
+                    return self._succeed(*met)
             except errors.SpacesError as error:
-                if not self._try_again(error):
+                # A rank that has met the others eagerly withdraws its greeting.
+                if not self._met_eagerly() and not self._try_again(error):
                     raise
+        assert eager is not None
+        self._guarding = False
+        check(offers := eager.views())
+        return self._succeed(offers, Spread.of([self._mailbox.position.counters]))
+
+    def _met_eagerly(self) -> bool:
+        if (eager := self._eager) is not None and eager.poll() and eager.off:
+            self._eager = None
+        return eager is not None and eager.met
+
+    def _meet_in_mailbox(
+        self, check: Callable[[list[View]], object]
+    ) -> tuple[list[View], Spread] | None:
+        """None if the ranks have met eagerly meanwhile."""
+        what = "to make the same call"
+        self._wait(lambda peer: self._met_eagerly() or self._has_arrived(peer), what, self._others)
+        # A rank posts before it greets, so an offer that is not on its board by now never will be.
+        if self._met_eagerly():
+            return None
+        self._leave_board()
+        offers = [self._view(peer, _OFFER + self._signature) for peer in self._directory.peers]
+        check(offers)
+        if self._mailbox.position.is_past((spread := self._mailbox.spread()).earliest):
+            # These may be cached offers, of a call that the others have given up since.
+            self._directory.refresh(self._others, self._op)
+            self._check_peers()
+        return offers, spread
+
+    def _leave_board(self) -> None:
+        if not self._suffix:
+            self.state.eager.decline(self._mailbox.number)
+            self._eager = None
+
+    def _succeed(self, offers: list[View], spread: Spread) -> list[View]:
+        # This object lasts until the collector runs, and a pooled buffer must come back sooner.
+        self._opening = {}
         self.state.positions.succeeded(spread)
         if lag := self._mailbox.position.lag(spread):
             warn(
@@ -117,6 +162,8 @@ class CollectiveCall:
 
     def flagged(self, flag: str) -> bool:
         """Whether any rank opened the call with this flag."""
+        if self._eager is not None:
+            return self._eager.flagged(flag)
         return any(self._mailbox.has(peer, flag) for peer in self._directory.peers)
 
     def stage(self, stage: str, ranks: Sequence[int]) -> list[View]:
@@ -131,6 +178,11 @@ class CollectiveCall:
             ranks, views, tensors = zip(*reads)
             self._sources.update(ranks)
             fault_point("collective.read")
+            if self._eager is not None:
+                for rank, view, tensor in reads:
+                    self._eager.read(rank, view, tensor)
+                    self.state.log.client.engine.count("direct", rank, tensor.nbytes)
+                return
             # All ranks of this host are reading now.
             self._mailbox.read(views, tensors, self._op, max(1, CORES // len(self.state.near)))
 
@@ -144,7 +196,10 @@ class CollectiveCall:
             try:
                 result = work()
                 self._stop_reading()
-                self.state.releases.add(release)
+                if self._eager is None:
+                    self.state.releases.add(release)
+                else:
+                    self._mailbox.close(succeeded=True)
                 return result
             except BaseException as error:
                 self._give_up(error)
@@ -157,6 +212,15 @@ class CollectiveCall:
                 self._give_up(error)
 
         self._in_background = True
+        eager = self._eager
+        if eager is not None and eager.wait(eager.poll, _HANDOVER_SECONDS) and eager.met:
+            # All that is left is a few small copies, which take less than a change of threads.
+            future = SpacesFuture[Result]()
+            try:
+                future.set_result(finish())
+            except Exception as error:
+                future.set_exception(error)
+            return future
         return self.state.reads.add(finish)
 
     def disagreement(self, rank: int, did: str, other: int, other_did: str) -> errors.SpacesError:
@@ -188,6 +252,7 @@ class CollectiveCall:
         mailbox, log = self._mailbox, self.state.log
         if not mailbox.was_missed() or log.count != self.number:
             return False
+        self._leave_board()
         self.number = log.count = log.count + 1
         self._mailbox_or_none = Mailbox(log, self.number, mailbox.position)
         self._seen.clear()
@@ -209,7 +274,7 @@ class CollectiveCall:
             return any(map(ready, peers))
 
         self._directory.sync_own()
-        slow = False
+        slow, look_up_at = False, time.monotonic() + _POLL_SECONDS
         while peers := [peer for peer in peers if not ready(peer)]:
             if not self._op.remaining():
                 raise errors.PeerUnavailableError(
@@ -219,8 +284,10 @@ class CollectiveCall:
                 )
             # In a long wait, a rank that has already come may know why another never will.
             watched = self._others if slow else peers
-            if not self._mailbox.wait(partial(any_ready, peers), self._op, watched, _POLL_SECONDS):
-                slow = True
+            pause = _POLL_SECONDS if self._eager is None else self._eager.pause()
+            moved = self._mailbox.wait(partial(any_ready, peers), self._op, watched, pause)
+            if not moved and (time.monotonic() >= look_up_at or not self._op.remaining()):
+                slow, look_up_at = True, time.monotonic() + _POLL_SECONDS
                 self.state.log.client.locator.raise_refusal()
                 self._check_leavers([peer for peer in peers if peer not in self._seen])
 
@@ -268,6 +335,8 @@ class CollectiveCall:
         return peer.unavailable(peer.last_error or "it has given up", f"{self._label} needs it.")
 
     def _stop_reading(self) -> None:
+        if self._eager is not None:
+            return
         # A rank that gives up lets its caller change the buffer. Only an offer that is still there
         # after the read vouches for the bytes, and the network routes do not check that.
         if doubtful := [p for p in self._others if p.rank in self._sources and _may_have_let_go(p)]:
@@ -279,7 +348,12 @@ class CollectiveCall:
         self._mailbox.post({_DONE: None})
 
     def _release(self) -> None:
-        self._wait(self._has_read, "to finish reading", self._others)
+        has_read = self._has_read
+        if self._eager is not None:
+            # It may exit once this returns, and its board with it.
+            has_read = self._eager.has_been_read_by
+            self._eager.wait(lambda: all(map(has_read, self._others)), self._op.remaining())
+        self._wait(has_read, "to finish reading", self._others)
         self._mailbox.close(succeeded=True)
 
     def _has_read(self, peer: Peer) -> bool:
@@ -288,7 +362,8 @@ class CollectiveCall:
 
     def _give_up(self, error: BaseException) -> None:
         # This also ends the part of the call that runs in the background.
-        self._given_up = True
+        self._given_up, self._opening = True, {}
+        self._leave_board()
         self._mailbox.fail(error)
         self._mailbox.close()
 

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import torch
 
 from spaces.collectives.call import CollectiveCall
+from spaces.collectives.eager import EAGER_BYTES
 from spaces.collectives.inputs import checked, ranges, whole, with_length
 from spaces.collectives.ranks import balanced_split
 from spaces.space import Spaces
@@ -21,7 +22,7 @@ from spaces_core.errors import DtypeError, IndexingError
 from spaces_core.system.tensors import allocate
 
 # If a rank would read no more than this, summing everything itself beats a second round.
-_ONE_ROUND_BYTES = 1 << 20
+_ONE_ROUND_BYTES = EAGER_BYTES
 # The running sum of a block stays in the cache while the ranks are added to it.
 _BLOCK_ELEMENTS = 1 << 18
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 
+from spaces.collectives.eager import EagerLog
 from spaces.collectives.task_queue import TaskQueue
 from spaces.membership.rank import Rank
 from spaces.publish.position import PositionLog
@@ -19,7 +20,7 @@ class CollectiveState:
         submit, members = rank.client.workers.submit, rank.roster.members
         self.reads, self.releases = TaskQueue(submit, _READS_AT_ONCE), TaskQueue(submit, 1)
         self.log, self.pool = rank.call_log("collective"), BufferPool(_IDLE_BYTES)
-        self.positions = PositionLog()
+        self.positions, self.eager = PositionLog(), EagerLog(rank)
         # The ranks on this host.
         self.near = [one.rank for one in members if one.host == members[rank.roster.rank].host]
         rank.on_close.append(self.pool.close)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any
@@ -25,6 +26,9 @@ from spaces_core.seqlock import undisturbed
 from spaces_core.system.tensors import allocate, convert
 from spaces_server.store.pieces import Shard
 from spaces_server.store.store import RankStore
+
+# A direct reader that has missed fewer calls than this needs no call to find the new copies.
+_CALLS_POSTED = 4
 
 
 def _copy(local: LocalShards, dtype: torch.dtype | None) -> LocalShards:
@@ -74,6 +78,8 @@ class Snapshots:
         self._empty: dict[str, bool] = {}
         # The version at which a call has raised.
         self._failed_at = -1
+        # The manifest versions that the last few calls ended at.
+        self._ends: deque[int] = deque(maxlen=_CALLS_POSTED)
 
     def take(
         self, state: nn.Module | Mapping[Any, Any], prefix: str, dtype: torch.dtype | None
@@ -96,6 +102,9 @@ class Snapshots:
         self._publisher.freeze(shards, version)
         empty[prefix] = not shards and empty.get(prefix, True)
         self._version, self._empty, self._failed_at = version, empty, failed_at
+        if self._ends:
+            store.post_changes(self._ends[0])
+        self._ends.append(store.seqlock.manifest_version)
 
     def _while_pinned(self, lease: int, copy: Callable[[], list[Shard]]) -> tuple[int, list[Shard]]:
         """The pin keeps other threads' updates out. Gives the version that the memory held."""

@@ -11,6 +11,7 @@ import torch
 import spaces
 from spaces import LayoutError, PeerUnavailableError, SpacesError
 from spaces.collectives import all_gather, all_reduce, all_to_all, barrier, reduce_scatter
+from spaces.collectives.eager import EAGER_BYTES
 from spaces.collectives.state import state_of
 from spaces.space import rank_of
 from tests.ranks import Job, inject_for_good
@@ -134,8 +135,11 @@ def test_a_rank_that_is_gone_gives_an_error_long_before_the_timeout(lab, fate):
 
 @pytest.mark.parametrize("route", ["direct", "stream", "grpc"])
 def test_bytes_from_a_rank_that_gave_up_are_never_returned(lab, route, tmp_path):
+    # An eager offer is a copy, which no change to the tensor can spoil.
+    size = EAGER_BYTES if route == "direct" else 1000
+
     def impatient(me):
-        own = ones(1000)
+        own = ones(size)
         with pytest.raises(PeerUnavailableError, match="to finish reading"):
             all_gather(me.space, own, timeout=2)
         own.zero_()
@@ -157,7 +161,7 @@ def test_bytes_from_a_rank_that_gave_up_are_never_returned(lab, route, tmp_path)
         job[1].run(ignore_news)
     else:
         job[1].run(inject_for_good, "collective.read", wait)
-    job[1].start(outcome, lambda space, _: all_gather(space, ones(1000)))
+    job[1].start(outcome, lambda space, _: all_gather(space, ones(size)))
     job[0].run(impatient)
     assert "Rank 0 gave up" in str(job[1].result())
 

@@ -119,7 +119,7 @@ def test_a_pull_that_is_out_of_time_stops_planning_unless_it_is_small(space):
     parts = spaces.cat(space.get_tensor("w").chunk(4000))
     for target, mapping in [
         ({"w": torch.zeros(4000)}, {"w": parts}),
-        ({str(n): torch.zeros(1) for n in range(4000)}, lambda name: "w"),
+        ({str(n): torch.zeros(n) for n in range(4000)}, lambda name: "w"),
     ]:
         with pytest.raises(spaces.PeerUnavailableError, match="still being planned after 0 s"):
             space.pull(target, mapping=mapping, timeout=0)

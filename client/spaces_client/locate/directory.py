@@ -137,7 +137,7 @@ class Directory:
             self.layout += 1
         manifest = own.manifest(me.state.manifest_version)
         self._half_applied = True
-        self._apply(me, manifest)
+        self.apply(me, manifest)
         self._half_applied = False
 
     def ask(self, peers: Iterable[Peer], since: float) -> None:
@@ -161,7 +161,8 @@ class Directory:
 
     def catch_up(self, peer: Peer, free_count: int, op: Operation) -> None:
         """Have a peer's manifest reach a free count that it was seen at. Threads share the call."""
-        if peer.answered < (asked := peer.asked):
+        peer.read_news()
+        if peer.state.free_count < free_count and peer.answered < (asked := peer.asked):
             self.wait_for(lambda: peer.has_answered(asked), op, op.stall_timeout)
         if peer.state.free_count < free_count:
             self.refresh([peer], op)
@@ -241,7 +242,7 @@ class Directory:
         def done(outcome: pb.Manifest | SpacesError) -> None:
             error = outcome if isinstance(outcome, SpacesError) else None
             if not isinstance(outcome, SpacesError):
-                self._apply(peer, decode_manifest(outcome))
+                self.apply(peer, decode_manifest(outcome))
             with self._lock:
                 if wait:
                     peer.watched_until = sent
@@ -273,7 +274,7 @@ class Directory:
     def _is_enrolled(self, peer: Peer) -> bool:
         return self.peers[peer.rank : peer.rank + 1] == [peer]
 
-    def _apply(self, peer: Peer, manifest: Manifest) -> None:
+    def apply(self, peer: Peer, manifest: Manifest) -> None:
         """Answers may overlap and come in any order: each starts at a version already held."""
         with self._lock:
             if not self._is_enrolled(peer):

@@ -51,6 +51,8 @@ class Peer:
     watched_until: float = float("-inf")
     # Reads the rank's seqlock with no help from it, where the direct route is open.
     peek_state: Callable[[], State | None] = lambda: None
+    # Likewise takes in the changes to its manifest that it has posted, such as a new snapshot.
+    read_news: Callable[[], None] = lambda: None
 
     @property
     def rank(self) -> int:

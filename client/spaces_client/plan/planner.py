@@ -59,15 +59,14 @@ class _Groups:
         self.tile_counts.append(len(tiling.tiles))
         return len(self.tile_counts) - 1
 
-    def choose(self, tiles: Ints, selector: ReplicaSelector) -> Ints:
-        """The candidate that supplies each of these tiles."""
+    def choose(self, group_of: Ints, selector: ReplicaSelector) -> tuple[Ints, Ints]:
+        """The part and the candidate of each copy, given the group of each part."""
+        parts, tiles = expand(self.tile_counts, group_of)
         if len(self.candidates) == len(self.tiles):
-            return tiles
-        return ints(
-            [
-                first + selector.assign(tile.nearest, nbytes)
-                for tile, nbytes, first in map(self.tiles.__getitem__, tiles.tolist())
-            ]
+            return parts, tiles
+        each = map(self.tiles.__getitem__, tiles.tolist())
+        return parts, ints(
+            [at + selector.assign(tile.nearest, nbytes) for tile, nbytes, at in each]
         )
 
 
@@ -96,16 +95,12 @@ def plan_copies(
             slots.append(slot)
             names.append(name)
             entries.append(found.entries)
-    parts, tiles = expand(groups.tile_counts, ints(group_of))
-    chosen = ints(groups.candidates).reshape(-1, 3)[groups.choose(tiles, selector)]
-    order = chosen[:, 0].argsort(kind="stable")
-    parts, (ranks, places, which) = parts[order], chosen[order].T
+    parts, chosen = groups.choose(ints(group_of), selector)
+    ranks, places, patterns = ints(groups.candidates).reshape(-1, 3).T
+    order = ranks[chosen].argsort(kind="stable")
+    parts, chosen = parts[order], chosen[order]
     starts = ints([0, *accumulate(map(len, entries))]) // 8
+    read = np.frombuffer(b"".join(entries), np.int64)[starts[parts] + places[chosen]]
     ends = ints([np.arange(len(parts)), ints(slots)[parts], parts])
-    return Plan(
-        Copies(groups.patterns, which, ends, names),
-        ranks,
-        np.frombuffer(b"".join(entries), np.int64)[starts[parts] + places],
-        holders,
-        list(groups.contested),
-    )
+    copies = Copies(groups.patterns, patterns[chosen], ends, names)
+    return Plan(copies, ranks[chosen], read, holders, list(groups.contested))

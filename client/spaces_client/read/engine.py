@@ -86,6 +86,10 @@ class Engine:
                 counts.setdefault(route, {})[rank] = nbytes
         return counts
 
+    def count(self, route: str, rank: int, nbytes: int) -> None:
+        with self._lock:
+            self._received[route, rank] += nbytes
+
     def read(
         self,
         batch: Batch,
@@ -195,6 +199,5 @@ class Engine:
             raise PeerFailedError(peer, cause, task.name) from None
         route.worked()
         self._directory.observe(peer, state)
-        with self._lock:
-            self._received[route.name, peer.rank] += task.nbytes
+        self.count(route.name, peer.rank, task.nbytes)
         return state.version if task.live else None

@@ -105,6 +105,9 @@ class PlanCache:
         directory = self._directory
         if plan.route_generation != directory.route_generation or plan.expires < time.monotonic():
             return None
+        for peers in plan.frozen.values():
+            for peer in peers:
+                peer.read_news()
         if plan.layout != (layout := directory.layout):
             if any(directory.holders(name) is not held for name, held in plan.holders.items()):
                 return None

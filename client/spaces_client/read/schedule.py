@@ -105,8 +105,8 @@ class ReadPlan:
         if records[ID].tobytes() == self.records[ID].tobytes():
             self.revision = revision
             return self
-        unchecked = None, NO_COPIES.slots
-        return replace(self, revision=revision, records=records, frozen=frozen, targets=unchecked)
+        targets = (None, NO_COPIES.slots) if len(self.own_copies) else self.targets
+        return replace(self, revision=revision, records=records, frozen=frozen, targets=targets)
 
     def is_outdated_on(self, peer: Peer, directory: Directory) -> bool:
         """Whether the directory already knows that one of its pieces on that peer has gone."""

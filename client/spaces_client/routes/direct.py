@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,15 +16,19 @@ from spaces_client.locate.directory import Directory
 from spaces_client.locate.peer import Peer
 from spaces_client.plan.copies import Copies
 from spaces_client.routes.base import STEPS_KEPT, Derived, ReadAttempt, Route, TransferFn
+from spaces_client.routes.board import BoardReader
 from spaces_client.routes.direct_steps import steps_of
 from spaces_client.routes.storage_checks import StorageChecks
 from spaces_core.arrays import Ints
+from spaces_core.board import MANIFEST_SLOT
 from spaces_core.errors import PeerUnavailableError, PieceGoneError, RacedError, storage_moved
 from spaces_core.manifest import ADDRESS, ENTRY, ID
 from spaces_core.seqlock import WORDS, State, undisturbed
 from spaces_core.system import libc, network
 from spaces_core.system.iovec import Program, Vectors
 from spaces_core.system.settings import CORES
+from spaces_protos import spaces_pb2 as pb
+from spaces_protos.codec import decode_manifest
 
 _TASK_BYTES = 2 << 20
 _LONG_COPY_BYTES = 64 << 20
@@ -43,6 +48,7 @@ class DirectRoute(Route):
         self.name = "direct" if peer.own is None else "local"
         self.directory = directory
         self.pid, self.size_word = peer.access.pid, peer.access.size_word
+        self.board = BoardReader(peer)
         self._seqlock = Vectors.one(peer.access.words, WORDS.size)
         if peer.own is None and peer.member.host != directory.host:
             self.closed = "it is on another host"
@@ -51,7 +57,7 @@ class DirectRoute(Route):
         elif peer.access.pid_namespace != network.pid_namespace():
             self.closed = "it is in another PID namespace"
         elif self.peek_state() is not None:
-            peer.peek_state = self.peek_state
+            peer.peek_state, peer.read_news = self.peek_state, self._read_news
 
     def carries(self, direct: bool) -> bool:
         return self.closed is None and direct
@@ -77,6 +83,16 @@ class DirectRoute(Route):
 
     def prepare(self, copies: Copies) -> TransferFn:
         return _DirectTransfer(self, copies)
+
+    def _read_news(self) -> None:
+        peer = self.peer
+        with suppress(OSError):
+            state = self.peek_state() if peer.own is None else None
+            if state is not None and state.free_count > peer.state.free_count:
+                post = self.board.read(MANIFEST_SLOT)
+                if post is not None and post.key <= peer.state.manifest_version:
+                    changes = decode_manifest(pb.Manifest.FromString(bytes(post.message)))
+                    self.directory.apply(peer, changes._replace(access=peer.access))
 
     def peek_state(self) -> State | None:
         """The owner's state. If it cannot be read, the route closes for good."""

@@ -73,7 +73,12 @@ def _vectored_cost(copy: CopyPattern) -> tuple[int, int, int]:
 def _vectored(copies: Copies) -> Step:
     there = Ranges.of([pattern.source.runs() for pattern in copies.patterns], copies.which)
     here = Ranges.of([pattern.target.runs() for pattern in copies.patterns], copies.which)
-    vectors = Derived(partial(_vectors, copies, there, here))
+    local_of = None
+    if len(copies) > 1:
+        local_of = here.items.searchsorted(there.items)
+        local_of[1:][there.items[1:] == there.items[:-1]] = 0
+    there, here = there.of_items(copies.pieces), here.of_items(copies.slots)
+    vectors = Derived(partial(_vectors, there, here, local_of))
 
     def step(pid: int, attempt: ReadAttempt) -> None:
         local, remote = vectors.of(attempt.records)
@@ -83,29 +88,31 @@ def _vectored(copies: Copies) -> Step:
 
 
 def _vectors(
-    copies: Copies, there: Ranges, here: Ranges, records: Ints
+    there: Ranges, here: Ranges, local_of: Ints | None, records: Ints
 ) -> tuple[Derived[Vectors], Vectors]:
-    """Copies that are neighbours in the owner's memory share a remote vector."""
-    sources = records[ADDRESS, copies.pieces]
-    if len(copies) == 1:
-        return Derived(lambda addresses: here.at(addresses[copies.slots])), there.at(sources)
-    starts = sources[there.items] + there.offsets
-    gaps = starts[1:] - starts[:-1] - there.sizes[:-1]
-    joins = (gaps >= 0) & (gaps <= MAX_GAP) & (there.items[1:] != there.items[:-1])
-    gaps *= joins
-    firsts = np.append(True, ~joins).nonzero()[0]
-    remote = Vectors.of(starts[firsts], np.add.reduceat(there.sizes + np.append(gaps, 0), firsts))
-    # Each gap gets a local vector of its own, before the first one of the copy that follows it.
-    wasted = gaps.nonzero()[0]
-    places = here.items.searchsorted(there.items[wasted + 1]) + np.arange(len(wasted))
+    """Copies that are neighbours in the owner's memory share a remote vector.
+
+    The gap between two gets a local vector of its own. For each remote run, `local_of` has the
+    local run that begins the same copy, or 0 if it does not begin one.
+    """
+    if local_of is None:
+        return Derived(here.at), there.at(records[ADDRESS])
+    starts = records[ADDRESS][there.items] + there.offsets
+    ends, gaps = starts + there.sizes, starts.copy()
+    gaps[1:] -= ends[:-1]
+    # As unsigned numbers, negative gaps are too long.
+    joins = (gaps.view(np.uint64) <= MAX_GAP) & (local_of > 0)
+    (firsts,), (wasted,) = (~joins).nonzero(), (gaps * joins).nonzero()
+    remote = Vectors.of(starts[firsts], np.maximum.reduceat(ends, firsts) - starts[firsts])
     blank = np.zeros((len(here.items) + len(wasted), 2), np.int64)
-    blank[places, 0], blank[places, 1] = _WASTE_ADDRESS, gaps[wasted]
-    useful = (blank[:, 1] == 0).nonzero()[0]
+    blank[:, 0] = _WASTE_ADDRESS
+    blank[local_of[wasted] + np.arange(len(wasted)), 1] = gaps[wasted]
+    (useful,) = (blank[:, 1] == 0).nonzero()
     blank[useful, 1] = here.sizes
 
     def local(addresses: Ints) -> Vectors:
         array = blank.copy()
-        array[useful, 0] = addresses[copies.slots[here.items]] + here.offsets
+        array[useful, 0] = addresses[here.items] + here.offsets
         return Vectors(array, remote.nbytes)
 
     return Derived(local), remote

@@ -10,6 +10,7 @@ from functools import partial
 from spaces_client.locate.directory import Directory
 from spaces_client.locate.peer import Peer
 from spaces_client.routes.base import Route
+from spaces_client.routes.board import BoardReader
 from spaces_client.routes.direct import DirectRoute
 from spaces_client.routes.grpc import GrpcRoute
 from spaces_client.routes.local import OwnRoute
@@ -46,6 +47,13 @@ class Router:
             usable.sort(key=lambda route: isinstance(route, DirectRoute))
         rested = (route for route in usable if route.rests_until <= time.monotonic())
         return next(rested, usable[-1] if usable else None)
+
+    def board(self, peer: Peer) -> BoardReader | None:
+        """If the peer's manifest is known, and the direct route to it is open."""
+        for route in self.routes(peer) if peer.access.pid else ():
+            if isinstance(route, DirectRoute) and route.closed is None:
+                return route.board
+        return None
 
     def why_closed(self, peer: Peer) -> str:
         reasons = (

@@ -21,7 +21,7 @@ def _vectored(copies: Copies) -> Iterator[Derived[Vectors]]:
     limits = STEP_BYTES, MAX_VECTORS
     for some in copies.steps(lambda p: (p.target.nbytes, p.target.runs().number), limits):
         ranges = Ranges.of([pattern.target.runs() for pattern in some.patterns], some.which)
-        yield Derived(ranges._replace(items=some.slots[ranges.items]).at)
+        yield Derived(ranges.of_items(some.slots).at)
 
 
 def _staged(copies: Copies) -> Iterator[UnpackBatch]:

@@ -91,6 +91,10 @@ class Ranges(NamedTuple):
         offsets = ints([start for runs in kinds for start in runs.starts()])
         return Ranges(items, offsets[run], ints([runs.size for runs in kinds])[which[items]])
 
+    def of_items(self, numbers: Ints) -> Ranges:
+        """With other numbers for the items."""
+        return Ranges(numbers[self.items], self.offsets, self.sizes)
+
     def at(self, addresses: Ints) -> Vectors:
         return Vectors.of(addresses[self.items] + self.offsets, self.sizes)
 

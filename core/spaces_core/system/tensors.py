@@ -66,6 +66,11 @@ def extent_of(tensor: torch.Tensor) -> int:
     return Strided(0, tensor.shape, tensor.stride(), 1).extent * tensor.itemsize
 
 
+def is_plain_bytes(tensor: torch.Tensor) -> bool:
+    """Whether the host memory at its address is its values, in row-major order."""
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
 @cache
 def torch_dtype(name: str) -> torch.dtype:
     dtype = torch.uint8 if name == VALUE else getattr(torch, name, None)

@@ -1,15 +1,43 @@
-"""The page that holds a rank's seqlock. spaces_core.seqlock has the rules."""
+"""The page with a rank's seqlock and board. spaces_core.seqlock and .board have the rules."""
 
+import itertools
 import mmap
 import secrets
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 
+from spaces_core.board import offset_of
+from spaces_core.interrupts import completely
 from spaces_core.seqlock import FREE_COUNT, INCARNATION, MANIFEST_VERSION, SEQUENCE, State
 from spaces_core.system import libc
 
 _MADV_WIPEONFORK = 18
+
+
+class Board:
+    """Each slot has one writer at a time, so this class needs no lock."""
+
+    def __init__(self, words: memoryview) -> None:
+        self._words, self._serials = words, itertools.count(1)
+        self._messages: dict[int, bytes | bytearray] = {}
+
+    def post(self, slot: int, key: int, message: bytes | bytearray = b"") -> None:
+        """The message must not change afterwards."""
+        words, at = self._words, offset_of(slot) // 8
+        address = libc.address_of(message) if message else 0
+
+        def write() -> None:
+            words[at] = 0
+            self._messages[slot] = message
+            words[at + 1], words[at + 2], words[at + 3] = key, address, len(message)
+            words[at] = next(self._serials)
+
+        completely(write)
+
+    def clear(self) -> None:
+        for slot in list(self._messages):
+            self.post(slot, 0)
 
 
 class Seqlock:
@@ -22,6 +50,7 @@ class Seqlock:
                 self._page.madvise(_MADV_WIPEONFORK)
         self._words = memoryview(self._page).cast("Q")
         self._listeners: list[Callable[[], None]] = []
+        self.board = Board(self._words)
         self.address = libc.address_of(self._page)
         self.incarnation = self._words[INCARNATION] = secrets.randbits(63) | 1
 
@@ -47,6 +76,7 @@ class Seqlock:
 
     def wipe(self) -> None:
         self._words[INCARNATION] = 0
+        self.board.clear()
 
     def subscribe(self, listener: Callable[[], None]) -> None:
         self._listeners.append(listener)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
+from spaces_core.board import MANIFEST_SLOT
 from spaces_core.manifest import Manifest, PieceRegion, RouteInfo
 from spaces_core.seqlock import State
+from spaces_protos.codec import encode_manifest
 from spaces_server.store.request import CheckedRequest
 from spaces_server.store.seqlock import Seqlock
 from spaces_server.store.storage_probe import storage_layout
@@ -31,6 +33,11 @@ class RankStore:
 
     def check_request(self, regions: Sequence[PieceRegion]) -> CheckedRequest:
         return CheckedRequest(regions, self.rank, self.table, self.versions, self.seqlock)
+
+    def post_changes(self, since: int) -> None:
+        """Let direct readers that know this manifest version catch up without a call."""
+        message = encode_manifest(self.manifest(since), guards=True)
+        self.seqlock.board.post(MANIFEST_SLOT, since, message.SerializeToString())
 
     def close(self) -> None:
         self.seqlock.wipe()

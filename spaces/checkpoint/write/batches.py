@@ -19,7 +19,7 @@ from spaces.checkpoint.state.local import LocalState
 from spaces_core.boxes import Box, carve
 from spaces_core.system import libc
 from spaces_core.system.buffers import ALIGNMENT, BufferPool
-from spaces_core.system.tensors import copy_bits, part_of, torch_dtype
+from spaces_core.system.tensors import copy_bits, is_plain_bytes, part_of, torch_dtype
 
 Pieces = Sequence[tuple[Box, torch.Tensor]]
 # Fills each tensor with that box of that key.
@@ -56,7 +56,7 @@ def _cut(box: Box, own: Pieces, itemsize: int) -> Iterator[tuple[Box, torch.Tens
     own = [piece for piece in own if piece[0].intersect(box)]
     if len(own) == 1 and own[0][0].intersect(box) == box:
         part = part_of(own[0][1], own[0][0], box)
-        if part.is_cpu and part.is_contiguous() and not (part.is_conj() or part.is_neg()):
+        if is_plain_bytes(part):
             yield box, part
             return
     if (nbytes := box.volume * itemsize) <= BATCH_BYTES:
