@@ -37,7 +37,7 @@ def _an_eighth(rows: list[list[str]]) -> float:
 
 
 def beside_release(smoke: bool) -> Table | str:
-    count, rounds = (20, 2) if smoke else (20_000, 5)
+    count, rounds = (20, 2) if smoke else (20_000, 3)
     archive = subprocess.run(["git", "-C", _ROOT, "archive", RELEASE], capture_output=True)
     if archive.returncode:
         return f"Left out, for want of a clone whose history reaches back to {RELEASE}."

@@ -45,11 +45,6 @@ class Strided(NamedTuple):
             outer -= 1
         return Runs(self.offset, self.shape[:outer], self.strides[:outer], size)
 
-    def has_runs_of(self, nbytes: int) -> bool:
-        """Whether this is a single run, or runs that are at least so long."""
-        runs = self.runs()
-        return not runs.shape or runs.size >= nbytes
-
 
 class Runs(NamedTuple):
     """A grid of byte ranges of one size."""
@@ -62,6 +57,10 @@ class Runs(NamedTuple):
     @property
     def number(self) -> int:
         return prod(self.shape)
+
+    def reach(self, nbytes: int) -> bool:
+        """Whether this is a single run, or runs that are at least so long."""
+        return not self.shape or self.size >= nbytes
 
     def starts(self, base: int = 0) -> Sequence[int]:
         starts = [base + self.offset]

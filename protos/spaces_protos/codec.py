@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import zlib
 from functools import lru_cache
 from operator import attrgetter
@@ -30,6 +29,9 @@ from spaces_core.strided import Strided
 from spaces_protos import spaces_pb2 as pb
 
 _Columns = tuple[Ints, list[str], list[Geometry], list[int]]
+
+# The ranks of a large job repeat the same names, so they share those objects.
+_shared = lru_cache(1 << 14)(str)
 
 
 def encode_state(state: State) -> pb.State:
@@ -136,7 +138,7 @@ def _geometry(m: pb.Geometry | pb.Piece, frozen: bool, direct: bool) -> Geometry
 def _described(data: bytes) -> tuple[list[str], list[int]]:
     """The ranks of a regular layout all send the same bytes."""
     names, geometry_of = msgpack.unpackb(zlib.decompress(data)) if data else ([], [])
-    return list(map(sys.intern, names)), geometry_of
+    return list(map(_shared, names)), geometry_of
 
 
 def _decode_columns(message: pb.Manifest) -> _Columns:
@@ -163,6 +165,6 @@ def _decode_pieces(message: pb.Manifest) -> _Columns:
                 address = p.storage_address
         guard = p.guard, p.storage_address, p.storage_bytes
         records.append((p.id, p.id, p.frozen_version, address, *guard))
-        names.append(sys.intern(p.name))
+        names.append(_shared(p.name))
         geometry_of.append(geometries.setdefault(geometry, len(geometries)))
     return ints(records).reshape(-1, FIELDS).T, names, list(geometries), geometry_of

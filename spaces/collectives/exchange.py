@@ -60,7 +60,7 @@ def all_to_all(
     *,
     timeout: float | None = None,
 ) -> Request:
-    """Start sending each rank its rows of this rank's `[batch, dim]` tables. Waits for nobody.
+    """Start sending each rank its rows of this rank's `[batch, dim]` tables. Needs no other rank.
 
     `tables_per_rank` lists every rank's number of tables, and None says that all have as many. The
     batch is cut by `balanced_split`. The tables are copied, and may be changed at once. If any

@@ -16,6 +16,7 @@ from spaces_client.runtime.operation import Operation
 from spaces_core.arrays import Ints
 from spaces_core.errors import SpacesError
 from spaces_core.faults import fault_point
+from spaces_core.interrupts import completely
 from spaces_core.limits import INTERNAL_PREFIX, STALL_SECONDS
 from spaces_core.manifest import Manifest, Numbering, Roster
 from spaces_core.seqlock import State
@@ -130,14 +131,14 @@ class Directory:
                 raise
 
     def _apply_own(self, me: Peer, own: OwnRank) -> None:
-        """This alone can run on the main thread. After an interrupt, it starts from nothing."""
+        """It may run on the main thread. After an interrupt, it starts from nothing."""
         if self._half_applied:
             self._index.forget(me.rank)
             me.state = me.state._replace(manifest_version=0)
             self.layout += 1
         manifest = own.manifest(me.state.manifest_version)
         self._half_applied = True
-        self.apply(me, manifest)
+        self._apply(me, manifest)
         self._half_applied = False
 
     def ask(self, peers: Iterable[Peer], since: float) -> None:
@@ -242,7 +243,7 @@ class Directory:
         def done(outcome: pb.Manifest | SpacesError) -> None:
             error = outcome if isinstance(outcome, SpacesError) else None
             if not isinstance(outcome, SpacesError):
-                self.apply(peer, decode_manifest(outcome))
+                self._apply(peer, decode_manifest(outcome))
             with self._lock:
                 if wait:
                     peer.watched_until = sent
@@ -271,10 +272,16 @@ class Directory:
             peer.asked, peer.watched_until = asked, sent
             raise
 
+    def take_records(self, peer: Peer, changes: Manifest) -> None:
+        """Apply changes unless entries come or go, which an interrupt could leave half done."""
+        with self._lock:
+            if self._index.keeps_entries(peer.rank, changes):
+                completely(lambda: self._apply(peer, changes._replace(access=peer.access)))
+
     def _is_enrolled(self, peer: Peer) -> bool:
         return self.peers[peer.rank : peer.rank + 1] == [peer]
 
-    def apply(self, peer: Peer, manifest: Manifest) -> None:
+    def _apply(self, peer: Peer, manifest: Manifest) -> None:
         """Answers may overlap and come in any order: each starts at a version already held."""
         with self._lock:
             if not self._is_enrolled(peer):

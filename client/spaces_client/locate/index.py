@@ -102,6 +102,13 @@ class ManifestIndex:
         columns, there = known.find(entries)
         return known.records[:, columns] if np.count_nonzero(there) == len(there) else None
 
+    def keeps_entries(self, rank: int, manifest: Manifest) -> bool:
+        """Whether it only has new records for known entries."""
+        if manifest.complete or (known := self._ranks.get(rank)) is None:
+            return False
+        gone = len(manifest.removed) > 0 and known.find(ints(manifest.removed))[1].any()
+        return not gone and bool(known.find(manifest.records[ENTRY])[1].all())
+
     def apply(self, rank: int, manifest: Manifest) -> bool:
         """Gives whether entries came or went. If it is interrupted, the rank must be forgotten."""
         records, names = manifest.records, manifest.names

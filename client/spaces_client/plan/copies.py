@@ -29,17 +29,18 @@ class TargetLayout(NamedTuple):
     raw: bool
 
 
-class CopyPattern(NamedTuple):
+class CopyPattern:
     """A region of a piece and its place in a destination, both in the piece's memory order.
 
     It names neither of the two, so it serves every pair that is laid out alike.
     """
 
-    geometry: Geometry
-    region: Region
-    source: Strided
-    target: Strided
-    raw: bool
+    def __init__(
+        self, geometry: Geometry, region: Region, source: Strided, target: Strided, raw: bool
+    ) -> None:
+        self.geometry, self.region, self.raw = geometry, region, raw
+        self.source, self.target, self.nbytes = source, target, source.nbytes
+        self.source_runs, self.target_runs = source.runs(), target.runs()
 
     @staticmethod
     def of(part: ViewPart, tile: Box, geometry: Geometry, layout: TargetLayout) -> CopyPattern:
@@ -103,12 +104,12 @@ class Copies:
 
     @property
     def sizes(self) -> Ints:
-        return self.each(lambda pattern: pattern.source.nbytes)
+        return self.each(lambda pattern: pattern.nbytes)
 
     @property
     def nbytes(self) -> int:
         if len(self.patterns) == 1:
-            return len(self) * self.patterns[0].source.nbytes
+            return len(self) * self.patterns[0].nbytes
         return int(self.sizes.sum())
 
     def regions(self, records: Ints) -> list[PieceRegion]:

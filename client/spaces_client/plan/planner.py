@@ -53,7 +53,7 @@ class _Groups:
                     pattern = lowered[replica.geometry] = len(self.patterns)
                     self.patterns.append(CopyPattern.of(part, tile.box, replica.geometry, layout))
                 self.candidates.append((replica.rank, sharding.replicas[replica], pattern))
-            self.tiles.append((tile, self.patterns[-1].source.nbytes, first))
+            self.tiles.append((tile, self.patterns[-1].nbytes, first))
         if tiling.has_choice:
             self.contested |= sharding.replicas
         self.tile_counts.append(len(tiling.tiles))

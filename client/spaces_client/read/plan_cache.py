@@ -176,7 +176,7 @@ class PlanCache:
 
 
 def _bytes_of(task: Copies) -> int:
-    runs = max(side.runs().number for p in task.patterns for side in (p.source, p.target))
+    runs = max(runs.number for p in task.patterns for runs in (p.source_runs, p.target_runs))
     vectors = min(len(task) * runs, STEPS_KEPT * MAX_VECTORS)
     fixed = _TASK_BYTES + len(task.patterns) * _PATTERN_BYTES
     return fixed + len(task) * _COPY_BYTES + vectors * _VECTOR_BYTES

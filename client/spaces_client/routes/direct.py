@@ -92,7 +92,7 @@ class DirectRoute(Route):
                 post = self.board.read(MANIFEST_SLOT)
                 if post is not None and post.key <= peer.state.manifest_version:
                     changes = decode_manifest(pb.Manifest.FromString(bytes(post.message)))
-                    self.directory.apply(peer, changes._replace(access=peer.access))
+                    self.directory.take_records(peer, changes)
 
     def peek_state(self) -> State | None:
         """The owner's state. If it cannot be read, the route closes for good."""

@@ -45,8 +45,8 @@ def steps_of(copies: Copies) -> Iterator[Step]:
 
 
 def _needs_staging(copy: CopyPattern) -> bool:
-    source, target = copy.source, copy.target
-    return not (copy.raw and source.has_runs_of(_MIN_REMOTE_RUN) and target.has_runs_of(MIN_RUN))
+    source, target = copy.source_runs, copy.target_runs
+    return not (copy.raw and source.reach(_MIN_REMOTE_RUN) and target.reach(MIN_RUN))
 
 
 def _staged_cost(copy: CopyPattern) -> tuple[int, int]:
@@ -67,12 +67,12 @@ def _staged(copies: Copies) -> Step:
 
 
 def _vectored_cost(copy: CopyPattern) -> tuple[int, int, int]:
-    return copy.source.nbytes, copy.source.runs().number, copy.target.runs().number + 1
+    return copy.nbytes, copy.source_runs.number, copy.target_runs.number + 1
 
 
 def _vectored(copies: Copies) -> Step:
-    there = Ranges.of([pattern.source.runs() for pattern in copies.patterns], copies.which)
-    here = Ranges.of([pattern.target.runs() for pattern in copies.patterns], copies.which)
+    there = Ranges.of([pattern.source_runs for pattern in copies.patterns], copies.which)
+    here = Ranges.of([pattern.target_runs for pattern in copies.patterns], copies.which)
     local_of = None
     if len(copies) > 1:
         local_of = here.items.searchsorted(there.items)

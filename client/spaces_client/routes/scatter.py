@@ -13,20 +13,20 @@ from spaces_core.system.staging import STAGING_BYTES
 
 
 def _steps(copies: Copies) -> Iterator[Derived[Vectors] | UnpackBatch]:
-    for vectored, some in copies.split(lambda p: p.raw and p.target.has_runs_of(MIN_RUN)):
+    for vectored, some in copies.split(lambda p: p.raw and p.target_runs.reach(MIN_RUN)):
         yield from (_vectored if vectored else _staged)(some)
 
 
 def _vectored(copies: Copies) -> Iterator[Derived[Vectors]]:
     limits = STEP_BYTES, MAX_VECTORS
-    for some in copies.steps(lambda p: (p.target.nbytes, p.target.runs().number), limits):
-        ranges = Ranges.of([pattern.target.runs() for pattern in some.patterns], some.which)
+    for some in copies.steps(lambda p: (p.nbytes, p.target_runs.number), limits):
+        ranges = Ranges.of([pattern.target_runs for pattern in some.patterns], some.which)
         yield Derived(ranges.of_items(some.slots).at)
 
 
 def _staged(copies: Copies) -> Iterator[UnpackBatch]:
     limits = STAGING_BYTES, MAX_VECTORS
-    for some in copies.steps(lambda p: (staged_bytes(p.source.nbytes), 1), limits):
+    for some in copies.steps(lambda p: (staged_bytes(p.nbytes), 1), limits):
         yield UnpackBatch(some, [pattern.source.packed() for pattern in some.patterns])
 
 

@@ -48,7 +48,7 @@ class _Reply(NamedTuple):
 
 
 def _steps(checked: CheckedRequest) -> Iterator[Vectors | PackBatch]:
-    long_runs = cache(lambda source: source.has_runs_of(MIN_RUN))
+    long_runs = cache(lambda source: source.runs().reach(MIN_RUN))
     for as_it_lies, parts in groupby(checked.parts, lambda p: p[0].is_cpu and long_runs(p[1])):
         yield from (_vectored if as_it_lies else pack_batches)(parts)
 
