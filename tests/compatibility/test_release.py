@@ -105,6 +105,31 @@ def test_every_layout_is_read(sides, route):
     assert readers[0].run(_read, *access, route) == [route]
 
 
+def _renew(me, route, value):
+    """The last snapshot also has another shape."""
+    state = {"same": torch.full((4,), value), "grows": torch.full((1 + value // 3,), value)}
+    me.space.snapshot(state, f"renewed.{route}.")
+
+
+def _pull_renewed(me, access, route, value):
+    if value == 1:
+        me.reader = spaces.connect(*access, routes=[route])
+    target = {"same": torch.full((4,), 0), "grows": torch.full((1 + value // 3,), 0)}
+    me.reader.pull(target, prefix=f"renewed.{route}.")
+    if value == 3:
+        me.reader.close()
+    return torch.cat(list(target.values())).unique().tolist()
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_reader_follows_snapshots_that_replace_each_other(sides, route):
+    owners, readers = sides
+    access = owners[0].run(lambda me: (me.space.address, me.space.token))
+    for value in (1, 2, 3):
+        owners.run(_renew, route, value)
+        assert readers[0].run(_pull_renewed, access, route, value) == [value]
+
+
 def _keep_updating(me):
     space, tensor, stop = (
         spaces.Spaces("busy", world_size=1),

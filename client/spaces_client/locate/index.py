@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import compress
-from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from spaces_client.plan.sharding import Holders, Replica, Sharding
 from spaces_core.arrays import Ints, ints
-from spaces_core.manifest import ENTRY, ID, Geometry, Manifest
+from spaces_core.manifest import ENTRY, ID, Manifest
 
 _NOWHERE = Sharding(())
 
@@ -77,15 +77,13 @@ class ManifestIndex:
         self._by_name: dict[str, tuple[list[Replica], array[int]]] = {}
         self.cached: dict[str, Holders] = {}
         # Equal ones are one object, so that the planner can tell them by their identity.
-        self._replicas: WeakValueDictionary[tuple[int, Geometry], Replica] = WeakValueDictionary()
-        self._shardings: WeakValueDictionary[tuple[Replica, ...], Sharding] = WeakValueDictionary()
+        self._replica, self._sharding = lru_cache(4096)(Replica), lru_cache(128)(Sharding)
 
     def holders(self, name: str) -> Holders:
         if name not in self._by_name:
             return Holders(name, _NOWHERE, b"")
         replicas, entries = self._by_name[name]
-        if (sharding := self._shardings.get(key := tuple(replicas))) is None:
-            sharding = self._shardings[key] = Sharding(key)
+        sharding = self._sharding(tuple(replicas))
         return self.cached.setdefault(name, Holders(name, sharding, entries.tobytes()))
 
     def names(self, rank: int | None = None) -> list[str]:
@@ -139,9 +137,6 @@ class ManifestIndex:
         for known in self._ranks.values():
             entries, ids = known.records[[ENTRY, ID]].tolist()
             self._list(compress(zip(known.names, known.replicas, entries), ids))
-
-    def _replica(self, rank: int, geometry: Geometry) -> Replica:
-        return self._replicas.setdefault((rank, geometry), Replica(rank, geometry))
 
     def _list(self, pieces: Iterable[tuple[str, Replica, int]]) -> None:
         by_name, cached = self._by_name, self.cached
