@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 from spaces_client.locate.coverage import held_elements
 from spaces_client.locate.directory import RETRY_SECONDS, Directory
 from spaces_client.locate.peer import Peer
+from spaces_client.locate.records import versions
 from spaces_client.plan.sharding import Holders
 from spaces_client.plan.tiling import ReplicaSelector, Tiling, tile_part
 from spaces_client.plan.views import View, ViewPart
@@ -212,11 +213,12 @@ class Locator:
         if not holders.claims:
             raise _NotYetError(lambda: self._not_found(name, _waited(op, wait)))
         if len(holders.claims) > 1:
-            # Ranks may differ for a moment while each replaces its piece inside an update.
+            # Ranks may differ for a moment while each replaces its piece or its snapshot.
             peers = self._directory.peers
             sequences = {p.state.sequence for p in peers if p.rank in holders.claims.values()}
             at_rest = len(sequences) == 1 and not max(sequences) & 1
-            raise _NotYetError(lambda: _conflict(holders), final=at_rest)
+            alike = len(versions(holders, holders.sharding.replicas, self._directory)) == 1
+            raise _NotYetError(lambda: _conflict(holders), final=at_rest and alike)
         if expected is not None and expected not in holders.claims:
             raise _NotYetError(lambda: _changed(expected, holders), final=True)
         return holders

@@ -23,10 +23,10 @@ def _record(holders: Holders, replica: Replica, directory: Directory) -> list[in
 
 def versions(holders: Holders, replicas: Iterable[Replica], directory: Directory) -> set[int]:
     """A frozen piece has a version of its own, and a live one its holder's, as last heard."""
-    found = set()
+    found: set[int] = set()
     for replica in replicas:
         if not replica.geometry.frozen:
-            found.add(directory.peers[replica.rank].state.version)
+            found.update(p.state.version for p in directory.peers[replica.rank : replica.rank + 1])
         elif record := _record(holders, replica, directory):
             found.add(record[FROZEN_VERSION])
     return found

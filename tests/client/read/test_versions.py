@@ -1,5 +1,6 @@
 """One read sees one version, on every route, and training goes on."""
 
+import concurrent.futures
 import os
 import threading
 import time
@@ -406,3 +407,21 @@ def test_memory_that_is_freed_in_one_update_and_back_in_the_next(space, then):
         offloaded.fill_(-1)
     found = [space.get_tensor(name).local_copy()[0] for name in space.names()]
     assert found == {"nothing": [-1], "register": [2], "unregister": []}[then]
+
+
+def test_a_read_between_two_ranks_snapshots_of_a_new_length_waits_for_the_second(lab):
+    def step(me):
+        with me.space.update():
+            pass
+
+    space, [other] = lab.space(2)
+    space.snapshot({"log": "a"})
+    other.run(lambda me: me.space.snapshot({"log": "a"}))
+    other.run(step)
+    space.snapshot({"log": "longer"})
+    target = {"log": ""}
+    pull = space.pull_async(target)
+    with pytest.raises(concurrent.futures.TimeoutError):
+        pull.result(0.5)
+    other.run(lambda me: me.space.snapshot({"log": "longer"}))
+    assert pull.result().version == 1 and target == {"log": "longer"}
