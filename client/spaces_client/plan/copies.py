@@ -86,13 +86,16 @@ class Copies:
 
     def __getitem__(self, index: slice | Ints | NDArray[np.bool_]) -> Copies:
         """Some of the copies, with just the patterns that they use."""
-        patterns, which = self.patterns, self.which[index]
+        which = self.which[index]
         if isinstance(index, slice) and len(which) == len(self):
             return self
-        if len(patterns) > 1 and len(which) < len(self):
-            used, which = np.unique(which, return_inverse=True)
-            patterns = [patterns[at] for at in used.tolist()]
-        return Copies(patterns, which, self._ends[:, index], self._names)
+        some = Copies(self.patterns, which, self._ends[:, index], self._names)
+        return some.pruned() if len(self.patterns) > 1 and len(which) < len(self) else some
+
+    def pruned(self) -> Copies:
+        """Without unused patterns. Routes judge a task by its patterns, so it must have none."""
+        used, which = np.unique(self.which, return_inverse=True)
+        return Copies([self.patterns[at] for at in used.tolist()], which, self._ends, self._names)
 
     def name(self, index: int) -> str:
         """Of the tensor that a copy reads."""

@@ -103,4 +103,6 @@ def plan_copies(
     read = np.frombuffer(b"".join(entries), np.int64)[starts[parts] + places[chosen]]
     ends = ints([np.arange(len(parts)), ints(slots)[parts], parts])
     copies = Copies(groups.patterns, patterns[chosen], ends, names)
+    if groups.contested:
+        copies = copies.pruned()
     return Plan(copies, ranks[chosen], read, holders, list(groups.contested))

@@ -156,3 +156,20 @@ def test_no_number_of_small_reads_evicts_a_large_plan(owner, monkeypatch):
         with builds() as built:
             reader.pull(target)
     assert not built
+
+
+def test_a_snapshot_keeps_its_version_beside_a_live_replica_that_is_passed_over(lab):
+    def offer(me):
+        state = {"w": torch.full((4,), float(me.rank))}
+        me.space.register_state_dict(state) if me.rank else me.space.snapshot(state)
+        with me.space.update():
+            pass
+
+    job, versions = lab.job(2), set()
+    job.run(offer)
+    # Each reader has a preference of its own.
+    while len(versions) < 2:
+        with connect(job) as reader:
+            reader.names()
+            versions.add(version := reader.pull(target := {"w": torch.empty(4)}, timeout=5).version)
+            assert target["w"].tolist() == [version] * 4
