@@ -175,6 +175,7 @@ def test_the_architecture_can_come_from_its_class_name():
         (LLAMA | {"hidden_size": 20}, r"num_attention_heads \(8\) must divide hidden_size"),
         (LLAMA | {"tie_word_embeddings": "false"}, "tie_word_embeddings is 'false'"),
         (LLAMA | {"dtype": "float17"}, "dtype is 'float17'"),
+        (LLAMA | {"dtype": ["float16"]}, "must be a dtype"),
         (LLAMA | {"quantization_config": {"bits": 4}}, "quantization_config is set"),
         (GPT2 | {"n_head": 3}, r"n_head \(3\) must divide n_embd"),
         (GPT2 | {"add_cross_attention": True}, "add_cross_attention"),

@@ -151,7 +151,7 @@ def _given_split(name: str, shape: Shape, dim: object) -> Split | None:
 
 
 def _dtype(value: object, field: str) -> str:
-    if (name := _DTYPES.get(dtype_name(value).strip().lower())) is None:
+    if (name := _DTYPES.get(dtype_name(str(value)).strip().lower())) is None:
         raise LayoutError(
             f"{field} is {reprlib.repr(value)}, and must be a dtype such as bfloat16 or float32."
         )
