@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
+from itertools import compress
 
 import numpy as np
 
@@ -32,22 +33,29 @@ def versions(holders: Holders, replicas: Iterable[Replica], directory: Directory
     return found
 
 
-def oldest_snapshots(everyone: Iterable[Holders], directory: Directory) -> dict[int, int]:
-    """For each rank that has frozen pieces of these names, the lowest of their versions."""
-    by_sharding: dict[Sharding, list[bytes]] = {}
-    for _, sharding, entries in everyone:
-        by_sharding.setdefault(sharding, []).append(entries)
-    oldest, peers = dict[int, int](), directory.peers
-    for sharding, lists in by_sharding.items():
-        table = np.frombuffer(b"".join(lists), np.int64).reshape(len(lists), -1)
-        for (rank, frozen), column in zip(
-            ((one.rank, one.geometry.frozen) for one in sharding.replicas), table.T
-        ):
-            if frozen and rank < len(peers):
-                found = directory.records(peers[rank], column)
-                version = 0 if found is None else int(found[FROZEN_VERSION].min())
-                oldest[rank] = min(version, oldest.get(rank, version))
-    return oldest
+def snapshots_before(
+    version: int, everyone: Iterable[Holders], directory: Directory
+) -> dict[str, frozenset[Replica]]:
+    """For each name that has frozen replicas, those of them that are below the version."""
+    by_sharding: dict[Sharding, list[Holders]] = {}
+    for holders in everyone:
+        by_sharding.setdefault(holders.sharding, []).append(holders)
+    before, peers = dict[str, frozenset[Replica]](), directory.peers
+    for sharding, alike in by_sharding.items():
+        frozen = [r for r in sharding.replicas if r.geometry.frozen and r.rank < len(peers)]
+        if not frozen:
+            continue
+        names, _, entries = zip(*alike)
+        table = np.frombuffer(b"".join(entries), np.int64).reshape(len(alike), -1)
+        old = np.ones((len(alike), len(frozen)), bool)
+        for at, replica in enumerate(frozen):
+            found = directory.records(peers[replica.rank], table[:, sharding.replicas[replica]])
+            if found is not None:
+                old[:, at] = found[FROZEN_VERSION] < version
+        rows = list(map(np.ndarray.tobytes, old))
+        sets = {row: frozenset(compress(frozen, row)) for row in set(rows)}
+        before.update(zip(names, map(sets.__getitem__, rows)))
+    return before
 
 
 def source_key(source: str | View, directory: Directory) -> Hashable:

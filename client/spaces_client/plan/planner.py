@@ -76,8 +76,12 @@ def plan_copies(
     known: Callable[[str], Holders],
     cover: Callable[[ViewPart], tuple[Holders, Tiling]],
     selector: ReplicaSelector,
+    apart: Callable[[str], Hashable] = lambda _: None,
 ) -> Plan:
-    """`known` gives what is cached about a name. `cover` gives tiles with no holes, or raises."""
+    """`known` gives what is cached about a name. `cover` gives tiles with no holes, or raises.
+
+    `apart` gives whatever else about a name `cover` goes by.
+    """
     groups, numbers = _Groups(), dict[Hashable, int]()
     holders: dict[str, Holders] = {}
     # For each part.
@@ -85,7 +89,7 @@ def plan_copies(
     for slot, (view, layout) in enumerate(zip(views, layouts)):
         for part in view.parts:
             (name, shape, dtype), spans, origin = part
-            found, wanted = known(name), (shape, dtype, spans, origin, layout)
+            found, wanted = known(name), (shape, dtype, spans, origin, layout, apart(name))
             if (group := numbers.get((found.sharding, wanted))) is None:
                 found, tiling = cover(part)
                 group = groups.add(part, layout, found.sharding, tiling)

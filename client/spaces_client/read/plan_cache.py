@@ -9,19 +9,19 @@ from __future__ import annotations
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 from spaces_client.locate.directory import Directory
 from spaces_client.locate.locator import Locator
 from spaces_client.locate.peer import Peer
-from spaces_client.locate.records import oldest_snapshots
+from spaces_client.locate.records import snapshots_before
 from spaces_client.plan.copies import Copies, TargetLayout
-from spaces_client.plan.planner import plan_copies
-from spaces_client.plan.sharding import Replica
-from spaces_client.plan.tiling import ReplicaSelector
-from spaces_client.plan.views import View
+from spaces_client.plan.planner import Plan, plan_copies
+from spaces_client.plan.sharding import Holders, Replica
+from spaces_client.plan.tiling import ReplicaSelector, Tiling
+from spaces_client.plan.views import View, ViewPart
 from spaces_client.read.schedule import REUSABLE, PlanOptions, ReadPlan, schedule, shares_of
 from spaces_client.routes.base import STEPS_KEPT
 from spaces_client.routes.router import Router
@@ -66,10 +66,10 @@ class PlanCache:
         self._directory.sync_own()
         self._directory.check_on_failed()
         if not (options.once or options.served or options.cores):
-            kept = self._small.get(key) or self._large.get(key)
+            kept, peers = self._small.get(key) or self._large.get(key), self._directory.peers
             if kept is not None and (plan := self._brought_up_to_date(kept.plan)) is not None:
                 kept.plan = plan
-                if options == REUSABLE or self._chooses_alike(plan, options):
+                if options == REUSABLE or self._chooses_alike(plan, peers, options):
                     return plan
         kept = self._build(key, options, op)
         if options == REUSABLE:
@@ -114,29 +114,30 @@ class PlanCache:
             plan.layout = layout
         return plan if plan.revision == directory.revision else plan.with_records(directory)
 
-    def _chooses_alike(self, plan: ReadPlan, options: PlanOptions) -> bool:
+    def _chooses_alike(self, plan: ReadPlan, peers: list[Peer], options: PlanOptions) -> bool:
         """Whether the options leave the order of the replicas as it was, as most waits do."""
         if not plan.distances:
             return True
-        distance = self._distances(self._directory.peers, options, plan.holders)
-        return len({distance(replica) - was for replica, was in plan.distances.items()}) == 1
+        old, was = self._old_snapshots(options, plan.holders.values()), plan.distances
+        distance = partial(self._distance, peers, options)
+        kinds = {(held.sharding, old.get(name, ())) for name, held in plan.holders.items()}
+        return all(
+            len({distance(behind, one) - was[one] for one in sharding.replicas if one in was}) < 2
+            for sharding, behind in kinds
+        )
 
     def _build(self, key: PlanKey, options: PlanOptions, op: Operation) -> _Kept:
         fault_point("plan.build")
-        directory, (views, layouts) = self._directory, key
+        directory = self._directory
         while True:
             peers = directory.peers
             blank = ReadPlan(directory.layout, route_generation=directory.route_generation)
-            names = (part.info.name for view in views for part in view.parts)
-            distance = self._distances(peers, options, names)
-            selector = ReplicaSelector(distance, self._seed)
-            cover = partial(self._locator.tile, selector=selector, op=op)
-            found = plan_copies(views, layouts, directory.holders, cover, selector)
+            found = self._locate(key, peers, options, op)
             # Ranks and entries mean nothing in a job that took the old one's place meanwhile.
             if peers is not directory.peers:
                 continue
             blank.holders, blank.shares = found.holders, shares_of(found, peers)
-            blank.distances = {replica: distance(replica) for replica in found.contested}
+            blank.distances = {r: self._distance(peers, options, (), r) for r in found.contested}
             if (plan := blank.with_records(directory)) is not None:
                 break
         fault_point("plan.located", op)
@@ -149,30 +150,43 @@ class PlanCache:
         schedule(plan, found.copies, self._router, options, self._seed, weigh)
         return kept
 
-    def _distances(
-        self, peers: list[Peer], options: PlanOptions, names: Iterable[str]
-    ) -> Callable[[Replica], int]:
-        """A rank's frozen pieces count as behind if any that it has of the names is."""
+    def _old_snapshots(
+        self, options: PlanOptions, everyone: Iterable[Holders]
+    ) -> dict[str, frozenset[Replica]]:
+        return (
+            snapshots_before(options.version, everyone, self._directory) if options.version else {}
+        )
+
+    def _distance(
+        self, peers: list[Peer], options: PlanOptions, old: Container[Replica], replica: Replica
+    ) -> int:
+        """`old` has the frozen replicas of the name in question that are behind."""
         directory = self._directory
-        snapshots = cache(lambda: oldest_snapshots(map(directory.holders, names), directory))
+        if peers is not directory.peers:
+            return _UNREACHABLE
+        peer, geometry = peers[replica.rank], replica.geometry
+        far = _SAME_HOST if peer.member.host == directory.host else _OTHER_HOST
+        if peer.own is not None:
+            far = _OWN
+        elif peer.last_error or self._router.choose(peer, direct=geometry.direct) is None:
+            far += _UNREACHABLE
+        if geometry.frozen:
+            behind = replica in old
+        else:
+            unpinned = bool(options.pinned) and peer.rank not in options.pinned
+            behind = unpinned or peer.state.version < options.version
+        return far + _BEHIND * behind
 
-        def distance(replica: Replica) -> int:
-            if peers is not directory.peers:
-                return _UNREACHABLE
-            peer, geometry = peers[replica.rank], replica.geometry
-            far = _SAME_HOST if peer.member.host == directory.host else _OTHER_HOST
-            if peer.own is not None:
-                far = _OWN
-            elif peer.last_error or self._router.choose(peer, direct=geometry.direct) is None:
-                far += _UNREACHABLE
-            if geometry.frozen:
-                behind = options.version > 0 and snapshots().get(peer.rank, 0) < options.version
-            else:
-                unpinned = bool(options.pinned) and peer.rank not in options.pinned
-                behind = unpinned or peer.state.version < options.version
-            return far + _BEHIND * behind
+    def _locate(self, key: PlanKey, peers: list[Peer], options: PlanOptions, op: Operation) -> Plan:
+        (views, layouts), known = key, self._directory.holders
+        everyone = (known(part.info.name) for view in views for part in view.parts)
+        old = self._old_snapshots(options, everyone)
 
-        return distance
+        def cover(part: ViewPart) -> tuple[Holders, Tiling]:
+            distance = partial(self._distance, peers, options, old.get(part.info.name, ()))
+            return self._locator.tile(part, ReplicaSelector(distance, self._seed), op)
+
+        return plan_copies(views, layouts, known, cover, ReplicaSelector(), old.get)
 
 
 def _bytes_of(task: Copies) -> int:

@@ -143,6 +143,17 @@ def test_a_wait_turns_to_the_replica_whose_snapshot_is_new_enough(lab):
         assert reader.pull(target, min_version=1).version == 1 and holds(target, 2)
 
 
+def test_each_name_comes_from_the_replica_whose_snapshot_of_it_is_new_enough(lab):
+    def offer(me):
+        me.space.snapshot(filled(1))
+        me.space.snapshot({name: filled(2)[name] for name in NAMES[10 * me.rank :][:10]})
+
+    job, target = lab.job(2), filled(0)
+    job.run(offer)
+    with connect(job) as reader:
+        assert reader.pull(target, min_version=1, timeout=5).version == 1 and holds(target, 2)
+
+
 def test_no_number_of_small_reads_evicts_a_large_plan(owner, monkeypatch):
     monkeypatch.setattr(plan_cache, "_SMALL_BYTES", 100_000)
     names = [f"many.{index}" for index in range(2000)]
