@@ -14,6 +14,7 @@ from spaces.collectives import all_gather, all_reduce, all_to_all, barrier, redu
 from spaces.collectives.eager import EAGER_BYTES
 from spaces.collectives.state import state_of
 from spaces.space import rank_of
+from spaces_core.faults import inject
 from tests.ranks import Job, inject_for_good
 
 CALLS = int(os.environ.get("COLLECTIVE_CALLS", 400))
@@ -164,6 +165,24 @@ def test_bytes_from_a_rank_that_gave_up_are_never_returned(lab, route, tmp_path)
     job[1].start(outcome, lambda space, _: all_gather(space, ones(size)))
     job[0].run(impatient)
     assert "Rank 0 gave up" in str(job[1].result())
+
+
+def test_an_input_that_is_moved_during_the_call_is_not_read(lab, tmp_path):
+    def run(me):
+        own = ones(EAGER_BYTES)
+
+        def move():
+            own.untyped_storage().resize_(2 * own.nbytes)
+            (tmp_path / "moved").touch()
+
+        with inject("collective.read", wait if me.rank else move):
+            return outcome(me, lambda space, _: all_gather(space, own))
+
+    def wait():
+        while not (tmp_path / "moved").exists():
+            time.sleep(0.01)
+
+    assert isinstance(lab.job(2, timeout=30).run(run)[1], LayoutError)
 
 
 def test_works_inside_update_at_different_versions_and_beside_pulls(lab):

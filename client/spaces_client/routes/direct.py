@@ -9,7 +9,6 @@ from __future__ import annotations
 import errno
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 from spaces_client.locate.directory import Directory
@@ -22,7 +21,7 @@ from spaces_client.routes.storage_checks import StorageChecks
 from spaces_core.arrays import Ints
 from spaces_core.board import MANIFEST_SLOT
 from spaces_core.errors import PeerUnavailableError, PieceGoneError, RacedError, storage_moved
-from spaces_core.manifest import ADDRESS, ENTRY, ID
+from spaces_core.manifest import ADDRESS, ENTRY, FROZEN_VERSION, ID
 from spaces_core.seqlock import WORDS, State, undisturbed
 from spaces_core.system import libc, network
 from spaces_core.system.iovec import Program, Vectors
@@ -110,29 +109,24 @@ class DirectRoute(Route):
         return State(sequence, free_count, manifest_version)
 
 
-@dataclass
 class _Sources:
     """The pieces that a transfer reads, until any of them is replaced."""
 
-    records: Ints
-    storages: StorageChecks
-    # The last free count at which all of them were known to be registered.
-    free_count: int = -1
-
-
-def _sources(copies: Copies, live: Copies, size_word: int, records: Ints) -> _Sources:
-    return _Sources(
-        records[: ID + 1, copies.pieces], StorageChecks(records[:, live.pieces], size_word)
-    )
+    def __init__(self, copies: Copies, size_word: int, records: Ints) -> None:
+        self.records = records = records[:, copies.pieces]
+        # Only a snapshot is frozen above version 0, and no user has a tensor that could move it.
+        (self.movable,) = (records[FROZEN_VERSION] == 0).nonzero()
+        self.storages = StorageChecks(records[:, self.movable], size_word)
+        # The last free count at which all of them were known to be registered.
+        self.free_count = -1
 
 
 class _DirectTransfer:
     def __init__(self, route: DirectRoute, copies: Copies) -> None:
         self._route, self._copies = route, copies
         self._steps = Program(partial(steps_of, copies), STEPS_KEPT)
-        # Frozen memory never changes while it is published, so only the rest needs checks.
-        self._live = copies.where(lambda pattern: not pattern.geometry.frozen)
-        self._sources = Derived(partial(_sources, copies, self._live, route.size_word))
+        self._live = not all(pattern.geometry.frozen for pattern in copies.patterns)
+        self._sources = Derived(partial(_Sources, copies, route.size_word))
 
     def __call__(self, attempt: ReadAttempt) -> State:
         route, sources, fault = self._route, self._sources.of(attempt.records), None
@@ -148,7 +142,7 @@ class _DirectTransfer:
         moved = sources.storages.moved(route.pid)
         after = self._look(attempt, sources, before)
         if moved is not None:
-            raise storage_moved(self._live.name(moved), route.peer.rank)
+            raise storage_moved(self._copies.name(sources.movable[moved]), route.peer.rank)
         if fault is not None:
             route.closed = f"the kernel could not copy its memory ({fault})"
             raise PeerUnavailableError(route.closed)
@@ -159,7 +153,7 @@ class _DirectTransfer:
         state = route.peek_state()
         if state is None:
             raise PeerUnavailableError(route.closed)
-        if self._live.patterns and not undisturbed(before or state, state):
+        if self._live and not undisturbed(before or state, state):
             raise RacedError
         if state.free_count != sources.free_count and len(self._copies):
             if state.free_count > peer.state.free_count:

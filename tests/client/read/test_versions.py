@@ -419,6 +419,7 @@ def test_a_read_between_two_ranks_snapshots_of_a_new_length_waits_for_the_second
     other.run(lambda me: me.space.snapshot({"log": "a"}))
     other.run(step)
     space.snapshot({"log": "longer"})
+    assert space.names() == ["log"]
     target = {"log": ""}
     pull = space.pull_async(target)
     with pytest.raises(concurrent.futures.TimeoutError):
