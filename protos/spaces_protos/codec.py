@@ -52,16 +52,18 @@ def decode_roster(message: pb.Roster) -> Roster:
     return Roster(message.name, message.id, members, message.rank)
 
 
-def encode_manifest(manifest: Manifest, *, guards: bool) -> pb.Manifest:
-    """With `columns`."""
+def encode_manifest(manifest: Manifest, *, guards: bool, level: int = 1) -> pb.Manifest:
+    """With `columns`. `level` is zlib's."""
     message, records = _envelope(manifest)
     columns, numbers = message.columns, records[:GUARD].astype("<i8", order="C")
     numbers[:, 1:] -= records[:GUARD, :-1]
-    columns.numbers = zlib.compress(numbers.tobytes(), 1)
+    columns.numbers = zlib.compress(numbers.tobytes(), level)
     if guards:
         columns.guards = records[GUARD:].astype("<i8", copy=False).tobytes()
     if manifest.names:
-        columns.described = zlib.compress(msgpack.packb([manifest.names, manifest.geometry_of]), 1)
+        columns.described = zlib.compress(
+            msgpack.packb([manifest.names, manifest.geometry_of]), level
+        )
     for geometry in manifest.geometries:
         columns.geometries.add(**_fields(geometry), frozen=geometry.frozen, direct=geometry.direct)
     return message

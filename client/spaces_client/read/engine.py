@@ -175,7 +175,7 @@ class Engine:
             if len(plan.own_copies) and not batch.new:
                 check_no_overlap(plan.own_copies, plan.records, batch.tensors, addresses)
             plan.targets = listed, addresses
-        attempt = ReadAttempt(batch.tensors, addresses, plan.records, op, progress)
+        attempt = ReadAttempt(batch.tensors, addresses, plan.records, op, progress, plan.revision)
         fault_point("read.attempt", attempt)
         batch.touched = True
         run_task = partial(self._run_at_once if plan.at_once else self._run_task, attempt)

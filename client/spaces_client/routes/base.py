@@ -29,7 +29,8 @@ class ReadAttempt:
     """One attempt at a plan: the memory at both ends, and the signal to give up.
 
     `addresses` are those of the destinations, and `records` those of the plan's pieces. Each is the
-    same object as in the attempt before, unless it has changed.
+    same object as in the attempt before, unless it has changed. The records were current at the
+    directory's `revision`.
     """
 
     def __init__(
@@ -39,9 +40,10 @@ class ReadAttempt:
         records: Ints,
         op: Operation,
         progress: Callable[[], None],
+        revision: int = 0,
     ) -> None:
         self.tensors, self.addresses, self.records = tensors, addresses, records
-        self.op, self.progress = op, progress
+        self.op, self.progress, self.revision = op, progress, revision
         self._aborted = False
         self.on_abort: list[Callable[[], object]] = []
 

@@ -160,8 +160,9 @@ class _DirectTransfer:
                 route.directory.catch_up(peer, state.free_count, attempt.op)
             if state.free_count > peer.state.free_count:
                 raise peer.last_error or PeerUnavailableError("it did not answer in time")
-            now = route.directory.records(peer, sources.records[ENTRY])
-            if now is None or now[ID].tobytes() != sources.records[ID].tobytes():
-                raise PieceGoneError
+            if route.directory.revision != attempt.revision:
+                now = route.directory.records(peer, sources.records[ENTRY])
+                if now is None or now[ID].tobytes() != sources.records[ID].tobytes():
+                    raise PieceGoneError
             sources.free_count = state.free_count
         return state

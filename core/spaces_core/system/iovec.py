@@ -68,10 +68,10 @@ class VectorList:
         )
 
     def add(self, runs: Runs, base: int = 0) -> None:
-        number = runs.number
-        self.starts += runs.starts(base)
-        self.sizes += [runs.size] * number
-        self.nbytes += number * runs.size
+        starts = runs.starts(base)
+        self.starts += starts
+        self.sizes += [runs.size] * len(starts)
+        self.nbytes += len(starts) * runs.size
 
     def build(self) -> Vectors:
         return Vectors.of(self.starts, self.sizes)

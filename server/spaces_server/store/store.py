@@ -36,7 +36,7 @@ class RankStore:
 
     def post_changes(self, since: int) -> None:
         """Let direct readers that know this manifest version catch up without a call."""
-        message = encode_manifest(self.manifest(since), guards=True)
+        message = encode_manifest(self.manifest(since), guards=True, level=0)
         self.seqlock.board.post(MANIFEST_SLOT, since, message.SerializeToString())
 
     def close(self) -> None:

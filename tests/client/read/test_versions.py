@@ -418,11 +418,11 @@ def test_a_read_between_two_ranks_snapshots_of_a_new_length_waits_for_the_second
     space.snapshot({"log": "a"})
     other.run(lambda me: me.space.snapshot({"log": "a"}))
     other.run(step)
-    space.snapshot({"log": "longer"})
+    space.snapshot({"log": 100 * "a"})
     assert space.names() == ["log"]
     target = {"log": ""}
     pull = space.pull_async(target)
     with pytest.raises(concurrent.futures.TimeoutError):
         pull.result(0.5)
-    other.run(lambda me: me.space.snapshot({"log": "longer"}))
-    assert pull.result().version == 1 and target == {"log": "longer"}
+    other.run(lambda me: me.space.snapshot({"log": 100 * "a"}))
+    assert pull.result().version == 1 and target == {"log": 100 * "a"}
