@@ -9,7 +9,7 @@ PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos spaces_protos/sp
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 SLOW := slow or download
 
-.PHONY: demo test test-slow test-all lint bench chart protos check-protos check-install check-versions
+.PHONY: demo test test-slow test-all test-gpu lint bench chart protos check-protos check-install check-versions
 
 demo: .venv/run
 	$(BIN)/spaces demo
@@ -23,6 +23,14 @@ test-slow: .venv/test
 
 test-all: .venv/test
 	$(PYTEST)
+
+# torch's build for CUDA must be there already, so this runs in the environment that PYTHON is in.
+test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/core:$(CURDIR)/protos:$(CURDIR)/server:$(CURDIR)/client
+test-gpu:
+	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
+	$(PYTHON) -m pytest -m gpu
+	$(PYTHON) -m spaces demo
+	$(PYTHON) -m benchmarks cuda
 
 bench: .venv/test
 	$(BIN)/python -m benchmarks

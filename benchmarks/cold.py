@@ -36,9 +36,9 @@ def _first(count: int, rounds: int) -> Timings:
         return race_reads(reader, {}, rounds, sources, targets, reopen, reopen)
 
 
-def _snapshots(count: int, rounds: int, route: str) -> Timings:
+def _snapshots(count: int, rounds: int, routes: list[str] | None) -> Timings:
     sources, targets = small_tensors(count)
-    with Spaces(routes=[route]) as space:
+    with Spaces(routes=routes) as space:
 
         def renew(name: str) -> None:
             """Both turns follow a snapshot and one pull, in the opposite order."""
@@ -102,7 +102,7 @@ def _updates(count: int, rounds: int) -> Timings:
 
 
 def _pulls(count: int, rounds: int, seconds: float) -> list[Timings]:
-    snapshots = (_snapshots(count, rounds, route) for route in ("direct", "stream"))
+    snapshots = (_snapshots(count, rounds, routes) for routes in (None, ["stream"]))
     return [_first(count, rounds), *snapshots, _waits(count, max(2, rounds // 2), seconds)]
 
 

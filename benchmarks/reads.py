@@ -17,17 +17,17 @@ from benchmarks import bare_grpc, rivals
 from benchmarks.harness import Contenders, Row, State, Timings, extra_mib, race_reads
 from spaces import Spaces, dist_run
 
-_ROUTES = ("direct", "stream", "grpc")
+_ROUTES = ("mapped", "direct", "stream", "grpc")
 _SMALL_READS = 500
 _LOOP_READS = 4
 COPY_LOOP = "local loop of `copy_`"
 
 
 def _open(stack: ExitStack, sources: State) -> dict[str, Spaces]:
-    """A space for each route, in which rank 1 has published the sources."""
+    """A space for each route, in which rank 1 has published the sources or their snapshot."""
     spaces = {route: stack.enter_context(Spaces(route, routes=[route])) for route in _ROUTES}
-    for space in spaces.values() if dist.get_rank() == 1 else ():
-        space.register_state_dict(sources)
+    for route, space in spaces.items() if dist.get_rank() == 1 else ():
+        (space.snapshot if route == "mapped" else space.register_state_dict)(sources)
     return spaces
 
 
@@ -98,6 +98,8 @@ def large(smoke: bool) -> list[Row]:
         print(f"Extra MiB on {route}: {extra}", file=sys.stderr)
     same_host = f"{mib} MiB, same host"
     lines = [
+        (f"{mib} MiB snapshot, same host", "mapped", "memcpy", 1.3),
+        (f"{mib} MiB snapshot, same host", "mapped", "Ray", None),
         (f"{same_host}, into `out=`", "direct", "memcpy", 0.8),
         *((f"{same_host}, into `out=`", "direct", b, None) for b in ("Ray", "gloo", "torch.rpc")),
         (f"{same_host}, into a new tensor", "new tensor", "memcpy", 0.4),
@@ -170,9 +172,8 @@ def _many(count: int, rounds: int) -> Timings:
     with ExitStack() as stack:
         spaces = _open(stack, sources)
         reader: Contenders = {
-            "direct": partial(spaces["direct"].pull, targets),
+            **{route: partial(spaces[route].pull, targets) for route in _ROUTES if route != "grpc"},
             "module": partial(spaces["direct"].pull, module),
-            "stream": partial(spaces["stream"].pull, targets),
             COPY_LOOP: copy_loop(sources, targets),
             **rivals.contenders(stack, sources, targets),
         }
@@ -186,6 +187,7 @@ def many(smoke: bool) -> list[Row]:
         (f"{work}, same host", "direct", COPY_LOOP, 0.7),
         (f"{work}, same host", "direct", "Ray", 3.0),
         (f"{work}, same host", "direct", "torch.rpc", None),
+        (f"{work} of a snapshot, same host", "mapped", "Ray", None),
         (f"{work} into a module, same host", "module", COPY_LOOP, None),
         (f"{work} on `stream`", "stream", "torch.rpc", None),
     ]

@@ -50,8 +50,8 @@ def _fsdp1(plain: nn.Module, path: Path) -> Contenders:
     }
 
 
-def _fsdp2(sharded: nn.Module, path: Path, device: str, pending: list[Future[Any]]) -> Contenders:
-    mesh = DeviceMesh.from_group(dist.group.WORLD, device)
+def _fsdp2(sharded: nn.Module, path: Path, pending: list[Future[Any]]) -> Contenders:
+    mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
     for module in (*sharded.children(), sharded):
         fully_shard(module, mesh=mesh)
     # Stock's background save needs a group of its own, or it would collide with the barriers.
@@ -69,13 +69,10 @@ def _fsdp2(sharded: nn.Module, path: Path, device: str, pending: list[Future[Any
     }
 
 
-def _rank(width: int, layers: int, rounds: int, path: Path, device: str) -> Timings:
+def _rank(width: int, layers: int, rounds: int, path: Path) -> Timings:
     warnings.simplefilter("ignore")
     pending: list[Future[Any]] = []
-    contenders = _fsdp2(model(width, layers), path, device, pending)
-    # FSDP1's own state dict is a collective, which on a GPU would be fair only over NCCL.
-    if device == "cpu":
-        contenders |= _fsdp1(model(width, layers), path)
+    contenders = _fsdp2(model(width, layers), path, pending) | _fsdp1(model(width, layers), path)
 
     def finish(_: str) -> None:
         while pending:
@@ -85,10 +82,10 @@ def _rank(width: int, layers: int, rounds: int, path: Path, device: str) -> Timi
     return race_saves(contenders, rounds, path, is_right, [_RAW], finish=finish)
 
 
-def saves(smoke: bool, device: str = "cpu") -> list[Row]:
+def saves(smoke: bool) -> list[Row]:
     """The files go to the temporary folder, so TMPDIR chooses the disk."""
     width, layers, rounds = (64, 2, 2) if smoke else (3000, 20, 5)
     with tempfile.TemporaryDirectory(prefix="spaces-save-") as scratch:
-        arguments = width, layers, rounds, Path(scratch, "checkpoint"), device
+        arguments = width, layers, rounds, Path(scratch, "checkpoint")
         timings = slowest(spaces.dist_run(_rank, 2, arguments))
-    return [Row.of(work, timings, ours, *rest) for work, ours, *rest in _ROWS if ours in timings]
+    return [Row.of(work, timings, ours, *rest) for work, ours, *rest in _ROWS]

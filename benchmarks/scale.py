@@ -44,7 +44,7 @@ def _manifests(infos: list[TensorInfo], ranks: int) -> Iterator[bytes]:
             for shape, box in zip(shapes, boxes)
         ]
         at = _ADDRESS + 64 * random.integers(1 << 26, size=len(ids))
-        records = ints([ids, ids, 0 * ids, at, at, at, 0 * ids + 2 * _ROWS * _COLUMNS])
+        records = ints([ids, ids, 0 * ids, at, at, at, 0 * ids + 2 * _ROWS * _COLUMNS, 0 * ids])
         manifest = Manifest(
             State(), True, records, names, geometries, geometry_of, [], RouteInfo(pid=1)
         )

@@ -2,52 +2,57 @@
 
     python examples/weight_sync.py
 
-It needs `transformers`, and downloads the model on the first run.
+It needs `transformers`, and downloads the model on the first run. It uses a GPU if there is one.
+With SPACES_CUDA_IPC=1 and `--snapshot cuda`, the weights go from GPU to GPU.
 """
 
 import argparse
+import hashlib
 import multiprocessing
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import spaces
 
 PROMPT = "The weights move while the trainer keeps"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def tokenize(name):
-    return AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt").input_ids
+def digest(tensors):
+    checksum = hashlib.sha256()
+    for tensor in tensors:
+        checksum.update(tensor.detach().cpu().numpy())
+    return checksum.hexdigest()
 
 
 def serve(name, address, token, pipe):
     """An inference worker: a plain model, no process group, and random weights to begin with."""
-    torch.set_num_threads(1)
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), dtype=torch.float32)
-    model.eval()
-    tokens = tokenize(name)
+    model.to(DEVICE)
     with spaces.connect(address, token) as reader:
         while version := pipe.recv():
             report = reader.pull(model, min_version=version)
-            with torch.no_grad():
-                pipe.send((report, model(tokens).logits.numpy()))
+            pipe.send((report, digest(model.parameters())))
 
 
-def train(name, steps):
+def train(name, steps, snapshot_device):
     torch.set_num_threads(1)
-    # eval() turns dropout off, so that the two sides' logits can be compared.
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
-    mesh, tokens = init_device_mesh("cpu", (dist.get_world_size(),)), tokenize(name)
+    if DEVICE == "cuda":
+        # The process group is gloo's, so the ranks may share one GPU.
+        torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokens = AutoTokenizer.from_pretrained(name)(PROMPT, return_tensors="pt").input_ids.to(DEVICE)
+    mesh = DeviceMesh.from_group(dist.group.WORLD, DEVICE)
     blocks = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
     for module in (*blocks, model):
         fully_shard(module, mesh=mesh)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 
     with spaces.Spaces() as space:
-        space.register_module(model)
         space.track(optimizer)
         if space.rank == 0:
             context = multiprocessing.get_context("spawn")
@@ -57,36 +62,38 @@ def train(name, steps):
             worker.start()
             theirs.close()
 
-        output = model(tokens, labels=tokens)
         for _ in range(steps):
-            output.loss.backward()
+            (loss := model(tokens, labels=tokens).loss).backward()
             optimizer.step()
             optimizer.zero_grad()
+            space.snapshot(model, device=snapshot_device)
+            # Only for the check: torch's own all-gather of the same weights.
+            expected = digest(parameter.full_tensor() for parameter in model.parameters())
             if space.rank == 0:
                 pipe.send(space.version)
-            # The worker pulls during this forward.
-            output = model(tokens, labels=tokens)
-            if space.rank == 0:
-                compare(*pipe.recv(), output)
+                compare(*pipe.recv(), expected, loss.item())
+            dist.barrier()
 
         if space.rank == 0:
             pipe.send(None)
             worker.join()
 
 
-def compare(report, logits, output):
-    if not torch.equal(torch.from_numpy(logits), output.logits):
-        raise AssertionError(f"The worker's logits differ at version {report.version}.")
+def compare(report, pulled, expected, loss):
+    if pulled != expected:
+        raise AssertionError(f"The worker's weights differ at version {report.version}.")
     routes = ", ".join(f"{n / 1e6:.0f} MB {route}" for route, n in report.bytes_by_route.items())
+    speed = sum(report.bytes_by_route.values()) / report.seconds / 1e9
     print(
-        f"version {report.version}: loss {output.loss.item():.3f}, pulled {routes} in "
-        f"{report.seconds * 1e3:.0f} ms, logits equal the trainer's"
+        f"version {report.version} on {DEVICE}: loss {loss:.3f}, pulled {routes} in "
+        f"{report.seconds * 1e3:.0f} ms ({speed:.1f} GB/s), every bit equal"
     )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--snapshot", default="cpu", help="the device that holds the snapshots")
     options = parser.parse_args()
-    spaces.dist_run(train, world_size=2, args=(options.model, options.steps))
+    spaces.dist_run(train, world_size=2, args=(options.model, options.steps, options.snapshot))

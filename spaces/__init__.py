@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from spaces_core.errors import AuthenticationError as AuthenticationError
     from spaces_core.errors import CheckpointError as CheckpointError
     from spaces_core.errors import ClosedError as ClosedError
+    from spaces_core.errors import DeviceError as DeviceError
     from spaces_core.errors import DtypeError as DtypeError
     from spaces_core.errors import IncompleteTensorError as IncompleteTensorError
     from spaces_core.errors import IndexingError as IndexingError
@@ -57,7 +58,7 @@ _NAMES = {
     "spaces_client.runtime.future": "SpacesFuture",
     "spaces_client.tensor": "RemoteTensor cat stack",
     "spaces_core.errors": "SpacesError ArgumentError AuthenticationError CheckpointError "
-    "ClosedError DtypeError IncompleteTensorError IndexingError LayoutError LimitError "
+    "ClosedError DeviceError DtypeError IncompleteTensorError IndexingError LayoutError LimitError "
     "PeerUnavailableError ProtocolError RankFailedError SettingError TensorNotFoundError "
     "VersionConflictError",
     "spaces_core.system.network": "TLS",

@@ -83,7 +83,7 @@ class Reader:
     ) -> SpacesFuture[PullReport]:
         """Start `pull` in the background. Leave the target alone until it has ended."""
         pull = Pull(self._client, self._bindings, target, prefix, mapping, cast)
-        return self._client.start(lambda op: pull.run(op, min_version), timeout)
+        return self._client.start_read(lambda op: pull.run(op, min_version), timeout)
 
     def stats(self) -> dict[str, dict[int, int]]:
         """The payload bytes that this process has read so far, as {route: {rank: bytes}}."""

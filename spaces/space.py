@@ -30,6 +30,7 @@ from spaces_core.arguments import expect, integer
 from spaces_core.errors import ArgumentError, LayoutError, TensorNotFoundError
 from spaces_core.limits import check_name
 from spaces_core.system import network
+from spaces_core.system.devices import Device
 
 Size = Sequence[int] | int
 
@@ -88,7 +89,7 @@ class Spaces(Reader):
     @property
     def version(self) -> int:
         """The last version that this rank has published."""
-        return self._store.state().version
+        return self._store.versions.version
 
     def register(self, name: str, tensor: torch.Tensor) -> None:
         """Publish a tensor, or this rank's part of a DTensor or a ShardedTensor.
@@ -181,6 +182,7 @@ class Spaces(Reader):
                 "it has registered itself."
             )
         self._publisher.withdraw([name])
+        self._snapshots.forget([name])
 
     def get_tensor(self, name: str) -> RemoteTensor:
         unbound = super().get_tensor(name)
@@ -220,14 +222,16 @@ class Spaces(Reader):
         model_or_state_dict: nn.Module | Mapping[Any, Any],
         prefix: str = "",
         dtype: torch.dtype | None = None,
+        *,
+        device: Device = "cpu",
     ) -> None:
         """Publish a frozen copy of this rank's pieces, whose readers never hold up an update.
 
-        `dtype` converts the floating-point tensors. The copy has this rank's version. One that
-        would replace a copy of the same version raises the version first.
+        `dtype` converts the floating-point tensors, and `device` is where the copy lies. It has
+        this rank's version. One that would replace a copy of the same version raises that first.
         """
         self._client.lifetime.check()
-        self._snapshots.take(model_or_state_dict, prefix, dtype)
+        self._snapshots.take(model_or_state_dict, prefix, dtype, device)
 
     def __repr__(self) -> str:
         name = self._rank.roster.name

@@ -2,6 +2,7 @@ import os
 import signal
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from tests.ranks import Groups, Lab
@@ -22,7 +23,10 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files start first, so that neither worker is left to finish alone."""
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+    # The longest files start first, so that neither worker is left to finish alone.
     items.sort(key=lambda item: item.path.name not in ("test_benchmarks.py", "test_ray.py"))
 
 

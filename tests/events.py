@@ -1,6 +1,7 @@
 """Orders a test's events by the library's fault points."""
 
 import threading
+import time
 from contextlib import contextmanager
 
 from spaces_core.faults import inject
@@ -13,6 +14,13 @@ def reaching(point):
     with inject(point, lambda *_: reached.set()):
         yield
         reached.wait()
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (holds := condition()) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return holds
 
 
 def after_each_step(action):

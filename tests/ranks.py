@@ -23,6 +23,7 @@ import torch.distributed as dist
 
 from spaces import Spaces
 from spaces_core.faults import inject
+from tests.devices import export_live_tensors
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -120,6 +121,13 @@ def inject_for_good(me, point, action):
     vars(me).setdefault("faults", ExitStack()).enter_context(inject(point, action))
 
 
+def for_route(job, route):
+    """Have the live tensors that a job registers from now on be readable over that route."""
+    if route == "mapped":
+        Job(job).run(export_live_tensors)
+    return job
+
+
 class Here:
     """The test's own process, with a Process's `run`."""
 
@@ -148,6 +156,8 @@ class Job(list):
 def _open(me, path, rank, world_size, options):
     me.rank, me.world_size = rank, world_size
     store = dist.FileStore(path, -1)
+    if options.get("routes") == ["mapped"] and not getattr(me, "is_the_test", False):
+        export_live_tensors(me)
     me.space = Spaces(store=store, rank=rank, world_size=world_size, **options)
 
 
@@ -204,7 +214,7 @@ class Lab:
         others, path = Job(self.process() for _ in range(1, world_size)), self.store_path()
         for rank, process in enumerate(others, 1):
             process.start(_open, path, rank, world_size, options)
-        here = Here()
+        here = Here(is_the_test=True)
         here.run(_open, path, 0, world_size, options)
         self.keep(here.me.space)
         for process in others:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import chart, rivals
+from benchmarks import chart, cuda, rivals
 
 
 def _smoke(*names):
@@ -26,7 +26,7 @@ def _smoke(*names):
 @pytest.mark.timeout(400)
 def test_the_benchmark_command_prints_a_ratio_for_every_row():
     rows = _smoke().splitlines()[2:]
-    assert len(rows) == 26
+    assert len(rows) == 27
     assert all(float(row.split("|")[4].partition("x")[0]) >= 0 for row in rows)
 
 
@@ -41,6 +41,12 @@ def test_other_tables_have_rows_or_say_why_not():
         widths = [line.count("|") for line in text.splitlines() if line.startswith("|")]
         left_out = name in ("hosts", "cuda") and text.startswith("Left out")
         assert left_out or (len(widths) > 2 and len(set(widths)) == 1), text
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_the_gpu_benchmarks_code_runs_on_a_cpu():
+    assert [row.ratio.median > 0 for row in cuda.transfers(True, "cpu")] == [True] * 6
 
 
 def test_the_chart_shows_the_tables_figures():

@@ -23,6 +23,7 @@ from spaces_client.runtime.workers import Workers
 from spaces_core import limits
 from spaces_core.errors import LayoutError
 from spaces_core.manifest import Roster, TensorInfo
+from spaces_core.system.devices import CallerStreams
 from spaces_core.system.tensors import allocate, torch_dtype
 
 Result = TypeVar("Result")
@@ -92,6 +93,19 @@ class Client:
             future.cancel()
             raise
         return future
+
+    def start_read(
+        self, read: Callable[[Operation], Result], timeout: float | None
+    ) -> SpacesFuture[Result]:
+        """`start`, for a read that must follow what this thread has queued on its GPUs."""
+        streams = CallerStreams()
+
+        def work(op: Operation) -> Result:
+            streams.adopt()
+            op.events = streams.events
+            return read(op)
+
+        return self.start(work, timeout)
 
     def read(
         self,

@@ -4,6 +4,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import torch
@@ -20,18 +21,16 @@ from spaces_core.arguments import expect, integer
 from spaces_core.dtypes import VALUE
 from spaces_core.errors import (
     ArgumentError,
-    DeviceError,
     DtypeError,
     IndexingError,
     LayoutError,
     SpacesError,
 )
 from spaces_core.manifest import TensorInfo
+from spaces_core.system.devices import Device, check_device, indexed
 from spaces_core.system.tensors import allocate, check_dense, torch_dtype
 from spaces_core.system.values import unpack
 from spaces_core.wording import first_few
-
-Device = torch.device | str | int
 
 
 class RemoteTensor:
@@ -147,7 +146,10 @@ class RemoteTensor:
         timeout: float | None = None,
     ) -> SpacesFuture[torch.Tensor]:
         """Start `local_copy` and return at once. Leave `out` alone until it has ended."""
-        return self._client.start(lambda op: self._read(out, dtype, device, op), timeout)
+        # The current device is the calling thread's. The future raises what is wrong with this one.
+        with suppress(Exception):
+            device = None if device is None else indexed(device)
+        return self._client.start_read(lambda op: self._read(out, dtype, device, op), timeout)
 
     def handle(self) -> bytes:
         """A few bytes from which `from_handle` makes this view in another process of the space.
@@ -201,7 +203,7 @@ class RemoteTensor:
     ) -> Any:
         expect(dtype, torch.dtype, "dtype", optional=True)
         if device is not None:
-            _check_device(device)
+            check_device(device)
 
         def fetch(view: View) -> Any:
             if view.dtype == VALUE:
@@ -241,17 +243,8 @@ class RemoteTensor:
         targets.check_writable(out, label)
         if dtype is not None and out.dtype != dtype:
             raise DtypeError(f"{label} is {out.dtype}, but dtype={dtype}. Make them agree.")
-        if device is not None and torch.empty(0, device=device).device != out.device:
+        if device is not None and indexed(device) != out.device:
             raise LayoutError(f"{label} is on {out.device}, but device={device}. Make them agree.")
-
-
-def _check_device(device: Device) -> None:
-    try:
-        torch.device(device)
-    except TypeError:
-        raise ArgumentError(f"`device` must be a device or its name, not {device!r}.") from None
-    except RuntimeError as error:
-        raise DeviceError(f"`device` is {device!r}, which torch cannot use: {error}") from None
 
 
 def client_of(tensor: RemoteTensor) -> Client:

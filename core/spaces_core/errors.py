@@ -68,7 +68,7 @@ class ArgumentError(SpacesError, TypeError):
 
 
 class DeviceError(SettingError, RuntimeError):
-    """An argument names a device that torch does not know."""
+    """A device is unknown to torch, or did not finish its work in time."""
 
 
 class CheckpointError(SpacesError, OSError):
@@ -104,6 +104,13 @@ def storage_moved(name: str, rank: int) -> LayoutError:
     return LayoutError(
         f"The memory of {name!r} on rank {rank} was moved or freed outside update(). Register "
         "the tensor again, or make such changes inside `with space.update():`."
+    )
+
+
+def device_timed_out(device: object, seconds: float) -> DeviceError:
+    return DeviceError(
+        f"{device} did not finish its queued work within {seconds:.3g} s. Check whether it is in a "
+        "collective that waits for another rank, or allow a longer timeout."
     )
 
 

@@ -1,5 +1,8 @@
 """The limits and intervals of the protocol. docs/reference/protocol.md lists them for users."""
 
+import resource
+import sys
+
 from spaces_core.errors import LayoutError, LimitError, ProtocolError
 
 PROTOCOL = 1
@@ -21,6 +24,14 @@ MAX_VERSION = (1 << 62) - 1
 LEASE_SECONDS = 10.0
 # A peer that is silent for this long is passed over in favour of a replica.
 STALL_SECONDS = 3.0
+# The longest wait for a device in a call that has no timeout. It is NCCL's default in torch.
+DEVICE_SECONDS = 600.0
+
+
+def descriptor_share(parts: int) -> int:
+    """That fraction of this process's `ulimit -n`."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit // parts
 
 
 def check_name(name: str) -> None:

@@ -19,7 +19,10 @@ from spaces_core.strided import Strided
 from spaces_core.system.network import pid_namespace
 
 # Records travel as one array, with a column for each piece and these rows. See spaces.proto.
-ENTRY, ID, FROZEN_VERSION, ADDRESS, GUARD, STORAGE_ADDRESS, STORAGE_BYTES = range(FIELDS := 7)
+FIELDS = 8
+ENTRY, ID, FROZEN_VERSION, ADDRESS, GUARD, STORAGE_ADDRESS, STORAGE_BYTES, EXPORT = range(FIELDS)
+# How a piece's memory can be mapped.
+HOST_EXPORT, CUDA_EXPORT = "host", "cuda"
 
 
 class TensorInfo(NamedTuple):
@@ -58,6 +61,8 @@ class Geometry(NamedTuple):
     frozen: bool = False
     # Whether the kernel can copy its memory, as the direct route needs.
     direct: bool = False
+    # The kind of export that its memory lies in, as the mapped route needs, or "".
+    export: str = ""
 
     def memory_order(self) -> list[int]:
         """The dimensions, outermost first, in the order in which a region's bytes travel."""
@@ -87,6 +92,8 @@ class RouteInfo(NamedTuple):
     pid_namespace: str = ""
     words: int = 0
     size_word: int = 0
+    export_socket: str = ""
+    export_key: bytes = b""
 
     @staticmethod
     def of_this_process(words: int, size_word: int) -> RouteInfo:

@@ -65,7 +65,8 @@ def encode_manifest(manifest: Manifest, *, guards: bool, level: int = 1) -> pb.M
             msgpack.packb([manifest.names, manifest.geometry_of]), level
         )
     for geometry in manifest.geometries:
-        columns.geometries.add(**_fields(geometry), frozen=geometry.frozen, direct=geometry.direct)
+        flags = {"frozen": geometry.frozen, "direct": geometry.direct, "export": geometry.export}
+        columns.geometries.add(**_fields(geometry), **flags)
     return message
 
 
@@ -74,14 +75,14 @@ def encode_pieces(manifest: Manifest) -> pb.Manifest:
     message, records = _envelope(manifest)
     fields = list(map(_fields, manifest.geometries))
     for name, at, record in zip(manifest.names, manifest.geometry_of, records.T.tolist()):
-        _, piece_id, version, address, guard, storage_address, storage_bytes = record
+        _, piece_id, version, address, guard, storage_address, storage_bytes, _ = record
         message.pieces.add(
             **fields[at],
             id=piece_id,
             name=name,
             frozen_version=version if manifest.geometries[at].frozen else None,
             address=address if manifest.geometries[at].direct else 0,
-            guard=guard,
+            guard=guard if manifest.geometries[at].direct else 0,
             storage_address=storage_address,
             storage_bytes=storage_bytes,
         )
@@ -102,7 +103,7 @@ def decode_manifest(message: pb.Manifest) -> Manifest:
 
 
 def _envelope(manifest: Manifest) -> tuple[pb.Manifest, Ints]:
-    """A message with no pieces yet, and their records. Those have addresses if `direct` is open."""
+    """A message with no pieces yet, and their records. Those have addresses if a route uses any."""
     message = pb.Manifest(
         state=encode_state(manifest.state),
         complete=manifest.complete,
@@ -111,7 +112,7 @@ def _envelope(manifest: Manifest) -> tuple[pb.Manifest, Ints]:
         numbering=pb.Numbering(**manifest.numbering._asdict()),
     )
     records = manifest.records
-    if not manifest.access.pid:
+    if not (manifest.access.pid or manifest.access.export_socket):
         records = records.copy()
         records[ADDRESS:] = 0
     return message, records
@@ -130,10 +131,10 @@ def _fields(geometry: Geometry) -> dict[str, Any]:
     }
 
 
-def _geometry(m: pb.Geometry | pb.Piece, frozen: bool, direct: bool) -> Geometry:
+def _geometry(m: pb.Geometry | pb.Piece, frozen: bool, direct: bool, export: str = "") -> Geometry:
     # A repeated field gives a slice of itself faster than it iterates.
     box, strides = Box(tuple(m.offset[:]), tuple(m.length[:])), tuple(m.strides[:])
-    return Geometry(tuple(m.shape[:]), m.dtype, box, strides, m.conj, m.neg, frozen, direct)
+    return Geometry(tuple(m.shape[:]), m.dtype, box, strides, m.conj, m.neg, frozen, direct, export)
 
 
 @lru_cache(4)
@@ -151,7 +152,7 @@ def _decode_columns(message: pb.Manifest) -> _Columns:
             [records, np.frombuffer(columns.guards, "<i8").reshape(FIELDS - GUARD, -1)]
         )
     names, geometry_of = _described(columns.described)
-    geometries = [_geometry(one, one.frozen, one.direct) for one in columns.geometries]
+    geometries = [_geometry(one, one.frozen, one.direct, one.export) for one in columns.geometries]
     return records, names, geometries, geometry_of
 
 
@@ -166,7 +167,7 @@ def _decode_pieces(message: pb.Manifest) -> _Columns:
             if extent * ITEMSIZE.get(p.dtype, 0) == p.storage_bytes:
                 address = p.storage_address
         guard = p.guard, p.storage_address, p.storage_bytes
-        records.append((p.id, p.id, p.frozen_version, address, *guard))
+        records.append((p.id, p.id, p.frozen_version, address, *guard, 0))
         names.append(_shared(p.name))
         geometry_of.append(geometries.setdefault(geometry, len(geometries)))
     return ints(records).reshape(-1, FIELDS).T, names, list(geometries), geometry_of

@@ -86,7 +86,7 @@ class Columns(_message.Message):
     def __init__(self, numbers: _Optional[bytes] = ..., guards: _Optional[bytes] = ..., described: _Optional[bytes] = ..., geometries: _Optional[_Iterable[_Union[Geometry, _Mapping]]] = ...) -> None: ...
 
 class Geometry(_message.Message):
-    __slots__ = ("shape", "dtype", "offset", "length", "strides", "conj", "neg", "frozen", "direct")
+    __slots__ = ("shape", "dtype", "offset", "length", "strides", "conj", "neg", "frozen", "direct", "export")
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
@@ -96,6 +96,7 @@ class Geometry(_message.Message):
     NEG_FIELD_NUMBER: _ClassVar[int]
     FROZEN_FIELD_NUMBER: _ClassVar[int]
     DIRECT_FIELD_NUMBER: _ClassVar[int]
+    EXPORT_FIELD_NUMBER: _ClassVar[int]
     shape: _containers.RepeatedScalarFieldContainer[int]
     dtype: str
     offset: _containers.RepeatedScalarFieldContainer[int]
@@ -105,7 +106,8 @@ class Geometry(_message.Message):
     neg: bool
     frozen: bool
     direct: bool
-    def __init__(self, shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., offset: _Optional[_Iterable[int]] = ..., length: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., conj: bool = ..., neg: bool = ..., frozen: bool = ..., direct: bool = ...) -> None: ...
+    export: str
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., offset: _Optional[_Iterable[int]] = ..., length: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., conj: bool = ..., neg: bool = ..., frozen: bool = ..., direct: bool = ..., export: _Optional[str] = ...) -> None: ...
 
 class Numbering(_message.Message):
     __slots__ = ("unsure_since", "snapshot_raises", "counted_at")
@@ -118,18 +120,22 @@ class Numbering(_message.Message):
     def __init__(self, unsure_since: _Optional[int] = ..., snapshot_raises: _Optional[int] = ..., counted_at: _Optional[int] = ...) -> None: ...
 
 class Access(_message.Message):
-    __slots__ = ("stream_port", "pid", "pid_namespace", "words", "size_word")
+    __slots__ = ("stream_port", "pid", "pid_namespace", "words", "size_word", "export_socket", "export_key")
     STREAM_PORT_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     PID_NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     WORDS_FIELD_NUMBER: _ClassVar[int]
     SIZE_WORD_FIELD_NUMBER: _ClassVar[int]
+    EXPORT_SOCKET_FIELD_NUMBER: _ClassVar[int]
+    EXPORT_KEY_FIELD_NUMBER: _ClassVar[int]
     stream_port: int
     pid: int
     pid_namespace: str
     words: int
     size_word: int
-    def __init__(self, stream_port: _Optional[int] = ..., pid: _Optional[int] = ..., pid_namespace: _Optional[str] = ..., words: _Optional[int] = ..., size_word: _Optional[int] = ...) -> None: ...
+    export_socket: str
+    export_key: bytes
+    def __init__(self, stream_port: _Optional[int] = ..., pid: _Optional[int] = ..., pid_namespace: _Optional[str] = ..., words: _Optional[int] = ..., size_word: _Optional[int] = ..., export_socket: _Optional[str] = ..., export_key: _Optional[bytes] = ...) -> None: ...
 
 class Piece(_message.Message):
     __slots__ = ("id", "name", "shape", "dtype", "offset", "length", "strides", "conj", "neg", "frozen_version", "address", "guard", "storage_address", "storage_bytes")

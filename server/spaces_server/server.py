@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import socket
 from collections.abc import Collection
 
@@ -14,9 +15,12 @@ from spaces_core.manifest import Roster, RouteInfo
 from spaces_core.system import network
 from spaces_server.services import grpc_server, loop
 from spaces_server.services.auth import Authenticator
+from spaces_server.services.export_service import ExportService
 from spaces_server.services.grpc_service import LocalitySource, SpaceService
 from spaces_server.services.stream_service import StreamService
 from spaces_server.store.store import RankStore
+
+_log = logging.getLogger("spaces.server")
 
 _GRACE_SECONDS = 0.05
 
@@ -38,6 +42,7 @@ class Server:
         self.store = store
         self._lock = asyncio.Lock()
         self._stream: StreamService | None = None
+        self._exports: ExportService | None = None
         self._grpc: grpc.aio.Server | None = None
 
     def start(
@@ -54,6 +59,8 @@ class Server:
                 if "stream" in routes and tls is None:
                     self._stream = StreamService(store, auth, _listen(host))
                     access = access._replace(stream_port=self._stream.port)
+                if "mapped" in routes:
+                    access = self._open_exports(access)
                 self._service = SpaceService(store, access)
                 self._grpc, self.port = await grpc_server.start(self._service, auth, address, tls)
 
@@ -64,6 +71,15 @@ class Server:
                 f"Rank {store.rank} cannot listen on {address}: {error}. Check that the "
                 "host is this machine's, the port is free and any TLS files are valid."
             ) from error
+
+    def _open_exports(self, access: RouteInfo) -> RouteInfo:
+        try:
+            self._exports = service = ExportService(self.store)
+        except OSError as error:
+            _log.debug("Rank %d does not offer the mapped route: %s", self.store.rank, error)
+            return access
+        self.store.table.exporting = True
+        return access._replace(export_socket=service.name, export_key=service.key)
 
     def join(self, roster: Roster, localities: LocalitySource) -> None:
         """Start answering the calls that concern the whole space."""
@@ -80,17 +96,22 @@ class Server:
     def stop(self) -> None:
         """It does no harm to repeat this."""
 
-        async def close_grpc() -> None:
+        async def close_ports() -> None:
             async with self._lock:
                 if self._grpc is not None:
                     self.announce_closing()
                     await self._grpc.stop(_GRACE_SECONDS)
+                if self._exports is not None:
+                    self._exports.close()
+                    self._exports = None
 
-        loop.run(close_grpc)
+        loop.run(close_ports)
         if self._stream is not None:
             self._stream.close()
 
     def abandon(self) -> None:
         """Call in a forked child."""
-        if self._stream is not None:
-            self._stream.abandon()
+        self.store.seqlock.unshare()
+        for service in (self._stream, self._exports):
+            if service is not None:
+                service.abandon()

@@ -35,7 +35,10 @@ from spaces_core.errors import (
     TensorNotFoundError,
 )
 from spaces_core.faults import fault_point
-from spaces_core.system.tensors import allocate, copy_bits, part_of
+from spaces_core.system import devices
+from spaces_core.system.copy_threads import Pipeline
+from spaces_core.system.copying import queue_copies
+from spaces_core.system.tensors import allocate, part_of
 from spaces_core.wording import some, warn
 
 Result = TypeVar("Result")
@@ -148,12 +151,18 @@ class _LoadPlan:
         by_chunk: dict[tuple[str, Box], list[_Copy]] = {}
         for copy in self._copies:
             by_chunk.setdefault((copy.key, copy.chunk), []).append(copy)
-        for key, chunk in self._checkpoint.in_file_order(by_chunk):
-            data = self._checkpoint.read_chunk(key, chunk)
-            for copy in by_chunk[key, chunk]:
-                written.append(copy.target)
-                copy_bits(copy.target, part_of(data, chunk, copy.box))
-            del data
+        devices.wait(devices.record(devices.devices_of(copy.target for copy in self._copies)))
+        # A device takes one chunk while the next is read.
+        pipeline = Pipeline(depth=1)
+
+        def read_all() -> None:
+            for key, chunk in self._checkpoint.in_file_order(by_chunk):
+                data, copies = self._checkpoint.read_chunk(key, chunk), by_chunk[key, chunk]
+                written.extend(copy.target for copy in copies)
+                queue_copies([(c.target, part_of(data, chunk, c.box)) for c in copies], pipeline)
+                del data
+
+        pipeline.run(read_all)
 
     def finish(self) -> None:
         for restoration in filter(None, self._restorations):

@@ -1,4 +1,4 @@
-"""The main job, small enough for a laptop: save an FSDP model through a space, and load it."""
+"""The main job, small enough for a laptop: sync, save and load an FSDP model through a space."""
 
 from __future__ import annotations
 
@@ -19,7 +19,9 @@ from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 from spaces.checkpoint.dcp_planner import RemoteTensorPlanner
 from spaces.launch.spawn import dist_run
 from spaces.read.pull import PullReport
+from spaces.reader import connect
 from spaces.space import Spaces, fsdp_remote_tensor_state_dict
+from spaces_core.system import settings
 
 WORLD_SIZE = 3
 _WORDS, _WIDTH, _BLOCKS = 8192, 512, 2
@@ -46,6 +48,7 @@ class Report(NamedTuple):
     # For each rank, the bytes that its save read over each route.
     save_bytes_by_route: list[dict[str, int]]
     pull: PullReport
+    device: str
 
 
 class _Block(nn.Module):
@@ -71,17 +74,25 @@ class _Model(nn.Module):
         return self.head(self.blocks(self.embed(tokens)))
 
 
-def _train_one_step() -> tuple[FullyShardedDataParallel, float]:
+def _pick_device() -> torch.device:
+    """Ranks may share a GPU, as their process group is gloo's."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    torch.cuda.set_device(index := dist.get_rank() % torch.cuda.device_count())
+    return torch.device("cuda", index)
+
+
+def _train_one_step(device: torch.device) -> tuple[FullyShardedDataParallel, float]:
     torch.manual_seed(0)
     model = FullyShardedDataParallel(
         _Model(),
         auto_wrap_policy=partial(
             lambda_auto_wrap_policy, lambda_fn=lambda module: isinstance(module, _Block)
         ),
-        device_id=torch.device("cpu"),
+        device_id=device,
     )
     torch.manual_seed(dist.get_rank())
-    tokens = torch.randint(_WORDS, (33,))
+    tokens = torch.randint(_WORDS, (33,)).to(device)
     loss = nn.functional.cross_entropy(model(tokens[:-1]), tokens[1:])
     loss.backward()
     torch.optim.SGD(model.parameters(), lr=0.1).step()
@@ -89,7 +100,7 @@ def _train_one_step() -> tuple[FullyShardedDataParallel, float]:
 
 
 def _rank(folder: str) -> dict[str, Any]:
-    model, loss = _train_one_step()
+    model, loss = _train_one_step(device := _pick_device())
     with Spaces(name="demo") as space:
         views = fsdp_remote_tensor_state_dict(model, space)
         dist.barrier()
@@ -99,12 +110,17 @@ def _rank(folder: str) -> dict[str, Any]:
             "seconds": time.perf_counter() - started,
             "routes": {route: sum(by_rank.values()) for route, by_rank in space.stats().items()},
         }
+        space.snapshot(model, "served.", device=device if settings.flag("CUDA_IPC") else "cpu")
         # FSDP's own all-gather is the reference: it shares no code with the space.
-        gathered = model.state_dict()
+        gathered = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
         if space.rank == 0:
-            plain = _Model()
+            plain = _Model().to(device)
+            with connect(space.address, space.token) as reader:
+                pull = [reader.pull(plain, "served.") for _ in range(2)][-1]
             result |= {
-                "pull": [space.pull(plain) for _ in range(2)][-1],
+                "pull": pull,
+                "pulled": plain.cpu().state_dict(),
+                "device": device.type,
                 "shares": {name: view.localities() for name, view in views.items()},
                 "units": len(FullyShardedDataParallel.fsdp_modules(model)),
                 "loss": loss,
@@ -122,6 +138,10 @@ def _writers(folder: Path) -> dict[str, int]:
     }
 
 
+def _same_bits(first: torch.Tensor, *others: torch.Tensor) -> bool:
+    return all(torch.equal(first.view(torch.int32), other.view(torch.int32)) for other in others)
+
+
 def run(folder: Path) -> Report:
     """Train and save on three ranks, then load the files here, with no process group."""
     ranks = dist_run(_rank, WORLD_SIZE, args=(str(folder),), timeout=_TIMEOUT)
@@ -137,7 +157,7 @@ def run(folder: Path) -> Report:
             list(tensor.shape),
             first["shares"][name],
             writers[name],
-            torch.equal(tensor.view(torch.int32), first["gathered"][name].view(torch.int32)),
+            _same_bits(first["gathered"][name], tensor, first["pulled"][name]),
         )
         for name, tensor in loaded.items()
     ]
@@ -150,4 +170,5 @@ def run(folder: Path) -> Report:
         max(rank["seconds"] for rank in ranks),
         [rank["routes"] for rank in ranks],
         first["pull"],
+        first["device"],
     )

@@ -31,8 +31,8 @@ from spaces_client.plan.views import View
 from spaces_client.runtime.future import SpacesFuture
 from spaces_core import errors
 from spaces_core.faults import fault_point
+from spaces_core.system import devices
 from spaces_core.system.settings import CORES
-from spaces_core.system.tensors import await_kernels, devices_of
 from spaces_core.wording import list_ranks, warn
 
 Result = TypeVar("Result")
@@ -93,12 +93,12 @@ class CollectiveCall:
             agreed = self._signature, self._mailbox.position.counters
             self._eager = self.state.eager.open(self.number, agreed, data, flag)
         if self._eager is None:
-            _await_writes(data)
+            self._await_writes(data)
             self._mailbox.greet(self._opening)
 
     def offer(self, stage: str, data: LocalShards) -> None:
         """Offer more data, which stays until the call ends."""
-        _await_writes(data)
+        self._await_writes(data)
         self._mailbox.post({stage: data})
 
     def meet(self, check: Callable[[list[View]], object] = lambda _: None) -> list[View]:
@@ -143,6 +143,10 @@ class CollectiveCall:
             self._directory.refresh(self._others, self._op)
             self._check_peers()
         return offers, spread
+
+    def _await_writes(self, data: LocalShards | None) -> None:
+        found = devices.devices_of(tensor for _, tensor in data.boxes) if data else ()
+        devices.wait(devices.record(found, all_streams=True), self._op.remaining())
 
     def _leave_board(self) -> None:
         if not self._suffix:
@@ -221,7 +225,13 @@ class CollectiveCall:
             except Exception as error:
                 future.set_exception(error)
             return future
-        return self.state.reads.add(finish)
+        streams = devices.CallerStreams()
+
+        def finish_aside() -> Result:
+            streams.adopt()
+            return finish()
+
+        return self.state.reads.add(finish_aside)
 
     def disagreement(self, rank: int, did: str, other: int, other_did: str) -> errors.SpacesError:
         return errors.LayoutError(
@@ -366,11 +376,6 @@ class CollectiveCall:
         self._leave_board()
         self._mailbox.fail(error)
         self._mailbox.close()
-
-
-def _await_writes(data: LocalShards | None) -> None:
-    if data is not None:
-        await_kernels(devices_of(tensor for _, tensor in data.boxes))
 
 
 def _may_have_let_go(peer: Peer) -> bool:

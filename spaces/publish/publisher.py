@@ -19,7 +19,7 @@ from spaces_core.errors import SpacesError
 from spaces_core.interrupts import completely
 from spaces_core.limits import check_name
 from spaces_core.manifest import TensorInfo
-from spaces_core.system.tensors import await_kernels
+from spaces_core.system import devices
 from spaces_server.store.pieces import Shard
 from spaces_server.store.table import Place, Table
 
@@ -89,7 +89,9 @@ class Publisher:
         self._leaves_seen: Fingerprint | None = None
         self._owners: dict[Place, _Registration] = {}
         self._suspended: set[_Registration] = set()
+        # Where memory has been published, and whether any was pinned, which every GPU may write.
         self._devices: set[torch.device] = set()
+        self._pinned = False
 
     def follow(self, items: ItemsFn, identity: Hashable) -> list[str]:
         """Publish a source's items, in place of those of an earlier one with that identity."""
@@ -141,9 +143,9 @@ class Publisher:
             if identity is None and self._leaves:
                 self._refresh_leaves()
 
-    def finish_writes(self) -> None:
-        """Wait for the kernels that may still be writing published device memory."""
-        await_kernels(list(self._devices))
+    def writers(self) -> set[torch.device]:
+        """The devices whose kernels may write published memory."""
+        return self._devices | devices.gpus_in_use() if self._pinned else set(self._devices)
 
     def close(self) -> None:
         with self._lock:
@@ -168,6 +170,7 @@ class Publisher:
     def _publish_leaf(self, one: _OneLeaf) -> None:
         name, leaf = one.name, one.leaf
         shards, seen = shards_of(name, localize(leaf, repr(name))), storage_key(leaf)
+        self._await_values(shards)
         stale, dropped = list(one.boxes), [(name, box) for box in one.boxes.get(name, ())]
 
         def change() -> None:
@@ -191,6 +194,7 @@ class Publisher:
             seen, stale = (names, Fingerprint(pointers)), list(earlier.boxes)
             for name, leaf in leaves.items():
                 shards += shards_of(name, localize(leaf, repr(name)))
+            self._await_values(shards)
         memories: dict[str, bytearray] = {}
         dropped: list[Place] = []
         for name, packed in values.items():
@@ -216,6 +220,15 @@ class Publisher:
             self._sources[source.identity] = source
 
         completely(change)
+
+    def _await_values(self, shards: list[Shard]) -> None:
+        """Readers may copy new pieces at once, unless an update keeps them out until it is done."""
+        tensors, gpus = [shard.tensor for shard in shards], devices.gpus_in_use()
+        self._devices |= (found := devices.devices_of(tensors))
+        if gpus and any(tensor.is_cpu and tensor.is_pinned() for tensor in tensors):
+            self._pinned, found = True, found | gpus
+        if not self.updating():
+            devices.wait(devices.record(found))
 
     def _suspend(self, entry: _OneLeaf | _Source, error: SpacesError) -> None:
         """Training goes on, and readers get an error rather than old values."""
@@ -250,11 +263,9 @@ class Publisher:
         self._suspended.discard(earlier)
         places = [(info.name, box) for info, box, _ in shards]
         self._disown([name for name, _ in places], dropped + places, but=entry)
-        for place, shard in zip(places, shards):
+        for place in places:
             entry.boxes.setdefault(place[0], []).append(place[1])
             self._owners[place] = entry
-            if not shard.tensor.is_cpu:
-                self._devices.add(shard.tensor.device)
 
     def _disown(
         self, names: Collection[str], places: list[Place], but: _Registration | None = None

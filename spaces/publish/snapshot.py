@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,9 +13,9 @@ from torch import nn
 
 from spaces.adapters.leaves import Leaf, flatten, localize, memory_key
 from spaces.adapters.modules import module_leaves
-from spaces.adapters.shards import LocalShards
 from spaces.adapters.values import Packed, pack_values
 from spaces.publish.publisher import Publisher, shards_of
+from spaces.publish.snapshot_memory import Original, SnapshotMemory
 from spaces.publish.updates import Updates
 from spaces_core.arguments import expect
 from spaces_core.errors import LayoutError, VersionConflictError
@@ -23,24 +23,17 @@ from spaces_core.faults import fault_point
 from spaces_core.interrupts import with_cleanup
 from spaces_core.limits import MAX_LEASE_SECONDS
 from spaces_core.seqlock import undisturbed
-from spaces_core.system.tensors import allocate, convert
-from spaces_server.store.pieces import Shard
+from spaces_core.system.devices import Device, usable
+from spaces_server.store.pieces import Shard, StoredPiece
 from spaces_server.store.store import RankStore
 
 # A direct reader that has missed fewer calls than this needs no call to find the new copies.
 _CALLS_POSTED = 4
 
 
-def _copy(local: LocalShards, dtype: torch.dtype | None) -> LocalShards:
-    # Always new memory: readers of the snapshot before may still be copying from that one.
-    dtype = dtype if dtype is not None and local.dtype.is_floating_point else local.dtype
-    boxes = [(b, convert(allocate(b.length, dtype), held.detach())) for b, held in local.boxes]
-    return LocalShards(local.shape, dtype, boxes)
-
-
-def _copies(
+def _originals(
     state: nn.Module | Mapping[Any, Any], prefix: str, dtype: torch.dtype | None
-) -> list[Shard]:
+) -> Iterator[Original]:
     leaves: Mapping[str, Leaf | Packed]
     if isinstance(state, nn.Module):
         leaves = module_leaves(state, prefix)
@@ -50,17 +43,15 @@ def _copies(
         raise LayoutError(
             f"snapshot copies a module or a state dict, not a {type(state).__name__}."
         )
-    copies: dict[Hashable, LocalShards] = {}
-    shards = []
     for name, leaf in leaves.items():
         if isinstance(leaf, Packed):
-            shards.append(leaf.shard(name))
+            yield Original(leaf.shard(name), name)
             continue
         local, memory = localize(leaf, repr(name)), memory_key(leaf)
-        if memory not in copies:
-            copies[memory] = _copy(local, dtype)
-        shards += shards_of(name, copies[memory])
-    return shards
+        if dtype is not None and local.dtype.is_floating_point:
+            local = local._replace(dtype=dtype)
+        for shard in shards_of(name, local):
+            yield Original(shard, (memory, shard.box))
 
 
 class Snapshots:
@@ -73,6 +64,7 @@ class Snapshots:
 
     def __init__(self, store: RankStore, publisher: Publisher, updates: Updates) -> None:
         self._store, self._publisher, self._updates = store, publisher, updates
+        self._memory = SnapshotMemory(store.table)
         # The last call's version, and for each prefix at it whether all its copies were empty.
         self._version = -1
         self._empty: dict[str, bool] = {}
@@ -82,14 +74,22 @@ class Snapshots:
         self._ends: deque[int] = deque(maxlen=_CALLS_POSTED)
 
     def take(
-        self, state: nn.Module | Mapping[Any, Any], prefix: str, dtype: torch.dtype | None
+        self,
+        state: nn.Module | Mapping[Any, Any],
+        prefix: str,
+        dtype: torch.dtype | None,
+        device: Device,
     ) -> None:
         expect(prefix, str, "prefix")
         expect(dtype, torch.dtype, "dtype", optional=True)
-        store, lease = self._store, secrets.randbits(63)
-        failed_at, self._failed_at = self._failed_at, store.state().version
-        copy = partial(self._while_pinned, lease, lambda: _copies(state, prefix, dtype))
-        version, shards = with_cleanup(copy, lambda: store.unpin(lease))
+        store, lease, place = self._store, secrets.randbits(63), usable(device)
+        failed_at, self._failed_at = self._failed_at, store.versions.version
+
+        def copy() -> list[Shard]:
+            return self._memory.copy(list(_originals(state, prefix, dtype)), place)
+
+        pinned = partial(self._while_pinned, lease, copy)
+        version, shards = with_cleanup(pinned, lambda: store.unpin(lease))
         empty = self._empty if version == self._version else {}
         old = (piece for shard in shards for piece in store.table.pieces(shard.info.name))
         if any(piece.frozen_version == version for piece in old) or (
@@ -100,16 +100,29 @@ class Snapshots:
             version, empty = version + 1, {}
             self._updates.raise_version(version)
         self._publisher.freeze(shards, version)
+        self._compact(self._memory.published(shards))
         empty[prefix] = not shards and empty.get(prefix, True)
         self._version, self._empty, self._failed_at = version, empty, failed_at
         if self._ends:
             store.post_changes(self._ends[0])
         self._ends.append(store.seqlock.manifest_version)
 
+    def forget(self, names: list[str]) -> None:
+        """Call it once these names are withdrawn."""
+        self._compact(self._memory.withdrawn(names))
+
+    def _compact(self, stragglers: Iterable[list[StoredPiece]]) -> None:
+        """Move the last pieces out of buffers that they would keep alive."""
+        for pieces in stragglers:
+            shards = self._memory.copy(list(map(Original.of, pieces)), pieces[0].storage.device)
+            self._publisher.freeze(shards, pieces[0].frozen_version or 0)
+            self._memory.published(shards)
+
     def _while_pinned(self, lease: int, copy: Callable[[], list[Shard]]) -> tuple[int, list[Shard]]:
         """The pin keeps other threads' updates out. Gives the version that the memory held."""
         store = self._store
         version = store.pin(lease, 0, MAX_LEASE_SECONDS, renew=False)
+        store.versions.await_devices()
         if version == (before := store.state()).version:
             fault_point("snapshot.copying")
             shards = copy()

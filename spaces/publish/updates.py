@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from spaces.publish.publisher import Publisher
 from spaces_core.arguments import integer
 from spaces_core.manifest import NUMBERING_ADVICE
+from spaces_core.system import devices
 from spaces_server.store.versions import Versions
 
 
@@ -54,9 +55,9 @@ class Updates:
             self.fail(update)
             raise
 
-    def finish(self, update: Hashable) -> None:
+    def finish(self, update: Hashable, *, all_streams: bool = True) -> None:
         try:
-            unsure = self._publish(update)
+            unsure = self._publish(update, all_streams)
         except BaseException:
             self.fail(update)
             raise
@@ -72,7 +73,7 @@ class Updates:
         update = object()
         try:
             self._versions.begin(update, version, for_snapshot=True)
-            unsure = self._publish(update)
+            unsure = self._publish(update, all_streams=None)
         except BaseException:
             # It has written nothing, so there is no reason to keep readers out.
             self._versions.end(update, done=True)
@@ -91,7 +92,8 @@ class Updates:
                 return
             if (number := self._step_numbers.get(optimizer)) is not None:
                 self._versions.begin(step, integer(number(), "version()"))
-            self.finish(step)
+            # An optimizer leaves its results on the current stream, where the next forward runs.
+            self.finish(step, all_streams=False)
             if optimizer not in self._stepped_alone and not self._versions.updating_here():
                 self._stepped_alone.append(optimizer)
                 self._warn_of_half_steps(optimizer)
@@ -116,13 +118,23 @@ class Updates:
         for kept in (self._hooks, self._open, self._step_numbers, self._stepped_alone):
             kept.clear()
 
-    def _publish(self, update: Hashable) -> bool:
-        """Gives whether this version is the first whose number is in doubt."""
+    def _publish(self, update: Hashable, all_streams: bool | None) -> bool:
+        """Gives whether this version is the first whose number is in doubt.
+
+        It follows the kernels on all streams, on the current ones, or with None on none.
+        """
         self._fail_abandoned()
         self._publisher.refresh()
-        self._publisher.finish_writes()
+        writers = () if all_streams is None else self._publisher.writers()
+        if writers and devices.is_capturing():
+            warnings.warn(
+                "An update is being captured in a CUDA graph. A replay runs no hooks, so readers "
+                "would see it half done. Put each `graph.replay()` inside `with space.update():`.",
+                stacklevel=4,
+            )
+        events = devices.record(writers, all_streams=bool(all_streams))
         before = self._versions.numbering.unsure_since
-        self._versions.end(update, done=True)
+        self._versions.end(update, done=True, after=events)
         self._open.pop(update, None)
         return not before and self._versions.numbering.unsure_since > 0
 

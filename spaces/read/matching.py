@@ -20,7 +20,8 @@ from spaces_client.read.engine import Batch
 from spaces_core.boxes import row_major
 from spaces_core.faults import fault_point
 from spaces_core.manifest import TensorInfo
-from spaces_core.system.tensors import allocate, await_kernels, copy_bits, torch_dtype
+from spaces_core.system.copying import copy_all
+from spaces_core.system.tensors import allocate, torch_dtype
 
 # Enough for a process that takes turns between a few models, or between two buffers for each.
 _BINDINGS_KEPT = 8
@@ -71,7 +72,7 @@ class PullBinding:
             if at in self._buffers:
                 layout = TargetLayout(row_major(box.length), layout.itemsize, True)
             if target.held[name].dtype is not torch_dtype(source.dtype):
-                layout = layout._replace(raw=False)
+                layout = layout._replace(exact=False)
             views.append(source.crop(box) if isinstance(source, View) else View.of_box(source, box))
             layouts.append(layout)
         self._values = {name: prod(sources[name].shape) for name in target.spec.values}
@@ -136,9 +137,7 @@ class PullBinding:
             values = [batch.tensors[self._buffers[at]] for at in group]
             check_agree([self.target.names[at] for at in group], opened, values)
             targets.mark_written(opened)
-            for tensor, value in zip(opened, values):
-                copy_bits(tensor, value)
-            await_kernels(self.target.devices)
+            copy_all(zip(opened, values))
 
     def unused(self, directory: Directory) -> list[str]:
         (seen, names), layout = self._unused, directory.layout

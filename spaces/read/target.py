@@ -25,7 +25,8 @@ from spaces_core.dtypes import VALUE, dtype_name
 from spaces_core.errors import DtypeError, LayoutError
 from spaces_core.limits import check_name
 from spaces_core.manifest import TensorInfo
-from spaces_core.system.tensors import devices_of, has_memory
+from spaces_core.system.devices import devices_of
+from spaces_core.system.tensors import has_memory
 
 # A whole tensor by its name, or a view.
 Origin = str | View

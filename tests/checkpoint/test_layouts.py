@@ -138,6 +138,8 @@ def test_the_feed_gives_row_major_bytes_whatever_this_rank_holds(data):
     arrange = data.draw(st.sampled_from([torch.Tensor.contiguous, lambda part: part]))
 
     class State:
+        device = torch.device("cpu")
+
         def __init__(self):
             boxes = [(box, arrange(part_of(whole, everything, box))) for box in own]
             self.values, self.tensors = {}, {"x": type("Local", (), {"boxes": boxes})}

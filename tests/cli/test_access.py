@@ -1,5 +1,6 @@
 """Getting into a space: addresses, tokens and TLS, and what doctor says about the routes."""
 
+import resource
 import shutil
 import socket
 import subprocess
@@ -11,6 +12,8 @@ import torch
 from spaces import TLS
 from spaces.space import rank_of
 from tests.cli.conftest import Shell
+from tests.client.routes import REMOTE_ROUTES
+from tests.devices import needs_gpu
 from tests.ranks import Job
 
 pytestmark = pytest.mark.usefixtures("no_spaces")
@@ -112,7 +115,40 @@ def test_doctor_without_a_space_checks_the_host(spaces):
 
 def test_doctor_finds_all_routes_open(spaces, lab):
     lab.open(Job(lab.process(SPACES_ALLOW_PTRACE="1") for _ in range(2)))
-    assert spaces("doctor").lines()[1:] == ["direct 0-1 open", "stream 0-1 open", "grpc 0-1 open"]
+    assert spaces("doctor").lines()[1:] == [f"{route} 0-1 open" for route in REMOTE_ROUTES]
+
+
+def test_doctor_says_why_some_memory_is_not_mapped(spaces, lab):
+    def publish(me):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        for index in range(20):
+            me.space.snapshot({f"w{index}": torch.ones(1)})
+
+    lab.job(1).run(publish)
+    found = spaces("doctor", "--json").json()["ranks"]["0"]["mapped"]
+    assert found["open"] and "ulimit" in found["reason"] and "Raise" in found["fix"]
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    ("rank", "reader", "fix"),
+    [
+        ({"SPACES_CUDA_IPC": "1"}, "1", ""),
+        ({"SPACES_CUDA_IPC": "1"}, "0", "SPACES_CUDA_IPC=1"),
+        ({}, "1", "SPACES_CUDA_IPC=1"),
+        (
+            {"SPACES_CUDA_IPC": "1", "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
+            "1",
+            "snapshot",
+        ),
+    ],
+)
+def test_doctor_says_why_gpu_memory_is_not_mapped(lab, rank, reader, fix):
+    job = lab.open(Job([lab.process(**rank)]))
+    job.run(lambda me: me.space.register("w", torch.ones(2, device="cuda")))
+    shell = Shell(lab.process(SPACES_CUDA_IPC=reader))
+    found = shell("doctor", "--json").json()["ranks"]["0"]["mapped"]
+    assert found["open"] and (fix in found["fix"] if fix else found["fix"] is None)
 
 
 def test_doctor_gives_the_reason_and_the_fix(spaces, lab):

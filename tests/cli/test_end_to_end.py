@@ -28,6 +28,7 @@ def test_the_demo_saves_each_tensor_on_its_largest_holder_and_loads_it(tmp_path,
     assert all(row.shares[row.writer] == max(row.shares.values()) for row in report.rows)
     assert {row.writer for row in report.rows} == {0, 1, 2}
     assert sum(sum(routes.values()) for routes in report.save_bytes_by_route) == report.saved_bytes
+    assert list(report.pull.bytes_by_route) == ["mapped"]
     tell(report)
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert "blocks.0.down.weight [512, 1536] 111111222222222222 2 with 67%" in lines

@@ -130,6 +130,18 @@ def test_a_reader_follows_snapshots_that_replace_each_other(sides, route):
         assert readers[0].run(_pull_renewed, access, route, value) == [value]
 
 
+def test_with_no_choice_of_routes_a_snapshot_takes_one_that_both_sides_know(sides):
+    def pull(me, access):
+        with spaces.connect(*access) as reader:
+            report = reader.pull(target := {"w": torch.zeros(2)}, prefix="any.")
+        return target["w"].tolist(), report.bytes_by_route
+
+    owners, readers = sides
+    owners.run(lambda me: me.space.snapshot({"w": torch.ones(2)}, "any."))
+    access = owners[0].run(lambda me: (me.space.address, me.space.token))
+    assert readers[0].run(pull, access) == ([1, 1], {"direct": 8})
+
+
 def _keep_updating(me):
     space, tensor, stop = (
         spaces.Spaces("busy", world_size=1),

@@ -16,7 +16,7 @@ from tests.client.routes import REMOTE_ROUTES
 from tests.data import arange
 from tests.events import after_each_step, reaching
 from tests.ports import free_port
-from tests.ranks import Job
+from tests.ranks import Job, for_route
 
 SIZE = 24_000_000
 
@@ -144,8 +144,8 @@ def test_a_long_quiet_wait_completes(lab, capfd):
     assert "too_many_pings" not in capfd.readouterr().err
 
 
-def serve(lab, port, size, world_size, token):
-    job = Job(lab.process() for _ in range(world_size))
+def serve(lab, port, size, world_size, token, route=None):
+    job = for_route(Job(lab.process() for _ in range(world_size)), route)
     path = lab.store_path()
 
     def start(me, rank):
@@ -167,6 +167,7 @@ def serve(lab, port, size, world_size, token):
 @pytest.mark.parametrize(
     ("route", "token", "pause"),
     [
+        ("mapped", None, 0),
         ("direct", None, 0),
         ("stream", "fixed", 0),
         pytest.param("grpc", "fixed", 10, marks=pytest.mark.slow),
@@ -174,7 +175,7 @@ def serve(lab, port, size, world_size, token):
 )
 def test_an_outside_reader_carries_on_when_the_job_comes_back(lab, route, token, pause):
     port = free_port()
-    job = serve(lab, port, 4, 1, token)
+    job = serve(lab, port, 4, 1, token, route)
     reader = lab.keep(spaces.connect(f"localhost:{port}", token, routes=[route]))
     view = reader.get_tensor("x")
     assert view.local_copy().tolist() == [1] * 4
@@ -183,12 +184,12 @@ def test_an_outside_reader_carries_on_when_the_job_comes_back(lab, route, token,
         view.local_copy(timeout=pause or 0.3)
     with pytest.raises(PeerUnavailableError):
         reader.pull({"x": torch.empty(4)}, timeout=0.2)
-    job = serve(lab, port, 4, 2, token)
+    job = serve(lab, port, 4, 2, token, route)
     assert view.local_copy(timeout=2).tolist() == [2] * 4
     assert (reader.world_size, reader.names()) == (2, ["only in 2", "x"])
     for process in job:
         process.kill()
-    serve(lab, port, 6, 1, token)
+    serve(lab, port, 6, 1, token, route)
     assert reader.get_tensor("x").local_copy().tolist() == [1] * 6
 
 
@@ -206,7 +207,7 @@ def test_a_job_that_comes_back_with_another_token_is_an_authentication_error(lab
 @pytest.mark.slow
 @pytest.mark.parametrize("route", REMOTE_ROUTES)
 def test_64_readers_at_once_all_get_exact_data(lab, route):
-    (owner,) = lab.job(1)
+    (owner,) = for_route(lab.job(1), route)
     owner.run(lambda me: me.space.register("x", arange(512, 512)))
     address = owner.run(lambda me: me.space.address)
     readers = [lab.keep(spaces.connect(address, routes=[route])) for _ in range(64)]

@@ -16,6 +16,7 @@ import torch
 import spaces
 from spaces import Spaces, SpacesError
 from spaces.membership import discovery
+from tests.client.routes import REMOTE_ROUTES
 from tests.data import arange
 from tests.ports import free_port
 
@@ -192,8 +193,8 @@ def assert_no_growth(before):
 def test_100_cycles_leak_nothing(lab, tmp_path):
     def cycle():
         with Spaces() as space:
-            space.register("x", arange(1000))
-            for route in ("direct", "stream", "grpc"):
+            space.snapshot({"x": arange(1000)})
+            for route in REMOTE_ROUTES:
                 with spaces.connect(space.address, routes=[route]) as reader:
                     reader.get_tensor("x").to_local_async().result()
             # Never closed, and referred to only by its view.
@@ -213,7 +214,7 @@ def test_100_cycles_leak_nothing(lab, tmp_path):
 
 
 @pytest.mark.timeout(120 + READS // 20)
-@pytest.mark.parametrize("route", ["direct", "stream", "grpc"])
+@pytest.mark.parametrize("route", REMOTE_ROUTES)
 def test_reads_leak_nothing_on_either_side(lab, route):
     job = lab.job(2, routes=[route])
     job[1].run(lambda me: me.space.register("x", arange(64, 16)))

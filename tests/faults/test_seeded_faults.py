@@ -310,7 +310,7 @@ def run_interrupted_saves(owners, folder, rng, work):
 
 
 def run_trial(lab, folder, rng, work, victim, fault):
-    owners = lab.job(3, routes=rng.choice([None, ["stream"], ["grpc"]]))
+    owners = lab.job(3, routes=rng.choice([None, ["mapped"], ["stream"], ["grpc"]]))
     owners.run(publish)
     owners.run(heed_ctrl_c)
     owners.run(set_timeout, TIMEOUT)

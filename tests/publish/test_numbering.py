@@ -9,6 +9,7 @@ import torch
 import spaces
 from spaces import Spaces, SpacesError
 from tests.client.routes import REMOTE_ROUTES
+from tests.ranks import for_route
 
 CURE = r"update\(version=\) or track\(optimizer, version=\)"
 
@@ -84,7 +85,8 @@ def test_a_reader_warns_if_snapshots_have_raised_only_one_ranks_version(lab, job
 
 
 @pytest.mark.parametrize("route", REMOTE_ROUTES)
-def test_after_an_update_that_raised_both_sides_warn_until_one_is_numbered(lab, job, route):
+def test_after_an_update_that_raised_both_sides_warn_until_one_is_numbered(lab, route):
+    (job := for_route(lab.job(2), route)).run(publish)
     pull = puller(lab, job, routes=[route])
     job[0].run(fail)
     job[1].run(step, 1)

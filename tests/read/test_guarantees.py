@@ -2,6 +2,7 @@
 
 import warnings
 from concurrent.futures import CancelledError
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,13 +10,16 @@ import torch
 import spaces
 from spaces_client.tensor import client_of, view_of
 from tests import interrupts
+from tests.client.routes import REMOTE_ROUTES
 from tests.data import arange
+from tests.devices import live_tensors_exported
 
 
-@pytest.fixture(params=["direct", "stream", "grpc"])
+@pytest.fixture(params=REMOTE_ROUTES)
 def reader(lab, space, request):
     routes = [request.param, "grpc"] if request.param == "direct" else [request.param]
-    return lab.keep(spaces.connect(space.address, space.token, routes=routes, timeout=20))
+    with live_tensors_exported() if request.param == "mapped" else nullcontext():
+        yield lab.keep(spaces.connect(space.address, space.token, routes=routes, timeout=20))
 
 
 @pytest.mark.parametrize(

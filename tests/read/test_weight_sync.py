@@ -125,8 +125,8 @@ def test_a_llama_goes_from_fsdp2_into_two_tensor_parallel_ranks_with_fused_proje
 
 @pytest.mark.download
 @pytest.mark.timeout(600)
-def test_the_example_serves_each_version_with_the_trainers_logits():
+def test_the_example_serves_each_version_with_the_trainers_bits():
     script = Path(__file__).parents[2] / "examples" / "weight_sync.py"
     command = [sys.executable, script, "--steps", "2"]
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
-    assert re.findall(r"version (\d).*logits equal the trainer's", output) == ["1", "2"]
+    assert re.findall(r"version (\d).* MB mapped in .*every bit equal", output) == ["1", "2"]

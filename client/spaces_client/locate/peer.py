@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from spaces_client.locate.channel import RankChannel
 from spaces_core.errors import PeerUnavailableError, SpacesError, WrongPeerError
 from spaces_core.manifest import Manifest, Member, Numbering, PieceRegion, RouteInfo
 from spaces_core.seqlock import State
+
+
+class OwnRequest(Protocol):
+    """Regions of this process's own pieces, which it keeps alive. They go by their places."""
+
+    def check(self, before: State | None = None) -> State: ...
+
+    def device_of(self, region: int) -> Any: ...
+
+    def with_views(self, regions: Sequence[int], copy: Callable[[Sequence[Any]], None]) -> None: ...
 
 
 class OwnRank(Protocol):
@@ -19,8 +29,7 @@ class OwnRank(Protocol):
 
     def manifest(self, since: int) -> Manifest: ...
 
-    def read(self, regions: Sequence[PieceRegion]) -> Iterator[bytes | State]:
-        """Serialised Read replies with data, then the state that vouches for them."""
+    def check_request(self, regions: Sequence[PieceRegion]) -> OwnRequest: ...
 
     def pin(self, lease: int, version: int, seconds: float, renew: bool) -> int: ...
 

@@ -25,8 +25,10 @@ class TargetLayout(NamedTuple):
 
     strides: Shape
     itemsize: int
-    # Whether the source's bytes, as they are, may be written at its address.
-    raw: bool
+    # Whether it takes the source's bits as they are.
+    exact: bool
+    # The index of its device, or -1 for host memory.
+    device: int = -1
 
 
 class CopyPattern:
@@ -36,9 +38,17 @@ class CopyPattern:
     """
 
     def __init__(
-        self, geometry: Geometry, region: Region, source: Strided, target: Strided, raw: bool
+        self,
+        geometry: Geometry,
+        region: Region,
+        source: Strided,
+        target: Strided,
+        exact: bool,
+        device: int,
     ) -> None:
-        self.geometry, self.region, self.raw = geometry, region, raw
+        self.geometry, self.region, self.exact, self.device = geometry, region, exact, device
+        # Whether a system call may write the source's bytes at the destination's address.
+        self.raw = exact and device < 0
         self.source, self.target, self.nbytes = source, target, source.nbytes
         self.source_runs, self.target_runs = source.runs(), target.runs()
 
@@ -54,8 +64,8 @@ class CopyPattern:
         region = Region(tuple(starts), tuple(steps), tile.length)
         source, order = geometry.locate(region), geometry.memory_order()
         target = Strided(offset, source.shape, tuple([strides[dim] for dim in order]), size)
-        raw = layout.raw and not geometry.conj and not geometry.neg
-        return CopyPattern(geometry, region, source, target, raw)
+        exact = layout.exact and not geometry.conj and not geometry.neg
+        return CopyPattern(geometry, region, source, target, exact, layout.device)
 
     def block(self, box: Box) -> CopyPattern:
         start, step, length = list(self.region.start), self.region.step, list(self.region.length)
@@ -64,7 +74,7 @@ class CopyPattern:
             length[dim] = count
         source, target = self.source.block(box), self.target.block(box)
         region = Region(tuple(start), step, tuple(length))
-        return CopyPattern(self.geometry, region, source, target, self.raw)
+        return CopyPattern(self.geometry, region, source, target, self.exact, self.device)
 
 
 class Copies:

@@ -33,7 +33,7 @@ from spaces_core.boxes import row_major
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.faults import fault_point
 from spaces_core.interrupts import with_cleanup
-from spaces_core.system.tensors import await_kernels, devices_of
+from spaces_core.system import devices
 
 
 class Outcome(NamedTuple):
@@ -53,10 +53,18 @@ class Batch:
 
     def __init__(self, views: Sequence[View], tensors: Sequence[torch.Tensor], new: bool) -> None:
         self.key = tuple(views), tuple(map(targets.layout_of, tensors, views))
-        self.tensors, self.devices = tensors, devices_of(tensors)
+        self.tensors, self.devices = tensors, devices.devices_of(tensors)
         # Whether the destinations were made for this read, so that nothing else refers to them.
         self.new = new
         self.touched = False
+
+
+def _await_users(batch: Batch, op: Operation) -> None:
+    """Wait for the kernels that the caller has queued, as they may use the destinations' memory."""
+    # That of a new destination may have been in use until after the call.
+    known = [event for event in op.events if event.device in batch.devices and not batch.new]
+    if events := known + devices.record(batch.devices - {event.device for event in known}):
+        devices.wait(events, max(op.remaining(), op.stall_timeout), op.check)
 
 
 class Engine:
@@ -153,7 +161,7 @@ class Engine:
     ) -> Outcome:
         def run() -> None:
             with profiled("spaces.read"):
-                await_kernels(batch.devices)
+                _await_users(batch, op)
                 driver.run(self.plans, batch.key, partial(self._copy, batch, op, progress))
 
         def clean_up() -> None:
@@ -180,7 +188,10 @@ class Engine:
         batch.touched = True
         run_task = partial(self._run_at_once if plan.at_once else self._run_task, attempt)
         here = plan.interruptible or threading.current_thread() is not threading.main_thread()
-        found = self._workers.map(run_task, plan.tasks, plan.threads, attempt.abort, here=here)
+        run = partial(
+            self._workers.map, run_task, plan.tasks, plan.threads, attempt.abort, here=here
+        )
+        found = attempt.pipeline.run(run)
         return {version for version in found if version is not None}.union(plan.frozen)
 
     def _run_at_once(self, attempt: ReadAttempt, task: TransferTask) -> int | None:

@@ -15,7 +15,7 @@ from spaces_core.system.tensors import extent_of
 def _measure(copy: CopyPattern) -> tuple[int, int, int, bool]:
     source, target = copy.source, copy.target
     alike = all(n == 1 or a == b for n, a, b in zip(source.shape, source.strides, target.strides))
-    return source.offset, source.extent, target.offset, copy.raw and alike
+    return source.offset, source.extent, target.offset, copy.exact and alike
 
 
 def check_no_overlap(

@@ -168,7 +168,7 @@ class PlanCache:
         far = _SAME_HOST if peer.member.host == directory.host else _OTHER_HOST
         if peer.own is not None:
             far = _OWN
-        elif peer.last_error or self._router.choose(peer, direct=geometry.direct) is None:
+        elif peer.last_error or self._router.choose(peer, geometry) is None:
             far += _UNREACHABLE
         if geometry.frozen:
             behind = replica in old

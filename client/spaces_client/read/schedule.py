@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from spaces_client.locate.directory import Directory
 from spaces_client.locate.peer import Peer
-from spaces_client.plan.copies import NO_COPIES, Copies
+from spaces_client.plan.copies import NO_COPIES, Copies, CopyPattern
 from spaces_client.plan.planner import Plan
 from spaces_client.plan.sharding import Holders, Replica
 from spaces_client.routes.base import Route, TransferFn
@@ -159,21 +160,28 @@ def _by_route(
         if len(share.frozen) < len(share.entries):
             plan.live.add(peer)
         held = copies[share.columns]
-        parts = {
-            True: held.where(lambda pattern: pattern.geometry.direct),
-            False: held.where(lambda pattern: not pattern.geometry.direct),
-        }
         if peer.own is not None:
-            plan.own_copies = parts[True]
-        parts = {direct: some for direct, some in parts.items() if len(some)}
-        routes = {d: router.choose(peer, direct=d, served=options.served) for d in parts}
-        if len(set(routes.values())) < len(routes):
-            parts = {True: held}
-        for direct, some in parts.items():
-            if (route := routes[direct]) is None:
+            plan.own_copies = held
+        # Many patterns differ in nothing that a route asks about.
+        kinds = {_kind(pattern): pattern for pattern in held.patterns}
+        routes = {
+            kind: router.choose(peer, p.geometry, p.device >= 0, served=options.served)
+            for kind, p in kinds.items()
+        }
+        for route in dict.fromkeys(routes.values()):
+            some = held.where(partial(_takes, routes, route))
+            if route is None:
                 plan.stranded[peer] = some.name(0), router.why_closed(peer)
             else:
                 yield route, some
+
+
+def _kind(pattern: CopyPattern) -> Hashable:
+    return pattern.geometry.direct, pattern.geometry.export, pattern.device
+
+
+def _takes(routes: Mapping[Hashable, Route | None], route: Route | None, copy: CopyPattern) -> bool:
+    return routes[_kind(copy)] is route
 
 
 def _thread_count(tasks: list[TransferTask], cores: int) -> int:

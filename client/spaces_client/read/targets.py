@@ -45,10 +45,8 @@ def check_writable(tensor: torch.Tensor, label: str) -> None:
 
 def layout_of(tensor: torch.Tensor, view: View) -> TargetLayout:
     dtype = tensor.dtype
-    raw = dtype is torch_dtype(view.dtype) and tensor.is_cpu
-    return TargetLayout(
-        tensor.stride(), dtype.itemsize, raw and not (tensor.is_conj() or tensor.is_neg())
-    )
+    exact = dtype is torch_dtype(view.dtype) and not (tensor.is_conj() or tensor.is_neg())
+    return TargetLayout(tensor.stride(), dtype.itemsize, exact, tensor.get_device())
 
 
 def mark_written(tensors: Sequence[torch.Tensor]) -> None:

@@ -14,7 +14,9 @@ from spaces_client.locate.peer import Peer
 from spaces_client.plan.copies import Copies
 from spaces_client.runtime.operation import Operation
 from spaces_core.arrays import Ints
+from spaces_core.manifest import Geometry
 from spaces_core.seqlock import State
+from spaces_core.system.copy_threads import Pipeline
 
 Value = TypeVar("Value")
 
@@ -30,7 +32,7 @@ class ReadAttempt:
 
     `addresses` are those of the destinations, and `records` those of the plan's pieces. Each is the
     same object as in the attempt before, unless it has changed. The records were current at the
-    directory's `revision`.
+    directory's `revision`. Copies that a device makes go through `pipeline`.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class ReadAttempt:
     ) -> None:
         self.tensors, self.addresses, self.records = tensors, addresses, records
         self.op, self.progress, self.revision = op, progress, revision
+        self.pipeline = Pipeline(max(op.remaining(), op.stall_timeout), op.check)
         self._aborted = False
         self.on_abort: list[Callable[[], object]] = []
 
@@ -91,7 +94,7 @@ class Route(ABC):
         self.rests_until = 0.0
         self._failures = 0
 
-    def carries(self, direct: bool) -> bool:
+    def carries(self, geometry: Geometry, into_device: bool) -> bool:
         return self.closed is None
 
     @staticmethod

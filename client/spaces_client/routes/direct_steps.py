@@ -60,8 +60,8 @@ def _staged(copies: Copies) -> Step:
     remote = Derived(lambda records: there.at(records[ADDRESS, copies.pieces]))
 
     def step(pid: int, attempt: ReadAttempt) -> None:
-        libc.read_process(pid, batch.vectors(), remote.of(attempt.records))
-        batch.unpack(attempt.tensors)
+        there = remote.of(attempt.records)
+        batch.receive(lambda here: libc.read_process(pid, here, there), attempt)
 
     return step
 

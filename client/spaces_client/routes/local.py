@@ -1,12 +1,18 @@
-"""The local route for memory that the kernel cannot copy: this process's own store packs it."""
+"""The local route for memory that the kernel cannot copy, such as a device's: torch copies it."""
 
 from __future__ import annotations
 
-from spaces_client.locate.peer import OwnRank, Peer
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from spaces_client.locate.peer import OwnRank, OwnRequest, Peer
 from spaces_client.plan.copies import Copies
-from spaces_client.routes.base import Route, TransferFn
-from spaces_client.routes.replies import receive_replies
-from spaces_client.routes.scatter import Scatter
+from spaces_client.routes.base import STEP_BYTES, ReadAttempt, Route, TransferFn
+from spaces_client.routes.pairs import pair_of
+from spaces_core.seqlock import State
+from spaces_core.system.copying import JOB_BYTES, Copier
 
 
 class OwnRoute(Route):
@@ -21,7 +27,38 @@ class OwnRoute(Route):
         return 1
 
     def prepare(self, copies: Copies) -> TransferFn:
-        scatter = Scatter(copies)
-        return lambda attempt: receive_replies(
-            self._own.read(copies.regions(attempt.records)), scatter, attempt
-        )
+        steps: list[Copies] = []
+        by_device = copies.sorted(copies.each(lambda pattern: pattern.device))
+        for device, some in by_device.split(lambda pattern: pattern.device) if len(copies) else ():
+            steps += some.steps(lambda p: (p.nbytes,), (STEP_BYTES if device < 0 else JOB_BYTES,))
+
+        def transfer(attempt: ReadAttempt) -> State:
+            regions = [region for step in steps for region in step.regions(attempt.records)]
+            request = self._own.check_request(regions)
+            before, first = request.check(), 0
+            for step in steps:
+                attempt.check()
+                _queue(step, request, first, attempt)
+                first += len(step)
+                attempt.progress()
+            attempt.pipeline.wait()
+            return request.check(before)
+
+        return transfer
+
+
+def _queue(step: Copies, request: OwnRequest, first: int, attempt: ReadAttempt) -> None:
+    """The step's copies are the request's regions from `first` on."""
+    by_device: dict[torch.device, list[int]] = {}
+    for at, slot in enumerate(step.slots.tolist()):
+        tensor = attempt.tensors[slot]
+        device = request.device_of(first + at) if tensor.is_cpu else tensor.device
+        by_device.setdefault(device, []).append(at)
+
+    def copy(some: list[int], sources: Sequence[torch.Tensor]) -> None:
+        patterns = (step.patterns[step.which[at]] for at in some)
+        Copier(map(pair_of, patterns, (attempt.tensors[step.slots[at]] for at in some), sources))()
+
+    for device, some in by_device.items():
+        regions = [first + at for at in some]
+        attempt.pipeline.add(device, partial(request.with_views, regions, partial(copy, some)))

@@ -18,7 +18,7 @@ from spaces_protos.codec import decode_state
 class _Replies:
     """Turns a sequence of replies back into one run of bytes."""
 
-    def __init__(self, replies: Iterator[bytes | State], attempt: ReadAttempt) -> None:
+    def __init__(self, replies: Iterator[bytes], attempt: ReadAttempt) -> None:
         self._replies, self._attempt = replies, attempt
         self._reply = b""
         self._address = self._left = 0
@@ -37,8 +37,6 @@ class _Replies:
         rest = list(islice(self._replies, 2))
         if self._left or len(rest) != 1:
             raise ProtocolError("A rank sent more data than was asked for, or no closing state.")
-        if isinstance(rest[0], State):
-            return rest[0]
         closing = pb.ReadReply.FromString(rest[0])
         if not closing.HasField("state"):
             raise ProtocolError("A rank sent more data than was asked for.")
@@ -47,16 +45,14 @@ class _Replies:
     def _advance(self) -> None:
         self._attempt.check()
         reply = next(self._replies, b"")
-        if isinstance(reply, State) or (start := data_start(reply)) is None:
+        if (start := data_start(reply)) is None:
             raise ProtocolError("A rank sent less data than was asked for.")
         self._reply = reply
         self._address, self._left = libc.address_of(reply) + start, len(reply) - start
         self._attempt.progress()
 
 
-def receive_replies(
-    replies: Iterator[bytes | State], scatter: Scatter, attempt: ReadAttempt
-) -> State:
+def receive_replies(replies: Iterator[bytes], scatter: Scatter, attempt: ReadAttempt) -> State:
     source = _Replies(replies, attempt)
     scatter.receive(source.fill, attempt)
     return source.finish()

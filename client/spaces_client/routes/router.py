@@ -14,7 +14,10 @@ from spaces_client.routes.board import BoardReader
 from spaces_client.routes.direct import DirectRoute
 from spaces_client.routes.grpc import GrpcRoute
 from spaces_client.routes.local import OwnRoute
+from spaces_client.routes.mapped import MappedRoute
+from spaces_client.routes.one_sided import OneSidedRoute
 from spaces_client.routes.stream import StreamRoute
+from spaces_core.manifest import Geometry
 from spaces_core.system.settings import ROUTES
 
 
@@ -37,14 +40,13 @@ class Router:
                 self._routes[peer] = self._probe(peer)
             return self._routes[peer]
 
-    def choose(self, peer: Peer, *, direct: bool, served: bool = False) -> Route | None:
-        """For memory that the kernel can copy, or not.
-
-        With `served`, prefer a route on which the owner holds the memory while it is sent.
-        """
-        usable = [route for route in self.routes(peer) if route.carries(direct)]
+    def choose(
+        self, peer: Peer, geometry: Geometry, into_device: bool = True, *, served: bool = False
+    ) -> Route | None:
+        """With `served`, prefer a route on which the owner holds the memory while it is sent."""
+        usable = [route for route in self.routes(peer) if route.carries(geometry, into_device)]
         if served:
-            usable.sort(key=lambda route: isinstance(route, DirectRoute))
+            usable.sort(key=lambda route: isinstance(route, OneSidedRoute))
         rested = (route for route in usable if route.rests_until <= time.monotonic())
         return next(rested, usable[-1] if usable else None)
 
@@ -69,12 +71,15 @@ class Router:
     def _probe(self, peer: Peer) -> list[Route]:
         if peer.own is not None:
             return [DirectRoute(peer, self._directory), OwnRoute(peer, peer.own)]
-        make: dict[str, Callable[[Peer], Route]] = {
-            "direct": partial(DirectRoute, directory=self._directory),
+        direct = DirectRoute(peer, self._directory) if "direct" in self._allowed else None
+        make: dict[str, Callable[[Peer], Route | None]] = {
+            "local": lambda _: None,
+            "mapped": partial(MappedRoute, directory=self._directory, direct=direct),
+            "direct": lambda _: direct,
             "stream": StreamRoute,
             "grpc": GrpcRoute,
         }
-        return [make[name](peer) for name in ROUTES if name in self._allowed and name != "local"]
+        return list(filter(None, (make[name](peer) for name in ROUTES if name in self._allowed)))
 
     def _forget_old_job(self, sample: Peer) -> None:
         current = self._directory.peers

@@ -40,5 +40,4 @@ class Scatter:
             if isinstance(step, Derived):
                 fill(step.of(attempt.addresses))
             else:
-                fill(step.vectors())
-                step.unpack(attempt.tensors)
+                step.receive(fill, attempt)

@@ -1,34 +1,30 @@
-"""Blocks that reach their destinations through the staging buffer, and torch's copy out of it.
+"""Blocks that reach their destinations through a staging buffer, and torch's copy out of it.
 
 That is the way for devices, casts and short strides. Many small blocks share one trip, since a
-system call or a wait for the device costs more than the bytes of each.
+system call or a job for the device costs more than the bytes of each.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
-from spaces_client.plan.copies import Copies, CopyPattern
+from spaces_client.plan.copies import Copies
+from spaces_client.routes.base import ReadAttempt
+from spaces_client.routes.pairs import pair_of
 from spaces_core.arrays import ints
-from spaces_core.boxes import Shape
 from spaces_core.dtypes import CARRIERS
 from spaces_core.strided import Strided
-from spaces_core.system.devices import DeviceStaging, copy_each, inference_mode
+from spaces_core.system.copying import Copier
 from spaces_core.system.iovec import Vectors
-from spaces_core.system.staging import ALIGNMENT
-from spaces_core.system.tensors import convert, torch_dtype
+from spaces_core.system.staging import ALIGNMENT, staging_buffer
+from spaces_core.system.tensors import torch_dtype
 
-staging = DeviceStaging(torch)
-
-
-def _in_elements(layout: Strided) -> tuple[Shape, Shape, int]:
-    """The arguments of `as_strided`."""
-    size = layout.itemsize
-    return layout.shape, tuple(s // size for s in layout.strides), layout.offset // size
+# A destination's slot, where the block starts in the buffer, and the number of its pattern.
+_Block = tuple[int, int, int]
 
 
 def staged_bytes(nbytes: int) -> int:
@@ -36,68 +32,43 @@ def staged_bytes(nbytes: int) -> int:
     return nbytes + -nbytes % ALIGNMENT
 
 
-class _Format(NamedTuple):
-    """What the blocks of one pattern have in common."""
-
-    dtype: torch.dtype
-    carrier: torch.dtype
-    conj: bool
-    neg: bool
-    source: tuple[Shape, Shape, int]
-    target: tuple[Shape, Shape, int]
-
-    @staticmethod
-    def of(pattern: CopyPattern, layout: Strided) -> _Format:
-        geometry, sides = pattern.geometry, map(_in_elements, (layout, pattern.target))
-        dtype, carrier = torch_dtype(geometry.dtype), torch_dtype(CARRIERS[layout.itemsize])
-        return _Format(dtype, carrier, geometry.conj, geometry.neg, *sides)
-
-
-# A destination's slot, where the block starts in the buffer, and its format.
-_Block = tuple[int, int, _Format]
-
-
 class UnpackBatch:
-    """One filling of the buffer. It never changes, so threads may share it."""
+    """One filling of a buffer. It never changes, so threads may share it."""
 
     def __init__(self, copies: Copies, layouts: Sequence[Strided]) -> None:
         """`layouts` has, for each pattern, that of its elements among the bytes that will come."""
         self._sizes = ints([layout.extent for layout in layouts])[copies.which]
         ends = (rooms := self._sizes + -self._sizes % ALIGNMENT).cumsum()
         self._starts, self._end = ends - rooms, int(ends[-1])
-        formats = list(map(_Format.of, copies.patterns, layouts))
-        each = map(formats.__getitem__, copies.which.tolist())
-        self._blocks: list[_Block] = list(zip(copies.slots.tolist(), self._starts.tolist(), each))
+        self._patterns = copies.patterns
+        self._layouts = [
+            (s.shape, [n // s.itemsize for n in s.strides], s.itemsize) for s in layouts
+        ]
+        self._by_device: defaultdict[int, list[_Block]] = defaultdict(list)
+        for block in zip(copies.slots.tolist(), self._starts.tolist(), copies.which.tolist()):
+            self._by_device[copies.patterns[block[2]].device].append(block)
 
-    def vectors(self) -> Vectors:
-        """Where the bytes go, in this thread's buffer."""
-        return Vectors.of(self._starts + staging.address, self._sizes)
+    def receive(self, fill: Callable[[Vectors], None], attempt: ReadAttempt) -> None:
+        """`fill` writes the bytes. A device takes them from there while the next ones come."""
+        tensors = attempt.tensors
+        groups = {tensors[some[0][0]].device: some for _, some in sorted(self._by_device.items())}
+        buffer = staging_buffer(next(reversed(groups)))[: self._end]
+        fill(Vectors.of(self._starts + buffer.data_ptr(), self._sizes))
+        for device, blocks in groups.items():
+            attempt.pipeline.add(device, partial(self._spread, buffer, device, blocks, tensors))
 
-    def unpack(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Write the blocks from this thread's buffer into the destinations, converting them."""
-        by_device: defaultdict[torch.device, list[_Block]] = defaultdict(list)
-        for block in self._blocks:
-            by_device[tensors[block[0]].device].append(block)
-        # Worker threads do not inherit the caller's mode, and this one admits every kind of tensor.
-        with inference_mode(torch):
-            for device, blocks in by_device.items():
-                with staging.side_stream(device) as buffer:
-                    # The bytes cross as they lie. Strides, flags and casts are the device's work.
-                    _spread(buffer[: self._end].to(device, non_blocking=True), blocks, tensors)
-
-
-def _spread(data: torch.Tensor, blocks: list[_Block], tensors: Sequence[torch.Tensor]) -> None:
-    typed = {dtype: data.view(dtype) for dtype in {form.carrier for _, _, form in blocks}}
-    # One call takes one dtype, and cannot dispatch on two subclasses.
-    exact: defaultdict[object, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
-    for slot, start, (dtype, carrier, conj, neg, source, (shape, strides, offset)) in blocks:
-        tensor = tensors[slot]
-        values = typed[carrier].as_strided(*source[:2], start // carrier.itemsize)
-        target = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
-        if tensor.dtype is dtype and not (conj or neg or tensor.is_conj() or tensor.is_neg()):
-            exact[carrier, type(tensor)].append((target.view(carrier), values))
-        else:
-            values = values.view(dtype).conj() if conj else values.view(dtype)
-            convert(target, values.neg() if neg else values)
-    for pairs in exact.values():
-        copy_each(torch, *zip(*pairs))
+    def _spread(
+        self,
+        buffer: torch.Tensor,
+        device: torch.device,
+        blocks: list[_Block],
+        tensors: Sequence[torch.Tensor],
+    ) -> None:
+        # The bytes cross as they lie. Strides, flags and casts are the device's work.
+        data, copier = buffer.to(device, non_blocking=True), Copier()
+        typed = {size: data.view(torch_dtype(CARRIERS[size])) for _, _, size in self._layouts}
+        for slot, start, which in blocks:
+            shape, strides, size = self._layouts[which]
+            bits = typed[size].as_strided(shape, strides, start // size)
+            copier.add(*pair_of(self._patterns[which], tensors[slot], bits))
+        copier()

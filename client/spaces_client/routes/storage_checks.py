@@ -5,7 +5,7 @@ from __future__ import annotations
 from operator import itemgetter
 
 from spaces_core.arrays import Ints
-from spaces_core.manifest import GUARD
+from spaces_core.manifest import EXPORT, GUARD
 from spaces_core.system import libc
 from spaces_core.system.iovec import MAX_GAP, MAX_VECTORS, Vectors
 
@@ -52,7 +52,7 @@ class StorageChecks:
 
     def __init__(self, records: Ints, size_word: int) -> None:
         self._records, self._peeks = records, []
-        guards = sorted(set(zip(*records[GUARD:].tolist())), reverse=True)
+        guards = sorted(set(zip(*records[GUARD:EXPORT].tolist())), reverse=True)
         while guards:
             self._peeks.append(_Peek(guards, size_word))
 
@@ -60,5 +60,5 @@ class StorageChecks:
         """The column of a piece whose memory has gone."""
         for peek in self._peeks:
             if (guard := peek.moved(pid)) is not None:
-                return list(zip(*self._records[GUARD:].tolist())).index(guard)
+                return list(zip(*self._records[GUARD:EXPORT].tolist())).index(guard)
         return None

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from numbers import Real
+from typing import Any
 
 from spaces_core.errors import ClosedError, SettingError
 from spaces_core.limits import STALL_SECONDS
@@ -57,6 +58,8 @@ class Operation:
         self.cancelled = False
         # Ends the waits by raising, as soon as the call can no longer succeed.
         self.guard = guard
+        # In a call that runs in the background: how far the devices' streams were when it was made.
+        self.events: Sequence[Any] = ()
 
     def remaining(self) -> float:
         return max(0.0, self.deadline - time.monotonic())

@@ -1,41 +1,59 @@
-"""Host buffers that are used again, because fresh pages cost more than a copy into them."""
+"""Buffers that are used again, because fresh pages cost more than a copy into them."""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from itertools import accumulate
 from math import prod
+from weakref import ref
 
 import torch
 
 from spaces_core.boxes import Shape, row_major
+from spaces_core.system import memory
+from spaces_core.system.devices import CPU
 from spaces_core.system.tensors import allocate
 
 ALIGNMENT = 64
+GRAIN = 2 << 20
+
+# The shapes and dtypes of some tensors.
+Kinds = Sequence[tuple[Shape, torch.dtype]]
+
+
+def starts_of(kinds: Kinds) -> list[int]:
+    """Where tensors start if they share one buffer, and then where that ends."""
+    sizes = (prod(shape) * dtype.itemsize for shape, dtype in kinds)
+    return [0, *accumulate(size + -size % ALIGNMENT for size in sizes)]
 
 
 class BufferPool:
     """Keeps idle buffers of up to `max_bytes` in all, and always the newest.
 
     Sizes are rounded up to `grain`, so that needs of nearly one size share their buffers. A buffer
-    comes back when the last tensor that uses it is gone. That can happen on any thread, even in the
-    middle of `allocate`, so there is no lock: each change to the idle ones is one dict operation.
+    is idle once the last tensor that uses it is gone. Threads may share a pool, with no lock: the
+    one that removes a buffer's entry has it.
     """
 
-    def __init__(self, max_bytes: int, grain: int = 2 << 20) -> None:
-        self._max_bytes, self._grain = max_bytes, grain
-        self._idle: dict[int, torch.Tensor] = {}
+    def __init__(
+        self,
+        max_bytes: int,
+        grain: int = GRAIN,
+        new: Callable[[int], torch.Tensor] = memory.host_pages,
+    ) -> None:
+        self._max_bytes, self._grain, self._new = max_bytes, grain, new
+        # Each with the storage that it was last lent as, oldest first.
+        self._buffers: dict[object, tuple[torch.Tensor, ref[torch.UntypedStorage]]] = {}
         self._closed = False
 
     @property
     def idle(self) -> list[torch.Tensor]:
-        return list(self._idle.values())
+        return [buffer for _, buffer in self._idle()]
 
     def close(self) -> None:
         self._closed = True
-        self._idle.clear()
+        self._buffers.clear()
 
     def allocate(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """A tensor that lies in a pooled buffer if it is on the CPU, and neither tiny nor huge."""
@@ -43,13 +61,12 @@ class BufferPool:
         if device.type != "cpu" or not self._grain // 2 <= nbytes <= self._max_bytes:
             return allocate(shape, dtype, device)
         # Detached, as autograd restricts what may be done to a view.
-        return self._lend(nbytes).view(dtype).view(shape).detach()
+        return self.lend(nbytes).view(dtype).view(shape).detach()
 
-    def divide(self, kinds: Sequence[tuple[Shape, torch.dtype]]) -> list[torch.Tensor]:
+    def divide(self, kinds: Kinds, pin_for: torch.device = CPU) -> list[torch.Tensor]:
         """Contiguous tensors of these shapes and dtypes, all in one buffer."""
-        sizes = [prod(shape) * dtype.itemsize for shape, dtype in kinds]
-        starts = [0, *accumulate(size + -size % ALIGNMENT for size in sizes)]
-        buffer = self._lend(starts[-1]) if starts[-1] else allocate((0,), torch.uint8)
+        starts = starts_of(kinds)
+        buffer = self.lend(starts[-1], pin_for) if starts[-1] else allocate((0,), torch.uint8)
         typed = {dtype: buffer.view(dtype) for dtype in {dtype for _, dtype in kinds}}
         strides = cache(row_major)
         return [
@@ -57,28 +74,34 @@ class BufferPool:
             for start, (shape, dtype) in zip(starts, kinds)
         ]
 
-    def _lend(self, nbytes: int) -> torch.Tensor:
+    def lend(self, nbytes: int, pin_for: torch.device = CPU) -> torch.Tensor:
+        """So many bytes. If they will be copied to or from a device, `pin_for` names it."""
         buffer = self._take(nbytes + -nbytes % self._grain)
-        # The new storage keeps this array alive, and nothing else does.
-        loan = buffer.numpy()[:nbytes]
-        weakref.finalize(loan, self._give_back, buffer)
-        return torch.from_numpy(loan)
+        memory.pin(buffer, pin_for)
+        loan = memory.lend(buffer, nbytes, partial(self._trim, buffer))
+        if not self._closed:
+            self._buffers[object()] = buffer, ref(loan.untyped_storage())
+        return loan
+
+    def _idle(self) -> list[tuple[object, torch.Tensor]]:
+        """The newest first."""
+        entries = reversed(self._buffers.copy().items())
+        return [(key, buffer) for key, (buffer, loan) in entries if loan() is None]
 
     def _take(self, nbytes: int) -> torch.Tensor:
-        for key, idle in reversed(self._idle.copy().items()):
-            if len(idle) == nbytes and self._idle.pop(key, None) is not None:
-                return idle
-        # First, so that the old and the new never take memory together.
-        self._make_room(nbytes)
-        return allocate((nbytes,), torch.uint8)
+        for key in [key for key, buffer in self._idle() if buffer.nbytes == nbytes]:
+            if (entry := self._buffers.pop(key, None)) is not None:
+                return entry[0]
+        # First, so that the old and the new do not take memory together.
+        self._make_room(self._idle(), nbytes)
+        return self._new(nbytes)
 
-    def _give_back(self, buffer: torch.Tensor) -> None:
-        self._make_room(len(buffer))
-        if not self._closed:
-            self._idle[id(buffer)] = buffer
+    def _trim(self, returned: torch.Tensor) -> None:
+        """Until this is called, the argument keeps a loan's memory alive."""
+        if idle := self._idle():
+            self._make_room(idle[1:], idle[0][1].nbytes)
 
-    def _make_room(self, nbytes: int) -> None:
-        for key, idle in reversed(self._idle.copy().items()):
-            nbytes += len(idle)
-            if nbytes > self._max_bytes:
-                self._idle.pop(key, None)
+    def _make_room(self, idle: list[tuple[object, torch.Tensor]], nbytes: int) -> None:
+        for key, buffer in idle:
+            if (nbytes := nbytes + buffer.nbytes) > self._max_bytes:
+                self._buffers.pop(key, None)

@@ -1,76 +1,141 @@
-"""Moves a staging buffer to and from a device, beside the kernels of the job that owns it.
+"""Orders the library's work after the kernels that a job has queued, with events.
 
-A copy from a piece waits for the kernels that were queued when it was registered, and for no later
-ones: those may be a collective that waits for the very rank that is reading. An update waits for
-its own kernels before it publishes a version, and a read for those that use its destinations.
+All waiting is done by the CPU, and has a deadline. No stream of ours ever waits for one of the
+job's, which may hold a collective that waits for the very rank that is reading.
 
-torch.cpu has the same stream interface, as no-ops, so CPU memory takes the same path.
+Devices other than CUDA's have no events here: `record` waits for them itself.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-from spaces_core.system.staging import STAGING_BYTES, Staging
+import torch
+
+from spaces_core.errors import ArgumentError, DeviceError, device_timed_out
+from spaces_core.faults import fault_point
+from spaces_core.limits import DEVICE_SECONDS
+from spaces_core.system import cuda
+
+Device = torch.device | str | int
+
+CPU = torch.device("cpu")
+_LONGEST_PAUSE = 0.002
 
 
-def copy_each(torch: Any, targets: Sequence[Any], sources: Sequence[Any]) -> None:
-    """Queue copies between tensors that all have one dtype, in one call."""
-    torch._foreach_copy_(targets, sources, non_blocking=True)
+class Event(NamedTuple):
+    device: torch.device
+    has_passed: Callable[[], bool]
 
 
-def inference_mode(torch: Any) -> Any:
-    """`torch.inference_mode()` without its Python, in which a Ctrl-C would leave the mode on."""
-    return torch._C._InferenceMode(True)
+def has_driver(device: torch.device) -> bool:
+    """Whether the calls in `cuda` apply. ROCm's devices have the same type, and another driver."""
+    return device.type == "cuda" and torch.version.cuda is not None
 
 
-class DeviceStaging(Staging):
-    """Adds a stream for each thread and device. This layer cannot import torch, so is handed it."""
+def devices_of(tensors: Iterable[torch.Tensor]) -> set[torch.device]:
+    """Other than the CPU."""
+    return {tensor.device for tensor in tensors if not tensor.is_cpu}
 
-    def __init__(self, torch: Any) -> None:
-        super().__init__()
-        self._torch = torch
-        self._streams: dict[Any, Any] = {}
-        self._pinned = False
 
-    @contextmanager
-    def side_stream(self, device: Any, after: Iterable[Any] = ()) -> Iterator[Any]:
-        """Gives the buffer as a tensor of bytes. The block's copies follow the events `after`.
+def gpus_in_use() -> set[torch.device]:
+    """Those on which this process has a context. Touching another would make one."""
+    indices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return {torch.device("cuda", i) for i in indices if torch._C._cuda_hasPrimaryContext(i)}  # type: ignore[attr-defined]
 
-        They have all ended when the block does, so the buffer can be used again at once.
-        """
-        torch = self._torch
-        module = torch.get_device_module(device)
-        if not hasattr(module, "Stream"):
-            # Such a device, like MPS, runs everything in the order in which it was queued.
-            try:
-                yield torch.from_numpy(self.array)
-            finally:
-                module.synchronize()
-            return
-        # A new thread's current device is the first, on which a stream switch would make a context.
-        with torch.accelerator.device_index(device.index):
-            if device not in self._streams:
-                if device.type != "cpu":
-                    self._pin()
-                self._streams[device] = module.Stream()
-            stream, done = self._streams[device], module.Event()
-            for event in filter(None, after):
-                stream.wait_event(event)
-            try:
-                with module.stream(stream):
-                    yield torch.from_numpy(self.array)
-            finally:
-                done.record(stream)
-                done.synchronize()
 
-    def _pin(self) -> None:
-        """Swap in page-locked memory, with the same contents: a block may be waiting in it."""
-        if not self._pinned:
-            torch = self._torch
-            pinned = torch.empty(STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
-            array = pinned.numpy()
-            array[:] = self.array
-            self.array, self.address, self._pinned = array, pinned.data_ptr(), True
+def check_device(device: Device) -> None:
+    try:
+        torch.device(device)
+    except TypeError:
+        raise ArgumentError(f"`device` must be a device or its name, not {device!r}.") from None
+    except RuntimeError as error:
+        raise DeviceError(f"`device` is {device!r}, which torch cannot use: {error}") from None
+
+
+def indexed(device: Device) -> torch.device:
+    """What a device with no index means on this thread."""
+    return torch.empty(0, device=device).device
+
+
+def usable(device: Device) -> torch.device:
+    """`indexed`, for a device that must be there and have memory."""
+    check_device(device)
+    try:
+        found = indexed(device)
+    except (AssertionError, RuntimeError, ImportError) as error:
+        raise DeviceError(f"`device` is {device!r}, which torch cannot use: {error}") from None
+    if found.type == "meta":
+        raise DeviceError("`device` is 'meta', which has no memory. Pass 'cpu' or 'cuda'.")
+    return found
+
+
+def is_capturing() -> bool:
+    """Whether this thread's kernels go into a CUDA graph, and do not run."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def record(devices: Iterable[torch.device], *, all_streams: bool = False) -> list[Event]:
+    """Events after what this thread's current streams hold so far, or else all streams."""
+    events = [event for device in devices if (event := _record(device, all_streams))]
+    fault_point("device.recorded", events)
+    return events
+
+
+def _record(device: torch.device, all_streams: bool) -> Event | None:
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            if is_capturing():
+                return None
+            event = torch.cuda.current_stream().record_event()
+        if not all_streams or (
+            has_driver(device) and cuda.record_context(device.index, event.cuda_event)
+        ):
+            return Event(device, lambda: _query(device, event))
+    torch.accelerator.synchronize(device)
+    return None
+
+
+def _query(device: torch.device, event: torch.Event) -> bool:
+    mode = cuda.relax_capture() if has_driver(device) else None
+    try:
+        # A new thread's current device is the first, on which the query would make a context.
+        with torch.cuda.device(device):
+            return event.query()
+    finally:
+        if mode is not None:
+            cuda.relax_capture(mode)
+
+
+def wait(
+    events: Iterable[Event],
+    seconds: float = DEVICE_SECONDS,
+    check: Callable[[], object] = lambda: None,
+) -> None:
+    """`check` may end the wait by raising."""
+    started = time.monotonic()
+    for event in events:
+        while not event.has_passed():
+            check()
+            if (waited := time.monotonic() - started) > seconds:
+                raise device_timed_out(event.device, seconds)
+            time.sleep(min(waited / 8, _LONGEST_PAUSE))
+
+
+class CallerStreams:
+    """A thread's current streams, and events on them, for work that it hands to another thread."""
+
+    def __init__(self) -> None:
+        gpus = gpus_in_use()
+        self._streams = [torch.cuda.current_stream(device) for device in gpus]
+        self.events = record(gpus)
+
+    def adopt(self) -> None:
+        """Make them current on a thread of the library's own."""
+        for stream in self._streams:
+            torch.cuda.set_device(stream.device)
+            torch.cuda.set_stream(stream)
+            if has_driver(stream.device):
+                cuda.relax_capture()

@@ -1,4 +1,4 @@
-"""Every use of ctypes: system calls on I/O vectors, and views of raw addresses.
+"""Every call into the C library: system calls on I/O vectors, mappings, and raw addresses.
 
 Published memory is read by the kernel wherever that is allowed, even inside the owner's own
 process. If the owner frees it meanwhile, the kernel answers EFAULT where a plain copy would crash.
@@ -11,6 +11,7 @@ import errno
 import mmap
 import os
 import socket
+import struct
 import threading
 from functools import cache
 
@@ -37,6 +38,10 @@ for _library in (_libc, _libc_with_gil):
         "sendmsg": (ctypes.c_int, ctypes.c_void_p, ctypes.c_int),
         "recvmsg": (ctypes.c_int, ctypes.c_void_p, ctypes.c_int),
         "madvise": (_Word, _Word, ctypes.c_int),
+        "mmap": (_Word, _Word, ctypes.c_int, ctypes.c_int, ctypes.c_int, _Word),
+        "munmap": (_Word, _Word),
+        "memmove": (_Word, _Word, _Word),
+        "poll": (ctypes.c_char_p, _Word, ctypes.c_int),
         "prctl": (ctypes.c_int, _Word, _Word, _Word, _Word),
     }.items():
         if hasattr(_library, _name):
@@ -131,6 +136,30 @@ def advise_huge_pages(address: int, nbytes: int) -> None:
         _libc.madvise(address + skipped, nbytes - skipped, mmap.MADV_HUGEPAGE)
 
 
+def map_pages(nbytes: int, fd: int = -1, *, writable: bool = True) -> int:
+    """Private memory, or else a file, which a forked child does not inherit. `fd` may be closed."""
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS if fd < 0 else mmap.MAP_SHARED
+    address: int = _libc.mmap(0, nbytes, protection, flags, fd, 0)
+    if address == -1:
+        raise _failure(ctypes.get_errno())
+    advise_huge_pages(address, nbytes)
+    if fd >= 0:
+        _libc.madvise(address, nbytes, mmap.MADV_DONTFORK)
+    return address
+
+
+def unmap_pages(address: int, nbytes: int) -> None:
+    _libc.munmap(address, nbytes)
+
+
+def has_hung_up(fd: int) -> bool:
+    """Whether the other end of a Unix socket is closed. It keeps the GIL."""
+    # struct pollfd. The kernel reports a hang-up whatever is asked for.
+    entry = ctypes.create_string_buffer(struct.pack("ihh", fd, 0, 0))
+    return bool(_libc_with_gil.poll(entry, 1, 0) & 0xFFFFFFFF == 1)
+
+
 def address_of(buffer: bytes | bytearray | mmap.mmap) -> int:
     """Where a buffer's bytes lie. The caller keeps the buffer alive."""
     if isinstance(buffer, bytes):
@@ -156,6 +185,13 @@ def blank_bytes(nbytes: int) -> bytes:
 
 def copy_memory(target: int, source: int, nbytes: int) -> None:
     ctypes.memmove(target, source, nbytes)
+
+
+def copy_runs(targets: list[int], sources: list[int], sizes: list[int]) -> None:
+    """`copy_memory` for many runs. Those between two long ones keep the GIL."""
+    short, long = _libc_with_gil.memmove, _libc.memmove
+    for target, source, nbytes in zip(targets, sources, sizes):
+        (short if nbytes <= _KEEP_GIL_BYTES else long)(target, source, nbytes)
 
 
 _scratch = _Scratch()

@@ -9,7 +9,7 @@ from spaces_core import limits
 from spaces_core.arguments import expect
 from spaces_core.errors import AuthenticationError, LimitError, SettingError
 
-ROUTES = ("local", "direct", "stream", "grpc")
+ROUTES = ("local", "mapped", "direct", "stream", "grpc")
 _MAX_TOKEN_BYTES = 1024
 
 

@@ -1,27 +1,44 @@
 """Bounded, reused buffers for memory that cannot move as it lies."""
 
-import threading
 from collections.abc import Iterator
+from weakref import WeakValueDictionary
 
-import numpy as np
+import torch
 
 from spaces_core.boxes import Box, row_major
 from spaces_core.strided import Runs, Strided, blocks
+from spaces_core.system import memory
+from spaces_core.system.buffers import BufferPool
+from spaces_core.system.devices import CPU
 from spaces_core.system.iovec import MAX_VECTORS
 
 STAGING_BYTES = 2 << 20
+PINNED_BYTES = 128 << 20
 # Suits every dtype.
 ALIGNMENT = 16
 # One more remote vector costs about as much as copying this many unwanted bytes.
 _READ_THROUGH = 4096
 
+_ring_buffers: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 
-class Staging(threading.local):
-    """One buffer for each thread that uses it."""
 
-    def __init__(self) -> None:
-        self.array = np.empty(STAGING_BYTES // ALIGNMENT, np.complex128).view(np.uint8)
-        self.address: int = self.array.__array_interface__["data"][0]
+def _grow_ring(nbytes: int) -> torch.Tensor:
+    buffer = memory.host_pages(nbytes)
+    return _ring_buffers.setdefault(id(buffer), buffer)
+
+
+_ring = BufferPool(PINNED_BYTES, STAGING_BYTES, _grow_ring)
+_pageable = BufferPool(8 * STAGING_BYTES, STAGING_BYTES)
+
+
+def staging_buffer(device: torch.device = CPU) -> torch.Tensor:
+    """Bytes on their way to or from a device. They come from the process's ring of pinned buffers.
+
+    When slow readers hold all of those, the others get pageable ones rather than wait.
+    """
+    if device.type != "cpu" and (_ring.idle or len(_ring_buffers) < PINNED_BYTES // STAGING_BYTES):
+        return _ring.lend(STAGING_BYTES, device)
+    return _pageable.lend(STAGING_BYTES)
 
 
 def stageable_blocks(source: Strided, max_bytes: int = STAGING_BYTES) -> Iterator[Box]:

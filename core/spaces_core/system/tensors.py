@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import cache
 from typing import Any
@@ -95,15 +94,12 @@ def convert(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return target.copy_(source)
 
 
-def devices_of(tensors: Iterable[torch.Tensor]) -> set[torch.device]:
-    """Other than the CPU."""
-    return {tensor.device for tensor in tensors if not tensor.is_cpu}
-
-
-def await_kernels(devices: Iterable[torch.device]) -> None:
-    """Wait for the kernels on every stream, since reads use streams of their own."""
-    for device in devices:
-        torch.accelerator.synchronize(device)
+def strided_view(
+    storage: torch.UntypedStorage, layout: Strided, dtype: torch.dtype
+) -> torch.Tensor:
+    size, view = layout.itemsize, torch.empty(0, dtype=dtype, device=storage.device)
+    strides = [stride // size for stride in layout.strides]
+    return view.set_(storage, layout.offset // size, layout.shape, strides)
 
 
 def part_of(tensor: torch.Tensor, holds: Box, wanted: Box) -> torch.Tensor:
@@ -114,7 +110,7 @@ def part_of(tensor: torch.Tensor, holds: Box, wanted: Box) -> torch.Tensor:
     return tensor.detach()[tuple(slice(at, at + n) for at, n in zip(starts, wanted.length))]
 
 
-def _as_bits(one: torch.Tensor, other: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def as_bits(one: torch.Tensor, other: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Two tensors of one dtype as integers, for which torch has every kernel, if they can be."""
     if one.is_conj() or one.is_neg() or other.is_conj() or other.is_neg():
         return one.detach(), other.detach()
@@ -126,9 +122,9 @@ def copy_bits(target: torch.Tensor, source: torch.Tensor) -> None:
     """`copy_` for any dtype, on any thread, and unseen by autograd."""
     # An interrupt can leave the thread in inference mode, so it is entered only where it must be.
     with torch.inference_mode() if target.is_inference() else nullcontext():
-        target, source = _as_bits(target, source)
+        target, source = as_bits(target, source)
         target.copy_(source)
 
 
 def same_bits(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return torch.equal(*_as_bits(one, other))
+    return torch.equal(*as_bits(one, other))

@@ -114,7 +114,7 @@ class SpaceService:
             (r.piece, Region(tuple(r.start), tuple(r.step), tuple(r.length)))
             for r in request.regions
         ]
-        for reply in self._store.read(regions):
+        for reply in self._store.check_request(regions).replies():
             if isinstance(reply, State):
                 reply = pb.ReadReply(state=encode_state(reply)).SerializeToString()
             yield reply

@@ -220,10 +220,11 @@ class StreamService:
             return
         connection.accept(before, more=True)
         try:
-            for step in steps:
-                if isinstance(step, PackBatch):
-                    step = Vectors.one(checked.pack(step), step.nbytes)
-                connection.send(step, more=True)
+            for step in checked.packed(steps):
+                if isinstance(step, Vectors):
+                    connection.send(step, more=True)
+                else:
+                    connection.send(Vectors.one(step.data_ptr(), step.nbytes), more=True)
         except SpacesError as error:
             # A status in mid-data would be taken for data. The reader learns the cause on retry.
             raise ConnectionAbortedError(str(error)) from None

@@ -2,65 +2,73 @@
 
 from __future__ import annotations
 
-import errno
 import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import TypeVar
 
 import torch
 
 from spaces_core.dtypes import CARRIERS
 from spaces_core.strided import Strided
 from spaces_core.system import libc
-from spaces_core.system.devices import DeviceStaging, copy_each
+from spaces_core.system.copy_threads import Job, Pipeline, Work
+from spaces_core.system.copying import Copier
 from spaces_core.system.iovec import MAX_VECTORS, VectorList, Vectors
-from spaces_core.system.staging import STAGING_BYTES, Staging, spans_of, stageable_blocks
+from spaces_core.system.staging import STAGING_BYTES, spans_of, stageable_blocks, staging_buffer
+from spaces_core.system.tensors import strided_view, torch_dtype
 from spaces_server.store.pieces import StoredPiece
 
+Other = TypeVar("Other")
 PieceBytes = tuple[StoredPiece, Strided]
-Exclusive = Callable[[Callable[[], None]], None]
+# Makes a copy from these pieces that would crash if their memory were freed meanwhile.
+Guard = Callable[[Iterable[StoredPiece], Work], None]
 
-_gathered, _packed = Staging(), DeviceStaging(torch)
+# So many batches are on their way from a device while an earlier one is being sent.
+_AHEAD = 2
+
+
+def view_of(stored: StoredPiece, block: Strided) -> torch.Tensor:
+    """As integers. The piece must be in place, or torch would give its storage new memory."""
+    layout = block._replace(offset=stored.offset + block.offset)
+    return strided_view(stored.storage, layout, torch_dtype(CARRIERS[block.itemsize]))
 
 
 class PackBatch:
-    """Blocks on one device that fit a staging buffer together, and so share one wait for it."""
+    """Blocks on one device that fit a staging buffer together, and so share one trip."""
 
     def __init__(self, blocks: list[PieceBytes]) -> None:
-        self._blocks, self._device = blocks, blocks[0][0].storage.device
+        self._blocks, self.device = blocks, blocks[0][0].storage.device
         self._sizes = [block.nbytes for _, block in blocks]
         self.nbytes = sum(self._sizes)
-        self._live = any(stored.frozen_version is None for stored, _ in blocks)
-        # Set by the first copy, after which the pieces' events have passed for good.
+        self.by_kernel = self.device.type == "cpu" and libc.can_read_self()
         self._views: list[torch.Tensor] | None = None
 
-    def pack(self, exclusive: Exclusive, address: int = 0) -> int:
-        """Write the bytes at `address`, or else into this thread's buffer. Gives their address.
+    def read_into(self, address: int) -> None:
+        """For a batch that the kernel can copy."""
+        for (stored, block), nbytes in zip(self._blocks, self._sizes):
+            _read_own(stored, block, address)
+            address += nbytes
 
-        `exclusive` guards a copy of live memory that the kernel cannot make.
-        """
-        if self._device.type == "cpu" and libc.can_read_self():
-            at = address = address or _packed.address
-            for (stored, block), nbytes in zip(self._blocks, self._sizes):
-                _read_own(stored, block, at)
-                at += nbytes
-            return address
-        if self._live:
-            exclusive(self._copy_with_torch)
-        else:
-            self._copy_with_torch()
-        if address:
-            libc.copy_memory(address, _packed.address, self.nbytes)
-        return address or _packed.address
+    def start(self, guard: Guard, pipeline: Pipeline) -> tuple[torch.Tensor, Job | None]:
+        """The bytes, and the job after which they are there."""
+        packed = staging_buffer(self.device)[: self.nbytes]
+        if self.by_kernel:
+            self.read_into(packed.data_ptr())
+            return packed, None
+        pieces = [stored for stored, _ in self._blocks]
+        return packed, pipeline.add(
+            self.device, partial(guard, pieces, partial(self._copy, packed))
+        )
 
-    def _copy_with_torch(self) -> None:
-        events = () if self._views else (stored.ready for stored, _ in self._blocks)
-        with _packed.side_stream(self._device, events) as buffer:
-            if not all(stored.in_place() for stored, _ in self._blocks):
-                raise OSError(errno.EFAULT, os.strerror(errno.EFAULT))
-            views = self._views or [_view(p.storage, block, p.offset) for p, block in self._blocks]
-            sources = [v if v.is_contiguous() else _flat(v.contiguous()) for v in views]
-            copy_each(torch, buffer[: self.nbytes].split(self._sizes), sources)
-        self._views = views
+    def _copy(self, packed: torch.Tensor) -> None:
+        # One that is contiguous is kept as its bytes.
+        if (views := self._views) is None:
+            views = [view_of(stored, block) for stored, block in self._blocks]
+            views = self._views = [_flat(v) if v.is_contiguous() else v for v in views]
+        sources = (v if v.is_contiguous() else _flat(v.contiguous()) for v in views)
+        Copier(zip(packed.split(self._sizes), sources))()
 
 
 def pack_batches(
@@ -81,15 +89,34 @@ def pack_batches(
         yield PackBatch(blocks)
 
 
+def packed_ahead(
+    steps: Iterable[PackBatch | Other], guard: Guard, pipeline: Pipeline
+) -> Iterator[torch.Tensor | Other]:
+    """The steps, with their bytes in place of the batches."""
+    started: deque[tuple[torch.Tensor | Other, Job | None]] = deque()
+
+    def oldest() -> torch.Tensor | Other:
+        step, job = started.popleft()
+        pipeline.wait_for(job)
+        return step
+
+    for step in steps:
+        started.append(step.start(guard, pipeline) if isinstance(step, PackBatch) else (step, None))
+        while started and (started[0][1] is None or len(started) > _AHEAD):
+            yield oldest()
+    while started:
+        yield oldest()
+
+
 def _read_own(stored: StoredPiece, block: Strided, address: int) -> None:
     if block.runs().number == 1:
         remote = Vectors.one(stored.address + block.offset, block.nbytes)
         libc.read_process(os.getpid(), Vectors.one(address, block.nbytes), remote)
         return
-    (spans, layout), wanted = spans_of(block), VectorList()
+    (spans, layout), wanted, gathered = spans_of(block), VectorList(), staging_buffer()
     wanted.add(spans, stored.address)
-    libc.read_process(os.getpid(), Vectors.one(_gathered.address, wanted.nbytes), wanted.build())
-    values = _view(torch.from_numpy(_gathered.array).untyped_storage(), layout, 0)
+    libc.read_process(os.getpid(), Vectors.one(gathered.data_ptr(), wanted.nbytes), wanted.build())
+    values = strided_view(gathered.untyped_storage(), layout, torch_dtype(CARRIERS[block.itemsize]))
     if address % block.itemsize:
         # torch crashes on elements that are not aligned.
         values = values.contiguous()
@@ -97,15 +124,6 @@ def _read_own(stored: StoredPiece, block: Strided, address: int) -> None:
     else:
         packed = torch.frombuffer(libc.memory_at(address, block.nbytes), dtype=values.dtype)
         packed.view(values.shape).copy_(values)
-
-
-def _view(storage: torch.UntypedStorage, block: Strided, base: int) -> torch.Tensor:
-    """A block as a tensor. One that is contiguous comes as its bytes."""
-    size = block.itemsize
-    values = torch.empty(0, dtype=getattr(torch, CARRIERS[size]), device=storage.device)
-    strides = [stride // size for stride in block.strides]
-    values.set_(storage, (base + block.offset) // size, block.shape, strides)
-    return _flat(values) if values.is_contiguous() else values
 
 
 def _flat(values: torch.Tensor) -> torch.Tensor:

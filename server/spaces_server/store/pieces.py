@@ -11,6 +11,7 @@ import torch
 
 from spaces_core.boxes import Box
 from spaces_core.manifest import FIELDS, Geometry, TensorInfo
+from spaces_core.system.exports import export_of
 from spaces_server.store.storage_probe import guard_word
 
 _pack_record = struct.Struct(f"={FIELDS}q").pack
@@ -29,25 +30,32 @@ class StoredPiece:
     """Keeps a piece's storage alive. It does not change once it is in a table."""
 
     __slots__ = (
-        *("_guard", "address", "entry", "entry_since", "frozen_version", "geometry", "id"),
-        *("is_cpu", "name", "ready", "record", "since"),
+        *(
+            "_guard",
+            "address",
+            "entry",
+            "entry_since",
+            "export",
+            "frozen_version",
+            "geometry",
+            "id",
+        ),
+        *("is_cpu", "name", "record", "since"),
         *("storage", "storage_address", "storage_bytes"),
     )
 
-    def __init__(self, shard: Shard, frozen_version: int | None) -> None:
+    def __init__(self, shard: Shard, frozen_version: int | None, exporting: bool) -> None:
         (self.name, shape, dtype), box, tensor = shard
         self.frozen_version, self.is_cpu = frozen_version, tensor.is_cpu
         self.storage = storage = tensor.untyped_storage()
+        self.export = export = export_of(storage, self.is_cpu) if exporting else None
         self.storage_address, self.storage_bytes = storage.data_ptr(), storage.nbytes()
         # Of the first element.
         self.address = tensor.data_ptr()
-        self._guard = guard_word(storage) if self.is_cpu and self.address else 0
-        flags = tensor.is_conj(), tensor.is_neg(), frozen_version is not None, self._guard != 0
-        self.geometry = _shared_geometry(shape, dtype, box, tensor.stride(), *flags)
-        # On a device: follows the kernels that were queued when the piece was registered.
-        self.ready: torch.Event | None = None
-        if not self.is_cpu:
-            self.ready = torch.accelerator.current_stream(tensor.device).record_event()
+        self._guard = guard_word(storage) if self.address else 0
+        flags = tensor.is_conj(), tensor.is_neg(), frozen_version is not None
+        routes = self.is_cpu and self._guard != 0, export.kind if export else ""
+        self.geometry = _shared_geometry(shape, dtype, box, tensor.stride(), *flags, *routes)
 
     def enter(self, piece_id: int, manifest_version: int, old: StoredPiece | None) -> None:
         """Give it its numbers. It takes over the entry of an `old` piece of the same geometry."""
@@ -59,12 +67,16 @@ class StoredPiece:
             self.entry,
             piece_id,
             self.frozen_version or 0,
-            # Not every device has addresses that can be added to.
-            self.address if self._guard or self.address == self.storage_address else 0,
+            self.address if self.is_cpu or self._has_flat_address() else 0,
             self._guard,
             self.storage_address,
             self.storage_bytes,
+            self.export.id if self.export else 0,
         )
+
+    def _has_flat_address(self) -> bool:
+        """Not every device has addresses that can be added to."""
+        return self.storage.device.type == "cuda" or self.address == self.storage_address
 
     def reissued(self) -> StoredPiece:
         """The same memory, to be entered under a new id."""
@@ -87,8 +99,8 @@ class StoredPiece:
     def same_memory(self, other: StoredPiece) -> bool:
         """Whether readers could not tell the two apart."""
         return (
-            other.ready is None
-            and self.storage is other.storage
+            self.storage is other.storage
+            and self.export is other.export
             and (self.address, self.storage_address) == (other.address, other.storage_address)
             and (self.storage_bytes, self.geometry) == (other.storage_bytes, other.geometry)
             and self.frozen_version == other.frozen_version

@@ -2,16 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
 
 from spaces_core import limits
-from spaces_core.errors import LayoutError, LimitError, RacedError, storage_moved
+from spaces_core.errors import (
+    DeviceError,
+    LayoutError,
+    LimitError,
+    PeerUnavailableError,
+    RacedError,
+    storage_moved,
+)
 from spaces_core.faults import fault_point
 from spaces_core.manifest import Geometry, PieceRegion, Region
 from spaces_core.seqlock import State, undisturbed
 from spaces_core.strided import Strided
 from spaces_core.system import libc
-from spaces_server.store.packing import PackBatch, PieceBytes, pack_batches
+from spaces_core.system.copy_threads import Pipeline
+from spaces_server.store.packing import (
+    Other,
+    PackBatch,
+    PieceBytes,
+    pack_batches,
+    packed_ahead,
+    view_of,
+)
 from spaces_server.store.pieces import StoredPiece
 from spaces_server.store.seqlock import Seqlock
 from spaces_server.store.table import Table
@@ -79,22 +96,57 @@ class CheckedRequest:
         fault_point("request.checked", before)
         return state
 
-    def pack(self, batch: PackBatch, address: int = 0) -> int:
-        return batch.pack(self._versions.exclusively, address)
+    def device_of(self, region: int) -> torch.device:
+        return self.parts[region][0].storage.device
+
+    def with_views(
+        self, regions: Sequence[int], copy: Callable[[Sequence[torch.Tensor]], None]
+    ) -> None:
+        """Call `copy` with some of the regions as tensors of integers, while that is safe."""
+        parts = [self.parts[region] for region in regions]
+        self._guard((stored for stored, _ in parts), lambda: copy([view_of(*p) for p in parts]))
+
+    def packed(self, steps: Iterable[PackBatch | Other]) -> Iterator[torch.Tensor | Other]:
+        """The steps, with their bytes in place of the batches."""
+        try:
+            yield from packed_ahead(steps, self._guard, Pipeline(limits.LEASE_SECONDS))
+        except DeviceError as error:
+            raise PeerUnavailableError(str(error)) from None
 
     def replies(self) -> Iterator[bytes | State]:
         """The bytes as serialised gRPC replies, then the state that vouches for them."""
-        before = self.check()
+        before, batches = self.check(), pack_batches(self.parts, _REPLY_BYTES)
         try:
-            for batch in pack_batches(self.parts, _REPLY_BYTES):
-                reply, address = data_reply(batch.nbytes)
-                self.pack(batch, address)
-                yield reply
+            # The kernel writes straight into a reply.
+            for step in self.packed(_by_kernel(b) if b.by_kernel else b for b in batches):
+                if not isinstance(step, bytes):
+                    reply, address = data_reply(step.nbytes)
+                    libc.copy_memory(address, step.data_ptr(), step.nbytes)
+                    step = reply
+                yield step
         except OSError:
             # The copy met unmapped memory, and the check raises the error that says why.
             self.check(before)
             raise
         yield self.check(before)
+
+    def _guard(self, pieces: Iterable[StoredPiece], copy: Callable[[], object]) -> None:
+        def checked() -> None:
+            for moved in (stored for stored in pieces if not stored.in_place()):
+                self.check()
+                raise storage_moved(moved.name, self._rank)
+            copy()
+
+        if self._live:
+            self._versions.exclusively(checked)
+        else:
+            checked()
+
+
+def _by_kernel(batch: PackBatch) -> bytes:
+    reply, address = data_reply(batch.nbytes)
+    batch.read_into(address)
+    return reply
 
 
 def data_reply(nbytes: int) -> tuple[bytes, int]:

@@ -9,8 +9,9 @@ from contextlib import suppress
 
 from spaces_core.board import offset_of
 from spaces_core.interrupts import completely
-from spaces_core.seqlock import FREE_COUNT, INCARNATION, MANIFEST_VERSION, SEQUENCE, State
+from spaces_core.seqlock import FREE_COUNT, INCARNATION, MANIFEST_VERSION, SEQUENCE, WORDS, State
 from spaces_core.system import libc
+from spaces_core.system.exports import Export, shared_file
 
 _MADV_WIPEONFORK = 18
 
@@ -41,7 +42,10 @@ class Board:
 
 
 class Seqlock:
-    """Each word has a single writer, which holds its own lock, so this class needs none."""
+    """Each word has a single writer, which holds its own lock, so this class needs none.
+
+    Direct readers need a private page, which a fork wipes. So the mapped route gets a second one.
+    """
 
     def __init__(self) -> None:
         self._page = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
@@ -49,10 +53,23 @@ class Seqlock:
             with suppress(OSError):
                 self._page.madvise(_MADV_WIPEONFORK)
         self._words = memoryview(self._page).cast("Q")
+        self._shared: tuple[memoryview, Export] | None = None
         self._listeners: list[Callable[[], None]] = []
         self.board = Board(self._words)
         self.address = libc.address_of(self._page)
         self.incarnation = self._words[INCARNATION] = secrets.randbits(63) | 1
+
+    def share(self) -> Export:
+        """Keep the words in a page that readers can map as well. Call it before any update."""
+        page = shared_file(mmap.PAGESIZE)
+        words = libc.memory_at(page.address, WORDS.size)
+        words[:] = self._page[: WORDS.size]
+        self._shared = words.cast("Q"), page
+        return page
+
+    def unshare(self) -> None:
+        """Also for a forked child, which must leave that page alone."""
+        self._shared = None
 
     def state(self) -> State:
         words = self._words
@@ -67,15 +84,16 @@ class Seqlock:
         return self._words[MANIFEST_VERSION]
 
     def set_sequence(self, sequence: int) -> None:
-        self._words[SEQUENCE] = sequence
+        self._set(SEQUENCE, sequence)
 
     def revise(self, manifest_version: int, *, released: bool) -> None:
         """Record a change to the pieces. Call it before any memory is let go."""
-        self._words[FREE_COUNT] += released
-        self._words[MANIFEST_VERSION] = manifest_version
+        self._set(FREE_COUNT, self.free_count + released)
+        self._set(MANIFEST_VERSION, manifest_version)
 
     def wipe(self) -> None:
-        self._words[INCARNATION] = 0
+        self._set(INCARNATION, 0)
+        self.unshare()
         self.board.clear()
 
     def subscribe(self, listener: Callable[[], None]) -> None:
@@ -85,3 +103,9 @@ class Seqlock:
         """Tell the listeners that the state changed. Call it with no lock held."""
         for listener in self._listeners:
             listener()
+
+    def _set(self, word: int, value: int) -> None:
+        # No call comes between the two stores, so no interrupt can.
+        if (shared := self._shared) is not None:
+            shared[0][word] = value
+        self._words[word] = value

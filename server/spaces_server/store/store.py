@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from spaces_core.board import MANIFEST_SLOT
 from spaces_core.manifest import Manifest, PieceRegion, RouteInfo
@@ -31,9 +31,6 @@ class RankStore:
             return RouteInfo()
         return RouteInfo.of_this_process(self.seqlock.address, layout.size - layout.pointer)
 
-    def check_request(self, regions: Sequence[PieceRegion]) -> CheckedRequest:
-        return CheckedRequest(regions, self.rank, self.table, self.versions, self.seqlock)
-
     def post_changes(self, since: int) -> None:
         """Let direct readers that know this manifest version catch up without a call."""
         message = encode_manifest(self.manifest(since), guards=True, level=0)
@@ -41,7 +38,7 @@ class RankStore:
 
     def close(self) -> None:
         self.seqlock.wipe()
-        self.versions.unpin_all()
+        self.versions.close()
         self.table.withdraw()
 
     # The rest is the client's OwnRank protocol.
@@ -52,8 +49,8 @@ class RankStore:
     def manifest(self, since: int) -> Manifest:
         return self.table.manifest(since, self.memory_access())
 
-    def read(self, regions: Sequence[PieceRegion]) -> Iterator[bytes | State]:
-        return self.check_request(regions).replies()
+    def check_request(self, regions: Sequence[PieceRegion]) -> CheckedRequest:
+        return CheckedRequest(regions, self.rank, self.table, self.versions, self.seqlock)
 
     def pin(self, lease: int, version: int, seconds: float, renew: bool) -> int:
         return self.versions.pin(lease, version, seconds, renew)

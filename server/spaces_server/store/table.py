@@ -43,6 +43,8 @@ class Table:
         self._removals: deque[tuple[int, int, int]] = deque()
         self._forgotten = 0
         self.numbering = Numbering()
+        # Whether the mapped route is open. It is set before anything is published.
+        self.exporting = False
 
     def publish(
         self, shards: Sequence[Shard], drop: Iterable[Place] = (), frozen_version: int | None = None
@@ -51,7 +53,7 @@ class Table:
         added: dict[Place, StoredPiece] = {}
         names = set()
         for shard in shards:
-            piece = StoredPiece(shard, frozen_version)
+            piece = StoredPiece(shard, frozen_version, self.exporting)
             if added.setdefault((piece.name, shard.box), piece) is not piece and shard.box.volume:
                 raise self._overlap(piece, shard.box)
             names.add(piece.name)

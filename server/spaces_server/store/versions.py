@@ -1,25 +1,33 @@
-"""Drives a rank's version rules with real threads and time, and mirrors them in its seqlock."""
+"""Drives a rank's version rules with real threads and time, and mirrors them in its seqlock.
+
+An update whose kernels are still queued has ended for the job, which goes on. For readers it goes
+on too: the sequence stays odd until its events have passed.
+"""
 
 from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 
 from spaces_core import limits
-from spaces_core.errors import RacedError
+from spaces_core.errors import DeviceError, RacedError
 from spaces_core.faults import fault_point
-from spaces_core.interrupts import with_cleanup
+from spaces_core.interrupts import start_thread_soon, with_cleanup
 from spaces_core.manifest import Numbering
 from spaces_core.seqlock import sequence_of
+from spaces_core.system import devices
 from spaces_core.system.wakeups import Wakeups
 from spaces_server.store.seqlock import Seqlock
 from spaces_server.store.table import Table
 from spaces_server.store.version_rules import VersionRules
 
+_IDLE_SECONDS = 10.0
+
 
 class Versions:
-    """The lock guards the rules, the sequence word and the start of a copy."""
+    """The lock guards the rules, the sequence word, the events and the start of a copy."""
 
     def __init__(self, rank: int, seqlock: Seqlock, table: Table) -> None:
         self._rank, self._seqlock, self._table = rank, seqlock, table
@@ -28,6 +36,14 @@ class Versions:
         # The thread of each update that is open.
         self._threads: dict[Hashable, int] = {}
         self._copying: set[int] = set()
+        # After the kernels of updates that have ended.
+        self._events: list[devices.Event] = []
+        self._watching, self._closed = threading.Lock(), False
+
+    @property
+    def version(self) -> int:
+        """That of the last update, which readers may not see yet."""
+        return self._rules.version
 
     @property
     def numbering(self) -> Numbering:
@@ -53,12 +69,27 @@ class Versions:
             self._wakeups.wait(count, pause)
             count = self._wakeups.count
 
-    def end(self, update: Hashable, *, done: bool) -> None:
+    def end(self, update: Hashable, *, done: bool, after: Sequence[devices.Event] = ()) -> None:
         with self._lock:
+            self._events += after
             self._rules.end(update, time.monotonic(), done=done)
             self._mirror()
             self._threads.pop(update, None)
+            if self._events and not self._watching.locked():
+                # If there is no thread to be had, the next update tries again.
+                start_thread_soon(self._watch, "spaces-events", lambda _: None)
+        if self._events:
+            self._wakeups.notify()
         if not self._rules.writing:
+            self._seqlock.announce()
+
+    def await_devices(self, seconds: float = limits.DEVICE_SECONDS) -> None:
+        """Wait until the kernels of the updates so far have ended, and tell the readers."""
+        if events := list(self._events):
+            devices.wait(events, seconds)
+            with self._lock:
+                self._events = [event for event in self._events if event not in events]
+                self._mirror()
             self._seqlock.announce()
 
     def updating_here(self) -> bool:
@@ -76,9 +107,11 @@ class Versions:
             self._rules.unpin(lease)
         self._wakeups.notify()
 
-    def unpin_all(self) -> None:
+    def close(self) -> None:
+        self._closed = True
         for lease in list(self._rules.leases):
             self.unpin(lease)
+        self._wakeups.notify()
 
     def exclusively(self, copy: Callable[[], None]) -> None:
         """Keep updates out of one short copy that would crash if its memory were freed."""
@@ -97,8 +130,25 @@ class Versions:
 
         with_cleanup(guarded, leave)
 
+    def _watch(self) -> None:
+        if not self._watching.acquire(blocking=False):
+            return
+        busy_at = time.monotonic()
+        while True:
+            with self._lock:
+                count, now = self._wakeups.count, time.monotonic()
+                busy_at = now if self._events else busy_at
+                if self._closed or now - busy_at > _IDLE_SECONDS:
+                    self._watching.release()
+                    return
+            with suppress(DeviceError):
+                self.await_devices(1.0)
+            if not self._events:
+                self._wakeups.wait(count, 1.0)
+
     def _mirror(self) -> None:
         # Readers learn of a new numbering no later than of the version that it starts at.
         if self._rules.numbering != self._table.numbering:
             self._table.renumber(self._rules.numbering)
-        self._seqlock.set_sequence(sequence_of(self._rules.version, writing=self._rules.writing))
+        if (writing := self._rules.writing) or not self._events:
+            self._seqlock.set_sequence(sequence_of(self._rules.version, writing=writing))

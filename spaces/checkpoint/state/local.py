@@ -16,8 +16,10 @@ from spaces.checkpoint.state.views import SpaceViews, ViewsBySpace, decode_value
 from spaces_client.tensor import RemoteTensor
 from spaces_core.boxes import Box
 from spaces_core.dtypes import VALUE, dtype_name
+from spaces_core.system import devices
 from spaces_core.system.buffers import BufferPool
-from spaces_core.system.tensors import await_kernels, copy_bits, devices_of, torch_dtype
+from spaces_core.system.copying import copy_all
+from spaces_core.system.tensors import torch_dtype
 
 
 class LocalState:
@@ -52,7 +54,10 @@ class LocalState:
                     self._compared[key] = not plain
             elif not isinstance(value, Mapping):
                 self.values[key] = value
-        await_kernels(devices_of(t for local in self.tensors.values() for _, t in local.boxes))
+        found = devices.devices_of(t for local in self.tensors.values() for _, t in local.boxes)
+        devices.wait(devices.record(found, all_streams=True))
+        # One that host buffers are to be pinned for, or the CPU.
+        self.device = next(iter(found), devices.CPU)
 
     def metas(self, *, share: bool) -> dict[str, LocalTensorMeta]:
         """In the order of the state. With `share`, keys of one memory may be written once."""
@@ -87,15 +92,18 @@ class LocalState:
                 self._copied_views[key] = meta._replace(boxes=boxes, place="own")
                 if meta.dtype != VALUE:
                     wanted[key], kinds[key] = list(boxes), (meta.shape, torch_dtype(meta.dtype))
-        blanks = iter(pool.divide([(b.length, kinds[k][1]) for k in wanted for b in wanted[k]]))
+        boxes_wanted = [(b.length, kinds[k][1]) for k in wanted for b in wanted[k]]
+        blanks = iter(pool.divide(boxes_wanted, self.device))
         copies = {k: LocalShards(*kinds[k], [(b, next(blanks)) for b in wanted[k]]) for k in wanted}
-        for key, local in originals.items():
-            for (_, blank), (_, held) in zip(copies[key].boxes, local.boxes):
-                copy_bits(blank, held)
+        copy_all(
+            (blank, held)
+            for key, local in originals.items()
+            for (_, blank), (_, held) in zip(copies[key].boxes, local.boxes)
+        )
         for source in self.sources.values():
             self._copy_views(source, copies)
         self.tensors = copies | {key: copies[twin] for key, twin in self._twins.items()}
-        self.sources = ViewsBySpace()
+        self.sources, self.device = ViewsBySpace(), devices.CPU
 
     def _copy_views(self, source: SpaceViews, copies: Mapping[str, LocalShards]) -> None:
         """One batch, so that it has one version. A published plain value is not in `copies`."""

@@ -19,7 +19,8 @@ from spaces.checkpoint.state.local import LocalState
 from spaces_core.boxes import Box, carve
 from spaces_core.system import libc
 from spaces_core.system.buffers import ALIGNMENT, BufferPool
-from spaces_core.system.tensors import copy_bits, is_plain_bytes, part_of, torch_dtype
+from spaces_core.system.copying import Pair, copy_all
+from spaces_core.system.tensors import is_plain_bytes, part_of, torch_dtype
 
 Pieces = Sequence[tuple[Box, torch.Tensor]]
 # Fills each tensor with that box of that key.
@@ -77,6 +78,7 @@ class WriteBatcher:
     def __init__(self, writes: Sequence[Write], contents: LocalState, fetch: Fetch) -> None:
         self._writes, self._values, self._fetch = writes, contents.values, fetch
         self._own: Mapping[str, Pieces] = {k: local.boxes for k, local in contents.tensors.items()}
+        self._device = contents.device
         room = BATCH_BYTES + _BATCH_SLABS * ALIGNMENT
         self._pool = BufferPool(_BUFFERS * room, grain=room)
 
@@ -111,16 +113,19 @@ class WriteBatcher:
     def _fill(self, slabs: list[_Slab], following: int) -> list[WriteChunk]:
         missing = [slab for slab in slabs if slab.data is None]
         kinds = [(s.box.length, torch_dtype(self._writes[s.write].meta.dtype)) for s in missing]
-        blanks = self._pool.divide(kinds)
+        blanks = self._pool.divide(kinds, self._device)
         wanted: list[tuple[str, Box, torch.Tensor]] = []
+        own: list[Pair] = []
         for slab, blank in zip(missing, blanks):
             key, left = self._writes[slab.write].key, [slab.box]
             for held, tensor in self._own.get(key, ()):
                 taken, left = carve(left, held)
-                for box in taken:
-                    copy_bits(part_of(blank, slab.box, box), part_of(tensor, held, box))
+                own += (
+                    (part_of(blank, slab.box, box), part_of(tensor, held, box)) for box in taken
+                )
             for box in left:
                 wanted.append((key, box, part_of(blank, slab.box, box)))
+        copy_all(own)
         if wanted:
             self._fetch(wanted)
         filled = _bytes_in_one_buffer(blanks)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _BAR = 18
 _ROUTES = {
     "local": "its own memory",
+    "mapped": "the ranks' memory, mapped into the reader",
     "direct": "a peer's memory, copied by the kernel",
     "stream": "a TCP stream",
     "grpc": "gRPC",
@@ -29,7 +30,7 @@ _ROUTES = {
 
 
 def demo(as_json: options.Json = False) -> None:
-    """Train, save and load an FSDP model on 3 CPU ranks."""
+    """Train, save, pull and load an FSDP model on 3 ranks, with a GPU if there is one."""
     with (
         Console(stderr=True).status("Starting 3 ranks, training one step and saving"),
         tempfile.TemporaryDirectory(prefix="spaces-demo-") as folder,
@@ -51,8 +52,9 @@ def tell(report: Report) -> None:
     say(
         _step(
             "Train",
-            f"FSDP on {ranks} CPU ranks: {report.parameters / 1e6:.1f} M parameters in "
-            f"{report.units} nested units, tied embeddings.",
+            f"FSDP on {ranks} {'CPU' if report.device == 'cpu' else 'GPU'} ranks: "
+            f"{report.parameters / 1e6:.1f} M parameters in {report.units} nested units, "
+            "tied embeddings.",
         ),
         _step("", f"One step, loss {report.loss:.2f}."),
         _step("Publish", "views = fsdp_remote_tensor_state_dict(model, space)", "cyan"),
@@ -75,16 +77,19 @@ def tell(report: Report) -> None:
     routes = sum(map(Counter, report.save_bytes_by_route), Counter[str]())
     pulled = sum(report.pull.bytes_by_route.values())
     wrong = [row.name for row in report.rows if not row.identical]
-    verdict = f"All {len(report.rows)} tensors equal FSDP's own gathered weights, bit for bit."
+    verdict = "The pulled and the loaded weights equal FSDP's own, bit for bit."
     say(
         "",
         _step("Saved", f"{size(report.saved_bytes)} in {report.save_seconds:.2f} s, read from"),
         *_route_lines(routes),
+        _step("Sync", 'space.snapshot(model, "served.")  # on every rank', "cyan"),
+        _step("", 'reader.pull(plain_model, "served.")', "cyan"),
         _step(
-            "Pull",
-            f"Rank 0 read the whole model, {size(pulled)}, in {1e3 * report.pull.seconds:.1f} ms: "
-            f"{pulled / report.pull.seconds / 1e9:.1f} GB/s.",
+            "",
+            f"The whole model in {1e3 * report.pull.seconds:.1f} ms, "
+            f"{pulled / report.pull.seconds / 1e9:.1f} GB/s, read from",
         ),
+        *_route_lines(report.pull.bytes_by_route),
         _step("Load", "dcp.load(model.state_dict(), checkpoint_id=path)  # one process", "cyan"),
         _step("", f"These differ: {', '.join(wrong)}", "red")
         if wrong

@@ -17,8 +17,9 @@ from spaces_core.system import libc, settings
 if TYPE_CHECKING:
     from spaces_client.client import Client
     from spaces_client.locate.peer import Peer
+    from spaces_client.routes.base import Route
 
-_ROUTES = ("direct", "stream", "grpc")
+_ROUTES = ("mapped", "direct", "stream", "grpc")
 # By a phrase in the reason that a route gives for being closed.
 _FIXES = {
     "another host": "None is needed: between hosts, stream is the fastest route.",
@@ -27,7 +28,13 @@ _FIXES = {
     "does not offer": "Allow it in the rank's routes= or SPACES_ROUTES.",
     "TLS is set": "None: with TLS, all network traffic takes grpc.",
     "no process_vm_readv": "Use Linux, with a seccomp profile that allows process_vm_readv.",
+    "SPACES_CUDA_IPC": "To copy from GPU to GPU, set SPACES_CUDA_IPC=1 on both sides.",
+    "cannot export": 'Publish `snapshot(model, device="cuda")`, whose memory can be exported.',
+    "GPU": "Let the reader see the rank's GPU, and share the rank's IPC namespace.",
+    "ulimit": "Raise the rank's `ulimit -n`, or snapshot more tensors in each call.",
+    "no room": "Raise the rank's `ulimit -n`.",
 }
+_MAPPED_FIX = "Check that the rank runs and has memory, and share its network namespace."
 _NETWORK_FIX = (
     "Check that the rank runs, that no firewall blocks {}, and that its host= or advertise= is an "
     "address that this host can reach."
@@ -35,6 +42,8 @@ _NETWORK_FIX = (
 
 
 class Finding(NamedTuple):
+    """A route that is open has a reason if it leaves out memory that it is meant for."""
+
     open: bool
     reason: str | None = None
     fix: str | None = None
@@ -79,10 +88,6 @@ def doctor(
 
 
 def _examine(client: Client, peer: Peer, live: bool) -> dict[str, Finding]:
-    from spaces_client.plan.copies import NO_COPIES
-    from spaces_client.read.schedule import NO_RECORDS
-    from spaces_client.routes.base import ReadAttempt
-
     if not live:
         cause = str(peer.last_error or "it did not answer in time")
         return dict.fromkeys(
@@ -90,22 +95,31 @@ def _examine(client: Client, peer: Peer, live: bool) -> dict[str, Finding]:
         )
     found = dict.fromkeys(_ROUTES, Finding(False, "SPACES_ROUTES leaves it out", "Add it there."))
     for route in client.router.routes(peer):
-        reason = route.closed
-        if reason is None:
-            try:
-                # A request for nothing goes all the way, and cannot lose a race with an update.
-                attempt = ReadAttempt([], NO_COPIES.slots, NO_RECORDS, client.begin(), lambda: None)
-                route.prepare(NO_COPIES)(attempt)
-            except SpacesError as error:
-                reason = str(error)
-        if reason is None:
-            found[route.name] = Finding(True)
-            continue
+        is_open, reason = _try(client, route)
         port = f"its stream port, {peer.access.stream_port}"
         otherwise = _NETWORK_FIX.format(port if route.name == "stream" else peer.channel.address)
-        fixes = (fix for phrase, fix in _FIXES.items() if phrase in reason)
-        found[route.name] = Finding(False, reason, next(fixes, otherwise))
+        fixes = (fix for phrase, fix in _FIXES.items() if phrase in (reason or ""))
+        fix = next(fixes, _MAPPED_FIX if route.name == "mapped" else otherwise)
+        found[route.name] = Finding(is_open, reason, reason and fix)
     return found
+
+
+def _try(client: Client, route: Route) -> tuple[bool, str | None]:
+    from spaces_client.plan.copies import NO_COPIES
+    from spaces_client.read.schedule import NO_RECORDS
+    from spaces_client.routes.base import ReadAttempt
+    from spaces_client.routes.mapped import MappedRoute
+
+    if route.closed is not None:
+        return False, route.closed
+    try:
+        # A request for nothing goes all the way, and cannot lose a race with an update.
+        attempt = ReadAttempt([], NO_COPIES.slots, NO_RECORDS, client.begin(), lambda: None)
+        route.prepare(NO_COPIES)(attempt)
+        refusals = route.refusals(attempt.op) if isinstance(route, MappedRoute) else []
+    except SpacesError as error:
+        return False, str(error)
+    return True, f"but not for all memory: {'; '.join(refusals)}" if refusals else None
 
 
 def _examine_host() -> Finding:

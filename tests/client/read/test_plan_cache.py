@@ -54,7 +54,7 @@ def owner(module_lab):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", ["mapped", *ROUTES])
 def test_new_snapshots_keep_the_plan_however_many_are_missed(owner, route, dtype):
     target = {name: tensor.to(dtype) for name, tensor in filled(0).items()}
     with connect(owner, route) as reader, builds() as built:

@@ -18,7 +18,7 @@ from tests.client.routes import REMOTE_ROUTES
 from tests.data import arange
 from tests.events import after_each_step, reaching
 from tests.ports import free_port
-from tests.ranks import Job
+from tests.ranks import Job, for_route
 
 PULLS = int(os.environ.get("TEST_PULLS", 50))
 HALF = 20_000
@@ -59,7 +59,7 @@ def connect(lab, job, **options):
 @pytest.mark.timeout(120 + PULLS)
 @pytest.mark.parametrize("route", ROUTES)
 def test_pulls_are_never_torn_and_both_sides_progress(lab, route):
-    job = lab.job(2)
+    job = for_route(lab.job(2), route)
     job.run(publish_halves)
     job.run(train_in_background)
     if route == "local":
@@ -106,7 +106,7 @@ def test_memory_may_move_and_be_freed_inside_update(lab, route):
             me.tensors["a"].untyped_storage().resize_(4 * HALF)
             refill(me)
 
-    job = lab.job(2)
+    job = for_route(lab.job(2), route)
     job.run(publish_halves)
     job.run(train_in_background, step)
     reader = connect(lab, job, routes=[route])
@@ -138,7 +138,7 @@ def test_ranks_replace_a_name_atomically_inside_update(lab):
 
 @pytest.mark.parametrize("route", REMOTE_ROUTES)
 def test_an_update_that_raises_publishes_nothing(lab, route):
-    job = lab.job(2)
+    job = for_route(lab.job(2), route)
     job.run(publish_halves)
     reader = connect(lab, job, routes=[route])
     assert pull_whole(reader) == 0

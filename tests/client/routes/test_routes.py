@@ -179,7 +179,9 @@ def test_extra_memory_does_not_grow_with_the_tensor(lab, route):
         view[:, ::4].local_copy(me.out.view(torch.int32)[:, :64], dtype=torch.int32)
 
     job[0].run(read)
-    assert max(job.run(lambda me: resident_mib("VmHWM") - me.before)) < 64
+    reader, owner = job.run(lambda me: resident_mib("VmHWM") - me.before)
+    # The owner's own pages count as the reader's too, once it has mapped them.
+    assert max(reader - 512 * (route == "mapped"), owner) < 64
 
 
 @pytest.mark.parametrize("gap", [0, 1, MAX_GAP, MAX_GAP + 1])

@@ -1,0 +1,176 @@
+"""A reader's connection to an owner's export socket, and all that it has mapped through it.
+
+Its thread does the mapping, and lets go when the owner says so or dies, also in an idle reader.
+"""
+
+from __future__ import annotations
+
+import itertools
+import mmap
+import os
+import socket
+import threading
+import time
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from spaces_client.locate.peer import Peer
+from spaces_client.routes.imports import CudaImport, HostImport, Import
+from spaces_client.runtime.operation import Operation
+from spaces_core.errors import PeerUnavailableError, PieceGoneError, SpacesError, error_named
+from spaces_core.interrupts import start_thread_soon
+from spaces_core.manifest import HOST_EXPORT
+from spaces_core.seqlock import WORDS, State
+from spaces_core.system import libc, memory
+from spaces_core.system.wakeups import Wakeups
+from spaces_protos import export_messages as messages
+
+_TICK_SECONDS = 0.05
+
+
+class ExportConnection:
+    """Threads may share it. Each change to its fields is a single step."""
+
+    def __init__(self, peer: Peer) -> None:
+        self._access, self._incarnation = peer.access, peer.member.incarnation
+        self._sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._fd, self._serials, self._wakeups = self._sock.fileno(), itertools.count(1), Wakeups()
+        self._replies: dict[int, messages.Message | None] = {}
+        self._imports: dict[int, Import] = {}
+        self._probed: set[tuple[bytes, torch.device]] = set()
+        # The owner's seqlock, and the mapping that it lies in.
+        self._page: tuple[memoryview, torch.Tensor] | None = None
+        self._running = threading.Lock()
+        # Why it has ended.
+        self.ended: str | None = None
+
+    def start(self) -> None:
+        start_thread_soon(self._run, "spaces-mapped", self._end)
+
+    def close(self) -> None:
+        """It waits for the thread, which would abort a process that ends while it frees tensors."""
+        self._hang_up("the space is closed")
+        deadline = time.monotonic() + 1
+        while self._running.locked() and time.monotonic() < deadline:
+            time.sleep(0.0002)
+
+    def _hang_up(self, cause: str) -> None:
+        self.ended = self.ended or cause
+        with suppress(OSError):
+            self._sock.shutdown(socket.SHUT_RDWR)
+
+    def peek_state(self) -> State | None:
+        """None unless the owner is alive. Its memory would outlive it, with its last values."""
+        # The descriptor is closed only after `ended` is set.
+        if (page := self._page) is None or libc.has_hung_up(self._fd) or self.ended:
+            return None
+        incarnation, *state = page[0].tolist()
+        return State(*state) if incarnation == self._incarnation else None
+
+    def state(self, op: Operation) -> State:
+        if self._page is None:
+            self._wait(op, lambda: self._page)
+        if (state := self.peek_state()) is None:
+            self._hang_up("it has closed or died")
+            raise PeerUnavailableError(self.ended)
+        return state
+
+    def imports(self, pieces: dict[int, int], op: Operation) -> list[Import]:
+        """`pieces` has the id of one piece for each export. Each stays mapped while it is held."""
+        missing = [piece for export, piece in pieces.items() if export not in self._imports]
+        for some in messages.in_parts(missing, messages.MAX_EXPORTS):
+            self.ask(messages.MAP, some, op)
+        try:
+            return list(map(self._imports.__getitem__, pieces))
+        except KeyError:
+            raise PieceGoneError from None
+
+    def ask(self, kind: str, piece_ids: list[int], op: Operation) -> Any:
+        serial = next(self._serials)
+        try:
+            self._replies[serial] = None
+            messages.send(self._sock, (kind, serial, piece_ids))
+            kind, _, body = self._wait(op, partial(self._replies.get, serial))
+        except OSError as error:
+            if isinstance(error, SpacesError):
+                raise
+            raise PeerUnavailableError(self.ended or error.strerror) from None
+        finally:
+            self._replies.pop(serial, None)
+        if kind == messages.ERROR:
+            raise error_named(*body)
+        return body
+
+    def _wait(self, op: Operation, find: Any) -> Any:
+        seconds = max(min(op.stall_timeout, op.remaining()), _TICK_SECONDS)
+        deadline = time.monotonic() + seconds
+        while True:
+            count = self._wakeups.count
+            if (found := find()) is not None:
+                return found
+            op.check()
+            if self.ended or time.monotonic() > deadline:
+                raise PeerUnavailableError(self.ended or f"it was silent for {seconds:.2g} s")
+            self._wakeups.wait(count, _TICK_SECONDS)
+
+    def _run(self) -> None:
+        with self._running:
+            try:
+                self._sock.connect(messages.address(self._access.export_socket))
+                # An owner that has no room says so and hangs up.
+                with suppress(BrokenPipeError):
+                    messages.send(self._sock, (messages.HELLO, 0, self._access.export_key))
+                while not self.ended:
+                    self._receive()
+            except Exception as error:
+                self._end(error)
+            else:
+                self._end(self.ended)
+
+    def _receive(self) -> None:
+        fds: list[int] = []
+        try:
+            kind, serial, body = message = messages.receive_reply(self._sock, fds)
+            if kind == messages.HELLO:
+                pages = memory.host_pages(mmap.PAGESIZE, fds[0], writable=False)
+                self._page = libc.memory_at(pages.data_ptr(), WORDS.size).cast("Q"), pages
+            elif kind == messages.MAP:
+                self._map([messages.Described(*fields) for fields in body], fds)
+            elif kind == messages.RELEASE:
+                for export_id in body:
+                    self._imports.pop(export_id, None)
+            elif kind == messages.ERROR and not serial:
+                raise error_named(*body)
+        finally:
+            for fd in fds:
+                os.close(fd)
+        if serial in self._replies:
+            self._replies[serial] = message
+        self._wakeups.notify()
+
+    def _map(self, exports: list[messages.Described], fds: list[int]) -> None:
+        files = iter(fds)
+        for export in exports:
+            fd = next(files) if export.kind == HOST_EXPORT else -1
+            if export.id not in self._imports:
+                released = partial(_say_released, self._sock, export.id)
+                self._imports[export.id] = (
+                    HostImport(export, fd, released)
+                    if export.kind == HOST_EXPORT
+                    else CudaImport(export, self._probed, released)
+                )
+
+    def _end(self, cause: object) -> None:
+        self._hang_up(getattr(cause, "strerror", None) or str(cause))
+        self._page = None
+        self._wakeups.notify()
+        self._imports.clear()
+        self._sock.close()
+
+
+def _say_released(sock: socket.socket, export_id: int) -> None:
+    with suppress(OSError):
+        messages.send(sock, (messages.RELEASE, 0, [export_id]))

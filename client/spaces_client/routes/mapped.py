@@ -1,0 +1,183 @@
+"""The mapped route: the reader maps the owner's memory once, and copies out of it on its own."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, partial
+
+import numpy as np
+import torch
+
+from spaces_client.locate.directory import Directory
+from spaces_client.locate.peer import Peer
+from spaces_client.plan.copies import Copies
+from spaces_client.routes.base import Derived, ReadAttempt, TransferFn
+from spaces_client.routes.direct import DirectRoute
+from spaces_client.routes.export_connection import ExportConnection
+from spaces_client.routes.imports import Import
+from spaces_client.routes.mapped_steps import Places, steps_of
+from spaces_client.routes.one_sided import OneSidedRoute, OneSidedTransfer, Sources
+from spaces_client.runtime.operation import Operation
+from spaces_core.arrays import Ints
+from spaces_core.errors import (
+    DeviceError,
+    LayoutError,
+    PeerUnavailableError,
+    PieceGoneError,
+    SpacesError,
+    storage_moved,
+)
+from spaces_core.manifest import ADDRESS, CUDA_EXPORT, EXPORT, HOST_EXPORT, ID, Geometry
+from spaces_core.seqlock import State
+from spaces_core.system import settings
+from spaces_core.system.devices import indexed
+from spaces_protos import export_messages as messages
+
+
+class MappedRoute(OneSidedRoute):
+    """It connects when it is first used. The lock guards the connection."""
+
+    name = "mapped"
+
+    def __init__(self, peer: Peer, directory: Directory, direct: DirectRoute | None) -> None:
+        super().__init__(peer, directory)
+        self.direct = direct
+        self._lock = threading.Lock()
+        self._connection: ExportConnection | None = None
+        # Why device memory takes another route.
+        self.no_cuda = None if settings.flag("CUDA_IPC") else "SPACES_CUDA_IPC is not set here"
+        if self.closed is None and not peer.access.export_socket:
+            self.closed = "the rank does not offer it"
+
+    def carries(self, geometry: Geometry, into_device: bool) -> bool:
+        # A read into host memory must not make a context on some GPU.
+        cuda = geometry.export == CUDA_EXPORT and into_device and self.no_cuda is None
+        return self.closed is None and (cuda or geometry.export == HOST_EXPORT)
+
+    def split(self, copies: Copies, parts: int, records: Ints) -> Iterator[Copies]:
+        # A device has one thread for all copies.
+        if len(on_devices := copies.where(lambda pattern: pattern.device >= 0)):
+            yield on_devices
+        if len(on_host := copies.where(lambda pattern: pattern.device < 0)):
+            yield from super().split(on_host, parts, records)
+
+    def prepare(self, copies: Copies) -> TransferFn:
+        return _MappedTransfer(self, copies)
+
+    def connection(self) -> ExportConnection:
+        if (connection := self._connection) is not None and not connection.ended:
+            return connection
+        with self._lock:
+            if self.closed is not None:
+                raise PeerUnavailableError(self.closed)
+            if self._connection is None or self._connection.ended:
+                connection = ExportConnection(self.peer)
+                try:
+                    connection.start()
+                    self._connection = connection
+                except BaseException:
+                    connection.close()
+                    raise
+            return self._connection
+
+    def refusals(self, op: Operation) -> list[str]:
+        """Why some of the rank's memory takes another route. It opens some GPU memory to see."""
+        (connection := self.connection()).state(op)
+        found = list(connection.ask(messages.STATUS, [], op))
+        if (record := self._on_a_gpu()) is None:
+            return found
+        if self.no_cuda is None:
+            (sample,) = connection.imports({int(record[EXPORT]): int(record[ID])}, op)
+            if not torch.cuda.is_available():
+                return [*found, "this process sees no GPU"]
+            with suppress(PeerUnavailableError):
+                self.place([sample], indexed("cuda"), op)
+        return [*found, *filter(None, [self.no_cuda])]
+
+    def place(
+        self, imports: list[Import], device: torch.device, op: Operation
+    ) -> list[tuple[int, torch.device]]:
+        try:
+            return [one.place(device, op.stall_timeout) for one in imports]
+        except DeviceError as error:
+            self.no_cuda = f"this process cannot open its GPU memory ({error})"
+            raise PeerUnavailableError(self.no_cuda) from None
+
+    def _on_a_gpu(self) -> Ints | None:
+        """The record of some piece that lies in a CUDA export."""
+        for holders in map(self.directory.holders, self.directory.names_of(self.peer)):
+            for replica, place in holders.sharding.replicas.items():
+                if replica.rank == self.peer.rank and replica.geometry.export == CUDA_EXPORT:
+                    entries = np.frombuffer(holders.entries, np.int64)[place : place + 1]
+                    records = self.directory.records(self.peer, entries)
+                    return None if records is None else records[:, 0]
+        return None
+
+    def failed(self) -> None:
+        # No failure here is a passing one, and the direct route needs no help from the owner.
+        super().failed()
+        super().failed()
+
+    def close(self) -> None:
+        with self._lock:
+            super().close()
+            if self._connection is not None:
+                self._connection.close()
+
+
+class _Exports:
+    """The exports that a transfer's pieces lie in."""
+
+    def __init__(self, copies: Copies, records: Ints) -> None:
+        own = records[:, copies.pieces]
+        ids, firsts, self.which = np.unique(own[EXPORT], return_index=True, return_inverse=True)
+        self.pieces = dict(zip(ids.tolist(), own[ID, firsts].tolist()))
+
+
+class _MappedTransfer(OneSidedTransfer[MappedRoute]):
+    def __init__(self, route: MappedRoute, copies: Copies) -> None:
+        super().__init__(route, copies)
+        self._steps = list(steps_of(copies)) if len(copies) else []
+        self._exports = Derived(partial(_Exports, copies))
+
+    def _state(self, attempt: ReadAttempt) -> State:
+        return self._route.connection().state(attempt.op)
+
+    def _copy(self, attempt: ReadAttempt, sources: Sources) -> SpacesError | None:
+        connection, exports = self._route.connection(), self._exports.of(attempt.records)
+        imports = connection.imports(exports.pieces, attempt.op)
+        places = cache(partial(self._places, attempt, exports, imports))
+        for step in self._steps:
+            attempt.check()
+            step(attempt, places)
+            attempt.progress()
+        attempt.pipeline.wait()
+        return self._moved(connection, sources, attempt.op) if self._live else None
+
+    def _places(
+        self, attempt: ReadAttempt, exports: _Exports, imports: list[Import], device: torch.device
+    ) -> Places:
+        found = self._route.place(imports, device, attempt.op)
+        shifts = [start - one.export.address for (start, _), one in zip(found, imports)]
+        pieces, (starts, on_device) = self._copies.pieces, np.zeros_like(attempt.records[:2])
+        starts[pieces] = attempt.records[ADDRESS, pieces] + np.take(shifts, exports.which)
+        on_device[pieces] = np.take([where.type != "cpu" for _, where in found], exports.which)
+        return starts, on_device, imports
+
+    def _moved(
+        self, connection: ExportConnection, sources: Sources, op: Operation
+    ) -> SpacesError | None:
+        """A storage is an object in the owner's private memory, so without ptrace it must look."""
+        if (direct := self._route.direct) is not None and direct.closed is None:
+            moved = sources.storages.moved(direct.pid)
+            if moved is None:
+                return None
+            return storage_moved(self._copies.name(sources.movable[moved]), self._route.peer.rank)
+        try:
+            for some in messages.in_parts(sources.records[ID, sources.movable].tolist()):
+                connection.ask(messages.CHECK, some, op)
+        except (LayoutError, PieceGoneError) as error:
+            return type(error)(str(error))
+        return None

@@ -1,0 +1,94 @@
+"""The copies of the mapped route. Their division is fixed, and their addresses follow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+import torch
+
+from spaces_client.plan.copies import Copies, CopyPattern
+from spaces_client.routes.base import STEP_BYTES, ReadAttempt
+from spaces_client.routes.pairs import pair_of
+from spaces_core.arrays import Ints
+from spaces_core.dtypes import CARRIERS
+from spaces_core.strided import Strided
+from spaces_core.system import libc
+from spaces_core.system.copying import JOB_BYTES, Copier
+from spaces_core.system.devices import CPU
+from spaces_core.system.memory import storage_at
+from spaces_core.system.tensors import strided_view, torch_dtype
+
+# Snapshots take turns in a few buffers, so their addresses come back.
+_ADDRESS_SETS_KEPT = 3
+
+# For copies into a device: where each piece of the plan lies, whether that is on the device, and
+# what keeps it mapped.
+Places = tuple[Ints, Ints, object]
+Step = Callable[[ReadAttempt, Callable[[torch.device], Places]], None]
+
+
+def steps_of(copies: Copies) -> Iterator[Step]:
+    copies = copies.sorted(copies.each(_way))
+    for way, some in copies.split(_way):
+        limit = STEP_BYTES if way < 0 else JOB_BYTES
+        for part in some.steps(lambda pattern: (pattern.nbytes,), (limit,)):
+            yield _runs(part) if way == -2 else _Views(part)
+
+
+def _way(copy: CopyPattern) -> int:
+    """-2 for a run of bytes within host memory, and otherwise the destination's device."""
+    one_run = copy.source_runs.number == copy.target_runs.number == 1
+    return -2 if copy.raw and one_run else copy.device
+
+
+def _runs(copies: Copies) -> Step:
+    there, here = copies.each(lambda pattern: (pattern.source.offset, pattern.target.offset)).T
+    sizes = copies.sizes.tolist()
+
+    def step(attempt: ReadAttempt, places: Callable[[torch.device], Places]) -> None:
+        targets, sources = attempt.addresses[copies.slots], places(CPU)[0][copies.pieces]
+        libc.copy_runs((targets + here).tolist(), (sources + there).tolist(), sizes)
+
+    return step
+
+
+class _Views:
+    """torch's copy between views. Those of exact copies keep no memory alive, so they are kept."""
+
+    def __init__(self, copies: Copies) -> None:
+        self._copies, self._exact = copies, all(pattern.exact for pattern in copies.patterns)
+        self._kept: dict[bytes, Copier] = {}
+
+    def __call__(self, attempt: ReadAttempt, places: Callable[[torch.device], Places]) -> None:
+        copies, device = self._copies, attempt.tensors[self._copies.slots[0]].device
+        starts, on_device, mapped = places(device)
+        ends = starts[copies.pieces], on_device[copies.pieces], attempt.addresses[copies.slots]
+        if (copier := self._kept.get(key := np.concatenate(ends).tobytes())) is None:
+            copier = self._build(attempt, device, *ends)
+            if self._exact:
+                self._kept = dict([*self._kept.items(), (key, copier)][-_ADDRESS_SETS_KEPT:])
+        attempt.pipeline.add(device, partial(_copy, copier, mapped, attempt.tensors))
+
+    def _build(self, attempt: ReadAttempt, device: torch.device, *ends: Ints) -> Copier:
+        copies, copier = self._copies, Copier()
+        columns = (column.tolist() for column in (copies.which, copies.slots, *ends))
+        for which, slot, source, on_device, target in zip(*columns):
+            pattern = copies.patterns[which]
+            bits = _view_at(source, pattern.source, device if on_device else CPU)
+            if pattern.exact:
+                copier.add(_view_at(target, pattern.target, device), bits)
+            else:
+                copier.add(*pair_of(pattern, attempt.tensors[slot], bits))
+        return copier
+
+
+def _copy(copier: Copier, *memory: object) -> None:
+    """A job holds its arguments, so both ends last even if the read has given up on it."""
+    copier()
+
+
+def _view_at(address: int, layout: Strided, device: torch.device) -> torch.Tensor:
+    storage = storage_at(address + layout.offset, layout.extent, device)
+    return strided_view(storage, layout._replace(offset=0), torch_dtype(CARRIERS[layout.itemsize]))

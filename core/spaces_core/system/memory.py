@@ -1,0 +1,84 @@
+"""Memory that torch's allocators do not manage, as tensors: mappings, loans and pinned pages."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import torch
+
+from spaces_core.errors import DeviceError
+from spaces_core.interrupts import start_thread_soon
+from spaces_core.system import cuda, libc
+from spaces_core.system.copy_threads import call_on
+from spaces_core.system.devices import CPU, has_driver
+from spaces_core.system.finalizers import when_freed
+
+_log = logging.getLogger("spaces")
+
+# The addresses of the buffers that `pin` has seen.
+_pinned: set[int] = set()
+# What could not be released for want of a thread.
+_leaked: list[object] = []
+
+
+def release_on(device: torch.device, call: Callable[[], object], then_drop: object = None) -> None:
+    """Make a driver call that frees something. It may wait for the device, so it gets a thread."""
+    kept = [then_drop]
+
+    def release() -> None:
+        with suppress(cuda.DriverError):
+            cuda.adopt_thread(device.index)
+            call()
+        kept.clear()
+
+    start_thread_soon(release, "spaces-device-free", lambda _: _leaked.append(kept))
+
+
+def storage_at(address: int, nbytes: int, device: torch.device = CPU) -> torch.UntypedStorage:
+    """It does not keep the memory alive."""
+    storage: torch.UntypedStorage
+    storage = torch._C._construct_storage_from_data_pointer(address, device, nbytes)  # type: ignore[assignment]
+    return storage
+
+
+def bytes_at(
+    address: int, nbytes: int, device: torch.device, release: Callable[[], object]
+) -> torch.Tensor:
+    """`release` is called once this tensor and all its views are gone."""
+    when_freed(storage := storage_at(address, nbytes, device), release)
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+
+
+def lend(buffer: torch.Tensor, nbytes: int, give_back: Callable[[], object]) -> torch.Tensor:
+    """The start of a buffer, with a storage of its own. `give_back` must keep the buffer alive."""
+    return bytes_at(buffer.data_ptr(), nbytes, buffer.device, give_back)
+
+
+def host_pages(nbytes: int, fd: int = -1, *, writable: bool = True) -> torch.Tensor:
+    """New private memory, or a shared mapping of a file. Either has its pages to itself."""
+    address = libc.map_pages(nbytes, fd, writable=writable)
+    return bytes_at(address, nbytes, CPU, partial(libc.unmap_pages, address, nbytes))
+
+
+def pin(pages: torch.Tensor, device: torch.device, *, read_only: bool = False) -> None:
+    """Page-lock `host_pages` for as long as this tensor object lives, if the driver agrees.
+
+    The device then copies them on its own, at the speed of its link. Otherwise it is just slower.
+    """
+    if not has_driver(device) or (address := pages.data_ptr()) in _pinned:
+        return
+    _pinned.add(address)
+    when_freed(pages, partial(_pinned.discard, address))
+
+    def register() -> None:
+        cuda.pin(address, pages.nbytes, read_only=read_only)
+        unpin = partial(cuda.unpin, address)
+        when_freed(pages, partial(release_on, device, unpin, pages.untyped_storage()))
+
+    try:
+        call_on(device, register)
+    except DeviceError as error:
+        _log.debug("%d bytes stay pageable: %s", pages.nbytes, error)

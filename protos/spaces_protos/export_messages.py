@@ -1,0 +1,80 @@
+"""The messages of the mapped route. docs/reference/protocol.md describes the exchange."""
+
+from __future__ import annotations
+
+import socket
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import msgpack
+
+from spaces_core.errors import ProtocolError, SpacesError
+
+HELLO, MAP, CHECK, STATUS, RELEASE, ERROR = "hello", "map", "check", "status", "release", "error"
+MAX_BYTES = 1 << 16
+MAX_EXPORTS = 64
+_MAX_IDS = 4096
+
+# A kind, a serial number that a reply repeats, and a body.
+Message = tuple[str, int, Any]
+
+
+class Described(NamedTuple):
+    """An export. One of a memfd comes with its descriptor, and has no handle and no probe."""
+
+    id: int
+    kind: str
+    # In the owner, as the pieces' addresses are.
+    address: int
+    nbytes: int
+    handle: bytes
+    probe: tuple[bytes, bytes] | None
+
+
+def address(name: str) -> str:
+    """In the abstract namespace, which leaves no file behind and needs no shared folder."""
+    return f"\0{name}"
+
+
+def in_parts(ids: list[int], size: int = _MAX_IDS) -> Iterator[list[int]]:
+    return (ids[start : start + size] for start in range(0, len(ids), size))
+
+
+def refusal(serial: int, error: SpacesError) -> Message:
+    return ERROR, serial, (type(error).__name__, str(error))
+
+
+def send(sock: socket.socket, message: Message, fds: Sequence[int] = ()) -> None:
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else []
+    sock.sendmsg([msgpack.packb(message)], rights, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+
+
+def receive_request(sock: socket.socket) -> Message:
+    """The body is a key, or else ids. Descriptors that come with it are dropped."""
+    kind, serial, body = message = _unpack(sock.recv(MAX_BYTES))
+    has_ids = type(body) is tuple and {*map(type, body)} <= {int}
+    if type(kind) is not str or type(serial) is not int or not (has_ids or kind == HELLO):
+        raise ProtocolError("A request must be [kind, serial, ids].")
+    return message
+
+
+def receive_reply(sock: socket.socket, fds: list[int]) -> Message:
+    """The descriptors that come with it are added to `fds`, for the caller to close."""
+    room = socket.CMSG_SPACE(MAX_EXPORTS * array("i").itemsize)
+    data, rights, flags, _ = sock.recvmsg(MAX_BYTES, room, socket.MSG_CMSG_CLOEXEC)
+    for *_, packed in rights:
+        fds += array("i", packed)
+    if flags & socket.MSG_CTRUNC:
+        raise OSError("this process has no descriptors to spare")
+    return _unpack(data)
+
+
+def _unpack(data: bytes) -> Message:
+    if not data:
+        raise ConnectionResetError("its connection has closed")
+    try:
+        kind, serial, body = msgpack.unpackb(data, use_list=False)
+    except (ValueError, TypeError, msgpack.UnpackException):
+        raise ProtocolError("A message is not a msgpack list of three.") from None
+    return kind, serial, body

@@ -1,0 +1,114 @@
+"""The buffers that snapshots lie in: shared with readers, pinned for a device, and used again.
+
+One call's copies share a buffer, which is on loan from a pool until nothing reads from it on this
+side. A reader that copies on its own sees afterwards that its pieces were withdrawn meanwhile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+
+from spaces_core.dtypes import ITEMSIZE
+from spaces_core.strided import Strided
+from spaces_core.system import devices, exports, memory
+from spaces_core.system.buffers import GRAIN, BufferPool, starts_of
+from spaces_core.system.copying import copy_all
+from spaces_core.system.tensors import allocate, strided_view, torch_dtype
+from spaces_server.store.pieces import Shard, StoredPiece
+from spaces_server.store.table import Table
+
+# Less than this is worth neither pinning nor moving.
+_SMALL_BYTES = GRAIN // 2
+
+
+class Original(NamedTuple):
+    """What to copy, into the dtype of its `info`. Those with equal keys share one copy."""
+
+    shard: Shard
+    key: Hashable
+
+    @staticmethod
+    def of(piece: StoredPiece) -> Original:
+        """For a piece of a snapshot, which is contiguous."""
+        box, size = piece.geometry.box, ITEMSIZE[piece.info.dtype]
+        layout = Strided(0, box.length, (), size).packed()._replace(offset=piece.offset)
+        tensor = strided_view(piece.storage, layout, torch_dtype(piece.info.dtype))
+        return Original(Shard(piece.info, box, tensor), (piece.offset, box, piece.info.dtype))
+
+
+@dataclass(eq=False)
+class _Loan:
+    """How much of a buffer is still published."""
+
+    address: int
+    nbytes: int
+    used: int = 0
+    names: dict[str, int] = field(default_factory=dict)
+
+
+class SnapshotMemory:
+    """Used by the thread that trains."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        # Only its loans keep a pool alive. So a snapshot has one spare buffer, and none once it is
+        # withdrawn.
+        self._pools: WeakValueDictionary[Hashable, BufferPool] = WeakValueDictionary()
+        self._loans: dict[str, _Loan] = {}
+
+    def copy(self, originals: list[Original], device: torch.device) -> list[Shard]:
+        distinct = {original.key: original.shard for original in originals}
+        sources = [shard.tensor for shard in distinct.values()]
+        kinds = [(box.length, torch_dtype(info.dtype)) for info, box, _ in distinct.values()]
+        nbytes, found = starts_of(kinds)[-1], devices.devices_of(sources)
+        pool = BufferPool(0, new=partial(self._new_buffer, device))
+        pool = self._pools.setdefault((-(-nbytes // GRAIN), device), pool)
+        pinned = device.type == "cpu" and nbytes >= _SMALL_BYTES
+        blanks = pool.divide(kinds, next(iter(found), devices.CPU) if pinned else devices.CPU)
+        devices.wait(devices.record(found | devices.devices_of(blanks[:1])))
+        copy_all(zip(blanks, sources))
+        copies = dict(zip(distinct, blanks))
+        return [shard._replace(tensor=copies[key]) for shard, key in originals]
+
+    def published(self, shards: list[Shard]) -> list[list[StoredPiece]]:
+        """Note what `copy` gave as published. Gives what `withdrawn` does for what it replaced."""
+        stragglers = self.withdrawn(shard.info.name for shard in shards)
+        if shards and (storage := shards[0].tensor.untyped_storage()).nbytes() >= _SMALL_BYTES:
+            loan = _Loan(storage.data_ptr(), storage.nbytes())
+            for (name, _, _), _, tensor in shards:
+                loan.names[name] = loan.names.get(name, 0) + tensor.nbytes
+                self._loans[name] = loan
+            loan.used = sum(loan.names.values())
+        return stragglers
+
+    def withdrawn(self, names: Iterable[str]) -> list[list[StoredPiece]]:
+        """Gives the pieces that are left in each buffer that is now mostly unused."""
+        touched = set()
+        for name in names:
+            if (loan := self._loans.pop(name, None)) is not None:
+                loan.used -= loan.names.pop(name, 0)
+                touched.add(loan)
+        left = (list(self._pieces_in(loan)) for loan in touched if 2 * loan.used < loan.nbytes)
+        return list(filter(None, left))
+
+    def _pieces_in(self, loan: _Loan) -> Iterator[StoredPiece]:
+        for name in loan.names:
+            pieces = self._table.pieces(name)
+            # A name that was registered anew, even in part, is no longer this snapshot's to move.
+            if all(
+                p.frozen_version is not None and p.storage_address == loan.address for p in pieces
+            ):
+                yield from pieces
+
+    def _new_buffer(self, device: torch.device, nbytes: int) -> torch.Tensor:
+        if self._table.exporting and (shared := exports.allocate(nbytes, device)) is not None:
+            return shared
+        if device.type == "cpu":
+            return memory.host_pages(nbytes)
+        return allocate((nbytes,), torch.uint8, device)
