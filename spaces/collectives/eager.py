@@ -149,7 +149,7 @@ class EagerLog:
 def _has_read(board: BoardReader, number: int) -> bool:
     """Whether a rank has no more use for the offers of that call."""
     try:
-        return board.read(READ_SLOT, number + 1) is not None
+        return board.key(READ_SLOT) > number
     except OSError:
         return True
 

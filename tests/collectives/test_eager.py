@@ -12,6 +12,7 @@ from spaces import LayoutError, PeerUnavailableError
 from spaces.collectives import all_gather, all_reduce, all_to_all, barrier, eager
 from spaces.collectives.state import state_of
 from spaces.space import rank_of
+from spaces_core.board import READ_SLOT, offset_of
 from tests.collectives.test_calls import held_once_settled, outcome
 from tests.ranks import Job
 
@@ -39,6 +40,21 @@ def test_ranks_that_come_in_time_publish_nothing(lab):
         return rank_of(me.space).store.state() == before
 
     assert lab.job(2, timeout=60).run(run) == [True, True]
+
+
+def test_a_rank_that_is_writing_its_read_mark_still_counts_as_having_read(lab):
+    def begin_to_post(me):
+        rank_of(me.space).store.seqlock.board._words[offset_of(READ_SLOT) // 8] = 0
+
+    def has_read(me):
+        client = rank_of(me.space).client
+        return eager._has_read(client.router.board(client.directory.peers[1]), 2)
+
+    job = lab.job(2)
+    for _ in range(3):
+        job.run(lambda me: barrier(me.space))
+    job[1].run(begin_to_post)
+    assert job[0].run(has_read)
 
 
 def test_ranks_that_are_out_of_step_and_of_mixed_sizes_get_each_calls_own_data(met):

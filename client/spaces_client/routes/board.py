@@ -33,6 +33,10 @@ class BoardReader:
                 return Post(key, message)
         return None
 
+    def key(self, slot: int) -> int:
+        """Of a slot whose keys only grow, even while it changes. One of two looks is not torn."""
+        return min(self._look(slot)[1], self._look(slot)[1])
+
     def _look(self, slot: int) -> tuple[int, ...]:
         raw = libc.peek(self._pid, self._vectors(slot))
         if int.from_bytes(raw[SLOT.size :], sys.byteorder) != self._incarnation:
