@@ -30,6 +30,8 @@ _WASTE_ADDRESS = libc.address_of(_waste)
 
 # Copies from the process with this PID.
 Step = Callable[[int, ReadAttempt], None]
+# Likewise, given the records of the plan's pieces and the addresses of its destinations.
+Call = Callable[[int, Ints, Ints], None]
 
 
 def steps_of(copies: Copies) -> Iterator[Step]:
@@ -39,9 +41,17 @@ def steps_of(copies: Copies) -> Iterator[Step]:
         if staged:
             yield from map(_staged, some.steps(_staged_cost, (STAGING_BYTES, MAX_VECTORS)))
         else:
-            # The first copy of a step has no gap before it.
-            limits = STEP_BYTES, MAX_VECTORS, MAX_VECTORS + 1
-            yield from map(_vectored, some.steps(_vectored_cost, limits))
+            yield from (partial(_make, call) for call in vectored_calls(some))
+
+
+def vectored_calls(copies: Copies) -> Iterator[Call]:
+    """For copies that need no staging."""
+    # The first copy of a step has no gap before it.
+    return map(_vectored, copies.steps(_vectored_cost, (STEP_BYTES, MAX_VECTORS, MAX_VECTORS + 1)))
+
+
+def _make(call: Call, pid: int, attempt: ReadAttempt) -> None:
+    call(pid, attempt.records, attempt.addresses)
 
 
 def _needs_staging(copy: CopyPattern) -> bool:
@@ -70,7 +80,7 @@ def _vectored_cost(copy: CopyPattern) -> tuple[int, int, int]:
     return copy.nbytes, copy.source_runs.number, copy.target_runs.number + 1
 
 
-def _vectored(copies: Copies) -> Step:
+def _vectored(copies: Copies) -> Call:
     there = Ranges.of([pattern.source_runs for pattern in copies.patterns], copies.which)
     here = Ranges.of([pattern.target_runs for pattern in copies.patterns], copies.which)
     local_of = None
@@ -80,11 +90,11 @@ def _vectored(copies: Copies) -> Step:
     there, here = there.of_items(copies.pieces), here.of_items(copies.slots)
     vectors = Derived(partial(_vectors, there, here, local_of))
 
-    def step(pid: int, attempt: ReadAttempt) -> None:
-        local, remote = vectors.of(attempt.records)
-        libc.read_process(pid, local.of(attempt.addresses), remote)
+    def call(pid: int, records: Ints, addresses: Ints) -> None:
+        local, remote = vectors.of(records)
+        libc.read_process(pid, local.of(addresses), remote)
 
-    return step
+    return call
 
 
 def _vectors(

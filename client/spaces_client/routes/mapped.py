@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ from spaces_core.errors import (
 from spaces_core.manifest import ADDRESS, CUDA_EXPORT, EXPORT, HOST_EXPORT, ID, Geometry
 from spaces_core.seqlock import State
 from spaces_core.system import settings
-from spaces_core.system.devices import indexed
+from spaces_core.system.devices import CPU, indexed
 from spaces_protos import export_messages as messages
 
 
@@ -131,9 +131,21 @@ class _Exports:
     """The exports that a transfer's pieces lie in."""
 
     def __init__(self, copies: Copies, records: Ints) -> None:
-        own = records[:, copies.pieces]
-        ids, firsts, self.which = np.unique(own[EXPORT], return_index=True, return_inverse=True)
-        self.pieces = dict(zip(ids.tolist(), own[ID, firsts].tolist()))
+        self._pieces, self._count = copies.pieces, records.shape[1]
+        exports, self._addresses = records[EXPORT, copies.pieces], records[ADDRESS, copies.pieces]
+        ids, firsts, self._which = np.unique(exports, return_index=True, return_inverse=True)
+        # For each export, the id of one piece in it.
+        self.samples = dict(zip(ids.tolist(), records[ID, copies.pieces[firsts]].tolist()))
+        self._last: tuple[list[tuple[int, bool]], Places] | None = None
+
+    def places(self, shifts: list[tuple[int, bool]]) -> Places:
+        """Given how far each export lies from its address in the owner, and if on a device."""
+        if (last := self._last) is None or last[0] != shifts:
+            table = np.zeros((ADDRESS + 2, self._count), np.int64)
+            table[ADDRESS:, self._pieces] = np.array(shifts)[self._which].T
+            table[ADDRESS, self._pieces] += self._addresses
+            last = self._last = shifts, Places(table[:-1], table[-1])
+        return last[1]
 
 
 class _MappedTransfer(OneSidedTransfer[MappedRoute]):
@@ -147,24 +159,21 @@ class _MappedTransfer(OneSidedTransfer[MappedRoute]):
 
     def _copy(self, attempt: ReadAttempt, sources: Sources) -> SpacesError | None:
         connection, exports = self._route.connection(), self._exports.of(attempt.records)
-        imports = connection.imports(exports.pieces, attempt.op)
-        places = cache(partial(self._places, attempt, exports, imports))
+        imports = connection.imports(exports.samples, attempt.op)
+        locate = partial(self._locate, attempt.op, exports, imports)
         for step in self._steps:
             attempt.check()
-            step(attempt, places)
+            step(attempt, locate)
             attempt.progress()
         attempt.pipeline.wait()
         return self._moved(connection, sources, attempt.op) if self._live else None
 
-    def _places(
-        self, attempt: ReadAttempt, exports: _Exports, imports: list[Import], device: torch.device
-    ) -> Places:
-        found = self._route.place(imports, device, attempt.op)
-        shifts = [start - one.export.address for (start, _), one in zip(found, imports)]
-        pieces, (starts, on_device) = self._copies.pieces, np.zeros_like(attempt.records[:2])
-        starts[pieces] = attempt.records[ADDRESS, pieces] + np.take(shifts, exports.which)
-        on_device[pieces] = np.take([where.type != "cpu" for _, where in found], exports.which)
-        return starts, on_device, imports
+    def _locate(
+        self, op: Operation, exports: _Exports, imports: list[Import], device: torch.device
+    ) -> tuple[Places, object]:
+        found = zip(self._route.place(imports, device, op), imports)
+        shifts = [(start - one.export.address, where != CPU) for (start, where), one in found]
+        return exports.places(shifts), imports
 
     def _moved(
         self, connection: ExportConnection, sources: Sources, op: Operation

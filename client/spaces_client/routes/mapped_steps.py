@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from spaces_client.plan.copies import Copies, CopyPattern
 from spaces_client.routes.base import STEP_BYTES, ReadAttempt
+from spaces_client.routes.direct_steps import Call, vectored_calls
 from spaces_client.routes.pairs import pair_of
 from spaces_core.arrays import Ints
 from spaces_core.dtypes import CARRIERS
+from spaces_core.manifest import ADDRESS
 from spaces_core.strided import Strided
 from spaces_core.system import libc
 from spaces_core.system.copying import JOB_BYTES, Copier
@@ -22,34 +26,56 @@ from spaces_core.system.tensors import strided_view, torch_dtype
 
 # Snapshots take turns in a few buffers, so their addresses come back.
 _ADDRESS_SETS_KEPT = 3
+# The kernel copies many shorter runs in one call, and `memmove` a longer one faster.
+_SHORT_RUN_BYTES = 128 << 10
+_SHORT_RUN, _LONG_RUN = -3, -2
 
-# For copies into a device: where each piece of the plan lies, whether that is on the device, and
-# what keeps it mapped.
-Places = tuple[Ints, Ints, object]
-Step = Callable[[ReadAttempt, Callable[[torch.device], Places]], None]
+
+class Places(NamedTuple):
+    """Where the plan's pieces lie in this process, for copies into some device."""
+
+    # Only their addresses are filled in.
+    records: Ints
+    on_device: Ints
+
+
+# The function also gives what keeps those places mapped.
+Locate = Callable[[torch.device], tuple[Places, object]]
+Step = Callable[[ReadAttempt, Locate], None]
 
 
 def steps_of(copies: Copies) -> Iterator[Step]:
     copies = copies.sorted(copies.each(_way))
     for way, some in copies.split(_way):
+        if way == _SHORT_RUN:
+            yield from (partial(_by_kernel, call) for call in vectored_calls(some))
+            continue
         limit = STEP_BYTES if way < 0 else JOB_BYTES
         for part in some.steps(lambda pattern: (pattern.nbytes,), (limit,)):
-            yield _runs(part) if way == -2 else _Views(part)
+            yield _runs(part) if way == _LONG_RUN else _Views(part)
 
 
 def _way(copy: CopyPattern) -> int:
-    """-2 for a run of bytes within host memory, and otherwise the destination's device."""
-    one_run = copy.source_runs.number == copy.target_runs.number == 1
-    return -2 if copy.raw and one_run else copy.device
+    """The destination's device, unless the copy is one run of bytes within host memory."""
+    if not (copy.raw and copy.source_runs.number == copy.target_runs.number == 1):
+        return copy.device
+    return _SHORT_RUN if copy.nbytes <= _SHORT_RUN_BYTES and libc.can_read_self() else _LONG_RUN
+
+
+def _by_kernel(call: Call, attempt: ReadAttempt, locate: Locate) -> None:
+    """A process needs no right to read itself."""
+    call(os.getpid(), locate(CPU)[0].records, attempt.addresses)
 
 
 def _runs(copies: Copies) -> Step:
     there, here = copies.each(lambda pattern: (pattern.source.offset, pattern.target.offset)).T
     sizes = copies.sizes.tolist()
 
-    def step(attempt: ReadAttempt, places: Callable[[torch.device], Places]) -> None:
-        targets, sources = attempt.addresses[copies.slots], places(CPU)[0][copies.pieces]
-        libc.copy_runs((targets + here).tolist(), (sources + there).tolist(), sizes)
+    def step(attempt: ReadAttempt, locate: Locate) -> None:
+        targets = attempt.addresses[copies.slots] + here
+        sources = locate(CPU)[0].records[ADDRESS, copies.pieces] + there
+        for run in zip(targets.tolist(), sources.tolist(), sizes):
+            libc.copy_memory(*run)
 
     return step
 
@@ -61,10 +87,11 @@ class _Views:
         self._copies, self._exact = copies, all(pattern.exact for pattern in copies.patterns)
         self._kept: dict[bytes, Copier] = {}
 
-    def __call__(self, attempt: ReadAttempt, places: Callable[[torch.device], Places]) -> None:
+    def __call__(self, attempt: ReadAttempt, locate: Locate) -> None:
         copies, device = self._copies, attempt.tensors[self._copies.slots[0]].device
-        starts, on_device, mapped = places(device)
-        ends = starts[copies.pieces], on_device[copies.pieces], attempt.addresses[copies.slots]
+        (records, on_device), mapped = locate(device)
+        sources = records[ADDRESS, copies.pieces], on_device[copies.pieces]
+        ends = *sources, attempt.addresses[copies.slots]
         if (copier := self._kept.get(key := np.concatenate(ends).tobytes())) is None:
             copier = self._build(attempt, device, *ends)
             if self._exact:

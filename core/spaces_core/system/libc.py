@@ -187,11 +187,4 @@ def copy_memory(target: int, source: int, nbytes: int) -> None:
     ctypes.memmove(target, source, nbytes)
 
 
-def copy_runs(targets: list[int], sources: list[int], sizes: list[int]) -> None:
-    """`copy_memory` for many runs. Those between two long ones keep the GIL."""
-    short, long = _libc_with_gil.memmove, _libc.memmove
-    for target, source, nbytes in zip(targets, sources, sizes):
-        (short if nbytes <= _KEEP_GIL_BYTES else long)(target, source, nbytes)
-
-
 _scratch = _Scratch()
