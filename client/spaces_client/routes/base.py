@@ -62,16 +62,19 @@ class ReadAttempt:
 
 
 class Derived(Generic[Value]):
-    """What follows from an attempt's addresses or records. It is kept while they last."""
+    """What follows from an attempt's addresses or records. It is kept for the last few."""
 
-    def __init__(self, derive: Callable[[Ints], Value]) -> None:
-        self._derive = derive
-        self._last: tuple[Ints, Value] | None = None
+    def __init__(self, derive: Callable[[Ints], Value], kept: int = 1) -> None:
+        self._derive, self._kept = derive, kept
+        self._known: list[tuple[Ints, Value]] = []
 
     def of(self, numbers: Ints) -> Value:
-        if (last := self._last) is None or last[0] is not numbers:
-            last = self._last = numbers, self._derive(numbers)
-        return last[1]
+        for known, value in self._known:
+            if known is numbers:
+                return value
+        value = self._derive(numbers)
+        self._known = [(numbers, value), *self._known][: self._kept]
+        return value
 
 
 # Carries out some copies, and gives the holder's state, which vouches for what was written.

@@ -44,10 +44,11 @@ def steps_of(copies: Copies) -> Iterator[Step]:
             yield from (partial(_make, call) for call in vectored_calls(some))
 
 
-def vectored_calls(copies: Copies) -> Iterator[Call]:
-    """For copies that need no staging."""
+def vectored_calls(copies: Copies, kept: int = 1) -> Iterator[Call]:
+    """For copies that need no staging. Each call keeps its vectors for so many sets of records."""
     # The first copy of a step has no gap before it.
-    return map(_vectored, copies.steps(_vectored_cost, (STEP_BYTES, MAX_VECTORS, MAX_VECTORS + 1)))
+    limits = STEP_BYTES, MAX_VECTORS, MAX_VECTORS + 1
+    return (_vectored(some, kept) for some in copies.steps(_vectored_cost, limits))
 
 
 def _make(call: Call, pid: int, attempt: ReadAttempt) -> None:
@@ -80,7 +81,7 @@ def _vectored_cost(copy: CopyPattern) -> tuple[int, int, int]:
     return copy.nbytes, copy.source_runs.number, copy.target_runs.number + 1
 
 
-def _vectored(copies: Copies) -> Call:
+def _vectored(copies: Copies, kept: int) -> Call:
     there = Ranges.of([pattern.source_runs for pattern in copies.patterns], copies.which)
     here = Ranges.of([pattern.target_runs for pattern in copies.patterns], copies.which)
     local_of = None
@@ -88,7 +89,7 @@ def _vectored(copies: Copies) -> Call:
         local_of = here.items.searchsorted(there.items)
         local_of[1:][there.items[1:] == there.items[:-1]] = 0
     there, here = there.of_items(copies.pieces), here.of_items(copies.slots)
-    vectors = Derived(partial(_vectors, there, here, local_of))
+    vectors = Derived(partial(_vectors, there, here, local_of), kept)
 
     def call(pid: int, records: Ints, addresses: Ints) -> None:
         local, remote = vectors.of(records)

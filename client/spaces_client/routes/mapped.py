@@ -17,7 +17,7 @@ from spaces_client.routes.base import Derived, ReadAttempt, TransferFn
 from spaces_client.routes.direct import DirectRoute
 from spaces_client.routes.export_connection import ExportConnection
 from spaces_client.routes.imports import Import
-from spaces_client.routes.mapped_steps import Places, steps_of
+from spaces_client.routes.mapped_steps import ADDRESS_SETS_KEPT, Places, steps_of
 from spaces_client.routes.one_sided import OneSidedRoute, OneSidedTransfer, Sources
 from spaces_client.runtime.operation import Operation
 from spaces_core.arrays import Ints
@@ -128,14 +128,13 @@ class MappedRoute(OneSidedRoute):
 
 
 class _Exports:
-    """The exports that a transfer's pieces lie in."""
+    """The exports that a transfer's pieces lie in, given each one's export and address."""
 
-    def __init__(self, copies: Copies, records: Ints) -> None:
-        self._pieces, self._count = copies.pieces, records.shape[1]
-        exports, self._addresses = records[EXPORT, copies.pieces], records[ADDRESS, copies.pieces]
+    def __init__(self, pieces: Ints, count: int, exports: Ints, addresses: Ints) -> None:
+        self._pieces, self._count, self._addresses = pieces, count, addresses
         ids, firsts, self._which = np.unique(exports, return_index=True, return_inverse=True)
-        # For each export, the id of one piece in it.
-        self.samples = dict(zip(ids.tolist(), records[ID, copies.pieces[firsts]].tolist()))
+        # With one piece in each.
+        self.ids, self.samples = ids.tolist(), pieces[firsts]
         self._last: tuple[list[tuple[int, bool]], Places] | None = None
 
     def places(self, shifts: list[tuple[int, bool]]) -> Places:
@@ -152,14 +151,23 @@ class _MappedTransfer(OneSidedTransfer[MappedRoute]):
     def __init__(self, route: MappedRoute, copies: Copies) -> None:
         super().__init__(route, copies)
         self._steps = list(steps_of(copies)) if len(copies) else []
-        self._exports = Derived(partial(_Exports, copies))
+        self._exports, self._seen = Derived(self._exports_in), dict[bytes, _Exports]()
+
+    def _exports_in(self, records: Ints) -> _Exports:
+        pieces = self._copies.pieces
+        rows = records[EXPORT][pieces], records[ADDRESS][pieces]
+        if (exports := self._seen.get(key := np.concatenate(rows).tobytes())) is None:
+            exports = _Exports(pieces, records.shape[1], *rows)
+            self._seen = dict([*self._seen.items(), (key, exports)][-ADDRESS_SETS_KEPT:])
+        return exports
 
     def _state(self, attempt: ReadAttempt) -> State:
         return self._route.connection().state(attempt.op)
 
     def _copy(self, attempt: ReadAttempt, sources: Sources) -> SpacesError | None:
         connection, exports = self._route.connection(), self._exports.of(attempt.records)
-        imports = connection.imports(exports.samples, attempt.op)
+        samples = attempt.records[ID][exports.samples].tolist()
+        imports = connection.imports(dict(zip(exports.ids, samples)), attempt.op)
         locate = partial(self._locate, attempt.op, exports, imports)
         for step in self._steps:
             attempt.check()

@@ -25,7 +25,7 @@ from spaces_core.system.memory import storage_at
 from spaces_core.system.tensors import strided_view, torch_dtype
 
 # Snapshots take turns in a few buffers, so their addresses come back.
-_ADDRESS_SETS_KEPT = 3
+ADDRESS_SETS_KEPT = 3
 # The kernel copies many shorter runs in one call, and `memmove` a longer one faster.
 _SHORT_RUN_BYTES = 128 << 10
 _SHORT_RUN, _LONG_RUN = -3, -2
@@ -48,7 +48,9 @@ def steps_of(copies: Copies) -> Iterator[Step]:
     copies = copies.sorted(copies.each(_way))
     for way, some in copies.split(_way):
         if way == _SHORT_RUN:
-            yield from (partial(_by_kernel, call) for call in vectored_calls(some))
+            yield from (
+                partial(_by_kernel, call) for call in vectored_calls(some, ADDRESS_SETS_KEPT)
+            )
             continue
         limit = STEP_BYTES if way < 0 else JOB_BYTES
         for part in some.steps(lambda pattern: (pattern.nbytes,), (limit,)):
@@ -95,7 +97,7 @@ class _Views:
         if (copier := self._kept.get(key := np.concatenate(ends).tobytes())) is None:
             copier = self._build(attempt, device, *ends)
             if self._exact:
-                self._kept = dict([*self._kept.items(), (key, copier)][-_ADDRESS_SETS_KEPT:])
+                self._kept = dict([*self._kept.items(), (key, copier)][-ADDRESS_SETS_KEPT:])
         attempt.pipeline.add(device, partial(_copy, copier, mapped, attempt.tensors))
 
     def _build(self, attempt: ReadAttempt, device: torch.device, *ends: Ints) -> Copier:
