@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import spaces
@@ -27,6 +28,13 @@ def digest(tensors):
     for tensor in tensors:
         checksum.update(tensor.detach().cpu().numpy())
     return checksum.hexdigest()
+
+
+def gathered(weight):
+    """Only for the check: torch's own all-gather, which gloo cannot do on a GPU."""
+    shard, mesh = weight.to_local().detach().cpu(), DeviceMesh.from_group(dist.group.WORLD, "cpu")
+    layout = {"shape": weight.shape, "stride": weight.stride()}
+    return DTensor.from_local(shard, mesh, weight.placements, **layout).full_tensor()
 
 
 def serve(name, address, token, pipe):
@@ -67,8 +75,7 @@ def train(name, steps, snapshot_device):
             optimizer.step()
             optimizer.zero_grad()
             space.snapshot(model, device=snapshot_device)
-            # Only for the check: torch's own all-gather of the same weights.
-            expected = digest(parameter.full_tensor() for parameter in model.parameters())
+            expected = digest(map(gathered, model.parameters()))
             if space.rank == 0:
                 pipe.send(space.version)
                 compare(*pipe.recv(), expected, loss.item())
@@ -94,6 +101,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--snapshot", default="cpu", help="the device that holds the snapshots")
+    parser.add_argument(
+        "--snapshot", choices=sorted({"cpu", DEVICE}), default="cpu", help="where the snapshots lie"
+    )
     options = parser.parse_args()
     spaces.dist_run(train, world_size=2, args=(options.model, options.steps, options.snapshot))

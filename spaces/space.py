@@ -181,8 +181,7 @@ class Spaces(Reader):
                 f"Rank {self.rank} holds no piece of {name!r}. A rank can only unregister what "
                 "it has registered itself."
             )
-        self._publisher.withdraw([name])
-        self._snapshots.forget([name])
+        self._snapshots.withdraw(name)
 
     def get_tensor(self, name: str) -> RemoteTensor:
         unbound = super().get_tensor(name)

@@ -27,8 +27,7 @@ def _export_anything(storage, is_cpu):
     found = _export_of(storage, is_cpu) or _moved.get(storage.data_ptr())
     if found or not is_cpu or not storage.nbytes():
         return found
-    with mock.patch.object(exports, "descriptor_share", lambda _: 1 << 30):
-        export = exports.shared_file(_LEAD + storage.nbytes())
+    export = exports.shared_file(_LEAD + storage.nbytes())
     address = export.address + _LEAD
     libc.copy_memory(address, storage.data_ptr(), storage.nbytes())
     # torch frees a storage's own memory through another word, so it can still be resized.

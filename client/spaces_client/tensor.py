@@ -27,7 +27,7 @@ from spaces_core.errors import (
     SpacesError,
 )
 from spaces_core.manifest import TensorInfo
-from spaces_core.system.devices import Device, check_device, indexed
+from spaces_core.system.devices import Device, indexed
 from spaces_core.system.tensors import allocate, check_dense, torch_dtype
 from spaces_core.system.values import unpack
 from spaces_core.wording import first_few
@@ -203,7 +203,7 @@ class RemoteTensor:
     ) -> Any:
         expect(dtype, torch.dtype, "dtype", optional=True)
         if device is not None:
-            check_device(device)
+            indexed(device)
 
         def fetch(view: View) -> Any:
             if view.dtype == VALUE:

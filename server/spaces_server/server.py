@@ -12,7 +12,7 @@ import grpc
 from spaces_core import limits
 from spaces_core.errors import SpacesError
 from spaces_core.manifest import Roster, RouteInfo
-from spaces_core.system import network
+from spaces_core.system import libc, network
 from spaces_server.services import grpc_server, loop
 from spaces_server.services.auth import Authenticator
 from spaces_server.services.export_service import ExportService
@@ -68,8 +68,8 @@ class Server:
             loop.run(open_ports)
         except (OSError, RuntimeError) as error:
             raise SpacesError(
-                f"Rank {store.rank} cannot listen on {address}: {error}. Check that the "
-                "host is this machine's, the port is free and any TLS files are valid."
+                f"Rank {store.rank} cannot listen on {address}: {str(error).rstrip('.')}. "
+                "Check that the host is this machine's, the port is free and any TLS files are valid."
             ) from error
 
     def _open_exports(self, access: RouteInfo) -> RouteInfo:
@@ -115,3 +115,5 @@ class Server:
         for service in (self._stream, self._exports):
             if service is not None:
                 service.abandon()
+        # gRPC's sockets would keep a job that comes back from having its port.
+        libc.disown_port(self.port)

@@ -21,7 +21,6 @@ from spaces.launch.spawn import dist_run
 from spaces.read.pull import PullReport
 from spaces.reader import connect
 from spaces.space import Spaces, fsdp_remote_tensor_state_dict
-from spaces_core.system import settings
 
 WORLD_SIZE = 3
 _WORDS, _WIDTH, _BLOCKS = 8192, 512, 2
@@ -110,7 +109,7 @@ def _rank(folder: str) -> dict[str, Any]:
             "seconds": time.perf_counter() - started,
             "routes": {route: sum(by_rank.values()) for route, by_rank in space.stats().items()},
         }
-        space.snapshot(model, "served.", device=device if settings.flag("CUDA_IPC") else "cpu")
+        space.snapshot(model, "served.")
         # FSDP's own all-gather is the reference: it shares no code with the space.
         gathered = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
         if space.rank == 0:

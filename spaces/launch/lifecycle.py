@@ -9,6 +9,7 @@ import multiprocessing.util
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from functools import cache
@@ -17,6 +18,7 @@ from typing import Protocol
 
 from spaces_client.client import Client
 from spaces_core.interrupts import start_thread_soon
+from spaces_core.limits import STALL_SECONDS
 
 _log = logging.getLogger("spaces")
 
@@ -34,6 +36,8 @@ _open: dict[Closable, None] = {}
 # What a forked child inherited. gRPC objects must not be finalised there.
 _inherited: list[object] = []
 _outside: weakref.WeakSet[Client] = weakref.WeakSet()
+# Readers that were dropped. A thread that frees tensors as the interpreter ends would abort it.
+_closing: set[Callable[[], None]] = set()
 _hooked: int | None = None
 
 
@@ -53,8 +57,14 @@ def _close_dropped(close: Callable[[], None], pid: int) -> None:
     if os.getpid() != pid:
         _inherited.append(close)
         return
+
+    def run() -> None:
+        close()
+        _closing.discard(close)
+
+    _closing.add(close)
     # The collector may run anywhere, also under a lock that closing needs.
-    start_thread_soon(close, "spaces-close", refused=lambda _: None)
+    start_thread_soon(run, "spaces-close", refused=lambda _: None)
 
 
 def _hook() -> None:
@@ -116,6 +126,9 @@ def close_all(*, wait: bool) -> None:
             wait = False
     for client in list(_outside):
         client.close()
+    deadline = time.monotonic() + STALL_SECONDS
+    while _closing and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def _at_exit() -> None:
@@ -129,3 +142,4 @@ def _after_fork() -> None:
     _inherited.extend(_open)
     _open.clear()
     _outside.clear()
+    _closing.clear()

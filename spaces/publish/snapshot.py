@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -24,6 +25,7 @@ from spaces_core.interrupts import with_cleanup
 from spaces_core.limits import MAX_LEASE_SECONDS
 from spaces_core.seqlock import undisturbed
 from spaces_core.system.devices import Device, usable
+from spaces_core.wording import warn
 from spaces_server.store.pieces import Shard, StoredPiece
 from spaces_server.store.store import RankStore
 
@@ -65,6 +67,8 @@ class Snapshots:
     def __init__(self, store: RankStore, publisher: Publisher, updates: Updates) -> None:
         self._store, self._publisher, self._updates = store, publisher, updates
         self._memory = SnapshotMemory(store.table)
+        # Keeps pieces in place while they are being moved to another buffer.
+        self._publishing = threading.RLock()
         # The last call's version, and for each prefix at it whether all its copies were empty.
         self._version = -1
         self._empty: dict[str, bool] = {}
@@ -82,6 +86,10 @@ class Snapshots:
     ) -> None:
         expect(prefix, str, "prefix")
         expect(dtype, torch.dtype, "dtype", optional=True)
+        if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
+            warn(
+                f"dtype={dtype} drops the fractions of the weights. To quantize, scale them first."
+            )
         store, lease, place = self._store, secrets.randbits(63), usable(device)
         failed_at, self._failed_at = self._failed_at, store.versions.version
 
@@ -99,22 +107,29 @@ class Snapshots:
                 self._updates.fail(None)
             version, empty = version + 1, {}
             self._updates.raise_version(version)
-        self._publisher.freeze(shards, version)
-        self._compact(self._memory.published(shards))
+        with self._publishing:
+            self._publisher.freeze(shards, version)
+            self._compact(self._memory.published(shards))
         empty[prefix] = not shards and empty.get(prefix, True)
         self._version, self._empty, self._failed_at = version, empty, failed_at
         if self._ends:
             store.post_changes(self._ends[0])
         self._ends.append(store.seqlock.manifest_version)
 
-    def forget(self, names: list[str]) -> None:
-        """Call it once these names are withdrawn."""
-        self._compact(self._memory.withdrawn(names))
+    def withdraw(self, name: str) -> None:
+        """Of any kind of name."""
+        with self._publishing:
+            self._publisher.withdraw([name])
+            self._compact(self._memory.withdrawn([name]))
 
     def _compact(self, stragglers: Iterable[list[StoredPiece]]) -> None:
-        """Move the last pieces out of buffers that they would keep alive."""
+        """Move the last pieces out of buffers that they would keep alive, if there is room."""
         for pieces in stragglers:
-            shards = self._memory.copy(list(map(Original.of, pieces)), pieces[0].storage.device)
+            originals = list(map(Original.of, pieces))
+            try:
+                shards = self._memory.copy(originals, pieces[0].storage.device)
+            except (OSError, torch.OutOfMemoryError):
+                continue
             self._publisher.freeze(shards, pieces[0].frozen_version or 0)
             self._memory.published(shards)
 

@@ -37,9 +37,10 @@ class Original(NamedTuple):
     def of(piece: StoredPiece) -> Original:
         """For a piece of a snapshot, which is contiguous."""
         box, size = piece.geometry.box, ITEMSIZE[piece.info.dtype]
-        layout = Strided(0, box.length, (), size).packed()._replace(offset=piece.offset)
+        offset = piece.offset if box.volume else 0
+        layout = Strided(0, box.length, (), size).packed()._replace(offset=offset)
         tensor = strided_view(piece.storage, layout, torch_dtype(piece.info.dtype))
-        return Original(Shard(piece.info, box, tensor), (piece.offset, box, piece.info.dtype))
+        return Original(Shard(piece.info, box, tensor), (offset, box, piece.info.dtype))
 
 
 @dataclass(eq=False)

@@ -124,9 +124,11 @@ def test_doctor_says_why_some_memory_is_not_mapped(spaces, lab):
         for index in range(20):
             me.space.snapshot({f"w{index}": torch.ones(1)})
 
-    lab.job(1).run(publish)
+    (job := lab.job(1)).run(publish)
     found = spaces("doctor", "--json").json()["ranks"]["0"]["mapped"]
     assert found["open"] and "ulimit" in found["reason"] and "Raise" in found["fix"]
+    job.run(lambda me: [me.space.unregister(f"w{index}") for index in range(20)])
+    assert spaces("doctor", "--json").json()["ranks"]["0"]["mapped"]["reason"] is None
 
 
 @needs_gpu
@@ -146,8 +148,9 @@ def test_doctor_says_why_some_memory_is_not_mapped(spaces, lab):
 def test_doctor_says_why_gpu_memory_is_not_mapped(lab, rank, reader, fix):
     job = lab.open(Job([lab.process(**rank)]))
     job.run(lambda me: me.space.register("w", torch.ones(2, device="cuda")))
-    shell = Shell(lab.process(SPACES_CUDA_IPC=reader))
-    found = shell("doctor", "--json").json()["ranks"]["0"]["mapped"]
+    found = Shell(lab.process())("doctor", "--json", SPACES_CUDA_IPC=reader).json()["ranks"]["0"][
+        "mapped"
+    ]
     assert found["open"] and (fix in found["fix"] if fix else found["fix"] is None)
 
 

@@ -1,6 +1,8 @@
 """Holders that die, freeze or come back."""
 
 import ctypes
+import os
+import signal
 import socket
 from concurrent.futures import wait
 from contextlib import suppress
@@ -191,6 +193,19 @@ def test_an_outside_reader_carries_on_when_the_job_comes_back(lab, route, token,
         process.kill()
     serve(lab, port, 6, 1, token, route)
     assert reader.get_tensor("x").local_copy().tolist() == [1] * 6
+
+
+def test_a_job_gets_its_port_back_while_the_old_ones_forked_child_lives(lab):
+    (old,) = serve(lab, port := free_port(), 4, 1, "t")
+    view = lab.keep(spaces.connect(f"127.0.0.1:{port}", "t")).get_tensor("x")
+    view.local_copy()
+    child = old.run(lambda me: os.fork() or signal.pause())
+    try:
+        old.kill()
+        serve(lab, port, 4, 2, "t")
+        assert view.local_copy().tolist() == [2] * 4
+    finally:
+        os.kill(child, signal.SIGKILL)
 
 
 def test_a_job_that_comes_back_with_another_token_is_an_authentication_error(lab):

@@ -1,5 +1,6 @@
 """Device memory on the mapped route. test_mapped.py has all that host memory shares with it."""
 
+import multiprocessing
 import time
 
 import pytest
@@ -39,12 +40,18 @@ def test_snapshots_are_mapped_wherever_they_lie(lab, device):
 
 
 @pytest.mark.parametrize("setting", ["expandable_segments:True", "backend:cudaMallocAsync"])
-def test_memory_that_cannot_be_exported_is_streamed_and_its_snapshot_mapped(lab, setting):
+def test_memory_that_cannot_be_exported_is_streamed_and_its_snapshot_mapped(
+    lab, monkeypatch, setting
+):
     def publish(me):
         me.space.register("w", _values())
         me.space.snapshot({"frozen": _values()}, device="cuda")
 
-    owner, reader = _pair(lab, owner={"PYTORCH_CUDA_ALLOC_CONF": setting})
+    monkeypatch.setenv("SPACES_CUDA_IPC", "1")
+    reader = lab.process()
+    # torch chooses its allocator as it is imported.
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", setting)
+    owner, _ = lab.open(Job([lab.process(multiprocessing.get_context("spawn")), reader]))
     owner.run(publish)
     assert reader.run(_pull) == ["stream"]
     assert reader.run(_pull, "frozen") == ["mapped"]

@@ -1,10 +1,14 @@
 """How much memory snapshots take, and that reusing it changes nothing that was published."""
 
+import threading
+from unittest import mock
+
 import pytest
 import torch
 
 import spaces
 from spaces.space import rank_of
+from spaces_core.faults import inject
 from tests.devices import shared_mappings
 from tests.events import eventually
 
@@ -67,6 +71,34 @@ def test_a_name_that_is_left_behind_does_not_keep_a_whole_buffer(space):
     for name in "ab":
         space.unregister(name)
     assert values(space, "cd") == [2, 1] and settles_at(2, 2)
+
+
+def test_an_empty_piece_may_be_left_behind(space):
+    space.snapshot(filled(1) | {"empty": torch.empty(0, 3), "tiny": torch.ones(1)})
+    space.snapshot(filled(2))
+    assert space.get_tensor("empty").local_copy().shape == (0, 3) and values(space, ["tiny"]) == [1]
+
+
+def test_a_piece_that_is_being_moved_does_not_undo_a_newer_snapshot(space):
+    space.snapshot(filled(1, "a") | {"tiny": torch.ones(1)})
+    newer = threading.Thread(target=space.snapshot, args=({"tiny": torch.zeros(1)},))
+    with inject("device.recorded", lambda _: newer.ident or (newer.start(), newer.join(0.2))):
+        space.unregister("a")
+    newer.join()
+    assert values(space, ["tiny"]) == [0]
+
+
+def test_unregister_needs_no_memory(space):
+    space.snapshot(filled(1))
+    with mock.patch("spaces_core.system.libc.map_pages", side_effect=OSError(12, "no memory")):
+        for name in "abc":
+            space.unregister(name)
+    assert values(space, "d") == [1]
+
+
+def test_a_snapshot_into_integers_warns(space):
+    with pytest.warns(UserWarning, match="fractions"):
+        space.snapshot({"w": torch.ones(1)}, dtype=torch.int8)
 
 
 @in_a_rank

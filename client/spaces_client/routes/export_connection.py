@@ -29,6 +29,7 @@ from spaces_core.system.wakeups import Wakeups
 from spaces_protos import export_messages as messages
 
 _TICK_SECONDS = 0.05
+_IMPATIENT_SECONDS = 0.5
 
 
 class ExportConnection:
@@ -37,6 +38,7 @@ class ExportConnection:
     def __init__(self, peer: Peer) -> None:
         self._access, self._incarnation = peer.access, peer.member.incarnation
         self._sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._sock.settimeout(None)
         self._fd, self._serials, self._wakeups = self._sock.fileno(), itertools.count(1), Wakeups()
         self._replies: dict[int, messages.Message | None] = {}
         self._imports: dict[int, Import] = {}
@@ -70,30 +72,32 @@ class ExportConnection:
         incarnation, *state = page[0].tolist()
         return State(*state) if incarnation == self._incarnation else None
 
-    def state(self, op: Operation) -> State:
+    def state(self, op: Operation, impatient: bool = False) -> State:
         if self._page is None:
-            self._wait(op, lambda: self._page)
+            self._wait(op, lambda: self._page, impatient)
         if (state := self.peek_state()) is None:
             self._hang_up("it has closed or died")
             raise PeerUnavailableError(self.ended)
         return state
 
-    def imports(self, pieces: dict[int, int], op: Operation) -> list[Import]:
+    def imports(
+        self, pieces: dict[int, int], op: Operation, impatient: bool = False
+    ) -> list[Import]:
         """`pieces` has the id of one piece for each export. Each stays mapped while it is held."""
         missing = [piece for export, piece in pieces.items() if export not in self._imports]
         for some in messages.in_parts(missing, messages.MAX_EXPORTS):
-            self.ask(messages.MAP, some, op)
+            self.ask(messages.MAP, some, op, impatient)
         try:
             return list(map(self._imports.__getitem__, pieces))
         except KeyError:
             raise PieceGoneError from None
 
-    def ask(self, kind: str, piece_ids: list[int], op: Operation) -> Any:
+    def ask(self, kind: str, piece_ids: list[int], op: Operation, impatient: bool = False) -> Any:
         serial = next(self._serials)
         try:
             self._replies[serial] = None
             messages.send(self._sock, (kind, serial, piece_ids))
-            kind, _, body = self._wait(op, partial(self._replies.get, serial))
+            kind, _, body = self._wait(op, partial(self._replies.get, serial), impatient)
         except OSError as error:
             if isinstance(error, SpacesError):
                 raise
@@ -104,8 +108,10 @@ class ExportConnection:
             raise error_named(*body)
         return body
 
-    def _wait(self, op: Operation, find: Any) -> Any:
+    def _wait(self, op: Operation, find: Any, impatient: bool) -> Any:
         seconds = max(min(op.stall_timeout, op.remaining()), _TICK_SECONDS)
+        if impatient:
+            seconds = min(_IMPATIENT_SECONDS, op.remaining() / 3)
         deadline = time.monotonic() + seconds
         while True:
             count = self._wakeups.count
@@ -114,7 +120,7 @@ class ExportConnection:
             op.check()
             if self.ended or time.monotonic() > deadline:
                 raise PeerUnavailableError(self.ended or f"it was silent for {seconds:.2g} s")
-            self._wakeups.wait(count, _TICK_SECONDS)
+            self._wakeups.wait(count, min(seconds, _TICK_SECONDS))
 
     def _run(self) -> None:
         with self._running:

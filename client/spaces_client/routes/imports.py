@@ -8,7 +8,6 @@ from functools import partial
 
 import torch
 
-from spaces_core.errors import DeviceError
 from spaces_core.system import cuda, memory
 from spaces_core.system.copy_threads import call_on
 from spaces_core.system.devices import CPU
@@ -59,7 +58,7 @@ class CudaImport:
         handle, expected = self.export.probe
         if (handle, device) not in self._probed:
             if bytes(self._map(handle, len(expected), device).tolist()) != expected:
-                raise DeviceError("a test read through CUDA IPC gave other bytes")
+                raise cuda.DriverError("a test read through CUDA IPC gave other bytes")
             self._probed.add((handle, device))
         return self._map(self.export.handle, self.export.nbytes, device)
 

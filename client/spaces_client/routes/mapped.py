@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,7 +23,6 @@ from spaces_client.routes.one_sided import OneSidedRoute, OneSidedTransfer, Sour
 from spaces_client.runtime.operation import Operation
 from spaces_core.arrays import Ints
 from spaces_core.errors import (
-    DeviceError,
     LayoutError,
     PeerUnavailableError,
     PieceGoneError,
@@ -31,7 +31,7 @@ from spaces_core.errors import (
 )
 from spaces_core.manifest import ADDRESS, CUDA_EXPORT, EXPORT, HOST_EXPORT, ID, Geometry
 from spaces_core.seqlock import State
-from spaces_core.system import settings
+from spaces_core.system import cuda, network, settings
 from spaces_core.system.devices import CPU, indexed
 from spaces_protos import export_messages as messages
 
@@ -48,13 +48,15 @@ class MappedRoute(OneSidedRoute):
         self._connection: ExportConnection | None = None
         # Why device memory takes another route.
         self.no_cuda = None if settings.flag("CUDA_IPC") else "SPACES_CUDA_IPC is not set here"
+        if (peer.access.pid, peer.access.pid_namespace) == (os.getpid(), network.pid_namespace()):
+            self.no_cuda = "CUDA IPC does not work within one process"
         if self.closed is None and not peer.access.export_socket:
             self.closed = "the rank does not offer it"
 
     def carries(self, geometry: Geometry, into_device: bool) -> bool:
         # A read into host memory must not make a context on some GPU.
-        cuda = geometry.export == CUDA_EXPORT and into_device and self.no_cuda is None
-        return self.closed is None and (cuda or geometry.export == HOST_EXPORT)
+        by_ipc = geometry.export == CUDA_EXPORT and into_device and self.no_cuda is None
+        return self.closed is None and (by_ipc or geometry.export == HOST_EXPORT)
 
     def split(self, copies: Copies, parts: int, records: Ints) -> Iterator[Copies]:
         # A device has one thread for all copies.
@@ -73,7 +75,10 @@ class MappedRoute(OneSidedRoute):
             if self.closed is not None:
                 raise PeerUnavailableError(self.closed)
             if self._connection is None or self._connection.ended:
-                connection = ExportConnection(self.peer)
+                try:
+                    connection = ExportConnection(self.peer)
+                except OSError as error:
+                    raise PeerUnavailableError(f"this process cannot connect ({error})") from None
                 try:
                     connection.start()
                     self._connection = connection
@@ -100,8 +105,8 @@ class MappedRoute(OneSidedRoute):
         self, imports: list[Import], device: torch.device, op: Operation
     ) -> list[tuple[int, torch.device]]:
         try:
-            return [one.place(device, op.stall_timeout) for one in imports]
-        except DeviceError as error:
+            return [one.place(device, max(op.remaining(), op.stall_timeout)) for one in imports]
+        except cuda.DriverError as error:
             self.no_cuda = f"this process cannot open its GPU memory ({error})"
             raise PeerUnavailableError(self.no_cuda) from None
 
@@ -151,6 +156,7 @@ class _MappedTransfer(OneSidedTransfer[MappedRoute]):
     def __init__(self, route: MappedRoute, copies: Copies) -> None:
         super().__init__(route, copies)
         self._steps = list(steps_of(copies)) if len(copies) else []
+        self._direct_too = all(pattern.geometry.direct for pattern in copies.patterns)
         self._exports, self._seen = Derived(self._exports_in), dict[bytes, _Exports]()
 
     def _exports_in(self, records: Ints) -> _Exports:
@@ -162,12 +168,18 @@ class _MappedTransfer(OneSidedTransfer[MappedRoute]):
         return exports
 
     def _state(self, attempt: ReadAttempt) -> State:
-        return self._route.connection().state(attempt.op)
+        return self._route.connection().state(attempt.op, self._is_impatient())
+
+    def _is_impatient(self) -> bool:
+        """Whether the direct route could do this with no answer from an owner that is busy."""
+        return self._direct_too and (direct := self._route.direct) is not None and not direct.closed
 
     def _copy(self, attempt: ReadAttempt, sources: Sources) -> SpacesError | None:
         connection, exports = self._route.connection(), self._exports.of(attempt.records)
         samples = attempt.records[ID][exports.samples].tolist()
-        imports = connection.imports(dict(zip(exports.ids, samples)), attempt.op)
+        imports = connection.imports(
+            dict(zip(exports.ids, samples)), attempt.op, self._is_impatient()
+        )
         locate = partial(self._locate, attempt.op, exports, imports)
         for step in self._steps:
             attempt.check()

@@ -20,6 +20,12 @@ from spaces_client.routes.stream import StreamRoute
 from spaces_core.manifest import Geometry
 from spaces_core.system.settings import ROUTES
 
+# Why a route that is open does not take a piece.
+_CARRIES = {
+    "mapped": "it carries only snapshots and exported GPU memory, so allow another route",
+    "direct": "it carries only host memory, so allow another route",
+}
+
 
 class Router:
     """Probes a peer's routes when they are first needed. The lock guards the table of them."""
@@ -59,7 +65,7 @@ class Router:
 
     def why_closed(self, peer: Peer) -> str:
         reasons = (
-            f"{route.name}: {route.closed or 'it cannot carry this memory'}"
+            f"{route.name}: {route.closed or _CARRIES.get(route.name)}"
             for route in self.routes(peer)
         )
         return f"none of the routes that routes= allows is open ({'; '.join(reasons) or 'none'})"

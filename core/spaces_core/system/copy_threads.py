@@ -30,6 +30,8 @@ Work = Callable[[], object]
 # How soon a wait notices a cancellation.
 _TICK_SECONDS = 0.05
 
+_own = threading.local()
+
 
 class Job:
     """Whoever takes `claim` first, the thread or a caller that gives up, decides if it runs."""
@@ -73,7 +75,7 @@ class CopyThread:
         if not job.claim.acquire(blocking=False):
             return
         try:
-            self._synchronize = self._synchronize or self._take_stream()
+            _own.synchronize = self._synchronize = self._synchronize or self._take_stream()
             with_cleanup(job.work[0], self._synchronize)
         except Exception as error:
             job.error = error
@@ -156,6 +158,12 @@ class Pipeline:
             for job in list(self._jobs):
                 job.wait(min(self._seconds, STALL_SECONDS))
         self._jobs.clear()
+
+
+def finish_queued() -> None:
+    """Inside a job, wait for the copies that it has queued so far."""
+    if (synchronize := getattr(_own, "synchronize", None)) is not None:
+        synchronize()
 
 
 def call_on(

@@ -63,7 +63,8 @@ class Copier:
     def add(self, target: torch.Tensor, source: torch.Tensor) -> None:
         flagged = target.is_conj() or target.is_neg() or source.is_conj() or source.is_neg()
         if target.dtype is source.dtype and not flagged:
-            if target.dtype not in _COMMON:
+            # Within a GPU, torch passes 16-bit floats through float32, which changes NaNs.
+            if target.dtype not in _COMMON or not (target.is_cpu or source.is_cpu):
                 target, source = as_bits(target, source)
             dense = target.is_contiguous() and source.is_contiguous()
             if dense or target.device == source.device:

@@ -46,28 +46,19 @@ def gpus_in_use() -> set[torch.device]:
     return {torch.device("cuda", i) for i in indices if torch._C._cuda_hasPrimaryContext(i)}  # type: ignore[attr-defined]
 
 
-def check_device(device: Device) -> None:
+def indexed(device: Device) -> torch.device:
+    """What a device with no index means on this thread. Raises if it is not there."""
     try:
-        torch.device(device)
+        return torch.empty(0, device=torch.device(device)).device
     except TypeError:
         raise ArgumentError(f"`device` must be a device or its name, not {device!r}.") from None
-    except RuntimeError as error:
+    except (AssertionError, RuntimeError, ImportError) as error:
         raise DeviceError(f"`device` is {device!r}, which torch cannot use: {error}") from None
-
-
-def indexed(device: Device) -> torch.device:
-    """What a device with no index means on this thread."""
-    return torch.empty(0, device=device).device
 
 
 def usable(device: Device) -> torch.device:
-    """`indexed`, for a device that must be there and have memory."""
-    check_device(device)
-    try:
-        found = indexed(device)
-    except (AssertionError, RuntimeError, ImportError) as error:
-        raise DeviceError(f"`device` is {device!r}, which torch cannot use: {error}") from None
-    if found.type == "meta":
+    """`indexed`, for a device that must have memory."""
+    if (found := indexed(device)).type == "meta":
         raise DeviceError("`device` is 'meta', which has no memory. Pass 'cpu' or 'cuda'.")
     return found
 

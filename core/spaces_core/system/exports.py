@@ -72,6 +72,9 @@ def allocate(nbytes: int, device: torch.device) -> torch.Tensor | None:
     """Bytes that readers can map, or None if there can be none."""
     try:
         if device.type == "cpu":
+            # Many small ones must leave room for those that matter.
+            if len(_files) >= descriptor_share(32 if nbytes <= _SMALL_BYTES else 16):
+                raise OSError("more would take too much of its `ulimit -n`")
             export = shared_file(nbytes)
         elif _uses_ipc(device):
             owner = _device_memory(nbytes, device)
@@ -91,9 +94,6 @@ def shared_file(nbytes: int) -> Export:
     """A memfd: unlike a named one, it ends with its last user, and /dev/shm does not limit it."""
     if not hasattr(os, "memfd_create"):
         raise OSError("this system has no memfd")
-    # Many small ones must leave room for those that matter.
-    if len(_files) >= descriptor_share(32 if nbytes <= _SMALL_BYTES else 16):
-        raise OSError("more would take too much of its `ulimit -n`")
     fd = os.memfd_create("spaces", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     when_freed(export := Export(HOST_EXPORT, 0, nbytes, fd=fd), partial(os.close, fd))
     os.ftruncate(fd, nbytes)

@@ -13,7 +13,9 @@ import os
 import socket
 import struct
 import threading
+from contextlib import suppress
 from functools import cache
+from socket import AF_INET, AF_INET6
 
 from spaces_core.system.iovec import Vectors
 
@@ -151,6 +153,20 @@ def map_pages(nbytes: int, fd: int = -1, *, writable: bool = True) -> int:
 
 def unmap_pages(address: int, nbytes: int) -> None:
     _libc.munmap(address, nbytes)
+
+
+def disown_port(port: int) -> None:
+    """In a forked child: let go of the sockets on a local port, and keep their numbers taken.
+
+    Python's socket objects would change the blocking mode that the parent shares.
+    """
+    # Both kinds of internet address start with their family and their port.
+    wanted = {struct.pack("=H", kind) + port.to_bytes(2, "big") for kind in (AF_INET, AF_INET6)}
+    with suppress(OSError), open(os.devnull, "rb") as nothing:
+        for fd in map(int, os.listdir("/proc/self/fd")):
+            name, size = ctypes.create_string_buffer(4), ctypes.c_uint32(4)
+            if not _libc.getsockname(fd, name, ctypes.byref(size)) and name.raw in wanted:
+                os.dup2(nothing.fileno(), fd, inheritable=False)
 
 
 def has_hung_up(fd: int) -> bool:

@@ -9,10 +9,9 @@ from functools import partial
 
 import torch
 
-from spaces_core.errors import DeviceError
 from spaces_core.interrupts import start_thread_soon
 from spaces_core.system import cuda, libc
-from spaces_core.system.copy_threads import call_on
+from spaces_core.system.copy_threads import Pipeline
 from spaces_core.system.devices import CPU, has_driver
 from spaces_core.system.finalizers import when_freed
 
@@ -74,11 +73,13 @@ def pin(pages: torch.Tensor, device: torch.device, *, read_only: bool = False) -
     when_freed(pages, partial(_pinned.discard, address))
 
     def register() -> None:
-        cuda.pin(address, pages.nbytes, read_only=read_only)
-        unpin = partial(cuda.unpin, address)
-        when_freed(pages, partial(release_on, device, unpin, pages.untyped_storage()))
+        try:
+            cuda.pin(address, pages.nbytes, read_only=read_only)
+        except cuda.DriverError as error:
+            _log.debug("%d bytes stay pageable: %s", pages.nbytes, error)
+        else:
+            unpin = partial(cuda.unpin, address)
+            when_freed(pages, partial(release_on, device, unpin, pages.untyped_storage()))
 
-    try:
-        call_on(device, register)
-    except DeviceError as error:
-        _log.debug("%d bytes stay pageable: %s", pages.nbytes, error)
+    # The device's thread does it before any later copy, so nobody needs to wait.
+    Pipeline().add(device, register)

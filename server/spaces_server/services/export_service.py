@@ -25,6 +25,7 @@ from spaces_core.errors import (
     storage_moved,
 )
 from spaces_core.faults import fault_point
+from spaces_core.manifest import CUDA_EXPORT, HOST_EXPORT
 from spaces_core.system import exports
 from spaces_core.system.exports import Export
 from spaces_core.system.finalizers import when_freed
@@ -136,7 +137,7 @@ class ExportService:
         """Readers ask by piece, so they reach no memory of another space in this process."""
         pieces = self._store.table.find_all(piece_ids)
         if kind == messages.STATUS:
-            return (kind, serial, list(exports.refusals.values())), []
+            return (kind, serial, self._refusals()), []
         if kind == messages.CHECK:
             for moved in (piece for piece in pieces if not piece.in_place()):
                 raise storage_moved(moved.name, self._store.rank)
@@ -145,12 +146,22 @@ class ExportService:
             raise ProtocolError(f"This socket takes no {kind[:20]!r} of {len(pieces)} pieces.")
         found = {piece.export: piece.storage for piece in pieces if piece.export is not None}
         for export, storage in found.items():
-            reader.kept[export.id] = storage if export.memory is None else export.memory
+            owner = storage if export.memory is None else export.memory
+            reader.kept[export.id] = owner if export.kind == CUDA_EXPORT else None
             self._watch(export)
         described = [
             messages.Described(e.id, e.kind, e.address, e.nbytes, e.handle, e.probe) for e in found
         ]
         return (kind, serial, described), [export.fd for export in found if export.fd >= 0]
+
+    def _refusals(self) -> list[str]:
+        """For the kinds of memory that are meant to be mapped, and of which some is not."""
+        kinds = {
+            HOST_EXPORT if piece.is_cpu else CUDA_EXPORT
+            for piece in self._store.table.all_pieces()
+            if piece.export is None and (piece.geometry.frozen or not piece.is_cpu)
+        }
+        return [reason for kind, reason in exports.refusals.items() if kind in kinds]
 
     def _watch(self, export: Export) -> None:
         if export.id not in self._watched:

@@ -20,7 +20,7 @@ from spaces_core.manifest import Geometry, PieceRegion, Region
 from spaces_core.seqlock import State, undisturbed
 from spaces_core.strided import Strided
 from spaces_core.system import libc
-from spaces_core.system.copy_threads import Pipeline
+from spaces_core.system.copy_threads import Pipeline, finish_queued
 from spaces_server.store.packing import (
     Other,
     PackBatch,
@@ -136,6 +136,7 @@ class CheckedRequest:
                 self.check()
                 raise storage_moved(moved.name, self._rank)
             copy()
+            finish_queued()
 
         if self._live:
             self._versions.exclusively(checked)

@@ -89,6 +89,10 @@ class Table:
     def pieces(self, name: str) -> list[StoredPiece]:
         return list(self._by_name.get(name, {}).values())
 
+    def all_pieces(self) -> list[StoredPiece]:
+        with self._lock:
+            return list(self._by_id.values())
+
     def places(self, names: Iterable[str]) -> list[Place]:
         with self._lock:
             return list(self._placed(names))

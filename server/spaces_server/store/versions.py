@@ -85,7 +85,9 @@ class Versions:
 
     def await_devices(self, seconds: float = limits.DEVICE_SECONDS) -> None:
         """Wait until the kernels of the updates so far have ended, and tell the readers."""
-        if events := list(self._events):
+        with self._lock:
+            events = list(self._events)
+        if events:
             devices.wait(events, seconds)
             with self._lock:
                 self._events = [event for event in self._events if event not in events]

@@ -32,6 +32,7 @@ _FIXES = {
     "cannot export": 'Publish `snapshot(model, device="cuda")`, whose memory can be exported.',
     "GPU": "Let the reader see the rank's GPU, and share the rank's IPC namespace.",
     "ulimit": "Raise the rank's `ulimit -n`, or snapshot more tensors in each call.",
+    "could not allocate": "Check the rank's free memory, and its `ulimit -f` and `ulimit -v`.",
     "no room": "Raise the rank's `ulimit -n`.",
 }
 _MAPPED_FIX = "Check that the rank runs and has memory, and share its network namespace."

@@ -7,6 +7,7 @@ import signal
 import socket
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -57,6 +58,23 @@ def test_an_owner_that_hands_out_nothing_is_read_directly(lab):
     owner.run(snapshot, 1)
     owner.run(inject_for_good, "export.request", lambda kind: 1 / 0)
     assert reader.run(pull_there) == reader.run(pull_there) == (1, "direct")
+
+
+def test_a_new_buffer_of_a_stopped_owner_is_read_directly(lab):
+    owner, reader = lab.job(2)
+    owner.run(snapshot, 1)
+    reader.run(pull_there)
+    owner.run(snapshot, 2)
+    owner.freeze()
+    assert reader.run(pull_there) == (2, "direct")
+
+
+def test_a_reader_that_cannot_open_a_socket_reads_directly(lab):
+    space, (owner,) = lab.space(2)
+    owner.run(snapshot, 1)
+    space.names()
+    with mock.patch("socket.socket", side_effect=OSError(24, "Too many open files")):
+        assert pull(space) == (1, "direct")
 
 
 def test_without_ptrace_a_live_tensor_that_was_freed_is_named(lab):
