@@ -69,7 +69,8 @@ class Server:
         except (OSError, RuntimeError) as error:
             raise SpacesError(
                 f"Rank {store.rank} cannot listen on {address}: {str(error).rstrip('.')}. "
-                "Check that the host is this machine's, the port is free and any TLS files are valid."
+                "Check that the host is this machine's, the port is free and any TLS files are "
+                "valid."
             ) from error
 
     def _open_exports(self, access: RouteInfo) -> RouteInfo:
