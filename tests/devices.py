@@ -43,10 +43,6 @@ def live_tensors_exported():
     return mock.patch.object(pieces, "export_of", _export_anything)
 
 
-def export_live_tensors(me):
-    live_tensors_exported().start()
-
-
 def copy_in_the_background(me):
     """All of this process's copies by torch go to a copy thread, as those of a device do."""
     copy_threads.threads[devices.CPU] = copy_threads.CopyThread(devices.CPU)

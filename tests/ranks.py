@@ -23,7 +23,6 @@ import torch.distributed as dist
 
 from spaces import Spaces
 from spaces_core.faults import inject
-from tests.devices import export_live_tensors
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -121,10 +120,17 @@ def inject_for_good(me, point, action):
     vars(me).setdefault("faults", ExitStack()).enter_context(inject(point, action))
 
 
+def _export_live_tensors(me):
+    # Not at the top, as the last release's processes import this module too.
+    from tests.devices import live_tensors_exported
+
+    live_tensors_exported().start()
+
+
 def for_route(job, route):
     """Have the live tensors that a job registers from now on be readable over that route."""
     if route == "mapped":
-        Job(job).run(export_live_tensors)
+        Job(job).run(_export_live_tensors)
     return job
 
 
@@ -157,7 +163,7 @@ def _open(me, path, rank, world_size, options):
     me.rank, me.world_size = rank, world_size
     store = dist.FileStore(path, -1)
     if options.get("routes") == ["mapped"] and not getattr(me, "is_the_test", False):
-        export_live_tensors(me)
+        _export_live_tensors(me)
     me.space = Spaces(store=store, rank=rank, world_size=world_size, **options)
 
 
