@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from spaces.launch.process_group import init_distributed as init_distributed
     from spaces.launch.spawn import dist_run as dist_run
     from spaces.read.comparison import compare as compare
-    from spaces.read.pull import PullReport as PullReport
+    from spaces.read.computed import apply as apply
+    from spaces.read.report import PullReport as PullReport
     from spaces.reader import Reader as Reader
     from spaces.reader import connect as connect
     from spaces.space import Spaces as Spaces
@@ -52,7 +53,8 @@ _NAMES = {
     "spaces.launch.process_group": "init_distributed",
     "spaces.launch.spawn": "dist_run",
     "spaces.read.comparison": "compare",
-    "spaces.read.pull": "PullReport",
+    "spaces.read.computed": "apply",
+    "spaces.read.report": "PullReport",
     "spaces.reader": "Reader connect",
     "spaces.space": "Spaces fsdp_remote_tensor_state_dict",
     "spaces_client.runtime.future": "SpacesFuture",

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import TypeVar
 
 from spaces.launch import lifecycle
 from spaces.membership.connect import enter
+from spaces.read.group import Group, GroupCall, in_group
 from spaces.read.matching import BindingCache
-from spaces.read.pull import NameMap, Pull, PullReport, Target
+from spaces.read.pull import NameMap, Pull, Target
+from spaces.read.report import PullReport
+from spaces.read.waiting import await_version, wanted_versions
 from spaces_client import handles
 from spaces_client.client import Client
 from spaces_client.runtime.future import SpacesFuture
-from spaces_client.runtime.operation import check_timeout
+from spaces_client.runtime.operation import Operation, check_timeout
 from spaces_client.tensor import RemoteTensor
+from spaces_core.arguments import expect
 from spaces_core.interrupts import close_aside, completely
 from spaces_core.limits import check_name
 from spaces_core.system import network, settings
@@ -61,16 +65,27 @@ class Reader:
         min_version: int | None = None,
         cast: bool = False,
         timeout: float | None = None,
+        *,
+        version: int | None = None,
+        newer_than: PullReport | None = None,
+        group: Group | None = None,
+        progress: Callable[[int, int], object] | None = None,
     ) -> PullReport:
         """Fill a state dict or a module in place, with one version of its tensors and values.
 
         Each of them comes from `prefix` plus its own name, unless `mapping`, a dict or a function,
-        gives it a source's full name, a view, or None to skip it. `min_version` waits for that
-        version or a later one. `cast` converts dtypes as `Tensor.to` does.
+        gives it a source's full name, a view, an `apply`, or None to skip it. `cast` converts
+        dtypes as `Tensor.to` does. It waits for `min_version` or a later one, for exactly
+        `version`, or for one that is `newer_than` an earlier pull's. All members of `group` get the
+        same version, or all raise. `progress` is told the bytes so far, and their total.
         """
-        op = self._client.begin(timeout)
-        pull = Pull(self._client, self._bindings, target, prefix, mapping, cast, op)
-        return pull.run(op, min_version)
+
+        def run(call: GroupCall | None) -> PullReport:
+            op = self._client.begin(timeout)
+            pull = Pull(self._client, self._bindings, target, prefix, mapping, cast, op)
+            return pull.run(op, wanted_versions(min_version, version, newer_than), progress, call)
+
+        return in_group(group, run)
 
     def pull_async(
         self,
@@ -80,10 +95,37 @@ class Reader:
         min_version: int | None = None,
         cast: bool = False,
         timeout: float | None = None,
+        *,
+        version: int | None = None,
+        newer_than: PullReport | None = None,
+        group: Group | None = None,
+        progress: Callable[[int, int], object] | None = None,
     ) -> SpacesFuture[PullReport]:
         """Start `pull` in the background. Leave the target alone until it has ended."""
-        pull = Pull(self._client, self._bindings, target, prefix, mapping, cast)
-        return self._client.start_read(lambda op: pull.run(op, min_version), timeout)
+
+        def start(call: GroupCall | None) -> SpacesFuture[PullReport]:
+            def run(op: Operation) -> PullReport:
+                wanted = wanted_versions(min_version, version, newer_than)
+                return pull.run(op, wanted, progress, call)
+
+            pull = Pull(self._client, self._bindings, target, prefix, mapping, cast)
+            future = self._client.start_read(run, timeout)
+            if call is not None:
+                future.add_done_callback(call.follow)
+            return future
+
+        return in_group(group, start)
+
+    def wait(
+        self, prefix: str = "", newer_than: PullReport | None = None, timeout: float | None = None
+    ) -> int | None:
+        """Wait until the tensors under `prefix` are there, and newer than an earlier pull's.
+
+        Gives their version, or None at the timeout. It moves no tensor and delays no update.
+        """
+        expect(prefix, str, "prefix")
+        wanted = wanted_versions(newer_than=newer_than)
+        return await_version(self._client, prefix, wanted, self._client.begin(timeout))
 
     def stats(self) -> dict[str, dict[int, int]]:
         """The payload bytes that this process has read so far, as {route: {rank: bytes}}."""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from math import inf
+from numbers import Real
 from typing import Any, cast
 
 import torch
@@ -27,8 +29,8 @@ from spaces_client.plan.views import View
 from spaces_client.runtime.operation import check_timeout
 from spaces_client.tensor import RemoteTensor
 from spaces_core.arguments import expect, integer
-from spaces_core.errors import ArgumentError, LayoutError, TensorNotFoundError
-from spaces_core.limits import check_name
+from spaces_core.errors import ArgumentError, LayoutError, SettingError, TensorNotFoundError
+from spaces_core.limits import check_name, check_version
 from spaces_core.system import network
 from spaces_core.system.devices import Device
 
@@ -41,6 +43,9 @@ class Spaces(Reader):
     The ranks are those of `group`, of the default process group, of `store` with `rank` and
     `world_size`, or of the launcher. With none of these, this process is a space of one. The call
     waits for all ranks. `timeout` bounds that wait, `close`, and by default every read.
+
+    A job that resumes starts at its step's `version`. Readers can delay an update by at most
+    `max_hold` seconds, after which their reads fail.
     """
 
     def __init__(
@@ -57,11 +62,22 @@ class Spaces(Reader):
         tls: network.TLS | None = None,
         routes: Iterable[str] | None = None,
         timeout: float = 60.0,
+        *,
+        version: int = 0,
+        max_hold: float | None = None,
+        stream_port: int = 0,
     ) -> None:
         check_name(name)
+        version = check_version(version)
+        expect(max_hold, Real, "max_hold", optional=True)
+        if max_hold is not None and not max_hold >= 0:
+            raise SettingError(f"`max_hold` is a number of seconds, 0 or more, not {max_hold!r}.")
         timeout = check_timeout(timeout)
-        wanted = Listening.of(host, port, advertise, token, tls, routes)
-        self._rank = Rank(name, find_job(group, rank, world_size, store, timeout), wanted, timeout)
+        wanted = Listening.of(host, port, advertise, token, tls, routes, stream_port)
+        job = find_job(group, rank, world_size, store, timeout)
+        self._rank = Rank(
+            name, job, wanted, timeout, version, inf if max_hold is None else max_hold
+        )
         try:
             super().__init__(self._rank.client)
             self._store, self._publisher = self._rank.store, self._rank.publisher
@@ -90,6 +106,16 @@ class Spaces(Reader):
     def version(self) -> int:
         """The last version that this rank has published."""
         return self._store.versions.version
+
+    @property
+    def run_id(self) -> str:
+        """The same on all ranks, and new at every start of the job."""
+        return self._rank.roster.id
+
+    def metrics(self) -> dict[str, float]:
+        """What this rank's readers have cost it so far, as numbers for any logger."""
+        self._client.lifetime.check()
+        return self._store.metrics()
 
     def register(self, name: str, tensor: torch.Tensor) -> None:
         """Publish a tensor, or this rank's part of a DTensor or a ShardedTensor.
@@ -222,15 +248,21 @@ class Spaces(Reader):
         prefix: str = "",
         dtype: torch.dtype | None = None,
         *,
+        version: int | None = None,
+        keep: int = 1,
         device: Device = "cpu",
     ) -> None:
         """Publish a frozen copy of this rank's pieces, whose readers never hold up an update.
 
         `dtype` converts the floating-point tensors, and `device` is where the copy lies. It has
-        this rank's version. One that would replace a copy of the same version raises that first.
+        `version`, to which this rank moves, or else this rank's. One that would replace a copy of
+        the same version then raises that first. The last `keep` versions stay readable.
         """
         self._client.lifetime.check()
-        self._snapshots.take(model_or_state_dict, prefix, dtype, device)
+        if integer(keep, "keep") < 1:
+            raise SettingError(f"`keep` is {keep}, but counts this snapshot too. Pass 1 or more.")
+        version = None if version is None else check_version(version)
+        self._snapshots.take(model_or_state_dict, prefix, dtype, device, version, keep)
 
     def __repr__(self) -> str:
         name = self._rank.roster.name

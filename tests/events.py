@@ -4,6 +4,7 @@ import threading
 import time
 from contextlib import contextmanager
 
+from spaces_client.routes import direct_steps, mapped_steps, scatter
 from spaces_core.faults import inject
 
 
@@ -23,11 +24,29 @@ def eventually(condition, seconds=20):
     return holds
 
 
+def slow_link(me, bytes_per_second):
+    """All of this process's reads move in small steps, and no faster than this."""
+    for module in (scatter, direct_steps, mapped_steps):
+        module.STEP_BYTES = 1 << 18
+    lock = threading.Lock()
+
+    def throttle(attempt):
+        def progress(nbytes, original=attempt.progress):
+            with lock:
+                time.sleep(nbytes / bytes_per_second)
+            original(nbytes)
+
+        attempt.progress = progress
+
+    me.slow_link = inject("read.attempt", throttle)
+    me.slow_link.__enter__()
+
+
 def after_each_step(action):
     """Have every read of this process call `action(attempt)` whenever bytes have moved."""
 
     def watch(attempt):
         progress = attempt.progress
-        attempt.progress = lambda: (action(attempt), progress())
+        attempt.progress = lambda nbytes: (action(attempt), progress(nbytes))
 
     return inject("read.attempt", watch)

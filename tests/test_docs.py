@@ -245,7 +245,7 @@ def _scope():
         "os": os,
         "torch": torch,
     }
-    for function in (spaces.compare, spaces.init_distributed):
+    for function in (spaces.apply, spaces.compare, spaces.init_distributed):
         returned = typing.get_type_hints(function)["return"]
         scope[returned.__name__] = returned
     return scope

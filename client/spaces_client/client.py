@@ -16,12 +16,15 @@ from spaces_client.locate.locator import Locator
 from spaces_client.locate.peer import OwnRank
 from spaces_client.plan.views import View
 from spaces_client.read.engine import Batch, Engine
+from spaces_client.read.hold import Hold, key_of
+from spaces_client.read.rules import ANY, Wanted
+from spaces_client.read.schedule import PlanOptions
 from spaces_client.routes.router import Router
 from spaces_client.runtime.future import SpacesFuture
 from spaces_client.runtime.operation import Lifetime, Operation
 from spaces_client.runtime.workers import Workers
 from spaces_core import limits
-from spaces_core.errors import LayoutError
+from spaces_core.errors import LayoutError, VersionConflictError, VersionGoneError
 from spaces_core.manifest import Roster, TensorInfo
 from spaces_core.system.devices import CallerStreams
 from spaces_core.system.tensors import allocate, torch_dtype
@@ -79,7 +82,9 @@ class Client:
     def begin(
         self, timeout: float | None = None, guard: Callable[[], None] | None = None
     ) -> Operation:
-        return Operation(self.lifetime, self.timeout if timeout is None else timeout, guard)
+        if timeout is None:
+            return Operation(self.lifetime, self.timeout, guard, sliding=True)
+        return Operation(self.lifetime, timeout, guard)
 
     def start(
         self, work: Callable[[Operation], Result], timeout: float | None
@@ -121,7 +126,8 @@ class Client:
         It is for reads that are not repeated, so the plan is not kept. `cores` limits its threads.
         """
         batch = _batch(views, out)
-        outcome = self.engine.read(batch, op or self.begin(), min_version, once=True, cores=cores)
+        options = PlanOptions(once=True, cores=cores)
+        outcome = self.engine.read(batch, op or self.begin(), Wanted(min_version), options)
         return Fetched(outcome.version, batch.tensors)
 
     @contextmanager
@@ -136,16 +142,29 @@ class Client:
         `timeout` bounds each wait. `guard` may end the wait for that version by raising.
         """
         op = self.begin(timeout, guard)
-        with self.engine.hold(views, op) as hold:
-            op.guard = None
+        hold = Hold(self.engine, key_of(views), op, ANY)
 
-            def read(views: Sequence[View], out: Sequence[torch.Tensor] | None = None) -> Fetched:
-                batch = _batch(views, out)
+        def read(views: Sequence[View], out: Sequence[torch.Tensor] | None = None) -> Fetched:
+            batch = _batch(views, out)
+            try:
                 if any(view.numel for view in views):
                     hold.read(batch, self.begin(timeout))
-                return Fetched(hold.version, batch.tensors)
+            except VersionGoneError:
+                raise VersionConflictError(
+                    f"Version {version} was being read, but its holders have moved on: the reader "
+                    "paused for longer than its lease, or slower ones kept an older snapshot. Try "
+                    "again, or raise SPACES_LEASE."
+                ) from None
+            return Fetched(version, batch.tensors)
 
-            yield Pinned(hold.version, read)
+        try:
+            self.locator.survey(op)
+            version, op.guard = hold.settle().version, None
+            yield Pinned(version, read)
+            hold.pins.release()
+        except BaseException:
+            hold.pins.release()
+            raise
 
     def with_infos(
         self, names: Iterable[str], op: Operation, action: Callable[[list[TensorInfo]], Result]
@@ -174,6 +193,7 @@ def _close(
     lifetime.closed = True
     directory.wake()
     workers.close(RETRY_SECONDS)
+    engine.reports.close()
     directory.close()
     workers.close(2 * limits.STALL_SECONDS)
     router.close()

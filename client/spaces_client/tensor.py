@@ -5,13 +5,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, overload
 
 import torch
 
 from spaces_client import handles
 from spaces_client.client import Client
 from spaces_client.plan import views
+from spaces_client.plan.reshape import reshape, resolve
 from spaces_client.plan.views import View
 from spaces_client.read import targets
 from spaces_client.read.engine import Batch
@@ -63,6 +64,16 @@ class RemoteTensor:
     def ndim(self) -> int:
         return len(self._bound().shape)
 
+    @overload
+    def size(self, dim: None = None) -> torch.Size: ...
+
+    @overload
+    def size(self, dim: int) -> int: ...
+
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        view = self._bound()
+        return torch.Size(view.shape) if dim is None else view.shape[view.axis(dim)]
+
     def numel(self) -> int:
         return self._bound().numel
 
@@ -87,9 +98,31 @@ class RemoteTensor:
     def chunk(self, chunks: int, dim: int = 0) -> tuple[RemoteTensor, ...]:
         return tuple(map(self._derive, self._bound().chunk(chunks, dim)))
 
+    def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[RemoteTensor, ...]:
+        return tuple(map(self._derive, self._bound().split(split_size, dim)))
+
+    def unbind(self, dim: int = 0) -> tuple[RemoteTensor, ...]:
+        view = self._bound()
+        before = (slice(None),) * view.axis(dim)
+        return tuple(self._derive(view.subscript((*before, at))) for at in range(view.shape[dim]))
+
     def permute(self, *dims: Any) -> RemoteTensor:
-        order = dims[0] if len(dims) == 1 and isinstance(dims[0], Sequence) else dims
-        return self._derive(self._bound().permute(order))
+        return self._derive(self._bound().permute(_spread(dims)))
+
+    def transpose(self, dim0: int, dim1: int) -> RemoteTensor:
+        view = self._bound()
+        swapped = {view.axis(dim0): dim1, view.axis(dim1): dim0}
+        return self._derive(view.permute([swapped.get(a, a) for a in range(len(view.shape))]))
+
+    def reshape(self, *shape: Any) -> RemoteTensor:
+        """As in torch, but always a view. It raises if that would take too many ranges."""
+        return self._derive(reshape(self._bound(), _spread(shape)))
+
+    def unflatten(self, dim: int, sizes: Sequence[int]) -> RemoteTensor:
+        expect(sizes, Sequence, "sizes")
+        view = self._bound()
+        inner = resolve(sizes, view.shape[axis := view.axis(dim)])
+        return self._derive(reshape(view, (*view.shape[:axis], *inner, *view.shape[axis + 1 :])))
 
     @property
     def T(self) -> RemoteTensor:
@@ -245,6 +278,11 @@ class RemoteTensor:
             raise DtypeError(f"{label} is {out.dtype}, but dtype={dtype}. Make them agree.")
         if device is not None and indexed(device) != out.device:
             raise LayoutError(f"{label} is on {out.device}, but device={device}. Make them agree.")
+
+
+def _spread(numbers: tuple[Any, ...]) -> Sequence[Any]:
+    """torch takes them one by one, or as one sequence."""
+    return numbers[0] if len(numbers) == 1 and isinstance(numbers[0], Sequence) else numbers
 
 
 def client_of(tensor: RemoteTensor) -> Client:

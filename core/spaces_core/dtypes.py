@@ -27,3 +27,12 @@ CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 def dtype_name(dtype: object) -> str:
     """The name of a torch dtype on the wire."""
     return str(dtype).removeprefix("torch.")
+
+
+# The types between which a holder converts, since every device and release rounds them alike.
+_CASTABLE = ("float64", "float32", "float16", "bfloat16")
+
+
+def narrows(source: str, target: str) -> bool:
+    """Whether a holder can save a network some bytes by making this conversion."""
+    return source in _CASTABLE and target in _CASTABLE and ITEMSIZE[target] < ITEMSIZE[source]

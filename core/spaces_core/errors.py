@@ -83,6 +83,10 @@ class RacedError(SpacesError):
     """The owner was inside update() during the read. The reader pins and tries again."""
 
 
+class VersionGoneError(VersionConflictError):
+    """The one version that a read asks for has been replaced. A group agrees on another."""
+
+
 class WrongPeerError(PeerUnavailableError):
     """The process that was meant is gone: nothing, or something else, has its address."""
 
@@ -111,6 +115,14 @@ def device_timed_out(device: object, seconds: float) -> DeviceError:
     return DeviceError(
         f"{device} did not finish its queued work within {seconds:.3g} s. Check whether it is in a "
         "collective that waits for another rank, or allow a longer timeout."
+    )
+
+
+def held_too_long(rank: int) -> VersionConflictError:
+    return VersionConflictError(
+        f"Rank {rank} went on training before this read had ended, as it waits for readers no "
+        "longer than its max_hold. Have it publish with snapshot(), whose readers may take their "
+        "time."
     )
 
 

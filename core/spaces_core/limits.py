@@ -3,7 +3,8 @@
 import resource
 import sys
 
-from spaces_core.errors import LayoutError, LimitError, ProtocolError
+from spaces_core.arguments import integer
+from spaces_core.errors import LayoutError, LimitError, ProtocolError, SettingError
 
 PROTOCOL = 1
 
@@ -47,6 +48,12 @@ def check_name(name: str) -> None:
             f"The name {name[:40]!r}... has {size} bytes, and the limit is {MAX_NAME_BYTES}. "
             "Use a shorter name."
         )
+
+
+def check_version(version: object) -> int:
+    if not 0 <= (number := integer(version, "version")) <= MAX_VERSION:
+        raise SettingError(f"`version` is {number}, but versions are 0 or more, and below 2**62.")
+    return number
 
 
 def check_protocol(version: object) -> None:

@@ -48,6 +48,13 @@ class Region(NamedTuple):
 PieceRegion = tuple[int, Region]
 
 
+class ReadTerms(NamedTuple):
+    """What a request says beside its regions. See ReadRequest in spaces.proto."""
+
+    old: bool = False
+    dtype: str = ""
+
+
 class Geometry(NamedTuple):
     """All that a plan depends on in a piece. Most pieces of a model share theirs with others."""
 
@@ -94,6 +101,8 @@ class RouteInfo(NamedTuple):
     size_word: int = 0
     export_socket: str = ""
     export_key: bytes = b""
+    keeps_snapshots: bool = False
+    casts: bool = False
 
     @staticmethod
     def of_this_process(words: int, size_word: int) -> RouteInfo:
@@ -113,6 +122,32 @@ NUMBERING_ADVICE = (
 )
 
 
+class OldSnapshot(NamedTuple):
+    """Frozen pieces that were replaced, and can still be read. See spaces.proto."""
+
+    version: int
+    first_id: int
+    last_id: int
+    held: bool
+
+
+class PinTerms(NamedTuple):
+    """See PinRequest in spaces.proto."""
+
+    lease: int
+    version: int
+    seconds: float
+    renew: bool = False
+    reader: str = ""
+    snapshot: str = ""
+    snapshot_only: bool = False
+    old: bool = False
+
+
+# Why a rank has ended a pin.
+MAX_HOLD, DROPPED = "max_hold", "dropped"
+
+
 class Manifest(NamedTuple):
     """A rank's pieces, or the changes to them since some manifest version."""
 
@@ -129,6 +164,7 @@ class Manifest(NamedTuple):
     removed: Sequence[int]
     access: RouteInfo
     numbering: Numbering = Numbering()
+    old_snapshots: tuple[OldSnapshot, ...] = ()
 
 
 class Member(NamedTuple):

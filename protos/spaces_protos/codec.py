@@ -21,6 +21,7 @@ from spaces_core.manifest import (
     Manifest,
     Member,
     Numbering,
+    OldSnapshot,
     Roster,
     RouteInfo,
 )
@@ -99,6 +100,7 @@ def decode_manifest(message: pb.Manifest) -> Manifest:
         message.removed[:],
         RouteInfo(*(getattr(message.access, field) for field in RouteInfo._fields)),
         Numbering(*(getattr(message.numbering, field) for field in Numbering._fields)),
+        tuple(OldSnapshot(m.version, m.first_id, m.last_id, m.held) for m in message.old_snapshots),
     )
 
 
@@ -110,6 +112,7 @@ def _envelope(manifest: Manifest) -> tuple[pb.Manifest, Ints]:
         removed=manifest.removed,
         access=pb.Access(**manifest.access._asdict()),
         numbering=pb.Numbering(**manifest.numbering._asdict()),
+        old_snapshots=[pb.OldSnapshot(**old._asdict()) for old in manifest.old_snapshots],
     )
     records = manifest.records
     if not (manifest.access.pid or manifest.access.export_socket):

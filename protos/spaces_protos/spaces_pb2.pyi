@@ -44,19 +44,21 @@ class State(_message.Message):
     def __init__(self, stamp: _Optional[int] = ..., epoch: _Optional[int] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class ManifestRequest(_message.Message):
-    __slots__ = ("known", "wait_seconds", "columns", "without_guards")
+    __slots__ = ("known", "wait_seconds", "columns", "without_guards", "old_version")
     KNOWN_FIELD_NUMBER: _ClassVar[int]
     WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     WITHOUT_GUARDS_FIELD_NUMBER: _ClassVar[int]
+    OLD_VERSION_FIELD_NUMBER: _ClassVar[int]
     known: State
     wait_seconds: float
     columns: bool
     without_guards: bool
-    def __init__(self, known: _Optional[_Union[State, _Mapping]] = ..., wait_seconds: _Optional[float] = ..., columns: bool = ..., without_guards: bool = ...) -> None: ...
+    old_version: int
+    def __init__(self, known: _Optional[_Union[State, _Mapping]] = ..., wait_seconds: _Optional[float] = ..., columns: bool = ..., without_guards: bool = ..., old_version: _Optional[int] = ...) -> None: ...
 
 class Manifest(_message.Message):
-    __slots__ = ("state", "complete", "pieces", "removed", "access", "numbering", "columns")
+    __slots__ = ("state", "complete", "pieces", "removed", "access", "numbering", "columns", "old_snapshots")
     STATE_FIELD_NUMBER: _ClassVar[int]
     COMPLETE_FIELD_NUMBER: _ClassVar[int]
     PIECES_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +66,7 @@ class Manifest(_message.Message):
     ACCESS_FIELD_NUMBER: _ClassVar[int]
     NUMBERING_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    OLD_SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     state: State
     complete: bool
     pieces: _containers.RepeatedCompositeFieldContainer[Piece]
@@ -71,7 +74,20 @@ class Manifest(_message.Message):
     access: Access
     numbering: Numbering
     columns: Columns
-    def __init__(self, state: _Optional[_Union[State, _Mapping]] = ..., complete: bool = ..., pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ..., removed: _Optional[_Iterable[int]] = ..., access: _Optional[_Union[Access, _Mapping]] = ..., numbering: _Optional[_Union[Numbering, _Mapping]] = ..., columns: _Optional[_Union[Columns, _Mapping]] = ...) -> None: ...
+    old_snapshots: _containers.RepeatedCompositeFieldContainer[OldSnapshot]
+    def __init__(self, state: _Optional[_Union[State, _Mapping]] = ..., complete: bool = ..., pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ..., removed: _Optional[_Iterable[int]] = ..., access: _Optional[_Union[Access, _Mapping]] = ..., numbering: _Optional[_Union[Numbering, _Mapping]] = ..., columns: _Optional[_Union[Columns, _Mapping]] = ..., old_snapshots: _Optional[_Iterable[_Union[OldSnapshot, _Mapping]]] = ...) -> None: ...
+
+class OldSnapshot(_message.Message):
+    __slots__ = ("version", "first_id", "last_id", "held")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ID_FIELD_NUMBER: _ClassVar[int]
+    LAST_ID_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    first_id: int
+    last_id: int
+    held: bool
+    def __init__(self, version: _Optional[int] = ..., first_id: _Optional[int] = ..., last_id: _Optional[int] = ..., held: bool = ...) -> None: ...
 
 class Columns(_message.Message):
     __slots__ = ("numbers", "guards", "described", "geometries")
@@ -120,7 +136,7 @@ class Numbering(_message.Message):
     def __init__(self, unsure_since: _Optional[int] = ..., snapshot_raises: _Optional[int] = ..., counted_at: _Optional[int] = ...) -> None: ...
 
 class Access(_message.Message):
-    __slots__ = ("stream_port", "pid", "pid_namespace", "words", "size_word", "export_socket", "export_key")
+    __slots__ = ("stream_port", "pid", "pid_namespace", "words", "size_word", "export_socket", "export_key", "keeps_snapshots", "casts")
     STREAM_PORT_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     PID_NAMESPACE_FIELD_NUMBER: _ClassVar[int]
@@ -128,6 +144,8 @@ class Access(_message.Message):
     SIZE_WORD_FIELD_NUMBER: _ClassVar[int]
     EXPORT_SOCKET_FIELD_NUMBER: _ClassVar[int]
     EXPORT_KEY_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    CASTS_FIELD_NUMBER: _ClassVar[int]
     stream_port: int
     pid: int
     pid_namespace: str
@@ -135,7 +153,9 @@ class Access(_message.Message):
     size_word: int
     export_socket: str
     export_key: bytes
-    def __init__(self, stream_port: _Optional[int] = ..., pid: _Optional[int] = ..., pid_namespace: _Optional[str] = ..., words: _Optional[int] = ..., size_word: _Optional[int] = ..., export_socket: _Optional[str] = ..., export_key: _Optional[bytes] = ...) -> None: ...
+    keeps_snapshots: bool
+    casts: bool
+    def __init__(self, stream_port: _Optional[int] = ..., pid: _Optional[int] = ..., pid_namespace: _Optional[str] = ..., words: _Optional[int] = ..., size_word: _Optional[int] = ..., export_socket: _Optional[str] = ..., export_key: _Optional[bytes] = ..., keeps_snapshots: bool = ..., casts: bool = ...) -> None: ...
 
 class Piece(_message.Message):
     __slots__ = ("id", "name", "shape", "dtype", "offset", "length", "strides", "conj", "neg", "frozen_version", "address", "guard", "storage_address", "storage_bytes")
@@ -217,10 +237,16 @@ class Region(_message.Message):
     def __init__(self, piece: _Optional[int] = ..., start: _Optional[_Iterable[int]] = ..., step: _Optional[_Iterable[int]] = ..., length: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
-    __slots__ = ("regions",)
+    __slots__ = ("regions", "old", "dtype", "reader")
     REGIONS_FIELD_NUMBER: _ClassVar[int]
+    OLD_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    READER_FIELD_NUMBER: _ClassVar[int]
     regions: _containers.RepeatedCompositeFieldContainer[Region]
-    def __init__(self, regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ...) -> None: ...
+    old: bool
+    dtype: str
+    reader: str
+    def __init__(self, regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., old: bool = ..., dtype: _Optional[str] = ..., reader: _Optional[str] = ...) -> None: ...
 
 class ReadReply(_message.Message):
     __slots__ = ("data", "state")
@@ -231,16 +257,24 @@ class ReadReply(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., state: _Optional[_Union[State, _Mapping]] = ...) -> None: ...
 
 class PinRequest(_message.Message):
-    __slots__ = ("lease", "version", "seconds", "renew")
+    __slots__ = ("lease", "version", "seconds", "renew", "reader", "snapshot", "snapshot_only", "old")
     LEASE_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     RENEW_FIELD_NUMBER: _ClassVar[int]
+    READER_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_ONLY_FIELD_NUMBER: _ClassVar[int]
+    OLD_FIELD_NUMBER: _ClassVar[int]
     lease: int
     version: int
     seconds: float
     renew: bool
-    def __init__(self, lease: _Optional[int] = ..., version: _Optional[int] = ..., seconds: _Optional[float] = ..., renew: bool = ...) -> None: ...
+    reader: str
+    snapshot: str
+    snapshot_only: bool
+    old: bool
+    def __init__(self, lease: _Optional[int] = ..., version: _Optional[int] = ..., seconds: _Optional[float] = ..., renew: bool = ..., reader: _Optional[str] = ..., snapshot: _Optional[str] = ..., snapshot_only: bool = ..., old: bool = ...) -> None: ...
 
 class PinReply(_message.Message):
     __slots__ = ("version", "state")
@@ -259,6 +293,46 @@ class UnpinRequest(_message.Message):
 class UnpinReply(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class WatchPinReply(_message.Message):
+    __slots__ = ("cause",)
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    cause: str
+    def __init__(self, cause: _Optional[str] = ...) -> None: ...
+
+class MetricsRequest(_message.Message):
+    __slots__ = ("reader", "copied_bytes")
+    READER_FIELD_NUMBER: _ClassVar[int]
+    COPIED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    reader: str
+    copied_bytes: int
+    def __init__(self, reader: _Optional[str] = ..., copied_bytes: _Optional[int] = ...) -> None: ...
+
+class Metrics(_message.Message):
+    __slots__ = ("numbers", "readers", "pinned_by", "snapshotting")
+    class NumbersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class ReadersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    READERS_FIELD_NUMBER: _ClassVar[int]
+    PINNED_BY_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTTING_FIELD_NUMBER: _ClassVar[int]
+    numbers: _containers.ScalarMap[str, float]
+    readers: _containers.ScalarMap[str, int]
+    pinned_by: _containers.RepeatedScalarFieldContainer[str]
+    snapshotting: bool
+    def __init__(self, numbers: _Optional[_Mapping[str, float]] = ..., readers: _Optional[_Mapping[str, int]] = ..., pinned_by: _Optional[_Iterable[str]] = ..., snapshotting: bool = ...) -> None: ...
 
 class LeaveRequest(_message.Message):
     __slots__ = ("rank",)

@@ -69,6 +69,16 @@ class SpaceStub(object):
                 request_serializer=spaces__protos_dot_spaces__pb2.UnpinRequest.SerializeToString,
                 response_deserializer=spaces__protos_dot_spaces__pb2.UnpinReply.FromString,
                 _registered_method=True)
+        self.WatchPin = channel.unary_unary(
+                '/tensor_spaces.v1.Space/WatchPin',
+                request_serializer=spaces__protos_dot_spaces__pb2.UnpinRequest.SerializeToString,
+                response_deserializer=spaces__protos_dot_spaces__pb2.WatchPinReply.FromString,
+                _registered_method=True)
+        self.GetMetrics = channel.unary_unary(
+                '/tensor_spaces.v1.Space/GetMetrics',
+                request_serializer=spaces__protos_dot_spaces__pb2.MetricsRequest.SerializeToString,
+                response_deserializer=spaces__protos_dot_spaces__pb2.Metrics.FromString,
+                _registered_method=True)
         self.Leave = channel.unary_unary(
                 '/tensor_spaces.v1.Space/Leave',
                 request_serializer=spaces__protos_dot_spaces__pb2.LeaveRequest.SerializeToString,
@@ -121,6 +131,20 @@ class SpaceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchPin(self, request, context):
+        """Tie a lease to this call, so that it ends if the call does. Answered once the lease has ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetMetrics(self, request, context):
+        """What this rank's readers have cost it. A reader also tells here of bytes that it copied itself.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Leave(self, request, context):
         """A rank says that it is closing. Answered once this rank is closing too.
         """
@@ -160,6 +184,16 @@ def add_SpaceServicer_to_server(servicer, server):
                     servicer.Unpin,
                     request_deserializer=spaces__protos_dot_spaces__pb2.UnpinRequest.FromString,
                     response_serializer=spaces__protos_dot_spaces__pb2.UnpinReply.SerializeToString,
+            ),
+            'WatchPin': grpc.unary_unary_rpc_method_handler(
+                    servicer.WatchPin,
+                    request_deserializer=spaces__protos_dot_spaces__pb2.UnpinRequest.FromString,
+                    response_serializer=spaces__protos_dot_spaces__pb2.WatchPinReply.SerializeToString,
+            ),
+            'GetMetrics': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetMetrics,
+                    request_deserializer=spaces__protos_dot_spaces__pb2.MetricsRequest.FromString,
+                    response_serializer=spaces__protos_dot_spaces__pb2.Metrics.SerializeToString,
             ),
             'Leave': grpc.unary_unary_rpc_method_handler(
                     servicer.Leave,
@@ -328,6 +362,60 @@ class Space(object):
             '/tensor_spaces.v1.Space/Unpin',
             spaces__protos_dot_spaces__pb2.UnpinRequest.SerializeToString,
             spaces__protos_dot_spaces__pb2.UnpinReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchPin(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensor_spaces.v1.Space/WatchPin',
+            spaces__protos_dot_spaces__pb2.UnpinRequest.SerializeToString,
+            spaces__protos_dot_spaces__pb2.WatchPinReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetMetrics(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensor_spaces.v1.Space/GetMetrics',
+            spaces__protos_dot_spaces__pb2.MetricsRequest.SerializeToString,
+            spaces__protos_dot_spaces__pb2.Metrics.FromString,
             options,
             channel_credentials,
             insecure,

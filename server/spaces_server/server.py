@@ -25,8 +25,8 @@ _log = logging.getLogger("spaces.server")
 _GRACE_SECONDS = 0.05
 
 
-def _listen(host: str) -> socket.socket:
-    family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+def _listen(host: str, port: int) -> socket.socket:
+    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     return socket.create_server(
         address, family=family, backlog=limits.MAX_CONNECTIONS, dualstack_ipv6=host == "::"
     )
@@ -46,18 +46,25 @@ class Server:
         self._grpc: grpc.aio.Server | None = None
 
     def start(
-        self, host: str, port: int, token: str, tls: network.TLS | None, routes: Collection[str]
+        self,
+        host: str,
+        port: int,
+        token: str,
+        tls: network.TLS | None,
+        routes: Collection[str],
+        stream_port: int = 0,
     ) -> None:
         """Call `stop` even if this raises."""
         store, address = self.store, network.join_address(host, port)
         auth = Authenticator(store.rank, store.seqlock.incarnation, token)
         access = store.memory_access() if "direct" in routes else RouteInfo()
+        access = access._replace(keeps_snapshots=True, casts=True)
 
         async def open_ports() -> None:
             nonlocal access
             async with self._lock:
                 if "stream" in routes and tls is None:
-                    self._stream = StreamService(store, auth, _listen(host))
+                    self._stream = StreamService(store, auth, _listen(host, stream_port))
                     access = access._replace(stream_port=self._stream.port)
                 if "mapped" in routes:
                     access = self._open_exports(access)
@@ -67,8 +74,9 @@ class Server:
         try:
             loop.run(open_ports)
         except (OSError, RuntimeError) as error:
+            ports = f"{address} and stream port {stream_port}" if stream_port else address
             raise SpacesError(
-                f"Rank {store.rank} cannot listen on {address}: {str(error).rstrip('.')}. "
+                f"Rank {store.rank} cannot listen on {ports}: {str(error).rstrip('.')}. "
                 "Check that the host is this machine's, the port is free and any TLS files are "
                 "valid."
             ) from error

@@ -6,7 +6,8 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from importlib import metadata
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -19,8 +20,10 @@ from spaces.cli.commands.locality import locality
 from spaces.cli.commands.ls import ls
 from spaces.cli.commands.plan import plan
 from spaces.cli.commands.serve import serve
+from spaces.cli.commands.top import top
 from spaces.cli.output import Terminated, warn
 from spaces_core.errors import SpacesError
+from spaces_core.limits import PROTOCOL
 
 # Typer raises click's class or its own copy of it, depending on the release, and exports neither.
 _UsageError: Any = typer.BadParameter.__base__
@@ -35,8 +38,23 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     help="Look inside a tensor space, take tensors out of it, or serve a checkpoint as one.",
 )
-for _command in (demo, ls, locality, get, export, diff, serve, doctor, plan):
+for _command in (demo, ls, locality, get, export, diff, serve, top, doctor, plan):
     app.command()(_command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tensor-spaces {metadata.version('tensor-spaces')}, protocol {PROTOCOL}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -18,7 +18,7 @@ from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 
 from spaces.checkpoint.dcp_planner import RemoteTensorPlanner
 from spaces.launch.spawn import dist_run
-from spaces.read.pull import PullReport
+from spaces.read.report import PullReport
 from spaces.reader import connect
 from spaces.space import Spaces, fsdp_remote_tensor_state_dict
 

@@ -55,18 +55,22 @@ def jsonable(value: Any) -> Any:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Text | str]]) -> None:
+    say(*table(header, rows))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Text | str]]) -> list[Text]:
     """One line for each row, however long, so that the output suits grep."""
-    table = [[Text(title, "bold") for title in header]]
-    table += ([Text(printable(c)) if isinstance(c, str) else c for c in row] for row in rows)
-    widths = [max(cell.cell_len for cell in column) for column in zip(*table)]
+    cells = [[Text(title, "bold") for title in header]]
+    cells += ([Text(printable(c)) if isinstance(c, str) else c for c in row] for row in rows)
+    widths = [max(cell.cell_len for cell in column) for column in zip(*cells)]
     lines = []
-    for row in table:
+    for row in cells:
         line = Text()
         for cell, width in zip(row, widths):
             line.append(cell).append(" " * (width - cell.cell_len + 2))
         line.rstrip()
         lines.append(line)
-    say(*lines)
+    return lines
 
 
 def size(nbytes: int) -> str:

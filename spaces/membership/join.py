@@ -26,6 +26,7 @@ class Listening(NamedTuple):
     token: str | None
     tls: network.TLS | None
     routes: Collection[str]
+    stream_port: int = 0
 
     @staticmethod
     def of(
@@ -35,23 +36,33 @@ class Listening(NamedTuple):
         token: str | None = None,
         tls: network.TLS | None = None,
         routes: Iterable[str] | None = None,
+        stream_port: int = 0,
     ) -> Listening:
         """The arguments, with the SPACES_* variables in place of those that were left out."""
         expect(host, str, "host", optional=True)
         expect(port, Integral, "port")
         expect(advertise, str, "advertise", optional=True)
         expect(tls, network.TLS, "tls", optional=True)
-        if not 0 <= port < 1 << 16:
-            raise SettingError(f"The port is {port}. Pass 1 to 65535, or 0 for any free one.")
+        expect(stream_port, Integral, "stream_port")
+        for what, number in ("port", port), ("stream port", stream_port):
+            if not 0 <= number < 1 << 16:
+                raise SettingError(
+                    f"The {what} is {number}. Pass 1 to 65535, or 0 for any free one."
+                )
+        if port and port == stream_port:
+            raise SettingError(f"`port` and `stream_port` are both {port}. They must differ.")
         if tls is not None and tls.cert is None:
             raise SettingError("A rank's TLS needs cert and key. Pass both to TLS().")
         host = host or settings.variable("HOST")
         advertise = advertise or settings.variable("ADVERTISE")
-        return Listening(host, port, advertise, settings.token(token), tls, settings.routes(routes))
+        token, routes = settings.token(token), settings.routes(routes)
+        return Listening(host, port, advertise, token, tls, routes, int(stream_port))
 
     def on_any_port(self) -> Listening:
         """The same choices for a second space of this process, which cannot have the same port."""
-        return self._replace(port=0, advertise=addresses.without_port(self.advertise))
+        return self._replace(
+            port=0, stream_port=0, advertise=addresses.without_port(self.advertise)
+        )
 
 
 def start_rank(
@@ -71,7 +82,9 @@ def start_rank(
         strangers = [other for other in hellos if other["host"] != hello["host"]]
         landmarks = [store_host, *(other.get("landmark") for other in strangers)]
         binding = addresses.choose_binding(wanted.host, wanted.advertise, not strangers, landmarks)
-        server.start(binding.listen, wanted.port, token, wanted.tls, wanted.routes)
+        server.start(
+            binding.listen, wanted.port, token, wanted.tls, wanted.routes, wanted.stream_port
+        )
         address = network.join_address(binding.advertise, binding.advertised_port or server.port)
         records = rendezvous.conclude(
             {"address": address, "incarnation": server.store.seqlock.incarnation}

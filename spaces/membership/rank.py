@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -35,12 +36,20 @@ class Rank:
     `Spaces` wraps one. The locks order the calls of `close`, and the threads that they start.
     """
 
-    def __init__(self, name: str, job: Job, wanted: Listening, timeout: float) -> None:
+    def __init__(
+        self,
+        name: str,
+        job: Job,
+        wanted: Listening,
+        timeout: float,
+        version: int = 0,
+        max_hold: float = math.inf,
+    ) -> None:
         lease = settings.lease_seconds()
         if settings.flag("ALLOW_PTRACE"):
             libc.allow_any_reader()
         network.prepare_grpc()
-        self.store = RankStore(job.rank)
+        self.store = RankStore(job.rank, version, max_hold)
         self.publisher = Publisher(self.store.table, self.store.updating_here)
         self.updates = Updates(self.store.versions, self.publisher, job.world_size)
         # Called with `wait` while the rank still serves.

@@ -23,6 +23,7 @@ from spaces_core.errors import LayoutError, VersionConflictError
 from spaces_core.faults import fault_point
 from spaces_core.interrupts import with_cleanup
 from spaces_core.limits import MAX_LEASE_SECONDS
+from spaces_core.manifest import PinTerms
 from spaces_core.seqlock import undisturbed
 from spaces_core.system.devices import Device, usable
 from spaces_core.wording import warn
@@ -83,6 +84,8 @@ class Snapshots:
         prefix: str,
         dtype: torch.dtype | None,
         device: Device,
+        number: int | None,
+        keep: int,
     ) -> None:
         expect(prefix, str, "prefix")
         expect(dtype, torch.dtype, "dtype", optional=True)
@@ -90,25 +93,51 @@ class Snapshots:
             warn(
                 f"dtype={dtype} drops the fractions of the weights. To quantize, scale them first."
             )
-        store, lease, place = self._store, secrets.randbits(63), usable(device)
+        usage = self._store.usage
+
+        def work() -> None:
+            usage.snapshotting = True
+            self._take(
+                partial(_originals, state, prefix, dtype), prefix, usable(device), number, keep
+            )
+
+        with_cleanup(work, partial(setattr, usage, "snapshotting", False))
+
+    def _take(
+        self,
+        originals: Callable[[], Iterable[Original]],
+        prefix: str,
+        device: torch.device,
+        number: int | None,
+        keep: int,
+    ) -> None:
+        store, lease = self._store, secrets.randbits(63)
         failed_at, self._failed_at = self._failed_at, store.versions.version
 
         def copy() -> list[Shard]:
-            return self._memory.copy(list(_originals(state, prefix, dtype)), place)
+            return self._memory.copy(list(originals()), device)
 
         pinned = partial(self._while_pinned, lease, copy)
         version, shards = with_cleanup(pinned, lambda: store.unpin(lease))
         empty = self._empty if version == self._version else {}
         old = (piece for shard in shards for piece in store.table.pieces(shard.info.name))
-        if any(piece.frozen_version == version for piece in old) or (
-            not shards and empty.get(prefix)
-        ):
+        taken = any(p.frozen_version == version for p in old) or (not shards and empty.get(prefix))
+        if number is not None and (number < version or (number == version and taken)):
+            raise VersionConflictError(
+                f"Rank {store.rank} {'has a snapshot of' if taken else 'is at'} version {version}, "
+                f"so this one cannot have version {number}. Versions only rise. To go back, open a "
+                "new Spaces(version=)."
+            )
+        if number not in (None, version):
+            version, empty = number or 0, {}
+            self._updates.raise_version(version, numbered=True)
+        elif taken:
             if failed_at == version:
                 self._updates.fail(None)
             version, empty = version + 1, {}
             self._updates.raise_version(version)
         with self._publishing:
-            self._publisher.freeze(shards, version)
+            self._publisher.freeze(shards, version, keep)
             self._compact(self._memory.published(shards))
         empty[prefix] = not shards and empty.get(prefix, True)
         self._version, self._empty, self._failed_at = version, empty, failed_at
@@ -136,7 +165,7 @@ class Snapshots:
     def _while_pinned(self, lease: int, copy: Callable[[], list[Shard]]) -> tuple[int, list[Shard]]:
         """The pin keeps other threads' updates out. Gives the version that the memory held."""
         store = self._store
-        version = store.pin(lease, 0, MAX_LEASE_SECONDS, renew=False)
+        version = store.pin(PinTerms(lease, 0, MAX_LEASE_SECONDS, reader="its own snapshot()"))
         store.versions.await_devices()
         if version == (before := store.state()).version:
             fault_point("snapshot.copying")

@@ -68,11 +68,11 @@ class Updates:
         self._versions.end(update, done=False)
         self._open.pop(update, None)
 
-    def raise_version(self, version: int) -> None:
+    def raise_version(self, version: int, *, numbered: bool = False) -> None:
         """Publish a version at which nothing has changed but a snapshot."""
         update = object()
         try:
-            self._versions.begin(update, version, for_snapshot=True)
+            self._versions.begin(update, version, for_snapshot=not numbered)
             unsure = self._publish(update, all_streams=None)
         except BaseException:
             # It has written nothing, so there is no reason to keep readers out.

@@ -64,17 +64,29 @@ class PullBinding:
         # Windows that overlap are read into buffers, and only written if their values agree.
         groups = ([at for at in group if target.names[at] in chosen] for group in target.overlaps)
         self._overlaps = [group for group in groups if len(group) > 1]
-        self._buffers = {at: bisect_left(self._windows, at) for g in self._overlaps for at in g}
-        views, layouts = [], []
+        buffered = {at for group in self._overlaps for at in group}
+        views: list[View] = []
+        layouts: list[TargetLayout] = []
+        # Windows that ask for what an earlier one gets, each with that one's place in the batch.
+        self._repeats: dict[int, int] = {}
+        slots: dict[tuple[View, torch.dtype], int] = {}
         for at in paced(self._windows, step):
             name, (box, layout, _, _) = target.names[at], target.windows[at]
             source = sources[name]
-            if at in self._buffers:
+            if at in buffered:
                 layout = TargetLayout(row_major(box.length), layout.itemsize, True)
             if target.held[name].dtype is not torch_dtype(source.dtype):
-                layout = layout._replace(exact=False)
-            views.append(source.crop(box) if isinstance(source, View) else View.of_box(source, box))
+                layout = targets.cast(layout, source.dtype, target.held[name].dtype)
+            view = source.crop(box) if isinstance(source, View) else View.of_box(source, box)
+            if target.spec.origins is not None and at not in buffered:
+                first = slots.setdefault((view, target.held[name].dtype), len(views))
+                if first != len(views):
+                    self._repeats[at] = first
+                    continue
+            views.append(view)
             layouts.append(layout)
+        self._windows = [at for at in self._windows if at not in self._repeats]
+        self._buffers = {at: bisect_left(self._windows, at) for at in buffered}
         self._values = {name: prod(sources[name].shape) for name in target.spec.values}
         for source in map(sources.__getitem__, self._values):
             views.append(source if isinstance(source, View) else View.whole(source))
@@ -130,8 +142,11 @@ class PullBinding:
         batch.devices = self.target.devices
         return batch, packed
 
-    def write_overlaps(self, tensors: list[torch.Tensor], batch: Batch) -> None:
-        """Once the batch has been read, move its buffers into the windows that overlap."""
+    def write_rest(self, tensors: list[torch.Tensor], batch: Batch) -> None:
+        """Once the batch has been read, fill the windows that repeat others or overlap them."""
+        if self._repeats:
+            targets.mark_written(opened := self.target.open(self._repeats, tensors))
+            copy_all(zip(opened, map(batch.tensors.__getitem__, self._repeats.values())))
         for group in self._overlaps:
             opened = self.target.open(group, tensors)
             values = [batch.tensors[self._buffers[at]] for at in group]

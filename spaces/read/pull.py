@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,31 +14,32 @@ from torch import nn
 from spaces.adapters import modules, values
 from spaces.adapters.fingerprint import TensorPointers
 from spaces.adapters.leaves import PLAIN, Leaf, flatten, is_leaf, places_in
+from spaces.read import agreement
+from spaces.read.computed import Computed, ComputedTargets
+from spaces.read.group import GroupCall
 from spaces.read.matching import BindingCache, PullBinding
+from spaces.read.report import PullReport
 from spaces.read.target import LISTED, Origin, PullSpec, PullTarget
 from spaces_client.client import Client
+from spaces_client.plan.views import View
+from spaces_client.read.engine import Batch, Outcome
+from spaces_client.read.hold import Hold, key_of
+from spaces_client.read.meter import Meter, Progress
+from spaces_client.read.rules import Wanted
 from spaces_client.runtime.operation import Operation
 from spaces_client.tensor import RemoteTensor, client_of, fixed_view
-from spaces_core.arguments import expect, integer
-from spaces_core.errors import ArgumentError, LayoutError, SpacesError
+from spaces_core.arguments import expect
+from spaces_core.errors import ArgumentError, LayoutError, SpacesError, VersionGoneError
+from spaces_core.interrupts import with_cleanup
 from spaces_core.limits import check_name
 from spaces_core.manifest import TensorInfo
 from spaces_core.wording import some, warn
 
-MappedSource = str | RemoteTensor | None
+MappedSource = str | RemoteTensor | Computed | None
 NameMap = Mapping[str, MappedSource] | Callable[[str], MappedSource]
 Target = Mapping[Any, Any] | nn.Module
-
-
-@dataclass(frozen=True)
-class PullReport:
-    """What a pull did."""
-
-    version: int
-    bytes_by_route: dict[str, int]
-    seconds: float
-    # The names under the prefix that the pull did not read.
-    unused: list[str]
+# What was read, and the names that were not.
+_Pulled = tuple[Outcome, list[str]]
 
 
 class Pull:
@@ -58,11 +58,15 @@ class Pull:
         expect(prefix, str, "prefix")
         self._started = time.perf_counter()
         self._client, self._bindings = client, bindings
-        self._touched = False
         items, module = _items(target)
-        origins = None if mapping is None else _origins(client, items, prefix, mapping)
-        if origins is not None and len(origins) < len(items):
-            items = {name: items[name] for name in origins}
+        origins, self._computed = None, None
+        if mapping is not None:
+            origins, computed = _origins(client, items, prefix, mapping)
+            if computed:
+                filled = {name: items[name] for name in (*origins, *computed)}
+                self._computed = ComputedTargets(client, filled, computed)
+            if len(origins) < len(items):
+                items = {name: items[name] for name in origins}
         leaves: Mapping[str, Leaf] = items
         # Where each plain value goes: a container, and a key in it.
         self._places: dict[str, tuple[Any, Any]] = {}
@@ -82,32 +86,50 @@ class Pull:
         if module is not None:
             module.prepare_for_writes()
 
-    def run(self, op: Operation, min_version: int | None) -> PullReport:
-        client, floor = self._client, max(0, integer(min_version or 0, "min_version"))
-        client.locator.meet_everyone(op)
+    def run(
+        self, op: Operation, wanted: Wanted, progress: Progress | None, group: GroupCall | None
+    ) -> PullReport:
+        self._op, self._wanted, self._group, self._meter = op, wanted, group, Meter(progress)
+        if progress is not None and not callable(progress):
+            raise ArgumentError(f"`progress` must be a function of two numbers, not {progress!r}.")
+        op.guard = None if group is None else group.check
+        self._client.locator.meet_everyone(op)
         try:
-            if self._binding and self._binding.is_current(client.directory):
-                # The shapes that it was made for may be stale, which the long way finds out.
-                with suppress(LayoutError):
-                    if report := self._fetch(self._binding, op, floor):
-                        return report
             while True:
-                chosen = self._target.await_choice(client, op)
-                names = dict.fromkeys(o for o in chosen.values() if isinstance(o, str))
-                if report := client.with_infos(names, op, partial(self._bind, chosen, op, floor)):
-                    return report
+                outcome, unused = self._once()
+                self._meter.finish()
+                if group is None or group.finish(op):
+                    break
+                self._meter.start_over()
+                op.set_back()
         except SpacesError as error:
-            if self._touched:
+            if self._meter.attempts:
                 error.args = (f"{error} The target is incomplete: pull again before using it.",)
             raise
+        meter, seconds = self._meter, time.perf_counter() - self._started
+        return PullReport(
+            *(outcome.version, dict(meter.bytes_by_route), seconds, unused, outcome.run_id),
+            *(max(0.0, seconds - meter.busy_seconds), meter.attempts, meter.wire_bytes),
+        )
 
-    def _bind(
-        self, chosen: dict[str, Origin], op: Operation, floor: int, infos: list[TensorInfo]
-    ) -> PullReport | None:
-        step = partial(self._client.locator.step, op)
-        return self._fetch(PullBinding(self._target, chosen, infos, step), op, floor)
+    def _once(self) -> _Pulled:
+        client, op = self._client, self._op
+        if self._binding and self._binding.is_current(client.directory):
+            # The shapes that it was made for may be stale, which the long way finds out.
+            with suppress(LayoutError):
+                if pulled := self._fetch(self._binding):
+                    return pulled
+        while True:
+            chosen = self._target.await_choice(client, op)
+            names = dict.fromkeys(o for o in chosen.values() if isinstance(o, str))
+            if pulled := client.with_infos(names, op, partial(self._bind, chosen)):
+                return pulled
 
-    def _fetch(self, binding: PullBinding, op: Operation, floor: int) -> PullReport | None:
+    def _bind(self, chosen: dict[str, Origin], infos: list[TensorInfo]) -> _Pulled | None:
+        step = partial(self._client.locator.step, self._op)
+        return self._fetch(PullBinding(self._target, chosen, infos, step))
+
+    def _fetch(self, binding: PullBinding) -> _Pulled | None:
         """None if the read brought the news that tied names no longer have one source."""
         client = self._client
         if binding.truncated:
@@ -116,21 +138,68 @@ class Pull:
                 "become zeros. To quantize, pull into floats and scale them."
             )
         batch, packed = binding.batch(self._tensors)
-        try:
-            outcome = client.engine.read(batch, op, floor)
-        finally:
-            self._touched |= batch.touched
+        inputs = [] if self._computed is None else self._computed.bind(self._op)
+        self._meter.start_over()
+        if self._group is None and not inputs:
+            outcome = client.engine.read(batch, self._op, self._wanted, meter=self._meter)
+        else:
+            outcome = self._read_held(batch, inputs)
         if binding.skips_ties:
-            client.locator.catch_up(op)
+            client.locator.catch_up(self._op)
             if not binding.ties_hold(client.directory):
                 return None
-        binding.write_overlaps(self._tensors, batch)
+        binding.write_rest(self._tensors, batch)
         for name, data in packed.items():
             container, key = self._places[name]
             container[key] = values.unpack(data, name)
         self._bindings.keep(binding)
         unused = binding.unused(client.directory)
-        return PullReport(*outcome, time.perf_counter() - self._started, unused)
+        if used := {part.info.name for view in inputs for part in view.parts}:
+            unused = [name for name in unused if name not in used]
+        return outcome, unused
+
+    def _read_held(self, batch: Batch, inputs: list[View]) -> Outcome:
+        """Choose the version first, as it must serve other processes or several batches."""
+        client, op, wanted, key = self._client, self._op, self._wanted, batch.key
+        if inputs:
+            views, layouts = key_of(inputs)
+            key = key[0] + views, key[1] + layouts
+        while True:
+            if self._group is not None:
+                wanted = agreement.meet(self._group, self._wanted, client.directory.roster.id, op)
+            hold = Hold(client.engine, key, op, wanted)
+            outcome = with_cleanup(partial(self._read_in, hold, batch), hold.pins.release)
+            if outcome is not None:
+                return outcome
+            self._meter.start_over()
+
+    def _read_in(self, hold: Hold, batch: Batch) -> Outcome | None:
+        """None if the version was lost, and another will do."""
+        op, meter, computed = self._op, self._meter, self._computed
+
+        def read(inputs: Batch, bytes_ahead: int) -> None:
+            meter.bytes_ahead = bytes_ahead
+            op.progressed()
+            hold.pins.tend()
+            hold.read(inputs, op, meter)
+
+        agreed = None
+        try:
+            if self._group is not None:
+                agreed = agreement.agree(self._group, hold, op, lowest=op.setbacks % 2 == 0)
+            outcome = hold.settle(agreed)
+            meter.bytes_ahead = 0 if computed is None else computed.nbytes
+            hold.read(batch, op, meter, once=computed is not None)
+            if computed is not None:
+                computed.fill(read, self._target.spec.cast)
+            return outcome
+        except VersionGoneError:
+            hold.pins.raise_if_broken()
+            if self._wanted.exact or not op.remaining():
+                raise
+        op.set_back()
+        hold.pins.await_room()
+        return None
 
 
 def _items(target: Target) -> tuple[Mapping[str, Any], modules.ModuleState | None]:
@@ -144,8 +213,8 @@ def _items(target: Target) -> tuple[Mapping[str, Any], modules.ModuleState | Non
 
 def _origins(
     client: Client, items: Mapping[str, Any], prefix: str, mapping: NameMap
-) -> dict[str, Origin]:
-    """The source of each item that the mapping does not skip."""
+) -> tuple[dict[str, Origin], dict[str, Computed]]:
+    """The source of each item that the mapping does not skip, with the computed ones apart."""
     sources: Sequence[MappedSource]
     if isinstance(mapping, Mapping):
         if strays := mapping.keys() - items.keys():
@@ -162,15 +231,31 @@ def _origins(
             "order of the arguments."
         )
     origins: dict[str, Origin] = {}
+    computed: dict[str, Computed] = {}
     for name, source in zip(items, sources):
-        if isinstance(source, RemoteTensor):
+        if isinstance(source, Computed):
+            computed[name] = source
+        elif isinstance(source, RemoteTensor):
             if client_of(source) is not client:
                 raise LayoutError(f"The mapping gives {name!r} a view of another space.")
             origins[name] = fixed_view(source) or source.name
         elif source is not None:
             check_name(source)
             origins[name] = source
-    return origins
+    if computed:
+        # What a function is given anyway need not be fetched again.
+        args = (arg for source in computed.values() for arg in source.args)
+        given = {fixed_view(a) or a.name: a for a in args if isinstance(a, RemoteTensor)}
+        given |= {view.name: view for view in given.values() if _is_whole(view)}
+        for name in [name for name, origin in origins.items() if origin in given]:
+            computed[name] = Computed(torch.detach, (given[origins.pop(name)],))
+    return origins, computed
+
+
+def _is_whole(tensor: RemoteTensor) -> bool:
+    view = fixed_view(tensor)
+    infos = [part.info for part in view.parts] if view else []
+    return [info.name for info in infos] == [tensor.name] and view == View.whole(infos[0])
 
 
 def _places(target: Mapping[Any, Any], names: list[str]) -> dict[str, tuple[Any, Any]]:

@@ -137,13 +137,15 @@ class PullTarget:
             if isinstance(origin, str):
                 check_name(origin)
 
-        def decided() -> bool:
-            if all(self._pick(names, directory) for names in self._ties):
-                return True
-            client.locator.raise_refusal()
-            return False
+        tied = {name for names in self._ties for name in names}
+        alone = [o for name, o in self.origins.items() if isinstance(o, str) and name not in tied]
 
-        directory.wait_for(decided, op, watching=directory.peers)
+        def missing() -> list[str]:
+            names = [name for name in alone if not directory.holders(name).sharding.claims]
+            firsts = (tie[0] for tie in self._ties if not self._pick(tie, directory))
+            return list(dict.fromkeys(names + [str(self.origins[name]) for name in firsts]))
+
+        client.locator.await_names(missing, op)
         return self.choose(directory)
 
     def choose(self, directory: Directory) -> dict[str, Origin]:

@@ -5,11 +5,13 @@ The functions that run in the ranks may use only what both have: the public API.
 
 import multiprocessing
 import subprocess
+import tempfile
 import threading
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import spaces
 from tests.data import arange, same_bits
@@ -140,6 +142,25 @@ def test_with_no_choice_of_routes_a_snapshot_takes_one_that_both_sides_know(side
     owners.run(lambda me: me.space.snapshot({"w": torch.ones(2)}, "any."))
     access = owners[0].run(lambda me: (me.space.address, me.space.token))
     assert readers[0].run(pull, access) == ([1, 1], {"direct": 8})
+
+
+def test_a_group_a_cast_and_a_long_read_need_nothing_new_of_the_trainer(released, current):
+    def pull(me, access):
+        from tests.events import slow_link
+
+        slow_link(me, 200)
+        with spaces.connect(*access, routes=["stream"]) as reader:
+            target = {"m.columns": torch.zeros(6, 4).bfloat16()}
+            group = dist.FileStore(path, -1), me.rank, 2
+            reports = [reader.pull(target, cast=True, group=one) for one in (group, None)]
+            me.slow_link.__exit__(None, None, None)
+            assert torch.equal(target["m.columns"], arange(6, 4).bfloat16())
+            return [report.version for report in reports], reader.wait("m.")
+
+    with tempfile.NamedTemporaryFile() as file:
+        path, access = file.name, released[0].run(lambda me: (me.space.address, me.space.token))
+        found = current.run(pull, access)
+    assert found[0] == found[1] and len({*found[0][0], found[0][1]}) == 1
 
 
 def _keep_updating(me):

@@ -84,7 +84,7 @@ class RankChannel:
         fault_point("channel.call", method)
         start_thread_soon(run, "spaces-call", lambda error: done(translate(error)))
 
-    def read(self, request: bytes, timeout: float) -> Any:
+    def read(self, request: bytes, timeout: float | None) -> Any:
         """Start a Read. The call yields serialised replies, and can be cancelled."""
         try:
             method: Any = self._open().unary_stream(f"/{_SERVICE.full_name}/Read")

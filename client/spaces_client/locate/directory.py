@@ -6,6 +6,8 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 
 from spaces_client.locate.channel import BootstrapAddress, Credentials, RankChannel
 from spaces_client.locate.index import ManifestIndex
@@ -14,7 +16,7 @@ from spaces_client.plan.sharding import Holders
 from spaces_client.runtime import workers
 from spaces_client.runtime.operation import Operation
 from spaces_core.arrays import Ints
-from spaces_core.errors import SpacesError
+from spaces_core.errors import PeerUnavailableError, SpacesError
 from spaces_core.faults import fault_point
 from spaces_core.interrupts import completely
 from spaces_core.limits import INTERNAL_PREFIX, STALL_SECONDS
@@ -119,6 +121,17 @@ class Directory:
         with self._lock:
             return self._index.names(peer.rank)
 
+    def newest_under(self, peer: Peer, prefix: str) -> int | None:
+        """The highest version among a peer's pieces whose names start so, if it has any."""
+        with self._lock:
+            pieces = self._index.pieces(peer.rank) if self._is_enrolled(peer) else ()
+            found = (
+                version if replica.geometry.frozen else peer.state.version
+                for name, replica, version in pieces
+                if name.startswith(prefix) and not name.startswith(INTERNAL_PREFIX)
+            )
+            return max(found, default=None)
+
     def sync_own(self) -> None:
         me = self.me
         if me is None or me.own is None or (me.own.state() == me.state and not self._half_applied):
@@ -159,6 +172,22 @@ class Directory:
         since, peers = time.monotonic(), list(peers)
         self.ask(peers, since)
         return self.wait_for(lambda: all(p.has_answered(since) for p in peers), op, seconds)
+
+    def call_all(
+        self, peers: list[Peer], method: str, request: object, op: Operation
+    ) -> dict[Peer, Any]:
+        """Make one call to each. Gives the replies, or the errors that came in their place."""
+        answers: dict[Peer, Any] = {}
+
+        def done(peer: Peer, outcome: object) -> None:
+            answers[peer] = outcome
+            self.wake()
+
+        for peer in peers:
+            peer.channel.send(method, request, _CALL_SECONDS, partial(done, peer))
+        self.wait_for(lambda: len(answers) == len(peers), op)
+        silence = PeerUnavailableError("it did not answer in time")
+        return {peer: answers.get(peer, silence) for peer in peers}
 
     def catch_up(self, peer: Peer, free_count: int, op: Operation) -> None:
         """Have a peer's manifest reach a free count that it was seen at. Threads share the call."""
@@ -288,6 +317,8 @@ class Directory:
                 return
             peer.access, state = manifest.access, peer.state
             if manifest.state.manifest_version > state.manifest_version:
+                # First, so that a piece that is replaced never seems to be gone.
+                peer.old_snapshots = manifest.old_snapshots
                 self.layout += self._index.apply(peer.rank, manifest)
                 self.revision += 1
                 state, peer.numbering = manifest.state, manifest.numbering

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from spaces_client.plan.sharding import Holders, Replica, Sharding
 from spaces_core.arrays import Ints, ints
-from spaces_core.manifest import ENTRY, ID, Manifest
+from spaces_core.manifest import ENTRY, FROZEN_VERSION, ID, Manifest
 
 _NOWHERE = Sharding(())
 
@@ -92,6 +92,13 @@ class ManifestIndex:
             return list(self._by_name)
         known = self._ranks.get(rank)
         return [] if known is None else list(compress(known.names, known.records[ID].tolist()))
+
+    def pieces(self, rank: int) -> Iterable[tuple[str, Replica, int]]:
+        """Each with its frozen version."""
+        if (known := self._ranks.get(rank)) is None:
+            return ()
+        versions, ids = known.records[[FROZEN_VERSION, ID]].tolist()
+        return compress(zip(known.names, known.replicas, versions), ids)
 
     def records(self, rank: int, entries: Ints) -> Ints | None:
         """None if any of the entries has been removed."""

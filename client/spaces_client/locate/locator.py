@@ -20,14 +20,15 @@ from spaces_client.plan.views import View, ViewPart
 from spaces_client.runtime.operation import Operation
 from spaces_core import errors
 from spaces_core.boxes import Box
+from spaces_core.limits import STALL_SECONDS
 from spaces_core.manifest import TensorInfo
-from spaces_core.wording import list_ranks
+from spaces_core.wording import list_ranks, some, warn
 
 Result = TypeVar("Result")
 
 # A cold read gives slow ranks this long to offer a nearer replica, or to disagree.
 _GRACE_SECONDS = 0.1
-_LISTED = 4
+_LISTED, _SUGGESTED = 4, 5
 # Steps of about 0.1 ms that a call may take past its deadline, so that a small read of what is at
 # hand succeeds with any timeout.
 _STEPS_OVERDUE = 2000
@@ -65,14 +66,37 @@ class Locator:
         return self._until(lambda: next(iter(self._agreed(name, op, wait=wait).claims)), op, wait)
 
     def describe_all(self, names: Iterable[str], op: Operation) -> list[TensorInfo]:
-        self._directory.sync_own()
-        infos = []
+        names, infos = list(names), []
+        self.await_names(
+            lambda: [n for n in names if not self._directory.holders(n).sharding.claims], op
+        )
         for name, sharding, _ in map(self._directory.holders, names):
             if len(sharding.claims) == 1:
                 infos.append(TensorInfo(name, *next(iter(sharding.claims))))
             else:
                 infos.append(self.describe(name, op))
         return infos
+
+    def await_names(self, missing: Callable[[], list[str]], op: Operation) -> None:
+        """Wait until no name is missing. If it takes long, and others are there, warn of them."""
+        warn_at: float | None = time.monotonic() + STALL_SECONDS
+
+        def attempt() -> None:
+            nonlocal warn_at
+            if not (names := missing()):
+                return
+            if (
+                warn_at
+                and time.monotonic() > warn_at
+                and op.remaining()
+                and self._directory.names()
+            ):
+                warn_at = None
+                warn(f"This read is still waiting. {self._not_found(names, ' yet')}")
+            raise _NotYetError(lambda: self._not_found(names, _waited(op, True)))
+
+        self._directory.sync_own()
+        self._until(attempt, op, patience=STALL_SECONDS / 3)
 
     def tile(
         self, part: ViewPart, selector: ReplicaSelector, op: Operation, *, wait: bool = True
@@ -184,7 +208,13 @@ class Locator:
             directory.ask({peer for name in doubtful for peer in holders(name)}, since)
             directory.wait_for(lambda: all(map(vouched, doubtful)), op, op.stall_timeout)
 
-    def _until(self, attempt: Callable[[], Result], op: Operation, wait: bool = True) -> Result:
+    def _until(
+        self,
+        attempt: Callable[[], Result],
+        op: Operation,
+        wait: bool = True,
+        patience: float | None = None,
+    ) -> Result:
         directory, since = self._directory, None
         while True:
             event_count, peers = directory.event_count, directory.peers
@@ -200,7 +230,7 @@ class Locator:
                 since = time.monotonic()
                 directory.refresh(peers, op, _GRACE_SECONDS)
             else:
-                directory.wait_for(partial(self._has_events, event_count), op, watching=peers)
+                directory.wait_for(partial(self._has_events, event_count), op, patience, peers)
 
     def _has_events(self, since: int) -> bool:
         return self._directory.event_count != since
@@ -211,7 +241,7 @@ class Locator:
         """The name's holders, if there are any and all say the same about it."""
         holders = self._directory.holders(name)
         if not holders.claims:
-            raise _NotYetError(lambda: self._not_found(name, _waited(op, wait)))
+            raise _NotYetError(lambda: self._not_found([name], _waited(op, wait)))
         if len(holders.claims) > 1:
             # Ranks may differ for a moment while each replaces its piece or its snapshot.
             peers = self._directory.peers
@@ -231,11 +261,14 @@ class Locator:
                 return peer.unavailable(cause, f"It may hold what is missing: {error}")
         return error
 
-    def _not_found(self, name: str, waited: str) -> errors.SpacesError:
-        similar = difflib.get_close_matches(name[:200], self._directory.names()[:10_000], 3)
+    def _not_found(self, names: list[str], waited: str) -> errors.SpacesError:
+        known, count = self._directory.names()[:10_000], 3 if len(names) == 1 else 1
+        close = (difflib.get_close_matches(name[:200], known, count) for name in names[:_SUGGESTED])
+        similar = dict.fromkeys(name for found in close for name in found)
         hint = f"Similar names: {', '.join(map(repr, similar))}." if similar else "See names()."
+        listed = some(list(map(repr, names)))
         return self._blame_silence(
-            errors.TensorNotFoundError(f"No rank has registered {name!r}{waited}. {hint}")
+            errors.TensorNotFoundError(f"No rank has registered {listed}{waited}. {hint}")
         )
 
     def _incomplete(

@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from spaces_client.locate.channel import RankChannel
+from spaces_core.arrays import Ints
 from spaces_core.errors import PeerUnavailableError, SpacesError, WrongPeerError
-from spaces_core.manifest import Manifest, Member, Numbering, PieceRegion, RouteInfo
+from spaces_core.manifest import (
+    Manifest,
+    Member,
+    Numbering,
+    OldSnapshot,
+    PieceRegion,
+    PinTerms,
+    ReadTerms,
+    RouteInfo,
+)
 from spaces_core.seqlock import State
 
 
@@ -29,9 +43,13 @@ class OwnRank(Protocol):
 
     def manifest(self, since: int) -> Manifest: ...
 
-    def check_request(self, regions: Sequence[PieceRegion]) -> OwnRequest: ...
+    def old_records(self, version: int) -> Manifest: ...
 
-    def pin(self, lease: int, version: int, seconds: float, renew: bool) -> int: ...
+    def check_request(self, regions: Sequence[PieceRegion], terms: ReadTerms) -> OwnRequest: ...
+
+    def pin(self, terms: PinTerms) -> int: ...
+
+    def why_ended(self, lease: int) -> str: ...
 
     def unpin(self, lease: int) -> None: ...
 
@@ -49,6 +67,7 @@ class Peer:
     own: OwnRank | None = None
     access: RouteInfo = field(default_factory=RouteInfo)
     numbering: Numbering = field(default_factory=Numbering)
+    old_snapshots: tuple[OldSnapshot, ...] = ()
     # As of its cached manifest, except for the sequence, which is the highest seen anywhere.
     state: State = field(default_factory=State)
     # Why the last contact failed, until one succeeds.
@@ -58,6 +77,8 @@ class Peer:
     answered: float = float("-inf")
     # Until when a call that reports its next change is under way, unless that call is lost.
     watched_until: float = float("-inf")
+    # Limits the calls that watch pins, as a connection carries only so many at once.
+    watches: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(64))
     # Reads the rank's seqlock with no help from it, where the direct route is open.
     peek_state: Callable[[], State | None] = lambda: None
     # Likewise takes in the changes to its manifest that it has posted, such as a new snapshot.
@@ -71,6 +92,18 @@ class Peer:
     def is_dead(self) -> bool:
         """Whether its process is known to be gone. A silent one may only have paused."""
         return isinstance(self.last_error, WrongPeerError)
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether slow readers of an old snapshot have taken the one place that there is."""
+        return self.last_error is None and any(old.held for old in self.old_snapshots)
+
+    def still_has(self, piece_ids: Ints) -> NDArray[np.bool_]:
+        """Which of these pieces belong to its old snapshots."""
+        found = np.zeros(len(piece_ids), bool)
+        for old in self.old_snapshots:
+            found |= (old.first_id <= piece_ids) & (piece_ids <= old.last_id)
+        return found
 
     def has_answered(self, since: float) -> bool:
         """Whether a call that was sent no earlier than `since` has ended, well or badly."""

@@ -29,6 +29,8 @@ class TargetLayout(NamedTuple):
     exact: bool
     # The index of its device, or -1 for host memory.
     device: int = -1
+    # Its dtype, if the holder could convert to that and send fewer bytes.
+    narrowed: str = ""
 
 
 class CopyPattern:
@@ -45,7 +47,10 @@ class CopyPattern:
         target: Strided,
         exact: bool,
         device: int,
+        narrowed: str = "",
     ) -> None:
+        """If it is `exact` and `narrowed`, its source is the piece as the holder converts it."""
+        self.narrowed = narrowed
         self.geometry, self.region, self.exact, self.device = geometry, region, exact, device
         # Whether a system call may write the source's bytes at the destination's address.
         self.raw = exact and device < 0
@@ -65,7 +70,15 @@ class CopyPattern:
         source, order = geometry.locate(region), geometry.memory_order()
         target = Strided(offset, source.shape, tuple([strides[dim] for dim in order]), size)
         exact = layout.exact and not geometry.conj and not geometry.neg
-        return CopyPattern(geometry, region, source, target, exact, layout.device)
+        return CopyPattern(
+            geometry,
+            region,
+            source,
+            target,
+            exact,
+            layout.device,
+            "" if geometry.neg else layout.narrowed,
+        )
 
     def block(self, box: Box) -> CopyPattern:
         start, step, length = list(self.region.start), self.region.step, list(self.region.length)
@@ -74,7 +87,17 @@ class CopyPattern:
             length[dim] = count
         source, target = self.source.block(box), self.target.block(box)
         region = Region(tuple(start), step, tuple(length))
-        return CopyPattern(self.geometry, region, source, target, self.exact, self.device)
+        return CopyPattern(
+            self.geometry, region, source, target, self.exact, self.device, self.narrowed
+        )
+
+    def converted(self) -> CopyPattern:
+        """The copy that remains once the holder has converted the elements."""
+        geometry = self.geometry._replace(dtype=self.narrowed)
+        source = geometry.locate(self.region)
+        return CopyPattern(
+            geometry, self.region, source, self.target, True, self.device, self.narrowed
+        )
 
 
 class Copies:
@@ -106,6 +129,11 @@ class Copies:
         """Without unused patterns. Routes judge a task by its patterns, so it must have none."""
         used, which = np.unique(self.which, return_inverse=True)
         return Copies([self.patterns[at] for at in used.tolist()], which, self._ends, self._names)
+
+    def narrowed(self) -> Copies:
+        """With the conversions that a holder can make left to it."""
+        patterns = [p.converted() if p.narrowed else p for p in self.patterns]
+        return Copies(patterns, self.which, self._ends, self._names)
 
     def name(self, index: int) -> str:
         """Of the tensor that a copy reads."""

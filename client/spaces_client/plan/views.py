@@ -8,6 +8,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
 
@@ -158,6 +159,18 @@ class View(NamedTuple):
             return [self] * chunks
         each = -(-size // chunks)
         return [self.take(axis, at, min(each, size - at)) for at in range(0, size, each)]
+
+    def split(self, sizes: int | Sequence[int], dim: int) -> list[View]:
+        length = self.shape[axis := self.axis(dim)]
+        if isinstance(sizes, Sequence):
+            lengths = [integer(size, "split_size") for size in sizes]
+        elif (each := integer(sizes, "split_size")) > 0 and length:
+            lengths = [min(each, length - at) for at in range(0, length, each)]
+        else:
+            lengths = [min(each, 0)]
+        if sum(lengths) != length or min(lengths, default=0) < 0:
+            raise IndexingError(f"Dimension {dim}, of length {length}, cannot be split by {sizes}.")
+        return [self.take(axis, at, n) for at, n in zip(accumulate([0, *lengths]), lengths)]
 
     def permute(self, dims: Sequence[int]) -> View:
         axes = [self.axis(dim) for dim in dims]

@@ -2,10 +2,71 @@
 
 from __future__ import annotations
 
+import time
+
+from spaces_client.locate.directory import Directory
+from spaces_client.locate.peer import Peer
+from spaces_client.locate.records import versions
 from spaces_client.read.rules import ReadRules
-from spaces_core.errors import SpacesError, VersionConflictError
+from spaces_client.runtime.operation import Operation
+from spaces_core.errors import SpacesError, VersionConflictError, VersionGoneError
+from spaces_core.limits import STALL_SECONDS
 from spaces_core.manifest import NUMBERING_ADVICE
-from spaces_core.wording import list_ranks
+from spaces_core.wording import list_ranks, some
+from spaces_protos import spaces_pb2 as pb
+
+
+class StaleSnapshots:
+    """Notices a snapshot that its own holder has left behind, which no other rank can cure."""
+
+    def __init__(self) -> None:
+        self._since: dict[tuple[Peer, int], float] = {}
+
+    def check(self, rules: ReadRules, directory: Directory, op: Operation) -> None:
+        plan, now = rules.plan, time.monotonic()
+        newest = {peer: peer.state.version for peer in plan.live}
+        for version, peers in sorted(plan.frozen.items(), reverse=True):
+            for peer in peers:
+                # The holder may be between its step and its next snapshot.
+                if newest.setdefault(peer, version) <= version or version < rules.floor:
+                    continue
+                if now - self._since.setdefault((peer, version), now) < STALL_SECONDS:
+                    continue
+                if not _is_snapshotting(peer, directory, op):
+                    raise _left_behind(rules, peer, version, newest[peer], directory)
+                self._since[peer, version] = now
+
+
+def _is_snapshotting(peer: Peer, directory: Directory, op: Operation) -> bool:
+    """A rank that cannot say may well be."""
+    (answer,) = directory.call_all([peer], "GetMetrics", pb.MetricsRequest(), op).values()
+    return isinstance(answer, SpacesError) or answer.snapshotting
+
+
+def _left_behind(
+    rules: ReadRules, peer: Peer, old: int, new: int, directory: Directory
+) -> SpacesError:
+    names: dict[bool, list[str]] = {True: [], False: []}
+    for name, holders in rules.plan.holders.items():
+        own = [replica for replica in holders.sharding.replicas if replica.rank == peer.rank]
+        if own:
+            names[versions(holders, own, directory) == {old}].append(repr(name))
+    return VersionConflictError(
+        f"On rank {peer.rank}, the snapshot of {some(names[True])} has version {old}, but "
+        f"{some(names[False])} has {new}, and one read gives one version. Read them separately, or "
+        "have the trainer put them into one snapshot."
+    )
+
+
+def version_gone(rules: ReadRules) -> SpacesError:
+    plan = rules.plan
+    advice = "Have the trainer keep more with snapshot(keep=), or pull a newer one."
+    if plan.live:
+        advice = "Live tensors have only their newest version, and snapshot(keep=) keeps more."
+    return VersionGoneError(
+        f"Version {rules.wanted.least} of {next(iter(plan.holders))!r} is not to be had: its "
+        f"holders are past it. {advice}"
+    )
 
 
 def version_conflict(rules: ReadRules, timeout: float) -> SpacesError:
@@ -24,7 +85,11 @@ def version_conflict(rules: ReadRules, timeout: float) -> SpacesError:
     for version, peers in plan.frozen.items():
         found[f"a snapshot of version {version}"] = sorted(peer.rank for peer in peers)
     states = "; ".join(f"{list_ranks(ranks)}: {state}" for state, ranks in found.items())
-    if rules.target == rules.floor and len(found) == 1 and not rules.pinning:
+    if (
+        rules.target == rules.floor
+        and len(found) == 1
+        and (rules.wanted.exact or not rules.pinning)
+    ):
         return VersionConflictError(
             f"{name!r} did not reach version {rules.floor} within {timeout:g} s ({states}). Check "
             "that the trainer publishes versions, with update(), track() or snapshot(), or allow "

@@ -2,48 +2,44 @@
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Callable, Collection
-from contextlib import suppress
-from queue import Empty, SimpleQueue
 from time import monotonic
 
 from spaces_client.locate.directory import RETRY_SECONDS, Directory
 from spaces_client.locate.locator import Locator
 from spaces_client.locate.peer import Peer, PeerFailedError
-from spaces_client.read.conflicts import version_conflict
+from spaces_client.read.conflicts import StaleSnapshots, version_conflict, version_gone
 from spaces_client.read.numbering import check_numbering
+from spaces_client.read.old_snapshots import at_version
+from spaces_client.read.pins import Pins
 from spaces_client.read.plan_cache import PlanCache, PlanKey
 from spaces_client.read.rules import ReadRules, Step
 from spaces_client.read.schedule import ReadPlan
 from spaces_client.runtime.operation import Operation
-from spaces_core import limits
-from spaces_core.errors import (
-    PeerUnavailableError,
-    RacedError,
-    SpacesError,
-    WrongPeerError,
-    read_inside_update,
-)
+from spaces_core.errors import PeerUnavailableError, RacedError, WrongPeerError, read_inside_update
 from spaces_core.faults import fault_point
-from spaces_protos import spaces_pb2 as pb
-from spaces_protos.codec import decode_state
 
 # How long a rank that is behind is waited for before the plan looks for a replica that is not.
 _CATCH_UP_SECONDS = 0.25
-_RELEASE_SECONDS = 1.0
-
-PinAnswers = dict[Peer, int | SpacesError]
 
 
 class ReadDriver:
-    """Belongs to the reading thread. Only `progress` is called from others."""
+    """Belongs to the reading thread. A read inside a hold is given that one's `pins`."""
+
+    _stale: StaleSnapshots | None = None
 
     def __init__(
-        self, directory: Directory, locator: Locator, rules: ReadRules, op: Operation
+        self,
+        directory: Directory,
+        locator: Locator,
+        rules: ReadRules,
+        op: Operation,
+        hold: Pins | None = None,
     ) -> None:
         self._directory, self._locator, self.rules, self._op = directory, locator, rules, op
-        self._lease = 0
+        self.pins = Pins(directory, rules, op)
+        # The pins that keep its version in place.
+        self.guard = hold or self.pins
 
     def run(
         self, plans: PlanCache, key: PlanKey, copy: Callable[[ReadPlan], Collection[int]]
@@ -53,58 +49,61 @@ class ReadDriver:
         while step is not Step.DONE:
             try:
                 if step is Step.PLAN:
-                    options = rules.plan_options(self._directory.route_generation)
-                    step = rules.planned(plans.get(key, options, self._op), monotonic())
-                    self._check(rules.plan)
+                    plan = self._plan(plans, key)
+                    step = rules.planned(plan, self._now())
+                    self._check(plan)
                 elif step is Step.COPY:
-                    step = rules.copied(copy(rules.plan), monotonic())
+                    step = rules.copied(copy(rules.plan), self._now())
                 elif step is Step.PIN:
-                    step = rules.pinned(self._pin(), monotonic())
+                    step = rules.pinned(self.pins.place(), self._now())
                 elif step is Step.CATCH_UP:
                     self._catch_up()
-                    step = rules.waited(monotonic())
+                    step = rules.waited(self._now())
                 elif step is Step.REFRESH:
                     self._refresh(rules.suspect)
-                    step = rules.refreshed(monotonic())
+                    step = rules.refreshed(self._now())
                 elif step is Step.FAIL_OVER:
                     self._fail_over()
                     step = Step.PLAN
+                elif step is Step.GONE:
+                    self._confirm_holders()
+                    raise version_gone(rules)
                 else:
                     raise version_conflict(rules, self._op.timeout)
-            except RacedError:
-                step = rules.raced(monotonic())
-            except PeerFailedError as failure:
+            except (RacedError, PeerFailedError) as failure:
                 self._op.check()
-                step = rules.failed(failure.peer, failure.cause, failure.name, monotonic())
-
-    def progress(self) -> None:
-        if self.rules.pins:
-            for peer in self.rules.progressed(monotonic()):
-                self._send_pin(peer, {}, renew=True)
-
-    def release(self) -> None:
-        """Unpin, and wait a moment for that, as the process may be about to exit."""
-        if not self.rules.pins:
-            return
-        answers: SimpleQueue[object] = SimpleQueue()
-        awaited = 0
-        for peer in self.rules.pins:
-            if peer.own is not None:
-                peer.own.unpin(self._lease)
-                continue
-            request = pb.UnpinRequest(lease=self._lease)
-            peer.channel.send("Unpin", request, self.rules.lease_seconds, answers.put)
-            awaited += peer.last_error is None
-        self.rules.pins = {}
-        deadline = monotonic() + _RELEASE_SECONDS
-        with suppress(Empty):
-            for _ in range(awaited):
-                answers.get(timeout=max(0.0, deadline - monotonic()))
+                self.guard.raise_if_broken()
+                if self.guard is not self.pins and self.guard.dropped_by():
+                    step = Step.GONE
+                elif self.pins.await_room() or isinstance(failure, RacedError):
+                    step = rules.raced(self._now())
+                else:
+                    step = rules.failed(failure.peer, failure.cause, failure.name, self._now())
 
     def check_numbering(self) -> None:
         if self._directory.renumbered:
             holders = self.rules.plan.live.union(*self.rules.plan.frozen.values())
             check_numbering(holders, self.rules.target, self._directory, self._op)
+
+    def _now(self) -> float:
+        """For an event of the rules, which learn here that the deadline has moved."""
+        self.rules.deadline = self._op.deadline
+        return monotonic()
+
+    def _plan(self, plans: PlanCache, key: PlanKey) -> ReadPlan:
+        rules = self.rules
+        plan = plans.get(key, rules.plan_options(self._directory.route_generation), self._op)
+        if plan.frozen and rules.has_chosen and max(plan.frozen) > rules.target:
+            rules.plan = plan
+            return at_version(plan, rules.target, self._directory, self._op)
+        return plan
+
+    def _confirm_holders(self) -> None:
+        """What is known of them may be that of a job that has since come back."""
+        self._directory.refresh(holders := list(self.rules.plan.shares), self._op)
+        for peer in holders:
+            if peer.last_error is not None:
+                raise PeerFailedError(peer, peer.last_error)
 
     def _check(self, plan: ReadPlan) -> None:
         for peer, (name, reason) in plan.stranded.items():
@@ -117,36 +116,6 @@ class ReadDriver:
         if peer.last_error is not None or not self.rules.plan.is_outdated_on(peer, self._directory):
             self._directory.refresh([peer], self._op)
 
-    def _pin(self) -> PinAnswers:
-        self._lease = self._lease or secrets.randbits(63) | 1
-        peers = self.rules.start_pinning(monotonic())
-        answers: PinAnswers = {}
-        for peer in peers:
-            self._send_pin(peer, answers, renew=False)
-        self._directory.wait_for(lambda: len(answers) == len(peers), self._op)
-        silence = PeerUnavailableError("it did not answer in time")
-        return {peer: answers.get(peer, silence) for peer in peers}
-
-    def _send_pin(self, peer: Peer, answers: PinAnswers, *, renew: bool) -> None:
-        lease, version, seconds = self._lease, self.rules.target, self.rules.lease_seconds
-        if peer.own is not None:
-            answers[peer] = peer.own.pin(lease, version, seconds, renew)
-            return
-
-        def done(outcome: pb.PinReply | SpacesError) -> None:
-            if isinstance(outcome, SpacesError):
-                answers[peer] = outcome
-            else:
-                self._directory.observe(peer, decode_state(outcome.state))
-                answers[peer] = outcome.version
-            if not renew and peer not in self.rules.pins:
-                # The read has ended, and its Unpin may have overtaken this call.
-                peer.channel.send("Unpin", pb.UnpinRequest(lease=lease), seconds, lambda _: None)
-            self._directory.wake()
-
-        request = pb.PinRequest(lease=lease, version=version, seconds=seconds, renew=renew)
-        peer.channel.send("Pin", request, limits.MAX_WAIT_SECONDS, done)
-
     def _catch_up(self) -> None:
         directory, rules = self._directory, self.rules
         for peer in rules.behind():
@@ -154,6 +123,8 @@ class ReadDriver:
                 directory.observe(peer, state)
         if not (behind := rules.behind()):
             return
+        self._stale = self._stale or StaleSnapshots()
+        self._stale.check(rules, directory, self._op)
         # Every holder of the plan's names is watched: a replica may get there first.
         shardings = {holders.sharding for holders in rules.plan.holders.values()}
         ranks = {rank for sharding in shardings for rank in sharding.ranks}

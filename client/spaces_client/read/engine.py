@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,13 +14,15 @@ import torch
 from spaces_client.locate.directory import Directory
 from spaces_client.locate.locator import Locator
 from spaces_client.locate.peer import PeerFailedError
-from spaces_client.plan.copies import TargetLayout
 from spaces_client.plan.views import View
 from spaces_client.read import targets
+from spaces_client.read.copy_reports import CopyReports
 from spaces_client.read.driver import ReadDriver
+from spaces_client.read.meter import Meter
 from spaces_client.read.overlap import check_no_overlap
+from spaces_client.read.pins import Pins
 from spaces_client.read.plan_cache import PlanCache
-from spaces_client.read.rules import ReadRules
+from spaces_client.read.rules import ANY, Goal, ReadRules, Wanted
 from spaces_client.read.schedule import REUSABLE, PlanOptions, ReadPlan, TransferTask
 from spaces_client.routes.base import ReadAttempt
 from spaces_client.routes.router import Router
@@ -29,23 +31,15 @@ from spaces_client.runtime.profiling import profiled
 from spaces_client.runtime.workers import Workers, parked
 from spaces_core import errors
 from spaces_core.arrays import ints
-from spaces_core.boxes import row_major
-from spaces_core.dtypes import ITEMSIZE
 from spaces_core.faults import fault_point
 from spaces_core.interrupts import with_cleanup
+from spaces_core.limits import INTERNAL_PREFIX
 from spaces_core.system import devices
 
 
 class Outcome(NamedTuple):
     version: int
-    bytes_by_route: dict[str, int]
-
-
-class PinnedVersion(NamedTuple):
-    """A pinned version, and the function that reads batches at it."""
-
-    version: int
-    read: Callable[[Batch, Operation], Outcome]
+    run_id: str
 
 
 class Batch:
@@ -84,6 +78,7 @@ class Engine:
         self._workers, self._lease = workers, lease
         self.plans = PlanCache(directory, locator, router, seed)
         self._lock = threading.Lock()
+        self.reports = CopyReports()
         self._received: Counter[tuple[str, int]] = Counter()
 
     def received(self) -> dict[str, dict[int, int]]:
@@ -102,81 +97,52 @@ class Engine:
         self,
         batch: Batch,
         op: Operation,
-        min_version: int = 0,
-        *,
-        once: bool = False,
-        cores: int = 0,
+        wanted: Wanted = ANY,
+        options: PlanOptions = REUSABLE,
+        meter: Meter | None = None,
+        hold: Pins | None = None,
     ) -> Outcome:
-        """Fill the batch's destinations with one version, which is at least `min_version`.
+        """Fill the batch's destinations with one version."""
+        driver = self.driver(op, wanted, options, hold=hold)
 
-        `once` and `cores` are as in `PlanOptions`.
-        """
-        options = PlanOptions(once=once, cores=cores) if once or cores else REUSABLE
-        driver = self._driver(op, min_version, options)
-        return self._read(batch, op, driver, driver.progress)
-
-    @contextmanager
-    def hold(self, views: Sequence[View], op: Operation) -> Iterator[PinnedVersion]:
-        """Pin the views' holders at one version, for reads of them that cannot be one batch.
-
-        The pins last while bytes keep moving, and lapse after a pause of one lease.
-        """
-        layouts = tuple(TargetLayout(row_major(v.shape), ITEMSIZE[v.dtype], True) for v in views)
-        holder = self._driver(op, 0, REUSABLE, hold=True)
-        try:
-            self._locator.survey(op)
-            holder.run(self.plans, (tuple(views), layouts), lambda _: ())
-            holder.check_numbering()
-            yield PinnedVersion(holder.rules.target, partial(self._read_held, holder))
-            holder.release()
-        except BaseException:
-            holder.release()
-            raise
-
-    def _driver(
-        self, op: Operation, floor: int, options: PlanOptions, hold: bool = False
-    ) -> ReadDriver:
-        rules = ReadRules(floor, options, op.deadline, self._lease, self._members, hold)
-        return ReadDriver(self._directory, self._locator, rules, op)
-
-    def _read_held(self, holder: ReadDriver, batch: Batch, op: Operation) -> Outcome:
-        version, ranks = holder.rules.target, frozenset(p.rank for p in holder.rules.plan.live)
-        driver = self._driver(op, version, PlanOptions(version, once=True, pinned=ranks))
-
-        def progress() -> None:
-            holder.progress()
-            driver.progress()
-
-        outcome = self._read(batch, op, driver, progress)
-        if outcome.version != version:
-            raise errors.VersionConflictError(
-                f"Version {version} was being read, but its holders have moved on to "
-                f"{outcome.version}: a snapshot was replaced, or the reader paused for longer than "
-                "its lease. Try again, or raise SPACES_LEASE."
-            )
-        return outcome
-
-    def _read(
-        self, batch: Batch, op: Operation, driver: ReadDriver, progress: Callable[[], None]
-    ) -> Outcome:
         def run() -> None:
             with profiled("spaces.read"):
                 _await_users(batch, op)
-                driver.run(self.plans, batch.key, partial(self._copy, batch, op, progress))
+                driver.run(self.plans, batch.key, partial(self._copy, batch, op, driver, meter))
 
         def clean_up() -> None:
-            driver.release()
+            driver.pins.release()
             if batch.touched and not batch.new:
                 targets.mark_written(batch.tensors)
 
         with_cleanup(run, clean_up)
         driver.check_numbering()
-        return Outcome(driver.rules.target, dict(driver.rules.plan.bytes_by_route))
+        if meter is not None:
+            meter.end(driver.rules.plan.bytes_by_route)
+        return Outcome(driver.rules.target, driver.rules.plan.run_id)
+
+    def driver(
+        self,
+        op: Operation,
+        wanted: Wanted,
+        options: PlanOptions,
+        goal: Goal = Goal.COPIED,
+        hold: Pins | None = None,
+    ) -> ReadDriver:
+        rules = ReadRules(wanted, options, op.deadline, self._lease, self._members, goal)
+        return ReadDriver(self._directory, self._locator, rules, op, hold)
 
     def _copy(
-        self, batch: Batch, op: Operation, progress: Callable[[], None], plan: ReadPlan
+        self, batch: Batch, op: Operation, driver: ReadDriver, meter: Meter | None, plan: ReadPlan
     ) -> set[int]:
         """Move all the bytes once. Gives the versions that they came from."""
+
+        def progress(attempt: ReadAttempt, nbytes: int) -> None:
+            op.progressed()
+            if meter is not None:
+                meter.moved(nbytes)
+            driver.guard.tend(attempt)
+
         listed, (last, addresses) = list(map(torch.Tensor.data_ptr, batch.tensors)), plan.targets
         if listed != last:
             addresses = ints(listed)
@@ -184,14 +150,25 @@ class Engine:
                 check_no_overlap(plan.own_copies, plan.records, batch.tensors, addresses)
             plan.targets = listed, addresses
         attempt = ReadAttempt(batch.tensors, addresses, plan.records, op, progress, plan.revision)
+        attempt.old = driver.rules.has_chosen
+        attempt.versions.update(plan.frozen)
         fault_point("read.attempt", attempt)
-        batch.touched = True
+        batch.touched, started = True, time.perf_counter()
         run_task = partial(self._run_at_once if plan.at_once else self._run_task, attempt)
         here = plan.interruptible or threading.current_thread() is not threading.main_thread()
         run = partial(
             self._workers.map, run_task, plan.tasks, plan.threads, attempt.abort, here=here
         )
-        found = attempt.pipeline.run(run)
+        if meter is not None:
+            meter.begin(plan.bytes_by_route.total())
+        try:
+            found = attempt.pipeline.run(run)
+        except Exception:
+            op.set_back()
+            raise
+        finally:
+            if meter is not None:
+                meter.busy_seconds += time.perf_counter() - started
         return {version for version in found if version is not None}.union(plan.frozen)
 
     def _run_at_once(self, attempt: ReadAttempt, task: TransferTask) -> int | None:
@@ -211,4 +188,7 @@ class Engine:
         route.worked()
         self._directory.observe(peer, state)
         self.count(route.name, peer.rank, task.nbytes)
+        unseen = not route.waits and peer.own is None and peer.access.keeps_snapshots
+        if unseen and not task.name.startswith(INTERNAL_PREFIX):
+            self.reports.add(peer, task.nbytes)
         return state.version if task.live else None

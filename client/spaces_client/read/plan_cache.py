@@ -131,7 +131,7 @@ class PlanCache:
         directory = self._directory
         while True:
             peers = directory.peers
-            blank = ReadPlan(directory.layout, route_generation=directory.route_generation)
+            blank = ReadPlan(directory.roster.id, directory.layout, 0, directory.route_generation)
             found = self._locate(key, peers, options, op)
             # Ranks and entries mean nothing in a job that took the old one's place meanwhile.
             if peers is not directory.peers:
@@ -173,7 +173,7 @@ class PlanCache:
         if geometry.frozen:
             behind = replica in old
         else:
-            unpinned = bool(options.pinned) and peer.rank not in options.pinned
+            unpinned = peer.rank not in (options.pinned or [peer.rank])
             behind = unpinned or peer.state.version < options.version
         return far + _BEHIND * behind
 

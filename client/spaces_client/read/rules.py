@@ -7,14 +7,17 @@ Each method takes one event of a read and gives the next step. Peers and plans a
 
 - A result is one version. Each holder's seqlock vouches for the version of its bytes, and a copy
   counts only if all those are equal, and at least the floor. Nothing else is needed for that.
-- The first copy disturbs nobody. If it races an update or meets two versions, the reader pins its
-  holders at the highest version that it has seen, which is its target.
+- A short first copy disturbs nobody. If it races an update or meets two versions, the reader pins
+  its holders at the highest version that it has seen, which is its target. A long one pins them as
+  it goes, since an update in the middle would waste it, and cost the trainer a whole second one.
+- A pin on a snapshot delays nothing, and has its holder keep that version once it is replaced.
 - All of a read's pins move to the target together, also those from an earlier plan. One that was
   left behind could hold a rank back from the collective in which another holder waits for it.
 - Leases are renewed only while bytes move. A reader that waits for a rank that never catches up
   therefore holds the others back once, for one lease.
 - The target falls back to the floor when a rank fails or returns, since the rank or the job that
   had the higher version may be gone.
+- A read of one exact version pins first, and ends with GONE once a holder is past that.
 - Every way back to PLAN checks the deadline, so every read ends.
 
 The owner's half, spaces_server.store.version_rules, says why pins neither deadlock nor starve.
@@ -24,6 +27,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, auto
+from typing import NamedTuple
 
 from spaces_client.locate.peer import Peer
 from spaces_client.read.schedule import PlanOptions, ReadPlan
@@ -40,14 +44,37 @@ class Step(Enum):
     REFRESH = auto()  # Fetch the manifest of `suspect`: `refreshed`.
     FAIL_OVER = auto()  # Report `suspect`, and ask all ranks for replicas. Then plan.
     TIME_OUT = auto()  # Raise an error that says who is at which version.
+    GONE = auto()  # Raise, as a holder is past the one version that will do.
     DONE = auto()
 
 
-class ReadRules:
-    """`members` are the ranks of the reader's own job, if it has one.
+class Goal(Enum):
+    """When a read is done."""
 
-    With `hold` nothing is copied, and the read is done once all its holders are pinned.
-    """
+    PINNED = auto()  # Its holders will stop at the target.
+    HELD = auto()  # They have got there.
+    COPIED = auto()
+
+
+class Wanted(NamedTuple):
+    """The versions that will do: `least` and, unless it is `exact`, all later ones."""
+
+    least: int = 0
+    exact: bool = False
+    # A run, and the least version that will do in it.
+    after: tuple[str, int] = ("", 0)
+
+    def floor_in(self, run_id: str) -> int:
+        return max(self.least, self.after[1]) if run_id == self.after[0] else self.least
+
+
+ANY = Wanted()
+# A copy that has lasted so long pins its holders.
+_LONG_SECONDS = 0.1
+
+
+class ReadRules:
+    """`members` are the ranks of the reader's own job, if it has one."""
 
     plan: ReadPlan
     # The peer that failed last, what it failed with, and whether it had failed before.
@@ -57,23 +84,36 @@ class ReadRules:
 
     def __init__(
         self,
-        floor: int,
+        wanted: Wanted,
         options: PlanOptions,
         deadline: float,
         lease_seconds: float,
         members: Sequence[Peer] = (),
-        hold: bool = False,
+        goal: Goal = Goal.COPIED,
     ) -> None:
-        self.floor = self.target = floor
-        self._options, self._deadline, self.lease_seconds = options, deadline, lease_seconds
-        self._members, self._hold = members, hold
-        self.pinning = False
+        self.wanted, self.goal, self._members = wanted, goal, members
+        self.floor = self.target = wanted.least
+        self._options, self.deadline, self.lease_seconds = options, deadline, lease_seconds
+        # A read inside a hold leaves the pinning to that.
+        self._held = options.pinned is not None
+        self.pinning = wanted.exact and not self._held
         # Every peer that may hold a pin, and the pin's version if that is sure.
         self.pins: dict[Peer, int | None] = {}
-        self._renew_at = float("inf")
+        self._renew_at = self._pin_at = float("inf")
         self._route_generation: int | None = None
         self._replacements = 0
         self._first_failures: dict[Peer, float] = {}
+
+    @property
+    def has_chosen(self) -> bool:
+        """Whether an old snapshot will do, if it has the target's version."""
+        return self.wanted.exact or any(pin is not None for pin in self.pins.values())
+
+    def aim(self, wanted: Wanted, goal: Goal) -> None:
+        """Go on, with the same pins, from a goal that was reached."""
+        self.wanted, self.goal = wanted, goal
+        self.floor = wanted.floor_in(self.plan.run_id)
+        self.target = self.floor if wanted.exact else max(self.target, self.floor)
 
     def plan_options(self, route_generation: int) -> PlanOptions:
         if self._route_generation not in (None, route_generation):
@@ -84,30 +124,43 @@ class ReadRules:
 
     def planned(self, plan: ReadPlan, now: float) -> Step:
         self.plan = plan
+        if (floor := self.wanted.floor_in(plan.run_id)) != self.floor:
+            self.floor = self.target = floor
         if plan.frozen:
             self.target = max(self.target, *plan.frozen)
+        if self._is_past():
+            return Step.GONE
         # No pin brings an old snapshot up to the target, so it would only hold the others back.
-        if self.pinning and min(plan.frozen, default=self.target) == self.target and self._due():
+        level = not plan.live or min(plan.frozen, default=self.target) == self.target
+        if self.pinning and level and self._due():
             return Step.PIN
+        if self.pinning and level and self.goal is Goal.PINNED:
+            return Step.DONE
         return Step.CATCH_UP if self.target and self.behind() else self._level(now)
 
     def start_pinning(self, now: float) -> list[Peer]:
-        earlier = [peer for peer in self.pins if peer not in self.plan.live]
+        holders = self._holders()
+        earlier = [peer for peer in self.pins if peer not in holders]
         peers = self._due() + [peer for peer in earlier if peer.last_error is None]
         self.pins = self.pins | dict.fromkeys(peers + earlier)
         self._renew_at = min(self._renew_at, now + self.lease_seconds / 3)
         return peers
 
     def pinned(self, answers: Mapping[Peer, int | SpacesError], now: float) -> Step:
+        holders = self._holders()
         for peer, answer in answers.items():
             if isinstance(answer, int):
                 self.pins[peer] = answer
                 self.target = max(self.target, answer)
-            elif peer in self.plan.live:
+            elif peer in holders:
                 return self.failed(peer, answer, None, now)
+        if self._is_past():
+            return Step.GONE
         left_behind = set(self.pins.values()) - {None, self.target}
-        if (self._due() or left_behind) and now < self._deadline:
+        if (self._due() or left_behind) and now < self.deadline:
             return Step.PIN
+        if self.goal is Goal.PINNED:
+            return Step.DONE
         return Step.CATCH_UP if self.behind() else self._level(now)
 
     def behind(self) -> list[Peer]:
@@ -119,23 +172,30 @@ class ReadRules:
         return behind
 
     def waited(self, now: float) -> Step:
-        if not self.behind():
+        if not (behind := self.behind()):
             return self._level(now)
+        if self.wanted.exact and self.pinning and now > self._renew_at:
+            # These hold nobody back yet, and the version must not slip past them.
+            self.pins, self._renew_at = self.pins | dict.fromkeys(behind), float("inf")
         self._options = self._options._replace(version=self.target)
         return self._again(now)
 
-    def progressed(self, now: float) -> list[Peer]:
-        """Bytes have moved, on any thread. Gives the peers whose leases are to be renewed."""
+    def progressed(self, now: float) -> tuple[list[Peer], bool]:
+        """Bytes have moved, on any thread. Gives the peers to pin, and whether that is to renew."""
+        if now > self._pin_at:
+            self._pin_at, self._renew_at = float("inf"), now + self.lease_seconds / 3
+            self.pinning, self.pins = True, dict.fromkeys(self._holders())
+            return list(self.pins), False
         if now <= self._renew_at:
-            return []
+            return [], True
         self._renew_at = now + self.lease_seconds / 3
-        return list(self.pins)
+        return list(self.pins), True
 
     def copied(self, versions: Collection[int], now: float) -> Step:
         if len(versions) > 1 or min(versions, default=self.floor) < self.floor:
             return self.raced(now)
         self.target = max(versions, default=self.target)
-        return Step.DONE
+        return Step.GONE if self._is_past() else Step.DONE
 
     def raced(self, now: float) -> Step:
         self._pin_afresh()
@@ -148,14 +208,16 @@ class ReadRules:
             return self._fail_over(cause, now)
         # Once is a stale manifest. Twice is an owner that outruns this reader.
         self._replacements += 1
-        served = self._replacements > 1 and bool(self.plan.frozen)
-        self._options = self._options._replace(served=served)
-        if self._replacements == 2 and self.plan.live:
+        unkept = set[Peer]().union(*self.plan.frozen.values()) - self.plan.keepers.keys()
+        self._options = self._options._replace(served=self._replacements > 1 and bool(unkept))
+        if self._replacements > 1 and (
+            self.plan.keepers or (self._replacements == 2 and self.plan.live)
+        ):
             self._pin_afresh()
         return Step.REFRESH
 
     def refreshed(self, now: float) -> Step:
-        if now < self._deadline and self.suspect.last_error is None:
+        if now < self.deadline and self.suspect.last_error is None:
             return Step.PLAN
         outrun = PeerUnavailableError("it kept replacing its pieces")
         return self._fail_over(self.suspect.last_error or outrun, now)
@@ -173,17 +235,26 @@ class ReadRules:
             and (peer.is_dead or isinstance(cause, WrongPeerError))
             and all(member.has_answered(since) for member in self._members)
         )
-        if hopeless or now >= self._deadline:
+        if hopeless or now >= self.deadline:
             needed_for = f"No other rank offers its part of {self._name!r}."
             raise peer.unavailable(cause, needed_for) from None
         return Step.FAIL_OVER
 
+    def _holders(self) -> list[Peer]:
+        """Those that can be pinned."""
+        return list(self.plan.live.union(self.plan.keepers))
+
     def _due(self) -> list[Peer]:
-        return [peer for peer in self.plan.live if self.pins.get(peer) != self.target]
+        return [peer for peer in self._holders() if self.pins.get(peer) != self.target]
+
+    def _is_past(self) -> bool:
+        return self.wanted.exact and self.target > self.wanted.least
 
     def _level(self, now: float) -> Step:
         """No holder is behind."""
-        if not self._hold:
+        if self.goal is Goal.COPIED:
+            unhurried = self.pinning or self._held or self._options.once
+            self._pin_at = float("inf") if unhurried else now + _LONG_SECONDS
             return Step.COPY
         if self._due() or any(peer.state.version != self.target for peer in self.plan.live):
             return self.raced(now)
@@ -194,4 +265,4 @@ class ReadRules:
         self.target = max([self.target, *(peer.state.version for peer in self.plan.live)])
 
     def _again(self, now: float) -> Step:
-        return Step.PLAN if now < self._deadline else Step.TIME_OUT
+        return Step.PLAN if now < self.deadline else Step.TIME_OUT

@@ -20,7 +20,8 @@ from spaces_client.plan.sharding import Holders, Replica
 from spaces_client.routes.base import Route, TransferFn
 from spaces_client.routes.router import Router
 from spaces_core.arrays import Ints, stretches
-from spaces_core.manifest import FIELDS, FROZEN_VERSION, ID
+from spaces_core.limits import INTERNAL_PREFIX
+from spaces_core.manifest import ENTRY, FIELDS, FROZEN_VERSION, ID
 
 _MAX_THREADS = 16
 # Below this, handing a task to another thread takes longer than copying it.
@@ -34,12 +35,12 @@ class PlanOptions(NamedTuple):
 
     # Holders known to be below this version are a last resort.
     version: int = 0
-    # Frozen pieces were replaced under the read, so the owner must hold them while they travel.
+    # Frozen pieces were replaced under the read, and their owners keep them only while they travel.
     served: bool = False
     # The read will not be repeated, so its plan would only push others out of the cache.
     once: bool = False
-    # If any, only these ranks are held at that version.
-    pinned: frozenset[int] = frozenset()
+    # In a read inside a hold, the only ranks whose live pieces are held at that version.
+    pinned: frozenset[int] | None = None
     # If any, copying is left to so many threads, since other ranks need the host's other cores.
     cores: int = 0
 
@@ -67,6 +68,7 @@ class _Share(NamedTuple):
 class ReadPlan:
     """`layout`, `revision` and `route_generation` are the directory's, when it last held."""
 
+    run_id: str = ""
     layout: int = 0
     revision: int = 0
     route_generation: int = 0
@@ -77,6 +79,8 @@ class ReadPlan:
     shares: dict[Peer, _Share] = field(default_factory=dict)
     tasks: list[TransferTask] = field(default_factory=list)
     live: set[Peer] = field(default_factory=set)
+    # The holders of its frozen pieces that can keep those, each with the name of one.
+    keepers: dict[Peer, str] = field(default_factory=dict)
     # Holders that are needed and that no allowed route reaches, with one name of theirs and why.
     stranded: dict[Peer, tuple[str, str]] = field(default_factory=dict)
     own_copies: Copies = NO_COPIES
@@ -108,6 +112,19 @@ class ReadPlan:
             return self
         targets = (None, NO_COPIES.slots) if len(self.own_copies) else self.targets
         return replace(self, revision=revision, records=records, frozen=frozen, targets=targets)
+
+    def with_old_records(self, old: Mapping[Peer, Ints]) -> ReadPlan:
+        """The plan on these peers' old snapshots, as far as they have its entries."""
+        records, frozen = self.records.copy(), dict[int, set[Peer]]()
+        for peer, share in self.shares.items():
+            own = records[:, share.columns]
+            if (found := old.get(peer)) is not None and found.size:
+                at = found[ENTRY, :-1].searchsorted(share.entries)
+                there = found[ENTRY, at] == share.entries
+                own[: len(found), there] = found[:, at[there]]
+            for version in set(own[FROZEN_VERSION, share.frozen].tolist()):
+                frozen.setdefault(version, set()).add(peer)
+        return replace(self, records=records, frozen=frozen, targets=(None, NO_COPIES.slots))
 
     def is_outdated_on(self, peer: Peer, directory: Directory) -> bool:
         """Whether the directory already knows that one of its pieces on that peer has gone."""
@@ -160,6 +177,10 @@ def _by_route(
         if len(share.frozen) < len(share.entries):
             plan.live.add(peer)
         held = copies[share.columns]
+        if len(share.frozen) and peer.access.keeps_snapshots:
+            name = held.name(int(share.frozen[0]))
+            if not name.startswith(INTERNAL_PREFIX):
+                plan.keepers[peer] = name
         if peer.own is not None:
             plan.own_copies = held
         # Many patterns differ in nothing that a route asks about.
@@ -173,7 +194,7 @@ def _by_route(
             if route is None:
                 plan.stranded[peer] = some.name(0), router.why_closed(peer)
             else:
-                yield route, some
+                yield from ((route, group) for group in route.by_wire_dtype(some))
 
 
 def _kind(pattern: CopyPattern) -> Hashable:

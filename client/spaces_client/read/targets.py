@@ -8,6 +8,7 @@ import torch
 
 from spaces_client.plan.copies import TargetLayout
 from spaces_client.plan.views import View
+from spaces_core.dtypes import narrows
 from spaces_core.errors import DtypeError, LayoutError
 from spaces_core.manifest import TensorInfo
 from spaces_core.system.tensors import torch_dtype
@@ -44,9 +45,20 @@ def check_writable(tensor: torch.Tensor, label: str) -> None:
 
 
 def layout_of(tensor: torch.Tensor, view: View) -> TargetLayout:
-    dtype = tensor.dtype
-    exact = dtype is torch_dtype(view.dtype) and not (tensor.is_conj() or tensor.is_neg())
-    return TargetLayout(tensor.stride(), dtype.itemsize, exact, tensor.get_device())
+    plain = not (tensor.is_conj() or tensor.is_neg())
+    layout = TargetLayout(tensor.stride(), tensor.dtype.itemsize, plain, tensor.get_device())
+    return (
+        layout
+        if tensor.dtype is torch_dtype(view.dtype)
+        else cast(layout, view.dtype, tensor.dtype)
+    )
+
+
+def cast(layout: TargetLayout, source: str, target: torch.dtype) -> TargetLayout:
+    """The layout for a source of another dtype than the destination's own."""
+    dtype = str(target).removeprefix("torch.")
+    narrowed = dtype if layout.exact and narrows(source, dtype) else ""
+    return layout._replace(exact=False, narrowed=narrowed)
 
 
 def mark_written(tensors: Sequence[torch.Tensor]) -> None:

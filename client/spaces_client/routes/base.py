@@ -6,14 +6,16 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
+from functools import partial
 from typing import Generic, TypeVar
 
 import torch
 
 from spaces_client.locate.peer import Peer
-from spaces_client.plan.copies import Copies
+from spaces_client.plan.copies import Copies, CopyPattern
 from spaces_client.runtime.operation import Operation
 from spaces_core.arrays import Ints
+from spaces_core.errors import RacedError
 from spaces_core.manifest import Geometry
 from spaces_core.seqlock import State
 from spaces_core.system.copy_threads import Pipeline
@@ -35,20 +37,35 @@ class ReadAttempt:
     directory's `revision`. Copies that a device makes go through `pipeline`.
     """
 
+    # Whether its pieces may be those of old snapshots, as they are if it has chosen their version.
+    old = False
+
     def __init__(
         self,
         tensors: Sequence[torch.Tensor],
         addresses: Ints,
         records: Ints,
         op: Operation,
-        progress: Callable[[], None],
+        progress: Callable[[ReadAttempt, int], None] = lambda *_: None,
         revision: int = 0,
     ) -> None:
         self.tensors, self.addresses, self.records = tensors, addresses, records
-        self.op, self.progress, self.revision = op, progress, revision
+        self.op, self._progress, self.revision = op, progress, revision
         self.pipeline = Pipeline(max(op.remaining(), op.stall_timeout), op.check)
+        # Those that its holders have been seen at. It is spoiled once there are two.
+        self.versions: set[int] = set()
         self._aborted = False
         self.on_abort: list[Callable[[], object]] = []
+
+    def progress(self, nbytes: int) -> None:
+        """So many more bytes have arrived. It may raise, and so end the attempt."""
+        self._progress(self, nbytes)
+
+    def saw(self, version: int) -> None:
+        """Live pieces are about to be read at this version."""
+        self.versions.add(version)
+        if len(self.versions) > 1:
+            raise RacedError
 
     def abort(self) -> None:
         self._aborted = True
@@ -81,6 +98,10 @@ class Derived(Generic[Value]):
 TransferFn = Callable[[ReadAttempt], State]
 
 
+def _is_narrowed_to(dtype: str, pattern: CopyPattern) -> bool:
+    return pattern.narrowed == dtype
+
+
 class Route(ABC):
     """One way to one peer. Its counters are hints, so races on them do no harm."""
 
@@ -104,6 +125,13 @@ class Route(ABC):
     def threads(nbytes: int) -> int:
         """How many tasks run at once in a read that takes so many bytes by this kind of route."""
         return 16
+
+    def by_wire_dtype(self, copies: Copies) -> Iterable[Copies]:
+        """The copies as they will travel, in groups that no task may mix."""
+        if not (self.waits and self.peer.access.casts):
+            return [copies]
+        dtypes = dict.fromkeys(pattern.narrowed for pattern in copies.patterns)
+        return (copies.where(partial(_is_narrowed_to, dtype)).narrowed() for dtype in dtypes)
 
     def split(self, copies: Copies, parts: int, records: Ints) -> Iterable[Copies]:
         """About so many tasks. Copies that either side must stage come together, to share that."""

@@ -95,8 +95,7 @@ class _DirectTransfer(OneSidedTransfer[DirectRoute]):
         try:
             for step in self._steps:
                 attempt.check()
-                step(route.pid, attempt)
-                attempt.progress()
+                attempt.progress(step(route.pid, attempt))
         except OSError as error:
             fault = error.strerror
         if (moved := sources.storages.moved(route.pid)) is not None:

@@ -28,10 +28,10 @@ _MIN_REMOTE_RUN = 2048
 _waste = bytearray(MAX_GAP)
 _WASTE_ADDRESS = libc.address_of(_waste)
 
-# Copies from the process with this PID.
-Step = Callable[[int, ReadAttempt], None]
+# Copies from the process with this PID, and gives how many of the tensors' bytes that were.
+Step = Callable[[int, ReadAttempt], int]
 # Likewise, given the records of the plan's pieces and the addresses of its destinations.
-Call = Callable[[int, Ints, Ints], None]
+Call = Callable[[int, Ints, Ints], int]
 
 
 def steps_of(copies: Copies) -> Iterator[Step]:
@@ -51,8 +51,8 @@ def vectored_calls(copies: Copies, kept: int = 1) -> Iterator[Call]:
     return (_vectored(some, kept) for some in copies.steps(_vectored_cost, limits))
 
 
-def _make(call: Call, pid: int, attempt: ReadAttempt) -> None:
-    call(pid, attempt.records, attempt.addresses)
+def _make(call: Call, pid: int, attempt: ReadAttempt) -> int:
+    return call(pid, attempt.records, attempt.addresses)
 
 
 def _needs_staging(copy: CopyPattern) -> bool:
@@ -69,10 +69,12 @@ def _staged(copies: Copies) -> Step:
     spans, layouts = zip(*(spans_of(pattern.source) for pattern in copies.patterns))
     batch, there = UnpackBatch(copies, layouts), Ranges.of(spans, copies.which)
     remote = Derived(lambda records: there.at(records[ADDRESS, copies.pieces]))
+    nbytes = copies.nbytes
 
-    def step(pid: int, attempt: ReadAttempt) -> None:
+    def step(pid: int, attempt: ReadAttempt) -> int:
         there = remote.of(attempt.records)
         batch.receive(lambda here: libc.read_process(pid, here, there), attempt)
+        return nbytes
 
     return step
 
@@ -90,10 +92,12 @@ def _vectored(copies: Copies, kept: int) -> Call:
         local_of[1:][there.items[1:] == there.items[:-1]] = 0
     there, here = there.of_items(copies.pieces), here.of_items(copies.slots)
     vectors = Derived(partial(_vectors, there, here, local_of), kept)
+    nbytes = copies.nbytes
 
-    def call(pid: int, records: Ints, addresses: Ints) -> None:
+    def call(pid: int, records: Ints, addresses: Ints) -> int:
         local, remote = vectors.of(records)
         libc.read_process(pid, local.of(addresses), remote)
+        return nbytes
 
     return call
 

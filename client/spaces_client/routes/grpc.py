@@ -2,23 +2,38 @@
 
 from __future__ import annotations
 
+import threading
+from functools import partial
+
 import grpc
 
 from spaces_client.locate.channel import translate
 from spaces_client.plan.copies import Copies
 from spaces_client.routes.base import Derived, ReadAttempt, Route, TransferFn
 from spaces_client.routes.replies import receive_replies
-from spaces_client.routes.scatter import Scatter
-from spaces_core.manifest import PieceRegion
+from spaces_client.routes.scatter import Scatter, wire_dtype
+from spaces_client.runtime.operation import Operation
+from spaces_core.arrays import Ints
+from spaces_core.errors import PeerUnavailableError
+from spaces_core.interrupts import start_thread_soon
 from spaces_core.seqlock import State
+from spaces_core.system.network import process_name
 from spaces_protos import spaces_pb2 as pb
 
 
-def _request(regions: list[PieceRegion]) -> bytes:
-    message = pb.ReadRequest()
-    for piece, (start, step, length) in regions:
+def _request(copies: Copies, old: bool, records: Ints) -> bytes:
+    message = pb.ReadRequest(old=old, dtype=wire_dtype(copies), reader=process_name())
+    for piece, (start, step, length) in copies.regions(records):
         message.regions.add(piece=piece, start=start, step=step, length=length)
     return message.SerializeToString()
+
+
+def _end_when_late(call: grpc.Call, op: Operation, ended: threading.Event) -> None:
+    """gRPC's own deadline cannot move."""
+    while op.remaining():
+        if ended.wait(op.remaining()):
+            return
+    call.cancel()
 
 
 class GrpcRoute(Route):
@@ -35,22 +50,28 @@ class GrpcRoute(Route):
         return 1
 
     def prepare(self, copies: Copies) -> TransferFn:
-        request, scatter = (
-            Derived(lambda records: _request(copies.regions(records))),
-            Scatter(copies),
-        )
+        requests = [Derived(partial(_request, copies, old)) for old in (False, True)]
+        scatter = Scatter(copies)
 
         def transfer(attempt: ReadAttempt) -> State:
-            call = self.peer.channel.read(request.of(attempt.records), attempt.op.remaining())
+            op, request = attempt.op, requests[attempt.old].of(attempt.records)
+            call = self.peer.channel.read(request, None if op.sliding else op.remaining())
             attempt.on_abort.append(call.cancel)
+            ended = threading.Event()
             try:
+                if op.sliding:
+                    watch = partial(_end_when_late, call, op, ended)
+                    start_thread_soon(watch, "spaces-call", lambda _: None)
                 with attempt.op.interrupted_by(call.cancel):
                     return receive_replies(call, scatter, attempt)
             except grpc.RpcError as error:
                 attempt.check()
+                if not op.remaining():
+                    raise PeerUnavailableError("it did not answer in time") from None
                 # The call is its own exception, so its traceback would keep this frame alive.
                 raise translate(error.with_traceback(None)) from None
             finally:
+                ended.set()
                 attempt.on_abort.remove(call.cancel)
                 call.cancel()
 

@@ -11,6 +11,7 @@ from spaces_client.locate.peer import OwnRank, OwnRequest, Peer
 from spaces_client.plan.copies import Copies
 from spaces_client.routes.base import STEP_BYTES, ReadAttempt, Route, TransferFn
 from spaces_client.routes.pairs import pair_of
+from spaces_core.manifest import ReadTerms
 from spaces_core.seqlock import State
 from spaces_core.system.copying import JOB_BYTES, Copier
 
@@ -34,13 +35,13 @@ class OwnRoute(Route):
 
         def transfer(attempt: ReadAttempt) -> State:
             regions = [region for step in steps for region in step.regions(attempt.records)]
-            request = self._own.check_request(regions)
+            request = self._own.check_request(regions, ReadTerms(attempt.old))
             before, first = request.check(), 0
             for step in steps:
                 attempt.check()
                 _queue(step, request, first, attempt)
                 first += len(step)
-                attempt.progress()
+                attempt.progress(step.nbytes)
             attempt.pipeline.wait()
             return request.check(before)
 

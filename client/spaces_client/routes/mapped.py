@@ -183,8 +183,7 @@ class _MappedTransfer(OneSidedTransfer[MappedRoute]):
         locate = partial(self._locate, attempt.op, exports, imports)
         for step in self._steps:
             attempt.check()
-            step(attempt, locate)
-            attempt.progress()
+            attempt.progress(step(attempt, locate))
         attempt.pipeline.wait()
         return self._moved(connection, sources, attempt.op) if self._live else None
 

@@ -41,7 +41,8 @@ class Places(NamedTuple):
 
 # The function also gives what keeps those places mapped.
 Locate = Callable[[torch.device], tuple[Places, object]]
-Step = Callable[[ReadAttempt, Locate], None]
+# Gives how many bytes it has copied.
+Step = Callable[[ReadAttempt, Locate], int]
 
 
 def steps_of(copies: Copies) -> Iterator[Step]:
@@ -64,20 +65,21 @@ def _way(copy: CopyPattern) -> int:
     return _SHORT_RUN if copy.nbytes <= _SHORT_RUN_BYTES and libc.can_read_self() else _LONG_RUN
 
 
-def _by_kernel(call: Call, attempt: ReadAttempt, locate: Locate) -> None:
+def _by_kernel(call: Call, attempt: ReadAttempt, locate: Locate) -> int:
     """A process needs no right to read itself."""
-    call(os.getpid(), locate(CPU)[0].records, attempt.addresses)
+    return call(os.getpid(), locate(CPU)[0].records, attempt.addresses)
 
 
 def _runs(copies: Copies) -> Step:
     there, here = copies.each(lambda pattern: (pattern.source.offset, pattern.target.offset)).T
     sizes = copies.sizes.tolist()
 
-    def step(attempt: ReadAttempt, locate: Locate) -> None:
+    def step(attempt: ReadAttempt, locate: Locate) -> int:
         targets = attempt.addresses[copies.slots] + here
         sources = locate(CPU)[0].records[ADDRESS, copies.pieces] + there
         for run in zip(targets.tolist(), sources.tolist(), sizes):
             libc.copy_memory(*run)
+        return sum(sizes)
 
     return step
 
@@ -89,7 +91,7 @@ class _Views:
         self._copies, self._exact = copies, all(pattern.exact for pattern in copies.patterns)
         self._kept: dict[bytes, Copier] = {}
 
-    def __call__(self, attempt: ReadAttempt, locate: Locate) -> None:
+    def __call__(self, attempt: ReadAttempt, locate: Locate) -> int:
         copies, device = self._copies, attempt.tensors[self._copies.slots[0]].device
         (records, on_device), mapped = locate(device)
         sources = records[ADDRESS, copies.pieces], on_device[copies.pieces]
@@ -99,6 +101,7 @@ class _Views:
             if self._exact:
                 self._kept = dict([*self._kept.items(), (key, copier)][-ADDRESS_SETS_KEPT:])
         attempt.pipeline.add(device, partial(_copy, copier, mapped, attempt.tensors))
+        return copies.nbytes
 
     def _build(self, attempt: ReadAttempt, device: torch.device, *ends: Ints) -> Copier:
         copies, copier = self._copies, Copier()

@@ -105,14 +105,20 @@ class OneSidedTransfer(ABC, Generic[SomeRoute]):
         state, directory, peer = self._state(attempt), self._route.directory, self._route.peer
         if self._live and not undisturbed(before or state, state):
             raise RacedError
+        if self._live:
+            attempt.saw(state.version)
         if state.free_count != sources.free_count and len(self._copies):
             if state.free_count > peer.state.free_count:
                 directory.catch_up(peer, state.free_count, attempt.op)
             if state.free_count > peer.state.free_count:
                 raise peer.last_error or PeerUnavailableError("it did not answer in time")
             if directory.revision != attempt.revision:
-                now = directory.records(peer, sources.records[ENTRY])
-                if now is None or now[ID].tobytes() != sources.records[ID].tobytes():
+                ids, now = sources.records[ID], directory.records(peer, sources.records[ENTRY])
+                replaced = ids if now is None else ids[now[ID] != ids]
+                # What was the newest when the copy began may have become an old snapshot.
+                if len(replaced) and not (
+                    (before or attempt.old) and peer.still_has(replaced).all()
+                ):
                     raise PieceGoneError
             sources.free_count = state.free_count
         return state

@@ -49,7 +49,7 @@ class _Replies:
             raise ProtocolError("A rank sent less data than was asked for.")
         self._reply = reply
         self._address, self._left = libc.address_of(reply) + start, len(reply) - start
-        self._attempt.progress()
+        self._attempt.progress(self._left)
 
 
 def receive_replies(replies: Iterator[bytes], scatter: Scatter, attempt: ReadAttempt) -> State:

@@ -12,6 +12,11 @@ from spaces_core.system.iovec import MAX_VECTORS, MIN_RUN, Program, Ranges, Vect
 from spaces_core.system.staging import STAGING_BYTES
 
 
+def wire_dtype(copies: Copies) -> str:
+    """What the holder is to convert a task's pieces to, if anything."""
+    return next((p.narrowed for p in copies.patterns if p.exact), "")
+
+
 def _steps(copies: Copies) -> Iterator[Derived[Vectors] | UnpackBatch]:
     for vectored, some in copies.split(lambda p: p.raw and p.target_runs.reach(MIN_RUN)):
         yield from (_vectored if vectored else _staged)(some)

@@ -14,7 +14,7 @@ import msgpack
 from spaces_client.locate.peer import Peer
 from spaces_client.plan.copies import Copies
 from spaces_client.routes.base import Derived, ReadAttempt, Route, TransferFn
-from spaces_client.routes.scatter import Scatter
+from spaces_client.routes.scatter import Scatter, wire_dtype
 from spaces_core import errors, limits
 from spaces_core.arrays import Ints
 from spaces_core.seqlock import State
@@ -61,6 +61,11 @@ class _Connection:
     def fill(self, vectors: Vectors, attempt: ReadAttempt, likely_there: bool = True) -> None:
         self._transfer(libc.receive_some, vectors, attempt, likely_there)
 
+    def fill_data(self, attempt: ReadAttempt, vectors: Vectors) -> None:
+        if time.monotonic() > attempt.op.deadline + attempt.op.stall_timeout:
+            raise TimeoutError("the transfer did not finish in time")
+        self._transfer(libc.receive_some, vectors, attempt, True, attempt.progress)
+
     def status(self, attempt: ReadAttempt, likely_there: bool = True) -> State | errors.SpacesError:
         self.fill(self._status_vectors, attempt, likely_there)
         magic, size, sequence, free_count, manifest_version = stream_frames.STATUS.unpack(
@@ -87,13 +92,14 @@ class _Connection:
         vectors: Vectors,
         attempt: ReadAttempt,
         hint: bool,
+        moved: Callable[[int], object] = int,
     ) -> None:
         heard = time.monotonic()
         while True:
             attempt.check()
             done = call(self._sock.fileno(), vectors, hint)
             if done:
-                attempt.progress()
+                moved(done)
             if done == vectors.nbytes:
                 return
             now = time.monotonic()
@@ -123,17 +129,28 @@ class StreamRoute(Route):
         return max(1, min(nbytes // _TASK_BYTES, CORES, 4))
 
     def prepare(self, copies: Copies) -> TransferFn:
-        def encode(records: Ints) -> _Request:
-            return _Request([(piece, *region) for piece, region in copies.regions(records)])
+        dtype, live = wire_dtype(copies), not all(p.geometry.frozen for p in copies.patterns)
 
-        request, scatter = Derived(encode), Scatter(copies)
-        return lambda attempt: self._exchange(request.of(attempt.records), scatter, attempt)
+        def encode(old: bool, records: Ints) -> _Request:
+            regions = [(piece, *region) for piece, region in copies.regions(records)]
+            plain = not (dtype or (old and self.peer.access.keeps_snapshots))
+            return _Request(regions if plain else {"regions": regions, "old": old, "dtype": dtype})
+
+        requests, scatter = (
+            [Derived(partial(encode, old)) for old in (False, True)],
+            Scatter(copies),
+        )
+        return lambda attempt: self._exchange(
+            requests[attempt.old].of(attempt.records), scatter, live, attempt
+        )
 
     def close(self) -> None:
         super().close()
         self._drop_idle()
 
-    def _exchange(self, request: _Request, scatter: Scatter, attempt: ReadAttempt) -> State:
+    def _exchange(
+        self, request: _Request, scatter: Scatter, live: bool, attempt: ReadAttempt
+    ) -> State:
         connection = None
         try:
             try:
@@ -145,7 +162,9 @@ class StreamRoute(Route):
                     self._greet(connection, attempt)
                     outcome = connection.ask(request, attempt)
                 if isinstance(outcome, State):
-                    scatter.receive(partial(connection.fill, attempt=attempt), attempt)
+                    if live:
+                        attempt.saw(outcome.version)
+                    scatter.receive(partial(connection.fill_data, attempt), attempt)
                     outcome = connection.status(attempt)
             except BaseException:
                 if connection is not None:
@@ -178,6 +197,7 @@ class StreamRoute(Route):
             "protocol": limits.PROTOCOL,
             "token": self.peer.channel.credentials.token,
             "incarnation": self.peer.member.incarnation,
+            "reader": network.process_name(),
         }
         if not isinstance(outcome := connection.ask(_Request(hello), attempt), State):
             # gRPC decides what the refusal means for the rank. Here it ends only this route.

@@ -15,6 +15,7 @@ from spaces_core.limits import STALL_SECONDS
 
 # Longer timeouts, infinity among them, overflow the clocks of gRPC and threading.
 _MAX_TIMEOUT = 1e8
+_SETBACKS_FORGIVEN = 8
 
 
 def check_timeout(timeout: float) -> float:
@@ -48,13 +49,20 @@ class Operation:
     """Shared by all the threads that work on the call. Every field changes in one step."""
 
     def __init__(
-        self, lifetime: Lifetime, timeout: float, guard: Callable[[], None] | None = None
+        self,
+        lifetime: Lifetime,
+        timeout: float,
+        guard: Callable[[], None] | None = None,
+        *,
+        sliding: bool = False,
     ) -> None:
+        """A `sliding` timeout counts only the time without progress."""
         lifetime.check()
         self._lifetime = lifetime
         self._interrupts: list[Callable[[], object]] = []
         self.timeout = check_timeout(timeout)
         self.deadline = time.monotonic() + self.timeout
+        self.sliding, self.setbacks = sliding, 0
         self.cancelled = False
         # Ends the waits by raising, as soon as the call can no longer succeed.
         self.guard = guard
@@ -63,6 +71,14 @@ class Operation:
 
     def remaining(self) -> float:
         return max(0.0, self.deadline - time.monotonic())
+
+    def progressed(self) -> None:
+        if self.sliding and self.setbacks <= _SETBACKS_FORGIVEN:
+            self.deadline = time.monotonic() + self.timeout
+
+    def set_back(self) -> None:
+        """Work was lost. Moving the same bytes again and again is no progress."""
+        self.setbacks += 1
 
     @property
     def stall_timeout(self) -> float:

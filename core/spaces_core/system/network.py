@@ -96,6 +96,11 @@ def pid_namespace() -> str:
     return _namespace("pid")
 
 
+def process_name() -> str:
+    """How a reader introduces itself."""
+    return f"{socket.gethostname()}:{os.getpid()}"
+
+
 def host_id() -> str:
     """The same text in all processes that share a kernel and a loopback interface."""
     if given := settings.variable("HOST_ID"):

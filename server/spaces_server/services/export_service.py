@@ -135,7 +135,7 @@ class ExportService:
         self, reader: _Reader, kind: str, serial: int, piece_ids: Sequence[int]
     ) -> tuple[messages.Message, list[int]]:
         """Readers ask by piece, so they reach no memory of another space in this process."""
-        pieces = self._store.table.find_all(piece_ids)
+        pieces = self._store.table.find_all(piece_ids, old=True)
         if kind == messages.STATUS:
             return (kind, serial, self._refusals()), []
         if kind == messages.CHECK:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing
 from typing import Any, NoReturn
 
 import grpc
@@ -79,8 +80,9 @@ def _unary(
 def _handlers(service: SpaceService) -> grpc.GenericRpcHandler:
     async def read(data: bytes, context: _Context) -> AsyncIterator[bytes]:
         try:
-            async for reply in service.read(_parse(pb.ReadRequest, data)):
-                yield reply
+            async with aclosing(service.read(_parse(pb.ReadRequest, data))) as replies:
+                async for reply in replies:
+                    yield reply
         except errors.SpacesError as error:
             await _refuse(context, error)
 
@@ -93,6 +95,8 @@ def _handlers(service: SpaceService) -> grpc.GenericRpcHandler:
             "Read": grpc.unary_stream_rpc_method_handler(read),
             "Pin": _unary(service.pin, pb.PinRequest),
             "Unpin": _unary(service.unpin, pb.UnpinRequest),
+            "WatchPin": _unary(service.watch_pin, pb.UnpinRequest),
+            "GetMetrics": _unary(service.get_metrics, pb.MetricsRequest),
             "Leave": _unary(service.leave, pb.LeaveRequest),
         },
     )

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 
 from spaces_core import limits
 from spaces_core.errors import PeerUnavailableError
 from spaces_core.faults import fault_point
-from spaces_core.manifest import Region, Roster, RouteInfo
+from spaces_core.manifest import PinTerms, ReadTerms, Region, Roster, RouteInfo
 from spaces_core.seqlock import State
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos.codec import (
@@ -21,6 +22,7 @@ from spaces_protos.codec import (
     encode_state,
 )
 from spaces_server.store.store import RankStore
+from spaces_server.store.usage import reader_name
 
 _MAX_QUERIES = 16
 
@@ -77,14 +79,19 @@ class SpaceService:
         return encode_roster((await self._membership())[0])
 
     async def get_manifest(self, request: pb.ManifestRequest, seconds: float | None) -> pb.Manifest:
-        known = decode_state(request.known)
+        table, known = self._store.table, decode_state(request.known)
+        if request.HasField("old_version"):
+            old = table.old_records(request.old_version, self._access)
+            return encode_manifest(old, guards=not request.without_guards)
+        # A reader may be waiting for a hold to end that has only run out.
+        table.trim()
         if request.wait_seconds > 0:
             wait = min(request.wait_seconds, limits.MAX_WAIT_SECONDS)
             await self._wait_until(lambda: self._store.state() != known, wait)
         form, since = (request.columns, request.without_guards), known.manifest_version
         # Every other rank asks for the same, and encoding it each time would starve training.
         if self._encoded.get(form, ())[:2] != (since, self._store.state()):
-            manifest = self._store.table.manifest(since, self._access, by_id=not request.columns)
+            manifest = table.manifest(since, self._access, by_id=not request.columns)
             if request.columns:
                 message = encode_manifest(manifest, guards=not request.without_guards)
             else:
@@ -109,23 +116,59 @@ class SpaceService:
         async with self._queries:
             return await asyncio.wrap_future(localities(request.name, slices, seconds))
 
-    async def read(self, request: pb.ReadRequest) -> AsyncIterator[bytes]:
+    async def read(self, request: pb.ReadRequest) -> AsyncGenerator[bytes, None]:
         regions = [
             (r.piece, Region(tuple(r.start), tuple(r.step), tuple(r.length)))
             for r in request.regions
         ]
-        for reply in self._store.check_request(regions).replies():
-            if isinstance(reply, State):
-                reply = pb.ReadReply(state=encode_state(reply)).SerializeToString()
-            yield reply
+        checked = self._store.check_request(regions, ReadTerms(request.old, request.dtype))
+        task, reader = asyncio.current_task(), reader_name(request.reader)
+        assert task is not None
+        with checked.holding(partial(self._loop.call_soon_threadsafe, task.cancel)):
+            for reply in checked.replies():
+                if isinstance(reply, State):
+                    yield pb.ReadReply(state=encode_state(reply)).SerializeToString()
+                else:
+                    self._store.usage.served(reader, reply[1])
+                    yield reply[0]
 
     async def pin(self, request: pb.PinRequest, seconds: float | None) -> pb.PinReply:
-        version = self._store.pin(request.lease, request.version, request.seconds, request.renew)
+        terms = PinTerms(*(getattr(request, field) for field in PinTerms._fields))
+        version = self._store.pin(terms._replace(reader=(reader := reader_name(terms.reader))))
+        self._store.usage.served(reader, 0)
         return pb.PinReply(version=version, state=encode_state(self._store.state()))
 
     async def unpin(self, request: pb.UnpinRequest, seconds: float | None) -> pb.UnpinReply:
         self._store.unpin(request.lease)
+        self._wake_waiters()
         return pb.UnpinReply()
+
+    async def watch_pin(self, request: pb.UnpinRequest, seconds: float | None) -> pb.WatchPinReply:
+        store, lease = self._store, request.lease
+
+        def has_ended() -> bool:
+            return not store.is_pinned(lease) or bool(store.why_ended(lease))
+
+        try:
+            # Nothing tells of a lease that runs out.
+            while not has_ended():
+                await self._wait_until(has_ended, 1.0)
+        except asyncio.CancelledError:
+            store.unpin(lease)
+            raise
+        return pb.WatchPinReply(cause=store.why_ended(lease))
+
+    async def get_metrics(self, request: pb.MetricsRequest, seconds: float | None) -> pb.Metrics:
+        store, usage = self._store, self._store.usage
+        if request.copied_bytes:
+            usage.served(reader_name(request.reader), request.copied_bytes)
+            return pb.Metrics()
+        return pb.Metrics(
+            numbers=store.metrics(),
+            readers=usage.readers(),
+            pinned_by=store.versions.pinned_by(),
+            snapshotting=usage.snapshotting,
+        )
 
     async def leave(self, request: pb.LeaveRequest, seconds: float | None) -> pb.LeaveReply:
         roster, _ = await self._membership()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from spaces_core.errors import LimitError, ProtocolError, SpacesError
@@ -21,6 +22,8 @@ class Connection:
 
     def __init__(self, sock: socket.socket) -> None:
         self._sock = sock
+        # Is told of the tensors' bytes.
+        self.on_sent: Callable[[int], object] = int
         self._inbox = bytearray()
         self._status = bytearray(stream_frames.STATUS.size)
         self._status_vectors = libc.vectors_of(self._status)
@@ -53,16 +56,28 @@ class Connection:
 
     def accept(self, state: State, more: bool = False) -> None:
         self._status[:] = stream_frames.accepted(state)
-        self.send(self._status_vectors, more)
+        self._send(self._status_vectors, more)
 
     def refuse(self, error: SpacesError) -> None:
         status = stream_frames.refused(error)
-        self.send(Vectors.one(libc.address_of(status), len(status)))
+        self._send(Vectors.one(libc.address_of(status), len(status)))
 
-    def send(self, vectors: Vectors, more: bool = False) -> None:
+    def send_data(self, vectors: Vectors) -> None:
+        self._send(vectors, True, self.on_sent)
+
+    def cut(self) -> None:
+        """End a send from another thread."""
+        with suppress(OSError):
+            self._sock.shutdown(socket.SHUT_RDWR)
+
+    def _send(
+        self, vectors: Vectors, more: bool = False, sent: Callable[[int], object] = int
+    ) -> None:
         progress = time.monotonic()
         while (done := libc.send_some(self._sock.fileno(), vectors, more)) < vectors.nbytes:
             if done:
+                sent(done)
                 vectors, progress = vectors.after(done), time.monotonic()
             elif time.monotonic() - progress > _STALLED_SECONDS:
                 raise TimeoutError
+        sent(done)

@@ -21,7 +21,7 @@ import msgpack
 from spaces_core import limits
 from spaces_core.errors import LimitError, PeerUnavailableError, ProtocolError, SpacesError
 from spaces_core.interrupts import start_thread
-from spaces_core.manifest import PieceRegion, Region
+from spaces_core.manifest import PieceRegion, ReadTerms, Region
 from spaces_core.strided import Strided
 from spaces_core.system.iovec import MIN_RUN, Program, VectorList, Vectors, vectored_blocks
 from spaces_protos import stream_frames
@@ -31,6 +31,7 @@ from spaces_server.services.stream_connection import Connection
 from spaces_server.store.packing import PackBatch, PieceBytes, pack_batches
 from spaces_server.store.request import CheckedRequest
 from spaces_server.store.store import RankStore
+from spaces_server.store.usage import reader_name
 
 _log = logging.getLogger("spaces.server")
 
@@ -48,6 +49,9 @@ class _Reply(NamedTuple):
 
 
 def _steps(checked: CheckedRequest) -> Iterator[Vectors | PackBatch]:
+    if checked.dtype:
+        yield from pack_batches(checked.parts, dtype=checked.dtype)
+        return
     long_runs = cache(lambda source: source.runs().reach(MIN_RUN))
     for as_it_lies, parts in groupby(checked.parts, lambda p: p[0].is_cpu and long_runs(p[1])):
         yield from (_vectored if as_it_lies else pack_batches)(parts)
@@ -68,8 +72,15 @@ def _vectored(parts: Iterable[PieceBytes]) -> Iterator[Vectors]:
     yield pending.build()
 
 
-def _parse_regions(body: bytes) -> list[PieceRegion]:
-    entries: Any = _unpack(body, limits.MAX_REGIONS)
+def _parse_request(body: bytes) -> tuple[list[PieceRegion], ReadTerms]:
+    request = _unpack(body, limits.MAX_REGIONS)
+    if not isinstance(request, dict):
+        return _parse_regions(request), ReadTerms()
+    terms = ReadTerms(request.get("old") is True, str(request.get("dtype", "")))
+    return _parse_regions(request.get("regions")), terms
+
+
+def _parse_regions(entries: Any) -> list[PieceRegion]:
     if _all_of(tuple, [entries]) and _all_of(tuple, entries) and {*map(len, entries)} <= {4}:
         ids, lists = [entry[0] for entry in entries], [f for entry in entries for f in entry[1:]]
         if _all_of(tuple, lists) and _all_of(int, chain(ids, *lists)):
@@ -209,11 +220,23 @@ class StreamService:
         if not isinstance(hello, dict) or "protocol" not in hello:
             raise ProtocolError("The first frame must give the protocol and the token.")
         self._auth.admit(hello.get("token"), hello["protocol"] or 0, hello.get("incarnation"))
+        reader = reader_name(hello.get("reader"))
+        connection.on_sent = partial(self._store.usage.served, reader)
         connection.accept(self._store.state())
 
     def _answer(self, connection: Connection, request: bytes) -> None:
         try:
             checked, steps = self._reply_to(request)
+        except SpacesError as error:
+            connection.refuse(error)
+            return
+        with checked.holding(connection.cut):
+            self._send(connection, checked, steps)
+
+    def _send(
+        self, connection: Connection, checked: CheckedRequest, steps: Iterable[Vectors | PackBatch]
+    ) -> None:
+        try:
             before = checked.check()
         except SpacesError as error:
             connection.refuse(error)
@@ -222,9 +245,9 @@ class StreamService:
         try:
             for step in checked.packed(steps):
                 if isinstance(step, Vectors):
-                    connection.send(step, more=True)
+                    connection.send_data(step)
                 else:
-                    connection.send(Vectors.one(step.data_ptr(), step.nbytes), more=True)
+                    connection.send_data(Vectors.one(step.data_ptr(), step.nbytes))
         except SpacesError as error:
             # A status in mid-data would be taken for data. The reader learns the cause on retry.
             raise ConnectionAbortedError(str(error)) from None
@@ -239,7 +262,7 @@ class StreamService:
         if (reply := self._replies.get(request)) is not None:
             return reply
         free_count = self._store.seqlock.free_count
-        checked = self._store.check_request(_parse_regions(request))
+        checked = self._store.check_request(*_parse_request(request))
         reply = _Reply(checked, Program(lambda: _steps(checked), _STEPS_KEPT))
         with self._lock:
             if free_count == self._replies_free_count:

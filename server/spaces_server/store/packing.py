@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import torch
 
-from spaces_core.dtypes import CARRIERS
+from spaces_core.dtypes import CARRIERS, ITEMSIZE
 from spaces_core.strided import Strided
 from spaces_core.system import libc
 from spaces_core.system.copy_threads import Job, Pipeline, Work
@@ -38,8 +38,9 @@ def view_of(stored: StoredPiece, block: Strided) -> torch.Tensor:
 class PackBatch:
     """Blocks on one device that fit a staging buffer together, and so share one trip."""
 
-    def __init__(self, blocks: list[PieceBytes]) -> None:
-        self._blocks, self.device = blocks, blocks[0][0].storage.device
+    def __init__(self, blocks: list[PieceBytes], dtype: str) -> None:
+        """With a `dtype` to be sent as, the blocks all have one of their own."""
+        self._blocks, self._dtype, self.device = blocks, dtype, blocks[0][0].storage.device
         self._sizes = [block.nbytes for _, block in blocks]
         self.nbytes = sum(self._sizes)
         self.by_kernel = self.device.type == "cpu" and libc.can_read_self()
@@ -62,6 +63,14 @@ class PackBatch:
             self.device, partial(guard, pieces, partial(self._copy, packed))
         )
 
+    def as_sent(self, packed: torch.Tensor) -> torch.Tensor:
+        if not self._dtype:
+            return packed
+        values = packed.view(torch_dtype(self._blocks[0][0].geometry.dtype))
+        sent = staging_buffer()[: len(values) * ITEMSIZE[self._dtype]]
+        sent.view(torch_dtype(self._dtype)).copy_(values)
+        return sent
+
     def _copy(self, packed: torch.Tensor) -> None:
         # One that is contiguous is kept as its bytes.
         if (views := self._views) is None:
@@ -72,40 +81,49 @@ class PackBatch:
 
 
 def pack_batches(
-    parts: Iterable[PieceBytes], max_bytes: int = STAGING_BYTES
+    parts: Iterable[PieceBytes], max_bytes: int = STAGING_BYTES, dtype: str = ""
 ) -> Iterator[PackBatch]:
     """The parts in their order."""
     blocks: list[PieceBytes] = []
-    nbytes, device = 0, None
+    nbytes, kind = 0, None
     for stored, source in parts:
+        its_kind = stored.storage.device, dtype and stored.geometry.dtype
         for block in map(source.block, stageable_blocks(source, max_bytes)):
             full = nbytes + block.nbytes > max_bytes or len(blocks) == MAX_VECTORS
-            if blocks and (full or stored.storage.device != device):
-                yield PackBatch(blocks)
+            if blocks and (full or its_kind != kind):
+                yield PackBatch(blocks, dtype)
                 blocks, nbytes = [], 0
             blocks.append((stored, block))
-            nbytes, device = nbytes + block.nbytes, stored.storage.device
+            nbytes, kind = nbytes + block.nbytes, its_kind
     if blocks:
-        yield PackBatch(blocks)
+        yield PackBatch(blocks, dtype)
 
 
 def packed_ahead(
     steps: Iterable[PackBatch | Other], guard: Guard, pipeline: Pipeline
 ) -> Iterator[torch.Tensor | Other]:
     """The steps, with their bytes in place of the batches."""
-    started: deque[tuple[torch.Tensor | Other, Job | None]] = deque()
+    started: deque[tuple[Job | None, Callable[[], torch.Tensor | Other]]] = deque()
 
     def oldest() -> torch.Tensor | Other:
-        step, job = started.popleft()
+        job, result = started.popleft()
         pipeline.wait_for(job)
-        return step
+        return result()
 
     for step in steps:
-        started.append(step.start(guard, pipeline) if isinstance(step, PackBatch) else (step, None))
-        while started and (started[0][1] is None or len(started) > _AHEAD):
+        if isinstance(step, PackBatch):
+            packed, job = step.start(guard, pipeline)
+            started.append((job, partial(step.as_sent, packed)))
+        else:
+            started.append((None, partial(_itself, step)))
+        while started and (started[0][0] is None or len(started) > _AHEAD):
             yield oldest()
     while started:
         yield oldest()
+
+
+def _itself(step: Other) -> Other:
+    return step
 
 
 def _read_own(stored: StoredPiece, block: Strided, address: int) -> None:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
 from spaces_core import limits
+from spaces_core.dtypes import narrows
 from spaces_core.errors import (
     DeviceError,
+    DtypeError,
     LayoutError,
     LimitError,
     PeerUnavailableError,
@@ -16,11 +20,12 @@ from spaces_core.errors import (
     storage_moved,
 )
 from spaces_core.faults import fault_point
-from spaces_core.manifest import Geometry, PieceRegion, Region
+from spaces_core.manifest import Geometry, PieceRegion, ReadTerms, Region
 from spaces_core.seqlock import State, undisturbed
 from spaces_core.strided import Strided
 from spaces_core.system import libc
 from spaces_core.system.copy_threads import Pipeline, finish_queued
+from spaces_server.store.old_snapshots import Hold
 from spaces_server.store.packing import (
     Other,
     PackBatch,
@@ -50,12 +55,17 @@ def _locate(stored: StoredPiece, region: Region, rank: int) -> Strided:
     return geometry.locate(region)
 
 
+def _is_snapshot(piece: StoredPiece) -> bool:
+    return piece.geometry.frozen and not piece.name.startswith(limits.INTERNAL_PREFIX)
+
+
 class CheckedRequest:
     """Regions that lie inside registered pieces. It keeps those pieces' storages alive."""
 
     def __init__(
         self,
         regions: Sequence[PieceRegion],
+        terms: ReadTerms,
         rank: int,
         table: Table,
         versions: Versions,
@@ -69,7 +79,8 @@ class CheckedRequest:
         self._rank, self._table, self._versions, self._seqlock = rank, table, versions, seqlock
         self._free_count = seqlock.free_count
         self._ids = [piece_id for piece_id, _ in regions]
-        found = table.find_all(self._ids)
+        self._old, self.dtype = terms
+        found = table.find_all(self._ids, old=self._old)
         self.parts: list[PieceBytes] = []
         located: dict[tuple[Geometry, Region], Strided] = {}
         for stored, (_, region) in zip(found, regions):
@@ -80,6 +91,26 @@ class CheckedRequest:
             {(id(p.storage), p.storage_address, p.storage_bytes): p for p in found}.values()
         )
         self._live = any(stored.frozen_version is None for stored in found)
+        self._snapshot = next(
+            (piece.frozen_version for piece in found if _is_snapshot(piece)), None
+        )
+        for geometry, _ in located if self.dtype else ():
+            if geometry.neg or not narrows(geometry.dtype, self.dtype):
+                raise DtypeError(
+                    f"Rank {rank} cannot send {geometry.dtype} as {self.dtype[:20]!r}."
+                )
+
+    @contextmanager
+    def holding(self, dropped: Callable[[], object]) -> Iterator[None]:
+        """Count as a reader of its snapshot. `dropped` must end the request, without waiting."""
+        if self._snapshot is None:
+            yield
+            return
+        try:
+            self._table.hold(key := object(), Hold(self._snapshot, math.inf, dropped))
+            yield
+        finally:
+            self._table.release(key)
 
     def check(self, before: State | None = None) -> State:
         """Call it before the bytes, and after them with what it gave the first time."""
@@ -89,7 +120,7 @@ class CheckedRequest:
             raise RacedError(f"Rank {self._rank} was inside update() during the read.")
         # A frozen piece that is withdrawn on the way stays valid: this request holds its memory.
         if state.free_count != self._free_count and (self._live or before is None):
-            self._table.find_all(self._ids)
+            self._table.find_all(self._ids, old=self._old)
             self._free_count = state.free_count
         if moved is not None:
             raise storage_moved(moved.name, self._rank)
@@ -113,16 +144,19 @@ class CheckedRequest:
         except DeviceError as error:
             raise PeerUnavailableError(str(error)) from None
 
-    def replies(self) -> Iterator[bytes | State]:
-        """The bytes as serialised gRPC replies, then the state that vouches for them."""
-        before, batches = self.check(), pack_batches(self.parts, _REPLY_BYTES)
+    def replies(self) -> Iterator[tuple[bytes, int] | State]:
+        """gRPC replies, each with its count of bytes, then the state that vouches for them."""
+        before, batches = self.check(), pack_batches(self.parts, _REPLY_BYTES, self.dtype)
         try:
             # The kernel writes straight into a reply.
-            for step in self.packed(_by_kernel(b) if b.by_kernel else b for b in batches):
-                if not isinstance(step, bytes):
+            steps = (_by_kernel(b) if b.by_kernel and not self.dtype else b for b in batches)
+            for step in self.packed(steps):
+                if self._live and not undisturbed(before, self._seqlock.state()):
+                    self.check(before)
+                if not isinstance(step, tuple):
                     reply, address = data_reply(step.nbytes)
                     libc.copy_memory(address, step.data_ptr(), step.nbytes)
-                    step = reply
+                    step = reply, step.nbytes
                 yield step
         except OSError:
             # The copy met unmapped memory, and the check raises the error that says why.
@@ -144,10 +178,10 @@ class CheckedRequest:
             checked()
 
 
-def _by_kernel(batch: PackBatch) -> bytes:
+def _by_kernel(batch: PackBatch) -> tuple[bytes, int]:
     reply, address = data_reply(batch.nbytes)
     batch.read_into(address)
-    return reply
+    return reply, batch.nbytes
 
 
 def data_reply(nbytes: int) -> tuple[bytes, int]:

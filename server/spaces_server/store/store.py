@@ -2,27 +2,47 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from spaces_core.board import MANIFEST_SLOT
-from spaces_core.manifest import Manifest, PieceRegion, RouteInfo
+from spaces_core.manifest import (
+    DROPPED,
+    MAX_HOLD,
+    Manifest,
+    PieceRegion,
+    PinTerms,
+    ReadTerms,
+    RouteInfo,
+)
 from spaces_core.seqlock import State
 from spaces_protos.codec import encode_manifest
+from spaces_server.store.old_snapshots import Hold
 from spaces_server.store.request import CheckedRequest
 from spaces_server.store.seqlock import Seqlock
 from spaces_server.store.storage_probe import storage_layout
 from spaces_server.store.table import Table
+from spaces_server.store.usage import Usage
+from spaces_server.store.version_rules import VersionRules, check_lease
 from spaces_server.store.versions import Versions
+
+_PLAIN = ReadTerms()
+_DROPS_KEPT = 1024
 
 
 class RankStore:
     """What the services serve, and what this process's own client reads without them."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, version: int = 0, max_hold: float = math.inf) -> None:
         self.rank = rank
-        self.seqlock = Seqlock()
+        self.seqlock, self.usage = Seqlock(), Usage()
         self.table = Table(rank, self.seqlock)
-        self.versions = Versions(rank, self.seqlock, self.table)
+        rules = VersionRules(rank, version, max_hold)
+        self.versions = Versions(rules, self.seqlock, self.table, self.usage)
+        # The last leases whose snapshots were dropped.
+        self._dropped: dict[int, None] = {}
 
     def memory_access(self) -> RouteInfo:
         """What the direct route needs to know, or nothing if it cannot work here."""
@@ -36,6 +56,33 @@ class RankStore:
         message = encode_manifest(self.manifest(since), guards=True, level=0)
         self.seqlock.board.post(MANIFEST_SLOT, since, message.SerializeToString())
 
+    def is_pinned(self, lease: int) -> bool:
+        return self.versions.is_pinned(lease) or self.table.held(lease) is not None
+
+    def why_ended(self, lease: int) -> str:
+        """Empty unless this rank has ended the pin."""
+        if self.versions.is_broken(lease):
+            return MAX_HOLD
+        return DROPPED if lease in self._dropped else ""
+
+    def metrics(self) -> dict[str, float]:
+        usage, pinned_by = self.usage, self.versions.pinned_by()
+        return {
+            "version": self.versions.version,
+            "bytes_served": usage.bytes_served,
+            "readers": len(usage.readers()),
+            "pins": len(pinned_by),
+            "seconds_held": usage.seconds_held + self.versions.held_for(),
+            "updates_held": usage.updates_held,
+            "holds_broken": usage.holds_broken,
+            "old_snapshots": len({copy.version for copy in self.table.old_copies}),
+        }
+
+    def _note_drop(self, lease: int) -> None:
+        self._dropped[lease] = None
+        for forgotten in list(self._dropped)[:-_DROPS_KEPT]:
+            self._dropped.pop(forgotten, None)
+
     def close(self) -> None:
         self.seqlock.wipe()
         self.versions.close()
@@ -47,16 +94,31 @@ class RankStore:
         return self.seqlock.state()
 
     def manifest(self, since: int) -> Manifest:
-        return self.table.manifest(since, self.memory_access())
+        return self.table.manifest(since, self.memory_access()._replace(keeps_snapshots=True))
 
-    def check_request(self, regions: Sequence[PieceRegion]) -> CheckedRequest:
-        return CheckedRequest(regions, self.rank, self.table, self.versions, self.seqlock)
+    def old_records(self, version: int) -> Manifest:
+        return self.table.old_records(version, RouteInfo())
 
-    def pin(self, lease: int, version: int, seconds: float, renew: bool) -> int:
-        return self.versions.pin(lease, version, seconds, renew)
+    def check_request(
+        self, regions: Sequence[PieceRegion], terms: ReadTerms = _PLAIN
+    ) -> CheckedRequest:
+        return CheckedRequest(regions, terms, self.rank, self.table, self.versions, self.seqlock)
+
+    def pin(self, terms: PinTerms) -> int:
+        check_lease(terms.seconds, self.rank)
+        version = terms.version if terms.snapshot_only else self.versions.pin(terms)
+        if not terms.snapshot:
+            return version
+        held = self.table.held(terms.lease) if terms.renew else version
+        if held is None:
+            return version
+        self._dropped.pop(terms.lease, None)
+        hold = Hold(held, time.monotonic() + terms.seconds, partial(self._note_drop, terms.lease))
+        return max(version, self.table.hold(terms.lease, hold, terms.snapshot, old=terms.old))
 
     def unpin(self, lease: int) -> None:
         self.versions.unpin(lease)
+        self.table.release(lease)
 
     def updating_here(self) -> bool:
         return self.versions.updating_here()

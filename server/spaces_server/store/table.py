@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+import time
+from collections import ChainMap, deque
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from operator import attrgetter
 
 import numpy as np
 
+from spaces_core.arrays import Ints
 from spaces_core.boxes import Box
-from spaces_core.errors import DtypeError, LayoutError, PieceGoneError
+from spaces_core.errors import DtypeError, LayoutError, LimitError, PieceGoneError
 from spaces_core.interrupts import completely
-from spaces_core.limits import INTERNAL_PREFIX
+from spaces_core.limits import INTERNAL_PREFIX, MAX_LEASES
 from spaces_core.manifest import FIELDS, Geometry, Manifest, Numbering, RouteInfo
 from spaces_server.store.box_index import BoxIndex
+from spaces_server.store.old_snapshots import Hold, OldCopy, retired, trimmed
 from spaces_server.store.pieces import Shard, StoredPiece
 from spaces_server.store.seqlock import Seqlock
 
@@ -25,6 +28,14 @@ _REMOVALS_KEPT = 1 << 16
 _SCANNED = 8
 
 Place = tuple[str, Box]
+
+
+def _records(pieces: list[StoredPiece]) -> Ints:
+    """It sorts the pieces by entry."""
+    pieces.sort(key=attrgetter("entry"))
+    return (
+        np.frombuffer(b"".join([piece.record for piece in pieces]), np.int64).reshape(-1, FIELDS).T
+    )
 
 
 class Table:
@@ -42,14 +53,23 @@ class Table:
         # The manifest version, the piece's id, and its entry unless another piece took that over.
         self._removals: deque[tuple[int, int, int]] = deque()
         self._forgotten = 0
+        self.old_copies: list[OldCopy] = []
+        self._holds: dict[Hashable, Hold] = {}
         self.numbering = Numbering()
         # Whether the mapped route is open. It is set before anything is published.
         self.exporting = False
 
     def publish(
-        self, shards: Sequence[Shard], drop: Iterable[Place] = (), frozen_version: int | None = None
+        self,
+        shards: Sequence[Shard],
+        drop: Iterable[Place] = (),
+        frozen_version: int | None = None,
+        keep: int = 0,
     ) -> None:
-        """Withdraw the boxes in `drop` and add `shards`: all of it in one step, or none."""
+        """Withdraw the boxes in `drop` and add `shards`: all of it in one step, or none.
+
+        A snapshot gives `keep`: how many versions of its names stay readable.
+        """
         added: dict[Place, StoredPiece] = {}
         names = set()
         for shard in shards:
@@ -65,15 +85,20 @@ class Table:
                 for place in gone.keys() & added.keys():
                     if gone[place].same_memory(added[place]):
                         del gone[place], added[place]
-            self._commit(gone, added, self.numbering)
+            old = self.old_copies
+            if keep > 1 or (keep and (old or self._holds)):
+                old = retired(old, gone.values(), names, keep)
+                old = trimmed(old, self._holds, time.monotonic())
+            self._commit(gone, added, self.numbering, old)
         self._seqlock.announce()
 
     def withdraw(self, names: Iterable[str] | None = None) -> None:
         """Remove every piece of these names, or of all names."""
+        names = None if names is None else list(names)
         with self._lock:
-            self._commit(
-                self._placed(self._by_name if names is None else names), {}, self.numbering
-            )
+            gone = self._placed(self._by_name if names is None else names)
+            old = [c for c in self.old_copies if names is not None and c.names.isdisjoint(names)]
+            self._commit(gone, {}, self.numbering, old)
         self._seqlock.announce()
 
     def renumber(self, numbering: Numbering) -> None:
@@ -84,7 +109,43 @@ class Table:
                 # New ids make every reader fetch the manifest before it reads live pieces again.
                 public = self._placed(n for n in self._by_name if not n.startswith(INTERNAL_PREFIX))
                 live = {at: piece for at, piece in public.items() if piece.frozen_version is None}
-            self._commit(live, {at: piece.reissued() for at, piece in live.items()}, numbering)
+            reissued = {at: piece.reissued() for at, piece in live.items()}
+            self._commit(live, reissued, numbering, self.old_copies)
+
+    def hold(self, key: Hashable, hold: Hold, name: str = "", *, old: bool = True) -> int:
+        """Keep a version of the snapshots once it is replaced. Gives which.
+
+        With a `name`, that is its newest version, unless the one asked for is `old` or is to come.
+        """
+        with self._lock:
+            if key not in self._holds and len(self._holds) >= MAX_LEASES:
+                raise LimitError(f"Rank {self._rank} has too many readers of its snapshots.")
+            if not (
+                old and any(c.version == hold.version and name in c.names for c in self.old_copies)
+            ):
+                versions = [piece.frozen_version or 0 for piece in self.pieces(name)]
+                hold = hold._replace(version=max([hold.version, *versions]))
+            self._holds[key] = hold
+        self.trim()
+        return hold.version
+
+    def held(self, key: Hashable) -> int | None:
+        """The version of a hold that is in force."""
+        hold = self._holds.get(key)
+        return hold.version if hold is not None and hold.expires > time.monotonic() else None
+
+    def release(self, key: Hashable) -> None:
+        with self._lock:
+            self._holds.pop(key, None)
+        self.trim()
+
+    def trim(self) -> None:
+        """Drop the old snapshots that nobody holds any more."""
+        if any(copy.past_keep for copy in self.old_copies):
+            with self._lock:
+                old = trimmed(self.old_copies, self._holds, time.monotonic())
+                self._commit({}, {}, self.numbering, old)
+            self._seqlock.announce()
 
     def pieces(self, name: str) -> list[StoredPiece]:
         return list(self._by_name.get(name, {}).values())
@@ -97,13 +158,21 @@ class Table:
         with self._lock:
             return list(self._placed(names))
 
-    def find_all(self, piece_ids: Iterable[int]) -> list[StoredPiece]:
+    def find_all(self, piece_ids: Iterable[int], *, old: bool = False) -> list[StoredPiece]:
         """Look pieces up with no change half made, which is what a new free count calls for."""
         with self._lock:
+            pieces: Mapping[int, StoredPiece] = self._by_id
+            if old and self.old_copies:
+                pieces = ChainMap(self._by_id, *(copy.pieces for copy in self.old_copies))
             try:
-                return list(map(self._by_id.__getitem__, piece_ids))
+                return list(map(pieces.__getitem__, piece_ids))
             except KeyError as missing:
                 raise PieceGoneError(f"Rank {self._rank} has no piece {missing}.") from None
+
+    def old_records(self, version: int, access: RouteInfo) -> Manifest:
+        """Those of the old snapshots of a version, in a manifest that describes no entry."""
+        pieces = [p for c in self.old_copies if c.version == version for p in c.pieces.values()]
+        return Manifest(self._seqlock.state(), False, _records(pieces), [], [], [], [], access)
 
     def manifest(self, since: int, access: RouteInfo, *, by_id: bool = False) -> Manifest:
         """The changes after manifest version `since`, or everything if those are not all known.
@@ -119,21 +188,22 @@ class Table:
             pieces = list(itertools.takewhile(lambda piece: piece.since > since, newest))
             gone = itertools.takewhile(lambda removal: removal[0] > since, reversed(self._removals))
             removed = [] if complete else [old[1] if by_id else old[2] for old in gone]
-        pieces.sort(key=attrgetter("entry"))
-        records = np.frombuffer(b"".join([piece.record for piece in pieces]), np.int64)
+            old_snapshots = tuple(copy.summary() for copy in self.old_copies)
+        records = _records(pieces)
         described = pieces if by_id else [piece for piece in pieces if piece.entry_since > since]
         geometries: dict[Geometry, int] = {}
         geometry_of = [geometries.setdefault(p.geometry, len(geometries)) for p in described]
         return Manifest(
             state,
             complete,
-            records.reshape(-1, FIELDS).T,
+            records,
             [piece.name for piece in described],
             list(geometries),
             geometry_of,
             list(filter(None, removed)),
             access,
             numbering,
+            old_snapshots,
         )
 
     def _placed(self, names: Iterable[str]) -> dict[Place, StoredPiece]:
@@ -182,17 +252,22 @@ class Table:
         )
 
     def _commit(
-        self, gone: dict[Place, StoredPiece], added: dict[Place, StoredPiece], numbering: Numbering
+        self,
+        gone: dict[Place, StoredPiece],
+        added: dict[Place, StoredPiece],
+        numbering: Numbering,
+        old_copies: list[OldCopy],
     ) -> None:
-        if not gone and not added and numbering == self.numbering:
+        released = bool(gone) or old_copies != self.old_copies
+        if not released and not added and numbering == self.numbering:
             return
         manifest_version = self._seqlock.manifest_version + 1
         for place, piece in added.items():
             piece.enter(next(self._ids), manifest_version, gone.get(place))
 
         def apply() -> None:
-            self._seqlock.revise(manifest_version, released=bool(gone))
-            self.numbering = numbering
+            self._seqlock.revise(manifest_version, released=released)
+            self.numbering, self.old_copies = numbering, old_copies
             for place, old in gone.items():
                 self._by_id.pop(old.id, None)
                 lives_on = place in added and added[place].entry == old.entry

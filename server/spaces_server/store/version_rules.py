@@ -16,6 +16,7 @@ one, and its next update then waits until the pin is released or its lease runs 
   will publish, so only the pins that were already there hold it back.
 - Readers do not starve. A pin on a coming version is in force the moment that it is published,
   and its lease starts afresh then, however long the update took.
+- With `max_hold`, an update that has waited so long ends the pins in force, and goes on.
 
 Pins only help a read to finish. That its bytes are of one version rests on spaces_core.seqlock.
 The reader's half is spaces_client.read.rules.
@@ -23,28 +24,44 @@ The reader's half is spaces_client.read.rules.
 
 from __future__ import annotations
 
+import math
+from collections import deque
 from collections.abc import Hashable
 from typing import NamedTuple
 
 from spaces_core import limits
-from spaces_core.errors import LimitError, VersionConflictError
+from spaces_core.errors import LimitError, VersionConflictError, held_too_long
 from spaces_core.manifest import Numbering
+
+_BROKEN_KEPT = 1024
 
 
 class Lease(NamedTuple):
     version: int
     expires: float
     seconds: float
+    reader: str = ""
+
+
+def check_lease(seconds: float, rank: int) -> None:
+    if not 0 < seconds <= limits.MAX_LEASE_SECONDS:
+        raise LimitError(
+            f"A lease of {seconds} s was asked of rank {rank}. Ask for more than 0 and at most "
+            f"{limits.MAX_LEASE_SECONDS:g} s, and renew it."
+        )
 
 
 class VersionRules:
     """Updates that overlap, nested or on several threads, publish one version together."""
 
-    def __init__(self, rank: int) -> None:
-        self._rank = rank
-        self.version, self.writing = 0, False
+    def __init__(self, rank: int, version: int = 0, max_hold: float = math.inf) -> None:
+        self.rank, self._max_hold = rank, max_hold
+        self.version, self.writing = version, False
         self.numbering = Numbering()
         self.leases: dict[int, Lease] = {}
+        # The last pins that `max_hold` has ended, and since when an update has been waiting.
+        self.broken: deque[int] = deque(maxlen=_BROKEN_KEPT)
+        self.held_since: float | None = None
         self._open: set[Hashable] = set()
         # The version that a waiting, running or failed update is heading for.
         self._coming = 0
@@ -58,7 +75,7 @@ class VersionRules:
         """An update wants to write, and to publish `version` or else the next one."""
         if version is not None and not self.version < version <= limits.MAX_VERSION:
             raise VersionConflictError(
-                f"Rank {self._rank} is at version {self.version} and cannot update to {version}. "
+                f"Rank {self.rank} is at version {self.version} and cannot update to {version}. "
                 "Versions only rise, and stay below 2**62."
             )
         if not self._open:
@@ -68,14 +85,22 @@ class VersionRules:
         self._coming = version or self._coming
         self._open.add(update)
 
+    def in_force(self, now: float) -> dict[int, Lease]:
+        """The pins that hold back an update."""
+        self._forget_expired(now)
+        return {key: pin for key, pin in self.leases.items() if pin.version <= self.version}
+
     def try_start(self, now: float) -> float:
         """Start writing and give 0, or give the seconds until the last pin in force runs out."""
-        if self.leases and not self.writing:
-            self._forget_expired(now)
-            ends = [pin.expires for pin in self.leases.values() if pin.version <= self.version]
-            if ends:
-                return max(ends) - now
-        self.writing = True
+        if self.leases and not self.writing and (pins := self.in_force(now)):
+            self.held_since = now if self.held_since is None else self.held_since
+            until = min(max(pin.expires for pin in pins.values()), self.held_since + self._max_hold)
+            if until > now:
+                return until - now
+            for key in pins:
+                self.broken.append(key)
+                del self.leases[key]
+        self.writing, self.held_since = True, None
         return 0.0
 
     def end(self, update: Hashable, now: float, *, done: bool) -> None:
@@ -92,14 +117,15 @@ class VersionRules:
             self.numbering = self._next_numbering()
             self.version, self.writing, self._missed = self._coming, False, False
         self._open.remove(update)
+        self.held_since = self.held_since if self._open else None
 
-    def pin(self, lease: int, version: int, seconds: float, now: float, *, renew: bool) -> int:
+    def pin(
+        self, lease: int, version: int, seconds: float, now: float, *, renew: bool, reader: str = ""
+    ) -> int:
         """Place, move or renew a pin. Gives the version at which the rank will be held."""
-        if not 0 < seconds <= limits.MAX_LEASE_SECONDS:
-            raise LimitError(
-                f"A lease of {seconds} s was asked of rank {self._rank}. Ask for more than 0 and "
-                f"at most {limits.MAX_LEASE_SECONDS:g} s, and renew it."
-            )
+        check_lease(seconds, self.rank)
+        if lease in self.broken:
+            raise held_too_long(self.rank)
         old = self.leases.get(lease)
         if old is not None and old.expires <= now:
             old = None
@@ -113,7 +139,7 @@ class VersionRules:
         if old is None and not renew:
             self._make_room(now)
         if old is not None or not renew:
-            self.leases[lease] = Lease(version, now + seconds, seconds)
+            self.leases[lease] = Lease(version, now + seconds, seconds, reader)
         return version
 
     def unpin(self, lease: int) -> None:
@@ -137,5 +163,5 @@ class VersionRules:
             self._forget_expired(now)
         if len(self.leases) >= limits.MAX_LEASES:
             raise LimitError(
-                f"Rank {self._rank} already has {limits.MAX_LEASES} pins. Run fewer reads at once."
+                f"Rank {self.rank} already has {limits.MAX_LEASES} pins. Run fewer reads at once."
             )

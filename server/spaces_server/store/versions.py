@@ -6,6 +6,7 @@ on too: the sequence stays odd until its events have passed.
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -15,30 +16,40 @@ from spaces_core import limits
 from spaces_core.errors import DeviceError, RacedError
 from spaces_core.faults import fault_point
 from spaces_core.interrupts import start_thread_soon, with_cleanup
-from spaces_core.manifest import Numbering
+from spaces_core.manifest import Numbering, PinTerms
 from spaces_core.seqlock import sequence_of
 from spaces_core.system import devices
 from spaces_core.system.wakeups import Wakeups
+from spaces_core.wording import some
 from spaces_server.store.seqlock import Seqlock
 from spaces_server.store.table import Table
+from spaces_server.store.usage import Usage
 from spaces_server.store.version_rules import VersionRules
 
+_log = logging.getLogger("spaces.server")
+
 _IDLE_SECONDS = 10.0
+_WARN_SECONDS = 1.0
+_HELD = (
+    "Rank %d has waited a second to update its tensors, which are being read by %s. Readers of a "
+    "snapshot() delay no step, and Spaces(max_hold=) limits this wait."
+)
 
 
 class Versions:
     """The lock guards the rules, the sequence word, the events and the start of a copy."""
 
-    def __init__(self, rank: int, seqlock: Seqlock, table: Table) -> None:
-        self._rank, self._seqlock, self._table = rank, seqlock, table
+    def __init__(self, rules: VersionRules, seqlock: Seqlock, table: Table, usage: Usage) -> None:
+        self._rank, self._seqlock, self._table, self._usage = rules.rank, seqlock, table, usage
         self._lock, self._wakeups = threading.Lock(), Wakeups()
-        self._rules = VersionRules(rank)
+        self._rules = rules
         # The thread of each update that is open.
         self._threads: dict[Hashable, int] = {}
         self._copying: set[int] = set()
         # After the kernels of updates that have ended.
         self._events: list[devices.Event] = []
         self._watching, self._closed = threading.Lock(), False
+        self._mirror()
 
     @property
     def version(self) -> int:
@@ -56,14 +67,7 @@ class Versions:
         with self._lock:
             self._rules.request(update, version, for_snapshot=for_snapshot)
             self._threads[update] = threading.get_ident()
-        while True:
-            with self._lock:
-                count, pause = self._wakeups.count, self._rules.try_start(time.monotonic())
-                self._mirror()
-            if not pause:
-                break
-            fault_point("update.held")
-            self._wakeups.wait(count, pause)
+        count = self._await_readers()
         deadline = time.monotonic() + limits.LEASE_SECONDS
         while self._copying and (pause := deadline - time.monotonic()) > 0:
             self._wakeups.wait(count, pause)
@@ -98,11 +102,32 @@ class Versions:
         """Whether the calling thread is inside an update."""
         return threading.get_ident() in self._threads.values()
 
-    def pin(self, lease: int, version: int, seconds: float, renew: bool = False) -> int:
+    def pin(self, terms: PinTerms) -> int:
+        lease, version, seconds, renew, reader, *_ = terms
         with self._lock:
-            version = self._rules.pin(lease, version, seconds, time.monotonic(), renew=renew)
+            now = time.monotonic()
+            version = self._rules.pin(lease, version, seconds, now, renew=renew, reader=reader)
         self._wakeups.notify()
         return version
+
+    def is_pinned(self, lease: int) -> bool:
+        pin = self._rules.leases.get(lease)
+        return pin is not None and (self._rules.writing or pin.expires > time.monotonic())
+
+    def is_broken(self, lease: int) -> bool:
+        """Whether `max_hold` has ended that pin."""
+        with self._lock:
+            return lease in self._rules.broken
+
+    def pinned_by(self) -> list[str]:
+        """The readers that would hold back an update."""
+        with self._lock:
+            return self._readers(time.monotonic())
+
+    def held_for(self) -> float:
+        """How long an update has been waiting."""
+        since = self._rules.held_since
+        return 0.0 if since is None else time.monotonic() - since
 
     def unpin(self, lease: int) -> None:
         with self._lock:
@@ -131,6 +156,38 @@ class Versions:
             self._wakeups.notify()
 
         with_cleanup(guarded, leave)
+
+    def _await_readers(self) -> int:
+        """Gives the count of wake-ups at which the update began."""
+        started, usage, warned = time.monotonic(), self._usage, False
+        waited = False
+        while True:
+            with self._lock:
+                count, now = self._wakeups.count, time.monotonic()
+                readers = self._readers(now) if self._rules.leases else []
+                pause = self._rules.try_start(now)
+                self._mirror()
+            if not pause:
+                break
+            if not warned and now - started >= _WARN_SECONDS:
+                warned = True
+                _log.warning(_HELD, self._rank, some(readers))
+            waited = True
+            fault_point("update.held")
+            self._wakeups.wait(
+                count, pause if warned else min(pause, started + _WARN_SECONDS - now)
+            )
+        if waited:
+            usage.updates_held += 1
+            usage.seconds_held += now - started
+        if readers:
+            usage.holds_broken += 1
+            self._seqlock.announce()
+        return count
+
+    def _readers(self, now: float) -> list[str]:
+        pins = {} if self._rules.writing else self._rules.in_force(now)
+        return sorted({pin.reader for pin in pins.values()})
 
     def _watch(self) -> None:
         if not self._watching.acquire(blocking=False):

@@ -115,7 +115,7 @@ def _try(client: Client, route: Route) -> tuple[bool, str | None]:
         return False, route.closed
     try:
         # A request for nothing goes all the way, and cannot lose a race with an update.
-        attempt = ReadAttempt([], NO_COPIES.slots, NO_RECORDS, client.begin(), lambda: None)
+        attempt = ReadAttempt([], NO_COPIES.slots, NO_RECORDS, client.begin())
         route.prepare(NO_COPIES)(attempt)
         refusals = route.refusals(attempt.op) if isinstance(route, MappedRoute) else []
     except SpacesError as error:

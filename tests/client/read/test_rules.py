@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from spaces_client.locate.channel import Credentials, RankChannel
 from spaces_client.locate.peer import Peer, PeerFailedError
-from spaces_client.read.rules import ReadRules, Step
+from spaces_client.read.rules import ANY, Goal, ReadRules, Step, Wanted
 from spaces_client.read.schedule import REUSABLE, ReadPlan
 from spaces_core.errors import (
     PeerUnavailableError,
@@ -89,7 +89,9 @@ class Read:
     def __init__(self, world, floor, hold):
         self.world, self.lease, self.hold = world, len(world.reads) + 1, hold
         self.deadline = world.now + TIMEOUT
-        self.rules = ReadRules(floor, REUSABLE, self.deadline, LEASE, hold=hold)
+        self.rules = ReadRules(
+            Wanted(floor), REUSABLE, self.deadline, LEASE, goal=Goal.HELD if hold else Goal.COPIED
+        )
         self.peers = [peer_of(rank) for rank in range(3)]
         self.route_generation, self.outcome = 0, None
         self.steps = self.run()
@@ -157,8 +159,9 @@ class Read:
             before = owner.state()
             for cell in range(2):
                 self.values.append(owner.cells[cell])
-                for pinned in self.rules.progressed(self.world.now):
-                    self.send_pin(pinned, {}, renew=True)
+                pinned, renew = self.rules.progressed(self.world.now)
+                for one in sorted(pinned, key=lambda peer: peer.rank):
+                    self.send_pin(one, {}, renew=renew)
                 yield
             if not owner.alive:
                 raise PeerFailedError(peer, WrongPeerError("gone"))
@@ -300,7 +303,7 @@ class TestAtLength(World.TestCase):
 
 
 def test_an_owner_that_outruns_a_reader_is_asked_to_hold_its_snapshot():
-    peer, rules = peer_of(0), ReadRules(0, REUSABLE, TIMEOUT, LEASE)
+    peer, rules = peer_of(0), ReadRules(ANY, REUSABLE, TIMEOUT, LEASE)
     for version, served in enumerate([False, False, True]):
         assert rules.plan_options(0).served is served
         assert rules.planned(plan_of(frozen={version: {peer}}), 0) is Step.COPY
@@ -312,7 +315,7 @@ def test_an_owner_that_outruns_a_reader_is_asked_to_hold_its_snapshot():
 
 def test_a_member_gives_up_on_a_dead_rank_once_the_others_have_been_asked():
     dead, other = members = [peer_of(0), peer_of(1)]
-    rules = ReadRules(0, REUSABLE, TIMEOUT, LEASE, members)
+    rules = ReadRules(ANY, REUSABLE, TIMEOUT, LEASE, members)
     rules.planned(plan_of([dead]), 0)
     for now in (1, 2):
         assert rules.failed(dead, WrongPeerError("gone"), "w", now) is Step.FAIL_OVER
@@ -322,7 +325,7 @@ def test_a_member_gives_up_on_a_dead_rank_once_the_others_have_been_asked():
 
 
 def test_a_pin_from_an_earlier_plan_moves_up_with_the_others():
-    old, new, rules = peer_of(0), peer_of(1), ReadRules(0, REUSABLE, TIMEOUT, LEASE)
+    old, new, rules = peer_of(0), peer_of(1), ReadRules(ANY, REUSABLE, TIMEOUT, LEASE)
     rules.planned(plan_of([old]), 0)
     rules.raced(0)
     rules.pinned(dict.fromkeys(rules.start_pinning(0), 0), 0)

@@ -306,7 +306,7 @@ def test_snapshots_without_updates_are_never_mixed(lab, route):
     assert version >= 8
 
 
-@pytest.mark.parametrize(("ranks", "routes", "used"), [(1, None, "stream"), (5, ["grpc"], "grpc")])
+@pytest.mark.parametrize(("ranks", "routes", "used"), [(1, None, "mapped"), (5, ["grpc"], "grpc")])
 def test_a_slow_reader_gets_a_whole_snapshot(lab, ranks, routes, used):
     def snapshot(me):
         me.count = getattr(me, "count", -1) + 1

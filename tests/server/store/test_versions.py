@@ -7,6 +7,7 @@ import pytest
 from spaces_core import limits
 from spaces_core.errors import LimitError, VersionConflictError
 from spaces_core.faults import inject
+from spaces_core.manifest import PinTerms
 from spaces_server.store.store import RankStore
 from spaces_server.store.version_rules import VersionRules
 
@@ -83,7 +84,7 @@ def test_limits(rules):
 @pytest.mark.parametrize("release", [lambda store: store.unpin(1), RankStore.close])
 def test_a_held_update_goes_on_when_its_pin_does(release):
     store, held = RankStore(0), threading.Event()
-    store.pin(1, 0, 60, False)
+    store.pin(PinTerms(1, 0, 60))
     with inject("update.held", held.set):
         (thread := threading.Thread(target=store.versions.begin, args=["update"])).start()
         held.wait()

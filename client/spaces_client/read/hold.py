@@ -1,0 +1,89 @@
+"""Keeps some views at one version, for reads that cannot be one batch or one process's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from spaces_client.plan.copies import TargetLayout
+from spaces_client.plan.views import View
+from spaces_client.read.engine import Batch, Engine, Outcome
+from spaces_client.read.meter import Meter
+from spaces_client.read.plan_cache import PlanKey
+from spaces_client.read.rules import Goal, Wanted
+from spaces_client.read.schedule import REUSABLE, PlanOptions
+from spaces_client.runtime.operation import Operation
+from spaces_core.boxes import row_major
+from spaces_core.dtypes import ITEMSIZE
+from spaces_core.errors import VersionGoneError
+
+
+def key_of(views: Sequence[View]) -> PlanKey:
+    """For views whose destinations do not exist yet."""
+    layouts = (TargetLayout(row_major(view.shape), ITEMSIZE[view.dtype], True) for view in views)
+    return tuple(views), tuple(layouts)
+
+
+class Hold:
+    """The pins last while bytes keep moving, and lapse after a pause of one lease.
+
+    Release `pins` whatever happens.
+    """
+
+    def __init__(self, engine: Engine, key: PlanKey, op: Operation, wanted: Wanted) -> None:
+        self._engine, self._key = engine, key
+        self._driver = engine.driver(op, wanted, REUSABLE, Goal.HELD)
+        self._rules, self.pins = self._driver.rules, self._driver.pins
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome(self._rules.target, self._rules.plan.run_id)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._rules.plan.shares
+
+    @property
+    def is_live(self) -> bool:
+        return bool(self._rules.plan.live)
+
+    def fall_back(self, version: int) -> None:
+        """Give up a snapshot for an older one that another reader holds."""
+        if version < self._rules.target:
+            self.pins.release()
+        self._rules.aim(Wanted(version, exact=True), Goal.PINNED)
+
+    def propose(self, least: int = 0) -> Outcome:
+        """Pin, and give the version at which the holders will stop. They may not be there yet."""
+        rules = self._rules
+        rules.goal = Goal.PINNED
+        if least:
+            rules.aim(rules.wanted._replace(after=(rules.plan.run_id, least)), Goal.PINNED)
+        self._run()
+        return self.outcome
+
+    def settle(self, agreed: Outcome | None = None) -> Outcome:
+        """Wait until the holders are at one version, which is the one that was agreed if any."""
+        if agreed is not None:
+            self._rules.aim(Wanted(agreed.version, exact=True), Goal.HELD)
+        self._run()
+        self._driver.check_numbering()
+        return self._checked(self.outcome, agreed or self.outcome)
+
+    def read(
+        self, batch: Batch, op: Operation, meter: Meter | None = None, *, once: bool = True
+    ) -> None:
+        held = self.outcome
+        ranks = frozenset(peer.rank for peer in self._rules.plan.live)
+        options, wanted = (
+            PlanOptions(held.version, once=once, pinned=ranks),
+            Wanted(held.version, True),
+        )
+        self._checked(self._engine.read(batch, op, wanted, options, meter, self.pins), held)
+
+    def _run(self) -> None:
+        self._driver.run(self._engine.plans, self._key, lambda _: ())
+
+    def _checked(self, found: Outcome, meant: Outcome) -> Outcome:
+        if found != meant and not self.is_empty:
+            raise VersionGoneError(f"The job was restarted while version {meant.version} was read.")
+        return meant

@@ -1,0 +1,61 @@
+"""What one call has moved so far, for its report and its caller's `progress`."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+
+Progress = Callable[[int, int], object]
+
+_TELL_SECONDS = 0.1
+
+
+class Meter:
+    """A call may read several batches. The lock guards the bytes, and orders the callbacks."""
+
+    def __init__(self, progress: Progress | None = None) -> None:
+        self._progress, self._lock = progress, threading.Lock()
+        self.attempts = self.wire_bytes = 0
+        self.busy_seconds = 0.0
+        # Of the batches that are done.
+        self.bytes_by_route: Counter[str] = Counter()
+        # Those of the batches that have not begun.
+        self.bytes_ahead = 0
+        self._done = self._total = 0
+        self._is_open, self._tell_at = False, 0.0
+
+    def start_over(self) -> None:
+        self.bytes_by_route.clear()
+
+    def begin(self, nbytes: int) -> None:
+        """An attempt at a batch of so many bytes starts."""
+        self._done = self.bytes_by_route.total()
+        self._total = self._done + nbytes + self.bytes_ahead
+        self.attempts += not self._done or self._is_open
+        self._is_open = True
+
+    def end(self, bytes_by_route: Counter[str]) -> None:
+        self.bytes_by_route += bytes_by_route
+        self._is_open = False
+
+    def moved(self, nbytes: int) -> None:
+        with self._lock:
+            self.wire_bytes += nbytes
+            self._done += nbytes
+            due = self._progress is not None and time.monotonic() >= self._tell_at
+            if due and self._done < self._total:
+                self._tell_at = time.monotonic() + _TELL_SECONDS
+                self._tell(self._done, self._total)
+
+    def finish(self) -> None:
+        self._tell(total := self.bytes_by_route.total(), total)
+
+    def _tell(self, done: int, total: int) -> None:
+        if self._progress is not None:
+            try:
+                self._progress(done, total)
+            except OSError as error:
+                # A route would take it for its own.
+                raise RuntimeError(f"`progress` has raised {error!r}") from error

@@ -1,0 +1,215 @@
+"""`pull(group=)`: all members get one version of one run, or all raise."""
+
+import os
+import random
+import time
+from concurrent.futures import CancelledError
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import spaces
+from tests.client.routes import REMOTE_ROUTES
+from tests.events import eventually
+from tests.ports import free_port
+from tests.ranks import Job, inject_for_good
+from tests.sync.jobs import KINDS, MIB, metrics, pull, readers, step, train, trainer
+
+PULLS = int(os.environ.get("TEST_PULLS", 25))
+STEP = 0.01
+
+
+def members(lab, job, count=2, **options):
+    def join(me, rank):
+        me.rank, me.group = rank, (dist.TCPStore("127.0.0.1", port), rank, count)
+
+    lab.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    port, found = lab.store.port, readers(lab, job, count, **options)
+    for rank, process in enumerate(found):
+        process.run(join, rank)
+    return found
+
+
+def together(me, **options):
+    return pull(me, group=me.group, **options)
+
+
+def outcome(me, **options):
+    try:
+        return together(me, **options).version
+    except spaces.SpacesError as error:
+        return error
+
+
+@pytest.mark.timeout(120 + PULLS)
+@pytest.mark.parametrize("route", REMOTE_ROUTES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_members_that_are_up_to_three_steps_apart_never_differ(lab, kind, route):
+    def sync(me):
+        reports, skew = [None], random.Random(me.rank)
+        for _ in range(PULLS):
+            time.sleep(skew.uniform(0, 3 * STEP))
+            reports.append(together(me, newer_than=reports[-1]))
+        return [(r.run_id, r.version) for r in reports[1:]], [r.attempts for r in reports[1:]]
+
+    job = trainer(lab, kind, ranks=2, route=route)
+    group = members(lab, job, 3, route=route)
+    job.run(train, STEP)
+    (versions, attempts), *others = group.run(sync)
+    assert all(theirs == versions for theirs, _ in others)
+    assert versions == sorted(set(versions)) and attempts.count(1) > 0.8 * PULLS
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_process_group_and_background_pulls_will_do(lab, kind):
+    def sync(me, address, size):
+        with spaces.connect(address, "t") as reader:
+            targets = [{"w": torch.empty(size)} for _ in range(3)]
+            futures = [reader.pull_async(target, group=dist.group.WORLD) for target in targets]
+            dist.barrier()
+            versions = [future.result().version for future in futures]
+        assert [target["w"].unique().item() for target in targets] == versions
+        return versions
+
+    (job := trainer(lab, kind)).run(train, STEP)
+    first, second = lab.group(2).run(sync, job.address, job.size)
+    assert first == second
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_members_that_hold_different_ranks_or_nothing_agree(lab, kind):
+    def sync(me):
+        view = me.reader.get_tensor("w").chunk(2)[me.rank % 2]
+        target = {"w": torch.empty(view.shape)} if me.rank < 2 else {}
+        versions = []
+        for _ in range(10):
+            report = me.reader.pull(target, mapping=lambda _: view, group=me.group)
+            assert all(tensor.eq(report.version).all() for tensor in target.values())
+            versions.append((report.run_id, report.version))
+        return versions
+
+    group = members(lab, job := trainer(lab, kind, ranks=2), 3)
+    job.run(train, 0.002)
+    first, *others = group.run(sync)
+    assert others == [first] * 2
+
+
+def test_a_member_that_is_late_holds_up_no_step(lab):
+    first, second = members(lab, job := trainer(lab, "live"))
+    first.start(together)
+    time.sleep(0.3)
+    job.run(step)
+    assert metrics(job)["updates_held"] == 0
+    assert second.run(together).version == first.result().version == 1
+
+
+def test_a_member_that_needs_a_newer_version_has_all_wait(lab):
+    first, second = members(lab, job := trainer(lab, "live"))
+    first.start(together)
+    second.start(lambda me: together(me, min_version=2))
+    time.sleep(0.3)
+    for _ in range(2):
+        job.run(step)
+    assert first.result().version == second.result().version == 2
+    assert metrics(job)["updates_held"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_if_a_member_dies_the_others_raise_and_the_trainer_goes_on(lab, fault):
+    group = members(lab, job := trainer(lab, "live"), 3)
+    group[2].run(inject_for_good, "read.attempt", lambda _: time.sleep(600))
+    for member in group:
+        member.start(outcome)
+    assert eventually(lambda: metrics(job)["pins"])
+    time.sleep(0.3)
+    getattr(group[2], fault)()
+    for error in (group[0].result(), group[1].result()):
+        assert isinstance(error, spaces.PeerUnavailableError) and "rank 2" in str(error)
+    job.run(step)
+
+
+@pytest.mark.slow
+def test_a_slow_member_is_waited_for_beyond_the_default_timeout(lab):
+    from tests.events import slow_link
+
+    group = members(lab, trainer(lab, "snapshot", 4), timeout=1.5)
+    group[1].run(slow_link, MIB)
+    assert group.run(outcome) == [0, 0]
+
+
+def test_one_members_error_is_everyones_and_the_next_pull_works(lab):
+    def wrong(me):
+        with pytest.raises(spaces.LayoutError, match="has shape"):
+            me.reader.pull({"w": torch.empty(3)}, group=me.group)
+
+    first, second = group = members(lab, trainer(lab, "snapshot"))
+    first.start(outcome)
+    second.run(wrong)
+    assert "Rank 1 of the group" in str(first.result())
+    assert group.run(outcome) == [0, 0]
+    first.start(lambda me: outcome(me, version=0))
+    errors = second.run(lambda me: outcome(me, version=1)), first.result()
+    assert all("different `version`s: 0, 1" in str(error) for error in errors)
+
+
+def test_a_member_that_comes_after_the_others_gave_up_raises_too(lab):
+    first, second = group = members(lab, trainer(lab, "snapshot"))
+    for _ in range(2):
+        assert "rank 1 to start" in str(first.run(lambda me: outcome(me, timeout=0.2)))
+    assert all(isinstance(second.run(outcome), spaces.PeerUnavailableError) for _ in range(2))
+    assert group.run(outcome) == [0, 0]
+
+
+def test_a_cancelled_pull_fails_on_the_others(lab):
+    def cancel(me):
+        future = me.reader.pull_async(me.target, min_version=9, group=me.group)
+        assert future.cancel()
+        with pytest.raises(CancelledError):
+            future.result()
+
+    first, second = members(lab, trainer(lab, "live"))
+    first.start(outcome)
+    second.run(cancel)
+    assert "CancelledError" in str(first.result())
+
+
+def test_a_member_that_is_restarted_joins_the_next_pull(lab):
+    job = trainer(lab, "snapshot")
+    first, old = group = members(lab, job)
+    group.run(together)
+    old.kill()
+    assert isinstance(first.run(lambda me: outcome(me, timeout=0.2)), spaces.PeerUnavailableError)
+    (new,), port = readers(lab, job), lab.store.port
+    new.run(lambda me: setattr(me, "group", (dist.TCPStore("127.0.0.1", port), 1, 2)))
+    assert Job([first, new]).run(outcome) == [0, 0]
+
+
+def test_a_store_that_dies_is_an_error(lab):
+    group = members(lab, trainer(lab, "snapshot"))
+    group.run(together)
+    del lab.store
+    assert all("store" in str(error) for error in group.run(outcome))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_group_that_waits_follows_a_restart(lab, kind):
+    job = trainer(lab, kind, version=42, port=(port := free_port()))
+    group = members(lab, job)
+    last, _ = group.run(together)
+    for member in group:
+        member.start(lambda me: together(me, newer_than=last))
+    job[0].kill()
+    trainer(lab, kind, version=20, port=port)
+    first, second = (member.result() for member in group)
+    assert first.version == second.version == 20 and last.run_id != first.run_id == second.run_id
+
+
+@pytest.mark.parametrize(
+    ("group", "error"),
+    [(3, TypeError), ((dist.HashStore(), 2, 2), ValueError), ((None, 0, 1), TypeError)],
+)
+def test_what_is_no_group_is_refused(space, group, error):
+    with pytest.raises(error, match="`group`"):
+        space.pull({}, group=group)

@@ -1,0 +1,134 @@
+"""Readers that are slow or die cost the trainer little, and all sides can see what they cost."""
+
+import logging
+import logging.handlers
+import socket
+import time
+
+import pytest
+import torch
+
+import spaces
+from tests.client.routes import REMOTE_ROUTES
+from tests.devices import shared_mappings
+from tests.events import eventually
+from tests.ranks import inject_for_good
+from tests.sync.jobs import KINDS, MIB, metrics, pull, pulling, readers, step, train, trainer
+
+
+@pytest.mark.parametrize("route", REMOTE_ROUTES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_slow_pull_moves_its_bytes_about_once_and_outlasts_the_default_timeout(lab, kind, route):
+    job = trainer(lab, kind, 24, ranks=2, route=route)
+    (reader,) = readers(lab, job, route=route, speed=12 * MIB, timeout=1.5)
+    job.run(train, 0.05)
+    report = reader.run(pull)
+    assert 24 * MIB <= report.wire_bytes <= 1.2 * 24 * MIB
+    assert (metrics(job)["updates_held"] > 0) == (kind == "live")
+
+
+@pytest.mark.parametrize("route", ["stream", "grpc"])
+def test_a_timeout_that_is_passed_covers_the_whole_pull(lab, route):
+    (reader,) = readers(lab, trainer(lab, "snapshot", 64), route=route, speed=16 * MIB)
+    with pytest.raises(spaces.PeerUnavailableError, match="incomplete"):
+        reader.run(pulling(timeout=0.3))
+
+
+def test_the_default_timeout_ends_a_grpc_read_whose_holder_sends_nothing(lab):
+    (reader,) = readers(lab, job := trainer(lab, "live"), route="grpc", timeout=1)
+    reader.run(pull)
+    job.run(inject_for_good, "request.checked", lambda _: time.sleep(600))
+    with pytest.raises(spaces.PeerUnavailableError):
+        reader.run(pull)
+
+
+@pytest.mark.parametrize("route", REMOTE_ROUTES)
+def test_max_hold_ends_the_read_early_and_the_trainer_goes_on(lab, route):
+    job = trainer(lab, "live", 32, route=route, max_hold=0.1)
+    (reader,) = readers(lab, job, route=route, speed=MIB // 2)
+    reader.start(pull)
+    assert eventually(lambda: metrics(job)["pins"])
+    job.run(step)
+    with pytest.raises(spaces.VersionConflictError, match=r"max_hold.*snapshot\(\)"):
+        reader.result()
+    assert (metrics(job)["holds_broken"], metrics(job)["pins"]) == (1, 0)
+    assert readers(lab, job)[0].run(pull).version == 1
+
+
+def test_a_pin_ends_with_its_readers_connection(lab, monkeypatch):
+    monkeypatch.setenv("SPACES_LEASE", "60")
+    (reader,) = readers(lab, job := trainer(lab, "live", 32), speed=MIB // 2)
+    reader.start(pull)
+    assert eventually(lambda: metrics(job)["pins"])
+    time.sleep(0.3)
+    reader.kill()
+    assert eventually(lambda: not metrics(job)["pins"])
+
+
+def test_a_step_that_is_held_for_a_second_names_the_reader(lab):
+    def held_step(me):
+        logging.getLogger("spaces").addHandler(handler := logging.handlers.BufferingHandler(9))
+        step(me)
+        return [record.getMessage() for record in handler.buffer]
+
+    (reader,) = readers(lab, job := trainer(lab, "live", 8), speed=3 * MIB)
+    reader.start(pull)
+    assert eventually(lambda: metrics(job)["pins"])
+    ((message,),) = job.run(held_step)
+    assert f"{socket.gethostname()}:{reader.pid}" in message
+    assert reader.result().version == 0 and metrics(job)["seconds_held"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", REMOTE_ROUTES)
+def test_16_slow_or_dying_readers_hold_no_step_and_keep_one_copy_alive(lab, route):
+    job = trainer(lab, "snapshot", 24, keep=2)
+    everyone = readers(lab, job, 16, route=route, speed=8 * MIB)
+    job.run(train, 0.3)
+    for reader in everyone:
+        reader.start(pull)
+        time.sleep(0.1)
+    for reader in everyone[:3]:
+        reader.kill()
+    for reader in everyone[3:6]:
+        reader.freeze()
+    old, buffers = [], []
+    while any(reader.busy() for reader in everyone[6:]):
+        old.append(metrics(job)["old_snapshots"])
+        buffers.append(len(shared_mappings(job[0].pid)))
+        time.sleep(0.02)
+    assert all(reader.result().version >= 0 for reader in everyone[6:])
+    # A buffer that is let go may be unmapped a moment after the next is made.
+    assert max(old) == 2 and sorted(buffers)[-1 - len(buffers) // 20] <= 2 + 2
+    assert metrics(job)["updates_held"] == 0
+
+
+@pytest.mark.parametrize("route", REMOTE_ROUTES)
+def test_the_report_the_callback_and_the_metrics_count_the_same_bytes(lab, route):
+    def watched(me):
+        seen = []
+        report = pull(me, min_version=1, progress=lambda *numbers: seen.append(numbers))
+        me.reader.close()
+        return report, seen
+
+    job = trainer(lab, "snapshot", 4)
+    (reader,) = readers(lab, job, route=route, speed=16 * MIB)
+    reader.start(watched)
+    time.sleep(0.2)
+    job.run(step)
+    report, seen = reader.result()
+    assert (report.attempts, report.wire_bytes) == (
+        1,
+        4 * MIB,
+    ) and 0 < report.waited < report.seconds
+    assert len(seen) > 1 and seen == sorted(seen) and seen[-1] == (4 * MIB, 4 * MIB)
+    assert eventually(lambda: metrics(job)["bytes_served"] == 4 * MIB)
+    assert (metrics(job)["readers"], metrics(job)["version"]) == (1, 1)
+
+
+def test_a_callback_that_raises_ends_the_pull(lab, space):
+    space.snapshot({"w": torch.ones(4 * MIB)})
+    reader = lab.keep(spaces.connect(space.address, space.token))
+    with pytest.raises(ZeroDivisionError):
+        reader.pull({"w": torch.ones(4 * MIB)}, progress=lambda *_: 1 / 0)
+    assert reader.pull({"w": torch.ones(4 * MIB)}).attempts == 1
