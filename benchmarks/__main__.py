@@ -23,6 +23,7 @@ from benchmarks import (
     rivals,
     save,
     scale,
+    sync,
     training,
 )
 from benchmarks.harness import Row, Table
@@ -33,6 +34,7 @@ GROUPS: dict[str, Callable[[bool], list[Row]]] = {
     "small": reads.small,
     "many": reads.many,
     "cold": cold.cold,
+    "sync": sync.sync,
     "reshard": training.reshard,
     "save": save.saves,
     "step": training.step,
