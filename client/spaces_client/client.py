@@ -17,6 +17,7 @@ from spaces_client.locate.peer import OwnRank
 from spaces_client.plan.views import View
 from spaces_client.read.engine import Batch, Engine
 from spaces_client.read.hold import Hold, key_of
+from spaces_client.read.meter import Meter, Progress
 from spaces_client.read.rules import ANY, Wanted
 from spaces_client.read.schedule import PlanOptions
 from spaces_client.routes.router import Router
@@ -120,6 +121,7 @@ class Client:
         *,
         min_version: int = 0,
         cores: int = 0,
+        progress: Progress | None = None,
     ) -> Fetched:
         """Read views at one version, into new CPU tensors or into the library's own buffers.
 
@@ -127,7 +129,8 @@ class Client:
         """
         batch = _batch(views, out)
         options = PlanOptions(once=True, cores=cores)
-        outcome = self.engine.read(batch, op or self.begin(), Wanted(min_version), options)
+        meter = progress and Meter(progress)
+        outcome = self.engine.read(batch, op or self.begin(), Wanted(min_version), options, meter)
         return Fetched(outcome.version, batch.tensors)
 
     @contextmanager

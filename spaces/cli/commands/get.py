@@ -9,7 +9,7 @@ import typer
 from rich.text import Text
 
 from spaces.cli import options
-from spaces.cli.output import jsonable, print_json, printable, replacing, say, size
+from spaces.cli.output import jsonable, print_json, printable, progress_bar, replacing, say, size
 from spaces_core.arguments import local_path
 from spaces_core.dtypes import VALUE
 from spaces_core.errors import DtypeError, SettingError, SpacesError
@@ -43,7 +43,8 @@ def get(
         if view.dtype == VALUE and (output is not None or name != text.strip()):
             raise DtypeError(f"{name!r} is a plain value, not a tensor. Print it whole.")
         client.locator.cover([view], client.begin(), wait=False)
-        version, (tensor,) = client.read([view])
+        with progress_bar("Reading") as progress:
+            version, (tensor,) = client.read([view], progress=progress)
 
     facts: dict[str, Any] = {"name": name, "version": version}
     if view.dtype == VALUE:
