@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from spaces_core.errors import SpacesError as SpacesError
     from spaces_core.errors import TensorNotFoundError as TensorNotFoundError
     from spaces_core.errors import VersionConflictError as VersionConflictError
+    from spaces_core.errors import VersionGoneError as VersionGoneError
     from spaces_core.system.network import TLS as TLS
 
 _NAMES = {
@@ -62,7 +63,7 @@ _NAMES = {
     "spaces_core.errors": "SpacesError ArgumentError AuthenticationError CheckpointError "
     "ClosedError DeviceError DtypeError IncompleteTensorError IndexingError LayoutError LimitError "
     "PeerUnavailableError ProtocolError RankFailedError SettingError TensorNotFoundError "
-    "VersionConflictError",
+    "VersionConflictError VersionGoneError",
     "spaces_core.system.network": "TLS",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}

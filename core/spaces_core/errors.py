@@ -84,7 +84,7 @@ class RacedError(SpacesError):
 
 
 class VersionGoneError(VersionConflictError):
-    """The one version that a read asks for has been replaced. A group agrees on another."""
+    """The one version that a read asks for has been replaced or skipped."""
 
 
 class WrongPeerError(PeerUnavailableError):

@@ -142,6 +142,7 @@ class PinTerms(NamedTuple):
     snapshot: str = ""
     snapshot_only: bool = False
     old: bool = False
+    entries: Sequence[int] = ()
 
 
 # Why a rank has ended a pin.

@@ -257,7 +257,7 @@ class ReadReply(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., state: _Optional[_Union[State, _Mapping]] = ...) -> None: ...
 
 class PinRequest(_message.Message):
-    __slots__ = ("lease", "version", "seconds", "renew", "reader", "snapshot", "snapshot_only", "old")
+    __slots__ = ("lease", "version", "seconds", "renew", "reader", "snapshot", "snapshot_only", "old", "entries")
     LEASE_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -266,6 +266,7 @@ class PinRequest(_message.Message):
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_ONLY_FIELD_NUMBER: _ClassVar[int]
     OLD_FIELD_NUMBER: _ClassVar[int]
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
     lease: int
     version: int
     seconds: float
@@ -274,7 +275,8 @@ class PinRequest(_message.Message):
     snapshot: str
     snapshot_only: bool
     old: bool
-    def __init__(self, lease: _Optional[int] = ..., version: _Optional[int] = ..., seconds: _Optional[float] = ..., renew: bool = ..., reader: _Optional[str] = ..., snapshot: _Optional[str] = ..., snapshot_only: bool = ..., old: bool = ...) -> None: ...
+    entries: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, lease: _Optional[int] = ..., version: _Optional[int] = ..., seconds: _Optional[float] = ..., renew: bool = ..., reader: _Optional[str] = ..., snapshot: _Optional[str] = ..., snapshot_only: bool = ..., old: bool = ..., entries: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PinReply(_message.Message):
     __slots__ = ("version", "state")

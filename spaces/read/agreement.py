@@ -9,6 +9,8 @@ Of snapshots, they first try the lowest, since holders that are short of room ke
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from spaces.read.group import GroupCall
 from spaces_client.read.engine import Outcome
 from spaces_client.read.hold import Hold
@@ -17,17 +19,26 @@ from spaces_client.runtime.operation import Operation
 from spaces_core.errors import SettingError, VersionGoneError
 
 
-def meet(call: GroupCall, wanted: Wanted, run_id: str, op: Operation) -> Wanted:
+class _Offer(NamedTuple):
+    version: int
+    run_id: str
+    floor: int
+    may_fall_back: bool
+
+
+def meet(call: GroupCall, wanted: Wanted, op: Operation) -> Wanted:
     """Wait for all members. Gives the versions that will do for all of them."""
-    while (bodies := call.exchange("ready", wanted, op)) is None:
+    while (bodies := call.exchange("ready", wanted._replace(after=dict(wanted.after)), op)) is None:
         pass
-    everyone = [Wanted(least, exact, (run, after)) for least, exact, (run, after) in bodies]
+    everyone = [Wanted(*body) for body in bodies]
     if len(versions := {one.least if one.exact else None for one in everyone}) > 1:
         asked = ", ".join(sorted(map(str, versions)))
         raise SettingError(f"The members of the group pass different `version`s: {asked}.")
-    afters = (one.after for one in everyone if one.after[0] == run_id)
-    least = max(one.least for one in everyone)
-    return Wanted(least, wanted.exact, max(afters, default=wanted.after))
+    # Members may have last pulled from different runs.
+    after = {
+        run: max(one.after.get(run, 0) for one in everyone) for o in everyone for run in o.after
+    }
+    return Wanted(max(one.least for one in everyone), wanted.exact, after)
 
 
 def agree(call: GroupCall, hold: Hold, op: Operation, *, lowest: bool) -> Outcome:
@@ -38,18 +49,19 @@ def agree(call: GroupCall, hold: Hold, op: Operation, *, lowest: bool) -> Outcom
     least = 0
     while True:
         own = hold.propose(least)
-        body = None if hold.is_empty else (*own, lowest and not hold.is_live)
+        body = None if hold.is_empty else _Offer(*own, hold.floor, lowest and not hold.is_live)
         if (bodies := call.exchange("pinned", body, op)) is None:
             raise VersionGoneError("Another member of the group lost its version.")
-        offers = {Outcome(*body[:2]) for body in bodies if body} or {Outcome(0, "")}
+        offers = [_Offer(*body) for body in bodies if body] or [_Offer(*own, 0, False)]
+        low, high = min(offers), max(offers)
         if len({offer.run_id for offer in offers}) > 1:
             raise VersionGoneError("The members of the group are connected to different spaces.")
-        if len(offers) == 1:
-            return offers.pop()
+        if low.version == high.version:
+            return Outcome(low.version, low.run_id)
         if not op.remaining():
             raise VersionGoneError("The members of the group did not meet at one version in time.")
-        if all(body[2] for body in bodies if body):
-            hold.fall_back(min(offers).version)
+        if all(offer.may_fall_back and offer.floor <= low.version for offer in offers):
+            hold.fall_back(low.version)
         else:
-            least = max(offers).version
+            least = high.version
         lowest = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,17 +10,20 @@ from typing import Any
 
 import torch
 
-from spaces.adapters.leaves import Leaf, is_leaf, localize, memory_key
+from spaces.adapters.leaves import is_leaf, localize, memory_key
+from spaces.adapters.overlap import overlapping
+from spaces.adapters.shards import LocalShards
+from spaces.read.target import Origin
 from spaces_client.client import Client
 from spaces_client.plan.views import View
 from spaces_client.read import targets
 from spaces_client.read.engine import Batch
+from spaces_client.read.meter import Meter
 from spaces_client.runtime.operation import Operation
-from spaces_client.tensor import RemoteTensor, client_of, view_of
+from spaces_client.tensor import RemoteTensor, client_of, fixed_view, view_of
 from spaces_core.boxes import Box
-from spaces_core.dtypes import ITEMSIZE, VALUE, dtype_name
-from spaces_core.errors import ArgumentError, DtypeError, LayoutError
-from spaces_core.manifest import TensorInfo
+from spaces_core.dtypes import ITEMSIZE, VALUE
+from spaces_core.errors import ArgumentError, DtypeError, LayoutError, VersionConflictError
 from spaces_core.system import devices
 from spaces_core.system.copying import copy_all
 from spaces_core.system.tensors import allocate, part_of, torch_dtype
@@ -48,9 +52,9 @@ def apply(fn: Callable[..., torch.Tensor], *args: Any) -> Computed:
 
 
 class _Entry:
-    def __init__(self, name: str, leaf: Leaf, source: Computed, op: Operation) -> None:
+    def __init__(self, name: str, local: LocalShards, source: Computed, op: Operation) -> None:
         self.label, self.source = f"The target {name!r}", source
-        self.local = localize(leaf, self.label)
+        self.local = local
         for _, tensor in self.local.boxes:
             targets.check_writable(tensor, self.label)
         self.device = next((tensor.device for _, tensor in self.local.boxes), devices.CPU)
@@ -60,15 +64,24 @@ class _Entry:
             raise DtypeError(f"{self.label} is computed from a plain value. apply takes tensors.")
 
     def write(self, result: object, cast: bool) -> None:
+        (shape, dtype, boxes), gave = self.local, "but its function gave"
         if not isinstance(result, torch.Tensor):
-            raise LayoutError(f"{self.label} needs a tensor, but got a {type(result).__name__}.")
-        shape, dtype, boxes = self.local
-        info = TensorInfo("", tuple(result.shape), dtype_name(result.dtype))
-        advice = None if cast else "Pass cast=True to convert the values."
-        targets.check_match(shape, dtype, info, self.label, advice)
+            raise LayoutError(f"{self.label} needs a tensor, {gave} a {type(result).__name__}.")
+        if result.shape != shape:
+            raise LayoutError(f"{self.label} has shape {list(shape)}, {gave} {list(result.shape)}.")
+        if result.dtype != dtype and not cast:
+            raise DtypeError(f"{self.label} is {dtype}, {gave} {result.dtype}. Pass cast=True.")
         devices.wait(devices.record(devices.devices_of([result, *(t for _, t in boxes)])))
         targets.mark_written([tensor for _, tensor in boxes])
         copy_all((tensor, part_of(result, Box.whole(shape), box)) for box, tensor in boxes)
+
+
+def _origins_of(tensor: RemoteTensor) -> list[Origin]:
+    """The ways in which a mapping can ask for the same elements."""
+    if (view := fixed_view(tensor)) is None:
+        return [tensor.name]
+    infos = (part.info for part in view.parts[:1])
+    return [view, *(info.name for info in infos if view == View.whole(info))]
 
 
 def _nbytes(view: View) -> int:
@@ -79,29 +92,61 @@ class ComputedTargets:
     """The entries of one pull that have such sources. Each view is fetched once."""
 
     def __init__(
-        self, client: Client, items: Mapping[str, Any], sources: Mapping[str, Computed]
+        self,
+        client: Client,
+        items: Mapping[str, Any],
+        sources: Mapping[str, Computed],
+        others: Mapping[str, Origin],
     ) -> None:
-        """`items` has all of the target's entries that the pull fills."""
-        self._items, self._sources = items, dict(sources)
-        for name, source in sources.items():
-            if not is_leaf(items[name]):
-                raise DtypeError(f"The target {name!r} is not a tensor, so apply cannot fill it.")
-            if any(isinstance(a, RemoteTensor) and client_of(a) is not client for a in source.args):
-                raise LayoutError(f"The mapping gives {name!r} a view of another space.")
-        firsts = {memory_key(items[name]): name for name in sources}
-        for name, item in items.items():
-            if is_leaf(item) and (first := firsts.get(memory_key(item), name)) != name:
-                if sources.get(name) is not sources[first]:
-                    raise LayoutError(
-                        f"The targets {first!r} and {name!r} are one tensor, which apply fills. "
-                        f"Map {name!r} to None."
-                    )
-                del self._sources[name]
+        """`others` are the sources of the rest of the `items` that the pull fills."""
+        self._client, self._sources, self.others = client, dict(sources), dict(others)
+        given = [
+            a for source in sources.values() for a in source.args if isinstance(a, RemoteTensor)
+        ]
+        if any(client_of(view) is not client for view in given):
+            raise LayoutError("The mapping gives apply a view of another space.")
+        for name in (name for name in sources if not is_leaf(items[name])):
+            raise DtypeError(f"The target {name!r} is not a tensor, so apply cannot fill it.")
+        leaves = (name for name in (*others, *sources) if is_leaf(items[name]))
+        self._locals = {name: localize(items[name], f"The target {name!r}") for name in leaves}
+        alone = self._locals.keys() - self._check_shared_memory(items)
+        # What a function is given anyway need not be fetched again.
+        by_origin = {origin: view for view in given for origin in _origins_of(view)}
+        for name, origin in others.items():
+            if origin in by_origin and name in alone and self._locals[name].dtype.is_floating_point:
+                self._sources[name] = Computed(torch.detach, (by_origin[self.others.pop(name)],))
+        self._unbound = {view.name: None for view in given if fixed_view(view) is None}
         self._entries: list[_Entry] = []
+        # The entry that was computed last, and its seconds.
+        self._last: tuple[_Entry, float] | None = None
+
+    def _check_shared_memory(self, items: Mapping[str, Any]) -> set[str]:
+        """Gives the names that have some in common. A computed one may only be tied to its like."""
+        parts = [(name, part) for name, local in self._locals.items() for _, part in local.boxes]
+        shared: set[str] = set()
+        for group in overlapping([part for _, part in parts]):
+            shared.update(names := dict.fromkeys(parts[at][0] for at in group))
+            for first in [name for name in names if name in self._sources][:1]:
+                for name in names.keys() - {first}:
+                    tied = memory_key(items[name]) == memory_key(items[first])
+                    if not tied or self._sources.get(name) is not self._sources[first]:
+                        raise LayoutError(
+                            f"The targets {first!r} and {name!r} share memory, which apply fills. "
+                            f"Map {name!r} to None."
+                        )
+        return shared
+
+    def raise_if_slower_than(self, lease: float) -> None:
+        if self._last is not None and (seconds := self._last[1]) > 2 * lease / 3:
+            raise VersionConflictError(
+                f"{self._last[0].label} took {seconds:.3g} s to compute, and the pull lost its "
+                f"version meanwhile. Raise SPACES_LEASE, which is {lease:g} s."
+            )
 
     def bind(self, op: Operation) -> list[View]:
         """Gives the views that it will read."""
-        entries = (_Entry(name, self._items[name], s, op) for name, s in self._sources.items())
+        self._client.locator.describe_all(self._unbound, op)
+        entries = (_Entry(name, self._locals[name], s, op) for name, s in self._sources.items())
         # Those that share their largest view come together, so that it is soon let go.
         by_view: dict[View, list[_Entry]] = {}
         for entry in entries:
@@ -112,7 +157,7 @@ class ComputedTargets:
         self.nbytes = sum(map(_nbytes, views))
         return views
 
-    def fill(self, read: Callable[[Batch, int], None], cast: bool) -> None:
+    def fill(self, read: Callable[[Batch, int], None], cast: bool, meter: Meter) -> None:
         """`read` is also told how many bytes are to come after that batch."""
         uses = Counter((v, e.device) for e in self._entries for v in set(e.views.values()))
         fetched: dict[tuple[View, torch.device], torch.Tensor] = {}
@@ -130,6 +175,9 @@ class ComputedTargets:
                 k: fetched[k].clone() if uses[k] else fetched.pop(k) for k in set(keys.values())
             }
             args = [given[keys[at]] if at in keys else a for at, a in enumerate(entry.source.args)]
+            started = time.monotonic()
             with torch.no_grad():
                 entry.write(entry.source.fn(*args), cast)
+            meter.busy_seconds += (seconds := time.monotonic() - started)
+            self._last = entry, seconds
             del blanks, given, args

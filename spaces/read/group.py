@@ -63,27 +63,35 @@ class _Member:
     """This process's place in a group. Its calls use the store in turn."""
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        self.store, self.rank, self.size = (
-            dist.PrefixStore(f"spaces/pull/{size}", store),
-            rank,
-            size,
-        )
-        self.keys = [*map(str, range(size)), "verdict"]
+        self._shared = dist.PrefixStore(f"spaces/pull/{size}", store)
+        self.store: dist.Store = self._shared
+        self.rank, self.size, self.keys = rank, size, [*map(str, range(size)), "verdict"]
         self.last_call: GroupCall | None = None
+        # The posts as this process first saw them. Those that stay so may be a dead process's.
+        self.found: list[bytes] = []
         self._number: int | None = None
 
     def next_number(self) -> int:
-        if self._number is None:
-            for key in self.keys:
-                self.store.compare_set(key, "", "[]")
-            own, verdict = map(json.loads, self.store.multi_get([str(self.rank), "verdict"]))
-            # One that has been restarted skips the calls that failed without it.
-            self._number = max(own[0], _Verdict(*verdict).call) if own else 0
-        self._number += 1
+        self._number = 1 + (self._last_number() if self._number is None else self._number)
         return self._number
+
+    def _last_number(self) -> int:
+        # A store's client does one thing at a time, and the job's own waits may be long.
+        self.store = self._shared.clone()  # type: ignore[attr-defined]
+        for key in self.keys:
+            self.store.compare_set(key, "", "[]")
+        *self.found, verdict = self.store.multi_get(self.keys)
+        posts = [_Post(*json.loads(text)) for text in self.found]
+        if not (last := posts[self.rank].call):
+            return 0
+        # One that has been restarted goes back into a call that never got under way, and skips
+        # those that failed without it.
+        unmet = all(post.rounds <= 1 for post in posts if post.call == last)
+        return max(last - unmet, _Verdict(*json.loads(verdict)).call)
 
 
 _members: WeakKeyDictionary[object, dict[tuple[int, int], _Member]] = WeakKeyDictionary()
+_starting = threading.Lock()
 
 
 def in_group(group: Group | None, work: Callable[[GroupCall | None], Result]) -> Result:
@@ -129,20 +137,29 @@ class GroupCall:
         self._absent = [rank for rank in range(member.size) if rank != member.rank]
         self._failure: tuple[str, str] | None = None
         self._verdict: tuple[str, str] | None = None
-        self._earlier, self._started = member.last_call, threading.Lock()
+        self._earlier: GroupCall | None = None
+        self._polled = time.monotonic()
+        self._is_queued, self._started = False, threading.Lock()
 
     def start(self) -> None:
         """It does no harm to repeat this."""
-        self._member.last_call = self
+        with _starting:
+            if not self._is_queued:
+                # No call comes between these stores, so no interrupt can.
+                self._earlier, self._member.last_call = self._member.last_call, self
+                self._is_queued = True
         start_thread_soon(self._run, "spaces-group", self._lost)
 
     @property
     def has_ended(self) -> bool:
+        """Also if its thread is stuck in the store."""
+        if self._verdict is None and time.monotonic() - self._polled > _SILENT_SECONDS:
+            self._lost(TimeoutError(f"it was silent for {_SILENT_SECONDS:g} s"))
         return self._verdict is not None
 
     def check(self) -> None:
         """Raise if the call has failed."""
-        if (verdict := self._verdict) is not None and verdict[0]:
+        if self.has_ended and (verdict := self._verdict) and verdict[0]:
             raise error_named(*verdict)
 
     def exchange(self, kind: str, body: Any, op: Operation) -> list[Any] | None:
@@ -192,8 +209,8 @@ class GroupCall:
                     return True
                 op.check()
                 self.check()
-                if not self._absent:
-                    # They are alive, and each has a timeout of its own.
+                if not self._absent or self._earlier is not None:
+                    # The others are alive, or an earlier call is at work. Each has its own timeout.
                     op.progressed()
                 if not op.remaining():
                     return False
@@ -203,11 +220,16 @@ class GroupCall:
         who = f"{list_ranks(self._absent)} to start" if self._absent else "the others to finish"
         return PeerUnavailableError(
             f"Rank {self._member.rank} of the group waited {op.timeout:g} s for {who} this pull. "
-            "Check that all members are running and make the same pulls, or allow a longer timeout."
+            "Check that all members are running and make the same pulls from the same space, or "
+            "allow a longer timeout."
         )
 
     def _lost(self, error: Exception) -> None:
-        message = f"The group's store does not answer, so its host may have died: {error}"
+        message = (
+            f"The group's store does not answer ({error}). Its host, which is rank 0 of a process "
+            "group, may have died or frozen. If so, make a new group."
+        )
+        self._failure = self._failure or (PeerUnavailableError.__name__, message)
         self._verdict = self._verdict or (PeerUnavailableError.__name__, message)
         self._wakeups.notify()
 
@@ -216,6 +238,7 @@ class GroupCall:
             return
         while self._earlier is not None and not self._earlier.has_ended:
             time.sleep(10 * _SHORTEST_PAUSE)
+            self._polled = time.monotonic()
         self._earlier = None
         try:
             number = self._member.next_number()
@@ -228,12 +251,14 @@ class GroupCall:
         elif verdict.call == number:
             self._verdict = verdict.error, verdict.message
         else:
-            message = "The rest of the group had given up on this pull before this rank made it."
+            message = (
+                "The rest of the group gave up on this pull before this rank came. Pull again."
+            )
             self._verdict = PeerUnavailableError.__name__, message
         self._wakeups.notify()
 
     def _take_part(self, number: int) -> _Verdict:
-        member, own, posted = self._member, _Post(), float("-inf")
+        member, own, posted = self._member, _Post(beat=time.time_ns()), float("-inf")
         heard: dict[int, tuple[_Post, float]] = {}
         since = time.monotonic()
         while True:
@@ -243,9 +268,11 @@ class GroupCall:
                 own, posted = _Post(number, own.beat + 1, len(sent), sent[-2:]), now
                 member.store.set(str(member.rank), json.dumps(own))
             *texts, last = member.store.multi_get(member.keys)
+            self._polled = time.monotonic()
             if (verdict := _Verdict(*json.loads(last))).call >= number:
                 return verdict
-            posts = [_Post(*json.loads(text)) for text in texts]
+            fresh = ("[]" if text == old else text for text, old in zip(texts, member.found))
+            posts = [_Post(*json.loads(text)) for text in fresh]
             self._absent = [rank for rank, post in enumerate(posts) if post.call < number]
             for rank, post in enumerate(posts):
                 if post.call >= number and heard.get(rank, (None,))[0] != post:
@@ -276,5 +303,9 @@ def _find_dead(
     heard: dict[int, tuple[_Post, float]], call: int, now: float
 ) -> tuple[str, str] | None:
     dead = [r for r, (post, at) in heard.items() if post.call > call or now - at > _SILENT_SECONDS]
-    message = f"In this pull, {list_ranks(dead)} of the group died or froze." if dead else ""
-    return (PeerUnavailableError.__name__, message) if dead else None
+    if not dead:
+        return None
+    message = (
+        f"In this pull, {list_ranks(dead)} of the group died or froze. Retry once all are back."
+    )
+    return PeerUnavailableError.__name__, message

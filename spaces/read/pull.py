@@ -63,8 +63,8 @@ class Pull:
         if mapping is not None:
             origins, computed = _origins(client, items, prefix, mapping)
             if computed:
-                filled = {name: items[name] for name in (*origins, *computed)}
-                self._computed = ComputedTargets(client, filled, computed)
+                self._computed = ComputedTargets(client, items, computed, origins)
+                origins = self._computed.others
             if len(origins) < len(items):
                 items = {name: items[name] for name in origins}
         leaves: Mapping[str, Leaf] = items
@@ -106,10 +106,19 @@ class Pull:
             if self._meter.attempts:
                 error.args = (f"{error} The target is incomplete: pull again before using it.",)
             raise
+        if group is None and not self._meter.bytes_by_route and outcome.version > wanted.least:
+            # No holder was asked, so nothing newer than the earlier report is known.
+            outcome = outcome._replace(version=outcome.version - 1)
         meter, seconds = self._meter, time.perf_counter() - self._started
         return PullReport(
-            *(outcome.version, dict(meter.bytes_by_route), seconds, unused, outcome.run_id),
-            *(max(0.0, seconds - meter.busy_seconds), meter.attempts, meter.wire_bytes),
+            outcome.version,
+            dict(meter.bytes_by_route),
+            seconds,
+            unused,
+            outcome.run_id,
+            waited=max(0.0, seconds - meter.busy_seconds),
+            attempts=meter.attempts,
+            wire_bytes=meter.wire_bytes,
         )
 
     def _once(self) -> _Pulled:
@@ -166,7 +175,7 @@ class Pull:
             key = key[0] + views, key[1] + layouts
         while True:
             if self._group is not None:
-                wanted = agreement.meet(self._group, self._wanted, client.directory.roster.id, op)
+                wanted = agreement.meet(self._group, self._wanted, op)
             hold = Hold(client.engine, key, op, wanted)
             outcome = with_cleanup(partial(self._read_in, hold, batch), hold.pins.release)
             if outcome is not None:
@@ -191,10 +200,12 @@ class Pull:
             meter.bytes_ahead = 0 if computed is None else computed.nbytes
             hold.read(batch, op, meter, once=computed is not None)
             if computed is not None:
-                computed.fill(read, self._target.spec.cast)
+                computed.fill(read, self._target.spec.cast, meter)
             return outcome
         except VersionGoneError:
             hold.pins.raise_if_broken()
+            if computed is not None:
+                computed.raise_if_slower_than(hold.lease_seconds)
             if self._wanted.exact or not op.remaining():
                 raise
         op.set_back()
@@ -242,20 +253,7 @@ def _origins(
         elif source is not None:
             check_name(source)
             origins[name] = source
-    if computed:
-        # What a function is given anyway need not be fetched again.
-        args = (arg for source in computed.values() for arg in source.args)
-        given = {fixed_view(a) or a.name: a for a in args if isinstance(a, RemoteTensor)}
-        given |= {view.name: view for view in given.values() if _is_whole(view)}
-        for name in [name for name, origin in origins.items() if origin in given]:
-            computed[name] = Computed(torch.detach, (given[origins.pop(name)],))
     return origins, computed
-
-
-def _is_whole(tensor: RemoteTensor) -> bool:
-    view = fixed_view(tensor)
-    infos = [part.info for part in view.parts] if view else []
-    return [info.name for info in infos] == [tensor.name] and view == View.whole(infos[0])
 
 
 def _places(target: Mapping[Any, Any], names: list[str]) -> dict[str, tuple[Any, Any]]:

@@ -14,7 +14,7 @@ class PullReport:
     unused: list[str]
     # Of the start of the trainer that the version is from.
     run_id: str = ""
-    # Those of its seconds in which no bytes were moving.
+    # Those of its seconds in which nothing was moved or computed.
     waited: float = 0.0
     attempts: int = 1
     # Those of spoiled attempts included.

@@ -12,6 +12,9 @@ from spaces_core.arguments import integer
 from spaces_core.errors import ArgumentError, SettingError
 from spaces_core.limits import check_version
 
+# Even the shortest wait gives the ranks this long to answer once.
+_LOOK_SECONDS = 0.25
+
 
 def wanted_versions(
     min_version: int | None = None, version: int | None = None, newer_than: PullReport | None = None
@@ -22,7 +25,7 @@ def wanted_versions(
             "alone does not say which run of the trainer it is from."
         )
     if version is None:
-        after = ("", 0) if newer_than is None else (newer_than.run_id, newer_than.version + 1)
+        after = {} if newer_than is None else {newer_than.run_id: newer_than.version + 1}
         return Wanted(max(0, integer(min_version or 0, "min_version")), after=after)
     if min_version is not None or newer_than is not None:
         raise SettingError("`version` names one version. Pass no `min_version` or `newer_than`.")
@@ -31,7 +34,9 @@ def wanted_versions(
 
 def await_version(client: Client, prefix: str, wanted: Wanted, op: Operation) -> int | None:
     directory = client.directory
-    directory.refresh(directory.peers, op)
+    directory.refresh(
+        directory.peers, op if op.timeout > _LOOK_SECONDS else client.begin(_LOOK_SECONDS)
+    )
     while True:
         count, peers, run_id = directory.event_count, directory.peers, directory.roster.id
         client.locator.raise_refusal()

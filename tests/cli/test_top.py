@@ -27,13 +27,13 @@ def test_top_shows_versions_readers_and_rates(spaces, lab):
     found = spaces("top", "--once", "--json", "--interval", 0.2).json()
     assert found["run_id"] == job[0].run(lambda me: me.space.run_id)
     busy, idle = found["ranks"].values()
-    ((name, usage),) = busy["readers"].items()
+    ((name, usage),) = busy["by_reader"].items()
     assert name.endswith(f":{reader.pid}") and usage["bytes"] >= 4000
-    assert (idle["version"], idle["readers"], idle["bytes_per_second"]) == (7, {}, 0)
+    assert (idle["version"], idle["readers"], idle["bytes_per_second"]) == (7, 0, 0)
     job[1].kill()
     lines = spaces("top", "--once", "--interval", 0.2).lines()
-    assert lines[1] == "rank version readers rate served updates held pinned by"
-    assert re.match(r"0 7 1 .*/s .* 0.0 s in 0", lines[2]) and lines[3].startswith("1 - - - - - ")
+    assert lines[1] == "rank version old readers rate served holds held broken pinned by"
+    assert re.match(r"0 7 0 1 .*/s .* 0 0.0 s 0", lines[2]) and lines[3].startswith("1 - - - - - ")
     assert lines[-1].startswith(name)
 
 

@@ -4,6 +4,7 @@ import os
 import random
 import time
 from concurrent.futures import CancelledError
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import torch.distributed as dist
 
 import spaces
 from tests.client.routes import REMOTE_ROUTES
-from tests.events import eventually
+from tests.events import eventually, slow_link
 from tests.ports import free_port
 from tests.ranks import Job, inject_for_good
 from tests.sync.jobs import KINDS, MIB, metrics, pull, readers, step, train, trainer
@@ -21,10 +22,13 @@ STEP = 0.01
 
 
 def members(lab, job, count=2, **options):
+    """On the lab's one store, which outlives them."""
+
     def join(me, rank):
         me.rank, me.group = rank, (dist.TCPStore("127.0.0.1", port), rank, count)
 
-    lab.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    if not hasattr(lab, "store"):
+        lab.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     port, found = lab.store.port, readers(lab, job, count, **options)
     for rank, process in enumerate(found):
         process.run(join, rank)
@@ -132,11 +136,14 @@ def test_if_a_member_dies_the_others_raise_and_the_trainer_goes_on(lab, fault):
 
 @pytest.mark.slow
 def test_a_slow_member_is_waited_for_beyond_the_default_timeout(lab):
-    from tests.events import slow_link
+    def twice(me):
+        targets = [{"w": torch.empty_like(me.target["w"])} for _ in range(2)]
+        futures = [me.reader.pull_async(target, group=me.group) for target in targets]
+        return [future.result().version for future in futures]
 
-    group = members(lab, trainer(lab, "snapshot", 4), timeout=1.5)
+    group = members(lab, trainer(lab, "snapshot", 3), timeout=1.5)
     group[1].run(slow_link, MIB)
-    assert group.run(outcome) == [0, 0]
+    assert group.run(twice) == [[0, 0]] * 2
 
 
 def test_one_members_error_is_everyones_and_the_next_pull_works(lab):
@@ -184,6 +191,67 @@ def test_a_member_that_is_restarted_joins_the_next_pull(lab):
     (new,), port = readers(lab, job), lab.store.port
     new.run(lambda me: setattr(me, "group", (dist.TCPStore("127.0.0.1", port), 1, 2)))
     assert Job([first, new]).run(outcome) == [0, 0]
+
+
+def test_a_group_that_is_killed_while_one_waits_comes_back_in_step(lab):
+    old = members(lab, job := trainer(lab, "live"))
+    old.run(together)
+    old[0].start(together)
+    time.sleep(0.3)
+    for member in old:
+        member.kill()
+    first, second = members(lab, job)
+    second.start(outcome)
+    time.sleep(0.3)
+    job.run(step)
+    assert first.run(outcome) == second.result() == 1 and metrics(job)["updates_held"] == 0
+
+
+def test_each_members_newer_than_holds_whichever_run_the_others_know(lab):
+    job = trainer(lab, "snapshot", version=42, port=(port := free_port()))
+    first, second = group = members(lab, job)
+    old, _ = group.run(together)
+    job[0].kill()
+    job = trainer(lab, "snapshot", version=20, port=port, keep=3)
+    new = second.run(pull)
+    first.start(lambda me: outcome(me, newer_than=old))
+    second.start(lambda me: outcome(me, newer_than=new))
+    assert second.busy(0.7)
+    job.run(step)
+    assert first.result() == second.result() == 21
+
+
+@pytest.mark.slow
+def test_a_background_pull_is_not_held_up_by_other_waits_on_its_store(lab):
+    def sync(me):
+        future = me.reader.pull_async(me.target, min_version=1, group=me.group)
+        time.sleep(0.5)
+        if me.rank == 0:
+            me.group[0].wait(["later"])
+        return future.result().version
+
+    group = members(lab, job := trainer(lab, "snapshot"))
+    for member in group:
+        member.start(sync)
+    time.sleep(7.5)
+    lab.store.set("later", "now")
+    job.run(step)
+    assert [member.result() for member in group] == [1, 1]
+
+
+@pytest.mark.slow
+def test_a_store_that_freezes_is_an_error(lab):
+    def host(me):
+        me.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        return me.store.port
+
+    lab.store = SimpleNamespace(port=(server := lab.process()).run(host))
+    group = members(lab, trainer(lab, "snapshot"))
+    for member in group:
+        member.start(lambda me: outcome(me, min_version=1, timeout=600))
+    time.sleep(1)
+    server.freeze()
+    assert all("store does not answer" in str(member.result()) for member in group)
 
 
 def test_a_store_that_dies_is_an_error(lab):

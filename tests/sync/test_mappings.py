@@ -1,5 +1,6 @@
 """What a real generator's mapping needs: more views, computed sources and casts at the holder."""
 
+import time
 import weakref
 from math import prod
 
@@ -168,9 +169,16 @@ def test_a_sharded_target_takes_its_part_of_a_result(lab):
     def sync(me):
         with spaces.Spaces() as space:
             space.register("w", arange(5, 3))
-            weight = distribute_tensor(torch.zeros(3, 5), init_device_mesh("cpu", (2,)), [Shard(0)])
-            space.pull({"w": weight}, mapping={"w": spaces.apply(torch.t, space.get_tensor("w"))})
-            return torch.equal(weight.full_tensor(), arange(5, 3).T)
+            mesh, w = init_device_mesh("cpu", (2,)), space.get_tensor("w")
+            # The second rank has no part of these two.
+            top = {name: spaces.apply(lambda w: w.amax()[None], w) for name in "ab"}
+            shapes = {"w": (3, 5), "a": (1,), "b": (1,)}
+            target = {
+                n: distribute_tensor(torch.zeros(s), mesh, [Shard(0)]) for n, s in shapes.items()
+            }
+            space.pull(target, mapping={"w": spaces.apply(torch.t, w)} | top)
+            whole = {name: tensor.full_tensor() for name, tensor in target.items()}
+            return torch.equal(whole["w"], arange(5, 3).T) and whole["b"].item() == 14
 
     assert lab.group(2).run(sync) == [True, True]
 
@@ -178,9 +186,9 @@ def test_a_sharded_target_takes_its_part_of_a_result(lab):
 @pytest.mark.parametrize(
     ("fn", "kind", "message"),
     [
-        (lambda w: w[:1], spaces.LayoutError, r"'x' has shape \[2\], but its source has \[1\]"),
+        (lambda w: w[:1], spaces.LayoutError, r"'x' has shape \[2\], but its function gave \[1\]"),
         (lambda w: w.double(), spaces.DtypeError, "cast=True"),
-        (lambda w: (w, w), spaces.LayoutError, "needs a tensor, but got a tuple"),
+        (lambda w: (w, w), spaces.LayoutError, "its function gave a tuple"),
         (lambda w: 1 / 0, ZeroDivisionError, "zero"),
     ],
 )
@@ -189,6 +197,19 @@ def test_a_wrong_result_is_an_error_and_leaves_no_pin(space, fn, kind, message):
     with pytest.raises(kind, match=message):
         space.pull({"x": torch.ones(2)}, mapping={"x": spaces.apply(fn, space.get_tensor("w"))})
     assert space.metrics()["pins"] == 0
+
+
+def test_a_function_that_outlasts_the_lease_is_named(lab, monkeypatch):
+    def outlast(w):
+        time.sleep(0.3)
+        space.snapshot(state)
+        return w
+
+    monkeypatch.setenv("SPACES_LEASE", "0.2")
+    space, state = lab.space(1)[0], {name: torch.ones(1) for name in "ab"}
+    space.snapshot(state)
+    with pytest.raises(spaces.VersionConflictError, match=r"'a' took .* SPACES_LEASE"):
+        space.pull(state, mapping=lambda name: spaces.apply(outlast, space.get_tensor(name)))
 
 
 def test_a_tied_target_has_one_source(space):
@@ -200,6 +221,32 @@ def test_a_tied_target_has_one_source(space):
     for head in (None, negated):
         space.pull(target, mapping={"embed": negated, "head": head})
         assert target["head"].tolist() == [-1, -1]
+
+
+def test_apply_does_not_hide_that_targets_overlap(space):
+    space.register_state_dict({"qkv": torch.ones(6), "q": torch.full((2,), 5.0)})
+    q, memory = space.get_tensor("q"), torch.zeros(6)
+    target = {"qkv": memory, "q": memory[:2], "top": torch.zeros(())}
+    top = {"top": spaces.apply(torch.amax, q)}
+    for mapping in (top, top | {"q": spaces.apply(torch.clone, q)}):
+        with pytest.raises(spaces.LayoutError, match="share memory"):
+            space.pull(target, mapping=mapping)
+
+
+def test_a_tied_target_may_be_read_beside_a_function_of_it(space):
+    space.register_state_dict(dict.fromkeys(("embed", "head"), torch.ones(2)))
+    target = dict.fromkeys(("embed", "head"), torch.zeros(2)) | {"sum": torch.zeros(())}
+    space.pull(target, mapping={"sum": spaces.apply(torch.sum, space.get_tensor("embed"))})
+    assert (target["head"].tolist(), target["sum"].item()) == ([1, 1], 2)
+
+
+def test_all_misspelt_inputs_are_listed(space):
+    with pytest.raises(KeyError, match="'a', 'b'"):
+        space.pull(
+            {name: torch.zeros(1) for name in "ab"},
+            mapping=lambda name: spaces.apply(torch.neg, space.get_tensor(name)),
+            timeout=0.2,
+        )
 
 
 @pytest.mark.parametrize("route", ["stream", "grpc"])

@@ -9,6 +9,9 @@ import pytest
 import torch
 
 import spaces
+from spaces.space import rank_of
+from spaces_client.read import rules
+from spaces_client.tensor import fixed_view
 from tests.client.routes import REMOTE_ROUTES
 from tests.devices import shared_mappings
 from tests.events import eventually
@@ -103,6 +106,65 @@ def test_16_slow_or_dying_readers_hold_no_step_and_keep_one_copy_alive(lab, rout
     assert metrics(job)["updates_held"] == 0
 
 
+def _start_reading(lab, job, **options):
+    (reader,) = readers(lab, job, **options)
+    before = metrics(job)["readers"]
+    reader.start(pull)
+    assert eventually(lambda: metrics(job)["readers"] > before)
+    time.sleep(0.4)
+    return reader
+
+
+@pytest.mark.parametrize("route", ["stream", "grpc"])
+def test_a_request_whose_snapshot_is_dropped_ends_and_starts_again(lab, route):
+    def without_pins(me):
+        rules._LONG_SECONDS = 600
+
+    slowest = _start_reading(lab, job := trainer(lab, "snapshot", 48), speed=MIB)
+    job.run(step)
+    (reader,) = readers(lab, job, route=route, speed=48 * MIB)
+    reader.run(without_pins)
+    served = metrics(job)["bytes_served"]
+    reader.start(pull)
+    assert eventually(lambda: metrics(job)["bytes_served"] > served + 4 * MIB)
+    job.run(step)
+    assert reader.result().version >= 1 and slowest.busy()
+
+
+def test_a_version_that_is_dropped_is_gone_at_once_and_a_plain_pull_tries_again(lab):
+    slowest = _start_reading(lab, job := trainer(lab, "snapshot", 32), speed=MIB // 2)
+    job.run(step)
+    exact, plain = readers(lab, job, 2, speed=24 * MIB)
+    exact.start(pulling(version=1))
+    plain.start(pull)
+    assert eventually(lambda: metrics(job)["readers"] == 3)
+    job.run(step)
+    with pytest.raises(spaces.VersionGoneError):
+        exact.result()
+    assert plain.result().version == 2 and slowest.busy()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["stream", "grpc"])
+def test_a_frozen_reader_keeps_its_copy_for_one_lease(lab, route):
+    _start_reading(lab, job := trainer(lab, "snapshot", 48), route=route, speed=MIB).freeze()
+    job.run(step)
+    assert metrics(job)["old_snapshots"] == 1
+    assert eventually(lambda: job.run(step) and not metrics(job)["old_snapshots"], 25)
+
+
+@pytest.mark.parametrize("prefixes", [["ref."], ["ref.", "w."], ["w.", "ref."]], ids=str)
+def test_a_reader_keeps_only_the_snapshots_that_it_reads(space, prefixes):
+    for prefix in ("ref.", "w."):
+        space.snapshot({"x": torch.zeros(1)}, prefix)
+    views = [fixed_view(space.get_tensor(f"{prefix}x")) for prefix in prefixes]
+    with rank_of(space).client.pin(views) as pinned:
+        space.snapshot({"x": torch.ones(1)}, "w.")
+        assert space.metrics()["old_snapshots"] == ("w." in prefixes)
+        assert not torch.cat(pinned.read(views).tensors).any()
+    assert space.metrics()["old_snapshots"] == 0
+
+
 @pytest.mark.parametrize("route", REMOTE_ROUTES)
 def test_the_report_the_callback_and_the_metrics_count_the_same_bytes(lab, route):
     def watched(me):
@@ -124,6 +186,13 @@ def test_the_report_the_callback_and_the_metrics_count_the_same_bytes(lab, route
     assert len(seen) > 1 and seen == sorted(seen) and seen[-1] == (4 * MIB, 4 * MIB)
     assert eventually(lambda: metrics(job)["bytes_served"] == 4 * MIB)
     assert (metrics(job)["readers"], metrics(job)["version"]) == (1, 1)
+
+
+def test_a_callback_that_takes_long_does_not_lose_the_snapshot(lab):
+    (reader,) = readers(lab, job := trainer(lab, "snapshot", 8), speed=32 * MIB)
+    job.run(train, 0.4)
+    report = reader.run(pulling(progress=lambda *_: time.sleep(0.5)))
+    assert report.wire_bytes < 1.6 * 8 * MIB
 
 
 def test_a_callback_that_raises_ends_the_pull(lab, space):

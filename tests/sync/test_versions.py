@@ -132,7 +132,12 @@ def test_wait_needs_all_ranks_and_moves_nothing(lab):
     job[0].run(update)
     assert reader.wait("m.", report, timeout=0.1) is None
     job[1].run(update)
-    assert reader.wait("m.", report, timeout=0) in (1, None) and reader.wait("m.", report) == 1
+    assert reader.wait("m.", report) == 1
+
+
+def test_a_pull_of_nothing_does_not_make_up_a_version(space):
+    space.snapshot({"w": torch.ones(1)}, version=10)
+    assert space.pull({}, newer_than=space.pull({"w": torch.ones(1)})).version == 10
 
 
 def test_snapshots_can_be_numbered(space):

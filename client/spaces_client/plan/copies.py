@@ -153,6 +153,10 @@ class Copies:
             return len(self) * self.patterns[0].nbytes
         return int(self.sizes.sum())
 
+    @property
+    def has_live(self) -> bool:
+        return not all(pattern.geometry.frozen for pattern in self.patterns)
+
     def regions(self, records: Ints) -> list[PieceRegion]:
         regions = [pattern.region for pattern in self.patterns]
         ids = records[ID, self.pieces].tolist()

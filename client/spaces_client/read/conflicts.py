@@ -60,7 +60,7 @@ def _left_behind(
 
 def version_gone(rules: ReadRules) -> SpacesError:
     plan = rules.plan
-    advice = "Have the trainer keep more with snapshot(keep=), or pull a newer one."
+    advice = "It was skipped, had other shapes, or is past what snapshot(keep=) keeps."
     if plan.live:
         advice = "Live tensors have only their newest version, and snapshot(keep=) keeps more."
     return VersionGoneError(

@@ -142,6 +142,9 @@ class Engine:
             if meter is not None:
                 meter.moved(nbytes)
             driver.guard.tend(attempt)
+            # Last, as the caller's function may take long.
+            if meter is not None:
+                meter.tell()
 
         listed, (last, addresses) = list(map(torch.Tensor.data_ptr, batch.tensors)), plan.targets
         if listed != last:

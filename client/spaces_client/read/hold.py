@@ -33,6 +33,7 @@ class Hold:
         self._engine, self._key = engine, key
         self._driver = engine.driver(op, wanted, REUSABLE, Goal.HELD)
         self._rules, self.pins = self._driver.rules, self._driver.pins
+        self.lease_seconds = self._rules.lease_seconds
 
     @property
     def outcome(self) -> Outcome:
@@ -46,6 +47,10 @@ class Hold:
     def is_live(self) -> bool:
         return bool(self._rules.plan.live)
 
+    @property
+    def floor(self) -> int:
+        return self._rules.floor
+
     def fall_back(self, version: int) -> None:
         """Give up a snapshot for an older one that another reader holds."""
         if version < self._rules.target:
@@ -57,7 +62,10 @@ class Hold:
         rules = self._rules
         rules.goal = Goal.PINNED
         if least:
-            rules.aim(rules.wanted._replace(after=(rules.plan.run_id, least)), Goal.PINNED)
+            rules.aim(
+                rules.wanted._replace(after={**rules.wanted.after, rules.plan.run_id: least}),
+                Goal.PINNED,
+            )
         self._run()
         return self.outcome
 

@@ -9,14 +9,15 @@ from collections.abc import Callable
 
 Progress = Callable[[int, int], object]
 
-_TELL_SECONDS = 0.1
+# Longer than a read takes to pin its holders.
+_TELL_SECONDS = 0.125
 
 
 class Meter:
-    """A call may read several batches. The lock guards the bytes, and orders the callbacks."""
+    """A call may read several batches. The lock guards the bytes."""
 
     def __init__(self, progress: Progress | None = None) -> None:
-        self._progress, self._lock = progress, threading.Lock()
+        self._progress, self._lock, self._telling = progress, threading.Lock(), threading.Lock()
         self.attempts = self.wire_bytes = 0
         self.busy_seconds = 0.0
         # Of the batches that are done.
@@ -35,6 +36,8 @@ class Meter:
         self._total = self._done + nbytes + self.bytes_ahead
         self.attempts += not self._done or self._is_open
         self._is_open = True
+        if not self._done:
+            self._tell_at = time.monotonic() + _TELL_SECONDS
 
     def end(self, bytes_by_route: Counter[str]) -> None:
         self.bytes_by_route += bytes_by_route
@@ -44,10 +47,14 @@ class Meter:
         with self._lock:
             self.wire_bytes += nbytes
             self._done += nbytes
-            due = self._progress is not None and time.monotonic() >= self._tell_at
-            if due and self._done < self._total:
-                self._tell_at = time.monotonic() + _TELL_SECONDS
-                self._tell(self._done, self._total)
+
+    def tell(self) -> None:
+        """Call `progress` now and then, and on one thread at a time."""
+        if self._progress is not None and time.monotonic() >= self._tell_at:
+            with self._telling:
+                if time.monotonic() >= self._tell_at and self._done < self._total:
+                    self._tell(self._done, self._total)
+                    self._tell_at = time.monotonic() + _TELL_SECONDS
 
     def finish(self) -> None:
         self._tell(total := self.bytes_by_route.total(), total)

@@ -14,7 +14,13 @@ from spaces_client.read.rules import ReadRules
 from spaces_client.routes.base import ReadAttempt
 from spaces_client.runtime.operation import Operation
 from spaces_core import limits
-from spaces_core.errors import PeerUnavailableError, RacedError, SpacesError, held_too_long
+from spaces_core.errors import (
+    PeerUnavailableError,
+    RacedError,
+    SpacesError,
+    VersionConflictError,
+    held_too_long,
+)
 from spaces_core.manifest import DROPPED, MAX_HOLD, PinTerms
 from spaces_core.system.network import process_name
 from spaces_core.system.wakeups import Wakeups
@@ -82,10 +88,19 @@ class Pins:
             return False
         self.release()
         self._directory.refresh(peers, self._op)
+        # The next snapshot may be a long time coming, so the first loss is worth another try.
+        if self._rules.wanted.exact or self._op.setbacks < 2:
+            return True
         # The readers that have the place keep it only while their bytes move.
-        while self._op.remaining() and not self._directory.wait_for(
+        while not self._directory.wait_for(
             lambda: not any(peer.is_crowded for peer in peers), self._op, 0.25, watching=peers
         ):
+            if not self._op.remaining():
+                raise VersionConflictError(
+                    f"Rank {peers[0].rank} replaces its snapshot before this read can end, and "
+                    "keeps an older one for slower readers. Allow a longer timeout, or have it "
+                    "keep more with snapshot(keep=)."
+                )
             self._op.progressed()
         return True
 
@@ -130,9 +145,17 @@ class Pins:
         snapshot = plan.keepers.get(peer, "")
         if peer in plan.live:
             self._live.add(peer)
+        share = plan.shares[peer] if snapshot and not renew else None
         terms = PinTerms(
-            *(lease, rules.target, rules.lease_seconds, renew, process_name()),
-            *(snapshot, peer not in self._live, old),
+            lease,
+            rules.target,
+            rules.lease_seconds,
+            renew,
+            process_name(),
+            snapshot,
+            snapshot_only=peer not in self._live,
+            old=old,
+            entries=share.entries[share.frozen].tolist() if share else (),
         )
         if peer.own is not None:
             heard(peer, peer.own.pin(terms))

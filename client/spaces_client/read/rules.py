@@ -27,6 +27,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, auto
+from types import MappingProxyType
 from typing import NamedTuple
 
 from spaces_client.locate.peer import Peer
@@ -61,11 +62,11 @@ class Wanted(NamedTuple):
 
     least: int = 0
     exact: bool = False
-    # A run, and the least version that will do in it.
-    after: tuple[str, int] = ("", 0)
+    # For some runs, the least version that will do in them.
+    after: Mapping[str, int] = MappingProxyType({})
 
     def floor_in(self, run_id: str) -> int:
-        return max(self.least, self.after[1]) if run_id == self.after[0] else self.least
+        return max(self.least, self.after.get(run_id, 0))
 
 
 ANY = Wanted()

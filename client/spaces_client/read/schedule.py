@@ -160,8 +160,9 @@ def schedule(
             count = min(count, options.cores)
         for turn, some in enumerate(route.split(carried, count, plan.records)):
             step(some)
-            live = not all(pattern.geometry.frozen for pattern in some.patterns)
-            task = TransferTask(route, route.prepare(some), some.name(0), some.nbytes, live)
+            task = TransferTask(
+                route, route.prepare(some), some.name(0), some.nbytes, some.has_live
+            )
             # Requests go out before copying starts, and readers start at different peers.
             turns.append(((not route.waits, turn, hash((seed, route.peer.rank))), task))
     plan.tasks = [task for _, task in sorted(turns, key=itemgetter(0))]

@@ -17,7 +17,7 @@ from spaces_core.arrays import Ints
 from spaces_core.errors import PeerUnavailableError
 from spaces_core.interrupts import start_thread_soon
 from spaces_core.seqlock import State
-from spaces_core.system.network import process_name
+from spaces_core.system.network import VERSION_KEY, process_name
 from spaces_protos import spaces_pb2 as pb
 
 
@@ -51,7 +51,7 @@ class GrpcRoute(Route):
 
     def prepare(self, copies: Copies) -> TransferFn:
         requests = [Derived(partial(_request, copies, old)) for old in (False, True)]
-        scatter = Scatter(copies)
+        scatter, live = Scatter(copies), copies.has_live
 
         def transfer(attempt: ReadAttempt) -> State:
             op, request = attempt.op, requests[attempt.old].of(attempt.records)
@@ -63,6 +63,9 @@ class GrpcRoute(Route):
                     watch = partial(_end_when_late, call, op, ended)
                     start_thread_soon(watch, "spaces-call", lambda _: None)
                 with attempt.op.interrupted_by(call.cancel):
+                    for key, value in (call.initial_metadata() or ()) if live else ():
+                        if key == VERSION_KEY:
+                            attempt.saw(int(value))
                     return receive_replies(call, scatter, attempt)
             except grpc.RpcError as error:
                 attempt.check()

@@ -72,7 +72,7 @@ SomeRoute = TypeVar("SomeRoute", bound=OneSidedRoute)
 class OneSidedTransfer(ABC, Generic[SomeRoute]):
     def __init__(self, route: SomeRoute, copies: Copies) -> None:
         self._route, self._copies = route, copies
-        self._live = not all(pattern.geometry.frozen for pattern in copies.patterns)
+        self._live = copies.has_live
         self._sources = Derived(partial(Sources, copies, route.peer.access.size_word))
 
     def __call__(self, attempt: ReadAttempt) -> State:

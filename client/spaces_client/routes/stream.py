@@ -129,7 +129,7 @@ class StreamRoute(Route):
         return max(1, min(nbytes // _TASK_BYTES, CORES, 4))
 
     def prepare(self, copies: Copies) -> TransferFn:
-        dtype, live = wire_dtype(copies), not all(p.geometry.frozen for p in copies.patterns)
+        dtype, live = wire_dtype(copies), copies.has_live
 
         def encode(old: bool, records: Ints) -> _Request:
             regions = [(piece, *region) for piece, region in copies.regions(records)]

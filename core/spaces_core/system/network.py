@@ -16,6 +16,7 @@ from spaces_core.system import settings
 AUTHORIZATION_KEY = "authorization"
 PROTOCOL_KEY = "spaces-protocol"
 INCARNATION_KEY = "spaces-incarnation"
+VERSION_KEY = "spaces-version"
 ERROR_KEY = "spaces-error"
 
 _grpc_process: int | None = None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, NoReturn
 
 import grpc
@@ -79,10 +80,22 @@ def _unary(
 
 def _handlers(service: SpaceService) -> grpc.GenericRpcHandler:
     async def read(data: bytes, context: _Context) -> AsyncIterator[bytes]:
+        task = asyncio.current_task()
+
+        async def end() -> None:
+            """The handler may be waiting for its reader. Cancelling it alone tells that nothing."""
+            assert task is not None
+            task.cancel()
+            with suppress(Exception):
+                await _refuse(context, errors.PieceGoneError("The snapshot was dropped."))
+
         try:
-            async with aclosing(service.read(_parse(pb.ReadRequest, data))) as replies:
+            async with aclosing(service.read(_parse(pb.ReadRequest, data), end)) as replies:
                 async for reply in replies:
-                    yield reply
+                    if isinstance(reply, int):
+                        await context.send_initial_metadata(((network.VERSION_KEY, str(reply)),))
+                    else:
+                        yield reply
         except errors.SpacesError as error:
             await _refuse(context, error)
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
 
 from spaces_core import limits
 from spaces_core.errors import PeerUnavailableError
@@ -116,19 +115,23 @@ class SpaceService:
         async with self._queries:
             return await asyncio.wrap_future(localities(request.name, slices, seconds))
 
-    async def read(self, request: pb.ReadRequest) -> AsyncGenerator[bytes, None]:
+    async def read(
+        self, request: pb.ReadRequest, end: Callable[[], Coroutine[None, None, None]]
+    ) -> AsyncGenerator[int | bytes, None]:
+        """The rank's version, and then the replies. `end` is how it is stopped from outside."""
         regions = [
             (r.piece, Region(tuple(r.start), tuple(r.step), tuple(r.length)))
             for r in request.regions
         ]
         checked = self._store.check_request(regions, ReadTerms(request.old, request.dtype))
-        task, reader = asyncio.current_task(), reader_name(request.reader)
-        assert task is not None
-        with checked.holding(partial(self._loop.call_soon_threadsafe, task.cancel)):
-            for reply in checked.replies():
+        reader = reader_name(request.reader)
+        with checked.holding(lambda: asyncio.run_coroutine_threadsafe(end(), self._loop)) as renew:
+            yield (before := checked.check()).version
+            for reply in checked.replies(before):
                 if isinstance(reply, State):
                     yield pb.ReadReply(state=encode_state(reply)).SerializeToString()
                 else:
+                    renew()
                     self._store.usage.served(reader, reply[1])
                     yield reply[0]
 

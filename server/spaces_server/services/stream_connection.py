@@ -22,8 +22,7 @@ class Connection:
 
     def __init__(self, sock: socket.socket) -> None:
         self._sock = sock
-        # Is told of the tensors' bytes.
-        self.on_sent: Callable[[int], object] = int
+        self.reader = ""
         self._inbox = bytearray()
         self._status = bytearray(stream_frames.STATUS.size)
         self._status_vectors = libc.vectors_of(self._status)
@@ -62,8 +61,8 @@ class Connection:
         status = stream_frames.refused(error)
         self._send(Vectors.one(libc.address_of(status), len(status)))
 
-    def send_data(self, vectors: Vectors) -> None:
-        self._send(vectors, True, self.on_sent)
+    def send_data(self, vectors: Vectors, sent: Callable[[int], object]) -> None:
+        self._send(vectors, True, sent)
 
     def cut(self) -> None:
         """End a send from another thread."""

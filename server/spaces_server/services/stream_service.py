@@ -10,7 +10,7 @@ import logging
 import socket
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, partial
 from itertools import chain, groupby
@@ -220,8 +220,7 @@ class StreamService:
         if not isinstance(hello, dict) or "protocol" not in hello:
             raise ProtocolError("The first frame must give the protocol and the token.")
         self._auth.admit(hello.get("token"), hello["protocol"] or 0, hello.get("incarnation"))
-        reader = reader_name(hello.get("reader"))
-        connection.on_sent = partial(self._store.usage.served, reader)
+        connection.reader = reader_name(hello.get("reader"))
         connection.accept(self._store.state())
 
     def _answer(self, connection: Connection, request: bytes) -> None:
@@ -230,11 +229,20 @@ class StreamService:
         except SpacesError as error:
             connection.refuse(error)
             return
-        with checked.holding(connection.cut):
-            self._send(connection, checked, steps)
+
+        def sent(nbytes: int) -> None:
+            renew()
+            self._store.usage.served(connection.reader, nbytes)
+
+        with checked.holding(connection.cut) as renew:
+            self._send(connection, checked, steps, sent)
 
     def _send(
-        self, connection: Connection, checked: CheckedRequest, steps: Iterable[Vectors | PackBatch]
+        self,
+        connection: Connection,
+        checked: CheckedRequest,
+        steps: Iterable[Vectors | PackBatch],
+        sent: Callable[[int], object],
     ) -> None:
         try:
             before = checked.check()
@@ -245,9 +253,9 @@ class StreamService:
         try:
             for step in checked.packed(steps):
                 if isinstance(step, Vectors):
-                    connection.send_data(step)
+                    connection.send_data(step, sent)
                 else:
-                    connection.send_data(Vectors.one(step.data_ptr(), step.nbytes))
+                    connection.send_data(Vectors.one(step.data_ptr(), step.nbytes), sent)
         except SpacesError as error:
             # A status in mid-data would be taken for data. The reader learns the cause on retry.
             raise ConnectionAbortedError(str(error)) from None

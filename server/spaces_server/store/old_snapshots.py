@@ -9,17 +9,26 @@ readers cost one copy in all, and every rank makes the same choice.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from spaces_core.manifest import OldSnapshot
 from spaces_server.store.pieces import StoredPiece
 
 
-class Hold(NamedTuple):
+@dataclass(eq=False)
+class Hold:
     version: int
+    # Of the manifest. Those of other snapshots may have the same version.
+    entries: frozenset[int]
     expires: float
     # Called, under a lock, if the version is dropped all the same.
     dropped: Callable[[], object]
+    # It uses the memory until it ends, however long ago it has expired.
+    is_request: bool = False
+
+    def needs(self, copy: OldCopy) -> bool:
+        return self.version == copy.version and not self.entries.isdisjoint(copy.entries)
 
 
 class OldCopy(NamedTuple):
@@ -28,6 +37,7 @@ class OldCopy(NamedTuple):
     version: int
     pieces: dict[int, StoredPiece]
     names: frozenset[str]
+    entries: frozenset[int]
     past_keep: bool = False
 
     def summary(self) -> OldSnapshot:
@@ -43,7 +53,12 @@ def retired(
         if piece.frozen_version is not None:
             buffers.setdefault((piece.frozen_version, piece.storage_address), {})[piece.id] = piece
     copies = copies + [
-        OldCopy(version, pieces, frozenset(piece.name for piece in pieces.values()))
+        OldCopy(
+            version,
+            pieces,
+            frozenset(piece.name for piece in pieces.values()),
+            frozenset(piece.entry for piece in pieces.values()),
+        )
         for (version, _), pieces in buffers.items()
     ]
     related = [not copy.names.isdisjoint(names) for copy in copies]
@@ -57,12 +72,13 @@ def retired(
 
 def trimmed(copies: list[OldCopy], holds: dict[Hashable, Hold], now: float) -> list[OldCopy]:
     """The copies that stay. The holds that have run out, or that lose theirs, are removed."""
-    for key in [key for key, hold in holds.items() if hold.expires <= now]:
-        del holds[key]
-    held = {hold.version for hold in holds.values()} & {c.version for c in copies if c.past_keep}
-    oldest = min(held, default=None)
+    extra = [copy for copy in copies if copy.past_keep]
+    needy = {key: hold for key, hold in holds.items() if any(map(hold.needs, extra))}
+    oldest = min((hold.version for hold in needy.values() if hold.expires > now), default=None)
     for key, hold in list(holds.items()):
-        if hold.version in held and hold.version != oldest:
+        if key in needy and hold.version != oldest:
             hold.dropped()
+            del holds[key]
+        elif hold.expires <= now and not hold.is_request:
             del holds[key]
     return [copy for copy in copies if not copy.past_keep or copy.version == oldest]

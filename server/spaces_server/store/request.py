@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -91,8 +91,10 @@ class CheckedRequest:
             {(id(p.storage), p.storage_address, p.storage_bytes): p for p in found}.values()
         )
         self._live = any(stored.frozen_version is None for stored in found)
-        self._snapshot = next(
-            (piece.frozen_version for piece in found if _is_snapshot(piece)), None
+        frozen = list(filter(_is_snapshot, found))
+        self._snapshot = frozen and (
+            frozen[0].frozen_version or 0,
+            frozenset(p.entry for p in frozen),
         )
         for geometry, _ in located if self.dtype else ():
             if geometry.neg or not narrows(geometry.dtype, self.dtype):
@@ -101,16 +103,25 @@ class CheckedRequest:
                 )
 
     @contextmanager
-    def holding(self, dropped: Callable[[], object]) -> Iterator[None]:
-        """Count as a reader of its snapshot. `dropped` must end the request, without waiting."""
-        if self._snapshot is None:
-            yield
+    def holding(self, dropped: Callable[[], object]) -> Iterator[Callable[[], None]]:
+        """Count as a reader of its snapshot, for as long as the function given is called often.
+
+        `dropped` must end the request, without waiting.
+        """
+
+        def renew() -> None:
+            hold.expires = time.monotonic() + limits.LEASE_SECONDS
+
+        if not self._snapshot:
+            yield lambda: None
             return
+        hold = Hold(*self._snapshot, 0, dropped, is_request=True)
         try:
-            self._table.hold(key := object(), Hold(self._snapshot, math.inf, dropped))
-            yield
+            renew()
+            self._table.hold(hold, hold)
+            yield renew
         finally:
-            self._table.release(key)
+            self._table.release(hold)
 
     def check(self, before: State | None = None) -> State:
         """Call it before the bytes, and after them with what it gave the first time."""
@@ -144,9 +155,9 @@ class CheckedRequest:
         except DeviceError as error:
             raise PeerUnavailableError(str(error)) from None
 
-    def replies(self) -> Iterator[tuple[bytes, int] | State]:
+    def replies(self, before: State) -> Iterator[tuple[bytes, int] | State]:
         """gRPC replies, each with its count of bytes, then the state that vouches for them."""
-        before, batches = self.check(), pack_batches(self.parts, _REPLY_BYTES, self.dtype)
+        batches = pack_batches(self.parts, _REPLY_BYTES, self.dtype)
         try:
             # The kernel writes straight into a reply.
             steps = (_by_kernel(b) if b.by_kernel and not self.dtype else b for b in batches)

@@ -109,11 +109,15 @@ class RankStore:
         version = terms.version if terms.snapshot_only else self.versions.pin(terms)
         if not terms.snapshot:
             return version
-        held = self.table.held(terms.lease) if terms.renew else version
-        if held is None:
+        expires = time.monotonic() + terms.seconds
+        if terms.renew:
+            if (hold := self.table.held(terms.lease)) is not None:
+                hold.expires = expires
             return version
         self._dropped.pop(terms.lease, None)
-        hold = Hold(held, time.monotonic() + terms.seconds, partial(self._note_drop, terms.lease))
+        hold = Hold(
+            version, frozenset(terms.entries), expires, partial(self._note_drop, terms.lease)
+        )
         return max(version, self.table.hold(terms.lease, hold, terms.snapshot, old=terms.old))
 
     def unpin(self, lease: int) -> None:

@@ -89,6 +89,8 @@ class Table:
             if keep > 1 or (keep and (old or self._holds)):
                 old = retired(old, gone.values(), names, keep)
                 old = trimmed(old, self._holds, time.monotonic())
+            elif old and frozen_version is None:
+                old = [copy for copy in old if copy.names.isdisjoint(names)]
             self._commit(gone, added, self.numbering, old)
         self._seqlock.announce()
 
@@ -124,15 +126,15 @@ class Table:
                 old and any(c.version == hold.version and name in c.names for c in self.old_copies)
             ):
                 versions = [piece.frozen_version or 0 for piece in self.pieces(name)]
-                hold = hold._replace(version=max([hold.version, *versions]))
+                hold.version = max([hold.version, *versions])
             self._holds[key] = hold
         self.trim()
         return hold.version
 
-    def held(self, key: Hashable) -> int | None:
-        """The version of a hold that is in force."""
+    def held(self, key: Hashable) -> Hold | None:
+        """If it is in force."""
         hold = self._holds.get(key)
-        return hold.version if hold is not None and hold.expires > time.monotonic() else None
+        return hold if hold is not None and hold.expires > time.monotonic() else None
 
     def release(self, key: Hashable) -> None:
         with self._lock:

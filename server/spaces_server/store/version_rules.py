@@ -76,7 +76,8 @@ class VersionRules:
         if version is not None and not self.version < version <= limits.MAX_VERSION:
             raise VersionConflictError(
                 f"Rank {self.rank} is at version {self.version} and cannot update to {version}. "
-                "Versions only rise, and stay below 2**62."
+                "Versions only rise, and stay below 2**62. Number an update by the steps that are "
+                "done once it has ended."
             )
         if not self._open:
             self._coming, self._spoiled = self.version + 1, False

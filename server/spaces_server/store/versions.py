@@ -172,13 +172,13 @@ class Versions:
             if not warned and now - started >= _WARN_SECONDS:
                 warned = True
                 _log.warning(_HELD, self._rank, some(readers))
+            usage.updates_held += not waited
             waited = True
             fault_point("update.held")
             self._wakeups.wait(
                 count, pause if warned else min(pause, started + _WARN_SECONDS - now)
             )
         if waited:
-            usage.updates_held += 1
             usage.seconds_held += now - started
         if readers:
             usage.holds_broken += 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Annotated, Any
 
@@ -22,6 +23,23 @@ from spaces_protos import spaces_pb2 as pb
 # For each rank, what it has said or why it has not.
 Ranks = dict[int, dict[str, Any]]
 _READERS_SHOWN = 20
+
+
+def _speed(rate: float) -> str:
+    return f"{size(int(rate))}/s"
+
+
+# Each title has its metric, and how that is shown.
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "version": ("version", str),
+    "old": ("old_snapshots", str),
+    "readers": ("readers", str),
+    "rate": ("bytes_per_second", _speed),
+    "served": ("bytes_served", size),
+    "holds": ("updates_held", str),
+    "held": ("seconds_held", "{:.1f} s".format),
+    "broken": ("holds_broken", str),
+}
 
 
 @options.with_connect_options
@@ -48,7 +66,10 @@ def top(
             elif live is None:
                 say(*_view(directory, ranks))
             else:
-                live.update(Text("\n").join(_view(directory, ranks)), refresh=True)
+                live.update(
+                    Text("\n", no_wrap=True, overflow="ellipsis").join(_view(directory, ranks)),
+                    refresh=True,
+                )
             if once:
                 return
 
@@ -65,17 +86,17 @@ def _ask(directory: Directory) -> Ranks:
             continue
         readers = {name: {"bytes": nbytes} for name, nbytes in sorted(answer.readers.items())}
         numbers = {k: v if k == "seconds_held" else int(v) for k, v in answer.numbers.items()}
-        ranks[peer.rank] = numbers | {"readers": readers, "pinned_by": list(answer.pinned_by)}
+        ranks[peer.rank] = numbers | {"by_reader": readers, "pinned_by": list(answer.pinned_by)}
     return ranks
 
 
 def _add_rates(ranks: Ranks, before: Ranks, seconds: float) -> None:
     for rank, now in ranks.items():
         if "error" not in now:
-            then = before[rank] if "readers" in before.get(rank, ()) else now
+            then = before[rank] if "by_reader" in before.get(rank, ()) else now
             now["bytes_per_second"] = (now["bytes_served"] - then["bytes_served"]) / seconds
-            for name, reader in now["readers"].items():
-                earlier = then["readers"].get(name, {"bytes": 0})["bytes"]
+            for name, reader in now["by_reader"].items():
+                earlier = then["by_reader"].get(name, {"bytes": 0})["bytes"]
                 reader["bytes_per_second"] = max(0, reader["bytes"] - earlier) / seconds
 
 
@@ -84,30 +105,14 @@ def _view(directory: Directory, ranks: Ranks) -> list[Text]:
     rates: dict[str, float] = {}
     for rank, one in ranks.items():
         if "error" in one:
-            rows.append([str(rank), *"-----", Text(printable(one["error"]), "red")])
+            rows.append([str(rank), *"-" * len(_COLUMNS), Text(printable(one["error"]), "red")])
             continue
-        held = f"{one['seconds_held']:.1f} s in {one['updates_held']}"
-        speed, pinned_by = _speed(one["bytes_per_second"]), ", ".join(one["pinned_by"])
-        served = size(one["bytes_served"])
-        rows.append(
-            [
-                str(rank),
-                str(one["version"]),
-                str(len(one["readers"])),
-                speed,
-                served,
-                held,
-                pinned_by,
-            ]
-        )
-        for name, reader in one["readers"].items():
+        cells = (show(one[key]) for key, show in _COLUMNS.values())
+        rows.append([str(rank), *cells, ", ".join(one["pinned_by"])])
+        for name, reader in one["by_reader"].items():
             rates[name] = rates.get(name, 0) + reader["bytes_per_second"]
     title = Text(printable(f"{directory.roster.name}, run {directory.roster.id}"), "bold")
-    header = ["rank", "version", "readers", "rate", "served", "updates held", "pinned by"]
+    header = ["rank", *_COLUMNS, "pinned by"]
     fastest = sorted(rates, key=lambda name: -rates[name])[:_READERS_SHOWN]
     readers = table(["reader", "rate"], ([name, _speed(rates[name])] for name in fastest))
     return [title, *table(header, rows), *([Text(), *readers] if rates else [])]
-
-
-def _speed(rate: float) -> str:
-    return f"{size(int(rate))}/s"
