@@ -178,6 +178,7 @@ def test_clocks_that_part_in_a_correct_program_give_one_warning(pair, tmp_path, 
     assert steps_in(tmp_path) == [3, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("point", ["save.offer", "save.write", "storage.wrote", "save.written"])
 def test_state_that_changes_after_an_interrupt_is_never_committed(pair, tmp_path, point, victim):

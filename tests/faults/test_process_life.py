@@ -190,6 +190,7 @@ def assert_no_growth(before):
         time.sleep(0.2)
 
 
+@pytest.mark.slow
 def test_100_cycles_leak_nothing(lab, tmp_path):
     def cycle():
         with Spaces() as space:

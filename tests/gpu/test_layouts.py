@@ -59,6 +59,7 @@ def test_any_layout_is_read_exactly(lab, device, route):
     assert route in (used := reader.run(read)) and used <= {route, "stream"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "route", "by_kernel"),
     [

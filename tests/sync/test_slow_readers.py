@@ -19,6 +19,7 @@ from tests.ranks import inject_for_good
 from tests.sync.jobs import KINDS, MIB, metrics, pull, pulling, readers, step, train, trainer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", REMOTE_ROUTES)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_slow_pull_moves_its_bytes_about_once_and_outlasts_the_default_timeout(lab, kind, route):
@@ -45,6 +46,7 @@ def test_the_default_timeout_ends_a_grpc_read_whose_holder_sends_nothing(lab):
         reader.run(pull)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", REMOTE_ROUTES)
 def test_max_hold_ends_the_read_early_and_the_trainer_goes_on(lab, route):
     job = trainer(lab, "live", 32, route=route, max_hold=0.1)
@@ -115,6 +117,7 @@ def _start_reading(lab, job, **options):
     return reader
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["stream", "grpc"])
 def test_a_request_whose_snapshot_is_dropped_ends_and_starts_again(lab, route):
     def without_pins(me):

@@ -163,6 +163,7 @@ def test_kept_snapshots_take_one_buffer_each_and_a_spare(lab):
     assert eventually(lambda: len(shared_mappings(job[0].pid)) == 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("other", ["live", "snapshot"])
 def test_a_snapshot_that_its_rank_has_left_behind_is_named_promptly(space, other):
     space.snapshot({"old": torch.ones(1)})
