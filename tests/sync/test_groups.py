@@ -274,6 +274,16 @@ def test_a_group_that_waits_follows_a_restart(lab, kind):
     assert first.version == second.version == 20 and last.run_id != first.run_id == second.run_id
 
 
+def test_a_group_that_a_restart_cuts_in_two_takes_the_new_run(lab):
+    job = trainer(lab, "snapshot", 32, version=42, port=(port := free_port()))
+    for member in (group := members(lab, job, route="stream", speed=32 * MIB)):
+        member.start(outcome)
+    assert eventually(lambda: metrics(job)["bytes_served"])
+    job[0].kill()
+    trainer(lab, "snapshot", 32, version=20, port=port)
+    assert {member.result() for member in group} in ({20}, {42})
+
+
 @pytest.mark.parametrize(
     ("group", "error"),
     [(3, TypeError), ((dist.HashStore(), 2, 2), ValueError), ((None, 0, 1), TypeError)],

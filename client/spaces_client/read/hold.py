@@ -14,13 +14,16 @@ from spaces_client.read.schedule import REUSABLE, PlanOptions
 from spaces_client.runtime.operation import Operation
 from spaces_core.boxes import row_major
 from spaces_core.dtypes import ITEMSIZE
-from spaces_core.errors import VersionGoneError
 
 
 def key_of(views: Sequence[View]) -> PlanKey:
     """For views whose destinations do not exist yet."""
     layouts = (TargetLayout(row_major(view.shape), ITEMSIZE[view.dtype], True) for view in views)
     return tuple(views), tuple(layouts)
+
+
+def _exactly(outcome: Outcome) -> Wanted:
+    return Wanted(outcome.version, exact=True, run_id=outcome.run_id)
 
 
 class Hold:
@@ -55,7 +58,7 @@ class Hold:
         """Give up a snapshot for an older one that another reader holds."""
         if version < self._rules.target:
             self.pins.release()
-        self._rules.aim(Wanted(version, exact=True), Goal.PINNED)
+        self._rules.aim(_exactly(self.outcome._replace(version=version)), Goal.PINNED)
 
     def propose(self, least: int = 0) -> Outcome:
         """Pin, and give the version at which the holders will stop. They may not be there yet."""
@@ -72,26 +75,18 @@ class Hold:
     def settle(self, agreed: Outcome | None = None) -> Outcome:
         """Wait until the holders are at one version, which is the one that was agreed if any."""
         if agreed is not None:
-            self._rules.aim(Wanted(agreed.version, exact=True), Goal.HELD)
+            self._rules.aim(_exactly(agreed), Goal.HELD)
         self._run()
         self._driver.check_numbering()
-        return self._checked(self.outcome, agreed or self.outcome)
+        return agreed or self.outcome
 
     def read(
         self, batch: Batch, op: Operation, meter: Meter | None = None, *, once: bool = True
     ) -> None:
         held = self.outcome
         ranks = frozenset(peer.rank for peer in self._rules.plan.live)
-        options, wanted = (
-            PlanOptions(held.version, once=once, pinned=ranks),
-            Wanted(held.version, True),
-        )
-        self._checked(self._engine.read(batch, op, wanted, options, meter, self.pins), held)
+        options = PlanOptions(held.version, once=once, pinned=ranks)
+        self._engine.read(batch, op, _exactly(held), options, meter, self.pins)
 
     def _run(self) -> None:
         self._driver.run(self._engine.plans, self._key, lambda _: ())
-
-    def _checked(self, found: Outcome, meant: Outcome) -> Outcome:
-        if found != meant and not self.is_empty:
-            raise VersionGoneError(f"The job was restarted while version {meant.version} was read.")
-        return meant

@@ -64,6 +64,8 @@ class Wanted(NamedTuple):
     exact: bool = False
     # For some runs, the least version that will do in them.
     after: Mapping[str, int] = MappingProxyType({})
+    # If set, an exact version counts only in this run.
+    run_id: str = ""
 
     def floor_in(self, run_id: str) -> int:
         return max(self.least, self.after.get(run_id, 0))
@@ -249,7 +251,9 @@ class ReadRules:
         return [peer for peer in self._holders() if self.pins.get(peer) != self.target]
 
     def _is_past(self) -> bool:
-        return self.wanted.exact and self.target > self.wanted.least
+        wanted = self.wanted
+        restarted = bool(self.plan.shares) and wanted.run_id not in ("", self.plan.run_id)
+        return wanted.exact and (restarted or self.target > wanted.least)
 
     def _level(self, now: float) -> Step:
         """No holder is behind."""
