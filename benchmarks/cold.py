@@ -76,7 +76,8 @@ def _waits(count: int, rounds: int, seconds: float) -> Timings:
                     raise RuntimeError("a pull delivered other bytes")
             dist.broadcast(moment, 1)
             if space.rank == 0:
-                timings["waited"].append(ended - moment.item())
+                # A tiny pull can end before the trainer gets to read the clock.
+                timings["waited"].append(max(ended - moment.item(), 1e-6))
                 timings[_WARM].append(space.pull(targets).seconds)
             dist.barrier()
     return {name: found[1:] for name, found in timings.items()}
