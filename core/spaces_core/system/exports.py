@@ -18,11 +18,12 @@ import torch
 from spaces_core.errors import DeviceError
 from spaces_core.limits import descriptor_share
 from spaces_core.manifest import CUDA_EXPORT, HOST_EXPORT
-from spaces_core.system import cuda, memory, settings
+from spaces_core.system import cuda, libc, memory, settings
 from spaces_core.system.copy_threads import call_on
 from spaces_core.system.devices import has_driver
 from spaces_core.system.finalizers import when_freed
 
+_ADD_SEALS = 1033
 # F_SEAL_SEAL, _SHRINK, _GROW and _FUTURE_WRITE: only the mapping that exists can change the file.
 _SEALS = 0x1 | 0x2 | 0x4 | 0x10
 # The driver gives an allocation of this size pages of its own, so its handle opens nothing else.
@@ -92,13 +93,11 @@ def allocate(nbytes: int, device: torch.device) -> torch.Tensor | None:
 
 def shared_file(nbytes: int) -> Export:
     """A memfd: unlike a named one, it ends with its last user, and /dev/shm does not limit it."""
-    if not hasattr(os, "memfd_create"):
-        raise OSError("this system has no memfd")
-    fd = os.memfd_create("spaces", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd = libc.new_memfd(b"spaces")
     when_freed(export := Export(HOST_EXPORT, 0, nbytes, fd=fd), partial(os.close, fd))
     os.ftruncate(fd, nbytes)
     export.memory = memory.host_pages(nbytes, fd)
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEALS)
+    fcntl.fcntl(fd, _ADD_SEALS, _SEALS)
     export.address = export.memory.data_ptr()
     _files[export.address] = export
     return export

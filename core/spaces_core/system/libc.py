@@ -138,6 +138,17 @@ def advise_huge_pages(address: int, nbytes: int) -> None:
         _libc.madvise(address + skipped, nbytes - skipped, mmap.MADV_HUGEPAGE)
 
 
+def new_memfd(name: bytes) -> int:
+    """One that can be sealed. conda's builds of Python may lack `os.memfd_create`."""
+    close_on_exec, allow_sealing = 1, 2
+    if not hasattr(_libc, "memfd_create"):
+        raise _failure(errno.ENOSYS)
+    fd: int = _libc.memfd_create(name, close_on_exec | allow_sealing)
+    if fd < 0:
+        raise _failure(ctypes.get_errno())
+    return fd
+
+
 def map_pages(nbytes: int, fd: int = -1, *, writable: bool = True) -> int:
     """Private memory, or else a file, which a forked child does not inherit. `fd` may be closed."""
     protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
