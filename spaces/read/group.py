@@ -187,9 +187,7 @@ class GroupCall:
         message = f"Rank {self._member.rank} of the group has failed in this pull: {cause}"
         self._failure = self._failure or (kind.__name__, message)
         self._wakeups.notify()
-        deadline = time.monotonic() + 1
-        while self._verdict is None and time.monotonic() < deadline:
-            time.sleep(_SHORTEST_PAUSE)
+        self._wakeups.wait_until(lambda: self._verdict is not None, 1)
 
     def follow(self, future: Future[Any]) -> None:
         """Call it when the work that was left to the background has ended."""

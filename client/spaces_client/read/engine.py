@@ -58,7 +58,7 @@ def _await_users(batch: Batch, op: Operation) -> None:
     # That of a new destination may have been in use until after the call.
     known = [event for event in op.events if event.device in batch.devices and not batch.new]
     if events := known + devices.record(batch.devices - {event.device for event in known}):
-        devices.wait(events, max(op.remaining(), op.stall_timeout), op.check)
+        devices.wait(events, op.device_timeout, op.check)
 
 
 class Engine:

@@ -100,31 +100,35 @@ class ReadPlan:
         """The plan on the pieces that its entries have now, or None if an entry is gone."""
         revision = directory.revision
         records = np.zeros((FIELDS, sum(len(s.entries) for s in self.shares.values())), np.int64)
-        frozen: dict[int, set[Peer]] = {}
         for peer, share in self.shares.items():
             if (found := directory.records(peer, share.entries)) is None:
                 return None
             records[: len(found), share.columns] = found
-            for version in set(found[FROZEN_VERSION, share.frozen].tolist()):
-                frozen.setdefault(version, set()).add(peer)
         if records[ID].tobytes() == self.records[ID].tobytes():
             self.revision = revision
             return self
         targets = (None, NO_COPIES.slots) if len(self.own_copies) else self.targets
+        frozen = self._frozen_in(records)
         return replace(self, revision=revision, records=records, frozen=frozen, targets=targets)
 
     def with_old_records(self, old: Mapping[Peer, Ints]) -> ReadPlan:
         """The plan on these peers' old snapshots, as far as they have its entries."""
-        records, frozen = self.records.copy(), dict[int, set[Peer]]()
+        records = self.records.copy()
         for peer, share in self.shares.items():
             own = records[:, share.columns]
             if (found := old.get(peer)) is not None and found.size:
                 at = found[ENTRY, :-1].searchsorted(share.entries)
                 there = found[ENTRY, at] == share.entries
                 own[: len(found), there] = found[:, at[there]]
-            for version in set(own[FROZEN_VERSION, share.frozen].tolist()):
-                frozen.setdefault(version, set()).add(peer)
+        frozen = self._frozen_in(records)
         return replace(self, records=records, frozen=frozen, targets=(None, NO_COPIES.slots))
+
+    def _frozen_in(self, records: Ints) -> dict[int, set[Peer]]:
+        frozen: dict[int, set[Peer]] = {}
+        for peer, share in self.shares.items():
+            for version in set(records[FROZEN_VERSION, share.columns][share.frozen].tolist()):
+                frozen.setdefault(version, set()).add(peer)
+        return frozen
 
     def is_outdated_on(self, peer: Peer, directory: Directory) -> bool:
         """Whether the directory already knows that one of its pieces on that peer has gone."""

@@ -51,7 +51,7 @@ class ReadAttempt:
     ) -> None:
         self.tensors, self.addresses, self.records = tensors, addresses, records
         self.op, self._progress, self.revision = op, progress, revision
-        self.pipeline = Pipeline(max(op.remaining(), op.stall_timeout), op.check)
+        self.pipeline = Pipeline(op.device_timeout, op.check)
         # Those that its holders have been seen at. It is spoiled once there are two.
         self.versions: set[int] = set()
         self._aborted = False

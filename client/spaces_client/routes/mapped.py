@@ -105,7 +105,7 @@ class MappedRoute(OneSidedRoute):
         self, imports: list[Import], device: torch.device, op: Operation
     ) -> list[tuple[int, torch.device]]:
         try:
-            return [one.place(device, max(op.remaining(), op.stall_timeout)) for one in imports]
+            return [one.place(device, op.device_timeout) for one in imports]
         except cuda.DriverError as error:
             self.no_cuda = f"this process cannot open its GPU memory ({error})"
             raise PeerUnavailableError(self.no_cuda) from None

@@ -85,6 +85,11 @@ class Operation:
         """How long a silent peer is waited for: short enough to leave time for a replica."""
         return min(STALL_SECONDS, max(self.timeout / 3, 0.25))
 
+    @property
+    def device_timeout(self) -> float:
+        """How long a device is waited for. One that is nearly done may outlast the deadline."""
+        return max(self.remaining(), self.stall_timeout)
+
     def check(self) -> None:
         """Raise if the call was cancelled or the client closed. Deadlines are the waiter's job."""
         if self.cancelled:

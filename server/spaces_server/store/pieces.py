@@ -30,17 +30,8 @@ class StoredPiece:
     """Keeps a piece's storage alive. It does not change once it is in a table."""
 
     __slots__ = (
-        *(
-            "_guard",
-            "address",
-            "entry",
-            "entry_since",
-            "export",
-            "frozen_version",
-            "geometry",
-            "id",
-        ),
-        *("is_cpu", "name", "record", "since"),
+        *("_guard", "address", "entry", "entry_since", "export", "frozen_version"),
+        *("geometry", "id", "is_cpu", "name", "record", "since"),
         *("storage", "storage_address", "storage_bytes"),
     )
 
