@@ -25,7 +25,7 @@ test-all: .venv/test
 	$(PYTEST)
 
 # torch's build for CUDA must be there already, so this runs in the environment that PYTHON is in.
-test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/core:$(CURDIR)/protos:$(CURDIR)/server:$(CURDIR)/client
+test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/core:$(CURDIR)/protos:$(CURDIR)/server:$(CURDIR)/client:$(PYTHONPATH)
 test-gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
 	$(PYTHON) -m pytest -m gpu
