@@ -18,6 +18,7 @@ from benchmarks import (
     growth,
     hosts,
     large_save,
+    load,
     reads,
     release,
     rivals,
@@ -37,6 +38,8 @@ GROUPS: dict[str, Callable[[bool], list[Row]]] = {
     "sync": sync.sync,
     "reshard": training.reshard,
     "save": save.saves,
+    "load": load.loads,
+    "s3": load.object_store,
     "step": training.step,
 }
 REPORTS: dict[str, Callable[[bool], Table | str]] = {

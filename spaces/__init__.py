@@ -11,9 +11,13 @@ if TYPE_CHECKING:
     from spaces import collectives as collectives
     from spaces import cost as cost
     from spaces.checkpoint.dcp_planner import RemoteTensorPlanner as RemoteTensorPlanner
+    from spaces.checkpoint.loading import LoadReport as LoadReport
     from spaces.checkpoint.loading import load as load
+    from spaces.checkpoint.saving import SaveReport as SaveReport
     from spaces.checkpoint.saving import save as save
     from spaces.checkpoint.saving import save_async as save_async
+    from spaces.checkpoint.series import Checkpoints as Checkpoints
+    from spaces.checkpoint.state.per_rank import PerRank as PerRank
     from spaces.launch.process_group import init_distributed as init_distributed
     from spaces.launch.spawn import dist_run as dist_run
     from spaces.read.comparison import compare as compare
@@ -49,8 +53,10 @@ if TYPE_CHECKING:
 
 _NAMES = {
     "spaces.checkpoint.dcp_planner": "RemoteTensorPlanner",
-    "spaces.checkpoint.loading": "load",
-    "spaces.checkpoint.saving": "save save_async",
+    "spaces.checkpoint.loading": "LoadReport load",
+    "spaces.checkpoint.saving": "SaveReport save save_async",
+    "spaces.checkpoint.series": "Checkpoints",
+    "spaces.checkpoint.state.per_rank": "PerRank",
     "spaces.launch.process_group": "init_distributed",
     "spaces.launch.spawn": "dist_run",
     "spaces.read.comparison": "compare",

@@ -14,6 +14,7 @@ from torch import nn
 
 from spaces.adapters import modules
 from spaces.adapters.leaves import Leaf, flatten, map_leaves
+from spaces.adapters.optimizers import to_hook
 from spaces.adapters.shards import BoxShard, FlatShard, as_shape, shared_box
 from spaces.adapters.values import pack_values
 from spaces.launch import lifecycle
@@ -192,7 +193,7 @@ class Spaces(Reader):
         """
         self._client.lifetime.check()
         expect(model, nn.Module, "model")
-        expect(optimizer, torch.optim.Optimizer, "optimizer")
+        optimizer = to_hook(optimizer)
         _check_key(prefix, "prefix")
         views = OptimizerViews(self._client, self._publisher, model, optimizer, prefix)
         self._rank.updates.keep_hooks(views.identity, views.hook(lambda: self.version))
@@ -234,7 +235,7 @@ class Spaces(Reader):
         `version` is called after each step, and gives the number to publish it under.
         """
         self._client.lifetime.check()
-        expect(optimizer, torch.optim.Optimizer, "optimizer")
+        optimizer = to_hook(optimizer)
         if version is not None and not callable(version):
             raise ArgumentError(
                 f"`version` must be a function that gives a step's number, not {version!r}. Pass "

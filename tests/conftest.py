@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from benchmarks.s3 import client_environment
 from tests.ranks import Groups, Lab
 
 settings.register_profile(
@@ -35,8 +36,12 @@ def _clean_environment(tmp_path_factory):
     """The tests neither see the user's settings and spaces, nor show up among them."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith("SPACES_") or name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"):
+            is_setting = name.startswith(("SPACES_", "AWS_", "AZURE_", "GOOGLE_"))
+            if is_setting or name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"):
                 patch.delenv(name)
+        # A URL in any test leads to a closed port of this host, and never to a real account.
+        for name, value in client_environment("http://127.0.0.1:9").items():
+            patch.setenv(name, value)
         patch.setenv("SPACES_RUNTIME_DIR", str(tmp_path_factory.mktemp("runtime")))
         yield
 

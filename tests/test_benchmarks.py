@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import chart, cuda, rivals
+from benchmarks import chart, cuda, rivals, s3
 
 
 def _smoke(*names):
@@ -26,7 +26,7 @@ def _smoke(*names):
 @pytest.mark.timeout(400)
 def test_the_benchmark_command_prints_a_ratio_for_every_row():
     rows = _smoke().splitlines()[2:]
-    assert len(rows) == 30
+    assert len(rows) == 34 + 2 * s3.is_installed()
     assert all(float(row.split("|")[4].partition("x")[0]) >= 0 for row in rows)
 
 

@@ -6,6 +6,7 @@ import io
 from collections.abc import Collection, Sequence
 from typing import IO, Any
 
+import torch
 from torch import nn
 from torch.distributed.checkpoint._extension import ExtensionRegistry
 from torch.distributed.checkpoint.filesystem import _StorageInfo
@@ -21,6 +22,12 @@ def decode(data: bytes, descriptors: Sequence[str]) -> bytes:
     for extension in ExtensionRegistry().from_descriptor_list(descriptors):
         stream = extension.transform_from(stream)
     return stream.read(-1)
+
+
+def storage_class(dtype: torch.dtype) -> str | None:
+    """The name by which `torch.save` records one of the older dtypes."""
+    name: str | None = torch.storage._dtype_to_storage_type_map().get(dtype)
+    return name
 
 
 def computes_state(module: nn.Module, prefix: str, known: Collection[str]) -> bool:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from spaces.adapters.shards import LocalShards, is_instance
+from spaces.adapters.subclasses import unwrap
 from spaces_core.boxes import Box
 from spaces_core.errors import LayoutError
 from spaces_core.system.tensors import check_dense
@@ -32,7 +33,7 @@ def local_tensor(dtensor: Any) -> torch.Tensor:
     local: torch.Tensor = dtensor._local_tensor
     if is_instance(local, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
         local = dtensor._local_tensor.wait()
-    return local
+    return local if type(local) is torch.Tensor else unwrap(local)
 
 
 def localize(dtensor: Any, label: str) -> LocalShards:

@@ -10,6 +10,7 @@ import torch
 from spaces.adapters import dtensor
 from spaces.adapters.overlap import placement
 from spaces.adapters.shards import BoxShard, FlatShard, LocalShards, is_instance
+from spaces.adapters.subclasses import unwrap
 from spaces.adapters.trees import walk
 from spaces_core.boxes import Box
 from spaces_core.errors import LayoutError
@@ -44,6 +45,7 @@ def localize(leaf: Leaf, label: str) -> LocalShards:
             return dtensor.localize(leaf, label)
         if _is_sharded(leaf):
             return _localize_sharded(leaf, label)
+        leaf = unwrap(leaf)
     check_dense(leaf, label)
     shape = tuple(leaf.shape)
     return LocalShards(shape, leaf.dtype, [(Box.whole(shape), leaf)] if all(shape) else [])
@@ -61,6 +63,7 @@ def split(leaf: Any) -> tuple[list[torch.Tensor], Hashable]:
             offsets = tuple(tuple(shard.metadata.shard_offsets) for shard in shards)
             layout = metadata.size, metadata.tensor_properties.dtype, offsets
             return [shard.tensor for shard in shards], layout
+        return [unwrap(leaf)], None
     return [leaf], None
 
 

@@ -96,6 +96,17 @@ def submodules(model: nn.Module) -> Visited:
     return visited
 
 
+def bare_key(model: nn.Module, key: str) -> str:
+    """A key of the model's own `state_dict`, without what DDP and torch.compile have put in."""
+    node: Any = model
+    kept = []
+    for step in key.split("."):
+        if step not in _WRAPPED and not (step == "module" and isinstance(node, _DATA_PARALLEL)):
+            kept.append(step)
+        node = getattr(node, step, None) if isinstance(node, nn.Module) else None
+    return ".".join(kept)
+
+
 def after_lazy_init(model: nn.Module, callback: Callable[[], None]) -> None:
     """Call back once after the first forward, in which FSDP may cast buffers and move shards."""
     units = contents(model).units

@@ -11,7 +11,7 @@ Nothing here makes a collective, a copy or a step.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -21,6 +21,7 @@ from spaces.adapters import fsdp1
 from spaces.adapters.leaves import Leaf, flatten, is_dtensor, is_leaf, places_in
 from spaces.adapters.modules import contents
 from spaces.adapters.shards import FlatShard
+from spaces_core.arguments import expect
 from spaces_core.boxes import Shape
 from spaces_core.errors import LayoutError
 
@@ -106,6 +107,29 @@ def _slots(model: nn.Module, optimizer: Optimizer) -> list[list[_Slot]]:
     return [list(map(slot, group["params"])) for group in optimizer.param_groups]
 
 
+def unwrap_optimizer(optimizer: Any) -> Any:
+    """The optimizer that does the work of one that only passes calls on, as accelerate's does."""
+    for inner in getattr(optimizer, "__dict__", {}).values():
+        if isinstance(inner, Optimizer) and all(
+            getattr(optimizer, name, None) is getattr(inner, name, ())
+            for name in ("state", "param_groups")
+        ):
+            return unwrap_optimizer(inner)
+    return optimizer
+
+
+def to_hook(optimizer: Any) -> Optimizer:
+    """A wrapper that runs hooks of its own keeps them, as its step may do more."""
+    if "_optimizer_step_pre_hooks" not in getattr(optimizer, "__dict__", {}):
+        optimizer = unwrap_optimizer(optimizer)
+    expect(optimizer, Optimizer, "optimizer")
+    return cast(Optimizer, optimizer)
+
+
+def names_by_group(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
+    return [[name for slot in slots for name in slot.parts] for slots in _slots(model, optimizer)]
+
+
 def has_plain_state(optimizer: Optimizer) -> bool:
     """Whether its state dict is just `state` and `param_groups`, with state for each parameter."""
     return (
@@ -150,6 +174,7 @@ class Restoration:
     """Puts saved state into an optimizer, which may be fresh, or wrapped in another way.
 
     `saved` has the flat keys, with a `Described` for each tensor and each plain value itself.
+    Its groups are the optimizer's own.
     Compare `leaves` with what was saved, fill them, and call `finish`. Until they are filled the
     optimizer is unchanged. State that was not saved is dropped, as `load_state_dict` drops it.
     """
@@ -160,16 +185,12 @@ class Restoration:
         self._state: dict[torch.Tensor, dict[str, Any]] = {}
         self._groups: list[dict[str, Any]] = []
         groups = _slots(model, optimizer)
-        state = _by_owner(saved, "state.", {n for g in groups for s in g for n in s.parts})
-        taken = {f"state.{name}.{key}" for name, own in state.items() for key in own}
-        # The saved state of parameters that the optimizer does not have.
-        self.unused = [key for key in saved if key.startswith("state.") and key not in taken]
+        state = by_owner(saved, "state.", {n for g in groups for s in g for n in s.parts})
         # The optimizer's settings that were not saved, as when it is of another class.
         self.unsaved: set[str] = set()
-        numbers = {key.split(".")[1] for key in saved if key.startswith("param_groups.")}
-        saved_groups = _by_owner(saved, "param_groups.", numbers)
-        for index, (group, slots) in enumerate(zip(optimizer.param_groups, groups)):
-            number = _match(slots, str(index), saved_groups)
+        numbers = list(map(str, range(len(groups))))
+        saved_groups = by_owner(saved, "param_groups.", set(numbers))
+        for number, group, slots in zip(numbers, optimizer.param_groups, groups):
             settings = saved_groups.get(number, {})
             self._groups.append(dict(self._group(number, group, settings)))
             if settings:
@@ -227,7 +248,7 @@ class Restoration:
             self._state[slot.param] = made
 
 
-def _by_owner(saved: Mapping[str, Any], prefix: str, owners: set[str]) -> dict[str, dict[str, Any]]:
+def by_owner(saved: Mapping[str, Any], prefix: str, owners: set[str]) -> dict[str, dict[str, Any]]:
     """The entries `<prefix><owner>.<key>`, by owner and key. Owners and keys may hold dots."""
     found: dict[str, dict[str, Any]] = {}
     for path, value in saved.items():
@@ -237,23 +258,3 @@ def _by_owner(saved: Mapping[str, Any], prefix: str, owners: set[str]) -> dict[s
         if owner:
             found.setdefault(owner, {})[path[len(prefix) + len(owner) + 1 :]] = value
     return found
-
-
-def _match(slots: list[_Slot], index: str, saved: Mapping[str, Mapping[str, Any]]) -> str:
-    """The number of the saved group that has a group's parameters."""
-    names = {name for slot in slots for name in slot.parts}
-    for number, group in saved.items():
-        if names and names <= set(group.get("params", ())):
-            return number
-    if not names:
-        return index
-    known = {name for group in saved.values() for name in group.get("params", ())}
-    if missing := sorted(names - known):
-        raise LayoutError(
-            f"The saved optimizer has no 'param_groups' entry for {missing[:8]}. Give the "
-            "optimizer the parameters that it had when it was saved."
-        )
-    raise LayoutError(
-        f"The parameters of the optimizer's group {index} were saved in several 'param_groups'. "
-        "Group them as they were, which under FSDP1 needs use_orig_params=True."
-    )

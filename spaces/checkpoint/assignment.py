@@ -91,6 +91,7 @@ class Assignment(NamedTuple):
     writes: list[list[tuple[str, Box]]]
     # Keys that are another key's memory on every rank, and are not written again.
     aliases: dict[str, str]
+    # Of the tensors.
     nbytes: int
 
 
@@ -143,7 +144,8 @@ def assign(
         for writer, box in policy(meta.shape, offers, load):
             writes[writer].append((key, box))
             load[writer] += box.volume * ITEMSIZE[meta.dtype]
-    return Assignment(contents, writes, aliases, load.total())
+    values = sum(meta.dtype == VALUE for meta in contents.values())
+    return Assignment(contents, writes, aliases, load.total() - values * ITEMSIZE[VALUE])
 
 
 @lru_cache(256)

@@ -1,20 +1,26 @@
-"""`save` and `save_async`, and the export of views as a Hugging Face folder."""
+"""`save` and `save_async`."""
 
 from __future__ import annotations
 
 import os
 import re
 import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
 
 from spaces.checkpoint import assignment
 from spaces.checkpoint.formats.dcp_writer import DcpWriter
-from spaces.checkpoint.formats.safetensors_writer import SafetensorsWriter
+from spaces.checkpoint.formats.safetensors_writer import HuggingFaceWriter, SafetensorsWriter
 from spaces.checkpoint.formats.writer import CheckpointWriter
-from spaces.checkpoint.write.coordinator import Progress, Save
+from spaces.checkpoint.state.local import LocalState
+from spaces.checkpoint.storage.base import Location
+from spaces.checkpoint.storage.locations import locate
+from spaces.checkpoint.write.coordinator import Save
 from spaces.checkpoint.write.group import SaveGroup, finish_saves, group_for
 from spaces.checkpoint.write.rounds import Alone
 from spaces.checkpoint.write.task import SaveTask
@@ -22,14 +28,33 @@ from spaces.launch import lifecycle
 from spaces.publish.position import Counters
 from spaces.reader import Reader
 from spaces_client.runtime.future import SpacesFuture
-from spaces_client.tensor import RemoteTensor
-from spaces_core.errors import ArgumentError, CheckpointError, SettingError, SpacesError
+from spaces_core.arguments import expect
+from spaces_core.errors import ArgumentError, CheckpointError, DtypeError, SettingError, SpacesError
 
-_FORMATS: dict[str, Callable[[Path], CheckpointWriter]] = {
+_FORMATS: dict[str, Callable[[Location], CheckpointWriter]] = {
     "dcp": DcpWriter,
     "safetensors": SafetensorsWriter,
+    "hf": HuggingFaceWriter,
 }
 _MAX_COUNTERS = 16
+
+
+@dataclass(frozen=True)
+class SaveReport:
+    """What a save did."""
+
+    # Of the tensors that all ranks have written.
+    bytes: int
+    seconds: float
+
+
+class Request(NamedTuple):
+    path: str | os.PathLike[str] | Location
+    policy: str
+    format: str = "dcp"
+    dtype: torch.dtype | None = None
+    # Called on rank 0 once the checkpoint is there.
+    committed: Callable[[], None] = lambda: None
 
 
 def save(
@@ -38,24 +63,28 @@ def save(
     space: Reader | None = None,
     policy: str = "majority",
     format: str = "dcp",
-) -> None:
+    *,
+    dtype: torch.dtype | None = None,
+) -> SaveReport:
     """Save a tree of tensors, views, modules, optimizers, Stateful objects and plain values.
 
     Every rank calls this: those of `space`, or else of the default process group, of the views'
-    space or of the launcher. `path` is a folder that all of them share. It holds the whole new
-    checkpoint when the call returns, and the old one or the new one if it raises or is killed.
+    space or of the launcher. `path` is a folder that all of them share, or a bucket's URL. It holds
+    the whole new checkpoint when the call returns, and the old one or the new one if it raises or
+    is killed.
 
     With `policy="majority"` the largest holder of each tensor writes all of it, and with
-    `"in_place"` each rank writes what it holds. `format="safetensors"` writes whole tensors for
-    `from_pretrained`, and never overwrites. No other thread may change the state meanwhile, except
-    for what is saved through views.
+    `"in_place"` each rank writes what it holds. `format="safetensors"` writes whole tensors, and
+    `"hf"` what a transformers model's `save_pretrained` would. Neither overwrites. `dtype` converts
+    floating-point tensors, except an optimizer's. No other thread may change the state meanwhile,
+    except for what is saved through views.
     """
     call = None
     try:
-        call = _SaveCall(path, space, background=False)
-        call.make(state, policy, format)
+        call = SaveCall(space, background=False)
+        return call.make(state, Request(path, policy, format, dtype)).result()
     except BaseException as error:
-        (call or _SaveCall(path, space, background=False)).give_up(error)
+        (call or SaveCall(space, background=False)).give_up(error)
         raise
 
 
@@ -65,7 +94,9 @@ def save_async(
     space: Reader | None = None,
     policy: str = "majority",
     format: str = "dcp",
-) -> SpacesFuture[None]:
+    *,
+    dtype: torch.dtype | None = None,
+) -> SpacesFuture[SaveReport]:
     """Copy this rank's part of the state, and `save` the copy in the background.
 
     The state may change as soon as this returns. The process group is never used. An earlier save
@@ -73,52 +104,14 @@ def save_async(
     """
     call = None
     try:
-        call = _SaveCall(path, space, background=True)
-        call.make(state, policy, format)
-        return call.task.future
+        call = SaveCall(space, background=True)
+        return call.make(state, Request(path, policy, format, dtype))
     except BaseException as error:
-        (call or _SaveCall(path, space, background=True)).give_up(error)
+        (call or SaveCall(space, background=True)).give_up(error)
         raise
 
 
-def write_safetensors(
-    tensors: Mapping[str, RemoteTensor],
-    folder: str | os.PathLike[str],
-    progress: Progress | None = None,
-) -> int:
-    """Write views of one space as a Hugging Face folder, from this process alone.
-
-    All tensors have one version, which is returned: the holders' next update waits until the last
-    is read. Memory use does not depend on their size. The result is model.safetensors, or shards
-    of up to 5 GB with an index. The folder may hold other files, such as config.json, but not such
-    a result. A failure leaves all of it or nothing. `progress(done, total)` is called with bytes.
-    """
-    task = SaveTask(folder)
-    writer = SafetensorsWriter(_folder(folder))
-    export = Save(task, writer, assignment.majority, Alone(task), progress)
-    try:
-        task.take(tensors)
-        task.start(export.run)
-        task.result()
-    except BaseException as error:
-        task.stop(error)
-        raise
-    return max(export.versions.values(), default=0)
-
-
-def _folder(path: str | os.PathLike[str]) -> Path:
-    if not isinstance(path, (str, os.PathLike)):
-        raise ArgumentError(f"`path` is a {type(path).__name__}. Pass the state, then a folder.")
-    if "://" in os.fspath(path) or not os.fspath(path):
-        raise SettingError(
-            f"The path {os.fspath(path)!r} is not a folder of a file system. For other storage, "
-            "use dcp.save with a RemoteTensorPlanner."
-        )
-    # A background save must not follow a later change of directory.
-    return Path(os.path.expanduser(path)).absolute()
-
-
-def _counters(folder: Path, values: Mapping[str, object]) -> Counters:
+def _counters(folder: Location, values: Mapping[str, object]) -> Counters:
     """The numbers in a save's arguments that may count its job's steps."""
     in_path = map(int, re.findall(r"\d{1,18}", str(folder))[-_MAX_COUNTERS:])
     in_state = {
@@ -129,23 +122,34 @@ def _counters(folder: Path, values: Mapping[str, object]) -> Counters:
     }
 
 
-class _SaveCall:
-    """The caller's side of a save. Whatever goes wrong, the call counts and the others hear."""
+class SaveCall:
+    """The caller's side of a save. Whatever goes wrong, the call counts and the others hear.
 
-    def __init__(
-        self, path: str | os.PathLike[str], space: Reader | None, *, background: bool
-    ) -> None:
-        self._path, self._space = path, space
-        self.task = SaveTask(path, background=background)
+    So each public function must catch all exceptions from its first line on, and `give_up`.
+    """
+
+    def __init__(self, space: Reader | None, *, background: bool) -> None:
+        self._space, self._started = space, time.perf_counter()
+        self.task = SaveTask("its path", background=background)
         self._group: SaveGroup | None = None
         self._counters: Counters = {}
         self._nested = False
 
-    def make(self, state: Any, policy: str, format: str) -> None:
+    def make(self, state: Any, request: Request) -> SpacesFuture[SaveReport]:
+        """Unless it is in the background, the save has succeeded when this returns."""
+        path, policy, format, dtype, committed = request
+        self.task.path, space = path, self._space
         if format not in _FORMATS:
             raise SettingError(f"The format is {format!r}. Choose one of {', '.join(_FORMATS)}.")
-        task, folder, chooser = self.task, _folder(self._path), assignment.policy_named(policy)
-        task.take(state)
+        if not isinstance(path, (str, os.PathLike, Location)):
+            raise ArgumentError(
+                f"`path` is a {type(path).__name__}. Pass the state, then a folder."
+            )
+        expect(dtype, torch.dtype, "dtype", optional=True)
+        if dtype is not None and not dtype.is_floating_point:
+            raise DtypeError(f"dtype={dtype} cannot hold weights. Pass a floating-point one.")
+        task, folder, chooser = self.task, locate(path), assignment.policy_named(policy)
+        task.take(lambda: LocalState(state, space, dtype, as_pretrained=format == "hf"))
         self._group = group = group_for(self._space, task.viewed())
         self._counters = group.read_clocks() | _counters(folder, task.values())
         me = threading.get_ident()
@@ -156,8 +160,9 @@ class _SaveCall:
                 "from the training loop."
             )
 
-        def run(exchange: Alone) -> None:
-            Save(task, _FORMATS[format](folder), chooser, exchange).run()
+        def run(exchange: Alone) -> SaveReport:
+            nbytes = Save(task, _FORMATS[format](folder), chooser, exchange, committed).run()
+            return SaveReport(nbytes, time.perf_counter() - self._started)
 
         try:
             group.callers.add(me)
@@ -168,6 +173,7 @@ class _SaveCall:
             group.start(task, self._counters, run)
             if not task.background:
                 task.result()
+            return task.future
         finally:
             group.callers.discard(me)
 

@@ -21,6 +21,7 @@ from spaces.cli.commands.ls import ls
 from spaces.cli.commands.plan import plan
 from spaces.cli.commands.serve import serve
 from spaces.cli.commands.top import top
+from spaces.cli.commands.verify import verify
 from spaces.cli.output import Terminated, warn
 from spaces_core.errors import SpacesError
 from spaces_core.limits import PROTOCOL
@@ -36,9 +37,9 @@ app = typer.Typer(
     # Typer's own tracebacks can show local variables, and so the token.
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    help="Look inside a tensor space, take tensors out of it, or serve a checkpoint as one.",
+    help="Look inside a tensor space or a checkpoint, take tensors out, or serve a checkpoint.",
 )
-for _command in (demo, ls, locality, get, export, diff, serve, top, doctor, plan):
+for _command in (demo, ls, locality, get, export, diff, verify, serve, top, doctor, plan):
     app.command()(_command)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 
 from spaces.cli.output import warn
@@ -22,6 +22,25 @@ from spaces_core.manifest import TensorInfo
 
 def matching(names: Iterable[str], pattern: str) -> list[str]:
     return [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+
+
+def select(
+    text: str, names: Collection[str], whole: Callable[[str], View], nobody_has: str
+) -> tuple[str, View]:
+    """The name and the view that "name" or "name[0:4, 2:]" means."""
+    if text in names:
+        return text, whole(text)
+    name, bracket, index = text.strip().rpartition("[")
+    name = name.rstrip() if bracket else index
+    if name not in names:
+        similar = difflib.get_close_matches(name[:200], list(names)[:10_000], 3)
+        hint = f"Similar: {', '.join(map(repr, similar))}." if similar else "See 'spaces ls'."
+        raise TensorNotFoundError(f"{nobody_has} {name!r}. {hint}")
+    view = whole(name)
+    try:
+        return name, view.subscript(parse_index(f"[{index}")) if bracket else view
+    except IndexingError as error:
+        raise IndexingError(f"Bad slice of {name!r} {list(view.shape)}: {error}") from None
 
 
 class Catalog:
@@ -81,20 +100,7 @@ class Catalog:
         return Coverage.of(view, self._holders.__getitem__, self.live)
 
     def select(self, text: str) -> tuple[str, View]:
-        """The name and the view that "name" or "name[0:4, 2:]" means."""
-        if text in self._holders:
-            return text, self.whole(text)
-        name, bracket, index = text.strip().rpartition("[")
-        name = name.rstrip() if bracket else index
-        if name not in self._holders:
-            similar = difflib.get_close_matches(name[:200], self.names[:10_000], 3)
-            hint = f"Similar: {', '.join(map(repr, similar))}." if similar else "See 'spaces ls'."
-            raise TensorNotFoundError(f"No rank that answers has registered {name!r}. {hint}")
-        view = self.whole(name)
-        try:
-            return name, view.subscript(parse_index(f"[{index}")) if bracket else view
-        except IndexingError as error:
-            raise IndexingError(f"Bad slice of {name!r} {list(view.shape)}: {error}") from None
+        return select(text, self._holders, self.whole, "No rank that answers has registered")
 
     def _replicas(self, name: str) -> list[Replica]:
         by_box = self._holders[name].sharding.by_box

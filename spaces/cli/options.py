@@ -53,6 +53,14 @@ Address = Annotated[
         help="host:port of any rank. By default, your only space on this host.",
     ),
 ]
+AddressOrCheckpoint = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="ADDRESS",
+        help="host:port of any rank, or a checkpoint's path or URL. By default, your only space on "
+        "this host.",
+    ),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Token = Annotated[
     str | None,

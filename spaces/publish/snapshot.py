@@ -26,6 +26,7 @@ from spaces_core.limits import MAX_LEASE_SECONDS
 from spaces_core.manifest import PinTerms
 from spaces_core.seqlock import undisturbed
 from spaces_core.system.devices import Device, usable
+from spaces_core.system.tensors import cast_dtype
 from spaces_core.wording import warn
 from spaces_server.store.pieces import Shard, StoredPiece
 from spaces_server.store.store import RankStore
@@ -51,8 +52,8 @@ def _originals(
             yield Original(leaf.shard(name), name)
             continue
         local, memory = localize(leaf, repr(name)), memory_key(leaf)
-        if dtype is not None and local.dtype.is_floating_point:
-            local = local._replace(dtype=dtype)
+        if dtype is not None:
+            local = local._replace(dtype=cast_dtype(local.dtype, dtype))
         for shard in shards_of(name, local):
             yield Original(shard, (memory, shard.box))
 

@@ -103,24 +103,6 @@ def test_other_optimizers_resume_exactly(make):
     assert all(map(torch.equal, first.parameters(), second.parameters()))
 
 
-def grouped(model, *groups):
-    return torch.optim.Adam(
-        {"params": [p for p in model.parameters() if p.ndim in ndims], "lr": lr}
-        for ndims, lr in groups
-    )
-
-
-def test_groups_are_matched_by_their_parameters():
-    model = Net()
-    saved = optimizer_leaves(model, grouped(model, ([1], 0.1), ([2], 0.2)))
-    restore(model, swapped := grouped(model, ([2], 1.0), ([1], 1.0)), saved)
-    assert [group["lr"] for group in swapped.param_groups] == [0.2, 0.1]
-    with pytest.raises(LayoutError, match="saved in several"):
-        restore(model, grouped(model, ([1, 2], 1.0)), saved)
-    with pytest.raises(LayoutError, match=r"no 'param_groups' entry for.*up.weight"):
-        restore(model, swapped, optimizer_leaves(model, grouped(model, ([1], 0.1))))
-
-
 def test_an_optimizer_is_unchanged_until_the_restoration_finishes():
     model = Net()
     train(model, old := adam(model))

@@ -1,19 +1,25 @@
-"""A checkpoint of format 1, which every later release must load.
+"""A checkpoint of each format, which every later release must load.
 
-Two ranks wrote it with `policy="in_place"`, from the state that `expected` describes. It is never
-written again: a new format gets a folder of its own.
+Two ranks wrote each with `policy="in_place"`, from the state that `expected` describes. They are
+never written again: a new format gets a folder of its own. Format 2's blocks have at most 8 bytes.
 """
 
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
 import spaces
+from spaces.adapters.shards import BoxShard
+from spaces_core.boxes import Box
 from tests.checkpoint.stock import stock_load, writers
 from tests.data import arange, same_bits
 
-FOLDER = Path(__file__).parent / "format-1"
+
+@pytest.fixture(params=[1, 2])
+def folder(request):
+    return Path(__file__).parent / f"format-{request.param}"
 
 
 def expected():
@@ -36,8 +42,8 @@ def expected():
     }
 
 
-def test_it_loads_whole():
-    spaces.load(found := {}, FOLDER)
+def test_it_loads_whole(folder):
+    spaces.load(found := {}, folder)
     wanted = expected()
     (group,) = found["optim"]["param_groups"]
     found["optim"]["param_groups"] = [{key: group[key] for key in ("lr", "momentum", "params")}]
@@ -46,17 +52,24 @@ def test_it_loads_whole():
     }
 
 
-def test_it_resumes_a_model_and_a_fresh_optimizer():
+def test_it_resumes_a_model_and_a_fresh_optimizer(folder):
     model = nn.Linear(2, 3)
     optimizer = torch.optim.SGD(model.parameters())
-    spaces.load({"model": model, "optim": optimizer}, FOLDER)
+    spaces.load({"model": model, "optim": optimizer}, folder)
     assert torch.equal(model.weight, arange(3, 2)) and optimizer.param_groups[0]["lr"] == 0.25
     assert torch.equal(optimizer.state[model.bias]["momentum_buffer"], arange(3) / 2)
 
 
-def test_stock_dcp_loads_it():
-    found = stock_load(FOLDER)
+def test_stock_dcp_loads_it(folder):
+    found = stock_load(folder)
     assert all(
         same_bits(found[key], expected()[key]) for key in ("tied", "half", "scalar", "empty")
     )
-    assert (found["größe.1"], writers(FOLDER)["model.weight"]) == ("rank 1", [0, 1])
+    assert (found["größe.1"], writers(folder)["model.weight"]) == ("rank 1", [0, 1])
+
+
+def test_a_row_of_a_chunk_loads_alone(folder):
+    row = BoxShard((3, 2), Box((1, 0), (1, 2)), torch.zeros(1, 2))
+    report = spaces.load({"tied": row}, folder)
+    assert row.tensor.tolist() == [[2, 3]]
+    assert report.bytes_read == {"format-1": 16, "format-2": 8}[folder.name]

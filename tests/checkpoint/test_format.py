@@ -13,6 +13,7 @@ import spaces
 from spaces.checkpoint.formats import dcp_archive, dcp_metadata
 from spaces.checkpoint.formats.dcp_reader import DcpReader
 from spaces.checkpoint.formats.reader import Stored
+from spaces.checkpoint.storage.locations import locate
 from spaces_core.boxes import Box
 from spaces_core.errors import CheckpointError
 from tests.checkpoint.stock import metadata, stock_load
@@ -48,10 +49,10 @@ def test_a_record_may_be_larger_than_four_gibibytes(tmp_path):
 @by_either
 def test_the_reader_lists_and_reads(tmp_path, save):
     save(STATE, tmp_path)
-    checkpoint, whole = DcpReader(tmp_path), Box.whole((2, 3))
+    checkpoint, whole = DcpReader(locate(tmp_path)), Box.whole((2, 3))
     assert checkpoint.tensors == {"x": Stored((2, 3), torch.float32, [whole])}
-    assert (checkpoint.values, checkpoint.read_value("step")) == ({"step"}, 7)
-    assert torch.equal(checkpoint.read_chunk("x", whole), STATE["x"])
+    assert (checkpoint.values, checkpoint.read_values(["step"])) == ({"step"}, [7])
+    assert torch.equal(checkpoint.read_tensor("x"), STATE["x"])
 
 
 @pytest.mark.slow
@@ -69,14 +70,13 @@ def test_a_change_to_any_byte_is_found_and_the_file_is_named(tmp_path):
 
 
 @by_either
-def test_damaged_values_never_reach_the_state(tmp_path, save):
+def test_damaged_values_are_an_error_that_says_what_the_state_holds(tmp_path, save):
     save(STATE, tmp_path)
     (path,) = tmp_path.glob("*.distcp")
     path.write_bytes(path.read_bytes().replace(arange(6).numpy().tobytes(), b"\x01" * 24))
     assert not torch.equal(stock_load(tmp_path)["x"], STATE["x"])
-    with pytest.raises(CheckpointError, match=f"{path} is damaged: .*'x'"):
-        spaces.load({"x": (target := torch.zeros(2, 3))}, tmp_path)
-    assert not target.any()
+    with pytest.raises(CheckpointError, match=f"{path} is damaged: .*'x'.* partly loaded"):
+        spaces.load({"x": torch.zeros(2, 3)}, tmp_path)
 
 
 @by_either
@@ -115,13 +115,13 @@ def test_ours_and_stock_replace_each_other(tmp_path):
 
 def test_a_later_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(dcp_metadata, "FORMAT", 2)
+        patch.setattr(dcp_metadata, "FORMAT", 3)
         spaces.save(STATE, tmp_path)
-    with pytest.raises(CheckpointError, match="has format 2, and this release reads up to 1"):
+    with pytest.raises(CheckpointError, match="has format 3, and this release reads up to 2"):
         spaces.load({}, tmp_path)
 
 
 def test_listing_a_checkpoint_builds_only_dcps_own_classes(tmp_path):
     (tmp_path / ".metadata").write_bytes(pickle.dumps(zlib.crc32))
     with pytest.raises(CheckpointError, match="zlib.crc32, which is not DCP's"):
-        DcpReader(tmp_path)
+        DcpReader(locate(tmp_path))

@@ -60,7 +60,7 @@ def test_a_state_that_cannot_be_saved_is_named(tmp_path, state, message):
 
 
 @pytest.mark.parametrize(
-    "options", [{"policy": "x"}, {"format": "x"}, {"space": "x"}, {"path": "s3://bucket/x"}]
+    "options", [{"policy": "x"}, {"format": "x"}, {"space": "x"}, {"path": "hdfs://cluster/x"}]
 )
 def test_bad_arguments_are_refused(tmp_path, options):
     with pytest.raises(ValueError, match="Choose|Pass|use dcp.save"):
@@ -198,7 +198,7 @@ def test_pipeline_stages_survive_or_the_colliding_key_is_named(ranks, tmp_path):
     def run(me):
         own, same = stage(f"layer{me.rank}", me.rank), stage("layer", me.rank)
         with pytest.raises(spaces.LayoutError, match="'optim.param_groups.0.lr' is the value 1 "):
-            spaces.save(own, tmp_path)
+            spaces.save(same, tmp_path)
         with pytest.raises(spaces.LayoutError, match=r"'model.layer.weight' \(ranks 0 and 1\)"):
             spaces.save({"model": same["model"]}, tmp_path)
         spaces.save({"model": own["model"], f"optim{me.rank}": own["optim"]}, tmp_path)

@@ -137,12 +137,7 @@ def test_the_feed_gives_row_major_bytes_whatever_this_rank_holds(data):
         own = carve([draw_box()], draw_box())[data.draw(st.integers(0, 1))]
     arrange = data.draw(st.sampled_from([torch.Tensor.contiguous, lambda part: part]))
 
-    class State:
-        device = torch.device("cpu")
-
-        def __init__(self):
-            boxes = [(box, arrange(part_of(whole, everything, box))) for box in own]
-            self.values, self.tensors = {}, {"x": type("Local", (), {"boxes": boxes})}
+    held = {"x": [(box, arrange(part_of(whole, everything, box))) for box in own]}
 
     def fetch(wanted):
         for _, box, into in wanted:
@@ -157,7 +152,7 @@ def test_the_feed_gives_row_major_bytes_whatever_this_rank_holds(data):
         patch.setattr(
             batches, "BATCH_BYTES", limit := data.draw(st.sampled_from([2, 10, 64, 1000]))
         )
-        for batch in batches.WriteBatcher(writes, State(), fetch).batches():
+        for batch in batches.WriteBatcher(writes, fetch, held, {}, torch.device("cpu")).batches():
             assert sum(len(run.data) for run in batch) <= limit
             for run in batch:
                 found[run.write] += run.data

@@ -13,7 +13,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 import spaces
-from spaces.checkpoint.loading import open_checkpoint
+from spaces.checkpoint.formats.opening import open_checkpoint
+from spaces.checkpoint.storage.locations import locate
 from spaces_core import faults
 from tests import interrupts
 from tests.data import arange
@@ -393,11 +394,11 @@ def test_loads_beside_a_process_that_keeps_saving_are_whole(lab, tmp_path):
 
 def test_safetensors_are_those_that_were_opened_or_an_error(tmp_path):
     save_file({"w": arange(4)}, path := tmp_path / "model.safetensors")
-    with closing(open_checkpoint(tmp_path)) as checkpoint:
+    with closing(open_checkpoint(locate(tmp_path))) as checkpoint:
         save_file({"w": -arange(4)}, tmp_path / "new")
         os.replace(tmp_path / "new", path)
         assert torch.equal(checkpoint.read_tensor("w"), arange(4))
-    with closing(open_checkpoint(tmp_path)) as checkpoint:
+    with closing(open_checkpoint(locate(tmp_path))) as checkpoint:
         path.write_bytes(b"")
         with pytest.raises(spaces.CheckpointError, match="replaced while it was being read"):
             checkpoint.read_tensor("w")
@@ -428,8 +429,8 @@ def test_an_interrupted_load_leaves_no_file_open(tmp_path, stride):
 def test_a_path_may_start_at_home_and_must_be_a_path(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     spaces.save({"n": 1}, tmp_path / "ck")
-    spaces.load(state := {}, "~/ck")
+    spaces.load(state := {}, source="~/ck")
     assert state == {"n": 1}
     with pytest.raises(TypeError, match="`path` must be") as caught:
-        spaces.load({}, None)
+        spaces.load({}, 3)
     assert isinstance(caught.value, spaces.SpacesError)

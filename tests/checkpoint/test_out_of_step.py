@@ -38,7 +38,7 @@ def steps_in(path):
 def outcome(call, *args, **options):
     try:
         result = call(*args, **options)
-        return result and result.exception()
+        return None if isinstance(result, spaces.SaveReport) else result.exception()
     except SpacesError as error:
         return error
 

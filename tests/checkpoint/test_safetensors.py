@@ -6,14 +6,25 @@ import torch
 from safetensors.torch import load_file
 
 import spaces
-from spaces.checkpoint.formats import safetensors_writer
-from spaces.checkpoint.saving import write_safetensors
+from spaces.checkpoint.exporting import Export
+from spaces.checkpoint.formats import safetensors_header, safetensors_writer
+from spaces.checkpoint.formats.live import LiveSource
+from spaces.checkpoint.storage.locations import locate
 from spaces.checkpoint.write import batches
+from spaces.reader import client_of_reader
 from tests.data import arange, same_bits
 
 
 def load_folder(folder):
     return {k: t for path in folder.glob("*.safetensors") for k, t in load_file(path).items()}
+
+
+def export(reader, folder, progress=lambda *_: None):
+    source = LiveSource(client_of_reader(reader))
+    views = {name: source.view(name) for name in source.tensors if not name.startswith("tick")}
+    with source.pinned(views) as version:
+        Export(source, views, {}).write(locate(folder), progress)
+    return version
 
 
 def small_gpt2(seed):
@@ -52,15 +63,13 @@ def test_from_pretrained_opens_what_one_rank_or_several_saved(lab, tmp_path):
 
 def test_every_dtype_and_shape_survives_in_shards(space, tmp_path, monkeypatch):
     monkeypatch.setattr(safetensors_writer, "SHARD_BYTES", 100)
-    tensors = {
-        name: arange(3, 5, dtype=getattr(torch, name)) for name in safetensors_writer._DTYPES
-    }
+    noise = torch.randint(2, (3, 16), dtype=torch.uint8)
+    tensors = {name: noise.view(getattr(torch, name)) for name in safetensors_header.DTYPES}
     tensors |= {"scalar": torch.tensor(2.5), "empty": torch.empty(0, 3), "größe": arange(4, 3).T}
     for name, tensor in tensors.items():
         space.register(name, tensor)
     calls = []
-    views = {name: space.get_tensor(name) for name in tensors}
-    assert write_safetensors(views, tmp_path, lambda *call: calls.append(call)) == 0
+    assert export(space, tmp_path, lambda *call: calls.append(call)) == 0
 
     total = sum(tensor.nbytes for tensor in tensors.values())
     listing = json.loads((tmp_path / "model.safetensors.index.json").read_text())
@@ -69,6 +78,8 @@ def test_every_dtype_and_shape_survives_in_shards(space, tmp_path, monkeypatch):
     assert len(set(listing["weight_map"].values())) > 5
     for name, file in listing["weight_map"].items():
         assert same_bits(load_file(tmp_path / file)[name], tensors[name])
+    spaces.load(loaded := {}, tmp_path)
+    assert all(same_bits(loaded[name], tensor) for name, tensor in tensors.items())
 
 
 def test_it_refuses_to_overwrite(tmp_path):
@@ -89,15 +100,14 @@ def test_what_the_format_cannot_hold_is_named(tmp_path):
 def test_an_interrupted_export_leaves_nothing(space, tmp_path, monkeypatch, error):
     monkeypatch.setattr(safetensors_writer, "SHARD_BYTES", 1000)
     monkeypatch.setattr(batches, "BATCH_BYTES", 256)
-    space.register("x", arange(8, 200))
+    space.register_state_dict({str(index): row for index, row in enumerate(arange(8, 200))})
 
     def progress(done, total):
         if done > total / 2:
             raise error
 
-    views = {str(row): view for row, view in enumerate(space.get_tensor("x"))}
     with pytest.raises(error):
-        write_safetensors(views, tmp_path / "new" / "folder", progress)
+        export(space, tmp_path / "new" / "folder", progress)
     assert not list(tmp_path.iterdir())
     with space.update():
         pass
@@ -126,6 +136,6 @@ def test_an_outside_export_of_a_running_job_has_one_version(lab, tmp_path, monke
 
     reader = lab.keep(spaces.connect(*job.run(start)[0]))
     for attempt in range(3):
-        version = write_safetensors({"x": reader.get_tensor("x")}, tmp_path / str(attempt))
+        version = export(reader, tmp_path / str(attempt))
         assert load_folder(tmp_path / str(attempt))["x"].unique().tolist() == [version]
     assert version > 0

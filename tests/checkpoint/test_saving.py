@@ -147,9 +147,10 @@ def test_async_saves_run_beside_the_groups_collectives(lab, tmp_path):
                 dist.barrier()
             dist.all_reduce(total)
         save_step(me, tmp_path, 6)
-        return [future.result(0) for future in futures[:-1]] + [futures[-1].result()], total.item()
+        reports = [future.result(0) for future in futures[:-1]] + [futures[-1].result()]
+        return [report.bytes for report in reports], total.item()
 
-    assert lab.group(2).run(run) == [([None] * 6, 64)] * 2
+    assert lab.group(2).run(run) == [([98304] * 6, 64)] * 2
     assert saved_step(tmp_path) == 6
 
 

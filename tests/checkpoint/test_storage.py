@@ -244,7 +244,7 @@ def test_of_two_claims_made_at_once_one_holds(tmp_path):
             met.add(threading.get_ident())
             both.wait()
 
-    claims = [claim.Claim(tmp_path, digit * 16) for digit in "01"]
+    claims = [claim.FolderClaim(tmp_path, digit * 16, "index") for digit in "01"]
     with inject("claim.made", meet_once), ThreadPoolExecutor(2) as pool:
         errors = [taking.exception() for taking in [pool.submit(one.take) for one in claims]]
     for one in claims:

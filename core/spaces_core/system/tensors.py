@@ -78,6 +78,11 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
+def cast_dtype(own: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
+    """What a `dtype=` argument makes of a tensor's: as in `Module.to`, only floats change."""
+    return wanted if wanted is not None and own.is_floating_point else own
+
+
 def allocate(
     shape: Shape, dtype: torch.dtype, device: torch.device | str | int = "cpu"
 ) -> torch.Tensor:

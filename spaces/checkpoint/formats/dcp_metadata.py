@@ -9,20 +9,26 @@ from __future__ import annotations
 
 import io
 import pickle
+import re
 import struct
-import zlib
-from pathlib import Path, PurePosixPath
+from collections.abc import Mapping
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 import msgpack
 import torch
 from torch.distributed.checkpoint import metadata as dcp
 
+from spaces.checkpoint.formats.checksums import crc32
 from spaces.checkpoint.state import tree
+from spaces.checkpoint.state.per_rank import own_rank
+from spaces.checkpoint.storage.base import Location, damaged, unreadable
 from spaces_core.errors import CheckpointError
 
 NAME = ".metadata"
-FORMAT = 1
+# What each rank of a stock save with `use_collectives=False` writes instead.
+RANK_NAME = re.compile(r"__(\d+)\.metadata")
+FORMAT = 2
 
 _MAGIC = b"tspaces\n"
 _END = struct.Struct(f"<QI{len(_MAGIC)}s")
@@ -42,6 +48,8 @@ class Check(NamedTuple):
     size: int
     crc: int
     frame_crc: int
+    # The data's CRC at the end of each block but the last. Format 1 has a single block.
+    earlier: bytes = b""
 
 
 class Index(NamedTuple):
@@ -50,11 +58,13 @@ class Index(NamedTuple):
     checks: list[Check]
     # Each key's place in the saved tree. A key that DCP does not list was an empty dict.
     paths: dict[str, tree.Path]
+    models: dict[str, Mapping[str, str]]
 
     def encode(self) -> bytes:
-        trailer = msgpack.packb({"format": FORMAT, "checks": self.checks, "paths": self.paths})
+        fields = {"checks": self.checks, "paths": self.paths, "models": self.models}
+        trailer = msgpack.packb({"format": FORMAT, **fields})
         data: bytes = pickle.dumps(self.metadata, 4) + trailer + struct.pack("<Q", len(trailer))
-        return data + struct.pack("<I", zlib.crc32(data)) + _MAGIC
+        return data + struct.pack("<I", crc32(data)) + _MAGIC
 
 
 class _Unpickler(pickle.Unpickler):
@@ -69,22 +79,44 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def damaged(path: Path, cause: object) -> CheckpointError:
-    return CheckpointError(f"{path} is damaged: {cause}. Restore it, or use another checkpoint.")
-
-
-def read_index(folder: Path) -> Index:
-    path = folder / NAME
+def read_index(folder: Location) -> Index:
     try:
-        data = path.read_bytes()
+        return _decode(folder / NAME, (folder / NAME).read_bytes())
+    except (FileNotFoundError, NotADirectoryError) as error:
+        missing = error
+    except CheckpointError:
+        raise
     except OSError as error:
+        raise unreadable(folder / NAME, error) from None
+    if not (names := sorted(filter(RANK_NAME.fullmatch, folder.names()))):
         raise CheckpointError(
-            f"{folder} holds no checkpoint: {error}. Pass the folder of a finished DCP save."
-        ) from None
+            f"{folder} holds no checkpoint: {missing}. Pass the folder of a finished DCP save."
+        )
+    # As in stock DCP, a rank gets its own copy of what several ranks have saved.
+    names.sort(key=f"__{own_rank()[0]}.metadata".__ne__)
+    return _merge([_decode(folder / name, (folder / name).read_bytes()) for name in names])
+
+
+def _merge(indexes: list[Index]) -> Index:
+    merged = Index(dcp.Metadata({}, None, {}), [], {}, {})
+    entries, places = merged.metadata.state_dict_metadata, merged.metadata.storage_data
+    for metadata, _, paths, _ in indexes:
+        for key, entry in metadata.state_dict_metadata.items():
+            known = entries.setdefault(key, entry)
+            merged.paths.setdefault(key, paths[key])
+            if known is not entry and isinstance(known, dcp.TensorStorageMetadata):
+                chunks = entry.chunks if getattr(entry, "size", None) == known.size else []  # type: ignore[union-attr]
+                known.chunks += [chunk for chunk in chunks if chunk not in known.chunks]
+        for index, place in metadata.storage_data.items():
+            places.setdefault(index, place)
+    return merged
+
+
+def _decode(path: Location, data: bytes) -> Index:
     trailer = None
     if data.endswith(_MAGIC) and len(data) > _END.size:
         length, crc, _ = _END.unpack(data[-_END.size :])
-        if zlib.crc32(data[: -len(_MAGIC) - 4]) != crc:
+        if crc32(data[: -len(_MAGIC) - 4]) != crc:
             raise damaged(path, "its checksum does not match")
         data, packed = data[: -_END.size - length], data[-_END.size - length : -_END.size]
         trailer = msgpack.unpackb(packed, use_list=False)
@@ -101,6 +133,7 @@ def read_index(folder: Path) -> Index:
     if stream.read(1) or not isinstance(metadata, dcp.Metadata):
         raise damaged(path, "it was cut short, or has other data in it")
     if trailer is not None:
-        return Index(metadata, list(map(Check._make, trailer["checks"])), trailer["paths"])
+        checks = [Check(*fields) for fields in trailer["checks"]]
+        return Index(metadata, checks, trailer["paths"], trailer.get("models", {}))
     known = metadata.planner_data if isinstance(metadata.planner_data, dict) else {}
-    return Index(metadata, [], {k: known.get(k, (k,)) for k in metadata.state_dict_metadata})
+    return Index(metadata, [], {k: known.get(k, (k,)) for k in metadata.state_dict_metadata}, {})

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import cache
 from typing import Any
@@ -13,14 +11,13 @@ import torch
 from torch.distributed.checkpoint import metadata as dcp
 
 from spaces.adapters.dcp import StorageInfo
-from spaces.checkpoint.assignment import Assignment
 from spaces.checkpoint.formats import dcp_archive, dcp_metadata, leftovers
+from spaces.checkpoint.formats.checksums import RunningCrc, crc32
 from spaces.checkpoint.formats.dcp_metadata import Check, Index
 from spaces.checkpoint.formats.prefetch import prefetch
-from spaces.checkpoint.formats.writer import CheckpointWriter, Write, WriteChunk
+from spaces.checkpoint.formats.writer import CheckpointWriter, Contents, Write, WriteChunk
 from spaces.checkpoint.state import tree
-from spaces.checkpoint.storage import files
-from spaces.checkpoint.storage.claim import Claim
+from spaces.checkpoint.storage.base import Bytes, Claim
 from spaces_core.boxes import Box
 from spaces_core.dtypes import VALUE
 from spaces_core.system.tensors import torch_dtype
@@ -34,7 +31,7 @@ def _data_file(save_id: str, rank: int) -> str:
 
 
 class DcpWriter(CheckpointWriter):
-    has_chunks = True
+    has_chunks, index_name = True, dcp_metadata.NAME
 
     def _write(
         self, save_id: str, rank: int, writes: Sequence[Write], batches: Iterator[list[WriteChunk]]
@@ -42,64 +39,50 @@ class DcpWriter(CheckpointWriter):
         """Gives each record's length and check."""
         report: list[tuple[int, Check]] = []
 
-        def framed() -> Iterator[list[files.Bytes]]:
-            begun, size, crc = -1, 0, 0
+        def framed() -> Iterator[list[Bytes]]:
+            begun, running = -1, RunningCrc(0)
             for batch in batches:
-                parts: list[files.Bytes] = []
+                parts: list[Bytes] = []
                 for at, data, last in batch:
                     _, meta, box = writes[at]
-                    # A value comes as a whole archive.
+                    # A value comes as a whole archive, in one piece.
                     frame = (
                         None if meta.dtype == VALUE else dcp_archive.frame(box.length, meta.dtype)
                     )
                     head = frame.head if frame else b""
+                    size = writes[at].nbytes if frame else len(data)
                     if at != begun:
-                        begun, size, crc = at, 0, 0
+                        begun, running = at, RunningCrc(size)
                         parts.append(head)
-                    size, crc = size + len(data), zlib.crc32(data, crc)
+                    running.update(data)
                     parts.append(data)
                     if last:
-                        parts.append(tail := frame.tail(crc) if frame else b"")
-                        check = Check(len(head), size, crc, zlib.crc32(head + tail))
-                        report.append((len(head) + size + len(tail), check))
+                        parts.append(tail := frame.tail(running.crc) if frame else b"")
+                        crcs = running.crc, crc32(head + tail), running.earlier()
+                        report.append((len(head) + size + len(tail), Check(len(head), size, *crcs)))
                 yield parts
 
         if writes:
             with closing(prefetch(framed())) as ready:
-                files.write_file(self.folder / _data_file(save_id, rank), ready)
+                nbytes = sum(write.nbytes for write in writes)
+                (self.folder / _data_file(save_id, rank)).write(ready, nbytes)
         return report
 
-    def _commit(
-        self,
-        claim: Claim,
-        chosen: Assignment,
-        paths: Mapping[str, tree.Path],
-        reports: Sequence[Any],
-    ) -> None:
-        save_id = claim.save_id
+    def _commit(self, claim: Claim, contents: Contents, reports: Sequence[Any]) -> None:
         found: _Found = {}
-        sizes: dict[int, int] = {}
-        for rank, (writes, report) in enumerate(zip(chosen.writes, reports)):
-            file, offset = _data_file(save_id, rank), 0
+        for rank, (writes, report) in enumerate(zip(contents.chosen.writes, reports)):
+            file, offset = _data_file(claim.save_id, rank), 0
             for (key, box), (length, check) in zip(writes, report, strict=True):
                 found.setdefault(key, []).append((box, StorageInfo(file, offset, length), check))
-                offset = sizes[rank] = offset + length
-        for rank, size in sizes.items():
-            files.check_arrived(self.folder / _data_file(save_id, rank), size, rank)
-        claim.fill(_describe(save_id, chosen, paths, found).encode())
-        # Listed under the claim, as the next save may begin the moment that it is published.
-        data = filter(leftovers.DCP_DATA.fullmatch, os.listdir(self.folder))
-        old = [self.folder / name for name in data if save_id not in name]
-        claim.publish(dcp_metadata.NAME)
-        files.remove(old)
+                offset += length
+            if writes:
+                self._check_arrived(file, offset, rank)
+        claim.fill(_describe(claim.save_id, contents, found).encode())
+        self._publish(claim, leftovers.DCP_DATA)
 
 
-def _describe(
-    save_id: str,
-    chosen: Assignment,
-    paths: Mapping[str, tree.Path],
-    found: _Found,
-) -> Index:
+def _describe(save_id: str, contents: Contents, found: _Found) -> Index:
+    chosen, paths, models = contents
     entries: dict[str, dcp.STORAGE_TYPES] = {}
     places: dict[dcp.MetadataIndex, StorageInfo] = {}
     checks = []
@@ -121,4 +104,4 @@ def _describe(
             )
     stock_paths = {key: tree.stock_path(paths[key]) for key in entries}
     metadata = dcp.Metadata(entries, stock_paths, places, dcp.StorageMeta(save_id=save_id), "1.0.0")
-    return Index(metadata, checks, dict(paths))
+    return Index(metadata, checks, dict(paths), dict(models))

@@ -6,55 +6,69 @@ A file that is in doubt stays: that costs room, where removing it could cost the
 from __future__ import annotations
 
 import json
-import os
 import re
 from collections.abc import Collection
 from contextlib import suppress
-from pathlib import Path
 
 from spaces.checkpoint.formats import dcp_metadata
-from spaces.checkpoint.storage import files
+from spaces.checkpoint.storage.base import Location
 from spaces_core.errors import CheckpointError
 
 SAFETENSORS_INDEX = "model.safetensors.index.json"
 SAFETENSORS_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
+# An object cannot be renamed, so it keeps its save's id, and counts only if the index lists it.
+BUCKET_SHARD = re.compile(r"model-\d+-\d+\.[0-9a-f]{16}\.safetensors")
 # After the rank, ours have their save's id and those of stock DCP a small number.
 DCP_DATA = re.compile(r"__\d+_(?:(?P<save>[0-9a-f]{16})|\d+)\.distcp")
 
 _PENDING_SHARD = re.compile(r"\.model-\d+-\d+\.[0-9a-f]{16}\.tmp")
+_CLAIM = re.compile(r"\.save\.[0-9a-f]{16}\.[-.0-9a-f]*tmp")
 _PENDING_INDEX = re.compile(r"\.(save|index|metadata)\.[0-9a-f]{16}\.tmp")
 
 
-def clear(folder: Path, names: Collection[str]) -> None:
+def clear(folder: Location, names: Collection[str]) -> None:
     """`names` is all that the folder held at a moment when no save was running."""
     _remove(folder, names, _unused_data(folder, names))
 
 
-def clear_save(folder: Path, save_id: str) -> None:
+def clear_save(folder: Location, save_id: str) -> None:
     """Remove the files of one save, which is known not to have been committed."""
     with suppress(OSError):
-        names = [
-            name for name in os.listdir(folder) if save_id in name or name == SAFETENSORS_INDEX
-        ]
-        _remove(folder, names, [name for name in names if DCP_DATA.fullmatch(name)])
+        names = [name for name in folder.names() if save_id in name or name == SAFETENSORS_INDEX]
+        data = [name for name in names if DCP_DATA.fullmatch(name) or BUCKET_SHARD.fullmatch(name)]
+        _remove(folder, names, data)
 
 
-def _remove(folder: Path, names: Collection[str], data: Collection[str]) -> None:
+def remove_checkpoint(folder: Location, names: Collection[str]) -> None:
+    """Remove what our DCP saves have written, and the folder if nothing else is in it."""
+    data = [found for found in map(DCP_DATA.fullmatch, names) if found]
+    if folder.is_link() or not all(found["save"] for found in data):
+        return
+    # The index goes first: what an interrupted removal leaves is then no checkpoint.
+    if dcp_metadata.NAME in names:
+        folder.remove([dcp_metadata.NAME])
+        if dcp_metadata.NAME in folder.names():
+            return
+    folder.remove([*(found[0] for found in data), *filter(_CLAIM.fullmatch, names)])
+    folder.remove_if_empty()
+
+
+def _remove(folder: Location, names: Collection[str], data: Collection[str]) -> None:
     # In this order: no shard can get its final name after the index that lists it was read.
-    files.remove(folder / name for name in (*data, *filter(_PENDING_SHARD.fullmatch, names)))
+    folder.remove((*data, *filter(_PENDING_SHARD.fullmatch, names)))
     for index in filter(_PENDING_INDEX.fullmatch, names):
         shards = [] if SAFETENSORS_INDEX in names else _listed_shards(folder / index)
-        files.remove(folder / name for name in (*shards, index))
+        folder.remove((*shards, index))
 
 
-def _listed_shards(index: Path) -> set[str]:
+def _listed_shards(index: Location) -> set[str]:
     with suppress(OSError, ValueError, LookupError):
         listed = json.loads(index.read_bytes())["weight_map"].values()
         return set(filter(SAFETENSORS_SHARD.fullmatch, listed))
     return set()
 
 
-def _unused_data(folder: Path, names: Collection[str]) -> set[str]:
+def _unused_data(folder: Location, names: Collection[str]) -> set[str]:
     saves = {match[0]: match["save"] for match in map(DCP_DATA.fullmatch, names) if match}
     ours = {name for name, save in saves.items() if save}
     if dcp_metadata.NAME not in names:

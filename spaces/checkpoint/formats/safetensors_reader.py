@@ -2,106 +2,132 @@
 
 from __future__ import annotations
 
+import fnmatch
 import json
 import re
-from pathlib import Path
+from collections.abc import Sequence
 
-import torch
-from safetensors import SafetensorError, safe_open
-
-from spaces.checkpoint.formats.dcp_metadata import NAME, damaged
-from spaces.checkpoint.formats.open_files import replaced
-from spaces.checkpoint.formats.reader import CheckpointReader, Stored
-from spaces_core.boxes import Box
+from spaces.checkpoint.formats import safetensors_header
+from spaces.checkpoint.formats.dcp_metadata import NAME
+from spaces.checkpoint.formats.leftovers import BUCKET_SHARD, SAFETENSORS_INDEX
+from spaces.checkpoint.formats.ranges import Extent, Progress, RangeReader
+from spaces.checkpoint.formats.reader import CheckpointReader, Copy, Stored, by_chunk
+from spaces.checkpoint.formats.safetensors_header import LENGTH_BYTES
+from spaces.checkpoint.storage.base import Location, damaged, unreadable
 from spaces_core.errors import CheckpointError
-from spaces_core.system.tensors import allocate
 from spaces_core.wording import some
 
-_LENGTH_BYTES = 8
+_LFS = b"version https://git-lfs"
+# The safetensors library's limit.
+_MAX_HEADER_BYTES = 100_000_000
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
+
+# Each file, with the names that an index expects in it.
+_Listed = dict[Location, list[str] | None]
 
 
 class SafetensorsReader(CheckpointReader):
     """It reads and does not map: a mapped file that another writer truncates kills the process."""
 
     def _open(self) -> None:
-        # Each tensor's file, and its offset there.
-        self._places: dict[str, tuple[Path, int]] = {}
-        for file, names in _safetensors_files(self.path).items():
-            found = self._list(file, names)
-            if twice := sorted(found.keys() & self.tensors.keys()):
-                raise CheckpointError(
-                    f"{some(twice)} is in {file} and in another file of its folder. Give one file."
-                )
-            self.tensors |= found
+        self._extents: dict[str, Extent] = {}
+        listed = _safetensors_files(self.path)
+        sizes = {file: self._files.add(file) for file in listed}
+        starts = self._read_starts({file: min(size, len(_LFS)) for file, size in sizes.items()})
+        lengths = {file: _header_end(file, starts[file], size) for file, size in sizes.items()}
+        for file, head in self._read_starts(lengths).items():
+            self._list(file, head, sizes[file], listed[file])
 
-    def read_chunk(self, key: str, chunk: Box) -> torch.Tensor:
-        tensor, (file, offset) = allocate(chunk.length, self.tensors[key].dtype), self._places[key]
-        self._read_into(tensor.view(-1).view(torch.uint8).numpy().data, file, offset)
-        return tensor
+    def read(self, copies: Sequence[Copy], progress: Progress | None = None) -> None:
+        ranges = RangeReader(self._files)
+        for (key, chunk), pieces in by_chunk(copies).items():
+            ranges.add_chunk(key, self._extents[key], chunk, self.tensors[key].dtype, pieces)
+        self._run(ranges, progress)
 
-    def _list(self, file: Path, names: list[str] | None) -> dict[str, Stored]:
-        size = self._files.add(file)
-        if (start := self._read(file, 0, min(size, 40))).startswith(b"version https://git-lfs"):
-            raise CheckpointError(
-                f"{file} is a Git LFS pointer, not the weights. Run 'git lfs pull'."
-            )
-        found = _describe(file, names)
-        length = int.from_bytes(start[:_LENGTH_BYTES], "little")
+    def verify(self, progress: Progress | None = None) -> bool:
+        ranges = RangeReader(self._files)
+        for key, extent in self._extents.items():
+            ranges.add_bytes(key, extent, None)
+        self._run(ranges, progress)
+        return False
+
+    def _read_starts(self, counts: dict[Location, int]) -> dict[Location, bytes]:
+        found, ranges = {file: bytearray(n) for file, n in counts.items()}, RangeReader(self._files)
+        for file, data in found.items():
+            ranges.add_bytes("its header", Extent(file, 0, len(data)), memoryview(data))
+        self._run(ranges)
+        return {file: bytes(data) for file, data in found.items()}
+
+    def _list(self, file: Location, head: bytes, size: int, names: list[str] | None) -> None:
         try:
-            header = json.loads(self._read(file, _LENGTH_BYTES, min(size, length)))
-            for name in found:
-                self._places[name] = file, _LENGTH_BYTES + length + header[name]["data_offsets"][0]
-        except (ValueError, KeyError):
-            # The library has just accepted the header of the file that has this name now.
-            raise replaced(file) from None
-        return found
-
-    def _read(self, file: Path, offset: int, count: int) -> bytearray:
-        self._read_into(memoryview(data := bytearray(count)), file, offset)
-        return data
-
-    def _read_into(self, memory: memoryview, file: Path, offset: int) -> None:
-        count = self._files.read_into(memory, file, offset)
-        self._files.check_unchanged(file)
-        if count < len(memory):
-            raise replaced(file)
+            found = safetensors_header.decode(head[LENGTH_BYTES:], size - len(head))
+        except ValueError as error:
+            raise _not_safetensors(file, error) from None
+        if missing := sorted(set(names or ()) - found.keys()):
+            raise damaged(file, f"it lacks {some(missing)}, which the index puts in it")
+        if twice := sorted(self.tensors.keys() & (names or found)):
+            raise CheckpointError(
+                f"{some(twice)} is in {file} and in another file of its folder. Give one file."
+            )
+        for name in names or sorted(found):
+            start, stop, shape, dtype = found[name]
+            self.tensors[name] = Stored.whole(shape, dtype)
+            self._extents[name] = Extent(file, len(head) + start, stop - start)
 
 
-def _safetensors_files(path: Path) -> dict[Path, list[str] | None]:
-    """Each file, with the names that an index expects in it."""
-    if not path.is_dir():
-        return _read_index(path) if path.suffix.lower() == ".json" else {path: None}
+def _not_safetensors(file: Location, cause: object) -> CheckpointError:
+    return CheckpointError(
+        f"{file} is truncated, or is not a safetensors file ({cause}). Copy it again."
+    )
+
+
+def _header_end(file: Location, start: bytes, size: int) -> int:
+    if start == _LFS:
+        raise CheckpointError(f"{file} is a Git LFS pointer, not the weights. Run 'git lfs pull'.")
+    end = LENGTH_BYTES + int.from_bytes(start[:LENGTH_BYTES], "little")
+    if end > min(size, _MAX_HEADER_BYTES):
+        raise _not_safetensors(file, "it does not start with the length of a header")
+    return end
+
+
+def _safetensors_files(path: Location) -> _Listed:
+    if not (names := path.names()) and _is_file(path):
+        return _read_index(path) if path.name.lower().endswith(".json") else {path: None}
+    # Copies made on macOS bring a hidden ._ file along for each real one.
+    names = sorted(name for name in names if not name.startswith("."))
     # The order in which from_pretrained looks.
-    for pattern in (
-        "model.safetensors",
-        "model.safetensors.index.json",
-        "*.safetensors.index.json",
-    ):
-        if len(found := _visible(path, pattern)) == 1:
-            return _safetensors_files(found[0]) if found[0].is_file() else {found[0]: None}
-    if not (files := _visible(path, "*.safetensors")):
+    for pattern in ("model.safetensors", SAFETENSORS_INDEX, "*.safetensors.index.json"):
+        if len(found := fnmatch.filter(names, pattern)) == 1:
+            file = path / found[0]
+            return _read_index(file) if pattern.endswith(".json") else {file: None}
+    files = [n for n in fnmatch.filter(names, "*.safetensors") if not BUCKET_SHARD.fullmatch(n)]
+    if not files:
         raise CheckpointError(
-            f"{path} holds no .safetensors file, and no {NAME} of a finished DCP save."
+            f"{path} holds no checkpoint: it holds no .safetensors file, and a finished DCP save "
+            f"would have {path / NAME}."
         )
-    shards = [match.groups() for file in files if (match := _SHARD.fullmatch(file.name))]
+    shards = [match.groups() for name in files if (match := _SHARD.fullmatch(name))]
     for stem, total in set(shards):
         if (present := shards.count((stem, total))) < int(total):
             raise CheckpointError(
                 f"{path} holds {present} of the {int(total)} files {stem}-*-of-{total}.safetensors."
                 " Copy the whole folder."
             )
-    return dict.fromkeys(files)
+    return {path / name: None for name in files}
 
 
-def _visible(folder: Path, pattern: str) -> list[Path]:
-    """Copies made on macOS bring a hidden ._ file along for each real one."""
-    return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+def _is_file(path: Location) -> bool:
+    try:
+        return path.size() >= 0
+    except (IsADirectoryError, FileNotFoundError):
+        return False
 
 
-def _read_index(path: Path) -> dict[Path, list[str] | None]:
+def _read_index(path: Location) -> _Listed:
     try:
         listing = json.loads(path.read_bytes())
+    except OSError as error:
+        raise unreadable(path, error) from None
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"it is not JSON ({error})") from None
     weights = listing.get("weight_map") if isinstance(listing, dict) else None
@@ -109,28 +135,7 @@ def _read_index(path: Path) -> dict[Path, list[str] | None]:
         raise CheckpointError(
             f"{path} is no safetensors index: it has no weight_map of file names."
         )
-    files: dict[Path, list[str]] = {}
+    files: dict[Location, list[str]] = {}
     for name, file in weights.items():
         files.setdefault(path.parent / file, []).append(name)
     return dict(files)
-
-
-def _describe(file: Path, names: list[str] | None) -> dict[str, Stored]:
-    """The library checks the header. Its tensors are views of the mapped file, so none is read."""
-    try:
-        with safe_open(file, "pt") as contents:
-            present = contents.keys()
-            if missing := sorted(set(names or ()) - set(present)):
-                raise damaged(file, f"it lacks {some(missing)}, which the index puts in it")
-            tensors = {name: contents.get_tensor(name) for name in names or present}
-    except SafetensorError as error:
-        raise CheckpointError(
-            f"{file} is truncated, or is not a safetensors file ({error}). Copy it again."
-        ) from None
-    except FileNotFoundError:
-        raise replaced(file) from None
-    return {
-        name: Stored(shape, tensor.dtype, [Box.whole(shape)] if all(shape) else [])
-        for name, tensor in tensors.items()
-        for shape in [tuple(tensor.shape)]
-    }

@@ -9,18 +9,17 @@ from __future__ import annotations
 import fnmatch
 import itertools
 import json
-import os
-import struct
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from spaces.checkpoint.assignment import Assignment
-from spaces.checkpoint.formats.leftovers import SAFETENSORS_INDEX
-from spaces.checkpoint.formats.writer import CheckpointWriter, Write, WriteChunk
-from spaces.checkpoint.state import tree
+from spaces.checkpoint.formats import safetensors_header
+from spaces.checkpoint.formats.leftovers import BUCKET_SHARD, SAFETENSORS_INDEX
+from spaces.checkpoint.formats.safetensors_header import DTYPES, METADATA
+from spaces.checkpoint.formats.writer import CheckpointWriter, Contents, Write, WriteChunk
 from spaces.checkpoint.storage import files
-from spaces.checkpoint.storage.claim import Claim
+from spaces.checkpoint.storage.base import Bytes, Claim
+from spaces.checkpoint.storage.local import LocalPath
 from spaces_core.dtypes import ITEMSIZE, VALUE
 from spaces_core.errors import CheckpointError, DtypeError, LayoutError
 from spaces_core.wording import some
@@ -28,43 +27,18 @@ from spaces_core.wording import some
 SHARD_BYTES = 5 * 10**9
 
 _SINGLE = "model.safetensors"
-_METADATA = "__metadata__"
-_DTYPES = {
-    "bool": "BOOL",
-    "bfloat16": "BF16",
-    "complex64": "C64",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-}
-
-
-def _nbytes(write: Write) -> int:
-    return write.box.volume * ITEMSIZE[write.meta.dtype]
-
-
-def _header(writes: Sequence[Write]) -> bytes:
-    entries: dict[str, Any] = {_METADATA: {"format": "pt"}}
-    offsets = itertools.pairwise(itertools.accumulate(map(_nbytes, writes), initial=0))
-    for (key, meta, _), span in zip(writes, offsets):
-        entries[key] = {"dtype": _DTYPES[meta.dtype], "shape": meta.shape, "data_offsets": span}
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return struct.pack("<Q", len(text)) + text
 
 
 class SafetensorsWriter(CheckpointWriter):
-    has_chunks = False
+    has_chunks, index_name = False, SAFETENSORS_INDEX
 
     def prepare(self, chosen: Assignment, save_id: str) -> None:
-        if not chosen.contents or _METADATA in chosen.contents:
-            raise LayoutError(f"safetensors needs at least one tensor, and none named {_METADATA}.")
+        if not chosen.contents or METADATA in chosen.contents:
+            raise LayoutError(f"safetensors needs at least one tensor, and none named {METADATA}.")
         if unfit := [
             f"{key!r} ({'not a tensor' if meta.dtype == VALUE else meta.dtype})"
             for key, meta in chosen.contents.items()
-            if meta.dtype not in _DTYPES
+            if meta.dtype not in DTYPES
         ]:
             raise DtypeError(
                 f"safetensors cannot hold {some(unfit)}. Leave them out, or use the DCP format."
@@ -84,11 +58,11 @@ class SafetensorsWriter(CheckpointWriter):
         shards: list[list[Write]] = []
         room = 0
         for write in writes:
-            if not shards or _nbytes(write) > room:
+            if not shards or write.nbytes > room:
                 shards.append([])
                 room = SHARD_BYTES
             shards[-1].append(write)
-            room -= _nbytes(write)
+            room -= write.nbytes
         shard_of = [number for number, shard in enumerate(shards) for _ in shard]
         parts = (
             (number, [chunk.data for chunk in chunks])
@@ -97,50 +71,67 @@ class SafetensorsWriter(CheckpointWriter):
         )
         report = []
         for number, group in itertools.groupby(parts, lambda part: part[0]):
-            head: list[Sequence[files.Bytes]] = [[_header(shards[number])]]
+            shard = shards[number]
+            header = safetensors_header.encode({key: meta[:2] for key, meta, _ in shard})
+            head: list[Sequence[Bytes]] = [[header]]
             data = itertools.chain(head, (part for _, part in group))
-            size = files.write_file(self._pending(save_id, rank, number), data)
-            report.append((size, [write.key for write in shards[number]]))
+            file = self.folder / self._first_name(save_id, rank, number)
+            size = file.write(data, sum(write.nbytes for write in shard))
+            report.append((size, [write.key for write in shard]))
         return report
 
-    def _commit(
-        self,
-        claim: Claim,
-        chosen: Assignment,
-        paths: Mapping[str, tree.Path],
-        reports: Sequence[Any],
-    ) -> None:
+    def _commit(self, claim: Claim, contents: Contents, reports: Sequence[Any]) -> None:
         self._refuse_to_overwrite()
-        count = sum(map(len, reports))
-        shards: dict[Path, str] = {}
-        weights: dict[str, str] = {}
+        keys: dict[str, list[str]] = {}
         for rank, report in enumerate(reports):
-            for number, (size, keys) in enumerate(report):
-                path = self._pending(claim.save_id, rank, number)
-                files.check_arrived(path, size, rank)
-                shards[path] = f"model-{len(shards) + 1:05}-of-{count:05}.safetensors"
-                weights |= dict.fromkeys(keys, shards[path])
-        if count == 1:
-            files.rename(path, _SINGLE)
-            files.sync_folder(self.folder)
-            return
-        # The index is written first, so that it tells which shards to remove if this save dies. It
-        # is named last: until then, no reader takes the folder for a model.
-        listing = {"metadata": {"total_size": chosen.nbytes}, "weight_map": weights}
-        claim.fill(json.dumps(listing, indent=2, sort_keys=True).encode())
-        for path, name in shards.items():
-            files.rename(path, name)
-        claim.publish(SAFETENSORS_INDEX)
+            for number, (size, own) in enumerate(report):
+                name = self._first_name(claim.save_id, rank, number)
+                self._check_arrived(name, size, rank)
+                keys[name] = own
+        self._add_files(contents)
 
-    def _pending(self, save_id: str, rank: int, number: int) -> Path:
-        return self.folder / f".model-{rank}-{number}.{save_id}.tmp"
+        def index(names: dict[str, str]) -> bytes:
+            weights = {key: names.get(name, name) for name in keys for key in keys[name]}
+            listing = {"metadata": {"total_size": contents.chosen.nbytes}, "weight_map": weights}
+            return json.dumps(listing, indent=2, sort_keys=True).encode()
+
+        if not isinstance(self.folder, LocalPath):
+            claim.fill(index({}))
+            self._publish(claim, BUCKET_SHARD)
+        elif len(keys) == 1:
+            files.rename(self.folder.path / name, _SINGLE)
+            files.sync_folder(self.folder.path)
+        else:
+            names = {
+                name: f"model-{number:05}-of-{len(keys):05}.safetensors"
+                for number, name in enumerate(keys, 1)
+            }
+            # The index is written first, so that it tells which shards to remove if this save
+            # dies. It is named last: until then, no reader takes the folder for a model.
+            claim.fill(index(names))
+            for name, final in names.items():
+                files.rename(self.folder.path / name, final)
+            claim.publish()
+
+    def _add_files(self, contents: Contents) -> None:
+        """Write what must be beside the weights by the time that they appear."""
+
+    def _first_name(self, save_id: str, rank: int, number: int) -> str:
+        stem = f"model-{rank}-{number}.{save_id}"
+        return f".{stem}.tmp" if isinstance(self.folder, LocalPath) else f"{stem}.safetensors"
 
     def _refuse_to_overwrite(self) -> None:
         # A listing is fresh, where a look-up by name may be answered from this host's cache.
-        names = os.listdir(self.folder)
+        names = self.folder.names()
         patterns = (_SINGLE, SAFETENSORS_INDEX, "model-*-of-*.safetensors")
         if found := sorted(name for one in patterns for name in fnmatch.filter(names, one)):
             raise CheckpointError(
                 f"{self.folder} already holds {some(found)}, and safetensors files cannot be "
                 "replaced atomically. Remove them, or choose another folder."
             )
+
+
+class HuggingFaceWriter(SafetensorsWriter):
+    def _add_files(self, contents: Contents) -> None:
+        for name, text in contents.models.get("", {}).items():
+            (self.folder / name).replace(text.encode())

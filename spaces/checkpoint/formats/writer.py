@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
 from spaces.checkpoint.assignment import Assignment, LocalTensorMeta
 from spaces.checkpoint.formats import leftovers
 from spaces.checkpoint.state import tree
-from spaces.checkpoint.storage import files
-from spaces.checkpoint.storage.claim import Claim
+from spaces.checkpoint.storage.base import Claim, Location
 from spaces_core.boxes import Box
+from spaces_core.dtypes import ITEMSIZE
+from spaces_core.errors import CheckpointError
+
+# For the prefix of each transformers model's keys, the text of its config files by their names.
+Models = Mapping[str, Mapping[str, str]]
+
+
+class Contents(NamedTuple):
+    """What an index says, besides where the bytes are."""
+
+    chosen: Assignment
+    paths: Mapping[str, tree.Path]
+    models: Models
 
 
 class CheckpointWriter(ABC):
@@ -24,17 +37,16 @@ class CheckpointWriter(ABC):
 
     # Whether the format has a place for a part of a tensor, and for keys that share their bytes.
     has_chunks: ClassVar[bool]
+    # The file that makes the folder a checkpoint.
+    index_name: ClassVar[str]
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self.folder = folder
-        self._made: list[Path] = []
         self._claim: Claim | None = None
 
     def prepare(self, chosen: Assignment, save_id: str) -> None:
         """Refuse what cannot be written, claim the folder, and clear what dead saves left in it."""
-        self._made = files.missing_folders(self.folder)
-        files.make_folders(self._made)
-        self._claim = Claim(self.folder, save_id)
+        self._claim = self.folder.claim(save_id, self.index_name)
         leftovers.clear(self.folder, self._claim.take())
 
     def order(self, writes: list[Write]) -> list[Write]:
@@ -44,20 +56,14 @@ class CheckpointWriter(ABC):
         self, save_id: str, rank: int, writes: Sequence[Write], batches: Iterator[list[WriteChunk]]
     ) -> Any:
         """Write and sync a rank's files. Gives what `commit` needs, in msgpack's types."""
-        files.look_again(self.folder)
+        self.folder.look_again()
         return self._write(save_id, rank, writes, batches)
 
-    def commit(
-        self,
-        save_id: str,
-        chosen: Assignment,
-        paths: Mapping[str, tree.Path],
-        reports: Sequence[Any],
-    ) -> None:
+    def commit(self, contents: Contents, reports: Sequence[Any]) -> None:
         """Make the files a checkpoint, in one step as a reader sees it."""
         assert self._claim is not None
         self._claim.check()
-        self._commit(self._claim, chosen, paths, reports)
+        self._commit(self._claim, contents, reports)
         self.close()
 
     @property
@@ -67,7 +73,7 @@ class CheckpointWriter(ABC):
 
     def sees(self, claim_name: str) -> bool:
         """Whether this folder is the one that rank 0 has claimed, under whatever path."""
-        files.look_again(self.folder)
+        self.folder.look_again()
         return (self.folder / claim_name).exists()
 
     def close(self) -> None:
@@ -75,10 +81,27 @@ class CheckpointWriter(ABC):
 
         Rank 0 calls this last, also if `prepare` failed or never ran.
         """
-        if self._claim is not None and self._claim.release():
-            leftovers.clear_save(self.folder, self._claim.save_id)
-        # Only those that are empty.
-        files.remove(self._made)
+        if self._claim is not None:
+            if self._claim.release():
+                leftovers.clear_save(self.folder, self._claim.save_id)
+            self._claim.remove_folders()
+
+    def _check_arrived(self, name: str, size: int, rank: int) -> None:
+        with suppress(FileNotFoundError):
+            if (self.folder / name).size() == size:
+                return
+        raise CheckpointError(
+            f"Rank {rank} wrote {name}, but rank 0 does not find it whole in {self.folder}. All "
+            "ranks must save to one folder of a shared file system or a bucket, and nothing else "
+            "may save there."
+        )
+
+    def _publish(self, claim: Claim, data: re.Pattern[str]) -> None:
+        """Commit, and then remove the files of this kind that other saves have written."""
+        # Listed first, as the next save may begin the moment that this one is published.
+        old = [n for n in self.folder.names() if data.fullmatch(n) and claim.save_id not in n]
+        claim.publish()
+        self.folder.remove(old)
 
     @abstractmethod
     def _write(
@@ -86,19 +109,17 @@ class CheckpointWriter(ABC):
     ) -> Any: ...
 
     @abstractmethod
-    def _commit(
-        self,
-        claim: Claim,
-        chosen: Assignment,
-        paths: Mapping[str, tree.Path],
-        reports: Sequence[Any],
-    ) -> None: ...
+    def _commit(self, claim: Claim, contents: Contents, reports: Sequence[Any]) -> None: ...
 
 
 class Write(NamedTuple):
     key: str
     meta: LocalTensorMeta
     box: Box
+
+    @property
+    def nbytes(self) -> int:
+        return self.box.volume * ITEMSIZE[self.meta.dtype]
 
 
 class WriteChunk(NamedTuple):

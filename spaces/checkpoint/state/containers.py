@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 from spaces.adapters.leaves import is_leaf
+from spaces.adapters.modules import bare_key
+from spaces.checkpoint.state.per_rank import PerRank
 from spaces_client.tensor import RemoteTensor
 
 _MUTABLE = (dict, list, set)
@@ -19,6 +21,25 @@ _MUTABLE = (dict, list, set)
 def is_stateful(node: object) -> bool:
     methods = (getattr(node, name, None) for name in ("state_dict", "load_state_dict"))
     return not isinstance(node, type) and all(map(callable, methods))
+
+
+def bare_state(model: nn.Module) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    """A module's `state_dict` and `load_state_dict`, for keys with no trace of its wrappers."""
+    state = model.state_dict()
+    if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
+        return model.state_dict, model.load_state_dict
+    wrapped = {bare_key(model, key): key for key in state}
+    if list(wrapped) == list(state):
+        taken = [state]
+        return lambda: taken.pop() if taken else model.state_dict(), model.load_state_dict
+
+    def give(loaded: Mapping[str, Any]) -> None:
+        # A copy keeps the modules' version numbers, which are an attribute of the dict.
+        (own := copy.copy(state)).clear()
+        own.update((wrapped.get(key, key), value) for key, value in loaded.items())
+        model.load_state_dict(own)
+
+    return lambda: {bare: state[key] for bare, key in wrapped.items()}, give
 
 
 def is_branch(node: object) -> bool:
@@ -39,7 +60,8 @@ def _has_keys(node: object, *, in_tuple: bool = False) -> bool:
         return not in_tuple or any(_has_keys(item, in_tuple=True) for item in node.values())
     if isinstance(node, torch.Tensor):
         return not in_tuple or type(node) not in (torch.Tensor, nn.Parameter)
-    return type(node) not in (int, float) and (isinstance(node, RemoteTensor) or is_stateful(node))
+    is_special = isinstance(node, (RemoteTensor, PerRank))
+    return type(node) not in (int, float) and (is_special or is_stateful(node))
 
 
 def copied(node: Any) -> Any:

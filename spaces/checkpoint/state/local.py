@@ -3,30 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 
+from spaces.adapters import huggingface
+from spaces.adapters.conversions import held_of
 from spaces.adapters.leaves import is_leaf, localize, memory_key
 from spaces.adapters.shards import LocalShards
 from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces.checkpoint.state import replicas, values
-from spaces.checkpoint.state.tree import Path, Tree
+from spaces.checkpoint.state.tree import Path, Tree, key_of, stem_of
 from spaces.checkpoint.state.views import SpaceViews, ViewsBySpace, decode_value
+from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor
 from spaces_core.boxes import Box
 from spaces_core.dtypes import VALUE, dtype_name
+from spaces_core.errors import LayoutError
+from spaces_core.manifest import TensorInfo
 from spaces_core.system import devices
 from spaces_core.system.buffers import BufferPool
 from spaces_core.system.copying import copy_all
-from spaces_core.system.tensors import torch_dtype
+from spaces_core.system.tensors import cast_dtype, torch_dtype
 
 
 class LocalState:
     """Each key is in one of `tensors`, `sources` and `values`, or is an empty mapping."""
 
-    def __init__(self, state: Any) -> None:
-        tree = Tree(state)
+    def __init__(
+        self,
+        state: Any,
+        space: object = None,
+        dtype: torch.dtype | None = None,
+        as_pretrained: bool = False,
+    ) -> None:
+        tree = Tree(state, space)
         tree.add_optimizers()
         self.paths: dict[str, Path] = {}
         self.tensors: dict[str, LocalShards] = {}
@@ -39,14 +51,18 @@ class LocalState:
         self._compared: dict[str, bool] = {}
         self._buffers: set[str] = set()
         self._twins: dict[str, str] = {}
+        self._dtype, self._uncast = dtype, set[str]()
         first: dict[Hashable, str] = {}
         for key, (path, value, owner) in tree.entries.items():
             self.paths[key] = path
+            if owner == "optimizer":
+                self._uncast.add(key)
             if isinstance(value, RemoteTensor):
                 self.sources.add(key, value)
             elif is_leaf(value):
                 self.tensors[key] = localize(value, repr(key))
-                self._twins[key] = first.setdefault(memory_key(value), key)
+                memory = memory_key(value), self._saved_dtype(key, self.tensors[key].dtype)
+                self._twins[key] = first.setdefault(memory, key)
                 plain = type(value) is torch.Tensor
                 if owner == "module" and plain:
                     self._buffers.add(key)
@@ -54,10 +70,47 @@ class LocalState:
                     self._compared[key] = not plain
             elif not isinstance(value, Mapping):
                 self.values[key] = value
+        self.optimizers = list(map(key_of, tree.optimizers))
+        # For the prefix of each transformers model, the text of its config files by their names.
+        self.models: dict[str, dict[str, str]] = {}
+        if as_pretrained:
+            self._rename_for_files(tree)
+        for path, module in () if as_pretrained else tree.modules.items():
+            # Only an export needs these, so a config that cannot be written must not stop a save.
+            with suppress(Exception):
+                if (model := huggingface.pretrained(module)) is not None:
+                    self.models[stem_of(path)] = huggingface.config_files(model, dtype)
         found = devices.devices_of(t for local in self.tensors.values() for _, t in local.boxes)
         devices.wait(devices.record(found, all_streams=True))
         # One that host buffers are to be pinned for, or the CPU.
         self.device = next(iter(found), devices.CPU)
+
+    def _rename_for_files(self, tree: Tree) -> None:
+        """Give the tensors the keys and the shapes that `save_pretrained` would."""
+        if () not in tree.modules or (model := huggingface.pretrained(tree.modules[()])) is None:
+            raise LayoutError(
+                'format="hf" takes a transformers model itself, with no dict around it. For any '
+                'other state, use format="safetensors".'
+            )
+        self.models[""], held, twins = (
+            huggingface.config_files(model, self._dtype),
+            self.tensors,
+            self._twins,
+        )
+        infos = (
+            TensorInfo(key, shape, dtype_name(dtype)) for key, (shape, dtype, _) in held.items()
+        )
+        own = {info.name: View.whole(info) for info in infos}
+        views = huggingface.to_files(model, own, lambda one, other: twins[one] == twins[other])
+        self.tensors = {key: held_of(view, held) for key, view in views.items()}
+        self.paths = {key: (key,) for key in (*views, *self.values)}
+        self._twins = {key: key for key in views}
+        names = {key: {part.info.name for part in view.parts} for key, view in views.items()}
+        self._buffers = {key for key in views if names[key] & self._buffers}
+        self._compared = {key: True for key in views if key not in self._buffers}
+
+    def _saved_dtype(self, key: str, dtype: torch.dtype) -> torch.dtype:
+        return dtype if key in self._uncast else cast_dtype(dtype, self._dtype)
 
     def metas(self, *, share: bool) -> dict[str, LocalTensorMeta]:
         """In the order of the state. With `share`, keys of one memory may be written once."""
@@ -68,6 +121,10 @@ class LocalState:
             metas.setdefault(
                 key, LocalTensorMeta(shape, dtype_name(dtype), held, "", twin, "own", first)
             )
+        for key, meta in metas.items() if self._dtype else ():
+            if meta.dtype != VALUE:
+                dtype = self._saved_dtype(key, torch_dtype(meta.dtype))
+                metas[key] = meta._replace(dtype=dtype_name(dtype))
         for key, value in self.values.items():
             metas.setdefault(key, LocalTensorMeta.of_value(values.identify(key, value)))
         return {key: metas[key] for key in self.paths if key in metas}
@@ -92,6 +149,7 @@ class LocalState:
                 self._copied_views[key] = meta._replace(boxes=boxes, place="own")
                 if meta.dtype != VALUE:
                     wanted[key], kinds[key] = list(boxes), (meta.shape, torch_dtype(meta.dtype))
+        kinds = {key: (shape, self._saved_dtype(key, own)) for key, (shape, own) in kinds.items()}
         boxes_wanted = [(b.length, kinds[k][1]) for k in wanted for b in wanted[k]]
         blanks = iter(pool.divide(boxes_wanted, self.device))
         copies = {k: LocalShards(*kinds[k], [(b, next(blanks)) for b in wanted[k]]) for k in wanted}

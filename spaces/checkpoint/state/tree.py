@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 from collections import UserDict
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
 from functools import partial
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, cast
@@ -16,11 +16,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from spaces.adapters import fsdp1, modules, optimizers
+from spaces.adapters import fsdp1, modules, optimizers, subclasses
 from spaces.adapters.dcp import computes_state
-from spaces.adapters.leaves import PLAIN, is_leaf
+from spaces.adapters.leaves import PLAIN, is_dtensor, is_leaf
 from spaces.adapters.trees import walk
-from spaces.checkpoint.state.containers import copied, hand_back, is_branch, is_stateful
+from spaces.checkpoint.state.containers import bare_state, copied, hand_back, is_branch, is_stateful
+from spaces.checkpoint.state.per_rank import PerRank, rank_key
+from spaces.checkpoint.state.values import identify
 from spaces_client.tensor import RemoteTensor
 from spaces_core.errors import LayoutError
 from spaces_core.limits import check_name
@@ -69,6 +71,8 @@ class Loaded(NamedTuple):
     replaced: dict[Path, Any]
     lengths: dict[Path, int]
     added: dict[Path, dict[Path, Any]]
+    # Each `PerRank` that keeps what it has.
+    kept: Collection[Path]
 
 
 def stock_path(path: Path) -> tuple[str | int, ...]:
@@ -79,6 +83,11 @@ def stock_path(path: Path) -> tuple[str | int, ...]:
 
 def key_of(path: Path) -> str:
     return ".".join(map(str, stock_path(path)))
+
+
+def stem_of(path: Path) -> str:
+    """What the keys inside a path begin with."""
+    return f"{key_of(path)}." if path else ""
 
 
 def nest(values: Iterable[tuple[Path, Any]]) -> Any:
@@ -149,35 +158,53 @@ def _copy_with(node: Any, items: Mapping[Any, Any], added: Mapping[Path, Any] | 
 class Tree:
     """Optimizers are only listed: a save calls `add_optimizers`, and a load restores them."""
 
-    def __init__(self, state: Any) -> None:
-        if not isinstance(state, Mapping) and not is_stateful(state):
+    def __init__(self, state: Any, space: object = None) -> None:
+        """`space` may say which rank this is."""
+        if not isinstance(state, (Mapping, PerRank)) and not is_stateful(state):
             raise LayoutError(
                 f"The state is a {type(state).__name__}. Pass a dict, a module, or an object "
                 "with state_dict() and load_state_dict()."
             )
+        self._space = space
+        # The ids of optimizers whose wrappers are taken as any other object with a state dict.
+        self._opaque: set[int] = set()
+        self._build(state)
+        if opaque := [path for path in self._wrapped if self._find_model(path) is None]:
+            self._opaque.update(id(self.optimizers[path]) for path in opaque)
+            self._build(state)
+
+    def _build(self, state: Any) -> None:
         self.entries: dict[str, Entry] = {}
         self.modules: dict[Path, nn.Module] = {}
         self.optimizers: dict[Path, Optimizer] = {}
         self.branches: dict[Path, Branch] = {}
         # The branches whose tensors are placed by a module or a sharding, and not by their keys.
         self.laid_out: set[Path] = set()
+        # Each `PerRank`, with this rank's key in it.
+        self.per_rank: dict[Path, str] = {}
+        # The places whose owners take tensors of any size.
+        self.unsized: set[Path] = set()
+        self._wrapped: list[Path] = []
         # While an object's state is visited, the open branches in it.
         self._open: list[Path] | None = None
         self.restore = self._visit("user", (), state)
 
     def model_of(self, path: Path) -> nn.Module:
         """The first module that has all of an optimizer's parameters, or else all of them."""
+        if (model := self._find_model(path)) is None:
+            raise LayoutError(
+                f"The optimizer {key_of(path)!r} has parameters that are in no module of the "
+                "state. Its state is keyed by their names, so put its model in the same state."
+            )
+        return model
+
+    def _find_model(self, path: Path) -> nn.Module | None:
         together = nn.Module()
         for where, module in self.modules.items():
             if optimizers.covers(module, self.optimizers[path]):
                 return module
             together.add_module(key_of(where).replace(".", "/") + "/", module)
-        if not optimizers.covers(together, self.optimizers[path]):
-            raise LayoutError(
-                f"The optimizer {key_of(path)!r} has parameters that are in no module of the "
-                "state. Its state is keyed by their names, so put its model in the same state."
-            )
-        return together
+        return together if optimizers.covers(together, self.optimizers[path]) else None
 
     def add_optimizers(self) -> None:
         for path, optimizer in self.optimizers.items():
@@ -195,17 +222,69 @@ class Tree:
         if is_leaf(node):
             if type(node) not in PLAIN:
                 self.laid_out.update(path[:depth] for depth in range(len(path)))
-            return self._add(Entry(path, node, owner))
+            return self._visit_leaf(node, path, owner)
         if isinstance(node, nn.Module):
             return self._visit_module(node, path)
-        if isinstance(node, Optimizer) and optimizers.has_plain_state(node):
-            self.optimizers[path], self.branches[path] = node, Branch(path, node, False)
+        if isinstance(node, PerRank):
+            return self._visit_per_rank(node, path, owner)
+        if (optimizer := self._plain_optimizer(node)) is not None:
+            self.optimizers[path], self.branches[path] = optimizer, Branch(path, optimizer, False)
+            self._wrapped += [] if optimizer is node else [path]
             return lambda loaded: node
         if is_stateful(node):
             return self._visit_stateful(node, path, owner)
         if is_branch(node):
             return self._visit_branch(node, path, owner)
         return self._add(Entry(path, node, owner))
+
+    def _plain_optimizer(self, node: Any) -> Optimizer | None:
+        """One whose state can be keyed by its parameters' names, also inside a wrapper."""
+        if isinstance(node, Optimizer) and optimizers.has_plain_state(node):
+            return node
+        inner = optimizers.unwrap_optimizer(node) if is_stateful(node) else node
+        if inner is node or id(inner) in self._opaque or not optimizers.has_plain_state(inner):
+            return None
+        return cast(Optimizer, inner) if set(node.state_dict()) == set(inner.state_dict()) else None
+
+    def _visit_leaf(self, leaf: Any, path: Path, owner: Owner) -> Restore:
+        """A subclass whose values are not in one tensor, as a quantized one, is several keys."""
+        is_whole = type(leaf) in PLAIN or is_dtensor(leaf) or owner == "optimizer"
+        if (
+            is_whole
+            or not (parts := subclasses.parts_of(leaf))
+            or subclasses.unwrap(leaf) is not leaf
+        ):
+            return self._add(Entry(path, leaf, owner))
+        for name, inner in parts[0].items():
+            self._visit_leaf(inner, (*path, name), owner)
+        context = self._add(Entry((*path, "_context"), (parts[1],), owner))
+
+        def restore(loaded: Loaded) -> Any:
+            key = key_of(path)
+            if identify(key, saved := context(loaded)) != identify(key, (parts[1],)):
+                raise LayoutError(
+                    f"{key!r} was saved with the settings {saved[0]}, but has {parts[1]} here, so "
+                    "its loaded values are wrong. Build it as it was saved, and load again."
+                )
+            return leaf
+
+        return restore
+
+    def _visit_per_rank(self, node: PerRank, path: Path, owner: Owner) -> Restore:
+        own = self.per_rank[path] = rank_key(self._space)
+        self.unsized.add(path)
+
+        def give(state: Mapping[str, Any]) -> None:
+            node.value = state[own]
+
+        inner = self._visit_state(lambda: {own: node.value}, give, path, owner)
+
+        def restore(loaded: Loaded) -> Any:
+            if path not in loaded.kept:
+                inner(loaded)
+            return node
+
+        return restore
 
     def _visit_branch(self, node: Any, path: Path, owner: Owner) -> Restore:
         # A named tuple has fixed fields.
@@ -218,7 +297,9 @@ class Tree:
         return restore
 
     def _visit_stateful(self, node: Any, path: Path, owner: Owner) -> Restore:
-        inner = self._visit_state(node.state_dict, node.load_state_dict, path, owner)
+        is_module = isinstance(node, nn.Module)
+        take, give = bare_state(node) if is_module else (node.state_dict, node.load_state_dict)
+        inner = self._visit_state(take, give, path, owner)
 
         def restore(loaded: Loaded) -> Any:
             inner(loaded)
@@ -257,6 +338,7 @@ class Tree:
         self.modules[path], self.branches[path] = model, Branch(path, model, False)
         self.laid_out.add(path)
         leaves, parts, extras = modules.module_leaves(model), modules.submodules(model), []
+        self.unsized.update((*path, prefix + "_extra_state") for prefix, _ in parts)
         if any(computes_state(module, prefix, leaves) for prefix, module in parts):
             return self._visit_stateful(model, path, "module")
         # A fresh model has these dtypes, and one that has run a forward may not.
@@ -270,7 +352,7 @@ class Tree:
             if isinstance(leaf, torch.Tensor) and dtypes.get(name, leaf.dtype) != leaf.dtype:
                 buffer, leaf = leaf, leaf.to(dtypes[name])
                 converted.append((buffer, leaf))
-            self._add(Entry((*path, name), leaf, "module"))
+            extras.append(self._visit_leaf(leaf, (*path, name), "module"))
         for prefix, module in parts:
             if type(module).get_extra_state is not nn.Module.get_extra_state:
                 where = (*path, prefix + "_extra_state")

@@ -24,6 +24,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from spaces.checkpoint.storage import files
+from spaces.checkpoint.storage.base import Claim
 from spaces_core.errors import CheckpointError
 from spaces_core.faults import fault_point
 from spaces_core.system import network, processes
@@ -36,11 +37,10 @@ _ATTEMPTS = 8
 _NAME = re.compile(r"(?P<save>\.save\.[0-9a-f]+)\.(?P<place>[0-9a-f]+)-(?P<pid>\d{1,9})\.tmp")
 
 
-class Claim:
-    """One save's hold on a folder. `release` may be called at any point, and again."""
-
-    def __init__(self, folder: Path, save_id: str) -> None:
-        self._folder, self.save_id = folder, save_id
+class FolderClaim(Claim):
+    def __init__(self, folder: Path, save_id: str, index: str) -> None:
+        self._folder, self.save_id, self._index = folder, save_id, index
+        self._made: list[Path] = []
         self.name = f".save.{save_id}.{_place()}-{os.getpid()}.tmp"
         self._path = folder / self.name
         self._publishing = False
@@ -49,7 +49,8 @@ class Claim:
         self._heart = threading.Thread(target=self._beat, name="spaces-claim", daemon=True)
 
     def take(self) -> list[str]:
-        """Gives what the folder holds. No save that made one of these files can still commit."""
+        self._made = files.missing_folders(self._folder)
+        files.make_folders(self._made)
         for _ in range(_ATTEMPTS):
             self._path.touch(exist_ok=False)
             fault_point("claim.made")
@@ -72,7 +73,6 @@ class Claim:
         )
 
     def check(self) -> None:
-        """Raise if another save has revoked the claim."""
         with self._still_held():
             self._path.open("rb").close()
 
@@ -80,17 +80,15 @@ class Claim:
         with self._still_held():
             files.fill_file(self._path, index)
 
-    def publish(self, name: str) -> None:
-        """Give the filled claim the name that makes the folder a checkpoint."""
+    def publish(self) -> None:
         # The data files' names must be on the disk before the name that refers to them.
         files.sync_folder(self._folder)
         self._publishing = True
         with self._still_held():
-            files.rename(self._path, name)
+            files.rename(self._path, self._index)
         files.sync_folder(self._folder)
 
     def release(self) -> bool:
-        """Gives whether the save is sure not to have been published."""
         self._stop.put(None)
         with suppress(OSError):
             _revoke(self._path)
@@ -98,6 +96,9 @@ class Claim:
         if self._heart.is_alive():
             self._heart.join(LEASE_SECONDS)
         return not self._publishing
+
+    def remove_folders(self) -> None:
+        files.remove(self._made)
 
     def _beat(self) -> None:
         while True:

@@ -10,11 +10,9 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
-from spaces_core.errors import CheckpointError
+from spaces.checkpoint.storage.base import Bytes
 from spaces_core.faults import fault_point
 from spaces_core.system.iovec import MAX_VECTORS
-
-Bytes = bytes | memoryview
 
 _SYNC_FILE_RANGE_WRITE = 2
 _WRITEBACK_BYTES = 4 << 20
@@ -77,17 +75,6 @@ def rename(path: Path, name: str) -> None:
     fault_point("storage.renaming")
     os.replace(path, path.with_name(name))
     fault_point("storage.renamed")
-
-
-def check_arrived(path: Path, size: int, rank: int) -> None:
-    """Raise unless this process sees the file that a rank has written."""
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        if os.fstat(file.fileno()).st_size == size:
-            return
-    raise CheckpointError(
-        f"Rank {rank} wrote {path.name}, but rank 0 does not find it whole in {path.parent}. All "
-        "ranks must save to one folder of a shared file system, and nothing else may save there."
-    )
 
 
 def missing_folders(folder: Path) -> list[Path]:

@@ -7,22 +7,19 @@ slabs are being written.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from spaces.checkpoint.formats.writer import Write, WriteChunk
-from spaces.checkpoint.state import values
-from spaces.checkpoint.state.local import LocalState
+from spaces.checkpoint.slabs import Pieces, cut
+from spaces.checkpoint.state.values import serialize
 from spaces_core.boxes import Box, carve
-from spaces_core.system import libc
 from spaces_core.system.buffers import ALIGNMENT, BufferPool
 from spaces_core.system.copying import Pair, copy_all
-from spaces_core.system.tensors import is_plain_bytes, part_of, torch_dtype
+from spaces_core.system.tensors import part_of, torch_dtype
 
-Pieces = Sequence[tuple[Box, torch.Tensor]]
 # Fills each tensor with that box of that key.
 Fetch = Callable[[Sequence[tuple[str, Box, torch.Tensor]]], None]
 
@@ -40,10 +37,6 @@ class _Slab(NamedTuple):
     data: memoryview | None
 
 
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    return libc.memory_at(tensor.data_ptr(), tensor.nbytes)
-
-
 def _bytes_in_one_buffer(tensors: Sequence[torch.Tensor]) -> Iterator[memoryview]:
     """Views that keep the buffer on loan. The first tensor starts it."""
     size, base = tensors[0].untyped_storage().nbytes(), tensors[0].data_ptr()
@@ -52,33 +45,19 @@ def _bytes_in_one_buffer(tensors: Sequence[torch.Tensor]) -> Iterator[memoryview
         yield buffer[(start := tensor.data_ptr() - base) : start + tensor.nbytes]
 
 
-def _cut(box: Box, own: Pieces, itemsize: int) -> Iterator[tuple[Box, torch.Tensor | None]]:
-    """Consecutive ranges of a box, each with the own tensor that is that range, if there is one."""
-    own = [piece for piece in own if piece[0].intersect(box)]
-    if len(own) == 1 and own[0][0].intersect(box) == box:
-        part = part_of(own[0][1], own[0][0], box)
-        if is_plain_bytes(part):
-            yield box, part
-            return
-    if (nbytes := box.volume * itemsize) <= BATCH_BYTES:
-        yield box, None
-        return
-    dim = next(dim for dim, length in enumerate(box.length) if length > 1)
-    low, high = box.offset[dim], box.offset[dim] + box.length[dim]
-    edges = {held.offset[dim] + end * held.length[dim] for held, _ in own for end in (0, 1)}
-    step = max(1, BATCH_BYTES // (nbytes // box.length[dim]))
-    inner = sorted(edge for edge in edges if low < edge < high) or range(low + step, high, step)
-    for start, stop in itertools.pairwise([low, *inner, high]):
-        offset = (*box.offset[:dim], start, *box.offset[dim + 1 :])
-        length = (*box.length[:dim], stop - start, *box.length[dim + 1 :])
-        yield from _cut(Box(offset, length), own, itemsize)
-
-
 class WriteBatcher:
-    def __init__(self, writes: Sequence[Write], contents: LocalState, fetch: Fetch) -> None:
-        self._writes, self._values, self._fetch = writes, contents.values, fetch
-        self._own: Mapping[str, Pieces] = {k: local.boxes for k, local in contents.tensors.items()}
-        self._device = contents.device
+    """A write is one of the `values`, or comes from the `own` pieces and from `fetch`."""
+
+    def __init__(
+        self,
+        writes: Sequence[Write],
+        fetch: Fetch,
+        own: Mapping[str, Pieces],
+        values: Mapping[str, object],
+        device: torch.device,
+    ) -> None:
+        self._writes, self._fetch, self._own, self._values = writes, fetch, own, values
+        self._device = device
         room = BATCH_BYTES + _BATCH_SLABS * ALIGNMENT
         self._pool = BufferPool(_BUFFERS * room, grain=room)
 
@@ -97,15 +76,14 @@ class WriteBatcher:
     def _slabs(self) -> Iterator[_Slab]:
         for index, (key, meta, box) in enumerate(self._writes):
             if key in self._values or not box.volume:
-                data = memoryview(values.serialize(self._values[key]) if box.volume else b"")
+                data = memoryview(serialize(self._values[key]) if box.volume else b"")
                 yield _Slab(index, box, len(data), data)
                 continue
-            itemsize = torch_dtype(meta.dtype).itemsize
-            for part, tensor in _cut(box, self._own.get(key, ()), itemsize):
-                if tensor is None:
-                    yield _Slab(index, part, part.volume * itemsize, None)
+            dtype = torch_dtype(meta.dtype)
+            for part, _, whole in cut(box, self._own.get(key, ()), dtype, BATCH_BYTES):
+                if whole is None:
+                    yield _Slab(index, part, part.volume * dtype.itemsize, None)
                     continue
-                whole = _bytes_of(tensor)
                 for start in range(0, len(whole), BATCH_BYTES):
                     data = whole[start : start + BATCH_BYTES]
                     yield _Slab(index, part, len(data), data)

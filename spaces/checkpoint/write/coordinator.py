@@ -12,7 +12,6 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,48 +20,45 @@ from spaces.adapters.shards import shared_box
 from spaces.checkpoint import assignment
 from spaces.checkpoint.assignment import LocalTensorMeta, Policy
 from spaces.checkpoint.formats.prefetch import prefetch
-from spaces.checkpoint.formats.writer import CheckpointWriter, Write, WriteChunk
+from spaces.checkpoint.formats.writer import CheckpointWriter, Contents, Write, WriteChunk
 from spaces.checkpoint.state import replicas, tree
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND, decode_value
+from spaces.checkpoint.write import stages
 from spaces.checkpoint.write.batches import Fetch, WriteBatcher
 from spaces.checkpoint.write.rounds import Alone
 from spaces.checkpoint.write.task import SaveTask
 from spaces_client.client import Pinned
 from spaces_core.boxes import Box, Shape
-from spaces_core.dtypes import ITEMSIZE, VALUE
+from spaces_core.dtypes import VALUE
 from spaces_core.errors import CheckpointError, SettingError, VersionConflictError
 from spaces_core.faults import fault_point
 
-# Called with the bytes that this rank has written so far, and all that it will write.
-Progress = Callable[[int, int], None]
-
 
 class Save:
+    """`committed` is called on rank 0, before the others hear that the save is done."""
+
     def __init__(
         self,
         task: SaveTask,
         writer: CheckpointWriter,
         policy: Policy,
         exchange: Alone,
-        progress: Progress | None = None,
+        committed: Callable[[], None],
     ) -> None:
         self._task, self._writer, self._exchange = task, writer, exchange
         self._policy = policy if writer.has_chunks else assignment.majority
-        self._progress = progress
+        self._committed = committed
         self._save_id = secrets.token_hex(8)
 
-    @property
-    def versions(self) -> dict[str, int]:
-        """The version that this rank read of each space."""
-        return self._contents.versions
-
-    def run(self) -> None:
+    def run(self) -> int:
+        """Gives the bytes of the tensors that all ranks have written."""
         exchange, failure = self._exchange, None
         try:
             plan = exchange.round(self._offer, self._assign)
             seconds = plan["nbytes"] / SLOWEST_BYTES_PER_SECOND
             exchange.round(lambda: self._write(plan), self._commit, seconds)
             fault_point("save.done")
+            return int(plan["nbytes"])
         except BaseException as error:
             failure = error
             raise
@@ -90,6 +86,8 @@ class Save:
             "terms": f"{type(self._writer).__name__} and {self._policy.__name__}",
             "metas": self._metas,
             "paths": contents.paths,
+            "models": contents.models,
+            "optimizers": contents.optimizers,
             "samples": contents.samples() if self._exchange.size > 1 else {},
             "spaces": {space: source.client.rank for space, source in contents.sources.items()},
         }
@@ -98,27 +96,37 @@ class Save:
         for rank, offer in enumerate(offers):
             if offer["terms"] != offers[0]["terms"]:
                 raise SettingError(f"Ranks 0 and {rank} must save with the same policy and format.")
+        originals = stages.renumber_groups(offers)
         by_key = assignment.agree(
             [{key: _meta(*fields) for key, fields in offer["metas"].items()} for offer in offers]
         )
         replicas.compare([offer["samples"] for offer in offers])
-        self._chosen = chosen = assignment.assign(by_key, len(offers), self._policy)
-        self._paths: dict[str, tree.Path] = {}
+        chosen = assignment.assign(by_key, len(offers), self._policy)
+        paths: dict[str, tree.Path] = {}
+        models: dict[str, dict[str, str]] = {}
         present: dict[str, list[int | None]] = {}
         for offer in offers:
-            self._paths |= offer["paths"]
+            paths |= offer["paths"]
+            models = offer["models"] | models
             for space, rank in offer["spaces"].items():
                 present.setdefault(space, []).append(rank)
+        self._index = Contents(chosen, paths, models)
         self._writer.prepare(chosen, self._save_id)
         fault_point("save.assigned")
         common = {"save_id": self._save_id, "nbytes": chosen.nbytes, "present": present}
-        common |= {"folder": os.fsencode(self._writer.folder), "claim": self._writer.claim_name}
-        return [{**common, "writes": writes} for writes in chosen.writes]
+        common |= {
+            "folder": os.fsencode(str(self._writer.folder)),
+            "claim": self._writer.claim_name,
+        }
+        return [
+            {**common, "writes": [(own.get(key, key), box) for key, box in writes]}
+            for writes, own in zip(chosen.writes, originals)
+        ]
 
     def _write(self, plan: dict[str, Any]) -> tuple[Any, dict[str, int]]:
         fault_point("save.write")
-        folder = Path(os.fsdecode(plan["folder"]))
-        if folder != self._writer.folder and not self._writer.sees(plan["claim"]):
+        folder = os.fsdecode(plan["folder"])
+        if folder != str(self._writer.folder) and not self._writer.sees(plan["claim"]):
             raise CheckpointError(
                 f"Rank {self._exchange.rank} saves to {self._writer.folder}, but rank 0 to "
                 f"{folder}. All ranks must pass one folder of a shared file system."
@@ -127,8 +135,10 @@ class Save:
         writes = self._writer.order(writes)
         with ExitStack() as stack:
             fetch = self._pin(writes, plan["present"], stack)
-            ahead = prefetch(WriteBatcher(writes, self._contents, fetch).batches())
-            batches = self._counted(stack.enter_context(closing(ahead)), writes)
+            contents = self._contents
+            own = {key: local.boxes for key, local in contents.tensors.items()}
+            batcher = WriteBatcher(writes, fetch, own, contents.values, contents.device)
+            batches = self._checked(stack.enter_context(closing(prefetch(batcher.batches()))))
             report = self._writer.write(plan["save_id"], self._exchange.rank, writes, batches)
         fault_point("save.written")
         return report, self._contents.versions
@@ -161,16 +171,10 @@ class Save:
                     self._contents.values[key] = decode_value(key, data)
         return fetch
 
-    def _counted(
-        self, batches: Iterator[list[WriteChunk]], writes: list[Write]
-    ) -> Iterator[list[WriteChunk]]:
-        done, total = 0, sum(box.volume * ITEMSIZE[meta.dtype] for _, meta, box in writes)
+    def _checked(self, batches: Iterator[list[WriteChunk]]) -> Iterator[list[WriteChunk]]:
         for batch in batches:
             self._task.check()
             yield batch
-            if self._progress is not None:
-                done += sum(len(chunk.data) for chunk in batch)
-                self._progress(done, total)
 
     def _commit(self, messages: list[Any]) -> list[None]:
         fault_point("save.commit")
@@ -184,7 +188,8 @@ class Save:
                         f"{version}. Every rank must make the same updates before it saves."
                     )
         reports = [report for report, _ in messages]
-        self._writer.commit(self._save_id, self._chosen, self._paths, reports)
+        self._writer.commit(self._index, reports)
+        self._committed()
         return [None] * len(messages)
 
 

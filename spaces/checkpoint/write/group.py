@@ -65,10 +65,10 @@ class SaveGroup:
     def start(self, task: SaveTask, counters: Counters, save: Callable[[Alone], object]) -> None:
         """Have the task `save` in its turn. It is safe to repeat."""
 
-        def work() -> None:
+        def work() -> object:
             for earlier in takewhile(lambda other: other is not task, self._pending()):
                 earlier.wait()
-            self._run(task, counters, save)
+            return self._run(task, counters, save)
 
         if not task.ended:
             self._tasks[task] = None
@@ -80,10 +80,9 @@ class SaveGroup:
                 self._tasks.pop(task, None)
         return list(self._tasks)
 
-    def _run(self, task: SaveTask, counters: Counters, save: Callable[[Alone], object]) -> None:
+    def _run(self, task: SaveTask, counters: Counters, save: Callable[[Alone], object]) -> object:
         if self.size == 1:
-            save(Alone(task))
-            return
+            return save(Alone(task))
         position = self._positions.advance(counters)
         try:
             calls = self._open()
@@ -97,13 +96,13 @@ class SaveGroup:
                 mailbox.fail(task.stopped_by)
                 task.check()
             try:
-                save(exchange)
+                outcome = save(exchange)
             except SpacesError:
                 if task.stopped_by is not None or not mailbox.was_missed():
                     raise
             else:
                 self._positions.succeeded(exchange.spread)
-                return
+                return outcome
 
     def _open(self) -> CallLog:
         if self._rank is None:

@@ -79,7 +79,7 @@ class Alone:
         except SpacesError:
             raise
         except Exception as error:
-            what = "the disk and the folder" if isinstance(error, OSError) else "its state"
+            what = "the storage and the path" if isinstance(error, OSError) else "its state"
             explained = CheckpointError(
                 f"Rank {self.rank} cannot save: {type(error).__name__}: {error}. Check {what}."
             )

@@ -13,6 +13,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from spaces.checkpoint.state.local import LocalState
 from spaces_client.client import Client
@@ -34,8 +35,10 @@ _STOP_SECONDS = 3.0
 class SaveTask:
     def __init__(self, path: object, *, background: bool = False) -> None:
         self.path, self.background = path, background
-        self.future = SpacesFuture[None]()
+        self.future = SpacesFuture[Any]()
         self.ended = False
+        # What the work has given.
+        self._outcome: Any = None
         self._error: BaseException | None = None
         # A state that cannot be saved still takes part, to tell the other ranks so.
         self._state: LocalState | Exception = CheckpointError("The save has no state.")
@@ -44,9 +47,9 @@ class SaveTask:
         self._wake: Callable[[], None] | None = None
         self._started, self._changes = threading.Lock(), Wakeups()
 
-    def take(self, state: object) -> None:
+    def take(self, make: Callable[[], LocalState]) -> None:
         try:
-            self._state = LocalState(state)
+            self._state = make()
         except Exception as error:
             self._state = error
 
@@ -74,7 +77,7 @@ class SaveTask:
         def run() -> None:
             if self._started.acquire(blocking=False):
                 try:
-                    work()
+                    self._outcome = work()
                 except BaseException as error:
                     self._error = error
                 self._end()
@@ -112,10 +115,11 @@ class SaveTask:
                 return
             self._changes.wait(count, left)
 
-    def result(self) -> None:
+    def result(self) -> Any:
         self.wait()
         if self._error is not None:
             raise self._error
+        return self._outcome
 
     def _end(self) -> None:
         # Neither the task nor a traceback may keep the copy's buffer from the next save.
@@ -131,6 +135,6 @@ class SaveTask:
         self.ended = True
         self._changes.notify()
         if self._error is None:
-            self.future.set_result(None)
+            self.future.set_result(self._outcome)
         else:
             self.future.set_exception(self._error)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from math import prod
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.text import Text
 
-from spaces.cli import options, selection
+from spaces.cli import checkpoints, options, selection
 from spaces.cli.output import jsonable, print_json, print_table, printable, progress_bar, say
 from spaces_client.locate.coverage import is_live
 from spaces_client.plan.views import View
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from spaces.checkpoint.formats.reader import CheckpointReader
     from spaces_client.client import Client, Pinned
 
-_SIDE = "A space's host:port, or a checkpoint's path."
+_SIDE = "A space's host:port, or a checkpoint's path or URL."
 
 
 @dataclass
@@ -102,9 +102,7 @@ def _open(
         views = chosen.of_space(client, catalog, connection.wait_seconds)
         infos = {n: TensorInfo(chosen.prefix + n, v.shape, v.dtype) for n, v in views.items()}
         return _Space(infos, client)
-    from spaces.checkpoint.loading import open_checkpoint
-
-    checkpoint = stack.enter_context(closing(open_checkpoint(local_path(text))))
+    checkpoint = stack.enter_context(checkpoints.opened(text))
     infos = {
         short: TensorInfo(name, stored.shape, dtype_name(stored.dtype))
         for short, name in chosen.of_names(checkpoint.tensors, text).items()

@@ -1,68 +1,147 @@
-"""`spaces export`: one version of a running job, as a Hugging Face folder."""
+"""`spaces export`: a checkpoint, or one version of a running job, as a Hugging Face folder."""
 
 from __future__ import annotations
 
 import os
 import time
-from pathlib import Path
-from typing import Annotated
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from spaces.cli import options, selection
-from spaces.cli.output import count, print_json, progress_bar, say, size
-from spaces_core.dtypes import ITEMSIZE, VALUE
+from spaces.cli import checkpoints, options, selection
+from spaces.cli.output import count, print_json, progress_bar, say, size, warn
+from spaces_core.errors import SettingError
 
-_CONFIG = "config.json"
+if TYPE_CHECKING:
+    from spaces.checkpoint.exporting import Export
+    from spaces.checkpoint.storage.base import Location
+
+_CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
+_DTYPES = ("bfloat16", "float16", "float32", "float64")
+
+
+def _dtype(name: str | None) -> str | None:
+    if name is not None and name not in _DTYPES:
+        raise typer.BadParameter(f"choose one of {', '.join(_DTYPES)}")
+    return name
 
 
 @options.with_connect_options
 def export(
     connection: options.ConnectOptions,
-    address: options.Address = None,
+    address: options.AddressOrCheckpoint = None,
     target: Annotated[
-        str | None, typer.Argument(metavar="DIR", help="A folder that holds no weights yet.")
+        str | None, typer.Argument(metavar="DIR", help="A folder or URL that has no weights yet.")
     ] = None,
     prefix: Annotated[str, selection.prefix_option("the names")] = "",
     exclude: selection.Exclude = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option("--dtype", metavar="NAME", callback=_dtype, help="Convert the floats."),
+    ] = None,
+    config: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="The model's config.json, or a folder that has it."),
+    ] = None,
     skip_dead_ranks: selection.SkipDeadRanks = False,
     as_json: options.Json = False,
 ) -> None:
-    """Write one version of a space as Hugging Face safetensors.
+    """Write a checkpoint, or one version of a space, as a Hugging Face folder.
 
-    The job's next update waits until the last tensor has been read.
+    A job's next update waits until the last tensor has been read.
     """
     if target is None and address is not None and options.looks_like_address(address):
         address = None
     address, (target,) = options.take_address(address, [] if target is None else [target], "DIR")
-    target = os.path.expanduser(target)
-    with connection.client(address) as client:
-        from spaces.adapters.values import unpack
-        from spaces.checkpoint.saving import write_safetensors
-        from spaces_client.tensor import RemoteTensor
+    chosen = selection.Selection(prefix, exclude or (), skip_dead_ranks)
+    if address is not None and checkpoints.names_one(address):
+        opening = _of_checkpoint(address, chosen, convert=config is None)
+    else:
+        opening = _of_space(connection, address, chosen)
+    with opening as (job, version):
+        from spaces.checkpoint.storage.locations import locate
+        from spaces_core.system.tensors import torch_dtype
 
-        started, catalog = time.perf_counter(), connection.catalog(client.directory)
-        chosen = selection.Selection(prefix, exclude or (), skip_dead_ranks)
-        views = chosen.of_space(client, catalog, connection.wait_seconds)
-        config, name = None, prefix + _CONFIG
-        if name in catalog.names and (view := catalog.whole(name)).dtype == VALUE:
-            config = unpack(client.read([view]).tensors[0], name)
-        tensors = {short: RemoteTensor(client, prefix + short, v) for short, v in views.items()}
+        started, folder = time.perf_counter(), locate(target)
+        if config is not None:
+            job = job._replace(files=_given_configs(locate(config))).as_pretrained()
+        else:
+            job = job._replace(files={**job.files, **_configs_in(folder)})
+        job = job._replace(dtype=None if dtype is None else torch_dtype(dtype))
         with progress_bar("Exporting") as progress:
-            version = write_safetensors(tensors, target, progress)
-    folder = Path(target)
-    if isinstance(config, str) and not (folder / _CONFIG).exists():
-        (folder / _CONFIG).write_text(config, encoding="utf-8")
+            nbytes = job.write(folder, progress)
 
-    seconds = time.perf_counter() - started
-    nbytes = sum(view.numel * ITEMSIZE[view.dtype] for view in views.values())
+    target, seconds = os.path.expanduser(target), time.perf_counter() - started
     if as_json:
-        facts = {"folder": target, "version": version, "tensors": len(views), "bytes": nbytes}
+        facts = {"folder": target, "version": version, "tensors": len(job.views), "bytes": nbytes}
         print_json(facts | {"seconds": seconds})
         return
     say(
-        f"Wrote version {version} to {target}: {count(len(views), 'tensor')}, {size(nbytes)}, in "
-        f"{seconds:.2f} s."
+        f"Wrote {address if version is None else f'version {version}'} to {target}: "
+        f"{count(len(job.views), 'tensor')}, {size(nbytes)}, in {seconds:.2f} s."
     )
-    if not (folder / _CONFIG).exists():
+    if _CONFIG not in job.files:
         say(f"For from_pretrained, add the model's {_CONFIG}.")
+
+
+@contextmanager
+def _of_space(
+    connection: options.ConnectOptions, address: str | None, chosen: selection.Selection
+) -> Iterator[tuple[Export, int | None]]:
+    with connection.client(address) as client:
+        from spaces.checkpoint.exporting import Export
+        from spaces.checkpoint.formats.live import LiveSource
+
+        views = chosen.of_space(
+            client, connection.catalog(client.directory), connection.wait_seconds
+        )
+        source, name = LiveSource(client), chosen.prefix + _CONFIG
+        texts = source.read_values([name] if name in source.values else [])
+        files = {_CONFIG: texts[0]} if texts and isinstance(texts[0], str) else {}
+        with source.pinned(chosen.prefix + short for short in views) as version:
+            yield Export(source, views, files), version
+
+
+@contextmanager
+def _of_checkpoint(
+    path: str, chosen: selection.Selection, *, convert: bool
+) -> Iterator[tuple[Export, int | None]]:
+    with checkpoints.opened(path) as source:
+        from spaces.checkpoint.exporting import Export
+
+        if not chosen.prefix and len(source.models) > 1:
+            raise SettingError(
+                f"{path} holds several models. Choose one with --prefix: "
+                f"{', '.join(map(repr, source.models))}."
+            )
+        chosen = chosen._replace(prefix=chosen.prefix or next(iter(source.models), ""))
+        views = {n: source.view(key) for n, key in chosen.of_names(source.tensors, path).items()}
+        job = Export(source, views, source.models.get(chosen.prefix) or _configs_in(source.path))
+        if convert and chosen.prefix in source.models:
+            try:
+                job = job.as_pretrained()
+            except SettingError as error:
+                warn(f"The keys stay as they are in memory. {error}")
+        yield job, None
+
+
+def _configs_in(folder: Location) -> dict[str, str]:
+    names = {_CONFIG, _GENERATION_CONFIG}.intersection(folder.names())
+    return {name: _text(folder / name) for name in names}
+
+
+def _given_configs(path: Location) -> dict[str, str]:
+    if _CONFIG in (found := _configs_in(path)):
+        return found
+    with suppress(FileNotFoundError, IsADirectoryError):
+        return _configs_in(path.parent) | {_CONFIG: _text(path)}
+    raise SettingError(f"--config {path} is not a {_CONFIG}, or a folder that has one.")
+
+
+def _text(path: Location) -> str:
+    try:
+        return path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise SettingError(f"{path} is not UTF-8, which transformers needs. Save it so.") from None

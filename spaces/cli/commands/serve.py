@@ -7,15 +7,13 @@ import signal
 import sys
 import time
 from collections.abc import Hashable, Iterator
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
-from spaces.cli import options
+from spaces.cli import checkpoints, options
 from spaces.cli.output import Terminated, count, print_json, progress_bar, say, size, warn
-from spaces_core.arguments import local_path
 from spaces_core.boxes import Box
 from spaces_core.errors import TensorNotFoundError
 
@@ -41,7 +39,7 @@ def _port(text: str | int) -> int:
 
 def serve(
     path: Annotated[
-        Path, typer.Argument(metavar="PATH", help="A safetensors file or folder, or a DCP folder.")
+        str, typer.Argument(metavar="PATH", help="A checkpoint's folder, file or URL.")
     ],
     host: Annotated[
         str | None,
@@ -80,14 +78,13 @@ def serve(
 
     Under a launcher, or with RANK, WORLD_SIZE and MASTER_ADDR set, the ranks divide it.
     """
-    path, tls = local_path(path), options.tls_of(ca, cert, key, mutual)
+    tls = options.tls_of(ca, cert, key, mutual)
     with suppress(Terminated, KeyboardInterrupt):
-        from spaces.checkpoint.loading import open_checkpoint
         from spaces.launch.environment import find_launch
         from spaces.launch.job import find_job
         from spaces.space import Spaces, rank_of
 
-        with closing(open_checkpoint(path)) as files:
+        with checkpoints.opened(path) as files:
             if not files.tensors:
                 raise TensorNotFoundError(f"{path} holds no tensor.")
             with _signals_kill():
@@ -95,7 +92,7 @@ def serve(
             own = _divide(files, job.world_size)[job.rank]
             shards = _load(files, prefix, own)
         with Spaces(
-            path.resolve().name.encode(errors="replace").decode(),
+            os.path.basename(os.path.realpath(path)).encode(errors="replace").decode(),
             rank=job.rank,
             world_size=job.world_size,
             store=job.store,
@@ -152,20 +149,22 @@ def _divide(files: CheckpointReader, world_size: int) -> list[list[_Chunk]]:
 
 def _load(files: CheckpointReader, prefix: str, own: list[_Chunk]) -> list[Shard]:
     from spaces.adapters.shards import LocalShards
+    from spaces.checkpoint.formats.reader import Copy
     from spaces.publish.publisher import shards_of
-    from spaces_core.system.tensors import check_dense
+    from spaces_core.system.tensors import allocate, check_dense
 
     held = {
         name: LocalShards(stored.shape, stored.dtype, []) for name, stored in files.tensors.items()
     }
-    done, total = 0, sum(chunk.nbytes for chunk in own)
+    copies = []
+    for _, names, box in own:
+        tensor = allocate(box.length, files.tensors[names[0]].dtype)
+        check_dense(tensor, f"{names[0]!r} in {files.path}")
+        copies.append(Copy(names[0], box, box, tensor))
+        for name in names:
+            held[name].boxes.append((box, tensor))
     with progress_bar("Loading") as progress:
-        for nbytes, names, box in own:
-            tensor = files.read_chunk(names[0], box)
-            check_dense(tensor, f"{names[0]!r} in {files.path}")
-            for name in names:
-                held[name].boxes.append((box, tensor))
-            progress(done := done + nbytes, total)
+        files.read(copies, progress)
     return [shard for name, local in held.items() for shard in shards_of(prefix + name, local)]
 
 

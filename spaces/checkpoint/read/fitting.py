@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from torch.optim import Optimizer
 
-from spaces.checkpoint.formats.dcp_reader import DcpReader
+from spaces.checkpoint.read.naming import Saved
 from spaces.checkpoint.state.tree import Branch, Path, Tree, key_of, stock_path
 
 # Up to this much of what may be another stage's is cheap enough to read in any case.
@@ -30,13 +30,16 @@ class Fit(NamedTuple):
     # For each branch, the saved keys that it has no place for yet, by their paths inside it.
     added: dict[Path, dict[Path, str]]
     left_out: list[str]
+    # Each `PerRank` that has nothing saved for this rank.
+    kept: list[Path]
 
     def drops(self, path: Path) -> bool:
         """Whether the fresh state's item at this path has no counterpart in the saved one."""
-        if not self.replaced and not self.lengths:
+        if not self.replaced and not self.lengths and not self.kept:
             return False
         return any(
             path[:depth] in self.replaced
+            or path[:depth] in self.kept
             or (isinstance(step, int) and step >= self.lengths.get(path[:depth], step + 1))
             for depth, step in enumerate(path)
         )
@@ -47,8 +50,8 @@ def _texts(path: Path) -> tuple[str, ...]:
     return tuple(map(str, stock_path(path)))
 
 
-def fit(tree: Tree, checkpoint: DcpReader) -> Fit:
-    found, saved = Fit([], {}, {}, []), checkpoint.paths
+def fit(tree: Tree, checkpoint: Saved) -> Fit:
+    found, saved = Fit([], {}, {}, [], list(checkpoint.other_sizes)), checkpoint.paths
     for branch, keys in _unplaced(tree, saved):
         if branch.is_open and _takes(tree, checkpoint, branch, keys):
             found.added[branch.path] = {_inside(branch, checkpoint, key): key for key in keys}
@@ -72,7 +75,7 @@ def fit(tree: Tree, checkpoint: DcpReader) -> Fit:
     return found
 
 
-def _takes(tree: Tree, checkpoint: DcpReader, branch: Branch, new: list[str]) -> bool:
+def _takes(tree: Tree, checkpoint: Saved, branch: Branch, new: list[str]) -> bool:
     """Whether an open branch is given the saved keys that it lacks."""
     is_list, depth = isinstance(branch.node, (list, tuple)), len(branch.path)
     if any(isinstance(checkpoint.paths[key][depth], int) != is_list for key in new):
@@ -85,7 +88,7 @@ def _takes(tree: Tree, checkpoint: DcpReader, branch: Branch, new: list[str]) ->
     return size <= _STAGE_BYTES or not _is_stage(tree, checkpoint, branch, new)
 
 
-def _is_stage(tree: Tree, checkpoint: DcpReader, branch: Branch, new: list[str]) -> bool:
+def _is_stage(tree: Tree, checkpoint: Saved, branch: Branch, new: list[str]) -> bool:
     """Whether some ranks wrote the tensors that a branch has, and others those that it lacks."""
     depth = len(branch.path)
     own = (key for key, entry in tree.entries.items() if entry.path[:depth] == branch.path)
@@ -95,7 +98,7 @@ def _is_stage(tree: Tree, checkpoint: DcpReader, branch: Branch, new: list[str])
     return repeated and ours.keys().isdisjoint(theirs)
 
 
-def _inside(branch: Branch, checkpoint: DcpReader, key: str) -> Path:
+def _inside(branch: Branch, checkpoint: Saved, key: str) -> Path:
     """Stock DCP turns keys into text, so a dict that is keyed by numbers gets numbers back."""
     step, *rest = checkpoint.paths[key][len(branch.path) :]
     numbered = isinstance(step, str) and re.fullmatch(r"0|-?[1-9][0-9]*", step)
@@ -104,7 +107,7 @@ def _inside(branch: Branch, checkpoint: DcpReader, key: str) -> Path:
     return step, *rest
 
 
-def _keyed(tree: Tree, checkpoint: DcpReader) -> set[Path]:
+def _keyed(tree: Tree, checkpoint: Saved) -> set[Path]:
     """The places that would have left a key if they were saved, as a ReLU does not."""
     paths = [*tree.optimizers]
     for path, value, _ in tree.entries.values():

@@ -1,0 +1,128 @@
+"""Loads into FSDP2 from a folder, a Hugging Face folder and S3, beside stock DCP."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+import warnings
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+
+import spaces
+from benchmarks import s3
+from benchmarks.checkpoints import model
+from benchmarks.harness import Contenders, Row, Timings, race, slowest
+
+_STOCK, _HF_READER, _FSSPEC = "`dcp.load`", "`HuggingFaceStorageReader`", "DCP over fsspec"
+_POLICIES = ("in_place", "majority")
+
+
+def _sharded(width: int, layers: int) -> nn.Module:
+    warnings.simplefilter("ignore")
+    sharded, mesh = model(width, layers), DeviceMesh.from_group(dist.group.WORLD, "cpu")
+    for module in (*sharded.children(), sharded):
+        fully_shard(module, mesh=mesh)
+    return sharded
+
+
+def _race_loads(sharded: nn.Module, contenders: Contenders, rounds: int) -> Timings:
+    """Each turn starts from zeros, and must end with the weights that the model has now."""
+    shards = [param.to_local().detach() for param in sharded.parameters()]
+    expected = [shard.clone() for shard in shards]
+
+    def check(name: str) -> None:
+        if not all(map(torch.equal, shards, expected)):
+            raise RuntimeError(f"{name} loaded other bytes")
+
+    return race(contenders, rounds, lambda _: [shard.zero_() for shard in shards], check)
+
+
+def _stock_load(sharded: nn.Module, path: object) -> None:
+    dcp.load(sharded.state_dict(), checkpoint_id=path)
+
+
+def _on_two_ranks(width: int, layers: int, rounds: int, folder: Path) -> Timings:
+    sharded = _sharded(width, layers)
+    contenders: Contenders = {}
+    for policy in _POLICIES:
+        spaces.save(sharded, folder / policy, policy=policy)
+        contenders[policy] = partial(spaces.load, sharded, folder / policy)
+        contenders[_STOCK + policy] = partial(_stock_load, sharded, folder / policy)
+    if dist.get_rank() == 0:
+        (folder / "hf").mkdir()
+        save_file(model(width, layers).state_dict(), folder / "hf" / "model.safetensors")
+    contenders["hf"] = partial(spaces.load, sharded, folder / "hf")
+    contenders[_HF_READER] = lambda: dcp.load(
+        sharded.state_dict(), storage_reader=dcp.HuggingFaceStorageReader(str(folder / "hf"))
+    )
+    return _race_loads(sharded, contenders, rounds)
+
+
+def _on_four_ranks(width: int, layers: int, rounds: int, path: Path) -> tuple[Timings, float]:
+    """Also gives the bytes that this rank reads, over those that it holds."""
+    sharded = _sharded(width, layers)
+    contenders = {
+        "ours": partial(spaces.load, sharded, path),
+        _STOCK: partial(_stock_load, sharded, path),
+    }
+    own = sum(param.to_local().nbytes for param in sharded.parameters())
+    return _race_loads(sharded, contenders, rounds), spaces.load(sharded, path).bytes_read / own
+
+
+def _sizes(smoke: bool) -> tuple[int, int, int]:
+    return (64, 2, 2) if smoke else (3000, 20, 5)
+
+
+def _row(work: str, timings: Timings, ours: str, stock: str, label: str, target: float) -> Row:
+    return Row.of(work, {ours: timings[ours], label: timings[stock]}, ours, label, target)
+
+
+def loads(smoke: bool) -> list[Row]:
+    """From the page cache."""
+    with tempfile.TemporaryDirectory(prefix="spaces-load-") as scratch:
+        two = slowest(spaces.dist_run(_on_two_ranks, 2, (*_sizes(smoke), Path(scratch))))
+        path = Path(scratch, "in_place")
+        four, shares = zip(*spaces.dist_run(_on_four_ranks, 4, (*_sizes(smoke), path)))
+    resharded = f"Load on 4 ranks of a save by 2, each reading {max(shares):.2f} times its bytes"
+    return [
+        *(_row(f"FSDP2 load, saved `{p}`", two, p, _STOCK + p, _STOCK, 1.2) for p in _POLICIES),
+        Row.of(resharded, slowest(four), "ours", _STOCK, 1.5),
+        Row.of("Hugging Face folder into FSDP2", two, "hf", _HF_READER, 1.2),
+    ]
+
+
+def _with_s3(width: int, layers: int, rounds: int) -> Timings:
+    sharded = _sharded(width, layers)
+    ours, stock = (f"s3://{s3.BUCKET}/{name}" for name in ("ours", "stock"))
+    saves = {
+        "save": partial(spaces.save, sharded, ours, policy="in_place"),
+        "stock save": lambda: dcp.save(sharded.state_dict(), checkpoint_id=stock),
+    }
+    reads = {
+        "load": partial(spaces.load, sharded, ours),
+        "stock load": partial(_stock_load, sharded, stock),
+    }
+    return race(saves, rounds) | _race_loads(sharded, reads, rounds)
+
+
+def object_store(smoke: bool) -> list[Row]:
+    """The server shares the ranks' cores."""
+    if not s3.is_installed():
+        print(f"S3 is left out: {s3.MISSING}", file=sys.stderr)
+        return []
+    with s3.serve() as endpoint, mock.patch.dict(os.environ, s3.client_environment(endpoint)):
+        timings = slowest(spaces.dist_run(_with_s3, 2, _sizes(smoke)))
+    return [
+        _row(f"FSDP2 {work} S3", timings, kind, f"stock {kind}", _FSSPEC, 1.5)
+        for kind, work in (("save", "save to"), ("load", "load from"))
+    ]

@@ -1,0 +1,123 @@
+"""Finds out what a function that rearranges tensors does, by running it on views with no data.
+
+The result says where each element goes, so each rank can move its own part with no gathering.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from spaces.adapters.shards import LocalShards
+from spaces_client.plan import views
+from spaces_client.plan.reshape import reshape
+from spaces_client.plan.views import NO_AXIS, View, ViewPart
+from spaces_core.boxes import Box
+from spaces_core.errors import LayoutError
+from spaces_core.system.tensors import part_of, torch_dtype
+
+
+def _swap(view: View, one: int, other: int) -> View:
+    axes = list(range(len(view.shape)))
+    axes[one], axes[other] = axes[other], axes[one]
+    return view.permute(axes)
+
+
+def _index(view: View, dim: int, item: object) -> View:
+    return view.subscript((*[slice(None)] * view.axis(dim), item))
+
+
+_OPERATIONS: dict[str, Callable[..., View | Sequence[View]]] = {
+    **dict.fromkeys(("alias", "clone", "detach"), lambda view, **_: view),
+    **dict.fromkeys(("view", "_unsafe_view"), reshape),
+    **dict.fromkeys(("split", "split_with_sizes"), lambda view, n, dim=0: view.split(n, dim)),
+    "cat": lambda some, dim=0: views.cat(some, dim),
+    "stack": lambda some, dim=0: views.stack(some, dim),
+    "unbind": lambda view, dim=0: [_index(view, dim, at) for at in range(view.shape[dim])],
+    "unsqueeze": lambda view, dim: views.stack([view], dim),
+    "squeeze": lambda view, dim: _index(view, dim, 0) if view.shape[dim] == 1 else view,
+    "select": _index,
+    "slice": lambda view, dim=0, start=None, end=None: _index(view, dim, slice(start, end)),
+    "permute": View.permute,
+    "transpose": _swap,
+    "t": lambda view: _swap(view, 0, -1),
+}
+
+
+class _Traced(torch.Tensor):
+    elements: View
+
+    def __new__(cls, view: View) -> _Traced:
+        made = torch.Tensor._make_wrapper_subclass(cls, view.shape, dtype=torch_dtype(view.dtype))
+        made.elements = view
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        def view_of(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(view_of, value))
+            return value.elements if isinstance(value, torch.Tensor) else value  # type: ignore[attr-defined]
+
+        try:
+            result = _OPERATIONS[func.overloadpacket.__name__](*map(view_of, args), **kwargs or {})
+        except (KeyError, TypeError, AttributeError):
+            raise LayoutError(f"it needs {func}, which does more than move elements") from None
+        return cls(result) if isinstance(result, View) else list(map(cls, result))
+
+
+def trace(
+    convert: Callable[[dict[str, Any]], Mapping[str, Any]], inputs: Mapping[str, View]
+) -> dict[str, View]:
+    # In inference mode, torch would not break its operations down into these few.
+    with torch.inference_mode(False):
+        results = convert({key: _Traced(view) for key, view in inputs.items()})
+    return {key: result.elements for key, result in results.items()}
+
+
+def _source_box(part: ViewPart) -> Box:
+    return Box(tuple(span.start for span in part.spans), tuple(span.length for span in part.spans))
+
+
+def _placed(part: ViewPart, box: Box) -> Box:
+    """Where a box of the part's tensor lands in the view."""
+    offset, length = list(part.origin), [1] * len(part.origin)
+    for span, start, count in zip(part.spans, *box):
+        if span.axis != NO_AXIS:
+            offset[span.axis] += start - span.start
+            length[span.axis] = count
+    return Box(tuple(offset), tuple(length))
+
+
+def _arranged(tensor: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
+    """`View.arrange`, for a tensor."""
+    if list(dims) == list(range(tensor.ndim)):
+        return tensor
+    sizes = [1 if dim == NO_AXIS else tensor.shape[dim] for dim in dims]
+    strides = [1 if dim == NO_AXIS else tensor.stride(dim) for dim in dims]
+    return tensor.detach().as_strided(sizes, strides)
+
+
+def windows(view: View, tensor: torch.Tensor) -> Iterator[tuple[str, Box, torch.Tensor]]:
+    """For a tensor of a view's shape: the boxes that the view takes, each as a part of it."""
+    whole = Box.whole(view.shape)
+    for part in view.parts:
+        box = _source_box(part)
+        window = part_of(tensor, whole, _placed(part, box))
+        yield part.info.name, box, _arranged(window, [span.axis for span in part.spans])
+
+
+def held_of(view: View, held: Mapping[str, LocalShards]) -> LocalShards:
+    """What a process holds of a view, given what it holds of the tensors behind it."""
+    boxes = []
+    for part in view.parts:
+        dims = {span.axis: dim for dim, span in enumerate(part.spans)}
+        order = [dims.get(axis, NO_AXIS) for axis in range(len(view.shape))]
+        for box, tensor in held[part.info.name].boxes:
+            if common := box.intersect(_source_box(part)):
+                boxes.append(
+                    (_placed(part, common), _arranged(part_of(tensor, box, common), order))
+                )
+    return LocalShards(view.shape, torch_dtype(view.dtype), boxes)

@@ -1,0 +1,188 @@
+"""What transformers does between a model and its files: names, ties, configs and buffers.
+
+Nothing here imports transformers until it is given one of its models or configs.
+"""
+
+from __future__ import annotations
+
+import copy
+import json
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from spaces.adapters.conversions import trace
+from spaces.adapters.modules import submodules
+from spaces.adapters.shards import loaded_class
+from spaces_client.plan.views import View
+from spaces_core.dtypes import dtype_name
+from spaces_core.errors import LayoutError, SettingError
+
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+
+_NEEDS = "This needs transformers 5. Run: pip install 'tensor-spaces[transformers]'"
+# No one scales a rotary table by as much as this.
+_WILD = 1e4
+
+
+def pretrained(module: nn.Module) -> Any:
+    """The transformers model that a module is, under any wrappers, or None."""
+    kind = loaded_class("transformers.modeling_utils", "PreTrainedModel")
+    found = (one for prefix, one in submodules(module) if not prefix and isinstance(one, kind))
+    return next(found, None) if kind else None
+
+
+def config_files(model: Any, dtype: torch.dtype | None) -> dict[str, str]:
+    config = copy.deepcopy(model.config)
+    config.dtype = dtype_name(dtype or model.dtype)
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    files = {CONFIG: config.to_json_string()}
+    if model.can_generate():
+        generation = copy.copy(model.generation_config)
+        generation.compile_config = None
+        files[GENERATION_CONFIG] = generation.to_json_string()
+    return files
+
+
+def without_weights(config: str) -> Any:
+    """The model that a config.json describes, on the meta device."""
+    try:
+        import transformers
+        from transformers import core_model_loading  # noqa: F401
+    except ImportError:
+        raise SettingError(_NEEDS) from None
+    try:
+        settings = json.loads(config)
+        kind = getattr(transformers, settings["architectures"][0])
+        with torch.device("meta"):
+            return kind(kind.config_class.from_dict(settings))
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise SettingError(
+            f"{CONFIG} does not describe one of transformers' own models: {error!r}. Its "
+            "'architectures' must name the class."
+        ) from None
+
+
+def ties(model: Any) -> dict[str, str]:
+    """For each key that the config ties to another, that other key."""
+    expand: Any = getattr(model, "get_expanded_tied_weights_keys", lambda **_: {})
+    return dict(expand(all_submodels=True))
+
+
+def is_ignored(model: Any, key: str) -> bool:
+    """Whether `from_pretrained` passes over this key of a file without a word."""
+    return any(re.search(one, key) for one in model._keys_to_ignore_on_load_unexpected or ())
+
+
+def from_files(model: Any, saved: Mapping[str, View], own: Collection[str]) -> dict[str, View]:
+    """The `own` keys of a model as views of saved tensors, as `from_pretrained` would find them."""
+    try:
+        from transformers import conversion_mapping
+        from transformers import core_model_loading as loading
+    except ImportError:
+        return {key: view for key, view in saved.items() if key in own}
+    transforms = conversion_mapping.get_model_conversion_mapping(model)
+    renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
+    converters = [one for one in transforms if isinstance(one, loading.WeightConverter)]
+    by_pattern = {pattern: one for one in converters for pattern in one.source_patterns}
+    base = model.base_model_prefix, dict.fromkeys(own, True)
+    found: dict[str, View] = {}
+    joined: dict[str, dict[str, str]] = {}
+    for key in sorted(saved, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(key, renamings, converters, *base)
+        if name not in own and key in own:
+            name, pattern = key, None
+        if name in own and pattern is None:
+            found[name] = saved[key]
+        elif name in own and pattern is not None:
+            joined.setdefault(name, {})[key] = pattern
+
+    def convert(tensors: dict[str, Any]) -> dict[str, Any]:
+        results: dict[str, Any] = {}
+        for name, patterns in joined.items():
+            converter = copy.deepcopy(by_pattern[next(iter(patterns.values()))])
+            for key, pattern in patterns.items():
+                converter.add_tensor(name, key, pattern, tensors[key])
+            results |= converter.convert(name, model=model, config=model.config)
+        return {key: one[0] if isinstance(one, list) else one for key, one in results.items()}
+
+    inputs = {key: saved[key] for patterns in joined.values() for key in patterns}
+    return found | _trace(model, convert, inputs, "from_pretrained")
+
+
+def to_files(
+    model: Any, own: Mapping[str, View], are_one: Callable[[str, str], bool]
+) -> dict[str, View]:
+    """The keys of `save_pretrained`, as views of a model's. `are_one` tells tied keys."""
+    try:
+        from transformers.core_model_loading import revert_weight_conversion
+    except ImportError:
+        raise SettingError(_NEEDS) from None
+    tied = (key for key, kept in ties(model).items() if {key, kept} <= own.keys())
+    dropped = {key for key in tied if are_one(key, ties(model)[key])}
+    dropped.update(model._keys_to_ignore_on_save or ())
+    kept = {key: view for key, view in own.items() if key not in dropped}
+    return _trace(model, lambda all: revert_weight_conversion(model, all), kept, "save_pretrained")
+
+
+def _trace(
+    model: Any, convert: Callable[[dict[str, Any]], Any], inputs: Mapping[str, View], instead: str
+) -> dict[str, View]:
+    try:
+        return trace(convert, inputs)
+    except Exception as error:
+        raise LayoutError(
+            f"transformers' conversion between {type(model).__name__} and its files cannot be "
+            f"followed: {str(error).rstrip('.')}. Check that the files are this model's, or use "
+            f"{instead}."
+        ) from error
+
+
+def repair_buffers(model: Any) -> None:
+    """Compute the buffers that no checkpoint holds, if `to_empty` has left garbage in them.
+
+    Values that are merely unusual may be the user's own, and stay.
+    """
+    pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
+    owners = {"": model}
+    for prefix, module in submodules(model):
+        if isinstance(module, loaded_class("transformers.modeling_utils", "PreTrainedModel")):
+            owners[prefix] = module
+        if names := [n for n in module._non_persistent_buffers_set if _is_real(module, n)]:
+            twin = _detached(module)
+            twin._buffers.update({n: module._buffers[n].to("cpu", copy=True) for n in names})  # type: ignore[union-attr]
+            with torch.no_grad(), torch.random.fork_rng([]):
+                owners[max(filter(prefix.startswith, owners), key=len)]._init_weights(twin)
+            pairs += ((module._buffers[name], twin._buffers[name]) for name in names)  # type: ignore[misc]
+    if any(_is_garbage(*pair) for pair in pairs):
+        for buffer, right in pairs:
+            buffer.copy_(right)
+
+
+def _is_real(module: nn.Module, name: str) -> bool:
+    return type(buffer := module._buffers.get(name)) is torch.Tensor and not buffer.is_meta
+
+
+def _detached(module: nn.Module) -> nn.Module:
+    """A copy whose tensors are on the meta device, so that initialising it changes nothing."""
+
+    def blank(tensor: torch.Tensor | None) -> Any:
+        return None if tensor is None else torch.empty(tensor.shape, device="meta")
+
+    twin = object.__new__(type(module))
+    vars(twin).update(
+        vars(module),
+        _parameters={name: blank(one) for name, one in module._parameters.items()},
+        _buffers={name: blank(one) for name, one in module._buffers.items()},
+        _modules={n: None if m is None else _detached(m) for n, m in module._modules.items()},
+    )
+    return twin
+
+
+def _is_garbage(buffer: torch.Tensor, right: torch.Tensor) -> bool:
+    found, wanted = buffer.cpu().double(), right.double()
+    alike = (found == wanted) | (found.isnan() & wanted.isnan())
+    return not bool((alike | ((found / wanted > 1 / _WILD) & (found / wanted < _WILD))).all())

@@ -1,0 +1,1 @@
+"""How a load matches a state with what was saved, and fills it."""

@@ -1,0 +1,301 @@
+"""Checks all of a state against what was saved, and only then fills it."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from spaces.adapters import huggingface
+from spaces.adapters.leaves import Leaf, is_leaf, localize
+from spaces.adapters.modules import contents
+from spaces.adapters.optimizers import Restoration, names_by_group
+from spaces.checkpoint.formats.reader import Copy, Source
+from spaces.checkpoint.read.fitting import fit
+from spaces.checkpoint.read.naming import KeyMap, Saved
+from spaces.checkpoint.read.optimizers import SavedOptimizer
+from spaces.checkpoint.read.ties import without_repeats
+from spaces.checkpoint.state.tree import Entry, Loaded, Path, Tree, key_of, nest, stem_of
+from spaces_client.read import targets
+from spaces_client.tensor import RemoteTensor
+from spaces_core.errors import (
+    DtypeError,
+    IncompleteTensorError,
+    LayoutError,
+    SpacesError,
+    TensorNotFoundError,
+)
+from spaces_core.faults import fault_point
+from spaces_core.system.tensors import allocate
+from spaces_core.wording import some, warn
+
+# What can be wrong with a key. The first kind that occurs gives the error its class.
+_PROBLEMS: dict[type[SpacesError], str] = {
+    TensorNotFoundError: "Missing from the checkpoint",
+    LayoutError: "Of another shape",
+    DtypeError: "Of another dtype",
+    IncompleteTensorError: "Saved with a hole",
+}
+
+
+class Options(NamedTuple):
+    cast: bool = False
+    prefix: str = ""
+    mapping: KeyMap | None = None
+    allow_missing: bool = False
+
+
+class LoadPlan:
+    """Making one checks the state against the source, and changes nothing."""
+
+    def __init__(self, source: Source, tree: Tree, options: Options) -> None:
+        self._source, self._tree, self._options = source, tree, options
+        self.saved = saved = Saved(source, tree, options.prefix, options.mapping)
+        self._keys, self._order = sorted(saved.paths), {k: at for at, k in enumerate(saved.paths)}
+        self._problems: dict[type[SpacesError], list[str]] = {}
+        self.missing = [key_of(path) for path in saved.other_sizes]
+        # Each with the state's key for it.
+        self._copies: list[tuple[str, Copy]] = []
+        # The first key of each tensor of one number, by its id.
+        self._numbers: dict[int, str] = {}
+        # Such a tensor under two keys that were saved apart, and the second key's saved value.
+        self._parted: dict[tuple[str, str], tuple[torch.Tensor, torch.Tensor]] = {}
+        # Each empty tensor, with the one that it is to become.
+        self._grown: list[tuple[torch.Tensor, torch.Tensor]] = []
+        found = fit(tree, saved)
+        self._left_out, self._unsaved, self._truncated = found.left_out, list[str](), list[str]()
+        entries = {key: entry for key, entry in tree.entries.items() if not found.drops(entry.path)}
+        plain = [key for key in entries if key in saved.values and not is_leaf(entries[key].value)]
+        self._values = dict(zip(plain, saved.read_values(plain)))
+        self._loaded = Loaded(
+            {key: self._add_entry(key, entry) for key, entry in entries.items()},
+            {at: self._new(key_of(at)) for at in found.replaced},
+            found.lengths,
+            {
+                at: {inside: self._new(key) for inside, key in keys.items()}
+                for at, keys in found.added.items()
+            },
+            found.kept,
+        )
+        optimizers = (at for at in tree.optimizers if not found.drops(at))
+        self._restorations = [self._add_optimizer(at) for at in optimizers]
+        self._check()
+
+    def fill(self, written: list[torch.Tensor]) -> None:
+        """`written` gets the tensors, just before the first of them changes."""
+        copies = without_repeats(self._source, self._copies)
+        fault_point("load.fill")
+        for module in self._tree.modules.values():
+            contents(module).prepare_for_writes()
+        written += (copy.target for copy in copies)
+        self._source.read(copies)
+
+    def finish(self) -> None:
+        for leaf, tensor in self._grown:
+            leaf.data = tensor.to(leaf.device)
+        for restoration in filter(None, self._restorations):
+            restoration.finish()
+        self._tree.restore(self._loaded)
+        for model in filter(None, map(huggingface.pretrained, self._tree.modules.values())):
+            huggingface.repair_buffers(model)
+        self._warn()
+
+    def _warn(self) -> None:
+        for (first, second), (leaf, value) in self._parted.items():
+            if torch.equal(leaf.cpu(), value):
+                warn(
+                    f"{first!r} and {second!r} were saved with different values, but their object "
+                    f"keeps them in one tensor. Both now have the value of {second!r}."
+                )
+        if self._unsaved:
+            warn(
+                f"{self._source} has no value for {some(self._unsaved)}, so the optimizer "
+                "keeps its own. The saved one was of another class, or of an older version of it."
+            )
+        if self._left_out:
+            warn(
+                f"{self._source} also holds {some(list(map(repr, self._left_out)))}, for "
+                "which the state has no place, so that was not loaded. Unless it is another "
+                "pipeline stage's, build the state as it was saved."
+            )
+        for path, size in self.saved.other_sizes.items():
+            warn(
+                f"{key_of(path)!r} was saved by each of {size} ranks, and this job has another "
+                "number. Every rank keeps the value that it had."
+            )
+        if self.saved.untied:
+            warn(
+                f"The config ties {some(list(map(repr, self.saved.untied)))} to another weight, "
+                "but here it is a tensor of its own, as after to_empty(). Both were loaded. To "
+                "train them as one, call model.tie_weights() before making the optimizer."
+            )
+        if self._truncated:
+            warn(f"cast=True has dropped the fractions of {some(self._truncated)}.")
+
+    def _add_entry(self, key: str, entry: Entry) -> Any:
+        """Gives what will be in the entry's place once the tensors are filled."""
+        if isinstance(entry.value, RemoteTensor):
+            raise LayoutError(
+                f"{key!r} is a RemoteTensor, which can only be read. Load into the module or the "
+                "tensor behind it, inside `with space.update():`."
+            )
+        saved = self.saved
+        if key in saved.skipped:
+            return entry.value
+        if is_leaf(entry.value):
+            if (resized := self._resized(key, entry)) is not None:
+                return resized
+            leaf = self._own_number(key, entry)
+            self._add_tensor(key, leaf)
+            return leaf
+        if key in saved.tensors or key in saved.values:
+            return self._new(key)
+        # The saved value was a container that this one has not grown into yet.
+        paths, depth = saved.paths, len(entry.path)
+        if inside := [k for k in self._under(key) if key_of(paths[k][:depth]) == key]:
+            return nest((paths[k][depth:], self._new(k)) for k in inside if paths[k][depth:])
+        if key in paths:
+            return {}
+        if not isinstance(entry.value, Mapping):
+            self._note_missing(key)
+        return entry.value
+
+    def _is_open(self, entry: Entry) -> bool:
+        branch = self._tree.branches.get(entry.path[:-1])
+        return branch is not None and branch.is_open
+
+    def _resized(self, key: str, entry: Entry) -> torch.Tensor | None:
+        """For a tensor whose size only the checkpoint knows, what takes its place."""
+        leaf, kind, path = entry.value, self.saved.tensors.get(key), entry.path
+        if type(leaf) is not torch.Tensor or kind is None or kind.shape == leaf.shape:
+            return None
+        is_bytes = leaf.dtype is kind.dtype is torch.uint8 and leaf.ndim == len(kind.shape) == 1
+        if (is_bytes and self._is_open(entry)) or any(
+            path[:depth] in self._tree.unsized for depth in range(len(path) + 1)
+        ):
+            self._add_tensor(key, tensor := allocate(*kind, leaf.device))
+            return tensor
+        if leaf.numel() or leaf.is_meta:
+            return None
+        self._grown.append((leaf, self._new(key)))
+        return leaf
+
+    def _own_number(self, key: str, entry: Entry) -> Any:
+        """An object's fresh numbers may be one tensor until they differ, as a scheduler's are."""
+        leaf, saved = entry.value, self.saved
+        if not self._is_open(entry) or type(leaf) is not torch.Tensor or leaf.numel() != 1:
+            return leaf
+        keys = self._numbers.setdefault(id(leaf), key), key
+        if keys[0] == key or not set(keys) <= saved.tensors.keys():
+            return leaf
+        one, other = map(self._source.read_view, map(saved.view, keys))
+        if torch.equal(one, other):
+            return leaf
+        self._parted[keys] = leaf, other
+        return leaf.clone()
+
+    def _add_optimizer(self, path: Path) -> Restoration | None:
+        saved, tree, key = self.saved, self._tree, key_of(path)
+        model, optimizer = tree.model_of(path), tree.optimizers[path]
+        stem = next((stem_of(at) for at, one in tree.modules.items() if one is model), "")
+
+        def saved_as(name: str) -> str:
+            """The state of a parameter follows it through the mapping."""
+            origin, start = saved.origins.get(stem + name), self._options.prefix + stem
+            is_mapped = self._options.mapping is not None and isinstance(origin, str)
+            return (
+                str(origin)[len(start) :] if is_mapped and str(origin).startswith(start) else name
+            )
+
+        try:
+            own = names_by_group(model, optimizer)
+            found = SavedOptimizer(saved, key, own, saved_as, self._under)
+            if not found.is_found:
+                self._note_missing(f"{key}.param_groups")
+                return None
+            found.regroup(self._options.allow_missing)
+            plain = {name: at for name, at in found.keys.items() if at in saved.values}
+            kinds = {
+                n: self._state_kind(n, at, stem) for n, at in found.keys.items() if n not in plain
+            }
+            values = dict(zip(plain, saved.read_values(list(plain.values()))))
+            restoration = Restoration(model, optimizer, kinds | values)
+        except LayoutError as error:
+            self._note(LayoutError, f"{key!r} ({error})")
+            return None
+        self.missing += (f"{key}.state.{name}" for name in found.missing())
+        self._left_out += found.unused
+        self._unsaved += (repr(f"{key}.{name}") for name in sorted(restoration.unsaved))
+        for name, leaf in restoration.leaves.items():
+            self._add_tensor(found.keys[name], leaf)
+        return restoration
+
+    def _state_kind(self, name: str, key: str, stem: str) -> Any:
+        """State that had its parameter's dtype is cast along with it."""
+        kind, param = self.saved.tensors[key], stem + name.removeprefix("state.").rpartition(".")[0]
+        entry, was = self._tree.entries.get(param), self.saved.tensors.get(param)
+        if self._options.cast and entry and was and kind.shape and was.dtype is kind.dtype:
+            return kind._replace(dtype=localize(entry.value, repr(param)).dtype)
+        return kind
+
+    def _check(self) -> None:
+        if kinds := [kind for kind in _PROBLEMS if kind in self._problems]:
+            found = " ".join(f"{_PROBLEMS[kind]}: {some(self._problems[kind])}." for kind in kinds)
+            if TensorNotFoundError in kinds and (unused := self.saved.unused()):
+                found += f" It has other keys, such as {unused[0]!r}."
+            raise kinds[0](
+                f"The state does not fit {self._source}, and was not changed. {found} Build the "
+                "state as it was saved, or see `prefix`, `mapping`, `cast` and `allow_missing`."
+            )
+
+    def _under(self, key: str) -> list[str]:
+        """The keys inside a key, in the order in which they were saved."""
+        if not key:
+            return list(self.saved.paths)
+        low, high = (bisect_left(self._keys, key + end) for end in "./")
+        return sorted(self._keys[low:high], key=self._order.__getitem__)
+
+    def _new(self, key: str) -> Any:
+        if (kind := self.saved.tensors.get(key)) is not None:
+            self._add_tensor(key, tensor := allocate(*kind))
+            return tensor
+        if key in self._values:
+            return self._values[key]
+        return self.saved.read_values([key])[0] if key in self.saved.values else {}
+
+    def _add_tensor(self, key: str, leaf: Leaf) -> None:
+        local, kind = localize(leaf, repr(key)), self.saved.tensors.get(key)
+        if key in self.saved.values:
+            return self._note(LayoutError, f"{key!r} (saved as a plain value, not as a tensor)")
+        if kind is None:
+            return self._note_missing(key)
+        view = self.saved.view(key)
+        if kind.shape != local.shape:
+            shapes = f"saved as {list(kind.shape)}, here {list(local.shape)}"
+            return self._note(LayoutError, f"{key!r} ({shapes})")
+        if kind.dtype != local.dtype and not self._options.cast:
+            return self._note(DtypeError, f"{key!r} (saved as {kind.dtype}, here {local.dtype})")
+        if kind.dtype.is_floating_point and not (
+            local.dtype.is_floating_point or local.dtype.is_complex
+        ):
+            self._truncated.append(repr(key))
+        try:
+            for held, tensor in local.boxes:
+                targets.check_writable(tensor, repr(key))
+                self._copies += (
+                    (key, copy) for copy in self._source.copies(view.crop(held), tensor)
+                )
+        except IncompleteTensorError as error:
+            self._note(IncompleteTensorError, str(error).partition(" was not saved")[0])
+        return None
+
+    def _note_missing(self, key: str) -> None:
+        if self._options.allow_missing:
+            self.missing.append(key)
+        else:
+            self._note(TensorNotFoundError, repr(key))
+
+    def _note(self, kind: type[SpacesError], text: str) -> None:
+        self._problems.setdefault(kind, []).append(text)

@@ -1,0 +1,34 @@
+"""A checkpoint's path or URL, where a command takes one in place of a space's address."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
+
+from spaces_core.arguments import local_path
+
+if TYPE_CHECKING:
+    from spaces.checkpoint.formats.reader import CheckpointReader
+
+
+def names_one(word: str | None) -> bool:
+    """Whether a first argument is a checkpoint. It could also be an address, a name or a glob."""
+    if word is None:
+        return False
+    if "://" in word or word.startswith(("/", "./", "../", "~")):
+        return True
+    path = local_path(word)
+    if os.path.isdir(path):
+        return any(n.endswith((".metadata", ".safetensors", ".distcp")) for n in os.listdir(path))
+    return os.path.isfile(path) and word.lower().endswith((".safetensors", ".json"))
+
+
+@contextmanager
+def opened(text: str) -> Iterator[CheckpointReader]:
+    from spaces.checkpoint.formats.opening import open_checkpoint
+    from spaces.checkpoint.storage.locations import locate
+
+    with closing(open_checkpoint(locate(text))) as checkpoint:
+        yield checkpoint
