@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from spaces.adapters import fsdp2
 from spaces.adapters.conversions import trace
-from spaces.adapters.modules import submodules
+from spaces.adapters.modules import WRAPPED, submodules
 from spaces.adapters.shards import loaded_class
 from spaces_client.plan.views import View
 from spaces_core.dtypes import dtype_name
@@ -72,6 +73,25 @@ def ties(model: Any) -> dict[str, str]:
     return dict(expand(all_submodels=True))
 
 
+def never_saved(model: Any) -> set[str]:
+    """The keys that `from_pretrained` computes, such as a table of sines."""
+    return set(model._keys_to_ignore_on_save or ())
+
+
+def initial_value(model: Any, key: str) -> torch.Tensor:
+    path, _, name = key.rpartition(".")
+    module = _bare_twin(model).get_submodule(path)
+    places: Any = module._parameters if name in module._parameters else module._buffers
+    places[name] = value = torch.zeros(places[name].shape, dtype=torch.float32, device="cpu")
+    _initialise(model, module)
+    return value
+
+
+def _initialise(model: Any, module: nn.Module) -> None:
+    with torch.no_grad(), torch.random.fork_rng([]):
+        model._init_weights(module)
+
+
 def is_ignored(model: Any, key: str) -> bool:
     """Whether `from_pretrained` passes over this key of a file without a word."""
     return any(re.search(one, key) for one in model._keys_to_ignore_on_load_unexpected or ())
@@ -84,6 +104,7 @@ def from_files(model: Any, saved: Mapping[str, View], own: Collection[str]) -> d
         from transformers import core_model_loading as loading
     except ImportError:
         return {key: view for key, view in saved.items() if key in own}
+    model = _bare_twin(model)
     transforms = conversion_mapping.get_model_conversion_mapping(model)
     renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
     converters = [one for one in transforms if isinstance(one, loading.WeightConverter)]
@@ -123,7 +144,7 @@ def to_files(
         raise SettingError(_NEEDS) from None
     tied = (key for key, kept in ties(model).items() if {key, kept} <= own.keys())
     dropped = {key for key in tied if are_one(key, ties(model)[key])}
-    dropped.update(model._keys_to_ignore_on_save or ())
+    dropped, model = dropped | never_saved(model), _bare_twin(model)
     kept = {key: view for key, view in own.items() if key not in dropped}
     return _trace(model, lambda all: revert_weight_conversion(model, all), kept, "save_pretrained")
 
@@ -152,10 +173,9 @@ def repair_buffers(model: Any) -> None:
         if isinstance(module, loaded_class("transformers.modeling_utils", "PreTrainedModel")):
             owners[prefix] = module
         if names := [n for n in module._non_persistent_buffers_set if _is_real(module, n)]:
-            twin = _detached(module)
+            twin = _bare_twin(module)
             twin._buffers.update({n: module._buffers[n].to("cpu", copy=True) for n in names})  # type: ignore[union-attr]
-            with torch.no_grad(), torch.random.fork_rng([]):
-                owners[max(filter(prefix.startswith, owners), key=len)]._init_weights(twin)
+            _initialise(owners[max(filter(prefix.startswith, owners), key=len)], twin)
             pairs += ((module._buffers[name], twin._buffers[name]) for name in names)  # type: ignore[misc]
     if any(_is_garbage(*pair) for pair in pairs):
         for buffer, right in pairs:
@@ -166,23 +186,28 @@ def _is_real(module: nn.Module, name: str) -> bool:
     return type(buffer := module._buffers.get(name)) is torch.Tensor and not buffer.is_meta
 
 
-def _detached(module: nn.Module) -> nn.Module:
-    """A copy whose tensors are on the meta device, so that initialising it changes nothing."""
+def _bare_twin(module: nn.Module) -> Any:
+    """A copy on the meta device with no wrappers, as transformers goes by class names and paths."""
 
     def blank(tensor: torch.Tensor | None) -> Any:
         return None if tensor is None else torch.empty(tensor.shape, device="meta")
 
-    twin = object.__new__(type(module))
+    while wrapped := WRAPPED & module._modules.keys():
+        module = module.get_submodule(min(wrapped))
+    kind = type(module)
+    twin: nn.Module = object.__new__(kind.__bases__[-1] if fsdp2.unit_class() in kind.__bases__ else kind)
     vars(twin).update(
         vars(module),
         _parameters={name: blank(one) for name, one in module._parameters.items()},
         _buffers={name: blank(one) for name, one in module._buffers.items()},
-        _modules={n: None if m is None else _detached(m) for n, m in module._modules.items()},
+        _modules={n: None if m is None else _bare_twin(m) for n, m in module._modules.items()},
     )
     return twin
 
 
 def _is_garbage(buffer: torch.Tensor, right: torch.Tensor) -> bool:
     found, wanted = buffer.cpu().double(), right.double()
-    alike = (found == wanted) | (found.isnan() & wanted.isnan())
-    return not bool((alike | ((found / wanted > 1 / _WILD) & (found / wanted < _WILD))).all())
+    is_near = (found / wanted > 1 / _WILD) & (found / wanted < _WILD)
+    is_sound = is_near | (found == wanted) | (found.isnan() & wanted.isnan())
+    # Users switch some entries off with zeros, but fresh memory has nothing else.
+    return not bool((is_sound | (found == 0)).all() and (is_near.any() or is_sound.all()))

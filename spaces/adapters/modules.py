@@ -15,7 +15,7 @@ from spaces.adapters.leaves import Leaf
 from spaces.adapters.shards import is_instance
 
 # The attributes under which FSDP1, activation checkpointing and torch.compile keep a module.
-_WRAPPED = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
+WRAPPED = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
 _DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _FIELDS = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 
@@ -48,7 +48,7 @@ def contents(model: nn.Module, prefix: str = "", visited: Visited | None = None)
     ordinary: set[type] = set()
 
     def visit(path: str, module: nn.Module) -> None:
-        wrapped, fields = _WRAPPED, module.__dict__
+        wrapped, fields = WRAPPED, module.__dict__
         if visited is not None:
             visited.append((path, module))
         if type(module) not in ordinary:
@@ -101,7 +101,7 @@ def bare_key(model: nn.Module, key: str) -> str:
     node: Any = model
     kept = []
     for step in key.split("."):
-        if step not in _WRAPPED and not (step == "module" and isinstance(node, _DATA_PARALLEL)):
+        if step not in WRAPPED and not (step == "module" and isinstance(node, _DATA_PARALLEL)):
             kept.append(step)
         node = getattr(node, step, None) if isinstance(node, nn.Module) else None
     return ".".join(kept)

@@ -10,7 +10,7 @@ Nothing here makes a collective, a copy or a step.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -179,7 +179,16 @@ class Restoration:
     optimizer is unchanged. State that was not saved is dropped, as `load_state_dict` drops it.
     """
 
-    def __init__(self, model: nn.Module, optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        saved: Mapping[str, Any],
+        kept: Collection[str] = (),
+        nest: Callable[[str, dict[str, Any]], dict[str, Any]] = lambda _, flat: flat,
+    ) -> None:
+        """The `kept` parameters' state stays. `nest` rebuilds a parameter's from dotted keys."""
+        self._nest = nest
         self.leaves: dict[str, Leaf] = {}
         self._optimizer = optimizer
         self._state: dict[torch.Tensor, dict[str, Any]] = {}
@@ -199,7 +208,10 @@ class Restoration:
                 own.intersection_update(getattr(optimizer, "defaults", ()))
                 self.unsaved |= own - {key.partition(".")[0] for key in settings}
             for slot in slots:
-                if not slot.is_absent():
+                if all(name in kept for name in slot.parts):
+                    if slot.param in optimizer.state:
+                        self._state[slot.param] = optimizer.state[slot.param]
+                elif not slot.is_absent():
                     self._add(slot, state, group | self._groups[-1])
 
     def finish(self) -> None:
@@ -232,11 +244,6 @@ class Restoration:
         own, made = self._optimizer.state.get(slot.param, {}), dict[str, Any]()
         for name in slot.parts:
             for key, value in state.get(name, {}).items():
-                if "." in key:
-                    raise LayoutError(
-                        f"The optimizer's state {key!r} for {name!r} is nested. Save and load "
-                        "optimizer.state_dict() instead."
-                    )
                 if not isinstance(value, Described):
                     made[key] = value
                     continue
@@ -245,7 +252,7 @@ class Restoration:
                     made[key] = own[key] if held else slot.blank(name, key, value, group)
                 self.leaves[f"state.{name}.{key}"] = slot.leaf(name, key, made[key])
         if made:
-            self._state[slot.param] = made
+            self._state[slot.param] = self._nest(name, made) if "." in "".join(made) else made
 
 
 def by_owner(saved: Mapping[str, Any], prefix: str, owners: set[str]) -> dict[str, dict[str, Any]]:

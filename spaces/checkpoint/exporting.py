@@ -29,7 +29,7 @@ from spaces_core.errors import LayoutError
 from spaces_core.system.copying import copy_all
 from spaces_core.system.devices import CPU
 from spaces_core.system.tensors import cast_dtype, part_of, same_bits, torch_dtype
-from spaces_core.wording import some, warn
+from spaces_core.wording import some
 
 
 class Export(NamedTuple):
@@ -40,7 +40,7 @@ class Export(NamedTuple):
     files: Mapping[str, str]
     dtype: torch.dtype | None = None
 
-    def as_pretrained(self) -> Export:
+    def as_pretrained(self, tell: Callable[[str], None]) -> Export:
         """With the keys that `save_pretrained` gives the model that the config describes."""
         source, model = self.source, huggingface.without_weights(self.files[huggingface.CONFIG])
 
@@ -60,7 +60,7 @@ class Export(NamedTuple):
                 f"{min(self.views)!r}. Check --prefix and the config."
             )
         if missing := sorted(needed - self.views.keys()):
-            warn(f"The export lacks {some(missing)}, which from_pretrained will make up.")
+            tell(f"The export lacks {some(missing)}, which from_pretrained will make up.")
         views = huggingface.to_files(model, self.views, are_one)
         return self._replace(views=views)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import os
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -90,10 +90,8 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """The steps whose saves have finished, in rising order."""
-        try:
-            return sorted(step for step, names in self._listing().items() if NAME in names)
-        except OSError as error:
-            raise unreadable(self._root, error) from None
+        with self._reachable():
+            return [step for step in self._numbers() if NAME in self._folder(step).names()]
 
     def restore(self, state: Any, step: int | None = None) -> int | None:
         """Load that step, or else the newest that is not damaged. All ranks get the same one.
@@ -102,7 +100,18 @@ class Checkpoints:
         """
         asked = None if step is None else integer(step, "step")
         causes: list[str] = []
-        for candidate, nbytes in self._agree(lambda: asked, self._candidates):
+        candidate = None
+        while not (causes and asked is not None):
+            candidate, nbytes, unfinished = self._agree(
+                lambda: asked, partial(self._next, candidate)
+            )
+            for one in unfinished:
+                warn(
+                    f"{self._folder(one)} is passed over, as it has no {NAME}. Its save did not "
+                    "finish, or that hidden file was left out of a copy."
+                )
+            if candidate is None:
+                break
             plan, cause, failure = None, None, None
             try:
                 plan = fill(Tree(state, self._space), self._folder(candidate), Options())
@@ -129,9 +138,22 @@ class Checkpoints:
     def _folder(self, step: int) -> Location:
         return self._root / f"step-{step}"
 
-    def _listing(self) -> dict[int, list[str]]:
-        steps = (int(found[1]) for name in self._root.names() if (found := _STEP.fullmatch(name)))
-        return {step: self._folder(step).names() for step in steps}
+    def _numbers(self) -> list[int]:
+        """Of all folders, in rising order. Looking into each may take a request."""
+        if NAME in (names := self._root.names()):
+            raise SettingError(
+                f"{self._root} is itself a checkpoint. Pass the folder above it, or use `load`."
+            )
+        return sorted(int(found[1]) for found in map(_STEP.fullmatch, names) if found)
+
+    @contextmanager
+    def _reachable(self) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except OSError as error:
+            raise unreadable(self._root, error) from None
 
     def _request(self, step: int) -> Request:
         if (step := integer(step, "step")) < 0:
@@ -143,8 +165,9 @@ class Checkpoints:
         """Only earlier steps go, so the one that was just saved always stays."""
         self._damaged.discard(saved)
         try:
-            listing = self._listing()
-        except OSError as error:
+            steps = (step for step in self._numbers() if self._keep or step > saved)
+            listing = {step: self._folder(step).names() for step in steps}
+        except (OSError, SettingError) as error:
             _log.warning("No checkpoint in %s was deleted: %s", self._root, error)
             return
         whole = sorted(
@@ -162,21 +185,24 @@ class Checkpoints:
                 with suppress(OSError):
                     leftovers.remove_checkpoint(self._folder(step), listing[step])
 
-    def _candidates(self, asked: list[int | None]) -> list[tuple[int, int]]:
-        """The steps to try, each with its bytes."""
+    def _next(
+        self, tried: int | None, asked: list[int | None]
+    ) -> tuple[int | None, int, list[int]]:
+        """The step to try now, about its bytes, and the later ones that have data but no index."""
         if len(set(asked)) > 1:
             raise SettingError(f"The ranks restore different steps: {asked}. Pass the same one.")
-        steps = self.steps()
-        if asked[0] is not None and asked[0] not in steps:
-            raise CheckpointError(f"{self._root} has no step {asked[0]}. It has {steps or 'none'}.")
-        return [(s, self._size(s)) for s in reversed(steps) if asked[0] in (None, s)]
-
-    def _size(self, step: int) -> int:
-        folder, nbytes = self._folder(step), 0
-        with suppress(OSError):
-            files = list(filter(leftovers.DCP_DATA.fullmatch, folder.names()))
-            nbytes = len(files) * sum((folder / name).size() for name in files[:1])
-        return nbytes
+        unfinished: list[int] = []
+        with self._reachable():
+            for step in reversed(self._numbers()):
+                if asked[0] in (None, step) and (tried is None or step < tried):
+                    names = (folder := self._folder(step)).names()
+                    data = list(filter(leftovers.DCP_DATA.fullmatch, names))
+                    if NAME in names:
+                        return step, len(data) * _size(folder, data), unfinished
+                    unfinished += [step] if data else []
+        if asked[0] is not None:
+            raise CheckpointError(f"{self._root} has no step {asked[0]}. It has {self.steps()}.")
+        return None, 0, unfinished
 
     def _agree(
         self,
@@ -207,6 +233,13 @@ class Checkpoints:
             if failure is not None and isinstance(error, Exception):
                 raise failure from None
             raise
+
+
+def _size(folder: Location, names: list[str]) -> int:
+    """Of one file, as the ranks' are alike."""
+    with suppress(OSError, IndexError):
+        return (folder / names[0]).size()
+    return 0
 
 
 def _outcome(cause: str | None, failure: Exception | None) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
@@ -11,6 +12,8 @@ from spaces_core.arguments import local_path
 
 if TYPE_CHECKING:
     from spaces.checkpoint.formats.reader import CheckpointReader
+
+_CONTENTS = re.compile(r".*\.(metadata|safetensors|distcp)|step-\d+")
 
 
 def names_one(word: str | None) -> bool:
@@ -21,7 +24,9 @@ def names_one(word: str | None) -> bool:
         return True
     path = local_path(word)
     if os.path.isdir(path):
-        return any(n.endswith((".metadata", ".safetensors", ".distcp")) for n in os.listdir(path))
+        return "/" in word or any(map(_CONTENTS.fullmatch, os.listdir(path)))
+    if "/" in word and not set(word) & set("*?["):
+        return os.path.isdir(path.parent)
     return os.path.isfile(path) and word.lower().endswith((".safetensors", ".json"))
 
 

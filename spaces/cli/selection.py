@@ -10,7 +10,7 @@ import typer
 from spaces.cli.catalog import Catalog, matching
 from spaces_client.plan.views import View
 from spaces_core.dtypes import VALUE
-from spaces_core.errors import PeerUnavailableError, TensorNotFoundError
+from spaces_core.errors import PeerUnavailableError, SettingError, TensorNotFoundError
 
 if TYPE_CHECKING:
     from spaces_client.client import Client
@@ -44,6 +44,8 @@ class Selection(NamedTuple):
             under = f" under the prefix {self.prefix!r}" if self.prefix else ""
             beyond = " that is not excluded" if self.exclude else ""
             raise TensorNotFoundError(f"{where} has no tensor{under}{beyond}.")
+        if self.prefix and all(short.startswith(".") for short in kept):
+            raise SettingError(f"The prefix must have its dot: {self.prefix + '.'!r}.")
         return kept
 
     def of_space(self, client: Client, catalog: Catalog, wait: float) -> dict[str, View]:

@@ -57,10 +57,11 @@ def test_a_wrapper_with_state_of_its_own_keeps_it(tmp_path):
             self.state, self.param_groups = inner.state, inner.param_groups
 
         def state_dict(self):
-            return self.inner.state_dict() | {"count": self.count}
+            (state := self.inner.state_dict())["param_groups"][0]["count"] = self.count
+            return state
 
         def load_state_dict(self, state):
-            self.count = state["count"]
+            self.count = state["param_groups"][0]["count"]
 
     spaces.save((old := trained("a")) | {"optim": Counting(old["optim"], 4)}, tmp_path)
     spaces.load(state := (new := fresh("a")) | {"optim": Counting(new["optim"], 0)}, tmp_path)
@@ -200,12 +201,10 @@ def test_groups_are_matched_by_their_parameters(tmp_path):
         spaces.LayoutError, match="saved in several 'param_groups', which differ in 'lr'"
     ):
         spaces.load(fresh(*"abc"), tmp_path)
-    with pytest.raises(spaces.LayoutError, match=r"no 'param_groups' entry for.*d.weight"):
-        spaces.load(
-            {"optim": (more := grouped(fresh(*"ad"), ("ad", 1)))["optim"], "model": more["model"]},
-            tmp_path,
-            mapping=lambda key: None,
-        )
+    more = fresh(*"abc")
+    spaces.save(grouped(more, ("ab", 1)), tmp_path)
+    with pytest.raises(spaces.LayoutError, match=r"no 'param_groups' entry for.*c.weight"):
+        spaces.load(more, tmp_path)
 
 
 @pytest.mark.parametrize("key", ["optim", "optim{}", "optim_stage_{}"])
@@ -293,3 +292,41 @@ def test_a_stock_save_with_no_collectives_loads_at_any_world_size(group, tmp_pat
     (tmp_path / "__1.metadata").unlink()
     with pytest.raises(spaces.IncompleteTensorError, match=r"'x' \[3:5, 0:2\]"):
         spaces.load({}, tmp_path)
+
+
+def test_a_twin_models_moments_are_not_borrowed(tmp_path):
+    one, two = grouped(trained("a", "b"), ("b", 1)), trained("a", "b")
+    spaces.save(
+        {"m1": one["model"], "m2": two["model"], "o1": one["optim"], "o2": two["optim"]}, tmp_path
+    )
+    with pytest.raises(spaces.LayoutError, match="no 'param_groups' entry for.*a.weight"):
+        spaces.load(dict(zip(("m1", "o1"), fresh("a", "b").values())), tmp_path)
+
+
+def test_nested_optimizer_state_comes_back_nested(tmp_path):
+    nested = {"factors": [arange(2, 2), arange(3, 3)], "counts": {1: 5}, "step": 2}
+    (old := fresh("a"))["optim"].state[old["model"]["a"].weight] = nested
+    spaces.save(old, tmp_path)
+    spaces.load(new := fresh("a"), tmp_path)
+    assert repr(new["optim"].state[new["model"]["a"].weight]) == repr(nested)
+
+
+def test_an_optimizer_with_its_own_state_dict_is_never_cast(tmp_path):
+    class Own(torch.optim.Adam):
+        def state_dict(self):
+            return super().state_dict() | {"more": torch.tensor([1001.0])}
+
+    model = nn.Linear(1, 1)
+    state = {"m": model, "o": Own(model.parameters()), "seen": torch.tensor(1001.0)}
+    spaces.save(state, tmp_path, dtype=torch.bfloat16)
+    assert [stock_load(tmp_path)[key].item() for key in ("o.more", "seen")] == [1001, 1001]
+
+
+def test_another_size_is_an_error_where_nothing_can_take_it(tmp_path):
+    def state(size, dtype):
+        norm = nn.BatchNorm1d(size, affine=False)
+        return {"norm": spaces.PerRank(norm), "log": torch.zeros(size - 2, dtype=dtype)}
+
+    spaces.save(state(3, torch.int64), tmp_path)
+    with pytest.raises(spaces.LayoutError, match="running_mean.*another dtype: 'log'"):
+        spaces.load(state(2, torch.float32), tmp_path)

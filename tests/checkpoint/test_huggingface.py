@@ -19,6 +19,7 @@ SIZES = {"vocab_size": 33, "hidden_size": 16, "intermediate_size": 12, "num_hidd
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 KINDS = {
     "llama": {"tie_word_embeddings": True},
+    "gpt_neox": {},
     "mixtral": {"num_local_experts": 11},
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
 }
@@ -38,7 +39,7 @@ def empty_shards(kind):
 
     with torch.device("meta"):
         model = build(kind)
-    for module in (*model.model.layers, model):
+    for module in (*model.base_model.layers, model):
         fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
     model.to_empty(device="cpu")
     for buffer in model.buffers():
@@ -98,10 +99,28 @@ def test_weights_that_to_empty_has_untied_are_both_filled(tmp_path):
 
 def test_a_rotary_table_of_the_users_own_and_the_random_state_stay(tmp_path):
     spaces.save(model := build("llama"), tmp_path)
-    scaled, random = model.model.rotary_emb.inv_freq.div_(8).clone(), torch.get_rng_state()
+    model.model.rotary_emb.inv_freq.div_(8)[2:] = 0
+    scaled, random = model.model.rotary_emb.inv_freq.clone(), torch.get_rng_state()
     spaces.load(model, tmp_path)
     assert torch.equal(model.model.rotary_emb.inv_freq, scaled)
     assert torch.equal(torch.get_rng_state(), random)
+
+
+def test_weights_that_no_file_holds_are_computed(tmp_path):
+    from transformers import MarianConfig, MarianMTModel
+
+    sizes = {
+        f"{side}coder_{what}": 2
+        for side in ("en", "de")
+        for what in ("layers", "attention_heads", "ffn_dim")
+    }
+    config = MarianConfig(
+        vocab_size=33, d_model=8, pad_token_id=1, decoder_start_token_id=1, **sizes
+    )
+    (model := MarianMTModel(config)).save_pretrained(tmp_path)
+    table = (new := MarianMTModel(config)).model.encoder.embed_positions.weight.data.zero_()
+    spaces.load(new, tmp_path)
+    assert torch.equal(table, model.model.encoder.embed_positions.weight)
 
 
 def test_a_base_models_files_fill_one_with_a_head(tmp_path):

@@ -165,3 +165,18 @@ def test_a_running_space_gives_one_version_of_a_model_and_a_fresh_optimizer(lab)
         model := fresh("a", "b", dtype=torch.float64)["model"], reader, prefix="model.", cast=True
     )
     assert model["b"].bias[0] >= step
+
+
+def test_an_optimizer_follows_a_source_that_is_used_twice_or_not_at_all(tmp_path):
+    spaces.save(old := trained("a", "b"), tmp_path)
+    own = moment(new := trained("a", "b", "c"), "b").clone()
+    mapping = {f"model.c.{end}": f"model.a.{end}" for end in ("weight", "bias")}
+    spaces.load(new, tmp_path, mapping=mapping | {"model.b.weight": None})
+    assert all(torch.equal(moment(new, name), moment(old, "a")) for name in "ac")
+    assert torch.equal(moment(new, "b"), own)
+
+
+def test_a_prefix_that_matches_nothing_is_an_error(tmp_path):
+    spaces.save({"model": {"w": arange(2)}}, tmp_path)
+    with pytest.raises(spaces.TensorNotFoundError, match="nothing under the prefix 'modle.'"):
+        spaces.load({}, tmp_path, prefix="modle.")

@@ -93,7 +93,10 @@ def test_only_our_own_files_are_deleted(tmp_path):
     spaces.save(at(3), tmp_path / "base")
     (root / "step-3").symlink_to(tmp_path / "base")
     dcp.save(at(4), checkpoint_id=root / "step-4", no_dist=True)
-    assert filled(root, [5], keep=1).steps() == [3, 4, 5]
+    (root / "step-0").write_text("mine")
+    (root / "step-5").mkdir()
+    (root / "step-5" / ".metadata").write_text("another program's")
+    assert filled(root, [6], keep=1).steps() == [3, 4, 5, 6] and (root / "step-0").exists()
     assert os.listdir(root / "step-1") == ["notes.txt"] and not (root / "step-2").exists()
     assert len(os.listdir(root / "step-2-best")) == 2
 
@@ -111,7 +114,10 @@ def test_a_failed_or_killed_save_costs_no_earlier_step(lab, tmp_path):
 
     with pytest.raises(EOFError):
         lab.process().run(die)
-    assert (tmp_path / "step-3").exists() and checkpoints.restore(at(0)) == 1
+    with pytest.warns(UserWarning, match="step-3 is passed over, as it has no .metadata"):
+        assert checkpoints.restore(at(0)) == 1
+    with pytest.raises(spaces.SettingError, match="is itself a checkpoint"):
+        spaces.Checkpoints(tmp_path / "step-1").restore(at(0))
     checkpoints.save_async(at(4), 4)
     checkpoints.wait()
     assert os.listdir(tmp_path) == ["step-4"]

@@ -82,3 +82,15 @@ def test_a_damaged_checkpoint_exports_nothing(spaces, folder, tmp_path):
     flip(folder, 3000)
     assert "is damaged" in spaces("export", folder, tmp_path / "out").err
     assert not (tmp_path / "out").exists()
+
+
+def test_near_misses_are_named(spaces, tmp_path):
+    save({"model": {"w": arange(2)}}, tmp_path / "run" / "step-3")
+    spaces.process.run(lambda me: os.chdir(tmp_path))
+    assert "holds step-3. Give one" in spaces("ls", "run").failure()
+    assert "does not exist" in spaces("ls", "run/step-4").failure()
+    assert (
+        "its dot: 'model.'" in spaces("export", "run/step-3", "out", "--prefix", "model").failure()
+    )
+    assert spaces("verify", "run/step-3/.metadata").status == 0
+    spaces.process.run(lambda me: os.chdir("/"))

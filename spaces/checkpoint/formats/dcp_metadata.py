@@ -79,6 +79,10 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+def is_ours(folder: Location) -> bool:
+    return (folder / NAME).read_bytes().endswith(_MAGIC)
+
+
 def read_index(folder: Location) -> Index:
     try:
         return _decode(folder / NAME, (folder / NAME).read_bytes())

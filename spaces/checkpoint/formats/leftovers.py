@@ -46,6 +46,8 @@ def remove_checkpoint(folder: Location, names: Collection[str]) -> None:
         return
     # The index goes first: what an interrupted removal leaves is then no checkpoint.
     if dcp_metadata.NAME in names:
+        if not data and not dcp_metadata.is_ours(folder):
+            return
         folder.remove([dcp_metadata.NAME])
         if dcp_metadata.NAME in folder.names():
             return

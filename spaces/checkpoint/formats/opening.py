@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -11,6 +12,7 @@ from spaces.checkpoint.formats.reader import CheckpointReader, stamp_of
 from spaces.checkpoint.formats.safetensors_reader import SafetensorsReader
 from spaces.checkpoint.storage.base import Location, unreadable
 from spaces_core.errors import CheckpointError
+from spaces_core.wording import some
 
 Result = TypeVar("Result")
 
@@ -24,6 +26,7 @@ def open_checkpoint(path: Location) -> CheckpointReader:
 
 
 def open_once(path: Location) -> CheckpointReader:
+    path = path.parent if path.name == NAME else path
     try:
         if not (names := path.names()) and not path.exists():
             raise CheckpointError(
@@ -31,6 +34,9 @@ def open_once(path: Location) -> CheckpointReader:
                 "file."
             )
         is_dcp = NAME in names or any(map(RANK_NAME.fullmatch, names))
+        steps = sorted(fnmatch.filter(names, "step-[0-9]*"))
+        if not is_dcp and steps and not fnmatch.filter(names, "*.safetensors"):
+            raise CheckpointError(f"{path} holds {some(steps)}. Give one of those folders.")
         return DcpReader(path) if is_dcp else SafetensorsReader(path)
     except CheckpointError:
         raise

@@ -5,7 +5,10 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
+
+import torch
 
 from spaces.adapters import huggingface
 from spaces.adapters.leaves import is_leaf, memory_key
@@ -15,7 +18,7 @@ from spaces.checkpoint.formats.safetensors_reader import SafetensorsReader
 from spaces.checkpoint.state.per_rank import RANK_KEY
 from spaces.checkpoint.state.tree import Path, Tree, key_of, stem_of
 from spaces_client.plan.views import View
-from spaces_core.errors import ArgumentError, LayoutError
+from spaces_core.errors import ArgumentError, LayoutError, TensorNotFoundError
 from spaces_core.system.tensors import torch_dtype
 from spaces_core.wording import some
 
@@ -32,11 +35,18 @@ class Saved:
         self.source, self.is_stock, self._tree = source, source.is_stock, tree
         listed = source.paths or [*source.tensors, *sorted(source.values)]
         self._offered = [key for key in listed if key.startswith(prefix)]
+        if prefix and not self._offered and mapping is None:
+            raise TensorNotFoundError(
+                f"{source} has nothing under the prefix {prefix!r}. It has {some(list(listed))}."
+            )
         # For each of the state's keys, the source's key or a view of its tensors.
         self.origins: dict[str, str | View] = {k.removeprefix(prefix): k for k in self._offered}
         self.used: set[str] = set()
-        # The keys that the mapping leaves alone, and those that are tied to a key that is here.
+        # The keys that the mapping leaves alone.
+        self.unmapped: set[str] = set()
+        # Missing keys that need no source: they are tied to one that has, or are `computed`.
         self.skipped: set[str] = set()
+        self.computed: dict[str, Callable[[], torch.Tensor]] = {}
         # The keys that a model's config ties, but that are apart in the state.
         self.untied: list[str] = []
         # Each `PerRank` that was saved by another number of ranks, with that number.
@@ -49,6 +59,12 @@ class Saved:
         if mapping is not None:
             self._map(mapping)
         self._skip_ties()
+        self.computed = {
+            k: f
+            for k, f in self.computed.items()
+            if k not in self.origins and k not in self.unmapped
+        }
+        self.skipped |= self.unmapped | self.computed.keys()
         self.tensors = {k: kind for k, o in self.origins.items() if (kind := self._describe(o))}
         self.values = {k for k, o in self.origins.items() if type(o) is str and o in source.values}
         places = {key_of(path): path for path in tree.branches}
@@ -105,13 +121,14 @@ class Saved:
         for path, own in self._tree.per_rank.items():
             stem = stem_of(path)
             ranks = {key: key[len(stem) :].partition(".")[0] for key in self._under(stem)}
-            for key, rank in ranks.items():
-                if rank != own and (other := RANK_KEY.fullmatch(rank)):
-                    origin = self.origins.pop(key)
-                    if own in ranks.values():
-                        self._offered.remove(str(origin))
-                    else:
-                        self.other_sizes[path] = int(other[1])
+            others = {
+                key: rank for key, rank in ranks.items() if rank != own and RANK_KEY.fullmatch(rank)
+            }
+            origins = {self.origins.pop(key) for key in others}
+            if own in ranks.values():
+                self._offered = [key for key in self._offered if key not in origins]
+            elif others:
+                self.other_sizes[path] = int(next(iter(others.values())).rpartition("_")[2])
 
     def _unwrap(self, stem: str) -> None:
         for key in self._under(stem):
@@ -137,6 +154,8 @@ class Saved:
                 ):
                     del self.origins[stem + name]
             self.origins |= {stem + key: view for key, view in found.items()}
+        for key in own & huggingface.never_saved(model):
+            self.computed[stem + key] = partial(huggingface.initial_value, model, key)
         for pair in tied.items():
             for key, other in (pair, pair[::-1]):
                 if (key := stem + key) not in self.origins and (
@@ -171,7 +190,7 @@ class Saved:
             for key, origin in self.origins.items()
             if key not in wanted and (key in entries or origin not in names)
         }
-        self.skipped = {key for key, name in wanted.items() if name is None}
+        self.unmapped = {key for key, name in wanted.items() if name is None}
         held = source.tensors.keys() | source.values
         self.origins |= {key: name for key, name in wanted.items() if name and name in held}
 

@@ -7,11 +7,13 @@ flattened one repeats the settings for each. A pipeline's stages have an optimiz
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from spaces.adapters.optimizers import by_owner
 from spaces.checkpoint.read.naming import WRAPPERS, Saved
+from spaces.checkpoint.state.tree import Path, key_of, nest
 from spaces.checkpoint.state.values import identify
 from spaces_core.errors import LayoutError
 
@@ -39,21 +41,32 @@ class SavedOptimizer:
         under: Callable[[str], list[str]],
     ) -> None:
         self._saved, self._own, self._under = saved, own, under
-        self._names = {saved_as(name): name for group in own for name in group}
+        self._sources = {name: saved_as(name) for group in own for name in group}
+        self._names = {source: name for name, source in self._sources.items()}
         self._groups, self.keys = self._read(key)
         # What was saved under the key for parameters that the optimizer does not have.
         self.unused = sorted(set(under(f"{key}.state")).difference(self.keys.values()))
-        if self.missing():
+        if set(self._names.values()).intersection(self.missing()):
             self._add_stages(key)
+        self._share()
         self.is_found = bool(self._groups or self.keys or self.unused)
 
     def missing(self) -> list[str]:
         known = {name for group in self._groups for name in group.names}
-        return [name for name in self._names.values() if name not in known]
+        return [name for name in self._sources if name not in known]
 
-    def regroup(self, allow_missing: bool) -> None:
+    def _share(self) -> None:
+        """A mapping may give several parameters one source."""
+        for name, source in self._sources.items():
+            if (first := self._names[source]) != name:
+                for entry, key in by_owner(self.keys, "state.", {first}).get(first, {}).items():
+                    self.keys[f"state.{name}.{entry}"] = key
+                for group in self._groups:
+                    group.names.extend([name] if first in group.names else [])
+
+    def regroup(self, not_needed: Collection[str]) -> None:
         """Give each of the optimizer's groups the settings that its parameters were saved with."""
-        if (missing := self.missing()) and not allow_missing:
+        if missing := set(self.missing()).difference(not_needed):
             raise LayoutError(
                 f"The saved optimizer has no 'param_groups' entry for {sorted(missing)[:8]}. Give "
                 "the optimizer the parameters that it had when it was saved."
@@ -65,6 +78,17 @@ class SavedOptimizer:
                 self._check_alike(index, found)
             for group in (found if names else self._groups[index:])[:1]:
                 self.keys |= {f"param_groups.{index}.{n}": k for n, k in group.settings.items()}
+
+    def nest(self, name: str, flat: dict[str, Any]) -> dict[str, Any]:
+        """A parameter's state with the dicts and lists that it was saved in."""
+
+        def path_of(entry: str) -> Path:
+            path = self._saved.paths[self.keys[f"state.{name}.{entry}"]]
+            ends = (path[at:] for at in range(len(path)) if key_of(path[at:]) == entry)
+            return next(ends, tuple(int(s) if s.isdecimal() else s for s in entry.split(".")))
+
+        nested: dict[str, Any] = nest((path_of(entry), value) for entry, value in flat.items())
+        return nested
 
     def _check_alike(self, index: int, groups: list[_Group]) -> None:
         saved, keys = self._saved, [key for group in groups for key in group.settings.values()]
@@ -120,7 +144,14 @@ class SavedOptimizer:
 
     def _add_stages(self, key: str) -> None:
         """Take the parameters that are missing, if just one other stage's optimizer has each."""
-        missing, stages = set(self.missing()), list(self._stages(key))
+        # A name that several saved models have could be another model's parameter.
+        ends = Counter(
+            ".".join(steps[at:])
+            for steps in (saved.split(".") for saved in self._saved.tensors)
+            for at in range(len(steps))
+        )
+        missing = {name for name in self.missing() if ends[self._sources[name]] < 2}
+        stages = list(self._stages(key))
         claims = [{name for group in groups for name in group.names} for groups, _ in stages]
         for (groups, state), names in zip(stages, claims):
             taken = {n for n in names & missing if sum(n in claim for claim in claims) == 1}

@@ -10,16 +10,17 @@ import torch
 
 from spaces.adapters import huggingface
 from spaces.adapters.leaves import Leaf, is_leaf, localize
-from spaces.adapters.modules import contents
+from spaces.adapters.modules import contents, module_leaves
 from spaces.adapters.optimizers import Restoration, names_by_group
 from spaces.checkpoint.formats.reader import Copy, Source
 from spaces.checkpoint.read.fitting import fit
 from spaces.checkpoint.read.naming import KeyMap, Saved
 from spaces.checkpoint.read.optimizers import SavedOptimizer
 from spaces.checkpoint.read.ties import without_repeats
-from spaces.checkpoint.state.tree import Entry, Loaded, Path, Tree, key_of, nest, stem_of
+from spaces.checkpoint.state.tree import Entry, Loaded, Path, Tree, is_inside, key_of, nest, stem_of
 from spaces_client.read import targets
 from spaces_client.tensor import RemoteTensor
+from spaces_core.boxes import Box
 from spaces_core.errors import (
     DtypeError,
     IncompleteTensorError,
@@ -28,7 +29,8 @@ from spaces_core.errors import (
     TensorNotFoundError,
 )
 from spaces_core.faults import fault_point
-from spaces_core.system.tensors import allocate
+from spaces_core.system.copying import copy_all
+from spaces_core.system.tensors import allocate, part_of
 from spaces_core.wording import some, warn
 
 # What can be wrong with a key. The first kind that occurs gives the error its class.
@@ -67,8 +69,9 @@ class LoadPlan:
         found = fit(tree, saved)
         self._left_out, self._unsaved, self._truncated = found.left_out, list[str](), list[str]()
         entries = {key: entry for key, entry in tree.entries.items() if not found.drops(entry.path)}
-        plain = [key for key in entries if key in saved.values and not is_leaf(entries[key].value)]
-        self._values = dict(zip(plain, saved.read_values(plain)))
+        self._values: dict[str, Any] = {}
+        plain = (key for key, entry in entries.items() if not is_leaf(entry.value))
+        self._fetch([*plain, *(key for keys in found.added.values() for key in keys.values())])
         self._loaded = Loaded(
             {key: self._add_entry(key, entry) for key, entry in entries.items()},
             {at: self._new(key_of(at)) for at in found.replaced},
@@ -95,6 +98,9 @@ class LoadPlan:
     def finish(self) -> None:
         for leaf, tensor in self._grown:
             leaf.data = tensor.to(leaf.device)
+        for key, compute in self.saved.computed.items():
+            value, local = compute(), localize(self._tree.entries[key].value, repr(key))
+            copy_all((own, part_of(value, Box.whole(local.shape), box)) for box, own in local.boxes)
         for restoration in filter(None, self._restorations):
             restoration.finish()
         self._tree.restore(self._loaded)
@@ -155,6 +161,7 @@ class LoadPlan:
         # The saved value was a container that this one has not grown into yet.
         paths, depth = saved.paths, len(entry.path)
         if inside := [k for k in self._under(key) if key_of(paths[k][:depth]) == key]:
+            self._fetch(inside)
             return nest((paths[k][depth:], self._new(k)) for k in inside if paths[k][depth:])
         if key in paths:
             return {}
@@ -172,14 +179,15 @@ class LoadPlan:
         if type(leaf) is not torch.Tensor or kind is None or kind.shape == leaf.shape:
             return None
         is_bytes = leaf.dtype is kind.dtype is torch.uint8 and leaf.ndim == len(kind.shape) == 1
-        if (is_bytes and self._is_open(entry)) or any(
-            path[:depth] in self._tree.unsized for depth in range(len(path) + 1)
-        ):
+        # A module's own tensors are filled in place, wherever the module is.
+        is_free = entry.owner != "module" or "._extra_state" in f".{key}"
+        if is_free and ((is_bytes and self._is_open(entry)) or is_inside(path, self._tree.unsized)):
             self._add_tensor(key, tensor := allocate(*kind, leaf.device))
             return tensor
         if leaf.numel() or leaf.is_meta:
             return None
-        self._grown.append((leaf, self._new(key)))
+        self._add_tensor(key, tensor := allocate(kind.shape, leaf.dtype))
+        self._grown.append((leaf, tensor))
         return leaf
 
     def _own_number(self, key: str, entry: Entry) -> Any:
@@ -215,18 +223,23 @@ class LoadPlan:
             if not found.is_found:
                 self._note_missing(f"{key}.param_groups")
                 return None
-            found.regroup(self._options.allow_missing)
+            kept = {name for group in own for name in group if stem + name in saved.unmapped}
+            missing = [name for name in found.missing() if name not in kept]
+            kept.update(missing if self._options.allow_missing else ())
+            found.regroup(kept)
             plain = {name: at for name, at in found.keys.items() if at in saved.values}
             kinds = {
                 n: self._state_kind(n, at, stem) for n, at in found.keys.items() if n not in plain
             }
             values = dict(zip(plain, saved.read_values(list(plain.values()))))
-            restoration = Restoration(model, optimizer, kinds | values)
+            restoration = Restoration(model, optimizer, kinds | values, kept, found.nest)
         except LayoutError as error:
             self._note(LayoutError, f"{key!r} ({error})")
             return None
-        self.missing += (f"{key}.state.{name}" for name in found.missing())
-        self._left_out += found.unused
+        self.missing += (f"{key}.state.{name}" for name in missing)
+        # A parameter that the model lacks too is another stage's, or has been named already.
+        params = {f"{key}.state.{name}" for name in module_leaves(model)}
+        self._left_out += (at for at in found.unused if at.rpartition(".")[0] in params)
         self._unsaved += (repr(f"{key}.{name}") for name in sorted(restoration.unsaved))
         for name, leaf in restoration.leaves.items():
             self._add_tensor(found.keys[name], leaf)
@@ -261,9 +274,13 @@ class LoadPlan:
         if (kind := self.saved.tensors.get(key)) is not None:
             self._add_tensor(key, tensor := allocate(*kind))
             return tensor
-        if key in self._values:
-            return self._values[key]
-        return self.saved.read_values([key])[0] if key in self.saved.values else {}
+        self._fetch([key])
+        return self._values.get(key, {})
+
+    def _fetch(self, keys: list[str]) -> None:
+        """Read the plain values among these keys together, as each read may be a request."""
+        if keys := [key for key in keys if key in self.saved.values and key not in self._values]:
+            self._values.update(zip(keys, self.saved.read_values(keys)))
 
     def _add_tensor(self, key: str, leaf: Leaf) -> None:
         local, kind = localize(leaf, repr(key)), self.saved.tensors.get(key)

@@ -14,7 +14,7 @@ from spaces.adapters.leaves import is_leaf, localize, memory_key
 from spaces.adapters.shards import LocalShards
 from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces.checkpoint.state import replicas, values
-from spaces.checkpoint.state.tree import Path, Tree, key_of, stem_of
+from spaces.checkpoint.state.tree import Path, Tree, is_inside, key_of, stem_of
 from spaces.checkpoint.state.views import SpaceViews, ViewsBySpace, decode_value
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor
@@ -55,7 +55,9 @@ class LocalState:
         first: dict[Hashable, str] = {}
         for key, (path, value, owner) in tree.entries.items():
             self.paths[key] = path
-            if owner == "optimizer":
+            # A lone number is a counter or a rate, which must stay exact.
+            is_number = owner == "user" and isinstance(value, torch.Tensor) and not value.ndim
+            if owner == "optimizer" or is_number or is_inside(path, tree.other_optimizers):
                 self._uncast.add(key)
             if isinstance(value, RemoteTensor):
                 self.sources.add(key, value)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from spaces.launch.environment import find_launch
 from spaces.reader import Reader, client_of_reader
 
-RANK_KEY = re.compile(r"rank_\d+_of_(\d+)")
+RANK_KEY = re.compile(r"rank_\d+_of_\d+")
 
 
 @dataclass

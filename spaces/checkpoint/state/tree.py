@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from spaces.adapters import fsdp1, modules, optimizers, subclasses
 from spaces.adapters.dcp import computes_state
-from spaces.adapters.leaves import PLAIN, is_dtensor, is_leaf
+from spaces.adapters.leaves import PLAIN, flatten, is_dtensor, is_leaf
 from spaces.adapters.trees import walk
 from spaces.checkpoint.state.containers import bare_state, copied, hand_back, is_branch, is_stateful
 from spaces.checkpoint.state.per_rank import PerRank, rank_key
@@ -88,6 +88,10 @@ def key_of(path: Path) -> str:
 def stem_of(path: Path) -> str:
     """What the keys inside a path begin with."""
     return f"{key_of(path)}." if path else ""
+
+
+def is_inside(path: Path, places: Collection[Path]) -> bool:
+    return bool(places) and any(path[:depth] in places for depth in range(len(path) + 1))
 
 
 def nest(values: Iterable[tuple[Path, Any]]) -> Any:
@@ -184,6 +188,8 @@ class Tree:
         self.per_rank: dict[Path, str] = {}
         # The places whose owners take tensors of any size.
         self.unsized: set[Path] = set()
+        # Those that are saved through their own state dicts.
+        self.other_optimizers: set[Path] = set()
         self._wrapped: list[Path] = []
         # While an object's state is visited, the open branches in it.
         self._open: list[Path] | None = None
@@ -231,6 +237,8 @@ class Tree:
             self.optimizers[path], self.branches[path] = optimizer, Branch(path, optimizer, False)
             self._wrapped += [] if optimizer is node else [path]
             return lambda loaded: node
+        if isinstance(optimizers.unwrap_optimizer(node), Optimizer):
+            self.other_optimizers.add(path)
         if is_stateful(node):
             return self._visit_stateful(node, path, owner)
         if is_branch(node):
@@ -244,7 +252,12 @@ class Tree:
         inner = optimizers.unwrap_optimizer(node) if is_stateful(node) else node
         if inner is node or id(inner) in self._opaque or not optimizers.has_plain_state(inner):
             return None
-        return cast(Optimizer, inner) if set(node.state_dict()) == set(inner.state_dict()) else None
+        outer, own = flatten(node.state_dict()), flatten(inner.state_dict())
+        is_same = outer.keys() == own.keys() and all(
+            outer[key] is item or (not is_leaf(item) and outer[key] == item)
+            for key, item in own.items()
+        )
+        return cast(Optimizer, inner) if is_same else None
 
     def _visit_leaf(self, leaf: Any, path: Path, owner: Owner) -> Restore:
         """A subclass whose values are not in one tensor, as a quantized one, is several keys."""

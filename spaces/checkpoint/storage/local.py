@@ -85,7 +85,8 @@ class LocalPath(Location):
         return self.path.is_symlink()
 
     def remove_if_empty(self) -> None:
-        files.remove([self.path])
+        with suppress(OSError):
+            self.path.rmdir()
 
     def look_again(self) -> None:
         files.look_again(self.path)

@@ -66,7 +66,7 @@ def export(
 
         started, folder = time.perf_counter(), locate(target)
         if config is not None:
-            job = job._replace(files=_given_configs(locate(config))).as_pretrained()
+            job = job._replace(files=_given_configs(locate(config))).as_pretrained(warn)
         else:
             job = job._replace(files={**job.files, **_configs_in(folder)})
         job = job._replace(dtype=None if dtype is None else torch_dtype(dtype))
@@ -121,7 +121,7 @@ def _of_checkpoint(
         job = Export(source, views, source.models.get(chosen.prefix) or _configs_in(source.path))
         if convert and chosen.prefix in source.models:
             try:
-                job = job.as_pretrained()
+                job = job.as_pretrained(warn)
             except SettingError as error:
                 warn(f"The keys stay as they are in memory. {error}")
         yield job, None
