@@ -1,6 +1,7 @@
 # Every target sets up what it needs in .venv.
 PYTHON ?= python3
 TORCH := torch==2.13.0
+VLLM := vllm==0.35.0
 # Newer generators write code that the oldest supported protobuf and grpcio refuse to import.
 GENERATOR := grpcio-tools==1.63.2
 BIN := .venv/bin
@@ -9,7 +10,7 @@ PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos spaces_protos/sp
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 SLOW := slow or download
 
-.PHONY: demo test test-slow test-all test-gpu lint bench chart protos check-protos check-install check-versions
+.PHONY: demo test test-slow test-all test-vllm test-gpu lint bench chart protos check-protos check-install check-versions
 
 demo: .venv/run
 	$(BIN)/spaces demo
@@ -23,6 +24,9 @@ test-slow: .venv/test
 
 test-all: .venv/test
 	$(PYTEST)
+
+test-vllm: .venv-vllm/ready
+	.venv-vllm/bin/python -m pytest --numprocesses 2 --dist loadfile tests/vllm/test_*.py
 
 # torch's build for CUDA must be there already, so this runs in the environment that PYTHON is in.
 test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/core:$(CURDIR)/protos:$(CURDIR)/server:$(CURDIR)/client:$(PYTHONPATH)
@@ -65,6 +69,14 @@ check-versions:
 
 .venv/test .venv/lint .venv/chart: .venv/run
 	$(BIN)/pip install --quiet $(TORCH) --editable '.[$(@F)]'
+	touch $@
+
+# vLLM's release is built for CUDA. It is installed without the gigabytes that only a GPU needs.
+.venv-vllm/ready: pyproject.toml tests/vllm/dependencies.py
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/pip install --quiet $(TORCH) --editable '.[harness]'
+	.venv-vllm/bin/pip install --quiet --no-deps $(VLLM)
+	.venv-vllm/bin/python tests/vllm/dependencies.py $(TORCH) accelerate==1.16.0
 	touch $@
 
 .venv-protoc/ready:

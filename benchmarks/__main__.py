@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 
 import torch
 
@@ -15,6 +16,7 @@ from benchmarks import (
     collectives,
     cost,
     cuda,
+    frameworks,
     growth,
     hosts,
     large_save,
@@ -51,6 +53,8 @@ REPORTS: dict[str, Callable[[bool], Table | str]] = {
     "collectives": collectives.beside_gloo,
     "cost": cost.against_real_pulls,
     "estimate": cost.planning_time,
+    "vllm": frameworks.vllm_update,
+    "torchft": frameworks.torchft_recovery,
     "cuda": cuda.everything,
 }
 
@@ -58,6 +62,8 @@ REPORTS: dict[str, Callable[[bool], Table | str]] = {
 def _report(name: str, smoke: bool) -> object:
     if name == "cuda" and not torch.cuda.is_available():
         return "Left out, for want of a GPU."
+    if name in ("vllm", "torchft") and find_spec(name) is None:
+        return f"Left out, as {name} is not installed."
     try:
         return REPORTS[name](smoke)
     except hosts.NoNamespacesError as error:

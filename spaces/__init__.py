@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from spaces.launch.spawn import dist_run as dist_run
     from spaces.read.comparison import compare as compare
     from spaces.read.computed import apply as apply
+    from spaces.read.pretrained import pretrained_views as pretrained_views
     from spaces.read.report import PullReport as PullReport
     from spaces.reader import Reader as Reader
     from spaces.reader import connect as connect
@@ -61,6 +62,7 @@ _NAMES = {
     "spaces.launch.spawn": "dist_run",
     "spaces.read.comparison": "compare",
     "spaces.read.computed": "apply",
+    "spaces.read.pretrained": "pretrained_views",
     "spaces.read.report": "PullReport",
     "spaces.reader": "Reader connect",
     "spaces.space": "Spaces fsdp_remote_tensor_state_dict",

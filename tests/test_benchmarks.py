@@ -34,7 +34,7 @@ def test_the_benchmark_command_prints_a_ratio_for_every_row():
 @pytest.mark.timeout(400)
 def test_other_tables_have_rows_or_say_why_not():
     # Each start of ranks takes seconds. `python -m benchmarks --smoke all` tries every table.
-    names = ["hosts", "scale", "cuda"]
+    names = ["hosts", "scale", "torchft", "cuda"]
     _, *parts = re.split(r"^## (\w+)\n\n", _smoke(*names), flags=re.M)
     assert parts[::2] == names
     for name, text in zip(names, parts[1::2]):

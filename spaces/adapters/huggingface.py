@@ -195,7 +195,9 @@ def _bare_twin(module: nn.Module) -> Any:
     while wrapped := WRAPPED & module._modules.keys():
         module = module.get_submodule(min(wrapped))
     kind = type(module)
-    twin: nn.Module = object.__new__(kind.__bases__[-1] if fsdp2.unit_class() in kind.__bases__ else kind)
+    twin: nn.Module = object.__new__(
+        kind.__bases__[-1] if fsdp2.unit_class() in kind.__bases__ else kind
+    )
     vars(twin).update(
         vars(module),
         _parameters={name: blank(one) for name, one in module._parameters.items()},

@@ -9,8 +9,10 @@ import warnings
 from collections.abc import Callable, Hashable
 from functools import partial
 from types import FrameType
+from typing import Any
 from weakref import WeakSet
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
@@ -27,6 +29,15 @@ def _is_running(thread: int, frame: FrameType) -> bool:
     while current is not None and current is not frame:
         current = current.f_back
     return current is not None
+
+
+def _writes_after_closure(optimizer: Optimizer) -> bool:
+    """Whether a step is known to call its closure once, before it changes anything.
+
+    Lightning runs the forward and the backward pass in it, which need not keep readers out.
+    """
+    home = type(optimizer).step.__module__
+    return home.startswith("torch.optim.") and not isinstance(optimizer, torch.optim.LBFGS)
 
 
 def _parameters(optimizer: Optimizer) -> set[int]:
@@ -82,10 +93,22 @@ class Updates:
             self._warn_of_drift()
 
     def track(self, optimizer: Optimizer, number: Callable[[], int] | None) -> None:
-        def before(*_: object) -> None:
+        def before(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             # A step that raises fires no second hook. Its frame tells it from one that is running.
             step = sys._getframe(1)
-            self.begin(step, partial(_is_running, threading.get_ident(), step), None)
+            begin = partial(
+                self.begin, step, partial(_is_running, threading.get_ident(), step), None
+            )
+            closure = args[1] if len(args) > 1 else kwargs.get("closure")
+            if closure is None or not _writes_after_closure(optimizer):
+                return begin()
+
+            def closure_and_begin() -> object:
+                loss = closure()
+                begin()
+                return loss
+
+            return args[:1], kwargs | {"closure": closure_and_begin}
 
         def after(*_: object) -> None:
             if (step := sys._getframe(1)) not in self._open:

@@ -1,0 +1,31 @@
+"""What the frameworks' callbacks share: a snapshot every so many steps."""
+
+from __future__ import annotations
+
+import torch
+from torch import nn
+
+import spaces
+
+
+class Publishing:
+    def __init__(
+        self,
+        space: spaces.Spaces,
+        prefix: str = "",
+        every: int = 1,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if not isinstance(space, spaces.Spaces):
+            raise spaces.ArgumentError(f"`space` must be a Spaces, not {type(space).__name__}.")
+        if type(every) is not int or every < 1:
+            raise spaces.SettingError(f"`every` is {every!r}. Pass a number of steps above 0.")
+        self._space, self._prefix, self._every, self._dtype = space, prefix, every, dtype
+        self._published: int | None = None
+
+    def _publish(self, model: nn.Module, step: int, *, always: bool = False) -> None:
+        """The step may have grown by several, or by none while gradients accumulate."""
+        last = self._published
+        if last is None or (step != last and (always or step // self._every > last // self._every)):
+            self._space.snapshot(model, self._prefix, self._dtype, version=step)
+            self._published = step

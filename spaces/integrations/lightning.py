@@ -1,0 +1,77 @@
+"""A callback and a strategy for Lightning."""
+
+from __future__ import annotations
+
+import io
+import os
+from typing import Any
+
+import torch
+
+import spaces
+from spaces.integrations import _require
+from spaces.integrations._publishing import Publishing
+
+_require("lightning", "2.6")
+
+from lightning.pytorch import Callback
+from lightning.pytorch.strategies import ModelParallelStrategy
+
+__all__ = ["PublishCallback", "SpacesStrategy"]
+
+# Lightning's own state, as rank 0 has it. It would be a second file, and not saved atomically.
+_REST = "lightning"
+_STOCK_FILE = "meta.pt"
+
+
+class PublishCallback(Publishing, Callback):  # type: ignore[misc]
+    """Publishes a snapshot of the module at the start, every `every` steps and at the end.
+
+    Its version is the global step. `prefix` and `dtype` are those of `Spaces.snapshot`.
+    """
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._publish(pl_module, trainer.global_step, always=True)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
+        self._publish(pl_module, trainer.global_step)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._publish(pl_module, trainer.global_step, always=True)
+
+
+class SpacesStrategy(ModelParallelStrategy):  # type: ignore[misc]
+    """`ModelParallelStrategy`, with its checkpoints saved and loaded by `spaces`."""
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        """Nothing is copied or gathered: the save takes the module itself."""
+        return {}
+
+    def optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        return {}
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        if storage_options is not None:
+            raise spaces.SettingError(
+                "SpacesStrategy takes a store's settings from the environment."
+            )
+        state = self._state(with_optimizers="optimizer_states" in checkpoint)
+        if self.global_rank == 0:
+            torch.save(checkpoint, rest := io.BytesIO())
+            state[_REST] = torch.frombuffer(rest.getbuffer(), dtype=torch.uint8)
+        spaces.save(state, self.broadcast(filepath), policy="in_place")
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
+        path = self.broadcast(checkpoint_path)
+        if os.path.isfile(path) or os.path.exists(os.path.join(path, _STOCK_FILE)):
+            return super().load_checkpoint(path, weights_only)
+        state = self._state(with_optimizers=True) | {_REST: torch.empty(0, dtype=torch.uint8)}
+        spaces.load(state, path, allow_missing=not self.lightning_module.strict_loading)
+        rest = io.BytesIO(state[_REST].numpy().data)
+        return torch.load(rest, map_location="cpu", weights_only=weights_only)
+
+    def _state(self, *, with_optimizers: bool) -> dict[str, Any]:
+        optimizers = self.optimizers if with_optimizers else []
+        return {"state_dict": self.model} | {f"optimizer_{n}": o for n, o in enumerate(optimizers)}

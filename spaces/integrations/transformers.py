@@ -1,0 +1,34 @@
+"""A callback for Hugging Face's Trainer, and so for TRL's trainers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import spaces
+from spaces.integrations import _require
+from spaces.integrations._publishing import Publishing
+
+_require("transformers", "5.0")
+
+from transformers import TrainerCallback
+
+__all__ = ["PublishCallback"]
+
+
+class PublishCallback(Publishing, TrainerCallback):  # type: ignore[misc]
+    """Publishes a snapshot of the model at the start, every `every` steps and at the last step.
+
+    Its version is the global step. `prefix` and `dtype` are those of `Spaces.snapshot`.
+    """
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if any(hasattr(param, "ds_id") for param in given["model"].parameters()):
+            raise spaces.LayoutError("DeepSpeed's ZeRO-3 leaves the parameters empty. Use FSDP2.")
+        self._publish(given["model"], state.global_step, always=True)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self._publish(given["model"], state.global_step, always=control.should_training_stop)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        """By the end of training, the best model may have taken the last one's place."""
+        self._publish(given["model"], state.global_step, always=control.should_training_stop)

@@ -1,0 +1,238 @@
+"""The classes that vLLM calls in each worker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import spaces
+from spaces.integrations import _require
+from spaces.integrations.vllm.source import Slices, Source, Weights
+
+_require("vllm", "0.35")
+
+import vllm
+from vllm.distributed import get_world_group
+from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+from vllm.distributed.weight_transfer.base import ParamMeta, WeightTransferEngine
+from vllm.logger import init_logger
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.model_loader.reload import finish_reload, plan_loads, start_reload
+from vllm.model_executor.model_loader.reload.direct import mark_loaded, reloads_directly
+from vllm.v1.worker.worker_base import WorkerBase
+
+_log = init_logger("vllm.tensor_spaces")
+
+# What goes straight into place, what goes through `load_weights`, and the former's parameters.
+_Plan = tuple[Slices, Mapping[str, "spaces.RemoteTensor"], set[str]]
+
+_PULL_OPTIONS = ("version", "min_version", "timeout")
+# The loader and the backend of one worker share their connection and their settings.
+_source = Source()
+_is_registered = False
+
+
+def register(name: str, version_method: str) -> None:
+    global _is_registered
+    if not _is_registered:
+        WeightTransferEngineFactory.register_engine(name, Engine)
+        register_model_loader(name)(Loader)
+        setattr(WorkerBase, version_method, lambda worker: _source.version)
+    _is_registered = True
+
+
+def _together(step: Callable[[], Any]) -> Any:
+    """If it fails in one worker it fails in all, so that none waits for the others."""
+    result, failure, group = None, None, get_world_group().cpu_group
+    try:
+        result = step()
+    except Exception as error:
+        failure = error
+    causes: list[str | None] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(causes, failure and f"{type(failure).__name__}: {failure}", group)
+    if failure is not None:
+        raise failure
+    for rank, cause in enumerate(causes):
+        if cause is not None:
+            raise spaces.SpacesError(f"On vLLM's worker {rank}: {cause}")
+    return result
+
+
+def _reach(
+    info: Mapping[str, Any], config: Any
+) -> tuple[dict[str, spaces.RemoteTensor], dict[str, Any]]:
+    """The views to load, and the options for the pull."""
+    given = dict(info)
+    options = {name: given.pop(name) for name in _PULL_OPTIONS if name in given}
+
+    def find() -> dict[str, spaces.RemoteTensor]:
+        _source.configure(given)
+        return _source.views(config.hf_config.to_json_string(), options.get("timeout"))
+
+    return _together(find), options
+
+
+def _memories(model: Any) -> dict[str, int]:
+    """Equal for the names of one parameter. A layerwise reload parts them while it lasts."""
+    return {name: id(param) for name, param in model.named_parameters(remove_duplicate=False)}
+
+
+def _fill(
+    model: Any, config: Any, params: Mapping[str, int], plan: _Plan, options: Mapping[str, Any]
+) -> int:
+    slices, whole, planned = plan
+    reports: list[Iterable[str] | None] = [planned]
+
+    def load(weights: Weights) -> None:
+        reports.append(model.load_weights(weights))
+
+    group = get_world_group()
+    shared = group.cpu_group if group.world_size > 1 else None
+    version = _source.pull(slices, whole, load, group=shared, **options)
+    # As in vLLM's own loader: a quantized model has parameters that no checkpoint holds.
+    if config.quantization is None and None not in reports:
+        filled = {params.get(name) for report in reports for name in report or ()}
+        if missing := [name for name, memory in params.items() if memory not in filled]:
+            raise spaces.TensorNotFoundError(
+                f"The space has no weights for {missing[:8]} under the prefix "
+                f"{_source.settings.prefix!r}. Check `prefix` and `exclude`."
+            )
+    return version
+
+
+class Loader(BaseModelLoader):  # type: ignore[misc]
+    """vLLM makes no plan before a model is loaded, so each worker reads whole tensors."""
+
+    def download_model(self, model_config: Any) -> None:
+        """There are no files."""
+
+    def load_weights(self, model: Any, model_config: Any) -> None:
+        views, options = _reach(self.load_config.model_loader_extra_config or {}, model_config)
+        fill = partial(_fill, model, model_config, _memories(model), ({}, views, set()), options)
+        _source.version = _together(fill)
+        _log.info("Loaded version %d of the space.", _source.version)
+
+
+class Engine(WeightTransferEngine):  # type: ignore[misc]
+    supports_draft_weight_update = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # What the plan was made for.
+        self._views: object = None
+        self._plan: _Plan = ({}, {}, set())
+        self._is_reloading = False
+        self._params = _memories(self.model)
+        # The version that the update has brought, or why it has not.
+        self._outcome: int | Exception = 0
+
+    def parse_init_info(self, init_dict: dict[str, Any]) -> dict[str, Any]:
+        return init_dict
+
+    def init_transfer_engine(self, init_info: dict[str, Any]) -> None:
+        try:
+            _source.configure(init_info)
+        except Exception as error:
+            self._raise_once(error)
+
+    def start_weight_update(self) -> None:
+        """The model is left alone until the trainer has been reached."""
+        self._outcome = spaces.SettingError("Call update_weights before finish_weight_update.")
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        """A pull's copies have ended when it returns, so no device is synchronised."""
+        self.receive_weights(update_info)
+
+    def receive_weights(self, update_info: dict[str, Any]) -> None:
+        """A failure is raised by the finish, which ends the update in all workers alike."""
+        try:
+            views, options = _reach(update_info, self.model_config)
+            _source.version = None
+            plan = _together(partial(self._begin, views))
+            fill = partial(_fill, self.model, self.model_config, self._params, plan, options)
+            self._outcome = _together(fill)
+        except Exception as error:
+            _log.error("The update has failed: %s", error)
+            self._outcome = error
+
+    def finish_weight_update(self) -> None:
+        try:
+            if isinstance(self._outcome, Exception):
+                self._drop_half_loaded_layers()
+                raise self._outcome
+            self._is_reloading = False
+            _together(self._finish)
+        except Exception as error:
+            self._raise_once(error)
+        else:
+            _source.version = self._outcome
+            _log.info("Updated to version %d of the space.", self._outcome)
+
+    def _raise_once(self, error: Exception) -> None:
+        """vLLM reads no answers after the first error, and would take them for the next call's."""
+        if (get_world_group().rank + 1) % self.parallel_config.world_size == 0:
+            raise error
+
+    def shutdown(self) -> None:
+        _source.close()
+
+    def _begin(self, views: dict[str, spaces.RemoteTensor]) -> _Plan:
+        self._drop_half_loaded_layers()
+        start_reload(self.model)
+        self._is_reloading = True
+        if views is not self._views:
+            self._plan, self._views = _make_plan(self.model, views), views
+        for name in self._plan[2]:
+            mark_loaded(self.model, name)
+        return self._plan
+
+    def _finish(self) -> None:
+        finish_reload(self.model, self.model_config, self.device)
+        if self.device.type == "cpu" and vllm.__version__.partition("+")[0] == "0.35.0":
+            # That release packs a CPU's experts for their kernel only at the start.
+            for layer in self.model.modules():
+                kernel = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
+                if kernel and type(kernel.fused_experts).__name__.endswith("CPUUnquantizedExperts"):
+                    kernel.fused_experts.process_weights_after_loading(layer)
+
+    def _drop_half_loaded_layers(self) -> None:
+        """A layerwise reload would keep their tensors, and mix them with the next version's."""
+        if self._is_reloading and not reloads_directly(self.model):
+            with suppress(Exception):
+                finish_reload(self.model, self.model_config, self.device)
+        self._is_reloading = False
+
+
+def _make_plan(model: Any, views: dict[str, spaces.RemoteTensor]) -> _Plan:
+    try:
+        plan = plan_loads(model, [ParamMeta(n, v.dtype, tuple(v.shape)) for n, v in views.items()])
+    except RuntimeError as error:
+        _log.info("Whole tensors will go through load_weights: %s", error)
+        return {}, views, set()
+    slices, whole, planned = {}, {}, set[str]()
+    for name, view in views.items():
+        if (places := plan.get_dest(name)) is None:
+            whole[name] = view
+            continue
+        for index, (box, tensor) in enumerate(places):
+            part = view[tuple(slice(start, stop) for start, stop in box)]
+            slices[f"{name}#{index}"] = _alike(tensor, part)
+        for write in plan.entries[name].writes:
+            planned.add(".".join(filter(None, (write.module, write.tensor))))
+    return slices, whole, planned
+
+
+def _alike(
+    tensor: torch.Tensor, view: spaces.RemoteTensor
+) -> tuple[torch.Tensor, spaces.RemoteTensor]:
+    """The two in one shape. Reshaping a view cuts it into rows, so that is the second choice."""
+    try:
+        return tensor.view(view.shape), view
+    except RuntimeError:
+        return tensor, view.reshape(tensor.shape)

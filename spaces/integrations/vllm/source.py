@@ -1,0 +1,136 @@
+"""One vLLM worker's connection to a space, and how its tensors reach `load_weights`."""
+
+from __future__ import annotations
+
+import os
+import queue
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+import torch
+
+import spaces
+
+Weights = Iterator[tuple[str, torch.Tensor]]
+# Each destination in live memory, with the view that goes there.
+Slices = Mapping[str, tuple[torch.Tensor, "spaces.RemoteTensor"]]
+
+_POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Settings:
+    address: str | None = None
+    prefix: str = ""
+    exclude: Sequence[str] = ("optim.*", "config.json")
+
+    def updated(self, given: Mapping[str, Any]) -> Settings:
+        if "token" in given:
+            raise spaces.SettingError(
+                "The token must not travel in a request or a log. Set SPACES_TOKEN for vLLM."
+            )
+        known = [field.name for field in fields(self)]
+        if strays := sorted(given.keys() - set(known)):
+            raise spaces.SettingError(f"Unknown settings {strays}. There are {known}.")
+        new = replace(self, **given)
+        return replace(new, exclude=[new.exclude]) if isinstance(new.exclude, str) else new
+
+
+class Source:
+    def __init__(self) -> None:
+        self.settings = Settings()
+        # Of the weights in the model, if they are whole and came from here.
+        self.version: int | None = None
+        self._reader: spaces.Reader | None = None
+        # What the views were made for.
+        self._published: object = None
+        self._views: dict[str, spaces.RemoteTensor] = {}
+
+    def configure(self, given: Mapping[str, Any]) -> None:
+        if (settings := self.settings.updated(given)).address != self.settings.address:
+            self.close()
+        self.settings = settings
+
+    def close(self) -> None:
+        if self._reader is not None:
+            self._reader.close()
+        self._reader = self._published = None
+
+    def reader(self, timeout: float | None = None) -> spaces.Reader:
+        if self._reader is None:
+            if not (address := self.settings.address or os.environ.get("SPACES_ADDRESS")):
+                raise spaces.SettingError("Give the trainer's `address`, or set SPACES_ADDRESS.")
+            files = [os.environ.get(f"SPACES_TLS_{name}") for name in ("CERT", "KEY", "CA")]
+            tls = spaces.TLS(files[0], files[1], files[2]) if any(files) else None
+            self._reader = spaces.connect(address, tls=tls, timeout=max(timeout or 0, 60.0))
+        return self._reader
+
+    def views(self, config: str, timeout: float | None) -> dict[str, spaces.RemoteTensor]:
+        """By their names in the model's files, with each layer's next to each other.
+
+        It is the same dict for as long as the same tensors are published.
+        """
+        reader, prefix, exclude = self.reader(timeout), self.settings.prefix, self.settings.exclude
+        if reader.wait(prefix, timeout=timeout) is None:
+            raise spaces.PeerUnavailableError(
+                f"The trainer is down, or has not published a whole model under {prefix!r}."
+            )
+        names = (name.removeprefix(prefix) for name in reader.names() if name.startswith(prefix))
+        kept = (name for name in names if not any(fnmatchcase(name, glob) for glob in exclude))
+        views = {name: reader.get_tensor(prefix + name) for name in kept}
+        published = [(view.name, view.shape, view.dtype) for view in views.values()]
+        if published != self._published:
+            # transformers may not know the model, whose trainer must then use the files' names.
+            with suppress(spaces.SettingError):
+                views = spaces.pretrained_views(views, config)
+            ordered = sorted(views, key=partial(re.sub, r"\d+", lambda number: number[0].zfill(9)))
+            self._published, self._views = published, {name: views[name] for name in ordered}
+        return self._views
+
+    def pull(
+        self,
+        slices: Slices,
+        whole: Mapping[str, spaces.RemoteTensor],
+        load: Callable[[Weights], object],
+        **options: Any,
+    ) -> int:
+        """Fill the slices, and stream the `whole` tensors through `load`, all at one version."""
+        target = {key: tensor for key, (tensor, _) in slices.items()}
+        mapping: dict[str, Any] = {key: view for key, (_, view) in slices.items()}
+        if not whole:
+            return self.reader().pull(target, mapping=mapping, cast=True, **options).version
+        # A computed source is the one way to get tensors one by one with their version held.
+        handed, seen = queue.Queue[tuple[str, torch.Tensor]](1), set[str]()
+        is_wanted = True
+
+        def hand_over(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            if name in seen:
+                raise spaces.VersionConflictError("The version was lost midway. Update again.")
+            seen.add(name)
+            while is_wanted:
+                with suppress(queue.Full):
+                    handed.put((name, tensor), timeout=_POLL_SECONDS)
+                    break
+            return torch.zeros(())
+
+        def arriving() -> Weights:
+            while not (future.done() and handed.empty()):
+                with suppress(queue.Empty):
+                    yield handed.get(timeout=_POLL_SECONDS)
+            future.result()
+
+        for name, view in whole.items():
+            target[name], mapping[name] = torch.zeros(()), spaces.apply(hand_over, name, view)
+        future = self.reader().pull_async(target, mapping=mapping, cast=True, **options)
+        try:
+            load(arriving())
+        finally:
+            # The pull runs to its end in any case, as the other workers are in it too.
+            is_wanted = False
+            future.exception()
+        return future.result().version

@@ -1,0 +1,121 @@
+"""Lightning under FSDP2, and `track` with the closure that Lightning passes to a step."""
+
+import os
+
+import pytest
+import torch
+from torch import nn
+
+import spaces
+from tests.checkpoint.stock import stock_load
+from tests.ports import free_port
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_readers_get_in_while_a_closure_runs(space, by_name):
+    model, seen = nn.Linear(2, 1), []
+    space.register_module(model)
+    space.track(optimizer := torch.optim.AdamW(model.parameters()))
+
+    def closure():
+        seen.append(space.pull(nn.Linear(2, 1), timeout=5).version)
+        (loss := model(torch.ones(2)).sum()).backward()
+        return loss
+
+    for _ in range(2):
+        loss = optimizer.step(closure=closure) if by_name else optimizer.step(closure)
+    assert seen == [0, 1] and space.version == 2 and loss.requires_grad
+    with pytest.raises(ZeroDivisionError):
+        optimizer.step(lambda: 1 / 0)
+    assert space.pull(nn.Linear(2, 1), timeout=5).version == 2
+
+
+class Shifting(torch.optim.SGD):
+    def step(self, closure):
+        self.param_groups[0]["params"][0].data += 1
+        return super().step(closure)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.LBFGS, Shifting])
+def test_an_optimizer_that_may_write_first_keeps_readers_out(space, kind):
+    model = nn.Linear(2, 1)
+    space.register_module(model)
+    space.track(optimizer := kind(model.parameters()))
+
+    def closure():
+        with pytest.raises(spaces.SpacesError, match="update"):
+            space.pull(nn.Linear(2, 1), timeout=5)
+        return torch.zeros(())
+
+    optimizer.step(closure)
+    assert space.version == 1
+
+
+def fit(me, rank, world_size, port, folder, steps, resume=None, ours=True):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank))
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size), TORCHELASTIC_RUN_ID="test")
+    os.environ.update(GROUP_RANK="0", LOCAL_WORLD_SIZE=str(world_size))
+    import lightning
+    from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.strategies import ModelParallelStrategy
+    from torch.distributed.fsdp import fully_shard
+
+    from spaces.integrations.lightning import PublishCallback, SpacesStrategy
+
+    class Net(lightning.LightningModule):
+        def configure_model(self):
+            torch.manual_seed(0)
+            self.layer = fully_shard(nn.Linear(4, 6), mesh=self.device_mesh["data_parallel"])
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), lr=0.1)
+            schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+            return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+        def training_step(self, batch):
+            versions.append(space.version)
+            return self.layer(batch).square().mean()
+
+    spaces.init_distributed("gloo")
+    kind, versions = SpacesStrategy if ours else ModelParallelStrategy, []
+    with spaces.Spaces() as space:
+        saving = ModelCheckpoint(folder, "{step}", every_n_train_steps=2, save_last=True)
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            devices=world_size,
+            strategy=kind(data_parallel_size=world_size, tensor_parallel_size=1),
+            callbacks=[PublishCallback(space, every=2), saving],
+            max_steps=steps,
+            accumulate_grad_batches=2,
+            logger=False,
+            use_distributed_sampler=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        trainer.fit(
+            Net(), torch.utils.data.DataLoader(torch.ones(4, 4), sampler=range(4)), ckpt_path=resume
+        )
+        weight = space.get_tensor("layer.weight").local_copy()
+        return [*versions[::2], space.version], weight, trainer.optimizers[0].param_groups[0]["lr"]
+
+
+def run(lab, world_size, *arguments):
+    ranks, port = [lab.process() for _ in range(world_size)], free_port()
+    for rank, process in enumerate(ranks):
+        process.start(fit, rank, world_size, port, *arguments)
+    first, *_ = (process.result() for process in ranks)
+    return first
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_a_run_resumes_on_another_world_size_and_publishes_its_steps(lab, tmp_path):
+    versions, expected, rate = run(lab, 1, tmp_path / "straight", 5)
+    assert versions == [0, 0, 2, 2, 4, 5]
+    for name, ours in (("ours", True), ("stock", False)):
+        run(lab, 2, tmp_path / name, 2, None, ours)
+        versions, weight, resumed = run(lab, 1, tmp_path / name, 5, tmp_path / name / "step=2.ckpt")
+        assert versions == [2, 2, 4, 5] and resumed == rate
+        assert torch.equal(weight, expected)
+    assert "optimizer_0.state.layer.bias.exp_avg" in stock_load(tmp_path / "ours" / "step=4.ckpt")
+    assert not (tmp_path / "ours" / "step=2.ckpt" / "meta.pt").exists()

@@ -1,0 +1,89 @@
+"""Hugging Face's Trainer, with a reader that looks at every step."""
+
+import importlib
+import sys
+from importlib import metadata
+
+import pytest
+import torch
+
+import spaces
+from tests.checkpoint.test_huggingface import build
+
+
+def train(me, folder, resume, steps):
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    from spaces.integrations.transformers import PublishCallback
+
+    model, copy, seen = build("llama"), build("llama", 1).bfloat16(), []
+    data = [dict.fromkeys(("input_ids", "labels"), torch.arange(8) + n) for n in range(20)]
+    arguments = TrainingArguments(
+        folder,
+        max_steps=steps,
+        save_steps=3,
+        learning_rate=0.1,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        report_to=[],
+        use_cpu=True,
+        disable_tqdm=True,
+    )
+
+    class Look(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            version = reader.pull(copy, "policy.").version
+            is_now = torch.equal(copy.lm_head.weight, model.lm_head.weight.bfloat16())
+            assert is_now == (version == state.global_step)
+            seen.append(version)
+
+        on_train_end = on_step_begin
+
+    with spaces.Spaces() as space, spaces.connect(space.address) as reader:
+        callbacks = [PublishCallback(space, "policy.", every=2, dtype=torch.bfloat16), Look()]
+        Trainer(model, arguments, train_dataset=data, callbacks=callbacks).train(resume)
+    return seen
+
+
+@pytest.mark.slow
+def test_versions_are_global_steps_also_after_a_resume(lab, tmp_path):
+    process = lab.process()
+    assert process.run(train, tmp_path, None, 3) == [0, 0, 2, 3]
+    assert process.run(train, tmp_path, True, 7) == [3, 4, 4, 6, 7]
+
+
+def test_bad_arguments_are_named(space):
+    from spaces.integrations._publishing import Publishing
+
+    with pytest.raises(spaces.ArgumentError, match="must be a Spaces"):
+        Publishing("127.0.0.1:1")
+    with pytest.raises(spaces.SettingError, match="`every` is 0"):
+        Publishing(space, every=0)
+
+
+@pytest.mark.parametrize("name", ["transformers", "lightning", "torchft", "vllm.backend"])
+@pytest.mark.parametrize("found", [None, "0.1.9"])
+def test_a_missing_or_old_framework_says_what_to_install(monkeypatch, name, found):
+    def version(package):
+        if found is None:
+            raise metadata.PackageNotFoundError(package)
+        return found
+
+    monkeypatch.setattr(metadata, "version", version)
+    monkeypatch.delitem(sys.modules, f"spaces.integrations.{name}", raising=False)
+    with pytest.raises(ImportError, match=rf"tensor-spaces\[{name.partition('.')[0]}\]"):
+        importlib.import_module(f"spaces.integrations.{name}")
+
+
+def test_a_published_model_has_the_views_of_its_files(space, tmp_path):
+    from tests.checkpoint.test_safetensors import load_folder
+
+    (model := build("mixtral")).save_pretrained(tmp_path)
+    config, files = (tmp_path / "config.json").read_text(), load_folder(tmp_path)
+    views = spaces.pretrained_views(own := space.register_module(model), config)
+    assert views.keys() == files.keys()
+    assert all(torch.equal(views[key].local_copy(), files[key]) for key in files)
+    assert spaces.pretrained_views(views, config) == views
+    del own["model.layers.0.self_attn.v_proj.weight"]
+    with pytest.raises(spaces.TensorNotFoundError, match="also has .*v_proj"):
+        spaces.pretrained_views(own, config)

@@ -1,0 +1,77 @@
+"""`vllm serve` in bfloat16, with an MoE model on two workers."""
+
+import json
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+
+import pytest
+
+import spaces
+from spaces.integrations.vllm import update
+from tests.ports import free_port
+from tests.vllm import trainer
+from tests.vllm.engines import offline, post, serving
+
+pytestmark = pytest.mark.timeout(600)
+
+COMMON = {"dtype": "bfloat16", "skip_tokenizer_init": True, "tensor_parallel_size": 2}
+
+
+def state_of(url):
+    greedy = {"temperature": 0, "max_tokens": 8, "ignore_eos": True, "return_token_ids": True}
+    (answer,) = post(url, "v1/completions", prompt=trainer.PROMPT, **greedy)["choices"]
+    checksums = post(url, "collective_rpc", method="compute_weight_checksums")["results"]
+    return checksums, answer["token_ids"]
+
+
+def get(url, route):
+    with urllib.request.urlopen(f"{url}/{route}", timeout=60) as answer:
+        return json.load(answer)
+
+
+@pytest.fixture
+def job(lab):
+    (job := lab.group(2)).run(trainer.start, "mixtral", 0)
+    return job
+
+
+@pytest.fixture
+def files(job, tmp_path):
+    """The address of a `spaces serve` of version 0."""
+    job.run(trainer.export, tmp_path / "first")
+    port = free_port()
+    command = [sys.executable, "-m", "spaces", "serve", tmp_path / "first", f"--port={port}"]
+    with subprocess.Popen(command) as server:
+        yield f"127.0.0.1:{port}"
+        server.kill()
+
+
+def test_a_server_starts_from_served_files_and_follows_a_trainer(job, files, tmp_path):
+    job.run(trainer.export, tmp_path / "config", False)
+    address = job.run(lambda me: me.space.address)[0]
+    options = {"load_format": "tensor_spaces", "model_loader_extra_config": {"address": files}}
+    options["weight_transfer_config"] = {"backend": "tensor_spaces"}
+    with serving(tmp_path / "config", tmp_path / "log", **options, **COMMON) as url:
+        started = state_of(url)
+        assert update(url, address) == 0 and state_of(url) == started
+
+        for _ in range(2):
+            job.run(trainer.step)
+        with pytest.raises(spaces.SpacesError, match="gave 500.*[Vv]ersion 1"):
+            update(url, version=1)
+        assert get(url, "is_paused")["is_paused"]
+        assert get(url, "weight_info") == {"weight_version": "incomplete"}
+        before = sum(job.run(trainer.served))
+        assert update(url) == 2 and get(url, "weight_info") == {"weight_version": "2"}
+        moved, updated = sum(job.run(trainer.served)) - before, state_of(url)
+        with pytest.raises(urllib.error.HTTPError):
+            post(url, "init_weight_transfer_engine", init_info={"token": "any"})
+    assert trainer.TOKEN not in (tmp_path / "log").read_text()
+
+    job.run(trainer.export, tmp_path / "second")
+    whole = sum(path.stat().st_size for path in (tmp_path / "second").glob("*.safetensors"))
+    assert 0.4 * whole < moved < 1.05 * whole
+    with offline(tmp_path / "second", **COMMON) as llm:
+        assert updated == trainer.state_of(llm) != started
