@@ -65,8 +65,8 @@ def _race_updates(offline: Any, folder: str, smoke: bool) -> Timings:
             llm.collective_rpc("reload_weights")
 
         def reset(name: str) -> None:
-            """An earlier update has made the plan and the connection, as in a long run."""
-            if name != _FILES:
+            """As in a long run, the plan is made, and both snapshots' buffers are mapped."""
+            for _ in range(0 if name == _FILES else 2):
                 frozen.snapshot(trained)
                 update(llm, (live if name == "live" else frozen).address)
             llm.collective_rpc("reset_weights")

@@ -5,7 +5,9 @@ from __future__ import annotations
 import io
 import pickle
 import time
+from collections.abc import Callable
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import torch
@@ -19,31 +21,32 @@ from torchft.checkpointing import CheckpointTransport
 
 __all__ = ["SpacesTransport"]
 
+_LEAST_SECONDS = 0.001
+
 
 class _Pickler(pickle.Pickler):
-    """Leaves out the plain tensors, also those inside a DTensor."""
+    """Puts a name in place of each plain tensor, also of those inside a DTensor."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.tensors: dict[int, torch.Tensor] = {}
+        # The names are new for each call, so a receiver cannot mix the tensors of two.
+        self._stamp = time.monotonic_ns()
+        self.tensors: dict[str, torch.Tensor] = {}
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: Any) -> tuple[str, str] | None:
         if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_meta:
             return None
-        self.tensors[id(value)] = value
-        return id(value), value.shape, value.dtype, value.device.type
+        self.tensors[name := f"{self._stamp}/{id(value)}"] = value
+        return name, value.device.type
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, fetch: Callable[[str, str], torch.Tensor]) -> None:
         super().__init__(file)
-        self.tensors: dict[str, torch.Tensor] = {}
+        self._fetch = cache(fetch)
 
-    def persistent_load(self, described: Any) -> torch.Tensor:
-        key, shape, dtype, device = described
-        if str(key) not in self.tensors:
-            self.tensors[str(key)] = torch.empty(shape, dtype=dtype, device=device)
-        return self.tensors[str(key)]
+    def persistent_load(self, described: tuple[str, str]) -> torch.Tensor:
+        return self._fetch(*described)
 
 
 class SpacesTransport(CheckpointTransport):  # type: ignore[misc]
@@ -73,11 +76,8 @@ class SpacesTransport(CheckpointTransport):  # type: ignore[misc]
     ) -> None:
         self.disallow_checkpoint()
         (pickler := _Pickler(tree := io.BytesIO())).dump(state_dict)
-        # The keys are new for each call, so a receiver cannot mix the tensors of two.
-        stamp = time.monotonic_ns()
-        published = {f"{stamp}/{key}": tensor for key, tensor in pickler.tensors.items()}
-        header = bytearray(stamp.to_bytes(8, "little") + tree.getvalue())
-        published[f"step {step}"] = torch.frombuffer(header, dtype=torch.uint8)
+        header = torch.frombuffer(tree.getbuffer(), dtype=torch.uint8)
+        published = pickler.tensors | {f"step {step}": header}
         with self._space.update():
             self._space.register_state_dict(published)
             self._names = list(published)
@@ -89,14 +89,14 @@ class SpacesTransport(CheckpointTransport):  # type: ignore[misc]
                     self._space.unregister(self._names.pop())
 
     def recv_checkpoint(self, src_rank: int, metadata: str, step: int, timeout: timedelta) -> Any:
-        with spaces.connect(
-            metadata, self._token, self._tls, timeout=timeout.total_seconds()
-        ) as peer:
-            header = io.BytesIO(peer.get_tensor(f"step {step}").local_copy().numpy().data)
-            stamp = int.from_bytes(header.read(8), "little")
-            state_dict = (unpickler := _Unpickler(header)).load()
-            peer.pull(unpickler.tensors, prefix=f"{stamp}/")
-        return state_dict
+        deadline = time.monotonic() + (seconds := timeout.total_seconds())
+        with spaces.connect(metadata, self._token, self._tls, timeout=seconds) as peer:
+
+            def fetch(name: str, device: str) -> torch.Tensor:
+                left = max(deadline - time.monotonic(), _LEAST_SECONDS)
+                return peer.get_tensor(name).local_copy(device=device, timeout=left)
+
+            return _Unpickler(io.BytesIO(fetch(f"step {step}", "cpu").numpy().data), fetch).load()
 
     def shutdown(self, wait: bool = True) -> None:
         self._space.close()
