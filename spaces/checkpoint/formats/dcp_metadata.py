@@ -20,7 +20,7 @@ import torch
 from torch.distributed.checkpoint import metadata as dcp
 
 from spaces.checkpoint.formats.checksums import crc32
-from spaces.checkpoint.state import tree
+from spaces.checkpoint.state.paths import Path
 from spaces.checkpoint.state.per_rank import own_rank
 from spaces.checkpoint.storage.base import Location, damaged, unreadable
 from spaces_core.errors import CheckpointError
@@ -57,7 +57,7 @@ class Index(NamedTuple):
     # One for each entry of `metadata.storage_data`, in order. A stock checkpoint has none.
     checks: list[Check]
     # Each key's place in the saved tree. A key that DCP does not list was an empty dict.
-    paths: dict[str, tree.Path]
+    paths: dict[str, Path]
     models: dict[str, Mapping[str, str]]
 
     def encode(self) -> bytes:

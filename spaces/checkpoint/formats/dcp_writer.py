@@ -16,7 +16,7 @@ from spaces.checkpoint.formats.checksums import RunningCrc, crc32
 from spaces.checkpoint.formats.dcp_metadata import Check, Index
 from spaces.checkpoint.formats.prefetch import prefetch
 from spaces.checkpoint.formats.writer import CheckpointWriter, Contents, Write, WriteChunk
-from spaces.checkpoint.state import tree
+from spaces.checkpoint.state.paths import stock_path
 from spaces.checkpoint.storage.base import Bytes, Claim
 from spaces_core.boxes import Box
 from spaces_core.dtypes import VALUE
@@ -102,6 +102,6 @@ def _describe(save_id: str, contents: Contents, found: _Found) -> Index:
             entries[key] = dcp.TensorStorageMetadata(
                 properties(meta.dtype), size(meta.shape), chunks
             )
-    stock_paths = {key: tree.stock_path(paths[key]) for key in entries}
+    stock_paths = {key: stock_path(paths[key]) for key in entries}
     metadata = dcp.Metadata(entries, stock_paths, places, dcp.StorageMeta(save_id=save_id), "1.0.0")
     return Index(metadata, checks, dict(paths), dict(models))

@@ -15,7 +15,7 @@ from spaces.adapters.conversions import windows
 from spaces.checkpoint.formats.dcp_metadata import NAME
 from spaces.checkpoint.formats.ranges import Progress, RangeReader
 from spaces.checkpoint.slabs import Pieces
-from spaces.checkpoint.state.tree import Path
+from spaces.checkpoint.state.paths import Path
 from spaces.checkpoint.storage.base import Location, replaced
 from spaces_client.locate.coverage import holes_in, tile
 from spaces_client.plan.views import View

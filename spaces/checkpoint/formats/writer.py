@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from spaces.checkpoint.assignment import Assignment, LocalTensorMeta
 from spaces.checkpoint.formats import leftovers
-from spaces.checkpoint.state import tree
+from spaces.checkpoint.state.paths import Path
 from spaces.checkpoint.storage.base import Claim, Location
 from spaces_core.boxes import Box
 from spaces_core.dtypes import ITEMSIZE
@@ -24,7 +24,7 @@ class Contents(NamedTuple):
     """What an index says, besides where the bytes are."""
 
     chosen: Assignment
-    paths: Mapping[str, tree.Path]
+    paths: Mapping[str, Path]
     models: Models
 
 

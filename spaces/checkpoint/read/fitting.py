@@ -16,7 +16,8 @@ from typing import NamedTuple
 from torch.optim import Optimizer
 
 from spaces.checkpoint.read.naming import Saved
-from spaces.checkpoint.state.tree import Branch, Path, Tree, key_of, stock_path
+from spaces.checkpoint.state.paths import Path, key_of, stock_path
+from spaces.checkpoint.state.tree import Branch, Tree
 
 # Up to this much of what may be another stage's is cheap enough to read in any case.
 _STAGE_BYTES = 64 << 20

@@ -15,8 +15,9 @@ from spaces.adapters.leaves import is_leaf, memory_key
 from spaces.adapters.optimizers import Described
 from spaces.checkpoint.formats.reader import Source
 from spaces.checkpoint.formats.safetensors_reader import SafetensorsReader
+from spaces.checkpoint.state.paths import Path, key_of, stem_of
 from spaces.checkpoint.state.per_rank import RANK_KEY
-from spaces.checkpoint.state.tree import Path, Tree, key_of, stem_of
+from spaces.checkpoint.state.tree import Tree
 from spaces_client.plan.views import View
 from spaces_core.errors import ArgumentError, LayoutError, TensorNotFoundError
 from spaces_core.system.tensors import torch_dtype

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from spaces.adapters.optimizers import by_owner
 from spaces.checkpoint.read.naming import WRAPPERS, Saved
-from spaces.checkpoint.state.tree import Path, key_of, nest
+from spaces.checkpoint.state.paths import Path, key_of, nest
 from spaces.checkpoint.state.values import identify
 from spaces_core.errors import LayoutError
 

@@ -17,7 +17,8 @@ from spaces.checkpoint.read.fitting import fit
 from spaces.checkpoint.read.naming import KeyMap, Saved
 from spaces.checkpoint.read.optimizers import SavedOptimizer
 from spaces.checkpoint.read.ties import without_repeats
-from spaces.checkpoint.state.tree import Entry, Loaded, Path, Tree, is_inside, key_of, nest, stem_of
+from spaces.checkpoint.state.paths import Path, is_inside, key_of, nest, stem_of
+from spaces.checkpoint.state.tree import Entry, Loaded, Tree
 from spaces_client.read import targets
 from spaces_client.tensor import RemoteTensor
 from spaces_core.boxes import Box

@@ -14,7 +14,8 @@ from spaces.adapters.leaves import is_leaf, localize, memory_key
 from spaces.adapters.shards import LocalShards
 from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces.checkpoint.state import replicas, values
-from spaces.checkpoint.state.tree import Path, Tree, is_inside, key_of, stem_of
+from spaces.checkpoint.state.paths import Path, is_inside, key_of, stem_of
+from spaces.checkpoint.state.tree import Tree
 from spaces.checkpoint.state.views import SpaceViews, ViewsBySpace, decode_value
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor

@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import copy
 from collections import UserDict
-from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Mapping, MutableMapping
 from functools import partial
-from numbers import Integral
 from typing import Any, Literal, NamedTuple, cast
 
 import torch
@@ -21,6 +20,7 @@ from spaces.adapters.dcp import computes_state
 from spaces.adapters.leaves import PLAIN, flatten, is_dtensor, is_leaf
 from spaces.adapters.trees import walk
 from spaces.checkpoint.state.containers import bare_state, copied, hand_back, is_branch, is_stateful
+from spaces.checkpoint.state.paths import Path, key_of, nest, step_into
 from spaces.checkpoint.state.per_rank import PerRank, rank_key
 from spaces.checkpoint.state.values import identify
 from spaces_client.tensor import RemoteTensor
@@ -29,8 +29,6 @@ from spaces_core.limits import check_name
 from spaces_core.system.tensors import convert
 from spaces_core.wording import some, warn
 
-# A step is a dict's text key, a list's index, or a 1-tuple around a dict's number key.
-Path = tuple[str | int | tuple[int | float], ...]
 # Puts what was loaded into a node, and gives what takes the node's place.
 Restore = Callable[["Loaded"], Any]
 Owner = Literal["user", "module", "optimizer"]
@@ -73,53 +71,6 @@ class Loaded(NamedTuple):
     added: dict[Path, dict[Path, Any]]
     # Each `PerRank` that keeps what it has.
     kept: Collection[Path]
-
-
-def stock_path(path: Path) -> tuple[str | int, ...]:
-    if tuple not in map(type, path):
-        return cast(tuple[str | int, ...], path)
-    return tuple(str(step[0]) if isinstance(step, tuple) else step for step in path)
-
-
-def key_of(path: Path) -> str:
-    return ".".join(map(str, stock_path(path)))
-
-
-def stem_of(path: Path) -> str:
-    """What the keys inside a path begin with."""
-    return f"{key_of(path)}." if path else ""
-
-
-def is_inside(path: Path, places: Collection[Path]) -> bool:
-    return bool(places) and any(path[:depth] in places for depth in range(len(path) + 1))
-
-
-def nest(values: Iterable[tuple[Path, Any]]) -> Any:
-    """Dicts and lists that have these values at these paths."""
-    top: list[Any] = []
-    for path, value in values:
-        node: Any = top
-        steps: Path = (0, *path)
-        for step, following in zip(steps, (*path, None)):
-            key: Any = step[0] if isinstance(step, tuple) else step
-            if isinstance(node, list):
-                node += [None] * (key + 1 - len(node))
-            if following is None:
-                node[key] = value
-            elif (node[key] if isinstance(node, list) else node.get(key)) is None:
-                node[key] = [] if isinstance(following, int) else {}
-            node = node[key]
-    return top[0]
-
-
-def _step(path: Path, branch: object, key: Any) -> Path:
-    if type(key) is str or not isinstance(branch, Mapping):
-        return (*path, key)
-    if type(key) is float:
-        return (*path, (key,))
-    # Not booleans and enums, whose text is not that of their number.
-    is_number = isinstance(key, Integral) and str(key) == str(int(key))
-    return (*path, (int(key),) if is_number else str(key))
 
 
 def _join(path: Path, node: Any, children: dict[Any, Restore]) -> Restore:
@@ -306,7 +257,7 @@ class Tree:
         if self._open is not None:
             self._open.append(path)
         visit = partial(self._visit, owner)
-        restore: Restore = walk(node, path, lambda item: False, _step, visit, _join)
+        restore: Restore = walk(node, path, lambda item: False, step_into, visit, _join)
         return restore
 
     def _visit_stateful(self, node: Any, path: Path, owner: Owner) -> Restore:

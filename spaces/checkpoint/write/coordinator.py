@@ -21,7 +21,8 @@ from spaces.checkpoint import assignment
 from spaces.checkpoint.assignment import LocalTensorMeta, Policy
 from spaces.checkpoint.formats.prefetch import prefetch
 from spaces.checkpoint.formats.writer import CheckpointWriter, Contents, Write, WriteChunk
-from spaces.checkpoint.state import replicas, tree
+from spaces.checkpoint.state import replicas
+from spaces.checkpoint.state.paths import Path
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND, decode_value
 from spaces.checkpoint.write import stages
 from spaces.checkpoint.write.batches import Fetch, WriteBatcher
@@ -102,7 +103,7 @@ class Save:
         )
         replicas.compare([offer["samples"] for offer in offers])
         chosen = assignment.assign(by_key, len(offers), self._policy)
-        paths: dict[str, tree.Path] = {}
+        paths: dict[str, Path] = {}
         models: dict[str, dict[str, str]] = {}
         present: dict[str, list[int | None]] = {}
         for offer in offers:
