@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -39,6 +40,10 @@ class PublishCallback(Publishing, Callback):  # type: ignore[misc]
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._publish(pl_module, trainer.global_step, always=True)
 
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        """A run that had finished before it was resumed calls none of the others."""
+        self.on_train_end(trainer, pl_module)
+
 
 class SpacesStrategy(ModelParallelStrategy):  # type: ignore[misc]
     """`ModelParallelStrategy`, with its checkpoints saved and loaded by `spaces`."""
@@ -57,20 +62,29 @@ class SpacesStrategy(ModelParallelStrategy):  # type: ignore[misc]
             raise spaces.SettingError(
                 "SpacesStrategy takes a store's settings from the environment."
             )
+        if not self._save_distributed_checkpoint:
+            raise spaces.SettingError("SpacesStrategy needs save_distributed_checkpoint=True.")
         state = self._state(with_optimizers="optimizer_states" in checkpoint)
         if self.global_rank == 0:
             torch.save(checkpoint, rest := io.BytesIO())
             state[_REST] = torch.frombuffer(rest.getbuffer(), dtype=torch.uint8)
-        spaces.save(state, self.broadcast(filepath), policy="in_place")
+            # It replaces another strategy's file, as those replace each other's.
+            if os.path.isfile(filepath):
+                os.remove(filepath)
+        spaces.save(state, path := self.broadcast(filepath), policy="in_place")
+        if self.global_rank == 0:
+            Path(path, _STOCK_FILE).unlink(missing_ok=True)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
         path = self.broadcast(checkpoint_path)
-        if os.path.isfile(path) or os.path.exists(os.path.join(path, _STOCK_FILE)):
+        rest = {_REST: torch.empty(0, dtype=torch.uint8)}
+        if os.path.isfile(path) or spaces.load(rest, path, allow_missing=True).missing:
             return super().load_checkpoint(path, weights_only)
-        state = self._state(with_optimizers=True) | {_REST: torch.empty(0, dtype=torch.uint8)}
+        data = io.BytesIO(rest[_REST].numpy().data)
+        checkpoint = torch.load(data, map_location="cpu", weights_only=weights_only)
+        state = self._state(with_optimizers="optimizer_states" in checkpoint)
         spaces.load(state, path, allow_missing=not self.lightning_module.strict_loading)
-        rest = io.BytesIO(state[_REST].numpy().data)
-        return torch.load(rest, map_location="cpu", weights_only=weights_only)
+        return checkpoint
 
     def _state(self, *, with_optimizers: bool) -> dict[str, Any]:
         optimizers = self.optimizers if with_optimizers else []

@@ -21,14 +21,23 @@ class PublishCallback(Publishing, TrainerCallback):  # type: ignore[misc]
     Its version is the global step. `prefix` and `dtype` are those of `Spaces.snapshot`.
     """
 
+    _is_training = False
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if any(hasattr(param, "ds_id") for param in given["model"].parameters()):
             raise spaces.LayoutError("DeepSpeed's ZeRO-3 leaves the parameters empty. Use FSDP2.")
+        self._is_training = True
         self._publish(given["model"], state.global_step, always=True)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._publish(given["model"], state.global_step, always=control.should_training_stop)
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        """By the end of training, the best model may have taken the last one's place."""
-        self._publish(given["model"], state.global_step, always=control.should_training_stop)
+    def on_evaluate(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        """It may end the training, after which the best model takes this step's place."""
+        if args.load_best_model_at_end and self._is_training:
+            self._publish(given["model"], state.global_step, always=True)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self._is_training = False
+        if not args.load_best_model_at_end:
+            self._publish(given["model"], state.global_step, always=True)

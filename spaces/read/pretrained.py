@@ -2,41 +2,72 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 
 from spaces.adapters import huggingface
-from spaces_client.locate.records import source_key
+from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor, client_of, view_of
 from spaces_core.arguments import expect
-from spaces_core.errors import TensorNotFoundError
+from spaces_core.boxes import Shape
+from spaces_core.dtypes import dtype_name
+from spaces_core.errors import LayoutError, TensorNotFoundError
+from spaces_core.manifest import TensorInfo
+from spaces_core.system.tensors import same_bits
 from spaces_core.wording import some
+
+_LAYER = re.compile(r".*?\.\d+\.")
 
 
 def pretrained_views(views: Mapping[str, RemoteTensor], config: str) -> dict[str, RemoteTensor]:
     """The keys and shapes of `save_pretrained`, for the views of a model's state dict.
 
-    `config` is the text of its config.json. Views that are not that model's state dict, as when
-    they come from its files already, stay as they are. No tensor is read.
+    `config` is the text of its config.json. Keys that are not in that state dict, as when they come
+    from the model's files already, stay as they are. Another shape than the config's, an incomplete
+    layer and untied weights are errors. Only a row of each tied weight is read.
     """
     expect(config, str, "config")
     model = huggingface.without_weights(config)
-    own = model.state_dict()
-    if not views or any(key not in own or own[key].shape != views[key].shape for key in views):
+    if not views or getattr(model.config, "quantization_config", None):
         return dict(views)
-    # A loader that fuses a block's weights would not notice that one of them is missing.
-    blocks = {key.rsplit(".", 2)[0] for key in views}
-    absent = (
-        own.keys() - views.keys() - huggingface.ties(model).keys() - huggingface.never_saved(model)
-    )
-    if missing := sorted(key for key in absent if key.rsplit(".", 2)[0] in blocks):
-        raise TensorNotFoundError(
-            f"{type(model).__name__} also has {some(missing)}. Publish those."
-        )
     client = client_of(next(iter(views.values())))
-    bound = {key: view_of(tensor, client.begin()) for key, tensor in views.items()}
+    given = {key: view_of(tensor, client.begin()) for key, tensor in views.items()}
+    own = {
+        key: View.whole(TensorInfo(key, tuple(tensor.shape), dtype_name(tensor.dtype)))
+        for key, tensor in model.state_dict().items()
+    }
+    in_files = huggingface.to_files(model, own, lambda *_: True)
 
-    def are_one(*keys: str) -> bool:
-        return len({source_key(bound[key], client.directory) for key in keys}) == 1
+    def likeness(form: Mapping[str, View]) -> int:
+        return sum(1 + (form[key].shape == given[key].shape) for key in form.keys() & given.keys())
 
-    found = huggingface.to_files(model, bound, are_one)
-    return {key: RemoteTensor(client, key, view) for key, view in found.items()}
+    form, ties = max(own, in_files, key=likeness), huggingface.ties(model)
+    shapes = {key: view.shape for key, view in form.items()}
+    _check(given, shapes, {*ties, *huggingface.never_saved(model)}, type(model).__name__)
+    for pair in (pair for pair in ties.items() if set(pair) <= given.keys()):
+        if not same_bits(*client.read([given[key].take(0, 0, 1) for key in pair]).tensors):
+            raise LayoutError(
+                f"The config ties {pair[0]!r} to {pair[1]!r}, but their values differ."
+            )
+    if form is own:
+        known = {key: given.pop(key) for key in own if key in given}
+        given |= huggingface.to_files(model, known, lambda *_: True)
+    return {key: RemoteTensor(client, key, view) for key, view in given.items()}
+
+
+def _check(
+    given: Mapping[str, View], shapes: Mapping[str, Shape], optional: Collection[str], model: str
+) -> None:
+    """A loader that slices and fuses weights notices neither a larger one nor a missing one."""
+    if wrong := [
+        f"{key!r} is {list(given[key].shape)}, not {list(shape)}"
+        for key, shape in shapes.items()
+        if key in given and given[key].shape != shape
+    ]:
+        raise LayoutError(
+            f"The weights are not those of this {model}'s config: {some(wrong, '; ')}."
+        )
+    layers = {found[0] for key in given if key in shapes and (found := _LAYER.match(key))}
+    absent = (key for key in shapes if key not in given and key not in optional)
+    if missing := [key for key in absent if (found := _LAYER.match(key)) and found[0] in layers]:
+        raise TensorNotFoundError(f"{model} also has {some(missing)}. Publish those.")

@@ -114,8 +114,10 @@ def test_a_run_resumes_on_another_world_size_and_publishes_its_steps(lab, tmp_pa
     assert versions == [0, 0, 2, 2, 4, 5]
     for name, ours in (("ours", True), ("stock", False)):
         run(lab, 2, tmp_path / name, 2, None, ours)
-        versions, weight, resumed = run(lab, 1, tmp_path / name, 5, tmp_path / name / "step=2.ckpt")
-        assert versions == [2, 2, 4, 5] and resumed == rate
-        assert torch.equal(weight, expected)
+        last = tmp_path / name / "last.ckpt"
+        assert run(lab, 1, tmp_path / name, 4, last)[0] == [2, 2, 4]
+        versions, weight, resumed = run(lab, 1, tmp_path / name, 5, last)
+        assert versions == [4, 5] and resumed == rate and torch.equal(weight, expected)
+        assert not (last / "meta.pt").exists()
+    assert run(lab, 1, tmp_path / name, 4, tmp_path / name / "step=4.ckpt")[0] == [4]
     assert "optimizer_0.state.layer.bias.exp_avg" in stock_load(tmp_path / "ours" / "step=4.ckpt")
-    assert not (tmp_path / "ours" / "step=2.ckpt" / "meta.pt").exists()

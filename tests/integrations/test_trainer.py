@@ -1,6 +1,7 @@
 """Hugging Face's Trainer, with a reader that looks at every step."""
 
 import importlib
+import json
 import sys
 from importlib import metadata
 
@@ -11,7 +12,7 @@ import spaces
 from tests.checkpoint.test_huggingface import build
 
 
-def train(me, folder, resume, steps):
+def train(me, folder, resume, steps, stop_after=None, **options):
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
     from spaces.integrations.transformers import PublishCallback
@@ -28,6 +29,7 @@ def train(me, folder, resume, steps):
         report_to=[],
         use_cpu=True,
         disable_tqdm=True,
+        **options,
     )
 
     class Look(TrainerCallback):
@@ -37,11 +39,17 @@ def train(me, folder, resume, steps):
             assert is_now == (version == state.global_step)
             seen.append(version)
 
-        on_train_end = on_step_begin
+        def on_evaluate(self, args, state, control, **_):
+            control.should_training_stop = state.global_step == stop_after
+
+        def on_train_end(self, args, state, control, **_):
+            seen.append(reader.pull(copy, "policy.").version)
 
     with spaces.Spaces() as space, spaces.connect(space.address) as reader:
         callbacks = [PublishCallback(space, "policy.", every=2, dtype=torch.bfloat16), Look()]
-        Trainer(model, arguments, train_dataset=data, callbacks=callbacks).train(resume)
+        Trainer(
+            model, arguments, train_dataset=data, eval_dataset=data[:2], callbacks=callbacks
+        ).train(resume)
     return seen
 
 
@@ -50,6 +58,13 @@ def test_versions_are_global_steps_also_after_a_resume(lab, tmp_path):
     process = lab.process()
     assert process.run(train, tmp_path, None, 3) == [0, 0, 2, 3]
     assert process.run(train, tmp_path, True, 7) == [3, 4, 4, 6, 7]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("best", [False, True])
+def test_the_last_step_is_published_when_an_evaluation_ends_the_run(lab, tmp_path, best):
+    options = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": best}
+    assert lab.process().run(lambda me: train(me, tmp_path, None, 20, 5, **options))[-1] == 5
 
 
 def test_bad_arguments_are_named(space):
@@ -83,7 +98,16 @@ def test_a_published_model_has_the_views_of_its_files(space, tmp_path):
     views = spaces.pretrained_views(own := space.register_module(model), config)
     assert views.keys() == files.keys()
     assert all(torch.equal(views[key].local_copy(), files[key]) for key in files)
-    assert spaces.pretrained_views(views, config) == views
-    del own["model.layers.0.self_attn.v_proj.weight"]
-    with pytest.raises(spaces.TensorNotFoundError, match="also has .*v_proj"):
-        spaces.pretrained_views(own, config)
+    assert spaces.pretrained_views(views, config).keys() == views.keys()
+    stray = {"model.layers.0.inv_freq": own["lm_head.weight"]}
+    for form, left_out in ((own, "0.self_attn.v_proj"), (views, "1.block_sparse_moe.experts.3")):
+        lacking = {key: view for key, view in form.items() if left_out not in key}
+        with pytest.raises(spaces.TensorNotFoundError, match=f"also has .*{left_out}"):
+            spaces.pretrained_views(lacking | stray, config)
+    changes = {
+        "intermediate_size": (6, r"is \[11, 24, 16\], not"),
+        "tie_word_embeddings": (True, "ties"),
+    }
+    for name, (value, message) in changes.items():
+        with pytest.raises(spaces.LayoutError, match=message):
+            spaces.pretrained_views(own, json.dumps(json.loads(config) | {name: value}))

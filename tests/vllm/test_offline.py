@@ -41,9 +41,9 @@ def test_an_engine_starts_from_a_trainer_and_follows_it_through_a_restart(lab, f
 
         for rank in job:
             rank.kill()
-        with pytest.raises(Exception, match="trainer is down"):
+        with pytest.raises(spaces.SpacesError, match="is as it was.*is unavailable"):
             update(llm, timeout=1)
-        assert llm.get_weight_version() == "incomplete" and trainer.state_of(llm) == latest
+        assert llm.get_weight_version() == "41" and trainer.state_of(llm) == latest
 
         (job := lab.group(2)).run(trainer.start, "qwen3", port)
         for _ in range(2):
@@ -60,13 +60,16 @@ def test_with_no_plan_whole_tensors_arrive_and_a_failure_is_repaired(folders, mo
     noise["model.layers.1.self_attn.r_unknown.weight"] = torch.zeros(1)
     with spaces.Spaces() as space, offline(bare, load_format="dummy", **COMMON, **BACKEND) as llm:
         space.snapshot({"good": weights, "bad": noise})
-        with pytest.raises(Exception, match="r_unknown"):
+        with pytest.raises(spaces.SpacesError, match="r_unknown"):
             update(llm, space.address, prefix="bad.")
+        assert llm.get_weight_version() == "incomplete"
+        with pytest.raises(spaces.SpacesError, match="Check `prefix`"):
+            update(llm, prefix="", exclude=["bad.*"])
         assert update(llm, prefix="good.") == 0 and trainer.state_of(llm) == expected
         for left_out, named in (
-            ("*.1.mlp.*", "gate_up_proj"),
+            ("*.1.*", "layers.1.self_attn.qkv_proj"),
             ("*.1.self_attn.v_proj.*", "v_proj"),
         ):
-            with pytest.raises(Exception, match=named):
+            with pytest.raises(spaces.SpacesError, match=named):
                 update(llm, exclude=[left_out])
         assert update(llm, exclude=[]) == 0 and trainer.state_of(llm) == expected

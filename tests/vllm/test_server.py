@@ -59,15 +59,21 @@ def test_a_server_starts_from_served_files_and_follows_a_trainer(job, files, tmp
 
         for _ in range(2):
             job.run(trainer.step)
+        for mistake in ({"prefix": "other."}, {"min_version": 9}, {"version": "2"}):
+            with pytest.raises(spaces.SpacesError, match="is as it was"):
+                update(url, timeout=1, **mistake)
+        assert state_of(url) == started
         with pytest.raises(spaces.SpacesError, match="gave 500.*[Vv]ersion 1"):
             update(url, version=1)
         assert get(url, "is_paused")["is_paused"]
         assert get(url, "weight_info") == {"weight_version": "incomplete"}
+        # An update whose caller has died
+        post(url, "start_weight_update")
         before = sum(job.run(trainer.served))
         assert update(url) == 2 and get(url, "weight_info") == {"weight_version": "2"}
         moved, updated = sum(job.run(trainer.served)) - before, state_of(url)
         with pytest.raises(urllib.error.HTTPError):
-            post(url, "init_weight_transfer_engine", init_info={"token": "any"})
+            post(url, "init_weight_transfer_engine", init_info={"token": trainer.TOKEN})
     assert trainer.TOKEN not in (tmp_path / "log").read_text()
 
     job.run(trainer.export, tmp_path / "second")

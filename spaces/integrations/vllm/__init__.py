@@ -5,23 +5,16 @@
 
 from __future__ import annotations
 
-import json
 import logging
-import urllib.error
-import urllib.request
 from collections.abc import Sequence
 from typing import Any
 
 import spaces
+from spaces.integrations.vllm.drivers import NAME, Offline, Server
 
 __all__ = ["update"]
 
-_NAME = "tensor_spaces"
-# vLLM drops what an update returns, so its workers get a method that tells the version.
-_VERSION_METHOD = "tensor_spaces_version"
 _INCOMPLETE = "incomplete"
-# What vLLM itself may take for a step, on top of the pull's timeout.
-_GRACE_SECONDS = 600.0
 
 
 def update(
@@ -37,48 +30,26 @@ def update(
     """Bring a `vllm.LLM`, or the server at a URL, to one version of a space, and give its number.
 
     `address`, `prefix` and `exclude` stay as they were last given, here or to the load format. A
-    server finishes its running requests first, and stays paused if the update fails.
+    server finishes its running requests first. It stays paused if weights had begun to change when
+    the update failed.
     """
     given = {"address": address, "prefix": prefix, "exclude": exclude}
     given |= {"version": version, "min_version": min_version, "timeout": timeout}  # type: ignore[dict-item]
-    info = {name: value for name, value in given.items() if value is not None}
-    if isinstance(engine, str):
-        return _update_server(engine, info)
-    engine.update_weight_version(_INCOMPLETE)
-    engine.start_weight_update()
-    engine.update_weights({"update_info": info})
-    engine.finish_weight_update()
-    engine.reset_prefix_cache()
-    landed = int(engine.collective_rpc(_VERSION_METHOD)[0])
-    engine.update_weight_version(str(landed))
-    return landed
-
-
-def _update_server(url: str, info: dict[str, Any]) -> int:
-    def post(route: str, **body: object) -> Any:
-        data, headers = json.dumps(body).encode(), {"Content-Type": "application/json"}
-        request = urllib.request.Request(f"{url.rstrip('/')}/{route}", data, headers)
-        try:
-            with urllib.request.urlopen(
-                request, timeout=info.get("timeout", 0) + _GRACE_SECONDS
-            ) as answer:
-                return json.load(answer)
-        except urllib.error.HTTPError as error:
-            said = error.read().decode(errors="replace")
-            advice = "Start it with VLLM_SERVER_DEV_MODE=1." if error.code == 404 else said
-            raise spaces.SpacesError(f"{request.full_url} gave {error.code}. {advice}") from None
-        except OSError as error:
-            raise spaces.PeerUnavailableError(f"Cannot reach vLLM at {url}: {error}.") from None
-
-    # Pausing also drops the cached prefixes, which the old weights have computed.
-    post("pause?mode=wait")
-    post("update_weight_version", new_version=_INCOMPLETE)
-    post("start_weight_update")
-    post("update_weights", update_info=info)
-    post("finish_weight_update")
-    landed = int(post("collective_rpc", method=_VERSION_METHOD)["results"][0])
-    post("update_weight_version", new_version=str(landed))
-    post("resume")
+    info: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    driver = Server(engine, timeout) if isinstance(engine, str) else Offline(engine)
+    # Most mistakes show here, while the engine still serves.
+    if (found := driver.prepare(info))["error"] is not None:
+        raise spaces.SpacesError(f"vLLM was not updated, and is as it was. {found['error']}")
+    if driver.has_replicas():
+        # Replicas may choose apart from each other.
+        info.pop("min_version", None)
+        info.setdefault("version", found["newest"])
+    was_broken = driver.reported_version() == _INCOMPLETE
+    was_running = driver.pause()
+    driver.report_version(_INCOMPLETE)
+    driver.report_version(str(landed := driver.transfer(info)))
+    if was_running or was_broken:
+        driver.resume()
     return landed
 
 
@@ -87,6 +58,6 @@ def _register() -> None:
     try:
         from spaces.integrations.vllm import backend
     except ImportError as error:
-        logging.getLogger("spaces").warning("vLLM will not have %r: %s", _NAME, error)
+        logging.getLogger("spaces").warning("vLLM will not have %r: %s", NAME, error)
     else:
-        backend.register(_NAME, _VERSION_METHOD)
+        backend.register()

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import json
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 import spaces
 from spaces.integrations import _require
+from spaces.integrations.vllm.drivers import NAME, PREPARE, VERSION
 from spaces.integrations.vllm.source import Slices, Source, Weights
 
 _require("vllm", "0.35")
@@ -25,6 +29,7 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.reload import finish_reload, plan_loads, start_reload
 from vllm.model_executor.model_loader.reload.direct import mark_loaded, reloads_directly
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from vllm.v1.worker.worker_base import WorkerBase
 
 _log = init_logger("vllm.tensor_spaces")
@@ -38,13 +43,26 @@ _source = Source()
 _is_registered = False
 
 
-def register(name: str, version_method: str) -> None:
+def register() -> None:
     global _is_registered
     if not _is_registered:
-        WeightTransferEngineFactory.register_engine(name, Engine)
-        register_model_loader(name)(Loader)
-        setattr(WorkerBase, version_method, lambda worker: _source.version)
+        WeightTransferEngineFactory.register_engine(NAME, Engine)
+        register_model_loader(NAME)(Loader)
+        setattr(WorkerBase, PREPARE, _prepare)
+        setattr(WorkerBase, VERSION, lambda worker: _source.version)
     _is_registered = True
+
+
+def _prepare(worker: Any, info: str) -> dict[str, Any]:
+    """Reach the trainer, and end an update whose caller has gone away. It never raises."""
+    try:
+        if not isinstance(worker.weight_transfer_engine, Engine):
+            raise spaces.SettingError(f"Start it with the weight transfer backend {NAME!r}.")
+        with suppress(Exception):
+            worker.finish_weight_update()
+        return {"newest": _reach(json.loads(info), worker.model_config).newest, "error": None}
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}"}
 
 
 def _together(step: Callable[[], Any]) -> Any:
@@ -64,23 +82,45 @@ def _together(step: Callable[[], Any]) -> Any:
     return result
 
 
-def _reach(
-    info: Mapping[str, Any], config: Any
-) -> tuple[dict[str, spaces.RemoteTensor], dict[str, Any]]:
-    """The views to load, and the options for the pull."""
-    given = dict(info)
+class _Reached(NamedTuple):
+    views: dict[str, spaces.RemoteTensor]
+    # For the pull.
+    options: dict[str, Any]
+    newest: int
+
+
+def _reach(info: Mapping[str, Any], config: Any) -> _Reached:
+    """Settings that lead nowhere are not kept."""
+    given, before = dict(info), asdict(_source.settings)
     options = {name: given.pop(name) for name in _PULL_OPTIONS if name in given}
 
-    def find() -> dict[str, spaces.RemoteTensor]:
+    def find() -> _Reached:
         _source.configure(given)
-        return _source.views(config.hf_config.to_json_string(), options.get("timeout"))
+        least = max(operator.index(options.get(name) or 0) for name in ("version", "min_version"))
+        newest = _source.await_version(least, options.get("timeout"))
+        return _Reached(_source.views(config.hf_config.to_json_string()), options, newest)
 
-    return _together(find), options
+    try:
+        reached: _Reached = _together(find)
+    except Exception:
+        _source.configure(before)
+        raise
+    return reached
 
 
 def _memories(model: Any) -> dict[str, int]:
-    """Equal for the names of one parameter. A layerwise reload parts them while it lasts."""
-    return {name: id(param) for name, param in model.named_parameters(remove_duplicate=False)}
+    """For each parameter that a checkpoint must fill, a number that is equal for tied ones.
+
+    Those that vLLM derives after loading are left out. A layerwise reload parts the tied ones.
+    """
+    made = {
+        ".".join(filter(None, (path, name)))
+        for path, module in model.named_modules(remove_duplicate=False)
+        for name in get_layerwise_info(module).restore_metadata[0]
+    }
+    return {
+        n: id(param) for n, param in model.named_parameters(remove_duplicate=False) if n in made
+    }
 
 
 def _fill(
@@ -95,7 +135,7 @@ def _fill(
     group = get_world_group()
     shared = group.cpu_group if group.world_size > 1 else None
     version = _source.pull(slices, whole, load, group=shared, **options)
-    # As in vLLM's own loader: a quantized model has parameters that no checkpoint holds.
+    # A quantized model has parameters that no checkpoint holds.
     if config.quantization is None and None not in reports:
         filled = {params.get(name) for report in reports for name in report or ()}
         if missing := [name for name, memory in params.items() if memory not in filled]:
@@ -113,7 +153,9 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
         """There are no files."""
 
     def load_weights(self, model: Any, model_config: Any) -> None:
-        views, options = _reach(self.load_config.model_loader_extra_config or {}, model_config)
+        if model_config.runner_type == "draft":
+            raise spaces.SettingError("Give the draft model files, through `draft_load_config`.")
+        views, options, _ = _reach(self.load_config.model_loader_extra_config or {}, model_config)
         fill = partial(_fill, model, model_config, _memories(model), ({}, views, set()), options)
         _source.version = _together(fill)
         _log.info("Loaded version %d of the space.", _source.version)
@@ -152,7 +194,7 @@ class Engine(WeightTransferEngine):  # type: ignore[misc]
     def receive_weights(self, update_info: dict[str, Any]) -> None:
         """A failure is raised by the finish, which ends the update in all workers alike."""
         try:
-            views, options = _reach(update_info, self.model_config)
+            views, options, _ = _reach(update_info, self.model_config)
             _source.version = None
             plan = _together(partial(self._begin, views))
             fill = partial(_fill, self.model, self.model_config, self._params, plan, options)
@@ -176,8 +218,13 @@ class Engine(WeightTransferEngine):  # type: ignore[misc]
 
     def _raise_once(self, error: Exception) -> None:
         """vLLM reads no answers after the first error, and would take them for the next call's."""
-        if (get_world_group().rank + 1) % self.parallel_config.world_size == 0:
-            raise error
+        config = self.parallel_config
+        has_own_caller = config.distributed_executor_backend == "external_launcher"
+        if has_own_caller or (get_world_group().rank + 1) % config.world_size == 0:
+            advice = (
+                "" if isinstance(error, spaces.SpacesError) else " Check `prefix` and `exclude`."
+            )
+            raise spaces.SpacesError(f"{type(error).__name__}: {error}{advice}") from error
 
     def shutdown(self) -> None:
         _source.close()

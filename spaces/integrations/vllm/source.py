@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import queue
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
@@ -21,6 +22,7 @@ Weights = Iterator[tuple[str, torch.Tensor]]
 Slices = Mapping[str, tuple[torch.Tensor, "spaces.RemoteTensor"]]
 
 _POLL_SECONDS = 0.05
+_WAIT_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -67,23 +69,40 @@ class Source:
                 raise spaces.SettingError("Give the trainer's `address`, or set SPACES_ADDRESS.")
             files = [os.environ.get(f"SPACES_TLS_{name}") for name in ("CERT", "KEY", "CA")]
             tls = spaces.TLS(files[0], files[1], files[2]) if any(files) else None
-            self._reader = spaces.connect(address, tls=tls, timeout=max(timeout or 0, 60.0))
+            if timeout is not None:
+                # The connection that is kept must not have this call's timeout as its default.
+                spaces.connect(address, tls=tls, timeout=timeout).close()
+            self._reader = spaces.connect(address, tls=tls)
         return self._reader
 
-    def views(self, config: str, timeout: float | None) -> dict[str, spaces.RemoteTensor]:
+    def await_version(self, least: int, timeout: float | None) -> int:
+        """Gives the newest."""
+        deadline = time.monotonic() + (_WAIT_SECONDS if timeout is None else timeout)
+        reader, prefix = self.reader(timeout), self.settings.prefix
+        while (newest := reader.wait(prefix, timeout=timeout)) is not None and newest < least:
+            if time.monotonic() > deadline:
+                raise spaces.VersionConflictError(
+                    f"The trainer is at version {newest}, not {least}."
+                )
+            time.sleep(_POLL_SECONDS)
+        if newest is None:
+            found = sorted({name.partition(".")[0] for name in reader.names()})[:8]
+            raise spaces.PeerUnavailableError(
+                f"The trainer has no whole model under the prefix {prefix!r}. The "
+                f"names that it has begin with {found}."
+            )
+        return newest
+
+    def views(self, config: str) -> dict[str, spaces.RemoteTensor]:
         """By their names in the model's files, with each layer's next to each other.
 
         It is the same dict for as long as the same tensors are published.
         """
-        reader, prefix, exclude = self.reader(timeout), self.settings.prefix, self.settings.exclude
-        if reader.wait(prefix, timeout=timeout) is None:
-            raise spaces.PeerUnavailableError(
-                f"The trainer is down, or has not published a whole model under {prefix!r}."
-            )
+        reader, prefix, exclude = self.reader(), self.settings.prefix, self.settings.exclude
         names = (name.removeprefix(prefix) for name in reader.names() if name.startswith(prefix))
         kept = (name for name in names if not any(fnmatchcase(name, glob) for glob in exclude))
         views = {name: reader.get_tensor(prefix + name) for name in kept}
-        published = [(view.name, view.shape, view.dtype) for view in views.values()]
+        published = prefix, [(name, view.shape, view.dtype) for name, view in views.items()]
         if published != self._published:
             # transformers may not know the model, whose trainer must then use the files' names.
             with suppress(spaces.SettingError):
