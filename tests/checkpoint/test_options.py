@@ -60,7 +60,8 @@ def test_a_mapping_renames_and_skips_and_the_optimizer_follows(tmp_path):
         assert torch.equal(moment(new, ours), moment(old, theirs))
     new["model"]["c"].bias.data = bias.clone()
     weights = lambda key: swap[f"model.{key}"] if key.endswith("weight") else None  # noqa: E731
-    spaces.load(new["model"], tmp_path, mapping=weights)
+    with pytest.warns(UserWarning, match="also holds 'model.a.bias'"):
+        spaces.load(new["model"], tmp_path, mapping=weights)
     assert torch.equal(new["model"]["c"].bias, bias)
 
 

@@ -4,6 +4,7 @@ import concurrent.futures
 import os
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -251,8 +252,8 @@ def test_track_makes_each_step_one_update(lab, kind):
     assert space.version == 2
     for recover in (optimizer.step, space.update()(lambda: None)):
         before = space.version
-        with pytest.raises(ZeroDivisionError):
-            optimizer.step(lambda: 1 / 0)
+        with mock.patch.dict(optimizer.param_groups[0], lr=None), pytest.raises(TypeError):
+            optimizer.step()
         with pytest.raises(VersionConflictError):
             space.get_tensor("w").local_copy(timeout=0.2)
         recover()

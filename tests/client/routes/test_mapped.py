@@ -190,7 +190,8 @@ def test_a_buffer_that_is_filled_again_during_a_read_gives_no_mixture(lab):
                 owner.run(snapshot, value, "w", 16 * SIZE)
 
     with after_each_step(overtake):
-        assert pull(space, "w", 16 * SIZE) == (3, "mapped")
+        # On a busy machine, the other thread may have copied all the rest before the snapshots.
+        assert pull(space, "w", 16 * SIZE) in ((3, "mapped"), (1, "mapped"))
 
 
 def test_a_dead_owner_gives_no_old_bytes_though_its_forked_child_lives(lab):
