@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from spaces.launch import lifecycle
 from spaces.membership.connect import enter
+from spaces.membership.relay import check_relay_tls, open_relay
 from spaces.read.group import Group, GroupCall, in_group
 from spaces.read.matching import BindingCache
 from spaces.read.pull import NameMap, Pull, Target
@@ -76,14 +77,16 @@ class Reader:
         Each of them comes from `prefix` plus its own name, unless `mapping`, a dict or a function,
         gives it a source's full name, a view, an `apply`, or None to skip it. `cast` converts
         dtypes as `Tensor.to` does. It waits for `min_version` or a later one, for exactly
-        `version`, or for one that is `newer_than` an earlier pull's. All members of `group` get the
-        same version, or all raise. `progress` is told the bytes so far, and their total.
+        `version`, or else for one that is `newer_than` an earlier pull's. That report also says
+        what the target holds, which is a delta's base. All members of `group` get the same version,
+        or all raise. `progress` is told the bytes so far, and their total.
         """
 
         def run(call: GroupCall | None) -> PullReport:
             op = self._client.begin(timeout)
             pull = Pull(self._client, self._bindings, target, prefix, mapping, cast, op)
-            return pull.run(op, wanted_versions(min_version, version, newer_than), progress, call)
+            wanted = wanted_versions(min_version, version, newer_than)
+            return pull.run(op, wanted, newer_than, progress, call)
 
         return in_group(group, run)
 
@@ -106,7 +109,7 @@ class Reader:
         def start(call: GroupCall | None) -> SpacesFuture[PullReport]:
             def run(op: Operation) -> PullReport:
                 wanted = wanted_versions(min_version, version, newer_than)
-                return pull.run(op, wanted, progress, call)
+                return pull.run(op, wanted, newer_than, progress, call)
 
             pull = Pull(self._client, self._bindings, target, prefix, mapping, cast)
             future = self._client.start_read(run, timeout)
@@ -165,14 +168,25 @@ def connect(
     tls: network.TLS | None = None,
     routes: Iterable[str] | None = None,
     timeout: float = 60.0,
+    *,
+    relay: bool = False,
 ) -> Reader:
     """Read a space from outside its job, given the address of any one of its ranks.
 
-    The token may be left out if the space made up its own, and is this user's on this host.
+    The token may be left out if the space made up its own, and is this user's on this host. Readers
+    with `relay` pass what they pull on to each other, so that the ranks send it only once.
     """
     allowed, lease = settings.routes(routes), settings.lease_seconds()
     timeout = check_timeout(timeout)
+    expect(relay, bool, "relay")
+    if relay:
+        check_relay_tls(tls)
     roster, bootstrap = enter(address, token, tls, timeout)
-    client = Client(roster, bootstrap.credentials, allowed, timeout, lease, bootstrap=bootstrap)
+    try:
+        offers = open_relay(bootstrap) if relay else None
+    except BaseException:
+        bootstrap.close()
+        raise
+    client = Client(roster, bootstrap.credentials, allowed, timeout, lease, None, bootstrap, offers)
     lifecycle.connected(client)
     return Reader(client)

@@ -252,18 +252,20 @@ class Spaces(Reader):
         version: int | None = None,
         keep: int = 1,
         device: Device = "cpu",
+        delta: bool = False,
     ) -> None:
         """Publish a frozen copy of this rank's pieces, whose readers never hold up an update.
 
         `dtype` converts the floating-point tensors, and `device` is where the copy lies. It has
         `version`, to which this rank moves, or else this rank's. One that would replace a copy of
-        the same version then raises that first. The last `keep` versions stay readable.
+        the same version then raises that first. The last `keep` versions stay readable. With
+        `delta`, readers on other hosts that hold a recent version get only what has changed.
         """
         self._client.lifetime.check()
         if integer(keep, "keep") < 1:
             raise SettingError(f"`keep` is {keep}, but counts this snapshot too. Pass 1 or more.")
         version = None if version is None else check_version(version)
-        self._snapshots.take(model_or_state_dict, prefix, dtype, device, version, keep)
+        self._snapshots.take(model_or_state_dict, prefix, dtype, device, version, keep, delta)
 
     def __repr__(self) -> str:
         name = self._rank.roster.name

@@ -31,10 +31,10 @@ def slow_link(me, bytes_per_second):
     lock = threading.Lock()
 
     def throttle(attempt):
-        def progress(nbytes, original=attempt.progress):
+        def progress(nbytes, filled=None, original=attempt.progress):
             with lock:
                 time.sleep(nbytes / bytes_per_second)
-            original(nbytes)
+            original(nbytes, filled)
 
         attempt.progress = progress
 
@@ -47,6 +47,6 @@ def after_each_step(action):
 
     def watch(attempt):
         progress = attempt.progress
-        attempt.progress = lambda nbytes: (action(attempt), progress(nbytes))
+        attempt.progress = lambda *counts: (action(attempt), progress(*counts))
 
     return inject("read.attempt", watch)

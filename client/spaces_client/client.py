@@ -20,6 +20,7 @@ from spaces_client.read.hold import Hold, key_of
 from spaces_client.read.meter import Meter, Progress
 from spaces_client.read.rules import ANY, Wanted
 from spaces_client.read.schedule import PlanOptions
+from spaces_client.routes.offers import Offers
 from spaces_client.routes.router import Router
 from spaces_client.runtime.future import SpacesFuture
 from spaces_client.runtime.operation import Lifetime, Operation
@@ -52,7 +53,9 @@ def _batch(views: Sequence[View], out: Sequence[torch.Tensor] | None) -> Batch:
 
 
 class Client:
-    """A member has its `own` rank. An outside reader has the address that it came in by."""
+    """A member has its `own` rank. An outside reader has the address that it came in by, and
+    `offers` if it is a relay.
+    """
 
     def __init__(
         self,
@@ -63,6 +66,7 @@ class Client:
         lease: float,
         own: OwnRank | None = None,
         bootstrap: BootstrapAddress | None = None,
+        offers: Offers | None = None,
     ) -> None:
         self.timeout = timeout
         self.rank = None if own is None else roster.rank
@@ -71,13 +75,16 @@ class Client:
         self.refresh_own: Callable[[], None] = lambda: None
         self.directory = Directory(roster, credentials, own, bootstrap)
         self.locator = Locator(self.directory)
-        self.router = Router(self.directory, routes)
+        self.offers, self.router = offers, Router(self.directory, routes, offers)
         self.workers = Workers()
         spread = secrets.randbits(32) if self.rank is None else self.rank
+        if offers is not None:
+            # Relays must choose alike among replicas, or they would have nothing to share.
+            spread = 0
         self.engine = Engine(self.directory, self.locator, self.router, self.workers, spread, lease)
         # It does not refer to the client, so that it can outlive it as its finaliser.
         self.close = partial(
-            _close, self.lifetime, self.directory, self.workers, self.router, self.engine
+            _close, self.lifetime, self.directory, self.workers, self.router, self.engine, offers
         )
 
     def begin(
@@ -190,7 +197,12 @@ class Client:
 
 
 def _close(
-    lifetime: Lifetime, directory: Directory, workers: Workers, router: Router, engine: Engine
+    lifetime: Lifetime,
+    directory: Directory,
+    workers: Workers,
+    router: Router,
+    engine: Engine,
+    offers: Offers | None,
 ) -> None:
     """End the reads that are still running, and wait until they have stopped writing."""
     lifetime.closed = True
@@ -201,3 +213,5 @@ def _close(
     workers.close(2 * limits.STALL_SECONDS)
     router.close()
     engine.plans.clear()
+    if offers is not None:
+        offers.close()

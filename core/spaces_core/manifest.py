@@ -53,6 +53,7 @@ class ReadTerms(NamedTuple):
 
     old: bool = False
     dtype: str = ""
+    base: int | None = None
 
 
 class Geometry(NamedTuple):
@@ -70,6 +71,8 @@ class Geometry(NamedTuple):
     direct: bool = False
     # The kind of export that its memory lies in, as the mapped route needs, or "".
     export: str = ""
+    # Whether its holder answers requests for deltas.
+    delta: bool = False
 
     def memory_order(self) -> list[int]:
         """The dimensions, outermost first, in the order in which a region's bytes travel."""
@@ -103,6 +106,8 @@ class RouteInfo(NamedTuple):
     export_key: bytes = b""
     keeps_snapshots: bool = False
     casts: bool = False
+    tls_stream_port: int = 0
+    finds_relays: bool = False
 
     @staticmethod
     def of_this_process(words: int, size_word: int) -> RouteInfo:
@@ -175,6 +180,15 @@ class Member(NamedTuple):
     address: str
     incarnation: int
     host: str
+
+
+class Relay(NamedTuple):
+    """A reader that serves others, and one of its offers. See spaces.proto."""
+
+    address: str
+    incarnation: int
+    host: str
+    offer: int = 0
 
 
 class Roster(NamedTuple):

@@ -22,6 +22,7 @@ from spaces_core.manifest import (
     Member,
     Numbering,
     OldSnapshot,
+    Relay,
     Roster,
     RouteInfo,
 )
@@ -53,6 +54,10 @@ def decode_roster(message: pb.Roster) -> Roster:
     return Roster(message.name, message.id, members, message.rank)
 
 
+def decode_relay(message: pb.Relay) -> Relay:
+    return Relay(message.address, message.incarnation, message.host, message.offer)
+
+
 def encode_manifest(manifest: Manifest, *, guards: bool, level: int = 1) -> pb.Manifest:
     """With `columns`. `level` is zlib's."""
     message, records = _envelope(manifest)
@@ -66,7 +71,7 @@ def encode_manifest(manifest: Manifest, *, guards: bool, level: int = 1) -> pb.M
             msgpack.packb([manifest.names, manifest.geometry_of]), level
         )
     for geometry in manifest.geometries:
-        flags = {"frozen": geometry.frozen, "direct": geometry.direct, "export": geometry.export}
+        flags = {flag: getattr(geometry, flag) for flag in ("frozen", "direct", "export", "delta")}
         columns.geometries.add(**_fields(geometry), **flags)
     return message
 
@@ -134,10 +139,11 @@ def _fields(geometry: Geometry) -> dict[str, Any]:
     }
 
 
-def _geometry(m: pb.Geometry | pb.Piece, frozen: bool, direct: bool, export: str = "") -> Geometry:
+def _geometry(m: pb.Geometry | pb.Piece, *flags: Any) -> Geometry:
+    """`flags` are the fields from `frozen` on."""
     # A repeated field gives a slice of itself faster than it iterates.
     box, strides = Box(tuple(m.offset[:]), tuple(m.length[:])), tuple(m.strides[:])
-    return Geometry(tuple(m.shape[:]), m.dtype, box, strides, m.conj, m.neg, frozen, direct, export)
+    return Geometry(tuple(m.shape[:]), m.dtype, box, strides, m.conj, m.neg, *flags)
 
 
 @lru_cache(4)
@@ -155,7 +161,7 @@ def _decode_columns(message: pb.Manifest) -> _Columns:
             [records, np.frombuffer(columns.guards, "<i8").reshape(FIELDS - GUARD, -1)]
         )
     names, geometry_of = _described(columns.described)
-    geometries = [_geometry(one, one.frozen, one.direct, one.export) for one in columns.geometries]
+    geometries = [_geometry(m, m.frozen, m.direct, m.export, m.delta) for m in columns.geometries]
     return records, names, geometries, geometry_of
 
 

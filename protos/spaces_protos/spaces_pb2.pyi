@@ -102,7 +102,7 @@ class Columns(_message.Message):
     def __init__(self, numbers: _Optional[bytes] = ..., guards: _Optional[bytes] = ..., described: _Optional[bytes] = ..., geometries: _Optional[_Iterable[_Union[Geometry, _Mapping]]] = ...) -> None: ...
 
 class Geometry(_message.Message):
-    __slots__ = ("shape", "dtype", "offset", "length", "strides", "conj", "neg", "frozen", "direct", "export")
+    __slots__ = ("shape", "dtype", "offset", "length", "strides", "conj", "neg", "frozen", "direct", "export", "delta")
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +113,7 @@ class Geometry(_message.Message):
     FROZEN_FIELD_NUMBER: _ClassVar[int]
     DIRECT_FIELD_NUMBER: _ClassVar[int]
     EXPORT_FIELD_NUMBER: _ClassVar[int]
+    DELTA_FIELD_NUMBER: _ClassVar[int]
     shape: _containers.RepeatedScalarFieldContainer[int]
     dtype: str
     offset: _containers.RepeatedScalarFieldContainer[int]
@@ -123,7 +124,8 @@ class Geometry(_message.Message):
     frozen: bool
     direct: bool
     export: str
-    def __init__(self, shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., offset: _Optional[_Iterable[int]] = ..., length: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., conj: bool = ..., neg: bool = ..., frozen: bool = ..., direct: bool = ..., export: _Optional[str] = ...) -> None: ...
+    delta: bool
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., offset: _Optional[_Iterable[int]] = ..., length: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., conj: bool = ..., neg: bool = ..., frozen: bool = ..., direct: bool = ..., export: _Optional[str] = ..., delta: bool = ...) -> None: ...
 
 class Numbering(_message.Message):
     __slots__ = ("unsure_since", "snapshot_raises", "counted_at")
@@ -136,7 +138,7 @@ class Numbering(_message.Message):
     def __init__(self, unsure_since: _Optional[int] = ..., snapshot_raises: _Optional[int] = ..., counted_at: _Optional[int] = ...) -> None: ...
 
 class Access(_message.Message):
-    __slots__ = ("stream_port", "pid", "pid_namespace", "words", "size_word", "export_socket", "export_key", "keeps_snapshots", "casts")
+    __slots__ = ("stream_port", "pid", "pid_namespace", "words", "size_word", "export_socket", "export_key", "keeps_snapshots", "casts", "tls_stream_port", "finds_relays")
     STREAM_PORT_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     PID_NAMESPACE_FIELD_NUMBER: _ClassVar[int]
@@ -146,6 +148,8 @@ class Access(_message.Message):
     EXPORT_KEY_FIELD_NUMBER: _ClassVar[int]
     KEEPS_SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     CASTS_FIELD_NUMBER: _ClassVar[int]
+    TLS_STREAM_PORT_FIELD_NUMBER: _ClassVar[int]
+    FINDS_RELAYS_FIELD_NUMBER: _ClassVar[int]
     stream_port: int
     pid: int
     pid_namespace: str
@@ -155,7 +159,9 @@ class Access(_message.Message):
     export_key: bytes
     keeps_snapshots: bool
     casts: bool
-    def __init__(self, stream_port: _Optional[int] = ..., pid: _Optional[int] = ..., pid_namespace: _Optional[str] = ..., words: _Optional[int] = ..., size_word: _Optional[int] = ..., export_socket: _Optional[str] = ..., export_key: _Optional[bytes] = ..., keeps_snapshots: bool = ..., casts: bool = ...) -> None: ...
+    tls_stream_port: int
+    finds_relays: bool
+    def __init__(self, stream_port: _Optional[int] = ..., pid: _Optional[int] = ..., pid_namespace: _Optional[str] = ..., words: _Optional[int] = ..., size_word: _Optional[int] = ..., export_socket: _Optional[str] = ..., export_key: _Optional[bytes] = ..., keeps_snapshots: bool = ..., casts: bool = ..., tls_stream_port: _Optional[int] = ..., finds_relays: bool = ...) -> None: ...
 
 class Piece(_message.Message):
     __slots__ = ("id", "name", "shape", "dtype", "offset", "length", "strides", "conj", "neg", "frozen_version", "address", "guard", "storage_address", "storage_bytes")
@@ -237,16 +243,18 @@ class Region(_message.Message):
     def __init__(self, piece: _Optional[int] = ..., start: _Optional[_Iterable[int]] = ..., step: _Optional[_Iterable[int]] = ..., length: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
-    __slots__ = ("regions", "old", "dtype", "reader")
+    __slots__ = ("regions", "old", "dtype", "reader", "base")
     REGIONS_FIELD_NUMBER: _ClassVar[int]
     OLD_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     READER_FIELD_NUMBER: _ClassVar[int]
+    BASE_FIELD_NUMBER: _ClassVar[int]
     regions: _containers.RepeatedCompositeFieldContainer[Region]
     old: bool
     dtype: str
     reader: str
-    def __init__(self, regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., old: bool = ..., dtype: _Optional[str] = ..., reader: _Optional[str] = ...) -> None: ...
+    base: int
+    def __init__(self, regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., old: bool = ..., dtype: _Optional[str] = ..., reader: _Optional[str] = ..., base: _Optional[int] = ...) -> None: ...
 
 class ReadReply(_message.Message):
     __slots__ = ("data", "state")
@@ -335,6 +343,42 @@ class Metrics(_message.Message):
     pinned_by: _containers.RepeatedScalarFieldContainer[str]
     snapshotting: bool
     def __init__(self, numbers: _Optional[_Mapping[str, float]] = ..., readers: _Optional[_Mapping[str, int]] = ..., pinned_by: _Optional[_Iterable[str]] = ..., snapshotting: bool = ...) -> None: ...
+
+class Relay(_message.Message):
+    __slots__ = ("address", "incarnation", "host", "offer")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    incarnation: int
+    host: str
+    offer: int
+    def __init__(self, address: _Optional[str] = ..., incarnation: _Optional[int] = ..., host: _Optional[str] = ..., offer: _Optional[int] = ...) -> None: ...
+
+class RelayRequest(_message.Message):
+    __slots__ = ("key", "pieces", "old", "reader", "failed", "version")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    OLD_FIELD_NUMBER: _ClassVar[int]
+    READER_FIELD_NUMBER: _ClassVar[int]
+    FAILED_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    pieces: _containers.RepeatedScalarFieldContainer[int]
+    old: bool
+    reader: Relay
+    failed: int
+    version: int
+    def __init__(self, key: _Optional[bytes] = ..., pieces: _Optional[_Iterable[int]] = ..., old: bool = ..., reader: _Optional[_Union[Relay, _Mapping]] = ..., failed: _Optional[int] = ..., version: _Optional[int] = ...) -> None: ...
+
+class RelayReply(_message.Message):
+    __slots__ = ("state", "source")
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    state: State
+    source: Relay
+    def __init__(self, state: _Optional[_Union[State, _Mapping]] = ..., source: _Optional[_Union[Relay, _Mapping]] = ...) -> None: ...
 
 class LeaveRequest(_message.Message):
     __slots__ = ("rank",)

@@ -79,6 +79,11 @@ class SpaceStub(object):
                 request_serializer=spaces__protos_dot_spaces__pb2.MetricsRequest.SerializeToString,
                 response_deserializer=spaces__protos_dot_spaces__pb2.Metrics.FromString,
                 _registered_method=True)
+        self.FindRelay = channel.unary_unary(
+                '/tensor_spaces.v1.Space/FindRelay',
+                request_serializer=spaces__protos_dot_spaces__pb2.RelayRequest.SerializeToString,
+                response_deserializer=spaces__protos_dot_spaces__pb2.RelayReply.FromString,
+                _registered_method=True)
         self.Leave = channel.unary_unary(
                 '/tensor_spaces.v1.Space/Leave',
                 request_serializer=spaces__protos_dot_spaces__pb2.LeaveRequest.SerializeToString,
@@ -145,6 +150,13 @@ class SpaceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FindRelay(self, request, context):
+        """Join the readers that relay some bytes of this rank, and learn which of them to follow.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Leave(self, request, context):
         """A rank says that it is closing. Answered once this rank is closing too.
         """
@@ -194,6 +206,11 @@ def add_SpaceServicer_to_server(servicer, server):
                     servicer.GetMetrics,
                     request_deserializer=spaces__protos_dot_spaces__pb2.MetricsRequest.FromString,
                     response_serializer=spaces__protos_dot_spaces__pb2.Metrics.SerializeToString,
+            ),
+            'FindRelay': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindRelay,
+                    request_deserializer=spaces__protos_dot_spaces__pb2.RelayRequest.FromString,
+                    response_serializer=spaces__protos_dot_spaces__pb2.RelayReply.SerializeToString,
             ),
             'Leave': grpc.unary_unary_rpc_method_handler(
                     servicer.Leave,
@@ -416,6 +433,33 @@ class Space(object):
             '/tensor_spaces.v1.Space/GetMetrics',
             spaces__protos_dot_spaces__pb2.MetricsRequest.SerializeToString,
             spaces__protos_dot_spaces__pb2.Metrics.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindRelay(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensor_spaces.v1.Space/FindRelay',
+            spaces__protos_dot_spaces__pb2.RelayRequest.SerializeToString,
+            spaces__protos_dot_spaces__pb2.RelayReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,6 +1,5 @@
 """The framing of the stream route. docs/reference/protocol.md describes the exchange."""
 
-import socket
 import struct
 
 from spaces_core.errors import SpacesError
@@ -11,6 +10,8 @@ MAGIC = b"TSPC"
 FRAME = struct.Struct("<4sI")
 # From the owner: the magic, the length of the error text that follows (0 if none), and a State.
 STATUS = struct.Struct("<4sI3Q")
+# From a relay: whether the next part follows, how many relays have waited for it, and its CRC-32.
+PART = struct.Struct("<?HI")
 MAX_HELLO_BYTES = 8192
 MAX_ERROR_BYTES = 8192
 
@@ -26,15 +27,3 @@ def accepted(state: State) -> bytes:
 def refused(error: SpacesError) -> bytes:
     text = f"{type(error).__name__}:{error}".encode()[:MAX_ERROR_BYTES]
     return STATUS.pack(MAGIC, len(text), 0, 0, 0) + text
-
-
-def tune(sock: socket.socket, tick: float) -> None:
-    """Make a socket block in the kernel for at most `tick` seconds a call.
-
-    Python's own timeouts poll, and so take the GIL for every buffer's worth of data.
-    """
-    sock.settimeout(None)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    interval = struct.pack("ll", int(tick), int(tick % 1 * 1e6))
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, interval)

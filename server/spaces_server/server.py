@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import socket
 from collections.abc import Collection
 
 import grpc
 
-from spaces_core import limits
 from spaces_core.errors import SpacesError
 from spaces_core.manifest import Roster, RouteInfo
 from spaces_core.system import libc, network
@@ -17,19 +15,13 @@ from spaces_server.services import grpc_server, loop
 from spaces_server.services.auth import Authenticator
 from spaces_server.services.export_service import ExportService
 from spaces_server.services.grpc_service import LocalitySource, SpaceService
+from spaces_server.services.stream_listener import StreamListener
 from spaces_server.services.stream_service import StreamService
 from spaces_server.store.store import RankStore
 
 _log = logging.getLogger("spaces.server")
 
 _GRACE_SECONDS = 0.05
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-    return socket.create_server(
-        address, family=family, backlog=limits.MAX_CONNECTIONS, dualstack_ipv6=host == "::"
-    )
 
 
 class Server:
@@ -41,7 +33,7 @@ class Server:
     def __init__(self, store: RankStore) -> None:
         self.store = store
         self._lock = asyncio.Lock()
-        self._stream: StreamService | None = None
+        self._stream: StreamListener | None = None
         self._exports: ExportService | None = None
         self._grpc: grpc.aio.Server | None = None
 
@@ -56,16 +48,22 @@ class Server:
     ) -> None:
         """Call `stop` even if this raises."""
         store, address = self.store, network.join_address(host, port)
-        auth = Authenticator(store.rank, store.seqlock.incarnation, token)
+        auth = Authenticator(f"Rank {store.rank}", store.seqlock.incarnation, lambda: token)
         access = store.memory_access() if "direct" in routes else RouteInfo()
-        access = access._replace(keeps_snapshots=True, casts=True)
+        access = access._replace(keeps_snapshots=True, casts=True, finds_relays=True)
 
         async def open_ports() -> None:
             nonlocal access
             async with self._lock:
-                if "stream" in routes and tls is None:
-                    self._stream = StreamService(store, auth, _listen(host, stream_port))
-                    access = access._replace(stream_port=self._stream.port)
+                if "stream" in routes:
+                    answer = StreamService(store).answer
+                    self._stream = StreamListener(
+                        (host, stream_port), auth, tls, answer, store.state
+                    )
+                    if tls is None:
+                        access = access._replace(stream_port=self._stream.port)
+                    else:
+                        access = access._replace(tls_stream_port=self._stream.port)
                 if "mapped" in routes:
                     access = self._open_exports(access)
                 self._service = SpaceService(store, access)

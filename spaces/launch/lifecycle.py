@@ -139,6 +139,9 @@ def _at_exit() -> None:
 def _after_fork() -> None:
     for space in _open:
         space.abandon()
+    for client in _outside:
+        if client.offers is not None:
+            client.offers.abandon()
     _inherited.extend(_open)
     _open.clear()
     _outside.clear()

@@ -105,14 +105,14 @@ class Publisher:
         with self._lock:
             self._publish_leaf(_OneLeaf(name, leaf))
 
-    def freeze(self, shards: list[Shard], version: int, keep: int = 0) -> None:
+    def freeze(self, shards: list[Shard], version: int, keep: int = 0, delta: bool = False) -> None:
         """Publish memory that will never change, in place of all this rank has of those names."""
         with self._lock:
             names = {shard.info.name for shard in shards}
             old = self._table.places(names)
 
             def change() -> None:
-                self._table.publish(shards, old, version, keep)
+                self._table.publish(shards, old, version, keep, delta)
                 self._disown(names, old)
 
             completely(change)

@@ -19,7 +19,7 @@ from spaces.publish.publisher import Publisher, shards_of
 from spaces.publish.snapshot_memory import Original, SnapshotMemory
 from spaces.publish.updates import Updates
 from spaces_core.arguments import expect
-from spaces_core.errors import LayoutError, VersionConflictError
+from spaces_core.errors import LayoutError, SettingError, VersionConflictError
 from spaces_core.faults import fault_point
 from spaces_core.interrupts import with_cleanup
 from spaces_core.limits import MAX_LEASE_SECONDS
@@ -87,6 +87,7 @@ class Snapshots:
         device: Device,
         number: int | None,
         keep: int,
+        delta: bool,
     ) -> None:
         expect(prefix, str, "prefix")
         expect(dtype, torch.dtype, "dtype", optional=True)
@@ -94,13 +95,18 @@ class Snapshots:
             warn(
                 f"dtype={dtype} drops the fractions of the weights. To quantize, scale them first."
             )
-        usage = self._store.usage
+        expect(delta, bool, "delta")
+        usage, place = self._store.usage, usable(device)
+        if delta and place.type != "cpu":
+            raise SettingError(
+                f"delta=True compares snapshots in host memory, but this one is for {place}. Leave "
+                "out device=, or delta=."
+            )
 
         def work() -> None:
             usage.snapshotting = True
-            self._take(
-                partial(_originals, state, prefix, dtype), prefix, usable(device), number, keep
-            )
+            originals = partial(_originals, state, prefix, dtype)
+            self._take(originals, prefix, place, number, keep, delta)
 
         with_cleanup(work, partial(setattr, usage, "snapshotting", False))
 
@@ -111,6 +117,7 @@ class Snapshots:
         device: torch.device,
         number: int | None,
         keep: int,
+        delta: bool,
     ) -> None:
         store, lease = self._store, secrets.randbits(63)
         failed_at, self._failed_at = self._failed_at, store.versions.version
@@ -138,7 +145,7 @@ class Snapshots:
             version, empty = version + 1, {}
             self._updates.raise_version(version)
         with self._publishing:
-            self._publisher.freeze(shards, version, keep)
+            self._publisher.freeze(shards, version, keep, delta)
             self._compact(self._memory.published(shards))
         empty[prefix] = not shards and empty.get(prefix, True)
         self._version, self._empty, self._failed_at = version, empty, failed_at
@@ -160,7 +167,9 @@ class Snapshots:
                 shards = self._memory.copy(originals, pieces[0].storage.device)
             except (OSError, torch.OutOfMemoryError):
                 continue
-            self._publisher.freeze(shards, pieces[0].frozen_version or 0)
+            self._publisher.freeze(
+                shards, pieces[0].frozen_version or 0, delta=pieces[0].geometry.delta
+            )
             self._memory.published(shards)
 
     def _while_pinned(self, lease: int, copy: Callable[[], list[Shard]]) -> tuple[int, list[Shard]]:

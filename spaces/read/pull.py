@@ -87,8 +87,15 @@ class Pull:
             module.prepare_for_writes()
 
     def run(
-        self, op: Operation, wanted: Wanted, progress: Progress | None, group: GroupCall | None
+        self,
+        op: Operation,
+        wanted: Wanted,
+        earlier: PullReport | None,
+        progress: Progress | None,
+        group: GroupCall | None,
     ) -> PullReport:
+        """`earlier` says what the target holds."""
+        self._holds = None if earlier is None else Outcome(earlier.version, earlier.run_id)
         self._op, self._wanted, self._group, self._meter = op, wanted, group, Meter(progress)
         if progress is not None and not callable(progress):
             raise ArgumentError(f"`progress` must be a function of two numbers, not {progress!r}.")
@@ -147,6 +154,7 @@ class Pull:
                 "become zeros. To quantize, pull into floats and scale them."
             )
         batch, packed = binding.batch(self._tensors)
+        batch.is_pull, batch.holds = True, self._holds
         inputs = [] if self._computed is None else self._computed.bind(self._op)
         self._meter.start_over()
         if self._group is None and not inputs:

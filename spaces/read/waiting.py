@@ -27,8 +27,8 @@ def wanted_versions(
     if version is None:
         after = {} if newer_than is None else {newer_than.run_id: newer_than.version + 1}
         return Wanted(max(0, integer(min_version or 0, "min_version")), after=after)
-    if min_version is not None or newer_than is not None:
-        raise SettingError("`version` names one version. Pass no `min_version` or `newer_than`.")
+    if min_version is not None:
+        raise SettingError("`version` names one version. Pass no `min_version`.")
     return Wanted(check_version(version), exact=True)
 
 

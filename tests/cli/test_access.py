@@ -102,7 +102,7 @@ def test_mutual_tls(spaces, lab, tmp_path):
     tls = ["--tls-ca", cert, "--tls-cert", cert, "--tls-key", key]
     assert spaces("get", "w", "--json", *tls).json()["values"] == [1, 1]
     routes = spaces("doctor", "--json", *tls).json()["ranks"]["0"]
-    assert routes["grpc"]["open"] and "with TLS" in routes["stream"]["fix"]
+    assert routes["grpc"]["open"] and routes["stream"]["open"]
     assert "TLS" in spaces("ls", "--wait", 0.5).failure()
     assert "TLS" in spaces("ls", "--wait", 0.5, "--tls-ca", cert).failure()
 

@@ -1,4 +1,4 @@
-"""Tokens, the files that hold them, and TLS."""
+"""Tokens, and the files that hold them."""
 
 import logging
 import os
@@ -8,12 +8,10 @@ from pathlib import Path
 
 import grpc
 import pytest
-import torch
 import torch.distributed as dist
-import trustme
 
 import spaces
-from spaces import TLS, AuthenticationError, PeerUnavailableError, Spaces
+from spaces import AuthenticationError, PeerUnavailableError, Spaces
 from spaces.membership import discovery
 from spaces_core.system.network import split_address
 from spaces_protos import spaces_pb2 as pb
@@ -135,46 +133,3 @@ def test_a_one_host_job_listens_on_loopback_only(lab):
     loopback = socket.inet_aton("127.0.0.1")[::-1].hex().upper()
     for addresses in lab.job(2).run(listening):
         assert [address[-8:] for address in addresses] == [loopback] * 2
-
-
-def certify(folder, authority, mutual=False):
-    folder.mkdir()
-    leaf = authority.issue_cert("127.0.0.1")
-    for name, blob in (
-        ("cert", leaf.cert_chain_pems[0]),
-        ("key", leaf.private_key_pem),
-        ("ca", authority.cert_pem),
-    ):
-        blob.write_to_path(folder / name)
-    return TLS(folder / "cert", folder / "key", folder / "ca", mutual)
-
-
-@pytest.mark.parametrize("mutual", [False, True])
-def test_with_tls_every_port_is_encrypted(lab, tmp_path, mutual):
-    tls = certify(tmp_path / "ours", trustme.CA(), mutual)
-    other = certify(tmp_path / "theirs", trustme.CA())
-    space, (owner,) = lab.space(2, tls=tls, routes=["stream", "grpc"])
-    owner.run(lambda me: me.space.register("x", arange(3)))
-    target = {"x": torch.empty(3)}
-    assert space.pull(target).bytes_by_route == {"grpc": 12}
-    assert space._client.directory.peers[1].access.stream_port == 0
-    reader = lab.keep(spaces.connect(space.address, tls=tls if mutual else TLS(ca=tls.ca)))
-    assert torch.equal(reader.get_tensor("x").local_copy(), arange(3))
-    refused = [None, TLS(ca=other.ca)] + [
-        TLS(ca=tls.ca),
-        TLS(other.cert, other.key, tls.ca),
-    ] * mutual
-    for wrong in refused:
-        with pytest.raises(PeerUnavailableError, match="agree on TLS"):
-            spaces.connect(space.address, tls=wrong, timeout=0.3)
-
-
-def test_incomplete_tls_settings_are_refused(tmp_path):
-    with pytest.raises(ValueError, match="together"):
-        TLS(cert="a")
-    with pytest.raises(ValueError, match="Mutual TLS needs"):
-        TLS("a", "b", mutual=True)
-    with pytest.raises(ValueError, match="needs cert and key"):
-        Spaces(tls=TLS())
-    with pytest.raises(spaces.SpacesError, match="missing.pem"):
-        Spaces(tls=TLS(tmp_path / "missing.pem", tmp_path / "missing.pem"))

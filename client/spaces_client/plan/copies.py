@@ -162,6 +162,10 @@ class Copies:
         ids = records[ID, self.pieces].tolist()
         return list(zip(ids, map(regions.__getitem__, self.which.tolist())))
 
+    def listed(self) -> Iterator[tuple[CopyPattern, int]]:
+        """The pattern and the slot of each."""
+        return zip(map(self.patterns.__getitem__, self.which.tolist()), self.slots.tolist())
+
     def sorted(self, keys: Ints) -> Copies:
         return self[keys.argsort(kind="stable")] if len(self) > 1 else self
 
@@ -170,6 +174,11 @@ class Copies:
         if all(passed := list(map(test, self.patterns))):
             return self
         return self[np.array(passed)[self.which]] if any(passed) else NO_COPIES
+
+    def grouped(self, key: Callable[[CopyPattern], object]) -> Iterator[Copies]:
+        """Those with each value of a function of the patterns."""
+        for value in dict.fromkeys(map(key, self.patterns)):
+            yield self.where(lambda pattern: key(pattern) == value)  # noqa: B023
 
     def split(self, key: Callable[[CopyPattern], int]) -> Iterator[tuple[int, Copies]]:
         """The stretches in which a function of the patterns stays the same, with its value."""
@@ -184,7 +193,7 @@ class Copies:
         if parts > 1:
             share = (total := self.nbytes) // parts
             # The slack keeps a copy of an odd length from being halved once more.
-            copies = self._cut(share + share // 8)
+            copies = self.cut(share + share // 8)
             middles = (sizes := copies.sizes).cumsum() - sizes / 2
             ranges = stretches((middles * (parts / total)).astype(np.int64))
         for some in ranges:
@@ -210,7 +219,7 @@ class Copies:
             else:
                 yield from in_blocks(first, some)
 
-    def _cut(self, limit: int) -> Copies:
+    def cut(self, limit: int) -> Copies:
         """Copies of at most so many bytes."""
         if self.sizes.max() <= limit:
             return self

@@ -18,13 +18,13 @@ from spaces_client.plan.views import View
 from spaces_client.read import targets
 from spaces_client.read.copy_reports import CopyReports
 from spaces_client.read.driver import ReadDriver
-from spaces_client.read.meter import Meter
+from spaces_client.read.meter import RELAY, Meter
 from spaces_client.read.overlap import check_no_overlap
 from spaces_client.read.pins import Pins
 from spaces_client.read.plan_cache import PlanCache
 from spaces_client.read.rules import ANY, Goal, ReadRules, Wanted
 from spaces_client.read.schedule import REUSABLE, PlanOptions, ReadPlan, TransferTask
-from spaces_client.routes.base import ReadAttempt
+from spaces_client.routes.base import ReadAttempt, Tally
 from spaces_client.routes.router import Router
 from spaces_client.runtime.operation import Operation
 from spaces_client.runtime.profiling import profiled
@@ -44,6 +44,10 @@ class Outcome(NamedTuple):
 
 class Batch:
     """Views and the checked destinations that they go into."""
+
+    # Whether those are a pull's target, and what an earlier pull has left in them.
+    is_pull = False
+    holds: Outcome | None = None
 
     def __init__(self, views: Sequence[View], tensors: Sequence[torch.Tensor], new: bool) -> None:
         self.key = tuple(views), tuple(map(targets.layout_of, tensors, views))
@@ -137,10 +141,10 @@ class Engine:
     ) -> set[int]:
         """Move all the bytes once. Gives the versions that they came from."""
 
-        def progress(attempt: ReadAttempt, nbytes: int) -> None:
+        def progress(attempt: ReadAttempt, nbytes: int, filled: int) -> None:
             op.progressed()
             if meter is not None:
-                meter.moved(nbytes)
+                meter.moved(nbytes, filled)
             driver.guard.tend(attempt)
             # Last, as the caller's function may take long.
             if meter is not None:
@@ -153,11 +157,13 @@ class Engine:
                 check_no_overlap(plan.own_copies, plan.records, batch.tensors, addresses)
             plan.targets = listed, addresses
         attempt = ReadAttempt(batch.tensors, addresses, plan.records, op, progress, plan.revision)
-        attempt.old = driver.rules.has_chosen
+        attempt.old, attempt.is_pull = driver.rules.has_chosen, batch.is_pull
+        if batch.holds is not None and batch.holds.run_id == plan.run_id:
+            attempt.base = batch.holds.version
         attempt.versions.update(plan.frozen)
         fault_point("read.attempt", attempt)
         batch.touched, started = True, time.perf_counter()
-        run_task = partial(self._run_at_once if plan.at_once else self._run_task, attempt)
+        run_task = partial(self._run_at_once if plan.at_once else self._run_task, attempt, meter)
         here = plan.interruptible or threading.current_thread() is not threading.main_thread()
         run = partial(
             self._workers.map, run_task, plan.tasks, plan.threads, attempt.abort, here=here
@@ -174,11 +180,15 @@ class Engine:
                 meter.busy_seconds += time.perf_counter() - started
         return {version for version in found if version is not None}.union(plan.frozen)
 
-    def _run_at_once(self, attempt: ReadAttempt, task: TransferTask) -> int | None:
+    def _run_at_once(
+        self, attempt: ReadAttempt, meter: Meter | None, task: TransferTask
+    ) -> int | None:
         with parked():
-            return self._run_task(attempt, task)
+            return self._run_task(attempt, meter, task)
 
-    def _run_task(self, attempt: ReadAttempt, task: TransferTask) -> int | None:
+    def _run_task(
+        self, attempt: ReadAttempt, meter: Meter | None, task: TransferTask
+    ) -> int | None:
         route, peer = task.route, task.route.peer
         try:
             state = task.transfer(attempt)
@@ -190,7 +200,12 @@ class Engine:
             raise PeerFailedError(peer, cause, task.name) from None
         route.worked()
         self._directory.observe(peer, state)
-        self.count(route.name, peer.rank, task.nbytes)
+        tally = attempt.tallies.get(task.transfer) or Tally(task.nbytes)
+        for name, nbytes in (route.name, tally.from_owner), (RELAY, tally.from_relays):
+            if nbytes:
+                self.count(name, peer.rank, nbytes)
+        if meter is not None and tally.filled_by_relays:
+            meter.relayed(route.name, tally.filled_by_relays)
         unseen = not route.waits and peer.own is None and peer.access.keeps_snapshots
         if unseen and not task.name.startswith(INTERNAL_PREFIX):
             self.reports.add(peer, task.nbytes)

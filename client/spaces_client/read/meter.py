@@ -9,6 +9,9 @@ from collections.abc import Callable
 
 Progress = Callable[[int, int], object]
 
+# Counts as a route in reports.
+RELAY = "relay"
+
 # Longer than a read takes to pin its holders.
 _TELL_SECONDS = 0.125
 
@@ -25,6 +28,7 @@ class Meter:
         # Those of the batches that have not begun.
         self.bytes_ahead = 0
         self._done = self._total = 0
+        self._relayed: Counter[str] = Counter()
         self._is_open, self._tell_at = False, 0.0
 
     def start_over(self) -> None:
@@ -36,17 +40,24 @@ class Meter:
         self._total = self._done + nbytes + self.bytes_ahead
         self.attempts += not self._done or self._is_open
         self._is_open = True
+        self._relayed.clear()
         if not self._done:
             self._tell_at = time.monotonic() + _TELL_SECONDS
 
     def end(self, bytes_by_route: Counter[str]) -> None:
-        self.bytes_by_route += bytes_by_route
+        self.bytes_by_route += bytes_by_route - self._relayed
+        self.bytes_by_route += Counter({RELAY: self._relayed.total()})
         self._is_open = False
 
-    def moved(self, nbytes: int) -> None:
+    def moved(self, nbytes: int, filled: int) -> None:
         with self._lock:
             self.wire_bytes += nbytes
-            self._done += nbytes
+            self._done += filled
+
+    def relayed(self, route: str, nbytes: int) -> None:
+        """Of the attempt's bytes by a route, so many have come from relays."""
+        with self._lock:
+            self._relayed[route] += nbytes
 
     def tell(self) -> None:
         """Call `progress` now and then, and on one thread at a time."""

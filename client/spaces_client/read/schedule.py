@@ -199,7 +199,7 @@ def _by_route(
             if route is None:
                 plan.stranded[peer] = some.name(0), router.why_closed(peer)
             else:
-                yield from ((route, group) for group in route.by_wire_dtype(some))
+                yield from ((route, group) for group in route.groups(some))
 
 
 def _kind(pattern: CopyPattern) -> Hashable:

@@ -6,13 +6,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
-from functools import partial
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import torch
 
 from spaces_client.locate.peer import Peer
-from spaces_client.plan.copies import Copies, CopyPattern
+from spaces_client.plan.copies import Copies
 from spaces_client.runtime.operation import Operation
 from spaces_core.arrays import Ints
 from spaces_core.errors import RacedError
@@ -29,6 +29,16 @@ STEPS_KEPT = 16
 _MAX_REST_SECONDS = 600.0
 
 
+@dataclass
+class Tally:
+    """The bytes of a transfer that does not just take all of its own from their owner."""
+
+    from_owner: int = 0
+    from_relays: int = 0
+    # Of the destinations.
+    filled_by_relays: int = 0
+
+
 class ReadAttempt:
     """One attempt at a plan: the memory at both ends, and the signal to give up.
 
@@ -39,6 +49,10 @@ class ReadAttempt:
 
     # Whether its pieces may be those of old snapshots, as they are if it has chosen their version.
     old = False
+    # Whether the destinations are a pull's target, and so outlast the read.
+    is_pull = False
+    # The version that they are said to hold.
+    base: int | None = None
 
     def __init__(
         self,
@@ -46,7 +60,7 @@ class ReadAttempt:
         addresses: Ints,
         records: Ints,
         op: Operation,
-        progress: Callable[[ReadAttempt, int], None] = lambda *_: None,
+        progress: Callable[[ReadAttempt, int, int], None] = lambda *_: None,
         revision: int = 0,
     ) -> None:
         self.tensors, self.addresses, self.records = tensors, addresses, records
@@ -54,12 +68,17 @@ class ReadAttempt:
         self.pipeline = Pipeline(op.device_timeout, op.check)
         # Those that its holders have been seen at. It is spoiled once there are two.
         self.versions: set[int] = set()
+        self.tallies: dict[TransferFn, Tally] = {}
         self._aborted = False
         self.on_abort: list[Callable[[], object]] = []
 
-    def progress(self, nbytes: int) -> None:
-        """So many more bytes have arrived. It may raise, and so end the attempt."""
-        self._progress(self, nbytes)
+    def progress(self, nbytes: int, filled: int | None = None) -> None:
+        """So many more bytes have arrived. They have `filled` as many, unless they are a delta.
+
+        It may raise, and so end the attempt.
+        """
+        if nbytes or filled:
+            self._progress(self, nbytes, nbytes if filled is None else filled)
 
     def saw(self, version: int) -> None:
         """Live pieces are about to be read at this version."""
@@ -98,10 +117,6 @@ class Derived(Generic[Value]):
 TransferFn = Callable[[ReadAttempt], State]
 
 
-def _is_narrowed_to(dtype: str, pattern: CopyPattern) -> bool:
-    return pattern.narrowed == dtype
-
-
 class Route(ABC):
     """One way to one peer. Its counters are hints, so races on them do no harm."""
 
@@ -126,12 +141,9 @@ class Route(ABC):
         """How many tasks run at once in a read that takes so many bytes by this kind of route."""
         return 16
 
-    def by_wire_dtype(self, copies: Copies) -> Iterable[Copies]:
+    def groups(self, copies: Copies) -> Iterable[Copies]:
         """The copies as they will travel, in groups that no task may mix."""
-        if not (self.waits and self.peer.access.casts):
-            return [copies]
-        dtypes = dict.fromkeys(pattern.narrowed for pattern in copies.patterns)
-        return (copies.where(partial(_is_narrowed_to, dtype)).narrowed() for dtype in dtypes)
+        return [copies]
 
     def split(self, copies: Copies, parts: int, records: Ints) -> Iterable[Copies]:
         """About so many tasks. Copies that either side must stage come together, to share that."""

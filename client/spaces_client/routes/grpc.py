@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from functools import partial
 
 import grpc
 
 from spaces_client.locate.channel import translate
-from spaces_client.plan.copies import Copies
-from spaces_client.routes.base import Derived, ReadAttempt, Route, TransferFn
+from spaces_client.routes.base import ReadAttempt
+from spaces_client.routes.network import NetworkRoute
 from spaces_client.routes.replies import receive_replies
-from spaces_client.routes.scatter import Scatter, wire_dtype
+from spaces_client.routes.scatter import Receiver
 from spaces_client.runtime.operation import Operation
-from spaces_core.arrays import Ints
 from spaces_core.errors import PeerUnavailableError
 from spaces_core.interrupts import start_thread_soon
+from spaces_core.manifest import PieceRegion, ReadTerms
 from spaces_core.seqlock import State
 from spaces_core.system.network import VERSION_KEY, process_name
 from spaces_protos import spaces_pb2 as pb
-
-
-def _request(copies: Copies, old: bool, records: Ints) -> bytes:
-    message = pb.ReadRequest(old=old, dtype=wire_dtype(copies), reader=process_name())
-    for piece, (start, step, length) in copies.regions(records):
-        message.regions.add(piece=piece, start=start, step=step, length=length)
-    return message.SerializeToString()
 
 
 def _end_when_late(call: grpc.Call, op: Operation, ended: threading.Event) -> None:
@@ -36,7 +30,7 @@ def _end_when_late(call: grpc.Call, op: Operation, ended: threading.Event) -> No
     call.cancel()
 
 
-class GrpcRoute(Route):
+class GrpcRoute(NetworkRoute[bytes]):
     name = "grpc"
     # A Ctrl-C inside gRPC's Python can stop the channel for good.
     interruptible = False
@@ -46,36 +40,35 @@ class GrpcRoute(Route):
         # Each stream buffers a window of its own.
         return 3
 
-    def task_count(self, nbytes: int) -> int:
+    def connection_count(self, nbytes: int) -> int:
         return 1
 
-    def prepare(self, copies: Copies) -> TransferFn:
-        requests = [Derived(partial(_request, copies, old)) for old in (False, True)]
-        scatter, live = Scatter(copies), copies.has_live
+    def encode(self, regions: Sequence[PieceRegion], terms: ReadTerms) -> bytes:
+        message = pb.ReadRequest(**terms._asdict(), reader=process_name())
+        for piece, (start, step, length) in regions:
+            message.regions.add(piece=piece, start=start, step=step, length=length)
+        return message.SerializeToString()
 
-        def transfer(attempt: ReadAttempt) -> State:
-            op, request = attempt.op, requests[attempt.old].of(attempt.records)
-            call = self.peer.channel.read(request, None if op.sliding else op.remaining())
-            attempt.on_abort.append(call.cancel)
-            ended = threading.Event()
-            try:
-                if op.sliding:
-                    watch = partial(_end_when_late, call, op, ended)
-                    start_thread_soon(watch, "spaces-call", lambda _: None)
-                with attempt.op.interrupted_by(call.cancel):
-                    for key, value in (call.initial_metadata() or ()) if live else ():
-                        if key == VERSION_KEY:
-                            attempt.saw(int(value))
-                    return receive_replies(call, scatter, attempt)
-            except grpc.RpcError as error:
-                attempt.check()
-                if not op.remaining():
-                    raise PeerUnavailableError("it did not answer in time") from None
-                # The call is its own exception, so its traceback would keep this frame alive.
-                raise translate(error.with_traceback(None)) from None
-            finally:
-                ended.set()
-                attempt.on_abort.remove(call.cancel)
-                call.cancel()
-
-        return transfer
+    def exchange(self, request: bytes, receiver: Receiver, attempt: ReadAttempt) -> State:
+        op, ended = attempt.op, threading.Event()
+        call = self.peer.channel.read(request, None if op.sliding else op.remaining())
+        attempt.on_abort.append(call.cancel)
+        try:
+            if op.sliding:
+                watch = partial(_end_when_late, call, op, ended)
+                start_thread_soon(watch, "spaces-call", lambda _: None)
+            with op.interrupted_by(call.cancel):
+                for key, value in (call.initial_metadata() or ()) if receiver.live else ():
+                    if key == VERSION_KEY:
+                        attempt.saw(int(value))
+                return receive_replies(call, receiver, attempt)
+        except grpc.RpcError as error:
+            attempt.check()
+            if not op.remaining():
+                raise PeerUnavailableError("it did not answer in time") from None
+            # The call is its own exception, so its traceback would keep this frame alive.
+            raise translate(error.with_traceback(None)) from None
+        finally:
+            ended.set()
+            attempt.on_abort.remove(call.cancel)
+            call.cancel()

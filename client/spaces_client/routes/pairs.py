@@ -9,11 +9,15 @@ from spaces_core.system.copying import Pair
 from spaces_core.system.tensors import torch_dtype
 
 
+def target_of(pattern: CopyPattern, destination: torch.Tensor) -> torch.Tensor:
+    offset, shape, strides, size = pattern.target
+    start = destination.storage_offset() + offset // size
+    return destination.detach().as_strided(shape, [step // size for step in strides], start)
+
+
 def pair_of(pattern: CopyPattern, destination: torch.Tensor, bits: torch.Tensor) -> Pair:
     """`bits` are the source's elements as integers."""
-    offset, shape, strides, size = pattern.target
-    start, geometry = destination.storage_offset() + offset // size, pattern.geometry
-    target = destination.detach().as_strided(shape, [step // size for step in strides], start)
+    target, geometry = target_of(pattern, destination), pattern.geometry
     if pattern.exact:
         return target.view(bits.dtype), bits
     values = bits.view(torch_dtype(geometry.dtype))

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 from spaces_client.routes.base import ReadAttempt
-from spaces_client.routes.scatter import Scatter
+from spaces_client.routes.scatter import Receiver
 from spaces_core.errors import ProtocolError
 from spaces_core.seqlock import State
 from spaces_core.system import libc
@@ -18,8 +18,10 @@ from spaces_protos.codec import decode_state
 class _Replies:
     """Turns a sequence of replies back into one run of bytes."""
 
-    def __init__(self, replies: Iterator[bytes], attempt: ReadAttempt) -> None:
-        self._replies, self._attempt = replies, attempt
+    def __init__(
+        self, replies: Iterator[bytes], moved: Callable[[int], object], attempt: ReadAttempt
+    ) -> None:
+        self._replies, self._moved, self._attempt = replies, moved, attempt
         self._reply = b""
         self._address = self._left = 0
 
@@ -49,12 +51,12 @@ class _Replies:
             raise ProtocolError("A rank sent less data than was asked for.")
         self._reply = reply
         self._address, self._left = libc.address_of(reply) + start, len(reply) - start
-        self._attempt.progress(self._left)
+        self._moved(self._left)
 
 
-def receive_replies(replies: Iterator[bytes], scatter: Scatter, attempt: ReadAttempt) -> State:
-    source = _Replies(replies, attempt)
-    scatter.receive(source.fill, attempt)
+def receive_replies(replies: Iterator[bytes], receiver: Receiver, attempt: ReadAttempt) -> State:
+    source = _Replies(replies, receiver.moved, attempt)
+    receiver.receive(source.fill)
     return source.finish()
 
 

@@ -15,6 +15,7 @@ from spaces_client.routes.direct import DirectRoute
 from spaces_client.routes.grpc import GrpcRoute
 from spaces_client.routes.local import OwnRoute
 from spaces_client.routes.mapped import MappedRoute
+from spaces_client.routes.offers import Offers
 from spaces_client.routes.one_sided import OneSidedRoute
 from spaces_client.routes.stream import StreamRoute
 from spaces_core.manifest import Geometry
@@ -30,8 +31,10 @@ _CARRIES = {
 class Router:
     """Probes a peer's routes when they are first needed. The lock guards the table of them."""
 
-    def __init__(self, directory: Directory, allowed: Collection[str]) -> None:
-        self._directory, self._allowed = directory, allowed
+    def __init__(
+        self, directory: Directory, allowed: Collection[str], offers: Offers | None
+    ) -> None:
+        self._directory, self._allowed, self._offers = directory, allowed, offers
         self._lock = threading.Lock()
         self._routes: dict[Peer, list[Route]] = {}
 
@@ -82,8 +85,8 @@ class Router:
             "local": lambda _: None,
             "mapped": partial(MappedRoute, directory=self._directory, direct=direct),
             "direct": lambda _: direct,
-            "stream": StreamRoute,
-            "grpc": GrpcRoute,
+            "stream": partial(StreamRoute, directory=self._directory, offers=self._offers),
+            "grpc": partial(GrpcRoute, directory=self._directory, offers=self._offers),
         }
         return list(filter(None, (make[name](peer) for name in ROUTES if name in self._allowed)))
 

@@ -4,12 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 from spaces_client.plan.copies import Copies
 from spaces_client.routes.base import STEP_BYTES, STEPS_KEPT, Derived, ReadAttempt
 from spaces_client.routes.staged import UnpackBatch, staged_bytes
 from spaces_core.system.iovec import MAX_VECTORS, MIN_RUN, Program, Ranges, Vectors
 from spaces_core.system.staging import STAGING_BYTES
+
+# Writes the next bytes into the vectors that it is given.
+Fill = Callable[[Vectors], None]
+
+
+class Receiver(NamedTuple):
+    """Takes the bytes of one answer."""
+
+    receive: Callable[[Fill], None]
+    # Told of the bytes as they come, and of 0 while none do.
+    moved: Callable[[int], object]
+    # Whether they are those of live pieces.
+    live: bool
 
 
 def wire_dtype(copies: Copies) -> str:
@@ -39,8 +53,7 @@ class Scatter:
     def __init__(self, copies: Copies) -> None:
         self._steps = Program(partial(_steps, copies), STEPS_KEPT)
 
-    def receive(self, fill: Callable[[Vectors], None], attempt: ReadAttempt) -> None:
-        """`fill` writes the next bytes into the vectors that it is given."""
+    def receive(self, attempt: ReadAttempt, fill: Fill) -> None:
         for step in self._steps:
             if isinstance(step, Derived):
                 fill(step.of(attempt.addresses))

@@ -42,6 +42,15 @@ class Vectors:
     def one(start: int, size: int) -> Vectors:
         return Vectors(np.array(((start, size),), np.int64), size)
 
+    def before(self, most: int) -> Vectors:
+        """The first bytes, up to so many."""
+        if self.nbytes <= most:
+            return self
+        ends = np.cumsum(self.array[:, 1])
+        head = self.array[: int(np.searchsorted(ends, most)) + 1].copy()
+        head[-1, 1] -= ends[len(head) - 1] - most
+        return Vectors(head, most)
+
     def after(self, done: int) -> Vectors:
         """What is left once a call has moved `done` bytes, which may end inside a vector."""
         ends = np.cumsum(self.array[:, 1])

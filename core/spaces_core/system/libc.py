@@ -125,6 +125,16 @@ def can_read_self() -> bool:
         return False
 
 
+def gather(address: int, vectors: Vectors) -> None:
+    """Copy this process's own bytes to one place, by the kernel if it allows that."""
+    if can_read_self():
+        read_process(os.getpid(), Vectors.one(address, vectors.nbytes), vectors)
+        return
+    for start, size in vectors.array.tolist():
+        copy_memory(address, start, size)
+        address += size
+
+
 def allow_any_reader() -> None:
     """Let this user's other processes read this one's memory where Yama would refuse."""
     if hasattr(_libc, "prctl"):
@@ -194,7 +204,7 @@ def address_of(buffer: bytes | bytearray | mmap.mmap) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
-def vectors_of(buffer: bytearray) -> Vectors:
+def vectors_of(buffer: bytes | bytearray) -> Vectors:
     return Vectors.one(address_of(buffer), len(buffer))
 
 

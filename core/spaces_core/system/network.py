@@ -24,9 +24,9 @@ _grpc_process: int | None = None
 
 @dataclass(frozen=True)
 class TLS:
-    """Paths of PEM files. With TLS set, all network traffic goes through gRPC.
+    """Paths of PEM files. With TLS set, all network traffic is encrypted.
 
-    A rank needs `cert` and `key`. `ca` verifies the other side, and defaults to gRPC's roots.
+    A rank or a relay needs `cert` and `key`. `ca` verifies the other side, or else public roots.
     With `mutual`, a rank only talks to clients that show a certificate signed by `ca`.
     """
 
@@ -85,6 +85,12 @@ def split_address(address: str) -> tuple[str, int]:
     if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
         raise SettingError(f"{address!r} is not an address. Write it as host:port or [::1]:port.")
     return host.strip("[]"), int(port)
+
+
+def is_loopback(address: str) -> bool:
+    """Whether a host:port means another machine to each host."""
+    host = address.rpartition(":")[0]
+    return host in ("localhost", "[::1]") or host.startswith("127.")
 
 
 def _namespace(kind: str) -> str:

@@ -1,16 +1,16 @@
-"""Who may talk to a rank. Both ports ask the same authenticator."""
+"""Who may talk to a rank or a relay. All of its ports ask the same authenticator."""
 
 import hmac
+from collections.abc import Callable
 
 from spaces_core.errors import AuthenticationError, WrongPeerError
 from spaces_core.limits import check_protocol
 
 
 class Authenticator:
-    def __init__(self, rank: int, incarnation: int, token: str) -> None:
-        self._rank = rank
-        self._incarnation = str(incarnation)
-        self._token = token.encode()
+    def __init__(self, who: str, incarnation: int, token: Callable[[], str]) -> None:
+        """`who` starts its messages. A relay's token changes if the job comes back with another."""
+        self.who, self._incarnation, self._token = who, str(incarnation), token
 
     def admit(self, token: object, protocol: object = None, incarnation: object = None) -> None:
         """Raise unless the caller has the token, and means this process if it names one."""
@@ -19,8 +19,8 @@ class Authenticator:
         if incarnation is not None and str(incarnation) != self._incarnation:
             raise WrongPeerError("another space has taken its address")
         offered = token.encode(errors="replace") if isinstance(token, str) else b""
-        if not hmac.compare_digest(offered, self._token):
+        if not hmac.compare_digest(offered, self._token().encode()):
             raise AuthenticationError(
-                f"Rank {self._rank} refused the request: the token is missing or wrong. Pass the "
+                f"{self.who} refused the request: the token is missing or wrong. Pass the "
                 "space's `space.token` as token=, or set SPACES_TOKEN."
             )

@@ -110,6 +110,7 @@ def _handlers(service: SpaceService) -> grpc.GenericRpcHandler:
             "Unpin": _unary(service.unpin, pb.UnpinRequest),
             "WatchPin": _unary(service.watch_pin, pb.UnpinRequest),
             "GetMetrics": _unary(service.get_metrics, pb.MetricsRequest),
+            "FindRelay": _unary(service.find_relay, pb.RelayRequest),
             "Leave": _unary(service.leave, pb.LeaveRequest),
         },
     )

@@ -8,18 +8,21 @@ from concurrent.futures import Future
 from contextlib import suppress
 
 from spaces_core import limits
-from spaces_core.errors import PeerUnavailableError
+from spaces_core.errors import LimitError, PeerUnavailableError
 from spaces_core.faults import fault_point
 from spaces_core.manifest import PinTerms, ReadTerms, Region, Roster, RouteInfo
-from spaces_core.seqlock import State
+from spaces_core.seqlock import State, sequence_of
+from spaces_core.system.network import split_address
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos.codec import (
+    decode_relay,
     decode_state,
     encode_manifest,
     encode_pieces,
     encode_roster,
     encode_state,
 )
+from spaces_server.store.relays import RelayChains
 from spaces_server.store.store import RankStore
 from spaces_server.store.usage import reader_name
 
@@ -41,6 +44,7 @@ class SpaceService:
         self.joined: tuple[Roster, LocalitySource] | None = None
         # Each locality query that runs has a thread.
         self._queries = asyncio.Semaphore(_MAX_QUERIES)
+        self._relays = RelayChains()
         self.closing = False
         self.leavers: set[int] = set()
         store.subscribe(self.wake)
@@ -123,7 +127,8 @@ class SpaceService:
             (r.piece, Region(tuple(r.start), tuple(r.step), tuple(r.length)))
             for r in request.regions
         ]
-        checked = self._store.check_request(regions, ReadTerms(request.old, request.dtype))
+        base = request.base if request.HasField("base") else None
+        checked = self._store.check_request(regions, ReadTerms(request.old, request.dtype, base))
         reader = reader_name(request.reader)
         with checked.holding(lambda: asyncio.run_coroutine_threadsafe(end(), self._loop)) as renew:
             yield (before := checked.check()).version
@@ -172,6 +177,19 @@ class SpaceService:
             pinned_by=store.versions.pinned_by(),
             snapshotting=usage.snapshotting,
         )
+
+    async def find_relay(self, request: pb.RelayRequest, seconds: float | None) -> pb.RelayReply:
+        if max(len(request.key), request.reader.ByteSize()) > limits.MAX_NAME_BYTES:
+            raise LimitError(f"A relay's key or address has over {limits.MAX_NAME_BYTES} bytes.")
+        split_address(request.reader.address)
+        checked = self._store.check_request((), ReadTerms(request.old), request.pieces)
+        # An offer that was begun at one version must not join the chain of another.
+        began = State(sequence_of(request.version, writing=False))
+        state = checked.check(began if checked.live and request.HasField("version") else None)
+        key = request.key, checked.live and state.version
+        source = self._relays.source_for(key, decode_relay(request.reader), request.failed)
+        found = None if source is None else pb.Relay(**source._asdict())
+        return pb.RelayReply(state=encode_state(state), source=found)
 
     async def leave(self, request: pb.LeaveRequest, seconds: float | None) -> pb.LeaveReply:
         roster, _ = await self._membership()

@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import socket
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+
+import torch
 
 from spaces_core.errors import LimitError, ProtocolError, SpacesError
 from spaces_core.seqlock import State
-from spaces_core.system import libc
+from spaces_core.system import libc, sockets
 from spaces_core.system.iovec import Vectors
 from spaces_protos import stream_frames
-
-# A reader that takes or sends nothing for this long in mid-request is dropped.
-_STALLED_SECONDS = 30.0
 
 
 class Connection:
     """Used by one thread."""
 
-    def __init__(self, sock: socket.socket) -> None:
-        self._sock = sock
+    def __init__(self, sock: sockets.Socket) -> None:
+        self.sock = sock
         self.reader = ""
         self._inbox = bytearray()
         self._status = bytearray(stream_frames.STATUS.size)
@@ -42,13 +39,10 @@ class Connection:
 
     def _fill(self, nbytes: int, deadline: float | None) -> float | None:
         while len(self._inbox) < nbytes:
-            with suppress(BlockingIOError):
-                data = self._sock.recv(min(max(nbytes - len(self._inbox), 1 << 16), 1 << 20))
-                if not data:
-                    raise ConnectionResetError
-                self._inbox += data
+            wanted = min(max(nbytes - len(self._inbox), 1 << 16), 1 << 20)
+            self._inbox += self.sock.receive_any(wanted)
             if deadline is None and self._inbox:
-                deadline = time.monotonic() + _STALLED_SECONDS
+                deadline = time.monotonic() + sockets.STALLED_SECONDS
             if deadline is not None and len(self._inbox) < nbytes and time.monotonic() > deadline:
                 raise TimeoutError
         return deadline
@@ -59,24 +53,31 @@ class Connection:
 
     def refuse(self, error: SpacesError) -> None:
         status = stream_frames.refused(error)
-        self._send(Vectors.one(libc.address_of(status), len(status)))
+        self._send(libc.vectors_of(status))
 
-    def send_data(self, vectors: Vectors, sent: Callable[[int], object]) -> None:
-        self._send(vectors, True, sent)
-
-    def cut(self) -> None:
-        """End a send from another thread."""
-        with suppress(OSError):
-            self._sock.shutdown(socket.SHUT_RDWR)
+    def send_data(
+        self, steps: Iterable[Vectors | torch.Tensor | bytes], sent: Callable[[int], object] = int
+    ) -> None:
+        try:
+            for step in steps:
+                if isinstance(step, torch.Tensor):
+                    self._send(Vectors.one(step.data_ptr(), step.nbytes), True, sent)
+                else:
+                    self._send(
+                        libc.vectors_of(step) if isinstance(step, bytes) else step, True, sent
+                    )
+        except SpacesError as error:
+            # A status in mid-data would be taken for data. The reader learns the cause on retry.
+            raise ConnectionAbortedError(str(error)) from None
 
     def _send(
         self, vectors: Vectors, more: bool = False, sent: Callable[[int], object] = int
     ) -> None:
         progress = time.monotonic()
-        while (done := libc.send_some(self._sock.fileno(), vectors, more)) < vectors.nbytes:
+        while (done := self.sock.send_all(vectors, more)) < vectors.nbytes:
             if done:
                 sent(done)
                 vectors, progress = vectors.after(done), time.monotonic()
-            elif time.monotonic() - progress > _STALLED_SECONDS:
+            elif time.monotonic() - progress > sockets.STALLED_SECONDS:
                 raise TimeoutError
         sent(done)

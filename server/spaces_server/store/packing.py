@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
+from itertools import groupby
 from typing import TypeVar
 
 import torch
@@ -15,7 +16,7 @@ from spaces_core.strided import Strided
 from spaces_core.system import libc
 from spaces_core.system.copy_threads import Job, Pipeline, Work
 from spaces_core.system.copying import Copier
-from spaces_core.system.iovec import MAX_VECTORS, VectorList, Vectors
+from spaces_core.system.iovec import MAX_VECTORS, MIN_RUN, VectorList, Vectors, vectored_blocks
 from spaces_core.system.staging import STAGING_BYTES, spans_of, stageable_blocks, staging_buffer
 from spaces_core.system.tensors import strided_view, torch_dtype
 from spaces_server.store.pieces import StoredPiece
@@ -27,6 +28,7 @@ Guard = Callable[[Iterable[StoredPiece], Work], None]
 
 # So many batches are on their way from a device while an earlier one is being sent.
 _AHEAD = 2
+_SEND_BYTES = 1 << 30
 
 
 def view_of(stored: StoredPiece, block: Strided) -> torch.Tensor:
@@ -97,6 +99,33 @@ def pack_batches(
             nbytes, kind = nbytes + block.nbytes, its_kind
     if blocks:
         yield PackBatch(blocks, dtype)
+
+
+def send_steps(
+    parts: Iterable[PieceBytes], dtype: str = "", *, vectored: bool
+) -> Iterator[Vectors | PackBatch]:
+    """The parts for a socket. If it takes `vectored` memory, long runs go as they lie."""
+    if dtype or not vectored:
+        yield from pack_batches(parts, dtype=dtype)
+        return
+    long_runs = cache(lambda source: source.runs().reach(MIN_RUN))
+    for as_it_lies, some in groupby(parts, lambda part: part[0].is_cpu and long_runs(part[1])):
+        yield from (_vectored if as_it_lies else pack_batches)(some)
+
+
+def _vectored(parts: Iterable[PieceBytes]) -> Iterator[Vectors]:
+    pending, runs_of = VectorList(), cache(Strided.runs)
+    for stored, source in parts:
+        if pending.has_room(runs := runs_of(source), _SEND_BYTES):
+            pending.add(runs, stored.address)
+            continue
+        for box in vectored_blocks(source, _SEND_BYTES):
+            runs = source.block(box).runs()
+            if not pending.has_room(runs, _SEND_BYTES):
+                yield pending.build()
+                pending = VectorList()
+            pending.add(runs, stored.address)
+    yield pending.build()
 
 
 def packed_ahead(

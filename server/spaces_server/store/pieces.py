@@ -12,6 +12,7 @@ import torch
 from spaces_core.boxes import Box
 from spaces_core.manifest import FIELDS, Geometry, TensorInfo
 from spaces_core.system.exports import export_of
+from spaces_server.store.changes import Changes, Frozen
 from spaces_server.store.storage_probe import guard_word
 
 _pack_record = struct.Struct(f"={FIELDS}q").pack
@@ -30,12 +31,15 @@ class StoredPiece:
     """Keeps a piece's storage alive. It does not change once it is in a table."""
 
     __slots__ = (
-        *("_guard", "address", "entry", "entry_since", "export", "frozen_version"),
+        *("_guard", "address", "changes", "entry", "entry_since", "export", "frozen_version"),
         *("geometry", "id", "is_cpu", "name", "record", "since"),
         *("storage", "storage_address", "storage_bytes"),
     )
 
-    def __init__(self, shard: Shard, frozen_version: int | None, exporting: bool) -> None:
+    def __init__(
+        self, shard: Shard, frozen_version: int | None, exporting: bool, delta: bool = False
+    ) -> None:
+        """With `delta`, it is contiguous host memory of a snapshot."""
         (self.name, shape, dtype), box, tensor = shard
         self.frozen_version, self.is_cpu = frozen_version, tensor.is_cpu
         self.storage = storage = tensor.untyped_storage()
@@ -46,7 +50,10 @@ class StoredPiece:
         self._guard = guard_word(storage) if self.address else 0
         flags = tensor.is_conj(), tensor.is_neg(), frozen_version is not None
         routes = self.is_cpu and self._guard != 0, export.kind if export else ""
-        self.geometry = _shared_geometry(shape, dtype, box, tensor.stride(), *flags, *routes)
+        self.geometry = _shared_geometry(shape, dtype, box, tensor.stride(), *flags, *routes, delta)
+        self.changes: Changes | None = None
+        if delta:
+            self.changes = Changes(Frozen(storage, self.address, box.volume, tensor.itemsize))
 
     def enter(self, piece_id: int, manifest_version: int, old: StoredPiece | None) -> None:
         """Give it its numbers. It takes over the entry of an `old` piece of the same geometry."""

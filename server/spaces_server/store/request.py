@@ -25,6 +25,7 @@ from spaces_core.seqlock import State, undisturbed
 from spaces_core.strided import Strided
 from spaces_core.system import libc
 from spaces_core.system.copy_threads import Pipeline, finish_queued
+from spaces_protos.deltas import NO_DELTA
 from spaces_server.store.old_snapshots import Hold
 from spaces_server.store.packing import (
     Other,
@@ -70,7 +71,9 @@ class CheckedRequest:
         table: Table,
         versions: Versions,
         seqlock: Seqlock,
+        others: Iterable[int] = (),
     ) -> None:
+        """`others` are the ids of further pieces, of which nothing is read."""
         if len(regions) > limits.MAX_REGIONS:
             raise LimitError(
                 f"A request to rank {rank} names {len(regions)} regions, and the limit is "
@@ -78,8 +81,8 @@ class CheckedRequest:
             )
         self._rank, self._table, self._versions, self._seqlock = rank, table, versions, seqlock
         self._free_count = seqlock.free_count
-        self._ids = [piece_id for piece_id, _ in regions]
-        self._old, self.dtype = terms
+        self._ids = [*(piece_id for piece_id, _ in regions), *others]
+        self._old, self.dtype, self.base = terms
         found = table.find_all(self._ids, old=self._old)
         self.parts: list[PieceBytes] = []
         located: dict[tuple[Geometry, Region], Strided] = {}
@@ -90,7 +93,7 @@ class CheckedRequest:
         self._storages = list(
             {(id(p.storage), p.storage_address, p.storage_bytes): p for p in found}.values()
         )
-        self._live = any(stored.frozen_version is None for stored in found)
+        self.live = any(stored.frozen_version is None for stored in found)
         frozen = list(filter(_is_snapshot, found))
         self._snapshot = frozen and (
             frozen[0].frozen_version or 0,
@@ -127,10 +130,10 @@ class CheckedRequest:
         """Call it before the bytes, and after them with what it gave the first time."""
         moved = next((stored for stored in self._storages if not stored.in_place()), None)
         state = self._seqlock.state()
-        if self._live and not undisturbed(before or state, state):
+        if self.live and not undisturbed(before or state, state):
             raise RacedError(f"Rank {self._rank} was inside update() during the read.")
         # A frozen piece that is withdrawn on the way stays valid: this request holds its memory.
-        if state.free_count != self._free_count and (self._live or before is None):
+        if state.free_count != self._free_count and (self.live or before is None):
             self._table.find_all(self._ids, old=self._old)
             self._free_count = state.free_count
         if moved is not None:
@@ -155,20 +158,32 @@ class CheckedRequest:
         except DeviceError as error:
             raise PeerUnavailableError(str(error)) from None
 
+    def deltas(self) -> Iterator[bytes]:
+        """Those of the regions, in their order. Small ones come together."""
+        pending, covered = [], 0
+        for stored, source in self.parts:
+            if stored.changes is None or self.base is None or self.dtype:
+                pending.append(NO_DELTA)
+            else:
+                pending.append(stored.changes.delta(source, self.base))
+            if (covered := covered + source.nbytes) >= _REPLY_BYTES:
+                yield b"".join(pending)
+                pending, covered = [], 0
+        if pending:
+            yield b"".join(pending)
+
     def replies(self, before: State) -> Iterator[tuple[bytes, int] | State]:
         """gRPC replies, each with its count of bytes, then the state that vouches for them."""
         batches = pack_batches(self.parts, _REPLY_BYTES, self.dtype)
         try:
             # The kernel writes straight into a reply.
             steps = (_by_kernel(b) if b.by_kernel and not self.dtype else b for b in batches)
+            if self.base is not None:
+                steps = (_reply_of(libc.address_of(data), len(data)) for data in self.deltas())
             for step in self.packed(steps):
-                if self._live and not undisturbed(before, self._seqlock.state()):
+                if self.live and not undisturbed(before, self._seqlock.state()):
                     self.check(before)
-                if not isinstance(step, tuple):
-                    reply, address = data_reply(step.nbytes)
-                    libc.copy_memory(address, step.data_ptr(), step.nbytes)
-                    step = reply, step.nbytes
-                yield step
+                yield step if isinstance(step, tuple) else _reply_of(step.data_ptr(), step.nbytes)
         except OSError:
             # The copy met unmapped memory, and the check raises the error that says why.
             self.check(before)
@@ -183,10 +198,16 @@ class CheckedRequest:
             copy()
             finish_queued()
 
-        if self._live:
+        if self.live:
             self._versions.exclusively(checked)
         else:
             checked()
+
+
+def _reply_of(source: int, nbytes: int) -> tuple[bytes, int]:
+    reply, address = data_reply(nbytes)
+    libc.copy_memory(address, source, nbytes)
+    return reply, nbytes
 
 
 def _by_kernel(batch: PackBatch) -> tuple[bytes, int]:

@@ -87,6 +87,7 @@ class RankStore:
         self.seqlock.wipe()
         self.versions.close()
         self.table.withdraw()
+        self.table.comparer.close()
 
     # The rest is the client's OwnRank protocol.
 
@@ -100,9 +101,10 @@ class RankStore:
         return self.table.old_records(version, RouteInfo())
 
     def check_request(
-        self, regions: Sequence[PieceRegion], terms: ReadTerms = _PLAIN
+        self, regions: Sequence[PieceRegion], terms: ReadTerms = _PLAIN, others: Sequence[int] = ()
     ) -> CheckedRequest:
-        return CheckedRequest(regions, terms, self.rank, self.table, self.versions, self.seqlock)
+        table, versions = self.table, self.versions
+        return CheckedRequest(regions, terms, self.rank, table, versions, self.seqlock, others)
 
     def pin(self, terms: PinTerms) -> int:
         check_lease(terms.seconds, self.rank)

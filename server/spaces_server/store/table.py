@@ -18,6 +18,7 @@ from spaces_core.interrupts import completely
 from spaces_core.limits import INTERNAL_PREFIX, MAX_LEASES
 from spaces_core.manifest import FIELDS, Geometry, Manifest, Numbering, RouteInfo
 from spaces_server.store.box_index import BoxIndex
+from spaces_server.store.changes import Changes, Comparer, Comparison
 from spaces_server.store.old_snapshots import Hold, OldCopy, retired, trimmed
 from spaces_server.store.pieces import Shard, StoredPiece
 from spaces_server.store.seqlock import Seqlock
@@ -38,6 +39,26 @@ def _records(pieces: list[StoredPiece]) -> Ints:
     )
 
 
+def _follow_changes(
+    gone: Mapping[Place, StoredPiece], added: Mapping[Place, StoredPiece]
+) -> list[Comparison]:
+    """Have new pieces carry on the changes of the old ones. Gives what is to be compared."""
+    # Tied weights share theirs.
+    followed: dict[tuple[int, int, int], Changes] = {}
+    for place, new in added.items():
+        old = gone.get(place)
+        if old is None or old.changes is None or new.changes is None or old.info != new.info:
+            continue
+        memory = new.changes.memory
+        if old.frozen_version == new.frozen_version:
+            new.changes = Changes(memory, old.changes.comparisons)
+        elif memory.numel:
+            if (key := (old.address, new.address, memory.numel)) not in followed:
+                followed[key] = old.changes.followed_by(memory, old.frozen_version or 0)
+            new.changes = followed[key]
+    return [changes.comparisons[0] for changes in followed.values()]
+
+
 class Table:
     """The lock guards all fields, and the free count and manifest version words."""
 
@@ -55,7 +76,7 @@ class Table:
         self._forgotten = 0
         self.old_copies: list[OldCopy] = []
         self._holds: dict[Hashable, Hold] = {}
-        self.numbering = Numbering()
+        self.numbering, self.comparer = Numbering(), Comparer()
         # Whether the mapped route is open. It is set before anything is published.
         self.exporting = False
 
@@ -65,15 +86,17 @@ class Table:
         drop: Iterable[Place] = (),
         frozen_version: int | None = None,
         keep: int = 0,
+        delta: bool = False,
     ) -> None:
         """Withdraw the boxes in `drop` and add `shards`: all of it in one step, or none.
 
-        A snapshot gives `keep`: how many versions of its names stay readable.
+        A snapshot gives `keep`: how many versions of its names stay readable. With `delta`, its
+        pieces are compared with those that they replace.
         """
         added: dict[Place, StoredPiece] = {}
         names = set()
         for shard in shards:
-            piece = StoredPiece(shard, frozen_version, self.exporting)
+            piece = StoredPiece(shard, frozen_version, self.exporting, delta)
             if added.setdefault((piece.name, shard.box), piece) is not piece and shard.box.volume:
                 raise self._overlap(piece, shard.box)
             names.add(piece.name)
@@ -91,7 +114,10 @@ class Table:
                 old = trimmed(old, self._holds, time.monotonic())
             elif old and frozen_version is None:
                 old = [copy for copy in old if copy.names.isdisjoint(names)]
+            comparisons = _follow_changes(gone, added) if delta else []
             self._commit(gone, added, self.numbering, old)
+        if comparisons:
+            self.comparer.add(min(names), comparisons)
         self._seqlock.announce()
 
     def withdraw(self, names: Iterable[str] | None = None) -> None:

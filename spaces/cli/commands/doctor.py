@@ -25,8 +25,9 @@ _FIXES = {
     "another host": "None is needed: between hosts, stream is the fastest route.",
     "PID namespace": "Share the PID and network namespaces of the rank's container, as its user.",
     "Yama": "Run as the rank's user, and start the rank with SPACES_ALLOW_PTRACE=1.",
+    "with TLS": "Allow it in the rank's routes=, and run a release there that encrypts it.",
+    "certificate": "Give the rank a certificate that lists its address, and the reader its CA.",
     "does not offer": "Allow it in the rank's routes= or SPACES_ROUTES.",
-    "TLS is set": "None: with TLS, all network traffic takes grpc.",
     "no process_vm_readv": "Use Linux, with a seccomp profile that allows process_vm_readv.",
     "SPACES_CUDA_IPC": "To copy from GPU to GPU, set SPACES_CUDA_IPC=1 on both sides.",
     "cannot export": 'Publish `snapshot(model, device="cuda")`, whose memory can be exported.',
@@ -97,7 +98,7 @@ def _examine(client: Client, peer: Peer, live: bool) -> dict[str, Finding]:
     found = dict.fromkeys(_ROUTES, Finding(False, "SPACES_ROUTES leaves it out", "Add it there."))
     for route in client.router.routes(peer):
         is_open, reason = _try(client, route)
-        port = f"its stream port, {peer.access.stream_port}"
+        port = f"its stream port, {peer.access.stream_port or peer.access.tls_stream_port}"
         otherwise = _NETWORK_FIX.format(port if route.name == "stream" else peer.channel.address)
         fixes = (fix for phrase, fix in _FIXES.items() if phrase in (reason or ""))
         fix = next(fixes, _MAPPED_FIX if route.name == "mapped" else otherwise)

@@ -1,0 +1,160 @@
+"""TCP sockets, plain or with TLS, that send and receive I/O vectors.
+
+Each return from a call has to win the GIL from the training thread. So a call blocks in the kernel
+or in OpenSSL for as long as it can, where Python's own timeouts would poll.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+import ssl
+import struct
+import time
+from contextlib import suppress
+from functools import lru_cache
+
+from spaces_core.system import libc, network
+from spaces_core.system.buffers import BufferPool
+from spaces_core.system.iovec import Vectors
+
+# A peer that takes or sends nothing for this long in mid-request is dropped.
+STALLED_SECONDS = 30.0
+_WRITE_BYTES = 4 << 20
+
+_plaintext = BufferPool(4 * _WRITE_BYTES, _WRITE_BYTES)
+
+
+class Socket:
+    """A call gives up after a `tick` of seconds, and says how many bytes it has moved."""
+
+    # Whether it can be given memory that may be freed meanwhile.
+    survives_frees = True
+
+    def __init__(self, sock: socket.socket, tick: float) -> None:
+        self._sock, self._tick = sock, tick
+
+    def start(self, seconds: float) -> None:
+        """Call it first. It may wait so long for the peer."""
+        self._sock.settimeout(None)
+        self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        interval = struct.pack("ll", int(self._tick), int(self._tick % 1 * 1e6))
+        self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
+        self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, interval)
+
+    def send(self, vectors: Vectors, more: bool = False) -> int:
+        """With `more`, a last part of a packet may be held back for the next call."""
+        return libc.send_some(self._sock.fileno(), vectors, more)
+
+    def send_all(self, vectors: Vectors, more: bool = False) -> int:
+        """`send`, for a caller that needs no tick."""
+        return self.send(vectors, more)
+
+    def flush(self) -> None:
+        """Send what was held back."""
+        self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def receive(self, vectors: Vectors, likely_there: bool = False) -> int:
+        return libc.receive_some(self._sock.fileno(), vectors, likely_there)
+
+    def receive_any(self, most: int) -> bytes:
+        try:
+            data = self._sock.recv(most)
+        except (BlockingIOError, TimeoutError):
+            return b""
+        if not data:
+            raise ConnectionResetError
+        return data
+
+    def cut(self) -> None:
+        """End the connection, from any thread, and also if a forked child has its descriptor."""
+        with suppress(OSError):
+            # An SSLSocket's own method would turn its encryption off first.
+            socket.socket.shutdown(self._sock, socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._sock.close()
+
+
+class TlsSocket(Socket):
+    _sock: ssl.SSLSocket
+
+    def __init__(
+        self, sock: socket.socket, tick: float, context: ssl.SSLContext, server: str | None = None
+    ) -> None:
+        """A client names the `server` whose certificate it expects."""
+        secured = context.wrap_socket(
+            sock, server is None, do_handshake_on_connect=False, server_hostname=server
+        )
+        super().__init__(secured, tick)
+        self.survives_frees = libc.can_read_self()
+
+    def start(self, seconds: float) -> None:
+        super().start(seconds)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            milliseconds = int(1000 * STALLED_SECONDS)
+            self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        self._sock.settimeout(seconds)
+        self._sock.do_handshake()
+        self._sock.settimeout(self._tick)
+
+    def send(self, vectors: Vectors, more: bool = False) -> int:
+        try:
+            return self._sock.send(libc.memory_at(*vectors.array[0].tolist()))
+        except TimeoutError as error:
+            # One with a number comes from the kernel, which has given up.
+            if error.errno:
+                raise
+            return 0
+        except ssl.SSLEOFError:
+            raise BrokenPipeError from None
+
+    def send_all(self, vectors: Vectors, more: bool = False) -> int:
+        """It ends if the peer has taken nothing for STALLED_SECONDS."""
+        # OpenSSL would crash on memory that is freed, so the kernel copies it first.
+        first = vectors.before(_WRITE_BYTES)
+        buffer = _plaintext.lend(first.nbytes)
+        libc.gather(buffer.data_ptr(), first)
+        self._sock.settimeout(None)
+        try:
+            return self._sock.send(libc.memory_at(buffer.data_ptr(), first.nbytes))
+        finally:
+            self._sock.settimeout(self._tick)
+
+    def receive(self, vectors: Vectors, likely_there: bool = False) -> int:
+        read, done, until = self._sock.recv_into, 0, time.monotonic() + self._tick
+        try:
+            for address, size in vectors.array.tolist():
+                # OpenSSL gives one record of 16 KiB at a time.
+                rest = libc.memory_at(address, size)
+                while size:
+                    if not (count := read(rest, size)):
+                        raise ConnectionResetError("it has closed the connection")
+                    done, size, rest = done + count, size - count, rest[count:]
+                    if time.monotonic() > until:
+                        return done
+        except TimeoutError as error:
+            if error.errno:
+                raise
+        return done
+
+
+def context_of(tls: network.TLS, *, server: bool) -> ssl.SSLContext:
+    return _context(tls, server, *map(network.read_pem, (tls.cert, tls.key, tls.ca)))
+
+
+@lru_cache(8)
+def _context(tls: network.TLS, server: bool, *_contents: bytes | None) -> ssl.SSLContext:
+    """The contents tell a renewed certificate from the one that is cached."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    if tls.cert is not None:
+        # Without a password, OpenSSL would ask for one on the terminal.
+        context.load_cert_chain(tls.cert, tls.key, password=b"")
+    if server and tls.mutual:
+        context.verify_mode = ssl.CERT_REQUIRED
+    if tls.ca is not None:
+        context.load_verify_locations(os.fspath(tls.ca))
+    elif not server:
+        context.load_default_certs()
+    return context

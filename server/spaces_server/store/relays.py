@@ -1,0 +1,46 @@
+"""Tells each relaying reader whom to follow.
+
+Readers that ask for the same bytes form a chain, in the order in which they asked. So each link
+carries those bytes once, and the last reader ends only a few parts after the first. A reader keeps
+its place, and follows only one that is ahead of it, so none can wait for itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from spaces_core import limits
+from spaces_core.manifest import Relay
+from spaces_core.system.network import is_loopback
+
+_CHAINS_KEPT = 1024
+
+
+class RelayChains:
+    """Used by the server loop alone."""
+
+    def __init__(self) -> None:
+        # By offer. One that has failed a follower keeps its place, as None.
+        self._chains: dict[Hashable, dict[int, Relay | None]] = {}
+
+    def source_for(self, key: Hashable, reader: Relay, failed: int) -> Relay | None:
+        """None if it is to read from this rank. `failed` is the offer that it has given up on."""
+        chain = self._chains[key] = self._chains.pop(key, {})
+        if len(self._chains) > _CHAINS_KEPT:
+            del self._chains[next(iter(self._chains))]
+        if failed in chain:
+            chain[failed] = None
+        chain.setdefault(reader.offer, reader)
+        if len(chain) > limits.MAX_CONNECTIONS:
+            del chain[next(iter(chain))]
+        neighbour, firsts = None, dict[str, Relay]()
+        for offer, relay in chain.items():
+            if offer == reader.offer:
+                break
+            if relay is None or relay.address == reader.address:
+                continue
+            if relay.host == reader.host:
+                neighbour = relay
+            elif not is_loopback(relay.address):
+                firsts.setdefault(relay.host, relay)
+        return neighbour or next(reversed(firsts.values()), None)
