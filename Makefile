@@ -1,6 +1,7 @@
 # Every target sets up what it needs in .venv.
 PYTHON ?= python3
 TORCH := torch==2.13.0
+NIXL := nixl==1.5.2 nixl-cu12==1.5.2
 VLLM := vllm==0.35.0
 # Newer generators write code that the oldest supported protobuf and grpcio refuse to import.
 GENERATOR := grpcio-tools==1.63.2
@@ -10,7 +11,7 @@ PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos spaces_protos/sp
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 SLOW := slow or download
 
-.PHONY: demo test test-slow test-all test-vllm test-gpu lint bench chart protos check-protos check-install check-versions
+.PHONY: demo test test-slow test-all test-nixl test-vllm test-gpu lint bench chart protos check-protos check-install check-versions
 
 demo: .venv/run
 	$(BIN)/spaces demo
@@ -25,6 +26,10 @@ test-slow: .venv/test
 test-all: .venv/test
 	$(PYTEST)
 
+# NIXL listens on every interface, so it gets a network namespace that has only loopback.
+test-nixl: .venv/nixl
+	TEST_NIXL=1 UCX_TLS=tcp $(BIN)/python -m benchmarks.hosts $(PYTEST) -k nixl
+
 test-vllm: .venv-vllm/ready
 	.venv-vllm/bin/python -m pytest --numprocesses 2 --dist loadfile tests/vllm/test_*.py
 
@@ -36,7 +41,7 @@ test-gpu:
 	$(PYTHON) -m spaces demo
 	$(PYTHON) -m benchmarks cuda
 
-bench: .venv/test
+bench: .venv/nixl
 	$(BIN)/python -m benchmarks
 
 chart: .venv/chart
@@ -69,6 +74,11 @@ check-versions:
 
 .venv/test .venv/lint .venv/chart: .venv/run
 	$(BIN)/pip install --quiet $(TORCH) --editable '.[$(@F)]'
+	touch $@
+
+# The extra would add the build for a second release of CUDA.
+.venv/nixl: .venv/test
+	$(BIN)/pip install --quiet --no-deps $(NIXL)
 	touch $@
 
 # vLLM's release is built for CUDA. It is installed without the gigabytes that only a GPU needs.

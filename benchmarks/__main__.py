@@ -16,6 +16,7 @@ from benchmarks import (
     collectives,
     cost,
     cuda,
+    fleet,
     frameworks,
     growth,
     hosts,
@@ -28,6 +29,7 @@ from benchmarks import (
     scale,
     sync,
     training,
+    transports,
 )
 from benchmarks.harness import Row, Table
 
@@ -53,6 +55,10 @@ REPORTS: dict[str, Callable[[bool], Table | str]] = {
     "collectives": collectives.beside_gloo,
     "cost": cost.against_real_pulls,
     "estimate": cost.planning_time,
+    "deltas": fleet.deltas,
+    "relays": fleet.relays,
+    "tls": transports.tls,
+    "nixl": transports.nixl,
     "vllm": frameworks.vllm_update,
     "torchft": frameworks.torchft_recovery,
     "cuda": cuda.everything,
@@ -62,7 +68,7 @@ REPORTS: dict[str, Callable[[bool], Table | str]] = {
 def _report(name: str, smoke: bool) -> object:
     if name == "cuda" and not torch.cuda.is_available():
         return "Left out, for want of a GPU."
-    if name in ("vllm", "torchft") and find_spec(name) is None:
+    if name in ("vllm", "torchft", "nixl") and find_spec(name) is None:
         return f"Left out, as {name} is not installed."
     try:
         return REPORTS[name](smoke)
@@ -83,12 +89,12 @@ def main() -> int:
     if unknown := set(options.names) - {*GROUPS, *REPORTS, "all"}:
         parser.error(f"no such benchmark: {', '.join(sorted(unknown))}")
     names = [*GROUPS, *REPORTS] if "all" in options.names else options.names or list(GROUPS)
-    if rivals.ISOLATED not in os.environ and {"large", "many"} & set(names):
+    if rivals.ISOLATED not in os.environ and {"large", "many", "nixl"} & set(names):
         try:
             command = hosts.isolated(sys.executable, "-m", "benchmarks", *sys.argv[1:])
             return subprocess.run(command, env=os.environ | {rivals.ISOLATED: "1"}).returncode
         except hosts.NoNamespacesError as error:
-            print(f"Ray and torch.rpc are left out, for want of a network namespace: {error}")
+            print(f"Ray, torch.rpc and NIXL are left out, for want of a network namespace: {error}")
     if rows := [row for name in names if name in GROUPS for row in GROUPS[name](options.smoke)]:
         print(Table.of(rows), flush=True)
     for name in filter(REPORTS.__contains__, names):

@@ -1,4 +1,7 @@
-"""Hosts made of network namespaces, joined by veth pairs to a bridge. Needs root and iproute2."""
+"""Hosts made of network namespaces, joined by veth pairs to a bridge. Needs root and iproute2.
+
+As a program, it runs a command where that sees only loopback.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +10,7 @@ import json
 import os
 import secrets
 import subprocess
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
@@ -48,9 +52,23 @@ class Host(NamedTuple):
     def set_link(self, state: str) -> None:
         _ip("-n", self.namespace, "link", "set", "eth0", state)
 
+    def limit(self, bits_per_second: float) -> None:
+        """In both directions: the switch's port sends what this host receives."""
+        switch, _, index = self.namespace.rpartition("-")
+        bucket = f"rate {bits_per_second:.0f}bit burst 128kb latency 20ms".split()
+        for namespace, link in (self.namespace, "eth0"), (switch, f"port{index}"):
+            command = ["tc", "-n", namespace, "qdisc", "replace", "dev", link, "root", "tbf"]
+            subprocess.run([*command, *bucket], check=True, capture_output=True)
+
     def received_bytes(self) -> int:
+        return self._counted("rx")
+
+    def sent_bytes(self) -> int:
+        return self._counted("tx")
+
+    def _counted(self, direction: str) -> int:
         (link,) = json.loads(_ip("-n", self.namespace, "-s", "-j", "link", "show", "eth0"))
-        return int(link["stats64"]["rx"]["bytes"])
+        return int(link["stats64"][direction]["bytes"])
 
 
 @contextmanager
@@ -74,3 +92,10 @@ def network(count: int) -> Iterator[list[Host]]:
             _ip("-n", host.namespace, "link", "set", "lo", "up")
             host.set_link("up")
         yield hosts
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(subprocess.run(isolated(*sys.argv[1:])).returncode)
+    except NoNamespacesError as error:
+        print(f"NOT RUN, for want of a network namespace: {error}", file=sys.stderr)

@@ -31,7 +31,7 @@ def _open(stack: ExitStack, sources: State) -> dict[str, Spaces]:
     return spaces
 
 
-def _busy_turn(
+def busy_turn(
     stack: ExitStack,
 ) -> tuple[Callable[[Callable[[], object]], None], Callable[[], None]]:
     """The two halves of a turn during which the owner runs Python until the reader is done."""
@@ -67,7 +67,7 @@ def _large(mib: int, rounds: int) -> tuple[Timings, dict[str, float]]:
             stack.callback(lambda: server.stop(5).wait())
         dist.broadcast_object_list(port, src=1)
         channel = stack.enter_context(bare_grpc.dial(port[0]))
-        beside_busy, spin = _busy_turn(stack)
+        beside_busy, spin = busy_turn(stack)
         reader |= {
             "new tensor": lambda: targets.update(x=views["direct"].local_copy()),
             "in a loop": lambda: targets.update(x=views["direct"].local_copy()),

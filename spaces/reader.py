@@ -176,7 +176,7 @@ def connect(
     The token may be left out if the space made up its own, and is this user's on this host. Readers
     with `relay` pass what they pull on to each other, so that the ranks send it only once.
     """
-    allowed, lease = settings.routes(routes), settings.lease_seconds()
+    allowed, lease = settings.routes(routes, encrypted=tls is not None), settings.lease_seconds()
     timeout = check_timeout(timeout)
     expect(relay, bool, "relay")
     if relay:

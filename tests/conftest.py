@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from benchmarks.s3 import client_environment
+from tests.client.routes import ROUTES, WITH_NIXL
 from tests.ranks import Groups, Lab
 
 settings.register_profile(
@@ -27,6 +28,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+        if item.get_closest_marker("nixl") and not WITH_NIXL:
+            item.add_marker(pytest.mark.skip(reason="`make test-nixl` runs it"))
     # The longest files start first, so that neither worker is left to finish alone.
     items.sort(key=lambda item: item.path.name not in ("test_benchmarks.py", "test_ray.py"))
 
@@ -42,6 +45,8 @@ def _clean_environment(tmp_path_factory):
         # A URL in any test leads to a closed port of this host, and never to a real account.
         for name, value in client_environment("http://127.0.0.1:9").items():
             patch.setenv(name, value)
+        if WITH_NIXL:
+            patch.setenv("SPACES_ROUTES", ",".join(ROUTES))
         patch.setenv("SPACES_RUNTIME_DIR", str(tmp_path_factory.mktemp("runtime")))
         yield
 

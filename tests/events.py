@@ -4,7 +4,7 @@ import threading
 import time
 from contextlib import contextmanager
 
-from spaces_client.routes import direct_steps, mapped_steps, scatter
+from spaces_client.routes import direct_steps, mapped_steps, nixl, scatter
 from spaces_core.faults import inject
 
 
@@ -28,6 +28,7 @@ def slow_link(me, bytes_per_second):
     """All of this process's reads move in small steps, and no faster than this."""
     for module in (scatter, direct_steps, mapped_steps):
         module.STEP_BYTES = 1 << 18
+    nixl.BUFFER_BYTES = 1 << 18
     lock = threading.Lock()
 
     def throttle(attempt):

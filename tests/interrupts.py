@@ -36,8 +36,8 @@ def _is_point(frame, event):
     # The profiler cannot tell a generator that resumes from one that is closed by the collector.
     if event != "call" or frame.f_code.co_flags & _GENERATOR:
         return False
-    # Python drops what a finalizer or Hypothesis's callback raises, and the collector runs those.
-    if frame.f_code.co_name in ("__del__", "gc_callback"):
+    # Python drops what a finalizer raises, or the callback of a WeakSet or of Hypothesis.
+    if frame.f_code.co_name in ("__del__", "_remove", "gc_callback"):
         return False
     # An interrupt can break a thread's start, an Event or a Condition from the inside.
     caller = frame.f_back

@@ -11,10 +11,10 @@ import pytest
 from benchmarks import chart, cuda, rivals, s3
 
 
-def _smoke(*names):
+def _smoke(*names, isolated=False):
     command = [sys.executable, "-m", "benchmarks", "--smoke", *names]
     # Marked as not isolated, which leaves out the slow start of Ray.
-    environment = os.environ | {rivals.ISOLATED: "0"}
+    environment = os.environ | {rivals.ISOLATED: str(int(isolated))}
     done = subprocess.run(
         command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True
     )
@@ -34,12 +34,12 @@ def test_the_benchmark_command_prints_a_ratio_for_every_row():
 @pytest.mark.timeout(400)
 def test_other_tables_have_rows_or_say_why_not():
     # Each start of ranks takes seconds. `python -m benchmarks --smoke all` tries every table.
-    names = ["hosts", "scale", "torchft", "cuda"]
+    names = ["hosts", "scale", "deltas", "relays", "tls", "torchft", "cuda"]
     _, *parts = re.split(r"^## (\w+)\n\n", _smoke(*names), flags=re.M)
     assert parts[::2] == names
     for name, text in zip(names, parts[1::2]):
         widths = [line.count("|") for line in text.splitlines() if line.startswith("|")]
-        left_out = name in ("hosts", "cuda") and text.startswith("Left out")
+        left_out = name in ("hosts", "deltas", "relays", "cuda") and text.startswith("Left out")
         assert left_out or (len(widths) > 2 and len(set(widths)) == 1), text
 
 
@@ -47,6 +47,11 @@ def test_other_tables_have_rows_or_say_why_not():
 @pytest.mark.timeout(400)
 def test_the_gpu_benchmarks_code_runs_on_a_cpu():
     assert [row.ratio.median > 0 for row in cuda.transfers(True, "cpu")] == [True] * 6
+
+
+@pytest.mark.nixl
+def test_nixl_runs_beside_its_baseline():
+    assert "| bare NIXL" in _smoke("nixl", isolated=True)
 
 
 def test_the_chart_shows_the_tables_figures():

@@ -35,6 +35,11 @@ def descriptor_share(parts: int) -> int:
     return sys.maxsize if limit == resource.RLIM_INFINITY else limit // parts
 
 
+def relay_part_bytes(nbytes: int) -> int:
+    """Each relay in a chain adds the time of one part, and each part costs some Python."""
+    return min(max(nbytes // 256, 256 << 10), 8 << 20)
+
+
 def check_name(name: str) -> None:
     """Refuse a name that cannot travel."""
     if not isinstance(name, str):

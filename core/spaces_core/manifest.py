@@ -108,6 +108,7 @@ class RouteInfo(NamedTuple):
     casts: bool = False
     tls_stream_port: int = 0
     finds_relays: bool = False
+    nixl: bool = False
 
     @staticmethod
     def of_this_process(words: int, size_word: int) -> RouteInfo:

@@ -30,6 +30,17 @@ def element_type(itemsize: int) -> np.dtype[Any]:
     return np.dtype(f"{'u' if itemsize <= 8 else 'V'}{itemsize}")
 
 
+def pays(share: float, itemsize: int) -> bool:
+    """A changed element takes its own bytes and one more. That may be half of the region's."""
+    return 2 * share * (itemsize + 1) <= itemsize
+
+
+def expected_ratio(share: float, itemsize: int) -> float:
+    """The bytes that travel for each of a tensor's, if that share changes at random places."""
+    each = itemsize + 1 + 4 * (1 - share) ** (_LONG - 1)
+    return share * each / itemsize if pays(share, itemsize) else 1.0
+
+
 def encode(positions: Ints, values: Elements, checksum: int) -> bytes:
     """The positions rise."""
     gaps = np.diff(positions, prepend=0).astype("<u4")

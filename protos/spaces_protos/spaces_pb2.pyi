@@ -138,7 +138,7 @@ class Numbering(_message.Message):
     def __init__(self, unsure_since: _Optional[int] = ..., snapshot_raises: _Optional[int] = ..., counted_at: _Optional[int] = ...) -> None: ...
 
 class Access(_message.Message):
-    __slots__ = ("stream_port", "pid", "pid_namespace", "words", "size_word", "export_socket", "export_key", "keeps_snapshots", "casts", "tls_stream_port", "finds_relays")
+    __slots__ = ("stream_port", "pid", "pid_namespace", "words", "size_word", "export_socket", "export_key", "keeps_snapshots", "casts", "tls_stream_port", "finds_relays", "nixl")
     STREAM_PORT_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     PID_NAMESPACE_FIELD_NUMBER: _ClassVar[int]
@@ -150,6 +150,7 @@ class Access(_message.Message):
     CASTS_FIELD_NUMBER: _ClassVar[int]
     TLS_STREAM_PORT_FIELD_NUMBER: _ClassVar[int]
     FINDS_RELAYS_FIELD_NUMBER: _ClassVar[int]
+    NIXL_FIELD_NUMBER: _ClassVar[int]
     stream_port: int
     pid: int
     pid_namespace: str
@@ -161,7 +162,8 @@ class Access(_message.Message):
     casts: bool
     tls_stream_port: int
     finds_relays: bool
-    def __init__(self, stream_port: _Optional[int] = ..., pid: _Optional[int] = ..., pid_namespace: _Optional[str] = ..., words: _Optional[int] = ..., size_word: _Optional[int] = ..., export_socket: _Optional[str] = ..., export_key: _Optional[bytes] = ..., keeps_snapshots: bool = ..., casts: bool = ..., tls_stream_port: _Optional[int] = ..., finds_relays: bool = ...) -> None: ...
+    nixl: bool
+    def __init__(self, stream_port: _Optional[int] = ..., pid: _Optional[int] = ..., pid_namespace: _Optional[str] = ..., words: _Optional[int] = ..., size_word: _Optional[int] = ..., export_socket: _Optional[str] = ..., export_key: _Optional[bytes] = ..., keeps_snapshots: bool = ..., casts: bool = ..., tls_stream_port: _Optional[int] = ..., finds_relays: bool = ..., nixl: bool = ...) -> None: ...
 
 class Piece(_message.Message):
     __slots__ = ("id", "name", "shape", "dtype", "offset", "length", "strides", "conj", "neg", "frozen_version", "address", "guard", "storage_address", "storage_bytes")
@@ -379,6 +381,34 @@ class RelayReply(_message.Message):
     state: State
     source: Relay
     def __init__(self, state: _Optional[_Union[State, _Mapping]] = ..., source: _Optional[_Union[Relay, _Mapping]] = ...) -> None: ...
+
+class LeaseRequest(_message.Message):
+    __slots__ = ("lease", "pieces", "old", "reader", "copied_bytes", "end")
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    OLD_FIELD_NUMBER: _ClassVar[int]
+    READER_FIELD_NUMBER: _ClassVar[int]
+    COPIED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    lease: int
+    pieces: _containers.RepeatedScalarFieldContainer[int]
+    old: bool
+    reader: str
+    copied_bytes: int
+    end: bool
+    def __init__(self, lease: _Optional[int] = ..., pieces: _Optional[_Iterable[int]] = ..., old: bool = ..., reader: _Optional[str] = ..., copied_bytes: _Optional[int] = ..., end: bool = ...) -> None: ...
+
+class LeaseReply(_message.Message):
+    __slots__ = ("state", "metadata", "addresses", "devices")
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    state: State
+    metadata: _containers.RepeatedScalarFieldContainer[bytes]
+    addresses: _containers.RepeatedScalarFieldContainer[int]
+    devices: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, state: _Optional[_Union[State, _Mapping]] = ..., metadata: _Optional[_Iterable[bytes]] = ..., addresses: _Optional[_Iterable[int]] = ..., devices: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class LeaveRequest(_message.Message):
     __slots__ = ("rank",)

@@ -84,6 +84,11 @@ class SpaceStub(object):
                 request_serializer=spaces__protos_dot_spaces__pb2.RelayRequest.SerializeToString,
                 response_deserializer=spaces__protos_dot_spaces__pb2.RelayReply.FromString,
                 _registered_method=True)
+        self.LeaseMemory = channel.unary_unary(
+                '/tensor_spaces.v1.Space/LeaseMemory',
+                request_serializer=spaces__protos_dot_spaces__pb2.LeaseRequest.SerializeToString,
+                response_deserializer=spaces__protos_dot_spaces__pb2.LeaseReply.FromString,
+                _registered_method=True)
         self.Leave = channel.unary_unary(
                 '/tensor_spaces.v1.Space/Leave',
                 request_serializer=spaces__protos_dot_spaces__pb2.LeaveRequest.SerializeToString,
@@ -157,6 +162,13 @@ class SpaceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LeaseMemory(self, request, context):
+        """Begin, renew or end a lease under which some pieces can be read through NIXL.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Leave(self, request, context):
         """A rank says that it is closing. Answered once this rank is closing too.
         """
@@ -211,6 +223,11 @@ def add_SpaceServicer_to_server(servicer, server):
                     servicer.FindRelay,
                     request_deserializer=spaces__protos_dot_spaces__pb2.RelayRequest.FromString,
                     response_serializer=spaces__protos_dot_spaces__pb2.RelayReply.SerializeToString,
+            ),
+            'LeaseMemory': grpc.unary_unary_rpc_method_handler(
+                    servicer.LeaseMemory,
+                    request_deserializer=spaces__protos_dot_spaces__pb2.LeaseRequest.FromString,
+                    response_serializer=spaces__protos_dot_spaces__pb2.LeaseReply.SerializeToString,
             ),
             'Leave': grpc.unary_unary_rpc_method_handler(
                     servicer.Leave,
@@ -460,6 +477,33 @@ class Space(object):
             '/tensor_spaces.v1.Space/FindRelay',
             spaces__protos_dot_spaces__pb2.RelayRequest.SerializeToString,
             spaces__protos_dot_spaces__pb2.RelayReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LeaseMemory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensor_spaces.v1.Space/LeaseMemory',
+            spaces__protos_dot_spaces__pb2.LeaseRequest.SerializeToString,
+            spaces__protos_dot_spaces__pb2.LeaseReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -15,6 +15,7 @@ from spaces_server.services import grpc_server, loop
 from spaces_server.services.auth import Authenticator
 from spaces_server.services.export_service import ExportService
 from spaces_server.services.grpc_service import LocalitySource, SpaceService
+from spaces_server.services.nixl_service import NixlService
 from spaces_server.services.stream_listener import StreamListener
 from spaces_server.services.stream_service import StreamService
 from spaces_server.store.store import RankStore
@@ -35,6 +36,7 @@ class Server:
         self._lock = asyncio.Lock()
         self._stream: StreamListener | None = None
         self._exports: ExportService | None = None
+        self._nixl: NixlService | None = None
         self._grpc: grpc.aio.Server | None = None
 
     def start(
@@ -52,6 +54,9 @@ class Server:
         access = store.memory_access() if "direct" in routes else RouteInfo()
         access = access._replace(keeps_snapshots=True, casts=True, finds_relays=True)
 
+        if "nixl" in routes:
+            self._nixl, access = NixlService(store), access._replace(nixl=True)
+
         async def open_ports() -> None:
             nonlocal access
             async with self._lock:
@@ -66,7 +71,7 @@ class Server:
                         access = access._replace(tls_stream_port=self._stream.port)
                 if "mapped" in routes:
                     access = self._open_exports(access)
-                self._service = SpaceService(store, access)
+                self._service = SpaceService(store, access, self._nixl)
                 self._grpc, self.port = await grpc_server.start(self._service, auth, address, tls)
 
         try:
@@ -111,6 +116,8 @@ class Server:
                 if self._exports is not None:
                     self._exports.close()
                     self._exports = None
+                if self._nixl is not None:
+                    self._nixl.close()
 
         loop.run(close_ports)
         if self._stream is not None:

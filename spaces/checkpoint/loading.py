@@ -11,6 +11,7 @@ import torch
 
 from spaces.checkpoint.formats.live import LiveSource
 from spaces.checkpoint.formats.opening import despite_saves, open_once
+from spaces.checkpoint.formats.reader import CheckpointReader
 from spaces.checkpoint.read.naming import KeyMap
 from spaces.checkpoint.read.plan import LoadPlan, Options
 from spaces.checkpoint.state.tree import Tree
@@ -78,8 +79,13 @@ def fill(tree: Tree, where: Location | Reader, options: Options) -> LoadPlan:
         return plan
 
     def from_files(path: Location) -> LoadPlan:
-        checkpoint = open_once(path)
-        return with_cleanup(lambda: filled(LoadPlan(checkpoint, tree, options)), checkpoint.close)
+        opened: list[CheckpointReader] = []
+
+        def read() -> LoadPlan:
+            opened.append(open_once(path))
+            return filled(LoadPlan(opened[0], tree, options))
+
+        return with_cleanup(read, lambda: opened[0].close() if opened else None)
 
     try:
         if isinstance(where, Location):

@@ -28,8 +28,13 @@ def print_tables(scenario: Scenario, source: Layout, target: Layout, *, all_rank
     say(
         f"Hosts  {count(cluster.ranks_per_host, 'rank')} each, {cluster.intra_host_gbits:g} Gbit/s "
         f"inside, {cluster.inter_host_gbits:g} between, {overhead} a transfer",
-        "",
     )
+    ways = (
+        [] if scenario.delta is None else [f"deltas of {100 * scenario.delta:g}% of the elements"]
+    )
+    if ways := [*ways, "relays"] if scenario.relay else ways:
+        say(f"With   {', and '.join(ways)}")
+    say("")
     print_table(
         ("SCHEDULE", "BYTES MOVED", "BETWEEN HOSTS", "TRANSFERS", "TIME", "SLOWEST RANK"),
         (["pull", *_totals(estimate)], ["broadcast", *_totals(estimate.broadcast)]),

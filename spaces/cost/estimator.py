@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass
+from math import prod
+from numbers import Real
 from typing import Any, Literal
 
 from spaces.cost.cluster import Cluster
@@ -14,6 +16,9 @@ from spaces.cost.traffic.broadcasts import add_broadcasts
 from spaces.cost.traffic.flows import Side, find_flows
 from spaces.cost.traffic.pulls import add_pulls
 from spaces.cost.traffic.totals import Cost, TrafficTotals
+from spaces_core.dtypes import ITEMSIZE
+from spaces_core.errors import LayoutError
+from spaces_protos.deltas import expected_ratio
 
 Start = int | Literal["after"]
 
@@ -33,10 +38,21 @@ class Scenario:
     cluster: Cluster
     source_rank: int
     target_rank: Start
+    # The share of the elements that a version changes, if the pull takes deltas.
+    delta: float | None = None
+    relay: bool = False
 
     def __post_init__(self) -> None:
         for field in ["source_rank"] + ([] if self.target_rank == "after" else ["target_rank"]):
             object.__setattr__(self, field, whole_number(getattr(self, field), field, 0, MAX_RANKS))
+        delta = self.delta
+        if delta is not None and (
+            isinstance(delta, bool) or not isinstance(delta, Real) or not 0 <= delta <= 1
+        ):
+            raise LayoutError(
+                f"delta is {delta!r}, and must be the share of the elements that change, from 0 "
+                "to 1. For 2%, pass 0.02."
+            )
 
     def describe(self) -> dict[str, Any]:
         model = self.model
@@ -45,6 +61,8 @@ class Scenario:
             "cluster": asdict(self.cluster),
             "source_rank": self.source_rank,
             "target_rank": self.target_rank,
+            "delta": self.delta,
+            "relay": self.relay,
         }
 
     def place(self, source: Layout, target: Layout) -> tuple[Side, Side]:
@@ -59,10 +77,18 @@ class Scenario:
         self.model.check(target, "target")
         flows, sides = find_flows(self.model, source, target), self.place(source, target)
         ranks = sorted({rank for side in sides for rank in side.ranks()})
-        pulls, broadcasts = TrafficTotals(self.cluster, ranks), TrafficTotals(self.cluster, ranks)
-        add_pulls(pulls, flows, *sides, self.cluster.ranks_per_host)
+        pulls = TrafficTotals(self.cluster, ranks, self._delta_ratio())
+        broadcasts = TrafficTotals(self.cluster, ranks)
+        add_pulls(pulls, flows, *sides, self.cluster.ranks_per_host, relay=self.relay)
         add_broadcasts(broadcasts, flows, *sides, self.cluster.ranks_per_host)
         return Estimate(**vars(pulls.cost()), broadcast=broadcasts.cost())
+
+    def _delta_ratio(self) -> float:
+        if self.delta is None or not self.model.nbytes:
+            return 1.0
+        sizes = [(ITEMSIZE[w.info.dtype], prod(w.info.shape)) for w in self.model.weights]
+        sent = sum(expected_ratio(self.delta, size) * size * numel for size, numel in sizes)
+        return sent / self.model.nbytes
 
 
 def estimate(
@@ -74,14 +100,17 @@ def estimate(
     source_rank: int = 0,
     target_rank: Start = 0,
     dtype: object = None,
+    delta: float | None = None,
+    relay: bool = False,
 ) -> Estimate:
     """What it costs for every rank of `target` to pull its part of a model from `source`.
 
     `model` is a Hugging Face config or a name-to-shape table, as a mapping, a JSON file or the
     folder of a config.json. A layout is a `Layout`, text such as "tp=8,dp=2", or (pp, tp, dp).
     Each layout takes consecutive ranks from the one given; "after" puts the target on the first
-    hosts that the source does not use. `dtype` replaces the model's.
+    hosts that the source does not use. `dtype` replaces the model's. `delta` is the share of the
+    elements that have changed, for a pull that takes deltas. With `relay`, the readers are relays.
     """
     layouts = as_layout(source), as_layout(target)
-    scenario = Scenario(load_model(model, dtype), cluster or Cluster(), source_rank, target_rank)
-    return scenario.price(*layouts)
+    loaded, cluster = load_model(model, dtype), cluster or Cluster()
+    return Scenario(loaded, cluster, source_rank, target_rank, delta, relay).price(*layouts)

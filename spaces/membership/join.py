@@ -55,7 +55,7 @@ class Listening(NamedTuple):
             raise SettingError("A rank's TLS needs cert and key. Pass both to TLS().")
         host = host or settings.variable("HOST")
         advertise = advertise or settings.variable("ADVERTISE")
-        token, routes = settings.token(token), settings.routes(routes)
+        token, routes = settings.token(token), settings.routes(routes, encrypted=tls is not None)
         return Listening(host, port, advertise, token, tls, routes, int(stream_port))
 
     def on_any_port(self) -> Listening:

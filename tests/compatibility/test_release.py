@@ -1,4 +1,4 @@
-"""The last release and this tree read each other's spaces and load each other's checkpoints.
+"""The last release and this tree read each other's spaces, and this tree loads its checkpoints.
 
 The functions that run in the ranks may use only what both have: the public API.
 """
@@ -7,6 +7,7 @@ import multiprocessing
 import subprocess
 import tempfile
 import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -163,6 +164,22 @@ def test_a_group_a_cast_and_a_long_read_need_nothing_new_of_the_trainer(released
     assert found[0] == found[1] and len({*found[0][0], found[0][1]}) == 1
 
 
+def test_a_relay_and_deltas_meet_a_side_that_knows_neither(released, current):
+    def follow(me, access, **options):
+        with spaces.connect(*access, routes=["stream"], **options) as reader:
+            report = reader.pull(target := {"w": torch.zeros(1 << 16)}, prefix="fleet.")
+        return target["w"].unique().tolist(), list(report.bytes_by_route)
+
+    for owners, readers, new in (released, current, "relay"), (current, released, "delta"):
+        options = {"delta": True} if new == "delta" else {}
+        owners.run(
+            lambda me, o: me.space.snapshot({"w": torch.ones(1 << 16)}, "fleet.", **o), options
+        )
+        access = owners[0].run(lambda me: (me.space.address, me.space.token))
+        options = {"relay": True} if new == "relay" else {}
+        assert readers[0].run(partial(follow, **options), access) == ([1], ["stream"])
+
+
 def _keep_updating(me):
     space, tensor, stop = (
         spaces.Spaces("busy", world_size=1),
@@ -231,9 +248,14 @@ def _load(me, folder, steps):
 
 
 @pytest.mark.parametrize("policy", ["majority", "in_place"])
-def test_a_checkpoint_is_loaded_and_replaced(sides, tmp_path, policy):
-    first, second = sides
-    first.run(_save, tmp_path, 1, policy)
-    second.run(_load, tmp_path, 1)
-    second.run(_save, tmp_path, 2, policy)
-    first.run(_load, tmp_path, 2)
+def test_a_checkpoint_is_loaded_and_replaced(released, current, tmp_path, policy):
+    def refusal(me):
+        with pytest.raises(spaces.SpacesError) as caught:
+            _load(me, tmp_path, 2)
+        return str(caught.value)
+
+    released.run(_save, tmp_path, 1, policy)
+    current.run(_load, tmp_path, 1)
+    current.run(_save, tmp_path, 2, policy)
+    assert all("format 2" in message for message in released.run(refusal))
+    current.run(_load, tmp_path, 2)

@@ -140,3 +140,12 @@ def test_a_merge_that_fails_changes_no_file(plan, parts, arguments, message):
 def test_a_mistake_is_one_line(plan, arguments, message):
     (line,) = plan(arguments, fails=True).splitlines()
     assert message in line
+
+
+def test_deltas_and_relays_are_named_and_priced(plan):
+    fleet = ". --from tp=2 --to dp=16 --to-rank after --delta 0.02 --relay"
+    assert "With   deltas of 2% of the elements, and relays" in plan(fleet)
+    found = json.loads(plan(f"{fleet} --json"))
+    expected = estimate(LLAMA, "tp=2", "dp=16", target_rank="after", delta=0.02, relay=True)
+    assert (found["delta"], found["relay"], found["seconds"]) == (0.02, True, expected.seconds)
+    assert "0.02" in plan(". --from tp=2 --to dp=2 --delta 2", fails=True)

@@ -104,7 +104,9 @@ def test_16_slow_or_dying_readers_hold_no_step_and_keep_one_copy_alive(lab, rout
         time.sleep(0.02)
     assert all(reader.result().version >= 0 for reader in everyone[6:])
     # A buffer that is let go may be unmapped a moment after the next is made.
-    assert max(old) == 2 and sorted(buffers)[-1 - len(buffers) // 20] <= 2 + 2
+    # On nixl, one that is taken from its readers stays for a second.
+    most = 2 + 2 + (4 if route == "nixl" else 0)
+    assert max(old) == 2 and sorted(buffers)[-1 - len(buffers) // 20] <= most
     assert metrics(job)["updates_held"] == 0
 
 

@@ -73,3 +73,30 @@ def test_with_no_plan_whole_tensors_arrive_and_a_failure_is_repaired(folders, mo
             with pytest.raises(spaces.SpacesError, match=named):
                 update(llm, exclude=[left_out])
         assert update(llm, exclude=[]) == 0 and trainer.state_of(llm) == expected
+
+
+def test_an_engine_takes_deltas_and_relays_them(folders, monkeypatch):
+    bare, second, expected = folders
+    monkeypatch.setenv("SPACES_ROUTES", "stream")
+    spaces.load(weights := {}, second)
+    weights = {name: tensor.bfloat16() for name, tensor in weights.items()}
+    earlier = {name: tensor.clone() for name, tensor in weights.items()}
+    for tensor in earlier.values():
+        tensor.view(-1)[::50] += 1
+    nbytes = sum(tensor.nbytes for tensor in weights.values())
+    with (
+        spaces.Spaces() as space,
+        offline(bare, load_format="dummy", **COMMON, **BACKEND) as first,
+        offline(bare, load_format="dummy", **COMMON, **BACKEND) as follower,
+    ):
+        with pytest.raises(spaces.SpacesError, match="true or false"):
+            update(first, space.address, delta="yes")
+        space.snapshot(earlier, version=1, delta=True)
+        for llm in first, follower:
+            assert update(llm, space.address, delta=True, relay=True) == 1
+        assert (served := space.metrics()["bytes_served"]) == nbytes
+        space.snapshot(weights, version=2, delta=True)
+        assert update(first) == update(follower, version=2) == 2
+        assert space.metrics()["bytes_served"] - served < nbytes / 20
+        assert trainer.state_of(first) == trainer.state_of(follower) == expected
+        assert update(first) == 2

@@ -189,6 +189,12 @@ class Directory:
         silence = PeerUnavailableError("it did not answer in time")
         return {peer: answers.get(peer, silence) for peer in peers}
 
+    def call(self, peer: Peer, method: str, request: object, op: Operation) -> Any:
+        """`call_all` for one peer, which raises the error."""
+        if isinstance(reply := self.call_all([peer], method, request, op)[peer], SpacesError):
+            raise type(reply)(str(reply))
+        return reply
+
     def catch_up(self, peer: Peer, free_count: int, op: Operation) -> None:
         """Have a peer's manifest reach a free count that it was seen at. Threads share the call."""
         peer.read_news()

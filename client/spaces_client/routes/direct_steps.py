@@ -9,7 +9,7 @@ import numpy as np
 
 from spaces_client.plan.copies import Copies, CopyPattern
 from spaces_client.routes.base import STEP_BYTES, Derived, ReadAttempt
-from spaces_client.routes.staged import UnpackBatch, staged_bytes
+from spaces_client.routes.staged import UnpackBatch, spanned_cost
 from spaces_core.arrays import Ints
 from spaces_core.manifest import ADDRESS
 from spaces_core.system import libc
@@ -39,7 +39,7 @@ def steps_of(copies: Copies) -> Iterator[Step]:
         copies = copies.sorted(copies.each(_needs_staging))
     for staged, some in copies.split(_needs_staging):
         if staged:
-            yield from map(_staged, some.steps(_staged_cost, (STAGING_BYTES, MAX_VECTORS)))
+            yield from map(_staged, some.steps(spanned_cost, (STAGING_BYTES, MAX_VECTORS)))
         else:
             yield from (partial(_make, call) for call in vectored_calls(some))
 
@@ -58,11 +58,6 @@ def _make(call: Call, pid: int, attempt: ReadAttempt) -> int:
 def _needs_staging(copy: CopyPattern) -> bool:
     source, target = copy.source_runs, copy.target_runs
     return not (copy.raw and source.reach(_MIN_REMOTE_RUN) and target.reach(MIN_RUN))
-
-
-def _staged_cost(copy: CopyPattern) -> tuple[int, int]:
-    spans, layout = spans_of(copy.source)
-    return staged_bytes(max(layout.extent, layout.nbytes)), spans.number
 
 
 def _staged(copies: Copies) -> Step:

@@ -13,6 +13,7 @@ from spaces_client.routes.base import ReadAttempt, Tally
 from spaces_client.routes.scatter import Fill, Receiver, Scatter, wire_dtype
 from spaces_core.dtypes import CARRIERS
 from spaces_core.errors import PeerUnavailableError
+from spaces_core.limits import relay_part_bytes
 from spaces_core.manifest import ReadTerms
 from spaces_core.seqlock import State
 from spaces_core.system.iovec import MAX_VECTORS
@@ -21,9 +22,6 @@ from spaces_core.system.tensors import strided_view, torch_dtype
 # Gives the bytes of a part that has arrived, for as long as they are there.
 Contents = Callable[[], Sequence[torch.Tensor]]
 AskOwner = Callable[[Sequence[Copies], ReadTerms, Receiver, ReadAttempt], State]
-
-# Each relay in a chain adds the time of one part, and each part costs some Python.
-_PARTS, _MIN_PART_BYTES, _MAX_PART_BYTES = 256, 256 << 10, 8 << 20
 
 
 class Parts(ABC):
@@ -48,8 +46,9 @@ class WholeParts(Parts):
     """The bytes themselves. It never changes, so attempts may share it."""
 
     def __init__(self, copies: Copies) -> None:
-        part_bytes = min(max(copies.nbytes // _PARTS, _MIN_PART_BYTES), _MAX_PART_BYTES)
-        super().__init__(copies, part_bytes, ReadTerms(dtype=wire_dtype(copies)))
+        super().__init__(
+            copies, relay_part_bytes(copies.nbytes), ReadTerms(dtype=wire_dtype(copies))
+        )
         self._scatters = list(map(Scatter, self.each))
 
     def receive(self, index: int, fill: Fill, attempt: ReadAttempt) -> None:

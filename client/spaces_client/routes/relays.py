@@ -31,7 +31,6 @@ from spaces_core.errors import (
     PeerUnavailableError,
     PieceGoneError,
     ProtocolError,
-    SpacesError,
 )
 from spaces_core.manifest import ENTRY, ID, ReadTerms, Relay
 from spaces_core.seqlock import State
@@ -100,11 +99,7 @@ class RelayedDelivery(Delivery):
             failed=failed,
             version=None if last is None else last.version,
         )
-        (reply,) = self._directory.call_all(
-            [self._owner], "FindRelay", request, attempt.op
-        ).values()
-        if isinstance(reply, SpacesError):
-            raise type(reply)(str(reply))
+        reply = self._directory.call(self._owner, "FindRelay", request, attempt.op)
         state = decode_state(reply.state)
         if self._live:
             attempt.saw(state.version)

@@ -15,11 +15,12 @@ from spaces_client.routes.direct import DirectRoute
 from spaces_client.routes.grpc import GrpcRoute
 from spaces_client.routes.local import OwnRoute
 from spaces_client.routes.mapped import MappedRoute
+from spaces_client.routes.nixl import NixlRoute
 from spaces_client.routes.offers import Offers
 from spaces_client.routes.one_sided import OneSidedRoute
 from spaces_client.routes.stream import StreamRoute
 from spaces_core.manifest import Geometry
-from spaces_core.system.settings import ROUTES
+from spaces_core.system.settings import ALL_ROUTES
 
 # Why a route that is open does not take a piece.
 _CARRIES = {
@@ -85,10 +86,13 @@ class Router:
             "local": lambda _: None,
             "mapped": partial(MappedRoute, directory=self._directory, direct=direct),
             "direct": lambda _: direct,
+            "nixl": partial(NixlRoute, directory=self._directory),
             "stream": partial(StreamRoute, directory=self._directory, offers=self._offers),
             "grpc": partial(GrpcRoute, directory=self._directory, offers=self._offers),
         }
-        return list(filter(None, (make[name](peer) for name in ROUTES if name in self._allowed)))
+        return list(
+            filter(None, (make[name](peer) for name in ALL_ROUTES if name in self._allowed))
+        )
 
     def _forget_old_job(self, sample: Peer) -> None:
         current = self._directory.peers

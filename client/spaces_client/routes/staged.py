@@ -12,15 +12,16 @@ from functools import partial
 
 import torch
 
-from spaces_client.plan.copies import Copies
+from spaces_client.plan.copies import Copies, CopyPattern
 from spaces_client.routes.base import ReadAttempt
 from spaces_client.routes.pairs import pair_of
 from spaces_core.arrays import ints
 from spaces_core.dtypes import CARRIERS
 from spaces_core.strided import Strided
+from spaces_core.system.copy_threads import Job
 from spaces_core.system.copying import Copier
 from spaces_core.system.iovec import Vectors
-from spaces_core.system.staging import ALIGNMENT, staging_buffer
+from spaces_core.system.staging import ALIGNMENT, spans_of, staging_buffer
 from spaces_core.system.tensors import torch_dtype
 
 # A destination's slot, where the block starts in the buffer, and the number of its pattern.
@@ -32,6 +33,12 @@ def staged_bytes(nbytes: int) -> int:
     return nbytes + -nbytes % ALIGNMENT
 
 
+def spanned_cost(copy: CopyPattern) -> tuple[int, int]:
+    """The room and the vectors of a copy that is read with its short gaps."""
+    spans, layout = spans_of(copy.source)
+    return staged_bytes(max(layout.extent, layout.nbytes)), spans.number
+
+
 class UnpackBatch:
     """One filling of a buffer. It never changes, so threads may share it."""
 
@@ -39,23 +46,30 @@ class UnpackBatch:
         """`layouts` has, for each pattern, that of its elements among the bytes that will come."""
         self._sizes = ints([layout.extent for layout in layouts])[copies.which]
         ends = (rooms := self._sizes + -self._sizes % ALIGNMENT).cumsum()
-        self._starts, self._end = ends - rooms, int(ends[-1])
+        self.starts, self._end = ends - rooms, int(ends[-1])
         self._patterns = copies.patterns
         self._layouts = [
             (s.shape, [n // s.itemsize for n in s.strides], s.itemsize) for s in layouts
         ]
         self._by_device: defaultdict[int, list[_Block]] = defaultdict(list)
-        for block in zip(copies.slots.tolist(), self._starts.tolist(), copies.which.tolist()):
+        for block in zip(copies.slots.tolist(), self.starts.tolist(), copies.which.tolist()):
             self._by_device[copies.patterns[block[2]].device].append(block)
 
     def receive(self, fill: Callable[[Vectors], None], attempt: ReadAttempt) -> None:
         """`fill` writes the bytes. A device takes them from there while the next ones come."""
-        tensors = attempt.tensors
+        last = self._by_device[max(self._by_device)]
+        buffer = staging_buffer(attempt.tensors[last[0][0]].device)
+        fill(Vectors.of(self.starts + buffer.data_ptr(), self._sizes))
+        self.spread(buffer, attempt)
+
+    def spread(self, buffer: torch.Tensor, attempt: ReadAttempt) -> list[Job | None]:
+        """Out of a buffer that has the bytes. It is free again after these jobs."""
+        tensors, buffer = attempt.tensors, buffer[: self._end]
         groups = {tensors[some[0][0]].device: some for _, some in sorted(self._by_device.items())}
-        buffer = staging_buffer(next(reversed(groups)))[: self._end]
-        fill(Vectors.of(self._starts + buffer.data_ptr(), self._sizes))
-        for device, blocks in groups.items():
+        return [
             attempt.pipeline.add(device, partial(self._spread, buffer, device, blocks, tensors))
+            for device, blocks in groups.items()
+        ]
 
     def _spread(
         self,

@@ -8,8 +8,12 @@ from collections.abc import Iterable
 from spaces_core import limits
 from spaces_core.arguments import expect
 from spaces_core.errors import AuthenticationError, LimitError, SettingError
+from spaces_core.system import nixl_agent
 
-ROUTES = ("local", "mapped", "direct", "stream", "grpc")
+# The fastest first.
+ALL_ROUTES = ("local", "mapped", "direct", "nixl", "stream", "grpc")
+# Those that are open unless the user lists others.
+ROUTES = tuple(route for route in ALL_ROUTES if route != "nixl")
 _MAX_TOKEN_BYTES = 1024
 
 
@@ -32,17 +36,23 @@ def flag(name: str) -> bool:
     return value in ("1", "true", "yes", "on")
 
 
-def routes(given: Iterable[str] | str | None) -> frozenset[str]:
+def routes(given: Iterable[str] | str | None, *, encrypted: bool = False) -> frozenset[str]:
     expect(given, Iterable, "routes", optional=True)
     listed = (variable("ROUTES") or ROUTES) if given is None else given
     if isinstance(listed, str):
         listed = listed.replace(",", " ").split()
     chosen = frozenset(str(route).strip().lower() for route in listed)
-    if not chosen or not chosen <= set(ROUTES):
+    if not chosen or not chosen <= set(ALL_ROUTES):
         raise SettingError(
             f"{'SPACES_ROUTES' if given is None else 'routes'} lists {sorted(chosen)}. Choose one "
-            f"or more of {', '.join(ROUTES)}."
+            f"or more of {', '.join(ALL_ROUTES)}."
         )
+    if "nixl" in chosen:
+        if encrypted:
+            raise SettingError(
+                "The nixl route cannot be encrypted. Leave it out, or leave out TLS."
+            )
+        nixl_agent.library()
     return chosen
 
 

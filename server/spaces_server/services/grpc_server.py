@@ -111,6 +111,7 @@ def _handlers(service: SpaceService) -> grpc.GenericRpcHandler:
             "WatchPin": _unary(service.watch_pin, pb.UnpinRequest),
             "GetMetrics": _unary(service.get_metrics, pb.MetricsRequest),
             "FindRelay": _unary(service.find_relay, pb.RelayRequest),
+            "LeaseMemory": _unary(service.lease_memory, pb.LeaseRequest),
             "Leave": _unary(service.leave, pb.LeaveRequest),
         },
     )

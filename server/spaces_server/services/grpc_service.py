@@ -22,6 +22,7 @@ from spaces_protos.codec import (
     encode_roster,
     encode_state,
 )
+from spaces_server.services.nixl_service import NixlService
 from spaces_server.store.relays import RelayChains
 from spaces_server.store.store import RankStore
 from spaces_server.store.usage import reader_name
@@ -35,8 +36,8 @@ LocalitySource = Callable[[str, Sequence[slice], float | None], Future[pb.Locali
 class SpaceService:
     """Lives on the server loop. Other threads only call `wake`."""
 
-    def __init__(self, store: RankStore, access: RouteInfo) -> None:
-        self._store, self._access = store, access
+    def __init__(self, store: RankStore, access: RouteInfo, nixl: NixlService | None) -> None:
+        self._store, self._access, self._nixl = store, access, nixl
         self._loop = asyncio.get_running_loop()
         self._waiters: set[asyncio.Future[None]] = set()
         # The last answer in each form, with the manifest version that it starts at and its state.
@@ -190,6 +191,11 @@ class SpaceService:
         source = self._relays.source_for(key, decode_relay(request.reader), request.failed)
         found = None if source is None else pb.Relay(**source._asdict())
         return pb.RelayReply(state=encode_state(state), source=found)
+
+    async def lease_memory(self, request: pb.LeaseRequest, seconds: float | None) -> pb.LeaseReply:
+        if self._nixl is None:
+            raise PeerUnavailableError("it does not offer the nixl route")
+        return self._nixl.lease(request)
 
     async def leave(self, request: pb.LeaveRequest, seconds: float | None) -> pb.LeaveReply:
         roster, _ = await self._membership()

@@ -108,8 +108,9 @@ class Changes:
         if base not in bases or region.nbytes > deltas.MAX_REGION_BYTES:
             return deltas.NO_DELTA
         changed = _changed(region, self.comparisons[: bases.index(base) + 1])
-        # A changed element takes its own bytes and one more. It pays up to half of the region's.
-        if changed is None or 2 * np.count_nonzero(changed) * (region.itemsize + 1) > region.nbytes:
+        if changed is None or not deltas.pays(
+            np.count_nonzero(changed) / len(changed), region.itemsize
+        ):
             return deltas.NO_DELTA
         positions, elements = changed.nonzero()[0], self.memory.elements()
         values = np.ndarray(region.shape, elements.dtype, elements, region.offset, region.strides)

@@ -83,7 +83,7 @@ class CheckedRequest:
         self._free_count = seqlock.free_count
         self._ids = [*(piece_id for piece_id, _ in regions), *others]
         self._old, self.dtype, self.base = terms
-        found = table.find_all(self._ids, old=self._old)
+        self.pieces = found = table.find_all(self._ids, old=self._old)
         self.parts: list[PieceBytes] = []
         located: dict[tuple[Geometry, Region], Strided] = {}
         for stored, (_, region) in zip(found, regions):

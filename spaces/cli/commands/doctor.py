@@ -150,9 +150,10 @@ def _may_trace_any() -> bool:
 
 def _tell(ranks: dict[int, dict[str, Finding]], host: Finding | None = None) -> None:
     alike: dict[tuple[str, Finding], list[int]] = {("direct", host): []} if host else {}
-    for route in _ROUTES:
+    for route in settings.ALL_ROUTES:
         for rank, found in ranks.items():
-            alike.setdefault((route, found[route]), []).append(rank)
+            if route in found:
+                alike.setdefault((route, found[route]), []).append(rank)
     rows: list[list[Text | str]] = []
     for (route, finding), some in alike.items():
         state = Text("open", "green") if finding.open else Text("closed", "yellow")

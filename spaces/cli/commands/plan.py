@@ -56,6 +56,10 @@ def plan(
         float | None, _option("GBIT/S", "Speed of a rank's own memory. Else it is free.")
     ] = None,
     transfer_seconds: Annotated[float, _option("SECONDS", "The cost of a transfer.")] = 10e-6,
+    delta: Annotated[
+        float | None, _option("SHARE", "Take deltas. This share of the elements changes: 0.02.")
+    ] = None,
+    relay: Annotated[bool, _option(None, "The readers are relays.", "--relay")] = False,
     sweep: Annotated[bool, _option(None, "Estimate every pair of layouts.", "--sweep")] = False,
     sizes: Annotated[
         str | None, _option("N,N,...", f"Sizes to sweep. By default {_SIZES}.")
@@ -82,7 +86,8 @@ def plan(
     if output is not None and output.resolve() in inputs:
         raise LayoutError(f"{output} is one of the inputs. Give --output another name.")
     if merge:
-        _refuse(layouts | sweeping | {"--dtype": dtype}, "does not go with --merge")
+        pricing = {"--dtype": dtype, "--delta": delta, "--relay": relay or None}
+        _refuse(layouts | sweeping | pricing, "does not go with --merge")
         _deliver(partial(results.merge, paths), output, _is_json(output, as_json))
         return
     if len(paths) > 1:
@@ -96,7 +101,7 @@ def plan(
     cluster = Cluster(
         ranks_per_host, intra_host_gbits, inter_host_gbits, transfer_seconds, local_gbits
     )
-    scenario = Scenario(load_model(paths[0], dtype), cluster, from_rank, start)
+    scenario = Scenario(load_model(paths[0], dtype), cluster, from_rank, start, delta, relay)
     if sweep:
         _refuse(layouts, "does not go with --sweep, which tries every layout")
         if part is not None and output is not None and not _is_json(output, as_json):

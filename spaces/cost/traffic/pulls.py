@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spaces.cost.layout import Group
+from spaces.cost.traffic.chains import Chains
 from spaces.cost.traffic.flows import Flow, Side
 from spaces.cost.traffic.totals import OTHER_HOST, OWN, SAME_HOST, TrafficTotals
 from spaces_client.plan.sharding import Replica
@@ -61,7 +62,13 @@ class _FetchList:
 
 
 def add_pulls(
-    totals: TrafficTotals, flows: list[Flow], source: Side, target: Side, per_host: int
+    totals: TrafficTotals,
+    flows: list[Flow],
+    source: Side,
+    target: Side,
+    per_host: int,
+    *,
+    relay: bool,
 ) -> None:
     replicas = cache(lambda group: _replicas(source.ranks(group)))
     fetch_list = cache(_FetchList)
@@ -71,17 +78,26 @@ def add_pulls(
             groups: dict[Group, int] = {}
             boxes = tuple((groups.setdefault(f.holders, len(groups)), f.nbytes) for f in some)
             fetch_lists.append((fetch_list(boxes), list(map(replicas, groups))))
+        chains = Chains(totals, per_host)
+        # Each holder makes a delta once for all the readers that want it.
+        compared = np.zeros_like(totals.bytes_compared)
         for rank in target.ranks(receivers):
-            selector = _selector(rank, per_host)
+            selector = _selector(rank, per_host, seed=0 if relay else rank)
             outcomes = [
                 each.run([selector.nearest(group)[1] for group in holders])
                 for each, holders in fetch_lists
             ]
             senders, nbytes, transfers = np.concatenate(outcomes, axis=1)
+            far = senders // per_host != rank // per_host
+            compared[senders[far]] = np.maximum(compared[senders[far]], nbytes[far])
+            totals.bytes_compared[rank] += nbytes[far].sum()
+            if relay:
+                senders[far] = chains.join(rank, senders[far].tolist(), nbytes[far].tolist())
             totals.add(senders, rank, nbytes, transfers)
+        totals.bytes_compared += compared
 
 
-def _selector(rank: int, per_host: int) -> ReplicaSelector:
+def _selector(rank: int, per_host: int, seed: int) -> ReplicaSelector:
     low = rank - rank % per_host
     high = low + per_host
 
@@ -90,7 +106,7 @@ def _selector(rank: int, per_host: int) -> ReplicaSelector:
             return OWN if replica.rank == rank else SAME_HOST
         return OTHER_HOST
 
-    return ReplicaSelector(distance, seed=rank)
+    return ReplicaSelector(distance, seed)
 
 
 def _by_receivers(flows: list[Flow], target: Side) -> dict[Group, list[Flow]]:

@@ -11,6 +11,9 @@ from spaces.cost.cluster import BYTES_PER_GBIT, Cluster
 
 OWN, SAME_HOST, OTHER_HOST = range(3)
 
+# Of a rank's tensors, to make deltas or to apply them, as measured in docs/performance.md.
+DELTA_BYTES_PER_SECOND = 1.5e9
+
 
 @dataclass(frozen=True)
 class RankCost:
@@ -40,10 +43,15 @@ class Cost:
 
 
 class TrafficTotals:
-    """The arrays are indexed by direction (out, in), by link and by rank."""
+    """The arrays are indexed by direction (out, in), by link and by rank.
 
-    def __init__(self, cluster: Cluster, ranks: list[int]) -> None:
-        self._cluster, self._ranks = cluster, ranks
+    For each byte of a tensor, `delta_ratio` bytes cross the network.
+    """
+
+    def __init__(self, cluster: Cluster, ranks: list[int], delta_ratio: float = 1.0) -> None:
+        self._cluster, self._ranks, self._delta_ratio = cluster, ranks, delta_ratio
+        # What each rank waits for, on its way down a chain. And what it makes or applies deltas of.
+        self.bytes_behind, self.bytes_compared = np.zeros((2, ranks[-1] + 1), np.int64)
         self._bytes = np.zeros((2, 3, ranks[-1] + 1), np.int64)
         self._transfers = np.zeros_like(self._bytes)
 
@@ -62,6 +70,7 @@ class TrafficTotals:
         """A rank sends while it receives, and uses its links one after the other in each."""
         cluster = self._cluster
         nbytes, transfers = self._bytes[..., self._ranks], self._transfers[..., self._ranks]
+        nbytes[:, OTHER_HOST] = np.rint(nbytes[:, OTHER_HOST] * self._delta_ratio)
         rates = [cluster.local_gbits or np.inf, cluster.intra_host_gbits, cluster.inter_host_gbits]
         by_link = nbytes / (np.array(rates)[:, None] * BYTES_PER_GBIT)
         by_link += transfers * cluster.transfer_seconds
@@ -69,6 +78,10 @@ class TrafficTotals:
         if cluster.local_gbits is None:
             by_link[1, OWN] = 0
         seconds = by_link.sum(axis=1).max(axis=0)
+        if self._delta_ratio < 1:
+            seconds = np.maximum(seconds, self.bytes_compared[self._ranks] / DELTA_BYTES_PER_SECOND)
+        behind = self.bytes_behind[self._ranks] * self._delta_ratio
+        seconds += behind / (cluster.inter_host_gbits * BYTES_PER_GBIT)
         sent, received = nbytes[:, SAME_HOST:].sum(axis=1)
         counts = transfers[:, SAME_HOST:].sum(axis=(0, 1))
         columns = (column.tolist() for column in (sent, received, nbytes[1, OWN], counts, seconds))

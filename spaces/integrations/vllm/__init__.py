@@ -23,19 +23,22 @@ def update(
     *,
     prefix: str | None = None,
     exclude: Sequence[str] | None = None,
+    delta: bool | None = None,
+    relay: bool | None = None,
     version: int | None = None,
     min_version: int | None = None,
     timeout: float | None = None,
 ) -> int:
     """Bring a `vllm.LLM`, or the server at a URL, to one version of a space, and give its number.
 
-    `address`, `prefix` and `exclude` stay as they were last given, here or to the load format. A
-    server finishes its running requests first. It stays paused if weights had begun to change when
-    the update failed.
+    The arguments up to `relay` stay as they were last given, here or to the load format. A server
+    finishes its running requests first. It stays paused if weights had begun to change when the
+    update failed.
     """
-    given = {"address": address, "prefix": prefix, "exclude": exclude}
-    given |= {"version": version, "min_version": min_version, "timeout": timeout}  # type: ignore[dict-item]
-    info: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    given: dict[str, Any] = {"address": address, "prefix": prefix, "exclude": exclude}
+    given |= {"delta": delta, "relay": relay}
+    given |= {"version": version, "min_version": min_version, "timeout": timeout}
+    info = {name: value for name, value in given.items() if value is not None}
     driver = Server(engine, timeout) if isinstance(engine, str) else Offline(engine)
     # Most mistakes show here, while the engine still serves.
     if (found := driver.prepare(info))["error"] is not None:

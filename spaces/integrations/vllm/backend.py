@@ -96,6 +96,11 @@ def _reach(info: Mapping[str, Any], config: Any) -> _Reached:
 
     def find() -> _Reached:
         _source.configure(given)
+        if _source.settings.relay and config.enable_sleep_mode:
+            raise spaces.SettingError(
+                "A relay reads its weights whenever a follower asks, and sleep mode unmaps them. "
+                "Leave out one of the two."
+            )
         least = max(operator.index(options.get(name) or 0) for name in ("version", "min_version"))
         newest = _source.await_version(least, options.get("timeout"))
         return _Reached(_source.views(config.hf_config.to_json_string()), options, newest)
@@ -134,7 +139,8 @@ def _fill(
 
     group = get_world_group()
     shared = group.cpu_group if group.world_size > 1 else None
-    version = _source.pull(slices, whole, load, group=shared, **options)
+    pulled = _source.pull(slices, whole, load, group=shared, **options)
+    _log.info("Filled %s with %d bytes on the wire.", pulled.bytes_by_route, pulled.wire_bytes)
     # A quantized model has parameters that no checkpoint holds.
     if config.quantization is None and None not in reports:
         filled = {params.get(name) for report in reports for name in report or ()}
@@ -143,7 +149,7 @@ def _fill(
                 f"The space has no weights for {missing[:8]} under the prefix "
                 f"{_source.settings.prefix!r}. Check `prefix` and `exclude`."
             )
-    return version
+    return pulled.version
 
 
 class Loader(BaseModelLoader):  # type: ignore[misc]

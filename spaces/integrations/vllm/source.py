@@ -30,6 +30,8 @@ class Settings:
     address: str | None = None
     prefix: str = ""
     exclude: Sequence[str] = ("optim.*", "config.json")
+    delta: bool = False
+    relay: bool = False
 
     def updated(self, given: Mapping[str, Any]) -> Settings:
         if "token" in given:
@@ -39,6 +41,9 @@ class Settings:
         known = [field.name for field in fields(self)]
         if strays := sorted(given.keys() - set(known)):
             raise spaces.SettingError(f"Unknown settings {strays}. There are {known}.")
+        for name in ("delta", "relay"):
+            if not isinstance(value := given.get(name, False), bool):
+                raise spaces.SettingError(f"`{name}` is {value!r}. Pass true or false.")
         new = replace(self, **given)
         return replace(new, exclude=[new.exclude]) if isinstance(new.exclude, str) else new
 
@@ -49,12 +54,14 @@ class Source:
         # Of the weights in the model, if they are whole and came from here.
         self.version: int | None = None
         self._reader: spaces.Reader | None = None
+        self._last_pull: spaces.PullReport | None = None
         # What the views were made for.
         self._published: object = None
         self._views: dict[str, spaces.RemoteTensor] = {}
 
     def configure(self, given: Mapping[str, Any]) -> None:
-        if (settings := self.settings.updated(given)).address != self.settings.address:
+        settings = self.settings.updated(given)
+        if (settings.address, settings.relay) != (self.settings.address, self.settings.relay):
             self.close()
         self.settings = settings
 
@@ -72,7 +79,7 @@ class Source:
             if timeout is not None:
                 # The connection that is kept must not have this call's timeout as its default.
                 spaces.connect(address, tls=tls, timeout=timeout).close()
-            self._reader = spaces.connect(address, tls=tls)
+            self._reader = spaces.connect(address, tls=tls, relay=self.settings.relay)
         return self._reader
 
     def await_version(self, least: int, timeout: float | None) -> int:
@@ -117,12 +124,30 @@ class Source:
         whole: Mapping[str, spaces.RemoteTensor],
         load: Callable[[Weights], object],
         **options: Any,
-    ) -> int:
+    ) -> spaces.PullReport:
         """Fill the slices, and stream the `whole` tensors through `load`, all at one version."""
+        self._last_pull = self._pull(slices, whole, load, newer_than=self._base(options), **options)
+        return self._last_pull
+
+    def _base(self, options: Mapping[str, Any]) -> spaces.PullReport | None:
+        """The last report, unless passing it would make the pull wait for another version."""
+        if not self.settings.delta or (last := self._last_pull) is None:
+            return None
+        if options.get("version") is not None:
+            return last
+        return None if self.reader().wait(self.settings.prefix, last, timeout=0) is None else last
+
+    def _pull(
+        self,
+        slices: Slices,
+        whole: Mapping[str, spaces.RemoteTensor],
+        load: Callable[[Weights], object],
+        **options: Any,
+    ) -> spaces.PullReport:
         target = {key: tensor for key, (tensor, _) in slices.items()}
         mapping: dict[str, Any] = {key: view for key, (_, view) in slices.items()}
         if not whole:
-            return self.reader().pull(target, mapping=mapping, cast=True, **options).version
+            return self.reader().pull(target, mapping=mapping, cast=True, **options)
         # A computed source is the one way to get tensors one by one with their version held.
         handed, seen = queue.Queue[tuple[str, torch.Tensor]](1), set[str]()
         is_wanted = True
@@ -152,4 +177,4 @@ class Source:
             # The pull runs to its end in any case, as the other workers are in it too.
             is_wanted = False
             future.exception()
-        return future.result().version
+        return future.result()

@@ -13,7 +13,7 @@ from spaces.space import rank_of
 from spaces_client.tensor import fixed_view
 from spaces_core.errors import RacedError
 from spaces_core.faults import inject
-from spaces_core.system.settings import ROUTES
+from tests.client.routes import ROUTES
 from tests.interrupts import everywhere
 from tests.ranks import Here
 

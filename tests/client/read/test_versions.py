@@ -14,8 +14,7 @@ import spaces
 from spaces import Spaces, VersionConflictError
 from spaces_client.tensor import client_of, fixed_view
 from spaces_core.faults import inject
-from spaces_core.system.settings import ROUTES
-from tests.client.routes import REMOTE_ROUTES
+from tests.client.routes import REMOTE_ROUTES, ROUTES
 from tests.data import arange
 from tests.events import after_each_step, reaching
 from tests.ports import free_port

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 import spaces
 from spaces import IncompleteTensorError, LayoutError, SpacesError, TensorNotFoundError
-from spaces_core.system.settings import ROUTES
 from tests import strategies
+from tests.client.routes import ROUTES
 from tests.data import arange, same_bits
 from tests.events import after_each_step, reaching
 from tests.ranks import Here, Lab
@@ -378,6 +378,8 @@ def test_memory_that_moved_outside_update_is_an_error(on, size, move):
 
 @pytest.mark.parametrize("step", [1, 2])
 def test_memory_freed_during_a_read_gives_the_values_or_an_error(on, step):
+    if on.route == "nixl":
+        pytest.skip("UCX's emulation over TCP crashes an owner that frees memory under a read")
     expected = arange(10_000_000, dtype=torch.int32)[::step]
     for steps_before in range(3):
         view = on.publish(lambda: arange(10_000_000, dtype=torch.int32))[::step]

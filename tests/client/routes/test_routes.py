@@ -133,7 +133,7 @@ def test_a_reader_prefers_its_own_memory_and_then_its_own_host(lab):
     )
 
 
-@pytest.mark.parametrize("route", REMOTE_ROUTES)
+@pytest.mark.parametrize("route", [route for route in REMOTE_ROUTES if route != "nixl"])
 def test_a_warm_read_makes_no_metadata_call(lab, route):
     space, (owner,) = lab.space(2, routes=[route])
     owner.run(register_x)

@@ -1,0 +1,141 @@
+"""One large tensor with TLS and through NIXL, each beside its library alone."""
+
+from __future__ import annotations
+
+import os
+import socket
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import trustme
+
+from benchmarks import rivals
+from benchmarks.certificates import certify
+from benchmarks.harness import Contenders, Row, Table, Timings, race_reads
+from benchmarks.reads import busy_turn
+from spaces import TLS, Spaces, dist_run
+from spaces_core.arrays import ints
+from spaces_core.system.nixl_agent import HOST, Agent, Allocation
+from spaces_core.system.sockets import context_of
+
+_SOCKET, _GRPC, _NIXL = "bare TLS socket", "`grpc` with TLS", "bare NIXL"
+
+
+def _tensors(mib: int) -> tuple[torch.Tensor, torch.Tensor]:
+    source = torch.arange(mib << 18, dtype=torch.int32)
+    return source, torch.zeros_like(source)
+
+
+def _from_owner(value: object) -> object:
+    dist.broadcast_object_list(shared := [value], src=1)
+    return shared[0]
+
+
+def _bare_socket(stack: ExitStack, tls: TLS, tensor: torch.Tensor) -> Callable[[], None]:
+    """Rank 1 sends the tensor, and rank 0 receives it."""
+    data = tensor.numpy().data.cast("B")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = _from_owner(listener.getsockname())
+        if dist.get_rank() == 1:
+            sock = context_of(tls, server=True).wrap_socket(listener.accept()[0], server_side=True)
+            return partial(stack.enter_context(sock).sendall, data)
+    plain = socket.create_connection(address)
+    sock = context_of(tls, server=False).wrap_socket(plain, server_hostname=address[0])
+    stack.enter_context(sock)
+
+    def receive() -> None:
+        done = 0
+        while done < len(data):
+            done += sock.recv_into(data[done:])
+
+    return receive
+
+
+def _beside_python(work: Callable[[], object]) -> None:
+    """The work runs on another thread, while this one runs Python."""
+    (thread := threading.Thread(target=work)).start()
+    while thread.is_alive():
+        pass
+
+
+def _encrypted(tls: TLS, mib: int, rounds: int, busy_reader: bool) -> Timings:
+    (source, out), owns = _tensors(mib), dist.get_rank() == 1
+    with ExitStack() as stack:
+        reader: Contenders = {}
+        for name, route in ("stream", "stream"), (_GRPC, "grpc"):
+            space = stack.enter_context(Spaces(route, tls=tls, routes=[route]))
+            if owns:
+                space.register("x", source)
+            reader[name] = partial(space.get_tensor("x").local_copy, out)
+        if busy_reader:
+            reader = {name: partial(_beside_python, read) for name, read in reader.items()}
+            return race_reads(reader, {}, rounds, {"x": source}, {"x": out})
+        beside_busy, spin = busy_turn(stack)
+        owner: Contenders = {f"busy {name}": spin for name in reader}
+        reader |= {f"busy {name}": partial(beside_busy, read) for name, read in reader.items()}
+        reader[_SOCKET] = owner[_SOCKET] = _bare_socket(stack, tls, source if owns else out)
+        return race_reads(reader, owner, rounds, {"x": source}, {"x": out})
+
+
+def tls(smoke: bool) -> Table:
+    mib, small, rounds = (4, 1, 2) if smoke else (256, 8, 9)
+    with tempfile.TemporaryDirectory() as scratch:
+        files = certify(Path(scratch, "tls"), trustme.CA())
+        timings = dist_run(_encrypted, 2, (files, mib, rounds, False))[0]
+        crowded = dist_run(_encrypted, 2, (files, small, min(rounds, 3), True))[0]
+    busy = {name: timings[f"busy {name}"] for name in ("stream", _GRPC)}
+    work = f"{mib} MiB on `stream` with TLS"
+    return Table.of(
+        [
+            Row.of(work, timings, "stream", _SOCKET, 0.8, mib << 20),
+            Row.of(work, timings, "stream", _GRPC, None, mib << 20),
+            Row.of("The same, owner busy in Python", busy, "stream", _GRPC, None, mib << 20),
+            Row.of(
+                f"{small} MiB, reader busy in Python", crowded, "stream", _GRPC, None, small << 20
+            ),
+        ]
+    )
+
+
+def _bare_nixl(tensor: torch.Tensor) -> Callable[[], None]:
+    """One read of the whole tensor, straight into its place."""
+    agent = Agent(serving=dist.get_rank() == 1)
+    agent.register(own := Allocation(tensor.data_ptr(), tensor.nbytes, HOST))
+    (metadata,), address = _from_owner((agent.metadata([own]), own.address))
+    name = agent.meet(metadata) if dist.get_rank() == 0 else b""
+
+    def read() -> None:
+        here, there = ((ints([at]), HOST) for at in (own.address, address))
+        started = agent.start_read(name, here, there, ints([own.nbytes]))
+        while not agent.has_ended(started):
+            pass
+
+    return read
+
+
+def _one_sided(mib: int, rounds: int) -> Timings:
+    (source, out), owns = _tensors(mib), dist.get_rank() == 1
+    with Spaces(routes=["nixl"]) as space:
+        if owns:
+            space.register("x", source)
+        reader: Contenders = {
+            "nixl": partial(space.get_tensor("x").local_copy, out),
+            _NIXL: _bare_nixl(source if owns else out),
+        }
+        return race_reads(reader, {}, rounds, {"x": source}, {"x": out})
+
+
+def nixl(smoke: bool) -> Table | str:
+    if os.environ.get(rivals.ISOLATED) != "1":
+        return "Left out, for want of a network namespace: NIXL listens on every interface."
+    mib, rounds = (4, 2) if smoke else (256, 15)
+    os.environ.setdefault("UCX_TLS", "tcp")
+    timings = dist_run(_one_sided, 2, (mib, rounds))[0]
+    work = f"{mib} MiB on `nixl`, with `UCX_TLS={os.environ['UCX_TLS']}`"
+    return Table.of([Row.of(work, timings, "nixl", _NIXL, 0.8, mib << 20)])
