@@ -97,13 +97,16 @@ def test_a_reader_checks_the_stream_ports_certificate_too(lab, tls, tmp_path):
     assert "certificate was refused" in client.router.why_closed(client.directory.peers[0])
 
 
+@pytest.mark.parametrize("publish", ["register_state_dict", "snapshot"])
 @pytest.mark.parametrize("by_kernel", [True, False])
-def test_any_layout_arrives_exactly(lab, tls, by_kernel):
+def test_any_layout_arrives_exactly(lab, tls, by_kernel, publish):
     owner, reader = owner_and_reader(lab, tls)
     if not by_kernel:
         owner.run(refuse_kernel_copies)
     grid = arange(SIZE).view(5000, 1000)
-    owner.run(lambda me: me.space.register("grid", arange(SIZE).view(5000, 1000)))
+    owner.run(
+        lambda me: getattr(me.space, publish)({"grid": arange(SIZE).view(5000, 1000)}) and None
+    )
     for key in ..., (slice(None), slice(100, 400)), (slice(1, None, 3), slice(None, None, 7)):
         assert torch.equal(reader.get_tensor("grid")[key].local_copy(), grid[key])
     wide = torch.zeros(5000, 1100)

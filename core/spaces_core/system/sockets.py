@@ -20,9 +20,11 @@ from spaces_core.system.iovec import Vectors
 
 # A peer that takes or sends nothing for this long in mid-request is dropped.
 STALLED_SECONDS = 30.0
-_WRITE_BYTES = 4 << 20
+_WRITE_BYTES = 8 << 20
+# Shorter runs share a write.
+_ALONE_BYTES = 1 << 20
 
-_plaintext = BufferPool(4 * _WRITE_BYTES, _WRITE_BYTES)
+_plaintext = BufferPool(4 * _WRITE_BYTES)
 
 
 class Socket:
@@ -47,8 +49,8 @@ class Socket:
         """With `more`, a last part of a packet may be held back for the next call."""
         return libc.send_some(self._sock.fileno(), vectors, more)
 
-    def send_all(self, vectors: Vectors, more: bool = False) -> int:
-        """`send`, for a caller that needs no tick."""
+    def send_all(self, vectors: Vectors, more: bool, stable: bool) -> int:
+        """`send`, for a caller that needs no tick. `stable` memory cannot be freed meanwhile."""
         return self.send(vectors, more)
 
     def flush(self) -> None:
@@ -79,6 +81,7 @@ class Socket:
 
 class TlsSocket(Socket):
     _sock: ssl.SSLSocket
+    _is_corked = False
 
     def __init__(
         self, sock: socket.socket, tick: float, context: ssl.SSLContext, server: str | None = None
@@ -92,9 +95,8 @@ class TlsSocket(Socket):
 
     def start(self, seconds: float) -> None:
         super().start(seconds)
-        if hasattr(socket, "TCP_USER_TIMEOUT"):
-            milliseconds = int(1000 * STALLED_SECONDS)
-            self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        milliseconds = int(1000 * STALLED_SECONDS)
+        self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         self._sock.settimeout(seconds)
         self._sock.do_handshake()
         self._sock.settimeout(self._tick)
@@ -110,17 +112,35 @@ class TlsSocket(Socket):
         except ssl.SSLEOFError:
             raise BrokenPipeError from None
 
-    def send_all(self, vectors: Vectors, more: bool = False) -> int:
+    def send_all(self, vectors: Vectors, more: bool, stable: bool) -> int:
         """It ends if the peer has taken nothing for STALLED_SECONDS."""
-        # OpenSSL would crash on memory that is freed, so the kernel copies it first.
-        first = vectors.before(_WRITE_BYTES)
-        buffer = _plaintext.lend(first.nbytes)
-        libc.gather(buffer.data_ptr(), first)
-        self._sock.settimeout(None)
-        try:
-            return self._sock.send(libc.memory_at(buffer.data_ptr(), first.nbytes))
-        finally:
-            self._sock.settimeout(self._tick)
+        address, size = vectors.array[0].tolist()
+        if not stable or size < min(_ALONE_BYTES, vectors.nbytes):
+            # OpenSSL would crash on memory that is freed, so the kernel copies it first.
+            first = vectors.before(_WRITE_BYTES)
+            buffer = _plaintext.lend(size := first.nbytes)
+            libc.gather(address := buffer.data_ptr(), first)
+        self._wait_at_most(None)
+        self._cork(more)
+        return self._sock.send(libc.memory_at(address, min(size, 2 * _WRITE_BYTES)))
+
+    def flush(self) -> None:
+        self._cork(False)
+
+    def receive_any(self, most: int) -> bytes:
+        self._wait_at_most(self._tick)
+        return super().receive_any(most)
+
+    def _cork(self, corked: bool) -> None:
+        """OpenSSL writes each record by itself, which would make a packet of each."""
+        if corked != self._is_corked:
+            self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, corked)
+            self._is_corked = corked
+
+    def _wait_at_most(self, seconds: float | None) -> None:
+        # Setting it lets go of the GIL.
+        if self._sock.gettimeout() != seconds:
+            self._sock.settimeout(seconds)
 
     def receive(self, vectors: Vectors, likely_there: bool = False) -> int:
         read, done, until = self._sock.recv_into, 0, time.monotonic() + self._tick

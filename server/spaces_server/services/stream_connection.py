@@ -56,25 +56,34 @@ class Connection:
         self._send(libc.vectors_of(status))
 
     def send_data(
-        self, steps: Iterable[Vectors | torch.Tensor | bytes], sent: Callable[[int], object] = int
+        self,
+        steps: Iterable[Vectors | torch.Tensor | bytes],
+        sent: Callable[[int], object] = int,
+        *,
+        stable: bool = False,
     ) -> None:
+        """`stable` vectors are of memory that nobody can free meanwhile."""
         try:
             for step in steps:
-                if isinstance(step, torch.Tensor):
-                    self._send(Vectors.one(step.data_ptr(), step.nbytes), True, sent)
+                if isinstance(step, Vectors):
+                    self._send(step, True, sent, stable)
+                elif isinstance(step, bytes):
+                    self._send(libc.vectors_of(step), True, sent)
                 else:
-                    self._send(
-                        libc.vectors_of(step) if isinstance(step, bytes) else step, True, sent
-                    )
+                    self._send(Vectors.one(step.data_ptr(), step.nbytes), True, sent)
         except SpacesError as error:
             # A status in mid-data would be taken for data. The reader learns the cause on retry.
             raise ConnectionAbortedError(str(error)) from None
 
     def _send(
-        self, vectors: Vectors, more: bool = False, sent: Callable[[int], object] = int
+        self,
+        vectors: Vectors,
+        more: bool = False,
+        sent: Callable[[int], object] = int,
+        stable: bool = True,
     ) -> None:
         progress = time.monotonic()
-        while (done := self.sock.send_all(vectors, more)) < vectors.nbytes:
+        while (done := self.sock.send_all(vectors, more, stable)) < vectors.nbytes:
             if done:
                 sent(done)
                 vectors, progress = vectors.after(done), time.monotonic()

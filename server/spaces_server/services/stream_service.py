@@ -88,7 +88,7 @@ class StreamService:
             connection.refuse(error)
             return
         connection.accept(before, more=True)
-        connection.send_data(checked.packed(steps), sent)
+        connection.send_data(checked.packed(steps), sent, stable=checked.is_snapshot)
         try:
             after = checked.check(before)
         except SpacesError as error:

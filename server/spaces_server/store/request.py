@@ -95,6 +95,7 @@ class CheckedRequest:
         )
         self.live = any(stored.frozen_version is None for stored in found)
         frozen = list(filter(_is_snapshot, found))
+        self.is_snapshot = len(frozen) == len(found)
         self._snapshot = frozen and (
             frozen[0].frozen_version or 0,
             frozenset(p.entry for p in frozen),
