@@ -187,6 +187,8 @@ def connect(
     except BaseException:
         bootstrap.close()
         raise
-    client = Client(roster, bootstrap.credentials, allowed, timeout, lease, None, bootstrap, offers)
+    client = Client(
+        roster, bootstrap.credentials, allowed, timeout, lease, bootstrap=bootstrap, offers=offers
+    )
     lifecycle.connected(client)
     return Reader(client)

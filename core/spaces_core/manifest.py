@@ -71,8 +71,6 @@ class Geometry(NamedTuple):
     direct: bool = False
     # The kind of export that its memory lies in, as the mapped route needs, or "".
     export: str = ""
-    # Whether its holder answers requests for deltas.
-    delta: bool = False
 
     def memory_order(self) -> list[int]:
         """The dimensions, outermost first, in the order in which a region's bytes travel."""
@@ -109,6 +107,7 @@ class RouteInfo(NamedTuple):
     tls_stream_port: int = 0
     finds_relays: bool = False
     nixl: bool = False
+    makes_deltas: bool = False
 
     @staticmethod
     def of_this_process(words: int, size_word: int) -> RouteInfo:

@@ -71,7 +71,7 @@ def encode_manifest(manifest: Manifest, *, guards: bool, level: int = 1) -> pb.M
             msgpack.packb([manifest.names, manifest.geometry_of]), level
         )
     for geometry in manifest.geometries:
-        flags = {flag: getattr(geometry, flag) for flag in ("frozen", "direct", "export", "delta")}
+        flags = {"frozen": geometry.frozen, "direct": geometry.direct, "export": geometry.export}
         columns.geometries.add(**_fields(geometry), **flags)
     return message
 
@@ -139,11 +139,10 @@ def _fields(geometry: Geometry) -> dict[str, Any]:
     }
 
 
-def _geometry(m: pb.Geometry | pb.Piece, *flags: Any) -> Geometry:
-    """`flags` are the fields from `frozen` on."""
+def _geometry(m: pb.Geometry | pb.Piece, frozen: bool, direct: bool, export: str = "") -> Geometry:
     # A repeated field gives a slice of itself faster than it iterates.
     box, strides = Box(tuple(m.offset[:]), tuple(m.length[:])), tuple(m.strides[:])
-    return Geometry(tuple(m.shape[:]), m.dtype, box, strides, m.conj, m.neg, *flags)
+    return Geometry(tuple(m.shape[:]), m.dtype, box, strides, m.conj, m.neg, frozen, direct, export)
 
 
 @lru_cache(4)
@@ -161,7 +160,7 @@ def _decode_columns(message: pb.Manifest) -> _Columns:
             [records, np.frombuffer(columns.guards, "<i8").reshape(FIELDS - GUARD, -1)]
         )
     names, geometry_of = _described(columns.described)
-    geometries = [_geometry(m, m.frozen, m.direct, m.export, m.delta) for m in columns.geometries]
+    geometries = [_geometry(one, one.frozen, one.direct, one.export) for one in columns.geometries]
     return records, names, geometries, geometry_of
 
 

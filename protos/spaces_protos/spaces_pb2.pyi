@@ -102,7 +102,7 @@ class Columns(_message.Message):
     def __init__(self, numbers: _Optional[bytes] = ..., guards: _Optional[bytes] = ..., described: _Optional[bytes] = ..., geometries: _Optional[_Iterable[_Union[Geometry, _Mapping]]] = ...) -> None: ...
 
 class Geometry(_message.Message):
-    __slots__ = ("shape", "dtype", "offset", "length", "strides", "conj", "neg", "frozen", "direct", "export", "delta")
+    __slots__ = ("shape", "dtype", "offset", "length", "strides", "conj", "neg", "frozen", "direct", "export")
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
@@ -113,7 +113,6 @@ class Geometry(_message.Message):
     FROZEN_FIELD_NUMBER: _ClassVar[int]
     DIRECT_FIELD_NUMBER: _ClassVar[int]
     EXPORT_FIELD_NUMBER: _ClassVar[int]
-    DELTA_FIELD_NUMBER: _ClassVar[int]
     shape: _containers.RepeatedScalarFieldContainer[int]
     dtype: str
     offset: _containers.RepeatedScalarFieldContainer[int]
@@ -124,8 +123,7 @@ class Geometry(_message.Message):
     frozen: bool
     direct: bool
     export: str
-    delta: bool
-    def __init__(self, shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., offset: _Optional[_Iterable[int]] = ..., length: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., conj: bool = ..., neg: bool = ..., frozen: bool = ..., direct: bool = ..., export: _Optional[str] = ..., delta: bool = ...) -> None: ...
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., offset: _Optional[_Iterable[int]] = ..., length: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., conj: bool = ..., neg: bool = ..., frozen: bool = ..., direct: bool = ..., export: _Optional[str] = ...) -> None: ...
 
 class Numbering(_message.Message):
     __slots__ = ("unsure_since", "snapshot_raises", "counted_at")
@@ -138,7 +136,7 @@ class Numbering(_message.Message):
     def __init__(self, unsure_since: _Optional[int] = ..., snapshot_raises: _Optional[int] = ..., counted_at: _Optional[int] = ...) -> None: ...
 
 class Access(_message.Message):
-    __slots__ = ("stream_port", "pid", "pid_namespace", "words", "size_word", "export_socket", "export_key", "keeps_snapshots", "casts", "tls_stream_port", "finds_relays", "nixl")
+    __slots__ = ("stream_port", "pid", "pid_namespace", "words", "size_word", "export_socket", "export_key", "keeps_snapshots", "casts", "tls_stream_port", "finds_relays", "nixl", "makes_deltas")
     STREAM_PORT_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     PID_NAMESPACE_FIELD_NUMBER: _ClassVar[int]
@@ -151,6 +149,7 @@ class Access(_message.Message):
     TLS_STREAM_PORT_FIELD_NUMBER: _ClassVar[int]
     FINDS_RELAYS_FIELD_NUMBER: _ClassVar[int]
     NIXL_FIELD_NUMBER: _ClassVar[int]
+    MAKES_DELTAS_FIELD_NUMBER: _ClassVar[int]
     stream_port: int
     pid: int
     pid_namespace: str
@@ -163,7 +162,8 @@ class Access(_message.Message):
     tls_stream_port: int
     finds_relays: bool
     nixl: bool
-    def __init__(self, stream_port: _Optional[int] = ..., pid: _Optional[int] = ..., pid_namespace: _Optional[str] = ..., words: _Optional[int] = ..., size_word: _Optional[int] = ..., export_socket: _Optional[str] = ..., export_key: _Optional[bytes] = ..., keeps_snapshots: bool = ..., casts: bool = ..., tls_stream_port: _Optional[int] = ..., finds_relays: bool = ..., nixl: bool = ...) -> None: ...
+    makes_deltas: bool
+    def __init__(self, stream_port: _Optional[int] = ..., pid: _Optional[int] = ..., pid_namespace: _Optional[str] = ..., words: _Optional[int] = ..., size_word: _Optional[int] = ..., export_socket: _Optional[str] = ..., export_key: _Optional[bytes] = ..., keeps_snapshots: bool = ..., casts: bool = ..., tls_stream_port: _Optional[int] = ..., finds_relays: bool = ..., nixl: bool = ..., makes_deltas: bool = ...) -> None: ...
 
 class Piece(_message.Message):
     __slots__ = ("id", "name", "shape", "dtype", "offset", "length", "strides", "conj", "neg", "frozen_version", "address", "guard", "storage_address", "storage_bytes")

@@ -152,6 +152,8 @@ class Snapshots:
         if self._ends:
             store.post_changes(self._ends[0])
         self._ends.append(store.seqlock.manifest_version)
+        # Last, as its thread would take turns with this one.
+        store.table.comparer.start()
 
     def withdraw(self, name: str) -> None:
         """Of any kind of name."""
@@ -168,7 +170,7 @@ class Snapshots:
             except (OSError, torch.OutOfMemoryError):
                 continue
             self._publisher.freeze(
-                shards, pieces[0].frozen_version or 0, delta=pieces[0].geometry.delta
+                shards, pieces[0].frozen_version or 0, delta=pieces[0].changes is not None
             )
             self._memory.published(shards)
 

@@ -139,7 +139,8 @@ class PullBinding:
         packed = {name: allocate((n,), torch.uint8) for name, n in self._values.items()}
         batch = Batch((), (), new=False)
         batch.key, batch.tensors = self._key, [*opened, *packed.values()]
-        batch.devices = self.target.devices
+        batch.devices, batch.is_pull = self.target.devices, True
+        batch.buffers = {*self._buffers.values(), *range(len(opened), len(batch.tensors))}
         return batch, packed
 
     def write_rest(self, tensors: list[torch.Tensor], batch: Batch) -> None:

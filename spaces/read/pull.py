@@ -154,7 +154,7 @@ class Pull:
                 "become zeros. To quantize, pull into floats and scale them."
             )
         batch, packed = binding.batch(self._tensors)
-        batch.is_pull, batch.holds = True, self._holds
+        batch.holds = self._holds
         inputs = [] if self._computed is None else self._computed.bind(self._op)
         self._meter.start_over()
         if self._group is None and not inputs:

@@ -177,6 +177,17 @@ def test_routes_within_a_host_copy_everything(lab, space, route):
     assert reader.pull(target, newer_than=report).wire_bytes == NBYTES
 
 
+def test_deltas_can_be_turned_on_and_off_beside_kept_versions(lab, space):
+    reader, target = connect(lab, space), {"w": weights(0)}
+    for version, delta in (1, False), (2, True), (3, False):
+        space.snapshot({"w": weights(version)}, version=version, keep=3, delta=delta)
+    report = reader.pull(target, version=1)
+    for _ in range(2):
+        report = reader.pull(target, version=2, newer_than=report)
+        assert same(target["w"], weights(2)) and report.wire_bytes < NBYTES / 20
+    assert report.wire_bytes < 100
+
+
 def test_a_plain_snapshot_in_between_breaks_the_chain(space, pulled):
     reader, target, report = pulled
     space.snapshot({"w": weights(2)}, version=2)

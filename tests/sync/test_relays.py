@@ -18,7 +18,7 @@ from spaces_core.system.network import split_address
 from spaces_protos import stream_frames
 from spaces_server.store import relays as chains
 from tests.devices import copy_in_the_background, refuse_kernel_copies
-from tests.events import eventually, slow_link
+from tests.events import after_each_step, eventually, slow_link
 from tests.ports import status
 from tests.ranks import Job, inject_for_good
 from tests.sync.test_deltas import NBYTES, SHAPE, same, weights
@@ -159,6 +159,29 @@ def test_a_strided_or_narrower_target_is_served_as_it_lies(lab, prepare):
     ]
     routes = [relay.run(pull_as, make) for relay, make in zip(fleet(lab, job, "abcd"), targets)]
     assert routes == [["stream"], ["relay"], ["relay"], ["stream"]]
+
+
+def test_plain_values_are_relayed_with_the_tensors(lab):
+    def pull_with_step(me):
+        me.target["step"] = 0
+        return list(pull(me).bytes_by_route), me.target["step"]
+
+    job = trainer(lab)
+    job.run(lambda me: me.space.snapshot({"step": 3, "w": weights(2)}, version=2))
+    found = [relay.run(pull_with_step) for relay in fleet(lab, job, "abc")]
+    assert found == [(["stream"], 3), (["relay"], 3), (["relay"], 3)]
+
+
+def test_a_head_whose_target_is_written_during_its_pull_spoils_only_its_own(lab):
+    def spoil(me):
+        with after_each_step(lambda _: me.target["w"].zero_()):
+            me.reader.pull(me.target)
+        # Now all is right but the first parts, which are as they were just after they arrived.
+        me.target["w"].copy_(weights(1)).view(-1)[: 1 << 20].zero_()
+
+    first, second = fleet(lab, trainer(lab), "ab")
+    first.run(spoil)
+    assert second.run(pull).version == 1
 
 
 def _change(me):

@@ -99,4 +99,5 @@ def test_an_engine_takes_deltas_and_relays_them(folders, monkeypatch):
         assert update(first) == update(follower, version=2) == 2
         assert space.metrics()["bytes_served"] - served < nbytes / 20
         assert trainer.state_of(first) == trainer.state_of(follower) == expected
-        assert update(first) == 2
+        space.snapshot({"optim.step": torch.ones(1)}, version=3)
+        assert update(first, timeout=20) == 2

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -48,6 +48,8 @@ class Batch:
     # Whether those are a pull's target, and what an earlier pull has left in them.
     is_pull = False
     holds: Outcome | None = None
+    # The slots of those that are only the pull's own buffers.
+    buffers: Container[int] = ()
 
     def __init__(self, views: Sequence[View], tensors: Sequence[torch.Tensor], new: bool) -> None:
         self.key = tuple(views), tuple(map(targets.layout_of, tensors, views))
@@ -157,7 +159,8 @@ class Engine:
                 check_no_overlap(plan.own_copies, plan.records, batch.tensors, addresses)
             plan.targets = listed, addresses
         attempt = ReadAttempt(batch.tensors, addresses, plan.records, op, progress, plan.revision)
-        attempt.old, attempt.is_pull = driver.rules.has_chosen, batch.is_pull
+        attempt.old = driver.rules.has_chosen
+        attempt.is_pull, attempt.buffers = batch.is_pull, batch.buffers
         if batch.holds is not None and batch.holds.run_id == plan.run_id:
             attempt.base = batch.holds.version
         attempt.versions.update(plan.frozen)

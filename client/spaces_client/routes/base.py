@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -51,6 +51,8 @@ class ReadAttempt:
     old = False
     # Whether the destinations are a pull's target, and so outlast the read.
     is_pull = False
+    # The slots of those among them that are only the pull's own buffers.
+    buffers: Container[int] = ()
     # The version that they are said to hold.
     base: int | None = None
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ from spaces_protos.deltas import HEADER_BYTES, MAX_REGION_BYTES, Header, element
 
 def takes_delta(pattern: CopyPattern) -> bool:
     """A converted value cannot be checked against the owner's bits."""
-    return pattern.geometry.delta and pattern.exact and not pattern.narrowed
+    return pattern.geometry.frozen and pattern.exact and not pattern.narrowed
 
 
 class DeltaParts(Parts):
@@ -37,34 +38,35 @@ class DeltaParts(Parts):
     def __init__(self, blocks: Copies, base: int) -> None:
         super().__init__(blocks, MAX_REGION_BYTES, ReadTerms(base=base))
         self.filled: list[bool] = []
-        # Of the last part: each block's header, and then its body.
-        self._received: list[bytearray] = []
+        # The header and the body of each block in the last part.
+        self._received: list[tuple[bytearray, bytearray]] = []
 
     def receive(self, index: int, fill: Fill, attempt: ReadAttempt) -> None:
         self._received = []
         for pattern, _ in self.each[index].listed():
-            self._read(fill, HEADER_BYTES)
-            self._read(
-                fill, _header(self._received[-1], pattern).body_bytes(pattern.source.itemsize)
-            )
+            head = _read(fill, HEADER_BYTES)
+            body = _read(fill, _header(head, pattern).body_bytes(pattern.source.itemsize))
+            self._received.append((head, body))
 
     def contents(self, index: int, attempt: ReadAttempt) -> Contents:
-        data = torch.frombuffer(bytearray().join(self._received), dtype=torch.uint8)
+        data = torch.frombuffer(bytearray().join(chain(*self._received)), dtype=torch.uint8)
         return lambda: [data]
 
     def finish(self, index: int, attempt: ReadAttempt) -> int:
-        nbytes, heads, bodies = 0, self._received[::2], self._received[1::2]
-        for (pattern, slot), head, body in zip(self.each[index].listed(), heads, bodies):
+        nbytes = 0
+        for (pattern, slot), (head, body) in zip(self.each[index].listed(), self._received):
             header = _header(head, pattern)
             patch = partial(_patch, header, body, pattern)
             self.filled.append(header.changed >= 0 and _on_host(patch, pattern, slot, attempt))
             nbytes += pattern.nbytes if self.filled[-1] else 0
         return nbytes
 
-    def _read(self, fill: Fill, nbytes: int) -> None:
-        self._received.append(data := bytearray(nbytes))
-        if nbytes:
-            fill(libc.vectors_of(data))
+
+def _read(fill: Fill, nbytes: int) -> bytearray:
+    data = bytearray(nbytes)
+    if nbytes:
+        fill(libc.vectors_of(data))
+    return data
 
 
 def _header(data: bytearray, pattern: CopyPattern) -> Header:

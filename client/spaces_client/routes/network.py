@@ -91,7 +91,7 @@ class _NetworkTransfer(Generic[Request]):
         self._has_deltas = any(map(takes_delta, copies.patterns))
 
     def __call__(self, attempt: ReadAttempt) -> State:
-        if attempt.base is not None and self._has_deltas:
+        if attempt.base is not None and self._has_deltas and self._route.peer.access.makes_deltas:
             return self._with_deltas(attempt, attempt.base)
         if self._is_relayed(self._copies, attempt):
             return self._deliver(self._whole, attempt)
@@ -130,5 +130,6 @@ class _NetworkTransfer(Generic[Request]):
         route, tally = self._route, attempt.tallies.setdefault(self, Tally())
         if route.offers is None or not self._is_relayed(parts.copies, attempt):
             return Delivery(parts, route.ask, attempt, tally).run()
-        tracker = route.directory, route.peer, route.offers
-        return RelayedDelivery(parts, route.ask, attempt, tally, *tracker).run()
+        return RelayedDelivery(
+            parts, route.ask, attempt, tally, route.directory, route.peer, route.offers
+        ).run()

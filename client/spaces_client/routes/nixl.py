@@ -99,7 +99,8 @@ class _Transfer:
         pieces, attempt = np.unique(self._copies.pieces), self._attempt
         if not len(pieces):
             return self._route.peer.state
-        with self._owner.turn(attempt, self._abandon):
+        # It may be called much later, so it must not keep the destinations alive.
+        with self._owner.turn(attempt, partial(_end_lease, self._route.peer, self._lease)):
             lease = self._call(pieces=attempt.records[ID, pieces].tolist(), old=attempt.old)
             # By the columns of the plan's records.
             addresses, devices = np.zeros((2, pieces[-1] + 1), np.int64)
@@ -147,23 +148,20 @@ class _Transfer:
         if not self._attempt.op.remaining():
             raise PeerUnavailableError("the transfer did not finish in time")
 
-    def _request(self, **fields: Any) -> pb.LeaseRequest:
-        copied, self._unreported = self._unreported, 0
-        return pb.LeaseRequest(
-            lease=self._lease, reader=process_name(), copied_bytes=copied, **fields
-        )
-
     def _call(self, **fields: Any) -> pb.LeaseReply:
         """Each call renews the lease, and raises if the pieces have been disturbed."""
         self._renew_at = time.monotonic() + limits.LEASE_SECONDS / 10
-        route, op = self._route, self._attempt.op
-        reply: pb.LeaseReply = route.directory.call(
-            route.peer, "LeaseMemory", self._request(**fields), op
+        copied, self._unreported = self._unreported, 0
+        request = pb.LeaseRequest(
+            lease=self._lease, reader=process_name(), copied_bytes=copied, **fields
         )
+        route, op = self._route, self._attempt.op
+        reply: pb.LeaseReply = route.directory.call(route.peer, "LeaseMemory", request, op)
         if self._live:
             self._attempt.saw(decode_state(reply.state).version)
         return reply
 
-    def _abandon(self) -> None:
-        request = self._request(end=True)
-        self._route.peer.channel.send("LeaseMemory", request, limits.LEASE_SECONDS, lambda _: None)
+
+def _end_lease(peer: Peer, lease: int) -> None:
+    request = pb.LeaseRequest(lease=lease, reader=process_name(), end=True)
+    peer.channel.send("LeaseMemory", request, limits.LEASE_SECONDS, lambda _: None)

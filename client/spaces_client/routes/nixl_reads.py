@@ -20,6 +20,7 @@ from spaces_client.routes.base import ReadAttempt
 from spaces_core.arrays import Ints
 from spaces_core.errors import PeerUnavailableError
 from spaces_core.interrupts import start_thread
+from spaces_core.limits import STALL_SECONDS
 from spaces_core.system.copy_threads import call_on
 from spaces_core.system.nixl_agent import Agent, Allocation
 from spaces_core.system.tensors import allocate
@@ -55,7 +56,7 @@ class Read:
             if (waited := time.monotonic() - started) > seconds:
                 raise PeerUnavailableError(f"it was silent for {seconds:.2g} s")
             if waited > _SPIN_SECONDS:
-                time.sleep(_PAUSE_SECONDS)
+                time.sleep(_PAUSE_SECONDS if waited < STALL_SECONDS else 20 * _PAUSE_SECONDS)
 
 
 class Owner:
@@ -135,8 +136,8 @@ class Reads:
         with suppress(IndexError):
             return Read(self.agent, self._idle[device].pop())
         buffer = call_on(device, partial(allocate, (BUFFER_BYTES,), torch.uint8, device))
-        self._buffers.append(buffer)
         self.agent.register(Allocation(buffer.data_ptr(), BUFFER_BYTES, buffer.get_device()))
+        self._buffers.append(buffer)
         return Read(self.agent, buffer)
 
     def give_back(self, buffer: torch.Tensor) -> None:

@@ -55,14 +55,18 @@ class WholeParts(Parts):
         self._scatters[index].receive(attempt, fill)
 
     def contents(self, index: int, attempt: ReadAttempt) -> Contents:
-        places = [_Place(p, attempt.tensors[slot]) for p, slot in self.each[index].listed()]
+        places = [
+            _Place(pattern, attempt.tensors[slot], keep=slot in attempt.buffers)
+            for pattern, slot in self.each[index].listed()
+        ]
         return lambda: [place.view() for place in places]
 
 
 class _Place:
-    """Where a copy has landed. It does not keep that memory alive."""
+    """Where a copy has landed. It keeps that memory alive only if it is told to."""
 
-    def __init__(self, pattern: CopyPattern, destination: torch.Tensor) -> None:
+    def __init__(self, pattern: CopyPattern, destination: torch.Tensor, *, keep: bool) -> None:
+        self._kept = destination if keep else None
         storage, target = destination.untyped_storage(), pattern.target
         self._storage, self._extent = ref(storage), (storage.data_ptr(), storage.nbytes())
         start = int(destination.storage_offset()) * target.itemsize

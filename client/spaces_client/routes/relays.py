@@ -15,8 +15,10 @@ import hashlib
 import logging
 import time
 from contextlib import closing
+from functools import cached_property
 
 import msgpack
+import torch
 from zlib_ng.zlib_ng import crc32
 
 from spaces_client.locate.directory import Directory
@@ -36,6 +38,7 @@ from spaces_core.manifest import ENTRY, ID, ReadTerms, Relay
 from spaces_core.seqlock import State
 from spaces_core.system import libc, network
 from spaces_core.system.iovec import MAX_VECTORS, Vectors
+from spaces_core.system.staging import staging_buffer
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos.codec import decode_relay, decode_state
 from spaces_protos.stream_frames import PART
@@ -69,6 +72,10 @@ class RelayedDelivery(Delivery):
         # Whether the relay that it follows has said anything yet, and is sending a part's bytes.
         self._is_answered = self._is_in_part = False
 
+    @cached_property
+    def _private(self) -> torch.Tensor:
+        return staging_buffer()
+
     def run(self) -> State:
         try:
             return self._run()
@@ -83,8 +90,8 @@ class RelayedDelivery(Delivery):
             started, first = time.monotonic(), self._next
             if self._follow(source):
                 return self._find_source(state)[0] if self._live else state
-            patience -= time.monotonic() - started if self._next == first else 0
             state, source = self._find_source(state, failed=source.offer)
+            patience -= time.monotonic() - started if self._next == first else 0
         return super().run()
 
     def _find_source(
@@ -126,17 +133,34 @@ class RelayedDelivery(Delivery):
                 shunned[source.address] = time.monotonic() + _SHUN_SECONDS
         return self._next == len(self._parts.each)
 
-    def _receive(self, index: int, fill: Fill, expected: int | None = None) -> None:
+    def _receive(self, index: int, fill: Fill) -> None:
+        """From the owner. The checksum is of a private copy, as the destinations may be written."""
+        checksum, private = 0, self._private.data_ptr()
+
+        def fill_and_sum(vectors: Vectors) -> None:
+            nonlocal checksum
+            while True:
+                first = vectors.before(self._private.nbytes)
+                fill(landed := Vectors.one(private, first.nbytes))
+                checksum = _crc_of(landed, checksum)
+                libc.scatter(private, first)
+                if first is vectors:
+                    return
+                vectors = vectors.after(first.nbytes)
+
+        super()._receive(index, fill_and_sum)
+        self._offer.add(index, checksum, self._parts.contents(index, self._attempt))
+
+    def _receive_checked(self, index: int, fill: Fill, expected: int) -> None:
         checksum = 0
 
         def fill_and_sum(vectors: Vectors) -> None:
             nonlocal checksum
             fill(vectors)
-            for address, size in vectors.array.tolist():
-                checksum = crc32(libc.memory_at(address, size), checksum)
+            checksum = _crc_of(vectors, checksum)
 
         super()._receive(index, fill_and_sum)
-        if expected not in (None, checksum):
+        if checksum != expected:
             raise PeerUnavailableError("its tensors have changed")
         self._offer.add(index, checksum, self._parts.contents(index, self._attempt))
 
@@ -149,7 +173,7 @@ class RelayedDelivery(Delivery):
             self._is_in_part, hops, checksum = PART.unpack(header)
             self._pace.heard(hops, time.monotonic())
             if self._is_in_part:
-                self._receive(index, fill, checksum)
+                self._receive_checked(index, fill, checksum)
                 self._tally.filled_by_relays += (filled := self._finish(index))
                 if self._parts.terms.base is not None:
                     # A delta has to keep up with the bytes that it stands for.
@@ -186,6 +210,12 @@ class RelayedDelivery(Delivery):
         except (PeerUnavailableError, PieceGoneError):
             return 0.0
         return len(waste) / (time.monotonic() - started)
+
+
+def _crc_of(vectors: Vectors, checksum: int) -> int:
+    for address, size in vectors.array.tolist():
+        checksum = crc32(libc.memory_at(address, size), checksum)
+    return checksum
 
 
 def _digest(*fields: object) -> bytes:

@@ -135,6 +135,16 @@ def gather(address: int, vectors: Vectors) -> None:
         address += size
 
 
+def scatter(address: int, vectors: Vectors) -> None:
+    """The reverse of `gather`."""
+    if can_read_self():
+        read_process(os.getpid(), vectors, Vectors.one(address, vectors.nbytes))
+        return
+    for start, size in vectors.array.tolist():
+        copy_memory(start, address, size)
+        address += size
+
+
 def allow_any_reader() -> None:
     """Let this user's other processes read this one's memory where Yama would refuse."""
     if hasattr(_libc, "prctl"):

@@ -50,6 +50,8 @@ class Frozen(NamedTuple):
 class Comparison:
     """Of a piece with its version `base`. Whoever needs a chunk first makes it, under the lock."""
 
+    __slots__ = ("_chunks", "_lock", "_sides", "base", "nbytes", "numel")
+
     def __init__(self, base: int, old: Frozen, new: Frozen) -> None:
         self.base, self.numel, self.nbytes = base, new.numel, new.numel * new.itemsize
         self._lock = threading.Lock()
@@ -86,15 +88,12 @@ class Comparison:
 class Changes:
     """A piece's comparisons, the newest first, and the deltas that readers have asked for."""
 
-    def __init__(self, memory: Frozen, comparisons: Sequence[Comparison] = ()) -> None:
-        self.memory, self.comparisons = memory, comparisons
+    __slots__ = ("_made", "_memory", "_room", "_version", "comparisons")
+
+    def __init__(self, memory: Frozen, version: int, comparisons: tuple[Comparison, ...]) -> None:
+        self._memory, self._version, self.comparisons = memory, version, comparisons
         self._made: dict[tuple[Strided, int], bytes] = {}
         self._room = memory.numel * memory.itemsize // 8
-
-    def followed_by(self, memory: Frozen, version: int) -> Changes:
-        """Those of the next snapshot. This one has `version`."""
-        earlier = self.comparisons[: VERSIONS_KEPT - 1]
-        return Changes(memory, (Comparison(version, self.memory, memory), *earlier))
 
     def delta(self, region: Strided, base: int) -> bytes:
         if (made := self._made.get((region, base))) is None:
@@ -104,15 +103,15 @@ class Changes:
         return made
 
     def _make(self, region: Strided, base: int) -> bytes:
-        bases = [comparison.base for comparison in self.comparisons]
+        bases = [self._version, *(comparison.base for comparison in self.comparisons)]
         if base not in bases or region.nbytes > deltas.MAX_REGION_BYTES:
             return deltas.NO_DELTA
-        changed = _changed(region, self.comparisons[: bases.index(base) + 1])
+        changed = _changed(region, self.comparisons[: bases.index(base)])
         if changed is None or not deltas.pays(
             np.count_nonzero(changed) / len(changed), region.itemsize
         ):
             return deltas.NO_DELTA
-        positions, elements = changed.nonzero()[0], self.memory.elements()
+        positions, elements = changed.nonzero()[0], self._memory.elements()
         values = np.ndarray(region.shape, elements.dtype, elements, region.offset, region.strides)
         values = values.ravel()
         return deltas.encode(positions, values[positions], crc32(values.data))
@@ -121,6 +120,8 @@ class Changes:
 def _changed(region: Strided, comparisons: Sequence[Comparison]) -> NDArray[np.bool_] | None:
     """For each of a region's elements, in their order."""
     size, found = region.itemsize, []
+    if not comparisons:
+        return np.zeros(region.nbytes // size, bool)
     for box in blocks(region.shape, lambda box: region.block(box).extent <= 32 << 20):
         block = region.block(box)
         first, skipped = block.offset // size // 8 * 8, block.offset // size % 8
@@ -155,9 +156,12 @@ class Comparer:
                     comparison.give_up()
                 self._queue.remove(oldest)
             self._queue.append(_Batch(key, comparisons, sum(one.nbytes for one in comparisons)))
+
+    def start(self) -> None:
         # With no thread to be had, the readers' requests compare what they need.
         with suppress(RuntimeError):
-            start_thread(self._run, "spaces-delta")
+            if self._queue:
+                start_thread(self._run, "spaces-delta")
 
     def close(self) -> None:
         with self._lock:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from spaces_core.boxes import Box
+from spaces_core.dtypes import ITEMSIZE
 from spaces_core.manifest import FIELDS, Geometry, TensorInfo
 from spaces_core.system.exports import export_of
 from spaces_server.store.changes import Changes, Frozen
@@ -36,10 +37,7 @@ class StoredPiece:
         *("storage", "storage_address", "storage_bytes"),
     )
 
-    def __init__(
-        self, shard: Shard, frozen_version: int | None, exporting: bool, delta: bool = False
-    ) -> None:
-        """With `delta`, it is contiguous host memory of a snapshot."""
+    def __init__(self, shard: Shard, frozen_version: int | None, exporting: bool) -> None:
         (self.name, shape, dtype), box, tensor = shard
         self.frozen_version, self.is_cpu = frozen_version, tensor.is_cpu
         self.storage = storage = tensor.untyped_storage()
@@ -50,10 +48,9 @@ class StoredPiece:
         self._guard = guard_word(storage) if self.address else 0
         flags = tensor.is_conj(), tensor.is_neg(), frozen_version is not None
         routes = self.is_cpu and self._guard != 0, export.kind if export else ""
-        self.geometry = _shared_geometry(shape, dtype, box, tensor.stride(), *flags, *routes, delta)
+        self.geometry = _shared_geometry(shape, dtype, box, tensor.stride(), *flags, *routes)
+        # Of a snapshot that was taken with `delta`.
         self.changes: Changes | None = None
-        if delta:
-            self.changes = Changes(Frozen(storage, self.address, box.volume, tensor.itemsize))
 
     def enter(self, piece_id: int, manifest_version: int, old: StoredPiece | None) -> None:
         """Give it its numbers. It takes over the entry of an `old` piece of the same geometry."""
@@ -75,6 +72,11 @@ class StoredPiece:
     def _has_flat_address(self) -> bool:
         """Not every device has addresses that can be added to."""
         return self.storage.device.type == "cuda" or self.address == self.storage_address
+
+    def memory(self) -> Frozen:
+        """Of a snapshot on the host."""
+        geometry = self.geometry
+        return Frozen(self.storage, self.address, geometry.box.volume, ITEMSIZE[geometry.dtype])
 
     def reissued(self) -> StoredPiece:
         """The same memory, to be entered under a new id."""

@@ -20,7 +20,7 @@ class RelayChains:
     """Used by the server loop alone."""
 
     def __init__(self) -> None:
-        # By offer. One that has failed a follower keeps its place, as None.
+        # By offer. One that has failed a follower, or was replaced, keeps its place, as None.
         self._chains: dict[Hashable, dict[int, Relay | None]] = {}
 
     def source_for(self, key: Hashable, reader: Relay, failed: int) -> Relay | None:
@@ -30,14 +30,18 @@ class RelayChains:
             del self._chains[next(iter(self._chains))]
         if failed in chain:
             chain[failed] = None
-        chain.setdefault(reader.offer, reader)
+        if reader.offer not in chain:
+            for offer, relay in chain.items():
+                if relay is not None and relay.incarnation == reader.incarnation:
+                    chain[offer] = None
+            chain[reader.offer] = reader
         if len(chain) > limits.MAX_CONNECTIONS:
             del chain[next(iter(chain))]
         neighbour, firsts = None, dict[str, Relay]()
         for offer, relay in chain.items():
             if offer == reader.offer:
                 break
-            if relay is None or relay.address == reader.address:
+            if relay is None:
                 continue
             if relay.host == reader.host:
                 neighbour = relay

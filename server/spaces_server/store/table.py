@@ -18,7 +18,7 @@ from spaces_core.interrupts import completely
 from spaces_core.limits import INTERNAL_PREFIX, MAX_LEASES
 from spaces_core.manifest import FIELDS, Geometry, Manifest, Numbering, RouteInfo
 from spaces_server.store.box_index import BoxIndex
-from spaces_server.store.changes import Changes, Comparer, Comparison
+from spaces_server.store.changes import VERSIONS_KEPT, Changes, Comparer, Comparison
 from spaces_server.store.old_snapshots import Hold, OldCopy, retired, trimmed
 from spaces_server.store.pieces import Shard, StoredPiece
 from spaces_server.store.seqlock import Seqlock
@@ -40,23 +40,31 @@ def _records(pieces: list[StoredPiece]) -> Ints:
 
 
 def _follow_changes(
-    gone: Mapping[Place, StoredPiece], added: Mapping[Place, StoredPiece]
+    gone: Mapping[Place, StoredPiece], added: Mapping[Place, StoredPiece], version: int
 ) -> list[Comparison]:
-    """Have new pieces carry on the changes of the old ones. Gives what is to be compared."""
+    """Have a snapshot's pieces carry on the changes of the old ones. Gives what to compare."""
     # Tied weights share theirs.
-    followed: dict[tuple[int, int, int], Changes] = {}
+    shared: dict[tuple[int, int, int], Changes] = {}
+    fresh = []
     for place, new in added.items():
-        old = gone.get(place)
-        if old is None or old.changes is None or new.changes is None or old.info != new.info:
-            continue
-        memory = new.changes.memory
-        if old.frozen_version == new.frozen_version:
-            new.changes = Changes(memory, old.changes.comparisons)
-        elif memory.numel:
-            if (key := (old.address, new.address, memory.numel)) not in followed:
-                followed[key] = old.changes.followed_by(memory, old.frozen_version or 0)
-            new.changes = followed[key]
-    return [changes.comparisons[0] for changes in followed.values()]
+        old, memory = gone.get(place), new.memory()
+        if (
+            old is None
+            or old.frozen_version is None
+            or not old.is_cpu
+            or old.geometry[:2] != new.geometry[:2]
+        ):
+            new.changes = Changes(memory, version, ())
+        elif (key := (old.address, new.address, memory.numel)) in shared:
+            new.changes = shared[key]
+        else:
+            comparisons = () if old.changes is None else old.changes.comparisons
+            # The version stays if the piece has only moved to another buffer.
+            if old.frozen_version != version:
+                fresh.append(Comparison(old.frozen_version, old.memory(), memory))
+                comparisons = fresh[-1], *comparisons[: VERSIONS_KEPT - 1]
+            new.changes = shared[key] = Changes(memory, version, comparisons)
+    return fresh
 
 
 class Table:
@@ -76,7 +84,8 @@ class Table:
         self._forgotten = 0
         self.old_copies: list[OldCopy] = []
         self._holds: dict[Hashable, Hold] = {}
-        self.numbering, self.comparer = Numbering(), Comparer()
+        self.numbering = Numbering()
+        self.comparer, self._makes_deltas = Comparer(), False
         # Whether the mapped route is open. It is set before anything is published.
         self.exporting = False
 
@@ -96,7 +105,7 @@ class Table:
         added: dict[Place, StoredPiece] = {}
         names = set()
         for shard in shards:
-            piece = StoredPiece(shard, frozen_version, self.exporting, delta)
+            piece = StoredPiece(shard, frozen_version, self.exporting)
             if added.setdefault((piece.name, shard.box), piece) is not piece and shard.box.volume:
                 raise self._overlap(piece, shard.box)
             names.add(piece.name)
@@ -114,10 +123,10 @@ class Table:
                 old = trimmed(old, self._holds, time.monotonic())
             elif old and frozen_version is None:
                 old = [copy for copy in old if copy.names.isdisjoint(names)]
-            comparisons = _follow_changes(gone, added) if delta else []
+            if delta and added:
+                self._makes_deltas = True
+                self.comparer.add(min(names), _follow_changes(gone, added, frozen_version or 0))
             self._commit(gone, added, self.numbering, old)
-        if comparisons:
-            self.comparer.add(min(names), comparisons)
         self._seqlock.announce()
 
     def withdraw(self, names: Iterable[str] | None = None) -> None:
@@ -229,7 +238,7 @@ class Table:
             list(geometries),
             geometry_of,
             list(filter(None, removed)),
-            access,
+            access._replace(makes_deltas=self._makes_deltas),
             numbering,
             old_snapshots,
         )

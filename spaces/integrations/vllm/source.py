@@ -57,6 +57,8 @@ class Source:
         self._last_pull: spaces.PullReport | None = None
         # What the views were made for.
         self._published: object = None
+        # One of their names. Those that are excluded may be at other versions.
+        self._sample = ""
         self._views: dict[str, spaces.RemoteTensor] = {}
 
     def configure(self, given: Mapping[str, Any]) -> None:
@@ -109,6 +111,7 @@ class Source:
         names = (name.removeprefix(prefix) for name in reader.names() if name.startswith(prefix))
         kept = (name for name in names if not any(fnmatchcase(name, glob) for glob in exclude))
         views = {name: reader.get_tensor(prefix + name) for name in kept}
+        self._sample = prefix + next(iter(views), "")
         published = prefix, [(name, view.shape, view.dtype) for name, view in views.items()]
         if published != self._published:
             # transformers may not know the model, whose trainer must then use the files' names.
@@ -135,7 +138,7 @@ class Source:
             return None
         if options.get("version") is not None:
             return last
-        return None if self.reader().wait(self.settings.prefix, last, timeout=0) is None else last
+        return None if self.reader().wait(self._sample, last, timeout=0) is None else last
 
     def _pull(
         self,

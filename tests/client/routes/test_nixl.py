@@ -1,8 +1,10 @@
 """What is particular to the nixl route. The other suites take it in under `make test-nixl`."""
 
+import gc
 import subprocess
 import sys
 import time
+import weakref
 
 import pytest
 import torch
@@ -63,10 +65,11 @@ def test_a_read_that_was_given_up_on_never_writes_into_the_target(lab):
     target = {"x": torch.empty(SIZE)}
     with after_each_step(lambda _: owner.freeze()), pytest.raises(spaces.PeerUnavailableError):
         reader.pull(target, timeout=1)
-    target["x"].fill_(-1)
+    values, alive = target["x"].detach().fill_(-1), weakref.ref(target.pop("x"))
+    assert eventually(lambda: gc.collect() is not None and alive() is None)
     owner.thaw()
     assert torch.equal(reader.get_tensor("x").local_copy(), arange(SIZE))
-    assert target["x"].eq(-1).all()
+    assert values.eq(-1).all()
     assert eventually(lambda: owner.run(registered) == (0, 0))
 
 

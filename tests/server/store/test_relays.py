@@ -8,7 +8,7 @@ from spaces_server.store.relays import RelayChains
 
 
 def relays_on(hosts):
-    return [Relay(f"{host}:{n}", 1, host, n) for n, host in enumerate(hosts, 1)]
+    return [Relay(f"{host}:{n}", n, host, n) for n, host in enumerate(hosts, 1)]
 
 
 @given(st.text("abcde", min_size=1, max_size=20))
@@ -34,4 +34,11 @@ def test_nobody_is_sent_to_itself_or_to_another_hosts_loopback():
     chains, first = RelayChains(), Relay("127.0.0.1:5", 1, "a", 1)
     chains.source_for("key", first, 0)
     assert chains.source_for("key", first._replace(offer=2), 0) is None
-    assert chains.source_for("key", Relay("b:5", 1, "b", 3), 0) is None
+    assert chains.source_for("key", Relay("b:5", 2, "b", 3), 0) is None
+
+
+def test_a_relay_that_pulls_again_replaces_its_offer():
+    chains, (first, second) = RelayChains(), relays_on("ab")
+    for offer in range(10, 20):
+        chains.source_for("key", first._replace(offer=offer), 0)
+    assert chains.source_for("key", second, 0).offer == 19
