@@ -183,7 +183,7 @@ def connect(
         check_relay_tls(tls)
     roster, bootstrap = enter(address, token, tls, timeout)
     try:
-        offers = open_relay(bootstrap) if relay else None
+        offers = open_relay(bootstrap, roster) if relay else None
     except BaseException:
         bootstrap.close()
         raise

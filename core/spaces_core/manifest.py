@@ -198,3 +198,5 @@ class Roster(NamedTuple):
     id: str
     members: tuple[Member, ...]
     rank: int
+    # Whether that one demands a certificate of its readers.
+    mutual_tls: bool = False

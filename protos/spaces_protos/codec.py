@@ -46,12 +46,13 @@ def decode_state(message: pb.State) -> State:
 
 def encode_roster(roster: Roster) -> pb.Roster:
     members = [pb.Member(**member._asdict()) for member in roster.members]
-    return pb.Roster(name=roster.name, id=roster.id, members=members, rank=roster.rank)
+    name, run_id, _, rank, mutual = roster
+    return pb.Roster(name=name, id=run_id, members=members, rank=rank, mutual_tls=mutual)
 
 
 def decode_roster(message: pb.Roster) -> Roster:
     members = tuple(Member(m.rank, m.address, m.incarnation, m.host) for m in message.members)
-    return Roster(message.name, message.id, members, message.rank)
+    return Roster(message.name, message.id, members, message.rank, message.mutual_tls)
 
 
 def decode_relay(message: pb.Relay) -> Relay:

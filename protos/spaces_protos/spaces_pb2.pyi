@@ -10,16 +10,18 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Roster(_message.Message):
-    __slots__ = ("name", "id", "members", "rank")
+    __slots__ = ("name", "id", "members", "rank", "mutual_tls")
     NAME_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
+    MUTUAL_TLS_FIELD_NUMBER: _ClassVar[int]
     name: str
     id: str
     members: _containers.RepeatedCompositeFieldContainer[Member]
     rank: int
-    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., rank: _Optional[int] = ...) -> None: ...
+    mutual_tls: bool
+    def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., rank: _Optional[int] = ..., mutual_tls: bool = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("rank", "address", "incarnation", "host")

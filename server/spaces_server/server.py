@@ -80,8 +80,8 @@ class Server:
             ports = f"{address} and stream port {stream_port}" if stream_port else address
             raise SpacesError(
                 f"Rank {store.rank} cannot listen on {ports}: {str(error).rstrip('.')}. "
-                "Check that the host is this machine's, the port is free and any TLS files are "
-                "valid."
+                "Check that the host is this machine's, the port is free and any TLS key is RSA or "
+                "ECDSA."
             ) from error
 
     def _open_exports(self, access: RouteInfo) -> RouteInfo:

@@ -33,7 +33,9 @@ def print_tables(scenario: Scenario, source: Layout, target: Layout, *, all_rank
         [] if scenario.delta is None else [f"deltas of {100 * scenario.delta:g}% of the elements"]
     )
     if ways := [*ways, "relays"] if scenario.relay else ways:
-        say(f"With   {', and '.join(ways)}")
+        trainer = set(scenario.place(source, target)[0].ranks())
+        sent = sum(rank.bytes_sent for rank in estimate.ranks if rank.rank in trainer)
+        say(f"With   {', and '.join(ways)}: in the pull, the source sends {size(sent)}")
     say("")
     print_table(
         ("SCHEDULE", "BYTES MOVED", "BETWEEN HOSTS", "TRANSFERS", "TIME", "SLOWEST RANK"),

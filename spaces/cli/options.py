@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import re
-import ssl
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -23,7 +22,7 @@ from spaces_client.runtime.operation import check_timeout
 from spaces_core.arguments import local_path
 from spaces_core.errors import AuthenticationError, PeerUnavailableError, SettingError
 from spaces_core.system import settings
-from spaces_core.system.network import TLS
+from spaces_core.system.network import TLS, context_of
 
 if TYPE_CHECKING:
     from spaces_client.client import Client
@@ -95,7 +94,6 @@ def take_address(
 def tls_of(
     ca: Path | None, cert: Path | None, key: Path | None, mutual: bool = False
 ) -> TLS | None:
-    """The files are tried here: gRPC reports a bad one as a connection that failed."""
     if not (ca or cert or key or mutual):
         return None
     if (cert is None) != (key is None):
@@ -103,19 +101,9 @@ def tls_of(
     if mutual and not (ca and cert):
         raise SettingError("--tls-mutual needs --tls-ca, --tls-cert and --tls-key.")
     ca, cert, key = (path and local_path(path) for path in (ca, cert, key))
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    files = f"--tls-ca {ca}"
-    try:
-        if ca is not None:
-            context.load_verify_locations(ca)
-        files = f"--tls-cert {cert} with --tls-key {key}"
-        if cert is not None:
-            context.load_cert_chain(cert, key, password="")
-    except OSError as error:
-        raise SettingError(
-            f"Cannot use {files}: {error.strerror}. Pass unencrypted PEM files."
-        ) from None
-    return TLS(cert, key, ca, mutual)
+    # Before any slow step.
+    context_of(tls := TLS(cert, key, ca, mutual), server=False)
+    return tls
 
 
 def spaces_here() -> list[discovery.Listing]:

@@ -21,6 +21,9 @@ def enter(
 ) -> tuple[Roster, BootstrapAddress]:
     """Ask the rank at an address about its space, which may still be starting."""
     expect(tls, network.TLS, "tls", optional=True)
+    if tls is not None:
+        # gRPC would take a bad file for a space that does not answer.
+        network.context_of(tls, server=False)
     address = network.join_address(*network.split_address(address))
     given = settings.token(token)
     bootstrap = BootstrapAddress(

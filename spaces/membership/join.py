@@ -53,6 +53,8 @@ class Listening(NamedTuple):
             raise SettingError(f"`port` and `stream_port` are both {port}. They must differ.")
         if tls is not None and tls.cert is None:
             raise SettingError("A rank's TLS needs cert and key. Pass both to TLS().")
+        if tls is not None:
+            network.context_of(tls, server=True)
         host = host or settings.variable("HOST")
         advertise = advertise or settings.variable("ADVERTISE")
         token, routes = settings.token(token), settings.routes(routes, encrypted=tls is not None)
@@ -93,7 +95,8 @@ def start_rank(
             Member(rank, record["address"], record["incarnation"], hellos[rank]["host"])
             for rank, record in enumerate(records)
         )
-        return Roster(name, rendezvous.id, members, job.rank), token
+        mutual = wanted.tls is not None and wanted.tls.mutual
+        return Roster(name, rendezvous.id, members, job.rank, mutual), token
     except BaseException as error:
         rendezvous.withdraw(error)
         raise

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+from dataclasses import replace
 from functools import partial
 
 from spaces.membership import addresses
@@ -10,7 +11,7 @@ from spaces_client.locate.channel import BootstrapAddress
 from spaces_client.routes.offers import Offers
 from spaces_core.errors import SettingError, SpacesError
 from spaces_core.limits import STALL_SECONDS
-from spaces_core.manifest import Relay
+from spaces_core.manifest import Relay, Roster
 from spaces_core.system import network, settings
 from spaces_server.services import relay_service
 from spaces_server.services.auth import Authenticator
@@ -25,7 +26,7 @@ def check_relay_tls(tls: network.TLS | None) -> None:
         )
 
 
-def open_relay(bootstrap: BootstrapAddress) -> Offers:
+def open_relay(bootstrap: BootstrapAddress, roster: Roster) -> Offers:
     """It listens on the interface that leads to the space, unless SPACES_HOST says otherwise."""
     towards = network.split_address(bootstrap.address)[0]
     binding = addresses.choose_binding(
@@ -37,12 +38,14 @@ def open_relay(bootstrap: BootstrapAddress) -> Offers:
     offers, incarnation = Offers(), secrets.randbits(63) | 1
     auth = Authenticator("A relay", incarnation, lambda: bootstrap.credentials.token)
     answer, tls = partial(relay_service.answer, offers.find), bootstrap.credentials.tls
+    if tls is not None and roster.mutual_tls:
+        tls = replace(tls, mutual=True)
     try:
         listener = StreamListener((binding.listen, 0), auth, tls, answer)
     except OSError as error:
         raise SpacesError(
             f"The relay cannot listen on {binding.listen}: {error}. Check that SPACES_HOST is this "
-            "machine's, and that any TLS files are valid."
+            "machine's."
         ) from error
     address = network.join_address(binding.advertise, listener.port)
     offers.relay = Relay(address, incarnation, network.host_id())

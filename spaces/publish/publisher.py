@@ -20,8 +20,8 @@ from spaces_core.interrupts import completely
 from spaces_core.limits import check_name
 from spaces_core.manifest import TensorInfo
 from spaces_core.system import devices
-from spaces_server.store.pieces import Shard
-from spaces_server.store.table import Place, Table
+from spaces_server.store.pieces import Place, Shard
+from spaces_server.store.table import Table
 
 _log = logging.getLogger("spaces")
 

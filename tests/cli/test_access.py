@@ -60,7 +60,7 @@ def test_a_wrong_address_or_token_is_one_line(spaces, lab, unused_address, tmp_p
         (["ls", "--colour"], "No such option"),
         (["ls", "--timeout", "nan"], "above 0"),
         (["ls", "--tls-cert", "a.pem"], "--tls-key together"),
-        (["ls", "--tls-ca", "missing.pem"], "missing.pem: No such file"),
+        (["ls", "--tls-ca", "missing.pem"], "missing.pem"),
         (["ls", "--tls-ca", __file__], "Pass unencrypted PEM files"),
         (["get"], "NAME is missing"),
         (["list"], "No such command"),

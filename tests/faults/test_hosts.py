@@ -1,6 +1,8 @@
 """A job on several hosts, each a network namespace."""
 
+import logging
 import os
+from logging.handlers import BufferingHandler
 
 import pytest
 import torch
@@ -72,3 +74,49 @@ def test_with_a_file_store_ranks_advertise_their_interface(lab, hosts):
     assert job[0].run(lambda me: me.space.pull({"x": torch.empty(2)}).bytes_by_route) == {
         "stream": 8
     }
+
+
+def _fleet_on(lab, trainer_host, hosts):
+    def publish(me):
+        me.space = spaces.Spaces(host=trainer_host.address, token="t")
+        me.space.snapshot({"x": arange(SIZE)})
+        return me.space.address
+
+    address = processes_on(lab, [trainer_host])[0].run(publish)
+    relays = processes_on(lab, hosts)
+    relays.run(lambda me: setattr(me, "reader", spaces.connect(address, "t", relay=True)))
+    return relays
+
+
+def _pull(me):
+    report = me.reader.pull(target := {"x": torch.empty(SIZE)})
+    me.target = target
+    assert torch.equal(target["x"], arange(SIZE))
+    return report
+
+
+def test_relays_on_one_host_cross_the_network_once(lab, hosts):
+    trainer, first, second = hosts
+    _fleet_on(lab, trainer, [first, second, first, second, second]).run(_pull)
+    for nbytes in trainer.sent_bytes(), first.received_bytes(), second.received_bytes():
+        assert 1 < nbytes / (4 * SIZE) < 1.5
+
+
+def test_a_relay_on_a_slow_link_is_left_for_the_trainer(lab, hosts):
+    slow, follower = _fleet_on(lab, hosts[0], hosts[1:])
+    slow.run(_pull)
+    hosts[1].limit(500e3)
+    routes = follower.run(_pull).bytes_by_route
+    assert routes["stream"] > 3 * SIZE and sum(routes.values()) == 4 * SIZE
+
+
+def test_a_host_that_cannot_be_reached_costs_one_wait_and_a_warning(lab, hosts):
+    def pull_and_log(me):
+        logging.getLogger("spaces.client").addHandler(kept := BufferingHandler(100))
+        return list(_pull(me).bytes_by_route), [record.getMessage() for record in kept.buffer]
+
+    *lost, follower = _fleet_on(lab, hosts[0], [hosts[1], hosts[1], hosts[1], hosts[2]])
+    Job(lost).run(_pull)
+    hosts[1].set_link("down")
+    routes, (message,) = follower.run(pull_and_log)
+    assert routes == ["stream"] and f"reach the relay at {hosts[1].address}" in message

@@ -4,6 +4,7 @@ import socket
 import ssl
 import time
 from contextlib import suppress
+from functools import partial
 
 import msgpack
 import pytest
@@ -15,7 +16,7 @@ from benchmarks.certificates import certify
 from spaces import TLS, PeerUnavailableError, Spaces
 from spaces.reader import client_of_reader
 from spaces.space import rank_of
-from spaces_core.system import sockets
+from spaces_core.system import network, sockets
 from spaces_protos import stream_frames
 from tests.data import arange
 from tests.devices import refuse_kernel_copies
@@ -74,7 +75,7 @@ def test_the_stream_port_answers_neither_plain_text_nor_a_stranger(lab, tmp_path
     def answer(given):
         with socket.create_connection(stream_address(reader), 20) as sock, suppress(OSError):
             if given is not None:
-                context = sockets.context_of(given, server=False)
+                context = network.context_of(given, server=False)
                 sock = lab.keep(context.wrap_socket(sock, server_hostname="127.0.0.1"))
             sock.sendall(greeting())
             return sock.recv(4)
@@ -89,7 +90,7 @@ def test_a_reader_checks_the_stream_ports_certificate_too(lab, tls, tmp_path):
     other = certify(tmp_path / "theirs", trustme.CA())
 
     def swap(me):
-        rank_of(me.space).server._stream._context = sockets.context_of(other, server=True)
+        rank_of(me.space).server._stream._context = network.context_of(other, server=True)
 
     owner.run(swap)
     assert list(reader.pull({"x": torch.empty(SIZE)}).bytes_by_route) == ["grpc"]
@@ -119,7 +120,7 @@ def test_any_layout_arrives_exactly(lab, tls, by_kernel, publish):
 def test_memory_that_is_freed_under_a_read_does_not_crash_the_owner(lab, tls):
     owner, reader = owner_and_reader(lab, tls, timeout=5)
     owner.run(lambda me: setattr(me, "big", torch.ones(40 << 20)) or me.space.register("b", me.big))
-    once = [lambda me: me.big.untyped_storage().resize_(0) and None]
+    once = [lambda me: me.big.untyped_storage().resize_(0) is None]
 
     def free(_):
         with suppress(IndexError):
@@ -146,7 +147,7 @@ def test_a_frozen_owner_gives_an_error_and_then_works_again(lab, tls):
 def test_a_reader_that_takes_nothing_is_dropped(lab, tls):
     owner, reader = owner_and_reader(lab, tls)
     owner.run(lambda me: setattr(sockets, "STALLED_SECONDS", 1.0))
-    context = sockets.context_of(tls, server=False)
+    context = network.context_of(tls, server=False)
     sock = socket.create_connection(stream_address(reader), 20)
     sock = lab.keep(context.wrap_socket(sock, server_hostname="127.0.0.1"))
     sock.sendall(greeting() + stream_frames.frame(msgpack.packb([[1, [0], [1], [SIZE]]])))
@@ -165,9 +166,27 @@ def test_a_reader_that_takes_nothing_is_dropped(lab, tls):
 
 def test_files_as_windows_saves_them_work(lab, tls):
     for path in tls.cert, tls.key, tls.ca:
-        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
     _, reader = owner_and_reader(lab, tls)
     assert torch.equal(reader.get_tensor("x")[:9].local_copy(), arange(9))
+
+
+def test_the_issuing_intermediate_will_do_as_the_authority(lab, tmp_path):
+    _, reader = owner_and_reader(lab, certify(tmp_path / "tls", trustme.CA().create_child_ca()))
+    assert torch.equal(reader.get_tensor("x")[:9].local_copy(), arange(9))
+
+
+def test_a_bad_file_is_named_at_once(tls, tmp_path):
+    other, binary = certify(tmp_path / "theirs", trustme.CA()), tmp_path / "ca.der"
+    binary.write_bytes(ssl.PEM_cert_to_DER_cert(tls.ca.read_text()))
+    for wrong, cause in (
+        (TLS(tls.key, tls.cert), "not a certificate and its key"),
+        (TLS(tls.cert, other.key), "theirs/key are not .* its key .KEY_VALUES_MISMATCH"),
+        (TLS(tls.cert, tls.key, binary), "ca.der is not an authority's"),
+    ):
+        for start in Spaces, partial(spaces.connect, "127.0.0.1:9", timeout=600):
+            with pytest.raises(spaces.SettingError, match=cause):
+                start(tls=wrong)
 
 
 def test_incomplete_tls_settings_are_refused(tmp_path):

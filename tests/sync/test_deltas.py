@@ -77,14 +77,19 @@ def test_each_step_moves_a_twentieth_or_less(lab, space, route, device):
         assert reader.stats() == {route: {0: total}}
 
 
-@pytest.mark.parametrize("behind", [2, 4, 5])
-def test_a_reader_catches_up_over_a_few_versions(space, pulled, behind):
-    reader, target, report = pulled
-    for version in range(2, 2 + behind):
-        publish(space, version)
-    report = reader.pull(target, newer_than=report)
-    assert same(target["w"], weights(1 + behind))
-    assert report.wire_bytes < NBYTES / 7 if behind <= 4 else report.wire_bytes >= NBYTES
+def test_a_reader_catches_up_over_many_versions(lab, space):
+    """Each version changes one element of its own, so the bytes tell how many were sent."""
+    tensor, reader, held = torch.zeros(2000, dtype=torch.int16), connect(lab, space), []
+    for version in range(1, 150):
+        tensor[version] = 1
+        space.snapshot({"w": tensor}, version=version, delta=True)
+        for behind in (1, 2, 4, 9, 24, 70) if version > 70 else ():
+            values, report = held[-behind]
+            report = reader.pull(target := {"w": values.clone()}, newer_than=report)
+            assert torch.equal(target["w"], tensor)
+            sent = (report.wire_bytes - deltas.HEADER_BYTES) / 3
+            assert report.wire_bytes > 4000 if behind == 70 else behind <= sent <= 4 * behind - 3
+        held.append((values := tensor.clone(), reader.pull({"w": values})))
 
 
 def test_an_exact_version_and_an_old_snapshot_get_deltas_too(space, pulled):

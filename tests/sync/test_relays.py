@@ -14,7 +14,7 @@ import trustme
 import spaces
 from benchmarks.certificates import certify
 from spaces.reader import client_of_reader
-from spaces_core.system.network import split_address
+from spaces_core.system.network import context_of, split_address
 from spaces_protos import stream_frames
 from spaces_server.store import relays as chains
 from tests.devices import copy_in_the_background, refuse_kernel_copies
@@ -122,6 +122,41 @@ def test_replicas_and_shards_of_the_trainer_still_send_one_model(lab):
     for relay in relays:
         relay.run(pull)
     assert models_sent(job) == 1
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_replicas_that_publish_out_of_step_still_send_one_model(lab, grouped):
+    def follow(me, pause):
+        time.sleep(pause)
+        group = (torch.distributed.HashStore(), 0, 1) if grouped else None
+        me.report = me.reader.pull(me.target, newer_than=me.report, group=group)
+
+    def publish(me, version):
+        time.sleep(0.2 * (3 - me.rank))
+        me.space.snapshot(
+            {name: weights(1, (400, 400)) for name in "abcdef"}, "m.", version=version
+        )
+
+    job = trainer(lab, ranks=3)
+    relays = fleet(lab, job, "abcd")
+    relays.run(
+        lambda me: setattr(me, "target", {f"m.{n}": weights(0, (400, 400)) for n in "abcdef"})
+    )
+    for version in 2, 3, 4:
+        for turn, relay in enumerate(relays):
+            relay.start(follow, 0.25 * turn if version > 2 else 1)
+        job.run(publish, version)
+        assert [relay.result() for relay in relays] == [None] * 4
+    assert models_sent(job) * NBYTES == pytest.approx(3 * 6 * 2 * 400 * 400, abs=1000)
+
+
+def test_a_replica_that_stays_behind_is_done_without(lab):
+    job = trainer(lab, ranks=2)
+    (relay,) = fleet(lab, job, "a")
+    relay.run(pull)
+    for version, rank in enumerate(job, 2):
+        rank.run(_publish, version)
+        assert relay.run(pull, True).version == version
 
 
 def test_deltas_are_relayed_and_a_wrong_base_concerns_only_its_reader(lab):
@@ -347,6 +382,12 @@ def test_relays_use_tls(lab, tmp_path):
     job = trainer(lab, tls=tls)
     with pytest.raises(spaces.SettingError, match="needs cert and key"):
         spaces.connect(job.address, "t", spaces.TLS(ca=tls.ca), relay=True)
-    first, second = fleet(lab, job, "ab", tls=tls)
+    first, second = fleet(lab, job, "ab", tls=spaces.TLS(tls.cert, tls.key, tls.ca))
     first.run(pull)
     assert second.run(pull).bytes_by_route == {"relay": NBYTES}
+    # The trainer demands a certificate, and so its relays do.
+    address = split_address(first.run(lambda me: client_of_reader(me.reader).offers.relay.address))
+    context = context_of(spaces.TLS(ca=tls.ca), server=False)
+    sock = context.wrap_socket(socket.create_connection(address, 20), server_hostname=address[0])
+    with sock, pytest.raises(OSError, match="(?i)certificate.required"):
+        sock.recv(1)

@@ -46,6 +46,8 @@ PlanKey = tuple[tuple[View, ...], tuple[TargetLayout, ...]]
 class _Kept:
     plan: ReadPlan
     nbytes: int
+    # The version at which another replica was ahead of its holders, and since when.
+    outrun: tuple[int, float] = -1, 0.0
 
 
 class PlanCache:
@@ -70,6 +72,8 @@ class PlanCache:
             if kept is not None and (plan := self._brought_up_to_date(kept.plan)) is not None:
                 kept.plan = plan
                 if options == REUSABLE or self._chooses_alike(plan, peers, options):
+                    return plan
+                if self._router.offers is not None and _stays_shared(kept, options, op):
                     return plan
         kept = self._build(key, options, op)
         if options == REUSABLE:
@@ -187,6 +191,22 @@ class PlanCache:
             return self._locator.tile(part, ReplicaSelector(distance, self._seed), op)
 
         return plan_copies(views, layouts, known, cover, ReplicaSelector(), old.get)
+
+
+def _stays_shared(kept: _Kept, options: PlanOptions, op: Operation) -> bool:
+    """Whether a relay keeps its usual plan, although it could choose better among the replicas.
+
+    Those publish a version at different moments. Relays that each took the first to get there would
+    have different plans, and nothing to share. So they wait a moment for the usual holders.
+    """
+    plan, now, grace = kept.plan, time.monotonic(), op.stall_timeout * 2 / 3
+    versions = [*plan.frozen, *(peer.state.version for peer in plan.live)]
+    is_level = min(versions, default=options.version) >= options.version
+    if options.pinned is not None:
+        return is_level and options.pinned.issuperset(peer.rank for peer in plan.live)
+    if kept.outrun[0] != options.version:
+        kept.outrun = options.version, now
+    return is_level or (now < kept.outrun[1] + grace and op.remaining() > grace)
 
 
 def _bytes_of(task: Copies) -> int:

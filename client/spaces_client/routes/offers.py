@@ -18,6 +18,7 @@ _OFFERS_KEPT = 1024
 # A transfer that has shown no sign of life for so long is itself what holds its followers up.
 _STUCK_SECONDS = 1.0
 _MAX_HOPS = 0xFFFF
+_SHUN_SECONDS = 60.0
 
 
 class Offer:
@@ -69,8 +70,8 @@ class Offers:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._offers: dict[Hashable, Offer] = {}
-        # Until when to pass over the relays at these addresses, which have let a call time out.
-        self.unreachable: dict[str, float] = {}
+        # Until when to pass over the hosts, or the relays on this one, that could not be reached.
+        self._shunned: dict[str, float] = {}
         # These stop serving: for good, and in a forked child.
         self.stop: Callable[[], object] = lambda: None
         self.abandon: Callable[[], object] = lambda: None
@@ -87,6 +88,22 @@ class Offers:
     def find(self, offer_id: object) -> Offer | None:
         with self._lock:
             return next((offer for offer in self._offers.values() if offer.id == offer_id), None)
+
+    def shun(self, other: Relay) -> None:
+        now = time.monotonic()
+        lasting = {place: until for place, until in self._shunned.items() if until > now}
+        self._shunned = lasting | {self._place_of(other): now + _SHUN_SECONDS}
+
+    def shuns(self, other: Relay) -> bool:
+        return self._shunned.get(self._place_of(other), 0) > time.monotonic()
+
+    def is_cut_off_from(self, other: Relay) -> bool:
+        """After two failures the fault is likely to be on this side, as with a firewall."""
+        failures = sum(until > time.monotonic() for until in self._shunned.values())
+        return failures > 1 and other.host != self.relay.host
+
+    def _place_of(self, other: Relay) -> str:
+        return other.address if other.host == self.relay.host else other.host
 
     def close(self) -> None:
         self.stop()

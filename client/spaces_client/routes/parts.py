@@ -103,6 +103,8 @@ class Delivery:
     def _finish(self, index: int) -> int:
         filled, self._next = self._parts.finish(index, self._attempt), index + 1
         self._attempt.progress(0, filled)
+        if self._next < len(self._parts.each) and not self._attempt.op.remaining():
+            raise PeerUnavailableError("the transfer did not finish in time")
         return filled
 
     def _moved(self, nbytes: int) -> None:

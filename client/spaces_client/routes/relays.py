@@ -46,8 +46,6 @@ from spaces_protos.stream_frames import PART
 _log = logging.getLogger("spaces.client")
 
 _SAMPLE_BYTES = 1 << 20
-# For so long, a relay that has let a call time out is not called again.
-_SHUN_SECONDS = 60.0
 
 
 class RelayedDelivery(Delivery):
@@ -86,10 +84,12 @@ class RelayedDelivery(Delivery):
         state, source = self._find_source()
         # Relays that cannot be reached get this long, all together.
         patience = 2 * self._attempt.op.stall_timeout
-        while source is not None and patience > 0:
+        while source is not None and patience > 0 and not self._offers.is_cut_off_from(source):
             started, first = time.monotonic(), self._next
             if self._follow(source):
                 return self._find_source(state)[0] if self._live else state
+            if not self._attempt.op.remaining():
+                raise PeerUnavailableError(f"the time ran out on its relay at {source.address}")
             state, source = self._find_source(state, failed=source.offer)
             patience -= time.monotonic() - started if self._next == first else 0
         return super().run()
@@ -114,23 +114,30 @@ class RelayedDelivery(Delivery):
 
     def _follow(self, source: Relay) -> bool:
         """Gives whether all the parts are there now."""
-        attempt, shunned, started = self._attempt, self._offers.unreachable, time.monotonic()
-        if shunned.get(source.address, 0) > started:
+        if self._offers.shuns(source):
             return False
+        attempt, started = self._attempt, time.monotonic()
         self._pace.restart(started)
         self._is_answered = False
         request = Frame({"offer": source.offer, "first": self._next})
         receiver = Receiver(self._receive_relayed, self._moved_by_relay, live=False)
-        try:
-            address = network.split_address(source.address)
-            credentials = self._owner.channel.credentials
-            with closing(StreamConnections(address, credentials, source.incarnation)) as port:
+        address, credentials = (
+            network.split_address(source.address),
+            self._owner.channel.credentials,
+        )
+        with closing(StreamConnections(address, credentials, source.incarnation)) as port:
+            try:
                 port.exchange(request, receiver, attempt)
-        except (PeerUnavailableError, ProtocolError) as error:
-            attempt.check()
-            _log.debug("Leaving the relay at %s: %s", source.address, error)
-            if not self._is_answered and time.monotonic() - started >= attempt.op.stall_timeout:
-                shunned[source.address] = time.monotonic() + _SHUN_SECONDS
+            except (PeerUnavailableError, ProtocolError) as error:
+                attempt.check()
+                is_silent = time.monotonic() - started >= attempt.op.stall_timeout
+                if port.refusal or (is_silent and not self._is_answered):
+                    self._offers.shun(source)
+                    _log.warning(
+                        "Cannot reach the relay at %s: %s.", source.address, port.refusal or error
+                    )
+                else:
+                    _log.debug("Leaving the relay at %s: %s.", source.address, error)
         return self._next == len(self._parts.each)
 
     def _receive(self, index: int, fill: Fill) -> None:

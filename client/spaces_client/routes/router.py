@@ -35,7 +35,7 @@ class Router:
     def __init__(
         self, directory: Directory, allowed: Collection[str], offers: Offers | None
     ) -> None:
-        self._directory, self._allowed, self._offers = directory, allowed, offers
+        self._directory, self._allowed, self.offers = directory, allowed, offers
         self._lock = threading.Lock()
         self._routes: dict[Peer, list[Route]] = {}
 
@@ -87,8 +87,8 @@ class Router:
             "mapped": partial(MappedRoute, directory=self._directory, direct=direct),
             "direct": lambda _: direct,
             "nixl": partial(NixlRoute, directory=self._directory),
-            "stream": partial(StreamRoute, directory=self._directory, offers=self._offers),
-            "grpc": partial(GrpcRoute, directory=self._directory, offers=self._offers),
+            "stream": partial(StreamRoute, directory=self._directory, offers=self.offers),
+            "grpc": partial(GrpcRoute, directory=self._directory, offers=self.offers),
         }
         return list(
             filter(None, (make[name](peer) for name in ALL_ROUTES if name in self._allowed))

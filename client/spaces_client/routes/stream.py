@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 
 from spaces_client.locate.directory import Directory
@@ -15,6 +16,8 @@ from spaces_core.manifest import PieceRegion, ReadTerms
 from spaces_core.seqlock import State
 from spaces_core.system import network
 from spaces_core.system.settings import CORES
+
+_log = logging.getLogger("spaces.client")
 
 _TASK_BYTES = 4 << 20
 
@@ -43,7 +46,9 @@ class StreamRoute(NetworkRoute[Frame]):
         try:
             return self._connections.exchange(request, receiver, attempt)
         finally:
-            self.closed = self.closed or self._connections.refusal
+            if self.closed is None and (refusal := self._connections.refusal) is not None:
+                self.closed = refusal
+                _log.warning("The stream route to rank %d is closed: %s.", self.peer.rank, refusal)
 
     def close(self) -> None:
         super().close()

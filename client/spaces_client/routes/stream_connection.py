@@ -18,7 +18,7 @@ from spaces_core import errors, limits
 from spaces_core.seqlock import State
 from spaces_core.system import libc, network
 from spaces_core.system.iovec import Vectors
-from spaces_core.system.sockets import Socket, TlsSocket, context_of
+from spaces_core.system.sockets import Socket, TlsSocket
 from spaces_protos import stream_frames
 
 # How soon a blocked call notices a cancellation.
@@ -137,6 +137,8 @@ class StreamConnections:
                 raise
             if isinstance(error, ssl.SSLCertVerificationError):
                 self.refusal = f"its certificate was refused ({error.verify_message})"
+            elif isinstance(error, ssl.SSLError) and "ALERT" in str(error.reason):
+                self.refusal = f"it refused this side's certificate ({error.reason})"
             raise errors.PeerUnavailableError(error.strerror or str(error)) from None
         self._give_back(connection)
         if isinstance(outcome, State):
@@ -157,7 +159,7 @@ class StreamConnections:
     def _dial(self, attempt: ReadAttempt) -> _Connection:
         seconds = max(min(attempt.op.stall_timeout, attempt.op.remaining()), _TICK_SECONDS)
         tls = self._credentials.tls
-        context = None if tls is None else context_of(tls, server=False)
+        context = None if tls is None else network.context_of(tls, server=False)
         plain = socket.create_connection(self._address, seconds)
         if context is None:
             sock = Socket(plain, _TICK_SECONDS)

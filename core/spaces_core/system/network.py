@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import codecs
 import hashlib
 import os
 import socket
+import ssl
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from spaces_core.arguments import expect
@@ -53,11 +56,41 @@ class MissingFileError(SpacesError, FileNotFoundError):
 
 def read_pem(path: str | os.PathLike[str] | None) -> bytes | None:
     try:
-        return None if path is None else Path(path).read_bytes()
+        return None if path is None else Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
     except FileNotFoundError as error:
         raise MissingFileError(
             error.errno, "TLS needs this PEM file. Check its path", path
         ) from None
+
+
+def context_of(tls: TLS, *, server: bool) -> ssl.SSLContext:
+    """For the stream route. It raises if a file will not do."""
+    return _context(tls, server, *map(read_pem, (tls.cert, tls.key, tls.ca)))
+
+
+@lru_cache(8)
+def _context(tls: TLS, server: bool, *_contents: bytes | None) -> ssl.SSLContext:
+    """The contents tell a renewed certificate from the one that is cached."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    # As in gRPC, `ca` may be an intermediate authority.
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    if server and tls.mutual:
+        context.verify_mode = ssl.CERT_REQUIRED
+    try:
+        if tls.cert is not None:
+            what = f"{tls.cert} and {tls.key} are not a certificate and its key"
+            # Without a password, OpenSSL would ask for one on the terminal.
+            context.load_cert_chain(tls.cert, tls.key, password=b"")
+        if tls.ca is not None:
+            what = f"{tls.ca} is not an authority's certificate"
+            context.load_verify_locations(tls.ca)
+        elif not server:
+            context.load_default_certs()
+    except ssl.SSLError as error:
+        raise SettingError(
+            f"{what} ({error.reason or 'unreadable'}). Pass unencrypted PEM files."
+        ) from None
+    return context
 
 
 def prepare_grpc() -> None:

@@ -6,15 +6,13 @@ or in OpenSSL for as long as it can, where Python's own timeouts would poll.
 
 from __future__ import annotations
 
-import os
 import socket
 import ssl
 import struct
 import time
 from contextlib import suppress
-from functools import lru_cache
 
-from spaces_core.system import libc, network
+from spaces_core.system import libc
 from spaces_core.system.buffers import BufferPool
 from spaces_core.system.iovec import Vectors
 
@@ -158,23 +156,3 @@ class TlsSocket(Socket):
             if error.errno:
                 raise
         return done
-
-
-def context_of(tls: network.TLS, *, server: bool) -> ssl.SSLContext:
-    return _context(tls, server, *map(network.read_pem, (tls.cert, tls.key, tls.ca)))
-
-
-@lru_cache(8)
-def _context(tls: network.TLS, server: bool, *_contents: bytes | None) -> ssl.SSLContext:
-    """The contents tell a renewed certificate from the one that is cached."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
-    if tls.cert is not None:
-        # Without a password, OpenSSL would ask for one on the terminal.
-        context.load_cert_chain(tls.cert, tls.key, password=b"")
-    if server and tls.mutual:
-        context.verify_mode = ssl.CERT_REQUIRED
-    if tls.ca is not None:
-        context.load_verify_locations(os.fspath(tls.ca))
-    elif not server:
-        context.load_default_certs()
-    return context

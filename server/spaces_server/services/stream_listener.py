@@ -16,7 +16,7 @@ from spaces_core.errors import LimitError, PeerUnavailableError, ProtocolError, 
 from spaces_core.interrupts import start_thread
 from spaces_core.seqlock import State
 from spaces_core.system import network
-from spaces_core.system.sockets import Socket, TlsSocket, context_of
+from spaces_core.system.sockets import Socket, TlsSocket
 from spaces_core.system.wakeups import Wakeups
 from spaces_protos import stream_frames
 from spaces_server.services import capacity
@@ -51,7 +51,7 @@ class StreamListener:
         state: Callable[[], State] = State,
     ) -> None:
         self._auth, self._answer, self._state = auth, answer, state
-        self._context = None if tls is None else context_of(tls, server=True)
+        self._context = None if tls is None else network.context_of(tls, server=True)
         family, *_, found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
         self._listener = socket.create_server(
             found, family=family, backlog=limits.MAX_CONNECTIONS, dualstack_ipv6=address[0] == "::"

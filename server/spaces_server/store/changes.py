@@ -1,17 +1,18 @@
-"""Which elements of a snapshot differ from its last few versions, and the deltas made from that.
+"""Which elements of a snapshot differ from its earlier versions, and the deltas made from that.
 
-Each version is compared with the one before it once, which leaves a bit for each element. A reader
-that is several versions behind gets the union of those bits, with the newest values. So no old
-values are kept, and any region can be served.
+Each version is compared with the one before it once, which leaves a mask with a bit for each
+element. A reader that is several versions behind gets the union of those masks, with the newest
+values. So no old values are kept, and any region can be served. An element that is sent needlessly
+does no harm, so older masks are merged, and a few of them reach far back.
 """
 
 from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from functools import reduce
+from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,10 +26,10 @@ from spaces_core.system import libc
 from spaces_protos import deltas
 from spaces_protos.deltas import Elements
 
-VERSIONS_KEPT = 4
+_MASKS_KEPT, _VERSIONS_KEPT = 5, 64
 # Large, since each NumPy call has to win the GIL back from the training thread.
 _CHUNK_ELEMENTS = 4 << 20
-# Comparisons that wait keep old snapshots alive: one of each, and more only up to this.
+# Masks that wait keep old snapshots alive: one of each, and more only up to this.
 _BACKLOG_BYTES = 1 << 30
 
 Bits = NDArray[np.uint8]
@@ -47,51 +48,89 @@ class Frozen(NamedTuple):
         return np.frombuffer(memory, deltas.element_type(self.itemsize))
 
 
-class Comparison:
-    """Of a piece with its version `base`. Whoever needs a chunk first makes it, under the lock."""
+class Mask:
+    """The elements that may have changed in the `span` snapshots after version `base`.
 
-    __slots__ = ("_chunks", "_lock", "_sides", "base", "nbytes", "numel")
+    Whoever needs a chunk first makes it, under the lock. Until all are made, it keeps `nbytes` of
+    an old snapshot alive.
+    """
 
-    def __init__(self, base: int, old: Frozen, new: Frozen) -> None:
-        self.base, self.numel, self.nbytes = base, new.numel, new.numel * new.itemsize
+    __slots__ = ("_chunks", "_lock", "_make", "base", "nbytes", "numel", "span")
+
+    def __init__(
+        self, base: int, span: int, numel: int, nbytes: int, make: Callable[[int], Bits | None]
+    ) -> None:
+        self.base, self.span, self.numel, self.nbytes = base, span, numel, nbytes
         self._lock = threading.Lock()
-        self._sides: tuple[Frozen, Frozen] | None = old, new
-        self._chunks: dict[int, Bits] = {}
+        self._make: Callable[[int], Bits | None] | None = make
+        self._chunks: dict[int, Bits | None] = {}
 
     def bits(self, start: int, stop: int) -> Bits | None:
-        """For the elements from `start`, a multiple of 8. None if the comparison was given up."""
+        """For the elements from `start`, a multiple of 8. None if the mask was given up."""
         found = []
         for first in range(start - start % _CHUNK_ELEMENTS, stop, _CHUNK_ELEMENTS):
-            if (chunk := self._chunk(first)) is None:
+            if (chunk := self.chunk(first)) is None:
                 return None
             found.append(chunk[max(start - first, 0) // 8 : -((first - stop) // 8)])
         return found[0] if len(found) == 1 else np.concatenate(found)
 
     def finish(self) -> None:
         for first in range(0, self.numel, _CHUNK_ELEMENTS):
-            self._chunk(first)
+            self.chunk(first)
 
     def give_up(self) -> None:
-        self._sides = None
+        self._make = None
 
-    def _chunk(self, first: int) -> Bits | None:
+    def chunk(self, first: int) -> Bits | None:
         with self._lock:
-            if first not in self._chunks and (sides := self._sides) is not None:
-                fault_point("changes.comparing")
-                old, new = (side.elements()[first : first + _CHUNK_ELEMENTS] for side in sides)
-                self._chunks[first] = np.packbits(old != new)
+            if first not in self._chunks and (make := self._make) is not None:
+                self._chunks[first] = make(first)
                 if len(self._chunks) * _CHUNK_ELEMENTS >= self.numel:
-                    self._sides = None
+                    self._make = None
             return self._chunks.get(first)
 
 
+def _compared(old: Frozen, new: Frozen, first: int) -> Bits:
+    fault_point("changes.comparing")
+    before, after = (side.elements()[first : first + _CHUNK_ELEMENTS] for side in (old, new))
+    return np.packbits(before != after)
+
+
+def _merged(newer: Mask, older: Mask, first: int) -> Bits | None:
+    one, other = newer.chunk(first), older.chunk(first)
+    return None if one is None or other is None else one | other
+
+
+@lru_cache(1024)
+def _where_to_merge(spans: tuple[int, ...]) -> int:
+    """The first of the two neighbours that are the shortest for their age."""
+    return min(range(1, len(spans) - 1), key=lambda at: sum(spans[at : at + 2]) / sum(spans[:at]))
+
+
+def next_masks(
+    masks: Sequence[Mask], base: int, old: Frozen, new: Frozen, made: list[Mask]
+) -> list[Mask]:
+    """A piece's, once `new` has replaced its version `base`. The new ones are added to `made`."""
+    made.append(Mask(base, 1, new.numel, new.numel * new.itemsize, partial(_compared, old, new)))
+    masks = [made[-1], *masks]
+    if len(masks) <= _MASKS_KEPT:
+        return masks
+    if sum(spans := tuple([mask.span for mask in masks])) > _VERSIONS_KEPT:
+        return masks[:-1]
+    newer, older = masks[(at := _where_to_merge(spans)) : at + 2]
+    made.append(
+        Mask(older.base, newer.span + older.span, new.numel, 0, partial(_merged, newer, older))
+    )
+    return [*masks[:at], made[-1], *masks[at + 2 :]]
+
+
 class Changes:
-    """A piece's comparisons, the newest first, and the deltas that readers have asked for."""
+    """A piece's masks, the newest first, and the deltas that readers have asked for."""
 
-    __slots__ = ("_made", "_memory", "_room", "_version", "comparisons")
+    __slots__ = ("_made", "_memory", "_room", "_version", "masks")
 
-    def __init__(self, memory: Frozen, version: int, comparisons: tuple[Comparison, ...]) -> None:
-        self._memory, self._version, self.comparisons = memory, version, comparisons
+    def __init__(self, memory: Frozen, version: int, masks: Sequence[Mask]) -> None:
+        self._memory, self._version, self.masks = memory, version, masks
         self._made: dict[tuple[Strided, int], bytes] = {}
         self._room = memory.numel * memory.itemsize // 8
 
@@ -103,10 +142,10 @@ class Changes:
         return made
 
     def _make(self, region: Strided, base: int) -> bytes:
-        bases = [self._version, *(comparison.base for comparison in self.comparisons)]
-        if base not in bases or region.nbytes > deltas.MAX_REGION_BYTES:
+        bases = [self._version, *(mask.base for mask in self.masks)]
+        if not bases[-1] <= base <= bases[0] or region.nbytes > deltas.MAX_REGION_BYTES:
             return deltas.NO_DELTA
-        changed = _changed(region, self.comparisons[: bases.index(base)])
+        changed = _changed(region, self.masks[: sum(later > base for later in bases)])
         if changed is None or not deltas.pays(
             np.count_nonzero(changed) / len(changed), region.itemsize
         ):
@@ -117,15 +156,15 @@ class Changes:
         return deltas.encode(positions, values[positions], crc32(values.data))
 
 
-def _changed(region: Strided, comparisons: Sequence[Comparison]) -> NDArray[np.bool_] | None:
+def _changed(region: Strided, masks: Sequence[Mask]) -> NDArray[np.bool_] | None:
     """For each of a region's elements, in their order."""
     size, found = region.itemsize, []
-    if not comparisons:
+    if not masks:
         return np.zeros(region.nbytes // size, bool)
     for box in blocks(region.shape, lambda box: region.block(box).extent <= 32 << 20):
         block = region.block(box)
         first, skipped = block.offset // size // 8 * 8, block.offset // size % 8
-        each = [one.bits(first, (block.offset + block.extent) // size) for one in comparisons]
+        each = [one.bits(first, (block.offset + block.extent) // size) for one in masks]
         if len(known := [bits for bits in each if bits is not None]) < len(each):
             return None
         flags, strides = np.unpackbits(reduce(np.bitwise_or, known)), block.strides
@@ -135,27 +174,27 @@ def _changed(region: Strided, comparisons: Sequence[Comparison]) -> NDArray[np.b
 
 class _Batch(NamedTuple):
     key: Hashable
-    comparisons: Sequence[Comparison]
+    masks: Sequence[Mask]
     nbytes: int
 
 
 class Comparer:
-    """Finishes comparisons on a thread that ends when there are none. The lock guards the queue."""
+    """Finishes masks on a thread that ends when there are none. The lock guards the queue."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._queue: deque[_Batch] = deque()
         self._working = threading.Lock()
 
-    def add(self, key: Hashable, comparisons: Sequence[Comparison]) -> None:
+    def add(self, key: Hashable, masks: Sequence[Mask]) -> None:
         """Those of one snapshot, whose versions all have the same `key`."""
         with self._lock:
             waiting = [batch for batch in self._queue if batch.key == key]
             while len(waiting) > 1 and sum(batch.nbytes for batch in waiting) > _BACKLOG_BYTES:
-                for comparison in (oldest := waiting.pop(0)).comparisons:
-                    comparison.give_up()
+                for mask in (oldest := waiting.pop(0)).masks:
+                    mask.give_up()
                 self._queue.remove(oldest)
-            self._queue.append(_Batch(key, comparisons, sum(one.nbytes for one in comparisons)))
+            self._queue.append(_Batch(key, masks, sum(one.nbytes for one in masks)))
 
     def start(self) -> None:
         # With no thread to be had, the readers' requests compare what they need.
@@ -166,8 +205,8 @@ class Comparer:
     def close(self) -> None:
         with self._lock:
             for batch in self._queue:
-                for comparison in batch.comparisons:
-                    comparison.give_up()
+                for mask in batch.masks:
+                    mask.give_up()
             self._queue.clear()
         with self._working:
             pass
@@ -178,8 +217,8 @@ class Comparer:
             try:
                 with self._lock:
                     batch = self._queue[0] if self._queue else None
-                for comparison in batch.comparisons if batch else ():
-                    comparison.finish()
+                for mask in batch.masks if batch else ():
+                    mask.finish()
                 with self._lock:
                     if self._queue and self._queue[0] is batch:
                         self._queue.popleft()

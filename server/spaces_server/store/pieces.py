@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Mapping
 from copy import copy
 from functools import lru_cache
 from typing import NamedTuple
@@ -13,11 +14,14 @@ from spaces_core.boxes import Box
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.manifest import FIELDS, Geometry, TensorInfo
 from spaces_core.system.exports import export_of
-from spaces_server.store.changes import Changes, Frozen
+from spaces_server.store.changes import Changes, Frozen, Mask, next_masks
 from spaces_server.store.storage_probe import guard_word
 
 _pack_record = struct.Struct(f"={FIELDS}q").pack
 _shared_geometry = lru_cache(1024)(Geometry)
+
+
+Place = tuple[str, Box]
 
 
 class Shard(NamedTuple):
@@ -105,3 +109,25 @@ class StoredPiece:
             and (self.storage_bytes, self.geometry) == (other.storage_bytes, other.geometry)
             and self.frozen_version == other.frozen_version
         )
+
+
+def follow_changes(
+    gone: Mapping[Place, StoredPiece], added: Mapping[Place, StoredPiece], version: int
+) -> list[Mask]:
+    """Have a snapshot's pieces carry on the changes of the old ones. Gives the masks to be made."""
+    # Tied weights share theirs.
+    shared: dict[tuple[int, int, int], Changes] = {}
+    made: list[Mask] = []
+    for place, new in added.items():
+        old, memory = gone.get(place), new.memory()
+        if old is None or old.frozen_version is None or not old.is_cpu or old.info != new.info:
+            new.changes = Changes(memory, version, ())
+        elif (key := (old.address, new.address, memory.numel)) in shared:
+            new.changes = shared[key]
+        else:
+            masks = () if old.changes is None else old.changes.masks
+            # The version stays if the piece has only moved to another buffer.
+            if old.frozen_version != version and memory.numel:
+                masks = next_masks(masks, old.frozen_version, old.memory(), memory, made)
+            new.changes = shared[key] = Changes(memory, version, masks)
+    return made

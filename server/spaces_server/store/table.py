@@ -18,17 +18,15 @@ from spaces_core.interrupts import completely
 from spaces_core.limits import INTERNAL_PREFIX, MAX_LEASES
 from spaces_core.manifest import FIELDS, Geometry, Manifest, Numbering, RouteInfo
 from spaces_server.store.box_index import BoxIndex
-from spaces_server.store.changes import VERSIONS_KEPT, Changes, Comparer, Comparison
+from spaces_server.store.changes import Comparer
 from spaces_server.store.old_snapshots import Hold, OldCopy, retired, trimmed
-from spaces_server.store.pieces import Shard, StoredPiece
+from spaces_server.store.pieces import Place, Shard, StoredPiece, follow_changes
 from spaces_server.store.seqlock import Seqlock
 
 # A reader that has missed more removals than this gets the whole manifest again.
 _REMOVALS_KEPT = 1 << 16
 # A name with more pieces than this has an index of their boxes.
 _SCANNED = 8
-
-Place = tuple[str, Box]
 
 
 def _records(pieces: list[StoredPiece]) -> Ints:
@@ -37,34 +35,6 @@ def _records(pieces: list[StoredPiece]) -> Ints:
     return (
         np.frombuffer(b"".join([piece.record for piece in pieces]), np.int64).reshape(-1, FIELDS).T
     )
-
-
-def _follow_changes(
-    gone: Mapping[Place, StoredPiece], added: Mapping[Place, StoredPiece], version: int
-) -> list[Comparison]:
-    """Have a snapshot's pieces carry on the changes of the old ones. Gives what to compare."""
-    # Tied weights share theirs.
-    shared: dict[tuple[int, int, int], Changes] = {}
-    fresh = []
-    for place, new in added.items():
-        old, memory = gone.get(place), new.memory()
-        if (
-            old is None
-            or old.frozen_version is None
-            or not old.is_cpu
-            or old.geometry[:2] != new.geometry[:2]
-        ):
-            new.changes = Changes(memory, version, ())
-        elif (key := (old.address, new.address, memory.numel)) in shared:
-            new.changes = shared[key]
-        else:
-            comparisons = () if old.changes is None else old.changes.comparisons
-            # The version stays if the piece has only moved to another buffer.
-            if old.frozen_version != version:
-                fresh.append(Comparison(old.frozen_version, old.memory(), memory))
-                comparisons = fresh[-1], *comparisons[: VERSIONS_KEPT - 1]
-            new.changes = shared[key] = Changes(memory, version, comparisons)
-    return fresh
 
 
 class Table:
@@ -125,7 +95,7 @@ class Table:
                 old = [copy for copy in old if copy.names.isdisjoint(names)]
             if delta and added:
                 self._makes_deltas = True
-                self.comparer.add(min(names), _follow_changes(gone, added, frozen_version or 0))
+                self.comparer.add(min(names), follow_changes(gone, added, frozen_version or 0))
             self._commit(gone, added, self.numbering, old)
         self._seqlock.announce()
 

@@ -26,7 +26,7 @@ _FIXES = {
     "PID namespace": "Share the PID and network namespaces of the rank's container, as its user.",
     "Yama": "Run as the rank's user, and start the rank with SPACES_ALLOW_PTRACE=1.",
     "with TLS": "Allow it in the rank's routes=, and run a release there that encrypts it.",
-    "certificate": "Give the rank a certificate that lists its address, and the reader its CA.",
+    "certificate": "List the rank's address in its certificate, with IP: if it is a number.",
     "does not offer": "Allow it in the rank's routes= or SPACES_ROUTES.",
     "no process_vm_readv": "Use Linux, with a seccomp profile that allows process_vm_readv.",
     "SPACES_CUDA_IPC": "To copy from GPU to GPU, set SPACES_CUDA_IPC=1 on both sides.",
