@@ -109,6 +109,8 @@ class Snapshots:
             self._take(originals, prefix, place, number, keep, delta)
 
         with_cleanup(work, partial(setattr, usage, "snapshotting", False))
+        # Last: freeing each temporary tensor would hand the GIL to its thread.
+        self._store.table.comparer.start()
 
     def _take(
         self,
@@ -152,19 +154,19 @@ class Snapshots:
         if self._ends:
             store.post_changes(self._ends[0])
         self._ends.append(store.seqlock.manifest_version)
-        # Last, as its thread would take turns with this one.
-        store.table.comparer.start()
 
     def withdraw(self, name: str) -> None:
         """Of any kind of name."""
         with self._publishing:
             self._publisher.withdraw([name])
             self._compact(self._memory.withdrawn([name]))
+        self._store.table.comparer.start()
 
     def _compact(self, stragglers: Iterable[list[StoredPiece]]) -> None:
         """Move the last pieces out of buffers that they would keep alive, if there is room."""
         for pieces in stragglers:
             originals = list(map(Original.of, pieces))
+            self._store.table.comparer.link()
             try:
                 shards = self._memory.copy(originals, pieces[0].storage.device)
             except (OSError, torch.OutOfMemoryError):

@@ -193,6 +193,15 @@ def test_deltas_can_be_turned_on_and_off_beside_kept_versions(lab, space):
     assert report.wire_bytes < 100
 
 
+def test_a_piece_that_is_moved_out_of_a_mostly_unused_buffer_keeps_its_deltas(lab, space):
+    reader, target, report = connect(lab, space), {"w": weights(0, (300, 300))}, None
+    for version in 1, 2:
+        space.snapshot({"w": weights(version, (300, 300)), "big": weights(0)}, delta=True)
+        space.unregister("big")
+        report = reader.pull(target, newer_than=report)
+    assert same(target["w"], weights(2, (300, 300))) and report.wire_bytes < target["w"].nbytes / 20
+
+
 def test_a_plain_snapshot_in_between_breaks_the_chain(space, pulled):
     reader, target, report = pulled
     space.snapshot({"w": weights(2)}, version=2)

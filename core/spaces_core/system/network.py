@@ -59,7 +59,7 @@ def read_pem(path: str | os.PathLike[str] | None) -> bytes | None:
         return None if path is None else Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
     except FileNotFoundError as error:
         raise MissingFileError(
-            error.errno, "TLS needs this PEM file. Check its path", path
+            error.errno, "TLS needs this PEM file. Check its path", error.filename
         ) from None
 
 

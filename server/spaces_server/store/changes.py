@@ -9,7 +9,6 @@ does no harm, so older masks are merged, and a few of them reach far back.
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial, reduce
@@ -20,7 +19,7 @@ from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
 from spaces_core.faults import fault_point
-from spaces_core.interrupts import start_thread
+from spaces_core.interrupts import start_thread_soon
 from spaces_core.strided import Strided, blocks
 from spaces_core.system import libc
 from spaces_protos import deltas
@@ -172,55 +171,70 @@ def _changed(region: Strided, masks: Sequence[Mask]) -> NDArray[np.bool_] | None
     return found[0].ravel() if len(found) == 1 else np.concatenate(found, axis=None)
 
 
-class _Batch(NamedTuple):
-    key: Hashable
-    masks: Sequence[Mask]
-    nbytes: int
+class _Batch:
+    """One snapshot's work. `link` gives its pieces their changes, and returns the new masks."""
+
+    def __init__(self, key: Hashable, nbytes: int, link: Callable[[], list[Mask]]) -> None:
+        self.key, self.nbytes = key, nbytes
+        self.link: Callable[[], list[Mask]] | None = link
+        self.masks: list[Mask] = []
+
+    def give_up(self) -> None:
+        for mask in self.masks:
+            mask.give_up()
 
 
 class Comparer:
-    """Finishes masks on a thread that ends when there are none. The lock guards the queue."""
+    """Does all the work for each piece, on a thread that ends when there is none.
+
+    One lock guards the queue, and another keeps the batches' links in their order.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._queue: deque[_Batch] = deque()
-        self._working = threading.Lock()
+        self._lock, self._linking, self._working = (threading.Lock() for _ in range(3))
+        self._queue: list[_Batch] = []
 
-    def add(self, key: Hashable, masks: Sequence[Mask]) -> None:
-        """Those of one snapshot, whose versions all have the same `key`."""
+    def add(self, key: Hashable, nbytes: int, link: Callable[[], list[Mask]]) -> None:
+        """For a snapshot of so many bytes, whose versions all have the same `key`."""
+        waiting = [batch for batch in list(self._queue) if batch.key == key]
+        while len(waiting) > 1 and sum(batch.nbytes for batch in waiting) > _BACKLOG_BYTES:
+            self.link()
+            (oldest := waiting.pop(0)).give_up()
+            self._remove(oldest)
         with self._lock:
-            waiting = [batch for batch in self._queue if batch.key == key]
-            while len(waiting) > 1 and sum(batch.nbytes for batch in waiting) > _BACKLOG_BYTES:
-                for mask in (oldest := waiting.pop(0)).masks:
-                    mask.give_up()
-                self._queue.remove(oldest)
-            self._queue.append(_Batch(key, masks, sum(one.nbytes for one in masks)))
+            self._queue.append(_Batch(key, nbytes, link))
 
     def start(self) -> None:
-        # With no thread to be had, the readers' requests compare what they need.
-        with suppress(RuntimeError):
-            if self._queue:
-                start_thread(self._run, "spaces-delta")
+        # With no thread to be had, the readers' requests make what they need.
+        if self._queue:
+            start_thread_soon(self._run, "spaces-delta", lambda _: None)
+
+    def link(self) -> None:
+        """Call it before looking at a piece's changes."""
+        with self._linking:
+            for batch in list(self._queue):
+                if batch.link is not None:
+                    batch.masks, batch.link = batch.link(), None
 
     def close(self) -> None:
-        with self._lock:
-            for batch in self._queue:
-                for mask in batch.masks:
-                    mask.give_up()
-            self._queue.clear()
+        with self._linking, self._lock:
+            while self._queue:
+                self._queue.pop().give_up()
         with self._working:
             pass
+
+    def _remove(self, batch: _Batch) -> None:
+        with self._lock, suppress(ValueError):
+            self._queue.remove(batch)
 
     def _run(self) -> None:
         # One that comes while another works leaves at once. That one looks again after its turn.
         while self._queue and self._working.acquire(blocking=False):
             try:
-                with self._lock:
-                    batch = self._queue[0] if self._queue else None
-                for mask in batch.masks if batch else ():
-                    mask.finish()
-                with self._lock:
-                    if self._queue and self._queue[0] is batch:
-                        self._queue.popleft()
+                for batch in self._queue[:1]:
+                    self.link()
+                    for mask in batch.masks:
+                        mask.finish()
+                    self._remove(batch)
             finally:
                 self._working.release()

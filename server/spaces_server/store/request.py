@@ -161,6 +161,7 @@ class CheckedRequest:
 
     def deltas(self) -> Iterator[bytes]:
         """Those of the regions, in their order. Small ones come together."""
+        self._table.comparer.link()
         pending, covered = [], 0
         for stored, source in self.parts:
             if stored.changes is None or self.base is None or self.dtype:

@@ -7,6 +7,7 @@ import threading
 import time
 from collections import ChainMap, deque
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from operator import attrgetter
 
 import numpy as np
@@ -95,7 +96,8 @@ class Table:
                 old = [copy for copy in old if copy.names.isdisjoint(names)]
             if delta and added:
                 self._makes_deltas = True
-                self.comparer.add(min(names), follow_changes(gone, added, frozen_version or 0))
+                link = partial(follow_changes, gone, added, frozen_version or 0)
+                self.comparer.add(min(names), shards[0].tensor.untyped_storage().nbytes(), link)
             self._commit(gone, added, self.numbering, old)
         self._seqlock.announce()
 
