@@ -68,23 +68,23 @@ def _encrypted(tls: TLS, mib: int, rounds: int, busy_reader: bool) -> Timings:
     (source, out), owns = _tensors(mib), dist.get_rank() == 1
     with ExitStack() as stack:
         reader: Contenders = {}
-        for name, route in ("stream", "stream"), (_GRPC, "grpc"):
-            space = stack.enter_context(Spaces(route, tls=tls, routes=[route]))
+        for name, route in ("stream", "stream"), ("snapshot", "stream"), (_GRPC, "grpc"):
+            space = stack.enter_context(Spaces(name, tls=tls, routes=[route]))
             if owns:
-                space.register("x", source)
+                (space.snapshot if name == "snapshot" else space.register_state_dict)({"x": source})
             reader[name] = partial(space.get_tensor("x").local_copy, out)
         if busy_reader:
             reader = {name: partial(_beside_python, read) for name, read in reader.items()}
             return race_reads(reader, {}, rounds, {"x": source}, {"x": out})
         beside_busy, spin = busy_turn(stack)
-        owner: Contenders = {f"busy {name}": spin for name in reader}
-        reader |= {f"busy {name}": partial(beside_busy, read) for name, read in reader.items()}
+        busy = {f"busy {name}": partial(beside_busy, reader[name]) for name in ("stream", _GRPC)}
+        reader, owner = reader | busy, dict.fromkeys(busy, spin)
         reader[_SOCKET] = owner[_SOCKET] = _bare_socket(stack, tls, source if owns else out)
         return race_reads(reader, owner, rounds, {"x": source}, {"x": out})
 
 
 def tls(smoke: bool) -> Table:
-    mib, small, rounds = (4, 1, 2) if smoke else (256, 8, 9)
+    mib, small, rounds = (4, 1, 2) if smoke else (256, 8, 21)
     with tempfile.TemporaryDirectory() as scratch:
         files = certify(Path(scratch, "tls"), trustme.CA())
         timings = dist_run(_encrypted, 2, (files, mib, rounds, False))[0]
@@ -93,6 +93,7 @@ def tls(smoke: bool) -> Table:
     work = f"{mib} MiB on `stream` with TLS"
     return Table.of(
         [
+            Row.of(f"{work}, from a snapshot", timings, "snapshot", _SOCKET, 0.8, mib << 20),
             Row.of(work, timings, "stream", _SOCKET, 0.8, mib << 20),
             Row.of(work, timings, "stream", _GRPC, None, mib << 20),
             Row.of("The same, owner busy in Python", busy, "stream", _GRPC, None, mib << 20),

@@ -9,8 +9,9 @@ from __future__ import annotations
 import socket
 import ssl
 import struct
-import time
 from contextlib import suppress
+from time import monotonic
+from typing import Any
 
 from spaces_core.system import libc
 from spaces_core.system.buffers import BufferPool
@@ -141,16 +142,18 @@ class TlsSocket(Socket):
             self._sock.settimeout(seconds)
 
     def receive(self, vectors: Vectors, likely_there: bool = False) -> int:
-        read, done, until = self._sock.recv_into, 0, time.monotonic() + self._tick
+        # OpenSSL gives one record of 16 KiB at a time, so this loop is kept short.
+        read: Any = self._sock.read
+        done: int = 0
+        until = monotonic() + self._tick
         try:
             for address, size in vectors.array.tolist():
-                # OpenSSL gives one record of 16 KiB at a time.
-                rest = libc.memory_at(address, size)
-                while size:
-                    if not (count := read(rest, size)):
+                memory, start, end = libc.memory_at(address, size), done, done + size
+                while done < end:
+                    if not (count := read(end - done, memory[done - start :])):
                         raise ConnectionResetError("it has closed the connection")
-                    done, size, rest = done + count, size - count, rest[count:]
-                    if time.monotonic() > until:
+                    done += count
+                    if monotonic() > until:
                         return done
         except TimeoutError as error:
             if error.errno:

@@ -12,7 +12,7 @@ from spaces.cost.cluster import BYTES_PER_GBIT, Cluster
 OWN, SAME_HOST, OTHER_HOST = range(3)
 
 # Of a rank's tensors, to make deltas or to apply them, as measured in docs/performance.md.
-DELTA_BYTES_PER_SECOND = 1.7e9
+DELTA_BYTES_PER_SECOND = 1.3e9
 
 
 @dataclass(frozen=True)
