@@ -29,11 +29,7 @@ from spaces_client.routes.pace import Pace, Verdict
 from spaces_client.routes.parts import AskOwner, Delivery, Parts
 from spaces_client.routes.scatter import Fill, Receiver
 from spaces_client.routes.stream_connection import Frame, StreamConnections
-from spaces_core.errors import (
-    PeerUnavailableError,
-    PieceGoneError,
-    ProtocolError,
-)
+from spaces_core.errors import PeerUnavailableError, PieceGoneError, ProtocolError
 from spaces_core.manifest import ENTRY, ID, ReadTerms, Relay
 from spaces_core.seqlock import State
 from spaces_core.system import libc, network
@@ -121,10 +117,8 @@ class RelayedDelivery(Delivery):
         self._is_answered = False
         request = Frame({"offer": source.offer, "first": self._next})
         receiver = Receiver(self._receive_relayed, self._moved_by_relay, live=False)
-        address, credentials = (
-            network.split_address(source.address),
-            self._owner.channel.credentials,
-        )
+        address = network.split_address(source.address)
+        credentials = self._owner.channel.credentials
         with closing(StreamConnections(address, credentials, source.incarnation)) as port:
             try:
                 port.exchange(request, receiver, attempt)

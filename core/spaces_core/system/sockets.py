@@ -9,9 +9,9 @@ from __future__ import annotations
 import socket
 import ssl
 import struct
+from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
-from typing import Any
 
 from spaces_core.system import libc
 from spaces_core.system.buffers import BufferPool
@@ -143,9 +143,8 @@ class TlsSocket(Socket):
 
     def receive(self, vectors: Vectors, likely_there: bool = False) -> int:
         # OpenSSL gives one record of 16 KiB at a time, so this loop is kept short.
-        read: Any = self._sock.read
-        done: int = 0
-        until = monotonic() + self._tick
+        read: Callable[..., int] = self._sock.read  # type: ignore[assignment]
+        done, until = 0, monotonic() + self._tick
         try:
             for address, size in vectors.array.tolist():
                 memory, start, end = libc.memory_at(address, size), done, done + size

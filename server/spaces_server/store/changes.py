@@ -50,16 +50,16 @@ class Frozen(NamedTuple):
 class Mask:
     """The elements that may have changed in the `span` snapshots after version `base`.
 
-    Whoever needs a chunk first makes it, under the lock. Until all are made, it keeps `nbytes` of
-    an old snapshot alive.
+    Whoever needs a chunk first makes it, under the lock. Until all are made, `make` keeps what it
+    needs alive, such as an old snapshot.
     """
 
-    __slots__ = ("_chunks", "_lock", "_make", "base", "nbytes", "numel", "span")
+    __slots__ = ("_chunks", "_lock", "_make", "base", "numel", "span")
 
     def __init__(
-        self, base: int, span: int, numel: int, nbytes: int, make: Callable[[int], Bits | None]
+        self, base: int, span: int, numel: int, make: Callable[[int], Bits | None]
     ) -> None:
-        self.base, self.span, self.numel, self.nbytes = base, span, numel, nbytes
+        self.base, self.span, self.numel = base, span, numel
         self._lock = threading.Lock()
         self._make: Callable[[int], Bits | None] | None = make
         self._chunks: dict[int, Bits | None] = {}
@@ -110,7 +110,7 @@ def next_masks(
     masks: Sequence[Mask], base: int, old: Frozen, new: Frozen, made: list[Mask]
 ) -> list[Mask]:
     """A piece's, once `new` has replaced its version `base`. The new ones are added to `made`."""
-    made.append(Mask(base, 1, new.numel, new.numel * new.itemsize, partial(_compared, old, new)))
+    made.append(Mask(base, 1, new.numel, partial(_compared, old, new)))
     masks = [made[-1], *masks]
     if len(masks) <= _MASKS_KEPT:
         return masks
@@ -118,7 +118,7 @@ def next_masks(
         return masks[:-1]
     newer, older = masks[(at := _where_to_merge(spans)) : at + 2]
     made.append(
-        Mask(older.base, newer.span + older.span, new.numel, 0, partial(_merged, newer, older))
+        Mask(older.base, newer.span + older.span, new.numel, partial(_merged, newer, older))
     )
     return [*masks[:at], made[-1], *masks[at + 2 :]]
 
@@ -145,9 +145,8 @@ class Changes:
         if not bases[-1] <= base <= bases[0] or region.nbytes > deltas.MAX_REGION_BYTES:
             return deltas.NO_DELTA
         changed = _changed(region, self.masks[: sum(later > base for later in bases)])
-        if changed is None or not deltas.pays(
-            np.count_nonzero(changed) / len(changed), region.itemsize
-        ):
+        share = 1.0 if changed is None else np.count_nonzero(changed) / len(changed)
+        if changed is None or not deltas.pays(share, region.itemsize):
             return deltas.NO_DELTA
         positions, elements = changed.nonzero()[0], self._memory.elements()
         values = np.ndarray(region.shape, elements.dtype, elements, region.offset, region.strides)
