@@ -1,6 +1,8 @@
 """Ports and raw connections on loopback."""
 
+import secrets
 import socket
+from contextlib import suppress
 
 import grpc
 import msgpack
@@ -12,8 +14,11 @@ from spaces_protos.spaces_pb2_grpc import SpaceStub
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+    """Below those that the kernel hands out, so that no other socket takes it by chance."""
+    while True:
+        port = 10_000 + secrets.randbelow(10_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 class RawClient:
