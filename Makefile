@@ -20,8 +20,9 @@ demo: .venv/run
 test: .venv/test
 	HF_HUB_OFFLINE=1 HF_HUB_CACHE=$(CURDIR)/.venv/no-models $(PYTEST) -m 'not ($(SLOW))'
 
+# Many of these wait, so they get one more worker.
 test-slow: .venv/test
-	$(PYTEST) -m '$(SLOW)'
+	$(PYTEST) --numprocesses 3 -m '$(SLOW)'
 
 test-all: .venv/test
 	$(PYTEST)
