@@ -20,9 +20,8 @@ demo: .venv/run
 test: .venv/test
 	HF_HUB_OFFLINE=1 HF_HUB_CACHE=$(CURDIR)/.venv/no-models $(PYTEST) -m 'not ($(SLOW))'
 
-# Many of these wait, so they get one more worker.
 test-slow: .venv/test
-	$(PYTEST) --numprocesses 3 -m '$(SLOW)'
+	$(PYTEST) -m '$(SLOW)'
 
 test-all: .venv/test
 	$(PYTEST)
