@@ -30,6 +30,7 @@ def meet(call: GroupCall, wanted: Wanted, op: Operation) -> Wanted:
     """Wait for all members. Gives the versions that will do for all of them."""
     while (bodies := call.exchange("ready", wanted._replace(after=dict(wanted.after)), op)) is None:
         pass
+    call.meetings += 1
     everyone = [Wanted(*body) for body in bodies]
     if len(versions := {one.least if one.exact else None for one in everyone}) > 1:
         asked = ", ".join(sorted(map(str, versions)))
@@ -41,12 +42,10 @@ def meet(call: GroupCall, wanted: Wanted, op: Operation) -> Wanted:
     return Wanted(max(one.least for one in everyone), wanted.exact, after)
 
 
-def agree(call: GroupCall, hold: Hold, op: Operation, *, lowest: bool) -> Outcome:
-    """Raises VersionGoneError if all must start again.
-
-    The `lowest` snapshot may be held only on ranks that others do not read, so vary that.
-    """
-    least = 0
+def agree(call: GroupCall, hold: Hold, op: Operation) -> Outcome:
+    """Raises VersionGoneError if all must start again."""
+    # The lowest snapshot may be held only on ranks that others do not read, so take turns.
+    least, lowest = 0, call.meetings % 2 == 1
     while True:
         own = hold.propose(least)
         body = None if hold.is_empty else _Offer(*own, hold.floor, lowest and not hold.is_live)

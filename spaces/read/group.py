@@ -131,6 +131,8 @@ class GroupCall:
 
     def __init__(self, member: _Member) -> None:
         self._member, self._wakeups = member, Wakeups()
+        # How often all have been ready to pin, which is the same on every member.
+        self.meetings = 0
         # This member's messages so far, and the last round that is complete with all of its own.
         self._sent: list[tuple[str, Any]] = []
         self._received: tuple[int, list[Any]] = 0, []

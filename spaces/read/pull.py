@@ -203,7 +203,7 @@ class Pull:
         agreed = None
         try:
             if self._group is not None:
-                agreed = agreement.agree(self._group, hold, op, lowest=op.setbacks % 2 == 0)
+                agreed = agreement.agree(self._group, hold, op)
             outcome = hold.settle(agreed)
             meter.bytes_ahead = 0 if computed is None else computed.nbytes
             hold.read(batch, op, meter, once=computed is not None)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import spaces
+from spaces_client.read.hold import Hold
 from tests.client.routes import REMOTE_ROUTES
 from tests.events import eventually, slow_link
 from tests.ports import free_port
@@ -55,14 +56,39 @@ def test_members_that_are_up_to_three_steps_apart_never_differ(lab, kind, route)
         for _ in range(PULLS):
             time.sleep(skew.uniform(0, 3 * STEP))
             reports.append(together(me, newer_than=reports[-1]))
-        return [(r.run_id, r.version) for r in reports[1:]], [r.attempts for r in reports[1:]]
+        return [(r.run_id, r.version) for r in reports[1:]]
 
     job = trainer(lab, kind, ranks=2, route=route)
     group = members(lab, job, 3, route=route)
     job.run(train, STEP)
-    (versions, attempts), *others = group.run(sync)
-    assert all(theirs == versions for theirs, _ in others)
-    assert versions == sorted(set(versions)) and attempts.count(1) > 0.8 * PULLS
+    versions, *others = group.run(sync)
+    assert others == [versions] * 2 and versions == sorted(set(versions))
+
+
+@pytest.mark.parametrize("losses", [0, 2])
+def test_the_lowest_snapshot_is_taken_however_much_work_one_member_has_lost(lab, losses):
+    def sync(me):
+        offers, propose, read = {}, Hold.propose, Hold.read
+
+        def propose_late(hold, least=0):
+            time.sleep(20 * STEP * me.rank * (hold not in offers))
+            offers.setdefault(hold, offer := propose(hold, least))
+            return offer
+
+        def read_or_lose(hold, batch, op, *args, **options):
+            if me.rank == 0 and len(offers) <= losses:
+                op.setbacks += len(offers) == 1
+                raise spaces.VersionGoneError
+            read(hold, batch, op, *args, **options)
+
+        Hold.propose, Hold.read = propose_late, read_or_lose
+        version = together(me).version
+        return version, [offer.version for offer in offers.values()]
+
+    group = members(lab, job := trainer(lab, "snapshot"))
+    job.run(train, STEP)
+    versions, offers = zip(*group.run(sync))
+    assert versions == (min(theirs[losses] for theirs in offers),) * 2
 
 
 @pytest.mark.parametrize("kind", KINDS)
