@@ -120,14 +120,19 @@ class Reader:
         return in_group(group, start)
 
     def wait(
-        self, prefix: str = "", newer_than: PullReport | None = None, timeout: float | None = None
+        self,
+        prefix: str = "",
+        newer_than: PullReport | None = None,
+        timeout: float | None = None,
+        *,
+        min_version: int = 0,
     ) -> int | None:
-        """Wait until the tensors under `prefix` are there, and newer than an earlier pull's.
+        """Wait until the tensors under `prefix` are there, at a version that `pull` would take.
 
         Gives their version, or None at the timeout. It moves no tensor and delays no update.
         """
         expect(prefix, str, "prefix")
-        wanted = wanted_versions(newer_than=newer_than)
+        wanted = wanted_versions(min_version, newer_than=newer_than)
         return await_version(self._client, prefix, wanted, self._client.begin(timeout))
 
     def stats(self) -> dict[str, dict[int, int]]:

@@ -132,7 +132,8 @@ def test_wait_needs_all_ranks_and_moves_nothing(lab):
     job[0].run(update)
     assert reader.wait("m.", report, timeout=0.1) is None
     job[1].run(update)
-    assert reader.wait("m.", report) == 1
+    assert reader.wait("m.", report) == reader.wait("m.", min_version=1) == 1
+    assert reader.wait("m.", timeout=0.1, min_version=2) is None
 
 
 def test_a_pull_of_nothing_does_not_make_up_a_version(space):

@@ -59,8 +59,12 @@ def test_a_server_starts_from_served_files_and_follows_a_trainer(job, files, tmp
 
         for _ in range(2):
             job.run(trainer.step)
-        for mistake in ({"prefix": "other."}, {"min_version": 9}, {"version": "2"}):
-            with pytest.raises(spaces.SpacesError, match="is as it was"):
+        for mistake, cause in (
+            ({"prefix": "other."}, "no whole model"),
+            ({"min_version": 9}, "version 2, not 9"),
+            ({"version": "2"}, "integer"),
+        ):
+            with pytest.raises(spaces.SpacesError, match=f"is as it was.*{cause}"):
                 update(url, timeout=1, **mistake)
         assert state_of(url) == started
         with pytest.raises(spaces.SpacesError, match="gave 500.*[Vv]ersion 1"):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import queue
 import re
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
@@ -22,7 +22,6 @@ Weights = Iterator[tuple[str, torch.Tensor]]
 Slices = Mapping[str, tuple[torch.Tensor, "spaces.RemoteTensor"]]
 
 _POLL_SECONDS = 0.05
-_WAIT_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -86,20 +85,16 @@ class Source:
 
     def await_version(self, least: int, timeout: float | None) -> int:
         """Gives the newest."""
-        deadline = time.monotonic() + (_WAIT_SECONDS if timeout is None else timeout)
         reader, prefix = self.reader(timeout), self.settings.prefix
-        while (newest := reader.wait(prefix, timeout=timeout)) is not None and newest < least:
-            if time.monotonic() > deadline:
-                raise spaces.VersionConflictError(
-                    f"The trainer is at version {newest}, not {least}."
-                )
-            time.sleep(_POLL_SECONDS)
-        if newest is None:
+        newest = reader.wait(prefix, timeout=timeout, min_version=least)
+        if newest is None and (newest := reader.wait(prefix, timeout=0)) is None:
             found = sorted({name.partition(".")[0] for name in reader.names()})[:8]
             raise spaces.PeerUnavailableError(
                 f"The trainer has no whole model under the prefix {prefix!r}. The "
                 f"names that it has begin with {found}."
             )
+        if newest < least:
+            raise spaces.VersionConflictError(f"The trainer is at version {newest}, not {least}.")
         return newest
 
     def views(self, config: str) -> dict[str, spaces.RemoteTensor]:
@@ -129,7 +124,17 @@ class Source:
         **options: Any,
     ) -> spaces.PullReport:
         """Fill the slices, and stream the `whole` tensors through `load`, all at one version."""
-        self._last_pull = self._pull(slices, whole, load, newer_than=self._base(options), **options)
+        target = {key: tensor for key, (tensor, _) in slices.items()}
+        mapping: dict[str, Any] = {key: view for key, (_, view) in slices.items()}
+        options |= {"mapping": mapping, "cast": True, "newer_than": self._base(options)}
+        if not whole:
+            self._last_pull = self.reader().pull(target, **options)
+            return self._last_pull
+        # A computed source is the one way to get tensors one by one with their version held.
+        handover = _Handover()
+        for name, view in whole.items():
+            target[name], mapping[name] = torch.zeros(()), spaces.apply(handover.put, name, view)
+        self._last_pull = handover.feed(load, self.reader().pull_async(target, **options))
         return self._last_pull
 
     def _base(self, options: Mapping[str, Any]) -> spaces.PullReport | None:
@@ -140,44 +145,37 @@ class Source:
             return last
         return None if self.reader().wait(self._sample, last, timeout=0) is None else last
 
-    def _pull(
-        self,
-        slices: Slices,
-        whole: Mapping[str, spaces.RemoteTensor],
-        load: Callable[[Weights], object],
-        **options: Any,
+
+class _Handover:
+    """Passes tensors from a pull in the background to a loader, one at a time."""
+
+    def __init__(self) -> None:
+        self._queue, self._seen = queue.Queue[tuple[str, torch.Tensor]](1), set[str]()
+        self._is_wanted = True
+
+    def put(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if name in self._seen:
+            raise spaces.VersionConflictError("The version was lost midway. Update again.")
+        self._seen.add(name)
+        while self._is_wanted:
+            with suppress(queue.Full):
+                self._queue.put((name, tensor), timeout=_POLL_SECONDS)
+                break
+        return torch.zeros(())
+
+    def feed(
+        self, load: Callable[[Weights], object], pull: Future[spaces.PullReport]
     ) -> spaces.PullReport:
-        target = {key: tensor for key, (tensor, _) in slices.items()}
-        mapping: dict[str, Any] = {key: view for key, (_, view) in slices.items()}
-        if not whole:
-            return self.reader().pull(target, mapping=mapping, cast=True, **options)
-        # A computed source is the one way to get tensors one by one with their version held.
-        handed, seen = queue.Queue[tuple[str, torch.Tensor]](1), set[str]()
-        is_wanted = True
-
-        def hand_over(name: str, tensor: torch.Tensor) -> torch.Tensor:
-            if name in seen:
-                raise spaces.VersionConflictError("The version was lost midway. Update again.")
-            seen.add(name)
-            while is_wanted:
-                with suppress(queue.Full):
-                    handed.put((name, tensor), timeout=_POLL_SECONDS)
-                    break
-            return torch.zeros(())
-
-        def arriving() -> Weights:
-            while not (future.done() and handed.empty()):
-                with suppress(queue.Empty):
-                    yield handed.get(timeout=_POLL_SECONDS)
-            future.result()
-
-        for name, view in whole.items():
-            target[name], mapping[name] = torch.zeros(()), spaces.apply(hand_over, name, view)
-        future = self.reader().pull_async(target, mapping=mapping, cast=True, **options)
         try:
-            load(arriving())
+            load(self._arriving(pull))
         finally:
             # The pull runs to its end in any case, as the other workers are in it too.
-            is_wanted = False
-            future.exception()
-        return future.result()
+            self._is_wanted = False
+            pull.exception()
+        return pull.result()
+
+    def _arriving(self, pull: Future[spaces.PullReport]) -> Weights:
+        while not (pull.done() and self._queue.empty()):
+            with suppress(queue.Empty):
+                yield self._queue.get(timeout=_POLL_SECONDS)
+        pull.result()
