@@ -200,8 +200,7 @@ def _stays_shared(kept: _Kept, options: PlanOptions, op: Operation) -> bool:
     have different plans, and nothing to share. So they wait a moment for the usual holders.
     """
     plan, now, grace = kept.plan, time.monotonic(), op.stall_timeout * 2 / 3
-    versions = [*plan.frozen, *(peer.state.version for peer in plan.live)]
-    is_level = min(versions, default=options.version) >= options.version
+    is_level = not plan.behind(options.version)
     if options.pinned is not None:
         return is_level and options.pinned.issuperset(peer.rank for peer in plan.live)
     if kept.outrun[0] != options.version:

@@ -167,12 +167,7 @@ class ReadRules:
         return Step.CATCH_UP if self.behind() else self._level(now)
 
     def behind(self) -> list[Peer]:
-        """The plan's holders that are not known to have reached the target."""
-        behind = [peer for peer in self.plan.live if peer.state.version < self.target]
-        for version, peers in self.plan.frozen.items():
-            if version < self.target:
-                behind += peers
-        return behind
+        return self.plan.behind(self.target)
 
     def waited(self, now: float) -> Step:
         if not (behind := self.behind()):

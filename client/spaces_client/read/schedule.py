@@ -96,6 +96,11 @@ class ReadPlan:
     # The addresses of the last destinations, which do not overlap the sources of `own_copies`.
     targets: tuple[list[int] | None, Ints] = None, NO_COPIES.slots
 
+    def behind(self, version: int) -> list[Peer]:
+        """Its holders that are not known to have reached the version."""
+        live = [peer for peer in self.live if peer.state.version < version]
+        return live + [peer for at, peers in self.frozen.items() if at < version for peer in peers]
+
     def with_records(self, directory: Directory) -> ReadPlan | None:
         """The plan on the pieces that its entries have now, or None if an entry is gone."""
         revision = directory.revision
