@@ -71,10 +71,10 @@ def interrupt_at(number, call):
     return None
 
 
-def everywhere(call, stride=1):
+def everywhere(call, stride=1, first=0):
     """Interrupt `call` at every `stride`th point in turn, and yield the place after each."""
-    for number in itertools.count(0, stride):
+    for number in itertools.count(first, stride):
         if (place := interrupt_at(number, call)) is None:
-            assert number, "The call has no point at which to interrupt it."
+            assert number > first, "The call has no point at which to interrupt it."
             return
         yield place

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import spaces
+from tests.models import save_first_layers
 from tests.ports import free_port
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "pretrain.py"
@@ -25,7 +26,7 @@ def start(root, world_size, monkeypatch):
     ranks = []
     for rank in range(world_size):
         monkeypatch.setenv("RANK", str(rank))
-        command = [sys.executable, EXAMPLE, root, "--steps=5"]
+        command = [sys.executable, EXAMPLE, root, "--steps=5", "--model", root / "source"]
         ranks.append(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
     return ranks
 
@@ -39,6 +40,7 @@ def losses(text):
 def test_it_resumes_with_the_same_losses_and_from_pretrained_opens_the_end(tmp_path, monkeypatch):
     from transformers import AutoModelForCausalLM
 
+    source = save_first_layers(tmp_path / "source")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     ranks, before = start(tmp_path, 2, monkeypatch), ""
     try:
@@ -59,7 +61,6 @@ def test_it_resumes_with_the_same_losses_and_from_pretrained_opens_the_end(tmp_p
     finally:
         alone.kill()
     assert alone.returncode == 0 and "resumed from step 2 on 1 ranks" in after
-    assert losses(before)[1] < 6
     for step in (3, 4):
         assert losses(after)[step] == pytest.approx(losses(before)[step], abs=1e-3)
     model, notes = AutoModelForCausalLM.from_pretrained(
@@ -67,3 +68,6 @@ def test_it_resumes_with_the_same_losses_and_from_pretrained_opens_the_end(tmp_p
     )
     assert not any(notes.values()) and model.dtype == torch.bfloat16
     assert model.lm_head.weight is model.model.embed_tokens.weight
+    # Five small steps lead only a little way from the model's files.
+    torch.testing.assert_close(model.state_dict(), source.state_dict(), atol=2e-3, rtol=0.02)
+    assert not torch.equal(model.lm_head.weight, source.lm_head.weight)

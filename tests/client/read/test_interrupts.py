@@ -54,6 +54,8 @@ class Setup:
         for half, owner in enumerate(self.owners):
             owner.run(lambda me, half: setattr(me, "half", half) or publish(me), half)
         self.target = self.new_target()
+        # Most points are the same on every route, so the routes share them out.
+        self.first_point = ROUTES.index(route)
 
     def new_target(self):
         return {"a": torch.zeros(2 * HALF), "b": torch.zeros(8)}
@@ -85,15 +87,15 @@ def on(request, lab, monkeypatch):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("stride", [17, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [17, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_warm_read(on, stride):
     on.pull()
-    for place in everywhere(on.pull, stride):
+    for place in everywhere(on.pull, stride, on.first_point):
         on.check(place)
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("stride", [211, pytest.param(5, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [211, pytest.param(11, marks=pytest.mark.slow)])
 def test_a_read_that_plans_again_and_pins(on, stride):
     raced = []
 
@@ -107,7 +109,7 @@ def test_a_read_that_plans_again_and_pins(on, stride):
             on.pull()
 
     on.pull()
-    for place in everywhere(pull, stride):
+    for place in everywhere(pull, stride, on.first_point):
         on.check(place)
         raced.clear()
         on.owners[0].run(publish)
