@@ -12,7 +12,7 @@ from benchmarks import chart, cuda, rivals, s3
 
 
 def _smoke(*names, isolated=False):
-    command = [sys.executable, "-m", "benchmarks", "--smoke", *names]
+    command = [sys.executable, "-m", "tests.forked_benchmarks", "--smoke", *names]
     # Marked as not isolated, which leaves out the slow start of Ray.
     environment = os.environ | {rivals.ISOLATED: str(int(isolated))}
     done = subprocess.run(
@@ -33,7 +33,7 @@ def test_the_benchmark_command_prints_a_ratio_for_every_row():
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_other_tables_have_rows_or_say_why_not():
-    # Each start of ranks takes seconds. `python -m benchmarks --smoke all` tries every table.
+    # `python -m benchmarks --smoke all` tries every table.
     names = ["hosts", "scale", "deltas", "relays", "tls", "torchft", "cuda"]
     _, *parts = re.split(r"^## (\w+)\n\n", _smoke(*names), flags=re.M)
     assert parts[::2] == names

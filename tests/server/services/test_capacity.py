@@ -12,12 +12,14 @@ import spaces
 from spaces_core.faults import inject
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos import stream_frames
+from spaces_server.services import grpc_server
 from tests.ports import RawClient, status
 from tests.ranks import Job
 
 
-def owner_with(lab, descriptors, size=2):
+def owner_with(lab, descriptors, size=2, idle_ms=grpc_server._IDLE_MS):
     def limit(me):
+        grpc_server._IDLE_MS = idle_ms
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, hard))
 
@@ -78,7 +80,7 @@ def test_a_rank_that_can_start_no_thread_says_so_and_serves_over_grpc(lab):
 @pytest.mark.slow
 @pytest.mark.parametrize(("descriptors", "count", "size"), [(1024, 251, 1 << 21), (128, 150, 2)])
 def test_the_trainer_can_open_files_among_idle_readers(lab, descriptors, count, size):
-    owner, address, _ = owner_with(lab, descriptors, size)
+    owner, address, _ = owner_with(lab, descriptors, size, idle_ms=1000)
     readers = []
     for _ in range(count):
         readers.append(lab.keep(spaces.connect(address, routes=["stream"])))
