@@ -110,9 +110,11 @@ def _recoveries(width: int, layers: int, rounds: int) -> Timings:
 
 
 def torchft_recovery(smoke: bool) -> Table:
-    sizes, rows = (64, 2, 2) if smoke else (3000, 20, 7), []
-    for routes, where in ("mapped,direct,stream", "same host"), ("stream", "on `stream`"):
-        with mock.patch.dict(os.environ, SPACES_ROUTES=routes):
-            timings = slowest(spaces.dist_run(_recoveries, 2, sizes))
-        rows.append(Row.of(f"torchft recovery of 720 MB, {where}", timings, "ours", _HTTP, 2.0))
+    models = {"720 MB": (3000, 20, 7), "2,000 tensors, 361 MB": (300, 1000, 7)}
+    rows = []
+    for what, sizes in ({"a tiny model": (64, 2, 2)} if smoke else models).items():
+        for routes, where in ("mapped,direct,stream", "same host"), ("stream", "on `stream`"):
+            with mock.patch.dict(os.environ, SPACES_ROUTES=routes):
+                timings = slowest(spaces.dist_run(_recoveries, 2, sizes))
+            rows.append(Row.of(f"torchft recovery of {what}, {where}", timings, "ours", _HTTP, 2.0))
     return Table.of(rows)

@@ -7,7 +7,6 @@ import pickle
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from functools import cache
 from typing import Any
 
 import torch
@@ -22,6 +21,11 @@ from torchft.checkpointing import CheckpointTransport
 __all__ = ["SpacesTransport"]
 
 _LEAST_SECONDS = 0.001
+# From this size, the huge pages that `local_copy` allocates save more than a read of its own costs.
+_LARGE_BYTES = 8 << 20
+
+# A shape, a dtype and a type of device.
+_Kind = tuple[torch.Size, torch.dtype, str]
 
 
 class _Pickler(pickle.Pickler):
@@ -33,20 +37,34 @@ class _Pickler(pickle.Pickler):
         self._stamp = time.monotonic_ns()
         self.tensors: dict[str, torch.Tensor] = {}
 
-    def persistent_id(self, value: Any) -> tuple[str, str] | None:
+    def persistent_id(self, value: Any) -> str | None:
         if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_meta:
             return None
         self.tensors[name := f"{self._stamp}/{id(value)}"] = value
-        return name, value.device.type
+        return name
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, fetch: Callable[[str, str], torch.Tensor]) -> None:
+    def __init__(self, file: io.BytesIO, tensors: dict[str, torch.Tensor]) -> None:
         super().__init__(file)
-        self._fetch = cache(fetch)
+        self._tensors = tensors
 
-    def persistent_load(self, described: tuple[str, str]) -> torch.Tensor:
-        return self._fetch(*described)
+    def persistent_load(self, name: str) -> torch.Tensor:
+        return self._tensors[name]
+
+
+def _fetch(
+    peer: spaces.Reader, kinds: dict[str, _Kind], left: Callable[[], float]
+) -> dict[str, torch.Tensor]:
+    """The large ones singly, and all others in one pull."""
+    large, small = {}, {}
+    for name, (shape, dtype, device) in kinds.items():
+        if shape.numel() * dtype.itemsize >= _LARGE_BYTES:
+            large[name] = peer.get_tensor(name).local_copy(device=device, timeout=left())
+        else:
+            small[name] = torch.empty(shape, dtype=dtype, device=device)
+    peer.pull(small, timeout=left())
+    return large | small
 
 
 class SpacesTransport(CheckpointTransport):  # type: ignore[misc]
@@ -76,7 +94,9 @@ class SpacesTransport(CheckpointTransport):  # type: ignore[misc]
     ) -> None:
         self.disallow_checkpoint()
         (pickler := _Pickler(tree := io.BytesIO())).dump(state_dict)
-        header = torch.frombuffer(tree.getbuffer(), dtype=torch.uint8)
+        kinds = {name: (t.shape, t.dtype, t.device.type) for name, t in pickler.tensors.items()}
+        packed = bytearray(pickle.dumps((kinds, tree.getvalue())))
+        header = torch.frombuffer(packed, dtype=torch.uint8)
         published = pickler.tensors | {f"step {step}": header}
         with self._space.update():
             self._space.register_state_dict(published)
@@ -89,14 +109,16 @@ class SpacesTransport(CheckpointTransport):  # type: ignore[misc]
                     self._space.unregister(self._names.pop())
 
     def recv_checkpoint(self, src_rank: int, metadata: str, step: int, timeout: timedelta) -> Any:
-        deadline = time.monotonic() + (seconds := timeout.total_seconds())
-        with spaces.connect(metadata, self._token, self._tls, timeout=seconds) as peer:
+        deadline = time.monotonic() + timeout.total_seconds()
 
-            def fetch(name: str, device: str) -> torch.Tensor:
-                left = max(deadline - time.monotonic(), _LEAST_SECONDS)
-                return peer.get_tensor(name).local_copy(device=device, timeout=left)
+        def left() -> float:
+            return max(deadline - time.monotonic(), _LEAST_SECONDS)
 
-            return _Unpickler(io.BytesIO(fetch(f"step {step}", "cpu").numpy().data), fetch).load()
+        with spaces.connect(metadata, self._token, self._tls, timeout=left()) as peer:
+            header = peer.get_tensor(f"step {step}").local_copy(timeout=left())
+            kinds, tree = pickle.loads(header.numpy().data)
+            tensors = _fetch(peer, kinds, left)
+        return _Unpickler(io.BytesIO(tree), tensors).load()
 
     def shutdown(self, wait: bool = True) -> None:
         self._space.close()

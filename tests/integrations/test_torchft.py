@@ -43,6 +43,20 @@ def test_any_state_dict_arrives_and_none_after_it_is_disallowed(lab):
     lab.group(2).run(run)
 
 
+@pytest.mark.parametrize("count", [0, 500])
+def test_large_tensors_and_many_small_ones_arrive_exactly(lab, count):
+    def run(me):
+        from spaces.integrations.torchft import SpacesTransport
+
+        sender, receiver, large = SpacesTransport(), SpacesTransport(), torch.randn(2048, 1500)
+        state = [large, large.T, *(row.to(torch.bfloat16) for row in large[:count]), *large[:count]]
+        sender.send_checkpoint([1], 1, state, WAIT)
+        found = receiver.recv_checkpoint(0, sender.metadata(), 1, WAIT)
+        torch.testing.assert_close(found, state, rtol=0, atol=0)
+
+    lab.process().run(run)
+
+
 def replica(me, lighthouse, seed, folder):
     """Trains until it has made three steps in which the replica with seed 2 took part."""
     from torchft import DistributedDataParallel, Manager, Optimizer, ProcessGroupGloo
