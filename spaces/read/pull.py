@@ -100,7 +100,8 @@ class Pull:
         if progress is not None and not callable(progress):
             raise ArgumentError(f"`progress` must be a function of two numbers, not {progress!r}.")
         op.guard = None if group is None else group.check
-        self._client.locator.meet_everyone(op)
+        # Relays choose the same holders only if they know of the same ones.
+        self._client.locator.meet_everyone(op, again=self._client.offers is not None)
         try:
             while True:
                 outcome, unused = self._once()

@@ -124,30 +124,51 @@ def test_replicas_and_shards_of_the_trainer_still_send_one_model(lab):
     assert models_sent(job) == 1
 
 
+MODEL = [f"m.{name}" for name in "abcdef"]
+MODEL_BYTES = len(MODEL) * 2 * 400 * 400
+
+
+def _publish_model(me, version):
+    me.space.snapshot({name: weights(1, (400, 400)) for name in MODEL}, version=version)
+
+
+def _follow_model(me, pause=0, group=None):
+    time.sleep(pause)
+    target = vars(me).setdefault("model", {name: weights(0, (400, 400)) for name in MODEL})
+    me.report = me.reader.pull(target, newer_than=me.report, group=group)
+
+
 @pytest.mark.parametrize("grouped", [False, True])
 def test_replicas_that_publish_out_of_step_still_send_one_model(lab, grouped):
     def follow(me, pause):
-        time.sleep(pause)
-        group = (torch.distributed.HashStore(), 0, 1) if grouped else None
-        me.report = me.reader.pull(me.target, newer_than=me.report, group=group)
+        _follow_model(me, pause, (torch.distributed.HashStore(), 0, 1) if grouped else None)
 
     def publish(me, version):
         time.sleep(0.2 * (3 - me.rank))
-        me.space.snapshot(
-            {name: weights(1, (400, 400)) for name in "abcdef"}, "m.", version=version
-        )
+        _publish_model(me, version)
 
-    job = trainer(lab, ranks=3)
-    relays = fleet(lab, job, "abcd")
-    relays.run(
-        lambda me: setattr(me, "target", {f"m.{n}": weights(0, (400, 400)) for n in "abcdef"})
-    )
-    for version in 2, 3, 4:
+    (job := trainer(lab, ranks=3)).run(_publish_model, 2)
+    (relays := fleet(lab, job, "abcd")).run(follow, 0)
+    before = models_sent(job)
+    for version in 3, 4:
         for turn, relay in enumerate(relays):
-            relay.start(follow, 0.25 * turn if version > 2 else 1)
+            relay.start(follow, 0.25 * turn)
         job.run(publish, version)
         assert [relay.result() for relay in relays] == [None] * 4
-    assert models_sent(job) * NBYTES == pytest.approx(3 * 6 * 2 * 400 * 400, abs=1000)
+    assert (models_sent(job) - before) * NBYTES == pytest.approx(2 * MODEL_BYTES, abs=1000)
+
+
+def test_a_relay_that_came_before_some_replicas_ends_up_sharing(lab):
+    early, late = relays = fleet(lab, job := trainer(lab, ranks=3), "ab")
+    job[2].run(_publish_model, 2)
+    early.run(_follow_model)
+    Job(job[:2]).run(_publish_model, 2)
+    late.run(_follow_model)
+    for version in 3, 4:
+        before = models_sent(job)
+        job.run(_publish_model, version)
+        relays.run(_follow_model)
+    assert (models_sent(job) - before) * NBYTES == pytest.approx(MODEL_BYTES, abs=1000)
 
 
 def test_a_replica_that_stays_behind_is_done_without(lab):

@@ -45,6 +45,7 @@ class Locator:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
         self._overdue: WeakKeyDictionary[Operation, int] = WeakKeyDictionary()
+        self._meetings = 0
 
     def step(self, op: Operation, count: int = 1) -> None:
         """Ends a call that is cancelled or out of time, in long work that waits for nothing."""
@@ -163,12 +164,17 @@ class Locator:
                 raise peers[0].unavailable(cause, "No other rank of the space answers either.")
             directory.wait_for(lambda: False, op, RETRY_SECONDS)
 
-    def meet_everyone(self, op: Operation) -> None:
-        """Fetch the manifests of the ranks that have never been asked. Once done, this is free."""
+    def meet_everyone(self, op: Operation, *, again: bool = False) -> None:
+        """Fetch the manifests of the ranks that have never been asked. Once done, this is free.
+
+        With `again`, calls 2, 4, 8 and so on ask all the ranks, to find replicas that came late.
+        """
         directory = self._directory
         directory.sync_own()
-        if strangers := [p for p in directory.peers if p.own is None and p.asked < 0]:
-            directory.refresh(strangers, op, _GRACE_SECONDS)
+        self._meetings += again
+        is_due = again and self._meetings.bit_count() == 1
+        if asked := [p for p in directory.peers if p.own is None and (is_due or p.asked < 0)]:
+            directory.refresh(asked, op, _GRACE_SECONDS)
 
     def catch_up(self, op: Operation) -> None:
         """Await the manifests that a read has found to be stale. With none, this is free."""
