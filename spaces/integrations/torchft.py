@@ -94,13 +94,13 @@ class SpacesTransport(CheckpointTransport):  # type: ignore[misc]
     ) -> None:
         self.disallow_checkpoint()
         (pickler := _Pickler(tree := io.BytesIO())).dump(state_dict)
-        kinds = {name: (t.shape, t.dtype, t.device.type) for name, t in pickler.tensors.items()}
-        packed = bytearray(pickle.dumps((kinds, tree.getvalue())))
-        header = torch.frombuffer(packed, dtype=torch.uint8)
-        published = pickler.tensors | {f"step {step}": header}
         with self._space.update():
-            self._space.register_state_dict(published)
-            self._names = list(published)
+            self._space.register_state_dict(tensors := pickler.tensors)
+            self._names = list(tensors)
+            kinds = {name: (t.shape, t.dtype, t.device.type) for name, t in tensors.items()}
+            header = bytearray(pickle.dumps((kinds, tree.getvalue())))
+            self._space.register(f"step {step}", torch.frombuffer(header, dtype=torch.uint8))
+            self._names.append(f"step {step}")
 
     def disallow_checkpoint(self) -> None:
         if self._names:

@@ -37,6 +37,8 @@ def test_any_state_dict_arrives_and_none_after_it_is_disallowed(lab):
         sender.disallow_checkpoint()
         with pytest.raises(spaces.SpacesError, match="step 7"):
             receiver.recv_checkpoint(0, sender.metadata(), 7, timedelta(seconds=0.5))
+        with pytest.raises(spaces.LayoutError, match="nested"):
+            sender.send_checkpoint([1], 8, torch.nested.nested_tensor([arange(2)]), WAIT)
         for transport in (sender, receiver):
             transport.shutdown()
 
@@ -59,7 +61,7 @@ def test_large_tensors_and_many_small_ones_arrive_exactly(lab, count):
 
 def replica(me, lighthouse, seed, folder):
     """Trains until it has made three steps in which the replica with seed 2 took part."""
-    from torchft import DistributedDataParallel, Manager, Optimizer, ProcessGroupGloo
+    from torchft import Manager, Optimizer, ProcessGroupGloo
 
     from spaces.integrations.torchft import SpacesTransport
 
@@ -87,15 +89,13 @@ def replica(me, lighthouse, seed, folder):
         timeout=WAIT,
         checkpoint_transport=SpacesTransport(),
     )
-    wrapped, optimizer, together = (
-        DistributedDataParallel(manager, model),
-        Optimizer(manager, inner),
-        0,
-    )
+    optimizer, together = Optimizer(manager, inner), 0
     while together < 3:
         optimizer.zero_grad()
-        wrapped(torch.randn(4, 8)).square().mean().backward()
-        manager.allreduce(ending.fill_(seed == 2)).wait()
+        model(torch.randn(4, 8)).square().mean().backward()
+        # torchft's own DDP raises if the peer dies during its all-reduce.
+        for tensor in (*(param.grad for param in model.parameters()), ending.fill_(seed == 2)):
+            manager.allreduce(tensor).wait()
         before = manager.current_step()
         optimizer.step()
         if manager.current_step() > before:
