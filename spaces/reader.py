@@ -125,7 +125,7 @@ class Reader:
         newer_than: PullReport | None = None,
         timeout: float | None = None,
         *,
-        min_version: int = 0,
+        min_version: int | None = None,
     ) -> int | None:
         """Wait until the tensors under `prefix` are there, at a version that `pull` would take.
 

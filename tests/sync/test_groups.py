@@ -56,6 +56,7 @@ def test_members_that_are_up_to_three_steps_apart_never_differ(lab, kind, route)
         for _ in range(PULLS):
             time.sleep(skew.uniform(0, 3 * STEP))
             reports.append(together(me, newer_than=reports[-1]))
+        assert 1 in [report.attempts for report in reports[1:]]
         return [(r.run_id, r.version) for r in reports[1:]]
 
     job = trainer(lab, kind, ranks=2, route=route)

@@ -85,10 +85,11 @@ def test_a_step_that_is_held_for_a_second_names_the_reader(lab):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("route", REMOTE_ROUTES)
 def test_16_slow_or_dying_readers_hold_no_step_and_keep_one_copy_alive(lab, route):
     job = trainer(lab, "snapshot", 24, keep=2)
-    everyone = readers(lab, job, 16, route=route, speed=8 * MIB)
+    everyone = readers(lab, job, 16, route=route, speed=8 * MIB, timeout=240)
     job.run(train, 0.3)
     for reader in everyone:
         reader.start(pull)

@@ -134,6 +134,9 @@ def test_wait_needs_all_ranks_and_moves_nothing(lab):
     job[1].run(update)
     assert reader.wait("m.", report) == reader.wait("m.", min_version=1) == 1
     assert reader.wait("m.", timeout=0.1, min_version=2) is None
+    for rank in job:
+        rank.start(lambda me: time.sleep(0.2) or update(me))
+    assert reader.wait("m.", min_version=2) == 2
 
 
 def test_a_pull_of_nothing_does_not_make_up_a_version(space):

@@ -18,6 +18,8 @@ from tests.interrupts import everywhere
 from tests.ranks import Here
 
 HALF = 300_000
+# At 1, every route is interrupted at every point.
+STRIDE = int(os.environ.get("TEST_STRIDE", 2))
 
 
 def publish(me):
@@ -87,7 +89,7 @@ def on(request, lab, monkeypatch):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("stride", [17, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [17, pytest.param(STRIDE, marks=pytest.mark.slow)])
 def test_a_warm_read(on, stride):
     on.pull()
     for place in everywhere(on.pull, stride, on.first_point):
