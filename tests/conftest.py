@@ -5,7 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from benchmarks.s3 import client_environment
+from benchmarks import s3
+from tests.checkpoint import azurite
 from tests.client.routes import ROUTES, WITH_NIXL
 from tests.ranks import Groups, Lab
 
@@ -43,7 +44,10 @@ def _clean_environment(tmp_path_factory):
             if is_setting or name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"):
                 patch.delenv(name)
         # A URL in any test leads to a closed port of this host, and never to a real account.
-        for name, value in client_environment("http://127.0.0.1:9").items():
+        closed = "http://127.0.0.1:9"
+        google = {"GOOGLE_BASE_URL": closed, "GOOGLE_SKIP_SIGNATURE": "true"}
+        stores = s3.client_environment(closed) | azurite.client_environment(closed) | google
+        for name, value in stores.items():
             patch.setenv(name, value)
         if WITH_NIXL:
             patch.setenv("SPACES_ROUTES", ",".join(ROUTES))

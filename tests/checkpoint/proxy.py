@@ -1,4 +1,4 @@
-"""Stands between a client and the tests' own S3 server, and spoils some of the requests."""
+"""Stands between a client and the tests' own object store, and spoils some of the requests."""
 
 import http.client
 import socket

@@ -1,4 +1,4 @@
-"""Checkpoints in a real S3 server on loopback, also behind a network that fails."""
+"""Checkpoints in an S3 server and in Azurite on loopback, also behind a network that fails."""
 
 import itertools
 import json
@@ -20,35 +20,46 @@ from benchmarks import s3
 from benchmarks.harness import reset_peak_mib, resident_mib
 from spaces.checkpoint.storage.locations import locate
 from spaces_core.faults import inject
+from tests.checkpoint import azurite
 from tests.checkpoint.proxy import Proxy
 from tests.checkpoint.test_huggingface import TOKENS, build
 from tests.checkpoint.test_options import fresh, moment, trained
 from tests.data import arange
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not s3.is_installed(), reason=s3.MISSING),
-    pytest.mark.filterwarnings("ignore:torch.distributed is"),
-]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch.distributed is")]
+
+STORES = {"s3": s3, "az": azurite}
+
+
+@pytest.fixture(scope="module", params=STORES)
+def scheme(request):
+    if not (store := STORES[request.param]).is_installed():
+        pytest.skip(store.MISSING)
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def endpoint():
-    with s3.serve() as endpoint:
+def endpoint(scheme):
+    with STORES[scheme].serve() as endpoint:
         yield endpoint
 
 
-@pytest.fixture
-def url(endpoint, monkeypatch):
-    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
-    return f"s3://{s3.BUCKET}/{secrets.token_hex(4)}/größe 1"
+def point_at(endpoint, scheme, monkeypatch):
+    for name, value in STORES[scheme].client_environment(endpoint).items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture
-def proxy(endpoint, url, monkeypatch):
+def url(scheme, endpoint, monkeypatch):
+    point_at(endpoint, scheme, monkeypatch)
+    return f"{scheme}://{s3.BUCKET}/{secrets.token_hex(4)}/größe 1"
+
+
+@pytest.fixture
+def proxy(scheme, endpoint, url, monkeypatch):
     monkeypatch.setattr("spaces.checkpoint.storage.bucket.LONGEST_PAUSE", 0.2)
     with closing(Proxy(endpoint)) as proxy:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        point_at(proxy.endpoint, scheme, monkeypatch)
         yield proxy
 
 
@@ -207,16 +218,21 @@ def test_a_large_save_and_load_take_little_memory(lab, url):
     assert saving < 128 and loading < 64
 
 
-def test_wrong_settings_are_named(url, monkeypatch, tmp_path):
+def test_wrong_settings_are_named(scheme, url, monkeypatch):
     with pytest.raises(spaces.CheckpointError, match="does not exist"):
         spaces.load({}, url)
     with pytest.raises(spaces.SettingError, match="lost a slash"):
         spaces.save({}, Path(url))
     with pytest.raises(spaces.CheckpointError, match="nobucket"):
-        spaces.Checkpoints("s3://nobucket/run").restore({})
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+        spaces.Checkpoints(f"{scheme}://nobucket/run").restore({})
+    for name in ("AWS_SECRET_ACCESS_KEY", "AZURE_STORAGE_ACCOUNT_KEY"):
+        monkeypatch.setenv(name, "wrongkey")
     with pytest.raises(spaces.CheckpointError, match="403"):
         spaces.Checkpoints(url).restore({})
+
+
+@pytest.mark.parametrize("scheme", ["s3"], indirect=True)
+def test_an_aws_profile_takes_the_place_of_keys(url, monkeypatch, tmp_path):
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
