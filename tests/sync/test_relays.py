@@ -14,6 +14,7 @@ import trustme
 import spaces
 from benchmarks.certificates import certify
 from spaces.reader import client_of_reader
+from spaces_client.locate import locator
 from spaces_core.system.network import context_of, split_address
 from spaces_protos import stream_frames
 from spaces_server.store import relays as chains
@@ -158,8 +159,21 @@ def test_replicas_that_publish_out_of_step_still_send_one_model(lab, grouped):
     assert (models_sent(job) - before) * NBYTES == pytest.approx(2 * MODEL_BYTES, abs=1000)
 
 
-def test_a_relay_that_came_before_some_replicas_ends_up_sharing(lab):
+def _restart(lab, job):
+    def reopen(me, path, port):
+        store, port = torch.distributed.FileStore(path, -1), 0 if me.rank else port
+        me.space.close()
+        me.space = spaces.Spaces(store=store, rank=me.rank, world_size=3, token="t", port=port)
+
+    job.run(reopen, lab.store_path(), split_address(job.address)[1])
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_relay_that_came_before_some_replicas_ends_up_sharing(lab, restarted):
     early, late = relays = fleet(lab, job := trainer(lab, ranks=3), "ab")
+    if restarted:
+        early.run(lambda me: [me.reader.pull(me.target) for _ in range(8)])
+        _restart(lab, job)
     job[2].run(_publish_model, 2)
     early.run(_follow_model)
     Job(job[:2]).run(_publish_model, 2)
@@ -169,6 +183,15 @@ def test_a_relay_that_came_before_some_replicas_ends_up_sharing(lab):
         job.run(_publish_model, version)
         relays.run(_follow_model)
     assert (models_sent(job) - before) * NBYTES == pytest.approx(MODEL_BYTES, abs=1000)
+
+
+def test_looking_for_replicas_leaves_a_relay_time_for_its_pull(lab):
+    (relay,) = fleet(lab, job := trainer(lab, ranks=2), "a")
+    job[0].run(_publish_model, 2)
+    relay.run(_follow_model)
+    job[1].freeze()
+    relay.run(lambda me: setattr(locator, "_GRACE_SECONDS", 60))
+    assert relay.run(lambda me: me.reader.pull(me.model, timeout=2)).version == 2
 
 
 def test_a_replica_that_stays_behind_is_done_without(lab):

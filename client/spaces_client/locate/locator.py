@@ -45,7 +45,8 @@ class Locator:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
         self._overdue: WeakKeyDictionary[Operation, int] = WeakKeyDictionary()
-        self._meetings = 0
+        # By run: the calls of `meet_everyone` with `again`.
+        self._meetings: Counter[str] = Counter()
 
     def step(self, op: Operation, count: int = 1) -> None:
         """Ends a call that is cancelled or out of time, in long work that waits for nothing."""
@@ -167,14 +168,16 @@ class Locator:
     def meet_everyone(self, op: Operation, *, again: bool = False) -> None:
         """Fetch the manifests of the ranks that have never been asked. Once done, this is free.
 
-        With `again`, calls 2, 4, 8 and so on ask all the ranks, to find replicas that came late.
+        With `again`, a run's calls 1, 2, 4 and so on ask all ranks, to find late replicas.
         """
-        directory = self._directory
+        directory, run = self._directory, self._directory.roster.id
         directory.sync_own()
-        self._meetings += again
-        is_due = again and self._meetings.bit_count() == 1
-        if asked := [p for p in directory.peers if p.own is None and (is_due or p.asked < 0)]:
-            directory.refresh(asked, op, _GRACE_SECONDS)
+        self._meetings[run] += again
+        if strangers := [p for p in directory.peers if p.own is None and p.asked < 0]:
+            directory.refresh(strangers, op, _GRACE_SECONDS)
+        elif again and self._meetings[run].bit_count() == 1:
+            # A silent rank that the read does not need must not use up its timeout.
+            directory.refresh(directory.peers, op, min(_GRACE_SECONDS, op.remaining() / 10))
 
     def catch_up(self, op: Operation) -> None:
         """Await the manifests that a read has found to be stale. With none, this is free."""
