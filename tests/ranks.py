@@ -164,6 +164,9 @@ def _open(me, path, rank, world_size, options):
     store = dist.FileStore(path, -1)
     if options.get("routes") == ["mapped"] and not getattr(me, "is_the_test", False):
         _export_live_tensors(me)
+    if rank:
+        # Only one rank can have the port, and readers connect to rank 0.
+        options.pop("port", None)
     me.space = Spaces(store=store, rank=rank, world_size=world_size, **options)
 
 

@@ -9,7 +9,6 @@ from contextlib import suppress
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import spaces
 from spaces import AuthenticationError, PeerUnavailableError
@@ -147,22 +146,12 @@ def test_a_long_quiet_wait_completes(lab, capfd):
 
 
 def serve(lab, port, size, world_size, token, route=None):
+    def publish(me):
+        me.space.register("x", torch.full((size,), float(world_size)))
+        me.space.register(f"only in {world_size}", arange(1))
+
     job = for_route(Job(lab.process() for _ in range(world_size)), route)
-    path = lab.store_path()
-
-    def start(me, rank):
-        store = dist.FileStore(path, -1)
-        me.space = spaces.Spaces(
-            store=store, rank=rank, world_size=world_size, port=port * (rank == 0), token=token
-        )
-        if rank == world_size - 1:
-            me.space.register("x", torch.full((size,), float(world_size)))
-            me.space.register(f"only in {world_size}", arange(1))
-
-    for rank, process in enumerate(job):
-        process.start(start, rank)
-    for process in job:
-        process.result()
+    lab.open(job, port=port, token=token)[-1].run(publish)
     return job
 
 

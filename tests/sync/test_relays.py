@@ -159,21 +159,13 @@ def test_replicas_that_publish_out_of_step_still_send_one_model(lab, grouped):
     assert (models_sent(job) - before) * NBYTES == pytest.approx(2 * MODEL_BYTES, abs=1000)
 
 
-def _restart(lab, job):
-    def reopen(me, path, port):
-        store, port = torch.distributed.FileStore(path, -1), 0 if me.rank else port
-        me.space.close()
-        me.space = spaces.Spaces(store=store, rank=me.rank, world_size=3, token="t", port=port)
-
-    job.run(reopen, lab.store_path(), split_address(job.address)[1])
-
-
 @pytest.mark.parametrize("restarted", [False, True])
 def test_a_relay_that_came_before_some_replicas_ends_up_sharing(lab, restarted):
     early, late = relays = fleet(lab, job := trainer(lab, ranks=3), "ab")
     if restarted:
         early.run(lambda me: [me.reader.pull(me.target) for _ in range(8)])
-        _restart(lab, job)
+        job.run(lambda me: me.space.close())
+        lab.open(job, token="t", port=split_address(job.address)[1])
     job[2].run(_publish_model, 2)
     early.run(_follow_model)
     Job(job[:2]).run(_publish_model, 2)
