@@ -3,6 +3,8 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 NIXL := nixl==1.5.2 nixl-cu12==1.5.2
 VLLM := vllm==0.35.0
+# The simulated GPU is compiled against the cuda.h in this package.
+CUDA_HEADERS := nvidia-cuda-runtime==13.0.96
 # Newer generators write code that the oldest supported protobuf and grpcio refuse to import.
 GENERATOR := grpcio-tools==1.63.2
 BIN := .venv/bin
@@ -10,8 +12,9 @@ PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos spaces_protos/sp
 
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 SLOW := slow or download
+SIMGPU := SIMGPU_BUILD=$(CURDIR)/.venv/simgpu PYTHONPATH=$(CURDIR)/tests/simgpu/site
 
-.PHONY: demo test test-slow test-all test-nixl test-vllm test-gpu lint bench chart protos check-protos check-install check-versions
+.PHONY: demo test test-slow test-all test-nixl test-vllm simgpu test-simgpu test-gpu lint bench chart protos check-protos check-install check-versions
 
 demo: .venv/run
 	$(BIN)/spaces demo
@@ -32,6 +35,13 @@ test-nixl: .venv/nixl
 
 test-vllm: .venv-vllm/ready
 	.venv-vllm/bin/python -m pytest --numprocesses 2 --dist loadfile tests/vllm/test_*.py
+
+simgpu: .venv/cuda-headers
+	$(MAKE) --silent --jobs 2 -C tests/simgpu BUILD=$(CURDIR)/.venv/simgpu \
+	  PACKAGES=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
+
+test-simgpu: simgpu
+	$(SIMGPU) $(PYTEST) -m gpu
 
 # torch's build for CUDA must be there already, so this runs in the environment that PYTHON is in.
 test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/core:$(CURDIR)/protos:$(CURDIR)/server:$(CURDIR)/client:$(PYTHONPATH)
@@ -79,6 +89,10 @@ check-versions:
 # The extra would add the build for a second release of CUDA.
 .venv/nixl: .venv/test
 	$(BIN)/pip install --quiet --no-deps $(NIXL)
+	touch $@
+
+.venv/cuda-headers: .venv/test
+	$(BIN)/pip install --quiet --no-deps $(CUDA_HEADERS)
 	touch $@
 
 # vLLM's release is built for CUDA. It is installed without the gigabytes that only a GPU needs.

@@ -83,6 +83,7 @@ def test_collectives_give_what_they_give_on_the_cpu(lab):
         assert all(map(same_bits, on_gpu, on_cpu))
 
 
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="needs NCCL")
 def test_init_distributed_picks_the_gpu_and_nccl(lab, tmp_path):
     def run(me):
         place = spaces.init_distributed()
