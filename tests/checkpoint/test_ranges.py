@@ -19,7 +19,7 @@ from spaces_core.boxes import Box
 from spaces_core.faults import inject
 from spaces_core.system.tensors import part_of
 from tests.data import arange, same_bits
-from tests.devices import DEVICES, copy_in_the_background
+from tests.devices import DEVICES, needs_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -126,14 +126,14 @@ def test_a_large_tensor_is_cast_and_compared_in_little_memory(lab, tmp_path, kin
     assert extra < 64 and is_right
 
 
+@needs_gpu
 def test_staged_slabs_wait_for_a_copy_thread(lab, tmp_path):
     spaces.save({"x": arange(2000, 2000)}, tmp_path)
 
     def run(me):
-        copy_in_the_background(me)
         with inject("device.job", lambda: time.sleep(0.005)):
-            spaces.load({"x": (target := torch.zeros(2000, 2000).T)}, tmp_path)
-        return torch.equal(target, arange(2000, 2000))
+            spaces.load({"x": (target := torch.zeros(2000, 2000, device="cuda").T)}, tmp_path)
+        return torch.equal(target.cpu(), arange(2000, 2000))
 
     assert lab.process().run(run)
 

@@ -20,7 +20,7 @@ from spaces_core.faults import inject
 from spaces_core.system.tensors import torch_dtype
 from spaces_protos import deltas
 from spaces_server.store import changes
-from tests.devices import DEVICES, copy_in_the_background
+from tests.devices import DEVICES, needs_gpu
 from tests.events import after_each_step, eventually
 from tests.ranks import Job
 
@@ -249,11 +249,11 @@ def test_any_slice_goes_into_any_layout(sharded, key, order, gaps):
     assert not room[..., 1:].view(torch.int16).any()
 
 
+@needs_gpu
 def test_a_group_takes_deltas_for_its_shards_through_copy_threads(lab, space):
     def join(me, address, token):
-        copy_in_the_background(me)
         me.reader, me.report = spaces.connect(address, token, routes=["stream"]), None
-        me.local = torch.empty(2000, 1500, dtype=torch.bfloat16).T
+        me.local = torch.empty(2000, 1500, dtype=torch.bfloat16, device="cuda").T
 
     def pull(me):
         target = {"w": BoxShard(SHAPE, Box((0, 2000 * me.rank), (1500, 2000)), me.local)}

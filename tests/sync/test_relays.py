@@ -18,7 +18,7 @@ from spaces_client.locate import locator
 from spaces_core.system.network import context_of, split_address
 from spaces_protos import stream_frames
 from spaces_server.store import relays as chains
-from tests.devices import copy_in_the_background, refuse_kernel_copies
+from tests.devices import DEVICES, refuse_kernel_copies
 from tests.events import after_each_step, eventually, slow_link
 from tests.ports import status
 from tests.ranks import Job, inject_for_good
@@ -208,18 +208,20 @@ def test_deltas_are_relayed_and_a_wrong_base_concerns_only_its_reader(lab):
     assert models_sent(job) == 2 + first.wire_bytes / NBYTES
 
 
-@pytest.mark.parametrize("prepare", [copy_in_the_background, refuse_kernel_copies])
-def test_a_strided_or_narrower_target_is_served_as_it_lies(lab, prepare):
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_strided_or_narrower_target_is_served_as_it_lies(lab, device):
     job = lab.job(1, token="t")
     job.address = job[0].run(lambda me: me.space.address)
     expected = torch.rand(600, 500)
     job.run(lambda me: me.space.snapshot({"w": expected}))
 
     def pull_as(me, make):
-        prepare(me)
-        me.target = {"w": make()}
+        if device == "cpu":
+            refuse_kernel_copies(me)
+        with torch.device(device):
+            me.target = {"w": make()}
         report = me.reader.pull(me.target, cast=True)
-        assert torch.equal(me.target["w"], expected.to(me.target["w"].dtype))
+        assert torch.equal(me.target["w"].cpu(), expected.to(me.target["w"].dtype))
         return list(report.bytes_by_route)
 
     targets = [

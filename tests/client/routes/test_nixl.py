@@ -14,7 +14,7 @@ from spaces.space import rank_of
 from spaces_core import limits
 from spaces_core.system import settings
 from tests.data import arange
-from tests.devices import DEVICES, copy_in_the_background
+from tests.devices import DEVICES, needs_gpu
 from tests.events import after_each_step, eventually
 
 SIZE = 10_000_000
@@ -84,11 +84,12 @@ def test_a_reader_that_pauses_loses_its_lease_and_reads_again(lab):
 
 
 @pytest.mark.nixl
+@needs_gpu
 def test_buffers_are_not_reused_under_a_copy_thread(lab):
     def read(me, address):
-        copy_in_the_background(me)
         with spaces.connect(address, "t", routes=["nixl"]) as reader:
-            return torch.equal(reader.get_tensor("x")[::2].local_copy(), arange(SIZE)[::2])
+            copy = reader.get_tensor("x")[::2].local_copy(device="cuda")
+        return torch.equal(copy.cpu(), arange(SIZE)[::2])
 
     owner, _ = pair(lab)
     assert lab.process().run(read, owner.run(lambda me: me.space.address))
