@@ -55,6 +55,16 @@ def _clean_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _cuda_ipc(request):
+    """For the tests that are marked `needs_ipc`."""
+    is_needed = any(mark.kwargs.get("ipc") for mark in request.node.iter_markers("gpu"))
+    with pytest.MonkeyPatch.context() as patch:
+        if is_needed:
+            patch.setenv("SPACES_CUDA_IPC", "1")
+        yield
+
+
 @pytest.fixture
 def lab():
     lab = Lab()

@@ -3,6 +3,7 @@
 import threading
 import time
 from contextlib import contextmanager
+from unittest import mock
 
 from spaces_client.routes import direct_steps, mapped_steps, nixl, scatter
 from spaces_core.faults import inject
@@ -28,7 +29,7 @@ def slow_link(me, bytes_per_second):
     """All of this process's reads move in small steps, and no faster than this."""
     for module in (scatter, direct_steps, mapped_steps):
         module.STEP_BYTES = 1 << 18
-    nixl.BUFFER_BYTES = 1 << 18
+    mapped_steps.JOB_BYTES = nixl.BUFFER_BYTES = 1 << 18
     lock = threading.Lock()
 
     def throttle(attempt):
@@ -41,6 +42,11 @@ def slow_link(me, bytes_per_second):
 
     me.slow_link = inject("read.attempt", throttle)
     me.slow_link.__enter__()
+
+
+def short_gpu_steps():
+    """A mapped read into a GPU takes as many steps as one into the host, and not one a GiB."""
+    return mock.patch.object(mapped_steps, "JOB_BYTES", mapped_steps.STEP_BYTES)
 
 
 def after_each_step(action):

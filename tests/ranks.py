@@ -120,20 +120,6 @@ def inject_for_good(me, point, action):
     vars(me).setdefault("faults", ExitStack()).enter_context(inject(point, action))
 
 
-def _export_live_tensors(me):
-    # Not at the top, as the last release's processes import this module too.
-    from tests.devices import live_tensors_exported
-
-    live_tensors_exported().start()
-
-
-def for_route(job, route):
-    """Have the live tensors that a job registers from now on be readable over that route."""
-    if route == "mapped":
-        Job(job).run(_export_live_tensors)
-    return job
-
-
 class Here:
     """The test's own process, with a Process's `run`."""
 
@@ -162,8 +148,6 @@ class Job(list):
 def _open(me, path, rank, world_size, options):
     me.rank, me.world_size = rank, world_size
     store = dist.FileStore(path, -1)
-    if options.get("routes") == ["mapped"] and not getattr(me, "is_the_test", False):
-        _export_live_tensors(me)
     if rank:
         # Only one rank can have the port, and readers connect to rank 0.
         options.pop("port", None)
@@ -223,7 +207,7 @@ class Lab:
         others, path = Job(self.process() for _ in range(1, world_size)), self.store_path()
         for rank, process in enumerate(others, 1):
             process.start(_open, path, rank, world_size, options)
-        here = Here(is_the_test=True)
+        here = Here()
         here.run(_open, path, 0, world_size, options)
         self.keep(here.me.space)
         for process in others:

@@ -1,6 +1,7 @@
 """Hypothesis strategies for shapes, layouts and indices."""
 
-import torch
+from functools import partial
+
 from hypothesis import strategies as st
 
 shapes = st.lists(st.sampled_from([1, 2, 3, 5, 7, 7, 0]), max_size=4).map(tuple)
@@ -32,9 +33,7 @@ def laid_out(draw, tensor):
     """The same values in memory of another order, perhaps with gaps."""
     order = draw(st.permutations(range(tensor.ndim)))
     steps = [draw(st.sampled_from([1, 1, 2])) for _ in order]
-    frame = torch.full(
-        [tensor.shape[d] * s + 1 for d, s in zip(order, steps)], -2, dtype=tensor.dtype
-    )
+    frame = tensor.new_full([tensor.shape[d] * s + 1 for d, s in zip(order, steps)], -2)
     if draw(st.booleans()):
         inside = frame[tuple(slice(1, None, step) for step in steps)]
     else:
@@ -59,8 +58,8 @@ def tilings(draw, offset, length, depth=3):
 
 
 @st.composite
-def layouts(draw, whole):
-    """Functions of (space, name) that between them register the whole tensor."""
+def layouts(draw, whole, device="cpu"):
+    """Functions of (space, name) that between them register the whole tensor, on that device."""
     shape, calls = tuple(whole.shape), []
     if draw(st.booleans()):
         for offset, length in draw(tilings((0,) * whole.ndim, shape)):
@@ -70,7 +69,14 @@ def layouts(draw, whole):
         for (offset,), (length,) in draw(tilings((0,), (whole.numel(),))):
             part = draw(laid_out(whole.reshape(-1)[offset : offset + length]))
             calls.append(("register_linear", offset, length, part))
-    return [
-        lambda space, name, method=method, args=args: getattr(space, method)(name, shape, *args)
-        for method, *args in calls
-    ]
+
+    def register(method, offset, length, part, space, name):
+        getattr(space, method)(name, shape, offset, length, _moved(part, device))
+
+    return [partial(register, *call) for call in calls]
+
+
+def _moved(tensor, device):
+    """With its offset and its gaps, which `Tensor.to` would drop."""
+    memory = tensor.new_empty(0).set_(tensor.untyped_storage()).to(device)
+    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

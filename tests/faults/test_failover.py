@@ -13,57 +13,62 @@ import torch
 import spaces
 from spaces import AuthenticationError, PeerUnavailableError
 from spaces.space import rank_of
-from tests.client.routes import REMOTE_ROUTES
+from tests.client.routes import REMOTE_ROUTES, live, needs_ipc
 from tests.data import arange
-from tests.events import after_each_step, reaching
+from tests.events import after_each_step, reaching, short_gpu_steps
 from tests.ports import free_port
-from tests.ranks import Job, for_route
+from tests.ranks import Job
 
 SIZE = 24_000_000
 
 
-def register(me):
-    me.space.register("x", arange(SIZE, dtype=torch.int32))
+def register(me, device):
+    me.space.register("x", arange(SIZE, dtype=torch.int32).to(device))
 
 
 @pytest.mark.parametrize("fault", ["kill", pytest.param("freeze", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("route", REMOTE_ROUTES)
-def test_a_read_fails_over_to_a_replica_in_mid_transfer(lab, route, fault):
+@pytest.mark.parametrize(("route", "device"), live(REMOTE_ROUTES))
+@short_gpu_steps()
+def test_a_read_fails_over_to_a_replica_in_mid_transfer(lab, route, device, fault):
     space, owners = lab.space(3, routes=[route])
-    owners.run(register)
-    view, out = space.get_tensor("x"), torch.zeros(SIZE, dtype=torch.int32)
+    owners.run(register, device)
+    view, out = space.get_tensor("x"), torch.zeros(SIZE, dtype=torch.int32, device=device)
     space.names()
-    view[:1].local_copy()
+    view[:1].local_copy(device=device)
     (first,) = space.stats()[route]
     pending = [getattr(owners[first - 1], fault)]
 
     def strike(attempt):
         with suppress(IndexError):
-            if out[:: SIZE // 64].any():
+            # A step into a GPU has only queued its copy, which may not show before the last step.
+            if out.is_cuda or out[:: SIZE // 64].any():
                 pending.pop()()
 
     with after_each_step(strike):
-        assert torch.equal(view.local_copy(out), arange(SIZE, dtype=torch.int32))
+        assert torch.equal(view.local_copy(out).cpu(), arange(SIZE, dtype=torch.int32))
     assert not pending
     assert fault == "freeze" or len(space.stats()[route]) == 2
 
 
-@pytest.mark.parametrize("routes", [None, *([route] for route in REMOTE_ROUTES)], ids=str)
-def test_a_dead_rank_costs_only_what_it_alone_held(lab, routes):
-    space, (dying, living) = lab.space(3, routes=routes, timeout=600)
-    dying.run(lambda me: me.space.register_shard("x", 4, 0, 2, arange(2)))
-    living.run(lambda me: me.space.register_shard("x", 4, 2, 2, arange(2)))
+@pytest.mark.parametrize(("route", "device"), live([None, *REMOTE_ROUTES]))
+def test_a_dead_rank_costs_only_what_it_alone_held(lab, route, device):
+    def register_half(me, offset):
+        me.space.register_shard("x", 4, offset, 2, arange(2).to(device))
+
+    space, (dying, living) = lab.space(3, routes=route and [route], timeout=600)
+    dying.run(register_half, 0)
+    living.run(register_half, 2)
     view = space.get_tensor("x")
-    view.local_copy()
+    view.local_copy(device=device)
     dying.kill()
     with pytest.raises(PeerUnavailableError, match=r"Rank 1 at .* its part of 'x'") as caught:
-        view.local_copy()
+        view.local_copy(device=device)
     assert isinstance(caught.value, ConnectionError)
-    assert view[2:].local_copy().tolist() == [0, 1]
+    assert view[2:].local_copy(device=device).tolist() == [0, 1]
     with pytest.raises(PeerUnavailableError, match=r"Rank 1 at .* may hold .* 'unheard of'"):
         space.get_tensor("unheard of").local_copy(timeout=0.5)
-    living.run(lambda me: me.space.register_shard("x", 4, 0, 2, arange(2)))
-    assert view.local_copy().tolist() == [0, 1, 0, 1]
+    living.run(register_half, 0)
+    assert view.local_copy(device=device).tolist() == [0, 1, 0, 1]
 
 
 @pytest.mark.parametrize("route", ["stream", "grpc"])
@@ -145,43 +150,43 @@ def test_a_long_quiet_wait_completes(lab, capfd):
     assert "too_many_pings" not in capfd.readouterr().err
 
 
-def serve(lab, port, size, world_size, token, route=None):
+def serve(lab, port, size, world_size, token, device="cpu"):
     def publish(me):
-        me.space.register("x", torch.full((size,), float(world_size)))
+        me.space.register("x", torch.full((size,), float(world_size), device=device))
         me.space.register(f"only in {world_size}", arange(1))
 
-    job = for_route(Job(lab.process() for _ in range(world_size)), route)
+    job = Job(lab.process() for _ in range(world_size))
     lab.open(job, port=port, token=token)[-1].run(publish)
     return job
 
 
 @pytest.mark.parametrize(
-    ("route", "token", "pause"),
+    ("route", "device", "token", "pause"),
     [
-        ("mapped", None, 0),
-        ("direct", None, 0),
-        ("stream", "fixed", 0),
-        pytest.param("grpc", "fixed", 10, marks=pytest.mark.slow),
+        pytest.param("mapped", "cuda", None, 0, marks=needs_ipc),
+        ("direct", "cpu", None, 0),
+        ("stream", "cpu", "fixed", 0),
+        pytest.param("grpc", "cpu", "fixed", 10, marks=pytest.mark.slow),
     ],
 )
-def test_an_outside_reader_carries_on_when_the_job_comes_back(lab, route, token, pause):
+def test_an_outside_reader_carries_on_when_the_job_comes_back(lab, route, device, token, pause):
     port = free_port()
-    job = serve(lab, port, 4, 1, token, route)
+    job = serve(lab, port, 4, 1, token, device)
     reader = lab.keep(spaces.connect(f"localhost:{port}", token, routes=[route]))
     view = reader.get_tensor("x")
-    assert view.local_copy().tolist() == [1] * 4
+    assert view.local_copy(device=device).tolist() == [1] * 4
     job[0].kill()
     with pytest.raises(PeerUnavailableError):
-        view.local_copy(timeout=pause or 0.3)
+        view.local_copy(device=device, timeout=pause or 0.3)
     with pytest.raises(PeerUnavailableError):
-        reader.pull({"x": torch.empty(4)}, timeout=0.2)
-    job = serve(lab, port, 4, 2, token, route)
-    assert view.local_copy(timeout=2).tolist() == [2] * 4
+        reader.pull({"x": torch.empty(4, device=device)}, timeout=0.2)
+    job = serve(lab, port, 4, 2, token, device)
+    assert view.local_copy(device=device, timeout=2).tolist() == [2] * 4
     assert (reader.world_size, reader.names()) == (2, ["only in 2", "x"])
     for process in job:
         process.kill()
-    serve(lab, port, 6, 1, token, route)
-    assert reader.get_tensor("x").local_copy().tolist() == [1] * 6
+    serve(lab, port, 6, 1, token, device)
+    assert reader.get_tensor("x").local_copy(device=device).tolist() == [1] * 6
 
 
 def test_a_job_gets_its_port_back_while_the_old_ones_forked_child_lives(lab):
@@ -209,14 +214,15 @@ def test_a_job_that_comes_back_with_another_token_is_an_authentication_error(lab
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route", REMOTE_ROUTES)
-def test_64_readers_at_once_all_get_exact_data(lab, route):
-    (owner,) = for_route(lab.job(1), route)
-    owner.run(lambda me: me.space.register("x", arange(512, 512)))
+@pytest.mark.parametrize(("route", "device"), live(REMOTE_ROUTES))
+def test_64_readers_at_once_all_get_exact_data(lab, route, device):
+    (owner,) = lab.job(1)
+    owner.run(lambda me: me.space.register("x", arange(512, 512).to(device)))
     address = owner.run(lambda me: me.space.address)
     readers = [lab.keep(spaces.connect(address, routes=[route])) for _ in range(64)]
     transfers = [
-        reader.get_tensor("x")[index:].to_local_async() for index, reader in enumerate(readers)
+        reader.get_tensor("x")[index:].to_local_async(device=device)
+        for index, reader in enumerate(readers)
     ]
     for index, transfer in enumerate(transfers):
-        assert torch.equal(transfer.result(), arange(512, 512)[index:])
+        assert torch.equal(transfer.result().cpu(), arange(512, 512)[index:])

@@ -16,7 +16,7 @@ import torch
 import spaces
 from spaces import Spaces, SpacesError
 from spaces.membership import discovery
-from tests.client.routes import REMOTE_ROUTES
+from tests.client.routes import REMOTE_ROUTES, live
 from tests.data import arange
 from tests.ports import free_port
 
@@ -215,14 +215,14 @@ def test_100_cycles_leak_nothing(lab, tmp_path):
 
 
 @pytest.mark.timeout(120 + READS // 20)
-@pytest.mark.parametrize("route", REMOTE_ROUTES)
-def test_reads_leak_nothing_on_either_side(lab, route):
+@pytest.mark.parametrize(("route", "device"), live(REMOTE_ROUTES))
+def test_reads_leak_nothing_on_either_side(lab, route, device):
     job = lab.job(2, routes=[route])
-    job[1].run(lambda me: me.space.register("x", arange(64, 16)))
+    job[1].run(lambda me: me.space.register("x", arange(64, 16).to(device)))
 
     def read(me, count):
         view = me.space.get_tensor("x")
-        assert all(view[n % 64].local_copy()[0] == n % 64 * 16 for n in range(count))
+        assert all(view[n % 64].local_copy(device=device)[0] == n % 64 * 16 for n in range(count))
 
     job.run(lambda me: tracemalloc.start())
     job[0].run(read, 200)

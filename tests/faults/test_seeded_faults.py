@@ -21,6 +21,7 @@ import torch
 import spaces
 from spaces import SpacesError
 from spaces.space import rank_of
+from tests.client.routes import needs_ipc
 from tests.ranks import Job, Lab
 
 PART, TIMEOUT, LEASE, WINDOW, HANG = 100_000, 0.8, 0.3, 0.15, 30
@@ -43,7 +44,9 @@ TRIALS = [
     ("save", "owner", "interrupt"),
     ("save_async", "owner", "interrupt"),
 ]
-FAULTS = int(os.environ.get("TEST_FAULTS", len(TRIALS)))
+# A save reads into host memory, which the mapped route does not do from a GPU.
+GPU_TRIALS = [trial for trial in TRIALS if not trial[0].startswith("save")]
+FAULTS = int(os.environ.get("TEST_FAULTS", 0))
 SEED = int(os.environ.get("TEST_SEED", 0))
 
 
@@ -54,7 +57,7 @@ def values(step, start=0, stop=3 * PART):
 
 def step_of(*tensors):
     step = tensors[0][0].item()
-    assert all(torch.equal(tensor, values(step)) for tensor in tensors), "steps are mixed"
+    assert all(torch.equal(tensor.cpu(), values(step)) for tensor in tensors), "steps are mixed"
     return step
 
 
@@ -62,6 +65,12 @@ def saved_step(path):
     spaces.load(loaded := {}, path)
     plain = torch.cat([loaded.pop(f"plain{rank}") for rank in range(3)])
     return step_of(plain, *loaded.values())
+
+
+def use_device(me, device):
+    """A GPU takes longer to start than any call here may."""
+    me.device = device
+    torch.zeros(1, device=device).item()
 
 
 def publish(me):
@@ -72,7 +81,7 @@ def publish(me):
         ("replicated", me.rank),
         ("replicated", (me.rank + 1) % 3),
     ]:
-        first = values(0, third * PART, (third + 1) * PART)
+        first = values(0, third * PART, (third + 1) * PART).to(me.device)
         me.parts.append((part := first.clone(), first))
         me.space.register_shard(name, 3 * PART, third * PART, PART, part)
 
@@ -135,11 +144,14 @@ def update(me):
 
 
 def read(me):
-    step_of(exposed(me, lambda: me.reader.get_tensor("replicated").local_copy(timeout=me.timeout)))
+    def call():
+        return me.reader.get_tensor("replicated").local_copy(device=me.device, timeout=me.timeout)
+
+    step_of(exposed(me, call))
 
 
 def pull(me, min_version=None):
-    target = {name: torch.empty(3 * PART, dtype=torch.int64) for name in NAMES}
+    target = {name: torch.empty(3 * PART, dtype=torch.int64, device=me.device) for name in NAMES}
     report = exposed(me, lambda: me.reader.pull(target, "", None, min_version, timeout=me.timeout))
     assert step_of(*target.values()) == report.version
 
@@ -226,9 +238,10 @@ def strike(rng, process, fault):
 
 def run_reads(lab, owners, folder, rng, work, victim, fault):
     """Two outside readers race three ranks that train, and any of the five is struck."""
-    address = owners[0].run(lambda me: me.space.address)
+    address, device = owners[0].run(lambda me: (me.space.address, me.device))
     readers = Job(lab.process(SPACES_LEASE=str(LEASE)) for _ in range(2))
     readers.run(lambda me: setattr(me, "reader", spaces.connect(address)))
+    readers.run(use_device, device)
     readers.run(heed_ctrl_c)
     readers.run(set_timeout, TIMEOUT)
     target = readers[0] if victim == "reader" else rng.choice(owners)
@@ -309,8 +322,10 @@ def run_interrupted_saves(owners, folder, rng, work):
     return calls
 
 
-def run_trial(lab, folder, rng, work, victim, fault):
-    owners = lab.job(3, routes=rng.choice([None, ["mapped"], ["stream"], ["grpc"]]))
+def run_trial(lab, folder, rng, device, work, victim, fault):
+    routes = ["mapped"] if device == "cuda" else rng.choice([None, ["stream"], ["grpc"]])
+    owners = lab.job(3, routes=routes)
+    owners.run(use_device, device)
     owners.run(publish)
     owners.run(heed_ctrl_c)
     owners.run(set_timeout, TIMEOUT)
@@ -322,15 +337,18 @@ def run_trial(lab, folder, rng, work, victim, fault):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(120 + 20 * FAULTS)
-def test_every_operation_ends_exact_or_typed_and_most_succeed(tmp_path):
+@pytest.mark.timeout(120 + 20 * (FAULTS or len(TRIALS)))
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_ipc)])
+def test_every_operation_ends_exact_or_typed_and_most_succeed(tmp_path, device):
+    trials = GPU_TRIALS if device == "cuda" else TRIALS
+    faults = FAULTS or len(trials)
     tally, longest = defaultdict(Counter), Counter()
-    for number in range(FAULTS):
-        (work, *fault), lab = TRIALS[number % len(TRIALS)], Lab()
+    for number in range(faults):
+        (work, *fault), lab = trials[number % len(trials)], Lab()
         (folder := tmp_path / str(number)).mkdir()
         try:
             calls = run_trial(
-                lab, folder, random.Random(f"{SEED}/{number}"), globals()[work], *fault
+                lab, folder, random.Random(f"{SEED}/{number}"), device, globals()[work], *fault
             )
         except BaseException:
             print(f"seed {SEED}, fault {number}: {work}, {fault}")
@@ -341,9 +359,9 @@ def test_every_operation_ends_exact_or_typed_and_most_succeed(tmp_path):
         for name, outcome, seconds in calls:
             tally[name][outcome] += 1
             longest[name] = max(longest[name], round(seconds, 2))
-    print("TALLY", json.dumps({"faults": FAULTS, "outcomes": tally, "longest seconds": longest}))
+    print("TALLY", json.dumps({"faults": faults, "outcomes": tally, "longest seconds": longest}))
     for name, outcomes in tally.items():
         assert outcomes["exact"] >= FAIR_SHARE * (outcomes.total() - outcomes["interrupted"]), name
     everything = sum(tally.values(), Counter())
-    if len(TRIALS) <= FAULTS:
+    if len(trials) <= faults:
         assert everything["PeerUnavailableError"] and everything["interrupted"]

@@ -8,8 +8,7 @@ import torch
 
 import spaces
 from spaces import Spaces, SpacesError
-from tests.client.routes import REMOTE_ROUTES
-from tests.ranks import for_route
+from tests.client.routes import REMOTE_ROUTES, live
 
 CURE = r"update\(version=\) or track\(optimizer, version=\)"
 
@@ -24,8 +23,8 @@ def warning(expected):
             yield
 
 
-def publish(me):
-    me.shard = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+def publish(me, device="cpu"):
+    me.shard = torch.nn.Parameter(torch.zeros(1, device=device), requires_grad=False)
     me.space.register_shard("w", 2, me.rank, 1, me.shard)
 
 
@@ -46,11 +45,11 @@ def job(lab):
     return job
 
 
-def puller(lab, job, **options):
+def puller(lab, job, device="cpu", **options):
     reader = lab.keep(spaces.connect(job[0].run(lambda me: me.space.address), **options))
 
     def pull():
-        reader.pull(target := {"w": torch.empty(2)})
+        reader.pull(target := {"w": torch.empty(2, device=device)})
         return target["w"].tolist()
 
     assert pull() == [0, 0]
@@ -84,10 +83,10 @@ def test_a_reader_warns_if_snapshots_have_raised_only_one_ranks_version(lab, job
     assert pull() == [2, 2]
 
 
-@pytest.mark.parametrize("route", REMOTE_ROUTES)
-def test_after_an_update_that_raised_both_sides_warn_until_one_is_numbered(lab, route):
-    (job := for_route(lab.job(2), route)).run(publish)
-    pull = puller(lab, job, routes=[route])
+@pytest.mark.parametrize(("route", "device"), live(REMOTE_ROUTES))
+def test_after_an_update_that_raised_both_sides_warn_until_one_is_numbered(lab, route, device):
+    (job := lab.job(2)).run(publish, device)
+    pull = puller(lab, job, device, routes=[route])
     job[0].run(fail)
     job[1].run(step, 1)
     job[0].run(step, 2, None, True)

@@ -2,7 +2,6 @@
 
 import warnings
 from concurrent.futures import CancelledError
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,47 +9,75 @@ import torch
 import spaces
 from spaces_client.tensor import client_of, view_of
 from tests import interrupts
-from tests.client.routes import REMOTE_ROUTES
+from tests.client.routes import REMOTE_ROUTES, live
 from tests.data import arange
-from tests.devices import live_tensors_exported
 
 
-@pytest.fixture(params=REMOTE_ROUTES)
-def reader(lab, space, request):
-    routes = [request.param, "grpc"] if request.param == "direct" else [request.param]
-    with live_tensors_exported() if request.param == "mapped" else nullcontext():
-        yield lab.keep(spaces.connect(space.address, space.token, routes=routes, timeout=20))
+def connect(lab, address, token, route):
+    routes = [route, "grpc"] if route == "direct" else [route]
+    return lab.keep(spaces.connect(address, token, routes=routes, timeout=20))
 
 
+@pytest.fixture
+def owner(lab):
+    """In a process of its own, as CUDA IPC does not work within one."""
+    return lab.job(1)[0]
+
+
+@pytest.fixture
+def reader(lab, owner, route):
+    return connect(lab, *owner.run(lambda me: (me.space.address, me.space.token)), route)
+
+
+@pytest.mark.parametrize(("route", "device"), live(REMOTE_ROUTES))
 @pytest.mark.parametrize(
     "views",
     [lambda m: (m, m), lambda m: (m, m.T), lambda m: (m[:3], m[2:]), lambda m: (m[:, 1], m)],
 )
-def test_targets_that_overlap_take_only_values_that_agree(space, reader, views):
-    one, other, memory = arange(4, 4), arange(4, 4), torch.zeros(4, 4)
-    space.register_state_dict({"embed": views(one)[0], "step": 1, "head": views(other)[1]})
+def test_targets_that_overlap_take_only_values_that_agree(owner, reader, device, views):
+    def publish(me):
+        one, me.other = arange(4, 4).to(device), arange(4, 4).to(device)
+        me.space.register_state_dict(
+            {"embed": views(one)[0], "step": 1, "head": views(me.other)[1]}
+        )
+
+    def diverge(me):
+        with me.space.update():
+            me.other += 1
+
+    owner.run(publish)
+    memory = torch.zeros(4, 4, device=device)
     target = dict(zip(("embed", "head"), views(memory)))
     reader.pull(target)
-    assert torch.equal(memory, one)
-    with space.update():
-        other += 1
+    assert torch.equal(memory.cpu(), arange(4, 4))
+    owner.run(diverge)
     with pytest.raises(spaces.LayoutError, match="'embed' and 'head' share memory"):
         reader.pull(target)
-    assert torch.equal(memory, one)
+    assert torch.equal(memory.cpu(), arange(4, 4))
 
 
+@pytest.mark.parametrize(("route", "device"), live(REMOTE_ROUTES))
 @pytest.mark.parametrize("name", ["embed", "head"])
-def test_a_source_that_unties_its_weights_is_noticed_at_once(space, reader, name):
-    space.register_state_dict(source := dict.fromkeys(("embed", "head"), arange(4)))
-    target = dict.fromkeys(source, torch.zeros(4))
+def test_a_source_that_unties_its_weights_is_noticed_at_once(owner, reader, device, name):
+    def publish(me):
+        me.source = dict.fromkeys(("embed", "head"), arange(4).to(device))
+        me.space.register_state_dict(me.source)
+
+    def untie(me):
+        with me.space.update():
+            me.source[name] = -arange(4).to(device)
+
+    owner.run(publish)
+    target = dict.fromkeys(("embed", "head"), torch.zeros(4, device=device))
     assert sum(reader.pull(target).bytes_by_route.values()) == 16
-    with space.update():
-        source[name] = -arange(4)
+    owner.run(untie)
     with pytest.raises(spaces.LayoutError, match="'embed' and 'head'"):
         reader.pull(target)
 
 
-def test_a_tied_snapshot_and_the_columns_of_a_matrix_move_once(space, reader):
+@pytest.mark.parametrize("route", REMOTE_ROUTES)
+def test_a_tied_snapshot_and_the_columns_of_a_matrix_move_once(lab, space, route):
+    reader = connect(lab, space.address, space.token, route)
     space.snapshot(dict.fromkeys(("embed", "head"), arange(4)) | {"q": arange(2), "k": -arange(2)})
     tied, matrix = torch.zeros(4), torch.zeros(2, 2)
     report = reader.pull({"embed": tied, "head": tied, "q": matrix[:, 0], "k": matrix[:, 1]})

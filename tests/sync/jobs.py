@@ -9,16 +9,19 @@ import torch.distributed as dist
 import spaces
 from spaces.adapters.shards import BoxShard
 from spaces_core.boxes import Box
+from tests.client.routes import REMOTE_ROUTES, live
 from tests.events import slow_link
-from tests.ranks import Job, for_route
+from tests.ranks import Job
 
 MIB = 1 << 20
 KINDS = ["live", "snapshot"]
+# Cases of (route, device, kind).
+EVERY_WAY = [*live(REMOTE_ROUTES, "live"), *((route, "cpu", "snapshot") for route in REMOTE_ROUTES)]
 
 
-def _publish(me, kind, mib, options):
+def _publish(me, kind, mib, device, options):
     me.kind, me.options, me.steps = kind, options, me.space.version
-    me.part = torch.full((int(mib * MIB) // 4 // me.world_size,), float(me.steps))
+    me.part = torch.full((int(mib * MIB) // 4 // me.world_size,), float(me.steps), device=device)
     if kind == "live":
         length = len(me.part)
         me.space.register_shard("w", length * me.world_size, length * me.rank, length, me.part)
@@ -55,23 +58,24 @@ def train(me, seconds):
     threading.Thread(target=loop, daemon=True).start()
 
 
-def trainer(lab, kind, mib=0.25, ranks=1, route=None, keep=1, **options):
+def trainer(lab, kind, mib=0.25, ranks=1, device="cpu", keep=1, **options):
     job = lab.group(ranks) if ranks > 1 else Job([lab.process()])
-    lab.open(for_route(job, route), token="t", **options)
-    job.run(_publish, kind, mib, {"keep": keep})
+    lab.open(job, token="t", **options)
+    job.run(_publish, kind, mib, device, {"keep": keep})
     job.size, job.address = int(mib * MIB) // 4, job[0].run(lambda me: me.space.address)
+    job.device = device
     return job
 
 
 def readers(lab, job, count=1, route=None, speed=None, **options):
-    def connect(me, address, size):
+    def connect(me, address, size, device):
         me.reader = spaces.connect(address, "t", routes=route and [route], **options)
-        me.target = {"w": torch.empty(size)}
+        me.target = {"w": torch.empty(size, device=device)}
         if speed:
             slow_link(me, speed)
 
     found = Job(lab.process() for _ in range(count))
-    found.run(connect, job.address, job.size)
+    found.run(connect, job.address, job.size, job.device)
     return found
 
 

@@ -12,11 +12,10 @@ import torch.distributed as dist
 
 import spaces
 from spaces_client.read.hold import Hold
-from tests.client.routes import REMOTE_ROUTES
 from tests.events import eventually, slow_link
 from tests.ports import free_port
 from tests.ranks import Job, inject_for_good
-from tests.sync.jobs import KINDS, MIB, metrics, pull, readers, step, train, trainer
+from tests.sync.jobs import EVERY_WAY, KINDS, MIB, metrics, pull, readers, step, train, trainer
 
 PULLS = int(os.environ.get("TEST_PULLS", 25))
 STEP = 0.01
@@ -48,9 +47,8 @@ def outcome(me, **options):
 
 
 @pytest.mark.timeout(120 + PULLS)
-@pytest.mark.parametrize("route", REMOTE_ROUTES)
-@pytest.mark.parametrize("kind", KINDS)
-def test_members_that_are_up_to_three_steps_apart_never_differ(lab, kind, route):
+@pytest.mark.parametrize(("route", "device", "kind"), EVERY_WAY)
+def test_members_that_are_up_to_three_steps_apart_never_differ(lab, route, device, kind):
     def sync(me):
         reports, skew = [None], random.Random(me.rank)
         for _ in range(PULLS):
@@ -59,7 +57,7 @@ def test_members_that_are_up_to_three_steps_apart_never_differ(lab, kind, route)
         assert 1 in [report.attempts for report in reports[1:]]
         return [(r.run_id, r.version) for r in reports[1:]]
 
-    job = trainer(lab, kind, ranks=2, route=route)
+    job = trainer(lab, kind, ranks=2, device=device)
     group = members(lab, job, 3, route=route)
     job.run(train, STEP)
     versions, *others = group.run(sync)

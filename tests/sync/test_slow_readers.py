@@ -12,18 +12,19 @@ import spaces
 from spaces.space import rank_of
 from spaces_client.read import rules
 from spaces_client.tensor import fixed_view
-from tests.client.routes import REMOTE_ROUTES
+from tests.client.routes import REMOTE_ROUTES, live
 from tests.devices import shared_mappings
 from tests.events import eventually
 from tests.ranks import inject_for_good
-from tests.sync.jobs import KINDS, MIB, metrics, pull, pulling, readers, step, train, trainer
+from tests.sync.jobs import EVERY_WAY, MIB, metrics, pull, pulling, readers, step, train, trainer
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route", REMOTE_ROUTES)
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_slow_pull_moves_its_bytes_about_once_and_outlasts_the_default_timeout(lab, kind, route):
-    job = trainer(lab, kind, 24, ranks=2, route=route)
+@pytest.mark.parametrize(("route", "device", "kind"), EVERY_WAY)
+def test_a_slow_pull_moves_its_bytes_about_once_and_outlasts_the_default_timeout(
+    lab, route, device, kind
+):
+    job = trainer(lab, kind, 24, ranks=2, device=device)
     (reader,) = readers(lab, job, route=route, speed=12 * MIB, timeout=1.5)
     job.run(train, 0.05)
     report = reader.run(pull)
@@ -47,9 +48,9 @@ def test_the_default_timeout_ends_a_grpc_read_whose_holder_sends_nothing(lab):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route", REMOTE_ROUTES)
-def test_max_hold_ends_the_read_early_and_the_trainer_goes_on(lab, route):
-    job = trainer(lab, "live", 32, route=route, max_hold=0.1)
+@pytest.mark.parametrize(("route", "device"), live(REMOTE_ROUTES))
+def test_max_hold_ends_the_read_early_and_the_trainer_goes_on(lab, route, device):
+    job = trainer(lab, "live", 32, device=device, max_hold=0.1)
     (reader,) = readers(lab, job, route=route, speed=MIB // 2)
     reader.start(pull)
     assert eventually(lambda: metrics(job)["pins"])

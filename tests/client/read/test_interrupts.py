@@ -13,7 +13,7 @@ from spaces.space import rank_of
 from spaces_client.tensor import fixed_view
 from spaces_core.errors import RacedError
 from spaces_core.faults import inject
-from tests.client.routes import ROUTES
+from tests.client.routes import ROUTES, live
 from tests.interrupts import everywhere
 from tests.ranks import Here
 
@@ -21,10 +21,15 @@ HALF = 300_000
 # At 1, every route is interrupted at every point.
 STRIDE = int(os.environ.get("TEST_STRIDE", 2))
 
+pytestmark = pytest.mark.parametrize(("route", "device"), live(ROUTES))
+
 
 def publish(me):
     # One of them is strided, to go through the staging buffer.
-    me.tensors = {"a": torch.zeros(HALF), "b": torch.zeros(8)[::2]}
+    me.tensors = {
+        "a": torch.zeros(HALF, device=me.device),
+        "b": torch.zeros(8, device=me.device)[::2],
+    }
     for name, tensor in me.tensors.items():
         me.space.register_shard(name, 2 * len(tensor), me.half * len(tensor), len(tensor), tensor)
 
@@ -47,20 +52,25 @@ def train_unhindered(me, place):
 
 
 class Setup:
-    def __init__(self, lab, route):
+    def __init__(self, lab, route, device):
+        self.device = device
         if route == "local":
             self.space, others = lab.space(2, timeout=20)
             self.owners = [Here(space=self.space), *others]
         else:
             self.space, self.owners = lab.space(3, routes=[route], timeout=20)
         for half, owner in enumerate(self.owners):
-            owner.run(lambda me, half: setattr(me, "half", half) or publish(me), half)
+            owner.run(lambda me, half: vars(me).update(half=half, device=device), half)
+            owner.run(publish)
         self.target = self.new_target()
         # Most points are the same on every route, so the routes share them out.
         self.first_point = ROUTES.index(route)
 
     def new_target(self):
-        return {"a": torch.zeros(2 * HALF), "b": torch.zeros(8)}
+        return {
+            "a": torch.zeros(2 * HALF, device=self.device),
+            "b": torch.zeros(8, device=self.device),
+        }
 
     def train(self):
         for owner in self.owners:
@@ -82,10 +92,10 @@ class Setup:
         assert [peer.last_error for peer in peers if peer.last_error] == [], place
 
 
-@pytest.fixture(params=ROUTES)
-def on(request, lab, monkeypatch):
+@pytest.fixture
+def on(lab, monkeypatch, route, device):
     monkeypatch.setenv("SPACES_LEASE", "60")
-    return Setup(lab, request.param)
+    return Setup(lab, route, device)
 
 
 @pytest.mark.timeout(600)

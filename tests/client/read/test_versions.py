@@ -14,18 +14,18 @@ import spaces
 from spaces import Spaces, VersionConflictError
 from spaces_client.tensor import client_of, fixed_view
 from spaces_core.faults import inject
-from tests.client.routes import REMOTE_ROUTES, ROUTES
+from tests.client.routes import REMOTE_ROUTES, ROUTES, live
 from tests.data import arange
 from tests.events import after_each_step, reaching
 from tests.ports import free_port
-from tests.ranks import Job, for_route
+from tests.ranks import Job
 
 PULLS = int(os.environ.get("TEST_PULLS", 50))
 HALF = 20_000
 
 
-def publish_halves(me):
-    me.tensors = {name: torch.zeros(HALF) for name in "ab"}
+def publish_halves(me, device="cpu"):
+    me.tensors = {name: torch.zeros(HALF, device=device) for name in "ab"}
     for name, tensor in me.tensors.items():
         me.space.register_shard(name, 2 * HALF, HALF * (me.rank % 2), HALF, tensor)
 
@@ -44,8 +44,8 @@ def train_in_background(me, step=refill):
     threading.Thread(target=loop, daemon=True).start()
 
 
-def pull_whole(reader, **options):
-    target = {name: torch.full((2 * HALF,), -1.0) for name in "ab"}
+def pull_whole(reader, device="cpu", **options):
+    target = {name: torch.full((2 * HALF,), -1.0, device=device) for name in "ab"}
     report = reader.pull(target, **options)
     assert torch.cat(list(target.values())).unique().tolist() == [report.version]
     return report.version
@@ -57,16 +57,16 @@ def connect(lab, job, **options):
 
 @pytest.mark.slow
 @pytest.mark.timeout(120 + PULLS)
-@pytest.mark.parametrize("route", ROUTES)
-def test_pulls_are_never_torn_and_both_sides_progress(lab, route):
-    job = for_route(lab.job(2), route)
-    job.run(publish_halves)
+@pytest.mark.parametrize(("route", "device"), live(ROUTES))
+def test_pulls_are_never_torn_and_both_sides_progress(lab, route, device):
+    job = lab.job(2)
+    job.run(publish_halves, device)
     job.run(train_in_background)
     if route == "local":
         versions = job[0].run(lambda me: [pull_whole(me.space) for _ in range(PULLS)])
     else:
         reader = connect(lab, job, routes=[route])
-        versions = [pull_whole(reader) for _ in range(PULLS)]
+        versions = [pull_whole(reader, device) for _ in range(PULLS)]
     assert versions == sorted(versions)
     assert len(set(versions)) > PULLS // 4
 
@@ -97,20 +97,20 @@ def test_readers_do_not_deadlock_ranks_that_meet_in_a_collective(lab, monkeypatc
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route", REMOTE_ROUTES)
-def test_memory_may_move_and_be_freed_inside_update(lab, route):
+@pytest.mark.parametrize(("route", "device"), live(REMOTE_ROUTES))
+def test_memory_may_move_and_be_freed_inside_update(lab, route, device):
     def step(me):
         with me.space.update():
             me.tensors["a"].untyped_storage().resize_(0)
-            me.tensors["b"].data = torch.empty(HALF)
+            me.tensors["b"].data = torch.empty(HALF, device=device)
             me.tensors["a"].untyped_storage().resize_(4 * HALF)
             refill(me)
 
-    job = for_route(lab.job(2), route)
-    job.run(publish_halves)
+    job = lab.job(2)
+    job.run(publish_halves, device)
     job.run(train_in_background, step)
     reader = connect(lab, job, routes=[route])
-    assert len({pull_whole(reader) for _ in range(20)}) > 1
+    assert len({pull_whole(reader, device) for _ in range(20)}) > 1
 
 
 def test_ranks_replace_a_name_atomically_inside_update(lab):
@@ -136,12 +136,12 @@ def test_ranks_replace_a_name_atomically_inside_update(lab):
         seen.add(values[0])
 
 
-@pytest.mark.parametrize("route", REMOTE_ROUTES)
-def test_an_update_that_raises_publishes_nothing(lab, route):
-    job = for_route(lab.job(2), route)
-    job.run(publish_halves)
+@pytest.mark.parametrize(("route", "device"), live(REMOTE_ROUTES))
+def test_an_update_that_raises_publishes_nothing(lab, route, device):
+    job = lab.job(2)
+    job.run(publish_halves, device)
     reader = connect(lab, job, routes=[route])
-    assert pull_whole(reader) == 0
+    assert pull_whole(reader, device) == 0
 
     def fail(me):
         with pytest.raises(ZeroDivisionError), me.space.update():
@@ -151,10 +151,10 @@ def test_an_update_that_raises_publishes_nothing(lab, route):
 
     assert job[1].run(fail) == 0
     with pytest.raises(VersionConflictError, match="rank 1: version 0, inside an update"):
-        pull_whole(reader, timeout=1.5)
+        pull_whole(reader, device, timeout=1.5)
     job.run(refill)
     with pytest.warns(UserWarning, match="An update raised on rank 1"):
-        assert pull_whole(reader) == 1
+        assert pull_whole(reader, device) == 1
 
 
 def test_min_version_waits_and_a_rank_that_never_gets_there_is_named(lab):

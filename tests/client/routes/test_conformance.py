@@ -9,6 +9,7 @@ import time
 from concurrent.futures import CancelledError
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -17,29 +18,48 @@ from hypothesis import strategies as st
 import spaces
 from spaces import IncompleteTensorError, LayoutError, SpacesError, TensorNotFoundError
 from tests import strategies
-from tests.client.routes import ROUTES
+from tests.client.routes import ROUTES, live
 from tests.data import arange, same_bits
-from tests.events import after_each_step, reaching
+from tests.events import after_each_step, reaching, short_gpu_steps
 from tests.ranks import Here, Lab
 
 _names = (f"t{number}" for number in itertools.count())
 
 
+def made_on(device, make):
+    """A tensor that is made there keeps the strides that `Tensor.to` would drop."""
+    with torch.device(device):
+        return make().to(device)
+
+
 class Setup(NamedTuple):
     route: str
+    # Of the sources and of the targets.
+    device: str
+    kind: str
     space: spaces.Spaces
     owners: list
 
     def publish(self, make):
-        """Have an owner register what `make` returns, and keep it as `me.tensor`."""
-        name = next(_names)
+        """Have an owner publish what `make` returns, and keep it as `me.tensor`."""
+        name, device, kind = next(_names), self.device, self.kind
 
-        def register(me):
-            me.tensor = make()
-            me.space.register(name, me.tensor)
+        def publish(me):
+            me.tensor = made_on(device, make)
+            if kind == "live":
+                me.space.register(name, me.tensor)
+                return
+            # A rank exports only so many snapshots.
+            if hasattr(me, "last"):
+                me.space.unregister(me.last)
+            me.space.snapshot({name: me.tensor})
+            me.last = name
 
-        self.owners[0].run(register)
+        self.owners[0].run(publish)
         return self.space.get_tensor(name)
+
+    def read(self, view, **options):
+        return view.local_copy(device=self.device, **options).cpu()
 
     def scatter(self, whole, pieces):
         """`pieces` are (owner, offset, length)."""
@@ -47,8 +67,8 @@ class Setup(NamedTuple):
         for owner, offset, length in pieces:
             part = whole[tuple(slice(a, a + n) for a, n in zip(offset, length))].clone()
             self.owners[owner % len(self.owners)].run(
-                lambda me, *args: me.space.register_shard(*args),
-                *(name, whole.shape, offset, length, part),
+                lambda me, part, device, *args: me.space.register_shard(*args, part.to(device)),
+                *(part, self.device, name, whole.shape, offset, length),
             )
         return self.space.get_tensor(name)
 
@@ -56,15 +76,26 @@ class Setup(NamedTuple):
         return sum(self.space.stats().get(self.route, {}).values())
 
 
-@pytest.fixture(scope="module", params=ROUTES)
+def _case(values, marks=()):
+    return pytest.param(values, marks=marks, id="-".join(values))
+
+
+LIVE = [_case(case.values, case.marks) for case in live(ROUTES, "live")]
+live_only = pytest.mark.parametrize("on", LIVE, indirect=True)
+
+
+@pytest.fixture(scope="module", params=[*LIVE, _case(("mapped", "cpu", "snapshot"))])
 def on(request):
-    lab, route = Lab(), request.param
-    if route == "local":
-        space, _ = lab.space(1, timeout=30)
-        owners = [Here(space=space)]
-    else:
-        space, owners = lab.space(3, routes=[route], timeout=30)
-    yield Setup(route, space, owners)
+    lab, (route, device, kind) = Lab(), request.param
+    with pytest.MonkeyPatch.context() as patch:
+        # These processes start before any one test's environment is set.
+        patch.setenv("SPACES_CUDA_IPC", "1")
+        if route == "local":
+            space, _ = lab.space(1, timeout=30)
+            owners = [Here(space=space)]
+        else:
+            space, owners = lab.space(3, routes=[route], timeout=30)
+    yield Setup(route, device, kind, space, owners)
     assert set(space.stats()) <= {route}
     lab.close()
 
@@ -73,7 +104,7 @@ def on(request):
 def test_shape_and_values_survive(on, shape):
     view = on.publish(lambda: arange(*shape) + 1)
     assert (view.shape, view.dtype) == (shape, torch.float32)
-    assert same_bits(view.local_copy(), arange(*shape) + 1)
+    assert same_bits(on.read(view), arange(*shape) + 1)
 
 
 def test_an_empty_view_is_wholly_local(on):
@@ -92,19 +123,20 @@ def test_every_bit_pattern_survives(on, name):
     def make():
         dtype, generator = getattr(torch, name), torch.Generator().manual_seed(0)
         raw = torch.randint(
-            2 if name == "bool" else 256, (70, 96 * dtype.itemsize), generator=generator
+            2 if name == "bool" else 256,
+            (70, 96 * dtype.itemsize),
+            generator=generator,
+            device="cpu",
         )
         if name != "bool":
             raw[0] = 255  # NaN, with a payload, in every floating type
         return raw.to(torch.uint8).view(dtype)
 
     view, expected = on.publish(make), make()
-    assert same_bits(view.local_copy(), expected)
-    assert same_bits(view[::3, 1::2].local_copy(), expected[::3, 1::2])
+    assert same_bits(on.read(view), expected)
+    assert same_bits(on.read(view[::3, 1::2]), expected[::3, 1::2])
     as_bytes = expected.view(torch.uint8).view(70, 96, -1)
-    assert torch.equal(
-        view.T.local_copy().view(torch.uint8).view(96, 70, -1), as_bytes.transpose(0, 1)
-    )
+    assert torch.equal(on.read(view.T).view(torch.uint8).view(96, 70, -1), as_bytes.transpose(0, 1))
 
 
 SOURCES = {
@@ -121,16 +153,16 @@ SOURCES = {
     "inference": lambda: torch.inference_mode()(arange)(3, 4),
     "conjugate": lambda: torch.tensor([1 + 2j, 3 + 4j]).conj(),
     "negative": lambda: torch.tensor([1 + 2j, 3 + 4j]).conj().imag,
-    "from numpy": lambda: torch.from_numpy(arange(3, 4).numpy()),
+    "from numpy": lambda: torch.from_numpy(np.arange(12, dtype=np.float32).reshape(3, 4)),
 }
 
 
 @pytest.mark.parametrize("kind", SOURCES)
 def test_any_strided_source_gives_its_logical_values(on, kind):
     view, expected = on.publish(SOURCES[kind]), SOURCES[kind]()
-    assert same_bits(view.local_copy(), expected)
-    assert same_bits(view[1:].local_copy(), expected[1:])
-    assert not view.local_copy().requires_grad
+    assert same_bits(on.read(view), expected)
+    assert same_bits(on.read(view[1:]), expected[1:])
+    assert not on.read(view).requires_grad
 
 
 OUTS = {
@@ -146,87 +178,86 @@ OUTS = {
 def test_columns_land_in_any_out(on, kind):
     view = on.publish(lambda: arange(4, 6))[:, 1:3]
     for read in (view.local_copy, lambda out: view.to_local_async(out).result()):
-        out = OUTS[kind]()
+        out = made_on(on.device, OUTS[kind])
         assert read(out) is out
-        assert torch.equal(out, arange(4, 6)[:, 1:3])
+        assert torch.equal(out.cpu(), arange(4, 6)[:, 1:3])
 
 
 def test_nothing_is_written_around_out(on):
-    frame = torch.full((600, 900), -1.0)
+    frame = torch.full((600, 900), -1.0, device=on.device)
     on.publish(lambda: arange(500, 800)).local_copy(out=frame[50:550, 60:860])
-    assert torch.equal(frame[50:550, 60:860], arange(500, 800))
+    assert torch.equal(frame[50:550, 60:860].cpu(), arange(500, 800))
     assert (frame == -1).sum() == 600 * 900 - 500 * 800
 
 
 def test_dtype_converts_as_torch_does(on):
     view, expected = on.publish(lambda: arange(900, 900) / 7), arange(900, 900) / 7
-    assert same_bits(view.local_copy(dtype=torch.bfloat16), expected.bfloat16())
-    out = torch.empty(900, 900, dtype=torch.float64)
-    assert same_bits(view.local_copy(out, dtype=torch.float64), expected.double())
+    assert same_bits(on.read(view, dtype=torch.bfloat16), expected.bfloat16())
+    out = torch.empty(900, 900, dtype=torch.float64, device=on.device)
+    assert same_bits(view.local_copy(out, dtype=torch.float64).cpu(), expected.double())
 
 
+@live_only
 def test_a_copy_never_aliases_the_owner_and_a_read_sees_the_current_values(on):
     view = on.publish(lambda: arange(4))
-    first = view.local_copy()
+    first = view.local_copy(device=on.device)
     on.owners[0].run(lambda me: me.tensor.add_(10).tolist())
     assert first.tolist() == [0, 1, 2, 3]
     first.zero_()
-    assert view.local_copy().tolist() == [10, 11, 12, 13]
+    assert on.read(view).tolist() == [10, 11, 12, 13]
 
 
+@live_only
 def test_uneven_columns(on):
     whole = arange(2, 14)
     columns = [(0, 2), (2, 3), (5, 4), (9, 5)]
     view = on.scatter(whole, [(i, (0, at), (2, n)) for i, (at, n) in enumerate(columns)])
-    assert torch.equal(view.local_copy(), whole)
+    assert torch.equal(on.read(view), whole)
 
 
 @pytest.mark.slow
+@live_only
 @settings(max_examples=60)
 @given(st.data())
 def test_random_layouts_and_slices_match_torch(on, data):
     whole = arange(*data.draw(strategies.shapes))
     name = next(_names)
-    for register in data.draw(strategies.layouts(whole)):
+    for register in data.draw(strategies.layouts(whole, on.device)):
         owner = data.draw(st.sampled_from(on.owners))
         owner.run(lambda me, register: register(me.space, name), register)
     view, expected = on.space.get_tensor(name), whole
     for _ in range(data.draw(st.integers(0, 2))):
         key = data.draw(strategies.keys(expected.shape))
         view, expected = view[key], expected[key]
-    out = data.draw(strategies.laid_out(torch.full_like(expected, -1)))
+    out = data.draw(strategies.laid_out(torch.full_like(expected, -1, device=on.device)))
     before = on.moved()
-    assert torch.equal(view.local_copy(out), expected)
+    assert torch.equal(view.local_copy(out).cpu(), expected)
     assert on.moved() - before == expected.nbytes
 
 
-@settings(max_examples=25)
-@given(st.data())
-def test_large_strided_reads_match_torch(on, data):
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=["rows", "columns"])
+def test_large_strided_reads_match_torch(on, order):
     """Big enough for several lanes, steps and staging blocks."""
-    source = data.draw(st.sampled_from(["rows", "columns"]))
-    whole = arange(1500, 2100, dtype=torch.int32)
-    whole = whole if source == "rows" else whole.T
-    name = f"large {source}"
-    if name not in on.space.names():
-        on.owners[0].run(
-            lambda me: me.space.register(
-                name,
-                arange(1500, 2100, dtype=torch.int32).permute(
-                    (0, 1) if source == "rows" else (1, 0)
-                ),
+
+    def make():
+        return arange(1500, 2100, dtype=torch.int32).permute(order)
+
+    @settings(max_examples=13)
+    @given(st.data())
+    def check(data):
+        key = tuple(
+            slice(
+                data.draw(st.integers(0, 700)),
+                data.draw(st.integers(701, size)),
+                data.draw(st.sampled_from([1, 1, 2, 5])),
             )
+            for size in whole.shape
         )
-    key = tuple(
-        slice(
-            data.draw(st.integers(0, 700)),
-            data.draw(st.integers(701, size)),
-            data.draw(st.sampled_from([1, 1, 2, 5])),
-        )
-        for size in whole.shape
-    )
-    out = data.draw(strategies.laid_out(torch.zeros_like(whole[key])))
-    assert torch.equal(on.space.get_tensor(name)[key].local_copy(out), whole[key])
+        out = data.draw(strategies.laid_out(torch.zeros_like(whole[key], device=on.device)))
+        assert torch.equal(view[key].local_copy(out).cpu(), whole[key])
+
+    view, whole = on.publish(make), make()
+    check()
 
 
 def _pattern(nbytes):
@@ -235,49 +266,59 @@ def _pattern(nbytes):
 
 
 @pytest.mark.slow
+@live_only
 @pytest.mark.parametrize("nbytes", [(4 << 20) - 1, 4 << 20, (4 << 20) + 1, (2 << 30) + 1])
 def test_sizes_at_the_limits_of_grpc_and_the_kernel(on, nbytes):
     view = on.publish(lambda: _pattern(nbytes))
-    copy = view.local_copy(timeout=100)
+    copy = on.read(view, timeout=100)
     on.owners[0].run(lambda me, name: (me.space.unregister(name), delattr(me, "tensor")), view.name)
     block = _pattern(251 << 16)
     assert all(torch.equal(part, block[: len(part)]) for part in copy.split(len(block)))
     assert len(copy) == nbytes
 
 
+@live_only
 def test_a_manifest_above_4_mib(on):
-    prefix = "é" * 2000
+    prefix, device = "é" * 2000, on.device
 
     def register(me):
         for index in range(1200):
-            me.space.register(f"{prefix}{index}", torch.tensor([index]))
+            me.space.register(f"{prefix}{index}", torch.tensor([index], device=device))
 
     on.owners[0].run(register)
-    target = {str(index): torch.zeros(1, dtype=torch.int64) for index in range(1200)}
+    target = {str(index): torch.zeros(1, dtype=torch.int64, device=device) for index in range(1200)}
     on.space.pull(target, prefix)
     assert torch.cat(list(target.values())).tolist() == list(range(1200))
     on.owners[0].run(lambda me: [me.space.unregister(f"{prefix}{i}") for i in range(1200)])
 
 
+@live_only
 def test_pull_reads_many_tensors_as_one_batch(on):
     def make():
         return {f"w{index}": arange(index % 5, 40) + index for index in range(2500)}
 
-    on.owners[-1].run(lambda me: [me.space.register(f"many.{k}", v) for k, v in make().items()])
+    def register(me, device):
+        for name, tensor in make().items():
+            me.space.register(f"many.{name}", tensor.to(device))
+
+    on.owners[-1].run(register, on.device)
     expected = make()
     for _ in range(2):
-        target = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
+        target = {
+            name: torch.zeros_like(tensor, device=on.device) for name, tensor in expected.items()
+        }
         del target["w7"]
         report = on.space.pull(target, prefix="many.")
-        assert all(torch.equal(target[name], expected[name]) for name in target)
+        assert all(torch.equal(target[name].cpu(), expected[name]) for name in target)
         assert report.bytes_by_route == {on.route: sum(t.nbytes for t in target.values())}
         assert (report.version, report.unused) == (0, ["many.w7"])
     on.owners[-1].run(lambda me: [me.space.unregister(f"many.{name}") for name in make()])
 
 
+@live_only
 def test_aliased_memory_reads_under_every_name(on):
-    def register(me):
-        buffer = arange(8)
+    def register(me, device):
+        buffer = arange(8).to(device)
         for name, tensor in {
             "a": buffer,
             "b": buffer,
@@ -286,51 +327,55 @@ def test_aliased_memory_reads_under_every_name(on):
         }.items():
             me.space.register(f"alias.{name}", tensor)
 
-    on.owners[0].run(register)
+    on.owners[0].run(register, on.device)
     target = {
-        "a": torch.empty(8),
-        "b": torch.empty(8),
-        "low": torch.empty(4),
-        "high": torch.empty(4),
+        "a": torch.empty(8, device=on.device),
+        "b": torch.empty(8, device=on.device),
+        "low": torch.empty(4, device=on.device),
+        "high": torch.empty(4, device=on.device),
     }
     on.space.pull(target, "alias.")
-    assert torch.equal(torch.cat(list(target.values())), arange(8).repeat(3))
+    assert torch.equal(torch.cat(list(target.values())).cpu(), arange(8).repeat(3))
 
 
+@live_only
 def test_a_name_that_comes_back_with_another_shape(on):
     old = on.publish(lambda: arange(4))
-    old.local_copy()
+    on.read(old)
     for size in (6, 5, 4000):
 
-        def again(me, name=old.name, size=size):
+        def again(me, name=old.name, size=size, device=on.device):
             me.space.unregister(name)
-            me.space.register(name, arange(size))
+            me.space.register(name, arange(size).to(device))
 
         on.owners[0].run(again)
         new = on.space.get_tensor(old.name)
         if size == 6:
-            assert torch.equal(new.local_copy(), arange(6))
+            assert torch.equal(on.read(new), arange(6))
         elif size == 5:
             assert new.shape == (5,)
         else:
-            on.space.pull(target := {old.name: torch.empty(size)})
-            assert torch.equal(target[old.name], arange(size))
+            on.space.pull(target := {old.name: torch.empty(size, device=on.device)})
+            assert torch.equal(target[old.name].cpu(), arange(size))
         with pytest.raises(LayoutError, match="Get a new view"):
-            old.local_copy()
+            on.read(old)
 
 
+@live_only
 def test_a_cached_plan_follows_a_replaced_piece(on):
-    view, out = on.publish(lambda: arange(1000)), torch.empty(1000)
+    def replace(me, name, shift, device):
+        me.space.register(name, arange(1000).to(device) + shift)
+
+    view, out = on.publish(lambda: arange(1000)), torch.empty(1000, device=on.device)
     for step in range(3):
-        assert torch.equal(view.local_copy(out), arange(1000) + step)
-        on.owners[0].run(
-            lambda me, name, n: me.space.register(name, arange(1000) + n), view.name, step + 1
-        )
+        assert torch.equal(view.local_copy(out).cpu(), arange(1000) + step)
+        on.owners[0].run(replace, view.name, step + 1, on.device)
 
 
+@live_only
 def test_an_unregistered_name_is_not_read_and_its_memory_is_let_go(on):
     view = on.publish(lambda: arange(1000))
-    view.local_copy()
+    on.read(view)
 
     def withdraw(me, name):
         from torch.multiprocessing.reductions import StorageWeakRef
@@ -350,33 +395,48 @@ def test_an_unregistered_name_is_not_read_and_its_memory_is_let_go(on):
     finally:
         gc.enable()
     with pytest.raises(TensorNotFoundError):
-        view.local_copy(timeout=0.3)
+        on.read(view, timeout=0.3)
 
 
+@live_only
 def test_the_owner_may_drop_its_reference(on):
+    def allocate(me, device):
+        me.tensor = [torch.zeros(100_000, device=device) for _ in range(9)]
+
     view = on.publish(lambda: arange(100_000))
     on.owners[0].run(lambda me: setattr(me, "tensor", None))
-    on.owners[0].run(lambda me: setattr(me, "tensor", [torch.zeros(100_000) for _ in range(9)]))
-    assert torch.equal(view.local_copy(), arange(100_000))
+    on.owners[0].run(allocate, on.device)
+    assert torch.equal(on.read(view), arange(100_000))
 
 
+def _free(tensor):
+    tensor.untyped_storage().resize_(0)
+
+
+def _relocate(tensor):
+    """`share_memory_` leaves a GPU's memory where it is."""
+    if tensor.is_cuda:
+        tensor.untyped_storage().resize_(2 * tensor.nbytes)
+    else:
+        tensor.share_memory_()
+
+
+@live_only
 @pytest.mark.parametrize("size", [16, 10_000_000])
-@pytest.mark.parametrize(
-    "move",
-    [lambda t: t.untyped_storage().resize_(0), lambda t: t.share_memory_()],
-    ids=["resize", "share"],
-)
+@pytest.mark.parametrize("move", [_free, _relocate], ids=["free", "relocate"])
 def test_memory_that_moved_outside_update_is_an_error(on, size, move):
     view = on.publish(lambda: arange(size))
-    view.local_copy()
-    on.owners[0].run(lambda me: move(me.tensor) is None)
+    on.read(view)
+    on.owners[0].run(lambda me: move(me.tensor))
     for read in (view, view[::2]):
         with pytest.raises(LayoutError, match="moved or freed"):
-            read.local_copy()
+            on.read(read)
     on.owners[0].run(lambda me, name: me.space.unregister(name), view.name)
 
 
+@live_only
 @pytest.mark.parametrize("step", [1, 2])
+@short_gpu_steps()
 def test_memory_freed_during_a_read_gives_the_values_or_an_error(on, step):
     if on.route == "nixl":
         pytest.skip("UCX's emulation over TCP crashes an owner that frees memory under a read")
@@ -387,50 +447,60 @@ def test_memory_freed_during_a_read_gives_the_values_or_an_error(on, step):
 
         def free(attempt, steps=steps, steps_before=steps_before):
             if next(steps) == steps_before:
-                on.owners[0].run(lambda me: me.tensor.untyped_storage().resize_(0) is None)
+                on.owners[0].run(lambda me: _free(me.tensor))
 
         try:
             with after_each_step(free):
-                assert torch.equal(view.local_copy(), expected)
+                assert torch.equal(on.read(view), expected)
         except LayoutError as error:
             assert "moved or freed" in str(error)
         on.owners[0].run(lambda me, name: me.space.unregister(name), view.name)
 
 
+@live_only
 def test_a_hole_is_an_error_but_the_rest_reads_at_once(on):
     view = on.scatter(arange(6, 2), [(0, (0, 0), (2, 2)), (1, (4, 0), (2, 2))])
-    assert torch.equal(view[4:].local_copy(), arange(6, 2)[4:])
-    assert torch.equal(view[1::4].local_copy(), arange(6, 2)[1::4])
+    assert torch.equal(on.read(view[4:]), arange(6, 2)[4:])
+    assert torch.equal(on.read(view[1::4]), arange(6, 2)[1::4])
     with pytest.raises(IncompleteTensorError, match=r"no holder for \[2:4, 0:2\] after 0.3 s"):
-        view.local_copy(timeout=0.3)
+        on.read(view, timeout=0.3)
 
 
+@live_only
 async def test_an_awaited_read_waits_for_a_late_piece_without_blocking_the_loop(on):
     view = on.scatter(arange(4), [(0, (0,), (2,))])
     with reaching("directory.waiting"):
-        transfer = view.to_local_async()
+        transfer = view.to_local_async(device=on.device)
     await asyncio.wait([waiter := asyncio.ensure_future(transfer)], timeout=0)
     assert not transfer.done()
     on.owners[-1].run(
-        lambda me, name: me.space.register_shard(name, 4, 2, 2, arange(4)[2:]), view.name
+        lambda me, name, device: me.space.register_shard(name, 4, 2, 2, arange(4).to(device)[2:]),
+        view.name,
+        on.device,
     )
-    assert torch.equal(await waiter, arange(4))
+    assert torch.equal((await waiter).cpu(), arange(4))
     assert transfer.result() is await transfer
 
 
+@live_only
 async def test_cancelling_the_task_cancels_the_read(on):
-    name, out = next(_names), torch.zeros(4)
+    name, out = next(_names), torch.zeros(4, device=on.device)
     transfer = on.space.get_tensor(name).to_local_async(out)
     with pytest.raises(asyncio.TimeoutError):
         await asyncio.wait_for(transfer, 0.1)
     assert transfer.cancelled()
-    on.owners[0].run(lambda me: me.space.register(name, arange(4)))
-    await on.space.get_tensor(name).to_local_async()
+    on.owners[0].run(lambda me, device: me.space.register(name, arange(4).to(device)), on.device)
+    await on.space.get_tensor(name).to_local_async(device=on.device)
     assert not out.any()
 
 
+@live_only
+@short_gpu_steps()
 def test_nothing_is_written_once_cancel_has_returned(on):
-    view, out = on.publish(lambda: torch.ones(30_000_000)), torch.zeros(30_000_000)
+    view, out = (
+        on.publish(lambda: torch.ones(30_000_000)),
+        torch.zeros(30_000_000, device=on.device),
+    )
     for steps_before in range(3):
         steps = threading.Semaphore(0)
         with after_each_step(lambda _, steps=steps: steps.release()):
@@ -442,14 +512,15 @@ def test_nothing_is_written_once_cancel_has_returned(on):
                 transfer.result()
         out.zero_()
         # Whatever was left running would have ended before a whole read that started later.
-        assert view.local_copy().all() and not out.any()
+        assert view.local_copy(device=on.device).all() and not out.any()
     assert view.local_copy(out).all()
     on.owners[0].run(lambda me, name: me.space.unregister(name), view.name)
 
 
 def test_waiting_reads_do_not_hold_up_others(on):
     waiting = [on.space.get_tensor("never").to_local_async() for _ in range(50)]
-    assert torch.equal(on.publish(lambda: arange(3)).to_local_async().result(20), arange(3))
+    other = on.publish(lambda: arange(3)).to_local_async(device=on.device)
+    assert torch.equal(other.result(20).cpu(), arange(3))
     assert all(transfer.cancel() for transfer in waiting)
 
 
@@ -458,16 +529,18 @@ def test_threads_share_a_view_while_other_names_come_and_go(on):
 
     def read():
         for _ in range(20):
-            if not torch.equal(view.local_copy(), arange(300, 1000)):
+            if not torch.equal(on.read(view), arange(300, 1000)):
                 failures.append("wrong")
+
+    def churn(me, device):
+        me.space.register("churn", arange(2).to(device))
+        me.space.unregister("churn")
 
     threads = [threading.Thread(target=read) for _ in range(4)]
     for thread in threads:
         thread.start()
     while any(thread.is_alive() for thread in threads):
-        on.owners[0].run(
-            lambda me: (me.space.register("churn", arange(2)), me.space.unregister("churn"))
-        )
+        on.owners[0].run(churn, on.device)
     assert not failures
 
 
@@ -488,4 +561,4 @@ def test_a_wrong_out_is_refused_and_the_space_stays_usable(on, out, message):
         view.local_copy(out())
     with pytest.raises(SpacesError, match=message):
         view.to_local_async(out()).result()
-    assert torch.equal(view.local_copy(), arange(4, 3))
+    assert torch.equal(on.read(view), arange(4, 3))

@@ -15,10 +15,11 @@ import torch
 import spaces
 from spaces.space import rank_of
 from spaces_protos import export_messages as messages
+from tests.client.routes import needs_ipc
 from tests.data import arange
-from tests.devices import live_tensors_exported, refuse_kernel_copies, shared_mappings
+from tests.devices import refuse_kernel_copies, shared_mappings
 from tests.events import after_each_step, eventually
-from tests.ranks import Job, for_route, inject_for_good
+from tests.ranks import Job, inject_for_good
 
 SIZE = 1 << 20
 
@@ -27,8 +28,8 @@ def snapshot(me, value, name="w", size=SIZE):
     me.space.snapshot({name: torch.full((size,), float(value))})
 
 
-def pull(reader, name="w", size=SIZE, **options):
-    report = reader.pull(target := {name: torch.empty(size)}, **options)
+def pull(reader, name="w", size=SIZE, device="cpu", **options):
+    report = reader.pull(target := {name: torch.empty(size, device=device)}, **options)
     return *target[name].unique().tolist(), *report.bytes_by_route
 
 
@@ -77,15 +78,20 @@ def test_a_reader_that_cannot_open_a_socket_reads_directly(lab):
         assert pull(space) == (1, "direct")
 
 
+@needs_ipc
 def test_without_ptrace_a_live_tensor_that_was_freed_is_named(lab):
-    job = for_route(Job(lab.process() for _ in range(2)), "mapped")
+    def register(me):
+        me.w = torch.ones(SIZE, device="cuda")
+        me.space.register("w", me.w)
+
+    job = Job(lab.process() for _ in range(2))
     job[1].run(refuse_kernel_copies)
     owner, reader = lab.open(job)
-    owner.run(lambda me: me.space.register("w", vars(me).setdefault("w", torch.ones(SIZE))))
-    assert reader.run(pull_there) == (1, "mapped")
+    owner.run(register)
+    assert reader.run(pull_there, "w", SIZE, "cuda") == (1, "mapped")
     owner.run(lambda me: me.w.untyped_storage().resize_(0).nbytes())
     with pytest.raises(spaces.LayoutError, match="'w'"):
-        reader.run(pull_there)
+        reader.run(pull_there, "w", SIZE, "cuda")
 
 
 class Visitor:
@@ -239,10 +245,17 @@ def test_snapshots_and_readers_beyond_a_share_of_the_descriptors_take_another_ro
     assert pull(readers[0], "w299", 4) == (299, "direct")
 
 
-def test_more_exports_than_one_message_holds(lab, space):
-    state = {f"w{index}": torch.full((3,), index) for index in range(3 * messages.MAX_EXPORTS)}
-    with live_tensors_exported():
-        space.register_state_dict(state)
-    reader = lab.keep(spaces.connect(space.address, space.token, routes=["mapped"]))
-    reader.pull(target := {name: torch.empty_like(tensor) for name, tensor in state.items()})
-    assert all(torch.equal(target[name], state[name]) for name in state)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_ipc)])
+def test_more_exports_than_one_message_holds(lab, device):
+    def publish(me):
+        # Each snapshot is an export of its own, and one in host memory takes a descriptor.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        for name, tensor in state.items():
+            me.space.snapshot({name: tensor.to(device)}, device=device)
+
+    state = {f"w{index}": torch.full((3,), index) for index in range(messages.MAX_EXPORTS + 9)}
+    space, (owner,) = lab.space(2, routes=["mapped"])
+    owner.run(publish)
+    space.pull(target := {name: torch.empty(3, dtype=torch.int64, device=device) for name in state})
+    assert all(torch.equal(target[name].cpu(), state[name]) for name in state)

@@ -14,7 +14,7 @@ from spaces import PeerUnavailableError
 from spaces_core.faults import inject
 from spaces_core.system.iovec import MAX_GAP
 from spaces_server.store.storage_probe import storage_layout
-from tests.client.routes import REMOTE_ROUTES
+from tests.client.routes import REMOTE_ROUTES, live
 from tests.data import arange
 from tests.ranks import Job
 
@@ -35,15 +35,15 @@ def forbid_process_vm_readv():
     assert libc.syscall(seccomp, 1, 1, struct.pack("HP", len(rules), ctypes.addressof(code))) == 0
 
 
-def pull_x(space):
-    target = {"x": torch.empty(700, 300)}
+def pull_x(space, device="cpu"):
+    target = {"x": torch.empty(700, 300, device=device)}
     routes = set(space.pull(target).bytes_by_route)
-    assert torch.equal(target["x"], arange(700, 600)[:, ::2])
+    assert torch.equal(target["x"].cpu(), arange(700, 600)[:, ::2])
     return routes
 
 
-def register_x(me):
-    me.space.register("x", arange(700, 600)[:, ::2])
+def register_x(me, device="cpu"):
+    me.space.register("x", arange(700, 600).to(device)[:, ::2])
 
 
 def misstate(me, field, value):
@@ -133,16 +133,22 @@ def test_a_reader_prefers_its_own_memory_and_then_its_own_host(lab):
     )
 
 
-@pytest.mark.parametrize("route", [route for route in REMOTE_ROUTES if route != "nixl"])
-def test_a_warm_read_makes_no_metadata_call(lab, route):
+@pytest.mark.parametrize(
+    ("route", "device"), live(route for route in REMOTE_ROUTES if route != "nixl")
+)
+def test_a_warm_read_makes_no_metadata_call(lab, route, device):
     space, (owner,) = lab.space(2, routes=[route])
-    owner.run(register_x)
-    pull_x(space)
+    owner.run(register_x, device)
+    pull_x(space, device)
     view = space.get_tensor("x")[3:]
     with inject("channel.call", lambda method: pytest.fail(f"{method} was called")):
-        pull_x(space)
-        assert space.get_tensor("x").local_copy()[3:].equal(view.local_copy())
-        assert view[0, 1].local_copy().item() == 1802
+        pull_x(space, device)
+        assert (
+            space.get_tensor("x")
+            .local_copy(device=device)[3:]
+            .equal(view.local_copy(device=device))
+        )
+        assert view[0, 1].local_copy(device=device).item() == 1802
 
 
 @pytest.mark.parametrize("route", ["stream", "grpc"])
@@ -160,17 +166,20 @@ def test_a_proxy_is_never_used(lab, route):
             proxy.accept()
 
 
-def reset_peak(me):
+def reset_peak(me, device):
+    if device == "cuda":
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
     me.before = reset_peak_mib()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route", REMOTE_ROUTES)
-def test_extra_memory_does_not_grow_with_the_tensor(lab, route):
+@pytest.mark.parametrize(("route", "device"), live(REMOTE_ROUTES))
+def test_extra_memory_does_not_grow_with_the_tensor(lab, route, device):
     job = lab.job(2, routes=[route])
-    job[1].run(lambda me: me.space.register("x", torch.ones(1 << 19, 256)))
-    job[0].run(lambda me: setattr(me, "out", torch.zeros(1 << 19, 256)))
-    job.run(reset_peak)
+    job[1].run(lambda me: me.space.register("x", torch.ones(1 << 19, 256, device=device)))
+    job[0].run(lambda me: setattr(me, "out", torch.zeros(1 << 19, 256, device=device)))
+    job.run(reset_peak, device)
 
     def read(me):
         view = me.space.get_tensor("x")
@@ -182,6 +191,8 @@ def test_extra_memory_does_not_grow_with_the_tensor(lab, route):
     reader, owner = job.run(lambda me: resident_mib("VmHWM") - me.before)
     # The owner's own pages count as the reader's too, once it has mapped them.
     assert max(reader - 512 * (route == "mapped"), owner) < 64
+    if device == "cuda":
+        assert max(job.run(lambda me: torch.cuda.max_memory_reserved() >> 20)) < 512 + 64
 
 
 @pytest.mark.parametrize("gap", [0, 1, MAX_GAP, MAX_GAP + 1])
