@@ -2,13 +2,16 @@
 
     python examples/weight_sync.py
 
-It needs `transformers`, and downloads the model on the first run. It uses a GPU if there is one.
-With SPACES_CUDA_IPC=1 and `--snapshot cuda`, the weights go from GPU to GPU.
+At the end the job saves a checkpoint, which that process loads. Every copy is checked bit for bit.
+It needs `transformers`, and downloads the model on the first run. If there is a GPU, all the models
+are on it, and the weights go from GPU to GPU.
 """
 
 import argparse
 import hashlib
 import multiprocessing
+import os
+import tempfile
 
 import torch
 import torch.distributed as dist
@@ -37,17 +40,23 @@ def gathered(weight):
     return DTensor.from_local(shard, mesh, weight.placements, **layout).full_tensor()
 
 
-def serve(name, address, token, pipe):
+def random_model(name):
+    config = AutoConfig.from_pretrained(name)
+    return AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(DEVICE)
+
+
+def serve(name, address, token, folder, pipe):
     """An inference worker: a plain model, no process group, and random weights to begin with."""
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), dtype=torch.float32)
-    model.to(DEVICE)
+    model = random_model(name)
     with spaces.connect(address, token) as reader:
         while version := pipe.recv():
             report = reader.pull(model, min_version=version)
             pipe.send((report, digest(model.parameters())))
+    spaces.load(model := random_model(name), folder)
+    pipe.send(digest(model.parameters()))
 
 
-def train(name, steps, snapshot_device):
+def train(name, steps, snapshot_device, folder):
     torch.set_num_threads(1)
     if DEVICE == "cuda":
         # The process group is gloo's, so the ranks may share one GPU.
@@ -65,7 +74,7 @@ def train(name, steps, snapshot_device):
         if space.rank == 0:
             context = multiprocessing.get_context("spawn")
             pipe, theirs = context.Pipe()
-            args = name, space.address, space.token, theirs
+            args = name, space.address, space.token, folder, theirs
             worker = context.Process(target=serve, args=args, daemon=True)
             worker.start()
             theirs.close()
@@ -81,8 +90,12 @@ def train(name, steps, snapshot_device):
                 compare(*pipe.recv(), expected, loss.item())
             dist.barrier()
 
+        spaces.save(model, folder)
         if space.rank == 0:
             pipe.send(None)
+            if pipe.recv() != expected:
+                raise AssertionError("The weights that the worker has loaded differ.")
+            print(f"checkpoint saved and loaded on {DEVICE}, every bit equal")
             worker.join()
 
 
@@ -102,7 +115,16 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument(
-        "--snapshot", choices=sorted({"cpu", DEVICE}), default="cpu", help="where the snapshots lie"
+        "--snapshot",
+        choices=sorted({"cpu", DEVICE}),
+        default=DEVICE,
+        help="where the snapshots lie",
     )
     options = parser.parse_args()
-    spaces.dist_run(train, world_size=2, args=(options.model, options.steps, options.snapshot))
+    if options.steps < 1:
+        parser.error("--steps must be 1 or more")
+    # Copies between the GPU memory of two processes are opt-in. See docs/guides/gpus.md.
+    os.environ.setdefault("SPACES_CUDA_IPC", "1")
+    with tempfile.TemporaryDirectory() as folder:
+        args = options.model, options.steps, options.snapshot, folder
+        spaces.dist_run(train, world_size=2, args=args)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import time
 import warnings
@@ -22,6 +23,7 @@ from spaces.read.report import PullReport
 from spaces.reader import connect
 from spaces.space import Spaces, fsdp_remote_tensor_state_dict
 
+# The ranks that train. One more process stands for an inference server, outside their space.
 WORLD_SIZE = 3
 _WORDS, _WIDTH, _BLOCKS = 8192, 512, 2
 _TIMEOUT = 300.0
@@ -81,10 +83,13 @@ def _pick_device() -> torch.device:
     return torch.device("cuda", index)
 
 
-def _train_one_step(device: torch.device) -> tuple[FullyShardedDataParallel, float]:
+def _train_one_step(
+    device: torch.device, trainers: dist.ProcessGroup
+) -> tuple[FullyShardedDataParallel, float]:
     torch.manual_seed(0)
     model = FullyShardedDataParallel(
         _Model(),
+        trainers,
         auto_wrap_policy=partial(
             lambda_auto_wrap_policy, lambda_fn=lambda module: isinstance(module, _Block)
         ),
@@ -98,34 +103,60 @@ def _train_one_step(device: torch.device) -> tuple[FullyShardedDataParallel, flo
     return model, loss.item()
 
 
-def _rank(folder: str) -> dict[str, Any]:
-    model, loss = _train_one_step(device := _pick_device())
-    with Spaces(name="demo") as space:
+def _process(folder: str) -> dict[str, Any]:
+    # Only the demo's own processes have its token, so CUDA IPC exposes nothing to anyone else.
+    os.environ.setdefault("SPACES_CUDA_IPC", "1")
+    device, trainers = _pick_device(), dist.new_group(range(WORLD_SIZE))
+    if dist.get_rank() < WORLD_SIZE:
+        return _train(folder, device, trainers)
+    return _serve(folder, device)
+
+
+def _train(folder: str, device: torch.device, trainers: dist.ProcessGroup) -> dict[str, Any]:
+    model, loss = _train_one_step(device, trainers)
+    with Spaces(name="demo", group=trainers) as space:
         views = fsdp_remote_tensor_state_dict(model, space)
-        dist.barrier()
+        dist.barrier(trainers)
         started = time.perf_counter()
-        dcp.save(views, checkpoint_id=folder, planner=RemoteTensorPlanner())
+        dcp.save(views, checkpoint_id=folder, planner=RemoteTensorPlanner(), process_group=trainers)
         result: dict[str, Any] = {
             "seconds": time.perf_counter() - started,
             "routes": {route: sum(by_rank.values()) for route, by_rank in space.stats().items()},
         }
-        space.snapshot(model, "served.")
+        space.snapshot(model, "served.", device=device)
         # FSDP's own all-gather is the reference: it shares no code with the space.
         gathered = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
         if space.rank == 0:
-            plain = _Model().to(device)
-            with connect(space.address, space.token) as reader:
-                pull = [reader.pull(plain, "served.") for _ in range(2)][-1]
             result |= {
-                "pull": pull,
-                "pulled": plain.cpu().state_dict(),
-                "device": device.type,
                 "shares": {name: view.localities() for name, view in views.items()},
                 "units": len(FullyShardedDataParallel.fsdp_modules(model)),
                 "loss": loss,
                 "gathered": gathered,
             }
+        dist.broadcast_object_list([space.address, space.token], src=0)
+        # The server pulls meanwhile.
+        dist.barrier()
     return result
+
+
+def _serve(folder: str, device: torch.device) -> dict[str, Any]:
+    pulled, loaded = _Model().to(device), _Model().to(device)
+    access = ["", ""]
+    dist.broadcast_object_list(access, src=0)
+    with connect(access[0], access[1]) as reader:
+        # The first pull maps the memory. The second shows what each later one costs.
+        reader.pull(pulled, "served.")
+        report = reader.pull(pulled, "served.")
+    dist.barrier()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is .* single process")
+        dcp.load(loaded.state_dict(), checkpoint_id=folder, no_dist=True)
+    return {
+        "pull": report,
+        "pulled": pulled.cpu().state_dict(),
+        "loaded": loaded.cpu().state_dict(),
+        "device": device.type,
+    }
 
 
 def _writers(folder: Path) -> dict[str, int]:
@@ -142,13 +173,9 @@ def _same_bits(first: torch.Tensor, *others: torch.Tensor) -> bool:
 
 
 def run(folder: Path) -> Report:
-    """Train and save on three ranks, then load the files here, with no process group."""
-    ranks = dist_run(_rank, WORLD_SIZE, args=(str(folder),), timeout=_TIMEOUT)
-    first, model = ranks[0], _Model()
-    loaded = model.state_dict()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is .* single process")
-        dcp.load(loaded, checkpoint_id=folder, no_dist=True)
+    """Train and save on three ranks. A fourth process pulls the model, and loads the files."""
+    *ranks, server = dist_run(_process, WORLD_SIZE + 1, args=(str(folder),), timeout=_TIMEOUT)
+    first, loaded = ranks[0], server["loaded"]
     writers = _writers(folder)
     rows = [
         Row(
@@ -156,18 +183,18 @@ def run(folder: Path) -> Report:
             list(tensor.shape),
             first["shares"][name],
             writers[name],
-            _same_bits(first["gathered"][name], tensor, first["pulled"][name]),
+            _same_bits(first["gathered"][name], tensor, server["pulled"][name]),
         )
         for name, tensor in loaded.items()
     ]
     return Report(
-        sum(parameter.numel() for parameter in model.parameters()),
+        sum(parameter.numel() for parameter in _Model().parameters()),
         first["units"],
         first["loss"],
         rows,
         sum(tensor.nbytes for tensor in loaded.values()),
         max(rank["seconds"] for rank in ranks),
         [rank["routes"] for rank in ranks],
-        first["pull"],
-        first["device"],
+        server["pull"],
+        server["device"],
     )

@@ -130,3 +130,4 @@ def test_the_example_serves_each_version_with_the_trainers_bits():
     command = [sys.executable, script, "--steps", "2"]
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     assert re.findall(r"version (\d).* MB mapped in .*every bit equal", output) == ["1", "2"]
+    assert re.search("checkpoint saved and loaded on .*, every bit equal", output)

@@ -76,14 +76,16 @@ def tell(report: Report) -> None:
     )
     routes = sum(map(Counter, report.save_bytes_by_route), Counter[str]())
     pulled = sum(report.pull.bytes_by_route.values())
+    on_gpu = report.device != "cpu"
+    placed = f', device="{report.device}"' if on_gpu else ""
     wrong = [row.name for row in report.rows if not row.identical]
     verdict = "The pulled and the loaded weights equal FSDP's own, bit for bit."
     say(
         "",
         _step("Saved", f"{size(report.saved_bytes)} in {report.save_seconds:.2f} s, read from"),
         *_route_lines(routes),
-        _step("Sync", 'space.snapshot(model, "served.")  # on every rank', "cyan"),
-        _step("", 'reader.pull(plain_model, "served.")', "cyan"),
+        _step("Sync", f'space.snapshot(model, "served."{placed})  # on every rank', "cyan"),
+        _step("", 'reader.pull(plain_model, "served.")  # in another process', "cyan"),
         _step(
             "",
             f"The whole model in {1e3 * report.pull.seconds:.1f} ms, "
