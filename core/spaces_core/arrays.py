@@ -14,6 +14,16 @@ def ints(values: ArrayLike) -> Ints:
     return np.array(values, np.int64)
 
 
+def signed(pointer: int) -> int:
+    """A pointer as it stands in `Ints`. Intel's GPUs set the top bit, which makes it negative."""
+    return pointer if pointer < 2**63 else pointer - 2**64
+
+
+def addresses_of(pointers: Sequence[int]) -> Ints:
+    """`signed`, for many pointers."""
+    return np.array(pointers, np.uint64).view(np.int64)
+
+
 def expand(counts: list[int], which: Ints) -> tuple[Ints, Ints]:
     """Replace each item with the members of its kind, as a join does.
 

@@ -5,9 +5,9 @@ calls the last three stamp, epoch and revision.
 
 The sequence is twice the last published version, plus one while live pieces may be changing. The
 owner makes it odd before the first write of an update, and makes it even again, at a higher
-version, after the last. Versions only rise, so an even sequence never comes back. A reader that
-sees the same even sequence before and after its copy has therefore copied one version. "Equal
-before and after" alone would not do: a whole copy fits inside one update.
+version, after the last. Versions only rise, so an even sequence never comes back after a write. A
+reader that sees the same even sequence before and after its copy has therefore copied one version.
+"Equal before and after" alone would not do: a whole copy fits inside one update.
 
 The free count rises before the owner lets go of a piece's memory. A reader that sees a new free
 count asks for the manifest. Piece ids are never reused, so a piece that is still listed after the

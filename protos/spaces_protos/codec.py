@@ -10,7 +10,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from spaces_core.arrays import Ints, ints
+from spaces_core.arrays import Ints, ints, signed
 from spaces_core.boxes import Box
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.manifest import (
@@ -90,7 +90,7 @@ def encode_pieces(manifest: Manifest) -> pb.Manifest:
             frozen_version=version if manifest.geometries[at].frozen else None,
             address=address if manifest.geometries[at].direct else 0,
             guard=guard if manifest.geometries[at].direct else 0,
-            storage_address=storage_address,
+            storage_address=storage_address % 2**64,
             storage_bytes=storage_bytes,
         )
     return message
@@ -174,8 +174,8 @@ def _decode_pieces(message: pb.Manifest) -> _Columns:
         if not address:
             extent = Strided(0, geometry.box.length, geometry.strides, 1).extent
             if extent * ITEMSIZE.get(p.dtype, 0) == p.storage_bytes:
-                address = p.storage_address
-        guard = p.guard, p.storage_address, p.storage_bytes
+                address = signed(p.storage_address)
+        guard = p.guard, signed(p.storage_address), p.storage_bytes
         records.append((p.id, p.id, p.frozen_version, address, *guard, 0))
         names.append(_shared(p.name))
         geometry_of.append(geometries.setdefault(geometry, len(geometries)))

@@ -8,7 +8,7 @@ from math import gcd
 import numpy as np
 import torch
 
-from spaces_core.arrays import ints, stretches
+from spaces_core.arrays import addresses_of, ints, stretches
 from spaces_core.errors import LayoutError
 from spaces_core.system.tensors import allocate, copy_bits, extent_of, same_bits
 
@@ -25,7 +25,8 @@ def _are_tied(tensors: Sequence[torch.Tensor]) -> bool:
 
 def _neighbours(tensors: Sequence[torch.Tensor]) -> Iterator[list[int]]:
     """The positions of tensors on one device whose ranges of addresses meet."""
-    starts, extents = (ints(list(map(f, tensors))) for f in (torch.Tensor.data_ptr, extent_of))
+    starts = addresses_of(list(map(torch.Tensor.data_ptr, tensors)))
+    extents = ints(list(map(extent_of, tensors)))
     order = starts.argsort()
     order = order[extents[order] > 0]
     apart = starts[order][1:] >= np.maximum.accumulate((starts + extents)[order])[:-1]

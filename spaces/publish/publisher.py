@@ -19,7 +19,7 @@ from spaces_core.errors import SpacesError
 from spaces_core.interrupts import completely
 from spaces_core.limits import check_name
 from spaces_core.manifest import TensorInfo
-from spaces_core.system import devices
+from spaces_core.system import devices, graphs
 from spaces_server.store.pieces import Place, Shard
 from spaces_server.store.table import Table
 
@@ -227,6 +227,8 @@ class Publisher:
         self._devices |= (found := devices.devices_of(tensors))
         if gpus and any(tensor.is_cpu and tensor.is_pinned() for tensor in tensors):
             self._pinned, found = True, found | gpus
+        for gpu in found & gpus:
+            graphs.watch(gpu)
         if not self.updating():
             devices.wait(devices.record(found))
 

@@ -167,6 +167,7 @@ class Snapshots:
         for pieces in stragglers:
             originals = list(map(Original.of, pieces))
             self._store.table.comparer.link()
+            fault_point("snapshot.moving")
             try:
                 shards = self._memory.copy(originals, pieces[0].storage.device)
             except (OSError, torch.OutOfMemoryError):

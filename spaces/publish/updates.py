@@ -6,7 +6,7 @@ from __future__ import annotations
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from spaces.publish.publisher import Publisher
+from spaces.publish.replays import Replays
 from spaces_core.arguments import integer
 from spaces_core.manifest import NUMBERING_ADVICE
 from spaces_core.system import devices
@@ -56,8 +57,12 @@ class Updates:
         # The tracked optimizers that have made a version of one step of theirs.
         self._stepped_alone: list[Optimizer] = []
         self.models: WeakSet[nn.Module] = WeakSet()
+        self._replays = Replays(self._replay, versions.updating_here)
 
     def begin(self, update: Hashable, is_open: Callable[[], bool], version: int | None) -> None:
+        if devices.is_capturing():
+            self._replays.mark_captured()
+            return
         try:
             self._fail_abandoned()
             self._open[update] = is_open
@@ -67,6 +72,8 @@ class Updates:
             raise
 
     def finish(self, update: Hashable, *, all_streams: bool = True) -> None:
+        if update not in self._open and devices.is_capturing():
+            return
         try:
             unsure = self._publish(update, all_streams)
         except BaseException:
@@ -96,6 +103,8 @@ class Updates:
         def before(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             # A step that raises fires no second hook. Its frame tells it from one that is running.
             step = sys._getframe(1)
+            if devices.is_capturing():
+                return self._replays.mark_captured(optimizer)
             begin = partial(
                 self.begin, step, partial(_is_running, threading.get_ident(), step), None
             )
@@ -113,14 +122,13 @@ class Updates:
         def after(*_: object) -> None:
             if (step := sys._getframe(1)) not in self._open:
                 return
-            if (number := self._step_numbers.get(optimizer)) is not None:
-                self._versions.begin(step, integer(number(), "version()"))
-            # An optimizer leaves its results on the current stream, where the next forward runs.
-            self.finish(step, all_streams=False)
+            self._finish_step(step, [optimizer])
+            self._replays.stepped(optimizer)
             if optimizer not in self._stepped_alone and not self._versions.updating_here():
                 self._stepped_alone.append(optimizer)
                 self._warn_of_half_steps(optimizer)
 
+        self._replays.track(optimizer)
         if number is not None:
             self._step_numbers[optimizer] = number
         if optimizer not in self._hooks:
@@ -140,6 +148,23 @@ class Updates:
             self.keep_hooks(key, [])
         for kept in (self._hooks, self._open, self._step_numbers, self._stepped_alone):
             kept.clear()
+        self._replays.close()
+
+    def _finish_step(self, step: Hashable, optimizers: Collection[Optimizer]) -> None:
+        for optimizer in optimizers:
+            if (number := self._step_numbers.get(optimizer)) is not None:
+                self._versions.begin(step, integer(number(), "version()"))
+        # A step leaves its results on the current stream, where the next forward runs.
+        self.finish(step, all_streams=False)
+
+    def _replay(self, replay: Callable[[], Collection[Optimizer] | None]) -> None:
+        update = sys._getframe()
+        self.begin(update, partial(_is_running, threading.get_ident(), update), None)
+        if (stepped := replay()) is not None:
+            self._finish_step(update, stepped)
+        else:
+            self._versions.end(update, done=True, wrote=False)
+            self._open.pop(update, None)
 
     def _publish(self, update: Hashable, all_streams: bool | None) -> bool:
         """Gives whether this version is the first whose number is in doubt.
@@ -149,12 +174,6 @@ class Updates:
         self._fail_abandoned()
         self._publisher.refresh()
         writers = () if all_streams is None else self._publisher.writers()
-        if writers and devices.is_capturing():
-            warnings.warn(
-                "An update is being captured in a CUDA graph. A replay runs no hooks, so readers "
-                "would see it half done. Put each `graph.replay()` inside `with space.update():`.",
-                stacklevel=4,
-            )
         events = devices.record(writers, all_streams=bool(all_streams))
         before = self._versions.numbering.unsure_since
         self._versions.end(update, done=True, after=events)

@@ -9,8 +9,8 @@ import torch
 import spaces
 from spaces.space import rank_of
 from spaces_core.faults import inject
-from tests.devices import shared_mappings
 from tests.events import eventually
+from tests.memory import shared_mappings
 
 MIB = 1 << 20
 
@@ -82,7 +82,7 @@ def test_an_empty_piece_may_be_left_behind(space):
 def test_a_piece_that_is_being_moved_does_not_undo_a_newer_snapshot(space):
     space.snapshot(filled(1, "a") | {"tiny": torch.ones(1)})
     newer = threading.Thread(target=space.snapshot, args=({"tiny": torch.zeros(1)},))
-    with inject("device.recorded", lambda _: newer.ident or (newer.start(), newer.join(0.2))):
+    with inject("snapshot.moving", lambda: newer.ident or (newer.start(), newer.join(0.2))):
         space.unregister("a")
     newer.join()
     assert values(space, ["tiny"]) == [0]

@@ -30,7 +30,7 @@ from spaces_client.runtime.operation import Operation
 from spaces_client.runtime.profiling import profiled
 from spaces_client.runtime.workers import Workers, parked
 from spaces_core import errors
-from spaces_core.arrays import ints
+from spaces_core.arrays import addresses_of
 from spaces_core.faults import fault_point
 from spaces_core.interrupts import with_cleanup
 from spaces_core.limits import INTERNAL_PREFIX
@@ -154,7 +154,7 @@ class Engine:
 
         listed, (last, addresses) = list(map(torch.Tensor.data_ptr, batch.tensors)), plan.targets
         if listed != last:
-            addresses = ints(listed)
+            addresses = addresses_of(listed)
             if len(plan.own_copies) and not batch.new:
                 check_no_overlap(plan.own_copies, plan.records, batch.tensors, addresses)
             plan.targets = listed, addresses

@@ -30,7 +30,7 @@ def check_no_overlap(
     lengths = ints(list(map(extent_of, tensors)))
     # For each destination, the sources that start before its end, and how far those reach.
     before = starts.searchsorted(addresses + lengths)
-    reach = np.maximum.accumulate(np.concatenate([[0], ends]))[before]
+    reach = np.maximum.accumulate(np.concatenate([[np.iinfo(np.int64).min], ends]))[before]
     for slot in ((reach > addresses) & (lengths > 0)).nonzero()[0]:
         name = own.name(moving[ends[: before[slot]].argmax()])
         raise LayoutError(

@@ -11,6 +11,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -42,12 +43,16 @@ class ExportConnection:
         self._fd, self._serials, self._wakeups = self._sock.fileno(), itertools.count(1), Wakeups()
         self._replies: dict[int, messages.Message | None] = {}
         self._imports: dict[int, Import] = {}
+        # The GPU allocations that are still open here. The owner may free them once we hang up.
+        self._open_allocations: set[int] = set()
         self._probed: set[tuple[bytes, torch.device]] = set()
         # The owner's seqlock, and the mapping that it lies in.
         self._page: tuple[memoryview, torch.Tensor] | None = None
         self._running = threading.Lock()
         # Why it has ended.
         self.ended: str | None = None
+        # Whether its thread has stopped using the socket.
+        self._has_stopped = False
 
     def start(self) -> None:
         start_thread_soon(self._run, "spaces-mapped", self._end)
@@ -62,7 +67,7 @@ class ExportConnection:
     def _hang_up(self, cause: str) -> None:
         self.ended = self.ended or cause
         with suppress(OSError):
-            self._sock.shutdown(socket.SHUT_RDWR)
+            self._sock.shutdown(socket.SHUT_RD if self._open_allocations else socket.SHUT_RDWR)
 
     def peek_state(self) -> State | None:
         """None unless the owner is alive. Its memory would outlive it, with its last values."""
@@ -146,8 +151,7 @@ class ExportConnection:
             elif kind == messages.MAP:
                 self._map([messages.Described(*fields) for fields in body], fds)
             elif kind == messages.RELEASE:
-                for export_id in body:
-                    self._imports.pop(export_id, None)
+                self._drop(body)
             elif kind == messages.ERROR and not serial:
                 raise error_named(*body)
         finally:
@@ -161,22 +165,36 @@ class ExportConnection:
         files = iter(fds)
         for export in exports:
             fd = next(files) if export.kind == HOST_EXPORT else -1
-            if export.id not in self._imports:
-                released = partial(_say_released, self._sock, export.id)
-                self._imports[export.id] = (
-                    HostImport(export, fd, released)
-                    if export.kind == HOST_EXPORT
-                    else CudaImport(export, self._probed, released)
-                )
+            if export.id in self._imports:
+                continue
+            released = partial(self._released, export.id)
+            if export.kind == HOST_EXPORT:
+                self._imports[export.id] = HostImport(export, fd, released)
+            else:
+                self._open_allocations.add(export.id)
+                self._imports[export.id] = CudaImport(export, self._probed, released)
+
+    def _drop(self, export_ids: Iterable[int]) -> None:
+        for export_id in export_ids:
+            if isinstance(dropped := self._imports.pop(export_id, None), CudaImport):
+                dropped.close()
+
+    def _released(self, export_id: int) -> None:
+        with suppress(OSError):
+            messages.send(self._sock, (messages.RELEASE, 0, [export_id]))
+        self._open_allocations.discard(export_id)
+        self._close_if_unused()
 
     def _end(self, cause: object) -> None:
         self._hang_up(getattr(cause, "strerror", None) or str(cause))
         self._page = None
         self._wakeups.notify()
-        self._imports.clear()
-        self._sock.close()
+        self._drop(list(self._imports))
+        self._has_stopped = True
+        self._close_if_unused()
 
-
-def _say_released(sock: socket.socket, export_id: int) -> None:
-    with suppress(OSError):
-        messages.send(sock, (messages.RELEASE, 0, [export_id]))
+    def _close_if_unused(self) -> None:
+        if self._has_stopped and not self._open_allocations:
+            # A forked child may have the descriptor too, so closing alone would not hang up.
+            self._hang_up("it has ended")
+            self._sock.close()

@@ -18,7 +18,7 @@ from spaces_client.routes.base import Derived, ReadAttempt, TransferFn
 from spaces_client.routes.direct import DirectRoute
 from spaces_client.routes.export_connection import ExportConnection
 from spaces_client.routes.imports import Import
-from spaces_client.routes.mapped_steps import ADDRESS_SETS_KEPT, Places, steps_of
+from spaces_client.routes.mapped_steps import ADDRESS_SETS_KEPT, Located, Places, steps_of
 from spaces_client.routes.one_sided import OneSidedRoute, OneSidedTransfer, Sources
 from spaces_client.runtime.operation import Operation
 from spaces_core.arrays import Ints
@@ -32,7 +32,7 @@ from spaces_core.errors import (
 from spaces_core.manifest import ADDRESS, CUDA_EXPORT, EXPORT, HOST_EXPORT, ID, Geometry
 from spaces_core.seqlock import State
 from spaces_core.system import cuda, network, settings
-from spaces_core.system.devices import CPU, indexed
+from spaces_core.system.devices import indexed
 from spaces_protos import export_messages as messages
 
 
@@ -103,7 +103,7 @@ class MappedRoute(OneSidedRoute):
 
     def place(
         self, imports: list[Import], device: torch.device, op: Operation
-    ) -> list[tuple[int, torch.device]]:
+    ) -> list[torch.Tensor]:
         try:
             return [one.place(device, op.device_timeout) for one in imports]
         except cuda.DriverError as error:
@@ -189,10 +189,13 @@ class _MappedTransfer(OneSidedTransfer[MappedRoute]):
 
     def _locate(
         self, op: Operation, exports: _Exports, imports: list[Import], device: torch.device
-    ) -> tuple[Places, object]:
-        found = zip(self._route.place(imports, device, op), imports)
-        shifts = [(start - one.export.address, where != CPU) for (start, where), one in found]
-        return exports.places(shifts), imports
+    ) -> Located:
+        mapped = self._route.place(imports, device, op)
+        shifts = [
+            (pages.data_ptr() - one.export.address, not pages.is_cpu)
+            for pages, one in zip(mapped, imports)
+        ]
+        return Located(exports.places(shifts), imports, mapped)
 
     def _moved(
         self, connection: ExportConnection, sources: Sources, op: Operation

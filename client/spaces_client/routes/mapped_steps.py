@@ -13,6 +13,7 @@ import torch
 from spaces_client.plan.copies import Copies, CopyPattern
 from spaces_client.routes.base import STEP_BYTES, ReadAttempt
 from spaces_client.routes.direct_steps import Call, vectored_calls
+from spaces_client.routes.imports import HostImport, Import
 from spaces_client.routes.pairs import pair_of
 from spaces_core.arrays import Ints
 from spaces_core.dtypes import CARRIERS
@@ -20,7 +21,7 @@ from spaces_core.manifest import ADDRESS
 from spaces_core.strided import Strided
 from spaces_core.system import libc
 from spaces_core.system.copying import JOB_BYTES, Copier
-from spaces_core.system.devices import CPU
+from spaces_core.system.devices import CPU, has_driver
 from spaces_core.system.memory import storage_at
 from spaces_core.system.tensors import strided_view, torch_dtype
 
@@ -39,8 +40,14 @@ class Places(NamedTuple):
     on_device: Ints
 
 
-# The function also gives what keeps those places mapped.
-Locate = Callable[[torch.device], tuple[Places, object]]
+class Located(NamedTuple):
+    places: Places
+    imports: list[Import]
+    # The bytes of each import. A copy holds them until it has ended.
+    mapped: list[torch.Tensor]
+
+
+Locate = Callable[[torch.device], Located]
 # Gives how many bytes it has copied.
 Step = Callable[[ReadAttempt, Locate], int]
 
@@ -67,7 +74,7 @@ def _way(copy: CopyPattern) -> int:
 
 def _by_kernel(call: Call, attempt: ReadAttempt, locate: Locate) -> int:
     """A process needs no right to read itself."""
-    return call(os.getpid(), locate(CPU)[0].records, attempt.addresses)
+    return call(os.getpid(), locate(CPU).places.records, attempt.addresses)
 
 
 def _runs(copies: Copies) -> Step:
@@ -76,7 +83,7 @@ def _runs(copies: Copies) -> Step:
 
     def step(attempt: ReadAttempt, locate: Locate) -> int:
         targets = attempt.addresses[copies.slots] + here
-        sources = locate(CPU)[0].records[ADDRESS, copies.pieces] + there
+        sources = locate(CPU).places.records[ADDRESS, copies.pieces] + there
         for run in zip(targets.tolist(), sources.tolist(), sizes):
             libc.copy_memory(*run)
         return sum(sizes)
@@ -90,12 +97,17 @@ class _Views:
     def __init__(self, copies: Copies) -> None:
         self._copies, self._exact = copies, all(pattern.exact for pattern in copies.patterns)
         self._kept: dict[bytes, Copier] = {}
+        self._offsets, self._runs = copies.each(_source_run).T
 
     def __call__(self, attempt: ReadAttempt, locate: Locate) -> int:
         copies, device = self._copies, attempt.tensors[self._copies.slots[0]].device
-        (records, on_device), mapped = locate(device)
-        sources = records[ADDRESS, copies.pieces], on_device[copies.pieces]
-        ends = *sources, attempt.addresses[copies.slots]
+        (records, on_device), imports, mapped = locate(device)
+        sources = records[ADDRESS, copies.pieces]
+        for one in imports if has_driver(device) else ():
+            if isinstance(one, HostImport):
+                shifts = one.windows.pin(sources + self._offsets, self._runs, device, mapped)
+                sources = sources + shifts
+        ends = sources, on_device[copies.pieces], attempt.addresses[copies.slots]
         if (copier := self._kept.get(key := np.concatenate(ends).tobytes())) is None:
             copier = self._build(attempt, device, *ends)
             if self._exact:
@@ -114,6 +126,14 @@ class _Views:
             else:
                 copier.add(*pair_of(pattern, attempt.tensors[slot], bits))
         return copier
+
+
+def _source_run(copy: CopyPattern) -> tuple[int, int]:
+    """Where a source starts, and its length if it is one run, or else 0.
+
+    torch packs any other source on the host first, so pinning that would gain nothing.
+    """
+    return copy.source.offset, copy.source.nbytes if copy.source_runs.number == 1 else 0
 
 
 def _copy(copier: Copier, *memory: object) -> None:

@@ -24,7 +24,10 @@ from spaces_core.system.settings import ALL_ROUTES
 
 # Why a route that is open does not take a piece.
 _CARRIES = {
-    "mapped": "it carries only snapshots and exported GPU memory, so allow another route",
+    "mapped": (
+        "it carries only host snapshots, and exported GPU memory that is read straight into a GPU, "
+        "so allow another route"
+    ),
     "direct": "it carries only host memory, so allow another route",
 }
 

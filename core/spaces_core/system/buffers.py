@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import accumulate
 from math import prod
-from weakref import ref
+from weakref import WeakSet, ref
 
 import torch
 
@@ -46,6 +47,7 @@ class BufferPool:
         # Each with the storage that it was last lent as, oldest first.
         self._buffers: dict[object, tuple[torch.Tensor, ref[torch.UntypedStorage]]] = {}
         self._closed = False
+        _pools.add(self)
 
     @property
     def idle(self) -> list[torch.Tensor]:
@@ -53,6 +55,9 @@ class BufferPool:
 
     def close(self) -> None:
         self._closed = True
+        self.clear()
+
+    def clear(self) -> None:
         self._buffers.clear()
 
     def allocate(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -105,3 +110,15 @@ class BufferPool:
         for key, buffer in idle:
             if (nbytes := nbytes + buffer.nbytes) > self._max_bytes:
                 self._buffers.pop(key, None)
+
+
+_pools: WeakSet[BufferPool] = WeakSet()
+
+
+def _forget_buffers() -> None:
+    """A forked child has no memory behind the buffers that its parent has pinned."""
+    for pool in _pools:
+        pool.clear()
+
+
+os.register_at_fork(after_in_child=_forget_buffers)

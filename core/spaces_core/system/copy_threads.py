@@ -84,7 +84,7 @@ class CopyThread:
     def _take_stream(self) -> Work:
         device, module = self._device, torch.get_device_module(self._device)
         # A device with no streams, like MPS, runs everything in the order in which it was queued.
-        if device.type == "cpu" or not hasattr(module, "Stream"):
+        if not hasattr(module, "Stream"):
             return lambda: module.synchronize()
         module.set_device(device)
         if has_driver(device):
@@ -93,11 +93,11 @@ class CopyThread:
         else:
             stream = module.Stream()
         module.set_stream(stream)
-        return stream.synchronize
+        return lambda: stream.synchronize()
 
 
-# They last as long as the process. A test may give the CPU one, to make it act like a device.
-threads: dict[torch.device, CopyThread] = {}
+# They last as long as the process.
+_threads: dict[torch.device, CopyThread] = {}
 _starting = threading.Lock()
 
 
@@ -126,16 +126,16 @@ class Pipeline:
 
     def add(self, device: torch.device, work: Work) -> Job | None:
         """The copies that `work` queues on the device have ended when its job has."""
-        if device not in threads:
-            if device.type == "cpu":
-                work()
-                return None
+        if device.type == "cpu":
+            work()
+            return None
+        if device not in _threads:
             with _starting:
-                threads[device] = threads.get(device) or CopyThread(device)
+                _threads[device] = _threads.get(device) or CopyThread(device)
         for job in list(self._jobs)[: 1 - self._depth or None]:
             self.wait_for(job)
         self._jobs[job := Job(device, work)] = None
-        threads[device].jobs.put(job)
+        _threads[device].jobs.put(job)
         return job
 
     def wait(self) -> None:

@@ -11,7 +11,9 @@ import torch
 
 from spaces_core.boxes import Box
 from spaces_core.strided import blocks
+from spaces_core.system import cuda
 from spaces_core.system.copy_threads import Pipeline, Work
+from spaces_core.system.devices import has_driver
 from spaces_core.system.tensors import as_bits, convert, part_of
 
 # A target, and its source.
@@ -93,6 +95,22 @@ def copy_across(target: torch.Tensor, source: torch.Tensor) -> None:
             convert(here, there.to(target.device))
         else:
             here.copy_(convert(there.new_empty(box.length, dtype=target.dtype), there))
+
+
+def download_rows(target: torch.Tensor, rows: torch.Tensor) -> None:
+    """Queue a copy of bytes into flat host memory. Their last dimension is contiguous.
+
+    On CUDA this launches no kernel. A kernel's first launch can wait for all running kernels, and
+    one of those may be a collective that waits for the reader of these very bytes.
+    """
+    if rows.is_contiguous() or not has_driver(rows.device):
+        target.view(rows.shape).copy_(rows, non_blocking=True)
+    elif rows.ndim == 2 and rows.size(1) <= rows.stride(0) <= cuda.MAX_PITCH:
+        (height, width), stream = rows.shape, torch.cuda.current_stream().cuda_stream
+        cuda.copy_rows(target.data_ptr(), rows.data_ptr(), rows.stride(0), width, height, stream)
+    else:
+        for part, some_rows in zip(target.view(len(rows), -1), rows):
+            download_rows(part, some_rows)
 
 
 def _fits(itemsize: int, box: Box) -> bool:

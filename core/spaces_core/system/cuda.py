@@ -17,10 +17,31 @@ _CAPTURE_MODE_RELAXED = 2
 _ATTRIBUTE_BUFFER_ID = 7
 _IPC_LAZY_ENABLE_PEER_ACCESS = 1
 _REGISTER_PORTABLE, _REGISTER_READ_ONLY = 1, 8
+_MEMORY_TYPE_HOST, _MEMORY_TYPE_DEVICE = 1, 2
+# The longest distance between the rows of one copy.
+MAX_PITCH = 2**31 - 1
 
 
 class _IpcMemHandle(ctypes.Structure):
     _fields_ = (("reserved", ctypes.c_ubyte * 64),)
+
+
+class _CopyEnd(ctypes.Structure):
+    _fields_ = (
+        ("x_in_bytes", c_size_t),
+        ("y", c_size_t),
+        ("memory_type", c_int),
+        ("host", c_void_p),
+        ("device", c_uint64),
+        ("array", c_void_p),
+        ("pitch", c_size_t),
+    )
+
+
+class _Memcpy2D(ctypes.Structure):
+    """CUDA_MEMCPY2D, whose `src` and `dst` fields are laid out alike."""
+
+    _fields_ = (("src", _CopyEnd), ("dst", _CopyEnd), ("width", c_size_t), ("height", c_size_t))
 
 
 # The header's macros give some of these their suffix. A CUdeviceptr has 64 bits.
@@ -35,6 +56,7 @@ _ARGUMENTS: dict[str, tuple[type, ...]] = {
     "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
     "cuMemAlloc_v2": (POINTER(c_uint64), c_size_t),
     "cuMemFree_v2": (c_uint64,),
+    "cuMemcpy2DAsync_v2": (POINTER(_Memcpy2D), c_void_p),
     "cuMemHostRegister_v2": (c_void_p, c_size_t, c_uint),
     "cuMemHostUnregister": (c_void_p,),
     "cuPointerGetAttribute": (c_void_p, c_int, c_uint64),
@@ -85,12 +107,14 @@ def relax_capture(mode: int = _CAPTURE_MODE_RELAXED) -> int:
     return exchanged.value
 
 
-def record_context(index: int, event: int) -> bool:
-    """Have an event follow the work on all of a device's streams. False before driver 12.5."""
-    if not hasattr(_driver(), "cuCtxRecordEvent"):
-        return False
+def can_record_context() -> bool:
+    """False before driver 12.5."""
+    return hasattr(_driver(), "cuCtxRecordEvent")
+
+
+def record_context(index: int, event: int) -> None:
+    """Have an event follow the work on all of a device's streams."""
     _call("cuCtxRecordEvent", _context(index), event)
-    return True
 
 
 def new_stream() -> int:
@@ -108,6 +132,17 @@ def allocate(nbytes: int) -> int:
 
 def free(address: int) -> None:
     _call("cuMemFree_v2", address)
+
+
+def copy_rows(target: int, source: int, pitch: int, width: int, height: int, stream: int) -> None:
+    """Queue a copy of rows that are `pitch` bytes apart on the device, packed into host memory."""
+    copy = _Memcpy2D(
+        _CopyEnd(memory_type=_MEMORY_TYPE_DEVICE, device=source, pitch=pitch),
+        _CopyEnd(memory_type=_MEMORY_TYPE_HOST, host=target, pitch=width),
+        width,
+        height,
+    )
+    _call("cuMemcpy2DAsync_v2", byref(copy), stream)
 
 
 def pin(address: int, nbytes: int, *, read_only: bool) -> None:

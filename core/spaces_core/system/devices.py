@@ -10,14 +10,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from spaces_core.errors import ArgumentError, DeviceError, device_timed_out
-from spaces_core.faults import fault_point
 from spaces_core.limits import DEVICE_SECONDS
-from spaces_core.system import cuda
+from spaces_core.system import cuda, graphs
 
 Device = torch.device | str | int
 
@@ -70,31 +70,41 @@ def is_capturing() -> bool:
 
 def record(devices: Iterable[torch.device], *, all_streams: bool = False) -> list[Event]:
     """Events after what this thread's current streams hold so far, or else all streams."""
-    events = [event for device in devices if (event := _record(device, all_streams))]
-    fault_point("device.recorded", events)
-    return events
+    return [event for device in devices if (event := _record(device, all_streams))]
 
 
 def _record(device: torch.device, all_streams: bool) -> Event | None:
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            if is_capturing():
-                return None
-            event = torch.cuda.current_stream().record_event()
-        if not all_streams or (
-            has_driver(device) and cuda.record_context(device.index, event.cuda_event)
-        ):
-            return Event(device, lambda: _query(device, event))
-    torch.accelerator.synchronize(device)
-    return None
+    if device.type != "cuda":
+        torch.accelerator.synchronize(device)
+        return None
+    with torch.cuda.device(device):
+        if is_capturing():
+            raise DeviceError(
+                "This thread is capturing a CUDA graph, so its kernels have not run. Publish, read "
+                "or save before the capture, or after a replay."
+            )
+        event = torch.cuda.current_stream().record_event()
+    if not all_streams:
+        return Event(device, partial(_query, device, event))
+    graphs.watch(device)
+    covers_all = graphs.between_captures(partial(_cover_all_streams, device, event))
+    return Event(device, lambda: covers_all() and _query(device, event))
 
 
-def _query(device: torch.device, event: torch.Event) -> bool:
+def _cover_all_streams(device: torch.device, event: torch.cuda.Event) -> None:
+    """Have an event pass only after the work on all streams. This would break a graph's capture."""
+    if has_driver(device) and cuda.can_record_context():
+        cuda.record_context(device.index, event.cuda_event)
+    else:
+        torch.accelerator.synchronize(device)
+
+
+def _query(device: torch.device, event: torch.cuda.Event) -> bool:
     mode = cuda.relax_capture() if has_driver(device) else None
     try:
         # A new thread's current device is the first, on which the query would make a context.
         with torch.cuda.device(device):
-            return event.query()
+            return bool(event.query())
     finally:
         if mode is not None:
             cuda.relax_capture(mode)

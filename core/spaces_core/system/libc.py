@@ -23,6 +23,8 @@ from spaces_core.system.iovec import Vectors
 _KEEP_GIL_BYTES = 128 << 10
 PEEK_BYTES = _KEEP_GIL_BYTES
 _HUGE_PAGE = 2 << 20
+_MREMAP_MAYMOVE = 1
+_POLLRDHUP = 0x2000
 _PR_SET_PTRACER = 0x59616D61
 _RETRY = (errno.EAGAIN, errno.EINTR)
 _NO_SIGNAL, _MORE = (int(getattr(socket, name, 0)) for name in ("MSG_NOSIGNAL", "MSG_MORE"))
@@ -41,6 +43,7 @@ for _library in (_libc, _libc_with_gil):
         "recvmsg": (ctypes.c_int, ctypes.c_void_p, ctypes.c_int),
         "madvise": (_Word, _Word, ctypes.c_int),
         "mmap": (_Word, _Word, ctypes.c_int, ctypes.c_int, ctypes.c_int, _Word),
+        "mremap": (_Word, _Word, _Word, ctypes.c_int),
         "munmap": (_Word, _Word),
         "memmove": (_Word, _Word, _Word),
         "poll": (ctypes.c_char_p, _Word, ctypes.c_int),
@@ -170,7 +173,7 @@ def new_memfd(name: bytes) -> int:
 
 
 def map_pages(nbytes: int, fd: int = -1, *, writable: bool = True) -> int:
-    """Private memory, or else a file, which a forked child does not inherit. `fd` may be closed."""
+    """Private memory, or else a file. A forked child inherits no file. `fd` may be closed."""
     protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS if fd < 0 else mmap.MAP_SHARED
     address: int = _libc.mmap(0, nbytes, protection, flags, fd, 0)
@@ -178,8 +181,21 @@ def map_pages(nbytes: int, fd: int = -1, *, writable: bool = True) -> int:
         raise _failure(ctypes.get_errno())
     advise_huge_pages(address, nbytes)
     if fd >= 0:
-        _libc.madvise(address, nbytes, mmap.MADV_DONTFORK)
+        hide_from_forks(address, nbytes)
     return address
+
+
+def map_again(address: int, nbytes: int) -> int:
+    """Map some pages of a shared mapping at a second address, with the same rights."""
+    second: int = _libc.mremap(address, 0, nbytes, _MREMAP_MAYMOVE)
+    if second == -1:
+        raise _failure(ctypes.get_errno())
+    return second
+
+
+def hide_from_forks(address: int, nbytes: int) -> None:
+    """Leave these pages unmapped in every child that is forked from now on."""
+    _libc.madvise(address, nbytes, mmap.MADV_DONTFORK)
 
 
 def unmap_pages(address: int, nbytes: int) -> None:
@@ -201,9 +217,9 @@ def disown_port(port: int) -> None:
 
 
 def has_hung_up(fd: int) -> bool:
-    """Whether the other end of a Unix socket is closed. It keeps the GIL."""
-    # struct pollfd. The kernel reports a hang-up whatever is asked for.
-    entry = ctypes.create_string_buffer(struct.pack("ihh", fd, 0, 0))
+    """Whether the other end of a Unix socket will send no more. It keeps the GIL."""
+    # struct pollfd
+    entry = ctypes.create_string_buffer(struct.pack("ihh", fd, _POLLRDHUP, 0))
     return bool(_libc_with_gil.poll(entry, 1, 0) & 0xFFFFFFFF == 1)
 
 

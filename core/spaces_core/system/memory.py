@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 
+from spaces_core.arrays import signed
 from spaces_core.interrupts import start_thread_soon
 from spaces_core.system import cuda, libc
 from spaces_core.system.copy_threads import Pipeline
@@ -39,7 +40,7 @@ def release_on(device: torch.device, call: Callable[[], object], then_drop: obje
 def storage_at(address: int, nbytes: int, device: torch.device = CPU) -> torch.UntypedStorage:
     """It does not keep the memory alive."""
     storage: torch.UntypedStorage
-    storage = torch._C._construct_storage_from_data_pointer(address, device, nbytes)  # type: ignore[assignment]
+    storage = torch._C._construct_storage_from_data_pointer(signed(address), device, nbytes)  # type: ignore[assignment]
     return storage
 
 
@@ -62,15 +63,24 @@ def host_pages(nbytes: int, fd: int = -1, *, writable: bool = True) -> torch.Ten
     return bytes_at(address, nbytes, CPU, partial(libc.unmap_pages, address, nbytes))
 
 
+def same_pages(address: int, nbytes: int) -> torch.Tensor:
+    """A second mapping of some whole pages of a file that `host_pages` has mapped."""
+    second = libc.map_again(address, nbytes)
+    return bytes_at(second, nbytes, CPU, partial(libc.unmap_pages, second, nbytes))
+
+
 def pin(pages: torch.Tensor, device: torch.device, *, read_only: bool = False) -> None:
     """Page-lock `host_pages` for as long as this tensor object lives, if the driver agrees.
 
     The device then copies them on its own, at the speed of its link. Otherwise it is just slower.
+    A forked child does not inherit the pages, so they must never be lent to a user.
     """
     if not has_driver(device) or (address := pages.data_ptr()) in _pinned:
         return
     _pinned.add(address)
     when_freed(pages, partial(_pinned.discard, address))
+    # Linux cannot share pinned pages copy-on-write, and would copy them all into each child.
+    libc.hide_from_forks(address, pages.nbytes)
 
     def register() -> None:
         try:

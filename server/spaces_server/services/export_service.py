@@ -42,6 +42,8 @@ _HELLO_SECONDS = 5.0
 class _Reader:
     sock: socket.socket
     admitted: bool = False
+    # Whether it has been told to leave, and only its releases are still heard.
+    dismissed: bool = False
     # What it has been handed, by export. CUDA memory must not be freed while a reader maps it.
     kept: dict[int, object] = field(default_factory=dict)
 
@@ -71,7 +73,7 @@ class ExportService:
             self._loop.remove_reader(self._listener)
             self._listener.close()
         for reader in list(self._readers.values()):
-            self._hang_up(reader)
+            self._dismiss(reader)
 
     def abandon(self) -> None:
         """In a forked child: readers learn of the owner's death by the end of these sockets."""
@@ -117,7 +119,7 @@ class ExportService:
             elif kind == messages.RELEASE:
                 for export_id in body:
                     reader.kept.pop(export_id, None)
-            else:
+            elif not reader.dismissed:
                 self._send(reader, *self._reply(reader, kind, serial, body))
         except SpacesError as error:
             self._send(reader, messages.refusal(serial, error))
@@ -186,7 +188,16 @@ class ExportService:
             messages.send(reader.sock, message, fds)
         except OSError as error:
             _log.debug("Rank %d ended a mapped connection: %r", self._store.rank, error)
+            self._dismiss(reader)
+
+    def _dismiss(self, reader: _Reader) -> None:
+        """A reader may be copying from GPU memory, which has to last until it hangs up itself."""
+        if all(memory is None for memory in reader.kept.values()):
             self._hang_up(reader)
+            return
+        reader.dismissed = True
+        with suppress(OSError):
+            reader.sock.shutdown(socket.SHUT_WR)
 
     def _hang_up(self, reader: _Reader) -> None:
         if self._readers.pop(reader.sock, None) is not None:

@@ -15,7 +15,7 @@ from spaces_core.faults import fault_point
 from spaces_core.manifest import TensorInfo
 from spaces_core.seqlock import State
 from spaces_core.strided import Strided
-from spaces_core.system.copy_threads import Pipeline, Work, finish_queued
+from spaces_core.system.copy_threads import Pipeline, Work
 from spaces_core.system.iovec import Vectors
 from spaces_protos.stream_frames import PART
 from spaces_server.services.stream_connection import Connection
@@ -81,4 +81,3 @@ def _if_in_place(pieces: Iterable[StoredPiece], copy: Work) -> None:
     if not all(piece.in_place() for piece in pieces):
         raise PeerUnavailableError("its tensors have moved")
     copy()
-    finish_queued()

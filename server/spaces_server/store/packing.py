@@ -14,8 +14,8 @@ import torch
 from spaces_core.dtypes import CARRIERS, ITEMSIZE
 from spaces_core.strided import Strided
 from spaces_core.system import libc
-from spaces_core.system.copy_threads import Job, Pipeline, Work
-from spaces_core.system.copying import Copier
+from spaces_core.system.copy_threads import Job, Pipeline, Work, finish_queued
+from spaces_core.system.copying import download_rows
 from spaces_core.system.iovec import MAX_VECTORS, MIN_RUN, VectorList, Vectors, vectored_blocks
 from spaces_core.system.staging import STAGING_BYTES, spans_of, stageable_blocks, staging_buffer
 from spaces_core.system.tensors import strided_view, torch_dtype
@@ -46,7 +46,7 @@ class PackBatch:
         self._sizes = [block.nbytes for _, block in blocks]
         self.nbytes = sum(self._sizes)
         self.by_kernel = self.device.type == "cpu" and libc.can_read_self()
-        self._views: list[torch.Tensor] | None = None
+        self._spans: list[tuple[torch.Tensor, Strided | None]] | None = None
 
     def read_into(self, address: int) -> None:
         """For a batch that the kernel can copy."""
@@ -74,12 +74,23 @@ class PackBatch:
         return sent
 
     def _copy(self, packed: torch.Tensor) -> None:
-        # One that is contiguous is kept as its bytes.
-        if (views := self._views) is None:
-            views = [view_of(stored, block) for stored, block in self._blocks]
-            views = self._views = [_flat(v) if v.is_contiguous() else v for v in views]
-        sources = (v if v.is_contiguous() else _flat(v.contiguous()) for v in views)
-        Copier(zip(packed.split(self._sizes), sources))()
+        if self._spans is None:
+            self._spans = [_spans_view(stored, block) for stored, block in self._blocks]
+        for target, (spans, layout) in zip(packed.split(self._sizes), self._spans):
+            if layout is None:
+                download_rows(target, spans)
+                continue
+            gathered = staging_buffer(self.device)
+            download_rows(gathered[: spans.nbytes], spans)
+            finish_queued()
+            _pack(gathered, layout, target.data_ptr())
+
+
+def _spans_view(stored: StoredPiece, block: Strided) -> tuple[torch.Tensor, Strided | None]:
+    """The bytes to fetch for a block, and its layout in them. That is None if they are packed."""
+    spans, layout = spans_of(block)
+    rows = Strided(spans.offset, (*spans.shape, spans.size), (*spans.strides, 1), 1)
+    return view_of(stored, rows), layout if layout.runs().number > 1 else None
 
 
 def pack_batches(
@@ -163,16 +174,17 @@ def _read_own(stored: StoredPiece, block: Strided, address: int) -> None:
     (spans, layout), wanted, gathered = spans_of(block), VectorList(), staging_buffer()
     wanted.add(spans, stored.address)
     libc.read_process(os.getpid(), Vectors.one(gathered.data_ptr(), wanted.nbytes), wanted.build())
-    values = strided_view(gathered.untyped_storage(), layout, torch_dtype(CARRIERS[block.itemsize]))
-    if address % block.itemsize:
+    _pack(gathered, layout, address)
+
+
+def _pack(gathered: torch.Tensor, layout: Strided, address: int) -> None:
+    """Copy a block's elements out of its spans, to one run of host memory."""
+    carrier = torch_dtype(CARRIERS[layout.itemsize])
+    values = strided_view(gathered.untyped_storage(), layout, carrier)
+    if address % layout.itemsize:
         # torch crashes on elements that are not aligned.
         values = values.contiguous()
-        libc.copy_memory(address, values.data_ptr(), block.nbytes)
+        libc.copy_memory(address, values.data_ptr(), layout.nbytes)
     else:
-        packed = torch.frombuffer(libc.memory_at(address, block.nbytes), dtype=values.dtype)
+        packed = torch.frombuffer(libc.memory_at(address, layout.nbytes), dtype=carrier)
         packed.view(values.shape).copy_(values)
-
-
-def _flat(values: torch.Tensor) -> torch.Tensor:
-    # view() would keep the stride of a single element, and a change of dtype refuses any but 1.
-    return values.as_strided((values.numel(),), (1,)).view(torch.uint8)

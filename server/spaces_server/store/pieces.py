@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from spaces_core.arrays import signed
 from spaces_core.boxes import Box
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.manifest import FIELDS, Geometry, TensorInfo
@@ -66,16 +67,16 @@ class StoredPiece:
             self.entry,
             piece_id,
             self.frozen_version or 0,
-            self.address if self.is_cpu or self._has_flat_address() else 0,
+            signed(self.address) if self.is_cpu or self._has_flat_address() else 0,
             self._guard,
-            self.storage_address,
+            signed(self.storage_address),
             self.storage_bytes,
             self.export.id if self.export else 0,
         )
 
     def _has_flat_address(self) -> bool:
         """Not every device has addresses that can be added to."""
-        return self.storage.device.type == "cuda" or self.address == self.storage_address
+        return self.storage.device.type in ("cuda", "xpu") or self.address == self.storage_address
 
     def memory(self) -> Frozen:
         """Of a snapshot on the host."""

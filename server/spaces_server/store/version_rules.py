@@ -4,7 +4,8 @@
 
 An update that fails leaves the rank writing, which keeps readers out until another one succeeds.
 Nobody can tell whether that one repeats it or skips it, so `numbering` then says that the rank is
-unsure, until an update is given its number.
+unsure, until an update is given its number. An update that turns out to have written nothing
+leaves the rank at the version that it had.
 
 A pin names a version. The rank keeps updating until it has published that version or a later
 one, and its next update then waits until the pin is released or its lease runs out.
@@ -68,6 +69,8 @@ class VersionRules:
         self._spoiled = self._numbered = self._for_snapshot = False
         # Whether an update has failed since the last version.
         self._missed = False
+        # Whether an update that has ended may have written since the last version.
+        self._written = False
 
     def request(
         self, update: Hashable, version: int | None = None, *, for_snapshot: bool = False
@@ -104,19 +107,26 @@ class VersionRules:
         self.writing, self.held_since = True, None
         return 0.0
 
-    def end(self, update: Hashable, now: float, *, done: bool) -> None:
+    def end(self, update: Hashable, now: float, *, done: bool, wrote: bool = True) -> None:
         """An update has finished, failed, or given up waiting. Saying so twice does no harm."""
         self._missed |= not done
         if update not in self._open:
             return
         self._spoiled |= self.writing and not done
-        if self.writing and len(self._open) == 1 and not self._spoiled:
+        self._written |= self.writing and wrote
+        is_last = self.writing and len(self._open) == 1
+        # An update that has written nothing does not repair what a failed one has left.
+        repairs = wrote or not self._missed
+        if is_last and not self._written:
+            self.writing = False
+        elif is_last and repairs and not self._spoiled:
             for key, pin in self.leases.items():
                 # Those that had run out before the update were dropped when it started.
                 if pin.version <= self._coming:
                     self.leases[key] = pin._replace(expires=now + pin.seconds)
             self.numbering = self._next_numbering()
-            self.version, self.writing, self._missed = self._coming, False, False
+            self.version = self._coming
+            self.writing = self._missed = self._written = False
         self._open.remove(update)
         self.held_since = self.held_since if self._open else None
 

@@ -73,10 +73,17 @@ class Versions:
             self._wakeups.wait(count, pause)
             count = self._wakeups.count
 
-    def end(self, update: Hashable, *, done: bool, after: Sequence[devices.Event] = ()) -> None:
+    def end(
+        self,
+        update: Hashable,
+        *,
+        done: bool,
+        wrote: bool = True,
+        after: Sequence[devices.Event] = (),
+    ) -> None:
         with self._lock:
             self._events += after
-            self._rules.end(update, time.monotonic(), done=done)
+            self._rules.end(update, time.monotonic(), done=done, wrote=wrote)
             self._mirror()
             self._threads.pop(update, None)
             if self._events and not self._watching.locked():

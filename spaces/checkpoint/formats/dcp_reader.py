@@ -19,7 +19,6 @@ from spaces.checkpoint.formats.reader import CheckpointReader, Copy, Stored, by_
 from spaces.checkpoint.storage.base import Location, damaged
 from spaces_core.boxes import Box, Shape
 from spaces_core.errors import CheckpointError
-from spaces_core.system import devices
 from spaces_core.system.copying import copy_all
 from spaces_core.system.tensors import part_of
 
@@ -78,7 +77,6 @@ class DcpReader(CheckpointReader):
         extents, entire = self._extents(records), []
         for record, extent, ((key, chunk), pieces) in zip(records, extents, wanted.items()):
             if extent is None:
-                devices.wait(devices.record(devices.devices_of(target for _, target in pieces)))
                 data = self._load_tensor(record)
                 copy_all((target, part_of(data, chunk, box)) for box, target in pieces)
                 continue

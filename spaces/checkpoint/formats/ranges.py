@@ -20,7 +20,6 @@ from spaces.checkpoint.storage.base import Location, OpenFiles, Stream, damaged
 from spaces.checkpoint.storage.parallel import ThreadGroup
 from spaces_core.boxes import Box, row_major
 from spaces_core.faults import fault_point
-from spaces_core.system import devices
 from spaces_core.system.copy_threads import Pipeline
 from spaces_core.system.copying import queue_copies
 from spaces_core.system.staging import staging_buffer
@@ -77,14 +76,12 @@ class RangeReader:
 
     def __init__(self, files: OpenFiles) -> None:
         self._files, self._spans = files, list[_Span]()
-        self._targets: list[torch.Tensor] = []
         self._threads = ThreadGroup()
         self._pipeline = Pipeline()
 
     def add_chunk(
         self, key: str, extent: Extent, chunk: Box, dtype: torch.dtype, pieces: slabs.Pieces
     ) -> None:
-        self._targets += (tensor for _, tensor in pieces)
         strides, found = row_major(chunk.length, dtype.itemsize), list[_Slab]()
         first = sum(map(mul, chunk.offset, strides))
         for box, own, memory in slabs.cut(slabs.narrowed(chunk, pieces), pieces, dtype, SLAB_BYTES):
@@ -113,7 +110,6 @@ class RangeReader:
                 done.append(spans[-1].stop - spans[0].start)
                 progress(sum(done), total)
 
-        devices.wait(devices.record(devices.devices_of(self._targets)))
         self._pipeline.run(partial(self._threads.map, read, requests, threads))
         return total
 

@@ -30,6 +30,7 @@ from spaces_core.errors import (
     TensorNotFoundError,
 )
 from spaces_core.faults import fault_point
+from spaces_core.system import devices
 from spaces_core.system.copying import copy_all
 from spaces_core.system.tensors import allocate, part_of
 from spaces_core.wording import some, warn
@@ -93,6 +94,9 @@ class LoadPlan:
         fault_point("load.fill")
         for module in self._tree.modules.values():
             contents(module).prepare_for_writes()
+        # The job's kernels may still be using the targets, and those that `finish` computes.
+        gpus = devices.gpus_in_use() if self.saved.computed else set()
+        devices.wait(devices.record(gpus | devices.devices_of(copy.target for copy in copies)))
         written += (copy.target for copy in copies)
         self._source.read(copies)
 

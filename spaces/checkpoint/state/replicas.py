@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Literal
 
 import torch
@@ -16,6 +17,7 @@ import torch
 from spaces.adapters.shards import LocalShards
 from spaces_core.boxes import Box
 from spaces_core.errors import LayoutError
+from spaces_core.system.copy_threads import call_on
 from spaces_core.wording import some, warn
 
 _ELEMENTS = 16
@@ -32,12 +34,21 @@ def sample(local: LocalShards, must_agree: bool) -> Sample | None:
     if not local.boxes or local.dtype.is_complex:
         return None
     box, tensor = local.boxes[0]
-    tensor, step = tensor.detach(), -(-box.volume // _ELEMENTS)
+    if tensor.is_cpu:
+        elements = _some_elements(tensor)
+    else:
+        # On any other thread, this copy would break a graph that the job is capturing.
+        elements = call_on(tensor.device, partial(_some_elements, tensor))
+    return None if elements is None else (must_agree, box, elements)
+
+
+def _some_elements(tensor: torch.Tensor) -> Sequence[float] | None:
+    tensor, step = tensor.detach(), -(-tensor.numel() // _ELEMENTS)
     try:
         if tensor.is_contiguous():
-            return must_agree, box, tensor.view(-1)[::step].tolist()
-        places = torch.unravel_index(torch.arange(0, box.volume, step), box.length)
-        return must_agree, box, tensor[places].tolist()
+            return tensor.view(-1)[::step].tolist()
+        places = torch.unravel_index(torch.arange(0, tensor.numel(), step), tensor.shape)
+        return tensor[places].tolist()
     except RuntimeError:
         # Packed dtypes have no Python numbers.
         return None

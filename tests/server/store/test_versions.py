@@ -92,3 +92,25 @@ def test_a_held_update_goes_on_when_its_pin_does(release):
     release(store)
     thread.join()
     assert store.state().writing
+
+
+@pytest.mark.parametrize(
+    ("before", "beside", "outcome"),
+    [(None, None, (0, False)), (None, True, (1, False)), (False, None, (0, True))],
+    ids=["alone", "beside another", "after a failure"],
+)
+def test_an_update_that_wrote_nothing_neither_makes_nor_repairs_a_version(before, beside, outcome):
+    rules = VersionRules(0)
+
+    def another(done):
+        if done is not None:
+            rules.request("another")
+            rules.try_start(0)
+            rules.end("another", 0, done=done)
+
+    another(before)
+    rules.request("trial")
+    rules.try_start(0)
+    another(beside)
+    rules.end("trial", 0, done=True, wrote=False)
+    assert (rules.version, rules.writing) == outcome

@@ -1,0 +1,121 @@
+"""Watches the job's CUDA graphs, for the two things that neither CUDA nor torch will tell.
+
+- Whether any thread is capturing. A call that covers all of a device's streams breaks the capture.
+- When a graph is replayed. A replay changes memory, and runs none of the hooks of its capture.
+
+torch has no hook for either, so `watch` wraps two methods of `torch.cuda.CUDAGraph`. Every capture
+in torch goes through that class, and only one is under way at a time in a process.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.cuda import CUDAGraph
+
+from spaces_core.interrupts import with_cleanup
+
+# Gets a graph and a function that replays it, and must call that function.
+ReplayHook = Callable[[CUDAGraph, Callable[[], object]], object]
+
+# torch hands out the streams of each priority in turn, from a pool of this size.
+_POOL_SIZE = 32
+
+replay_hooks: list[ReplayHook] = []
+# When each graph's capture began, by `time.monotonic`. Graphs from before `watch` are missing.
+capture_times: WeakKeyDictionary[CUDAGraph, float] = WeakKeyDictionary()
+
+# No capture begins while a thread holds this lock. It also guards the three names below.
+_lock = threading.RLock()
+_is_watching = False
+# The streams that may be capturing.
+_streams: list[torch.cuda.Stream] = []
+# The actions that wait for a capture to end.
+_postponed: list[Callable[[], object]] = []
+
+
+def watch(device: torch.device) -> None:
+    """Start watching, for the rest of the process. `device` is a GPU that the process uses."""
+    global _is_watching
+    with _lock:
+        if _is_watching:
+            return
+        CUDAGraph.capture_begin = _watched_begin(CUDAGraph.capture_begin)  # type: ignore[method-assign]
+        CUDAGraph.replay = _watched_replay(CUDAGraph.replay)  # type: ignore[method-assign]
+        # A capture may have begun already. Taking each whole pool leaves its turn where it was.
+        least, greatest = torch.cuda.current_stream(device).priority_range()
+        for priority in range(greatest, least + 1):
+            _streams.extend(torch.cuda.Stream(device, priority) for _ in range(_POOL_SIZE))
+        _is_watching = True
+
+
+def being_captured() -> CUDAGraph | None:
+    """Call it on a thread that is capturing. None if the capture began before `watch`."""
+    with _lock:
+        times = dict(capture_times)
+    return max(times, key=times.__getitem__, default=None)
+
+
+def between_captures(action: Callable[[], object]) -> Callable[[], bool]:
+    """Run `action` now, or else once the capture that is under way has ended.
+
+    Gives a function that tells whether it has run. The caller polls that function.
+    """
+
+    def has_run() -> bool:
+        with _lock:
+            _run_postponed()
+            return action not in _postponed
+
+    with _lock:
+        _postponed.append(action)
+        _run_postponed()
+    return has_run
+
+
+def _run_postponed() -> None:
+    if _postponed:
+        _streams[:] = filter(_is_capturing, _streams)
+    while _postponed and not _streams:
+        _postponed.pop(0)()
+
+
+def _is_capturing(stream: torch.cuda.Stream) -> bool:
+    def ask() -> bool:
+        torch.cuda.set_stream(stream)
+        return torch.cuda.is_current_stream_capturing()
+
+    # A Ctrl-C must not leave the job's thread on another stream.
+    with torch.cuda.device(stream.device):
+        return with_cleanup(ask, partial(torch.cuda.set_stream, torch.cuda.current_stream()))
+
+
+def _watched_begin(begin: Callable[..., None]) -> Callable[..., None]:
+    @wraps(begin)
+    def capture_begin(graph: CUDAGraph, *arguments: Any, **options: Any) -> None:
+        with _lock:
+            # A job that captures one graph after another must not postpone an action for ever.
+            _run_postponed()
+            if (stream := torch.cuda.current_stream()) not in _streams:
+                _streams.append(stream)
+            capture_times[graph] = time.monotonic()
+            begin(graph, *arguments, **options)
+
+    return capture_begin
+
+
+def _watched_replay(unwatched: Callable[[CUDAGraph], None]) -> Callable[..., None]:
+    @wraps(unwatched)
+    def replay(graph: CUDAGraph) -> None:
+        run: Callable[[], object] = partial(unwatched, graph)
+        for hook in list(replay_hooks):
+            run = partial(hook, graph, run)
+        run()
+
+    return replay
