@@ -21,10 +21,10 @@ demo: .venv/run
 
 # With neither the Hub nor its cache, a test that lacks its `download` mark fails.
 test: .venv/test
-	HF_HUB_OFFLINE=1 HF_HUB_CACHE=$(CURDIR)/.venv/no-models $(PYTEST) -m 'not ($(SLOW))'
+	HF_HUB_OFFLINE=1 HF_HUB_CACHE=$(CURDIR)/.venv/no-models $(PYTEST) -m 'not ($(SLOW) or gpu or simgpu)'
 
 test-slow: .venv/test
-	$(PYTEST) -m '$(SLOW)'
+	$(PYTEST) -m '($(SLOW)) and not gpu'
 
 test-all: .venv/test
 	$(PYTEST)
@@ -40,15 +40,16 @@ simgpu: .venv/cuda-headers
 	$(MAKE) --silent --jobs 2 -C tests/simgpu BUILD=$(CURDIR)/.venv/simgpu \
 	  PACKAGES=$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
 
+# NIXL moves GPU memory through the real driver, so its GPU tests are left out.
 test-simgpu: simgpu
-	$(SIMGPU) $(PYTEST) -m gpu
+	$(SIMGPU) $(PYTEST) -m '(gpu or simgpu) and not nixl'
+	$(SIMGPU) $(BIN)/python tests/simgpu/mutations.py
 
 # torch's build for CUDA must be there already, so this runs in the environment that PYTHON is in.
 test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/core:$(CURDIR)/protos:$(CURDIR)/server:$(CURDIR)/client:$(PYTHONPATH)
 test-gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
 	$(PYTHON) -m pytest -m gpu
-	$(PYTHON) -m spaces demo
 	$(PYTHON) -m benchmarks cuda
 
 bench: .venv/nixl

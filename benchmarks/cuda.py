@@ -33,28 +33,27 @@ def _shapes(smoke: bool) -> list[tuple[int, int]]:
     return [(count, width) for count in [words, *rows * layers]]
 
 
-def _model(smoke: bool, device: str) -> State:
+def _model(smoke: bool) -> State:
     """The same in every process."""
     torch.manual_seed(0)
-    made = (torch.rand(shape, device=device, dtype=torch.bfloat16) for shape in _shapes(smoke))
+    made = (torch.rand(shape, device="cuda", dtype=torch.bfloat16) for shape in _shapes(smoke))
     return {f"w{index}": tensor for index, tensor in enumerate(made)}
 
 
 def _on_host(state: State) -> State:
-    pinned = torch.cuda.is_available()
     return {
-        name: torch.empty_like(tensor, device="cpu", pin_memory=pinned).copy_(tensor)
+        name: torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor)
         for name, tensor in state.items()
     }
 
 
-def _copy(targets: State, sources: State, device: str) -> None:
+def _copy(targets: State, sources: State) -> None:
     torch._foreach_copy_(list(targets.values()), list(sources.values()), non_blocking=True)
-    torch.get_device_module(device).synchronize()
+    torch.cuda.synchronize()
 
 
-def _pulls(smoke: bool, device: str, rounds: int) -> Timings:
-    sources = _model(smoke, device)
+def _pulls(smoke: bool, rounds: int) -> Timings:
+    sources = _model(smoke)
     targets, host = {k: torch.zeros_like(v) for k, v in sources.items()}, _on_host(sources)
     with ExitStack() as stack:
         space = stack.enter_context(Spaces())
@@ -68,26 +67,26 @@ def _pulls(smoke: bool, device: str, rounds: int) -> Timings:
         def settle(name: str) -> None:
             # That turn leaves the targets alone, which are checked after every one.
             if name == _HOST_STREAM:
-                _copy(targets, sources, device)
-            torch.get_device_module(device).synchronize()
+                _copy(targets, sources)
+            torch.cuda.synchronize()
 
         reader: Contenders = {
             "live": partial(space.pull, targets),
             "from the host": partial(space.pull, targets, "host."),
             "stream": partial(streamed.pull, targets),
             _HOST_STREAM: partial(streamed.pull, host, "host."),
-            _FOREACH: partial(_copy, targets, sources, device),
-            _UP: partial(_copy, targets, host, device),
+            _FOREACH: partial(_copy, targets, sources),
+            _UP: partial(_copy, targets, host),
         }
         timings = race_reads(reader, {}, rounds, sources, targets, settle)
-        if device == "cuda" and space.rank == 0 and list(space.stats()) != ["mapped"]:
+        if space.rank == 0 and list(space.stats()) != ["mapped"]:
             raise RuntimeError(f"the pulls took {list(space.stats())}; see `spaces doctor`")
         return timings
 
 
-def _copies_out(smoke: bool, device: str, rounds: int, path: Path) -> Timings:
+def _copies_out(smoke: bool, rounds: int, path: Path) -> Timings:
     warnings.simplefilter("ignore")
-    state = _model(smoke, device)
+    state = _model(smoke)
     host = _on_host(state)
     pending: list[Future[Any]] = []
 
@@ -103,7 +102,7 @@ def _copies_out(smoke: bool, device: str, rounds: int, path: Path) -> Timings:
         return all(torch.equal(loaded[name], host[name]) for name in host)
 
     with Spaces() as space:
-        down = partial(_copy, host, state, device)
+        down = partial(_copy, host, state)
         # The race's first round fills the second of the buffers that snapshots take turns in.
         space.snapshot(state)
         timings = race({"snapshot": partial(space.snapshot, state), _DOWN: down}, rounds)
@@ -118,12 +117,11 @@ def _copies_out(smoke: bool, device: str, rounds: int, path: Path) -> Timings:
     return timings | race_saves(saves, 2, path, is_right, ["pinned copy"], finish=finish)
 
 
-def transfers(smoke: bool, device: str = "cuda") -> list[Row]:
-    """With "cpu" the figures mean nothing, but the same code runs."""
+def transfers(smoke: bool) -> list[Row]:
     rounds, nbytes = 2 if smoke else 5, 2 * sum(map(prod, _shapes(smoke)))
     with mock.patch.dict(os.environ, SPACES_CUDA_IPC="1"), tempfile.TemporaryDirectory() as scratch:
-        timings = dist_run(_pulls, 2, (smoke, device, rounds))[0]
-        timings |= dist_run(_copies_out, 1, (smoke, device, rounds, Path(scratch, "saved")))[0]
+        timings = dist_run(_pulls, 2, (smoke, rounds))[0]
+        timings |= dist_run(_copies_out, 1, (smoke, rounds, Path(scratch, "saved")))[0]
     lines = [
         ("GPU to GPU, between processes", "live", _FOREACH, 0.8),
         ("GPU to a host snapshot", "snapshot", _DOWN, 0.8),

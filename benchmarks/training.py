@@ -57,11 +57,12 @@ def reshard(smoke: bool) -> list[Row]:
     ]
 
 
-def _step(layers: int, rounds: int, device: str) -> Timings:
+def _step(smoke: bool, device: str) -> Timings:
     """One model serves both sides, since where its memory lies matters more than the space."""
     torch.set_num_threads(1)
     # On a GPU a turn is several steps, since Python may run ahead from one into the next.
-    width, tokens, steps = (256, (4, 64), 1) if device == "cpu" else (1024, (16, 512), 5)
+    width, tokens, steps = (256, (4, 64), 1) if device == "cpu" or smoke else (1024, (16, 512), 5)
+    layers, rounds = (1, 2) if smoke else (6, 41)
     block = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
     model = nn.TransformerEncoder(block, layers).to(device)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -96,5 +97,5 @@ def _step(layers: int, rounds: int, device: str) -> Timings:
 
 
 def step(smoke: bool, device: str = "cpu") -> list[Row]:
-    (timings,) = dist_run(_step, 1, (1, 2, device) if smoke else (6, 41, device))
+    (timings,) = dist_run(_step, 1, (smoke, device))
     return [Row.of("Training step, published and unread", timings, "published", "no space", 0.98)]

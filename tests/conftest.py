@@ -26,9 +26,13 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(items):
+    # If the simulated GPU has failed to load, its tests must fail and not skip.
+    is_simulated = "SIMGPU_BUILD" in os.environ
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+        if item.get_closest_marker("gpu") and not (is_simulated or torch.cuda.is_available()):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU; `make test-simgpu` has one"))
+        if item.get_closest_marker("simgpu") and not is_simulated:
+            item.add_marker(pytest.mark.skip(reason="`make test-simgpu` runs it"))
         if item.get_closest_marker("nixl") and not WITH_NIXL:
             item.add_marker(pytest.mark.skip(reason="`make test-nixl` runs it"))
     # The longest files start first, so that neither worker is left to finish alone.

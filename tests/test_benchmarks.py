@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import chart, cuda, rivals, s3
+from benchmarks import chart, rivals, s3
 
 
 def _smoke(*names, isolated=False):
@@ -41,12 +41,6 @@ def test_other_tables_have_rows_or_say_why_not():
         widths = [line.count("|") for line in text.splitlines() if line.startswith("|")]
         left_out = name in ("hosts", "deltas", "relays", "cuda") and text.startswith("Left out")
         assert left_out or (len(widths) > 2 and len(set(widths)) == 1), text
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(400)
-def test_the_gpu_benchmarks_code_runs_on_a_cpu():
-    assert [row.ratio.median > 0 for row in cuda.transfers(True, "cpu")] == [True] * 6
 
 
 @pytest.mark.nixl

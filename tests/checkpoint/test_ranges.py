@@ -19,7 +19,7 @@ from spaces_core.boxes import Box
 from spaces_core.faults import inject
 from spaces_core.system.tensors import part_of
 from tests.data import arange, same_bits
-from tests.devices import DEVICES, needs_gpu
+from tests.gpu import DEVICES, needs_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 

@@ -13,7 +13,7 @@ from spaces import TLS
 from spaces.space import rank_of
 from tests.cli.conftest import Shell
 from tests.client.routes import REMOTE_ROUTES
-from tests.devices import needs_gpu
+from tests.gpu import needs_gpu
 from tests.ranks import Job
 
 pytestmark = pytest.mark.usefixtures("no_spaces")

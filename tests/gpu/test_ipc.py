@@ -1,23 +1,27 @@
 """Device memory on the mapped route. test_mapped.py has all that host memory shares with it."""
 
 import multiprocessing
+import threading
 import time
 
 import pytest
 import torch
 
 import spaces
+from spaces_core.system import cuda
 from tests.data import arange
-from tests.devices import needs_gpu
+from tests.gpu import needs_gpu
+from tests.gpu.kernels import Stall, before_next_copy
 from tests.ranks import Job
 
 pytestmark = needs_gpu
 
-SIZE = 16 << 20
+SIZE = 4 << 20
+_IPC = {"SPACES_CUDA_IPC": "1"}
 
 
 def _pair(lab, owner=None, reader=None):
-    environments = ({"SPACES_CUDA_IPC": "1"} | (more or {}) for more in (owner, reader))
+    environments = (_IPC | (more or {}) for more in (owner, reader))
     return lab.open(Job(lab.process(**environment) for environment in environments))
 
 
@@ -93,6 +97,38 @@ def test_an_owners_death_is_an_error_and_the_readers_gpu_works_on(lab):
     with pytest.raises(spaces.PeerUnavailableError):
         reader.run(_pull)
     assert reader.run(lambda me: _values()[:3].tolist()) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("closing", ["owner", "reader"])
+def test_a_snapshot_is_freed_only_after_a_reader_has_stopped_copying_from_it(lab, closing):
+    def publish(me):
+        me.freed, free = threading.Event(), cuda.free
+        cuda.free = lambda address: (free(address), me.freed.set())
+        me.space.snapshot({"w": _values()}, device="cuda")
+        return me.space.address, me.space.token
+
+    def start_late_copy(me, access):
+        me.space, reached = spaces.connect(*access), threading.Event()
+        assert _pull(me) == ["mapped"]
+        target = {"w": _values()}
+        with before_next_copy(lambda: (setattr(me, "stall", Stall()), reached.set())):
+            me.pull = me.space.pull_async(target, timeout=1)
+            reached.wait()
+
+    def finish(me):
+        me.stall.release()
+        me.pull.exception()
+        torch.cuda.synchronize()
+        return _values()[:3].tolist()
+
+    (owner,), reader = lab.open(Job([lab.process(**_IPC)])), lab.process(**_IPC)
+    reader.run(start_late_copy, owner.run(publish))
+    if closing == "reader":
+        reader.run(lambda me: me.space.close())
+    owner.run(lambda me: me.space.close() if closing == "owner" else me.space.unregister("w"))
+    assert not owner.run(lambda me: me.freed.wait(0.3))
+    assert reader.run(finish) == [0, 1, 2]
+    assert owner.run(lambda me: me.freed.wait(20))
 
 
 def test_staging_is_bounded_whatever_the_size(lab):

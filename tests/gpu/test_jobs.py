@@ -1,5 +1,11 @@
 """Whole jobs on a GPU, which their ranks share."""
 
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,9 +16,42 @@ from torch.utils.data import DataLoader
 import spaces
 from spaces import collectives
 from tests.data import same_bits
-from tests.devices import needs_gpu
+from tests.gpu import needs_gpu
 
 pytestmark = needs_gpu
+
+
+def _output_of(*arguments):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+@pytest.mark.timeout(300)
+def test_the_demo_saves_pulls_and_loads_on_the_gpu():
+    report = json.loads(_output_of("-m", "spaces", "demo", "--json"))
+    assert report["device"] == "cuda" and list(report["pull"]["bytes_by_route"]) == ["mapped"]
+    assert [row["identical"] for row in report["rows"]] == [True] * 10
+    # A save reads its peers' live shards into host memory, for which nothing is mapped.
+    assert {route for routes in report["save_bytes_by_route"] for route in routes} == {
+        "local",
+        "stream",
+    }
+
+
+@pytest.mark.download
+@pytest.mark.timeout(600)
+def test_the_example_syncs_saves_and_loads_a_real_model_on_the_gpu():
+    output = _output_of(Path(__file__).parents[2] / "examples" / "weight_sync.py", "--steps", "2")
+    pulls = re.findall(
+        r"version (\d) on cuda: .* pulled \d+ MB mapped in .*every bit equal", output
+    )
+    assert pulls == ["1", "2"] and "saved and loaded on cuda, every bit equal" in output
+
+
+@pytest.mark.timeout(300)
+def test_the_gpu_benchmarks_run():
+    output = _output_of("-m", "benchmarks", "cuda", "--smoke")
+    assert "GPU to GPU, between processes" in output and "Training step" in output
 
 
 def _model(seed):

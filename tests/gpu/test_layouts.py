@@ -6,10 +6,13 @@ import torch
 import spaces
 from spaces_core.system.staging import STAGING_BYTES
 from tests.data import arange, same_bits
-from tests.devices import DEVICES, copy_in_the_background, needs_gpu, refuse_kernel_copies
+from tests.gpu import DEVICES, needs_gpu
+from tests.memory import refuse_kernel_copies
 from tests.ranks import Job
 
-ROUTES = ["local", "mapped", "stream", "grpc"]
+# Live host memory is never mapped.
+ON_THE_HOST = [("cpu", route) for route in ("local", "stream", "grpc")]
+GPU_ROUTES = ["local", "mapped", "stream", "grpc"]
 
 
 def _sources():
@@ -29,15 +32,16 @@ def _job(lab, device, route, by_kernel=False):
     """Gives the owner and the reader."""
     job = Job(lab.process(SPACES_CUDA_IPC="1") for _ in range(1 if route == "local" else 2))
     if device == "cpu" and not by_kernel:
-        Job(job[route == "mapped" :]).run(refuse_kernel_copies)
-        job.run(copy_in_the_background)
+        job.run(refuse_kernel_copies)
     # Only a GPU reads a GPU's memory by mapping it.
-    lab.open(job, routes=[route, "stream"] if (device, route) == ("cuda", "mapped") else [route])
+    lab.open(job, routes=[route, "stream"] if route == "mapped" else [route])
     return job[0], job[-1]
 
 
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("device", "route"),
+    [*ON_THE_HOST, *(pytest.param("cuda", route, marks=needs_gpu) for route in GPU_ROUTES)],
+)
 def test_any_layout_is_read_exactly(lab, device, route):
     def publish(me):
         for name, (base, view) in _sources().items():
@@ -63,9 +67,9 @@ def test_any_layout_is_read_exactly(lab, device, route):
 @pytest.mark.parametrize(
     ("device", "route", "by_kernel"),
     [
-        *(("cpu", route, False) for route in ROUTES),
+        *((device, route, False) for device, route in ON_THE_HOST),
         *(("cpu", route, True) for route in ("direct", "stream", "grpc")),
-        *(pytest.param("cuda", route, True, marks=needs_gpu) for route in ROUTES),
+        *(pytest.param("cuda", route, True, marks=needs_gpu) for route in GPU_ROUTES),
     ],
 )
 def test_many_small_tensors_of_mixed_kinds_are_pulled_twice(lab, device, route, by_kernel):

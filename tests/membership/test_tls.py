@@ -19,8 +19,8 @@ from spaces.space import rank_of
 from spaces_core.system import network, sockets
 from spaces_protos import stream_frames
 from tests.data import arange
-from tests.devices import refuse_kernel_copies
 from tests.events import after_each_step, eventually
+from tests.memory import refuse_kernel_copies
 
 SIZE = 5_000_000
 

@@ -14,7 +14,8 @@ from tests.data import arange
 
 
 def connect(lab, address, token, route):
-    routes = [route, "grpc"] if route == "direct" else [route]
+    # Targets that overlap are compared in host memory, which no GPU's mapping is copied into.
+    routes = [route, "grpc"] if route in ("mapped", "direct") else [route]
     return lab.keep(spaces.connect(address, token, routes=routes, timeout=20))
 
 

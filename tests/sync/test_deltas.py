@@ -20,8 +20,8 @@ from spaces_core.faults import inject
 from spaces_core.system.tensors import torch_dtype
 from spaces_protos import deltas
 from spaces_server.store import changes
-from tests.devices import DEVICES, needs_gpu
 from tests.events import after_each_step, eventually
+from tests.gpu import DEVICES, needs_gpu
 from tests.ranks import Job
 
 SHAPE = 1500, 4000

@@ -18,8 +18,9 @@ from spaces_client.locate import locator
 from spaces_core.system.network import context_of, split_address
 from spaces_protos import stream_frames
 from spaces_server.store import relays as chains
-from tests.devices import DEVICES, refuse_kernel_copies
 from tests.events import after_each_step, eventually, slow_link
+from tests.gpu import DEVICES
+from tests.memory import refuse_kernel_copies
 from tests.ports import status
 from tests.ranks import Job, inject_for_good
 from tests.sync.test_deltas import NBYTES, SHAPE, same, weights

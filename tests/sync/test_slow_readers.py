@@ -13,8 +13,8 @@ from spaces.space import rank_of
 from spaces_client.read import rules
 from spaces_client.tensor import fixed_view
 from tests.client.routes import REMOTE_ROUTES, live
-from tests.devices import shared_mappings
 from tests.events import eventually
+from tests.memory import shared_mappings
 from tests.ranks import inject_for_good
 from tests.sync.jobs import EVERY_WAY, MIB, metrics, pull, pulling, readers, step, train, trainer
 

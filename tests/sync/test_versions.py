@@ -8,8 +8,8 @@ import torch
 import spaces
 from spaces import VersionConflictError
 from tests.client.routes import REMOTE_ROUTES
-from tests.devices import shared_mappings
 from tests.events import eventually
+from tests.memory import shared_mappings
 from tests.ports import free_port
 from tests.ranks import inject_for_good
 from tests.sync.jobs import KINDS, metrics, pull, pulling, readers, step, train, trainer

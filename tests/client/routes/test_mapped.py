@@ -17,8 +17,8 @@ from spaces.space import rank_of
 from spaces_protos import export_messages as messages
 from tests.client.routes import needs_ipc
 from tests.data import arange
-from tests.devices import refuse_kernel_copies, shared_mappings
 from tests.events import after_each_step, eventually
+from tests.memory import refuse_kernel_copies, shared_mappings
 from tests.ranks import Job, inject_for_good
 
 SIZE = 1 << 20

@@ -14,8 +14,8 @@ from spaces.space import rank_of
 from spaces_core import limits
 from spaces_core.system import settings
 from tests.data import arange
-from tests.devices import DEVICES, needs_gpu
 from tests.events import after_each_step, eventually
+from tests.gpu import DEVICES, needs_gpu
 
 SIZE = 10_000_000
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <memory>
 
 #include "simulator.h"
@@ -53,8 +52,6 @@ std::shared_ptr<Region> region_at(CUdeviceptr address);
 
 // ---- streams.cpp
 
-using Clock = std::chrono::steady_clock;
-
 // A place in a stream: the point at which `count` of its tasks have run.
 struct Mark {
   CUstream stream;
@@ -68,7 +65,8 @@ struct Task {
   std::vector<std::shared_ptr<Region>> regions;
   // What must come before the task, beside the earlier tasks of its stream.
   std::vector<Mark> after;
-  Clock::time_point not_before;
+  // If set, the task keeps its stream busy until this gives true.
+  std::function<bool()> is_over;
 };
 
 void enqueue(CUstream stream, Task task);

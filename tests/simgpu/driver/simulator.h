@@ -26,7 +26,7 @@ CUresult find_bytes(Span span, char** bytes);
 CUresult launch(CUstream stream, const std::string& name, std::vector<Span> spans,
                 std::function<void()> body);
 
-// Keeps a stream busy for a time, as a long kernel or a collective that waits for a peer does.
+// Keeps a stream busy for a time, as a long kernel does.
 CUresult keep_busy(CUstream stream, double seconds);
 
 // Says whether an event has passed. Unlike cuEventQuery, it lets no work run.

@@ -3,6 +3,7 @@
 // Queued work runs as late as CUDA allows: only when something waits for it, and then on the thread
 // that waits. So a wait that is missing gives stale bytes every time, and not once in a while.
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 #include <deque>
 #include <set>
@@ -34,7 +35,8 @@ constexpr size_t QUEUE_DEPTH = 1024;
 // The first is the default stream. None is ever destroyed, as other threads may outlive `main`.
 auto& streams = *new std::vector<CUstream>{new CUstream_st};
 auto& loaded_kernels = *new std::set<std::string>;
-Clock::time_point busy_until;
+// The `is_over` of each task that may still be keeping its stream busy.
+auto& busy = *new std::vector<std::function<bool()>>;
 
 CUstream resolve(CUstream stream) {
   if (!stream) return streams.front();
@@ -68,7 +70,7 @@ bool advance(const std::vector<Mark>& marks) {
   for (auto [stream, count] : marks) {
     while (stream->finished < count) {
       Task& task = stream->pending.front();
-      if (Clock::now() < task.not_before || !advance(task.after)) return false;
+      if ((task.is_over && !task.is_over()) || !advance(task.after)) return false;
       execute(task);
       stream->pending.pop_front();
       stream->finished++;
@@ -105,6 +107,7 @@ bool is_used_beside(CUstream stream, Span span) {
 void simgpu::enqueue(CUstream stream, Task task) {
   if (is_capturing(stream)) return capture(std::move(task));
   stream = resolve(stream);
+  if (task.is_over) busy.push_back(task.is_over);
   stream->pending.push_back(std::move(task));
   if (stream->pending.size() > QUEUE_DEPTH) wait_for({{stream, stream->finished + 1}});
 }
@@ -117,7 +120,10 @@ void simgpu::wait_for_stream(CUstream stream) {
 void simgpu::wait_for_all_streams() { wait_for(ends_of_all_streams()); }
 
 void simgpu::wait_while_busy() {
-  while (Clock::now() < busy_until) pause_unlocked();
+  for (;; pause_unlocked()) {
+    std::erase_if(busy, [](const auto& is_over) { return is_over(); });
+    if (busy.empty()) return;
+  }
 }
 
 CUresult simgpu::launch(CUstream stream, const std::string& name, std::vector<Span> spans,
@@ -137,9 +143,9 @@ CUresult simgpu::launch(CUstream stream, const std::string& name, std::vector<Sp
 
 CUresult simgpu::keep_busy(CUstream stream, double seconds) {
   return context_call([&] {
-    auto end = Clock::now() + std::chrono::microseconds(int64_t(seconds * 1e6));
-    busy_until = std::max(busy_until, end);
-    enqueue(stream, {.not_before = end});
+    using Clock = std::chrono::steady_clock;
+    auto end = Clock::now() + std::chrono::duration<double>(seconds);
+    enqueue(stream, {.is_over = [end] { return Clock::now() >= end; }});
   });
 }
 
@@ -202,6 +208,16 @@ CUresult cuStreamSynchronize(CUstream stream) {
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned int) {
   return context_call([&] { enqueue(stream, {.after = event->marks}); });
+}
+
+CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t least,
+                             unsigned int flags) {
+  return context_call([&] {
+    auto region = region_at(address);
+    require(region && region->kind == Region::PINNED && flags == CU_STREAM_WAIT_VALUE_GEQ);
+    auto* word = reinterpret_cast<volatile cuuint32_t*>(address);
+    enqueue(stream, {.is_over = [region, word, least] { return *word >= least; }});
+  });
 }
 
 CUresult cuCtxSynchronize() {
