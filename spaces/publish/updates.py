@@ -20,6 +20,7 @@ from torch.utils.hooks import RemovableHandle
 from spaces.publish.publisher import Publisher
 from spaces.publish.replays import Replays
 from spaces_core.arguments import integer
+from spaces_core.errors import SettingError
 from spaces_core.manifest import NUMBERING_ADVICE
 from spaces_core.system import devices
 from spaces_server.store.versions import Versions
@@ -57,10 +58,15 @@ class Updates:
         # The tracked optimizers that have made a version of one step of theirs.
         self._stepped_alone: list[Optimizer] = []
         self.models: WeakSet[nn.Module] = WeakSet()
-        self._replays = Replays(self._replay, versions.updating_here)
+        self._replays = Replays(self._replay, self._is_updating)
 
     def begin(self, update: Hashable, is_open: Callable[[], bool], version: int | None) -> None:
         if devices.is_capturing():
+            if version is not None:
+                raise SettingError(
+                    f"Every replay of this graph would be version {version}. Capture the block "
+                    "with no version, and put `with space.update(version=):` around each replay."
+                )
             self._replays.mark_captured()
             return
         try:
@@ -123,7 +129,6 @@ class Updates:
             if (step := sys._getframe(1)) not in self._open:
                 return
             self._finish_step(step, [optimizer])
-            self._replays.stepped(optimizer)
             if optimizer not in self._stepped_alone and not self._versions.updating_here():
                 self._stepped_alone.append(optimizer)
                 self._warn_of_half_steps(optimizer)
@@ -149,6 +154,11 @@ class Updates:
         for kept in (self._hooks, self._open, self._step_numbers, self._stepped_alone):
             kept.clear()
         self._replays.close()
+
+    def _is_updating(self) -> bool:
+        """Whether this thread is inside an update. One that has raised does not count."""
+        self._fail_abandoned()
+        return self._versions.updating_here()
 
     def _finish_step(self, step: Hashable, optimizers: Collection[Optimizer]) -> None:
         for optimizer in optimizers:

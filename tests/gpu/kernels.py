@@ -1,6 +1,7 @@
 """Kernels that are still running when the library is called, on a real GPU or the simulated one."""
 
 import ctypes
+from functools import cache
 
 import torch
 
@@ -15,6 +16,12 @@ def slow_kernel():
     torch.cuda._sleep(_SLOW_CYCLES)
 
 
+@cache
+def _flags():
+    """All are made at once, as allocating pinned memory may wait for a stream that is stalled."""
+    return iter(torch.zeros(64, dtype=torch.int32, pin_memory=True))
+
+
 class Stall:
     """Holds up the current stream until `release`, like a collective that waits for a peer.
 
@@ -23,7 +30,7 @@ class Stall:
 
     def __init__(self):
         self.stream = torch.cuda.current_stream()
-        self._flag = torch.zeros(1, dtype=torch.int32, pin_memory=True)
+        self._flag = next(_flags())
         wait_for_value = ctypes.CDLL("libcuda.so.1").cuStreamWaitValue32_v2
         assert wait_for_value(self.stream, ctypes.c_uint64(self._flag.data_ptr()), 1, 0) == 0
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import spaces
+from spaces.publish.replays import COMPARED_REPLAYS
 from spaces_core.system import cuda
 from tests.gpu.kernels import Stall, slow_kernel
 from tests.gpu.pairs import pull, track
@@ -58,6 +59,7 @@ def test_a_background_read_may_allocate_its_result_during_a_capture(on_gpu):
 def test_the_capturing_thread_cannot_read_snapshot_or_save(lab, tmp_path):
     def run(me):
         track(me)
+        me.space.register("host", torch.ones(1))
         out = torch.ones_like(me.w)
         calls = [
             lambda: me.space.get_tensor("w").local_copy(out),
@@ -69,9 +71,10 @@ def test_the_capturing_thread_cannot_read_snapshot_or_save(lab, tmp_path):
             for call in calls:
                 with pytest.raises(spaces.DeviceError, match="capturing a CUDA graph"):
                     call()
+            assert me.space.get_tensor("host").to_local_async().result().tolist() == [1]
         return me.space.names(), out.unique().tolist()
 
-    assert lab.job(1).run(run) == [(["w"], [1])]
+    assert lab.job(1).run(run) == [(["host", "w"], [1])]
 
 
 def test_the_jobs_threads_keep_their_capture_mode(lab):
@@ -199,6 +202,8 @@ def test_a_step_that_was_captured_before_track_is_published_too(lab, first_gradi
             step.replay()
             w.grad.fill_(-1)
             seen.append(pull(me))
+        for _ in range(COMPARED_REPLAYS):
+            forward.replay()
         # Both graphs are known by now, so neither replay waits for the GPU.
         stall = Stall()
         forward.replay()
@@ -208,6 +213,47 @@ def test_a_step_that_was_captured_before_track_is_published_too(lab, first_gradi
 
     steps = [1, 2, 3] if first_gradient else [0, 1, 2]
     assert lab.job(1).run(run) == [[(step, step) for step in steps]]
+
+
+def test_an_older_graph_is_compared_only_with_an_optimizer_that_can_be_captured(lab):
+    def run(me):
+        w = torch.nn.Parameter(torch.zeros(4, device="cuda"))
+        forward = _captured(lambda: w.detach() * 2)
+        me.space.register("w", w)
+        me.space.track(torch.optim.AdamW([w]))
+        stall = Stall()
+        forward.replay()
+        stall.release()
+        return pull(me)
+
+    assert lab.job(1).run(run) == [(0, 0)]
+
+
+def test_a_replay_that_raises_leaves_the_next_one_to_publish(lab):
+    def run(me):
+        track(me)
+        me.space.track(me.optimizer, version=iter([1, 1, 3]).__next__)
+        graph = _captured(me.optimizer.step)
+        graph.replay()
+        with pytest.raises(spaces.VersionConflictError):
+            graph.replay()
+        graph.replay()
+        return pull(me)
+
+    assert lab.job(1).run(run) == [(3, 3)]
+
+
+def test_a_numbered_update_cannot_be_captured_and_a_new_capture_forgets_the_old(lab):
+    def run(me):
+        track(me)
+        with torch.cuda.graph(graph := _captured(me.optimizer.step)):
+            me.w.detach() * 2
+            with pytest.raises(spaces.SettingError, match="version 10"), me.space.update(10):
+                pass
+        graph.replay()
+        return pull(me)
+
+    assert lab.job(1).run(run) == [(0, 0)]
 
 
 def test_a_graph_that_holds_no_update_publishes_nothing_and_nor_does_any_after_close(lab):

@@ -112,8 +112,8 @@ def test_a_snapshot_is_freed_only_after_a_reader_has_stopped_copying_from_it(lab
         assert _pull(me) == ["mapped"]
         target = {"w": _values()}
         with before_next_copy(lambda: (setattr(me, "stall", Stall()), reached.set())):
-            me.pull = me.space.pull_async(target, timeout=1)
-            reached.wait()
+            me.pull = me.space.pull_async(target, timeout=2)
+            assert reached.wait(20)
 
     def finish(me):
         me.stall.release()

@@ -180,7 +180,7 @@ def test_a_cancelled_read_waits_for_the_copy_that_it_has_queued(on_gpu):
 
         Copier.__call__ = late_copy
         read = me.space.get_tensor("w").to_local_async(_zeros())
-        queued.wait()
+        assert queued.wait(20)
         read.cancel()
         return me.copy_stream.query()
 
@@ -259,7 +259,7 @@ def test_a_copy_that_the_device_makes_late_is_not_taken_for_the_old_version(lab,
         reached, me.go = threading.Event(), threading.Event()
         with before_next_copy(lambda: (reached.set(), me.go.wait())):
             me.pull = me.space.pull_async(target := {"w": _zeros()})
-            reached.wait()
+            assert reached.wait(20)
         # A read that did not wait for its copy would have checked the version by now.
         assert not wait([me.pull], 0.2).done
         me.target = target

@@ -75,8 +75,8 @@ def _without(wait):
     return before + wait.replacement.replace("ARGUMENT", argument).encode() + after
 
 
-def _run(test, wait=None):
-    """Runs a test on a copy of the tree, which lacks the wait if one is given."""
+def _run(tests, wait=None):
+    """Runs tests on a copy of the tree, which lacks the wait if one is given."""
     with tempfile.TemporaryDirectory() as folder:
         for part in (*PACKAGES, "tests", "benchmarks"):
             shutil.copytree(ROOT / part, Path(folder, part))
@@ -85,12 +85,12 @@ def _run(test, wait=None):
             Path(folder, wait.path).write_bytes(_without(wait))
         paths = [str(Path(folder, package).parent) for package in PACKAGES]
         environment = os.environ | {"PYTHONPATH": ":".join([*paths, os.environ["PYTHONPATH"]])}
-        command = [sys.executable, "-m", "pytest", "-qx", "--timeout=60", test]
+        command = [sys.executable, "-m", "pytest", "-qx", "--timeout=60", *tests]
         return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
 def is_caught(wait):
-    run = _run(CAUGHT_BY[wait.name], wait)
+    run = _run([CAUGHT_BY[wait.name]], wait)
     # Any other outcome means that the test has passed, or has not run at all.
     caught = run.returncode == 1 and "FAILED " in run.stdout
     print("caught" if caught else "MISSED", wait.name, flush=True)
@@ -106,7 +106,7 @@ def main(wanted=""):
         sys.exit(f"These waits are only in the source, or only in waits.toml:\n{listed}")
     waits = [wait for wait in waits if wait.name in CAUGHT_BY and wanted in wait.name]
     with ThreadPoolExecutor(2) as pool:
-        control = pool.submit(_run, CAUGHT_BY[waits[0].name])
+        control = pool.submit(_run, sorted({CAUGHT_BY[wait.name] for wait in waits}))
         caught = list(pool.map(is_caught, waits))
     if control.result().returncode:
         sys.exit(f"A test fails with no wait removed:\n{control.result().stdout}")

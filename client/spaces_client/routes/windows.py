@@ -21,6 +21,8 @@ from spaces_core.system import memory
 _GAP_BYTES = 64 << 10
 # The driver's own staging is as fast for less than this.
 _LEAST_BYTES = 256 << 10
+# Each window is a mapping, and Linux allows a process about 65,000.
+_MOST_WINDOWS = 4096
 
 
 class PinnedWindows:
@@ -63,6 +65,8 @@ class PinnedWindows:
         with self._lock:
             window = self._windows.pop((low, high), None)
             if window is None:
+                if len(self._windows) >= _MOST_WINDOWS:
+                    raise OSError("there are too many windows")
                 window = memory.same_pages(low, high - low)
                 memory.pin(window, device, read_only=True)
                 self._nbytes += len(window)

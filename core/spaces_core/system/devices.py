@@ -11,7 +11,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -20,6 +20,7 @@ from spaces_core.limits import DEVICE_SECONDS
 from spaces_core.system import cuda, graphs
 
 Device = torch.device | str | int
+Result = TypeVar("Result")
 
 CPU = torch.device("cpu")
 _LONGEST_PAUSE = 0.002
@@ -100,11 +101,16 @@ def _cover_all_streams(device: torch.device, event: torch.cuda.Event) -> None:
 
 
 def _query(device: torch.device, event: torch.cuda.Event) -> bool:
+    # A new thread's current device is the first, on which the query would make a context.
+    with torch.cuda.device(device):
+        return bool(beside_captures(device, event.query))
+
+
+def beside_captures(device: torch.device, work: Callable[[], Result]) -> Result:
+    """Call `work` such that its queries and waits break no other thread's graph capture."""
     mode = cuda.relax_capture() if has_driver(device) else None
     try:
-        # A new thread's current device is the first, on which the query would make a context.
-        with torch.cuda.device(device):
-            return bool(event.query())
+        return work()
     finally:
         if mode is not None:
             cuda.relax_capture(mode)
@@ -131,7 +137,8 @@ class CallerStreams:
     def __init__(self) -> None:
         gpus = gpus_in_use()
         self._streams = [torch.cuda.current_stream(device) for device in gpus]
-        self.events = record(gpus)
+        # During a capture, only work that touches a GPU has to be refused.
+        self.events = [] if is_capturing() else record(gpus)
 
     def adopt(self) -> None:
         """Make them current on a thread of the library's own."""

@@ -3,15 +3,16 @@
 - Whether any thread is capturing. A call that covers all of a device's streams breaks the capture.
 - When a graph is replayed. A replay changes memory, and runs none of the hooks of its capture.
 
-torch has no hook for either, so `watch` wraps two methods of `torch.cuda.CUDAGraph`. Every capture
-in torch goes through that class, and only one is under way at a time in a process.
+torch has no hook for either, so `watch` wraps three methods of `torch.cuda.CUDAGraph`.
 """
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -21,15 +22,25 @@ from torch.cuda import CUDAGraph
 
 from spaces_core.interrupts import with_cleanup
 
-# Gets a graph and a function that replays it, and must call that function.
-ReplayHook = Callable[[CUDAGraph, Callable[[], object]], object]
+
+@dataclass(eq=False)
+class Capture:
+    """What one graph holds. A graph that is captured again gets a new one."""
+
+    # By `time.monotonic`, or minus infinity for a capture from before `watch`.
+    began: float = -math.inf
+
+
+# Gets a capture and a function that replays it, and must call that function.
+ReplayHook = Callable[[Capture, Callable[[], object]], object]
 
 # torch hands out the streams of each priority in turn, from a pool of this size.
 _POOL_SIZE = 32
 
 replay_hooks: list[ReplayHook] = []
-# When each graph's capture began, by `time.monotonic`. Graphs from before `watch` are missing.
-capture_times: WeakKeyDictionary[CUDAGraph, float] = WeakKeyDictionary()
+_captures: WeakKeyDictionary[CUDAGraph, Capture] = WeakKeyDictionary()
+# The capture that each thread has under way.
+_under_way: dict[int, Capture] = {}
 
 # No capture begins while a thread holds this lock. It also guards the three names below.
 _lock = threading.RLock()
@@ -47,19 +58,29 @@ def watch(device: torch.device) -> None:
         if _is_watching:
             return
         CUDAGraph.capture_begin = _watched_begin(CUDAGraph.capture_begin)  # type: ignore[method-assign]
+        CUDAGraph.capture_end = _watched_end(CUDAGraph.capture_end)  # type: ignore[method-assign]
         CUDAGraph.replay = _watched_replay(CUDAGraph.replay)  # type: ignore[method-assign]
-        # A capture may have begun already. Taking each whole pool leaves its turn where it was.
-        least, greatest = torch.cuda.current_stream(device).priority_range()
-        for priority in range(greatest, least + 1):
-            _streams.extend(torch.cuda.Stream(device, priority) for _ in range(_POOL_SIZE))
+        _streams.extend(filter(_is_capturing, _torchs_streams(device)))
         _is_watching = True
 
 
-def being_captured() -> CUDAGraph | None:
+def _torchs_streams(device: torch.device) -> list[torch.cuda.Stream]:
+    """The streams on which a capture may have begun before `watch`."""
+    if torch.version.hip:
+        # ROCm makes a pool's streams only when they are taken, as each is expensive.
+        usual = torch.cuda.graph.default_capture_stream
+        return [] if usual is None else [usual]
+    # Taking a whole pool leaves its turn where it was.
+    least, greatest = torch.cuda.current_stream(device).priority_range()
+    priorities = range(greatest, least + 1)
+    return [torch.cuda.Stream(device, one) for one in priorities for _ in range(_POOL_SIZE)]
+
+
+def current_capture() -> Capture | None:
     """Call it on a thread that is capturing. None if the capture began before `watch`."""
-    with _lock:
-        times = dict(capture_times)
-    return max(times, key=times.__getitem__, default=None)
+    captures = _under_way.copy()
+    # Autograd's threads take part in the capture of the thread that calls `backward`.
+    return captures.get(threading.get_ident()) or next(iter(captures.values()), None)
 
 
 def between_captures(action: Callable[[], object]) -> Callable[[], bool]:
@@ -104,10 +125,24 @@ def _watched_begin(begin: Callable[..., None]) -> Callable[..., None]:
             _run_postponed()
             if (stream := torch.cuda.current_stream()) not in _streams:
                 _streams.append(stream)
-            capture_times[graph] = time.monotonic()
+            _captures[graph] = _under_way[threading.get_ident()] = Capture(time.monotonic())
             begin(graph, *arguments, **options)
 
     return capture_begin
+
+
+def _watched_end(end: Callable[[CUDAGraph], None]) -> Callable[..., None]:
+    @wraps(end)
+    def capture_end(graph: CUDAGraph) -> None:
+        try:
+            end(graph)
+        finally:
+            _under_way.pop(threading.get_ident(), None)
+            # The job may destroy a stream of its own once the capture has ended.
+            with _lock:
+                _streams[:] = filter(_is_capturing, _streams)
+
+    return capture_end
 
 
 def _watched_replay(unwatched: Callable[[CUDAGraph], None]) -> Callable[..., None]:
@@ -115,7 +150,7 @@ def _watched_replay(unwatched: Callable[[CUDAGraph], None]) -> Callable[..., Non
     def replay(graph: CUDAGraph) -> None:
         run: Callable[[], object] = partial(unwatched, graph)
         for hook in list(replay_hooks):
-            run = partial(hook, graph, run)
+            run = partial(hook, _captures.setdefault(graph, Capture()), run)
         run()
 
     return replay

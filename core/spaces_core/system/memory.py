@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from queue import SimpleQueue
 
 import torch
 
@@ -20,21 +22,29 @@ _log = logging.getLogger("spaces")
 
 # The addresses of the buffers that `pin` has seen.
 _pinned: set[int] = set()
-# What could not be released for want of a thread.
-_leaked: list[object] = []
+# The driver calls that wait to be made, each with its device and with what must outlast it.
+_releases: SimpleQueue[tuple[torch.device, Callable[[], object], object]] = SimpleQueue()
+_releasing = threading.Lock()
 
 
 def release_on(device: torch.device, call: Callable[[], object], then_drop: object = None) -> None:
-    """Make a driver call that frees something. It may wait for the device, so it gets a thread."""
-    kept = [then_drop]
+    """Make a driver call that frees something. It may wait for the device, so a thread makes it."""
+    _releases.put((device, call, then_drop))
+    if not _releasing.locked():
+        # If there is no thread to be had, the next release tries again.
+        start_thread_soon(_release_all, "spaces-device-free", lambda _: None)
 
-    def release() -> None:
-        with suppress(cuda.DriverError):
-            cuda.adopt_thread(device.index)
-            call()
-        kept.clear()
 
-    start_thread_soon(release, "spaces-device-free", lambda _: _leaked.append(kept))
+def _release_all() -> None:
+    if _releasing.acquire(blocking=False):
+        while True:
+            _release(*_releases.get())
+
+
+def _release(device: torch.device, call: Callable[[], object], then_drop: object) -> None:
+    with suppress(cuda.DriverError):
+        cuda.adopt_thread(device.index)
+        call()
 
 
 def storage_at(address: int, nbytes: int, device: torch.device = CPU) -> torch.UntypedStorage:

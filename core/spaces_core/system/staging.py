@@ -56,8 +56,8 @@ def stageable_blocks(source: Strided, max_bytes: int = STAGING_BYTES) -> Iterato
     return blocks(source.shape, fits)
 
 
-def spans_of(block: Strided) -> tuple[Runs, Strided]:
-    """What to read for a block, short gaps included, and its layout in those bytes."""
-    spans = block.runs(_READ_THROUGH)
+def spans_of(block: Strided, gap: int = _READ_THROUGH) -> tuple[Runs, Strided]:
+    """What to read for a block, gaps of up to `gap` included, and its layout in those bytes."""
+    spans = block.runs(gap)
     strides = row_major(spans.shape, spans.size) + block.strides[len(spans.shape) :]
     return spans, Strided(0, block.shape, strides, block.itemsize)

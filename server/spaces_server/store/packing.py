@@ -28,6 +28,8 @@ Guard = Callable[[Iterable[StoredPiece], Work], None]
 
 # So many batches are on their way from a device while an earlier one is being sent.
 _AHEAD = 2
+# A device copies rows of this width one by one. Narrower ones come with the gaps between them.
+_ROW_BYTES = 64
 _SEND_BYTES = 1 << 30
 
 
@@ -88,7 +90,7 @@ class PackBatch:
 
 def _spans_view(stored: StoredPiece, block: Strided) -> tuple[torch.Tensor, Strided | None]:
     """The bytes to fetch for a block, and its layout in them. That is None if they are packed."""
-    spans, layout = spans_of(block)
+    spans, layout = spans_of(block, gap=0) if block.runs().reach(_ROW_BYTES) else spans_of(block)
     rows = Strided(spans.offset, (*spans.shape, spans.size), (*spans.strides, 1), 1)
     return view_of(stored, rows), layout if layout.runs().number > 1 else None
 

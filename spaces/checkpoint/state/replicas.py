@@ -17,7 +17,7 @@ import torch
 from spaces.adapters.shards import LocalShards
 from spaces_core.boxes import Box
 from spaces_core.errors import LayoutError
-from spaces_core.system.copy_threads import call_on
+from spaces_core.system.devices import beside_captures
 from spaces_core.wording import some, warn
 
 _ELEMENTS = 16
@@ -34,11 +34,7 @@ def sample(local: LocalShards, must_agree: bool) -> Sample | None:
     if not local.boxes or local.dtype.is_complex:
         return None
     box, tensor = local.boxes[0]
-    if tensor.is_cpu:
-        elements = _some_elements(tensor)
-    else:
-        # On any other thread, this copy would break a graph that the job is capturing.
-        elements = call_on(tensor.device, partial(_some_elements, tensor))
+    elements = beside_captures(tensor.device, partial(_some_elements, tensor))
     return None if elements is None else (must_agree, box, elements)
 
 
