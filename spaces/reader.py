@@ -5,14 +5,15 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable
 from types import TracebackType
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from spaces.launch import lifecycle
 from spaces.membership.connect import enter
 from spaces.membership.relay import check_relay_tls, open_relay
+from spaces.read.default_group import group_of
 from spaces.read.group import Group, GroupCall, in_group
 from spaces.read.matching import BindingCache
-from spaces.read.pull import NameMap, Pull, Target
+from spaces.read.pull import NameMap, Pull, Target, TargetItems
 from spaces.read.report import PullReport
 from spaces.read.waiting import await_version, wanted_versions
 from spaces_client import handles
@@ -37,6 +38,8 @@ class Reader:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._bindings = BindingCache()
+        # The run of the trainer that this reader's caller last heard of.
+        self._known_run: str | None = None
 
     @property
     def world_size(self) -> int:
@@ -69,7 +72,7 @@ class Reader:
         *,
         version: int | None = None,
         newer_than: PullReport | None = None,
-        group: Group | None = None,
+        group: Group | Literal[False] | None = None,
         progress: Callable[[int, int], object] | None = None,
     ) -> PullReport:
         """Fill a state dict or a module in place, with one version of its tensors and values.
@@ -79,16 +82,18 @@ class Reader:
         dtypes as `Tensor.to` does. It waits for `min_version` or a later one, for exactly
         `version`, or else for one that is `newer_than` an earlier pull's. That report also says
         what the target holds, which is a delta's base. All members of `group` get the same version,
-        or all raise. `progress` is told the bytes so far, and their total.
+        or all raise. The ranks that share a sharded target are its group, unless `group` is False.
+        `progress` is told the bytes so far, and their total.
         """
 
         def run(call: GroupCall | None) -> PullReport:
             op = self._client.begin(timeout)
-            pull = Pull(self._client, self._bindings, target, prefix, mapping, cast, op)
+            pull = Pull(self._client, self._bindings, items, prefix, mapping, cast, op)
             wanted = wanted_versions(min_version, version, newer_than)
-            return pull.run(op, wanted, newer_than, progress, call)
+            return self._note_run(pull.run(op, wanted, newer_than, progress, call))
 
-        return in_group(group, run)
+        items = TargetItems(target)
+        return in_group(_group_for(items, group, version), run)
 
     def pull_async(
         self,
@@ -101,7 +106,7 @@ class Reader:
         *,
         version: int | None = None,
         newer_than: PullReport | None = None,
-        group: Group | None = None,
+        group: Group | Literal[False] | None = None,
         progress: Callable[[int, int], object] | None = None,
     ) -> SpacesFuture[PullReport]:
         """Start `pull` in the background. Leave the target alone until it has ended."""
@@ -109,15 +114,16 @@ class Reader:
         def start(call: GroupCall | None) -> SpacesFuture[PullReport]:
             def run(op: Operation) -> PullReport:
                 wanted = wanted_versions(min_version, version, newer_than)
-                return pull.run(op, wanted, newer_than, progress, call)
+                return self._note_run(pull.run(op, wanted, newer_than, progress, call))
 
-            pull = Pull(self._client, self._bindings, target, prefix, mapping, cast)
+            pull = Pull(self._client, self._bindings, items, prefix, mapping, cast)
             future = self._client.start_read(run, timeout)
             if call is not None:
                 future.add_done_callback(call.follow)
             return future
 
-        return in_group(group, start)
+        items = TargetItems(target)
+        return in_group(_group_for(items, group, version), start)
 
     def wait(
         self,
@@ -129,11 +135,18 @@ class Reader:
     ) -> int | None:
         """Wait until the tensors under `prefix` are there, at a version that `pull` would take.
 
-        Gives their version, or None at the timeout. It moves no tensor and delays no update.
+        Gives their version, or None at the timeout. It moves no tensor and delays no update. If the
+        trainer has restarted since this reader's last pull, the first wait gives the new run's
+        version even if that is below `min_version`.
         """
         expect(prefix, str, "prefix")
         wanted = wanted_versions(min_version, newer_than=newer_than)
-        return await_version(self._client, prefix, wanted, self._client.begin(timeout))
+        op = self._client.begin(timeout)
+        found = await_version(self._client, prefix, wanted, self._known_run, op)
+        if found is None:
+            return None
+        self._known_run = found.run_id
+        return found.version
 
     def stats(self) -> dict[str, dict[int, int]]:
         """The payload bytes that this process has read so far, as {route: {rank: bytes}}."""
@@ -157,10 +170,26 @@ class Reader:
     ) -> None:
         self._close(wait=not lifecycle.is_failure(error))
 
+    def _note_run(self, report: PullReport) -> PullReport:
+        self._known_run = report.run_id
+        return report
+
     def _close(self, *, wait: bool) -> None:
         if not self._client.lifetime.inherited:
             completely(lambda: close_aside(self._client.close))
             self._bindings = BindingCache()
+
+
+def _group_for(
+    items: TargetItems, group: Group | Literal[False] | None, version: int | None
+) -> Group | None:
+    if group is False:
+        return None
+    # Ranks that name their version agree already.
+    if group is None and version is None:
+        leaves, module = items.found
+        return group_of(leaves.values(), module)
+    return group
 
 
 def client_of_reader(reader: Reader) -> Client:

@@ -21,6 +21,7 @@ from spaces.launch import lifecycle
 from spaces.launch.job import find_job
 from spaces.membership.join import Listening
 from spaces.membership.rank import Rank
+from spaces.publish.buffers import BufferCopies
 from spaces.publish.optimizer_views import OptimizerViews
 from spaces.publish.snapshot import Snapshots
 from spaces.publish.update_block import UpdateBlock
@@ -82,7 +83,9 @@ class Spaces(Reader):
         try:
             super().__init__(self._rank.client)
             self._store, self._publisher = self._rank.store, self._rank.publisher
-            self._snapshots = Snapshots(self._store, self._publisher, self._rank.updates)
+            self._snapshots = Snapshots(
+                self._store, self._publisher, self._rank.updates, job.world_size
+            )
             lifecycle.opened(self._rank)
             self._rank.list_on_host(with_token=wanted.token is None)
         except BaseException:
@@ -159,9 +162,8 @@ class Spaces(Reader):
             raise LayoutError(
                 f"register_state_dict takes a dict, not a {type(state_dict).__name__}."
             )
-        self._publisher.follow(
-            lambda: pack_values(flatten(state_dict, prefix)), ("state", id(state_dict), prefix)
-        )
+        self._publisher.follow(lambda: pack_values(flatten(state_dict, prefix)), state_dict, prefix)
+        self._rank.steps.watch()
         views: dict[Any, Any] = map_leaves(state_dict, self._following, prefix)
         return views
 
@@ -169,16 +171,20 @@ class Spaces(Reader):
         """Publish this rank's part of a model's parameters and buffers, with no collective.
 
         Gives views of the whole tensors under the keys of the unwrapped model's state dict. They
-        are registered under those keys with `prefix` in front.
+        are registered under those keys with `prefix` in front. From now on, each optimizer step
+        and each load that changes the model makes a new version.
         """
         self._client.lifetime.check()
         expect(model, nn.Module, "model")
         expect(prefix, str, "prefix")
         modules.warn_of_hidden_state(model)
-        self._rank.updates.models.add(model)
-        names = self._publisher.follow(
-            lambda: modules.module_leaves(model, prefix), ("module", id(model), prefix)
-        )
+        copies, publisher = BufferCopies(), self._publisher
+
+        def items() -> Mapping[str, Leaf]:
+            return copies.substitute(modules.module_leaves(model, prefix), publisher.may_write())
+
+        names = publisher.follow(items, model, prefix)
+        self._rank.steps.watch(model)
         modules.after_lazy_init(model, self._publisher.refresh)
         return {name.removeprefix(prefix): self._following(name) for name in names}
 
@@ -196,7 +202,7 @@ class Spaces(Reader):
         optimizer = to_hook(optimizer)
         _check_key(prefix, "prefix")
         views = OptimizerViews(self._client, self._publisher, model, optimizer, prefix)
-        self._rank.updates.keep_hooks(views.identity, views.hook(lambda: self.version))
+        self._rank.steps.track(optimizer)
         return views
 
     def unregister(self, name: str) -> None:
@@ -223,16 +229,16 @@ class Spaces(Reader):
         """
         self._client.lifetime.check()
         block = UpdateBlock(
-            self._rank.updates, None if version is None else integer(version, "version")
+            self._rank.steps, None if version is None else integer(version, "version")
         )
         return cast(AbstractContextManager[None], block)
 
     def track(
         self, optimizer: torch.optim.Optimizer, *, version: Callable[[], int] | None = None
     ) -> None:
-        """Make each step of the optimizer an update, until the space closes.
+        """Number the optimizer's steps: `version` is called after each, and gives its number.
 
-        `version` is called after each step, and gives the number to publish it under.
+        Each step is then an update until the space closes, even if it writes no published memory.
         """
         self._client.lifetime.check()
         optimizer = to_hook(optimizer)
@@ -241,7 +247,7 @@ class Spaces(Reader):
                 f"`version` must be a function that gives a step's number, not {version!r}. Pass "
                 "one such as `lambda: step`."
             )
-        self._rank.updates.track(optimizer, version)
+        self._rank.steps.track(optimizer, version)
 
     def snapshot(
         self,
@@ -265,6 +271,7 @@ class Spaces(Reader):
         if integer(keep, "keep") < 1:
             raise SettingError(f"`keep` is {keep}, but counts this snapshot too. Pass 1 or more.")
         version = None if version is None else check_version(version)
+        self._rank.steps.end_round()
         self._snapshots.take(model_or_state_dict, prefix, dtype, device, version, keep, delta)
 
     def __repr__(self) -> str:
@@ -275,6 +282,7 @@ class Spaces(Reader):
         self._client.lifetime.check()
         check_name(name)
         self._publisher.follow_leaf(name, leaf)
+        self._rank.steps.watch()
 
     def _following(self, name: str) -> RemoteTensor:
         return RemoteTensor(self._client, name, follows=True)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from spaces_core.arrays import Ints
 from spaces_core.boxes import Box, Shape
 from spaces_core.dtypes import ITEMSIZE
+from spaces_core.numbering import Numbering
 from spaces_core.seqlock import State
 from spaces_core.strided import Strided
 from spaces_core.system.network import pid_namespace
@@ -112,19 +113,6 @@ class RouteInfo(NamedTuple):
     @staticmethod
     def of_this_process(words: int, size_word: int) -> RouteInfo:
         return RouteInfo(0, os.getpid(), pid_namespace(), words, size_word)
-
-
-class Numbering(NamedTuple):
-    """Why a rank's versions may not mean the same steps as another's. See spaces.proto."""
-
-    unsure_since: int = 0
-    snapshot_raises: int = 0
-    counted_at: int = 0
-
-
-NUMBERING_ADVICE = (
-    "Have every rank number its steps, with update(version=) or track(optimizer, version=)."
-)
 
 
 class OldSnapshot(NamedTuple):

@@ -20,12 +20,12 @@ from spaces_core.manifest import (
     Geometry,
     Manifest,
     Member,
-    Numbering,
     OldSnapshot,
     Relay,
     Roster,
     RouteInfo,
 )
+from spaces_core.numbering import Numbering, Pace
 from spaces_core.seqlock import State
 from spaces_core.strided import Strided
 from spaces_protos import spaces_pb2 as pb
@@ -105,9 +105,21 @@ def decode_manifest(message: pb.Manifest) -> Manifest:
         *decode(message),
         message.removed[:],
         RouteInfo(*(getattr(message.access, field) for field in RouteInfo._fields)),
-        Numbering(*(getattr(message.numbering, field) for field in Numbering._fields)),
+        _decode_numbering(message.numbering),
         tuple(OldSnapshot(m.version, m.first_id, m.last_id, m.held) for m in message.old_snapshots),
     )
+
+
+def _encode_numbering(numbering: Numbering) -> pb.Numbering:
+    fields = numbering._asdict()
+    fields["paces"] = [pb.Pace(**pace._asdict()) for pace in numbering.paces]
+    return pb.Numbering(**fields)
+
+
+def _decode_numbering(message: pb.Numbering) -> Numbering:
+    fields = {field: getattr(message, field) for field in Numbering._fields}
+    fields["paces"] = tuple(Pace(p.version, p.collectives, p.per_version) for p in message.paces)
+    return Numbering(**fields)
 
 
 def _envelope(manifest: Manifest) -> tuple[pb.Manifest, Ints]:
@@ -117,7 +129,7 @@ def _envelope(manifest: Manifest) -> tuple[pb.Manifest, Ints]:
         complete=manifest.complete,
         removed=manifest.removed,
         access=pb.Access(**manifest.access._asdict()),
-        numbering=pb.Numbering(**manifest.numbering._asdict()),
+        numbering=_encode_numbering(manifest.numbering),
         old_snapshots=[pb.OldSnapshot(**old._asdict()) for old in manifest.old_snapshots],
     )
     records = manifest.records

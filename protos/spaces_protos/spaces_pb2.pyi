@@ -128,14 +128,30 @@ class Geometry(_message.Message):
     def __init__(self, shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., offset: _Optional[_Iterable[int]] = ..., length: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., conj: bool = ..., neg: bool = ..., frozen: bool = ..., direct: bool = ..., export: _Optional[str] = ...) -> None: ...
 
 class Numbering(_message.Message):
-    __slots__ = ("unsure_since", "snapshot_raises", "counted_at")
-    UNSURE_SINCE_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("failures", "snapshot_raises", "counted_at", "paces_since", "least_per_version", "paces")
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_RAISES_FIELD_NUMBER: _ClassVar[int]
     COUNTED_AT_FIELD_NUMBER: _ClassVar[int]
-    unsure_since: int
+    PACES_SINCE_FIELD_NUMBER: _ClassVar[int]
+    LEAST_PER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    PACES_FIELD_NUMBER: _ClassVar[int]
+    failures: int
     snapshot_raises: int
     counted_at: int
-    def __init__(self, unsure_since: _Optional[int] = ..., snapshot_raises: _Optional[int] = ..., counted_at: _Optional[int] = ...) -> None: ...
+    paces_since: int
+    least_per_version: int
+    paces: _containers.RepeatedCompositeFieldContainer[Pace]
+    def __init__(self, failures: _Optional[int] = ..., snapshot_raises: _Optional[int] = ..., counted_at: _Optional[int] = ..., paces_since: _Optional[int] = ..., least_per_version: _Optional[int] = ..., paces: _Optional[_Iterable[_Union[Pace, _Mapping]]] = ...) -> None: ...
+
+class Pace(_message.Message):
+    __slots__ = ("version", "collectives", "per_version")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    COLLECTIVES_FIELD_NUMBER: _ClassVar[int]
+    PER_VERSION_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    collectives: int
+    per_version: int
+    def __init__(self, version: _Optional[int] = ..., collectives: _Optional[int] = ..., per_version: _Optional[int] = ...) -> None: ...
 
 class Access(_message.Message):
     __slots__ = ("stream_port", "pid", "pid_namespace", "words", "size_word", "export_socket", "export_key", "keeps_snapshots", "casts", "tls_stream_port", "finds_relays", "nixl", "makes_deltas")

@@ -32,7 +32,7 @@ def is_dtensor(value: object) -> bool:
     return is_instance(value, "torch.distributed.tensor", "DTensor")
 
 
-def _is_sharded(value: object) -> bool:
+def is_sharded_tensor(value: object) -> bool:
     return is_instance(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
 
 
@@ -43,7 +43,7 @@ def localize(leaf: Leaf, label: str) -> LocalShards:
     if type(leaf) not in PLAIN:
         if is_dtensor(leaf):
             return dtensor.localize(leaf, label)
-        if _is_sharded(leaf):
+        if is_sharded_tensor(leaf):
             return _localize_sharded(leaf, label)
         leaf = unwrap(leaf)
     check_dense(leaf, label)
@@ -58,7 +58,7 @@ def split(leaf: Any) -> tuple[list[torch.Tensor], Hashable]:
             return [leaf.tensor], tuple(field for field in leaf if field is not leaf.tensor)
         if is_dtensor(leaf):
             return [dtensor.local_tensor(leaf)], dtensor.layout_key(leaf)
-        if _is_sharded(leaf):
+        if is_sharded_tensor(leaf):
             shards, metadata = leaf.local_shards(), leaf.metadata()
             offsets = tuple(tuple(shard.metadata.shard_offsets) for shard in shards)
             layout = metadata.size, metadata.tensor_properties.dtype, offsets

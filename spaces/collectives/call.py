@@ -33,7 +33,7 @@ from spaces_core import errors
 from spaces_core.faults import fault_point
 from spaces_core.system import devices
 from spaces_core.system.settings import CORES
-from spaces_core.wording import list_ranks, warn
+from spaces_core.wording import list_ranks
 
 Result = TypeVar("Result")
 
@@ -82,7 +82,7 @@ class CollectiveCall:
                 self._release()
             return result
         except BaseException as error:
-            self._give_up(error)
+            self.give_up(error)
             raise
 
     def open(self, terms: str, data: LocalShards | None = None, flag: str | None = None) -> None:
@@ -142,6 +142,11 @@ class CollectiveCall:
             # These may be cached offers, of a call that the others have given up since.
             self._directory.refresh(self._others, self._op)
             self._check_peers()
+        if clocks := self._mailbox.position.parted_by(spread):
+            raise errors.VersionConflictError(
+                f"The ranks would mix two steps in {self._label}: they differ in {clocks}, so one "
+                "of them has missed a call. All ranks must make the same updates and collectives."
+            )
         return offers, spread
 
     def _await_writes(self, data: LocalShards | None) -> None:
@@ -157,11 +162,6 @@ class CollectiveCall:
         # This object lasts until the collector runs, and a pooled buffer must come back sooner.
         self._opening = {}
         self.state.positions.succeeded(spread)
-        if lag := self._mailbox.position.lag(spread):
-            warn(
-                f"Rank {self.space.rank} is behind another rank in {self._label}, by {lag}. If "
-                "that rank has missed a call, this result and later ones mix two steps."
-            )
         return offers
 
     def flagged(self, flag: str) -> bool:
@@ -206,14 +206,14 @@ class CollectiveCall:
                     self._mailbox.close(succeeded=True)
                 return result
             except BaseException as error:
-                self._give_up(error)
+                self.give_up(error)
                 raise
 
         def release() -> None:
             try:
                 self._release()
             except Exception as error:
-                self._give_up(error)
+                self.give_up(error)
 
         self._in_background = True
         eager = self._eager
@@ -370,12 +370,23 @@ class CollectiveCall:
         gone = not self._mailbox.has(peer, _OFFER + self._signature)
         return gone or self._mailbox.has(peer, _DONE) or peer.is_dead
 
-    def _give_up(self, error: BaseException) -> None:
-        # This also ends the part of the call that runs in the background.
+    def give_up(self, error: BaseException) -> None:
+        """Count the call and tell the others. This also ends its part in the background."""
         self._given_up, self._opening = True, {}
         self._leave_board()
         self._mailbox.fail(error)
         self._mailbox.close()
+
+
+def give_up(call: CollectiveCall | None, space: object, error: BaseException) -> None:
+    """Count a call that was interrupted before it could do so itself, or even be made.
+
+    Each public function catches all exceptions from its first line on, and calls this.
+    """
+    if call is None and isinstance(space, Spaces) and not isinstance(error, errors.SpacesError):
+        call = CollectiveCall(space, "a collective", None)
+    if call is not None and not call.number:
+        call.give_up(error)
 
 
 def _may_have_let_go(peer: Peer) -> bool:

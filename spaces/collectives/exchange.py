@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
-from spaces.collectives.call import CollectiveCall
+from spaces.collectives.call import CollectiveCall, give_up
 from spaces.collectives.inputs import checked, ranges, slabs
 from spaces.collectives.ranks import balanced_split
 from spaces.space import Spaces
@@ -66,7 +66,13 @@ def all_to_all(
     batch is cut by `balanced_split`. The tables are copied, and may be changed at once. If any
     rank's tables require grad, all ranks must run backward through their results.
     """
-    return CollectiveCall(space, "all_to_all", timeout).run(_start, tables, tables_per_rank)
+    call = None
+    try:
+        call = CollectiveCall(space, "all_to_all", timeout)
+        return call.run(_start, tables, tables_per_rank)
+    except BaseException as error:
+        give_up(call, space, error)
+        raise
 
 
 def _start(

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from spaces.collectives.call import CollectiveCall
+from spaces.collectives.call import CollectiveCall, give_up
 from spaces.collectives.inputs import checked, ranges, slabs, whole, with_length
 from spaces.collectives.ranks import balanced_split
 from spaces.space import Spaces
@@ -30,7 +30,13 @@ def all_gather(
     Backward gives each rank its own slice of the gradient, and communicates nothing. With
     `hierarchical`, the ranks of a host divide the other hosts' bytes and share them locally.
     """
-    return CollectiveCall(space, "all_gather", timeout).run(_all_gather, tensor, dim, hierarchical)
+    call = None
+    try:
+        call = CollectiveCall(space, "all_gather", timeout)
+        return call.run(_all_gather, tensor, dim, hierarchical)
+    except BaseException as error:
+        give_up(call, space, error)
+        raise
 
 
 def _all_gather(

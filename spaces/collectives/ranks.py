@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from spaces.collectives.call import CollectiveCall
+from spaces.collectives.call import CollectiveCall, give_up
 from spaces.launch.environment import find_launch
 from spaces.space import Spaces
 from spaces_core.errors import LayoutError, SettingError
@@ -27,7 +27,13 @@ def balanced_split(n: int, world_size: int) -> list[int]:
 def barrier(space: Spaces | None = None, timeout: float | None = None) -> None:
     """Wait for all ranks of a space or, without one, of the default process group."""
     if space is not None:
-        CollectiveCall(space, "barrier", timeout).run(_meet)
+        call = None
+        try:
+            call = CollectiveCall(space, "barrier", timeout)
+            call.run(_meet)
+        except BaseException as error:
+            give_up(call, space, error)
+            raise
     elif timeout is not None:
         raise SettingError("A process group has its own timeout. Pass a space, or no timeout.")
     elif dist.is_initialized():

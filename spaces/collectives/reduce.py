@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import torch
 
-from spaces.collectives.call import CollectiveCall
+from spaces.collectives.call import CollectiveCall, give_up
 from spaces.collectives.eager import EAGER_BYTES
 from spaces.collectives.inputs import checked, ranges, whole, with_length
 from spaces.collectives.ranks import balanced_split
@@ -34,7 +34,13 @@ def all_reduce(
 
     The result has the input's dtype, and no autograd history.
     """
-    return CollectiveCall(space, "all_reduce", timeout).run(_all_reduce, tensor)
+    call = None
+    try:
+        call = CollectiveCall(space, "all_reduce", timeout)
+        return call.run(_all_reduce, tensor)
+    except BaseException as error:
+        give_up(call, space, error)
+        raise
 
 
 def _all_reduce(call: CollectiveCall, tensor: torch.Tensor) -> torch.Tensor:
@@ -57,7 +63,13 @@ def reduce_scatter(
     space: Spaces, tensor: torch.Tensor, *, timeout: float | None = None
 ) -> torch.Tensor:
     """This rank's `torch.chunk` of what `all_reduce` gives, or no rows if the chunks run out."""
-    return CollectiveCall(space, "reduce_scatter", timeout).run(_reduce_scatter, tensor)
+    call = None
+    try:
+        call = CollectiveCall(space, "reduce_scatter", timeout)
+        return call.run(_reduce_scatter, tensor)
+    except BaseException as error:
+        give_up(call, space, error)
+        raise
 
 
 def _reduce_scatter(call: CollectiveCall, tensor: torch.Tensor) -> torch.Tensor:

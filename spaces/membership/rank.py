@@ -16,6 +16,7 @@ from spaces.membership.join import Listening, start_rank
 from spaces.membership.leave import await_peers
 from spaces.publish.mailbox import CallLog
 from spaces.publish.publisher import Publisher
+from spaces.publish.steps import Steps
 from spaces.publish.updates import Updates
 from spaces_client.client import Client
 from spaces_client.locate.channel import Credentials
@@ -52,10 +53,11 @@ class Rank:
         self.store = RankStore(job.rank, version, max_hold)
         self.publisher = Publisher(self.store.table, self.store.updating_here)
         self.updates = Updates(self.store.versions, self.publisher, job.world_size)
+        self.steps = Steps(self.updates, self.publisher)
         # Called with `wait` while the rank still serves.
         self.before_close: list[Callable[[bool], object]] = []
         # Called when the rank closes, again if that is interrupted, and in a forked child.
-        self.on_close: list[Callable[[], object]] = [self.updates.close]
+        self.on_close: list[Callable[[], object]] = [self.steps.close, self.updates.close]
         self._closing, self._releasing = threading.RLock(), threading.Lock()
         self._inside_close = False
         self._listing: Path | None = None
@@ -65,7 +67,7 @@ class Rank:
             self.address = self.roster.members[job.rank].address
             credentials = Credentials(self.token, wanted.tls)
             client = Client(self.roster, credentials, wanted.routes, timeout, lease, self.store)
-            client.refresh_own = self.publisher.refresh
+            client.refresh_own = self.publisher.refresh_for_save
             self.server.join(self.roster, self._answer_locality)
         except BaseException:
             self.server.stop()

@@ -111,6 +111,10 @@ class Mailbox:
         self._earliest = spread.earliest
         return spread
 
+    def hear_of(self, spread: Spread) -> None:
+        """Take in the spread of ranks that this one does not hear itself."""
+        self._earliest = Spread.of([self._earliest, spread.earliest]).earliest
+
     def was_missed(self) -> bool:
         """Whether this number belongs to an earlier call of the others, which this rank missed."""
         return self.position.is_past(self.spread().earliest)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from spaces.adapters.leaves import Leaf, is_leaf, map_leaves
 from spaces.adapters.optimizers import optimizer_leaves, optimizer_tree
 from spaces.adapters.values import Packed, pack
-from spaces.publish.publisher import Publisher
+from spaces.publish.publisher import Publisher, identity_of
 from spaces_client.client import Client
 from spaces_client.tensor import RemoteTensor
 from spaces_core.errors import DtypeError
@@ -33,12 +33,12 @@ class OptimizerViews(Mapping[str, Any]):
     ) -> None:
         self._client, self._publisher = client, publisher
         self._model, self._optimizer, self._prefix = model, optimizer, prefix
-        self.identity = "optimizer", id(optimizer), prefix
-        publisher.follow(self._items, self.identity)
+        self._identity = identity_of(optimizer, prefix)
+        publisher.follow(self._items, optimizer, prefix)
 
     def __getitem__(self, key: str) -> Any:
         self._client.lifetime.check()
-        self._publisher.refresh(self.identity)
+        self._publisher.refresh(self._identity)
         return map_leaves(
             optimizer_tree(self._model, self._optimizer)[key],
             lambda name: RemoteTensor(self._client, name, follows=True),
@@ -53,26 +53,6 @@ class OptimizerViews(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"OptimizerViews({type(self._optimizer).__name__}, prefix={self._prefix!r})"
-
-    def hook(self, version: Callable[[], int]) -> list[Any]:
-        """Follow the steps and loads that no update surrounds. Gives the hooks' handles."""
-        last = version()
-
-        def after_load(*_: object) -> None:
-            if not self._publisher.updating():
-                self._publisher.refresh(self.identity)
-
-        def after_step(*_: object) -> None:
-            nonlocal last
-            before, last = last, version()
-            # A step that is tracked has just ended an update, which has done this.
-            if last == before:
-                after_load()
-
-        return [
-            self._optimizer.register_step_post_hook(after_step),
-            self._optimizer.register_load_state_dict_post_hook(after_load),
-        ]
 
     def _items(self) -> dict[str, Leaf | Packed]:
         items: dict[str, Leaf | Packed] = {}

@@ -3,18 +3,19 @@
 Ranks pair their calls by counting them. After a missed call the counts are off by one for good, so
 each call also carries counters that grow as the job goes on:
 
-- Numbers in its arguments, such as the step in a save's path. Where these differ, the call fails.
-- Clocks, which are the space's version and the process group's count of collectives. A correct
-  program may let these differ: a pipeline's middle stages send more than its ends. So where they
-  part, the call only warns, and a clock is believed only while it has grown alike on all ranks.
+- Step numbers in its arguments, such as the one in a save's path. If there is one, it decides.
+- Clocks, which are the space's version and the process group's count of collectives. A clock counts
+  once the ranks have agreed on it in a call, and until they have differed in one that succeeded.
 
-When a call fails, a rank whose counters are past another's has been paired with a call that it
-missed. It tries again under the next number, where the others will meet it.
+The ranks have parted if they differ in every such counter that has grown since their last call. The
+call then fails on the ranks that are behind. A rank that is ahead has been paired with a call that
+it missed. It tries again under the next number, where the others will meet it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from spaces.adapters.groups import collectives_so_far
@@ -42,22 +43,24 @@ class Spread(NamedTuple):
 
 class Position(NamedTuple):
     counters: Counters
-    # The counters that can be believed, and that have grown since this rank's call before.
-    advanced: frozenset[str] = frozenset()
-    # The clocks on which the ranks have agreed so far.
-    clocks: frozenset[str] = frozenset()
+    # The counters that count and that have grown, each with its value at this rank's call before.
+    advanced: Mapping[str, int] = MappingProxyType({})
 
     def is_past(self, other: Counters) -> bool:
-        shared = self.advanced & other.keys()
+        shared = self.advanced.keys() & other.keys()
         return bool(shared) and all(self.counters[name] > other[name] for name in shared)
 
-    def lag(self, spread: Spread) -> str:
-        """The clocks that another rank is ahead on, in words. Empty if there is none."""
-        return " and ".join(
-            f"{_CLOCKS[name]} ({self.counters[name]} here, {spread.latest[name]} there)"
-            for name in sorted(self.clocks)
-            if spread.latest.get(name, 0) > self.counters[name]
-        )
+    def parted_by(self, spread: Spread) -> str:
+        """In words, the clocks by which the ranks have parted. Empty if they have not.
+
+        Step numbers that differ are left to the call, whose error can name the path or the key.
+        """
+        earliest, latest = spread
+        names = sorted(self.advanced.keys() & earliest.keys())
+        # A clock that stands still on some rank does not measure the job's steps.
+        if not all(n in _CLOCKS and self.advanced[n] < earliest[n] < latest[n] for n in names):
+            return ""
+        return " and ".join(f"{_CLOCKS[n]} ({earliest[n]} and {latest[n]})" for n in names)
 
 
 class PositionLog:
@@ -65,23 +68,22 @@ class PositionLog:
 
     def __init__(self) -> None:
         self._before: Counters = {}
-        # Each clock's value when the ranks first agreed on it, and those that grew alike since.
-        self._agreed: Counters = {}
-        self._grown_alike: set[str] = set()
-        # Those that have gone down, or that differed in a call which succeeded.
+        # The clocks on which the ranks have agreed.
+        self._agreed: set[str] = set()
+        # The counters that have gone down, or that differed in a call which succeeded.
         self._unreliable: set[str] = set()
 
     def advance(self, counters: Counters) -> Position:
         before, self._before = self._before, self._before | counters
         self._unreliable.update(n for n, value in counters.items() if value < before.get(n, 0))
         counters = {n: value for n, value in counters.items() if n not in self._unreliable}
-        believed = (n for n in counters if n not in _CLOCKS or n in self._grown_alike)
-        advanced = frozenset(n for n in believed if counters[n] > before.get(n, counters[n]))
-        return Position(counters, advanced, frozenset(counters.keys() & self._agreed.keys()))
+        counting = (n for n in counters if n not in _CLOCKS or n in self._agreed)
+        advanced = {n: before[n] for n in counting if counters[n] > before.get(n, counters[n])}
+        return Position(counters, advanced)
 
     def succeeded(self, spread: Spread) -> None:
         for name, value in spread.earliest.items():
             if value != spread.latest[name]:
                 self._unreliable.add(name)
-            elif value and name in _CLOCKS and value > self._agreed.setdefault(name, value):
-                self._grown_alike.add(name)
+            elif value and name in _CLOCKS:
+                self._agreed.add(name)

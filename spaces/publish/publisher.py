@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable, Collection, Hashable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +17,10 @@ from spaces.adapters.values import Packed
 from spaces_core.boxes import Box
 from spaces_core.dtypes import VALUE, dtype_name
 from spaces_core.errors import SpacesError
-from spaces_core.interrupts import completely
+from spaces_core.interrupts import completely, with_cleanup
 from spaces_core.limits import check_name
 from spaces_core.manifest import TensorInfo
-from spaces_core.system import devices, graphs
+from spaces_core.system import devices
 from spaces_server.store.pieces import Place, Shard
 from spaces_server.store.table import Table
 
@@ -46,15 +47,21 @@ class _OneLeaf(_Registration):
 
 
 class _Source(_Registration):
-    def __init__(self, items: ItemsFn, identity: Hashable) -> None:
+    def __init__(self, items: ItemsFn, followed: object, prefix: str) -> None:
         super().__init__()
-        self.items, self.identity = items, identity
+        # The id of the state dict, the module or the optimizer.
+        self.followed = id(followed)
+        self.items, self.identity = items, identity_of(followed, prefix)
         # Names that were unregistered, or registered again from elsewhere.
         self.muted: set[str] = set()
         # The names and the fingerprint of the leaves, as published.
         self.seen: tuple[list[str], Fingerprint] | None = None
         # The memory behind each plain value.
         self.values: dict[str, bytearray] = {}
+
+
+def identity_of(followed: object, prefix: str) -> Hashable:
+    return id(followed), prefix
 
 
 def shards_of(name: str, local: LocalShards) -> list[Shard]:
@@ -92,13 +99,17 @@ class Publisher:
         # Where memory has been published, and whether any was pinned, which every GPU may write.
         self._devices: set[torch.device] = set()
         self._pinned = False
+        # Rises whenever live memory is published or withdrawn.
+        self.revision = 0
+        # Whether a `refresh` for a save is under way.
+        self._saving = False
 
-    def follow(self, items: ItemsFn, identity: Hashable) -> list[str]:
-        """Publish a source's items, in place of those of an earlier one with that identity."""
-        source = _Source(items, identity)
+    def follow(self, items: ItemsFn, followed: object, prefix: str) -> list[str]:
+        """Publish an object's items, in place of what it has published under that prefix."""
+        source = _Source(items, followed, prefix)
         with self._lock:
             found = items()
-            self._publish(source, found, self._sources.get(identity, source))
+            self._publish(source, found, self._sources.get(source.identity, source))
             return list(found)
 
     def follow_leaf(self, name: str, leaf: Leaf) -> None:
@@ -142,6 +153,26 @@ class Publisher:
                         self._suspend(source, error)
             if identity is None and self._leaves:
                 self._refresh_leaves()
+
+    def refresh_for_save(self) -> None:
+        """A save of this rank's views takes the buffers as they are now, as it does the weights."""
+        with self._lock:
+            self._saving = True
+            with_cleanup(self.refresh, partial(setattr, self, "_saving", False))
+            if not self.updating():
+                devices.wait(devices.record(self._devices))
+
+    def may_write(self) -> bool:
+        """Whether a source may now change the memory that it has published."""
+        return self._saving or self.updating()
+
+    def live_ids(self) -> set[int]:
+        """The ids of the live pieces' storages, and of the objects that are followed."""
+        with self._lock:
+            pieces = self._table.all_pieces()
+            storages = (piece.storage for piece in pieces if piece.frozen_version is None)
+            followed = (source.followed for source in self._sources.values())
+            return {*map(id, storages), *map(id, self._leaves.values()), *followed}
 
     def writers(self) -> set[torch.device]:
         """The devices whose kernels may write published memory."""
@@ -227,8 +258,6 @@ class Publisher:
         self._devices |= (found := devices.devices_of(tensors))
         if gpus and any(tensor.is_cpu and tensor.is_pinned() for tensor in tensors):
             self._pinned, found = True, found | gpus
-        for gpu in found & gpus:
-            graphs.watch(gpu)
         if not self.updating():
             devices.wait(devices.record(found))
 
@@ -259,6 +288,7 @@ class Publisher:
         dropped: list[Place],
     ) -> None:
         """`dropped` has the places of `earlier`'s `stale` names, and may have those of others."""
+        self.revision += 1
         self._table.publish(shards, dropped)
         for name in stale:
             self._release(name, earlier)
@@ -281,6 +311,7 @@ class Publisher:
                 self._mute(name, entry)
 
     def _mute(self, name: str, entry: _Registration) -> None:
+        self.revision += 1
         last = entry.boxes.keys() <= {name}
         if isinstance(entry, _OneLeaf):
             self._leaves_seen = None

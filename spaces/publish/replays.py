@@ -3,7 +3,7 @@
 A capture runs no kernel, so a step or an `update()` block inside it publishes nothing. It only
 marks its graph.
 
-A graph that was captured before an optimizer was tracked may hold that optimizer's step, and
+A graph that was captured before the rank published anything may hold an optimizer's step, and
 nothing says so. Its replay therefore keeps readers out, and publishes a version only if the
 optimizer's tensors have changed. That comparison waits for the GPU, so it is made only for an
 optimizer that can be captured, and only at a graph's first few replays.
@@ -11,22 +11,28 @@ optimizer that can be captured, and only at a graph's first few replays.
 
 from __future__ import annotations
 
+import math
+import sys
 import time
 from collections.abc import Callable, Collection
-from weakref import WeakKeyDictionary
+from types import FrameType
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch.optim import Optimizer
 
+from spaces.adapters import hooks
 from spaces.adapters.fingerprint import TensorPointers
+from spaces.publish.writers import Writers, parameters_of
 from spaces_core.dtypes import CARRIERS
+from spaces_core.errors import SettingError
 from spaces_core.system import devices, graphs
 from spaces_core.system.graphs import Capture
 from spaces_core.system.tensors import has_memory, torch_dtype
 
-# Runs a replay as an update. The replay gives the optimizers that it has stepped, or None if it
-# has changed nothing.
-AsUpdate = Callable[[Callable[[], Collection[Optimizer] | None]], None]
+# Runs a replay as an update that lasts no longer than the frame. The replay gives the optimizers
+# that it has stepped, or None if it has changed nothing.
+AsUpdate = Callable[[FrameType, Callable[[], Collection[Optimizer] | None]], None]
 
 # One replay proves little. GradScaler skips steps until it has halved its scale often enough.
 COMPARED_REPLAYS = 32
@@ -37,57 +43,73 @@ _SUMMED_AT_ONCE = 1 << 22
 class Replays:
     """Used by the threads that train."""
 
-    def __init__(self, as_update: AsUpdate, updating: Callable[[], bool]) -> None:
-        self._as_update, self._updating = as_update, updating
-        self._tracked_at: dict[Optimizer, float] = {}
-        # The graphs that hold an update, each with the optimizers that it steps.
-        self._steps: WeakKeyDictionary[Capture, set[Optimizer]] = WeakKeyDictionary()
-        # How often each graph's replay has been found to change nothing.
+    def __init__(self, as_update: AsUpdate, updating: Callable[[], bool], writers: Writers) -> None:
+        self._as_update, self._updating, self._writers = as_update, updating, writers
+        self._watching_since = math.inf
+        # For each graph, the optimizers that it is known to step.
+        self._steps: WeakKeyDictionary[Capture, WeakSet[Optimizer]] = WeakKeyDictionary()
+        # The graphs that hold an `update()` block.
+        self._blocks: WeakSet[Capture] = WeakSet()
+        # How often each older graph's replay has been compared.
         self._compared: WeakKeyDictionary[Capture, int] = WeakKeyDictionary()
-        graphs.replay_hooks.append(self._replay)
+        # The optimizers that an older graph may step, once they have been looked for.
+        self._capturable: WeakSet[Optimizer] | None = None
 
-    def track(self, optimizer: Optimizer) -> None:
-        self._tracked_at.setdefault(optimizer, time.monotonic())
-        for gpu in devices.gpus_in_use():
-            graphs.watch(gpu)
+    def watch(self) -> None:
+        if self._watching_since == math.inf and (gpus := devices.gpus_in_use()):
+            graphs.watch(gpus.pop())
+            graphs.replay_hooks.append(self._replay)
+            self._watching_since = time.monotonic()
 
-    def mark_captured(self, *stepping: Optimizer) -> None:
-        """The graph that this thread is capturing holds an update, or these optimizers' steps."""
+    def mark_captured(self, optimizer: Optimizer) -> None:
+        """The graph that this thread is capturing holds a step of this optimizer."""
         if (capture := graphs.current_capture()) is not None:
-            self._steps.setdefault(capture, set()).update(stepping)
+            self._steps.setdefault(capture, WeakSet()).add(optimizer)
+
+    def mark_captured_block(self, version: int | None) -> None:
+        """The graph that this thread is capturing holds an `update()` block."""
+        if version is not None:
+            raise SettingError(
+                f"Every replay of this graph would be version {version}. Capture the block with "
+                "no version, and put `with space.update(version=):` around each replay."
+            )
+        if (capture := graphs.current_capture()) is not None:
+            self._blocks.add(capture)
 
     def close(self) -> None:
         if self._replay in graphs.replay_hooks:
             graphs.replay_hooks.remove(self._replay)
-        for kept in (self._tracked_at, self._steps, self._compared):
-            kept.clear()
 
     def _replay(self, capture: Capture, replay: Callable[[], object]) -> None:
-        suspects = self._suspects(capture)
+        stepped = list(filter(self._writers.writes, self._steps.get(capture, ())))
+        is_update = bool(stepped) or capture in self._blocks
+        suspects = [] if is_update else self._suspects(capture)
 
-        def replay_and_compare() -> set[Optimizer] | None:
+        def replay_and_compare() -> list[Optimizer] | None:
             before = list(map(_checksums, suspects))
             replay()
             for optimizer, checksums in zip(suspects, before):
                 if _checksums(optimizer) != checksums:
-                    self._steps.setdefault(capture, set()).add(optimizer)
+                    self._steps.setdefault(capture, WeakSet()).add(optimizer)
+                    stepped.append(optimizer)
             self._compared[capture] = self._compared.get(capture, 0) + 1
-            return self._steps.get(capture)
+            return stepped if stepped or is_update else None
 
-        if (suspects or capture in self._steps) and not self._updating():
-            self._as_update(replay_and_compare)
+        if (is_update or suspects) and not self._updating():
+            self._as_update(sys._getframe(), replay_and_compare)  # noqa: SLF001
         else:
             replay()
 
     def _suspects(self, capture: Capture) -> list[Optimizer]:
-        """The tracked optimizers whose step the graph may hold, though its capture showed none."""
-        if capture in self._steps or self._compared.get(capture, 0) >= COMPARED_REPLAYS:
+        """The optimizers whose step an older graph may hold."""
+        if (
+            capture.began > self._watching_since
+            or self._compared.get(capture, 0) >= COMPARED_REPLAYS
+        ):
             return []
-        return [
-            optimizer
-            for optimizer, tracked_at in list(self._tracked_at.items())
-            if capture.began < tracked_at and _can_be_captured(optimizer)
-        ]
+        if self._capturable is None:
+            self._capturable = WeakSet(filter(_can_be_captured, hooks.all_optimizers()))
+        return list(filter(self._writers.writes, self._capturable))
 
 
 def _can_be_captured(optimizer: Optimizer) -> bool:
@@ -97,7 +119,7 @@ def _can_be_captured(optimizer: Optimizer) -> bool:
 
 def _checksums(optimizer: Optimizer) -> list[int]:
     """Of the bits of an optimizer's parameters and state, as far as those are on a GPU."""
-    leaves = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    leaves = parameters_of(optimizer)
     for state in optimizer.state.values():
         leaves += filter(torch.is_tensor, state.values())
     sums: list[torch.Tensor] = []

@@ -62,18 +62,21 @@ class Snapshots:
     """Used by the thread that trains.
 
     Readers tell one rank's new copy from another's old one by the version alone, so a copy that
-    replaces one of the same version raises it. All ranks must do so together, also those that
-    have nothing to copy: they go by the prefix.
+    replaces one of the same version raises it. All ranks must do so together, whatever names each
+    has, so in a space of several ranks they go by the prefix.
     """
 
-    def __init__(self, store: RankStore, publisher: Publisher, updates: Updates) -> None:
+    def __init__(
+        self, store: RankStore, publisher: Publisher, updates: Updates, world_size: int
+    ) -> None:
         self._store, self._publisher, self._updates = store, publisher, updates
         self._memory = SnapshotMemory(store.table)
         # Keeps pieces in place while they are being moved to another buffer.
         self._publishing = threading.RLock()
-        # The last call's version, and for each prefix at it whether all its copies were empty.
+        self._is_alone = world_size == 1
+        # The last call's version, and the prefixes that have been used at it.
         self._version = -1
-        self._empty: dict[str, bool] = {}
+        self._prefixes: set[str] = set()
         # The version at which a call has raised.
         self._failed_at = -1
         # The manifest versions that the last few calls ended at.
@@ -125,13 +128,15 @@ class Snapshots:
         failed_at, self._failed_at = self._failed_at, store.versions.version
 
         def copy() -> list[Shard]:
-            return self._memory.copy(list(originals()), device)
+            return self._memory.copy(list(originals()), device, keep)
 
         pinned = partial(self._while_pinned, lease, copy)
         version, shards = with_cleanup(pinned, lambda: store.unpin(lease))
-        empty = self._empty if version == self._version else {}
+        prefixes = self._prefixes if version == self._version else set()
         old = (piece for shard in shards for piece in store.table.pieces(shard.info.name))
-        taken = any(p.frozen_version == version for p in old) or (not shards and empty.get(prefix))
+        taken = any(piece.frozen_version == version for piece in old)
+        if number is None and not self._is_alone:
+            taken = taken or prefix in prefixes
         if number is not None and (number < version or (number == version and taken)):
             raise VersionConflictError(
                 f"Rank {store.rank} {'has a snapshot of' if taken else 'is at'} version {version}, "
@@ -139,18 +144,17 @@ class Snapshots:
                 "new Spaces(version=)."
             )
         if number not in (None, version):
-            version, empty = number or 0, {}
+            version, prefixes = number or 0, set()
             self._updates.raise_version(version, numbered=True)
         elif taken:
             if failed_at == version:
                 self._updates.fail(None)
-            version, empty = version + 1, {}
+            version, prefixes = version + 1, set()
             self._updates.raise_version(version)
         with self._publishing:
             self._publisher.freeze(shards, version, keep, delta)
             self._compact(self._memory.published(shards))
-        empty[prefix] = not shards and empty.get(prefix, True)
-        self._version, self._empty, self._failed_at = version, empty, failed_at
+        self._version, self._prefixes, self._failed_at = version, prefixes | {prefix}, failed_at
         if self._ends:
             store.post_changes(self._ends[0])
         self._ends.append(store.seqlock.manifest_version)

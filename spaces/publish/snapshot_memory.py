@@ -63,13 +63,14 @@ class SnapshotMemory:
         self._pools: WeakValueDictionary[Hashable, BufferPool] = WeakValueDictionary()
         self._loans: dict[str, _Loan] = {}
 
-    def copy(self, originals: list[Original], device: torch.device) -> list[Shard]:
+    def copy(self, originals: list[Original], device: torch.device, keep: int = 1) -> list[Shard]:
         distinct = {original.key: original.shard for original in originals}
         sources = [shard.tensor for shard in distinct.values()]
         kinds = [(box.length, torch_dtype(info.dtype)) for info, box, _ in distinct.values()]
         nbytes, found = starts_of(kinds)[-1], devices.devices_of(sources)
-        pool = BufferPool(0, new=partial(self._new_buffer, device))
-        pool = self._pools.setdefault((-(-nbytes // GRAIN), device), pool)
+        shared = self._was_shared(originals) if keep > 1 else None
+        pool = BufferPool(0, new=partial(self._new_buffer, device, shared))
+        pool = self._pools.setdefault((-(-nbytes // GRAIN), device, shared), pool)
         pinned = device.type == "cpu" and nbytes >= _SMALL_BYTES
         blanks = pool.divide(kinds, next(iter(found), devices.CPU) if pinned else devices.CPU)
         devices.wait(devices.record(found | devices.devices_of(blanks[:1])))
@@ -107,9 +108,22 @@ class SnapshotMemory:
             ):
                 yield from pieces
 
-    def _new_buffer(self, device: torch.device, nbytes: int) -> torch.Tensor:
-        if self._table.exporting and (shared := exports.allocate(nbytes, device)) is not None:
-            return shared
+    def _was_shared(self, originals: list[Original]) -> bool | None:
+        """Whether readers can map the snapshot that this one replaces. None if there is none.
+
+        A kept version stays readable only while the newer ones lie in the same kind of memory.
+        """
+        for shard, _ in originals[:1]:
+            for piece in self._table.pieces(shard.info.name):
+                if piece.frozen_version is not None:
+                    return piece.export is not None
+        return None
+
+    def _new_buffer(self, device: torch.device, shared: bool | None, nbytes: int) -> torch.Tensor:
+        if self._table.exporting and shared is not False:
+            buffer = exports.allocate(nbytes, device, needed=bool(shared))
+            if buffer is not None:
+                return buffer
         if device.type == "cpu":
             return memory.host_pages(nbytes)
         return allocate((nbytes,), torch.uint8, device)

@@ -42,6 +42,27 @@ Target = Mapping[Any, Any] | nn.Module
 _Pulled = tuple[Outcome, list[str]]
 
 
+class TargetItems:
+    """A target's leaves and plain values by name. They are looked for once, when first needed."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._found: tuple[Mapping[str, Any], modules.ModuleState | None] | None = None
+
+    @property
+    def found(self) -> tuple[Mapping[str, Any], modules.ModuleState | None]:
+        if self._found is None:
+            if isinstance(self.target, nn.Module):
+                contents = modules.contents(self.target)
+                self._found = contents.leaves, contents
+            elif isinstance(self.target, Mapping):
+                self._found = flatten(self.target), None
+            else:
+                kind = type(self.target).__name__
+                raise LayoutError(f"pull fills a module or a state dict, not a {kind}.")
+        return self._found
+
+
 class Pull:
     """Made on the caller's thread, so the target's tensors are the ones it held at the call."""
 
@@ -49,7 +70,7 @@ class Pull:
         self,
         client: Client,
         bindings: BindingCache,
-        target: Target,
+        given: TargetItems,
         prefix: str,
         mapping: NameMap | None,
         cast: bool,
@@ -58,7 +79,7 @@ class Pull:
         expect(prefix, str, "prefix")
         self._started = time.perf_counter()
         self._client, self._bindings = client, bindings
-        items, module = _items(target)
+        target, (items, module) = given.target, given.found
         origins, self._computed = None, None
         if mapping is not None:
             origins, computed = _origins(client, items, prefix, mapping)
@@ -220,15 +241,6 @@ class Pull:
         op.set_back()
         hold.pins.await_room()
         return None
-
-
-def _items(target: Target) -> tuple[Mapping[str, Any], modules.ModuleState | None]:
-    if isinstance(target, nn.Module):
-        found = modules.contents(target)
-        return found.leaves, found
-    if not isinstance(target, Mapping):
-        raise LayoutError(f"pull fills a module or a state dict, not a {type(target).__name__}.")
-    return flatten(target), None
 
 
 def _origins(

@@ -6,6 +6,7 @@ from spaces.read.report import PullReport
 from spaces_client.client import Client
 from spaces_client.locate.coverage import holes_in
 from spaces_client.locate.directory import Directory
+from spaces_client.read.engine import Outcome
 from spaces_client.read.rules import Wanted
 from spaces_client.runtime.operation import Operation
 from spaces_core.arguments import integer
@@ -32,7 +33,10 @@ def wanted_versions(
     return Wanted(check_version(version), exact=True)
 
 
-def await_version(client: Client, prefix: str, wanted: Wanted, op: Operation) -> int | None:
+def await_version(
+    client: Client, prefix: str, wanted: Wanted, known_run: str | None, op: Operation
+) -> Outcome | None:
+    """Any version will do in a run that has replaced `known_run`."""
     directory = client.directory
     directory.refresh(
         directory.peers, op if op.timeout > _LOOK_SECONDS else client.begin(_LOOK_SECONDS)
@@ -42,8 +46,11 @@ def await_version(client: Client, prefix: str, wanted: Wanted, op: Operation) ->
         client.locator.raise_refusal()
         found = (directory.newest_under(peer, prefix) for peer in peers if peer.last_error is None)
         version = min((one for one in found if one is not None), default=-1)
-        if version >= wanted.floor_in(run_id) and _is_whole(directory, prefix):
-            return version
+        floor = (
+            wanted.floor_in(run_id) if known_run in (None, run_id) else wanted.after.get(run_id, 0)
+        )
+        if version >= floor and _is_whole(directory, prefix):
+            return Outcome(version, run_id)
         if not directory.wait_for(lambda: directory.event_count != count, op, watching=peers):  # noqa: B023
             return None
         if not op.remaining():

@@ -7,7 +7,6 @@ import signal
 import sys
 import threading
 import time
-import warnings
 
 import pytest
 import torch
@@ -135,8 +134,7 @@ def test_a_stage_that_sends_more_than_the_others_has_missed_no_save(group, tmp_p
 
         writes, futures = itertools.count(), []
         dist.barrier()
-        with warnings.catch_warnings(), inject("save.write", write):
-            warnings.simplefilter("ignore")
+        with inject("save.write", write):
             for step in range(4):
                 futures.append(spaces.save_async(state_at(me, step), tmp_path))
                 if me.rank > 0:
@@ -161,21 +159,38 @@ def test_a_rank_that_is_only_late_does_not_join_the_next_save(lab, tmp_path):
     assert job.run(run, 3) == [None, None]
 
 
-@pytest.mark.parametrize("save", [spaces.save, spaces.save_async])
-def test_clocks_that_part_in_a_correct_program_give_one_warning(pair, tmp_path, save):
+@pytest.mark.parametrize("victim", [0, 1, 2])
+@pytest.mark.parametrize("skipped", [2, 3])
+def test_a_skipped_save_that_only_a_clock_shows_fails_and_no_other(
+    group, tmp_path, skipped, victim
+):
     def run(me):
-        with warnings.catch_warnings(record=True) as caught, spaces.Spaces() as space:
-            warnings.simplefilter("always")
+        futures = {}
+        with spaces.Spaces() as space:
+            for step in range(1, skipped + 2):
+                dist.all_reduce(torch.ones(1))
+                if (me.rank, step) != (victim, skipped):
+                    futures[step] = spaces.save_async(state_at(me, step), tmp_path, space)
+        return {step: str(f.exception()) for step, f in futures.items() if f.exception()}
+
+    for rank, failed in enumerate(group(3).run(run)):
+        assert list(failed) == ([] if rank == victim else [skipped])
+        assert all("would mix two steps" in text for text in failed.values())
+    assert steps_in(tmp_path) == [skipped + 1] * 3
+
+
+@pytest.mark.parametrize("save", [spaces.save, spaces.save_async])
+def test_a_step_number_decides_where_the_clocks_differ(pair, tmp_path, save):
+    def run(me):
+        with spaces.Spaces() as space:
             for step in range(1, 4):
                 for _ in range(2 if (me.rank, step) == (0, 2) else 1):
                     with space.update():
                         pass
-                save(state_at(me, step), tmp_path, space)
-        return [str(warning.message) for warning in caught]
+                assert outcome(save, state_at(me, step) | {"step": step}, tmp_path, space) is None
 
-    ahead, (behind,) = pair.run(run)
-    assert not ahead and "the space's version (2 here, 3 there)" in behind
-    assert steps_in(tmp_path) == [3, 3]
+    pair.run(run)
+    assert [stock_load(tmp_path)[f"rank{rank}"][0] for rank in range(2)] == [3, 3]
 
 
 @pytest.mark.slow

@@ -1,11 +1,11 @@
 """A collective that one rank misses, or is interrupted in, costs that call and no other."""
 
 import itertools
-import warnings
 
 import pytest
 import torch
 
+import spaces
 from spaces.collectives import all_gather, all_reduce, all_to_all, barrier
 from tests.collectives.test_calls import held_once_settled, outcome
 from tests.interrupts import interrupt_at
@@ -61,17 +61,36 @@ def test_a_rank_that_skips_a_call_rejoins_at_the_next(lab, kind, found_by):
     assert job.run(held_once_settled) == [[], [], []]
 
 
-def test_calls_that_match_at_different_versions_give_one_warning(lab):
+@pytest.mark.parametrize("skipped", [2, 3])
+def test_a_rank_that_skips_a_call_and_makes_the_next_at_once_is_not_paired_with_it(lab, skipped):
     def run(me):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            for step in (1, 2, 3):
-                train(me, step + (me.rank if step > 1 else 0))
-                assert all_reduce(me.space, torch.ones(())) == 2
-        return [str(warning.message) for warning in caught]
+        sums = []
+        for step in range(1, 5):
+            train(me, step)
+            if (me.rank, step) != (1, skipped):
+                try:
+                    sums.append(all_reduce(me.space, torch.tensor(step)).item())
+                except spaces.VersionConflictError as error:
+                    assert step == skipped and "mix two steps" in str(error)
+        return sums
 
-    (behind,), ahead = lab.job(2).run(run)
-    assert not ahead and "the space's version (2 here, 3 there)" in behind
+    assert lab.job(2).run(run) == [[2 * step for step in range(1, 5) if step != skipped]] * 2
+
+
+def test_an_interrupt_at_the_very_start_of_the_second_call_fails_only_that_call(lab):
+    def run(me, point):
+        def call(*_):
+            return all_reduce(me.space, torch.tensor(1), timeout=1)
+
+        with spaces.Spaces(f"point {point}") as me.space:
+            barrier(me.space)
+            outcome(me, call) if me.rank else interrupt_at(point, call)
+            return all_reduce(me.space, torch.tensor(5), timeout=20).item()
+
+    job = lab.group(2)
+    # At the first two points, only the test's own function and the entry of the call have begun.
+    for point in range(2, 12, 2):
+        assert job.run(run, point) == [10, 10], point
 
 
 @pytest.mark.slow

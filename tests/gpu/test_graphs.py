@@ -189,17 +189,19 @@ def test_a_replay_takes_its_number_from_track_or_from_the_update_around_it(lab):
 
 
 @pytest.mark.parametrize("first_gradient", [0, -1], ids=["first step skipped", "all steps made"])
-def test_a_step_that_was_captured_before_track_is_published_too(lab, first_gradient):
+def test_a_step_that_was_captured_before_the_weights_were_registered_is_published_too(
+    lab, first_gradient
+):
     def run(me):
         w = torch.nn.Parameter(torch.zeros(1 << 10, device="cuda"))
         w.grad, optimizer = torch.full_like(w, first_gradient), torch.optim.SGD([w], lr=1)
         forward, step = _captured(lambda: w.detach() * 2), _captured(optimizer.step)
+        bound_early = step.replay
         me.space.register("w", w)
-        me.space.track(optimizer)
         seen = []
         for _ in range(3):
             forward.replay()
-            step.replay()
+            bound_early()
             w.grad.fill_(-1)
             seen.append(pull(me))
         for _ in range(COMPARED_REPLAYS):

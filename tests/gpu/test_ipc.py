@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import spaces
+from spaces_client.routes.storage_checks import StorageChecks
 from spaces_core.system import cuda
 from tests.data import arange
 from tests.gpu import needs_gpu
@@ -97,6 +98,14 @@ def test_an_owners_death_is_an_error_and_the_readers_gpu_works_on(lab):
     with pytest.raises(spaces.PeerUnavailableError):
         reader.run(_pull)
     assert reader.run(lambda me: _values()[:3].tolist()) == [0, 1, 2]
+
+
+def test_storages_that_only_seem_to_have_moved_fail_no_read(lab):
+    """They seem so in an owner that is dying, whose error must be that it is unavailable."""
+    owner, reader = _pair(lab)
+    owner.run(lambda me: me.space.register("w", _values()))
+    reader.run(lambda me: setattr(StorageChecks, "moved", lambda *_: 0))
+    assert reader.run(_pull) == ["mapped"]
 
 
 @pytest.mark.parametrize("closing", ["owner", "reader"])

@@ -17,6 +17,7 @@ import spaces
 from spaces import collectives
 from tests.data import same_bits
 from tests.gpu import needs_gpu
+from tests.gpu.kernels import slow_kernel
 
 pytestmark = needs_gpu
 
@@ -104,6 +105,26 @@ def test_a_sharded_model_is_saved_pulled_and_loaded(lab, tmp_path, policy):
     for copy in (*copies, job[0].run(load, "now"), job[0].run(load, "later")):
         for name, tensor in copy.items():
             assert same_bits(tensor, torch.cat([shard[name] for shard in shards])), name
+
+
+def test_batch_norm_under_ddp_is_published_as_of_each_step_and_saved_as_it_is(lab, tmp_path):
+    def run(me):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(3).cuda())
+        optimizer, batch = torch.optim.SGD(model.parameters(), lr=0.1), torch.rand(5, 3).cuda()
+        with spaces.Spaces() as space:
+            views = space.register_module(model)
+            for _ in range(2):
+                model(batch).sum().backward()
+                optimizer.step()
+            model(batch)
+            pulled = views["num_batches_tracked"].local_copy().item()
+            dist.barrier()
+            slow_kernel()
+            spaces.save(views, tmp_path)
+        spaces.load(saved := {}, tmp_path)
+        return pulled, saved["num_batches_tracked"].item()
+
+    assert lab.group(2).run(run) == [(2, 3)] * 2
 
 
 def test_collectives_give_what_they_give_on_the_cpu(lab):

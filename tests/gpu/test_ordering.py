@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import wait
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -17,7 +18,7 @@ from spaces_server.store import packing
 from tests.data import arange, same_bits
 from tests.gpu.kernels import Stall, before_next_copy, slow_kernel
 from tests.gpu.pairs import pull, track
-from tests.ranks import Job
+from tests.ranks import Job, inject_for_good
 
 pytestmark = pytest.mark.gpu
 
@@ -48,6 +49,23 @@ def test_a_step_returns_at_once_and_readers_see_it_after_its_kernels(on_gpu):
     reader.start(pull)
     owner.run(lambda me: me.stalls[0].release())
     assert reader.result() == (1, 1)
+
+
+def test_two_optimizers_on_two_streams_make_one_version(lab):
+    def run(me):
+        model = torch.nn.ParameterList([_zeros(), _zeros()])
+        first, second = (torch.optim.SGD([parameter], lr=1) for parameter in model)
+        for parameter in model:
+            parameter.grad = _zeros() - 1
+        me.space.register_module(model)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            slow_kernel()
+            first.step()
+        second.step()
+        return pull(me, "0"), pull(me, "1")
+
+    assert lab.job(1).run(run) == [((1, 1), (1, 1))]
 
 
 def test_steps_may_run_ahead_of_the_device(on_gpu):
@@ -302,6 +320,26 @@ def test_an_update_waits_for_a_copy_out_of_the_memory_that_it_may_free(lab):
     reader.start(pull)
     assert owner.run(lambda me: me.copying.wait(20) and update(me))
     assert reader.result()[1:] == (0,)
+
+
+def test_a_read_that_meets_an_update_stays_on_its_route(lab):
+    def update_during_the_next_copies(me):
+        def update():
+            if (block := next(blocks, None)) is not None:
+                block.__enter__()
+                threading.Timer(0.05, block.__exit__, (None,)).start()
+
+        blocks = iter([me.space.update() for _ in range(3)])
+        inject_for_good(me, "device.job", update)
+
+    owner, reader = lab.job(2, routes=["stream", "grpc"], max_hold=0)
+    owner.run(track)
+    owner.run(update_during_the_next_copies)
+    for _ in range(3):
+        with suppress(spaces.VersionConflictError):
+            reader.run(pull)
+    assert reader.run(pull) == (3, 0)
+    assert reader.run(lambda me: list(me.space.stats())) == ["stream"]
 
 
 def test_a_read_ends_at_its_timeout_if_the_kernels_that_use_its_target_do_not(on_gpu):

@@ -1,13 +1,13 @@
-"""Ranks that agree on versions by counting stay in step, or everybody is told."""
-
-import warnings
-from contextlib import contextmanager
+"""Ranks that agree on versions by counting stay in step, or their readers raise."""
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import spaces
 from spaces import Spaces, SpacesError
+from spaces.adapters.shards import BoxShard
+from spaces_core.boxes import Box
 from tests.client.routes import REMOTE_ROUTES, live
 
 CURE = r"update\(version=\) or track\(optimizer, version=\)"
@@ -15,12 +15,8 @@ CURE = r"update\(version=\) or track\(optimizer, version=\)"
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
-@contextmanager
-def warning(expected):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        with pytest.warns(UserWarning, match=CURE) if expected else torch.no_grad():
-            yield
+def parted():
+    return pytest.raises(spaces.VersionConflictError, match=CURE)
 
 
 def publish(me, device="cpu"):
@@ -28,8 +24,8 @@ def publish(me, device="cpu"):
     me.space.register_shard("w", 2, me.rank, 1, me.shard)
 
 
-def step(me, number, version=None, warns=False):
-    with warning(warns), me.space.update(version):
+def step(me, number, version=None):
+    with me.space.update(version):
         me.shard.fill_(number)
 
 
@@ -72,49 +68,105 @@ def test_snapshots_of_different_names_share_a_version(space):
     assert space.pull({"a": torch.empty(1), "b": torch.empty(1)}).version == space.version == 0
 
 
-def test_a_reader_warns_if_snapshots_have_raised_only_one_ranks_version(lab, job):
+def test_a_snapshot_that_shares_no_name_with_the_last_one_raises_the_version_too(lab, job):
     pull = puller(lab, job)
     for name in "ab":
         job.run(lambda me, name: me.space.snapshot({"c" if me.rank else name: me.shard}), name)
+    job.run(step, 1)
+    assert job.run(lambda me: me.space.version) == [2, 2] and pull() == [1, 1]
+
+
+def test_a_reader_raises_if_snapshots_have_raised_only_one_ranks_version(lab, job):
+    pull = puller(lab, job)
+    job[1].run(lambda me: [me.space.snapshot({"c": me.shard}) for _ in range(2)])
     job[0].run(step, 1)
-    with warning(True):
+    with parted():
         pull()
     job.run(step, 2, 10)
     assert pull() == [2, 2]
 
 
 @pytest.mark.parametrize(("route", "device"), live(REMOTE_ROUTES))
-def test_after_an_update_that_raised_both_sides_warn_until_one_is_numbered(lab, route, device):
+def test_after_an_update_that_raised_readers_raise_until_one_is_numbered(lab, route, device):
     (job := lab.job(2)).run(publish, device)
     pull = puller(lab, job, device, routes=[route])
     job[0].run(fail)
     job[1].run(step, 1)
-    job[0].run(step, 2, None, True)
-    with warning(True):
-        assert pull() == [2, 1]
+    job[0].run(step, 2)
+    with parted():
+        pull()
     job.run(step, 3, 3)
     assert pull() == [3, 3]
 
 
-@pytest.mark.parametrize("version", [None, 1])
-def test_a_retry_works_and_is_quiet_if_it_is_numbered(lab, job, version):
+def test_a_retry_works_if_it_is_numbered_or_if_all_ranks_make_it(lab, job):
     pull = puller(lab, job)
     job[0].run(fail)
-    job[0].run(step, 1, version, version is None)
-    job[1].run(step, 1, version)
-    with warning(version is None):
-        assert pull() == [1, 1]
+    job.run(step, 1, 1)
+    assert pull() == [1, 1]
+    job.run(fail)
+    job.run(step, 2)
+    assert pull() == [2, 2]
 
 
-def test_a_trainer_that_only_takes_snapshots_is_warned_of_one_that_raised(job):
-    def snapshots(me):
-        me.space.snapshot({"x": me.shard})
-        with pytest.raises(SpacesError):
-            me.space.snapshot({"x": object()})
-        with warning(True):
-            me.space.snapshot({"x": me.shard})
+def test_a_snapshot_that_raised_on_one_rank_shows_in_the_next(lab, job):
+    def snapshot(me, value):
+        me.space.snapshot({"w": BoxShard((2,), Box((me.rank,), (1,)), torch.full((1,), value))})
 
-    job[0].run(snapshots)
+    job.run(snapshot, 0.0)
+    pull = puller(lab, job)
+    with pytest.raises(SpacesError):
+        job[0].run(lambda me: me.space.snapshot({"w": object()}))
+    job[0].run(snapshot, 2.0)
+    job[1].run(snapshot, 1.0)
+    with parted():
+        pull()
+
+
+def open_with_group(job):
+    job.run(lambda me: setattr(me, "space", Spaces()))
+    job.run(publish)
+    return job
+
+
+@pytest.mark.parametrize("route", ["direct", "stream"])
+@pytest.mark.parametrize("skipped", [2, 5, 7])
+def test_an_update_that_one_rank_skips_shows_in_the_jobs_collectives(lab, route, skipped):
+    def train(me):
+        for number in range(1, 9):
+            dist.all_reduce(torch.ones(1))
+            # Rank 0 has not got to the update of step 8 yet.
+            if number != (skipped if me.rank else 8):
+                step(me, number)
+
+    job = open_with_group(lab.group(2))
+    pull = puller(lab, job, routes=[route])
+    job.run(train)
+    assert job.run(lambda me: me.space.version) == [7, 7]
+    with parted():
+        pull()
+    job.run(step, 9, 9)
+    assert pull() == [9, 9]
+
+
+def test_the_collectives_vouch_for_a_retry_and_for_ranks_that_send_messages(lab):
+    def train(me, number):
+        for _ in range(number % 3 + 1):
+            dist.all_reduce(torch.ones(1))
+        if number % 2 and me.rank < 2:
+            (dist.recv if me.rank else dist.send)(torch.ones(1), 1 - me.rank)
+        if (me.rank, number) == (0, 3):
+            fail(me)
+        step(me, number)
+
+    job = lab.group(3)
+    job.run(lambda me: setattr(me, "space", Spaces()))
+    job.run(lambda me: setattr(me, "shard", torch.zeros(1)))
+    job.run(lambda me: me.space.register_shard("w", 3, me.rank, 1, me.shard))
+    reader = lab.keep(spaces.connect(job[0].run(lambda me: me.space.address)))
+    for number in range(1, 8):
+        job.run(train, number)
+        assert reader.get_tensor("w").local_copy().tolist() == [number] * 3
 
 
 def test_numbered_steps_stay_together_when_a_rank_skips_one(lab, job):
@@ -128,36 +180,9 @@ def test_numbered_steps_stay_together_when_a_rank_skips_one(lab, job):
                 with pytest.raises(ZeroDivisionError):
                     optimizer.step(lambda: 1 / 0)
                 continue
-            with warning(False):
-                optimizer.step()
+            optimizer.step()
         return me.space.version
 
     pull = puller(lab, job)
     assert job.run(train) == [3, 3]
     assert pull() == [3, 3]
-
-
-def tracked(space, *modules):
-    optimizers = [torch.optim.SGD(module.parameters(), lr=1) for module in modules]
-    for optimizer in optimizers:
-        space.track(optimizer)
-    return lambda: [optimizer.step() for optimizer in optimizers]
-
-
-@pytest.mark.parametrize("register", [Spaces.register_module, lambda space, model: None])
-def test_two_optimizers_of_one_model_are_pointed_to_update(space, register):
-    register(space, model := torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)))
-    step_both = tracked(space, *model)
-    with space.update():
-        step_both()
-    assert space.version == 1
-    with pytest.warns(UserWarning, match=r"inside one `with space.update\(\):`"):
-        step_both()
-
-
-def test_optimizers_of_two_models_and_an_optimizers_successor_are_quiet(space):
-    one, other = torch.nn.Linear(1, 1), torch.nn.Linear(1, 1)
-    space.register_module(one, "one.")
-    space.register_module(other, "other.")
-    tracked(space, one, other, one)()
-    assert space.version == 3

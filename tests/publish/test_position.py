@@ -35,13 +35,24 @@ def test_a_counter_that_has_gone_down_is_no_longer_believed():
     assert not log.advance({"slot": 1}).is_past({"slot": 0})
 
 
-def test_a_clock_is_believed_only_while_it_has_grown_alike_on_all_ranks():
+def test_a_clock_counts_once_the_ranks_have_agreed_on_it_and_until_they_have_not():
     def is_past(*calls):
         log = after(*([{"version": version} for version in ranks] for ranks in calls))
         return log.advance({"version": 9}).is_past({"version": 8})
 
-    assert is_past((1, 1), (2, 2))
-    assert not is_past((1, 1), (1, 1))
+    assert is_past((1, 1))
     assert not is_past()
-    assert not is_past((0, 0), (1, 1))
+    assert not is_past((0, 0))
     assert not is_past((1, 1), (2, 2), (3, 4), (5, 5))
+
+
+def test_ranks_have_parted_only_if_no_counter_that_has_grown_says_otherwise():
+    def parted(own, other):
+        log = after([{"version": 1, "collectives": 1, "step": 1}] * 2)
+        return log.advance(own).parted_by(Spread.of([own, other]))
+
+    assert parted({"version": 3}, {"version": 2}) == "the space's version (2 and 3)"
+    assert parted({"version": 2}, {"version": 3})
+    assert not parted({"version": 3}, {"version": 1})
+    assert not parted({"version": 3, "collectives": 2}, {"version": 2, "collectives": 2})
+    assert not parted({"version": 3, "step": 2}, {"version": 2, "step": 2})

@@ -20,7 +20,7 @@ from spaces_core.errors import PeerUnavailableError, SpacesError
 from spaces_core.faults import fault_point
 from spaces_core.interrupts import completely
 from spaces_core.limits import INTERNAL_PREFIX, STALL_SECONDS
-from spaces_core.manifest import Manifest, Numbering, Roster
+from spaces_core.manifest import Manifest, Roster
 from spaces_core.seqlock import State
 from spaces_core.system.network import host_id
 from spaces_core.system.wakeups import Wakeups
@@ -64,8 +64,6 @@ class Directory:
         # They rise when any piece changes, when an entry comes or goes, and when a plan could
         # choose better.
         self.revision = self.layout = self.route_generation = 0
-        # Whether any rank has had a reason to doubt its version numbers.
-        self.renumbered = False
         self._enrol(roster)
         self.me = None if own is None else self.peers[roster.rank]
         if self.me is not None and own is not None:
@@ -238,6 +236,7 @@ class Directory:
             with self._lock:
                 peer.state = peer.state._replace(sequence=max(state.sequence, peer.state.sequence))
                 self.wake()
+        peer.newest_manifest = max(peer.newest_manifest, state.manifest_version)
         if state.manifest_version > peer.state.manifest_version and peer.asked <= peer.answered:
             self.ask([peer], time.monotonic())
 
@@ -328,7 +327,6 @@ class Directory:
                 self.layout += self._index.apply(peer.rank, manifest)
                 self.revision += 1
                 state, peer.numbering = manifest.state, manifest.numbering
-                self.renumbered |= manifest.numbering != Numbering()
             peer.state = state._replace(sequence=max(manifest.state.sequence, peer.state.sequence))
             self.wake()
 

@@ -16,13 +16,13 @@ from spaces_core.errors import PeerUnavailableError, SpacesError, WrongPeerError
 from spaces_core.manifest import (
     Manifest,
     Member,
-    Numbering,
     OldSnapshot,
     PieceRegion,
     PinTerms,
     ReadTerms,
     RouteInfo,
 )
+from spaces_core.numbering import Numbering
 from spaces_core.seqlock import State
 
 
@@ -70,6 +70,8 @@ class Peer:
     old_snapshots: tuple[OldSnapshot, ...] = ()
     # As of its cached manifest, except for the sequence, which is the highest seen anywhere.
     state: State = field(default_factory=State)
+    # The highest manifest version that has come with a read or a pin.
+    newest_manifest: int = 0
     # Why the last contact failed, until one succeeds.
     last_error: SpacesError | None = None
     # When the newest manifest call was sent, and the newest that has ended, well or badly.

@@ -11,7 +11,7 @@ from spaces_client.read.rules import ReadRules
 from spaces_client.runtime.operation import Operation
 from spaces_core.errors import SpacesError, VersionConflictError, VersionGoneError
 from spaces_core.limits import STALL_SECONDS
-from spaces_core.manifest import NUMBERING_ADVICE
+from spaces_core.numbering import ADVICE
 from spaces_core.wording import list_ranks, some
 from spaces_protos import spaces_pb2 as pb
 
@@ -96,8 +96,8 @@ def version_conflict(rules: ReadRules, timeout: float) -> SpacesError:
             "a longer timeout."
         )
     others = " and the rest of the batch" if len(plan.holders) > 1 else ""
-    raised = any(peer.state.writing or peer.numbering.unsure_since for peer in plan.live)
-    advice = f" {NUMBERING_ADVICE}" if raised else ""
+    raised = any(peer.state.writing or peer.numbering.failures for peer in plan.live)
+    advice = f" {ADVICE}" if raised else ""
     return VersionConflictError(
         f"The holders of {name!r}{others} did not meet at version {rules.target} within "
         f"{timeout:g} s ({states}). Every rank must make the same updates, and ranks on separate "

@@ -81,9 +81,7 @@ class ReadDriver:
                     step = rules.failed(failure.peer, failure.cause, failure.name, self._now())
 
     def check_numbering(self) -> None:
-        if self._directory.renumbered:
-            holders = self.rules.plan.live.union(*self.rules.plan.frozen.values())
-            check_numbering(holders, self.rules.target, self._directory, self._op)
+        check_numbering(self.rules.plan, self.rules.target, self._directory, self._op)
 
     def _now(self) -> float:
         """For an event of the rules, which learn here that the deadline has moved."""

@@ -1,40 +1,28 @@
-"""Warns when one version number may mean different steps on the ranks that a read has used.
-
-Ranks that do not number their updates agree only by counting them.
-"""
+"""Refuses a read whose one version number means different steps on the ranks that it has used."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Collection
-
 from spaces_client.locate.directory import Directory
-from spaces_client.locate.peer import Peer
+from spaces_client.read.schedule import ReadPlan
 from spaces_client.runtime.operation import Operation
-from spaces_core.manifest import NUMBERING_ADVICE
+from spaces_core.errors import VersionConflictError
+from spaces_core.numbering import ADVICE, why_parted
 from spaces_core.wording import list_ranks
 
 
-def check_numbering(
-    holders: Collection[Peer], version: int, directory: Directory, op: Operation
-) -> None:
-    if len(holders) < 2:
+def check_numbering(plan: ReadPlan, version: int, directory: Directory, op: Operation) -> None:
+    holders = plan.live.union(*plan.frozen.values())
+    if len(holders) < 2 or not version:
         return
-    if unsure := [peer.rank for peer in holders if 0 < peer.numbering.unsure_since <= version]:
-        _warn(f"An update raised on {list_ranks(sorted(unsure))}, and may not have been repeated")
-    elif _counts_differ(holders, version):
-        # One of the manifests may only be older than the others.
-        answered = directory.refresh(holders, op, op.stall_timeout)
-        fresh = answered and all(peer.last_error is None for peer in holders)
-        if fresh and _counts_differ(holders, version):
-            _warn("Repeated calls of snapshot() have raised the version of only some ranks")
-
-
-def _counts_differ(holders: Collection[Peer], version: int) -> bool:
-    numberings = [peer.numbering for peer in holders]
-    known = all(numbering.counted_at <= version for numbering in numberings)
-    return known and len({numbering.snapshot_raises for numbering in numberings}) > 1
-
-
-def _warn(cause: str) -> None:
-    warnings.warn(f"{cause}, so this read may mix two steps. {NUMBERING_ADVICE}", stacklevel=2)
+    # A snapshot's numbering comes with the manifest that lists it. A live piece's may be newer.
+    if stale := [peer for peer in plan.live if peer.newest_manifest > peer.state.manifest_version]:
+        directory.refresh(stale, op, op.stall_timeout)
+    if why_parted([peer.numbering for peer in holders], version) is None:
+        return
+    # One of the manifests may only be older than the others.
+    directory.refresh(holders, op, op.stall_timeout)
+    if (cause := why_parted([peer.numbering for peer in holders], version)) is not None:
+        ranks = list_ranks(sorted(peer.rank for peer in holders))
+        raise VersionConflictError(
+            f"Version {version} does not mean one step on {ranks}. {cause}. {ADVICE}"
+        )

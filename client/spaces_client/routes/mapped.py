@@ -27,7 +27,6 @@ from spaces_core.errors import (
     PeerUnavailableError,
     PieceGoneError,
     SpacesError,
-    storage_moved,
 )
 from spaces_core.manifest import ADDRESS, CUDA_EXPORT, EXPORT, HOST_EXPORT, ID, Geometry
 from spaces_core.seqlock import State
@@ -200,12 +199,13 @@ class _MappedTransfer(OneSidedTransfer[MappedRoute]):
     def _moved(
         self, connection: ExportConnection, sources: Sources, op: Operation
     ) -> SpacesError | None:
-        """A storage is an object in the owner's private memory, so without ptrace it must look."""
-        if (direct := self._route.direct) is not None and direct.closed is None:
-            moved = sources.storages.moved(direct.pid)
-            if moved is None:
-                return None
-            return storage_moved(self._copies.name(sources.movable[moved]), self._route.peer.rank)
+        """A storage is an object in the owner's private memory, so without ptrace it must look.
+
+        It is also asked if a storage seems to have moved, since a dying owner's storages all do.
+        """
+        direct = self._route.direct
+        if direct is not None and not direct.closed and sources.storages.moved(direct.pid) is None:
+            return None
         try:
             for some in messages.in_parts(sources.records[ID, sources.movable].tolist()):
                 connection.ask(messages.CHECK, some, op)

@@ -69,12 +69,16 @@ def export_of(storage: torch.UntypedStorage, is_cpu: bool) -> Export | None:
         return None
 
 
-def allocate(nbytes: int, device: torch.device) -> torch.Tensor | None:
-    """Bytes that readers can map, or None if there can be none."""
+def allocate(nbytes: int, device: torch.device, *, needed: bool = False) -> torch.Tensor | None:
+    """Bytes that readers can map, or None if there can be none.
+
+    Bytes that are `needed`, and would not just be faster, may take more of the descriptors.
+    """
     try:
         if device.type == "cpu":
             # Many small ones must leave room for those that matter.
-            if len(_files) >= descriptor_share(32 if nbytes <= _SMALL_BYTES else 16):
+            parts = 32 if nbytes <= _SMALL_BYTES else 16
+            if len(_files) >= descriptor_share(2 if needed else parts):
                 raise OSError("more would take too much of its `ulimit -n`")
             export = shared_file(nbytes)
         elif _uses_ipc(device):

@@ -59,7 +59,9 @@ def watch(device: torch.device) -> None:
             return
         CUDAGraph.capture_begin = _watched_begin(CUDAGraph.capture_begin)  # type: ignore[method-assign]
         CUDAGraph.capture_end = _watched_end(CUDAGraph.capture_end)  # type: ignore[method-assign]
-        CUDAGraph.replay = _watched_replay(CUDAGraph.replay)  # type: ignore[method-assign]
+        # In the base class, the wrapper also sees calls of a `graph.replay` that was bound earlier.
+        native: Any = CUDAGraph.__base__
+        native.replay = _watched_replay(native.replay)
         _streams.extend(filter(_is_capturing, _torchs_streams(device)))
         _is_watching = True
 

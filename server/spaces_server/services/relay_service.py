@@ -77,7 +77,8 @@ def _as_piece(tensor: torch.Tensor) -> PieceBytes:
     return StoredPiece(shard, None, exporting=False), layout
 
 
-def _if_in_place(pieces: Iterable[StoredPiece], copy: Work) -> None:
+def _if_in_place(pieces: Iterable[StoredPiece], copy: Work) -> bool:
     if not all(piece.in_place() for piece in pieces):
         raise PeerUnavailableError("its tensors have moved")
     copy()
+    return True

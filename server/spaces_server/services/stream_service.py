@@ -9,7 +9,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from spaces_core import limits
-from spaces_core.errors import ProtocolError, SpacesError
+from spaces_core.errors import ProtocolError, RacedError, SpacesError
 from spaces_core.manifest import PieceRegion, ReadTerms, Region
 from spaces_core.system.iovec import Program, Vectors
 from spaces_server.services.stream_connection import Connection
@@ -88,8 +88,12 @@ class StreamService:
             connection.refuse(error)
             return
         connection.accept(before, more=True)
-        connection.send_data(checked.packed(steps), sent, stable=checked.is_snapshot)
+        # Only a status can tell a race from a broken route, and that must follow all the bytes.
+        races: list[str] = []
+        connection.send_data(checked.packed(steps, races), sent, stable=checked.is_snapshot)
         try:
+            if races:
+                raise RacedError(races[0])
             after = checked.check(before)
         except SpacesError as error:
             connection.refuse(error)

@@ -23,8 +23,9 @@ from spaces_server.store.pieces import StoredPiece
 
 Other = TypeVar("Other")
 PieceBytes = tuple[StoredPiece, Strided]
-# Makes a copy from these pieces that would crash if their memory were freed meanwhile.
-Guard = Callable[[Iterable[StoredPiece], Work], None]
+# Makes a copy from these pieces that would crash if their memory were freed meanwhile. It gives
+# False if it has left the copy out.
+Guard = Callable[[Iterable[StoredPiece], Work], bool]
 
 # So many batches are on their way from a device while an earlier one is being sent.
 _AHEAD = 2
@@ -63,9 +64,13 @@ class PackBatch:
             self.read_into(packed.data_ptr())
             return packed, None
         pieces = [stored for stored, _ in self._blocks]
-        return packed, pipeline.add(
-            self.device, partial(guard, pieces, partial(self._copy, packed))
-        )
+
+        def copy() -> None:
+            if not guard(pieces, partial(self._copy, packed)):
+                # The buffer may hold bytes of another space.
+                packed.zero_()
+
+        return packed, pipeline.add(self.device, copy)
 
     def as_sent(self, packed: torch.Tensor) -> torch.Tensor:
         if not self._dtype:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping
-from copy import copy
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -82,10 +81,6 @@ class StoredPiece:
         """Of a snapshot on the host."""
         geometry = self.geometry
         return Frozen(self.storage, self.address, geometry.box.volume, ITEMSIZE[geometry.dtype])
-
-    def reissued(self) -> StoredPiece:
-        """The same memory, to be entered under a new id."""
-        return copy(self)
 
     def in_place(self) -> bool:
         """Whether the memory is still where it was registered."""

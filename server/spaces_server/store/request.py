@@ -152,10 +152,27 @@ class CheckedRequest:
         parts = [self.parts[region] for region in regions]
         self._guard((stored for stored, _ in parts), lambda: copy([view_of(*p) for p in parts]))
 
-    def packed(self, steps: Iterable[PackBatch | Other]) -> Iterator[torch.Tensor | Other]:
-        """The steps, with their bytes in place of the batches."""
+    def packed(
+        self, steps: Iterable[PackBatch | Other], races: list[str] | None = None
+    ) -> Iterator[torch.Tensor | Other]:
+        """The steps, with their bytes in place of the batches.
+
+        A batch that meets an update raises. If `races` is given, the batch is zeros instead, and
+        the error's text is added there.
+        """
+
+        def guard(pieces: Iterable[StoredPiece], copy: Callable[[], object]) -> bool:
+            try:
+                if not races:
+                    self._guard(pieces, copy)
+            except RacedError as error:
+                if races is None:
+                    raise
+                races.append(str(error))
+            return not races
+
         try:
-            yield from packed_ahead(steps, self._guard, Pipeline(limits.LEASE_SECONDS))
+            yield from packed_ahead(steps, guard, Pipeline(limits.LEASE_SECONDS))
         except DeviceError as error:
             raise PeerUnavailableError(str(error)) from None
 

@@ -16,8 +16,9 @@ from spaces_core.arrays import Ints
 from spaces_core.boxes import Box
 from spaces_core.errors import DtypeError, LayoutError, LimitError, PieceGoneError
 from spaces_core.interrupts import completely
-from spaces_core.limits import INTERNAL_PREFIX, MAX_LEASES
-from spaces_core.manifest import FIELDS, Geometry, Manifest, Numbering, RouteInfo
+from spaces_core.limits import MAX_LEASES
+from spaces_core.manifest import FIELDS, Geometry, Manifest, RouteInfo
+from spaces_core.numbering import Numbering
 from spaces_server.store.box_index import BoxIndex
 from spaces_server.store.changes import Comparer
 from spaces_server.store.old_snapshots import Hold, OldCopy, retired, trimmed
@@ -113,13 +114,7 @@ class Table:
     def renumber(self, numbering: Numbering) -> None:
         """The caller announces it."""
         with self._lock:
-            live: dict[Place, StoredPiece] = {}
-            if numbering.unsure_since != self.numbering.unsure_since:
-                # New ids make every reader fetch the manifest before it reads live pieces again.
-                public = self._placed(n for n in self._by_name if not n.startswith(INTERNAL_PREFIX))
-                live = {at: piece for at, piece in public.items() if piece.frozen_version is None}
-            reissued = {at: piece.reissued() for at, piece in live.items()}
-            self._commit(live, reissued, numbering, self.old_copies)
+            self._commit({}, {}, numbering, self.old_copies)
 
     def hold(self, key: Hashable, hold: Hold, name: str = "", *, old: bool = True) -> int:
         """Keep a version of the snapshots once it is replaced. Gives which.

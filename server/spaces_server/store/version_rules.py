@@ -3,9 +3,9 @@
     published --request--> waiting --try_start--> writing --end--> published, at a higher version
 
 An update that fails leaves the rank writing, which keeps readers out until another one succeeds.
-Nobody can tell whether that one repeats it or skips it, so `numbering` then says that the rank is
-unsure, until an update is given its number. An update that turns out to have written nothing
-leaves the rank at the version that it had.
+Nobody can tell whether that one repeats it or skips it, so `numbering` tells readers of the failure
+until an update is given its number. An update that turns out to have written nothing leaves the
+rank at the version that it had.
 
 A pin names a version. The rank keeps updating until it has published that version or a later
 one, and its next update then waits until the pin is released or its lease runs out.
@@ -32,7 +32,7 @@ from typing import NamedTuple
 
 from spaces_core import limits
 from spaces_core.errors import LimitError, VersionConflictError, held_too_long
-from spaces_core.manifest import Numbering
+from spaces_core.numbering import Numbering
 
 _BROKEN_KEPT = 1024
 
@@ -71,6 +71,11 @@ class VersionRules:
         self._missed = False
         # Whether an update that has ended may have written since the last version.
         self._written = False
+        self.start_counting(0)
+
+    def start_counting(self, collectives: int) -> None:
+        """Count the job's collectives from this version on, of which it has made so many."""
+        self._since, self._first_count, self._last_count = self.version, collectives, collectives
 
     def request(
         self, update: Hashable, version: int | None = None, *, for_snapshot: bool = False
@@ -107,7 +112,15 @@ class VersionRules:
         self.writing, self.held_since = True, None
         return 0.0
 
-    def end(self, update: Hashable, now: float, *, done: bool, wrote: bool = True) -> None:
+    def end(
+        self,
+        update: Hashable,
+        now: float,
+        *,
+        done: bool,
+        wrote: bool = True,
+        collectives: int | None = None,
+    ) -> None:
         """An update has finished, failed, or given up waiting. Saying so twice does no harm."""
         self._missed |= not done
         if update not in self._open:
@@ -124,8 +137,8 @@ class VersionRules:
                 # Those that had run out before the update were dropped when it started.
                 if pin.version <= self._coming:
                     self.leases[key] = pin._replace(expires=now + pin.seconds)
-            self.numbering = self._next_numbering()
             self.version = self._coming
+            self._renumber(self._last_count if collectives is None else collectives)
             self.writing = self._missed = self._written = False
         self._open.remove(update)
         self.held_since = self.held_since if self._open else None
@@ -156,15 +169,26 @@ class VersionRules:
     def unpin(self, lease: int) -> None:
         self.leases.pop(lease, None)
 
-    def _next_numbering(self) -> Numbering:
-        unsure_since, raises, counted_at = self.numbering
+    def _renumber(self, collectives: int) -> None:
+        """Note how the version that has just been published came about."""
+        numbering, version = self.numbering, self.version
         if self._numbered:
-            return Numbering(0, 0, self._coming if raises else counted_at)
-        if self._missed:
-            unsure_since = unsure_since or self._coming
-        if self._for_snapshot:
-            raises, counted_at = raises + 1, self._coming
-        return Numbering(unsure_since, raises, counted_at)
+            if numbering.failures or numbering.snapshot_raises:
+                numbering = Numbering(counted_at=version)
+        else:
+            if self._missed:
+                numbering = numbering._replace(failures=(numbering.failures + version) % 2**64)
+            if self._for_snapshot:
+                numbering = numbering._replace(snapshot_raises=numbering.snapshot_raises + 1)
+            if self._missed or self._for_snapshot:
+                numbering = numbering._replace(counted_at=version)
+        # The count falls if the job has made a new process group.
+        if self._numbered or collectives < self._last_count:
+            self.start_counting(collectives)
+            numbering = numbering._replace(paces_since=0, least_per_version=0, paces=())
+        in_all, new = collectives - self._first_count, collectives - self._last_count
+        self.numbering = numbering.with_version(version, self._since, in_all, new)
+        self._last_count = collectives
 
     def _forget_expired(self, now: float) -> None:
         self.leases = {key: pin for key, pin in self.leases.items() if pin.expires > now}

@@ -16,7 +16,7 @@ from spaces_core import limits
 from spaces_core.errors import DeviceError, RacedError
 from spaces_core.faults import fault_point
 from spaces_core.interrupts import start_thread_soon, with_cleanup
-from spaces_core.manifest import Numbering, PinTerms
+from spaces_core.manifest import PinTerms
 from spaces_core.seqlock import sequence_of
 from spaces_core.system import devices
 from spaces_core.system.wakeups import Wakeups
@@ -56,9 +56,9 @@ class Versions:
         """That of the last update, which readers may not see yet."""
         return self._rules.version
 
-    @property
-    def numbering(self) -> Numbering:
-        return self._rules.numbering
+    def start_counting(self, collectives: int) -> None:
+        """Say how many collectives the job has made when the space opens."""
+        self._rules.start_counting(collectives)
 
     def begin(
         self, update: Hashable, version: int | None = None, *, for_snapshot: bool = False
@@ -80,10 +80,13 @@ class Versions:
         done: bool,
         wrote: bool = True,
         after: Sequence[devices.Event] = (),
+        collectives: int | None = None,
     ) -> None:
         with self._lock:
             self._events += after
-            self._rules.end(update, time.monotonic(), done=done, wrote=wrote)
+            self._rules.end(
+                update, time.monotonic(), done=done, wrote=wrote, collectives=collectives
+            )
             self._mirror()
             self._threads.pop(update, None)
             if self._events and not self._watching.locked():

@@ -30,7 +30,6 @@ from spaces_core.errors import (
     SpacesError,
     TensorNotFoundError,
 )
-from spaces_core.wording import warn
 
 # Gives an answer for each rank, from each rank's message.
 Decide = Callable[[list[Any]], Sequence[Any]]
@@ -107,7 +106,7 @@ class Exchange(Alone):
         if self._round == 1:
             self._mailbox.greet({})
         try:
-            self._step(self._warn_if_behind)
+            self._step(self._check_in_step)
             message = self._step(lambda: msgpack.packb(work()))
             # After a stop, the state may have changed while it was read.
             self._task.check()
@@ -166,12 +165,13 @@ class Exchange(Alone):
     def _fail(self, error: BaseException) -> None:
         self._mailbox.fail(self._task.stopped_by or error)
 
-    def _warn_if_behind(self) -> None:
-        if lag := self._mailbox.position.lag(self.spread):
-            warn(
-                f"Rank {self.rank} is behind another rank in the save to {self._task.path}, by "
-                f"{lag}. If that rank has missed a save, this checkpoint and later ones mix two "
-                "steps. That cannot happen if the path or the state has the step as an int."
+    def _check_in_step(self) -> None:
+        if clocks := self._mailbox.position.parted_by(self.spread):
+            self._mailbox.hear_of(self.spread)
+            raise CheckpointError(
+                f"The save to {self._task.path} would mix two steps: the ranks differ in {clocks}, "
+                "so one of them has missed a save. The path holds what it held before. If they "
+                "may differ in that, put the step in the path, or as an int in the state."
             )
 
     def _label(self, receiver: int) -> str:

@@ -9,6 +9,7 @@
 #include <torch/library.h>
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
+#include <torch/csrc/distributed/c10d/reducer_timer.hpp>
 
 #include "backend.h"
 
@@ -194,3 +195,15 @@ TORCH_LIBRARY_IMPL(c10d, CUDA, library) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_collective>());
   }
 }
+
+namespace c10d {
+
+// DistributedDataParallel demands a timer for its device, which only feeds its log.
+struct NoTimer final : Timer {
+  explicit NoTimer(c10::Device) {}
+  std::optional<int64_t> measureDifference(Event, Event) override { return std::nullopt; }
+};
+
+C10_REGISTER_TYPED_CLASS(TimerRegistry, c10::kCUDA, NoTimer)
+
+}  // namespace c10d

@@ -1,0 +1,70 @@
+"""Tells whether one version means the same training step on several ranks.
+
+Ranks that number their updates agree by construction. The others only count their updates, so each
+publishes what could have put its count off. The job's collectives are the best witness, since every
+rank makes all of them: a rank that has skipped an update has made more of them by the same version.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+ADVICE = "Have every rank number its steps, with update(version=) or track(optimizer, version=)."
+
+# A reader may be a few changes of pace behind the rank.
+_PACES_KEPT = 4
+
+
+class Pace(NamedTuple):
+    """From `version` on, which came after `collectives`, each version takes `per_version` more."""
+
+    version: int
+    collectives: int
+    per_version: int
+
+
+class Numbering(NamedTuple):
+    """What a rank has counted since its last numbered update. See spaces.proto.
+
+    It changes only when something unusual happens, as every change makes a new manifest.
+    """
+
+    failures: int = 0
+    snapshot_raises: int = 0
+    counted_at: int = 0
+    paces_since: int = 0
+    least_per_version: int = 0
+    paces: tuple[Pace, ...] = ()
+
+    def collectives_at(self, version: int) -> int | None:
+        """How many there have been between `paces_since` and a version, if that is known."""
+        for start, collectives, per_version in reversed(self.paces):
+            if start <= version:
+                return collectives + (version - start) * per_version
+        return None
+
+    def with_version(self, version: int, since: int, collectives: int, last: int) -> Numbering:
+        """After a version that came `collectives` after the version `since`, `last` of them new."""
+        if self.collectives_at(version) == collectives or not collectives:
+            return self
+        least = min(filter(None, (self.least_per_version, last)), default=0)
+        paces = (*self.paces, Pace(version, collectives, last))[-_PACES_KEPT:]
+        return self._replace(paces_since=since, least_per_version=least, paces=paces)
+
+
+def why_parted(ranks: Collection[Numbering], version: int) -> str | None:
+    """Why this version may mean different steps on these ranks. None if there is no sign of it."""
+    collectives = {rank.collectives_at(version) for rank in ranks}
+    comparable = len({(rank.paces_since, rank.least_per_version) for rank in ranks}) == 1
+    if comparable and None not in collectives:
+        if len(collectives) == 1:
+            return None
+        return "They reached it after different numbers of collectives, so one has missed an update"
+    if any(rank.counted_at > version for rank in ranks):
+        return None
+    if len({rank.failures for rank in ranks}) > 1:
+        return "An update has raised on only some of them, and may not have been repeated"
+    if len({rank.snapshot_raises for rank in ranks}) > 1:
+        return "Repeated calls of snapshot() have raised the version of only some of them"
+    return None

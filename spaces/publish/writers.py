@@ -1,0 +1,115 @@
+"""Finds out which optimizers and loads write to a rank's published memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
+
+from torch import nn
+from torch.optim import Optimizer
+
+from spaces.adapters import hooks, modules
+from spaces.adapters.leaves import is_leaf, split
+from spaces.publish.publisher import Publisher
+from spaces_core.system.tensors import has_memory
+
+
+def parameters_of(optimizer: Optimizer) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class _Finding(NamedTuple):
+    """What is known of an optimizer, for as long as its `key` stays the same."""
+
+    key: tuple[int, int, int]
+    writes: bool
+
+
+class Writers:
+    """Used by the threads that train. Its answers are cached, as every step asks for them."""
+
+    def __init__(self, publisher: Publisher) -> None:
+        self._publisher = publisher
+        self._models: WeakSet[nn.Module] = WeakSet()
+        self._tracked: WeakSet[Optimizer] = WeakSet()
+        # Rises when a model or an optimizer is added.
+        self._additions = 0
+        self._findings: WeakKeyDictionary[Optimizer, _Finding] = WeakKeyDictionary()
+        self._partners: WeakKeyDictionary[Optimizer, WeakSet[Optimizer]] = WeakKeyDictionary()
+        # The ids of the published tensors and storages, and the revision at which they were taken.
+        self._published: tuple[object, set[int]] = None, set()
+
+    def add_model(self, model: nn.Module) -> None:
+        self._additions += model not in self._models
+        self._models.add(model)
+
+    def add_optimizer(self, optimizer: Optimizer) -> None:
+        self._additions += optimizer not in self._tracked
+        self._tracked.add(optimizer)
+
+    def writes(self, optimizer: Optimizer) -> bool:
+        """Whether the optimizer's steps are updates."""
+        size = sum(len(group["params"]) for group in optimizer.param_groups)
+        key = self._publisher.revision, self._additions, size
+        known = self._findings.get(optimizer)
+        if known is None or known.key != key:
+            found = _Finding(
+                key, optimizer in self._tracked or self._holds(parameters_of(optimizer))
+            )
+            if known is None or (known.key[1:], known.writes) != (key[1:], found.writes):
+                self._partners.clear()
+            known = self._findings[optimizer] = found
+        return known.writes
+
+    def is_published(self, things: Iterable[object]) -> bool:
+        """Whether loading into these modules, optimizers and tensors changes what readers get."""
+        for thing in things:
+            if isinstance(thing, nn.Module):
+                found = self._holds([thing, *modules.module_leaves(thing).values()])
+            elif isinstance(thing, Optimizer):
+                found = self._holds([thing])
+            else:
+                found = is_leaf(thing) and self._holds([thing])
+            if found:
+                return True
+        return False
+
+    def partners(self, optimizer: Optimizer) -> Iterable[Optimizer]:
+        """The other optimizers that train the rest of this one's model."""
+        if optimizer not in self._partners:
+            self._partners[optimizer] = WeakSet(self._find_partners(optimizer))
+        return self._partners[optimizer]
+
+    def _find_partners(self, optimizer: Optimizer) -> list[Optimizer]:
+        own = set(map(id, parameters_of(optimizer)))
+        models = [list(model.parameters()) for model in self._models]
+        models = [model for model in models if not own.isdisjoint(map(id, model))]
+        rest = {id(one) for model in models for one in model if one.requires_grad} - own
+        if models and not rest:
+            return []
+        partners = []
+        for other in hooks.all_optimizers():
+            theirs = set(map(id, parameters_of(other)))
+            if models:
+                is_partner = not rest.isdisjoint(theirs)
+            else:
+                # With no module to go by, all that a rank publishes counts as one model.
+                is_partner = not theirs <= own and self.writes(other)
+            if is_partner:
+                partners.append(other)
+        return partners
+
+    def _holds(self, things: list[Any]) -> bool:
+        revision = self._publisher.revision, self._additions
+        if self._published[0] != revision:
+            ids = self._publisher.live_ids()
+            # A module's parameters are its own even after `to` has given them other memory.
+            for model in self._models:
+                ids.update(map(id, model.modules()), map(id, model.parameters()))
+            self._published = revision, ids
+        ids = self._published[1]
+        if not ids.isdisjoint(map(id, things)):
+            return True
+        tensors = (tensor for thing in filter(is_leaf, things) for tensor in split(thing)[0])
+        return any(has_memory(tensor) and id(tensor.untyped_storage()) in ids for tensor in tensors)
