@@ -10,10 +10,10 @@ import fnmatch
 import itertools
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from spaces.checkpoint.assignment import Assignment
-from spaces.checkpoint.formats import safetensors_header
+from spaces.checkpoint.formats import dcp_metadata, safetensors_header
 from spaces.checkpoint.formats.leftovers import BUCKET_SHARD, SAFETENSORS_INDEX
 from spaces.checkpoint.formats.safetensors_header import DTYPES, METADATA
 from spaces.checkpoint.formats.writer import CheckpointWriter, Contents, Write, WriteChunk
@@ -27,10 +27,13 @@ from spaces_core.wording import some
 SHARD_BYTES = 5 * 10**9
 
 _SINGLE = "model.safetensors"
+_OWN_FILES = (_SINGLE, SAFETENSORS_INDEX, "model-*-of-*.safetensors")
 
 
 class SafetensorsWriter(CheckpointWriter):
     has_chunks, index_name = False, SAFETENSORS_INDEX
+    # Patterns of the files that must not be in the folder. `load` prefers a DCP checkpoint.
+    other_weights: ClassVar[Sequence[str]] = (dcp_metadata.NAME, "__*.metadata")
 
     def prepare(self, chosen: Assignment, save_id: str) -> None:
         if not chosen.contents or METADATA in chosen.contents:
@@ -43,7 +46,8 @@ class SafetensorsWriter(CheckpointWriter):
             raise DtypeError(
                 f"safetensors cannot hold {some(unfit)}. Leave them out, or use the DCP format."
             )
-        # First, as it clears the shards of a save that was killed while it named them.
+        self._refuse_other_weights(self.folder.names())
+        # Before the next check, as it clears the shards of a save that died while it named them.
         super().prepare(chosen, save_id)
         self._refuse_to_overwrite()
 
@@ -123,15 +127,39 @@ class SafetensorsWriter(CheckpointWriter):
     def _refuse_to_overwrite(self) -> None:
         # A listing is fresh, where a look-up by name may be answered from this host's cache.
         names = self.folder.names()
-        patterns = (_SINGLE, SAFETENSORS_INDEX, "model-*-of-*.safetensors")
-        if found := sorted(name for one in patterns for name in fnmatch.filter(names, one)):
+        self._refuse_other_weights(names)
+        if found := _matching(names, _OWN_FILES):
             raise CheckpointError(
                 f"{self.folder} already holds {some(found)}, and safetensors files cannot be "
                 "replaced atomically. Remove them, or choose another folder."
             )
 
+    def _refuse_other_weights(self, names: list[str]) -> None:
+        own = {*_matching(names, _OWN_FILES), *filter(BUCKET_SHARD.fullmatch, names)}
+        if found := [name for name in _matching(names, self.other_weights) if name not in own]:
+            raise CheckpointError(
+                f"{self.folder} already holds other weights: {some(found)}. A folder is read as "
+                "one model. Remove them, or choose another folder."
+            )
+
+
+def _matching(names: list[str], patterns: Sequence[str]) -> list[str]:
+    return sorted({name for pattern in patterns for name in fnmatch.filter(names, pattern)})
+
 
 class HuggingFaceWriter(SafetensorsWriter):
+    # The config that it writes would replace the config of any of these.
+    other_weights = (
+        *SafetensorsWriter.other_weights,
+        "[!.]*.safetensors",
+        "[!.]*.safetensors.index*.json",
+        "[!.]*.gguf",
+        "*pytorch_model*.bin*",
+        "adapter_model.bin",
+        "tf_model*.h5",
+        "flax_model*.msgpack",
+    )
+
     def _add_files(self, contents: Contents) -> None:
         for name, text in contents.models.get("", {}).items():
             (self.folder / name).replace(text.encode())
