@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from spaces.adapters import huggingface
+from spaces_client.locate.records import source_key
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor, client_of, view_of
 from spaces_core.arguments import expect
@@ -13,7 +14,6 @@ from spaces_core.boxes import Shape
 from spaces_core.dtypes import dtype_name
 from spaces_core.errors import LayoutError, TensorNotFoundError
 from spaces_core.manifest import TensorInfo
-from spaces_core.system.tensors import same_bits
 from spaces_core.wording import some
 
 _LAYER = re.compile(r".*?\.\d+\.")
@@ -23,8 +23,9 @@ def pretrained_views(views: Mapping[str, RemoteTensor], config: str) -> dict[str
     """The keys and shapes of `save_pretrained`, for the views of a model's state dict.
 
     `config` is the text of its config.json. Keys that are not in that state dict, as when they come
-    from the model's files already, stay as they are. Another shape than the config's, an incomplete
-    layer and untied weights are errors. Only a row of each tied weight is read.
+    from the model's files already, stay as they are. Another shape than the config's and an
+    incomplete layer are errors. A head that the config ties is left out only if the trainer holds
+    it as one tensor with the embedding. No tensor data is read.
     """
     expect(config, str, "config")
     model = huggingface.without_weights(config)
@@ -44,14 +45,16 @@ def pretrained_views(views: Mapping[str, RemoteTensor], config: str) -> dict[str
     form, ties = max(own, in_files, key=likeness), huggingface.ties(model)
     shapes = {key: view.shape for key, view in form.items()}
     _check(given, shapes, {*ties, *huggingface.never_saved(model)}, type(model).__name__)
-    for pair in (pair for pair in ties.items() if set(pair) <= given.keys()):
-        if not same_bits(*client.read([given[key].take(0, 0, 1) for key in pair]).tensors):
-            raise LayoutError(
-                f"The config ties {pair[0]!r} to {pair[1]!r}, but their values differ."
-            )
+
+    def are_one(*keys: str) -> bool:
+        """Equal values would not tell: weights that are apart may differ after the next step."""
+        one, other = (source_key(given[key], client.directory) for key in keys)
+        return one == other
+
     if form is own:
-        known = {key: given.pop(key) for key in own if key in given}
-        given |= huggingface.to_files(model, known, lambda *_: True)
+        known = {key: given[key] for key in own if key in given}
+        others = {key: view for key, view in given.items() if key not in own}
+        given = others | huggingface.to_files(model, known, are_one)
     return {key: RemoteTensor(client, key, view) for key, view in given.items()}
 
 

@@ -104,10 +104,5 @@ def test_a_published_model_has_the_views_of_its_files(space, tmp_path):
         lacking = {key: view for key, view in form.items() if left_out not in key}
         with pytest.raises(spaces.TensorNotFoundError, match=f"also has .*{left_out}"):
             spaces.pretrained_views(lacking | stray, config)
-    changes = {
-        "intermediate_size": (6, r"is \[11, 24, 16\], not"),
-        "tie_word_embeddings": (True, "ties"),
-    }
-    for name, (value, message) in changes.items():
-        with pytest.raises(spaces.LayoutError, match=message):
-            spaces.pretrained_views(own, json.dumps(json.loads(config) | {name: value}))
+    with pytest.raises(spaces.LayoutError, match=r"is \[11, 24, 16\], not"):
+        spaces.pretrained_views(own, json.dumps(json.loads(config) | {"intermediate_size": 6}))

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 import spaces
+from spaces.integrations.vllm.heads import check_tied, tied_heads
 
 Weights = Iterator[tuple[str, torch.Tensor]]
 # Each destination in live memory, with the view that goes there.
@@ -28,7 +29,7 @@ _POLL_SECONDS = 0.05
 class Settings:
     address: str | None = None
     prefix: str = ""
-    exclude: Sequence[str] = ("optim.*", "config.json")
+    exclude: Sequence[str] = ("optim.*", "config.json", "generation_config.json")
     delta: bool = False
     relay: bool = False
 
@@ -59,6 +60,8 @@ class Source:
         # One of their names. Those that are excluded may be at other versions.
         self._sample = ""
         self._views: dict[str, spaces.RemoteTensor] = {}
+        # Heads that the engine ties, and that the trainer publishes as tensors of their own.
+        self._heads: dict[str, spaces.RemoteTensor] = {}
 
     def configure(self, given: Mapping[str, Any]) -> None:
         settings = self.settings.updated(given)
@@ -112,9 +115,15 @@ class Source:
             # transformers may not know the model, whose trainer must then use the files' names.
             with suppress(spaces.SettingError):
                 views = spaces.pretrained_views(views, config)
+            self._heads = {name: views.pop(name) for name in tied_heads(views, config)}
             ordered = sorted(views, key=partial(re.sub, r"\d+", lambda number: number[0].zfill(9)))
             self._published, self._views = published, {name: views[name] for name in ordered}
+        self._check_heads()
         return self._views
+
+    def _check_heads(self) -> None:
+        for head in self._heads:
+            check_tied(self.reader(), self._views | self._heads, head)
 
     def pull(
         self,
@@ -127,14 +136,17 @@ class Source:
         target = {key: tensor for key, (tensor, _) in slices.items()}
         mapping: dict[str, Any] = {key: view for key, (_, view) in slices.items()}
         options |= {"mapping": mapping, "cast": True, "newer_than": self._base(options)}
-        if not whole:
+        if whole:
+            # A computed source is the one way to get tensors one by one with their version held.
+            handover = _Handover()
+            for name, view in whole.items():
+                target[name] = torch.zeros(())
+                mapping[name] = spaces.apply(handover.put, name, view)
+            self._last_pull = handover.feed(load, self.reader().pull_async(target, **options))
+        else:
             self._last_pull = self.reader().pull(target, **options)
-            return self._last_pull
-        # A computed source is the one way to get tensors one by one with their version held.
-        handover = _Handover()
-        for name, view in whole.items():
-            target[name], mapping[name] = torch.zeros(()), spaces.apply(handover.put, name, view)
-        self._last_pull = handover.feed(load, self.reader().pull_async(target, **options))
+        # The version that was pulled may be later than the one that was checked.
+        self._check_heads()
         return self._last_pull
 
     def _base(self, options: Mapping[str, Any]) -> spaces.PullReport | None:
