@@ -1,4 +1,4 @@
-"""What transformers does between a model and its files: names, ties, configs and buffers.
+"""What transformers does between a model and its files: names, ties and configs.
 
 Nothing here imports transformers until it is given one of its models or configs.
 """
@@ -8,7 +8,8 @@ from __future__ import annotations
 import copy
 import json
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -29,11 +30,25 @@ _NEEDS = "This needs transformers 5. Run: pip install 'tensor-spaces[transformer
 _WILD = 1e4
 
 
+def model_class() -> Any:
+    """`PreTrainedModel`, or an empty tuple while transformers has not been imported."""
+    return loaded_class("transformers.modeling_utils", "PreTrainedModel")
+
+
+def models_in(module: nn.Module) -> dict[str, Any]:
+    """The outermost transformers models in a module, by the prefixes of their keys."""
+    kind, found = model_class(), dict[str, Any]()
+    if isinstance(module, kind):
+        return {"": module}
+    for prefix, one in submodules(module) if kind else ():
+        if isinstance(one, kind) and not prefix.startswith(tuple(found)):
+            found[prefix] = one
+    return found
+
+
 def pretrained(module: nn.Module) -> Any:
     """The transformers model that a module is, under any wrappers, or None."""
-    kind = loaded_class("transformers.modeling_utils", "PreTrainedModel")
-    found = (one for prefix, one in submodules(module) if not prefix and isinstance(one, kind))
-    return next(found, None) if kind else None
+    return models_in(module).get("")
 
 
 def config_files(model: Any, dtype: torch.dtype | None) -> dict[str, str]:
@@ -67,10 +82,27 @@ def without_weights(config: str) -> Any:
         ) from None
 
 
+def nearest_model(config: str) -> Any:
+    """As `without_weights`, but the base model stands in for an unknown class. Or else None."""
+    with suppress(SettingError):
+        return without_weights(config)
+    with suppress(ImportError, SettingError, ValueError, LookupError, TypeError):
+        from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+        settings = json.loads(config)
+        settings["architectures"] = [MODEL_MAPPING_NAMES[settings["model_type"]]]
+        return without_weights(json.dumps(settings))
+    return None
+
+
 def ties(model: Any) -> dict[str, str]:
     """For each key that the config ties to another, that other key."""
     expand: Any = getattr(model, "get_expanded_tied_weights_keys", lambda **_: {})
-    return dict(expand(all_submodels=True))
+    try:
+        return dict(expand(all_submodels=True))
+    except ValueError:
+        # An adapter has moved a tied weight, so that the class's patterns no longer find it.
+        return {}
 
 
 def never_saved(model: Any) -> set[str]:
@@ -78,16 +110,28 @@ def never_saved(model: Any) -> set[str]:
     return set(model._keys_to_ignore_on_save or ())
 
 
+def missing_keys(model: Any, saved: Iterable[str]) -> list[str]:
+    """The keys for which `from_pretrained` would make values up, given files with these keys."""
+    present = {key for keys in own_keys(model, saved).values() for key in keys}
+    for key, other in ties(model).items():
+        if key in present:
+            present.add(other)
+    present.update([key for key, other in ties(model).items() if other in present])
+    optional = model._keys_to_ignore_on_load_missing or ()
+    absent = model.state_dict().keys() - present - never_saved(model)
+    return sorted(key for key in absent if not any(re.search(one, key) for one in optional))
+
+
 def initial_value(model: Any, key: str) -> torch.Tensor:
     path, _, name = key.rpartition(".")
-    module = _bare_twin(model).get_submodule(path)
+    module = bare_twin(model).get_submodule(path)
     places: Any = module._parameters if name in module._parameters else module._buffers
     places[name] = value = torch.zeros(places[name].shape, dtype=torch.float32, device="cpu")
-    _initialise(model, module)
+    initialise(model, module)
     return value
 
 
-def _initialise(model: Any, module: nn.Module) -> None:
+def initialise(model: Any, module: nn.Module) -> None:
     with torch.no_grad(), torch.random.fork_rng([]):
         model._init_weights(module)
 
@@ -97,28 +141,51 @@ def is_ignored(model: Any, key: str) -> bool:
     return any(re.search(one, key) for one in model._keys_to_ignore_on_load_unexpected or ())
 
 
-def from_files(model: Any, saved: Mapping[str, View], own: Collection[str]) -> dict[str, View]:
-    """The `own` keys of a model as views of saved tensors, as `from_pretrained` would find them."""
-    try:
-        from transformers import conversion_mapping
-        from transformers import core_model_loading as loading
-    except ImportError:
-        return {key: view for key, view in saved.items() if key in own}
-    model = _bare_twin(model)
+def _find_keys(
+    model: Any, saved: Iterable[str], own: Collection[str]
+) -> tuple[dict[str, tuple[str, str | None]], dict[str, Any]]:
+    """Each saved key's own key and its converter's pattern, and the converters by pattern."""
+    from transformers import conversion_mapping
+    from transformers import core_model_loading as loading
+
     transforms = conversion_mapping.get_model_conversion_mapping(model)
     renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
     converters = [one for one in transforms if isinstance(one, loading.WeightConverter)]
-    by_pattern = {pattern: one for one in converters for pattern in one.source_patterns}
     base = model.base_model_prefix, dict.fromkeys(own, True)
-    found: dict[str, View] = {}
-    joined: dict[str, dict[str, str]] = {}
+    found: dict[str, tuple[str, str | None]] = {}
     for key in sorted(saved, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, *base)
-        if name not in own and key in own:
-            name, pattern = key, None
-        if name in own and pattern is None:
+        if name in own:
+            found[key] = name, pattern
+        elif key in own:
+            found[key] = key, None
+    return found, {pattern: one for one in converters for pattern in one.source_patterns}
+
+
+def own_keys(model: Any, saved: Iterable[str]) -> dict[str, list[str]]:
+    """For each saved key that `from_pretrained` takes, the keys of the model that it fills."""
+    found, by_pattern = _find_keys(model, saved, model.state_dict().keys())
+    filled = {}
+    for key, (name, pattern) in found.items():
+        # A converter that splits a tensor is found by the first of its results.
+        targets = [""] if pattern is None else by_pattern[pattern].target_patterns
+        filled[key] = [name.replace(targets[0], target) for target in targets]
+    return filled
+
+
+def from_files(model: Any, saved: Mapping[str, View], own: Collection[str]) -> dict[str, View]:
+    """The `own` keys of a model as views of saved tensors, as `from_pretrained` would find them."""
+    model = bare_twin(model)
+    try:
+        names, by_pattern = _find_keys(model, saved, own)
+    except ImportError:
+        return {key: view for key, view in saved.items() if key in own}
+    found: dict[str, View] = {}
+    joined: dict[str, dict[str, str]] = {}
+    for key, (name, pattern) in names.items():
+        if pattern is None:
             found[name] = saved[key]
-        elif name in own and pattern is not None:
+        else:
             joined.setdefault(name, {})[key] = pattern
 
     def convert(tensors: dict[str, Any]) -> dict[str, Any]:
@@ -144,7 +211,7 @@ def to_files(
         raise SettingError(_NEEDS) from None
     tied = (key for key, kept in ties(model).items() if {key, kept} <= own.keys())
     dropped = {key for key in tied if are_one(key, ties(model)[key])}
-    dropped, model = dropped | never_saved(model), _bare_twin(model)
+    dropped, model = dropped | never_saved(model), bare_twin(model)
     kept = {key: view for key, view in own.items() if key not in dropped}
     return _trace(model, lambda all: revert_weight_conversion(model, all), kept, "save_pretrained")
 
@@ -162,31 +229,7 @@ def _trace(
         ) from error
 
 
-def repair_buffers(model: Any) -> None:
-    """Compute the buffers that no checkpoint holds, if `to_empty` has left garbage in them.
-
-    Values that are merely unusual may be the user's own, and stay.
-    """
-    pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
-    owners = {"": model}
-    for prefix, module in submodules(model):
-        if isinstance(module, loaded_class("transformers.modeling_utils", "PreTrainedModel")):
-            owners[prefix] = module
-        if names := [n for n in module._non_persistent_buffers_set if _is_real(module, n)]:
-            twin = _bare_twin(module)
-            twin._buffers.update({n: module._buffers[n].to("cpu", copy=True) for n in names})  # type: ignore[union-attr]
-            _initialise(owners[max(filter(prefix.startswith, owners), key=len)], twin)
-            pairs += ((module._buffers[name], twin._buffers[name]) for name in names)  # type: ignore[misc]
-    if any(_is_garbage(*pair) for pair in pairs):
-        for buffer, right in pairs:
-            buffer.copy_(right)
-
-
-def _is_real(module: nn.Module, name: str) -> bool:
-    return type(buffer := module._buffers.get(name)) is torch.Tensor and not buffer.is_meta
-
-
-def _bare_twin(module: nn.Module) -> Any:
+def bare_twin(module: nn.Module) -> Any:
     """A copy on the meta device with no wrappers, as transformers goes by class names and paths."""
 
     def blank(tensor: torch.Tensor | None) -> Any:
@@ -202,9 +245,33 @@ def _bare_twin(module: nn.Module) -> Any:
         vars(module),
         _parameters={name: blank(one) for name, one in module._parameters.items()},
         _buffers={name: blank(one) for name, one in module._buffers.items()},
-        _modules={n: None if m is None else _bare_twin(m) for n, m in module._modules.items()},
+        _modules={n: None if m is None else bare_twin(m) for n, m in module._modules.items()},
     )
     return twin
+
+
+def repair_buffers(model: Any) -> None:
+    """Compute the buffers that no checkpoint holds, if `to_empty` has left garbage in them.
+
+    Values that are merely unusual may be the user's own, and stay.
+    """
+    pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
+    owners = {"": model}
+    for prefix, module in submodules(model):
+        if isinstance(module, loaded_class("transformers.modeling_utils", "PreTrainedModel")):
+            owners[prefix] = module
+        if names := [n for n in module._non_persistent_buffers_set if _is_real(module, n)]:
+            twin = bare_twin(module)
+            twin._buffers.update({n: module._buffers[n].to("cpu", copy=True) for n in names})  # type: ignore[union-attr]
+            initialise(owners[max(filter(prefix.startswith, owners), key=len)], twin)
+            pairs += ((module._buffers[name], twin._buffers[name]) for name in names)  # type: ignore[misc]
+    if any(_is_garbage(*pair) for pair in pairs):
+        for buffer, right in pairs:
+            buffer.copy_(right)
+
+
+def _is_real(module: nn.Module, name: str) -> bool:
+    return type(buffer := module._buffers.get(name)) is torch.Tensor and not buffer.is_meta
 
 
 def _is_garbage(buffer: torch.Tensor, right: torch.Tensor) -> bool:

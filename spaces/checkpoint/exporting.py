@@ -7,11 +7,12 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import lru_cache
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 
-from spaces.adapters import huggingface
+from spaces.adapters import huggingface, precision
 from spaces.adapters.conversions import windows
 from spaces.checkpoint import assignment
 from spaces.checkpoint.assignment import LocalTensorMeta
@@ -25,10 +26,10 @@ from spaces.checkpoint.write.task import SaveTask
 from spaces_client.plan.views import View
 from spaces_core.boxes import Box
 from spaces_core.dtypes import dtype_name
-from spaces_core.errors import LayoutError
+from spaces_core.errors import LayoutError, SettingError, TensorNotFoundError
 from spaces_core.system.copying import copy_all
 from spaces_core.system.devices import CPU
-from spaces_core.system.tensors import cast_dtype, part_of, same_bits, torch_dtype
+from spaces_core.system.tensors import part_of, torch_dtype
 from spaces_core.wording import some
 
 
@@ -39,19 +40,20 @@ class Export(NamedTuple):
     # The text of the config files, by their names.
     files: Mapping[str, str]
     dtype: torch.dtype | None = None
+    # The text of the config of each model that is only a part of the views, by its keys' prefix.
+    inner_configs: Mapping[str, str] = {}
 
-    def as_pretrained(self, tell: Callable[[str], None]) -> Export:
-        """With the keys that `save_pretrained` gives the model that the config describes."""
+    def as_pretrained(self, *, is_partial: bool) -> Export:
+        """With the keys that `save_pretrained` gives the model that the config describes.
+
+        It `is_partial` if the user has left tensors out on purpose.
+        """
         source, model = self.source, huggingface.without_weights(self.files[huggingface.CONFIG])
-
-        def places(key: str) -> list[object]:
-            names = (part.info.name for part in self.views[key].parts)
-            return [source.place_of(name, c) for name in names for c in source.tensors[name].chunks]
 
         def are_one(*keys: str) -> bool:
             """Stock DCP saves a tied tensor under each of its keys."""
-            one, other = map(places, keys)
-            return one == other or same_bits(*(source.read_view(self.views[key]) for key in keys))
+            one, other = (self.views[key] for key in keys)
+            return source.saved_once(one, other) or source.same_values(one, other)
 
         needed = model.state_dict().keys() - huggingface.ties(model).keys()
         if needed.isdisjoint(self.views):
@@ -59,19 +61,40 @@ class Export(NamedTuple):
                 f"{type(model).__name__} has keys such as {min(needed)!r}, but {source} has "
                 f"{min(self.views)!r}. Check --prefix and the config."
             )
-        if missing := sorted(needed - self.views.keys()):
-            tell(f"The export lacks {some(missing)}, which from_pretrained will make up.")
+        if not is_partial:
+            self._check_complete(model)
         views = huggingface.to_files(model, self.views, are_one)
         return self._replace(views=views)
+
+    def check_complete(self) -> None:
+        """Raise if the config describes a model of which the views are only a part."""
+        if huggingface.CONFIG not in self.files:
+            return
+        with suppress(SettingError):
+            self._check_complete(huggingface.without_weights(self.files[huggingface.CONFIG]))
+
+    def _check_complete(self, model: Any) -> None:
+        # A quantized model's files have keys that its config alone does not tell.
+        if getattr(model.config, "quantization_config", None):
+            return
+        if missing := huggingface.missing_keys(model, self.views):
+            raise TensorNotFoundError(
+                f"{self.source} lacks {some(missing)}, which from_pretrained would make up for "
+                f"{type(model).__name__}. Check --prefix and the config, and let a starting job "
+                "finish publishing. To leave weights out on purpose, name them with --exclude."
+            )
 
     def write(self, folder: Location, progress: Callable[[int, int], object]) -> int:
         """Gives the tensors' bytes. A failure leaves all of the weights or none."""
         task = SaveTask(folder)
+        # The keys that come from one tensor follow each other, so that it is read once.
+        keys = sorted(self.views, key=lambda k: [p.info.name for p in self.views[k].parts[:1]])
+        metas = self._metas(keys)
 
         def run() -> int:
             task.begin()
             with closing(HuggingFaceWriter(folder)) as writer:
-                return self._write(writer, task, progress)
+                return self._write(writer, task, metas, progress)
 
         try:
             task.start(run)
@@ -81,11 +104,12 @@ class Export(NamedTuple):
             raise
 
     def _write(
-        self, writer: HuggingFaceWriter, task: SaveTask, progress: Callable[[int, int], object]
+        self,
+        writer: HuggingFaceWriter,
+        task: SaveTask,
+        metas: dict[str, LocalTensorMeta],
+        progress: Callable[[int, int], object],
     ) -> int:
-        # The keys that come from one tensor follow each other, so that it is read once.
-        keys = sorted(self.views, key=lambda k: [p.info.name for p in self.views[k].parts[:1]])
-        metas = {key: self._meta(self.views[key]) for key in keys}
         chosen = assignment.assign(assignment.agree([metas]), 1, assignment.majority)
         writer.prepare(chosen, save_id := secrets.token_hex(8))
         writes = writer.order([Write(key, metas[key], box) for key, box in chosen.writes[0]])
@@ -113,16 +137,53 @@ class Export(NamedTuple):
         writer.commit(Contents(chosen, {}, {"": self._files(metas)}), [report])
         return chosen.nbytes
 
-    def _meta(self, view: View) -> LocalTensorMeta:
-        dtype = dtype_name(cast_dtype(torch_dtype(view.dtype), self.dtype))
-        return LocalTensorMeta(view.shape, dtype, [Box.whole(view.shape)])
+    def _metas(self, keys: Sequence[str]) -> dict[str, LocalTensorMeta]:
+        kept, metas = self._kept_in_float32(self.dtype), {}
+        for key in keys:
+            view = self.views[key]
+            dtype = precision.narrowed(torch_dtype(view.dtype), self.dtype, is_kept=key in kept)
+            metas[key] = LocalTensorMeta(view.shape, dtype_name(dtype), [Box.whole(view.shape)])
+        return metas
+
+    def _kept_in_float32(self, dtype: torch.dtype | None) -> set[str]:
+        """The keys that `from_pretrained` holds in float32 if it is asked for this dtype."""
+        if not precision.narrows(dtype):
+            return set()
+        configs = dict(self.inner_configs)
+        if huggingface.CONFIG in self.files:
+            configs[""] = self.files[huggingface.CONFIG]
+        kept, unknown = set[str](), set(self.views)
+        for prefix, config in configs.items():
+            model = huggingface.nearest_model(config)
+            if model is None:
+                continue
+            keys = [key.removeprefix(prefix) for key in self.views if key.startswith(prefix)]
+            filled = huggingface.own_keys(model, keys)
+            own = {key: filled.get(key, [key]) for key in keys}
+            wide = set(precision.kept_by_model(model, chain(*own.values()), dtype))
+            kept.update(prefix + key for key in keys if wide.intersection(own[key]))
+            unknown.difference_update(prefix + key for key in filled)
+        return kept | precision.router_keys(unknown)
+
+    def _model_dtype(self, metas: Mapping[str, LocalTensorMeta]) -> torch.dtype | None:
+        """The one dtype of the floats, apart from those that transformers keeps in float32."""
+        if self.dtype is not None:
+            return self.dtype
+        dtypes = {key: torch_dtype(meta.dtype) for key, meta in metas.items()}
+        floats = {dtype for dtype in dtypes.values() if dtype.is_floating_point}
+        if len(floats) == 2 and torch.float32 in floats:
+            (other,) = floats - {torch.float32}
+            wide = {key for key, dtype in dtypes.items() if dtype is torch.float32}
+            return other if wide <= self._kept_in_float32(other) else None
+        return floats.pop() if len(floats) == 1 else None
 
     def _files(self, metas: Mapping[str, LocalTensorMeta]) -> Mapping[str, str]:
         """`from_pretrained` loads in the config's dtype, so that must be the tensors'."""
-        floats = {m.dtype for m in metas.values() if torch_dtype(m.dtype).is_floating_point}
-        with suppress(KeyError, ValueError, AttributeError):
-            (dtype,), config = floats, json.loads(self.files[huggingface.CONFIG])
-            if stale := [k for k in ("dtype", "torch_dtype") if config.get(k, dtype) != dtype]:
-                config |= dict.fromkeys(stale, dtype)
+        if huggingface.CONFIG not in self.files or (dtype := self._model_dtype(metas)) is None:
+            return self.files
+        with suppress(ValueError, AttributeError):
+            name, config = dtype_name(dtype), json.loads(self.files[huggingface.CONFIG])
+            if stale := [k for k in ("dtype", "torch_dtype") if config.get(k, name) != name]:
+                config |= dict.fromkeys(stale, name)
                 return {**self.files, huggingface.CONFIG: json.dumps(config, indent=2) + "\n"}
         return self.files

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from spaces.adapters.buffers import BufferWatch
 from spaces.adapters.fingerprint import Fingerprint, TensorPointers
 from spaces.adapters.leaves import Leaf, localize, split
 from spaces.adapters.overlap import overlapping
@@ -96,6 +97,8 @@ class PullTarget:
         """`step` is called now and then, and may raise."""
         self.spec, self.fingerprint = spec, Fingerprint(pointers)
         self.devices = devices_of(pointers.tensors)
+        # For a module's buffers that no source holds.
+        self.buffers = BufferWatch()
         names = [*spec.leaves, *spec.values]
         self.origins = spec.origins or {name: spec.prefix + name for name in names}
         self.held: dict[str, _LocalLeaf] = {}

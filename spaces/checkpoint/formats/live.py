@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
+from spaces.adapters.huggingface import CONFIG, GENERATION_CONFIG
 from spaces.adapters.values import unpack
 from spaces.checkpoint.formats.ranges import Progress
-from spaces.checkpoint.formats.reader import Copy, Source, Stored
+from spaces.checkpoint.formats.reader import Copy, Source, Stored, settings_for
 from spaces_client.client import Client, Fetched
 from spaces_client.locate.records import source_key
 from spaces_client.plan.views import View
@@ -53,6 +55,23 @@ class LiveSource(Source):
         if not keys:
             return []
         return list(map(unpack, self._read(self._views(keys)).tensors, keys))
+
+    @cached_property
+    def config_files(self) -> dict[str, dict[str, str]]:
+        """The strings that are published under the names of config files, by their prefixes.
+
+        They are read once, before any pin, as a pin holds only the names that are being loaded.
+        """
+        found: dict[str, dict[str, str]] = {}
+        names = [name for name in self.values if name.endswith(CONFIG)]
+        for name, text in zip(names, self.read_values(names)):
+            file = GENERATION_CONFIG if name.endswith(GENERATION_CONFIG) else CONFIG
+            if isinstance(text, str):
+                found.setdefault(name.removesuffix(file), {})[file] = text
+        return found
+
+    def generation_settings(self, key: str) -> str | None:
+        return settings_for(key, self.config_files)
 
     def place_of(self, key: str, chunk: Box) -> Hashable:
         return source_key(key, self._client.directory)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from spaces.adapters.conversions import windows
+from spaces.adapters.huggingface import GENERATION_CONFIG
 from spaces.checkpoint.formats.dcp_metadata import NAME
 from spaces.checkpoint.formats.ranges import Progress, RangeReader
 from spaces.checkpoint.slabs import Pieces
@@ -23,7 +24,10 @@ from spaces_core.boxes import Box, Shape
 from spaces_core.dtypes import dtype_name
 from spaces_core.errors import IncompleteTensorError
 from spaces_core.manifest import TensorInfo
-from spaces_core.system.tensors import allocate, part_of, torch_dtype
+from spaces_core.strided import blocks
+from spaces_core.system.tensors import allocate, part_of, same_bits, torch_dtype
+
+_COMPARED_ELEMENTS = 2 << 20
 
 
 class Stored(NamedTuple):
@@ -76,6 +80,32 @@ class Source(ABC):
     def place_of(self, key: str, chunk: Box) -> Hashable:
         """Equal for chunks that were saved once under several keys."""
         return key, chunk
+
+    def saved_once(self, one: View, other: View) -> bool:
+        """Whether two views are of tensors that were tied when they were saved."""
+
+        def places(view: View) -> list[Hashable]:
+            names = (part.info.name for part in view.parts)
+            return [self.place_of(name, c) for name in names for c in self.tensors[name].chunks]
+
+        def layout(view: View) -> list[object]:
+            return [(part.spans, part.origin) for part in view.parts]
+
+        return layout(one) == layout(other) and places(one) == places(other)
+
+    def same_values(self, one: View, other: View) -> bool:
+        """Compares every bit, with a block of each view in memory at a time."""
+        if (one.shape, one.dtype) != (other.shape, other.dtype):
+            return False
+        limit = _COMPARED_ELEMENTS if self.reads_parts else one.numel
+        return all(
+            same_bits(self.read_view(one.crop(block)), self.read_view(other.crop(block)))
+            for block in blocks(one.shape, lambda box: box.volume <= limit)
+        )
+
+    def generation_settings(self, key: str) -> str | None:
+        """The text of the generation_config.json of the model that a saved key belongs to."""
+        return settings_for(key, self.models)
 
     def writers(self, keys: Iterable[str]) -> Counter[str]:
         """How many of these tensors' chunks each rank wrote, where that is known."""
@@ -147,6 +177,12 @@ class CheckpointReader(Source):
         self.bytes_read += ranges.run(self.path.threads, progress)
         for file in ranges.files() if self.is_stock else ():
             self._files.check_unchanged(file)
+
+
+def settings_for(key: str, models: Mapping[str, Mapping[str, str]]) -> str | None:
+    """The generation settings of the model with the longest prefix that the key has."""
+    prefix = max(filter(key.startswith, models), key=len, default=None)
+    return None if prefix is None else models[prefix].get(GENERATION_CONFIG)
 
 
 def by_chunk(copies: Iterable[Copy]) -> dict[tuple[str, Box], Pieces]:

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Sequence
 
+from spaces.adapters.huggingface import GENERATION_CONFIG
 from spaces.checkpoint.formats import safetensors_header
 from spaces.checkpoint.formats.dcp_metadata import NAME
 from spaces.checkpoint.formats.leftovers import BUCKET_SHARD, SAFETENSORS_INDEX
@@ -50,6 +51,16 @@ class SafetensorsReader(CheckpointReader):
             ranges.add_bytes(key, extent, None)
         self._run(ranges, progress)
         return False
+
+    def generation_settings(self, key: str) -> str | None:
+        folder = self.path if self.path.names() else self.path.parent
+        file = folder / GENERATION_CONFIG
+        try:
+            return file.read_bytes().decode("utf-8-sig", errors="replace")
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise unreadable(file, error) from None
 
     def _read_starts(self, counts: dict[Location, int]) -> dict[Location, bytes]:
         found, ranges = {file: bytearray(n) for file, n in counts.items()}, RangeReader(self._files)

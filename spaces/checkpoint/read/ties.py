@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from spaces.adapters.overlap import check_agree, overlapping, placement
 from spaces.checkpoint.formats.reader import Copy, Source
 from spaces_core.boxes import Box
+from spaces_core.errors import LayoutError
 from spaces_core.strided import blocks
 from spaces_core.system.tensors import allocate, part_of
 
@@ -46,4 +47,9 @@ def _part(copy: Copy, block: Box) -> Copy:
 def _compare(source: Source, keys: Sequence[str], copies: Sequence[Copy]) -> None:
     values = [allocate(copy.box.length, copy.target.dtype) for copy in copies]
     source.read([copy._replace(target=value) for copy, value in zip(copies, values)])
-    check_agree(keys, [copy.target for copy in copies], values)
+    try:
+        check_agree(keys, [copy.target for copy in copies], values)
+    except LayoutError as error:
+        raise LayoutError(
+            f"{error} To untie a transformers model, build it with tie_word_embeddings=False."
+        ) from None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,6 +16,7 @@ from spaces_core.errors import SettingError
 
 if TYPE_CHECKING:
     from spaces.checkpoint.exporting import Export
+    from spaces.checkpoint.formats.reader import Source
     from spaces.checkpoint.storage.base import Location
 
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -59,14 +60,15 @@ def export(
     if address is not None and checkpoints.names_one(address):
         opening = _of_checkpoint(address, chosen, convert=config is None)
     else:
-        opening = _of_space(connection, address, chosen)
+        opening = _of_space(connection, address, chosen, check=config is None)
     with opening as (job, version):
         from spaces.checkpoint.storage.locations import locate
         from spaces_core.system.tensors import torch_dtype
 
         started, folder = time.perf_counter(), locate(target)
         if config is not None:
-            job = job._replace(files=_given_configs(locate(config))).as_pretrained(warn)
+            job = job._replace(files={**job.files, **_given_configs(locate(config))})
+            job = job.as_pretrained(is_partial=bool(exclude))
         else:
             job = job._replace(files={**job.files, **_configs_in(folder)})
         job = job._replace(dtype=None if dtype is None else torch_dtype(dtype))
@@ -88,7 +90,11 @@ def export(
 
 @contextmanager
 def _of_space(
-    connection: options.ConnectOptions, address: str | None, chosen: selection.Selection
+    connection: options.ConnectOptions,
+    address: str | None,
+    chosen: selection.Selection,
+    *,
+    check: bool,
 ) -> Iterator[tuple[Export, int | None]]:
     with connection.client(address) as client:
         from spaces.checkpoint.exporting import Export
@@ -97,11 +103,14 @@ def _of_space(
         views = chosen.of_space(
             client, connection.catalog(client.directory), connection.wait_seconds
         )
-        source, name = LiveSource(client), chosen.prefix + _CONFIG
-        texts = source.read_values([name] if name in source.values else [])
-        files = {_CONFIG: texts[0]} if texts and isinstance(texts[0], str) else {}
+        source = LiveSource(client)
+        models = source.config_files
+        inner = _inner_configs(models, chosen.prefix)
+        job = Export(source, views, models.get(chosen.prefix, {}), inner_configs=inner)
+        if check and not chosen.exclude and not chosen.skip_dead_ranks:
+            job.check_complete()
         with source.pinned(chosen.prefix + short for short in views) as version:
-            yield Export(source, views, files), version
+            yield job, version
 
 
 @contextmanager
@@ -111,20 +120,39 @@ def _of_checkpoint(
     with checkpoints.opened(path) as source:
         from spaces.checkpoint.exporting import Export
 
-        if not chosen.prefix and len(source.models) > 1:
+        whole = [prefix for prefix in source.models if _is_entry(source, prefix)]
+        if not chosen.prefix and len(whole) > 1:
             raise SettingError(
                 f"{path} holds several models. Choose one with --prefix: "
-                f"{', '.join(map(repr, source.models))}."
+                f"{', '.join(map(repr, whole))}."
             )
-        chosen = chosen._replace(prefix=chosen.prefix or next(iter(source.models), ""))
+        chosen = chosen._replace(prefix=chosen.prefix or next(iter(whole), ""))
         views = {n: source.view(key) for n, key in chosen.of_names(source.tensors, path).items()}
-        job = Export(source, views, source.models.get(chosen.prefix) or _configs_in(source.path))
+        files = source.models.get(chosen.prefix) or _configs_in(source.path)
+        job = Export(source, views, files, None, _inner_configs(source.models, chosen.prefix))
         if convert and chosen.prefix in source.models:
             try:
-                job = job.as_pretrained(warn)
+                job = job.as_pretrained(is_partial=bool(chosen.exclude))
             except SettingError as error:
                 warn(f"The keys stay as they are in memory. {error}")
         yield job, None
+
+
+def _is_entry(source: Source, prefix: str) -> bool:
+    """Whether the model with this prefix was in the state itself, and not inside another module."""
+    from spaces.checkpoint.state.paths import stem_of
+
+    paths = (path for key, path in source.paths.items() if key.startswith(prefix))
+    return any(stem_of(path[:-1]) == prefix for path in paths)
+
+
+def _inner_configs(models: Mapping[str, Mapping[str, str]], prefix: str) -> dict[str, str]:
+    """The configs of the models below a prefix, by what their own prefixes add to it."""
+    return {
+        own.removeprefix(prefix): files[_CONFIG]
+        for own, files in models.items()
+        if own != prefix and own.startswith(prefix) and _CONFIG in files
+    }
 
 
 def _configs_in(folder: Location) -> dict[str, str]:

@@ -1,0 +1,96 @@
+"""Computes the buffers that no source holds, such as a rotary table, after `to_empty`."""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from spaces.adapters import huggingface
+from spaces.adapters.modules import submodules
+
+# No one scales a rotary table by as much as this.
+_WILD = 1e4
+
+
+def repair_buffers(module: nn.Module) -> list[torch.Tensor]:
+    """Replace garbage in the computed buffers of each transformers model that a module holds.
+
+    Values that are merely unusual may be the user's own, and stay. Gives the buffers it looked at.
+    """
+    checked: list[torch.Tensor] = []
+    for model in huggingface.models_in(module).values():
+        pairs = _with_right_values(model)
+        if any(_is_garbage(*pair) for pair in pairs):
+            for buffer, right in pairs:
+                with torch.inference_mode(buffer.is_inference()), torch.no_grad():
+                    buffer.copy_(right)
+        checked += (buffer for buffer, _ in pairs)
+    return checked
+
+
+class BufferWatch:
+    """Repairs a module's buffers again only after a change to them. It keeps nothing alive."""
+
+    def __init__(self) -> None:
+        # The module that was last repaired, and each of its buffers with its count of writes.
+        self._module: weakref.ref[nn.Module] | None = None
+        self._buffers: list[tuple[weakref.ref[torch.Tensor], int]] = []
+
+    def repair(self, module: nn.Module) -> None:
+        is_same = self._module is not None and self._module() is module
+        if is_same and all(_writes(buffer()) == count for buffer, count in self._buffers):
+            return
+        self._buffers = [(weakref.ref(one), _writes(one)) for one in repair_buffers(module)]
+        self._module = weakref.ref(module)
+
+
+def _writes(buffer: torch.Tensor | None) -> int:
+    """-1 for a buffer that is gone."""
+    if buffer is None:
+        return -1
+    return 0 if buffer.is_inference() else buffer._version
+
+
+def _with_right_values(model: nn.Module) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each buffer that is not in the state dict, with what transformers would put in it."""
+    pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
+    owners: dict[str, nn.Module] = {}
+    kind = huggingface.model_class()
+    for prefix, module in submodules(model):
+        if isinstance(module, kind):
+            owners[prefix] = module
+        buffers: Any = module._buffers
+        unsaved = getattr(module, "_non_persistent_buffers_set", ())
+        names = [name for name in unsaved if _is_real(buffers.get(name))]
+        if not names:
+            continue
+        owner = owners[max(filter(prefix.startswith, owners), key=len)]
+        twin = huggingface.bare_twin(module)
+        twin._buffers.update({name: buffers[name].to("cpu", copy=True) for name in names})
+        # A user's own initialiser may need real weights, which the twin does not have.
+        with suppress(NotImplementedError, RuntimeError):
+            huggingface.initialise(owner, twin)
+            pairs += ((buffers[name], twin._buffers[name]) for name in names)
+    return pairs
+
+
+def _is_real(buffer: torch.Tensor | None) -> bool:
+    return type(buffer) is torch.Tensor and not buffer.is_meta
+
+
+def _is_garbage(buffer: torch.Tensor, right: torch.Tensor) -> bool:
+    found, wanted = buffer.cpu(), right.cpu()
+    if found.shape != wanted.shape or torch.equal(found, wanted):
+        return False
+    found, wanted = found.double(), wanted.double()
+    # Memory that is used again may be full of one plausible number, such as a norm's ones.
+    if found.numel() > 1 and found.min() == found.max() and wanted.min() < wanted.max():
+        return True
+    is_near = (found / wanted > 1 / _WILD) & (found / wanted < _WILD)
+    is_sound = is_near | (found == wanted) | (found.isnan() & wanted.isnan())
+    # Users switch some entries off with zeros, but fresh memory has nothing else.
+    return not bool((is_sound | (found == 0)).all() and (is_near.any() or is_sound.all()))

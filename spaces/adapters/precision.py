@@ -1,0 +1,130 @@
+"""Finds the tensors that stay in float32 when the rest of a model becomes bfloat16 or float16.
+
+A router's biases may differ by less than bfloat16 can tell. `from_pretrained` keeps a tensor in
+float32 if the model's class lists it, or if the constructor asks for that dtype. So both count.
+"""
+
+from __future__ import annotations
+
+import re
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from spaces.adapters import huggingface
+from spaces_core.system.tensors import cast_dtype
+
+_HALVES = (torch.bfloat16, torch.float16)
+_OWN_CLASSES = ("transformers.models.", "transformers_modules.")
+# Where no model is known, as in a dict of tensors, routers are told by the names of their biases.
+_ROUTER_BIAS, _LONE_ROUTER_BIAS = "e_score_correction_bias", "expert_bias"
+
+# For each model that has been asked about, the keys that its constructor makes in float32.
+_explicit_keys: weakref.WeakKeyDictionary[nn.Module, frozenset[str]] = weakref.WeakKeyDictionary()
+
+
+def narrowed(own: torch.dtype, wanted: torch.dtype | None, *, is_kept: bool) -> torch.dtype:
+    """What a `dtype=` argument makes of a tensor's dtype."""
+    if is_kept and own.is_floating_point and own is not wanted:
+        return torch.float32
+    return cast_dtype(own, wanted)
+
+
+def kept_keys(
+    keys: Collection[str], modules: Mapping[str, nn.Module], dtype: torch.dtype | None
+) -> set[str]:
+    """Of a state's keys, those that stay in float32. `modules` are the state's, by prefix."""
+    if not narrows(dtype):
+        return set()
+    models = {
+        stem + prefix: model
+        for stem, module in modules.items()
+        for prefix, model in huggingface.models_in(module).items()
+    }
+    kept = {key for key in router_keys(keys) if not key.startswith(tuple(models))}
+    for prefix, model in models.items():
+        own = (key.removeprefix(prefix) for key in keys if key.startswith(prefix))
+        kept.update(prefix + key for key in kept_by_model(model, own, dtype))
+    return kept
+
+
+def narrows(dtype: torch.dtype | None) -> bool:
+    return dtype in _HALVES
+
+
+def router_keys(keys: Iterable[str]) -> set[str]:
+    """What stays in float32 among keys that belong to no known model."""
+    biases = {key for key in keys if key.endswith((_ROUTER_BIAS, _LONE_ROUTER_BIAS))}
+    routers = (key.removesuffix(_ROUTER_BIAS) for key in biases if key.endswith(_ROUTER_BIAS))
+    return biases | {router + "weight" for router in routers}
+
+
+def kept_by_model(model: Any, keys: Iterable[str], dtype: torch.dtype | None) -> list[str]:
+    """Of a transformers model's keys, those that `from_pretrained(dtype=dtype)` makes float32."""
+    globs = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    if dtype is torch.float16:
+        globs.update(getattr(model, "_keep_in_fp32_modules", None) or ())
+    if model not in _explicit_keys:
+        _explicit_keys[model] = _made_in_float32(model)
+    patterns = [glob.replace("*", ".*") for glob in globs]
+    explicit = _explicit_keys[model]
+    if not patterns and not explicit:
+        return []
+    listed = re.compile("|".join(patterns)) if patterns else None
+
+    def is_kept(key: str) -> bool:
+        # PEFT moves the weight of each layer that it adapts.
+        key = key.replace(".base_layer.", ".")
+        return key in explicit or bool(listed and listed.search(key))
+
+    return list(filter(is_kept, keys))
+
+
+def _made_in_float32(model: Any) -> frozenset[str]:
+    """Only classes of transformers and the Hub are built: a user's may load files or call ranks."""
+    kinds = (kind for kind in type(model).__mro__ if kind.__module__.startswith(_OWN_CLASSES))
+    # If the config does not build the model again, the class's own list is all there is to go by.
+    with suppress(Exception):
+        config = type(model.config).from_dict(_without_dtypes(model.config.to_dict()))
+        # Any other attention may fetch a kernel from the Hub.
+        config._attn_implementation = "eager"
+        with torch.random.fork_rng([]), torch.device("meta"), _DefaultToBfloat16():
+            tensors = next(kinds)(config).state_dict()
+        return frozenset(key for key, tensor in tensors.items() if tensor.dtype is torch.float32)
+    return frozenset()
+
+
+def _without_dtypes(settings: dict[str, Any]) -> dict[str, Any]:
+    """transformers would build each part of a model in the dtype of that part's config."""
+    return {
+        name: _without_dtypes(value) if isinstance(value, dict) else value
+        for name, value in settings.items()
+        if name not in ("dtype", "torch_dtype")
+    }
+
+
+class _DefaultToBfloat16(TorchFunctionMode):
+    """Acts on this thread alone, where `torch.set_default_dtype` would reach the job's others."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        if type(result) is not torch.Tensor or result.dtype is not torch.get_default_dtype():
+            return result
+        given = [*args, *(kwargs or {}).values()]
+        given += [item for one in given if isinstance(one, (list, tuple)) for item in one]
+        if func is torch.Tensor.float or any(map(_sets_float_dtype, given)):
+            return result
+        return result.bfloat16()
+
+
+def _sets_float_dtype(argument: object) -> bool:
+    if isinstance(argument, torch.Tensor):
+        return argument.is_floating_point()
+    return isinstance(argument, torch.dtype)
