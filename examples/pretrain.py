@@ -15,7 +15,7 @@ import torch.distributed as dist
 from huggingface_hub import snapshot_download
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import spaces
 
@@ -28,8 +28,6 @@ def empty_model(folder):
     with torch.device("meta"):
         config = AutoConfig.from_pretrained(folder)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    if Path(folder, "generation_config.json").exists():
-        model.generation_config = GenerationConfig.from_pretrained(folder)
     mesh = DeviceMesh.from_group(dist.group.WORLD, DEVICE)
     blocks = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
     for module in (*blocks, model):

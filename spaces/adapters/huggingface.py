@@ -26,8 +26,6 @@ from spaces_core.errors import LayoutError, SettingError
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 
 _NEEDS = "This needs transformers 5. Run: pip install 'tensor-spaces[transformers]'"
-# No one scales a rotary table by as much as this.
-_WILD = 1e4
 
 
 def model_class() -> Any:
@@ -248,35 +246,3 @@ def bare_twin(module: nn.Module) -> Any:
         _modules={n: None if m is None else bare_twin(m) for n, m in module._modules.items()},
     )
     return twin
-
-
-def repair_buffers(model: Any) -> None:
-    """Compute the buffers that no checkpoint holds, if `to_empty` has left garbage in them.
-
-    Values that are merely unusual may be the user's own, and stay.
-    """
-    pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
-    owners = {"": model}
-    for prefix, module in submodules(model):
-        if isinstance(module, loaded_class("transformers.modeling_utils", "PreTrainedModel")):
-            owners[prefix] = module
-        if names := [n for n in module._non_persistent_buffers_set if _is_real(module, n)]:
-            twin = bare_twin(module)
-            twin._buffers.update({n: module._buffers[n].to("cpu", copy=True) for n in names})  # type: ignore[union-attr]
-            initialise(owners[max(filter(prefix.startswith, owners), key=len)], twin)
-            pairs += ((module._buffers[name], twin._buffers[name]) for name in names)  # type: ignore[misc]
-    if any(_is_garbage(*pair) for pair in pairs):
-        for buffer, right in pairs:
-            buffer.copy_(right)
-
-
-def _is_real(module: nn.Module, name: str) -> bool:
-    return type(buffer := module._buffers.get(name)) is torch.Tensor and not buffer.is_meta
-
-
-def _is_garbage(buffer: torch.Tensor, right: torch.Tensor) -> bool:
-    found, wanted = buffer.cpu().double(), right.double()
-    is_near = (found / wanted > 1 / _WILD) & (found / wanted < _WILD)
-    is_sound = is_near | (found == wanted) | (found.isnan() & wanted.isnan())
-    # Users switch some entries off with zeros, but fresh memory has nothing else.
-    return not bool((is_sound | (found == 0)).all() and (is_near.any() or is_sound.all()))

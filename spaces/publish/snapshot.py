@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from spaces.adapters import precision
 from spaces.adapters.leaves import Leaf, flatten, localize, memory_key
 from spaces.adapters.modules import module_leaves
 from spaces.adapters.values import Packed, pack_values
@@ -26,7 +27,6 @@ from spaces_core.limits import MAX_LEASE_SECONDS
 from spaces_core.manifest import PinTerms
 from spaces_core.seqlock import undisturbed
 from spaces_core.system.devices import Device, usable
-from spaces_core.system.tensors import cast_dtype
 from spaces_core.wording import warn
 from spaces_server.store.pieces import Shard, StoredPiece
 from spaces_server.store.store import RankStore
@@ -47,15 +47,20 @@ def _originals(
         raise LayoutError(
             f"snapshot copies a module or a state dict, not a {type(state).__name__}."
         )
+    kept = precision.kept_keys(
+        leaves, {prefix: state} if isinstance(state, nn.Module) else {}, dtype
+    )
     for name, leaf in leaves.items():
         if isinstance(leaf, Packed):
             yield Original(leaf.shard(name), name)
             continue
         local, memory = localize(leaf, repr(name)), memory_key(leaf)
         if dtype is not None:
-            local = local._replace(dtype=cast_dtype(local.dtype, dtype))
+            local = local._replace(
+                dtype=precision.narrowed(local.dtype, dtype, is_kept=name in kept)
+            )
         for shard in shards_of(name, local):
-            yield Original(shard, (memory, shard.box))
+            yield Original(shard, (memory, local.dtype, shard.box))
 
 
 class Snapshots:

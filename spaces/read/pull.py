@@ -106,6 +106,8 @@ class Pull:
             self._target = PullTarget(spec, leaves, pointers, step)
         if module is not None:
             module.prepare_for_writes()
+        if isinstance(target, nn.Module):
+            self._target.buffers.repair(target)
 
     def run(
         self,

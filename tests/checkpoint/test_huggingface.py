@@ -87,13 +87,13 @@ def test_from_pretrained_gives_the_float32_that_was_trained(tmp_path):
     assert model.config.dtype == torch.bfloat16
 
 
-def test_weights_that_to_empty_has_untied_are_both_filled(tmp_path):
+def test_weights_that_to_empty_has_untied_are_tied_again(tmp_path):
     (model := build("llama")).save_pretrained(tmp_path)
     with torch.device("meta"):
         empty = build("llama")
     empty.to_empty(device="cpu").model.rotary_emb.inv_freq.fill_(float("nan"))
-    with pytest.warns(UserWarning, match="ties 'lm_head.weight'.*tie_weights"):
-        spaces.load(empty, tmp_path)
+    spaces.load(empty, tmp_path)
+    assert empty.lm_head.weight is empty.model.embed_tokens.weight
     assert torch.equal(empty(TOKENS).logits, model(TOKENS).logits)
 
 

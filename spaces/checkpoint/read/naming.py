@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from spaces.adapters import huggingface
-from spaces.adapters.leaves import is_leaf, memory_key
+from spaces.adapters.leaves import is_leaf
 from spaces.adapters.optimizers import Described
 from spaces.checkpoint.formats.reader import Source
 from spaces.checkpoint.formats.safetensors_reader import SafetensorsReader
+from spaces.checkpoint.read.pretrained import ModelChanges
 from spaces.checkpoint.state.paths import Path, key_of, stem_of
 from spaces.checkpoint.state.per_rank import RANK_KEY
 from spaces.checkpoint.state.tree import Tree
@@ -48,8 +49,6 @@ class Saved:
         # Missing keys that need no source: they are tied to one that has, or are `computed`.
         self.skipped: set[str] = set()
         self.computed: dict[str, Callable[[], torch.Tensor]] = {}
-        # The keys that a model's config ties, but that are apart in the state.
-        self.untied: list[str] = []
         # Each `PerRank` that was saved by another number of ranks, with that number.
         self.other_sizes: dict[Path, int] = {}
         self._choose_ranks()
@@ -65,7 +64,10 @@ class Saved:
             for k, f in self.computed.items()
             if k not in self.origins and k not in self.unmapped
         }
-        self.skipped |= self.unmapped | self.computed.keys()
+        self.models = ModelChanges(source, tree, self.origins)
+        for key in self.models.repeated:
+            self.used.update(_keys_of(self.origins[key]))
+        self.skipped |= self.unmapped | self.computed.keys() | self.models.repeated
         self.tensors = {k: kind for k, o in self.origins.items() if (kind := self._describe(o))}
         self.values = {k for k, o in self.origins.items() if type(o) is str and o in source.values}
         places = {key_of(path): path for path in tree.branches}
@@ -143,6 +145,9 @@ class Saved:
         entries, size = self._tree.entries, len(stem)
         own = {key[size:] for key in entries if key.startswith(stem)}
         tied = {key: kept for key, kept in huggingface.ties(model).items() if {key, kept} <= own}
+        # A trainer may publish these beside the weights, and they are no state that was left out.
+        for name in {huggingface.CONFIG, huggingface.GENERATION_CONFIG} - own:
+            self.origins.pop(stem + name, None)
         is_missing = any(stem + key not in self.origins for key in own - tied.keys())
         if is_missing or isinstance(self.source, SafetensorsReader):
             names = {key[size:]: str(self.origins[key]) for key in self._under(stem)}
@@ -163,8 +168,6 @@ class Saved:
                     other := stem + other
                 ) in self.origins:
                     self.origins[key] = self.origins[other]
-                    if memory_key(entries[key].value) != memory_key(entries[other].value):
-                        self.untied.append(key)
 
     def _map(self, mapping: KeyMap) -> None:
         entries, source = self._tree.entries, self.source

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from spaces.adapters import huggingface
 from spaces.adapters.leaves import Leaf, is_leaf, localize
 from spaces.adapters.modules import contents, module_leaves
 from spaces.adapters.optimizers import Restoration, names_by_group
@@ -109,8 +108,7 @@ class LoadPlan:
         for restoration in filter(None, self._restorations):
             restoration.finish()
         self._tree.restore(self._loaded)
-        for model in filter(None, map(huggingface.pretrained, self._tree.modules.values())):
-            huggingface.repair_buffers(model)
+        self.saved.models.apply()
         self._warn()
 
     def _warn(self) -> None:
@@ -136,12 +134,6 @@ class LoadPlan:
                 f"{key_of(path)!r} was saved by each of {size} ranks, and this job has another "
                 "number. Every rank keeps the value that it had."
             )
-        if self.saved.untied:
-            warn(
-                f"The config ties {some(list(map(repr, self.saved.untied)))} to another weight, "
-                "but here it is a tensor of its own, as after to_empty(). Both were loaded. To "
-                "train them as one, call model.tie_weights() before making the optimizer."
-            )
         if self._truncated:
             warn(f"cast=True has dropped the fractions of {some(self._truncated)}.")
 
@@ -158,7 +150,7 @@ class LoadPlan:
         if is_leaf(entry.value):
             if (resized := self._resized(key, entry)) is not None:
                 return resized
-            leaf = self._own_number(key, entry)
+            leaf = saved.models.parted.get(key, self._own_number(key, entry))
             self._add_tensor(key, leaf)
             return leaf
         if key in saved.tensors or key in saved.values:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from spaces.adapters import huggingface
+from spaces.adapters import huggingface, precision
 from spaces.adapters.conversions import held_of
 from spaces.adapters.leaves import is_leaf, localize, memory_key
 from spaces.adapters.shards import LocalShards
@@ -26,7 +26,7 @@ from spaces_core.manifest import TensorInfo
 from spaces_core.system import devices
 from spaces_core.system.buffers import BufferPool
 from spaces_core.system.copying import copy_all
-from spaces_core.system.tensors import cast_dtype, torch_dtype
+from spaces_core.system.tensors import torch_dtype
 
 
 class LocalState:
@@ -53,6 +53,8 @@ class LocalState:
         self._buffers: set[str] = set()
         self._twins: dict[str, str] = {}
         self._dtype, self._uncast = dtype, set[str]()
+        modules = {stem_of(path): module for path, module in tree.modules.items()}
+        self._in_float32 = precision.kept_keys(tree.entries, modules, dtype)
         first: dict[Hashable, str] = {}
         for key, (path, value, owner) in tree.entries.items():
             self.paths[key] = path
@@ -81,8 +83,8 @@ class LocalState:
         for path, module in () if as_pretrained else tree.modules.items():
             # Only an export needs these, so a config that cannot be written must not stop a save.
             with suppress(Exception):
-                if (model := huggingface.pretrained(module)) is not None:
-                    self.models[stem_of(path)] = huggingface.config_files(model, dtype)
+                for prefix, model in huggingface.models_in(module).items():
+                    self.models[stem_of(path) + prefix] = huggingface.config_files(model, dtype)
         found = devices.devices_of(t for local in self.tensors.values() for _, t in local.boxes)
         devices.wait(devices.record(found, all_streams=True))
         # One that host buffers are to be pinned for, or the CPU.
@@ -110,10 +112,13 @@ class LocalState:
         self._twins = {key: key for key in views}
         names = {key: {part.info.name for part in view.parts} for key, view in views.items()}
         self._buffers = {key for key in views if names[key] & self._buffers}
+        self._in_float32 = {key for key in views if names[key] & self._in_float32}
         self._compared = {key: True for key in views if key not in self._buffers}
 
     def _saved_dtype(self, key: str, dtype: torch.dtype) -> torch.dtype:
-        return dtype if key in self._uncast else cast_dtype(dtype, self._dtype)
+        if key in self._uncast:
+            return dtype
+        return precision.narrowed(dtype, self._dtype, is_kept=key in self._in_float32)
 
     def metas(self, *, share: bool) -> dict[str, LocalTensorMeta]:
         """In the order of the state. With `share`, keys of one memory may be written once."""
