@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from spaces.checkpoint.saving import save_async as save_async
     from spaces.checkpoint.series import Checkpoints as Checkpoints
     from spaces.checkpoint.state.per_rank import PerRank as PerRank
+    from spaces.checkpoint.state.random_state import RandomState as RandomState
     from spaces.launch.process_group import init_distributed as init_distributed
     from spaces.launch.spawn import dist_run as dist_run
     from spaces.read.comparison import compare as compare
@@ -58,6 +59,7 @@ _NAMES = {
     "spaces.checkpoint.saving": "SaveReport save save_async",
     "spaces.checkpoint.series": "Checkpoints",
     "spaces.checkpoint.state.per_rank": "PerRank",
+    "spaces.checkpoint.state.random_state": "RandomState",
     "spaces.launch.process_group": "init_distributed",
     "spaces.launch.spawn": "dist_run",
     "spaces.read.comparison": "compare",

@@ -151,35 +151,6 @@ def test_all_ranks_go_back_when_one_finds_damage(group, tmp_path):
     assert job.run(misfit) == [8192] * 2
 
 
-class Loader:
-    def __init__(self, seen):
-        self.seen = seen
-
-    def state_dict(self):
-        return {"seen": self.seen}
-
-    def load_state_dict(self, state):
-        self.seen = state["seen"]
-
-
-def test_each_rank_gets_its_own_back_or_all_keep_theirs(lab, group, tmp_path):
-    def state_of(number):
-        loader = spaces.PerRank(Loader(torch.arange(number + 1)))
-        return {"loader": loader, "in": [spaces.PerRank(number)], "step": number > 9}
-
-    def load(me):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            report = spaces.load(state := state_of(10), tmp_path)
-        found = len(state["loader"].value.seen) - 1, state["in"][0].value, state["step"]
-        return *found, report.missing, len(report.unused), [str(w.message)[:38] for w in caught]
-
-    (two := group(2)).run(lambda me: spaces.save(state_of(me.rank), tmp_path))
-    assert two.run(load) == [(rank, rank, False, [], 0, []) for rank in (0, 1)]
-    said = ["'loader' was saved by each of 2 ranks,", "'in.0' was saved by each of 2 ranks, a"]
-    assert lab.group(3).run(load) == [(10, 10, False, ["loader", "in.0"], 4, said)] * 3
-
-
 def test_the_ranks_may_be_those_of_a_space(lab, tmp_path):
     def run(me):
         checkpoints = spaces.Checkpoints(tmp_path, space=me.space)

@@ -16,7 +16,9 @@ from spaces.checkpoint.formats.reader import Copy, Source
 from spaces.checkpoint.read.fitting import fit
 from spaces.checkpoint.read.naming import KeyMap, Saved
 from spaces.checkpoint.read.optimizers import SavedOptimizer
+from spaces.checkpoint.read.resizing import values_of_all_ranks
 from spaces.checkpoint.read.ties import without_repeats
+from spaces.checkpoint.state import generators
 from spaces.checkpoint.state.paths import Path, is_inside, key_of, nest, stem_of
 from spaces.checkpoint.state.tree import Entry, Loaded, Tree
 from spaces_client.read import targets
@@ -59,7 +61,7 @@ class LoadPlan:
         self.saved = saved = Saved(source, tree, options.prefix, options.mapping)
         self._keys, self._order = sorted(saved.paths), {k: at for at, k in enumerate(saved.paths)}
         self._problems: dict[type[SpacesError], list[str]] = {}
-        self.missing = [key_of(path) for path in saved.other_sizes]
+        self.missing: list[str] = []
         # Each with the state's key for it.
         self._copies: list[tuple[str, Copy]] = []
         # The first key of each tensor of one number, by its id.
@@ -83,6 +85,7 @@ class LoadPlan:
                 for at, keys in found.added.items()
             },
             found.kept,
+            self._resize_per_rank(),
         )
         optimizers = (at for at in tree.optimizers if not found.drops(at))
         self._restorations = [self._add_optimizer(at) for at in optimizers]
@@ -111,6 +114,8 @@ class LoadPlan:
         self._tree.restore(self._loaded)
         for model in filter(None, map(huggingface.pretrained, self._tree.modules.values())):
             huggingface.repair_buffers(model)
+        for restore in self._tree.restore_last:
+            restore(self._loaded)
         self._warn()
 
     def _warn(self) -> None:
@@ -131,11 +136,6 @@ class LoadPlan:
                 "which the state has no place, so that was not loaded. Unless it is another "
                 "pipeline stage's, build the state as it was saved."
             )
-        for path, size in self.saved.other_sizes.items():
-            warn(
-                f"{key_of(path)!r} was saved by each of {size} ranks, and this job has another "
-                "number. Every rank keeps the value that it had."
-            )
         if self.saved.untied:
             warn(
                 f"The config ties {some(list(map(repr, self.saved.untied)))} to another weight, "
@@ -144,6 +144,29 @@ class LoadPlan:
             )
         if self._truncated:
             warn(f"cast=True has dropped the fractions of {some(self._truncated)}.")
+
+    def _resize_per_rank(self) -> dict[Path, Any]:
+        """This rank's value for each `PerRank` that a function carries to a new world size."""
+        rank, size = self._tree.rank_and_size()
+        resized = {}
+        for path, saved_size in self.saved.other_sizes.items():
+            key, resize = key_of(path), self._tree.markers[path].resize
+            inside = (name for name, e in self._tree.entries.items() if is_inside(e.path, [path]))
+            if resize == "keep" or self.saved.unmapped.issuperset(inside):
+                self.missing.append(key)
+            elif saved_size == size:
+                self._note_missing(f"{key}.{self._tree.per_rank[path]}")
+            elif callable(resize):
+                saved_values = values_of_all_ranks(self.saved, self._options.prefix, path)
+                resized[path] = resize(saved_values, rank, size)
+            else:
+                raise LayoutError(
+                    f"{key!r} was saved by each of {saved_size} ranks, and this job has {size}. "
+                    "The state was not changed. Give its PerRank a function "
+                    "`resize(saved_values, rank, world_size)` that makes each rank's value, or "
+                    '`resize="keep"` to go on with the values that the ranks have now.'
+                )
+        return resized
 
     def _add_entry(self, key: str, entry: Entry) -> Any:
         """Gives what will be in the entry's place once the tensors are filled."""
@@ -162,7 +185,12 @@ class LoadPlan:
             self._add_tensor(key, leaf)
             return leaf
         if key in saved.tensors or key in saved.values:
-            return self._new(key)
+            value = self._new(key)
+            for pair in generators.pairs(entry.value, value):
+                here, was = map(generators.kind_of, pair)
+                if here != was:
+                    self._note(LayoutError, f"{key!r} (saved as {was}, here {here})")
+            return value
         # The saved value was a container that this one has not grown into yet.
         paths, depth = saved.paths, len(entry.path)
         if inside := [k for k in self._under(key) if key_of(paths[k][:depth]) == key]:

@@ -12,6 +12,7 @@ from torch import nn
 
 from spaces.adapters.leaves import is_leaf
 from spaces.adapters.modules import bare_key
+from spaces.checkpoint.state import generators
 from spaces.checkpoint.state.per_rank import PerRank
 from spaces_client.tensor import RemoteTensor
 
@@ -89,6 +90,29 @@ def hand_back(state: Any, take: Callable[[], Any], give: Callable[[Any], object]
     }
     if wiped and not wiped.isdisjoint(map(id, _containers(take()))):
         give(spare)
+
+
+def put_into(node: Any, value: Any) -> Any:
+    """Give a node a whole new value, in place where it can take one. Gives what takes its place."""
+    if value is node:
+        return node
+    if is_stateful(node) and not is_stateful(value):
+        node.load_state_dict(value)
+        return node
+    if isinstance(node, torch.Tensor) and isinstance(value, torch.Tensor):
+        if (node.shape, node.dtype) != (value.shape, value.dtype):
+            return value.to(node.device)
+        node.detach().copy_(value)
+        return node
+    if isinstance(node, dict) and isinstance(value, Mapping):
+        items = {key: put_into(node.get(key), item) for key, item in value.items()}
+        node.clear()
+        node.update(items)
+        return node
+    if isinstance(node, (list, tuple)) and isinstance(value, (list, tuple)) and is_branch(node):
+        items_in_order = [*map(put_into, node, value), *value[len(node) :]]
+        return getattr(node, "_make", type(node))(items_in_order)
+    return generators.restore(node, value)
 
 
 def _items(node: Any) -> list[Any]:

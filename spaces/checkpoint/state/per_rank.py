@@ -3,25 +3,40 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch.distributed as dist
 
 from spaces.launch.environment import find_launch
 from spaces.reader import Reader, client_of_reader
+from spaces_core.errors import ArgumentError
 
 RANK_KEY = re.compile(r"rank_\d+_of_\d+")
 
 
 @dataclass
 class PerRank:
-    """Marks state that differs by rank, such as a data loader or a random generator's state.
+    """Marks state that differs by rank, such as a data loader. Each rank gets its own back.
 
-    Each rank gets its own back. At another world size, all keep what they have, with a warning.
+    A load at another world size raises, unless `resize` says what to do. With `"keep"`, every rank
+    keeps what it has. A function is called as `resize(saved_values, rank, world_size)`, with a list
+    of what each rank saved, and gives this rank's value. For an object with `state_dict()`, those
+    values are state dicts.
     """
 
     value: Any
+    resize: Literal["keep"] | Callable[[list[Any], int, int], Any] | None = field(
+        default=None, kw_only=True
+    )
+
+    def __post_init__(self) -> None:
+        if not callable(self.resize) and self.resize not in (None, "keep"):
+            raise ArgumentError(
+                f'`resize` is {self.resize!r}. Pass "keep", or a function of the saved values, the '
+                "rank and the world size."
+            )
 
 
 def own_rank(space: object = None) -> tuple[int, int]:

@@ -19,9 +19,18 @@ from spaces.adapters import fsdp1, modules, optimizers, subclasses
 from spaces.adapters.dcp import computes_state
 from spaces.adapters.leaves import PLAIN, flatten, is_dtensor, is_leaf
 from spaces.adapters.trees import walk
-from spaces.checkpoint.state.containers import bare_state, copied, hand_back, is_branch, is_stateful
-from spaces.checkpoint.state.paths import Path, key_of, nest, step_into
-from spaces.checkpoint.state.per_rank import PerRank, rank_key
+from spaces.checkpoint.state import generators
+from spaces.checkpoint.state.containers import (
+    bare_state,
+    copied,
+    hand_back,
+    is_branch,
+    is_stateful,
+    put_into,
+)
+from spaces.checkpoint.state.paths import Path, is_inside, key_of, nest, step_into
+from spaces.checkpoint.state.per_rank import PerRank, own_rank, rank_key
+from spaces.checkpoint.state.random_state import RandomState, for_new_size
 from spaces.checkpoint.state.values import identify
 from spaces_client.tensor import RemoteTensor
 from spaces_core.errors import LayoutError
@@ -49,7 +58,7 @@ class Entry(NamedTuple):
             for name, item in value.items():
                 node[name] = item
             return node
-        return value
+        return value if value is node else generators.restore(node, value)
 
 
 class Branch(NamedTuple):
@@ -69,8 +78,10 @@ class Loaded(NamedTuple):
     replaced: dict[Path, Any]
     lengths: dict[Path, int]
     added: dict[Path, dict[Path, Any]]
-    # Each `PerRank` that keeps what it has.
+    # Each `PerRank` that has nothing saved for this rank.
     kept: Collection[Path]
+    # For those of them that have a `resize` function, the value that it gave.
+    resized: dict[Path, Any]
 
 
 def _join(path: Path, node: Any, children: dict[Any, Restore]) -> Restore:
@@ -137,14 +148,20 @@ class Tree:
         self.laid_out: set[Path] = set()
         # Each `PerRank`, with this rank's key in it.
         self.per_rank: dict[Path, str] = {}
+        self.markers: dict[Path, PerRank] = {}
         # The places whose owners take tensors of any size.
         self.unsized: set[Path] = set()
         # Those that are saved through their own state dicts.
         self.other_optimizers: set[Path] = set()
+        # Each `RandomState`, since restoring anything else may draw random numbers.
+        self.restore_last: list[Restore] = []
         self._wrapped: list[Path] = []
         # While an object's state is visited, the open branches in it.
         self._open: list[Path] | None = None
         self.restore = self._visit("user", (), state)
+
+    def rank_and_size(self) -> tuple[int, int]:
+        return own_rank(self._space)
 
     def model_of(self, path: Path) -> nn.Module:
         """The first module that has all of an optimizer's parameters, or else all of them."""
@@ -184,6 +201,10 @@ class Tree:
             return self._visit_module(node, path)
         if isinstance(node, PerRank):
             return self._visit_per_rank(node, path, owner)
+        if isinstance(node, RandomState) and not is_inside(path, self.per_rank):
+            marker = PerRank(node, resize=for_new_size)
+            self.restore_last.append(self._visit_per_rank(marker, path, owner))
+            return lambda loaded: node
         if (optimizer := self._plain_optimizer(node)) is not None:
             self.optimizers[path], self.branches[path] = optimizer, Branch(path, optimizer, False)
             self._wrapped += [] if optimizer is node else [path]
@@ -236,6 +257,7 @@ class Tree:
 
     def _visit_per_rank(self, node: PerRank, path: Path, owner: Owner) -> Restore:
         own = self.per_rank[path] = rank_key(self._space)
+        self.markers[path] = node
         self.unsized.add(path)
 
         def give(state: Mapping[str, Any]) -> None:
@@ -244,7 +266,9 @@ class Tree:
         inner = self._visit_state(lambda: {own: node.value}, give, path, owner)
 
         def restore(loaded: Loaded) -> Any:
-            if path not in loaded.kept:
+            if path in loaded.resized:
+                node.value = put_into(node.value, loaded.resized[path])
+            elif path not in loaded.kept:
                 inner(loaded)
             return node
 
