@@ -96,6 +96,11 @@ def submodules(model: nn.Module) -> Visited:
     return visited
 
 
+def broadcasts_buffers(module: nn.Module) -> bool:
+    """Whether each forward gives every rank the buffers of rank 0."""
+    return isinstance(module, nn.parallel.DistributedDataParallel) and module.broadcast_buffers
+
+
 def bare_key(model: nn.Module, key: str) -> str:
     """A key of the model's own `state_dict`, without what DDP and torch.compile have put in."""
     node: Any = model

@@ -18,7 +18,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from spaces.adapters import fsdp1
-from spaces.adapters.leaves import Leaf, flatten, is_dtensor, is_leaf, places_in
+from spaces.adapters.leaves import PLAIN, Leaf, flatten, is_dtensor, is_leaf, places_in
 from spaces.adapters.modules import contents
 from spaces.adapters.shards import FlatShard
 from spaces_core.arguments import expect
@@ -130,6 +130,29 @@ def names_by_group(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
     return [[name for slot in slots for name in slot.parts] for slots in _slots(model, optimizer)]
 
 
+def whole_parameters(model: nn.Module, optimizer: Optimizer) -> dict[str, torch.Tensor]:
+    """By name, the optimizer's parameters that are not sharded."""
+    return {
+        name: slot.param
+        for slots in _slots(model, optimizer)
+        for slot in slots
+        for name, part in slot.parts.items()
+        if part is None and type(slot.param) in PLAIN
+    }
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """Rises with each change in place that autograd can see."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def optimizer_of_scheduler(node: Any) -> Optimizer | None:
+    """Also for accelerate's wrapper, which has the real one as its `scheduler`."""
+    scheduler = getattr(node, "__dict__", {}).get("scheduler", node)
+    optimizer = unwrap_optimizer(getattr(scheduler, "__dict__", {}).get("optimizer"))
+    return optimizer if isinstance(optimizer, Optimizer) else None
+
+
 def has_plain_state(optimizer: Optimizer) -> bool:
     """Whether its state dict is just `state` and `param_groups`, with state for each parameter."""
     return (
@@ -195,18 +218,13 @@ class Restoration:
         self._groups: list[dict[str, Any]] = []
         groups = _slots(model, optimizer)
         state = by_owner(saved, "state.", {n for g in groups for s in g for n in s.parts})
-        # The optimizer's settings that were not saved, as when it is of another class.
-        self.unsaved: set[str] = set()
         numbers = list(map(str, range(len(groups))))
         saved_groups = by_owner(saved, "param_groups.", set(numbers))
+        # What was saved for each group.
+        self.settings = [saved_groups.get(number, {}) for number in numbers]
         for number, group, slots in zip(numbers, optimizer.param_groups, groups):
             settings = saved_groups.get(number, {})
             self._groups.append(dict(self._group(number, group, settings)))
-            if settings:
-                # A dict may be empty, and then leaves no key.
-                own = {key for key, value in group.items() if not isinstance(value, Mapping)}
-                own.intersection_update(getattr(optimizer, "defaults", ()))
-                self.unsaved |= own - {key.partition(".")[0] for key in settings}
             for slot in slots:
                 if all(name in kept for name in slot.parts):
                     if slot.param in optimizer.state:

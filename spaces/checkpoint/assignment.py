@@ -111,8 +111,8 @@ def agree(ranks: Sequence[Mapping[str, LocalTensorMeta]]) -> dict[str, dict[int,
                 break
     if conflicts:
         raise (DtypeError if only_dtypes else LayoutError)(
-            f"{some(conflicts, '; ')}. All ranks must mean the same by a key. State that differs "
-            "by rank or by pipeline stage needs a key of its own on each."
+            f"{some(conflicts, '; ')}. All ranks must mean the same by a key. Wrap state that "
+            "differs by rank in spaces.PerRank, and give each pipeline stage its own keys."
         )
     for key, by_rank in by_key.items():
         _check_covered(key, by_rank)

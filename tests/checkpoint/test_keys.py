@@ -231,7 +231,7 @@ def test_state_of_each_rank_goes_under_a_key_of_its_own(ranks, tmp_path):
     assert len(set(ranks.run(run))) == 4
 
 
-def test_replicas_that_are_equal_or_close_pass_and_others_warn(ranks, tmp_path):
+def test_replicas_that_are_equal_or_close_pass_and_others_are_refused(ranks, tmp_path):
     def run(me):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
@@ -246,12 +246,11 @@ def test_replicas_that_are_equal_or_close_pass_and_others_warn(ranks, tmp_path):
             "blob": io.BytesIO(b"x"),
             "cycle": collections.deque([cycle]),
         }
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+        with pytest.raises(spaces.LayoutError, match=r"for 'position' \(ranks 0 and 1\), and"):
             spaces.save({"model": model, **equal, "position": torch.tensor(me.rank)}, tmp_path)
-        return [str(warning.message)[:62] for warning in caught]
+        spaces.save({"model": model, **equal}, tmp_path)
 
-    assert ranks.run(run)[0] == ["The ranks hold different values for 'position' (ranks 0 and 1)"]
+    ranks.run(run)
 
 
 def test_experts_under_one_key_are_refused_however_small_their_weights(ranks, tmp_path):
@@ -274,4 +273,4 @@ def test_experts_under_one_key_are_refused_however_small_their_weights(ranks, tm
             spaces.save({key: nn.Parameter(value) for key, value in drifted.items()}, tmp_path)
         return [str(warning.message)[:59] for warning in caught]
 
-    assert ranks.run(run)[0] == ["The ranks hold different values for 'bias' (ranks 0 and 1),"]
+    assert ranks.run(run)[0] == []

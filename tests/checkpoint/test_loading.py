@@ -92,7 +92,7 @@ def test_a_fresh_scheduler_may_have_one_tensor_for_rates_that_differ_later(tmp_p
     assert fresh["scheduler"].get_last_lr() == [0.25]
 
 
-def test_an_object_that_keeps_such_numbers_tied_is_warned_of(tmp_path):
+def test_an_object_that_keeps_such_numbers_tied_is_refused(tmp_path):
     class Tied:
         number = torch.zeros(())
 
@@ -104,7 +104,7 @@ def test_an_object_that_keeps_such_numbers_tied_is_warned_of(tmp_path):
                 self.number.copy_(value)
 
     spaces.save({"o": {"a": torch.tensor(1.0), "b": torch.tensor(2.0)}}, tmp_path)
-    with pytest.warns(UserWarning, match="'o.a' and 'o.b' were saved with different values"):
+    with pytest.raises(spaces.LayoutError, match="'o.a' and 'o.b' were saved with different"):
         spaces.load({"o": Tied()}, tmp_path)
 
 
@@ -235,10 +235,10 @@ def test_so_is_the_state_of_a_parameter_that_the_optimizer_lacks(tmp_path):
         spaces.load({"model": model, "optim": torch.optim.SGD([model.weight])}, tmp_path)
 
 
-def test_an_optimizer_of_another_class_is_warned_of(tmp_path):
+def test_only_an_optimizer_of_the_same_class_is_loaded(tmp_path):
     model = nn.Linear(1, 1)
     spaces.save({"model": model, "optim": torch.optim.AdamW(model.parameters())}, tmp_path)
-    with pytest.warns(UserWarning, match="no value for 'optim.dampening', 'optim.momentum'"):
+    with pytest.raises(spaces.LayoutError, match="saved by AdamW, and this SGD"):
         spaces.load({"model": model, "optim": torch.optim.SGD(model.parameters())}, tmp_path)
     load_quietly({"model": model, "optim": torch.optim.AdamW(model.parameters())}, tmp_path)
     state = {"model": model, "optim": torch.optim.Optimizer(model.parameters(), {"options": {}})}

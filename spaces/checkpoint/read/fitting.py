@@ -16,6 +16,7 @@ from typing import NamedTuple
 from torch.optim import Optimizer
 
 from spaces.checkpoint.read.naming import Saved
+from spaces.checkpoint.state.kinds import is_module_state_dict
 from spaces.checkpoint.state.paths import Path, key_of, stock_path
 from spaces.checkpoint.state.tree import Branch, Tree
 
@@ -30,7 +31,10 @@ class Fit(NamedTuple):
     lengths: dict[Path, int]
     # For each branch, the saved keys that it has no place for yet, by their paths inside it.
     added: dict[Path, dict[Path, str]]
+    # The saved keys for which a module, a list or an object has no place.
     left_out: list[str]
+    # Those of them that are probably missed: they are not another stage's, or left out by choice.
+    suspicious: list[str]
     # Each `PerRank` that has nothing saved for this rank.
     kept: list[Path]
 
@@ -52,13 +56,16 @@ def _texts(path: Path) -> tuple[str, ...]:
 
 
 def fit(tree: Tree, checkpoint: Saved) -> Fit:
-    found, saved = Fit([], {}, {}, [], list(checkpoint.other_sizes)), checkpoint.paths
+    found, saved = Fit([], {}, {}, [], [], list(checkpoint.other_sizes)), checkpoint.paths
     for branch, keys in _unplaced(tree, saved):
         if branch.is_open and _takes(tree, checkpoint, branch, keys):
             found.added[branch.path] = {_inside(branch, checkpoint, key): key for key in keys}
         elif branch.is_open or not isinstance(branch.node, (Mapping, Optimizer)):
             is_stage = branch.path in tree.laid_out and _is_stage(tree, checkpoint, branch, keys)
-            found.left_out.extend(() if is_stage else keys)
+            found.left_out.extend(keys)
+            found.suspicious.extend(() if is_stage else keys)
+        elif is_module_state_dict(branch.node):
+            found.left_out.extend(keys)
     if not (opened := [branch for branch in tree.branches.values() if branch.is_open]):
         return found
     lengths, keyed = _list_lengths(saved), _keyed(tree, checkpoint)

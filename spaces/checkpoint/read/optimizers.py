@@ -24,6 +24,8 @@ class _Group(NamedTuple):
     names: list[str]
     # The saved key of each setting.
     settings: dict[str, str]
+    # Its position, if it was saved in a list under the optimizer's own key.
+    number: int | None = None
 
 
 class SavedOptimizer:
@@ -44,6 +46,10 @@ class SavedOptimizer:
         self._sources = {name: saved_as(name) for group in own for name in group}
         self._names = {source: name for name, source in self._sources.items()}
         self._groups, self.keys = self._read(key)
+        # How many groups were saved in a list, or 0 if the optimizer's come from anywhere else.
+        self.count = sum(group.number is not None for group in self._groups)
+        # After `regroup`, the saved position of each of the optimizer's groups.
+        self.numbers: list[int | None] = []
         # What was saved under the key for parameters that the optimizer does not have.
         self.unused = sorted(set(under(f"{key}.state")).difference(self.keys.values()))
         if set(self._names.values()).intersection(self.missing()):
@@ -71,13 +77,18 @@ class SavedOptimizer:
                 f"The saved optimizer has no 'param_groups' entry for {sorted(missing)[:8]}. Give "
                 "the optimizer the parameters that it had when it was saved."
             )
+        empty = (group for group in self._groups if not group.names and group.number is not None)
         for index, names in enumerate(map(set, self._own)):
             found = [group for group in self._groups if not names.isdisjoint(group.names)]
             found = [group for group in found if names <= set(group.names)][:1] or found
             if len(found) > 1:
                 self._check_alike(index, found)
-            for group in (found if names else self._groups[index:])[:1]:
-                self.keys |= {f"param_groups.{index}.{n}": k for n, k in group.settings.items()}
+            source = next(iter(found) if names else empty, None)
+            self.numbers.append(None if source is None else source.number)
+            if source is not None:
+                self.keys |= {f"param_groups.{index}.{n}": k for n, k in source.settings.items()}
+                if source.number is None:
+                    self.count = 0
 
     def nest(self, name: str, flat: dict[str, Any]) -> dict[str, Any]:
         """A parameter's state with the dicts and lists that it was saved in."""
@@ -117,7 +128,8 @@ class SavedOptimizer:
                 lists = [entries.pop(name) for name in _MEMBERS if name in entries]
                 members, *labels = saved.read_values(lists)
                 names |= self._aliases(members, labels[0] if labels else None, int(number))
-                groups.append(_Group([names.get(str(one), str(one)) for one in members], entries))
+                own_names = [names.get(str(one), str(one)) for one in members]
+                groups.append(_Group(own_names, entries, int(number)))
         else:
             settings = by_owner(flat, "param_groups.", set(names)).items()
             groups = [_Group([names[name]], entries) for name, entries in settings]
@@ -155,7 +167,7 @@ class SavedOptimizer:
         claims = [{name for group in groups for name in group.names} for groups, _ in stages]
         for (groups, state), names in zip(stages, claims):
             taken = {n for n in names & missing if sum(n in claim for claim in claims) == 1}
-            self._groups += (g._replace(names=[n for n in g.names if n in taken]) for g in groups)
+            self._groups += (_Group([n for n in g.names if n in taken], g.settings) for g in groups)
             for name, entries in by_owner(state, "state.", taken).items():
                 self.keys |= {f"state.{name}.{entry}": found for entry, found in entries.items()}
 

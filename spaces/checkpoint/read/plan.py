@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from spaces.adapters import huggingface
 from spaces.adapters.leaves import Leaf, is_leaf, localize
+from spaces.adapters.load_hooks import run_optimizer_hooks
 from spaces.adapters.modules import contents, module_leaves
 from spaces.adapters.optimizers import Restoration, names_by_group
 from spaces.checkpoint.formats.reader import Copy, Source
 from spaces.checkpoint.read.fitting import fit
+from spaces.checkpoint.read.groups import SchedulerOrder, check_algorithm
+from spaces.checkpoint.read.hooks import HookedModules
 from spaces.checkpoint.read.naming import KeyMap, Saved
 from spaces.checkpoint.read.optimizers import SavedOptimizer
-from spaces.checkpoint.read.resizing import values_of_all_ranks
+from spaces.checkpoint.read.ranks import choose_own_buffers, resized_value
 from spaces.checkpoint.read.ties import without_repeats
-from spaces.checkpoint.state import generators
+from spaces.checkpoint.state import generators, staleness
 from spaces.checkpoint.state.paths import Path, is_inside, key_of, nest, stem_of
 from spaces.checkpoint.state.tree import Entry, Loaded, Tree
 from spaces_client.read import targets
@@ -59,6 +62,7 @@ class LoadPlan:
     def __init__(self, source: Source, tree: Tree, options: Options) -> None:
         self._source, self._tree, self._options = source, tree, options
         self.saved = saved = Saved(source, tree, options.prefix, options.mapping)
+        choose_own_buffers(saved, tree)
         self._keys, self._order = sorted(saved.paths), {k: at for at, k in enumerate(saved.paths)}
         self._problems: dict[type[SpacesError], list[str]] = {}
         self.missing: list[str] = []
@@ -71,7 +75,13 @@ class LoadPlan:
         # Each empty tensor, with the one that it is to become.
         self._grown: list[tuple[torch.Tensor, torch.Tensor]] = []
         found = fit(tree, saved)
-        self._left_out, self._unsaved, self._truncated = found.left_out, list[str](), list[str]()
+        # In the source's names: the keys for which a module or a list has no place, and those that
+        # an object is given although its fresh state lacks them.
+        self.left_out = self._origins(found.left_out)
+        self.new_keys = self._origins([k for keys in found.added.values() for k in keys.values()])
+        self._suspicious, self._truncated = found.suspicious, list[str]()
+        modules = (path for path in tree.filled_modules if not found.drops((*path, "")))
+        self._hooked = HookedModules(tree, modules)
         entries = {key: entry for key, entry in tree.entries.items() if not found.drops(entry.path)}
         self._values: dict[str, Any] = {}
         plain = (key for key, entry in entries.items() if not is_leaf(entry.value))
@@ -88,7 +98,7 @@ class LoadPlan:
             self._resize_per_rank(),
         )
         optimizers = (at for at in tree.optimizers if not found.drops(at))
-        self._restorations = [self._add_optimizer(at) for at in optimizers]
+        self._restorations = {at: self._add_optimizer(at) for at in optimizers}
         self._check()
 
     def fill(self, written: list[torch.Tensor]) -> None:
@@ -103,36 +113,49 @@ class LoadPlan:
         written += (copy.target for copy in copies)
         self._source.read(copies)
 
+    def accept_leftovers(self) -> None:
+        """The caller decides about the keys that are left out, so `finish` need not warn."""
+        self._suspicious = []
+        self.require(())
+
+    def require(self, keys: Collection[str]) -> None:
+        """Have `finish` raise if an object refuses one of these `new_keys`."""
+        self._loaded = self._loaded._replace(required=keys)
+
     def finish(self) -> None:
         for leaf, tensor in self._grown:
             leaf.data = tensor.to(leaf.device)
         for key, compute in self.saved.computed.items():
             value, local = compute(), localize(self._tree.entries[key].value, repr(key))
             copy_all((own, part_of(value, Box.whole(local.shape), box)) for box, own in local.boxes)
-        for restoration in filter(None, self._restorations):
+        restorations = {path: own for path, own in self._restorations.items() if own}
+        for restoration in restorations.values():
             restoration.finish()
         self._tree.restore(self._loaded)
+        self._hooked.run()
+        for path in restorations:
+            run_optimizer_hooks(self._tree.optimizers[path])
+            staleness.note_loaded(self._tree.model_of(path), self._tree.optimizers[path])
         for model in filter(None, map(huggingface.pretrained, self._tree.modules.values())):
             huggingface.repair_buffers(model)
         for restore in self._tree.restore_last:
             restore(self._loaded)
+        self._check_parted()
         self._warn()
 
-    def _warn(self) -> None:
+    def _check_parted(self) -> None:
         for (first, second), (leaf, value) in self._parted.items():
             if torch.equal(leaf.cpu(), value):
-                warn(
+                raise LayoutError(
                     f"{first!r} and {second!r} were saved with different values, but their object "
-                    f"keeps them in one tensor. Both now have the value of {second!r}."
+                    f"keeps them in one tensor, so both now have the value of {second!r}. Give "
+                    "each a tensor of its own, and load again."
                 )
-        if self._unsaved:
+
+    def _warn(self) -> None:
+        if self._suspicious:
             warn(
-                f"{self._source} has no value for {some(self._unsaved)}, so the optimizer "
-                "keeps its own. The saved one was of another class, or of an older version of it."
-            )
-        if self._left_out:
-            warn(
-                f"{self._source} also holds {some(list(map(repr, self._left_out)))}, for "
+                f"{self._source} also holds {some(list(map(repr, self._suspicious)))}, for "
                 "which the state has no place, so that was not loaded. Unless it is another "
                 "pipeline stage's, build the state as it was saved."
             )
@@ -147,25 +170,15 @@ class LoadPlan:
 
     def _resize_per_rank(self) -> dict[Path, Any]:
         """This rank's value for each `PerRank` that a function carries to a new world size."""
-        rank, size = self._tree.rank_and_size()
-        resized = {}
-        for path, saved_size in self.saved.other_sizes.items():
-            key, resize = key_of(path), self._tree.markers[path].resize
-            inside = (name for name, e in self._tree.entries.items() if is_inside(e.path, [path]))
-            if resize == "keep" or self.saved.unmapped.issuperset(inside):
-                self.missing.append(key)
-            elif saved_size == size:
-                self._note_missing(f"{key}.{self._tree.per_rank[path]}")
-            elif callable(resize):
-                saved_values = values_of_all_ranks(self.saved, self._options.prefix, path)
-                resized[path] = resize(saved_values, rank, size)
+        tree, saved, resized = self._tree, self.saved, {}
+        for path, saved_size in saved.other_sizes.items():
+            inside = (key for key, entry in tree.entries.items() if is_inside(entry.path, [path]))
+            if tree.markers[path].resize == "keep" or saved.unmapped.issuperset(inside):
+                self.missing.append(key_of(path))
+            elif saved_size == tree.rank_and_size()[1]:
+                self._note_missing(stem_of(path) + tree.per_rank[path])
             else:
-                raise LayoutError(
-                    f"{key!r} was saved by each of {saved_size} ranks, and this job has {size}. "
-                    "The state was not changed. Give its PerRank a function "
-                    "`resize(saved_values, rank, world_size)` that makes each rank's value, or "
-                    '`resize="keep"` to go on with the values that the ranks have now.'
-                )
+                resized[path] = resized_value(saved, tree, self._options.prefix, path)
         return resized
 
     def _add_entry(self, key: str, entry: Entry) -> Any:
@@ -182,7 +195,7 @@ class LoadPlan:
             if (resized := self._resized(key, entry)) is not None:
                 return resized
             leaf = self._own_number(key, entry)
-            self._add_tensor(key, leaf)
+            self._add_tensor(key, self._hooked.target(key, leaf))
             return leaf
         if key in saved.tensors or key in saved.values:
             value = self._new(key)
@@ -201,6 +214,11 @@ class LoadPlan:
         if not isinstance(entry.value, Mapping):
             self._note_missing(key)
         return entry.value
+
+    def _origins(self, keys: list[str]) -> list[str]:
+        """An empty dict is left out: it holds nothing to lose."""
+        saved = self.saved
+        return [str(saved.origins[k]) for k in keys if k in saved.tensors or k in saved.values]
 
     def _is_open(self, entry: Entry) -> bool:
         branch = self._tree.branches.get(entry.path[:-1])
@@ -266,17 +284,37 @@ class LoadPlan:
             }
             values = dict(zip(plain, saved.read_values(list(plain.values()))))
             restoration = Restoration(model, optimizer, kinds | values, kept, found.nest)
+            unsaved = [
+                f"{index}.{name}"
+                for index, settings in enumerate(restoration.settings)
+                if settings
+                for name in check_algorithm(optimizer, index, settings)
+            ]
         except LayoutError as error:
             self._note(LayoutError, f"{key!r} ({error})")
             return None
         self.missing += (f"{key}.state.{name}" for name in missing)
         # A parameter that the model lacks too is another stage's, or has been named already.
         params = {f"{key}.state.{name}" for name in module_leaves(model)}
-        self._left_out += (at for at in found.unused if at.rpartition(".")[0] in params)
-        self._unsaved += (repr(f"{key}.{name}") for name in sorted(restoration.unsaved))
+        self._suspicious += (at for at in found.unused if at.rpartition(".")[0] in params)
+        for name in unsaved:
+            self._note_missing(f"{key}.param_groups.{name}")
+        self._add_schedulers(path, SchedulerOrder(found.numbers, found.count, restoration.settings))
         for name, leaf in restoration.leaves.items():
             self._add_tensor(found.keys[name], leaf)
         return restoration
+
+    def _add_schedulers(self, optimizer_path: Path, order: SchedulerOrder) -> None:
+        tree, values = self._tree, self._loaded.values
+        for path in tree.schedulers_of(optimizer_path):
+            stem = stem_of(path)
+            keys = [key for key in self._under(key_of(path)) if key.startswith(stem)]
+            fresh = {k.removeprefix(stem): tree.entries[k].value for k in keys if k in tree.entries}
+            saved = {key.removeprefix(stem): self._values.get(key) for key in keys}
+            try:
+                values |= {stem + key: items for key, items in order.reorder(fresh, saved).items()}
+            except LayoutError as error:
+                self._note(LayoutError, f"{key_of(path)!r} ({error})")
 
     def _state_kind(self, name: str, key: str, stem: str) -> Any:
         """State that had its parameter's dtype is cast along with it."""

@@ -13,7 +13,8 @@ from spaces.adapters.conversions import held_of
 from spaces.adapters.leaves import is_leaf, localize, memory_key
 from spaces.adapters.shards import LocalShards
 from spaces.checkpoint.assignment import LocalTensorMeta
-from spaces.checkpoint.state import replicas, values
+from spaces.checkpoint.state import replicas, staleness, values
+from spaces.checkpoint.state.kinds import Kind, Kinds
 from spaces.checkpoint.state.paths import Path, is_inside, key_of, stem_of
 from spaces.checkpoint.state.tree import Tree
 from spaces.checkpoint.state.views import SpaceViews, ViewsBySpace, decode_value
@@ -48,9 +49,8 @@ class LocalState:
         # For each space, the version of what has been read from it.
         self.versions: dict[str, int] = {}
         self._copied_views: dict[str, LocalTensorMeta] = {}
-        # The keys whose replicas should be alike, and whether that is a must.
-        self._compared: dict[str, bool] = {}
-        self._buffers: set[str] = set()
+        self._kinds: dict[str, Kind] = {}
+        kinds = Kinds(tree)
         self._twins: dict[str, str] = {}
         self._dtype, self._uncast = dtype, set[str]()
         first: dict[Hashable, str] = {}
@@ -66,11 +66,9 @@ class LocalState:
                 self.tensors[key] = localize(value, repr(key))
                 memory = memory_key(value), self._saved_dtype(key, self.tensors[key].dtype)
                 self._twins[key] = first.setdefault(memory, key)
-                plain = type(value) is torch.Tensor
-                if owner == "module" and plain:
-                    self._buffers.add(key)
-                elif owner != "optimizer":
-                    self._compared[key] = not plain
+                # Sharded optimizer state has the replicas of its parameter, which is compared.
+                if owner != "optimizer" or (type(value) is torch.Tensor and value.ndim):
+                    self._kinds[key] = kinds.of(tree.entries[key])
             elif not isinstance(value, Mapping):
                 self.values[key] = value
         self.optimizers = list(map(key_of, tree.optimizers))
@@ -87,6 +85,9 @@ class LocalState:
         devices.wait(devices.record(found, all_streams=True))
         # One that host buffers are to be pinned for, or the CPU.
         self.device = next(iter(found), devices.CPU)
+        self.unchanged = staleness.unchanged_keys(tree)
+        # The name under which this rank's own buffers are saved.
+        self.rank_key = tree.rank_key() if self.keys_of_kind("own") else ""
 
     def _rename_for_files(self, tree: Tree) -> None:
         """Give the tensors the keys and the shapes that `save_pretrained` would."""
@@ -109,8 +110,8 @@ class LocalState:
         self.paths = {key: (key,) for key in (*views, *self.values)}
         self._twins = {key: key for key in views}
         names = {key: {part.info.name for part in view.parts} for key, view in views.items()}
-        self._buffers = {key for key in views if names[key] & self._buffers}
-        self._compared = {key: True for key in views if key not in self._buffers}
+        buffers = set(self.keys_of_kind("first", "own"))
+        self._kinds = {key: "first" if names[key] & buffers else "close" for key in views}
 
     def _saved_dtype(self, key: str, dtype: torch.dtype) -> torch.dtype:
         return dtype if key in self._uncast else cast_dtype(dtype, self._dtype)
@@ -120,7 +121,7 @@ class LocalState:
         metas = self.sources.metas() | self._copied_views
         for key, (shape, dtype, boxes) in self.tensors.items():
             twin = self._twins.get(key, "") if share else ""
-            held, first = [box for box, _ in boxes], key in self._buffers
+            held, first = [box for box, _ in boxes], self._kinds.get(key) in ("first", "own")
             metas.setdefault(
                 key, LocalTensorMeta(shape, dtype_name(dtype), held, "", twin, "own", first)
             )
@@ -132,10 +133,11 @@ class LocalState:
             metas.setdefault(key, LocalTensorMeta.of_value(values.identify(key, value)))
         return {key: metas[key] for key in self.paths if key in metas}
 
+    def keys_of_kind(self, *wanted: Kind) -> list[str]:
+        return [key for key, kind in self._kinds.items() if kind in wanted]
+
     def samples(self) -> dict[str, replicas.Sample]:
-        found = {
-            key: replicas.sample(self.tensors[key], must) for key, must in self._compared.items()
-        }
+        found = {key: replicas.sample(self.tensors[key]) for key in self.keys_of_kind("close")}
         return {key: sample for key, sample in found.items() if sample is not None}
 
     def detach(self, pool: BufferPool, world_size: int) -> None:

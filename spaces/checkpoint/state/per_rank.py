@@ -14,6 +14,8 @@ from spaces.reader import Reader, client_of_reader
 from spaces_core.errors import ArgumentError
 
 RANK_KEY = re.compile(r"rank_\d+_of_\d+")
+# The keys `<this>.<rank key>.<key>` hold the buffers that differ from the lowest rank's.
+OWN_BUFFERS = "_own_buffers"
 
 
 @dataclass

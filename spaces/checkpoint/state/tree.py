@@ -82,6 +82,9 @@ class Loaded(NamedTuple):
     kept: Collection[Path]
     # For those of them that have a `resize` function, the value that it gave.
     resized: dict[Path, Any]
+    # The new keys that an object may not refuse, as no rank has a place for them. It is None if
+    # nothing is known of the other ranks.
+    required: Collection[str] | None = None
 
 
 def _join(path: Path, node: Any, children: dict[Any, Restore]) -> Restore:
@@ -143,6 +146,12 @@ class Tree:
         self.entries: dict[str, Entry] = {}
         self.modules: dict[Path, nn.Module] = {}
         self.optimizers: dict[Path, Optimizer] = {}
+        # The modules whose tensors are filled in place, and not through `load_state_dict`.
+        self.filled_modules: list[Path] = []
+        # The modules whose buffers DDP takes from rank 0.
+        self.broadcasting: set[Path] = set()
+        # The optimizer that each scheduler belongs to.
+        self.schedulers: dict[Path, Optimizer] = {}
         self.branches: dict[Path, Branch] = {}
         # The branches whose tensors are placed by a module or a sharding, and not by their keys.
         self.laid_out: set[Path] = set()
@@ -162,6 +171,19 @@ class Tree:
 
     def rank_and_size(self) -> tuple[int, int]:
         return own_rank(self._space)
+
+    def rank_key(self) -> str:
+        return rank_key(self._space)
+
+    def schedulers_of(self, path: Path) -> list[Path]:
+        """A scheduler's state dict names no optimizer, but the state may have only one."""
+        found = [at for at, owner in self.schedulers.items() if owner is self.optimizers[path]]
+        if len(self.optimizers) == 1 and not self.other_optimizers:
+            for at, node, _ in self.branches.values():
+                is_schedulers = isinstance(node, Mapping) and "base_lrs" in node
+                if is_schedulers and not is_inside(at, [*found, *self.schedulers]):
+                    found.append(at)
+        return found
 
     def model_of(self, path: Path) -> nn.Module:
         """The first module that has all of an optimizer's parameters, or else all of them."""
@@ -212,6 +234,9 @@ class Tree:
         if isinstance(optimizers.unwrap_optimizer(node), Optimizer):
             self.other_optimizers.add(path)
         if is_stateful(node):
+            scheduled = optimizers.optimizer_of_scheduler(node)
+            if scheduled is not None and path not in self.other_optimizers:
+                self.schedulers[path] = scheduled
             return self._visit_stateful(node, path, owner)
         if is_branch(node):
             return self._visit_branch(node, path, owner)
@@ -256,7 +281,7 @@ class Tree:
         return restore
 
     def _visit_per_rank(self, node: PerRank, path: Path, owner: Owner) -> Restore:
-        own = self.per_rank[path] = rank_key(self._space)
+        own = self.per_rank[path] = self.rank_key()
         self.markers[path] = node
         self.unsized.add(path)
 
@@ -312,9 +337,18 @@ class Tree:
             try:
                 give(copied(restored))
             except Exception as error:
+                lost = [repr(key) for key in new if key in (loaded.required or ())]
+                if lost:
+                    raise LayoutError(
+                        f"The object at {key_of(path)!r} refused {some(lost)} ({error!r}), and no "
+                        "other rank has a place for that. The state is partly loaded. Build it as "
+                        "it was saved, or pass strict=False to go on without those keys."
+                    ) from error
                 # Pipeline stages share a key, and a strict one refuses the entries of the others.
                 others = {at: items for at, items in loaded.added.items() if at not in own}
                 hand_back(inner(loaded._replace(added=others)), take, give)
+                if loaded.required is not None:
+                    return None
                 warn(
                     f"The object at {key_of(path)!r} refused all that was saved under its key "
                     f"({error!r}), so it was loaded without {some(list(map(repr, new)))}."
@@ -327,8 +361,11 @@ class Tree:
         self.laid_out.add(path)
         leaves, parts, extras = modules.module_leaves(model), modules.submodules(model), []
         self.unsized.update((*path, prefix + "_extra_state") for prefix, _ in parts)
+        if any(modules.broadcasts_buffers(module) for prefix, module in parts if not prefix):
+            self.broadcasting.add(path)
         if any(computes_state(module, prefix, leaves) for prefix, module in parts):
             return self._visit_stateful(model, path, "module")
+        self.filled_modules.append(path)
         # A fresh model has these dtypes, and one that has run a forward may not.
         dtypes = {
             prefix + name: dtype

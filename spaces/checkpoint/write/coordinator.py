@@ -24,7 +24,7 @@ from spaces.checkpoint.formats.writer import CheckpointWriter, Contents, Write, 
 from spaces.checkpoint.state import replicas
 from spaces.checkpoint.state.paths import Path
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND, decode_value
-from spaces.checkpoint.write import stages
+from spaces.checkpoint.write import differences, stages
 from spaces.checkpoint.write.batches import Fetch, WriteBatcher
 from spaces.checkpoint.write.rounds import Alone
 from spaces.checkpoint.write.task import SaveTask
@@ -89,8 +89,21 @@ class Save:
             "paths": contents.paths,
             "models": contents.models,
             "optimizers": contents.optimizers,
-            "samples": contents.samples() if self._exchange.size > 1 else {},
+            **self._comparisons(),
             "spaces": {space: source.client.rank for space, source in contents.sources.items()},
+        }
+
+    def _comparisons(self) -> dict[str, Any]:
+        """What rank 0 needs to find the tensors that differ by rank."""
+        contents, has_peers = self._contents, self._exchange.size > 1
+        # A file of whole tensors is an export, and has no place for each rank's buffers.
+        buffers = contents.keys_of_kind("own") if has_peers and self._writer.has_chunks else []
+        return {
+            "samples": contents.samples() if has_peers else {},
+            "exact": contents.keys_of_kind("exact"),
+            "unchanged": contents.unchanged,
+            "buffers": {k: differences.buffer_fingerprint(contents.tensors[k]) for k in buffers},
+            "rank_key": contents.rank_key,
         }
 
     def _assign(self, offers: list[Any]) -> list[dict[str, Any]]:
@@ -98,6 +111,8 @@ class Save:
             if offer["terms"] != offers[0]["terms"]:
                 raise SettingError(f"Ranks 0 and {rank} must save with the same policy and format.")
         originals = stages.renumber_groups(offers)
+        differences.drop_stale(offers)
+        differences.add_own_buffers(offers, originals)
         by_key = assignment.agree(
             [{key: _meta(*fields) for key, fields in offer["metas"].items()} for offer in offers]
         )
@@ -120,11 +135,11 @@ class Save:
             "claim": self._writer.claim_name,
         }
         return [
-            {**common, "writes": [(own.get(key, key), box) for key, box in writes]}
-            for writes, own in zip(chosen.writes, originals)
+            {**common, "writes": [(own.get(key, key), box) for key, box in writes], "exact": exact}
+            for writes, own, exact in zip(chosen.writes, originals, differences.to_checksum(offers))
         ]
 
-    def _write(self, plan: dict[str, Any]) -> tuple[Any, dict[str, int]]:
+    def _write(self, plan: dict[str, Any]) -> tuple[Any, dict[str, int], dict[str, int]]:
         fault_point("save.write")
         folder = os.fsdecode(plan["folder"])
         if folder != str(self._writer.folder) and not self._writer.sees(plan["claim"]):
@@ -136,13 +151,35 @@ class Save:
         writes = self._writer.order(writes)
         with ExitStack() as stack:
             fetch = self._pin(writes, plan["present"], stack)
+            checksums = self._start_checksums(plan["exact"], stack)
             contents = self._contents
             own = {key: local.boxes for key, local in contents.tensors.items()}
             batcher = WriteBatcher(writes, fetch, own, contents.values, contents.device)
             batches = self._checked(stack.enter_context(closing(prefetch(batcher.batches()))))
             report = self._writer.write(plan["save_id"], self._exchange.rank, writes, batches)
+            crcs = dict(next(checksums, []))
         fault_point("save.written")
-        return report, self._contents.versions
+        return report, self._contents.versions, crcs
+
+    def _start_checksums(
+        self, keys: list[str], stack: ExitStack
+    ) -> Iterator[list[tuple[str, int]]]:
+        """Checksum these tensors on a thread, while this one waits for the disk."""
+        if not keys:
+            return iter(())
+
+        def compute() -> Iterator[list[tuple[str, int]]]:
+            yield []
+            found = []
+            for key in keys:
+                self._task.check()
+                found.append((key, differences.checksum(self._contents.tensors[key])))
+            yield found
+
+        checksums = stack.enter_context(closing(prefetch(compute())))
+        # Asking for the first item starts the thread.
+        next(checksums)
+        return checksums
 
     def _pin(self, writes: list[Write], present: dict[str, Any], stack: ExitStack) -> Fetch:
         """Pin the views that this rank writes. Gives the fetch for them and for all else."""
@@ -180,7 +217,7 @@ class Save:
     def _commit(self, messages: list[Any]) -> list[None]:
         fault_point("save.commit")
         first: dict[str, tuple[int, int]] = {}
-        for rank, (_, versions) in enumerate(messages):
+        for rank, (_, versions, _) in enumerate(messages):
             for space, version in versions.items():
                 other, known = first.setdefault(space, (rank, version))
                 if known != version:
@@ -188,7 +225,8 @@ class Save:
                         f"Rank {other} saved version {known} of its views, and rank {rank} version "
                         f"{version}. Every rank must make the same updates before it saves."
                     )
-        reports = [report for report, _ in messages]
+        differences.compare_checksums([crcs for _, _, crcs in messages])
+        reports = [report for report, _, _ in messages]
         self._writer.commit(self._index, reports)
         self._committed()
         return [None] * len(messages)

@@ -1,0 +1,85 @@
+"""The code that a user has attached to `load_state_dict`, which filling tensors would skip.
+
+The hooks of torch and transformers are left out. They rename keys and upgrade old versions, which
+a load does by itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from spaces.adapters import fsdp1
+from spaces.adapters.modules import bare_key, contents, submodules
+
+_NOT_THE_USERS = ("torch.", "transformers.", "spaces.")
+
+
+def _is_users(function: Any) -> bool:
+    function = getattr(function, "hook", function)
+    function = getattr(function, "func", function)
+    return not (getattr(function, "__module__", None) or "").startswith(_NOT_THE_USERS)
+
+
+def _has_users(owner: object, attribute: str) -> bool:
+    return any(map(_is_users, getattr(owner, attribute, {}).values()))
+
+
+class ModuleHooks:
+    """Finds a model's hooks, and runs them by passing the loaded values to `load_state_dict`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        # The prefixes of the modules that may look at or change values before they are loaded.
+        self.editors = [""] if _is_users(type(model).load_state_dict) else []
+        has_post_hook = False
+        for prefix, module in submodules(model):
+            overrides = _is_users(type(module)._load_from_state_dict)
+            if overrides or _has_users(module, "_load_state_dict_pre_hooks"):
+                self.editors.append(prefix)
+            has_post_hook |= _has_users(module, "_load_state_dict_post_hooks")
+        self.exist = has_post_hook or bool(self.editors)
+
+    def run(
+        self,
+        staged: Mapping[str, torch.Tensor],
+        rewind: Iterable[tuple[torch.Tensor, torch.Tensor]],
+    ) -> None:
+        """`staged` has the loaded values that are not in the model yet. The others are in place.
+
+        `rewind` has FSDP1 shards, each with the old values that the hooks should find in it.
+        """
+        with self._sharded_state_dicts():
+            state = self._model.state_dict()
+            for key in state if staged else ():
+                state[key] = staged.get(bare_key(self._model, key), state[key])
+            for shard, old in rewind:
+                shard.copy_(old)
+            self._model.load_state_dict(state)
+
+    def _sharded_state_dicts(self) -> AbstractContextManager[Any]:
+        """By default, FSDP1 would gather the whole model on each rank."""
+        if not any(adapter is fsdp1 for adapter, _ in contents(self._model).units):
+            return nullcontext()
+        from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
+
+        return FullyShardedDataParallel.state_dict_type(
+            self._model, StateDictType.SHARDED_STATE_DICT
+        )
+
+
+def run_optimizer_hooks(optimizer: Optimizer) -> None:
+    """For an optimizer that has just been given its state."""
+    overrides = _is_users(type(optimizer).load_state_dict)
+    if overrides or _has_users(optimizer, "_optimizer_load_state_dict_pre_hooks"):
+        optimizer.load_state_dict(optimizer.state_dict())
+        return
+    # `load_state_dict` would also convert the state to the dtypes of the parameters.
+    for hook in list(getattr(optimizer, "_optimizer_load_state_dict_post_hooks", {}).values()):
+        if _is_users(hook):
+            hook(optimizer)
