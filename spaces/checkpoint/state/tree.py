@@ -19,9 +19,18 @@ from spaces.adapters import fsdp1, modules, optimizers, subclasses
 from spaces.adapters.dcp import computes_state
 from spaces.adapters.leaves import PLAIN, flatten, is_dtensor, is_leaf
 from spaces.adapters.trees import walk
-from spaces.checkpoint.state.containers import bare_state, copied, hand_back, is_branch, is_stateful
-from spaces.checkpoint.state.paths import Path, key_of, nest, step_into
-from spaces.checkpoint.state.per_rank import PerRank, rank_key
+from spaces.checkpoint.state import generators
+from spaces.checkpoint.state.containers import (
+    bare_state,
+    copied,
+    hand_back,
+    is_branch,
+    is_stateful,
+    put_into,
+)
+from spaces.checkpoint.state.paths import Path, is_inside, key_of, nest, step_into
+from spaces.checkpoint.state.per_rank import PerRank, own_rank, rank_key
+from spaces.checkpoint.state.random_state import RandomState, for_new_size
 from spaces.checkpoint.state.values import identify
 from spaces_client.tensor import RemoteTensor
 from spaces_core.errors import LayoutError
@@ -49,7 +58,7 @@ class Entry(NamedTuple):
             for name, item in value.items():
                 node[name] = item
             return node
-        return value
+        return value if value is node else generators.restore(node, value)
 
 
 class Branch(NamedTuple):
@@ -69,8 +78,13 @@ class Loaded(NamedTuple):
     replaced: dict[Path, Any]
     lengths: dict[Path, int]
     added: dict[Path, dict[Path, Any]]
-    # Each `PerRank` that keeps what it has.
+    # Each `PerRank` that has nothing saved for this rank.
     kept: Collection[Path]
+    # For those of them that have a `resize` function, the value that it gave.
+    resized: dict[Path, Any]
+    # The new keys that an object may not refuse, as no rank has a place for them. It is None if
+    # nothing is known of the other ranks.
+    required: Collection[str] | None = None
 
 
 def _join(path: Path, node: Any, children: dict[Any, Restore]) -> Restore:
@@ -132,19 +146,44 @@ class Tree:
         self.entries: dict[str, Entry] = {}
         self.modules: dict[Path, nn.Module] = {}
         self.optimizers: dict[Path, Optimizer] = {}
+        # The modules whose tensors are filled in place, and not through `load_state_dict`.
+        self.filled_modules: list[Path] = []
+        # The modules whose buffers DDP takes from rank 0.
+        self.broadcasting: set[Path] = set()
+        # The optimizer that each scheduler belongs to.
+        self.schedulers: dict[Path, Optimizer] = {}
         self.branches: dict[Path, Branch] = {}
         # The branches whose tensors are placed by a module or a sharding, and not by their keys.
         self.laid_out: set[Path] = set()
         # Each `PerRank`, with this rank's key in it.
         self.per_rank: dict[Path, str] = {}
+        self.markers: dict[Path, PerRank] = {}
         # The places whose owners take tensors of any size.
         self.unsized: set[Path] = set()
         # Those that are saved through their own state dicts.
         self.other_optimizers: set[Path] = set()
+        # Each `RandomState`, since restoring anything else may draw random numbers.
+        self.restore_last: list[Restore] = []
         self._wrapped: list[Path] = []
         # While an object's state is visited, the open branches in it.
         self._open: list[Path] | None = None
         self.restore = self._visit("user", (), state)
+
+    def rank_and_size(self) -> tuple[int, int]:
+        return own_rank(self._space)
+
+    def rank_key(self) -> str:
+        return rank_key(self._space)
+
+    def schedulers_of(self, path: Path) -> list[Path]:
+        """A scheduler's state dict names no optimizer, but the state may have only one."""
+        found = [at for at, owner in self.schedulers.items() if owner is self.optimizers[path]]
+        if len(self.optimizers) == 1 and not self.other_optimizers:
+            for at, node, _ in self.branches.values():
+                is_schedulers = isinstance(node, Mapping) and "base_lrs" in node
+                if is_schedulers and not is_inside(at, [*found, *self.schedulers]):
+                    found.append(at)
+        return found
 
     def model_of(self, path: Path) -> nn.Module:
         """The first module that has all of an optimizer's parameters, or else all of them."""
@@ -184,6 +223,10 @@ class Tree:
             return self._visit_module(node, path)
         if isinstance(node, PerRank):
             return self._visit_per_rank(node, path, owner)
+        if isinstance(node, RandomState) and not is_inside(path, self.per_rank):
+            marker = PerRank(node, resize=for_new_size)
+            self.restore_last.append(self._visit_per_rank(marker, path, owner))
+            return lambda loaded: node
         if (optimizer := self._plain_optimizer(node)) is not None:
             self.optimizers[path], self.branches[path] = optimizer, Branch(path, optimizer, False)
             self._wrapped += [] if optimizer is node else [path]
@@ -191,6 +234,9 @@ class Tree:
         if isinstance(optimizers.unwrap_optimizer(node), Optimizer):
             self.other_optimizers.add(path)
         if is_stateful(node):
+            scheduled = optimizers.optimizer_of_scheduler(node)
+            if scheduled is not None and path not in self.other_optimizers:
+                self.schedulers[path] = scheduled
             return self._visit_stateful(node, path, owner)
         if is_branch(node):
             return self._visit_branch(node, path, owner)
@@ -235,7 +281,8 @@ class Tree:
         return restore
 
     def _visit_per_rank(self, node: PerRank, path: Path, owner: Owner) -> Restore:
-        own = self.per_rank[path] = rank_key(self._space)
+        own = self.per_rank[path] = self.rank_key()
+        self.markers[path] = node
         self.unsized.add(path)
 
         def give(state: Mapping[str, Any]) -> None:
@@ -244,7 +291,9 @@ class Tree:
         inner = self._visit_state(lambda: {own: node.value}, give, path, owner)
 
         def restore(loaded: Loaded) -> Any:
-            if path not in loaded.kept:
+            if path in loaded.resized:
+                node.value = put_into(node.value, loaded.resized[path])
+            elif path not in loaded.kept:
                 inner(loaded)
             return node
 
@@ -288,9 +337,18 @@ class Tree:
             try:
                 give(copied(restored))
             except Exception as error:
+                lost = [repr(key) for key in new if key in (loaded.required or ())]
+                if lost:
+                    raise LayoutError(
+                        f"The object at {key_of(path)!r} refused {some(lost)} ({error!r}), and no "
+                        "other rank has a place for that. The state is partly loaded. Build it as "
+                        "it was saved, or pass strict=False to go on without those keys."
+                    ) from error
                 # Pipeline stages share a key, and a strict one refuses the entries of the others.
                 others = {at: items for at, items in loaded.added.items() if at not in own}
                 hand_back(inner(loaded._replace(added=others)), take, give)
+                if loaded.required is not None:
+                    return None
                 warn(
                     f"The object at {key_of(path)!r} refused all that was saved under its key "
                     f"({error!r}), so it was loaded without {some(list(map(repr, new)))}."
@@ -303,8 +361,11 @@ class Tree:
         self.laid_out.add(path)
         leaves, parts, extras = modules.module_leaves(model), modules.submodules(model), []
         self.unsized.update((*path, prefix + "_extra_state") for prefix, _ in parts)
+        if any(modules.broadcasts_buffers(module) for prefix, module in parts if not prefix):
+            self.broadcasting.add(path)
         if any(computes_state(module, prefix, leaves) for prefix, module in parts):
             return self._visit_stateful(model, path, "module")
+        self.filled_modules.append(path)
         # A fresh model has these dtypes, and one that has run a forward may not.
         dtypes = {
             prefix + name: dtype
