@@ -17,10 +17,11 @@ from spaces.checkpoint import assignment
 from spaces.checkpoint.formats.dcp_writer import DcpWriter
 from spaces.checkpoint.formats.safetensors_writer import HuggingFaceWriter, SafetensorsWriter
 from spaces.checkpoint.formats.writer import CheckpointWriter
+from spaces.checkpoint.run.line import admit_plain_save
 from spaces.checkpoint.state.local import LocalState
 from spaces.checkpoint.storage.base import Location
 from spaces.checkpoint.storage.locations import locate
-from spaces.checkpoint.write.coordinator import Save
+from spaces.checkpoint.write.admission import AdmittedSave
 from spaces.checkpoint.write.group import SaveGroup, finish_saves, group_for
 from spaces.checkpoint.write.rounds import Alone
 from spaces.checkpoint.write.task import SaveTask
@@ -53,6 +54,10 @@ class Request(NamedTuple):
     policy: str
     format: str = "dcp"
     dtype: torch.dtype | None = None
+    # Called on rank 0 before the folder is touched. It may raise, to refuse the save.
+    admit: Callable[[Location], None] = admit_plain_save
+    # How much longer than usual the other ranks wait for that.
+    admit_seconds: float = 0.0
     # Called on rank 0 once the checkpoint is there.
     committed: Callable[[], None] = lambda: None
 
@@ -100,7 +105,8 @@ def save_async(
     """Copy this rank's part of the state, and `save` the copy in the background.
 
     The state may change as soon as this returns. The process group is never used. An earlier save
-    that is still running is waited for first, and so is this one when the process exits.
+    that is still running is waited for first, and so is this one when the process exits. If the
+    save fails and no rank looks at its future, the next save raises that failure on all ranks.
     """
     call = None
     try:
@@ -137,7 +143,7 @@ class SaveCall:
 
     def make(self, state: Any, request: Request) -> SpacesFuture[SaveReport]:
         """Unless it is in the background, the save has succeeded when this returns."""
-        path, policy, format, dtype, committed = request
+        path, policy, format, dtype, admit, admit_seconds, committed = request
         self.task.path, space = path, self._space
         if format not in _FORMATS:
             raise SettingError(f"The format is {format!r}. Choose one of {', '.join(_FORMATS)}.")
@@ -161,16 +167,22 @@ class SaveCall:
             )
 
         def run(exchange: Alone) -> SaveReport:
-            nbytes = Save(task, _FORMATS[format](folder), chooser, exchange, committed).run()
+            writer = _FORMATS[format](folder)
+            writer.require(admit, admit_seconds)
+            nbytes = AdmittedSave(task, writer, chooser, exchange, committed, last_outcome).run()
             return SaveReport(nbytes, time.perf_counter() - self._started)
 
         try:
             group.callers.add(me)
             group.await_saves()
+            last_outcome = group.failures.last_outcome()
             if task.background:
                 task.copy_state(group.size)
                 lifecycle.before_threads_end(finish_saves)
             group.start(task, self._counters, run)
+            if last_outcome.unseen_failure is not None and not task.await_agreement():
+                group.failures.raise_unseen()
+            group.failures.save_began(folder, task.future if task.background else None)
             if not task.background:
                 task.result()
             return task.future
@@ -180,6 +192,8 @@ class SaveCall:
     def give_up(self, error: BaseException) -> None:
         if not self._nested:
             self.task.stop(error)
+            self.task.future.was_seen = True
             with suppress(SpacesError):
                 group = self._group or group_for(self._space, None)
+                group.failures.call_raised()
                 group.start(self.task, self._counters or group.read_clocks(), lambda _: None)

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import logging
 import os
-import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from spaces.checkpoint import assignment
-from spaces.checkpoint.formats import leftovers
-from spaces.checkpoint.formats.dcp_metadata import NAME
 from spaces.checkpoint.loading import fill
 from spaces.checkpoint.read.plan import Options
+from spaces.checkpoint.run.line import Line
+from spaces.checkpoint.run.root import Root
+from spaces.checkpoint.run.search import Candidate, Search, Verdict
 from spaces.checkpoint.saving import Request, SaveCall, SaveReport
 from spaces.checkpoint.state.tree import Tree
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND
-from spaces.checkpoint.storage.base import DamageError, Location, unreadable
+from spaces.checkpoint.storage.base import DamageError
 from spaces.checkpoint.storage.locations import locate
 from spaces.checkpoint.write.group import group_for
 from spaces.checkpoint.write.rounds import Alone
@@ -27,11 +26,11 @@ from spaces.reader import Reader
 from spaces_client.runtime.future import SpacesFuture
 from spaces_core.arguments import integer
 from spaces_core.errors import CheckpointError, SettingError
+from spaces_core.faults import fault_point
 from spaces_core.wording import warn
 
-_log = logging.getLogger("spaces")
-
-_STEP = re.compile(r"step-(0|[1-9][0-9]*)")
+# How often a restore starts over because another job has deleted the step that it was reading.
+_MOST_RESTARTS = 50
 
 
 class Checkpoints:
@@ -51,21 +50,28 @@ class Checkpoints:
         if keep is not None and integer(keep, "keep") < 1:
             raise SettingError(f"`keep` is {keep}. Keep at least 1, or pass None to keep all.")
         assignment.policy_named(policy)
-        self._root, self._keep, self._space, self._policy = (
-            locate(root, "root"),
-            keep,
-            space,
-            policy,
-        )
+        self._root = Root(locate(root, "root"))
+        self._space, self._policy = space, policy
+        self._line = Line(self._root, keep)
         self._pending: SaveTask | None = None
-        self._damaged: set[int] = set()
+        # Whether this object has restored a step or begun to save one.
+        self._has_begun = False
+        # About the bytes of the steps that the next save sets aside.
+        self._later_bytes = 0
 
     def save(self, state: Any, step: int) -> SaveReport:
-        """`spaces.save` this step, and then delete the earlier ones that are not kept."""
+        """`spaces.save` this step, and then delete the earlier ones that are not kept.
+
+        The step must be later than all in the root, or the one that was just restored or saved.
+        After a restore of an earlier step, this first moves the later ones to `abandoned-step-<n>`.
+        """
         call = None
         try:
             call = SaveCall(self._space, background=False)
-            return call.make(state, self._request(step)).result()
+            self._has_begun = True
+            report = call.make(state, self._request(step)).result()
+            self._later_bytes = 0
+            return report
         except BaseException as error:
             (call or SaveCall(self._space, background=False)).give_up(error)
             raise
@@ -75,134 +81,124 @@ class Checkpoints:
         call = None
         try:
             call = SaveCall(self._space, background=True)
-            future, self._pending = call.make(state, self._request(step)), call.task
+            request = self._request(step)
+            if not self._has_begun:
+                self._refuse_second_run(integer(step, "step"))
+            future, self._pending = call.make(state, request), call.task
+            self._has_begun = True
+            future.add_done_callback(self._note_end)
             return future
         except BaseException as error:
             (call or SaveCall(self._space, background=True)).give_up(error)
             raise
 
     def wait(self) -> None:
-        """Wait for the last `save_async`, and raise if it has failed."""
-        if (task := self._pending) is not None:
+        """Wait for the last `save_async`. Raise its failure, unless a later save has done so."""
+        task = self._pending
+        if task is not None:
             task.wait()
             self._pending = None
-            task.result()
+            if not task.future.was_raised:
+                task.future.was_seen = True
+                task.result()
 
     def steps(self) -> list[int]:
         """The steps whose saves have finished, in rising order."""
-        with self._reachable():
-            return [step for step in self._numbers() if NAME in self._folder(step).names()]
+        with self._root.reachable():
+            folders = self._root.scan(below=None)
+            if not folders or not folders[-1].is_whole:
+                return []
+            newest = folders[-1].step
+            earlier = [step for step in self._root.numbers() if step < newest]
+            return [*(step for step in earlier if self._root.look(step).is_whole), newest]
 
     def restore(self, state: Any, step: int | None = None) -> int | None:
         """Load that step, or else the newest that is not damaged. All ranks get the same one.
 
-        Gives the step, or None if there is no checkpoint. It raises if all are damaged.
+        Gives the step, or None if there is no checkpoint. It raises if all are damaged. It changes
+        nothing in the root, so it may run beside a job that saves there.
         """
         asked = None if step is None else integer(step, "step")
+        search = Search(self._root)
         causes: list[str] = []
-        candidate = None
+        restarts = 0
         while not (causes and asked is not None):
-            candidate, nbytes, unfinished = self._agree(
-                lambda: asked, partial(self._next, candidate)
-            )
-            for one in unfinished:
-                warn(
-                    f"{self._folder(one)} is passed over, as it has no {NAME}. Its save did not "
-                    "finish, or that hidden file was left out of a copy."
-                )
-            if candidate is None:
+            candidate = Candidate(*self._agree(lambda: asked, search.next))
+            for message in candidate.passed_over:
+                warn(message)
+            causes += candidate.losses
+            if candidate.step is None:
                 break
+            fault_point("restore.chosen")
             plan, cause, failure = None, None, None
             try:
-                plan = fill(Tree(state, self._space), self._folder(candidate), Options())
+                plan = fill(Tree(state, self._space), self._root.folder(candidate.step), Options())
             except DamageError as error:
                 cause = str(error).partition(" The state is partly")[0]
             except Exception as error:
-                failure = error
+                if isinstance(error, CheckpointError) and self._is_gone(candidate.step):
+                    cause = str(error)
+                else:
+                    failure = error
             # A rank checks only the bytes that it needs, so the others must hear of the damage.
-            cause = self._agree(partial(_outcome, cause, failure), _first, nbytes, failure)
-            if plan is not None and cause is None:
+            say = partial(_outcome, cause, failure)
+            verdict = Verdict(*self._agree(say, search.judge, candidate.nbytes, failure))
+            if verdict.is_overtaken:
+                restarts += 1
+                if restarts > _MOST_RESTARTS:
+                    raise CheckpointError(
+                        f"Another job deletes the steps in {self._root} faster than they can be "
+                        "read, and the state may be partly loaded. Give that job a larger `keep`."
+                    )
+                continue
+            if verdict.damage is None:
+                assert plan is not None
                 plan.finish()
-                return int(candidate)
-            self._damaged.add(candidate)
-            causes.append(cause)
+                self._line.restored(candidate.step, search.later)
+                self._has_begun, self._later_bytes = True, candidate.later_bytes
+                return candidate.step
+            self._line.damaged.add(candidate.step)
+            causes.append(verdict.damage)
             if asked is None:
-                warn(f"Step {candidate} is passed over. {cause}")
-        if causes:
+                warn(f"Step {candidate.step} is passed over. {verdict.damage}")
+        if causes or restarts:
+            cause = causes[0] if causes else "Its steps were deleted while they were being read."
             raise CheckpointError(
                 f"No checkpoint in {self._root} can be restored, and the state may be partly "
-                f"loaded. {causes[0]}"
+                f"loaded. {cause}"
             )
         return None
 
-    def _folder(self, step: int) -> Location:
-        return self._root / f"step-{step}"
+    def _note_end(self, future: Any) -> None:
+        # `exception` would count as the program's look at a failure.
+        if future.failure is None:
+            self._later_bytes = 0
 
-    def _numbers(self) -> list[int]:
-        """Of all folders, in rising order. Looking into each may take a request."""
-        if NAME in (names := self._root.names()):
-            raise SettingError(
-                f"{self._root} is itself a checkpoint. Pass the folder above it, or use `load`."
-            )
-        return sorted(int(found[1]) for found in map(_STEP.fullmatch, names) if found)
+    def _is_gone(self, step: int) -> bool:
+        with suppress(OSError):
+            return self._root.stamp(step) is None
+        return False
 
-    @contextmanager
-    def _reachable(self) -> Iterator[None]:
+    def _refuse_second_run(self, step: int) -> None:
+        """Each rank looks for itself, so that the call raises and not only its future."""
         try:
-            yield
+            self._line.check(step, self._root.numbers())
         except CheckpointError:
             raise
-        except OSError as error:
-            raise unreadable(self._root, error) from None
+        except OSError:
+            # Rank 0 looks again during the save, and reports to all what is wrong with the storage.
+            return
 
     def _request(self, step: int) -> Request:
         if (step := integer(step, "step")) < 0:
             raise SettingError(f"The step is {step}, and cannot be negative.")
-        prune = partial(self._prune, step)
-        return Request(self._folder(step), self._policy, committed=prune)
-
-    def _prune(self, saved: int) -> None:
-        """Only earlier steps go, so the one that was just saved always stays."""
-        self._damaged.discard(saved)
-        try:
-            steps = (step for step in self._numbers() if self._keep or step > saved)
-            listing = {step: self._folder(step).names() for step in steps}
-        except (OSError, SettingError) as error:
-            _log.warning("No checkpoint in %s was deleted: %s", self._root, error)
-            return
-        whole = sorted(
-            s for s, names in listing.items() if NAME in names and s not in self._damaged
+        return Request(
+            self._root.folder(step),
+            self._policy,
+            admit=lambda _: self._line.admit(step),
+            admit_seconds=self._later_bytes / SLOWEST_BYTES_PER_SECOND,
+            committed=partial(self._line.committed, step),
         )
-        if whole and whole[-1] > saved:
-            _log.warning(
-                "Step %d was saved to %s, where `restore` will prefer step %d. If the run has gone "
-                "back, delete the later steps.",
-                *(saved, self._root, whole[-1]),
-            )
-        if self._keep is not None:
-            kept = [step for step in whole if step <= saved][-self._keep :]
-            for step in sorted(step for step in listing if step < saved and step not in kept):
-                with suppress(OSError):
-                    leftovers.remove_checkpoint(self._folder(step), listing[step])
-
-    def _next(
-        self, tried: int | None, asked: list[int | None]
-    ) -> tuple[int | None, int, list[int]]:
-        """The step to try now, about its bytes, and the later ones that have data but no index."""
-        if len(set(asked)) > 1:
-            raise SettingError(f"The ranks restore different steps: {asked}. Pass the same one.")
-        unfinished: list[int] = []
-        with self._reachable():
-            for step in reversed(self._numbers()):
-                if asked[0] in (None, step) and (tried is None or step < tried):
-                    names = (folder := self._folder(step)).names()
-                    data = list(filter(leftovers.DCP_DATA.fullmatch, names))
-                    if NAME in names:
-                        return step, len(data) * _size(folder, data), unfinished
-                    unfinished += [step] if data else []
-        if asked[0] is not None:
-            raise CheckpointError(f"{self._root} has no step {asked[0]}. It has {self.steps()}.")
-        return None, 0, unfinished
 
     def _agree(
         self,
@@ -212,7 +208,7 @@ class Checkpoints:
         failure: Exception | None = None,
     ) -> Any:
         """What rank 0 decides from what all ranks say. Each waits as long as `nbytes` may take."""
-        task, group = SaveTask(self._root), group_for(self._space, ())
+        task, group = SaveTask(self._root.path), group_for(self._space, ())
 
         def run(exchange: Alone) -> Any:
             error = None
@@ -235,18 +231,7 @@ class Checkpoints:
             raise
 
 
-def _size(folder: Location, names: list[str]) -> int:
-    """Of one file, as the ranks' are alike."""
-    with suppress(OSError, IndexError):
-        return (folder / names[0]).size()
-    return 0
-
-
 def _outcome(cause: str | None, failure: Exception | None) -> str | None:
     if failure is not None:
         raise failure
     return cause
-
-
-def _first(causes: list[str | None]) -> str | None:
-    return next(filter(None, causes), None)

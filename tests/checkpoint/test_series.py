@@ -1,6 +1,5 @@
 """`Checkpoints` and `PerRank`."""
 
-import logging
 import os
 import shutil
 import signal
@@ -76,12 +75,6 @@ def test_a_state_that_does_not_fit_is_no_reason_to_go_back(tmp_path):
     (checkpoints := filled(tmp_path, [1])).save({"w": torch.zeros(3), "step": 2}, 2)
     with pytest.raises(spaces.LayoutError, match="step-2"):
         checkpoints.restore(at(0))
-
-
-def test_going_back_deletes_nothing_later(tmp_path, caplog):
-    with caplog.at_level(logging.WARNING, "spaces"):
-        assert filled(tmp_path, [5, 9, 7], keep=1).steps() == [7, 9]
-    assert "will prefer step 9" in caplog.text
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -20,10 +20,16 @@ SAFETENSORS_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 BUCKET_SHARD = re.compile(r"model-\d+-\d+\.[0-9a-f]{16}\.safetensors")
 # After the rank, ours have their save's id and those of stock DCP a small number.
 DCP_DATA = re.compile(r"__\d+_(?:(?P<save>[0-9a-f]{16})|\d+)\.distcp")
+# A claim that is held, or one that was revoked.
+CLAIM = re.compile(r"\.save\.[0-9a-f]{16}\.[-.0-9a-f]*tmp")
 
 _PENDING_SHARD = re.compile(r"\.model-\d+-\d+\.[0-9a-f]{16}\.tmp")
-_CLAIM = re.compile(r"\.save\.[0-9a-f]{16}\.[-.0-9a-f]*tmp")
 _PENDING_INDEX = re.compile(r"\.(save|index|metadata)\.[0-9a-f]{16}\.tmp")
+
+
+def is_our_data(name: str) -> bool:
+    found = DCP_DATA.fullmatch(name)
+    return bool(found and found["save"])
 
 
 def clear(folder: Location, names: Collection[str]) -> None:
@@ -40,7 +46,10 @@ def clear_save(folder: Location, save_id: str) -> None:
 
 
 def remove_checkpoint(folder: Location, names: Collection[str]) -> None:
-    """Remove what our DCP saves have written, and the folder if nothing else is in it."""
+    """Remove what our DCP saves have written, and the folder if nothing else is in it.
+
+    It raises if the storage refuses.
+    """
     data = [found for found in map(DCP_DATA.fullmatch, names) if found]
     if folder.is_link() or not all(found["save"] for found in data):
         return
@@ -48,10 +57,8 @@ def remove_checkpoint(folder: Location, names: Collection[str]) -> None:
     if dcp_metadata.NAME in names:
         if not data and not dcp_metadata.is_ours(folder):
             return
-        folder.remove([dcp_metadata.NAME])
-        if dcp_metadata.NAME in folder.names():
-            return
-    folder.remove([*(found[0] for found in data), *filter(_CLAIM.fullmatch, names)])
+        folder.delete([dcp_metadata.NAME])
+    folder.delete([*(found[0] for found in data), *filter(CLAIM.fullmatch, names)])
     folder.remove_if_empty()
 
 

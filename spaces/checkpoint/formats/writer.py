@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple
 
@@ -43,9 +43,17 @@ class CheckpointWriter(ABC):
     def __init__(self, folder: Location) -> None:
         self.folder = folder
         self._claim: Claim | None = None
+        self._admit: Callable[[Location], None] = lambda _: None
+        # How much longer than usual `prepare` may take.
+        self.seconds_to_prepare = 0.0
+
+    def require(self, admit: Callable[[Location], None], seconds: float) -> None:
+        """Have `prepare` call `admit` before it touches the folder."""
+        self._admit, self.seconds_to_prepare = admit, seconds
 
     def prepare(self, chosen: Assignment, save_id: str) -> None:
         """Refuse what cannot be written, claim the folder, and clear what dead saves left in it."""
+        self._admit(self.folder)
         self._claim = self.folder.claim(save_id, self.index_name)
         leftovers.clear(self.folder, self._claim.take())
 

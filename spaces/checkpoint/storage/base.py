@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import ClassVar
 
 from spaces_core.errors import CheckpointError
+
+_log = logging.getLogger("spaces")
 
 Bytes = bytes | memoryview
 # Fills the memory with a range's next bytes. It raises `EOFError` if the file has ended.
@@ -40,6 +43,8 @@ class Location(ABC):
 
     # How many reads at once keep this kind of storage busy.
     threads: ClassVar[int]
+    # Whether a save keeps a file in its folder from before it writes until it has committed.
+    shows_claims: ClassVar[bool]
 
     @property
     def name(self) -> str:
@@ -81,12 +86,30 @@ class Location(ABC):
         """Write a small file in one step, in place of any that has its name."""
 
     @abstractmethod
-    def remove(self, names: Iterable[str]) -> None:
-        """Remove files from the folder, as far as that is possible."""
+    def delete(self, names: Iterable[str]) -> None:
+        """Delete files from the folder, and raise if one stays. A missing file is no error."""
+
+    @abstractmethod
+    def move_folder(self, target: Location, index: str) -> None:
+        """Give the folder a name beside it that is free.
+
+        Whenever this stops, one of the two has all the files. Neither has `index` without them.
+        """
 
     @abstractmethod
     def claim(self, save_id: str, index: str) -> Claim:
         """For a save that will end by giving the folder a file named `index`."""
+
+    def remove(self, names: Iterable[str]) -> None:
+        """Delete files that only take up room, for which no save should fail."""
+        try:
+            self.delete(names)
+        except OSError as error:
+            _log.warning(
+                "Unused files in %s cannot be deleted: %s. Allow this job to delete there.",
+                self,
+                error.strerror or error,
+            )
 
     def is_link(self) -> bool:
         return False

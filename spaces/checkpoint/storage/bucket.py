@@ -36,6 +36,8 @@ Result = TypeVar("Result")
 RETRIES, LONGEST_PAUSE = 12, 10.0
 # A request that has moved no byte for this long is repeated.
 SILENT_SECONDS = 60.0
+# S3 copies no larger object in one request.
+MOST_COPIED_BYTES = 5 * 10**9
 
 _PART_BYTES, _PARTS_AT_ONCE = 8 << 20, 4
 # S3 takes 10,000.
@@ -102,6 +104,7 @@ class BucketPath(Location):
     key: str
     store: Any = field(compare=False, repr=False)
     threads = 16
+    shows_claims = False
 
     @staticmethod
     def at(scheme: str, bucket: str, key: str) -> BucketPath:
@@ -191,10 +194,36 @@ class BucketPath(Location):
         """`expected` may be "create", or the `e_tag` and `version` that the object must have."""
         _call(lambda: obstore.put(self.store, self.key, data, mode=expected, use_multipart=False))
 
-    def remove(self, names: Iterable[str]) -> None:
-        if keys := [(self / name).key for name in names]:
-            with suppress(OSError):
+    def delete(self, names: Iterable[str]) -> None:
+        keys = [(self / name).key for name in names]
+        if keys:
+            with suppress(FileNotFoundError):
                 _call(lambda: obstore.delete(self.store, keys))
+
+    def move_folder(self, target: Location, index: str) -> None:
+        """Objects cannot be renamed, so all are copied before any is deleted."""
+        assert isinstance(target, BucketPath)
+        objects = dict(self.walk())
+        indexes = [name for name in objects if name == index]
+        others = [name for name in objects if name != index]
+
+        def copy(name: str) -> None:
+            _copy(self / name, objects[name], target / name)
+
+        for names in (others, indexes):
+            ThreadGroup().map(copy, names, self.threads)
+            fault_point("storage.copied")
+        self.delete(indexes)
+        self.remove(others)
+
+    def walk(self) -> Iterator[tuple[str, Any]]:
+        """The path within this folder and the metadata of each object, at any depth."""
+        for name, entry in self.listing().items():
+            if entry is not None:
+                yield name, entry
+            else:
+                for inner, inner_entry in (self / name).walk():
+                    yield f"{name}/{inner}", inner_entry
 
     def claim(self, save_id: str, index: str) -> Claim:
         return _ConditionalPut(self / index, save_id)
@@ -253,6 +282,18 @@ def _download(path: BucketPath, tag: str, start: int, stop: int) -> Iterator[byt
                 yield piece
         if (breaks := breaks + 1) > RETRIES:
             raise unreadable(path, OSError("the store's answers keep breaking off"))
+
+
+def _copy(source: BucketPath, entry: Any, target: BucketPath) -> None:
+    """The store copies the object if it can. Otherwise the bytes pass through this process."""
+    if entry["size"] <= MOST_COPIED_BYTES:
+        with suppress(OSError):
+            _call(lambda: obstore.copy(source.store, source.key, target.key))
+            # Azure may answer before it has copied.
+            if target.size() == entry["size"]:
+                return
+    pieces = _download(source, entry["e_tag"], 0, entry["size"])
+    target.write(([piece] for piece in pieces), entry["size"])
 
 
 class _ConditionalPut(Claim):

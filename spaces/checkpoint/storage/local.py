@@ -33,6 +33,7 @@ class LocalPath(Location):
 
     path: Path
     threads = min(8, max(2, os.cpu_count() or 2))
+    shows_claims = True
 
     def __str__(self) -> str:
         return str(self.path)
@@ -75,8 +76,19 @@ class LocalPath(Location):
         files.write_file(pending, [[data]])
         files.rename(pending, self.path.name)
 
-    def remove(self, names: Iterable[str]) -> None:
-        files.remove(self.path / name for name in names)
+    def delete(self, names: Iterable[str]) -> None:
+        refusals: list[OSError] = []
+        for name in names:
+            try:
+                (self.path / name).unlink(missing_ok=True)
+            except OSError as error:
+                refusals.append(error)
+        if refusals:
+            raise refusals[0]
+
+    def move_folder(self, target: Location, index: str) -> None:
+        os.rename(self.path, self.path.with_name(target.name))
+        files.sync_folder(self.path.parent)
 
     def claim(self, save_id: str, index: str) -> FolderClaim:
         return FolderClaim(self.path, save_id, index)

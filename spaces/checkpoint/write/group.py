@@ -12,6 +12,7 @@ from itertools import takewhile
 
 import torch.distributed as dist
 
+from spaces.checkpoint.write.failures import FailureLog
 from spaces.checkpoint.write.rounds import Alone, Exchange
 from spaces.checkpoint.write.task import SaveTask
 from spaces.launch import lifecycle
@@ -45,6 +46,7 @@ class SaveGroup:
         # The threads that are inside a call, and the saves that have not ended, oldest first.
         self.callers: set[int] = set()
         self._tasks: dict[SaveTask, None] = {}
+        self.failures = FailureLog()
         self._rank = None if client is None else Rank.of(client)
         self._owns_rank = client is None
         # Only the oldest task uses these.

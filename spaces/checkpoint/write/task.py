@@ -16,8 +16,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from spaces.checkpoint.state.local import LocalState
+from spaces.checkpoint.write.failures import SaveFuture
 from spaces_client.client import Client
-from spaces_client.runtime.future import SpacesFuture
 from spaces_core.errors import CheckpointError
 from spaces_core.faults import fault_point
 from spaces_core.interrupts import start_thread
@@ -35,8 +35,10 @@ _STOP_SECONDS = 3.0
 class SaveTask:
     def __init__(self, path: object, *, background: bool = False) -> None:
         self.path, self.background = path, background
-        self.future = SpacesFuture[Any]()
+        self.future = SaveFuture()
         self.ended = False
+        # Whether all ranks have agreed to write.
+        self._agreed = False
         # What the work has given.
         self._outcome: Any = None
         self._error: BaseException | None = None
@@ -115,6 +117,15 @@ class SaveTask:
                 return
             self._changes.wait(count, left)
 
+    def agree(self) -> None:
+        self._agreed = True
+        self._changes.notify()
+
+    def await_agreement(self) -> bool:
+        """Gives False if the save has ended before the ranks agreed to write it."""
+        self._changes.wait_until(lambda: self._agreed or self.ended, math.inf)
+        return self._agreed
+
     def result(self) -> Any:
         self.wait()
         if self._error is not None:
@@ -127,11 +138,12 @@ class SaveTask:
             self._state.tensors.clear()
         if self.background and (cause := self._error) is not None:
             if self.stopped_by is None:
-                # Nobody may ever look at the future.
+                # The program may neither look at the future nor save again.
                 _log.error("The save to %s failed: %s", self.path, cause)
             while cause is not None:
                 traceback.clear_frames(cause.__traceback__)
                 cause = cause.__context__
+        self.future.failure = self._error
         self.ended = True
         self._changes.notify()
         if self._error is None:

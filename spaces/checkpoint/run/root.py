@@ -1,0 +1,127 @@
+"""Looks at the step folders under a run's root, which another job may be changing."""
+
+from __future__ import annotations
+
+import errno
+import re
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from spaces.checkpoint.formats import leftovers
+from spaces.checkpoint.formats.dcp_metadata import NAME
+from spaces.checkpoint.storage.base import Location, unreadable
+from spaces_core.errors import CheckpointError, SettingError
+from spaces_core.faults import fault_point
+
+_STEP = re.compile(r"step-(0|[1-9][0-9]*)")
+# These concern one folder. Any other error may be an outage, which is no reason to go back.
+_CLOSED = (errno.EACCES, errno.EPERM, errno.ELOOP)
+
+
+def step_of(name: str) -> int | None:
+    found = _STEP.fullmatch(name)
+    return int(found[1]) if found else None
+
+
+@dataclass(frozen=True)
+class StepFolder:
+    """A step's folder, as one listing showed it."""
+
+    step: int
+    path: Location
+    names: frozenset[str]
+    # Why the folder may not be listed, if that is so.
+    refusal: str | None = None
+
+    @property
+    def is_whole(self) -> bool:
+        return NAME in self.names
+
+    @property
+    def data(self) -> list[str]:
+        return sorted(filter(leftovers.DCP_DATA.fullmatch, self.names))
+
+    @property
+    def has_claim(self) -> bool:
+        """Whether a save is writing to the folder, or was killed while it did."""
+        return any(map(leftovers.CLAIM.fullmatch, self.names))
+
+    @property
+    def has_lost_index(self) -> bool:
+        """Whether it has the data of a save of ours that finished, and no index."""
+        if self.is_whole or self.has_claim or not self.path.shows_claims:
+            return False
+        return any(map(leftovers.is_our_data, self.names))
+
+    def estimate_bytes(self) -> int:
+        """From one file, as the ranks' files are alike."""
+        data = self.data
+        with suppress(OSError, IndexError):
+            return len(data) * (self.path / data[0]).size()
+        return 0
+
+
+@dataclass(frozen=True)
+class Root:
+    path: Location
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def folder(self, step: int) -> Location:
+        return self.path / f"step-{step}"
+
+    def numbers(self) -> list[int]:
+        """Of all step folders, in rising order. Looking into each may take a request."""
+        names = self.path.names()
+        if NAME in names:
+            raise SettingError(
+                f"{self} is itself a checkpoint. Pass the folder above it, or use `load`."
+            )
+        return sorted(step for step in map(step_of, names) if step is not None)
+
+    def look(self, step: int) -> StepFolder:
+        path = self.folder(step)
+        try:
+            return StepFolder(step, path, frozenset(path.names()))
+        except OSError as error:
+            if error.errno not in _CLOSED:
+                raise
+            return StepFolder(step, path, frozenset(), str(unreadable(path, error)))
+
+    def stamp(self, step: int) -> Hashable:
+        """Changes when the step is saved again. It is None if the step has no index."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return (self.folder(step) / NAME).stamp()
+        return None
+
+    def scan(self, below: int | None) -> list[StepFolder]:
+        """The folders from the newest down to the first whole one, of the steps before `below`.
+
+        A job that saves meanwhile may commit a folder that was already looked at, and then delete
+        the next. So a scan that finds no whole step counts only once a second scan agrees.
+        """
+        previous = None
+        while True:
+            folders: list[StepFolder] = []
+            numbers = self.numbers()
+            fault_point("restore.listed")
+            for step in reversed(numbers):
+                if below is None or step < below:
+                    folders.append(self.look(step))
+                    if folders[-1].is_whole:
+                        return folders
+            if folders == previous:
+                return folders
+            previous = folders
+
+    @contextmanager
+    def reachable(self) -> Iterator[None]:
+        """Gives the storage's errors the library's type."""
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except OSError as error:
+            raise unreadable(self.path, error) from None
