@@ -2,12 +2,16 @@
 
 import http.client
 import socket
+import struct
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Proxy(ThreadingHTTPServer):
-    """`fault(method, path)` gives None, "503", "drop", "cut", "unanswered" or "hang"."""
+    """`fault(method, path)` gives None, a status, "drop", "reset", "cut", "unanswered" or "hang".
+
+    `watch(handler)` sees each request first, and may give a fault too.
+    """
 
     daemon_threads = True
 
@@ -16,6 +20,7 @@ class Proxy(ThreadingHTTPServer):
         self.behind = endpoint.removeprefix("http://")
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.fault, self.spoiled, self.ended = lambda method, path: None, [], threading.Event()
+        self.watch = lambda handler: None
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def handle_error(self, request, client_address):
@@ -31,15 +36,17 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def relay(self):
-        if fault := self.server.fault(self.command, self.path):
+        if fault := self.server.watch(self) or self.server.fault(self.command, self.path):
             self.server.spoiled.append(fault)
         if fault == "hang":
             self.server.ended.wait(60)
         if fault in ("drop", "hang"):
             return self.hang_up()
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if fault == "503":
-            return self.answer(503, [("Content-Length", "0")], b"")
+        if fault == "reset":
+            return self.reset()
+        if fault and fault.isdigit():
+            return self.answer(int(fault), [("Content-Length", "0")], b"")
         server = http.client.HTTPConnection(self.server.behind, timeout=60)
         server.request(self.command, self.path, body, dict(self.headers))
         with server.getresponse() as response:
@@ -65,6 +72,12 @@ class _Handler(BaseHTTPRequestHandler):
     def hang_up(self):
         self.close_connection = True
         self.connection.shutdown(socket.SHUT_RDWR)
+
+    def reset(self):
+        self.close_connection = True
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.rfile.close()
+        self.connection.close()
 
     def log_message(self, *_):
         pass

@@ -8,7 +8,9 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import closing
+from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 import pytest
@@ -23,7 +25,10 @@ from spaces_core.faults import inject
 from tests.checkpoint import azurite
 from tests.checkpoint.proxy import Proxy
 from tests.checkpoint.test_huggingface import TOKENS, build
+from tests.checkpoint.test_line import gone_back, kill, overtake_restores, resumed
 from tests.checkpoint.test_options import fresh, moment, trained
+from tests.checkpoint.test_series import at as small
+from tests.checkpoint.test_series import filled
 from tests.data import arange
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch.distributed is")]
@@ -57,7 +62,7 @@ def url(scheme, endpoint, monkeypatch):
 
 @pytest.fixture
 def proxy(scheme, endpoint, url, monkeypatch):
-    monkeypatch.setattr("spaces.checkpoint.storage.bucket.LONGEST_PAUSE", 0.2)
+    monkeypatch.setattr("spaces.checkpoint.storage.requests.LONGEST_PAUSE", 0.2)
     with closing(Proxy(endpoint)) as proxy:
         point_at(proxy.endpoint, scheme, monkeypatch)
         yield proxy
@@ -255,3 +260,196 @@ def test_the_command_line_takes_urls(url):
     assert run("export", url, f"{url}-out", "--dtype", "float64")["bytes"] == 2 << 20
     assert run("get", f"{url}-out", "w[2:4]")["values"] == [3, 4]
     assert run("verify", url)[url]["checksums"]
+
+
+only_s3 = pytest.mark.parametrize("scheme", ["s3"], indirect=True)
+
+
+def is_deletion(method, path):
+    return method == "DELETE" or (method == "POST" and ("delete" in path or "batch" in path))
+
+
+@pytest.mark.parametrize("store_copies", [True, False])
+def test_going_back_sets_the_later_steps_aside(url, monkeypatch, store_copies):
+    if not store_copies:
+        monkeypatch.setattr("spaces.checkpoint.storage.bucket.MOST_COPIED_BYTES", 0)
+    filled(url, [100, 200, 300])
+    (locate(url) / "step-200/samples/a.txt").replace(b"mine")
+    with pytest.raises(spaces.CheckpointError, match="already has step"):
+        filled(url, [200])
+    (checkpoints := gone_back(url, 100)).save(small(7), 200)
+    assert resumed(url) == (200, 7) and checkpoints.steps() == [100, 200]
+    for old in (200, 300):
+        spaces.load(state := small(0), f"{url}/abandoned-step-{old}")
+        assert state["step"] == state["w"].min() == old
+    assert (locate(url) / "abandoned-step-200/samples/a.txt").read_bytes() == b"mine"
+    assert [len((locate(url) / f"step-{step}").names()) for step in (200, 300)] == [2, 0]
+
+
+@only_s3
+@pytest.mark.parametrize("copies", [1, 2, 3, 4])
+def test_a_crash_while_a_step_is_set_aside_loses_nothing(lab, url, copies):
+    def die(me):
+        counts = itertools.count(1)
+        with inject("storage.copied", lambda: next(counts) == copies and kill()):
+            gone_back(url, 100).save(small(7), 150)
+
+    filled(url, [100, 200, 300])
+    with pytest.raises(EOFError):
+        lab.process().run(die)
+    assert resumed(url) == (300, 300)
+    gone_back(url, 100).save(small(7), 150)
+    assert resumed(url) == (150, 7)
+    aside = [locate(url) / name for name in locate(url).names() if name.startswith("abandoned")]
+    states = [(folder, small(0)) for folder in aside if ".metadata" in folder.names()]
+    for folder, state in states:
+        spaces.load(state, str(folder))
+    assert {state["step"] for _, state in states} == {200, 300}
+
+
+@pytest.mark.parametrize("point", ["restore.listed", "restore.chosen", "load.fill"])
+def test_an_evaluator_gets_a_whole_step_beside_a_trainer_that_keeps_one(lab, url, point):
+    assert overtake_restores(lab.process(), url, point) == (4, 4)
+
+
+@only_s3
+def test_a_key_that_obstore_cannot_address_is_ignored(url):
+    import boto3
+
+    # SeaweedFS would drop the second slash of `run//logs`, which obstore refuses in the same way.
+    prefix = url.removeprefix(f"s3://{s3.BUCKET}/")
+    for key in ("logs\tx", "step-1/a\tb", "step-3/a\tb"):
+        boto3.Session().client("s3").put_object(Bucket=s3.BUCKET, Key=f"{prefix}/{key}", Body=b"x")
+    assert filled(url, [1, 2, 3], keep=1).steps() == [3] and resumed(url) == (3, 3)
+
+
+@pytest.mark.parametrize("scheme", ["az"], indirect=True)
+def test_elsewhere_such_a_key_is_named(url):
+    from azure.storage.blob import ContainerClient
+
+    settings = os.environ["AZURE_STORAGE_CONNECTION_STRING"]
+    key = url.removeprefix(f"az://{s3.BUCKET}/") + "//logs/x"
+    ContainerClient.from_connection_string(settings, s3.BUCKET).upload_blob(key, b"x")
+    with pytest.raises(spaces.CheckpointError, match="1//.*Rename or delete that object"):
+        resumed(url)
+
+
+@pytest.mark.parametrize("fault", ["reset", "hang", "409", "unanswered"])
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_commit_is_repeated(url, proxy, monkeypatch, fault, is_first):
+    monkeypatch.setattr("spaces.checkpoint.storage.requests.SILENT_SECONDS", 1.0)
+    if not is_first:
+        spaces.save(at(0, 1), url)
+    faults = [fault]
+
+    def spoil_commit(method, path):
+        return faults.pop() if faults and method == "PUT" and ".metadata" in path else None
+
+    proxy.fault = spoil_commit
+    spaces.save(at(1, 1), url)
+    assert not faults and step_in(url) == 1 and len(locate(url).names()) == 2
+
+
+def test_a_store_that_refuses_deletes_is_reported(url, proxy, caplog):
+    checkpoints = filled(url, [1], keep=1)
+    proxy.fault = lambda method, path: "403" if is_deletion(method, path) else None
+    for step in (2, 3):
+        checkpoints.save(small(step), step)
+    told = [record.getMessage() for record in caplog.records if record.name == "spaces"]
+    assert len(told) == 2 and "step-1 cannot be deleted" in told[0] and "403" in told[0]
+    with pytest.raises(spaces.CheckpointError, match="step-3 cannot be moved"):
+        gone_back(url, 2).save(small(7), 3)
+    assert resumed(url) == (3, 3)
+
+
+@pytest.mark.parametrize("condition", ["If-None-Match", "If-Match"])
+def test_a_store_without_conditional_puts_fails_before_the_upload(url, proxy, condition):
+    if condition == "If-Match":
+        spaces.save(at(0, 1), url)
+    puts = []
+
+    def refuse_conditions(request):
+        if request.command == "PUT":
+            puts.append(request.path)
+            return "501" if condition in request.headers else None
+        return None
+
+    proxy.watch = refuse_conditions
+    with pytest.raises(spaces.CheckpointError, match="has no conditional puts"):
+        spaces.save(at(1, 1), url)
+    assert len(puts) == 1 and "distcp" not in puts[0]
+
+
+@only_s3
+def test_the_files_of_a_user_in_each_step_cost_no_requests(url, proxy):
+    checkpoints, counts, requests = spaces.Checkpoints(url, keep=2), [], []
+    proxy.fault = lambda *request: requests.append(request)
+    for step in range(12):
+        requests.clear()
+        checkpoints.save(small(step), step)
+        counts.append(len(requests))
+        (locate(url) / f"step-{step}/metrics.json").replace(b"{}")
+    assert len(set(counts[2:])) == 1 and checkpoints.steps() == [10, 11]
+
+
+@pytest.fixture
+def profile(url, monkeypatch, tmp_path):
+    """Writes the profile in use. A request to any other host ends at a closed port of this one."""
+    for name in ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"):
+        monkeypatch.setenv(name, "http://127.0.0.1:9")
+    for name in ("NO_PROXY", "no_proxy"):
+        monkeypatch.setenv(name, "127.0.0.1")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(config := tmp_path / "config"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "none"))
+    monkeypatch.setenv("AWS_PROFILE", "team")
+    return lambda *lines: config.write_text("\n".join(["[profile team]", *lines]))
+
+
+@only_s3
+@pytest.mark.parametrize("in_services", [False, True])
+@pytest.mark.parametrize("variable", [None, "AWS_REGION", "AWS_DEFAULT_REGION"])
+def test_a_profile_gives_the_endpoint_and_yields_its_region(
+    url, proxy, profile, monkeypatch, in_services, variable
+):
+    import boto3
+
+    services = ["services = own", "[services own]", "s3 ="] if in_services else []
+    profile("region = eu-west-1", *services, "  " * in_services + f"endpoint_url={proxy.endpoint}")
+    for name in ("AWS_ENDPOINT_URL", "AWS_DEFAULT_REGION"):
+        monkeypatch.delenv(name)
+    if variable:
+        monkeypatch.setenv(variable, "us-west-2")
+    # No request is made unless it is sure to stay on this host.
+    endpoint = locate(url).store.config["endpoint"]
+    assert endpoint == proxy.endpoint == boto3.Session().client("s3").meta.endpoint_url
+    regions = set()
+    proxy.watch = lambda request: regions.add(request.headers["Authorization"].split("/")[2])
+    spaces.save(at(1, 1), url)
+    assert regions == {"us-west-2" if variable else "eu-west-1"}
+
+
+@only_s3
+def test_credentials_are_renewed_before_they_expire(url, proxy, profile, monkeypatch, tmp_path):
+    def issue(key, minutes):
+        expiry = datetime.now(timezone.utc) + timedelta(minutes=minutes)
+        fields = {"AccessKeyId": key, "SecretAccessKey": "dummy", "Expiration": expiry.isoformat()}
+        (tmp_path / "issued").write_text(json.dumps({"Version": 1, **fields}))
+
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    profile(f"credential_process = cat {tmp_path / 'issued'}")
+    issue("expiring", minutes=2)
+    with pytest.raises(spaces.CheckpointError, match="403"):
+        spaces.Checkpoints(url).steps()
+    issue("dummy", minutes=60)
+    # obstore asks at most ten times in a second.
+    time.sleep(0.2)
+    assert filled(url, [1]).steps() == [1]
+
+
+@only_s3
+def test_federated_credentials_of_google_are_refused_by_name(scheme, monkeypatch, tmp_path):
+    (tmp_path / "key.json").write_text('{"type": "external_account"}')
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "key.json"))
+    with pytest.raises(spaces.SettingError, match="federated.*service account's key"):
+        spaces.Checkpoints("gs://runs/first")

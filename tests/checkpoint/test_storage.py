@@ -1,5 +1,6 @@
 """Full disks, shared file systems and rival jobs: a save clears what is dead, and nothing else."""
 
+import errno
 import itertools
 import os
 import shutil
@@ -280,3 +281,17 @@ def test_a_cached_miss_does_not_fail_a_save(two_mounts, lab, format):
         return saved_steps(path, format)
 
     assert lab.job(2).run(run) == [[1, 1]] * 2
+
+
+def test_a_file_system_without_renames_is_refused_before_any_data(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(claim, "_renaming_devices", set())
+    for name in ("rename", "replace"):
+        monkeypatch.setattr(os, name, refuse)
+    with (
+        inject("storage.wrote", lambda *_: 1 / 0),
+        pytest.raises(CheckpointError, match="cannot rename.*s3://"),
+    ):
+        save_step(None, tmp_path, 1)

@@ -16,7 +16,7 @@ from spaces_core.faults import fault_point
 
 _STEP = re.compile(r"step-(0|[1-9][0-9]*)")
 # These concern one folder. Any other error may be an outage, which is no reason to go back.
-_CLOSED = (errno.EACCES, errno.EPERM, errno.ELOOP)
+_CLOSED = (errno.EACCES, errno.EPERM, errno.ELOOP, errno.EILSEQ)
 
 
 def step_of(name: str) -> int | None:

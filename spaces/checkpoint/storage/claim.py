@@ -12,6 +12,7 @@ claim was revoked cannot commit, and its files may be removed.
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import os
 import queue
@@ -36,6 +37,11 @@ _POLL_SECONDS = 0.05
 _ATTEMPTS = 8
 _NAME = re.compile(r"(?P<save>\.save\.[0-9a-f]+)\.(?P<place>[0-9a-f]+)-(?P<pid>\d{1,9})\.tmp")
 
+_NOT_SUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV)
+
+# The device numbers of the file systems on which this process has renamed a file.
+_renaming_devices: set[int] = set()
+
 
 class FolderClaim(Claim):
     def __init__(self, folder: Path, save_id: str, index: str) -> None:
@@ -57,6 +63,7 @@ class FolderClaim(Claim):
             names = [name for name in os.listdir(self._folder) if name != self._path.name]
             rivals = [self._folder / name for name in names if _NAME.fullmatch(name)]
             if not rivals:
+                self._check_renames()
                 # With no thread to be had, as at exit, the save only risks losing to another job.
                 with suppress(RuntimeError):
                     self._heart.start()
@@ -99,6 +106,28 @@ class FolderClaim(Claim):
 
     def remove_folders(self) -> None:
         files.remove(self._made)
+
+    def _check_renames(self) -> None:
+        """A mounted bucket may take all of the data, and then refuse the commit's rename."""
+        device = self._folder.stat().st_dev
+        if device in _renaming_devices:
+            return
+        # Under both names, the next save removes the file if this one is killed.
+        first, second = (self._folder / f".{x}.{self.save_id}.tmp" for x in ("index", "metadata"))
+        try:
+            first.touch()
+            os.replace(first, second)
+        except OSError as error:
+            if error.errno not in _NOT_SUPPORTED:
+                raise
+            raise CheckpointError(
+                f"The file system of {self._folder} cannot rename files ({error.strerror}), which "
+                "a save needs. If it is a mounted bucket, as with Mountpoint for S3, pass the "
+                "bucket's URL instead, such as s3://bucket/run."
+            ) from None
+        finally:
+            files.remove([first, second])
+        _renaming_devices.add(device)
 
     def _beat(self) -> None:
         while True:
