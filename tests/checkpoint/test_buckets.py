@@ -283,7 +283,7 @@ def test_going_back_sets_the_later_steps_aside(url, monkeypatch, store_copies):
         spaces.load(state := small(0), f"{url}/abandoned-step-{old}")
         assert state["step"] == state["w"].min() == old
     assert (locate(url) / "abandoned-step-200/samples/a.txt").read_bytes() == b"mine"
-    assert [len((locate(url) / f"step-{step}").names()) for step in (200, 300)] == [2, 0]
+    assert [len(dict((locate(url) / f"step-{n}").walk())) for n in (200, 300)] == [2, 0]
 
 
 @only_s3
