@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Literal, TypeVar
 
+from spaces.adapters.hooks import Loading
 from spaces.launch import lifecycle
 from spaces.membership.connect import enter
 from spaces.membership.relay import check_relay_tls, open_relay
@@ -35,8 +36,8 @@ class Reader:
     Every method may be called from any thread.
     """
 
-    def __init__(self, client: Client) -> None:
-        self._client = client
+    def __init__(self, client: Client, own_steps: object = None) -> None:
+        self._client, self._own_steps = client, own_steps
         self._bindings = BindingCache()
         # The run of the trainer that this reader's caller last heard of.
         self._known_run: str | None = None
@@ -90,7 +91,10 @@ class Reader:
             op = self._client.begin(timeout)
             pull = Pull(self._client, self._bindings, items, prefix, mapping, cast, op)
             wanted = wanted_versions(min_version, version, newer_than)
-            return self._note_run(pull.run(op, wanted, newer_than, progress, call))
+            with loading_from(self) as loading:
+                report = pull.run(op, wanted, newer_than, progress, call, loading)
+            self._known_run = report.run_id
+            return report
 
         items = TargetItems(target)
         return in_group(_group_for(items, group, version), run)
@@ -114,7 +118,10 @@ class Reader:
         def start(call: GroupCall | None) -> SpacesFuture[PullReport]:
             def run(op: Operation) -> PullReport:
                 wanted = wanted_versions(min_version, version, newer_than)
-                return self._note_run(pull.run(op, wanted, newer_than, progress, call))
+                with loading_from(self) as loading:
+                    report = pull.run(op, wanted, newer_than, progress, call, loading)
+                self._known_run = report.run_id
+                return report
 
             pull = Pull(self._client, self._bindings, items, prefix, mapping, cast)
             future = self._client.start_read(run, timeout)
@@ -170,10 +177,6 @@ class Reader:
     ) -> None:
         self._close(wait=not lifecycle.is_failure(error))
 
-    def _note_run(self, report: PullReport) -> PullReport:
-        self._known_run = report.run_id
-        return report
-
     def _close(self, *, wait: bool) -> None:
         if not self._client.lifetime.inherited:
             completely(lambda: close_aside(self._client.close))
@@ -190,6 +193,11 @@ def _group_for(
         leaves, module = items.found
         return group_of(leaves.values(), module)
     return group
+
+
+def loading_from(reader: Reader | None) -> Loading:
+    """A load from a rank's own space is no update of that space, which it could then not read."""
+    return Loading(None if reader is None else reader._own_steps)  # noqa: SLF001
 
 
 def client_of_reader(reader: Reader) -> Client:

@@ -81,7 +81,7 @@ class Spaces(Reader):
             name, job, wanted, timeout, version, inf if max_hold is None else max_hold
         )
         try:
-            super().__init__(self._rank.client)
+            super().__init__(self._rank.client, self._rank.steps)
             self._store, self._publisher = self._rank.store, self._rank.publisher
             self._snapshots = Snapshots(
                 self._store, self._publisher, self._rank.updates, job.world_size

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Callable
-from functools import cache, partial, wraps
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, ExitStack
+from functools import cache, wraps
 from types import FrameType
 from typing import Any, Protocol
 
@@ -33,8 +34,8 @@ class Listener(Protocol):
     def after_step(self, optimizer: Optimizer, step: FrameType) -> None:
         """It is not called if the step raises."""
 
-    def around_write(self, written: list[object], write: Callable[[], Any]) -> Any:
-        """Call `write`, which changes these modules, optimizers and tensors."""
+    def block_for(self, written: Collection[object]) -> AbstractContextManager[None] | None:
+        """What has to surround a load into these modules, optimizers and tensors, if anything."""
 
 
 _listeners: dict[Listener, None] = {}
@@ -49,15 +50,25 @@ def stop_listening(listener: Listener) -> None:
     _listeners.pop(listener, None)
 
 
-def announce_write(
-    written: Callable[[], list[object]], write: Callable[[], Any], but: object = None
-) -> Any:
-    """Call `write` inside the `around_write` of each listener except `but`."""
-    listeners = [listener for listener in list(_listeners) if listener is not but]
-    things = written() if listeners else []
-    for listener in listeners:
-        write = partial(listener.around_write, things, write)
-    return write()
+class Loading(ExitStack):
+    """A block that may load into published memory. It calls `begin` before its first write.
+
+    So a load that fails or waits before it writes disturbs no reader.
+    """
+
+    def __init__(self, unheard_by: object = None) -> None:
+        super().__init__()
+        self._unheard_by, self._has_begun = unheard_by, False
+
+    def begin(self, written: Collection[object]) -> None:
+        """Only the first call counts."""
+        if self._has_begun:
+            return
+        self._has_begun = True
+        for listener in list(_listeners):
+            block = None if listener is self._unheard_by else listener.block_for(written)
+            if block is not None:
+                self.enter_context(block)
 
 
 def all_optimizers() -> list[Optimizer]:
@@ -101,6 +112,8 @@ def _after_step(optimizer: Optimizer, *_: object) -> None:
 def _announced(load: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(load)
     def load_state_dict(self: object, *arguments: Any, **options: Any) -> Any:
-        return announce_write(lambda: [self], partial(load, self, *arguments, **options))
+        with Loading() as loading:
+            loading.begin([self])
+            return load(self, *arguments, **options)
 
     return load_state_dict

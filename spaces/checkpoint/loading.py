@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from spaces.adapters.hooks import Loading
 from spaces.checkpoint.formats.live import LiveSource
 from spaces.checkpoint.formats.opening import despite_saves, open_once
 from spaces.checkpoint.formats.reader import CheckpointReader
@@ -17,7 +18,7 @@ from spaces.checkpoint.read.plan import LoadPlan, Options
 from spaces.checkpoint.state.tree import Tree
 from spaces.checkpoint.storage.base import Location
 from spaces.checkpoint.storage.locations import locate
-from spaces.reader import Reader, client_of_reader
+from spaces.reader import Reader, client_of_reader, loading_from
 from spaces_client.read import targets
 from spaces_core.arguments import expect
 from spaces_core.errors import ArgumentError, SpacesError
@@ -64,18 +65,19 @@ def load(
     expect(prefix, str, "prefix")
     given = path if source is None else source
     where = given if isinstance(given, Reader) else locate(given)
-    plan = fill(Tree(state), where, Options(cast, prefix, mapping, allow_missing))
-    plan.finish()
+    with loading_from(given if isinstance(given, Reader) else None) as loading:
+        plan = fill(Tree(state), where, Options(cast, prefix, mapping, allow_missing), loading)
+        plan.finish()
     saved, seconds = plan.saved, time.perf_counter() - started
     return LoadReport(saved.unused(), plan.missing, saved.source.bytes_read, seconds)
 
 
-def fill(tree: Tree, where: Location | Reader, options: Options) -> LoadPlan:
+def fill(tree: Tree, where: Location | Reader, options: Options, loading: Loading) -> LoadPlan:
     """Load the tensors. The plan's `finish` does the rest."""
     written: list[torch.Tensor] = []
 
     def filled(plan: LoadPlan) -> LoadPlan:
-        plan.fill(written)
+        plan.fill(written, loading)
         return plan
 
     def from_files(path: Location) -> LoadPlan:

@@ -8,9 +8,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from spaces.adapters.hooks import Loading
 from spaces.checkpoint import assignment
 from spaces.checkpoint.loading import fill
 from spaces.checkpoint.read.plan import Options
+from spaces.checkpoint.read.strictness import check_all_taken
 from spaces.checkpoint.run.line import Line
 from spaces.checkpoint.run.root import Root
 from spaces.checkpoint.run.search import Candidate, Search, Verdict
@@ -112,13 +114,18 @@ class Checkpoints:
             earlier = [step for step in self._root.numbers() if step < newest]
             return [*(step for step in earlier if self._root.look(step).is_whole), newest]
 
-    def restore(self, state: Any, step: int | None = None) -> int | None:
+    def restore(self, state: Any, step: int | None = None, *, strict: bool = True) -> int | None:
         """Load that step, or else the newest that is not damaged. All ranks get the same one.
 
         Gives the step, or None if there is no checkpoint. It raises if all are damaged. It changes
-        nothing in the root, so it may run beside a job that saves there.
+        nothing in the root, so it may run beside a job that saves there. With `strict`, it also
+        raises if a module's saved key has no place on any rank.
         """
         asked = None if step is None else integer(step, "step")
+        with Loading() as loading:
+            return self._restore(state, asked, strict, loading)
+
+    def _restore(self, state: Any, asked: int | None, strict: bool, loading: Loading) -> int | None:
         search = Search(self._root)
         causes: list[str] = []
         restarts = 0
@@ -132,7 +139,8 @@ class Checkpoints:
             fault_point("restore.chosen")
             plan, cause, failure = None, None, None
             try:
-                plan = fill(Tree(state, self._space), self._root.folder(candidate.step), Options())
+                folder = self._root.folder(candidate.step)
+                plan = fill(Tree(state, self._space), folder, Options(), loading)
             except DamageError as error:
                 cause = str(error).partition(" The state is partly")[0]
             except Exception as error:
@@ -153,6 +161,7 @@ class Checkpoints:
                 continue
             if verdict.damage is None:
                 assert plan is not None
+                check_all_taken(plan, self._agree, strict=strict)
                 plan.finish()
                 self._line.restored(candidate.step, search.later)
                 self._has_begun, self._later_bytes = True, candidate.later_bytes

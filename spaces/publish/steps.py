@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import cast
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -125,12 +126,11 @@ class Steps:
         # A step leaves its results on the current stream, where the next forward runs.
         self._updates.finish(step, all_streams=False)
 
-    def around_write(self, written: list[object], write: Callable[[], Any]) -> Any:
+    def block_for(self, written: Collection[object]) -> AbstractContextManager[None] | None:
         if not self._writers.is_published(written):
-            return write()
+            return None
         self.end_round()
-        with UpdateBlock(self, None):
-            return write()
+        return cast(AbstractContextManager[None], UpdateBlock(self, None))
 
     def begin(self, update: object, is_open: Callable[[], bool], version: int | None) -> None:
         """For an `UpdateBlock`, as `finish` and `fail` are."""

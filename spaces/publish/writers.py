@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from spaces.adapters import hooks, modules
-from spaces.adapters.leaves import is_leaf, split
+from spaces.adapters.leaves import PLAIN, is_leaf, split
 from spaces.publish.publisher import Publisher
 from spaces_core.system.tensors import has_memory
 
@@ -62,18 +62,12 @@ class Writers:
             known = self._findings[optimizer] = found
         return known.writes
 
-    def is_published(self, things: Iterable[object]) -> bool:
+    def is_published(self, things: Collection[Any]) -> bool:
         """Whether loading into these modules, optimizers and tensors changes what readers get."""
-        for thing in things:
-            if isinstance(thing, nn.Module):
-                found = self._holds([thing, *modules.module_leaves(thing).values()])
-            elif isinstance(thing, Optimizer):
-                found = self._holds([thing])
-            else:
-                found = is_leaf(thing) and self._holds([thing])
-            if found:
-                return True
-        return False
+        if not PLAIN.issuperset(map(type, things)):
+            inside = (modules.module_leaves(one) for one in things if isinstance(one, nn.Module))
+            things = [*things, *(leaf for leaves in inside for leaf in leaves.values())]
+        return self._holds(things)
 
     def partners(self, optimizer: Optimizer) -> Iterable[Optimizer]:
         """The other optimizers that train the rest of this one's model."""
@@ -100,7 +94,7 @@ class Writers:
                 partners.append(other)
         return partners
 
-    def _holds(self, things: list[Any]) -> bool:
+    def _holds(self, things: Collection[Any]) -> bool:
         revision = self._publisher.revision, self._additions
         if self._published[0] != revision:
             ids = self._publisher.live_ids()
@@ -111,5 +105,10 @@ class Writers:
         ids = self._published[1]
         if not ids.isdisjoint(map(id, things)):
             return True
-        tensors = (tensor for thing in filter(is_leaf, things) for tensor in split(thing)[0])
-        return any(has_memory(tensor) and id(tensor.untyped_storage()) in ids for tensor in tensors)
+        if not PLAIN.issuperset(map(type, things)):
+            things = [tensor for thing in filter(is_leaf, things) for tensor in split(thing)[0]]
+        try:
+            return not ids.isdisjoint(map(id, map(Tensor.untyped_storage, things)))
+        except (RuntimeError, ValueError):
+            # Sparse and lazy tensors have no storage.
+            return any(id(one.untyped_storage()) in ids for one in filter(has_memory, things))

@@ -13,6 +13,7 @@ from torch import nn
 
 from spaces.adapters import modules, values
 from spaces.adapters.fingerprint import TensorPointers
+from spaces.adapters.hooks import Loading
 from spaces.adapters.leaves import PLAIN, Leaf, flatten, is_leaf, places_in
 from spaces.read import agreement
 from spaces.read.computed import Computed, ComputedTargets
@@ -116,10 +117,12 @@ class Pull:
         earlier: PullReport | None,
         progress: Progress | None,
         group: GroupCall | None,
+        loading: Loading,
     ) -> PullReport:
         """`earlier` says what the target holds."""
         self._holds = None if earlier is None else Outcome(earlier.version, earlier.run_id)
-        self._op, self._wanted, self._group, self._meter = op, wanted, group, Meter(progress)
+        self._op, self._wanted, self._group = op, wanted, group
+        self._meter = Meter(progress, partial(loading.begin, self._tensors))
         if progress is not None and not callable(progress):
             raise ArgumentError(f"`progress` must be a function of two numbers, not {progress!r}.")
         op.guard = None if group is None else group.check

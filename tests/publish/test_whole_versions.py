@@ -183,6 +183,32 @@ def test_a_load_into_published_state_is_an_update_and_no_other_load_is(space):
     assert space.version == 3
 
 
+@pytest.mark.parametrize("call", ["load", "restore", "pull", "pull_async"])
+def test_the_librarys_own_loads_into_published_state_are_updates(lab, space, tmp_path, call):
+    stepper(source := counting_model()).step()
+    (checkpoints := spaces.Checkpoints(tmp_path)).save(source, 1)
+    (other := lab.keep(Spaces("other"))).snapshot(source)
+    load = {
+        "load": lambda model: spaces.load(model, tmp_path / "step-1"),
+        "restore": checkpoints.restore,
+        "pull": other.pull,
+        "pull_async": lambda model: other.pull_async(model).result(),
+    }[call]
+    space.register_module(model := counting_model())
+    load(counting_model())
+    assert pulled(space) == (0, 0)
+    load(model)
+    assert pulled(space) == (1, 1)
+
+
+def test_a_load_that_is_refused_before_it_writes_disturbs_no_reader(space, tmp_path):
+    spaces.save(nn.Linear(3, 3), tmp_path)
+    space.register_module(model := counting_model())
+    with pytest.raises(spaces.SpacesError):
+        spaces.load(model, tmp_path)
+    assert pulled(space) == (0, 0)
+
+
 def test_a_load_that_raises_keeps_readers_from_what_it_has_left(space):
     space.register_module(model := counting_model())
     with pytest.raises(RuntimeError, match="Missing key"):

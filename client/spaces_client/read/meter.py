@@ -19,7 +19,10 @@ _TELL_SECONDS = 0.125
 class Meter:
     """A call may read several batches. The lock guards the bytes."""
 
-    def __init__(self, progress: Progress | None = None) -> None:
+    def __init__(
+        self, progress: Progress | None = None, before_attempt: Callable[[], object] = int
+    ) -> None:
+        self._before_attempt = before_attempt
         self._progress, self._lock, self._telling = progress, threading.Lock(), threading.Lock()
         self.attempts = self.wire_bytes = 0
         self.busy_seconds = 0.0
@@ -36,6 +39,7 @@ class Meter:
 
     def begin(self, nbytes: int) -> None:
         """An attempt at a batch of so many bytes starts."""
+        self._before_attempt()
         self._done = self.bytes_by_route.total()
         self._total = self._done + nbytes + self.bytes_ahead
         self.attempts += not self._done or self._is_open

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from spaces.adapters.hooks import Loading
 from spaces.adapters.leaves import Leaf, is_leaf, localize
 from spaces.adapters.load_hooks import run_optimizer_hooks
 from spaces.adapters.modules import contents, module_leaves
@@ -100,10 +101,13 @@ class LoadPlan:
         self._restorations = {at: self._add_optimizer(at) for at in optimizers}
         self._check()
 
-    def fill(self, written: list[torch.Tensor]) -> None:
+    def fill(self, written: list[torch.Tensor], loading: Loading) -> None:
         """`written` gets the tensors, just before the first of them changes."""
         copies = without_repeats(self._source, self._copies)
         fault_point("load.fill")
+        tree = self._tree
+        leaves = (entry.value for entry in tree.entries.values() if is_leaf(entry.value))
+        loading.begin([*tree.modules.values(), *tree.optimizers.values(), *leaves])
         for module in self._tree.modules.values():
             contents(module).prepare_for_writes()
         # The job's kernels may still be using the targets, and those that `finish` computes.

@@ -153,8 +153,8 @@ def test_an_update_that_raises_publishes_nothing(lab, route, device):
     with pytest.raises(VersionConflictError, match="rank 1: version 0, inside an update"):
         pull_whole(reader, device, timeout=1.5)
     job.run(refill)
-    with pytest.warns(UserWarning, match="An update raised on rank 1"):
-        assert pull_whole(reader, device) == 1
+    with pytest.raises(VersionConflictError, match="An update has raised on only some"):
+        pull_whole(reader, device)
 
 
 def test_min_version_waits_and_a_rank_that_never_gets_there_is_named(lab):
