@@ -54,7 +54,6 @@ def train(steps: int | None, pause: float) -> None:
 
     with Spaces(name="gpt2") as space:
         space.register_module(model)
-        space.track(optimizer)
         # `spaces export` writes a text of this name as the model's config file.
         space.register_state_dict({"config.json": config.to_json_string()})
         dist.barrier()

@@ -4,12 +4,15 @@ import errno
 import os
 import shutil
 import signal
+import time
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 import spaces
+from spaces.reader import client_of_reader
 from spaces_core.faults import inject
 from tests.checkpoint.stock import stock_load
 from tests.checkpoint.test_ranges import flip
@@ -246,3 +249,20 @@ def test_a_step_folder_that_cannot_be_listed_is_ignored(tmp_path, monkeypatch):
     shutil.rmtree(tmp_path / "step-3")
     with pytest.warns(UserWarning), pytest.raises(spaces.CheckpointError, match="permissions"):
         resumed(tmp_path)
+
+
+@pytest.mark.slow
+def test_the_other_ranks_wait_while_large_steps_are_set_aside(lab, tmp_path):
+    def run(me):
+        checkpoints = filled(tmp_path, [1, 2], space=me.space)
+        checkpoints.restore(at(0), 1)
+        client_of_reader(me.space).timeout = 1
+        with (
+            mock.patch("spaces.checkpoint.series.SLOWEST_BYTES_PER_SECOND", 100),
+            # Longer than the timeout and the grace that the other ranks add to it.
+            inject("line.setting_aside", lambda _: time.sleep(6.5)),
+        ):
+            checkpoints.save({}, 2)
+        return checkpoints.steps()
+
+    assert lab.job(2).run(run) == [[1, 2]] * 2

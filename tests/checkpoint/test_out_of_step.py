@@ -96,6 +96,7 @@ def test_a_rank_that_skips_a_save_rejoins_at_the_next(group, tmp_path, shown_by,
                 state = state_at(me, step) | ({"step": step} if shown_by == "state" else {})
                 if (me.rank, step) != (victim, 2):
                     futures[step] = spaces.save_async(state, path, space)
+                    futures[step].add_done_callback(lambda done: done.exception())
         return [step for step, future in futures.items() if future.exception() is None], path
 
     (saved, path), *others = group(3).run(run)
@@ -137,6 +138,7 @@ def test_a_stage_that_sends_more_than_the_others_has_missed_no_save(group, tmp_p
         with inject("save.write", write):
             for step in range(4):
                 futures.append(spaces.save_async(state_at(me, step), tmp_path))
+                futures[-1].add_done_callback(lambda done: done.exception())
                 if me.rank > 0:
                     dist.recv(torch.ones(1), me.rank - 1)
                 if me.rank < 2:
@@ -171,6 +173,7 @@ def test_a_skipped_save_that_only_a_clock_shows_fails_and_no_other(
                 dist.all_reduce(torch.ones(1))
                 if (me.rank, step) != (victim, skipped):
                     futures[step] = spaces.save_async(state_at(me, step), tmp_path, space)
+                    futures[step].add_done_callback(lambda done: done.exception())
         return {step: str(f.exception()) for step, f in futures.items() if f.exception()}
 
     for rank, failed in enumerate(group(3).run(run)):

@@ -1,4 +1,4 @@
-"""Kills, freezes and Ctrl-Cs at random moments. A call gives one step's data or a typed error.
+"""Kills, freezes, Ctrl-Cs and lapses at random moments. A call gives one step or a typed error.
 
 TEST_FAULTS sets the number of faults and TEST_SEED the seed. Run with -s to see the tally.
 """
@@ -22,6 +22,7 @@ import spaces
 from spaces import SpacesError
 from spaces.space import rank_of
 from tests.client.routes import needs_ipc
+from tests.faults import lapses
 from tests.ranks import Job, Lab
 
 PART, TIMEOUT, LEASE, WINDOW, HANG = 100_000, 0.8, 0.3, 0.15, 30
@@ -43,9 +44,11 @@ TRIALS = [
     ("update", "owner", "interrupt"),
     ("save", "owner", "interrupt"),
     ("save_async", "owner", "interrupt"),
+    ("update", "owner", "lapse"),
+    ("save_async", "owner", "lapse"),
 ]
 # A save reads into host memory, which the mapped route does not do from a GPU.
-GPU_TRIALS = [trial for trial in TRIALS if not trial[0].startswith("save")]
+GPU_TRIALS = [trial for trial in TRIALS if not trial[0].startswith("save") and trial[2] != "lapse"]
 FAULTS = int(os.environ.get("TEST_FAULTS", 0))
 SEED = int(os.environ.get("TEST_SEED", 0))
 
@@ -118,7 +121,8 @@ def exposed(me, call):
 
 def step(me):
     version = me.space.version + 1
-    with me.space.update():
+    # The number tells readers that an update which was interrupted has been repeated.
+    with me.space.update(version):
         for part, first in me.parts:
             torch.add(first, version, out=part)
 
@@ -323,6 +327,10 @@ def run_interrupted_saves(owners, folder, rng, work):
 
 
 def run_trial(lab, folder, rng, device, work, victim, fault):
+    if fault == "lapse" and work is update:
+        return lapses.skip_an_update(lab, rng)
+    if fault == "lapse":
+        return lapses.skip_a_save(lab, folder / "latest", rng)
     routes = ["mapped"] if device == "cuda" else rng.choice([None, ["stream"], ["grpc"]])
     owners = lab.job(3, routes=routes)
     owners.run(use_device, device)

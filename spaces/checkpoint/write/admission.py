@@ -35,6 +35,6 @@ class AdmittedSave(Save):
         refuse_after_unseen_failure([LastOutcome(*offer["last_outcome"]) for offer in offers])
         return super()._assign(offers)
 
-    def _write(self, plan: dict[str, Any]) -> tuple[Any, dict[str, int]]:
+    def _write(self, plan: dict[str, Any]) -> tuple[Any, dict[str, int], dict[str, int]]:
         self._task.agree()
         return super()._write(plan)

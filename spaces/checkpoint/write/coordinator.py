@@ -55,7 +55,7 @@ class Save:
         """Gives the bytes of the tensors that all ranks have written."""
         exchange, failure = self._exchange, None
         try:
-            plan = exchange.round(self._offer, self._assign)
+            plan = exchange.round(self._offer, self._assign, self._writer.seconds_to_prepare)
             seconds = plan["nbytes"] / SLOWEST_BYTES_PER_SECOND
             exchange.round(lambda: self._write(plan), self._commit, seconds)
             fault_point("save.done")
