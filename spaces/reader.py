@@ -196,7 +196,6 @@ def _group_for(
 
 
 def loading_from(reader: Reader | None) -> Loading:
-    """A load from a rank's own space is no update of that space, which it could then not read."""
     return Loading(None if reader is None else reader._own_steps)  # noqa: SLF001
 
 

@@ -178,7 +178,7 @@ class Spaces(Reader):
         expect(model, nn.Module, "model")
         expect(prefix, str, "prefix")
         modules.warn_of_hidden_state(model)
-        copies, publisher = BufferCopies(), self._publisher
+        copies, publisher = BufferCopies(model), self._publisher
 
         def items() -> Mapping[str, Leaf]:
             return copies.substitute(modules.module_leaves(model, prefix), publisher.may_write())

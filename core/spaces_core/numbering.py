@@ -31,10 +31,9 @@ class Numbering(NamedTuple):
     """
 
     failures: int = 0
-    snapshot_raises: int = 0
+    extra_versions: int = 0
     counted_at: int = 0
     paces_since: int = 0
-    least_per_version: int = 0
     paces: tuple[Pace, ...] = ()
 
     def collectives_at(self, version: int) -> int | None:
@@ -48,23 +47,23 @@ class Numbering(NamedTuple):
         """After a version that came `collectives` after the version `since`, `last` of them new."""
         if self.collectives_at(version) == collectives or not collectives:
             return self
-        least = min(filter(None, (self.least_per_version, last)), default=0)
         paces = (*self.paces, Pace(version, collectives, last))[-_PACES_KEPT:]
-        return self._replace(paces_since=since, least_per_version=least, paces=paces)
+        return self._replace(paces_since=since, paces=paces)
 
 
 def why_parted(ranks: Collection[Numbering], version: int) -> str | None:
     """Why this version may mean different steps on these ranks. None if there is no sign of it."""
+    are_counted = all(rank.counted_at <= version for rank in ranks)
+    if are_counted and len({rank.extra_versions for rank in ranks}) > 1:
+        return (
+            "A load or a repeated snapshot() has raised the version of only some of them. Load "
+            "before you publish, and take each snapshot on all ranks"
+        )
     collectives = {rank.collectives_at(version) for rank in ranks}
-    comparable = len({(rank.paces_since, rank.least_per_version) for rank in ranks}) == 1
-    if comparable and None not in collectives:
+    if len({rank.paces_since for rank in ranks}) == 1 and None not in collectives:
         if len(collectives) == 1:
             return None
         return "They reached it after different numbers of collectives, so one has missed an update"
-    if any(rank.counted_at > version for rank in ranks):
-        return None
-    if len({rank.failures for rank in ranks}) > 1:
+    if are_counted and len({rank.failures for rank in ranks}) > 1:
         return "An update has raised on only some of them, and may not have been repeated"
-    if len({rank.snapshot_raises for rank in ranks}) > 1:
-        return "Repeated calls of snapshot() have raised the version of only some of them"
     return None

@@ -128,20 +128,18 @@ class Geometry(_message.Message):
     def __init__(self, shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., offset: _Optional[_Iterable[int]] = ..., length: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., conj: bool = ..., neg: bool = ..., frozen: bool = ..., direct: bool = ..., export: _Optional[str] = ...) -> None: ...
 
 class Numbering(_message.Message):
-    __slots__ = ("failures", "snapshot_raises", "counted_at", "paces_since", "least_per_version", "paces")
+    __slots__ = ("failures", "extra_versions", "counted_at", "paces_since", "paces")
     FAILURES_FIELD_NUMBER: _ClassVar[int]
-    SNAPSHOT_RAISES_FIELD_NUMBER: _ClassVar[int]
+    EXTRA_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     COUNTED_AT_FIELD_NUMBER: _ClassVar[int]
     PACES_SINCE_FIELD_NUMBER: _ClassVar[int]
-    LEAST_PER_VERSION_FIELD_NUMBER: _ClassVar[int]
     PACES_FIELD_NUMBER: _ClassVar[int]
     failures: int
-    snapshot_raises: int
+    extra_versions: int
     counted_at: int
     paces_since: int
-    least_per_version: int
     paces: _containers.RepeatedCompositeFieldContainer[Pace]
-    def __init__(self, failures: _Optional[int] = ..., snapshot_raises: _Optional[int] = ..., counted_at: _Optional[int] = ..., paces_since: _Optional[int] = ..., least_per_version: _Optional[int] = ..., paces: _Optional[_Iterable[_Union[Pace, _Mapping]]] = ...) -> None: ...
+    def __init__(self, failures: _Optional[int] = ..., extra_versions: _Optional[int] = ..., counted_at: _Optional[int] = ..., paces_since: _Optional[int] = ..., paces: _Optional[_Iterable[_Union[Pace, _Mapping]]] = ...) -> None: ...
 
 class Pace(_message.Message):
     __slots__ = ("version", "collectives", "per_version")

@@ -11,6 +11,7 @@ from torch import nn
 
 from spaces.adapters import huggingface
 from spaces.adapters.modules import submodules
+from spaces.adapters.optimizers import write_count
 
 # No one scales a rotary table by as much as this.
 _WILD = 1e4
@@ -52,7 +53,7 @@ def _writes(buffer: torch.Tensor | None) -> int:
     """-1 for a buffer that is gone."""
     if buffer is None:
         return -1
-    return 0 if buffer.is_inference() else buffer._version
+    return write_count(buffer)
 
 
 def _with_right_values(model: nn.Module) -> list[tuple[torch.Tensor, torch.Tensor]]:

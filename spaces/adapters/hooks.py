@@ -12,9 +12,11 @@ from contextlib import AbstractContextManager, ExitStack
 from functools import cache, wraps
 from types import FrameType
 from typing import Any, Protocol
+from weakref import WeakSet
 
 import torch
 from torch import nn
+from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -34,11 +36,18 @@ class Listener(Protocol):
     def after_step(self, optimizer: Optimizer, step: FrameType) -> None:
         """It is not called if the step raises."""
 
+    def end_round(self) -> None:
+        """No more optimizers will step in this iteration."""
+
+    def after_own_load(self, written: Collection[object]) -> None:
+        """Takes the place of `block_for`, as a rank cannot read its own space inside an update."""
+
     def block_for(self, written: Collection[object]) -> AbstractContextManager[None] | None:
         """What has to surround a load into these modules, optimizers and tensors, if anything."""
 
 
 _listeners: dict[Listener, None] = {}
+_optimizers: WeakSet[Optimizer] = WeakSet()
 
 
 def listen(listener: Listener) -> None:
@@ -56,9 +65,10 @@ class Loading(ExitStack):
     So a load that fails or waits before it writes disturbs no reader.
     """
 
-    def __init__(self, unheard_by: object = None) -> None:
+    def __init__(self, source: object = None) -> None:
+        """`source` is the listener whose own space the load reads, if there is one."""
         super().__init__()
-        self._unheard_by, self._has_begun = unheard_by, False
+        self._source, self._has_begun = source, False
 
     def begin(self, written: Collection[object]) -> None:
         """Only the first call counts."""
@@ -66,17 +76,40 @@ class Loading(ExitStack):
             return
         self._has_begun = True
         for listener in list(_listeners):
-            block = None if listener is self._unheard_by else listener.block_for(written)
-            if block is not None:
+            if listener is self._source:
+                self.callback(listener.after_own_load, written)
+            elif (block := listener.block_for(written)) is not None:
                 self.enter_context(block)
 
 
 def all_optimizers() -> list[Optimizer]:
-    """Those that exist in this process. Finding them takes about a tenth of a second."""
-    # `isinstance` would ask each object for its `__class__`, which runs the code of proxies.
-    found = [thing for thing in gc.get_objects() if issubclass(type(thing), Optimizer)]
+    """Those that exist in this process. The first call takes about a tenth of a second."""
+    _collect_optimizers()
     # A wrapper has no groups of its own, and nor has an optimizer whose constructor has raised.
-    return [optimizer for optimizer in found if "param_groups" in vars(optimizer)]
+    return [optimizer for optimizer in list(_optimizers) if "param_groups" in vars(optimizer)]
+
+
+def note_optimizer(optimizer: Optimizer) -> None:
+    """`gc.freeze` hides an optimizer from the search, so the ones that turn up are remembered."""
+    _optimizers.add(optimizer)
+
+
+@cache
+def _collect_optimizers() -> None:
+    Optimizer.__init__ = _followed(Optimizer.__init__, note_optimizer)  # type: ignore[method-assign]
+    Optimizer.__setstate__ = _followed(Optimizer.__setstate__, note_optimizer)  # type: ignore[method-assign]
+    # `isinstance` would ask each object for its `__class__`, which runs the code of proxies.
+    _optimizers.update(thing for thing in gc.get_objects() if issubclass(type(thing), Optimizer))
+
+
+def _followed(method: Callable[..., Any], afterwards: Callable[[Any], None]) -> Callable[..., Any]:
+    @wraps(method)
+    def call(self: object, *arguments: Any, **options: Any) -> Any:
+        result = method(self, *arguments, **options)
+        afterwards(self)
+        return result
+
+    return call
 
 
 def is_in_backward() -> bool:
@@ -90,23 +123,39 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 @cache
 def _install() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    # torch.compile would try to trace the hooks, and warn of what it finds in them.
+    register_optimizer_step_pre_hook(torch._disable_dynamo(_before_step))
+    register_optimizer_step_post_hook(torch._disable_dynamo(_after_step))
     # torch's own hooks for loads belong to one object, are copied with it, and miss an exception.
     nn.Module.load_state_dict = _announced(nn.Module.load_state_dict)  # type: ignore[method-assign]
     Optimizer.load_state_dict = _announced(Optimizer.load_state_dict)  # type: ignore[method-assign]
+    # A step that the scaler skips runs no hook.
+    GradScaler.update = _followed(GradScaler.update, _end_rounds)  # type: ignore[method-assign]
+
+
+def _end_rounds(_: object) -> None:
+    for listener in list(_listeners):
+        listener.end_round()
+
+
+def _step_frame() -> FrameType:
+    """The frame of torch's that calls the hooks and the step."""
+    frame = sys._getframe()
+    while frame.f_globals.get("__name__") != Optimizer.__module__ and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> StepArguments:
     arguments = args, kwargs
     for listener in list(_listeners):
-        arguments = listener.before_step(optimizer, sys._getframe(1), arguments)
+        arguments = listener.before_step(optimizer, _step_frame(), arguments)
     return arguments
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
     for listener in list(_listeners):
-        listener.after_step(optimizer, sys._getframe(1))
+        listener.after_step(optimizer, _step_frame())
 
 
 def _announced(load: Callable[..., Any]) -> Callable[..., Any]:

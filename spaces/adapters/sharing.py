@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -24,8 +25,27 @@ def ranks_sharing(leaves: Iterable[Any], units: Iterable[nn.Module]) -> set[int]
             groups.add(leaf._process_group)
     fsdp1_units: list[Any] = [unit for unit in units if isinstance(unit, fsdp1.unit_class())]
     groups.update(unit.process_group for unit in fsdp1_units if _is_sharding(unit))
-    ranks = {rank for mesh in meshes.values() for rank in mesh.mesh.flatten().tolist()}
-    return ranks.union(*map(dist.get_process_group_ranks, groups))
+    return _spanned(list(meshes.values())).union(*map(dist.get_process_group_ranks, groups))
+
+
+def _spanned(meshes: list[Any]) -> set[int]:
+    """The ranks that these meshes link to this one, also by way of other ranks.
+
+    With tensors on the rows of a mesh and others on its columns, that is the whole mesh.
+    """
+    members = [set(mesh.mesh.flatten().tolist()) for mesh in meshes]
+    together: set[int] = set().union(*members)
+    if not members or together in members:
+        return together
+    grid = meshes[0]._get_root_mesh().mesh
+    places = torch.isin(grid, torch.tensor(list(together), device=grid.device)).nonzero()
+    if len(places) < len(together):
+        return set(range(dist.get_world_size()))
+    # Take every dimension along which these ranks differ.
+    index = tuple(
+        slice(None) if along.unique().numel() > 1 else int(along[0]) for along in places.T
+    )
+    return set(grid[index].flatten().tolist())
 
 
 def _is_sharding(unit: Any) -> bool:

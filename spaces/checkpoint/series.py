@@ -163,6 +163,7 @@ class Checkpoints:
                 assert plan is not None
                 check_all_taken(plan, self._agree, strict=strict)
                 plan.finish()
+                group_for(self._space, ()).positions.forget_steps()
                 self._line.restored(candidate.step, search.later)
                 self._has_begun, self._later_bytes = True, candidate.later_bytes
                 return candidate.step

@@ -67,7 +67,7 @@ class Rank:
             self.address = self.roster.members[job.rank].address
             credentials = Credentials(self.token, wanted.tls)
             client = Client(self.roster, credentials, wanted.routes, timeout, lease, self.store)
-            client.refresh_own = self.publisher.refresh_for_save
+            client.refresh_own = self._refresh_for_save
             self.server.join(self.roster, self._answer_locality)
         except BaseException:
             self.server.stop()
@@ -109,6 +109,10 @@ class Rank:
                 with_cleanup(partial(self._finish, wait), partial(close_aside, self._release))
             finally:
                 self._inside_close = False
+
+    def _refresh_for_save(self) -> None:
+        self.steps.end_round()
+        self.publisher.refresh_with_buffers()
 
     def _finish(self, wait: bool) -> None:
         for finish in self.before_close:

@@ -9,33 +9,40 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import torch
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 from spaces.adapters.leaves import Leaf
 from spaces_core.system.copying import Copier
 from spaces_core.system.tensors import has_memory
 
-# Larger buffers are mostly constants, such as quantized weights. One is copied once it has changed.
+# A larger buffer of integers or of 8-bit floats is a quantized weight, which stays as it is.
 _LARGE_BYTES = 1 << 20
+
+
+def _is_trained(model: nn.Module) -> bool:
+    """Any other model, such as a moving average, has no step at which to refresh its copies."""
+    trainable = (parameter.requires_grad for parameter in model.parameters())
+    return not isinstance(model, AveragedModel) and any(trainable)
 
 
 class BufferCopies:
     """For one module. The publisher's lock guards it."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
         self._copies: dict[str, torch.Tensor] = {}
-        # For each large buffer that has no copy, how many writes torch had counted.
-        self._writes: dict[str, int] = {}
 
     def substitute(self, leaves: dict[str, Leaf], refresh: bool) -> Mapping[str, Leaf]:
         """The leaves with copies for the buffers. With `refresh`, those get the present values."""
-        if torch.Tensor not in set(map(type, leaves.values())):
+        if torch.Tensor not in set(map(type, leaves.values())) or not _is_trained(self._model):
             return leaves
         copies: dict[str, torch.Tensor] = {}
         # A buffer that has several names has one copy.
         by_buffer: dict[int, torch.Tensor] = {}
         copier = Copier()
         for name, leaf in leaves.items():
-            if type(leaf) is not torch.Tensor or not self._needs_copy(name, leaf):
+            if type(leaf) is not torch.Tensor or not _may_change(leaf):
                 continue
             if id(leaf) not in by_buffer:
                 copy = self._copies.get(name)
@@ -49,13 +56,11 @@ class BufferCopies:
         self._copies = copies
         return {**leaves, **copies}
 
-    def _needs_copy(self, name: str, buffer: torch.Tensor) -> bool:
-        if buffer.layout is not torch.strided or buffer.is_quantized or not has_memory(buffer):
-            return False
-        if name in self._copies or buffer.nbytes <= _LARGE_BYTES:
-            return True
-        writes = 0 if buffer.is_inference() else buffer._version  # noqa: SLF001
-        return self._writes.setdefault(name, writes) != writes
+
+def _may_change(buffer: torch.Tensor) -> bool:
+    if buffer.layout is not torch.strided or buffer.is_quantized or not has_memory(buffer):
+        return False
+    return buffer.nbytes <= _LARGE_BYTES or (buffer.is_floating_point() and buffer.itemsize > 1)
 
 
 def _kind(tensor: torch.Tensor) -> tuple[object, ...]:

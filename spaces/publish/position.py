@@ -81,6 +81,11 @@ class PositionLog:
         advanced = {n: before[n] for n in counting if counters[n] > before.get(n, counters[n])}
         return Position(counters, advanced)
 
+    def forget_steps(self) -> None:
+        """The job has restored a step, so its step numbers start anew."""
+        self._before = {name: value for name, value in self._before.items() if name in _CLOCKS}
+        self._unreliable &= _CLOCKS.keys()
+
     def succeeded(self, spread: Spread) -> None:
         for name, value in spread.earliest.items():
             if value != spread.latest[name]:

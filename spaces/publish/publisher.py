@@ -101,8 +101,8 @@ class Publisher:
         self._pinned = False
         # Rises whenever live memory is published or withdrawn.
         self.revision = 0
-        # Whether a `refresh` for a save is under way.
-        self._saving = False
+        # Whether `refresh_with_buffers` is under way.
+        self._with_buffers = False
 
     def follow(self, items: ItemsFn, followed: object, prefix: str) -> list[str]:
         """Publish an object's items, in place of what it has published under that prefix."""
@@ -154,17 +154,17 @@ class Publisher:
             if identity is None and self._leaves:
                 self._refresh_leaves()
 
-    def refresh_for_save(self) -> None:
-        """A save of this rank's views takes the buffers as they are now, as it does the weights."""
+    def refresh_with_buffers(self) -> None:
+        """`refresh`, and publish the modules' buffers as they are now, though this is no update."""
         with self._lock:
-            self._saving = True
-            with_cleanup(self.refresh, partial(setattr, self, "_saving", False))
+            self._with_buffers = True
+            with_cleanup(self.refresh, partial(setattr, self, "_with_buffers", False))
             if not self.updating():
                 devices.wait(devices.record(self._devices))
 
     def may_write(self) -> bool:
         """Whether a source may now change the memory that it has published."""
-        return self._saving or self.updating()
+        return self._with_buffers or self.updating()
 
     def live_ids(self) -> set[int]:
         """The ids of the live pieces' storages, and of the objects that are followed."""

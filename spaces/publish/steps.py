@@ -1,8 +1,8 @@
 """Makes an update of each optimizer step and each load that changes published memory.
 
 When several optimizers train one model, their steps make one version together. The update stays
-open after a step while another of them has yet to step. It ends early if the job shows that it
-regards the model as whole: by a forward pass, a snapshot, or a second step of the same optimizer.
+open after a step while another of them has gradients that it has not used. It ends early if the job
+shows that it regards the model as whole, as by a forward pass, a snapshot or a repeated step.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 from functools import partial
 from types import FrameType
 from typing import cast
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 from torch import nn
@@ -23,6 +23,7 @@ from torch.utils.hooks import RemovableHandle
 
 from spaces.adapters import hooks
 from spaces.adapters.hooks import StepArguments
+from spaces.adapters.optimizers import write_count
 from spaces.publish.publisher import Publisher
 from spaces.publish.replays import Replays
 from spaces.publish.update_block import UpdateBlock
@@ -42,8 +43,10 @@ def _writes_after_closure(optimizer: Optimizer) -> bool:
     return home.startswith("torch.optim.") and not isinstance(optimizer, torch.optim.LBFGS)
 
 
-def _has_gradients(optimizer: Optimizer) -> bool:
-    return any(parameter.grad is not None for parameter in parameters_of(optimizer))
+def _gradient_of(optimizer: Optimizer) -> torch.Tensor | None:
+    """One gradient, which stands for all of the optimizer's."""
+    gradients = (parameter.grad for parameter in parameters_of(optimizer))
+    return next((gradient for gradient in gradients if gradient is not None), None)
 
 
 class _Round:
@@ -55,16 +58,36 @@ class _Round:
         self.forward_hook: RemovableHandle | None = None
 
 
+class _LoadBrackets:
+    """Makes an update that is no training step. Readers check that all ranks have made as many."""
+
+    def __init__(self, updates: Updates) -> None:
+        self._updates = updates
+
+    def begin(self, update: object, is_open: Callable[[], bool], version: int | None) -> None:
+        self._updates.begin(update, is_open, version, is_extra=True)
+
+    def finish(self, update: object) -> None:
+        self._updates.finish(update)
+
+    def fail(self, update: object) -> None:
+        self._updates.fail(update)
+
+
 class Steps:
     """Used by the threads that train."""
 
     def __init__(self, updates: Updates, publisher: Publisher) -> None:
-        self._updates, self._writers = updates, Writers(publisher)
+        self._updates, self._publisher, self._writers = updates, publisher, Writers(publisher)
         self._replays = Replays(self._replay, updates.is_updating, self._writers)
         self._numbers: WeakKeyDictionary[Optimizer, Callable[[], int]] = WeakKeyDictionary()
         self._round: _Round | None = None
-        # The optimizers that stepped in the last round.
-        self._stepped_together: WeakSet[Optimizer] = WeakSet()
+        # For each optimizer with partners: the gradient of its last step, and its write count.
+        self._used: WeakKeyDictionary[Optimizer, tuple[ref[torch.Tensor], int]] = (
+            WeakKeyDictionary()
+        )
+        # The optimizers whose steps made the last version.
+        self._last_stepped: WeakSet[Optimizer] = WeakSet()
 
     def watch(self, model: nn.Module | None = None) -> None:
         """Call it whenever live memory is published, with its module if there is one."""
@@ -100,6 +123,8 @@ class Steps:
             self.end_round()
         args, kwargs = arguments
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None and self._is_idle_partner(optimizer):
+            return arguments
         if closure is None or not _writes_after_closure(optimizer):
             self._updates.begin_in(step)
             return arguments
@@ -117,20 +142,33 @@ class Steps:
         self._number(step, [optimizer])
         if self._round is not None:
             self._round.stepped.add(optimizer)
-        if self._more_will_step(optimizer, step):
+        if self._updates.has_others_open(step, self._round):
+            # The step is inside another, or inside a block. The outer one decides what comes next.
+            self._updates.finish(step, all_streams=False)
+            return
+        partners = list(self._writers.partners(optimizer))
+        if partners and (gradient := _gradient_of(optimizer)) is not None:
+            self._used[optimizer] = ref(gradient), write_count(gradient)
+        if hooks.is_in_backward() or any(map(self._is_due, partners)):
             self._round = self._round or self._begin_round(optimizer)
             self._updates.hand_over(step)
             return
         if (ended := self._take_round()) is not None:
             self._updates.hand_over(ended)
+        elif partners:
+            self._last_stepped = WeakSet([optimizer])
         # A step leaves its results on the current stream, where the next forward runs.
         self._updates.finish(step, all_streams=False)
+
+    def after_own_load(self, written: Collection[object]) -> None:
+        if self._writers.is_published(written):
+            self._publisher.refresh_with_buffers()
 
     def block_for(self, written: Collection[object]) -> AbstractContextManager[None] | None:
         if not self._writers.is_published(written):
             return None
         self.end_round()
-        return cast(AbstractContextManager[None], UpdateBlock(self, None))
+        return cast(AbstractContextManager[None], UpdateBlock(_LoadBrackets(self._updates), None))
 
     def begin(self, update: object, is_open: Callable[[], bool], version: int | None) -> None:
         """For an `UpdateBlock`, as `finish` and `fail` are."""
@@ -141,6 +179,8 @@ class Steps:
 
     def finish(self, update: object) -> None:
         if self._updates.is_open(update) or not devices.is_capturing():
+            if self._round is not None and not self._updates.has_others_open(update, self._round):
+                self._finish_round()
             self._updates.finish(update)
 
     def fail(self, update: object) -> None:
@@ -162,23 +202,30 @@ class Steps:
     def _take_round(self) -> _Round | None:
         ended, self._round = self._round, None
         if ended is not None:
-            self._stepped_together = ended.stepped
+            self._last_stepped = ended.stepped
             if ended.forward_hook is not None:
                 ended.forward_hook.remove()
         return ended
 
-    def _more_will_step(self, optimizer: Optimizer, step: FrameType) -> bool:
-        if self._updates.has_others_open(step, self._round):
+    def _is_due(self, partner: Optimizer) -> bool:
+        """Whether it has yet to step in this round, with gradients that it has not used."""
+        if self._round is not None and partner in self._round.stepped:
             return False
-        if hooks.is_in_backward():
-            return True
-        stepped = () if self._round is None else self._round.stepped
-        # A partner may have no gradient on this rank and some on another. Both must count alike.
-        return any(
-            partner in self._stepped_together or _has_gradients(partner)
-            for partner in self._writers.partners(optimizer)
-            if partner not in stepped
-        )
+        if (gradient := _gradient_of(partner)) is None:
+            return False
+        used, writes = self._used.get(partner, (None, 0))
+        return used is None or used() is not gradient or writes != write_count(gradient)
+
+    def _is_idle_partner(self, optimizer: Optimizer) -> bool:
+        """Whether its step writes nothing, and belongs to the version that a partner has just made.
+
+        It may have gradients on another rank, and both ranks must count the same versions.
+        """
+        if not self._last_stepped or optimizer in self._last_stepped or optimizer in self._numbers:
+            return False
+        if self._last_stepped.isdisjoint(self._writers.partners(optimizer)):
+            return False
+        return _writes_after_closure(optimizer) and _gradient_of(optimizer) is None
 
     def _begin_round(self, first: Optimizer) -> _Round:
         begun = _Round()

@@ -28,7 +28,8 @@ class Updates:
         self._versions, self._publisher = versions, publisher
         # A single rank cannot part from others, so its readers need not hear of its collectives.
         self._count_collectives = collectives_so_far if world_size > 1 else int
-        versions.start_counting(self._count_collectives())
+        # The first count also starts to tell sends and receives from collectives.
+        self._count_collectives()
         # For each update that has begun and not ended, a test of whether its code still runs.
         self._open: dict[Hashable, Callable[[], bool]] = {}
 
@@ -43,11 +44,19 @@ class Updates:
         self._fail_abandoned()
         return self._versions.updating_here()
 
-    def begin(self, update: Hashable, is_open: Callable[[], bool], version: int | None) -> None:
+    def begin(
+        self,
+        update: Hashable,
+        is_open: Callable[[], bool],
+        version: int | None,
+        *,
+        is_extra: bool = False,
+    ) -> None:
+        """An update that `is_extra` stands for no training step."""
         try:
             self._fail_abandoned()
             self._open[update] = is_open
-            self._versions.begin(update, version)
+            self._versions.begin(update, version, is_extra=is_extra)
         except BaseException:
             self.fail(update)
             raise
@@ -85,7 +94,7 @@ class Updates:
         """Publish a version at which nothing has changed but a snapshot."""
         update = object()
         try:
-            self._versions.begin(update, version, for_snapshot=not numbered)
+            self._versions.begin(update, version, is_extra=not numbered)
             self._publish(update, all_streams=False)
         except BaseException:
             # It has written nothing, so there is no reason to keep readers out.

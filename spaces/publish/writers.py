@@ -47,6 +47,7 @@ class Writers:
     def add_optimizer(self, optimizer: Optimizer) -> None:
         self._additions += optimizer not in self._tracked
         self._tracked.add(optimizer)
+        hooks.note_optimizer(optimizer)
 
     def writes(self, optimizer: Optimizer) -> bool:
         """Whether the optimizer's steps are updates."""
@@ -57,7 +58,9 @@ class Writers:
             found = _Finding(
                 key, optimizer in self._tracked or self._holds(parameters_of(optimizer))
             )
-            if known is None or (known.key[1:], known.writes) != (key[1:], found.writes):
+            hooks.note_optimizer(optimizer)
+            is_news = known is None or (known.key[1:], known.writes) != (key[1:], found.writes)
+            if is_news and (found.writes or known is not None):
                 self._partners.clear()
             known = self._findings[optimizer] = found
         return known.writes

@@ -266,3 +266,26 @@ def test_the_other_ranks_wait_while_large_steps_are_set_aside(lab, tmp_path):
         return checkpoints.steps()
 
     assert lab.job(2).run(run) == [[1, 2]] * 2
+
+
+def test_a_later_step_that_has_lost_its_index_is_set_aside_too(tmp_path):
+    checkpoints = filled(tmp_path, [100, 200], keep=2)
+    (tmp_path / "step-200" / ".metadata").unlink()
+    checkpoints.restore(at(0), 100)
+    for step in 150, 250:
+        checkpoints.save(at(step), step)
+    assert sorted(os.listdir(tmp_path)) == ["abandoned-step-200", "step-150", "step-250"]
+
+
+def test_after_a_rollback_a_skipped_save_still_costs_only_that_save(lab, tmp_path):
+    def run(me):
+        checkpoints = filled(tmp_path, [1, 2, 3], space=me.space, keep=None)
+        checkpoints.restore(at(0), 1)
+        for step in range(2, 6):
+            if (me.rank, step) != (1, 3):
+                saving = checkpoints.save_async(at(step), step)
+                saving.add_done_callback(lambda done: done.exception())
+        checkpoints.wait()
+        return checkpoints.steps()
+
+    assert lab.job(2).run(run) == [[1, 2, 4, 5]] * 2

@@ -52,7 +52,7 @@ def puller(lab, job, device="cpu", **options):
     return pull
 
 
-def test_a_repeated_snapshot_raises_the_version_of_a_rank_that_has_nothing_in_it(lab, job):
+def test_a_repeated_extra_versions_the_version_of_a_rank_that_has_nothing_in_it(lab, job):
     pull = puller(lab, job)
     job.run(step, 4)
     for _ in range(2):
@@ -84,6 +84,17 @@ def test_a_reader_raises_if_snapshots_have_raised_only_one_ranks_version(lab, jo
         pull()
     job.run(step, 2, 10)
     assert pull() == [2, 2]
+
+
+def test_a_reader_raises_if_only_one_rank_has_loaded_published_state(lab, job):
+    def load(me):
+        (model := torch.nn.ParameterList([me.shard])).load_state_dict(model.state_dict())
+
+    pull = puller(lab, job)
+    job[0].run(load)
+    job[1].run(step, 1)
+    with pytest.raises(spaces.VersionConflictError, match="Load before you publish"):
+        pull()
 
 
 @pytest.mark.parametrize(("route", "device"), live(REMOTE_ROUTES))
@@ -167,6 +178,19 @@ def test_the_collectives_vouch_for_a_retry_and_for_ranks_that_send_messages(lab)
     for number in range(1, 8):
         job.run(train, number)
         assert reader.get_tensor("w").local_copy().tolist() == [number] * 3
+
+
+def test_stages_may_update_on_either_side_of_a_collective(lab):
+    def train(me, number):
+        calls = [lambda: step(me, number), lambda: dist.all_reduce(torch.ones(1))]
+        for call in reversed(calls) if me.rank else calls:
+            call()
+
+    job = open_with_group(lab.group(2))
+    pull = puller(lab, job)
+    for number in range(1, 5):
+        job.run(train, number)
+        assert pull() == [number] * 2
 
 
 def test_numbered_steps_stay_together_when_a_rank_skips_one(lab, job):

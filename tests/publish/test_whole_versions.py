@@ -4,13 +4,15 @@ import copy
 import pickle
 import resource
 import threading
+import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import Shard, zeros
 
 import spaces
 from spaces import Spaces
@@ -27,11 +29,19 @@ def counting_model():
     return model
 
 
-def stepper(module):
-    optimizer = torch.optim.SGD(module.parameters(), lr=1)
+def backward(module):
     for parameter in module.parameters():
         parameter.grad = torch.full_like(parameter, -1)
-    return optimizer
+
+
+def stepper(module, kind=torch.optim.SGD):
+    backward(module)
+    return kind(module.parameters(), lr=1)
+
+
+class Subclass(torch.optim.SGD):
+    def step(self):
+        super().step()
 
 
 def pulled(reader, **options):
@@ -84,14 +94,16 @@ def test_a_step_follows_a_model_that_has_moved_and_stops_counting_at_close(space
 
 @pytest.mark.parametrize("how", PUBLISH)
 @pytest.mark.parametrize("tracked", [False, True])
-def test_two_optimizers_of_one_model_make_one_version(lab, space, how, tracked):
+@pytest.mark.parametrize("kind", [torch.optim.SGD, Subclass])
+def test_two_optimizers_of_one_model_make_one_version(lab, space, how, tracked, kind):
     PUBLISH[how](space, model := counting_model())
-    first, second = map(stepper, model)
+    first, second = stepper(model[0]), stepper(model[1], kind)
     if tracked:
         space.track(first, version=lambda: 10 * step)
         space.track(second)
     reader = lab.keep(spaces.connect(space.address))
     for step in 1, 2:
+        backward(model)
         first.step()
         with pytest.raises(spaces.VersionConflictError):
             pulled(reader, timeout=0.05)
@@ -99,9 +111,11 @@ def test_two_optimizers_of_one_model_make_one_version(lab, space, how, tracked):
         assert pulled(reader) == (10 * step if tracked else step, step)
 
 
-@pytest.mark.parametrize("shown_by", ["forward", "snapshot", "second step", "no gradients"])
-def test_an_optimizer_that_takes_turns_with_another_is_not_waited_for(space, shown_by):
-    space.register_module(model := counting_model())
+@pytest.mark.parametrize(
+    "shown_by", ["forward", "snapshot", "second step", "no gradients", "scaler", "block", "save"]
+)
+def test_an_optimizer_that_takes_turns_with_another_is_not_waited_for(space, tmp_path, shown_by):
+    views = space.register_module(model := counting_model())
     first, second = map(stepper, model)
     if shown_by == "no gradients":
         second.zero_grad()
@@ -110,9 +124,21 @@ def test_an_optimizer_that_takes_turns_with_another_is_not_waited_for(space, sho
         "forward": lambda: model[0](torch.ones(2)),
         "snapshot": lambda: space.snapshot(model, "frozen."),
         "second step": first.step,
-        "no gradients": int,
+        "no gradients": second.step,
+        "scaler": torch.amp.GradScaler("cpu", enabled=False).update,
+        "block": space.update()(int),
+        "save": lambda: spaces.save(views, tmp_path),
     }[shown_by]()
     assert space.version == 1
+
+
+def test_an_actor_and_a_critic_that_keep_their_used_gradients_make_a_version_each(space):
+    space.register_module(model := counting_model())
+    actor, critic = (torch.optim.SGD(part.parameters(), lr=1) for part in model)
+    for part, optimizer in [(model[0], actor)] * 3 + [(model[1], critic)] * 3:
+        backward(part)
+        optimizer.step()
+    assert pulled(space) == (6, 3)
 
 
 def test_optimizers_of_two_models_and_an_optimizers_successor_make_a_version_each(space):
@@ -139,7 +165,9 @@ def test_a_compiled_step_is_one_update(space):
     space.register_module(model := counting_model())
     step = torch.compile(stepper(model).step, backend="eager")
     for version in 1, 2:
-        step()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Dynamo does not know")
+            step()
         assert pulled(space) == (version, version)
 
 
@@ -155,16 +183,28 @@ def test_buffers_are_published_as_they_were_at_the_version(space):
         expected = copy.deepcopy(model.state_dict())
 
 
-def test_a_large_buffer_is_copied_only_once_it_has_changed(space):
+@pytest.mark.parametrize("writer", ["moving average", "own pull"])
+def test_buffers_keep_up_with_weights_that_change_in_no_update(space, writer):
+    (source := nn.BatchNorm1d(3))(torch.rand(5, 3))
+    space.snapshot(source, "source.")
+    if writer == "own pull":
+        space.register_module(model := nn.BatchNorm1d(3), "module.")
+        space.pull(model, "source.")
+    else:
+        space.register_module(model := torch.optim.swa_utils.AveragedModel(nn.BatchNorm1d(3)))
+        model.update_parameters(source)
+    assert torch.equal(space.get_tensor("module.running_mean").local_copy(), source.running_mean)
+
+
+def test_a_codebook_is_copied_and_a_quantized_weight_is_not(space):
     model = counting_model()
-    model.register_buffer("constant", torch.zeros(1 << 19))
-    model.register_buffer("queue", torch.zeros(1 << 19))
+    model.register_buffer("quantized", torch.zeros(1 << 21, dtype=torch.int8))
+    model.register_buffer("codebook", torch.zeros(1 << 19))
     views = space.register_module(model)
-    model.queue += 1
-    stepper(model).step()
-    model.queue += 1
-    model.constant.data += 1
-    assert [views[name].local_copy().unique().item() for name in ("queue", "constant")] == [1, 1]
+    for buffer in model.buffers():
+        buffer.data += 1
+    values = [views[name].local_copy().unique().item() for name in ("codebook", "quantized")]
+    assert values == [0, 1]
 
 
 def test_a_load_into_published_state_is_an_update_and_no_other_load_is(space):
@@ -241,6 +281,20 @@ def test_the_ranks_of_a_sharded_target_get_one_version_with_no_group(group, spac
     assert job[0].busy(0.3)
     stepper(source).step()
     assert [job[1].run(pull, space.address), job[0].result()] == [1, 1]
+
+
+def test_tensors_on_the_rows_and_on_the_columns_of_a_mesh_make_one_group(group, space):
+    def pull(me, address):
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("ep", "tp"))
+        target = {
+            dim: zeros(4, device_mesh=mesh[dim], placements=[Shard(0)]) for dim in ("ep", "tp")
+        }
+        with spaces.connect(address) as reader:
+            reader.pull(target, timeout=20)
+        return [tensor.to_local().tolist() for tensor in target.values()]
+
+    space.register_state_dict({"ep": torch.ones(4), "tp": torch.ones(4)})
+    assert group(4).run(pull, space.address) == [[[1, 1], [1, 1]]] * 4
 
 
 def test_a_reader_that_waits_for_a_version_hears_of_a_restart_at_once(lab):

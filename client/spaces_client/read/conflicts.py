@@ -98,6 +98,11 @@ def version_conflict(rules: ReadRules, timeout: float) -> SpacesError:
     others = " and the rest of the batch" if len(plan.holders) > 1 else ""
     raised = any(peer.state.writing or peer.numbering.failures for peer in plan.live)
     advice = f" {ADVICE}" if raised else ""
+    if any(peer.state.writing for peer in plan.live):
+        advice += (
+            " A rank also stays inside an update after a load that raised, or while one of a "
+            "model's optimizers has gradients and does not step. `with space.update():` ends that."
+        )
     return VersionConflictError(
         f"The holders of {name!r}{others} did not meet at version {rules.target} within "
         f"{timeout:g} s ({states}). Every rank must make the same updates, and ranks on separate "

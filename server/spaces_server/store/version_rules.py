@@ -66,19 +66,19 @@ class VersionRules:
         self._open: set[Hashable] = set()
         # The version that a waiting, running or failed update is heading for.
         self._coming = 0
-        self._spoiled = self._numbered = self._for_snapshot = False
+        self._spoiled = self._numbered = self._is_extra = False
         # Whether an update has failed since the last version.
         self._missed = False
         # Whether an update that has ended may have written since the last version.
         self._written = False
-        self.start_counting(0)
-
-    def start_counting(self, collectives: int) -> None:
-        """Count the job's collectives from this version on, of which it has made so many."""
-        self._since, self._first_count, self._last_count = self.version, collectives, collectives
+        # The job's collectives are counted from the first version on, since a pipeline's stages
+        # may each update at another point of a step. These are that version, its count, and the
+        # count at the last version.
+        self._since: int | None = None
+        self._first_count = self._last_count = 0
 
     def request(
-        self, update: Hashable, version: int | None = None, *, for_snapshot: bool = False
+        self, update: Hashable, version: int | None = None, *, is_extra: bool = False
     ) -> None:
         """An update wants to write, and to publish `version` or else the next one."""
         if version is not None and not self.version < version <= limits.MAX_VERSION:
@@ -89,8 +89,8 @@ class VersionRules:
             )
         if not self._open:
             self._coming, self._spoiled = self.version + 1, False
-            self._numbered, self._for_snapshot = False, for_snapshot
-        self._numbered |= version is not None and not for_snapshot
+            self._numbered, self._is_extra = False, is_extra
+        self._numbered |= version is not None and not is_extra
         self._coming = version or self._coming
         self._open.add(update)
 
@@ -173,19 +173,19 @@ class VersionRules:
         """Note how the version that has just been published came about."""
         numbering, version = self.numbering, self.version
         if self._numbered:
-            if numbering.failures or numbering.snapshot_raises:
+            if numbering.failures or numbering.extra_versions:
                 numbering = Numbering(counted_at=version)
         else:
             if self._missed:
                 numbering = numbering._replace(failures=(numbering.failures + version) % 2**64)
-            if self._for_snapshot:
-                numbering = numbering._replace(snapshot_raises=numbering.snapshot_raises + 1)
-            if self._missed or self._for_snapshot:
+            if self._is_extra:
+                numbering = numbering._replace(extra_versions=numbering.extra_versions + 1)
+            if self._missed or self._is_extra:
                 numbering = numbering._replace(counted_at=version)
         # The count falls if the job has made a new process group.
-        if self._numbered or collectives < self._last_count:
-            self.start_counting(collectives)
-            numbering = numbering._replace(paces_since=0, least_per_version=0, paces=())
+        if self._since is None or self._numbered or collectives < self._last_count:
+            self._since, self._first_count, self._last_count = version, collectives, collectives
+            numbering = numbering._replace(paces_since=0, paces=())
         in_all, new = collectives - self._first_count, collectives - self._last_count
         self.numbering = numbering.with_version(version, self._since, in_all, new)
         self._last_count = collectives

@@ -56,16 +56,12 @@ class Versions:
         """That of the last update, which readers may not see yet."""
         return self._rules.version
 
-    def start_counting(self, collectives: int) -> None:
-        """Say how many collectives the job has made when the space opens."""
-        self._rules.start_counting(collectives)
-
     def begin(
-        self, update: Hashable, version: int | None = None, *, for_snapshot: bool = False
+        self, update: Hashable, version: int | None = None, *, is_extra: bool = False
     ) -> None:
         """Wait for the pins and mark live memory as changing. Call `end` even if this raises."""
         with self._lock:
-            self._rules.request(update, version, for_snapshot=for_snapshot)
+            self._rules.request(update, version, is_extra=is_extra)
             self._threads[update] = threading.get_ident()
         count = self._await_readers()
         deadline = time.monotonic() + limits.LEASE_SECONDS

@@ -87,7 +87,8 @@ class Search:
             steps = [other for other in numbers if self._root.look(other).is_whole]
             raise CheckpointError(f"{self._root} has no step {step}. It has {steps}.")
         for other in numbers:
-            if other > step and self._root.look(other).is_whole:
+            later = self._root.look(other) if other > step else None
+            if later is not None and (later.is_whole or later.has_lost_index):
                 self.later[other] = self._root.stamp(other)
         self._later_bytes = len(self.later) * folder.estimate_bytes()
         return self._try(folder, [], [])

@@ -30,10 +30,10 @@ class SpaceViews:
         self.id = client.directory.roster.id
         self.views: dict[str, View] = {}
         self._op = client.begin()
+        client.refresh_own()
         # Asked now, as the save goes on in another thread.
         me = client.directory.me
         self._in_update = me is not None and me.own is not None and me.own.updating_here()
-        client.refresh_own()
         client.directory.sync_own()
         if client.rank is None:
             client.locator.survey(self._op)

@@ -102,7 +102,7 @@ class Save:
             "samples": contents.samples() if has_peers else {},
             "exact": contents.keys_of_kind("exact"),
             "unchanged": contents.unchanged,
-            "buffers": {k: differences.buffer_fingerprint(contents.tensors[k]) for k in buffers},
+            "buffers": {k: differences.checksum(contents.tensors[k]) for k in buffers},
             "rank_key": contents.rank_key,
         }
 
@@ -145,7 +145,8 @@ class Save:
         if folder != str(self._writer.folder) and not self._writer.sees(plan["claim"]):
             raise CheckpointError(
                 f"Rank {self._exchange.rank} saves to {self._writer.folder}, but rank 0 to "
-                f"{folder}. All ranks must pass one folder of a shared file system."
+                f"{folder}. All ranks must pass one folder of a shared file system, and none may "
+                "skip a save."
             )
         writes = [Write(key, self._metas[key], shared_box(*box)) for key, box in plan["writes"]]
         writes = self._writer.order(writes)

@@ -25,8 +25,6 @@ from spaces_core.system.copying import copy_all
 from spaces_core.system.tensors import allocate, part_of
 
 _SLAB_BYTES = 4 << 20
-# A larger buffer is a table or a frozen weight, and reading it on every rank would slow each save.
-_SMALL_BUFFER_BYTES = 1 << 20
 
 
 def checksum(local: LocalShards) -> int:
@@ -40,12 +38,6 @@ def checksum(local: LocalShards) -> int:
                 data = libc.memory_at(on_host.data_ptr(), on_host.nbytes)
             crc = crc32(data, crc)
     return crc
-
-
-def buffer_fingerprint(local: LocalShards) -> str:
-    if sum(tensor.nbytes for _, tensor in local.boxes) <= _SMALL_BUFFER_BYTES:
-        return str(checksum(local))
-    return repr(replicas.sample(local))
 
 
 def drop_stale(offers: Sequence[dict[str, Any]]) -> None:
@@ -65,7 +57,7 @@ def add_own_buffers(offers: Sequence[dict[str, Any]], originals: Sequence[dict[s
 
     `originals` gets each rank's own key for each new one.
     """
-    first: dict[str, str] = {}
+    first: dict[str, int] = {}
     for offer, own in zip(offers, originals):
         for key, fingerprint in offer["buffers"].items():
             if first.setdefault(key, fingerprint) != fingerprint:

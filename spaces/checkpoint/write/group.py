@@ -51,7 +51,7 @@ class SaveGroup:
         self._owns_rank = client is None
         # Only the oldest task uses these.
         self._calls: CallLog | None = None
-        self._positions = PositionLog()
+        self.positions = PositionLog()
         # The saves that failed before there was a space in which to say so.
         self._untold: list[tuple[Position, SpacesError]] = []
         if self._rank is not None:
@@ -85,7 +85,7 @@ class SaveGroup:
     def _run(self, task: SaveTask, counters: Counters, save: Callable[[Alone], object]) -> object:
         if self.size == 1:
             return save(Alone(task))
-        position = self._positions.advance(counters)
+        position = self.positions.advance(counters)
         try:
             calls = self._open()
         except SpacesError as error:
@@ -103,7 +103,7 @@ class SaveGroup:
                 if task.stopped_by is not None or not mailbox.was_missed():
                     raise
             else:
-                self._positions.succeeded(exchange.spread)
+                self.positions.succeeded(exchange.spread)
                 return outcome
 
     def _open(self) -> CallLog:
