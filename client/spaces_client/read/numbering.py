@@ -17,7 +17,8 @@ def check_numbering(plan: ReadPlan, version: int, directory: Directory, op: Oper
     # A snapshot's numbering comes with the manifest that lists it. A live piece's may be newer.
     if stale := [peer for peer in plan.live if peer.newest_manifest > peer.state.manifest_version]:
         directory.refresh(stale, op, op.stall_timeout)
-    if why_parted([peer.numbering for peer in holders], version) is None:
+    numberings = {peer.numbering for peer in holders}
+    if len(numberings) == 1 or why_parted(numberings, version) is None:
         return
     # One of the manifests may only be older than the others.
     directory.refresh(holders, op, op.stall_timeout)

@@ -252,7 +252,7 @@ def test_more_exports_than_one_message_holds(lab, device):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         for name, tensor in state.items():
-            me.space.snapshot({name: tensor.to(device)}, device=device)
+            me.space.snapshot({name: tensor.to(device)}, version=0, device=device)
 
     state = {f"w{index}": torch.full((3,), index) for index in range(messages.MAX_EXPORTS + 9)}
     space, (owner,) = lab.space(2, routes=["mapped"])
