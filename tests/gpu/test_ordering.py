@@ -325,11 +325,12 @@ def test_an_update_waits_for_a_copy_out_of_the_memory_that_it_may_free(lab):
 def test_a_read_that_meets_an_update_stays_on_its_route(lab):
     def update_during_the_next_copies(me):
         def update():
-            if (block := next(blocks, None)) is not None:
+            # One read may make several jobs, and blocks that overlap would make one version.
+            if (block := blocks.pop(me.space.version, None)) is not None:
                 block.__enter__()
                 threading.Timer(0.05, block.__exit__, (None,)).start()
 
-        blocks = iter([me.space.update() for _ in range(3)])
+        blocks = {version: me.space.update() for version in range(3)}
         inject_for_good(me, "device.job", update)
 
     owner, reader = lab.job(2, routes=["stream", "grpc"], max_hold=0)
