@@ -9,7 +9,7 @@ import torch
 
 import spaces
 from spaces.publish.replays import COMPARED_REPLAYS
-from spaces_core.system import cuda
+from spaces_core.system import cuda, devices
 from tests.gpu.kernels import Stall, slow_kernel
 from tests.gpu.pairs import pull, track
 
@@ -99,6 +99,16 @@ def test_an_update_on_another_thread_returns_during_a_capture_and_is_seen_after_
 
     on_gpu[0].run(run)
     assert on_gpu[1].run(pull) == (1, 5)
+
+
+def test_a_wait_for_earlier_kernels_breaks_no_other_threads_capture(lab):
+    def run(me):
+        events = devices.record([torch.zeros(1, device="cuda").device])
+        with ThreadPoolExecutor(1) as other_thread, _capturing():
+            other_thread.submit(devices.wait, events).result()
+        return [event.has_passed() for event in events]
+
+    assert lab.process().run(run) == [True]
 
 
 def test_an_update_is_seen_between_two_captures(on_gpu):

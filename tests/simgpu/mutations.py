@@ -33,6 +33,9 @@ REMOVALS = {
     r".*relax_capture": "0",
 }
 
+# A removed wait leaves a race, which a busy machine may win by being slow.
+TRIES = 3
+
 TABLE = tomllib.loads(Path(__file__).with_name("waits.toml").read_text())
 CAUGHT_BY, EXCUSED = TABLE["caught_by"], TABLE["excused"]
 
@@ -90,9 +93,11 @@ def _run(tests, wait=None):
 
 
 def is_caught(wait):
-    run = _run([CAUGHT_BY[wait.name]], wait)
-    # Any other outcome means that the test has passed, or has not run at all.
-    caught = run.returncode == 1 and "FAILED " in run.stdout
+    for _ in range(TRIES):
+        run = _run([CAUGHT_BY[wait.name]], wait)
+        # Any other outcome means that the test has passed, or has not run at all.
+        if caught := run.returncode == 1 and "FAILED " in run.stdout:
+            break
     print("caught" if caught else "MISSED", wait.name, flush=True)
     if not caught:
         print(run.stdout[-2000:], run.stderr[-2000:])
