@@ -19,6 +19,7 @@ from tests.checkpoint.pretrained_models import (
 from tests.checkpoint.test_huggingface import build
 from tests.checkpoint.test_safetensors import load_folder
 
+pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 HALF = "--dtype", "bfloat16"
