@@ -34,12 +34,14 @@ class TensorPointers:
                 inner, place = split(leaf)
                 self.tensors += inner
                 places.append(place)
+        self.storage_ids: list[int] = []
         try:
             # An address alone may be that of freed memory which another storage has been given.
             storages = list(map(Tensor.untyped_storage, self.tensors))
             sizes = list(map(UntypedStorage.nbytes, storages))
             addresses = list(map(Tensor.data_ptr, self.tensors))
-            self.memory: object = addresses, list(map(id, storages)), sizes, places
+            self.storage_ids = list(map(id, storages))
+            self.memory: object = addresses, self.storage_ids, sizes, places
         except _NOT_STRIDED:
             self.memory = object()
 

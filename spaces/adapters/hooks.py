@@ -23,6 +23,10 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from spaces.adapters.fingerprint import TensorPointers
+
+# What a load writes to: modules, optimizers and tensors, or the pointers that a pull has taken.
+Written = Collection[object] | TensorPointers
 # The positional and the keyword arguments of a step. The first positional one is the optimizer.
 StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -39,10 +43,10 @@ class Listener(Protocol):
     def end_round(self) -> None:
         """No more optimizers will step in this iteration."""
 
-    def after_own_load(self, written: Collection[object]) -> None:
+    def after_own_load(self, written: Written) -> None:
         """Takes the place of `block_for`, as a rank cannot read its own space inside an update."""
 
-    def block_for(self, written: Collection[object]) -> AbstractContextManager[None] | None:
+    def block_for(self, written: Written) -> AbstractContextManager[None] | None:
         """What has to surround a load into these modules, optimizers and tensors, if anything."""
 
 
@@ -70,7 +74,7 @@ class Loading(ExitStack):
         super().__init__()
         self._source, self._has_begun = source, False
 
-    def begin(self, written: Collection[object]) -> None:
+    def begin(self, written: Written) -> None:
         """Only the first call counts."""
         if self._has_begun:
             return

@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from spaces.adapters import hooks
-from spaces.adapters.hooks import StepArguments
+from spaces.adapters.hooks import StepArguments, Written
 from spaces.adapters.optimizers import write_count
 from spaces.publish.publisher import Publisher
 from spaces.publish.replays import Replays
@@ -160,11 +160,11 @@ class Steps:
         # A step leaves its results on the current stream, where the next forward runs.
         self._updates.finish(step, all_streams=False)
 
-    def after_own_load(self, written: Collection[object]) -> None:
+    def after_own_load(self, written: Written) -> None:
         if self._writers.is_published(written):
             self._publisher.refresh_with_buffers()
 
-    def block_for(self, written: Collection[object]) -> AbstractContextManager[None] | None:
+    def block_for(self, written: Written) -> AbstractContextManager[None] | None:
         if not self._writers.is_published(written):
             return None
         self.end_round()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from spaces.adapters import hooks, modules
+from spaces.adapters.fingerprint import TensorPointers
 from spaces.adapters.leaves import PLAIN, is_leaf, split
 from spaces.publish.publisher import Publisher
 from spaces_core.system.tensors import has_memory
@@ -65,8 +66,13 @@ class Writers:
             known = self._findings[optimizer] = found
         return known.writes
 
-    def is_published(self, things: Collection[Any]) -> bool:
-        """Whether loading into these modules, optimizers and tensors changes what readers get."""
+    def is_published(self, things: hooks.Written) -> bool:
+        """Whether loading into these things changes what readers get."""
+        if isinstance(things, TensorPointers):
+            ids = self._published_ids()
+            return not (
+                ids.isdisjoint(things.storage_ids) and ids.isdisjoint(map(id, things.tensors))
+            )
         if not PLAIN.issuperset(map(type, things)):
             inside = (modules.module_leaves(one) for one in things if isinstance(one, nn.Module))
             things = [*things, *(leaf for leaves in inside for leaf in leaves.values())]
@@ -97,7 +103,7 @@ class Writers:
                 partners.append(other)
         return partners
 
-    def _holds(self, things: Collection[Any]) -> bool:
+    def _published_ids(self) -> set[int]:
         revision = self._publisher.revision, self._additions
         if self._published[0] != revision:
             ids = self._publisher.live_ids()
@@ -105,7 +111,10 @@ class Writers:
             for model in self._models:
                 ids.update(map(id, model.modules()), map(id, model.parameters()))
             self._published = revision, ids
-        ids = self._published[1]
+        return self._published[1]
+
+    def _holds(self, things: Collection[Any]) -> bool:
+        ids = self._published_ids()
         if not ids.isdisjoint(map(id, things)):
             return True
         if not PLAIN.issuperset(map(type, things)):

@@ -97,7 +97,7 @@ class Pull:
             if len(leaves) < len(items):
                 self._places = _places(target, [n for n in items if n not in leaves])
         pointers = TensorPointers(leaves.values())
-        self._tensors = pointers.tensors
+        self._pointers, self._tensors = pointers, pointers.tensors
         spec = PullSpec(list(leaves), list(self._places), prefix, origins, cast)
         self._binding = bindings.find(spec, pointers)
         if self._binding is not None:
@@ -122,7 +122,7 @@ class Pull:
         """`earlier` says what the target holds."""
         self._holds = None if earlier is None else Outcome(earlier.version, earlier.run_id)
         self._op, self._wanted, self._group = op, wanted, group
-        self._meter = Meter(progress, partial(loading.begin, self._tensors))
+        self._meter = Meter(progress, partial(loading.begin, self._pointers))
         if progress is not None and not callable(progress):
             raise ArgumentError(f"`progress` must be a function of two numbers, not {progress!r}.")
         op.guard = None if group is None else group.check
