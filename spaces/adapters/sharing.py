@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -13,12 +13,11 @@ from spaces.adapters import fsdp1
 from spaces.adapters.leaves import PLAIN, is_dtensor, is_sharded_tensor
 
 
-def ranks_sharing(leaves: Iterable[Any], units: Iterable[nn.Module]) -> set[int]:
+def ranks_sharing(leaves: Collection[Any], units: Iterable[nn.Module]) -> set[int]:
     """Their ranks in the default process group. `units` are the modules that FSDP manages."""
     meshes, groups = {}, set()
-    for leaf in leaves:
-        if type(leaf) in PLAIN:
-            continue
+    # Most targets are all plain, and every pull asks.
+    for leaf in () if PLAIN.issuperset(map(type, leaves)) else leaves:
         if is_dtensor(leaf) and not all(placement.is_replicate() for placement in leaf.placements):
             meshes[id(leaf.device_mesh)] = leaf.device_mesh
         elif is_sharded_tensor(leaf):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Collection
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
@@ -16,7 +16,7 @@ from spaces.read.group import Group
 _groups: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], Group]] = WeakKeyDictionary()
 
 
-def group_of(leaves: Iterable[object], module: ModuleState | None) -> Group | None:
+def group_of(leaves: Collection[object], module: ModuleState | None) -> Group | None:
     """None if this process holds the whole target, or none of it."""
     if (world := dist.group.WORLD) is None:
         return None
