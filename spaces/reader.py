@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from types import TracebackType
 from typing import Literal, TypeVar
 
@@ -91,10 +92,7 @@ class Reader:
             op = self._client.begin(timeout)
             pull = Pull(self._client, self._bindings, items, prefix, mapping, cast, op)
             wanted = wanted_versions(min_version, version, newer_than)
-            with loading_from(self) as loading:
-                report = pull.run(op, wanted, newer_than, progress, call, loading)
-            self._known_run = report.run_id
-            return report
+            return self._load(partial(pull.run, op, wanted, newer_than, progress, call))
 
         items = TargetItems(target)
         return in_group(_group_for(items, group, version), run)
@@ -118,10 +116,7 @@ class Reader:
         def start(call: GroupCall | None) -> SpacesFuture[PullReport]:
             def run(op: Operation) -> PullReport:
                 wanted = wanted_versions(min_version, version, newer_than)
-                with loading_from(self) as loading:
-                    report = pull.run(op, wanted, newer_than, progress, call, loading)
-                self._known_run = report.run_id
-                return report
+                return self._load(partial(pull.run, op, wanted, newer_than, progress, call))
 
             pull = Pull(self._client, self._bindings, items, prefix, mapping, cast)
             future = self._client.start_read(run, timeout)
@@ -176,6 +171,13 @@ class Reader:
         traceback: TracebackType | None,
     ) -> None:
         self._close(wait=not lifecycle.is_failure(error))
+
+    def _load(self, run_pull: Callable[[Loading], PullReport]) -> PullReport:
+        """Run a pull, as an update if its target is published, and remember the trainer's run."""
+        with loading_from(self) as loading:
+            report = run_pull(loading)
+        self._known_run = report.run_id
+        return report
 
     def _close(self, *, wait: bool) -> None:
         if not self._client.lifetime.inherited:

@@ -16,8 +16,9 @@ from spaces.adapters.leaves import PLAIN, is_dtensor, is_sharded_tensor
 def ranks_sharing(leaves: Collection[Any], units: Iterable[nn.Module]) -> set[int]:
     """Their ranks in the default process group. `units` are the modules that FSDP manages."""
     meshes, groups = {}, set()
-    # Most targets are all plain, and every pull asks.
-    for leaf in () if PLAIN.issuperset(map(type, leaves)) else leaves:
+    # Every pull calls this function, and most targets hold only plain tensors.
+    is_plain = PLAIN.issuperset(map(type, leaves))
+    for leaf in () if is_plain else leaves:
         if is_dtensor(leaf) and not all(placement.is_replicate() for placement in leaf.placements):
             meshes[id(leaf.device_mesh)] = leaf.device_mesh
         elif is_sharded_tensor(leaf):
