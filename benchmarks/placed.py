@@ -10,7 +10,7 @@ import torch
 from spaces import PullReport, Spaces
 from spaces.cost.models.model import Model
 from spaces.cost.traffic.flows import Side
-from spaces_core.boxes import Box
+from spaces_core.geometry.boxes import Box
 from spaces_core.manifest import TensorInfo
 
 

@@ -14,14 +14,14 @@ from contextlib import contextmanager
 import numpy as np
 
 from benchmarks.harness import Table, duration, reset_peak_mib, resident_mib
-from spaces_client.locate.index import ManifestIndex
+from spaces_client.directory.index import ManifestIndex
 from spaces_client.plan.copies import TargetLayout
 from spaces_client.plan.planner import plan_copies
 from spaces_client.plan.sharding import Holders
 from spaces_client.plan.tiling import ReplicaSelector, Tiling, tile_part
 from spaces_client.plan.views import View, ViewPart
-from spaces_core.arrays import ints
-from spaces_core.boxes import Box
+from spaces_core.geometry.arrays import ints
+from spaces_core.geometry.boxes import Box
 from spaces_core.manifest import Geometry, Manifest, RouteInfo, TensorInfo
 from spaces_core.seqlock import State
 from spaces_protos import spaces_pb2 as pb

@@ -20,9 +20,9 @@ from benchmarks.certificates import certify
 from benchmarks.harness import Contenders, Row, Table, Timings, race_reads
 from benchmarks.reads import busy_turn
 from spaces import TLS, Spaces, dist_run
-from spaces_core.arrays import ints
-from spaces_core.system.network import context_of
-from spaces_core.system.nixl_agent import HOST, Agent, Allocation
+from spaces_core.geometry.arrays import ints
+from spaces_core.net.network import context_of
+from spaces_core.net.nixl_agent import HOST, Agent, Allocation
 
 _SOCKET, _GRPC, _NIXL = "bare TLS socket", "`grpc` with TLS", "bare NIXL"
 

@@ -11,11 +11,12 @@ from contextlib import closing
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from spaces.membership import discovery
-from spaces.membership.connect import enter
-from spaces_client.locate.channel import RankChannel
+from spaces.job import discovery
+from spaces.job.connect import enter
+from spaces_client.directory.channel import RankChannel
+from spaces_core import settings
 from spaces_core.errors import SpacesError
-from spaces_core.system import network, settings
+from spaces_core.net import network
 from spaces_protos import spaces_pb2 as pb
 
 HOST, SECONDS = "127.0.0.1", 3

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from spaces import collectives as collectives
     from spaces import cost as cost
+    from spaces.binding.computed import apply as apply
+    from spaces.binding.pretrained import pretrained_views as pretrained_views
     from spaces.checkpoint.dcp_planner import RemoteTensorPlanner as RemoteTensorPlanner
     from spaces.checkpoint.loading import LoadReport as LoadReport
     from spaces.checkpoint.loading import load as load
@@ -19,17 +21,14 @@ if TYPE_CHECKING:
     from spaces.checkpoint.series import Checkpoints as Checkpoints
     from spaces.checkpoint.state.per_rank import PerRank as PerRank
     from spaces.checkpoint.state.random_state import RandomState as RandomState
-    from spaces.launch.process_group import init_distributed as init_distributed
-    from spaces.launch.spawn import dist_run as dist_run
-    from spaces.read.comparison import compare as compare
-    from spaces.read.computed import apply as apply
-    from spaces.read.pretrained import pretrained_views as pretrained_views
-    from spaces.read.report import PullReport as PullReport
+    from spaces.job.process_group import init_distributed as init_distributed
+    from spaces.job.spawn import dist_run as dist_run
+    from spaces.pulling.comparison import compare as compare
+    from spaces.pulling.report import PullReport as PullReport
     from spaces.reader import Reader as Reader
     from spaces.reader import connect as connect
     from spaces.space import Spaces as Spaces
     from spaces.space import fsdp_remote_tensor_state_dict as fsdp_remote_tensor_state_dict
-    from spaces_client.runtime.future import SpacesFuture as SpacesFuture
     from spaces_client.tensor import RemoteTensor as RemoteTensor
     from spaces_client.tensor import cat as cat
     from spaces_client.tensor import stack as stack
@@ -51,7 +50,8 @@ if TYPE_CHECKING:
     from spaces_core.errors import TensorNotFoundError as TensorNotFoundError
     from spaces_core.errors import VersionConflictError as VersionConflictError
     from spaces_core.errors import VersionGoneError as VersionGoneError
-    from spaces_core.system.network import TLS as TLS
+    from spaces_core.net.network import TLS as TLS
+    from spaces_core.threads.future import SpacesFuture as SpacesFuture
 
 _NAMES = {
     "spaces.checkpoint.dcp_planner": "RemoteTensorPlanner",
@@ -60,21 +60,21 @@ _NAMES = {
     "spaces.checkpoint.series": "Checkpoints",
     "spaces.checkpoint.state.per_rank": "PerRank",
     "spaces.checkpoint.state.random_state": "RandomState",
-    "spaces.launch.process_group": "init_distributed",
-    "spaces.launch.spawn": "dist_run",
-    "spaces.read.comparison": "compare",
-    "spaces.read.computed": "apply",
-    "spaces.read.pretrained": "pretrained_views",
-    "spaces.read.report": "PullReport",
+    "spaces.job.process_group": "init_distributed",
+    "spaces.job.spawn": "dist_run",
+    "spaces.pulling.comparison": "compare",
+    "spaces.binding.computed": "apply",
+    "spaces.binding.pretrained": "pretrained_views",
+    "spaces.pulling.report": "PullReport",
     "spaces.reader": "Reader connect",
     "spaces.space": "Spaces fsdp_remote_tensor_state_dict",
-    "spaces_client.runtime.future": "SpacesFuture",
+    "spaces_core.threads.future": "SpacesFuture",
     "spaces_client.tensor": "RemoteTensor cat stack",
     "spaces_core.errors": "SpacesError ArgumentError AuthenticationError CheckpointError "
     "ClosedError DeviceError DtypeError IncompleteTensorError IndexingError LayoutError LimitError "
     "PeerUnavailableError ProtocolError RankFailedError SettingError TensorNotFoundError "
     "VersionConflictError VersionGoneError",
-    "spaces_core.system.network": "TLS",
+    "spaces_core.net.network": "TLS",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 

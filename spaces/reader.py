@@ -9,24 +9,25 @@ from types import TracebackType
 from typing import Literal, TypeVar
 
 from spaces.adapters.hooks import Loading
-from spaces.launch import lifecycle
-from spaces.membership.connect import enter
-from spaces.membership.relay import check_relay_tls, open_relay
-from spaces.read.default_group import group_of
-from spaces.read.group import Group, GroupCall, in_group
-from spaces.read.matching import BindingCache
-from spaces.read.pull import NameMap, Pull, Target, TargetItems
-from spaces.read.report import PullReport
-from spaces.read.waiting import await_version, wanted_versions
+from spaces.binding.matching import BindingCache
+from spaces.group.default_group import group_of
+from spaces.group.store import Group, GroupCall, in_group
+from spaces.job import lifecycle
+from spaces.job.connect import enter
+from spaces.job.relay import check_relay_tls, open_relay
+from spaces.pulling.pull import NameMap, Pull, Target, TargetItems
+from spaces.pulling.report import PullReport
+from spaces.pulling.waiting import await_version, wanted_versions
 from spaces_client import handles
 from spaces_client.client import Client
-from spaces_client.runtime.future import SpacesFuture
-from spaces_client.runtime.operation import Operation, check_timeout
 from spaces_client.tensor import RemoteTensor
+from spaces_core import settings
 from spaces_core.arguments import expect
-from spaces_core.interrupts import close_aside, completely
 from spaces_core.limits import check_name
-from spaces_core.system import network, settings
+from spaces_core.net import network
+from spaces_core.threads.future import SpacesFuture
+from spaces_core.threads.interrupts import close_aside, completely
+from spaces_core.threads.operation import Operation, check_timeout
 
 Self = TypeVar("Self", bound="Reader")
 

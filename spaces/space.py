@@ -17,24 +17,24 @@ from spaces.adapters.leaves import Leaf, flatten, map_leaves
 from spaces.adapters.optimizers import to_hook
 from spaces.adapters.shards import BoxShard, FlatShard, as_shape, shared_box
 from spaces.adapters.values import pack_values
-from spaces.launch import lifecycle
-from spaces.launch.job import find_job
-from spaces.membership.join import Listening
-from spaces.membership.rank import Rank
+from spaces.binding.matching import BindingCache
+from spaces.job import lifecycle
+from spaces.job.identity import find_job
+from spaces.job.join import Listening
+from spaces.job.rank import Rank
 from spaces.publish.buffers import BufferCopies
 from spaces.publish.optimizer_views import OptimizerViews
 from spaces.publish.snapshot import Snapshots
 from spaces.publish.update_block import UpdateBlock
-from spaces.read.matching import BindingCache
 from spaces.reader import Reader
 from spaces_client.plan.views import View
-from spaces_client.runtime.operation import check_timeout
 from spaces_client.tensor import RemoteTensor
 from spaces_core.arguments import expect, integer
+from spaces_core.device.devices import Device
 from spaces_core.errors import ArgumentError, LayoutError, SettingError, TensorNotFoundError
 from spaces_core.limits import check_name, check_version
-from spaces_core.system import network
-from spaces_core.system.devices import Device
+from spaces_core.net import network
+from spaces_core.threads.operation import check_timeout
 
 Size = Sequence[int] | int
 

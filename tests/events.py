@@ -5,7 +5,10 @@ import time
 from contextlib import contextmanager
 from unittest import mock
 
-from spaces_client.routes import direct_steps, mapped_steps, nixl, scatter
+from spaces_client.routes import direct_steps
+from spaces_client.routes.mapped import steps as mapped_steps
+from spaces_client.routes.network import scatter
+from spaces_client.routes.nixl import route as nixl
 from spaces_core.faults import inject
 
 

@@ -6,7 +6,7 @@ import sys
 from types import SimpleNamespace
 
 from benchmarks.__main__ import main
-from spaces.launch import spawn
+from spaces.job import spawn
 
 _context = multiprocessing.get_context("forkserver")
 

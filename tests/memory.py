@@ -3,7 +3,7 @@
 import resource
 from pathlib import Path
 
-from spaces_core.system import libc
+from spaces_core.host import libc
 
 
 def refuse_kernel_copies(me):

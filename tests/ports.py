@@ -7,7 +7,7 @@ from contextlib import suppress
 import grpc
 import msgpack
 
-from spaces_core.system.network import split_address
+from spaces_core.net.network import split_address
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos import stream_frames
 from spaces_protos.spaces_pb2_grpc import SpaceStub

@@ -10,26 +10,26 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from spaces_client.locate.channel import BootstrapAddress, Credentials
-from spaces_client.locate.directory import RETRY_SECONDS, Directory
-from spaces_client.locate.locator import Locator
-from spaces_client.locate.peer import OwnRank
+from spaces_client.directory.channel import BootstrapAddress, Credentials
+from spaces_client.directory.directory import RETRY_SECONDS, Directory
+from spaces_client.directory.locator import Locator
+from spaces_client.directory.peer import OwnRank
 from spaces_client.plan.views import View
 from spaces_client.read.engine import Batch, Engine
 from spaces_client.read.hold import Hold, key_of
 from spaces_client.read.meter import Meter, Progress
 from spaces_client.read.rules import ANY, Wanted
 from spaces_client.read.schedule import PlanOptions
-from spaces_client.routes.offers import Offers
+from spaces_client.routes.relay.buffer import Offers
 from spaces_client.routes.router import Router
-from spaces_client.runtime.future import SpacesFuture
-from spaces_client.runtime.operation import Lifetime, Operation
-from spaces_client.runtime.workers import Workers
 from spaces_core import limits
+from spaces_core.device.devices import CallerStreams
 from spaces_core.errors import LayoutError, VersionConflictError, VersionGoneError
+from spaces_core.host.tensors import allocate, torch_dtype
 from spaces_core.manifest import Roster, TensorInfo
-from spaces_core.system.devices import CallerStreams
-from spaces_core.system.tensors import allocate, torch_dtype
+from spaces_core.threads.future import SpacesFuture
+from spaces_core.threads.operation import Lifetime, Operation
+from spaces_core.threads.workers import Workers
 
 Result = TypeVar("Result")
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import msgpack
 
 from spaces_client.plan.views import NO_AXIS, Span, View, ViewPart
-from spaces_core.boxes import Shape
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.errors import LayoutError, ProtocolError
+from spaces_core.geometry.boxes import Shape
 from spaces_core.limits import PROTOCOL, check_name, check_protocol
 from spaces_core.manifest import Roster, TensorInfo
 

@@ -16,9 +16,8 @@ from spaces_client.plan.reshape import reshape, resolve
 from spaces_client.plan.views import View
 from spaces_client.read import targets
 from spaces_client.read.engine import Batch
-from spaces_client.runtime.future import SpacesFuture
-from spaces_client.runtime.operation import Operation
 from spaces_core.arguments import expect, integer
+from spaces_core.device.devices import Device, indexed
 from spaces_core.dtypes import VALUE
 from spaces_core.errors import (
     ArgumentError,
@@ -27,10 +26,11 @@ from spaces_core.errors import (
     LayoutError,
     SpacesError,
 )
+from spaces_core.host.tensors import allocate, check_dense, torch_dtype
+from spaces_core.host.values import unpack
 from spaces_core.manifest import TensorInfo
-from spaces_core.system.devices import Device, indexed
-from spaces_core.system.tensors import allocate, check_dense, torch_dtype
-from spaces_core.system.values import unpack
+from spaces_core.threads.future import SpacesFuture
+from spaces_core.threads.operation import Operation
 from spaces_core.wording import first_few
 
 

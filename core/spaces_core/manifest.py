@@ -11,13 +11,13 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from spaces_core.arrays import Ints
-from spaces_core.boxes import Box, Shape
 from spaces_core.dtypes import ITEMSIZE
+from spaces_core.geometry.arrays import Ints
+from spaces_core.geometry.boxes import Box, Shape
+from spaces_core.geometry.strided import Strided
+from spaces_core.net.network import pid_namespace
 from spaces_core.numbering import Numbering
 from spaces_core.seqlock import State
-from spaces_core.strided import Strided
-from spaces_core.system.network import pid_namespace
 
 # Records travel as one array, with a column for each piece and these rows. See spaces.proto.
 FIELDS = 8

@@ -10,9 +10,10 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from spaces_core.arrays import Ints, ints, signed
-from spaces_core.boxes import Box
 from spaces_core.dtypes import ITEMSIZE
+from spaces_core.geometry.arrays import Ints, ints, signed
+from spaces_core.geometry.boxes import Box
+from spaces_core.geometry.strided import Strided
 from spaces_core.manifest import (
     ADDRESS,
     FIELDS,
@@ -27,7 +28,6 @@ from spaces_core.manifest import (
 )
 from spaces_core.numbering import Numbering, Pace
 from spaces_core.seqlock import State
-from spaces_core.strided import Strided
 from spaces_protos import spaces_pb2 as pb
 
 _Columns = tuple[Ints, list[str], list[Geometry], list[int]]

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from spaces_core.arrays import Ints
 from spaces_core.errors import ProtocolError
+from spaces_core.geometry.arrays import Ints
 
 Elements = NDArray[Any]
 

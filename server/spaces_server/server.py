@@ -9,15 +9,17 @@ from collections.abc import Collection
 import grpc
 
 from spaces_core.errors import SpacesError
+from spaces_core.host import libc
 from spaces_core.manifest import Roster, RouteInfo
-from spaces_core.system import libc, network
-from spaces_server.services import grpc_server, loop
+from spaces_core.net import network
 from spaces_server.services.auth import Authenticator
-from spaces_server.services.export_service import ExportService
-from spaces_server.services.grpc_service import LocalitySource, SpaceService
-from spaces_server.services.nixl_service import NixlService
-from spaces_server.services.stream_listener import StreamListener
-from spaces_server.services.stream_service import StreamService
+from spaces_server.services.grpc import loop
+from spaces_server.services.grpc import server as grpc_server
+from spaces_server.services.grpc.service import LocalitySource, SpaceService
+from spaces_server.services.mapped import ExportService
+from spaces_server.services.nixl import NixlService
+from spaces_server.services.stream.listener import StreamListener
+from spaces_server.services.stream.service import StreamService
 from spaces_server.store.store import RankStore
 
 _log = logging.getLogger("spaces.server")

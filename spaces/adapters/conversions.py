@@ -14,9 +14,9 @@ from spaces.adapters.shards import LocalShards
 from spaces_client.plan import views
 from spaces_client.plan.reshape import reshape
 from spaces_client.plan.views import NO_AXIS, View, ViewPart
-from spaces_core.boxes import Box
 from spaces_core.errors import LayoutError
-from spaces_core.system.tensors import part_of, torch_dtype
+from spaces_core.geometry.boxes import Box
+from spaces_core.host.tensors import part_of, torch_dtype
 
 
 def _swap(view: View, one: int, other: int) -> View:

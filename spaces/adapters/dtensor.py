@@ -13,9 +13,9 @@ import torch
 
 from spaces.adapters.shards import LocalShards, is_instance
 from spaces.adapters.subclasses import unwrap
-from spaces_core.boxes import Box
 from spaces_core.errors import LayoutError
-from spaces_core.system.tensors import check_dense
+from spaces_core.geometry.boxes import Box
+from spaces_core.host.tensors import check_dense
 
 _PLACEMENTS = "torch.distributed.tensor.placement_types"
 

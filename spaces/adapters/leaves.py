@@ -12,9 +12,9 @@ from spaces.adapters.overlap import placement
 from spaces.adapters.shards import BoxShard, FlatShard, LocalShards, is_instance
 from spaces.adapters.subclasses import unwrap
 from spaces.adapters.trees import walk
-from spaces_core.boxes import Box
 from spaces_core.errors import LayoutError
-from spaces_core.system.tensors import check_dense
+from spaces_core.geometry.boxes import Box
+from spaces_core.host.tensors import check_dense
 
 Leaf = torch.Tensor | BoxShard | FlatShard
 

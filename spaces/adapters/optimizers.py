@@ -22,8 +22,8 @@ from spaces.adapters.leaves import PLAIN, Leaf, flatten, is_dtensor, is_leaf, pl
 from spaces.adapters.modules import contents
 from spaces.adapters.shards import FlatShard
 from spaces_core.arguments import expect
-from spaces_core.boxes import Shape
 from spaces_core.errors import LayoutError
+from spaces_core.geometry.boxes import Shape
 
 # State of torch's optimizers that is one number, whatever the shape of the parameter.
 _SCALARS = frozenset({"step", "mu_product", "eta", "mu"})

@@ -8,9 +8,9 @@ from math import gcd
 import numpy as np
 import torch
 
-from spaces_core.arrays import addresses_of, ints, stretches
 from spaces_core.errors import LayoutError
-from spaces_core.system.tensors import allocate, copy_bits, extent_of, same_bits
+from spaces_core.geometry.arrays import addresses_of, ints, stretches
+from spaces_core.host.tensors import allocate, copy_bits, extent_of, same_bits
 
 
 def placement(tensor: torch.Tensor) -> tuple[object, ...]:

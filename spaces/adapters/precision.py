@@ -17,7 +17,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from spaces.adapters import huggingface
-from spaces_core.system.tensors import cast_dtype
+from spaces_core.host.tensors import cast_dtype
 
 _HALVES = (torch.bfloat16, torch.float16)
 _OWN_CLASSES = ("transformers.models.", "transformers_modules.")

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from spaces_core.boxes import Box, Shape, linear_boxes
 from spaces_core.errors import LayoutError, LimitError
+from spaces_core.geometry.boxes import Box, Shape, linear_boxes
+from spaces_core.host.tensors import check_dense
 from spaces_core.limits import MAX_DIMS
-from spaces_core.system.tensors import check_dense
 
 _MAX_ELEMENTS = 1 << 62
 

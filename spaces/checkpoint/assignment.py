@@ -7,8 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from spaces_client.locate.coverage import holes_in, tile
-from spaces_core.boxes import Box, Shape
+from spaces_client.directory.coverage import holes_in, tile
 from spaces_core.dtypes import ITEMSIZE, VALUE
 from spaces_core.errors import (
     ArgumentError,
@@ -17,6 +16,7 @@ from spaces_core.errors import (
     LayoutError,
     SettingError,
 )
+from spaces_core.geometry.boxes import Box, Shape
 from spaces_core.wording import list_ranks, some
 
 # For each rank that could write a tensor, the disjoint boxes of it that the rank holds.

@@ -25,10 +25,10 @@ from spaces.checkpoint.state import values
 from spaces.checkpoint.state.views import ViewsBySpace, decode_value
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor
-from spaces_core.boxes import Box
 from spaces_core.dtypes import VALUE, dtype_name
 from spaces_core.errors import SettingError, VersionConflictError
-from spaces_core.system.tensors import torch_dtype
+from spaces_core.geometry.boxes import Box
+from spaces_core.host.tensors import torch_dtype
 
 
 class _Seen(NamedTuple):

@@ -16,20 +16,20 @@ from spaces.adapters import huggingface, precision
 from spaces.adapters.conversions import windows
 from spaces.checkpoint import assignment
 from spaces.checkpoint.assignment import LocalTensorMeta
-from spaces.checkpoint.formats.prefetch import prefetch
-from spaces.checkpoint.formats.reader import Source
-from spaces.checkpoint.formats.safetensors_writer import HuggingFaceWriter
-from spaces.checkpoint.formats.writer import Contents, Write, WriteChunk
-from spaces.checkpoint.storage.base import Location
-from spaces.checkpoint.write.batches import WriteBatcher
-from spaces.checkpoint.write.task import SaveTask
+from spaces.checkpoint.save.batches import WriteBatcher
+from spaces.checkpoint.save.task import SaveTask
+from spaces.checkpoint.writers.base import Contents, Write, WriteChunk
+from spaces.checkpoint.writers.prefetch import prefetch
+from spaces.checkpoint.writers.safetensors import HuggingFaceWriter
+from spaces.sources.base import Source
+from spaces.storage.base import Location
 from spaces_client.plan.views import View
-from spaces_core.boxes import Box
+from spaces_core.device.copying import copy_all
+from spaces_core.device.devices import CPU
 from spaces_core.dtypes import dtype_name
 from spaces_core.errors import LayoutError, SettingError, TensorNotFoundError
-from spaces_core.system.copying import copy_all
-from spaces_core.system.devices import CPU
-from spaces_core.system.tensors import part_of, torch_dtype
+from spaces_core.geometry.boxes import Box
+from spaces_core.host.tensors import part_of, torch_dtype
 from spaces_core.wording import some
 
 

@@ -10,19 +10,19 @@ from typing import Any
 import torch
 
 from spaces.adapters.hooks import Loading
-from spaces.checkpoint.formats.live import LiveSource
-from spaces.checkpoint.formats.opening import despite_saves, open_once
-from spaces.checkpoint.formats.reader import CheckpointReader
-from spaces.checkpoint.read.naming import KeyMap
-from spaces.checkpoint.read.plan import LoadPlan, Options
+from spaces.checkpoint.load.naming import KeyMap
+from spaces.checkpoint.load.plan import LoadPlan, Options
 from spaces.checkpoint.state.tree import Tree
-from spaces.checkpoint.storage.base import Location
-from spaces.checkpoint.storage.locations import locate
 from spaces.reader import Reader, client_of_reader, loading_from
+from spaces.sources.base import CheckpointReader
+from spaces.sources.live import LiveSource
+from spaces.sources.opening import despite_saves, open_once
+from spaces.storage.base import Location
+from spaces.storage.locations import locate
 from spaces_client.read import targets
 from spaces_core.arguments import expect
 from spaces_core.errors import ArgumentError, SpacesError
-from spaces_core.interrupts import with_cleanup
+from spaces_core.threads.interrupts import with_cleanup
 
 
 @dataclass(frozen=True)

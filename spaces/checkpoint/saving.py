@@ -14,23 +14,23 @@ from typing import Any, NamedTuple
 import torch
 
 from spaces.checkpoint import assignment
-from spaces.checkpoint.formats.dcp_writer import DcpWriter
-from spaces.checkpoint.formats.safetensors_writer import HuggingFaceWriter, SafetensorsWriter
-from spaces.checkpoint.formats.writer import CheckpointWriter
 from spaces.checkpoint.run.line import admit_plain_save
+from spaces.checkpoint.save.admission import AdmittedSave
+from spaces.checkpoint.save.group import SaveGroup, finish_saves, group_for
+from spaces.checkpoint.save.task import SaveTask
 from spaces.checkpoint.state.local import LocalState
-from spaces.checkpoint.storage.base import Location
-from spaces.checkpoint.storage.locations import locate
-from spaces.checkpoint.write.admission import AdmittedSave
-from spaces.checkpoint.write.group import SaveGroup, finish_saves, group_for
-from spaces.checkpoint.write.rounds import Alone
-from spaces.checkpoint.write.task import SaveTask
-from spaces.launch import lifecycle
+from spaces.checkpoint.writers.base import CheckpointWriter
+from spaces.checkpoint.writers.dcp import DcpWriter
+from spaces.checkpoint.writers.safetensors import HuggingFaceWriter, SafetensorsWriter
+from spaces.group.rounds import Alone
+from spaces.job import lifecycle
 from spaces.publish.position import Counters
 from spaces.reader import Reader
-from spaces_client.runtime.future import SpacesFuture
+from spaces.storage.base import Location
+from spaces.storage.locations import locate
 from spaces_core.arguments import expect
 from spaces_core.errors import ArgumentError, CheckpointError, DtypeError, SettingError, SpacesError
+from spaces_core.threads.future import SpacesFuture
 
 _FORMATS: dict[str, Callable[[Location], CheckpointWriter]] = {
     "dcp": DcpWriter,

@@ -10,25 +10,25 @@ from typing import Any
 
 from spaces.adapters.hooks import Loading
 from spaces.checkpoint import assignment
+from spaces.checkpoint.load.plan import Options
+from spaces.checkpoint.load.strictness import check_all_taken
 from spaces.checkpoint.loading import fill
-from spaces.checkpoint.read.plan import Options
-from spaces.checkpoint.read.strictness import check_all_taken
 from spaces.checkpoint.run.line import Line
 from spaces.checkpoint.run.root import Root
 from spaces.checkpoint.run.search import Candidate, Search, Verdict
+from spaces.checkpoint.save.group import group_for
+from spaces.checkpoint.save.task import SaveTask
 from spaces.checkpoint.saving import Request, SaveCall, SaveReport
 from spaces.checkpoint.state.tree import Tree
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND
-from spaces.checkpoint.storage.base import DamageError
-from spaces.checkpoint.storage.locations import locate
-from spaces.checkpoint.write.group import group_for
-from spaces.checkpoint.write.rounds import Alone
-from spaces.checkpoint.write.task import SaveTask
+from spaces.group.rounds import Alone
 from spaces.reader import Reader
-from spaces_client.runtime.future import SpacesFuture
+from spaces.storage.base import DamageError
+from spaces.storage.locations import locate
 from spaces_core.arguments import integer
 from spaces_core.errors import CheckpointError, SettingError
 from spaces_core.faults import fault_point
+from spaces_core.threads.future import SpacesFuture
 from spaces_core.wording import warn
 
 # How often a restore starts over because another job has deleted the step that it was reading.

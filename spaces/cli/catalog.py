@@ -9,15 +9,15 @@ from fnmatch import fnmatchcase
 
 from spaces.cli.output import warn
 from spaces.cli.subscripts import parse_index
-from spaces_client.locate.coverage import Coverage
-from spaces_client.locate.directory import RETRY_SECONDS, Directory
-from spaces_client.locate.locator import Locator
-from spaces_client.locate.records import versions
+from spaces_client.directory.coverage import Coverage
+from spaces_client.directory.directory import RETRY_SECONDS, Directory
+from spaces_client.directory.locator import Locator
+from spaces_client.directory.records import versions
 from spaces_client.plan.sharding import Replica
 from spaces_client.plan.views import View
-from spaces_client.runtime.operation import Lifetime, Operation
 from spaces_core.errors import IndexingError, LayoutError, TensorNotFoundError
 from spaces_core.manifest import TensorInfo
+from spaces_core.threads.operation import Lifetime, Operation
 
 
 def matching(names: Iterable[str], pattern: str) -> list[str]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from spaces_core.arguments import local_path
 
 if TYPE_CHECKING:
-    from spaces.checkpoint.formats.reader import CheckpointReader
+    from spaces.sources.base import CheckpointReader
 
 _CONTENTS = re.compile(r".*\.(metadata|safetensors|distcp)|step-\d+")
 
@@ -32,8 +32,8 @@ def names_one(word: str | None) -> bool:
 
 @contextmanager
 def opened(text: str) -> Iterator[CheckpointReader]:
-    from spaces.checkpoint.formats.opening import open_checkpoint
-    from spaces.checkpoint.storage.locations import locate
+    from spaces.sources.opening import open_checkpoint
+    from spaces.storage.locations import locate
 
     with closing(open_checkpoint(locate(text))) as checkpoint:
         yield checkpoint

@@ -18,8 +18,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import lambda_auto_wrap_policy
 
 from spaces.checkpoint.dcp_planner import RemoteTensorPlanner
-from spaces.launch.spawn import dist_run
-from spaces.read.report import PullReport
+from spaces.job.spawn import dist_run
+from spaces.pulling.report import PullReport
 from spaces.reader import connect
 from spaces.space import Spaces, fsdp_remote_tensor_state_dict
 

@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from spaces.cli.catalog import Catalog
-from spaces.membership import discovery
-from spaces.membership.connect import enter
-from spaces_client.locate.directory import RETRY_SECONDS, Directory
-from spaces_client.runtime.operation import check_timeout
+from spaces.job import discovery
+from spaces.job.connect import enter
+from spaces_client.directory.directory import RETRY_SECONDS, Directory
+from spaces_core import settings
 from spaces_core.arguments import local_path
 from spaces_core.errors import AuthenticationError, PeerUnavailableError, SettingError
-from spaces_core.system import settings
-from spaces_core.system.network import TLS, context_of
+from spaces_core.net.network import TLS, context_of
+from spaces_core.threads.operation import check_timeout
 
 if TYPE_CHECKING:
     from spaces_client.client import Client

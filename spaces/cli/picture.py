@@ -8,8 +8,8 @@ from itertools import accumulate, pairwise
 
 from rich.text import Text
 
-from spaces_client.locate.coverage import Coverage
-from spaces_core.boxes import Box
+from spaces_client.directory.coverage import Coverage
+from spaces_core.geometry.boxes import Box
 
 _COLOURS = ("cyan", "yellow", "magenta", "green", "blue", "bright_cyan", "bright_yellow")
 _GLYPHS = string.digits + string.ascii_letters

@@ -26,13 +26,13 @@ from spaces.collectives.state import state_of
 from spaces.publish.mailbox import Mailbox
 from spaces.publish.position import Position, Spread, read_clocks
 from spaces.space import Spaces, rank_of
-from spaces_client.locate.peer import Peer
+from spaces_client.directory.peer import Peer
 from spaces_client.plan.views import View
-from spaces_client.runtime.future import SpacesFuture
 from spaces_core import errors
+from spaces_core.device import devices
 from spaces_core.faults import fault_point
-from spaces_core.system import devices
-from spaces_core.system.settings import CORES
+from spaces_core.settings import CORES
+from spaces_core.threads.future import SpacesFuture
 from spaces_core.wording import list_ranks
 
 Result = TypeVar("Result")

@@ -22,16 +22,16 @@ import msgpack
 import torch
 
 from spaces.adapters.shards import LocalShards
-from spaces.membership.rank import Rank
-from spaces_client.locate.peer import Peer
+from spaces.job.rank import Rank
+from spaces_client.directory.peer import Peer
 from spaces_client.plan.views import View
 from spaces_client.routes.board import BoardReader
 from spaces_core.board import OFFER_SLOTS, READ_SLOT, Post
-from spaces_core.boxes import Box, Shape
 from spaces_core.dtypes import dtype_name
+from spaces_core.geometry.boxes import Box, Shape
+from spaces_core.host import libc
+from spaces_core.host.tensors import copy_bits, is_plain_bytes, part_of
 from spaces_core.manifest import TensorInfo
-from spaces_core.system import libc
-from spaces_core.system.tensors import copy_bits, is_plain_bytes, part_of
 
 # The most that a rank reads in an eager call. Such a call has no second stage.
 EAGER_BYTES = 1 << 20

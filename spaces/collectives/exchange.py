@@ -20,10 +20,10 @@ from spaces.collectives.inputs import checked, ranges, slabs
 from spaces.collectives.ranks import balanced_split
 from spaces.space import Spaces
 from spaces_client.plan.views import View
-from spaces_client.runtime.future import SpacesFuture
 from spaces_core.arguments import expect
 from spaces_core.errors import LayoutError
-from spaces_core.system.tensors import torch_dtype
+from spaces_core.host.tensors import torch_dtype
+from spaces_core.threads.future import SpacesFuture
 
 _SHOWN_COUNTS = 64
 

@@ -14,7 +14,7 @@ from spaces.collectives.ranks import balanced_split
 from spaces.space import Spaces
 from spaces_client.plan.views import View
 from spaces_core.errors import IndexingError
-from spaces_core.system.tensors import allocate
+from spaces_core.host.tensors import allocate
 
 
 def all_gather(

@@ -8,8 +8,8 @@ from itertools import accumulate, pairwise
 import torch
 
 from spaces.adapters.shards import LocalShards
-from spaces_core.boxes import Box, Shape
-from spaces_core.system.tensors import check_dense
+from spaces_core.geometry.boxes import Box, Shape
+from spaces_core.host.tensors import check_dense
 
 
 def checked(tensor: torch.Tensor, label: str) -> torch.Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from spaces.collectives.call import CollectiveCall, give_up
-from spaces.launch.environment import find_launch
+from spaces.job.environment import find_launch
 from spaces.space import Spaces
 from spaces_core.errors import LayoutError, SettingError
 

@@ -19,7 +19,7 @@ from spaces.space import Spaces
 from spaces_client.plan.views import View
 from spaces_core.dtypes import dtype_name
 from spaces_core.errors import DtypeError, IndexingError
-from spaces_core.system.tensors import allocate
+from spaces_core.host.tensors import allocate
 
 # If a rank would read no more than this, summing everything itself beats a second round.
 _ONE_ROUND_BYTES = EAGER_BYTES

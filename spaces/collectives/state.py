@@ -6,10 +6,10 @@ import weakref
 
 from spaces.collectives.eager import EagerLog
 from spaces.collectives.task_queue import TaskQueue
-from spaces.membership.rank import Rank
+from spaces.job.rank import Rank
 from spaces.publish.position import PositionLog
 from spaces.space import Spaces, rank_of
-from spaces_core.system.buffers import BufferPool
+from spaces_core.host.buffers import BufferPool
 
 _READS_AT_ONCE = 4
 _IDLE_BYTES = 512 << 20

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from spaces_client.runtime.future import SpacesFuture
+from spaces_core.threads.future import SpacesFuture
 
 Result = TypeVar("Result")
 Task = Callable[[], None]

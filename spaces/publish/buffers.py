@@ -13,8 +13,8 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from spaces.adapters.leaves import Leaf
-from spaces_core.system.copying import Copier
-from spaces_core.system.tensors import has_memory
+from spaces_core.device.copying import Copier
+from spaces_core.host.tensors import has_memory
 
 # A larger buffer of integers or of 8-bit floats is a quantized weight, which stays as it is.
 _LARGE_BYTES = 1 << 20

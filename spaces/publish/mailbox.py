@@ -23,13 +23,13 @@ from spaces.adapters.shards import LocalShards
 from spaces.publish.position import Position, Spread
 from spaces.publish.publisher import shards_of
 from spaces_client.client import Client
-from spaces_client.locate.peer import Peer
+from spaces_client.directory.peer import Peer
 from spaces_client.plan.views import View
-from spaces_client.runtime.operation import Operation
-from spaces_core.boxes import Box
 from spaces_core.errors import PeerUnavailableError, SpacesError, error_named
+from spaces_core.geometry.boxes import Box
 from spaces_core.limits import INTERNAL_PREFIX
 from spaces_core.manifest import TensorInfo
+from spaces_core.threads.operation import Operation
 from spaces_server.store.pieces import Shard
 from spaces_server.store.table import Table
 

@@ -14,13 +14,13 @@ from spaces.adapters.fingerprint import Fingerprint, TensorPointers, storage_key
 from spaces.adapters.leaves import Leaf, localize, tensor_of
 from spaces.adapters.shards import LocalShards
 from spaces.adapters.values import Packed
-from spaces_core.boxes import Box
+from spaces_core.device import devices
 from spaces_core.dtypes import VALUE, dtype_name
 from spaces_core.errors import SpacesError
-from spaces_core.interrupts import completely, with_cleanup
+from spaces_core.geometry.boxes import Box
 from spaces_core.limits import check_name
 from spaces_core.manifest import TensorInfo
-from spaces_core.system import devices
+from spaces_core.threads.interrupts import completely, with_cleanup
 from spaces_server.store.pieces import Place, Shard
 from spaces_server.store.table import Table
 

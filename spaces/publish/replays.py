@@ -24,11 +24,11 @@ from torch.optim import Optimizer
 from spaces.adapters import hooks
 from spaces.adapters.fingerprint import TensorPointers
 from spaces.publish.writers import Writers, parameters_of
+from spaces_core.device import devices, graphs
+from spaces_core.device.graphs import Capture
 from spaces_core.dtypes import CARRIERS
 from spaces_core.errors import SettingError
-from spaces_core.system import devices, graphs
-from spaces_core.system.graphs import Capture
-from spaces_core.system.tensors import has_memory, torch_dtype
+from spaces_core.host.tensors import has_memory, torch_dtype
 
 # Runs a replay as an update that lasts no longer than the frame. The replay gives the optimizers
 # that it has stepped, or None if it has changed nothing.

@@ -20,13 +20,13 @@ from spaces.publish.publisher import Publisher, shards_of
 from spaces.publish.snapshot_memory import Original, SnapshotMemory
 from spaces.publish.updates import Updates
 from spaces_core.arguments import expect
+from spaces_core.device.devices import Device, usable
 from spaces_core.errors import LayoutError, SettingError, VersionConflictError
 from spaces_core.faults import fault_point
-from spaces_core.interrupts import with_cleanup
 from spaces_core.limits import MAX_LEASE_SECONDS
 from spaces_core.manifest import PinTerms
 from spaces_core.seqlock import undisturbed
-from spaces_core.system.devices import Device, usable
+from spaces_core.threads.interrupts import with_cleanup
 from spaces_core.wording import warn
 from spaces_server.store.pieces import Shard, StoredPiece
 from spaces_server.store.store import RankStore

@@ -14,12 +14,14 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from spaces_core import shared_regions as exports
+from spaces_core.device import devices
+from spaces_core.device.copying import copy_all
 from spaces_core.dtypes import ITEMSIZE
-from spaces_core.strided import Strided
-from spaces_core.system import devices, exports, memory
-from spaces_core.system.buffers import GRAIN, BufferPool, starts_of
-from spaces_core.system.copying import copy_all
-from spaces_core.system.tensors import allocate, strided_view, torch_dtype
+from spaces_core.geometry.strided import Strided
+from spaces_core.host import memory
+from spaces_core.host.buffers import GRAIN, BufferPool, starts_of
+from spaces_core.host.tensors import allocate, strided_view, torch_dtype
 from spaces_server.store.pieces import Shard, StoredPiece
 from spaces_server.store.table import Table
 

@@ -30,8 +30,8 @@ from spaces.publish.update_block import UpdateBlock
 from spaces.publish.updates import Updates
 from spaces.publish.writers import Writers, parameters_of
 from spaces_core.arguments import integer
-from spaces_core.interrupts import with_cleanup
-from spaces_core.system import devices
+from spaces_core.device import devices
+from spaces_core.threads.interrupts import with_cleanup
 
 
 def _writes_after_closure(optimizer: Optimizer) -> bool:

@@ -10,7 +10,7 @@ from types import FrameType
 
 from spaces.adapters.groups import collectives_so_far
 from spaces.publish.publisher import Publisher
-from spaces_core.system import devices
+from spaces_core.device import devices
 from spaces_server.store.versions import Versions
 
 

@@ -13,7 +13,7 @@ from spaces.adapters import hooks, modules
 from spaces.adapters.fingerprint import TensorPointers
 from spaces.adapters.leaves import PLAIN, is_leaf, split
 from spaces.publish.publisher import Publisher
-from spaces_core.system.tensors import has_memory
+from spaces_core.host.tensors import has_memory
 
 
 def parameters_of(optimizer: Optimizer) -> list[Any]:

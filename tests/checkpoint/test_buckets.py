@@ -20,7 +20,7 @@ import torch.distributed.checkpoint as dcp
 import spaces
 from benchmarks import s3
 from benchmarks.harness import reset_peak_mib, resident_mib
-from spaces.checkpoint.storage.locations import locate
+from spaces.storage.locations import locate
 from spaces_core.faults import inject
 from tests.checkpoint import azurite
 from tests.checkpoint.proxy import Proxy
@@ -62,7 +62,7 @@ def url(scheme, endpoint, monkeypatch):
 
 @pytest.fixture
 def proxy(scheme, endpoint, url, monkeypatch):
-    monkeypatch.setattr("spaces.checkpoint.storage.requests.LONGEST_PAUSE", 0.2)
+    monkeypatch.setattr("spaces.storage.requests.LONGEST_PAUSE", 0.2)
     with closing(Proxy(endpoint)) as proxy:
         point_at(proxy.endpoint, scheme, monkeypatch)
         yield proxy
@@ -272,7 +272,7 @@ def is_deletion(method, path):
 @pytest.mark.parametrize("store_copies", [True, False])
 def test_going_back_sets_the_later_steps_aside(url, monkeypatch, store_copies):
     if not store_copies:
-        monkeypatch.setattr("spaces.checkpoint.storage.bucket.MOST_COPIED_BYTES", 0)
+        monkeypatch.setattr("spaces.storage.bucket.MOST_COPIED_BYTES", 0)
     filled(url, [100, 200, 300])
     (locate(url) / "step-200/samples/a.txt").replace(b"mine")
     with pytest.raises(spaces.CheckpointError, match="already has step"):
@@ -337,7 +337,7 @@ def test_elsewhere_such_a_key_is_named(url):
 @pytest.mark.parametrize("fault", ["reset", "hang", "409", "unanswered"])
 @pytest.mark.parametrize("is_first", [False, True])
 def test_a_commit_is_repeated(url, proxy, monkeypatch, fault, is_first):
-    monkeypatch.setattr("spaces.checkpoint.storage.requests.SILENT_SECONDS", 1.0)
+    monkeypatch.setattr("spaces.storage.requests.SILENT_SECONDS", 1.0)
     if not is_first:
         spaces.save(at(0, 1), url)
     faults = [fault]

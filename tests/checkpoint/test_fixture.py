@@ -12,7 +12,7 @@ from torch import nn
 
 import spaces
 from spaces.adapters.shards import BoxShard
-from spaces_core.boxes import Box
+from spaces_core.geometry.boxes import Box
 from tests.checkpoint.stock import stock_load, writers
 from tests.data import arange, same_bits
 

@@ -10,12 +10,13 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import spaces
-from spaces.checkpoint.formats import dcp_archive, dcp_metadata
-from spaces.checkpoint.formats.dcp_reader import DcpReader
-from spaces.checkpoint.formats.reader import Stored
-from spaces.checkpoint.storage.locations import locate
-from spaces_core.boxes import Box
+from spaces.sources.base import Stored
+from spaces.sources.dcp import archive as dcp_archive
+from spaces.sources.dcp import metadata as dcp_metadata
+from spaces.sources.dcp.reader import DcpReader
+from spaces.storage.locations import locate
 from spaces_core.errors import CheckpointError
+from spaces_core.geometry.boxes import Box
 from tests.checkpoint.stock import metadata, stock_load
 from tests.data import arange
 

@@ -168,8 +168,8 @@ def test_a_refused_save_leaves_the_config_alone(tmp_path):
 )
 def test_a_traced_conversion_moves_what_torch_moves(move):
     from spaces.adapters.shards import LocalShards
-    from spaces_core.boxes import Box
-    from spaces_core.system.tensors import part_of
+    from spaces_core.geometry.boxes import Box
+    from spaces_core.host.tensors import part_of
 
     x, whole = arange(4, 6, 2), Box.whole((4, 6, 2))
     inputs = {"x": View.whole(TensorInfo("x", (4, 6, 2), "float32"))}

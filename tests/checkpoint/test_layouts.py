@@ -18,10 +18,10 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 import spaces
 from benchmarks.harness import reset_peak_mib, resident_mib
 from spaces.checkpoint.assignment import LocalTensorMeta
-from spaces.checkpoint.formats.writer import Write
-from spaces.checkpoint.write import batches
-from spaces_core.boxes import Box, carve, linear_boxes
-from spaces_core.system.tensors import part_of
+from spaces.checkpoint.save import batches
+from spaces.checkpoint.writers.base import Write
+from spaces_core.geometry.boxes import Box, carve, linear_boxes
+from spaces_core.host.tensors import part_of
 from tests.checkpoint.stock import writers
 from tests.data import arange
 

@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 import spaces
-from spaces.checkpoint.formats.opening import open_checkpoint
-from spaces.checkpoint.storage.locations import locate
+from spaces.sources.opening import open_checkpoint
+from spaces.storage.locations import locate
 from spaces_core import faults
 from tests import interrupts
 from tests.data import arange

@@ -14,10 +14,10 @@ from safetensors.torch import save_file
 import spaces
 from benchmarks.harness import reset_peak_mib, resident_mib
 from spaces.adapters.shards import BoxShard
-from spaces.checkpoint.formats import checksums, ranges
-from spaces_core.boxes import Box
+from spaces.sources import checksums, ranges
 from spaces_core.faults import inject
-from spaces_core.system.tensors import part_of
+from spaces_core.geometry.boxes import Box
+from spaces_core.host.tensors import part_of
 from tests.data import arange, same_bits
 from tests.gpu import DEVICES, needs_gpu
 

@@ -7,11 +7,12 @@ from safetensors.torch import load_file
 
 import spaces
 from spaces.checkpoint.exporting import Export
-from spaces.checkpoint.formats import safetensors_header, safetensors_writer
-from spaces.checkpoint.formats.live import LiveSource
-from spaces.checkpoint.storage.locations import locate
-from spaces.checkpoint.write import batches
+from spaces.checkpoint.save import batches
+from spaces.checkpoint.writers import safetensors as safetensors_writer
 from spaces.reader import client_of_reader
+from spaces.sources.live import LiveSource
+from spaces.sources.safetensors import header as safetensors_header
+from spaces.storage.locations import locate
 from tests.data import arange, same_bits
 
 

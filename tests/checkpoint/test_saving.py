@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 import spaces
-from spaces.checkpoint.write import batches, task
-from spaces.membership import discovery
+from spaces.checkpoint.save import batches, task
+from spaces.job import discovery
 from spaces.space import rank_of
 from spaces_core.faults import inject
 from tests.checkpoint.stock import stock_load

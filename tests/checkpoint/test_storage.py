@@ -16,11 +16,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import spaces
-from spaces.checkpoint.storage import claim
 from spaces.collectives import barrier
+from spaces.storage import claim
 from spaces_core.errors import CheckpointError
 from spaces_core.faults import inject
-from spaces_core.system import processes
+from spaces_core.host import processes
 from tests.checkpoint.stock import stock_load
 from tests.checkpoint.test_safetensors import load_folder
 

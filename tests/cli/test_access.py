@@ -174,7 +174,7 @@ def test_doctor_really_tries_the_stream_port(spaces, lab):
 
 def test_doctor_reports_a_kernel_that_refuses(lab):
     def refuse(me):
-        from spaces_core.system import libc
+        from spaces_core.host import libc
 
         def read_process(*_):
             raise PermissionError(1, "Operation not permitted")

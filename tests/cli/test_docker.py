@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from spaces.membership import discovery
+from spaces.job import discovery
 from tests.cli.conftest import Shell
 from tests.cli.test_serve import free_port, stop
 

@@ -11,7 +11,7 @@ import torch
 
 from spaces import connect
 from spaces.cli.commands.demo import tell
-from spaces.membership import discovery
+from spaces.job import discovery
 from tests.data import same_bits
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "fsdp_training.py"

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 from spaces import IncompleteTensorError, PeerUnavailableError, connect, save
-from spaces.membership import discovery
+from spaces.job import discovery
 from tests.cli.conftest import Shell
 from tests.data import arange, same_bits
 from tests.ports import free_port

@@ -6,10 +6,10 @@ from math import prod
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spaces_core.arrays import batches, expand, ints
-from spaces_core.boxes import Box, carve, linear_boxes, row_major
-from spaces_core.strided import Strided, blocks
-from spaces_core.system.iovec import Program, Vectors
+from spaces_core.geometry.arrays import batches, expand, ints
+from spaces_core.geometry.boxes import Box, carve, linear_boxes, row_major
+from spaces_core.geometry.strided import Strided, blocks
+from spaces_core.host.iovec import Program, Vectors
 
 sizes = st.lists(st.integers(1, 5), max_size=4).map(tuple)
 

@@ -1,6 +1,6 @@
 """Waits end, however short their time is."""
 
-from spaces_core.system.wakeups import Wakeups
+from spaces_core.threads.wakeups import Wakeups
 
 
 def test_a_wait_whose_time_passes_as_it_starts_ends():

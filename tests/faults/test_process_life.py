@@ -15,7 +15,7 @@ import torch
 
 import spaces
 from spaces import Spaces, SpacesError
-from spaces.membership import discovery
+from spaces.job import discovery
 from tests.client.routes import REMOTE_ROUTES, live
 from tests.data import arange
 from tests.ports import free_port

@@ -9,7 +9,7 @@ import torch
 
 import spaces
 from spaces.publish.replays import COMPARED_REPLAYS
-from spaces_core.system import cuda, devices
+from spaces_core.device import cuda, devices
 from tests.gpu.kernels import Stall, slow_kernel
 from tests.gpu.pairs import pull, track
 

@@ -9,7 +9,7 @@ import torch
 
 import spaces
 from spaces_client.routes.storage_checks import StorageChecks
-from spaces_core.system import cuda
+from spaces_core.device import cuda
 from tests.data import arange
 from tests.gpu import needs_gpu
 from tests.gpu.kernels import Stall, before_next_copy

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import spaces
-from spaces_core.system.staging import STAGING_BYTES
+from spaces_core.device.staging import STAGING_BYTES
 from tests.data import arange, same_bits
 from tests.gpu import DEVICES, needs_gpu
 from tests.memory import refuse_kernel_copies

@@ -11,9 +11,9 @@ import torch.distributed.checkpoint as dcp
 
 import spaces
 from spaces import collectives
-from spaces_core.system.copy_threads import Pipeline, call_on
-from spaces_core.system.copying import Copier, download_rows
-from spaces_core.system.devices import CallerStreams
+from spaces_core.device.copy_threads import Pipeline, call_on
+from spaces_core.device.copying import Copier, download_rows
+from spaces_core.device.devices import CallerStreams
 from spaces_server.store import packing
 from tests.data import arange, same_bits
 from tests.gpu.kernels import Stall, before_next_copy, slow_kernel

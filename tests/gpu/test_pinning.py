@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import spaces
-from spaces_core.system import cuda
+from spaces_core.device import cuda
 from tests.data import arange
 from tests.events import eventually
 

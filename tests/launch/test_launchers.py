@@ -14,7 +14,7 @@ import torch.distributed as dist
 import spaces
 from spaces import Spaces, SpacesError
 from spaces.collectives import all_gather, balanced_split, barrier, rank0_print
-from spaces.launch.environment import find_launch
+from spaces.job.environment import find_launch
 from tests.ports import free_port
 from tests.ranks import Job
 

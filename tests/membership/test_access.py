@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 import spaces
 from spaces import AuthenticationError, PeerUnavailableError, Spaces
-from spaces.membership import discovery
-from spaces_core.system.network import split_address
+from spaces.job import discovery
+from spaces_core.net.network import split_address
 from spaces_protos import spaces_pb2 as pb
 from tests.data import arange
 from tests.ports import RawClient

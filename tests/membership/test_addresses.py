@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import spaces
-from spaces.launch.job import find_job
-from spaces.membership import addresses
-from spaces.membership.join import Listening
-from spaces.membership.rank import Rank
-from spaces_core.system import settings
+from spaces.job import addresses
+from spaces.job.identity import find_job
+from spaces.job.join import Listening
+from spaces.job.rank import Rank
+from spaces_core import settings
 from tests.ports import free_port
 
 

@@ -13,8 +13,8 @@ import torch
 
 import spaces
 from spaces import Spaces
-from spaces.membership import discovery, leave
-from spaces_core.boxes import Box
+from spaces.job import discovery, leave
+from spaces_core.geometry.boxes import Box
 from tests import interrupts
 from tests.ports import free_port
 

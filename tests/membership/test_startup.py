@@ -16,7 +16,7 @@ import torch.distributed as dist
 import spaces
 from spaces import PeerUnavailableError, Spaces, SpacesError
 from spaces_core.faults import inject
-from spaces_core.system import processes
+from spaces_core.host import processes
 from tests.ports import free_port
 from tests.ranks import Job
 

@@ -16,7 +16,7 @@ from benchmarks.certificates import certify
 from spaces import TLS, PeerUnavailableError, Spaces
 from spaces.reader import client_of_reader
 from spaces.space import rank_of
-from spaces_core.system import network, sockets
+from spaces_core.net import network, sockets
 from spaces_protos import stream_frames
 from tests.data import arange
 from tests.events import after_each_step, eventually

@@ -7,7 +7,7 @@ import torch.distributed as dist
 import spaces
 from spaces import Spaces, SpacesError
 from spaces.adapters.shards import BoxShard
-from spaces_core.boxes import Box
+from spaces_core.geometry.boxes import Box
 from tests.client.routes import REMOTE_ROUTES, live
 
 CURE = r"update\(version=\) or track\(optimizer, version=\)"

@@ -90,7 +90,7 @@ def test_a_piece_that_is_being_moved_does_not_undo_a_newer_snapshot(space):
 
 def test_unregister_needs_no_memory(space):
     space.snapshot(filled(1))
-    with mock.patch("spaces_core.system.libc.map_pages", side_effect=OSError(12, "no memory")):
+    with mock.patch("spaces_core.host.libc.map_pages", side_effect=OSError(12, "no memory")):
         for name in "abc":
             space.unregister(name)
     assert values(space, "d") == [1]

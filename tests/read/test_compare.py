@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import spaces
 from benchmarks.harness import reset_peak_mib, resident_mib
-from spaces.read import comparison
+from spaces.pulling import comparison
 from spaces_core import faults
 from spaces_core.dtypes import ITEMSIZE, VALUE
 from tests import interrupts

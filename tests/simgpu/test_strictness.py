@@ -8,7 +8,8 @@ import threading
 import pytest
 import torch
 
-from spaces_core.system import cuda, memory
+from spaces_core.device import cuda
+from spaces_core.host import memory
 from tests.gpu.kernels import Stall
 
 pytestmark = pytest.mark.simgpu

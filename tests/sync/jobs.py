@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import spaces
 from spaces.adapters.shards import BoxShard
-from spaces_core.boxes import Box
+from spaces_core.geometry.boxes import Box
 from tests.client.routes import REMOTE_ROUTES, live
 from tests.events import slow_link
 from tests.ranks import Job

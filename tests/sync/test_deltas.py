@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 import spaces
 from spaces.adapters.shards import BoxShard
 from spaces.space import rank_of
-from spaces_core.boxes import Box
 from spaces_core.dtypes import ITEMSIZE, VALUE
 from spaces_core.errors import ProtocolError
 from spaces_core.faults import inject
-from spaces_core.system.tensors import torch_dtype
+from spaces_core.geometry.boxes import Box
+from spaces_core.host.tensors import torch_dtype
 from spaces_protos import deltas
-from spaces_server.store import changes
+from spaces_server.store import deltas as changes
 from tests.events import after_each_step, eventually
 from tests.gpu import DEVICES, needs_gpu
 from tests.ranks import Job

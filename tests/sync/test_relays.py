@@ -14,8 +14,8 @@ import trustme
 import spaces
 from benchmarks.certificates import certify
 from spaces.reader import client_of_reader
-from spaces_client.locate import locator
-from spaces_core.system.network import context_of, split_address
+from spaces_client.directory import locator
+from spaces_core.net.network import context_of, split_address
 from spaces_protos import stream_frames
 from spaces_server.store import relays as chains
 from tests.events import after_each_step, eventually, slow_link

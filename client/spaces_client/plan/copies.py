@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spaces_client.plan.views import NO_AXIS, ViewPart
-from spaces_core.arrays import Ints, batches, expand, ints, stretches
-from spaces_core.boxes import Box, Shape
+from spaces_core.geometry.arrays import Ints, batches, expand, ints, stretches
+from spaces_core.geometry.boxes import Box, Shape
+from spaces_core.geometry.strided import Strided, blocks
 from spaces_core.manifest import ID, Geometry, PieceRegion, Region
-from spaces_core.strided import Strided, blocks
 
 # Keeps a request well inside the limits, whatever the number of dimensions.
 _COPIES_PER_TASK = 8192

@@ -17,7 +17,7 @@ from spaces_client.plan.copies import Copies, CopyPattern, TargetLayout
 from spaces_client.plan.sharding import Holders, Replica, Sharding
 from spaces_client.plan.tiling import ReplicaSelector, Tile, Tiling
 from spaces_client.plan.views import View, ViewPart
-from spaces_core.arrays import Ints, expand, ints
+from spaces_core.geometry.arrays import Ints, expand, ints
 from spaces_core.manifest import Geometry
 
 

@@ -12,8 +12,8 @@ from math import prod
 
 from spaces_client.plan.views import NO_AXIS, View, ViewPart
 from spaces_core.arguments import integer
-from spaces_core.boxes import Shape, replaced
 from spaces_core.errors import IndexingError, LayoutError
+from spaces_core.geometry.boxes import Shape, replaced
 from spaces_core.limits import MAX_DIMS
 
 MAX_PARTS = 1 << 14

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from spaces_core.boxes import Box, Shape
+from spaces_core.geometry.boxes import Box, Shape
 from spaces_core.manifest import Geometry, TensorInfo
 
 

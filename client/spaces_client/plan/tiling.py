@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from spaces_client.plan.sharding import Replica, Sharding
 from spaces_client.plan.views import NO_AXIS, ViewPart
-from spaces_core.boxes import Box, Shape, carve
+from spaces_core.geometry.boxes import Box, Shape, carve
 
 
 class Tile(NamedTuple):

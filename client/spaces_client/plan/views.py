@@ -13,8 +13,8 @@ from math import prod
 from typing import Any, NamedTuple
 
 from spaces_core.arguments import integer
-from spaces_core.boxes import Box, Shape, replaced
 from spaces_core.errors import DtypeError, IndexingError, LayoutError
+from spaces_core.geometry.boxes import Box, Shape, replaced
 from spaces_core.manifest import TensorInfo
 
 NO_AXIS = -1

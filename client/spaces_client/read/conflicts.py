@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import time
 
-from spaces_client.locate.directory import Directory
-from spaces_client.locate.peer import Peer
-from spaces_client.locate.records import versions
+from spaces_client.directory.directory import Directory
+from spaces_client.directory.peer import Peer
+from spaces_client.directory.records import versions
 from spaces_client.read.rules import ReadRules
-from spaces_client.runtime.operation import Operation
 from spaces_core.errors import SpacesError, VersionConflictError, VersionGoneError
 from spaces_core.limits import STALL_SECONDS
 from spaces_core.numbering import ADVICE
+from spaces_core.threads.operation import Operation
 from spaces_core.wording import list_ranks, some
 from spaces_protos import spaces_pb2 as pb
 

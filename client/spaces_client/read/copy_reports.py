@@ -6,11 +6,11 @@ import threading
 from collections import Counter
 from contextlib import suppress
 
-from spaces_client.locate.peer import Peer
+from spaces_client.directory.peer import Peer
 from spaces_core.errors import SpacesError
-from spaces_core.interrupts import start_thread_soon
-from spaces_core.system.network import process_name
-from spaces_core.system.wakeups import Wakeups
+from spaces_core.net.network import process_name
+from spaces_core.threads.interrupts import start_thread_soon
+from spaces_core.threads.wakeups import Wakeups
 from spaces_protos import spaces_pb2 as pb
 
 # A call costs the holder some of its GIL, so many reads share one.

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from time import monotonic
 
-from spaces_client.locate.directory import RETRY_SECONDS, Directory
-from spaces_client.locate.locator import Locator
-from spaces_client.locate.peer import Peer, PeerFailedError
+from spaces_client.directory.directory import RETRY_SECONDS, Directory
+from spaces_client.directory.locator import Locator
+from spaces_client.directory.peer import Peer, PeerFailedError
 from spaces_client.read.conflicts import StaleSnapshots, version_conflict, version_gone
 from spaces_client.read.numbering import check_numbering
 from spaces_client.read.old_snapshots import at_version
@@ -15,9 +15,9 @@ from spaces_client.read.pins import Pins
 from spaces_client.read.plan_cache import PlanCache, PlanKey
 from spaces_client.read.rules import ReadRules, Step
 from spaces_client.read.schedule import ReadPlan
-from spaces_client.runtime.operation import Operation
 from spaces_core.errors import PeerUnavailableError, RacedError, WrongPeerError, read_inside_update
 from spaces_core.faults import fault_point
+from spaces_core.threads.operation import Operation
 
 # How long a rank that is behind is waited for before the plan looks for a replica that is not.
 _CATCH_UP_SECONDS = 0.25

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from spaces_client.locate.directory import Directory
-from spaces_client.locate.locator import Locator
-from spaces_client.locate.peer import PeerFailedError
+from spaces_client.directory.directory import Directory
+from spaces_client.directory.locator import Locator
+from spaces_client.directory.peer import PeerFailedError
 from spaces_client.plan.views import View
 from spaces_client.read import targets
 from spaces_client.read.copy_reports import CopyReports
@@ -26,15 +26,15 @@ from spaces_client.read.rules import ANY, Goal, ReadRules, Wanted
 from spaces_client.read.schedule import REUSABLE, PlanOptions, ReadPlan, TransferTask
 from spaces_client.routes.base import ReadAttempt, Tally
 from spaces_client.routes.router import Router
-from spaces_client.runtime.operation import Operation
-from spaces_client.runtime.profiling import profiled
-from spaces_client.runtime.workers import Workers, parked
 from spaces_core import errors
-from spaces_core.arrays import addresses_of
+from spaces_core.device import devices
 from spaces_core.faults import fault_point
-from spaces_core.interrupts import with_cleanup
+from spaces_core.geometry.arrays import addresses_of
 from spaces_core.limits import INTERNAL_PREFIX
-from spaces_core.system import devices
+from spaces_core.profiling import profiled
+from spaces_core.threads.interrupts import with_cleanup
+from spaces_core.threads.operation import Operation
+from spaces_core.threads.workers import Workers, parked
 
 
 class Outcome(NamedTuple):

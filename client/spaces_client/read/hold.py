@@ -11,9 +11,9 @@ from spaces_client.read.meter import Meter
 from spaces_client.read.plan_cache import PlanKey
 from spaces_client.read.rules import Goal, Wanted
 from spaces_client.read.schedule import REUSABLE, PlanOptions
-from spaces_client.runtime.operation import Operation
-from spaces_core.boxes import row_major
 from spaces_core.dtypes import ITEMSIZE
+from spaces_core.geometry.boxes import row_major
+from spaces_core.threads.operation import Operation
 
 
 def key_of(views: Sequence[View]) -> PlanKey:

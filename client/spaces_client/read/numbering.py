@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from spaces_client.locate.directory import Directory
+from spaces_client.directory.directory import Directory
 from spaces_client.read.schedule import ReadPlan
-from spaces_client.runtime.operation import Operation
 from spaces_core.errors import VersionConflictError
 from spaces_core.numbering import ADVICE, why_parted
+from spaces_core.threads.operation import Operation
 from spaces_core.wording import list_ranks
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from spaces_client.locate.directory import Directory
-from spaces_client.locate.peer import Peer, PeerFailedError
+from spaces_client.directory.directory import Directory
+from spaces_client.directory.peer import Peer, PeerFailedError
 from spaces_client.read.schedule import ReadPlan
-from spaces_client.runtime.operation import Operation
-from spaces_core.arrays import Ints
 from spaces_core.errors import SpacesError
+from spaces_core.geometry.arrays import Ints
+from spaces_core.threads.operation import Operation
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos.codec import decode_manifest
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from spaces_client.plan.copies import Copies, CopyPattern
-from spaces_core.arrays import Ints, ints
 from spaces_core.errors import LayoutError
+from spaces_core.geometry.arrays import Ints, ints
+from spaces_core.host.tensors import extent_of
 from spaces_core.manifest import ADDRESS
-from spaces_core.system.tensors import extent_of
 
 
 def _measure(copy: CopyPattern) -> tuple[int, int, int, bool]:

@@ -8,11 +8,10 @@ from contextlib import suppress
 from functools import partial
 from time import monotonic
 
-from spaces_client.locate.directory import Directory
-from spaces_client.locate.peer import Peer
+from spaces_client.directory.directory import Directory
+from spaces_client.directory.peer import Peer
 from spaces_client.read.rules import ReadRules
 from spaces_client.routes.base import ReadAttempt
-from spaces_client.runtime.operation import Operation
 from spaces_core import limits
 from spaces_core.errors import (
     PeerUnavailableError,
@@ -22,8 +21,9 @@ from spaces_core.errors import (
     held_too_long,
 )
 from spaces_core.manifest import DROPPED, MAX_HOLD, PinTerms
-from spaces_core.system.network import process_name
-from spaces_core.system.wakeups import Wakeups
+from spaces_core.net.network import process_name
+from spaces_core.threads.operation import Operation
+from spaces_core.threads.wakeups import Wakeups
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos.codec import decode_state
 

@@ -13,10 +13,10 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from spaces_client.locate.directory import Directory
-from spaces_client.locate.locator import Locator
-from spaces_client.locate.peer import Peer
-from spaces_client.locate.records import snapshots_before
+from spaces_client.directory.directory import Directory
+from spaces_client.directory.locator import Locator
+from spaces_client.directory.peer import Peer
+from spaces_client.directory.records import snapshots_before
 from spaces_client.plan.copies import Copies, TargetLayout
 from spaces_client.plan.planner import Plan, plan_copies
 from spaces_client.plan.sharding import Holders, Replica
@@ -25,9 +25,9 @@ from spaces_client.plan.views import View, ViewPart
 from spaces_client.read.schedule import REUSABLE, PlanOptions, ReadPlan, schedule, shares_of
 from spaces_client.routes.base import STEPS_KEPT
 from spaces_client.routes.router import Router
-from spaces_client.runtime.operation import Operation
 from spaces_core.faults import fault_point
-from spaces_core.system.iovec import MAX_VECTORS
+from spaces_core.host.iovec import MAX_VECTORS
+from spaces_core.threads.operation import Operation
 
 # Small plans share a budget of bytes. Large ones are counted, so that small ones never evict them.
 _SMALL_BYTES, _LARGE_FROM, _LARGE_KEPT = 32 << 20, 1 << 20, 8

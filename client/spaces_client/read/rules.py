@@ -30,7 +30,7 @@ from enum import Enum, auto
 from types import MappingProxyType
 from typing import NamedTuple
 
-from spaces_client.locate.peer import Peer
+from spaces_client.directory.peer import Peer
 from spaces_client.read.schedule import PlanOptions, ReadPlan
 from spaces_core.errors import PeerUnavailableError, PieceGoneError, SpacesError, WrongPeerError
 

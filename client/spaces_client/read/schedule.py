@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from spaces_client.locate.directory import Directory
-from spaces_client.locate.peer import Peer
+from spaces_client.directory.directory import Directory
+from spaces_client.directory.peer import Peer
 from spaces_client.plan.copies import NO_COPIES, Copies, CopyPattern
 from spaces_client.plan.planner import Plan
 from spaces_client.plan.sharding import Holders, Replica
 from spaces_client.routes.base import Route, TransferFn
 from spaces_client.routes.router import Router
-from spaces_core.arrays import Ints, stretches
+from spaces_core.geometry.arrays import Ints, stretches
 from spaces_core.limits import INTERNAL_PREFIX
 from spaces_core.manifest import ENTRY, FIELDS, FROZEN_VERSION, ID
 

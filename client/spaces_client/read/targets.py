@@ -10,8 +10,8 @@ from spaces_client.plan.copies import TargetLayout
 from spaces_client.plan.views import View
 from spaces_core.dtypes import narrows
 from spaces_core.errors import DtypeError, LayoutError
+from spaces_core.host.tensors import torch_dtype
 from spaces_core.manifest import TensorInfo
-from spaces_core.system.tensors import torch_dtype
 
 
 def check_match(

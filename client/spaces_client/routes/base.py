@@ -11,14 +11,14 @@ from typing import Generic, TypeVar
 
 import torch
 
-from spaces_client.locate.peer import Peer
+from spaces_client.directory.peer import Peer
 from spaces_client.plan.copies import Copies
-from spaces_client.runtime.operation import Operation
-from spaces_core.arrays import Ints
+from spaces_core.device.copy_threads import Pipeline
 from spaces_core.errors import RacedError
+from spaces_core.geometry.arrays import Ints
 from spaces_core.manifest import Geometry
 from spaces_core.seqlock import State
-from spaces_core.system.copy_threads import Pipeline
+from spaces_core.threads.operation import Operation
 
 Value = TypeVar("Value")
 

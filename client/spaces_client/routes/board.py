@@ -6,10 +6,10 @@ import sys
 from contextlib import suppress
 from functools import cache, partial
 
-from spaces_client.locate.peer import Peer
+from spaces_client.directory.peer import Peer
 from spaces_core.board import SLOT, Post, offset_of
-from spaces_core.system import libc
-from spaces_core.system.iovec import Vectors
+from spaces_core.host import libc
+from spaces_core.host.iovec import Vectors
 
 
 class BoardReader:

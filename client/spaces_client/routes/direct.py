@@ -9,8 +9,8 @@ import errno
 from contextlib import suppress
 from functools import partial
 
-from spaces_client.locate.directory import Directory
-from spaces_client.locate.peer import Peer
+from spaces_client.directory.directory import Directory
+from spaces_client.directory.peer import Peer
 from spaces_client.plan.copies import Copies
 from spaces_client.routes.base import STEPS_KEPT, ReadAttempt, TransferFn
 from spaces_client.routes.board import BoardReader
@@ -18,10 +18,11 @@ from spaces_client.routes.direct_steps import steps_of
 from spaces_client.routes.one_sided import OneSidedRoute, OneSidedTransfer, Sources
 from spaces_core.board import MANIFEST_SLOT
 from spaces_core.errors import PeerUnavailableError, SpacesError, storage_moved
+from spaces_core.host import libc
+from spaces_core.host.iovec import Program, Vectors
 from spaces_core.manifest import Geometry
+from spaces_core.net import network
 from spaces_core.seqlock import WORDS, State
-from spaces_core.system import libc, network
-from spaces_core.system.iovec import Program, Vectors
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos.codec import decode_manifest
 

@@ -10,17 +10,17 @@ import numpy as np
 from spaces_client.plan.copies import Copies, CopyPattern
 from spaces_client.routes.base import STEP_BYTES, Derived, ReadAttempt
 from spaces_client.routes.staged import UnpackBatch, spanned_cost
-from spaces_core.arrays import Ints
-from spaces_core.manifest import ADDRESS
-from spaces_core.system import libc
-from spaces_core.system.iovec import (
+from spaces_core.device.staging import STAGING_BYTES, spans_of
+from spaces_core.geometry.arrays import Ints
+from spaces_core.host import libc
+from spaces_core.host.iovec import (
     MAX_GAP,
     MAX_VECTORS,
     MIN_RUN,
     Ranges,
     Vectors,
 )
-from spaces_core.system.staging import STAGING_BYTES, spans_of
+from spaces_core.manifest import ADDRESS
 
 # A remote vector costs about fifteen local ones, so shorter runs are read with their gaps.
 _MIN_REMOTE_RUN = 2048

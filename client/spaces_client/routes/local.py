@@ -7,13 +7,13 @@ from functools import partial
 
 import torch
 
-from spaces_client.locate.peer import OwnRank, OwnRequest, Peer
+from spaces_client.directory.peer import OwnRank, OwnRequest, Peer
 from spaces_client.plan.copies import Copies
 from spaces_client.routes.base import STEP_BYTES, ReadAttempt, Route, TransferFn
 from spaces_client.routes.pairs import pair_of
+from spaces_core.device.copying import JOB_BYTES, Copier
 from spaces_core.manifest import ReadTerms
 from spaces_core.seqlock import State
-from spaces_core.system.copying import JOB_BYTES, Copier
 
 
 class OwnRoute(Route):

@@ -10,16 +10,16 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Generic, TypeVar
 
-from spaces_client.locate.directory import Directory
-from spaces_client.locate.peer import Peer
+from spaces_client.directory.directory import Directory
+from spaces_client.directory.peer import Peer
 from spaces_client.plan.copies import Copies
 from spaces_client.routes.base import Derived, ReadAttempt, Route
 from spaces_client.routes.storage_checks import StorageChecks
-from spaces_core.arrays import Ints
 from spaces_core.errors import PeerUnavailableError, PieceGoneError, RacedError, SpacesError
+from spaces_core.geometry.arrays import Ints
 from spaces_core.manifest import ADDRESS, ENTRY, FROZEN_VERSION, ID
 from spaces_core.seqlock import State, undisturbed
-from spaces_core.system.settings import CORES
+from spaces_core.settings import CORES
 
 _TASK_BYTES = 2 << 20
 _LONG_COPY_BYTES = 64 << 20

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from spaces_client.plan.copies import CopyPattern
-from spaces_core.system.copying import Pair
-from spaces_core.system.tensors import torch_dtype
+from spaces_core.device.copying import Pair
+from spaces_core.host.tensors import torch_dtype
 
 
 def target_of(pattern: CopyPattern, destination: torch.Tensor) -> torch.Tensor:

@@ -7,20 +7,20 @@ import time
 from collections.abc import Callable, Collection
 from functools import partial
 
-from spaces_client.locate.directory import Directory
-from spaces_client.locate.peer import Peer
+from spaces_client.directory.directory import Directory
+from spaces_client.directory.peer import Peer
 from spaces_client.routes.base import Route
 from spaces_client.routes.board import BoardReader
 from spaces_client.routes.direct import DirectRoute
-from spaces_client.routes.grpc import GrpcRoute
 from spaces_client.routes.local import OwnRoute
-from spaces_client.routes.mapped import MappedRoute
-from spaces_client.routes.nixl import NixlRoute
-from spaces_client.routes.offers import Offers
+from spaces_client.routes.mapped.route import MappedRoute
+from spaces_client.routes.network.grpc import GrpcRoute
+from spaces_client.routes.network.stream import StreamRoute
+from spaces_client.routes.nixl.route import NixlRoute
 from spaces_client.routes.one_sided import OneSidedRoute
-from spaces_client.routes.stream import StreamRoute
+from spaces_client.routes.relay.buffer import Offers
 from spaces_core.manifest import Geometry
-from spaces_core.system.settings import ALL_ROUTES
+from spaces_core.settings import ALL_ROUTES
 
 # Why a route that is open does not take a piece.
 _CARRIES = {

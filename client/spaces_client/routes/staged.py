@@ -15,14 +15,14 @@ import torch
 from spaces_client.plan.copies import Copies, CopyPattern
 from spaces_client.routes.base import ReadAttempt
 from spaces_client.routes.pairs import pair_of
-from spaces_core.arrays import ints
+from spaces_core.device.copy_threads import Job
+from spaces_core.device.copying import Copier
+from spaces_core.device.staging import ALIGNMENT, spans_of, staging_buffer
 from spaces_core.dtypes import CARRIERS
-from spaces_core.strided import Strided
-from spaces_core.system.copy_threads import Job
-from spaces_core.system.copying import Copier
-from spaces_core.system.iovec import Vectors
-from spaces_core.system.staging import ALIGNMENT, spans_of, staging_buffer
-from spaces_core.system.tensors import torch_dtype
+from spaces_core.geometry.arrays import ints
+from spaces_core.geometry.strided import Strided
+from spaces_core.host.iovec import Vectors
+from spaces_core.host.tensors import torch_dtype
 
 # A destination's slot, where the block starts in the buffer, and the number of its pattern.
 _Block = tuple[int, int, int]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from operator import itemgetter
 
-from spaces_core.arrays import Ints
+from spaces_core.geometry.arrays import Ints
+from spaces_core.host import libc
+from spaces_core.host.iovec import MAX_GAP, MAX_VECTORS, Vectors
 from spaces_core.manifest import EXPORT, GUARD
-from spaces_core.system import libc
-from spaces_core.system.iovec import MAX_GAP, MAX_VECTORS, Vectors
 
 # The address of a storage's pointer word, and what that and its size word should hold.
 Guard = tuple[int, int, int]

@@ -12,7 +12,7 @@ from itertools import chain, product
 from math import prod
 from operator import rshift
 
-from spaces_core.boxes import Box, Shape
+from spaces_core.geometry.boxes import Box, Shape
 
 
 def _place(box: Box) -> tuple[Shape, Shape]:

@@ -11,14 +11,14 @@ from typing import TypeVar
 
 import torch
 
+from spaces_core.device.copy_threads import Job, Pipeline, Work, finish_queued
+from spaces_core.device.copying import download_rows
+from spaces_core.device.staging import STAGING_BYTES, spans_of, stageable_blocks, staging_buffer
 from spaces_core.dtypes import CARRIERS, ITEMSIZE
-from spaces_core.strided import Strided
-from spaces_core.system import libc
-from spaces_core.system.copy_threads import Job, Pipeline, Work, finish_queued
-from spaces_core.system.copying import download_rows
-from spaces_core.system.iovec import MAX_VECTORS, MIN_RUN, VectorList, Vectors, vectored_blocks
-from spaces_core.system.staging import STAGING_BYTES, spans_of, stageable_blocks, staging_buffer
-from spaces_core.system.tensors import strided_view, torch_dtype
+from spaces_core.geometry.strided import Strided
+from spaces_core.host import libc
+from spaces_core.host.iovec import MAX_VECTORS, MIN_RUN, VectorList, Vectors, vectored_blocks
+from spaces_core.host.tensors import strided_view, torch_dtype
 from spaces_server.store.pieces import StoredPiece
 
 Other = TypeVar("Other")

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import torch
 
-from spaces_core.arrays import signed
-from spaces_core.boxes import Box
 from spaces_core.dtypes import ITEMSIZE
+from spaces_core.geometry.arrays import signed
+from spaces_core.geometry.boxes import Box
 from spaces_core.manifest import FIELDS, Geometry, TensorInfo
-from spaces_core.system.exports import export_of
-from spaces_server.store.changes import Changes, Frozen, Mask, next_masks
+from spaces_core.shared_regions import export_of
+from spaces_server.store.deltas import Changes, Frozen, Mask, next_masks
 from spaces_server.store.storage_probe import guard_word
 
 _pack_record = struct.Struct(f"={FIELDS}q").pack

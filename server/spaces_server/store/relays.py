@@ -11,7 +11,7 @@ from collections.abc import Hashable
 
 from spaces_core import limits
 from spaces_core.manifest import Relay
-from spaces_core.system.network import is_loopback
+from spaces_core.net.network import is_loopback
 
 _CHAINS_KEPT = 1024
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 
 from spaces_core import limits
+from spaces_core.device.copy_threads import Pipeline, finish_queued
 from spaces_core.dtypes import narrows
 from spaces_core.errors import (
     DeviceError,
@@ -20,13 +21,11 @@ from spaces_core.errors import (
     storage_moved,
 )
 from spaces_core.faults import fault_point
+from spaces_core.geometry.strided import Strided
+from spaces_core.host import libc
 from spaces_core.manifest import Geometry, PieceRegion, ReadTerms, Region
 from spaces_core.seqlock import State, undisturbed
-from spaces_core.strided import Strided
-from spaces_core.system import libc
-from spaces_core.system.copy_threads import Pipeline, finish_queued
 from spaces_protos.deltas import NO_DELTA
-from spaces_server.store.old_snapshots import Hold
 from spaces_server.store.packing import (
     Other,
     PackBatch,
@@ -37,6 +36,7 @@ from spaces_server.store.packing import (
 )
 from spaces_server.store.pieces import StoredPiece
 from spaces_server.store.seqlock import Seqlock
+from spaces_server.store.snapshots import Hold
 from spaces_server.store.table import Table
 from spaces_server.store.versions import Versions
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from spaces_core.board import offset_of
-from spaces_core.interrupts import completely
+from spaces_core.host import libc
 from spaces_core.seqlock import FREE_COUNT, INCARNATION, MANIFEST_VERSION, SEQUENCE, WORDS, State
-from spaces_core.system import libc
-from spaces_core.system.exports import Export, shared_file
+from spaces_core.shared_regions import Export, shared_file
+from spaces_core.threads.interrupts import completely
 
 _MADV_WIPEONFORK = 18
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from spaces_core.system import libc
-from spaces_core.system.iovec import Vectors
+from spaces_core.host import libc
+from spaces_core.host.iovec import Vectors
 
 _SEARCHED_BYTES = 64
 

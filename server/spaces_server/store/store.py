@@ -19,9 +19,9 @@ from spaces_core.manifest import (
 )
 from spaces_core.seqlock import State
 from spaces_protos.codec import encode_manifest
-from spaces_server.store.old_snapshots import Hold
 from spaces_server.store.request import CheckedRequest
 from spaces_server.store.seqlock import Seqlock
+from spaces_server.store.snapshots import Hold
 from spaces_server.store.storage_probe import storage_layout
 from spaces_server.store.table import Table
 from spaces_server.store.usage import Usage

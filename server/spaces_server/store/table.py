@@ -12,18 +12,18 @@ from operator import attrgetter
 
 import numpy as np
 
-from spaces_core.arrays import Ints
-from spaces_core.boxes import Box
 from spaces_core.errors import DtypeError, LayoutError, LimitError, PieceGoneError
-from spaces_core.interrupts import completely
+from spaces_core.geometry.arrays import Ints
+from spaces_core.geometry.boxes import Box
 from spaces_core.limits import MAX_LEASES
 from spaces_core.manifest import FIELDS, Geometry, Manifest, RouteInfo
 from spaces_core.numbering import Numbering
+from spaces_core.threads.interrupts import completely
 from spaces_server.store.box_index import BoxIndex
-from spaces_server.store.changes import Comparer
-from spaces_server.store.old_snapshots import Hold, OldCopy, retired, trimmed
+from spaces_server.store.deltas import Comparer
 from spaces_server.store.pieces import Place, Shard, StoredPiece, follow_changes
 from spaces_server.store.seqlock import Seqlock
+from spaces_server.store.snapshots import Hold, OldCopy, retired, trimmed
 
 # A reader that has missed more removals than this gets the whole manifest again.
 _REMOVALS_KEPT = 1 << 16

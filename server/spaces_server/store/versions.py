@@ -13,13 +13,13 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 
 from spaces_core import limits
+from spaces_core.device import devices
 from spaces_core.errors import DeviceError, RacedError
 from spaces_core.faults import fault_point
-from spaces_core.interrupts import start_thread_soon, with_cleanup
 from spaces_core.manifest import PinTerms
 from spaces_core.seqlock import sequence_of
-from spaces_core.system import devices
-from spaces_core.system.wakeups import Wakeups
+from spaces_core.threads.interrupts import start_thread_soon, with_cleanup
+from spaces_core.threads.wakeups import Wakeups
 from spaces_core.wording import some
 from spaces_server.store.seqlock import Seqlock
 from spaces_server.store.table import Table

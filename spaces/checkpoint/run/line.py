@@ -15,10 +15,10 @@ import itertools
 import logging
 from collections.abc import Hashable, Mapping, Sequence
 
-from spaces.checkpoint.formats.dcp_metadata import NAME
 from spaces.checkpoint.run.retention import Retention
 from spaces.checkpoint.run.root import Root, step_of
-from spaces.checkpoint.storage.base import Location
+from spaces.sources.dcp.metadata import NAME
+from spaces.storage.base import Location
 from spaces_core.errors import CheckpointError
 from spaces_core.faults import fault_point
 from spaces_core.wording import first_few

@@ -9,9 +9,9 @@ import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
-from spaces.checkpoint.formats import leftovers
-from spaces.checkpoint.formats.dcp_metadata import NAME
 from spaces.checkpoint.run.root import Root, StepFolder
+from spaces.checkpoint.writers import leftovers
+from spaces.sources.dcp.metadata import NAME
 
 _log = logging.getLogger("spaces")
 

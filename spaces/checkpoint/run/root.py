@@ -8,9 +8,9 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from spaces.checkpoint.formats import leftovers
-from spaces.checkpoint.formats.dcp_metadata import NAME
-from spaces.checkpoint.storage.base import Location, unreadable
+from spaces.checkpoint.writers import leftovers
+from spaces.sources.dcp.metadata import NAME
+from spaces.storage.base import Location, unreadable
 from spaces_core.errors import CheckpointError, SettingError
 from spaces_core.faults import fault_point
 

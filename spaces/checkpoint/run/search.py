@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from spaces.checkpoint.formats.dcp_metadata import NAME
 from spaces.checkpoint.run.root import Root, StepFolder
+from spaces.sources.dcp.metadata import NAME
 from spaces_core.errors import CheckpointError, SettingError
 
 

@@ -7,8 +7,8 @@ from typing import Literal
 
 import torch
 
-from spaces.checkpoint.state.paths import Path, is_inside
 from spaces.checkpoint.state.tree import Entry, Tree
+from spaces.sources.paths import Path, is_inside
 
 # "first": the lowest rank's copy stands for all, as it does under DDP.
 # "own": each rank may have its own.

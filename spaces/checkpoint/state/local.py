@@ -15,19 +15,19 @@ from spaces.adapters.shards import LocalShards
 from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces.checkpoint.state import replicas, staleness, values
 from spaces.checkpoint.state.kinds import Kind, Kinds
-from spaces.checkpoint.state.paths import Path, is_inside, key_of, stem_of
 from spaces.checkpoint.state.tree import Tree
 from spaces.checkpoint.state.views import SpaceViews, ViewsBySpace, decode_value
+from spaces.sources.paths import Path, is_inside, key_of, stem_of
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor
-from spaces_core.boxes import Box
+from spaces_core.device import devices
+from spaces_core.device.copying import copy_all
 from spaces_core.dtypes import VALUE, dtype_name
 from spaces_core.errors import LayoutError
+from spaces_core.geometry.boxes import Box
+from spaces_core.host.buffers import BufferPool
+from spaces_core.host.tensors import torch_dtype
 from spaces_core.manifest import TensorInfo
-from spaces_core.system import devices
-from spaces_core.system.buffers import BufferPool
-from spaces_core.system.copying import copy_all
-from spaces_core.system.tensors import torch_dtype
 
 
 class LocalState:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
-from spaces.launch.environment import find_launch
+from spaces.job.environment import find_launch
 from spaces.reader import Reader, client_of_reader
 from spaces_core.errors import ArgumentError
 

@@ -14,9 +14,9 @@ from functools import partial
 import torch
 
 from spaces.adapters.shards import LocalShards
-from spaces_core.boxes import Box
+from spaces_core.device.devices import beside_captures
 from spaces_core.errors import LayoutError
-from spaces_core.system.devices import beside_captures
+from spaces_core.geometry.boxes import Box
 from spaces_core.wording import some
 
 _ELEMENTS = 16

@@ -17,8 +17,8 @@ from torch.optim import Optimizer
 from spaces.adapters.leaves import PLAIN, flatten, localize
 from spaces.adapters.optimizers import whole_parameters, write_count
 from spaces.checkpoint.state import replicas
-from spaces.checkpoint.state.paths import Path
 from spaces.checkpoint.state.tree import Tree
+from spaces.sources.paths import Path
 
 # How a parameter's state has changed since the load. A save takes the highest that a rank has.
 UNTOUCHED, REWRITTEN, CHANGED = range(3)

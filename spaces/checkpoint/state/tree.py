@@ -28,14 +28,14 @@ from spaces.checkpoint.state.containers import (
     is_stateful,
     put_into,
 )
-from spaces.checkpoint.state.paths import Path, is_inside, key_of, nest, step_into
 from spaces.checkpoint.state.per_rank import PerRank, own_rank, rank_key
 from spaces.checkpoint.state.random_state import RandomState, for_new_size
 from spaces.checkpoint.state.values import identify
+from spaces.sources.paths import Path, is_inside, key_of, nest, step_into
 from spaces_client.tensor import RemoteTensor
 from spaces_core.errors import LayoutError
+from spaces_core.host.tensors import convert
 from spaces_core.limits import check_name
-from spaces_core.system.tensors import convert
 from spaces_core.wording import some, warn
 
 # Puts what was loaded into a node, and gives what takes the node's place.

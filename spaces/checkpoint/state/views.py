@@ -11,14 +11,14 @@ import torch
 from spaces.adapters.values import unpack
 from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces_client.client import Client
-from spaces_client.locate.coverage import Coverage, replicas_of
-from spaces_client.locate.records import versions
+from spaces_client.directory.coverage import Coverage, replicas_of
+from spaces_client.directory.records import versions
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor, client_of, view_of
-from spaces_core.boxes import Box, Shape
 from spaces_core.dtypes import VALUE
 from spaces_core.errors import read_inside_update
-from spaces_core.system.tensors import allocate, torch_dtype
+from spaces_core.geometry.boxes import Box, Shape
+from spaces_core.host.tensors import allocate, torch_dtype
 
 # A save takes no timeout, so each step gets the space's, plus time for its bytes at this rate.
 SLOWEST_BYTES_PER_SECOND = 10e6

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from spaces.cli import checkpoints, options, selection
 from spaces.cli.output import jsonable, print_json, print_table, printable, progress_bar, say
-from spaces_client.locate.coverage import is_live
+from spaces_client.directory.coverage import is_live
 from spaces_client.plan.views import View
 from spaces_core.arguments import local_path
 from spaces_core.dtypes import ITEMSIZE, dtype_name
@@ -23,7 +23,7 @@ from spaces_core.manifest import TensorInfo
 if TYPE_CHECKING:
     import torch
 
-    from spaces.checkpoint.formats.reader import CheckpointReader
+    from spaces.sources.base import CheckpointReader
     from spaces_client.client import Client, Pinned
 
 _SIDE = "A space's host:port, or a checkpoint's path or URL."
@@ -70,7 +70,7 @@ def diff(
         names = sorted(first.infos.keys() | second.infos.keys())
         found = {name: _by_layout(first.infos.get(name), second.infos.get(name)) for name in names}
         common = [name for name in names if "status" not in found[name]]
-        from spaces.read.comparison import compare
+        from spaces.pulling.comparison import compare
 
         versions = _pin([first, second], common, stack)
         sizes = [

@@ -11,12 +11,13 @@ from rich.text import Text
 
 from spaces.cli import options
 from spaces.cli.output import count, print_json, print_table, printable, say, spans
+from spaces_core import settings
 from spaces_core.errors import SpacesError
-from spaces_core.system import libc, settings
+from spaces_core.host import libc
 
 if TYPE_CHECKING:
     from spaces_client.client import Client
-    from spaces_client.locate.peer import Peer
+    from spaces_client.directory.peer import Peer
     from spaces_client.routes.base import Route
 
 _ROUTES = ("mapped", "direct", "stream", "grpc")
@@ -110,7 +111,7 @@ def _try(client: Client, route: Route) -> tuple[bool, str | None]:
     from spaces_client.plan.copies import NO_COPIES
     from spaces_client.read.schedule import NO_RECORDS
     from spaces_client.routes.base import ReadAttempt
-    from spaces_client.routes.mapped import MappedRoute
+    from spaces_client.routes.mapped.route import MappedRoute
 
     if route.closed is not None:
         return False, route.closed

@@ -16,8 +16,8 @@ from spaces_core.errors import SettingError
 
 if TYPE_CHECKING:
     from spaces.checkpoint.exporting import Export
-    from spaces.checkpoint.formats.reader import Source
-    from spaces.checkpoint.storage.base import Location
+    from spaces.sources.base import Source
+    from spaces.storage.base import Location
 
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
 _DTYPES = ("bfloat16", "float16", "float32", "float64")
@@ -62,8 +62,8 @@ def export(
     else:
         opening = _of_space(connection, address, chosen, check=config is None)
     with opening as (job, version):
-        from spaces.checkpoint.storage.locations import locate
-        from spaces_core.system.tensors import torch_dtype
+        from spaces.storage.locations import locate
+        from spaces_core.host.tensors import torch_dtype
 
         started, folder = time.perf_counter(), locate(target)
         if config is not None:
@@ -98,7 +98,7 @@ def _of_space(
 ) -> Iterator[tuple[Export, int | None]]:
     with connection.client(address) as client:
         from spaces.checkpoint.exporting import Export
-        from spaces.checkpoint.formats.live import LiveSource
+        from spaces.sources.live import LiveSource
 
         views = chosen.of_space(
             client, connection.catalog(client.directory), connection.wait_seconds
@@ -140,7 +140,7 @@ def _of_checkpoint(
 
 def _is_entry(source: Source, prefix: str) -> bool:
     """Whether the model with this prefix was in the state itself, and not inside another module."""
-    from spaces.checkpoint.state.paths import stem_of
+    from spaces.sources.paths import stem_of
 
     paths = (path for key, path in source.paths.items() if key.startswith(prefix))
     return any(stem_of(path[:-1]) == prefix for path in paths)

@@ -10,7 +10,7 @@ from rich.text import Text
 from spaces.cli import options, picture
 from spaces.cli.catalog import Catalog, matching
 from spaces.cli.output import print_json, printable, say
-from spaces_client.locate.coverage import Coverage
+from spaces_client.directory.coverage import Coverage
 from spaces_client.plan.views import View
 from spaces_core.errors import TensorNotFoundError
 

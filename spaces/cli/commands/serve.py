@@ -14,11 +14,11 @@ import typer
 
 from spaces.cli import checkpoints, options
 from spaces.cli.output import Terminated, count, print_json, progress_bar, say, size, warn
-from spaces_core.boxes import Box
 from spaces_core.errors import TensorNotFoundError
+from spaces_core.geometry.boxes import Box
 
 if TYPE_CHECKING:
-    from spaces.checkpoint.formats.reader import CheckpointReader
+    from spaces.sources.base import CheckpointReader
     from spaces_server.store.pieces import Shard
 
 # A signal that another thread receives is only handled once the main thread wakes.
@@ -80,8 +80,8 @@ def serve(
     """
     tls = options.tls_of(ca, cert, key, mutual)
     with suppress(Terminated, KeyboardInterrupt):
-        from spaces.launch.environment import find_launch
-        from spaces.launch.job import find_job
+        from spaces.job.environment import find_launch
+        from spaces.job.identity import find_job
         from spaces.space import Spaces, rank_of
 
         with checkpoints.opened(path) as files:
@@ -119,7 +119,7 @@ def serve(
             while True:
                 time.sleep(_TICK_SECONDS)
     # A signal just before the `with` leaves the space open, and the exit would wait for its peers.
-    if (lifecycle := sys.modules.get("spaces.launch.lifecycle")) is not None:
+    if (lifecycle := sys.modules.get("spaces.job.lifecycle")) is not None:
         lifecycle.close_all(wait=False)
 
 
@@ -149,9 +149,9 @@ def _divide(files: CheckpointReader, world_size: int) -> list[list[_Chunk]]:
 
 def _load(files: CheckpointReader, prefix: str, own: list[_Chunk]) -> list[Shard]:
     from spaces.adapters.shards import LocalShards
-    from spaces.checkpoint.formats.reader import Copy
     from spaces.publish.publisher import shards_of
-    from spaces_core.system.tensors import allocate, check_dense
+    from spaces.sources.base import Copy
+    from spaces_core.host.tensors import allocate, check_dense
 
     held = {
         name: LocalShards(stored.shape, stored.dtype, []) for name, stored in files.tensors.items()

@@ -14,10 +14,10 @@ from rich.text import Text
 
 from spaces.cli import options
 from spaces.cli.output import print_json, printable, say, size, table
-from spaces_client.locate.directory import Directory
-from spaces_client.runtime.operation import Lifetime, Operation
+from spaces_client.directory.directory import Directory
 from spaces_core.errors import SpacesError, WrongPeerError
 from spaces_core.limits import STALL_SECONDS
+from spaces_core.threads.operation import Lifetime, Operation
 from spaces_protos import spaces_pb2 as pb
 
 # For each rank, what it has said or why it has not.

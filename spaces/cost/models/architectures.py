@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from spaces.cost.inputs import whole_number
-from spaces_core.boxes import Shape
 from spaces_core.errors import LayoutError
+from spaces_core.geometry.boxes import Shape
 
 _MAX_LAYERS = 10_000
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")

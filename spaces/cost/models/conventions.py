@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from spaces.cost.models.model import Split
-from spaces_core.boxes import Shape
+from spaces_core.geometry.boxes import Shape
 
 _VOCABULARY = "embed_tokens wte tok_embeddings word_embeddings embed_in"
 _HEADS = "lm_head output output_layer embed_out"

@@ -12,9 +12,9 @@ from spaces.cost.models.architectures import architecture_of
 from spaces.cost.models.conventions import layers_of, split_of
 from spaces.cost.models.model import Model, Split, Weight
 from spaces_core.arguments import local_path
-from spaces_core.boxes import Shape
 from spaces_core.dtypes import ITEMSIZE, VALUE, dtype_name
 from spaces_core.errors import LayoutError
+from spaces_core.geometry.boxes import Shape
 from spaces_core.manifest import TensorInfo
 
 Description = str | os.PathLike[str] | Mapping[str, Any]

@@ -8,9 +8,9 @@ from math import prod
 from typing import NamedTuple
 
 from spaces.cost.layout import Group, Layout
-from spaces_core.boxes import Box, Shape
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.errors import LayoutError
+from spaces_core.geometry.boxes import Box, Shape
 from spaces_core.manifest import TensorInfo
 
 

@@ -20,7 +20,7 @@ from spaces.cost.traffic.flows import Flow, Side
 from spaces.cost.traffic.totals import OTHER_HOST, OWN, SAME_HOST, TrafficTotals
 from spaces_client.plan.sharding import Replica
 from spaces_client.plan.tiling import ReplicaSelector
-from spaces_core.boxes import Box
+from spaces_core.geometry.boxes import Box
 from spaces_core.manifest import Geometry
 
 _ANY_GEOMETRY = Geometry((), "", Box((), ()))

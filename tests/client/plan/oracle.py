@@ -8,8 +8,8 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from spaces_client.plan.views import NO_AXIS, ViewPart
-from spaces_core.boxes import Box, Shape, carve
 from spaces_core.dtypes import ITEMSIZE
+from spaces_core.geometry.boxes import Box, Shape, carve
 from spaces_core.manifest import TensorInfo
 
 

@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spaces_client.locate.coverage import held_elements
+from spaces_client.directory.coverage import held_elements
 from spaces_client.plan.copies import TargetLayout
 from spaces_client.plan.planner import plan_copies
 from spaces_client.plan.sharding import Holders, Replica, Sharding
 from spaces_client.plan.tiling import ReplicaSelector, box_in_view, tile_part
 from spaces_client.plan.views import View, cat
-from spaces_core.arrays import ints
-from spaces_core.boxes import Box, row_major
+from spaces_core.geometry.arrays import ints
+from spaces_core.geometry.boxes import Box, row_major
 from spaces_core.manifest import Geometry, TensorInfo
 from tests import strategies
 from tests.client.plan import oracle

@@ -11,8 +11,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from spaces_client.locate.channel import Credentials, RankChannel
-from spaces_client.locate.peer import Peer, PeerFailedError
+from spaces_client.directory.channel import Credentials, RankChannel
+from spaces_client.directory.peer import Peer, PeerFailedError
 from spaces_client.read.rules import ANY, Goal, ReadRules, Step, Wanted
 from spaces_client.read.schedule import REUSABLE, ReadPlan
 from spaces_core.errors import (

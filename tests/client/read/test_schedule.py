@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import spaces
-from spaces_client.runtime.operation import Operation
 from spaces_core.faults import inject
+from spaces_core.threads.operation import Operation
 
 
 def run_out(op):

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from spaces_core.system import settings
+from spaces_core import settings
 
 # `make test-nixl` sets this, in a network namespace of its own: NIXL listens on every interface.
 WITH_NIXL = bool(os.environ.get("TEST_NIXL"))

@@ -14,7 +14,7 @@ import torch
 
 import spaces
 from spaces.space import rank_of
-from spaces_protos import export_messages as messages
+from spaces_protos import mapped_messages as messages
 from tests.client.routes import needs_ipc
 from tests.data import arange
 from tests.events import after_each_step, eventually

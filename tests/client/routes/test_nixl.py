@@ -11,8 +11,7 @@ import torch
 
 import spaces
 from spaces.space import rank_of
-from spaces_core import limits
-from spaces_core.system import settings
+from spaces_core import limits, settings
 from tests.data import arange
 from tests.events import after_each_step, eventually
 from tests.gpu import DEVICES, needs_gpu

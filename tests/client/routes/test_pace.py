@@ -2,7 +2,7 @@
 
 import pytest
 
-from spaces_client.routes.pace import Pace, Verdict
+from spaces_client.routes.relay.slow_relays import Pace, Verdict
 
 
 def follow(rates, owner, hops=0):

@@ -12,7 +12,7 @@ import spaces
 from benchmarks.harness import reset_peak_mib, resident_mib
 from spaces import PeerUnavailableError
 from spaces_core.faults import inject
-from spaces_core.system.iovec import MAX_GAP
+from spaces_core.host.iovec import MAX_GAP
 from spaces_server.store.storage_probe import storage_layout
 from tests.client.routes import REMOTE_ROUTES, live
 from tests.data import arange

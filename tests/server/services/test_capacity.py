@@ -12,7 +12,7 @@ import spaces
 from spaces_core.faults import inject
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos import stream_frames
-from spaces_server.services import grpc_server
+from spaces_server.services.grpc import server as grpc_server
 from tests.ports import RawClient, status
 from tests.ranks import Job
 

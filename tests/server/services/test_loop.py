@@ -3,7 +3,7 @@
 import asyncio
 import threading
 
-from spaces_server.services import loop
+from spaces_server.services.grpc import loop
 from tests.interrupts import everywhere
 
 

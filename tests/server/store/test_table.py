@@ -6,10 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from spaces_client.locate.index import ManifestIndex
-from spaces_core.arrays import ints
-from spaces_core.boxes import Box
+from spaces_client.directory.index import ManifestIndex
 from spaces_core.errors import LayoutError
+from spaces_core.geometry.arrays import ints
+from spaces_core.geometry.boxes import Box
 from spaces_core.manifest import ADDRESS, ID, TensorInfo
 from spaces_protos.codec import decode_manifest, encode_manifest, encode_pieces
 from spaces_server.store.pieces import Shard

@@ -1,0 +1,176 @@
+"""The gRPC channel to one rank."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import grpc
+
+from spaces_core import errors, limits
+from spaces_core.faults import fault_point
+from spaces_core.net import network
+from spaces_core.threads.interrupts import start_thread_soon
+from spaces_protos import spaces_pb2 as pb
+
+_SERVICE = pb.DESCRIPTOR.services_by_name["Space"]
+_STALL_MS = int(limits.STALL_SECONDS * 1000)
+_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", -1),
+    # Left to tune itself, the window grows until about 100 MiB wait in the reader's memory.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 3 << 20),
+    ("grpc.http2.max_frame_size", 2 << 20),
+    # A shared subchannel would pass a dead space's backoff on to the next one at that address.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    # Despite its name, this is how long a connection may take to come up.
+    ("grpc.min_reconnect_backoff_ms", _STALL_MS),
+    # gRPC's own threads answer pings, so they tell a frozen rank from one that holds the GIL.
+    ("grpc.keepalive_time_ms", _STALL_MS // 3),
+    ("grpc.keepalive_timeout_ms", _STALL_MS * 2 // 3),
+    ("grpc.http2.ping_timeout_ms", _STALL_MS * 2 // 3),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+
+class Credentials(NamedTuple):
+    token: str
+    tls: network.TLS | None
+
+    def __repr__(self) -> str:
+        return f"Credentials(tls={self.tls})"
+
+
+class RankChannel:
+    """Connects on first use. The lock guards the channel."""
+
+    def __init__(self, address: str, credentials: Credentials, incarnation: int | None) -> None:
+        self.address = address
+        self.credentials = credentials
+        self._lock = threading.Lock()
+        self._channel: grpc.Channel | None = None
+        self._closed = False
+        self._metadata: tuple[tuple[str, str], ...] = (
+            (network.AUTHORIZATION_KEY, f"Bearer {credentials.token}"),
+            (network.PROTOCOL_KEY, str(limits.PROTOCOL)),
+        )
+        if incarnation is not None:
+            self._metadata += ((network.INCARNATION_KEY, str(incarnation)),)
+
+    def call(self, method: str, request: Any, timeout: float) -> Any:
+        try:
+            return self._unary(method)(request, timeout=timeout, metadata=self._metadata)
+        except (grpc.RpcError, ValueError) as error:
+            raise translate(error) from None
+
+    def send(self, method: str, request: Any, timeout: float, done: Callable[[Any], None]) -> None:
+        """Start a call. `done` gets the reply or a SpacesError, on any thread.
+
+        A Ctrl-C inside gRPC's Python can stop the channel for good, so the call has a thread of its
+        own, in place of the one that gRPC would start.
+        """
+
+        def run() -> None:
+            try:
+                outcome = self.call(method, request, timeout)
+            except errors.SpacesError as error:
+                outcome = error
+            done(outcome)
+
+        fault_point("channel.call", method)
+        start_thread_soon(run, "spaces-call", lambda error: done(translate(error)))
+
+    def read(self, request: bytes, timeout: float | None) -> Any:
+        """Start a Read. The call yields serialised replies, and can be cancelled."""
+        try:
+            method: Any = self._open().unary_stream(f"/{_SERVICE.full_name}/Read")
+            return method(request, timeout=timeout, metadata=self._metadata)
+        except (grpc.RpcError, ValueError) as error:
+            raise translate(error) from None
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed, channel, self._channel = True, self._channel, None
+        if channel is not None:
+            channel.close()
+
+    def _unary(self, method: str) -> Any:
+        reply = getattr(pb, _SERVICE.methods_by_name[method].output_type.name)
+        return self._open().unary_unary(
+            f"/{_SERVICE.full_name}/{method}",
+            lambda request: request.SerializeToString(),
+            reply.FromString,
+        )
+
+    def _open(self) -> grpc.Channel:
+        with self._lock:
+            if self._closed:
+                raise ValueError("the connection was closed")
+            if self._channel is None:
+                network.prepare_grpc()
+                # The scheme keeps a host named like one of gRPC's own, such as "unix", a host.
+                target, tls = f"dns:///{self.address}", self.credentials.tls
+                if tls is None:
+                    self._channel = grpc.insecure_channel(target, _OPTIONS)
+                else:
+                    pems = map(network.read_pem, (tls.ca, tls.key, tls.cert))
+                    secrets = grpc.ssl_channel_credentials(*pems)
+                    self._channel = grpc.secure_channel(target, secrets, _OPTIONS)
+            return self._channel
+
+
+class BootstrapAddress:
+    """The address by which an outside reader came in, and finds a job that comes back there.
+
+    Used by one thread at a time.
+    """
+
+    def __init__(
+        self, address: str, tls: network.TLS | None, find_token: Callable[[], str | None]
+    ) -> None:
+        self._find_token = find_token
+        self._channel = RankChannel(address, Credentials(find_token() or "", tls), None)
+        self._closed = False
+
+    @property
+    def address(self) -> str:
+        return self._channel.address
+
+    @property
+    def credentials(self) -> Credentials:
+        return self._channel.credentials
+
+    def channel(self) -> RankChannel:
+        """With the newest token: a job that makes up its own has a new one after a restart."""
+        old, token = self._channel, self._find_token()
+        if token and token != old.credentials.token and not self._closed:
+            self._channel = RankChannel(old.address, old.credentials._replace(token=token), None)
+            old.close()
+        return self._channel
+
+    def close(self) -> None:
+        self._closed = True
+        self._channel.close()
+
+
+def translate(error: Exception) -> errors.SpacesError:
+    """The error for a failed call. A PeerUnavailableError says only the cause, not the rank."""
+    if not isinstance(error, grpc.Call):
+        return errors.PeerUnavailableError(str(error) or "the call was cancelled")
+    details = error.details() or ""
+    for key, value in error.trailing_metadata() or ():
+        if key == network.ERROR_KEY:
+            return errors.error_named(str(value), details)
+    if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
+        return errors.LimitError(f"gRPC refused a message: {details}")
+    if error.code() is grpc.StatusCode.UNIMPLEMENTED:
+        return errors.WrongPeerError("a gRPC server that is not a tensor space has its address")
+    if "connection refused" in details.lower():
+        return errors.WrongPeerError("nothing listens on its port")
+    if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+        return errors.PeerUnavailableError("it did not answer in time")
+    return errors.PeerUnavailableError(details)

@@ -1,0 +1,125 @@
+"""One rank, as a reader knows it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from spaces_client.directory.channel import RankChannel
+from spaces_core.errors import PeerUnavailableError, SpacesError, WrongPeerError
+from spaces_core.geometry.arrays import Ints
+from spaces_core.manifest import (
+    Manifest,
+    Member,
+    OldSnapshot,
+    PieceRegion,
+    PinTerms,
+    ReadTerms,
+    RouteInfo,
+)
+from spaces_core.numbering import Numbering
+from spaces_core.seqlock import State
+
+
+class OwnRequest(Protocol):
+    """Regions of this process's own pieces, which it keeps alive. They go by their places."""
+
+    def check(self, before: State | None = None) -> State: ...
+
+    def device_of(self, region: int) -> Any: ...
+
+    def with_views(self, regions: Sequence[int], copy: Callable[[Sequence[Any]], None]) -> None: ...
+
+
+class OwnRank(Protocol):
+    """The server in the client's own process."""
+
+    def state(self) -> State: ...
+
+    def manifest(self, since: int) -> Manifest: ...
+
+    def old_records(self, version: int) -> Manifest: ...
+
+    def check_request(self, regions: Sequence[PieceRegion], terms: ReadTerms) -> OwnRequest: ...
+
+    def pin(self, terms: PinTerms) -> int: ...
+
+    def why_ended(self, lease: int) -> str: ...
+
+    def unpin(self, lease: int) -> None: ...
+
+    def updating_here(self) -> bool: ...
+
+    def subscribe(self, listener: Callable[[], None]) -> None: ...
+
+
+@dataclass(eq=False)
+class Peer:
+    """Changed only by its directory, under that one's lock."""
+
+    member: Member
+    channel: RankChannel
+    own: OwnRank | None = None
+    access: RouteInfo = field(default_factory=RouteInfo)
+    numbering: Numbering = field(default_factory=Numbering)
+    old_snapshots: tuple[OldSnapshot, ...] = ()
+    # As of its cached manifest, except for the sequence, which is the highest seen anywhere.
+    state: State = field(default_factory=State)
+    # The highest manifest version that has come with a read or a pin.
+    newest_manifest: int = 0
+    # Why the last contact failed, until one succeeds.
+    last_error: SpacesError | None = None
+    # When the newest manifest call was sent, and the newest that has ended, well or badly.
+    asked: float = float("-inf")
+    answered: float = float("-inf")
+    # Until when a call that reports its next change is under way, unless that call is lost.
+    watched_until: float = float("-inf")
+    # Limits the calls that watch pins, as a connection carries only so many at once.
+    watches: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(64))
+    # Reads the rank's seqlock with no help from it, where the direct route is open.
+    peek_state: Callable[[], State | None] = lambda: None
+    # Likewise takes in the changes to its manifest that it has posted, such as a new snapshot.
+    read_news: Callable[[], None] = lambda: None
+
+    @property
+    def rank(self) -> int:
+        return self.member.rank
+
+    @property
+    def is_dead(self) -> bool:
+        """Whether its process is known to be gone. A silent one may only have paused."""
+        return isinstance(self.last_error, WrongPeerError)
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether slow readers of an old snapshot have taken the one place that there is."""
+        return self.last_error is None and any(old.held for old in self.old_snapshots)
+
+    def still_has(self, piece_ids: Ints) -> NDArray[np.bool_]:
+        """Which of these pieces belong to its old snapshots."""
+        found = np.zeros(len(piece_ids), bool)
+        for old in self.old_snapshots:
+            found |= (old.first_id <= piece_ids) & (piece_ids <= old.last_id)
+        return found
+
+    def has_answered(self, since: float) -> bool:
+        """Whether a call that was sent no earlier than `since` has ended, well or badly."""
+        return self.own is not None or self.answered >= since
+
+    def unavailable(self, cause: object, needed_for: str) -> PeerUnavailableError:
+        return PeerUnavailableError(
+            f"Rank {self.rank} at {self.channel.address} is unavailable: {cause}. {needed_for} "
+            "Check that the rank is running and can be reached, or allow a longer timeout."
+        )
+
+
+class PeerFailedError(Exception):
+    """Carries a failure to the read loop together with the peer that it came from."""
+
+    def __init__(self, peer: Peer, cause: SpacesError, name: str | None = None) -> None:
+        self.peer, self.cause, self.name = peer, cause, name

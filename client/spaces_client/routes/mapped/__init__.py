@@ -1,0 +1,1 @@
+"""The mapped route: the reader maps the holder's memory, and copies out of it."""

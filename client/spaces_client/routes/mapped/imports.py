@@ -1,0 +1,90 @@
+"""An owner's exports, as mapped into this process. Each is unmapped when its last user is gone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from spaces_client.routes.mapped.windows import PinnedWindows
+from spaces_core.device import cuda
+from spaces_core.device.copy_threads import call_on
+from spaces_core.errors import PieceGoneError
+from spaces_core.host import memory
+from spaces_core.threads.finalizers import when_freed
+from spaces_protos.mapped_messages import Described
+
+
+class HostImport:
+    """A read-only mapping of a memfd."""
+
+    def __init__(self, export: Described, fd: int, released: Callable[[], object]) -> None:
+        self.export, self._pages = export, memory.host_pages(export.nbytes, fd, writable=False)
+        self.windows = PinnedWindows(self._pages)
+        when_freed(self._pages.untyped_storage(), released)
+
+    def place(self, device: torch.device, seconds: float) -> torch.Tensor:
+        """Its bytes, for a copy into that device. They stay mapped for as long as they are held."""
+        return self._pages
+
+
+class _Openings(dict[torch.device, torch.Tensor]):
+    """An allocation's bytes, as opened on each device."""
+
+    def __init__(self, released: Callable[[], object]) -> None:
+        # Each opening holds this until it is closed, so that the owner frees nothing before.
+        self.token: set[None] = set()
+        when_freed(self.token, released)
+
+
+class CudaImport:
+    """An allocation, opened on each device that it is copied into. That device's thread opens it.
+
+    To torch it is memory of that device, so the reader needs no context on the owner's.
+    """
+
+    def __init__(
+        self,
+        export: Described,
+        probed: set[tuple[bytes, torch.device]],
+        released: Callable[[], object],
+    ) -> None:
+        self.export, self._probed = export, probed
+        self._openings: _Openings | None = _Openings(released)
+
+    def place(self, device: torch.device, seconds: float) -> torch.Tensor:
+        if self._opened(device) is None:
+            call_on(device, partial(self._open, device), seconds)
+        if (opened := self._opened(device)) is None:
+            raise PieceGoneError
+        return opened
+
+    def close(self) -> None:
+        """Only the copies under way keep the owner's memory now, and no traceback of an error."""
+        self._openings = None
+
+    def _opened(self, device: torch.device) -> torch.Tensor | None:
+        openings = self._openings
+        return None if openings is None else openings.get(device)
+
+    def _open(self, device: torch.device) -> None:
+        openings = self._openings
+        if openings is None or device in openings:
+            return
+        assert self.export.probe is not None
+        handle, expected = self.export.probe
+        if (handle, device) not in self._probed:
+            if bytes(_map(handle, len(expected), device, openings.token).tolist()) != expected:
+                raise cuda.DriverError("a test read through CUDA IPC gave other bytes")
+            self._probed.add((handle, device))
+        openings[device] = _map(self.export.handle, self.export.nbytes, device, openings.token)
+
+
+def _map(handle: bytes, nbytes: int, device: torch.device, token: object) -> torch.Tensor:
+    close = partial(cuda.close_handle, address := cuda.open_handle(handle))
+    release = partial(memory.release_on, device, close, token)
+    return memory.bytes_at(address, nbytes, device, release)
+
+
+Import = HostImport | CudaImport

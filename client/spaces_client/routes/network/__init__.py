@@ -1,0 +1,1 @@
+"""The routes on which the holder sends the bytes: `stream` and `grpc`."""

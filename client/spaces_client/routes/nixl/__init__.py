@@ -1,0 +1,1 @@
+"""The nixl route: one-sided reads over RDMA."""

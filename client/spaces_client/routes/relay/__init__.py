@@ -1,0 +1,1 @@
+"""Readers that pass on to each other what they receive."""

@@ -1,0 +1,1 @@
+"""GPU memory: copies, their order with the job's kernels, and the CUDA driver."""

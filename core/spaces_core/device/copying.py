@@ -1,0 +1,117 @@
+"""Copies between tensors of any layout, dtype and device, as jobs for the copy threads."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import groupby
+
+import torch
+
+from spaces_core.device import cuda
+from spaces_core.device.copy_threads import Pipeline, Work
+from spaces_core.device.devices import has_driver
+from spaces_core.geometry.boxes import Box
+from spaces_core.geometry.strided import blocks
+from spaces_core.host.tensors import as_bits, convert, part_of
+
+# A target, and its source.
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+# Other readers' jobs get their turn after so many bytes.
+JOB_BYTES = 1 << 30
+# What a cast or a change of strides may take on a device, on its way to or from the host.
+_TEMPORARY_BYTES = 8 << 20
+# torch has every kernel for these, so they need not be viewed as integers.
+_COMMON = (torch.float32, torch.bfloat16, torch.float16, torch.uint8, torch.int64)
+
+
+def copy_all(pairs: Iterable[Pair]) -> None:
+    """Copy, and wait for it. The kernels that use these tensors must have ended."""
+    pipeline = Pipeline()
+    pipeline.run(lambda: queue_copies(pairs, pipeline))
+
+
+def queue_copies(pairs: Iterable[Pair], pipeline: Pipeline) -> None:
+    for device, work in copy_jobs(pairs):
+        pipeline.add(device, work)
+
+
+def copy_jobs(pairs: Iterable[Pair]) -> Iterator[tuple[torch.device, Work]]:
+    """Jobs for the devices' threads. Each may run any number of times."""
+    for device, some in groupby(pairs, lambda pair: pair[pair[0].is_cpu].device):
+        job, nbytes = Copier(), 0
+        for target, source in some:
+            if nbytes >= JOB_BYTES:
+                yield device, job
+                job, nbytes = Copier(), 0
+            job.add(target, source)
+            nbytes += target.nbytes
+        yield device, job
+
+
+class Copier:
+    """Calling it queues the copies on the current stream, in few calls and unseen by autograd."""
+
+    def __init__(self, pairs: Iterable[Pair] = ()) -> None:
+        # One call takes one dtype, and cannot dispatch on two subclasses.
+        self._plain: defaultdict[object, tuple[list[torch.Tensor], list[torch.Tensor]]]
+        self._plain = defaultdict(lambda: ([], []))
+        self._others: list[Pair] = []
+        for target, source in pairs:
+            self.add(target, source)
+
+    def add(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        flagged = target.is_conj() or target.is_neg() or source.is_conj() or source.is_neg()
+        if target.dtype is source.dtype and not flagged:
+            # Within a GPU, torch passes 16-bit floats through float32, which changes NaNs.
+            if target.dtype not in _COMMON or not (target.is_cpu or source.is_cpu):
+                target, source = as_bits(target, source)
+            dense = target.is_contiguous() and source.is_contiguous()
+            if dense or target.device == source.device:
+                kind = target.dtype, type(target), type(source), target.is_cpu, source.is_cpu, dense
+                targets, sources = self._plain[kind]
+                targets.append(target)
+                sources.append(source)
+                return
+        self._others.append((target, source))
+
+    def __call__(self) -> None:
+        # This mode admits every kind of tensor. A Ctrl-C in its Python wrapper would leave it on.
+        with torch._C._InferenceMode(True):
+            for targets, sources in self._plain.values():
+                torch._foreach_copy_(targets, sources, non_blocking=True)
+            for target, source in self._others:
+                (convert if target.device == source.device else copy_across)(target, source)
+
+
+def copy_across(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Between two devices, in blocks. Casts, flags and strides are the work of the faster one."""
+    whole, size = Box.whole(tuple(target.shape)), max(target.itemsize, source.itemsize)
+    for box in blocks(whole.length, partial(_fits, size)):
+        here, there = part_of(target, whole, box), part_of(source, whole, box)
+        if source.is_cpu:
+            convert(here, there.to(target.device))
+        else:
+            here.copy_(convert(there.new_empty(box.length, dtype=target.dtype), there))
+
+
+def download_rows(target: torch.Tensor, rows: torch.Tensor) -> None:
+    """Queue a copy of bytes into flat host memory. Their last dimension is contiguous.
+
+    On CUDA this launches no kernel. A kernel's first launch can wait for all running kernels, and
+    one of those may be a collective that waits for the reader of these very bytes.
+    """
+    if rows.is_contiguous() or not has_driver(rows.device):
+        target.view(rows.shape).copy_(rows, non_blocking=True)
+    elif rows.ndim == 2 and rows.size(1) <= rows.stride(0) <= cuda.MAX_PITCH:
+        (height, width), stream = rows.shape, torch.cuda.current_stream().cuda_stream
+        cuda.copy_rows(target.data_ptr(), rows.data_ptr(), rows.stride(0), width, height, stream)
+    else:
+        for part, some_rows in zip(target.view(len(rows), -1), rows):
+            download_rows(part, some_rows)
+
+
+def _fits(itemsize: int, box: Box) -> bool:
+    return box.volume * itemsize <= _TEMPORARY_BYTES

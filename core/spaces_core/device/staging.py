@@ -1,0 +1,63 @@
+"""Bounded, reused buffers for memory that cannot move as it lies."""
+
+from collections.abc import Iterator
+from weakref import WeakValueDictionary
+
+import torch
+
+from spaces_core.device.devices import CPU
+from spaces_core.geometry.boxes import Box, row_major
+from spaces_core.geometry.strided import Runs, Strided, blocks
+from spaces_core.host import memory
+from spaces_core.host.buffers import BufferPool
+from spaces_core.host.iovec import MAX_VECTORS
+
+STAGING_BYTES = 2 << 20
+PINNED_BYTES = 128 << 20
+# Suits every dtype.
+ALIGNMENT = 16
+# One more remote vector costs about as much as copying this many unwanted bytes.
+_READ_THROUGH = 4096
+
+_ring_buffers: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+
+
+def _grow_ring(nbytes: int) -> torch.Tensor:
+    buffer = memory.host_pages(nbytes)
+    return _ring_buffers.setdefault(id(buffer), buffer)
+
+
+_ring = BufferPool(PINNED_BYTES, STAGING_BYTES, _grow_ring)
+_pageable = BufferPool(8 * STAGING_BYTES, STAGING_BYTES)
+
+
+def staging_buffer(device: torch.device = CPU) -> torch.Tensor:
+    """Bytes on their way to or from a device. They come from the process's ring of pinned buffers.
+
+    When slow readers hold all of those, the others get pageable ones rather than wait.
+    """
+    if device.type != "cpu" and (_ring.idle or len(_ring_buffers) < PINNED_BYTES // STAGING_BYTES):
+        return _ring.lend(STAGING_BYTES, device)
+    return _pageable.lend(STAGING_BYTES)
+
+
+def stageable_blocks(source: Strided, max_bytes: int = STAGING_BYTES) -> Iterator[Box]:
+    """Blocks of `source` whose spans one call reads, and that pack into `max_bytes`."""
+
+    def fits(box: Box) -> bool:
+        block = source.block(box)
+        spans = block.runs(_READ_THROUGH)
+        return (
+            block.nbytes <= max_bytes
+            and spans.number <= MAX_VECTORS
+            and spans.number * spans.size <= STAGING_BYTES
+        )
+
+    return blocks(source.shape, fits)
+
+
+def spans_of(block: Strided, gap: int = _READ_THROUGH) -> tuple[Runs, Strided]:
+    """What to read for a block, gaps of up to `gap` included, and its layout in those bytes."""
+    spans = block.runs(gap)
+    strides = row_major(spans.shape, spans.size) + block.strides[len(spans.shape) :]
+    return spans, Strided(0, block.shape, strides, block.itemsize)

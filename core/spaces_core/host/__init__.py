@@ -1,0 +1,1 @@
+"""Host memory and processes: system calls, buffers and plain tensors."""

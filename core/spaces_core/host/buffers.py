@@ -1,0 +1,124 @@
+"""Buffers that are used again, because fresh pages cost more than a copy into them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from itertools import accumulate
+from math import prod
+from weakref import WeakSet, ref
+
+import torch
+
+from spaces_core.device.devices import CPU
+from spaces_core.geometry.boxes import Shape, row_major
+from spaces_core.host import memory
+from spaces_core.host.tensors import allocate
+
+ALIGNMENT = 64
+GRAIN = 2 << 20
+
+# The shapes and dtypes of some tensors.
+Kinds = Sequence[tuple[Shape, torch.dtype]]
+
+
+def starts_of(kinds: Kinds) -> list[int]:
+    """Where tensors start if they share one buffer, and then where that ends."""
+    sizes = (prod(shape) * dtype.itemsize for shape, dtype in kinds)
+    return [0, *accumulate(size + -size % ALIGNMENT for size in sizes)]
+
+
+class BufferPool:
+    """Keeps idle buffers of up to `max_bytes` in all, and always the newest.
+
+    Sizes are rounded up to `grain`, so that needs of nearly one size share their buffers. A buffer
+    is idle once the last tensor that uses it is gone. Threads may share a pool, with no lock: the
+    one that removes a buffer's entry has it.
+    """
+
+    def __init__(
+        self,
+        max_bytes: int,
+        grain: int = GRAIN,
+        new: Callable[[int], torch.Tensor] = memory.host_pages,
+    ) -> None:
+        self._max_bytes, self._grain, self._new = max_bytes, grain, new
+        # Each with the storage that it was last lent as, oldest first.
+        self._buffers: dict[object, tuple[torch.Tensor, ref[torch.UntypedStorage]]] = {}
+        self._closed = False
+        _pools.add(self)
+
+    @property
+    def idle(self) -> list[torch.Tensor]:
+        return [buffer for _, buffer in self._idle()]
+
+    def close(self) -> None:
+        self._closed = True
+        self.clear()
+
+    def clear(self) -> None:
+        self._buffers.clear()
+
+    def allocate(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """A tensor that lies in a pooled buffer if it is on the CPU, and neither tiny nor huge."""
+        nbytes = prod(shape) * dtype.itemsize
+        if device.type != "cpu" or not self._grain // 2 <= nbytes <= self._max_bytes:
+            return allocate(shape, dtype, device)
+        # Detached, as autograd restricts what may be done to a view.
+        return self.lend(nbytes).view(dtype).view(shape).detach()
+
+    def divide(self, kinds: Kinds, pin_for: torch.device = CPU) -> list[torch.Tensor]:
+        """Contiguous tensors of these shapes and dtypes, all in one buffer."""
+        starts = starts_of(kinds)
+        buffer = self.lend(starts[-1], pin_for) if starts[-1] else allocate((0,), torch.uint8)
+        typed = {dtype: buffer.view(dtype) for dtype in {dtype for _, dtype in kinds}}
+        strides = cache(row_major)
+        return [
+            typed[dtype].as_strided(shape, strides(shape), start // dtype.itemsize)
+            for start, (shape, dtype) in zip(starts, kinds)
+        ]
+
+    def lend(self, nbytes: int, pin_for: torch.device = CPU) -> torch.Tensor:
+        """So many bytes. If they will be copied to or from a device, `pin_for` names it."""
+        buffer = self._take(nbytes + -nbytes % self._grain)
+        memory.pin(buffer, pin_for)
+        loan = memory.lend(buffer, nbytes, partial(self._trim, buffer))
+        if not self._closed:
+            self._buffers[object()] = buffer, ref(loan.untyped_storage())
+        return loan
+
+    def _idle(self) -> list[tuple[object, torch.Tensor]]:
+        """The newest first."""
+        entries = reversed(self._buffers.copy().items())
+        return [(key, buffer) for key, (buffer, loan) in entries if loan() is None]
+
+    def _take(self, nbytes: int) -> torch.Tensor:
+        for key in [key for key, buffer in self._idle() if buffer.nbytes == nbytes]:
+            if (entry := self._buffers.pop(key, None)) is not None:
+                return entry[0]
+        # First, so that the old and the new do not take memory together.
+        self._make_room(self._idle(), nbytes)
+        return self._new(nbytes)
+
+    def _trim(self, returned: torch.Tensor) -> None:
+        """Until this is called, the argument keeps a loan's memory alive."""
+        if idle := self._idle():
+            self._make_room(idle[1:], idle[0][1].nbytes)
+
+    def _make_room(self, idle: list[tuple[object, torch.Tensor]], nbytes: int) -> None:
+        for key, buffer in idle:
+            if (nbytes := nbytes + buffer.nbytes) > self._max_bytes:
+                self._buffers.pop(key, None)
+
+
+_pools: WeakSet[BufferPool] = WeakSet()
+
+
+def _forget_buffers() -> None:
+    """A forked child has no memory behind the buffers that its parent has pinned."""
+    for pool in _pools:
+        pool.clear()
+
+
+os.register_at_fork(after_in_child=_forget_buffers)

@@ -1,0 +1,253 @@
+"""Every call into the C library: system calls on I/O vectors, mappings, and raw addresses.
+
+Published memory is read by the kernel wherever that is allowed, even inside the owner's own
+process. If the owner frees it meanwhile, the kernel answers EFAULT where a plain copy would crash.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import mmap
+import os
+import socket
+import struct
+import threading
+from contextlib import suppress
+from functools import cache
+from socket import AF_INET, AF_INET6
+
+from spaces_core.host.iovec import Vectors
+
+# Taking the GIL back costs milliseconds in a busy process, so short copies keep it.
+_KEEP_GIL_BYTES = 128 << 10
+PEEK_BYTES = _KEEP_GIL_BYTES
+_HUGE_PAGE = 2 << 20
+_MREMAP_MAYMOVE = 1
+_POLLRDHUP = 0x2000
+_PR_SET_PTRACER = 0x59616D61
+_RETRY = (errno.EAGAIN, errno.EINTR)
+_NO_SIGNAL, _MORE = (int(getattr(socket, name, 0)) for name in ("MSG_NOSIGNAL", "MSG_MORE"))
+_DONT_WAIT, _WAIT_ALL = int(socket.MSG_DONTWAIT), int(socket.MSG_WAITALL)
+
+_Word = ctypes.c_size_t
+# struct msghdr with each field widened to a word: name, namelen, iov, iovlen, control, ...
+_Message = _Word * 7
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc_with_gil = ctypes.PyDLL(None, use_errno=True)
+for _library in (_libc, _libc_with_gil):
+    for _name, _arguments in {
+        "process_vm_readv": (ctypes.c_int, _Word, _Word, _Word, _Word, _Word),
+        "sendmsg": (ctypes.c_int, ctypes.c_void_p, ctypes.c_int),
+        "recvmsg": (ctypes.c_int, ctypes.c_void_p, ctypes.c_int),
+        "madvise": (_Word, _Word, ctypes.c_int),
+        "mmap": (_Word, _Word, ctypes.c_int, ctypes.c_int, ctypes.c_int, _Word),
+        "mremap": (_Word, _Word, _Word, ctypes.c_int),
+        "munmap": (_Word, _Word),
+        "memmove": (_Word, _Word, _Word),
+        "poll": (ctypes.c_char_p, _Word, ctypes.c_int),
+        "prctl": (ctypes.c_int, _Word, _Word, _Word, _Word),
+    }.items():
+        if hasattr(_library, _name):
+            getattr(_library, _name).argtypes = _arguments
+            getattr(_library, _name).restype = ctypes.c_ssize_t
+_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
+
+
+def _failure(code: int) -> OSError:
+    return OSError(code, os.strerror(code))
+
+
+def read_process(pid: int, local: Vectors, remote: Vectors) -> None:
+    """Copy `remote`, which is below 2 GiB, from a process's memory into the start of `local`."""
+    library = _libc_with_gil if remote.nbytes <= _KEEP_GIL_BYTES else _libc
+    try:
+        call = library.process_vm_readv
+    except AttributeError:
+        raise _failure(errno.ENOSYS) from None
+    done = call(pid, local.address, len(local.array), remote.address, len(remote.array), 0)
+    if done != remote.nbytes:
+        # A short count means that the copy ran into an unmapped page.
+        raise _failure(ctypes.get_errno() if done < 0 else errno.EFAULT)
+
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self.data = bytearray(PEEK_BYTES)
+        self.vectors = vectors_of(self.data)
+
+
+def peek(pid: int, remote: Vectors) -> bytearray:
+    """A few words of a process's memory, at most PEEK_BYTES."""
+    read_process(pid, _scratch.vectors, remote)
+    return _scratch.data[: remote.nbytes]
+
+
+def send_some(fd: int, vectors: Vectors, more: bool = False) -> int:
+    """Send on a blocking socket until all is out or SO_SNDTIMEO passes. Gives the count.
+
+    With `more`, a last part of a packet is held back for the next call.
+    """
+    message = _Message(0, 0, vectors.address, len(vectors.array))
+    flags = _NO_SIGNAL | (_MORE if more else 0)
+    if vectors.nbytes <= _KEEP_GIL_BYTES and (
+        done := _progress(_libc_with_gil.sendmsg(fd, message, flags | _DONT_WAIT))
+    ):
+        return done
+    return _progress(_libc.sendmsg(fd, message, flags))
+
+
+def receive_some(fd: int, vectors: Vectors, likely_there: bool = False) -> int:
+    """Receive on a blocking socket until all is in or SO_RCVTIMEO passes. Gives the count."""
+    message, done = _Message(0, 0, vectors.address, len(vectors.array)), -1
+    if likely_there and vectors.nbytes <= _KEEP_GIL_BYTES:
+        done = _libc_with_gil.recvmsg(fd, message, _DONT_WAIT)
+    if done < 0:
+        done = _libc.recvmsg(fd, message, _WAIT_ALL)
+    if done == 0:
+        raise _failure(errno.ECONNRESET)
+    return _progress(done)
+
+
+def _progress(done: int) -> int:
+    if done < 0 and (code := ctypes.get_errno()) not in _RETRY:
+        raise _failure(code)
+    return max(done, 0)
+
+
+@cache
+def can_read_self() -> bool:
+    """Whether the kernel lets this process use process_vm_readv on itself."""
+    probe = bytearray(b"probe")
+    try:
+        return peek(os.getpid(), vectors_of(probe)) == probe
+    except OSError:
+        return False
+
+
+def gather(address: int, vectors: Vectors) -> None:
+    """Copy this process's own bytes to one place, by the kernel if it allows that."""
+    if can_read_self():
+        read_process(os.getpid(), Vectors.one(address, vectors.nbytes), vectors)
+        return
+    for start, size in vectors.array.tolist():
+        copy_memory(address, start, size)
+        address += size
+
+
+def scatter(address: int, vectors: Vectors) -> None:
+    """The reverse of `gather`."""
+    if can_read_self():
+        read_process(os.getpid(), vectors, Vectors.one(address, vectors.nbytes))
+        return
+    for start, size in vectors.array.tolist():
+        copy_memory(start, address, size)
+        address += size
+
+
+def allow_any_reader() -> None:
+    """Let this user's other processes read this one's memory where Yama would refuse."""
+    if hasattr(_libc, "prctl"):
+        _libc.prctl(_PR_SET_PTRACER, _Word(-1).value, 0, 0, 0)
+
+
+def advise_huge_pages(address: int, nbytes: int) -> None:
+    """Ask for huge pages under fresh memory: its page faults cost more than the copy into it."""
+    if nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -address % mmap.PAGESIZE
+        _libc.madvise(address + skipped, nbytes - skipped, mmap.MADV_HUGEPAGE)
+
+
+def new_memfd(name: bytes) -> int:
+    """One that can be sealed. conda's builds of Python may lack `os.memfd_create`."""
+    close_on_exec, allow_sealing = 1, 2
+    if not hasattr(_libc, "memfd_create"):
+        raise _failure(errno.ENOSYS)
+    fd: int = _libc.memfd_create(name, close_on_exec | allow_sealing)
+    if fd < 0:
+        raise _failure(ctypes.get_errno())
+    return fd
+
+
+def map_pages(nbytes: int, fd: int = -1, *, writable: bool = True) -> int:
+    """Private memory, or else a file. A forked child inherits no file. `fd` may be closed."""
+    protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS if fd < 0 else mmap.MAP_SHARED
+    address: int = _libc.mmap(0, nbytes, protection, flags, fd, 0)
+    if address == -1:
+        raise _failure(ctypes.get_errno())
+    advise_huge_pages(address, nbytes)
+    if fd >= 0:
+        hide_from_forks(address, nbytes)
+    return address
+
+
+def map_again(address: int, nbytes: int) -> int:
+    """Map some pages of a shared mapping at a second address, with the same rights."""
+    second: int = _libc.mremap(address, 0, nbytes, _MREMAP_MAYMOVE)
+    if second == -1:
+        raise _failure(ctypes.get_errno())
+    return second
+
+
+def hide_from_forks(address: int, nbytes: int) -> None:
+    """Leave these pages unmapped in every child that is forked from now on."""
+    _libc.madvise(address, nbytes, mmap.MADV_DONTFORK)
+
+
+def unmap_pages(address: int, nbytes: int) -> None:
+    _libc.munmap(address, nbytes)
+
+
+def disown_port(port: int) -> None:
+    """In a forked child: let go of the sockets on a local port, and keep their numbers taken.
+
+    Python's socket objects would change the blocking mode that the parent shares.
+    """
+    # Both kinds of internet address start with their family and their port.
+    wanted = {struct.pack("=H", kind) + port.to_bytes(2, "big") for kind in (AF_INET, AF_INET6)}
+    with suppress(OSError), open(os.devnull, "rb") as nothing:
+        for fd in map(int, os.listdir("/proc/self/fd")):
+            name, size = ctypes.create_string_buffer(4), ctypes.c_uint32(4)
+            if not _libc.getsockname(fd, name, ctypes.byref(size)) and name.raw in wanted:
+                os.dup2(nothing.fileno(), fd, inheritable=False)
+
+
+def has_hung_up(fd: int) -> bool:
+    """Whether the other end of a Unix socket will send no more. It keeps the GIL."""
+    # struct pollfd
+    entry = ctypes.create_string_buffer(struct.pack("ihh", fd, _POLLRDHUP, 0))
+    return bool(_libc_with_gil.poll(entry, 1, 0) & 0xFFFFFFFF == 1)
+
+
+def address_of(buffer: bytes | bytearray | mmap.mmap) -> int:
+    """Where a buffer's bytes lie. The caller keeps the buffer alive."""
+    if isinstance(buffer, bytes):
+        return ctypes.c_void_p.from_buffer(ctypes.c_char_p(buffer)).value or 0
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def vectors_of(buffer: bytes | bytearray) -> Vectors:
+    return Vectors.one(address_of(buffer), len(buffer))
+
+
+def memory_at(address: int, nbytes: int) -> memoryview:
+    """A writable view of memory that the caller keeps alive."""
+    # ctypes keeps every array type for good, so all views are cut from one.
+    return memoryview((ctypes.c_char * (1 << 46)).from_address(address)).cast("B")[:nbytes]
+
+
+def blank_bytes(nbytes: int) -> bytes:
+    """New bytes to be filled through their address before anything else sees them."""
+    blank: bytes = _new_bytes(None, nbytes)
+    return blank
+
+
+def copy_memory(target: int, source: int, nbytes: int) -> None:
+    ctypes.memmove(target, source, nbytes)
+
+
+_scratch = _Scratch()

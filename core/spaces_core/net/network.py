@@ -1,0 +1,151 @@
+"""Addresses, host identity and the gRPC settings that both ends must agree on."""
+
+from __future__ import annotations
+
+import codecs
+import hashlib
+import os
+import socket
+import ssl
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from spaces_core import settings
+from spaces_core.arguments import expect
+from spaces_core.errors import ClosedError, SettingError, SpacesError
+
+AUTHORIZATION_KEY = "authorization"
+PROTOCOL_KEY = "spaces-protocol"
+INCARNATION_KEY = "spaces-incarnation"
+VERSION_KEY = "spaces-version"
+ERROR_KEY = "spaces-error"
+
+_grpc_process: int | None = None
+
+
+@dataclass(frozen=True)
+class TLS:
+    """Paths of PEM files. With TLS set, all network traffic is encrypted.
+
+    A rank or a relay needs `cert` and `key`. `ca` verifies the other side, or else public roots.
+    With `mutual`, a rank only talks to clients that show a certificate signed by `ca`.
+    """
+
+    cert: str | os.PathLike[str] | None = None
+    key: str | os.PathLike[str] | None = None
+    ca: str | os.PathLike[str] | None = None
+    mutual: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("cert", "key", "ca"):
+            if not isinstance(path := getattr(self, name), os.PathLike):
+                expect(path, str, name, optional=True)
+        if (self.cert is None) != (self.key is None):
+            raise SettingError("TLS needs cert and key together.")
+        if self.mutual and (self.ca is None or self.cert is None):
+            raise SettingError("Mutual TLS needs cert, key and ca.")
+
+
+class MissingFileError(SpacesError, FileNotFoundError):
+    """A file that a setting names does not exist."""
+
+    __str__ = OSError.__str__
+
+
+def read_pem(path: str | os.PathLike[str] | None) -> bytes | None:
+    try:
+        return None if path is None else Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
+    except FileNotFoundError as error:
+        raise MissingFileError(
+            error.errno, "TLS needs this PEM file. Check its path", error.filename
+        ) from None
+
+
+def context_of(tls: TLS, *, server: bool) -> ssl.SSLContext:
+    """For the stream route. It raises if a file will not do."""
+    return _context(tls, server, *map(read_pem, (tls.cert, tls.key, tls.ca)))
+
+
+@lru_cache(8)
+def _context(tls: TLS, server: bool, *_contents: bytes | None) -> ssl.SSLContext:
+    """The contents tell a renewed certificate from the one that is cached."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    # As in gRPC, `ca` may be an intermediate authority.
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    if server and tls.mutual:
+        context.verify_mode = ssl.CERT_REQUIRED
+    try:
+        if tls.cert is not None:
+            what = f"{tls.cert} and {tls.key} are not a certificate and its key"
+            # Without a password, OpenSSL would ask for one on the terminal.
+            context.load_cert_chain(tls.cert, tls.key, password=b"")
+        if tls.ca is not None:
+            what = f"{tls.ca} is not an authority's certificate"
+            context.load_verify_locations(tls.ca)
+        elif not server:
+            context.load_default_certs()
+    except ssl.SSLError as error:
+        raise SettingError(
+            f"{what} ({error.reason or 'unreadable'}). Pass unencrypted PEM files."
+        ) from None
+    return context
+
+
+def prepare_grpc() -> None:
+    """Call before making a server or a channel."""
+    global _grpc_process
+    if _grpc_process not in (None, os.getpid()):
+        raise ClosedError(
+            "This process was forked from one that uses a space, and gRPC does not survive a "
+            "fork. Start it with the 'spawn' or 'forkserver' method."
+        )
+    _grpc_process = os.getpid()
+    # gRPC's fork handlers crash or stall a DataLoader that forks while calls are in flight.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    # Otherwise gRPC writes a line to stderr for each connection that a peer ends.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    expect(address, str, "address")
+    host, _, port = address.strip().rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise SettingError(f"{address!r} is not an address. Write it as host:port or [::1]:port.")
+    return host.strip("[]"), int(port)
+
+
+def is_loopback(address: str) -> bool:
+    """Whether a host:port means another machine to each host."""
+    host = address.rpartition(":")[0]
+    return host in ("localhost", "[::1]") or host.startswith("127.")
+
+
+def _namespace(kind: str) -> str:
+    with suppress(OSError):
+        return os.readlink(f"/proc/self/ns/{kind}")
+    return ""
+
+
+def pid_namespace() -> str:
+    return _namespace("pid")
+
+
+def process_name() -> str:
+    """How a reader introduces itself."""
+    return f"{socket.gethostname()}:{os.getpid()}"
+
+
+def host_id() -> str:
+    """The same text in all processes that share a kernel and a loopback interface."""
+    if given := settings.variable("HOST_ID"):
+        return given
+    kernel = socket.gethostname()
+    with suppress(OSError):
+        kernel = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return hashlib.sha256((kernel + _namespace("net")).encode()).hexdigest()[:16]

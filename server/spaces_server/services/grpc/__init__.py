@@ -1,0 +1,1 @@
+"""The gRPC port: manifests, pins and the reads that always work."""

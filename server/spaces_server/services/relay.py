@@ -1,0 +1,84 @@
+"""A relay's answers to the readers that follow it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol
+
+import torch
+
+from spaces_core import limits
+from spaces_core.device.copy_threads import Pipeline, Work
+from spaces_core.dtypes import dtype_name
+from spaces_core.errors import PeerUnavailableError, ProtocolError
+from spaces_core.faults import fault_point
+from spaces_core.geometry.boxes import Box
+from spaces_core.geometry.strided import Strided
+from spaces_core.host.iovec import Vectors
+from spaces_core.manifest import TensorInfo
+from spaces_core.seqlock import State
+from spaces_protos.stream_frames import PART
+from spaces_server.services.stream.connection import Connection
+from spaces_server.services.stream.listener import unpack
+from spaces_server.store.packing import PieceBytes, packed_ahead, send_steps
+from spaces_server.store.pieces import Shard, StoredPiece
+
+# How often a follower hears that its part is still to come.
+_HEARTBEAT_SECONDS = 0.2
+
+
+class Offer(Protocol):
+    """Parts that the client in this process has received, or is receiving."""
+
+    def __len__(self) -> int: ...
+
+    def checksum(self, index: int, seconds: float) -> int | None: ...
+
+    def hops(self) -> int: ...
+
+    def tensors(self, index: int) -> Sequence[torch.Tensor]: ...
+
+
+def answer(find: Callable[[object], Offer | None], connection: Connection, frame: bytes) -> None:
+    request = unpack(frame, longest_list=16)
+    if not isinstance(request, dict) or not all(
+        isinstance(request.get(field), int) and request[field] >= 0 for field in ("offer", "first")
+    ):
+        raise ProtocolError("A request to a relay must give an offer and its first part.")
+    if (offer := find(request["offer"])) is None:
+        raise PeerUnavailableError("it has moved on")
+    connection.accept(State(), more=True)
+    for index in range(request["first"], len(offer)):
+        connection.send_data(_part(offer, index, connection))
+    connection.accept(State())
+
+
+def _part(
+    offer: Offer, index: int, connection: Connection
+) -> Iterator[Vectors | torch.Tensor | bytes]:
+    checksum, hops = offer.checksum(index, 0), 0
+    while checksum is None:
+        connection.sock.flush()
+        checksum, hops = offer.checksum(index, _HEARTBEAT_SECONDS), offer.hops()
+        if checksum is None:
+            yield PART.pack(False, hops, 0)
+    # They keep the memory alive until it is sent.
+    parts = list(map(_as_piece, offer.tensors(index)))
+    fault_point("relay.part", index)
+    yield PART.pack(True, hops, checksum)
+    steps = send_steps(parts, vectored=connection.sock.survives_frees)
+    yield from packed_ahead(steps, _if_in_place, Pipeline(limits.LEASE_SECONDS))
+
+
+def _as_piece(tensor: torch.Tensor) -> PieceBytes:
+    shape, size = tuple(tensor.shape), tensor.itemsize
+    shard = Shard(TensorInfo("", shape, dtype_name(tensor.dtype)), Box.whole(shape), tensor)
+    layout = Strided(0, shape, tuple(size * stride for stride in tensor.stride()), size)
+    return StoredPiece(shard, None, exporting=False), layout
+
+
+def _if_in_place(pieces: Iterable[StoredPiece], copy: Work) -> bool:
+    if not all(piece.in_place() for piece in pieces):
+        raise PeerUnavailableError("its tensors have moved")
+    copy()
+    return True

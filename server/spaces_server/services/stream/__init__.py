@@ -1,0 +1,1 @@
+"""The stream port, which sends bytes straight from published memory."""

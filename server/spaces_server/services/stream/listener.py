@@ -1,0 +1,178 @@
+"""A port that speaks the stream protocol: it admits readers, and gives each a thread."""
+
+from __future__ import annotations
+
+import logging
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgpack
+
+from spaces_core import limits
+from spaces_core.errors import LimitError, PeerUnavailableError, ProtocolError, SpacesError
+from spaces_core.net import network
+from spaces_core.net.sockets import Socket, TlsSocket
+from spaces_core.seqlock import State
+from spaces_core.threads.interrupts import start_thread
+from spaces_core.threads.wakeups import Wakeups
+from spaces_protos import stream_frames
+from spaces_server.services import capacity
+from spaces_server.services.auth import Authenticator
+from spaces_server.services.stream.connection import Connection
+from spaces_server.store.usage import reader_name
+
+_log = logging.getLogger("spaces.server")
+
+_HELLO_SECONDS = 5.0
+_TICK_SECONDS = 1.0
+
+
+def unpack(body: bytes, longest_list: int) -> object:
+    try:
+        return msgpack.unpackb(body, use_list=False, max_map_len=16, max_array_len=longest_list)
+    except (ValueError, TypeError, msgpack.UnpackException):
+        raise ProtocolError(
+            f"A frame is not valid msgpack, or has a list past the limit of {longest_list} items."
+        ) from None
+
+
+class StreamListener:
+    """`answer` gets each frame after the greeting. The lock guards the connections."""
+
+    def __init__(
+        self,
+        address: tuple[str, int],
+        auth: Authenticator,
+        tls: network.TLS | None,
+        answer: Callable[[Connection, bytes], None],
+        state: Callable[[], State] = State,
+    ) -> None:
+        self._auth, self._answer, self._state = auth, answer, state
+        self._context = None if tls is None else network.context_of(tls, server=True)
+        family, *_, found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+        self._listener = socket.create_server(
+            found, family=family, backlog=limits.MAX_CONNECTIONS, dualstack_ipv6=address[0] == "::"
+        )
+        self._lock, self._ended = threading.Lock(), Wakeups()
+        self._connections: dict[Socket, threading.Thread] = {}
+        # Those that wait for a frame, the one that has waited longest first.
+        self._idle: dict[Socket, None] = {}
+        self._closed = False
+        self.port: int = self._listener.getsockname()[1]
+        self._acceptor = start_thread(self._accept, "spaces-accept")
+
+    def close(self, grace: float = 0.0) -> None:
+        """Readers get `grace` seconds to hang up by themselves."""
+        self._ended.wait_until(lambda: not self._connections, grace)
+        with self._lock:
+            self._closed = True
+            threads = [self._acceptor, *self._connections.values()]
+            with suppress(OSError):
+                self._listener.shutdown(socket.SHUT_RDWR)
+            for sock in self._connections:
+                sock.cut()
+        deadline = time.monotonic() + limits.STALL_SECONDS
+        for thread in threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+        self._listener.close()
+
+    def abandon(self) -> None:
+        """In a forked child: let go of the sockets, so that they close when the parent ends."""
+        self._listener.close()
+        for sock in self._connections:
+            sock.close()
+
+    def _accept(self) -> None:
+        while not self._closed:
+            try:
+                sock, _ = self._listener.accept()
+            except OSError:
+                # Out of descriptors, or closing. Neither should spin.
+                time.sleep(0 if self._closed else 0.05)
+                continue
+            try:
+                self._admit(sock)
+            except SpacesError as refusal:
+                with sock, suppress(OSError):
+                    sock.send(stream_frames.refused(refusal), socket.MSG_DONTWAIT)
+            except OSError:
+                sock.close()
+
+    def _admit(self, accepted: socket.socket) -> None:
+        who, places = self._auth.who, capacity.stream_connections()
+        if len(self._connections) >= places or capacity.running_short(accepted.fileno()):
+            self._shed_one()
+        with self._lock:
+            if self._closed:
+                raise PeerUnavailableError(f"{who} has closed its space.")
+            if len(self._connections) >= places:
+                raise LimitError(
+                    f"{who} has no room for another stream connection; the limit is "
+                    f"{places}. Run fewer readers at once, or raise its `ulimit -n`."
+                )
+            if self._context is None:
+                sock = Socket(accepted, _TICK_SECONDS)
+            else:
+                sock = TlsSocket(accepted, _TICK_SECONDS, self._context)
+            thread = threading.Thread(
+                target=self._serve, args=(sock,), name="spaces-stream", daemon=True
+            )
+            try:
+                thread.start()
+            except RuntimeError as error:
+                raise LimitError(
+                    f"{who} is exiting or out of threads ({error}), so it takes no new "
+                    "stream connection. Allow the grpc route, which needs no new thread."
+                ) from None
+            self._connections[sock], self._idle[sock] = thread, None
+
+    def _shed_one(self) -> None:
+        """Hang up on the reader that has been idle longest. It reconnects with its next read."""
+        with self._lock:
+            if not self._idle:
+                return
+            del self._idle[sock := next(iter(self._idle))]
+            thread = self._connections[sock]
+            sock.cut()
+        thread.join(_TICK_SECONDS)
+
+    def _receive(self, connection: Connection, limit: int, deadline: float | None) -> bytes:
+        with self._lock:
+            self._idle[connection.sock] = None
+        try:
+            return connection.receive(limit, deadline)
+        finally:
+            with self._lock:
+                self._idle.pop(connection.sock, None)
+
+    def _serve(self, sock: Socket) -> None:
+        connection, deadline = Connection(sock), time.monotonic() + _HELLO_SECONDS
+        try:
+            sock.start(_HELLO_SECONDS)
+            try:
+                hello = self._receive(connection, stream_frames.MAX_HELLO_BYTES, deadline)
+                self._greet(connection, hello)
+                while True:
+                    request = self._receive(connection, limits.MAX_REQUEST_BYTES, None)
+                    self._answer(connection, request)
+            except SpacesError as error:
+                connection.refuse(error)
+        except OSError as error:
+            _log.debug("%s ended a stream connection: %r", self._auth.who, error)
+        finally:
+            with self._lock:
+                self._connections.pop(sock, None)
+                self._idle.pop(sock, None)
+                sock.close()
+            self._ended.notify()
+
+    def _greet(self, connection: Connection, frame: bytes) -> None:
+        hello = unpack(frame, longest_list=16)
+        if not isinstance(hello, dict) or "protocol" not in hello:
+            raise ProtocolError("The first frame must give the protocol and the token.")
+        self._auth.admit(hello.get("token"), hello["protocol"] or 0, hello.get("incarnation"))
+        connection.reader = reader_name(hello.get("reader"))
+        connection.accept(self._state())

@@ -1,0 +1,127 @@
+"""A rank's answers on the stream route. It keeps the I/O vectors of requests that it has seen."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+from spaces_core import limits
+from spaces_core.errors import ProtocolError, RacedError, SpacesError
+from spaces_core.host.iovec import Program, Vectors
+from spaces_core.manifest import PieceRegion, ReadTerms, Region
+from spaces_server.services.stream.connection import Connection
+from spaces_server.services.stream.listener import unpack
+from spaces_server.store.packing import PackBatch, send_steps
+from spaces_server.store.request import CheckedRequest
+from spaces_server.store.store import RankStore
+
+_STEPS_KEPT = 64
+_REQUESTS_KEPT = 256
+_REQUEST_BYTES_KEPT = 4 << 20
+
+
+class _Reply(NamedTuple):
+    checked: CheckedRequest
+    steps: Iterable[Vectors | PackBatch | bytes]
+
+
+def _parse_request(body: bytes) -> tuple[list[PieceRegion], ReadTerms]:
+    request = unpack(body, limits.MAX_REGIONS)
+    if not isinstance(request, dict):
+        return _parse_regions(request), ReadTerms()
+    if not isinstance(base := request.get("base"), int | None):
+        raise ProtocolError("A request's base must be a version.")
+    terms = ReadTerms(request.get("old") is True, str(request.get("dtype", "")), base)
+    return _parse_regions(request.get("regions")), terms
+
+
+def _parse_regions(entries: Any) -> list[PieceRegion]:
+    if _all_of(tuple, [entries]) and _all_of(tuple, entries) and {*map(len, entries)} <= {4}:
+        ids, lists = [entry[0] for entry in entries], [f for entry in entries for f in entry[1:]]
+        if _all_of(tuple, lists) and _all_of(int, chain(ids, *lists)):
+            region = cache(Region)
+            return [(piece, region(start, step, length)) for piece, start, step, length in entries]
+    raise ProtocolError("A request must be a list of [piece, start, step, length].")
+
+
+def _all_of(kind: type, items: Iterable[object]) -> bool:
+    return {*map(type, items)} <= {kind}
+
+
+class StreamService:
+    """The lock guards the cached replies."""
+
+    def __init__(self, store: RankStore) -> None:
+        self._store = store
+        self._lock = threading.Lock()
+        self._replies: dict[bytes, _Reply] = {}
+        self._replies_free_count = 0
+        store.subscribe(self._drop_old_replies)
+
+    def answer(self, connection: Connection, request: bytes) -> None:
+        try:
+            checked, steps = self._reply_to(request, connection.sock.survives_frees)
+        except SpacesError as error:
+            connection.refuse(error)
+            return
+
+        def sent(nbytes: int) -> None:
+            renew()
+            self._store.usage.served(connection.reader, nbytes)
+
+        with checked.holding(connection.sock.cut) as renew:
+            self._send(connection, checked, steps, sent)
+
+    def _send(
+        self,
+        connection: Connection,
+        checked: CheckedRequest,
+        steps: Iterable[Vectors | PackBatch | bytes],
+        sent: Callable[[int], object],
+    ) -> None:
+        try:
+            before = checked.check()
+        except SpacesError as error:
+            connection.refuse(error)
+            return
+        connection.accept(before, more=True)
+        # Only a status can tell a race from a broken route, and that must follow all the bytes.
+        races: list[str] = []
+        connection.send_data(checked.packed(steps, races), sent, stable=checked.is_snapshot)
+        try:
+            if races:
+                raise RacedError(races[0])
+            after = checked.check(before)
+        except SpacesError as error:
+            connection.refuse(error)
+        else:
+            connection.accept(after)
+
+    def _reply_to(self, request: bytes, vectored: bool) -> _Reply:
+        if (reply := self._replies.get(request)) is not None:
+            return reply
+        free_count = self._store.seqlock.free_count
+        checked = self._store.check_request(*_parse_request(request))
+        if checked.base is not None:
+            return _Reply(checked, checked.deltas())
+        steps = partial(send_steps, checked.parts, checked.dtype, vectored=vectored)
+        reply = _Reply(checked, Program(steps, _STEPS_KEPT))
+        with self._lock:
+            if free_count == self._replies_free_count:
+                self._replies[request] = reply
+            while (
+                len(self._replies) > _REQUESTS_KEPT
+                or sum(map(len, self._replies)) > _REQUEST_BYTES_KEPT
+            ):
+                del self._replies[next(iter(self._replies))]
+        return reply
+
+    def _drop_old_replies(self) -> None:
+        """A cached reply must not keep unregistered memory alive."""
+        seqlock = self._store.seqlock
+        if seqlock.free_count != self._replies_free_count:
+            with self._lock:
+                self._replies, self._replies_free_count = {}, seqlock.free_count

@@ -1,1 +1,0 @@
-"""The writers and readers of each file format."""

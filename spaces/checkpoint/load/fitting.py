@@ -1,0 +1,150 @@
+"""Fits a fresh state's dicts and lists to the saved ones, which may be longer or shorter.
+
+An object with `load_state_dict` gets all that was saved under its key. A module or a list of the
+caller's own keeps its form, and what that leaves out is reported, unless it is another pipeline
+stage's. A dict of the caller's own is how they choose a subset of the keys, so it gets those that
+it has.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from math import prod
+from typing import NamedTuple
+
+from torch.optim import Optimizer
+
+from spaces.checkpoint.load.naming import Saved
+from spaces.checkpoint.state.kinds import is_module_state_dict
+from spaces.checkpoint.state.tree import Branch, Tree
+from spaces.sources.paths import Path, key_of, stock_path
+
+# Up to this much of what may be another stage's is cheap enough to read in any case.
+_STAGE_BYTES = 64 << 20
+
+
+class Fit(NamedTuple):
+    # The branches in whose place something else was saved, such as None or an empty list.
+    replaced: list[Path]
+    # The lists that were saved shorter.
+    lengths: dict[Path, int]
+    # For each branch, the saved keys that it has no place for yet, by their paths inside it.
+    added: dict[Path, dict[Path, str]]
+    # The saved keys for which a module, a list or an object has no place.
+    left_out: list[str]
+    # Those of them that are probably missed: they are not another stage's, or left out by choice.
+    suspicious: list[str]
+    # Each `PerRank` that has nothing saved for this rank.
+    kept: list[Path]
+
+    def drops(self, path: Path) -> bool:
+        """Whether the fresh state's item at this path has no counterpart in the saved one."""
+        if not self.replaced and not self.lengths and not self.kept:
+            return False
+        return any(
+            path[:depth] in self.replaced
+            or path[:depth] in self.kept
+            or (isinstance(step, int) and step >= self.lengths.get(path[:depth], step + 1))
+            for depth, step in enumerate(path)
+        )
+
+
+def _texts(path: Path) -> tuple[str, ...]:
+    """A stock checkpoint does not tell the key 1 from the key "1"."""
+    return tuple(map(str, stock_path(path)))
+
+
+def fit(tree: Tree, checkpoint: Saved) -> Fit:
+    found, saved = Fit([], {}, {}, [], [], list(checkpoint.other_sizes)), checkpoint.paths
+    for branch, keys in _unplaced(tree, saved):
+        if branch.is_open and _takes(tree, checkpoint, branch, keys):
+            found.added[branch.path] = {_inside(branch, checkpoint, key): key for key in keys}
+        elif branch.is_open or not isinstance(branch.node, (Mapping, Optimizer)):
+            is_stage = branch.path in tree.laid_out and _is_stage(tree, checkpoint, branch, keys)
+            found.left_out.extend(keys)
+            found.suspicious.extend(() if is_stage else keys)
+        elif is_module_state_dict(branch.node):
+            found.left_out.extend(keys)
+    if not (opened := [branch for branch in tree.branches.values() if branch.is_open]):
+        return found
+    lengths, keyed = _list_lengths(saved), _keyed(tree, checkpoint)
+    for path, node, _ in opened:
+        if found.drops(path):
+            continue
+        if (length := lengths.get(_texts(path))) is None:
+            if path and key_of(path) in saved and key_of(path) not in tree.entries:
+                found.replaced.append(path)
+        elif isinstance(node, (list, tuple)):
+            while length < len(node) and (*path, length) not in keyed:
+                length += 1
+            if length < len(node):
+                found.lengths[path] = length
+    return found
+
+
+def _takes(tree: Tree, checkpoint: Saved, branch: Branch, new: list[str]) -> bool:
+    """Whether an open branch is given the saved keys that it lacks."""
+    is_list, depth = isinstance(branch.node, (list, tuple)), len(branch.path)
+    if any(isinstance(checkpoint.paths[key][depth], int) != is_list for key in new):
+        return False
+    tensors = [checkpoint.tensors[key] for key in new if key in checkpoint.tensors]
+    if tensors and branch.path in tree.laid_out:
+        # They could only be loaded whole.
+        return False
+    size = sum(prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
+    return size <= _STAGE_BYTES or not _is_stage(tree, checkpoint, branch, new)
+
+
+def _is_stage(tree: Tree, checkpoint: Saved, branch: Branch, new: list[str]) -> bool:
+    """Whether some ranks wrote the tensors that a branch has, and others those that it lacks."""
+    depth = len(branch.path)
+    own = (key for key, entry in tree.entries.items() if entry.path[:depth] == branch.path)
+    ours, theirs = checkpoint.writers(own), checkpoint.writers(new)
+    # Replicas take turns to write, so it shows nothing if no rank had a second turn.
+    repeated = all(side.total() > len(side) for side in (ours, theirs))
+    return repeated and ours.keys().isdisjoint(theirs)
+
+
+def _inside(branch: Branch, checkpoint: Saved, key: str) -> Path:
+    """Stock DCP turns keys into text, so a dict that is keyed by numbers gets numbers back."""
+    step, *rest = checkpoint.paths[key][len(branch.path) :]
+    numbered = isinstance(step, str) and re.fullmatch(r"0|-?[1-9][0-9]*", step)
+    if checkpoint.is_stock and numbered and all(type(own) is int for own in branch.node):
+        step = (int(numbered[0]),)
+    return step, *rest
+
+
+def _keyed(tree: Tree, checkpoint: Saved) -> set[Path]:
+    """The places that would have left a key if they were saved, as a ReLU does not."""
+    paths = [*tree.optimizers]
+    for path, value, _ in tree.entries.values():
+        if not (checkpoint.is_stock and isinstance(value, Mapping)):
+            paths.append(path)
+    return {path[: depth + 1] for path in paths for depth in range(len(path))}
+
+
+def _unplaced(tree: Tree, saved: Mapping[str, Path]) -> Iterator[tuple[Branch, list[str]]]:
+    """The saved keys that no entry takes, by the innermost branch that they lie in."""
+    found: dict[tuple[str, ...], list[str]] = {}
+    branches = {_texts(path): branch for path, branch in tree.branches.items()}
+    for key in (key for key in saved if key not in tree.entries):
+        if (steps := _texts(saved[key])) in branches:
+            continue
+        for depth in reversed(range(len(steps))):
+            if steps[:depth] in branches:
+                found.setdefault(steps[:depth], []).append(key)
+                break
+            if ".".join(steps[:depth]) in tree.entries:
+                break
+    return ((branches[steps], keys) for steps, keys in found.items())
+
+
+def _list_lengths(saved: Mapping[str, Path]) -> dict[tuple[str, ...], int]:
+    lengths: dict[tuple[str, ...], int] = {}
+    for path in saved.values():
+        for depth, step in enumerate(path):
+            if isinstance(step, int):
+                where = _texts(path[:depth])
+                lengths[where] = max(lengths.get(where, 0), step + 1)
+    return lengths

@@ -1,0 +1,66 @@
+"""Has the modules of a load run their hooks as `load_state_dict` would.
+
+A hook that runs before a module is loaded may change or refuse a value, and may look at the old
+one. So that module's tensors are read into copies, which `load_state_dict` then takes in.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+from spaces.adapters.leaves import Leaf
+from spaces.adapters.load_hooks import ModuleHooks
+from spaces.adapters.modules import module_leaves
+from spaces.checkpoint.state.tree import Tree
+from spaces.sources.paths import Path, key_of, stem_of
+from spaces_core.errors import LayoutError
+
+
+class HookedModules:
+    def __init__(self, tree: Tree, paths: Iterable[Path]) -> None:
+        self._tree = tree
+        found = {path: ModuleHooks(tree.modules[path]) for path in paths}
+        self._hooks = {path: hooks for path, hooks in found.items() if hooks.exist}
+        # The tensors that a hook must see before they change, by their keys.
+        self._guarded: dict[str, torch.Tensor] = {}
+        # The copies of those, by the id of each original, so that tied keys share one.
+        self._copies: dict[int, torch.Tensor] = {}
+        # Only FSDP1 can make a state dict of its flat shards. So they are filled in place, and get
+        # their old values back for the hooks. For each module, each shard and copy by its address.
+        self._old_shards: dict[Path, dict[int, tuple[torch.Tensor, torch.Tensor]]] = {}
+        for path, hooks in self._hooks.items():
+            shards = self._old_shards[path] = {}
+            for name, leaf in module_leaves(tree.modules[path]).items():
+                if not name.startswith(tuple(hooks.editors)):
+                    continue
+                if isinstance(leaf, torch.Tensor):
+                    self._guarded[stem_of(path) + name] = leaf
+                elif leaf.tensor.data_ptr() not in shards:
+                    shard = leaf.tensor.detach()
+                    shards[shard.data_ptr()] = shard, shard.clone()
+
+    def target(self, key: str, leaf: Leaf) -> Leaf:
+        """Where a key is to be read: into its own tensor, or into a copy."""
+        tensor = self._guarded.get(key)
+        if tensor is None or tensor is not leaf:
+            return leaf
+        if id(tensor) not in self._copies:
+            self._copies[id(tensor)] = tensor.detach().clone()
+        return self._copies[id(tensor)]
+
+    def run(self) -> None:
+        for path, hooks in self._hooks.items():
+            staged = {
+                name: self._copies[id(leaf)]
+                for name, leaf in module_leaves(self._tree.modules[path]).items()
+                if id(leaf) in self._copies
+            }
+            try:
+                hooks.run(staged, self._old_shards[path].values())
+            except RuntimeError as error:
+                raise LayoutError(
+                    f"The module at {key_of(path)!r} has load hooks, so it was loaded through its "
+                    f"load_state_dict, which raised. The state is partly loaded. {error}"
+                ) from error

@@ -1,0 +1,116 @@
+"""The bytes of the boxes that a rank writes, in row-major order and in bounded memory.
+
+A box is cut into slabs. One that lies contiguous in this rank's memory is written from there. The
+others are put together in a few pooled buffers, from own pieces and fetched ones, while earlier
+slabs are being written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from spaces.checkpoint.state.values import serialize
+from spaces.checkpoint.writers.base import Write, WriteChunk
+from spaces_core.device.copying import Pair, copy_all
+from spaces_core.geometry.boxes import Box, carve
+from spaces_core.host.buffers import ALIGNMENT, BufferPool
+from spaces_core.host.slabs import Pieces, cut
+from spaces_core.host.tensors import part_of, torch_dtype
+
+# Fills each tensor with that box of that key.
+Fetch = Callable[[Sequence[tuple[str, Box, torch.Tensor]]], None]
+
+BATCH_BYTES = 4 << 20
+_BATCH_SLABS = 1024
+# A save chains two `prefetch`s, which keep two batches each, and the file writer keeps one more.
+_BUFFERS = 6
+
+
+class _Slab(NamedTuple):
+    write: int
+    box: Box
+    nbytes: int
+    # The bytes, where they are already in one piece.
+    data: memoryview | None
+
+
+def _bytes_in_one_buffer(tensors: Sequence[torch.Tensor]) -> Iterator[memoryview]:
+    """Views that keep the buffer on loan. The first tensor starts it."""
+    size, base = tensors[0].untyped_storage().nbytes(), tensors[0].data_ptr()
+    buffer = tensors[0].view(-1).view(torch.uint8).as_strided((size,), (1,)).numpy().data
+    for tensor in tensors:
+        yield buffer[(start := tensor.data_ptr() - base) : start + tensor.nbytes]
+
+
+class WriteBatcher:
+    """A write is one of the `values`, or comes from the `own` pieces and from `fetch`."""
+
+    def __init__(
+        self,
+        writes: Sequence[Write],
+        fetch: Fetch,
+        own: Mapping[str, Pieces],
+        values: Mapping[str, object],
+        device: torch.device,
+    ) -> None:
+        self._writes, self._fetch, self._own, self._values = writes, fetch, own, values
+        self._device = device
+        room = BATCH_BYTES + _BATCH_SLABS * ALIGNMENT
+        self._pool = BufferPool(_BUFFERS * room, grain=room)
+
+    def batches(self) -> Iterator[list[WriteChunk]]:
+        slabs: list[_Slab] = []
+        nbytes = 0
+        for slab in self._slabs():
+            if slabs and (nbytes + slab.nbytes > BATCH_BYTES or len(slabs) == _BATCH_SLABS):
+                yield self._fill(slabs, slab.write)
+                slabs, nbytes = [], 0
+            slabs.append(slab)
+            nbytes += slab.nbytes
+        if slabs:
+            yield self._fill(slabs, -1)
+
+    def _slabs(self) -> Iterator[_Slab]:
+        for index, (key, meta, box) in enumerate(self._writes):
+            if key in self._values or not box.volume:
+                data = memoryview(serialize(self._values[key]) if box.volume else b"")
+                yield _Slab(index, box, len(data), data)
+                continue
+            dtype = torch_dtype(meta.dtype)
+            for part, _, whole in cut(box, self._own.get(key, ()), dtype, BATCH_BYTES):
+                if whole is None:
+                    yield _Slab(index, part, part.volume * dtype.itemsize, None)
+                    continue
+                for start in range(0, len(whole), BATCH_BYTES):
+                    data = whole[start : start + BATCH_BYTES]
+                    yield _Slab(index, part, len(data), data)
+
+    def _fill(self, slabs: list[_Slab], following: int) -> list[WriteChunk]:
+        missing = [slab for slab in slabs if slab.data is None]
+        kinds = [(s.box.length, torch_dtype(self._writes[s.write].meta.dtype)) for s in missing]
+        blanks = self._pool.divide(kinds, self._device)
+        wanted: list[tuple[str, Box, torch.Tensor]] = []
+        own: list[Pair] = []
+        for slab, blank in zip(missing, blanks):
+            key, left = self._writes[slab.write].key, [slab.box]
+            for held, tensor in self._own.get(key, ()):
+                taken, left = carve(left, held)
+                own += (
+                    (part_of(blank, slab.box, box), part_of(tensor, held, box)) for box in taken
+                )
+            for box in left:
+                wanted.append((key, box, part_of(blank, slab.box, box)))
+        copy_all(own)
+        if wanted:
+            self._fetch(wanted)
+        filled = _bytes_in_one_buffer(blanks)
+        successors = [*(slab.write for slab in slabs[1:]), following]
+        return [
+            WriteChunk(
+                slab.write, next(filled) if slab.data is None else slab.data, slab.write != after
+            )
+            for slab, after in zip(slabs, successors)
+        ]

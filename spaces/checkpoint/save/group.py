@@ -1,0 +1,195 @@
+"""Which ranks take part in a save, and the order of their saves."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import time
+import weakref
+from collections.abc import Callable, Collection, Hashable
+from itertools import takewhile
+
+import torch.distributed as dist
+
+from spaces.checkpoint.save.failures import FailureLog
+from spaces.checkpoint.save.task import SaveTask
+from spaces.group.rounds import Alone, Exchange
+from spaces.job import lifecycle
+from spaces.job.environment import find_launch
+from spaces.job.identity import find_job
+from spaces.job.join import Listening
+from spaces.job.rank import Rank
+from spaces.publish.mailbox import CallLog, Mailbox
+from spaces.publish.position import Counters, Position, PositionLog, read_clocks
+from spaces.reader import Reader, client_of_reader
+from spaces_client.client import Client
+from spaces_core.errors import ClosedError, SettingError, SpacesError
+
+_log = logging.getLogger("spaces")
+
+_TIMEOUT = 60.0
+# How long a program that is failing waits for its saves.
+_LAST_SECONDS = 30.0
+
+
+class SaveGroup:
+    """Ranks that save together, one save at a time and in the order of the calls.
+
+    Without a `client`, the first save opens a space of the group's own, which later ones reuse.
+    """
+
+    def __init__(
+        self, size: int, client: Client | None = None, group: dist.ProcessGroup | None = None
+    ) -> None:
+        self.size, self._group = size, group
+        # The threads that are inside a call, and the saves that have not ended, oldest first.
+        self.callers: set[int] = set()
+        self._tasks: dict[SaveTask, None] = {}
+        self.failures = FailureLog()
+        self._rank = None if client is None else Rank.of(client)
+        self._owns_rank = client is None
+        # Only the oldest task uses these.
+        self._calls: CallLog | None = None
+        self.positions = PositionLog()
+        # The saves that failed before there was a space in which to say so.
+        self._untold: list[tuple[Position, SpacesError]] = []
+        if self._rank is not None:
+            self._rank.before_close.append(self.finish)
+
+    def read_clocks(self) -> Counters:
+        return read_clocks(0 if self._rank is None else self._rank.store.state().version)
+
+    def await_saves(self) -> None:
+        for task in self._pending():
+            task.wait()
+
+    def start(self, task: SaveTask, counters: Counters, save: Callable[[Alone], object]) -> None:
+        """Have the task `save` in its turn. It is safe to repeat."""
+
+        def work() -> object:
+            for earlier in takewhile(lambda other: other is not task, self._pending()):
+                earlier.wait()
+            return self._run(task, counters, save)
+
+        if not task.ended:
+            self._tasks[task] = None
+            task.start(work)
+
+    def _pending(self) -> list[SaveTask]:
+        for task in list(self._tasks):
+            if task.ended:
+                self._tasks.pop(task, None)
+        return list(self._tasks)
+
+    def _run(self, task: SaveTask, counters: Counters, save: Callable[[Alone], object]) -> object:
+        if self.size == 1:
+            return save(Alone(task))
+        position = self.positions.advance(counters)
+        try:
+            calls = self._open()
+        except SpacesError as error:
+            self._untold.append((position, type(error)(str(error))))
+            raise
+        while True:
+            mailbox = Mailbox(calls, calls.next_number(), position)
+            exchange = Exchange(task, mailbox)
+            if task.stopped_by is not None:
+                mailbox.fail(task.stopped_by)
+                task.check()
+            try:
+                outcome = save(exchange)
+            except SpacesError:
+                if task.stopped_by is not None or not mailbox.was_missed():
+                    raise
+            else:
+                self.positions.succeeded(exchange.spread)
+                return outcome
+
+    def _open(self) -> CallLog:
+        if self._rank is None:
+            # It is no space of the user's: no tool lists it, and this group closes it.
+            job = find_job(self._group, None, None, None, _TIMEOUT)
+            self._rank = Rank("spaces.save", job, Listening.of().on_any_port(), _TIMEOUT)
+        if self._calls is None:
+            self._calls = self._rank.call_log("save")
+            for position, error in self._untold:
+                Mailbox(self._calls, self._calls.next_number(), position).fail(error)
+        return self._calls
+
+    def is_over(self) -> bool:
+        if self._rank is not None and self._rank.client.lifetime.closed:
+            return not self._pending()
+        return self._group not in (None, dist.group.WORLD) and not self._pending()
+
+    def finish(self, wait: bool) -> None:
+        """Let the running saves end. Without `wait` the program is failing, and they get little."""
+        tasks = [task for task in self._pending() if task.stopped_by is None]
+        deadline = time.monotonic() + (math.inf if wait else _LAST_SECONDS)
+        try:
+            for task in tasks:
+                if not wait:
+                    _log.warning("Waiting up to %g s for the save to %s.", _LAST_SECONDS, task.path)
+                task.wait(deadline - time.monotonic())
+        finally:
+            for task in tasks:
+                if not task.ended:
+                    _log.error("The save to %s is lost: the program did not wait.", task.path)
+                    task.stop(ClosedError("The program ended before the save did."))
+
+    def announce_closing(self) -> None:
+        """Peers need no notice: each save ends with all ranks' receipts."""
+
+    def abandon(self) -> None:
+        if self._owns_rank and self._rank is not None:
+            self._rank.abandon()
+
+    def close(self, *, wait: bool) -> None:
+        self.finish(wait)
+        lifecycle.closed(self)
+        if self._owns_rank and self._rank is not None:
+            self._rank.close(wait=False)
+
+
+_groups: dict[Hashable, SaveGroup] = {}
+os.register_at_fork(after_in_child=_groups.clear)
+_last_viewed: list[weakref.ref[Client]] = []
+
+
+def finish_saves(wait: bool) -> None:
+    for group in list(_groups.values()):
+        group.finish(wait)
+
+
+def group_for(space: Reader | None, viewed: Collection[Client] | None) -> SaveGroup:
+    """The ranks of `space`, the process group, the views' space or the launcher, in that order.
+
+    A call that failed before its views were known is taken to have those of the call before.
+    """
+    if viewed is None:
+        viewed = [
+            client for ref in _last_viewed if (client := ref()) and not client.lifetime.closed
+        ]
+    _last_viewed[:] = map(weakref.ref, viewed)
+    if space is not None and not isinstance(space, Reader):
+        raise SettingError(f"`space` is a {type(space).__name__}. Pass a Spaces, or None.")
+    for key, known in list(_groups.items()):
+        if known.is_over():
+            _groups.pop(key, known).close(wait=False)
+    group = dist.group.WORLD if space is None and dist.is_initialized() else None
+    client = None if space is None else client_of_reader(space)
+    if client is None and group is None:
+        client = min(viewed, key=lambda one: one.rank is None, default=None)
+    if client is not None:
+        client.lifetime.check()
+        size = 1 if client.rank is None else len(client.directory.peers)
+    else:
+        size = group.size() if group is not None else find_launch().world_size or 1
+    if size == 1:
+        client = group = None
+    key = size, client, group
+    save_group = _groups.get(key) or _groups.setdefault(key, SaveGroup(size, client, group))
+    # The last to be listed is the first to be closed at exit, while the spaces still serve.
+    lifecycle.closed(save_group)
+    lifecycle.opened(save_group)
+    return save_group

@@ -1,0 +1,152 @@
+"""One save on a thread of its own, for which its caller only waits.
+
+Ctrl-C reaches the main thread alone. So it cannot land in the middle of a message, a file or a
+lock: the caller stops the task, and the task tells the other ranks and cleans up in order. All that
+the caller's thread does here can be interrupted at any point, and repeated.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from spaces.checkpoint.save.failures import SaveFuture
+from spaces.checkpoint.state.local import LocalState
+from spaces_client.client import Client
+from spaces_core.errors import CheckpointError
+from spaces_core.faults import fault_point
+from spaces_core.host.buffers import BufferPool
+from spaces_core.threads.interrupts import start_thread
+from spaces_core.threads.wakeups import Wakeups
+
+_log = logging.getLogger("spaces")
+
+# Keeps the buffer of the last background save for the next.
+copies = BufferPool(0)
+# A task that is stuck in the file system for longer ends without its caller.
+_STOP_SECONDS = 3.0
+
+
+class SaveTask:
+    def __init__(self, path: object, *, background: bool = False) -> None:
+        self.path, self.background = path, background
+        self.future = SaveFuture()
+        self.ended = False
+        # Whether all ranks have agreed to write.
+        self._agreed = False
+        # What the work has given.
+        self._outcome: Any = None
+        self._error: BaseException | None = None
+        # A state that cannot be saved still takes part, to tell the other ranks so.
+        self._state: LocalState | Exception = CheckpointError("The save has no state.")
+        # What made the caller give up.
+        self.stopped_by: BaseException | None = None
+        self._wake: Callable[[], None] | None = None
+        self._started, self._changes = threading.Lock(), Wakeups()
+
+    def take(self, make: Callable[[], LocalState]) -> None:
+        try:
+            self._state = make()
+        except Exception as error:
+            self._state = error
+
+    def copy_state(self, world_size: int) -> None:
+        try:
+            self.state().detach(copies, world_size)
+        except Exception as error:
+            self._state = error
+
+    def state(self) -> LocalState:
+        if isinstance(self._state, Exception):
+            raise self._state
+        return self._state
+
+    def viewed(self) -> list[Client]:
+        sources = {} if isinstance(self._state, Exception) else self._state.sources
+        return [source.client for source in sources.values()]
+
+    def values(self) -> Mapping[str, object]:
+        return {} if isinstance(self._state, Exception) else self._state.values
+
+    def start(self, work: Callable[[], object]) -> None:
+        """Only the first start counts."""
+
+        def run() -> None:
+            if self._started.acquire(blocking=False):
+                try:
+                    self._outcome = work()
+                except BaseException as error:
+                    self._error = error
+                self._end()
+
+        try:
+            start_thread(run, "spaces-save")
+            return
+        except RuntimeError:
+            pass
+        # The interpreter is exiting, and starts no more threads.
+        run()
+
+    def begin(self, wake: Callable[[], None] = lambda: None) -> None:
+        """Call it before touching the caller's state. `wake` makes a wait call `check`."""
+        self._wake = wake
+
+    def check(self) -> None:
+        if self.stopped_by is not None:
+            raise CheckpointError(f"The save to {self.path} was stopped by {self.stopped_by!r}.")
+
+    def stop(self, error: BaseException) -> None:
+        """From its return on, nothing that is read from the caller's state can be committed."""
+        if self.stopped_by is None and not self.ended:
+            self.stopped_by = error
+            fault_point("save.stopped")
+            if self._wake is not None:
+                self._wake()
+                self.wait(_STOP_SECONDS)
+
+    def wait(self, seconds: float = math.inf) -> None:
+        deadline = time.monotonic() + seconds
+        while True:
+            count, left = self._changes.count, deadline - time.monotonic()
+            if self.ended or left <= 0:
+                return
+            self._changes.wait(count, left)
+
+    def agree(self) -> None:
+        self._agreed = True
+        self._changes.notify()
+
+    def await_agreement(self) -> bool:
+        """Gives False if the save has ended before the ranks agreed to write it."""
+        self._changes.wait_until(lambda: self._agreed or self.ended, math.inf)
+        return self._agreed
+
+    def result(self) -> Any:
+        self.wait()
+        if self._error is not None:
+            raise self._error
+        return self._outcome
+
+    def _end(self) -> None:
+        # Neither the task nor a traceback may keep the copy's buffer from the next save.
+        if isinstance(self._state, LocalState):
+            self._state.tensors.clear()
+        if self.background and (cause := self._error) is not None:
+            if self.stopped_by is None:
+                # The program may neither look at the future nor save again.
+                _log.error("The save to %s failed: %s", self.path, cause)
+            while cause is not None:
+                traceback.clear_frames(cause.__traceback__)
+                cause = cause.__context__
+        self.future.failure = self._error
+        self.ended = True
+        self._changes.notify()
+        if self._error is None:
+            self.future.set_result(self._outcome)
+        else:
+            self.future.set_exception(self._error)

@@ -1,0 +1,1 @@
+"""Writes each checkpoint format."""

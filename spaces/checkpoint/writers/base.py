@@ -1,0 +1,138 @@
+"""What a save asks of a file format."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, ClassVar, NamedTuple
+
+from spaces.checkpoint.assignment import Assignment, LocalTensorMeta
+from spaces.checkpoint.writers import leftovers
+from spaces.sources.paths import Path
+from spaces.storage.base import Claim, Location
+from spaces_core.dtypes import ITEMSIZE
+from spaces_core.errors import CheckpointError
+from spaces_core.geometry.boxes import Box
+
+# For the prefix of each transformers model's keys, the text of its config files by their names.
+Models = Mapping[str, Mapping[str, str]]
+
+
+class Contents(NamedTuple):
+    """What an index says, besides where the bytes are."""
+
+    chosen: Assignment
+    paths: Mapping[str, Path]
+    models: Models
+
+
+class CheckpointWriter(ABC):
+    """One save's files. Every rank calls `write`, and only rank 0 the rest.
+
+    Rank 0 holds a claim on the folder from `prepare` to the end. Each file has the save's random
+    `save_id` in its name until the commit, so no save overwrites the files of another.
+    """
+
+    # Whether the format has a place for a part of a tensor, and for keys that share their bytes.
+    has_chunks: ClassVar[bool]
+    # The file that makes the folder a checkpoint.
+    index_name: ClassVar[str]
+
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
+        self._claim: Claim | None = None
+        self._admit: Callable[[Location], None] = lambda _: None
+        # How much longer than usual `prepare` may take.
+        self.seconds_to_prepare = 0.0
+
+    def require(self, admit: Callable[[Location], None], seconds: float) -> None:
+        """Have `prepare` call `admit` before it touches the folder."""
+        self._admit, self.seconds_to_prepare = admit, seconds
+
+    def prepare(self, chosen: Assignment, save_id: str) -> None:
+        """Refuse what cannot be written, claim the folder, and clear what dead saves left in it."""
+        self._admit(self.folder)
+        self._claim = self.folder.claim(save_id, self.index_name)
+        leftovers.clear(self.folder, self._claim.take())
+
+    def order(self, writes: list[Write]) -> list[Write]:
+        return writes
+
+    def write(
+        self, save_id: str, rank: int, writes: Sequence[Write], batches: Iterator[list[WriteChunk]]
+    ) -> Any:
+        """Write and sync a rank's files. Gives what `commit` needs, in msgpack's types."""
+        self.folder.look_again()
+        return self._write(save_id, rank, writes, batches)
+
+    def commit(self, contents: Contents, reports: Sequence[Any]) -> None:
+        """Make the files a checkpoint, in one step as a reader sees it."""
+        assert self._claim is not None
+        self._claim.check()
+        self._commit(self._claim, contents, reports)
+        self.close()
+
+    @property
+    def claim_name(self) -> str:
+        assert self._claim is not None
+        return self._claim.name
+
+    def sees(self, claim_name: str) -> bool:
+        """Whether this folder is the one that rank 0 has claimed, under whatever path."""
+        self.folder.look_again()
+        return (self.folder / claim_name).exists()
+
+    def close(self) -> None:
+        """Let go of the folder, and remove what the save has left unless it has committed.
+
+        Rank 0 calls this last, also if `prepare` failed or never ran.
+        """
+        if self._claim is not None:
+            if self._claim.release():
+                leftovers.clear_save(self.folder, self._claim.save_id)
+            self._claim.remove_folders()
+
+    def _check_arrived(self, name: str, size: int, rank: int) -> None:
+        with suppress(FileNotFoundError):
+            if (self.folder / name).size() == size:
+                return
+        raise CheckpointError(
+            f"Rank {rank} wrote {name}, but rank 0 does not find it whole in {self.folder}. All "
+            "ranks must save to one folder of a shared file system or a bucket, and nothing else "
+            "may save there."
+        )
+
+    def _publish(self, claim: Claim, data: re.Pattern[str]) -> None:
+        """Commit, and then remove the files of this kind that other saves have written."""
+        # Listed first, as the next save may begin the moment that this one is published.
+        old = [n for n in self.folder.names() if data.fullmatch(n) and claim.save_id not in n]
+        claim.publish()
+        self.folder.remove(old)
+
+    @abstractmethod
+    def _write(
+        self, save_id: str, rank: int, writes: Sequence[Write], batches: Iterator[list[WriteChunk]]
+    ) -> Any: ...
+
+    @abstractmethod
+    def _commit(self, claim: Claim, contents: Contents, reports: Sequence[Any]) -> None: ...
+
+
+class Write(NamedTuple):
+    key: str
+    meta: LocalTensorMeta
+    box: Box
+
+    @property
+    def nbytes(self) -> int:
+        return self.box.volume * ITEMSIZE[self.meta.dtype]
+
+
+class WriteChunk(NamedTuple):
+    """The next bytes of the write with this index. They stay valid while the batch is in use."""
+
+    write: int
+    data: memoryview
+    last: bool

@@ -1,0 +1,166 @@
+"""Writes the folder of safetensors files that Hugging Face's `from_pretrained` opens.
+
+The safetensors library needs all of a file's tensors in memory at once, so the format is written
+here: a length, a JSON header, and the tensors' bytes with no gaps.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from spaces.checkpoint.assignment import Assignment
+from spaces.checkpoint.writers.base import CheckpointWriter, Contents, Write, WriteChunk
+from spaces.checkpoint.writers.leftovers import BUCKET_SHARD, SAFETENSORS_INDEX
+from spaces.sources.dcp import metadata as dcp_metadata
+from spaces.sources.safetensors import header as safetensors_header
+from spaces.sources.safetensors.header import DTYPES, METADATA
+from spaces.storage import files
+from spaces.storage.base import Bytes, Claim
+from spaces.storage.local import LocalPath
+from spaces_core.dtypes import ITEMSIZE, VALUE
+from spaces_core.errors import CheckpointError, DtypeError, LayoutError
+from spaces_core.wording import some
+
+SHARD_BYTES = 5 * 10**9
+
+_SINGLE = "model.safetensors"
+_OWN_FILES = (_SINGLE, SAFETENSORS_INDEX, "model-*-of-*.safetensors")
+
+
+class SafetensorsWriter(CheckpointWriter):
+    has_chunks, index_name = False, SAFETENSORS_INDEX
+    # Patterns of the files that must not be in the folder. `load` prefers a DCP checkpoint.
+    other_weights: ClassVar[Sequence[str]] = (dcp_metadata.NAME, "__*.metadata")
+
+    def prepare(self, chosen: Assignment, save_id: str) -> None:
+        if not chosen.contents or METADATA in chosen.contents:
+            raise LayoutError(f"safetensors needs at least one tensor, and none named {METADATA}.")
+        if unfit := [
+            f"{key!r} ({'not a tensor' if meta.dtype == VALUE else meta.dtype})"
+            for key, meta in chosen.contents.items()
+            if meta.dtype not in DTYPES
+        ]:
+            raise DtypeError(
+                f"safetensors cannot hold {some(unfit)}. Leave them out, or use the DCP format."
+            )
+        self._refuse_other_weights(self.folder.names())
+        # Before the next check, as it clears the shards of a save that died while it named them.
+        super().prepare(chosen, save_id)
+        self._refuse_to_overwrite()
+
+    def order(self, writes: list[Write]) -> list[Write]:
+        """The widest elements first, which aligns every tensor for a reader that maps the file."""
+        return sorted(writes, key=lambda write: -ITEMSIZE[write.meta.dtype])
+
+    def _write(
+        self, save_id: str, rank: int, writes: Sequence[Write], batches: Iterator[list[WriteChunk]]
+    ) -> list[tuple[int, list[str]]]:
+        """Gives each file's size and keys."""
+        shards: list[list[Write]] = []
+        room = 0
+        for write in writes:
+            if not shards or write.nbytes > room:
+                shards.append([])
+                room = SHARD_BYTES
+            shards[-1].append(write)
+            room -= write.nbytes
+        shard_of = [number for number, shard in enumerate(shards) for _ in shard]
+        parts = (
+            (number, [chunk.data for chunk in chunks])
+            for batch in batches
+            for number, chunks in itertools.groupby(batch, lambda chunk: shard_of[chunk.write])
+        )
+        report = []
+        for number, group in itertools.groupby(parts, lambda part: part[0]):
+            shard = shards[number]
+            header = safetensors_header.encode({key: meta[:2] for key, meta, _ in shard})
+            head: list[Sequence[Bytes]] = [[header]]
+            data = itertools.chain(head, (part for _, part in group))
+            file = self.folder / self._first_name(save_id, rank, number)
+            size = file.write(data, sum(write.nbytes for write in shard))
+            report.append((size, [write.key for write in shard]))
+        return report
+
+    def _commit(self, claim: Claim, contents: Contents, reports: Sequence[Any]) -> None:
+        self._refuse_to_overwrite()
+        keys: dict[str, list[str]] = {}
+        for rank, report in enumerate(reports):
+            for number, (size, own) in enumerate(report):
+                name = self._first_name(claim.save_id, rank, number)
+                self._check_arrived(name, size, rank)
+                keys[name] = own
+        self._add_files(contents)
+
+        def index(names: dict[str, str]) -> bytes:
+            weights = {key: names.get(name, name) for name in keys for key in keys[name]}
+            listing = {"metadata": {"total_size": contents.chosen.nbytes}, "weight_map": weights}
+            return json.dumps(listing, indent=2, sort_keys=True).encode()
+
+        if not isinstance(self.folder, LocalPath):
+            claim.fill(index({}))
+            self._publish(claim, BUCKET_SHARD)
+        elif len(keys) == 1:
+            files.rename(self.folder.path / name, _SINGLE)
+            files.sync_folder(self.folder.path)
+        else:
+            names = {
+                name: f"model-{number:05}-of-{len(keys):05}.safetensors"
+                for number, name in enumerate(keys, 1)
+            }
+            # The index is written first, so that it tells which shards to remove if this save
+            # dies. It is named last: until then, no reader takes the folder for a model.
+            claim.fill(index(names))
+            for name, final in names.items():
+                files.rename(self.folder.path / name, final)
+            claim.publish()
+
+    def _add_files(self, contents: Contents) -> None:
+        """Write what must be beside the weights by the time that they appear."""
+
+    def _first_name(self, save_id: str, rank: int, number: int) -> str:
+        stem = f"model-{rank}-{number}.{save_id}"
+        return f".{stem}.tmp" if isinstance(self.folder, LocalPath) else f"{stem}.safetensors"
+
+    def _refuse_to_overwrite(self) -> None:
+        # A listing is fresh, where a look-up by name may be answered from this host's cache.
+        names = self.folder.names()
+        self._refuse_other_weights(names)
+        if found := _matching(names, _OWN_FILES):
+            raise CheckpointError(
+                f"{self.folder} already holds {some(found)}, and safetensors files cannot be "
+                "replaced atomically. Remove them, or choose another folder."
+            )
+
+    def _refuse_other_weights(self, names: list[str]) -> None:
+        own = {*_matching(names, _OWN_FILES), *filter(BUCKET_SHARD.fullmatch, names)}
+        if found := [name for name in _matching(names, self.other_weights) if name not in own]:
+            raise CheckpointError(
+                f"{self.folder} already holds other weights: {some(found)}. A folder is read as "
+                "one model. Remove them, or choose another folder."
+            )
+
+
+def _matching(names: list[str], patterns: Sequence[str]) -> list[str]:
+    return sorted({name for pattern in patterns for name in fnmatch.filter(names, pattern)})
+
+
+class HuggingFaceWriter(SafetensorsWriter):
+    # The config that it writes would replace the config of any of these.
+    other_weights = (
+        *SafetensorsWriter.other_weights,
+        "[!.]*.safetensors",
+        "[!.]*.safetensors.index*.json",
+        "[!.]*.gguf",
+        "*pytorch_model*.bin*",
+        "adapter_model.bin",
+        "tf_model*.h5",
+        "flax_model*.msgpack",
+    )
+
+    def _add_files(self, contents: Contents) -> None:
+        for name, text in contents.models.get("", {}).items():
+            (self.folder / name).replace(text.encode())

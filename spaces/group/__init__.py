@@ -1,0 +1,1 @@
+"""How the ranks that make one call together come to agree."""

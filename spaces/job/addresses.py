@@ -1,0 +1,116 @@
+"""Chooses where a rank listens, and the address that it gives to the others."""
+
+from __future__ import annotations
+
+import fcntl
+import ipaddress
+import socket
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import filterfalse
+from typing import Any, NamedTuple
+
+from spaces_core.errors import SettingError
+from spaces_core.net.network import split_address
+
+_LOOPBACK = "127.0.0.1"
+_SIOCGIFADDR = 0x8915
+
+
+class Binding(NamedTuple):
+    listen: str
+    advertise: str
+    # Set when the others reach this rank through a mapped port.
+    advertised_port: int | None = None
+
+
+def source_towards(host: str | None) -> str | None:
+    """This machine's address on the route to a host, if others can use it. Sends nothing."""
+    for family, target in _resolve(host, 9):
+        with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(target)
+            if _is_shared(source := probe.getsockname()[0]):
+                return str(source)
+    return None
+
+
+def choose_binding(
+    host: str | None, advertise: str | None, one_host: bool, landmarks: Iterable[str | None]
+) -> Binding:
+    """`landmarks` are hosts that take part in the job: the rendezvous host, then the peers."""
+    host = host and host.strip("[]")
+    if advertise:
+        name, port = _split(advertise)
+        anywhere = "::" if ":" in name else "0.0.0.0"
+        return Binding(_bindable(host) if host else anywhere, name, port)
+    if host and host not in ("0.0.0.0", "::"):
+        return Binding(_bindable(host), host)
+    if one_host and not host:
+        return Binding(_LOOPBACK, _LOOPBACK)
+    found = next(filter(None, _candidates(landmarks)), _LOOPBACK if one_host else None)
+    if found is None:
+        raise SettingError(
+            "This job spans several hosts, but this one has only a loopback address. Pass host= "
+            "or set SPACES_HOST."
+        )
+    return Binding(host or found, found)
+
+
+def without_port(advertise: str | None) -> str | None:
+    """What a listener on another port can advertise. A gateway forwards the mapped port alone."""
+    if not advertise:
+        return None
+    name, port = _split(advertise)
+    return name if port is None or _is_own(name) else None
+
+
+def _resolve(host: str | None, port: int = 0) -> list[tuple[socket.AddressFamily, Any]]:
+    with suppress(OSError, UnicodeError):
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)
+        return [(family, target) for family, *_, target in found]
+    return []
+
+
+def _bindable(host: str) -> str:
+    """The host itself, unless it resolves to a link-local address before a usable one."""
+    found = [target[0] for _, target in _resolve(host)]
+    if found and _is_link_local(found[0]):
+        return str(next(filterfalse(_is_link_local, found), host))
+    return host
+
+
+def _is_own(host: str) -> bool:
+    for family, target in _resolve(host):
+        with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.bind(target)
+            return True
+    return False
+
+
+def _split(advertise: str) -> tuple[str, int | None]:
+    if advertise.count(":") == 1 or "]:" in advertise:
+        return split_address(advertise)
+    return advertise.strip("[]"), None
+
+
+def _is_link_local(address: str) -> bool:
+    """An fe80:: address works only with an interface's name, which differs from host to host."""
+    return ":" in address and ipaddress.ip_address(address).is_link_local
+
+
+def _is_shared(address: str) -> bool:
+    parsed = ipaddress.ip_address(address)
+    return not (parsed.is_loopback or parsed.is_unspecified or _is_link_local(address))
+
+
+def _candidates(landmarks: Iterable[str | None]) -> Iterator[str | None]:
+    for landmark in filter(None, landmarks):
+        yield source_towards(landmark)
+    yield source_towards(socket.gethostname())
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, interface in socket.if_nameindex():
+            with suppress(OSError):
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()))
+                if _is_shared(address := socket.inet_ntoa(reply[20:24])):
+                    yield address

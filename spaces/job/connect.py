@@ -1,0 +1,59 @@
+"""How an outside process gets into a space. It does not import torch."""
+
+from __future__ import annotations
+
+import time
+from functools import partial
+
+from spaces.job import discovery
+from spaces_client.directory.channel import BootstrapAddress
+from spaces_client.directory.directory import RETRY_SECONDS
+from spaces_core import settings
+from spaces_core.arguments import expect
+from spaces_core.errors import AuthenticationError, PeerUnavailableError
+from spaces_core.manifest import Roster
+from spaces_core.net import network
+from spaces_protos import spaces_pb2 as pb
+from spaces_protos.codec import decode_roster
+
+
+def enter(
+    address: str, token: str | None, tls: network.TLS | None, timeout: float
+) -> tuple[Roster, BootstrapAddress]:
+    """Ask the rank at an address about its space, which may still be starting."""
+    expect(tls, network.TLS, "tls", optional=True)
+    if tls is not None:
+        # gRPC would take a bad file for a space that does not answer.
+        network.context_of(tls, server=False)
+    address = network.join_address(*network.split_address(address))
+    given = settings.token(token)
+    bootstrap = BootstrapAddress(
+        address, tls, (lambda: given) if given else partial(discovery.token_for, address)
+    )
+    try:
+        return _describe(bootstrap, timeout), bootstrap
+    except BaseException:
+        bootstrap.close()
+        raise
+
+
+def _describe(bootstrap: BootstrapAddress, timeout: float) -> Roster:
+    deadline = time.monotonic() + timeout
+    # A rank listens a moment before it has written its token's file.
+    chances = 5
+    while True:
+        channel, remaining = bootstrap.channel(), deadline - time.monotonic()
+        try:
+            reply = channel.call("Describe", pb.DescribeRequest(), max(remaining, RETRY_SECONDS))
+            return decode_roster(reply)
+        except AuthenticationError:
+            chances -= 1
+            if channel.credentials.token or not chances:
+                raise
+        except PeerUnavailableError as error:
+            if time.monotonic() + 2 * RETRY_SECONDS >= deadline:
+                raise PeerUnavailableError(
+                    f"No space answered at {channel.address} within {timeout:g} s: {error}. Check "
+                    "the address, that the job is running, and that both sides agree on TLS."
+                ) from None
+        time.sleep(RETRY_SECONDS)

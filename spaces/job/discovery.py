@@ -1,0 +1,109 @@
+"""A private file for each rank, through which the user's own tools on this host find a space."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import stat
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from spaces_core import settings
+from spaces_core.net import network
+
+_log = logging.getLogger("spaces")
+
+_LOOPBACK = {"localhost", "127.0.0.1", "::1"}
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One running rank. `token` is there only if the space made it up itself."""
+
+    name: str
+    id: str
+    rank: int
+    address: str
+    host: str
+    pid: int
+    pid_namespace: str
+    token: str | None = field(repr=False)
+
+    def is_at(self, address: str) -> bool:
+        (host, port), (own_host, own_port) = map(network.split_address, (address, self.address))
+        return port == own_port and (host == own_host or {host, own_host} <= _LOOPBACK)
+
+
+def _folder() -> Path:
+    """Raises OSError unless it is the user's alone: its default parent is open to everyone."""
+    # Not TMPDIR, which batch systems set for the job but not for the user's shell.
+    folder = Path(settings.variable("RUNTIME_DIR") or f"/tmp/tensor-spaces-{os.getuid()}")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    status = folder.lstat()
+    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o022:
+        raise PermissionError(f"{folder} is not a folder that only this user can write to")
+    return folder
+
+
+def announce(name: str, space_id: str, rank: int, address: str, token: str | None) -> Path | None:
+    """Write the rank's file. A space works without one, so a failure is only logged."""
+    listing = Listing(
+        name,
+        space_id,
+        rank,
+        address,
+        network.host_id(),
+        os.getpid(),
+        network.pid_namespace(),
+        token,
+    )
+    try:
+        path = _folder() / f"{space_id}-{rank}.json"
+        _write(path, json.dumps(asdict(listing)))
+    except OSError as error:
+        _log.warning("Tools on this host will need the space's address and token: %s", error)
+        return None
+    return path
+
+
+def _write(path: Path, text: str) -> None:
+    """For the user alone, and named only once it is whole."""
+    pending = path.with_suffix(".tmp")
+    try:
+        pending.touch(mode=0o600, exist_ok=False)
+        pending.write_text(text)
+        os.replace(pending, path)
+    except BaseException:
+        pending.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
+        raise
+
+
+def listings() -> list[Listing]:
+    """The user's ranks that run on this host. Files of dead processes are removed."""
+    found, host = [], network.host_id()
+    with suppress(OSError):
+        for path in sorted(_folder().glob("*.json")):
+            with suppress(OSError, ValueError, TypeError):
+                listing = Listing(**json.loads(path.read_text()))
+                if listing.host != host:
+                    continue
+                if listing.pid_namespace == network.pid_namespace() and not _runs(listing.pid):
+                    path.unlink()
+                else:
+                    found.append(listing)
+    return found
+
+
+def token_for(address: str) -> str | None:
+    return next((one.token for one in listings() if one.token and one.is_at(address)), None)
+
+
+def _runs(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True

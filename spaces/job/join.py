@@ -1,0 +1,113 @@
+"""Brings one rank into a space: agree on the token, listen, and learn the roster."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Collection, Iterable
+from numbers import Integral
+from typing import NamedTuple
+
+from spaces.job import addresses
+from spaces.job.identity import Job
+from spaces.job.rendezvous import Record, Rendezvous
+from spaces_core import settings
+from spaces_core.arguments import expect
+from spaces_core.errors import AuthenticationError, SettingError
+from spaces_core.manifest import Member, Roster
+from spaces_core.net import network
+from spaces_server.server import Server
+
+
+class Listening(NamedTuple):
+    """What the user chose about this rank's ports."""
+
+    host: str | None
+    port: int
+    advertise: str | None
+    token: str | None
+    tls: network.TLS | None
+    routes: Collection[str]
+    stream_port: int = 0
+
+    @staticmethod
+    def of(
+        host: str | None = None,
+        port: int = 0,
+        advertise: str | None = None,
+        token: str | None = None,
+        tls: network.TLS | None = None,
+        routes: Iterable[str] | None = None,
+        stream_port: int = 0,
+    ) -> Listening:
+        """The arguments, with the SPACES_* variables in place of those that were left out."""
+        expect(host, str, "host", optional=True)
+        expect(port, Integral, "port")
+        expect(advertise, str, "advertise", optional=True)
+        expect(tls, network.TLS, "tls", optional=True)
+        expect(stream_port, Integral, "stream_port")
+        for what, number in ("port", port), ("stream port", stream_port):
+            if not 0 <= number < 1 << 16:
+                raise SettingError(
+                    f"The {what} is {number}. Pass 1 to 65535, or 0 for any free one."
+                )
+        if port and port == stream_port:
+            raise SettingError(f"`port` and `stream_port` are both {port}. They must differ.")
+        if tls is not None and tls.cert is None:
+            raise SettingError("A rank's TLS needs cert and key. Pass both to TLS().")
+        if tls is not None:
+            network.context_of(tls, server=True)
+        host = host or settings.variable("HOST")
+        advertise = advertise or settings.variable("ADVERTISE")
+        token, routes = settings.token(token), settings.routes(routes, encrypted=tls is not None)
+        return Listening(host, port, advertise, token, tls, routes, int(stream_port))
+
+    def on_any_port(self) -> Listening:
+        """The same choices for a second space of this process, which cannot have the same port."""
+        return self._replace(
+            port=0, stream_port=0, advertise=addresses.without_port(self.advertise)
+        )
+
+
+def start_rank(
+    job: Job, name: str, server: Server, wanted: Listening, timeout: float
+) -> tuple[Roster, str]:
+    """Starts the server, which the caller stops if this raises. Gives the roster and the token."""
+    rendezvous, store_host = Rendezvous(job, name, timeout), job.store_host()
+    hello: Record = {"host": network.host_id(), "has_token": wanted.token is not None}
+    if store_host and job.world_size > 1:
+        hello["landmark"] = addresses.source_towards(store_host)
+    # A token that the user chose never goes through the store, which has no authentication.
+    if job.rank == 0 and wanted.token is None:
+        hello["token"] = secrets.token_urlsafe(32)
+    try:
+        hellos = rendezvous.introduce(hello)
+        token = _agreed_token(hellos, wanted.token)
+        strangers = [other for other in hellos if other["host"] != hello["host"]]
+        landmarks = [store_host, *(other.get("landmark") for other in strangers)]
+        binding = addresses.choose_binding(wanted.host, wanted.advertise, not strangers, landmarks)
+        server.start(
+            binding.listen, wanted.port, token, wanted.tls, wanted.routes, wanted.stream_port
+        )
+        address = network.join_address(binding.advertise, binding.advertised_port or server.port)
+        records = rendezvous.conclude(
+            {"address": address, "incarnation": server.store.seqlock.incarnation}
+        )
+        members = tuple(
+            Member(rank, record["address"], record["incarnation"], hellos[rank]["host"])
+            for rank, record in enumerate(records)
+        )
+        mutual = wanted.tls is not None and wanted.tls.mutual
+        return Roster(name, rendezvous.id, members, job.rank, mutual), token
+    except BaseException as error:
+        rendezvous.withdraw(error)
+        raise
+
+
+def _agreed_token(hellos: list[Record], own: str | None) -> str:
+    given = [hello["has_token"] for hello in hellos]
+    if any(given) and not all(given):
+        raise AuthenticationError(
+            f"Rank {given.index(True)} was given a token and rank {given.index(False)} was not. "
+            "Give all ranks the same token, or none of them."
+        )
+    return own or str(hellos[0]["token"])

@@ -1,0 +1,153 @@
+"""Rank: the parts of one rank of a space, as the rest of the library uses them."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+
+from spaces.job import discovery, lifecycle
+from spaces.job.identity import Job
+from spaces.job.join import Listening, start_rank
+from spaces.job.leave import await_peers
+from spaces.publish.mailbox import CallLog
+from spaces.publish.publisher import Publisher
+from spaces.publish.steps import Steps
+from spaces.publish.updates import Updates
+from spaces_client.client import Client
+from spaces_client.directory.channel import Credentials
+from spaces_client.plan.views import View
+from spaces_core import settings
+from spaces_core.host import libc
+from spaces_core.net import network
+from spaces_core.threads.interrupts import close_aside, with_cleanup
+from spaces_core.threads.operation import Operation
+from spaces_protos import spaces_pb2 as pb
+from spaces_server.server import Server
+from spaces_server.store.store import RankStore
+
+_ranks: dict[Client, Rank] = {}
+
+
+class Rank:
+    """A store, the server that hands it out, and the client that reads the space.
+
+    `Spaces` wraps one. The locks order the calls of `close`, and the threads that they start.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        job: Job,
+        wanted: Listening,
+        timeout: float,
+        version: int = 0,
+        max_hold: float = math.inf,
+    ) -> None:
+        lease = settings.lease_seconds()
+        if settings.flag("ALLOW_PTRACE"):
+            libc.allow_any_reader()
+        network.prepare_grpc()
+        self.store = RankStore(job.rank, version, max_hold)
+        self.publisher = Publisher(self.store.table, self.store.updating_here)
+        self.updates = Updates(self.store.versions, self.publisher, job.world_size)
+        self.steps = Steps(self.updates, self.publisher)
+        # Called with `wait` while the rank still serves.
+        self.before_close: list[Callable[[bool], object]] = []
+        # Called when the rank closes, again if that is interrupted, and in a forked child.
+        self.on_close: list[Callable[[], object]] = [self.steps.close, self.updates.close]
+        self._closing, self._releasing = threading.RLock(), threading.Lock()
+        self._inside_close = False
+        self._listing: Path | None = None
+        self.server = Server(self.store)
+        try:
+            self.roster, self.token = start_rank(job, name, self.server, wanted, timeout)
+            self.address = self.roster.members[job.rank].address
+            credentials = Credentials(self.token, wanted.tls)
+            client = Client(self.roster, credentials, wanted.routes, timeout, lease, self.store)
+            client.refresh_own = self._refresh_for_save
+            self.server.join(self.roster, self._answer_locality)
+        except BaseException:
+            self.server.stop()
+            raise
+        self.client, _ranks[client] = client, self
+
+    def list_on_host(self, *, with_token: bool) -> None:
+        """Let the user's tools on this host find the rank."""
+        roster, token = self.roster, self.token if with_token else None
+        self._listing = discovery.announce(roster.name, roster.id, roster.rank, self.address, token)
+
+    @staticmethod
+    def of(client: Client) -> Rank:
+        """The open rank whose client this is."""
+        client.lifetime.check()
+        return _ranks[client]
+
+    def call_log(self, topic: str) -> CallLog:
+        return CallLog(topic, self.client, self.store.table)
+
+    def announce_closing(self) -> None:
+        self.server.announce_closing()
+
+    def abandon(self) -> None:
+        self.server.abandon()
+        for callback in self.on_close:
+            callback()
+
+    def close(self, *, wait: bool) -> None:
+        """With `wait`, serve on until the other ranks are closing too."""
+        if self.client.lifetime.inherited:
+            return
+        with self._closing:
+            # A signal handler leaves the work to the call that it has interrupted.
+            if self._inside_close or self.client.lifetime.closed:
+                return
+            try:
+                self._inside_close = True
+                with_cleanup(partial(self._finish, wait), partial(close_aside, self._release))
+            finally:
+                self._inside_close = False
+
+    def _refresh_for_save(self) -> None:
+        self.steps.end_round()
+        self.publisher.refresh_with_buffers()
+
+    def _finish(self, wait: bool) -> None:
+        for finish in self.before_close:
+            finish(wait)
+        self.announce_closing()
+        if wait:
+            client = self.client
+            await_peers(self.server, client.directory.peers, self.store.rank, client.timeout)
+
+    def _release(self) -> None:
+        with self._releasing:
+            if self._listing is not None:
+                self._listing.unlink(missing_ok=True)
+            self.client.close()
+            _ranks.pop(self.client, None)
+            lifecycle.closed(self)
+            self.server.stop()
+            for callback in self.on_close:
+                callback()
+            self.publisher.close()
+            self.store.close()
+            self.client.directory.sync_own()
+
+    def _answer_locality(
+        self, name: str, slices: Sequence[slice], seconds: float | None
+    ) -> Future[pb.LocalityReply]:
+        client = self.client
+
+        def answer(op: Operation) -> pb.LocalityReply:
+            live = client.locator.survey(op)
+            view = View.whole(client.locator.describe(name, op, wait=False))
+            view = view.subscript(tuple(slices))
+            shares = client.locator.shares(view, live, op)
+            return pb.LocalityReply(shares=shares, shape=view.shape, dtype=view.dtype)
+
+        # Half the caller's time leaves room to answer without the ranks that stay silent.
+        return client.start(answer, min(client.timeout, (seconds or client.timeout) / 2))

@@ -1,0 +1,208 @@
+"""Rounds in which all ranks exchange one record through a torch.distributed Store.
+
+A store can outlive a job, as under torchrun's restarts, and can serve many spaces of one name. So
+rank 0 opens each meeting with a random id, and the others answer under that id. An answer can only
+come from a process that was alive after the call, and a rank accepts a result only if its own
+random ticket is in it. Nothing that an older job left behind can pass either test.
+"""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import msgpack
+
+from spaces.job.identity import Job
+from spaces_core.errors import PeerUnavailableError, SettingError, SpacesError
+from spaces_core.faults import fault_point
+from spaces_core.limits import PROTOCOL, check_protocol
+from spaces_core.wording import list_ranks
+
+Record = dict[str, Any]
+
+# How long a rank that dies at the very end of a meeting delays rank 0.
+_RECEIPT_SECONDS = 10.0
+
+
+def _polls(deadline: float) -> Iterator[None]:
+    """A blocking get would hold up every other user of the same store connection."""
+    pause = 0.001
+    yield
+    while time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(pause * 1.3, 0.1)
+        yield
+
+
+class Rendezvous:
+    """Call `introduce` and `conclude`, or `withdraw` on any failure.
+
+    `name` is that of the space. The ranks of a process group meet under None.
+    """
+
+    def __init__(self, job: Job, name: str | None, timeout: float) -> None:
+        self._job, self._timeout = job, timeout
+        if name is None:
+            self._prefix, self._subject = "group", "the process group"
+            self._remedy = "call init_distributed()"
+        else:
+            self._prefix, self._subject = name.encode().hex(), f"the space {name!r}"
+            self._remedy = "call Spaces() with this name, and open its spaces in the same order"
+        self._deadline = time.monotonic() + timeout
+        self._ticket = secrets.token_hex(8)
+        self._tickets: list[str] = []
+        self._concluded = False
+        self.id = self._ticket if job.rank == 0 else ""
+
+    def introduce(self, record: Record) -> list[Record]:
+        """The first round. Gives every rank's record."""
+        job = self._job
+        record = {**record, "ticket": self._ticket, "protocol": PROTOCOL, "size": job.world_size}
+        with self._store_errors():
+            if job.rank == 0:
+                self._set("call", self.id)
+                records = self._collect(1, record)
+                # Everyone is here, so nobody still needs the result of the meeting before.
+                if (earlier := self._get("last")) is not None:
+                    self._delete(f"{earlier}/2")
+                self._set("last", self.id)
+            else:
+                records = self._answer_call(record)
+        self._tickets = [other["ticket"] for other in records]
+        for rank, other in enumerate(records):
+            check_protocol(other["protocol"])
+            if other["size"] != job.world_size:
+                raise SettingError(
+                    f"Rank {job.rank} has world size {job.world_size}, but rank {rank} has "
+                    f"{other['size']}. All ranks of a space must agree."
+                )
+        return records
+
+    def conclude(self, record: Record) -> list[Record]:
+        """The second round. It also clears the first, which may hold the token, from the store."""
+        record = {**record, "sends_receipt": True}
+        with self._store_errors():
+            if self._job.rank == 0:
+                try:
+                    records = self._collect(2, record)
+                finally:
+                    self._delete(f"{self.id}/1")
+                self._concluded = True
+                self._await_receipts(records)
+            else:
+                records = self._await_result(record)
+        for rank, other in enumerate(records):
+            if "failed" in other:
+                raise PeerUnavailableError(f"Rank {rank} could not start: {other['failed']}")
+        return records
+
+    def withdraw(self, error: BaseException) -> None:
+        """Tell the others that this rank will not come, so that they do not wait for it."""
+        if self._concluded or not self.id:
+            return
+        failure = {"failed": str(error) or type(error).__name__, "ticket": self._ticket}
+        with suppress(RuntimeError):
+            if self._job.rank == 0:
+                self._set(f"{self.id}/2", [failure])
+            else:
+                self._set(f"{self.id}/2/{self._job.rank}", failure)
+
+    def _await_result(self, record: Record) -> list[Record]:
+        try:
+            self._set(f"{self.id}/2/{self._job.rank}", record)
+            fault_point("rendezvous.answered")
+            for _ in _polls(self._deadline):
+                records: list[Record] = self._get(f"{self.id}/2")
+                if records:
+                    self._concluded = True
+                    return records
+            raise self._late("the other ranks")
+        finally:
+            with suppress(RuntimeError):
+                self._set(f"{self.id}/3/{self._job.rank}", True)
+
+    def _await_receipts(self, records: list[Record]) -> None:
+        """Rank 0 may host the store, and drop it the moment that it has the result."""
+        ranks = [rank for rank in range(1, len(records)) if records[rank].get("sends_receipt")]
+        waiting = receipts = [f"{self.id}/3/{rank}" for rank in ranks]
+        for _ in _polls(time.monotonic() + _RECEIPT_SECONDS):
+            if not (waiting := [key for key in waiting if not self._get(key)]):
+                break
+        for key in receipts:
+            self._delete(key)
+
+    def _answer_call(self, record: Record) -> list[Record]:
+        rank = self._job.rank
+        for _ in _polls(self._deadline):
+            # In this order: rank 0 publishes one meeting's result before it calls the next.
+            call = self._get("call")
+            records: list[Record] = (self.id and self._get(f"{self.id}/1")) or []
+            if records and (rank >= len(records) or records[rank]["ticket"] == self._ticket):
+                return records
+            if call not in (None, self.id):
+                self._delete(f"{self.id}/1/{rank}")
+                self.id = call
+                self._set(f"{self.id}/1/{rank}", record)
+        self._delete(f"{self.id}/1/{rank}")
+        raise self._late("all ranks" if self.id else "rank 0")
+
+    def _collect(self, step: int, own: Record) -> list[Record]:
+        records, size = {0: own}, self._job.world_size
+        try:
+            for _ in _polls(self._deadline):
+                for rank in range(size):
+                    found = None if rank in records else self._get(f"{self.id}/{step}/{rank}")
+                    if found and not self._is_stale(found, rank):
+                        records[rank] = found
+                if len(records) == size:
+                    result = [records[rank] for rank in range(size)]
+                    self._set(f"{self.id}/{step}", result)
+                    return result
+            raise self._late(list_ranks([rank for rank in range(size) if rank not in records]))
+        finally:
+            self._delete("call")
+            for rank in records.keys() - {0}:
+                self._delete(f"{self.id}/{step}/{rank}")
+
+    def _is_stale(self, record: Record, rank: int) -> bool:
+        """Whether it is the withdrawal of an attempt that the rank has since repeated."""
+        return "failed" in record and record.get("ticket") not in (None, self._tickets[rank])
+
+    def _late(self, who: str) -> SpacesError:
+        return PeerUnavailableError(
+            f"Rank {self._job.rank} waited {self._timeout:g} s for {who} to join {self._subject}. "
+            f"Each of the {self._job.world_size} ranks must {self._remedy}."
+        )
+
+    @contextmanager
+    def _store_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if isinstance(error, SpacesError):
+                raise
+            raise PeerUnavailableError(
+                f"Rank {self._job.rank} lost the rendezvous store while joining {self._subject}: "
+                f"{error}. Check the process that hosts the store."
+            ) from None
+
+    def _key(self, key: str) -> str:
+        return f"tensor-spaces/{self._prefix}/{key}"
+
+    def _get(self, key: str) -> Any:
+        # Unlike get(), this never blocks on a key that was deleted after the check.
+        store, key = self._job.store, self._key(key)
+        value = store.compare_set(key, "?", "?") if store.check([key]) else b"?"
+        return None if value == b"?" else msgpack.unpackb(value)
+
+    def _set(self, key: str, value: object) -> None:
+        self._job.store.set(self._key(key), msgpack.packb(value))
+
+    def _delete(self, key: str) -> None:
+        # Not every kind of store can delete, and nothing depends on it.
+        with suppress(RuntimeError):
+            self._job.store.delete_key(self._key(key))

@@ -1,1 +1,0 @@
-"""Processes and their launchers: finding the job, starting ranks, and exiting."""

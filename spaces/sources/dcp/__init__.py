@@ -1,0 +1,1 @@
+"""Reads the format of torch.distributed.checkpoint."""

@@ -1,0 +1,98 @@
+"""The bytes around a tensor's own that make it a `torch.save` archive.
+
+The archive is an uncompressed zip file whose last member is the tensor's storage. That member's CRC
+follows its data, so the head can be written before the data is known. Sizes are always in zip64
+form: one layout serves every size.
+"""
+
+from __future__ import annotations
+
+import struct
+import sys
+import zlib
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+from spaces_core.dtypes import ITEMSIZE
+from spaces_core.geometry.boxes import Shape, row_major
+
+_ALIGNMENT = 64
+_ZIP64, _SEE_ZIP64 = 45, 0xFFFFFFFF
+_CRC_FOLLOWS = 8
+_FIRST_DAY = 0x21
+_STORAGE = b"archive/data/0"
+
+
+def _pickled(shape: Shape, dtype: str) -> bytes:
+    """_rebuild_tensor_v3(storage "0", 0, shape, strides, False, OrderedDict(), dtype)."""
+
+    def text(value: bytes) -> bytes:
+        return b"X" + struct.pack("<I", len(value)) + value
+
+    def number(value: int) -> bytes:
+        return b"\x8a\x08" + struct.pack("<q", value)
+
+    def numbers(values: Shape) -> bytes:
+        return b"(" + b"".join(map(number, values)) + b"t"
+
+    storage = (
+        *(text(b"storage"), b"ctorch.storage\nUntypedStorage\n", text(b"0"), text(b"cpu")),
+        number(prod(shape) * ITEMSIZE[dtype]),
+    )
+    arguments = (
+        *(b"(", *storage, b"tQ", number(0), numbers(shape), numbers(row_major(shape))),
+        *(b"\x89ccollections\nOrderedDict\n)R", f"ctorch\n{dtype}\n".encode()),
+    )
+    return b"\x80\x02ctorch._utils\n_rebuild_tensor_v3\n(" + b"".join(arguments) + b"tR."
+
+
+def _fields(name: bytes, flags: int, crc: int, size: int, extra: bytes) -> bytes:
+    """What a member's local header and its entry in the directory have in common."""
+    numbers = (_ZIP64, flags, 0, 0, _FIRST_DAY, crc, size, size, len(name), len(extra))
+    return struct.pack("<5H3I2H", *numbers)
+
+
+def _listed(name: bytes, flags: int, crc: int, size: int, offset: int, extra: bytes) -> bytes:
+    rest = struct.pack("<3H2I", 0, 0, 0, 0, offset)
+    fields = _fields(name, flags, crc, size, extra)
+    return b"PK\x01\x02" + struct.pack("<H", _ZIP64) + fields + rest + name + extra
+
+
+class ArchiveFrame(NamedTuple):
+    head: bytes
+    # The rest, cut at the two places where the data's CRC goes.
+    around_crc: tuple[bytes, ...]
+
+    def tail(self, crc: int) -> bytes:
+        return struct.pack("<I", crc).join(self.around_crc)
+
+
+@lru_cache(maxsize=1024)
+def frame(shape: Shape, dtype: str) -> ArchiveFrame:
+    members = {
+        b"archive/data.pkl": _pickled(shape, dtype),
+        b"archive/byteorder": sys.byteorder.encode(),
+        b"archive/version": b"3\n",
+    }
+    head = directory = b""
+    for name, data in members.items():
+        directory += _listed(name, 0, zlib.crc32(data), len(data), len(head), b"")
+        head += b"PK\x03\x04" + _fields(name, 0, zlib.crc32(data), len(data), b"") + name + data
+    size = prod(shape) * ITEMSIZE[dtype]
+    sizes = struct.pack("<2H2Q", 1, 16, size, size)
+    entry = _listed(_STORAGE, _CRC_FOLLOWS, 0, _SEE_ZIP64, len(head), sizes)
+    padding = -(len(head) + 30 + len(_STORAGE) + len(sizes) + 4) % _ALIGNMENT
+    extra = sizes + b"FB" + struct.pack("<H", padding) + bytes(padding)
+    head += b"PK\x03\x04" + _fields(_STORAGE, _CRC_FOLLOWS, 0, _SEE_ZIP64, extra) + _STORAGE + extra
+
+    count, length, start = len(members) + 1, len(directory + entry), len(head) + size + 24
+    end = (
+        struct.pack(
+            "<4sQ2H2I4Q", b"PK\x06\x06", 44, _ZIP64, _ZIP64, 0, 0, count, count, length, start
+        )
+        + struct.pack("<4sIQI", b"PK\x06\x07", 0, start + length, 1)
+        + struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, count, count, length, _SEE_ZIP64, 0)
+    )
+    between = struct.pack("<2Q", size, size) + directory + entry[:16]
+    return ArchiveFrame(head, (b"PK\x07\x08", between, entry[20:] + end))

@@ -1,0 +1,95 @@
+"""The `torch.save` archives that stock DCP writes: where their data lies, and how to check them."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import struct
+import sys
+import zipfile
+from math import prod
+from typing import Any
+
+import torch
+
+from spaces.adapters import dcp
+from spaces.sources.ranges import Extent
+from spaces_core.geometry.boxes import Shape, row_major
+
+# All of a record but its data is within so many bytes of its two ends.
+END_BYTES = 2048
+
+_HEADER_BYTES = 30
+_BLOCK_BYTES = 1 << 20
+_BUILDERS = ("_rebuild_tensor_v2", "_rebuild_tensor_v3")
+
+
+class _Ends(io.BytesIO):
+    """A record of which only the ends are known. Reading the middle gives too few bytes."""
+
+    def __init__(self, head: bytes, tail: bytes, size: int) -> None:
+        self._head, self._tail, self._size, self._at = head, tail, size, 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def tell(self) -> int:
+        return self._at
+
+    def read(self, size: int | None = -1) -> bytes:
+        start = self._at - (self._size - len(self._tail))
+        data = self._tail[start:] if start >= 0 else self._head[self._at :]
+        data = data if size is None or size < 0 else data[:size]
+        self._at += len(data)
+        return data
+
+
+class _Arguments(pickle.Unpickler):
+    """Gives the arguments from which a plain tensor would be built, and runs nothing."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch._utils" and name in _BUILDERS:
+            return lambda *arguments: arguments
+        return dict if name == "OrderedDict" else f"{module}.{name}"
+
+    def persistent_load(self, identity: Any) -> Any:
+        return identity
+
+
+def find_data(
+    record: Extent, head: bytes, tail: bytes, shape: Shape, dtype: torch.dtype
+) -> Extent | None:
+    """None unless the record is plainly that tensor's elements, in row-major order."""
+    try:
+        with zipfile.ZipFile(_Ends(head, tail, record.size)) as archive:
+            root = archive.namelist()[0].partition("/")[0]
+            described = _Arguments(io.BytesIO(archive.read(f"{root}/data.pkl"))).load()
+            storage, offset, size, strides, _, _, *more = described
+            order = archive.read(f"{root}/byteorder").decode()
+            member = archive.getinfo(f"{root}/data/{storage[2]}")
+        lengths = struct.unpack_from("<2H", head, member.header_offset + _HEADER_BYTES - 4)
+        typed = dcp.storage_class(dtype)
+        is_plain = (
+            (more == [str(dtype)] or (not more and storage[1] == f"torch.{typed}"))
+            and (offset, tuple(size), order) == (0, shape, sys.byteorder)
+            and all(n == 1 or a == b for n, a, b in zip(shape, strides, row_major(shape)))
+            and member.compress_type == zipfile.ZIP_STORED
+            and member.file_size == prod(shape) * dtype.itemsize
+        )
+    except Exception:
+        # Loading it the slow way will say what is wrong, if anything is.
+        return None
+    start = record.start + member.header_offset + _HEADER_BYTES + sum(lengths)
+    # torch.serialization.set_crc32_options(False) writes zeros.
+    crcs = (member.CRC,) if member.CRC else ()
+    return Extent(record.file, start, member.file_size, crcs) if is_plain else None
+
+
+def check(record: bytes) -> None:
+    """Test the zip CRCs, which torch.load ignores."""
+    with zipfile.ZipFile(io.BytesIO(record)) as archive:
+        for member in (member for member in archive.infolist() if member.CRC):
+            with archive.open(member) as stream:
+                while stream.read(_BLOCK_BYTES):
+                    pass

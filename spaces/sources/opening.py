@@ -1,0 +1,56 @@
+"""Opens a checkpoint of either format, also while another job is saving over it."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Callable
+from typing import TypeVar
+
+from spaces.sources.base import CheckpointReader, stamp_of
+from spaces.sources.dcp.metadata import NAME, RANK_NAME
+from spaces.sources.dcp.reader import DcpReader
+from spaces.sources.safetensors.reader import SafetensorsReader
+from spaces.storage.base import Location, unreadable
+from spaces_core.errors import CheckpointError
+from spaces_core.wording import some
+
+Result = TypeVar("Result")
+
+# A reader keeps its files open where it can, so a save rarely makes it start over.
+_ATTEMPTS = 20
+
+
+def open_checkpoint(path: Location) -> CheckpointReader:
+    """Takes a folder of either format, a safetensors file or an index."""
+    return despite_saves(path, lambda: open_once(path))
+
+
+def open_once(path: Location) -> CheckpointReader:
+    path = path.parent if path.name == NAME else path
+    try:
+        if not (names := path.names()) and not path.exists():
+            raise CheckpointError(
+                f"{path} does not exist, so it holds no checkpoint. Give a checkpoint's folder or "
+                "file."
+            )
+        is_dcp = NAME in names or any(map(RANK_NAME.fullmatch, names))
+        steps = sorted(fnmatch.filter(names, "step-[0-9]*"))
+        if not is_dcp and steps and not fnmatch.filter(names, "*.safetensors"):
+            raise CheckpointError(f"{path} holds {some(steps)}. Give one of those folders.")
+        return DcpReader(path) if is_dcp else SafetensorsReader(path)
+    except CheckpointError:
+        raise
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def despite_saves(path: Location, attempt: Callable[[], Result]) -> Result:
+    """Start over if the attempt fails because a save has replaced the checkpoint."""
+    for _ in range(_ATTEMPTS - 1):
+        stamp = stamp_of(path)
+        try:
+            return attempt()
+        except CheckpointError:
+            if stamp_of(path) == stamp:
+                raise
+    return attempt()

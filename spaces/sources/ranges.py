@@ -1,0 +1,217 @@
+"""Reads ranges of a checkpoint's files on several threads, checked, and in bounded memory.
+
+Only the blocks that hold wanted bytes are read. A slab that is contiguous in its target goes
+straight there, and any other through a staging buffer. Reads that lie close together in a file
+share one request.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from operator import mul
+from typing import NamedTuple
+
+import torch
+
+from spaces.sources.checksums import block_bytes, crc32
+from spaces.storage.base import Location, OpenFiles, Stream, damaged
+from spaces.storage.parallel import ThreadGroup
+from spaces_core.device.copy_threads import Pipeline
+from spaces_core.device.copying import queue_copies
+from spaces_core.device.staging import staging_buffer
+from spaces_core.faults import fault_point
+from spaces_core.geometry.boxes import Box, row_major
+from spaces_core.host import slabs
+from spaces_core.host.tensors import part_of
+
+# Called with the bytes so far, and with all of them.
+Progress = Callable[[int, int], object]
+
+REQUEST_BYTES = 16 << 20
+SLAB_BYTES = 1 << 20
+# Small enough to be in the cache still when its CRC is taken.
+_STEP_BYTES = 512 << 10
+# Unwanted bytes that cost less than another request.
+_GAP_BYTES = 4096
+
+
+class Extent(NamedTuple):
+    """Where some bytes are stored, such as a chunk's elements in row-major order."""
+
+    file: Location
+    start: int
+    size: int
+    # As `checksums` describes them. There may be none.
+    crcs: Sequence[int] = ()
+
+
+class _Staged(NamedTuple):
+    box: Box
+    dtype: torch.dtype
+    pieces: slabs.Pieces
+
+
+class _Slab(NamedTuple):
+    start: int
+    stop: int
+    # None if it is only checked.
+    target: memoryview | _Staged | None
+
+
+class _Span(NamedTuple):
+    """Bytes of a file that one thread reads, and checks as one."""
+
+    key: str
+    file: Location
+    start: int
+    stop: int
+    # The CRC before them and the one after them.
+    crcs: tuple[int, int] | None
+    slabs: list[_Slab]
+
+
+class RangeReader:
+    """Add what is wanted, and `run` once. It keeps the targets alive."""
+
+    def __init__(self, files: OpenFiles) -> None:
+        self._files, self._spans = files, list[_Span]()
+        self._threads = ThreadGroup()
+        self._pipeline = Pipeline()
+
+    def add_chunk(
+        self, key: str, extent: Extent, chunk: Box, dtype: torch.dtype, pieces: slabs.Pieces
+    ) -> None:
+        strides, found = row_major(chunk.length, dtype.itemsize), list[_Slab]()
+        first = sum(map(mul, chunk.offset, strides))
+        for box, own, memory in slabs.cut(slabs.narrowed(chunk, pieces), pieces, dtype, SLAB_BYTES):
+            if own:
+                box = box if memory else slabs.narrowed(box, own)
+                start = sum(map(mul, box.offset, strides)) - first
+                stop = start + box.volume * dtype.itemsize
+                found.append(_Slab(start, stop, memory or _Staged(box, dtype, own)))
+        self._spans += _spans(key, extent, found)
+
+    def add_bytes(self, key: str, extent: Extent, memory: memoryview | None) -> None:
+        """All of an extent. With no memory, it is only checked."""
+        self._spans += _spans(key, extent, [_Slab(0, extent.size, memory)])
+
+    def files(self) -> set[Location]:
+        return {span.file for span in self._spans}
+
+    def run(self, threads: int, progress: Progress | None = None) -> int:
+        """Gives the number of bytes that were read."""
+        requests = self._requests()
+        total, done = sum(spans[-1].stop - spans[0].start for spans in requests), list[int]()
+
+        def read(spans: list[_Span]) -> None:
+            self._read(spans)
+            if progress is not None:
+                done.append(spans[-1].stop - spans[0].start)
+                progress(sum(done), total)
+
+        self._pipeline.run(partial(self._threads.map, read, requests, threads))
+        return total
+
+    def _requests(self) -> list[list[_Span]]:
+        """Files that could not be kept open come first, before a save has time to remove them."""
+        by_file: dict[Location, list[_Span]] = {}
+        for span in self._spans:
+            by_file.setdefault(span.file, []).append(span)
+        requests: list[list[_Span]] = []
+        for file in sorted(by_file, key=self._files.is_open):
+            request: list[_Span] = []
+            for span in sorted(by_file[file], key=lambda span: span.start):
+                follows = request and 0 <= span.start - request[-1].stop <= _GAP_BYTES
+                if not follows or span.start - request[0].start >= REQUEST_BYTES:
+                    requests.append(request := [])
+                request.append(span)
+        return requests
+
+    def _read(self, spans: list[_Span]) -> None:
+        file, at = spans[0].file, spans[0].start
+        stream = self._files.stream(file, at, spans[-1].stop, self._threads.check)
+        for span in spans:
+            fault_point("load.span")
+            try:
+                _skip(stream, span.start - at, None)
+                crc, at = self._read_span(stream, span), span.stop
+            except EOFError:
+                self._files.check_unchanged(file)
+                raise damaged(file, f"it ends inside {span.key!r}") from None
+            if span.crcs is not None and crc != span.crcs[1]:
+                self._files.check_unchanged(file)
+                raise damaged(file, f"the checksum of {span.key!r} does not match")
+
+    def _read_span(self, stream: Stream, span: _Span) -> int | None:
+        crc, at = span.crcs[0] if span.crcs else None, span.start
+        for start, stop, target in span.slabs:
+            if target is None:
+                continue
+            crc, at = _skip(stream, start - at, crc), stop
+            if isinstance(target, memoryview):
+                crc = _fill(stream, target, crc)
+                continue
+            box, dtype, pieces = target
+            buffer = staging_buffer(pieces[0][1].device)[: stop - start]
+            crc = _fill(stream, buffer.numpy().data, crc)
+            data = buffer.view(dtype).view(box.length)
+            pairs = [
+                (part_of(tensor, held, common), part_of(data, box, common))
+                for held, tensor in pieces
+                if (common := held.intersect(box))
+            ]
+            self._threads.check()
+            queue_copies(pairs, self._pipeline)
+        return _skip(stream, span.stop - at, crc)
+
+
+def _fill(stream: Stream, memory: memoryview, crc: int | None) -> int | None:
+    if crc is None:
+        stream(memory)
+        return None
+    for at in range(0, len(memory), _STEP_BYTES):
+        stream(step := memory[at : at + _STEP_BYTES])
+        crc = crc32(step, crc)
+    return crc
+
+
+def _skip(stream: Stream, count: int, crc: int | None) -> int | None:
+    scratch = memoryview(bytearray(min(count, _STEP_BYTES)))
+    for left in range(count, 0, -_STEP_BYTES):
+        crc = _fill(stream, scratch[:left], crc)
+    return crc
+
+
+def _spans(key: str, extent: Extent, wanted: Sequence[_Slab]) -> Iterator[_Span]:
+    """Widen the slabs to whole blocks, and group them. Their offsets are within the extent."""
+    file, base, size, crcs = extent
+    if not size:
+        return
+    block = block_bytes(size, len(crcs)) if crcs else 1
+    groups: list[list[_Slab]] = []
+    for slab in (part for whole in wanted for part in _divided(whole, block)):
+        follows = groups and slab.start // block * block - groups[-1][-1].stop <= _GAP_BYTES
+        # Two spans may share a block, which both then read. It must not be a large one.
+        is_long = groups and slab.start - groups[-1][0].start >= max(REQUEST_BYTES, 8 * block)
+        if not follows or is_long:
+            groups.append([])
+        groups[-1].append(slab)
+    for group in groups:
+        first, last = group[0].start // block, (group[-1].stop - 1) // block
+        ends = (crcs[first - 1] if first else 0, crcs[last]) if crcs else None
+        placed = [_Slab(base + start, base + stop, target) for start, stop, target in group]
+        stop = min(size, (last + 1) * block)
+        yield _Span(key, file, base + first * block, base + stop, ends, placed)
+
+
+def _divided(slab: _Slab, block: int) -> Iterator[_Slab]:
+    """A long slab as several that meet where blocks do, so that threads can share it."""
+    start, stop, target = slab
+    if isinstance(target, _Staged) or stop - start <= REQUEST_BYTES:
+        yield slab
+        return
+    step = -(-REQUEST_BYTES // block) * block
+    for edge in range(start - start % block, stop, step):
+        low, high = max(edge, start), min(edge + step, stop)
+        yield _Slab(low, high, target and target[low - start : high - start])

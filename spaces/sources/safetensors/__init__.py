@@ -1,0 +1,1 @@
+"""Reads safetensors files, and the Hugging Face folders that hold them."""

@@ -1,0 +1,113 @@
+"""Commits a save in a bucket, where nothing can be renamed.
+
+Any number of saves may write, but the index is only put where it is still the one that the save saw
+when it began. So once a save has committed, none that began before it can, and their files may be
+removed. For the same reason the put may be repeated: at most one of the tries can take effect.
+"""
+
+from __future__ import annotations
+
+import errno
+import time
+from contextlib import suppress
+from typing import Any
+
+import obstore
+
+from spaces.storage import requests
+from spaces.storage.base import Claim, Location
+from spaces.storage.connection import Connection
+from spaces_core.errors import CheckpointError
+from spaces_core.faults import fault_point
+
+_CREATE = "create"
+
+
+class ConditionalPut(Claim):
+    name = ".unseen"
+
+    def __init__(self, connection: Connection, index: Location, key: str, save_id: str) -> None:
+        """`key` is that of the index within its bucket."""
+        self._connection, self._index, self._key, self.save_id = connection, index, key, save_id
+        self._expected: Any = _CREATE
+        self._data, self._publishing = b"", False
+
+    def take(self) -> list[str]:
+        self._expected = self._condition_now()
+        self._check_support()
+        return []
+
+    def fill(self, index: bytes) -> None:
+        self._data = index
+
+    def publish(self) -> None:
+        self._publishing = True
+        fault_point("storage.renaming")
+        deadline, pause = time.monotonic() + requests.RETRY_SECONDS, requests.FIRST_PAUSE
+        # obstore does not repeat a conditional put that may have reached the store.
+        for retries_left in reversed(range(requests.RETRIES + 1)):
+            try:
+                self._put(self._connection.store, self._key, self._data, self._expected)
+                break
+            except OSError as error:
+                if self._has_landed():
+                    break
+                is_final = error.errno in (errno.EACCES, errno.ENOTSUP)
+                if is_final or not retries_left or time.monotonic() > deadline:
+                    cause = f"the store did not take {self._index}: {error.strerror}"
+                    raise OSError(error.errno if is_final else errno.EIO, cause) from None
+            time.sleep(pause)
+            pause = min(pause * requests.PAUSE_GROWTH, requests.LONGEST_PAUSE)
+        fault_point("storage.renamed")
+
+    def release(self) -> bool:
+        return not self._publishing
+
+    def _condition_now(self) -> Any:
+        """The condition under which a put replaces the index that is there now, and no other."""
+        with suppress(FileNotFoundError):
+            found: Any = requests.call(lambda: obstore.head(self._connection.store, self._key))
+            return {name: found[name] for name in ("e_tag", "version") if found[name]}
+        return _CREATE
+
+    def _has_landed(self) -> bool:
+        """After a put whose outcome is unknown. It raises if another job's index has come."""
+        if self._condition_now() == self._expected:
+            return False
+        with suppress(FileNotFoundError):
+            if self._index.read_bytes() == self._data:
+                return True
+        self._publishing = False
+        raise CheckpointError(
+            f"Another job has saved to {self._index.parent} meanwhile. Give each job a path of its "
+            "own."
+        ) from None
+
+    def _check_support(self) -> None:
+        """Try the commit's kind of put on an empty object, once for each connection."""
+        kind = _CREATE if self._expected == _CREATE else "replace"
+        if kind in self._connection.known_conditions:
+            return
+        # A killed save leaves it under a name that is removed with the checkpoint.
+        name = f".save.{self.save_id}.tmp"
+        key = self._key.removesuffix(self._index.name) + name
+        try:
+            self._put(self._connection.store_without_retries, key, b"", self._expected)
+        except (FileExistsError, FileNotFoundError):
+            self._connection.known_conditions.add(kind)
+            return
+        except OSError as error:
+            if error.errno == errno.ENOTSUP:
+                raise CheckpointError(
+                    f"The store of {self._index.parent} has no conditional puts, without which a "
+                    f"save cannot be committed safely: {error.strerror}. Upgrade the store, or "
+                    "save to a folder and upload that."
+                ) from None
+            # Any other failure says nothing about conditions, and is left to the save's requests.
+        else:
+            self._connection.known_conditions.add(kind)
+        self._index.parent.remove([name])
+
+    @staticmethod
+    def _put(store: Any, key: str, data: bytes, condition: Any) -> None:
+        requests.call(lambda: obstore.put(store, key, data, mode=condition, use_multipart=False))

@@ -1,0 +1,47 @@
+"""What a path or a URL that a user has given means."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+from spaces.storage.base import Location
+from spaces.storage.local import LocalPath
+from spaces_core.arguments import local_path
+from spaces_core.errors import SettingError
+
+_SCHEMES = ("s3", "gs", "az")
+_URL = re.compile(r"(?P<scheme>[\w+]+)://(?P<bucket>[^/]*)/?(?P<key>.*)", re.DOTALL)
+
+
+def locate(value: Any, name: str = "path") -> Location:
+    if isinstance(value, Location):
+        return value
+    path = local_path(value, name)
+    if not (text := os.fspath(value)):
+        raise SettingError(f"`{name}` is empty. Pass a folder, or a URL such as s3://bucket/run.")
+    if url := _URL.fullmatch(text):
+        return _in_bucket(text, url["scheme"].lower(), url["bucket"], url["key"])
+    if text.startswith(tuple(f"{scheme}:/" for scheme in _SCHEMES)):
+        raise SettingError(
+            f"{text!r} looks like a URL that has lost a slash, as it does in a pathlib.Path. Pass "
+            "it as a str."
+        )
+    # A background save must not follow a later change of directory.
+    return LocalPath(path.absolute())
+
+
+def _in_bucket(url: str, scheme: str, bucket: str, key: str) -> Location:
+    if scheme not in _SCHEMES or not bucket:
+        raise SettingError(
+            f"{url!r} is not a folder of a file system, or of a bucket at s3://, gs:// or az://. "
+            "For other storage, use dcp.save with a RemoteTensorPlanner."
+        )
+    try:
+        from spaces.storage.bucket import BucketPath
+    except ModuleNotFoundError as error:
+        raise SettingError(
+            f"{url} needs {error.name}. Run: pip install 'tensor-spaces[storage]'"
+        ) from None
+    return BucketPath.at(scheme, bucket, key)
