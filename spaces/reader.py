@@ -26,7 +26,7 @@ from spaces_core.arguments import expect
 from spaces_core.limits import check_name
 from spaces_core.net import network
 from spaces_core.threads.future import SpacesFuture
-from spaces_core.threads.interrupts import close_aside, completely
+from spaces_core.threads.interrupts import close_aside, retry_on_interrupt
 from spaces_core.threads.operation import Operation, check_timeout
 
 Self = TypeVar("Self", bound="Reader")
@@ -182,7 +182,7 @@ class Reader:
 
     def _close(self, *, wait: bool) -> None:
         if not self._client.lifetime.inherited:
-            completely(lambda: close_aside(self._client.close))
+            retry_on_interrupt(lambda: close_aside(self._client.close))
             self._bindings = BindingCache()
 
 

@@ -18,9 +18,9 @@ from spaces_client.plan.views import View
 from spaces_client.read.engine import Batch, Engine
 from spaces_client.read.hold import Hold, key_of
 from spaces_client.read.meter import Meter, Progress
-from spaces_client.read.rules import ANY, Wanted
+from spaces_client.read.rules import ANY, VersionConstraint
 from spaces_client.read.schedule import PlanOptions
-from spaces_client.routes.relay.buffer import Offers
+from spaces_client.routes.relay.buffer import RelayBuffers
 from spaces_client.routes.router import Router
 from spaces_core import limits
 from spaces_core.device.devices import CallerStreams
@@ -66,7 +66,7 @@ class Client:
         lease: float,
         own: OwnRank | None = None,
         bootstrap: BootstrapAddress | None = None,
-        offers: Offers | None = None,
+        offers: RelayBuffers | None = None,
     ) -> None:
         self.timeout = timeout
         self.rank = None if own is None else roster.rank
@@ -137,7 +137,9 @@ class Client:
         batch = _batch(views, out)
         options = PlanOptions(once=True, cores=cores)
         meter = progress and Meter(progress)
-        outcome = self.engine.read(batch, op or self.begin(), Wanted(min_version), options, meter)
+        outcome = self.engine.read(
+            batch, op or self.begin(), VersionConstraint(min_version), options, meter
+        )
         return Fetched(outcome.version, batch.tensors)
 
     @contextmanager
@@ -202,7 +204,7 @@ def _close(
     workers: Workers,
     router: Router,
     engine: Engine,
-    offers: Offers | None,
+    offers: RelayBuffers | None,
 ) -> None:
     """End the reads that are still running, and wait until they have stopped writing."""
     lifetime.closed = True

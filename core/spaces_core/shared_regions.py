@@ -1,6 +1,6 @@
 """Memory that other processes on this host can map: sealed memfds, and CUDA allocations.
 
-An `Export` lasts for as long as a piece or a pool uses its memory, and readers let go when it ends.
+A `SharedRegion` lasts while a piece or a pool uses its memory. Readers unmap it when it ends.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ _ids = itertools.count(1)
 
 
 @dataclass(eq=False)
-class Export:
+class SharedRegion:
     kind: str
     address: int
     nbytes: int
@@ -49,13 +49,13 @@ class Export:
     id: int = field(default_factory=_ids.__next__)
 
 
-_files: WeakValueDictionary[int, Export] = WeakValueDictionary()
-_allocations: WeakValueDictionary[int, Export] = WeakValueDictionary()
+_files: WeakValueDictionary[int, SharedRegion] = WeakValueDictionary()
+_allocations: WeakValueDictionary[int, SharedRegion] = WeakValueDictionary()
 # For each kind, why some memory was last left unexported.
 refusals: dict[str, str] = {}
 
 
-def export_of(storage: torch.UntypedStorage, is_cpu: bool) -> Export | None:
+def export_of(storage: torch.UntypedStorage, is_cpu: bool) -> SharedRegion | None:
     """Host memory has one only if it came from `allocate`."""
     if is_cpu:
         return _files.get(storage.data_ptr())
@@ -97,10 +97,10 @@ def allocate(nbytes: int, device: torch.device, *, needed: bool = False) -> torc
     return memory.lend(export.memory, nbytes, lambda: export)
 
 
-def shared_file(nbytes: int) -> Export:
+def shared_file(nbytes: int) -> SharedRegion:
     """A memfd: unlike a named one, it ends with its last user, and /dev/shm does not limit it."""
     fd = libc.new_memfd(b"spaces")
-    when_freed(export := Export(HOST_EXPORT, 0, nbytes, fd=fd), partial(os.close, fd))
+    when_freed(export := SharedRegion(HOST_EXPORT, 0, nbytes, fd=fd), partial(os.close, fd))
     os.ftruncate(fd, nbytes)
     export.memory = memory.host_pages(nbytes, fd)
     fcntl.fcntl(fd, _ADD_SEALS, _SEALS)
@@ -130,10 +130,10 @@ def _device_memory(nbytes: int, device: torch.device) -> torch.Tensor:
         return call_on(device, make)
 
 
-def _export_allocation(address: int, nbytes: int, device: torch.device) -> Export:
+def _export_allocation(address: int, nbytes: int, device: torch.device) -> SharedRegion:
     if (export := _allocations.get(key := cuda.allocation_id(address))) is None:
         start, size, handle = call_on(device, partial(cuda.export, address))
-        export = Export(CUDA_EXPORT, start, size, handle=handle, probe=_probe(device)[1:])
+        export = SharedRegion(CUDA_EXPORT, start, size, handle=handle, probe=_probe(device)[1:])
         export = _allocations.setdefault(key, export)
     if address + nbytes > export.address + export.nbytes:
         raise DeviceError("a storage spans several allocations")

@@ -18,7 +18,7 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
-def some(items: Sequence[str], separator: str = ", ") -> str:
+def abbreviate(items: Sequence[str], separator: str = ", ") -> str:
     """The first few, and how many more there are."""
     shown, more = separator.join(items[:_LISTED]), len(items) - _LISTED
     return f"{shown} and {more} more" if more > 0 else shown

@@ -14,7 +14,7 @@ from spaces_core.dtypes import dtype_name
 from spaces_core.errors import LayoutError, TensorNotFoundError
 from spaces_core.geometry.boxes import Shape
 from spaces_core.manifest import TensorInfo
-from spaces_core.wording import some
+from spaces_core.wording import abbreviate
 
 _LAYER = re.compile(r".*?\.\d+\.")
 
@@ -68,9 +68,9 @@ def _check(
         if key in given and given[key].shape != shape
     ]:
         raise LayoutError(
-            f"The weights are not those of this {model}'s config: {some(wrong, '; ')}."
+            f"The weights are not those of this {model}'s config: {abbreviate(wrong, '; ')}."
         )
     layers = {found[0] for key in given if key in shapes and (found := _LAYER.match(key))}
     absent = (key for key in shapes if key not in given and key not in optional)
     if missing := [key for key in absent if (found := _LAYER.match(key)) and found[0] in layers]:
-        raise TensorNotFoundError(f"{model} also has {some(missing)}. Publish those.")
+        raise TensorNotFoundError(f"{model} also has {abbreviate(missing)}. Publish those.")

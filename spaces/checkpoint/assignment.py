@@ -17,12 +17,12 @@ from spaces_core.errors import (
     SettingError,
 )
 from spaces_core.geometry.boxes import Box, Shape
-from spaces_core.wording import list_ranks, some
+from spaces_core.wording import abbreviate, list_ranks
 
 # For each rank that could write a tensor, the disjoint boxes of it that the rank holds.
-Offers = Mapping[int, Sequence[Box]]
+RelayBuffers = Mapping[int, Sequence[Box]]
 # Tiles a tensor with boxes, each with its writer. It is given each rank's bytes so far.
-Policy = Callable[[Shape, Offers, Counter[int]], list[tuple[int, Box]]]
+Policy = Callable[[Shape, RelayBuffers, Counter[int]], list[tuple[int, Box]]]
 
 
 @lru_cache(1024)
@@ -30,13 +30,13 @@ def _volume(*boxes: Box) -> int:
     return sum(box.volume for box in boxes)
 
 
-def majority(shape: Shape, offers: Offers, load: Counter[int]) -> list[tuple[int, Box]]:
+def majority(shape: Shape, offers: RelayBuffers, load: Counter[int]) -> list[tuple[int, Box]]:
     """The rank that holds the most writes it all. Ties go by load, then by rank."""
     claims = [(-_volume(*boxes), load[rank], rank) for rank, boxes in offers.items()]
     return [(min(claims)[2], Box.whole(shape))]
 
 
-def in_place(shape: Shape, offers: Offers, load: Counter[int]) -> list[tuple[int, Box]]:
+def in_place(shape: Shape, offers: RelayBuffers, load: Counter[int]) -> list[tuple[int, Box]]:
     """Each box is written by its least loaded holder. What nobody offers goes by majority."""
     replicas: dict[Box, list[int]] = {}
     for rank, boxes in offers.items():
@@ -111,7 +111,7 @@ def agree(ranks: Sequence[Mapping[str, LocalTensorMeta]]) -> dict[str, dict[int,
                 break
     if conflicts:
         raise (DtypeError if only_dtypes else LayoutError)(
-            f"{some(conflicts, '; ')}. All ranks must mean the same by a key. Wrap state that "
+            f"{abbreviate(conflicts, '; ')}. All ranks must mean the same by a key. Wrap state that "
             "differs by rank in spaces.PerRank, and give each pipeline stage its own keys."
         )
     for key, by_rank in by_key.items():
@@ -160,7 +160,7 @@ def _check_covered(key: str, by_rank: Mapping[int, LocalTensorMeta]) -> None:
         holes := _holes(meta.shape, *[tuple(m.boxes) for m in by_rank.values()])
     ):
         raise IncompleteTensorError(
-            f"{key!r} {list(meta.shape)} has no holder for {some(list(map(str, holes)))}. It is "
+            f"{key!r} {list(meta.shape)} has no holder for {abbreviate(list(map(str, holes)))}. It is "
             f"in the state of {list_ranks(list(by_rank))}. Every rank that holds a part of it must "
             "save it under this key."
         )

@@ -30,7 +30,7 @@ from spaces_core.dtypes import dtype_name
 from spaces_core.errors import LayoutError, SettingError, TensorNotFoundError
 from spaces_core.geometry.boxes import Box
 from spaces_core.host.tensors import part_of, torch_dtype
-from spaces_core.wording import some
+from spaces_core.wording import abbreviate
 
 
 class Export(NamedTuple):
@@ -79,7 +79,7 @@ class Export(NamedTuple):
             return
         if missing := huggingface.missing_keys(model, self.views):
             raise TensorNotFoundError(
-                f"{self.source} lacks {some(missing)}, which from_pretrained would make up for "
+                f"{self.source} lacks {abbreviate(missing)}, which from_pretrained would make up for "
                 f"{type(model).__name__}. Check --prefix and the config, and let a starting job "
                 "finish publishing. To leave weights out on purpose, name them with --exclude."
             )

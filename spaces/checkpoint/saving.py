@@ -22,7 +22,7 @@ from spaces.checkpoint.state.local import LocalState
 from spaces.checkpoint.writers.base import CheckpointWriter
 from spaces.checkpoint.writers.dcp import DcpWriter
 from spaces.checkpoint.writers.safetensors import HuggingFaceWriter, SafetensorsWriter
-from spaces.group.rounds import Alone
+from spaces.group.rounds import SingleRankGroup
 from spaces.job import lifecycle
 from spaces.publish.position import Counters
 from spaces.reader import Reader
@@ -166,7 +166,7 @@ class SaveCall:
                 "from the training loop."
             )
 
-        def run(exchange: Alone) -> SaveReport:
+        def run(exchange: SingleRankGroup) -> SaveReport:
             writer = _FORMATS[format](folder)
             writer.require(admit, admit_seconds)
             nbytes = AdmittedSave(task, writer, chooser, exchange, committed, last_outcome).run()

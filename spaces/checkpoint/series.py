@@ -21,7 +21,7 @@ from spaces.checkpoint.save.task import SaveTask
 from spaces.checkpoint.saving import Request, SaveCall, SaveReport
 from spaces.checkpoint.state.tree import Tree
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND
-from spaces.group.rounds import Alone
+from spaces.group.rounds import SingleRankGroup
 from spaces.reader import Reader
 from spaces.storage.base import DamageError
 from spaces.storage.locations import locate
@@ -220,7 +220,7 @@ class Checkpoints:
         """What rank 0 decides from what all ranks say. Each waits as long as `nbytes` may take."""
         task, group = SaveTask(self._root.path), group_for(self._space, ())
 
-        def run(exchange: Alone) -> Any:
+        def run(exchange: SingleRankGroup) -> Any:
             error = None
             try:
                 seconds = nbytes / SLOWEST_BYTES_PER_SECOND

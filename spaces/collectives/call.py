@@ -24,7 +24,7 @@ from spaces.adapters.shards import LocalShards
 from spaces.collectives.eager import EagerCall
 from spaces.collectives.state import state_of
 from spaces.publish.mailbox import Mailbox
-from spaces.publish.position import Position, Spread, read_clocks
+from spaces.publish.position import CounterRange, Position, read_clocks
 from spaces.space import Spaces, rank_of
 from spaces_client.directory.peer import Peer
 from spaces_client.plan.views import View
@@ -119,7 +119,7 @@ class CollectiveCall:
         assert eager is not None
         self._guarding = False
         check(offers := eager.views())
-        return self._succeed(offers, Spread.of([self._mailbox.position.counters]))
+        return self._succeed(offers, CounterRange.of([self._mailbox.position.counters]))
 
     def _met_eagerly(self) -> bool:
         if (eager := self._eager) is not None and eager.poll() and eager.off:
@@ -128,7 +128,7 @@ class CollectiveCall:
 
     def _meet_in_mailbox(
         self, check: Callable[[list[View]], object]
-    ) -> tuple[list[View], Spread] | None:
+    ) -> tuple[list[View], CounterRange] | None:
         """None if the ranks have met eagerly meanwhile."""
         what = "to make the same call"
         self._wait(lambda peer: self._met_eagerly() or self._has_arrived(peer), what, self._others)
@@ -158,7 +158,7 @@ class CollectiveCall:
             self.state.eager.decline(self._mailbox.number)
             self._eager = None
 
-    def _succeed(self, offers: list[View], spread: Spread) -> list[View]:
+    def _succeed(self, offers: list[View], spread: CounterRange) -> list[View]:
         # This object lasts until the collector runs, and a pooled buffer must come back sooner.
         self._opening = {}
         self.state.positions.succeeded(spread)

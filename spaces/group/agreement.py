@@ -14,7 +14,7 @@ from typing import NamedTuple
 from spaces.group.store import GroupCall
 from spaces_client.read.engine import Outcome
 from spaces_client.read.hold import Hold
-from spaces_client.read.rules import Wanted
+from spaces_client.read.rules import VersionConstraint
 from spaces_core.errors import SettingError, VersionGoneError
 from spaces_core.threads.operation import Operation
 
@@ -26,12 +26,12 @@ class _Offer(NamedTuple):
     may_fall_back: bool
 
 
-def meet(call: GroupCall, wanted: Wanted, op: Operation) -> Wanted:
+def meet(call: GroupCall, wanted: VersionConstraint, op: Operation) -> VersionConstraint:
     """Wait for all members. Gives the versions that will do for all of them."""
     while (bodies := call.exchange("ready", wanted._replace(after=dict(wanted.after)), op)) is None:
         pass
     call.meetings += 1
-    everyone = [Wanted(*body) for body in bodies]
+    everyone = [VersionConstraint(*body) for body in bodies]
     if len(versions := {one.least if one.exact else None for one in everyone}) > 1:
         asked = ", ".join(sorted(map(str, versions)))
         raise SettingError(f"The members of the group pass different `version`s: {asked}.")
@@ -39,7 +39,7 @@ def meet(call: GroupCall, wanted: Wanted, op: Operation) -> Wanted:
     after = {
         run: max(one.after.get(run, 0) for one in everyone) for o in everyone for run in o.after
     }
-    return Wanted(max(one.least for one in everyone), wanted.exact, after)
+    return VersionConstraint(max(one.least for one in everyone), wanted.exact, after)
 
 
 def agree(call: GroupCall, hold: Hold, op: Operation) -> Outcome:

@@ -21,7 +21,7 @@ import torch
 from spaces.adapters.shards import LocalShards
 from spaces.checkpoint.save.task import SaveTask
 from spaces.publish.mailbox import Mailbox
-from spaces.publish.position import Spread
+from spaces.publish.position import CounterRange
 from spaces_client.directory.peer import Peer
 from spaces_core.errors import (
     CheckpointError,
@@ -44,7 +44,7 @@ def _unpack(data: Any) -> Any:
     return msgpack.unpackb(data, use_list=False)
 
 
-class Alone:
+class SingleRankGroup:
     """The exchange of a save that has one rank, and so needs no space."""
 
     rank, size = 0, 1
@@ -86,12 +86,12 @@ class Alone:
             raise explained from error
 
 
-class Exchange(Alone):
+class Exchange(SingleRankGroup):
     def __init__(self, task: SaveTask, mailbox: Mailbox) -> None:
         self._task, self._mailbox, self._timeout = task, mailbox, mailbox.timeout
         task.begin(mailbox.wake)
         # Of all ranks, from the end of the first round.
-        self.spread = Spread({}, {})
+        self.spread = CounterRange({}, {})
         self.rank, self.size = self._mailbox.rank, len(self._mailbox.peers)
         # Rank 0 hears from all the others, and they from it.
         self._senders = self._mailbox.peers[:1] if self.rank else self._mailbox.peers[1:]
@@ -120,7 +120,7 @@ class Exchange(Alone):
             self._post({0: message})
             self._await(seconds)
             spread, answer = self._receive(self._senders[0], seconds)
-            self.spread = Spread(*spread)
+            self.spread = CounterRange(*spread)
             return answer
         self._await(seconds)
         messages = [_unpack(message), *(self._receive(peer, seconds) for peer in self._senders)]

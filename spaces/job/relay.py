@@ -8,7 +8,7 @@ from functools import partial
 
 from spaces.job import addresses
 from spaces_client.directory.channel import BootstrapAddress
-from spaces_client.routes.relay.buffer import Offers
+from spaces_client.routes.relay.buffer import RelayBuffers
 from spaces_core import settings
 from spaces_core.errors import SettingError, SpacesError
 from spaces_core.limits import STALL_SECONDS
@@ -27,7 +27,7 @@ def check_relay_tls(tls: network.TLS | None) -> None:
         )
 
 
-def open_relay(bootstrap: BootstrapAddress, roster: Roster) -> Offers:
+def open_relay(bootstrap: BootstrapAddress, roster: Roster) -> RelayBuffers:
     """It listens on the interface that leads to the space, unless SPACES_HOST says otherwise."""
     towards = network.split_address(bootstrap.address)[0]
     binding = addresses.choose_binding(
@@ -36,7 +36,7 @@ def open_relay(bootstrap: BootstrapAddress, roster: Roster) -> Offers:
         addresses.source_towards(towards) is None,
         [towards],
     )
-    offers, incarnation = Offers(), secrets.randbits(63) | 1
+    offers, incarnation = RelayBuffers(), secrets.randbits(63) | 1
     auth = Authenticator("A relay", incarnation, lambda: bootstrap.credentials.token)
     answer, tls = partial(relay_service.answer, offers.find), bootstrap.credentials.tls
     if tls is not None and roster.mutual_tls:

@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from spaces.adapters.shards import LocalShards
-from spaces.publish.position import Position, Spread
+from spaces.publish.position import CounterRange, Position
 from spaces.publish.publisher import shards_of
 from spaces_client.client import Client
 from spaces_client.directory.peer import Peer
@@ -98,7 +98,7 @@ class Mailbox:
     def is_here(self, peer: Peer) -> bool:
         return self.has(peer, _HERE)
 
-    def spread(self) -> Spread:
+    def spread(self) -> CounterRange:
         """How far apart the ranks are that have been heard, in their greetings or their notes."""
         heard = [self._earliest, self.position.counters]
         for peer in self.peers:
@@ -107,13 +107,13 @@ class Mailbox:
                 heard.append(json.loads(counters))
             if (note := self._note(peer)) is not None:
                 heard.append(note["earliest"])
-        spread = Spread.of(heard)
+        spread = CounterRange.of(heard)
         self._earliest = spread.earliest
         return spread
 
-    def hear_of(self, spread: Spread) -> None:
+    def hear_of(self, spread: CounterRange) -> None:
         """Take in the spread of ranks that this one does not hear itself."""
-        self._earliest = Spread.of([self._earliest, spread.earliest]).earliest
+        self._earliest = CounterRange.of([self._earliest, spread.earliest]).earliest
 
     def was_missed(self) -> bool:
         """Whether this number belongs to an earlier call of the others, which this rank missed."""

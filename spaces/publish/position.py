@@ -29,14 +29,14 @@ def read_clocks(version: int) -> Counters:
     return {"version": version, "collectives": collectives_so_far()}
 
 
-class Spread(NamedTuple):
+class CounterRange(NamedTuple):
     """The least and the greatest value of each counter that all of some ranks have."""
 
     earliest: Counters
     latest: Counters
 
     @classmethod
-    def of(cls, ranks: Sequence[Counters]) -> Spread:
+    def of(cls, ranks: Sequence[Counters]) -> CounterRange:
         names = set(ranks[0]).intersection(*ranks)
         return cls(*({n: pick(one[n] for one in ranks) for n in names} for pick in (min, max)))
 
@@ -50,7 +50,7 @@ class Position(NamedTuple):
         shared = self.advanced.keys() & other.keys()
         return bool(shared) and all(self.counters[name] > other[name] for name in shared)
 
-    def parted_by(self, spread: Spread) -> str:
+    def parted_by(self, spread: CounterRange) -> str:
         """In words, the clocks by which the ranks have parted. Empty if they have not.
 
         Step numbers that differ are left to the call, whose error can name the path or the key.
@@ -86,7 +86,7 @@ class PositionLog:
         self._before = {name: value for name, value in self._before.items() if name in _CLOCKS}
         self._unreliable &= _CLOCKS.keys()
 
-    def succeeded(self, spread: Spread) -> None:
+    def succeeded(self, spread: CounterRange) -> None:
         for name, value in spread.earliest.items():
             if value != spread.latest[name]:
                 self._unreliable.add(name)

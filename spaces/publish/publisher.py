@@ -20,7 +20,7 @@ from spaces_core.errors import SpacesError
 from spaces_core.geometry.boxes import Box
 from spaces_core.limits import check_name
 from spaces_core.manifest import TensorInfo
-from spaces_core.threads.interrupts import completely, with_cleanup
+from spaces_core.threads.interrupts import retry_on_interrupt, with_cleanup
 from spaces_server.store.pieces import Place, Shard
 from spaces_server.store.table import Table
 
@@ -126,7 +126,7 @@ class Publisher:
                 self._table.publish(shards, old, version, keep, delta)
                 self._disown(names, old)
 
-            completely(change)
+            retry_on_interrupt(change)
 
     def knows(self, name: str) -> bool:
         with self._lock:
@@ -140,7 +140,7 @@ class Publisher:
                 self._table.withdraw(names)
                 self._disown(names, old)
 
-            completely(change)
+            retry_on_interrupt(change)
 
     def refresh(self, identity: Hashable | None = None) -> None:
         """Publish the new memory and values of everything, or of the source with that identity."""
@@ -209,7 +209,7 @@ class Publisher:
             self._leaves_seen = None
             self._leaves[one], one.seen = tensor_of(leaf), seen
 
-        completely(change)
+        retry_on_interrupt(change)
 
     def _publish(
         self, source: _Source, items: Mapping[str, Leaf | Packed], earlier: _Source
@@ -250,7 +250,7 @@ class Publisher:
             source.seen, source.values = seen, memories
             self._sources[source.identity] = source
 
-        completely(change)
+        retry_on_interrupt(change)
 
     def _await_values(self, shards: list[Shard]) -> None:
         """Readers may copy new pieces at once, unless an update keeps them out until it is done."""
@@ -277,7 +277,7 @@ class Publisher:
 
         if places:
             _log.warning("Withdrawn until it can be published again: %s", error)
-            completely(change)
+            retry_on_interrupt(change)
 
     def _replace(
         self,

@@ -26,7 +26,7 @@ from spaces_client.plan.views import View
 from spaces_client.read.engine import Batch, Outcome
 from spaces_client.read.hold import Hold, key_of
 from spaces_client.read.meter import Meter, Progress
-from spaces_client.read.rules import Wanted
+from spaces_client.read.rules import VersionConstraint
 from spaces_client.tensor import RemoteTensor, client_of, fixed_view
 from spaces_core.arguments import expect
 from spaces_core.errors import ArgumentError, LayoutError, SpacesError, VersionGoneError
@@ -34,7 +34,7 @@ from spaces_core.limits import check_name
 from spaces_core.manifest import TensorInfo
 from spaces_core.threads.interrupts import with_cleanup
 from spaces_core.threads.operation import Operation
-from spaces_core.wording import some, warn
+from spaces_core.wording import abbreviate, warn
 
 MappedSource = str | RemoteTensor | Computed | None
 NameMap = Mapping[str, MappedSource] | Callable[[str], MappedSource]
@@ -113,7 +113,7 @@ class Pull:
     def run(
         self,
         op: Operation,
-        wanted: Wanted,
+        wanted: VersionConstraint,
         earlier: PullReport | None,
         progress: Progress | None,
         group: GroupCall | None,
@@ -177,7 +177,7 @@ class Pull:
         client = self._client
         if binding.truncated:
             warn(
-                f"cast=True drops the fractions of {some(binding.truncated)}, so small weights "
+                f"cast=True drops the fractions of {abbreviate(binding.truncated)}, so small weights "
                 "become zeros. To quantize, pull into floats and scale them."
             )
         batch, packed = binding.batch(self._tensors)
@@ -224,7 +224,7 @@ class Pull:
         def read(inputs: Batch, bytes_ahead: int) -> None:
             meter.bytes_ahead = bytes_ahead
             op.progressed()
-            hold.pins.tend()
+            hold.pins.renew()
             hold.read(inputs, op, meter)
 
         agreed = None

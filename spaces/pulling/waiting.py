@@ -7,7 +7,7 @@ from spaces_client.client import Client
 from spaces_client.directory.coverage import holes_in
 from spaces_client.directory.directory import Directory
 from spaces_client.read.engine import Outcome
-from spaces_client.read.rules import Wanted
+from spaces_client.read.rules import VersionConstraint
 from spaces_core.arguments import integer
 from spaces_core.errors import ArgumentError, SettingError
 from spaces_core.limits import check_version
@@ -19,7 +19,7 @@ _LOOK_SECONDS = 0.25
 
 def wanted_versions(
     min_version: int | None = None, version: int | None = None, newer_than: PullReport | None = None
-) -> Wanted:
+) -> VersionConstraint:
     if newer_than is not None and not isinstance(newer_than, PullReport):
         raise ArgumentError(
             f"`newer_than` must be the report of a pull, not {type(newer_than).__name__}. A number "
@@ -27,14 +27,14 @@ def wanted_versions(
         )
     if version is None:
         after = {} if newer_than is None else {newer_than.run_id: newer_than.version + 1}
-        return Wanted(max(0, integer(min_version or 0, "min_version")), after=after)
+        return VersionConstraint(max(0, integer(min_version or 0, "min_version")), after=after)
     if min_version is not None:
         raise SettingError("`version` names one version. Pass no `min_version`.")
-    return Wanted(check_version(version), exact=True)
+    return VersionConstraint(check_version(version), exact=True)
 
 
 def await_version(
-    client: Client, prefix: str, wanted: Wanted, known_run: str | None, op: Operation
+    client: Client, prefix: str, wanted: VersionConstraint, known_run: str | None, op: Operation
 ) -> Outcome | None:
     """Any version will do in a run that has replaced `known_run`."""
     directory = client.directory

@@ -12,7 +12,7 @@ from spaces.sources.dcp.reader import DcpReader
 from spaces.sources.safetensors.reader import SafetensorsReader
 from spaces.storage.base import Location, unreadable
 from spaces_core.errors import CheckpointError
-from spaces_core.wording import some
+from spaces_core.wording import abbreviate
 
 Result = TypeVar("Result")
 
@@ -36,7 +36,7 @@ def open_once(path: Location) -> CheckpointReader:
         is_dcp = NAME in names or any(map(RANK_NAME.fullmatch, names))
         steps = sorted(fnmatch.filter(names, "step-[0-9]*"))
         if not is_dcp and steps and not fnmatch.filter(names, "*.safetensors"):
-            raise CheckpointError(f"{path} holds {some(steps)}. Give one of those folders.")
+            raise CheckpointError(f"{path} holds {abbreviate(steps)}. Give one of those folders.")
         return DcpReader(path) if is_dcp else SafetensorsReader(path)
     except CheckpointError:
         raise

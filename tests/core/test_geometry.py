@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from spaces_core.geometry.arrays import batches, expand, ints
 from spaces_core.geometry.boxes import Box, carve, linear_boxes, row_major
 from spaces_core.geometry.strided import Strided, blocks
-from spaces_core.host.iovec import Program, Vectors
+from spaces_core.host.iovec import StepCache, Vectors
 
 sizes = st.lists(st.integers(1, 5), max_size=4).map(tuple)
 
@@ -98,6 +98,8 @@ def test_batches_are_as_long_as_both_limits_allow(rows):
 def test_only_short_programs_are_kept():
     for length, times_made in ((3, 1), (4, 2)):
         made = []
-        program = Program(lambda made=made, length=length: made.append(1) or range(length), keep=3)
+        program = StepCache(
+            lambda made=made, length=length: made.append(1) or range(length), keep=3
+        )
         assert list(program) == list(program) == list(range(length))
         assert len(made) == times_made

@@ -1,6 +1,6 @@
 """Which counters may show that a rank has missed a call."""
 
-from spaces.publish.position import PositionLog, Spread
+from spaces.publish.position import CounterRange, PositionLog
 
 
 def after(*calls):
@@ -8,7 +8,7 @@ def after(*calls):
     log = PositionLog()
     for ranks in calls:
         log.advance(ranks[0])
-        log.succeeded(Spread.of(ranks))
+        log.succeeded(CounterRange.of(ranks))
     return log
 
 
@@ -49,7 +49,7 @@ def test_a_clock_counts_once_the_ranks_have_agreed_on_it_and_until_they_have_not
 def test_ranks_have_parted_only_if_no_counter_that_has_grown_says_otherwise():
     def parted(own, other):
         log = after([{"version": 1, "collectives": 1, "step": 1}] * 2)
-        return log.advance(own).parted_by(Spread.of([own, other]))
+        return log.advance(own).parted_by(CounterRange.of([own, other]))
 
     assert parted({"version": 3}, {"version": 2}) == "the space's version (2 and 3)"
     assert parted({"version": 2}, {"version": 3})

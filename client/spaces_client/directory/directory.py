@@ -21,7 +21,7 @@ from spaces_core.manifest import Manifest, Roster
 from spaces_core.net.network import host_id
 from spaces_core.seqlock import State
 from spaces_core.threads import workers
-from spaces_core.threads.interrupts import completely
+from spaces_core.threads.interrupts import retry_on_interrupt
 from spaces_core.threads.operation import Operation
 from spaces_core.threads.wakeups import Wakeups
 from spaces_protos import spaces_pb2 as pb
@@ -310,7 +310,7 @@ class Directory:
         """Apply changes unless entries come or go, which an interrupt could leave half done."""
         with self._lock:
             if self._index.keeps_entries(peer.rank, changes):
-                completely(lambda: self._apply(peer, changes._replace(access=peer.access)))
+                retry_on_interrupt(lambda: self._apply(peer, changes._replace(access=peer.access)))
 
     def _is_enrolled(self, peer: Peer) -> bool:
         return self.peers[peer.rank : peer.rank + 1] == [peer]

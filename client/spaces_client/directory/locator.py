@@ -22,7 +22,7 @@ from spaces_core.geometry.boxes import Box
 from spaces_core.limits import STALL_SECONDS
 from spaces_core.manifest import TensorInfo
 from spaces_core.threads.operation import Operation
-from spaces_core.wording import list_ranks, some, warn
+from spaces_core.wording import abbreviate, list_ranks, warn
 
 Result = TypeVar("Result")
 
@@ -275,7 +275,7 @@ class Locator:
         close = (difflib.get_close_matches(name[:200], known, count) for name in names[:_SUGGESTED])
         similar = dict.fromkeys(name for found in close for name in found)
         hint = f"Similar names: {', '.join(map(repr, similar))}." if similar else "See names()."
-        listed = some(list(map(repr, names)))
+        listed = abbreviate(list(map(repr, names)))
         return self._blame_silence(
             errors.TensorNotFoundError(f"No rank has registered {listed}{waited}. {hint}")
         )

@@ -12,7 +12,7 @@ from spaces_core.errors import SpacesError, VersionConflictError, VersionGoneErr
 from spaces_core.limits import STALL_SECONDS
 from spaces_core.numbering import ADVICE
 from spaces_core.threads.operation import Operation
-from spaces_core.wording import list_ranks, some
+from spaces_core.wording import abbreviate, list_ranks
 from spaces_protos import spaces_pb2 as pb
 
 
@@ -52,8 +52,8 @@ def _left_behind(
         if own:
             names[versions(holders, own, directory) == {old}].append(repr(name))
     return VersionConflictError(
-        f"On rank {peer.rank}, the snapshot of {some(names[True])} has version {old}, but "
-        f"{some(names[False])} has {new}, and one read gives one version. Read them separately, or "
+        f"On rank {peer.rank}, the snapshot of {abbreviate(names[True])} has version {old}, but "
+        f"{abbreviate(names[False])} has {new}, and one read gives one version. Read them separately, or "
         "have the trainer put them into one snapshot."
     )
 

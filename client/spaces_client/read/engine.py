@@ -22,9 +22,9 @@ from spaces_client.read.meter import RELAY, Meter
 from spaces_client.read.overlap import check_no_overlap
 from spaces_client.read.pins import Pins
 from spaces_client.read.plan_cache import PlanCache
-from spaces_client.read.rules import ANY, Goal, ReadRules, Wanted
+from spaces_client.read.rules import ANY, Goal, ReadRules, VersionConstraint
 from spaces_client.read.schedule import REUSABLE, PlanOptions, ReadPlan, TransferTask
-from spaces_client.routes.base import ReadAttempt, Tally
+from spaces_client.routes.base import ByteCounts, ReadAttempt
 from spaces_client.routes.router import Router
 from spaces_core import errors
 from spaces_core.device import devices
@@ -103,7 +103,7 @@ class Engine:
         self,
         batch: Batch,
         op: Operation,
-        wanted: Wanted = ANY,
+        wanted: VersionConstraint = ANY,
         options: PlanOptions = REUSABLE,
         meter: Meter | None = None,
         hold: Pins | None = None,
@@ -130,7 +130,7 @@ class Engine:
     def driver(
         self,
         op: Operation,
-        wanted: Wanted,
+        wanted: VersionConstraint,
         options: PlanOptions,
         goal: Goal = Goal.COPIED,
         hold: Pins | None = None,
@@ -147,7 +147,7 @@ class Engine:
             op.progressed()
             if meter is not None:
                 meter.moved(nbytes, filled)
-            driver.guard.tend(attempt)
+            driver.guard.renew(attempt)
             # Last, as the caller's function may take long.
             if meter is not None:
                 meter.tell()
@@ -203,7 +203,7 @@ class Engine:
             raise PeerFailedError(peer, cause, task.name) from None
         route.worked()
         self._directory.observe(peer, state)
-        tally = attempt.tallies.get(task.transfer) or Tally(task.nbytes)
+        tally = attempt.tallies.get(task.transfer) or ByteCounts(task.nbytes)
         for name, nbytes in (route.name, tally.from_owner), (RELAY, tally.from_relays):
             if nbytes:
                 self.count(name, peer.rank, nbytes)

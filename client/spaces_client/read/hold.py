@@ -9,7 +9,7 @@ from spaces_client.plan.views import View
 from spaces_client.read.engine import Batch, Engine, Outcome
 from spaces_client.read.meter import Meter
 from spaces_client.read.plan_cache import PlanKey
-from spaces_client.read.rules import Goal, Wanted
+from spaces_client.read.rules import Goal, VersionConstraint
 from spaces_client.read.schedule import REUSABLE, PlanOptions
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.geometry.boxes import row_major
@@ -22,8 +22,8 @@ def key_of(views: Sequence[View]) -> PlanKey:
     return tuple(views), tuple(layouts)
 
 
-def _exactly(outcome: Outcome) -> Wanted:
-    return Wanted(outcome.version, exact=True, run_id=outcome.run_id)
+def _exactly(outcome: Outcome) -> VersionConstraint:
+    return VersionConstraint(outcome.version, exact=True, run_id=outcome.run_id)
 
 
 class Hold:
@@ -32,7 +32,9 @@ class Hold:
     Release `pins` whatever happens.
     """
 
-    def __init__(self, engine: Engine, key: PlanKey, op: Operation, wanted: Wanted) -> None:
+    def __init__(
+        self, engine: Engine, key: PlanKey, op: Operation, wanted: VersionConstraint
+    ) -> None:
         self._engine, self._key = engine, key
         self._driver = engine.driver(op, wanted, REUSABLE, Goal.HELD)
         self._rules, self.pins = self._driver.rules, self._driver.pins
@@ -58,14 +60,14 @@ class Hold:
         """Give up a snapshot for an older one that another reader holds."""
         if version < self._rules.target:
             self.pins.release()
-        self._rules.aim(_exactly(self.outcome._replace(version=version)), Goal.PINNED)
+        self._rules.retarget(_exactly(self.outcome._replace(version=version)), Goal.PINNED)
 
     def propose(self, least: int = 0) -> Outcome:
         """Pin, and give the version at which the holders will stop. They may not be there yet."""
         rules = self._rules
         rules.goal = Goal.PINNED
         if least:
-            rules.aim(
+            rules.retarget(
                 rules.wanted._replace(after={**rules.wanted.after, rules.plan.run_id: least}),
                 Goal.PINNED,
             )
@@ -75,7 +77,7 @@ class Hold:
     def settle(self, agreed: Outcome | None = None) -> Outcome:
         """Wait until the holders are at one version, which is the one that was agreed if any."""
         if agreed is not None:
-            self._rules.aim(_exactly(agreed), Goal.HELD)
+            self._rules.retarget(_exactly(agreed), Goal.HELD)
         self._run()
         self._driver.check_numbering()
         return agreed or self.outcome

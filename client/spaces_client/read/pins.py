@@ -55,7 +55,7 @@ class Pins:
         silence = PeerUnavailableError("it did not answer in time")
         return {peer: answers.get(peer, silence) for peer in peers}
 
-    def tend(self, attempt: ReadAttempt | None = None) -> None:
+    def renew(self, attempt: ReadAttempt | None = None) -> None:
         """Call it as work goes on. It raises once the attempt is known to be spoiled."""
 
         def heard(peer: Peer, answer: int | SpacesError) -> None:

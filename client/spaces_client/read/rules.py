@@ -57,7 +57,7 @@ class Goal(Enum):
     COPIED = auto()
 
 
-class Wanted(NamedTuple):
+class VersionConstraint(NamedTuple):
     """The versions that will do: `least` and, unless it is `exact`, all later ones."""
 
     least: int = 0
@@ -71,7 +71,7 @@ class Wanted(NamedTuple):
         return max(self.least, self.after.get(run_id, 0))
 
 
-ANY = Wanted()
+ANY = VersionConstraint()
 # A copy that has lasted so long pins its holders.
 _LONG_SECONDS = 0.1
 
@@ -87,7 +87,7 @@ class ReadRules:
 
     def __init__(
         self,
-        wanted: Wanted,
+        wanted: VersionConstraint,
         options: PlanOptions,
         deadline: float,
         lease_seconds: float,
@@ -112,7 +112,7 @@ class ReadRules:
         """Whether an old snapshot will do, if it has the target's version."""
         return self.wanted.exact or any(pin is not None for pin in self.pins.values())
 
-    def aim(self, wanted: Wanted, goal: Goal) -> None:
+    def retarget(self, wanted: VersionConstraint, goal: Goal) -> None:
         """Go on, with the same pins, from a goal that was reached."""
         self.wanted, self.goal = wanted, goal
         self.floor = wanted.floor_in(self.plan.run_id)

@@ -30,7 +30,7 @@ _MAX_REST_SECONDS = 600.0
 
 
 @dataclass
-class Tally:
+class ByteCounts:
     """The bytes of a transfer that does not just take all of its own from their owner."""
 
     from_owner: int = 0
@@ -70,7 +70,7 @@ class ReadAttempt:
         self.pipeline = Pipeline(op.device_timeout, op.check)
         # Those that its holders have been seen at. It is spoiled once there are two.
         self.versions: set[int] = set()
-        self.tallies: dict[TransferFn, Tally] = {}
+        self.tallies: dict[TransferFn, ByteCounts] = {}
         self._aborted = False
         self.on_abort: list[Callable[[], object]] = []
 
@@ -99,7 +99,7 @@ class ReadAttempt:
             raise CancelledError
 
 
-class Derived(Generic[Value]):
+class IdentityCache(Generic[Value]):
     """What follows from an attempt's addresses or records. It is kept for the last few."""
 
     def __init__(self, derive: Callable[[Ints], Value], kept: int = 1) -> None:

@@ -19,7 +19,7 @@ from spaces_client.routes.one_sided import OneSidedRoute, OneSidedTransfer, Sour
 from spaces_core.board import MANIFEST_SLOT
 from spaces_core.errors import PeerUnavailableError, SpacesError, storage_moved
 from spaces_core.host import libc
-from spaces_core.host.iovec import Program, Vectors
+from spaces_core.host.iovec import StepCache, Vectors
 from spaces_core.manifest import Geometry
 from spaces_core.net import network
 from spaces_core.seqlock import WORDS, State
@@ -84,7 +84,7 @@ class DirectRoute(OneSidedRoute):
 class _DirectTransfer(OneSidedTransfer[DirectRoute]):
     def __init__(self, route: DirectRoute, copies: Copies) -> None:
         super().__init__(route, copies)
-        self._steps = Program(partial(steps_of, copies), STEPS_KEPT)
+        self._steps = StepCache(partial(steps_of, copies), STEPS_KEPT)
 
     def _state(self, attempt: ReadAttempt) -> State:
         if (state := self._route.peek_state()) is None:

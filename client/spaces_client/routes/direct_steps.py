@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from spaces_client.plan.copies import Copies, CopyPattern
-from spaces_client.routes.base import STEP_BYTES, Derived, ReadAttempt
+from spaces_client.routes.base import STEP_BYTES, IdentityCache, ReadAttempt
 from spaces_client.routes.staged import UnpackBatch, spanned_cost
 from spaces_core.device.staging import STAGING_BYTES, spans_of
 from spaces_core.geometry.arrays import Ints
@@ -63,7 +63,7 @@ def _needs_staging(copy: CopyPattern) -> bool:
 def _staged(copies: Copies) -> Step:
     spans, layouts = zip(*(spans_of(pattern.source) for pattern in copies.patterns))
     batch, there = UnpackBatch(copies, layouts), Ranges.of(spans, copies.which)
-    remote = Derived(lambda records: there.at(records[ADDRESS, copies.pieces]))
+    remote = IdentityCache(lambda records: there.at(records[ADDRESS, copies.pieces]))
     nbytes = copies.nbytes
 
     def step(pid: int, attempt: ReadAttempt) -> int:
@@ -86,7 +86,7 @@ def _vectored(copies: Copies, kept: int) -> Call:
         local_of = here.items.searchsorted(there.items)
         local_of[1:][there.items[1:] == there.items[:-1]] = 0
     there, here = there.of_items(copies.pieces), here.of_items(copies.slots)
-    vectors = Derived(partial(_vectors, there, here, local_of), kept)
+    vectors = IdentityCache(partial(_vectors, there, here, local_of), kept)
     nbytes = copies.nbytes
 
     def call(pid: int, records: Ints, addresses: Ints) -> int:
@@ -99,14 +99,14 @@ def _vectored(copies: Copies, kept: int) -> Call:
 
 def _vectors(
     there: Ranges, here: Ranges, local_of: Ints | None, records: Ints
-) -> tuple[Derived[Vectors], Vectors]:
+) -> tuple[IdentityCache[Vectors], Vectors]:
     """Copies that are neighbours in the owner's memory share a remote vector.
 
     The gap between two gets a local vector of its own. For each remote run, `local_of` has the
     local run that begins the same copy, or 0 if it does not begin one.
     """
     if local_of is None:
-        return Derived(here.at), there.at(records[ADDRESS])
+        return IdentityCache(here.at), there.at(records[ADDRESS])
     starts = records[ADDRESS][there.items] + there.offsets
     ends, gaps = starts + there.sizes, starts.copy()
     gaps[1:] -= ends[:-1]
@@ -125,4 +125,4 @@ def _vectors(
         array[useful, 0] = addresses[here.items] + here.offsets
         return Vectors(array, remote.nbytes)
 
-    return Derived(local), remote
+    return IdentityCache(local), remote

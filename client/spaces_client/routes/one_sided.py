@@ -13,7 +13,7 @@ from typing import Generic, TypeVar
 from spaces_client.directory.directory import Directory
 from spaces_client.directory.peer import Peer
 from spaces_client.plan.copies import Copies
-from spaces_client.routes.base import Derived, ReadAttempt, Route
+from spaces_client.routes.base import IdentityCache, ReadAttempt, Route
 from spaces_client.routes.storage_checks import StorageChecks
 from spaces_core.errors import PeerUnavailableError, PieceGoneError, RacedError, SpacesError
 from spaces_core.geometry.arrays import Ints
@@ -73,7 +73,7 @@ class OneSidedTransfer(ABC, Generic[SomeRoute]):
     def __init__(self, route: SomeRoute, copies: Copies) -> None:
         self._route, self._copies = route, copies
         self._live = copies.has_live
-        self._sources = Derived(partial(Sources, copies, route.peer.access.size_word))
+        self._sources = IdentityCache(partial(Sources, copies, route.peer.access.size_word))
 
     def __call__(self, attempt: ReadAttempt) -> State:
         sources = self._sources.of(attempt.records)

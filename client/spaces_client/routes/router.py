@@ -18,7 +18,7 @@ from spaces_client.routes.network.grpc import GrpcRoute
 from spaces_client.routes.network.stream import StreamRoute
 from spaces_client.routes.nixl.route import NixlRoute
 from spaces_client.routes.one_sided import OneSidedRoute
-from spaces_client.routes.relay.buffer import Offers
+from spaces_client.routes.relay.buffer import RelayBuffers
 from spaces_core.manifest import Geometry
 from spaces_core.settings import ALL_ROUTES
 
@@ -36,7 +36,7 @@ class Router:
     """Probes a peer's routes when they are first needed. The lock guards the table of them."""
 
     def __init__(
-        self, directory: Directory, allowed: Collection[str], offers: Offers | None
+        self, directory: Directory, allowed: Collection[str], offers: RelayBuffers | None
     ) -> None:
         self._directory, self._allowed, self.offers = directory, allowed, offers
         self._lock = threading.Lock()

@@ -118,7 +118,7 @@ def vectored_blocks(source: Strided, max_bytes: int) -> Iterator[Box]:
     return blocks(source.shape, fits)
 
 
-class Program(Generic[Step]):
+class StepCache(Generic[Step]):
     """Steps that are kept for the next run if they are few, and otherwise made as they are used.
 
     The vectors of a strided tensor grow with its size, and a read's extra memory must not.

@@ -18,7 +18,7 @@ from spaces_core.limits import STALL_SECONDS
 Result = TypeVar("Result")
 
 
-def completely(change: Callable[[], object]) -> None:
+def retry_on_interrupt(change: Callable[[], object]) -> None:
     """Make all of a change or none of it. It must do no harm to start the change over."""
     try:
         change()

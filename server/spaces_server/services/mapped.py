@@ -27,7 +27,7 @@ from spaces_core.errors import (
 )
 from spaces_core.faults import fault_point
 from spaces_core.manifest import CUDA_EXPORT, HOST_EXPORT
-from spaces_core.shared_regions import Export
+from spaces_core.shared_regions import SharedRegion
 from spaces_core.threads.finalizers import when_freed
 from spaces_protos import mapped_messages as messages
 from spaces_server.services import capacity
@@ -165,7 +165,7 @@ class ExportService:
         }
         return [reason for kind, reason in exports.refusals.items() if kind in kinds]
 
-    def _watch(self, export: Export) -> None:
+    def _watch(self, export: SharedRegion) -> None:
         if export.id not in self._watched:
             self._watched.add(export.id)
             when_freed(export, partial(self._loop.call_soon_threadsafe, self._end, export.id))

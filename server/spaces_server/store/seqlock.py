@@ -10,8 +10,8 @@ from contextlib import suppress
 from spaces_core.board import offset_of
 from spaces_core.host import libc
 from spaces_core.seqlock import FREE_COUNT, INCARNATION, MANIFEST_VERSION, SEQUENCE, WORDS, State
-from spaces_core.shared_regions import Export, shared_file
-from spaces_core.threads.interrupts import completely
+from spaces_core.shared_regions import SharedRegion, shared_file
+from spaces_core.threads.interrupts import retry_on_interrupt
 
 _MADV_WIPEONFORK = 18
 
@@ -34,7 +34,7 @@ class Board:
             words[at + 1], words[at + 2], words[at + 3] = key, address, len(message)
             words[at] = next(self._serials)
 
-        completely(write)
+        retry_on_interrupt(write)
 
     def clear(self) -> None:
         for slot in list(self._messages):
@@ -53,13 +53,13 @@ class Seqlock:
             with suppress(OSError):
                 self._page.madvise(_MADV_WIPEONFORK)
         self._words = memoryview(self._page).cast("Q")
-        self._shared: tuple[memoryview, Export] | None = None
+        self._shared: tuple[memoryview, SharedRegion] | None = None
         self._listeners: list[Callable[[], None]] = []
         self.board = Board(self._words)
         self.address = libc.address_of(self._page)
         self.incarnation = self._words[INCARNATION] = secrets.randbits(63) | 1
 
-    def share(self) -> Export:
+    def share(self) -> SharedRegion:
         """Keep the words in a page that readers can map as well. Call it before any update."""
         page = shared_file(mmap.PAGESIZE)
         words = libc.memory_at(page.address, WORDS.size)

@@ -18,7 +18,7 @@ from spaces_core.geometry.boxes import Box
 from spaces_core.limits import MAX_LEASES
 from spaces_core.manifest import FIELDS, Geometry, Manifest, RouteInfo
 from spaces_core.numbering import Numbering
-from spaces_core.threads.interrupts import completely
+from spaces_core.threads.interrupts import retry_on_interrupt
 from spaces_server.store.box_index import BoxIndex
 from spaces_server.store.deltas import Comparer
 from spaces_server.store.pieces import Place, Shard, StoredPiece, follow_changes
@@ -290,7 +290,7 @@ class Table:
                 elif len(held) > _SCANNED:
                     self._indexes[name] = BoxIndex(held)
 
-        completely(apply)
+        retry_on_interrupt(apply)
 
     def _remove(self, name: str, box: Box) -> None:
         self._by_name.get(name, {}).pop(box, None)

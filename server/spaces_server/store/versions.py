@@ -20,7 +20,7 @@ from spaces_core.manifest import PinTerms
 from spaces_core.seqlock import sequence_of
 from spaces_core.threads.interrupts import start_thread_soon, with_cleanup
 from spaces_core.threads.wakeups import Wakeups
-from spaces_core.wording import some
+from spaces_core.wording import abbreviate
 from spaces_server.store.seqlock import Seqlock
 from spaces_server.store.table import Table
 from spaces_server.store.usage import Usage
@@ -177,7 +177,7 @@ class Versions:
                 break
             if not warned and now - started >= _WARN_SECONDS:
                 warned = True
-                _log.warning(_HELD, self._rank, some(readers))
+                _log.warning(_HELD, self._rank, abbreviate(readers))
             usage.updates_held += not waited
             waited = True
             fault_point("update.held")

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from torch.optim import Optimizer
 
-from spaces.checkpoint.load.naming import Saved
+from spaces.checkpoint.load.naming import KeyMatch
 from spaces.checkpoint.state.kinds import is_module_state_dict
 from spaces.checkpoint.state.tree import Branch, Tree
 from spaces.sources.paths import Path, key_of, stock_path
@@ -24,7 +24,7 @@ from spaces.sources.paths import Path, key_of, stock_path
 _STAGE_BYTES = 64 << 20
 
 
-class Fit(NamedTuple):
+class ContainerFit(NamedTuple):
     # The branches in whose place something else was saved, such as None or an empty list.
     replaced: list[Path]
     # The lists that were saved shorter.
@@ -55,8 +55,8 @@ def _texts(path: Path) -> tuple[str, ...]:
     return tuple(map(str, stock_path(path)))
 
 
-def fit(tree: Tree, checkpoint: Saved) -> Fit:
-    found, saved = Fit([], {}, {}, [], [], list(checkpoint.other_sizes)), checkpoint.paths
+def fit(tree: Tree, checkpoint: KeyMatch) -> ContainerFit:
+    found, saved = ContainerFit([], {}, {}, [], [], list(checkpoint.other_sizes)), checkpoint.paths
     for branch, keys in _unplaced(tree, saved):
         if branch.is_open and _takes(tree, checkpoint, branch, keys):
             found.added[branch.path] = {_inside(branch, checkpoint, key): key for key in keys}
@@ -83,7 +83,7 @@ def fit(tree: Tree, checkpoint: Saved) -> Fit:
     return found
 
 
-def _takes(tree: Tree, checkpoint: Saved, branch: Branch, new: list[str]) -> bool:
+def _takes(tree: Tree, checkpoint: KeyMatch, branch: Branch, new: list[str]) -> bool:
     """Whether an open branch is given the saved keys that it lacks."""
     is_list, depth = isinstance(branch.node, (list, tuple)), len(branch.path)
     if any(isinstance(checkpoint.paths[key][depth], int) != is_list for key in new):
@@ -96,7 +96,7 @@ def _takes(tree: Tree, checkpoint: Saved, branch: Branch, new: list[str]) -> boo
     return size <= _STAGE_BYTES or not _is_stage(tree, checkpoint, branch, new)
 
 
-def _is_stage(tree: Tree, checkpoint: Saved, branch: Branch, new: list[str]) -> bool:
+def _is_stage(tree: Tree, checkpoint: KeyMatch, branch: Branch, new: list[str]) -> bool:
     """Whether some ranks wrote the tensors that a branch has, and others those that it lacks."""
     depth = len(branch.path)
     own = (key for key, entry in tree.entries.items() if entry.path[:depth] == branch.path)
@@ -106,7 +106,7 @@ def _is_stage(tree: Tree, checkpoint: Saved, branch: Branch, new: list[str]) -> 
     return repeated and ours.keys().isdisjoint(theirs)
 
 
-def _inside(branch: Branch, checkpoint: Saved, key: str) -> Path:
+def _inside(branch: Branch, checkpoint: KeyMatch, key: str) -> Path:
     """Stock DCP turns keys into text, so a dict that is keyed by numbers gets numbers back."""
     step, *rest = checkpoint.paths[key][len(branch.path) :]
     numbered = isinstance(step, str) and re.fullmatch(r"0|-?[1-9][0-9]*", step)
@@ -115,7 +115,7 @@ def _inside(branch: Branch, checkpoint: Saved, key: str) -> Path:
     return step, *rest
 
 
-def _keyed(tree: Tree, checkpoint: Saved) -> set[Path]:
+def _keyed(tree: Tree, checkpoint: KeyMatch) -> set[Path]:
     """The places that would have left a key if they were saved, as a ReLU does not."""
     paths = [*tree.optimizers]
     for path, value, _ in tree.entries.values():

@@ -22,7 +22,7 @@ from spaces.sources.safetensors.reader import SafetensorsReader
 from spaces_client.plan.views import View
 from spaces_core.errors import ArgumentError, LayoutError, TensorNotFoundError
 from spaces_core.host.tensors import torch_dtype
-from spaces_core.wording import some
+from spaces_core.wording import abbreviate
 
 KeyMap = Mapping[str, str | None] | Callable[[str], str | None]
 
@@ -30,7 +30,7 @@ KeyMap = Mapping[str, str | None] | Callable[[str], str | None]
 WRAPPERS = re.compile(r"^(?:_orig_mod\.)?module\.|(?<![^.])_orig_mod\.")
 
 
-class Saved:
+class KeyMatch:
     """It has a source's `tensors`, `values` and `paths`, and notes which keys were asked for."""
 
     def __init__(self, source: Source, tree: Tree, prefix: str, mapping: KeyMap | None) -> None:
@@ -39,7 +39,7 @@ class Saved:
         self._offered = [key for key in listed if key.startswith(prefix)]
         if prefix and not self._offered and mapping is None:
             raise TensorNotFoundError(
-                f"{source} has nothing under the prefix {prefix!r}. It has {some(list(listed))}."
+                f"{source} has nothing under the prefix {prefix!r}. It has {abbreviate(list(listed))}."
             )
         # For each of the state's keys, the source's key or a view of its tensors.
         self.origins: dict[str, str | View] = {k.removeprefix(prefix): k for k in self._offered}
@@ -174,7 +174,7 @@ class Saved:
         if isinstance(mapping, Mapping):
             if strays := sorted(map(repr, mapping.keys() - entries.keys())):
                 raise LayoutError(
-                    f"The mapping names {some(strays)}, which the state does not have. Its keys "
+                    f"The mapping names {abbreviate(strays)}, which the state does not have. Its keys "
                     "are the state's keys."
                 )
             wanted = dict(mapping)

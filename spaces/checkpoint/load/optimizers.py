@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from spaces.adapters.optimizers import by_owner
-from spaces.checkpoint.load.naming import WRAPPERS, Saved
+from spaces.checkpoint.load.naming import WRAPPERS, KeyMatch
 from spaces.checkpoint.state.values import identify
 from spaces.sources.paths import Path, key_of, nest
 from spaces_core.errors import LayoutError
@@ -36,7 +36,7 @@ class SavedOptimizer:
 
     def __init__(
         self,
-        saved: Saved,
+        saved: KeyMatch,
         key: str,
         own: Sequence[Sequence[str]],
         saved_as: Callable[[str], str],

@@ -16,7 +16,7 @@ from spaces.adapters.optimizers import Restoration, names_by_group
 from spaces.checkpoint.load.fitting import fit
 from spaces.checkpoint.load.groups import SchedulerOrder, check_algorithm
 from spaces.checkpoint.load.hooks import HookedModules
-from spaces.checkpoint.load.naming import KeyMap, Saved
+from spaces.checkpoint.load.naming import KeyMap, KeyMatch
 from spaces.checkpoint.load.optimizers import SavedOptimizer
 from spaces.checkpoint.load.ranks import choose_own_buffers, resized_value
 from spaces.checkpoint.load.ties import without_repeats
@@ -38,7 +38,7 @@ from spaces_core.errors import (
 from spaces_core.faults import fault_point
 from spaces_core.geometry.boxes import Box
 from spaces_core.host.tensors import allocate, part_of
-from spaces_core.wording import some, warn
+from spaces_core.wording import abbreviate, warn
 
 # What can be wrong with a key. The first kind that occurs gives the error its class.
 _PROBLEMS: dict[type[SpacesError], str] = {
@@ -61,7 +61,7 @@ class LoadPlan:
 
     def __init__(self, source: Source, tree: Tree, options: Options) -> None:
         self._source, self._tree, self._options = source, tree, options
-        self.saved = saved = Saved(source, tree, options.prefix, options.mapping)
+        self.saved = saved = KeyMatch(source, tree, options.prefix, options.mapping)
         choose_own_buffers(saved, tree)
         self._keys, self._order = sorted(saved.paths), {k: at for at, k in enumerate(saved.paths)}
         self._problems: dict[type[SpacesError], list[str]] = {}
@@ -157,12 +157,12 @@ class LoadPlan:
     def _warn(self) -> None:
         if self._suspicious:
             warn(
-                f"{self._source} also holds {some(list(map(repr, self._suspicious)))}, for "
+                f"{self._source} also holds {abbreviate(list(map(repr, self._suspicious)))}, for "
                 "which the state has no place, so that was not loaded. Unless it is another "
                 "pipeline stage's, build the state as it was saved."
             )
         if self._truncated:
-            warn(f"cast=True has dropped the fractions of {some(self._truncated)}.")
+            warn(f"cast=True has dropped the fractions of {abbreviate(self._truncated)}.")
 
     def _resize_per_rank(self) -> dict[Path, Any]:
         """This rank's value for each `PerRank` that a function carries to a new world size."""
@@ -322,7 +322,9 @@ class LoadPlan:
 
     def _check(self) -> None:
         if kinds := [kind for kind in _PROBLEMS if kind in self._problems]:
-            found = " ".join(f"{_PROBLEMS[kind]}: {some(self._problems[kind])}." for kind in kinds)
+            found = " ".join(
+                f"{_PROBLEMS[kind]}: {abbreviate(self._problems[kind])}." for kind in kinds
+            )
             if TensorNotFoundError in kinds and (unused := self.saved.unused()):
                 found += f" It has other keys, such as {unused[0]!r}."
             raise kinds[0](

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from spaces.checkpoint.load.naming import Saved
+from spaces.checkpoint.load.naming import KeyMatch
 from spaces.checkpoint.state.per_rank import OWN_BUFFERS
 from spaces.checkpoint.state.tree import Tree
 from spaces.sources.paths import Path, key_of, nest, stem_of
 from spaces_core.errors import LayoutError
 
 
-def choose_own_buffers(saved: Saved, tree: Tree) -> None:
+def choose_own_buffers(saved: KeyMatch, tree: Tree) -> None:
     """Take a buffer from this rank's own copy if there is one, and hide all those copies."""
     stem = f"{OWN_BUFFERS}."
     copies = {key for key in saved.source.tensors if key.startswith(stem)}
@@ -27,7 +27,7 @@ def choose_own_buffers(saved: Saved, tree: Tree) -> None:
             saved.origins[key] = own
 
 
-def resized_value(saved: Saved, tree: Tree, prefix: str, path: Path) -> Any:
+def resized_value(saved: KeyMatch, tree: Tree, prefix: str, path: Path) -> Any:
     """This rank's value for a `PerRank` that another number of ranks has saved."""
     resize, (rank, size) = tree.markers[path].resize, tree.rank_and_size()
     if not callable(resize):
@@ -40,7 +40,7 @@ def resized_value(saved: Saved, tree: Tree, prefix: str, path: Path) -> Any:
     return resize(_values_of_all_ranks(saved, prefix, path), rank, size)
 
 
-def _values_of_all_ranks(saved: Saved, prefix: str, path: Path) -> list[Any]:
+def _values_of_all_ranks(saved: KeyMatch, prefix: str, path: Path) -> list[Any]:
     """By rank, with None for a rank that did not have the key."""
     size, stem = saved.other_sizes[path], prefix + stem_of(path)
     source = saved.source

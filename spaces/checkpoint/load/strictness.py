@@ -7,7 +7,7 @@ from typing import Any
 
 from spaces.checkpoint.load.plan import LoadPlan
 from spaces_core.errors import LayoutError
-from spaces_core.wording import some
+from spaces_core.wording import abbreviate
 
 # Gives every rank what the second function makes of all ranks' results of the first.
 Agree = Callable[[Callable[[], Any], Callable[[list[Any]], Any]], Any]
@@ -30,7 +30,7 @@ def check_all_taken(plan: LoadPlan, agree: Agree, *, strict: bool) -> None:
     lost = [repr(key) for key in all_left_out if key not in taken]
     if lost:
         raise LayoutError(
-            f"{plan.saved.source} holds {some(lost)}, for which no rank's state has a place. The "
+            f"{plan.saved.source} holds {abbreviate(lost)}, for which no rank's state has a place. The "
             "state is partly loaded. Build the model as it was saved, or pass strict=False to go "
             "on without those keys."
         )

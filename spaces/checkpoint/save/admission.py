@@ -10,7 +10,7 @@ from spaces.checkpoint.save.coordinator import Save
 from spaces.checkpoint.save.failures import LastOutcome, refuse_after_unseen_failure
 from spaces.checkpoint.save.task import SaveTask
 from spaces.checkpoint.writers.base import CheckpointWriter
-from spaces.group.rounds import Alone
+from spaces.group.rounds import SingleRankGroup
 
 
 class AdmittedSave(Save):
@@ -21,7 +21,7 @@ class AdmittedSave(Save):
         task: SaveTask,
         writer: CheckpointWriter,
         policy: Policy,
-        exchange: Alone,
+        exchange: SingleRankGroup,
         committed: Callable[[], None],
         last_outcome: LastOutcome,
     ) -> None:

@@ -26,7 +26,7 @@ from spaces.checkpoint.state import replicas
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND, decode_value
 from spaces.checkpoint.writers.base import CheckpointWriter, Contents, Write, WriteChunk
 from spaces.checkpoint.writers.prefetch import prefetch
-from spaces.group.rounds import Alone
+from spaces.group.rounds import SingleRankGroup
 from spaces.sources.paths import Path
 from spaces_client.client import Pinned
 from spaces_core.dtypes import VALUE
@@ -43,7 +43,7 @@ class Save:
         task: SaveTask,
         writer: CheckpointWriter,
         policy: Policy,
-        exchange: Alone,
+        exchange: SingleRankGroup,
         committed: Callable[[], None],
     ) -> None:
         self._task, self._writer, self._exchange = task, writer, exchange

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from spaces.checkpoint.save.failures import FailureLog
 from spaces.checkpoint.save.task import SaveTask
-from spaces.group.rounds import Alone, Exchange
+from spaces.group.rounds import Exchange, SingleRankGroup
 from spaces.job import lifecycle
 from spaces.job.environment import find_launch
 from spaces.job.identity import find_job
@@ -64,7 +64,9 @@ class SaveGroup:
         for task in self._pending():
             task.wait()
 
-    def start(self, task: SaveTask, counters: Counters, save: Callable[[Alone], object]) -> None:
+    def start(
+        self, task: SaveTask, counters: Counters, save: Callable[[SingleRankGroup], object]
+    ) -> None:
         """Have the task `save` in its turn. It is safe to repeat."""
 
         def work() -> object:
@@ -82,9 +84,11 @@ class SaveGroup:
                 self._tasks.pop(task, None)
         return list(self._tasks)
 
-    def _run(self, task: SaveTask, counters: Counters, save: Callable[[Alone], object]) -> object:
+    def _run(
+        self, task: SaveTask, counters: Counters, save: Callable[[SingleRankGroup], object]
+    ) -> object:
         if self.size == 1:
-            return save(Alone(task))
+            return save(SingleRankGroup(task))
         position = self.positions.advance(counters)
         try:
             calls = self._open()

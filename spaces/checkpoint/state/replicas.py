@@ -17,7 +17,7 @@ from spaces.adapters.shards import LocalShards
 from spaces_core.device.devices import beside_captures
 from spaces_core.errors import LayoutError
 from spaces_core.geometry.boxes import Box
-from spaces_core.wording import some
+from spaces_core.wording import abbreviate
 
 _ELEMENTS = 16
 _RELATIVE, _ABSOLUTE = 0.25, 0.005
@@ -82,7 +82,7 @@ def refuse(conflicts: Mapping[str, tuple[int, int]]) -> None:
     if conflicts:
         listed = [f"{key!r} (ranks {one} and {other})" for key, (one, other) in conflicts.items()]
         raise LayoutError(
-            f"The ranks hold different values for {some(listed)}, and a checkpoint keeps one. Wrap "
+            f"The ranks hold different values for {abbreviate(listed)}, and a checkpoint keeps one. Wrap "
             "state that differs by rank in spaces.PerRank, and give each pipeline stage its own "
             "keys. If these are a module's buffers, save the module and not its state dict."
         )

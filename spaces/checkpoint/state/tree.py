@@ -36,7 +36,7 @@ from spaces_client.tensor import RemoteTensor
 from spaces_core.errors import LayoutError
 from spaces_core.host.tensors import convert
 from spaces_core.limits import check_name
-from spaces_core.wording import some, warn
+from spaces_core.wording import abbreviate, warn
 
 # Puts what was loaded into a node, and gives what takes the node's place.
 Restore = Callable[["Loaded"], Any]
@@ -340,7 +340,7 @@ class Tree:
                 lost = [repr(key) for key in new if key in (loaded.required or ())]
                 if lost:
                     raise LayoutError(
-                        f"The object at {key_of(path)!r} refused {some(lost)} ({error!r}), and no "
+                        f"The object at {key_of(path)!r} refused {abbreviate(lost)} ({error!r}), and no "
                         "other rank has a place for that. The state is partly loaded. Build it as "
                         "it was saved, or pass strict=False to go on without those keys."
                     ) from error
@@ -351,7 +351,7 @@ class Tree:
                     return None
                 warn(
                     f"The object at {key_of(path)!r} refused all that was saved under its key "
-                    f"({error!r}), so it was loaded without {some(list(map(repr, new)))}."
+                    f"({error!r}), so it was loaded without {abbreviate(list(map(repr, new)))}."
                 )
 
         return restore

@@ -23,7 +23,7 @@ from spaces.storage.base import Bytes, Claim
 from spaces.storage.local import LocalPath
 from spaces_core.dtypes import ITEMSIZE, VALUE
 from spaces_core.errors import CheckpointError, DtypeError, LayoutError
-from spaces_core.wording import some
+from spaces_core.wording import abbreviate
 
 SHARD_BYTES = 5 * 10**9
 
@@ -45,7 +45,7 @@ class SafetensorsWriter(CheckpointWriter):
             if meta.dtype not in DTYPES
         ]:
             raise DtypeError(
-                f"safetensors cannot hold {some(unfit)}. Leave them out, or use the DCP format."
+                f"safetensors cannot hold {abbreviate(unfit)}. Leave them out, or use the DCP format."
             )
         self._refuse_other_weights(self.folder.names())
         # Before the next check, as it clears the shards of a save that died while it named them.
@@ -131,7 +131,7 @@ class SafetensorsWriter(CheckpointWriter):
         self._refuse_other_weights(names)
         if found := _matching(names, _OWN_FILES):
             raise CheckpointError(
-                f"{self.folder} already holds {some(found)}, and safetensors files cannot be "
+                f"{self.folder} already holds {abbreviate(found)}, and safetensors files cannot be "
                 "replaced atomically. Remove them, or choose another folder."
             )
 
@@ -139,7 +139,7 @@ class SafetensorsWriter(CheckpointWriter):
         own = {*_matching(names, _OWN_FILES), *filter(BUCKET_SHARD.fullmatch, names)}
         if found := [name for name in _matching(names, self.other_weights) if name not in own]:
             raise CheckpointError(
-                f"{self.folder} already holds other weights: {some(found)}. A folder is read as "
+                f"{self.folder} already holds other weights: {abbreviate(found)}. A folder is read as "
                 "one model. Remove them, or choose another folder."
             )
 

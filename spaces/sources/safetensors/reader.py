@@ -16,7 +16,7 @@ from spaces.sources.safetensors import header as safetensors_header
 from spaces.sources.safetensors.header import LENGTH_BYTES
 from spaces.storage.base import Location, damaged, unreadable
 from spaces_core.errors import CheckpointError
-from spaces_core.wording import some
+from spaces_core.wording import abbreviate
 
 _LFS = b"version https://git-lfs"
 # The safetensors library's limit.
@@ -75,10 +75,10 @@ class SafetensorsReader(CheckpointReader):
         except ValueError as error:
             raise _not_safetensors(file, error) from None
         if missing := sorted(set(names or ()) - found.keys()):
-            raise damaged(file, f"it lacks {some(missing)}, which the index puts in it")
+            raise damaged(file, f"it lacks {abbreviate(missing)}, which the index puts in it")
         if twice := sorted(self.tensors.keys() & (names or found)):
             raise CheckpointError(
-                f"{some(twice)} is in {file} and in another file of its folder. Give one file."
+                f"{abbreviate(twice)} is in {file} and in another file of its folder. Give one file."
             )
         for name in names or sorted(found):
             start, stop, shape, dtype = found[name]

@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 from spaces_client.directory.channel import Credentials, RankChannel
 from spaces_client.directory.peer import Peer, PeerFailedError
-from spaces_client.read.rules import ANY, Goal, ReadRules, Step, Wanted
+from spaces_client.read.rules import ANY, Goal, ReadRules, Step, VersionConstraint
 from spaces_client.read.schedule import REUSABLE, ReadPlan
 from spaces_core.errors import (
     PeerUnavailableError,
@@ -90,7 +90,11 @@ class Read:
         self.world, self.lease, self.hold = world, len(world.reads) + 1, hold
         self.deadline = world.now + TIMEOUT
         self.rules = ReadRules(
-            Wanted(floor), REUSABLE, self.deadline, LEASE, goal=Goal.HELD if hold else Goal.COPIED
+            VersionConstraint(floor),
+            REUSABLE,
+            self.deadline,
+            LEASE,
+            goal=Goal.HELD if hold else Goal.COPIED,
         )
         self.peers = [peer_of(rank) for rank in range(3)]
         self.route_generation, self.outcome = 0, None

@@ -2,12 +2,12 @@
 
 import pytest
 
-from spaces_client.routes.relay.slow_relays import Pace, Verdict
+from spaces_client.routes.relay.slow_relays import SlowRelayDetector, Verdict
 
 
 def follow(rates, owner, hops=0):
     """A second at each rate. Gives the second in which it leaves, and how many samples it takes."""
-    pace, samples = Pace(1.0, 0.0), 0
+    pace, samples = SlowRelayDetector(1.0, 0.0), 0
     for now, rate in enumerate(rates, 1):
         if rate:
             pace.heard(hops, now)

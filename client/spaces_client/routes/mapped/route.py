@@ -14,7 +14,7 @@ import torch
 from spaces_client.directory.directory import Directory
 from spaces_client.directory.peer import Peer
 from spaces_client.plan.copies import Copies
-from spaces_client.routes.base import Derived, ReadAttempt, TransferFn
+from spaces_client.routes.base import IdentityCache, ReadAttempt, TransferFn
 from spaces_client.routes.direct import DirectRoute
 from spaces_client.routes.mapped.connection import ExportConnection
 from spaces_client.routes.mapped.imports import Import
@@ -158,7 +158,7 @@ class _MappedTransfer(OneSidedTransfer[MappedRoute]):
         super().__init__(route, copies)
         self._steps = list(steps_of(copies)) if len(copies) else []
         self._direct_too = all(pattern.geometry.direct for pattern in copies.patterns)
-        self._exports, self._seen = Derived(self._exports_in), dict[bytes, _Exports]()
+        self._exports, self._seen = IdentityCache(self._exports_in), dict[bytes, _Exports]()
 
     def _exports_in(self, records: Ints) -> _Exports:
         pieces = self._copies.pieces

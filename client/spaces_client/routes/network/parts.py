@@ -9,7 +9,7 @@ from weakref import ref
 import torch
 
 from spaces_client.plan.copies import Copies, CopyPattern
-from spaces_client.routes.base import ReadAttempt, Tally
+from spaces_client.routes.base import ByteCounts, ReadAttempt
 from spaces_client.routes.network.scatter import Fill, Receiver, Scatter, wire_dtype
 from spaces_core.dtypes import CARRIERS
 from spaces_core.errors import PeerUnavailableError
@@ -82,7 +82,9 @@ class _Place:
 class Delivery:
     """One attempt at some parts, from their owner."""
 
-    def __init__(self, parts: Parts, ask: AskOwner, attempt: ReadAttempt, tally: Tally) -> None:
+    def __init__(
+        self, parts: Parts, ask: AskOwner, attempt: ReadAttempt, tally: ByteCounts
+    ) -> None:
         self._parts, self._ask, self._attempt, self._tally = parts, ask, attempt, tally
         self._live = parts.copies.has_live
         # The first part that has not arrived.

@@ -15,11 +15,11 @@ import numpy as np
 from spaces_client.directory.directory import Directory
 from spaces_client.directory.peer import Peer
 from spaces_client.plan.copies import Copies
-from spaces_client.routes.base import Derived, ReadAttempt, Route, Tally, TransferFn
+from spaces_client.routes.base import ByteCounts, IdentityCache, ReadAttempt, Route, TransferFn
 from spaces_client.routes.network.deltas import DeltaParts, takes_delta
 from spaces_client.routes.network.parts import Delivery, Parts, WholeParts
 from spaces_client.routes.network.scatter import Receiver, Scatter, wire_dtype
-from spaces_client.routes.relay.buffer import Offers
+from spaces_client.routes.relay.buffer import RelayBuffers
 from spaces_client.routes.relay.route import RelayedDelivery
 from spaces_core.geometry.arrays import Ints
 from spaces_core.manifest import ENTRY, PieceRegion, ReadTerms
@@ -38,7 +38,7 @@ _MAX_TASK_BYTES = 64 << 30
 class NetworkRoute(Route, Generic[Request]):
     """A reader that is a relay has `offers`."""
 
-    def __init__(self, peer: Peer, directory: Directory, offers: Offers | None) -> None:
+    def __init__(self, peer: Peer, directory: Directory, offers: RelayBuffers | None) -> None:
         super().__init__(peer)
         self.directory = directory
         self.offers = offers if peer.access.finds_relays else None
@@ -86,7 +86,7 @@ class NetworkRoute(Route, Generic[Request]):
 class _NetworkTransfer(Generic[Request]):
     def __init__(self, route: NetworkRoute[Request], copies: Copies) -> None:
         self._route, self._copies = route, copies
-        self._requests = [Derived(partial(self._encode, old)) for old in (False, True)]
+        self._requests = [IdentityCache(partial(self._encode, old)) for old in (False, True)]
         self._scatter, self._live = Scatter(copies), copies.has_live
         self._has_deltas = any(map(takes_delta, copies.patterns))
 
@@ -127,7 +127,7 @@ class _NetworkTransfer(Generic[Request]):
         return wanted and copies.nbytes >= _RELAYED_FROM and copies.patterns[0].exact
 
     def _deliver(self, parts: Parts, attempt: ReadAttempt) -> State:
-        route, tally = self._route, attempt.tallies.setdefault(self, Tally())
+        route, tally = self._route, attempt.tallies.setdefault(self, ByteCounts())
         if route.offers is None or not self._is_relayed(parts.copies, attempt):
             return Delivery(parts, route.ask, attempt, tally).run()
         return RelayedDelivery(

@@ -7,10 +7,10 @@ from functools import partial
 from typing import NamedTuple
 
 from spaces_client.plan.copies import Copies
-from spaces_client.routes.base import STEP_BYTES, STEPS_KEPT, Derived, ReadAttempt
+from spaces_client.routes.base import STEP_BYTES, STEPS_KEPT, IdentityCache, ReadAttempt
 from spaces_client.routes.staged import UnpackBatch, staged_bytes
 from spaces_core.device.staging import STAGING_BYTES
-from spaces_core.host.iovec import MAX_VECTORS, MIN_RUN, Program, Ranges, Vectors
+from spaces_core.host.iovec import MAX_VECTORS, MIN_RUN, Ranges, StepCache, Vectors
 
 # Writes the next bytes into the vectors that it is given.
 Fill = Callable[[Vectors], None]
@@ -31,16 +31,16 @@ def wire_dtype(copies: Copies) -> str:
     return next((p.narrowed for p in copies.patterns if p.exact), "")
 
 
-def _steps(copies: Copies) -> Iterator[Derived[Vectors] | UnpackBatch]:
+def _steps(copies: Copies) -> Iterator[IdentityCache[Vectors] | UnpackBatch]:
     for vectored, some in copies.split(lambda p: p.raw and p.target_runs.reach(MIN_RUN)):
         yield from (_vectored if vectored else _staged)(some)
 
 
-def _vectored(copies: Copies) -> Iterator[Derived[Vectors]]:
+def _vectored(copies: Copies) -> Iterator[IdentityCache[Vectors]]:
     limits = STEP_BYTES, MAX_VECTORS
     for some in copies.steps(lambda p: (p.nbytes, p.target_runs.number), limits):
         ranges = Ranges.of([pattern.target_runs for pattern in some.patterns], some.which)
-        yield Derived(ranges.of_items(some.slots).at)
+        yield IdentityCache(ranges.of_items(some.slots).at)
 
 
 def _staged(copies: Copies) -> Iterator[UnpackBatch]:
@@ -51,11 +51,11 @@ def _staged(copies: Copies) -> Iterator[UnpackBatch]:
 
 class Scatter:
     def __init__(self, copies: Copies) -> None:
-        self._steps = Program(partial(_steps, copies), STEPS_KEPT)
+        self._steps = StepCache(partial(_steps, copies), STEPS_KEPT)
 
     def receive(self, attempt: ReadAttempt, fill: Fill) -> None:
         for step in self._steps:
-            if isinstance(step, Derived):
+            if isinstance(step, IdentityCache):
                 fill(step.of(attempt.addresses))
             else:
                 step.receive(fill, attempt)

@@ -11,7 +11,7 @@ from spaces_client.routes.base import ReadAttempt
 from spaces_client.routes.network.route import NetworkRoute
 from spaces_client.routes.network.scatter import Receiver
 from spaces_client.routes.network.stream_connection import Frame, StreamConnections
-from spaces_client.routes.relay.buffer import Offers
+from spaces_client.routes.relay.buffer import RelayBuffers
 from spaces_core.manifest import PieceRegion, ReadTerms
 from spaces_core.net import network
 from spaces_core.seqlock import State
@@ -25,7 +25,7 @@ _TASK_BYTES = 4 << 20
 class StreamRoute(NetworkRoute[Frame]):
     name = "stream"
 
-    def __init__(self, peer: Peer, directory: Directory, offers: Offers | None) -> None:
+    def __init__(self, peer: Peer, directory: Directory, offers: RelayBuffers | None) -> None:
         super().__init__(peer, directory, offers)
         credentials, access = peer.channel.credentials, peer.access
         port = access.stream_port if credentials.tls is None else access.tls_stream_port

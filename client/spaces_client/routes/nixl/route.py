@@ -21,7 +21,7 @@ from spaces_core import limits
 from spaces_core.device.staging import spans_of
 from spaces_core.errors import PeerUnavailableError
 from spaces_core.geometry.arrays import Ints, ints
-from spaces_core.host.iovec import MAX_VECTORS, Program, Ranges
+from spaces_core.host.iovec import MAX_VECTORS, Ranges, StepCache
 from spaces_core.manifest import ID
 from spaces_core.net.network import process_name
 from spaces_core.seqlock import State
@@ -58,7 +58,7 @@ class NixlRoute(Route):
         return 1
 
     def prepare(self, copies: Copies) -> TransferFn:
-        steps = Program(partial(_steps, copies), _STEPS_KEPT)
+        steps = StepCache(partial(_steps, copies), _STEPS_KEPT)
         return lambda attempt: _Transfer(self, copies, attempt).run(steps)
 
     def close(self) -> None:
@@ -95,7 +95,7 @@ class _Transfer:
         self._lease, self._live = secrets.randbits(63) | 1, copies.has_live
         self._renew_at, self._unreported = 0.0, 0
 
-    def run(self, steps: Program[_Step]) -> State:
+    def run(self, steps: StepCache[_Step]) -> State:
         pieces, attempt = np.unique(self._copies.pieces), self._attempt
         if not len(pieces):
             return self._route.peer.state
@@ -114,7 +114,7 @@ class _Transfer:
                 raise
         return decode_state(self._call(end=True).state)
 
-    def _read(self, steps: Program[_Step], addresses: Ints, devices: Ints) -> None:
+    def _read(self, steps: StepCache[_Step], addresses: Ints, devices: Ints) -> None:
         started: deque[_Step] = deque()
         for step in steps:
             started.append(step)

@@ -61,7 +61,7 @@ class Offer:
         return self._parts[index][1]()
 
 
-class Offers:
+class RelayBuffers:
     """All of one relay's. The lock guards which there are."""
 
     # Set once it listens.
@@ -89,7 +89,7 @@ class Offers:
         with self._lock:
             return next((offer for offer in self._offers.values() if offer.id == offer_id), None)
 
-    def shun(self, other: Relay) -> None:
+    def blocklist(self, other: Relay) -> None:
         now = time.monotonic()
         lasting = {place: until for place, until in self._shunned.items() if until > now}
         self._shunned = lasting | {self._place_of(other): now + _SHUN_SECONDS}

@@ -23,12 +23,12 @@ from zlib_ng.zlib_ng import crc32
 
 from spaces_client.directory.directory import Directory
 from spaces_client.directory.peer import Peer
-from spaces_client.routes.base import ReadAttempt, Tally
+from spaces_client.routes.base import ByteCounts, ReadAttempt
 from spaces_client.routes.network.parts import AskOwner, Delivery, Parts
 from spaces_client.routes.network.scatter import Fill, Receiver
 from spaces_client.routes.network.stream_connection import Frame, StreamConnections
-from spaces_client.routes.relay.buffer import Offers
-from spaces_client.routes.relay.slow_relays import Pace, Verdict
+from spaces_client.routes.relay.buffer import RelayBuffers
+from spaces_client.routes.relay.slow_relays import SlowRelayDetector, Verdict
 from spaces_core.device.staging import staging_buffer
 from spaces_core.errors import PeerUnavailableError, PieceGoneError, ProtocolError
 from spaces_core.host import libc
@@ -51,10 +51,10 @@ class RelayedDelivery(Delivery):
         parts: Parts,
         ask: AskOwner,
         attempt: ReadAttempt,
-        tally: Tally,
+        tally: ByteCounts,
         directory: Directory,
         owner: Peer,
-        offers: Offers,
+        offers: RelayBuffers,
     ) -> None:
         super().__init__(parts, ask, attempt, tally)
         self._directory, self._owner, self._offers = directory, owner, offers
@@ -63,7 +63,7 @@ class RelayedDelivery(Delivery):
         place = _digest(owner.rank, entries, regions, parts.terms.dtype, parts.terms.base is None)
         self._key = _digest(place, self._ids, parts.terms.base, len(parts.each))
         self._offer = offers.open(place, len(parts.each))
-        self._pace = Pace(attempt.op.stall_timeout / 3, time.monotonic())
+        self._pace = SlowRelayDetector(attempt.op.stall_timeout / 3, time.monotonic())
         # Whether the relay that it follows has said anything yet, and is sending a part's bytes.
         self._is_answered = self._is_in_part = False
 
@@ -127,7 +127,7 @@ class RelayedDelivery(Delivery):
                 attempt.check()
                 is_silent = time.monotonic() - started >= attempt.op.stall_timeout
                 if port.refusal or (is_silent and not self._is_answered):
-                    self._offers.shun(source)
+                    self._offers.blocklist(source)
                     _log.warning(
                         "Cannot reach the relay at %s: %s.", source.address, port.refusal or error
                     )

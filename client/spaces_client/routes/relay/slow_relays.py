@@ -19,7 +19,7 @@ class Verdict(Enum):
     LEAVE = auto()
 
 
-class Pace:
+class SlowRelayDetector:
     def __init__(self, window_seconds: float, now: float) -> None:
         self._window = window_seconds
         # The best rate that is known to be possible. The owner's is not known at first.

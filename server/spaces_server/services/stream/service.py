@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from spaces_core import limits
 from spaces_core.errors import ProtocolError, RacedError, SpacesError
-from spaces_core.host.iovec import Program, Vectors
+from spaces_core.host.iovec import StepCache, Vectors
 from spaces_core.manifest import PieceRegion, ReadTerms, Region
 from spaces_server.services.stream.connection import Connection
 from spaces_server.services.stream.listener import unpack
@@ -108,7 +108,7 @@ class StreamService:
         if checked.base is not None:
             return _Reply(checked, checked.deltas())
         steps = partial(send_steps, checked.parts, checked.dtype, vectored=vectored)
-        reply = _Reply(checked, Program(steps, _STEPS_KEPT))
+        reply = _Reply(checked, StepCache(steps, _STEPS_KEPT))
         with self._lock:
             if free_count == self._replies_free_count:
                 self._replies[request] = reply
