@@ -111,8 +111,8 @@ def agree(ranks: Sequence[Mapping[str, LocalTensorMeta]]) -> dict[str, dict[int,
                 break
     if conflicts:
         raise (DtypeError if only_dtypes else LayoutError)(
-            f"{abbreviate(conflicts, '; ')}. All ranks must mean the same by a key. Wrap state that "
-            "differs by rank in spaces.PerRank, and give each pipeline stage its own keys."
+            f"{abbreviate(conflicts, '; ')}. All ranks must mean the same by a key. Wrap state "
+            "that differs by rank in spaces.PerRank, and give each pipeline stage its own keys."
         )
     for key, by_rank in by_key.items():
         _check_covered(key, by_rank)
@@ -160,7 +160,7 @@ def _check_covered(key: str, by_rank: Mapping[int, LocalTensorMeta]) -> None:
         holes := _holes(meta.shape, *[tuple(m.boxes) for m in by_rank.values()])
     ):
         raise IncompleteTensorError(
-            f"{key!r} {list(meta.shape)} has no holder for {abbreviate(list(map(str, holes)))}. It is "
-            f"in the state of {list_ranks(list(by_rank))}. Every rank that holds a part of it must "
-            "save it under this key."
+            f"{key!r} {list(meta.shape)} has no holder for {abbreviate(list(map(str, holes)))}. It "
+            f"is in the state of {list_ranks(list(by_rank))}. Every rank that holds a part of it "
+            "must save it under this key."
         )

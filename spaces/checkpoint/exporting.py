@@ -79,9 +79,9 @@ class Export(NamedTuple):
             return
         if missing := huggingface.missing_keys(model, self.views):
             raise TensorNotFoundError(
-                f"{self.source} lacks {abbreviate(missing)}, which from_pretrained would make up for "
-                f"{type(model).__name__}. Check --prefix and the config, and let a starting job "
-                "finish publishing. To leave weights out on purpose, name them with --exclude."
+                f"{self.source} lacks {abbreviate(missing)}, which from_pretrained would make up "
+                f"for {type(model).__name__}. Check --prefix and the config, and let a starting "
+                "job finish publishing. To leave weights out on purpose, name them with --exclude."
             )
 
     def write(self, folder: Location, progress: Callable[[int, int], object]) -> int:

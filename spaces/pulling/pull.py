@@ -177,8 +177,8 @@ class Pull:
         client = self._client
         if binding.truncated:
             warn(
-                f"cast=True drops the fractions of {abbreviate(binding.truncated)}, so small weights "
-                "become zeros. To quantize, pull into floats and scale them."
+                f"cast=True drops the fractions of {abbreviate(binding.truncated)}, so small "
+                "weights become zeros. To quantize, pull into floats and scale them."
             )
         batch, packed = binding.batch(self._tensors)
         batch.holds = self._holds

@@ -53,8 +53,8 @@ def _left_behind(
             names[versions(holders, own, directory) == {old}].append(repr(name))
     return VersionConflictError(
         f"On rank {peer.rank}, the snapshot of {abbreviate(names[True])} has version {old}, but "
-        f"{abbreviate(names[False])} has {new}, and one read gives one version. Read them separately, or "
-        "have the trainer put them into one snapshot."
+        f"{abbreviate(names[False])} has {new}, and one read gives one version. Read them "
+        "separately, or have the trainer put them into one snapshot."
     )
 
 

@@ -39,7 +39,8 @@ class KeyMatch:
         self._offered = [key for key in listed if key.startswith(prefix)]
         if prefix and not self._offered and mapping is None:
             raise TensorNotFoundError(
-                f"{source} has nothing under the prefix {prefix!r}. It has {abbreviate(list(listed))}."
+                f"{source} has nothing under the prefix {prefix!r}. It has "
+                f"{abbreviate(list(listed))}."
             )
         # For each of the state's keys, the source's key or a view of its tensors.
         self.origins: dict[str, str | View] = {k.removeprefix(prefix): k for k in self._offered}
@@ -174,8 +175,8 @@ class KeyMatch:
         if isinstance(mapping, Mapping):
             if strays := sorted(map(repr, mapping.keys() - entries.keys())):
                 raise LayoutError(
-                    f"The mapping names {abbreviate(strays)}, which the state does not have. Its keys "
-                    "are the state's keys."
+                    f"The mapping names {abbreviate(strays)}, which the state does not have. Its "
+                    "keys are the state's keys."
                 )
             wanted = dict(mapping)
         elif callable(mapping):

@@ -30,9 +30,9 @@ def check_all_taken(plan: LoadPlan, agree: Agree, *, strict: bool) -> None:
     lost = [repr(key) for key in all_left_out if key not in taken]
     if lost:
         raise LayoutError(
-            f"{plan.saved.source} holds {abbreviate(lost)}, for which no rank's state has a place. The "
-            "state is partly loaded. Build the model as it was saved, or pass strict=False to go "
-            "on without those keys."
+            f"{plan.saved.source} holds {abbreviate(lost)}, for which no rank's state has a place. "
+            "The state is partly loaded. Build the model as it was saved, or pass strict=False to "
+            "go on without those keys."
         )
     plan.require(set(new).difference(placed))
 

@@ -82,7 +82,8 @@ def refuse(conflicts: Mapping[str, tuple[int, int]]) -> None:
     if conflicts:
         listed = [f"{key!r} (ranks {one} and {other})" for key, (one, other) in conflicts.items()]
         raise LayoutError(
-            f"The ranks hold different values for {abbreviate(listed)}, and a checkpoint keeps one. Wrap "
-            "state that differs by rank in spaces.PerRank, and give each pipeline stage its own "
-            "keys. If these are a module's buffers, save the module and not its state dict."
+            f"The ranks hold different values for {abbreviate(listed)}, and a checkpoint keeps "
+            "one. Wrap state that differs by rank in spaces.PerRank, and give each pipeline stage "
+            "its own keys. If these are a module's buffers, save the module and not its state "
+            "dict."
         )

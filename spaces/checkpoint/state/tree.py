@@ -340,9 +340,10 @@ class Tree:
                 lost = [repr(key) for key in new if key in (loaded.required or ())]
                 if lost:
                     raise LayoutError(
-                        f"The object at {key_of(path)!r} refused {abbreviate(lost)} ({error!r}), and no "
-                        "other rank has a place for that. The state is partly loaded. Build it as "
-                        "it was saved, or pass strict=False to go on without those keys."
+                        f"The object at {key_of(path)!r} refused {abbreviate(lost)} ({error!r}), "
+                        "and no other rank has a place for that. The state is partly loaded. "
+                        "Build it as it was saved, or pass strict=False to go on without those "
+                        "keys."
                     ) from error
                 # Pipeline stages share a key, and a strict one refuses the entries of the others.
                 others = {at: items for at, items in loaded.added.items() if at not in own}

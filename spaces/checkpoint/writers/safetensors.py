@@ -45,7 +45,8 @@ class SafetensorsWriter(CheckpointWriter):
             if meta.dtype not in DTYPES
         ]:
             raise DtypeError(
-                f"safetensors cannot hold {abbreviate(unfit)}. Leave them out, or use the DCP format."
+                f"safetensors cannot hold {abbreviate(unfit)}. Leave them out, or use the DCP "
+                "format."
             )
         self._refuse_other_weights(self.folder.names())
         # Before the next check, as it clears the shards of a save that died while it named them.
@@ -139,8 +140,8 @@ class SafetensorsWriter(CheckpointWriter):
         own = {*_matching(names, _OWN_FILES), *filter(BUCKET_SHARD.fullmatch, names)}
         if found := [name for name in _matching(names, self.other_weights) if name not in own]:
             raise CheckpointError(
-                f"{self.folder} already holds other weights: {abbreviate(found)}. A folder is read as "
-                "one model. Remove them, or choose another folder."
+                f"{self.folder} already holds other weights: {abbreviate(found)}. A folder is read "
+                "as one model. Remove them, or choose another folder."
             )
 
 

@@ -78,7 +78,8 @@ class SafetensorsReader(CheckpointReader):
             raise damaged(file, f"it lacks {abbreviate(missing)}, which the index puts in it")
         if twice := sorted(self.tensors.keys() & (names or found)):
             raise CheckpointError(
-                f"{abbreviate(twice)} is in {file} and in another file of its folder. Give one file."
+                f"{abbreviate(twice)} is in {file} and in another file of its folder. Give one "
+                "file."
             )
         for name in names or sorted(found):
             start, stop, shape, dtype = found[name]
