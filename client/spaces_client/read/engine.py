@@ -34,7 +34,7 @@ from spaces_core.limits import INTERNAL_PREFIX
 from spaces_core.profiling import profiled
 from spaces_core.threads.interrupts import with_cleanup
 from spaces_core.threads.operation import Operation
-from spaces_core.threads.workers import Workers, parked
+from spaces_core.threads.workers import Workers
 
 
 class Outcome(NamedTuple):
@@ -166,7 +166,7 @@ class Engine:
         attempt.versions.update(plan.frozen)
         fault_point("read.attempt", attempt)
         batch.touched, started = True, time.perf_counter()
-        run_task = partial(self._run_at_once if plan.at_once else self._run_task, attempt, meter)
+        run_task = partial(self._run_task, attempt, meter)
         here = plan.interruptible or threading.current_thread() is not threading.main_thread()
         run = partial(
             self._workers.map, run_task, plan.tasks, plan.threads, attempt.abort, here=here
@@ -182,12 +182,6 @@ class Engine:
             if meter is not None:
                 meter.busy_seconds += time.perf_counter() - started
         return {version for version in found if version is not None}.union(plan.frozen)
-
-    def _run_at_once(
-        self, attempt: ReadAttempt, meter: Meter | None, task: TransferTask
-    ) -> int | None:
-        with parked():
-            return self._run_task(attempt, meter, task)
 
     def _run_task(
         self, attempt: ReadAttempt, meter: Meter | None, task: TransferTask
@@ -209,7 +203,7 @@ class Engine:
                 self.count(name, peer.rank, nbytes)
         if meter is not None and tally.filled_by_relays:
             meter.relayed(route.name, tally.filled_by_relays)
-        unseen = not route.waits and peer.own is None and peer.access.keeps_snapshots
+        unseen = not route.waits and peer.own is None
         if unseen and not task.name.startswith(INTERNAL_PREFIX):
             self.reports.add(peer, task.nbytes)
         return state.version if task.live else None

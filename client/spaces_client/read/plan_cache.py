@@ -67,7 +67,7 @@ class PlanCache:
         """A plan from the views into destinations of those layouts, once they are covered."""
         self._directory.sync_own()
         self._directory.check_on_failed()
-        if not (options.once or options.served or options.cores):
+        if not (options.once or options.cores):
             kept, peers = self._small.get(key) or self._large.get(key), self._directory.peers
             if kept is not None and (plan := self._brought_up_to_date(kept.plan)) is not None:
                 kept.plan = plan

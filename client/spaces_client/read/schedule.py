@@ -35,7 +35,7 @@ class PlanOptions(NamedTuple):
 
     # Holders known to be below this version are a last resort.
     version: int = 0
-    # Frozen pieces were replaced under the read, and their owners keep them only while they travel.
+    # Has no effect.
     served: bool = False
     # The read will not be repeated, so its plan would only push others out of the cache.
     once: bool = False
@@ -86,8 +86,6 @@ class ReadPlan:
     own_copies: Copies = NO_COPIES
     bytes_by_route: Counter[str] = field(default_factory=Counter)
     threads: int = 1
-    # An owner holds a frozen piece only from the start of the request, so none may wait its turn.
-    at_once: bool = False
     interruptible: bool = True
     # The rest follows the memory behind the entries.
     records: Ints = field(default_factory=lambda: NO_RECORDS)
@@ -160,11 +158,11 @@ def schedule(
 ) -> None:
     """Give a plan its tasks. `step` is called with the copies of each, and may raise."""
     now, turns = time.monotonic(), []
-    for route, carried in _by_route(plan, copies, router, options):
+    for route, carried in _by_route(plan, copies, router):
         rests = (r.rests_until for r in router.routes(route.peer) if r.rests_until > now)
         plan.expires = min([plan.expires, *rests])
         plan.bytes_by_route[route.name] += (total := carried.nbytes)
-        count = 1 if options.served else route.task_count(total)
+        count = route.task_count(total)
         if options.cores and not route.waits:
             count = min(count, options.cores)
         for turn, some in enumerate(route.split(carried, count, plan.records)):
@@ -175,19 +173,16 @@ def schedule(
             # Requests go out before copying starts, and readers start at different peers.
             turns.append(((not route.waits, turn, hash((seed, route.peer.rank))), task))
     plan.tasks = [task for _, task in sorted(turns, key=itemgetter(0))]
-    plan.at_once = options.served
     plan.interruptible = all(task.route.interruptible for task in plan.tasks)
-    plan.threads = len(plan.tasks) if plan.at_once else _thread_count(plan.tasks, options.cores)
+    plan.threads = _thread_count(plan.tasks, options.cores)
 
 
-def _by_route(
-    plan: ReadPlan, copies: Copies, router: Router, options: PlanOptions
-) -> Iterator[tuple[Route, Copies]]:
+def _by_route(plan: ReadPlan, copies: Copies, router: Router) -> Iterator[tuple[Route, Copies]]:
     for peer, share in plan.shares.items():
         if len(share.frozen) < len(share.entries):
             plan.live.add(peer)
         held = copies[share.columns]
-        if len(share.frozen) and peer.access.keeps_snapshots:
+        if len(share.frozen):
             name = held.name(int(share.frozen[0]))
             if not name.startswith(INTERNAL_PREFIX):
                 plan.keepers[peer] = name
@@ -195,10 +190,7 @@ def _by_route(
             plan.own_copies = held
         # Many patterns differ in nothing that a route asks about.
         kinds = {_kind(pattern): pattern for pattern in held.patterns}
-        routes = {
-            kind: router.choose(peer, p.geometry, p.device >= 0, served=options.served)
-            for kind, p in kinds.items()
-        }
+        routes = {kind: router.choose(peer, p.geometry, p.device >= 0) for kind, p in kinds.items()}
         for route in dict.fromkeys(routes.values()):
             some = held.where(partial(_takes, routes, route))
             if route is None:

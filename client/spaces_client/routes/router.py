@@ -17,7 +17,6 @@ from spaces_client.routes.mapped.route import MappedRoute
 from spaces_client.routes.network.grpc import GrpcRoute
 from spaces_client.routes.network.stream import StreamRoute
 from spaces_client.routes.nixl.route import NixlRoute
-from spaces_client.routes.one_sided import OneSidedRoute
 from spaces_client.routes.relay.buffer import RelayBuffers
 from spaces_core.manifest import Geometry
 from spaces_core.settings import ALL_ROUTES
@@ -53,13 +52,8 @@ class Router:
                 self._routes[peer] = self._probe(peer)
             return self._routes[peer]
 
-    def choose(
-        self, peer: Peer, geometry: Geometry, into_device: bool = True, *, served: bool = False
-    ) -> Route | None:
-        """With `served`, prefer a route on which the owner holds the memory while it is sent."""
+    def choose(self, peer: Peer, geometry: Geometry, into_device: bool = True) -> Route | None:
         usable = [route for route in self.routes(peer) if route.carries(geometry, into_device)]
-        if served:
-            usable.sort(key=lambda route: isinstance(route, OneSidedRoute))
         rested = (route for route in usable if route.rests_until <= time.monotonic())
         return next(rested, usable[-1] if usable else None)
 

@@ -26,7 +26,6 @@ _FIXES = {
     "another host": "None is needed: between hosts, stream is the fastest route.",
     "PID namespace": "Share the PID and network namespaces of the rank's container, as its user.",
     "Yama": "Run as the rank's user, and start the rank with SPACES_ALLOW_PTRACE=1.",
-    "with TLS": "Allow it in the rank's routes=, and run a release there that encrypts it.",
     "certificate": "List the rank's address in its certificate, with IP: if it is a number.",
     "does not offer": "Allow it in the rank's routes= or SPACES_ROUTES.",
     "no process_vm_readv": "Use Linux, with a seccomp profile that allows process_vm_readv.",
@@ -99,7 +98,8 @@ def _examine(client: Client, peer: Peer, live: bool) -> dict[str, Finding]:
     found = dict.fromkeys(_ROUTES, Finding(False, "SPACES_ROUTES leaves it out", "Add it there."))
     for route in client.router.routes(peer):
         is_open, reason = _try(client, route)
-        port = f"its stream port, {peer.access.stream_port or peer.access.tls_stream_port}"
+        number = peer.access.stream_port or getattr(peer.access, "tls_stream_port", 0)
+        port = f"its stream port, {number}"
         otherwise = _NETWORK_FIX.format(port if route.name == "stream" else peer.channel.address)
         fixes = (fix for phrase, fix in _FIXES.items() if phrase in (reason or ""))
         fix = next(fixes, _MAPPED_FIX if route.name == "mapped" else otherwise)

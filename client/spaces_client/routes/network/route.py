@@ -41,7 +41,7 @@ class NetworkRoute(Route, Generic[Request]):
     def __init__(self, peer: Peer, directory: Directory, offers: RelayBuffers | None) -> None:
         super().__init__(peer)
         self.directory = directory
-        self.offers = offers if peer.access.finds_relays else None
+        self.offers = offers
 
     @abstractmethod
     def connection_count(self, nbytes: int) -> int: ...
@@ -67,9 +67,7 @@ class NetworkRoute(Route, Generic[Request]):
         return count + nbytes // _MAX_TASK_BYTES
 
     def groups(self, copies: Copies) -> Iterable[Copies]:
-        groups = [copies]
-        if self.peer.access.casts:
-            groups = [some.narrowed() for some in copies.grouped(lambda p: p.narrowed)]
+        groups = [some.narrowed() for some in copies.grouped(lambda p: p.narrowed)]
         if self.offers is None:
             return groups
         return [some for group in groups for some in group.grouped(lambda p: p.exact)]

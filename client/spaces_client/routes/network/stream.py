@@ -28,19 +28,18 @@ class StreamRoute(NetworkRoute[Frame]):
     def __init__(self, peer: Peer, directory: Directory, offers: RelayBuffers | None) -> None:
         super().__init__(peer, directory, offers)
         credentials, access = peer.channel.credentials, peer.access
-        port = access.stream_port if credentials.tls is None else access.tls_stream_port
+        port = access.stream_port or getattr(access, "tls_stream_port", 0)
         address = network.split_address(peer.channel.address)[0], port
         self._connections = StreamConnections(address, credentials, peer.member.incarnation)
         if not port:
-            self.closed = "the rank does not offer it" + (" with TLS" if credentials.tls else "")
+            self.closed = "the rank does not offer it"
 
     def connection_count(self, nbytes: int) -> int:
         return max(1, min(nbytes // _TASK_BYTES, CORES, 4))
 
     def encode(self, regions: Sequence[PieceRegion], terms: ReadTerms) -> Frame:
         listed = [(piece, *region) for piece, region in regions]
-        terms = terms._replace(old=terms.old and self.peer.access.keeps_snapshots)
-        return Frame(listed if terms == ReadTerms() else {"regions": listed, **terms._asdict()})
+        return Frame({"regions": listed, **terms._asdict()})
 
     def exchange(self, request: Frame, receiver: Receiver, attempt: ReadAttempt) -> State:
         try:
