@@ -20,7 +20,7 @@ MANIFEST_SLOT = 0
 # The key is the number of the first collective call whose offers the rank may still read.
 READ_SLOT = 1
 # Each key is the number of a collective call, and the message the rank's offer in it.
-OFFER_SLOTS = range(2, 18)
+CONTRIBUTION_SLOTS = OFFER_SLOTS = range(2, 18)
 
 
 class Post(NamedTuple):

@@ -22,6 +22,7 @@ from spaces_core.seqlock import State
 # Records travel as one array, with a column for each piece and these rows. See spaces.proto.
 FIELDS = 8
 ENTRY, ID, FROZEN_VERSION, ADDRESS, GUARD, STORAGE_ADDRESS, STORAGE_BYTES, EXPORT = range(FIELDS)
+LAYOUT_ID, PIECE_ID = ENTRY, ID
 # How a piece's memory can be mapped.
 HOST_EXPORT, CUDA_EXPORT = "host", "cuda"
 

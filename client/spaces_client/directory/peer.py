@@ -58,6 +58,16 @@ class OwnRank(Protocol):
     def subscribe(self, listener: Callable[[], None]) -> None: ...
 
 
+class PeerMemory(Protocol):
+    """Looks into the memory of a rank on this host, which costs that rank nothing."""
+
+    def peek_state(self) -> State | None:
+        """Give the rank's state as it is now, or None if its memory cannot be read."""
+
+    def read_news(self) -> None:
+        """Take in the manifest changes that the rank has posted, such as a new snapshot."""
+
+
 @dataclass(eq=False)
 class Peer:
     """Changed only by its directory, under that one's lock."""
@@ -81,10 +91,8 @@ class Peer:
     watched_until: float = float("-inf")
     # Limits the calls that watch pins, as a connection carries only so many at once.
     watches: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(64))
-    # Reads the rank's seqlock with no help from it, where the direct route is open.
-    peek_state: Callable[[], State | None] = lambda: None
-    # Likewise takes in the changes to its manifest that it has posted, such as a new snapshot.
-    read_news: Callable[[], None] = lambda: None
+    # The direct route to the rank, once that has been found to be open.
+    memory: PeerMemory | None = None
 
     @property
     def rank(self) -> int:
@@ -99,6 +107,14 @@ class Peer:
     def is_crowded(self) -> bool:
         """Whether slow readers of an old snapshot have taken the one place that there is."""
         return self.last_error is None and any(old.held for old in self.old_snapshots)
+
+    def peek_state(self) -> State | None:
+        """The rank's state as it is now, if that can be had without a call."""
+        return None if self.memory is None else self.memory.peek_state()
+
+    def read_news(self) -> None:
+        if self.memory is not None:
+            self.memory.read_news()
 
     def still_has(self, piece_ids: Ints) -> NDArray[np.bool_]:
         """Which of these pieces belong to its old snapshots."""

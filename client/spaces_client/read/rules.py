@@ -206,8 +206,6 @@ class ReadRules:
             return self._fail_over(cause, now)
         # Once is a stale manifest. Twice is an owner that outruns this reader.
         self._replacements += 1
-        unkept = set[Peer]().union(*self.plan.frozen.values()) - self.plan.keepers.keys()
-        self._options = self._options._replace(served=self._replacements > 1 and bool(unkept))
         if self._replacements > 1 and (
             self.plan.keepers or (self._replacements == 2 and self.plan.live)
         ):

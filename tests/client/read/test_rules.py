@@ -306,11 +306,12 @@ class TestAtLength(World.TestCase):
     settings = settings(max_examples=500, stateful_step_count=40)
 
 
-def test_an_owner_that_outruns_a_reader_is_asked_to_hold_its_snapshot():
+def test_a_holder_that_outruns_a_reader_is_asked_to_keep_its_snapshot():
     peer, rules = peer_of(0), ReadRules(ANY, REUSABLE, TIMEOUT, LEASE)
-    for version, served in enumerate([False, False, True]):
-        assert rules.plan_options(0).served is served
-        assert rules.planned(plan_of(frozen={version: {peer}}), 0) is Step.COPY
+    for version, step in enumerate([Step.COPY, Step.COPY, Step.PIN]):
+        plan = plan_of(frozen={version: {peer}})
+        plan.keepers = {peer: "w"}
+        assert rules.planned(plan, 0) is step
         assert rules.failed(peer, PieceGoneError(), "w", 0) is Step.REFRESH
         assert rules.refreshed(0) is Step.PLAN
     with pytest.raises(PeerUnavailableError, match="kept replacing"):
