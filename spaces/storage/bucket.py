@@ -24,9 +24,9 @@ from spaces.storage.base import (
 )
 from spaces.storage.conditional_put import ConditionalPut
 from spaces.storage.connection import Connection, connect
-from spaces.storage.parallel import ThreadGroup
 from spaces.storage.requests import RETRIES, call
 from spaces_core.faults import fault_point
+from spaces_core.threads.workers import map_aside
 
 # S3 copies no larger object in one request.
 MOST_COPIED_BYTES = 5 * 10**9
@@ -152,7 +152,7 @@ class BucketPath(Location):
             _copy(self / name, objects[name], target / name)
 
         for names in (others, indexes):
-            ThreadGroup().map(copy, names, self.threads)
+            map_aside(copy, names, self.threads)
             fault_point("storage.copied")
         self.delete(indexes)
         self.remove(others)
@@ -240,7 +240,7 @@ def _copy(source: BucketPath, entry: Any, target: BucketPath) -> None:
 
     def batches() -> Iterator[list[bytes]]:
         # obstore can make no request on a thread from which it is taking an upload.
-        while batch := ThreadGroup().map(take_batch, [None], 1)[0]:
+        while batch := map_aside(take_batch, [None], 1)[0]:
             yield batch
 
     target.write(batches(), entry["size"])

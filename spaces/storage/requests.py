@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from obstore import exceptions
 
-from spaces.storage.parallel import ThreadGroup
+from spaces_core.threads.workers import map_aside
 
 Result = TypeVar("Result")
 
@@ -52,7 +52,7 @@ def call(request: Callable[[], Result], can_repeat: Callable[[], bool] = lambda:
             if threading.current_thread() is not threading.main_thread():
                 return request()
             # obstore does not look for a Ctrl-C while it waits.
-            return ThreadGroup().map(lambda _: request(), [None], 1)[0]
+            return map_aside(lambda _: request(), [None], 1)[0]
         except (exceptions.BaseError, FileNotFoundError, NotImplementedError, ValueError) as error:
             text = " ".join(str(error).partition("Debug source:")[0].split())
             if "response body" not in text or attempt == RETRIES or not can_repeat():

@@ -51,9 +51,14 @@ def start_thread(work: Callable[[], object], name: str) -> threading.Thread:
 
 
 def start_thread_soon(
-    work: Callable[[], object], name: str, refused: Callable[[RuntimeError], object]
+    work: Callable[[], object],
+    name: str,
+    refused: Callable[[RuntimeError], object] = lambda _: None,
 ) -> None:
-    """`start_thread` with no wait, so safe under any lock. `refused` is called on any thread."""
+    """Like `start_thread`, but it does not wait for the start, so it is safe under any lock.
+
+    If no thread can be started, `refused` is called, possibly on another thread.
+    """
     _start(threading.Thread(target=work, name=name, daemon=True), lambda: None, refused)
 
 

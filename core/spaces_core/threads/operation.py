@@ -52,7 +52,7 @@ class Operation:
         self,
         lifetime: Lifetime,
         timeout: float,
-        guard: Callable[[], None] | None = None,
+        check_cancelled: Callable[[], None] | None = None,
         *,
         sliding: bool = False,
     ) -> None:
@@ -65,7 +65,7 @@ class Operation:
         self.sliding, self.setbacks = sliding, 0
         self.cancelled = False
         # Ends the waits by raising, as soon as the call can no longer succeed.
-        self.guard = guard
+        self.check_cancelled = check_cancelled
         # In a call that runs in the background: how far the devices' streams were when it was made.
         self.events: Sequence[Any] = ()
 
@@ -96,8 +96,17 @@ class Operation:
             raise CancelledError
         if self._lifetime.closed:
             self._lifetime.check()
-        if (guard := self.guard) is not None:
-            guard()
+        check_cancelled = self.check_cancelled
+        if check_cancelled is not None:
+            check_cancelled()
+
+    @property
+    def guard(self) -> Callable[[], None] | None:
+        return self.check_cancelled
+
+    @guard.setter
+    def guard(self, check: Callable[[], None] | None) -> None:
+        self.check_cancelled = check
 
     def cancel(self) -> None:
         self.cancelled = True

@@ -1,47 +1,55 @@
-"""The client's threads.
+"""A pool of threads for short tasks, such as reads in the background and the parts of a large read.
 
-ThreadPoolExecutor does not fit: it refuses work during atexit, holds up the exit for a blocked
-task, and lets reads that wait for a name take every thread from reads that could run.
+`ThreadPoolExecutor` does not fit. It refuses work during atexit, it holds up the exit for a blocked
+task, and it lets reads that wait for a name take every thread from reads that could run.
 """
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from queue import SimpleQueue
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
+from spaces_core.limits import STALL_SECONDS
+from spaces_core.threads.future import SpacesFuture
 from spaces_core.threads.interrupts import start_thread
+from spaces_core.threads.wakeups import Wakeups
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Task = Callable[[], None]
 
 _MAX_RUNNING = 32
 _IDLE_SECONDS = 10.0
 
+# On a thread of a pool, `workers` is that pool.
 _current = threading.local()
 
 
 class Workers:
-    """Daemon threads, started on demand. The lock guards all fields.
+    """Daemon threads that start on demand and end when idle. The lock guards all fields.
 
-    It is taken directly, as a Ctrl-C can come between a condition's `__enter__` and its block.
+    Code takes the lock directly and never through the condition, because a Ctrl-C can land between
+    a condition's `__enter__` and its block.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, name: str = "spaces-read") -> None:
+        self._name = name
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
-        self._tasks: deque[Callable[[], None]] = deque()
+        self._tasks: deque[Task] = deque()
         self._threads: set[threading.Thread] = set()
         self._idle = 0
         self._parked = 0
         self._closed = False
 
-    def submit(self, task: Callable[[], None]) -> None:
-        """Run a task that never raises."""
+    def submit(self, task: Task) -> None:
+        """Run a task, which must never raise. Raises RuntimeError if no thread can be started."""
         with self._lock:
             self._tasks.append(task)
             self._changed.notify()
@@ -56,56 +64,61 @@ class Workers:
         function: Callable[[Item], Result],
         items: Sequence[Item],
         threads: int,
-        abort: Callable[[], None],
+        abort: Callable[[], object],
         *,
         here: bool = True,
+        patience: float = math.inf,
     ) -> list[Result]:
-        """Results in any order, from helpers and, if `here`, this thread. None outlives it.
+        """Call `function` on each item, on `threads` threads, and return the results in order.
 
-        A failure calls `abort`. The first, or else an interrupt, is raised once the calls end.
+        With `here`, the calling thread is one of those threads. Otherwise it only waits.
+
+        After a failure or an interrupt no further call starts, and `abort` is called to end the
+        calls under way. The interrupt, or else the first failure, is raised once those calls have
+        ended or `patience` seconds have passed.
         """
         if threads <= 1 and here:
             return [function(item) for item in items]
-        queue = deque(items)
-        results: list[Result] = []
+        waiting = deque(enumerate(items))
+        results: list[Any] = [None] * len(items)
         failures: list[BaseException] = []
-        helpers: list[threading.Lock] = []
-        drained: SimpleQueue[None] = SimpleQueue()
+        busy: set[int] = set()
+        changes = Wakeups()
 
         def work() -> None:
             try:
                 while not failures:
                     try:
-                        item = queue.popleft()
+                        index, item = waiting.popleft()
                     except IndexError:
                         return
-                    results.append(function(item))
+                    results[index] = function(item)
             except BaseException as failure:
                 failures.insert(len(failures) if isinstance(failure, Exception) else 0, failure)
                 abort()
 
         def help_out() -> None:
-            with (busy := threading.Lock()):
-                helpers.append(busy)
-                work()
-            drained.put(None)
+            busy.add(threading.get_ident())
+            work()
+            busy.discard(threading.get_ident())
+            changes.notify()
 
         def await_helpers() -> None:
-            queue.clear()
-            for busy in helpers:
-                with busy:
-                    pass
+            waiting.clear()
+            changes.wait_until(lambda: not busy, patience)
 
         try:
-            # With no thread to be had, this one does it all.
-            with suppress(RuntimeError):
-                for _ in range(threads - 1):
+            try:
+                for _ in range(threads - 1 if here else max(threads, 1)):
                     self.submit(help_out)
-                if not here:
-                    self.submit(help_out)
-                    drained.get()
-            work()
-            await_helpers()
+            except RuntimeError:
+                # No more threads can be started.
+                here = True
+            if here:
+                work()
+            changes.wait_until(lambda: failures or not (waiting or busy), math.inf)
+            if failures:
+                await_helpers()
         except BaseException as interrupt:
             failures.insert(0, interrupt)
             while True:
@@ -119,12 +132,13 @@ class Workers:
             try:
                 raise failures[0]
             finally:
-                # The traceback holds this frame, and the destinations through it.
+                # The traceback refers to this frame, so the list would make a cycle that keeps the
+                # destinations of a read alive.
                 del failures[:]
         return results
 
     def close(self, seconds: float) -> None:
-        """Let the queue drain, and wait for the threads."""
+        """Have each thread end as soon as no task is left, and wait up to `seconds` for that."""
         with self._lock:
             self._closed = True
             self._changed.notify_all()
@@ -133,14 +147,21 @@ class Workers:
         for thread in threads:
             thread.join(max(0.0, deadline - time.monotonic()))
 
+    def park(self, change: int) -> None:
+        """Change the number of threads that do not count towards the limit; see `parked`."""
+        with self._lock:
+            self._parked += change
+            with suppress(RuntimeError):
+                self._grow()
+
     def _grow(self) -> None:
         if len(self._tasks) > self._idle and len(self._threads) - self._parked < _MAX_RUNNING:
-            self._threads.add(start_thread(self._run, "spaces-read"))
+            self._threads.add(start_thread(self._run, self._name))
 
     def _run(self) -> None:
         _current.workers = self
         with self._lock:
-            # Its starter may have been interrupted before it could list it.
+            # `_grow` may have been interrupted before it could list this thread.
             self._threads.add(threading.current_thread())
         while True:
             with self._lock:
@@ -152,18 +173,74 @@ class Workers:
                     return
                 task = self._tasks.popleft()
             task()
+            # An idle thread must not keep the task's tensors alive.
             del task
 
-    def park(self, change: int) -> None:
+
+class Lane:
+    """A share of a pool: it runs its work in order of arrival, on at most `threads` of the pool's.
+
+    The lock guards the queue and the number of spare threads.
+    """
+
+    def __init__(self, workers: Workers, threads: int) -> None:
+        self._workers, self._spare = workers, threads
+        self._lock = threading.Lock()
+        self._queue: dict[SpacesFuture[Any], Task] = {}
+
+    def add(self, work: Callable[[], Result]) -> SpacesFuture[Result]:
+        future: SpacesFuture[Result] = SpacesFuture()
         with self._lock:
-            self._parked += change
-            with suppress(RuntimeError):
-                self._grow()
+            self._queue[future] = partial(future.fulfil, work)
+            if self._spare > 0:
+                self._workers.submit(self._drain)
+                self._spare -= 1
+        return future
+
+    def hurry(self, future: SpacesFuture[Result]) -> SpacesFuture[Result]:
+        """Start a future's work now, outside the limit, if it is still waiting for its turn."""
+        if future in self._queue:
+            # The work stays queued meanwhile, so that an interrupt here cannot lose it.
+            self._workers.submit(partial(self._run, future))
+        return future
+
+    def _run(self, future: SpacesFuture[Any]) -> None:
+        with self._lock:
+            task = self._queue.pop(future, None)
+        if task is not None:
+            task()
+
+    def _drain(self) -> None:
+        while True:
+            with self._lock:
+                if not self._queue:
+                    self._spare += 1
+                    return
+                task = self._queue.pop(next(iter(self._queue)))
+            task()
+
+
+def map_aside(
+    function: Callable[[Item], Result],
+    items: Sequence[Item],
+    threads: int,
+    abort: Callable[[], object] = lambda: None,
+) -> list[Result]:
+    """`Workers.map` on a pool of its own, for calls to storage, which a Ctrl-C cannot interrupt.
+
+    The caller only waits. A call that is stuck is left behind a few seconds after `abort`, so it
+    has to check for `abort` before each write to the caller's memory.
+    """
+    workers = Workers("spaces-load")
+    # A closed pool still runs tasks, but keeps no idle threads.
+    workers.close(0)
+    threads = min(threads, len(items))
+    return workers.map(function, items, threads, abort, here=False, patience=STALL_SECONDS)
 
 
 @contextmanager
 def parked() -> Iterator[None]:
-    """Mark a wait for other processes, during which a worker's place goes to the next task."""
+    """Mark a wait for other processes. Meanwhile, the pool may start a thread for the next task."""
     workers: Workers | None = getattr(_current, "workers", None)
     if workers is not None:
         workers.park(1)
