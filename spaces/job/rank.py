@@ -68,7 +68,7 @@ class Rank:
             self.address = self.roster.members[job.rank].address
             credentials = Credentials(self.token, wanted.tls)
             client = Client(self.roster, credentials, wanted.routes, timeout, lease, self.store)
-            client.refresh_own = self._refresh_for_save
+            client.refresh_own = self.refresh_for_save
             self.server.join(self.roster, self._answer_locality)
         except BaseException:
             self.server.stop()
@@ -111,7 +111,7 @@ class Rank:
             finally:
                 self._inside_close = False
 
-    def _refresh_for_save(self) -> None:
+    def refresh_for_save(self) -> None:
         self.steps.end_round()
         self.publisher.refresh_with_buffers()
 
