@@ -17,7 +17,8 @@ from torch.optim import Optimizer
 
 from spaces.checkpoint.load.naming import KeyMatch
 from spaces.checkpoint.state.kinds import is_module_state_dict
-from spaces.checkpoint.state.tree import Branch, Tree
+from spaces.checkpoint.state.restoring import Branch
+from spaces.checkpoint.state.tree import Tree
 from spaces.sources.paths import Path, key_of, stock_path
 
 # Up to this much of what may be another stage's is cheap enough to read in any case.

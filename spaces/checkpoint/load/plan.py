@@ -21,7 +21,8 @@ from spaces.checkpoint.load.optimizers import SavedOptimizer
 from spaces.checkpoint.load.ranks import choose_own_buffers, resized_value
 from spaces.checkpoint.load.ties import without_repeats
 from spaces.checkpoint.state import generators, staleness
-from spaces.checkpoint.state.tree import Entry, Loaded, Tree
+from spaces.checkpoint.state.restoring import Entry, Loaded
+from spaces.checkpoint.state.tree import Tree
 from spaces.sources.base import Copy, Source
 from spaces.sources.paths import Path, is_inside, key_of, nest, stem_of
 from spaces_client.read import targets

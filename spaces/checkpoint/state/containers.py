@@ -25,7 +25,7 @@ def is_stateful(node: object) -> bool:
 
 
 def bare_state(model: nn.Module) -> tuple[Callable[[], Any], Callable[[Any], object]]:
-    """A module's `state_dict` and `load_state_dict`, for keys with no trace of its wrappers."""
+    """A module's `state_dict` and `load_state_dict`, without its wrappers' names in the keys."""
     state = model.state_dict()
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         return model.state_dict, model.load_state_dict
@@ -44,7 +44,10 @@ def bare_state(model: nn.Module) -> tuple[Callable[[], Any], Callable[[Any], obj
 
 
 def is_branch(node: object) -> bool:
-    """An empty mapping is none: it is saved under its key, and a load may fill it."""
+    """Whether a node's items have keys of their own.
+
+    An empty mapping is not a branch: it is saved under its own key, and a load may fill it.
+    """
     if is_leaf(node) or is_stateful(node):
         return False
     if isinstance(node, Mapping):
@@ -53,7 +56,7 @@ def is_branch(node: object) -> bool:
 
 
 def _has_keys(node: object, *, in_tuple: bool = False) -> bool:
-    """DCP pickles a tuple whole, and so does this, unless it holds what must not be pickled."""
+    """As in DCP, a tuple is pickled whole, unless it holds something that must not be pickled."""
     if isinstance(node, (list, tuple)):
         in_tuple |= isinstance(node, tuple) and not is_leaf(node)
         return any(_has_keys(item, in_tuple=in_tuple) for item in node)
@@ -79,7 +82,7 @@ def copied(node: Any) -> Any:
 def hand_back(state: Any, take: Callable[[], Any], give: Callable[[Any], object]) -> None:
     """Give an object the containers that it gave out, as others may share them with it.
 
-    One that resets its containers first thereby wipes what it is given, so it gets copies next.
+    An object that first resets its containers wipes what it was given, so it then gets copies.
     """
     spare, before = copied(state), [(node, _items(node)) for node in _containers(state)]
     give(state)
@@ -93,7 +96,7 @@ def hand_back(state: Any, take: Callable[[], Any], give: Callable[[Any], object]
 
 
 def put_into(node: Any, value: Any) -> Any:
-    """Give a node a whole new value, in place where it can take one. Gives what takes its place."""
+    """Give a node a whole new value, in place if possible. Returns what takes the node's place."""
     if value is node:
         return node
     if is_stateful(node) and not is_stateful(value):
@@ -122,5 +125,6 @@ def _items(node: Any) -> list[Any]:
 def _containers(node: Any) -> Iterator[Any]:
     if isinstance(node, _MUTABLE):
         yield node
-        for item in _items(node) if is_branch(node) else ():
-            yield from _containers(item)
+        if is_branch(node):
+            for item in _items(node):
+                yield from _containers(item)

@@ -7,7 +7,8 @@ from typing import Literal
 
 import torch
 
-from spaces.checkpoint.state.tree import Entry, Tree
+from spaces.checkpoint.state.restoring import Entry
+from spaces.checkpoint.state.tree import Tree
 from spaces.sources.paths import Path, is_inside
 
 # "first": the lowest rank's copy stands for all, as it does under DDP.
@@ -27,7 +28,7 @@ def is_module_state_dict(node: object) -> bool:
 class Kinds:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
-        # The state dicts of modules and optimizers, in which a weight looks like any tensor.
+        # The paths of state dicts of modules and optimizers, where a weight is a plain tensor.
         self._trained: set[Path] = set(tree.other_optimizers)
         for path, node, _ in tree.branches.values():
             is_optimizers = isinstance(node, Mapping) and "param_groups" in node

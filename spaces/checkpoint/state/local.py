@@ -31,7 +31,11 @@ from spaces_core.manifest import TensorInfo
 
 
 class LocalState:
-    """Each key is in one of `tensors`, `sources` and `values`, or is an empty mapping."""
+    """This rank's part of a state that is being saved.
+
+    Each key of `paths` is a tensor in `tensors`, a view of a space in `sources`, a plain value in
+    `values`, or else an empty mapping.
+    """
 
     def __init__(
         self,
@@ -51,6 +55,7 @@ class LocalState:
         self._copied_views: dict[str, LocalTensorMeta] = {}
         self._kinds: dict[str, Kind] = {}
         kinds = Kinds(tree)
+        # For each tensor's key, the first key that has the same memory and is saved alike.
         self._twins: dict[str, str] = {}
         self._dtype, self._uncast = dtype, set[str]()
         modules = {stem_of(path): module for path, module in tree.modules.items()}
@@ -78,35 +83,37 @@ class LocalState:
         self.models: dict[str, dict[str, str]] = {}
         if as_pretrained:
             self._rename_for_files(tree)
-        for path, module in () if as_pretrained else tree.modules.items():
-            # Only an export needs these, so a config that cannot be written must not stop a save.
-            with suppress(Exception):
-                for prefix, model in huggingface.models_in(module).items():
-                    self.models[stem_of(path) + prefix] = huggingface.config_files(model, dtype)
+        else:
+            self._record_configs(modules)
         found = devices.devices_of(t for local in self.tensors.values() for _, t in local.boxes)
         devices.wait(devices.record(found, all_streams=True))
-        # One that host buffers are to be pinned for, or the CPU.
+        # The device for which the save's host buffers are page-locked, or else the CPU.
         self.device = next(iter(found), devices.CPU)
         self.unchanged = staleness.unchanged_keys(tree)
         # The name under which this rank's own buffers are saved.
         self.rank_key = tree.rank_key() if self.keys_of_kind("own") else ""
 
+    def _record_configs(self, modules: Mapping[str, torch.nn.Module]) -> None:
+        """Only an export needs the configs, so one that cannot be written must not stop a save."""
+        for stem, module in modules.items():
+            with suppress(Exception):
+                for prefix, model in huggingface.models_in(module).items():
+                    self.models[stem + prefix] = huggingface.config_files(model, self._dtype)
+
     def _rename_for_files(self, tree: Tree) -> None:
         """Give the tensors the keys and the shapes that `save_pretrained` would."""
-        if () not in tree.modules or (model := huggingface.pretrained(tree.modules[()])) is None:
+        model = huggingface.pretrained(tree.modules[()]) if () in tree.modules else None
+        if model is None:
             raise LayoutError(
                 'format="hf" takes a transformers model itself, with no dict around it. For any '
                 'other state, use format="safetensors".'
             )
-        self.models[""], held, twins = (
-            huggingface.config_files(model, self._dtype),
-            self.tensors,
-            self._twins,
-        )
-        infos = (
-            TensorInfo(key, shape, dtype_name(dtype)) for key, (shape, dtype, _) in held.items()
-        )
-        own = {info.name: View.whole(info) for info in infos}
+        self.models[""] = huggingface.config_files(model, self._dtype)
+        held, twins = self.tensors, self._twins
+        own = {
+            key: View.whole(TensorInfo(key, shape, dtype_name(dtype)))
+            for key, (shape, dtype, _) in held.items()
+        }
         views = huggingface.to_files(model, own, lambda one, other: twins[one] == twins[other])
         self.tensors = {key: held_of(view, held) for key, view in views.items()}
         self.paths = {key: (key,) for key in (*views, *self.values)}
@@ -122,7 +129,10 @@ class LocalState:
         return precision.narrowed(dtype, self._dtype, is_kept=key in self._in_float32)
 
     def metas(self, *, share: bool) -> dict[str, LocalTensorMeta]:
-        """In the order of the state. With `share`, keys of one memory may be written once."""
+        """Describe each key to rank 0, in the order of the state.
+
+        With `share`, keys that have the same memory are marked, so that it is written only once.
+        """
         metas = self.sources.metas() | self._copied_views
         for key, (shape, dtype, boxes) in self.tensors.items():
             twin = self._twins.get(key, "") if share else ""
@@ -130,8 +140,8 @@ class LocalState:
             metas.setdefault(
                 key, LocalTensorMeta(shape, dtype_name(dtype), held, "", twin, "own", first)
             )
-        for key, meta in metas.items() if self._dtype else ():
-            if meta.dtype != VALUE:
+        for key, meta in metas.items():
+            if self._dtype and meta.dtype != VALUE:
                 dtype = self._saved_dtype(key, torch_dtype(meta.dtype))
                 metas[key] = meta._replace(dtype=dtype_name(dtype))
         for key, value in self.values.items():
@@ -174,7 +184,10 @@ class LocalState:
         self.sources, self.device = ViewsBySpace(), devices.CPU
 
     def _copy_views(self, source: SpaceViews, copies: Mapping[str, LocalShards]) -> None:
-        """One batch, so that it has one version. A published plain value is not in `copies`."""
+        """Fetch a space's views in one batch, which gives them one version.
+
+        `copies` has the memory for the tensors. Plain values get theirs here.
+        """
         pieces: list[tuple[str, Box, torch.Tensor]] = []
         for key in source.views:
             if key in copies:

@@ -22,6 +22,9 @@ OWN_BUFFERS = "_own_buffers"
 class PerRank:
     """Marks state that differs by rank, such as a data loader. Each rank gets its own back.
 
+    Wrap `value` under the same key on every rank, both to save and to load. A load fills `value` in
+    place or replaces it, so read it from this object afterwards.
+
     A load at another world size raises, unless `resize` says what to do. With `"keep"`, every rank
     keeps what it has. A function is called as `resize(saved_values, rank, world_size)`, with a list
     of what each rank saved, and gives this rank's value. For an object with `state_dict()`, those
@@ -45,10 +48,13 @@ def own_rank(space: object = None) -> tuple[int, int]:
     """The rank and world size by the process group, the launcher or the space, in that order."""
     if dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
-    if (launch := find_launch()).world_size not in (None, 1):
+    launch = find_launch()
+    if launch.world_size not in (None, 1):
         return launch.rank or 0, launch.world_size or 1
-    if isinstance(space, Reader) and (rank := client_of_reader(space).rank) is not None:
-        return rank, space.world_size
+    if isinstance(space, Reader):
+        rank = client_of_reader(space).rank
+        if rank is not None:
+            return rank, space.world_size
     return 0, 1
 
 

@@ -18,12 +18,13 @@ _GENERATORS = ("torch", "devices", "numpy", "python")
 class RandomState:
     """Put it in a state to save and restore the generators of torch, its devices, NumPy and Python.
 
-    Each save takes their states at that moment, and each rank gets its own back. At a larger world
-    size, a new rank continues the stream that all ranks shared, or else gets a stream of its own.
+    Every rank puts one under the same key. Each save takes the generators' states at that moment,
+    and a load sets each rank's generators to its own. At a larger world size, a new rank continues
+    the stream that all ranks shared, or else gets a stream of its own.
     """
 
     def state_dict(self) -> dict[str, Any]:
-        """The states as they are now."""
+        """The states that this process's generators have now."""
         return {
             "seed": torch.initial_seed(),
             "torch": torch.get_rng_state(),

@@ -32,11 +32,11 @@ def sample(local: LocalShards) -> Sample | None:
     if not local.boxes or local.dtype.is_complex:
         return None
     box, tensor = local.boxes[0]
-    elements = beside_captures(tensor.device, partial(_some_elements, tensor))
+    elements = beside_captures(tensor.device, partial(_spread_elements, tensor))
     return None if elements is None else (box, elements)
 
 
-def _some_elements(tensor: torch.Tensor) -> Sequence[float] | None:
+def _spread_elements(tensor: torch.Tensor) -> Sequence[float] | None:
     tensor, step = tensor.detach(), -(-tensor.numel() // _ELEMENTS)
     try:
         if tensor.is_contiguous():
@@ -62,7 +62,7 @@ def _differ(box: Box, ones: Sequence[float], others: Sequence[float]) -> bool:
     try:
         return len(box.length) > 1 and statistics.correlation(ones, others) < _RELATED
     except ValueError:
-        # One side is constant, as no draw is.
+        # One side is constant, so it is not a random draw.
         return False
 
 

@@ -25,13 +25,15 @@ UNTOUCHED, REWRITTEN, CHANGED = range(3)
 
 
 class _Mark(NamedTuple):
-    # Enough of the values to see most changes, however they were made.
+    """What a parameter's state was like at one moment."""
+
+    # A sample of the values, which shows most changes however they were made.
     values: str
-    # The identity and the count of writes of each tensor, which show the rest.
+    # The identity and the count of writes of each tensor, which show the other changes.
     writes: list[tuple[int, int]]
 
 
-# For each optimizer that was loaded, by the id of each parameter whose state has not changed.
+# For each optimizer that was loaded, the marks of its unchanged parameters, by their ids.
 _marks = weakref.WeakKeyDictionary[Optimizer, dict[int, _Mark]]()
 
 

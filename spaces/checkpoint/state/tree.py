@@ -1,15 +1,13 @@
-"""A state tree as flat keys, and the way to put loaded values back into it.
+"""Walks a training state, and lists its tensors, values, modules and optimizers by flat keys.
 
 The keys are those that stock DCP gives the same state, so that either can load the other's files.
 """
 
 from __future__ import annotations
 
-import copy
-from collections import UserDict
-from collections.abc import Callable, Collection, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -19,116 +17,35 @@ from spaces.adapters import fsdp1, modules, optimizers, subclasses
 from spaces.adapters.dcp import computes_state
 from spaces.adapters.leaves import PLAIN, flatten, is_dtensor, is_leaf
 from spaces.adapters.trees import walk
-from spaces.checkpoint.state import generators
-from spaces.checkpoint.state.containers import (
-    bare_state,
-    copied,
-    hand_back,
-    is_branch,
-    is_stateful,
-    put_into,
-)
+from spaces.checkpoint.state.containers import bare_state, is_branch, is_stateful, put_into
 from spaces.checkpoint.state.per_rank import PerRank, own_rank, rank_key
 from spaces.checkpoint.state.random_state import RandomState, for_new_size
+from spaces.checkpoint.state.restoring import (
+    Branch,
+    Entry,
+    Loaded,
+    ObjectState,
+    Owner,
+    Restore,
+    restore_branch,
+)
 from spaces.checkpoint.state.values import identify
-from spaces.sources.paths import Path, is_inside, key_of, nest, step_into
+from spaces.sources.paths import Path, is_inside, key_of, step_into
 from spaces_client.tensor import RemoteTensor
 from spaces_core.errors import LayoutError
 from spaces_core.host.tensors import convert
 from spaces_core.limits import check_name
-from spaces_core.wording import abbreviate, warn
-
-# Puts what was loaded into a node, and gives what takes the node's place.
-Restore = Callable[["Loaded"], Any]
-Owner = Literal["user", "module", "optimizer"]
-
-
-class Entry(NamedTuple):
-    """A tensor, a view, a plain value or an empty mapping."""
-
-    path: Path
-    value: Any
-    owner: Owner
-
-    def restore(self, loaded: Loaded) -> Any:
-        node = self.value
-        value = loaded.values.get(key_of(self.path), node)
-        if isinstance(node, MutableMapping) and isinstance(value, Mapping):
-            # Not update(), which adds to the counts of a Counter.
-            for name, item in value.items():
-                node[name] = item
-            return node
-        return value if value is node else generators.restore(node, value)
-
-
-class Branch(NamedTuple):
-    """A dict, a list, a tuple, a module or an optimizer."""
-
-    path: Path
-    node: Any
-    # Whether it goes to an object's `load_state_dict`, which can take more or fewer items.
-    is_open: bool
-
-
-class Loaded(NamedTuple):
-    """What a load brings, besides the tensors that it has filled in place."""
-
-    values: dict[str, Any]
-    # For open branches: what replaces one, the length of a list that shrank, and new items.
-    replaced: dict[Path, Any]
-    lengths: dict[Path, int]
-    added: dict[Path, dict[Path, Any]]
-    # Each `PerRank` that has nothing saved for this rank.
-    kept: Collection[Path]
-    # For those of them that have a `resize` function, the value that it gave.
-    resized: dict[Path, Any]
-    # The new keys that an object may not refuse, as no rank has a place for them. It is None if
-    # nothing is known of the other ranks.
-    required: Collection[str] | None = None
-
-
-def _join(path: Path, node: Any, children: dict[Any, Restore]) -> Restore:
-    def restore(loaded: Loaded) -> Any:
-        if path in loaded.replaced:
-            return loaded.replaced[path]
-        kept = list(children.items())[: loaded.lengths.get(path)]
-        items = {key: inner(loaded) for key, inner in kept}
-        target: Any = node
-        if not isinstance(node, (list, MutableMapping)):
-            target = list(node) if isinstance(node, tuple) else dict(node)
-        reshaped = path in loaded.added or path in loaded.lengths
-        for key, value in items.items():
-            if value is (old := target[key]):
-                continue
-            if is_leaf(old) or (isinstance(old, (list, MutableMapping)) and is_branch(old)):
-                reshaped = True
-            else:
-                target[key] = value
-        if reshaped:
-            # In a copy: the object decides what it keeps, as new keys may be other ranks'.
-            target = _copy_with(target, items, loaded.added.get(path))
-        return getattr(node, "_make", tuple)(target) if isinstance(node, tuple) else target
-
-    return restore
-
-
-def _copy_with(node: Any, items: Mapping[Any, Any], added: Mapping[Path, Any] | None) -> Any:
-    new = nest(added.items()) if added else None
-    # Another kind of mapping may share its contents with its copy.
-    node = copy.copy(node) if isinstance(node, (dict, list, UserDict)) else {}
-    if isinstance(node, list):
-        node[:] = [*items.values(), *(new or [])[len(items) :]]
-    else:
-        for key, value in (*items.items(), *(new or {}).items()):
-            node[key] = value
-    return node
 
 
 class Tree:
-    """Optimizers are only listed: a save calls `add_optimizers`, and a load restores them."""
+    """What a state holds. `restore(loaded)` puts the results of a load back into the state.
+
+    The state of an optimizer is not among the entries until a save calls `add_optimizers`. A load
+    makes that state from what was saved, since a fresh optimizer has none.
+    """
 
     def __init__(self, state: Any, space: object = None) -> None:
-        """`space` may say which rank this is."""
+        """`space` says which rank this is, if neither a process group nor a launcher does."""
         if not isinstance(state, (Mapping, PerRank)) and not is_stateful(state):
             raise LayoutError(
                 f"The state is a {type(state).__name__}. Pass a dict, a module, or an object "
@@ -138,7 +55,8 @@ class Tree:
         # The ids of optimizers whose wrappers are taken as any other object with a state dict.
         self._opaque: set[int] = set()
         self._build(state)
-        if opaque := [path for path in self._wrapped if self._find_model(path) is None]:
+        opaque = [path for path in self._wrapped if self._find_model(path) is None]
+        if opaque:
             self._opaque.update(id(self.optimizers[path]) for path in opaque)
             self._build(state)
 
@@ -158,14 +76,15 @@ class Tree:
         # Each `PerRank`, with this rank's key in it.
         self.per_rank: dict[Path, str] = {}
         self.markers: dict[Path, PerRank] = {}
-        # The places whose owners take tensors of any size.
+        # The places where a tensor may have been saved with any size.
         self.unsized: set[Path] = set()
-        # Those that are saved through their own state dicts.
+        # The optimizers that are saved through their own state dicts, like any other object.
         self.other_optimizers: set[Path] = set()
-        # Each `RandomState`, since restoring anything else may draw random numbers.
+        # A `RandomState` is restored last, since restoring anything else may draw random numbers.
         self.restore_last: list[Restore] = []
+        # The paths of the optimizers that were found inside a wrapper.
         self._wrapped: list[Path] = []
-        # While an object's state is visited, the open branches in it.
+        # The open branches of the object whose state is being visited, if there is one.
         self._open: list[Path] | None = None
         self.restore = self._visit("user", (), state)
 
@@ -176,7 +95,10 @@ class Tree:
         return rank_key(self._space)
 
     def schedulers_of(self, path: Path) -> list[Path]:
-        """A scheduler's state dict names no optimizer, but the state may have only one."""
+        """The paths of an optimizer's schedulers.
+
+        A scheduler's state dict names no optimizer, so it counts only if the state has just one.
+        """
         found = [at for at, owner in self.schedulers.items() if owner is self.optimizers[path]]
         if len(self.optimizers) == 1 and not self.other_optimizers:
             for at, node, _ in self.branches.values():
@@ -186,8 +108,9 @@ class Tree:
         return found
 
     def model_of(self, path: Path) -> nn.Module:
-        """The first module that has all of an optimizer's parameters, or else all of them."""
-        if (model := self._find_model(path)) is None:
+        """The first module with all of an optimizer's parameters, or else all modules as one."""
+        model = self._find_model(path)
+        if model is None:
             raise LayoutError(
                 f"The optimizer {key_of(path)!r} has parameters that are in no module of the "
                 "state. Its state is keyed by their names, so put its model in the same state."
@@ -204,7 +127,8 @@ class Tree:
 
     def add_optimizers(self) -> None:
         for path, optimizer in self.optimizers.items():
-            if strays := [key for key in optimizer.state if not isinstance(key, torch.Tensor)]:
+            strays = [key for key in optimizer.state if not isinstance(key, torch.Tensor)]
+            if strays:
                 raise LayoutError(
                     f"The optimizer {key_of(path)!r} has the state {strays}, which belongs to no "
                     "parameter. Save and load optimizer.state_dict() instead."
@@ -227,9 +151,11 @@ class Tree:
             marker = PerRank(node, resize=for_new_size)
             self.restore_last.append(self._visit_per_rank(marker, path, owner))
             return lambda loaded: node
-        if (optimizer := self._plain_optimizer(node)) is not None:
+        optimizer = self._plain_optimizer(node)
+        if optimizer is not None:
             self.optimizers[path], self.branches[path] = optimizer, Branch(path, optimizer, False)
-            self._wrapped += [] if optimizer is node else [path]
+            if optimizer is not node:
+                self._wrapped.append(path)
             return lambda loaded: node
         if isinstance(optimizers.unwrap_optimizer(node), Optimizer):
             self.other_optimizers.add(path)
@@ -243,7 +169,7 @@ class Tree:
         return self._add(Entry(path, node, owner))
 
     def _plain_optimizer(self, node: Any) -> Optimizer | None:
-        """One whose state can be keyed by its parameters' names, also inside a wrapper."""
+        """The optimizer that a node is or wraps, if its state can be keyed by parameter names."""
         if isinstance(node, Optimizer) and optimizers.has_plain_state(node):
             return node
         inner = optimizers.unwrap_optimizer(node) if is_stateful(node) else node
@@ -257,21 +183,18 @@ class Tree:
         return cast(Optimizer, inner) if is_same else None
 
     def _visit_leaf(self, leaf: Any, path: Path, owner: Owner) -> Restore:
-        """A subclass whose values are not in one tensor, as a quantized one, is several keys."""
+        """A subclass with several inner tensors, such as a quantized one, has a key for each."""
         is_whole = type(leaf) in PLAIN or is_dtensor(leaf) or owner == "optimizer"
-        if (
-            is_whole
-            or not (parts := subclasses.parts_of(leaf))
-            or subclasses.unwrap(leaf) is not leaf
-        ):
+        parts = None if is_whole else subclasses.parts_of(leaf)
+        if not parts or subclasses.unwrap(leaf) is not leaf:
             return self._add(Entry(path, leaf, owner))
         for name, inner in parts[0].items():
             self._visit_leaf(inner, (*path, name), owner)
         context = self._add(Entry((*path, "_context"), (parts[1],), owner))
 
         def restore(loaded: Loaded) -> Any:
-            key = key_of(path)
-            if identify(key, saved := context(loaded)) != identify(key, (parts[1],)):
+            key, saved = key_of(path), context(loaded)
+            if identify(key, saved) != identify(key, (parts[1],)):
                 raise LayoutError(
                     f"{key!r} was saved with the settings {saved[0]}, but has {parts[1]} here, so "
                     "its loaded values are wrong. Build it as it was saved, and load again."
@@ -306,7 +229,7 @@ class Tree:
         if self._open is not None:
             self._open.append(path)
         visit = partial(self._visit, owner)
-        restore: Restore = walk(node, path, lambda item: False, step_into, visit, _join)
+        restore: Restore = walk(node, path, lambda item: False, step_into, visit, restore_branch)
         return restore
 
     def _visit_stateful(self, node: Any, path: Path, owner: Owner) -> Restore:
@@ -323,39 +246,12 @@ class Tree:
     def _visit_state(
         self, take: Callable[[], Any], give: Callable[[Any], object], path: Path, owner: Owner
     ) -> Restore:
-        """The state of an object, which has these two methods for it."""
-        own: list[Path] = []
-        outer, self._open = self._open, own
-        inner = self._visit(owner, path, take())
+        """Visit the state that an object returns from `take` and accepts in `give`."""
+        branches: list[Path] = []
+        outer, self._open = self._open, branches
+        contents = self._visit(owner, path, take())
         self._open = outer
-
-        def restore(loaded: Loaded) -> None:
-            new = [key_of(at + below) for at in own for below in loaded.added.get(at, ())]
-            restored = inner(loaded)
-            if not new:
-                return hand_back(restored, take, give)
-            try:
-                give(copied(restored))
-            except Exception as error:
-                lost = [repr(key) for key in new if key in (loaded.required or ())]
-                if lost:
-                    raise LayoutError(
-                        f"The object at {key_of(path)!r} refused {abbreviate(lost)} ({error!r}), "
-                        "and no other rank has a place for that. The state is partly loaded. "
-                        "Build it as it was saved, or pass strict=False to go on without those "
-                        "keys."
-                    ) from error
-                # Pipeline stages share a key, and a strict one refuses the entries of the others.
-                others = {at: items for at, items in loaded.added.items() if at not in own}
-                hand_back(inner(loaded._replace(added=others)), take, give)
-                if loaded.required is not None:
-                    return None
-                warn(
-                    f"The object at {key_of(path)!r} refused all that was saved under its key "
-                    f"({error!r}), so it was loaded without {abbreviate(list(map(repr, new)))}."
-                )
-
-        return restore
+        return ObjectState(path, take, give, contents, branches).restore
 
     def _visit_module(self, model: nn.Module, path: Path) -> Restore:
         self.modules[path], self.branches[path] = model, Branch(path, model, False)
@@ -367,7 +263,7 @@ class Tree:
         if any(computes_state(module, prefix, leaves) for prefix, module in parts):
             return self._visit_stateful(model, path, "module")
         self.filled_modules.append(path)
-        # A fresh model has these dtypes, and one that has run a forward may not.
+        # FSDP1 casts buffers in its first forward. They are saved with their original dtypes.
         dtypes = {
             prefix + name: dtype
             for prefix, module in parts
@@ -397,10 +293,13 @@ class Tree:
     def _add(self, entry: Entry) -> Restore:
         key = key_of(entry.path)
         check_name(key)
-        if (other := self.entries.setdefault(key, entry)) is not entry:
-            one, two = (
-                "".join(f"[{s[0] if isinstance(s, tuple) else s!r}]" for s in path)
-                for path in (other.path, entry.path)
-            )
-            raise LayoutError(f"state{one} and state{two} both have the key {key!r}. Rename one.")
+        other = self.entries.setdefault(key, entry)
+        if other is not entry:
+            one, two = _as_code(other.path), _as_code(entry.path)
+            raise LayoutError(f"{one} and {two} both have the key {key!r}. Rename one.")
         return entry.restore
+
+
+def _as_code(path: Path) -> str:
+    keys = (step[0] if isinstance(step, tuple) else step for step in path)
+    return "state" + "".join(f"[{key!r}]" for key in keys)

@@ -25,13 +25,15 @@ SLOWEST_BYTES_PER_SECOND = 10e6
 
 
 class SpaceViews:
+    """The views of one space that are in a state, by their keys."""
+
     def __init__(self, client: Client) -> None:
         self.client = client
         self.id = client.directory.roster.id
         self.views: dict[str, View] = {}
         self._op = client.begin()
         client.refresh_own()
-        # Asked now, as the save goes on in another thread.
+        # Only the caller's thread can tell this, and the save goes on in another one.
         me = client.directory.me
         self._in_update = me is not None and me.own is not None and me.own.updating_here()
         client.directory.sync_own()
@@ -40,7 +42,7 @@ class SpaceViews:
 
     def add(self, key: str, tensor: RemoteTensor) -> None:
         self.views[key] = view = view_of(tensor, self._op)
-        # Raises for a view of what has since been registered with another shape or dtype.
+        # This raises if a tensor has since been registered with another shape or dtype.
         for part in view.parts:
             self.client.locator.holders(part, self._op)
 
@@ -53,13 +55,13 @@ class SpaceViews:
             # Views that differ only in their names, of tensors that are held alike, are one kind.
             nameless = (view.shape, view.dtype, *[(p.info[1:], *p[1:]) for p in view.parts])
             kind = nameless, *[directory.holders(part.info.name).sharding for part in view.parts]
-            if (found := kinds.get(kind)) is None:
+            if kind not in kinds:
                 own = Coverage.of(view, directory.holders, [rank]).boxes.values()
                 shape, held = view.shape, [box for boxes in own for box in boxes]
                 if view.dtype == VALUE:
                     shape, held = (), [Box((), ())] if held else []
-                found = kinds[kind] = shape, held, _digest((self.id, nameless))
-            shape, boxes, digest = found
+                kinds[kind] = shape, held, _digest((self.id, nameless))
+            shape, boxes, digest = kinds[kind]
             metas[key] = LocalTensorMeta(
                 shape, view.dtype, boxes, _identify(view, digest), "", place
             )
@@ -111,7 +113,7 @@ def _digest(value: object) -> str:
 
 
 def _identify(view: View, digest: str) -> str:
-    """`digest` is of all but the view's names."""
+    """Text that is equal on two ranks if their views are. `digest` covers all but the names."""
     if len(view.parts) == 1:
         return f"{view.parts[0].info.name!r} (digest {digest})"
     names = [part.info.name for part in view.parts]
@@ -125,11 +127,12 @@ def decode_value(key: str, data: torch.Tensor) -> object:
 
 
 class ViewsBySpace(dict[str, SpaceViews]):
-    """By the id of the space."""
+    """All the views in a state, by the id of their space."""
 
     def add(self, key: str, tensor: RemoteTensor) -> None:
         client = client_of(tensor)
-        if (space := client.directory.roster.id) not in self:
+        space = client.directory.roster.id
+        if space not in self:
             self[space] = SpaceViews(client)
         self[space].add(key, tensor)
 
