@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import secrets
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from spaces.job import addresses
 from spaces_client.directory.channel import BootstrapAddress
-from spaces_client.routes.relay.buffer import RelayBuffers
+from spaces_client.routes.relay.node import RelayNode
 from spaces_core import settings
 from spaces_core.errors import SettingError, SpacesError
-from spaces_core.limits import STALL_SECONDS
 from spaces_core.manifest import Relay, Roster
 from spaces_core.net import network
 from spaces_server.services import relay as relay_service
@@ -27,8 +28,8 @@ def check_relay_tls(tls: network.TLS | None) -> None:
         )
 
 
-def open_relay(bootstrap: BootstrapAddress, roster: Roster) -> RelayBuffers:
-    """It listens on the interface that leads to the space, unless SPACES_HOST says otherwise."""
+def open_relay(bootstrap: BootstrapAddress, roster: Roster) -> RelayNode:
+    """Listen on the interface that leads to the space, unless SPACES_HOST names another."""
     towards = network.split_address(bootstrap.address)[0]
     binding = addresses.choose_binding(
         settings.variable("HOST"),
@@ -36,20 +37,21 @@ def open_relay(bootstrap: BootstrapAddress, roster: Roster) -> RelayBuffers:
         addresses.source_towards(towards) is None,
         [towards],
     )
-    offers, incarnation = RelayBuffers(), secrets.randbits(63) | 1
+    incarnation, tls = secrets.randbits(63) | 1, bootstrap.credentials.tls
     auth = Authenticator("A relay", incarnation, lambda: bootstrap.credentials.token)
-    answer, tls = partial(relay_service.answer, offers.find), bootstrap.credentials.tls
     if tls is not None and roster.mutual_tls:
         tls = replace(tls, mutual=True)
-    try:
+
+    def listen(find: Callable[[object], Any]) -> tuple[StreamListener, Relay]:
+        answer = partial(relay_service.answer, find)
         listener = StreamListener((binding.listen, 0), auth, tls, answer)
+        address = network.join_address(binding.advertise, listener.port)
+        return listener, Relay(address, incarnation, network.host_id())
+
+    try:
+        return RelayNode(listen)
     except OSError as error:
         raise SpacesError(
             f"The relay cannot listen on {binding.listen}: {error}. Check that SPACES_HOST is this "
             "machine's."
         ) from error
-    address = network.join_address(binding.advertise, listener.port)
-    offers.relay = Relay(address, incarnation, network.host_id())
-    # Its followers are only a few parts behind it.
-    offers.stop, offers.abandon = partial(listener.close, STALL_SECONDS), listener.abandon
-    return offers

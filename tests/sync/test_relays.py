@@ -75,7 +75,7 @@ def has_begun(me):
 
 
 def _offers(me):
-    return list(client_of_reader(me.reader).offers._offers.values())
+    return list(client_of_reader(me.reader).offers._buffers.values())
 
 
 def start_in_turn(relays):

@@ -111,7 +111,7 @@ class RelayedDelivery(Delivery):
 
     def _follow(self, source: Relay) -> bool:
         """Gives whether all the parts are there now."""
-        if self._offers.shuns(source):
+        if self._offers.is_blocklisted(source):
             return False
         attempt, started = self._attempt, time.monotonic()
         self._pace.restart(started)
@@ -182,7 +182,7 @@ class RelayedDelivery(Delivery):
                     self._keep_pace(filled)
 
     def _moved(self, nbytes: int) -> None:
-        self._offer.is_waiting(0)
+        self._offer.mark_alive(0)
         super()._moved(nbytes)
 
     def _moved_by_relay(self, nbytes: int) -> None:
@@ -190,7 +190,7 @@ class RelayedDelivery(Delivery):
         if self._is_in_part:
             self._tally.from_relays += nbytes
             self._attempt.progress(nbytes, 0)
-        self._offer.is_waiting(self._pace.hops(time.monotonic()))
+        self._offer.mark_alive(self._pace.hops(time.monotonic()))
         self._keep_pace(nbytes)
 
     def _keep_pace(self, nbytes: int) -> None:
