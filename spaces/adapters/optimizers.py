@@ -30,7 +30,7 @@ _SCALARS = frozenset({"step", "mu_product", "eta", "mu"})
 _MEMBERS = ("params", "param_names")
 
 
-class Described(NamedTuple):
+class SavedShape(NamedTuple):
     """A saved tensor, by its global shape."""
 
     shape: Shape
@@ -59,7 +59,7 @@ class _Slot(NamedTuple):
     def shape(self, part: FlatShard) -> Shape:
         return (part.length,) if part.at is None else tuple(part.tensor.shape)
 
-    def blank(self, name: str, key: str, saved: Described, group: Mapping[str, Any]) -> Any:
+    def blank(self, name: str, key: str, saved: SavedShape, group: Mapping[str, Any]) -> Any:
         """New memory for an entry, laid out as the optimizer's first step would lay it out."""
         param, part = self.param.detach(), self.parts[name]
         shape = tuple(param.shape) if part is None else part.shape
@@ -196,7 +196,7 @@ def optimizer_leaves(model: nn.Module, optimizer: Optimizer, prefix: str = "") -
 class Restoration:
     """Puts saved state into an optimizer, which may be fresh, or wrapped in another way.
 
-    `saved` has the flat keys, with a `Described` for each tensor and each plain value itself.
+    `saved` has the flat keys, with a `SavedShape` for each tensor and each plain value itself.
     Its groups are the optimizer's own.
     Compare `leaves` with what was saved, fill them, and call `finish`. Until they are filled the
     optimizer is unchanged. State that was not saved is dropped, as `load_state_dict` drops it.
@@ -248,7 +248,7 @@ class Restoration:
         for key, value in saved.items():
             if key in _MEMBERS:
                 continue
-            if isinstance(value, Described):
+            if isinstance(value, SavedShape):
                 tensor = own.get(key)
                 value = tensor if is_leaf(tensor) else torch.zeros(value.shape, dtype=value.dtype)
                 self.leaves[f"param_groups.{number}.{key}"] = value
@@ -262,7 +262,7 @@ class Restoration:
         own, made = self._optimizer.state.get(slot.param, {}), dict[str, Any]()
         for name in slot.parts:
             for key, value in state.get(name, {}).items():
-                if not isinstance(value, Described):
+                if not isinstance(value, SavedShape):
                     made[key] = value
                     continue
                 if key not in made:
@@ -283,3 +283,6 @@ def by_owner(saved: Mapping[str, Any], prefix: str, owners: set[str]) -> dict[st
         if owner:
             found.setdefault(owner, {})[path[len(prefix) + len(owner) + 1 :]] = value
     return found
+
+
+Described = SavedShape

@@ -30,10 +30,10 @@ def _neighbours(tensors: Sequence[torch.Tensor]) -> Iterator[list[int]]:
     order = starts.argsort()
     order = order[extents[order] > 0]
     apart = starts[order][1:] >= np.maximum.accumulate((starts + extents)[order])[:-1]
-    for some in () if apart.all() else stretches(np.append(0, apart.cumsum())):
-        if some.stop - some.start > 1:
+    for run in () if apart.all() else stretches(np.append(0, apart.cumsum())):
+        if run.stop - run.start > 1:
             by_device: dict[torch.device, list[int]] = {}
-            for index in sorted(order[some].tolist()):
+            for index in sorted(order[run].tolist()):
                 by_device.setdefault(tensors[index].device, []).append(index)
             yield from (group for group in by_device.values() if len(group) > 1)
 

@@ -17,7 +17,7 @@ _FACTORS = ("pp", "tp", "dp")
 _EXAMPLE = "Write a layout like pp=4,tp=8,dp=2."
 
 
-class Group(NamedTuple):
+class RankSet(NamedTuple):
     """The ranks that hold one shard: these stages, one tensor-parallel index or all, any dp."""
 
     stages: tuple[int, ...]
@@ -64,7 +64,7 @@ def as_layout(value: Spelling) -> Layout:
     raise LayoutError(f"{value!r} is not a layout. Pass text, a mapping or (pp, tp, dp).")
 
 
-def ranks_of(group: Group, layout: Layout, first: int) -> list[int]:
+def ranks_of(group: RankSet, layout: Layout, first: int) -> list[int]:
     """In rising order, for a layout that begins at rank `first`."""
     each = layout.tp * layout.dp
     step = 1 if group.column is None else layout.tp

@@ -18,7 +18,7 @@ _LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915
 
 
-class Binding(NamedTuple):
+class ListenAddress(NamedTuple):
     listen: str
     advertise: str
     # Set when the others reach this rank through a mapped port.
@@ -35,26 +35,26 @@ def source_towards(host: str | None) -> str | None:
     return None
 
 
-def choose_binding(
+def choose_address(
     host: str | None, advertise: str | None, one_host: bool, landmarks: Iterable[str | None]
-) -> Binding:
+) -> ListenAddress:
     """`landmarks` are hosts that take part in the job: the rendezvous host, then the peers."""
     host = host and host.strip("[]")
     if advertise:
         name, port = _split(advertise)
         anywhere = "::" if ":" in name else "0.0.0.0"
-        return Binding(_bindable(host) if host else anywhere, name, port)
+        return ListenAddress(_bindable(host) if host else anywhere, name, port)
     if host and host not in ("0.0.0.0", "::"):
-        return Binding(_bindable(host), host)
+        return ListenAddress(_bindable(host), host)
     if one_host and not host:
-        return Binding(_LOOPBACK, _LOOPBACK)
+        return ListenAddress(_LOOPBACK, _LOOPBACK)
     found = next(filter(None, _candidates(landmarks)), _LOOPBACK if one_host else None)
     if found is None:
         raise SettingError(
             "This job spans several hosts, but this one has only a loopback address. Pass host= "
             "or set SPACES_HOST."
         )
-    return Binding(host or found, found)
+    return ListenAddress(host or found, found)
 
 
 def without_port(advertise: str | None) -> str | None:

@@ -18,7 +18,7 @@ from spaces_core.errors import PeerUnavailableError, SettingError
 _stores: dict[tuple[str | None, int, int], dist.Store] = {}
 
 
-class Job(NamedTuple):
+class JobIdentity(NamedTuple):
     rank: int
     world_size: int
     store: dist.Store
@@ -37,7 +37,7 @@ def find_job(
     world_size: int | None,
     store: dist.Store | None,
     timeout: float,
-) -> Job:
+) -> JobIdentity:
     """Arguments come first, then the process group, then the launcher's variables."""
     expect(rank, Integral, "rank", optional=True)
     expect(world_size, Integral, "world_size", optional=True)
@@ -61,7 +61,7 @@ def find_job(
         )
     if store is None:
         store = dist.HashStore() if world_size == 1 else _launcher_store(launch, rank, timeout)
-    return Job(int(rank), int(world_size), store)
+    return JobIdentity(int(rank), int(world_size), store)
 
 
 def _from_group(
@@ -69,11 +69,13 @@ def _from_group(
     rank: int | None,
     world_size: int | None,
     store: dist.Store | None,
-) -> Job:
+) -> JobIdentity:
     group = dist.group.WORLD if group is None else group
     if not isinstance(group, dist.ProcessGroup):
         raise SettingError("This process is not in `group`. Only its members may open the space.")
-    job = Job(group.rank(), group.size(), group.get_group_store() if store is None else store)
+    job = JobIdentity(
+        group.rank(), group.size(), group.get_group_store() if store is None else store
+    )
     if rank not in (None, job.rank) or world_size not in (None, job.world_size):
         raise SettingError(
             f"rank={rank} and world_size={world_size} contradict the process group, where this is "
@@ -106,3 +108,6 @@ def _launcher_store(launch: Launch, rank: int, timeout: float) -> dist.Store:
             ) from None
     store = _stores[host, port, rank]
     return dist.PrefixStore(prefix, store) if prefix else store
+
+
+Job = JobIdentity

@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import NamedTuple
 
 from spaces.job import addresses
-from spaces.job.identity import Job
+from spaces.job.identity import JobIdentity
 from spaces.job.rendezvous import Record, Rendezvous
 from spaces_core import settings
 from spaces_core.arguments import expect
@@ -69,7 +69,7 @@ class Listening(NamedTuple):
 
 
 def start_rank(
-    job: Job, name: str, server: Server, wanted: Listening, timeout: float
+    job: JobIdentity, name: str, server: Server, wanted: Listening, timeout: float
 ) -> tuple[Roster, str]:
     """Starts the server, which the caller stops if this raises. Gives the roster and the token."""
     rendezvous, store_host = Rendezvous(job, name, timeout), job.store_host()
@@ -84,11 +84,11 @@ def start_rank(
         token = _agreed_token(hellos, wanted.token)
         strangers = [other for other in hellos if other["host"] != hello["host"]]
         landmarks = [store_host, *(other.get("landmark") for other in strangers)]
-        binding = addresses.choose_binding(wanted.host, wanted.advertise, not strangers, landmarks)
+        chosen = addresses.choose_address(wanted.host, wanted.advertise, not strangers, landmarks)
         server.start(
-            binding.listen, wanted.port, token, wanted.tls, wanted.routes, wanted.stream_port
+            chosen.listen, wanted.port, token, wanted.tls, wanted.routes, wanted.stream_port
         )
-        address = network.join_address(binding.advertise, binding.advertised_port or server.port)
+        address = network.join_address(chosen.advertise, chosen.advertised_port or server.port)
         records = rendezvous.conclude(
             {"address": address, "incarnation": server.store.seqlock.incarnation}
         )

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from spaces.job import discovery, lifecycle
-from spaces.job.identity import Job
+from spaces.job.identity import JobIdentity
 from spaces.job.join import Listening, start_rank
 from spaces.job.leave import await_peers
 from spaces.publish.mailbox import CallLog
@@ -41,7 +41,7 @@ class Rank:
     def __init__(
         self,
         name: str,
-        job: Job,
+        job: JobIdentity,
         wanted: Listening,
         timeout: float,
         version: int = 0,

@@ -23,7 +23,7 @@ from spaces.storage.base import (
     unreadable,
 )
 from spaces.storage.conditional_put import ConditionalPut
-from spaces.storage.connection import Connection, connect
+from spaces.storage.connection import BucketClient, connect
 from spaces.storage.requests import RETRIES, call
 from spaces_core.faults import fault_point
 from spaces_core.threads.workers import map_aside
@@ -41,7 +41,7 @@ _READ_BYTES = 256 << 10
 class BucketPath(Location):
     root: str
     key: str
-    connection: Connection = field(compare=False, repr=False)
+    connection: BucketClient = field(compare=False, repr=False)
     threads = 16
     shows_claims = False
 

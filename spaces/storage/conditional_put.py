@@ -16,7 +16,7 @@ import obstore
 
 from spaces.storage import requests
 from spaces.storage.base import Claim, Location
-from spaces.storage.connection import Connection
+from spaces.storage.connection import BucketClient
 from spaces_core.errors import CheckpointError
 from spaces_core.faults import fault_point
 
@@ -26,7 +26,7 @@ _CREATE = "create"
 class ConditionalPut(Claim):
     name = ".unseen"
 
-    def __init__(self, connection: Connection, index: Location, key: str, save_id: str) -> None:
+    def __init__(self, connection: BucketClient, index: Location, key: str, save_id: str) -> None:
         """`key` is that of the index within its bucket."""
         self._connection, self._index, self._key, self.save_id = connection, index, key, save_id
         self._expected: Any = _CREATE

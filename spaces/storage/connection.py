@@ -17,7 +17,7 @@ from spaces_core.errors import SettingError
 _FEDERATED = ("external_account", "impersonated_service_account")
 
 
-class Connection:
+class BucketClient:
     """One bucket's clients, which all of its paths share."""
 
     def __init__(self, scheme: str, bucket: str) -> None:
@@ -52,7 +52,7 @@ class Connection:
         return from_url(f"{self.scheme}://{self.bucket}", **options, **self._options)
 
 
-def connect(scheme: str, bucket: str) -> Connection:
+def connect(scheme: str, bucket: str) -> BucketClient:
     try:
         return _connect(scheme, bucket, unless_changed=(os.getpid(), frozenset(os.environ.items())))
     except Exception as error:
@@ -70,5 +70,5 @@ def connect(scheme: str, bucket: str) -> Connection:
 
 
 @lru_cache(16)
-def _connect(scheme: str, bucket: str, *, unless_changed: Hashable) -> Connection:
-    return Connection(scheme, bucket)
+def _connect(scheme: str, bucket: str, *, unless_changed: Hashable) -> BucketClient:
+    return BucketClient(scheme, bucket)

@@ -7,7 +7,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from spaces import LayoutError
 from spaces.adapters.leaves import flatten, is_leaf, localize
 from spaces.adapters.modules import module_leaves
-from spaces.adapters.optimizers import Described, Restoration, covers, optimizer_leaves
+from spaces.adapters.optimizers import Restoration, SavedShape, covers, optimizer_leaves
 from tests.adapters.models import WRAPPERS, Net, adam, train, twins
 
 
@@ -23,7 +23,7 @@ def parts(leaves, wholes):
 
 
 def describe(leaves):
-    return {k: Described(tuple(v.shape), v.dtype) if is_leaf(v) else v for k, v in leaves.items()}
+    return {k: SavedShape(tuple(v.shape), v.dtype) if is_leaf(v) else v for k, v in leaves.items()}
 
 
 def restore(model, optimizer, saved):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from spaces.cost.layout import Group, Layout
+from spaces.cost.layout import Layout, RankSet
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.errors import LayoutError
 from spaces_core.geometry.boxes import Box, Shape
@@ -65,12 +65,12 @@ class Model:
     def stages(self, weight: Weight, pp: int) -> tuple[int, ...]:
         return tuple(sorted({layer * pp // self.layers for layer in weight.layers}))
 
-    def pieces(self, layout: Layout) -> Iterator[tuple[TensorInfo, Box, Group]]:
+    def pieces(self, layout: Layout) -> Iterator[tuple[TensorInfo, Box, RankSet]]:
         """Every box with the ranks that hold it, in the order of the state dict."""
         for weight in self.weights:
             stages = self.stages(weight, layout.pp)
             for column, box in shards(weight.info.shape, weight.split, layout.tp):
-                yield weight.info, box, Group(stages, column)
+                yield weight.info, box, RankSet(stages, column)
 
 
 def shards(shape: Shape, split: Split | None, tp: int) -> Iterator[tuple[int | None, Box]]:

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import groupby, pairwise
 
-from spaces.cost.layout import Group
+from spaces.cost.layout import RankSet
 from spaces.cost.traffic.flows import Flow, Side
 from spaces.cost.traffic.totals import TrafficTotals
 
@@ -14,10 +14,10 @@ from spaces.cost.traffic.totals import TrafficTotals
 def add_broadcasts(
     totals: TrafficTotals, flows: list[Flow], source: Side, target: Side, per_host: int
 ) -> None:
-    sizes: defaultdict[tuple[Group, Group], list[int]] = defaultdict(list)
+    sizes: defaultdict[tuple[RankSet, RankSet], list[int]] = defaultdict(list)
     for flow in flows:
         sizes[flow.holders, flow.receivers].append(flow.nbytes)
-    turns: Counter[Group] = Counter()
+    turns: Counter[RankSet] = Counter()
     for (held, wanted), boxes in sizes.items():
         holders = source.ranks(held)
         hops = list(_hops(holders, target.ranks(wanted), per_host, turns[held]))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-from spaces.cost.layout import Group, Layout, ranks_of
+from spaces.cost.layout import Layout, RankSet, ranks_of
 from spaces.cost.models.model import Model, Split, shards
 from spaces_client.plan.sharding import Replica, Sharding
 from spaces_client.plan.tiling import tile_part
@@ -20,15 +20,17 @@ class Side(NamedTuple):
     layout: Layout
     first: int
 
-    def ranks(self, group: Group | None = None) -> list[int]:
-        return ranks_of(group or Group(tuple(range(self.layout.pp)), None), self.layout, self.first)
+    def ranks(self, group: RankSet | None = None) -> list[int]:
+        return ranks_of(
+            group or RankSet(tuple(range(self.layout.pp)), None), self.layout, self.first
+        )
 
 
 class Flow(NamedTuple):
     """A box that each of the receivers wants, and that any of the holders can supply."""
 
-    holders: Group
-    receivers: Group
+    holders: RankSet
+    receivers: RankSet
     nbytes: int
 
 
@@ -39,7 +41,7 @@ def find_flows(model: Model, source: Layout, target: Layout) -> list[Flow]:
         held, wanted = model.stages(weight, source.pp), model.stages(weight, target.pp)
         nameless = weight.info._replace(name="")
         for holder, receiver, nbytes in _plan(nameless, weight.split, source.tp, target.tp):
-            flows.append(Flow(Group(held, holder), Group(wanted, receiver), nbytes))
+            flows.append(Flow(RankSet(held, holder), RankSet(wanted, receiver), nbytes))
     return flows
 
 

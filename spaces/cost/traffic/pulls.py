@@ -14,7 +14,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from spaces.cost.layout import Group
+from spaces.cost.layout import RankSet
 from spaces.cost.traffic.chains import Chains
 from spaces.cost.traffic.flows import Flow, Side
 from spaces.cost.traffic.totals import OTHER_HOST, OWN, SAME_HOST, TrafficTotals
@@ -74,9 +74,9 @@ def add_pulls(
     fetch_list = cache(_FetchList)
     for receivers, wanted in _by_receivers(flows, target).items():
         fetch_lists = []
-        for some in _independent(wanted):
-            groups: dict[Group, int] = {}
-            boxes = tuple((groups.setdefault(f.holders, len(groups)), f.nbytes) for f in some)
+        for part in _independent(wanted):
+            groups: dict[RankSet, int] = {}
+            boxes = tuple((groups.setdefault(f.holders, len(groups)), f.nbytes) for f in part)
             fetch_lists.append((fetch_list(boxes), list(map(replicas, groups))))
         chains = Chains(totals, per_host)
         # Each holder makes a delta once for all the readers that want it.
@@ -109,14 +109,14 @@ def _selector(rank: int, per_host: int, seed: int) -> ReplicaSelector:
     return ReplicaSelector(distance, seed)
 
 
-def _by_receivers(flows: list[Flow], target: Side) -> dict[Group, list[Flow]]:
+def _by_receivers(flows: list[Flow], target: Side) -> dict[RankSet, list[Flow]]:
     """For each set of data-parallel replicas in the target, all that its ranks want."""
-    wanted: defaultdict[Group, list[Flow]] = defaultdict(list)
+    wanted: defaultdict[RankSet, list[Flow]] = defaultdict(list)
     for flow in flows:
         stages, only = flow.receivers
         for stage in stages:
             for column in range(target.layout.tp) if only is None else (only,):
-                wanted[Group((stage,), column)].append(flow)
+                wanted[RankSet((stage,), column)].append(flow)
     return wanted
 
 
