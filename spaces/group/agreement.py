@@ -1,66 +1,91 @@
-"""How the members of a group come to hold one version.
+"""`Agreement`: lets the members of a group read one version, or else has all of them raise.
 
-They meet before anyone pins, so a member that is late holds up no trainer. Then each pins, and all
-move to the highest version that any was given. They say so before their holders have got there,
-since another member's older pin may be what those are waiting for.
-
-Of snapshots, they first try the lowest, since holders that are short of room keep the oldest.
+It carries out what `agreement_rules.py` decides, with a pin and a `StoreGroup`.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future
+from typing import Any, TypeVar
 
-from spaces.group.store import GroupCall
+from spaces.group.agreement_rules import AgreementRules, Move, Proposal
+from spaces.group.store_group import GroupSpec as GroupSpec
+from spaces.group.store_group import StoreGroup, seat_in
+from spaces.group.verdict_rules import DONE
 from spaces_client.read.engine import Outcome
 from spaces_client.read.hold import Hold
 from spaces_client.read.rules import VersionConstraint
-from spaces_core.errors import SettingError, VersionGoneError
+from spaces_core.faults import fault_point
 from spaces_core.threads.operation import Operation
 
-
-class _Offer(NamedTuple):
-    version: int
-    run_id: str
-    floor: int
-    may_fall_back: bool
+Result = TypeVar("Result")
 
 
-def meet(call: GroupCall, wanted: VersionConstraint, op: Operation) -> VersionConstraint:
-    """Wait for all members. Gives the versions that will do for all of them."""
-    while (bodies := call.exchange("ready", wanted._replace(after=dict(wanted.after)), op)) is None:
-        pass
-    call.meetings += 1
-    everyone = [VersionConstraint(*body) for body in bodies]
-    if len(versions := {one.least if one.exact else None for one in everyone}) > 1:
-        asked = ", ".join(sorted(map(str, versions)))
-        raise SettingError(f"The members of the group pass different `version`s: {asked}.")
-    # Members may have last pulled from different runs.
-    after = {
-        run: max(one.after.get(run, 0) for one in everyone) for o in everyone for run in o.after
-    }
-    return VersionConstraint(max(one.least for one in everyone), wanted.exact, after)
+class Agreement:
+    """One member's side of one call: `meet`, pin, `choose`, read, and `finish`.
+
+    After a VersionGoneError, or if `finish` gives False, release the pin and `meet` again.
+    """
+
+    def __init__(self, group: StoreGroup) -> None:
+        self._group, self._rules = group, AgreementRules()
+        # Raises once the call has failed on any member. Make it the guard of the operation.
+        self.check = group.check
+
+    def meet(self, wanted: VersionConstraint, op: Operation) -> VersionConstraint:
+        """Wait for all members. Gives the versions that will do for all of them."""
+        common = None
+        while common is None:
+            common = self._rules.met(self._exchange(self._rules.ready(wanted), op))
+        fault_point("agreement.met")
+        return common
+
+    def choose(self, pin: Hold, op: Operation) -> Outcome:
+        """Move the pin until all members have pinned one version, and give that version."""
+        least = 0
+        while True:
+            own = Proposal(*pin.propose(least), pin.floor, not pin.is_live, pin.is_empty)
+            fault_point("agreement.proposed", own.version)
+            messages = self._exchange(self._rules.pinned(own), op)
+            move, chosen = self._rules.compared(messages, has_time=op.remaining() > 0)
+            if move is Move.READ:
+                fault_point("agreement.chosen", op)
+                return Outcome(chosen.version, chosen.run_id)
+            if move is Move.FALL_BACK:
+                pin.fall_back(chosen.version)
+            else:
+                least = chosen.version
+
+    def finish(self, op: Operation) -> bool:
+        """Say that this member has its part. Gives False if another member has lost the version."""
+        return self._group.exchange(DONE, op) is None
+
+    def follow(self, future: Future[Any]) -> None:
+        """Tell the other members if work that was left to the background has failed."""
+        error = CancelledError() if future.cancelled() else future.exception()
+        if error is not None:
+            self._group.fail(error)
+
+    def _exchange(self, message: Any, op: Operation) -> list[Any]:
+        messages = self._group.exchange(message, op)
+        assert messages is not None, "Only a round in which all members are done ends the call."
+        return messages
 
 
-def agree(call: GroupCall, hold: Hold, op: Operation) -> Outcome:
-    """Raises VersionGoneError if all must start again."""
-    # The lowest snapshot may be held only on ranks that others do not read, so take turns.
-    least, lowest = 0, call.meetings % 2 == 1
-    while True:
-        own = hold.propose(least)
-        body = None if hold.is_empty else _Offer(*own, hold.floor, lowest and not hold.is_live)
-        if (bodies := call.exchange("pinned", body, op)) is None:
-            raise VersionGoneError("Another member of the group lost its version.")
-        offers = [_Offer(*body) for body in bodies if body] or [_Offer(*own, 0, False)]
-        low, high = min(offers), max(offers)
-        if len({offer.run_id for offer in offers}) > 1:
-            raise VersionGoneError("The members of the group are connected to different spaces.")
-        if low.version == high.version:
-            return Outcome(low.version, low.run_id)
-        if not op.remaining():
-            raise VersionGoneError("The members of the group did not meet at one version in time.")
-        if all(offer.may_fall_back and offer.floor <= low.version for offer in offers):
-            hold.fall_back(low.version)
-        else:
-            least = high.version
-        lowest = False
+def in_group(spec: GroupSpec | None, work: Callable[[Agreement | None], Result]) -> Result:
+    """Make this process's next call in a group. Whatever `work` raises, the other members hear."""
+    seat = None if spec is None else seat_in(spec)
+    if seat is None or seat.size == 1:
+        return work(None)
+    group = StoreGroup(seat)
+    try:
+        group.start()
+        return work(Agreement(group))
+    except BaseException as error:
+        group.start()
+        group.fail(error)
+        raise
+
+
+meet, agree = Agreement.meet, Agreement.choose

@@ -10,15 +10,18 @@ import torch.distributed as dist
 
 from spaces.adapters.modules import ModuleState
 from spaces.adapters.sharing import ranks_sharing
-from spaces.group.store import Group
+from spaces.group.store_group import GroupSpec
 
 # For each default process group, the groups that were made of its ranks.
-_groups: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], Group]] = WeakKeyDictionary()
+_groups: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], GroupSpec]] = (
+    WeakKeyDictionary()
+)
 
 
-def group_of(leaves: Collection[object], module: ModuleState | None) -> Group | None:
-    """None if this process holds the whole target, or none of it."""
-    if (world := dist.group.WORLD) is None:
+def group_of(leaves: Collection[object], module: ModuleState | None) -> GroupSpec | None:
+    """The group in which to pull a target. None if this process holds all of it, or none."""
+    world = dist.group.WORLD
+    if world is None:
         return None
     units = [] if module is None else [unit for _, unit in module.units]
     ranks, me = tuple(sorted(ranks_sharing(leaves, units))), world.rank()

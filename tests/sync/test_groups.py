@@ -179,7 +179,7 @@ def test_one_members_error_is_everyones_and_the_next_pull_works(lab):
     first, second = group = members(lab, trainer(lab, "snapshot"))
     first.start(outcome)
     second.run(wrong)
-    assert "Rank 1 of the group" in str(first.result())
+    assert "Rank 1 gave up the group's pull" in str(first.result())
     assert group.run(outcome) == [0, 0]
     first.start(lambda me: outcome(me, version=0))
     errors = second.run(lambda me: outcome(me, version=1)), first.result()
