@@ -35,7 +35,7 @@ def source_towards(host: str | None) -> str | None:
     return None
 
 
-def choose_address(
+def choose_binding(
     host: str | None, advertise: str | None, one_host: bool, landmarks: Iterable[str | None]
 ) -> ListenAddress:
     """`landmarks` are hosts that take part in the job: the rendezvous host, then the peers."""

@@ -84,7 +84,7 @@ def start_rank(
         token = _agreed_token(hellos, wanted.token)
         strangers = [other for other in hellos if other["host"] != hello["host"]]
         landmarks = [store_host, *(other.get("landmark") for other in strangers)]
-        chosen = addresses.choose_address(wanted.host, wanted.advertise, not strangers, landmarks)
+        chosen = addresses.choose_binding(wanted.host, wanted.advertise, not strangers, landmarks)
         server.start(
             chosen.listen, wanted.port, token, wanted.tls, wanted.routes, wanted.stream_port
         )

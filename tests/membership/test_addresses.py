@@ -43,7 +43,7 @@ def resolve(monkeypatch):
     ],
 )
 def test_where_a_rank_listens_and_what_it_advertises(host, advertise, expected):
-    assert addresses.choose_address(host, advertise, True, []) == expected
+    assert addresses.choose_binding(host, advertise, True, []) == expected
 
 
 @pytest.mark.parametrize("usable", ["192.0.2.7", "2001:db8::7"])
@@ -53,12 +53,12 @@ def test_a_link_local_address_of_the_rendezvous_host_is_passed_over(resolve, mon
     targets = []
     probe = SimpleNamespace(connect=targets.append, getsockname=lambda: targets[-1])
     monkeypatch.setattr(socket, "socket", lambda *_: nullcontext(probe))
-    assert addresses.choose_address(None, None, False, ["node"]) == (usable, usable, None)
+    assert addresses.choose_binding(None, None, False, ["node"]) == (usable, usable, None)
 
 
 def test_a_host_with_a_link_local_address_listens_on_its_other_one(resolve, lab):
     resolve("fe80::7", "127.0.0.1")
-    assert addresses.choose_address("node", None, False, []) == ("127.0.0.1", "node", None)
+    assert addresses.choose_binding("node", None, False, []) == ("127.0.0.1", "node", None)
     owner = lab.keep(spaces.Spaces(host="node", advertise="127.0.0.1"))
     owner.register("x", torch.ones(2))
     reader = lab.keep(spaces.connect(owner.address, routes=["stream"]))
