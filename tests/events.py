@@ -3,13 +3,10 @@
 import threading
 import time
 from contextlib import contextmanager
-from unittest import mock
 
-from spaces_client.routes import direct_steps
-from spaces_client.routes.mapped import steps as mapped_steps
-from spaces_client.routes.network import scatter
-from spaces_client.routes.nixl import route as nixl
 from spaces_core.faults import inject
+from tests.client.routes.steps import short_gpu_steps as short_gpu_steps
+from tests.client.routes.steps import use_small_steps
 
 
 @contextmanager
@@ -30,9 +27,7 @@ def eventually(condition, seconds=20):
 
 def slow_link(me, bytes_per_second):
     """All of this process's reads move in small steps, and no faster than this."""
-    for module in (scatter, direct_steps, mapped_steps):
-        module.STEP_BYTES = 1 << 18
-    mapped_steps.JOB_BYTES = nixl.BUFFER_BYTES = 1 << 18
+    use_small_steps()
     lock = threading.Lock()
 
     def throttle(attempt):
@@ -45,11 +40,6 @@ def slow_link(me, bytes_per_second):
 
     me.slow_link = inject("read.attempt", throttle)
     me.slow_link.__enter__()
-
-
-def short_gpu_steps():
-    """A mapped read into a GPU takes as many steps as one into the host, and not one a GiB."""
-    return mock.patch.object(mapped_steps, "JOB_BYTES", mapped_steps.STEP_BYTES)
 
 
 def after_each_step(action):

@@ -14,9 +14,11 @@ from spaces.cost import Cluster, Layout, RankCost, estimate
 from spaces.cost.layout import as_layout
 from spaces.cost.models.loading import load_model
 from spaces.cost.traffic.flows import Side
+from spaces_client.plan.sharding import Replica, Sharding
+from spaces_client.plan.tiling import ReplicaSelector, tile_part
 from spaces_client.plan.views import View
 from spaces_core.dtypes import ITEMSIZE
-from tests.client.plan.oracle import Holders, Piece, Replica, ReplicaSelector, plan_part
+from spaces_core.manifest import Geometry
 from tests.cost.models import GPT2, LLAMA
 
 GIGABYTE = {"weight": {"shape": [1000, 10**6], "dtype": "uint8"}}
@@ -31,8 +33,9 @@ def plan_in_full(model, source, target, per_host):
     """Bytes and copies by (sender, receiver), found as each rank of a real job would."""
     found = defaultdict(list)
     for info, box, group in model.pieces(source.layout):
-        found[info] += (Replica(rank, Piece(0, info, box)) for rank in source.ranks(group))
-    holders = {info: Holders.of(some) for info, some in found.items()}
+        geometry = Geometry(info.shape, info.dtype, box)
+        found[info] += (Replica(rank, geometry) for rank in source.ranks(group))
+    shardings = {info: Sharding(replicas) for info, replicas in found.items()}
     choosers = {
         rank: ReplicaSelector(
             lambda h, rank=rank: (h.rank != rank) + (h.rank // per_host != rank // per_host), rank
@@ -43,9 +46,11 @@ def plan_in_full(model, source, target, per_host):
     for info, box, group in model.pieces(target.layout):
         (part,) = View.whole(info).crop(box).parts
         for rank in target.ranks(group):
-            for copy in plan_part(part, holders[info], choosers[rank])[0]:
-                nbytes[copy.rank, rank] += copy.box_in_view().volume * ITEMSIZE[info.dtype]
-                copies[copy.rank, rank] += 1
+            for tile in tile_part(part, shardings[info], choosers[rank]).tiles:
+                size = tile.box.volume * ITEMSIZE[info.dtype]
+                sender = tile.nearest[choosers[rank].assign(tile.nearest, size)].rank
+                nbytes[sender, rank] += size
+                copies[sender, rank] += 1
     return nbytes, copies
 
 
