@@ -1,8 +1,8 @@
 """One thread for each device, which makes all of the library's copies on a private stream.
 
-So a copy runs beside the socket or the disk, its caller can give up on a device that is stuck, and
-the job's own threads never change their device, their stream or their capture mode. Work for the
-CPU is done at once, by the caller.
+A separate thread has three advantages. A copy overlaps with the socket or the disk. The caller can
+give up on a device that is stuck. And the training threads never have their device, their stream or
+their capture mode changed. Copies within host memory need no thread, so the caller makes them.
 """
 
 from __future__ import annotations
@@ -30,11 +30,16 @@ Work = Callable[[], object]
 # How soon a wait notices a cancellation.
 _TICK_SECONDS = 0.05
 
-_own = threading.local()
+# On a copy thread, `synchronize` waits for the private stream of that thread.
+_this_thread = threading.local()
 
 
 class Job:
-    """Whoever takes `claim` first, the thread or a caller that gives up, decides if it runs."""
+    """Some work for a copy thread.
+
+    The copy thread takes `claim` to run the job, and a caller that gives up takes `claim` to cancel
+    the job. Whichever comes first wins.
+    """
 
     def __init__(self, device: torch.device, work: Work) -> None:
         self.device, self.work, self.claim = device, [work], threading.Lock()
@@ -42,7 +47,7 @@ class Job:
         self.error: Exception | None = None
 
     def end(self) -> None:
-        # Its buffers are free from here on.
+        # Dropping the function releases the buffers that it refers to.
         self.work.clear()
         self.ended = True
         self.wakeups.notify()
@@ -54,12 +59,15 @@ class Job:
             if self.ended:
                 return
             check()
-            if (left := deadline - time.monotonic()) <= 0:
+            left = deadline - time.monotonic()
+            if left <= 0:
                 raise device_timed_out(self.device, seconds)
             self.wakeups.wait(count, min(left, _TICK_SECONDS))
 
 
 class CopyThread:
+    """Runs the jobs of one device in order, and waits for the copies of each before the next."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._synchronize: Work | None = None
@@ -75,13 +83,15 @@ class CopyThread:
         if not job.claim.acquire(blocking=False):
             return
         try:
-            _own.synchronize = self._synchronize = self._synchronize or self._take_stream()
+            if self._synchronize is None:
+                self._synchronize = _this_thread.synchronize = self._take_stream()
             with_cleanup(job.work[0], self._synchronize)
         except Exception as error:
             job.error = error
         job.end()
 
     def _take_stream(self) -> Work:
+        """Give this thread a private stream, and return a function that waits for that stream."""
         device, module = self._device, torch.get_device_module(self._device)
         # A device with no streams, like MPS, runs everything in the order in which it was queued.
         if not hasattr(module, "Stream"):
@@ -96,15 +106,16 @@ class CopyThread:
         return lambda: stream.synchronize()
 
 
-# They last as long as the process.
+# Copy threads start on first use, and last as long as the process.
 _threads: dict[torch.device, CopyThread] = {}
 _starting = threading.Lock()
 
 
 class Pipeline:
-    """The jobs of one transfer, of which at most `depth` are under way. Threads may share it.
+    """The jobs of one transfer, of which at most `depth` are under way at a time.
 
-    Each wait lasts at most `seconds`, and `check` may end it by raising.
+    Each wait lasts at most `seconds`, and `check` may end a wait early by raising. Several threads
+    may share a pipeline.
     """
 
     def __init__(
@@ -114,7 +125,7 @@ class Pipeline:
         self._jobs: dict[Job, None] = {}
 
     def run(self, work: Callable[[], Result]) -> Result:
-        """Call `work`, which adds jobs. None of them outlives this call, if the device works."""
+        """Call `work`, which adds jobs, and wait for those jobs. On an error, abandon them."""
         try:
             result = work()
             if self._jobs:
@@ -125,16 +136,22 @@ class Pipeline:
             raise
 
     def add(self, device: torch.device, work: Work) -> Job | None:
-        """The copies that `work` queues on the device have ended when its job has."""
+        """Have the device's thread call `work`. The job ends when the copies of `work` have ended.
+
+        For the CPU, `work` runs at once and there is no job.
+        """
         if device.type == "cpu":
             work()
             return None
         if device not in _threads:
             with _starting:
                 _threads[device] = _threads.get(device) or CopyThread(device)
-        for job in list(self._jobs)[: 1 - self._depth or None]:
-            self.wait_for(job)
-        self._jobs[job := Job(device, work)] = None
+        under_way = list(self._jobs)
+        excess = max(0, len(under_way) + 1 - self._depth)
+        for oldest in under_way[:excess]:
+            self.wait_for(oldest)
+        job = Job(device, work)
+        self._jobs[job] = None
         _threads[device].jobs.put(job)
         return job
 
@@ -162,14 +179,15 @@ class Pipeline:
 
 def finish_queued() -> None:
     """Inside a job, wait for the copies that it has queued so far."""
-    if (synchronize := getattr(_own, "synchronize", None)) is not None:
+    synchronize = getattr(_this_thread, "synchronize", None)
+    if synchronize is not None:
         synchronize()
 
 
 def call_on(
     device: torch.device, function: Callable[[], Result], seconds: float = DEVICE_SECONDS
 ) -> Result:
-    """Call a function on a device's thread."""
+    """Call a function on a device's copy thread, and return the function's result."""
     results: list[Result] = []
     pipeline = Pipeline(seconds)
     pipeline.run(lambda: pipeline.add(device, lambda: results.append(function())))

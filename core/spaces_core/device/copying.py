@@ -19,16 +19,16 @@ from spaces_core.host.tensors import as_bits, convert, part_of
 # A target, and its source.
 Pair = tuple[torch.Tensor, torch.Tensor]
 
-# Other readers' jobs get their turn after so many bytes.
+# A job ends after this many bytes, so that the jobs of other readers get a turn.
 JOB_BYTES = 1 << 30
-# What a cast or a change of strides may take on a device, on its way to or from the host.
+# The device memory that a cast or a change of strides may take during a copy to or from the host.
 _TEMPORARY_BYTES = 8 << 20
-# torch has every kernel for these, so they need not be viewed as integers.
+# torch has every kernel for these dtypes, so their tensors need not be viewed as integers.
 _COMMON = (torch.float32, torch.bfloat16, torch.float16, torch.uint8, torch.int64)
 
 
 def copy_all(pairs: Iterable[Pair]) -> None:
-    """Copy, and wait for it. The kernels that use these tensors must have ended."""
+    """Make the copies and wait for them. The kernels that use these tensors must have ended."""
     pipeline = Pipeline()
     pipeline.run(lambda: queue_copies(pairs, pipeline))
 
@@ -39,10 +39,10 @@ def queue_copies(pairs: Iterable[Pair], pipeline: Pipeline) -> None:
 
 
 def copy_jobs(pairs: Iterable[Pair]) -> Iterator[tuple[torch.device, Work]]:
-    """Jobs for the devices' threads. Each may run any number of times."""
-    for device, some in groupby(pairs, lambda pair: pair[pair[0].is_cpu].device):
+    """Divide copies into jobs for the copy threads. A job may run any number of times."""
+    for device, on_device in groupby(pairs, _copying_device):
         job, nbytes = Copier(), 0
-        for target, source in some:
+        for target, source in on_device:
             if nbytes >= JOB_BYTES:
                 yield device, job
                 job, nbytes = Copier(), 0
@@ -51,11 +51,19 @@ def copy_jobs(pairs: Iterable[Pair]) -> Iterator[tuple[torch.device, Work]]:
         yield device, job
 
 
+def _copying_device(pair: Pair) -> torch.device:
+    target, source = pair
+    return source.device if target.is_cpu else target.device
+
+
 class Copier:
-    """Calling it queues the copies on the current stream, in few calls and unseen by autograd."""
+    """A batch of copies. Calling the batch queues them on the current stream, unseen by autograd.
+
+    Copies that are alike share one `_foreach_copy_` call.
+    """
 
     def __init__(self, pairs: Iterable[Pair] = ()) -> None:
-        # One call takes one dtype, and cannot dispatch on two subclasses.
+        # Grouped by kind, since one `_foreach_copy_` call takes one dtype and one tensor subclass.
         self._plain: defaultdict[object, tuple[list[torch.Tensor], list[torch.Tensor]]]
         self._plain = defaultdict(lambda: ([], []))
         self._others: list[Pair] = []
@@ -78,16 +86,20 @@ class Copier:
         self._others.append((target, source))
 
     def __call__(self) -> None:
-        # This mode admits every kind of tensor. A Ctrl-C in its Python wrapper would leave it on.
+        # Inference mode allows a write to every kind of tensor. The C++ guard is used because a
+        # Ctrl-C inside `torch.inference_mode` would leave the mode on.
         with torch._C._InferenceMode(True):
             for targets, sources in self._plain.values():
                 torch._foreach_copy_(targets, sources, non_blocking=True)
             for target, source in self._others:
-                (convert if target.device == source.device else copy_across)(target, source)
+                if target.device == source.device:
+                    convert(target, source)
+                else:
+                    copy_across(target, source)
 
 
 def copy_across(target: torch.Tensor, source: torch.Tensor) -> None:
-    """Between two devices, in blocks. Casts, flags and strides are the work of the faster one."""
+    """Copy between two devices in blocks. The accelerator does the casts and changes of strides."""
     whole, size = Box.whole(tuple(target.shape)), max(target.itemsize, source.itemsize)
     for box in blocks(whole.length, partial(_fits, size)):
         here, there = part_of(target, whole, box), part_of(source, whole, box)
@@ -98,7 +110,7 @@ def copy_across(target: torch.Tensor, source: torch.Tensor) -> None:
 
 
 def download_rows(target: torch.Tensor, rows: torch.Tensor) -> None:
-    """Queue a copy of bytes into flat host memory. Their last dimension is contiguous.
+    """Queue a copy of `rows`, bytes whose last dimension is contiguous, into flat host memory.
 
     On CUDA this launches no kernel. A kernel's first launch can wait for all running kernels, and
     one of those may be a collective that waits for the reader of these very bytes.

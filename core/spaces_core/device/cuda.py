@@ -73,7 +73,7 @@ class DriverError(DeviceError):
 
 @cache
 def _driver() -> ctypes.CDLL:
-    """torch has loaded and initialised it before any tensor is on a GPU."""
+    """The driver library, which torch has initialised by the time any tensor is on a GPU."""
     driver = ctypes.CDLL("libcuda.so.1")
     for name, arguments in _ARGUMENTS.items():
         if hasattr(driver, name):
@@ -96,19 +96,19 @@ def _context(index: int) -> c_void_p:
 
 
 def adopt_thread(index: int) -> None:
-    """Give a thread of the library's own to a device, for good."""
+    """Make a device's context current on this thread, which must belong to the library."""
     _call("cuCtxSetCurrent", _context(index))
     relax_capture()
 
 
 def relax_capture(mode: int = _CAPTURE_MODE_RELAXED) -> int:
-    """Keep this thread's calls from breaking another's graph capture. Gives its mode so far."""
+    """Keep this thread from breaking another thread's graph capture. Returns the previous mode."""
     _call("cuThreadExchangeStreamCaptureMode", byref(exchanged := c_int(mode)))
     return exchanged.value
 
 
 def can_record_context() -> bool:
-    """False before driver 12.5."""
+    """Whether the driver has `record_context`, which came with CUDA 12.5."""
     return hasattr(_driver(), "cuCtxRecordEvent")
 
 
@@ -118,14 +118,14 @@ def record_context(index: int, event: int) -> None:
 
 
 def new_stream() -> int:
-    """One that nothing else uses: torch's own come from a pool that NCCL and FSDP draw from."""
+    """Make a private stream. torch's streams come from a pool that NCCL and FSDP also draw from."""
     _call("cuCtxGetStreamPriorityRange", byref(c_int()), byref(highest := c_int()))
     _call("cuStreamCreateWithPriority", byref(stream := c_void_p()), _STREAM_NON_BLOCKING, highest)
     return stream.value or 0
 
 
 def allocate(nbytes: int) -> int:
-    """Device memory that can be exported, whichever allocator torch uses."""
+    """Allocate device memory that CUDA IPC can share, whichever allocator torch uses."""
     _call("cuMemAlloc_v2", byref(address := c_uint64()), nbytes)
     return address.value
 
@@ -156,7 +156,7 @@ def unpin(address: int) -> None:
 
 
 def allocation_id(address: int) -> int:
-    """Of the allocation around an address. No later allocation has the same."""
+    """The id of the allocation that contains an address. The driver never uses an id twice."""
     _call("cuPointerGetAttribute", byref(found := c_uint64()), _ATTRIBUTE_BUFFER_ID, address)
     return found.value
 

@@ -1,9 +1,9 @@
 """Orders the library's work after the kernels that a job has queued, with events.
 
-All waiting is done by the CPU, and has a deadline. No stream of ours ever waits for one of the
-job's, which may hold a collective that waits for the very rank that is reading.
+The CPU does all the waiting, with a deadline. A stream of the library never waits for a stream of
+the job, because the job's stream may hold a collective that is waiting for the rank that reads.
 
-Devices other than CUDA's have no events here: `record` waits for them itself.
+Only CUDA devices get events. For any other device, `record` waits until the device is idle.
 """
 
 from __future__ import annotations
@@ -37,18 +37,20 @@ def has_driver(device: torch.device) -> bool:
 
 
 def devices_of(tensors: Iterable[torch.Tensor]) -> set[torch.device]:
-    """Other than the CPU."""
+    """The devices, other than the CPU, on which the tensors lie."""
     return {tensor.device for tensor in tensors if not tensor.is_cpu}
 
 
 def gpus_in_use() -> set[torch.device]:
-    """Those on which this process has a context. Touching another would make one."""
-    indices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    """The GPUs on which this process has a context. Using any other GPU would create a context."""
+    if not torch.cuda.is_initialized():
+        return set()
+    indices = range(torch.cuda.device_count())
     return {torch.device("cuda", i) for i in indices if torch._C._cuda_hasPrimaryContext(i)}  # type: ignore[attr-defined]
 
 
 def indexed(device: Device) -> torch.device:
-    """What a device with no index means on this thread. Raises if it is not there."""
+    """The device with its index, which defaults to this thread's. Raises if torch cannot use it."""
     try:
         return torch.empty(0, device=torch.device(device)).device
     except TypeError:
@@ -58,8 +60,9 @@ def indexed(device: Device) -> torch.device:
 
 
 def usable(device: Device) -> torch.device:
-    """`indexed`, for a device that must have memory."""
-    if (found := indexed(device)).type == "meta":
+    """Like `indexed`, but refuses a device that has no memory."""
+    found = indexed(device)
+    if found.type == "meta":
         raise DeviceError("`device` is 'meta', which has no memory. Pass 'cpu' or 'cuda'.")
     return found
 
@@ -70,8 +73,12 @@ def is_capturing() -> bool:
 
 
 def record(devices: Iterable[torch.device], *, all_streams: bool = False) -> list[Event]:
-    """Events after what this thread's current streams hold so far, or else all streams."""
-    return [event for device in devices if (event := _record(device, all_streams))]
+    """Events that pass when the kernels that are queued so far have ended.
+
+    The events cover this thread's current streams, or with `all_streams`, every stream.
+    """
+    events = [_record(device, all_streams) for device in devices]
+    return [event for event in events if event is not None]
 
 
 def _record(device: torch.device, all_streams: bool) -> Event | None:
@@ -93,7 +100,7 @@ def _record(device: torch.device, all_streams: bool) -> Event | None:
 
 
 def _cover_all_streams(device: torch.device, event: torch.cuda.Event) -> None:
-    """Have an event pass only after the work on all streams. This would break a graph's capture."""
+    """Make an event follow the work on all streams. It must not run during a graph capture."""
     if has_driver(device) and cuda.can_record_context():
         cuda.record_context(device.index, event.cuda_event)
     else:
@@ -101,7 +108,7 @@ def _cover_all_streams(device: torch.device, event: torch.cuda.Event) -> None:
 
 
 def _query(device: torch.device, event: torch.cuda.Event) -> bool:
-    # A new thread's current device is the first, on which the query would make a context.
+    # A new thread starts on device 0, where the query would create a context.
     with torch.cuda.device(device):
         return bool(beside_captures(device, event.query))
 
@@ -121,18 +128,19 @@ def wait(
     seconds: float = DEVICE_SECONDS,
     check: Callable[[], object] = lambda: None,
 ) -> None:
-    """`check` may end the wait by raising."""
+    """Wait for events for at most `seconds`. `check` may end the wait early by raising."""
     started = time.monotonic()
     for event in events:
         while not event.has_passed():
             check()
-            if (waited := time.monotonic() - started) > seconds:
+            waited = time.monotonic() - started
+            if waited > seconds:
                 raise device_timed_out(event.device, seconds)
             time.sleep(min(waited / 8, _LONGEST_PAUSE))
 
 
 class CallerStreams:
-    """A thread's current streams, and events on them, for work that it hands to another thread."""
+    """The caller's current streams, and an event on each, for work that runs on another thread."""
 
     def __init__(self) -> None:
         gpus = gpus_in_use()
@@ -141,7 +149,7 @@ class CallerStreams:
         self.events = [] if is_capturing() else record(gpus)
 
     def adopt(self) -> None:
-        """Make them current on a thread of the library's own."""
+        """Make the caller's streams current on this thread, which must belong to the library."""
         for stream in self._streams:
             torch.cuda.set_device(stream.device)
             torch.cuda.set_stream(stream)

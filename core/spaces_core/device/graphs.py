@@ -25,7 +25,7 @@ from spaces_core.threads.interrupts import with_cleanup
 
 @dataclass(eq=False)
 class Capture:
-    """What one graph holds. A graph that is captured again gets a new one."""
+    """Identifies one capture of a graph. A graph that is captured again gets a new `Capture`."""
 
     # By `time.monotonic`, or minus infinity for a capture from before `watch`.
     began: float = -math.inf
@@ -72,14 +72,14 @@ def _torchs_streams(device: torch.device) -> list[torch.cuda.Stream]:
         # ROCm makes a pool's streams only when they are taken, as each is expensive.
         usual = torch.cuda.graph.default_capture_stream
         return [] if usual is None else [usual]
-    # Taking a whole pool leaves its turn where it was.
+    # Taking every stream of a pool once leaves torch's round-robin position unchanged.
     least, greatest = torch.cuda.current_stream(device).priority_range()
     priorities = range(greatest, least + 1)
     return [torch.cuda.Stream(device, one) for one in priorities for _ in range(_POOL_SIZE)]
 
 
 def current_capture() -> Capture | None:
-    """Call it on a thread that is capturing. None if the capture began before `watch`."""
+    """The capture that this thread takes part in, or None if that began before `watch`."""
     captures = _under_way.copy()
     # Autograd's threads take part in the capture of the thread that calls `backward`.
     return captures.get(threading.get_ident()) or next(iter(captures.values()), None)
@@ -88,7 +88,7 @@ def current_capture() -> Capture | None:
 def between_captures(action: Callable[[], object]) -> Callable[[], bool]:
     """Run `action` now, or else once the capture that is under way has ended.
 
-    Gives a function that tells whether it has run. The caller polls that function.
+    Returns a function that tells whether the action has run. The caller must poll that function.
     """
 
     def has_run() -> bool:

@@ -1,4 +1,4 @@
-"""Bounded, reused buffers for memory that cannot move as it lies."""
+"""Staging buffers, for bytes that cannot be copied straight from their source to their target."""
 
 from collections.abc import Iterator
 from weakref import WeakValueDictionary
@@ -14,7 +14,7 @@ from spaces_core.host.iovec import MAX_VECTORS
 
 STAGING_BYTES = 2 << 20
 PINNED_BYTES = 128 << 20
-# Suits every dtype.
+# Enough for the widest dtype, complex128.
 ALIGNMENT = 16
 # One more remote vector costs about as much as copying this many unwanted bytes.
 _READ_THROUGH = 4096
@@ -32,9 +32,9 @@ _pageable = BufferPool(8 * STAGING_BYTES, STAGING_BYTES)
 
 
 def staging_buffer(device: torch.device = CPU) -> torch.Tensor:
-    """Bytes on their way to or from a device. They come from the process's ring of pinned buffers.
+    """A host buffer for bytes on their way to or from a device. It is page-locked if possible.
 
-    When slow readers hold all of those, the others get pageable ones rather than wait.
+    When slow readers hold every page-locked buffer, other readers get pageable ones and don't wait.
     """
     if device.type != "cpu" and (_ring.idle or len(_ring_buffers) < PINNED_BYTES // STAGING_BYTES):
         return _ring.lend(STAGING_BYTES, device)
@@ -42,7 +42,7 @@ def staging_buffer(device: torch.device = CPU) -> torch.Tensor:
 
 
 def stageable_blocks(source: Strided, max_bytes: int = STAGING_BYTES) -> Iterator[Box]:
-    """Blocks of `source` whose spans one call reads, and that pack into `max_bytes`."""
+    """Cut `source` into blocks that one system call can read, of at most `max_bytes` each."""
 
     def fits(box: Box) -> bool:
         block = source.block(box)
@@ -57,7 +57,10 @@ def stageable_blocks(source: Strided, max_bytes: int = STAGING_BYTES) -> Iterato
 
 
 def spans_of(block: Strided, gap: int = _READ_THROUGH) -> tuple[Runs, Strided]:
-    """What to read for a block, gaps of up to `gap` included, and its layout in those bytes."""
+    """The byte ranges to read for a block, and the block's layout within the bytes that are read.
+
+    A range runs through gaps of up to `gap` bytes.
+    """
     spans = block.runs(gap)
     strides = row_major(spans.shape, spans.size) + block.strides[len(spans.shape) :]
     return spans, Strided(0, block.shape, strides, block.itemsize)

@@ -24,17 +24,17 @@ Kinds = Sequence[tuple[Shape, torch.dtype]]
 
 
 def starts_of(kinds: Kinds) -> list[int]:
-    """Where tensors start if they share one buffer, and then where that ends."""
+    """The offset of each tensor in a buffer that they share, followed by the buffer's size."""
     sizes = (prod(shape) * dtype.itemsize for shape, dtype in kinds)
     return [0, *accumulate(size + -size % ALIGNMENT for size in sizes)]
 
 
 class BufferPool:
-    """Keeps idle buffers of up to `max_bytes` in all, and always the newest.
+    """Lends out buffers, and keeps up to `max_bytes` of idle ones. The newest is always kept.
 
-    Sizes are rounded up to `grain`, so that needs of nearly one size share their buffers. A buffer
-    is idle once the last tensor that uses it is gone. Threads may share a pool, with no lock: the
-    one that removes a buffer's entry has it.
+    Sizes are rounded up to `grain`, so that requests of nearly the same size share their buffers. A
+    buffer is idle once the last tensor that uses it is gone. Threads may share a pool without a
+    lock, because a buffer belongs to the thread that removes its entry from the dict.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class BufferPool:
         new: Callable[[int], torch.Tensor] = memory.host_pages,
     ) -> None:
         self._max_bytes, self._grain, self._new = max_bytes, grain, new
-        # Each with the storage that it was last lent as, oldest first.
+        # Each buffer with a weak reference to its last loan, oldest first.
         self._buffers: dict[object, tuple[torch.Tensor, ref[torch.UntypedStorage]]] = {}
         self._closed = False
         _pools.add(self)
@@ -80,7 +80,7 @@ class BufferPool:
         ]
 
     def lend(self, nbytes: int, pin_for: torch.device = CPU) -> torch.Tensor:
-        """So many bytes. If they will be copied to or from a device, `pin_for` names it."""
+        """Lend `nbytes` bytes, page-locked for copies to or from the device `pin_for`."""
         buffer = self._take(nbytes + -nbytes % self._grain)
         memory.pin(buffer, pin_for)
         loan = memory.lend(buffer, nbytes, partial(self._trim, buffer))
@@ -89,26 +89,31 @@ class BufferPool:
         return loan
 
     def _idle(self) -> list[tuple[object, torch.Tensor]]:
-        """The newest first."""
+        """The idle buffers with their keys, newest first."""
         entries = reversed(self._buffers.copy().items())
         return [(key, buffer) for key, (buffer, loan) in entries if loan() is None]
 
     def _take(self, nbytes: int) -> torch.Tensor:
         for key in [key for key, buffer in self._idle() if buffer.nbytes == nbytes]:
-            if (entry := self._buffers.pop(key, None)) is not None:
+            entry = self._buffers.pop(key, None)
+            if entry is not None:
                 return entry[0]
-        # First, so that the old and the new do not take memory together.
+        # Old buffers go before the new one comes, so that both never take memory at once.
         self._make_room(self._idle(), nbytes)
         return self._new(nbytes)
 
     def _trim(self, returned: torch.Tensor) -> None:
-        """Until this is called, the argument keeps a loan's memory alive."""
-        if idle := self._idle():
-            self._make_room(idle[1:], idle[0][1].nbytes)
+        """Drop surplus buffers when a loan ends. `returned` keeps the loan's memory until then."""
+        idle = self._idle()
+        if idle:
+            (_, newest), *older = idle
+            self._make_room(older, newest.nbytes)
 
     def _make_room(self, idle: list[tuple[object, torch.Tensor]], nbytes: int) -> None:
+        """Drop those of the idle buffers that do not fit in the pool beside `nbytes` more."""
         for key, buffer in idle:
-            if (nbytes := nbytes + buffer.nbytes) > self._max_bytes:
+            nbytes += buffer.nbytes
+            if nbytes > self._max_bytes:
                 self._buffers.pop(key, None)
 
 

@@ -1,4 +1,4 @@
-"""Memory that torch's allocators do not manage, as tensors: mappings, loans and pinned pages."""
+"""Memory that torch's allocators do not manage, as tensors: mappings, loans and locked pages."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ _releasing = threading.Lock()
 
 
 def release_on(device: torch.device, call: Callable[[], object], then_drop: object = None) -> None:
-    """Make a driver call that frees something. It may wait for the device, so a thread makes it."""
+    """Make a driver call that frees something, on a thread, since the call may wait for the device.
+
+    `then_drop` is kept alive until the call has returned.
+    """
     _releases.put((device, call, then_drop))
     if not _releasing.locked():
         # If there is no thread to be had, the next release tries again.
@@ -49,7 +52,7 @@ def _release(device: torch.device, call: Callable[[], object], then_drop: object
 
 
 def storage_at(address: int, nbytes: int, device: torch.device = CPU) -> torch.UntypedStorage:
-    """It does not keep the memory alive."""
+    """A storage over existing memory. The storage does not keep that memory alive."""
     storage: torch.UntypedStorage
     storage = torch._C._construct_storage_from_data_pointer(signed(address), device, nbytes)  # type: ignore[assignment]
     return storage
@@ -58,8 +61,9 @@ def storage_at(address: int, nbytes: int, device: torch.device = CPU) -> torch.U
 def bytes_at(
     address: int, nbytes: int, device: torch.device, release: Callable[[], object]
 ) -> torch.Tensor:
-    """`release` is called once this tensor and all its views are gone."""
-    when_freed(storage := storage_at(address, nbytes, device), release)
+    """A tensor over existing memory. `release` is called once the tensor and its views are gone."""
+    storage = storage_at(address, nbytes, device)
+    when_freed(storage, release)
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
 
 
@@ -69,7 +73,7 @@ def lend(buffer: torch.Tensor, nbytes: int, give_back: Callable[[], object]) -> 
 
 
 def host_pages(nbytes: int, fd: int = -1, *, writable: bool = True) -> torch.Tensor:
-    """New private memory, or a shared mapping of a file. Either has its pages to itself."""
+    """New private memory, or a shared mapping of a file. No other allocation shares its pages."""
     address = libc.map_pages(nbytes, fd, writable=writable)
     return bytes_at(address, nbytes, CPU, partial(libc.unmap_pages, address, nbytes))
 
@@ -83,10 +87,11 @@ def same_pages(address: int, nbytes: int) -> torch.Tensor:
 def pin(pages: torch.Tensor, device: torch.device, *, read_only: bool = False) -> None:
     """Page-lock `host_pages` for as long as this tensor object lives, if the driver agrees.
 
-    The device then copies them on its own, at the speed of its link. Otherwise it is just slower.
+    The device copies locked pages at the full speed of its link. A refusal only slows copies.
     A forked child does not inherit the pages, so they must never be lent to a user.
     """
-    if not has_driver(device) or (address := pages.data_ptr()) in _pinned:
+    address = pages.data_ptr()
+    if not has_driver(device) or address in _pinned:
         return
     _pinned.add(address)
     when_freed(pages, partial(_pinned.discard, address))
@@ -102,5 +107,5 @@ def pin(pages: torch.Tensor, device: torch.device, *, read_only: bool = False) -
             unpin = partial(cuda.unpin, address)
             when_freed(pages, partial(release_on, device, unpin, pages.untyped_storage()))
 
-    # The device's thread does it before any later copy, so nobody needs to wait.
+    # The copy thread runs its jobs in order, so the pages are locked before any later copy.
     Pipeline().add(device, register)
