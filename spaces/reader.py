@@ -18,6 +18,7 @@ from spaces.job.relay import check_relay_tls, open_relay
 from spaces.pulling.pull import NameMap, Pull, Target, TargetItems
 from spaces.pulling.report import PullReport
 from spaces.pulling.waiting import await_version, wanted_versions
+from spaces.sources.space import SpaceSource
 from spaces_client import handles
 from spaces_client.client import Client
 from spaces_client.tensor import RemoteTensor
@@ -40,7 +41,7 @@ class Reader:
 
     def __init__(self, client: Client, own_steps: object = None) -> None:
         self._client, self._own_steps = client, own_steps
-        self._bindings = BindingCache()
+        self._source, self._bindings = SpaceSource(client), BindingCache()
         # The run of the trainer that this reader's caller last heard of.
         self._known_run: str | None = None
 
@@ -202,6 +203,10 @@ def loading_from(reader: Reader | None) -> Loading:
     return Loading(None if reader is None else reader._own_steps)  # noqa: SLF001
 
 
+def source_of_reader(reader: Reader) -> SpaceSource:
+    return reader._source  # noqa: SLF001
+
+
 def client_of_reader(reader: Reader) -> Client:
     return reader._client  # noqa: SLF001
 
@@ -232,7 +237,7 @@ def connect(
         bootstrap.close()
         raise
     client = Client(
-        roster, bootstrap.credentials, allowed, timeout, lease, bootstrap=bootstrap, offers=offers
+        roster, bootstrap.credentials, allowed, timeout, lease, bootstrap=bootstrap, relay=offers
     )
     lifecycle.connected(client)
     return Reader(client)

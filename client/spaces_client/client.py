@@ -1,4 +1,4 @@
-"""One process's means of reading one space."""
+"""One process's means of reading one space, and the types that other packages need to use it."""
 
 from __future__ import annotations
 
@@ -6,28 +6,35 @@ import secrets
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from spaces_client.directory.channel import BootstrapAddress, Credentials
 from spaces_client.directory.directory import RETRY_SECONDS, Directory
 from spaces_client.directory.locator import Locator
-from spaces_client.directory.peer import OwnRank
+from spaces_client.directory.peer import OwnRank, Peer
 from spaces_client.plan.views import View
-from spaces_client.read.engine import Batch, Engine
-from spaces_client.read.hold import Hold, key_of
-from spaces_client.read.meter import Meter, Progress
-from spaces_client.read.rules import ANY, VersionConstraint
-from spaces_client.read.schedule import PlanOptions
-from spaces_client.routes.relay.buffer import RelayBuffers
+from spaces_client.read import targets as targets
+from spaces_client.read.engine import Batch as Batch
+from spaces_client.read.engine import Engine
+from spaces_client.read.engine import Outcome as Outcome
+from spaces_client.read.hold import Hold as Hold
+from spaces_client.read.hold import key_of as key_of
+from spaces_client.read.meter import Meter as Meter
+from spaces_client.read.meter import Progress as Progress
+from spaces_client.read.rules import ANY as ANY
+from spaces_client.read.rules import VersionConstraint as VersionConstraint
+from spaces_client.read.schedule import REUSABLE, PlanOptions
+from spaces_client.readable import Readable as Readable
+from spaces_client.readable import batch_of as batch_of
+from spaces_client.routes.board import BoardReader as BoardReader
+from spaces_client.routes.relay.node import RelayNode as RelayNode
 from spaces_client.routes.router import Router
 from spaces_core import limits
-from spaces_core.device.devices import CallerStreams
 from spaces_core.errors import LayoutError, VersionConflictError, VersionGoneError
-from spaces_core.host.tensors import allocate, torch_dtype
+from spaces_core.host.values import unpack
 from spaces_core.manifest import Roster, TensorInfo
-from spaces_core.threads.future import SpacesFuture
 from spaces_core.threads.operation import Lifetime, Operation
 from spaces_core.threads.workers import Workers
 
@@ -46,15 +53,11 @@ class Pinned(NamedTuple):
     read: Callable[..., Fetched]
 
 
-def _batch(views: Sequence[View], out: Sequence[torch.Tensor] | None) -> Batch:
-    if out is None:
-        out = [allocate(view.shape, torch_dtype(view.dtype)) for view in views]
-    return Batch(views, out, new=True)
+class Client(Readable):
+    """Reads one space.
 
-
-class Client:
-    """A member has its `own` rank. An outside reader has the address that it came in by, and
-    `offers` if it is a relay.
+    A rank of the space passes its `own` store. An outside reader passes the `bootstrap` address by
+    which it came in, and a `relay` if it hands what it pulls on to other readers.
     """
 
     def __init__(
@@ -66,59 +69,44 @@ class Client:
         lease: float,
         own: OwnRank | None = None,
         bootstrap: BootstrapAddress | None = None,
-        offers: RelayBuffers | None = None,
+        relay: RelayNode | None = None,
     ) -> None:
-        self.timeout = timeout
+        super().__init__(Lifetime(), timeout)
         self.rank = None if own is None else roster.rank
-        self.lifetime = Lifetime()
         # Makes this rank's pieces follow tensors that were replaced. A save calls it first.
         self.refresh_own: Callable[[], None] = lambda: None
         self.directory = Directory(roster, credentials, own, bootstrap)
         self.locator = Locator(self.directory)
-        self.offers, self.router = offers, Router(self.directory, routes, offers)
-        self.workers = Workers()
-        spread = secrets.randbits(32) if self.rank is None else self.rank
-        if offers is not None:
+        self.offers = self.relay = relay
+        self.router = Router(self.directory, routes, relay)
+        # Readers with different seeds choose different replicas, which spreads the load.
+        seed = secrets.randbits(32) if self.rank is None else self.rank
+        if relay is not None:
             # Relays must choose alike among replicas, or they would have nothing to share.
-            spread = 0
-        self.engine = Engine(self.directory, self.locator, self.router, self.workers, spread, lease)
+            seed = 0
+        self.engine = Engine(self.directory, self.locator, self.router, self.workers, seed, lease)
         # It does not refer to the client, so that it can outlive it as its finaliser.
         self.close = partial(
-            _close, self.lifetime, self.directory, self.workers, self.router, self.engine, offers
+            _close, self.lifetime, self.directory, self.workers, self.router, self.engine, relay
         )
 
-    def begin(
-        self, timeout: float | None = None, guard: Callable[[], None] | None = None
-    ) -> Operation:
-        if timeout is None:
-            return Operation(self.lifetime, self.timeout, guard, sliding=True)
-        return Operation(self.lifetime, timeout, guard)
+    def fill(
+        self,
+        batch: Batch,
+        op: Operation,
+        wanted: VersionConstraint = ANY,
+        meter: Meter | None = None,
+        *,
+        once: bool = False,
+    ) -> Outcome:
+        options = PlanOptions(once=True) if once else REUSABLE
+        return self.engine.read(batch, op, wanted, options, meter)
 
-    def start(
-        self, work: Callable[[Operation], Result], timeout: float | None
-    ) -> SpacesFuture[Result]:
-        """Run `work` in the background. Its time starts now."""
-        op = self.begin(timeout)
-        future: SpacesFuture[Result] = SpacesFuture(op.cancel)
-        try:
-            self.workers.submit(lambda: future.fulfil(lambda: work(op)))
-        except BaseException:
-            future.cancel()
-            raise
-        return future
+    def decode(self, name: str, data: torch.Tensor) -> Any:
+        return unpack(data, name)
 
-    def start_read(
-        self, read: Callable[[Operation], Result], timeout: float | None
-    ) -> SpacesFuture[Result]:
-        """`start`, for a read that must follow what this thread has queued on its GPUs."""
-        streams = CallerStreams()
-
-        def work(op: Operation) -> Result:
-            streams.adopt()
-            op.events = streams.events
-            return read(op)
-
-        return self.start(work, timeout)
+    def board(self, peer: Peer) -> BoardReader | None:
+        return self.router.board(peer)
 
     def read(
         self,
@@ -134,7 +122,7 @@ class Client:
 
         It is for reads that are not repeated, so the plan is not kept. `cores` limits its threads.
         """
-        batch = _batch(views, out)
+        batch = batch_of(views, out)
         options = PlanOptions(once=True, cores=cores)
         meter = progress and Meter(progress)
         outcome = self.engine.read(
@@ -157,7 +145,7 @@ class Client:
         hold = Hold(self.engine, key_of(views), op, ANY)
 
         def read(views: Sequence[View], out: Sequence[torch.Tensor] | None = None) -> Fetched:
-            batch = _batch(views, out)
+            batch = batch_of(views, out)
             try:
                 if any(view.numel for view in views):
                     hold.read(batch, self.begin(timeout))
@@ -171,7 +159,7 @@ class Client:
 
         try:
             self.locator.survey(op)
-            version, op.guard = hold.settle().version, None
+            version, op.check_cancelled = hold.settle().version, None
             yield Pinned(version, read)
             hold.pins.release()
         except BaseException:
@@ -204,7 +192,7 @@ def _close(
     workers: Workers,
     router: Router,
     engine: Engine,
-    offers: RelayBuffers | None,
+    relay: RelayNode | None,
 ) -> None:
     """End the reads that are still running, and wait until they have stopped writing."""
     lifetime.closed = True
@@ -215,5 +203,5 @@ def _close(
     workers.close(2 * limits.STALL_SECONDS)
     router.close()
     engine.plans.clear()
-    if offers is not None:
-        offers.close()
+    if relay is not None:
+        relay.close()

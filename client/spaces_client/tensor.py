@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn, overload
 
+import numpy as np
 import torch
 
 from spaces_client import handles
@@ -16,6 +17,7 @@ from spaces_client.plan.reshape import reshape, resolve
 from spaces_client.plan.views import View
 from spaces_client.read import targets
 from spaces_client.read.engine import Batch
+from spaces_client.readable import Readable, batch_of
 from spaces_core.arguments import expect, integer
 from spaces_core.device.devices import Device, indexed
 from spaces_core.dtypes import VALUE
@@ -24,10 +26,10 @@ from spaces_core.errors import (
     DtypeError,
     IndexingError,
     LayoutError,
+    SettingError,
     SpacesError,
 )
 from spaces_core.host.tensors import allocate, check_dense, torch_dtype
-from spaces_core.host.values import unpack
 from spaces_core.manifest import TensorInfo
 from spaces_core.threads.future import SpacesFuture
 from spaces_core.threads.operation import Operation
@@ -41,12 +43,12 @@ class RemoteTensor:
     are fixed at first use, which waits until some rank has registered the name.
     """
 
-    __slots__ = ("_client", "_follows", "_view", "name")
+    __slots__ = ("_follows", "_readable", "_view", "name")
 
     def __init__(
-        self, client: Client, name: str, view: View | None = None, *, follows: bool = False
+        self, readable: Readable, name: str, view: View | None = None, *, follows: bool = False
     ) -> None:
-        self._client = client
+        self._readable = readable
         self._view = view
         # A module's views take on whatever shape and dtype the module's tensors have now.
         self._follows = follows
@@ -134,7 +136,7 @@ class RemoteTensor:
 
         An outside reader holds nothing, and every process holds all of an empty view.
         """
-        client, op = self._client, self._client.begin()
+        client, op = client_of(self), self._readable.begin()
         peers = client.directory.peers
         if rank is not None and not 0 <= integer(rank, "rank") < len(peers):
             raise IndexingError(f"This space has ranks 0 to {len(peers) - 1}, and no rank {rank}.")
@@ -153,7 +155,7 @@ class RemoteTensor:
 
     def localities(self) -> dict[int, float]:
         """Each live rank's share right now, of those that hold any. Replicas add up to over 1."""
-        locator, op = self._client.locator, self._client.begin()
+        locator, op = client_of(self).locator, self._readable.begin()
         return locator.shares(self._bound(op), locator.survey(op), op)
 
     def local_copy(
@@ -168,7 +170,7 @@ class RemoteTensor:
         `dtype` converts as `Tensor.to` does. Without it, `out` must have the view's own dtype.
         If the read raises, `out` may hold anything. A plain value comes back as itself.
         """
-        tensor: torch.Tensor = self._read(out, dtype, device, self._client.begin(timeout))
+        tensor: torch.Tensor = self._read(out, dtype, device, self._readable.begin(timeout))
         return tensor
 
     def to_local_async(
@@ -182,7 +184,7 @@ class RemoteTensor:
         # The current device is the calling thread's. The future raises what is wrong with this one.
         with suppress(Exception):
             device = None if device is None else indexed(device)
-        return self._client.start_read(lambda op: self._read(out, dtype, device, op), timeout)
+        return self._readable.start_read(lambda op: self._read(out, dtype, device, op), timeout)
 
     def handle(self) -> bytes:
         """A few bytes from which `from_handle` makes this view in another process of the space.
@@ -190,7 +192,22 @@ class RemoteTensor:
         They hold no data and no token.
         """
         handle = handles.Handle(self.name, self._view, self._follows)
-        return handles.encode(handle, self._client.directory.roster)
+        return handles.encode(handle, client_of(self).directory.roster)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        """Fetch the values for `np.asarray(view)`."""
+        if copy is False:
+            raise SettingError(f"{self!r} holds no data, so NumPy cannot have it without a copy.")
+        if self._bound().dtype == VALUE:
+            return np.asarray(self.local_copy(), dtype)
+        try:
+            torch.empty(0, dtype=self.dtype, device="cpu").numpy()
+        except TypeError:
+            raise DtypeError(
+                f"{self.name!r} is {self.dtype}, which NumPy does not have. Convert it first, as "
+                "in view.local_copy(dtype=torch.float32).numpy()."
+            ) from None
+        return np.asarray(self.local_copy().numpy(), dtype)
 
     def __repr__(self) -> str:
         known = f", shape={list(self._view.shape)}, dtype={self._view.dtype}" if self._view else ""
@@ -213,12 +230,12 @@ class RemoteTensor:
     def _derive(self, view: View) -> RemoteTensor:
         if view.dtype == VALUE:
             raise DtypeError(f"{self.name!r} is a plain value, not a tensor. Fetch it whole.")
-        return RemoteTensor(self._client, self.name, view)
+        return RemoteTensor(self._readable, self.name, view)
 
     def _bound(self, op: Operation | None = None) -> View:
         if self._view is not None:
             return self._view
-        locator, op = self._client.locator, op or self._client.begin()
+        locator, op = client_of(self).locator, op or self._readable.begin()
         locator.confirm([self.name], op)
         return self._bind(View.whole(locator.describe(self.name, op)))
 
@@ -242,14 +259,16 @@ class RemoteTensor:
             if view.dtype == VALUE:
                 if out is not None or dtype is not None:
                     raise DtypeError(f"{self.name!r} is a plain value. Pass neither out nor dtype.")
-                return unpack(self._client.read([view], op=op).tensors[0], self.name)
+                batch = batch_of([view])
+                self._readable.fill(batch, op, once=True)
+                return self._readable.decode(self.name, batch.tensors[0])
             if out is None:
                 wanted = dtype or torch_dtype(view.dtype)
                 tensor = allocate(view.shape, wanted, "cpu" if device is None else device)
             else:
                 tensor = out
                 self._check_out(out, view, dtype, device)
-            self._client.engine.read(Batch([view], [tensor], new=out is None), op)
+            self._readable.fill(Batch([view], [tensor], new=out is None), op)
             return tensor
 
         def fetch_whole(infos: list[TensorInfo]) -> Any:
@@ -264,7 +283,7 @@ class RemoteTensor:
         # The length of a plain value changes with the value.
         if self._view is not None and self._view.dtype != VALUE:
             return fetch(self._view)
-        return self._client.with_infos([self.name], op, fetch_whole)
+        return self._readable.with_infos([self.name], op, fetch_whole)
 
     def _check_out(
         self, out: torch.Tensor, view: View, dtype: torch.dtype | None, device: Device | None
@@ -285,8 +304,18 @@ def _spread(numbers: tuple[Any, ...]) -> Sequence[Any]:
     return numbers[0] if len(numbers) == 1 and isinstance(numbers[0], Sequence) else numbers
 
 
+def readable_of(tensor: RemoteTensor) -> Readable:
+    return tensor._readable
+
+
 def client_of(tensor: RemoteTensor) -> Client:
-    return tensor._client
+    """The client of the view's space. It raises for a view of a checkpoint."""
+    if not isinstance(tensor._readable, Client):
+        raise ArgumentError(
+            f"This needs a view of a running space, but {tensor.name!r} is a view of the "
+            f"checkpoint {tensor._readable}. Fetch its values with local_copy()."
+        )
+    return tensor._readable
 
 
 def view_of(tensor: RemoteTensor, op: Operation) -> View:
@@ -315,10 +344,13 @@ def _join(
     tensors = list(tensors)
     if not tensors or not all(isinstance(tensor, RemoteTensor) for tensor in tensors):
         raise LayoutError(f"{join.__name__} takes a sequence of one or more RemoteTensors.")
-    client = tensors[0]._client
-    if any(tensor._client is not client for tensor in tensors):
-        raise LayoutError(f"{join.__name__} takes views of one space. Fetch the others first.")
-    op = client.begin()
+    readable = tensors[0]._readable
+    if any(tensor._readable is not readable for tensor in tensors):
+        raise LayoutError(
+            f"{join.__name__} takes views of one space or checkpoint. Fetch the others first."
+        )
+    op = readable.begin()
     names = list(dict.fromkeys(tensor.name for tensor in tensors))
     name = f"{join.__name__}({first_few(names, 3)})"
-    return RemoteTensor(client, name)._derive(join([tensor._bound(op) for tensor in tensors], dim))
+    joined = join([tensor._bound(op) for tensor in tensors], dim)
+    return RemoteTensor(readable, name)._derive(joined)

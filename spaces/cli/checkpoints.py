@@ -35,5 +35,5 @@ def opened(text: str) -> Iterator[CheckpointReader]:
     from spaces.sources.opening import open_checkpoint
     from spaces.storage.locations import locate
 
-    with closing(open_checkpoint(locate(text))) as checkpoint:
+    with closing(open_checkpoint(locate(text), trusted=False)) as checkpoint:
         yield checkpoint

@@ -5,25 +5,24 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
 
 from spaces.adapters.conversions import windows
-from spaces.adapters.huggingface import GENERATION_CONFIG
-from spaces.sources.dcp.metadata import NAME
+from spaces.sources.checkpoint import CheckpointSource, ChunkReads
 from spaces.sources.paths import Path
-from spaces.sources.ranges import Progress, RangeReader
-from spaces.storage.base import Location, replaced
+from spaces.sources.ranges import Progress
+from spaces.sources.source import settings_for as settings_for
+from spaces.storage.base import Location
 from spaces_client.directory.coverage import holes_in, tile
 from spaces_client.plan.views import View
 from spaces_core.dtypes import dtype_name
 from spaces_core.errors import IncompleteTensorError
 from spaces_core.geometry.boxes import Box, Shape
 from spaces_core.geometry.strided import blocks
-from spaces_core.host.slabs import Pieces
 from spaces_core.host.tensors import allocate, part_of, same_bits, torch_dtype
 from spaces_core.manifest import TensorInfo
 
@@ -73,7 +72,7 @@ class Source(ABC):
     @abstractmethod
     def read(self, copies: Sequence[Copy], progress: Progress | None = None) -> None: ...
 
-    def read_values(self, keys: Sequence[str], *, trusted: bool = True) -> list[Any]:
+    def read_values(self, names: Sequence[str]) -> list[Any]:
         """Only this runs a checkpoint's code, by unpickling, and only if it is `trusted`."""
         return []
 
@@ -141,64 +140,35 @@ class Source(ABC):
         return self.read_view(self.view(key))
 
 
-class CheckpointReader(Source):
-    """A missing or short file raises `CheckpointError` on opening. Close it after use.
+class CheckpointReader(CheckpointSource, Source):
+    """The interface that `load` has used so far."""
 
-    It gives the checkpoint that was there when it was opened, or raises.
-    """
+    def __init__(self, path: Location, *, trusted: bool = True) -> None:
+        CheckpointSource.__init__(self, path, trusted=trusted)
+        catalog = self._catalog
+        self.paths, self.is_stock = dict(catalog.paths), catalog.is_stock
+        self.models, self.values = catalog.models, catalog.infos.keys() - catalog.chunks.keys()
 
-    def __init__(self, path: Location) -> None:
-        super().__init__()
-        self.path = path
-        self._files, stamp = path.open_files(), stamp_of(path)
-        try:
-            self._open()
-            if stamp_of(path) != stamp:
-                raise replaced(path)
-        except BaseException:
-            self.close()
-            raise
+    @cached_property
+    def tensors(self) -> dict[str, Stored]:  # type: ignore[override]
+        infos, chunks = self._catalog.infos, self._catalog.chunks
+        return {n: Stored(infos[n].shape, torch_dtype(infos[n].dtype), chunks[n]) for n in chunks}
 
-    def __str__(self) -> str:
-        return str(self.path)
+    def read(self, copies: Sequence[Copy], progress: Progress | None = None) -> None:
+        self._read_chunks(by_chunk(copies), progress)
 
-    @abstractmethod
-    def _open(self) -> None:
-        """List the contents, and add every file to `_files`."""
+    def place_of(self, key: str, chunk: Box) -> Hashable:
+        return self._catalog.place_of(key, chunk)
 
-    @abstractmethod
-    def verify(self, progress: Progress | None = None) -> bool:
-        """Read every byte, and raise for damage. Gives whether all had a checksum."""
+    def writers(self, keys: Iterable[str]) -> Counter[str]:
+        return self._catalog.writers(keys)
 
-    def close(self) -> None:
-        self._files.close()
-
-    def _run(self, ranges: RangeReader, progress: Progress | None = None) -> None:
-        self.bytes_read += ranges.run(self.path.threads, progress)
-        for file in ranges.files() if self.is_stock else ():
-            self._files.check_unchanged(file)
+    def generation_settings(self, key: str) -> str | None:
+        return settings_for(key, self.config_files())
 
 
-def settings_for(key: str, models: Mapping[str, Mapping[str, str]]) -> str | None:
-    """The generation settings of the model with the longest prefix that the key has."""
-    prefix = max(filter(key.startswith, models), key=len, default=None)
-    return None if prefix is None else models[prefix].get(GENERATION_CONFIG)
-
-
-def by_chunk(copies: Iterable[Copy]) -> dict[tuple[str, Box], Pieces]:
+def by_chunk(copies: Iterable[Copy]) -> ChunkReads:
     found: dict[tuple[str, Box], Any] = {}
     for key, chunk, box, target in copies:
         found.setdefault((key, chunk), []).append((box, target))
     return found
-
-
-def stamp_of(path: Location) -> object:
-    """Changes when a save replaces the checkpoint in this folder or file."""
-    with suppress(OSError, ValueError):
-        return (path / NAME).stamp()
-    with suppress(OSError, ValueError):
-        names = sorted(name for name in path.names() if ".safetensors" in name)
-        # An index stands for its files, of which there may be hundreds.
-        names = [name for name in names if name.endswith(".json")] or names
-        return [(path / name).stamp() for name in names] or path.stamp()
-    return None

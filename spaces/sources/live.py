@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import Any
 
 from spaces.adapters.huggingface import CONFIG, GENERATION_CONFIG
-from spaces.adapters.values import unpack
 from spaces.sources.base import Copy, Source, Stored, settings_for
 from spaces.sources.ranges import Progress
 from spaces_client.client import Client, Fetched
@@ -16,6 +15,7 @@ from spaces_client.directory.records import source_key
 from spaces_client.plan.views import View
 from spaces_core.dtypes import VALUE
 from spaces_core.geometry.boxes import Box
+from spaces_core.host.values import unpack
 
 
 class LiveSource(Source):
@@ -51,7 +51,8 @@ class LiveSource(Source):
         self._read(views, targets)
         self.bytes_read += sum(c.box.volume * self.tensors[c.key].dtype.itemsize for c in copies)
 
-    def read_values(self, keys: Sequence[str], *, trusted: bool = True) -> list[Any]:
+    def read_values(self, names: Sequence[str]) -> list[Any]:
+        keys = names
         if not keys:
             return []
         return list(map(unpack, self._read(self._views(keys)).tensors, keys))

@@ -6,7 +6,8 @@ import fnmatch
 from collections.abc import Callable
 from typing import TypeVar
 
-from spaces.sources.base import CheckpointReader, stamp_of
+from spaces.sources.base import CheckpointReader
+from spaces.sources.checkpoint import stamp_of
 from spaces.sources.dcp.metadata import NAME, RANK_NAME
 from spaces.sources.dcp.reader import DcpReader
 from spaces.sources.safetensors.reader import SafetensorsReader
@@ -20,12 +21,12 @@ Result = TypeVar("Result")
 _ATTEMPTS = 20
 
 
-def open_checkpoint(path: Location) -> CheckpointReader:
+def open_checkpoint(path: Location, *, trusted: bool = True) -> CheckpointReader:
     """Takes a folder of either format, a safetensors file or an index."""
-    return despite_saves(path, lambda: open_once(path))
+    return despite_saves(path, lambda: open_once(path, trusted=trusted))
 
 
-def open_once(path: Location) -> CheckpointReader:
+def open_once(path: Location, *, trusted: bool = True) -> CheckpointReader:
     path = path.parent if path.name == NAME else path
     try:
         if not (names := path.names()) and not path.exists():
@@ -37,7 +38,7 @@ def open_once(path: Location) -> CheckpointReader:
         steps = sorted(fnmatch.filter(names, "step-[0-9]*"))
         if not is_dcp and steps and not fnmatch.filter(names, "*.safetensors"):
             raise CheckpointError(f"{path} holds {abbreviate(steps)}. Give one of those folders.")
-        return DcpReader(path) if is_dcp else SafetensorsReader(path)
+        return DcpReader(path, trusted=trusted) if is_dcp else SafetensorsReader(path)
     except CheckpointError:
         raise
     except OSError as error:

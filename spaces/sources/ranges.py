@@ -16,14 +16,15 @@ import torch
 
 from spaces.sources.checksums import block_bytes, crc32
 from spaces.storage.base import Location, OpenFiles, Stream, damaged
-from spaces.storage.parallel import ThreadGroup
 from spaces_core.device.copy_threads import Pipeline
 from spaces_core.device.copying import queue_copies
 from spaces_core.device.staging import staging_buffer
+from spaces_core.errors import CheckpointError
 from spaces_core.faults import fault_point
 from spaces_core.geometry.boxes import Box, row_major
 from spaces_core.host import slabs
 from spaces_core.host.tensors import part_of
+from spaces_core.threads.workers import map_aside
 
 # Called with the bytes so far, and with all of them.
 Progress = Callable[[int, int], object]
@@ -52,7 +53,7 @@ class _Staged(NamedTuple):
     pieces: slabs.Pieces
 
 
-class _Slab(NamedTuple):
+class _ByteRange(NamedTuple):
     start: int
     stop: int
     # None if it is only checked.
@@ -68,7 +69,7 @@ class _Span(NamedTuple):
     stop: int
     # The CRC before them and the one after them.
     crcs: tuple[int, int] | None
-    slabs: list[_Slab]
+    slabs: list[_ByteRange]
 
 
 class RangeReader:
@@ -76,25 +77,25 @@ class RangeReader:
 
     def __init__(self, files: OpenFiles) -> None:
         self._files, self._spans = files, list[_Span]()
-        self._threads = ThreadGroup()
+        self._is_stopped = False
         self._pipeline = Pipeline()
 
     def add_chunk(
         self, key: str, extent: Extent, chunk: Box, dtype: torch.dtype, pieces: slabs.Pieces
     ) -> None:
-        strides, found = row_major(chunk.length, dtype.itemsize), list[_Slab]()
+        strides, found = row_major(chunk.length, dtype.itemsize), list[_ByteRange]()
         first = sum(map(mul, chunk.offset, strides))
         for box, own, memory in slabs.cut(slabs.narrowed(chunk, pieces), pieces, dtype, SLAB_BYTES):
             if own:
                 box = box if memory else slabs.narrowed(box, own)
                 start = sum(map(mul, box.offset, strides)) - first
                 stop = start + box.volume * dtype.itemsize
-                found.append(_Slab(start, stop, memory or _Staged(box, dtype, own)))
+                found.append(_ByteRange(start, stop, memory or _Staged(box, dtype, own)))
         self._spans += _spans(key, extent, found)
 
     def add_bytes(self, key: str, extent: Extent, memory: memoryview | None) -> None:
         """All of an extent. With no memory, it is only checked."""
-        self._spans += _spans(key, extent, [_Slab(0, extent.size, memory)])
+        self._spans += _spans(key, extent, [_ByteRange(0, extent.size, memory)])
 
     def files(self) -> set[Location]:
         return {span.file for span in self._spans}
@@ -110,8 +111,16 @@ class RangeReader:
                 done.append(spans[-1].stop - spans[0].start)
                 progress(sum(done), total)
 
-        self._pipeline.run(partial(self._threads.map, read, requests, threads))
+        self._pipeline.run(partial(map_aside, read, requests, threads, self._stop))
         return total
+
+    def _stop(self) -> None:
+        self._is_stopped = True
+
+    def _check(self) -> None:
+        """A thread that a failed read has left behind must not write to the caller's memory."""
+        if self._is_stopped:
+            raise CheckpointError("The read was stopped.")
 
     def _requests(self) -> list[list[_Span]]:
         """Files that could not be kept open come first, before a save has time to remove them."""
@@ -130,7 +139,7 @@ class RangeReader:
 
     def _read(self, spans: list[_Span]) -> None:
         file, at = spans[0].file, spans[0].start
-        stream = self._files.stream(file, at, spans[-1].stop, self._threads.check)
+        stream = self._files.stream(file, at, spans[-1].stop, self._check)
         for span in spans:
             fault_point("load.span")
             try:
@@ -161,7 +170,7 @@ class RangeReader:
                 for held, tensor in pieces
                 if (common := held.intersect(box))
             ]
-            self._threads.check()
+            self._check()
             queue_copies(pairs, self._pipeline)
         return _skip(stream, span.stop - at, crc)
 
@@ -183,13 +192,13 @@ def _skip(stream: Stream, count: int, crc: int | None) -> int | None:
     return crc
 
 
-def _spans(key: str, extent: Extent, wanted: Sequence[_Slab]) -> Iterator[_Span]:
+def _spans(key: str, extent: Extent, wanted: Sequence[_ByteRange]) -> Iterator[_Span]:
     """Widen the slabs to whole blocks, and group them. Their offsets are within the extent."""
     file, base, size, crcs = extent
     if not size:
         return
     block = block_bytes(size, len(crcs)) if crcs else 1
-    groups: list[list[_Slab]] = []
+    groups: list[list[_ByteRange]] = []
     for slab in (part for whole in wanted for part in _divided(whole, block)):
         follows = groups and slab.start // block * block - groups[-1][-1].stop <= _GAP_BYTES
         # Two spans may share a block, which both then read. It must not be a large one.
@@ -200,12 +209,12 @@ def _spans(key: str, extent: Extent, wanted: Sequence[_Slab]) -> Iterator[_Span]
     for group in groups:
         first, last = group[0].start // block, (group[-1].stop - 1) // block
         ends = (crcs[first - 1] if first else 0, crcs[last]) if crcs else None
-        placed = [_Slab(base + start, base + stop, target) for start, stop, target in group]
+        placed = [_ByteRange(base + start, base + stop, target) for start, stop, target in group]
         stop = min(size, (last + 1) * block)
         yield _Span(key, file, base + first * block, base + stop, ends, placed)
 
 
-def _divided(slab: _Slab, block: int) -> Iterator[_Slab]:
+def _divided(slab: _ByteRange, block: int) -> Iterator[_ByteRange]:
     """A long slab as several that meet where blocks do, so that threads can share it."""
     start, stop, target = slab
     if isinstance(target, _Staged) or stop - start <= REQUEST_BYTES:
@@ -214,4 +223,4 @@ def _divided(slab: _Slab, block: int) -> Iterator[_Slab]:
     step = -(-REQUEST_BYTES // block) * block
     for edge in range(start - start % block, stop, step):
         low, high = max(edge, start), min(edge + step, stop)
-        yield _Slab(low, high, target and target[low - start : high - start])
+        yield _ByteRange(low, high, target and target[low - start : high - start])

@@ -73,7 +73,7 @@ def _from_space(
     connection: options.ConnectOptions, address: str | None, text: str
 ) -> tuple[str, int | None, object]:
     with connection.client(address) as client:
-        from spaces.adapters.values import unpack
+        from spaces_core.host.values import unpack
 
         name, view = (catalog := connection.catalog(client.directory)).select(text)
         view = catalog.whole(name) if view.dtype == VALUE else view
@@ -86,7 +86,7 @@ def _from_space(
 def _from_checkpoint(path: str, text: str) -> tuple[str, int | None, object]:
     with checkpoints.opened(path) as checkpoint:
         if (name := text.strip()) in checkpoint.values:
-            return name, None, checkpoint.read_values([name], trusted=False)[0]
+            return name, None, checkpoint.read_values([name])[0]
         name, view = select(text, checkpoint.tensors, checkpoint.view, f"{path} has no tensor")
         return name, None, checkpoint.read_view(view)
 

@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 
 import msgpack
 import torch
+import torch.distributed as dist
 from torch.distributed.checkpoint import metadata as dcp
 
-from spaces.checkpoint.state.per_rank import own_rank
+from spaces.job.environment import find_launch
 from spaces.sources.checksums import crc32
 from spaces.sources.paths import Path
 from spaces.storage.base import Location, damaged, unreadable
@@ -67,7 +68,7 @@ class Index(NamedTuple):
         return data + struct.pack("<I", crc32(data)) + _MAGIC
 
 
-class _Unpickler(pickle.Unpickler):
+class _MetadataUnpickler(pickle.Unpickler):
     """Builds DCP's own records and nothing else, so that listing a checkpoint runs no code."""
 
     def find_class(self, module: str, name: str) -> Any:
@@ -97,7 +98,8 @@ def read_index(folder: Location) -> Index:
             f"{folder} holds no checkpoint: {missing}. Pass the folder of a finished DCP save."
         )
     # As in stock DCP, a rank gets its own copy of what several ranks have saved.
-    names.sort(key=f"__{own_rank()[0]}.metadata".__ne__)
+    rank = dist.get_rank() if dist.is_initialized() else find_launch().rank or 0
+    names.sort(key=f"__{rank}.metadata".__ne__)
     return _merge([_decode(folder / name, (folder / name).read_bytes()) for name in names])
 
 
@@ -131,7 +133,7 @@ def _decode(path: Location, data: bytes) -> Index:
             )
     stream = io.BytesIO(data)
     try:
-        metadata = _Unpickler(stream).load()
+        metadata = _MetadataUnpickler(stream).load()
     except Exception as error:
         raise damaged(path, error) from error
     if stream.read(1) or not isinstance(metadata, dcp.Metadata):

@@ -13,15 +13,19 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from spaces.adapters import dcp
 from spaces.adapters.subclasses import unwrap
 from spaces.sources import checksums
-from spaces.sources.base import CheckpointReader, Copy, Stored, by_chunk
+from spaces.sources.base import CheckpointReader
+from spaces.sources.catalog import CheckpointCatalog
+from spaces.sources.checkpoint import ChunkReads
 from spaces.sources.dcp import stock_records
 from spaces.sources.dcp.metadata import NAME, Check, read_index
 from spaces.sources.ranges import Extent, Progress, RangeReader
 from spaces.storage.base import Location, damaged
 from spaces_core.device.copying import copy_all
+from spaces_core.dtypes import VALUE, dtype_name
 from spaces_core.errors import CheckpointError
 from spaces_core.geometry.boxes import Box, Shape
-from spaces_core.host.tensors import part_of
+from spaces_core.host.tensors import part_of, torch_dtype
+from spaces_core.manifest import TensorInfo
 
 
 class _Record(NamedTuple):
@@ -33,27 +37,58 @@ class _Record(NamedTuple):
     check: Check | None
 
 
-class DcpReader(CheckpointReader):
-    def _open(self) -> None:
-        metadata, checks, self.paths, self.models = read_index(self.path)
+class _DcpCatalog(CheckpointCatalog):
+    """It also knows where in the files each chunk and each plain value lies."""
+
+    def __init__(self, folder: Location) -> None:
+        super().__init__(str(folder))
+        self._folder = folder
+        metadata, checks, self.paths, self.models = read_index(folder)
         self.is_stock = not checks
-        self.reads_parts = any(check.earlier for check in checks)
-        for key, entry in metadata.state_dict_metadata.items():
-            if isinstance(entry, TensorStorageMetadata):
-                boxes = [Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in entry.chunks]
-                chunks = [box for box in boxes if box.volume]
-                self.tensors[key] = Stored(tuple(entry.size), entry.properties.dtype, chunks)
-        self.values = metadata.state_dict_metadata.keys() - self.tensors.keys()
-        self._places: dict[tuple[str, Shape], tuple[dcp.StorageInfo, Check | None]] = {
+        self.has_block_checksums = any(check.earlier for check in checks)
+        self.places: dict[tuple[str, Shape], tuple[dcp.StorageInfo, Check | None]] = {
             (index.fqn, tuple(index.offset or ())): (info, checks[at] if checks else None)
             for at, (index, info) in enumerate(metadata.storage_data.items())
         }
-        self._open_files()
+        for key, entry in metadata.state_dict_metadata.items():
+            if isinstance(entry, TensorStorageMetadata):
+                chunks = (Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in entry.chunks)
+                dtype = dtype_name(entry.properties.dtype)
+                self.add(TensorInfo(key, tuple(entry.size), dtype), chunks)
+            else:
+                self.add(TensorInfo(key, (self.locate(key, None)[0].length,), VALUE))
 
-    def _open_files(self) -> None:
+    def locate(self, key: str, chunk: Box | None) -> tuple[dcp.StorageInfo, Check | None]:
+        try:
+            return self.places[key, () if chunk is None else chunk.offset]
+        except KeyError:
+            raise damaged(self._folder / NAME, f"it names no file for part of {key!r}") from None
+
+    def place_of(self, name: str, chunk: Box) -> Hashable:
+        info, _ = self.locate(name, chunk)
+        return info.relative_path, info.offset, chunk
+
+    def writers(self, names: Iterable[str]) -> Counter[str]:
+        """The names of one rank's files begin alike."""
+        tensors = self.chunks.keys() & names
+        infos = (self.locate(name, chunk)[0] for name in tensors for chunk in self.chunks[name])
+        places = {(info.relative_path, info.offset) for info in infos}
+        return Counter(file.rpartition("_")[0] for file, _ in places)
+
+
+class DcpReader(CheckpointReader):
+    _catalog: _DcpCatalog
+
+    def _open(self) -> _DcpCatalog:
+        catalog = _DcpCatalog(self.path)
+        self._has_checksums, self.reads_parts = not catalog.is_stock, catalog.has_block_checksums
+        self._open_files(catalog)
+        return catalog
+
+    def _open_files(self, catalog: _DcpCatalog) -> None:
         """Raise if any data file is missing or too short. This reads none of them."""
         ends: dict[str, int] = {}
-        for info, _ in self._places.values():
+        for info, _ in catalog.places.values():
             name = info.relative_path
             ends[name] = max(ends.get(name, 0), info.offset + info.length)
         self.files: dict[str, Location] = {name: self.path / name for name in ends}
@@ -61,51 +96,44 @@ class DcpReader(CheckpointReader):
             if (size := self._files.add(self.files[name])) < end:
                 raise damaged(self.files[name], f"it has {size} bytes, and needs {end}")
 
-    def place_of(self, key: str, chunk: Box) -> Hashable:
-        info = self._record(key, chunk).info
-        return info.relative_path, info.offset, chunk
-
-    def writers(self, keys: Iterable[str]) -> Counter[str]:
-        """The names of a rank's files begin alike."""
-        tensors = self.tensors.keys() & keys
-        infos = (self._record(key, c).info for key in tensors for c in self.tensors[key].chunks)
-        places = {(info.relative_path, info.offset) for info in infos}
-        return Counter(name.rpartition("_")[0] for name, _ in places)
-
-    def read(self, copies: Sequence[Copy], progress: Progress | None = None) -> None:
-        wanted = by_chunk(copies)
-        records, ranges = [self._record(*chunk) for chunk in wanted], RangeReader(self._files)
+    def _read_chunks(self, reads: ChunkReads, progress: Progress | None) -> None:
+        records, ranges = [self._record(*chunk) for chunk in reads], RangeReader(self._files)
         extents, entire = self._extents(records), []
-        for record, extent, ((key, chunk), pieces) in zip(records, extents, wanted.items()):
+        for record, extent, ((key, chunk), pieces) in zip(records, extents, reads.items()):
             if extent is None:
                 data = self._load_tensor(record)
                 copy_all((target, part_of(data, chunk, box)) for box, target in pieces)
                 continue
-            ranges.add_chunk(key, extent, chunk, self.tensors[key].dtype, pieces)
+            ranges.add_chunk(key, extent, chunk, self._dtype_of(key), pieces)
             if sum(box.volume for box, _ in pieces) >= chunk.volume:
                 entire.append(record)
         self._run_with_frames(ranges, entire, progress)
 
-    def read_values(self, keys: Sequence[str], *, trusted: bool = True) -> list[Any]:
-        records, values = [self._record(key, None) for key in keys], []
-        for record, data in zip(records, self._read_whole(records)):
-            try:
-                values.append(torch.load(io.BytesIO(data), weights_only=not trusted))
-            except Exception as error:
-                if not trusted:
-                    raise CheckpointError(
-                        f"{record.key!r} is an object whose unpickling would run code. If you "
-                        "trust the checkpoint, use spaces.load."
-                    ) from None
+    def _read_values(self, buffers: Sequence[tuple[str, torch.Tensor]]) -> None:
+        self._read_into([(self._record(key, None), data.numpy().data) for key, data in buffers])
+
+    def decode(self, name: str, data: torch.Tensor) -> Any:
+        """Only this method can run a checkpoint's code, and only if the checkpoint is trusted."""
+        record = self._record(name, None)
+        archive = self._archive(record, data.numpy().tobytes())
+        try:
+            return torch.load(io.BytesIO(archive), weights_only=not self.trusted)
+        except Exception as error:
+            if not self.trusted:
                 raise CheckpointError(
-                    f"{record.key!r} in {record.whole.file} cannot be unpickled: {error}. Make its "
-                    "classes importable, or leave the key out."
-                ) from error
-        return values
+                    f"{name!r} is an object whose unpickling would run code. If you trust the "
+                    "checkpoint, use spaces.load."
+                ) from None
+            raise CheckpointError(
+                f"{name!r} in {record.whole.file} cannot be unpickled: {error}. Make its classes "
+                "importable, or leave the key out."
+            ) from error
 
     def verify(self, progress: Progress | None = None) -> bool:
-        chunks = {self.place_of(k, c): (k, c) for k, t in self.tensors.items() for c in t.chunks}
-        records, ranges = [self._record(*one) for one in chunks.values()], RangeReader(self._files)
+        catalog, ranges = self._catalog, RangeReader(self._files)
+        saved = ((key, chunk) for key, chunks in catalog.chunks.items() for chunk in chunks)
+        distinct = {catalog.place_of(key, chunk): (key, chunk) for key, chunk in saved}
+        records = [self._record(key, chunk) for key, chunk in distinct.values()]
         extents = self._extents(records)
         for record, extent in zip(records, extents):
             if extent is None:
@@ -113,20 +141,20 @@ class DcpReader(CheckpointReader):
             else:
                 ranges.add_bytes(record.key, extent, None)
         self._run_with_frames(ranges, records, progress)
-        self._read_whole([self._record(key, None) for key in self.values])
+        self._read_whole([self._record(key, None) for key in catalog.infos.keys() - catalog.chunks])
         return all(extent is None or extent.crcs for extent in extents)
 
+    def _dtype_of(self, key: str) -> torch.dtype:
+        return torch_dtype(self._catalog.infos[key].dtype)
+
     def _record(self, key: str, chunk: Box | None) -> _Record:
-        try:
-            info, check = self._places[key, () if chunk is None else chunk.offset]
-        except KeyError:
-            raise damaged(self.path / NAME, f"it names no file for part of {key!r}") from None
+        info, check = self._catalog.locate(key, chunk)
         whole = Extent(self.files[info.relative_path], info.offset, info.length)
         return _Record(key, chunk, whole, info, check)
 
     def _extents(self, records: Sequence[_Record]) -> list[Extent | None]:
         """Where each chunk's elements lie. None if only `torch.load` can tell."""
-        if not self.is_stock:
+        if self._has_checksums:
             return list(map(_checked_data, records))
         ends, ranges = [], RangeReader(self._files)
         for key, _, (file, start, size, _), _, _ in records:
@@ -139,7 +167,7 @@ class DcpReader(CheckpointReader):
             None
             if info.transform_descriptors or chunk is None
             else stock_records.find_data(
-                whole, bytes(head), bytes(tail), chunk.length, self.tensors[key].dtype
+                whole, bytes(head), bytes(tail), chunk.length, self._dtype_of(key)
             )
             for (key, chunk, whole, info, _), (head, tail) in zip(records, ends)
         ]
@@ -161,14 +189,21 @@ class DcpReader(CheckpointReader):
             if checksums.crc32(frame) != crc:
                 raise damaged(file, f"the checksum of {key!r} does not match")
 
-    def _read_whole(self, records: Sequence[_Record]) -> list[bytes]:
-        """Checked archives. Of ours, only a plain value's can be read so."""
-        found, ranges = [bytearray(one.whole.size) for one in records], RangeReader(self._files)
-        for record, data in zip(records, found):
-            ranges.add_bytes(record.key, _checked_data(record) or record.whole, memoryview(data))
+    def _read_into(self, buffers: Sequence[tuple[_Record, memoryview]]) -> None:
+        """Read records as they are stored. Of ours, only a plain value's can be read so."""
+        ranges = RangeReader(self._files)
+        for record, memory in buffers:
+            ranges.add_bytes(record.key, _checked_data(record) or record.whole, memory)
         self._run(ranges)
-        archives = map(bytes, found)
-        return list(map(_check_stock, records, archives) if self.is_stock else archives)
+
+    def _archive(self, record: _Record, stored: bytes) -> bytes:
+        """The checked `torch.save` archive in a record's stored bytes."""
+        return stored if self._has_checksums else _check_stock(record, stored)
+
+    def _read_whole(self, records: Sequence[_Record]) -> list[bytes]:
+        buffers = [(record, memoryview(bytearray(record.whole.size))) for record in records]
+        self._read_into(buffers)
+        return [self._archive(record, bytes(memory)) for record, memory in buffers]
 
     def _load_tensor(self, record: _Record) -> torch.Tensor:
         key, chunk, (file, *_), _, _ = record
@@ -177,7 +212,7 @@ class DcpReader(CheckpointReader):
             tensor = torch.load(io.BytesIO(archive), "cpu", weights_only=True)
         except Exception as error:
             raise damaged(file, f"{key!r} does not load ({error})") from error
-        expected = chunk and chunk.length, self.tensors[key].dtype
+        expected = chunk and chunk.length, self._dtype_of(key)
         if not isinstance(tensor, torch.Tensor) or (tensor.shape, tensor.dtype) != expected:
             raise damaged(file, f"its {key!r} is not the tensor that {NAME} describes")
         return unwrap(tensor).detach()

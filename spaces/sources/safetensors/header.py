@@ -6,6 +6,7 @@ The safetensors library needs a whole local file, so the header is read and writ
 from __future__ import annotations
 
 import json
+import re
 import struct
 from collections.abc import Mapping
 from math import prod
@@ -13,6 +14,10 @@ from typing import Any, NamedTuple
 
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.geometry.boxes import Shape
+
+SAFETENSORS_INDEX = "model.safetensors.index.json"
+# An object cannot be renamed, so it keeps its save's id, and counts only if the index lists it.
+BUCKET_SHARD = re.compile(r"model-\d+-\d+\.[0-9a-f]{16}\.safetensors")
 
 LENGTH_BYTES = 8
 METADATA = "__metadata__"

@@ -5,17 +5,23 @@ from __future__ import annotations
 import fnmatch
 import json
 import re
-from collections.abc import Sequence
+from typing import NoReturn
+
+import torch
 
 from spaces.adapters.huggingface import GENERATION_CONFIG
-from spaces.checkpoint.writers.leftovers import BUCKET_SHARD, SAFETENSORS_INDEX
-from spaces.sources.base import CheckpointReader, Copy, Stored, by_chunk
+from spaces.sources.base import CheckpointReader
+from spaces.sources.catalog import CheckpointCatalog
+from spaces.sources.checkpoint import ChunkReads
 from spaces.sources.dcp.metadata import NAME
 from spaces.sources.ranges import Extent, Progress, RangeReader
 from spaces.sources.safetensors import header as safetensors_header
-from spaces.sources.safetensors.header import LENGTH_BYTES
+from spaces.sources.safetensors.header import BUCKET_SHARD, LENGTH_BYTES, SAFETENSORS_INDEX
+from spaces.sources.source import ConfigFiles
 from spaces.storage.base import Location, damaged, unreadable
 from spaces_core.errors import CheckpointError
+from spaces_core.host.tensors import torch_dtype
+from spaces_core.manifest import TensorInfo
 from spaces_core.wording import abbreviate
 
 _LFS = b"version https://git-lfs"
@@ -30,20 +36,26 @@ _Listed = dict[Location, list[str] | None]
 class SafetensorsReader(CheckpointReader):
     """It reads and does not map: a mapped file that another writer truncates kills the process."""
 
-    def _open(self) -> None:
+    def _open(self) -> CheckpointCatalog:
+        catalog = CheckpointCatalog(str(self.path))
         self._extents: dict[str, Extent] = {}
         listed = _safetensors_files(self.path)
         sizes = {file: self._files.add(file) for file in listed}
         starts = self._read_starts({file: min(size, len(_LFS)) for file, size in sizes.items()})
         lengths = {file: _header_end(file, starts[file], size) for file, size in sizes.items()}
         for file, head in self._read_starts(lengths).items():
-            self._list(file, head, sizes[file], listed[file])
+            self._list(catalog, file, head, sizes[file], listed[file])
+        return catalog
 
-    def read(self, copies: Sequence[Copy], progress: Progress | None = None) -> None:
+    def _read_chunks(self, reads: ChunkReads, progress: Progress | None) -> None:
         ranges = RangeReader(self._files)
-        for (key, chunk), pieces in by_chunk(copies).items():
-            ranges.add_chunk(key, self._extents[key], chunk, self.tensors[key].dtype, pieces)
+        for (key, chunk), pieces in reads.items():
+            dtype = torch_dtype(self._catalog.infos[key].dtype)
+            ranges.add_chunk(key, self._extents[key], chunk, dtype, pieces)
         self._run(ranges, progress)
+
+    def decode(self, name: str, data: torch.Tensor) -> NoReturn:
+        raise CheckpointError(f"{self} holds only tensors, so {name!r} is not a plain value.")
 
     def verify(self, progress: Progress | None = None) -> bool:
         ranges = RangeReader(self._files)
@@ -52,13 +64,13 @@ class SafetensorsReader(CheckpointReader):
         self._run(ranges, progress)
         return False
 
-    def generation_settings(self, key: str) -> str | None:
+    def config_files(self) -> ConfigFiles:
         folder = self.path if self.path.names() else self.path.parent
         file = folder / GENERATION_CONFIG
         try:
-            return file.read_bytes().decode("utf-8-sig", errors="replace")
+            return {"": {file.name: file.read_bytes().decode("utf-8-sig", errors="replace")}}
         except FileNotFoundError:
-            return None
+            return {}
         except OSError as error:
             raise unreadable(file, error) from None
 
@@ -69,21 +81,28 @@ class SafetensorsReader(CheckpointReader):
         self._run(ranges)
         return {file: bytes(data) for file, data in found.items()}
 
-    def _list(self, file: Location, head: bytes, size: int, names: list[str] | None) -> None:
+    def _list(
+        self,
+        catalog: CheckpointCatalog,
+        file: Location,
+        head: bytes,
+        size: int,
+        names: list[str] | None,
+    ) -> None:
         try:
             found = safetensors_header.decode(head[LENGTH_BYTES:], size - len(head))
         except ValueError as error:
             raise _not_safetensors(file, error) from None
         if missing := sorted(set(names or ()) - found.keys()):
             raise damaged(file, f"it lacks {abbreviate(missing)}, which the index puts in it")
-        if twice := sorted(self.tensors.keys() & (names or found)):
+        if twice := sorted(catalog.infos.keys() & (names or found)):
             raise CheckpointError(
                 f"{abbreviate(twice)} is in {file} and in another file of its folder. Give one "
                 "file."
             )
         for name in names or sorted(found):
             start, stop, shape, dtype = found[name]
-            self.tensors[name] = Stored.whole(shape, dtype)
+            catalog.add(TensorInfo(name, shape, dtype))
             self._extents[name] = Extent(file, len(head) + start, stop - start)
 
 

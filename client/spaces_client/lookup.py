@@ -1,0 +1,27 @@
+"""What other packages may use to find out who holds what in a space. It needs no torch.
+
+`client` has the counterpart for reading, which does need torch.
+"""
+
+from spaces_client.directory.channel import BootstrapAddress, Credentials
+from spaces_client.directory.coverage import Coverage, holes_in, is_live, replicas_of, tile
+from spaces_client.directory.directory import RETRY_SECONDS, Directory
+from spaces_client.directory.locator import Locator
+from spaces_client.directory.peer import Peer
+from spaces_client.directory.records import source_key, versions
+
+__all__ = [
+    "RETRY_SECONDS",
+    "BootstrapAddress",
+    "Coverage",
+    "Credentials",
+    "Directory",
+    "Locator",
+    "Peer",
+    "holes_in",
+    "is_live",
+    "replicas_of",
+    "source_key",
+    "tile",
+    "versions",
+]

@@ -1,0 +1,156 @@
+"""What a source holds: names, shapes, dtypes and ties, but no values. It needs no torch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from math import prod
+
+from spaces.sources.paths import Path
+from spaces_client.lookup import holes_in, tile
+from spaces_client.plan.views import View, ViewPart
+from spaces_core.dtypes import VALUE
+from spaces_core.errors import IncompleteTensorError, TensorNotFoundError
+from spaces_core.geometry.boxes import Box
+from spaces_core.manifest import TensorInfo
+from spaces_core.threads.operation import Operation
+from spaces_core.wording import abbreviate
+
+
+class Catalog(ABC):
+    """Lists a source's tensors and plain values. Its `str` says where they are.
+
+    A plain value has the dtype VALUE, and the number of its bytes as its shape. A method makes no
+    call and does not wait, unless it takes an `Operation`.
+    """
+
+    # Each name's place in the saved tree, if that is known. Any further name was an empty dict.
+    paths: Mapping[str, Path] = {}
+    # Stock DCP records no empty dict in `paths`, and it records every key of a dict as text.
+    is_stock = True
+
+    @property
+    def layout(self) -> int:
+        """A number that rises when a name comes or goes, or gets another shape or dtype."""
+        return 0
+
+    @property
+    def revision(self) -> int:
+        """A number that rises whenever an `identity` may have changed."""
+        return 0
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The names of all tensors and plain values that can be read now."""
+
+    def known_names(self) -> Collection[str]:
+        """`names`, and those that only a silent rank holds."""
+        return self.names()
+
+    @abstractmethod
+    def find(self, name: str) -> TensorInfo | None:
+        """A name's shape and dtype, or None if the source does not have the name."""
+
+    def has(self, info: TensorInfo) -> bool:
+        """Whether the source gives the name this shape and dtype."""
+        return self.find(info.name) == info
+
+    @abstractmethod
+    def identity(self, source: str | View) -> Hashable:
+        """A key that is equal for names, or for views, whose elements are stored only once."""
+
+    def first_hole(self, view: View) -> tuple[str, Box] | None:
+        """A range that the view needs and that will never be there, with its tensor's name."""
+        return None
+
+    def writers(self, names: Iterable[str]) -> Counter[str]:
+        """How many chunks of these tensors each rank has saved, where that is known."""
+        return Counter()
+
+    def check_saved(self, view: View) -> None:
+        if hole := self.first_hole(view):
+            raise IncompleteTensorError(f"{hole[0]!r} {hole[1]} was not saved in {self}.")
+
+    def await_names(self, missing: Callable[[], list[str]], op: Operation) -> None:
+        """Return once `missing` gives no name. Only a running space is worth waiting for."""
+        if names := missing():
+            listed = abbreviate(list(map(repr, names)))
+            raise TensorNotFoundError(f"{self} does not hold {listed}. See names().")
+
+    def describe(self, names: Iterable[str], op: Operation) -> list[TensorInfo]:
+        """The shape and dtype of each name. It waits for them as `await_names` does."""
+        found = [(name, self.find(name)) for name in names]
+        self.await_names(lambda: [name for name, info in found if info is None], op)
+        return [info for _, info in found if info is not None]
+
+    def catch_up(self, op: Operation) -> None:  # noqa: B027
+        """Wait for the news of any change that a read has come across."""
+
+    def step(self, op: Operation) -> None:
+        """Call this now and then during long planning. It raises if the call has to end."""
+        op.check()
+
+
+class CheckpointCatalog(Catalog):
+    """The contents of a checkpoint's files, which never change once they have been listed."""
+
+    def __init__(self, where: str) -> None:
+        self._where = where
+        self.infos: dict[str, TensorInfo] = {}
+        # The saved boxes of each tensor, which are disjoint and not empty. Values have no entry.
+        self.chunks: dict[str, list[Box]] = {}
+        # The tensors of which a stock save has left a part out.
+        self._incomplete: set[str] = set()
+        # For the prefix of each transformers model, the text of its config files by their names.
+        self.models: Mapping[str, Mapping[str, str]] = {}
+
+    def __str__(self) -> str:
+        return self._where
+
+    def add(self, info: TensorInfo, chunks: Iterable[Box] | None = None) -> None:
+        """List a plain value, or a tensor that was saved in these chunks or else in one."""
+        self.infos[info.name] = info
+        if info.dtype == VALUE:
+            return
+        given = [Box.whole(info.shape)] if chunks is None else chunks
+        self.chunks[info.name] = saved = [chunk for chunk in given if chunk.volume]
+        if sum(chunk.volume for chunk in saved) != prod(info.shape):
+            self._incomplete.add(info.name)
+
+    def names(self) -> list[str]:
+        return list(self.infos)
+
+    def find(self, name: str) -> TensorInfo | None:
+        return self.infos.get(name)
+
+    def place_of(self, name: str, chunk: Box) -> Hashable:
+        """A key that is equal for chunks which were saved once under several names."""
+        return name, chunk
+
+    def identity(self, source: str | View) -> Hashable:
+        if isinstance(source, View):
+            parts = ((self.identity(p.info.name), p.spans, p.origin) for p in source.parts)
+            return source.shape, *parts
+        places = [self.place_of(source, chunk) for chunk in self.chunks.get(source, ())]
+        return frozenset(places) or source
+
+    def holes(self, name: str) -> list[Box]:
+        """The ranges of a tensor that were not saved."""
+        if name not in self._incomplete:
+            return []
+        return holes_in(self.infos[name].shape, [self.chunks[name]])
+
+    def first_hole(self, view: View) -> tuple[str, Box] | None:
+        for part in view.parts:
+            if part.info.name in self._incomplete:
+                _, holes = tile(box_around(part), self.chunks[part.info.name])
+                if holes:
+                    return part.info.name, holes[0]
+        return None
+
+
+def box_around(part: ViewPart) -> Box:
+    """The smallest box of a tensor that has all the elements which a part of a view takes."""
+    lengths = tuple((span.length - 1) * span.step + 1 for span in part.spans)
+    return Box(tuple(span.start for span in part.spans), lengths)

@@ -1,0 +1,231 @@
+"""A checkpoint's files as a source, whatever their format."""
+
+from __future__ import annotations
+
+import math
+import threading
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import TypeVar
+
+import torch
+
+from spaces.adapters.conversions import windows
+from spaces.group.agreement import Agreement
+from spaces.sources.catalog import CheckpointCatalog, box_around
+from spaces.sources.dcp.metadata import NAME
+from spaces.sources.ranges import RangeReader
+from spaces.sources.source import ConfigFiles, Source, SourcePin
+from spaces.storage.base import Location, replaced
+from spaces_client.client import (
+    ANY,
+    Batch,
+    Meter,
+    Outcome,
+    Progress,
+    Readable,
+    VersionConstraint,
+    targets,
+)
+from spaces_client.lookup import tile
+from spaces_client.plan.views import View, ViewPart
+from spaces_core import limits
+from spaces_core.device import devices
+from spaces_core.device.copying import copy_all
+from spaces_core.dtypes import ITEMSIZE, VALUE
+from spaces_core.errors import CheckpointError, ClosedError
+from spaces_core.geometry.boxes import Box
+from spaces_core.host.tensors import allocate, part_of, torch_dtype
+from spaces_core.manifest import TensorInfo
+from spaces_core.threads.operation import Lifetime, Operation
+
+Result = TypeVar("Result")
+# For each tensor's name and saved chunk: the boxes to read from it, each with its destination.
+ChunkReads = dict[tuple[str, Box], list[tuple[Box, torch.Tensor]]]
+
+# Counts as a route in a pull's report.
+_ROUTE = "file"
+
+
+class _OpenLifetime(Lifetime):
+    def check(self) -> None:
+        if self.closed or self.inherited:
+            raise ClosedError(
+                "This checkpoint has been closed, or was opened before a fork. Read its views "
+                "inside the `with` block of open_checkpoint(), in the process that opened it."
+            )
+
+
+class CheckpointSource(Readable, Source):
+    """It gives the checkpoint that was there when it was opened, or raises. Close it after use.
+
+    Opening raises `CheckpointError` for a missing or short file. Plain values are unpickled, so
+    those that would run code are refused unless the checkpoint is `trusted`.
+    """
+
+    # Whether this library has written the files, with checksums that cover every byte.
+    _has_checksums = False
+
+    def __init__(self, path: Location, *, trusted: bool = True) -> None:
+        super().__init__(_OpenLifetime(), math.inf)
+        self.path, self.trusted, self.bytes_read = path, trusted, 0
+        self._files, stamp = path.open_files(), stamp_of(path)
+        try:
+            self._catalog = self._open()
+            if stamp_of(path) != stamp:
+                raise replaced(path)
+        except BaseException:
+            self.close()
+            raise
+
+    @abstractmethod
+    def _open(self) -> CheckpointCatalog:
+        """List the contents, and add every file to `_files`."""
+
+    @abstractmethod
+    def _read_chunks(self, reads: ChunkReads, progress: Progress | None) -> None: ...
+
+    def _read_values(self, buffers: Sequence[tuple[str, torch.Tensor]]) -> None:
+        """Fill each buffer with the bytes of a plain value, in a format that has those."""
+
+    @abstractmethod
+    def verify(self, progress: Progress | None = None) -> bool:
+        """Read every byte, and raise for damage. Gives whether all bytes had a checksum."""
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def readable(self) -> Readable:
+        return self
+
+    def catalog(self, op: Operation | None = None, *, fresh: bool = True) -> CheckpointCatalog:
+        return self._catalog
+
+    def config_files(self) -> ConfigFiles:
+        return self._catalog.models
+
+    def pin(
+        self,
+        views: Sequence[View],
+        op: Operation | None = None,
+        wanted: VersionConstraint = ANY,
+        group: Agreement | None = None,
+    ) -> AbstractContextManager[SourcePin]:
+        """A checkpoint has one version, which its open files hold already."""
+        return nullcontext(_CheckpointPin(self))
+
+    def with_infos(
+        self, names: Iterable[str], op: Operation, action: Callable[[list[TensorInfo]], Result]
+    ) -> Result:
+        return action(self._catalog.describe(names, op))
+
+    def fill(
+        self,
+        batch: Batch,
+        op: Operation,
+        wanted: VersionConstraint = ANY,
+        meter: Meter | None = None,
+        *,
+        once: bool = False,
+    ) -> Outcome:
+        views, meter = batch.key[0], meter or Meter()
+        for view in views:
+            self._catalog.check_saved(view)
+        nbytes = sum(view.numel * ITEMSIZE.get(view.dtype, 1) for view in views)
+        # The job's kernels may still be using the destinations.
+        devices.wait([*op.events, *devices.record(batch.devices)], check=op.check)
+        meter.begin(nbytes)
+        if not batch.new:
+            targets.mark_written(batch.tensors)
+        try:
+            self._read_views(views, batch.tensors, _ProgressTracker(self, op, meter, nbytes))
+        finally:
+            # If the files were closed meanwhile, their descriptors may have become other files'.
+            self.lifetime.check()
+        meter.end(Counter({_ROUTE: nbytes}))
+        return Outcome(0, "")
+
+    def close(self) -> None:
+        self.lifetime.closed = True
+        self.workers.close(2 * limits.STALL_SECONDS)
+        self._files.close()
+
+    def _read_views(
+        self, views: Sequence[View], tensors: Sequence[torch.Tensor], progress: Progress | None
+    ) -> None:
+        reads: ChunkReads = {}
+        values = []
+        for view, tensor in zip(views, tensors):
+            if view.dtype == VALUE:
+                values.append((view.parts[0].info.name, tensor))
+                continue
+            for part, (name, box, window) in zip(view.parts, windows(view, tensor)):
+                if any(span.step > 1 for span in part.spans):
+                    self._read_with_steps(part, window)
+                    continue
+                for common, chunk in tile(box, self._catalog.chunks[name])[0]:
+                    piece = common, part_of(window, box, common)
+                    reads.setdefault((name, chunk), []).append(piece)
+        if values:
+            self._read_values(values)
+        self._read_chunks(reads, progress)
+
+    def _read_with_steps(self, part: ViewPart, window: torch.Tensor) -> None:
+        """Files are read in ranges, so this also reads the elements between the wanted ones."""
+        view = View.of_box(part.info, box_around(part))
+        around = allocate(view.shape, torch_dtype(view.dtype))
+        self._read_views([view], [around], None)
+        copy_all([(window, around[tuple(slice(None, None, span.step) for span in part.spans)])])
+
+    def _run(self, ranges: RangeReader, progress: Progress | None = None) -> None:
+        self.bytes_read += ranges.run(self.path.threads, progress)
+        if not self._has_checksums:
+            # Other writers overwrite a file in place.
+            for file in ranges.files():
+                self._files.check_unchanged(file)
+
+
+class _CheckpointPin(SourcePin):
+    version, run_id = 0, ""
+
+    def fill(
+        self, batch: Batch, op: Operation, meter: Meter | None = None, *, once: bool = True
+    ) -> None:
+        self.source.fill(batch, op, meter=meter)
+
+
+class _ProgressTracker:
+    """Hears of each finished request, on any thread. It tells the meter, and may end the read."""
+
+    def __init__(self, source: Source, op: Operation, meter: Meter, nbytes: int) -> None:
+        self._source, self._op, self._meter, self._nbytes = source, op, meter, nbytes
+        self._lock, self._done = threading.Lock(), 0
+
+    def __call__(self, done: int, total: int) -> None:
+        self._op.check()
+        if done < total and not self._op.remaining():
+            raise CheckpointError(
+                f"Reading {self._source} took longer than {self._op.timeout:g} s. Pass a longer "
+                "timeout."
+            )
+        with self._lock:
+            # The files' bytes include checksummed blocks and frames around the wanted ones.
+            before, self._done = self._done, max(self._done, done)
+            filled = self._nbytes * self._done // total - self._nbytes * before // total
+            self._meter.moved(self._done - before, filled)
+        self._meter.tell()
+
+
+def stamp_of(path: Location) -> object:
+    """A value that changes when a save replaces the checkpoint in this folder or file."""
+    with suppress(OSError, ValueError):
+        return (path / NAME).stamp()
+    with suppress(OSError, ValueError):
+        names = sorted(name for name in path.names() if ".safetensors" in name)
+        # An index stands for its files, of which there may be hundreds.
+        names = [name for name in names if name.endswith(".json")] or names
+        return [(path / name).stamp() for name in names] or path.stamp()
+    return None

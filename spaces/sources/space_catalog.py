@@ -1,0 +1,106 @@
+"""What a running space holds, as its ranks last said. It needs no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Iterable
+
+from spaces.sources.catalog import Catalog
+from spaces_client.lookup import Coverage, Directory, Locator, source_key, versions
+from spaces_client.plan.sharding import Replica
+from spaces_client.plan.views import View
+from spaces_core.manifest import TensorInfo
+from spaces_core.threads.operation import Operation
+
+
+class SpaceCatalog(Catalog):
+    """It follows the directory, so its answers change as the ranks publish.
+
+    After a `survey`, a rank that has not answered counts as holding nothing.
+    """
+
+    def __init__(self, directory: Directory, locator: Locator) -> None:
+        self.directory, self._locator = directory, locator
+        self._silent: set[int] = set()
+
+    def __str__(self) -> str:
+        return f"the space {self.directory.roster.name!r}"
+
+    def survey(self, op: Operation) -> SpaceCatalog:
+        """Ask every rank afresh."""
+        answered = self._locator.survey(op)
+        self._silent = {peer.rank for peer in self.directory.peers} - answered
+        return self
+
+    @property
+    def layout(self) -> int:
+        return self.directory.layout
+
+    @property
+    def revision(self) -> int:
+        return self.directory.revision
+
+    def names(self) -> list[str]:
+        names = self.directory.names()
+        return list(filter(self._replicas, names)) if self._silent else names
+
+    def known_names(self) -> Collection[str]:
+        return self.directory.known_names()
+
+    def find(self, name: str) -> TensorInfo | None:
+        for shape, dtype in self.directory.holders(name).sharding.claims:
+            return TensorInfo(name, shape, dtype)
+        return None
+
+    def has(self, info: TensorInfo) -> bool:
+        return info[1:] in self.directory.holders(info.name).sharding.claims
+
+    def identity(self, source: str | View) -> Hashable:
+        return source_key(source, self.directory)
+
+    def await_names(self, missing: Callable[[], list[str]], op: Operation) -> None:
+        self._locator.await_names(missing, op)
+
+    def describe(self, names: Iterable[str], op: Operation) -> list[TensorInfo]:
+        return self._locator.describe_all(names, op)
+
+    def catch_up(self, op: Operation) -> None:
+        self._locator.catch_up(op)
+
+    def step(self, op: Operation) -> None:
+        self._locator.step(op)
+
+    def silent_ranks(self) -> list[str]:
+        """A sentence about each rank that has not answered the survey."""
+        return [
+            f"Rank {peer.rank} at {peer.channel.address} is silent: "
+            f"{peer.last_error or 'timed out'}"
+            for peer in self.directory.peers
+            if peer.rank in self._silent
+        ]
+
+    def claims(self, name: str) -> dict[TensorInfo, int]:
+        """Each shape and dtype that the name has somewhere, with one rank that says so."""
+        claims: dict[TensorInfo, int] = {}
+        for replica in self._replicas(name):
+            claims.setdefault(TensorInfo(name, *replica.geometry[:2]), replica.rank)
+        return claims
+
+    def versions(self, name: str) -> list[int]:
+        holders = self.directory.holders(name)
+        return sorted(versions(holders, self._replicas(name), self.directory))
+
+    def is_frozen(self, name: str) -> bool:
+        """Whether all of the name's pieces are snapshots, which no update changes."""
+        return all(replica.geometry.frozen for replica in self._replicas(name))
+
+    def coverage(self, view: View) -> Coverage:
+        """Which rank holds which boxes of a view. Every rank holds all of an empty one."""
+        ranks = [peer.rank for peer in self.directory.peers if peer.rank not in self._silent]
+        if not view.numel:
+            return Coverage(view, {rank: [] for rank in ranks})
+        return Coverage.of(view, self.directory.holders, set(ranks))
+
+    def _replicas(self, name: str) -> list[Replica]:
+        by_box = self.directory.holders(name).sharding.by_box
+        replicas = (replica for alike in by_box.values() for replica in alike)
+        return [replica for replica in replicas if replica.rank not in self._silent]
