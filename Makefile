@@ -65,11 +65,11 @@ lint: .venv/lint
 	$(BIN)/lint-imports
 
 protos: .venv-protoc/ready
-	$(PROTOC) --python_out=protos --pyi_out=protos --grpc_python_out=protos
+	$(PROTOC) --python_out=protos --pyi_out=protos
 
 check-protos: .venv-protoc/ready
 	out=$$(mktemp -d) && trap 'rm -r $$out' EXIT && \
-	$(PROTOC) --python_out=$$out --pyi_out=$$out --grpc_python_out=$$out && \
+	$(PROTOC) --python_out=$$out --pyi_out=$$out && \
 	for file in $$out/spaces_protos/*; do diff -u protos/spaces_protos/$${file##*/} $$file || exit 1; done
 
 check-install:

@@ -7,10 +7,12 @@ from contextlib import suppress
 import grpc
 import msgpack
 
+from spaces_core.limits import PROTOCOL
 from spaces_core.net.network import split_address
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos import stream_frames
-from spaces_protos.spaces_pb2_grpc import SpaceStub
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Space"]
 
 
 def free_port():
@@ -28,12 +30,20 @@ class RawClient:
         self.address, self.token = address, token
         options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
         self.channel = grpc.insecure_channel(address, options)
-        self.stub = SpaceStub(self.channel)
         self.metadata = [("authorization", f"Bearer {token}")]
         self._sockets = []
 
+    def method(self, name):
+        """What a generated stub has under this name."""
+        rpc = SERVICE.methods_by_name[name]
+        make = self.channel.unary_stream if name == "Read" else self.channel.unary_unary
+        reply = getattr(pb, rpc.output_type.name)
+        return make(
+            f"/{SERVICE.full_name}/{name}", lambda m: m.SerializeToString(), reply.FromString
+        )
+
     def call(self, method, request, timeout=30):
-        return getattr(self.stub, method)(request, metadata=self.metadata, timeout=timeout)
+        return self.method(method)(request, metadata=self.metadata, timeout=timeout)
 
     def manifest(self):
         return self.call("GetManifest", pb.ManifestRequest())
@@ -46,15 +56,17 @@ class RawClient:
     def stream(self, **hello):
         """A connection that has sent its hello, and the error that this got, if any."""
         sock = self.dial_stream()
-        sock.sendall(
-            stream_frames.frame(msgpack.packb({"protocol": 1, "token": self.token} | hello))
-        )
+        send(sock, {"protocol": PROTOCOL, "token": self.token} | hello)
         return sock, status(sock)
 
     def close(self):
         self.channel.close()
         for sock in self._sockets:
             sock.close()
+
+
+def send(sock, body):
+    sock.sendall(stream_frames.frame(msgpack.packb(body)))
 
 
 def receive(sock, nbytes):

@@ -6,7 +6,7 @@ import sys
 from spaces_core.arguments import integer
 from spaces_core.errors import LayoutError, LimitError, ProtocolError, SettingError
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 # Starts the names of the library's own buffers, which no listing shows.
 INTERNAL_PREFIX = "\0spaces/"
@@ -17,7 +17,7 @@ MAX_REGIONS = 65536
 MAX_REQUEST_BYTES = 16 << 20
 MAX_CONNECTIONS = 4096
 MAX_STREAM_CONNECTIONS = 1024
-MAX_LEASES = 65536
+MAX_PINS = 65536
 MAX_LEASE_SECONDS = 60.0
 MAX_WAIT_SECONDS = 60.0
 MAX_VERSION = (1 << 62) - 1

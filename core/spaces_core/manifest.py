@@ -7,7 +7,6 @@ geometry, such as the next snapshot, changes only the record. So plans refer to 
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,7 +14,6 @@ from spaces_core.dtypes import ITEMSIZE
 from spaces_core.geometry.arrays import Ints
 from spaces_core.geometry.boxes import Box, Shape
 from spaces_core.geometry.strided import Strided
-from spaces_core.net.network import pid_namespace
 from spaces_core.numbering import Numbering
 from spaces_core.seqlock import State
 
@@ -104,16 +102,8 @@ class RouteInfo(NamedTuple):
     size_word: int = 0
     export_socket: str = ""
     export_key: bytes = b""
-    keeps_snapshots: bool = False
-    casts: bool = False
-    tls_stream_port: int = 0
-    finds_relays: bool = False
     nixl: bool = False
     makes_deltas: bool = False
-
-    @staticmethod
-    def of_this_process(words: int, size_word: int) -> RouteInfo:
-        return RouteInfo(0, os.getpid(), pid_namespace(), words, size_word)
 
 
 class OldSnapshot(NamedTuple):
@@ -122,21 +112,21 @@ class OldSnapshot(NamedTuple):
     version: int
     first_id: int
     last_id: int
-    held: bool
+    pinned: bool
 
 
 class PinTerms(NamedTuple):
-    """See PinRequest in spaces.proto."""
+    """A request to place, move, renew or release a pin. See PinRequest in spaces.proto."""
 
-    lease: int
+    pin_id: int
     version: int
-    seconds: float
+    ttl: float
     renew: bool = False
     reader: str = ""
+    live: bool = True
+    layout_ids: Sequence[int] = ()
     snapshot: str = ""
-    snapshot_only: bool = False
     old: bool = False
-    entries: Sequence[int] = ()
 
 
 # Why a rank has ended a pin.
@@ -177,6 +167,7 @@ class Relay(NamedTuple):
     address: str
     incarnation: int
     host: str
+    buffer_id: int = 0
     offer: int = 0
 
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 ADVICE = "Have every rank number its steps, with update(version=) or track(optimizer, version=)."
 
 # A reader may be a few changes of pace behind the rank.
-_PACES_KEPT = 4
+_RATES_KEPT = 4
 
 
-class Pace(NamedTuple):
+class CollectiveRate(NamedTuple):
     """From `version` on, which came after `collectives`, each version takes `per_version` more."""
 
     version: int
@@ -33,12 +33,12 @@ class Numbering(NamedTuple):
     failures: int = 0
     extra_versions: int = 0
     counted_at: int = 0
-    paces_since: int = 0
-    paces: tuple[Pace, ...] = ()
+    rates_since: int = 0
+    rates: tuple[CollectiveRate, ...] = ()
 
     def collectives_at(self, version: int) -> int | None:
-        """How many there have been between `paces_since` and a version, if that is known."""
-        for start, collectives, per_version in reversed(self.paces):
+        """How many there have been between `rates_since` and a version, if that is known."""
+        for start, collectives, per_version in reversed(self.rates):
             if start <= version:
                 return collectives + (version - start) * per_version
         return None
@@ -47,8 +47,8 @@ class Numbering(NamedTuple):
         """After a version that came `collectives` after the version `since`, `last` of them new."""
         if self.collectives_at(version) == collectives or not collectives:
             return self
-        paces = (*self.paces, Pace(version, collectives, last))[-_PACES_KEPT:]
-        return self._replace(paces_since=since, paces=paces)
+        rates = (*self.rates, CollectiveRate(version, collectives, last))[-_RATES_KEPT:]
+        return self._replace(rates_since=since, rates=rates)
 
 
 def why_parted(ranks: Collection[Numbering], version: int) -> str | None:
@@ -60,7 +60,7 @@ def why_parted(ranks: Collection[Numbering], version: int) -> str | None:
             "before you publish, and take each snapshot on all ranks"
         )
     collectives = {rank.collectives_at(version) for rank in ranks}
-    if len({rank.paces_since for rank in ranks}) == 1 and None not in collectives:
+    if len({rank.rates_since for rank in ranks}) == 1 and None not in collectives:
         if len(collectives) == 1:
             return None
         return "They reached it after different numbers of collectives, so one has missed an update"

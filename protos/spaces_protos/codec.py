@@ -1,19 +1,18 @@
-"""The protobuf forms of the manifest's records."""
+"""Converts between the records of spaces_core.manifest and their protobuf messages.
+
+A record has the same field names as its message.
+"""
 
 from __future__ import annotations
 
 import zlib
 from functools import lru_cache
-from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import msgpack
 import numpy as np
 
-from spaces_core.dtypes import ITEMSIZE
-from spaces_core.geometry.arrays import Ints, ints, signed
 from spaces_core.geometry.boxes import Box
-from spaces_core.geometry.strided import Strided
 from spaces_core.manifest import (
     ADDRESS,
     FIELDS,
@@ -26,169 +25,109 @@ from spaces_core.manifest import (
     Roster,
     RouteInfo,
 )
-from spaces_core.numbering import Numbering, Pace
+from spaces_core.numbering import CollectiveRate, Numbering
 from spaces_core.seqlock import State
 from spaces_protos import spaces_pb2 as pb
 
-_Columns = tuple[Ints, list[str], list[Geometry], list[int]]
+Record = TypeVar("Record")
 
-# The ranks of a large job repeat the same names, so they share those objects.
+# The ranks of a large job repeat the same names, so their manifests share those strings.
 _shared = lru_cache(1 << 14)(str)
 
 
+def decode(kind: type[Record], message: object, **converted: object) -> Record:
+    """Make a named tuple of a message. `converted` has the fields that are not taken as is."""
+    names: tuple[str, ...] = kind._fields  # type: ignore[attr-defined]
+    return kind(**{name: getattr(message, name) for name in names} | converted)
+
+
 def encode_state(state: State) -> pb.State:
-    return pb.State(stamp=state.sequence, epoch=state.free_count, revision=state.manifest_version)
+    return pb.State(**state._asdict())
 
 
 def decode_state(message: pb.State) -> State:
-    return State(message.stamp, message.epoch, message.revision)
+    return State(message.sequence, message.free_count, message.manifest_version)
 
 
 def encode_roster(roster: Roster) -> pb.Roster:
-    members = [pb.Member(**member._asdict()) for member in roster.members]
-    name, run_id, _, rank, mutual = roster
-    return pb.Roster(name=name, id=run_id, members=members, rank=rank, mutual_tls=mutual)
+    fields = roster._asdict()
+    fields["members"] = [member._asdict() for member in roster.members]
+    return pb.Roster(**fields)
 
 
 def decode_roster(message: pb.Roster) -> Roster:
-    members = tuple(Member(m.rank, m.address, m.incarnation, m.host) for m in message.members)
-    return Roster(message.name, message.id, members, message.rank, message.mutual_tls)
+    return decode(Roster, message, members=tuple(decode(Member, m) for m in message.members))
 
 
 def decode_relay(message: pb.Relay) -> Relay:
-    return Relay(message.address, message.incarnation, message.host, message.offer)
+    buffer_id = message.offer or message.buffer_id
+    return decode(Relay, message, buffer_id=buffer_id, offer=buffer_id)
+
+
+def encode_geometry(geometry: Geometry) -> pb.Geometry:
+    fields: dict[str, Any] = geometry._asdict()
+    offset, length = fields.pop("box")
+    return pb.Geometry(**fields, offset=offset, length=length)
 
 
 def encode_manifest(manifest: Manifest, *, guards: bool, level: int = 1) -> pb.Manifest:
-    """With `columns`. `level` is zlib's."""
-    message, records = _envelope(manifest)
-    columns, numbers = message.columns, records[:GUARD].astype("<i8", order="C")
-    numbers[:, 1:] -= records[:GUARD, :-1]
-    columns.numbers = zlib.compress(numbers.tobytes(), level)
+    """`guards` adds what only the routes within a host need. `level` is zlib's."""
+    records = manifest.records
+    if not (manifest.access.pid or manifest.access.export_socket):
+        # No open route uses addresses, so they stay private.
+        records = records.copy()
+        records[ADDRESS:] = 0
+    differences = records[:GUARD].astype("<i8", order="C")
+    differences[:, 1:] -= records[:GUARD, :-1]
+    rates = [rate._asdict() for rate in manifest.numbering.rates]
+    message = pb.Manifest(
+        state=encode_state(manifest.state),
+        complete=manifest.complete,
+        numbers=zlib.compress(differences.tobytes(), level),
+        geometries=map(encode_geometry, manifest.geometries),
+        removed=manifest.removed,
+        access=manifest.access._asdict(),
+        numbering=manifest.numbering._asdict() | {"rates": rates},
+        old_snapshots=[old._asdict() for old in manifest.old_snapshots],
+    )
     if guards:
-        columns.guards = records[GUARD:].astype("<i8", copy=False).tobytes()
+        message.guards = records[GUARD:].astype("<i8", copy=False).tobytes()
     if manifest.names:
-        columns.described = zlib.compress(
-            msgpack.packb([manifest.names, manifest.geometry_of]), level
-        )
-    for geometry in manifest.geometries:
-        flags = {"frozen": geometry.frozen, "direct": geometry.direct, "export": geometry.export}
-        columns.geometries.add(**_fields(geometry), **flags)
-    return message
-
-
-def encode_pieces(manifest: Manifest) -> pb.Manifest:
-    """With `pieces`, from a manifest that describes all its records and lists removed ids."""
-    message, records = _envelope(manifest)
-    fields = list(map(_fields, manifest.geometries))
-    for name, at, record in zip(manifest.names, manifest.geometry_of, records.T.tolist()):
-        _, piece_id, version, address, guard, storage_address, storage_bytes, _ = record
-        message.pieces.add(
-            **fields[at],
-            id=piece_id,
-            name=name,
-            frozen_version=version if manifest.geometries[at].frozen else None,
-            address=address if manifest.geometries[at].direct else 0,
-            guard=guard if manifest.geometries[at].direct else 0,
-            storage_address=storage_address % 2**64,
-            storage_bytes=storage_bytes,
-        )
+        described = msgpack.packb([manifest.names, manifest.geometry_of])
+        message.described = zlib.compress(described, level)
     return message
 
 
 def decode_manifest(message: pb.Manifest) -> Manifest:
-    """Of either form."""
-    decode = _decode_columns if message.HasField("columns") else _decode_pieces
+    records = np.frombuffer(zlib.decompress(message.numbers), "<i8").reshape(GUARD, -1).cumsum(1)
+    if message.HasField("guards"):
+        guards = np.frombuffer(message.guards, "<i8").reshape(FIELDS - GUARD, -1)
+        records = np.concatenate([records, guards])
+    names, geometry_of = _decode_described(message.described)
+    rates = tuple(decode(CollectiveRate, rate) for rate in message.numbering.rates)
     return Manifest(
         decode_state(message.state),
         message.complete,
-        *decode(message),
+        records,
+        names,
+        list(map(_decode_geometry, message.geometries)),
+        geometry_of,
         message.removed[:],
-        RouteInfo(*(getattr(message.access, field) for field in RouteInfo._fields)),
-        _decode_numbering(message.numbering),
-        tuple(OldSnapshot(m.version, m.first_id, m.last_id, m.held) for m in message.old_snapshots),
+        decode(RouteInfo, message.access),
+        decode(Numbering, message.numbering, rates=rates),
+        tuple(decode(OldSnapshot, old) for old in message.old_snapshots),
     )
 
 
-def _encode_numbering(numbering: Numbering) -> pb.Numbering:
-    fields = numbering._asdict()
-    fields["paces"] = [pb.Pace(**pace._asdict()) for pace in numbering.paces]
-    return pb.Numbering(**fields)
-
-
-def _decode_numbering(message: pb.Numbering) -> Numbering:
-    fields = {field: getattr(message, field) for field in Numbering._fields}
-    fields["paces"] = tuple(Pace(p.version, p.collectives, p.per_version) for p in message.paces)
-    return Numbering(**fields)
-
-
-def _envelope(manifest: Manifest) -> tuple[pb.Manifest, Ints]:
-    """A message with no pieces yet, and their records. Those have addresses if a route uses any."""
-    message = pb.Manifest(
-        state=encode_state(manifest.state),
-        complete=manifest.complete,
-        removed=manifest.removed,
-        access=pb.Access(**manifest.access._asdict()),
-        numbering=_encode_numbering(manifest.numbering),
-        old_snapshots=[pb.OldSnapshot(**old._asdict()) for old in manifest.old_snapshots],
-    )
-    records = manifest.records
-    if not (manifest.access.pid or manifest.access.export_socket):
-        records = records.copy()
-        records[ADDRESS:] = 0
-    return message, records
-
-
-def _fields(geometry: Geometry) -> dict[str, Any]:
-    shape, dtype, (offset, length), strides, conj, neg, *_ = geometry
-    return {
-        "shape": shape,
-        "dtype": dtype,
-        "offset": offset,
-        "length": length,
-        "strides": strides,
-        "conj": conj,
-        "neg": neg,
-    }
-
-
-def _geometry(m: pb.Geometry | pb.Piece, frozen: bool, direct: bool, export: str = "") -> Geometry:
+def _decode_geometry(m: pb.Geometry) -> Geometry:
     # A repeated field gives a slice of itself faster than it iterates.
-    box, strides = Box(tuple(m.offset[:]), tuple(m.length[:])), tuple(m.strides[:])
-    return Geometry(tuple(m.shape[:]), m.dtype, box, strides, m.conj, m.neg, frozen, direct, export)
+    shape, strides = tuple(m.shape[:]), tuple(m.strides[:])
+    box = Box(tuple(m.offset[:]), tuple(m.length[:]))
+    return Geometry(shape, m.dtype, box, strides, m.conj, m.neg, m.frozen, m.direct, m.export)
 
 
 @lru_cache(4)
-def _described(data: bytes) -> tuple[list[str], list[int]]:
-    """The ranks of a regular layout all send the same bytes."""
+def _decode_described(data: bytes) -> tuple[list[str], list[int]]:
+    """The result is cached because the ranks of a regular layout all send the same bytes."""
     names, geometry_of = msgpack.unpackb(zlib.decompress(data)) if data else ([], [])
     return list(map(_shared, names)), geometry_of
-
-
-def _decode_columns(message: pb.Manifest) -> _Columns:
-    columns = message.columns
-    records = np.frombuffer(zlib.decompress(columns.numbers), "<i8").reshape(GUARD, -1).cumsum(1)
-    if columns.HasField("guards"):
-        records = np.concatenate(
-            [records, np.frombuffer(columns.guards, "<i8").reshape(FIELDS - GUARD, -1)]
-        )
-    names, geometry_of = _described(columns.described)
-    geometries = [_geometry(one, one.frozen, one.direct, one.export) for one in columns.geometries]
-    return records, names, geometries, geometry_of
-
-
-def _decode_pieces(message: pb.Manifest) -> _Columns:
-    """Each piece is an entry of its own."""
-    records, names, geometry_of = [], [], []
-    geometries: dict[Geometry, int] = {}
-    for p in sorted(message.pieces, key=attrgetter("id")):
-        geometry, address = _geometry(p, p.HasField("frozen_version"), p.address != 0), p.address
-        if not address:
-            extent = Strided(0, geometry.box.length, geometry.strides, 1).extent
-            if extent * ITEMSIZE.get(p.dtype, 0) == p.storage_bytes:
-                address = signed(p.storage_address)
-        guard = p.guard, signed(p.storage_address), p.storage_bytes
-        records.append((p.id, p.id, p.frozen_version, address, *guard, 0))
-        names.append(_shared(p.name))
-        geometry_of.append(geometries.setdefault(geometry, len(geometries)))
-    return ints(records).reshape(-1, FIELDS).T, names, list(geometries), geometry_of

@@ -35,73 +35,27 @@ class Member(_message.Message):
     host: str
     def __init__(self, rank: _Optional[int] = ..., address: _Optional[str] = ..., incarnation: _Optional[int] = ..., host: _Optional[str] = ...) -> None: ...
 
-class State(_message.Message):
-    __slots__ = ("stamp", "epoch", "revision")
-    STAMP_FIELD_NUMBER: _ClassVar[int]
-    EPOCH_FIELD_NUMBER: _ClassVar[int]
-    REVISION_FIELD_NUMBER: _ClassVar[int]
-    stamp: int
-    epoch: int
-    revision: int
-    def __init__(self, stamp: _Optional[int] = ..., epoch: _Optional[int] = ..., revision: _Optional[int] = ...) -> None: ...
+class ListPiecesRequest(_message.Message):
+    __slots__ = ("prefix",)
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
+    prefix: str
+    def __init__(self, prefix: _Optional[str] = ...) -> None: ...
 
-class ManifestRequest(_message.Message):
-    __slots__ = ("known", "wait_seconds", "columns", "without_guards", "old_version")
-    KNOWN_FIELD_NUMBER: _ClassVar[int]
-    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    COLUMNS_FIELD_NUMBER: _ClassVar[int]
-    WITHOUT_GUARDS_FIELD_NUMBER: _ClassVar[int]
-    OLD_VERSION_FIELD_NUMBER: _ClassVar[int]
-    known: State
-    wait_seconds: float
-    columns: bool
-    without_guards: bool
-    old_version: int
-    def __init__(self, known: _Optional[_Union[State, _Mapping]] = ..., wait_seconds: _Optional[float] = ..., columns: bool = ..., without_guards: bool = ..., old_version: _Optional[int] = ...) -> None: ...
-
-class Manifest(_message.Message):
-    __slots__ = ("state", "complete", "pieces", "removed", "access", "numbering", "columns", "old_snapshots")
-    STATE_FIELD_NUMBER: _ClassVar[int]
-    COMPLETE_FIELD_NUMBER: _ClassVar[int]
+class PieceList(_message.Message):
+    __slots__ = ("pieces",)
     PIECES_FIELD_NUMBER: _ClassVar[int]
-    REMOVED_FIELD_NUMBER: _ClassVar[int]
-    ACCESS_FIELD_NUMBER: _ClassVar[int]
-    NUMBERING_FIELD_NUMBER: _ClassVar[int]
-    COLUMNS_FIELD_NUMBER: _ClassVar[int]
-    OLD_SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
-    state: State
-    complete: bool
     pieces: _containers.RepeatedCompositeFieldContainer[Piece]
-    removed: _containers.RepeatedScalarFieldContainer[int]
-    access: Access
-    numbering: Numbering
-    columns: Columns
-    old_snapshots: _containers.RepeatedCompositeFieldContainer[OldSnapshot]
-    def __init__(self, state: _Optional[_Union[State, _Mapping]] = ..., complete: bool = ..., pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ..., removed: _Optional[_Iterable[int]] = ..., access: _Optional[_Union[Access, _Mapping]] = ..., numbering: _Optional[_Union[Numbering, _Mapping]] = ..., columns: _Optional[_Union[Columns, _Mapping]] = ..., old_snapshots: _Optional[_Iterable[_Union[OldSnapshot, _Mapping]]] = ...) -> None: ...
+    def __init__(self, pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ...) -> None: ...
 
-class OldSnapshot(_message.Message):
-    __slots__ = ("version", "first_id", "last_id", "held")
-    VERSION_FIELD_NUMBER: _ClassVar[int]
-    FIRST_ID_FIELD_NUMBER: _ClassVar[int]
-    LAST_ID_FIELD_NUMBER: _ClassVar[int]
-    HELD_FIELD_NUMBER: _ClassVar[int]
-    version: int
-    first_id: int
-    last_id: int
-    held: bool
-    def __init__(self, version: _Optional[int] = ..., first_id: _Optional[int] = ..., last_id: _Optional[int] = ..., held: bool = ...) -> None: ...
-
-class Columns(_message.Message):
-    __slots__ = ("numbers", "guards", "described", "geometries")
-    NUMBERS_FIELD_NUMBER: _ClassVar[int]
-    GUARDS_FIELD_NUMBER: _ClassVar[int]
-    DESCRIBED_FIELD_NUMBER: _ClassVar[int]
-    GEOMETRIES_FIELD_NUMBER: _ClassVar[int]
-    numbers: bytes
-    guards: bytes
-    described: bytes
-    geometries: _containers.RepeatedCompositeFieldContainer[Geometry]
-    def __init__(self, numbers: _Optional[bytes] = ..., guards: _Optional[bytes] = ..., described: _Optional[bytes] = ..., geometries: _Optional[_Iterable[_Union[Geometry, _Mapping]]] = ...) -> None: ...
+class Piece(_message.Message):
+    __slots__ = ("id", "name", "geometry")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    GEOMETRY_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    name: str
+    geometry: Geometry
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., geometry: _Optional[_Union[Geometry, _Mapping]] = ...) -> None: ...
 
 class Geometry(_message.Message):
     __slots__ = ("shape", "dtype", "offset", "length", "strides", "conj", "neg", "frozen", "direct", "export")
@@ -127,21 +81,79 @@ class Geometry(_message.Message):
     export: str
     def __init__(self, shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., offset: _Optional[_Iterable[int]] = ..., length: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., conj: bool = ..., neg: bool = ..., frozen: bool = ..., direct: bool = ..., export: _Optional[str] = ...) -> None: ...
 
+class State(_message.Message):
+    __slots__ = ("sequence", "free_count", "manifest_version")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    FREE_COUNT_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_VERSION_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    free_count: int
+    manifest_version: int
+    def __init__(self, sequence: _Optional[int] = ..., free_count: _Optional[int] = ..., manifest_version: _Optional[int] = ...) -> None: ...
+
+class ManifestRequest(_message.Message):
+    __slots__ = ("known", "wait_seconds", "without_guards", "old_version")
+    KNOWN_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WITHOUT_GUARDS_FIELD_NUMBER: _ClassVar[int]
+    OLD_VERSION_FIELD_NUMBER: _ClassVar[int]
+    known: State
+    wait_seconds: float
+    without_guards: bool
+    old_version: int
+    def __init__(self, known: _Optional[_Union[State, _Mapping]] = ..., wait_seconds: _Optional[float] = ..., without_guards: bool = ..., old_version: _Optional[int] = ...) -> None: ...
+
+class Manifest(_message.Message):
+    __slots__ = ("state", "complete", "numbers", "guards", "described", "geometries", "removed", "access", "numbering", "old_snapshots")
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    COMPLETE_FIELD_NUMBER: _ClassVar[int]
+    NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    GUARDS_FIELD_NUMBER: _ClassVar[int]
+    DESCRIBED_FIELD_NUMBER: _ClassVar[int]
+    GEOMETRIES_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    ACCESS_FIELD_NUMBER: _ClassVar[int]
+    NUMBERING_FIELD_NUMBER: _ClassVar[int]
+    OLD_SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    state: State
+    complete: bool
+    numbers: bytes
+    guards: bytes
+    described: bytes
+    geometries: _containers.RepeatedCompositeFieldContainer[Geometry]
+    removed: _containers.RepeatedScalarFieldContainer[int]
+    access: RouteInfo
+    numbering: Numbering
+    old_snapshots: _containers.RepeatedCompositeFieldContainer[OldSnapshot]
+    def __init__(self, state: _Optional[_Union[State, _Mapping]] = ..., complete: bool = ..., numbers: _Optional[bytes] = ..., guards: _Optional[bytes] = ..., described: _Optional[bytes] = ..., geometries: _Optional[_Iterable[_Union[Geometry, _Mapping]]] = ..., removed: _Optional[_Iterable[int]] = ..., access: _Optional[_Union[RouteInfo, _Mapping]] = ..., numbering: _Optional[_Union[Numbering, _Mapping]] = ..., old_snapshots: _Optional[_Iterable[_Union[OldSnapshot, _Mapping]]] = ...) -> None: ...
+
+class OldSnapshot(_message.Message):
+    __slots__ = ("version", "first_id", "last_id", "pinned")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ID_FIELD_NUMBER: _ClassVar[int]
+    LAST_ID_FIELD_NUMBER: _ClassVar[int]
+    PINNED_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    first_id: int
+    last_id: int
+    pinned: bool
+    def __init__(self, version: _Optional[int] = ..., first_id: _Optional[int] = ..., last_id: _Optional[int] = ..., pinned: bool = ...) -> None: ...
+
 class Numbering(_message.Message):
-    __slots__ = ("failures", "extra_versions", "counted_at", "paces_since", "paces")
+    __slots__ = ("failures", "extra_versions", "counted_at", "rates_since", "rates")
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     EXTRA_VERSIONS_FIELD_NUMBER: _ClassVar[int]
     COUNTED_AT_FIELD_NUMBER: _ClassVar[int]
-    PACES_SINCE_FIELD_NUMBER: _ClassVar[int]
-    PACES_FIELD_NUMBER: _ClassVar[int]
+    RATES_SINCE_FIELD_NUMBER: _ClassVar[int]
+    RATES_FIELD_NUMBER: _ClassVar[int]
     failures: int
     extra_versions: int
     counted_at: int
-    paces_since: int
-    paces: _containers.RepeatedCompositeFieldContainer[Pace]
-    def __init__(self, failures: _Optional[int] = ..., extra_versions: _Optional[int] = ..., counted_at: _Optional[int] = ..., paces_since: _Optional[int] = ..., paces: _Optional[_Iterable[_Union[Pace, _Mapping]]] = ...) -> None: ...
+    rates_since: int
+    rates: _containers.RepeatedCompositeFieldContainer[CollectiveRate]
+    def __init__(self, failures: _Optional[int] = ..., extra_versions: _Optional[int] = ..., counted_at: _Optional[int] = ..., rates_since: _Optional[int] = ..., rates: _Optional[_Iterable[_Union[CollectiveRate, _Mapping]]] = ...) -> None: ...
 
-class Pace(_message.Message):
+class CollectiveRate(_message.Message):
     __slots__ = ("version", "collectives", "per_version")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     COLLECTIVES_FIELD_NUMBER: _ClassVar[int]
@@ -151,8 +163,8 @@ class Pace(_message.Message):
     per_version: int
     def __init__(self, version: _Optional[int] = ..., collectives: _Optional[int] = ..., per_version: _Optional[int] = ...) -> None: ...
 
-class Access(_message.Message):
-    __slots__ = ("stream_port", "pid", "pid_namespace", "words", "size_word", "export_socket", "export_key", "keeps_snapshots", "casts", "tls_stream_port", "finds_relays", "nixl", "makes_deltas")
+class RouteInfo(_message.Message):
+    __slots__ = ("stream_port", "pid", "pid_namespace", "words", "size_word", "export_socket", "export_key", "nixl", "makes_deltas")
     STREAM_PORT_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     PID_NAMESPACE_FIELD_NUMBER: _ClassVar[int]
@@ -160,10 +172,6 @@ class Access(_message.Message):
     SIZE_WORD_FIELD_NUMBER: _ClassVar[int]
     EXPORT_SOCKET_FIELD_NUMBER: _ClassVar[int]
     EXPORT_KEY_FIELD_NUMBER: _ClassVar[int]
-    KEEPS_SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
-    CASTS_FIELD_NUMBER: _ClassVar[int]
-    TLS_STREAM_PORT_FIELD_NUMBER: _ClassVar[int]
-    FINDS_RELAYS_FIELD_NUMBER: _ClassVar[int]
     NIXL_FIELD_NUMBER: _ClassVar[int]
     MAKES_DELTAS_FIELD_NUMBER: _ClassVar[int]
     stream_port: int
@@ -173,45 +181,9 @@ class Access(_message.Message):
     size_word: int
     export_socket: str
     export_key: bytes
-    keeps_snapshots: bool
-    casts: bool
-    tls_stream_port: int
-    finds_relays: bool
     nixl: bool
     makes_deltas: bool
-    def __init__(self, stream_port: _Optional[int] = ..., pid: _Optional[int] = ..., pid_namespace: _Optional[str] = ..., words: _Optional[int] = ..., size_word: _Optional[int] = ..., export_socket: _Optional[str] = ..., export_key: _Optional[bytes] = ..., keeps_snapshots: bool = ..., casts: bool = ..., tls_stream_port: _Optional[int] = ..., finds_relays: bool = ..., nixl: bool = ..., makes_deltas: bool = ...) -> None: ...
-
-class Piece(_message.Message):
-    __slots__ = ("id", "name", "shape", "dtype", "offset", "length", "strides", "conj", "neg", "frozen_version", "address", "guard", "storage_address", "storage_bytes")
-    ID_FIELD_NUMBER: _ClassVar[int]
-    NAME_FIELD_NUMBER: _ClassVar[int]
-    SHAPE_FIELD_NUMBER: _ClassVar[int]
-    DTYPE_FIELD_NUMBER: _ClassVar[int]
-    OFFSET_FIELD_NUMBER: _ClassVar[int]
-    LENGTH_FIELD_NUMBER: _ClassVar[int]
-    STRIDES_FIELD_NUMBER: _ClassVar[int]
-    CONJ_FIELD_NUMBER: _ClassVar[int]
-    NEG_FIELD_NUMBER: _ClassVar[int]
-    FROZEN_VERSION_FIELD_NUMBER: _ClassVar[int]
-    ADDRESS_FIELD_NUMBER: _ClassVar[int]
-    GUARD_FIELD_NUMBER: _ClassVar[int]
-    STORAGE_ADDRESS_FIELD_NUMBER: _ClassVar[int]
-    STORAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
-    id: int
-    name: str
-    shape: _containers.RepeatedScalarFieldContainer[int]
-    dtype: str
-    offset: _containers.RepeatedScalarFieldContainer[int]
-    length: _containers.RepeatedScalarFieldContainer[int]
-    strides: _containers.RepeatedScalarFieldContainer[int]
-    conj: bool
-    neg: bool
-    frozen_version: int
-    address: int
-    guard: int
-    storage_address: int
-    storage_bytes: int
-    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ..., offset: _Optional[_Iterable[int]] = ..., length: _Optional[_Iterable[int]] = ..., strides: _Optional[_Iterable[int]] = ..., conj: bool = ..., neg: bool = ..., frozen_version: _Optional[int] = ..., address: _Optional[int] = ..., guard: _Optional[int] = ..., storage_address: _Optional[int] = ..., storage_bytes: _Optional[int] = ...) -> None: ...
+    def __init__(self, stream_port: _Optional[int] = ..., pid: _Optional[int] = ..., pid_namespace: _Optional[str] = ..., words: _Optional[int] = ..., size_word: _Optional[int] = ..., export_socket: _Optional[str] = ..., export_key: _Optional[bytes] = ..., nixl: bool = ..., makes_deltas: bool = ...) -> None: ...
 
 class LocalityRequest(_message.Message):
     __slots__ = ("name", "slices")
@@ -283,26 +255,26 @@ class ReadReply(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., state: _Optional[_Union[State, _Mapping]] = ...) -> None: ...
 
 class PinRequest(_message.Message):
-    __slots__ = ("lease", "version", "seconds", "renew", "reader", "snapshot", "snapshot_only", "old", "entries")
-    LEASE_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("pin_id", "version", "ttl", "renew", "reader", "live", "layout_ids", "snapshot", "old")
+    PIN_ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
-    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TTL_FIELD_NUMBER: _ClassVar[int]
     RENEW_FIELD_NUMBER: _ClassVar[int]
     READER_FIELD_NUMBER: _ClassVar[int]
+    LIVE_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_IDS_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
-    SNAPSHOT_ONLY_FIELD_NUMBER: _ClassVar[int]
     OLD_FIELD_NUMBER: _ClassVar[int]
-    ENTRIES_FIELD_NUMBER: _ClassVar[int]
-    lease: int
+    pin_id: int
     version: int
-    seconds: float
+    ttl: float
     renew: bool
     reader: str
+    live: bool
+    layout_ids: _containers.RepeatedScalarFieldContainer[int]
     snapshot: str
-    snapshot_only: bool
     old: bool
-    entries: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, lease: _Optional[int] = ..., version: _Optional[int] = ..., seconds: _Optional[float] = ..., renew: bool = ..., reader: _Optional[str] = ..., snapshot: _Optional[str] = ..., snapshot_only: bool = ..., old: bool = ..., entries: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, pin_id: _Optional[int] = ..., version: _Optional[int] = ..., ttl: _Optional[float] = ..., renew: bool = ..., reader: _Optional[str] = ..., live: bool = ..., layout_ids: _Optional[_Iterable[int]] = ..., snapshot: _Optional[str] = ..., old: bool = ...) -> None: ...
 
 class PinReply(_message.Message):
     __slots__ = ("version", "state")
@@ -312,21 +284,73 @@ class PinReply(_message.Message):
     state: State
     def __init__(self, version: _Optional[int] = ..., state: _Optional[_Union[State, _Mapping]] = ...) -> None: ...
 
-class UnpinRequest(_message.Message):
-    __slots__ = ("lease",)
-    LEASE_FIELD_NUMBER: _ClassVar[int]
-    lease: int
-    def __init__(self, lease: _Optional[int] = ...) -> None: ...
-
-class UnpinReply(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+class WatchPinRequest(_message.Message):
+    __slots__ = ("pin_id",)
+    PIN_ID_FIELD_NUMBER: _ClassVar[int]
+    pin_id: int
+    def __init__(self, pin_id: _Optional[int] = ...) -> None: ...
 
 class WatchPinReply(_message.Message):
     __slots__ = ("cause",)
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     cause: str
     def __init__(self, cause: _Optional[str] = ...) -> None: ...
+
+class PinMemoryRequest(_message.Message):
+    __slots__ = ("pin_id", "pieces", "old", "reader", "copied_bytes", "end")
+    PIN_ID_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    OLD_FIELD_NUMBER: _ClassVar[int]
+    READER_FIELD_NUMBER: _ClassVar[int]
+    COPIED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    pin_id: int
+    pieces: _containers.RepeatedScalarFieldContainer[int]
+    old: bool
+    reader: str
+    copied_bytes: int
+    end: bool
+    def __init__(self, pin_id: _Optional[int] = ..., pieces: _Optional[_Iterable[int]] = ..., old: bool = ..., reader: _Optional[str] = ..., copied_bytes: _Optional[int] = ..., end: bool = ...) -> None: ...
+
+class LeaseRequest(_message.Message):
+    __slots__ = ("lease", "pieces", "old", "reader", "copied_bytes", "end")
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    OLD_FIELD_NUMBER: _ClassVar[int]
+    READER_FIELD_NUMBER: _ClassVar[int]
+    COPIED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    lease: int
+    pieces: _containers.RepeatedScalarFieldContainer[int]
+    old: bool
+    reader: str
+    copied_bytes: int
+    end: bool
+    def __init__(self, lease: _Optional[int] = ..., pieces: _Optional[_Iterable[int]] = ..., old: bool = ..., reader: _Optional[str] = ..., copied_bytes: _Optional[int] = ..., end: bool = ...) -> None: ...
+
+class LeaseReply(_message.Message):
+    __slots__ = ("state", "metadata", "addresses", "devices")
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    state: State
+    metadata: _containers.RepeatedScalarFieldContainer[bytes]
+    addresses: _containers.RepeatedScalarFieldContainer[int]
+    devices: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, state: _Optional[_Union[State, _Mapping]] = ..., metadata: _Optional[_Iterable[bytes]] = ..., addresses: _Optional[_Iterable[int]] = ..., devices: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class PinMemoryReply(_message.Message):
+    __slots__ = ("state", "metadata", "addresses", "devices")
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    state: State
+    metadata: _containers.RepeatedScalarFieldContainer[bytes]
+    addresses: _containers.RepeatedScalarFieldContainer[int]
+    devices: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, state: _Optional[_Union[State, _Mapping]] = ..., metadata: _Optional[_Iterable[bytes]] = ..., addresses: _Optional[_Iterable[int]] = ..., devices: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class MetricsRequest(_message.Message):
     __slots__ = ("reader", "copied_bytes")
@@ -363,16 +387,18 @@ class Metrics(_message.Message):
     def __init__(self, numbers: _Optional[_Mapping[str, float]] = ..., readers: _Optional[_Mapping[str, int]] = ..., pinned_by: _Optional[_Iterable[str]] = ..., snapshotting: bool = ...) -> None: ...
 
 class Relay(_message.Message):
-    __slots__ = ("address", "incarnation", "host", "offer")
+    __slots__ = ("address", "incarnation", "host", "buffer_id", "offer")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
+    BUFFER_ID_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     address: str
     incarnation: int
     host: str
+    buffer_id: int
     offer: int
-    def __init__(self, address: _Optional[str] = ..., incarnation: _Optional[int] = ..., host: _Optional[str] = ..., offer: _Optional[int] = ...) -> None: ...
+    def __init__(self, address: _Optional[str] = ..., incarnation: _Optional[int] = ..., host: _Optional[str] = ..., buffer_id: _Optional[int] = ..., offer: _Optional[int] = ...) -> None: ...
 
 class RelayRequest(_message.Message):
     __slots__ = ("key", "pieces", "old", "reader", "failed", "version")
@@ -397,34 +423,6 @@ class RelayReply(_message.Message):
     state: State
     source: Relay
     def __init__(self, state: _Optional[_Union[State, _Mapping]] = ..., source: _Optional[_Union[Relay, _Mapping]] = ...) -> None: ...
-
-class LeaseRequest(_message.Message):
-    __slots__ = ("lease", "pieces", "old", "reader", "copied_bytes", "end")
-    LEASE_FIELD_NUMBER: _ClassVar[int]
-    PIECES_FIELD_NUMBER: _ClassVar[int]
-    OLD_FIELD_NUMBER: _ClassVar[int]
-    READER_FIELD_NUMBER: _ClassVar[int]
-    COPIED_BYTES_FIELD_NUMBER: _ClassVar[int]
-    END_FIELD_NUMBER: _ClassVar[int]
-    lease: int
-    pieces: _containers.RepeatedScalarFieldContainer[int]
-    old: bool
-    reader: str
-    copied_bytes: int
-    end: bool
-    def __init__(self, lease: _Optional[int] = ..., pieces: _Optional[_Iterable[int]] = ..., old: bool = ..., reader: _Optional[str] = ..., copied_bytes: _Optional[int] = ..., end: bool = ...) -> None: ...
-
-class LeaseReply(_message.Message):
-    __slots__ = ("state", "metadata", "addresses", "devices")
-    STATE_FIELD_NUMBER: _ClassVar[int]
-    METADATA_FIELD_NUMBER: _ClassVar[int]
-    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
-    DEVICES_FIELD_NUMBER: _ClassVar[int]
-    state: State
-    metadata: _containers.RepeatedScalarFieldContainer[bytes]
-    addresses: _containers.RepeatedScalarFieldContainer[int]
-    devices: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, state: _Optional[_Union[State, _Mapping]] = ..., metadata: _Optional[_Iterable[bytes]] = ..., addresses: _Optional[_Iterable[int]] = ..., devices: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class LeaveRequest(_message.Message):
     __slots__ = ("rank",)

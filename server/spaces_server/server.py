@@ -16,7 +16,7 @@ from spaces_server.services.auth import Authenticator
 from spaces_server.services.grpc import loop
 from spaces_server.services.grpc import server as grpc_server
 from spaces_server.services.grpc.service import LocalitySource, SpaceService
-from spaces_server.services.mapped import ExportService
+from spaces_server.services.mapped import MappedService
 from spaces_server.services.nixl import NixlService
 from spaces_server.services.stream.listener import StreamListener
 from spaces_server.services.stream.service import StreamService
@@ -37,7 +37,7 @@ class Server:
         self.store = store
         self._lock = asyncio.Lock()
         self._stream: StreamListener | None = None
-        self._exports: ExportService | None = None
+        self._mapped: MappedService | None = None
         self._nixl: NixlService | None = None
         self._grpc: grpc.aio.Server | None = None
 
@@ -50,34 +50,26 @@ class Server:
         routes: Collection[str],
         stream_port: int = 0,
     ) -> None:
-        """Call `stop` even if this raises."""
+        """Open the ports of the given routes. Call `stop` even if this raises."""
         store, address = self.store, network.join_address(host, port)
         auth = Authenticator(f"Rank {store.rank}", store.seqlock.incarnation, lambda: token)
         access = store.memory_access() if "direct" in routes else RouteInfo()
-        access = access._replace(keeps_snapshots=True, casts=True, finds_relays=True)
-
         if "nixl" in routes:
             self._nixl, access = NixlService(store), access._replace(nixl=True)
 
-        async def open_ports() -> None:
-            nonlocal access
+        async def open_ports(access: RouteInfo) -> None:
             async with self._lock:
                 if "stream" in routes:
-                    answer = StreamService(store).answer
-                    self._stream = StreamListener(
-                        (host, stream_port), auth, tls, answer, store.state
-                    )
-                    if tls is None:
-                        access = access._replace(stream_port=self._stream.port)
-                    else:
-                        access = access._replace(tls_stream_port=self._stream.port)
+                    answer, listen = StreamService(store).answer, (host, stream_port)
+                    self._stream = StreamListener(listen, auth, tls, answer, store.state)
+                    access = access._replace(stream_port=self._stream.port)
                 if "mapped" in routes:
-                    access = self._open_exports(access)
+                    access = self._open_mapped(access)
                 self._service = SpaceService(store, access, self._nixl)
                 self._grpc, self.port = await grpc_server.start(self._service, auth, address, tls)
 
         try:
-            loop.run(open_ports)
+            loop.run(lambda: open_ports(access))
         except (OSError, RuntimeError) as error:
             ports = f"{address} and stream port {stream_port}" if stream_port else address
             raise SpacesError(
@@ -86,9 +78,9 @@ class Server:
                 "ECDSA."
             ) from error
 
-    def _open_exports(self, access: RouteInfo) -> RouteInfo:
+    def _open_mapped(self, access: RouteInfo) -> RouteInfo:
         try:
-            self._exports = service = ExportService(self.store)
+            self._mapped = service = MappedService(self.store)
         except OSError as error:
             _log.debug("Rank %d does not offer the mapped route: %s", self.store.rank, error)
             return access
@@ -101,23 +93,25 @@ class Server:
         self._service.wake()
 
     def announce_closing(self) -> None:
+        """Answer the ranks that are waiting for this one to close, now and from now on."""
         self._service.closing = True
         self._service.wake()
 
     def has_heard_leave(self, rank: int) -> bool:
+        """Whether that rank has said that it is closing."""
         return rank in self._service.leavers
 
     def stop(self) -> None:
-        """It does no harm to repeat this."""
+        """Close the ports. Repeating this does no harm."""
 
         async def close_ports() -> None:
             async with self._lock:
                 if self._grpc is not None:
                     self.announce_closing()
                     await self._grpc.stop(_GRACE_SECONDS)
-                if self._exports is not None:
-                    self._exports.close()
-                    self._exports = None
+                if self._mapped is not None:
+                    self._mapped.close()
+                    self._mapped = None
                 if self._nixl is not None:
                     self._nixl.close()
 
@@ -126,9 +120,9 @@ class Server:
             self._stream.close()
 
     def abandon(self) -> None:
-        """Call in a forked child."""
+        """Let go of the ports in a forked child, without disturbing the parent's use of them."""
         self.store.seqlock.unshare()
-        for service in (self._stream, self._exports):
+        for service in (self._stream, self._mapped):
             if service is not None:
                 service.abandon()
         # gRPC's sockets would keep a job that comes back from having its port.

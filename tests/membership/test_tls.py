@@ -2,7 +2,6 @@
 
 import socket
 import ssl
-import time
 from contextlib import suppress
 from functools import partial
 
@@ -16,6 +15,7 @@ from benchmarks.certificates import certify
 from spaces import TLS, PeerUnavailableError, Spaces
 from spaces.reader import client_of_reader
 from spaces.space import rank_of
+from spaces_core.limits import PROTOCOL
 from spaces_core.net import network, sockets
 from spaces_protos import stream_frames
 from tests.data import arange
@@ -40,14 +40,11 @@ def owner_and_reader(lab, tls, routes=("stream",), **options):
 
 
 def stream_address(reader):
-    access = client_of_reader(reader).directory.peers[0].access
-    # A reader of the last release would send its token there in the clear.
-    assert access.stream_port == 0
-    return "127.0.0.1", access.tls_stream_port
+    return "127.0.0.1", client_of_reader(reader).directory.peers[0].access.stream_port
 
 
 def greeting():
-    return stream_frames.frame(msgpack.packb({"protocol": 1, "token": "t"}))
+    return stream_frames.frame(msgpack.packb({"protocol": PROTOCOL, "token": "t"}))
 
 
 @pytest.mark.parametrize("mutual", [False, True])
@@ -150,13 +147,13 @@ def test_a_reader_that_takes_nothing_is_dropped(lab, tls):
     context = network.context_of(tls, server=False)
     sock = socket.create_connection(stream_address(reader), 20)
     sock = lab.keep(context.wrap_socket(sock, server_hostname="127.0.0.1"))
-    sock.sendall(greeting() + stream_frames.frame(msgpack.packb([[1, [0], [1], [SIZE]]])))
+    request = {"regions": [[1, [0], [1], [SIZE]]]}
+    sock.sendall(greeting() + stream_frames.frame(msgpack.packb(request)))
 
     def connections(me):
         return len(rank_of(me.space).server._stream._connections)
 
     assert eventually(lambda: owner.run(connections) == 1)
-    time.sleep(1)
     assert eventually(lambda: owner.run(connections) == 0)
     with pytest.raises((ConnectionError, ssl.SSLError)):
         while sock.recv(1 << 20):

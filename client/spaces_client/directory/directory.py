@@ -289,7 +289,6 @@ class Directory:
         request = pb.ManifestRequest(
             known=encode_state(peer.state),
             wait_seconds=0 if prompt else wait,
-            columns=True,
             without_guards=peer.member.host != self.host,
         )
         asked = peer.asked

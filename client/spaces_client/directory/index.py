@@ -51,9 +51,6 @@ class _RankEntries:
         self._records[:, start:stop] = records
         self.replicas += replicas
         self.names += names
-        # A rank that answers with `pieces` may publish a lower id after a higher one.
-        if start and records[ENTRY, 0] < self._records[ENTRY, start - 1]:
-            self._keep(self.records[ENTRY].argsort())
 
     def remove(self, columns: Ints) -> None:
         self._records[ID, columns] = 0

@@ -17,6 +17,7 @@ from spaces_client.read.rules import ReadRules, Step
 from spaces_client.read.schedule import ReadPlan
 from spaces_core.errors import PeerUnavailableError, RacedError, WrongPeerError, read_inside_update
 from spaces_core.faults import fault_point
+from spaces_core.manifest import DROPPED
 from spaces_core.threads.operation import Operation
 
 # How long a rank that is behind is waited for before the plan looks for a replica that is not.
@@ -73,7 +74,7 @@ class ReadDriver:
             except (RacedError, PeerFailedError) as failure:
                 self._op.check()
                 self.guard.raise_if_broken()
-                if self.guard is not self.pins and self.guard.dropped_by():
+                if self.guard is not self.pins and self.guard.ended_by(DROPPED):
                     step = Step.GONE
                 elif self.pins.await_room() or isinstance(failure, RacedError):
                     step = rules.raced(self._now())

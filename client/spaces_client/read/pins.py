@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic
+from typing import Any
 
 from spaces_client.directory.directory import Directory
 from spaces_client.directory.peer import Peer
@@ -30,25 +31,30 @@ from spaces_protos.codec import decode_state
 _RELEASE_SECONDS = 1.0
 _WATCH_SECONDS = 24 * 3600.0
 
-PinAnswers = dict[Peer, int | SpacesError]
+# The version that a holder has pinned, or why it has not.
+PinAnswer = int | SpacesError
 
 
 class Pins:
-    """Belongs to the reading thread. Only `tend` is called from others."""
+    """The pins of one read, which all have one id.
+
+    It belongs to the reading thread. Only `renew` is called from others.
+    """
 
     def __init__(self, directory: Directory, rules: ReadRules, op: Operation) -> None:
         self._directory, self._rules, self._op = directory, rules, op
-        self._lease = 0
-        # Those whose live pieces it has pinned, and those whose pins it watches.
+        self._pin_id = 0
+        # The peers whose live pieces have been pinned, and those whose pins are being watched.
         self._live: set[Peer] = set()
         self._watched: set[Peer] = set()
-        # Why holders have ended pins of their own accord.
-        self._ended: dict[Peer, str] = {}
+        # The answers of those watches, which say why a holder has ended its pin.
+        self._causes: dict[Peer, str] = {}
 
-    def place(self) -> PinAnswers:
+    def place(self) -> dict[Peer, PinAnswer]:
+        """Place or move the pins that the rules ask for, and wait for the holders' answers."""
         old = self._rules.has_chosen
         peers = self._rules.start_pinning(monotonic())
-        answers: PinAnswers = {}
+        answers: dict[Peer, PinAnswer] = {}
         for peer in peers:
             self._send(peer, answers.__setitem__, renew=False, old=old)
         self._directory.wait_for(lambda: len(answers) == len(peers), self._op)
@@ -56,45 +62,58 @@ class Pins:
         return {peer: answers.get(peer, silence) for peer in peers}
 
     def renew(self, attempt: ReadAttempt | None = None) -> None:
-        """Call it as work goes on. It raises once the attempt is known to be spoiled."""
+        """Keep the pins from running out, and pin a copy that has become long. It never waits.
 
-        def heard(peer: Peer, answer: int | SpacesError) -> None:
+        Call this as work goes on. It raises RacedError once `attempt` is known to be spoiled.
+        """
+        plan = self._rules.plan
+        peers, renew = self._rules.progressed(monotonic())
+
+        def heard(peer: Peer, answer: PinAnswer) -> None:
             if attempt is not None and isinstance(answer, int):
                 if peer in plan.live:
                     attempt.versions.update((answer, peer.state.version))
                 elif peer in plan.keepers and not renew:
                     attempt.versions.add(answer)
 
-        plan, (peers, renew) = self._rules.plan, self._rules.progressed(monotonic())
         for peer in peers:
             self._send(peer, heard, renew=renew, old=True)
         if attempt is not None and self._rules.pins:
             attempt.old = True
-            if len(attempt.versions) > 1 or self._causes():
+            if len(attempt.versions) > 1 or self.ended_by(MAX_HOLD, DROPPED):
                 raise RacedError
 
-    def raise_if_broken(self) -> None:
-        for peer, cause in self._causes().items():
-            if cause == MAX_HOLD:
-                raise held_too_long(peer.rank)
+    def ended_by(self, *causes: str) -> list[Peer]:
+        """The holders that have ended this read's pin for one of these causes."""
+        me, known = self._directory.me, dict(self._causes)
+        if me is not None and me.own is not None and me in self._rules.pins:
+            known[me] = me.own.why_ended(self._pin_id)
+        return [peer for peer, cause in known.items() if cause in causes]
 
-    def dropped_by(self) -> list[Peer]:
-        """The holders that could not keep the snapshot."""
-        return [peer for peer, cause in self._causes().items() if cause == DROPPED]
+    def raise_if_broken(self) -> None:
+        """Raise if a holder has gone on training, because this read outlasted its max_hold."""
+        for peer in self.ended_by(MAX_HOLD):
+            raise held_too_long(peer.rank)
 
     def await_room(self) -> bool:
-        """If a holder has dropped the snapshot, wait until it can keep one. Gives whether so."""
-        if not (peers := self.dropped_by()):
+        """If a holder has dropped the snapshot, release the pins and wait until it can keep one.
+
+        Gives whether any holder had dropped it.
+        """
+        peers = self.ended_by(DROPPED)
+        if not peers:
             return False
         self.release()
         self._directory.refresh(peers, self._op)
         # The next snapshot may be a long time coming, so the first loss is worth another try.
         if self._rules.wanted.exact or self._op.setbacks < 2:
             return True
-        # The readers that have the place keep it only while their bytes move.
-        while not self._directory.wait_for(
-            lambda: not any(peer.is_crowded for peer in peers), self._op, 0.25, watching=peers
-        ):
+
+        def has_room() -> bool:
+            return not any(peer.is_crowded for peer in peers)
+
+        # The slower readers keep their snapshot only while their bytes move, so this wait ends.
+        while not self._directory.wait_for(has_room, self._op, 0.25, watching=peers):
             if not self._op.remaining():
                 raise VersionConflictError(
                     f"Rank {peers[0].rank} replaces its snapshot before this read can end, and "
@@ -105,7 +124,7 @@ class Pins:
         return True
 
     def release(self) -> None:
-        """Unpin, and wait a moment for that, as the process may be about to exit."""
+        """Release the pins, and wait a moment for that, as the process may be about to exit."""
         if not self._rules.pins:
             return
         awaited, wakeups = set[Peer](), Wakeups()
@@ -115,48 +134,27 @@ class Pins:
             wakeups.notify()
 
         for peer in self._rules.pins:
-            if peer.own is not None:
-                peer.own.unpin(self._lease)
-                continue
-            request = pb.UnpinRequest(lease=self._lease)
             if peer.last_error is None:
                 awaited.add(peer)
-            peer.channel.send("Unpin", request, self._rules.lease_seconds, partial(done, peer))
+            _call(peer, PinTerms(self._pin_id, 0, ttl=0), partial(done, peer))
         self._rules.pins = {}
-        self._lease, self._watched, self._ended = 0, set(), {}
+        self._pin_id, self._watched, self._causes = 0, set(), {}
         wakeups.wait_until(lambda: not awaited, _RELEASE_SECONDS)
 
-    def _causes(self) -> dict[Peer, str]:
-        me, causes = self._directory.me, dict(self._ended)
-        if me is not None and me.own is not None and me in self._rules.pins:
-            causes[me] = me.own.why_ended(self._lease)
-        return {peer: cause for peer, cause in causes.items() if cause}
-
     def _send(
-        self,
-        peer: Peer,
-        heard: Callable[[Peer, int | SpacesError], None],
-        *,
-        renew: bool,
-        old: bool,
+        self, peer: Peer, heard: Callable[[Peer, PinAnswer], None], *, renew: bool, old: bool
     ) -> None:
+        """Pin a peer at the rules' target. `heard` gets the answer, on any thread."""
         rules, plan = self._rules, self._rules.plan
-        lease = self._lease = self._lease or secrets.randbits(63) | 1
-        snapshot = plan.keepers.get(peer, "")
+        pin_id = self._pin_id = self._pin_id or secrets.randbits(63) | 1
         if peer in plan.live:
             self._live.add(peer)
-        share = plan.shares[peer] if snapshot and not renew else None
-        terms = PinTerms(
-            lease,
-            rules.target,
-            rules.lease_seconds,
-            renew,
-            process_name(),
-            snapshot,
-            snapshot_only=peer not in self._live,
-            old=old,
-            entries=share.entries[share.frozen].tolist() if share else (),
-        )
+        live = peer in self._live
+        terms = PinTerms(pin_id, rules.target, rules.lease_seconds, renew, process_name(), live)
+        if peer in plan.keepers and not renew:
+            share = plan.shares[peer]
+            layout_ids = share.entries[share.frozen].tolist()
+            terms = terms._replace(layout_ids=layout_ids, snapshot=plan.keepers[peer], old=old)
         if peer.own is not None:
             heard(peer, peer.own.pin(terms))
             return
@@ -166,23 +164,32 @@ class Pins:
                 self._directory.observe(peer, decode_state(outcome.state))
             heard(peer, outcome if isinstance(outcome, SpacesError) else outcome.version)
             self._directory.wake()
-            if not renew and (lease != self._lease or peer not in rules.pins):
-                # The read has ended, and its Unpin may have overtaken this call.
-                request = pb.UnpinRequest(lease=lease)
-                peer.channel.send("Unpin", request, terms.seconds, lambda _: None)
-            elif not renew and not isinstance(outcome, SpacesError):
-                self._watch(peer, lease)
+            if renew:
+                return
+            if pin_id != self._pin_id or peer not in rules.pins:
+                # The read has ended, and its release may have overtaken this call.
+                _call(peer, PinTerms(pin_id, 0, ttl=0), lambda _: None)
+            elif not isinstance(outcome, SpacesError):
+                self._watch(peer, pin_id)
 
-        peer.channel.send("Pin", pb.PinRequest(**terms._asdict()), limits.MAX_WAIT_SECONDS, done)
+        _call(peer, terms, done)
 
-    def _watch(self, peer: Peer, lease: int) -> None:
-        """On the thread of the call that has placed the pin, for as long as that lasts."""
-        watched, ended = self._watched, self._ended
-        if not peer.access.keeps_snapshots or peer in watched or not peer.watches.acquire(False):
+    def _watch(self, peer: Peer, pin_id: int) -> None:
+        """Wait for the end of a pin. It runs on the thread of the call that has placed the pin."""
+        watched, causes = self._watched, self._causes
+        if peer in watched or not peer.watches.acquire(blocking=False):
             return
         watched.add(peer)
         with suppress(SpacesError):
-            request = pb.UnpinRequest(lease=lease)
-            ended[peer] = peer.channel.call("WatchPin", request, _WATCH_SECONDS).cause
+            request = pb.WatchPinRequest(pin_id=pin_id)
+            causes[peer] = peer.channel.call("WatchPin", request, _WATCH_SECONDS).cause
         watched.discard(peer)
         peer.watches.release()
+
+
+def _call(peer: Peer, terms: PinTerms, done: Callable[[Any], None]) -> None:
+    if peer.own is not None:
+        done(peer.own.pin(terms))
+    else:
+        seconds = limits.MAX_WAIT_SECONDS if terms.ttl else limits.LEASE_SECONDS
+        peer.channel.send("Pin", pb.PinRequest(**terms._asdict()), seconds, done)

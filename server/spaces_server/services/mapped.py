@@ -48,7 +48,7 @@ class _Reader:
     kept: dict[int, object] = field(default_factory=dict)
 
 
-class ExportService:
+class MappedService:
     def __init__(self, store: RankStore) -> None:
         """Raises OSError if this system cannot share memory."""
         self._store, self._page = store, store.seqlock.share()
@@ -156,7 +156,7 @@ class ExportService:
         ]
         return (kind, serial, described), [export.fd for export in found if export.fd >= 0]
 
-    def _refusals(self) -> list[str]:
+    def _refusals(self) -> Sequence[object]:
         """For the kinds of memory that are meant to be mapped, and of which some is not."""
         kinds = {
             HOST_EXPORT if piece.is_cpu else CUDA_EXPORT

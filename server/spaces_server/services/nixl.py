@@ -1,16 +1,17 @@
-"""Registers a rank's memory with NIXL for as long as a reader has a lease on it.
+"""Registers a rank's memory with NIXL for as long as a reader has pinned it.
 
-A lease is a request whose bytes the reader takes by itself. It keeps its pieces' storages alive,
-and its last call vouches for the bytes as the status after a stream's does.
+A NIXL read is a request whose bytes the reader takes by itself. Its pin keeps the pieces' storages
+alive, and its last call validates the bytes, as the second status does on the stream route.
 """
 
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import Counter
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from typing import NamedTuple
 
 from spaces_core import limits
 from spaces_core.errors import LimitError, PeerUnavailableError, PieceGoneError
@@ -21,37 +22,40 @@ from spaces_core.wording import warn
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos.codec import encode_state
 from spaces_server.store.pieces import StoredPiece
+from spaces_server.store.pins import Pin
 from spaces_server.store.request import CheckedRequest
 from spaces_server.store.store import RankStore
 from spaces_server.store.usage import reader_name
 
 # Over TCP, a read of freed memory crashes this process. So reads under way get this long to end.
 _DRAIN_SECONDS = 1.0
+_EXPIRY_SECONDS = 0.25
 
 
-class _Lease:
-    def __init__(self, checked: CheckedRequest, before: State) -> None:
-        self.checked, self.before, self.cleanup = checked, before, ExitStack()
-        self.renew: Callable[[], None] = lambda: None
-        self.expiry: asyncio.TimerHandle | None = None
+class _OpenRead(NamedTuple):
+    pin: Pin
+    checked: CheckedRequest
+    before: State
+    # Releases the pin and the registrations.
+    cleanup: ExitStack
 
 
 def _allocation(piece: StoredPiece) -> Allocation:
     device = piece.storage.device
     if device.type not in ("cpu", "cuda"):
         raise PeerUnavailableError(f"NIXL cannot read the memory of {device}")
-    return Allocation(
-        piece.storage_address, piece.storage_bytes, HOST if piece.is_cpu else device.index
-    )
+    index = HOST if piece.is_cpu else device.index
+    return Allocation(piece.storage_address, piece.storage_bytes, index)
 
 
 class NixlService:
-    """Lives on the server loop."""
+    """Answers PinMemory. It lives on the server loop."""
 
     def __init__(self, store: RankStore) -> None:
         self._store, self._agent = store, Agent(serving=True)
-        self._leases: dict[int, _Lease] = {}
-        # How many leases each has, and the rank's version when it was registered.
+        self._reads: dict[int, _OpenRead] = {}
+        self._expiry: asyncio.TimerHandle | None = None
+        # How many reads use each allocation, and the rank's version when it was registered.
         self._users: Counter[Allocation] = Counter()
         self._registered_at: dict[Allocation, int] = {}
         if not has_rdma_device():
@@ -60,51 +64,56 @@ class NixlService:
                 "slower than the stream route, and a reader that dies can crash this process."
             )
 
-    def lease(self, request: pb.LeaseRequest) -> pb.LeaseReply:
-        loop = asyncio.get_running_loop()
+    def pin(self, request: pb.PinMemoryRequest) -> pb.PinMemoryReply:
         self._store.usage.served(reader_name(request.reader), request.copied_bytes)
-        reply = self._open(request) if request.pieces else pb.LeaseReply()
-        if (lease := self._leases.get(request.lease)) is None:
-            raise PieceGoneError("The lease has ended.")
-        lease.renew()
-        if lease.expiry is not None:
-            lease.expiry.cancel()
-        lease.expiry = loop.call_later(limits.LEASE_SECONDS, self._end, request.lease)
+        reply = self._open(request) if request.pieces else pb.PinMemoryReply()
+        read = self._reads.get(request.pin_id)
+        if read is None:
+            raise PieceGoneError("The pin has ended.")
+        read.pin.renew(time.monotonic())
+        if self._expiry is None:
+            self._expire()
         try:
-            reply.state.CopyFrom(encode_state(lease.checked.check(lease.before)))
+            reply.state.CopyFrom(encode_state(read.checked.check(read.before)))
         finally:
             if request.end:
-                self._end(request.lease, drain=0)
+                self._end(request.pin_id, drain=0)
         return reply
 
     def close(self) -> None:
-        """The agent goes first, as its thread reads the memory."""
+        # The agent goes first, as its thread reads the memory.
         self._agent.close()
         self._registered_at.clear()
-        for lease in list(self._leases):
-            self._end(lease, drain=0)
+        for pin_id in list(self._reads):
+            self._end(pin_id, drain=0)
 
-    def _open(self, request: pb.LeaseRequest) -> pb.LeaseReply:
-        if len(self._leases) >= limits.MAX_CONNECTIONS or request.lease in self._leases:
-            raise LimitError(f"Rank {self._store.rank} has no room for that lease on its memory.")
+    def _open(self, request: pb.PinMemoryRequest) -> pb.PinMemoryReply:
+        table, loop = self._store.table, asyncio.get_running_loop()
+        if len(self._reads) >= limits.MAX_CONNECTIONS or request.pin_id in self._reads:
+            raise LimitError(f"Rank {table.rank} has no room for that pin on its memory.")
         checked = self._store.check_request((), ReadTerms(request.old), request.pieces)
-        lease, allocations = (
-            _Lease(checked, checked.check()),
-            list(map(_allocation, checked.pieces)),
-        )
-        dropped = partial(asyncio.get_running_loop().call_soon_threadsafe, self._end, request.lease)
+        before, allocations = checked.check(), list(map(_allocation, checked.pieces))
+        pin = checked.new_pin(partial(loop.call_soon_threadsafe, self._end, request.pin_id))
         with ExitStack() as cleanup:
-            lease.renew = cleanup.enter_context(checked.holding(dropped))
+            table.pin_transfer(pin)
+            cleanup.callback(table.release, pin)
             for allocation, piece in dict(zip(allocations, checked.pieces)).items():
-                self._register(allocation, lease.before.version, live=not piece.geometry.frozen)
+                self._register(allocation, before.version, live=not piece.geometry.frozen)
                 cleanup.callback(self._release, allocation)
             metadata = self._agent.metadata(set(allocations))
-            self._leases[request.lease], lease.cleanup = lease, cleanup.pop_all()
-        return pb.LeaseReply(
+            self._reads[request.pin_id] = _OpenRead(pin, checked, before, cleanup.pop_all())
+        return pb.PinMemoryReply(
             metadata=metadata,
             addresses=[piece.address for piece in checked.pieces],
             devices=[allocation.device for allocation in allocations],
         )
+
+    def _expire(self) -> None:
+        """End the pins that have run out, and do so regularly while any memory is registered."""
+        with self._store.table.lock:
+            self._store.table.pins.expire(time.monotonic())
+        loop = asyncio.get_running_loop()
+        self._expiry = loop.call_later(_EXPIRY_SECONDS, self._expire) if self._reads else None
 
     def _register(self, allocation: Allocation, version: int, *, live: bool) -> None:
         # A registration is of pages, and an update may have put other pages at the same address.
@@ -123,10 +132,10 @@ class NixlService:
             if self._registered_at.pop(allocation, None) is not None:
                 self._agent.deregister(allocation)
 
-    def _end(self, lease_id: int, drain: float = _DRAIN_SECONDS) -> None:
-        if (lease := self._leases.pop(lease_id, None)) is not None:
-            if lease.expiry is not None:
-                lease.expiry.cancel()
-            lease.cleanup.close()
+    def _end(self, pin_id: int, drain: float = _DRAIN_SECONDS) -> None:
+        """Deregister a read's memory, and keep that memory alive for `drain` seconds more."""
+        read = self._reads.pop(pin_id, None)
+        if read is not None:
+            read.cleanup.close()
             if drain:
-                asyncio.get_running_loop().call_later(drain, lambda kept: None, lease.checked)
+                asyncio.get_running_loop().call_later(drain, lambda kept: None, read.checked)

@@ -27,7 +27,7 @@ from spaces_server.store.pieces import Shard, StoredPiece
 _HEARTBEAT_SECONDS = 0.2
 
 
-class Offer(Protocol):
+class RelayedParts(Protocol):
     """Parts that the client in this process has received, or is receiving."""
 
     def __len__(self) -> int: ...
@@ -39,31 +39,35 @@ class Offer(Protocol):
     def tensors(self, index: int) -> Sequence[torch.Tensor]: ...
 
 
-def answer(find: Callable[[object], Offer | None], connection: Connection, frame: bytes) -> None:
+def answer(
+    find: Callable[[object], RelayedParts | None], connection: Connection, frame: bytes
+) -> None:
+    """Send the parts of the buffer that a follower asks for. `find` looks a buffer up by its id."""
     request = unpack(frame, longest_list=16)
-    if not isinstance(request, dict) or not all(
-        isinstance(request.get(field), int) and request[field] >= 0 for field in ("offer", "first")
-    ):
-        raise ProtocolError("A request to a relay must give an offer and its first part.")
-    if (offer := find(request["offer"])) is None:
+    fields = request if isinstance(request, dict) else {}
+    buffer_id, first = fields.get("buffer_id", fields.get("offer")), fields.get("first")
+    if not (isinstance(buffer_id, int) and isinstance(first, int) and first >= 0):
+        raise ProtocolError("A request to a relay must give a buffer_id and its first part.")
+    buffer = find(buffer_id)
+    if buffer is None:
         raise PeerUnavailableError("it has moved on")
     connection.accept(State(), more=True)
-    for index in range(request["first"], len(offer)):
-        connection.send_data(_part(offer, index, connection))
+    for index in range(first, len(buffer)):
+        connection.send_data(_part(buffer, index, connection))
     connection.accept(State())
 
 
 def _part(
-    offer: Offer, index: int, connection: Connection
+    buffer: RelayedParts, index: int, connection: Connection
 ) -> Iterator[Vectors | torch.Tensor | bytes]:
-    checksum, hops = offer.checksum(index, 0), 0
+    checksum, hops = buffer.checksum(index, 0), 0
     while checksum is None:
         connection.sock.flush()
-        checksum, hops = offer.checksum(index, _HEARTBEAT_SECONDS), offer.hops()
+        checksum, hops = buffer.checksum(index, _HEARTBEAT_SECONDS), buffer.hops()
         if checksum is None:
             yield PART.pack(False, hops, 0)
     # They keep the memory alive until it is sent.
-    parts = list(map(_as_piece, offer.tensors(index)))
+    parts = list(map(_as_piece, buffer.tensors(index)))
     fault_point("relay.part", index)
     yield PART.pack(True, hops, checksum)
     steps = send_steps(parts, vectored=connection.sock.survives_frees)

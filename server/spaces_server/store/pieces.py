@@ -36,7 +36,7 @@ class StoredPiece:
     """Keeps a piece's storage alive. It does not change once it is in a table."""
 
     __slots__ = (
-        *("_guard", "address", "changes", "entry", "entry_since", "export", "frozen_version"),
+        *("_guard", "address", "changes", "layout_id", "layout_since", "export", "frozen_version"),
         *("geometry", "id", "is_cpu", "name", "record", "since"),
         *("storage", "storage_address", "storage_bytes"),
     )
@@ -57,13 +57,13 @@ class StoredPiece:
         self.changes: Changes | None = None
 
     def enter(self, piece_id: int, manifest_version: int, old: StoredPiece | None) -> None:
-        """Give it its numbers. It takes over the entry of an `old` piece of the same geometry."""
-        self.id = self.entry = piece_id
-        self.since = self.entry_since = manifest_version
+        """Give the piece its ids. It takes over the layout id of an `old` one of its geometry."""
+        self.id = self.layout_id = piece_id
+        self.since = self.layout_since = manifest_version
         if old is not None and old.geometry == self.geometry:
-            self.entry, self.entry_since = old.entry, old.entry_since
+            self.layout_id, self.layout_since = old.layout_id, old.layout_since
         self.record = _pack_record(
-            self.entry,
+            self.layout_id,
             piece_id,
             self.frozen_version or 0,
             signed(self.address) if self.is_cpu or self._has_flat_address() else 0,

@@ -20,26 +20,30 @@ class RelayChains:
     """Used by the server loop alone."""
 
     def __init__(self) -> None:
-        # By offer. One that has failed a follower, or was replaced, keeps its place, as None.
+        # Each chain has its relays by buffer id. A buffer that has failed a follower, or has been
+        # replaced, keeps its place as None.
         self._chains: dict[Hashable, dict[int, Relay | None]] = {}
 
     def source_for(self, key: Hashable, reader: Relay, failed: int) -> Relay | None:
-        """None if it is to read from this rank. `failed` is the offer that it has given up on."""
+        """Give the relay that `reader` is to follow, or None if it is to read from this rank.
+
+        `failed` is the id of a buffer that the reader has given up on.
+        """
         chain = self._chains[key] = self._chains.pop(key, {})
         if len(self._chains) > _CHAINS_KEPT:
             del self._chains[next(iter(self._chains))]
         if failed in chain:
             chain[failed] = None
-        if reader.offer not in chain:
-            for offer, relay in chain.items():
+        if reader.buffer_id not in chain:
+            for buffer_id, relay in chain.items():
                 if relay is not None and relay.incarnation == reader.incarnation:
-                    chain[offer] = None
-            chain[reader.offer] = reader
+                    chain[buffer_id] = None
+            chain[reader.buffer_id] = reader
         if len(chain) > limits.MAX_CONNECTIONS:
             del chain[next(iter(chain))]
         neighbour, firsts = None, dict[str, Relay]()
-        for offer, relay in chain.items():
-            if offer == reader.offer:
+        for buffer_id, relay in chain.items():
+            if buffer_id == reader.buffer_id:
                 break
             if relay is None:
                 continue

@@ -1,4 +1,4 @@
-"""A read request, checked once on arrival, and the checks that bracket its bytes."""
+"""A read request, which is checked once on arrival, and the checks around its bytes."""
 
 from __future__ import annotations
 
@@ -35,15 +35,15 @@ from spaces_server.store.packing import (
     view_of,
 )
 from spaces_server.store.pieces import StoredPiece
-from spaces_server.store.seqlock import Seqlock
-from spaces_server.store.snapshots import Hold
+from spaces_server.store.pins import Pin
 from spaces_server.store.table import Table
 from spaces_server.store.versions import Versions
 
 _REPLY_BYTES = 1 << 20
 
 
-def _locate(stored: StoredPiece, region: Region, rank: int) -> Strided:
+def _locate(stored: StoredPiece, region: Region, dtype: str, rank: int) -> Strided:
+    """The bytes of a region, once it is known to be in its piece and to allow the cast."""
     geometry = stored.geometry
     inside = len(region.start) == len(region.step) == len(region.length) == len(geometry.strides)
     for start, step, length, size in zip(*region, geometry.box.length):
@@ -53,6 +53,8 @@ def _locate(stored: StoredPiece, region: Region, rank: int) -> Strided:
             f"A region is empty or outside its piece, {geometry.box} of {stored.name!r} on "
             f"rank {rank}. Count from the piece's own corner."
         )
+    if dtype and (geometry.neg or not narrows(geometry.dtype, dtype)):
+        raise DtypeError(f"Rank {rank} cannot send {geometry.dtype} as {dtype[:20]!r}.")
     return geometry.locate(region)
 
 
@@ -65,75 +67,71 @@ class CheckedRequest:
 
     def __init__(
         self,
-        regions: Sequence[PieceRegion],
-        terms: ReadTerms,
-        rank: int,
         table: Table,
         versions: Versions,
-        seqlock: Seqlock,
-        others: Iterable[int] = (),
+        regions: Sequence[PieceRegion],
+        terms: ReadTerms,
+        others: Iterable[int],
     ) -> None:
-        """`others` are the ids of further pieces, of which nothing is read."""
+        self._table, self._versions, self._seqlock = table, versions, table.seqlock
+        self._rank = rank = table.rank
         if len(regions) > limits.MAX_REGIONS:
             raise LimitError(
                 f"A request to rank {rank} names {len(regions)} regions, and the limit is "
                 f"{limits.MAX_REGIONS}. Split it."
             )
-        self._rank, self._table, self._versions, self._seqlock = rank, table, versions, seqlock
-        self._free_count = seqlock.free_count
+        # The last free count at which all the pieces were known to be registered.
+        self._free_count = self._seqlock.free_count
         self._ids = [*(piece_id for piece_id, _ in regions), *others]
         self._old, self.dtype, self.base = terms
         self.pieces = found = table.find_all(self._ids, old=self._old)
         self.parts: list[PieceBytes] = []
         located: dict[tuple[Geometry, Region], Strided] = {}
         for stored, (_, region) in zip(found, regions):
-            if (source := located.get(key := (stored.geometry, region))) is None:
-                source = located[key] = _locate(stored, region, rank)
+            key = stored.geometry, region
+            if (source := located.get(key)) is None:
+                source = located[key] = _locate(stored, region, self.dtype, rank)
             self.parts.append((stored, source))
-        self._storages = list(
-            {(id(p.storage), p.storage_address, p.storage_bytes): p for p in found}.values()
-        )
+        by_storage = {(id(p.storage), p.storage_address, p.storage_bytes): p for p in found}
+        self._one_per_storage = list(by_storage.values())
         self.live = any(stored.frozen_version is None for stored in found)
         frozen = list(filter(_is_snapshot, found))
         self.is_snapshot = len(frozen) == len(found)
-        self._snapshot = frozen and (
-            frozen[0].frozen_version or 0,
-            frozenset(p.entry for p in frozen),
-        )
-        for geometry, _ in located if self.dtype else ():
-            if geometry.neg or not narrows(geometry.dtype, self.dtype):
-                raise DtypeError(
-                    f"Rank {rank} cannot send {geometry.dtype} as {self.dtype[:20]!r}."
-                )
+        self._frozen_version = (frozen[0].frozen_version or 0) if frozen else 0
+        self._layout_ids = frozenset(piece.layout_id for piece in frozen)
+
+    def new_pin(self, on_end: Callable[[], object], *, lingers: bool = False) -> Pin:
+        """A pin on this request's snapshot, which is yet to be placed."""
+        version, ttl = self._frozen_version, limits.LEASE_SECONDS
+        return Pin(version, ttl, layout_ids=self._layout_ids, on_end=on_end, lingers=lingers)
 
     @contextmanager
-    def holding(self, dropped: Callable[[], object]) -> Iterator[Callable[[], None]]:
-        """Count as a reader of its snapshot, for as long as the function given is called often.
+    def pinned(self, on_drop: Callable[[], object]) -> Iterator[Callable[[], None]]:
+        """Pin the request's snapshot, if any. Gives a function that renews the pin.
 
-        `dropped` must end the request, without waiting.
+        `on_drop` is called if the rank drops the snapshot. It must end the request without waiting.
         """
-
-        def renew() -> None:
-            hold.expires = time.monotonic() + limits.LEASE_SECONDS
-
-        if not self._snapshot:
+        if not self._layout_ids:
             yield lambda: None
             return
-        hold = Hold(*self._snapshot, 0, dropped, is_request=True)
+        pin = self.new_pin(on_drop, lingers=True)
         try:
-            renew()
-            self._table.hold(hold, hold)
-            yield renew
+            self._table.pin_transfer(pin)
+            yield lambda: pin.renew(time.monotonic())
         finally:
-            self._table.release(hold)
+            self._table.release(pin)
 
     def check(self, before: State | None = None) -> State:
-        """Call it before the bytes, and after them with what it gave the first time."""
-        moved = next((stored for stored in self._storages if not stored.in_place()), None)
+        """Give the rank's state, or raise if the request's bytes cannot be trusted.
+
+        Call this before the first byte. Call it again after the last byte, with the state that it
+        gave the first time.
+        """
+        moved = next((stored for stored in self._one_per_storage if not stored.in_place()), None)
         state = self._seqlock.state()
         if self.live and not undisturbed(before or state, state):
             raise RacedError(f"Rank {self._rank} was inside update() during the read.")
-        # A frozen piece that is withdrawn on the way stays valid: this request holds its memory.
+        # A frozen piece that is withdrawn on the way stays valid, as this request keeps its memory.
         if state.free_count != self._free_count and (self.live or before is None):
             self._table.find_all(self._ids, old=self._old)
             self._free_count = state.free_count
@@ -148,17 +146,17 @@ class CheckedRequest:
     def with_views(
         self, regions: Sequence[int], copy: Callable[[Sequence[torch.Tensor]], None]
     ) -> None:
-        """Call `copy` with some of the regions as tensors of integers, while that is safe."""
+        """Call `copy` with some regions as tensors of integers, while no update can free them."""
         parts = [self.parts[region] for region in regions]
         self._guard((stored for stored, _ in parts), lambda: copy([view_of(*p) for p in parts]))
 
     def packed(
         self, steps: Iterable[PackBatch | Other], races: list[str] | None = None
     ) -> Iterator[torch.Tensor | Other]:
-        """The steps, with their bytes in place of the batches.
+        """Yield the steps, with each batch replaced by its bytes.
 
-        A batch that meets an update raises. If `races` is given, the batch is zeros instead, and
-        the error's text is added there.
+        A batch that meets an update raises. If `races` is given, that batch and the later ones are
+        zeros instead, and the error's text is added to `races`.
         """
 
         def guard(pieces: Iterable[StoredPiece], copy: Callable[[], object]) -> bool:
@@ -177,7 +175,7 @@ class CheckedRequest:
             raise PeerUnavailableError(str(error)) from None
 
     def deltas(self) -> Iterator[bytes]:
-        """Those of the regions, in their order. Small ones come together."""
+        """Yield the regions' deltas in order. The deltas of small regions are joined."""
         self._table.comparer.link()
         pending, covered = [], 0
         for stored, source in self.parts:
@@ -185,14 +183,15 @@ class CheckedRequest:
                 pending.append(NO_DELTA)
             else:
                 pending.append(stored.changes.delta(source, self.base))
-            if (covered := covered + source.nbytes) >= _REPLY_BYTES:
+            covered += source.nbytes
+            if covered >= _REPLY_BYTES:
                 yield b"".join(pending)
                 pending, covered = [], 0
         if pending:
             yield b"".join(pending)
 
-    def replies(self, before: State) -> Iterator[tuple[bytes, int] | State]:
-        """gRPC replies, each with its count of bytes, then the state that vouches for them."""
+    def replies(self, before: State) -> Iterator[tuple[bytes, int]]:
+        """Yield serialised gRPC replies, each with the number of data bytes in it."""
         batches = pack_batches(self.parts, _REPLY_BYTES, self.dtype)
         try:
             # The kernel writes straight into a reply.
@@ -207,9 +206,10 @@ class CheckedRequest:
             # The copy met unmapped memory, and the check raises the error that says why.
             self.check(before)
             raise
-        yield self.check(before)
 
     def _guard(self, pieces: Iterable[StoredPiece], copy: Callable[[], object]) -> None:
+        """Run a copy that would crash the process if the pieces' memory were freed meanwhile."""
+
         def checked() -> None:
             for moved in (stored for stored in pieces if not stored.in_place()):
                 self.check()
@@ -224,19 +224,19 @@ class CheckedRequest:
 
 
 def _reply_of(source: int, nbytes: int) -> tuple[bytes, int]:
-    reply, address = data_reply(nbytes)
+    reply, address = _blank_reply(nbytes)
     libc.copy_memory(address, source, nbytes)
     return reply, nbytes
 
 
 def _by_kernel(batch: PackBatch) -> tuple[bytes, int]:
-    reply, address = data_reply(batch.nbytes)
+    reply, address = _blank_reply(batch.nbytes)
     batch.read_into(address)
     return reply, batch.nbytes
 
 
-def data_reply(nbytes: int) -> tuple[bytes, int]:
-    """A serialised gRPC ReadReply, and the address at which its data is still to be written.
+def _blank_reply(nbytes: int) -> tuple[bytes, int]:
+    """Give a serialised ReadReply, and the address at which its data is still to be written.
 
     Building the message in place saves the two copies that protobuf would make.
     """

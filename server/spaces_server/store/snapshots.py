@@ -1,84 +1,67 @@
-"""Which replaced snapshots stay readable: the last few, and one more version that is being read.
+"""Decides which replaced snapshots stay readable. It has no I/O, threads or clocks.
 
-A reader *holds* a version, by a pin or by a request that is under way. Any hold is admitted. But
-of the versions that are past `keep`, only the oldest is kept for its readers, which are the
-furthest along. The others are dropped, and their readers start again once that one is free. So slow
-readers cost one copy in all, and every rank makes the same choice.
+A snapshot's last `keep` versions always stay. A version that is past `keep` stays only for the
+readers that have pinned it. Every pin is admitted, but of the pinned versions that are past `keep`,
+only the oldest stays, since its readers are the furthest along. The other versions are dropped, and
+their readers start again once that one is free. So all slow readers together cost one extra copy,
+and every rank makes the same choice.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from spaces_core.manifest import OldSnapshot
+from spaces_core.manifest import DROPPED, OldSnapshot
 from spaces_server.store.pieces import StoredPiece
-
-
-@dataclass(eq=False)
-class Hold:
-    version: int
-    # Of the manifest. Those of other snapshots may have the same version.
-    entries: frozenset[int]
-    expires: float
-    # Called, under a lock, if the version is dropped all the same.
-    dropped: Callable[[], object]
-    # It uses the memory until it ends, however long ago it has expired.
-    is_request: bool = False
-
-    def needs(self, copy: OldCopy) -> bool:
-        return self.version == copy.version and not self.entries.isdisjoint(copy.entries)
+from spaces_server.store.pins import Pin, PinTable
 
 
 class OldCopy(NamedTuple):
-    """Replaced pieces from one buffer."""
+    """The replaced pieces of one version that lie in one buffer, by their ids."""
 
     version: int
     pieces: dict[int, StoredPiece]
     names: frozenset[str]
-    entries: frozenset[int]
+    layout_ids: frozenset[int]
     past_keep: bool = False
 
     def summary(self) -> OldSnapshot:
         return OldSnapshot(self.version, min(self.pieces), max(self.pieces), self.past_keep)
 
+    def is_kept_by(self, pin: Pin) -> bool:
+        return pin.version == self.version and not pin.layout_ids.isdisjoint(self.layout_ids)
+
 
 def retired(
     copies: list[OldCopy], replaced: Iterable[StoredPiece], names: Collection[str], keep: int
 ) -> list[OldCopy]:
-    """The copies after a snapshot of these names, of which `keep` versions are to be readable."""
+    """Give the old copies after a snapshot of `names` has replaced some pieces.
+
+    The copies of those names are marked `past_keep`, except for the newest `keep - 1` versions.
+    """
     buffers: dict[tuple[int, int], dict[int, StoredPiece]] = {}
     for piece in replaced:
         if piece.frozen_version is not None:
             buffers.setdefault((piece.frozen_version, piece.storage_address), {})[piece.id] = piece
-    copies = copies + [
-        OldCopy(
-            version,
-            pieces,
-            frozenset(piece.name for piece in pieces.values()),
-            frozenset(piece.entry for piece in pieces.values()),
-        )
-        for (version, _), pieces in buffers.items()
-    ]
-    related = [not copy.names.isdisjoint(names) for copy in copies]
-    versions = {copy.version for copy, is_related in zip(copies, related) if is_related}
-    recent = sorted(versions, reverse=True)[: keep - 1]
-    return [
-        copy._replace(past_keep=copy.version not in recent) if is_related else copy
-        for copy, is_related in zip(copies, related)
-    ]
+    copies = list(copies)
+    for (version, _), pieces in buffers.items():
+        its_names = frozenset(piece.name for piece in pieces.values())
+        layout_ids = frozenset(piece.layout_id for piece in pieces.values())
+        copies.append(OldCopy(version, pieces, its_names, layout_ids))
+    related = [at for at, copy in enumerate(copies) if not copy.names.isdisjoint(names)]
+    recent = sorted({copies[at].version for at in related}, reverse=True)[: keep - 1]
+    for at in related:
+        copies[at] = copies[at]._replace(past_keep=copies[at].version not in recent)
+    return copies
 
 
-def trimmed(copies: list[OldCopy], holds: dict[Hashable, Hold], now: float) -> list[OldCopy]:
-    """The copies that stay. The holds that have run out, or that lose theirs, are removed."""
+def trimmed(copies: list[OldCopy], pins: PinTable, now: float) -> list[OldCopy]:
+    """Give the copies that stay, and end the pins whose copies do not."""
     extra = [copy for copy in copies if copy.past_keep]
-    needy = {key: hold for key, hold in holds.items() if any(map(hold.needs, extra))}
-    oldest = min((hold.version for hold in needy.values() if hold.expires > now), default=None)
-    for key, hold in list(holds.items()):
-        if key in needy and hold.version != oldest:
-            hold.dropped()
-            del holds[key]
-        elif hold.expires <= now and not hold.is_request:
-            del holds[key]
+    needy = {key: pin for key, pin in pins.items() if any(copy.is_kept_by(pin) for copy in extra)}
+    oldest = min((pin.version for pin in needy.values() if pin.expires > now), default=None)
+    for pin_id, pin in needy.items():
+        if pin.version != oldest:
+            pins.end(pin_id, DROPPED)
     return [copy for copy in copies if not copy.past_keep or copy.version == oldest]

@@ -1,4 +1,4 @@
-"""The pieces that one rank has published, and the log of their changes."""
+"""The pieces that one rank has published, and the log from which it sends their changes."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ from operator import attrgetter
 
 import numpy as np
 
-from spaces_core.errors import DtypeError, LayoutError, LimitError, PieceGoneError
+from spaces_core.errors import DtypeError, LayoutError, PieceGoneError
 from spaces_core.geometry.arrays import Ints
 from spaces_core.geometry.boxes import Box
-from spaces_core.limits import MAX_LEASES
-from spaces_core.manifest import FIELDS, Geometry, Manifest, RouteInfo
+from spaces_core.manifest import FIELDS, Geometry, Manifest, PinTerms, RouteInfo
 from spaces_core.numbering import Numbering
 from spaces_core.threads.interrupts import retry_on_interrupt
 from spaces_server.store.box_index import BoxIndex
 from spaces_server.store.deltas import Comparer
 from spaces_server.store.pieces import Place, Shard, StoredPiece, follow_changes
+from spaces_server.store.pins import Pin, PinTable
 from spaces_server.store.seqlock import Seqlock
-from spaces_server.store.snapshots import Hold, OldCopy, retired, trimmed
+from spaces_server.store.snapshots import OldCopy, retired, trimmed
 
 # A reader that has missed more removals than this gets the whole manifest again.
 _REMOVALS_KEPT = 1 << 16
@@ -32,30 +32,32 @@ _SCANNED = 8
 
 
 def _records(pieces: list[StoredPiece]) -> Ints:
-    """It sorts the pieces by entry."""
-    pieces.sort(key=attrgetter("entry"))
-    return (
-        np.frombuffer(b"".join([piece.record for piece in pieces]), np.int64).reshape(-1, FIELDS).T
-    )
+    """Sort the pieces by layout id, in place, and give their records as columns."""
+    pieces.sort(key=attrgetter("layout_id"))
+    packed = b"".join([piece.record for piece in pieces])
+    return np.frombuffer(packed, np.int64).reshape(-1, FIELDS).T
 
 
 class Table:
-    """The lock guards all fields, and the free count and manifest version words."""
+    """One rank's pieces and old snapshots.
 
-    def __init__(self, rank: int, seqlock: Seqlock, removals_kept: int = _REMOVALS_KEPT) -> None:
-        self._rank, self._removals_kept = rank, removals_kept
-        self._seqlock = seqlock
-        self._lock = threading.Lock()
+    `lock` is the store's one lock. It guards all fields, the pins, the version rules and the words
+    of the seqlock.
+    """
+
+    def __init__(self, rank: int, pins: PinTable) -> None:
+        self.rank, self.pins, self.seqlock = rank, pins, Seqlock()
+        self.lock = threading.Lock()
         self._ids = itertools.count(1)
         self._by_name: dict[str, dict[Box, StoredPiece]] = {}
         self._indexes: dict[str, BoxIndex] = {}
-        # Oldest first.
+        # The oldest piece comes first.
         self._by_id: dict[int, StoredPiece] = {}
-        # The manifest version, the piece's id, and its entry unless another piece took that over.
-        self._removals: deque[tuple[int, int, int]] = deque()
+        # Each layout id that has been removed, after the manifest version that removed it.
+        self._removals: deque[tuple[int, int]] = deque()
+        # The removals up to this manifest version are no longer all known.
         self._forgotten = 0
         self.old_copies: list[OldCopy] = []
-        self._holds: dict[Hashable, Hold] = {}
         self.numbering = Numbering()
         self.comparer, self._makes_deltas = Comparer(), False
         # Whether the mapped route is open. It is set before anything is published.
@@ -69,10 +71,11 @@ class Table:
         keep: int = 0,
         delta: bool = False,
     ) -> None:
-        """Withdraw the boxes in `drop` and add `shards`: all of it in one step, or none.
+        """Withdraw the boxes in `drop` and add `shards`, all in one step or not at all.
 
-        A snapshot gives `keep`: how many versions of its names stay readable. With `delta`, its
-        pieces are compared with those that they replace.
+        The new pieces are live, unless they have a `frozen_version`. A snapshot also gives `keep`,
+        the number of versions of its names that stay readable. With `delta`, its pieces are
+        compared with those that they replace.
         """
         added: dict[Place, StoredPiece] = {}
         names = set()
@@ -81,7 +84,7 @@ class Table:
             if added.setdefault((piece.name, shard.box), piece) is not piece and shard.box.volume:
                 raise self._overlap(piece, shard.box)
             names.add(piece.name)
-        with self._lock:
+        with self.lock:
             gone = self._at(drop) if drop else {}
             if len(names) < len(added) or not self._by_name.keys().isdisjoint(names):
                 gone |= self._at(added)
@@ -90,9 +93,9 @@ class Table:
                     if gone[place].same_memory(added[place]):
                         del gone[place], added[place]
             old = self.old_copies
-            if keep > 1 or (keep and (old or self._holds)):
+            if keep > 1 or (keep and (old or any(pin.layout_ids for pin in self.pins.values()))):
                 old = retired(old, gone.values(), names, keep)
-                old = trimmed(old, self._holds, time.monotonic())
+                old = trimmed(old, self.pins, time.monotonic())
             elif old and frozen_version is None:
                 old = [copy for copy in old if copy.names.isdisjoint(names)]
             if delta and added:
@@ -100,101 +103,93 @@ class Table:
                 link = partial(follow_changes, gone, added, frozen_version or 0)
                 self.comparer.add(min(names), shards[0].tensor.untyped_storage().nbytes(), link)
             self._commit(gone, added, self.numbering, old)
-        self._seqlock.announce()
+        self.seqlock.announce()
 
     def withdraw(self, names: Iterable[str] | None = None) -> None:
         """Remove every piece of these names, or of all names."""
         names = None if names is None else list(names)
-        with self._lock:
+        with self.lock:
             gone = self._placed(self._by_name if names is None else names)
             old = [c for c in self.old_copies if names is not None and c.names.isdisjoint(names)]
             self._commit(gone, {}, self.numbering, old)
-        self._seqlock.announce()
+        self.seqlock.announce()
 
     def renumber(self, numbering: Numbering) -> None:
-        """The caller announces it."""
-        with self._lock:
-            self._commit({}, {}, numbering, self.old_copies)
+        """Put a new numbering into the manifest. The caller holds the lock, and announces it."""
+        self._commit({}, {}, numbering, self.old_copies)
 
-    def hold(self, key: Hashable, hold: Hold, name: str = "", *, old: bool = True) -> int:
-        """Keep a version of the snapshots once it is replaced. Gives which.
+    def snapshot_version(self, terms: PinTerms) -> int:
+        """The version of its snapshot that a new pin can keep. The caller holds the lock."""
+        for copy in self.old_copies:
+            if terms.old and copy.version == terms.version and terms.snapshot in copy.names:
+                return terms.version
+        newest = [piece.frozen_version or 0 for piece in self.pieces(terms.snapshot)]
+        return max([terms.version, *newest])
 
-        With a `name`, that is its newest version, unless the one asked for is `old` or is to come.
-        """
-        with self._lock:
-            if key not in self._holds and len(self._holds) >= MAX_LEASES:
-                raise LimitError(f"Rank {self._rank} has too many readers of its snapshots.")
-            if not (
-                old and any(c.version == hold.version and name in c.names for c in self.old_copies)
-            ):
-                versions = [piece.frozen_version or 0 for piece in self.pieces(name)]
-                hold.version = max([hold.version, *versions])
-            self._holds[key] = hold
+    def pin_transfer(self, pin: Pin) -> None:
+        """Place the pin of a request or a NIXL read."""
+        with self.lock:
+            self.pins.place(pin, pin, time.monotonic())
         self.trim()
-        return hold.version
 
-    def held(self, key: Hashable) -> Hold | None:
-        """If it is in force."""
-        hold = self._holds.get(key)
-        return hold if hold is not None and hold.expires > time.monotonic() else None
-
-    def release(self, key: Hashable) -> None:
-        with self._lock:
-            self._holds.pop(key, None)
+    def release(self, pin_id: Hashable) -> None:
+        with self.lock:
+            self.pins.release(pin_id)
         self.trim()
 
     def trim(self) -> None:
-        """Drop the old snapshots that nobody holds any more."""
+        """Drop the old snapshots that are past `keep`, and that no pin keeps any more."""
         if any(copy.past_keep for copy in self.old_copies):
-            with self._lock:
-                old = trimmed(self.old_copies, self._holds, time.monotonic())
+            with self.lock:
+                old = trimmed(self.old_copies, self.pins, time.monotonic())
                 self._commit({}, {}, self.numbering, old)
-            self._seqlock.announce()
+            self.seqlock.announce()
 
     def pieces(self, name: str) -> list[StoredPiece]:
         return list(self._by_name.get(name, {}).values())
 
     def all_pieces(self) -> list[StoredPiece]:
-        with self._lock:
+        with self.lock:
             return list(self._by_id.values())
 
     def places(self, names: Iterable[str]) -> list[Place]:
-        with self._lock:
+        with self.lock:
             return list(self._placed(names))
 
     def find_all(self, piece_ids: Iterable[int], *, old: bool = False) -> list[StoredPiece]:
-        """Look pieces up with no change half made, which is what a new free count calls for."""
-        with self._lock:
+        """Look pieces up by id, with `old` also in old snapshots. Raises if any is gone.
+
+        This takes the lock, so a caller that has seen a new free count never finds the change half
+        made.
+        """
+        with self.lock:
             pieces: Mapping[int, StoredPiece] = self._by_id
             if old and self.old_copies:
                 pieces = ChainMap(self._by_id, *(copy.pieces for copy in self.old_copies))
             try:
                 return list(map(pieces.__getitem__, piece_ids))
             except KeyError as missing:
-                raise PieceGoneError(f"Rank {self._rank} has no piece {missing}.") from None
+                raise PieceGoneError(f"Rank {self.rank} has no piece {missing}.") from None
 
     def old_records(self, version: int, access: RouteInfo) -> Manifest:
-        """Those of the old snapshots of a version, in a manifest that describes no entry."""
+        """The records of the old snapshots of a version, in a manifest that has nothing else."""
         pieces = [p for c in self.old_copies if c.version == version for p in c.pieces.values()]
-        return Manifest(self._seqlock.state(), False, _records(pieces), [], [], [], [], access)
+        return Manifest(self.seqlock.state(), False, _records(pieces), [], [], [], [], access)
 
-    def manifest(self, since: int, access: RouteInfo, *, by_id: bool = False) -> Manifest:
-        """The changes after manifest version `since`, or everything if those are not all known.
-
-        `by_id` is for a reader that knows no entries: it describes every piece, and removes ids.
-        """
-        with self._lock:
-            state, numbering = self._seqlock.state(), self.numbering
+    def manifest(self, since: int, access: RouteInfo) -> Manifest:
+        """The changes after manifest version `since`, or everything if those are not all known."""
+        with self.lock:
+            state, numbering = self.seqlock.state(), self.numbering
             complete = not self._forgotten < since <= state.manifest_version
             if complete:
                 since = 0
             newest = reversed(self._by_id.values())
             pieces = list(itertools.takewhile(lambda piece: piece.since > since, newest))
             gone = itertools.takewhile(lambda removal: removal[0] > since, reversed(self._removals))
-            removed = [] if complete else [old[1] if by_id else old[2] for old in gone]
+            removed = [] if complete else [layout_id for _, layout_id in gone]
             old_snapshots = tuple(copy.summary() for copy in self.old_copies)
         records = _records(pieces)
-        described = pieces if by_id else [piece for piece in pieces if piece.entry_since > since]
+        described = [piece for piece in pieces if piece.layout_since > since]
         geometries: dict[Geometry, int] = {}
         geometry_of = [geometries.setdefault(p.geometry, len(geometries)) for p in described]
         return Manifest(
@@ -204,7 +199,7 @@ class Table:
             [piece.name for piece in described],
             list(geometries),
             geometry_of,
-            list(filter(None, removed)),
+            removed,
             access._replace(makes_deltas=self._makes_deltas),
             numbering,
             old_snapshots,
@@ -219,21 +214,24 @@ class Table:
         return {at: held[at[0]][at[1]] for at in places if at[1] in held.get(at[0], ())}
 
     def _check_fit(self, fresh: Iterable[StoredPiece], gone: Collection[Place]) -> None:
+        """Raise unless the new pieces agree with their names' other pieces, and overlap none."""
         by_name: dict[str, list[StoredPiece]] = {}
         for piece in fresh:
             by_name.setdefault(piece.name, []).append(piece)
         for name, pieces in by_name.items():
             held = self._by_name.get(name, {})
-            stays = (
-                next((held[box] for box in held if (name, box) not in gone), None) if held else None
-            )
+            staying = (piece for box, piece in held.items() if (name, box) not in gone)
+            stays = next(staying, None) if held else None
             if stays is None and len(pieces) == 1:
                 continue
             index, earlier = self._indexes.get(name), BoxIndex()
             for piece in pieces:
                 self._check_info(piece, stays or pieces[0])
                 box = piece.geometry.box
-                for other in () if stays is None else held if index is None else index.near(box):
+                candidates: Iterable[Box] = ()
+                if stays is not None:
+                    candidates = held if index is None else index.near(box)
+                for other in candidates:
                     if other.intersect(box) is not None and (name, other) not in gone:
                         raise self._overlap(piece, other)
                 if len(pieces) > 1:
@@ -244,13 +242,13 @@ class Table:
     def _check_info(self, new: StoredPiece, other: StoredPiece) -> None:
         if new.info != other.info:
             raise (DtypeError if other.info.shape == new.info.shape else LayoutError)(
-                f"Rank {self._rank} cannot register {new.info}: it already holds a piece of "
+                f"Rank {self.rank} cannot register {new.info}: it already holds a piece of "
                 f"{other.info}. Unregister the name first."
             )
 
     def _overlap(self, new: StoredPiece, other: Box) -> LayoutError:
         return LayoutError(
-            f"Rank {self._rank} cannot register {new.geometry.box} of {new.info.name!r}: it partly "
+            f"Rank {self.rank} cannot register {new.geometry.box} of {new.info.name!r}: it partly "
             f"overlaps {other}, which this rank holds. Register the same box to replace that "
             "piece, or unregister the name first."
         )
@@ -262,23 +260,24 @@ class Table:
         numbering: Numbering,
         old_copies: list[OldCopy],
     ) -> None:
+        """Make a change under a new manifest version. The caller holds the lock."""
         released = bool(gone) or old_copies != self.old_copies
         if not released and not added and numbering == self.numbering:
             return
-        manifest_version = self._seqlock.manifest_version + 1
+        manifest_version = self.seqlock.manifest_version + 1
         for place, piece in added.items():
             piece.enter(next(self._ids), manifest_version, gone.get(place))
 
         def apply() -> None:
-            self._seqlock.revise(manifest_version, released=released)
+            self.seqlock.revise(manifest_version, released=released)
             self.numbering, self.old_copies = numbering, old_copies
             for place, old in gone.items():
                 self._by_id.pop(old.id, None)
-                lives_on = place in added and added[place].entry == old.entry
-                self._removals.append((manifest_version, old.id, 0 if lives_on else old.entry))
+                if place not in added or added[place].layout_id != old.layout_id:
+                    self._removals.append((manifest_version, old.layout_id))
                 if place not in added:
                     self._remove(*place)
-            while len(self._removals) > self._removals_kept:
+            while len(self._removals) > _REMOVALS_KEPT:
                 self._forgotten = self._removals[0][0]
                 self._removals.popleft()
             for (name, box), piece in added.items():

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import time
-from typing import NamedTuple
 
 from spaces_core import limits
 
@@ -15,22 +14,18 @@ UNNAMED = "a reader that gives no name"
 
 
 def reader_name(given: object) -> str:
-    """It is a peer's text, and goes into logs."""
+    """Make a name that a peer has sent fit for logs: short, printable and not empty."""
     text = given[:_MAX_NAME] if isinstance(given, str) else ""
     return "".join(filter(str.isprintable, text)) or UNNAMED
 
 
-class ReaderUsage(NamedTuple):
-    nbytes: int
-    last_seen: float
-
-
 class Usage:
-    """The lock guards the bytes and the readers. The rest is written by the threads that train."""
+    """The lock guards the bytes and the readers. Only the threads that train write the rest."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._readers: dict[str, ReaderUsage] = {}
+        # Each reader's bytes, and when it was last heard from. The longest silent one comes first.
+        self._readers: dict[str, tuple[int, float]] = {}
         self.bytes_served = self.updates_held = self.holds_broken = 0
         self.seconds_held = 0.0
         self.snapshotting = False
@@ -38,15 +33,14 @@ class Usage:
     def served(self, reader: str, nbytes: int) -> None:
         with self._lock:
             self.bytes_served += nbytes
-            before = self._readers.pop(reader, (0,))[0]
-            self._readers[reader] = ReaderUsage(before + nbytes, time.monotonic())
+            before, _ = self._readers.pop(reader, (0, 0))
+            self._readers[reader] = before + nbytes, time.monotonic()
             if len(self._readers) > limits.MAX_CONNECTIONS:
                 del self._readers[next(iter(self._readers))]
 
     def readers(self) -> dict[str, int]:
-        """The bytes of each that is present."""
+        """The bytes of each reader that is present. Readers report some, so they are capped."""
         since = time.monotonic() - _RECENT_SECONDS
         with self._lock:
-            return {
-                name: one.nbytes for name, one in self._readers.items() if one.last_seen > since
-            }
+            readers = list(self._readers.items())
+        return {name: min(nbytes, 2**64 - 1) for name, (nbytes, seen) in readers if seen > since}

@@ -1,7 +1,7 @@
 """Drives a rank's version rules with real threads and time, and mirrors them in its seqlock.
 
-An update whose kernels are still queued has ended for the job, which goes on. For readers it goes
-on too: the sequence stays odd until its events have passed.
+An update whose kernels are still queued has ended for the job, which goes on. For readers it has
+not ended: the sequence stays odd until the device events that follow those kernels have passed.
 """
 
 from __future__ import annotations
@@ -16,12 +16,10 @@ from spaces_core import limits
 from spaces_core.device import devices
 from spaces_core.errors import DeviceError, RacedError
 from spaces_core.faults import fault_point
-from spaces_core.manifest import PinTerms
 from spaces_core.seqlock import sequence_of
 from spaces_core.threads.interrupts import start_thread_soon, with_cleanup
 from spaces_core.threads.wakeups import Wakeups
 from spaces_core.wording import abbreviate
-from spaces_server.store.seqlock import Seqlock
 from spaces_server.store.table import Table
 from spaces_server.store.usage import Usage
 from spaces_server.store.version_rules import VersionRules
@@ -37,23 +35,26 @@ _HELD = (
 
 
 class Versions:
-    """The lock guards the rules, the sequence word, the events and the start of a copy."""
+    """The table's lock guards the rules, the sequence word, the events and the start of a copy."""
 
-    def __init__(self, rules: VersionRules, seqlock: Seqlock, table: Table, usage: Usage) -> None:
-        self._rank, self._seqlock, self._table, self._usage = rules.rank, seqlock, table, usage
-        self._lock, self._wakeups = threading.Lock(), Wakeups()
-        self._rules = rules
+    def __init__(self, rules: VersionRules, table: Table, usage: Usage) -> None:
+        self._rules, self._table, self._usage = rules, table, usage
+        self._rank, self._seqlock, self._lock = table.rank, table.seqlock, table.lock
+        self.wakeups = Wakeups()
         # The thread of each update that is open.
         self._threads: dict[Hashable, int] = {}
+        # The threads that are inside `exclusively`.
         self._copying: set[int] = set()
-        # After the kernels of updates that have ended.
+        # The device events that follow the kernels of updates that have ended.
         self._events: list[devices.Event] = []
-        self._watching, self._closed = threading.Lock(), False
+        # The thread that waits for those events holds this lock for as long as it runs.
+        self._watching = threading.Lock()
+        self._closed = False
         self._mirror()
 
     @property
     def version(self) -> int:
-        """That of the last update, which readers may not see yet."""
+        """The version of the last update. Readers see it once that update's kernels have ended."""
         return self._rules.version
 
     def begin(
@@ -63,11 +64,9 @@ class Versions:
         with self._lock:
             self._rules.request(update, version, is_extra=is_extra)
             self._threads[update] = threading.get_ident()
-        count = self._await_readers()
-        deadline = time.monotonic() + limits.LEASE_SECONDS
-        while self._copying and (pause := deadline - time.monotonic()) > 0:
-            self._wakeups.wait(count, pause)
-            count = self._wakeups.count
+        self._await_readers()
+        if self._copying:
+            self.wakeups.wait_until(lambda: not self._copying, limits.LEASE_SECONDS)
 
     def end(
         self,
@@ -78,6 +77,7 @@ class Versions:
         after: Sequence[devices.Event] = (),
         collectives: int | None = None,
     ) -> None:
+        """End an update. `after` has the device events that follow its kernels."""
         with self._lock:
             self._events += after
             self._rules.end(
@@ -89,7 +89,7 @@ class Versions:
                 # If there is no thread to be had, the next update tries again.
                 start_thread_soon(self._watch, "spaces-events", lambda _: None)
         if self._events:
-            self._wakeups.notify()
+            self.wakeups.notify()
         if not self._rules.writing:
             self._seqlock.announce()
 
@@ -104,47 +104,26 @@ class Versions:
                 self._mirror()
             self._seqlock.announce()
 
-    def updating_here(self) -> bool:
-        """Whether the calling thread is inside an update."""
-        return threading.get_ident() in self._threads.values()
-
-    def pin(self, terms: PinTerms) -> int:
-        lease, version, seconds, renew, reader, *_ = terms
-        with self._lock:
-            now = time.monotonic()
-            version = self._rules.pin(lease, version, seconds, now, renew=renew, reader=reader)
-        self._wakeups.notify()
-        return version
-
-    def is_pinned(self, lease: int) -> bool:
-        pin = self._rules.leases.get(lease)
-        return pin is not None and (self._rules.writing or pin.expires > time.monotonic())
-
-    def is_broken(self, lease: int) -> bool:
-        """Whether `max_hold` has ended that pin."""
-        with self._lock:
-            return lease in self._rules.broken
+    def updating_here(self, thread: int | None = None) -> bool:
+        """Whether the calling thread, or the thread with this identifier, is inside an update."""
+        return (thread or threading.get_ident()) in self._threads.values()
 
     def pinned_by(self) -> list[str]:
-        """The readers that would hold back an update."""
+        """The names of the readers whose pins would delay an update."""
         with self._lock:
             return self._readers(time.monotonic())
 
     def held_for(self) -> float:
-        """How long an update has been waiting."""
+        """The seconds for which an update has been waiting for pins, or 0 if none is."""
         since = self._rules.held_since
         return 0.0 if since is None else time.monotonic() - since
 
-    def unpin(self, lease: int) -> None:
-        with self._lock:
-            self._rules.unpin(lease)
-        self._wakeups.notify()
-
     def close(self) -> None:
-        self._closed = True
-        for lease in list(self._rules.leases):
-            self.unpin(lease)
-        self._wakeups.notify()
+        """Let a waiting update go on, and end the thread that waits for events."""
+        with self._lock:
+            self._closed = True
+            self._rules.pins.clear()
+        self.wakeups.notify()
 
     def exclusively(self, copy: Callable[[], None]) -> None:
         """Keep updates out of one short copy that would crash if its memory were freed."""
@@ -159,18 +138,17 @@ class Versions:
 
         def leave() -> None:
             self._copying.discard(thread)
-            self._wakeups.notify()
+            self.wakeups.notify()
 
         with_cleanup(guarded, leave)
 
-    def _await_readers(self) -> int:
-        """Gives the count of wake-ups at which the update began."""
-        started, usage, warned = time.monotonic(), self._usage, False
-        waited = False
+    def _await_readers(self) -> None:
+        started, usage = time.monotonic(), self._usage
+        waited = warned = False
         while True:
             with self._lock:
-                count, now = self._wakeups.count, time.monotonic()
-                readers = self._readers(now) if self._rules.leases else []
+                count, now = self.wakeups.count, time.monotonic()
+                readers = self._readers(now)
                 pause = self._rules.try_start(now)
                 self._mirror()
             if not pause:
@@ -181,39 +159,41 @@ class Versions:
             usage.updates_held += not waited
             waited = True
             fault_point("update.held")
-            self._wakeups.wait(
-                count, pause if warned else min(pause, started + _WARN_SECONDS - now)
-            )
+            self.wakeups.wait(count, pause if warned else min(pause, started + _WARN_SECONDS - now))
         if waited:
             usage.seconds_held += now - started
+        # The update has started despite these readers, so max_hold has ended their pins.
         if readers:
             usage.holds_broken += 1
             self._seqlock.announce()
-        return count
 
     def _readers(self, now: float) -> list[str]:
-        pins = {} if self._rules.writing else self._rules.in_force(now)
-        return sorted({pin.reader for pin in pins.values()})
+        pins = self._rules.in_force(now)
+        return sorted({pin.reader for pin in pins.values()}) if pins else []
 
     def _watch(self) -> None:
+        """Show readers each version as soon as its events have passed. Ends when it is idle."""
         if not self._watching.acquire(blocking=False):
             return
         busy_at = time.monotonic()
         while True:
             with self._lock:
-                count, now = self._wakeups.count, time.monotonic()
-                busy_at = now if self._events else busy_at
+                count, now = self.wakeups.count, time.monotonic()
+                if self._events:
+                    busy_at = now
                 if self._closed or now - busy_at > _IDLE_SECONDS:
                     self._watching.release()
                     return
             with suppress(DeviceError):
                 self.await_devices(1.0)
             if not self._events:
-                self._wakeups.wait(count, 1.0)
+                self.wakeups.wait(count, 1.0)
 
     def _mirror(self) -> None:
+        """Write the rules' state where readers see it. The caller holds the lock."""
         # Readers learn of a new numbering no later than of the version that it starts at.
         if self._rules.numbering != self._table.numbering:
             self._table.renumber(self._rules.numbering)
-        if (writing := self._rules.writing) or not self._events:
+        writing = self._rules.writing
+        if writing or not self._events:
             self._seqlock.set_sequence(sequence_of(self._rules.version, writing=writing))

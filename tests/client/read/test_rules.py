@@ -21,7 +21,7 @@ from spaces_core.errors import (
     RacedError,
     WrongPeerError,
 )
-from spaces_core.manifest import Member
+from spaces_core.manifest import Member, PinTerms
 from spaces_core.seqlock import State, sequence_of, undisturbed
 from spaces_server.store.version_rules import VersionRules
 
@@ -73,13 +73,13 @@ class Owner:
                 yield
 
     def pin(self, lease, version, *, renew):
-        version = self.rules.pin(lease, version, LEASE, self.world.now, renew=renew)
+        version = self.rules.pin(PinTerms(lease, version, LEASE, renew), self.world.now)
         if not renew or self.promises.get(lease, (0, 0))[1] > self.world.now:
             self.promises[lease] = version, self.world.now + LEASE
         return version
 
     def unpin(self, lease):
-        self.rules.unpin(lease)
+        self.rules.pins.release(lease)
         self.promises.pop(lease, None)
 
 
@@ -276,7 +276,7 @@ class World(RuleBasedStateMachine):
     def no_pin_outlives_its_read(self):
         ended = {read.lease for read in self.reads if read.outcome not in (None, "killed")}
         if not self.in_flight:
-            assert not any(ended & o.rules.leases.keys() for o in self.owners if o.alive)
+            assert not any(ended & o.rules.pins.keys() for o in self.owners if o.alive)
 
     def teardown(self):
         """From any state, reads end and training goes on, with no lease having to run out."""

@@ -4,16 +4,14 @@ import resource
 import threading
 from contextlib import ExitStack
 
-import msgpack
 import pytest
 import torch
 
 import spaces
 from spaces_core.faults import inject
 from spaces_protos import spaces_pb2 as pb
-from spaces_protos import stream_frames
 from spaces_server.services.grpc import server as grpc_server
-from tests.ports import RawClient, status
+from tests.ports import RawClient, send, status
 from tests.ranks import Job
 
 
@@ -61,7 +59,7 @@ def test_busy_streams_are_kept_and_further_reads_use_grpc(lab):
     with ExitStack() as stack:
         for _ in range(32):
             sock = stack.enter_context(client.stream()[0])
-            sock.sendall(stream_frames.frame(msgpack.packb([(1, (0,), (1,), (1 << 23,))])))
+            send(sock, {"regions": [(1, (0,), (1,), (1 << 23,))]})
             assert status(sock) is None
         assert "the limit is 32" in status(client.dial_stream())
         reader = lab.keep(spaces.connect(address, routes=["stream", "grpc"]))
@@ -95,7 +93,8 @@ def test_a_flood_of_locality_queries_gets_few_threads(lab):
     client = lab.keep(RawClient(*job[0].run(lambda me: (me.space.address, me.space.token))))
     silent.freeze()
     request = pb.LocalityRequest(name="x")
-    calls = [client.stub.GetLocality.future(request, metadata=client.metadata) for _ in range(100)]
+    start = client.method("GetLocality").future
+    calls = [start(request, metadata=client.metadata) for _ in range(100)]
     client.manifest()
     assert owner.run(lambda me: threading.active_count()) < 40
     silent.thaw()

@@ -16,9 +16,11 @@ from benchmarks.harness import resident_mib
 from spaces_core import errors, limits
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos import stream_frames
-from tests.ports import RawClient, receive, status
+from tests.client.routes import WITH_NIXL
+from tests.ports import SERVICE, RawClient, receive, send, status
 
 FENCE = 255
+_NO_SUCH_MEMORY = "PieceGoneError" if WITH_NIXL else "PeerUnavailableError"
 
 
 def pieces():
@@ -35,7 +37,8 @@ def client(module_lab):
     (owner,) = module_lab.job(1)
     owner.run(lambda me: [me.space.register(*item) for item in pieces().items()])
     client = module_lab.keep(RawClient(*owner.run(lambda me: (me.space.address, me.space.token))))
-    client.tensors = {piece.id: pieces()[piece.name] for piece in client.manifest().pieces}
+    listed = client.call("ListPieces", pb.ListPiecesRequest()).pieces
+    client.tensors = {piece.id: pieces()[piece.name] for piece in listed}
     yield client
     with spaces.connect(client.address, routes=["stream"]) as reader:
         assert torch.equal(reader.get_tensor("rows").local_copy(), pieces()["rows"])
@@ -75,7 +78,7 @@ def test_stream_regions(client, wanted):
     sock, error = client.stream()
     with sock:
         assert error is None
-        sock.sendall(stream_frames.frame(msgpack.packb(wanted)))
+        send(sock, {"regions": wanted})
         expected, error = expected_bytes(client, wanted), status(sock)
         assert (error is None) == (expected is not None)
         if expected is not None:
@@ -107,7 +110,9 @@ values = st.recursive(
     | st.binary(max_size=3),
     lambda inner: (
         st.lists(inner, max_size=4)
-        | st.dictionaries(st.sampled_from(["protocol", "token", "incarnation"]), inner)
+        | st.dictionaries(
+            st.sampled_from(["protocol", "token", "incarnation", "regions", "base"]), inner
+        )
     ),
 )
 frames = (values.map(msgpack.packb) | st.binary(max_size=40)).map(stream_frames.frame) | st.binary(
@@ -133,10 +138,9 @@ def test_stream_garbage_gets_only_statuses(client, greeted, sent):
 
 @pytest.mark.slow
 @settings(max_examples=300)
-@given(
-    st.sampled_from(["Describe", "GetManifest", "GetLocality", "Read", "Pin", "Unpin"]), st.data()
-)
+@given(st.sampled_from(sorted(set(SERVICE.methods_by_name) - {"Leave"})), st.data())
 def test_grpc_garbage_gets_an_answer_or_a_refusal(client, method, data):
+    """Leave is left out, because a valid one is answered only when the rank closes."""
     field = st.builds(
         lambda number, kind, body: (
             bytes([number << 3 | kind]) + bytes([len(body)]) * (kind == 2) + body
@@ -164,21 +168,99 @@ def test_requests_past_the_limits_are_refused(client):
         client.call("GetLocality", pb.LocalityRequest(name="x" * 4097))
     with pytest.raises(grpc.RpcError, match="RESOURCE_EXHAUSTED"):
         client.call("GetLocality", pb.LocalityRequest(name="x" * limits.MAX_REQUEST_BYTES))
-    with pytest.raises(grpc.RpcError, match="at most 60 s"):
-        client.call("Pin", pb.PinRequest(lease=1, seconds=61))
     sock, _ = client.stream()
-    sock.sendall(stream_frames.frame(msgpack.packb([(3, (), (), ())] * count)))
+    send(sock, {"regions": [(3, (), (), ())] * count})
     assert "limit of 65536" in status(sock)
     sock.sendall(stream_frames.FRAME.pack(stream_frames.MAGIC, limits.MAX_REQUEST_BYTES + 1))
     assert status(sock).startswith("LimitError")
 
 
-def test_another_protocol_version_is_told_so(client):
-    assert "protocol 2 and the other protocol 1" in client.stream(protocol=2)[1]
-    with pytest.raises(grpc.RpcError, match="protocol 2 and the other protocol 1"):
-        client.stub.Describe(
-            pb.DescribeRequest(), metadata=[*client.metadata, ("spaces-protocol", "2")]
-        )
+def _relay(**fields):
+    return pb.RelayRequest(**{"reader": pb.Relay(address="127.0.0.1:9", buffer_id=1)} | fields)
+
+
+# For each RPC, requests that parse but make no sense, each with the error that it gets. None says
+# that the request has a harmless answer.
+NONSENSE = {
+    "Describe": [],
+    "ListPieces": [(pb.ListPiecesRequest(prefix="\0" * 5000), None)],
+    "GetManifest": [
+        (pb.ManifestRequest(known=pb.State(manifest_version=2**64 - 1)), None),
+        (pb.ManifestRequest(wait_seconds=float("nan")), None),
+        (pb.ManifestRequest(old_version=2**64 - 1), None),
+    ],
+    "GetLocality": [
+        (pb.LocalityRequest(), "TensorNotFoundError"),
+        (pb.LocalityRequest(name="rows", slices=[pb.Slice()] * 3), "IndexingError"),
+    ],
+    "Read": [
+        (pb.ReadRequest(regions=[pb.Region(piece=99)]), "PieceGoneError"),
+        (pb.ReadRequest(regions=[pb.Region(piece=1, start=[0])]), "LayoutError"),
+        (pb.ReadRequest(regions=[pb.Region(piece=3)], dtype="nothing"), "DtypeError"),
+    ],
+    "Pin": [
+        *((pb.PinRequest(ttl=ttl), "LimitError") for ttl in (-1, 61, float("nan"))),
+        (pb.PinRequest(pin_id=7, ttl=0), None),
+        (pb.PinRequest(pin_id=7, ttl=1, renew=True, live=True), None),
+        (pb.PinRequest(ttl=1, version=2**64 - 1, snapshot="none", layout_ids=[2**64 - 1]), None),
+    ],
+    "WatchPin": [(pb.WatchPinRequest(pin_id=2**64 - 1), None)],
+    "PinMemory": [
+        (pb.PinMemoryRequest(pieces=[99]), _NO_SUCH_MEMORY),
+        (pb.PinMemoryRequest(), _NO_SUCH_MEMORY),
+    ],
+    "LeaseMemory": [],
+    "GetMetrics": [(pb.MetricsRequest(reader="\n" * 5000, copied_bytes=2**64 - 1), None)] * 2,
+    "FindRelay": [
+        (pb.RelayRequest(), "SettingError"),
+        (_relay(key=b"k" * 5000), "LimitError"),
+        (_relay(pieces=[99]), "PieceGoneError"),
+        (_relay(pieces=[1], version=2**64 - 1), "RacedError"),
+    ],
+    "Leave": [(pb.LeaveRequest(rank=1), "ProtocolError")],
+}
+
+
+def _error_of(client, method, request):
+    call = client.channel.unary_stream(f"/{SERVICE.full_name}/{method}")
+    try:
+        list(call(request, metadata=client.metadata, timeout=30))
+    except grpc.RpcError as error:
+        return dict(error.trailing_metadata()).get("spaces-error", error)
+    return None
+
+
+@pytest.mark.parametrize("method", list(SERVICE.methods_by_name))
+def test_every_rpc_survives_malformed_requests(client, method):
+    assert method in NONSENSE, f"Add malformed requests for {method} to NONSENSE."
+    assert _error_of(client, method, b"\xff\xff\xff") == "ProtocolError"
+    for request, error in NONSENSE[method]:
+        assert _error_of(client, method, request.SerializeToString()) == error, request
+    assert _error_of(client, "GetMetrics", b"") is None
+
+
+def test_a_stream_request_must_be_a_map(client):
+    sock, _ = client.stream()
+    for request in [(3, (), (), ())], {}, {"regions": [], "base": "1"}:
+        send(sock, request)
+        assert status(sock).startswith("ProtocolError")
+
+
+def test_a_plain_client_lists_tensors_and_reads_a_range(client):
+    (piece,) = client.call("ListPieces", pb.ListPiecesRequest(prefix="ro")).pieces
+    assert (piece.name, piece.geometry.shape, piece.geometry.dtype) == ("rows", [3, 490], "uint8")
+    region = pb.Region(piece=piece.id, start=[1, 5], step=[1, 1], length=[2, 3])
+    data, _ = client.call("Read", pb.ReadRequest(regions=[region]))
+    assert list(data.data) == pieces()["rows"][1:, 5:8].flatten().tolist()
+
+
+@pytest.mark.parametrize("other", [1, 3])
+def test_a_caller_of_another_protocol_is_told_so_on_both_ports(client, other):
+    message = f"protocol {other} and the other protocol 2"
+    assert message in client.stream(protocol=other)[1]
+    metadata = [*client.metadata, ("spaces-protocol", str(other))]
+    with pytest.raises(grpc.RpcError, match=message):
+        client.method("Describe")(pb.DescribeRequest(), metadata=metadata)
 
 
 def test_stalled_readers_cost_little_and_block_nobody(lab):
@@ -189,7 +271,7 @@ def test_stalled_readers_cost_little_and_block_nobody(lab):
     for step in (1, 1, 2, 2):
         region = (1, (0,), (step,), (1 << 26,))
         sock, _ = client.stream()
-        sock.sendall(stream_frames.frame(msgpack.packb([region])))
+        send(sock, {"regions": [region]})
         assert status(sock) is None
         request = pb.ReadRequest(
             regions=[pb.Region(**dict(zip(("piece", "start", "step", "length"), region)))]

@@ -23,9 +23,9 @@ def test_each_host_receives_once_and_sends_at_most_once(hosts):
 def test_a_follower_keeps_its_place_and_nobody_is_sent_to_a_failed_relay():
     chains, (a, b, c, d) = RelayChains(), relays_on("abcd")
     assert [chains.source_for("key", relay, 0) for relay in (a, b, c, d)] == [None, a, b, c]
-    assert chains.source_for("key", c, failed=b.offer) == a
+    assert chains.source_for("key", c, failed=b.buffer_id) == a
     assert chains.source_for("key", b, 0) == a
-    assert chains.source_for("key", c, failed=a.offer) is None
+    assert chains.source_for("key", c, failed=a.buffer_id) is None
     assert chains.source_for("key", d, 0) == c
     assert chains.source_for("other", d, 0) is None
 
@@ -33,12 +33,12 @@ def test_a_follower_keeps_its_place_and_nobody_is_sent_to_a_failed_relay():
 def test_nobody_is_sent_to_itself_or_to_another_hosts_loopback():
     chains, first = RelayChains(), Relay("127.0.0.1:5", 1, "a", 1)
     chains.source_for("key", first, 0)
-    assert chains.source_for("key", first._replace(offer=2), 0) is None
+    assert chains.source_for("key", first._replace(buffer_id=2), 0) is None
     assert chains.source_for("key", Relay("b:5", 2, "b", 3), 0) is None
 
 
-def test_a_relay_that_pulls_again_replaces_its_offer():
+def test_a_relay_that_pulls_again_replaces_its_buffer():
     chains, (first, second) = RelayChains(), relays_on("ab")
-    for offer in range(10, 20):
-        chains.source_for("key", first._replace(offer=offer), 0)
-    assert chains.source_for("key", second, 0).offer == 19
+    for buffer_id in range(10, 20):
+        chains.source_for("key", first._replace(buffer_id=buffer_id), 0)
+    assert chains.source_for("key", second, 0).buffer_id == 19

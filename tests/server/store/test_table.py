@@ -10,17 +10,11 @@ from spaces_client.directory.index import ManifestIndex
 from spaces_core.errors import LayoutError
 from spaces_core.geometry.arrays import ints
 from spaces_core.geometry.boxes import Box
-from spaces_core.manifest import ADDRESS, ID, TensorInfo
-from spaces_protos.codec import decode_manifest, encode_manifest, encode_pieces
+from spaces_core.manifest import ADDRESS, PIECE_ID, TensorInfo
+from spaces_protos.codec import decode_manifest, encode_manifest
+from spaces_server.store import table as table_module
 from spaces_server.store.pieces import Shard
 from spaces_server.store.store import RankStore
-from spaces_server.store.table import Table
-
-FORMS = {
-    "columns": lambda manifest: encode_manifest(manifest, guards=True),
-    "far": lambda manifest: encode_manifest(manifest, guards=False),
-    "pieces": encode_pieces,
-}
 
 
 def shard(name, box, tensor=None, shape=(64, 64)):
@@ -31,14 +25,14 @@ def shard(name, box, tensor=None, shape=(64, 64)):
 def indexed(index):
     found = set()
     for name in index.names():
-        _, sharding, entries = index.cached.get(name) or index.holders(name)
-        for replica, entry in zip(sharding.replicas, np.frombuffer(entries, np.int64)):
-            (record,) = index.records(0, ints([entry])).T
-            found.add((name, replica.geometry, record[ID], record[ADDRESS]))
+        _, sharding, layout_ids = index.cached.get(name) or index.holders(name)
+        for replica, layout_id in zip(sharding.replicas, np.frombuffer(layout_ids, np.int64)):
+            (record,) = index.records(0, ints([layout_id])).T
+            found.add((name, replica.geometry, record[PIECE_ID], record[ADDRESS]))
     return found
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("guards", [True, False])
 @given(
     st.lists(
         st.tuples(
@@ -48,9 +42,10 @@ def indexed(index):
         )
     )
 )
-def test_changes_add_up_even_out_of_order_and_past_the_end_of_the_log(form, actions):
+def test_changes_add_up_even_out_of_order_and_past_the_end_of_the_log(monkeypatch, guards, actions):
+    monkeypatch.setattr(table_module, "_REMOVALS_KEPT", 2)
     store, index, known, asked = RankStore(0), ManifestIndex(), 0, [0]
-    store.table = table = Table(0, store.seqlock, removals_kept=2)
+    table = store.table
     for action, name, row in [*actions, ("sync", "", 0)]:
         before, box = store.state(), Box((2 * row, 0), (2, 2))
         if action in ("add", "turn", "freeze"):
@@ -64,8 +59,8 @@ def test_changes_add_up_even_out_of_order_and_past_the_end_of_the_log(form, acti
             asked.append(known)
         else:
             since = known if action == "sync" else asked[-1]
-            sent = table.manifest(since, store.memory_access(), by_id=form == "pieces")
-            manifest = decode_manifest(FORMS[form](sent))
+            sent = table.manifest(since, store.memory_access())
+            manifest = decode_manifest(encode_manifest(sent, guards=guards))
             if manifest.state.manifest_version > known:
                 index.apply(0, manifest)
                 known = manifest.state.manifest_version
@@ -86,15 +81,6 @@ def test_new_memory_of_the_same_geometry_travels_as_numbers_alone():
     assert (change.records.shape[1], change.names, change.removed) == (100, [], [])
     assert not index.apply(0, change)
     assert index.cached["layers.7.weight"] is holders
-
-
-def test_pieces_may_be_listed_in_any_order():
-    store, index = RankStore(0), ManifestIndex()
-    store.table.publish([shard(name, Box((0, 0), (2, 2))) for name in "abc"])
-    message = encode_pieces(store.manifest(0))
-    message.pieces.reverse()
-    index.apply(0, decode_manifest(message))
-    assert {(name, id) for name, _, id, _ in indexed(index)} == {("a", 1), ("b", 2), ("c", 3)}
 
 
 corners = st.tuples(st.integers(0, 47), st.integers(0, 47))
@@ -124,7 +110,7 @@ def test_each_piece_of_a_name_is_compared_with_only_a_few_others(monkeypatch, to
     corners = np.random.default_rng(0).permutation(list(np.ndindex(40, 50))).tolist()
     shards = [shard("w", Box((3 * r, 5 * c), (3, 5)), shape=(120, 250)) for r, c in corners]
     table = RankStore(0).table
-    for some in [shards] if together else ([one] for one in shards):
-        table.publish(some)
+    for batch in [shards] if together else ([one] for one in shards):
+        table.publish(batch)
     assert len(table.pieces("w")) == 2000
     assert len(compared) < 20 * 2000

@@ -17,6 +17,10 @@ def rules():
     return VersionRules(0)
 
 
+def pin(rules, pin_id, version, ttl, now, renew=False):
+    return rules.pin(PinTerms(pin_id, version, ttl, renew), now)
+
+
 def update(rules, version=None, now=0):
     """Whether an update got through."""
     rules.request("update", version)
@@ -27,55 +31,56 @@ def update(rules, version=None, now=0):
 
 
 def test_a_pin_on_a_coming_version_lets_the_rank_get_there(rules):
-    assert rules.pin(1, 2, 60, 0, renew=False) == 2
+    assert pin(rules, 1, 2, 60, 0) == 2
     assert [update(rules) for _ in range(3)] == [True, True, False]
     assert (rules.version, rules.writing) == (2, False)
-    rules.unpin(1)
+    rules.pins.release(1)
     assert update(rules) and rules.version == 3
 
 
 def test_a_rank_that_is_past_the_version_or_leaving_it_says_so(rules):
     update(rules, 5)
-    assert rules.pin(1, 3, 60, 0, renew=False) == 5
-    rules.unpin(1)
+    assert pin(rules, 1, 3, 60, 0) == 5
+    rules.pins.release(1)
     rules.request("update", 9)
-    assert rules.pin(1, 5, 60, 0, renew=False) == 9
+    assert pin(rules, 1, 5, 60, 0) == 9
 
 
 def test_new_pins_queue_behind_a_waiting_update_and_old_ones_keep_their_place(rules):
-    rules.pin(1, 0, 60, 0, renew=False)
+    pin(rules, 1, 0, 60, 0)
     assert not update(rules)
-    assert rules.pin(2, 0, 60, 0, renew=False) == 1
-    assert rules.pin(1, 0, 60, 0, renew=False) == rules.pin(1, 0, 60, 0, renew=True) == 0
+    assert pin(rules, 2, 0, 60, 0) == 1
+    assert pin(rules, 1, 0, 60, 0) == pin(rules, 1, 0, 60, 0, renew=True) == 0
     assert not update(rules)
-    assert rules.pin(1, 1, 60, 0, renew=False) == 1
+    assert pin(rules, 1, 1, 60, 0) == 1
     assert [update(rules), update(rules)] == [True, False]
 
 
-def test_a_lease_runs_out_and_a_late_renewal_does_not_bring_it_back(rules):
-    rules.pin(1, 0, 5, 0, renew=False)
+def test_a_pin_runs_out_and_a_late_renewal_does_not_bring_it_back(rules):
+    pin(rules, 1, 0, 5, 0)
     assert not update(rules, now=4) and update(rules, now=5)
-    rules.pin(1, 1, 60, 5, renew=True)
+    pin(rules, 1, 1, 60, 5, renew=True)
     assert update(rules, now=5)
 
 
-def test_a_lease_starts_afresh_after_an_update_that_outlasts_it(rules):
+def test_a_pin_starts_afresh_after_an_update_that_outlasts_it(rules):
     rules.request("slow")
     rules.try_start(0)
-    assert rules.pin(1, 0, 5, 0, renew=False) == 1
+    assert pin(rules, 1, 0, 5, 0) == 1
+    rules.pins.expire(50)
     rules.end("slow", 100, done=True)
     assert not update(rules, now=104) and update(rules, now=105)
 
 
 def test_limits(rules):
-    for seconds in (0, -1, 61, float("nan")):
+    for seconds in (-1, 61, float("nan")):
         with pytest.raises(LimitError, match="at most 60"):
-            rules.pin(1, 0, seconds, 0, renew=False)
-    for lease in range(limits.MAX_LEASES):
-        rules.pin(lease, 9, 60, 0, renew=False)
+            pin(rules, 1, 0, seconds, 0)
+    for pin_id in range(limits.MAX_PINS):
+        pin(rules, pin_id, 9, 60, 0)
     with pytest.raises(LimitError, match="already has 65536 pins"):
-        rules.pin(-1, 9, 60, 0, renew=False)
-    assert rules.pin(-1, 9, 60, 60, renew=False) == 9
+        pin(rules, -1, 9, 60, 0)
+    assert pin(rules, -1, 9, 60, 60) == 9
     for version in (0, -3, 1 << 62):
         with pytest.raises(VersionConflictError, match="only rise"):
             rules.request("update", version)

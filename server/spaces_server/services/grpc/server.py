@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, suppress
-from typing import Any, NoReturn
+import re
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -17,9 +17,10 @@ from spaces_core.net import network
 from spaces_protos import spaces_pb2 as pb
 from spaces_server.services import capacity
 from spaces_server.services.auth import Authenticator
-from spaces_server.services.grpc.service import SpaceService
+from spaces_server.services.grpc.service import Context, SpaceService, refuse
 
-SERVICE = pb.DESCRIPTOR.services_by_name["Space"].full_name
+_SPACE = pb.DESCRIPTOR.services_by_name["Space"]
+SERVICE = _SPACE.full_name
 
 _OPTIONS = (
     ("grpc.so_reuseport", 0),
@@ -32,89 +33,39 @@ _OPTIONS = (
     ("grpc.http2.max_ping_strikes", 0),
     ("grpc.keepalive_time_ms", 60_000),
 )
-# Where places are few, an idle reader gives up its own. It reconnects with its next call.
+# If the rank has room for few connections, it closes one that is idle for this long. The reader
+# reconnects with its next call.
 _IDLE_MS = 5_000
-_CODES = (
-    (errors.AuthenticationError, grpc.StatusCode.UNAUTHENTICATED),
-    (errors.TensorNotFoundError, grpc.StatusCode.NOT_FOUND),
-    (errors.LimitError, grpc.StatusCode.RESOURCE_EXHAUSTED),
-    ((errors.RacedError, errors.PieceGoneError), grpc.StatusCode.ABORTED),
-    ((errors.PeerUnavailableError, errors.ClosedError), grpc.StatusCode.UNAVAILABLE),
-    ((errors.LayoutError, errors.ProtocolError), grpc.StatusCode.INVALID_ARGUMENT),
-    (errors.SpacesError, grpc.StatusCode.FAILED_PRECONDITION),
-)
-# The text travels percent-encoded in metadata, which clients reject above 8 KB.
-_MAX_ERROR_BYTES = 2000
-
-_Context = grpc.aio.ServicerContext[Any, Any]
 
 
-async def _refuse(context: _Context, error: errors.SpacesError) -> NoReturn:
-    code = next(code for kinds, code in _CODES if isinstance(error, kinds))
-    text = str(error).encode()
-    if len(text) > _MAX_ERROR_BYTES:
-        text = text[: _MAX_ERROR_BYTES // 2] + b" ... " + text[-_MAX_ERROR_BYTES // 2 :]
-    metadata = ((network.ERROR_KEY, type(error).__name__),)
-    await context.abort(code, text.decode(errors="ignore"), metadata)
+def _handler(service: SpaceService, rpc: Any) -> grpc.RpcMethodHandler[Any, Any]:
+    """Serve an RPC of spaces.proto with the method that has its name in snake case."""
+    method = getattr(service, re.sub(r"\B([A-Z])", r"_\1", rpc.name).lower())
+    kind = getattr(pb, rpc.input_type.name)
 
-
-def _parse(kind: type[Message], data: bytes) -> Any:
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        raise errors.ProtocolError(f"The request is not a valid {kind.__name__}.") from None
-
-
-def _unary(
-    method: Callable[[Any, float | None], Awaitable[Message]], kind: type[Message]
-) -> grpc.RpcMethodHandler[Any, Any]:
-    async def handle(data: bytes, context: _Context) -> bytes:
+    def parse(data: bytes) -> Any:
         try:
-            reply = await method(_parse(kind, data), context.time_remaining())
+            return kind.FromString(data)
+        except DecodeError:
+            raise errors.ProtocolError(f"The request is not a valid {kind.__name__}.") from None
+
+    async def unary(data: bytes, context: Context) -> Any:
+        try:
+            return (await method(parse(data), context)).SerializeToString()
         except errors.SpacesError as error:
-            await _refuse(context, error)
-        return reply.SerializeToString()
+            await refuse(context, error)
 
-    return grpc.unary_unary_rpc_method_handler(handle)
-
-
-def _handlers(service: SpaceService) -> grpc.GenericRpcHandler:
-    async def read(data: bytes, context: _Context) -> AsyncIterator[bytes]:
-        task = asyncio.current_task()
-
-        async def end() -> None:
-            """The handler may be waiting for its reader. Cancelling it alone tells that nothing."""
-            assert task is not None
-            task.cancel()
-            with suppress(Exception):
-                await _refuse(context, errors.PieceGoneError("The snapshot was dropped."))
-
+    async def streaming(data: bytes, context: Context) -> AsyncIterator[bytes]:
         try:
-            async with aclosing(service.read(_parse(pb.ReadRequest, data), end)) as replies:
+            async with aclosing(method(parse(data), context)) as replies:
                 async for reply in replies:
-                    if isinstance(reply, int):
-                        await context.send_initial_metadata(((network.VERSION_KEY, str(reply)),))
-                    else:
-                        yield reply
+                    yield reply
         except errors.SpacesError as error:
-            await _refuse(context, error)
+            await refuse(context, error)
 
-    return grpc.method_handlers_generic_handler(
-        SERVICE,
-        {
-            "Describe": _unary(service.describe, pb.DescribeRequest),
-            "GetManifest": _unary(service.get_manifest, pb.ManifestRequest),
-            "GetLocality": _unary(service.get_locality, pb.LocalityRequest),
-            "Read": grpc.unary_stream_rpc_method_handler(read),
-            "Pin": _unary(service.pin, pb.PinRequest),
-            "Unpin": _unary(service.unpin, pb.UnpinRequest),
-            "WatchPin": _unary(service.watch_pin, pb.UnpinRequest),
-            "GetMetrics": _unary(service.get_metrics, pb.MetricsRequest),
-            "FindRelay": _unary(service.find_relay, pb.RelayRequest),
-            "LeaseMemory": _unary(service.lease_memory, pb.LeaseRequest),
-            "Leave": _unary(service.leave, pb.LeaveRequest),
-        },
-    )
+    if rpc.name == "Read":
+        return grpc.unary_stream_rpc_method_handler(streaming)
+    return grpc.unary_unary_rpc_method_handler(unary)
 
 
 class _Admission(grpc.aio.ServerInterceptor):
@@ -139,10 +90,10 @@ class _Admission(grpc.aio.ServerInterceptor):
 
 
 def _refusal(error: errors.SpacesError) -> grpc.RpcMethodHandler[Any, Any]:
-    async def refuse(requests: object, context: _Context) -> None:
-        await _refuse(context, error)
+    async def handle(requests: object, context: Context) -> None:
+        await refuse(context, error)
 
-    return grpc.stream_stream_rpc_method_handler(refuse)
+    return grpc.stream_stream_rpc_method_handler(handle)
 
 
 async def start(
@@ -153,9 +104,9 @@ async def start(
     options = [*_OPTIONS, ("grpc.max_allowed_incoming_connections", places)]
     if places < limits.MAX_CONNECTIONS:
         options.append(("grpc.max_connection_idle_ms", _IDLE_MS))
-    server = grpc.aio.server(
-        handlers=[_handlers(service)], interceptors=[_Admission(auth)], options=options
-    )
+    handlers = {rpc.name: _handler(service, rpc) for rpc in _SPACE.methods}
+    server = grpc.aio.server(interceptors=[_Admission(auth)], options=options)
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
     checks = health.aio.HealthServicer()
     await checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)

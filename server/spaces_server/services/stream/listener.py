@@ -117,11 +117,8 @@ class StreamListener:
                 sock = Socket(accepted, _TICK_SECONDS)
             else:
                 sock = TlsSocket(accepted, _TICK_SECONDS, self._context)
-            thread = threading.Thread(
-                target=self._serve, args=(sock,), name="spaces-stream", daemon=True
-            )
             try:
-                thread.start()
+                thread = start_thread(lambda: self._serve(sock), "spaces-stream")
             except RuntimeError as error:
                 raise LimitError(
                     f"{who} is exiting or out of threads ({error}), so it takes no new "

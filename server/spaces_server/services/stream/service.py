@@ -1,12 +1,12 @@
-"""A rank's answers on the stream route. It keeps the I/O vectors of requests that it has seen."""
+"""A rank's answers on the stream route."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import cache, partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 from spaces_core import limits
 from spaces_core.errors import ProtocolError, RacedError, SpacesError
@@ -22,29 +22,28 @@ _STEPS_KEPT = 64
 _REQUESTS_KEPT = 256
 _REQUEST_BYTES_KEPT = 4 << 20
 
-
-class _Reply(NamedTuple):
-    checked: CheckedRequest
-    steps: Iterable[Vectors | PackBatch | bytes]
+_Steps = Iterable[Vectors | PackBatch | bytes]
+_Reply = tuple[CheckedRequest, _Steps]
 
 
 def _parse_request(body: bytes) -> tuple[list[PieceRegion], ReadTerms]:
     request = unpack(body, limits.MAX_REGIONS)
-    if not isinstance(request, dict):
-        return _parse_regions(request), ReadTerms()
-    if not isinstance(base := request.get("base"), int | None):
-        raise ProtocolError("A request's base must be a version.")
-    terms = ReadTerms(request.get("old") is True, str(request.get("dtype", "")), base)
+    if not isinstance(request, dict) or not isinstance(request.get("base"), int | None):
+        raise ProtocolError("A request must be a map, and its base must be a version.")
+    terms = ReadTerms(
+        request.get("old") is True, str(request.get("dtype", "")), request.get("base")
+    )
     return _parse_regions(request.get("regions")), terms
 
 
-def _parse_regions(entries: Any) -> list[PieceRegion]:
-    if _all_of(tuple, [entries]) and _all_of(tuple, entries) and {*map(len, entries)} <= {4}:
-        ids, lists = [entry[0] for entry in entries], [f for entry in entries for f in entry[1:]]
+def _parse_regions(regions: Any) -> list[PieceRegion]:
+    if type(regions) is tuple and _all_of(tuple, regions) and {*map(len, regions)} <= {4}:
+        ids = [region[0] for region in regions]
+        lists = [numbers for region in regions for numbers in region[1:]]
         if _all_of(tuple, lists) and _all_of(int, chain(ids, *lists)):
-            region = cache(Region)
-            return [(piece, region(start, step, length)) for piece, start, step, length in entries]
-    raise ProtocolError("A request must be a list of [piece, start, step, length].")
+            shared = cache(Region)
+            return [(piece, shared(start, step, length)) for piece, start, step, length in regions]
+    raise ProtocolError("A request's regions must be a list of [piece, start, step, length].")
 
 
 def _all_of(kind: type, items: Iterable[object]) -> bool:
@@ -52,7 +51,7 @@ def _all_of(kind: type, items: Iterable[object]) -> bool:
 
 
 class StreamService:
-    """The lock guards the cached replies."""
+    """Keeps the checked form and the I/O vectors of recent requests. The lock guards those."""
 
     def __init__(self, store: RankStore) -> None:
         self._store = store
@@ -62,43 +61,26 @@ class StreamService:
         store.subscribe(self._drop_old_replies)
 
     def answer(self, connection: Connection, request: bytes) -> None:
+        """Send a status, the request's bytes and a second status. A refusal ends that early."""
         try:
-            checked, steps = self._reply_to(request, connection.sock.survives_frees)
+            self._send(connection, *self._reply_to(request, connection.sock.survives_frees))
         except SpacesError as error:
             connection.refuse(error)
-            return
 
+    def _send(self, connection: Connection, checked: CheckedRequest, steps: _Steps) -> None:
         def sent(nbytes: int) -> None:
             renew()
             self._store.usage.served(connection.reader, nbytes)
 
-        with checked.holding(connection.sock.cut) as renew:
-            self._send(connection, checked, steps, sent)
-
-    def _send(
-        self,
-        connection: Connection,
-        checked: CheckedRequest,
-        steps: Iterable[Vectors | PackBatch | bytes],
-        sent: Callable[[int], object],
-    ) -> None:
-        try:
+        with checked.pinned(connection.sock.cut) as renew:
             before = checked.check()
-        except SpacesError as error:
-            connection.refuse(error)
-            return
-        connection.accept(before, more=True)
-        # Only a status can tell a race from a broken route, and that must follow all the bytes.
-        races: list[str] = []
-        connection.send_data(checked.packed(steps, races), sent, stable=checked.is_snapshot)
-        try:
+            connection.accept(before, more=True)
+            # Only a status can tell a race from a broken route, and it must follow all the bytes.
+            races: list[str] = []
+            connection.send_data(checked.packed(steps, races), sent, stable=checked.is_snapshot)
             if races:
                 raise RacedError(races[0])
-            after = checked.check(before)
-        except SpacesError as error:
-            connection.refuse(error)
-        else:
-            connection.accept(after)
+            connection.accept(checked.check(before))
 
     def _reply_to(self, request: bytes, vectored: bool) -> _Reply:
         if (reply := self._replies.get(request)) is not None:
@@ -106,9 +88,9 @@ class StreamService:
         free_count = self._store.seqlock.free_count
         checked = self._store.check_request(*_parse_request(request))
         if checked.base is not None:
-            return _Reply(checked, checked.deltas())
+            return checked, checked.deltas()
         steps = partial(send_steps, checked.parts, checked.dtype, vectored=vectored)
-        reply = _Reply(checked, StepCache(steps, _STEPS_KEPT))
+        reply = checked, StepCache(steps, _STEPS_KEPT)
         with self._lock:
             if free_count == self._replies_free_count:
                 self._replies[request] = reply
@@ -120,7 +102,7 @@ class StreamService:
         return reply
 
     def _drop_old_replies(self) -> None:
-        """A cached reply must not keep unregistered memory alive."""
+        """Forget all replies once a piece has gone, as a reply keeps its pieces' memory alive."""
         seqlock = self._store.seqlock
         if seqlock.free_count != self._replies_free_count:
             with self._lock:

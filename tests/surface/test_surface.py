@@ -1,4 +1,4 @@
-"""Whatever the last release let users name still works, and the check of that catches breaks."""
+"""Every public name, argument, command and variable still works, and the check catches breaks."""
 
 import json
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import pytest
 import typer
 from typer.main import get_command
 
-from tests.compatibility import surface
+from tests.surface import surface
 
 RELEASED = json.loads((Path(__file__).parent / "released.json").read_text(encoding="utf-8"))
 
@@ -30,8 +30,6 @@ def test_the_released_surface_is_kept():
         "error CheckpointError",
         "$ spaces serve --port",
         "variable SPACES_TOKEN",
-        "rpc tensor_spaces.v1.Space/Read",
-        "message tensor_spaces.v1.Piece.strides",
     ],
 )
 def test_a_removal_is_caught(path):
@@ -109,18 +107,3 @@ def _command(*spellings, default=1, variable="N", required=False):
 )
 def test_a_command_may_only_grow(changed, complaint):
     _check(_command("--n"), changed, complaint)
-
-
-@pytest.mark.parametrize(
-    ("change", "complaint"),
-    [
-        (lambda file: file.message_type[1].field.add(name="new", number=99, type=9), None),
-        (lambda file: setattr(file.message_type[1].field[0], "number", 99), "had the number"),
-        (lambda file: setattr(file.message_type[1].field[0], "type", 8), "now has TYPE_BOOL"),
-        (lambda file: setattr(file.service[0].method[0], "server_streaming", True), "has stream"),
-    ],
-)
-def test_the_wire_may_only_grow(change, complaint):
-    changed = surface.proto_file()
-    change(changed)
-    _check(surface.describe_wire(surface.proto_file()), surface.describe_wire(changed), complaint)

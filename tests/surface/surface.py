@@ -3,7 +3,7 @@
 The description maps each name to a few facts. Run as a script, this prints it for whichever
 `spaces` is installed, which is how released.json is made at a release:
 
-    python tests/compatibility/surface.py > tests/compatibility/released.json
+    python tests/surface/surface.py > tests/surface/released.json
 """
 
 import inspect
@@ -145,49 +145,10 @@ def _variables():
             yield f"variable SPACES_{name}", {"kind": "variable"}
 
 
-def describe_wire(file):
-    """`file` is a FileDescriptorProto."""
-    for service in file.service:
-        for method in service.method:
-            yield (
-                f"rpc {file.package}.{service.name}/{method.name}",
-                {
-                    "kind": "rpc",
-                    "request": "stream " * method.client_streaming + method.input_type,
-                    "reply": "stream " * method.server_streaming + method.output_type,
-                },
-            )
-    messages = [(file.package, message) for message in file.message_type]
-    for scope, message in messages:
-        path = f"{scope}.{message.name}"
-        messages += [(path, nested) for nested in message.nested_type]
-        yield f"message {path}", {"kind": "message"}
-        for field in message.field:
-            in_oneof = field.HasField("oneof_index")
-            yield (
-                f"message {path}.{field.name}",
-                {
-                    "kind": "field",
-                    "number": field.number,
-                    "type": field.type_name or field.Type.Name(field.type),
-                    "repeated": field.label == field.LABEL_REPEATED,
-                    "oneof": message.oneof_decl[field.oneof_index].name if in_oneof else None,
-                },
-            )
-
-
-def proto_file():
-    from google.protobuf.descriptor_pb2 import FileDescriptorProto
-
-    from spaces_protos.spaces_pb2 import DESCRIPTOR
-
-    return FileDescriptorProto.FromString(DESCRIPTOR.serialized_pb)
-
-
 def describe():
     # In this order, since variables and errors are found in the modules that have been imported.
     found = dict(_python()) | dict(_command_line()) | dict(_variables())
-    found |= dict(_errors(import_module("spaces").SpacesError)) | dict(describe_wire(proto_file()))
+    found |= dict(_errors(import_module("spaces").SpacesError))
     return dict(sorted(found.items()))
 
 
