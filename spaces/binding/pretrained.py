@@ -6,9 +6,9 @@ import re
 from collections.abc import Collection, Mapping
 
 from spaces.adapters import huggingface
-from spaces_client.directory.records import source_key
+from spaces.sources.space import source_of
 from spaces_client.plan.views import View
-from spaces_client.tensor import RemoteTensor, client_of, view_of
+from spaces_client.tensor import RemoteTensor, view_of
 from spaces_core.arguments import expect
 from spaces_core.dtypes import dtype_name
 from spaces_core.errors import LayoutError, TensorNotFoundError
@@ -16,23 +16,25 @@ from spaces_core.geometry.boxes import Shape
 from spaces_core.manifest import TensorInfo
 from spaces_core.wording import abbreviate
 
-_LAYER = re.compile(r".*?\.\d+\.")
+_LAYER = re.compile(r"^.*?\.\d+\.")
 
 
 def pretrained_views(views: Mapping[str, RemoteTensor], config: str) -> dict[str, RemoteTensor]:
-    """The keys and shapes of `save_pretrained`, for the views of a model's state dict.
+    """Give the views of a model's state dict the keys and shapes that `save_pretrained` would.
 
-    `config` is the text of its config.json. Keys that are not in that state dict, as when they come
-    from the model's files already, stay as they are. Another shape than the config's and an
-    incomplete layer are errors. A head that the config ties is left out only if the trainer holds
-    it as one tensor with the embedding. No tensor data is read.
+    Any process may call this, and no tensor data is read. `views` come from one space or one open
+    checkpoint, and `config` is the text of the model's config.json. Keys that are not in the
+    model's state dict stay as they are, as when they come from the model's files already. A head
+    that the config ties is left out only if the source holds it as one tensor with the embedding.
+
+    It raises for another shape than the config's, and for an incomplete layer.
     """
     expect(config, str, "config")
     model = huggingface.without_weights(config)
     if not views or getattr(model.config, "quantization_config", None):
         return dict(views)
-    client = client_of(next(iter(views.values())))
-    given = {key: view_of(tensor, client.begin()) for key, tensor in views.items()}
+    source = source_of(next(iter(views.values())))
+    given = {key: view_of(tensor, source.begin()) for key, tensor in views.items()}
     own = {
         key: View.whole(TensorInfo(key, tuple(tensor.shape), dtype_name(tensor.dtype)))
         for key, tensor in model.state_dict().items()
@@ -48,29 +50,31 @@ def pretrained_views(views: Mapping[str, RemoteTensor], config: str) -> dict[str
 
     def are_one(*keys: str) -> bool:
         """Equal values would not tell: weights that are apart may differ after the next step."""
-        one, other = (source_key(given[key], client.directory) for key in keys)
+        one, other = (source.catalog(fresh=False).identity(given[key]) for key in keys)
         return one == other
 
     if form is own:
         known = {key: given[key] for key in own if key in given}
         others = {key: view for key, view in given.items() if key not in own}
         given = others | huggingface.to_files(model, known, are_one)
-    return {key: RemoteTensor(client, key, view) for key, view in given.items()}
+    return {key: RemoteTensor(source.readable, key, view) for key, view in given.items()}
 
 
 def _check(
     given: Mapping[str, View], shapes: Mapping[str, Shape], optional: Collection[str], model: str
 ) -> None:
     """A loader that slices and fuses weights notices neither a larger one nor a missing one."""
-    if wrong := [
+    wrong = [
         f"{key!r} is {list(given[key].shape)}, not {list(shape)}"
         for key, shape in shapes.items()
         if key in given and given[key].shape != shape
-    ]:
+    ]
+    if wrong:
         raise LayoutError(
             f"The weights are not those of this {model}'s config: {abbreviate(wrong, '; ')}."
         )
-    layers = {found[0] for key in given if key in shapes and (found := _LAYER.match(key))}
-    absent = (key for key in shapes if key not in given and key not in optional)
-    if missing := [key for key in absent if (found := _LAYER.match(key)) and found[0] in layers]:
+    layer_of = {key: "".join(_LAYER.findall(key)) for key in shapes}
+    layers = {layer_of[key] for key in given if key in shapes} - {""}
+    missing = [k for k in shapes if k not in given and k not in optional and layer_of[k] in layers]
+    if missing:
         raise TensorNotFoundError(f"{model} also has {abbreviate(missing)}. Publish those.")

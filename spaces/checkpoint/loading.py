@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from spaces.adapters.hooks import Loading
-from spaces.checkpoint.load.naming import KeyMap
+from spaces.binding.mapping import NameMap, resolve
+from spaces.checkpoint.load.as_pull import PARTLY_LOADED, load_as_pull
+from spaces.checkpoint.load.contents import Contents
 from spaces.checkpoint.load.plan import LoadPlan, Options
 from spaces.checkpoint.state.tree import Tree
-from spaces.reader import Reader, client_of_reader, loading_from
-from spaces.sources.base import CheckpointReader
-from spaces.sources.live import LiveSource
+from spaces.reader import Reader, loading_from, source_of_reader
+from spaces.sources.checkpoint import CheckpointSource
 from spaces.sources.opening import despite_saves, open_once
+from spaces.sources.source import Source, SourcePin
 from spaces.storage.base import Location
 from spaces.storage.locations import locate
-from spaces_client.read import targets
+from spaces_client.client import Meter
+from spaces_client.plan.views import View
 from spaces_core.arguments import expect
 from spaces_core.errors import ArgumentError, SpacesError
+from spaces_core.manifest import TensorInfo
 from spaces_core.threads.interrupts import with_cleanup
 
 
@@ -43,62 +46,113 @@ def load(
     *,
     cast: bool = False,
     prefix: str = "",
-    mapping: KeyMap | None = None,
+    mapping: NameMap | None = None,
     allow_missing: bool = False,
     source: str | os.PathLike[str] | Reader | None = None,
 ) -> LoadReport:
-    """Fill a tree like the one that `save` takes, in place.
+    """Fill a state in place from a checkpoint or from a running space.
 
-    `path`, which may also be passed as `source`, is a DCP checkpoint, a Hugging Face folder, a
-    safetensors file, or an open `Reader`. Each key comes from `prefix` plus itself, unless
-    `mapping`, a dict or a function, gives it a saved key in full, or None to skip it.
+    Each process that wants the state calls this. It reads its own part under any layout, and waits
+    for no other process. When the call returns, the state no longer depends on the source.
 
-    Each process reads its own part, under any layout, and waits for no other. An optimizer may be
-    fresh. An empty dict, or an object with `load_state_dict`, takes all that was saved under its
-    key. Another shape, another dtype unless `cast`, a missing key unless `allow_missing`, or
-    different values for tied tensors raise before anything is changed. Plain values are unpickled,
-    so load only checkpoints that you trust.
+    Args:
+        state: A tree like the one that `save` takes. An optimizer may be fresh. An empty dict, or
+            an object with `load_state_dict`, takes all that was saved under its key.
+        path: A DCP checkpoint, a Hugging Face folder, a safetensors file, the result of
+            `open_checkpoint`, or a `Reader`. It may be passed as `source` instead. A checkpoint's
+            plain values are unpickled, so load only checkpoints that you trust.
+        cast: Whether to convert dtypes as `Tensor.to` does.
+        prefix: Each key of the state comes from this text plus the key.
+        mapping: A dict or a function. It gives a key of the state a saved key in full, a view, the
+            result of `apply`, or None to leave it as it is. Views must come from `path` itself.
+        allow_missing: Whether keys that the source lacks may keep what they have.
+
+    A missing key, another shape or dtype, or different values for tied tensors raise an error
+    before anything is changed.
     """
     started = time.perf_counter()
     if (source is None) == (path is None):
         raise ArgumentError("Pass the state, and then one source to load it from.")
     expect(prefix, str, "prefix")
     given = path if source is None else source
-    where = given if isinstance(given, Reader) else locate(given)
-    with loading_from(given if isinstance(given, Reader) else None) as loading:
-        plan = fill(Tree(state), where, Options(cast, prefix, mapping, allow_missing), loading)
-        plan.finish()
-    saved, seconds = plan.saved, time.perf_counter() - started
-    return LoadReport(saved.unused(), plan.missing, saved.source.bytes_read, seconds)
+    options = Options(cast, prefix, mapping, allow_missing)
+    reader = given if isinstance(given, Reader) else None
+    with loading_from(reader) as loading:
+        where = locate(given) if reader is None else source_of_reader(reader)
+        pulled = None
+        if reader is not None:
+            bindings = reader._bindings  # noqa: SLF001
+            pulled = load_as_pull(state, source_of_reader(reader), bindings, options, loading)
+        if pulled:
+            unused, missing, nbytes = pulled.unused, [], sum(pulled.bytes_by_route.values())
+        else:
+            plan = fill(Tree(state), where, options, loading)
+            plan.finish()
+            unused, missing, nbytes = plan.saved.unused(), plan.missing, plan.bytes_read
+    return LoadReport(unused, missing, nbytes, time.perf_counter() - started)
 
 
-def fill(tree: Tree, where: Location | Reader, options: Options, loading: Loading) -> LoadPlan:
-    """Load the tensors. The plan's `finish` does the rest."""
-    written: list[torch.Tensor] = []
+def fill(tree: Tree, where: Location | Source, options: Options, loading: Loading) -> LoadPlan:
+    """Load the tensors. The plan's `finish` does the rest.
 
-    def filled(plan: LoadPlan) -> LoadPlan:
-        plan.fill(written, loading)
-        return plan
+    An error that leaves the state partly loaded says so, and has the first error as its cause.
+    """
+    meter = Meter()
 
-    def from_files(path: Location) -> LoadPlan:
-        opened: list[CheckpointReader] = []
-
-        def read() -> LoadPlan:
-            opened.append(open_once(path))
-            return filled(LoadPlan(opened[0], tree, options))
-
-        return with_cleanup(read, lambda: opened[0].close() if opened else None)
+    def fill_from(source: Source) -> LoadPlan:
+        return _fill_from(source, tree, options, meter, loading)
 
     try:
-        if isinstance(where, Location):
-            return despite_saves(where, lambda: from_files(where))
-        live = LiveSource(client_of_reader(where))
-        # Planning reads plain values, so a first plan only finds out which names to hold.
-        with live.pinned(LoadPlan(live, tree, options).saved.used):
-            return filled(LoadPlan(live, tree, options))
+        if isinstance(where, Source):
+            return fill_from(where)
+        return despite_saves(where, lambda: _while_open(where, fill_from))
     except SpacesError as error:
-        if written:
-            error.args = (f"{error} The state is partly loaded: load again before using it.",)
-        raise
-    finally:
-        targets.mark_written(written)
+        if not meter.attempts:
+            raise
+        explained = type(error)(f"{error} {PARTLY_LOADED}")
+        if isinstance(error, OSError) and isinstance(explained, OSError):
+            explained.errno = error.errno
+        raise explained from error
+
+
+def _while_open(path: Location, work: Callable[[Source], LoadPlan]) -> LoadPlan:
+    opened: list[CheckpointSource] = []
+
+    def run() -> LoadPlan:
+        opened.append(open_once(path))
+        return work(opened[0])
+
+    return with_cleanup(run, lambda: opened[0].close() if opened else None)
+
+
+def _fill_from(
+    source: Source, tree: Tree, options: Options, meter: Meter, loading: Loading
+) -> LoadPlan:
+    is_fixed = isinstance(source, CheckpointSource)
+    bytes_before = source.bytes_read if isinstance(source, CheckpointSource) else 0
+    contents = Contents(source)
+    items = {key: entry.value for key, entry in tree.entries.items()}
+    mapped = resolve(options.mapping, items, source)
+    plan, op = LoadPlan(contents, tree, options, mapped), source.begin()
+    # What a plan has read from a space may be of an older version than the tensors will be. Such a
+    # plan only serves to find out which names to pin.
+    plans_again = contents.has_read and not is_fixed
+
+    def fill_pinned(pin: SourcePin) -> LoadPlan:
+        contents.pin = pin
+        final = LoadPlan(contents, tree, options, mapped) if plans_again else plan
+        op.progressed()
+        final.fill(pin, op, meter, loading)
+        return final
+
+    def pin_all(infos: list[TensorInfo]) -> LoadPlan:
+        return source.run_pinned(fill_pinned, list(map(View.whole, infos)), op)
+
+    if plans_again or plan.binding.overlaps or plan.binding.computed:
+        plan = source.with_infos(sorted(plan.saved.used), op, pin_all)
+    else:
+        plan.fill(None, op, meter, loading)
+    plan.bytes_read = meter.bytes_by_route.total()
+    if isinstance(source, CheckpointSource):
+        plan.bytes_read = source.bytes_read - bytes_before
+    return plan

@@ -7,15 +7,17 @@ from dataclasses import dataclass
 class PullReport:
     """What a pull did."""
 
+    # The version that the target holds now.
     version: int
     bytes_by_route: dict[str, int]
     seconds: float
-    # The names under the prefix that the pull did not read.
+    # The names under the prefix that the pull did not ask for.
     unused: list[str]
-    # Of the start of the trainer that the version is from.
+    # Identifies the start of the trainer that the version is from.
     run_id: str = ""
-    # Those of its seconds in which nothing was moved or computed.
+    # The part of `seconds` in which nothing was moved or computed.
     waited: float = 0.0
+    # More than 1 if an update, a new snapshot or a failure spoiled a transfer.
     attempts: int = 1
-    # Those of spoiled attempts included.
+    # The bytes of tensors and deltas that moved, including those of spoiled attempts.
     wire_bytes: int = 0

@@ -328,5 +328,5 @@ def test_another_size_is_an_error_where_nothing_can_take_it(tmp_path):
         return {"norm": spaces.PerRank(norm), "log": torch.zeros(size - 2, dtype=dtype)}
 
     spaces.save(state(3, torch.int64), tmp_path)
-    with pytest.raises(spaces.LayoutError, match="running_mean.*another dtype: 'log'"):
+    with pytest.raises(spaces.LayoutError, match="running_mean' has shape.*'log' is torch.float32"):
         spaces.load(state(2, torch.float32), tmp_path)

@@ -137,7 +137,7 @@ def test_experts_load_whether_they_were_saved_fused_or_apart(tmp_path):
     tensors = load_folder(tmp_path / "apart")
     lacking = {key: tensor for key, tensor in tensors.items() if ".experts.3." not in key}
     save_file(lacking, tmp_path / "lacking.safetensors")
-    with pytest.raises(spaces.LayoutError, match=r"gate_up_proj' \(saved as \[10, 24, 16\]"):
+    with pytest.raises(spaces.LayoutError, match=r"gate_up_proj' has .* has \[10, 24, 16\]"):
         spaces.load(new, tmp_path / "lacking.safetensors")
 
 

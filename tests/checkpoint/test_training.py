@@ -200,9 +200,13 @@ def test_a_load_that_does_not_fit_names_every_key_and_changes_nothing(tmp_path):
     spaces.save(train(build(), 1) | {"a": torch.ones(2), "b": torch.ones(2), "c": 1}, tmp_path)
     for extra, kind, words in [
         ({"new": torch.ones(1), "other": 0}, spaces.TensorNotFoundError, ["'new', 'other'"]),
-        ({"a": torch.ones(3)}, spaces.LayoutError, ["'a' (saved as [2], here [3])"]),
-        ({"b": torch.ones(2).half()}, TypeError, ["'b' (saved as torch.float32"]),
-        ({"c": torch.ones(())}, spaces.LayoutError, ["'c' (saved as a plain value"]),
+        ({"a": torch.ones(3)}, spaces.LayoutError, ["'a' has shape [3], but its source has [2]"]),
+        (
+            {"b": torch.ones(2).half()},
+            TypeError,
+            ["'b' is torch.float16, but its source is float32"],
+        ),
+        ({"c": torch.ones(())}, spaces.LayoutError, ["'c' is a tensor, but its source is a plain"]),
         ({"a": torch.ones(1).expand(2)}, spaces.LayoutError, ["'a'", "share memory"]),
         ({"a": torch.ones(2, device="meta")}, spaces.LayoutError, ["'a'", "meta"]),
         (

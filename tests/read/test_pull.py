@@ -68,9 +68,8 @@ def test_a_mapping_renames_composes_and_skips(space, reader, kind):
 def test_a_bad_mapping_or_target_is_refused(space, reader):
     space.register("w", arange(2))
     for target, mapping, message in [
-        ({"w": arange(2)}, {"typo": "w"}, r"\['typo'\].*target does not have"),
+        ({"w": arange(2)}, {"typo": "w"}, "'typo', which the target does not have"),
         ({"w": arange(2)}, {"w": space.get_tensor("w")}, "another space"),
-        ({"w": arange(2)}, {"w": arange(2)}, "must be a str"),
         ({"w": torch.zeros(1).expand(2)}, None, "share memory"),
         ({"w": torch.zeros(2, device="meta")}, None, "meta tensor"),
         (nn.LazyLinear(2), None, "lazy module"),
@@ -78,6 +77,8 @@ def test_a_bad_mapping_or_target_is_refused(space, reader):
     ]:
         with pytest.raises(LayoutError, match=message):
             reader.pull(target, mapping=mapping)
+    with pytest.raises(spaces.ArgumentError, match="gives 'w' a Tensor"):
+        reader.pull({"w": arange(2)}, mapping={"w": arange(2)})
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,9 @@
 """Fits a fresh state's dicts and lists to the saved ones, which may be longer or shorter.
 
-An object with `load_state_dict` gets all that was saved under its key. A module or a list of the
-caller's own keeps its form, and what that leaves out is reported, unless it is another pipeline
-stage's. A dict of the caller's own is how they choose a subset of the keys, so it gets those that
-it has.
+An object with `load_state_dict` gets all that was saved under its key. A module, or a list that the
+caller made, keeps its form. The saved keys that it has no place for are reported, unless they are
+another pipeline stage's. A dict that the caller made is a way to choose a subset of the saved keys,
+so it gets only the keys that it has.
 """
 
 from __future__ import annotations
@@ -21,11 +21,13 @@ from spaces.checkpoint.state.restoring import Branch
 from spaces.checkpoint.state.tree import Tree
 from spaces.sources.paths import Path, key_of, stock_path
 
-# Up to this much of what may be another stage's is cheap enough to read in any case.
+# An object is given up to this many bytes of new tensors, even if they may be another stage's.
 _STAGE_BYTES = 64 << 20
 
 
 class ContainerFit(NamedTuple):
+    """How the containers of a fresh state differ from the saved ones."""
+
     # The branches in whose place something else was saved, such as None or an empty list.
     replaced: list[Path]
     # The lists that were saved shorter.
@@ -34,7 +36,7 @@ class ContainerFit(NamedTuple):
     added: dict[Path, dict[Path, str]]
     # The saved keys for which a module, a list or an object has no place.
     left_out: list[str]
-    # Those of them that are probably missed: they are not another stage's, or left out by choice.
+    # The keys in `left_out` that deserve a warning: neither another stage's, nor left by choice.
     suspicious: list[str]
     # Each `PerRank` that has nothing saved for this rank.
     kept: list[Path]
@@ -64,16 +66,19 @@ def fit(tree: Tree, checkpoint: KeyMatch) -> ContainerFit:
         elif branch.is_open or not isinstance(branch.node, (Mapping, Optimizer)):
             is_stage = branch.path in tree.laid_out and _is_stage(tree, checkpoint, branch, keys)
             found.left_out.extend(keys)
-            found.suspicious.extend(() if is_stage else keys)
+            if not is_stage:
+                found.suspicious.extend(keys)
         elif is_module_state_dict(branch.node):
             found.left_out.extend(keys)
-    if not (opened := [branch for branch in tree.branches.values() if branch.is_open]):
+    opened = [branch for branch in tree.branches.values() if branch.is_open]
+    if not opened:
         return found
     lengths, keyed = _list_lengths(saved), _keyed(tree, checkpoint)
     for path, node, _ in opened:
         if found.drops(path):
             continue
-        if (length := lengths.get(_texts(path))) is None:
+        length = lengths.get(_texts(path))
+        if length is None:
             if path and key_of(path) in saved and key_of(path) not in tree.entries:
                 found.replaced.append(path)
         elif isinstance(node, (list, tuple)):
@@ -91,7 +96,7 @@ def _takes(tree: Tree, checkpoint: KeyMatch, branch: Branch, new: list[str]) -> 
         return False
     tensors = [checkpoint.tensors[key] for key in new if key in checkpoint.tensors]
     if tensors and branch.path in tree.laid_out:
-        # They could only be loaded whole.
+        # The branch is sharded, and new tensors could only be loaded whole.
         return False
     size = sum(prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
     return size <= _STAGE_BYTES or not _is_stage(tree, checkpoint, branch, new)
@@ -111,16 +116,20 @@ def _inside(branch: Branch, checkpoint: KeyMatch, key: str) -> Path:
     """Stock DCP turns keys into text, so a dict that is keyed by numbers gets numbers back."""
     step, *rest = checkpoint.paths[key][len(branch.path) :]
     numbered = isinstance(step, str) and re.fullmatch(r"0|-?[1-9][0-9]*", step)
-    if checkpoint.is_stock and numbered and all(type(own) is int for own in branch.node):
+    if (
+        checkpoint.contents.catalog.is_stock
+        and numbered
+        and all(type(own) is int for own in branch.node)
+    ):
         step = (int(numbered[0]),)
     return step, *rest
 
 
 def _keyed(tree: Tree, checkpoint: KeyMatch) -> set[Path]:
-    """The places that would have left a key if they were saved, as a ReLU does not."""
+    """The places that leave a key when they are saved. A ReLU in a list, say, leaves none."""
     paths = [*tree.optimizers]
     for path, value, _ in tree.entries.values():
-        if not (checkpoint.is_stock and isinstance(value, Mapping)):
+        if not (checkpoint.contents.catalog.is_stock and isinstance(value, Mapping)):
             paths.append(path)
     return {path[: depth + 1] for path in paths for depth in range(len(path))}
 
@@ -130,7 +139,8 @@ def _unplaced(tree: Tree, saved: Mapping[str, Path]) -> Iterator[tuple[Branch, l
     found: dict[tuple[str, ...], list[str]] = {}
     branches = {_texts(path): branch for path, branch in tree.branches.items()}
     for key in (key for key in saved if key not in tree.entries):
-        if (steps := _texts(saved[key])) in branches:
+        steps = _texts(saved[key])
+        if steps in branches:
             continue
         for depth in reversed(range(len(steps))):
             if steps[:depth] in branches:

@@ -42,8 +42,8 @@ def _torch_classes() -> dict[frozenset[str], str]:
 def check_algorithm(optimizer: Optimizer, index: int, saved: Mapping[str, Any]) -> list[str]:
     """Raise if a group's saved settings are those of another kind of optimizer.
 
-    No form of saved state names its class, but each algorithm has its own set of settings. Gives
-    the settings that are in use and were not saved. One that is off may simply be newer.
+    No form of saved state names its class, but each algorithm has its own set of settings. Returns
+    the settings that are on and were not saved. A setting that is off may simply be newer.
     """
     group, defaults = optimizer.param_groups[index], getattr(optimizer, "defaults", {})
     classes = _torch_classes()
@@ -93,13 +93,13 @@ class SchedulerOrder:
         self._numbers, self._count, self._settings = numbers, count, settings
 
     def reorder(self, fresh: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
-        """The values that change. Both arguments have a scheduler's flat keys, with no prefix."""
+        """Returns the values that change. All keys are the scheduler's own, with no prefix."""
         lists = {key: value for key, value in saved.items() if isinstance(value, list)}
         per_group = {
             key: items for key, items in lists.items() if _name(key) in _PER_GROUP and items
         }
         # A list with tensors or dicts in it has several keys, which are matched by position.
-        split = {key: at for key in saved if (at := _position_in_list(key)) is not None}
+        split = {k: at for k, at in zip(saved, map(_position_in_list, saved)) if at is not None}
         lengths = [*map(len, per_group.values()), *(at + 1 for at in split.values())]
         if not any(lengths):
             return {}
@@ -150,7 +150,7 @@ def _name(key: str) -> str:
 
 
 def _position_in_list(key: str) -> int | None:
-    """For a key inside one of the lists that have an item for each group."""
+    """The group's number, if the key lies inside a list that has an item for each group."""
     for name, step in pairwise(key.split(".")):
         if name in _PER_GROUP and step.isdecimal():
             return int(step)

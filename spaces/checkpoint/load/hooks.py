@@ -19,16 +19,19 @@ from spaces_core.errors import LayoutError
 
 
 class HookedModules:
+    """The modules of a state that have load hooks. Call `run` once their tensors have been read."""
+
     def __init__(self, tree: Tree, paths: Iterable[Path]) -> None:
         self._tree = tree
         found = {path: ModuleHooks(tree.modules[path]) for path in paths}
         self._hooks = {path: hooks for path, hooks in found.items() if hooks.exist}
         # The tensors that a hook must see before they change, by their keys.
         self._guarded: dict[str, torch.Tensor] = {}
-        # The copies of those, by the id of each original, so that tied keys share one.
+        # The copies of those tensors, by the id of each original, so that tied keys share one.
         self._copies: dict[int, torch.Tensor] = {}
-        # Only FSDP1 can make a state dict of its flat shards. So they are filled in place, and get
-        # their old values back for the hooks. For each module, each shard and copy by its address.
+        # Only FSDP1 can make a state dict of its flat shards, so those are filled in place, and get
+        # their old values back for the hooks. Each module has pairs of a shard and its old values,
+        # by the shard's address.
         self._old_shards: dict[Path, dict[int, tuple[torch.Tensor, torch.Tensor]]] = {}
         for path, hooks in self._hooks.items():
             shards = self._old_shards[path] = {}

@@ -1,7 +1,8 @@
 """Finds an optimizer's saved state, in whichever of the usual forms and places it was saved.
 
-Ours and `get_optimizer_state_dict`'s name the parameters. `Optimizer.state_dict` numbers them. A
-flattened one repeats the settings for each. A pipeline's stages have an optimizer each.
+`save` and `get_optimizer_state_dict` name the parameters, and `Optimizer.state_dict` numbers them.
+A flattened state dict repeats a group's settings for each parameter. The stages of a pipeline have
+an optimizer each, under keys that differ by a number.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from spaces.adapters.optimizers import by_owner
-from spaces.checkpoint.load.naming import WRAPPERS, KeyMatch
+from spaces.binding.conversions import WRAPPERS
+from spaces.checkpoint.load.naming import KeyMatch
 from spaces.checkpoint.state.values import identify
 from spaces.sources.paths import Path, key_of, nest
 from spaces_core.errors import LayoutError
@@ -20,18 +22,21 @@ from spaces_core.errors import LayoutError
 _MEMBERS = ("params", "param_names")
 
 
-class _Group(NamedTuple):
+class _SavedGroup(NamedTuple):
+    # The names that the group's parameters have now.
     names: list[str]
     # The saved key of each setting.
     settings: dict[str, str]
-    # Its position, if it was saved in a list under the optimizer's own key.
+    # The group's position, if it was saved in a list under the optimizer's own key.
     number: int | None = None
 
 
 class SavedOptimizer:
-    """`keys` gives the saved key for each key that `Restoration` takes, after `regroup`.
+    """The saved state of one optimizer, which the state has under `key`.
 
-    `own` has the names in each of the optimizer's groups, and `saved_as` says what each was.
+    `own` has the parameters' names in each of the optimizer's groups, and `saved_as` gives a
+    parameter's name at the time of the save. After `regroup`, `keys` has the saved key for each key
+    that `Restoration` takes.
     """
 
     def __init__(
@@ -40,18 +45,17 @@ class SavedOptimizer:
         key: str,
         own: Sequence[Sequence[str]],
         saved_as: Callable[[str], str],
-        under: Callable[[str], list[str]],
     ) -> None:
-        self._saved, self._own, self._under = saved, own, under
+        self._saved, self._own, self._under = saved, own, saved.under
         self._sources = {name: saved_as(name) for group in own for name in group}
         self._names = {source: name for name, source in self._sources.items()}
         self._groups, self.keys = self._read(key)
-        # How many groups were saved in a list, or 0 if the optimizer's come from anywhere else.
+        # How many groups were saved in a list. It is 0 if any of ours was found in another way.
         self.count = sum(group.number is not None for group in self._groups)
         # After `regroup`, the saved position of each of the optimizer's groups.
         self.numbers: list[int | None] = []
         # What was saved under the key for parameters that the optimizer does not have.
-        self.unused = sorted(set(under(f"{key}.state")).difference(self.keys.values()))
+        self.unused = sorted(set(saved.under(f"{key}.state")).difference(self.keys.values()))
         if set(self._names.values()).intersection(self.missing()):
             self._add_stages(key)
         self._share()
@@ -64,15 +68,18 @@ class SavedOptimizer:
     def _share(self) -> None:
         """A mapping may give several parameters one source."""
         for name, source in self._sources.items():
-            if (first := self._names[source]) != name:
+            first = self._names[source]
+            if first != name:
                 for entry, key in by_owner(self.keys, "state.", {first}).get(first, {}).items():
                     self.keys[f"state.{name}.{entry}"] = key
                 for group in self._groups:
-                    group.names.extend([name] if first in group.names else [])
+                    if first in group.names:
+                        group.names.append(name)
 
     def regroup(self, not_needed: Collection[str]) -> None:
         """Give each of the optimizer's groups the settings that its parameters were saved with."""
-        if missing := set(self.missing()).difference(not_needed):
+        missing = set(self.missing()).difference(not_needed)
+        if missing:
             raise LayoutError(
                 f"The saved optimizer has no 'param_groups' entry for {sorted(missing)[:8]}. Give "
                 "the optimizer the parameters that it had when it was saved."
@@ -101,11 +108,11 @@ class SavedOptimizer:
         nested: dict[str, Any] = nest((path_of(entry), value) for entry, value in flat.items())
         return nested
 
-    def _check_alike(self, index: int, groups: list[_Group]) -> None:
+    def _check_alike(self, index: int, groups: list[_SavedGroup]) -> None:
         saved, keys = self._saved, [key for group in groups for key in group.settings.values()]
         plain = [key for key in keys if key in saved.values]
         values: dict[str, Any] = dict(zip(plain, saved.read_values(plain)))
-        values |= {k: saved.source.read_view(saved.view(k)) for k in keys if k in saved.tensors}
+        values |= {k: saved.read_tensor(k) for k in keys if k in saved.tensors}
         for name in sorted({name for group in groups for name in group.settings}):
             found = {identify(name, values.get(group.settings.get(name, ""))) for group in groups}
             if len(found) > 1:
@@ -115,12 +122,12 @@ class SavedOptimizer:
                     "under FSDP1 needs use_orig_params=True."
                 )
 
-    def _read(self, key: str) -> tuple[list[_Group], dict[str, str]]:
+    def _read(self, key: str) -> tuple[list[_SavedGroup], dict[str, str]]:
         """One saved optimizer's groups, and the state that it has for our parameters."""
         saved, stem = self._saved, f"{key}."
         keys = self._under(stem + "state") + self._under(stem + "param_groups")
-        flat = {k.removeprefix(stem): k for k in keys if k in saved.tensors or k in saved.values}
-        numbers = [m[1] for k in flat if (m := re.fullmatch(r"param_groups\.(\d+)\.params", k))]
+        flat = {k.removeprefix(stem): k for k in keys if k in saved}
+        numbers = [k.split(".")[1] for k in flat if re.fullmatch(r"param_groups\.\d+\.params", k)]
         names = dict(self._names)
         if numbers:
             groups = []
@@ -129,10 +136,10 @@ class SavedOptimizer:
                 members, *labels = saved.read_values(lists)
                 names |= self._aliases(members, labels[0] if labels else None, int(number))
                 own_names = [names.get(str(one), str(one)) for one in members]
-                groups.append(_Group(own_names, entries, int(number)))
+                groups.append(_SavedGroup(own_names, entries, int(number)))
         else:
             settings = by_owner(flat, "param_groups.", set(names)).items()
-            groups = [_Group([names[name]], entries) for name, entries in settings]
+            groups = [_SavedGroup([names[name]], entries) for name, entries in settings]
         state = {
             f"state.{names[name]}.{entry}": found
             for name, entries in by_owner(flat, "state.", set(names)).items()
@@ -167,11 +174,13 @@ class SavedOptimizer:
         claims = [{name for group in groups for name in group.names} for groups, _ in stages]
         for (groups, state), names in zip(stages, claims):
             taken = {n for n in names & missing if sum(n in claim for claim in claims) == 1}
-            self._groups += (_Group([n for n in g.names if n in taken], g.settings) for g in groups)
+            self._groups += (
+                _SavedGroup([n for n in g.names if n in taken], g.settings) for g in groups
+            )
             for name, entries in by_owner(state, "state.", taken).items():
                 self.keys |= {f"state.{name}.{entry}": found for entry, found in entries.items()}
 
-    def _stages(self, key: str) -> Iterator[tuple[list[_Group], dict[str, str]]]:
+    def _stages(self, key: str) -> Iterator[tuple[list[_SavedGroup], dict[str, str]]]:
         """The optimizers whose keys differ from this one only by a number."""
         others = {
             k.partition(".param_groups.")[0] for k in self._saved.values if ".param_groups." in k

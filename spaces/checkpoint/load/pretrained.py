@@ -13,9 +13,11 @@ from torch import nn
 from spaces.adapters import generation, huggingface, tying
 from spaces.adapters.buffers import repair_buffers
 from spaces.adapters.leaves import is_leaf, memory_key
+from spaces.binding.mapping import Origin, names_in
+from spaces.checkpoint.load.contents import Contents
 from spaces.checkpoint.state.tree import Tree
-from spaces.sources.base import Source
 from spaces.sources.paths import stem_of
+from spaces.sources.source import settings_for
 from spaces.storage.base import damaged
 from spaces_client.plan.views import View
 from spaces_core.errors import LayoutError
@@ -24,10 +26,10 @@ from spaces_core.errors import LayoutError
 class ModelChanges:
     """Making one changes nothing. `apply` follows once the tensors have been filled."""
 
-    def __init__(self, source: Source, tree: Tree, origins: Mapping[str, str | View]) -> None:
+    def __init__(self, source: Contents, tree: Tree, origins: Mapping[str, Origin]) -> None:
         """`origins` has the source's key, or a view of its tensors, for the state's keys."""
         self._source, self._tree, self._origins = source, tree, origins
-        # The new parameter of each key that is tied now, and whose saved values are its own.
+        # A new parameter for each key that is tied now, but was saved with values of its own.
         self.parted: dict[str, nn.Parameter] = {}
         # Tied keys that need not be read, as the source has the same values for the other key.
         self.repeated: set[str] = set()
@@ -47,9 +49,8 @@ class ModelChanges:
 
     def _view(self, key: str) -> View | None:
         origin = self._origins.get(key)
-        if isinstance(origin, str):
-            return self._source.view(origin) if origin in self._source.tensors else None
-        return origin
+        is_tensor = isinstance(origin, View) or origin in self._source.tensors
+        return self._source.view(origin) if origin and is_tensor else None
 
     def _plan_tie(self, root: nn.Module, model: Any, stem: str, key: str, other: str) -> None:
         """The config ties `key` to `other`. The source decides whether they end up as one."""
@@ -61,7 +62,7 @@ class ModelChanges:
         if not is_leaf(weight) or not is_leaf(other_weight) or view.shape != other_view.shape:
             return
         is_tied = memory_key(weight) == memory_key(other_weight)
-        if is_tied == source.saved_once(view, other_view):
+        if is_tied == (source.catalog.identity(view) == source.catalog.identity(other_view)):
             return
         is_free = tying.can_replace(root, weight, other_weight)
         names = f"The config ties {stem + key!r} to {stem + other!r}"
@@ -84,9 +85,8 @@ class ModelChanges:
                     "tie_word_embeddings=False, or load before you wrap it or make its optimizer."
                 )
             assert isinstance(weight, nn.Parameter)
-            self.parted[stem + key] = own = nn.Parameter(
-                torch.empty_like(weight), weight.requires_grad
-            )
+            own = nn.Parameter(torch.empty_like(weight), weight.requires_grad)
+            self.parted[stem + key] = own
             self._steps.append(partial(tying.replace_weight, model, key, own, None))
 
     def _plan_generation(self, model: Any, stem: str) -> None:
@@ -97,9 +97,7 @@ class ModelChanges:
         # A source that lends the model a few weights does not say how the model generates.
         if 2 * len(origins) <= len(keys):
             return
-        first = origins[0]
-        saved_key = first if isinstance(first, str) else first.parts[0].info.name
-        text = self._source.generation_settings(saved_key)
+        text = settings_for(names_in(origins[0])[0], self._source.config_files)
         if text is None:
             return
         try:

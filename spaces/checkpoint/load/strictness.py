@@ -9,14 +9,14 @@ from spaces.checkpoint.load.plan import LoadPlan
 from spaces_core.errors import LayoutError
 from spaces_core.wording import abbreviate
 
-# Gives every rank what the second function makes of all ranks' results of the first.
+# Each rank calls the first function. All get what the second function makes of the results.
 Agree = Callable[[Callable[[], Any], Callable[[list[Any]], Any]], Any]
 
 
 def check_all_taken(plan: LoadPlan, agree: Agree, *, strict: bool) -> None:
     """Every rank calls this before the plan's `finish`. All of them raise, or none does."""
     left_out, new = plan.left_out, plan.new_keys
-    plan.accept_leftovers()
+    plan.require(())
     if not strict:
         return
     all_left_out, all_new = agree(lambda: (left_out, new), _unions)
@@ -30,13 +30,13 @@ def check_all_taken(plan: LoadPlan, agree: Agree, *, strict: bool) -> None:
     lost = [repr(key) for key in all_left_out if key not in taken]
     if lost:
         raise LayoutError(
-            f"{plan.saved.source} holds {abbreviate(lost)}, for which no rank's state has a place. "
-            "The state is partly loaded. Build the model as it was saved, or pass strict=False to "
-            "go on without those keys."
+            f"{plan.saved.contents} holds {abbreviate(lost)}, for which no rank's state has a "
+            "place. The state is partly loaded. Build the model as it was saved, or pass "
+            "strict=False to go on without those keys."
         )
     plan.require(set(new).difference(placed))
 
 
 def _unions(said: list[Any]) -> list[list[str]]:
-    """Each rank says two lists of keys. Gives two lists, with each key once."""
+    """Join the first lists of all ranks, and their second lists, with each key once."""
     return [list(dict.fromkeys(key for keys in column for key in keys)) for column in zip(*said)]

@@ -8,17 +8,17 @@ from typing import Literal
 
 import torch
 
-from spaces.adapters.values import unpack
 from spaces.checkpoint.assignment import LocalTensorMeta
+from spaces.job.rank import Rank
 from spaces_client.client import Client
-from spaces_client.directory.coverage import Coverage, replicas_of
-from spaces_client.directory.records import versions
+from spaces_client.lookup import Coverage, replicas_of, versions
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor, client_of, view_of
 from spaces_core.dtypes import VALUE
 from spaces_core.errors import read_inside_update
 from spaces_core.geometry.boxes import Box, Shape
 from spaces_core.host.tensors import allocate, torch_dtype
+from spaces_core.host.values import unpack
 
 # A save takes no timeout, so each step gets the space's, plus time for its bytes at this rate.
 SLOWEST_BYTES_PER_SECOND = 10e6
@@ -32,7 +32,8 @@ class SpaceViews:
         self.id = client.directory.roster.id
         self.views: dict[str, View] = {}
         self._op = client.begin()
-        client.refresh_own()
+        if client.rank is not None:
+            Rank.of(client).refresh_for_save()
         # Only the caller's thread can tell this, and the save goes on in another one.
         me = client.directory.me
         self._in_update = me is not None and me.own is not None and me.own.updating_here()

@@ -1,0 +1,105 @@
+"""Finds a module's entries in a source that names or lays them out in another way.
+
+The functions here change a dict of origins in place. It starts with every name that the source has
+under the prefix, keyed by what that name would be in the target.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from spaces.adapters import huggingface
+from spaces.adapters.leaves import Leaf, localize
+from spaces.binding.mapping import Origin, names_in
+from spaces.sources.catalog import Catalog
+from spaces.sources.paths import Path, stem_of
+from spaces.sources.safetensors.reader import SafetensorsReader
+from spaces.sources.source import Source
+from spaces_client.plan.views import View
+from spaces_core.device import devices
+from spaces_core.device.copying import copy_all
+from spaces_core.dtypes import VALUE
+from spaces_core.geometry.boxes import Box
+from spaces_core.host.tensors import part_of
+
+# What DDP and torch.compile put into the keys of a module's own `state_dict`.
+WRAPPERS = re.compile(r"^(?:_orig_mod\.)?module\.|(?<![^.])_orig_mod\.")
+
+
+def under_prefix(names: Iterable[str], prefix: str) -> dict[str, Origin]:
+    return {name.removeprefix(prefix): name for name in names if name.startswith(prefix)}
+
+
+def saved_path(name: str, prefix: str, catalog: Catalog) -> Path | None:
+    """Where a name was in the saved tree, seen from the branch that the prefix names."""
+    path = catalog.paths.get(name, ())
+    return next((path[at:] for at in range(len(path)) if stem_of(path[:at]) == prefix), None)
+
+
+def is_hugging_face_files(source: Source) -> bool:
+    """Such a source may have a model's own names and still need its conversions."""
+    return isinstance(source, SafetensorsReader)
+
+
+def find_module(
+    module: nn.Module,
+    stem: str,
+    entries: Collection[str],
+    origins: dict[str, Origin],
+    source: Source,
+    catalog: Catalog,
+) -> list[str]:
+    """Give origins to the `entries` of a module, whose keys begin with `stem`.
+
+    Returns the entries that no file would hold, which `write_initial_values` can compute.
+    """
+    for key in [key for key in origins if key not in entries and key.startswith(stem)]:
+        bare = stem + WRAPPERS.sub("", key[len(stem) :])
+        if bare in entries and bare not in origins:
+            origins[bare] = origins.pop(key)
+    model = huggingface.pretrained(module)
+    if model is None:
+        return []
+    own = {key[len(stem) :] for key in entries if key.startswith(stem)}
+    ties = {key: kept for key, kept in huggingface.ties(model).items() if {key, kept} <= own}
+    # A trainer may publish its config files beside the weights. They are not left-over state.
+    for name in {huggingface.CONFIG, huggingface.GENERATION_CONFIG} - own:
+        origins.pop(stem + name, None)
+    if is_hugging_face_files(source) or any(stem + key not in origins for key in own - set(ties)):
+        _convert(model, stem, own, origins, catalog)
+    for pair in ties.items():
+        for key, other in (pair, pair[::-1]):
+            if stem + other in origins:
+                origins.setdefault(stem + key, origins[stem + other])
+    return [stem + key for key in own & huggingface.never_saved(model) if stem + key not in origins]
+
+
+def _convert(
+    model: Any, stem: str, own: set[str], origins: dict[str, Origin], catalog: Catalog
+) -> None:
+    """Rename, join and split the source's tensors as `from_pretrained` does."""
+    saved: dict[str, View] = {}
+    for key, origin in origins.items():
+        info = catalog.find(origin) if isinstance(origin, str) and key.startswith(stem) else None
+        if info is not None and info.dtype != VALUE:
+            saved[key[len(stem) :]] = View.whole(info)
+    found = huggingface.from_files(model, saved, own)
+    taken = {name for view in found.values() for name in names_in(view)}
+    for key in saved:
+        if origins[stem + key] in taken or (key not in own and huggingface.is_ignored(model, key)):
+            del origins[stem + key]
+    origins.update((stem + key, view) for key, view in found.items())
+
+
+def write_initial_values(module: nn.Module, leaves: Mapping[str, Leaf]) -> None:
+    """Compute entries that `from_pretrained` computes too, such as a table of sines."""
+    for key, leaf in leaves.items():
+        value = huggingface.initial_value(huggingface.pretrained(module), key)
+        shape, _, boxes = localize(leaf, repr(key))
+        # The job's kernels may still be using the entry.
+        devices.wait(devices.record(devices.devices_of(tensor for _, tensor in boxes)))
+        copy_all((tensor, part_of(value, Box.whole(shape), box)) for box, tensor in boxes)
