@@ -1,4 +1,4 @@
-"""Decides which rank writes what. Pure, with no I/O."""
+"""Decides which rank of a save writes what. It does no I/O."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from spaces_client.directory.coverage import holes_in, tile
+from spaces_client.lookup import holes_in, tile
 from spaces_core.dtypes import ITEMSIZE, VALUE
 from spaces_core.errors import (
     ArgumentError,
@@ -20,9 +20,9 @@ from spaces_core.geometry.boxes import Box, Shape
 from spaces_core.wording import abbreviate, list_ranks
 
 # For each rank that could write a tensor, the disjoint boxes of it that the rank holds.
-RelayBuffers = Mapping[int, Sequence[Box]]
-# Tiles a tensor with boxes, each with its writer. It is given each rank's bytes so far.
-Policy = Callable[[Shape, RelayBuffers, Counter[int]], list[tuple[int, Box]]]
+Holdings = Mapping[int, Sequence[Box]]
+# Tiles a tensor with boxes, each with its writer. The counter has the bytes assigned to each rank.
+Policy = Callable[[Shape, Holdings, Counter[int]], list[tuple[int, Box]]]
 
 
 @lru_cache(1024)
@@ -30,32 +30,31 @@ def _volume(*boxes: Box) -> int:
     return sum(box.volume for box in boxes)
 
 
-def majority(shape: Shape, offers: RelayBuffers, load: Counter[int]) -> list[tuple[int, Box]]:
+def majority(shape: Shape, held: Holdings, load: Counter[int]) -> list[tuple[int, Box]]:
     """The rank that holds the most writes it all. Ties go by load, then by rank."""
-    claims = [(-_volume(*boxes), load[rank], rank) for rank, boxes in offers.items()]
+    claims = [(-_volume(*boxes), load[rank], rank) for rank, boxes in held.items()]
     return [(min(claims)[2], Box.whole(shape))]
 
 
-def in_place(shape: Shape, offers: RelayBuffers, load: Counter[int]) -> list[tuple[int, Box]]:
-    """Each box is written by its least loaded holder. What nobody offers goes by majority."""
+def in_place(shape: Shape, held: Holdings, load: Counter[int]) -> list[tuple[int, Box]]:
+    """Each box is written by its least loaded holder. What nobody holds goes by majority."""
     replicas: dict[Box, list[int]] = {}
-    for rank, boxes in offers.items():
+    for rank, boxes in held.items():
         for box in boxes:
             replicas.setdefault(box, []).append(rank)
     found, left = tile(Box.whole(shape), sorted(replicas))
     writes = [(min(replicas[box], key=lambda r: (load[r], r)), part) for part, box in found]
-    return writes + [(majority(shape, offers, load)[0][0], box) for box in left]
+    return writes + [(majority(shape, held, load)[0][0], box) for box in left]
 
 
 _POLICIES: dict[str, Policy] = {"majority": majority, "in_place": in_place}
 
 
 def policy_named(name: str) -> Policy:
-    if not isinstance(name, Hashable):
-        raise ArgumentError(f"The policy is {name!r}. Choose one of {', '.join(_POLICIES)}.")
-    if name not in _POLICIES:
-        raise SettingError(f"The policy is {name!r}. Choose one of {', '.join(_POLICIES)}.")
-    return _POLICIES[name]
+    if isinstance(name, str) and name in _POLICIES:
+        return _POLICIES[name]
+    kind = SettingError if isinstance(name, Hashable) else ArgumentError
+    raise kind(f"The policy is {name!r}. Choose one of {', '.join(_POLICIES)}.")
 
 
 class LocalTensorMeta(NamedTuple):
@@ -66,7 +65,7 @@ class LocalTensorMeta(NamedTuple):
     boxes: Sequence[Box]
     # Tells one view or value from another. It is empty for any other tensor.
     identity: str = ""
-    # The first of the rank's keys that has the same memory, where keys may share what is written.
+    # The first of the rank's keys that has the same memory, if the format lets keys share bytes.
     memory: str = ""
     # Where the bytes are: in the saving ranks, in a space of theirs, or in another job's space.
     place: Literal["own", "space", "outside"] = "own"
@@ -91,12 +90,12 @@ class Assignment(NamedTuple):
     writes: list[list[tuple[str, Box]]]
     # Keys that are another key's memory on every rank, and are not written again.
     aliases: dict[str, str]
-    # Of the tensors.
+    # The bytes of the tensors that are written.
     nbytes: int
 
 
 def agree(ranks: Sequence[Mapping[str, LocalTensorMeta]]) -> dict[str, dict[int, LocalTensorMeta]]:
-    """Each key's metadata by rank. Ranks that mean different things by a key would lose data."""
+    """Give each key's metadata by rank. Raise if ranks disagree on a key, or leave a hole in it."""
     by_key: dict[str, dict[int, LocalTensorMeta]] = {}
     for rank, metas in enumerate(ranks):
         for key, meta in metas.items():
@@ -135,13 +134,13 @@ def assign(
             if memory and written.setdefault(memory, key) != key:
                 aliases[key] = written[memory]
                 continue
-        offers = {rank: own.boxes for rank, own in by_rank.items()}
+        held = {rank: own.boxes for rank, own in by_rank.items()}
         if meta.from_first:
-            offers = {min(by_rank): meta.boxes}
+            held = {min(by_rank): meta.boxes}
         if meta.place == "outside" and all(own.place == "outside" for own in by_rank.values()):
             # That job goes on training, and only a single reader gets one version of it.
-            offers = {min(by_rank): []}
-        for writer, box in policy(meta.shape, offers, load):
+            held = {min(by_rank): []}
+        for writer, box in policy(meta.shape, held, load):
             writes[writer].append((key, box))
             load[writer] += box.volume * ITEMSIZE[meta.dtype]
     values = sum(meta.dtype == VALUE for meta in contents.values())
@@ -156,9 +155,10 @@ def _holes(shape: Shape, *held: tuple[Box, ...]) -> list[Box]:
 def _check_covered(key: str, by_rank: Mapping[int, LocalTensorMeta]) -> None:
     """A view is not checked here: it may be held by ranks that do not save it."""
     meta = next(iter(by_rank.values()))
-    if meta.place == "own" and (
-        holes := _holes(meta.shape, *[tuple(m.boxes) for m in by_rank.values()])
-    ):
+    if meta.place != "own":
+        return
+    holes = _holes(meta.shape, *[tuple(own.boxes) for own in by_rank.values()])
+    if holes:
         raise IncompleteTensorError(
             f"{key!r} {list(meta.shape)} has no holder for {abbreviate(list(map(str, holes)))}. It "
             f"is in the state of {list_ranks(list(by_rank))}. Every rank that holds a part of it "

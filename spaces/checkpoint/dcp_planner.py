@@ -39,7 +39,7 @@ class _Seen(NamedTuple):
     views: dict[str, View]
 
 
-class _Offered(NamedTuple):
+class _PlannerData(NamedTuple):
     """What a local plan brings to the coordinator."""
 
     paths: dict[str, Any]
@@ -66,9 +66,10 @@ def _write_item(key: str, meta: LocalTensorMeta, box: Box) -> WriteItem:
 class RemoteTensorPlanner(DefaultSavePlanner):
     """Saves each RemoteTensor of a state dict exactly once, and all else as DCP does by default.
 
-    With `policy="majority"`, the rank that holds the most of a tensor fetches the rest and writes
-    it whole. With `"in_place"`, each rank writes the boxes that it holds. The writers are chosen
-    among the ranks whose state dict has the key. The files need no planner to be loaded.
+    Every rank of the save passes one to `dcp.save`. With `policy="majority"`, the rank that holds
+    the most of a tensor fetches the rest and writes it whole. With `"in_place"`, each rank writes
+    the boxes that it holds. The writers are chosen among the ranks whose state dict has the key.
+    The space must stay at one version during the save. The files need no planner to be loaded.
     """
 
     def __init__(self, policy: str = "majority") -> None:
@@ -98,9 +99,9 @@ class RemoteTensorPlanner(DefaultSavePlanner):
         super().set_up_planner(disguised, storage_meta, is_coordinator)
         self._sources, self._ready = ViewsBySpace(), {}
         for key, value in list(self.state_dict.items()):
-            if (tensor := stand_ins.get(id(value))) is not None:
+            if id(value) in stand_ins:
                 del self.state_dict[key]
-                self._sources.add(key, tensor)
+                self._sources.add(key, stand_ins[id(value)])
 
     def create_local_plan(self) -> SavePlan:
         plan = super().create_local_plan()
@@ -118,28 +119,29 @@ class RemoteTensorPlanner(DefaultSavePlanner):
             space: _Seen(source.client.rank, source.newest_version(), source.views)
             for space, source in self._sources.items()
         }
-        return replace(plan, planner_data=_Offered(plan.planner_data, metas, spaces))
+        return replace(plan, planner_data=_PlannerData(plan.planner_data, metas, spaces))
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        offers: list[_Offered] = [plan.planner_data for plan in all_plans]
-        if strays := [rank for rank, offer in enumerate(offers) if not isinstance(offer, _Offered)]:
+        brought: list[_PlannerData] = [plan.planner_data for plan in all_plans]
+        strays = [rank for rank, data in enumerate(brought) if not isinstance(data, _PlannerData)]
+        if strays:
             raise SettingError(f"Ranks {strays} must pass a RemoteTensorPlanner to the save too.")
         # All this comes before any rank opens a file, so it leaves an older checkpoint as it is.
-        by_key = assignment.agree([offer.metas for offer in offers])
+        by_key = assignment.agree([data.metas for data in brought])
         seen: dict[str, list[_Seen]] = {}
-        for offer in offers:
-            for space, one in offer.spaces.items():
+        for data in brought:
+            for space, one in data.spaces.items():
                 seen.setdefault(space, []).append(one)
         for space, source in self._sources.items():
             views = [view for one in seen[space] for view in one.views.values()]
             source.check_whole(views, {one.rank for one in seen[space]})
 
         homes = {key: space for space in seen for one in seen[space] for key in one.views}
-        chosen = assignment.assign({key: by_key[key] for key in homes}, len(offers), self._policy)
+        chosen = assignment.assign({key: by_key[key] for key in homes}, len(brought), self._policy)
         plans = []
-        for plan, offer, writes in zip(all_plans, offers, chosen.writes):
+        for plan, data, writes in zip(all_plans, brought, chosen.writes):
             items = [_write_item(key, chosen.contents[key], box) for key, box in writes]
-            plans.append(replace(plan, items=plan.items + items, planner_data=offer.paths))
+            plans.append(replace(plan, items=plan.items + items, planner_data=data.paths))
         plans, metadata = super().create_global_plan(plans)
         # A single writer reads one version by itself, and may take whichever is newest.
         versions = {
@@ -165,7 +167,8 @@ class RemoteTensorPlanner(DefaultSavePlanner):
             self._ready.update(zip((item.index for item in items), tensors))
         for item in new_plan.items:
             if item.type is WriteItemType.BYTE_IO:
-                if isinstance(fetched := self._ready.get(item.index), torch.Tensor):
+                fetched = self._ready.get(item.index)
+                if isinstance(fetched, torch.Tensor):
                     self.state_dict[item.index.fqn] = decode_value(item.index.fqn, fetched)
                 self._ready[item.index] = super().resolve_data(item)
         return super().finish_plan(new_plan)
@@ -177,7 +180,9 @@ class RemoteTensorPlanner(DefaultSavePlanner):
 
 def _holds_view(node: object) -> bool:
     """DCP does not look inside a tuple."""
-    items = node.values() if isinstance(node, Mapping) else node if isinstance(node, list) else ()
+    if not isinstance(node, (Mapping, list)):
+        return False
+    items = node.values() if isinstance(node, Mapping) else node
     return any(isinstance(item, RemoteTensor) or _holds_view(item) for item in items)
 
 

@@ -19,7 +19,7 @@ from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces.checkpoint.save.batches import WriteBatcher
 from spaces.checkpoint.save.task import SaveTask
 from spaces.checkpoint.writers.base import Contents, Write, WriteChunk
-from spaces.checkpoint.writers.prefetch import prefetch
+from spaces_core.threads.prefetch import prefetch
 from spaces.checkpoint.writers.safetensors import HuggingFaceWriter
 from spaces.sources.base import Source
 from spaces.storage.base import Location
@@ -131,7 +131,8 @@ class Export(NamedTuple):
                 yield batch
                 progress(done := done + sum(len(chunk.data) for chunk in batch), chosen.nbytes)
 
-        with closing(prefetch(WriteBatcher(writes, fetch, {}, {}, CPU).batches())) as batches:
+        batcher = WriteBatcher(writes, fetch, {}, {}, CPU)
+        with closing(prefetch(batcher.batches(), "spaces-save")) as batches:
             report = writer.write(save_id, 0, writes, counted(batches))
         task.check()
         writer.commit(Contents(chosen, {}, {"": self._files(metas)}), [report])

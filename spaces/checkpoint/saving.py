@@ -15,15 +15,16 @@ import torch
 
 from spaces.checkpoint import assignment
 from spaces.checkpoint.run.line import admit_plain_save
-from spaces.checkpoint.save.admission import AdmittedSave
-from spaces.checkpoint.save.group import SaveGroup, finish_saves, group_for
+from spaces.checkpoint.save.coordinator import Coordinator
+from spaces.checkpoint.save.queue import SaveQueue, queue_for
+from spaces.checkpoint.save.rank_save import RankSave
+from spaces.checkpoint.save.rounds import SingleRankRounds
 from spaces.checkpoint.save.task import SaveTask
 from spaces.checkpoint.state.local import LocalState
-from spaces.checkpoint.writers.base import CheckpointWriter
+from spaces.checkpoint.writers.base import Admit, CheckpointWriter
 from spaces.checkpoint.writers.dcp import DcpWriter
 from spaces.checkpoint.writers.safetensors import HuggingFaceWriter, SafetensorsWriter
-from spaces.group.rounds import SingleRankGroup
-from spaces.job import lifecycle
+from spaces.group.counting import counted, this_thread
 from spaces.publish.position import Counters
 from spaces.reader import Reader
 from spaces.storage.base import Location
@@ -44,24 +45,27 @@ _MAX_COUNTERS = 16
 class SaveReport:
     """What a save did."""
 
-    # Of the tensors that all ranks have written.
+    # The bytes of the tensors that all ranks have written.
     bytes: int
     seconds: float
 
 
-class Request(NamedTuple):
+class SaveRequest(NamedTuple):
+    """The arguments of a save, apart from the state and the space."""
+
     path: str | os.PathLike[str] | Location
     policy: str
     format: str = "dcp"
     dtype: torch.dtype | None = None
     # Called on rank 0 before the folder is touched. It may raise, to refuse the save.
-    admit: Callable[[Location], None] = admit_plain_save
+    admit: Admit = admit_plain_save
     # How much longer than usual the other ranks wait for that.
     admit_seconds: float = 0.0
     # Called on rank 0 once the checkpoint is there.
     committed: Callable[[], None] = lambda: None
 
 
+@counted(lambda space=None, **_: SaveCall(space))
 def save(
     state: Any,
     path: str | os.PathLike[str],
@@ -84,15 +88,10 @@ def save(
     floating-point tensors, except an optimizer's. No other thread may change the state meanwhile,
     except for what is saved through views.
     """
-    call = None
-    try:
-        call = SaveCall(space, background=False)
-        return call.make(state, Request(path, policy, format, dtype)).result()
-    except BaseException as error:
-        (call or SaveCall(space, background=False)).give_up(error)
-        raise
+    return SaveCall(space).make(state, SaveRequest(path, policy, format, dtype)).result()
 
 
+@counted(lambda space=None, **_: SaveCall(space))
 def save_async(
     state: Any,
     path: str | os.PathLike[str],
@@ -104,44 +103,36 @@ def save_async(
 ) -> SpacesFuture[SaveReport]:
     """Copy this rank's part of the state, and `save` the copy in the background.
 
-    The state may change as soon as this returns. The process group is never used. An earlier save
-    that is still running is waited for first, and so is this one when the process exits. If the
-    save fails and no rank looks at its future, the next save raises that failure on all ranks.
+    Every rank calls this, with the arguments of `save`. The state may change as soon as the call
+    returns, and the process group stays free for training. The call first waits for an earlier save
+    that is still running, and the process waits for this one before it exits. If the save fails and
+    no rank looks at its future, the next save raises that failure on all ranks.
     """
-    call = None
-    try:
-        call = SaveCall(space, background=True)
-        return call.make(state, Request(path, policy, format, dtype))
-    except BaseException as error:
-        (call or SaveCall(space, background=True)).give_up(error)
-        raise
+    return SaveCall(space, background=True).make(state, SaveRequest(path, policy, format, dtype))
 
 
 def _counters(folder: Location, values: Mapping[str, object]) -> Counters:
     """The numbers in a save's arguments that may count its job's steps."""
-    in_path = map(int, re.findall(r"\d{1,18}", str(folder))[-_MAX_COUNTERS:])
-    in_state = {
-        k: value for k, value in values.items() if type(value) is int and 0 <= value < 2**63
+    in_path = re.findall(r"\d{1,18}", str(folder))[-_MAX_COUNTERS:]
+    counters = {f"path {index}": int(digits) for index, digits in enumerate(in_path)}
+    ints = {
+        key: value for key, value in values.items() if type(value) is int and 0 <= value < 2**63
     }
-    return {f"path {index}": value for index, value in enumerate(in_path)} | {
-        f"key {key}": in_state[key] for key in sorted(in_state, key=len)[:_MAX_COUNTERS]
-    }
+    return counters | {f"key {key}": ints[key] for key in sorted(ints, key=len)[:_MAX_COUNTERS]}
 
 
 class SaveCall:
-    """The caller's side of a save. Whatever goes wrong, the call counts and the others hear.
+    """The caller's side of a save. Make it inside a `counted` function."""
 
-    So each public function must catch all exceptions from its first line on, and `give_up`.
-    """
-
-    def __init__(self, space: Reader | None, *, background: bool) -> None:
+    def __init__(self, space: Reader | None, *, background: bool = False) -> None:
         self._space, self._started = space, time.perf_counter()
         self.task = SaveTask("its path", background=background)
-        self._group: SaveGroup | None = None
+        self._queue: SaveQueue | None = None
         self._counters: Counters = {}
         self._nested = False
+        this_thread.call = self
 
-    def make(self, state: Any, request: Request) -> SpacesFuture[SaveReport]:
+    def make(self, state: Any, request: SaveRequest) -> SpacesFuture[SaveReport]:
         """Unless it is in the background, the save has succeeded when this returns."""
         path, policy, format, dtype, admit, admit_seconds, committed = request
         self.task.path, space = path, self._space
@@ -156,44 +147,43 @@ class SaveCall:
             raise DtypeError(f"dtype={dtype} cannot hold weights. Pass a floating-point one.")
         task, folder, chooser = self.task, locate(path), assignment.policy_named(policy)
         task.take(lambda: LocalState(state, space, dtype, as_pretrained=format == "hf"))
-        self._group = group = group_for(self._space, task.viewed())
-        self._counters = group.read_clocks() | _counters(folder, task.values())
+        self._queue = queue = queue_for(self._space, task.viewed())
+        self._counters = queue.read_clocks() | _counters(folder, task.values())
         me = threading.get_ident()
-        self._nested = me in group.callers
+        self._nested = me in queue.callers
         if self._nested:
             raise CheckpointError(
                 "This thread is already inside a save. In a signal handler, set a flag and save "
                 "from the training loop."
             )
 
-        def run(exchange: SingleRankGroup) -> SaveReport:
-            writer = _FORMATS[format](folder)
-            writer.require(admit, admit_seconds)
-            nbytes = AdmittedSave(task, writer, chooser, exchange, committed, last_outcome).run()
+        def run(rounds: SingleRankRounds) -> SaveReport:
+            coordinator = Coordinator(_FORMATS[format](folder), chooser, admit, committed)
+            nbytes = RankSave(task, rounds, coordinator).run(last_outcome, admit_seconds)
             return SaveReport(nbytes, time.perf_counter() - self._started)
 
         try:
-            group.callers.add(me)
-            group.await_saves()
-            last_outcome = group.failures.last_outcome()
+            queue.callers.add(me)
+            queue.await_saves()
+            last_outcome = queue.failures.last_outcome()
             if task.background:
-                task.copy_state(group.size)
-                lifecycle.before_threads_end(finish_saves)
-            group.start(task, self._counters, run)
+                task.copy_state(queue.size)
+            queue.start(task, self._counters, run)
             if last_outcome.unseen_failure is not None and not task.await_agreement():
-                group.failures.raise_unseen()
-            group.failures.save_began(folder, task.future if task.background else None)
+                queue.failures.raise_unseen()
+            queue.failures.save_began(folder, task.future if task.background else None)
             if not task.background:
                 task.result()
             return task.future
         finally:
-            group.callers.discard(me)
+            queue.callers.discard(me)
 
     def give_up(self, error: BaseException) -> None:
+        """Stop the task. If it has not begun, it runs only to tell the other ranks."""
         if not self._nested:
             self.task.stop(error)
             self.task.future.was_seen = True
             with suppress(SpacesError):
-                group = self._group or group_for(self._space, None)
-                group.failures.call_raised()
-                group.start(self.task, self._counters or group.read_clocks(), lambda _: None)
+                queue = self._queue or queue_for(self._space, None)
+                queue.failures.call_raised()
+                queue.start(self.task, self._counters or queue.read_clocks(), lambda _: None)

@@ -15,13 +15,14 @@ from spaces.checkpoint.load.strictness import check_all_taken
 from spaces.checkpoint.loading import fill
 from spaces.checkpoint.run.line import Line
 from spaces.checkpoint.run.root import Root
-from spaces.checkpoint.run.search import Candidate, Search, Verdict
-from spaces.checkpoint.save.group import group_for
+from spaces.checkpoint.run.search import Candidate, RestoreResult, Search
+from spaces.checkpoint.save.queue import queue_for
+from spaces.checkpoint.save.rounds import SingleRankRounds
 from spaces.checkpoint.save.task import SaveTask
-from spaces.checkpoint.saving import Request, SaveCall, SaveReport
+from spaces.checkpoint.saving import SaveCall, SaveReport, SaveRequest
 from spaces.checkpoint.state.tree import Tree
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND
-from spaces.group.rounds import SingleRankGroup
+from spaces.group.counting import counted
 from spaces.reader import Reader
 from spaces.storage.base import DamageError
 from spaces.storage.locations import locate
@@ -38,8 +39,9 @@ _MOST_RESTARTS = 50
 class Checkpoints:
     """Saves each step to `<root>/step-<n>`, keeps the last few, and resumes from the newest.
 
-    `root` is a folder or a bucket's URL. With `keep=None`, nothing is deleted. Every rank makes the
-    same calls in the same order, except that any process may call `steps`.
+    `root` is a folder or a bucket's URL. `keep` is how many steps stay, and with None nothing is
+    deleted. `space` and `policy` are as for `spaces.save`. Every rank makes the same calls in the
+    same order, except that any process may call `steps`.
     """
 
     def __init__(
@@ -58,41 +60,32 @@ class Checkpoints:
         self._pending: SaveTask | None = None
         # Whether this object has restored a step or begun to save one.
         self._has_begun = False
-        # About the bytes of the steps that the next save sets aside.
+        # An estimate of the bytes of the steps that the next save sets aside.
         self._later_bytes = 0
 
+    @counted(lambda self, **_: SaveCall(self._space))
     def save(self, state: Any, step: int) -> SaveReport:
-        """`spaces.save` this step, and then delete the earlier ones that are not kept.
+        """Save the state as this step, and then delete the earlier steps that are not kept.
 
         The step must be later than all in the root, or the one that was just restored or saved.
         After a restore of an earlier step, this first moves the later ones to `abandoned-step-<n>`.
         """
-        call = None
-        try:
-            call = SaveCall(self._space, background=False)
-            self._has_begun = True
-            report = call.make(state, self._request(step)).result()
-            self._later_bytes = 0
-            return report
-        except BaseException as error:
-            (call or SaveCall(self._space, background=False)).give_up(error)
-            raise
+        call = SaveCall(self._space)
+        self._has_begun = True
+        report = call.make(state, self._request(step)).result()
+        self._later_bytes = 0
+        return report
 
+    @counted(lambda self, **_: SaveCall(self._space))
     def save_async(self, state: Any, step: int) -> SpacesFuture[SaveReport]:
-        """`save`, in the background as `spaces.save_async` does it."""
-        call = None
-        try:
-            call = SaveCall(self._space, background=True)
-            request = self._request(step)
-            if not self._has_begun:
-                self._refuse_second_run(integer(step, "step"))
-            future, self._pending = call.make(state, request), call.task
-            self._has_begun = True
-            future.add_done_callback(self._note_end)
-            return future
-        except BaseException as error:
-            (call or SaveCall(self._space, background=True)).give_up(error)
-            raise
+        """Copy the state, and `save` it in the background. The state may change at once."""
+        call, request = SaveCall(self._space, background=True), self._request(step)
+        if not self._has_begun:
+            self._refuse_second_run(integer(step, "step"))
+        future, self._pending = call.make(state, request), call.task
+        self._has_begun = True
+        future.add_done_callback(self._note_end)
+        return future
 
     def wait(self) -> None:
         """Wait for the last `save_async`. Raise its failure, unless a later save has done so."""
@@ -117,9 +110,9 @@ class Checkpoints:
     def restore(self, state: Any, step: int | None = None, *, strict: bool = True) -> int | None:
         """Load that step, or else the newest that is not damaged. All ranks get the same one.
 
-        Gives the step, or None if there is no checkpoint. It raises if all are damaged. It changes
-        nothing in the root, so it may run beside a job that saves there. With `strict`, it also
-        raises if a module's saved key has no place on any rank.
+        It fills `state` in place, and gives the step, or None if there is no checkpoint. It raises
+        if all are damaged. It changes nothing in the root, so it may run beside a job that saves
+        there. With `strict`, it also raises if a module's saved key has no place on any rank.
         """
         asked = None if step is None else integer(step, "step")
         with Loading() as loading:
@@ -142,7 +135,8 @@ class Checkpoints:
                 folder = self._root.folder(candidate.step)
                 plan = fill(Tree(state, self._space), folder, Options(), loading)
             except DamageError as error:
-                cause = str(error).partition(" The state is partly")[0]
+                # The cause, if there is one, does not add that the state is partly loaded.
+                cause = str(error.__cause__ if isinstance(error.__cause__, DamageError) else error)
             except Exception as error:
                 if isinstance(error, CheckpointError) and self._is_gone(candidate.step):
                     cause = str(error)
@@ -150,8 +144,8 @@ class Checkpoints:
                     failure = error
             # A rank checks only the bytes that it needs, so the others must hear of the damage.
             say = partial(_outcome, cause, failure)
-            verdict = Verdict(*self._agree(say, search.judge, candidate.nbytes, failure))
-            if verdict.is_overtaken:
+            result = RestoreResult(*self._agree(say, search.judge, candidate.nbytes, failure))
+            if result.is_overtaken:
                 restarts += 1
                 if restarts > _MOST_RESTARTS:
                     raise CheckpointError(
@@ -159,18 +153,18 @@ class Checkpoints:
                         "read, and the state may be partly loaded. Give that job a larger `keep`."
                     )
                 continue
-            if verdict.damage is None:
+            if result.damage is None:
                 assert plan is not None
                 check_all_taken(plan, self._agree, strict=strict)
                 plan.finish()
-                group_for(self._space, ()).positions.forget_steps()
+                queue_for(self._space, ()).positions.forget_steps()
                 self._line.restored(candidate.step, search.later)
                 self._has_begun, self._later_bytes = True, candidate.later_bytes
                 return candidate.step
             self._line.damaged.add(candidate.step)
-            causes.append(verdict.damage)
+            causes.append(result.damage)
             if asked is None:
-                warn(f"Step {candidate.step} is passed over. {verdict.damage}")
+                warn(f"Step {candidate.step} is passed over. {result.damage}")
         if causes or restarts:
             cause = causes[0] if causes else "Its steps were deleted while they were being read."
             raise CheckpointError(
@@ -190,7 +184,7 @@ class Checkpoints:
         return False
 
     def _refuse_second_run(self, step: int) -> None:
-        """Each rank looks for itself, so that the call raises and not only its future."""
+        """Each rank checks the step itself, so that the call raises, and not only its future."""
         try:
             self._line.check(step, self._root.numbers())
         except CheckpointError:
@@ -199,10 +193,11 @@ class Checkpoints:
             # Rank 0 looks again during the save, and reports to all what is wrong with the storage.
             return
 
-    def _request(self, step: int) -> Request:
-        if (step := integer(step, "step")) < 0:
+    def _request(self, step: int) -> SaveRequest:
+        step = integer(step, "step")
+        if step < 0:
             raise SettingError(f"The step is {step}, and cannot be negative.")
-        return Request(
+        return SaveRequest(
             self._root.folder(step),
             self._policy,
             admit=lambda _: self._line.admit(step),
@@ -217,22 +212,19 @@ class Checkpoints:
         nbytes: int = 0,
         failure: Exception | None = None,
     ) -> Any:
-        """What rank 0 decides from what all ranks say. Each waits as long as `nbytes` may take."""
-        task, group = SaveTask(self._root.path), group_for(self._space, ())
+        """Give what rank 0 decides from what all ranks say.
 
-        def run(exchange: SingleRankGroup) -> Any:
-            error = None
-            try:
-                seconds = nbytes / SLOWEST_BYTES_PER_SECOND
-                return exchange.round(say, lambda said: [decide(said)] * len(said), seconds)
-            except BaseException as raised:
-                error = raised
-                raise
-            finally:
-                exchange.leave(error)
+        The ranks wait for each other as long as reading `nbytes` may take. If `say` raises this
+        rank's own `failure`, that is raised here as it is.
+        """
+        task, queue = SaveTask(self._root.path), queue_for(self._space, ())
+        seconds = nbytes / SLOWEST_BYTES_PER_SECOND
+
+        def run(rounds: SingleRankRounds) -> Any:
+            return rounds.round(say, lambda said: [decide(said)] * len(said), seconds)
 
         try:
-            group.start(task, group.read_clocks(), run)
+            queue.start(task, queue.read_clocks(), run)
             return task.result()
         except BaseException as error:
             task.stop(error)

@@ -1,4 +1,4 @@
-"""Collectives made of registrations and reads. Every rank calls them in the same order."""
+"""Collectives that are made of a space's reads. Every rank calls them in the same order."""
 
 from spaces.collectives.exchange import Request, all_to_all
 from spaces.collectives.gather import all_gather

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
-from spaces.collectives.call import CollectiveCall, give_up
+from spaces.collectives.call import CollectiveCall, collective
 from spaces.collectives.inputs import checked, ranges, slabs
 from spaces.collectives.ranks import balanced_split
 from spaces.space import Spaces
@@ -29,7 +29,7 @@ _SHOWN_COUNTS = 64
 
 
 class Request:
-    """An all_to_all that is under way."""
+    """An `all_to_all` that is under way. Ranks may wait for their requests in any order."""
 
     def __init__(
         self, shared: _AllToAll, arrival: SpacesFuture[list[torch.Tensor]], token: torch.Tensor
@@ -42,7 +42,7 @@ class Request:
         return self._shared.hurry(self._arrival).done()
 
     def wait(self) -> list[torch.Tensor]:
-        """One `[local_batch, tables_of_that_rank * dim]` tensor for each rank, in rank order."""
+        """Wait for a `[local_batch, tables_of_that_rank * dim]` tensor from each rank, by rank."""
         if self._outputs is None:
             outputs = self._shared.hurry(self._arrival).result()
             if self._shared.differentiable:
@@ -53,6 +53,7 @@ class Request:
         return list(self._outputs)
 
 
+@collective
 def all_to_all(
     space: Spaces,
     tables: Sequence[torch.Tensor],
@@ -60,27 +61,17 @@ def all_to_all(
     *,
     timeout: float | None = None,
 ) -> Request:
-    """Start sending each rank its rows of this rank's `[batch, dim]` tables. Needs no other rank.
+    """Start sending each rank its rows of this rank's `[batch, dim]` tables, and return at once.
 
-    `tables_per_rank` lists every rank's number of tables, and None says that all have as many. The
-    batch is cut by `balanced_split`. The tables are copied, and may be changed at once. If any
-    rank's tables require grad, all ranks must run backward through their results.
+    Every rank of `space` calls this. `tables_per_rank` lists every rank's number of tables, and
+    None says that all have equally many. The batch is cut by `balanced_split`. The tables are
+    copied, so they may be changed at once. If any rank's tables require grad, all ranks must run
+    backward through their results. `timeout` is in seconds, and is the space's by default.
     """
-    call = None
-    try:
-        call = CollectiveCall(space, "all_to_all", timeout)
-        return call.run(_start, tables, tables_per_rank)
-    except BaseException as error:
-        give_up(call, space, error)
-        raise
-
-
-def _start(
-    call: CollectiveCall, given: Sequence[torch.Tensor], tables_per_rank: Sequence[int] | None
-) -> Request:
-    tables = list(given)
-    shared = _AllToAll(call, _check(call.space, tables, tables_per_rank))
-    # The anchor keeps a rank in the backward pass whose own tables are frozen, or are none.
+    call = CollectiveCall(space, "all_to_all", timeout)
+    tables = list(tables)
+    shared = _AllToAll(call, _check(space, tables, tables_per_rank))
+    # The anchor keeps this rank in the backward pass even if it has no table that requires grad.
     anchor = torch.empty(0, device="cpu", requires_grad=True)
     token = _Send.apply(shared, anchor, *tables)  # type: ignore[no-untyped-call]
     return Request(shared, shared.send(call, tables), token)
@@ -112,14 +103,14 @@ def _check(space: Spaces, tables: list[torch.Tensor], given: Sequence[int] | Non
 
 
 class _AllToAll:
-    """What the two directions share. It holds no result, which would tie the graph in a cycle."""
+    """What forward and backward share. It keeps no result, since that would make a cycle."""
 
     def __init__(self, call: CollectiveCall, counts: list[int]) -> None:
         self._space, self._timeout, self.hurry = call.space, call.timeout, call.state.reads.hurry
         self._counts, self._me = counts, call.space.rank
         self._passes, self._default_device = 0, torch.get_default_device()
         self.gradients: SpacesFuture[list[torch.Tensor]] | None = None
-        # Known once the ranks have met.
+        # These are known once the ranks have met.
         self.differentiable = False
         self._number = self._batch = self._dim = 0
 
@@ -132,7 +123,7 @@ class _AllToAll:
             terms += f" and more, with checksum {zlib.crc32(str(counts).encode())}"
         if not tables:
             call.open(terms)
-            return call.in_background(lambda: self._receive(call, None))
+            return call.finish_in_background(lambda: self._receive(call, None))
         wanted = torch.is_grad_enabled() and any(table.requires_grad for table in tables)
         tables = [table.detach() for table in tables]
         (batch, dim), dtype = tables[0].shape, tables[0].dtype
@@ -142,21 +133,21 @@ class _AllToAll:
             return call.allocate((len(rows), width), dtype, tables[0].device)
 
         def pack(rows: range, out: torch.Tensor) -> torch.Tensor:
-            """Side by side, so that each reader's rows are one run of bytes."""
+            """Put the tables side by side, so that each reader's rows are one run of bytes."""
             return torch.cat([table[rows.start : rows.stop] for table in tables], 1, out=out)
 
         theirs = range(mine.start), range(mine.stop, batch)
         parts = [(rows.start, pack(rows, blank(rows))) for rows in theirs if rows]
         call.open(terms, slabs((batch, width), dtype, 0, parts), "grad" if wanted else None)
         own = blank(mine)
-        arrival = call.in_background(lambda: self._receive(call, own))
-        # Last, so that the ranks meet meanwhile.
+        arrival = call.finish_in_background(lambda: self._receive(call, own))
+        # This rank's own rows come last, so that the ranks can meet meanwhile.
         pack(mine, own)
         return arrival
 
     def _receive(self, call: CollectiveCall, own: torch.Tensor | None) -> list[torch.Tensor]:
-        offers, counts, me = call.meet(partial(self._agree, call)), self._counts, self._me
-        self._number, self.differentiable = call.number, call.flagged("grad")
+        views, counts, me = call.meet(partial(self._agree, call)), self._counts, self._me
+        self._number, self.differentiable = call.meeting.mailbox.number, call.flagged("grad")
         rows = ranges(balanced_split(self._batch, len(counts)))[me]
         device = self._default_device if own is None else own.device
         outputs = [
@@ -166,33 +157,31 @@ class _AllToAll:
             for rank, count in enumerate(counts)
         ]
         sources = [rank for rank, count in enumerate(counts) if count and rank != me]
-        call.read([(r, offers[r].take(0, rows.start, len(rows)), outputs[r]) for r in sources])
+        call.read([(r, views[r].take(0, rows.start, len(rows)), outputs[r]) for r in sources])
         return outputs
 
-    def _agree(self, call: CollectiveCall, offers: list[View]) -> None:
+    def _agree(self, call: CollectiveCall, views: list[View]) -> None:
         """Learn the batch, dim and dtype. They are not in the terms: a rank may have no table."""
         kinds: dict[tuple[int, int, str], int] = {}
-        for rank, (offer, count) in enumerate(zip(offers, self._counts)):
+        for rank, (view, count) in enumerate(zip(views, self._counts)):
             if count:
-                kinds.setdefault((offer.shape[0], offer.shape[1] // count, offer.dtype), rank)
+                kinds.setdefault((view.shape[0], view.shape[1] // count, view.dtype), rank)
         if len(kinds) > 1:
-            one, other, *_ = ((r, f"has {t} tables of {[b, d]}") for (b, d, t), r in kinds.items())
-            raise call.disagreement(*one, *other)
+            found = [(r, f"has {t} tables of {[b, d]}") for (b, d, t), r in kinds.items()]
+            raise call.meeting.disagreement(*found[0], *found[1])
         self._batch, self._dim, dtype = next(iter(kinds))
         self._dtype = torch_dtype(dtype)
 
+    @collective
     def send_back(self, grads: Sequence[torch.Tensor]) -> None:
-        """Offer the gradients of this rank's rows end to end, and fetch those of its tables."""
+        """Send the gradients of this rank's rows end to end, and fetch those of its tables."""
         self._passes += 1
         follows = self._number, f".{self._passes}"
         call = CollectiveCall(self._space, "all_to_all backward", self._timeout, *follows)
-        call.run(self._send_back, grads)
-
-    def _send_back(self, call: CollectiveCall, grads: Sequence[torch.Tensor]) -> None:
         counts, me = self._counts, self._me
         grads = [grad.to_dense() for grad in grads]
         dtype, device = grads[me].dtype, grads[me].device
-        # Copies, as the rest of the backward pass may write into the gradients meanwhile.
+        # These are copies, because the rest of the backward pass may write into the gradients.
         spans = ranges(grad.numel() for grad in grads)
         parts = [
             (span.start, call.allocate(tuple(grad.shape), dtype, device).copy_(grad).view(-1))
@@ -206,16 +195,16 @@ class _AllToAll:
 
         def fetch() -> list[torch.Tensor]:
             columns = sum(counts[:me]) * self._dim
-            call.read(
-                [
-                    (rank, offer.take(0, len(part) * columns, part.numel()), part.view(-1))
-                    for rank, (offer, part) in enumerate(zip(call.meet(), rows))
-                    if rank != me
-                ]
-            )
+            views, reads = call.meet(), []
+            for rank in call.state.others:
+                part = rows[rank].view(-1)
+                reads.append(
+                    (rank, views[rank].take(0, len(rows[rank]) * columns, len(part)), part)
+                )
+            call.read(reads)
             return list(out.view(self._batch, counts[me], self._dim).unbind(1))
 
-        self.gradients = call.in_background(fetch)
+        self.gradients = call.finish_in_background(fetch)
 
 
 class _Send(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""all_gather, with uneven lengths and one entry into each host."""
+"""all_gather, which takes uneven lengths and moves each byte into a host only once."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from spaces.collectives.call import CollectiveCall, give_up
+from spaces.collectives.call import CollectiveCall, collective
 from spaces.collectives.inputs import checked, ranges, slabs, whole, with_length
 from spaces.collectives.ranks import balanced_split
 from spaces.space import Spaces
@@ -17,6 +17,7 @@ from spaces_core.errors import IndexingError
 from spaces_core.host.tensors import allocate
 
 
+@collective
 def all_gather(
     space: Spaces,
     tensor: torch.Tensor,
@@ -25,23 +26,14 @@ def all_gather(
     hierarchical: bool = True,
     timeout: float | None = None,
 ) -> torch.Tensor:
-    """Every rank's tensor, joined in rank order along `dim`, where their lengths may differ.
+    """Join all ranks' tensors along `dim`, in rank order, into a new tensor.
 
-    Backward gives each rank its own slice of the gradient, and communicates nothing. With
-    `hierarchical`, the ranks of a host divide the other hosts' bytes and share them locally.
+    Every rank of `space` calls this. The tensors' lengths along `dim` may differ, and `tensor` may
+    be changed once the call returns. Backward gives each rank its own slice of the gradient, and
+    communicates nothing. With `hierarchical`, the ranks of a host divide the other hosts' bytes
+    among them and share them locally. `timeout` is in seconds, and is the space's by default.
     """
-    call = None
-    try:
-        call = CollectiveCall(space, "all_gather", timeout)
-        return call.run(_all_gather, tensor, dim, hierarchical)
-    except BaseException as error:
-        give_up(call, space, error)
-        raise
-
-
-def _all_gather(
-    call: CollectiveCall, tensor: torch.Tensor, dim: int, hierarchical: bool
-) -> torch.Tensor:
+    call = CollectiveCall(space, "all_gather", timeout)
     own = checked(tensor, "The tensor of all_gather")
     if not -own.ndim <= operator.index(dim) < own.ndim:
         raise IndexingError(
@@ -51,13 +43,14 @@ def _all_gather(
     axis = operator.index(dim) % own.ndim
     sizes = ", ".join("*" if d == axis else str(n) for d, n in enumerate(own.shape))
     call.open(f"{own.dtype} [{sizes}]{'' if hierarchical else ', flat'}", whole(own))
-    offers = call.meet()
-    places = ranges(offer.shape[axis] for offer in offers)
+    inputs = call.meet()
+    places = ranges(view.shape[axis] for view in inputs)
     out = allocate(with_length(own.shape, axis, places[-1].stop), own.dtype, own.device)
     mine = places[call.space.rank]
     out.narrow(axis, mine.start, len(mine)).copy_(own)
-    _fill(call, out, axis, offers, places, hierarchical)
+    _fill(call, out, axis, inputs, places, hierarchical)
     tied: torch.Tensor = _Tie.apply(tensor, [out], axis, mine)  # type: ignore[no-untyped-call]
+    call.finish()
     return tied
 
 
@@ -65,7 +58,7 @@ def _fill(
     call: CollectiveCall,
     out: torch.Tensor,
     axis: int,
-    offers: list[View],
+    inputs: list[View],
     places: list[range],
     hierarchical: bool,
 ) -> None:
@@ -77,15 +70,15 @@ def _fill(
 
     me, near = call.space.rank, call.state.near
     if not hierarchical or len(near) in (1, len(places)):
-        call.read([(r, offers[r], part(span)) for r, span in enumerate(places) if r != me])
+        call.read([(r, inputs[r], part(span)) for r, span in enumerate(places) if r != me])
         return
     shares = divide_remote(places, near)
     mine = shares.pop(me)
-    call.read([read(rank, offers[rank], places[rank].start, span) for rank, span in mine])
+    call.read([read(rank, inputs[rank], places[rank].start, span) for rank, span in mine])
     fetched = ((span.start, part(span)) for _, span in mine)
-    call.offer("relay", slabs(tuple(out.shape), out.dtype, axis, fetched))
-    call.read([(rank, offers[rank], part(places[rank])) for rank in shares])
-    relays = zip(shares, call.stage("relay", list(shares)))
+    call.contribute("relay", slabs(tuple(out.shape), out.dtype, axis, fetched))
+    call.read([(rank, inputs[rank], part(places[rank])) for rank in shares])
+    relays = zip(shares, call.await_stage("relay", list(shares)))
     call.read([read(rank, relay, 0, span) for rank, relay in relays for _, span in shares[rank]])
 
 
@@ -107,7 +100,7 @@ def divide_remote(
 
 
 class _Tie(torch.autograd.Function):
-    """Ties a result to its input. The result comes in a list, so that it is no input itself."""
+    """Ties a result to its input. The result comes in a list, where autograd does not see it."""
 
     @staticmethod
     def forward(

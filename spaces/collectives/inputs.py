@@ -35,7 +35,7 @@ def whole(tensor: torch.Tensor) -> LocalShards:
 def slabs(
     shape: Shape, dtype: torch.dtype, axis: int, parts: Iterable[tuple[int, torch.Tensor]]
 ) -> LocalShards:
-    """Parts of a tensor that are whole except along `axis`, each given with its start."""
+    """Shards from parts that are whole except along `axis`. Each part comes with its start."""
     zeros = (0,) * len(shape)
     boxes = [
         (Box(with_length(zeros, axis, start), tuple(part.shape)), part)

@@ -7,14 +7,17 @@ from typing import Any
 
 import torch.distributed as dist
 
-from spaces.collectives.call import CollectiveCall, give_up
+from spaces.collectives.call import CollectiveCall, collective
 from spaces.job.environment import find_launch
 from spaces.space import Spaces
 from spaces_core.errors import LayoutError, SettingError
 
 
 def balanced_split(n: int, world_size: int) -> list[int]:
-    """How many of `n` items each rank gets. The first `n % world_size` ranks get one more."""
+    """How many of `n` items each of `world_size` ranks gets, as `all_to_all` cuts a batch.
+
+    The first `n % world_size` ranks get one more than the others. It involves no other rank.
+    """
     if operator.index(n) < 0 or operator.index(world_size) < 1:
         raise LayoutError(
             f"{n} items cannot be split over {world_size} ranks. Give 0 or more items and 1 or "
@@ -24,16 +27,18 @@ def balanced_split(n: int, world_size: int) -> list[int]:
     return [each + (rank < extra) for rank in range(world_size)]
 
 
+@collective
 def barrier(space: Spaces | None = None, timeout: float | None = None) -> None:
-    """Wait for all ranks of a space or, without one, of the default process group."""
+    """Wait until all ranks have come here.
+
+    Every rank of `space` calls this. Without a space, every rank of the default process group does.
+    `timeout` is in seconds, needs a space, and is the space's own by default.
+    """
     if space is not None:
-        call = None
-        try:
-            call = CollectiveCall(space, "barrier", timeout)
-            call.run(_meet)
-        except BaseException as error:
-            give_up(call, space, error)
-            raise
+        call = CollectiveCall(space, "barrier", timeout)
+        call.open("")
+        call.meet()
+        call.finish()
     elif timeout is not None:
         raise SettingError("A process group has its own timeout. Pass a space, or no timeout.")
     elif dist.is_initialized():
@@ -45,12 +50,7 @@ def barrier(space: Spaces | None = None, timeout: float | None = None) -> None:
         )
 
 
-def _meet(call: CollectiveCall) -> None:
-    call.open("")
-    call.meet()
-
-
 def rank0_print(*values: object, **options: Any) -> None:
-    """`print`, on rank 0 of the process group or else of the launcher's job."""
+    """`print` on rank 0 only. The rank is that in the process group, or else the launcher's."""
     if not (dist.get_rank() if dist.is_initialized() else find_launch().rank):
         print(*values, **options)

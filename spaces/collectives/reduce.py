@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import torch
 
-from spaces.collectives.call import CollectiveCall, give_up
+from spaces.collectives.call import CollectiveCall, collective
 from spaces.collectives.eager import EAGER_BYTES
 from spaces.collectives.inputs import checked, ranges, whole, with_length
 from spaces.collectives.ranks import balanced_split
@@ -27,61 +27,52 @@ _ONE_ROUND_BYTES = EAGER_BYTES
 _BLOCK_ELEMENTS = 1 << 18
 
 
+@collective
 def all_reduce(
     space: Spaces, tensor: torch.Tensor, *, timeout: float | None = None
 ) -> torch.Tensor:
-    """The sum of all ranks' tensors, in rank order and at least float32, as a new tensor.
+    """Add all ranks' tensors, in rank order and in at least float32, into a new tensor.
 
-    The result has the input's dtype, and no autograd history.
+    Every rank of `space` calls this with one shape and dtype, and may change `tensor` once the call
+    returns. The result has that dtype and no autograd history. `timeout` is in seconds, and is the
+    space's by default.
     """
-    call = None
-    try:
-        call = CollectiveCall(space, "all_reduce", timeout)
-        return call.run(_all_reduce, tensor)
-    except BaseException as error:
-        give_up(call, space, error)
-        raise
-
-
-def _all_reduce(call: CollectiveCall, tensor: torch.Tensor) -> torch.Tensor:
-    own, offers = _meet(call, checked(tensor, "The tensor of all_reduce"))
+    call = CollectiveCall(space, "all_reduce", timeout)
+    own, inputs = _meet(call, checked(tensor, "The tensor of all_reduce"))
     out = allocate(tuple(tensor.shape), own.dtype, own.device)
     flat, me, size = out.view(-1), call.space.rank, call.space.world_size
     if size == 1 or own.nbytes * (size - 1) <= _ONE_ROUND_BYTES:
-        _sum(call, own, offers, 0, flat)
-        return out
-    spans = ranges(balanced_split(len(flat), size))
-    parts = flat.split(list(map(len, spans)))
-    _sum(call, own, offers, spans[me].start, parts[me])
-    call.offer("sum", whole(parts[me]))
-    others = [rank for rank in range(size) if rank != me]
-    call.read([(r, view, parts[r]) for r, view in zip(others, call.stage("sum", others))])
+        _sum(call, own, inputs, 0, flat)
+    else:
+        # Each rank adds one part, and then reads the other parts' sums.
+        spans = ranges(balanced_split(len(flat), size))
+        parts, others = flat.split(list(map(len, spans))), call.state.others
+        _sum(call, own, inputs, spans[me].start, parts[me])
+        call.contribute("sum", whole(parts[me]))
+        call.read([(r, view, parts[r]) for r, view in zip(others, call.await_stage("sum", others))])
+    call.finish()
     return out
 
 
+@collective
 def reduce_scatter(
     space: Spaces, tensor: torch.Tensor, *, timeout: float | None = None
 ) -> torch.Tensor:
-    """This rank's `torch.chunk` of what `all_reduce` gives, or no rows if the chunks run out."""
-    call = None
-    try:
-        call = CollectiveCall(space, "reduce_scatter", timeout)
-        return call.run(_reduce_scatter, tensor)
-    except BaseException as error:
-        give_up(call, space, error)
-        raise
+    """Give this rank its `torch.chunk` of what `all_reduce` gives, which is called the same way.
 
-
-def _reduce_scatter(call: CollectiveCall, tensor: torch.Tensor) -> torch.Tensor:
+    If there are fewer chunks than ranks, the last ranks get no rows.
+    """
+    call = CollectiveCall(space, "reduce_scatter", timeout)
     if not checked(tensor, "The tensor of reduce_scatter").ndim:
         raise IndexingError(
             "reduce_scatter splits dimension 0, and a 0-d tensor has none. Use all_reduce."
         )
-    own, offers = _meet(call, tensor.detach())
+    own, inputs = _meet(call, tensor.detach())
     each = -(-len(tensor) // call.space.world_size)
     rows = range(len(tensor))[each * call.space.rank : each * (call.space.rank + 1)]
     out = allocate(with_length(tensor.shape, 0, len(rows)), own.dtype, own.device)
-    _sum(call, own, offers, rows.start * math.prod(tensor.shape[1:]), out.view(-1))
+    _sum(call, own, inputs, rows.start * math.prod(tensor.shape[1:]), out.view(-1))
+    call.finish()
     return out
 
 
@@ -94,13 +85,13 @@ def _meet(call: CollectiveCall, tensor: torch.Tensor) -> tuple[torch.Tensor, lis
 
 
 def _sum(
-    call: CollectiveCall, own: torch.Tensor, offers: list[View], start: int, out: torch.Tensor
+    call: CollectiveCall, own: torch.Tensor, inputs: list[View], start: int, out: torch.Tensor
 ) -> None:
     """Fill `out` with the sums of the elements from `start` on."""
     me, count = call.space.rank, len(out)
-    terms = list(call.allocate((len(offers) - 1, count), own.dtype, own.device))
+    terms = list(call.allocate((len(inputs) - 1, count), own.dtype, own.device))
     terms.insert(me, own.narrow(0, start, count))
-    call.read([(r, v.take(0, start, count), terms[r]) for r, v in enumerate(offers) if r != me])
+    call.read([(r, v.take(0, start, count), terms[r]) for r, v in enumerate(inputs) if r != me])
     for at in range(0, count, _BLOCK_ELEMENTS):
         block = slice(at, at + _BLOCK_ELEMENTS)
         _add_in_order([term[block] for term in terms], out[block])

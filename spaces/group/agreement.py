@@ -13,9 +13,7 @@ from spaces.group.agreement_rules import AgreementRules, Move, Proposal
 from spaces.group.store_group import GroupSpec as GroupSpec
 from spaces.group.store_group import StoreGroup, seat_in
 from spaces.group.verdict_rules import DONE
-from spaces_client.read.engine import Outcome
-from spaces_client.read.hold import Hold
-from spaces_client.read.rules import VersionConstraint
+from spaces_client.client import Hold, Outcome, VersionConstraint
 from spaces_core.faults import fault_point
 from spaces_core.threads.operation import Operation
 
@@ -30,7 +28,7 @@ class Agreement:
 
     def __init__(self, group: StoreGroup) -> None:
         self._group, self._rules = group, AgreementRules()
-        # Raises once the call has failed on any member. Make it the guard of the operation.
+        # Raises once the call has failed on any member. Make it the operation's `check_cancelled`.
         self.check = group.check
 
     def meet(self, wanted: VersionConstraint, op: Operation) -> VersionConstraint:

@@ -19,8 +19,8 @@ from spaces.group.verdict_rules import (
     BEAT_SECONDS,
     DONE,
     SILENT_SECONDS,
+    GroupVerdict,
     MemberPost,
-    Verdict,
     VerdictRules,
     last_call_of,
 )
@@ -59,7 +59,7 @@ class Seat:
                 self.store.compare_set(key, "", "[]")
             *self._found, verdict = self.store.multi_get(self._keys)
             posts = [MemberPost(*json.loads(text)) for text in self._found]
-            self._number = last_call_of(self.rank, posts, Verdict(*json.loads(verdict)))
+            self._number = last_call_of(self.rank, posts, GroupVerdict(*json.loads(verdict)))
         self._number += 1
         return self._number
 
@@ -206,7 +206,7 @@ class StoreGroup(Group):
             self._lose_store(error)
         self._wakeups.notify()
 
-    def _await_verdict(self) -> Verdict:
+    def _await_verdict(self) -> GroupVerdict:
         rules, store = self._rules, self._seat.store
         rounds, round_began = 0, time.monotonic()
         while True:
@@ -218,7 +218,7 @@ class StoreGroup(Group):
                 store.set(str(self.rank), json.dumps(post))
             posts, text = self._seat.read()
             self._polled_at = time.monotonic()
-            verdict = Verdict(*json.loads(text))
+            verdict = GroupVerdict(*json.loads(text))
             if verdict.call >= rules.call:
                 return verdict
             was_waiting = rules.messages(rounds) is None

@@ -36,7 +36,7 @@ class MemberPost(NamedTuple):
     messages: Any = ()
 
 
-class Verdict(NamedTuple):
+class GroupVerdict(NamedTuple):
     call: int = 0
     # The number of the latest call that has succeeded.
     last_success: int = 0
@@ -44,7 +44,7 @@ class Verdict(NamedTuple):
     failure: Any = None
 
 
-def last_call_of(rank: int, posts: Sequence[MemberPost], verdict: Verdict) -> int:
+def last_call_of(rank: int, posts: Sequence[MemberPost], verdict: GroupVerdict) -> int:
     """The number after which a process goes on that has just taken this rank's place.
 
     A restarted member goes back into a call that never got under way, and skips the calls that
@@ -77,8 +77,12 @@ class VerdictRules:
         return self._own
 
     def observed(
-        self, posts: Sequence[MemberPost], verdict: Verdict, failure: Failure | None, now: float
-    ) -> Verdict | None:
+        self,
+        posts: Sequence[MemberPost],
+        verdict: GroupVerdict,
+        failure: Failure | None,
+        now: float,
+    ) -> GroupVerdict | None:
         """Take in the store's keys while the call has no verdict. Gives a verdict to propose."""
         for rank, post in enumerate(posts):
             if post.call >= self.call and post != self._posts[rank]:
@@ -86,9 +90,9 @@ class VerdictRules:
         self._posts = posts
         failure = failure or self._find_dead(now)
         if failure is not None:
-            return Verdict(self.call, verdict.last_success, failure)
+            return GroupVerdict(self.call, verdict.last_success, failure)
         if self.messages(self._own.rounds) == [DONE] * len(posts):
-            return Verdict(self.call, self.call)
+            return GroupVerdict(self.call, self.call)
         return None
 
     def absent(self) -> list[int]:
@@ -106,7 +110,7 @@ class VerdictRules:
             return None
         return [post.messages[round_number - post.rounds - 1] for post in posts]
 
-    def failure_in(self, verdict: Verdict) -> Failure | None:
+    def failure_in(self, verdict: GroupVerdict) -> Failure | None:
         """How the call has ended, given the verdict on this call or on a later one."""
         if verdict.last_success == self.call:
             return None

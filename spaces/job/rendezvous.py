@@ -1,9 +1,12 @@
-"""Rounds in which all ranks exchange one record through a torch.distributed Store.
+"""How the ranks find each other at start-up: two rounds of records in a torch.distributed store.
 
 A store can outlive a job, as under torchrun's restarts, and can serve many spaces of one name. So
 rank 0 opens each meeting with a random id, and the others answer under that id. An answer can only
 come from a process that was alive after the call, and a rank accepts a result only if its own
 random ticket is in it. Nothing that an older job left behind can pass either test.
+
+This is not a `Group`, whose members count their calls: the processes that start up have no count in
+common, and cannot tell a new post in the store from an old one except by these random ids.
 """
 
 from __future__ import annotations
@@ -16,7 +19,7 @@ from typing import Any
 
 import msgpack
 
-from spaces.job.identity import Job
+from spaces.job.identity import JobIdentity
 from spaces_core.errors import PeerUnavailableError, SettingError, SpacesError
 from spaces_core.faults import fault_point
 from spaces_core.limits import PROTOCOL, check_protocol
@@ -29,7 +32,7 @@ _RECEIPT_SECONDS = 10.0
 
 
 def _polls(deadline: float) -> Iterator[None]:
-    """A blocking get would hold up every other user of the same store connection."""
+    """Yields now and then. A blocking get would hold up all other users of the connection."""
     pause = 0.001
     yield
     while time.monotonic() < deadline:
@@ -44,7 +47,7 @@ class Rendezvous:
     `name` is that of the space. The ranks of a process group meet under None.
     """
 
-    def __init__(self, job: Job, name: str | None, timeout: float) -> None:
+    def __init__(self, job: JobIdentity, name: str | None, timeout: float) -> None:
         self._job, self._timeout = job, timeout
         if name is None:
             self._prefix, self._subject = "group", "the process group"
@@ -67,7 +70,8 @@ class Rendezvous:
                 self._set("call", self.id)
                 records = self._collect(1, record)
                 # Everyone is here, so nobody still needs the result of the meeting before.
-                if (earlier := self._get("last")) is not None:
+                earlier = self._get("last")
+                if earlier is not None:
                     self._delete(f"{earlier}/2")
                 self._set("last", self.id)
             else:
@@ -84,7 +88,6 @@ class Rendezvous:
 
     def conclude(self, record: Record) -> list[Record]:
         """The second round. It also clears the first, which may hold the token, from the store."""
-        record = {**record, "sends_receipt": True}
         with self._store_errors():
             if self._job.rank == 0:
                 try:
@@ -126,11 +129,12 @@ class Rendezvous:
                 self._set(f"{self.id}/3/{self._job.rank}", True)
 
     def _await_receipts(self, records: list[Record]) -> None:
-        """Rank 0 may host the store, and drop it the moment that it has the result."""
-        ranks = [rank for rank in range(1, len(records)) if records[rank].get("sends_receipt")]
+        """Rank 0 may host the store, and may drop it as soon as it returns."""
+        ranks = [rank for rank in range(1, len(records)) if "failed" not in records[rank]]
         waiting = receipts = [f"{self.id}/3/{rank}" for rank in ranks]
         for _ in _polls(time.monotonic() + _RECEIPT_SECONDS):
-            if not (waiting := [key for key in waiting if not self._get(key)]):
+            waiting = [key for key in waiting if not self._get(key)]
+            if not waiting:
                 break
         for key in receipts:
             self._delete(key)

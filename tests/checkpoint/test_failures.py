@@ -58,7 +58,7 @@ def die_at(me, place):
 
 # Who dies, where, and the step that the path then has.
 PHASES = {
-    "offer": (1, "save.offer", 1),
+    "describe": (1, "save.describe", 1),
     "assign": (0, "save.assigned", 1),
     "before writing": (1, "save.write", 1),
     "mid-file": (1, "after writev", 1),
@@ -167,9 +167,9 @@ def test_a_rank_that_never_comes_or_hangs_is_named(lab, tmp_path):
     job.run(run, 1)
     job[1].run(lambda me: setattr(os, "fsync", lambda fd: time.sleep(60)))
     job[1].start(run, 2)
-    with pytest.raises(spaces.PeerUnavailableError, match="Rank 1 did not finish the save"):
+    with pytest.raises(spaces.PeerUnavailableError, match="rank 1 to finish the save"):
         job[0].run(run, 2)
-    with pytest.raises(spaces.PeerUnavailableError, match="Rank 1 did not join the save"):
+    with pytest.raises(spaces.PeerUnavailableError, match="rank 1 to join the save"):
         job[0].run(run, 3)
     assert stock_load(tmp_path)["step"] == 1
 

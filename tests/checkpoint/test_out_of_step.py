@@ -156,8 +156,8 @@ def test_a_rank_that_is_only_late_does_not_join_the_next_save(lab, tmp_path):
         return outcome(spaces.save, state_at(me, step) | {"step": step}, tmp_path, me.space)
 
     assert job.run(run, 1) == [None, None]
-    assert "did not join" in str(job[0].run(run, 2))
-    assert "did not join" in str(job[1].run(run, 2))
+    assert "for rank 1 to join the save" in str(job[0].run(run, 2))
+    assert "for rank 1 to join the save" in str(job[1].run(run, 2))
     assert job.run(run, 3) == [None, None]
 
 
@@ -198,7 +198,7 @@ def test_a_step_number_decides_where_the_clocks_differ(pair, tmp_path, save):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
-@pytest.mark.parametrize("point", ["save.offer", "save.write", "storage.wrote", "save.written"])
+@pytest.mark.parametrize("point", ["save.describe", "save.write", "storage.wrote", "save.written"])
 def test_state_that_changes_after_an_interrupt_is_never_committed(pair, tmp_path, point, victim):
     def run(me):
         state, changed = state_at(me, 2), threading.Event()

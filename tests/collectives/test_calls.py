@@ -96,7 +96,7 @@ def test_a_closed_space_keeps_no_buffer(space):
 
 def test_a_late_rank_is_named_and_later_learns_that_the_call_is_over(three):
     for error in Job(three[:2]).run(outcome, lambda s, _: all_gather(s, ones(2), timeout=0.5)):
-        assert isinstance(error, PeerUnavailableError) and "2 to make the same call" in str(error)
+        assert isinstance(error, PeerUnavailableError) and "rank 2 to join collective" in str(error)
     assert "gave up collective" in str(three[2].run(outcome, lambda s, _: all_gather(s, ones(2))))
     three.run(lambda me: barrier(me.space))
     assert three.run(held_once_settled) == [[], [], []]
@@ -110,7 +110,9 @@ def test_a_barrier_holds_until_the_last_rank_comes(three):
     assert [process.result() for process in three[:2]] == [None, None]
 
 
-@pytest.mark.parametrize("fate", ["dies before", "dies after offering", "dies in backward", "ends"])
+@pytest.mark.parametrize(
+    "fate", ["dies before", "dies after contributing", "dies in backward", "ends"]
+)
 def test_a_rank_that_is_gone_gives_an_error_long_before_the_timeout(lab, fate):
     def large_sum(space, _):
         return all_reduce(space, ones(1 << 20))
@@ -136,7 +138,7 @@ def test_a_rank_that_is_gone_gives_an_error_long_before_the_timeout(lab, fate):
 
 @pytest.mark.parametrize("route", ["direct", "stream", "grpc"])
 def test_bytes_from_a_rank_that_gave_up_are_never_returned(lab, route, tmp_path):
-    # An eager offer is a copy, which no change to the tensor can spoil.
+    # An eager contribution is a copy, which no change to the tensor can spoil.
     size = EAGER_BYTES if route == "direct" else 1000
 
     def impatient(me):

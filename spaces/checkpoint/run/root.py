@@ -15,7 +15,7 @@ from spaces_core.errors import CheckpointError, SettingError
 from spaces_core.faults import fault_point
 
 _STEP = re.compile(r"step-(0|[1-9][0-9]*)")
-# These concern one folder. Any other error may be an outage, which is no reason to go back.
+# These errors concern one folder. Any other error may be an outage, which is no reason to go back.
 _CLOSED = (errno.EACCES, errno.EPERM, errno.ELOOP, errno.EILSEQ)
 
 
@@ -55,7 +55,7 @@ class StepFolder:
         return any(map(leftovers.is_our_data, self.names))
 
     def estimate_bytes(self) -> int:
-        """From one file, as the ranks' files are alike."""
+        """It looks at only one file, since the ranks' files are about equally large."""
         data = self.data
         with suppress(OSError, IndexError):
             return len(data) * (self.path / data[0]).size()
@@ -73,7 +73,7 @@ class Root:
         return self.path / f"step-{step}"
 
     def numbers(self) -> list[int]:
-        """Of all step folders, in rising order. Looking into each may take a request."""
+        """The numbers of all step folders, in rising order, whether they are whole or not."""
         names = self.path.names()
         if NAME in names:
             raise SettingError(

@@ -14,7 +14,7 @@ class Candidate(NamedTuple):
     # None if no step is left to try.
     step: int | None
     nbytes: int
-    # About the bytes of the later steps, which a save after this restore would set aside.
+    # An estimate of the bytes of the later steps, which a save would set aside.
     later_bytes: int
     # A message for each later folder that is passed over.
     passed_over: list[str]
@@ -22,14 +22,14 @@ class Candidate(NamedTuple):
     losses: list[str]
 
 
-class Verdict(NamedTuple):
+class RestoreResult(NamedTuple):
     # Whether another job deleted or replaced the step while the ranks were reading it.
     is_overtaken: bool
     damage: str | None
 
 
 class Search:
-    """For one call of `restore`."""
+    """It lasts for one call of `restore`, which calls `next` and `judge` in turn."""
 
     def __init__(self, root: Root) -> None:
         self._root = root
@@ -46,7 +46,7 @@ class Search:
         with self._root.reachable():
             return self._newest() if asked[0] is None else self._exactly(asked[0])
 
-    def judge(self, causes: list[str | None]) -> Verdict:
+    def judge(self, causes: list[str | None]) -> RestoreResult:
         """`causes` has, for each rank, why it could not read the step."""
         assert self._step is not None
         damage = next(filter(None, causes), None)
@@ -57,11 +57,11 @@ class Search:
         was_replaced = stamp is not None and stamp != self._stamp
         if was_deleted or was_replaced:
             self._step, self.later, self._later_bytes = None, {}, 0
-            return Verdict(is_overtaken=True, damage=None)
+            return RestoreResult(is_overtaken=True, damage=None)
         if damage is not None:
             self.later[self._step] = stamp
             self._later_bytes += self._nbytes
-        return Verdict(is_overtaken=False, damage=damage)
+        return RestoreResult(is_overtaken=False, damage=damage)
 
     def _newest(self) -> Candidate:
         folders = self._root.scan(below=self._step)

@@ -29,24 +29,29 @@ _BATCH_SLABS = 1024
 _BUFFERS = 6
 
 
-class _Slab(NamedTuple):
+class _WriteSlab(NamedTuple):
+    # The index of the write that the slab is a part of.
     write: int
     box: Box
     nbytes: int
-    # The bytes, where they are already in one piece.
+    # The bytes, if they already lie in one piece. Otherwise they have to be put together.
     data: memoryview | None
 
 
 def _bytes_in_one_buffer(tensors: Sequence[torch.Tensor]) -> Iterator[memoryview]:
-    """Views that keep the buffer on loan. The first tensor starts it."""
+    """The bytes of tensors that share a pooled buffer, which stays on loan while they are in use.
+
+    The first tensor is at the start of the buffer.
+    """
     size, base = tensors[0].untyped_storage().nbytes(), tensors[0].data_ptr()
     buffer = tensors[0].view(-1).view(torch.uint8).as_strided((size,), (1,)).numpy().data
     for tensor in tensors:
-        yield buffer[(start := tensor.data_ptr() - base) : start + tensor.nbytes]
+        start = tensor.data_ptr() - base
+        yield buffer[start : start + tensor.nbytes]
 
 
 class WriteBatcher:
-    """A write is one of the `values`, or comes from the `own` pieces and from `fetch`."""
+    """Each write is one of the plain `values`, or else comes from `own` pieces and from `fetch`."""
 
     def __init__(
         self,
@@ -62,7 +67,7 @@ class WriteBatcher:
         self._pool = BufferPool(_BUFFERS * room, grain=room)
 
     def batches(self) -> Iterator[list[WriteChunk]]:
-        slabs: list[_Slab] = []
+        slabs: list[_WriteSlab] = []
         nbytes = 0
         for slab in self._slabs():
             if slabs and (nbytes + slab.nbytes > BATCH_BYTES or len(slabs) == _BATCH_SLABS):
@@ -73,22 +78,23 @@ class WriteBatcher:
         if slabs:
             yield self._fill(slabs, -1)
 
-    def _slabs(self) -> Iterator[_Slab]:
+    def _slabs(self) -> Iterator[_WriteSlab]:
         for index, (key, meta, box) in enumerate(self._writes):
             if key in self._values or not box.volume:
                 data = memoryview(serialize(self._values[key]) if box.volume else b"")
-                yield _Slab(index, box, len(data), data)
+                yield _WriteSlab(index, box, len(data), data)
                 continue
             dtype = torch_dtype(meta.dtype)
             for part, _, whole in cut(box, self._own.get(key, ()), dtype, BATCH_BYTES):
                 if whole is None:
-                    yield _Slab(index, part, part.volume * dtype.itemsize, None)
+                    yield _WriteSlab(index, part, part.volume * dtype.itemsize, None)
                     continue
                 for start in range(0, len(whole), BATCH_BYTES):
                     data = whole[start : start + BATCH_BYTES]
-                    yield _Slab(index, part, len(data), data)
+                    yield _WriteSlab(index, part, len(data), data)
 
-    def _fill(self, slabs: list[_Slab], following: int) -> list[WriteChunk]:
+    def _fill(self, slabs: list[_WriteSlab], following: int) -> list[WriteChunk]:
+        """`following` is the index of the write with which the next batch begins."""
         missing = [slab for slab in slabs if slab.data is None]
         kinds = [(s.box.length, torch_dtype(self._writes[s.write].meta.dtype)) for s in missing]
         blanks = self._pool.divide(kinds, self._device)

@@ -1,4 +1,4 @@
-"""What a save does when several ranks offer different tensors under one key.
+"""What a save does when several ranks have different tensors under one key.
 
 Optimizer state comes from a rank that has stepped it. A module's buffer is saved for each rank that
 has its own. For a tensor of the caller's own, any difference fails the save. Parameters may drift,
@@ -9,12 +9,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 
 from spaces.adapters.shards import LocalShards
-from spaces.checkpoint.assignment import LocalTensorMeta
+from spaces.checkpoint.save.messages import LocalPlan
 from spaces.checkpoint.state import replicas
 from spaces.checkpoint.state.per_rank import OWN_BUFFERS
 from spaces.checkpoint.state.staleness import CHANGED
@@ -28,7 +27,7 @@ _SLAB_BYTES = 4 << 20
 
 
 def checksum(local: LocalShards) -> int:
-    """Of the elements that this rank holds, whatever their strides and device."""
+    """The CRC of the elements that this rank holds, whatever their strides and device."""
     crc = 0
     for box, tensor in local.boxes:
         for slab, _, data in cut(box, [(box, tensor)], local.dtype, _SLAB_BYTES):
@@ -40,38 +39,38 @@ def checksum(local: LocalShards) -> int:
     return crc
 
 
-def drop_stale(offers: Sequence[dict[str, Any]]) -> None:
-    """Take optimizer state out of an offer if another rank has changed it more since a load."""
-    for key in {key for offer in offers for key in offer["unchanged"]}:
-        holders = [offer for offer in offers if key in offer["metas"]]
-        changes = [offer["unchanged"].get(key, CHANGED) for offer in holders]
+def drop_stale(plans: Sequence[LocalPlan]) -> None:
+    """Take optimizer state out of a plan if another rank has changed it more since a load."""
+    for key in {key for plan in plans for key in plan.unchanged}:
+        holders = [plan for plan in plans if key in plan.metas]
+        changes = [plan.unchanged.get(key, CHANGED) for plan in holders]
         most = max(changes, default=CHANGED)
-        for offer, change in zip(holders, changes):
+        for plan, change in zip(holders, changes):
             if change < most:
-                del offer["metas"][key]
-                offer["samples"].pop(key, None)
+                del plan.metas[key]
+                plan.samples.pop(key, None)
 
 
-def add_own_buffers(offers: Sequence[dict[str, Any]], originals: Sequence[dict[str, str]]) -> None:
-    """Offer a buffer under a second key, on each rank where it differs from the lowest rank's.
+def add_own_buffers(plans: Sequence[LocalPlan], own_keys: Sequence[dict[str, str]]) -> None:
+    """Save a buffer under a second key, on each rank where it differs from the lowest rank's.
 
-    `originals` gets each rank's own key for each new one.
+    Each new key is added to that rank's `own_keys`, with the key that the rank knows the buffer by.
     """
     first: dict[str, int] = {}
-    for offer, own in zip(offers, originals):
-        for key, fingerprint in offer["buffers"].items():
+    for plan, own in zip(plans, own_keys):
+        for key, fingerprint in plan.buffer_checksums.items():
             if first.setdefault(key, fingerprint) != fingerprint:
-                path = OWN_BUFFERS, offer["rank_key"], key
+                path = OWN_BUFFERS, plan.rank_key, key
                 new_key = ".".join(path)
-                offer["metas"][new_key] = LocalTensorMeta(*offer["metas"][key])._replace(memory="")
-                offer["paths"][new_key] = path
+                plan.metas[new_key] = plan.metas[key]._replace(memory="")
+                plan.paths[new_key] = path
                 own[new_key] = key
 
 
-def to_checksum(offers: Sequence[dict[str, Any]]) -> list[list[str]]:
+def to_checksum(plans: Sequence[LocalPlan]) -> list[list[str]]:
     """For each rank, the keys that must be exactly alike and that another rank has too."""
-    holders = Counter(key for offer in offers for key in offer["exact"])
-    return [[key for key in offer["exact"] if holders[key] > 1] for offer in offers]
+    holders = Counter(key for plan in plans for key in plan.exact)
+    return [[key for key in plan.exact if holders[key] > 1] for plan in plans]
 
 
 def compare_checksums(ranks: Sequence[Mapping[str, int]]) -> None:

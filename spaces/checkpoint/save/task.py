@@ -10,10 +10,9 @@ from __future__ import annotations
 import logging
 import math
 import threading
-import time
 import traceback
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from spaces.checkpoint.save.failures import SaveFuture
 from spaces.checkpoint.state.local import LocalState
@@ -24,24 +23,27 @@ from spaces_core.host.buffers import BufferPool
 from spaces_core.threads.interrupts import start_thread
 from spaces_core.threads.wakeups import Wakeups
 
+Item = TypeVar("Item")
+
 _log = logging.getLogger("spaces")
 
 # Keeps the buffer of the last background save for the next.
 copies = BufferPool(0)
-# A task that is stuck in the file system for longer ends without its caller.
+# How long a caller waits for the task that it has stopped, which may be stuck in the file system.
 _STOP_SECONDS = 3.0
 
 
 class SaveTask:
+    """`path` is only for messages. A `background` task logs its failure."""
+
     def __init__(self, path: object, *, background: bool = False) -> None:
         self.path, self.background = path, background
         self.future = SaveFuture()
         self.ended = False
         # Whether all ranks have agreed to write.
         self._agreed = False
-        # What the work has given.
+        # What the work has returned. If it has raised, the future has the `failure`.
         self._outcome: Any = None
-        self._error: BaseException | None = None
         # A state that cannot be saved still takes part, to tell the other ranks so.
         self._state: LocalState | Exception = CheckpointError("The save has no state.")
         # What made the caller give up.
@@ -74,34 +76,39 @@ class SaveTask:
         return {} if isinstance(self._state, Exception) else self._state.values
 
     def start(self, work: Callable[[], object]) -> None:
-        """Only the first start counts."""
+        """Run `work` on the task's thread. Only the first call counts."""
 
         def run() -> None:
             if self._started.acquire(blocking=False):
                 try:
                     self._outcome = work()
                 except BaseException as error:
-                    self._error = error
-                self._end()
+                    self._end(error)
+                else:
+                    self._end(None)
 
         try:
             start_thread(run, "spaces-save")
-            return
         except RuntimeError:
-            pass
-        # The interpreter is exiting, and starts no more threads.
-        run()
+            # No thread is to be had, and a task that never ran would hold up all later ones.
+            run()
 
     def begin(self, wake: Callable[[], None] = lambda: None) -> None:
-        """Call it before touching the caller's state. `wake` makes a wait call `check`."""
+        """Call this before the work reads the caller's state. `wake` makes its waits `check`."""
         self._wake = wake
 
     def check(self) -> None:
         if self.stopped_by is not None:
             raise CheckpointError(f"The save to {self.path} was stopped by {self.stopped_by!r}.")
 
+    def checked(self, items: Iterable[Item]) -> Iterator[Item]:
+        """Yields the items until the task is stopped."""
+        for item in items:
+            self.check()
+            yield item
+
     def stop(self, error: BaseException) -> None:
-        """From its return on, nothing that is read from the caller's state can be committed."""
+        """Once this returns, nothing that the task reads from the state can be committed."""
         if self.stopped_by is None and not self.ended:
             self.stopped_by = error
             fault_point("save.stopped")
@@ -110,12 +117,7 @@ class SaveTask:
                 self.wait(_STOP_SECONDS)
 
     def wait(self, seconds: float = math.inf) -> None:
-        deadline = time.monotonic() + seconds
-        while True:
-            count, left = self._changes.count, deadline - time.monotonic()
-            if self.ended or left <= 0:
-                return
-            self._changes.wait(count, left)
+        self._changes.wait_until(lambda: self.ended, seconds)
 
     def agree(self) -> None:
         self._agreed = True
@@ -128,25 +130,25 @@ class SaveTask:
 
     def result(self) -> Any:
         self.wait()
-        if self._error is not None:
-            raise self._error
+        if self.future.failure is not None:
+            raise self.future.failure
         return self._outcome
 
-    def _end(self) -> None:
+    def _end(self, failure: BaseException | None) -> None:
         # Neither the task nor a traceback may keep the copy's buffer from the next save.
         if isinstance(self._state, LocalState):
             self._state.tensors.clear()
-        if self.background and (cause := self._error) is not None:
+        self.future.failure = cause = failure
+        if self.background and failure is not None:
             if self.stopped_by is None:
                 # The program may neither look at the future nor save again.
-                _log.error("The save to %s failed: %s", self.path, cause)
+                _log.error("The save to %s failed: %s", self.path, failure)
             while cause is not None:
                 traceback.clear_frames(cause.__traceback__)
                 cause = cause.__context__
-        self.future.failure = self._error
         self.ended = True
         self._changes.notify()
-        if self._error is None:
+        if failure is None:
             self.future.set_result(self._outcome)
         else:
-            self.future.set_exception(self._error)
+            self.future.set_exception(failure)

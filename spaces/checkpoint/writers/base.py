@@ -18,6 +18,8 @@ from spaces_core.geometry.boxes import Box
 
 # For the prefix of each transformers model's keys, the text of its config files by their names.
 Models = Mapping[str, Mapping[str, str]]
+# Is given the folder before a save touches it, and may raise to refuse the save.
+Admit = Callable[[Location], None]
 
 
 class Contents(NamedTuple):
@@ -29,7 +31,7 @@ class Contents(NamedTuple):
 
 
 class CheckpointWriter(ABC):
-    """One save's files. Every rank calls `write`, and only rank 0 the rest.
+    """One save's files. Every rank calls `write`. Only rank 0 calls `prepare` and `commit`.
 
     Rank 0 holds a claim on the folder from `prepare` to the end. Each file has the save's random
     `save_id` in its name until the commit, so no save overwrites the files of another.
@@ -43,21 +45,20 @@ class CheckpointWriter(ABC):
     def __init__(self, folder: Location) -> None:
         self.folder = folder
         self._claim: Claim | None = None
-        self._admit: Callable[[Location], None] = lambda _: None
-        # How much longer than usual `prepare` may take.
-        self.seconds_to_prepare = 0.0
 
-    def require(self, admit: Callable[[Location], None], seconds: float) -> None:
-        """Have `prepare` call `admit` before it touches the folder."""
-        self._admit, self.seconds_to_prepare = admit, seconds
+    @property
+    def claim(self) -> Claim:
+        assert self._claim is not None, "Only `prepare` claims the folder."
+        return self._claim
 
-    def prepare(self, chosen: Assignment, save_id: str) -> None:
+    def prepare(self, chosen: Assignment, save_id: str, admit: Admit = lambda _: None) -> None:
         """Refuse what cannot be written, claim the folder, and clear what dead saves left in it."""
-        self._admit(self.folder)
+        admit(self.folder)
         self._claim = self.folder.claim(save_id, self.index_name)
         leftovers.clear(self.folder, self._claim.take())
 
     def order(self, writes: list[Write]) -> list[Write]:
+        """The order in which a rank should make its writes."""
         return writes
 
     def write(
@@ -69,15 +70,9 @@ class CheckpointWriter(ABC):
 
     def commit(self, contents: Contents, reports: Sequence[Any]) -> None:
         """Make the files a checkpoint, in one step as a reader sees it."""
-        assert self._claim is not None
-        self._claim.check()
-        self._commit(self._claim, contents, reports)
+        self.claim.check()
+        self._commit(self.claim, contents, reports)
         self.close()
-
-    @property
-    def claim_name(self) -> str:
-        assert self._claim is not None
-        return self._claim.name
 
     def sees(self, claim_name: str) -> bool:
         """Whether this folder is the one that rank 0 has claimed, under whatever path."""
@@ -87,7 +82,7 @@ class CheckpointWriter(ABC):
     def close(self) -> None:
         """Let go of the folder, and remove what the save has left unless it has committed.
 
-        Rank 0 calls this last, also if `prepare` failed or never ran.
+        It does nothing unless `prepare` has claimed the folder.
         """
         if self._claim is not None:
             if self._claim.release():
@@ -106,7 +101,7 @@ class CheckpointWriter(ABC):
 
     def _publish(self, claim: Claim, data: re.Pattern[str]) -> None:
         """Commit, and then remove the files of this kind that other saves have written."""
-        # Listed first, as the next save may begin the moment that this one is published.
+        # The listing comes first, because the next save may begin as soon as this one is published.
         old = [n for n in self.folder.names() if data.fullmatch(n) and claim.save_id not in n]
         claim.publish()
         self.folder.remove(old)

@@ -13,7 +13,6 @@ from torch.distributed.checkpoint import metadata as dcp
 from spaces.adapters.dcp import StorageInfo
 from spaces.checkpoint.writers import leftovers
 from spaces.checkpoint.writers.base import CheckpointWriter, Contents, Write, WriteChunk
-from spaces.checkpoint.writers.prefetch import prefetch
 from spaces.sources.checksums import RunningCrc, crc32
 from spaces.sources.dcp import archive as dcp_archive
 from spaces.sources.dcp import metadata as dcp_metadata
@@ -23,8 +22,9 @@ from spaces.storage.base import Bytes, Claim
 from spaces_core.dtypes import VALUE
 from spaces_core.geometry.boxes import Box
 from spaces_core.host.tensors import torch_dtype
+from spaces_core.threads.prefetch import prefetch
 
-# The chunks of each key.
+# Each key's chunks: the box, where its record is, and the record's checksums.
 _Found = dict[str, list[tuple[Box, StorageInfo, Check]]]
 
 
@@ -59,13 +59,14 @@ class DcpWriter(CheckpointWriter):
                     running.update(data)
                     parts.append(data)
                     if last:
-                        parts.append(tail := frame.tail(running.crc) if frame else b"")
+                        tail = frame.tail(running.crc) if frame else b""
+                        parts.append(tail)
                         crcs = running.crc, crc32(head + tail), running.earlier()
                         report.append((len(head) + size + len(tail), Check(len(head), size, *crcs)))
                 yield parts
 
         if writes:
-            with closing(prefetch(framed())) as ready:
+            with closing(prefetch(framed(), "spaces-save")) as ready:
                 nbytes = sum(write.nbytes for write in writes)
                 (self.folder / _data_file(save_id, rank)).write(ready, nbytes)
         return report

@@ -11,14 +11,12 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from spaces.sources.dcp import metadata as dcp_metadata
+from spaces.sources.safetensors.header import BUCKET_SHARD, SAFETENSORS_INDEX
 from spaces.storage.base import Location
 from spaces_core.errors import CheckpointError
 
-SAFETENSORS_INDEX = "model.safetensors.index.json"
 SAFETENSORS_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
-# An object cannot be renamed, so it keeps its save's id, and counts only if the index lists it.
-BUCKET_SHARD = re.compile(r"model-\d+-\d+\.[0-9a-f]{16}\.safetensors")
-# After the rank, ours have their save's id and those of stock DCP a small number.
+# After the rank, this library's files have their save's id, and stock DCP's have a small number.
 DCP_DATA = re.compile(r"__\d+_(?:(?P<save>[0-9a-f]{16})|\d+)\.distcp")
 # A claim that is held, or one that was revoked.
 CLAIM = re.compile(r"\.save\.[0-9a-f]{16}\.[-.0-9a-f]*tmp")
@@ -33,7 +31,7 @@ def is_our_data(name: str) -> bool:
 
 
 def clear(folder: Location, names: Collection[str]) -> None:
-    """`names` is all that the folder held at a moment when no save was running."""
+    """Remove what dead saves have left. `names` is a listing from when no save was running."""
     _remove(folder, names, _unused_data(folder, names))
 
 

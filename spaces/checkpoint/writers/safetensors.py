@@ -13,11 +13,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from spaces.checkpoint.assignment import Assignment
-from spaces.checkpoint.writers.base import CheckpointWriter, Contents, Write, WriteChunk
-from spaces.checkpoint.writers.leftovers import BUCKET_SHARD, SAFETENSORS_INDEX
+from spaces.checkpoint.writers.base import Admit, CheckpointWriter, Contents, Write, WriteChunk
 from spaces.sources.dcp import metadata as dcp_metadata
 from spaces.sources.safetensors import header as safetensors_header
-from spaces.sources.safetensors.header import DTYPES, METADATA
+from spaces.sources.safetensors.header import BUCKET_SHARD, DTYPES, METADATA, SAFETENSORS_INDEX
 from spaces.storage import files
 from spaces.storage.base import Bytes, Claim
 from spaces.storage.local import LocalPath
@@ -36,21 +35,22 @@ class SafetensorsWriter(CheckpointWriter):
     # Patterns of the files that must not be in the folder. `load` prefers a DCP checkpoint.
     other_weights: ClassVar[Sequence[str]] = (dcp_metadata.NAME, "__*.metadata")
 
-    def prepare(self, chosen: Assignment, save_id: str) -> None:
+    def prepare(self, chosen: Assignment, save_id: str, admit: Admit = lambda _: None) -> None:
         if not chosen.contents or METADATA in chosen.contents:
             raise LayoutError(f"safetensors needs at least one tensor, and none named {METADATA}.")
-        if unfit := [
+        unfit = [
             f"{key!r} ({'not a tensor' if meta.dtype == VALUE else meta.dtype})"
             for key, meta in chosen.contents.items()
             if meta.dtype not in DTYPES
-        ]:
+        ]
+        if unfit:
             raise DtypeError(
                 f"safetensors cannot hold {abbreviate(unfit)}. Leave them out, or use the DCP "
                 "format."
             )
         self._refuse_other_weights(self.folder.names())
-        # Before the next check, as it clears the shards of a save that died while it named them.
-        super().prepare(chosen, save_id)
+        # This comes before the next check, since it clears the shards of a save that died midway.
+        super().prepare(chosen, save_id, admit)
         self._refuse_to_overwrite()
 
     def order(self, writes: list[Write]) -> list[Write]:
@@ -130,7 +130,8 @@ class SafetensorsWriter(CheckpointWriter):
         # A listing is fresh, where a look-up by name may be answered from this host's cache.
         names = self.folder.names()
         self._refuse_other_weights(names)
-        if found := _matching(names, _OWN_FILES):
+        found = _matching(names, _OWN_FILES)
+        if found:
             raise CheckpointError(
                 f"{self.folder} already holds {abbreviate(found)}, and safetensors files cannot be "
                 "replaced atomically. Remove them, or choose another folder."
@@ -138,7 +139,8 @@ class SafetensorsWriter(CheckpointWriter):
 
     def _refuse_other_weights(self, names: list[str]) -> None:
         own = {*_matching(names, _OWN_FILES), *filter(BUCKET_SHARD.fullmatch, names)}
-        if found := [name for name in _matching(names, self.other_weights) if name not in own]:
+        found = [name for name in _matching(names, self.other_weights) if name not in own]
+        if found:
             raise CheckpointError(
                 f"{self.folder} already holds other weights: {abbreviate(found)}. A folder is read "
                 "as one model. Remove them, or choose another folder."
@@ -150,7 +152,9 @@ def _matching(names: list[str], patterns: Sequence[str]) -> list[str]:
 
 
 class HuggingFaceWriter(SafetensorsWriter):
-    # The config that it writes would replace the config of any of these.
+    """Also writes the config files, as `save_pretrained` does."""
+
+    # The new config would replace the one that belongs to any of these.
     other_weights = (
         *SafetensorsWriter.other_weights,
         "[!.]*.safetensors",

@@ -13,14 +13,14 @@ from itertools import takewhile
 import torch.distributed as dist
 
 from spaces.checkpoint.save.failures import FailureLog
+from spaces.checkpoint.save.rounds import Rounds, SaveGroup, SingleRankRounds
 from spaces.checkpoint.save.task import SaveTask
-from spaces.group.rounds import Exchange, SingleRankGroup
 from spaces.job import lifecycle
 from spaces.job.environment import find_launch
 from spaces.job.identity import find_job
 from spaces.job.join import Listening
 from spaces.job.rank import Rank
-from spaces.publish.mailbox import CallLog, Mailbox
+from spaces.publish.mailbox import CallLog
 from spaces.publish.position import Counters, Position, PositionLog, read_clocks
 from spaces.reader import Reader, client_of_reader
 from spaces_client.client import Client
@@ -33,18 +33,19 @@ _TIMEOUT = 60.0
 _LAST_SECONDS = 30.0
 
 
-class SaveGroup:
-    """Ranks that save together, one save at a time and in the order of the calls.
+class SaveQueue:
+    """The saves of one set of ranks, which run one at a time and in the order of the calls.
 
-    Without a `client`, the first save opens a space of the group's own, which later ones reuse.
+    Without a `client`, the first save opens a space of the queue's own, which later ones reuse.
     """
 
     def __init__(
         self, size: int, client: Client | None = None, group: dist.ProcessGroup | None = None
     ) -> None:
         self.size, self._group = size, group
-        # The threads that are inside a call, and the saves that have not ended, oldest first.
+        # The ids of the threads that are inside a call.
         self.callers: set[int] = set()
+        # The saves that have not ended, oldest first.
         self._tasks: dict[SaveTask, None] = {}
         self.failures = FailureLog()
         self._rank = None if client is None else Rank.of(client)
@@ -65,9 +66,9 @@ class SaveGroup:
             task.wait()
 
     def start(
-        self, task: SaveTask, counters: Counters, save: Callable[[SingleRankGroup], object]
+        self, task: SaveTask, counters: Counters, save: Callable[[SingleRankRounds], object]
     ) -> None:
-        """Have the task `save` in its turn. It is safe to repeat."""
+        """Have the task run `save` in its turn. It does no harm to repeat this."""
 
         def work() -> object:
             for earlier in takewhile(lambda other: other is not task, self._pending()):
@@ -85,40 +86,36 @@ class SaveGroup:
         return list(self._tasks)
 
     def _run(
-        self, task: SaveTask, counters: Counters, save: Callable[[SingleRankGroup], object]
+        self, task: SaveTask, counters: Counters, save: Callable[[SingleRankRounds], object]
     ) -> object:
         if self.size == 1:
-            return save(SingleRankGroup(task))
+            return save(SingleRankRounds(task))
         position = self.positions.advance(counters)
         try:
             calls = self._open()
         except SpacesError as error:
             self._untold.append((position, type(error)(str(error))))
             raise
+        group = _next_call(calls, position)
         while True:
-            mailbox = Mailbox(calls, calls.next_number(), position)
-            exchange = Exchange(task, mailbox)
-            if task.stopped_by is not None:
-                mailbox.fail(task.stopped_by)
-                task.check()
             try:
-                outcome = save(exchange)
-            except SpacesError:
-                if task.stopped_by is not None or not mailbox.was_missed():
+                outcome = Rounds(task, group).run(save)
+            except SpacesError as error:
+                if task.stopped_by is not None or not group.rejoin(error):
                     raise
             else:
-                self.positions.succeeded(exchange.spread)
+                self.positions.succeeded(group.known_spread())
                 return outcome
 
     def _open(self) -> CallLog:
         if self._rank is None:
-            # It is no space of the user's: no tool lists it, and this group closes it.
+            # This space is not the user's: no tool lists it, and the queue closes it.
             job = find_job(self._group, None, None, None, _TIMEOUT)
             self._rank = Rank("spaces.save", job, Listening.of().on_any_port(), _TIMEOUT)
         if self._calls is None:
             self._calls = self._rank.call_log("save")
             for position, error in self._untold:
-                Mailbox(self._calls, self._calls.next_number(), position).fail(error)
+                _next_call(self._calls, position).fail(error)
         return self._calls
 
     def is_over(self) -> bool:
@@ -127,7 +124,7 @@ class SaveGroup:
         return self._group not in (None, dist.group.WORLD) and not self._pending()
 
     def finish(self, wait: bool) -> None:
-        """Let the running saves end. Without `wait` the program is failing, and they get little."""
+        """Let the saves end. Without `wait` the program is failing, so they get a limited time."""
         tasks = [task for task in self._pending() if task.stopped_by is None]
         deadline = time.monotonic() + (math.inf if wait else _LAST_SECONDS)
         try:
@@ -142,7 +139,7 @@ class SaveGroup:
                     task.stop(ClosedError("The program ended before the save did."))
 
     def announce_closing(self) -> None:
-        """Peers need no notice: each save ends with all ranks' receipts."""
+        """The other ranks need no notice, since a save ends only when they are done with it."""
 
     def abandon(self) -> None:
         if self._owns_rank and self._rank is not None:
@@ -155,31 +152,32 @@ class SaveGroup:
             self._rank.close(wait=False)
 
 
-_groups: dict[Hashable, SaveGroup] = {}
-os.register_at_fork(after_in_child=_groups.clear)
+def _next_call(calls: CallLog, position: Position) -> SaveGroup:
+    calls.count += 1
+    return SaveGroup(calls, calls.count, position)
+
+
+_queues: dict[Hashable, SaveQueue] = {}
+os.register_at_fork(after_in_child=_queues.clear)
 _last_viewed: list[weakref.ref[Client]] = []
 
 
-def finish_saves(wait: bool) -> None:
-    for group in list(_groups.values()):
-        group.finish(wait)
+def queue_for(space: Reader | None, viewed: Collection[Client] | None) -> SaveQueue:
+    """The queue of the ranks that save together.
 
-
-def group_for(space: Reader | None, viewed: Collection[Client] | None) -> SaveGroup:
-    """The ranks of `space`, the process group, the views' space or the launcher, in that order.
-
-    A call that failed before its views were known is taken to have those of the call before.
+    Those are the ranks of `space`, or else of the process group, of the space whose views are being
+    saved (`viewed` has its client), or of the launcher. A call that has failed before its views
+    were known passes None, and is taken to have the views of the call before it.
     """
     if viewed is None:
-        viewed = [
-            client for ref in _last_viewed if (client := ref()) and not client.lifetime.closed
-        ]
+        alive = filter(None, (reference() for reference in _last_viewed))
+        viewed = [client for client in alive if not client.lifetime.closed]
     _last_viewed[:] = map(weakref.ref, viewed)
     if space is not None and not isinstance(space, Reader):
         raise SettingError(f"`space` is a {type(space).__name__}. Pass a Spaces, or None.")
-    for key, known in list(_groups.items()):
+    for key, known in list(_queues.items()):
         if known.is_over():
-            _groups.pop(key, known).close(wait=False)
+            _queues.pop(key, known).close(wait=False)
     group = dist.group.WORLD if space is None and dist.is_initialized() else None
     client = None if space is None else client_of_reader(space)
     if client is None and group is None:
@@ -192,8 +190,8 @@ def group_for(space: Reader | None, viewed: Collection[Client] | None) -> SaveGr
     if size == 1:
         client = group = None
     key = size, client, group
-    save_group = _groups.get(key) or _groups.setdefault(key, SaveGroup(size, client, group))
-    # The last to be listed is the first to be closed at exit, while the spaces still serve.
-    lifecycle.closed(save_group)
-    lifecycle.opened(save_group)
-    return save_group
+    queue = _queues.get(key) or _queues.setdefault(key, SaveQueue(size, client, group))
+    # Listing the queue last has it closed first at exit, while the spaces still serve.
+    lifecycle.closed(queue)
+    lifecycle.opened(queue)
+    return queue
