@@ -19,7 +19,6 @@ from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces.checkpoint.save.batches import WriteBatcher
 from spaces.checkpoint.save.task import SaveTask
 from spaces.checkpoint.writers.base import Contents, Write, WriteChunk
-from spaces_core.threads.prefetch import prefetch
 from spaces.checkpoint.writers.safetensors import HuggingFaceWriter
 from spaces.sources.base import Source
 from spaces.storage.base import Location
@@ -30,6 +29,7 @@ from spaces_core.dtypes import dtype_name
 from spaces_core.errors import LayoutError, SettingError, TensorNotFoundError
 from spaces_core.geometry.boxes import Box
 from spaces_core.host.tensors import part_of, torch_dtype
+from spaces_core.threads.prefetch import prefetch
 from spaces_core.wording import abbreviate
 
 
