@@ -141,7 +141,12 @@ def test_wait_needs_all_ranks_and_moves_nothing(lab):
 
 def test_a_pull_of_nothing_does_not_make_up_a_version(space):
     space.snapshot({"w": torch.ones(1)}, version=10)
-    assert space.pull({}, newer_than=space.pull({"w": torch.ones(1)})).version == 10
+    assert (
+        space.pull(
+            {"w": torch.ones(1)}, mapping={"w": None}, newer_than=space.pull({"w": torch.ones(1)})
+        ).version
+        == 10
+    )
 
 
 def test_snapshots_can_be_numbered(space):
