@@ -1,1 +1,1 @@
-"""Where a checkpoint's files are kept."""
+"""Where a checkpoint's files are kept: a folder of a file system, or of an object store."""

@@ -1,6 +1,6 @@
-"""What S3 needs from boto3: its profiles, its credentials, and a listing that takes any key.
+"""What S3 needs from boto3: its profiles, its credentials, and a listing that accepts any key.
 
-obstore alone reads no profile, and ignores AWS_EC2_METADATA_DISABLED.
+obstore on its own reads no profile, and ignores AWS_EC2_METADATA_DISABLED.
 """
 
 from __future__ import annotations
@@ -11,13 +11,14 @@ from datetime import datetime, timedelta, timezone
 from functools import partial
 from typing import Any
 
-# boto3 knows when credentials expire and renews them ahead of that, but only when it is asked.
+# obstore asks for the credentials again after this long. boto3 renews them before they expire, but
+# only when it is asked.
 _CREDENTIAL_SECONDS = 5
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 
 
 def store_options() -> dict[str, Any]:
-    """The arguments for obstore. A variable of the environment wins over the profile."""
+    """The arguments for obstore's S3 client. An environment variable wins over the profile."""
     import boto3
     import botocore.session
 
@@ -35,7 +36,7 @@ def store_options() -> dict[str, Any]:
 
 
 def list_folder(bucket: str, key: str, config: dict[str, str]) -> dict[str, Any]:
-    """As `BucketPath.listing`, without the names that obstore cannot address."""
+    """Like `BucketPath.listing`, but it leaves out the names that obstore cannot address."""
     import boto3
     from botocore import UNSIGNED
     from botocore.config import Config

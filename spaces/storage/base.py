@@ -12,7 +12,7 @@ from spaces_core.errors import CheckpointError
 _log = logging.getLogger("spaces")
 
 Bytes = bytes | memoryview
-# Fills the memory with a range's next bytes. It raises `EOFError` if the file has ended.
+# Fills the given memory with a range's next bytes, or raises `EOFError` if the file has ended.
 Stream = Callable[[memoryview], None]
 
 
@@ -59,7 +59,7 @@ class Location(ABC):
 
     @abstractmethod
     def names(self) -> list[str]:
-        """What the folder holds now. There is nothing in a file, or in what does not exist."""
+        """The names in the folder now. A file, or a folder that does not exist, has none."""
 
     @abstractmethod
     def exists(self) -> bool: ...
@@ -69,17 +69,18 @@ class Location(ABC):
 
     @abstractmethod
     def stamp(self) -> Hashable:
-        """Changes when the file is replaced."""
+        """A value that changes when the file is replaced."""
 
     @abstractmethod
     def read_bytes(self) -> bytes: ...
 
     @abstractmethod
-    def open_files(self) -> OpenFiles: ...
+    def open_files(self) -> OpenFiles:
+        """An empty set of open files, for reading a checkpoint on this kind of storage."""
 
     @abstractmethod
     def write(self, batches: Iterable[Sequence[Bytes]], nbytes: int) -> int:
-        """Make a durable new file of about `nbytes`, or leave none. Gives its size."""
+        """Make a durable new file of about `nbytes`, and return its size. A failure leaves none."""
 
     @abstractmethod
     def replace(self, data: bytes) -> None:
@@ -87,21 +88,22 @@ class Location(ABC):
 
     @abstractmethod
     def delete(self, names: Iterable[str]) -> None:
-        """Delete files from the folder, and raise if one stays. A missing file is no error."""
+        """Delete files from the folder, and raise if one remains. A missing file is no error."""
 
     @abstractmethod
     def move_folder(self, target: Location, index: str) -> None:
-        """Give the folder a name beside it that is free.
+        """Rename the folder to `target`, which must be a free name in the same parent.
 
-        Whenever this stops, one of the two has all the files. Neither has `index` without them.
+        Wherever this stops, one of the two folders has all the files. Neither has the file named
+        `index` without all the others.
         """
 
     @abstractmethod
     def claim(self, save_id: str, index: str) -> Claim:
-        """For a save that will end by giving the folder a file named `index`."""
+        """The claim of a save that will commit by giving the folder a file named `index`."""
 
     def remove(self, names: Iterable[str]) -> None:
-        """Delete files that only take up room, for which no save should fail."""
+        """Like `delete`, for files that only take up room. A failure is only logged."""
         try:
             self.delete(names)
         except OSError as error:
@@ -117,7 +119,7 @@ class Location(ABC):
     def remove_if_empty(self) -> None: ...  # noqa: B027
 
     def look_again(self) -> None:  # noqa: B027
-        """Have this host see a folder that another has just made."""
+        """Make this host see a folder that another host has just made."""
 
 
 class OpenFiles(ABC):
@@ -125,46 +127,60 @@ class OpenFiles(ABC):
 
     @abstractmethod
     def add(self, path: Location) -> int:
-        """Gives the file's size."""
+        """Open a file, and return its size."""
 
     @abstractmethod
     def stream(self, path: Location, start: int, stop: int, check: Callable[[], None]) -> Stream:
-        """`check` is called before each write to the caller's memory, and may raise."""
+        """Read a range.
+
+        `check` is called before each write to the caller's memory, and may raise.
+        """
 
     def is_open(self, path: Location) -> bool:
-        """Whether it stays readable if a save removes it."""
+        """Whether the file stays readable if a save removes it."""
         return False
 
     def check_unchanged(self, path: Location) -> None:  # noqa: B027
-        """For bytes with no checksum of ours: other writers overwrite a file in place."""
+        """Raise if the file has changed since it was added.
+
+        Other libraries overwrite a file in place, and store no checksum that would show it.
+        """
 
     def close(self) -> None: ...  # noqa: B027
 
 
 class Claim(ABC):
-    """One save's right to commit to a folder. `release` may be called at any point, and again."""
+    """One save's right to commit to a folder.
+
+    A save calls `take`, writes its files, and then calls `fill` and `publish`. It may call
+    `release` at any point, and more than once.
+    """
 
     save_id: str
-    # Of a file by which the other ranks can tell that they see the same folder.
+    # The name of a file by which the other ranks can tell that they see the same folder.
     name: str
 
     @abstractmethod
     def take(self) -> list[str]:
-        """Gives files of the folder whose saves can no longer commit."""
+        """Take the right.
+
+        Returns the names of files in the folder whose saves can no longer commit.
+        """
 
     def check(self) -> None:  # noqa: B027
         """Raise if the claim is known to be lost."""
 
     @abstractmethod
-    def fill(self, index: bytes) -> None: ...
+    def fill(self, index: bytes) -> None:
+        """Store the bytes of the index, which readers do not see yet."""
 
     @abstractmethod
     def publish(self) -> None:
-        """Make what was filled in the folder's index. No save that began earlier can follow."""
+        """Make the stored bytes the folder's index. No save that began earlier can commit after."""
 
     @abstractmethod
     def release(self) -> bool:
-        """Gives whether the save is sure not to have been published."""
+        """Give the right up. Returns True if the save is certain not to have been published."""
 
     def remove_folders(self) -> None:  # noqa: B027
-        """Remove those that were made for the save, if they are empty."""
+        """Remove the folders that were made for the save, if they are empty."""

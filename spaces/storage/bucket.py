@@ -26,19 +26,21 @@ from spaces.storage.conditional_put import ConditionalPut
 from spaces.storage.connection import BucketClient, connect
 from spaces.storage.requests import RETRIES, call
 from spaces_core.faults import fault_point
-from spaces_core.threads.workers import map_aside
+from spaces_core.threads.workers import call_aside, map_aside
 
-# S3 copies no larger object in one request.
+# The largest object that S3 copies in one request.
 MOST_COPIED_BYTES = 5 * 10**9
 
 _PART_BYTES, _PARTS_AT_ONCE = 8 << 20, 4
-# S3 takes 10,000.
+# S3 allows 10,000 parts in one upload.
 _MOST_PARTS = 9000
 _READ_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
 class BucketPath(Location):
+    """`root` is the bucket's URL, and `key` is the path within the bucket."""
+
     root: str
     key: str
     connection: BucketClient = field(compare=False, repr=False)
@@ -64,13 +66,13 @@ class BucketPath(Location):
         return replace(self, key="/".join(filter(None, f"{self.key}/{name}".split("/"))))
 
     def listing(self) -> dict[str, Any]:
-        """The metadata of the folder's objects, and None for each folder in it."""
+        """By name, the metadata of each object in the folder, and None for each folder in it."""
         try:
             found = call(lambda: obstore.list_with_delimiter(self.store, self.key or None))
         except OSError as error:
             if error.errno != errno.EILSEQ:
                 raise
-            # obstore gives up a whole listing for one key that it cannot address, such as `a//b`.
+            # obstore fails a whole listing if it cannot address one key, such as `a//b`.
             if self.connection.scheme == "s3":
                 return aws.list_folder(self.connection.bucket, self.key, self.store.config)
             raise OSError(errno.EILSEQ, f"{error.strerror}. Rename or delete that object") from None
@@ -105,11 +107,12 @@ class BucketPath(Location):
         size, is_all, failures = 0, False, list[BaseException]()
 
         def copies() -> Iterator[bytes]:
-            """An upload that has failed may still be reading what it was given."""
+            """Copy each batch, because an upload that has failed may still be reading its input."""
             nonlocal size, is_all
             try:
                 for batch in batches:
-                    size += len(data := b"".join(batch))
+                    data = b"".join(batch)
+                    size += len(data)
                     yield data
                     fault_point("storage.wrote", self, size)
             except Exception as error:
@@ -125,7 +128,7 @@ class BucketPath(Location):
         try:
             call(lambda: put(copies()), can_repeat=lambda: not size and not failures)
         except OSError as error:
-            # It may be only the last answer that was lost.
+            # If all bytes were sent, the store may have the object, and only its answer was lost.
             with suppress(OSError):
                 if is_all and self.size() == size:
                     return size
@@ -171,7 +174,7 @@ class BucketPath(Location):
 
 
 class _Objects(OpenFiles):
-    """One listing describes all of a folder's objects. Each read demands the listed version."""
+    """One listing describes all of a folder's objects. Each read asks for the listed version."""
 
     def __init__(self) -> None:
         self._listings: dict[Location, dict[str, Any]] = {}
@@ -181,7 +184,8 @@ class _Objects(OpenFiles):
         try:
             if path.parent not in self._listings:
                 self._listings[path.parent] = path.parent.listing()
-            if (entry := self._listings[path.parent].get(path.name)) is None:
+            entry = self._listings[path.parent].get(path.name)
+            if entry is None:
                 raise OSError(errno.ENOENT, "No such object")
         except OSError as error:
             raise unreadable(path, error) from None
@@ -195,7 +199,8 @@ class _Objects(OpenFiles):
         def fill(memory: memoryview) -> None:
             nonlocal left
             while memory:
-                if not (left := left or memoryview(next(arriving, b""))):
+                left = left or memoryview(next(arriving, b""))
+                if not left:
                     raise EOFError
                 check()
                 count = min(len(left), len(memory))
@@ -206,7 +211,7 @@ class _Objects(OpenFiles):
 
 
 def _download(path: BucketPath, tag: str, start: int, stop: int) -> Iterator[bytes]:
-    """After an answer that breaks off, it asks for the rest."""
+    """Yield a range of the object's version `tag`. If an answer breaks off, ask for the rest."""
     breaks = 0
     while start < stop:
         options: Any = {"range": (start, stop), "if_match": tag}
@@ -221,12 +226,13 @@ def _download(path: BucketPath, tag: str, start: int, stop: int) -> Iterator[byt
             while start < stop and (piece := call(take, can_repeat=lambda: False)):
                 start, breaks = start + len(piece), 0
                 yield piece
-        if (breaks := breaks + 1) > RETRIES:
+        breaks += 1
+        if breaks > RETRIES:
             raise unreadable(path, OSError("the store's answers keep breaking off"))
 
 
 def _copy(source: BucketPath, entry: Any, target: BucketPath) -> None:
-    """The store copies the object if it can. Otherwise the bytes pass through this process."""
+    """Have the store copy an object if it can. Otherwise, pass the bytes through this process."""
     if entry["size"] <= MOST_COPIED_BYTES:
         with suppress(OSError):
             call(lambda: obstore.copy(source.store, source.key, target.key))
@@ -235,12 +241,12 @@ def _copy(source: BucketPath, entry: Any, target: BucketPath) -> None:
                 return
     pieces = _download(source, entry["e_tag"], 0, entry["size"])
 
-    def take_batch(_: None) -> list[bytes]:
+    def take_batch() -> list[bytes]:
         return list(itertools.islice(pieces, _PART_BYTES // _READ_BYTES))
 
     def batches() -> Iterator[list[bytes]]:
-        # obstore can make no request on a thread from which it is taking an upload.
-        while batch := map_aside(take_batch, [None], 1)[0]:
+        # obstore cannot make a request on the thread from which it is taking an upload's input.
+        while batch := call_aside(take_batch):
             yield batch
 
     target.write(batches(), entry["size"])

@@ -1,13 +1,14 @@
-"""Lets one save at a time into a folder, also from several hosts and with no file locks.
+"""Lets one save at a time into a folder, even from several hosts, without file locks.
 
-Locks stay on their host on FUSE and on many NFS and Lustre mounts, and a forked child keeps them.
-So a save makes an empty file whose name says who it is, and holds the folder if it then finds no
-other such file. It touches the file while it runs. A claim is revoked, by renaming it, once its
-process is known to be dead or it has not been touched for `LEASE_SECONDS`.
+File locks will not do. On FUSE and on many NFS and Lustre mounts they bind only their own host, and
+a forked child keeps them. So a save makes an empty file, its claim, whose name says which process
+it belongs to. The save has the folder if it then finds no other claim there. While the save runs,
+it keeps touching its claim. Another save revokes a claim, by renaming it, once the claim's process
+is known to be dead or the claim has not been touched for `LEASE_SECONDS`.
 
-That guess may be wrong, and safety does not rest on it: a save commits by filling its claim with
-the index and renaming that very file. Of the two renames only one can succeed, so a save whose
-claim was revoked cannot commit, and its files may be removed.
+The guess that a save is dead may be wrong, and safety does not rest on it. A save commits by
+writing the index into its claim and renaming that very file. Only one of the two renames can
+succeed. So a save whose claim was revoked cannot commit, and its files may be removed.
 """
 
 from __future__ import annotations
@@ -15,7 +16,6 @@ from __future__ import annotations
 import errno
 import hashlib
 import os
-import queue
 import re
 import secrets
 import threading
@@ -30,6 +30,8 @@ from spaces_core.errors import CheckpointError
 from spaces_core.faults import fault_point
 from spaces_core.host import processes
 from spaces_core.net import network
+from spaces_core.threads.interrupts import start_thread
+from spaces_core.threads.wakeups import Wakeups
 
 LEASE_SECONDS = 10.0
 
@@ -51,9 +53,8 @@ class FolderClaim(Claim):
         self.name = f".save.{save_id}.{_place()}-{os.getpid()}.tmp"
         self._path = folder / self.name
         self._publishing = False
-        # Unlike an Event, it has no lock that an interrupt could leave held.
-        self._stop = queue.SimpleQueue[None]()
-        self._heart = threading.Thread(target=self._beat, name="spaces-claim", daemon=True)
+        self._released, self._changes = False, Wakeups()
+        self._heart: threading.Thread | None = None
 
     def take(self) -> list[str]:
         self._made = files.missing_folders(self._folder)
@@ -65,16 +66,15 @@ class FolderClaim(Claim):
             rivals = [self._folder / name for name in names if _NAME.fullmatch(name)]
             if not rivals:
                 self._check_renames()
-                # With no thread to be had, as at exit, the save only risks losing to another job.
-                with suppress(RuntimeError):
-                    self._heart.start()
+                self._heart = start_thread(self._beat, "spaces-claim")
                 return names
-            # The file system's clock, which the hosts share.
+            # Take the time from the file system, whose clock all hosts share.
             now = _touched(self._path)
             self._path.unlink()
             if any(_outlasts(rival, now) for rival in rivals):
                 break
-            # Two saves that began together have both stepped back, and one must be first.
+            # Two saves that began together have both stepped back. A random pause lets one go
+            # first.
             time.sleep(_POLL_SECONDS * secrets.randbelow(100) / 50)
         raise CheckpointError(
             f"Another job is saving to {self._folder} as well. Give each job a path of its own."
@@ -97,11 +97,12 @@ class FolderClaim(Claim):
         files.sync_folder(self._folder)
 
     def release(self) -> bool:
-        self._stop.put(None)
+        self._released = True
+        self._changes.notify()
         with suppress(OSError):
             _revoke(self._path)
             self._publishing = False
-        if self._heart.is_alive():
+        if self._heart is not None:
             self._heart.join(LEASE_SECONDS)
         return not self._publishing
 
@@ -109,11 +110,11 @@ class FolderClaim(Claim):
         files.remove(self._made)
 
     def _check_renames(self) -> None:
-        """A mounted bucket may take all of the data, and then refuse the commit's rename."""
+        """Fail early on a mounted bucket, which may take all the data but refuse the commit."""
         device = self._folder.stat().st_dev
         if device in _renaming_devices:
             return
-        # Under both names, the next save removes the file if this one is killed.
+        # If this save is killed, the next save removes the file under either name.
         first, second = (self._folder / f".{x}.{self.save_id}.tmp" for x in ("index", "metadata"))
         try:
             first.touch()
@@ -131,9 +132,7 @@ class FolderClaim(Claim):
         _renaming_devices.add(device)
 
     def _beat(self) -> None:
-        while True:
-            with suppress(queue.Empty):
-                return self._stop.get(timeout=_BEAT_SECONDS)
+        while not self._changes.wait_until(lambda: self._released, _BEAT_SECONDS):
             with suppress(OSError):
                 os.utime(self._path)
 
@@ -149,7 +148,7 @@ class FolderClaim(Claim):
 
 
 def _place() -> str:
-    """The same in all processes to which a process id means the same."""
+    """An id that is equal in all processes that share a host and a PID namespace."""
     return hashlib.sha256((network.host_id() + network.pid_namespace()).encode()).hexdigest()[:12]
 
 
@@ -160,22 +159,26 @@ def _touched(path: Path) -> float:
 
 
 def _revoke(claim: Path) -> None:
-    """It stays as a leftover, as it may list files that its save has already put in place."""
+    """Rename a claim. It is not deleted, as it may list files that its save has put in place."""
     os.rename(claim, claim.with_name(_NAME.sub(r"\g<save>.tmp", claim.name)))
 
 
 def _outlasts(rival: Path, now: float) -> bool:
-    """Watch another save's claim until it shows life, goes away or can be revoked."""
-    owner = _NAME.fullmatch(rival.name)
-    assert owner is not None
+    """Watch another save's claim.
+
+    Returns True if it shows life, and False once it is gone or revoked.
+    """
+    writer = _NAME.fullmatch(rival.name)
+    assert writer is not None
     with suppress(FileNotFoundError):
         touched = _touched(rival)
         deadline = time.monotonic() + LEASE_SECONDS - max(now - touched, 0)
         while True:
-            state = processes.state(int(owner["pid"])) if owner["place"] == _place() else None
+            state = processes.state(int(writer["pid"])) if writer["place"] == _place() else None
             if state == "stopped" or _touched(rival) != touched:
                 return True
-            # A process that runs may have been given a dead one's id, so it must show life too.
+            # A running process may only have been given a dead one's id, so its claim must show
+            # life too.
             if state == "dead" or time.monotonic() >= deadline:
                 break
             time.sleep(_POLL_SECONDS)

@@ -1,7 +1,8 @@
 """Commits a save in a bucket, where nothing can be renamed.
 
-Any number of saves may write, but the index is only put where it is still the one that the save saw
-when it began. So once a save has committed, none that began before it can, and their files may be
+Any number of saves may write their files at once. But a save puts its index only on the condition
+that the folder's index is still the one that the save saw when it began. So once a save has
+committed, no save that began before that commit can follow, and the files of such saves may be
 removed. For the same reason the put may be repeated: at most one of the tries can take effect.
 """
 
@@ -27,7 +28,7 @@ class ConditionalPut(Claim):
     name = ".unseen"
 
     def __init__(self, connection: BucketClient, index: Location, key: str, save_id: str) -> None:
-        """`key` is that of the index within its bucket."""
+        """`key` is the path of `index` within its bucket."""
         self._connection, self._index, self._key, self.save_id = connection, index, key, save_id
         self._expected: Any = _CREATE
         self._data, self._publishing = b"", False
@@ -71,7 +72,7 @@ class ConditionalPut(Claim):
         return _CREATE
 
     def _has_landed(self) -> bool:
-        """After a put whose outcome is unknown. It raises if another job's index has come."""
+        """Whether a put with an unknown outcome took effect. Raises if another job's put did."""
         if self._condition_now() == self._expected:
             return False
         with suppress(FileNotFoundError):
@@ -88,7 +89,7 @@ class ConditionalPut(Claim):
         kind = _CREATE if self._expected == _CREATE else "replace"
         if kind in self._connection.known_conditions:
             return
-        # A killed save leaves it under a name that is removed with the checkpoint.
+        # If this save is killed, an object of this name is removed together with the checkpoint.
         name = f".save.{self.save_id}.tmp"
         key = self._key.removesuffix(self._index.name) + name
         try:
@@ -103,7 +104,8 @@ class ConditionalPut(Claim):
                     f"save cannot be committed safely: {error.strerror}. Upgrade the store, or "
                     "save to a folder and upload that."
                 ) from None
-            # Any other failure says nothing about conditions, and is left to the save's requests.
+            # Any other failure says nothing about conditions. The save's own requests will report
+            # it.
         else:
             self._connection.known_conditions.add(kind)
         self._index.parent.remove([name])

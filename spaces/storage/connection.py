@@ -13,18 +13,18 @@ from obstore.store import from_url
 from spaces.storage import aws, requests
 from spaces_core.errors import SettingError
 
-# The kinds of Google's credential files that obstore cannot read. It names them in its error.
+# The kinds of Google credential files that obstore cannot read, and names in its error.
 _FEDERATED = ("external_account", "impersonated_service_account")
 
 
 class BucketClient:
-    """One bucket's clients, which all of its paths share."""
+    """obstore's clients for one bucket, which all paths in the bucket share."""
 
     def __init__(self, scheme: str, bucket: str) -> None:
         self.scheme, self.bucket = scheme, bucket
         self._options = aws.store_options() if scheme == "s3" else {}
         self.store = self._open(requests.RETRIES)
-        # The kinds of conditional put that the store is known to take.
+        # The kinds of conditional put that the store is known to support.
         self.known_conditions: set[str] = set()
 
     @cached_property
@@ -33,7 +33,7 @@ class BucketClient:
 
     def _open(self, retries: int) -> Any:
         options: dict[str, Any] = {
-            # An endpoint is only ever plain HTTP because its URL says so.
+            # Plain HTTP is used only if the user's endpoint URL asks for it.
             "client_options": {
                 "allow_http": True,
                 "read_timeout": timedelta(seconds=requests.SILENT_SECONDS),
@@ -53,6 +53,7 @@ class BucketClient:
 
 
 def connect(scheme: str, bucket: str) -> BucketClient:
+    """A bucket's client. It is reused until the process forks or its environment changes."""
     try:
         return _connect(scheme, bucket, unless_changed=(os.getpid(), frozenset(os.environ.items())))
     except Exception as error:

@@ -1,8 +1,7 @@
-"""Writes files that are on the disk when the call returns. The checkpoint layer's only ctypes."""
+"""Writes files, and makes folders, that are on the disk when the call returns."""
 
 from __future__ import annotations
 
-import ctypes
 import errno
 import os
 from collections.abc import Iterable, Sequence
@@ -12,18 +11,14 @@ from pathlib import Path
 
 from spaces.storage.base import Bytes
 from spaces_core.faults import fault_point
+from spaces_core.host import libc
 from spaces_core.host.iovec import MAX_VECTORS
 
-_SYNC_FILE_RANGE_WRITE = 2
 _WRITEBACK_BYTES = 4 << 20
-
-_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
-if _sync_file_range is not None:
-    _sync_file_range.argtypes = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
 
 
 def write_file(path: Path, batches: Iterable[Sequence[Bytes]]) -> int:
-    """Create a file from batches of bytes and sync it, or leave none. Gives its size."""
+    """Create and sync a file from batches of bytes, and return its size. A failure leaves none."""
     try:
         return _write(path, "xb", batches)
     except BaseException:
@@ -44,10 +39,10 @@ def _write(path: Path, mode: str, batches: Iterable[Sequence[Bytes]]) -> int:
             for batch in batches:
                 size += _write_all(fd, batch)
                 fault_point("storage.wrote", path, size)
-                # The disk works while the next batch is made, and leaves little for fsync.
-                if _sync_file_range is not None and size - started >= _WRITEBACK_BYTES:
+                # Let the disk work while the next batch is made, which leaves little for fsync.
+                if size - started >= _WRITEBACK_BYTES:
                     end = size - size % _WRITEBACK_BYTES
-                    _sync_file_range(fd, started, end - started, _SYNC_FILE_RANGE_WRITE)
+                    libc.start_writeback(fd, started, end - started)
                     started = end
             os.fsync(fd)
     except OSError as error:
@@ -71,14 +66,14 @@ def _write_all(fd: int, batch: Sequence[Bytes]) -> int:
 
 
 def rename(path: Path, name: str) -> None:
-    """Give a file its final name in its folder, in place of any that has it."""
+    """Give a file its final name in its folder, in place of any file that has that name."""
     fault_point("storage.renaming")
     os.replace(path, path.with_name(name))
     fault_point("storage.renamed")
 
 
 def missing_folders(folder: Path) -> list[Path]:
-    """The folder and its parents as far as they seem not to exist, innermost first."""
+    """The folder and those of its parents that seem not to exist, innermost first."""
     return list(takewhile(lambda one: not one.exists(), (folder, *folder.parents)))
 
 
@@ -89,7 +84,7 @@ def make_folders(missing: Sequence[Path]) -> None:
 
 
 def look_again(folder: Path) -> None:
-    """Have this host see a folder that another has just made.
+    """Make this host see a folder that another host has just made.
 
     NFS and FUSE clients remember a failed look-up for up to a minute, but mkdir asks the server.
     """
@@ -100,7 +95,7 @@ def look_again(folder: Path) -> None:
                 one.mkdir()
                 made.append(one)
     finally:
-        # Such a folder is not shared, or belongs to a save that has been given up.
+        # If mkdir succeeded, the folder is not shared, or the save that made it has given up.
         remove(reversed(made))
 
 

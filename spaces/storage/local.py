@@ -18,7 +18,7 @@ from spaces.storage.claim import FolderClaim
 
 Result = TypeVar("Result")
 
-# Our `.metadata` ends in its CRC, which tells two saves apart where the clock is too coarse.
+# The `.metadata` that we write ends in its CRC, which tells two saves apart if the clock cannot.
 _TAIL_BYTES = 16
 
 
@@ -29,7 +29,7 @@ def _stamp(file: io.FileIO) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class LocalPath(Location):
-    """Files are opened to look at them: a network file system may answer stat() from its cache."""
+    """It opens a file to look at it, since a network file system may answer stat() from a cache."""
 
     path: Path
     threads = min(8, max(2, os.cpu_count() or 2))
@@ -112,9 +112,9 @@ def _spare_descriptors() -> int:
 
 
 class _Descriptors(OpenFiles):
-    """Keeps files open, so that a save which replaces them cannot take them away.
+    """Keeps files open, so that a save that replaces the checkpoint cannot take them away.
 
-    It takes at most half of the spare descriptors. Further files are opened for each read.
+    It uses at most half of the process's spare descriptors. Further files are opened for each read.
     """
 
     def __init__(self) -> None:
@@ -156,7 +156,8 @@ class _Descriptors(OpenFiles):
         try:
             if keep:
                 self._open[path] = io.FileIO(str(path))
-            if (file := self._open.get(path)) is not None:
+            file = self._open.get(path)
+            if file is not None:
                 return action(file)
             with io.FileIO(str(path)) as file:
                 return action(file)

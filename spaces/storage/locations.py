@@ -1,4 +1,4 @@
-"""What a path or a URL that a user has given means."""
+"""Turns a user's path or URL into a `Location`."""
 
 from __future__ import annotations
 
@@ -16,10 +16,12 @@ _URL = re.compile(r"(?P<scheme>[\w+]+)://(?P<bucket>[^/]*)/?(?P<key>.*)", re.DOT
 
 
 def locate(value: Any, name: str = "path") -> Location:
+    """The location that `value` means. `name` is the argument's name, for errors."""
     if isinstance(value, Location):
         return value
     path = local_path(value, name)
-    if not (text := os.fspath(value)):
+    text = os.fspath(value)
+    if not text:
         raise SettingError(f"`{name}` is empty. Pass a folder, or a URL such as s3://bucket/run.")
     if url := _URL.fullmatch(text):
         return _in_bucket(text, url["scheme"].lower(), url["bucket"], url["key"])

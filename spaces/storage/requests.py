@@ -10,11 +10,11 @@ from typing import TypeVar
 
 from obstore import exceptions
 
-from spaces_core.threads.workers import map_aside
+from spaces_core.threads.workers import call_aside
 
 Result = TypeVar("Result")
 
-# A request is repeated so many times, after pauses that grow from the first to the longest.
+# A request is repeated up to RETRIES times, with pauses that grow from the first to the longest.
 RETRIES, FIRST_PAUSE, LONGEST_PAUSE = 12, 0.1, 10.0
 PAUSE_GROWTH = 3
 # A request that has moved no byte for this long is repeated.
@@ -33,7 +33,8 @@ _CODES = {
     exceptions.NotSupportedError: errno.ENOTSUP,
     NotImplementedError: errno.ENOTSUP,
 }
-# obstore has no type for these answers in some requests, and gives them only in its message.
+# For some requests, obstore has no exception type for these answers, and only names them in its
+# message.
 _CODES_IN_TEXT = {
     "403 Forbidden": errno.EACCES,
     "AccessDenied": errno.EACCES,
@@ -43,16 +44,17 @@ _CODES_IN_TEXT = {
 
 
 def call(request: Callable[[], Result], can_repeat: Callable[[], bool] = lambda: True) -> Result:
-    """obstore repeats a request that fails, and this one whose answer breaks off.
+    """Make a request, and repeat it if its answer breaks off while `can_repeat()` is true.
 
-    `FileExistsError` means that the object is not the expected one.
+    obstore itself repeats a request that gets no answer. `FileExistsError` means that the request's
+    condition failed: the object is not the expected version.
     """
     for attempt in itertools.count():
         try:
             if threading.current_thread() is not threading.main_thread():
                 return request()
             # obstore does not look for a Ctrl-C while it waits.
-            return map_aside(lambda _: request(), [None], 1)[0]
+            return call_aside(request)
         except (exceptions.BaseError, FileNotFoundError, NotImplementedError, ValueError) as error:
             text = " ".join(str(error).partition("Debug source:")[0].split())
             if "response body" not in text or attempt == RETRIES or not can_repeat():

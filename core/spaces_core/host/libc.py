@@ -1,7 +1,7 @@
 """Every call into the C library: system calls on I/O vectors, mappings, and raw addresses.
 
-Published memory is read by the kernel wherever that is allowed, even inside the owner's own
-process. If the owner frees it meanwhile, the kernel answers EFAULT where a plain copy would crash.
+The kernel reads published memory wherever that is allowed, even inside the holder's own process. If
+the holder frees the memory meanwhile, the kernel answers EFAULT where a plain copy would crash.
 """
 
 from __future__ import annotations
@@ -26,8 +26,9 @@ _HUGE_PAGE = 2 << 20
 _MREMAP_MAYMOVE = 1
 _POLLRDHUP = 0x2000
 _PR_SET_PTRACER = 0x59616D61
+_SYNC_FILE_RANGE_WRITE = 2
 _RETRY = (errno.EAGAIN, errno.EINTR)
-_NO_SIGNAL, _MORE = (int(getattr(socket, name, 0)) for name in ("MSG_NOSIGNAL", "MSG_MORE"))
+_NO_SIGNAL, _MORE = int(socket.MSG_NOSIGNAL), int(socket.MSG_MORE)
 _DONT_WAIT, _WAIT_ALL = int(socket.MSG_DONTWAIT), int(socket.MSG_WAITALL)
 
 _Word = ctypes.c_size_t
@@ -48,10 +49,10 @@ for _library in (_libc, _libc_with_gil):
         "memmove": (_Word, _Word, _Word),
         "poll": (ctypes.c_char_p, _Word, ctypes.c_int),
         "prctl": (ctypes.c_int, _Word, _Word, _Word, _Word),
+        "sync_file_range": (ctypes.c_int, _Word, _Word, ctypes.c_uint),
     }.items():
-        if hasattr(_library, _name):
-            getattr(_library, _name).argtypes = _arguments
-            getattr(_library, _name).restype = ctypes.c_ssize_t
+        getattr(_library, _name).argtypes = _arguments
+        getattr(_library, _name).restype = ctypes.c_ssize_t
 _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
 )
@@ -62,12 +63,9 @@ def _failure(code: int) -> OSError:
 
 
 def read_process(pid: int, local: Vectors, remote: Vectors) -> None:
-    """Copy `remote`, which is below 2 GiB, from a process's memory into the start of `local`."""
+    """Copy a process's `remote` ranges, of less than 2 GiB in all, to the start of `local`."""
     library = _libc_with_gil if remote.nbytes <= _KEEP_GIL_BYTES else _libc
-    try:
-        call = library.process_vm_readv
-    except AttributeError:
-        raise _failure(errno.ENOSYS) from None
+    call = library.process_vm_readv
     done = call(pid, local.address, len(local.array), remote.address, len(remote.array), 0)
     if done != remote.nbytes:
         # A short count means that the copy ran into an unmapped page.
@@ -75,33 +73,38 @@ def read_process(pid: int, local: Vectors, remote: Vectors) -> None:
 
 
 class _Scratch(threading.local):
+    """Each thread's buffer for `peek`."""
+
     def __init__(self) -> None:
         self.data = bytearray(PEEK_BYTES)
         self.vectors = vectors_of(self.data)
 
 
 def peek(pid: int, remote: Vectors) -> bytearray:
-    """A few words of a process's memory, at most PEEK_BYTES."""
+    """Return a few words of a process's memory, of at most PEEK_BYTES in all."""
     read_process(pid, _scratch.vectors, remote)
     return _scratch.data[: remote.nbytes]
 
 
 def send_some(fd: int, vectors: Vectors, more: bool = False) -> int:
-    """Send on a blocking socket until all is out or SO_SNDTIMEO passes. Gives the count.
+    """Send on a blocking socket until all is sent or SO_SNDTIMEO passes. Returns the bytes sent.
 
-    With `more`, a last part of a packet is held back for the next call.
+    With `more`, the kernel holds a last partial packet back for the next call.
     """
     message = _Message(0, 0, vectors.address, len(vectors.array))
     flags = _NO_SIGNAL | (_MORE if more else 0)
-    if vectors.nbytes <= _KEEP_GIL_BYTES and (
-        done := _progress(_libc_with_gil.sendmsg(fd, message, flags | _DONT_WAIT))
-    ):
-        return done
+    if vectors.nbytes <= _KEEP_GIL_BYTES:
+        done = _progress(_libc_with_gil.sendmsg(fd, message, flags | _DONT_WAIT))
+        if done:
+            return done
     return _progress(_libc.sendmsg(fd, message, flags))
 
 
 def receive_some(fd: int, vectors: Vectors, likely_there: bool = False) -> int:
-    """Receive on a blocking socket until all is in or SO_RCVTIMEO passes. Gives the count."""
+    """Receive on a blocking socket until all is in or SO_RCVTIMEO passes. Returns the count.
+
+    If the bytes are `likely_there` already, a first try keeps the GIL and does not wait.
+    """
     message, done = _Message(0, 0, vectors.address, len(vectors.array)), -1
     if likely_there and vectors.nbytes <= _KEEP_GIL_BYTES:
         done = _libc_with_gil.recvmsg(fd, message, _DONT_WAIT)
@@ -113,8 +116,12 @@ def receive_some(fd: int, vectors: Vectors, likely_there: bool = False) -> int:
 
 
 def _progress(done: int) -> int:
-    if done < 0 and (code := ctypes.get_errno()) not in _RETRY:
-        raise _failure(code)
+    """The bytes that a socket call moved.
+
+    A timeout or a signal counts as 0, and other errors raise.
+    """
+    if done < 0 and ctypes.get_errno() not in _RETRY:
+        raise _failure(ctypes.get_errno())
     return max(done, 0)
 
 
@@ -129,7 +136,7 @@ def can_read_self() -> bool:
 
 
 def gather(address: int, vectors: Vectors) -> None:
-    """Copy this process's own bytes to one place, by the kernel if it allows that."""
+    """Copy ranges of this process's memory to `address`, through the kernel if it allows that."""
     if can_read_self():
         read_process(os.getpid(), Vectors.one(address, vectors.nbytes), vectors)
         return
@@ -139,7 +146,7 @@ def gather(address: int, vectors: Vectors) -> None:
 
 
 def scatter(address: int, vectors: Vectors) -> None:
-    """The reverse of `gather`."""
+    """Copy the bytes at `address` to ranges of this process's memory. This reverses `gather`."""
     if can_read_self():
         read_process(os.getpid(), vectors, Vectors.one(address, vectors.nbytes))
         return
@@ -150,22 +157,22 @@ def scatter(address: int, vectors: Vectors) -> None:
 
 def allow_any_reader() -> None:
     """Let this user's other processes read this one's memory where Yama would refuse."""
-    if hasattr(_libc, "prctl"):
-        _libc.prctl(_PR_SET_PTRACER, _Word(-1).value, 0, 0, 0)
+    _libc.prctl(_PR_SET_PTRACER, _Word(-1).value, 0, 0, 0)
 
 
 def advise_huge_pages(address: int, nbytes: int) -> None:
     """Ask for huge pages under fresh memory: its page faults cost more than the copy into it."""
-    if nbytes >= 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if nbytes >= 2 * _HUGE_PAGE:
         skipped = -address % mmap.PAGESIZE
         _libc.madvise(address + skipped, nbytes - skipped, mmap.MADV_HUGEPAGE)
 
 
 def new_memfd(name: bytes) -> int:
-    """One that can be sealed. conda's builds of Python may lack `os.memfd_create`."""
+    """Make a memory file that can be sealed.
+
+    conda's builds of Python may lack `os.memfd_create`.
+    """
     close_on_exec, allow_sealing = 1, 2
-    if not hasattr(_libc, "memfd_create"):
-        raise _failure(errno.ENOSYS)
     fd: int = _libc.memfd_create(name, close_on_exec | allow_sealing)
     if fd < 0:
         raise _failure(ctypes.get_errno())
@@ -173,7 +180,10 @@ def new_memfd(name: bytes) -> int:
 
 
 def map_pages(nbytes: int, fd: int = -1, *, writable: bool = True) -> int:
-    """Private memory, or else a file. A forked child inherits no file. `fd` may be closed."""
+    """Map the file `fd`, or else private memory, and return the address.
+
+    The caller may close `fd` afterwards. A forked child does not inherit the mapping of a file.
+    """
     protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS if fd < 0 else mmap.MAP_SHARED
     address: int = _libc.mmap(0, nbytes, protection, flags, fd, 0)
@@ -202,10 +212,16 @@ def unmap_pages(address: int, nbytes: int) -> None:
     _libc.munmap(address, nbytes)
 
 
-def disown_port(port: int) -> None:
-    """In a forked child: let go of the sockets on a local port, and keep their numbers taken.
+def start_writeback(fd: int, offset: int, nbytes: int) -> None:
+    """Have the kernel begin to write a range of a file to the disk, without waiting for it."""
+    _libc.sync_file_range(fd, offset, nbytes, _SYNC_FILE_RANGE_WRITE)
 
-    Python's socket objects would change the blocking mode that the parent shares.
+
+def disown_port(port: int) -> None:
+    """In a forked child: replace each socket on a local port by /dev/null.
+
+    The descriptors stay taken, since inherited objects still refer to them. This makes no Python
+    socket object, because that would change the blocking mode, which the parent shares.
     """
     # Both kinds of internet address start with their family and their port.
     wanted = {struct.pack("=H", kind) + port.to_bytes(2, "big") for kind in (AF_INET, AF_INET6)}
@@ -217,7 +233,7 @@ def disown_port(port: int) -> None:
 
 
 def has_hung_up(fd: int) -> bool:
-    """Whether the other end of a Unix socket will send no more. It keeps the GIL."""
+    """Whether the other end of a Unix socket will send no more. This call keeps the GIL."""
     # struct pollfd
     entry = ctypes.create_string_buffer(struct.pack("ihh", fd, _POLLRDHUP, 0))
     return bool(_libc_with_gil.poll(entry, 1, 0) & 0xFFFFFFFF == 1)
@@ -241,7 +257,7 @@ def memory_at(address: int, nbytes: int) -> memoryview:
 
 
 def blank_bytes(nbytes: int) -> bytes:
-    """New bytes to be filled through their address before anything else sees them."""
+    """Uninitialised bytes, which the caller fills through their address before it shares them."""
     blank: bytes = _new_bytes(None, nbytes)
     return blank
 

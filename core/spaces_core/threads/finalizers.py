@@ -1,7 +1,7 @@
-"""Releases what an object owned once it is gone, on a thread of the library's own.
+"""Releases what an object owned once that object is gone, on a thread of the library's own.
 
-`weakref.finalize` would run Python on whichever thread frees the object. That may hold any lock,
-and on the main thread it would swallow a Ctrl-C.
+`weakref.finalize` would run Python code on whichever thread frees the object. That thread may hold
+any lock, and if it is the main thread, the finalizer would swallow a Ctrl-C.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class _Watch(weakref.ref[object]):
 
 
 class _Finalizers:
-    """The thread holds the lock for as long as it runs."""
+    """One process's watched objects. Its thread holds `_running` for as long as it runs."""
 
     def __init__(self) -> None:
         self._watches: dict[int, _Watch] = {}
@@ -38,10 +38,13 @@ class _Finalizers:
         watch.release = release
         self._watches[id(watch)] = watch
         if not self._running.locked():
-            start_thread_soon(self._run, "spaces-free", lambda _: None)
+            start_thread_soon(self._run, "spaces-free")
 
     def stop(self) -> None:
-        """A thread that frees a tensor while the interpreter ends would abort the process."""
+        """End the thread at exit.
+
+        Freeing a tensor while the interpreter ends aborts the process.
+        """
         self._freed.put(None)
         self._running.acquire(timeout=STALL_SECONDS)
 
@@ -52,7 +55,8 @@ class _Finalizers:
             self._running.release()
 
     def _release_next(self) -> bool:
-        if (watch := self._freed.get()) is None:
+        watch = self._freed.get()
+        if watch is None:
             return False
         try:
             self._watches.pop(id(watch)).release()
@@ -61,12 +65,16 @@ class _Finalizers:
         return True
 
 
-# The last is this process's. A forked child must leave its parent's mappings and CUDA alone.
+# The last entry is this process's. A forked child starts a new one, and keeps the earlier ones
+# unused, because it must leave its parent's mappings and CUDA memory alone.
 _generations = [_Finalizers()]
 os.register_at_fork(after_in_child=lambda: _generations.append(_Finalizers()))
 atexit.register(lambda: _generations[-1].stop())
 
 
 def when_freed(thing: object, release: Callable[[], object]) -> None:
-    """Releases run in the order in which their things were freed, and must not block."""
+    """Call `release`, which must not block, after `thing` is freed.
+
+    Calls keep the order of the frees.
+    """
     _generations[-1].add(thing, release)

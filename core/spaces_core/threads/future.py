@@ -13,9 +13,11 @@ Result = TypeVar("Result")
 
 
 class SpacesFuture(Future[Result]):
-    """A `concurrent.futures.Future` that can be awaited. A read can be cancelled while it runs.
+    """A `concurrent.futures.Future` that can also be awaited, and cancelled while its work runs.
 
-    The library makes these. `stop` makes the work end soon, and without it `cancel` refuses.
+    The library makes these. Do not use the target of a read until its future is done. `stop` is the
+    function that makes the work end soon. A future without one, such as a save's, cannot be
+    cancelled.
     """
 
     def __init__(self, stop: Callable[[], None] | None = None) -> None:
@@ -28,7 +30,10 @@ class SpacesFuture(Future[Result]):
             self.set_running_or_notify_cancel()
 
     def cancel(self) -> bool:
-        """Stop a read. Once this returns, nothing more is written into its destination."""
+        """Stop a read or a pull, and return whether it was stopped before it had finished.
+
+        Any thread may call this. Once it returns, nothing more is written into the target.
+        """
         if self._stop is None:
             return False
         self._stopping = True

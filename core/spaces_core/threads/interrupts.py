@@ -1,7 +1,8 @@
-"""Keeps a change whole when a KeyboardInterrupt, or any other signal's exception, lands in it.
+"""Keeps changes whole, and starts threads safely, when a Ctrl-C can land at any point.
 
-Python raises those wherever a function starts or a C call returns, so also on the way into a
-`finally` clause's clean-up, or into an `__exit__` that is written in Python.
+Python raises a KeyboardInterrupt, or any other signal's exception, wherever a function starts or a
+C call returns. That includes the way into the clean-up of a `finally` clause, and into an
+`__exit__` that is written in Python. So neither of those is sure to run.
 """
 
 import _thread
@@ -19,7 +20,11 @@ Result = TypeVar("Result")
 
 
 def retry_on_interrupt(change: Callable[[], object]) -> None:
-    """Make all of a change or none of it. It must do no harm to start the change over."""
+    """Call `change`. If it is interrupted, call it again before raising, so that it is completed.
+
+    `change` must be safe to start over. It may refuse with a `SpacesError` before it alters
+    anything.
+    """
     try:
         change()
     except SpacesError:
@@ -30,7 +35,7 @@ def retry_on_interrupt(change: Callable[[], object]) -> None:
 
 
 def with_cleanup(work: Callable[[], Result], cleanup: Callable[[], object]) -> Result:
-    """`try` and `finally`, for a clean-up that is started over if it is interrupted."""
+    """Like `try: work()` and `finally: cleanup()`, but an interrupted `cleanup` is started over."""
     try:
         result = work()
         cleanup()
@@ -41,11 +46,12 @@ def with_cleanup(work: Callable[[], Result], cleanup: Callable[[], object]) -> R
 
 
 def start_thread(work: Callable[[], object], name: str) -> threading.Thread:
-    """Run `work` on a new daemon thread. It raises RuntimeError if there is none to be had."""
+    """Run `work` on a new daemon thread. Raises RuntimeError if no thread can be started."""
     thread = threading.Thread(target=work, name=name, daemon=True)
     outcome: SimpleQueue[RuntimeError | None] = SimpleQueue()
     _start(thread, lambda: outcome.put(None), outcome.put)
-    if refusal := outcome.get():
+    refusal = outcome.get()
+    if refusal is not None:
         raise refusal
     return thread
 
@@ -67,10 +73,10 @@ def _start(
     started: Callable[[], object],
     refused: Callable[[RuntimeError], object],
 ) -> None:
-    """A Ctrl-C inside `Thread.start` can hang the new thread, or turn into a RuntimeError.
+    """Call `thread.start()` from a short-lived bare thread, which no signal can interrupt.
 
-    So a bare thread calls it. That one cannot do the work itself: once it has asked who it is,
-    `threading` lists it for good.
+    A Ctrl-C inside `Thread.start` can hang the new thread, or turn into a RuntimeError. The bare
+    thread cannot do the work itself: once it calls `current_thread`, `threading` lists it for good.
     """
 
     def start() -> None:
@@ -90,13 +96,13 @@ def _start(
 def close_aside(close: Callable[[], object]) -> None:
     """Run `close` off the main thread, and wait a limited time for it.
 
-    A signal handler may call this while its own thread holds a lock that `close` needs. The closing
-    then ends after the handler.
+    A signal handler may call this while the code that it interrupted holds a lock that `close`
+    needs. The wait then times out, and `close` finishes after the handler has returned.
     """
     if threading.current_thread() is not threading.main_thread() or sys.is_finalizing():
         close()
         return
-    # What is left to do here. A `close` that fails is repeated, to raise in its caller.
+    # What the caller still has to do. A `close` that failed is repeated, so that it raises here.
     rest: SimpleQueue[Callable[[], object]] = SimpleQueue()
 
     def run() -> None:

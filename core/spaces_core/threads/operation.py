@@ -15,6 +15,7 @@ from spaces_core.limits import STALL_SECONDS
 
 # Longer timeouts, infinity among them, overflow the clocks of gRPC and threading.
 _MAX_TIMEOUT = 1e8
+# After this many setbacks, progress no longer extends a sliding deadline.
 _SETBACKS_FORGIVEN = 8
 
 
@@ -46,7 +47,10 @@ class Lifetime:
 
 
 class Operation:
-    """Shared by all the threads that work on the call. Every field changes in one step."""
+    """One call into the library, which all the threads that work on the call share.
+
+    It needs no lock, because every field changes in one step.
+    """
 
     def __init__(
         self,
@@ -64,9 +68,10 @@ class Operation:
         self.deadline = time.monotonic() + self.timeout
         self.sliding, self.setbacks = sliding, 0
         self.cancelled = False
-        # Ends the waits by raising, as soon as the call can no longer succeed.
+        # Called by `check`. It raises as soon as the call can no longer succeed, which ends all
+        # waits.
         self.check_cancelled = check_cancelled
-        # In a call that runs in the background: how far the devices' streams were when it was made.
+        # For a call that runs in the background: where each device's stream stood at the call.
         self.events: Sequence[Any] = ()
 
     def remaining(self) -> float:
@@ -77,21 +82,21 @@ class Operation:
             self.deadline = time.monotonic() + self.timeout
 
     def set_back(self) -> None:
-        """Work was lost. Moving the same bytes again and again is no progress."""
+        """Note that work was lost, so that moving the same bytes again cannot count for ever."""
         self.setbacks += 1
 
     @property
     def stall_timeout(self) -> float:
-        """How long a silent peer is waited for: short enough to leave time for a replica."""
+        """How long to wait for a silent peer. It is short enough to leave time for a replica."""
         return min(STALL_SECONDS, max(self.timeout / 3, 0.25))
 
     @property
     def device_timeout(self) -> float:
-        """How long a device is waited for. One that is nearly done may outlast the deadline."""
+        """How long to wait for a device. A copy that is nearly done may outlast the deadline."""
         return max(self.remaining(), self.stall_timeout)
 
     def check(self) -> None:
-        """Raise if the call was cancelled or the client closed. Deadlines are the waiter's job."""
+        """Raise if the call was cancelled or the client closed. The caller checks the deadline."""
         if self.cancelled:
             raise CancelledError
         if self._lifetime.closed:
@@ -100,14 +105,6 @@ class Operation:
         if check_cancelled is not None:
             check_cancelled()
 
-    @property
-    def guard(self) -> Callable[[], None] | None:
-        return self.check_cancelled
-
-    @guard.setter
-    def guard(self, check: Callable[[], None] | None) -> None:
-        self.check_cancelled = check
-
     def cancel(self) -> None:
         self.cancelled = True
         for interrupt in list(self._interrupts):
@@ -115,7 +112,7 @@ class Operation:
 
     @contextmanager
     def interrupted_by(self, interrupt: Callable[[], object]) -> Iterator[None]:
-        """Have `cancel` end a blocking wait."""
+        """Inside this block, `cancel` also calls `interrupt`, which should end a blocking wait."""
         self._interrupts.append(interrupt)
         try:
             self.check()

@@ -1,8 +1,9 @@
 """Lets threads wait for a change, in a way that Ctrl-C cannot break.
 
 `threading.Condition` takes and releases its lock in Python code, so a KeyboardInterrupt at the
-wrong moment leaves that lock held for good. Nothing shared is held here. `SimpleQueue.get` will
-not do either: before Python 3.13, it waits for ever if its timeout passes as it starts.
+wrong moment leaves that lock held for good. Here each waiter has a lock of its own.
+`SimpleQueue.get` will not do either: before Python 3.13, it waits for ever if its timeout passes
+just as it starts.
 """
 
 import threading
@@ -10,12 +11,15 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-# A `notify` that was interrupted may have missed a waiter, which then loses at most this long.
+# An interrupted `notify` may miss a waiter. Each waiter therefore looks again after this long.
 _LONGEST_SECONDS = 1.0
 
 
 class Wakeups:
-    """A waiter notes `count`, tests its condition, and then waits. It may wake for no reason."""
+    """Counts changes, and wakes the threads that wait for one.
+
+    A wait may also end for no reason.
+    """
 
     def __init__(self) -> None:
         self.count = 0
@@ -28,15 +32,21 @@ class Wakeups:
                 waiter.release()
 
     def wait_until(self, ready: Callable[[], object], seconds: float) -> bool:
+        """Wait up to `seconds` for `ready()` to be true, and return whether it is."""
         deadline = time.monotonic() + seconds
         while True:
             count = self.count
-            if (found := ready()) or (left := deadline - time.monotonic()) <= 0:
-                return bool(found)
+            if ready():
+                return True
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return False
             self.wait(count, left)
 
     def wait(self, count: int, seconds: float) -> None:
-        (waiter := threading.Lock()).acquire()
+        """Wait for a change since `count`, which the caller read before it tested its condition."""
+        waiter = threading.Lock()
+        waiter.acquire()
         self._waiters.add(waiter)
         try:
             if self.count == count:

@@ -238,6 +238,11 @@ def map_aside(
     return workers.map(function, items, threads, abort, here=False, patience=STALL_SECONDS)
 
 
+def call_aside(work: Callable[[], Result]) -> Result:
+    """`map_aside` for a single call."""
+    return map_aside(lambda _: work(), [None], 1)[0]
+
+
 @contextmanager
 def parked() -> Iterator[None]:
     """Mark a wait for other processes. Meanwhile, the pool may start a thread for the next task."""
