@@ -3,26 +3,25 @@
 import multiprocessing
 import os
 import sys
-from types import SimpleNamespace
+
+from torch.multiprocessing.spawn import start_processes
 
 from benchmarks.__main__ import main
 from spaces.job import spawn
 
-_context = multiprocessing.get_context("forkserver")
 
-
-def _run(environment, target, args):
+def _run(rank, environment, target, args):
     os.environ.clear()
     os.environ.update(environment)
-    target(*args)
+    target(rank, *args)
 
 
-def _process(target, args):
-    return _context.Process(target=_run, args=(dict(os.environ), target, args))
+def _fork(target, args, nprocs, join):
+    arguments = dict(os.environ), target, args
+    return start_processes(_run, arguments, nprocs, join, start_method="forkserver")
 
 
 if __name__ == "__main__":
-    _context.set_forkserver_preload(["torch._dynamo", "benchmarks.__main__"])
-    forking = SimpleNamespace(Pipe=_context.Pipe, Process=_process)
-    spawn.multiprocessing = SimpleNamespace(get_context=lambda _: forking)
+    multiprocessing.set_forkserver_preload(["torch._dynamo", "benchmarks.__main__"])
+    spawn.start_processes = _fork
     sys.exit(main())

@@ -1,4 +1,4 @@
-"""How an outside process gets into a space. It does not import torch."""
+"""How a process outside the job finds out about a space. This module does not import torch."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import time
 from functools import partial
 
 from spaces.job import discovery
-from spaces_client.directory.channel import BootstrapAddress
-from spaces_client.directory.directory import RETRY_SECONDS
+from spaces_client.lookup import RETRY_SECONDS, BootstrapAddress
 from spaces_core import settings
 from spaces_core.arguments import expect
 from spaces_core.errors import AuthenticationError, PeerUnavailableError
@@ -20,10 +19,10 @@ from spaces_protos.codec import decode_roster
 def enter(
     address: str, token: str | None, tls: network.TLS | None, timeout: float
 ) -> tuple[Roster, BootstrapAddress]:
-    """Ask the rank at an address about its space, which may still be starting."""
+    """Ask the rank at `address` for its space's roster. This waits for a rank that is starting."""
     expect(tls, network.TLS, "tls", optional=True)
     if tls is not None:
-        # gRPC would take a bad file for a space that does not answer.
+        # Check the files now, since gRPC would report a bad one as a space that does not answer.
         network.context_of(tls, server=False)
     address = network.join_address(*network.split_address(address))
     given = settings.token(token)
@@ -39,7 +38,7 @@ def enter(
 
 def _describe(bootstrap: BootstrapAddress, timeout: float) -> Roster:
     deadline = time.monotonic() + timeout
-    # A rank listens a moment before it has written its token's file.
+    # A rank listens a moment before it lists its token, so a refusal without a token is retried.
     chances = 5
     while True:
         channel, remaining = bootstrap.channel(), deadline - time.monotonic()

@@ -1,4 +1,4 @@
-"""A private file for each rank, through which the user's own tools on this host find a space."""
+"""Lets the user's own tools find the spaces on this host, through a private file for each rank."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _LOOPBACK = {"localhost", "127.0.0.1", "::1"}
 
 @dataclass(frozen=True)
 class Listing:
-    """One running rank. `token` is there only if the space made it up itself."""
+    """One running rank. `token` is set only if the space made it up; a user's is never written."""
 
     name: str
     id: str
@@ -32,13 +32,14 @@ class Listing:
     token: str | None = field(repr=False)
 
     def is_at(self, address: str) -> bool:
-        (host, port), (own_host, own_port) = map(network.split_address, (address, self.address))
+        host, port = network.split_address(address)
+        own_host, own_port = network.split_address(self.address)
         return port == own_port and (host == own_host or {host, own_host} <= _LOOPBACK)
 
 
 def _folder() -> Path:
-    """Raises OSError unless it is the user's alone: its default parent is open to everyone."""
-    # Not TMPDIR, which batch systems set for the job but not for the user's shell.
+    """The folder of the files. Raises OSError if another user could write to it, as under /tmp."""
+    # TMPDIR will not do, because batch systems set it for the job but not for the user's shell.
     folder = Path(settings.variable("RUNTIME_DIR") or f"/tmp/tensor-spaces-{os.getuid()}")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.lstat()
@@ -49,16 +50,8 @@ def _folder() -> Path:
 
 def announce(name: str, space_id: str, rank: int, address: str, token: str | None) -> Path | None:
     """Write the rank's file. A space works without one, so a failure is only logged."""
-    listing = Listing(
-        name,
-        space_id,
-        rank,
-        address,
-        network.host_id(),
-        os.getpid(),
-        network.pid_namespace(),
-        token,
-    )
+    host, namespace = network.host_id(), network.pid_namespace()
+    listing = Listing(name, space_id, rank, address, host, os.getpid(), namespace, token)
     try:
         path = _folder() / f"{space_id}-{rank}.json"
         _write(path, json.dumps(asdict(listing)))
@@ -69,7 +62,7 @@ def announce(name: str, space_id: str, rank: int, address: str, token: str | Non
 
 
 def _write(path: Path, text: str) -> None:
-    """For the user alone, and named only once it is whole."""
+    """Write a file that only the user can read, and that has its name only once it is complete."""
     pending = path.with_suffix(".tmp")
     try:
         pending.touch(mode=0o600, exist_ok=False)
@@ -98,10 +91,12 @@ def listings() -> list[Listing]:
 
 
 def token_for(address: str) -> str | None:
+    """The token of the user's rank at this address, if it runs on this host and has listed one."""
     return next((one.token for one in listings() if one.token and one.is_at(address)), None)
 
 
 def _runs(pid: int) -> bool:
+    """Whether one of the user's processes has this id."""
     try:
         os.kill(pid, 0)
     except (ProcessLookupError, PermissionError):

@@ -11,23 +11,23 @@ from spaces_core.settings import environ
 LOOPBACK = "127.0.0.1"
 
 _USUAL_PORT = 29500
-# Below the ports that Linux hands out to outgoing connections.
+# A job's id picks one of these ports. They lie below those of Linux's outgoing connections.
 _JOB_PORTS = range(20000, 29000)
-# Slurm numbers its batch, extern and interactive steps from here on.
+# Slurm's batch, extern and interactive steps have this number or a higher one.
 _SPECIAL_STEPS = 0xFFFFFFF0
 
 
 class MeetingPoint(NamedTuple):
-    """Where the rendezvous store is. No host stands for loopback."""
+    """Where the rendezvous store listens. A `host` of None means loopback."""
 
     host: str | None
     port: int
-    # Keeps apart two jobs whose ids gave the same port.
+    # A prefix for the store's keys. It keeps two jobs apart if their ids give the same port.
     prefix: str = ""
 
 
 class Launch(NamedTuple):
-    """Each field is None, or empty, where the launcher does not say."""
+    """What a launcher says about this process. A field is None or empty if it does not say."""
 
     rank: int | None = None
     world_size: int | None = None
@@ -64,14 +64,17 @@ _VARIABLES = (
 
 
 def find_launch() -> Launch:
-    """The innermost launcher's account. Others that name the same rank and size fill its gaps."""
+    """What the innermost launcher says. Others that give the same rank and size fill its gaps."""
     launches = [*(_read(*names) for names in _VARIABLES), _slurm()]
-    whole = [launch for launch in launches if None not in launch[:2]]
-    if not whole:
+    complete = [launch for launch in launches if None not in (launch.rank, launch.world_size)]
+    if not complete:
         # A rank other than 0 is never alone, even if the size is missing.
         return next((launch for launch in launches if launch.rank), launches[0])
-    alike = [launch for launch in whole if launch[:2] == whole[0][:2]]
-    return whole[0]._replace(
+    inner = complete[0]
+    alike = [
+        one for one in complete if (one.rank, one.world_size) == (inner.rank, inner.world_size)
+    ]
+    return inner._replace(
         local_rank=next((one.local_rank for one in alike if one.local_rank is not None), None),
         one_host=next((one.one_host for one in alike if one.one_host is not None), None),
         job_id=next((one.job_id for one in alike if one.job_id), ""),
@@ -79,13 +82,13 @@ def find_launch() -> Launch:
 
 
 def _read(*names: str) -> Launch:
+    """One launcher's account, from the names of its four variables."""
     rank, size, local_rank, local_size = map(_number, names)
     job_id = ""
     if names[0].startswith("OMPI"):
         job_id = environ("PMIX_NAMESPACE") or environ("OMPI_MCA_ess_base_jobid")
-    return Launch(
-        rank, size, local_rank, None if local_size is None else local_size == size, job_id
-    )
+    one_host = None if local_size is None else local_size == size
+    return Launch(rank, size, local_rank, one_host, job_id)
 
 
 def _slurm() -> Launch:
@@ -95,13 +98,9 @@ def _slurm() -> Launch:
     if (job and step is None and rank == 0) or not 0 <= (step or 0) < _SPECIAL_STEPS:
         return Launch()
     nodes = _number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES")
-    return Launch(
-        rank,
-        _number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NPROCS"),
-        _number("SLURM_LOCALID"),
-        None if nodes is None else nodes == 1,
-        job and f"{job}.{step}",
-    )
+    size = _number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NPROCS")
+    one_host = None if nodes is None else nodes == 1
+    return Launch(rank, size, _number("SLURM_LOCALID"), one_host, job and f"{job}.{step}")
 
 
 def _number(*variables: str) -> int | None:

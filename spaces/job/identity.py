@@ -14,17 +14,19 @@ from spaces.job.environment import LOOPBACK, Launch, find_launch
 from spaces_core.arguments import expect
 from spaces_core.errors import PeerUnavailableError, SettingError
 
-# Rank 0 may host a store that slower ranks still need after its space has closed.
+# The stores stay for good, because slower ranks may need rank 0's after its space has closed.
 _stores: dict[tuple[str | None, int, int], dist.Store] = {}
 
 
 class JobIdentity(NamedTuple):
+    """This process's place in its job, and the store in which the job's ranks meet."""
+
     rank: int
     world_size: int
     store: dist.Store
 
     def store_host(self) -> str | None:
-        """The host of the rendezvous, where that is a network service."""
+        """The host of the rendezvous store, or else of the launcher's store, if either is known."""
         store = self.store
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
@@ -38,7 +40,7 @@ def find_job(
     store: dist.Store | None,
     timeout: float,
 ) -> JobIdentity:
-    """Arguments come first, then the process group, then the launcher's variables."""
+    """Find the job from the arguments, or else the process group, or else the launcher."""
     expect(rank, Integral, "rank", optional=True)
     expect(world_size, Integral, "world_size", optional=True)
     if not hasattr(store, "compare_set"):
@@ -85,11 +87,15 @@ def _from_group(
 
 
 def _launcher_store(launch: Launch, rank: int, timeout: float) -> dist.Store:
+    """Connect to the store that the launcher's variables name.
+
+    Rank 0 hosts it, unless torchrun does.
+    """
     host, port, prefix = launch.meeting_point()
     if (host, port, rank) not in _stores:
         serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         try:
-            # Left to itself, the store listens on every interface.
+            # A job on one host gets a socket on loopback. TCPStore would listen on every interface.
             private = socket.create_server((LOOPBACK, port)) if serves and host is None else None
             # multi_tenant lets a later init_process_group use the same port.
             _stores[host, port, rank] = dist.TCPStore(
@@ -108,6 +114,3 @@ def _launcher_store(launch: Launch, rank: int, timeout: float) -> dist.Store:
             ) from None
     store = _stores[host, port, rank]
     return dist.PrefixStore(prefix, store) if prefix else store
-
-
-Job = JobIdentity

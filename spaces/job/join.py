@@ -1,4 +1,4 @@
-"""Brings one rank into a space: agree on the token, listen, and learn the roster."""
+"""Brings one rank into a space: it agrees on the token, starts to listen, and learns the roster."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from spaces_server.server import Server
 
 
 class Listening(NamedTuple):
-    """What the user chose about this rank's ports."""
+    """The user's choices of this rank's addresses, token, TLS and routes."""
 
     host: str | None
     port: int
@@ -39,7 +39,7 @@ class Listening(NamedTuple):
         routes: Iterable[str] | None = None,
         stream_port: int = 0,
     ) -> Listening:
-        """The arguments, with the SPACES_* variables in place of those that were left out."""
+        """Check the arguments, and take those that were left out from the SPACES_* variables."""
         expect(host, str, "host", optional=True)
         expect(port, Integral, "port")
         expect(advertise, str, "advertise", optional=True)
@@ -71,7 +71,12 @@ class Listening(NamedTuple):
 def start_rank(
     job: JobIdentity, name: str, server: Server, wanted: Listening, timeout: float
 ) -> tuple[Roster, str]:
-    """Starts the server, which the caller stops if this raises. Gives the roster and the token."""
+    """Meet the other ranks and start the server. Returns the roster and the space's token.
+
+    The ranks exchange two messages through the store. The first tells where each rank runs, from
+    which each chooses its address. The second tells the address at which each now listens. If this
+    raises, the caller must stop the server.
+    """
     rendezvous, store_host = Rendezvous(job, name, timeout), job.store_host()
     hello: Record = {"host": network.host_id(), "has_token": wanted.token is not None}
     if store_host and job.world_size > 1:

@@ -1,12 +1,11 @@
-"""A closing rank serves on until its peers are closing too."""
+"""Keeps a closing rank in service until its peers, which may still read, are closing too."""
 
 from __future__ import annotations
 
 import logging
 import time
 
-from spaces_client.directory.directory import RETRY_SECONDS
-from spaces_client.directory.peer import Peer
+from spaces_client.lookup import RETRY_SECONDS, Peer
 from spaces_core.errors import PeerUnavailableError, SpacesError, WrongPeerError
 from spaces_protos import spaces_pb2 as pb
 from spaces_server.server import Server
@@ -19,19 +18,16 @@ def await_peers(server: Server, peers: list[Peer], rank: int, timeout: float) ->
     deadline = time.monotonic() + timeout
     for peer in peers[rank + 1 :] + peers[:rank]:
         while not server.has_heard_leave(peer.rank):
-            if (remaining := deadline - time.monotonic()) <= 0:
-                _log.warning(
-                    "Rank %d stops serving after waiting %g s for rank %d to close.",
-                    rank,
-                    timeout,
-                    peer.rank,
-                )
+            remaining = deadline - time.monotonic()
+            if remaining <= 0:
+                message = "Rank %d stops serving after waiting %g s for rank %d to close."
+                _log.warning(message, rank, timeout, peer.rank)
                 return
             try:
                 peer.channel.call("Leave", pb.LeaveRequest(rank=rank), remaining)
                 break
             except SpacesError as error:
-                # Silence may be a pause. Only a closed or reused port shows that a rank is gone.
+                # A silent rank may only be paused. A closed or reused port shows that it is gone.
                 if isinstance(error, WrongPeerError) or not isinstance(error, PeerUnavailableError):
                     break
             time.sleep(RETRY_SECONDS)

@@ -1,4 +1,4 @@
-"""What an exit or a fork of the process does to its open spaces and readers."""
+"""Closes a process's open spaces and readers when it exits, and lets go of them when it forks."""
 
 from __future__ import annotations
 
@@ -8,12 +8,9 @@ import multiprocessing
 import multiprocessing.util
 import os
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Callable
-from functools import cache
-from types import CodeType
 from typing import Protocol
 
 from spaces_client.client import Client
@@ -24,6 +21,8 @@ _log = logging.getLogger("spaces")
 
 
 class Closable(Protocol):
+    """An open space, as far as an exit or a fork is concerned."""
+
     def announce_closing(self) -> None: ...
 
     def close(self, *, wait: bool) -> None: ...
@@ -31,13 +30,17 @@ class Closable(Protocol):
     def abandon(self) -> None: ...
 
 
-# Also keeps a space alive that its user no longer refers to: its peers may still read from it.
+# The open spaces. Being listed keeps a space alive, as its peers may still read from it.
 _open: dict[Closable, None] = {}
-# What a forked child inherited. gRPC objects must not be finalised there.
+# What a forked child has inherited. It is kept for good, as finalising gRPC's objects there is
+# unsafe.
 _inherited: list[object] = []
+# The clients of readers from `connect`.
 _outside: weakref.WeakSet[Client] = weakref.WeakSet()
-# Readers that were dropped. A thread that frees tensors as the interpreter ends would abort it.
+# The `close` of each dropped reader that is still closing. An exit waits for these, because a
+# thread that frees tensors while the interpreter ends would abort the process.
 _closing: set[Callable[[], None]] = set()
+# The id of the process in which the hooks were installed.
 _hooked: int | None = None
 
 
@@ -47,7 +50,7 @@ def opened(space: Closable) -> None:
 
 
 def connected(client: Client) -> None:
-    """An outside reader closes once nothing refers to it or its views, or else at exit."""
+    """Close an outside reader's client once nothing refers to it or its views, or else at exit."""
     _outside.add(client)
     weakref.finalize(client, _close_dropped, client.close, os.getpid()).atexit = False
     _hook()
@@ -64,7 +67,7 @@ def _close_dropped(close: Callable[[], None], pid: int) -> None:
 
     _closing.add(close)
     # The collector may run anywhere, also under a lock that closing needs.
-    start_thread_soon(run, "spaces-close", refused=lambda _: None)
+    start_thread_soon(run, "spaces-close")
 
 
 def _hook() -> None:
@@ -74,34 +77,9 @@ def _hook() -> None:
         atexit.register(_at_exit)
         os.register_at_fork(after_in_child=_after_fork)
         if multiprocessing.parent_process() is not None:
-            # Such a child may skip atexit, and only here is its exception still to be seen.
+            # A child of multiprocessing may skip atexit. Its finalizers also still see its
+            # exception.
             multiprocessing.util.Finalize(None, _at_exit, exitpriority=0)
-
-
-@cache
-def before_threads_end(finish: Callable[[bool], None]) -> None:
-    """Have `finish(wait)` called while work in the background can still start threads.
-
-    Exit handlers are early enough, except on Python 3.12.0 to 3.12.2. There the last chance is the
-    end of the main thread's outermost frame.
-    """
-    if sys.version_info >= (3, 12) and sys.version_info < (3, 12, 3):
-        frame = sys._current_frames()[threading.main_thread().ident]  # noqa: SLF001
-        while frame.f_back is not None:
-            frame = frame.f_back
-        main, monitoring, events = frame.f_code, sys.monitoring, sys.monitoring.events
-
-        def ended(code: CodeType, _: int, outcome: object) -> None:
-            if code is main:
-                finish(not is_failure(outcome if isinstance(outcome, BaseException) else None))
-
-        # The ids 0 to 2 and 5 are set aside for debuggers, coverage, profilers and optimizers.
-        tool = 3 if monitoring.get_tool(4) else 4
-        monitoring.use_tool_id(tool, "spaces")
-        for event in (events.PY_RETURN, events.PY_UNWIND):
-            monitoring.register_callback(tool, event, ended)
-        monitoring.set_local_events(tool, main, events.PY_RETURN)
-        monitoring.set_events(tool, events.PY_UNWIND)
 
 
 def closed(space: Closable) -> None:
@@ -109,14 +87,17 @@ def closed(space: Closable) -> None:
 
 
 def is_failure(error: BaseException | None) -> bool:
+    """Whether a program or a block that ends with this exception has failed."""
     if isinstance(error, (GeneratorExit, StopIteration)):
         return False
     return error is not None and not (isinstance(error, SystemExit) and not error.code)
 
 
 def close_all(*, wait: bool) -> None:
+    """Close all spaces and readers. With `wait`, each space serves until its peers are closing."""
     spaces = list(_open)
-    # All are announced first, as the ranks may have opened theirs in different orders.
+    # Announce all first, or ranks that close their spaces in different orders would wait for each
+    # other.
     for space in spaces:
         space.announce_closing()
     for space in reversed(spaces):
@@ -132,6 +113,7 @@ def close_all(*, wait: bool) -> None:
 
 
 def _at_exit() -> None:
+    """A rank that has failed does not wait for its peers, so that its launcher hears of it soon."""
     uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     close_all(wait=not is_failure(uncaught) and not is_failure(sys.exc_info()[1]))
 
@@ -140,8 +122,8 @@ def _after_fork() -> None:
     for space in _open:
         space.abandon()
     for client in _outside:
-        if client.offers is not None:
-            client.offers.abandon()
+        if client.relay is not None:
+            client.relay.abandon()
     _inherited.extend(_open)
     _open.clear()
     _outside.clear()

@@ -28,17 +28,23 @@ class Placement:
 
 
 def init_distributed(backend: str | None = None, timeout: float = 600.0) -> Placement:
-    """Make the default process group from the launcher's variables, or a group of one without any.
+    """Make the default process group from the launcher's variables, unless one exists.
 
-    With an accelerator, the local rank picks the device, which becomes the current one, and the
-    backend is torch's for that device. Otherwise, and with `backend="gloo"`, the device is the CPU.
-    `timeout` bounds the meeting and the group's collectives. An existing group is kept.
+    Every rank calls this once, before it makes its model. Without a launcher, the group has one
+    rank. If there is an accelerator, the local rank's device becomes the current device. The result
+    gives the rank, the world size, the device and the backend.
+
+    Args:
+        backend: The name of a `torch.distributed` backend. By default it is torch's choice for the
+            device. With "gloo", the device is the CPU.
+        timeout: The most seconds for the ranks to meet, and for each of the group's collectives.
     """
     expect(backend, str, "backend", optional=True)
     timeout, launch = check_timeout(timeout), find_launch()
     backend = backend and backend.lower()
     if dist.is_initialized():
-        if backend not in (None, existing := str(dist.get_backend())):
+        existing = str(dist.get_backend())
+        if backend not in (None, existing):
             raise SettingError(
                 f"The process group already runs on {existing}, not {backend}. Leave backend out, "
                 "or call init_distributed() before anything else makes a group."
@@ -59,8 +65,9 @@ def init_distributed(backend: str | None = None, timeout: float = 600.0) -> Plac
         torch.accelerator.set_device_index(device)
     backend = backend or dist.get_default_backend_for_device(device)
     if not dist.is_initialized():
-        # The store may hold the keys of a group that was destroyed, or of a run before a restart.
-        # No counter tells them apart: torchrun's agents each count their own restarts.
+        # The store may still hold the keys of a destroyed group, or of the run before a restart, so
+        # the ranks agree on a fresh prefix. torchrun's restart count cannot serve as one, because
+        # each agent counts only its own restarts.
         rendezvous = Rendezvous(job, None, timeout)
         rendezvous.introduce({})
         try:
@@ -80,11 +87,12 @@ def init_distributed(backend: str | None = None, timeout: float = 600.0) -> Plac
 
 
 def _names_in(backend: str) -> list[str]:
-    """It may have one for each device, as in "cpu:gloo,cuda:nccl"."""
+    """The backends in a text that may name one for each device, as in "cpu:gloo,cuda:nccl"."""
     return [part.rpartition(":")[2].strip() for part in backend.split(",")]
 
 
 def _local_rank(launch: Launch, rank: int, world_size: int, needed: bool) -> int:
+    """The rank among this host's ranks. If a device is `needed`, a doubtful guess raises."""
     if launch.local_rank is not None:
         return launch.local_rank
     if launch.one_host:

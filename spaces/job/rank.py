@@ -1,4 +1,4 @@
-"""Rank: the parts of one rank of a space, as the rest of the library uses them."""
+"""`Rank`: the parts behind a `Spaces`, for the rest of the library."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from spaces.publish.publisher import Publisher
 from spaces.publish.steps import Steps
 from spaces.publish.updates import Updates
 from spaces_client.client import Client
-from spaces_client.directory.channel import Credentials
+from spaces_client.lookup import Credentials
 from spaces_client.plan.views import View
 from spaces_core import settings
 from spaces_core.host import libc
@@ -33,9 +33,10 @@ _ranks: dict[Client, Rank] = {}
 
 
 class Rank:
-    """A store, the server that hands it out, and the client that reads the space.
+    """One rank's store, the server that hands out its pieces, and the client that reads the space.
 
-    `Spaces` wraps one. The locks order the calls of `close`, and the threads that they start.
+    `_closing` lets one call of `close` in at a time. `_releasing` does the same for the threads on
+    which those calls release the rank's resources.
     """
 
     def __init__(
@@ -55,9 +56,9 @@ class Rank:
         self.publisher = Publisher(self.store.table, self.store.updating_here)
         self.updates = Updates(self.store.versions, self.publisher, job.world_size)
         self.steps = Steps(self.updates, self.publisher)
-        # Called with `wait` while the rank still serves.
+        # Called with `close`'s `wait` argument, while the rank still serves.
         self.before_close: list[Callable[[bool], object]] = []
-        # Called when the rank closes, again if that is interrupted, and in a forked child.
+        # Called when the rank closes, and in a forked child. An interrupted close calls them again.
         self.on_close: list[Callable[[], object]] = [self.steps.close, self.updates.close]
         self._closing, self._releasing = threading.RLock(), threading.Lock()
         self._inside_close = False
@@ -68,7 +69,6 @@ class Rank:
             self.address = self.roster.members[job.rank].address
             credentials = Credentials(self.token, wanted.tls)
             client = Client(self.roster, credentials, wanted.routes, timeout, lease, self.store)
-            client.refresh_own = self.refresh_for_save
             self.server.join(self.roster, self._answer_locality)
         except BaseException:
             self.server.stop()
@@ -93,16 +93,20 @@ class Rank:
         self.server.announce_closing()
 
     def abandon(self) -> None:
+        """In a forked child: let go of the parent's ports and hooks."""
         self.server.abandon()
         for callback in self.on_close:
             callback()
 
     def close(self, *, wait: bool) -> None:
-        """With `wait`, serve on until the other ranks are closing too."""
+        """Release everything.
+
+        With `wait`, first keep serving until the other ranks are closing too.
+        """
         if self.client.lifetime.inherited:
             return
         with self._closing:
-            # A signal handler leaves the work to the call that it has interrupted.
+            # A signal handler that interrupts a `close` leaves the work to that call.
             if self._inside_close or self.client.lifetime.closed:
                 return
             try:
@@ -112,6 +116,7 @@ class Rank:
                 self._inside_close = False
 
     def refresh_for_save(self) -> None:
+        """Publish the steps so far and the present values of buffers, for a save of this space."""
         self.steps.end_round()
         self.publisher.refresh_with_buffers()
 
@@ -140,6 +145,7 @@ class Rank:
     def _answer_locality(
         self, name: str, slices: Sequence[slice], seconds: float | None
     ) -> Future[pb.LocalityReply]:
+        """Answer a `GetLocality` call: which share of a range each rank holds."""
         client = self.client
 
         def answer(op: Operation) -> pb.LocalityReply:
@@ -149,5 +155,5 @@ class Rank:
             shares = client.locator.shares(view, live, op)
             return pb.LocalityReply(shares=shares, shape=view.shape, dtype=view.dtype)
 
-        # Half the caller's time leaves room to answer without the ranks that stay silent.
+        # Using half the caller's time leaves room to answer without the ranks that stay silent.
         return client.start(answer, min(client.timeout, (seconds or client.timeout) / 2))

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import multiprocessing
+import math
 import os
 import pickle
 import signal
 import sys
 import tempfile
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from numbers import Integral, Real
-from typing import Any, NamedTuple, TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.spawn import start_processes
 
 from spaces.job import lifecycle
 from spaces_core.arguments import expect
@@ -28,14 +29,8 @@ from spaces_core.settings import CORES
 
 Result = TypeVar("Result")
 
+# How long a rank whose function has returned may take to exit.
 _EXIT_SECONDS = 30.0
-
-
-class _Report(NamedTuple):
-    result: Any = None
-    failure: str | None = None
-    # Of several failures the first is the cause. A rank that died without a word counts as first.
-    when: float = 0.0
 
 
 def dist_run(
@@ -44,11 +39,18 @@ def dist_run(
     args: Sequence[Any] = (),
     timeout: float | None = None,
 ) -> list[Result]:
-    """Call `fn(*args)` in new processes that share a gloo process group, and give the results.
+    """Call `fn(*args)` in new processes that share a gloo process group, and return the results.
 
-    The processes are spawned, so `fn` must be importable, and a script must call this under
-    `if __name__ == "__main__":`. If a rank fails, or `timeout` passes, all are ended and the error
-    carries that rank's traceback.
+    One process calls this, and is not a rank itself. The results come in the order of the ranks.
+    If a rank fails or the timeout passes, all ranks are killed and `RankFailedError` is raised,
+    with the traceback of the rank that failed first.
+
+    Args:
+        fn: The function that each rank runs. The ranks import it, so define it at the top level of
+            a module, and call `dist_run` under `if __name__ == "__main__":`.
+        world_size: How many ranks to start.
+        args: The arguments of `fn`. Each rank gets a copy of its own.
+        timeout: The most seconds that the ranks may take. By default there is no limit.
     """
     expect(world_size, Integral, "world_size")
     expect(args, Iterable, "args")
@@ -56,93 +58,84 @@ def dist_run(
     if world_size < 1:
         raise SettingError(f"world_size is {world_size}, and must be at least 1.")
     try:
-        # Plain pickle: multiprocessing's own would move the caller's tensors into shared memory.
+        # multiprocessing's own pickler would move the caller's tensors into shared memory.
         call = pickle.dumps((fn, tuple(args)))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise ArgumentError(
             f"dist_run cannot send its function and arguments to the ranks: {error}. Define the "
             "function at the top level of a module."
         ) from error
-    context = multiprocessing.get_context("spawn")
-    ranks: list[tuple[BaseProcess, Connection]] = []
-    with tempfile.TemporaryDirectory(prefix="spaces-run-") as folder:
-        with open(os.path.join(folder, "call"), "wb") as file:
-            file.write(call)
+    with tempfile.TemporaryDirectory(prefix="spaces-run-") as name:
+        folder = Path(name)
+        (folder / "call").write_bytes(call)
+        ranks = start_processes(_main, (world_size, folder), world_size, join=False)
         try:
-            for rank in range(world_size):
-                inbox, outbox = context.Pipe(duplex=False)
-                with outbox:
-                    child = context.Process(target=_main, args=(rank, world_size, folder, outbox))
-                    child.start()
-                ranks.append((child, inbox))
-            results = _gather(ranks, timeout)
-            for process, _ in ranks:
+            _await_results(ranks.processes, folder, timeout)
+            for process in ranks.processes:
                 process.join(_EXIT_SECONDS)
-            return results
         finally:
-            for process, pipe in ranks:
+            for process in ranks.processes:
                 process.kill()
                 process.join()
-                pipe.close()
+        return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(world_size)]
 
 
-def _gather(ranks: list[tuple[BaseProcess, Connection]], timeout: float | None) -> list[Any]:
-    deadline = float("inf") if timeout is None else time.monotonic() + timeout
-    reports: dict[int, _Report] = {}
-    while waiting := [rank for rank in range(len(ranks)) if rank not in reports]:
-        if (remaining := deadline - time.monotonic()) <= 0:
-            raise RankFailedError(f"Ranks {waiting} had not finished after {timeout:g} s.")
-        # A rank's own children can keep its pipe open after its death, hence the polling.
-        wait([ranks[rank][1] for rank in waiting], min(remaining, 0.5))
-        for rank in waiting:
-            process, pipe = ranks[rank]
-            if not process.is_alive() or pipe.poll():
-                reports[rank] = _receive(process, pipe)
-        if failed := [(r.when, rank, r.failure) for rank, r in reports.items() if r.failure]:
-            _, rank, failure = min(failed)
-            raise RankFailedError(f"Rank {rank} of {len(ranks)} {failure}")
-    return [reports[rank].result for rank in range(len(ranks))]
+def _await_results(processes: list[BaseProcess], folder: Path, timeout: float | None) -> None:
+    """Return when all ranks have a result, or raise for the rank that failed first.
+
+    torch's own `join` reports the first exit that it sees, which may be that of a rank that failed
+    only because another had.
+    """
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    while True:
+        running = [rank for rank, process in enumerate(processes) if process.is_alive()]
+        unfinished = [rank for rank in range(len(processes)) if not (folder / str(rank)).exists()]
+        for rank in unfinished:
+            if rank not in running:
+                code = processes[rank].exitcode or 0
+                how = f"exited with code {code}"
+                if code < 0:
+                    how = f"was killed by {signal.Signals(-code).name}"
+                raise RankFailedError(
+                    f"Rank {rank} of {len(processes)} {how} before its function returned."
+                )
+        if (folder / "failure").exists():
+            raise RankFailedError((folder / "failure").read_text())
+        if not unfinished:
+            return
+        remaining = deadline - time.monotonic()
+        if remaining <= 0:
+            raise RankFailedError(f"Ranks {unfinished} had not finished after {timeout:g} s.")
+        # A rank's forked children keep its sentinel open after its death, so this also polls.
+        wait([processes[rank].sentinel for rank in running], min(remaining, 0.5))
 
 
-def _receive(process: BaseProcess, pipe: Connection) -> _Report:
-    with suppress(EOFError):
-        if pipe.poll():
-            report: _Report = pickle.loads(pipe.recv_bytes())
-            return report
-    process.join(_EXIT_SECONDS)
-    code = process.exitcode or 0
-    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-    return _Report(failure=f"{how} before its function returned.")
-
-
-def _exit_with_parent() -> None:
-    if (parent := multiprocessing.parent_process()) is not None:
-        parent.join()
-        os._exit(1)
-
-
-def _main(rank: int, world_size: int, folder: str, outbox: Connection) -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+def _main(rank: int, world_size: int, folder: Path) -> None:
+    """Run one rank. It writes its result or its traceback to a file named after the rank."""
+    # torch has the kernel send SIGINT when the parent dies, which must also end a blocked C call.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     for scope in ("", "LOCAL_"):
         os.environ[f"{scope}RANK"], os.environ[f"{scope}WORLD_SIZE"] = str(rank), str(world_size)
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, CORES // world_size))
+    outcome, pending = folder / str(rank), folder / f"{rank}.tmp"
     try:
-        with open(os.path.join(folder, "call"), "rb") as file:
-            fn, args = pickle.load(file)
-        store = dist.FileStore(os.path.join(folder, "store"), world_size)
+        fn, args = pickle.loads((folder / "call").read_bytes())
+        store = dist.FileStore(str(folder / "store"), world_size)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
-        report = pickle.dumps(_Report(fn(*args)))
+        pending.write_bytes(pickle.dumps(fn(*args)))
         lifecycle.close_all(wait=True)
+        pending.rename(outcome)
     except BaseException:
-        failure = _Report(failure=f"failed:\n{traceback.format_exc()}", when=time.monotonic())
-        sys.stdout.flush()
-        outbox.send_bytes(pickle.dumps(failure))
-        # Staying until the parent ends all ranks keeps the others from failing for want of this.
-        time.sleep(_EXIT_SECONDS)
-        os._exit(1)
-    sys.stdout.flush()
-    outbox.send_bytes(report)
+        try:
+            pending.write_text(f"Rank {rank} of {world_size} failed:\n{traceback.format_exc()}")
+            # Only the first rank that fails can make this link.
+            with suppress(FileExistsError):
+                os.link(pending, folder / "failure")
+            pending.rename(outcome)
+            sys.stdout.flush()
+        finally:
+            os._exit(1)
     if dist.is_initialized():
         dist.destroy_process_group()
