@@ -1,4 +1,4 @@
-"""Spaces: one rank's place in a space."""
+"""`Spaces`, through which one rank of a job publishes its tensors and reads those of others."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from math import inf
 from numbers import Real
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +17,7 @@ from spaces.adapters.leaves import Leaf, flatten, map_leaves
 from spaces.adapters.optimizers import to_hook
 from spaces.adapters.shards import BoxShard, FlatShard, as_shape, shared_box
 from spaces.adapters.values import pack_values
-from spaces.binding.matching import BindingCache
+from spaces.binding.cache import BindingCache
 from spaces.job import lifecycle
 from spaces.job.identity import find_job
 from spaces.job.join import Listening
@@ -25,7 +25,6 @@ from spaces.job.rank import Rank
 from spaces.publish.buffers import BufferCopies
 from spaces.publish.optimizer_views import OptimizerViews
 from spaces.publish.snapshot import Snapshots
-from spaces.publish.update_block import UpdateBlock
 from spaces.reader import Reader
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor
@@ -40,14 +39,33 @@ Size = Sequence[int] | int
 
 
 class Spaces(Reader):
-    """Joins the ranks of a job into a space, in which each publishes tensors and reads any.
+    """Joins the ranks of a job into a space, in which each rank publishes tensors and reads any.
 
-    The ranks are those of `group`, of the default process group, of `store` with `rank` and
-    `world_size`, or of the launcher. With none of these, this process is a space of one. The call
-    waits for all ranks. `timeout` bounds that wait, `close`, and by default every read.
+    Every rank makes one, and the call returns when all have joined. Ranks that open several spaces
+    must open them in the same order. The ranks are those of `group`, or those that meet in `store`.
+    Without either, they are those of the default process group, or else of the launcher. A process
+    with none of these is a space of one rank.
 
-    A job that resumes starts at its step's `version`. Readers can delay an update by at most
-    `max_hold` seconds, after which their reads fail.
+    The methods that publish act on this rank alone and never wait for the network. The space keeps
+    published memory alive until `unregister` or `close`.
+
+    Args:
+        name: Tells the spaces of one job apart.
+        group: The process group whose ranks form the space.
+        rank: This process's rank, if neither a group nor the launcher gives it.
+        world_size: The number of ranks, likewise. 1 makes a space of one rank inside any job.
+        store: The `torch.distributed` store in which the ranks meet.
+        host: The address to listen on. By default it is loopback for a job on one host.
+        port: The gRPC port. 0 takes any free port.
+        advertise: The host or `host:port` under which others reach this rank, if that differs.
+        token: The secret that readers must present. By default, rank 0 makes one up.
+        tls: The certificates with which to encrypt the traffic.
+        routes: The names of the routes that this rank may read and serve over.
+        timeout: The most seconds for joining, for `close`, and by default for each read.
+        version: This rank's first version. A job that resumes passes its step.
+        max_hold: The most seconds by which readers may delay an update. Their reads then fail. By
+            default there is no limit.
+        stream_port: The port of the `stream` route. 0 takes any free port.
     """
 
     def __init__(
@@ -77,9 +95,8 @@ class Spaces(Reader):
         timeout = check_timeout(timeout)
         wanted = Listening.of(host, port, advertise, token, tls, routes, stream_port)
         job = find_job(group, rank, world_size, store, timeout)
-        self._rank = Rank(
-            name, job, wanted, timeout, version, inf if max_hold is None else max_hold
-        )
+        max_hold = inf if max_hold is None else max_hold
+        self._rank = Rank(name, job, wanted, timeout, version, max_hold)
         try:
             super().__init__(self._rank.client, self._rank.steps)
             self._store, self._publisher = self._rank.store, self._rank.publisher
@@ -94,6 +111,7 @@ class Spaces(Reader):
 
     @property
     def rank(self) -> int:
+        """This process's rank in the space."""
         return self._store.rank
 
     @property
@@ -113,25 +131,41 @@ class Spaces(Reader):
 
     @property
     def run_id(self) -> str:
-        """The same on all ranks, and new at every start of the job."""
+        """An id that is the same on all ranks, and new at every start of the job."""
         return self._rank.roster.id
 
     def metrics(self) -> dict[str, float]:
-        """What this rank's readers have cost it so far, as numbers for any logger."""
+        """What readers have cost this rank so far, as a flat dict of numbers for any logger."""
         self._client.lifetime.check()
         return self._store.metrics()
 
     def register(self, name: str, tensor: torch.Tensor) -> None:
-        """Publish a tensor, or this rank's part of a DTensor or a ShardedTensor.
+        """Publish a tensor, or this rank's part of a DTensor or a ShardedTensor, without a copy.
 
-        Nothing is copied, and the space keeps the memory alive.
+        Each rank that holds the tensor or a part of it calls this. Afterwards, the tensor may
+        change only in an optimizer's step, in a load, or inside `update()`.
+
+        Args:
+            name: The name under which readers find the tensor.
+            tensor: The tensor. Ranks that register the same part under one name are replicas.
         """
         self._register(name, _without_history(tensor))
 
     def register_shard(
         self, name: str, global_size: Size, offset: Size, length: Size, local_tensor: torch.Tensor
     ) -> None:
-        """Publish `local_tensor` as the box at `offset` of a tensor of `global_size`."""
+        """Publish a rectangular piece of a larger tensor, without a copy.
+
+        Each rank calls this for each piece that it holds. Afterwards, the piece may change only as
+        for `register`.
+
+        Args:
+            name: The name of the whole tensor.
+            global_size: The shape of the whole tensor.
+            offset: Where the piece begins, in each dimension.
+            length: The shape of the piece.
+            local_tensor: The piece's values, in a tensor of that shape.
+        """
         label = repr(name)
         box = shared_box(as_shape(offset, "offset", label), as_shape(length, "length", label))
         shape = as_shape(global_size, "global size", label)
@@ -140,7 +174,18 @@ class Spaces(Reader):
     def register_linear(
         self, name: str, global_size: Size, offset: int, length: int, local_tensor: torch.Tensor
     ) -> None:
-        """Publish `local_tensor` as `length` elements from `offset` of the flattened tensor."""
+        """Publish a range of a larger tensor that is flattened in row-major order, without a copy.
+
+        Each rank calls this for each range that it holds. Afterwards, the range may change only as
+        for `register`.
+
+        Args:
+            name: The name of the whole tensor.
+            global_size: The shape of the whole tensor, before it was flattened.
+            offset: The index of the range's first element in the flattened tensor.
+            length: The number of elements in the range.
+            local_tensor: Exactly those elements, with no padding.
+        """
         label = repr(name)
         span = as_shape(offset, "offset", label) + as_shape(length, "length", label)
         if len(span) != 2:
@@ -153,8 +198,13 @@ class Spaces(Reader):
     ) -> dict[Any, Any]:
         """Publish the tensors and plain values of nested dicts and lists, by their dotted paths.
 
-        Gives the same tree with views in place of its tensors. The space keeps `state_dict`, and
-        publishes what is in it at the end of each update.
+        Each rank calls this with its own state. It returns the same tree with views in place of the
+        tensors. The space keeps `state_dict`, and publishes what it contains at the end of each
+        update, so entries may be added, replaced or removed inside `update()`.
+
+        Args:
+            state_dict: The tree to publish.
+            prefix: Text to put in front of each path.
         """
         self._client.lifetime.check()
         _check_key(prefix, "prefix")
@@ -168,11 +218,16 @@ class Spaces(Reader):
         return views
 
     def register_module(self, model: nn.Module, prefix: str = "") -> dict[str, RemoteTensor]:
-        """Publish this rank's part of a model's parameters and buffers, with no collective.
+        """Publish this rank's part of a model's parameters and buffers.
 
-        Gives views of the whole tensors under the keys of the unwrapped model's state dict. They
-        are registered under those keys with `prefix` in front. From now on, each optimizer step
-        and each load that changes the model makes a new version.
+        Each rank that holds a part of the model calls this, but it makes no collective. It returns
+        views of the whole tensors, under the keys of the unwrapped model's state dict. From now on,
+        each optimizer step and each load that changes the model makes a new version. Make any other
+        change inside `update()`.
+
+        Args:
+            model: The model, which may be wrapped by FSDP, DDP or `torch.compile`.
+            prefix: Text to put in front of each key to make its published name.
         """
         self._client.lifetime.check()
         expect(model, nn.Module, "model")
@@ -191,11 +246,16 @@ class Spaces(Reader):
     def register_optimizer(
         self, model: nn.Module, optimizer: torch.optim.Optimizer, prefix: str = "optim."
     ) -> Mapping[str, Any]:
-        """Publish this rank's part of an optimizer's state, also what later steps add to it.
+        """Publish this rank's part of an optimizer's state, including what later steps add to it.
 
-        Gives a live mapping: `["state"][parameter name][key]` is a view of the whole tensor, and
-        `["param_groups"]` has the hyperparameters. They are registered under their dotted paths
-        with `prefix` in front.
+        Each rank that holds a part of the state calls this. It returns a mapping that follows the
+        optimizer: `["state"][parameter name][key]` is a view of the whole tensor, and
+        `["param_groups"]` has the hyperparameters. From now on, each step makes a new version.
+
+        Args:
+            model: The module that holds all of the optimizer's parameters, and gives their names.
+            optimizer: The optimizer.
+            prefix: Text to put in front of each dotted path to make its published name.
         """
         self._client.lifetime.check()
         expect(model, nn.Module, "model")
@@ -206,7 +266,10 @@ class Spaces(Reader):
         return views
 
     def unregister(self, name: str) -> None:
-        """Withdraw this rank's pieces of a name, and let go of their memory."""
+        """Withdraw this rank's pieces of `name`, and let go of their memory.
+
+        The pieces of other ranks stay. This rank's older snapshots that contain the name go too.
+        """
         self._client.lifetime.check()
         _check_key(name, "name")
         if not self._publisher.knows(name):
@@ -217,28 +280,35 @@ class Spaces(Reader):
         self._snapshots.withdraw(name)
 
     def get_tensor(self, name: str) -> RemoteTensor:
+        """Return a view of the whole tensor `name` at once, even if it is not published yet."""
         unbound = super().get_tensor(name)
         own = self._store.table.pieces(name)
         return RemoteTensor(self._client, name, View.whole(own[0].info)) if own else unbound
 
     def update(self, version: int | None = None) -> AbstractContextManager[None]:
-        """A block inside which published memory may be changed, moved or freed.
+        """Open a block inside which this rank's published memory may be changed, moved or freed.
 
-        Leaving it publishes the next version, or `version`. If it raises, readers are kept out
-        until another update succeeds. Nested blocks make one update.
+        Each rank that holds a part of what changes opens one, since a read needs all of its holders
+        at one version. Readers are kept out until the block ends. If it raises, they stay out until
+        another update succeeds. Nested blocks make one update.
+
+        Args:
+            version: The version to publish when the block ends. By default it is the next one.
         """
         self._client.lifetime.check()
-        block = UpdateBlock(
-            self._rank.steps, None if version is None else integer(version, "version")
-        )
-        return cast(AbstractContextManager[None], block)
+        return self._rank.steps.block(None if version is None else integer(version, "version"))
 
     def track(
         self, optimizer: torch.optim.Optimizer, *, version: Callable[[], int] | None = None
     ) -> None:
-        """Number the optimizer's steps: `version` is called after each, and gives its number.
+        """Make each step of an optimizer an update, even if it writes no published memory.
 
-        Each step is then an update until the space closes, even if it writes no published memory.
+        Each rank calls this for its own optimizer. It lasts until the space closes.
+
+        Args:
+            optimizer: The optimizer whose steps make versions.
+            version: A function that is called after each step and returns that step's version. The
+                numbers must rise, and may have gaps. By default, each step adds 1.
         """
         self._client.lifetime.check()
         optimizer = to_hook(optimizer)
@@ -260,12 +330,20 @@ class Spaces(Reader):
         device: Device = "cpu",
         delta: bool = False,
     ) -> None:
-        """Publish a frozen copy of this rank's pieces, whose readers never hold up an update.
+        """Publish a frozen copy of this rank's pieces, whose readers never delay an update.
 
-        `dtype` converts the floating-point tensors, and `device` is where the copy lies. It has
-        `version`, to which this rank moves, or else this rank's. One that would replace a copy of
-        the same version then raises that first. The last `keep` versions stay readable. With
-        `delta`, readers on other hosts that hold a recent version get only what has changed.
+        Each rank that holds a part calls this at the same step. The original may change as soon as
+        the call returns. The copy stays as it is until a later snapshot replaces it.
+
+        Args:
+            model_or_state_dict: What to copy.
+            prefix: Text to put in front of each key to make its published name.
+            dtype: The dtype to which floating-point tensors are converted.
+            version: The copy's version, to which this rank moves. By default it is this rank's
+                version, which first rises by 1 if the copy would replace one of that same version.
+            keep: How many versions stay readable, including this one.
+            device: Where the copy lies.
+            delta: Whether readers on other hosts that hold a recent version get only the changes.
         """
         self._client.lifetime.check()
         if integer(keep, "keep") < 1:
@@ -293,20 +371,24 @@ class Spaces(Reader):
 
 
 def rank_of(space: Spaces) -> Rank:
+    """The parts behind a space, for the library's own modules."""
     return space._rank  # noqa: SLF001
 
 
 def fsdp_remote_tensor_state_dict(model: nn.Module, space: Spaces) -> dict[str, RemoteTensor]:
-    """The model's state dict as views: `space.register_module(model)`."""
+    """Publish a model and return its state dict as views, like `space.register_module(model)`."""
     return space.register_module(model)
 
 
 def _check_key(value: object, name: str) -> None:
-    """Refuse what cannot be looked up. A number will do for a prefix."""
+    """Refuse a value that cannot be a dict's key. Any other, such as a number, is formatted."""
     if not isinstance(value, Hashable):
         expect(value, str, name)
 
 
 def _without_history(tensor: torch.Tensor) -> torch.Tensor:
-    """A leaf is kept itself, to follow a later `.data = ...`. Others would keep their graph."""
+    """Detach a tensor that has an autograd graph, which the space would otherwise keep alive.
+
+    A leaf tensor is kept as it is, so that the space can follow a later `tensor.data = ...`.
+    """
     return tensor.detach() if getattr(tensor, "grad_fn", None) is not None else tensor

@@ -1,1 +1,1 @@
-"""The owner's side: registrations, updates, snapshots and messages between ranks."""
+"""The holder's side: registrations, updates and snapshots."""

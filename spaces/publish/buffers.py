@@ -1,7 +1,7 @@
-"""Copies of a module's buffers, which are published in their place.
+"""Copies of a module's buffers, which are published in place of the buffers.
 
-A forward pass changes buffers such as batch norm's statistics, and is no update. Readers therefore
-get a copy that is refreshed only inside updates, and so belongs to the same step as the weights.
+A forward pass changes buffers such as batch norm's statistics, but is no update. Readers therefore
+get copies that are refreshed only inside updates, and so belong to the same step as the weights.
 """
 
 from __future__ import annotations
@@ -16,25 +16,28 @@ from spaces.adapters.leaves import Leaf
 from spaces_core.device.copying import Copier
 from spaces_core.host.tensors import has_memory
 
-# A larger buffer of integers or of 8-bit floats is a quantized weight, which stays as it is.
+# A larger buffer of integers or 8-bit floats is taken for a quantized weight, and is not copied.
 _LARGE_BYTES = 1 << 20
 
 
 def _is_trained(model: nn.Module) -> bool:
-    """Any other model, such as a moving average, has no step at which to refresh its copies."""
+    """Whether the model has steps at which to refresh copies. A moving average has none."""
     trainable = (parameter.requires_grad for parameter in model.parameters())
     return not isinstance(model, AveragedModel) and any(trainable)
 
 
 class BufferCopies:
-    """For one module. The publisher's lock guards it."""
+    """The copies of one module's buffers. The publisher's lock guards them."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._copies: dict[str, torch.Tensor] = {}
 
     def substitute(self, leaves: dict[str, Leaf], refresh: bool) -> Mapping[str, Leaf]:
-        """The leaves with copies for the buffers. With `refresh`, those get the present values."""
+        """The leaves, with a copy in place of each buffer.
+
+        `refresh` brings the copies up to date.
+        """
         if torch.Tensor not in set(map(type, leaves.values())) or not _is_trained(self._model):
             return leaves
         copies: dict[str, torch.Tensor] = {}

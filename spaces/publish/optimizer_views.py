@@ -1,4 +1,4 @@
-"""A registered optimizer: what it publishes, and the live mapping of its views."""
+"""Publishes a registered optimizer's state, and gives the user a live mapping of its views."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from spaces.adapters.leaves import Leaf, is_leaf, map_leaves
 from spaces.adapters.optimizers import optimizer_leaves, optimizer_tree
 from spaces.adapters.values import Packed, pack
-from spaces.publish.publisher import Publisher, identity_of
+from spaces.publish.publisher import Publisher
 from spaces_client.client import Client
 from spaces_client.tensor import RemoteTensor
 from spaces_core.errors import DtypeError
@@ -21,7 +21,7 @@ _KEYS = ("state", "param_groups")
 
 
 class OptimizerViews(Mapping[str, Any]):
-    """{"state": {parameter name: {key: view}}, "param_groups": [...]}, as of each access."""
+    """{"state": {parameter name: {key: view}}, "param_groups": [...]}, made anew at each access."""
 
     def __init__(
         self,
@@ -33,12 +33,11 @@ class OptimizerViews(Mapping[str, Any]):
     ) -> None:
         self._client, self._publisher = client, publisher
         self._model, self._optimizer, self._prefix = model, optimizer, prefix
-        self._identity = identity_of(optimizer, prefix)
         publisher.follow(self._items, optimizer, prefix)
 
     def __getitem__(self, key: str) -> Any:
         self._client.lifetime.check()
-        self._publisher.refresh(self._identity)
+        self._publisher.refresh_tree(id(self._optimizer), self._prefix)
         return map_leaves(
             optimizer_tree(self._model, self._optimizer)[key],
             lambda name: RemoteTensor(self._client, name, follows=True),
@@ -60,7 +59,8 @@ class OptimizerViews(Mapping[str, Any]):
             if is_leaf(item):
                 items[name] = item
                 continue
-            # Optimizers may keep any object. It stays in the mapping, where a save finds it.
+            # An object that is no plain value is not published. A save still finds it in the
+            # mapping.
             with suppress(DtypeError):
                 items[name] = pack(item, name)
         return items

@@ -1,12 +1,12 @@
 """Makes an update of each replay of a CUDA graph that changes published memory.
 
-A capture runs no kernel, so a step or an `update()` block inside it publishes nothing. It only
-marks its graph.
+A capture runs no kernel, so a step or an `update()` block inside a capture publishes nothing. It
+only marks the graph.
 
-A graph that was captured before the rank published anything may hold an optimizer's step, and
-nothing says so. Its replay therefore keeps readers out, and publishes a version only if the
-optimizer's tensors have changed. That comparison waits for the GPU, so it is made only for an
-optimizer that can be captured, and only at a graph's first few replays.
+An "older" graph was captured before the rank published anything. It may contain an optimizer's step
+without being marked. Its replay therefore keeps readers out, and publishes a version only if the
+optimizer's tensors have changed. That comparison waits for the GPU, so it is made only for
+optimizers that can be captured, and only at a graph's first few replays.
 """
 
 from __future__ import annotations
@@ -15,7 +15,6 @@ import math
 import sys
 import time
 from collections.abc import Callable, Collection
-from types import FrameType
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -23,6 +22,7 @@ from torch.optim import Optimizer
 
 from spaces.adapters import hooks
 from spaces.adapters.fingerprint import TensorPointers
+from spaces.publish.updates import Updates
 from spaces.publish.writers import Writers, parameters_of
 from spaces_core.device import devices, graphs
 from spaces_core.device.graphs import Capture
@@ -30,21 +30,23 @@ from spaces_core.dtypes import CARRIERS
 from spaces_core.errors import SettingError
 from spaces_core.host.tensors import has_memory, torch_dtype
 
-# Runs a replay as an update that lasts no longer than the frame. The replay gives the optimizers
-# that it has stepped, or None if it has changed nothing.
-AsUpdate = Callable[[FrameType, Callable[[], Collection[Optimizer] | None]], None]
-
-# One replay proves little. GradScaler skips steps until it has halved its scale often enough.
+# One replay without a change proves little, as GradScaler skips steps until its scale is low
+# enough.
 COMPARED_REPLAYS = 32
-# torch widens integers before it sums them, so this bounds a temporary.
+# torch widens integers before it sums them, so this bounds the size of a temporary tensor.
 _SUMMED_AT_ONCE = 1 << 22
 
 
 class Replays:
-    """Used by the threads that train."""
+    """Only the threads that train use it. `number` gives an update the version of some steps."""
 
-    def __init__(self, as_update: AsUpdate, updating: Callable[[], bool], writers: Writers) -> None:
-        self._as_update, self._updating, self._writers = as_update, updating, writers
+    def __init__(
+        self,
+        updates: Updates,
+        writers: Writers,
+        number: Callable[[object, Collection[Optimizer]], None],
+    ) -> None:
+        self._updates, self._writers, self._number = updates, writers, number
         self._watching_since = math.inf
         # For each graph, the optimizers that it is known to step.
         self._steps: WeakKeyDictionary[Capture, WeakSet[Optimizer]] = WeakKeyDictionary()
@@ -56,24 +58,27 @@ class Replays:
         self._capturable: WeakSet[Optimizer] | None = None
 
     def watch(self) -> None:
-        if self._watching_since == math.inf and (gpus := devices.gpus_in_use()):
-            graphs.watch(gpus.pop())
+        """Start to hear of captures and replays, once this process uses a GPU."""
+        if self._watching_since == math.inf and devices.gpus_in_use():
+            graphs.watch(devices.gpus_in_use().pop())
             graphs.replay_hooks.append(self._replay)
             self._watching_since = time.monotonic()
 
     def mark_captured(self, optimizer: Optimizer) -> None:
-        """The graph that this thread is capturing holds a step of this optimizer."""
-        if (capture := graphs.current_capture()) is not None:
+        """Note that the graph which this thread is capturing contains a step of this optimizer."""
+        capture = graphs.current_capture()
+        if capture is not None:
             self._steps.setdefault(capture, WeakSet()).add(optimizer)
 
     def mark_captured_block(self, version: int | None) -> None:
-        """The graph that this thread is capturing holds an `update()` block."""
+        """Note that the graph which this thread is capturing contains an `update()` block."""
         if version is not None:
             raise SettingError(
                 f"Every replay of this graph would be version {version}. Capture the block with "
                 "no version, and put `with space.update(version=):` around each replay."
             )
-        if (capture := graphs.current_capture()) is not None:
+        capture = graphs.current_capture()
+        if capture is not None:
             self._blocks.add(capture)
 
     def close(self) -> None:
@@ -84,28 +89,30 @@ class Replays:
         stepped = list(filter(self._writers.writes, self._steps.get(capture, ())))
         is_update = bool(stepped) or capture in self._blocks
         suspects = [] if is_update else self._suspects(capture)
-
-        def replay_and_compare() -> list[Optimizer] | None:
-            before = list(map(_checksums, suspects))
+        if not (is_update or suspects) or self._updates.is_updating():
             replay()
-            for optimizer, checksums in zip(suspects, before):
-                if _checksums(optimizer) != checksums:
-                    self._steps.setdefault(capture, WeakSet()).add(optimizer)
-                    stepped.append(optimizer)
-            self._compared[capture] = self._compared.get(capture, 0) + 1
-            return stepped if stepped or is_update else None
-
-        if (is_update or suspects) and not self._updating():
-            self._as_update(sys._getframe(), replay_and_compare)  # noqa: SLF001
+            return
+        frame = sys._getframe()  # noqa: SLF001
+        self._updates.begin_in(frame)
+        before = list(map(_checksums, suspects))
+        replay()
+        for optimizer, checksums in zip(suspects, before):
+            if _checksums(optimizer) != checksums:
+                self._steps.setdefault(capture, WeakSet()).add(optimizer)
+                stepped.append(optimizer)
+        self._compared[capture] = self._compared.get(capture, 0) + 1
+        if stepped or is_update:
+            self._number(frame, stepped)
+            self._updates.finish(frame, all_streams=False)
         else:
-            replay()
+            self._updates.cancel(frame)
+        # A frame that refers to itself would keep the graph alive until a collection.
+        del frame
 
     def _suspects(self, capture: Capture) -> list[Optimizer]:
         """The optimizers whose step an older graph may hold."""
-        if (
-            capture.began > self._watching_since
-            or self._compared.get(capture, 0) >= COMPARED_REPLAYS
-        ):
+        is_older = capture.began <= self._watching_since
+        if not is_older or self._compared.get(capture, 0) >= COMPARED_REPLAYS:
             return []
         if self._capturable is None:
             self._capturable = WeakSet(filter(_can_be_captured, hooks.all_optimizers()))
@@ -113,12 +120,12 @@ class Replays:
 
 
 def _can_be_captured(optimizer: Optimizer) -> bool:
-    """torch refuses to capture an optimizer that has this setting, unless it is on."""
+    """torch refuses to capture an optimizer that has a `capturable` setting which is off."""
     return all(group.get("capturable", True) for group in optimizer.param_groups)
 
 
 def _checksums(optimizer: Optimizer) -> list[int]:
-    """Of the bits of an optimizer's parameters and state, as far as those are on a GPU."""
+    """Checksums of the bits of those of an optimizer's parameters and state that are on a GPU."""
     leaves = parameters_of(optimizer)
     for state in optimizer.state.values():
         leaves += filter(torch.is_tensor, state.values())

@@ -1,4 +1,4 @@
-"""Frozen copies of a rank's pieces."""
+"""Takes snapshots: frozen copies of a rank's pieces, each with a version."""
 
 from __future__ import annotations
 
@@ -31,13 +31,15 @@ from spaces_core.wording import warn
 from spaces_server.store.pieces import Shard, StoredPiece
 from spaces_server.store.store import RankStore
 
-# A direct reader that has missed fewer calls than this needs no call to find the new copies.
+# The board lists the changes of this many calls, so that a direct reader that has missed fewer can
+# find the new copies without asking the holder.
 _CALLS_POSTED = 4
 
 
 def _originals(
     state: nn.Module | Mapping[Any, Any], prefix: str, dtype: torch.dtype | None
 ) -> Iterator[Original]:
+    """The pieces to copy from a module or a state dict, each with the dtype of its copy."""
     leaves: Mapping[str, Leaf | Packed]
     if isinstance(state, nn.Module):
         leaves = module_leaves(state, prefix)
@@ -47,28 +49,27 @@ def _originals(
         raise LayoutError(
             f"snapshot copies a module or a state dict, not a {type(state).__name__}."
         )
-    kept = precision.kept_keys(
-        leaves, {prefix: state} if isinstance(state, nn.Module) else {}, dtype
-    )
+    modules = {prefix: state} if isinstance(state, nn.Module) else {}
+    kept = precision.kept_keys(leaves, modules, dtype)
     for name, leaf in leaves.items():
         if isinstance(leaf, Packed):
             yield Original(leaf.shard(name), name)
             continue
         local, memory = localize(leaf, repr(name)), memory_key(leaf)
         if dtype is not None:
-            local = local._replace(
-                dtype=precision.narrowed(local.dtype, dtype, is_kept=name in kept)
-            )
+            narrowed = precision.narrowed(local.dtype, dtype, is_kept=name in kept)
+            local = local._replace(dtype=narrowed)
         for shard in shards_of(name, local):
             yield Original(shard, (memory, local.dtype, shard.box))
 
 
 class Snapshots:
-    """Used by the thread that trains.
+    """One rank's snapshots. Only the thread that trains uses it.
 
-    Readers tell one rank's new copy from another's old one by the version alone, so a copy that
-    replaces one of the same version raises it. All ranks must do so together, whatever names each
-    has, so in a space of several ranks they go by the prefix.
+    Readers tell one rank's new copy from another rank's old copy by the version alone. So a call
+    that replaces a copy of the same version first raises the version. All ranks must raise it
+    together, although each may hold other names. In a space of several ranks, a call therefore also
+    counts as a replacement if its prefix has already been used at this version.
     """
 
     def __init__(
@@ -82,7 +83,7 @@ class Snapshots:
         # The last call's version, and the prefixes that have been used at it.
         self._version = -1
         self._prefixes: set[str] = set()
-        # The version at which a call has raised.
+        # The version at which a call has raised. The other ranks may have completed that call.
         self._failed_at = -1
         # The manifest versions that the last few calls ended at.
         self._ends: deque[int] = deque(maxlen=_CALLS_POSTED)
@@ -97,6 +98,7 @@ class Snapshots:
         keep: int,
         delta: bool,
     ) -> None:
+        """Carry out `Spaces.snapshot`. `number` is its `version` argument."""
         expect(prefix, str, "prefix")
         expect(dtype, torch.dtype, "dtype", optional=True)
         if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
@@ -117,7 +119,7 @@ class Snapshots:
             self._take(originals, prefix, place, number, keep, delta)
 
         with_cleanup(work, partial(setattr, usage, "snapshotting", False))
-        # Last: freeing each temporary tensor would hand the GIL to its thread.
+        # Start this last, or each temporary tensor that is freed would hand the GIL to its thread.
         self._store.table.comparer.start()
 
     def _take(
@@ -129,14 +131,14 @@ class Snapshots:
         keep: int,
         delta: bool,
     ) -> None:
-        store, lease = self._store, secrets.randbits(63)
+        store, pin_id = self._store, secrets.randbits(63)
         failed_at, self._failed_at = self._failed_at, store.versions.version
 
         def copy() -> list[Shard]:
             return self._memory.copy(list(originals()), device, keep)
 
-        pinned = partial(self._while_pinned, lease, copy)
-        version, shards = with_cleanup(pinned, lambda: store.unpin(lease))
+        pinned = partial(self._while_pinned, pin_id, copy)
+        version, shards = with_cleanup(pinned, lambda: store.unpin(pin_id))
         prefixes = self._prefixes if version == self._version else set()
         old = (piece for shard in shards for piece in store.table.pieces(shard.info.name))
         taken = any(piece.frozen_version == version for piece in old)
@@ -165,14 +167,14 @@ class Snapshots:
         self._ends.append(store.seqlock.manifest_version)
 
     def withdraw(self, name: str) -> None:
-        """Of any kind of name."""
+        """Withdraw this rank's pieces of a name, whether they are frozen or live."""
         with self._publishing:
             self._publisher.withdraw([name])
             self._compact(self._memory.withdrawn([name]))
         self._store.table.comparer.start()
 
     def _compact(self, stragglers: Iterable[list[StoredPiece]]) -> None:
-        """Move the last pieces out of buffers that they would keep alive, if there is room."""
+        """Move the last few pieces out of buffers that they would keep alive, if memory allows."""
         for pieces in stragglers:
             originals = list(map(Original.of, pieces))
             self._store.table.comparer.link()
@@ -181,17 +183,22 @@ class Snapshots:
                 shards = self._memory.copy(originals, pieces[0].storage.device)
             except (OSError, torch.OutOfMemoryError):
                 continue
-            self._publisher.freeze(
-                shards, pieces[0].frozen_version or 0, delta=pieces[0].changes is not None
-            )
+            version, delta = pieces[0].frozen_version or 0, pieces[0].changes is not None
+            self._publisher.freeze(shards, version, delta=delta)
             self._memory.published(shards)
 
-    def _while_pinned(self, lease: int, copy: Callable[[], list[Shard]]) -> tuple[int, list[Shard]]:
-        """The pin keeps other threads' updates out. Gives the version that the memory held."""
+    def _while_pinned(
+        self, pin_id: int, copy: Callable[[], list[Shard]]
+    ) -> tuple[int, list[Shard]]:
+        """Call `copy` under a pin, which keeps other threads' updates out.
+
+        Returns the version that the memory had, and the copies.
+        """
         store = self._store
-        version = store.pin(PinTerms(lease, 0, MAX_LEASE_SECONDS, reader="its own snapshot()"))
+        version = store.pin(PinTerms(pin_id, 0, MAX_LEASE_SECONDS, reader="its own snapshot()"))
         store.versions.await_devices()
-        if version == (before := store.state()).version:
+        before = store.state()
+        if version == before.version:
             fault_point("snapshot.copying")
             shards = copy()
             if undisturbed(before, store.state()):

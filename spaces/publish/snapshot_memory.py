@@ -1,7 +1,8 @@
-"""The buffers that snapshots lie in: shared with readers, pinned for a device, and used again.
+"""The buffers in which snapshots lie: shared with readers, page-locked for a device, and reused.
 
-One call's copies share a buffer, which is on loan from a pool until nothing reads from it on this
-side. A reader that copies on its own sees afterwards that its pieces were withdrawn meanwhile.
+The copies of one call share a buffer. It is on loan from a pool until nothing in this process reads
+from it. A reader that copies on its own checks afterwards whether its pieces were withdrawn
+meanwhile, so reusing the buffer cannot give that reader wrong bytes.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from spaces_core import shared_regions as exports
+from spaces_core import shared_regions
 from spaces_core.device import devices
 from spaces_core.device.copying import copy_all
 from spaces_core.dtypes import ITEMSIZE
@@ -25,19 +26,19 @@ from spaces_core.host.tensors import allocate, strided_view, torch_dtype
 from spaces_server.store.pieces import Shard, StoredPiece
 from spaces_server.store.table import Table
 
-# Less than this is worth neither pinning nor moving.
+# A buffer below this size is worth neither page-locking nor compacting.
 _SMALL_BYTES = GRAIN // 2
 
 
 class Original(NamedTuple):
-    """What to copy, into the dtype of its `info`. Those with equal keys share one copy."""
+    """A piece to copy, into the dtype of its `info`. Originals with equal keys share one copy."""
 
     shard: Shard
     key: Hashable
 
     @staticmethod
     def of(piece: StoredPiece) -> Original:
-        """For a piece of a snapshot, which is contiguous."""
+        """The original for moving a piece of an existing snapshot, which is always contiguous."""
         box, size = piece.geometry.box, ITEMSIZE[piece.info.dtype]
         offset = piece.offset if box.volume else 0
         layout = Strided(0, box.length, (), size).packed()._replace(offset=offset)
@@ -47,7 +48,7 @@ class Original(NamedTuple):
 
 @dataclass(eq=False)
 class _Loan:
-    """How much of a buffer is still published."""
+    """One call's buffer, and how many of its bytes are still published, in all and by name."""
 
     address: int
     nbytes: int
@@ -56,16 +57,17 @@ class _Loan:
 
 
 class SnapshotMemory:
-    """Used by the thread that trains."""
+    """Only the thread that trains uses it."""
 
     def __init__(self, table: Table) -> None:
         self._table = table
-        # Only its loans keep a pool alive. So a snapshot has one spare buffer, and none once it is
-        # withdrawn.
+        # Only its loans keep a pool alive. So a snapshot that is repeated has one spare buffer, and
+        # that buffer is freed when the snapshot is withdrawn.
         self._pools: WeakValueDictionary[Hashable, BufferPool] = WeakValueDictionary()
         self._loans: dict[str, _Loan] = {}
 
     def copy(self, originals: list[Original], device: torch.device, keep: int = 1) -> list[Shard]:
+        """Copy the originals into one buffer on `device`, and return the copies in that order."""
         distinct = {original.key: original.shard for original in originals}
         sources = [shard.tensor for shard in distinct.values()]
         kinds = [(box.length, torch_dtype(info.dtype)) for info, box, _ in distinct.values()]
@@ -73,17 +75,23 @@ class SnapshotMemory:
         shared = self._was_shared(originals) if keep > 1 else None
         pool = BufferPool(0, new=partial(self._new_buffer, device, shared))
         pool = self._pools.setdefault((-(-nbytes // GRAIN), device, shared), pool)
-        pinned = device.type == "cpu" and nbytes >= _SMALL_BYTES
-        blanks = pool.divide(kinds, next(iter(found), devices.CPU) if pinned else devices.CPU)
+        page_lock_for = devices.CPU
+        if device.type == "cpu" and nbytes >= _SMALL_BYTES:
+            page_lock_for = next(iter(found), devices.CPU)
+        blanks = pool.divide(kinds, page_lock_for)
         devices.wait(devices.record(found | devices.devices_of(blanks[:1])))
         copy_all(zip(blanks, sources))
         copies = dict(zip(distinct, blanks))
         return [shard._replace(tensor=copies[key]) for shard, key in originals]
 
     def published(self, shards: list[Shard]) -> list[list[StoredPiece]]:
-        """Note what `copy` gave as published. Gives what `withdrawn` does for what it replaced."""
+        """Note that a result of `copy` is published.
+
+        Returns `withdrawn` of the names it replaces.
+        """
         stragglers = self.withdrawn(shard.info.name for shard in shards)
-        if shards and (storage := shards[0].tensor.untyped_storage()).nbytes() >= _SMALL_BYTES:
+        storage = shards[0].tensor.untyped_storage() if shards else None
+        if storage is not None and storage.nbytes() >= _SMALL_BYTES:
             loan = _Loan(storage.data_ptr(), storage.nbytes())
             for (name, _, _), _, tensor in shards:
                 loan.names[name] = loan.names.get(name, 0) + tensor.nbytes
@@ -92,10 +100,14 @@ class SnapshotMemory:
         return stragglers
 
     def withdrawn(self, names: Iterable[str]) -> list[list[StoredPiece]]:
-        """Gives the pieces that are left in each buffer that is now mostly unused."""
+        """Note that these names are gone.
+
+        Returns the pieces left in each buffer now mostly unused.
+        """
         touched = set()
         for name in names:
-            if (loan := self._loans.pop(name, None)) is not None:
+            loan = self._loans.pop(name, None)
+            if loan is not None:
                 loan.used -= loan.names.pop(name, 0)
                 touched.add(loan)
         left = (list(self._pieces_in(loan)) for loan in touched if 2 * loan.used < loan.nbytes)
@@ -123,7 +135,7 @@ class SnapshotMemory:
 
     def _new_buffer(self, device: torch.device, shared: bool | None, nbytes: int) -> torch.Tensor:
         if self._table.exporting and shared is not False:
-            buffer = exports.allocate(nbytes, device, needed=bool(shared))
+            buffer = shared_regions.allocate(nbytes, device, needed=bool(shared))
             if buffer is not None:
                 return buffer
         if device.type == "cpu":

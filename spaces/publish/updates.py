@@ -1,4 +1,4 @@
-"""Brackets changes to published memory, and publishes a version at the end of each."""
+"""Opens and ends the updates of a rank, and publishes a version at the end of each."""
 
 from __future__ import annotations
 
@@ -22,13 +22,18 @@ def _is_running(thread: int, frame: FrameType) -> bool:
 
 
 class Updates:
-    """Used by the threads that train. Updates that overlap publish one version together."""
+    """The open updates. Those that overlap publish one version together.
+
+    Each update has a key, which may be any object. An update whose code stops running without
+    ending it, as after a Ctrl-C, is failed by the next call. Only the threads that train use this.
+    """
 
     def __init__(self, versions: Versions, publisher: Publisher, world_size: int) -> None:
         self._versions, self._publisher = versions, publisher
-        # A single rank cannot part from others, so its readers need not hear of its collectives.
+        # Readers compare the ranks' counts of collectives. A single rank needs none, and says 0.
         self._count_collectives = collectives_so_far if world_size > 1 else int
-        # The first count also starts to tell sends and receives from collectives.
+        # Count once now, because the first count installs the hooks that leave out sends and
+        # receives.
         self._count_collectives()
         # For each update that has begun and not ended, a test of whether its code still runs.
         self._open: dict[Hashable, Callable[[], bool]] = {}
@@ -48,11 +53,14 @@ class Updates:
         self,
         update: Hashable,
         is_open: Callable[[], bool],
-        version: int | None,
+        version: int | None = None,
         *,
         is_extra: bool = False,
     ) -> None:
-        """An update that `is_extra` stands for no training step."""
+        """Keep readers out. `is_open` tells whether the update's code still runs.
+
+        An update that `is_extra`, such as a load, stands for no training step.
+        """
         try:
             self._fail_abandoned()
             self._open[update] = is_open
@@ -62,14 +70,18 @@ class Updates:
             raise
 
     def begin_in(self, frame: FrameType) -> None:
-        """Begin an update that has failed if this frame ends before it does."""
-        self.begin(frame, partial(_is_running, threading.get_ident(), frame), None)
+        """Begin an update whose key is `frame`.
+
+        It has failed if the frame ends before the update.
+        """
+        self.begin(frame, partial(_is_running, threading.get_ident(), frame))
 
     def number(self, update: Hashable, version: int) -> None:
         """Give an open update the version that it is to publish."""
         self._versions.begin(update, version)
 
     def finish(self, update: Hashable, *, all_streams: bool = True) -> None:
+        """End an update that has succeeded. The last open update to end publishes the version."""
         try:
             self._publish(update, all_streams)
         except BaseException:
@@ -87,6 +99,7 @@ class Updates:
         self._open.pop(update, None)
 
     def fail(self, update: Hashable) -> None:
+        """End an update that has raised. Readers stay out until another update succeeds."""
         self._versions.end(update, done=False)
         self._open.pop(update, None)
 
@@ -97,7 +110,7 @@ class Updates:
             self._versions.begin(update, version, is_extra=not numbered)
             self._publish(update, all_streams=False)
         except BaseException:
-            # It has written nothing, so there is no reason to keep readers out.
+            # This update has written nothing, so there is no reason to keep readers out.
             self._versions.end(update, done=True)
             raise
 
@@ -105,7 +118,7 @@ class Updates:
         self._open.clear()
 
     def _publish(self, update: Hashable, all_streams: bool) -> None:
-        """The version follows the kernels on all streams, or else on the current ones."""
+        """Readers see the version after the kernels on all streams, or on the current ones."""
         self._fail_abandoned()
         self._publisher.refresh()
         events = devices.record(self._publisher.writers(), all_streams=all_streams)

@@ -21,14 +21,15 @@ def parameters_of(optimizer: Optimizer) -> list[Any]:
 
 
 class _Finding(NamedTuple):
-    """What is known of an optimizer, for as long as its `key` stays the same."""
+    """Whether an optimizer writes published memory. It holds while `key` stays the same."""
 
+    # The publisher's revision, the count of additions, and the optimizer's number of parameters.
     key: tuple[int, int, int]
     writes: bool
 
 
 class Writers:
-    """Used by the threads that train. Its answers are cached, as every step asks for them."""
+    """Caches its answers, since every step asks for them. Only the threads that train use it."""
 
     def __init__(self, publisher: Publisher) -> None:
         self._publisher = publisher
@@ -38,7 +39,8 @@ class Writers:
         self._additions = 0
         self._findings: WeakKeyDictionary[Optimizer, _Finding] = WeakKeyDictionary()
         self._partners: WeakKeyDictionary[Optimizer, WeakSet[Optimizer]] = WeakKeyDictionary()
-        # The ids of the published tensors and storages, and the revision at which they were taken.
+        # The revision at which the ids of the published tensors and storages were taken, and the
+        # ids.
         self._published: tuple[object, set[int]] = None, set()
 
     def add_model(self, model: nn.Module) -> None:
@@ -56,10 +58,10 @@ class Writers:
         key = self._publisher.revision, self._additions, size
         known = self._findings.get(optimizer)
         if known is None or known.key != key:
-            found = _Finding(
-                key, optimizer in self._tracked or self._holds(parameters_of(optimizer))
-            )
+            writes = optimizer in self._tracked or self._holds(parameters_of(optimizer))
+            found = _Finding(key, writes)
             hooks.note_optimizer(optimizer)
+            # A new revision alone leaves the partners as they are, unless the answer has changed.
             is_news = known is None or (known.key[1:], known.writes) != (key[1:], found.writes)
             if is_news and (found.writes or known is not None):
                 self._partners.clear()
@@ -67,7 +69,7 @@ class Writers:
         return known.writes
 
     def is_published(self, things: hooks.Written) -> bool:
-        """Whether loading into these things changes what readers get."""
+        """Whether loading into these modules, optimizers or tensors changes what readers get."""
         if isinstance(things, TensorPointers):
             ids = self._published_ids()
             return not (
@@ -107,13 +109,14 @@ class Writers:
         revision = self._publisher.revision, self._additions
         if self._published[0] != revision:
             ids = self._publisher.live_ids()
-            # A module's parameters are its own even after `to` has given them other memory.
+            # A registered module's parameters count even after `to` has given them other memory.
             for model in self._models:
                 ids.update(map(id, model.modules()), map(id, model.parameters()))
             self._published = revision, ids
         return self._published[1]
 
     def _holds(self, things: Collection[Any]) -> bool:
+        """Whether any of these objects is published, or is a tensor on a published storage."""
         ids = self._published_ids()
         if not ids.isdisjoint(map(id, things)):
             return True
