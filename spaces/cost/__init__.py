@@ -1,4 +1,4 @@
-"""What a pull from one layout into another will cost. Only `calibrate` needs torch or a space."""
+"""Estimates what a pull from one layout into another costs. Only `calibrate` needs torch."""
 
 from spaces.cost.calibration import calibrate
 from spaces.cost.cluster import Cluster

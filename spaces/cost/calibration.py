@@ -25,10 +25,17 @@ _SMALL_BYTES = 256
 def calibrate(
     space: Spaces, nbytes: int = 256 << 20, rounds: int = 5, device: torch.device | str = "cpu"
 ) -> Cluster:
-    """Time pulls of `nbytes` over each kind of link. Every rank calls it, and gets the same result.
+    """Measure the `Cluster` on which a space runs, by timing pulls over each kind of link.
 
-    All ranks pull at once, as in a weight sync, so the figures include their competing for cores,
-    memory and the network. A kind of link that the space lacks keeps its default bandwidth.
+    Every rank calls this, and all get the same result. The ranks pull at the same time, as in a
+    weight sync, so the figures include their competition for cores, memory and the network. A kind
+    of link that the space lacks keeps its default bandwidth. Nothing stays published afterwards.
+
+    Args:
+        space: This rank's space.
+        nbytes: The size of each timed pull. A rank allocates twice as much.
+        rounds: How often each pull is timed. The median counts.
+        device: Where the tensors lie.
     """
     import torch
 
@@ -40,7 +47,7 @@ def calibrate(
     nbytes = whole_number(nbytes, "nbytes", least=1 << 20)
     rounds = whole_number(rounds, "rounds")
     hosts = _by_host([member.host for member in rank_of(space).roster.members])
-    # Ordinary tensors, as weights are. Huge pages would make the links look faster.
+    # Use ordinary tensors, as weights are. Huge pages would make the links look faster.
     probe, out = (torch.ones(nbytes, dtype=torch.uint8, device=device) for _ in range(2))
     slowest = partial(_slowest, space, rounds)
     rates, overheads = {}, []
@@ -69,7 +76,7 @@ def _by_host(host_of_rank: Sequence[str]) -> list[list[int]]:
 
 
 def _partners(hosts: list[list[int]], rank: int) -> dict[str, int | None]:
-    """For each kind of link that any rank has, the rank that this one reads, if it has one."""
+    """For each kind of link in the space, the rank that this rank reads over it, or None."""
     at = next(at for at, ranks in enumerate(hosts) if rank in ranks)
     near, far, place = hosts[at], hosts[(at + 1) % len(hosts)], hosts[at].index(rank)
     partners: dict[str, int | None] = {"local_gbits": rank}
@@ -84,6 +91,7 @@ def _partners(hosts: list[list[int]], rank: int) -> dict[str, int | None]:
 def _pull(
     space: Spaces, partner: int | None, out: torch.Tensor, count: int, size: int
 ) -> Callable[[], object]:
+    """A function that pulls `count` ranges of `size` bytes from the partner's probe."""
     if partner is None:
         return lambda: None
     probe = space.get_tensor(_probe_name(partner))
@@ -93,7 +101,7 @@ def _pull(
 
 
 def _slowest(space: Spaces, rounds: int, work: Callable[[], object]) -> float:
-    """The slowest rank's seconds, as the median of the rounds after a first that makes the plan."""
+    """The median over the rounds of the slowest rank's seconds. An extra first round plans."""
     import torch
 
     from spaces.collectives import all_gather, barrier

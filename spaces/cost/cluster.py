@@ -13,10 +13,15 @@ BYTES_PER_GBIT = 1e9 / 8
 
 @dataclass(frozen=True)
 class Cluster:
-    """Rank r is on host r // ranks_per_host. A bandwidth is one rank's, each way, in Gbit/s.
+    """The hosts and links of a cluster. A bandwidth is that of one rank, each way, in Gbit/s.
 
-    `transfer_seconds` is the fixed cost of one box of one tensor. Without `local_gbits`, what a
-    rank already holds is free.
+    Args:
+        ranks_per_host: Rank r is on host r // ranks_per_host.
+        intra_host_gbits: The bandwidth between two ranks on one host.
+        inter_host_gbits: The bandwidth between ranks on different hosts.
+        transfer_seconds: The fixed cost of moving one box of one tensor.
+        local_gbits: The bandwidth at which a rank copies what it holds itself. By default, such
+            copies are free.
     """
 
     ranks_per_host: int = 8
@@ -29,10 +34,14 @@ class Cluster:
         ranks = whole_number(self.ranks_per_host, "ranks_per_host")
         object.__setattr__(self, "ranks_per_host", ranks)
         rates = ["intra_host_gbits", "inter_host_gbits"]
-        for field in rates + ([] if self.local_gbits is None else ["local_gbits"]):
-            if not (_is_finite(value := getattr(self, field)) and value > 0):
+        if self.local_gbits is not None:
+            rates.append("local_gbits")
+        for field in rates:
+            value = getattr(self, field)
+            if not (_is_finite(value) and value > 0):
                 raise LayoutError(f"{field} is {value!r}, and must be a finite number above 0.")
-        if not (_is_finite(value := self.transfer_seconds) and value >= 0):
+        value = self.transfer_seconds
+        if not (_is_finite(value) and value >= 0):
             raise LayoutError(f"transfer_seconds is {value!r}, and must be finite and at least 0.")
 
 

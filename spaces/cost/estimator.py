@@ -25,14 +25,14 @@ Start = int | Literal["after"]
 
 @dataclass(frozen=True)
 class Estimate(Cost):
-    """The cost of one pull by every rank of the target, and beside it that of broadcasts."""
+    """The cost of one pull by every rank of the target. `broadcast` prices broadcasts instead."""
 
     broadcast: Cost
 
 
 @dataclass(frozen=True)
 class Scenario:
-    """All that an estimate depends on but the two layouts."""
+    """Everything that an estimate depends on, except the two layouts."""
 
     model: Model
     cluster: Cluster
@@ -43,12 +43,12 @@ class Scenario:
     relay: bool = False
 
     def __post_init__(self) -> None:
-        for field in ["source_rank"] + ([] if self.target_rank == "after" else ["target_rank"]):
+        fields = ["source_rank"] if self.target_rank == "after" else ["source_rank", "target_rank"]
+        for field in fields:
             object.__setattr__(self, field, whole_number(getattr(self, field), field, 0, MAX_RANKS))
         delta = self.delta
-        if delta is not None and (
-            isinstance(delta, bool) or not isinstance(delta, Real) or not 0 <= delta <= 1
-        ):
+        is_share = isinstance(delta, Real) and not isinstance(delta, bool) and 0 <= delta <= 1
+        if delta is not None and not is_share:
             raise LayoutError(
                 f"delta is {delta!r}, and must be the share of the elements that change, from 0 "
                 "to 1. For 2%, pass 0.02."
@@ -66,6 +66,7 @@ class Scenario:
         }
 
     def place(self, source: Layout, target: Layout) -> tuple[Side, Side]:
+        """Put the two layouts on the cluster's ranks."""
         first, per_host = self.target_rank, self.cluster.ranks_per_host
         if first == "after":
             first = -(-(self.source_rank + source.size) // per_host) * per_host
@@ -84,6 +85,7 @@ class Scenario:
         return Estimate(**vars(pulls.cost()), broadcast=broadcasts.cost())
 
     def _delta_ratio(self) -> float:
+        """The bytes that cross the network for each byte of the model."""
         if self.delta is None or not self.model.nbytes:
             return 1.0
         sizes = [(ITEMSIZE[w.info.dtype], prod(w.info.shape)) for w in self.model.weights]
@@ -103,13 +105,23 @@ def estimate(
     delta: float | None = None,
     relay: bool = False,
 ) -> Estimate:
-    """What it costs for every rank of `target` to pull its part of a model from `source`.
+    """Estimate what it costs for every rank of `target` to pull its part of a model from `source`.
 
-    `model` is a Hugging Face config or a name-to-shape table, as a mapping, a JSON file or the
-    folder of a config.json. A layout is a `Layout`, text such as "tp=8,dp=2", or (pp, tp, dp).
-    Each layout takes consecutive ranks from the one given; "after" puts the target on the first
-    hosts that the source does not use. `dtype` replaces the model's. `delta` is the share of the
-    elements that have changed, for a pull that takes deltas. With `relay`, the readers are relays.
+    Any process may call this. It needs no space, no weights and no torch.
+
+    Args:
+        model: A Hugging Face config or a table of names and shapes. It may be a mapping, a JSON
+            file, or the folder of a config.json.
+        source: The layout that holds the model: a `Layout`, text such as "tp=8,dp=2", a mapping, or
+            (pp, tp, dp).
+        target: The layout that pulls the model, in the same forms.
+        cluster: The hosts and links. By default it is `Cluster()`.
+        source_rank: The first of the consecutive ranks that the source takes.
+        target_rank: The same for the target. "after" puts the target on the first hosts that the
+            source does not use.
+        dtype: A dtype to use in place of the model's own.
+        delta: The share of the elements that have changed, for a pull that takes deltas.
+        relay: Whether the readers relay to each other.
     """
     layouts = as_layout(source), as_layout(target)
     loaded, cluster = load_model(model, dtype), cluster or Cluster()

@@ -1,4 +1,4 @@
-"""Reads the JSON files and the numbers that users supply, and says what is wrong with them."""
+"""Reads the JSON files and checks the numbers that users supply."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 
 from spaces_core.errors import LayoutError
 
-# Far above any config or table. Past it, the file is likely to be the weights.
+# No config or table comes near this size. A larger file is likely to be the weights.
 _MAX_BYTES = 256 << 20
 
 
@@ -30,21 +30,15 @@ def read_object(path: Path) -> dict[str, Any]:
         raise LayoutError(f"{path} is too large to be a config or a table. Pass a JSON file.")
     try:
         value = json.loads(path.read_bytes(), object_pairs_hook=without_conflicts)
-    except json.JSONDecodeError as error:
-        raise LayoutError(f"{path} is not valid JSON{_explain(error)}.") from None
-    except UnicodeDecodeError as error:
-        raise LayoutError(
-            f"{path} is not UTF-8 text at byte {error.start}. Pass a JSON file, saved as UTF-8."
-        ) from None
-    except RecursionError:
-        raise LayoutError(f"{path} is nested too deeply to be read.") from None
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise LayoutError(f"{path} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise LayoutError(f"{path} holds {reprlib.repr(value)}, and must hold a JSON object.")
     return value
 
 
 def whole_number(value: Any, field: str, least: int = 1, most: int = 1 << 48) -> int:
-    """4096.0 passes, as some writers of JSON have no other kind of number."""
+    """Check a count. 4096.0 passes, because some writers of JSON have no other kind of number."""
     if isinstance(value, bool) or not isinstance(value, Real) or value % 1:
         hint = ", without quotes" if isinstance(value, str) else ""
         raise LayoutError(f"{field} is {reprlib.repr(value)}, and must be a whole number{hint}.")
@@ -53,16 +47,3 @@ def whole_number(value: Any, field: str, least: int = 1, most: int = 1 << 48) ->
         bound = f"at least {least}" if number < least else f"at most {most:,}"
         raise LayoutError(f"{field} is {number}, and must be {bound}.")
     return number
-
-
-def _explain(error: json.JSONDecodeError) -> str:
-    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
-    if not before and not after:
-        return ": it is empty"
-    cause = error.msg
-    if before.endswith(",") and after.startswith(("}", "]")):
-        cause = "remove the comma before this bracket"
-    elif after.startswith(("/", "#")):
-        cause = "JSON has no comments"
-    near = after[:30].partition("\n")[0].strip()
-    return f" at line {error.lineno}, column {error.colno}, near {near!r}: {cause}"

@@ -1,4 +1,4 @@
-"""Parallel layouts, their spellings, and the order of their ranks."""
+"""Parallel layouts, the ways to write them, and the order of their ranks."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _EXAMPLE = "Write a layout like pp=4,tp=8,dp=2."
 
 
 class RankSet(NamedTuple):
-    """The ranks that hold one shard: these stages, one tensor-parallel index or all, any dp."""
+    """The ranks that hold one shard: all data-parallel replicas of some stages and a column.
+
+    A column is a tensor-parallel index. None stands for all columns.
+    """
 
     stages: tuple[int, ...]
     column: int | None
@@ -26,7 +29,7 @@ class RankSet(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """`pp` splits the layers, `tp` splits the tensors, and `dp` replicates.
+    """How a job divides a model: `pp` splits its layers, `tp` its tensors, and `dp` replicates.
 
     Ranks are numbered as in Megatron: tp varies fastest, then dp, then pp.
     """
@@ -42,6 +45,7 @@ class Layout:
 
     @property
     def size(self) -> int:
+        """The number of ranks."""
         return self.pp * self.tp * self.dp
 
     def __str__(self) -> str:
@@ -65,7 +69,7 @@ def as_layout(value: Spelling) -> Layout:
 
 
 def ranks_of(group: RankSet, layout: Layout, first: int) -> list[int]:
-    """In rising order, for a layout that begins at rank `first`."""
+    """The ranks of a set in rising order, for a layout that begins at rank `first`."""
     each = layout.tp * layout.dp
     step = 1 if group.column is None else layout.tp
     starts = (first + stage * each for stage in group.stages)
@@ -76,7 +80,8 @@ def _parse(text: str) -> list[tuple[str, int]]:
     plain = re.sub(r"\s*[=:]\s*", "=", unicodedata.normalize("NFKC", text)).strip()
     pairs = []
     for item in filter(None, re.split(r"[\s,;]+", plain.strip("(){}"))):
-        if not (match := re.fullmatch(r"([A-Za-z_]+)=?(-?[0-9]{1,18})", item)):
+        match = re.fullmatch(r"([A-Za-z_]+)=?(-?[0-9]{1,18})", item)
+        if not match:
             name, _, number = item.partition("=")
             if name.lower() in _FACTORS:
                 raise LayoutError(f"{name} is {number!r} in {text!r}, and must be a whole number.")
@@ -90,7 +95,8 @@ def _parse(text: str) -> list[tuple[str, int]]:
 def _from_pairs(pairs: list[tuple[str, int]], given: object) -> Layout:
     factors: dict[str, int] = {}
     for name, number in pairs:
-        if (factor := str(name).strip().lower()) not in _FACTORS:
+        factor = str(name).strip().lower()
+        if factor not in _FACTORS:
             raise LayoutError(f"The layout {given!r} has {name!r}. The factors are pp, tp and dp.")
         if factor in factors:
             raise LayoutError(f"The layout {given!r} gives {factor} twice. Keep one.")

@@ -16,7 +16,7 @@ from spaces_core.wording import first_few
 
 
 class Results(NamedTuple):
-    """The fields of the JSON form."""
+    """A sweep, or one part of it. The fields are those of the JSON form."""
 
     sweep: str
     part: SweepPart
@@ -39,16 +39,15 @@ class Results(NamedTuple):
 
 
 def merge(paths: Sequence[Path]) -> Results:
-    """The whole sweep. The parts are only read, so a failure loses none."""
+    """Join the parts of a sweep. Their files are only read, so a failure loses none of them."""
     found: dict[int, tuple[Path, Results]] = {}
     faults = []
     for path in paths:
         try:
             results = _read(path)
         except (LayoutError, OSError) as error:
-            faults.append(
-                f"{path}: {error.strerror}." if isinstance(error, OSError) else str(error)
-            )
+            fault = f"{path}: {error.strerror}." if isinstance(error, OSError) else str(error)
+            faults.append(fault)
             continue
         other, first = next(iter(found.values()), (path, results))
         if len({(one.sweep, one.total, one.part.of) for one in (first, results)}) > 1:
@@ -59,7 +58,8 @@ def merge(paths: Sequence[Path]) -> Results:
         found[results.part.number] = path, results
     if found:
         of = first.part.of
-        if missing := [f"{n}/{of}" for n in range(1, of + 1) if n not in found]:
+        missing = [f"{n}/{of}" for n in range(1, of + 1) if n not in found]
+        if missing:
             faults.append(
                 f"The sweep lacks part {first_few(missing, 16)}. Compute what is missing with "
                 "--part, and merge again: the other parts are untouched."
@@ -77,9 +77,8 @@ def _read(path: Path) -> Results:
     try:
         results = Results(**values)
         results = results._replace(part=SweepPart.parse("{}/{}".format(*results.part)))
-        whole = len(results.rows) == len(range(results.total)[results.part.rows]) and all(
-            row.keys() == results.rows[0].keys() for row in results.rows
-        )
+        has_rows = len(results.rows) == len(range(results.total)[results.part.rows])
+        whole = has_rows and all(row.keys() == results.rows[0].keys() for row in results.rows)
     except (TypeError, AttributeError, IndexError, KeyError, LayoutError):
         raise LayoutError(f"{path} is not a part that --sweep wrote.") from None
     if not whole or not results.total:

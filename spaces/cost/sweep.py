@@ -1,4 +1,4 @@
-"""Estimates for all pairs of layouts of some cluster sizes, whole or in parts."""
+"""Estimates every pair of layouts for some cluster sizes, all at once or in parts."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _TOTALS = ("bytes_moved", "bytes_between_hosts", "transfers", "seconds", "slowes
 
 
 class SweepPart(NamedTuple):
-    """Part `number` of `of`, counted from 1. It takes every nth row, which evens out the work."""
+    """Part `number` of `of`, counted from 1. Parts take rows in turn, which evens out the work."""
 
     number: int = 1
     of: int = 1
@@ -72,11 +72,11 @@ class Sweep:
             fitting = [layout for layout, why in misfits.items() if not why]
             self.pairs += product(fitting, fitting)
             self.skipped |= {str(layout): why for layout, why in misfits.items() if why}
-        # Equal for parts that belong together, wherever each was computed.
+        # The id is equal for parts that belong together, wherever each was computed.
         self.id = hashlib.sha256(repr((scenario, list(sizes))).encode()).hexdigest()[:16]
 
     def run(self, part: SweepPart, jobs: int, advance: Callable[[], object]) -> list[Row]:
-        """The part's rows, in order. `advance` is called after each."""
+        """Compute the part's rows in order, on `jobs` processes. `advance` is called after each."""
         pairs, rows = self.pairs[part.rows], []
         for row in _map(partial(_row, self._scenario), pairs, min(jobs, len(pairs))):
             rows.append(row)
@@ -88,7 +88,7 @@ def _map(work: Callable[[Pair], Row], pairs: list[Pair], jobs: int) -> Iterator[
     if jobs <= 1:
         yield from map(work, pairs)
         return
-    # Ctrl-C reaches the whole process group, and is left to the parent.
+    # Ctrl-C reaches every process of the group, and only the parent should handle it.
     deafen = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
     with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), deafen) as pool:
         yield from pool.map(work, pairs)

@@ -15,20 +15,22 @@ from spaces_core.geometry.boxes import Shape
 _MAX_LAYERS = 10_000
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 
-# Some tensors of a layer, and the fields that tp must divide for their sake.
+# The shapes of some tensors of a layer, and the config's fields that tp must divide to split them.
 _Block = tuple[dict[str, Shape], dict[str, int]]
 
 
 class Architecture(NamedTuple):
     # In the order of the model's state dict.
     shapes: dict[str, Shape]
-    # The embedding, if it is the output head as well.
+    # The name of the embedding, if it is the output head as well.
     tied: str | None
     pp_divides: dict[str, int]
     tp_divides: dict[str, int]
 
 
 class _Config:
+    """A config whose fields are checked as they are read."""
+
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
 
@@ -43,14 +45,17 @@ class _Config:
         return whole_number(self.size(field), field, most=_MAX_LAYERS)
 
     def flag(self, field: str, default: bool = False) -> bool:
-        if not isinstance(value := self.values.get(field, default), bool):
+        value = self.values.get(field, default)
+        if not isinstance(value, bool):
             raise LayoutError(f"{field} is {reprlib.repr(value)}, and must be true or false.")
         return value
 
     def spelling(self, field: str, alias: str) -> str:
+        """Whichever of a field's two names this config uses."""
         return alias if alias in self.values else field
 
     def quotient(self, field: str, by: str) -> int:
+        """One field divided by another. Raises if there is a remainder."""
         whole, parts = self.size(field), self.size(by)
         if whole % parts:
             raise LayoutError(f"{by} ({parts}) must divide {field} ({whole}).")
@@ -67,7 +72,8 @@ def _inside(parent: str, shapes: dict[str, Shape]) -> dict[str, Shape]:
 
 def _attention(config: _Config, family: str) -> _Block:
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
-    # Early Llama configs leave this out. For the others, transformers would assume one model's.
+    # Early Llama configs leave this field out. Other families must give it, because transformers'
+    # default is the value of one particular model.
     optional = family == "llama" or "num_key_value_heads" in config.values
     kv_heads = config.size("num_key_value_heads", heads if optional else None)
     if heads % kv_heads:
@@ -114,7 +120,8 @@ def _experts(config: _Config, family: str) -> _Block:
 
 def _feed_forward(config: _Config, family: str, layer: int) -> _Block:
     if family.endswith("_moe"):
-        if not isinstance(dense := config.values.get("mlp_only_layers") or [], list):
+        dense = config.values.get("mlp_only_layers") or []
+        if not isinstance(dense, list):
             raise LayoutError(f"mlp_only_layers is {reprlib.repr(dense)}, and must be a list.")
         dense = [whole_number(number, "One of mlp_only_layers", 0) for number in dense]
         if layer not in dense and (layer + 1) % config.size("decoder_sparse_step", 1) == 0:
@@ -132,10 +139,8 @@ def _llama(config: _Config, family: str) -> Architecture:
         shapes |= _inside(f"model.layers.{layer}", attention | feed_forward | norms)
         tp_divides |= divides
     shapes |= _module("model.norm", (hidden,))
-    return _with_head(
-        Architecture(shapes, None, {"num_hidden_layers": layers}, tp_divides),
-        config.flag("tie_word_embeddings"),
-    )
+    body = Architecture(shapes, None, {"num_hidden_layers": layers}, tp_divides)
+    return _with_head(body, config.flag("tie_word_embeddings"))
 
 
 def _gpt2(config: _Config) -> Architecture:
@@ -160,10 +165,9 @@ def _gpt2(config: _Config) -> Architecture:
     for number in range(layers):
         shapes |= _inside(f"transformer.h.{number}", layer)
     shapes |= _module("transformer.ln_f", (hidden,), hidden)
-    return _with_head(
-        Architecture(shapes, None, {depth: layers}, {heads: config.size(heads), "n_inner": inner}),
-        config.flag("tie_word_embeddings", True),
-    )
+    tp_divides = {heads: config.size(heads), "n_inner": inner}
+    body = Architecture(shapes, None, {depth: layers}, tp_divides)
+    return _with_head(body, config.flag("tie_word_embeddings", True))
 
 
 def _with_head(body: Architecture, tied: bool) -> Architecture:

@@ -13,8 +13,8 @@ _HEADS = "lm_head output output_layer embed_out"
 _WHOLE = "wpe position_embeddings embed_positions pos_embeddings gate router shared_expert_gate"
 _ROWS = "o_proj out_proj down_proj wo w2 fc2 dense dense_4h_to_h linear_proj linear_fc2"
 
-# Dimensions count from the end, so that a stack of experts is split like each of them. A matrix
-# that is not listed is column-parallel, which for a Linear cuts the rows of its weight.
+# Dimensions count from the end, so that a stack of experts is split as each expert would be. A
+# matrix that is not listed is column-parallel, which cuts the rows of a Linear's weight.
 _COLUMN, _ROW = Split(-2), Split(-1)
 _SPLITS: dict[str, Split | None] = {
     **dict.fromkeys(f"{_VOCABULARY} {_HEADS}".split(), Split(-2, padded=True)),
@@ -29,7 +29,7 @@ _LAYER = re.compile(r"((?:[^.]*\.)*?(?:(?:layer|block)s?_?)?)([0-9]{1,9})(?:\.|$
 
 
 def split_of(name: str, shapes: Mapping[str, Shape]) -> Split | None:
-    """None if every tensor-parallel rank holds the whole tensor."""
+    """How tensor parallelism cuts this tensor, or None if every rank holds all of it."""
     module, shape = _module(name), shapes[name]
     split = _TRANSPOSED.get(module) or _SPLITS.get(module, _COLUMN)
     if split is None or not shape:
@@ -43,16 +43,17 @@ def split_of(name: str, shapes: Mapping[str, Shape]) -> Split | None:
 
 
 def layers_of(names: Sequence[str]) -> tuple[int, dict[str, int]]:
-    """The number of layers, and each name's. Embeddings go with the first, the rest the last."""
+    """The number of layers, and the layer of each name.
+
+    Of the names with no layer number, embeddings go with the first layer and others with the last.
+    """
     found = {name: (m[1], int(m[2])) for name in names if (m := _LAYER.match(name))}
     stacks = list(dict.fromkeys(stack for stack, _ in found.values()))
     layers = sorted(set(found.values()), key=lambda layer: (stacks.index(layer[0]), layer[1]))
     index = {layer: at for at, layer in enumerate(layers)}
     count = max(len(layers), 1)
-    return count, {
-        name: index[found[name]] if name in found else 0 if _is_embedding(name) else count - 1
-        for name in names
-    }
+    layer_of = {name: 0 if _is_embedding(name) else count - 1 for name in names}
+    return count, layer_of | {name: index[layer] for name, layer in found.items()}
 
 
 def _module(name: str) -> str:

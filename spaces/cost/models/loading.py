@@ -21,9 +21,9 @@ Description = str | os.PathLike[str] | Mapping[str, Any]
 
 _CONFIG_FIELDS = {"model_type", "architectures", "hidden_size", "n_embd", "vocab_size"}
 _ENTRY_FIELDS = {"shape", "dtype", "tp_dim", "data_offsets"}
-# Keeps the sum over all ranks inside 64 bits.
+# This limit keeps the sum of the bytes of all ranks inside 64 bits.
 _MAX_BYTES = 1 << 46
-# The spellings of people and of safetensors.
+# torch's names of dtypes, and the other names that people and safetensors use.
 _DTYPES = {name: name for name in ITEMSIZE if name != VALUE} | {
     alias: name
     for name, aliases in {
@@ -41,7 +41,7 @@ _DTYPES = {name: name for name in ITEMSIZE if name != VALUE} | {
 
 
 def load_model(description: Description, dtype: object = None) -> Model:
-    """`dtype` replaces the one that the description gives. With neither, it is float32."""
+    """Read a model. `dtype` replaces the description's own. With neither, it is float32."""
     forced = None if dtype is None else _dtype(dtype, "dtype")
     if isinstance(description, Mapping):
         return _from_values(description, forced)
@@ -83,15 +83,11 @@ def _from_config(config: Mapping[str, Any], dtype: str | None) -> Model:
         field = "torch_dtype" if config.get("dtype") is None else "dtype"
         dtype = "float32" if config.get(field) is None else _dtype(config[field], field)
     count, layers = layers_of(list(shapes))
-    weights = tuple(
-        Weight(
-            TensorInfo(name, shape, dtype),
-            split_of(name, shapes),
-            (0, count - 1) if name == tied else (layers[name],),
-        )
-        for name, shape in shapes.items()
-    )
-    return Model(weights, count, pp_divides, tp_divides)
+    weights = []
+    for name, shape in shapes.items():
+        in_layers = (0, count - 1) if name == tied else (layers[name],)
+        weights.append(Weight(TensorInfo(name, shape, dtype), split_of(name, shapes), in_layers))
+    return Model(tuple(weights), count, pp_divides, tp_divides)
 
 
 def _from_table(table: Mapping[str, Any], dtype: str | None) -> Model:
@@ -122,11 +118,13 @@ def _from_table(table: Mapping[str, Any], dtype: str | None) -> Model:
 
 
 def _entry(name: str, value: Any) -> Mapping[str, Any]:
+    """A table's entry as a mapping. It may have been a tensor, a shape or a mapping."""
     if hasattr(value, "shape"):
         return {"shape": value.shape, "dtype": value.dtype}
     if not isinstance(value, Mapping):
         return {"shape": value}
-    if unknown := [field for field in value if field not in _ENTRY_FIELDS]:
+    unknown = [field for field in value if field not in _ENTRY_FIELDS]
+    if unknown:
         raise LayoutError(
             f"{name!r} has the field {unknown[0]!r}. A table's entry is a shape, or an object "
             "with shape, dtype and tp_dim."
@@ -151,7 +149,8 @@ def _given_split(name: str, shape: Shape, dim: object) -> Split | None:
 
 
 def _dtype(value: object, field: str) -> str:
-    if (name := _DTYPES.get(dtype_name(str(value)).strip().lower())) is None:
+    name = _DTYPES.get(dtype_name(str(value)).strip().lower())
+    if name is None:
         raise LayoutError(
             f"{field} is {reprlib.repr(value)}, and must be a dtype such as bfloat16 or float32."
         )

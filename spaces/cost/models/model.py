@@ -18,14 +18,17 @@ class Split(NamedTuple):
     """How tensor parallelism cuts a tensor."""
 
     dim: int
-    # A fused tensor is so many tensors side by side, and each is cut on its own.
+    # A fused tensor is this many tensors side by side, and each of them is cut on its own.
     sections: int = 1
-    # A vocabulary is padded until it divides. The padding is no data, so the last shard is short.
+    # A vocabulary is padded until tp divides it. Padding does not move, so the last shard is short.
     padded: bool = False
 
 
 class Weight(NamedTuple):
-    """A tensor, and the layers that it lives with: two for an embedding that is also the head."""
+    """A tensor and its layer.
+
+    An embedding that is also the head has the first and the last layer.
+    """
 
     info: TensorInfo
     split: Split | None
@@ -36,7 +39,7 @@ class Weight(NamedTuple):
 class Model:
     weights: tuple[Weight, ...]
     layers: int
-    # What pp and what tp must divide, by the names under which the user gave them.
+    # The sizes that pp and tp must divide, by the names under which the user gave them.
     pp_divides: dict[str, int]
     tp_divides: dict[str, int]
 
@@ -49,17 +52,19 @@ class Model:
         return sorted({weight.info.dtype for weight in self.weights})
 
     def misfit(self, layout: Layout) -> str | None:
-        """Why the layout does not divide the model."""
+        """Why the layout does not divide the model, or None if it does."""
         for factor, by, fields in (
             ("pp", layout.pp, self.pp_divides),
             ("tp", layout.tp, self.tp_divides),
         ):
-            if wrong := [f"{field} ({size})" for field, size in fields.items() if size % by]:
+            wrong = [f"{field} ({size})" for field, size in fields.items() if size % by]
+            if wrong:
                 return f"{factor}={by} does not divide {' or '.join(wrong[:3])}"
         return None
 
     def check(self, layout: Layout, side: str) -> None:
-        if (misfit := self.misfit(layout)) is not None:
+        misfit = self.misfit(layout)
+        if misfit is not None:
             raise LayoutError(f"In the {side} layout, {misfit}. Choose a factor that does.")
 
     def stages(self, weight: Weight, pp: int) -> tuple[int, ...]:
@@ -74,7 +79,7 @@ class Model:
 
 
 def shards(shape: Shape, split: Split | None, tp: int) -> Iterator[tuple[int | None, Box]]:
-    """The boxes of a tensor, none empty, each with its tensor-parallel index or None for all."""
+    """The non-empty boxes of a tensor, each with its tensor-parallel index, or None for all."""
     if not all(shape):
         return
     if split is None or tp == 1:

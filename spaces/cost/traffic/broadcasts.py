@@ -1,4 +1,7 @@
-"""The schedule to compare with: each source sends to its receivers, once per receiving host."""
+"""Prices broadcasts, for comparison with pulls.
+
+Each box is sent once to each host that wants it.
+"""
 
 from __future__ import annotations
 
@@ -29,9 +32,11 @@ def add_broadcasts(
 def _hops(
     holders: list[int], receivers: list[int], per_host: int, turn: int
 ) -> Iterator[tuple[int, int]]:
-    """One receiver on each host gets the bytes, and they pass down a chain to the others there.
+    """The (sender, receiver) pairs that bring one box to all of its receivers.
 
-    They come from a holder on that host if there is one, and else from the holders in turn.
+    On each host, one receiver gets the box, and passes it down a chain to the others there. That
+    first receiver gets it from a holder on its own host if there is one. Otherwise the holders take
+    turns, starting at `turn`.
     """
     replica = set(holders)
     at_home = {rank // per_host: rank for rank in holders}

@@ -5,20 +5,25 @@ from __future__ import annotations
 from spaces.cost.traffic.totals import TrafficTotals
 from spaces_core.limits import relay_part_bytes
 
-# A reader's tasks that share its link.
+# How many of a reader's tasks share its link at one time.
 _AT_ONCE = 16
 
 
 class Chains:
-    """For replicas of one reader. Those that want as many bytes of a holder want the same ones."""
+    """The chains among the replicas of one reader.
+
+    Replicas that want the same number of bytes from a holder want the same bytes, and share a
+    chain.
+    """
 
     def __init__(self, totals: TrafficTotals, per_host: int) -> None:
         self._totals, self._per_host = totals, per_host
-        # For each chain: its last reader, the first on that one's host, and the hosts before that.
+        # For each chain, by holder and size: its last reader, its first reader on the same host as
+        # the last, and the number of hosts before that one.
         self._ends: dict[tuple[int, int], tuple[int, int, int]] = {}
 
     def join(self, rank: int, holders: list[int], sizes: list[int]) -> list[int]:
-        """Gives the ranks that send it those holders' bytes."""
+        """Add a rank to the chain of each holder and size. Returns the rank's sender in each."""
         senders, behind = [], []
         for key in zip(holders, sizes):
             last, first, hops = self._ends.get(key, (key[0], key[0], -1))

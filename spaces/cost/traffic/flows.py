@@ -35,7 +35,7 @@ class Flow(NamedTuple):
 
 
 def find_flows(model: Model, source: Layout, target: Layout) -> list[Flow]:
-    """In the order in which a pull plans them."""
+    """All boxes that must move, in the order in which a pull plans them."""
     flows = []
     for weight in model.weights:
         held, wanted = model.stages(weight, source.pp), model.stages(weight, target.pp)
@@ -49,10 +49,10 @@ def find_flows(model: Model, source: Layout, target: Layout) -> list[Flow]:
 def _plan(
     info: TensorInfo, split: Split | None, source_tp: int, target_tp: int
 ) -> list[tuple[int | None, int | None, int]]:
-    """The tensor-parallel indices and the bytes of each copy.
+    """For each copy: the holder's tensor-parallel index, the receiver's, and the bytes.
 
-    A layout's boxes are equal or disjoint, so the copies are the same whichever replica is chosen,
-    and one holder can stand for all the replicas of its box.
+    A layout's boxes are equal or disjoint. So the copies are the same whichever replica is chosen,
+    and one holder can stand for all replicas of its box.
     """
     held = list(shards(info.shape, split, source_tp))
     sharding = Sharding(Replica(at, Geometry(*info[1:], box)) for at, (_, box) in enumerate(held))

@@ -1,8 +1,8 @@
-"""Has every receiver choose among the replicas, with the selector that a real pull uses.
+"""Prices pulls. Each receiver chooses among the replicas with the selector of a real pull.
 
 A thousand receivers make millions of choices, but few different ones. A receiver's rank and host
 decide only which replicas it considers, and in what order. Two receivers whose candidates differ
-by a renumbering therefore choose alike, and the choices are made once for both.
+only by a renumbering therefore choose alike, and their choices are computed once.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from spaces_core.manifest import Geometry
 
 _ANY_GEOMETRY = Geometry((), "", Box((), ()))
 
-# For each group of holders, the candidates in order of preference, numbered as they first appear.
+# For each set of holders, the candidates in order of preference, renumbered as they first appear.
 _Pattern = tuple[tuple[int, ...], ...]
 
 
@@ -34,14 +34,14 @@ def _replicas(ranks: Iterable[int]) -> list[Replica]:
 
 
 class _FetchList:
-    """Boxes to be fetched in order, each as the number of its group of holders and its bytes."""
+    """Boxes to fetch in order. Each is given as the number of its set of holders, and its bytes."""
 
     def __init__(self, boxes: tuple[tuple[int, int], ...]) -> None:
         self._boxes = boxes
         self._outcomes: dict[_Pattern, NDArray[np.int64]] = {}
 
     def run(self, candidates: list[list[Replica]]) -> NDArray[np.int64]:
-        """Three rows: the ranks that are chosen, their bytes and their transfers."""
+        """An array of three rows: the chosen ranks, their bytes, and their numbers of transfers."""
         numbers: dict[int, int] = {}
         pattern = tuple(
             tuple([numbers.setdefault(replica.rank, len(numbers)) for replica in group])
@@ -110,18 +110,19 @@ def _selector(rank: int, per_host: int, seed: int) -> ReplicaSelector:
 
 
 def _by_receivers(flows: list[Flow], target: Side) -> dict[RankSet, list[Flow]]:
-    """For each set of data-parallel replicas in the target, all that its ranks want."""
+    """For each set of data-parallel replicas in the target, the flows that its ranks want."""
     wanted: defaultdict[RankSet, list[Flow]] = defaultdict(list)
     for flow in flows:
         stages, only = flow.receivers
+        columns = range(target.layout.tp) if only is None else [only]
         for stage in stages:
-            for column in range(target.layout.tp) if only is None else (only,):
+            for column in columns:
                 wanted[RankSet((stage,), column)].append(flow)
     return wanted
 
 
 def _independent(flows: list[Flow]) -> Iterable[list[Flow]]:
-    """Lists that share no holder, so that the choices in one cannot sway those in another."""
+    """Divide the flows into lists that share no holder, so that each can be chosen on its own."""
     # Only a tied embedding is on two stages: the first and the last.
     joined = {stage: 0 for flow in flows for stage in flow.holders.stages[1:]}
     by_stage: defaultdict[int, list[Flow]] = defaultdict(list)

@@ -9,29 +9,30 @@ from numpy.typing import ArrayLike
 
 from spaces.cost.cluster import BYTES_PER_GBIT, Cluster
 
+# The kinds of link between a sender and a receiver.
 OWN, SAME_HOST, OTHER_HOST = range(3)
 
-# Of a rank's tensors, to make deltas or to apply them, as measured in docs/performance.md.
+# How fast a rank makes or applies deltas, in bytes of its tensors; see docs/performance.md.
 DELTA_BYTES_PER_SECOND = 1.3e9
 
 
 @dataclass(frozen=True)
 class RankCost:
-    """One rank's share of a schedule."""
+    """What one rank sends, receives and copies, and how long that takes."""
 
     rank: int
     bytes_sent: int
     bytes_received: int
-    # What it copies from its own memory. That is neither sent nor received.
+    # The bytes that the rank copies from its own memory, which are neither sent nor received.
     bytes_local: int
-    # Boxes sent and boxes received.
+    # The boxes that the rank sends, plus those that it receives.
     transfers: int
     seconds: float
 
 
 @dataclass(frozen=True)
 class Cost:
-    """What one schedule costs. It takes as long as its slowest rank."""
+    """What it costs to move a model in one way. The move takes as long as its slowest rank."""
 
     bytes_moved: int
     bytes_between_hosts: int
@@ -43,14 +44,15 @@ class Cost:
 
 
 class TrafficTotals:
-    """The arrays are indexed by direction (out, in), by link and by rank.
+    """Sums of bytes and transfers, in arrays indexed by direction (out, in), link and rank.
 
     For each byte of a tensor, `delta_ratio` bytes cross the network.
     """
 
     def __init__(self, cluster: Cluster, ranks: list[int], delta_ratio: float = 1.0) -> None:
         self._cluster, self._ranks, self._delta_ratio = cluster, ranks, delta_ratio
-        # What each rank waits for, on its way down a chain. And what it makes or applies deltas of.
+        # For each rank: the bytes that must pass earlier relays before its own arrive, and the
+        # bytes of which it makes or applies deltas.
         self.bytes_behind, self.bytes_compared = np.zeros((2, ranks[-1] + 1), np.int64)
         self._bytes = np.zeros((2, 3, ranks[-1] + 1), np.int64)
         self._transfers = np.zeros_like(self._bytes)
@@ -58,7 +60,7 @@ class TrafficTotals:
     def add(
         self, senders: ArrayLike, receivers: ArrayLike, nbytes: ArrayLike, transfers: ArrayLike
     ) -> None:
-        """Each argument is a list with an item per pair of ranks, or one number for all pairs."""
+        """Add transfers. Each argument has an item for each pair of ranks, or is one for all."""
         ends, per_host = np.broadcast_arrays(senders, receivers), self._cluster.ranks_per_host
         links = (ends[0] != ends[1]).astype(int) + (ends[0] // per_host != ends[1] // per_host)
         for direction, ranks in enumerate(ends):
@@ -67,7 +69,7 @@ class TrafficTotals:
             np.add.at(self._transfers[direction].reshape(-1), at, transfers)
 
     def cost(self) -> Cost:
-        """A rank sends while it receives, and uses its links one after the other in each."""
+        """A rank sends while it receives. In each direction, it uses one link after another."""
         cluster = self._cluster
         nbytes, transfers = self._bytes[..., self._ranks], self._transfers[..., self._ranks]
         nbytes[:, OTHER_HOST] = np.rint(nbytes[:, OTHER_HOST] * self._delta_ratio)
