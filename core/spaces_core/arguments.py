@@ -1,4 +1,4 @@
-"""Catches an argument in the wrong place, before it fails somewhere deep inside."""
+"""Checks the types of a public call's arguments, so that a mistake does not fail deep inside."""
 
 import operator
 import os
@@ -9,6 +9,7 @@ from spaces_core.errors import ArgumentError
 
 
 def expect(value: object, kind: type, name: str, *, optional: bool = False) -> None:
+    """Raise unless the argument called `name` is a `kind`, or is `optional` and None."""
     if not isinstance(value, kind) and not (optional and value is None):
         raise ArgumentError(
             f"`{name}` must be of type {kind.__name__}, not {type(value).__name__}. Check the "

@@ -29,10 +29,10 @@ def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-# The types between which a holder converts, since every device and release rounds them alike.
+# A holder converts only between these dtypes, because all devices and releases round them alike.
 _CASTABLE = ("float64", "float32", "float16", "bfloat16")
 
 
 def narrows(source: str, target: str) -> bool:
-    """Whether a holder can save a network some bytes by making this conversion."""
+    """Whether a holder may convert `source` to `target`, and would then send fewer bytes."""
     return source in _CASTABLE and target in _CASTABLE and ITEMSIZE[target] < ITEMSIZE[source]

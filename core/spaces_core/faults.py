@@ -19,7 +19,7 @@ def fault_point(name: str, *details: object) -> None:
 
 @contextmanager
 def inject(name: str, action: Callable[..., object]) -> Iterator[None]:
-    """Have any thread of this process that reaches the point call `action` with its details."""
+    """Inside this block, any thread that reaches the point `name` calls `action(*details)`."""
     _actions[name] = action
     try:
         yield

@@ -10,9 +10,9 @@ from spaces_core.arguments import expect
 from spaces_core.errors import AuthenticationError, LimitError, SettingError
 from spaces_core.net import nixl_agent
 
-# The fastest first.
+# The names of the routes, with the fastest first.
 ALL_ROUTES = ("local", "mapped", "direct", "nixl", "stream", "grpc")
-# Those that are open unless the user lists others.
+# The routes that are allowed unless the user lists others.
 ROUTES = tuple(route for route in ALL_ROUTES if route != "nixl")
 _MAX_TOKEN_BYTES = 1024
 
@@ -37,6 +37,7 @@ def flag(name: str) -> bool:
 
 
 def routes(given: Iterable[str] | str | None, *, encrypted: bool = False) -> frozenset[str]:
+    """The allowed routes: those given, or else those in SPACES_ROUTES, or else the default."""
     expect(given, Iterable, "routes", optional=True)
     listed = (variable("ROUTES") or ROUTES) if given is None else given
     if isinstance(listed, str):
@@ -57,6 +58,7 @@ def routes(given: Iterable[str] | str | None, *, encrypted: bool = False) -> fro
 
 
 def token(given: str | None) -> str | None:
+    """The token that was given, or else SPACES_TOKEN, or else None."""
     value = variable("TOKEN") if given is None else given
     if value is None:
         return None
@@ -75,6 +77,7 @@ def token(given: str | None) -> str | None:
 
 
 def lease_seconds() -> float:
+    """How long a reader's pin lasts unless the reader renews it."""
     text = variable("LEASE")
     try:
         seconds = limits.LEASE_SECONDS if text is None else float(text)
@@ -88,4 +91,5 @@ def lease_seconds() -> float:
     return seconds
 
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+# The cores that this process may run on.
+CORES = len(os.sched_getaffinity(0))

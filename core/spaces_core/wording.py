@@ -19,12 +19,13 @@ def warn(message: str) -> None:
 
 
 def abbreviate(items: Sequence[str], separator: str = ", ") -> str:
-    """The first few, and how many more there are."""
+    """Join the first few items, and say how many more there are."""
     shown, more = separator.join(items[:_LISTED]), len(items) - _LISTED
     return f"{shown} and {more} more" if more > 0 else shown
 
 
 def first_few(items: Sequence[object], most: int = _LISTED) -> str:
+    """Join the first few items, and end with "..." if there are more."""
     return ", ".join(map(str, items[:most])) + (", ..." if len(items) > most else "")
 
 

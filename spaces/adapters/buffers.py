@@ -1,4 +1,4 @@
-"""Computes the buffers that no source holds, such as a rotary table, after `to_empty`."""
+"""Computes a model's buffers that no source holds, such as a rotary table after `to_empty`."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from spaces.adapters import huggingface
 from spaces.adapters.modules import submodules
 from spaces.adapters.optimizers import write_count
 
-# No one scales a rotary table by as much as this.
+# A value that is off by this factor is garbage. No user scales a rotary table so much.
 _WILD = 1e4
 
 
 def repair_buffers(module: nn.Module) -> list[torch.Tensor]:
-    """Replace garbage in the computed buffers of each transformers model that a module holds.
+    """Replace garbage in the computed buffers of each transformers model inside `module`.
 
-    Values that are merely unusual may be the user's own, and stay. Gives the buffers it looked at.
+    Values that are merely unusual may be the user's own, and stay. Returns the buffers it checked.
     """
     checked: list[torch.Tensor] = []
     for model in huggingface.models_in(module).values():
@@ -34,7 +34,7 @@ def repair_buffers(module: nn.Module) -> list[torch.Tensor]:
 
 
 class BufferWatch:
-    """Repairs a module's buffers again only after a change to them. It keeps nothing alive."""
+    """Repairs a module's buffers, but only if they have changed since. It keeps nothing alive."""
 
     def __init__(self) -> None:
         # The module that was last repaired, and each of its buffers with its count of writes.
@@ -50,10 +50,8 @@ class BufferWatch:
 
 
 def _writes(buffer: torch.Tensor | None) -> int:
-    """-1 for a buffer that is gone."""
-    if buffer is None:
-        return -1
-    return write_count(buffer)
+    """The buffer's count of writes, or -1 if it has been freed."""
+    return -1 if buffer is None else write_count(buffer)
 
 
 def _with_right_values(model: nn.Module) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -84,14 +82,15 @@ def _is_real(buffer: torch.Tensor | None) -> bool:
 
 
 def _is_garbage(buffer: torch.Tensor, right: torch.Tensor) -> bool:
+    """Whether a buffer looks like uninitialised memory, given the values that it should have."""
     found, wanted = buffer.cpu(), right.cpu()
     if found.shape != wanted.shape or torch.equal(found, wanted):
         return False
     found, wanted = found.double(), wanted.double()
-    # Memory that is used again may be full of one plausible number, such as a norm's ones.
+    # Reused memory may be full of one plausible number, such as the ones of a norm's weight.
     if found.numel() > 1 and found.min() == found.max() and wanted.min() < wanted.max():
         return True
     is_near = (found / wanted > 1 / _WILD) & (found / wanted < _WILD)
     is_sound = is_near | (found == wanted) | (found.isnan() & wanted.isnan())
-    # Users switch some entries off with zeros, but fresh memory has nothing else.
+    # Users switch some entries off with zeros. But a buffer with nothing else is fresh memory.
     return not bool((is_sound | (found == 0)).all() and (is_near.any() or is_sound.all()))

@@ -1,6 +1,6 @@
 """Finds out what a function that rearranges tensors does, by running it on views with no data.
 
-The result says where each element goes, so each rank can move its own part with no gathering.
+The result says where each element goes, so each rank can move its own part without gathering.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ def _index(view: View, dim: int, item: object) -> View:
     return view.subscript((*[slice(None)] * view.axis(dim), item))
 
 
+# For each of torch's operations that only moves elements, the same operation on a view.
 _OPERATIONS: dict[str, Callable[..., View | Sequence[View]]] = {
     **dict.fromkeys(("alias", "clone", "detach"), lambda view, **_: view),
     **dict.fromkeys(("view", "_unsafe_view"), reshape),
@@ -47,6 +48,8 @@ _OPERATIONS: dict[str, Callable[..., View | Sequence[View]]] = {
 
 
 class _Traced(torch.Tensor):
+    """A tensor with no data. Its `elements` say where each of its elements comes from."""
+
     elements: View
 
     def __new__(cls, view: View) -> _Traced:
@@ -71,6 +74,7 @@ class _Traced(torch.Tensor):
 def trace(
     convert: Callable[[dict[str, Any]], Mapping[str, Any]], inputs: Mapping[str, View]
 ) -> dict[str, View]:
+    """Run `convert` on stand-ins for the inputs, and return its results as views."""
     # In inference mode, torch would not break its operations down into these few.
     with torch.inference_mode(False):
         results = convert({key: _Traced(view) for key, view in inputs.items()})
@@ -92,7 +96,7 @@ def _placed(part: ViewPart, box: Box) -> Box:
 
 
 def _arranged(tensor: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
-    """`View.arrange`, for a tensor."""
+    """Reorder a tensor's dimensions as `View.arrange` does a view's, without a copy."""
     if list(dims) == list(range(tensor.ndim)):
         return tensor
     sizes = [1 if dim == NO_AXIS else tensor.shape[dim] for dim in dims]
@@ -101,7 +105,11 @@ def _arranged(tensor: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
 
 
 def windows(view: View, tensor: torch.Tensor) -> Iterator[tuple[str, Box, torch.Tensor]]:
-    """For a tensor of a view's shape: the boxes that the view takes, each as a part of it."""
+    """Divide a tensor of a view's shape by the view's sources.
+
+    Yields each source's name, the box that the view takes of it, and the part of `tensor` for that
+    box, in the source's order of dimensions.
+    """
     whole = Box.whole(view.shape)
     for part in view.parts:
         box = _source_box(part)
@@ -117,7 +125,6 @@ def held_of(view: View, held: Mapping[str, LocalShards]) -> LocalShards:
         order = [dims.get(axis, NO_AXIS) for axis in range(len(view.shape))]
         for box, tensor in held[part.info.name].boxes:
             if common := box.intersect(_source_box(part)):
-                boxes.append(
-                    (_placed(part, common), _arranged(part_of(tensor, box, common), order))
-                )
+                arranged = _arranged(part_of(tensor, box, common), order)
+                boxes.append((_placed(part, common), arranged))
     return LocalShards(view.shape, torch_dtype(view.dtype), boxes)

@@ -16,7 +16,7 @@ StorageInfo = _StorageInfo
 
 
 def decode(data: bytes, descriptors: Sequence[str]) -> bytes:
-    """Undo the stream extensions that torch itself provides. Raises ValueError for others."""
+    """Undo the stream extensions that torch provides, such as zstd. Others raise ValueError."""
     stream: IO[bytes] = io.BytesIO(data)
     extension: Any
     for extension in ExtensionRegistry().from_descriptor_list(descriptors):
@@ -25,13 +25,13 @@ def decode(data: bytes, descriptors: Sequence[str]) -> bytes:
 
 
 def storage_class(dtype: torch.dtype) -> str | None:
-    """The name by which `torch.save` records one of the older dtypes."""
+    """The storage class by which `torch.save` records a dtype. Newer dtypes have none."""
     name: str | None = torch.storage._dtype_to_storage_type_map().get(dtype)
     return name
 
 
 def computes_state(module: nn.Module, prefix: str, known: Collection[str]) -> bool:
-    """Whether this one module's state dict may be more than the tensors under the `known` keys."""
+    """Whether a module's own state dict may differ from its tensors under the `known` keys."""
     kind = type(module)
     if not kind.state_dict.__module__.startswith("torch."):
         return True

@@ -21,7 +21,11 @@ _PLACEMENTS = "torch.distributed.tensor.placement_types"
 
 
 class _Cut(NamedTuple):
-    """Cuts a dimension into `groups` chunks and each into `ways`, of which one is `kept`."""
+    """One mesh dimension's sharding of one tensor dimension.
+
+    The dimension is cut into `groups` chunks, and each of those into `ways` parts. This rank keeps
+    part number `kept` of every chunk.
+    """
 
     mesh_dim: int
     groups: int
@@ -30,6 +34,7 @@ class _Cut(NamedTuple):
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:
+    """The plain tensor that holds this rank's part. It waits for a pending collective."""
     local: torch.Tensor = dtensor._local_tensor
     if is_instance(local, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
         local = dtensor._local_tensor.wait()
@@ -40,6 +45,7 @@ def localize(dtensor: Any, label: str) -> LocalShards:
     shape, coordinate = tuple(dtensor.shape), dtensor.device_mesh.get_coordinate()
     if coordinate is None:
         return LocalShards(shape, dtensor.dtype, [])
+    # For each dimension, the ranges of global indices that this rank holds.
     held = [[range(size)] for size in shape]
     for dim, cuts in _cuts(dtensor, coordinate, label).items():
         for cut in _in_order(cuts, dim, dtensor._spec, label):
@@ -65,7 +71,7 @@ def localize(dtensor: Any, label: str) -> LocalShards:
 
 
 def layout_key(dtensor: Any) -> Hashable:
-    """Equal for DTensors that have the same boxes. Equal specs alone may differ in this flag."""
+    """A key that is equal for DTensors with the same boxes. Equality of specs ignores the flag."""
     spec = dtensor._spec
     return spec, getattr(spec, "use_strided_shard_as_shard_order", True)
 
@@ -92,8 +98,8 @@ def _cuts(dtensor: Any, coordinate: Sequence[int], label: str) -> dict[int, list
 def _in_order(cuts: list[_Cut], dim: int, spec: Any, label: str) -> list[_Cut]:
     """The cuts in the order in which they were made.
 
-    FSDP2 marks a cut that it made after those of later mesh dimensions as strided by their ways.
-    Taking that literally gives the same boxes only where all the chunks are even.
+    FSDP2 cuts after the later mesh dimensions have, and records that as a stride equal to their
+    ways. Applying such a stride literally gives the right boxes only if all chunks are even.
     """
     if not getattr(spec, "use_strided_shard_as_shard_order", True):
         orders = (entry.mesh_dims for entry in spec.shard_order if entry.tensor_dim == dim)
@@ -116,7 +122,10 @@ def _in_order(cuts: list[_Cut], dim: int, spec: Any, label: str) -> list[_Cut]:
 
 
 def _chunk(runs: list[range], ways: int, index: int) -> list[range]:
-    """One of torch.chunk's chunks of the indices in `runs`. The last ones may be empty."""
+    """Chunk number `index` of the indices in `runs`, as in torch.chunk.
+
+    Late chunks may be empty.
+    """
     size = -(-sum(map(len, runs)) // ways)
     start, stop, taken = size * index, size * (index + 1), []
     for run in runs:

@@ -1,6 +1,6 @@
 """Tells quickly whether many leaves still have the memory and the layout that they had.
 
-Each step is one loop in C, because this runs at every update and every pull.
+This runs at every update and every pull, so each step is one loop in C, through `map`.
 """
 
 from __future__ import annotations
@@ -16,8 +16,9 @@ from spaces.adapters.leaves import PLAIN, Leaf, split, tensor_of
 from spaces.adapters.overlap import placement
 
 _PROBES = (Tensor.size, Tensor.stride, Tensor.is_conj, Tensor.is_neg, attrgetter("dtype", "device"))
-# What torch raises for a tensor with no strided memory, which `localize` will explain.
+# What torch raises for a tensor with no strided memory. `localize` later explains the problem.
 _NOT_STRIDED = (RuntimeError, TypeError, ValueError)
+# From this many tensors on, `quick_check` is worth making.
 _GUARDED_FROM = 32
 
 
@@ -36,7 +37,7 @@ class TensorPointers:
                 places.append(place)
         self.storage_ids: list[int] = []
         try:
-            # An address alone may be that of freed memory which another storage has been given.
+            # An address alone proves nothing, as another storage may have been given freed memory.
             storages = list(map(Tensor.untyped_storage, self.tensors))
             sizes = list(map(UntypedStorage.nbytes, storages))
             addresses = list(map(Tensor.data_ptr, self.tensors))
@@ -47,7 +48,10 @@ class TensorPointers:
 
 
 class Fingerprint:
-    """The memory and layouts that tensors had. It keeps none alive, and threads may share it."""
+    """The memory and layouts that some tensors had.
+
+    It keeps none alive, and threads may share it.
+    """
 
     def __init__(self, pointers: TensorPointers) -> None:
         self._memory = pointers.memory
@@ -60,7 +64,7 @@ class Fingerprint:
             return False
         if self._guard is not None and self._guard(pointers.tensors):
             return True
-        # A guard also fails for what is of no concern here, such as a change of requires_grad.
+        # torch's guard also fails for harmless changes, such as one of requires_grad.
         if _layouts(pointers.tensors) != self.layouts:
             return False
         if len(pointers.tensors) >= _GUARDED_FROM:
@@ -92,11 +96,12 @@ def _layouts(tensors: list[Tensor]) -> list[Hashable]:
 
 
 def quick_check(tensors: list[Tensor]) -> Callable[[list[Tensor]], bool] | None:
-    """A test that passes only for as many tensors that answer all probes as these do.
+    """A test that passes only for as many tensors as these, with the same layouts.
 
-    It is torch.compile's own, which is several times faster than the probes, and private.
+    It uses torch.compile's guards, which are several times faster than the probes. They are
+    private, so the result is None if this torch does not have them.
     """
-    # It fails if it meets one object twice, so each of those is shown to it once.
+    # A guard fails if it meets one object twice, so it is shown each object only once.
     first: dict[int, int] = {}
     origins = [first.setdefault(id(tensor), index) for index, tensor in enumerate(tensors)]
     distinct = list(first.values())

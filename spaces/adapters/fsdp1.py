@@ -21,7 +21,7 @@ def unit_class() -> Any:
 
 
 def add_hidden(unit: Any, taken: dict[int, dict[str, Any]]) -> None:
-    """Record this rank's part of each parameter that one unit manages, tied ones included."""
+    """Record in `taken` this rank's part of each parameter that a unit manages, even a tied one."""
     if unit._handle is None:
         return
     flat = unit._handle.flat_param
@@ -52,7 +52,10 @@ def add_hidden(unit: Any, taken: dict[int, dict[str, Any]]) -> None:
 def optimized(
     unit: Any, taken: dict[int, dict[str, Any]]
 ) -> list[tuple[Any, list[FlatShard], bool]]:
-    """Each tensor that an optimizer may hold, its leaves, and whether it is the flat parameter."""
+    """The tensors of a unit that an optimizer may hold.
+
+    Each comes with the leaves that lie in it, and with whether it is the flat parameter.
+    """
     if unit._handle is None:
         return []
     flat = unit._handle.flat_param
@@ -63,7 +66,7 @@ def optimized(
 
 
 def own_range(unit: Any, leaf: FlatShard) -> FlatShard | None:
-    """A leaf as the range that its original parameter holds, or None if that keeps its shape."""
+    """The leaf as the range that its original parameter holds, or None if that is not flattened."""
     return leaf._replace(at=None) if unit._handle.uses_sharded_strategy else None
 
 
@@ -72,6 +75,7 @@ def has_run(unit: Any) -> bool:
 
 
 def drop_gathered(unit: Any) -> None:
+    """Free the unit's gathered parameters, so that its next forward gathers the shards again."""
     handle = unit._handle
     if handle is None or not has_run(unit):
         return

@@ -14,10 +14,13 @@ def unit_class() -> Any:
 
 
 def add_hidden(unit: Any, taken: dict[int, dict[str, Any]]) -> None:
-    """Record the shards of a unit whose modules show gathered parameters in their place."""
+    """Record in `taken` the shards of a unit whose modules now show gathered parameters instead."""
     state = unit._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None)
-    for group in [state._fsdp_param_group] if groups is None else groups:
+    if groups is None:
+        # Older releases of torch have one group in each unit.
+        groups = [state._fsdp_param_group]
+    for group in groups:
         if group is None or group.is_sharded:
             continue
         for param in group.fsdp_params:

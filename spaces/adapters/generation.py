@@ -10,10 +10,10 @@ _METADATA = ("_commit_hash", "_from_model_config", "_original_object_hash", "tra
 
 
 def merged_settings(model: Any, saved: dict[str, Any]) -> Any:
-    """The generation config for a model that takes the `saved` fields.
+    """The generation config that a model should have after it loads the `saved` fields.
 
-    What the user has set on the model stays. So does everything, if the saved fields only repeat
-    the model's config.
+    Fields that the user has set on the model stay. If the saved fields only repeat the defaults
+    from the model's config, nothing changes.
     """
     current = model.generation_config
     kind = type(current)
@@ -39,7 +39,7 @@ def merged_settings(model: Any, saved: dict[str, Any]) -> Any:
 
 
 def _was_edited(settings: Any) -> bool:
-    """transformers notes a hash when it derives a generation config or reads one from a file."""
+    """Whether the settings differ from the hash that transformers noted when it made them."""
     try:
         return getattr(settings, "_original_object_hash", None) != hash(settings)
     except TypeError:

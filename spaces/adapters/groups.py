@@ -10,16 +10,16 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-# For each group, how much of its count has come from messages between two ranks.
+# For each group, how much of its count of operations has come from sends and receives.
 _messages: WeakKeyDictionary[dist.ProcessGroup, int] = WeakKeyDictionary()
 
 
 def collectives_so_far() -> int:
     """How many collectives the default group has begun, or 0 if it cannot say.
 
-    Every rank takes part in each, so the count tells how far the job has come. Sends and receives
-    would spoil that, as a pipeline's stages make different numbers. They are left out from the
-    first call on.
+    Every rank takes part in each collective, so the count tells how far the job has come. Sends and
+    receives would spoil that, because the stages of a pipeline make different numbers of them. From
+    the first call of this function on, they are left out of the count.
     """
     if (group := dist.group.WORLD) is None:
         return 0

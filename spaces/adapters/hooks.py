@@ -1,6 +1,6 @@
-"""Hears of every optimizer step and every `load_state_dict` in the process.
+"""Tells listeners of every optimizer step and every `load_state_dict` in the process.
 
-The hooks are installed once, for the first listener. With no listener they do nothing.
+The hooks are installed once, for the first listener. While there is no listener, they do nothing.
 """
 
 from __future__ import annotations
@@ -35,19 +35,25 @@ class Listener(Protocol):
     def before_step(
         self, optimizer: Optimizer, step: FrameType, arguments: StepArguments
     ) -> StepArguments:
-        """`step` is a frame that runs for as long as the step does."""
+        """Returns the step's arguments.
+
+        `step` is a frame that runs for as long as the step does.
+        """
 
     def after_step(self, optimizer: Optimizer, step: FrameType) -> None:
-        """It is not called if the step raises."""
+        """Called after a step, unless the step raises."""
 
     def end_round(self) -> None:
-        """No more optimizers will step in this iteration."""
+        """Called when no more optimizers will step in this iteration."""
 
     def after_own_load(self, written: Written) -> None:
-        """Takes the place of `block_for`, as a rank cannot read its own space inside an update."""
+        """Called after a load from the listener's own space, in place of `block_for`.
+
+        Such a load cannot be an update, because a rank cannot read its own space inside one.
+        """
 
     def block_for(self, written: Written) -> AbstractContextManager[None] | None:
-        """What has to surround a load into these modules, optimizers and tensors, if anything."""
+        """The block that must surround a load into these things, if any."""
 
 
 _listeners: dict[Listener, None] = {}
@@ -64,9 +70,9 @@ def stop_listening(listener: Listener) -> None:
 
 
 class Loading(ExitStack):
-    """A block that may load into published memory. It calls `begin` before its first write.
+    """A block that may load into published memory, and must call `begin` before its first write.
 
-    So a load that fails or waits before it writes disturbs no reader.
+    A load that fails or waits before it has begun disturbs no reader.
     """
 
     def __init__(self, source: object = None) -> None:
@@ -75,26 +81,28 @@ class Loading(ExitStack):
         self._source, self._has_begun = source, False
 
     def begin(self, written: Written) -> None:
-        """Only the first call counts."""
+        """Tell the listeners what is about to be written. Only the first call counts."""
         if self._has_begun:
             return
         self._has_begun = True
         for listener in list(_listeners):
             if listener is self._source:
                 self.callback(listener.after_own_load, written)
-            elif (block := listener.block_for(written)) is not None:
+                continue
+            block = listener.block_for(written)
+            if block is not None:
                 self.enter_context(block)
 
 
 def all_optimizers() -> list[Optimizer]:
-    """Those that exist in this process. The first call takes about a tenth of a second."""
+    """All optimizers in this process. The first call searches all objects, in about 0.1 s."""
     _collect_optimizers()
-    # A wrapper has no groups of its own, and nor has an optimizer whose constructor has raised.
+    # Leave out wrappers and optimizers whose constructor has raised. Neither has groups of its own.
     return [optimizer for optimizer in list(_optimizers) if "param_groups" in vars(optimizer)]
 
 
 def note_optimizer(optimizer: Optimizer) -> None:
-    """`gc.freeze` hides an optimizer from the search, so the ones that turn up are remembered."""
+    """Remember an optimizer that has turned up, since `gc.freeze` may hide it from the search."""
     _optimizers.add(optimizer)
 
 
@@ -107,6 +115,8 @@ def _collect_optimizers() -> None:
 
 
 def _followed(method: Callable[..., Any], afterwards: Callable[[Any], None]) -> Callable[..., Any]:
+    """Wrap a method so that `afterwards(self)` is called each time that it returns."""
+
     @wraps(method)
     def call(self: object, *arguments: Any, **options: Any) -> Any:
         result = method(self, *arguments, **options)
@@ -133,7 +143,7 @@ def _install() -> None:
     # torch's own hooks for loads belong to one object, are copied with it, and miss an exception.
     nn.Module.load_state_dict = _announced(nn.Module.load_state_dict)  # type: ignore[method-assign]
     Optimizer.load_state_dict = _announced(Optimizer.load_state_dict)  # type: ignore[method-assign]
-    # A step that the scaler skips runs no hook.
+    # A step that the scaler skips runs no hook, so the scaler's update has to end the round.
     GradScaler.update = _followed(GradScaler.update, _end_rounds)  # type: ignore[method-assign]
 
 
@@ -143,7 +153,7 @@ def _end_rounds(_: object) -> None:
 
 
 def _step_frame() -> FrameType:
-    """The frame of torch's that calls the hooks and the step."""
+    """The frame in which torch calls the hooks and the step."""
     frame = sys._getframe()
     while frame.f_globals.get("__name__") != Optimizer.__module__ and frame.f_back is not None:
         frame = frame.f_back

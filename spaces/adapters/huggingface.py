@@ -1,6 +1,6 @@
 """What transformers does between a model and its files: names, ties and configs.
 
-Nothing here imports transformers until it is given one of its models or configs.
+This module imports transformers only once it is given one of that library's models or configs.
 """
 
 from __future__ import annotations
@@ -38,7 +38,9 @@ def models_in(module: nn.Module) -> dict[str, Any]:
     kind, found = model_class(), dict[str, Any]()
     if isinstance(module, kind):
         return {"": module}
-    for prefix, one in submodules(module) if kind else ():
+    if not kind:
+        return {}
+    for prefix, one in submodules(module):
         if isinstance(one, kind) and not prefix.startswith(tuple(found)):
             found[prefix] = one
     return found
@@ -50,6 +52,7 @@ def pretrained(module: nn.Module) -> Any:
 
 
 def config_files(model: Any, dtype: torch.dtype | None) -> dict[str, str]:
+    """The texts of the config files that `save_pretrained` would write, by file name."""
     config = copy.deepcopy(model.config)
     config.dtype = dtype_name(dtype or model.dtype)
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
@@ -81,7 +84,10 @@ def without_weights(config: str) -> Any:
 
 
 def nearest_model(config: str) -> Any:
-    """As `without_weights`, but the base model stands in for an unknown class. Or else None."""
+    """Like `without_weights`, but an unknown class becomes its base model.
+
+    None if that fails too.
+    """
     with suppress(SettingError):
         return without_weights(config)
     with suppress(ImportError, SettingError, ValueError, LookupError, TypeError):
@@ -121,6 +127,7 @@ def missing_keys(model: Any, saved: Iterable[str]) -> list[str]:
 
 
 def initial_value(model: Any, key: str) -> torch.Tensor:
+    """The value that the model's initialiser gives to one key, on the CPU."""
     path, _, name = key.rpartition(".")
     module = bare_twin(model).get_submodule(path)
     places: Any = module._parameters if name in module._parameters else module._buffers
@@ -135,14 +142,18 @@ def initialise(model: Any, module: nn.Module) -> None:
 
 
 def is_ignored(model: Any, key: str) -> bool:
-    """Whether `from_pretrained` passes over this key of a file without a word."""
+    """Whether `from_pretrained` silently skips this key of a file."""
     return any(re.search(one, key) for one in model._keys_to_ignore_on_load_unexpected or ())
 
 
 def _find_keys(
     model: Any, saved: Iterable[str], own: Collection[str]
 ) -> tuple[dict[str, tuple[str, str | None]], dict[str, Any]]:
-    """Each saved key's own key and its converter's pattern, and the converters by pattern."""
+    """Rename saved keys as `from_pretrained` does, and keep those that lead to an `own` key.
+
+    Returns two dicts. The first gives each saved key's own key, and the pattern of its converter if
+    it has one. The second gives the converter of each pattern.
+    """
     from transformers import conversion_mapping
     from transformers import core_model_loading as loading
 
@@ -202,7 +213,10 @@ def from_files(model: Any, saved: Mapping[str, View], own: Collection[str]) -> d
 def to_files(
     model: Any, own: Mapping[str, View], are_one: Callable[[str, str], bool]
 ) -> dict[str, View]:
-    """The keys of `save_pretrained`, as views of a model's. `are_one` tells tied keys."""
+    """The keys that `save_pretrained` would write, as views of a model's `own` keys.
+
+    `are_one` tells whether two keys are the same tensor, in which case a tied key is left out.
+    """
     try:
         from transformers.core_model_loading import revert_weight_conversion
     except ImportError:
@@ -228,7 +242,10 @@ def _trace(
 
 
 def bare_twin(module: nn.Module) -> Any:
-    """A copy on the meta device with no wrappers, as transformers goes by class names and paths."""
+    """A copy of the module on the meta device, without FSDP's and other wrappers.
+
+    transformers goes by the names of classes and the paths of modules, which wrappers change.
+    """
 
     def blank(tensor: torch.Tensor | None) -> Any:
         return None if tensor is None else torch.empty(tensor.shape, device="meta")
@@ -236,9 +253,9 @@ def bare_twin(module: nn.Module) -> Any:
     while wrapped := WRAPPED & module._modules.keys():
         module = module.get_submodule(min(wrapped))
     kind = type(module)
-    twin: nn.Module = object.__new__(
-        kind.__bases__[-1] if fsdp2.unit_class() in kind.__bases__ else kind
-    )
+    if fsdp2.unit_class() in kind.__bases__:
+        kind = kind.__bases__[-1]
+    twin: nn.Module = object.__new__(kind)
     vars(twin).update(
         vars(module),
         _parameters={name: blank(one) for name, one in module._parameters.items()},

@@ -1,4 +1,7 @@
-"""Turns every kind of tensor into boxes, and a state dict into flat names."""
+"""Turns every kind of tensor into boxes, and a state dict into flat names.
+
+A leaf is a tensor of any kind, or a shard that was described by hand.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,10 @@ _ATOMS = PLAIN | _SCALARS
 
 
 def is_leaf(value: object) -> TypeGuard[Leaf]:
-    """Whether `localize` takes it. All else in a state dict is a container or a plain value."""
+    """Whether `localize` takes the value.
+
+    The rest of a state dict is containers and plain values.
+    """
     return isinstance(value, (torch.Tensor, BoxShard, FlatShard))
 
 
@@ -52,7 +58,7 @@ def localize(leaf: Leaf, label: str) -> LocalShards:
 
 
 def split(leaf: Any) -> tuple[list[torch.Tensor], Hashable]:
-    """The plain tensors behind a leaf, and what places them in the global tensor."""
+    """The plain tensors behind a leaf, and a key for their places in the global tensor."""
     if type(leaf) not in PLAIN:
         if isinstance(leaf, (BoxShard, FlatShard)):
             return [leaf.tensor], tuple(field for field in leaf if field is not leaf.tensor)
@@ -68,12 +74,12 @@ def split(leaf: Any) -> tuple[list[torch.Tensor], Hashable]:
 
 
 def tensor_of(leaf: Leaf) -> torch.Tensor:
-    """The part of a leaf that can change."""
+    """The tensor in a shard that was described by hand. Any other leaf is a tensor itself."""
     return leaf.tensor if isinstance(leaf, tuple) else leaf
 
 
 def memory_key(leaf: Leaf) -> Hashable:
-    """Equal for leaves that are the same values in the same memory, as tied weights are."""
+    """A key that is equal for leaves with the same values in the same memory, like tied weights."""
     tensors, layout = split(leaf)
     return layout, *map(placement, tensors)
 
@@ -86,7 +92,8 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
 
     def add(path: str, item: Any) -> None:
-        if (name := path[:-1]) in flat:
+        name = path[:-1]
+        if name in flat:
             raise LayoutError(f"Two entries of the state dict have the path {name!r}. Rename one.")
         flat[name] = item
 
@@ -107,9 +114,11 @@ def places_in(tree: Mapping[Any, Any]) -> dict[str, tuple[Any, Any]]:
 
 def map_leaves(tree: Any, replace: Callable[[str], Any], prefix: str = "") -> Any:
     """A copy of the tree in which each leaf is replaced by a function of its path."""
-    return walk(
-        tree, prefix, _is_branch, _dotted, lambda p, v: replace(p[:-1]) if is_leaf(v) else v
-    )
+
+    def visit(path: str, item: Any) -> Any:
+        return replace(path[:-1]) if is_leaf(item) else item
+
+    return walk(tree, prefix, _is_branch, _dotted, visit)
 
 
 def _dotted(path: str, branch: object, key: object) -> str:

@@ -1,7 +1,7 @@
-"""The code that a user has attached to `load_state_dict`, which filling tensors would skip.
+"""Runs the code that a user has attached to `load_state_dict`, which filling tensors would skip.
 
-The hooks of torch and transformers are left out. They rename keys and upgrade old versions, which
-a load does by itself.
+The hooks of torch and transformers are left out. They rename keys and upgrade old versions, and a
+load does both by itself.
 """
 
 from __future__ import annotations
@@ -20,14 +20,15 @@ from spaces.adapters.modules import bare_key, contents, submodules
 _NOT_THE_USERS = ("torch.", "transformers.", "spaces.")
 
 
-def _is_users(function: Any) -> bool:
+def is_users(function: Any) -> bool:
+    """Whether the function, inside torch's wrapper or a `partial`, is the user's own code."""
     function = getattr(function, "hook", function)
     function = getattr(function, "func", function)
     return not (getattr(function, "__module__", None) or "").startswith(_NOT_THE_USERS)
 
 
 def _has_users(owner: object, attribute: str) -> bool:
-    return any(map(_is_users, getattr(owner, attribute, {}).values()))
+    return any(map(is_users, getattr(owner, attribute, {}).values()))
 
 
 class ModuleHooks:
@@ -36,10 +37,10 @@ class ModuleHooks:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         # The prefixes of the modules that may look at or change values before they are loaded.
-        self.editors = [""] if _is_users(type(model).load_state_dict) else []
+        self.editors = [""] if is_users(type(model).load_state_dict) else []
         has_post_hook = False
         for prefix, module in submodules(model):
-            overrides = _is_users(type(module)._load_from_state_dict)
+            overrides = is_users(type(module)._load_from_state_dict)
             if overrides or _has_users(module, "_load_state_dict_pre_hooks"):
                 self.editors.append(prefix)
             has_post_hook |= _has_users(module, "_load_state_dict_post_hooks")
@@ -50,20 +51,22 @@ class ModuleHooks:
         staged: Mapping[str, torch.Tensor],
         rewind: Iterable[tuple[torch.Tensor, torch.Tensor]],
     ) -> None:
-        """`staged` has the loaded values that are not in the model yet. The others are in place.
+        """Call the model's `load_state_dict` with the loaded values, so that its hooks run.
 
+        `staged` has the loaded values that are not in the model yet; all others are in place.
         `rewind` has FSDP1 shards, each with the old values that the hooks should find in it.
         """
         with self._sharded_state_dicts():
             state = self._model.state_dict()
-            for key in state if staged else ():
-                state[key] = staged.get(bare_key(self._model, key), state[key])
+            if staged:
+                for key in state:
+                    state[key] = staged.get(bare_key(self._model, key), state[key])
             for shard, old in rewind:
                 shard.copy_(old)
             self._model.load_state_dict(state)
 
     def _sharded_state_dicts(self) -> AbstractContextManager[Any]:
-        """By default, FSDP1 would gather the whole model on each rank."""
+        """A block in which FSDP1 uses sharded state dicts, and does not gather the whole model."""
         if not any(adapter is fsdp1 for adapter, _ in contents(self._model).units):
             return nullcontext()
         from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
@@ -74,12 +77,12 @@ class ModuleHooks:
 
 
 def run_optimizer_hooks(optimizer: Optimizer) -> None:
-    """For an optimizer that has just been given its state."""
-    overrides = _is_users(type(optimizer).load_state_dict)
+    """Run the user's load hooks of an optimizer that has just been given its state."""
+    overrides = is_users(type(optimizer).load_state_dict)
     if overrides or _has_users(optimizer, "_optimizer_load_state_dict_pre_hooks"):
         optimizer.load_state_dict(optimizer.state_dict())
         return
-    # `load_state_dict` would also convert the state to the dtypes of the parameters.
+    # Call these directly, as `load_state_dict` would convert the state to the parameters' dtypes.
     for hook in list(getattr(optimizer, "_optimizer_load_state_dict_post_hooks", {}).values()):
-        if _is_users(hook):
+        if is_users(hook):
             hook(optimizer)

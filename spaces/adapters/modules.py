@@ -26,22 +26,25 @@ class ModuleState(NamedTuple):
     """What one walk through a model finds."""
 
     leaves: dict[str, Leaf]
-    # Each module that FSDP manages, with the adapter for its generation.
+    # Each module that FSDP manages, with its adapter: the Python module `fsdp1` or `fsdp2`.
     units: list[tuple[ModuleType, nn.Module]]
-    # For each module, by its id: the shards that FSDP keeps in place of its parameters.
+    # For each module's id, the shards that FSDP keeps in place of its parameters, by name.
     taken: dict[int, dict[str, Any]]
 
     def prepare_for_writes(self) -> None:
         """Drop FSDP's gathered parameters, which the next forward would use instead of the shards.
 
-        A forward with no backward leaves some behind. This makes no collective.
+        A forward with no backward leaves some of them behind. Dropping them makes no collective.
         """
         for adapter, unit in self.units:
             adapter.drop_gathered(unit)
 
 
 def contents(model: nn.Module, prefix: str = "", visited: Visited | None = None) -> ModuleState:
-    """Runs at every update and every pull, so it avoids Module's slow attribute lookup."""
+    """Walk through a model. If `visited` is given, each module and its prefix are added to it.
+
+    This runs at every update and every pull, so it avoids Module's slow attribute lookup.
+    """
     leaves, units, taken = found = ModuleState({}, [], {})
     first, second = fsdp1.unit_class(), fsdp2.unit_class()
     special = (first, second, *_DATA_PARALLEL)
@@ -90,7 +93,7 @@ def module_leaves(model: nn.Module, prefix: str = "") -> dict[str, Leaf]:
 
 
 def submodules(model: nn.Module) -> Visited:
-    """Each module after its parents, with the prefix of its keys. A shared one comes twice."""
+    """Each module with the prefix of its keys, parents first. A shared module is listed twice."""
     visited: Visited = []
     contents(model, "", visited)
     return visited
@@ -102,7 +105,7 @@ def broadcasts_buffers(module: nn.Module) -> bool:
 
 
 def bare_key(model: nn.Module, key: str) -> str:
-    """A key of the model's own `state_dict`, without what DDP and torch.compile have put in."""
+    """A key of the model's `state_dict`, without the parts that DDP and torch.compile add."""
     node: Any = model
     kept = []
     for step in key.split("."):
@@ -126,7 +129,7 @@ def after_lazy_init(model: nn.Module, callback: Callable[[], None]) -> None:
 
 
 def warn_of_hidden_state(model: nn.Module) -> None:
-    """State that only exists once state_dict() has computed it has no memory to publish."""
+    """Warn of state that only `state_dict()` computes, which has no memory to publish."""
     hidden = [
         path.rstrip(".") or type(module).__name__
         for path, module in submodules(model)

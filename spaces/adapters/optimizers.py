@@ -31,21 +31,21 @@ _MEMBERS = ("params", "param_names")
 
 
 class SavedShape(NamedTuple):
-    """A saved tensor, by its global shape."""
+    """The global shape and the dtype of a saved tensor."""
 
     shape: Shape
     dtype: torch.dtype
 
 
 class _Slot(NamedTuple):
-    """A tensor that an optimizer holds, and the model's parameters in it."""
+    """A tensor that an optimizer holds, and the model's parameters that lie in it."""
 
     param: torch.Tensor
-    # Under FSDP1, each parameter's range of that tensor. Otherwise one name, with None.
+    # Under FSDP1, each parameter's range of the tensor, by name. Otherwise, one name with None.
     parts: dict[str, FlatShard | None]
 
     def leaf(self, name: str, key: str, value: Any) -> Any:
-        """One entry of this tensor's state, as state of the parameter `name`."""
+        """The part of one entry of this tensor's state that belongs to the parameter `name`."""
         part = self.parts[name]
         if part is None or not isinstance(value, torch.Tensor) or not value.ndim:
             return value
@@ -71,14 +71,15 @@ class _Slot(NamedTuple):
         # Factored state, as Adafactor's, has a 1 in place of some lengths.
         pairs = zip(saved.shape, shape)
         factored = len(saved.shape) == len(shape) and all(n in (1, m) for n, m in pairs)
-        # Another shape is then reported as a mismatch: nothing says how it would be sharded.
+        # Nothing says how another shape would be sharded. So the entry gets the parameter's shape,
+        # and the load reports the mismatch.
         unknown = is_dtensor(param) and len(saved.shape) == len(shape) and not factored
         if saved.shape == shape or unknown:
             return torch.zeros_like(param, dtype=saved.dtype)
         return param.new_zeros(saved.shape, dtype=saved.dtype)
 
     def is_absent(self) -> bool:
-        """FSDP1 gives a parameter of which this rank has nothing no gradient, and so no state."""
+        """Whether this rank has none of the parameter, which under FSDP1 then gets no state."""
         return any(part and part.at is None and not part.length for part in self.parts.values())
 
 
@@ -88,7 +89,9 @@ def _slots(model: nn.Module, optimizer: Optimizer) -> list[list[_Slot]]:
     names = {id(leaf): name for name, leaf in reversed(leaves.items())}
     flattened: dict[int, dict[str, FlatShard | None]] = {}
     for adapter, unit in units:
-        for param, parts, flat in fsdp1.optimized(unit, taken) if adapter is fsdp1 else ():
+        if adapter is not fsdp1:
+            continue
+        for param, parts, flat in fsdp1.optimized(unit, taken):
             flattened[id(param)] = {
                 names[id(part)]: part if flat else fsdp1.own_range(unit, part) for part in parts
             }
@@ -108,7 +111,7 @@ def _slots(model: nn.Module, optimizer: Optimizer) -> list[list[_Slot]]:
 
 
 def unwrap_optimizer(optimizer: Any) -> Any:
-    """The optimizer that does the work of one that only passes calls on, as accelerate's does."""
+    """The optimizer inside a wrapper that only passes calls on, as accelerate's does."""
     for inner in getattr(optimizer, "__dict__", {}).values():
         if isinstance(inner, Optimizer) and all(
             getattr(optimizer, name, None) is getattr(inner, name, ())
@@ -119,7 +122,10 @@ def unwrap_optimizer(optimizer: Any) -> Any:
 
 
 def to_hook(optimizer: Any) -> Optimizer:
-    """A wrapper that runs hooks of its own keeps them, as its step may do more."""
+    """The optimizer whose steps to listen to.
+
+    A wrapper that runs step hooks itself is not unwrapped, since its step may do more.
+    """
     if "_optimizer_step_pre_hooks" not in getattr(optimizer, "__dict__", {}):
         optimizer = unwrap_optimizer(optimizer)
     expect(optimizer, Optimizer, "optimizer")
@@ -142,19 +148,19 @@ def whole_parameters(model: nn.Module, optimizer: Optimizer) -> dict[str, torch.
 
 
 def write_count(tensor: torch.Tensor) -> int:
-    """Rises with each change in place that autograd can see."""
+    """A count that rises with each change in place that autograd can see."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def optimizer_of_scheduler(node: Any) -> Optimizer | None:
-    """Also for accelerate's wrapper, which has the real one as its `scheduler`."""
+    """The optimizer of a learning rate scheduler, even inside accelerate's wrapper, or None."""
     scheduler = getattr(node, "__dict__", {}).get("scheduler", node)
     optimizer = unwrap_optimizer(getattr(scheduler, "__dict__", {}).get("optimizer"))
     return optimizer if isinstance(optimizer, Optimizer) else None
 
 
 def has_plain_state(optimizer: Optimizer) -> bool:
-    """Whether its state dict is just `state` and `param_groups`, with state for each parameter."""
+    """Whether the state dict is only `param_groups`, and `state` for each single parameter."""
     return (
         type(optimizer).state_dict is Optimizer.state_dict
         and not optimizer._optimizer_state_dict_post_hooks
@@ -194,12 +200,11 @@ def optimizer_leaves(model: nn.Module, optimizer: Optimizer, prefix: str = "") -
 
 
 class Restoration:
-    """Puts saved state into an optimizer, which may be fresh, or wrapped in another way.
+    """Puts saved state into an optimizer, which may be fresh, or wrapped unlike the saved one.
 
-    `saved` has the flat keys, with a `SavedShape` for each tensor and each plain value itself.
-    Its groups are the optimizer's own.
-    Compare `leaves` with what was saved, fill them, and call `finish`. Until they are filled the
-    optimizer is unchanged. State that was not saved is dropped, as `load_state_dict` drops it.
+    The caller compares `leaves` with what was saved, fills them, and calls `finish`. The optimizer
+    is unchanged until the leaves are filled. State that was not saved is dropped, as
+    `load_state_dict` drops it.
     """
 
     def __init__(
@@ -210,7 +215,12 @@ class Restoration:
         kept: Collection[str] = (),
         nest: Callable[[str, dict[str, Any]], dict[str, Any]] = lambda _, flat: flat,
     ) -> None:
-        """The `kept` parameters' state stays. `nest` rebuilds a parameter's from dotted keys."""
+        """Find or allocate a leaf for each saved tensor.
+
+        `saved` has flat keys, with a `SavedShape` for each tensor, and each plain value as it is.
+        Its groups are numbered as the optimizer's own. The parameters named in `kept` keep their
+        state. `nest` rebuilds one parameter's nested state from its dotted keys.
+        """
         self._nest = nest
         self.leaves: dict[str, Leaf] = {}
         self._optimizer = optimizer
@@ -244,6 +254,7 @@ class Restoration:
     def _group(
         self, number: str, group: Mapping[str, Any], saved: Mapping[str, Any]
     ) -> Iterator[tuple[str, Any]]:
+        """The values to put into one group. A tensor that the group has is filled in place."""
         own = flatten({key: value for key, value in group.items() if key not in _MEMBERS})
         for key, value in saved.items():
             if key in _MEMBERS:
@@ -283,6 +294,3 @@ def by_owner(saved: Mapping[str, Any], prefix: str, owners: set[str]) -> dict[st
         if owner:
             found.setdefault(owner, {})[path[len(prefix) + len(owner) + 1 :]] = value
     return found
-
-
-Described = SavedShape

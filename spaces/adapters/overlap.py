@@ -1,4 +1,4 @@
-"""Finds targets that share memory, as tied weights do, and values that they cannot both hold."""
+"""Finds targets that share memory, as tied weights do, and checks that their values agree."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from spaces_core.host.tensors import allocate, copy_bits, extent_of, same_bits
 
 
 def placement(tensor: torch.Tensor) -> tuple[object, ...]:
-    """Equal for tensors that are the same values in the same memory."""
+    """A key that is equal for tensors that are the same values in the same memory."""
     place = tensor.device, tensor.data_ptr(), tensor.dtype, tuple(tensor.shape), tensor.stride()
     return *place, tensor.is_conj(), tensor.is_neg()
 
@@ -24,13 +24,15 @@ def _are_tied(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def _neighbours(tensors: Sequence[torch.Tensor]) -> Iterator[list[int]]:
-    """The positions of tensors on one device whose ranges of addresses meet."""
+    """Groups of the positions of tensors on one device whose ranges of addresses overlap."""
     starts = addresses_of(list(map(torch.Tensor.data_ptr, tensors)))
     extents = ints(list(map(extent_of, tensors)))
     order = starts.argsort()
     order = order[extents[order] > 0]
     apart = starts[order][1:] >= np.maximum.accumulate((starts + extents)[order])[:-1]
-    for run in () if apart.all() else stretches(np.append(0, apart.cumsum())):
+    if apart.all():
+        return
+    for run in stretches(np.append(0, apart.cumsum())):
         if run.stop - run.start > 1:
             by_device: dict[torch.device, list[int]] = {}
             for index in sorted(order[run].tolist()):
@@ -39,19 +41,17 @@ def _neighbours(tensors: Sequence[torch.Tensor]) -> Iterator[list[int]]:
 
 
 def _model(tensors: Sequence[torch.Tensor], unit: int) -> list[torch.Tensor]:
-    """Zeros that overlap as the tensors do, with one byte for every `unit` of theirs."""
+    """Tensors of zeros that overlap as these tensors do, with one byte for each `unit` bytes."""
     low = min(tensor.data_ptr() for tensor in tensors)
     high = max(tensor.data_ptr() + extent_of(tensor) for tensor in tensors)
     memory = torch.zeros((high - low) // unit, dtype=torch.uint8, device="cpu")
-    return [
-        memory.as_strided(
-            (*tensor.shape, width),
-            (*(stride * width for stride in tensor.stride()), 1),
-            (tensor.data_ptr() - low) // unit,
-        )
-        for tensor in tensors
-        for width in [tensor.itemsize // unit]
-    ]
+    models = []
+    for tensor in tensors:
+        width = tensor.itemsize // unit
+        strides = (*(stride * width for stride in tensor.stride()), 1)
+        offset = (tensor.data_ptr() - low) // unit
+        models.append(memory.as_strided((*tensor.shape, width), strides, offset))
+    return models
 
 
 def overlapping(tensors: Sequence[torch.Tensor]) -> list[list[int]]:
@@ -60,7 +60,8 @@ def overlapping(tensors: Sequence[torch.Tensor]) -> list[list[int]]:
     for group in _neighbours(tensors):
         members = [tensors[index] for index in group]
         if not _are_tied(members):
-            # The columns of one matrix lie between each other, and share nothing.
+            # Overlapping ranges are not enough: the columns of one matrix interleave, but share
+            # nothing.
             counts = _model(members, gcd(*(n for t in members for n in (t.itemsize, t.data_ptr()))))
             for count in counts:
                 count.add_(1).clamp_(max=2)
@@ -82,6 +83,7 @@ def _equal(one: torch.Tensor, other: torch.Tensor) -> bool:
 def _conflict(
     targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]
 ) -> tuple[int, int] | None:
+    """The positions of two targets that cannot both hold their values, or None."""
     if _are_tied(targets):
         return next(((0, i) for i, v in enumerate(values) if i and not _equal(values[0], v)), None)
     places = _model(targets, 1)
@@ -97,14 +99,14 @@ def _conflict(
         place.copy_(own)
     for first in reversed(range(len(places))):
         if not holds(first):
-            # All after it were intact, so one that it spoils now is one that had spoilt it.
+            # All later targets were intact. So one that this write spoils had overwritten this one.
             places[first].copy_(data[first])
             return first, next((i for i in range(first + 1, len(places)) if not holds(i)), -1)
     return None
 
 
 def _bytes_in(target: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    """What the target's memory would be, with a last dimension for the bytes of an element."""
+    """The bytes that the target would hold for `value`, with a last dimension for an element's."""
     value = value.conj() if target.is_conj() else value
     stored = allocate(tuple(value.shape), value.dtype)
     copy_bits(stored, -value if target.is_neg() else value)

@@ -7,7 +7,7 @@ from operator import attrgetter, itemgetter
 from torch import nn
 
 from spaces.adapters import fsdp1, huggingface
-from spaces.adapters.load_hooks import _is_users
+from spaces.adapters.load_hooks import is_users
 from spaces.adapters.modules import Visited
 
 
@@ -20,7 +20,7 @@ def are_plain(visited: Visited) -> bool:
         return False
     for name in ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"):
         for hooks in filter(None, map(attrgetter(name), modules)):
-            if any(map(_is_users, hooks.values())):
+            if any(map(is_users, hooks.values())):
                 return False
     return True
 
@@ -30,5 +30,5 @@ def _is_plain_class(kind: type[nn.Module]) -> bool:
     return (
         not issubclass(kind, (fsdp1.unit_class(), huggingface.model_class()))
         and all(getattr(kind, name) is getattr(nn.Module, name) for name in inherited)
-        and not _is_users(kind._load_from_state_dict)
+        and not is_users(kind._load_from_state_dict)
     )

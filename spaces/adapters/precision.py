@@ -1,7 +1,8 @@
 """Finds the tensors that stay in float32 when the rest of a model becomes bfloat16 or float16.
 
-A router's biases may differ by less than bfloat16 can tell. `from_pretrained` keeps a tensor in
-float32 if the model's class lists it, or if the constructor asks for that dtype. So both count.
+Some tensors need the precision: a router's biases may differ by less than bfloat16 can tell.
+`from_pretrained` keeps a tensor in float32 if the model's class lists it, or if the model's
+constructor asks for that dtype. This module follows both rules.
 """
 
 from __future__ import annotations
@@ -17,11 +18,10 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from spaces.adapters import huggingface
-from spaces_core.host.tensors import cast_dtype
 
 _HALVES = (torch.bfloat16, torch.float16)
 _OWN_CLASSES = ("transformers.models.", "transformers_modules.")
-# Where no model is known, as in a dict of tensors, routers are told by the names of their biases.
+# If no model is known, as in a dict of tensors, a router is recognised by the name of its bias.
 _ROUTER_BIAS, _LONE_ROUTER_BIAS = "e_score_correction_bias", "expert_bias"
 
 # For each model that has been asked about, the keys that its constructor makes in float32.
@@ -29,16 +29,16 @@ _explicit_keys: weakref.WeakKeyDictionary[nn.Module, frozenset[str]] = weakref.W
 
 
 def narrowed(own: torch.dtype, wanted: torch.dtype | None, *, is_kept: bool) -> torch.dtype:
-    """What a `dtype=` argument makes of a tensor's dtype."""
-    if is_kept and own.is_floating_point and own is not wanted:
-        return torch.float32
-    return cast_dtype(own, wanted)
+    """The dtype that a `dtype=` argument gives a tensor. As in `Module.to`, only floats change."""
+    if not own.is_floating_point or wanted is None:
+        return own
+    return torch.float32 if is_kept and own is not wanted else wanted
 
 
 def kept_keys(
     keys: Collection[str], modules: Mapping[str, nn.Module], dtype: torch.dtype | None
 ) -> set[str]:
-    """Of a state's keys, those that stay in float32. `modules` are the state's, by prefix."""
+    """The keys of a state that stay in float32. `modules` are the state's modules, by prefix."""
     if not narrows(dtype):
         return set()
     models = {
@@ -58,7 +58,7 @@ def narrows(dtype: torch.dtype | None) -> bool:
 
 
 def router_keys(keys: Iterable[str]) -> set[str]:
-    """What stays in float32 among keys that belong to no known model."""
+    """The keys that stay in float32, among keys that belong to no known model."""
     biases = {key for key in keys if key.endswith((_ROUTER_BIAS, _LONE_ROUTER_BIAS))}
     routers = (key.removesuffix(_ROUTER_BIAS) for key in biases if key.endswith(_ROUTER_BIAS))
     return biases | {router + "weight" for router in routers}
@@ -86,7 +86,10 @@ def kept_by_model(model: Any, keys: Iterable[str], dtype: torch.dtype | None) ->
 
 
 def _made_in_float32(model: Any) -> frozenset[str]:
-    """Only classes of transformers and the Hub are built: a user's may load files or call ranks."""
+    """The keys that the model's constructor makes in float32, found by building it again.
+
+    Only a class of transformers or the Hub is built. A user's class may load files or call ranks.
+    """
     kinds = (kind for kind in type(model).__mro__ if kind.__module__.startswith(_OWN_CLASSES))
     # If the config does not build the model again, the class's own list is all there is to go by.
     with suppress(Exception):
@@ -100,7 +103,7 @@ def _made_in_float32(model: Any) -> frozenset[str]:
 
 
 def _without_dtypes(settings: dict[str, Any]) -> dict[str, Any]:
-    """transformers would build each part of a model in the dtype of that part's config."""
+    """Remove a config's dtypes, in which transformers would otherwise build the model's parts."""
     return {
         name: _without_dtypes(value) if isinstance(value, dict) else value
         for name, value in settings.items()
@@ -109,7 +112,7 @@ def _without_dtypes(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 class _DefaultToBfloat16(TorchFunctionMode):
-    """Acts on this thread alone, where `torch.set_default_dtype` would reach the job's others."""
+    """Like `torch.set_default_dtype(torch.bfloat16)`, but only for this thread."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -1,4 +1,4 @@
-"""What one process holds of a global tensor, and the two ways to say so by hand."""
+"""What one process holds of a global tensor, and the two ways to describe a shard by hand."""
 
 from __future__ import annotations
 
@@ -20,7 +20,10 @@ _MAX_ELEMENTS = 1 << 62
 
 
 def loaded_class(module: str, name: str) -> Any:
-    """A class of torch's, for isinstance. It is slow to import, and has no instance until it is."""
+    """A class for `isinstance`, or an empty tuple if its module has not been imported.
+
+    Such modules are slow to import, and nothing can be an instance before they have been.
+    """
     return getattr(sys.modules.get(module), name, ())
 
 
@@ -37,7 +40,7 @@ class LocalShards(NamedTuple):
 
 
 def as_shape(value: Any, what: str, label: str) -> Shape:
-    """One number stands for one dimension."""
+    """Check a size or an offset that the user gave. A single number means one dimension."""
     try:
         is_list = type(value) is tuple or (
             isinstance(value, Iterable) and getattr(value, "ndim", None) != 0
@@ -45,7 +48,8 @@ def as_shape(value: Any, what: str, label: str) -> Shape:
         shape = tuple(map(operator.index, value if is_list else [value]))
     except TypeError:
         raise LayoutError(f"The {what} of {label} must be whole numbers, not {value!r}.") from None
-    if (shared := _within_limits(shape)) is not None:
+    shared = _within_limits(shape)
+    if shared is not None:
         return shared
     if min(shape) < 0:
         raise LayoutError(f"The {what} of {label} is {list(shape)}, and cannot be negative.")
@@ -70,7 +74,7 @@ shared_box = lru_cache(1024)(Box)
 
 
 class BoxShard(NamedTuple):
-    """A tensor that is one box of a larger one."""
+    """A local tensor that holds one box of a global tensor of `shape`."""
 
     shape: Shape
     box: Box
@@ -100,7 +104,7 @@ class BoxShard(NamedTuple):
 
 
 class FlatShard(NamedTuple):
-    """A tensor that is a range of a larger one, flattened."""
+    """A local tensor that holds a range of the flattened elements of a global tensor of `shape`."""
 
     shape: Shape
     start: int

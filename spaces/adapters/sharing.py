@@ -1,4 +1,4 @@
-"""Which ranks hold the shards of a model or a state dict between them."""
+"""Finds the ranks over which a model or a state dict is sharded."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ from spaces.adapters.leaves import PLAIN, is_dtensor, is_sharded_tensor
 
 
 def ranks_sharing(leaves: Collection[Any], units: Iterable[nn.Module]) -> set[int]:
-    """Their ranks in the default process group. `units` are the modules that FSDP manages."""
+    """The ranks of the default group that hold the shards. `units` are the modules of FSDP."""
     meshes, groups = {}, set()
     # Every pull calls this function, and most targets hold only plain tensors.
-    is_plain = PLAIN.issuperset(map(type, leaves))
-    for leaf in () if is_plain else leaves:
+    if PLAIN.issuperset(map(type, leaves)):
+        leaves = ()
+    for leaf in leaves:
         if is_dtensor(leaf) and not all(placement.is_replicate() for placement in leaf.placements):
             meshes[id(leaf.device_mesh)] = leaf.device_mesh
         elif is_sharded_tensor(leaf):
@@ -29,9 +30,10 @@ def ranks_sharing(leaves: Collection[Any], units: Iterable[nn.Module]) -> set[in
 
 
 def _spanned(meshes: list[Any]) -> set[int]:
-    """The ranks that these meshes link to this one, also by way of other ranks.
+    """The ranks that these meshes link to this rank, directly or through other ranks.
 
-    With tensors on the rows of a mesh and others on its columns, that is the whole mesh.
+    If some tensors are sharded over the rows of a mesh and others over its columns, that is the
+    whole mesh.
     """
     members = [set(mesh.mesh.flatten().tolist()) for mesh in meshes]
     together: set[int] = set().union(*members)

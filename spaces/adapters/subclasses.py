@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-# What such a tensor keeps under these names, it can work out again.
+# Inner tensors with this prefix can be computed from the others, and are ignored.
 _DERIVED = "_precomputed"
-# For each class, the contexts that were tried, and whether the inner tensor held the values.
+# For each class: each context that was tried, and whether the inner tensor held the values.
 _verdicts: dict[type, list[tuple[object, bool]]] = {}
 
 
@@ -21,8 +21,9 @@ def parts_of(tensor: Any) -> tuple[dict[str, torch.Tensor], object] | None:
 
 
 def unwrap(tensor: torch.Tensor) -> torch.Tensor:
-    """The one tensor inside a wrapper, if it has the wrapper's very values. Else the argument."""
-    if (parts := parts_of(tensor)) is None or len(parts[0]) != 1:
+    """The one tensor inside a wrapper, if it has exactly the wrapper's values, or else `tensor`."""
+    parts = parts_of(tensor)
+    if parts is None or len(parts[0]) != 1:
         return tensor
     ((name, inner),), context = parts[0].items(), parts[1]
     if (inner.shape, inner.dtype) != (tensor.shape, tensor.dtype):
@@ -30,11 +31,13 @@ def unwrap(tensor: torch.Tensor) -> torch.Tensor:
     known = _verdicts.setdefault(type(tensor), [])
     verdict = next((verdict for other, verdict in known if other == context), None)
     if verdict is None:
-        known.append((context, verdict := _is_transparent(type(tensor), name, context, inner)))
+        verdict = _is_transparent(type(tensor), name, context, inner)
+        known.append((context, verdict))
     return unwrap(inner) if verdict else tensor
 
 
 def _is_transparent(kind: Any, name: str, context: object, like: torch.Tensor) -> bool:
+    """Whether a small wrapper of this kind and context equals the tensor inside it."""
     try:
         values = torch.arange(1, 5, device="cpu").to(like.dtype).view(2, 2)
         wrapper = kind.__tensor_unflatten__({name: values}, context, values.shape, values.stride())

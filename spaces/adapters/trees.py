@@ -1,4 +1,4 @@
-"""The one walk through nested dicts, lists and tuples. Each caller brings its rules for keys."""
+"""The one walk through nested dicts, lists and tuples. Each caller has its own rules for keys."""
 
 from __future__ import annotations
 

@@ -18,16 +18,16 @@ def can_replace(root: nn.Module, *weights: object) -> bool:
 
 
 def is_in_training(weight: object) -> bool:
-    """Whether an optimizer or DDP has taken the parameter, and would not learn of another.
+    """Whether an optimizer or DDP has the parameter, and so would not notice its replacement.
 
-    A parameter does not know who holds it, so this searches all objects. Call it rarely.
+    A parameter does not know who uses it, so this searches all objects. Call it rarely.
     """
-    for holder in gc.get_objects():
-        if issubclass(type(holder), Optimizer):
-            groups = vars(holder).get("param_groups", ())
+    for user in gc.get_objects():
+        if issubclass(type(user), Optimizer):
+            groups = vars(user).get("param_groups", ())
             held = [param for group in groups for param in group["params"]]
-        elif issubclass(type(holder), nn.parallel.DistributedDataParallel):
-            held = list(holder.parameters())
+        elif issubclass(type(user), nn.parallel.DistributedDataParallel):
+            held = list(user.parameters())
         else:
             continue
         if any(param is weight for param in held):

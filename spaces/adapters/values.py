@@ -11,7 +11,6 @@ from spaces.adapters.leaves import Leaf, is_leaf
 from spaces_core.dtypes import VALUE
 from spaces_core.geometry.boxes import Box
 from spaces_core.host.values import encode
-from spaces_core.host.values import unpack as unpack
 from spaces_core.limits import check_name
 from spaces_core.manifest import TensorInfo
 from spaces_server.store.pieces import Shard

@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 
 from spaces import LayoutError, SpacesError, TensorNotFoundError
 from spaces.adapters.leaves import flatten
-from spaces.adapters.values import pack, unpack
+from spaces.adapters.values import pack
 from spaces.space import rank_of
+from spaces_core.host.values import unpack
 from tests.adapters.models import Net, adam, train
 from tests.data import arange
 

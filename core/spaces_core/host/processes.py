@@ -1,4 +1,4 @@
-"""What the kernel tells of another process on this host."""
+"""Asks the kernel about another process on this host."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Literal
 
 
 def state(pid: int) -> Literal["running", "stopped", "dead"]:
-    """One that has ended is dead, also while its parent has not collected it."""
+    """A process that has ended is dead, even while its parent has not collected it."""
     try:
         with suppress(PermissionError):
             os.kill(pid, 0)

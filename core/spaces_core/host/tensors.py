@@ -19,7 +19,10 @@ _NO_STORAGE = (RuntimeError, ValueError)
 
 
 def check_dense(tensor: Any, label: str) -> None:
-    """Raise unless it is a tensor whose elements lie in plain strided memory."""
+    """Raise unless `tensor` has its elements in plain strided memory.
+
+    `label` names it in errors.
+    """
     if not hasattr(tensor, "untyped_storage"):
         raise DtypeError(f"{label} must be a torch.Tensor, not {type(tensor).__name__}.")
     if tensor.is_meta:
@@ -66,7 +69,7 @@ def extent_of(tensor: torch.Tensor) -> int:
 
 
 def is_plain_bytes(tensor: torch.Tensor) -> bool:
-    """Whether the host memory at its address is its values, in row-major order."""
+    """Whether the host memory at the tensor's address holds its values in row-major order."""
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
@@ -78,14 +81,10 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
-def cast_dtype(own: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
-    """What a `dtype=` argument makes of a tensor's: as in `Module.to`, only floats change."""
-    return wanted if wanted is not None and own.is_floating_point else own
-
-
 def allocate(
     shape: Shape, dtype: torch.dtype, device: torch.device | str | int = "cpu"
 ) -> torch.Tensor:
+    """`torch.empty`, on huge pages if the tensor is large and on the host."""
     tensor = torch.empty(shape, dtype=dtype, device=device)
     if tensor.is_cpu:
         libc.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
@@ -93,7 +92,10 @@ def allocate(
 
 
 def convert(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """`copy_`, whose own cast between float16 and float32 overlooks that a view is negative."""
+    """`target.copy_(source)`, but also right for a negative view.
+
+    torch's own cast between float16 and float32 overlooks a view's negative bit.
+    """
     if target.dtype is not source.dtype and (target.is_neg() or source.is_neg()):
         source = source.resolve_neg().to(target.dtype)
     return target.copy_(source)
@@ -102,13 +104,14 @@ def convert(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 def strided_view(
     storage: torch.UntypedStorage, layout: Strided, dtype: torch.dtype
 ) -> torch.Tensor:
+    """A tensor on `storage`, whose `layout` is given in bytes."""
     size, view = layout.itemsize, torch.empty(0, dtype=dtype, device=storage.device)
     strides = [stride // size for stride in layout.strides]
     return view.set_(storage, layout.offset // size, layout.shape, strides)
 
 
 def part_of(tensor: torch.Tensor, holds: Box, wanted: Box) -> torch.Tensor:
-    """The box `wanted` of a global tensor, out of a tensor that is its box `holds`."""
+    """A view of the box `wanted` of a global tensor, given the local tensor of its box `holds`."""
     if wanted == holds:
         return tensor
     starts = (at - corner for at, corner in zip(wanted.offset, holds.offset))
@@ -116,7 +119,10 @@ def part_of(tensor: torch.Tensor, holds: Box, wanted: Box) -> torch.Tensor:
 
 
 def as_bits(one: torch.Tensor, other: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Two tensors of one dtype as integers, for which torch has every kernel, if they can be."""
+    """View two tensors of one dtype as integers, for which torch has every kernel.
+
+    Conjugate and negative views cannot be viewed like that, and keep their dtype.
+    """
     if one.is_conj() or one.is_neg() or other.is_conj() or other.is_neg():
         return one.detach(), other.detach()
     carrier = torch_dtype(CARRIERS[one.itemsize])
@@ -125,7 +131,7 @@ def as_bits(one: torch.Tensor, other: torch.Tensor) -> tuple[torch.Tensor, torch
 
 def copy_bits(target: torch.Tensor, source: torch.Tensor) -> None:
     """`copy_` for any dtype, on any thread, and unseen by autograd."""
-    # An interrupt can leave the thread in inference mode, so it is entered only where it must be.
+    # An interrupt could leave the thread in inference mode, so enter that mode only if needed.
     with torch.inference_mode() if target.is_inference() else nullcontext():
         target, source = as_bits(target, source)
         target.copy_(source)

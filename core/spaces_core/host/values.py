@@ -19,7 +19,7 @@ from spaces_core.host.tensors import torch_dtype
 
 _MIN_BYTES = 32
 _NIL = b"\xc0"
-# The extension types, for what msgpack would otherwise refuse or turn into a list.
+# The codes of msgpack extension types, for values that it would refuse or turn into lists.
 _TUPLE, _SET, _FROZENSET, _BIG_INT, _COMPLEX, _DTYPE = range(1, 7)
 _COLLECTIONS = {_TUPLE: tuple, _SET: set, _FROZENSET: frozenset}
 
@@ -51,6 +51,7 @@ def _dumps(value: object) -> bytes:
 
 
 def _lower(value: Any) -> Any:
+    """Turn a value that msgpack does not know into one that it does."""
     for code, kind in _COLLECTIONS.items():
         if isinstance(value, kind):
             # The order of a set differs between processes, and replicas must have equal bytes.
@@ -78,6 +79,7 @@ def _loads(data: bytes) -> Any:
 
 
 def _lift(code: int, data: bytes) -> Any:
+    """Rebuild a value from the extension type that `_lower` made of it."""
     inner = _loads(data)
     if code in _COLLECTIONS:
         return _COLLECTIONS[code](inner)
