@@ -406,8 +406,8 @@ def test_a_relay_admits_only_holders_of_the_token(lab):
             return [status(sock) for _ in frames][-1]
 
     for token in None, "", "wrong":
-        assert answers({"protocol": 1, "token": token}).startswith("AuthenticationError")
-    hello = {"protocol": 1, "token": "t"}
+        assert answers({"protocol": limits.PROTOCOL, "token": token}).startswith("AuthenticationError")
+    hello = {"protocol": limits.PROTOCOL, "token": "t"}
     assert "moved on" in answers(hello, {"offer": 5, "first": 0})
     for request in [], {"offer": 5}, {"offer": 5, "first": -1}:
         assert answers(hello, request).startswith("ProtocolError")

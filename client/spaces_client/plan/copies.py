@@ -14,7 +14,7 @@ from spaces_client.plan.views import NO_AXIS, ViewPart
 from spaces_core.geometry.arrays import Ints, batches, expand, ints, stretches
 from spaces_core.geometry.boxes import Box, Shape
 from spaces_core.geometry.strided import Strided, blocks
-from spaces_core.manifest import ID, Geometry, PieceRegion, Region
+from spaces_core.manifest import PIECE_ID, Geometry, PieceRegion, Region
 
 # Keeps a request well inside the limits, whatever the number of dimensions.
 _COPIES_PER_TASK = 8192
@@ -101,7 +101,7 @@ class CopyPattern:
 
 
 class Copies:
-    """Copy i follows `patterns[which[i]]`, from piece `pieces[i]` into destination `slots[i]`.
+    """Copy i follows `patterns[which[i]]`, from piece `pieces[i]` into destination `dest_indices[i]`.
 
     A piece is given by its column in the plan's records, which have its id and its address.
     """
@@ -109,10 +109,10 @@ class Copies:
     def __init__(
         self, patterns: Sequence[CopyPattern], which: Ints, ends: Ints, names: Sequence[str]
     ) -> None:
-        """`ends` has three rows: the pieces, the slots, and places in `names`."""
+        """`ends` has three rows: the pieces, the dest_indices, and places in `names`."""
         self.patterns, self.which, self._ends, self._names = patterns, which, ends, names
         self.pieces: Ints = ends[0]
-        self.slots: Ints = ends[1]
+        self.dest_indices: Ints = ends[1]
 
     def __len__(self) -> int:
         return len(self.which)
@@ -159,12 +159,12 @@ class Copies:
 
     def regions(self, records: Ints) -> list[PieceRegion]:
         regions = [pattern.region for pattern in self.patterns]
-        ids = records[ID, self.pieces].tolist()
+        ids = records[PIECE_ID, self.pieces].tolist()
         return list(zip(ids, map(regions.__getitem__, self.which.tolist())))
 
     def listed(self) -> Iterator[tuple[CopyPattern, int]]:
-        """The pattern and the slot of each."""
-        return zip(map(self.patterns.__getitem__, self.which.tolist()), self.slots.tolist())
+        """The pattern and the dest_index of each."""
+        return zip(map(self.patterns.__getitem__, self.which.tolist()), self.dest_indices.tolist())
 
     def sorted(self, keys: Ints) -> Copies:
         return self[keys.argsort(kind="stable")] if len(self) > 1 else self

@@ -85,8 +85,8 @@ def plan_copies(
     groups, numbers = _Groups(), dict[Hashable, int]()
     holders: dict[str, Holders] = {}
     # For each part.
-    group_of, slots, names, entries = [], [], [], []
-    for slot, (view, layout) in enumerate(zip(views, layouts)):
+    group_of, dest_indices, names, entries = [], [], [], []
+    for dest_index, (view, layout) in enumerate(zip(views, layouts)):
         for part in view.parts:
             (name, shape, dtype), spans, origin = part
             found, wanted = known(name), (shape, dtype, spans, origin, layout, apart(name))
@@ -96,7 +96,7 @@ def plan_copies(
                 numbers[found.sharding, wanted] = group
             holders.setdefault(name, found)
             group_of.append(group)
-            slots.append(slot)
+            dest_indices.append(dest_index)
             names.append(name)
             entries.append(found.entries)
     parts, chosen = groups.choose(ints(group_of), selector)
@@ -105,7 +105,7 @@ def plan_copies(
     parts, chosen = parts[order], chosen[order]
     starts = ints([0, *accumulate(map(len, entries))]) // 8
     read = np.frombuffer(b"".join(entries), np.int64)[starts[parts] + places[chosen]]
-    ends = ints([np.arange(len(parts)), ints(slots)[parts], parts])
+    ends = ints([np.arange(len(parts)), ints(dest_indices)[parts], parts])
     copies = Copies(groups.patterns, patterns[chosen], ends, names)
     if groups.contested:
         copies = copies.pruned()

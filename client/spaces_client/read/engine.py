@@ -48,7 +48,7 @@ class Batch:
     # Whether those are a pull's target, and what an earlier pull has left in them.
     is_pull = False
     holds: Outcome | None = None
-    # The slots of those that are only the pull's own buffers.
+    # The dest_indices of those that are only the pull's own buffers.
     buffers: Container[int] = ()
 
     def __init__(self, views: Sequence[View], tensors: Sequence[torch.Tensor], new: bool) -> None:

@@ -24,15 +24,15 @@ def check_no_overlap(
     """Refuse destinations that overlap this process's own sources, unless nothing would move."""
     offsets, extents, target_offsets, alike = own.each(_measure).T
     starts = records[ADDRESS, own.pieces] + offsets
-    (moving,) = ((alike == 0) | (starts != addresses[own.slots] + target_offsets)).nonzero()
+    (moving,) = ((alike == 0) | (starts != addresses[own.dest_indices] + target_offsets)).nonzero()
     moving = moving[starts[moving].argsort()]
     starts, ends = starts[moving], starts[moving] + extents[moving]
     lengths = ints(list(map(extent_of, tensors)))
     # For each destination, the sources that start before its end, and how far those reach.
     before = starts.searchsorted(addresses + lengths)
     reach = np.maximum.accumulate(np.concatenate([[np.iinfo(np.int64).min], ends]))[before]
-    for slot in ((reach > addresses) & (lengths > 0)).nonzero()[0]:
-        name = own.name(moving[ends[: before[slot]].argmax()])
+    for dest_index in ((reach > addresses) & (lengths > 0)).nonzero()[0]:
+        name = own.name(moving[ends[: before[dest_index]].argmax()])
         raise LayoutError(
             f"A destination shares memory with {name!r}, which this read takes from this process, "
             "so it would overwrite its own source. Read into a new tensor."

@@ -21,7 +21,7 @@ from spaces_client.routes.base import Route, TransferFn
 from spaces_client.routes.router import Router
 from spaces_core.geometry.arrays import Ints, stretches
 from spaces_core.limits import INTERNAL_PREFIX
-from spaces_core.manifest import ENTRY, FIELDS, FROZEN_VERSION, ID
+from spaces_core.manifest import FIELDS, FROZEN_VERSION, LAYOUT_ID, PIECE_ID
 
 _MAX_THREADS = 16
 # Below this, handing a task to another thread takes longer than copying it.
@@ -92,7 +92,7 @@ class ReadPlan:
     # The peers that supply frozen pieces, by version.
     frozen: dict[int, set[Peer]] = field(default_factory=dict)
     # The addresses of the last destinations, which do not overlap the sources of `own_copies`.
-    targets: tuple[list[int] | None, Ints] = None, NO_COPIES.slots
+    targets: tuple[list[int] | None, Ints] = None, NO_COPIES.dest_indices
 
     def behind(self, version: int) -> list[Peer]:
         """Its holders that are not known to have reached the version."""
@@ -107,10 +107,10 @@ class ReadPlan:
             if (found := directory.records(peer, share.entries)) is None:
                 return None
             records[: len(found), share.columns] = found
-        if records[ID].tobytes() == self.records[ID].tobytes():
+        if records[PIECE_ID].tobytes() == self.records[PIECE_ID].tobytes():
             self.revision = revision
             return self
-        targets = (None, NO_COPIES.slots) if len(self.own_copies) else self.targets
+        targets = (None, NO_COPIES.dest_indices) if len(self.own_copies) else self.targets
         frozen = self._frozen_in(records)
         return replace(self, revision=revision, records=records, frozen=frozen, targets=targets)
 
@@ -120,11 +120,11 @@ class ReadPlan:
         for peer, share in self.shares.items():
             own = records[:, share.columns]
             if (found := old.get(peer)) is not None and found.size:
-                at = found[ENTRY, :-1].searchsorted(share.entries)
-                there = found[ENTRY, at] == share.entries
+                at = found[LAYOUT_ID, :-1].searchsorted(share.entries)
+                there = found[LAYOUT_ID, at] == share.entries
                 own[: len(found), there] = found[:, at[there]]
         frozen = self._frozen_in(records)
-        return replace(self, records=records, frozen=frozen, targets=(None, NO_COPIES.slots))
+        return replace(self, records=records, frozen=frozen, targets=(None, NO_COPIES.dest_indices))
 
     def _frozen_in(self, records: Ints) -> dict[int, set[Peer]]:
         frozen: dict[int, set[Peer]] = {}
@@ -137,7 +137,7 @@ class ReadPlan:
         """Whether the directory already knows that one of its pieces on that peer has gone."""
         columns, entries, _ = self.shares[peer]
         now = directory.records(peer, entries)
-        return now is None or not np.array_equal(now[ID], self.records[ID, columns])
+        return now is None or not np.array_equal(now[PIECE_ID], self.records[PIECE_ID, columns])
 
 
 def shares_of(plan: Plan, peers: list[Peer]) -> dict[Peer, _Share]:

@@ -51,7 +51,7 @@ class ReadAttempt:
     old = False
     # Whether the destinations are a pull's target, and so outlast the read.
     is_pull = False
-    # The slots of those among them that are only the pull's own buffers.
+    # The dest_indices of those among them that are only the pull's own buffers.
     buffers: Container[int] = ()
     # The version that they are said to hold.
     base: int | None = None

@@ -85,7 +85,7 @@ def _vectored(copies: Copies, kept: int) -> Call:
     if len(copies) > 1:
         local_of = here.items.searchsorted(there.items)
         local_of[1:][there.items[1:] == there.items[:-1]] = 0
-    there, here = there.of_items(copies.pieces), here.of_items(copies.slots)
+    there, here = there.of_items(copies.pieces), here.of_items(copies.dest_indices)
     vectors = IdentityCache(partial(_vectors, there, here, local_of), kept)
     nbytes = copies.nbytes
 

@@ -51,14 +51,16 @@ class OwnRoute(Route):
 def _queue(step: Copies, request: OwnRequest, first: int, attempt: ReadAttempt) -> None:
     """The step's copies are the request's regions from `first` on."""
     by_device: dict[torch.device, list[int]] = {}
-    for at, slot in enumerate(step.slots.tolist()):
-        tensor = attempt.tensors[slot]
+    for at, dest_index in enumerate(step.dest_indices.tolist()):
+        tensor = attempt.tensors[dest_index]
         device = request.device_of(first + at) if tensor.is_cpu else tensor.device
         by_device.setdefault(device, []).append(at)
 
     def copy(some: list[int], sources: Sequence[torch.Tensor]) -> None:
         patterns = (step.patterns[step.which[at]] for at in some)
-        Copier(map(pair_of, patterns, (attempt.tensors[step.slots[at]] for at in some), sources))()
+        Copier(
+            map(pair_of, patterns, (attempt.tensors[step.dest_indices[at]] for at in some), sources)
+        )()
 
     for device, some in by_device.items():
         regions = [first + at for at in some]

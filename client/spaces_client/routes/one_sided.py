@@ -17,7 +17,7 @@ from spaces_client.routes.base import IdentityCache, ReadAttempt, Route
 from spaces_client.routes.storage_checks import StorageChecks
 from spaces_core.errors import PeerUnavailableError, PieceGoneError, RacedError, SpacesError
 from spaces_core.geometry.arrays import Ints
-from spaces_core.manifest import ADDRESS, ENTRY, FROZEN_VERSION, ID
+from spaces_core.manifest import ADDRESS, FROZEN_VERSION, LAYOUT_ID, PIECE_ID
 from spaces_core.seqlock import State, undisturbed
 from spaces_core.settings import CORES
 
@@ -113,8 +113,11 @@ class OneSidedTransfer(ABC, Generic[SomeRoute]):
             if state.free_count > peer.state.free_count:
                 raise peer.last_error or PeerUnavailableError("it did not answer in time")
             if directory.revision != attempt.revision:
-                ids, now = sources.records[ID], directory.records(peer, sources.records[ENTRY])
-                replaced = ids if now is None else ids[now[ID] != ids]
+                ids, now = (
+                    sources.records[PIECE_ID],
+                    directory.records(peer, sources.records[LAYOUT_ID]),
+                )
+                replaced = ids if now is None else ids[now[PIECE_ID] != ids]
                 # What was the newest when the copy began may have become an old snapshot.
                 if len(replaced) and not (
                     (before or attempt.old) and peer.still_has(replaced).all()

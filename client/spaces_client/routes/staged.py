@@ -24,7 +24,7 @@ from spaces_core.geometry.strided import Strided
 from spaces_core.host.iovec import Vectors
 from spaces_core.host.tensors import torch_dtype
 
-# A destination's slot, where the block starts in the buffer, and the number of its pattern.
+# A destination's dest_index, where the block starts in the buffer, and the number of its pattern.
 _Block = tuple[int, int, int]
 
 
@@ -52,7 +52,7 @@ class UnpackBatch:
             (s.shape, [n // s.itemsize for n in s.strides], s.itemsize) for s in layouts
         ]
         self._by_device: defaultdict[int, list[_Block]] = defaultdict(list)
-        for block in zip(copies.slots.tolist(), self.starts.tolist(), copies.which.tolist()):
+        for block in zip(copies.dest_indices.tolist(), self.starts.tolist(), copies.which.tolist()):
             self._by_device[copies.patterns[block[2]].device].append(block)
 
     def receive(self, fill: Callable[[Vectors], None], attempt: ReadAttempt) -> None:
@@ -81,8 +81,8 @@ class UnpackBatch:
         # The bytes cross as they lie. Strides, flags and casts are the device's work.
         data, copier = buffer.to(device, non_blocking=True), Copier()
         typed = {size: data.view(torch_dtype(CARRIERS[size])) for _, _, size in self._layouts}
-        for slot, start, which in blocks:
+        for dest_index, start, which in blocks:
             shape, strides, size = self._layouts[which]
             bits = typed[size].as_strided(shape, strides, start // size)
-            copier.add(*pair_of(self._patterns[which], tensors[slot], bits))
+            copier.add(*pair_of(self._patterns[which], tensors[dest_index], bits))
         copier()

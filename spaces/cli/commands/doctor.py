@@ -117,7 +117,7 @@ def _try(client: Client, route: Route) -> tuple[bool, str | None]:
         return False, route.closed
     try:
         # A request for nothing goes all the way, and cannot lose a race with an update.
-        attempt = ReadAttempt([], NO_COPIES.slots, NO_RECORDS, client.begin())
+        attempt = ReadAttempt([], NO_COPIES.dest_indices, NO_RECORDS, client.begin())
         route.prepare(NO_COPIES)(attempt)
         refusals = route.refusals(attempt.op) if isinstance(route, MappedRoute) else []
     except SpacesError as error:

@@ -109,7 +109,7 @@ def test_a_batch_is_planned_as_the_oracle_plans_each_of_its_tensors(kinds, data)
     for task in made.copies.divide(data.draw(st.integers(1, 5))) if len(made.copies) else ():
         for step in task.steps(lambda pattern: (pattern.source.nbytes,), (limit,)):
             assert step.nbytes <= limit
-            for at, (piece, slot) in enumerate(zip(step.pieces, step.slots)):
+            for at, (piece, slot) in enumerate(zip(step.pieces, step.dest_indices)):
                 pattern, entry = step.patterns[step.which[at]], made.entries[piece]
                 assert offsets(geometries[entry].locate(pattern.region)) == offsets(pattern.source)
                 for ends in zip(offsets(pattern.source), offsets(pattern.target)):
@@ -196,7 +196,7 @@ def suppliers(tensors, seed):
         views.append(View.whole(TensorInfo(str(name), (size,), "uint8")))
     layouts = [TargetLayout((1,), 1, True)] * len(views)
     made = plan(views, layouts, holders, ReplicaSelector(seed=seed))
-    return made.ranks[made.copies.slots.argsort()].tolist()
+    return made.ranks[made.copies.dest_indices.argsort()].tolist()
 
 
 @given(st.lists(st.integers(1, 1000), min_size=1), st.integers(1, 9), st.integers(0, 2**32))

@@ -30,7 +30,7 @@ from spaces_core.errors import (
     SpacesError,
 )
 from spaces_core.geometry.arrays import Ints
-from spaces_core.manifest import ADDRESS, CUDA_EXPORT, EXPORT, HOST_EXPORT, ID, Geometry
+from spaces_core.manifest import ADDRESS, CUDA_EXPORT, EXPORT, HOST_EXPORT, PIECE_ID, Geometry
 from spaces_core.net import network
 from spaces_core.seqlock import State
 from spaces_core.threads.operation import Operation
@@ -95,7 +95,7 @@ class MappedRoute(OneSidedRoute):
         if (record := self._on_a_gpu()) is None:
             return found
         if self.no_cuda is None:
-            (sample,) = connection.imports({int(record[EXPORT]): int(record[ID])}, op)
+            (sample,) = connection.imports({int(record[EXPORT]): int(record[PIECE_ID])}, op)
             if not torch.cuda.is_available():
                 return [*found, "this process sees no GPU"]
             with suppress(PeerUnavailableError):
@@ -177,7 +177,7 @@ class _MappedTransfer(OneSidedTransfer[MappedRoute]):
 
     def _copy(self, attempt: ReadAttempt, sources: Sources) -> SpacesError | None:
         connection, exports = self._route.connection(), self._exports.of(attempt.records)
-        samples = attempt.records[ID][exports.samples].tolist()
+        samples = attempt.records[PIECE_ID][exports.samples].tolist()
         imports = connection.imports(
             dict(zip(exports.ids, samples)), attempt.op, self._is_impatient()
         )
@@ -209,7 +209,7 @@ class _MappedTransfer(OneSidedTransfer[MappedRoute]):
         if direct is not None and not direct.closed and sources.storages.moved(direct.pid) is None:
             return None
         try:
-            for some in messages.in_parts(sources.records[ID, sources.movable].tolist()):
+            for some in messages.in_parts(sources.records[PIECE_ID, sources.movable].tolist()):
                 connection.ask(messages.CHECK, some, op)
         except (LayoutError, PieceGoneError) as error:
             return type(error)(str(error))

@@ -82,7 +82,7 @@ def _runs(copies: Copies) -> Step:
     sizes = copies.sizes.tolist()
 
     def step(attempt: ReadAttempt, locate: Locate) -> int:
-        targets = attempt.addresses[copies.slots] + here
+        targets = attempt.addresses[copies.dest_indices] + here
         sources = locate(CPU).places.records[ADDRESS, copies.pieces] + there
         for run in zip(targets.tolist(), sources.tolist(), sizes):
             libc.copy_memory(*run)
@@ -100,14 +100,14 @@ class _Views:
         self._offsets, self._runs = copies.each(_source_run).T
 
     def __call__(self, attempt: ReadAttempt, locate: Locate) -> int:
-        copies, device = self._copies, attempt.tensors[self._copies.slots[0]].device
+        copies, device = self._copies, attempt.tensors[self._copies.dest_indices[0]].device
         (records, on_device), imports, mapped = locate(device)
         sources = records[ADDRESS, copies.pieces]
         for one in imports if has_driver(device) else ():
             if isinstance(one, HostImport):
                 shifts = one.windows.pin(sources + self._offsets, self._runs, device, mapped)
                 sources = sources + shifts
-        ends = sources, on_device[copies.pieces], attempt.addresses[copies.slots]
+        ends = sources, on_device[copies.pieces], attempt.addresses[copies.dest_indices]
         if (copier := self._kept.get(key := np.concatenate(ends).tobytes())) is None:
             copier = self._build(attempt, device, *ends)
             if self._exact:
@@ -117,14 +117,14 @@ class _Views:
 
     def _build(self, attempt: ReadAttempt, device: torch.device, *ends: Ints) -> Copier:
         copies, copier = self._copies, Copier()
-        columns = (column.tolist() for column in (copies.which, copies.slots, *ends))
-        for which, slot, source, on_device, target in zip(*columns):
+        columns = (column.tolist() for column in (copies.which, copies.dest_indices, *ends))
+        for which, dest_index, source, on_device, target in zip(*columns):
             pattern = copies.patterns[which]
             bits = _view_at(source, pattern.source, device if on_device else CPU)
             if pattern.exact:
                 copier.add(_view_at(target, pattern.target, device), bits)
             else:
-                copier.add(*pair_of(pattern, attempt.tensors[slot], bits))
+                copier.add(*pair_of(pattern, attempt.tensors[dest_index], bits))
         return copier
 
 

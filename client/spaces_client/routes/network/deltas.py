@@ -54,10 +54,12 @@ class DeltaParts(Parts):
 
     def finish(self, index: int, attempt: ReadAttempt) -> int:
         nbytes = 0
-        for (pattern, slot), (head, body) in zip(self.each[index].listed(), self._received):
+        for (pattern, dest_index), (head, body) in zip(self.each[index].listed(), self._received):
             header = _header(head, pattern)
             patch = partial(_patch, header, body, pattern)
-            self.filled.append(header.changed >= 0 and _on_host(patch, pattern, slot, attempt))
+            self.filled.append(
+                header.changed >= 0 and _on_host(patch, pattern, dest_index, attempt)
+            )
             nbytes += pattern.nbytes if self.filled[-1] else 0
         return nbytes
 
@@ -80,13 +82,13 @@ def _patch(header: Header, body: bytearray, pattern: CopyPattern, address: int) 
 
 
 def _on_host(
-    patch: Callable[[int], bool], pattern: CopyPattern, slot: int, attempt: ReadAttempt
+    patch: Callable[[int], bool], pattern: CopyPattern, dest_index: int, attempt: ReadAttempt
 ) -> bool:
     """Give `patch` the address of a block's packed bytes, and keep what it makes of them."""
     if pattern.raw and pattern.target_runs.number == 1:
-        return patch(int(attempt.addresses[slot]) + pattern.target.offset)
+        return patch(int(attempt.addresses[dest_index]) + pattern.target.offset)
     carrier, pipeline = torch_dtype(CARRIERS[pattern.target.itemsize]), attempt.pipeline
-    target = target_of(pattern, attempt.tensors[slot]).view(carrier)
+    target = target_of(pattern, attempt.tensors[dest_index]).view(carrier)
     packed = allocate(pattern.target.shape, carrier)
     pipeline.wait_for(pipeline.add(target.device, Copier([(packed, target)])))
     if worked := patch(packed.data_ptr()):

@@ -56,8 +56,8 @@ class WholeParts(Parts):
 
     def contents(self, index: int, attempt: ReadAttempt) -> Contents:
         places = [
-            _Place(pattern, attempt.tensors[slot], keep=slot in attempt.buffers)
-            for pattern, slot in self.each[index].listed()
+            _Place(pattern, attempt.tensors[dest_index], keep=dest_index in attempt.buffers)
+            for pattern, dest_index in self.each[index].listed()
         ]
         return lambda: [place.view() for place in places]
 

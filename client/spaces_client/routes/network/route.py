@@ -22,7 +22,7 @@ from spaces_client.routes.network.scatter import Receiver, Scatter, wire_dtype
 from spaces_client.routes.relay.buffer import RelayBuffers
 from spaces_client.routes.relay.route import RelayedDelivery
 from spaces_core.geometry.arrays import Ints
-from spaces_core.manifest import ENTRY, PieceRegion, ReadTerms
+from spaces_core.manifest import LAYOUT_ID, PieceRegion, ReadTerms
 from spaces_core.seqlock import State
 from spaces_protos.deltas import MAX_REGION_BYTES
 
@@ -75,7 +75,7 @@ class NetworkRoute(Route, Generic[Request]):
     def split(self, copies: Copies, parts: int, records: Ints) -> Iterable[Copies]:
         if self.offers is None:
             return super().split(copies, parts, records)
-        return copies.sorted(records[ENTRY, copies.pieces]).divide(parts)
+        return copies.sorted(records[LAYOUT_ID, copies.pieces]).divide(parts)
 
     def prepare(self, copies: Copies) -> TransferFn:
         return _NetworkTransfer(self, copies)

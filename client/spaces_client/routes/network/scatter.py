@@ -40,7 +40,7 @@ def _vectored(copies: Copies) -> Iterator[IdentityCache[Vectors]]:
     limits = STEP_BYTES, MAX_VECTORS
     for some in copies.steps(lambda p: (p.nbytes, p.target_runs.number), limits):
         ranges = Ranges.of([pattern.target_runs for pattern in some.patterns], some.which)
-        yield IdentityCache(ranges.of_items(some.slots).at)
+        yield IdentityCache(ranges.of_items(some.dest_indices).at)
 
 
 def _staged(copies: Copies) -> Iterator[UnpackBatch]:

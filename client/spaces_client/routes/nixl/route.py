@@ -22,7 +22,7 @@ from spaces_core.device.staging import spans_of
 from spaces_core.errors import PeerUnavailableError
 from spaces_core.geometry.arrays import Ints, ints
 from spaces_core.host.iovec import MAX_VECTORS, Ranges, StepCache
-from spaces_core.manifest import ID
+from spaces_core.manifest import PIECE_ID
 from spaces_core.net.network import process_name
 from spaces_core.seqlock import State
 from spaces_protos import spaces_pb2 as pb
@@ -73,9 +73,9 @@ class _Step:
     def __init__(self, copies: Copies) -> None:
         spans, layouts = zip(*(spans_of(pattern.source) for pattern in copies.patterns))
         self.batch, there = UnpackBatch(copies, layouts), Ranges.of(spans, copies.which)
-        self.there, self.slot, self.nbytes = (
+        self.there, self.dest_index, self.nbytes = (
             there.of_items(copies.pieces),
-            copies.slots[0],
+            copies.dest_indices[0],
             copies.nbytes,
         )
         packed = there.sizes.cumsum() - there.sizes
@@ -101,7 +101,7 @@ class _Transfer:
             return self._route.peer.state
         # It may be called much later, so it must not keep the destinations alive.
         with self._owner.turn(attempt, partial(_end_lease, self._route.peer, self._lease)):
-            lease = self._call(pieces=attempt.records[ID, pieces].tolist(), old=attempt.old)
+            lease = self._call(pieces=attempt.records[PIECE_ID, pieces].tolist(), old=attempt.old)
             # By the columns of the plan's records.
             addresses, devices = np.zeros((2, pieces[-1] + 1), np.int64)
             addresses[pieces], devices[pieces] = ints(lease.addresses[:]), ints(lease.devices[:])
@@ -119,7 +119,7 @@ class _Transfer:
         for step in steps:
             started.append(step)
             self._owner.under_way.append(
-                read := reads().begin(self._attempt.tensors[step.slot].device)
+                read := reads().begin(self._attempt.tensors[step.dest_index].device)
             )
             pieces, offsets, sizes = step.there
             for device in set(devices[pieces].tolist()):

@@ -33,7 +33,7 @@ from spaces_core.device.staging import staging_buffer
 from spaces_core.errors import PeerUnavailableError, PieceGoneError, ProtocolError
 from spaces_core.host import libc
 from spaces_core.host.iovec import MAX_VECTORS, Vectors
-from spaces_core.manifest import ENTRY, ID, ReadTerms, Relay
+from spaces_core.manifest import LAYOUT_ID, PIECE_ID, ReadTerms, Relay
 from spaces_core.net import network
 from spaces_core.seqlock import State
 from spaces_protos import spaces_pb2 as pb
@@ -58,7 +58,7 @@ class RelayedDelivery(Delivery):
     ) -> None:
         super().__init__(parts, ask, attempt, tally)
         self._directory, self._owner, self._offers = directory, owner, offers
-        entries, self._ids = attempt.records[[ENTRY, ID]][:, parts.copies.pieces].tolist()
+        entries, self._ids = attempt.records[[LAYOUT_ID, PIECE_ID]][:, parts.copies.pieces].tolist()
         regions = [pattern.region for pattern, _ in parts.copies.listed()]
         place = _digest(owner.rank, entries, regions, parts.terms.dtype, parts.terms.base is None)
         self._key = _digest(place, self._ids, parts.terms.base, len(parts.each))
