@@ -34,7 +34,7 @@ def _open(stack: ExitStack, sources: State) -> dict[str, Spaces]:
 def busy_turn(
     stack: ExitStack,
 ) -> tuple[Callable[[Callable[[], object]], None], Callable[[], None]]:
-    """The two halves of a turn during which the owner runs Python until the reader is done."""
+    """The two halves of a turn during which the holder runs Python until the reader is done."""
     path = [os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "flag")]
     dist.broadcast_object_list(path)
     flag = torch.from_file(path[0], shared=True, size=1, dtype=torch.uint8).numpy().data
@@ -79,22 +79,22 @@ def _large(mib: int, rounds: int) -> tuple[Timings, dict[str, float]]:
             "bare gRPC": partial(bare_grpc.fetch, channel, out.numpy().data.cast("B")),
             **rivals.contenders(stack, sources, targets),
         }
-        owner = {"gloo": partial(dist.send, source, 0), "busy direct": spin, "busy stream": spin}
+        holder = {"gloo": partial(dist.send, source, 0), "busy direct": spin, "busy stream": spin}
 
         def prepare(name: str) -> None:
             # A hypervisor may take back pages that lie free, and be slow to supply them again.
             for _ in range(_LOOP_READS if name == "in a loop" else 0):
                 views["direct"].local_copy()
 
-        return race_reads(reader, owner, rounds, sources, targets, prepare), extra
+        return race_reads(reader, holder, rounds, sources, targets, prepare), extra
 
 
 def large(smoke: bool) -> list[Row]:
     mib, rounds = (4, 2) if smoke else (256, 31)
-    (timings, reader), (_, owner) = dist_run(_large, 2, (mib, rounds))
-    timings["idle owner"], timings["idle owner, `stream`"] = timings["direct"], timings["stream"]
+    (timings, reader), (_, holder) = dist_run(_large, 2, (mib, rounds))
+    timings["idle holder"], timings["idle holder, `stream`"] = timings["direct"], timings["stream"]
     for route in _ROUTES:
-        extra = f"reader {reader[route]:.0f}, owner {owner[route]:.0f}"
+        extra = f"reader {reader[route]:.0f}, holder {holder[route]:.0f}"
         print(f"Extra MiB on {route}: {extra}", file=sys.stderr)
     same_host = f"{mib} MiB, same host"
     lines = [
@@ -105,12 +105,12 @@ def large(smoke: bool) -> list[Row]:
         (f"{same_host}, into a new tensor", "new tensor", "memcpy", 0.4),
         (f"{same_host}, into a new tensor", "new tensor", "`clone()`", None),
         (f"{same_host}, into a new tensor, fifth read in a row", "in a loop", "memcpy", None),
-        (f"{same_host}, owner busy in Python", "busy direct", "idle owner", 0.8),
+        (f"{same_host}, holder busy in Python", "busy direct", "idle holder", 0.8),
         (f"{mib} MiB on `stream`", "stream", "gloo", 1.0),
         (
-            f"{mib} MiB on `stream`, owner busy in Python",
+            f"{mib} MiB on `stream`, holder busy in Python",
             "busy stream",
-            "idle owner, `stream`",
+            "idle holder, `stream`",
             0.5,
         ),
         (f"{mib} MiB on `grpc`", "grpc", "bare gRPC", 0.7),

@@ -32,7 +32,7 @@ def _tensors(mib: int) -> tuple[torch.Tensor, torch.Tensor]:
     return source, torch.zeros_like(source)
 
 
-def _from_owner(value: object) -> object:
+def _from_holder(value: object) -> object:
     dist.broadcast_object_list(shared := [value], src=1)
     return shared[0]
 
@@ -41,7 +41,7 @@ def _bare_socket(stack: ExitStack, tls: TLS, tensor: torch.Tensor) -> Callable[[
     """Rank 1 sends the tensor, and rank 0 receives it."""
     data = tensor.numpy().data.cast("B")
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        address = _from_owner(listener.getsockname())
+        address = _from_holder(listener.getsockname())
         if dist.get_rank() == 1:
             sock = context_of(tls, server=True).wrap_socket(listener.accept()[0], server_side=True)
             return partial(stack.enter_context(sock).sendall, data)
@@ -78,9 +78,9 @@ def _encrypted(tls: TLS, mib: int, rounds: int, busy_reader: bool) -> Timings:
             return race_reads(reader, {}, rounds, {"x": source}, {"x": out})
         beside_busy, spin = busy_turn(stack)
         busy = {f"busy {name}": partial(beside_busy, reader[name]) for name in ("stream", _GRPC)}
-        reader, owner = reader | busy, dict.fromkeys(busy, spin)
-        reader[_SOCKET] = owner[_SOCKET] = _bare_socket(stack, tls, source if owns else out)
-        return race_reads(reader, owner, rounds, {"x": source}, {"x": out})
+        reader, holder = reader | busy, dict.fromkeys(busy, spin)
+        reader[_SOCKET] = holder[_SOCKET] = _bare_socket(stack, tls, source if owns else out)
+        return race_reads(reader, holder, rounds, {"x": source}, {"x": out})
 
 
 def tls(smoke: bool) -> Table:
@@ -96,7 +96,7 @@ def tls(smoke: bool) -> Table:
             Row.of(f"{work}, from a snapshot", timings, "snapshot", _SOCKET, 0.8, mib << 20),
             Row.of(work, timings, "stream", _SOCKET, 0.8, mib << 20),
             Row.of(work, timings, "stream", _GRPC, None, mib << 20),
-            Row.of("The same, owner busy in Python", busy, "stream", _GRPC, None, mib << 20),
+            Row.of("The same, holder busy in Python", busy, "stream", _GRPC, None, mib << 20),
             Row.of(
                 f"{small} MiB, reader busy in Python", crowded, "stream", _GRPC, None, small << 20
             ),
@@ -108,7 +108,7 @@ def _bare_nixl(tensor: torch.Tensor) -> Callable[[], None]:
     """One read of the whole tensor, straight into its place."""
     agent = Agent(serving=dist.get_rank() == 1)
     agent.register(own := Allocation(tensor.data_ptr(), tensor.nbytes, HOST))
-    (metadata,), address = _from_owner((agent.metadata([own]), own.address))
+    (metadata,), address = _from_holder((agent.metadata([own]), own.address))
     name = agent.meet(metadata) if dist.get_rank() == 0 else b""
 
     def read() -> None:

@@ -11,6 +11,7 @@ import os
 import secrets
 from dataclasses import dataclass, field
 from functools import cache, partial
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -23,6 +24,7 @@ from spaces_core.errors import DeviceError
 from spaces_core.host import libc, memory
 from spaces_core.limits import descriptor_share
 from spaces_core.manifest import CUDA_EXPORT, HOST_EXPORT
+from spaces_core.net.obstacles import CUDA_IPC_FIX, Obstacle
 from spaces_core.threads.finalizers import when_freed
 
 _ADD_SEALS = 1033
@@ -51,8 +53,8 @@ class SharedRegion:
 
 _files: WeakValueDictionary[int, SharedRegion] = WeakValueDictionary()
 _allocations: WeakValueDictionary[int, SharedRegion] = WeakValueDictionary()
-# For each kind, why some memory was last left unexported.
-refusals: dict[str, str] = {}
+# For each kind of memory, why the last that could not be shared was not.
+refusals: dict[str, Any] = {}
 
 
 def export_of(storage: torch.UntypedStorage, is_cpu: bool) -> SharedRegion | None:
@@ -64,9 +66,10 @@ def export_of(storage: torch.UntypedStorage, is_cpu: bool) -> SharedRegion | Non
     try:
         return _export_allocation(storage.data_ptr(), storage.nbytes(), storage.device)
     except DeviceError as error:
-        refusals[CUDA_EXPORT] = (
+        refusals[CUDA_EXPORT] = Obstacle(
             f"torch's allocator gives memory that CUDA IPC cannot export ({error}), as it does "
-            "with expandable_segments or cudaMallocAsync"
+            "with expandable_segments or cudaMallocAsync",
+            'Publish `snapshot(model, device="cuda")`, whose memory can be exported.',
         )
         return None
 
@@ -91,7 +94,11 @@ def allocate(nbytes: int, device: torch.device, *, needed: bool = False) -> torc
             return None
     except (OSError, DeviceError) as error:
         kind = HOST_EXPORT if device.type == "cpu" else CUDA_EXPORT
-        refusals[kind] = f"it could not allocate {nbytes} bytes to share ({error})"
+        refusals[kind] = Obstacle(
+            f"it could not allocate {nbytes} bytes to share ({error})",
+            "Raise the rank's `ulimit -n`, or snapshot more tensors in each call. Also check its "
+            "free memory, `ulimit -f` and `ulimit -v`.",
+        )
         return None
     assert export.memory is not None
     return memory.lend(export.memory, nbytes, lambda: export)
@@ -111,7 +118,7 @@ def shared_file(nbytes: int) -> SharedRegion:
 
 def _uses_ipc(device: torch.device) -> bool:
     if has_driver(device) and not settings.flag("CUDA_IPC"):
-        refusals[CUDA_EXPORT] = "SPACES_CUDA_IPC is not set on the rank"
+        refusals[CUDA_EXPORT] = Obstacle("SPACES_CUDA_IPC is not set on the rank", CUDA_IPC_FIX)
         return False
     return has_driver(device)
 

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from spaces.job import addresses
-from spaces_client.directory.channel import BootstrapAddress
-from spaces_client.routes.relay.node import RelayNode
+from spaces_client.client import RelayNode
+from spaces_client.lookup import BootstrapAddress
 from spaces_core import settings
 from spaces_core.errors import SettingError, SpacesError
 from spaces_core.manifest import Relay, Roster

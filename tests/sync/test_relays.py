@@ -15,6 +15,7 @@ import spaces
 from benchmarks.certificates import certify
 from spaces.reader import client_of_reader
 from spaces_client.directory import locator
+from spaces_core import limits
 from spaces_core.net.network import context_of, split_address
 from spaces_protos import stream_frames
 from spaces_server.store import relays as chains
@@ -71,11 +72,11 @@ def models_sent(job):
 
 
 def has_begun(me):
-    return any(offer.checksum(0, 0) is not None for offer in _offers(me))
+    return any(buffer.checksum(0, 0) is not None for buffer in _buffers(me))
 
 
-def _offers(me):
-    return list(client_of_reader(me.reader).offers._buffers.values())
+def _buffers(me):
+    return list(client_of_reader(me.reader).relay._buffers.values())
 
 
 def start_in_turn(relays):
@@ -356,7 +357,7 @@ def test_a_slow_relay_is_left_behind(lab, side, victim):
 
 def _has_asked(me):
     time.sleep(0.1)
-    return bool(_offers(me))
+    return bool(_buffers(me))
 
 
 def test_relays_finish_a_snapshot_whose_trainer_has_died(lab):
@@ -397,7 +398,7 @@ def test_relays_go_on_after_a_restart_with_a_new_token(lab):
 def test_a_relay_admits_only_holders_of_the_token(lab):
     job = trainer(lab)
     reader = lab.keep(spaces.connect(job.address, "t", relay=True))
-    address = split_address(client_of_reader(reader).offers.relay.address)
+    address = split_address(client_of_reader(reader).relay.relay.address)
     assert address[0] == "127.0.0.1"
 
     def answers(*frames):
@@ -406,10 +407,12 @@ def test_a_relay_admits_only_holders_of_the_token(lab):
             return [status(sock) for _ in frames][-1]
 
     for token in None, "", "wrong":
-        assert answers({"protocol": limits.PROTOCOL, "token": token}).startswith("AuthenticationError")
+        assert answers({"protocol": limits.PROTOCOL, "token": token}).startswith(
+            "AuthenticationError"
+        )
     hello = {"protocol": limits.PROTOCOL, "token": "t"}
-    assert "moved on" in answers(hello, {"offer": 5, "first": 0})
-    for request in [], {"offer": 5}, {"offer": 5, "first": -1}:
+    assert "moved on" in answers(hello, {"buffer_id": 5, "first": 0})
+    for request in [], {"buffer_id": 5}, {"buffer_id": 5, "first": -1}:
         assert answers(hello, request).startswith("ProtocolError")
     reader.close()
     with pytest.raises(ConnectionRefusedError):
@@ -425,7 +428,7 @@ def test_relays_use_tls(lab, tmp_path):
     first.run(pull)
     assert second.run(pull).bytes_by_route == {"relay": NBYTES}
     # The trainer demands a certificate, and so its relays do.
-    address = split_address(first.run(lambda me: client_of_reader(me.reader).offers.relay.address))
+    address = split_address(first.run(lambda me: client_of_reader(me.reader).relay.relay.address))
     context = context_of(spaces.TLS(ca=tls.ca), server=False)
     sock = context.wrap_socket(socket.create_connection(address, 20), server_hostname=address[0])
     with sock, pytest.raises(OSError, match="(?i)certificate.required"):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import chain
 from operator import le, mul
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,9 @@ from spaces_client.plan.views import NO_AXIS, ViewPart
 from spaces_core.geometry.arrays import Ints, batches, expand, ints, stretches
 from spaces_core.geometry.boxes import Box, Shape
 from spaces_core.geometry.strided import Strided, blocks
-from spaces_core.manifest import PIECE_ID, Geometry, PieceRegion, Region
+from spaces_core.manifest import FIELDS, PIECE_ID, Geometry, PieceRegion, Region
+
+Key = TypeVar("Key", bound=Hashable)
 
 # Keeps a request well inside the limits, whatever the number of dimensions.
 _COPIES_PER_TASK = 8192
@@ -101,9 +103,10 @@ class CopyPattern:
 
 
 class Copies:
-    """Copy i follows `patterns[which[i]]`, from piece `pieces[i]` into destination `dest_indices[i]`.
+    """Many copies as arrays, so that no copy needs an object or a step in Python of its own.
 
-    A piece is given by its column in the plan's records, which have its id and its address.
+    Copy i follows `patterns[which[i]]`, from piece `pieces[i]` into destination `dest_indices[i]`.
+    A piece is given by its index in the plan's records, which have its id and its address.
     """
 
     def __init__(
@@ -169,23 +172,22 @@ class Copies:
     def sorted(self, keys: Ints) -> Copies:
         return self[keys.argsort(kind="stable")] if len(self) > 1 else self
 
-    def where(self, test: Callable[[CopyPattern], bool]) -> Copies:
-        """Those whose patterns pass."""
-        if all(passed := list(map(test, self.patterns))):
-            return self
-        return self[np.array(passed)[self.which]] if any(passed) else NO_COPIES
+    def grouped(
+        self, key: Callable[[CopyPattern], Key], *, in_order: bool = False
+    ) -> list[tuple[Key, Copies]]:
+        """The copies with each value of a function of their patterns, and that value.
 
-    def grouped(self, key: Callable[[CopyPattern], object]) -> Iterator[Copies]:
-        """Those with each value of a function of the patterns."""
-        for value in dict.fromkeys(map(key, self.patterns)):
-            yield self.where(lambda pattern: key(pattern) == value)  # noqa: B023
-
-    def split(self, key: Callable[[CopyPattern], int]) -> Iterator[tuple[int, Copies]]:
-        """The stretches in which a function of the patterns stays the same, with its value."""
-        if len(found := set(map(key, self.patterns))) == 1:
-            return iter([(found.pop(), self)])
-        keys = self.each(key)
-        return ((int(keys[some.start]), self[some]) for some in stretches(keys))
+        With `in_order` only neighbours are grouped, so a value may come up more than once.
+        """
+        numbers: dict[Key, int] = {}
+        of_pattern = [numbers.setdefault(key(pattern), len(numbers)) for pattern in self.patterns]
+        values = list(numbers)
+        if len(values) == 1:
+            return [(values[0], self)]
+        of_copy = ints(of_pattern)[self.which]
+        if in_order:
+            return [(values[of_copy[run.start]], self[run]) for run in stretches(of_copy)]
+        return [(value, self[of_copy == number]) for value, number in numbers.items()]
 
     def divide(self, parts: int) -> Iterator[Copies]:
         """About so many parts of about equal bytes, in order."""
@@ -234,3 +236,4 @@ def _blocks_of(pattern: CopyPattern, limit: int) -> Iterator[CopyPattern]:
 
 
 NO_COPIES = Copies([], ints([]), ints([[], [], []]), [])
+NO_RECORDS: Ints = np.zeros((FIELDS, 0), np.int64)

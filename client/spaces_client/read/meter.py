@@ -9,15 +9,12 @@ from collections.abc import Callable
 
 Progress = Callable[[int, int], object]
 
-# Counts as a route in reports.
-RELAY = "relay"
-
-# Longer than a read takes to pin its holders.
+# The time between two calls of `progress`. It is longer than a read takes to pin its holders.
 _TELL_SECONDS = 0.125
 
 
 class Meter:
-    """A call may read several batches. The lock guards the bytes."""
+    """Counts the bytes of one call, which may read several batches. The lock guards the counts."""
 
     def __init__(
         self, progress: Progress | None = None, before_attempt: Callable[[], object] = int
@@ -26,42 +23,35 @@ class Meter:
         self._progress, self._lock, self._telling = progress, threading.Lock(), threading.Lock()
         self.attempts = self.wire_bytes = 0
         self.busy_seconds = 0.0
-        # Of the batches that are done.
+        # The bytes of the batches that are done, and of those that have not begun.
         self.bytes_by_route: Counter[str] = Counter()
-        # Those of the batches that have not begun.
         self.bytes_ahead = 0
         self._done = self._total = 0
-        self._relayed: Counter[str] = Counter()
-        self._is_open, self._tell_at = False, 0.0
+        self._is_in_batch, self._tell_at = False, 0.0
 
     def start_over(self) -> None:
         self.bytes_by_route.clear()
 
     def begin(self, nbytes: int) -> None:
-        """An attempt at a batch of so many bytes starts."""
+        """Note that an attempt at a batch of this many bytes starts."""
         self._before_attempt()
         self._done = self.bytes_by_route.total()
         self._total = self._done + nbytes + self.bytes_ahead
-        self.attempts += not self._done or self._is_open
-        self._is_open = True
-        self._relayed.clear()
+        # The first try at a later batch continues the attempt of the batches before it.
+        self.attempts += not self._done or self._is_in_batch
+        self._is_in_batch = True
         if not self._done:
             self._tell_at = time.monotonic() + _TELL_SECONDS
 
     def end(self, bytes_by_route: Counter[str]) -> None:
-        self.bytes_by_route += bytes_by_route - self._relayed
-        self.bytes_by_route += Counter({RELAY: self._relayed.total()})
-        self._is_open = False
+        """Note that a batch is done, and which routes have filled it."""
+        self.bytes_by_route += bytes_by_route
+        self._is_in_batch = False
 
     def moved(self, nbytes: int, filled: int) -> None:
         with self._lock:
             self.wire_bytes += nbytes
             self._done += filled
-
-    def relayed(self, route: str, nbytes: int) -> None:
-        """Of the attempt's bytes by a route, so many have come from relays."""
-        with self._lock:
-            self._relayed[route] += nbytes
 
     def tell(self) -> None:
         """Call `progress` now and then, and on one thread at a time."""
@@ -72,12 +62,12 @@ class Meter:
                     self._tell_at = time.monotonic() + _TELL_SECONDS
 
     def finish(self) -> None:
-        self._tell(total := self.bytes_by_route.total(), total)
+        self._tell(self.bytes_by_route.total(), self.bytes_by_route.total())
 
     def _tell(self, done: int, total: int) -> None:
         if self._progress is not None:
             try:
                 self._progress(done, total)
             except OSError as error:
-                # A route would take it for its own.
+                # A route would mistake an OSError for a failure of its own.
                 raise RuntimeError(f"`progress` has raised {error!r}") from error

@@ -1,7 +1,7 @@
-"""Builds plans, and keeps them while they hold.
+"""Builds plans, and keeps them for as long as they are valid.
 
-A plan lasts for as long as its names have the same entries and its routes are as good as they
-were. Other memory behind the entries only gives it new records.
+A plan is valid while its names are laid out as they were, and its routes are as good as they were.
+When a piece is replaced by one with the same layout, the plan only gets new records.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from spaces_client.plan.sharding import Holders, Replica
 from spaces_client.plan.tiling import ReplicaSelector, Tiling
 from spaces_client.plan.views import View, ViewPart
 from spaces_client.read.schedule import REUSABLE, PlanOptions, ReadPlan, schedule, shares_of
-from spaces_client.routes.base import STEPS_KEPT
+from spaces_client.routes.lowering import STEPS_KEPT
 from spaces_client.routes.router import Router
 from spaces_core.faults import fault_point
 from spaces_core.host.iovec import MAX_VECTORS
@@ -31,11 +31,12 @@ from spaces_core.threads.operation import Operation
 
 # Small plans share a budget of bytes. Large ones are counted, so that small ones never evict them.
 _SMALL_BYTES, _LARGE_FROM, _LARGE_KEPT = 32 << 20, 1 << 20, 8
-# About how much memory each takes in a plan.
+# About how much memory a plan needs for each task, pattern, copy and I/O vector.
 _TASK_BYTES, _PATTERN_BYTES, _COPY_BYTES, _VECTOR_BYTES = 8192, 1024, 512, 128
-# So many patterns take as long as one of the locator's steps.
+# Scheduling this many patterns takes about as long as one of the locator's steps.
 _PATTERNS_PER_STEP = 4
 
+# The distance of a replica is one of these three, plus the penalties that apply.
 _OWN, _SAME_HOST, _OTHER_HOST = range(3)
 _BEHIND, _UNREACHABLE = 4, 8
 
@@ -43,38 +44,40 @@ PlanKey = tuple[tuple[View, ...], tuple[TargetLayout, ...]]
 
 
 @dataclass
-class _Kept:
+class _CachedPlan:
     plan: ReadPlan
     nbytes: int
-    # The version at which another replica was ahead of its holders, and since when.
+    # The last version that another replica reached before the plan's holders, and when.
     outrun: tuple[int, float] = -1, 0.0
 
 
 class PlanCache:
-    """The lock guards which plans are kept, and their bytes."""
+    """The plans of one client. The lock guards which plans are kept, and their bytes."""
 
     def __init__(self, directory: Directory, locator: Locator, router: Router, seed: int) -> None:
         self._directory, self._locator, self._router, self._seed = directory, locator, router, seed
         self._lock = threading.Lock()
-        self._small: OrderedDict[PlanKey, _Kept] = OrderedDict()
-        self._large: OrderedDict[PlanKey, _Kept] = OrderedDict()
+        self._small: OrderedDict[PlanKey, _CachedPlan] = OrderedDict()
+        self._large: OrderedDict[PlanKey, _CachedPlan] = OrderedDict()
         self._small_bytes = 0
 
     def __len__(self) -> int:
         return len(self._small) + len(self._large)
 
     def get(self, key: PlanKey, options: PlanOptions, op: Operation) -> ReadPlan:
-        """A plan from the views into destinations of those layouts, once they are covered."""
+        """Give a plan for the key's views and layouts. This waits until they have no hole."""
         self._directory.sync_own()
         self._directory.check_on_failed()
-        if not (options.once or options.cores):
-            kept, peers = self._small.get(key) or self._large.get(key), self._directory.peers
-            if kept is not None and (plan := self._brought_up_to_date(kept.plan)) is not None:
-                kept.plan = plan
-                if options == REUSABLE or self._chooses_alike(plan, peers, options):
-                    return plan
-                if self._router.offers is not None and _stays_shared(kept, options, op):
-                    return plan
+        if options.once or options.cores:
+            return self._build(key, options, op).plan
+        kept, peers = self._small.get(key) or self._large.get(key), self._directory.peers
+        plan = None if kept is None else self._brought_up_to_date(kept.plan)
+        if kept is not None and plan is not None:
+            kept.plan = plan
+            if options == REUSABLE or self._chooses_alike(plan, peers, options):
+                return plan
+            if self._router.shares_transfers and _stays_shared(kept, options, op):
+                return plan
         kept = self._build(key, options, op)
         if options == REUSABLE:
             self._keep(key, kept)
@@ -86,12 +89,12 @@ class PlanCache:
             self._large.clear()
             self._small_bytes = 0
 
-    def _keep(self, key: PlanKey, new: _Kept) -> None:
+    def _keep(self, key: PlanKey, new: _CachedPlan) -> None:
         with self._lock:
             try:
                 self._large.pop(key, None)
-                if (old := self._small.pop(key, None)) is not None:
-                    self._small_bytes -= old.nbytes
+                if key in self._small:
+                    self._small_bytes -= self._small.pop(key).nbytes
                 if new.nbytes >= _LARGE_FROM:
                     self._large[key] = new
                 else:
@@ -102,6 +105,7 @@ class PlanCache:
                 while self._small_bytes > _SMALL_BYTES:
                     self._small_bytes -= self._small.popitem(last=False)[1].nbytes
             except BaseException:
+                # A Ctrl-C may have come between a change and its count.
                 self._small_bytes = sum(kept.nbytes for kept in self._small.values())
                 raise
 
@@ -112,7 +116,8 @@ class PlanCache:
         for peers in plan.frozen.values():
             for peer in peers:
                 peer.read_news()
-        if plan.layout != (layout := directory.layout):
+        layout = directory.layout
+        if plan.layout != layout:
             if any(directory.holders(name) is not held for name, held in plan.holders.items()):
                 return None
             plan.layout = layout
@@ -125,46 +130,49 @@ class PlanCache:
         old, was = self._old_snapshots(options, plan.holders.values()), plan.distances
         distance = partial(self._distance, peers, options)
         kinds = {(held.sharding, old.get(name, ())) for name, held in plan.holders.items()}
-        return all(
-            len({distance(behind, one) - was[one] for one in sharding.replicas if one in was}) < 2
-            for sharding, behind in kinds
-        )
+        for sharding, behind in kinds:
+            changes = {distance(behind, one) - was[one] for one in sharding.replicas if one in was}
+            if len(changes) > 1:
+                return False
+        return True
 
-    def _build(self, key: PlanKey, options: PlanOptions, op: Operation) -> _Kept:
+    def _build(self, key: PlanKey, options: PlanOptions, op: Operation) -> _CachedPlan:
         fault_point("plan.build")
         directory = self._directory
         while True:
             peers = directory.peers
             blank = ReadPlan(directory.roster.id, directory.layout, 0, directory.route_generation)
             found = self._locate(key, peers, options, op)
-            # Ranks and entries mean nothing in a job that took the old one's place meanwhile.
+            # If a new job has taken the old one's place meanwhile, what was found is void.
             if peers is not directory.peers:
                 continue
             blank.holders, blank.shares = found.holders, shares_of(found, peers)
             blank.distances = {r: self._distance(peers, options, (), r) for r in found.contested}
-            if (plan := blank.with_records(directory)) is not None:
+            plan = blank.with_records(directory)
+            if plan is not None:
                 break
         fault_point("plan.located", op)
-        kept = _Kept(plan, _TASK_BYTES)
+        kept = _CachedPlan(plan, _TASK_BYTES)
 
         def weigh(task: Copies) -> None:
             self._locator.step(op, len(task.patterns) // _PATTERNS_PER_STEP)
             kept.nbytes += _bytes_of(task) if options == REUSABLE else 0
 
-        schedule(plan, found.copies, self._router, options, self._seed, weigh)
+        schedule(plan, found.copies, self._router, options.cores, self._seed, weigh)
         return kept
 
     def _old_snapshots(
         self, options: PlanOptions, everyone: Iterable[Holders]
     ) -> dict[str, frozenset[Replica]]:
-        return (
-            snapshots_before(options.version, everyone, self._directory) if options.version else {}
-        )
+        """For each name, the frozen replicas that are below the version that the read needs."""
+        if not options.version:
+            return {}
+        return snapshots_before(options.version, everyone, self._directory)
 
     def _distance(
         self, peers: list[Peer], options: PlanOptions, old: Container[Replica], replica: Replica
     ) -> int:
-        """`old` has the frozen replicas of the name in question that are behind."""
+        """How bad a choice a replica is. `old` has the frozen replicas that are behind."""
         directory = self._directory
         if peers is not directory.peers:
             return _UNREACHABLE
@@ -193,11 +201,11 @@ class PlanCache:
         return plan_copies(views, layouts, known, cover, ReplicaSelector(), old.get)
 
 
-def _stays_shared(kept: _Kept, options: PlanOptions, op: Operation) -> bool:
-    """Whether a relay keeps its usual plan, although it could choose better among the replicas.
+def _stays_shared(kept: _CachedPlan, options: PlanOptions, op: Operation) -> bool:
+    """Whether a reader that shares its transfers keeps its usual plan, although a better exists.
 
-    Those publish a version at different moments. Relays that each took the first to get there would
-    have different plans, and nothing to share. So they wait a moment for the usual holders.
+    Replicas publish a version at different moments. Readers that each took the first to get there
+    would have different plans, and nothing to share. So they wait a moment for the usual holders.
     """
     plan, now, grace = kept.plan, time.monotonic(), op.stall_timeout * 2 / 3
     is_level = not plan.behind(options.version)
@@ -209,6 +217,7 @@ def _stays_shared(kept: _Kept, options: PlanOptions, op: Operation) -> bool:
 
 
 def _bytes_of(task: Copies) -> int:
+    """About how much memory a task takes once it has run."""
     runs = max(runs.number for p in task.patterns for runs in (p.source_runs, p.target_runs))
     vectors = min(len(task) * runs, STEPS_KEPT * MAX_VECTORS)
     fixed = _TASK_BYTES + len(task.patterns) * _PATTERN_BYTES

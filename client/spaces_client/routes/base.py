@@ -1,4 +1,4 @@
-"""What every route offers to the engine, and what the engine hands it."""
+"""What a route gives the engine, and what the engine hands a route for each attempt."""
 
 from __future__ import annotations
 
@@ -6,84 +6,90 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
+from spaces_client.directory.directory import Directory
 from spaces_client.directory.peer import Peer
-from spaces_client.plan.copies import Copies
+from spaces_client.plan.copies import NO_COPIES, NO_RECORDS, Copies
 from spaces_core.device.copy_threads import Pipeline
 from spaces_core.errors import RacedError
-from spaces_core.geometry.arrays import Ints
+from spaces_core.geometry.arrays import NO_INTS, Ints
 from spaces_core.manifest import Geometry
+from spaces_core.net.obstacles import NETWORK_FIX, Obstacle
 from spaces_core.seqlock import State
 from spaces_core.threads.operation import Operation
-
-Value = TypeVar("Value")
-
-# A step is the unit of progress: cancellation and lease renewal happen between two.
-STEP_BYTES = 32 << 20
-STEPS_KEPT = 16
 
 _MAX_REST_SECONDS = 600.0
 
 
-@dataclass
-class ByteCounts:
-    """The bytes of a transfer that does not just take all of its own from their owner."""
+class Destinations:
+    """The tensors that a read fills, and what its caller knows about them."""
 
-    from_owner: int = 0
-    from_relays: int = 0
-    # Of the destinations.
-    filled_by_relays: int = 0
+    tensors: Sequence[torch.Tensor] = ()
+    # Whether the tensors are a pull's target, and so outlast the read.
+    is_pull = False
+    # Indices of the tensors that are scratch buffers of the pull, and not the user's tensors.
+    buffers: Container[int] = ()
+    # The version, and the id of the run, that an earlier pull has left in the tensors.
+    holds: tuple[int, str] | None = None
 
 
+class ByteCounts(NamedTuple):
+    """Bytes from one rank that were `received` on a route, and bytes that they have `filled`."""
+
+    route: str
+    rank: int
+    received: int
+    filled: int
+
+
+@dataclass(eq=False)
 class ReadAttempt:
     """One attempt at a plan: the memory at both ends, and the signal to give up.
 
-    `addresses` are those of the destinations, and `records` those of the plan's pieces. Each is the
-    same object as in the attempt before, unless it has changed. The records were current at the
-    directory's `revision`. Copies that a device makes go through `pipeline`.
+    `addresses` and `records` are the same objects as in the attempt before unless their values have
+    changed, so a route can cache what it derives from them by identity.
     """
 
-    # Whether its pieces may be those of old snapshots, as they are if it has chosen their version.
-    old = False
-    # Whether the destinations are a pull's target, and so outlast the read.
-    is_pull = False
-    # The dest_indices of those among them that are only the pull's own buffers.
-    buffers: Container[int] = ()
-    # The version that they are said to hold.
-    base: int | None = None
+    op: Operation
+    destinations: Destinations
+    # The address of each destination.
+    addresses: Ints
+    # The records of the plan's pieces, as of this revision of the directory, in this run.
+    records: Ints
+    revision: int = 0
+    run_id: str = ""
+    on_progress: Callable[[ReadAttempt, int, int], None] = lambda *_: None
+    # Whether pieces of old snapshots will do, as they will once the read has chosen its version.
+    old: bool = False
+    # The versions at which holders have been seen. The attempt is spoiled once there are two.
+    versions: set[int] = field(default_factory=set)
+    counts: list[ByteCounts] = field(default_factory=list)
+    on_abort: list[Callable[[], object]] = field(default_factory=list)
+    _aborted: bool = False
 
-    def __init__(
-        self,
-        tensors: Sequence[torch.Tensor],
-        addresses: Ints,
-        records: Ints,
-        op: Operation,
-        progress: Callable[[ReadAttempt, int, int], None] = lambda *_: None,
-        revision: int = 0,
-    ) -> None:
-        self.tensors, self.addresses, self.records = tensors, addresses, records
-        self.op, self._progress, self.revision = op, progress, revision
-        self.pipeline = Pipeline(op.device_timeout, op.check)
-        # Those that its holders have been seen at. It is spoiled once there are two.
-        self.versions: set[int] = set()
-        self.tallies: dict[TransferFn, ByteCounts] = {}
-        self._aborted = False
-        self.on_abort: list[Callable[[], object]] = []
+    def __post_init__(self) -> None:
+        self.tensors = self.destinations.tensors
+        # Every copy that a device makes goes through this.
+        self.pipeline = Pipeline(self.op.device_timeout, self.op.check)
 
     def progress(self, nbytes: int, filled: int | None = None) -> None:
-        """So many more bytes have arrived. They have `filled` as many, unless they are a delta.
+        """Report bytes that have arrived, and how many they have `filled` if that differs.
 
-        It may raise, and so end the attempt.
+        This may raise, which ends the attempt.
         """
         if nbytes or filled:
-            self._progress(self, nbytes, nbytes if filled is None else filled)
+            self.on_progress(self, nbytes, nbytes if filled is None else filled)
+
+    def count(self, route: Route, nbytes: int) -> None:
+        """Note for the reports that a route has delivered this many bytes as they are."""
+        self.counts.append(ByteCounts(route.name, route.peer.rank, nbytes, nbytes))
 
     def saw(self, version: int) -> None:
-        """Live pieces are about to be read at this version."""
+        """Note that live pieces are about to be read at this version."""
         self.versions.add(version)
         if len(self.versions) > 1:
             raise RacedError
@@ -99,64 +105,77 @@ class ReadAttempt:
             raise CancelledError
 
 
-class IdentityCache(Generic[Value]):
-    """What follows from an attempt's addresses or records. It is kept for the last few."""
-
-    def __init__(self, derive: Callable[[Ints], Value], kept: int = 1) -> None:
-        self._derive, self._kept = derive, kept
-        self._known: list[tuple[Ints, Value]] = []
-
-    def of(self, numbers: Ints) -> Value:
-        for known, value in self._known:
-            if known is numbers:
-                return value
-        value = self._derive(numbers)
-        self._known = [(numbers, value), *self._known][: self._kept]
-        return value
-
-
-# Carries out some copies, and gives the holder's state, which vouches for what was written.
+# Carries out some copies and counts their bytes. It gives the holder's state after the last byte,
+# which says what version was written.
 TransferFn = Callable[[ReadAttempt], State]
 
 
 class Route(ABC):
-    """One way to one peer. Its counters are hints, so races on them do no harm."""
+    """One way to read from one peer. To add a transport, subclass this and list it in router.py.
+
+    The count of failures is only a hint, so threads may race on it.
+    """
 
     name: str
     # Whether a task spends its time waiting for the peer, rather than copying.
     waits = True
     # Whether a task may run on the main thread, which is the one that gets signals.
     interruptible = True
+    # How many tasks of one read may run at once on routes of this kind.
+    max_threads = 16
+    # What to tell a user who has a piece that `carries` refuses.
+    restriction = ""
 
-    def __init__(self, peer: Peer) -> None:
-        self.peer = peer
-        # Why the route cannot be used at all.
-        self.closed: str | None = None
+    def __init__(self, peer: Peer, directory: Directory) -> None:
+        self.peer, self.directory = peer, directory
+        # Set when a route that was open has to be given up for good.
+        self.closed: Obstacle | None = None
         self.rests_until = 0.0
         self._failures = 0
+
+    @classmethod
+    def probe(cls, peer: Peer, directory: Directory) -> Route | Obstacle:
+        """Give a route to a peer whose manifest is known, or the reason why there is none."""
+        return cls(peer, directory)
+
+    @property
+    def transport(self) -> Route:
+        """The route that moves the bytes, which is this one unless it wraps another."""
+        return self
+
+    @property
+    def fix(self) -> str:
+        """What a user can do if requests on this route fail."""
+        return NETWORK_FIX.format(self.peer.channel.address)
 
     def carries(self, geometry: Geometry, into_device: bool) -> bool:
         return self.closed is None
 
-    @staticmethod
-    def threads(nbytes: int) -> int:
-        """How many tasks run at once in a read that takes so many bytes by this kind of route."""
-        return 16
+    def thread_count(self, nbytes: int) -> int:
+        """How many tasks run at once if routes of this kind carry this much of a read."""
+        return self.max_threads
+
+    def task_count(self, nbytes: int) -> int:
+        """Into how many tasks this many bytes are best divided."""
+        return 1
 
     def groups(self, copies: Copies) -> Iterable[Copies]:
         """The copies as they will travel, in groups that no task may mix."""
         return [copies]
 
-    def split(self, copies: Copies, parts: int, records: Ints) -> Iterable[Copies]:
-        """About so many tasks. Copies that either side must stage come together, to share that."""
-        return copies.sorted(copies.each(lambda p: 2 * p.raw + p.geometry.direct)).divide(parts)
+    def split(self, copies: Copies, count: int, records: Ints) -> Iterable[Copies]:
+        """Divide into about `count` tasks. Staged copies stay together, to share their buffers."""
+        return copies.sorted(copies.each(lambda p: 2 * p.raw + p.geometry.direct)).divide(count)
 
     @abstractmethod
-    def task_count(self, nbytes: int) -> int:
-        """Into how many tasks so many bytes are best divided."""
+    def prepare(self, copies: Copies) -> TransferFn:
+        """Make the transfer of one task. Attempts on several threads may share it."""
 
-    @abstractmethod
-    def prepare(self, copies: Copies) -> TransferFn: ...
+    def examine(self, op: Operation) -> list[Obstacle]:
+        """Make a real request, which may raise, and say why some memory takes another route."""
+        # A request for nothing goes all the way, and cannot lose a race with an update.
+        self.prepare(NO_COPIES)(ReadAttempt(op, Destinations(), NO_INTS, NO_RECORDS))
+        return []
 
     def failed(self) -> None:
         """From the second failure in a row, leave the work to the next route for a while."""
@@ -169,4 +188,4 @@ class Route(ABC):
         self._failures = 0
 
     def close(self) -> None:
-        self.closed = "the space is closed"
+        self.closed = Obstacle("the space is closed", "Connect again.")

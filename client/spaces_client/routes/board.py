@@ -13,12 +13,14 @@ from spaces_core.host.iovec import Vectors
 
 
 class BoardReader:
+    """Reads the messages that one rank has posted, with no help from that rank."""
+
     def __init__(self, peer: Peer) -> None:
         self._pid, self._incarnation = peer.access.pid, peer.member.incarnation
         self._vectors = cache(partial(_slot_and_incarnation, peer.access.words))
 
     def read(self, slot: int, least_key: int = 1) -> Post | None:
-        """None if the slot is empty, is changing or has a lower key.
+        """Give a slot's post, or None if the slot is empty, is changing or has a lower key.
 
         Raises OSError if the rank has closed or cannot be read.
         """
@@ -34,7 +36,7 @@ class BoardReader:
         return None
 
     def key(self, slot: int) -> int:
-        """Of a slot whose keys only grow, even while it changes. One of two looks is not torn."""
+        """The key of a slot whose keys only grow. A look may be torn, but not both of two."""
         return min(self._look(slot)[1], self._look(slot)[1])
 
     def _look(self, slot: int) -> tuple[int, ...]:

@@ -1,102 +1,129 @@
-"""Picks the fastest open route to each holder."""
+"""Probes the routes to each holder, and picks the fastest one that is open."""
 
 from __future__ import annotations
 
 import threading
 import time
 from collections.abc import Callable, Collection
-from functools import partial
+from typing import NamedTuple
 
 from spaces_client.directory.directory import Directory
 from spaces_client.directory.peer import Peer
 from spaces_client.routes.base import Route
 from spaces_client.routes.board import BoardReader
-from spaces_client.routes.direct import DirectRoute
+from spaces_client.routes.deltas import DeltaRoute
+from spaces_client.routes.direct import DirectRoute, open_direct_route
 from spaces_client.routes.local import OwnRoute
 from spaces_client.routes.mapped.route import MappedRoute
 from spaces_client.routes.network.grpc import GrpcRoute
+from spaces_client.routes.network.route import NetworkRoute
 from spaces_client.routes.network.stream import StreamRoute
 from spaces_client.routes.nixl.route import NixlRoute
-from spaces_client.routes.relay.buffer import RelayBuffers
+from spaces_client.routes.relay.node import RelayNode
+from spaces_client.routes.relay.route import RelayRoute
+from spaces_core.errors import SpacesError
 from spaces_core.manifest import Geometry
-from spaces_core.settings import ALL_ROUTES
+from spaces_core.net.obstacles import Finding, Obstacle
+from spaces_core.threads.operation import Operation
 
-# Why a route that is open does not take a piece.
-_CARRIES = {
-    "mapped": (
-        "it carries only host snapshots, and exported GPU memory that is read straight into a GPU, "
-        "so allow another route"
-    ),
-    "direct": "it carries only host memory, so allow another route",
-}
+# The ways to another process, fastest first. `routes=` accepts the names in settings.ALL_ROUTES.
+_TRANSPORTS = MappedRoute, DirectRoute, NixlRoute, StreamRoute, GrpcRoute
+_OWN_TRANSPORTS = DirectRoute, OwnRoute
+
+
+class _Probes(NamedTuple):
+    """What the probe of each allowed transport to one peer gave, and the routes that reads use."""
+
+    results: dict[str, Route | Obstacle]
+    routes: list[Route]
 
 
 class Router:
-    """Probes a peer's routes when they are first needed. The lock guards the table of them."""
+    """Probes a peer's routes when they are first needed. The lock guards the table of probes."""
 
     def __init__(
-        self, directory: Directory, allowed: Collection[str], offers: RelayBuffers | None
+        self, directory: Directory, allowed: Collection[str], relay: RelayNode | None
     ) -> None:
-        self._directory, self._allowed, self.offers = directory, allowed, offers
+        self._directory, self._relay = directory, relay
+        self._transports = [kind for kind in _TRANSPORTS if kind.name in allowed]
+        # Whether this reader passes its transfers on to readers that have planned the same ones.
+        self.shares_transfers = relay is not None
         self._lock = threading.Lock()
-        self._routes: dict[Peer, list[Route]] = {}
+        self._probes: dict[Peer, _Probes] = {}
 
     def routes(self, peer: Peer) -> list[Route]:
-        """The allowed routes, fastest first, to a peer whose manifest is known."""
-        if (routes := self._routes.get(peer)) is not None:
-            return routes
-        with self._lock:
-            if peer not in self._routes:
-                if self._routes and (first := next(iter(self._routes))) is not peer:
-                    self._forget_old_job(first)
-                self._routes[peer] = self._probe(peer)
-            return self._routes[peer]
+        """The routes to a peer whose manifest is known, fastest first."""
+        return self._probes_of(peer).routes
 
     def choose(self, peer: Peer, geometry: Geometry, into_device: bool = True) -> Route | None:
+        """The fastest route that carries such a piece. If they all rest, the slowest."""
         usable = [route for route in self.routes(peer) if route.carries(geometry, into_device)]
         rested = (route for route in usable if route.rests_until <= time.monotonic())
         return next(rested, usable[-1] if usable else None)
 
     def board(self, peer: Peer) -> BoardReader | None:
-        """If the peer's manifest is known, and the direct route to it is open."""
-        for route in self.routes(peer) if peer.access.pid else ():
-            if isinstance(route, DirectRoute) and route.closed is None:
-                return route.board
-        return None
+        """The peer's board, if its manifest is known and the direct route to it is open."""
+        if peer.access.pid:
+            self._probes_of(peer)
+        direct = open_direct_route(peer)
+        return None if direct is None else direct.board
 
     def why_closed(self, peer: Peer) -> str:
-        reasons = (
-            f"{route.name}: {route.closed or _CARRIES.get(route.name)}"
-            for route in self.routes(peer)
-        )
+        """Say why `choose` has found no route."""
+        reasons = []
+        for name, result in self._probes_of(peer).results.items():
+            if isinstance(result, Route):
+                result = result.closed or Obstacle(result.restriction, "")
+            reasons.append(f"{name}: {result.reason}")
         return f"none of the routes that routes= allows is open ({'; '.join(reasons) or 'none'})"
+
+    def examine(self, peer: Peer, begin: Callable[[], Operation]) -> dict[str, Finding]:
+        """Try each allowed route with a real request, which gets its own time from `begin`."""
+        results = self._probes_of(peer).results
+        return {name: _examine(result, begin()) for name, result in results.items()}
 
     def close(self) -> None:
         with self._lock:
-            self._drop(list(self._routes))
+            self._drop(list(self._probes))
 
-    def _probe(self, peer: Peer) -> list[Route]:
-        if peer.own is not None:
-            return [DirectRoute(peer, self._directory), OwnRoute(peer, peer.own)]
-        direct = DirectRoute(peer, self._directory) if "direct" in self._allowed else None
-        make: dict[str, Callable[[Peer], Route | None]] = {
-            "local": lambda _: None,
-            "mapped": partial(MappedRoute, directory=self._directory, direct=direct),
-            "direct": lambda _: direct,
-            "nixl": partial(NixlRoute, directory=self._directory),
-            "stream": partial(StreamRoute, directory=self._directory, offers=self.offers),
-            "grpc": partial(GrpcRoute, directory=self._directory, offers=self.offers),
-        }
-        return list(
-            filter(None, (make[name](peer) for name in ALL_ROUTES if name in self._allowed))
-        )
+    def _probes_of(self, peer: Peer) -> _Probes:
+        probes = self._probes.get(peer)
+        if probes is not None:
+            return probes
+        with self._lock:
+            if peer not in self._probes:
+                self._forget_old_job()
+                kinds = self._transports if peer.own is None else _OWN_TRANSPORTS
+                results = {kind.name: kind.probe(peer, self._directory) for kind in kinds}
+                routes = [self._wrap(one) for one in results.values() if isinstance(one, Route)]
+                self._probes[peer] = _Probes(results, routes)
+            return self._probes[peer]
 
-    def _forget_old_job(self, sample: Peer) -> None:
-        current = self._directory.peers
-        if current[sample.rank : sample.rank + 1] != [sample]:
-            self._drop(list(self._routes.keys() - set(current)))
+    def _wrap(self, route: Route) -> Route:
+        if not isinstance(route, NetworkRoute):
+            return route
+        return DeltaRoute(route) if self._relay is None else RelayRoute(route, self._relay)
+
+    def _forget_old_job(self) -> None:
+        """A new job replaces all peers at once, so one look at the oldest peer tells."""
+        oldest, current = next(iter(self._probes), None), self._directory.peers
+        if oldest is not None and oldest not in current[oldest.rank : oldest.rank + 1]:
+            self._drop(list(self._probes.keys() - set(current)))
 
     def _drop(self, peers: list[Peer]) -> None:
         for peer in peers:
-            for route in self._routes.pop(peer):
-                route.close()
+            for route in self._probes.pop(peer).routes:
+                route.transport.close()
+
+
+def _examine(route: Route | Obstacle, op: Operation) -> Finding:
+    if isinstance(route, Obstacle):
+        return Finding(False, *route)
+    try:
+        obstacles = route.examine(op)
+    except SpacesError as error:
+        return Finding(False, *(route.closed or (str(error), route.fix)))
+    if not obstacles:
+        return Finding(True)
+    reasons = "; ".join(obstacle.reason for obstacle in obstacles)
+    return Finding(True, f"but not for all memory: {reasons}", obstacles[0].fix)

@@ -1,7 +1,7 @@
-"""Blocks that reach their destinations through a staging buffer, and torch's copy out of it.
+"""Copies that torch makes: between two views, or out of a staging buffer.
 
-That is the way for devices, casts and short strides. Many small blocks share one trip, since a
-system call or a job for the device costs more than the bytes of each.
+Staging is the way for devices, casts and short strides. Many small blocks share one trip through a
+buffer, since a system call or a job for the device costs more than the bytes of each.
 """
 
 from __future__ import annotations
@@ -14,18 +14,37 @@ import torch
 
 from spaces_client.plan.copies import Copies, CopyPattern
 from spaces_client.routes.base import ReadAttempt
-from spaces_client.routes.pairs import pair_of
 from spaces_core.device.copy_threads import Job
-from spaces_core.device.copying import Copier
+from spaces_core.device.copying import Copier, Pair
 from spaces_core.device.staging import ALIGNMENT, spans_of, staging_buffer
 from spaces_core.dtypes import CARRIERS
 from spaces_core.geometry.arrays import ints
 from spaces_core.geometry.strided import Strided
-from spaces_core.host.iovec import Vectors
+from spaces_core.host.iovec import Ranges, Vectors
 from spaces_core.host.tensors import torch_dtype
 
-# A destination's dest_index, where the block starts in the buffer, and the number of its pattern.
+# Writes the next bytes into the vectors that it is given.
+Fill = Callable[[Vectors], None]
+# The index of a block's destination, where the block starts in the buffer, and its pattern's index.
 _Block = tuple[int, int, int]
+
+
+def target_of(pattern: CopyPattern, destination: torch.Tensor) -> torch.Tensor:
+    """The view of a destination that a copy writes."""
+    offset, shape, strides, size = pattern.target
+    start = destination.storage_offset() + offset // size
+    return destination.detach().as_strided(shape, [step // size for step in strides], start)
+
+
+def pair_of(pattern: CopyPattern, destination: torch.Tensor, bits: torch.Tensor) -> Pair:
+    """The target and the source of a copy, given the source's elements as integers."""
+    target, geometry = target_of(pattern, destination), pattern.geometry
+    if pattern.exact:
+        return target.view(bits.dtype), bits
+    values = bits.view(torch_dtype(geometry.dtype))
+    values = values.conj() if geometry.conj else values
+    # The negation is lazy, as the bytes may not be there yet.
+    return target, torch._neg_view(values) if geometry.neg else values
 
 
 def staged_bytes(nbytes: int) -> int:
@@ -33,19 +52,28 @@ def staged_bytes(nbytes: int) -> int:
     return nbytes + -nbytes % ALIGNMENT
 
 
-def spanned_cost(copy: CopyPattern) -> tuple[int, int]:
-    """The room and the vectors of a copy that is read with its short gaps."""
-    spans, layout = spans_of(copy.source)
+def spanned_cost(pattern: CopyPattern) -> tuple[int, int]:
+    """The room and the vectors of a copy that is read together with its short gaps."""
+    spans, layout = spans_of(pattern.source)
     return staged_bytes(max(layout.extent, layout.nbytes)), spans.number
 
 
+def spanned_batch(copies: Copies) -> tuple[UnpackBatch, Ranges]:
+    """A batch of copies that are read with their short gaps, and the ranges to read for each."""
+    spans, layouts = zip(*(spans_of(pattern.source) for pattern in copies.patterns))
+    return UnpackBatch(copies, layouts), Ranges.of(spans, copies.which)
+
+
 class UnpackBatch:
-    """One filling of a buffer. It never changes, so threads may share it."""
+    """The copies that share one filling of a buffer. It never changes, so threads may share it.
+
+    For each pattern, `layouts` says how its elements lie among the bytes that will arrive.
+    """
 
     def __init__(self, copies: Copies, layouts: Sequence[Strided]) -> None:
-        """`layouts` has, for each pattern, that of its elements among the bytes that will come."""
         self._sizes = ints([layout.extent for layout in layouts])[copies.which]
-        ends = (rooms := self._sizes + -self._sizes % ALIGNMENT).cumsum()
+        rooms = self._sizes + -self._sizes % ALIGNMENT
+        ends = rooms.cumsum()
         self.starts, self._end = ends - rooms, int(ends[-1])
         self._patterns = copies.patterns
         self._layouts = [
@@ -55,23 +83,23 @@ class UnpackBatch:
         for block in zip(copies.dest_indices.tolist(), self.starts.tolist(), copies.which.tolist()):
             self._by_device[copies.patterns[block[2]].device].append(block)
 
-    def receive(self, fill: Callable[[Vectors], None], attempt: ReadAttempt) -> None:
-        """`fill` writes the bytes. A device takes them from there while the next ones come."""
-        last = self._by_device[max(self._by_device)]
-        buffer = staging_buffer(attempt.tensors[last[0][0]].device)
+    def receive(self, fill: Fill, attempt: ReadAttempt) -> None:
+        """Have `fill` write a buffer. A device copies out of it while the next bytes arrive."""
+        dest_index, _, _ = self._by_device[max(self._by_device)][0]
+        buffer = staging_buffer(attempt.tensors[dest_index].device)
         fill(Vectors.of(self.starts + buffer.data_ptr(), self._sizes))
-        self.spread(buffer, attempt)
+        self.unpack(buffer, attempt)
 
-    def spread(self, buffer: torch.Tensor, attempt: ReadAttempt) -> list[Job | None]:
-        """Out of a buffer that has the bytes. It is free again after these jobs."""
-        tensors, buffer = attempt.tensors, buffer[: self._end]
-        groups = {tensors[some[0][0]].device: some for _, some in sorted(self._by_device.items())}
-        return [
-            attempt.pipeline.add(device, partial(self._spread, buffer, device, blocks, tensors))
-            for device, blocks in groups.items()
-        ]
+    def unpack(self, buffer: torch.Tensor, attempt: ReadAttempt) -> list[Job | None]:
+        """Copy out of a buffer that has the bytes. It is free again once these jobs have ended."""
+        tensors, buffer, jobs = attempt.tensors, buffer[: self._end], []
+        for _, blocks in sorted(self._by_device.items()):
+            device = tensors[blocks[0][0]].device
+            copy = partial(self._copy, buffer, device, blocks, tensors)
+            jobs.append(attempt.pipeline.add(device, copy))
+        return jobs
 
-    def _spread(
+    def _copy(
         self,
         buffer: torch.Tensor,
         device: torch.device,

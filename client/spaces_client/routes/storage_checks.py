@@ -14,24 +14,27 @@ Guard = tuple[int, int, int]
 
 
 class _Peek:
-    """One system call's worth of storages. Neighbours share a vector."""
+    """The storages that one system call reads. Neighbours share a vector."""
 
     def __init__(self, guards: list[Guard], size_word: int) -> None:
-        """Takes as many off the end of `guards` as fit."""
+        """Takes as many guards as fit off the end of the list."""
         self.guards: list[Guard] = []
         starts: list[int] = []
         sizes, places, nbytes, end = list[int](), list[int](), 0, -MAX_GAP - 1
         size, room = size_word + 8, libc.PEEK_BYTES - MAX_GAP - size_word - 8
         while guards and nbytes <= room and len(starts) < MAX_VECTORS:
-            self.guards.append(guard := guards.pop())
-            if 0 <= (gap := guard[0] - end) <= MAX_GAP:
+            self.guards.append(guards.pop())
+            address = self.guards[-1][0]
+            gap = address - end
+            if 0 <= gap <= MAX_GAP:
                 sizes[-1] += gap + size
                 nbytes += gap + size
             else:
-                starts.append(guard[0])
+                starts.append(address)
                 sizes.append(size)
                 nbytes += size
-            end = guard[0] + size
+            end = address + size
+            # Where the pointer and the size will be among the words that are read.
             places += (nbytes - size) // 8, nbytes // 8 - 1
         self._remote, self._pick = Vectors.of(starts, sizes), itemgetter(*places)
         self._expected = tuple([word for guard in self.guards for word in guard[1:]])
@@ -48,7 +51,7 @@ class _Peek:
 
 
 class StorageChecks:
-    """For the pieces that have these records. `size_word` is as in the rank's `RouteInfo`."""
+    """Checks the pieces that have these records. `size_word` is from the rank's `RouteInfo`."""
 
     def __init__(self, records: Ints, size_word: int) -> None:
         self._records, self._peeks = records, []
@@ -57,8 +60,9 @@ class StorageChecks:
             self._peeks.append(_Peek(guards, size_word))
 
     def moved(self, pid: int) -> int | None:
-        """The column of a piece whose memory has gone."""
+        """Give the index of a piece whose memory has gone, if there is one."""
         for peek in self._peeks:
-            if (guard := peek.moved(pid)) is not None:
+            guard = peek.moved(pid)
+            if guard is not None:
                 return list(zip(*self._records[GUARD:EXPORT].tolist())).index(guard)
         return None

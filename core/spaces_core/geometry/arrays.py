@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Ints = NDArray[np.int64]
+NO_INTS: Ints = np.zeros(0, np.int64)
 
 
 def ints(values: ArrayLike) -> Ints:

@@ -2,19 +2,21 @@
 
 from unittest import mock
 
-from spaces_client.routes import direct_steps
-from spaces_client.routes.mapped import steps as mapped_steps
-from spaces_client.routes.network import scatter
-from spaces_client.routes.nixl import route as nixl
+from spaces_client.routes import lowering
+
+
+def _steps_of_at_most(nbytes):
+    def within(copies, limit):
+        return copies.steps(limit.cost, (min(nbytes, limit.budget[0]), *limit.budget[1:]))
+
+    return mock.patch.object(lowering, "_within", within)
 
 
 def use_small_steps():
     """From now on, no step in this process moves more than 256 KiB."""
-    for module in (scatter, direct_steps, mapped_steps):
-        module.STEP_BYTES = 1 << 18
-    mapped_steps.JOB_BYTES = nixl.BUFFER_BYTES = 1 << 18
+    _steps_of_at_most(1 << 18).start()
 
 
 def short_gpu_steps():
     """A mapped read into a GPU takes as many steps as one into the host, and not one a GiB."""
-    return mock.patch.object(mapped_steps, "JOB_BYTES", mapped_steps.STEP_BYTES)
+    return _steps_of_at_most(lowering.STEP_BYTES)

@@ -1,6 +1,7 @@
-"""A reader's connection to an owner's export socket, and all that it has mapped through it.
+"""A reader's connection to a holder's socket for shared memory, and what it has mapped through it.
 
-Its thread does the mapping, and lets go when the owner says so or dies, also in an idle reader.
+The connection's own thread does the mapping. It unmaps a region when the holder says so or dies,
+even if the reader is idle.
 """
 
 from __future__ import annotations
@@ -33,8 +34,8 @@ _TICK_SECONDS = 0.05
 _IMPATIENT_SECONDS = 0.5
 
 
-class ExportConnection:
-    """Threads may share it. Each change to its fields is a single step."""
+class MappedConnection:
+    """Threads may share it with no lock, since each change to its fields is a single step."""
 
     def __init__(self, peer: Peer) -> None:
         self._access, self._incarnation = peer.access, peer.member.incarnation
@@ -43,22 +44,24 @@ class ExportConnection:
         self._fd, self._serials, self._wakeups = self._sock.fileno(), itertools.count(1), Wakeups()
         self._replies: dict[int, messages.Message | None] = {}
         self._imports: dict[int, Import] = {}
-        # The GPU allocations that are still open here. The owner may free them once we hang up.
+        # The GPU allocations that are still open here. The holder may free them once we hang up.
         self._open_allocations: set[int] = set()
+        # The test allocations that have been read correctly, each with the device that read it.
         self._probed: set[tuple[bytes, torch.device]] = set()
-        # The owner's seqlock, and the mapping that it lies in.
+        # The holder's seqlock, and the mapping that it lies in.
         self._page: tuple[memoryview, torch.Tensor] | None = None
+        # The thread holds this for as long as it runs.
         self._running = threading.Lock()
-        # Why it has ended.
+        # Why the connection has ended, once it has.
         self.ended: str | None = None
-        # Whether its thread has stopped using the socket.
+        # Whether the thread has stopped using the socket.
         self._has_stopped = False
 
     def start(self) -> None:
         start_thread_soon(self._run, "spaces-mapped", self._end)
 
     def close(self) -> None:
-        """It waits for the thread, which would abort a process that ends while it frees tensors."""
+        """Hang up and wait for the thread. If it frees tensors during exit, the process aborts."""
         self._hang_up("the space is closed")
         deadline = time.monotonic() + 1
         while self._running.locked() and time.monotonic() < deadline:
@@ -69,29 +72,28 @@ class ExportConnection:
         with suppress(OSError):
             self._sock.shutdown(socket.SHUT_RD if self._open_allocations else socket.SHUT_RDWR)
 
-    def peek_state(self) -> State | None:
-        """None unless the owner is alive. Its memory would outlive it, with its last values."""
-        # The descriptor is closed only after `ended` is set.
-        if (page := self._page) is None or libc.has_hung_up(self._fd) or self.ended:
-            return None
-        incarnation, *state = page[0].tolist()
-        return State(*state) if incarnation == self._incarnation else None
-
     def state(self, op: Operation, impatient: bool = False) -> State:
-        if self._page is None:
-            self._wait(op, lambda: self._page, impatient)
-        if (state := self.peek_state()) is None:
-            self._hang_up("it has closed or died")
-            raise PeerUnavailableError(self.ended)
-        return state
+        """Read the holder's seqlock, or raise if the holder is gone.
+
+        An `impatient` caller has another route, and so waits only briefly for an answer.
+        """
+        page = self._page or self._wait(op, lambda: self._page, impatient)
+        # The page outlives the holder, with its last values, so only the socket shows a death. The
+        # descriptor is closed only after `ended` is set, so `ended` must be looked at second.
+        if not (libc.has_hung_up(self._fd) or self.ended):
+            incarnation, *state = page[0].tolist()
+            if incarnation == self._incarnation:
+                return State(*state)
+        self._hang_up("it has closed or died")
+        raise PeerUnavailableError(self.ended)
 
     def imports(
         self, pieces: dict[int, int], op: Operation, impatient: bool = False
     ) -> list[Import]:
-        """`pieces` has the id of one piece for each export. Each stays mapped while it is held."""
-        missing = [piece for export, piece in pieces.items() if export not in self._imports]
-        for some in messages.in_parts(missing, messages.MAX_EXPORTS):
-            self.ask(messages.MAP, some, op, impatient)
+        """Map regions, given one piece's id for each. A region stays mapped while it is held."""
+        missing = [piece for region, piece in pieces.items() if region not in self._imports]
+        for piece_ids in messages.in_parts(missing, messages.MAX_EXPORTS):
+            self.ask(messages.MAP, piece_ids, op, impatient)
         try:
             return list(map(self._imports.__getitem__, pieces))
         except KeyError:
@@ -120,7 +122,8 @@ class ExportConnection:
         deadline = time.monotonic() + seconds
         while True:
             count = self._wakeups.count
-            if (found := find()) is not None:
+            found = find()
+            if found is not None:
                 return found
             op.check()
             if self.ended or time.monotonic() > deadline:
@@ -131,7 +134,7 @@ class ExportConnection:
         with self._running:
             try:
                 self._sock.connect(messages.address(self._access.export_socket))
-                # An owner that has no room says so and hangs up.
+                # A holder that has no room says so and hangs up.
                 with suppress(BrokenPipeError):
                     messages.send(self._sock, (messages.HELLO, 0, self._access.export_key))
                 while not self.ended:
@@ -161,28 +164,29 @@ class ExportConnection:
             self._replies[serial] = message
         self._wakeups.notify()
 
-    def _map(self, exports: list[messages.Described], fds: list[int]) -> None:
+    def _map(self, regions: list[messages.Described], fds: list[int]) -> None:
         files = iter(fds)
-        for export in exports:
-            fd = next(files) if export.kind == HOST_EXPORT else -1
-            if export.id in self._imports:
+        for region in regions:
+            fd = next(files) if region.kind == HOST_EXPORT else -1
+            if region.id in self._imports:
                 continue
-            released = partial(self._released, export.id)
-            if export.kind == HOST_EXPORT:
-                self._imports[export.id] = HostImport(export, fd, released)
+            released = partial(self._released, region.id)
+            if region.kind == HOST_EXPORT:
+                self._imports[region.id] = HostImport(region, fd, released)
             else:
-                self._open_allocations.add(export.id)
-                self._imports[export.id] = CudaImport(export, self._probed, released)
+                self._open_allocations.add(region.id)
+                self._imports[region.id] = CudaImport(region, self._probed, released)
 
-    def _drop(self, export_ids: Iterable[int]) -> None:
-        for export_id in export_ids:
-            if isinstance(dropped := self._imports.pop(export_id, None), CudaImport):
+    def _drop(self, region_ids: Iterable[int]) -> None:
+        for region_id in region_ids:
+            dropped = self._imports.pop(region_id, None)
+            if isinstance(dropped, CudaImport):
                 dropped.close()
 
-    def _released(self, export_id: int) -> None:
+    def _released(self, region_id: int) -> None:
         with suppress(OSError):
-            messages.send(self._sock, (messages.RELEASE, 0, [export_id]))
-        self._open_allocations.discard(export_id)
+            messages.send(self._sock, (messages.RELEASE, 0, [region_id]))
+        self._open_allocations.discard(region_id)
         self._close_if_unused()
 
     def _end(self, cause: object) -> None:

@@ -1,4 +1,4 @@
-"""An owner's exports, as mapped into this process. Each is unmapped when its last user is gone."""
+"""A holder's shared regions, as mapped here. Each is unmapped when its last user is gone."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from spaces_client.routes.mapped.windows import PinnedWindows
+from spaces_client.routes.mapped.windows import LockedWindows
 from spaces_core.device import cuda
 from spaces_core.device.copy_threads import call_on
 from spaces_core.errors import PieceGoneError
@@ -19,13 +19,13 @@ from spaces_protos.mapped_messages import Described
 class HostImport:
     """A read-only mapping of a memfd."""
 
-    def __init__(self, export: Described, fd: int, released: Callable[[], object]) -> None:
-        self.export, self._pages = export, memory.host_pages(export.nbytes, fd, writable=False)
-        self.windows = PinnedWindows(self._pages)
+    def __init__(self, region: Described, fd: int, released: Callable[[], object]) -> None:
+        self.region, self._pages = region, memory.host_pages(region.nbytes, fd, writable=False)
+        self.windows = LockedWindows(self._pages)
         when_freed(self._pages.untyped_storage(), released)
 
-    def place(self, device: torch.device, seconds: float) -> torch.Tensor:
-        """Its bytes, for a copy into that device. They stay mapped for as long as they are held."""
+    def open_on(self, device: torch.device, seconds: float) -> torch.Tensor:
+        """Give the region's bytes, which stay mapped for as long as the tensor is held."""
         return self._pages
 
 
@@ -33,35 +33,37 @@ class _Openings(dict[torch.device, torch.Tensor]):
     """An allocation's bytes, as opened on each device."""
 
     def __init__(self, released: Callable[[], object]) -> None:
-        # Each opening holds this until it is closed, so that the owner frees nothing before.
+        # Each opening refers to this, so `released` is called only when the last one is closed.
         self.token: set[None] = set()
         when_freed(self.token, released)
 
 
 class CudaImport:
-    """An allocation, opened on each device that it is copied into. That device's thread opens it.
+    """A GPU allocation, which is opened on each device that it is copied into.
 
-    To torch it is memory of that device, so the reader needs no context on the owner's.
+    That device's thread opens it. To torch it is then memory of that device, so the reader needs no
+    context on the holder's device.
     """
 
     def __init__(
         self,
-        export: Described,
+        region: Described,
         probed: set[tuple[bytes, torch.device]],
         released: Callable[[], object],
     ) -> None:
-        self.export, self._probed = export, probed
+        self.region, self._probed = region, probed
         self._openings: _Openings | None = _Openings(released)
 
-    def place(self, device: torch.device, seconds: float) -> torch.Tensor:
+    def open_on(self, device: torch.device, seconds: float) -> torch.Tensor:
         if self._opened(device) is None:
             call_on(device, partial(self._open, device), seconds)
-        if (opened := self._opened(device)) is None:
+        opened = self._opened(device)
+        if opened is None:
             raise PieceGoneError
         return opened
 
     def close(self) -> None:
-        """Only the copies under way keep the owner's memory now, and no traceback of an error."""
+        """Let go, so that only copies under way keep the holder's memory, and no traceback."""
         self._openings = None
 
     def _opened(self, device: torch.device) -> torch.Tensor | None:
@@ -72,18 +74,18 @@ class CudaImport:
         openings = self._openings
         if openings is None or device in openings:
             return
-        assert self.export.probe is not None
-        handle, expected = self.export.probe
+        assert self.region.probe is not None
+        handle, expected = self.region.probe
         if (handle, device) not in self._probed:
             if bytes(_map(handle, len(expected), device, openings.token).tolist()) != expected:
                 raise cuda.DriverError("a test read through CUDA IPC gave other bytes")
             self._probed.add((handle, device))
-        openings[device] = _map(self.export.handle, self.export.nbytes, device, openings.token)
+        openings[device] = _map(self.region.handle, self.region.nbytes, device, openings.token)
 
 
 def _map(handle: bytes, nbytes: int, device: torch.device, token: object) -> torch.Tensor:
-    close = partial(cuda.close_handle, address := cuda.open_handle(handle))
-    release = partial(memory.release_on, device, close, token)
+    address = cuda.open_handle(handle)
+    release = partial(memory.release_on, device, partial(cuda.close_handle, address), token)
     return memory.bytes_at(address, nbytes, device, release)
 
 

@@ -1,8 +1,8 @@
-"""Pins the parts of a mapped host snapshot that a reader copies to its GPU, and no others.
+"""Page-locks the parts of a mapped host snapshot that a reader copies to its GPU, and no others.
 
-CUDA refuses to pin a page twice, and refuses a copy that crosses the edge of a pinned range. So
-the snapshot's own mapping is never pinned. Each range that is read gets a window, which is a second
-mapping of its pages that is pinned whole.
+CUDA refuses to lock a page twice, and refuses a copy that crosses the edge of a locked range. So
+the snapshot's own mapping is never locked. Each range that is read gets a window, which is a second
+mapping of the same pages that is locked whole.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import torch
 from spaces_core.geometry.arrays import Ints, stretches
 from spaces_core.host import memory
 
-# A window spans a gap up to this size, which costs less to pin than another driver call does.
+# A window spans a gap up to this size, which costs less to lock than another driver call does.
 _GAP_BYTES = 64 << 10
 # The driver's own staging is as fast for less than this.
 _LEAST_BYTES = 256 << 10
@@ -25,7 +25,7 @@ _LEAST_BYTES = 256 << 10
 _MOST_WINDOWS = 4096
 
 
-class PinnedWindows:
+class LockedWindows:
     """The windows onto one mapping. The lock guards them."""
 
     def __init__(self, pages: torch.Tensor) -> None:
@@ -35,17 +35,16 @@ class PinnedWindows:
         self._windows: dict[tuple[int, int], torch.Tensor] = {}
         self._nbytes = 0
 
-    def pin(
+    def page_lock(
         self, starts: Ints, sizes: Ints, device: torch.device, used: list[torch.Tensor]
     ) -> Ints:
-        """Pin those runs of bytes that lie in the mapping, and give how far each address moves.
+        """Lock the runs of bytes that lie in the mapping, and give how far each address moves.
 
         The windows are added to `used`, which the caller keeps until its copies have ended.
         """
         first, shifts = self._pages.data_ptr(), np.zeros_like(starts)
-        (inside,) = (
-            (sizes > 0) & (starts >= first) & (starts < first + len(self._pages))
-        ).nonzero()
+        end = first + len(self._pages)
+        (inside,) = ((sizes > 0) & (starts >= first) & (starts < end)).nonzero()
         inside = inside[starts[inside].argsort()]
         lows = starts[inside]
         highs = np.maximum.accumulate(lows + sizes[inside])
@@ -57,7 +56,8 @@ class PinnedWindows:
             low -= low % mmap.PAGESIZE
             # Without a window, the copy is only slower.
             with suppress(OSError):
-                used.append(window := self._window(low, high, device))
+                window = self._window(low, high, device)
+                used.append(window)
                 shifts[inside[neighbours]] = window.data_ptr() - low
         return shifts
 

@@ -1,4 +1,4 @@
-"""Connections that speak the stream protocol, to a rank or to a relay."""
+"""The reader's end of connections that speak the stream protocol."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import msgpack
 
 from spaces_client.directory.channel import Credentials
 from spaces_client.routes.base import ReadAttempt
-from spaces_client.routes.network.scatter import Receiver
+from spaces_client.routes.network.route import Receiver
 from spaces_core import errors, limits
 from spaces_core.host import libc
 from spaces_core.host.iovec import Vectors
@@ -28,13 +28,15 @@ _IDLE_CONNECTIONS = 8
 
 
 class Frame:
+    """A request, ready to be sent."""
+
     def __init__(self, body: object) -> None:
         self.data = stream_frames.frame(msgpack.packb(body))
         self.vectors = libc.vectors_of(self.data)
 
 
 class _Connection:
-    """Used by one thread at a time."""
+    """One socket, which one thread uses at a time."""
 
     def __init__(self, sock: Socket) -> None:
         self._sock = sock
@@ -44,16 +46,6 @@ class _Connection:
     def ask(self, request: Frame, attempt: ReadAttempt) -> State | errors.SpacesError:
         self._transfer(self._sock.send, request.vectors, attempt, False)
         return self.status(attempt, likely_there=False)
-
-    def ask_if_open(
-        self, request: Frame, attempt: ReadAttempt
-    ) -> State | errors.SpacesError | None:
-        """None if the owner has hung up, as it does on idle readers when it is short of room."""
-        try:
-            return self.ask(request, attempt)
-        except (ConnectionResetError, BrokenPipeError):
-            self.close()
-            return None
 
     def fill(self, attempt: ReadAttempt, moved: Callable[[int], object], vectors: Vectors) -> None:
         if time.monotonic() > attempt.op.deadline + attempt.op.stall_timeout:
@@ -84,10 +76,12 @@ class _Connection:
         hint: bool,
         moved: Callable[[int], object] = int,
     ) -> None:
+        """Send or receive all the bytes. `hint` is the socket call's second argument."""
         heard = time.monotonic()
         while True:
             attempt.check()
-            moved(done := call(vectors, hint))
+            done = call(vectors, hint)
+            moved(done)
             if done == vectors.nbytes:
                 return
             now = time.monotonic()
@@ -100,7 +94,7 @@ class _Connection:
 
 
 class StreamConnections:
-    """To one port. The lock guards the idle ones."""
+    """A pool of connections to one port. The lock guards the idle ones."""
 
     def __init__(
         self, address: tuple[str, int], credentials: Credentials, incarnation: int
@@ -113,25 +107,11 @@ class StreamConnections:
         self.refusal: str | None = None
 
     def exchange(self, request: Frame, receiver: Receiver, attempt: ReadAttempt) -> State:
-        connection = None
+        """Send a request, hand the answer's bytes to the receiver, and give the closing state."""
         try:
-            try:
-                outcome = None
-                while outcome is None and (connection := self._take_idle()) is not None:
-                    outcome = connection.ask_if_open(request, attempt)
-                if connection is None or outcome is None:
-                    connection = self._dial(attempt)
-                    self._greet(connection, attempt)
-                    outcome = connection.ask(request, attempt)
-                if isinstance(outcome, State):
-                    if receiver.live:
-                        attempt.saw(outcome.version)
-                    receiver.receive(partial(connection.fill, attempt, receiver.moved))
-                    outcome = connection.status(attempt)
-            except BaseException:
-                if connection is not None:
-                    connection.close()
-                raise
+            outcome = None
+            while outcome is None:
+                outcome = self._try_exchange(request, receiver, attempt)
         except OSError as error:
             self._drop_idle()
             if isinstance(error, errors.SpacesError):
@@ -141,21 +121,42 @@ class StreamConnections:
             elif isinstance(error, ssl.SSLError) and "ALERT" in str(error.reason):
                 self.refusal = f"it refused this side's certificate ({error.reason})"
             raise errors.PeerUnavailableError(error.strerror or str(error)) from None
-        self._give_back(connection)
         if isinstance(outcome, State):
             return outcome
         try:
             raise outcome
         finally:
+            # The traceback holds this frame, so the name would make a cycle with the destinations.
             del outcome
+
+    def _try_exchange(
+        self, request: Frame, receiver: Receiver, attempt: ReadAttempt
+    ) -> State | errors.SpacesError | None:
+        """Gives None if an idle connection was closed, as a holder that is short of room does."""
+        with self._lock:
+            idle = self._idle.pop() if self._idle else None
+        connection, outcome = idle or self._dial(attempt), None
+        try:
+            if idle is None:
+                self._greet(connection, attempt)
+            outcome = connection.ask(request, attempt)
+            if isinstance(outcome, State):
+                if receiver.live:
+                    attempt.saw(outcome.version)
+                receiver.receive(partial(connection.fill, attempt, receiver.moved))
+                outcome = connection.status(attempt)
+        except BaseException as error:
+            connection.close()
+            was_closed = isinstance(error, ConnectionResetError | BrokenPipeError)
+            if was_closed and idle is not None and outcome is None:
+                return None
+            raise
+        self._give_back(connection)
+        return outcome
 
     def close(self) -> None:
         self._closed = True
         self._drop_idle()
-
-    def _take_idle(self) -> _Connection | None:
-        with self._lock:
-            return self._idle.pop() if self._idle else None
 
     def _dial(self, attempt: ReadAttempt) -> _Connection:
         seconds = max(min(attempt.op.stall_timeout, attempt.op.remaining()), _TICK_SECONDS)
@@ -180,7 +181,8 @@ class StreamConnections:
             "incarnation": self._incarnation,
             "reader": network.process_name(),
         }
-        if not isinstance(outcome := connection.ask(Frame(hello), attempt), State):
+        outcome = connection.ask(Frame(hello), attempt)
+        if not isinstance(outcome, State):
             # gRPC decides what the refusal means for the rank. Here it ends only this route.
             raise ConnectionError(str(outcome))
 

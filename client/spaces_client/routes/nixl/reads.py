@@ -1,7 +1,8 @@
 """This process's NIXL agent, and the buffers that its reads land in.
 
-A read cannot be cancelled, and one that was given up on may still write. So none goes straight into
-a destination. Its buffer, which is on the destination's device, is used again only after its end.
+A NIXL read cannot be cancelled, and one that was given up on may still write. So no read goes
+straight into a destination. It goes into a buffer on the destination's device, which is used again
+only after the read has ended.
 """
 
 from __future__ import annotations
@@ -31,8 +32,8 @@ _SPIN_SECONDS, _PAUSE_SECONDS, _POLLS = 0.02, 0.0005, 32
 _starting = threading.Lock()
 
 
-class Read:
-    """Into one buffer."""
+class BufferRead:
+    """The NIXL reads that fill one buffer."""
 
     def __init__(self, agent: Agent, buffer: torch.Tensor) -> None:
         self._agent, self.buffer = agent, buffer
@@ -44,7 +45,8 @@ class Read:
 
     def has_ended(self) -> bool:
         while self._pending:
-            if not self._agent.has_ended(read := self._pending.pop()):
+            read = self._pending.pop()
+            if not self._agent.has_ended(read):
                 self._pending.append(read)
                 return False
         return True
@@ -53,42 +55,43 @@ class Read:
         started = time.monotonic()
         while not any(self.has_ended() for _ in range(_POLLS)):
             check()
-            if (waited := time.monotonic() - started) > seconds:
+            waited = time.monotonic() - started
+            if waited > seconds:
                 raise PeerUnavailableError(f"it was silent for {seconds:.2g} s")
             if waited > _SPIN_SECONDS:
                 time.sleep(_PAUSE_SECONDS if waited < STALL_SECONDS else 20 * _PAUSE_SECONDS)
 
 
-class Owner:
+class RemoteAgent:
     """One rank's agent. NIXL cannot replace its metadata under a read, so transfers take turns."""
 
-    def __init__(self, reads: Reads) -> None:
-        self._reads, self._turn = reads, threading.Lock()
+    def __init__(self, local: LocalAgent) -> None:
+        self._local, self._turn = local, threading.Lock()
         self._metadata: Sequence[bytes] = ()
         self.name = b""
-        # Those of the transfer whose turn it is.
-        self.under_way: list[Read] = []
+        # The reads of the transfer whose turn it is.
+        self.under_way: list[BufferRead] = []
 
     @contextmanager
     def turn(self, attempt: ReadAttempt, drained: Callable[[], object]) -> Iterator[None]:
-        """After a failure it lasts until the reads have ended, and then calls `drained`."""
+        """After a failure, the turn lasts until the reads have ended, and then calls `drained`."""
         while not self._turn.acquire(timeout=0.05):
             attempt.check()
-            if not attempt.op.remaining() or self._reads.is_stuck(self, attempt.op.stall_timeout):
+            if not attempt.op.remaining() or self._local.is_stuck(self, attempt.op.stall_timeout):
                 raise PeerUnavailableError("an earlier read from it has not ended")
         try:
             yield
         except BaseException:
-            self._reads.stuck_since[self] = time.monotonic()
+            self._local.stuck_since[self] = time.monotonic()
             start_thread(partial(self._drain, drained), "spaces-nixl")
             raise
         self._turn.release()
 
-    def meet(self, metadata: Sequence[bytes]) -> None:
+    def connect(self, metadata: Sequence[bytes]) -> None:
         if metadata != self._metadata:
             self._forget()
             for item in metadata:
-                self.name = self._reads.agent.meet(item)
+                self.name = self._local.agent.meet(item)
             self._metadata = metadata
 
     def close(self) -> None:
@@ -101,7 +104,7 @@ class Owner:
         # NIXL forgets an agent by itself once their connection fails.
         with suppress(PeerUnavailableError):
             if name:
-                self._reads.agent.forget(name)
+                self._local.agent.forget(name)
 
     def _drain(self, drained: Callable[[], object]) -> None:
         while self.under_way:
@@ -110,43 +113,45 @@ class Owner:
             except PeerUnavailableError:
                 self._metadata = ()
             else:
-                self._reads.give_back(self.under_way.pop(0).buffer)
-        del self._reads.stuck_since[self]
+                self._local.give_back(self.under_way.pop(0).buffer)
+        del self._local.stuck_since[self]
         self._turn.release()
         drained()
 
 
-class Reads:
+class LocalAgent:
+    """The one agent of this process, with its registered buffers and the ranks that it knows."""
+
     def __init__(self) -> None:
         self.agent = Agent(serving=False)
-        # Destroying it under a read would crash this process, or over TCP the owner's.
+        # The agent is never freed: under a read, that would crash this process or the holder.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         self._idle: defaultdict[torch.device, list[torch.Tensor]] = defaultdict(list)
         self._buffers: list[torch.Tensor] = []
-        self._owners: dict[int, Owner] = {}
-        self.stuck_since: dict[Owner, float] = {}
+        self._remotes: dict[int, RemoteAgent] = {}
+        self.stuck_since: dict[RemoteAgent, float] = {}
 
-    def owner(self, incarnation: int) -> Owner:
-        return self._owners.setdefault(incarnation, Owner(self))
+    def remote(self, incarnation: int) -> RemoteAgent:
+        return self._remotes.setdefault(incarnation, RemoteAgent(self))
 
-    def is_stuck(self, owner: Owner, seconds: float) -> bool:
-        return time.monotonic() - self.stuck_since.get(owner, float("inf")) > seconds
+    def is_stuck(self, remote: RemoteAgent, seconds: float) -> bool:
+        return time.monotonic() - self.stuck_since.get(remote, float("inf")) > seconds
 
-    def begin(self, device: torch.device) -> Read:
+    def begin(self, device: torch.device) -> BufferRead:
         with suppress(IndexError):
-            return Read(self.agent, self._idle[device].pop())
+            return BufferRead(self.agent, self._idle[device].pop())
         buffer = call_on(device, partial(allocate, (BUFFER_BYTES,), torch.uint8, device))
         self.agent.register(Allocation(buffer.data_ptr(), BUFFER_BYTES, buffer.get_device()))
         self._buffers.append(buffer)
-        return Read(self.agent, buffer)
+        return BufferRead(self.agent, buffer)
 
     def give_back(self, buffer: torch.Tensor) -> None:
         self._idle[buffer.device].append(buffer)
 
 
-_the_reads = cache(Reads)
+_the_agent = cache(LocalAgent)
 
 
-def reads() -> Reads:
+def local_agent() -> LocalAgent:
     with _starting:
-        return _the_reads()
+        return _the_agent()

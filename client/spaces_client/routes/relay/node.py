@@ -10,6 +10,7 @@ from typing import Protocol
 
 import torch
 
+from spaces_client.routes.parts import Contents
 from spaces_core.errors import PeerUnavailableError
 from spaces_core.limits import STALL_SECONDS
 from spaces_core.manifest import Relay
@@ -20,9 +21,6 @@ _BUFFERS_KEPT = 1024
 _STUCK_SECONDS = 1.0
 _MAX_HOPS = 0xFFFF
 _BLOCKLIST_SECONDS = 60.0
-
-# Gives the bytes of a part that has arrived, or raises if they are gone.
-Contents = Callable[[], Sequence[torch.Tensor]]
 
 
 class RelayBuffer:

@@ -1,9 +1,9 @@
 """Decides when a follower leaves a slow relay. It has no I/O and no clock.
 
-A relay is slow if the owner sends a sample several times as fast, so a follower whose own link is
-slow stays. Everyone behind a slow relay sees the same rate. Only the first should leave, which
-cures the rest. So each is patient in proportion to its *hops*: the number of relays between it and
-the first one that had the part in hand.
+A relay is slow if the holder sends a sample several times as fast, so a follower whose own link is
+slow stays. Everyone behind a slow relay sees the same rate, but only the first should leave, since
+that cures the rest. So each follower is patient in proportion to its *hops*: the number of relays
+between it and the first one that had the part in hand.
 """
 
 from __future__ import annotations
@@ -15,19 +15,19 @@ _SLOWER = 4
 
 class Verdict(Enum):
     STAY = auto()
-    SAMPLE = auto()  # Time a sample from the owner: `sampled`.
+    SAMPLE = auto()  # Time a sample from the holder, and report its rate with `sampled`.
     LEAVE = auto()
 
 
 class SlowRelayDetector:
     def __init__(self, window_seconds: float, now: float) -> None:
         self._window = window_seconds
-        # The best rate that is known to be possible. The owner's is not known at first.
+        # The best rate that is known to be possible. It is unknown until the first sample.
         self._best: float | None = None
         self.restart(now)
 
     def restart(self, now: float) -> None:
-        """With another relay."""
+        """Start to judge another relay."""
         self._since, self._bytes, self._slow_windows, self._is_sampled = now, 0, 0, False
         self._hops, self._heard_at = 0, now
 
@@ -35,11 +35,11 @@ class SlowRelayDetector:
         self._hops, self._heard_at = hops, now
 
     def hops(self, now: float) -> int:
-        """What a relay has said counts for a window. After that, it is the one that is slow."""
+        """The hops that the relay last reported. After a silent window, it is itself the delay."""
         return self._hops if now < self._heard_at + self._window else 0
 
     def moved(self, nbytes: int, now: float) -> Verdict:
-        """Call it often, also when nothing has come."""
+        """Count bytes from the relay. Call this often, even when none have arrived."""
         self._bytes += nbytes
         if now < self._since + self._window:
             return Verdict.STAY

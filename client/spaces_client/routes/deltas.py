@@ -1,0 +1,153 @@
+"""A route that wraps a network route, and asks only for what has changed since the last pull.
+
+The destinations are patched block by block. A block counts only if it then has the holder's
+checksum. Any other block is transferred in full, which overwrites whatever its delta has done.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from zlib_ng.zlib_ng import crc32
+
+from spaces_client.plan.copies import Copies, CopyPattern
+from spaces_client.routes.base import ReadAttempt, Route, TransferFn
+from spaces_client.routes.network.route import NetworkRoute
+from spaces_client.routes.parts import Contents, Delivery, Parts
+from spaces_client.routes.staged import Fill, target_of
+from spaces_core.device.copying import Copier
+from spaces_core.dtypes import CARRIERS
+from spaces_core.host import libc
+from spaces_core.host.tensors import allocate, torch_dtype
+from spaces_core.manifest import Geometry, ReadTerms
+from spaces_core.seqlock import State
+from spaces_protos.deltas import HEADER_BYTES, MAX_REGION_BYTES, Header, element_type
+
+# Once it is cut into blocks, a longer task could pass the limit on a request's regions.
+_MAX_TASK_BYTES = 64 << 30
+
+
+class DeltaRoute(Route):
+    """Where no delta applies, a transfer is just that of the wrapped route."""
+
+    def __init__(self, inner: NetworkRoute[Any]) -> None:
+        super().__init__(inner.peer, inner.directory)
+        self._inner, self.name, self.interruptible = inner, inner.name, inner.interruptible
+
+    @property
+    def transport(self) -> Route:
+        return self._inner
+
+    def carries(self, geometry: Geometry, into_device: bool) -> bool:
+        return self._inner.carries(geometry, into_device)
+
+    def task_count(self, nbytes: int) -> int:
+        return self._connection_count(nbytes) + nbytes // _MAX_TASK_BYTES
+
+    def groups(self, copies: Copies) -> Iterable[Copies]:
+        return self._inner.groups(copies)
+
+    def prepare(self, copies: Copies) -> TransferFn:
+        in_full = self._prepare_in_full(copies)
+        if not any(map(_takes_delta, copies.patterns)):
+            return in_full
+        blocks = cache(partial(copies.cut, MAX_REGION_BYTES))
+
+        def transfer(attempt: ReadAttempt) -> State:
+            base, run_id = attempt.destinations.holds or (0, None)
+            if run_id != attempt.run_id or not self.peer.access.makes_deltas:
+                return in_full(attempt)
+            filled, tried = np.zeros(len(blocks()), bool), blocks().each(_takes_delta) > 0
+            deltas = _DeltaParts(blocks()[tried], base)
+            state = self._deliver(deltas, attempt)
+            filled[tried] = deltas.filled
+            if filled.all():
+                return state
+            rest = self._prepare_in_full(blocks()[~filled]) if filled.any() else in_full
+            return rest(attempt)
+
+        return transfer
+
+    def _connection_count(self, nbytes: int) -> int:
+        return self._inner.task_count(nbytes)
+
+    def _prepare_in_full(self, copies: Copies) -> TransferFn:
+        return self._inner.prepare(copies)
+
+    def _deliver(self, parts: Parts, attempt: ReadAttempt) -> State:
+        return Delivery(self._inner, parts, attempt).run()
+
+
+def _takes_delta(pattern: CopyPattern) -> bool:
+    """Only snapshots have deltas, and a converted value cannot be checked against their bits."""
+    return pattern.geometry.frozen and pattern.exact and not pattern.narrowed
+
+
+class _DeltaParts(Parts):
+    """The deltas of one attempt. `filled` says of each block whether its delta has worked."""
+
+    def __init__(self, blocks: Copies, base: int) -> None:
+        super().__init__(blocks, MAX_REGION_BYTES, ReadTerms(base=base))
+        self.filled: list[bool] = []
+        # The header and the body of each block in the last part.
+        self._received: list[tuple[bytearray, bytearray]] = []
+
+    def receive(self, index: int, fill: Fill, attempt: ReadAttempt) -> None:
+        self._received = []
+        for pattern, _ in self.each[index].listed():
+            head = _read(fill, HEADER_BYTES)
+            body = _read(fill, _header(head, pattern).body_bytes(pattern.source.itemsize))
+            self._received.append((head, body))
+
+    def contents(self, index: int, attempt: ReadAttempt) -> Contents:
+        data = torch.frombuffer(bytearray().join(chain(*self._received)), dtype=torch.uint8)
+        return lambda: [data]
+
+    def finish(self, index: int, attempt: ReadAttempt) -> int:
+        nbytes = 0
+        for (pattern, dest_index), (head, body) in zip(self.each[index].listed(), self._received):
+            header = _header(head, pattern)
+            patch = partial(_patch, header, body, pattern)
+            worked = header.changed >= 0 and _on_host(patch, pattern, dest_index, attempt)
+            self.filled.append(worked)
+            nbytes += pattern.nbytes if worked else 0
+        return nbytes
+
+
+def _read(fill: Fill, nbytes: int) -> bytearray:
+    data = bytearray(nbytes)
+    if nbytes:
+        fill(libc.vectors_of(data))
+    return data
+
+
+def _header(data: bytearray, pattern: CopyPattern) -> Header:
+    return Header.of(data, pattern.nbytes // pattern.source.itemsize)
+
+
+def _patch(header: Header, body: bytearray, pattern: CopyPattern, address: int) -> bool:
+    """Apply a delta to the block at this address, and give whether the result is right."""
+    memory = libc.memory_at(address, pattern.nbytes)
+    header.apply(body, np.frombuffer(memory, element_type(pattern.source.itemsize)))
+    return crc32(memory) == header.checksum
+
+
+def _on_host(
+    patch: Callable[[int], bool], pattern: CopyPattern, dest_index: int, attempt: ReadAttempt
+) -> bool:
+    """Call `patch` on a block in place, or else on a packed copy that is then written back."""
+    if pattern.raw and pattern.target_runs.number == 1:
+        return patch(int(attempt.addresses[dest_index]) + pattern.target.offset)
+    carrier, pipeline = torch_dtype(CARRIERS[pattern.target.itemsize]), attempt.pipeline
+    target = target_of(pattern, attempt.tensors[dest_index]).view(carrier)
+    packed = allocate(pattern.target.shape, carrier)
+    pipeline.wait_for(pipeline.add(target.device, Copier([(packed, target)])))
+    worked = patch(packed.data_ptr())
+    if worked:
+        pipeline.add(target.device, Copier([(target, packed)]))
+    return worked
