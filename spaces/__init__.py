@@ -24,7 +24,10 @@ if TYPE_CHECKING:
     from spaces.job.process_group import init_distributed as init_distributed
     from spaces.job.spawn import dist_run as dist_run
     from spaces.pulling.comparison import compare as compare
+    from spaces.pulling.pinned import Pinned as Pinned
     from spaces.pulling.report import PullReport as PullReport
+    from spaces.pulling.saved import OpenCheckpoint as OpenCheckpoint
+    from spaces.pulling.saved import open_checkpoint as open_checkpoint
     from spaces.reader import Reader as Reader
     from spaces.reader import connect as connect
     from spaces.space import Spaces as Spaces
@@ -65,6 +68,8 @@ _NAMES = {
     "spaces.pulling.comparison": "compare",
     "spaces.binding.computed": "apply",
     "spaces.binding.pretrained": "pretrained_views",
+    "spaces.pulling.pinned": "Pinned",
+    "spaces.pulling.saved": "OpenCheckpoint open_checkpoint",
     "spaces.pulling.report": "PullReport",
     "spaces.reader": "Reader connect",
     "spaces.space": "Spaces fsdp_remote_tensor_state_dict",

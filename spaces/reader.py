@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import TracebackType
 from typing import Literal, TypeVar
 
 from spaces.adapters.hooks import Loading
-from spaces.binding.matching import BindingCache
+from spaces.binding.cache import BindingCache
+from spaces.binding.mapping import NameMap
+from spaces.group.agreement import Agreement, GroupSpec, in_group
 from spaces.group.default_group import group_of
-from spaces.group.store import Group, GroupCall, in_group
 from spaces.job import lifecycle
 from spaces.job.connect import enter
 from spaces.job.relay import check_relay_tls, open_relay
-from spaces.pulling.pull import NameMap, Pull, Target, TargetItems
+from spaces.pulling.pinned import Pinned, PullContext, pin_space
+from spaces.pulling.pull import Pull
 from spaces.pulling.report import PullReport
+from spaces.pulling.target import Target, TargetItems
 from spaces.pulling.waiting import await_version, wanted_versions
 from spaces.sources.space import SpaceSource
 from spaces_client import handles
@@ -34,36 +38,41 @@ Self = TypeVar("Self", bound="Reader")
 
 
 class Reader:
-    """Reads a space. `connect` gives one to an outside process, and `Spaces` is one too.
+    """Reads a space. `connect` gives one to an outside process, and every `Spaces` is one too.
 
-    Every method may be called from any thread.
+    Any thread may call any method. A call involves no other reader, unless it is given a group.
     """
 
     def __init__(self, client: Client, own_steps: object = None) -> None:
         self._client, self._own_steps = client, own_steps
         self._source, self._bindings = SpaceSource(client), BindingCache()
-        # The run of the trainer that this reader's caller last heard of.
+        # The trainer's run that the last pull, pin or wait has told the caller of.
         self._known_run: str | None = None
 
     @property
     def world_size(self) -> int:
+        """The number of ranks in the space. An outside reader is not one of them."""
         return len(self._client.directory.peers)
 
     def get_tensor(self, name: str) -> RemoteTensor:
-        """A view of a whole tensor. Returns at once, even if nobody has registered it yet."""
+        """A view of the whole tensor or plain value that is published under `name`.
+
+        It returns at once, even if nobody has registered the name yet. The view holds no data, so
+        each read of it gives the values of that moment.
+        """
         self._client.lifetime.check()
         check_name(name)
         return RemoteTensor(self._client, name)
 
     def from_handle(self, handle: bytes) -> RemoteTensor:
-        """The view whose `handle()` this is. It must have been made in this same space."""
+        """Rebuild a view from the bytes that its `handle()` gave, in any process of this space."""
         self._client.lifetime.check()
         name, view, follows = handles.decode(handle, self._client.directory.roster)
         return RemoteTensor(self._client, name, view, follows=follows)
 
     def names(self) -> list[str]:
-        """The names of which any live rank holds a piece right now, sorted."""
-        return self._client.names(self._client.begin())
+        """Ask all ranks, and list the names of which a rank that answers holds a piece, sorted."""
+        return self._source.catalog().names()
 
     def pull(
         self,
@@ -76,25 +85,39 @@ class Reader:
         *,
         version: int | None = None,
         newer_than: PullReport | None = None,
-        group: Group | Literal[False] | None = None,
+        group: GroupSpec | Literal[False] | None = None,
         progress: Callable[[int, int], object] | None = None,
     ) -> PullReport:
         """Fill a state dict or a module in place, with one version of its tensors and values.
 
-        Each of them comes from `prefix` plus its own name, unless `mapping`, a dict or a function,
-        gives it a source's full name, a view, an `apply`, or None to skip it. `cast` converts
-        dtypes as `Tensor.to` does. It waits for `min_version` or a later one, for exactly
-        `version`, or else for one that is `newer_than` an earlier pull's. That report also says
-        what the target holds, which is a delta's base. All members of `group` get the same version,
-        or all raise. The ranks that share a sharded target are its group, unless `group` is False.
-        `progress` is told the bytes so far, and their total.
+        Any process may call it alone, but the ranks that share a sharded target all call it. The
+        target then holds copies, which later updates leave alone. If the pull raises, the target
+        may be partly filled, and the error says so.
+
+        Args:
+            target: A module, or a dict of tensors and plain values. An empty dict takes all that is
+                published under `prefix` as new CPU tensors, unless the pull has a group.
+            prefix: Each item of the target comes from this text plus the item's name. A
+                transformers model is also found under the names that its files have.
+            mapping: A dict or a function. It gives an item's name the full name of its source, a
+                view, the result of `apply`, or None to leave the item as it is.
+            min_version: Wait for this version or a later one.
+            cast: Whether to convert dtypes as `Tensor.to` does.
+            timeout: The most seconds for the whole call. By default, the reader's timeout limits
+                only the time that passes with no progress.
+            version: Wait for exactly this version.
+            newer_than: The report of the pull whose version the target holds now. This pull waits
+                for a later version, unless `version` is given, and may fetch only the changes.
+            group: All of its members get the same version, or all raise. By default it is the ranks
+                that share a sharded target. False pulls alone.
+            progress: It is called now and then with the bytes so far, and their total.
         """
 
-        def run(call: GroupCall | None) -> PullReport:
+        def run(agreement: Agreement | None) -> PullReport:
             op = self._client.begin(timeout)
-            pull = Pull(self._client, self._bindings, items, prefix, mapping, cast, op)
+            pull = Pull(self._source, self._bindings, items, prefix, mapping, cast, op)
             wanted = wanted_versions(min_version, version, newer_than)
-            return self._load(partial(pull.run, op, wanted, newer_than, progress, call))
+            return self._load(partial(pull.run, op, wanted, newer_than, progress, agreement))
 
         items = TargetItems(target)
         return in_group(_group_for(items, group, version), run)
@@ -110,41 +133,84 @@ class Reader:
         *,
         version: int | None = None,
         newer_than: PullReport | None = None,
-        group: Group | Literal[False] | None = None,
+        group: GroupSpec | Literal[False] | None = None,
         progress: Callable[[int, int], object] | None = None,
     ) -> SpacesFuture[PullReport]:
-        """Start `pull` in the background. Leave the target alone until it has ended."""
+        """Start `pull` in the background. Leave the target alone until the future is done."""
 
-        def start(call: GroupCall | None) -> SpacesFuture[PullReport]:
+        def start(agreement: Agreement | None) -> SpacesFuture[PullReport]:
             def run(op: Operation) -> PullReport:
                 wanted = wanted_versions(min_version, version, newer_than)
-                return self._load(partial(pull.run, op, wanted, newer_than, progress, call))
+                return self._load(partial(pull.run, op, wanted, newer_than, progress, agreement))
 
-            pull = Pull(self._client, self._bindings, items, prefix, mapping, cast)
+            pull = Pull(self._source, self._bindings, items, prefix, mapping, cast)
             future = self._client.start_read(run, timeout)
-            if call is not None:
-                future.add_done_callback(call.follow)
+            if agreement is not None:
+                future.add_done_callback(agreement.follow)
             return future
 
         items = TargetItems(target)
         return in_group(_group_for(items, group, version), start)
 
+    @contextmanager
+    def pin(
+        self,
+        prefix: str = "",
+        version: int | None = None,
+        newer_than: PullReport | Pinned | None = None,
+        group: GroupSpec | Literal[False] | None = None,
+        *,
+        min_version: int | None = None,
+        views: Mapping[str, RemoteTensor] | None = None,
+        timeout: float | None = None,
+    ) -> Iterator[Pinned]:
+        """Hold one version for the length of a `with` block, to read its tensors one by one.
+
+        A trainer that publishes live tensors waits with its next update until the block ends, and
+        one that publishes snapshots goes on. Any process may call it alone. A read in the block
+        gives that version or raises. The version can be lost if the trainer dies or reaches its
+        `max_hold`, or if the block reads no live tensor for as long as the reader's timeout.
+
+        Args:
+            prefix: Pin all that is published under it. The pin's names do not have the prefix.
+            version: Wait for exactly this version. By default, any version will do.
+            newer_than: Wait for a later version than that of an earlier pin, or of a pull's report.
+            group: All of its members must call `pin`. They get the same version, or all raise.
+            min_version: Wait for this version or a later one.
+            views: Pin only these views, under these names.
+            timeout: The most seconds to wait for the version.
+        """
+        expect(prefix, str, "prefix")
+
+        def hold(agreement: Agreement | None) -> Pinned:
+            wanted = wanted_versions(min_version, version, _as_report(newer_than))
+            op = self._client.begin(timeout, None if agreement is None else agreement.check)
+            context = PullContext(self._bindings, partial(loading_from, self))
+            pin = pin_space(self._source, prefix, views, op, wanted, agreement, context)
+            return stack.enter_context(pin)
+
+        with ExitStack() as stack:
+            pinned = in_group(None if group is False else group, hold)
+            self._known_run = pinned.run_id
+            yield pinned
+
     def wait(
         self,
         prefix: str = "",
-        newer_than: PullReport | None = None,
+        newer_than: PullReport | Pinned | None = None,
         timeout: float | None = None,
         *,
         min_version: int | None = None,
     ) -> int | None:
-        """Wait until the tensors under `prefix` are there, at a version that `pull` would take.
+        """Wait until the tensors under `prefix` are whole, at a version that `pull` would take.
 
-        Gives their version, or None at the timeout. It moves no tensor and delays no update. If the
-        trainer has restarted since this reader's last pull, the first wait gives the new run's
-        version even if that is below `min_version`.
+        It returns their version, or None after `timeout` seconds. It moves no tensor and delays no
+        update, so the trainer may be further on by the next call. `newer_than` and `min_version`
+        are as for `pull`. If the trainer has restarted since this reader's last pull, the first
+        wait returns the new run's version even if that is below `min_version`.
         """
         expect(prefix, str, "prefix")
-        wanted = wanted_versions(min_version, newer_than=newer_than)
+        wanted = wanted_versions(min_version, newer_than=_as_report(newer_than))
         op = self._client.begin(timeout)
         found = await_version(self._client, prefix, wanted, self._known_run, op)
         if found is None:
@@ -157,9 +223,10 @@ class Reader:
         return self._client.engine.received()
 
     def close(self) -> None:
-        """Leave the space. Reads that are still pending raise.
+        """Leave the space. Reads that are still pending raise, and so do all later calls.
 
-        A rank first serves until all ranks have closed or died, unless an exception is under way.
+        Every rank calls it. A rank goes on serving until all ranks have closed or died, unless an
+        exception is under way.
         """
         self._close(wait=not lifecycle.is_failure(sys.exc_info()[1]))
 
@@ -188,8 +255,8 @@ class Reader:
 
 
 def _group_for(
-    items: TargetItems, group: Group | Literal[False] | None, version: int | None
-) -> Group | None:
+    items: TargetItems, group: GroupSpec | Literal[False] | None, version: int | None
+) -> GroupSpec | None:
     if group is False:
         return None
     # Ranks that name their version agree already.
@@ -199,8 +266,19 @@ def _group_for(
     return group
 
 
+def _as_report(earlier: PullReport | Pinned | None) -> PullReport | None:
+    """A pin only tells a version. `pull` takes no pin, as its report also vouches for a target."""
+    if isinstance(earlier, Pinned):
+        return PullReport(earlier.version, {}, 0.0, [], earlier.run_id)
+    return earlier
+
+
 def loading_from(reader: Reader | None) -> Loading:
     return Loading(None if reader is None else reader._own_steps)  # noqa: SLF001
+
+
+def bindings_of(reader: Reader) -> BindingCache:
+    return reader._bindings  # noqa: SLF001
 
 
 def source_of_reader(reader: Reader) -> SpaceSource:
@@ -220,10 +298,17 @@ def connect(
     *,
     relay: bool = False,
 ) -> Reader:
-    """Read a space from outside its job, given the address of any one of its ranks.
+    """Read a space from outside its job. The job does not wait for such readers to come or go.
 
-    The token may be left out if the space made up its own, and is this user's on this host. Readers
-    with `relay` pass what they pull on to each other, so that the ranks send it only once.
+    Args:
+        address: The host:port of any one rank. The reader also finds a job that restarts there.
+        token: The space's token, by default SPACES_TOKEN. This user's spaces on this host need
+            none if they made up their own.
+        tls: The certificates to use, if the space uses TLS.
+        routes: The names of the routes that this reader may use, by default all.
+        timeout: The most seconds to wait for the space, and the default timeout of later calls.
+        relay: Whether to pass what this reader pulls on to other relays, so that the ranks send it
+            only once.
     """
     allowed, lease = settings.routes(routes, encrypted=tls is not None), settings.lease_seconds()
     timeout = check_timeout(timeout)
@@ -232,12 +317,12 @@ def connect(
         check_relay_tls(tls)
     roster, bootstrap = enter(address, token, tls, timeout)
     try:
-        offers = open_relay(bootstrap, roster) if relay else None
+        node = open_relay(bootstrap, roster) if relay else None
     except BaseException:
         bootstrap.close()
         raise
     client = Client(
-        roster, bootstrap.credentials, allowed, timeout, lease, bootstrap=bootstrap, relay=offers
+        roster, bootstrap.credentials, allowed, timeout, lease, bootstrap=bootstrap, relay=node
     )
     lifecycle.connected(client)
     return Reader(client)

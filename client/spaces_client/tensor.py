@@ -288,15 +288,21 @@ class RemoteTensor:
     def _check_out(
         self, out: torch.Tensor, view: View, dtype: torch.dtype | None, device: Device | None
     ) -> None:
-        label = f"`out` for {self.name!r}"
         advice = None if dtype else "Pass its dtype as dtype= to convert the values."
-        check_dense(out, label)
-        targets.check_match(out.shape, out.dtype, view, label, advice)
-        targets.check_writable(out, label)
+        label = check_out(out, view, self.name, advice)
         if dtype is not None and out.dtype != dtype:
             raise DtypeError(f"{label} is {out.dtype}, but dtype={dtype}. Make them agree.")
         if device is not None and indexed(device) != out.device:
             raise LayoutError(f"{label} is on {out.device}, but device={device}. Make them agree.")
+
+
+def check_out(out: torch.Tensor, view: View, name: str, cast_advice: str | None) -> str:
+    """Raise unless `out` can take a view's values. Gives what error messages call it."""
+    label = f"`out` for {name!r}"
+    check_dense(out, label)
+    targets.check_match(out.shape, out.dtype, view, label, cast_advice)
+    targets.check_writable(out, label)
+    return label
 
 
 def _spread(numbers: tuple[Any, ...]) -> Sequence[Any]:

@@ -7,22 +7,27 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from spaces_client.client import Client, Fetched
-from spaces_client.directory.coverage import is_live
+from spaces.sources.source import Source
+from spaces.sources.space import source_of
 from spaces_client.plan.views import View
-from spaces_client.tensor import RemoteTensor, client_of, view_of
+from spaces_client.tensor import RemoteTensor, view_of
 from spaces_core.dtypes import CARRIERS, dtype_name
 from spaces_core.errors import LayoutError
 from spaces_core.geometry.boxes import Box, Shape
 from spaces_core.geometry.strided import blocks
 from spaces_core.host.tensors import check_dense, part_of, torch_dtype
 
+# Fetches views, always at the same version.
+_Read = Callable[[list[View]], Sequence[torch.Tensor]]
+
 BLOCK_ELEMENTS = 1 << 19
-# A multiple of this that fits 64 bits also fits the 53 bits of a float64.
+# A 64-bit integer that is a multiple of this number fits the 53 bits of a float64 exactly.
 _EXACT_STEP = 1 << 11
 
 
@@ -64,34 +69,21 @@ def compare(
 ) -> Comparison:
     """Compare two tensors or views of one shape, holding only a small block of each at a time.
 
-    Each view is read at one version, and two live views of one space at the same one. `timeout`
-    bounds each wait, not the whole comparison.
+    Any process may call it alone. The views may be of spaces or of open checkpoints. Each view is
+    read at one version, and two live views of one space at the same one. `timeout` bounds each
+    wait, and not the whole comparison.
     """
-    tensors: dict[int, torch.Tensor] = {}
-    sources: dict[object, _ViewReader] = {}
-    shapes = []
-    for side, operand in enumerate((a, b)):
-        if isinstance(operand, RemoteTensor):
-            client = client_of(operand)
-            view = view_of(operand, op := client.begin(timeout))
-            client.locator.cover([view], op)
-            live = is_live(client.directory.holders(part.info.name) for part in view.parts)
-            key = client if live else side
-            sources.setdefault(key, _ViewReader(client, timeout)).views[side] = view
-            shapes.append(view.shape)
-        else:
-            check_dense(operand, f"The {('first', 'second')[side]} argument of compare")
-            tensors[side] = operand.detach()
-            shapes.append(tuple(operand.shape))
-    if shapes[0] != shapes[1]:
+    first, second = _operand(a, "first", timeout), _operand(b, "second", timeout)
+    if first.shape != second.shape:
         raise LayoutError(
-            f"compare got the shapes {list(shapes[0])} and {list(shapes[1])}. Slice or permute one "
-            "side so that they match."
+            f"compare got the shapes {list(first.shape)} and {list(second.shape)}. Slice or "
+            "permute one side so that they match."
         )
+    # Most comparisons end before the next update, and need not delay it with a pin.
     with suppress(_OvertakenError):
-        return _scan(shapes[0], tensors, list(sources.values()))
+        return _scan(first, second, partial(_unpinned, timeout=timeout))
     try:
-        return _scan_pinned(shapes[0], tensors, list(sources.values()))
+        return _scan_pinned(first, second, timeout)
     except BaseException as error:
         # An interrupt can skip an `__exit__`, and then the pin lasts as long as these frames do.
         traceback.clear_frames(error.__traceback__)
@@ -99,53 +91,87 @@ def compare(
 
 
 class _OvertakenError(Exception):
-    """An owner published a new version between two blocks."""
+    """A holder published a new version between two blocks."""
 
 
-class _ViewReader:
-    """The views, by side, that are read together at one version."""
+class _Remote(NamedTuple):
+    source: Source
+    view: View
+    is_live: bool
 
-    def __init__(self, client: Client, timeout: float | None) -> None:
-        self.views: dict[int, View] = {}
-        self._client, self._timeout = client, timeout
-        self._version: int | None = None
-        self._read: Callable[[list[View]], Fetched] = lambda views: client.read(
-            views, op=client.begin(timeout)
-        )
+    @property
+    def shape(self) -> Shape:
+        return self.view.shape
 
-    def pin(self, pins: ExitStack) -> None:
-        pinned = self._client.pin(list(self.views.values()), self._timeout)
-        self._version, self._read = pins.enter_context(pinned)
 
-    def fetch(self, box: Box) -> dict[int, torch.Tensor]:
-        version, tensors = self._read([view.crop(box) for view in self.views.values()])
-        if self._version not in (None, version):
+_Operand = torch.Tensor | _Remote
+
+
+def _operand(given: torch.Tensor | RemoteTensor, position: str, timeout: float | None) -> _Operand:
+    if not isinstance(given, RemoteTensor):
+        check_dense(given, f"The {position} argument of compare")
+        return given.detach()
+    source = source_of(given)
+    op = source.begin(timeout)
+    view, catalog = view_of(given, op), source.catalog(op, fresh=False)
+    catalog.await_whole([view], op)
+    return _Remote(source, view, catalog.is_live([view]))
+
+
+def _unpinned(source: Source, views: list[View], timeout: float | None) -> _Read:
+    seen: set[int] = set()
+
+    def read(parts: list[View]) -> Sequence[torch.Tensor]:
+        version, tensors = source.fetch(parts, op=source.begin(timeout))
+        seen.add(version)
+        if len(seen) > 1:
             raise _OvertakenError
-        self._version = version
-        return dict(zip(self.views, tensors))
+        return tensors
+
+    return read
 
 
-def _scan_pinned(
-    shape: Shape, tensors: dict[int, torch.Tensor], sources: Sequence[_ViewReader]
-) -> Comparison:
+def _scan_pinned(first: _Operand, second: _Operand, timeout: float | None) -> Comparison:
+    def pinned(source: Source, views: list[View]) -> _Read:
+        return pins.enter_context(source.pin(views, source.begin(timeout))).read
+
     with ExitStack() as pins:
-        for source in sources:
-            source.pin(pins)
-        return _scan(shape, tensors, sources)
+        return _scan(first, second, pinned)
 
 
 def _scan(
-    shape: Shape, tensors: dict[int, torch.Tensor], sources: Sequence[_ViewReader]
+    first: _Operand,
+    second: _Operand,
+    open_read: Callable[[Source, list[View]], _Read],
 ) -> Comparison:
-    total = Comparison()
+    shape = tuple(first.shape)
     whole = Box.whole(shape)
+
+    def reader_of(*operands: _Operand) -> Callable[[Box], Sequence[torch.Tensor]]:
+        leader = operands[0]
+        if isinstance(leader, torch.Tensor):
+            return lambda box: [part_of(leader, whole, box)]
+        views = [operand.view for operand in operands if isinstance(operand, _Remote)]
+        read = open_read(leader.source, views)
+        return lambda box: read([view.crop(box) for view in views])
+
+    if _change_together(first, second):
+        readers = [reader_of(first, second)]
+    else:
+        readers = [reader_of(first), reader_of(second)]
+    total = Comparison()
     for box in blocks(shape, lambda box: box.volume <= BLOCK_ELEMENTS) if all(shape) else [whole]:
-        pair = {side: part_of(tensor, whole, box) for side, tensor in tensors.items()}
-        for source in sources:
-            pair |= source.fetch(box)
-        found = _compare_block(_flat(pair[0]), _flat(pair[1]), box)
+        a, b = (_flat(block) for read in readers for block in read(box))
+        found = _compare_block(a, b, box)
         total = _merge(total, found) if total.numel else found
     return total
+
+
+def _change_together(first: _Operand, second: _Operand) -> bool:
+    """Whether both are live views of one space, which have to be read at the same version."""
+    if not (isinstance(first, _Remote) and isinstance(second, _Remote)):
+        return False
+    return first.is_live and second.is_live and first.source.readable is second.source.readable
 
 
 def _flat(block: torch.Tensor) -> torch.Tensor:
@@ -167,11 +193,12 @@ def _compare_block(a: torch.Tensor, b: torch.Tensor, box: Box) -> Comparison:
     else:
         errors = _errors(a, b, a_rest - b_rest)
     differs = errors != 0
-    if not (count := int(differs.count_nonzero())):
+    count = int(differs.count_nonzero())
+    if not count:
         return replace(same, identical=False)
     first = np.unravel_index(int(differs.numpy().argmax()), box.length)
     low, high = map(float, errors.aminmax())
-    # Scaled, so that the squares neither overflow nor vanish.
+    # The errors are scaled first, so that their squares neither overflow nor vanish.
     norm = max(-low, high)
     if math.isfinite(norm):
         norm *= float(torch.linalg.vector_norm(errors.div_(norm)))
@@ -185,7 +212,7 @@ def _errors(a: torch.Tensor, b: torch.Tensor, rest: torch.Tensor) -> torch.Tenso
 
 
 def _widen(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The values in double precision, and the rest of those integers that do not fit it."""
+    """The values in double precision, and the remainders of the integers that are too wide."""
     if values.dtype == torch.int64:
         rest = values.fmod(_EXACT_STEP)
         return (values - rest).double(), rest
@@ -200,7 +227,7 @@ def _widen(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _merge(before: Comparison, after: Comparison) -> Comparison:
-    """NumPy's extremes keep a NaN, where Python's depend on the order."""
+    """Combine the results of two blocks. NumPy's minimum keeps a NaN, which `min` may drop."""
     norms = before.norm, after.norm
     return Comparison(
         before.equal and after.equal,

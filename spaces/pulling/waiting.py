@@ -1,13 +1,10 @@
-"""Which versions a call asks for, and a wait for one that moves no tensor."""
+"""Which versions a call asks for, and `Reader.wait`, which waits for one and moves no tensor."""
 
 from __future__ import annotations
 
 from spaces.pulling.report import PullReport
-from spaces_client.client import Client
-from spaces_client.directory.coverage import holes_in
-from spaces_client.directory.directory import Directory
-from spaces_client.read.engine import Outcome
-from spaces_client.read.rules import VersionConstraint
+from spaces_client.client import Client, Outcome, VersionConstraint
+from spaces_client.lookup import Directory, holes_in
 from spaces_core.arguments import integer
 from spaces_core.errors import ArgumentError, SettingError
 from spaces_core.limits import check_version
@@ -18,8 +15,11 @@ _LOOK_SECONDS = 0.25
 
 
 def wanted_versions(
-    min_version: int | None = None, version: int | None = None, newer_than: PullReport | None = None
+    min_version: int | None = None,
+    version: int | None = None,
+    newer_than: PullReport | None = None,
 ) -> VersionConstraint:
+    """Check the version arguments of a public call, and combine them."""
     if newer_than is not None and not isinstance(newer_than, PullReport):
         raise ArgumentError(
             f"`newer_than` must be the report of a pull, not {type(newer_than).__name__}. A number "
@@ -36,24 +36,24 @@ def wanted_versions(
 def await_version(
     client: Client, prefix: str, wanted: VersionConstraint, known_run: str | None, op: Operation
 ) -> Outcome | None:
-    """Any version will do in a run that has replaced `known_run`."""
+    """Wait until all tensors under `prefix` are whole at a wanted version. None at the timeout.
+
+    In a run that has replaced `known_run`, the trainer counts anew, so `wanted.least` is ignored.
+    """
     directory = client.directory
-    directory.refresh(
-        directory.peers, op if op.timeout > _LOOK_SECONDS else client.begin(_LOOK_SECONDS)
-    )
+    first_look = op if op.timeout > _LOOK_SECONDS else client.begin(_LOOK_SECONDS)
+    directory.refresh(directory.peers, first_look)
     while True:
-        count, peers, run_id = directory.event_count, directory.peers, directory.roster.id
+        events, peers, run_id = directory.event_count, directory.peers, directory.roster.id
         client.locator.raise_refusal()
         found = (directory.newest_under(peer, prefix) for peer in peers if peer.last_error is None)
-        version = min((one for one in found if one is not None), default=-1)
-        floor = (
-            wanted.floor_in(run_id) if known_run in (None, run_id) else wanted.after.get(run_id, 0)
-        )
+        version = min((newest for newest in found if newest is not None), default=-1)
+        has_restarted = known_run not in (None, run_id)
+        floor = wanted.after.get(run_id, 0) if has_restarted else wanted.floor_in(run_id)
         if version >= floor and _is_whole(directory, prefix):
             return Outcome(version, run_id)
-        if not directory.wait_for(lambda: directory.event_count != count, op, watching=peers):  # noqa: B023
-            return None
-        if not op.remaining():
+        has_news = directory.wait_for(lambda: directory.event_count != events, op, watching=peers)  # noqa: B023
+        if not has_news or not op.remaining():
             return None
 
 

@@ -84,6 +84,15 @@ class Catalog(ABC):
         self.await_names(lambda: [name for name, info in found if info is None], op)
         return [info for _, info in found if info is not None]
 
+    def await_whole(self, views: Iterable[View], op: Operation, *, wait: bool = True) -> None:
+        """Raise if a view has a hole. With `wait`, the ranks of a space may still fill it."""
+        for view in views:
+            self.check_saved(view)
+
+    def is_live(self, views: Iterable[View]) -> bool:
+        """Whether any of the views' tensors changes with its holder's updates."""
+        return False
+
     def catch_up(self, op: Operation) -> None:  # noqa: B027
         """Wait for the news of any change that a read has come across."""
 

@@ -115,7 +115,7 @@ class CheckpointSource(Readable, Source):
         group: Agreement | None = None,
     ) -> AbstractContextManager[SourcePin]:
         """A checkpoint has one version, which its open files hold already."""
-        return nullcontext(_CheckpointPin(self))
+        return nullcontext(CheckpointPin(self))
 
     def with_infos(
         self, names: Iterable[str], op: Operation, action: Callable[[list[TensorInfo]], Result]
@@ -188,7 +188,7 @@ class CheckpointSource(Readable, Source):
                 self._files.check_unchanged(file)
 
 
-class _CheckpointPin(SourcePin):
+class CheckpointPin(SourcePin):
     version, run_id = 0, ""
 
     def fill(

@@ -21,9 +21,12 @@ Result = TypeVar("Result")
 _ATTEMPTS = 20
 
 
-def open_checkpoint(path: Location, *, trusted: bool = True) -> CheckpointReader:
+def open_files(path: Location, *, trusted: bool = True) -> CheckpointReader:
     """Takes a folder of either format, a safetensors file or an index."""
     return despite_saves(path, lambda: open_once(path, trusted=trusted))
+
+
+open_checkpoint = open_files
 
 
 def open_once(path: Location, *, trusted: bool = True) -> CheckpointReader:

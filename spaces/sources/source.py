@@ -104,9 +104,11 @@ class Source(ABC):
         op: Operation,
         wanted: VersionConstraint = ANY,
         meter: Meter | None = None,
+        *,
+        once: bool = False,
     ) -> Outcome:
-        """Read a batch at one version with no pin, and keep its plan for the next time."""
-        return self.readable.fill(batch, op, wanted, meter)
+        """Read a batch at one version with no pin. Its plan is kept unless it is read `once`."""
+        return self.readable.fill(batch, op, wanted, meter, once=once)
 
     def fetch(
         self,
@@ -117,7 +119,7 @@ class Source(ABC):
     ) -> Fetched:
         """Read views once, at one version and with no pin, by default into new CPU tensors."""
         batch, meter = batch_of(views, out), progress and Meter(progress)
-        outcome = self.readable.fill(batch, op or self.begin(), meter=meter, once=True)
+        outcome = self.fill(batch, op or self.begin(), meter=meter, once=True)
         return Fetched(outcome.version, batch.tensors)
 
     def decode(self, name: str, data: torch.Tensor) -> Any:
@@ -154,18 +156,28 @@ class SourcePin(ABC):
         It raises `VersionGoneError` if the pin has lapsed and the holders have moved on.
         """
 
+    @property
+    def delays_updates(self) -> bool:
+        """Whether a holder's next update waits for the pin, as it does for live tensors."""
+        return False
+
+    def delays_thread(self, thread: int) -> bool:
+        """Whether that thread of this process is in an update of this rank's own tensors."""
+        return False
+
     def renew(self) -> None:  # noqa: B027
         """Keep the pin for another `ttl`."""
 
+    def begin(self) -> Operation:
+        """Start one `read`."""
+        return self.source.begin()
+
     def read(
-        self,
-        views: Sequence[View],
-        out: Sequence[torch.Tensor] | None = None,
-        op: Operation | None = None,
+        self, views: Sequence[View], out: Sequence[torch.Tensor] | None = None
     ) -> Sequence[torch.Tensor]:
         """Read views into new CPU tensors, or into buffers that nothing else refers to yet."""
         batch = batch_of(views, out)
-        self.fill(batch, op or self.source.begin())
+        self.fill(batch, self.begin())
         return batch.tensors
 
     def read_values(self, names: Sequence[str]) -> list[Any]:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TypeVar, cast
-
-import torch
 
 from spaces.adapters.huggingface import CONFIG, GENERATION_CONFIG
 from spaces.group.agreement import Agreement
@@ -17,7 +15,7 @@ from spaces_client.client import ANY, Batch, Client, Hold, Meter, VersionConstra
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor, readable_of
 from spaces_core.dtypes import VALUE
-from spaces_core.errors import VersionGoneError
+from spaces_core.errors import LayoutError, VersionConflictError, VersionGoneError
 from spaces_core.threads.interrupts import with_cleanup
 from spaces_core.threads.operation import Operation
 
@@ -46,22 +44,32 @@ class SpaceSource(Source):
         client.locator.meet_everyone(op, again=client.relay is not None)
         return catalog
 
-    @contextmanager
     def pin(
         self,
         views: Sequence[View],
         op: Operation | None = None,
         wanted: VersionConstraint = ANY,
         group: Agreement | None = None,
-    ) -> Iterator[SourcePin]:
+    ) -> AbstractContextManager[SpacePin]:
         """`op` bounds the wait for the version. Its timeout then applies to each read anew."""
         op = op or self.begin()
         self.client.locator.survey(op)
+        return self.pin_latest(lambda: views, op, wanted, group)
+
+    @contextmanager
+    def pin_latest(
+        self,
+        list_views: Callable[[], Sequence[View]],
+        op: Operation,
+        wanted: VersionConstraint,
+        group: Agreement | None,
+    ) -> Iterator[SpacePin]:
+        """`pin`, for views that may change during the wait. It pins those of the last listing."""
         while True:
-            pin = SpacePin(self, views, op, wanted, group)
+            pin = SpacePin(self, list_views(), op, wanted, group)
             # Not `finally`, since a release that is interrupted has to be repeated.
             try:
-                is_held = bool(pin.attempt(lambda _: None)) and (group is None or group.finish(op))
+                is_held = pin.try_to_hold(list_views)
                 if is_held:
                     op.check_cancelled = None
                     yield pin
@@ -112,6 +120,7 @@ class SpacePin(SourcePin):
         batch: Batch | None = None,
     ) -> None:
         super().__init__(source)
+        self._client, self._views = source.client, views
         key = key_of(views)
         if batch is not None:
             # A batch's own key has its hash cached, which a copy would lose.
@@ -136,11 +145,46 @@ class SpacePin(SourcePin):
         hold.pins.await_room()
         return []
 
+    def try_to_hold(self, list_views: Callable[[], Sequence[View]]) -> bool:
+        """`attempt` with no work. It also gives False if the views are no longer the right ones."""
+        op = self._op
+        try:
+            if not self.attempt(lambda _: None):
+                return False
+        except LayoutError:
+            if not op.remaining() or list_views() == self._views:
+                raise
+            return False
+        if list_views() == self._views:
+            return self._group is None or self._group.finish(op)
+        if not op.remaining():
+            raise VersionConflictError(
+                f"The names or shapes in {self.source} kept changing for {op.timeout:g} s. Pin a "
+                "longer prefix, or only some `views`."
+            )
+        return False
+
+    @property
+    def delays_updates(self) -> bool:
+        return self._hold.is_live
+
+    def delays_thread(self, thread: int) -> bool:
+        me = self._client.directory.me
+        return me is not None and me.own is not None and me.own.updating_here(thread)
+
     def fill(
         self, batch: Batch, op: Operation, meter: Meter | None = None, *, once: bool = True
     ) -> None:
-        self.renew()
-        self._hold.read(batch, op, meter, once=once)
+        try:
+            self.renew()
+            self._hold.read(batch, op, meter, once=once)
+        except VersionGoneError as error:
+            self._hold.pins.raise_if_broken()
+            raise VersionGoneError(
+                f"Version {self.version} was being read, but its holders have moved on: the reader "
+                "paused for longer than its lease, slower ones kept an older snapshot, or the "
+                f"trainer has restarted. Try again, or raise SPACES_LEASE. ({error})"
+            ) from None
 
     def renew(self) -> None:
         self._hold.pins.renew()
@@ -148,22 +192,8 @@ class SpacePin(SourcePin):
     def release(self) -> None:
         self._hold.pins.release()
 
-    def read(
-        self,
-        views: Sequence[View],
-        out: Sequence[torch.Tensor] | None = None,
-        op: Operation | None = None,
-    ) -> Sequence[torch.Tensor]:
-        op = op or self.source.begin(None if self._op.sliding else self._op.timeout)
-        try:
-            return super().read(views, out, op)
-        except VersionGoneError:
-            self._hold.pins.raise_if_broken()
-            raise VersionGoneError(
-                f"Version {self.version} was being read, but its holders have moved on: the reader "
-                "paused for longer than its lease, or slower ones kept an older snapshot. Try "
-                "again, or raise SPACES_LEASE."
-            ) from None
+    def begin(self) -> Operation:
+        return self.source.begin(None if self._op.sliding else self._op.timeout)
 
 
 def source_of(tensor: RemoteTensor) -> Source:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Iterable
 
 from spaces.sources.catalog import Catalog
-from spaces_client.lookup import Coverage, Directory, Locator, source_key, versions
+from spaces_client.lookup import Coverage, Directory, Locator, Peer, is_live, source_key, versions
 from spaces_client.plan.sharding import Replica
 from spaces_client.plan.views import View
 from spaces_core.manifest import TensorInfo
@@ -63,6 +63,12 @@ class SpaceCatalog(Catalog):
     def describe(self, names: Iterable[str], op: Operation) -> list[TensorInfo]:
         return self._locator.describe_all(names, op)
 
+    def await_whole(self, views: Iterable[View], op: Operation, *, wait: bool = True) -> None:
+        self._locator.cover(views, op, wait=wait)
+
+    def is_live(self, views: Iterable[View]) -> bool:
+        return is_live(self.directory.holders(p.info.name) for view in views for p in view.parts)
+
     def catch_up(self, op: Operation) -> None:
         self._locator.catch_up(op)
 
@@ -71,12 +77,19 @@ class SpaceCatalog(Catalog):
 
     def silent_ranks(self) -> list[str]:
         """A sentence about each rank that has not answered the survey."""
-        return [
-            f"Rank {peer.rank} at {peer.channel.address} is silent: "
-            f"{peer.last_error or 'timed out'}"
-            for peer in self.directory.peers
-            if peer.rank in self._silent
-        ]
+        return [_silence(peer) for peer in self.directory.peers if peer.rank in self._silent]
+
+    def ranks_hiding(self, prefix: str) -> list[str]:
+        """`silent_ranks`, for those that may hold a name under `prefix` which no other rank has."""
+        listed = set(self.names()) if self._silent else set()
+
+        def may_hide(peer: Peer) -> bool:
+            last_heard = self.directory.names_of(peer)
+            public = self.directory.known_names().intersection(last_heard)
+            return not last_heard or any(name.startswith(prefix) for name in public - listed)
+
+        silent = (peer for peer in self.directory.peers if peer.rank in self._silent)
+        return list(map(_silence, filter(may_hide, silent)))
 
     def claims(self, name: str) -> dict[TensorInfo, int]:
         """Each shape and dtype that the name has somewhere, with one rank that says so."""
@@ -104,3 +117,8 @@ class SpaceCatalog(Catalog):
         by_box = self.directory.holders(name).sharding.by_box
         replicas = (replica for alike in by_box.values() for replica in alike)
         return [replica for replica in replicas if replica.rank not in self._silent]
+
+
+def _silence(peer: Peer) -> str:
+    cause = peer.last_error or "timed out"
+    return f"Rank {peer.rank} at {peer.channel.address} is silent: {cause}"
