@@ -17,17 +17,19 @@ from spaces.adapters.leaves import PLAIN, is_dtensor
 from spaces.adapters.plain_modules import are_plain
 from spaces.binding.cache import BindingCache, KeptBinding, Naming
 from spaces.checkpoint.load.plan import Options
+from spaces.checkpoint.state.containers import is_stateful
 from spaces.pulling.pull import Pull
 from spaces.pulling.report import PullReport
 from spaces.pulling.target import TargetItems
-from spaces.sources.source import Source
+from spaces.sources.space import SpaceSource
 from spaces_client.client import ANY
+from spaces_client.lookup import Peer
 
 PARTLY_LOADED = "The state is partly loaded: load again before using it."
 
 
 def load_as_pull(
-    state: Any, source: Source, bindings: BindingCache, options: Options, loading: Loading
+    state: Any, source: SpaceSource, bindings: BindingCache, options: Options, loading: Loading
 ) -> PullReport | None:
     """Returns None, having written nothing, if the load needs a plan of its own."""
     leaves: dict[str, Any] = {}
@@ -35,9 +37,12 @@ def load_as_pull(
     if not _collect(state, "", leaves, found) or not leaves:
         return None
     op, (cast, prefix, mapping, _) = source.begin(), options
-    pull = Pull(source, bindings, TargetItems(leaves), prefix, mapping, cast, op)
-    pull.incomplete = PARTLY_LOADED
-    catalog, known = source.catalog(op), pull.target.known
+    given = TargetItems(leaves)
+    given.found = leaves, None
+    pull = Pull(source, bindings, given, prefix, mapping, cast)
+    pull.incomplete, known = PARTLY_LOADED, pull.target.known
+    # Unlike a pull, a load does not wait for names, so it has to know which ones exist right now.
+    catalog = source.catalog(op, fresh=not all(map(_is_known, source.client.directory.peers)))
     kept = known.kept
     if kept is None or not kept.is_current(catalog):
         naming = Naming(known.spec.origins())
@@ -54,6 +59,13 @@ def load_as_pull(
     return pull.run(op, ANY, None, None, None, loading)
 
 
+def _is_known(peer: Peer) -> bool:
+    """Whether a rank's manifest is known to be unchanged, which on this host takes no call."""
+    peer.read_news()
+    now = peer.state if peer.own is not None else peer.peek_state()
+    return now is not None and now.manifest_version == peer.state.manifest_version
+
+
 def _collect(
     node: Any, stem: str, leaves: dict[str, Any], found: dict[str, modules.ModuleState]
 ) -> bool:
@@ -61,25 +73,24 @@ def _collect(
 
     Returns False if the node holds anything but dicts, plain modules, tensors and DTensors.
     """
-    inner: dict[str, Any] = {}
     if isinstance(node, nn.Module):
         visited: modules.Visited = []
         found[stem] = modules.contents(node, stem, visited)
-        own = found[stem].leaves
         if not are_plain(visited):
             return False
-    elif isinstance(node, dict) and {*map(type, node)} == {str} and not hasattr(node, "state_dict"):
-        own = {stem + key: item for key, item in node.items()} if stem else node
-        if not PLAIN.issuperset(map(type, own.values())):
-            inner = {key: item for key, item in own.items() if isinstance(item, (dict, nn.Module))}
-            own = {key: item for key, item in own.items() if key not in inner}
+        items: dict[str, Any] = found[stem].leaves
+    elif isinstance(node, dict) and {*map(type, node)} == {str} and not is_stateful(node):
+        items = {stem + key: item for key, item in node.items()} if stem else node
     else:
         return False
-    one_of_each_type = dict(zip(map(type, own.values()), own.values()))
-    if not all(kind in PLAIN or is_dtensor(leaf) for kind, leaf in one_of_each_type.items()):
-        return False
-    count = len(leaves) + len(own)
-    leaves.update(own)
-    if len(leaves) < count:
-        return False
-    return all(_collect(item, f"{key}.", leaves, found) for key, item in inner.items())
+    if not PLAIN.issuperset(map(type, items.values())):
+        one_of_each_type = dict(zip(map(type, items.values()), items.values()))
+        tensor_types = PLAIN | {kind for kind, item in one_of_each_type.items() if is_dtensor(item)}
+        inner = {key: item for key, item in items.items() if type(item) not in tensor_types}
+        if not all(_collect(item, f"{key}.", leaves, found) for key, item in inner.items()):
+            return False
+        items = {key: item for key, item in items.items() if key not in inner}
+    # Two entries with one key are an error, which the load's own plan explains.
+    count = len(leaves) + len(items)
+    leaves.update(items)
+    return len(leaves) == count
