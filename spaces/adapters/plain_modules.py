@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 
 from torch import nn
 
@@ -10,18 +10,20 @@ from spaces.adapters import fsdp1, huggingface
 from spaces.adapters.load_hooks import is_users
 from spaces.adapters.modules import Visited
 
+_HOOKS = itemgetter(
+    "_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"
+)
+
 
 def are_plain(visited: Visited) -> bool:
     """False for any model that may have hooks, extra state or conversions. It errs on that side."""
     modules = list(map(itemgetter(1), visited))
     if not all(map(_is_plain_class, set(map(type, modules)))):
         return False
-    if any(map(attrgetter("_state_dict_hooks"), modules)):
-        return False
-    for name in ("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"):
-        for hooks in filter(None, map(attrgetter(name), modules)):
-            if any(map(is_users, hooks.values())):
-                return False
+    # Few modules have hooks, so those are found by a loop in C.
+    for state_hooks, *load_hooks in filter(any, map(_HOOKS, map(vars, modules))):
+        if state_hooks or any(is_users(hook) for hooks in load_hooks for hook in hooks.values()):
+            return False
     return True
 
 

@@ -51,7 +51,11 @@ class Pull:
     ) -> None:
         self._started = time.perf_counter()
         source = SpaceSource(source) if isinstance(source, Client) else source
-        self._source, self._bindings, self._given = source, bindings, given.target
+        self._source, self._bindings = source, bindings
+        # The dict that is to take all that the source has, if the target is one.
+        self._empty: MutableMapping[Any, Any] | None = None
+        if isinstance(given.target, MutableMapping) and not given.target and mapping is None:
+            self._empty = given.target
         self.target = PullTarget(source, bindings, given, prefix, mapping, cast, op)
 
     def run(
@@ -70,10 +74,9 @@ class Pull:
         self._op, self._wanted, self._group = op, wanted, group
         self._meter = meter = Meter(progress, lambda: loading.begin(self.target.pointers))
         op.check_cancelled = None if group is None else group.check
-        # A member of a group may simply have nothing to fill, as a pipeline stage may.
-        is_alone = group is None and earlier is None
-        if is_alone and isinstance(self._given, MutableMapping) and not self._given:
-            outcome, unused = self._fill_empty_dict(self._given)
+        # With a group or a mapping, an empty dict is that of a rank which has nothing to fill.
+        if self._empty is not None and group is None:
+            outcome, unused = self._fill_empty_dict(self._empty)
         else:
             outcome, unused = self._fill(self._source.catalog(op, fresh=False))
         if group is None and not meter.bytes_by_route and outcome.version > wanted.least:

@@ -23,7 +23,6 @@ from spaces.pulling.report import PullReport
 from spaces.pulling.target import TargetItems
 from spaces.sources.space import SpaceSource
 from spaces_client.client import ANY
-from spaces_client.lookup import Peer
 
 PARTLY_LOADED = "The state is partly loaded: load again before using it."
 
@@ -42,9 +41,11 @@ def load_as_pull(
     pull = Pull(source, bindings, given, prefix, mapping, cast)
     pull.incomplete, known = PARTLY_LOADED, pull.target.known
     # Unlike a pull, a load does not wait for names, so it has to know which ones exist right now.
-    catalog = source.catalog(op, fresh=not all(map(_is_known, source.client.directory.peers)))
+    catalog = source.catalog(op, fresh=known.kept is None or not _is_unchanged(source))
     kept = known.kept
     if kept is None or not kept.is_current(catalog):
+        if kept is not None:
+            catalog = source.catalog(op)
         naming = Naming(known.spec.origins())
         binding = pull.target.bind(naming, catalog, op)
         if binding.problems or binding.missing:
@@ -59,11 +60,19 @@ def load_as_pull(
     return pull.run(op, ANY, None, None, None, loading)
 
 
-def _is_known(peer: Peer) -> bool:
-    """Whether a rank's manifest is known to be unchanged, which on this host takes no call."""
-    peer.read_news()
-    now = peer.state if peer.own is not None else peer.peek_state()
-    return now is not None and now.manifest_version == peer.state.manifest_version
+def _is_unchanged(source: SpaceSource) -> bool:
+    """Whether the ranks that have been read from still hold what they are known to hold.
+
+    Ranks on this host show that in their memory, which spares a repeated load a call to each.
+    """
+    read_from = {rank for ranks in source.client.engine.received().values() for rank in ranks}
+    for peer in source.client.directory.peers:
+        if peer.rank in read_from and peer.own is None:
+            peer.read_news()
+            now = peer.peek_state()
+            if now is None or now.manifest_version != peer.state.manifest_version:
+                return False
+    return True
 
 
 def _collect(
