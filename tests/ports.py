@@ -3,6 +3,7 @@
 import secrets
 import socket
 from contextlib import suppress
+from functools import cached_property
 
 import grpc
 import msgpack
@@ -48,9 +49,12 @@ class RawClient:
     def manifest(self):
         return self.call("GetManifest", pb.ManifestRequest())
 
+    @cached_property
+    def _stream_address(self):
+        return split_address(self.address)[0], self.manifest().access.stream_port
+
     def dial_stream(self):
-        port = self.manifest().access.stream_port
-        self._sockets.append(socket.create_connection((split_address(self.address)[0], port), 30))
+        self._sockets.append(socket.create_connection(self._stream_address, 30))
         return self._sockets[-1]
 
     def stream(self, **hello):

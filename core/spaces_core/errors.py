@@ -80,7 +80,7 @@ class PieceGoneError(SpacesError):
 
 
 class RacedError(SpacesError):
-    """The owner was inside update() during the read. The reader pins and tries again."""
+    """The holder was inside update() during the read. The reader pins and tries again."""
 
 
 class VersionGoneError(VersionConflictError):
@@ -88,19 +88,15 @@ class VersionGoneError(VersionConflictError):
 
 
 class WrongPeerError(PeerUnavailableError):
-    """The process that was meant is gone: nothing, or something else, has its address."""
-
-
-_BY_NAME = {
-    kind.__name__: kind
-    for kind in list(globals().values())
-    if isinstance(kind, type) and issubclass(kind, SpacesError)
-}
+    """The rank's process is gone: nothing listens at its address, or another process does."""
 
 
 def error_named(kind: str, message: str) -> SpacesError:
     """Rebuild an error that crossed the network as its class name and its message."""
-    return _BY_NAME.get(kind, SpacesError)(message)
+    found = globals().get(kind)
+    if isinstance(found, type) and issubclass(found, SpacesError):
+        return found(message)
+    return SpacesError(message)
 
 
 def storage_moved(name: str, rank: int) -> LayoutError:

@@ -22,6 +22,7 @@ MAX_LEASE_SECONDS = 60.0
 MAX_WAIT_SECONDS = 60.0
 MAX_VERSION = (1 << 62) - 1
 
+# The ttl of a pin, unless SPACES_LEASE gives a reader another.
 LEASE_SECONDS = 10.0
 # A peer that is silent for this long is passed over in favour of a replica.
 STALL_SECONDS = 3.0
@@ -30,18 +31,21 @@ DEVICE_SECONDS = 600.0
 
 
 def descriptor_share(parts: int) -> int:
-    """That fraction of this process's `ulimit -n`."""
+    """This process's `ulimit -n`, divided by `parts`."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return sys.maxsize if limit == resource.RLIM_INFINITY else limit // parts
 
 
 def relay_part_bytes(nbytes: int) -> int:
-    """Each relay in a chain adds the time of one part, and each part costs some Python."""
+    """The size of the parts in which relays pass so many bytes on.
+
+    Each relay in a chain adds the time of one part, but each part costs some time in Python.
+    """
     return min(max(nbytes // 256, 256 << 10), 8 << 20)
 
 
 def check_name(name: str) -> None:
-    """Refuse a name that cannot travel."""
+    """Refuse a name that the protocol cannot carry."""
     if not isinstance(name, str):
         raise LayoutError(f"A name must be a str, not {type(name).__name__}: {name!r}.")
     try:
@@ -56,7 +60,9 @@ def check_name(name: str) -> None:
 
 
 def check_version(version: object) -> int:
-    if not 0 <= (number := integer(version, "version")) <= MAX_VERSION:
+    """Give a version that a user has passed as an int, or raise if it cannot be one."""
+    number = integer(version, "version")
+    if not 0 <= number <= MAX_VERSION:
         raise SettingError(f"`version` is {number}, but versions are 0 or more, and below 2**62.")
     return number
 

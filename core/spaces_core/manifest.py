@@ -1,8 +1,9 @@
-"""The records in which a rank says what it holds.
+"""The records in which a rank says what it holds. spaces.proto describes their fields.
 
-A rank's manifest has an entry for each piece. An entry has a name and a geometry, which never
-change, and a record of numbers that says which memory is behind it now. New memory of the same
-geometry, such as the next snapshot, changes only the record. So plans refer to entries, and last.
+A rank's manifest gives each piece two ids. The *layout id* stands for a name and a geometry, which
+never change. The *piece id* stands for the memory that is behind them now. New memory of the same
+geometry, such as the next snapshot, keeps the layout id and changes only the piece's record of
+numbers. Plans refer to layout ids, and so they outlast snapshots.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from spaces_core.geometry.strided import Strided
 from spaces_core.numbering import Numbering
 from spaces_core.seqlock import State
 
-# Records travel as one array, with a column for each piece and these rows. See spaces.proto.
+# Records travel as one array, with a column for each piece and these rows.
 FIELDS = 8
 ENTRY, ID, FROZEN_VERSION, ADDRESS, GUARD, STORAGE_ADDRESS, STORAGE_BYTES, EXPORT = range(FIELDS)
 LAYOUT_ID, PIECE_ID = ENTRY, ID
@@ -26,7 +27,7 @@ HOST_EXPORT, CUDA_EXPORT = "host", "cuda"
 
 
 class TensorInfo(NamedTuple):
-    """A global tensor."""
+    """The name, shape and dtype of a global tensor."""
 
     name: str
     shape: Shape
@@ -44,12 +45,12 @@ class Region(NamedTuple):
     length: Shape
 
 
-# What a reader asks an owner for: a piece's id, and a region of that piece.
+# What a reader asks a holder for: a piece's id, and a region of that piece.
 PieceRegion = tuple[int, Region]
 
 
 class ReadTerms(NamedTuple):
-    """What a request says beside its regions. See ReadRequest in spaces.proto."""
+    """What a read request says besides its regions. See ReadRequest in spaces.proto."""
 
     old: bool = False
     dtype: str = ""
@@ -59,7 +60,7 @@ class ReadTerms(NamedTuple):
 class Geometry(NamedTuple):
     """All that a plan depends on in a piece. Most pieces of a model share theirs with others."""
 
-    # Of the global tensor.
+    # The shape of the global tensor.
     shape: Shape
     dtype: str
     box: Box
@@ -69,7 +70,7 @@ class Geometry(NamedTuple):
     frozen: bool = False
     # Whether the kernel can copy its memory, as the direct route needs.
     direct: bool = False
-    # The kind of export that its memory lies in, as the mapped route needs, or "".
+    # The kind of shared region that its memory lies in, as the mapped route needs, or else empty.
     export: str = ""
 
     def memory_order(self) -> list[int]:
@@ -80,16 +81,11 @@ class Geometry(NamedTuple):
     def locate(self, region: Region) -> Strided:
         """The bytes of a region, counted from the piece's first element, in memory order."""
         size, order = ITEMSIZE[self.dtype], self.memory_order()
-        return Strided(
-            size * sum(start * stride for start, stride in zip(region.start, self.strides)),
-            tuple(region.length[dim] for dim in order),
-            # A step that is never taken may be of any size.
-            tuple(
-                size * self.strides[dim] * (region.step[dim] if region.length[dim] > 1 else 1)
-                for dim in order
-            ),
-            size,
-        )
+        offset = size * sum(start * stride for start, stride in zip(region.start, self.strides))
+        # A step that is never taken may be of any size.
+        steps = [step if length > 1 else 1 for step, length in zip(region.step, region.length)]
+        strides = tuple(size * self.strides[dim] * steps[dim] for dim in order)
+        return Strided(offset, tuple(region.length[dim] for dim in order), strides, size)
 
 
 class RouteInfo(NamedTuple):
@@ -138,14 +134,14 @@ class Manifest(NamedTuple):
 
     state: State
     complete: bool
-    # By rising entry. A reader on another host gets no rows from GUARD on.
+    # In rising order of layout ids. A reader on another host gets no rows from GUARD on.
     records: Ints
-    # The names and geometries of the last so many records. The reader has seen the others' entries.
+    # The names and geometries of the last len(names) records. The reader knows those of the others.
     names: Sequence[str]
     geometries: Sequence[Geometry]
-    # For each name, its place in `geometries`.
+    # For each name, its index in `geometries`.
     geometry_of: Sequence[int]
-    # Entries.
+    # The layout ids that are gone.
     removed: Sequence[int]
     access: RouteInfo
     numbering: Numbering = Numbering()
@@ -162,7 +158,7 @@ class Member(NamedTuple):
 
 
 class Relay(NamedTuple):
-    """A reader that serves others, and one of its offers. See spaces.proto."""
+    """A reader that serves other readers, and one of its buffers. See spaces.proto."""
 
     address: str
     incarnation: int
@@ -172,11 +168,11 @@ class Relay(NamedTuple):
 
 
 class Roster(NamedTuple):
-    """A space's ranks, as told by the one numbered `rank`."""
+    """A space's ranks, as told by the rank whose number is `rank`."""
 
     name: str
     id: str
     members: tuple[Member, ...]
     rank: int
-    # Whether that one demands a certificate of its readers.
+    # Whether that rank demands a certificate from its readers.
     mutual_tls: bool = False

@@ -1,8 +1,9 @@
 """Tells whether one version means the same training step on several ranks.
 
-Ranks that number their updates agree by construction. The others only count their updates, so each
-publishes what could have put its count off. The job's collectives are the best witness, since every
-rank makes all of them: a rank that has skipped an update has made more of them by the same version.
+Ranks that give their updates version numbers agree by construction. Other ranks only count their
+updates, so each of them publishes what could have put its count off. The job's collectives are the
+best evidence, since every rank makes all of them. A rank that has skipped an update has made more
+collectives than the others by the time that it reaches the same version.
 """
 
 from __future__ import annotations
@@ -12,12 +13,12 @@ from typing import NamedTuple
 
 ADVICE = "Have every rank number its steps, with update(version=) or track(optimizer, version=)."
 
-# A reader may be a few changes of pace behind the rank.
+# A reader may be a few changes of rate behind the rank.
 _RATES_KEPT = 4
 
 
 class CollectiveRate(NamedTuple):
-    """From `version` on, which came after `collectives`, each version takes `per_version` more."""
+    """A rank had made `collectives` by `version`, and `per_version` for each version since."""
 
     version: int
     collectives: int
@@ -37,14 +38,18 @@ class Numbering(NamedTuple):
     rates: tuple[CollectiveRate, ...] = ()
 
     def collectives_at(self, version: int) -> int | None:
-        """How many there have been between `rates_since` and a version, if that is known."""
+        """How many collectives the rank made from `rates_since` to a version, if that is known."""
         for start, collectives, per_version in reversed(self.rates):
             if start <= version:
                 return collectives + (version - start) * per_version
         return None
 
     def with_version(self, version: int, since: int, collectives: int, last: int) -> Numbering:
-        """After a version that came `collectives` after the version `since`, `last` of them new."""
+        """The numbering after a new version.
+
+        The rank has made `collectives` since the version `since`, and `last` of them since the
+        previous version.
+        """
         if self.collectives_at(version) == collectives or not collectives:
             return self
         rates = (*self.rates, CollectiveRate(version, collectives, last))[-_RATES_KEPT:]
@@ -52,7 +57,7 @@ class Numbering(NamedTuple):
 
 
 def why_parted(ranks: Collection[Numbering], version: int) -> str | None:
-    """Why this version may mean different steps on these ranks. None if there is no sign of it."""
+    """Say why this version may mean different steps on these ranks, if there is a sign of it."""
     are_counted = all(rank.counted_at <= version for rank in ranks)
     if are_counted and len({rank.extra_versions for rank in ranks}) > 1:
         return (

@@ -18,7 +18,7 @@ Elements = NDArray[Any]
 
 # A larger region gets no delta.
 MAX_REGION_BYTES = 8 << 20
-# The count of changed elements, or -1. The count of long gaps. The CRC-32 of the new region.
+# The count of changed elements or -1, the count of long gaps, and the CRC-32 of the new region.
 _HEADER = struct.Struct("<iII")
 HEADER_BYTES = _HEADER.size
 NO_DELTA = _HEADER.pack(-1, 0, 0)
@@ -26,23 +26,26 @@ _LONG = 255
 
 
 def element_type(itemsize: int) -> np.dtype[Any]:
-    """One that compares bits, so that NaN equals itself and -0.0 differs from 0.0."""
+    """A NumPy type that compares bits, so that NaN equals itself and -0.0 differs from 0.0."""
     return np.dtype(f"{'u' if itemsize <= 8 else 'V'}{itemsize}")
 
 
 def pays(share: float, itemsize: int) -> bool:
-    """A changed element takes its own bytes and one more. That may be half of the region's."""
+    """Whether a delta is at most half of the region's size, if this share of it has changed.
+
+    A changed element takes its own bytes, and one more byte for its position.
+    """
     return 2 * share * (itemsize + 1) <= itemsize
 
 
 def expected_ratio(share: float, itemsize: int) -> float:
-    """The bytes that travel for each of a tensor's, if that share changes at random places."""
+    """The bytes that travel for each byte of a tensor, if this share changes at random places."""
     each = itemsize + 1 + 4 * (1 - share) ** (_LONG - 1)
     return share * each / itemsize if pays(share, itemsize) else 1.0
 
 
 def encode(positions: Ints, values: Elements, checksum: int) -> bytes:
-    """The positions rise."""
+    """Make a delta of the new `values` at `positions`, which must be in rising order."""
     gaps = np.diff(positions, prepend=0).astype("<u4")
     long = gaps[gaps >= _LONG]
     short = np.minimum(gaps, _LONG).astype(np.uint8)
@@ -51,12 +54,15 @@ def encode(positions: Ints, values: Elements, checksum: int) -> bytes:
 
 
 class Header(NamedTuple):
+    """The start of a delta. `changed` is -1 if the holder has no delta for the region."""
+
     changed: int
     long_gaps: int
     checksum: int
 
     @staticmethod
     def of(data: bytes | bytearray, elements: int) -> Header:
+        """Parse and check the header of a delta for a region of so many elements."""
         header = Header(*_HEADER.unpack_from(data))
         if header.changed > elements or header.long_gaps > max(header.changed, 0):
             raise ProtocolError("A delta lists more elements than its region has.")
@@ -66,6 +72,7 @@ class Header(NamedTuple):
         return max(self.changed, 0) * (itemsize + 1) + 4 * self.long_gaps
 
     def apply(self, body: bytes | bytearray, elements: Elements) -> None:
+        """Write the changes that follow this header into the region's elements."""
         values = np.frombuffer(body, elements.dtype, self.changed)
         long = np.frombuffer(body, "<u4", self.long_gaps, values.nbytes)
         short = np.frombuffer(body, np.uint8, self.changed, values.nbytes + long.nbytes)

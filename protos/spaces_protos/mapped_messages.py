@@ -21,11 +21,11 @@ Message = tuple[str, int, Any]
 
 
 class Described(NamedTuple):
-    """An export. One of a memfd comes with its descriptor, and has no handle and no probe."""
+    """A shared region. That of a memfd comes with a descriptor, and has no handle or probe."""
 
     id: int
     kind: str
-    # In the owner, as the pieces' addresses are.
+    # The region's address in the holder, in which the pieces' addresses lie.
     address: int
     nbytes: int
     handle: bytes
@@ -33,11 +33,12 @@ class Described(NamedTuple):
 
 
 def address(name: str) -> str:
-    """In the abstract namespace, which leaves no file behind and needs no shared folder."""
+    """A socket address in the abstract namespace, which needs no folder and leaves no file."""
     return f"\0{name}"
 
 
 def in_parts(ids: list[int], size: int = _MAX_IDS) -> Iterator[list[int]]:
+    """Cut a list of ids into lists that each fit one message."""
     return (ids[start : start + size] for start in range(0, len(ids), size))
 
 
@@ -51,7 +52,7 @@ def send(sock: socket.socket, message: Message, fds: Sequence[int] = ()) -> None
 
 
 def receive_request(sock: socket.socket) -> Message:
-    """The body is a key, or else ids. Descriptors that come with it are dropped."""
+    """Receive a message whose body is a key, or else ids. Any descriptors are dropped."""
     kind, serial, body = message = _unpack(sock.recv(MAX_BYTES))
     has_ids = type(body) is tuple and {*map(type, body)} <= {int}
     if type(kind) is not str or type(serial) is not int or not (has_ids or kind == HELLO):
@@ -60,7 +61,7 @@ def receive_request(sock: socket.socket) -> Message:
 
 
 def receive_reply(sock: socket.socket, fds: list[int]) -> Message:
-    """The descriptors that come with it are added to `fds`, for the caller to close."""
+    """Receive a message. Its descriptors are added to `fds`, for the caller to close."""
     room = socket.CMSG_SPACE(MAX_EXPORTS * array("i").itemsize)
     data, rights, flags, _ = sock.recvmsg(MAX_BYTES, room, socket.MSG_CMSG_CLOEXEC)
     for *_, packed in rights:

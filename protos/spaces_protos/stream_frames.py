@@ -8,7 +8,7 @@ from spaces_core.seqlock import State
 MAGIC = b"TSPC"
 # From the reader: the magic and the length of the msgpack body that follows.
 FRAME = struct.Struct("<4sI")
-# From the owner: the magic, the length of the error text that follows (0 if none), and a State.
+# From the holder: the magic, the length of the error text that follows (0 if none), and a State.
 STATUS = struct.Struct("<4sI3Q")
 # From a relay: whether the next part follows, how many relays have waited for it, and its CRC-32.
 PART = struct.Struct("<?HI")

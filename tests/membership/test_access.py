@@ -72,9 +72,9 @@ def test_a_folder_that_others_can_write_to_gets_no_token(tmp_path, monkeypatch, 
 
 
 def test_the_file_of_a_killed_rank_is_cleared_away(lab):
-    (owner,) = lab.job(1)
-    address = owner.run(lambda me: me.space.address)
-    owner.kill()
+    (holder,) = lab.job(1)
+    address = holder.run(lambda me: me.space.address)
+    holder.kill()
     assert discovery.token_for(address) is None
     folder = Path(os.environ["SPACES_RUNTIME_DIR"])
     assert not any(address in path.read_text() for path in folder.iterdir())

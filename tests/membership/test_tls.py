@@ -30,13 +30,13 @@ def tls(tmp_path):
     return certify(tmp_path / "ours", trustme.CA())
 
 
-def owner_and_reader(lab, tls, routes=("stream",), **options):
-    (owner,) = lab.job(1, tls=tls, token="t")
-    owner.run(lambda me: me.space.register("x", arange(SIZE)))
-    address = owner.run(lambda me: me.space.address)
+def holder_and_reader(lab, tls, routes=("stream",), **options):
+    (holder,) = lab.job(1, tls=tls, token="t")
+    holder.run(lambda me: me.space.register("x", arange(SIZE)))
+    address = holder.run(lambda me: me.space.address)
     reader = lab.keep(spaces.connect(address, "t", tls, routes, **options))
     reader.names()
-    return owner, reader
+    return holder, reader
 
 
 def stream_address(reader):
@@ -51,8 +51,8 @@ def greeting():
 def test_with_tls_every_port_is_encrypted(lab, tmp_path, mutual):
     tls = certify(tmp_path / "ours", trustme.CA(), mutual)
     other = certify(tmp_path / "theirs", trustme.CA())
-    space, (owner,) = lab.space(2, tls=tls, routes=["stream", "grpc"])
-    owner.run(lambda me: me.space.register("x", arange(3)))
+    space, (holder,) = lab.space(2, tls=tls, routes=["stream", "grpc"])
+    holder.run(lambda me: me.space.register("x", arange(3)))
     assert space.pull({"x": torch.empty(3)}).bytes_by_route == {"stream": 12}
     for route in ("stream", "grpc"):
         ours = tls if mutual else TLS(ca=tls.ca)
@@ -67,7 +67,7 @@ def test_with_tls_every_port_is_encrypted(lab, tmp_path, mutual):
 def test_the_stream_port_answers_neither_plain_text_nor_a_stranger(lab, tmp_path):
     tls = certify(tmp_path / "ours", trustme.CA(), mutual=True)
     other = certify(tmp_path / "theirs", trustme.CA())
-    _, reader = owner_and_reader(lab, tls)
+    _, reader = holder_and_reader(lab, tls)
 
     def answer(given):
         with socket.create_connection(stream_address(reader), 20) as sock, suppress(OSError):
@@ -83,13 +83,13 @@ def test_the_stream_port_answers_neither_plain_text_nor_a_stranger(lab, tmp_path
 
 
 def test_a_reader_checks_the_stream_ports_certificate_too(lab, tls, tmp_path):
-    owner, reader = owner_and_reader(lab, tls, ["stream", "grpc"])
+    holder, reader = holder_and_reader(lab, tls, ["stream", "grpc"])
     other = certify(tmp_path / "theirs", trustme.CA())
 
     def swap(me):
         rank_of(me.space).server._stream._context = network.context_of(other, server=True)
 
-    owner.run(swap)
+    holder.run(swap)
     assert list(reader.pull({"x": torch.empty(SIZE)}).bytes_by_route) == ["grpc"]
     client = client_of_reader(reader)
     assert "certificate was refused" in client.router.why_closed(client.directory.peers[0])
@@ -98,11 +98,11 @@ def test_a_reader_checks_the_stream_ports_certificate_too(lab, tls, tmp_path):
 @pytest.mark.parametrize("publish", ["register_state_dict", "snapshot"])
 @pytest.mark.parametrize("by_kernel", [True, False])
 def test_any_layout_arrives_exactly(lab, tls, by_kernel, publish):
-    owner, reader = owner_and_reader(lab, tls)
+    holder, reader = holder_and_reader(lab, tls)
     if not by_kernel:
-        owner.run(refuse_kernel_copies)
+        holder.run(refuse_kernel_copies)
     grid = arange(SIZE).view(5000, 1000)
-    owner.run(
+    holder.run(
         lambda me: getattr(me.space, publish)({"grid": arange(SIZE).view(5000, 1000)}) and None
     )
     for key in ..., (slice(None), slice(100, 400)), (slice(1, None, 3), slice(None, None, 7)):
@@ -114,36 +114,38 @@ def test_any_layout_arrives_exactly(lab, tls, by_kernel, publish):
     assert torch.equal(narrow["grid"], grid.bfloat16())
 
 
-def test_memory_that_is_freed_under_a_read_does_not_crash_the_owner(lab, tls):
-    owner, reader = owner_and_reader(lab, tls, timeout=5)
-    owner.run(lambda me: setattr(me, "big", torch.ones(40 << 20)) or me.space.register("b", me.big))
+def test_memory_that_is_freed_under_a_read_does_not_crash_the_holder(lab, tls):
+    holder, reader = holder_and_reader(lab, tls, timeout=5)
+    holder.run(
+        lambda me: setattr(me, "big", torch.ones(40 << 20)) or me.space.register("b", me.big)
+    )
     once = [lambda me: me.big.untyped_storage().resize_(0) is None]
 
     def free(_):
         with suppress(IndexError):
-            owner.run(once.pop())
+            holder.run(once.pop())
 
     with after_each_step(free), pytest.raises(spaces.LayoutError, match="'b'"):
         reader.get_tensor("b").local_copy()
     assert torch.equal(reader.get_tensor("x").local_copy(), arange(SIZE))
 
 
-def test_a_frozen_owner_gives_an_error_and_then_works_again(lab, tls):
-    owner, reader = owner_and_reader(lab, tls)
+def test_a_frozen_holder_gives_an_error_and_then_works_again(lab, tls):
+    holder, reader = holder_and_reader(lab, tls)
     target = {"x": torch.empty(SIZE)}
     reader.pull(target)
-    owner.freeze()
+    holder.freeze()
     with pytest.raises(PeerUnavailableError):
         reader.pull(target, timeout=1)
-    owner.thaw()
+    holder.thaw()
     target["x"].zero_()
     reader.pull(target)
     assert torch.equal(target["x"], arange(SIZE))
 
 
 def test_a_reader_that_takes_nothing_is_dropped(lab, tls):
-    owner, reader = owner_and_reader(lab, tls)
-    owner.run(lambda me: setattr(sockets, "STALLED_SECONDS", 1.0))
+    holder, reader = holder_and_reader(lab, tls)
+    holder.run(lambda me: setattr(sockets, "STALLED_SECONDS", 1.0))
     context = network.context_of(tls, server=False)
     sock = socket.create_connection(stream_address(reader), 20)
     sock = lab.keep(context.wrap_socket(sock, server_hostname="127.0.0.1"))
@@ -153,8 +155,8 @@ def test_a_reader_that_takes_nothing_is_dropped(lab, tls):
     def connections(me):
         return len(rank_of(me.space).server._stream._connections)
 
-    assert eventually(lambda: owner.run(connections) == 1)
-    assert eventually(lambda: owner.run(connections) == 0)
+    assert eventually(lambda: holder.run(connections) == 1)
+    assert eventually(lambda: holder.run(connections) == 0)
     with pytest.raises((ConnectionError, ssl.SSLError)):
         while sock.recv(1 << 20):
             pass
@@ -164,12 +166,12 @@ def test_a_reader_that_takes_nothing_is_dropped(lab, tls):
 def test_files_as_windows_saves_them_work(lab, tls):
     for path in tls.cert, tls.key, tls.ca:
         path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
-    _, reader = owner_and_reader(lab, tls)
+    _, reader = holder_and_reader(lab, tls)
     assert torch.equal(reader.get_tensor("x")[:9].local_copy(), arange(9))
 
 
 def test_the_issuing_intermediate_will_do_as_the_authority(lab, tmp_path):
-    _, reader = owner_and_reader(lab, certify(tmp_path / "tls", trustme.CA().create_child_ca()))
+    _, reader = holder_and_reader(lab, certify(tmp_path / "tls", trustme.CA().create_child_ca()))
     assert torch.equal(reader.get_tensor("x")[:9].local_copy(), arange(9))
 
 

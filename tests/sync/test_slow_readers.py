@@ -3,12 +3,15 @@
 import logging
 import logging.handlers
 import socket
+import threading
 import time
+from functools import partial
 
 import pytest
 import torch
 
 import spaces
+from spaces.sources.space import SpaceSource
 from spaces.space import rank_of
 from spaces_client.read import rules
 from spaces_client.tensor import fixed_view
@@ -17,6 +20,25 @@ from tests.events import eventually
 from tests.memory import shared_mappings
 from tests.ranks import inject_for_good
 from tests.sync.jobs import EVERY_WAY, MIB, metrics, pull, pulling, readers, step, train, trainer
+
+
+def start_pinned_pull(lab, job, **options):
+    """Gives a reader whose pull has placed its pin, and is watching it."""
+
+    def listen(me):
+        me.watched = threading.Event()
+        inject_for_good(me, "pin.watched", me.watched.set)
+
+    (reader,) = readers(lab, job, **options)
+    job.run(listen)
+    reader.start(pull)
+    assert job[0].run(lambda me: me.watched.wait(60))
+    return reader
+
+
+def has_heard_from(job, reader):
+    names = job[0].run(lambda me: list(rank_of(me.space).store.usage.readers()))
+    return f"{socket.gethostname()}:{reader.pid}" in names
 
 
 @pytest.mark.slow
@@ -63,10 +85,8 @@ def test_max_hold_ends_the_read_early_and_the_trainer_goes_on(lab, route, device
 
 def test_a_pin_ends_with_its_readers_connection(lab, monkeypatch):
     monkeypatch.setenv("SPACES_LEASE", "60")
-    (reader,) = readers(lab, job := trainer(lab, "live", 32), speed=MIB // 2)
-    reader.start(pull)
-    assert eventually(lambda: metrics(job)["pins"])
-    time.sleep(0.3)
+    reader = start_pinned_pull(lab, job := trainer(lab, "live", 32), speed=MIB // 2)
+    assert metrics(job)["pins"] == 1
     reader.kill()
     assert eventually(lambda: not metrics(job)["pins"])
 
@@ -94,7 +114,7 @@ def test_16_slow_or_dying_readers_hold_no_step_and_keep_one_copy_alive(lab, rout
     job.run(train, 0.3)
     for reader in everyone:
         reader.start(pull)
-        time.sleep(0.1)
+        assert eventually(partial(has_heard_from, job, reader))
     for reader in everyone[:3]:
         reader.kill()
     for reader in everyone[3:6]:
@@ -112,22 +132,13 @@ def test_16_slow_or_dying_readers_hold_no_step_and_keep_one_copy_alive(lab, rout
     assert metrics(job)["updates_held"] == 0
 
 
-def _start_reading(lab, job, **options):
-    (reader,) = readers(lab, job, **options)
-    before = metrics(job)["readers"]
-    reader.start(pull)
-    assert eventually(lambda: metrics(job)["readers"] > before)
-    time.sleep(0.4)
-    return reader
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("route", ["stream", "grpc"])
 def test_a_request_whose_snapshot_is_dropped_ends_and_starts_again(lab, route):
     def without_pins(me):
         rules._LONG_SECONDS = 600
 
-    slowest = _start_reading(lab, job := trainer(lab, "snapshot", 48), speed=MIB)
+    slowest = start_pinned_pull(lab, job := trainer(lab, "snapshot", 48), speed=MIB)
     job.run(step)
     (reader,) = readers(lab, job, route=route, speed=48 * MIB)
     reader.run(without_pins)
@@ -139,7 +150,7 @@ def test_a_request_whose_snapshot_is_dropped_ends_and_starts_again(lab, route):
 
 
 def test_a_version_that_is_dropped_is_gone_at_once_and_a_plain_pull_tries_again(lab):
-    slowest = _start_reading(lab, job := trainer(lab, "snapshot", 32), speed=MIB // 2)
+    slowest = start_pinned_pull(lab, job := trainer(lab, "snapshot", 32), speed=MIB // 2)
     job.run(step)
     exact, plain = readers(lab, job, 2, speed=24 * MIB)
     exact.start(pulling(version=1))
@@ -154,7 +165,7 @@ def test_a_version_that_is_dropped_is_gone_at_once_and_a_plain_pull_tries_again(
 @pytest.mark.slow
 @pytest.mark.parametrize("route", ["stream", "grpc"])
 def test_a_frozen_reader_keeps_its_copy_for_one_lease(lab, route):
-    _start_reading(lab, job := trainer(lab, "snapshot", 48), route=route, speed=MIB).freeze()
+    start_pinned_pull(lab, job := trainer(lab, "snapshot", 48), route=route, speed=MIB).freeze()
     job.run(step)
     assert metrics(job)["old_snapshots"] == 1
     assert eventually(lambda: job.run(step) and not metrics(job)["old_snapshots"], 25)
@@ -165,31 +176,30 @@ def test_a_reader_keeps_only_the_snapshots_that_it_reads(space, prefixes):
     for prefix in ("ref.", "w."):
         space.snapshot({"x": torch.zeros(1)}, prefix)
     views = [fixed_view(space.get_tensor(f"{prefix}x")) for prefix in prefixes]
-    with rank_of(space).client.pin(views) as pinned:
+    with SpaceSource(rank_of(space).client).pin(views) as pinned:
         space.snapshot({"x": torch.ones(1)}, "w.")
         assert space.metrics()["old_snapshots"] == ("w." in prefixes)
-        assert not torch.cat(pinned.read(views).tensors).any()
+        assert not torch.cat(pinned.read(views)).any()
     assert space.metrics()["old_snapshots"] == 0
 
 
 @pytest.mark.parametrize("route", REMOTE_ROUTES)
-def test_the_report_the_callback_and_the_metrics_count_the_same_bytes(lab, route):
+def test_the_report_the_callback_and_the_metrics_count_the_same_bytes(lab, tmp_path, route):
     def watched(me):
+        inject_for_good(me, "read.behind", waiting.touch)
         seen = []
         report = pull(me, min_version=1, progress=lambda *numbers: seen.append(numbers))
         me.reader.close()
         return report, seen
 
-    job = trainer(lab, "snapshot", 4)
+    job, waiting = trainer(lab, "snapshot", 4), tmp_path / "waiting"
     (reader,) = readers(lab, job, route=route, speed=16 * MIB)
     reader.start(watched)
-    time.sleep(0.2)
+    assert eventually(waiting.exists)
     job.run(step)
     report, seen = reader.result()
-    assert (report.attempts, report.wire_bytes) == (
-        1,
-        4 * MIB,
-    ) and 0 < report.waited < report.seconds
+    assert (report.attempts, report.wire_bytes) == (1, 4 * MIB)
+    assert 0 < report.waited < report.seconds
     assert len(seen) > 1 and seen == sorted(seen) and seen[-1] == (4 * MIB, 4 * MIB)
     assert eventually(lambda: metrics(job)["bytes_served"] == 4 * MIB)
     assert (metrics(job)["readers"], metrics(job)["version"]) == (1, 1)

@@ -46,7 +46,7 @@ class Credentials(NamedTuple):
 
 
 class RankChannel:
-    """Connects on first use. The lock guards the channel."""
+    """Makes calls to one rank, and connects on first use. The lock guards the channel."""
 
     def __init__(self, address: str, credentials: Credentials, incarnation: int | None) -> None:
         self.address = address
@@ -70,8 +70,8 @@ class RankChannel:
     def send(self, method: str, request: Any, timeout: float, done: Callable[[Any], None]) -> None:
         """Start a call. `done` gets the reply or a SpacesError, on any thread.
 
-        A Ctrl-C inside gRPC's Python can stop the channel for good, so the call has a thread of its
-        own, in place of the one that gRPC would start.
+        A Ctrl-C inside gRPC's Python code can stop the channel for good. So the call blocks a
+        thread of its own, which takes the place of the thread that gRPC would start.
         """
 
         def run() -> None:
@@ -124,9 +124,9 @@ class RankChannel:
 
 
 class BootstrapAddress:
-    """The address by which an outside reader came in, and finds a job that comes back there.
+    """The address at which an outside reader connected, and where it finds a restarted job.
 
-    Used by one thread at a time.
+    Only one thread uses it at a time.
     """
 
     def __init__(
@@ -145,7 +145,7 @@ class BootstrapAddress:
         return self._channel.credentials
 
     def channel(self) -> RankChannel:
-        """With the newest token: a job that makes up its own has a new one after a restart."""
+        """A channel with the newest token, as a job that makes one up restarts with another."""
         old, token = self._channel, self._find_token()
         if token and token != old.credentials.token and not self._closed:
             self._channel = RankChannel(old.address, old.credentials._replace(token=token), None)

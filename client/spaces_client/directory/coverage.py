@@ -1,4 +1,4 @@
-"""Who holds what, and with which holes. Pure, with no I/O."""
+"""Works out who holds which parts of a tensor, and where the holes are. It has no I/O."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ class Coverage(NamedTuple):
         return Coverage(view, dict(sorted(boxes.items())))
 
     def shares(self) -> dict[int, float]:
+        """Each rank's share of the view, from 0 to 1."""
         numel = self.view.numel
         return {
             rank: sum(box.volume for box in boxes) / numel if numel else 1.0
@@ -40,23 +41,23 @@ class Coverage(NamedTuple):
         return sorted(holes_in(self.view.shape, self.boxes.values()))
 
 
-def tile(wanted: Box, offered: Iterable[Box]) -> tuple[list[tuple[Box, Box]], list[Box]]:
-    """Disjoint parts of `wanted`, each with the first offered box that has it, and the holes."""
+def tile(wanted: Box, boxes_held: Iterable[Box]) -> tuple[list[tuple[Box, Box]], list[Box]]:
+    """Cut `wanted` into disjoint parts, each with the first held box that has it, and the holes."""
     found, holes = [], [wanted]
-    for offer in offered:
-        taken, holes = carve(holes, offer)
-        found += [(part, offer) for part in taken]
+    for box in boxes_held:
+        taken, holes = carve(holes, box)
+        found += [(part, box) for part in taken]
     return found, holes
 
 
 def holes_in(shape: tuple[int, ...], held: Iterable[Iterable[Box]]) -> list[Box]:
     """What none of the holders has, given the boxes of each."""
-    offered = sorted({box for boxes in held for box in boxes})
-    return tile(Box.whole(shape), offered)[1] if all(shape) else []
+    boxes_held = sorted({box for boxes in held for box in boxes})
+    return tile(Box.whole(shape), boxes_held)[1] if all(shape) else []
 
 
 def replicas_of(part: ViewPart, sharding: Sharding) -> list[Replica]:
-    """Those that have elements of the part's tensor, in the shape and dtype that the part means."""
+    """The replicas that have elements of the part's tensor, in the part's shape and dtype."""
     held = (replicas for box, replicas in sharding.by_box.items() if all(box.length))
     return [one for replicas in held for one in replicas if one.geometry[:2] == part.info[1:]]
 

@@ -30,7 +30,7 @@ from spaces_protos.codec import decode_manifest, decode_roster, encode_state
 _log = logging.getLogger("spaces.client")
 
 _WATCH_SECONDS = 10.0
-# Pings find a dead rank much sooner. This only has to outlast the largest manifest.
+# Pings find a dead rank much sooner, so this timeout only has to outlast the largest manifest.
 _CALL_SECONDS = 120.0
 # How often a rank that has failed is tried again while somebody waits.
 RETRY_SECONDS = 0.1
@@ -42,9 +42,10 @@ def _public(names: Iterable[str]) -> set[str]:
 
 
 class Directory:
-    """The lock guards all fields and the peers. No call is made while it is held.
+    """What one reader knows of a space. The lock guards all fields and the peers.
 
-    An outside reader has a `bootstrap`: the address through which it finds a job that came back.
+    No call is made while the lock is held. A member of the space has its `own` rank. An outside
+    reader has a `bootstrap` address, through which it finds a job that has restarted.
     """
 
     def __init__(
@@ -61,9 +62,12 @@ class Directory:
         self._check_at = 0.0
         self.bootstrap_error: SpacesError | None = None
         self.host = host_id()
-        # They rise when any piece changes, when an entry comes or goes, and when a plan could
-        # choose better.
-        self.revision = self.layout = self.route_generation = 0
+        # Rises when any piece's address or version changes.
+        self.revision = 0
+        # Rises when a layout id comes or goes.
+        self.layout = 0
+        # Rises when a rank or a route fails or recovers, so that a plan could choose better.
+        self.route_generation = 0
         self._enrol(roster)
         self.me = None if own is None else self.peers[roster.rank]
         if self.me is not None and own is not None:
@@ -76,11 +80,13 @@ class Directory:
         return self._wakeups.count
 
     def _enrol(self, roster: Roster) -> None:
+        """Forget all that is known, and start with the ranks of this roster."""
         self.roster = roster
         self._index = ManifestIndex()
         peers = []
         for member in roster.members:
-            # The address that the user gave works, also where it is a tunnel or a mapped port.
+            # The address that the user gave is known to work, even if it is a tunnel or a mapped
+            # port.
             address = member.address
             if self._bootstrap is not None and member.rank == roster.rank:
                 address = self._bootstrap.address
@@ -90,19 +96,19 @@ class Directory:
         self.route_generation += 1
 
     def holders(self, name: str) -> Holders:
-        """The same object for as long as the name has the same entries."""
+        """Who holds a name. It is the same object for as long as the name's layout ids stay."""
         if (holders := self._index.cached.get(name)) is not None:
             return holders
         with self._lock:
             return self._index.holders(name)
 
-    def records(self, peer: Peer, entries: Ints) -> Ints | None:
-        """The records that a peer's entries have now, or None if any of those is gone."""
+    def records(self, peer: Peer, layout_ids: Ints) -> Ints | None:
+        """The records that a peer has now for these layout ids, or None if any of them is gone."""
         with self._lock:
-            return self._index.records(peer.rank, entries) if self._is_enrolled(peer) else None
+            return self._index.records(peer.rank, layout_ids) if self._is_enrolled(peer) else None
 
     def names(self) -> list[str]:
-        """Of the ranks that answer."""
+        """The public names of the ranks that answer, in order."""
         with self._lock:
             live = [peer.rank for peer in self.peers if peer.last_error is None]
             if len(live) == len(self.peers):
@@ -110,17 +116,17 @@ class Directory:
             return sorted(_public(set().union(*map(self._index.names, live))))
 
     def known_names(self) -> set[str]:
-        """Of all ranks, as last heard."""
+        """The public names of all ranks, as last heard."""
         with self._lock:
             return _public(self._index.names())
 
     def names_of(self, peer: Peer) -> list[str]:
-        """Also the internal ones."""
+        """The names of one peer's pieces, including the library's internal names."""
         with self._lock:
             return self._index.names(peer.rank)
 
     def newest_under(self, peer: Peer, prefix: str) -> int | None:
-        """The highest version among a peer's pieces whose names start so, if it has any."""
+        """The highest version among a peer's pieces whose names have this prefix, if it has any."""
         with self._lock:
             pieces = self._index.pieces(peer.rank) if self._is_enrolled(peer) else ()
             found = (
@@ -131,18 +137,15 @@ class Directory:
             return max(found, default=None)
 
     def sync_own(self) -> None:
+        """Take in the changes to this process's own rank, if it has one."""
         me = self.me
         if me is None or me.own is None or (me.own.state() == me.state and not self._half_applied):
             return
         with self._lock:
-            try:
-                self._apply_own(me, me.own)
-            except BaseException:
-                self._apply_own(me, me.own)
-                raise
+            retry_on_interrupt(partial(self._apply_own, me, me.own))
 
     def _apply_own(self, me: Peer, own: OwnRank) -> None:
-        """It may run on the main thread. After an interrupt, it starts from nothing."""
+        """This may run on the main thread, so after an interrupt it starts from nothing."""
         if self._half_applied:
             self._index.forget(me.rank)
             me.state = me.state._replace(manifest_version=0)
@@ -153,20 +156,20 @@ class Directory:
         self._half_applied = False
 
     def ask(self, peers: Iterable[Peer], since: float) -> None:
-        """Have the peers' manifests fetched, by calls sent no earlier than `since`."""
+        """Start to fetch the peers' manifests, unless a call was sent at `since` or later."""
         self.sync_own()
         for peer in peers:
             if peer.own is None and peer.asked < since:
                 self._request(peer, 0.0)
 
     def check_on_failed(self) -> None:
-        """Now and then ask after the peers that plans avoid, or they would be avoided for ever."""
+        """Now and then, ask the peers that have failed, or plans would avoid them for ever."""
         if (now := time.monotonic()) > self._check_at:
             self._check_at = now + _CHECK_SECONDS
             self.ask([peer for peer in self.peers if peer.last_error is not None], now)
 
     def refresh(self, peers: Iterable[Peer], op: Operation, seconds: float | None = None) -> bool:
-        """Ask the peers afresh. False if some neither answered nor failed in time."""
+        """Fetch the peers' manifests. Gives False if one neither answered nor failed in time."""
         since, peers = time.monotonic(), list(peers)
         self.ask(peers, since)
         return self.wait_for(lambda: all(p.has_answered(since) for p in peers), op, seconds)
@@ -174,7 +177,7 @@ class Directory:
     def call_all(
         self, peers: list[Peer], method: str, request: object, op: Operation
     ) -> dict[Peer, Any]:
-        """Make one call to each. Gives the replies, or the errors that came in their place."""
+        """Make the same call to each peer. Gives the replies, or the errors in their place."""
         answers: dict[Peer, Any] = {}
 
         def done(peer: Peer, outcome: object) -> None:
@@ -188,15 +191,20 @@ class Directory:
         return {peer: answers.get(peer, silence) for peer in peers}
 
     def call(self, peer: Peer, method: str, request: object, op: Operation) -> Any:
-        """`call_all` for one peer, which raises the error."""
-        if isinstance(reply := self.call_all([peer], method, request, op)[peer], SpacesError):
+        """Make a call to one peer, and give its reply or raise its error."""
+        reply = self.call_all([peer], method, request, op)[peer]
+        if isinstance(reply, SpacesError):
             raise type(reply)(str(reply))
         return reply
 
     def catch_up(self, peer: Peer, free_count: int, op: Operation) -> None:
-        """Have a peer's manifest reach a free count that it was seen at. Threads share the call."""
+        """Bring a peer's manifest up to a free count that the peer was seen at.
+
+        If another thread's call is already under way, this waits for that call first.
+        """
         peer.read_news()
-        if peer.state.free_count < free_count and peer.answered < (asked := peer.asked):
+        asked = peer.asked
+        if peer.state.free_count < free_count and peer.answered < asked:
             self.wait_for(lambda: peer.has_answered(asked), op, op.stall_timeout)
         if peer.state.free_count < free_count:
             self.refresh([peer], op)
@@ -208,7 +216,10 @@ class Directory:
         seconds: float | None = None,
         watching: Iterable[Peer] = (),
     ) -> bool:
-        """Wait until `ready`, at most `seconds`, and have the watched peers report any change."""
+        """Wait until `ready`, and give False if `seconds` or the operation's time run out first.
+
+        Meanwhile, the peers in `watching` report any change.
+        """
         until = op.deadline if seconds is None else min(op.deadline, time.monotonic() + seconds)
         watching = list(watching)
         with op.interrupted_by(self.wake):
@@ -231,7 +242,7 @@ class Directory:
         self._wakeups.notify()
 
     def observe(self, peer: Peer, state: State) -> None:
-        """Take in a state that came with a read or a pin. New pieces are fetched meanwhile."""
+        """Take in a state that came with a read or a pin, and start to fetch any newer manifest."""
         if state.sequence > peer.state.sequence:
             with self._lock:
                 peer.state = peer.state._replace(sequence=max(state.sequence, peer.state.sequence))
@@ -270,9 +281,10 @@ class Directory:
                 self._request(peer, _WATCH_SECONDS)
 
     def _request(self, peer: Peer, wait: float) -> None:
+        """Start a GetManifest call, which waits up to `wait` seconds for a change."""
         sent = time.monotonic()
-        # A first answer, or one that ends a failure, counts even if the state is as before.
-        prompt = not wait or peer.last_error is not None or peer.answered < 0
+        # A peer's first answer, or one that ends a failure, is news even if its state is as before.
+        at_once = not wait or peer.last_error is not None or peer.answered < 0
 
         def done(outcome: pb.Manifest | SpacesError) -> None:
             error = outcome if isinstance(outcome, SpacesError) else None
@@ -288,7 +300,7 @@ class Directory:
 
         request = pb.ManifestRequest(
             known=encode_state(peer.state),
-            wait_seconds=0 if prompt else wait,
+            wait_seconds=0 if at_once else wait,
             without_guards=peer.member.host != self.host,
         )
         asked = peer.asked
@@ -298,30 +310,40 @@ class Directory:
                     if peer.watched_until > sent:
                         return
                     peer.watched_until = sent + wait + STALL_SECONDS
-                peer.asked = sent if prompt else peer.asked
+                peer.asked = sent if at_once else peer.asked
             peer.channel.send("GetManifest", request, _CALL_SECONDS, done)
         except BaseException:
-            # Its answer may never come, so nobody must wait for it instead of asking again.
+            # This call's answer may never come, so nobody must wait for it in place of asking
+            # again.
             peer.asked, peer.watched_until = asked, sent
             raise
 
     def take_records(self, peer: Peer, changes: Manifest) -> None:
-        """Apply changes unless entries come or go, which an interrupt could leave half done."""
+        """Apply changes from a peer's board, unless layout ids come or go in them.
+
+        An interrupt could leave such a change half done, so it is left to a call.
+        """
         with self._lock:
-            if self._index.keeps_entries(peer.rank, changes):
+            if self._index.keeps_layout_ids(peer.rank, changes):
                 retry_on_interrupt(lambda: self._apply(peer, changes._replace(access=peer.access)))
 
     def _is_enrolled(self, peer: Peer) -> bool:
+        """Whether the peer is a rank of the current job, and not of one before a restart."""
         return self.peers[peer.rank : peer.rank + 1] == [peer]
 
     def _apply(self, peer: Peer, manifest: Manifest) -> None:
-        """Answers may overlap and come in any order: each starts at a version already held."""
+        """Take in a manifest.
+
+        Answers may overlap and come in any order, since each starts at a version that is already
+        known.
+        """
         with self._lock:
             if not self._is_enrolled(peer):
                 return
             peer.access, state = manifest.access, peer.state
             if manifest.state.manifest_version > state.manifest_version:
-                # First, so that a piece that is replaced never seems to be gone.
+                # The old snapshots come first, so that a piece that is replaced never seems to be
+                # gone.
                 peer.old_snapshots = manifest.old_snapshots
                 self.layout += self._index.apply(peer.rank, manifest)
                 self.revision += 1
@@ -335,7 +357,7 @@ class Directory:
             now = time.monotonic()
             if self._bootstrap is None or now < self._rejoin_at:
                 return
-            # A time and not a flag, in case an interrupt keeps the answer from coming.
+            # This is a time and not a flag, in case an interrupt keeps the answer from coming.
             self._rejoin_at = now + STALL_SECONDS
         channel = self._bootstrap.channel()
 

@@ -1,4 +1,4 @@
-"""Questions about who holds what: each waits for just the answers that it needs."""
+"""Answers questions about who holds what. Each question waits only for the manifests it needs."""
 
 from __future__ import annotations
 
@@ -26,16 +26,19 @@ from spaces_core.wording import abbreviate, list_ranks, warn
 
 Result = TypeVar("Result")
 
-# A cold read gives slow ranks this long to offer a nearer replica, or to disagree.
+# A first read gives slow ranks this long to tell of a nearer replica, or to disagree.
 _GRACE_SECONDS = 0.1
 _LISTED, _SUGGESTED = 4, 5
-# Steps of about 0.1 ms that a call may take past its deadline, so that a small read of what is at
-# hand succeeds with any timeout.
+# How many steps of about 0.1 ms a call may take past its deadline. They let a small read whose data
+# is at hand succeed with any timeout.
 _STEPS_OVERDUE = 2000
 
 
 class _NotYetError(Exception):
-    """What is known does not allow an answer. If `final`, only stale knowledge could be why."""
+    """The manifests that are known do not allow an answer. `explain` makes the user's error.
+
+    If it is `final`, waiting for changes cannot help, though fresh manifests might.
+    """
 
     def __init__(self, explain: Callable[[], errors.SpacesError], final: bool = False) -> None:
         self.explain, self.final = explain, final
@@ -45,14 +48,15 @@ class Locator:
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
         self._overdue: WeakKeyDictionary[Operation, int] = WeakKeyDictionary()
-        # By run: the calls of `meet_everyone` with `again`.
+        # For each run, how often `meet_everyone` has been called with `again`.
         self._meetings: Counter[str] = Counter()
 
     def step(self, op: Operation, count: int = 1) -> None:
-        """Ends a call that is cancelled or out of time, in long work that waits for nothing."""
+        """Raise if a call is cancelled or out of time. Long work that never waits calls this."""
         op.check()
         if not op.remaining():
-            self._overdue[op] = (done := self._overdue.get(op, 0)) + count
+            done = self._overdue.get(op, 0)
+            self._overdue[op] = done + count
             if done > _STEPS_OVERDUE:
                 raise errors.PeerUnavailableError(
                     f"The read was still being planned after {op.timeout:g} s. Pass a longer "
@@ -68,6 +72,7 @@ class Locator:
         return self._until(lambda: next(iter(self._agreed(name, op, wait=wait).claims)), op, wait)
 
     def describe_all(self, names: Iterable[str], op: Operation) -> list[TensorInfo]:
+        """The shapes and dtypes of many names, with one wait for all that are missing."""
         names, infos = list(names), []
         self.await_names(
             lambda: [n for n in names if not self._directory.holders(n).sharding.claims], op
@@ -80,19 +85,16 @@ class Locator:
         return infos
 
     def await_names(self, missing: Callable[[], list[str]], op: Operation) -> None:
-        """Wait until no name is missing. If it takes long, and others are there, warn of them."""
+        """Wait until `missing` gives no name. Warn if that takes long though other names exist."""
         warn_at: float | None = time.monotonic() + STALL_SECONDS
 
         def attempt() -> None:
             nonlocal warn_at
-            if not (names := missing()):
+            names = missing()
+            if not names:
                 return
-            if (
-                warn_at
-                and time.monotonic() > warn_at
-                and op.remaining()
-                and self._directory.names()
-            ):
+            is_late = warn_at is not None and time.monotonic() > warn_at
+            if is_late and op.remaining() and self._directory.names():
                 warn_at = None
                 warn(f"This read is still waiting. {self._not_found(names, ' yet')}")
             raise _NotYetError(lambda: self._not_found(names, _waited(op, True)))
@@ -103,7 +105,7 @@ class Locator:
     def tile(
         self, part: ViewPart, selector: ReplicaSelector, op: Operation, *, wait: bool = True
     ) -> tuple[Holders, Tiling]:
-        """The tiles of a part, once it is covered. Without `wait`, nobody registers late."""
+        """Choose the pieces that cover a part. With `wait`, ranks may still register them."""
 
         def attempt() -> tuple[Holders, Tiling]:
             holders = self._agreed(part.info.name, op, part.info, wait)
@@ -129,7 +131,7 @@ class Locator:
                 covered.add((holders.sharding, wanted))
 
     def holders(self, part: ViewPart, op: Operation) -> Holders:
-        """As far as they are known. Raises if they give the tensor another shape or dtype."""
+        """A part's holders as far as known. Raises if they give it another shape or dtype."""
         holders = self._directory.holders(part.info.name)
         if holders.sharding.claims.keys() <= {part.info[1:]}:
             return holders
@@ -144,7 +146,7 @@ class Locator:
         return held
 
     def shares(self, view: View, ranks: set[int], op: Operation) -> dict[int, float]:
-        """The shares of those of `ranks` that hold any. Every rank holds all of an empty view."""
+        """The share of each of `ranks` that holds any. Every rank holds all of an empty view."""
         if not view.numel:
             return dict.fromkeys(sorted(ranks), 1.0)
         held = self.held(view, op)
@@ -168,7 +170,8 @@ class Locator:
     def meet_everyone(self, op: Operation, *, again: bool = False) -> None:
         """Fetch the manifests of the ranks that have never been asked. Once done, this is free.
 
-        With `again`, a run's calls 1, 2, 4 and so on ask all ranks, to find late replicas.
+        With `again`, the first, second, fourth and so on of a run's calls ask all ranks, in order
+        to find replicas that were registered late.
         """
         directory, run = self._directory, self._directory.roster.id
         directory.sync_own()
@@ -180,7 +183,7 @@ class Locator:
             directory.refresh(directory.peers, op, min(_GRACE_SECONDS, op.remaining() / 10))
 
     def catch_up(self, op: Operation) -> None:
-        """Await the manifests that a read has found to be stale. With none, this is free."""
+        """Wait a moment for the manifests that are being fetched because they were stale."""
         directory = self._directory
         directory.sync_own()
         peers = (p for p in directory.peers if p.last_error is None and p.answered >= 0)
@@ -196,7 +199,7 @@ class Locator:
                 raise type(error)(str(error))
 
     def confirm(self, names: Sequence[str], op: Operation) -> None:
-        """Have a holder of each name vouch for what is cached about it."""
+        """Make sure that what is cached about each name is current on at least one holder."""
         directory, since = self._directory, time.monotonic()
 
         def holders(name: str) -> list[Peer]:
@@ -208,14 +211,15 @@ class Locator:
             seen = peer.state if peer.own is not None else peer.peek_state()
             return seen is not None and seen.free_count == peer.state.free_count
 
-        def vouched(name: str) -> bool:
+        def is_confirmed(name: str) -> bool:
             answered = [p for p in holders(name) if p.has_answered(since)]
             return answered == holders(name) or any(p.last_error is None for p in answered)
 
         directory.sync_own()
-        if doubtful := [name for name in names if not any(map(unchanged, holders(name)))]:
+        doubtful = [name for name in names if not any(map(unchanged, holders(name)))]
+        if doubtful:
             directory.ask({peer for name in doubtful for peer in holders(name)}, since)
-            directory.wait_for(lambda: all(map(vouched, doubtful)), op, op.stall_timeout)
+            directory.wait_for(lambda: all(map(is_confirmed, doubtful)), op, op.stall_timeout)
 
     def _until(
         self,
@@ -224,6 +228,11 @@ class Locator:
         wait: bool = True,
         patience: float | None = None,
     ) -> Result:
+        """Repeat `attempt` after each event until it has an answer, or raise why it has none.
+
+        Without `wait`, it gives up once every rank has answered. With `patience`, it also repeats
+        the attempt after so many seconds with no event.
+        """
         directory, since = self._directory, None
         while True:
             event_count, peers = directory.event_count, directory.peers
@@ -263,7 +272,7 @@ class Locator:
         return holders
 
     def _blame_silence(self, error: errors.SpacesError) -> errors.SpacesError:
-        """A rank that cannot be asked may well hold what is missing."""
+        """Blame a rank that cannot be asked, if there is one, as it may hold what is missing."""
         for peer in self._directory.peers:
             if peer.last_error is not None or (peer.own is None and peer.answered < 0):
                 cause = peer.last_error or "it did not answer in time"

@@ -27,7 +27,7 @@ from spaces_core.seqlock import State
 
 
 class OwnRequest(Protocol):
-    """Regions of this process's own pieces, which it keeps alive. They go by their places."""
+    """A checked request to this process's own rank. A region is named by its index in it."""
 
     def check(self, before: State | None = None) -> State: ...
 
@@ -37,7 +37,7 @@ class OwnRequest(Protocol):
 
 
 class OwnRank(Protocol):
-    """The server in the client's own process."""
+    """The store of the rank in the client's own process, which the client uses with no call."""
 
     def state(self) -> State: ...
 
@@ -68,7 +68,7 @@ class PeerMemory(Protocol):
 
 @dataclass(eq=False)
 class Peer:
-    """Changed only by its directory, under that one's lock."""
+    """A rank of the space. Only its directory changes it, under the directory's lock."""
 
     member: Member
     channel: RankChannel
@@ -76,20 +76,20 @@ class Peer:
     access: RouteInfo = field(default_factory=RouteInfo)
     numbering: Numbering = field(default_factory=Numbering)
     old_snapshots: tuple[OldSnapshot, ...] = ()
-    # As of its cached manifest, except for the sequence, which is the highest seen anywhere.
+    # The state of its cached manifest, except that the sequence is the highest seen anywhere.
     state: State = field(default_factory=State)
     # The highest manifest version that has come with a read or a pin.
     newest_manifest: int = 0
     # Why the last contact failed, until one succeeds.
     last_error: SpacesError | None = None
-    # When the newest manifest call was sent, and the newest that has ended, well or badly.
+    # When the newest GetManifest call was sent, and when the newest that has ended was sent.
     asked: float = float("-inf")
     answered: float = float("-inf")
-    # Until when a call that reports its next change is under way, unless that call is lost.
+    # A call that reports the rank's next change is under way until this time, unless it is lost.
     watched_until: float = float("-inf")
     # Limits the calls that watch pins, as a connection carries only so many at once.
     watches: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(64))
-    # The direct route to the rank, once that has been found to be open.
+    # The direct route sets this once it has found that it can read the rank's memory.
     memory: PeerMemory | None = None
 
     @property
@@ -103,7 +103,7 @@ class Peer:
 
     @property
     def is_crowded(self) -> bool:
-        """Whether slow readers of an old snapshot have taken the one place that there is."""
+        """Whether slow readers are keeping the one extra snapshot that the rank has room for."""
         return self.last_error is None and any(old.pinned for old in self.old_snapshots)
 
     def peek_state(self) -> State | None:
@@ -115,14 +115,14 @@ class Peer:
             self.memory.read_news()
 
     def still_has(self, piece_ids: Ints) -> NDArray[np.bool_]:
-        """Which of these pieces belong to its old snapshots."""
+        """Whether each of these pieces belongs to one of the rank's old snapshots."""
         found = np.zeros(len(piece_ids), bool)
         for old in self.old_snapshots:
             found |= (old.first_id <= piece_ids) & (piece_ids <= old.last_id)
         return found
 
     def has_answered(self, since: float) -> bool:
-        """Whether a call that was sent no earlier than `since` has ended, well or badly."""
+        """Whether a GetManifest call sent at `since` or later has had an answer, or has failed."""
         return self.own is not None or self.answered >= since
 
     def unavailable(self, cause: object, needed_for: str) -> PeerUnavailableError:

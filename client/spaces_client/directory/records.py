@@ -15,15 +15,18 @@ from spaces_core.manifest import ADDRESS, FROZEN_VERSION
 
 
 def _record(holders: Holders, replica: Replica, directory: Directory) -> list[int] | None:
-    entry = np.frombuffer(holders.entries, np.int64)[holders.sharding.replicas[replica]]
+    layout_id = np.frombuffer(holders.entries, np.int64)[holders.sharding.replicas[replica]]
     for peer in directory.peers[replica.rank : replica.rank + 1]:
-        if (found := directory.records(peer, ints([entry]))) is not None:
+        if (found := directory.records(peer, ints([layout_id]))) is not None:
             return list(found[:, 0].tolist())
     return None
 
 
 def versions(holders: Holders, replicas: Iterable[Replica], directory: Directory) -> set[int]:
-    """A frozen piece has a version of its own, and a live one its holder's, as last heard."""
+    """The versions of these replicas, as last heard.
+
+    A frozen piece has a version of its own, and a live piece has its holder's.
+    """
     found: set[int] = set()
     for replica in replicas:
         if not replica.geometry.frozen:
@@ -36,7 +39,7 @@ def versions(holders: Holders, replicas: Iterable[Replica], directory: Directory
 def snapshots_before(
     version: int, everyone: Iterable[Holders], directory: Directory
 ) -> dict[str, frozenset[Replica]]:
-    """For each name that has frozen replicas, those of them that are below the version."""
+    """For each name that has frozen replicas, the ones whose version is below `version`."""
     by_sharding: dict[Sharding, list[Holders]] = {}
     for holders in everyone:
         by_sharding.setdefault(holders.sharding, []).append(holders)
@@ -45,8 +48,8 @@ def snapshots_before(
         frozen = [r for r in sharding.replicas if r.geometry.frozen and r.rank < len(peers)]
         if not frozen:
             continue
-        names, _, entries = zip(*alike)
-        table = np.frombuffer(b"".join(entries), np.int64).reshape(len(alike), -1)
+        names, _, layout_ids = zip(*alike)
+        table = np.frombuffer(b"".join(layout_ids), np.int64).reshape(len(alike), -1)
         old = np.ones((len(alike), len(frozen)), bool)
         for at, replica in enumerate(frozen):
             found = directory.records(peers[replica.rank], table[:, sharding.replicas[replica]])
@@ -59,7 +62,7 @@ def snapshots_before(
 
 
 def source_key(source: str | View, directory: Directory) -> Hashable:
-    """Equal for names or views that are known to be the same memory on every rank."""
+    """A key that is equal for names or views that are the same memory on every rank."""
     if isinstance(source, View):
         parts = ((source_key(p.info.name, directory), p.spans, p.origin) for p in source.parts)
         return source.shape, *parts

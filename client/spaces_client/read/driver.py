@@ -8,26 +8,30 @@ from time import monotonic
 from spaces_client.directory.directory import RETRY_SECONDS, Directory
 from spaces_client.directory.locator import Locator
 from spaces_client.directory.peer import Peer, PeerFailedError
-from spaces_client.read.conflicts import StaleSnapshots, version_conflict, version_gone
-from spaces_client.read.numbering import check_numbering
-from spaces_client.read.old_snapshots import at_version
+from spaces_client.read import conflicts
 from spaces_client.read.pins import Pins
 from spaces_client.read.plan_cache import PlanCache, PlanKey
 from spaces_client.read.rules import ReadRules, Step
 from spaces_client.read.schedule import ReadPlan
-from spaces_core.errors import PeerUnavailableError, RacedError, WrongPeerError, read_inside_update
+from spaces_core.errors import (
+    PeerUnavailableError,
+    RacedError,
+    SpacesError,
+    WrongPeerError,
+    read_inside_update,
+)
 from spaces_core.faults import fault_point
 from spaces_core.manifest import DROPPED
 from spaces_core.threads.operation import Operation
+from spaces_protos import spaces_pb2 as pb
+from spaces_protos.codec import decode_manifest
 
-# How long a rank that is behind is waited for before the plan looks for a replica that is not.
+# How long a read waits for a rank that is behind, before it looks for a replica that is not.
 _CATCH_UP_SECONDS = 0.25
 
 
 class ReadDriver:
-    """Belongs to the reading thread. A read inside a hold is given that one's `pins`."""
-
-    _stale: StaleSnapshots | None = None
+    """Runs one read, on the reading thread. A read inside a Hold is given the Hold's pins."""
 
     def __init__(
         self,
@@ -39,8 +43,9 @@ class ReadDriver:
     ) -> None:
         self._directory, self._locator, self.rules, self._op = directory, locator, rules, op
         self.pins = Pins(directory, rules, op)
-        # The pins that keep its version in place.
+        # The pins that keep the read's version in place, which are the Hold's or else its own.
         self.guard = hold or self.pins
+        self._stale_since: conflicts.StaleSince = {}
 
     def run(
         self, plans: PlanCache, key: PlanKey, copy: Callable[[ReadPlan], Collection[int]]
@@ -68,9 +73,9 @@ class ReadDriver:
                     step = Step.PLAN
                 elif step is Step.GONE:
                     self._confirm_holders()
-                    raise version_gone(rules)
+                    raise conflicts.version_gone(rules)
                 else:
-                    raise version_conflict(rules, self._op.timeout)
+                    raise conflicts.version_conflict(rules, self._op.timeout)
             except (RacedError, PeerFailedError) as failure:
                 self._op.check()
                 self.guard.raise_if_broken()
@@ -82,10 +87,10 @@ class ReadDriver:
                     step = rules.failed(failure.peer, failure.cause, failure.name, self._now())
 
     def check_numbering(self) -> None:
-        check_numbering(self.rules.plan, self.rules.target, self._directory, self._op)
+        conflicts.check_numbering(self.rules, self._directory, self._op)
 
     def _now(self) -> float:
-        """For an event of the rules, which learn here that the deadline has moved."""
+        """The time for an event of the rules. They also learn here if the deadline has moved."""
         self.rules.deadline = self._op.deadline
         return monotonic()
 
@@ -94,17 +99,34 @@ class ReadDriver:
         plan = plans.get(key, rules.plan_options(self._directory.route_generation), self._op)
         if plan.frozen and rules.has_chosen and max(plan.frozen) > rules.target:
             rules.plan = plan
-            return at_version(plan, rules.target, self._directory, self._op)
+            return self._with_old_snapshots(plan, rules.target)
         return plan
 
+    def _with_old_snapshots(self, plan: ReadPlan, version: int) -> ReadPlan:
+        """Turn a plan to an older version, on those holders that still have a snapshot of it."""
+        ahead = {peer for newer, peers in plan.frozen.items() if newer > version for peer in peers}
+        peers = [
+            peer for peer in ahead if any(old.version == version for old in peer.old_snapshots)
+        ]
+        found = {peer: peer.own.old_records(version).records for peer in peers if peer.own}
+        remote = [peer for peer in peers if peer.own is None]
+        request = pb.ManifestRequest(old_version=version)
+        answers = self._directory.call_all(remote, "GetManifest", request, self._op)
+        for peer, answer in answers.items():
+            if isinstance(answer, SpacesError):
+                raise PeerFailedError(peer, answer)
+            found[peer] = decode_manifest(answer).records
+        return plan.with_old_records(found) if found else plan
+
     def _confirm_holders(self) -> None:
-        """What is known of them may be that of a job that has since come back."""
-        self._directory.refresh(holders := list(self.rules.plan.shares), self._op)
-        for peer in holders:
+        """Ask the holders afresh, as what is known of them may be from before a restart."""
+        self._directory.refresh(self.rules.plan.shares, self._op)
+        for peer in self.rules.plan.shares:
             if peer.last_error is not None:
                 raise PeerFailedError(peer, peer.last_error)
 
     def _check(self, plan: ReadPlan) -> None:
+        """Raise if the plan cannot be carried out."""
         for peer, (name, reason) in plan.stranded.items():
             raise PeerFailedError(peer, WrongPeerError(reason), name)
         me = self._directory.me
@@ -120,10 +142,10 @@ class ReadDriver:
         for peer in rules.behind():
             if (state := peer.peek_state()) is not None:
                 directory.observe(peer, state)
-        if not (behind := rules.behind()):
+        behind = rules.behind()
+        if not behind:
             return
-        self._stale = self._stale or StaleSnapshots()
-        self._stale.check(rules, directory, self._op)
+        conflicts.check_stale_snapshots(rules, self._stale_since, directory, self._op)
         # Every holder of the plan's names is watched: a replica may get there first.
         shardings = {holders.sharding for holders in rules.plan.holders.values()}
         ranks = {rank for sharding in shardings for rank in sharding.ranks}

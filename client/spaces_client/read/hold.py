@@ -1,4 +1,4 @@
-"""Keeps some views at one version, for reads that cannot be one batch or one process's."""
+"""Keeps some views at one version across several reads, or across several processes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from spaces_core.threads.operation import Operation
 
 
 def key_of(views: Sequence[View]) -> PlanKey:
-    """For views whose destinations do not exist yet."""
+    """A plan key for views whose destinations do not exist yet."""
     layouts = (TargetLayout(row_major(view.shape), ITEMSIZE[view.dtype], True) for view in views)
     return tuple(views), tuple(layouts)
 
@@ -27,9 +27,11 @@ def _exactly(outcome: Outcome) -> VersionConstraint:
 
 
 class Hold:
-    """The pins last while bytes keep moving, and lapse after a pause of one lease.
+    """Pins the holders of some views at one version, for any number of reads.
 
-    Release `pins` whatever happens.
+    Call `settle` and then `read`. The members of a group first `propose`, until they agree. The
+    pins last while bytes move or `pins.renew` is called, and run out after a pause of one ttl. Call
+    `pins.release` whatever happens.
     """
 
     def __init__(
@@ -57,25 +59,26 @@ class Hold:
         return self._rules.floor
 
     def fall_back(self, version: int) -> None:
-        """Give up a snapshot for an older one that another reader holds."""
+        """Give up the pinned snapshot for an older one that another member has pinned."""
         if version < self._rules.target:
             self.pins.release()
         self._rules.retarget(_exactly(self.outcome._replace(version=version)), Goal.PINNED)
 
     def propose(self, least: int = 0) -> Outcome:
-        """Pin, and give the version at which the holders will stop. They may not be there yet."""
+        """Pin at `least` or later, and give the version at which the holders will stop.
+
+        The holders may not have reached that version yet.
+        """
         rules = self._rules
         rules.goal = Goal.PINNED
         if least:
-            rules.retarget(
-                rules.wanted._replace(after={**rules.wanted.after, rules.plan.run_id: least}),
-                Goal.PINNED,
-            )
+            after = {**rules.wanted.after, rules.plan.run_id: least}
+            rules.retarget(rules.wanted._replace(after=after), Goal.PINNED)
         self._run()
         return self.outcome
 
     def settle(self, agreed: Outcome | None = None) -> Outcome:
-        """Wait until the holders are at one version, which is the one that was agreed if any."""
+        """Wait until the holders are at one version, which is `agreed` if that is given."""
         if agreed is not None:
             self._rules.retarget(_exactly(agreed), Goal.HELD)
         self._run()
@@ -85,6 +88,7 @@ class Hold:
     def read(
         self, batch: Batch, op: Operation, meter: Meter | None = None, *, once: bool = True
     ) -> None:
+        """Read some of the views at the pinned version. Without `once`, the plan is kept."""
         held = self.outcome
         ranks = frozenset(peer.rank for peer in self._rules.plan.live)
         options = PlanOptions(held.version, once=once, pinned=ranks)

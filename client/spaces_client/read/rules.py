@@ -1,26 +1,29 @@
 """The reader's half of the version protocol: a state machine with no I/O, threads or clocks.
 
-Each method takes one event of a read and gives the next step. Peers and plans are only looked at.
+Each method takes one event of a read and gives the next step. It only looks at peers and plans.
 
     PLAN -> [PIN ...] -> [CATCH_UP] -> COPY -> DONE
       ^------------------ a race, a rank that stays behind, REFRESH or FAIL_OVER
 
-- A result is one version. Each holder's seqlock vouches for the version of its bytes, and a copy
-  counts only if all those are equal, and at least the floor. Nothing else is needed for that.
+A read's *floor* is the lowest version that will do. Its *target* is the version that it is trying
+to read, which is the highest that it has seen.
+
+- A result is one version. Each holder's seqlock shows which version its bytes have. A copy counts
+  only if all those versions are equal, and at least the floor. Nothing else is needed for that.
 - A short first copy disturbs nobody. If it races an update or meets two versions, the reader pins
-  its holders at the highest version that it has seen, which is its target. A long one pins them as
-  it goes, since an update in the middle would waste it, and cost the trainer a whole second one.
-- A pin on a snapshot delays nothing, and has its holder keep that version once it is replaced.
-- All of a read's pins move to the target together, also those from an earlier plan. One that was
-  left behind could hold a rank back from the collective in which another holder waits for it.
-- Leases are renewed only while bytes move. A reader that waits for a rank that never catches up
-  therefore holds the others back once, for one lease.
+  its holders at the target. A long copy pins them as it goes, since an update in the middle would
+  waste it, and the trainer would then have to wait for a whole second copy.
+- A pin on a snapshot delays nothing. It makes the holder keep that version once it is replaced.
+- All of a read's pins move to the target together, even those from an earlier plan. A pin that was
+  left behind could keep a rank from the collective in which another holder waits for that rank.
+- Pins are renewed only while bytes move. A reader that waits for a rank that never catches up
+  therefore delays the other ranks only once, for one ttl.
 - The target falls back to the floor when a rank fails or returns, since the rank or the job that
   had the higher version may be gone.
-- A read of one exact version pins first, and ends with GONE once a holder is past that.
+- A read of one exact version pins first, and ends with GONE once a holder is past that version.
 - Every way back to PLAN checks the deadline, so every read ends.
 
-The owner's half, spaces_server.store.version_rules, says why pins neither deadlock nor starve.
+The holder's half, spaces_server.store.version_rules, says why pins neither deadlock nor starve.
 """
 
 from __future__ import annotations
@@ -53,8 +56,8 @@ class Goal(Enum):
     """When a read is done."""
 
     PINNED = auto()  # Its holders will stop at the target.
-    HELD = auto()  # They have got there.
-    COPIED = auto()
+    HELD = auto()  # Its holders are at the target, and pinned there.
+    COPIED = auto()  # Its destinations have one version.
 
 
 class VersionConstraint(NamedTuple):
@@ -62,7 +65,7 @@ class VersionConstraint(NamedTuple):
 
     least: int = 0
     exact: bool = False
-    # For some runs, the least version that will do in them.
+    # By run id, a higher least version that applies only in that run.
     after: Mapping[str, int] = MappingProxyType({})
     # If set, an exact version counts only in this run.
     run_id: str = ""
@@ -72,12 +75,12 @@ class VersionConstraint(NamedTuple):
 
 
 ANY = VersionConstraint()
-# A copy that has lasted so long pins its holders.
+# A copy that has lasted this long pins its holders.
 _LONG_SECONDS = 0.1
 
 
 class ReadRules:
-    """`members` are the ranks of the reader's own job, if it has one."""
+    """The state of one read. `members` are the ranks of the reader's own job, if it has one."""
 
     plan: ReadPlan
     # The peer that failed last, what it failed with, and whether it had failed before.
@@ -97,10 +100,10 @@ class ReadRules:
         self.wanted, self.goal, self._members = wanted, goal, members
         self.floor = self.target = wanted.least
         self._options, self.deadline, self.lease_seconds = options, deadline, lease_seconds
-        # A read inside a hold leaves the pinning to that.
+        # A read inside a Hold leaves the pinning to the Hold.
         self._held = options.pinned is not None
         self.pinning = wanted.exact and not self._held
-        # Every peer that may hold a pin, and the pin's version if that is sure.
+        # Every peer that may have a pin of this read, with the pin's version if that is known.
         self.pins: dict[Peer, int | None] = {}
         self._renew_at = self._pin_at = float("inf")
         self._route_generation: int | None = None
@@ -109,11 +112,11 @@ class ReadRules:
 
     @property
     def has_chosen(self) -> bool:
-        """Whether an old snapshot will do, if it has the target's version."""
+        """Whether the read has settled on its target, so that an old snapshot of that will do."""
         return self.wanted.exact or any(pin is not None for pin in self.pins.values())
 
     def retarget(self, wanted: VersionConstraint, goal: Goal) -> None:
-        """Go on, with the same pins, from a goal that was reached."""
+        """Give a read that has reached its goal a new one. It keeps its pins."""
         self.wanted, self.goal = wanted, goal
         self.floor = wanted.floor_in(self.plan.run_id)
         self.target = self.floor if wanted.exact else max(self.target, self.floor)
@@ -133,7 +136,8 @@ class ReadRules:
             self.target = max(self.target, *plan.frozen)
         if self._is_past():
             return Step.GONE
-        # No pin brings an old snapshot up to the target, so it would only hold the others back.
+        # No pin brings a snapshot up to the target. Until it is there, pins would only delay the
+        # live holders.
         level = not plan.live or min(plan.frozen, default=self.target) == self.target
         if self.pinning and level and self._due():
             return Step.PIN
@@ -142,6 +146,7 @@ class ReadRules:
         return Step.CATCH_UP if self.target and self.behind() else self._level(now)
 
     def start_pinning(self, now: float) -> list[Peer]:
+        """Give the peers whose pins must be placed or moved, and note that they may have one."""
         holders = self._holders()
         earlier = [peer for peer in self.pins if peer not in holders]
         peers = self._due() + [peer for peer in earlier if peer.last_error is None]
@@ -167,19 +172,25 @@ class ReadRules:
         return Step.CATCH_UP if self.behind() else self._level(now)
 
     def behind(self) -> list[Peer]:
+        """The plan's holders that are not known to have reached the target."""
         return self.plan.behind(self.target)
 
     def waited(self, now: float) -> Step:
-        if not (behind := self.behind()):
+        behind = self.behind()
+        if not behind:
             return self._level(now)
         if self.wanted.exact and self.pinning and now > self._renew_at:
-            # These hold nobody back yet, and the version must not slip past them.
+            # The pins on these peers delay nobody yet, so place them again before they run out.
+            # Otherwise the version could slip past.
             self.pins, self._renew_at = self.pins | dict.fromkeys(behind), float("inf")
         self._options = self._options._replace(version=self.target)
         return self._again(now)
 
     def progressed(self, now: float) -> tuple[list[Peer], bool]:
-        """Bytes have moved, on any thread. Gives the peers to pin, and whether that is to renew."""
+        """Note that bytes have moved. Any thread may call this.
+
+        Gives the peers to send a pin to, and whether those are renewals.
+        """
         if now > self._pin_at:
             self._pin_at, self._renew_at = float("inf"), now + self.lease_seconds / 3
             self.pinning, self.pins = True, dict.fromkeys(self._holders())
@@ -204,11 +215,10 @@ class ReadRules:
         self.suspect, self._name = peer, name or next(iter(self.plan.holders))
         if not isinstance(cause, PieceGoneError):
             return self._fail_over(cause, now)
-        # Once is a stale manifest. Twice is an owner that outruns this reader.
+        # The first time, the manifest was stale. The second time, the holder outruns this reader.
         self._replacements += 1
-        if self._replacements > 1 and (
-            self.plan.keepers or (self._replacements == 2 and self.plan.live)
-        ):
+        pins_help = self.plan.keepers or (self._replacements == 2 and self.plan.live)
+        if self._replacements > 1 and pins_help:
             self._pin_afresh()
         return Step.REFRESH
 
@@ -224,23 +234,22 @@ class ReadRules:
         peer = self.suspect
         self.complaint, self.failed_before = str(cause), peer in self._first_failures
         since = self._first_failures.setdefault(peer, now)
-        # A member's peers never come back. The others have been asked for a late replica.
-        hopeless = (
-            self.failed_before
-            and self._members
-            and (peer.is_dead or isinstance(cause, WrongPeerError))
-            and all(member.has_answered(since) for member in self._members)
-        )
+        # A dead rank of the reader's own job never comes back. So there is no hope once all the
+        # others have been asked whether they have registered a replica.
+        is_gone = bool(self._members) and (peer.is_dead or isinstance(cause, WrongPeerError))
+        all_asked = all(member.has_answered(since) for member in self._members)
+        hopeless = self.failed_before and is_gone and all_asked
         if hopeless or now >= self.deadline:
             needed_for = f"No other rank offers its part of {self._name!r}."
             raise peer.unavailable(cause, needed_for) from None
         return Step.FAIL_OVER
 
     def _holders(self) -> list[Peer]:
-        """Those that can be pinned."""
+        """The plan's peers that can be pinned."""
         return list(self.plan.live.union(self.plan.keepers))
 
     def _due(self) -> list[Peer]:
+        """The holders that are not known to be pinned at the target."""
         return [peer for peer in self._holders() if self.pins.get(peer) != self.target]
 
     def _is_past(self) -> bool:
@@ -249,7 +258,7 @@ class ReadRules:
         return wanted.exact and (restarted or self.target > wanted.least)
 
     def _level(self, now: float) -> Step:
-        """No holder is behind."""
+        """The next step once no holder is behind the target."""
         if self.goal is Goal.COPIED:
             unhurried = self.pinning or self._held or self._options.once
             self._pin_at = float("inf") if unhurried else now + _LONG_SECONDS

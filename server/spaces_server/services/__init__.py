@@ -1,1 +1,1 @@
-"""The two ports on which a rank serves its store: gRPC and the stream route."""
+"""The ports and sockets on which a rank serves its store."""

@@ -9,17 +9,20 @@ from spaces_core.limits import check_protocol
 
 class Authenticator:
     def __init__(self, who: str, incarnation: int, token: Callable[[], str]) -> None:
-        """`who` starts its messages. A relay's token changes if the job comes back with another."""
+        """`who` names this side in errors.
+
+        `token` is a function, because a relay's token changes if the job comes back with another.
+        """
         self.who, self._incarnation, self._token = who, str(incarnation), token
 
     def admit(self, token: object, protocol: object = None, incarnation: object = None) -> None:
-        """Raise unless the caller has the token, and means this process if it names one."""
+        """Raise unless the caller has the token. Any protocol or incarnation must be ours."""
         if protocol is not None:
             check_protocol(protocol)
         if incarnation is not None and str(incarnation) != self._incarnation:
             raise WrongPeerError("another space has taken its address")
-        offered = token.encode(errors="replace") if isinstance(token, str) else b""
-        if not hmac.compare_digest(offered, self._token().encode()):
+        given = token.encode(errors="replace") if isinstance(token, str) else b""
+        if not hmac.compare_digest(given, self._token().encode()):
             raise AuthenticationError(
                 f"{self.who} refused the request: the token is missing or wrong. Pass the "
                 "space's `space.token` as token=, or set SPACES_TOKEN."

@@ -1,6 +1,6 @@
-"""How much of this process's descriptors and threads its readers may use up.
+"""How many of this process's descriptors and threads its readers may use up.
 
-The job that owns the process comes first: a quarter of `ulimit -n` is never the readers'.
+The job that runs in the process comes first, so readers never get the last quarter of `ulimit -n`.
 """
 
 from spaces_core import limits
@@ -11,15 +11,18 @@ def grpc_connections() -> int:
 
 
 def stream_connections() -> int:
-    """Each of them has a thread."""
+    """Each stream connection also takes a thread."""
     return min(limits.descriptor_share(4), limits.MAX_STREAM_CONNECTIONS)
 
 
-def export_connections() -> int:
-    """Readers beyond these take another route."""
+def mapped_connections() -> int:
+    """A reader that finds no room on the mapped route takes another route."""
     return min(limits.descriptor_share(16), limits.MAX_STREAM_CONNECTIONS)
 
 
 def running_short(newest_descriptor: int) -> bool:
-    """The kernel hands out the lowest free number, so all below the newest are in use."""
+    """Whether three quarters of the descriptors are in use.
+
+    The kernel hands out the lowest free number, so all numbers below the newest are in use.
+    """
     return newest_descriptor >= 3 * limits.descriptor_share(4)

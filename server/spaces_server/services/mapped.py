@@ -1,4 +1,4 @@
-"""The mapped route's Unix socket: hands out exports, and says when to let go of them.
+"""The mapped route's Unix socket, which hands out shared regions and says when they have ended.
 
 It lives on the server loop. docs/reference/protocol.md describes the exchange.
 """
@@ -16,8 +16,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from spaces_core import limits
-from spaces_core import shared_regions as exports
+from spaces_core import limits, shared_regions
 from spaces_core.errors import (
     AuthenticationError,
     LimitError,
@@ -42,9 +41,10 @@ _HELLO_SECONDS = 5.0
 class _Reader:
     sock: socket.socket
     admitted: bool = False
-    # Whether it has been told to leave, and only its releases are still heard.
+    # Whether the reader has been told to leave. Only its releases are still heard then.
     dismissed: bool = False
-    # What it has been handed, by export. CUDA memory must not be freed while a reader maps it.
+    # The ids of the regions that it has been handed. That of a CUDA region comes with the memory,
+    # which must not be freed while a reader maps it.
     kept: dict[int, object] = field(default_factory=dict)
 
 
@@ -55,7 +55,7 @@ class MappedService:
         self._loop = asyncio.get_running_loop()
         self.name, self.key = f"spaces-{secrets.token_hex(16)}", secrets.token_bytes(32)
         self._readers: dict[socket.socket, _Reader] = {}
-        # The exports whose end is watched for, and those that have ended and are yet to be told.
+        # The ids of the regions whose end is watched for, and of those whose end is yet to be told.
         self._watched: set[int] = set()
         self._ended: list[int] = []
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -76,7 +76,7 @@ class MappedService:
             self._dismiss(reader)
 
     def abandon(self) -> None:
-        """In a forked child: readers learn of the owner's death by the end of these sockets."""
+        """Close a forked child's copies of the sockets, whose end tells of the holder's death."""
         for sock in (self._listener, *self._readers):
             sock.close()
 
@@ -88,7 +88,7 @@ class MappedService:
         try:
             sock, _ = self._listener.accept()
         except OSError:
-            # Out of descriptors, which must not make the loop spin.
+            # The process is out of descriptors, which must not make the loop spin.
             self._loop.remove_reader(self._listener)
             self._loop.call_later(0.05, self._listen)
             return
@@ -96,13 +96,14 @@ class MappedService:
         reader = self._readers[sock] = _Reader(sock)
         self._loop.add_reader(sock, self._answer, reader)
         self._loop.call_later(_HELLO_SECONDS, self._drop_stranger, reader)
-        places = capacity.export_connections()
+        places = capacity.mapped_connections()
         if len(self._readers) > places or capacity.running_short(sock.fileno()):
             full = f"it has no room for another reader that maps; the limit is {places}"
             self._send(reader, messages.refusal(0, LimitError(full)))
             self._hang_up(reader)
 
     def _drop_stranger(self, reader: _Reader) -> None:
+        """Hang up on a reader that has not shown the key."""
         if not reader.admitted:
             self._hang_up(reader)
 
@@ -117,8 +118,8 @@ class MappedService:
             if not reader.admitted:
                 self._greet(reader, kind, body)
             elif kind == messages.RELEASE:
-                for export_id in body:
-                    reader.kept.pop(export_id, None)
+                for region_id in body:
+                    reader.kept.pop(region_id, None)
             elif not reader.dismissed:
                 self._send(reader, *self._reply(reader, kind, serial, body))
         except SpacesError as error:
@@ -126,9 +127,8 @@ class MappedService:
         self._drop_stranger(reader)
 
     def _greet(self, reader: _Reader, kind: str, key: Any) -> None:
-        if not (
-            kind == messages.HELLO and type(key) is bytes and hmac.compare_digest(key, self.key)
-        ):
+        has_key = kind == messages.HELLO and type(key) is bytes
+        if not (has_key and hmac.compare_digest(key, self.key)):
             raise AuthenticationError("the first message must give the key from the manifest")
         reader.admitted = True
         self._send(reader, (messages.HELLO, 0, None), [self._page.fd])
@@ -136,54 +136,59 @@ class MappedService:
     def _reply(
         self, reader: _Reader, kind: str, serial: int, piece_ids: Sequence[int]
     ) -> tuple[messages.Message, list[int]]:
-        """Readers ask by piece, so they reach no memory of another space in this process."""
+        """Give a reply and its descriptors.
+
+        Readers ask by piece, so they cannot reach the memory of another space in this process.
+        """
         pieces = self._store.table.find_all(piece_ids, old=True)
         if kind == messages.STATUS:
             return (kind, serial, self._refusals()), []
         if kind == messages.CHECK:
-            for moved in (piece for piece in pieces if not piece.in_place()):
-                raise storage_moved(moved.name, self._store.rank)
+            for piece in pieces:
+                if not piece.in_place():
+                    raise storage_moved(piece.name, self._store.rank)
             return (kind, serial, None), []
         if kind != messages.MAP or len(pieces) > messages.MAX_EXPORTS:
             raise ProtocolError(f"This socket takes no {kind[:20]!r} of {len(pieces)} pieces.")
         found = {piece.export: piece.storage for piece in pieces if piece.export is not None}
-        for export, storage in found.items():
-            owner = storage if export.memory is None else export.memory
-            reader.kept[export.id] = owner if export.kind == CUDA_EXPORT else None
-            self._watch(export)
+        for region, storage in found.items():
+            memory = storage if region.memory is None else region.memory
+            reader.kept[region.id] = memory if region.kind == CUDA_EXPORT else None
+            self._watch(region)
         described = [
             messages.Described(e.id, e.kind, e.address, e.nbytes, e.handle, e.probe) for e in found
         ]
-        return (kind, serial, described), [export.fd for export in found if export.fd >= 0]
+        return (kind, serial, described), [region.fd for region in found if region.fd >= 0]
 
     def _refusals(self) -> Sequence[object]:
-        """For the kinds of memory that are meant to be mapped, and of which some is not."""
+        """Why some of the memory that is meant to be mapped is not in a shared region."""
         kinds = {
             HOST_EXPORT if piece.is_cpu else CUDA_EXPORT
             for piece in self._store.table.all_pieces()
             if piece.export is None and (piece.geometry.frozen or not piece.is_cpu)
         }
-        return [reason for kind, reason in exports.refusals.items() if kind in kinds]
+        return [reason for kind, reason in shared_regions.refusals.items() if kind in kinds]
 
-    def _watch(self, export: SharedRegion) -> None:
-        if export.id not in self._watched:
-            self._watched.add(export.id)
-            when_freed(export, partial(self._loop.call_soon_threadsafe, self._end, export.id))
+    def _watch(self, region: SharedRegion) -> None:
+        if region.id not in self._watched:
+            self._watched.add(region.id)
+            when_freed(region, partial(self._loop.call_soon_threadsafe, self._end, region.id))
 
-    def _end(self, export_id: int) -> None:
-        self._watched.discard(export_id)
-        self._ended.append(export_id)
-        # A model's exports end together, and a message for each would fill the sockets.
+    def _end(self, region_id: int) -> None:
+        self._watched.discard(region_id)
+        self._ended.append(region_id)
+        # A model's regions end together, and a message for each would fill the sockets.
         self._loop.call_soon(self._tell_ended)
 
     def _tell_ended(self) -> None:
         ended, self._ended = self._ended, []
-        for reader in list(self._readers.values()) if ended else ():
-            for some in messages.in_parts([one for one in ended if one in reader.kept]):
-                self._send(reader, (messages.RELEASE, 0, some))
+        if ended:
+            for reader in list(self._readers.values()):
+                for ids in messages.in_parts([one for one in ended if one in reader.kept]):
+                    self._send(reader, (messages.RELEASE, 0, ids))
 
     def _send(self, reader: _Reader, message: messages.Message, fds: Sequence[int] = ()) -> None:
-        """It never waits. A reader that takes nothing is dropped, and connects again."""
+        """Send without waiting. A reader that takes nothing is dropped, and connects again."""
         try:
             messages.send(reader.sock, message, fds)
         except OSError as error:
@@ -191,7 +196,7 @@ class MappedService:
             self._dismiss(reader)
 
     def _dismiss(self, reader: _Reader) -> None:
-        """A reader may be copying from GPU memory, which has to last until it hangs up itself."""
+        """End a connection. A reader of GPU memory may be copying, so it has to hang up itself."""
         if all(memory is None for memory in reader.kept.values()):
             self._hang_up(reader)
             return

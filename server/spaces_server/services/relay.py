@@ -28,7 +28,7 @@ _HEARTBEAT_SECONDS = 0.2
 
 
 class RelayedParts(Protocol):
-    """Parts that the client in this process has received, or is receiving."""
+    """The parts that the client in this process has received, or is still receiving."""
 
     def __len__(self) -> int: ...
 
@@ -60,13 +60,14 @@ def answer(
 def _part(
     buffer: RelayedParts, index: int, connection: Connection
 ) -> Iterator[Vectors | torch.Tensor | bytes]:
+    """Yield the steps that send one part, after heartbeats for as long as it is still to come."""
     checksum, hops = buffer.checksum(index, 0), 0
     while checksum is None:
         connection.sock.flush()
         checksum, hops = buffer.checksum(index, _HEARTBEAT_SECONDS), buffer.hops()
         if checksum is None:
             yield PART.pack(False, hops, 0)
-    # They keep the memory alive until it is sent.
+    # These pieces keep the memory alive until it is sent.
     parts = list(map(_as_piece, buffer.tensors(index)))
     fault_point("relay.part", index)
     yield PART.pack(True, hops, checksum)

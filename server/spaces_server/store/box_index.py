@@ -16,13 +16,13 @@ from spaces_core.geometry.boxes import Box, Shape
 
 
 def _place(box: Box) -> tuple[Shape, Shape]:
-    """The base 2 logarithms of the lengths of its grid's cells, and its cell."""
+    """Give a box's grid, as the base 2 logarithms of a cell's lengths, and its cell there."""
     grid = tuple([(length - 1).bit_length() for length in box.length])
     return grid, tuple(map(rshift, box.offset, grid))
 
 
 class BoxIndex:
-    """Repeating a change does no harm."""
+    """A set of boxes. Repeating a change does no harm, so an interrupted one can start over."""
 
     def __init__(self, boxes: Iterable[Box] = ()) -> None:
         self._grids: dict[Shape, dict[Shape, set[Box]]] = {}
@@ -43,7 +43,7 @@ class BoxIndex:
             self._grids.pop(grid, None)
 
     def near(self, box: Box) -> Iterator[Box]:
-        """The boxes that meet this one, and a few that do not."""
+        """Yield the boxes that meet this one, and a few that do not."""
         for grid, cells in self._grids.items():
             reach = [
                 range(max(0, (at >> bits) - 1), ((at + length - 1) >> bits) + 1)

@@ -1,9 +1,9 @@
-"""Which elements of a snapshot differ from its earlier versions, and the deltas made from that.
+"""Finds the elements of a snapshot that differ from its earlier versions, and makes deltas of them.
 
-Each version is compared with the one before it once, which leaves a mask with a bit for each
-element. A reader that is several versions behind gets the union of those masks, with the newest
-values. So no old values are kept, and any region can be served. An element that is sent needlessly
-does no harm, so older masks are merged, and a few of them reach far back.
+Each version is compared once with the version before it, which leaves a *mask* with a bit for each
+element. A reader that is several versions behind gets the newest values of the union of those
+masks. So no old values are kept, and any region can be served. Sending an element needlessly does
+no harm, so older masks are merged, and a few masks reach far back.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
@@ -26,9 +27,10 @@ from spaces_protos import deltas
 from spaces_protos.deltas import Elements
 
 _MASKS_KEPT, _VERSIONS_KEPT = 5, 64
-# Large, since each NumPy call has to win the GIL back from the training thread.
+# Chunks are large, since each NumPy call has to win the GIL back from the training thread.
 _CHUNK_ELEMENTS = 4 << 20
-# Masks that wait keep old snapshots alive: one of each, and more only up to this.
+# A mask that is still to be made keeps an old snapshot alive. Each snapshot may have one such
+# version waiting, and further ones only up to this many bytes.
 _BACKLOG_BYTES = 1 << 30
 
 Bits = NDArray[np.uint8]
@@ -50,8 +52,8 @@ class Frozen(NamedTuple):
 class Mask:
     """The elements that may have changed in the `span` snapshots after version `base`.
 
-    Whoever needs a chunk first makes it, under the lock. Until all are made, `make` keeps what it
-    needs alive, such as an old snapshot.
+    The first thread that needs a chunk makes it, under the lock. Until all chunks are made, `make`
+    keeps what it needs alive, such as an old snapshot.
     """
 
     __slots__ = ("_chunks", "_lock", "_make", "base", "numel", "span")
@@ -65,7 +67,7 @@ class Mask:
         self._chunks: dict[int, Bits | None] = {}
 
     def bits(self, start: int, stop: int) -> Bits | None:
-        """For the elements from `start`, a multiple of 8. None if the mask was given up."""
+        """The bits of the elements from `start`, a multiple of 8. None if the mask was given up."""
         found = []
         for first in range(start - start % _CHUNK_ELEMENTS, stop, _CHUNK_ELEMENTS):
             if (chunk := self.chunk(first)) is None:
@@ -102,29 +104,33 @@ def _merged(newer: Mask, older: Mask, first: int) -> Bits | None:
 
 @lru_cache(1024)
 def _where_to_merge(spans: tuple[int, ...]) -> int:
-    """The first of the two neighbours that are the shortest for their age."""
+    """The index of the first of the two neighbouring masks that span the least for their age."""
     return min(range(1, len(spans) - 1), key=lambda at: sum(spans[at : at + 2]) / sum(spans[:at]))
 
 
 def next_masks(
     masks: Sequence[Mask], base: int, old: Frozen, new: Frozen, made: list[Mask]
 ) -> list[Mask]:
-    """A piece's, once `new` has replaced its version `base`. The new ones are added to `made`."""
+    """Give a piece's masks once `new` has replaced its version `base`.
+
+    The masks that are new, and still have to be made, are also added to `made`.
+    """
     made.append(Mask(base, 1, new.numel, partial(_compared, old, new)))
     masks = [made[-1], *masks]
     if len(masks) <= _MASKS_KEPT:
         return masks
-    if sum(spans := tuple([mask.span for mask in masks])) > _VERSIONS_KEPT:
+    spans = tuple([mask.span for mask in masks])
+    if sum(spans) > _VERSIONS_KEPT:
         return masks[:-1]
-    newer, older = masks[(at := _where_to_merge(spans)) : at + 2]
-    made.append(
-        Mask(older.base, newer.span + older.span, new.numel, partial(_merged, newer, older))
-    )
+    at = _where_to_merge(spans)
+    newer, older = masks[at : at + 2]
+    span = newer.span + older.span
+    made.append(Mask(older.base, span, new.numel, partial(_merged, newer, older)))
     return [*masks[:at], made[-1], *masks[at + 2 :]]
 
 
 class Changes:
-    """A piece's masks, the newest first, and the deltas that readers have asked for."""
+    """A piece's masks, with the newest first, and a cache of the deltas that were asked for."""
 
     __slots__ = ("_made", "_memory", "_room", "_version", "masks")
 
@@ -145,8 +151,9 @@ class Changes:
         if not bases[-1] <= base <= bases[0] or region.nbytes > deltas.MAX_REGION_BYTES:
             return deltas.NO_DELTA
         changed = _changed(region, self.masks[: sum(later > base for later in bases)])
-        share = 1.0 if changed is None else np.count_nonzero(changed) / len(changed)
-        if changed is None or not deltas.pays(share, region.itemsize):
+        if changed is None:
+            return deltas.NO_DELTA
+        if not deltas.pays(np.count_nonzero(changed) / len(changed), region.itemsize):
             return deltas.NO_DELTA
         positions, elements = changed.nonzero()[0], self._memory.elements()
         values = np.ndarray(region.shape, elements.dtype, elements, region.offset, region.strides)
@@ -155,7 +162,7 @@ class Changes:
 
 
 def _changed(region: Strided, masks: Sequence[Mask]) -> NDArray[np.bool_] | None:
-    """For each of a region's elements, in their order."""
+    """Whether any mask has each element of a region, or None if a mask was given up."""
     size, found = region.itemsize, []
     if not masks:
         return np.zeros(region.nbytes // size, bool)
@@ -163,20 +170,22 @@ def _changed(region: Strided, masks: Sequence[Mask]) -> NDArray[np.bool_] | None
         block = region.block(box)
         first, skipped = block.offset // size // 8 * 8, block.offset // size % 8
         each = [one.bits(first, (block.offset + block.extent) // size) for one in masks]
-        if len(known := [bits for bits in each if bits is not None]) < len(each):
+        known = [bits for bits in each if bits is not None]
+        if len(known) < len(each):
             return None
         flags, strides = np.unpackbits(reduce(np.bitwise_or, known)), block.strides
         found.append(np.ndarray(block.shape, bool, flags, skipped, [n // size for n in strides]))
     return found[0].ravel() if len(found) == 1 else np.concatenate(found, axis=None)
 
 
+@dataclass(eq=False)
 class _Batch:
     """One snapshot's work. `link` gives its pieces their changes, and returns the new masks."""
 
-    def __init__(self, key: Hashable, nbytes: int, link: Callable[[], list[Mask]]) -> None:
-        self.key, self.nbytes = key, nbytes
-        self.link: Callable[[], list[Mask]] | None = link
-        self.masks: list[Mask] = []
+    key: Hashable
+    nbytes: int
+    link: Callable[[], list[Mask]] | None
+    masks: Sequence[Mask] = ()
 
     def give_up(self) -> None:
         for mask in self.masks:
@@ -184,9 +193,10 @@ class _Batch:
 
 
 class Comparer:
-    """Does all the work for each piece, on a thread that ends when there is none.
+    """Makes the masks of each snapshot on a thread, which ends when there is no work left.
 
-    One lock guards the queue, and another keeps the batches' links in their order.
+    `_lock` guards the queue, `_linking` keeps the batches' links in order, and the thread holds
+    `_working`.
     """
 
     def __init__(self) -> None:
@@ -194,22 +204,22 @@ class Comparer:
         self._queue: list[_Batch] = []
 
     def add(self, key: Hashable, nbytes: int, link: Callable[[], list[Mask]]) -> None:
-        """For a snapshot of so many bytes, whose versions all have the same `key`."""
+        """Queue the work of a snapshot of `nbytes`. All versions of one snapshot have one `key`."""
         waiting = [batch for batch in list(self._queue) if batch.key == key]
         while len(waiting) > 1 and sum(batch.nbytes for batch in waiting) > _BACKLOG_BYTES:
             self.link()
-            (oldest := waiting.pop(0)).give_up()
-            self._remove(oldest)
+            waiting[0].give_up()
+            self._remove(waiting.pop(0))
         with self._lock:
             self._queue.append(_Batch(key, nbytes, link))
 
     def start(self) -> None:
-        # With no thread to be had, the readers' requests make what they need.
+        # If no thread can be started, the readers' requests make the masks that they need.
         if self._queue:
-            start_thread_soon(self._run, "spaces-delta", lambda _: None)
+            start_thread_soon(self._run, "spaces-delta")
 
     def link(self) -> None:
-        """Call it before looking at a piece's changes."""
+        """Give the queued snapshots' pieces their `changes`. Call this before looking at those."""
         with self._linking:
             for batch in list(self._queue):
                 if batch.link is not None:
@@ -227,7 +237,8 @@ class Comparer:
             self._queue.remove(batch)
 
     def _run(self) -> None:
-        # One that comes while another works leaves at once. That one looks again after its turn.
+        # A thread that comes while another works leaves at once, as that one looks again
+        # afterwards.
         while self._queue and self._working.acquire(blocking=False):
             try:
                 for batch in self._queue[:1]:

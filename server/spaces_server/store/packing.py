@@ -23,19 +23,22 @@ from spaces_server.store.pieces import StoredPiece
 
 Other = TypeVar("Other")
 PieceBytes = tuple[StoredPiece, Strided]
-# Makes a copy from these pieces that would crash if their memory were freed meanwhile. It gives
-# False if it has left the copy out.
+# Runs a copy from these pieces that would crash the process if their memory were freed meanwhile.
+# It gives False if it has left the copy out.
 Guard = Callable[[Iterable[StoredPiece], Work], bool]
 
-# So many batches are on their way from a device while an earlier one is being sent.
+# This many batches are on their way from a device while an earlier batch is being sent.
 _AHEAD = 2
-# A device copies rows of this width one by one. Narrower ones come with the gaps between them.
+# A device copies rows of at least this width one by one. Narrower rows come with their gaps.
 _ROW_BYTES = 64
 _SEND_BYTES = 1 << 30
 
 
 def view_of(stored: StoredPiece, block: Strided) -> torch.Tensor:
-    """As integers. The piece must be in place, or torch would give its storage new memory."""
+    """A block of a piece, as a tensor of integers.
+
+    The piece must be in place, or torch would give its storage new memory.
+    """
     layout = block._replace(offset=stored.offset + block.offset)
     return strided_view(stored.storage, layout, torch_dtype(CARRIERS[block.itemsize]))
 
@@ -44,7 +47,7 @@ class PackBatch:
     """Blocks on one device that fit a staging buffer together, and so share one trip."""
 
     def __init__(self, blocks: list[PieceBytes], dtype: str) -> None:
-        """With a `dtype` to be sent as, the blocks all have one of their own."""
+        """With a `dtype` to be sent as, the blocks must all have the same dtype of their own."""
         self._blocks, self._dtype, self.device = blocks, dtype, blocks[0][0].storage.device
         self._sizes = [block.nbytes for _, block in blocks]
         self.nbytes = sum(self._sizes)
@@ -52,13 +55,13 @@ class PackBatch:
         self._spans: list[tuple[torch.Tensor, Strided | None]] | None = None
 
     def read_into(self, address: int) -> None:
-        """For a batch that the kernel can copy."""
+        """Have the kernel copy the bytes to an address. The batch must be `by_kernel`."""
         for (stored, block), nbytes in zip(self._blocks, self._sizes):
             _read_own(stored, block, address)
             address += nbytes
 
     def start(self, guard: Guard, pipeline: Pipeline) -> tuple[torch.Tensor, Job | None]:
-        """The bytes, and the job after which they are there."""
+        """Start packing. Gives the buffer, and the job after which it has the bytes, if any."""
         packed = staging_buffer(self.device)[: self.nbytes]
         if self.by_kernel:
             self.read_into(packed.data_ptr())
@@ -73,6 +76,7 @@ class PackBatch:
         return packed, pipeline.add(self.device, copy)
 
     def as_sent(self, packed: torch.Tensor) -> torch.Tensor:
+        """The packed bytes, cast if the request asks for that."""
         if not self._dtype:
             return packed
         values = packed.view(torch_dtype(self._blocks[0][0].geometry.dtype))
@@ -94,7 +98,7 @@ class PackBatch:
 
 
 def _spans_view(stored: StoredPiece, block: Strided) -> tuple[torch.Tensor, Strided | None]:
-    """The bytes to fetch for a block, and its layout in them. That is None if they are packed."""
+    """The bytes to fetch for a block, and its layout in them, or None if it is packed there."""
     spans, layout = spans_of(block, gap=0) if block.runs().reach(_ROW_BYTES) else spans_of(block)
     rows = Strided(spans.offset, (*spans.shape, spans.size), (*spans.strides, 1), 1)
     return view_of(stored, rows), layout if layout.runs().number > 1 else None
@@ -103,7 +107,7 @@ def _spans_view(stored: StoredPiece, block: Strided) -> tuple[torch.Tensor, Stri
 def pack_batches(
     parts: Iterable[PieceBytes], max_bytes: int = STAGING_BYTES, dtype: str = ""
 ) -> Iterator[PackBatch]:
-    """The parts in their order."""
+    """Group the parts into batches, keeping their order."""
     blocks: list[PieceBytes] = []
     nbytes, kind = 0, None
     for stored, source in parts:
@@ -122,19 +126,23 @@ def pack_batches(
 def send_steps(
     parts: Iterable[PieceBytes], dtype: str = "", *, vectored: bool
 ) -> Iterator[Vectors | PackBatch]:
-    """The parts for a socket. If it takes `vectored` memory, long runs go as they lie."""
+    """Yield the steps that send the parts to a socket.
+
+    If the socket takes `vectored` memory, long runs of host memory are sent from where they lie.
+    """
     if dtype or not vectored:
         yield from pack_batches(parts, dtype=dtype)
         return
     long_runs = cache(lambda source: source.runs().reach(MIN_RUN))
-    for as_it_lies, some in groupby(parts, lambda part: part[0].is_cpu and long_runs(part[1])):
-        yield from (_vectored if as_it_lies else pack_batches)(some)
+    for as_it_lies, run in groupby(parts, lambda part: part[0].is_cpu and long_runs(part[1])):
+        yield from (_vectored if as_it_lies else pack_batches)(run)
 
 
 def _vectored(parts: Iterable[PieceBytes]) -> Iterator[Vectors]:
     pending, runs_of = VectorList(), cache(Strided.runs)
     for stored, source in parts:
-        if pending.has_room(runs := runs_of(source), _SEND_BYTES):
+        runs = runs_of(source)
+        if pending.has_room(runs, _SEND_BYTES):
             pending.add(runs, stored.address)
             continue
         for box in vectored_blocks(source, _SEND_BYTES):
@@ -149,7 +157,7 @@ def _vectored(parts: Iterable[PieceBytes]) -> Iterator[Vectors]:
 def packed_ahead(
     steps: Iterable[PackBatch | Other], guard: Guard, pipeline: Pipeline
 ) -> Iterator[torch.Tensor | Other]:
-    """The steps, with their bytes in place of the batches."""
+    """Yield the steps, with each batch replaced by its bytes. Devices work a few batches ahead."""
     started: deque[tuple[Job | None, Callable[[], torch.Tensor | Other]]] = deque()
 
     def oldest() -> torch.Tensor | Other:
@@ -178,7 +186,8 @@ def _read_own(stored: StoredPiece, block: Strided, address: int) -> None:
         remote = Vectors.one(stored.address + block.offset, block.nbytes)
         libc.read_process(os.getpid(), Vectors.one(address, block.nbytes), remote)
         return
-    (spans, layout), wanted, gathered = spans_of(block), VectorList(), staging_buffer()
+    spans, layout = spans_of(block)
+    wanted, gathered = VectorList(), staging_buffer()
     wanted.add(spans, stored.address)
     libc.read_process(os.getpid(), Vectors.one(gathered.data_ptr(), wanted.nbytes), wanted.build())
     _pack(gathered, layout, address)

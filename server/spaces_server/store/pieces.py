@@ -1,4 +1,4 @@
-"""A piece as its owner holds it: the record that readers get, and the tensor behind it."""
+"""A piece as its holder stores it: the record that readers get, and the storage behind it."""
 
 from __future__ import annotations
 
@@ -36,8 +36,8 @@ class StoredPiece:
     """Keeps a piece's storage alive. It does not change once it is in a table."""
 
     __slots__ = (
-        *("_guard", "address", "changes", "layout_id", "layout_since", "export", "frozen_version"),
-        *("geometry", "id", "is_cpu", "name", "record", "since"),
+        *("_guard", "address", "changes", "export", "frozen_version", "geometry", "id", "is_cpu"),
+        *("layout_id", "layout_since", "name", "record", "since"),
         *("storage", "storage_address", "storage_bytes"),
     )
 
@@ -47,18 +47,19 @@ class StoredPiece:
         self.storage = storage = tensor.untyped_storage()
         self.export = export = export_of(storage, self.is_cpu) if exporting else None
         self.storage_address, self.storage_bytes = storage.data_ptr(), storage.nbytes()
-        # Of the first element.
+        # The address of the first element.
         self.address = tensor.data_ptr()
         self._guard = guard_word(storage) if self.address else 0
         flags = tensor.is_conj(), tensor.is_neg(), frozen_version is not None
         routes = self.is_cpu and self._guard != 0, export.kind if export else ""
         self.geometry = _shared_geometry(shape, dtype, box, tensor.stride(), *flags, *routes)
-        # Of a snapshot that was taken with `delta`.
+        # Only the pieces of a snapshot that was taken with `delta` have these.
         self.changes: Changes | None = None
 
     def enter(self, piece_id: int, manifest_version: int, old: StoredPiece | None) -> None:
         """Give the piece its ids. It takes over the layout id of an `old` one of its geometry."""
         self.id = self.layout_id = piece_id
+        # The manifest versions in which the piece and its layout id first appear.
         self.since = self.layout_since = manifest_version
         if old is not None and old.geometry == self.geometry:
             self.layout_id, self.layout_since = old.layout_id, old.layout_since
@@ -74,11 +75,11 @@ class StoredPiece:
         )
 
     def _has_flat_address(self) -> bool:
-        """Not every device has addresses that can be added to."""
+        """Whether `address` means anything, as not every device has addresses that add up."""
         return self.storage.device.type in ("cuda", "xpu") or self.address == self.storage_address
 
     def memory(self) -> Frozen:
-        """Of a snapshot on the host."""
+        """The elements of a piece of a snapshot on the host."""
         geometry = self.geometry
         return Frozen(self.storage, self.address, geometry.box.volume, ITEMSIZE[geometry.dtype])
 
@@ -110,8 +111,8 @@ class StoredPiece:
 def follow_changes(
     gone: Mapping[Place, StoredPiece], added: Mapping[Place, StoredPiece], version: int
 ) -> list[Mask]:
-    """Have a snapshot's pieces carry on the changes of the old ones. Gives the masks to be made."""
-    # Tied weights share theirs.
+    """Have a snapshot's pieces carry on the changes of the old ones. Gives the masks to make."""
+    # Tied weights share their changes.
     shared: dict[tuple[int, int, int], Changes] = {}
     made: list[Mask] = []
     for place, new in added.items():

@@ -2,7 +2,7 @@
 
 Readers that ask for the same bytes form a chain, in the order in which they asked. So each link
 carries those bytes once, and the last reader ends only a few parts after the first. A reader keeps
-its place, and follows only one that is ahead of it, so none can wait for itself.
+its place, and follows only a reader that is ahead of it, so no reader can wait for itself.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ _CHAINS_KEPT = 1024
 
 
 class RelayChains:
-    """Used by the server loop alone."""
+    """The most recent chains, by the key of their bytes. Only the server loop uses this."""
 
     def __init__(self) -> None:
         # Each chain has its relays by buffer id. A buffer that has failed a follower, or has been
@@ -41,6 +41,7 @@ class RelayChains:
             chain[reader.buffer_id] = reader
         if len(chain) > limits.MAX_CONNECTIONS:
             del chain[next(iter(chain))]
+        # A relay on the reader's own host is best. Otherwise it follows the newest host's first.
         neighbour, firsts = None, dict[str, Relay]()
         for buffer_id, relay in chain.items():
             if buffer_id == reader.buffer_id:

@@ -59,6 +59,7 @@ def _locate(stored: StoredPiece, region: Region, dtype: str, rank: int) -> Strid
 
 
 def _is_snapshot(piece: StoredPiece) -> bool:
+    """The library's own messages are frozen too, but are never kept once they are replaced."""
     return piece.geometry.frozen and not piece.name.startswith(limits.INTERNAL_PREFIX)
 
 
@@ -211,9 +212,10 @@ class CheckedRequest:
         """Run a copy that would crash the process if the pieces' memory were freed meanwhile."""
 
         def checked() -> None:
-            for moved in (stored for stored in pieces if not stored.in_place()):
-                self.check()
-                raise storage_moved(moved.name, self._rank)
+            for stored in pieces:
+                if not stored.in_place():
+                    self.check()
+                    raise storage_moved(stored.name, self._rank)
             copy()
             finish_queued()
 

@@ -24,7 +24,7 @@ class Board:
         self._messages: dict[int, bytes | bytearray] = {}
 
     def post(self, slot: int, key: int, message: bytes | bytearray = b"") -> None:
-        """The message must not change afterwards."""
+        """Put a message into a slot. The message must not change afterwards."""
         words, at = self._words, offset_of(slot) // 8
         address = libc.address_of(message) if message else 0
 
@@ -42,9 +42,9 @@ class Board:
 
 
 class Seqlock:
-    """Each word has a single writer, which holds its own lock, so this class needs none.
+    """The words that readers check. Its writers hold the store's lock, so it has none of its own.
 
-    Direct readers need a private page, which a fork wipes. So the mapped route gets a second one.
+    Direct readers need a private page, which a fork wipes. So the mapped route gets a second page.
     """
 
     def __init__(self) -> None:
@@ -68,7 +68,7 @@ class Seqlock:
         return page
 
     def unshare(self) -> None:
-        """Also for a forked child, which must leave that page alone."""
+        """Stop writing to the shared page. A forked child calls this, to leave that page alone."""
         self._shared = None
 
     def state(self) -> State:
@@ -92,6 +92,7 @@ class Seqlock:
         self._set(MANIFEST_VERSION, manifest_version)
 
     def wipe(self) -> None:
+        """Tell direct and mapped readers that the rank has closed."""
         self._set(INCARNATION, 0)
         self.unshare()
         self.board.clear()

@@ -1,7 +1,7 @@
-"""Where a torch storage keeps its data pointer and its size, found by probing.
+"""Finds out, by probing, where a torch storage keeps its data pointer and its size.
 
-A direct reader checks these two words to learn that memory was moved or freed, without the owner
-running any code. Their place is private to torch, so the route is off if the probe fails.
+A direct reader checks these two words to learn that memory was moved or freed, without the holder
+running any code. Their place is private to torch, so the route is closed if the probe fails.
 """
 
 import os
@@ -36,7 +36,7 @@ def _places(storage: torch.UntypedStorage) -> set[StorageLayout]:
 
 @cache
 def storage_layout() -> StorageLayout | None:
-    """The offsets that hold for a resized storage and for one that borrows its memory."""
+    """The offsets that are right for a resized storage, and for one that borrows its memory."""
     own = torch.UntypedStorage(1234, device="cpu")
     borrowed = torch.frombuffer(bytearray(4321), dtype=torch.uint8).untyped_storage()
     try:

@@ -87,7 +87,7 @@ class Versions:
             self._threads.pop(update, None)
             if self._events and not self._watching.locked():
                 # If there is no thread to be had, the next update tries again.
-                start_thread_soon(self._watch, "spaces-events", lambda _: None)
+                start_thread_soon(self._watch, "spaces-events")
         if self._events:
             self.wakeups.notify()
         if not self._rules.writing:

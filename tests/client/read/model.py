@@ -121,6 +121,8 @@ class Holder:
         recent = set(sorted(self.version_of.values())[-self.world.keep :])
         assert recent <= readable, "A version within `keep` was dropped."
         assert len(readable - recent) <= 1, "Slow readers cost more than one copy."
+        pinned = {pin.version for pin in self.rules.pins.values()}
+        assert readable - recent <= pinned, "A version outlasts its last pin."
         for pin_id, (version, until) in list(self.promises.items()):
             if until > self.world.now and version <= newest and version not in readable:
                 assert self.store.why_ended(pin_id) == DROPPED, "A reader was not told of a drop."

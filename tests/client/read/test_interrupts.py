@@ -56,12 +56,12 @@ class Setup:
         self.device = device
         if route == "local":
             self.space, others = lab.space(2, timeout=20)
-            self.owners = [Here(space=self.space), *others]
+            self.holders = [Here(space=self.space), *others]
         else:
-            self.space, self.owners = lab.space(3, routes=[route], timeout=20)
-        for half, owner in enumerate(self.owners):
-            owner.run(lambda me, half: vars(me).update(half=half, device=device), half)
-            owner.run(publish)
+            self.space, self.holders = lab.space(3, routes=[route], timeout=20)
+        for half, holder in enumerate(self.holders):
+            holder.run(lambda me, half: vars(me).update(half=half, device=device), half)
+            holder.run(publish)
         self.target = self.new_target()
         # Most points are the same on every route, so the routes share them out.
         self.first_point = ROUTES.index(route)
@@ -73,8 +73,8 @@ class Setup:
         }
 
     def train(self):
-        for owner in self.owners:
-            owner.run(train)
+        for holder in self.holders:
+            holder.run(train)
 
     def pull(self):
         self.space.pull(self.target)
@@ -82,8 +82,8 @@ class Setup:
     def check(self, place):
         for tensor in self.target.values():
             tensor.fill_(-1)
-        for owner in self.owners:
-            owner.run(train_unhindered, place)
+        for holder in self.holders:
+            holder.run(train_unhindered, place)
         version = self.space.pull(fresh := self.new_target()).version
         assert all(tensor.eq(version).all() for tensor in fresh.values()), place
         assert all(tensor.eq(-1).all() for tensor in self.target.values()), place
@@ -124,7 +124,7 @@ def test_a_read_that_plans_again_and_pins(on, stride):
     for place in everywhere(pull, stride, on.first_point):
         on.check(place)
         raced.clear()
-        on.owners[0].run(publish)
+        on.holders[0].run(publish)
         on.train()
 
 

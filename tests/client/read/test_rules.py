@@ -54,13 +54,14 @@ class World(RuleBasedStateMachine):
         if len(self.running()) < 3:
             self.reads.append(Read(self, wanted, goal))
 
-    @rule(wish=wishes, count=turns)
-    def start_read_that_is_slower_than_a_step(self, wish, count):
+    @rule(wish=wishes, count=turns, stall=st.sampled_from([0, 0, TTL]))
+    def start_read_that_is_slower_than_a_step(self, wish, count, stall):
         self.start_read(wish, Goal.COPIED)
         for _ in range(count):
             self.read(-1)
             while self.in_flight:
                 self.deliver(0)
+        self.wait(stall)
         for rank in [0, 1, 2] * 5:
             self.train(rank)
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import spaces
 from spaces import Spaces, VersionConflictError
+from spaces.sources.space import SpaceSource
 from spaces_client.tensor import client_of, fixed_view
 from spaces_core.faults import inject
 from tests.client.routes import REMOTE_ROUTES, ROUTES, live
@@ -183,20 +184,20 @@ def test_only_replicas_at_the_version_count(lab):
 
 @pytest.mark.slow
 def test_a_dead_reader_holds_training_for_one_lease_only(lab):
-    (owner,) = job = lab.job(1)
-    owner.run(publish_halves)
-    address = owner.run(lambda me: me.space.address)
+    (holder,) = job = lab.job(1)
+    holder.run(publish_halves)
+    address = holder.run(lambda me: me.space.address)
     reader = lab.process(SPACES_LEASE="2")
 
     def pin(me):
         view = spaces.connect(address).get_tensor("a")[:9]
-        me.pin = client_of(view).pin([fixed_view(view)])
+        me.pin = SpaceSource(client_of(view)).pin([fixed_view(view)])
         return me.pin.__enter__().version
 
     assert reader.run(pin) == 0
     reader.kill()
     job.run(refill)
-    assert owner.run(lambda me: me.space.version) == 1
+    assert holder.run(lambda me: me.space.version) == 1
 
 
 @pytest.mark.slow
@@ -207,10 +208,10 @@ def test_a_hold_keeps_one_version_for_longer_than_a_lease_while_reads_go_on(lab,
     job.run(train_in_background)
     reader = connect(lab, job)
     views = [fixed_view(view := reader.get_tensor("a")[:])]
-    with client_of(view).pin(views) as pinned:
+    with SpaceSource(client_of(view)).pin(views) as pinned:
         two_leases = time.monotonic() + 3
         while time.monotonic() < two_leases:
-            assert pinned.read(views).tensors[0].unique().tolist() == [pinned.version]
+            assert pinned.read(views)[0].unique().tolist() == [pinned.version]
         pull_whole(reader, min_version=pinned.version + 1)
         with pytest.raises(VersionConflictError, match="moved on"):
             pinned.read(views)

@@ -15,16 +15,16 @@ from tests.ports import RawClient, send, status
 from tests.ranks import Job
 
 
-def owner_with(lab, descriptors, size=2, idle_ms=grpc_server._IDLE_MS):
+def holder_with(lab, descriptors, size=2, idle_ms=grpc_server._IDLE_MS):
     def limit(me):
         grpc_server._IDLE_MS = idle_ms
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, hard))
 
-    (owner := lab.process()).run(limit)
-    lab.open(Job([owner]))
-    owner.run(lambda me: me.space.register("x", torch.ones(size)))
-    return owner, *owner.run(lambda me: (me.space.address, me.space.token))
+    (holder := lab.process()).run(limit)
+    lab.open(Job([holder]))
+    holder.run(lambda me: me.space.register("x", torch.ones(size)))
+    return holder, *holder.run(lambda me: (me.space.address, me.space.token))
 
 
 def open_files(me, count):
@@ -40,21 +40,21 @@ def pull(reader, size=2):
 
 
 def test_idle_streams_are_shed_and_their_readers_reconnect(lab):
-    owner, address, token = owner_with(lab, 128)
+    holder, address, token = holder_with(lab, 128)
     reader = lab.keep(spaces.connect(address, routes=["stream"]))
     assert pull(reader) == {"stream"}
     client = lab.keep(RawClient(address, token))
     with ExitStack() as stack:
         for number in range(200):
             stack.enter_context(client.stream()[0] if number % 2 else client.dial_stream())
-        owner.run(open_files, 32)
-        assert owner.run(lambda me: threading.active_count()) < 50
+        holder.run(open_files, 32)
+        assert holder.run(lambda me: threading.active_count()) < 50
         with inject("channel.call", lambda method: pytest.fail(f"{method} was called")):
             assert pull(reader) == {"stream"}
 
 
 def test_busy_streams_are_kept_and_further_reads_use_grpc(lab):
-    _, address, token = owner_with(lab, 128, 1 << 23)
+    _, address, token = holder_with(lab, 128, 1 << 23)
     client = lab.keep(RawClient(address, token))
     with ExitStack() as stack:
         for _ in range(32):
@@ -67,35 +67,35 @@ def test_busy_streams_are_kept_and_further_reads_use_grpc(lab):
 
 
 def test_a_rank_that_can_start_no_thread_says_so_and_serves_over_grpc(lab):
-    owner, address, token = owner_with(lab, 1024)
-    owner.run(lambda me: threading.stack_size(1 << 60))
+    holder, address, token = holder_with(lab, 1024)
+    holder.run(lambda me: threading.stack_size(1 << 60))
     with lab.keep(RawClient(address, token)).dial_stream() as sock:
         assert "is exiting or out of threads" in status(sock)
     assert pull(lab.keep(spaces.connect(address, routes=["stream", "grpc"]))) == {"grpc"}
-    owner.run(lambda me: me.space.close())
+    holder.run(lambda me: me.space.close())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("descriptors", "count", "size"), [(1024, 251, 1 << 21), (128, 150, 2)])
 def test_the_trainer_can_open_files_among_idle_readers(lab, descriptors, count, size):
-    owner, address, _ = owner_with(lab, descriptors, size, idle_ms=1000)
+    holder, address, _ = holder_with(lab, descriptors, size, idle_ms=1000)
     readers = []
     for _ in range(count):
         readers.append(lab.keep(spaces.connect(address, routes=["stream"])))
         pull(readers[-1], size)
-        owner.run(open_files, descriptors // 16)
+        holder.run(open_files, descriptors // 16)
     assert all(pull(reader, size) == {"stream"} and reader.names() for reader in readers[:20])
 
 
 def test_a_flood_of_locality_queries_gets_few_threads(lab):
-    owner, silent = job = lab.job(2)
-    owner.run(lambda me: me.space.register("x", torch.ones(2)))
+    holder, silent = job = lab.job(2)
+    holder.run(lambda me: me.space.register("x", torch.ones(2)))
     client = lab.keep(RawClient(*job[0].run(lambda me: (me.space.address, me.space.token))))
     silent.freeze()
     request = pb.LocalityRequest(name="x")
     start = client.method("GetLocality").future
     calls = [start(request, metadata=client.metadata) for _ in range(100)]
     client.manifest()
-    assert owner.run(lambda me: threading.active_count()) < 40
+    assert holder.run(lambda me: threading.active_count()) < 40
     silent.thaw()
     assert all(call.result().shares[0] == 1 for call in calls)

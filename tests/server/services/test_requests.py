@@ -1,4 +1,4 @@
-"""Whatever arrives on either port, the owner lives on and serves only bytes inside a piece."""
+"""Whatever arrives on either port, the holder lives on and serves only bytes inside a piece."""
 
 import socket
 import struct
@@ -34,9 +34,9 @@ def pieces():
 
 @pytest.fixture(scope="module")
 def client(module_lab):
-    (owner,) = module_lab.job(1)
-    owner.run(lambda me: [me.space.register(*item) for item in pieces().items()])
-    client = module_lab.keep(RawClient(*owner.run(lambda me: (me.space.address, me.space.token))))
+    (holder,) = module_lab.job(1)
+    holder.run(lambda me: [me.space.register(*item) for item in pieces().items()])
+    client = module_lab.keep(RawClient(*holder.run(lambda me: (me.space.address, me.space.token))))
     listed = client.call("ListPieces", pb.ListPiecesRequest()).pieces
     client.tensors = {piece.id: pieces()[piece.name] for piece in listed}
     yield client
@@ -124,7 +124,7 @@ frames = (values.map(msgpack.packb) | st.binary(max_size=40)).map(stream_frames.
 @given(st.booleans(), st.lists(frames, max_size=3))
 def test_stream_garbage_gets_only_statuses(client, greeted, sent):
     sock = client.stream()[0] if greeted else client.dial_stream()
-    with suppress(OSError):  # the owner may already have hung up
+    with suppress(OSError):  # the holder may already have hung up
         sock.sendall(b"".join(sent))
         sock.shutdown(socket.SHUT_WR)
     with sock, suppress(ConnectionError):
@@ -264,10 +264,10 @@ def test_a_caller_of_another_protocol_is_told_so_on_both_ports(client, other):
 
 
 def test_stalled_readers_cost_little_and_block_nobody(lab):
-    (owner,) = lab.job(1)
-    owner.run(lambda me: me.space.register("x", torch.ones(1 << 27)))
-    client = lab.keep(RawClient(*owner.run(lambda me: (me.space.address, me.space.token))))
-    before, stalled = owner.run(lambda me: resident_mib("VmRSS")), []
+    (holder,) = lab.job(1)
+    holder.run(lambda me: me.space.register("x", torch.ones(1 << 27)))
+    client = lab.keep(RawClient(*holder.run(lambda me: (me.space.address, me.space.token))))
+    before, stalled = holder.run(lambda me: resident_mib("VmRSS")), []
     for step in (1, 1, 2, 2):
         region = (1, (0,), (step,), (1 << 26,))
         sock, _ = client.stream()
@@ -281,5 +281,5 @@ def test_stalled_readers_cost_little_and_block_nobody(lab):
     for route in ("stream", "grpc"):
         reader = lab.keep(spaces.connect(client.address, routes=[route]))
         assert reader.get_tensor("x")[: 1 << 22].local_copy().all()
-    assert owner.run(lambda me: (me.space.update()(lambda: None)(), me.space.version)[1]) == 1
-    assert owner.run(lambda me: resident_mib("VmRSS")) - before < 100
+    assert holder.run(lambda me: (me.space.update()(lambda: None)(), me.space.version)[1]) == 1
+    assert holder.run(lambda me: resident_mib("VmRSS")) - before < 100

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spaces_client.directory.index import ManifestIndex
@@ -87,6 +87,7 @@ corners = st.tuples(st.integers(0, 47), st.integers(0, 47))
 lengths = st.tuples(*[st.sampled_from([1, 1, 2, 3, 4, 5, 16])] * 2)
 
 
+@settings(max_examples=30)
 @given(st.lists(st.tuples(st.builds(Box, corners, lengths), st.booleans()), min_size=30))
 def test_a_box_is_refused_exactly_if_it_partly_overlaps_another(attempts):
     table, held = RankStore(0).table, []

@@ -30,13 +30,16 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 
 def _run_loop() -> None:
-    """After an interrupted start a second thread may come, and it leaves at once."""
+    """Run the loop. An interrupted start may bring a second thread here, which leaves at once."""
     if _running.acquire(blocking=False):
         _loop().run_forever()
 
 
 def run(work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """Wait for work on the loop. A Ctrl-C could leave a future locked, but not this queue."""
+    """Run `work` on the loop, and wait for it.
+
+    The wait uses a queue, because a Ctrl-C could leave a future locked.
+    """
     with _starting:
         loop = _loop()
     if not _running.locked():

@@ -16,7 +16,7 @@ from spaces_protos import stream_frames
 
 
 class Connection:
-    """Used by one thread."""
+    """An admitted reader's socket. Only that connection's thread uses it."""
 
     def __init__(self, sock: sockets.Socket) -> None:
         self.sock = sock
@@ -26,16 +26,17 @@ class Connection:
         self._status_vectors = libc.vectors_of(self._status)
 
     def receive(self, limit: int, first_byte_by: float | None) -> bytes:
-        """The body of the next frame. An idle connection may wait for it without end."""
+        """Give the body of the next frame. With no `first_byte_by`, it may be idle without end."""
         deadline = self._fill(stream_frames.FRAME.size, first_byte_by)
         magic, size = stream_frames.FRAME.unpack_from(self._inbox)
         if magic != stream_frames.MAGIC:
             raise ProtocolError("This port speaks the stream protocol of tensor spaces.")
         if size > limit:
             raise LimitError(f"A frame has {size} bytes, and the limit is {limit}. Split it.")
-        self._fill(stream_frames.FRAME.size + size, deadline)
-        body = bytes(self._inbox[stream_frames.FRAME.size : stream_frames.FRAME.size + size])
-        del self._inbox[: stream_frames.FRAME.size + size]
+        end = stream_frames.FRAME.size + size
+        self._fill(end, deadline)
+        body = bytes(self._inbox[stream_frames.FRAME.size : end])
+        del self._inbox[:end]
         return body
 
     def _fill(self, nbytes: int, deadline: float | None) -> float | None:
@@ -49,10 +50,12 @@ class Connection:
         return deadline
 
     def accept(self, state: State, more: bool = False) -> None:
+        """Send a status with no error. `more` says that data follows at once."""
         self._status[:] = stream_frames.accepted(state)
         self._send(self._status_vectors, more)
 
     def refuse(self, error: SpacesError) -> None:
+        # The name keeps the bytes alive, as vectors have only their address.
         status = stream_frames.refused(error)
         self._send(libc.vectors_of(status))
 
@@ -63,7 +66,10 @@ class Connection:
         *,
         stable: bool = False,
     ) -> None:
-        """`stable` vectors are of memory that nobody can free meanwhile."""
+        """Send the steps' bytes, and tell `sent` of each count that has gone.
+
+        `stable` says that nobody can free the memory of the vectors meanwhile.
+        """
         try:
             for step in steps:
                 if isinstance(step, Vectors):
@@ -73,7 +79,8 @@ class Connection:
                 else:
                     self._send(Vectors.one(step.data_ptr(), step.nbytes), True, sent)
         except SpacesError as error:
-            # A status in mid-data would be taken for data. The reader learns the cause on retry.
+            # A status amid the data would be taken for data. The reader learns the cause on its
+            # retry.
             raise ConnectionAbortedError(str(error)) from None
 
     def _send(

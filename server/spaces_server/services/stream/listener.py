@@ -40,7 +40,7 @@ def unpack(body: bytes, longest_list: int) -> object:
 
 
 class StreamListener:
-    """`answer` gets each frame after the greeting. The lock guards the connections."""
+    """Calls `answer` with each frame after a reader's greeting. The lock guards the connections."""
 
     def __init__(
         self,
@@ -58,14 +58,14 @@ class StreamListener:
         )
         self._lock, self._ended = threading.Lock(), Wakeups()
         self._connections: dict[Socket, threading.Thread] = {}
-        # Those that wait for a frame, the one that has waited longest first.
+        # The connections that wait for a frame. The one that has waited longest comes first.
         self._idle: dict[Socket, None] = {}
         self._closed = False
         self.port: int = self._listener.getsockname()[1]
         self._acceptor = start_thread(self._accept, "spaces-accept")
 
     def close(self, grace: float = 0.0) -> None:
-        """Readers get `grace` seconds to hang up by themselves."""
+        """Close the port, after giving the readers `grace` seconds to hang up by themselves."""
         self._ended.wait_until(lambda: not self._connections, grace)
         with self._lock:
             self._closed = True
@@ -80,7 +80,7 @@ class StreamListener:
         self._listener.close()
 
     def abandon(self) -> None:
-        """In a forked child: let go of the sockets, so that they close when the parent ends."""
+        """Close a forked child's copies of the sockets, so that they end with the parent."""
         self._listener.close()
         for sock in self._connections:
             sock.close()
@@ -90,7 +90,8 @@ class StreamListener:
             try:
                 sock, _ = self._listener.accept()
             except OSError:
-                # Out of descriptors, or closing. Neither should spin.
+                # The process is out of descriptors, which must not make this spin, or it is
+                # closing.
                 time.sleep(0 if self._closed else 0.05)
                 continue
             try:
@@ -102,16 +103,16 @@ class StreamListener:
                 sock.close()
 
     def _admit(self, accepted: socket.socket) -> None:
-        who, places = self._auth.who, capacity.stream_connections()
-        if len(self._connections) >= places or capacity.running_short(accepted.fileno()):
+        who, limit = self._auth.who, capacity.stream_connections()
+        if len(self._connections) >= limit or capacity.running_short(accepted.fileno()):
             self._shed_one()
         with self._lock:
             if self._closed:
                 raise PeerUnavailableError(f"{who} has closed its space.")
-            if len(self._connections) >= places:
+            if len(self._connections) >= limit:
                 raise LimitError(
                     f"{who} has no room for another stream connection; the limit is "
-                    f"{places}. Run fewer readers at once, or raise its `ulimit -n`."
+                    f"{limit}. Run fewer readers at once, or raise its `ulimit -n`."
                 )
             if self._context is None:
                 sock = Socket(accepted, _TICK_SECONDS)
@@ -131,7 +132,8 @@ class StreamListener:
         with self._lock:
             if not self._idle:
                 return
-            del self._idle[sock := next(iter(self._idle))]
+            sock = next(iter(self._idle))
+            del self._idle[sock]
             thread = self._connections[sock]
             sock.cut()
         thread.join(_TICK_SECONDS)
