@@ -20,8 +20,8 @@ from spaces_core.seqlock import State
 
 # Records travel as one array, with a column for each piece and these rows.
 FIELDS = 8
-ENTRY, ID, FROZEN_VERSION, ADDRESS, GUARD, STORAGE_ADDRESS, STORAGE_BYTES, EXPORT = range(FIELDS)
-LAYOUT_ID, PIECE_ID = ENTRY, ID
+LAYOUT_ID, PIECE_ID, FROZEN_VERSION, ADDRESS = range(4)
+GUARD, STORAGE_ADDRESS, STORAGE_BYTES, EXPORT = range(4, FIELDS)
 # How a piece's memory can be mapped.
 HOST_EXPORT, CUDA_EXPORT = "host", "cuda"
 
@@ -164,7 +164,6 @@ class Relay(NamedTuple):
     incarnation: int
     host: str
     buffer_id: int = 0
-    offer: int = 0
 
 
 class Roster(NamedTuple):

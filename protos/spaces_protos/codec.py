@@ -60,8 +60,7 @@ def decode_roster(message: pb.Roster) -> Roster:
 
 
 def decode_relay(message: pb.Relay) -> Relay:
-    buffer_id = message.offer or message.buffer_id
-    return decode(Relay, message, buffer_id=buffer_id, offer=buffer_id)
+    return decode(Relay, message)
 
 
 def encode_geometry(geometry: Geometry) -> pb.Geometry:

@@ -312,34 +312,6 @@ class PinMemoryRequest(_message.Message):
     end: bool
     def __init__(self, pin_id: _Optional[int] = ..., pieces: _Optional[_Iterable[int]] = ..., old: bool = ..., reader: _Optional[str] = ..., copied_bytes: _Optional[int] = ..., end: bool = ...) -> None: ...
 
-class LeaseRequest(_message.Message):
-    __slots__ = ("lease", "pieces", "old", "reader", "copied_bytes", "end")
-    LEASE_FIELD_NUMBER: _ClassVar[int]
-    PIECES_FIELD_NUMBER: _ClassVar[int]
-    OLD_FIELD_NUMBER: _ClassVar[int]
-    READER_FIELD_NUMBER: _ClassVar[int]
-    COPIED_BYTES_FIELD_NUMBER: _ClassVar[int]
-    END_FIELD_NUMBER: _ClassVar[int]
-    lease: int
-    pieces: _containers.RepeatedScalarFieldContainer[int]
-    old: bool
-    reader: str
-    copied_bytes: int
-    end: bool
-    def __init__(self, lease: _Optional[int] = ..., pieces: _Optional[_Iterable[int]] = ..., old: bool = ..., reader: _Optional[str] = ..., copied_bytes: _Optional[int] = ..., end: bool = ...) -> None: ...
-
-class LeaseReply(_message.Message):
-    __slots__ = ("state", "metadata", "addresses", "devices")
-    STATE_FIELD_NUMBER: _ClassVar[int]
-    METADATA_FIELD_NUMBER: _ClassVar[int]
-    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
-    DEVICES_FIELD_NUMBER: _ClassVar[int]
-    state: State
-    metadata: _containers.RepeatedScalarFieldContainer[bytes]
-    addresses: _containers.RepeatedScalarFieldContainer[int]
-    devices: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, state: _Optional[_Union[State, _Mapping]] = ..., metadata: _Optional[_Iterable[bytes]] = ..., addresses: _Optional[_Iterable[int]] = ..., devices: _Optional[_Iterable[int]] = ...) -> None: ...
-
 class PinMemoryReply(_message.Message):
     __slots__ = ("state", "metadata", "addresses", "devices")
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -387,18 +359,16 @@ class Metrics(_message.Message):
     def __init__(self, numbers: _Optional[_Mapping[str, float]] = ..., readers: _Optional[_Mapping[str, int]] = ..., pinned_by: _Optional[_Iterable[str]] = ..., snapshotting: bool = ...) -> None: ...
 
 class Relay(_message.Message):
-    __slots__ = ("address", "incarnation", "host", "buffer_id", "offer")
+    __slots__ = ("address", "incarnation", "host", "buffer_id")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     BUFFER_ID_FIELD_NUMBER: _ClassVar[int]
-    OFFER_FIELD_NUMBER: _ClassVar[int]
     address: str
     incarnation: int
     host: str
     buffer_id: int
-    offer: int
-    def __init__(self, address: _Optional[str] = ..., incarnation: _Optional[int] = ..., host: _Optional[str] = ..., buffer_id: _Optional[int] = ..., offer: _Optional[int] = ...) -> None: ...
+    def __init__(self, address: _Optional[str] = ..., incarnation: _Optional[int] = ..., host: _Optional[str] = ..., buffer_id: _Optional[int] = ...) -> None: ...
 
 class RelayRequest(_message.Message):
     __slots__ = ("key", "pieces", "old", "reader", "failed", "version")

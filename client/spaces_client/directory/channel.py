@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from spaces_core import errors, limits
 from spaces_core.faults import fault_point
@@ -62,9 +63,13 @@ class RankChannel:
             self._metadata += ((network.INCARNATION_KEY, str(incarnation)),)
 
     def call(self, method: str, request: Any, timeout: float) -> Any:
+        """Make a call, and give its reply or raise a SpacesError."""
+        reply = getattr(pb, _SERVICE.methods_by_name[method].output_type.name)
         try:
-            return self._unary(method)(request, timeout=timeout, metadata=self._metadata)
-        except (grpc.RpcError, ValueError) as error:
+            start: Any = self._open().unary_unary(f"/{_SERVICE.full_name}/{method}")
+            data = start(request.SerializeToString(), timeout=timeout, metadata=self._metadata)
+            return reply.FromString(data)
+        except (grpc.RpcError, DecodeError, ValueError) as error:
             raise translate(error) from None
 
     def send(self, method: str, request: Any, timeout: float, done: Callable[[Any], None]) -> None:
@@ -97,14 +102,6 @@ class RankChannel:
             self._closed, channel, self._channel = True, self._channel, None
         if channel is not None:
             channel.close()
-
-    def _unary(self, method: str) -> Any:
-        reply = getattr(pb, _SERVICE.methods_by_name[method].output_type.name)
-        return self._open().unary_unary(
-            f"/{_SERVICE.full_name}/{method}",
-            lambda request: request.SerializeToString(),
-            reply.FromString,
-        )
 
     def _open(self) -> grpc.Channel:
         with self._lock:

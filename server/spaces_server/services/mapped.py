@@ -26,6 +26,7 @@ from spaces_core.errors import (
 )
 from spaces_core.faults import fault_point
 from spaces_core.manifest import CUDA_EXPORT, HOST_EXPORT
+from spaces_core.net.obstacles import Obstacle
 from spaces_core.shared_regions import SharedRegion
 from spaces_core.threads.finalizers import when_freed
 from spaces_protos import mapped_messages as messages
@@ -160,7 +161,7 @@ class MappedService:
         ]
         return (kind, serial, described), [region.fd for region in found if region.fd >= 0]
 
-    def _refusals(self) -> Sequence[object]:
+    def _refusals(self) -> list[Obstacle]:
         """Why some of the memory that is meant to be mapped is not in a shared region."""
         kinds = {
             HOST_EXPORT if piece.is_cpu else CUDA_EXPORT

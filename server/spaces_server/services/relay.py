@@ -45,7 +45,7 @@ def answer(
     """Send the parts of the buffer that a follower asks for. `find` looks a buffer up by its id."""
     request = unpack(frame, longest_list=16)
     fields = request if isinstance(request, dict) else {}
-    buffer_id, first = fields.get("buffer_id", fields.get("offer")), fields.get("first")
+    buffer_id, first = fields.get("buffer_id"), fields.get("first")
     if not (isinstance(buffer_id, int) and isinstance(first, int) and first >= 0):
         raise ProtocolError("A request to a relay must give a buffer_id and its first part.")
     buffer = find(buffer_id)

@@ -209,7 +209,6 @@ NONSENSE = {
         (pb.PinMemoryRequest(pieces=[99]), _NO_SUCH_MEMORY),
         (pb.PinMemoryRequest(), _NO_SUCH_MEMORY),
     ],
-    "LeaseMemory": [],
     "GetMetrics": [(pb.MetricsRequest(reader="\n" * 5000, copied_bytes=2**64 - 1), None)] * 2,
     "FindRelay": [
         (pb.RelayRequest(), "SettingError"),

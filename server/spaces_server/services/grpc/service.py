@@ -205,10 +205,6 @@ class SpaceService:
             raise errors.PeerUnavailableError("it does not offer the nixl route")
         return self._nixl.pin(request)
 
-    async def lease_memory(self, request: pb.LeaseRequest, context: Context) -> pb.PinMemoryReply:
-        same = pb.PinMemoryRequest.FromString(request.SerializeToString())
-        return await self.pin_memory(same, context)
-
     async def get_metrics(self, request: pb.MetricsRequest, context: Context) -> pb.Metrics:
         store, usage = self._store, self._store.usage
         if request.copied_bytes:
