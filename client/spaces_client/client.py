@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -32,7 +31,7 @@ from spaces_client.routes.board import BoardReader as BoardReader
 from spaces_client.routes.relay.node import RelayNode as RelayNode
 from spaces_client.routes.router import Router
 from spaces_core import limits
-from spaces_core.errors import LayoutError, VersionConflictError, VersionGoneError
+from spaces_core.errors import LayoutError
 from spaces_core.host.values import unpack
 from spaces_core.manifest import Roster, TensorInfo
 from spaces_core.threads.operation import Lifetime, Operation
@@ -44,13 +43,6 @@ Result = TypeVar("Result")
 class Fetched(NamedTuple):
     version: int
     tensors: Sequence[torch.Tensor]
-
-
-class Pinned(NamedTuple):
-    """A version that is being held. `read(views, out=None)` is `Client.read` at that version."""
-
-    version: int
-    read: Callable[..., Fetched]
 
 
 class Client(Readable):
@@ -73,11 +65,9 @@ class Client(Readable):
     ) -> None:
         super().__init__(Lifetime(), timeout)
         self.rank = None if own is None else roster.rank
-        # Makes this rank's pieces follow tensors that were replaced. A save calls it first.
-        self.refresh_own: Callable[[], None] = lambda: None
         self.directory = Directory(roster, credentials, own, bootstrap)
         self.locator = Locator(self.directory)
-        self.offers = self.relay = relay
+        self.relay = relay
         self.router = Router(self.directory, routes, relay)
         # Readers with different seeds choose different replicas, which spreads the load.
         seed = secrets.randbits(32) if self.rank is None else self.rank
@@ -116,7 +106,6 @@ class Client(Readable):
         *,
         min_version: int = 0,
         cores: int = 0,
-        progress: Progress | None = None,
     ) -> Fetched:
         """Read views at one version, into new CPU tensors or into the library's own buffers.
 
@@ -124,47 +113,10 @@ class Client(Readable):
         """
         batch = batch_of(views, out)
         options = PlanOptions(once=True, cores=cores)
-        meter = progress and Meter(progress)
         outcome = self.engine.read(
-            batch, op or self.begin(), VersionConstraint(min_version), options, meter
+            batch, op or self.begin(), VersionConstraint(min_version), options
         )
         return Fetched(outcome.version, batch.tensors)
-
-    @contextmanager
-    def pin(
-        self,
-        views: Sequence[View],
-        timeout: float | None = None,
-        guard: Callable[[], None] | None = None,
-    ) -> Iterator[Pinned]:
-        """Hold the views at one version, to read them in blocks.
-
-        `timeout` bounds each wait. `guard` may end the wait for that version by raising.
-        """
-        op = self.begin(timeout, guard)
-        hold = Hold(self.engine, key_of(views), op, ANY)
-
-        def read(views: Sequence[View], out: Sequence[torch.Tensor] | None = None) -> Fetched:
-            batch = batch_of(views, out)
-            try:
-                if any(view.numel for view in views):
-                    hold.read(batch, self.begin(timeout))
-            except VersionGoneError:
-                raise VersionConflictError(
-                    f"Version {version} was being read, but its holders have moved on: the reader "
-                    "paused for longer than its lease, or slower ones kept an older snapshot. Try "
-                    "again, or raise SPACES_LEASE."
-                ) from None
-            return Fetched(version, batch.tensors)
-
-        try:
-            self.locator.survey(op)
-            version, op.check_cancelled = hold.settle().version, None
-            yield Pinned(version, read)
-            hold.pins.release()
-        except BaseException:
-            hold.pins.release()
-            raise
 
     def with_infos(
         self, names: Iterable[str], op: Operation, action: Callable[[list[TensorInfo]], Result]
@@ -180,10 +132,6 @@ class Client(Readable):
                 stale, infos = infos, self.locator.describe_all(names, op)
                 if infos == stale or not op.remaining():
                     raise
-
-    def names(self, op: Operation) -> list[str]:
-        self.locator.survey(op)
-        return self.directory.names()
 
 
 def _close(

@@ -20,7 +20,7 @@ from spaces.checkpoint.save.batches import WriteBatcher
 from spaces.checkpoint.save.task import SaveTask
 from spaces.checkpoint.writers.base import Contents, Write, WriteChunk
 from spaces.checkpoint.writers.safetensors import HuggingFaceWriter
-from spaces.sources.base import Source
+from spaces.sources.source import Source, SourcePin
 from spaces.storage.base import Location
 from spaces_client.plan.views import View
 from spaces_core.device.copying import copy_all
@@ -33,7 +33,9 @@ from spaces_core.threads.prefetch import prefetch
 from spaces_core.wording import abbreviate
 
 
-class Export(NamedTuple):
+class ModelExport(NamedTuple):
+    """What goes into a Hugging Face folder. The methods that read take a pin on the views."""
+
     source: Source
     # What to write under each key.
     views: Mapping[str, View]
@@ -43,17 +45,18 @@ class Export(NamedTuple):
     # The text of the config of each model that is only a part of the views, by its keys' prefix.
     inner_configs: Mapping[str, str] = {}
 
-    def as_pretrained(self, *, is_partial: bool) -> Export:
-        """With the keys that `save_pretrained` gives the model that the config describes.
+    def as_pretrained(self, pin: SourcePin, *, is_partial: bool) -> ModelExport:
+        """Rearrange the views as `save_pretrained` would for the model of the config.
 
-        It `is_partial` if the user has left tensors out on purpose.
+        `is_partial` says that the user has left tensors out on purpose.
         """
         source, model = self.source, huggingface.without_weights(self.files[huggingface.CONFIG])
 
         def are_one(*keys: str) -> bool:
-            """Stock DCP saves a tied tensor under each of its keys."""
+            """Equal values count too, as stock DCP saves a tied tensor under each key."""
             one, other = (self.views[key] for key in keys)
-            return source.saved_once(one, other) or source.same_values(one, other)
+            identity = source.catalog(fresh=False).identity
+            return identity(one) == identity(other) or pin.same_values(one, other)
 
         needed = model.state_dict().keys() - huggingface.ties(model).keys()
         if needed.isdisjoint(self.views):
@@ -84,8 +87,10 @@ class Export(NamedTuple):
                 "job finish publishing. To leave weights out on purpose, name them with --exclude."
             )
 
-    def write(self, folder: Location, progress: Callable[[int, int], object]) -> int:
-        """Gives the tensors' bytes. A failure leaves all of the weights or none."""
+    def write(
+        self, pin: SourcePin, folder: Location, progress: Callable[[int, int], object]
+    ) -> int:
+        """Write the folder, and give the tensors' bytes. A failure leaves all weights or none."""
         task = SaveTask(folder)
         # The keys that come from one tensor follow each other, so that it is read once.
         keys = sorted(self.views, key=lambda k: [p.info.name for p in self.views[k].parts[:1]])
@@ -94,7 +99,7 @@ class Export(NamedTuple):
         def run() -> int:
             task.begin()
             with closing(HuggingFaceWriter(folder)) as writer:
-                return self._write(writer, task, metas, progress)
+                return self._write(pin, writer, task, metas, progress)
 
         try:
             task.start(run)
@@ -105,6 +110,7 @@ class Export(NamedTuple):
 
     def _write(
         self,
+        pin: SourcePin,
         writer: HuggingFaceWriter,
         task: SaveTask,
         metas: dict[str, LocalTensorMeta],
@@ -113,23 +119,27 @@ class Export(NamedTuple):
         chosen = assignment.assign(assignment.agree([metas]), 1, assignment.majority)
         writer.prepare(chosen, save_id := secrets.token_hex(8))
         writes = writer.order([Write(key, metas[key], box) for key, box in chosen.writes[0]])
-        whole = lru_cache(1)(self.source.read_tensor)
+        catalog = self.source.catalog(fresh=False)
+        # Where a part of a tensor takes as long as all of it, each tensor is read once and kept.
+        read_whole = lru_cache(1)(lambda name: pin.read([catalog.whole(name)])[0])
 
         def fetch(wanted: Sequence[tuple[str, Box, torch.Tensor]]) -> None:
-            pairs = [(self.views[key].crop(box), into) for key, box, into in wanted]
+            views = [self.views[key].crop(box) for key, box, _ in wanted]
+            buffers = [buffer for _, _, buffer in wanted]
             if self.source.reads_parts:
-                return self.source.read([c for pair in pairs for c in self.source.copies(*pair)])
-            for name, box, into in (window for pair in pairs for window in windows(*pair)):
-                tensor = whole(name)
-                copy_all([(into, part_of(tensor, Box.whole(tuple(tensor.shape)), box))])
-            return None
+                pin.read(views, buffers)
+                return
+            for name, box, window in chain.from_iterable(map(windows, views, buffers)):
+                tensor = read_whole(name)
+                copy_all([(window, part_of(tensor, Box.whole(tuple(tensor.shape)), box))])
 
         def counted(batches: Iterator[list[WriteChunk]]) -> Iterator[list[WriteChunk]]:
             done = 0
             for batch in batches:
                 task.check()
                 yield batch
-                progress(done := done + sum(len(chunk.data) for chunk in batch), chosen.nbytes)
+                done += sum(len(chunk.data) for chunk in batch)
+                progress(done, chosen.nbytes)
 
         batcher = WriteBatcher(writes, fetch, {}, {}, CPU)
         with closing(prefetch(batcher.batches(), "spaces-save")) as batches:
@@ -179,8 +189,9 @@ class Export(NamedTuple):
         return floats.pop() if len(floats) == 1 else None
 
     def _files(self, metas: Mapping[str, LocalTensorMeta]) -> Mapping[str, str]:
-        """`from_pretrained` loads in the config's dtype, so that must be the tensors'."""
-        if huggingface.CONFIG not in self.files or (dtype := self._model_dtype(metas)) is None:
+        """The config files, with the dtype of the tensors, as `from_pretrained` loads in that."""
+        dtype = self._model_dtype(metas) if huggingface.CONFIG in self.files else None
+        if dtype is None:
             return self.files
         with suppress(ValueError, AttributeError):
             name, config = dtype_name(dtype), json.loads(self.files[huggingface.CONFIG])

@@ -1,8 +1,9 @@
-"""The options that commands share, and how they come to mean one space."""
+"""The options that commands share, and how those lead to a space or a checkpoint."""
 
 from __future__ import annotations
 
 import inspect
+import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,25 +11,29 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeGuard
 
 import typer
 
-from spaces.cli.catalog import Catalog
 from spaces.job import discovery
 from spaces.job.connect import enter
-from spaces_client.directory.directory import RETRY_SECONDS, Directory
+from spaces.sources.catalog import Catalog, CheckpointCatalog
+from spaces.sources.space_catalog import SpaceCatalog
+from spaces_client.lookup import RETRY_SECONDS, Directory, Locator
 from spaces_core import settings
 from spaces_core.arguments import local_path
 from spaces_core.errors import AuthenticationError, PeerUnavailableError, SettingError
 from spaces_core.net.network import TLS, context_of
-from spaces_core.threads.operation import check_timeout
+from spaces_core.threads.operation import Lifetime, Operation, check_timeout
 
 if TYPE_CHECKING:
+    from spaces.sources.checkpoint import CheckpointSource
+    from spaces.sources.source import Source
     from spaces_client.client import Client
 
 _WAIT = 3.0
 _ADDRESS = re.compile(r"(\[[^\]]*:[^\]]*\]|[\w.-]+):\d+")
+_CHECKPOINT_FILE = re.compile(r".*\.(metadata|safetensors|distcp)|step-\d+")
 
 
 def _pem(name: str, text: str) -> object:
@@ -76,10 +81,34 @@ def looks_like_address(word: str) -> bool:
     return _ADDRESS.fullmatch(word.strip()) is not None
 
 
+def names_checkpoint(word: str | None) -> TypeGuard[str]:
+    """Whether a first argument is a checkpoint. It could also be an address, a name or a glob."""
+    if word is None:
+        return False
+    if "://" in word or word.startswith(("/", "./", "../", "~")):
+        return True
+    path = local_path(word)
+    if os.path.isdir(path):
+        return "/" in word or any(map(_CHECKPOINT_FILE.fullmatch, os.listdir(path)))
+    if "/" in word and not set(word) & set("*?["):
+        return os.path.isdir(path.parent)
+    return os.path.isfile(path) and word.lower().endswith((".safetensors", ".json"))
+
+
+def open_checkpoint(path: str) -> closing[CheckpointSource]:
+    from spaces.sources.opening import open_files
+    from spaces.storage.locations import locate
+
+    return closing(open_files(locate(path), trusted=False))
+
+
 def take_address(
     first: str | None, rest: Sequence[str], required: str | None, many: bool = False
 ) -> tuple[str | None, list[str]]:
-    """The address and the arguments after it. Without an address, all have moved up by one."""
+    """Split positional arguments into the address, if the user has given one, and the others.
+
+    `required` names the argument that must follow the address, and `many` allows several of it.
+    """
     if first is None:
         if required:
             raise SettingError(f"{required} is missing. See --help.")
@@ -87,7 +116,7 @@ def take_address(
     if rest:
         is_address = not many or looks_like_address(first)
     else:
-        is_address = not required and looks_like_address(first)
+        is_address = not required and (looks_like_address(first) or names_checkpoint(first))
     return (first, list(rest)) if is_address else (None, [first, *rest])
 
 
@@ -101,20 +130,20 @@ def tls_of(
     if mutual and not (ca and cert):
         raise SettingError("--tls-mutual needs --tls-ca, --tls-cert and --tls-key.")
     ca, cert, key = (path and local_path(path) for path in (ca, cert, key))
-    # Before any slow step.
+    # A bad file is reported now, before any slow step.
     context_of(tls := TLS(cert, key, ca, mutual), server=False)
     return tls
 
 
 def spaces_here() -> list[discovery.Listing]:
-    """For each of the user's spaces on this host, its lowest rank."""
+    """The listing of the lowest rank of each space that the user has on this host."""
     by_rank = sorted(discovery.listings(), key=lambda listing: -listing.rank)
     return sorted({one.id: one for one in by_rank}.values(), key=lambda one: one.name)
 
 
 @dataclass(frozen=True)
 class ConnectOptions:
-    """How the user wants to get into a space."""
+    """Opens the space or the checkpoint that a command's ADDRESS argument stands for."""
 
     token: str | None = field(repr=False)
     tls: TLS | None
@@ -128,11 +157,14 @@ class ConnectOptions:
 
     def find(self, address: str | None) -> str:
         """The address given, or else SPACES_ADDRESS, or else that of the only space here."""
-        if address := address or settings.variable("ADDRESS"):
+        address = address or settings.variable("ADDRESS")
+        if address:
             return address
         deadline = time.monotonic() + (self.wait or 0)
-        while not (found := spaces_here()) and time.monotonic() < deadline:
+        found = spaces_here()
+        while not found and time.monotonic() < deadline:
             time.sleep(RETRY_SECONDS)
+            found = spaces_here()
         if not found:
             raise PeerUnavailableError(
                 "You have no space running on this host. Give the address of one of a space's "
@@ -147,7 +179,7 @@ class ConnectOptions:
 
     @contextmanager
     def directory(self, address: str | None) -> Iterator[Directory]:
-        """What a space holds, with no means to read it, and so with no torch."""
+        """Connect to a space in order to look at it. This does not import torch."""
         address = self.find(address)
         try:
             roster, bootstrap = enter(address, self.token, self.tls, self.wait_seconds)
@@ -160,8 +192,37 @@ class ConnectOptions:
         with closing(Directory(roster, bootstrap.credentials, None, bootstrap)) as directory:
             yield directory
 
-    def catalog(self, directory: Directory) -> Catalog:
-        return Catalog(directory, self.timeout, self.wait)
+    def survey(self, directory: Directory) -> SpaceCatalog:
+        """Ask every rank what it holds. With --wait, repeat that until there is a first name."""
+        catalog = SpaceCatalog(directory, Locator(directory))
+        deadline = time.monotonic() + (self.wait or 0)
+        while True:
+            catalog.survey(Operation(Lifetime(), self.timeout))
+            if directory.names() or time.monotonic() >= deadline:
+                return catalog
+            time.sleep(RETRY_SECONDS)
+
+    def catalog(self, address: str | None) -> SpaceCatalog | CheckpointCatalog:
+        """What a space or a checkpoint holds right now. For a space, it does not import torch."""
+        if names_checkpoint(address):
+            with open_checkpoint(address) as source:
+                return source.catalog()
+        with self.directory(address) as directory:
+            return self.survey(directory)
+
+    @contextmanager
+    def source(
+        self, address: str | None, *, is_path: bool = False
+    ) -> Iterator[tuple[Source, Catalog]]:
+        """Open a space or a checkpoint for reading. `is_path` rules out a space."""
+        if address is not None and (is_path or names_checkpoint(address)):
+            with open_checkpoint(address) as source:
+                yield source, source.catalog()
+        else:
+            with self.client(address) as client:
+                from spaces.sources.space import SpaceSource
+
+                yield SpaceSource(client), self.survey(client.directory)
 
     @contextmanager
     def client(self, address: str | None) -> Iterator[Client]:
@@ -185,7 +246,7 @@ def _connect_options(
 
 
 def with_connect_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer the options for getting into a space in place of the command's first parameter."""
+    """Give a command the connection options, which it receives as its first parameter."""
     _, *own = inspect.signature(command, eval_str=True).parameters.values()
     shared = inspect.signature(_connect_options, eval_str=True).parameters
 

@@ -23,7 +23,7 @@ class Terminated(BaseException):
 
 
 def printable(text: str) -> str:
-    """A name may hold any character, line breaks and terminal escapes included."""
+    """Escape line breaks and terminal codes, since a name may hold any character."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -42,7 +42,7 @@ def print_json(data: object) -> None:
 
 
 def jsonable(value: Any) -> Any:
-    """JSON has no NaN, infinity, complex number or bytes."""
+    """Replace what JSON lacks, such as NaN, complex numbers and bytes, by text or lists."""
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     if isinstance(value, complex):
@@ -59,7 +59,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Text | str]]) -> 
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Text | str]]) -> list[Text]:
-    """One line for each row, however long, so that the output suits grep."""
+    """One line for each row, however long, so that the output suits grep.
+
+    rich's `Table` takes eight times as long, which is seconds for the names of a large model.
+    """
     cells = [[Text(title, "bold") for title in header]]
     cells += ([Text(printable(c)) if isinstance(c, str) else c for c in row] for row in rows)
     widths = [max(cell.cell_len for cell in column) for column in zip(*cells)]
@@ -82,7 +85,7 @@ def count(number: int, noun: str) -> str:
 
 
 def spans(numbers: Iterable[int]) -> str:
-    """0, 1, 2 and 5 as "0-2,5"."""
+    """Write numbers as ranges: 0, 1, 2 and 5 become "0-2,5"."""
     runs = [
         [number for _, number in run]
         for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 
 from rich.text import Text
 
-from spaces_client.directory.coverage import Coverage
+from spaces_client.lookup import Coverage
 from spaces_core.geometry.boxes import Box
 
 _COLOURS = ("cyan", "yellow", "magenta", "green", "blue", "bright_cyan", "bright_yellow")

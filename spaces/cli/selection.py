@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
 
 import typer
 
-from spaces.cli.catalog import Catalog, matching
+from spaces.cli.names import matching
+from spaces.cli.output import warn
+from spaces.sources.catalog import Catalog
 from spaces_client.plan.views import View
-from spaces_core.dtypes import VALUE
 from spaces_core.errors import PeerUnavailableError, SettingError, TensorNotFoundError
-
-if TYPE_CHECKING:
-    from spaces_client.client import Client
+from spaces_core.threads.operation import Operation
 
 Exclude = Annotated[
     list[str] | None,
@@ -29,40 +28,38 @@ def prefix_option(whose: str) -> object:
     return typer.Option(metavar="TEXT", help=f"Take only {whose} under this prefix, and drop it.")
 
 
+def warn_of_silent_ranks(catalog: Catalog) -> None:
+    for sentence in catalog.silent_ranks():
+        warn(f"{sentence}. What it holds is left out.")
+
+
 class Selection(NamedTuple):
     prefix: str
     exclude: Sequence[str]
     skip_dead_ranks: bool
 
-    def of_names(self, names: Iterable[str], where: object) -> dict[str, str]:
-        """The chosen names, each by what is left of it after the prefix."""
-        kept = {n.removeprefix(self.prefix): n for n in names if n.startswith(self.prefix)}
-        for pattern in self.exclude:
-            for short in matching(kept, pattern):
-                del kept[short]
-        if not kept:
-            under = f" under the prefix {self.prefix!r}" if self.prefix else ""
-            beyond = " that is not excluded" if self.exclude else ""
-            raise TensorNotFoundError(f"{where} has no tensor{under}{beyond}.")
-        if self.prefix and all(short.startswith(".") for short in kept):
-            raise SettingError(f"The prefix must have its dot: {self.prefix + '.'!r}.")
-        return kept
-
-    def of_space(self, client: Client, catalog: Catalog, wait: float) -> dict[str, View]:
-        """Views that have no holes. Plain values are not tensors, and are left out."""
+    def views(self, catalog: Catalog, op: Operation) -> dict[str, View]:
+        """The chosen tensors, once they are whole, by their names without the prefix."""
         if self.skip_dead_ranks:
-            catalog.warn_of_silent_ranks()
+            warn_of_silent_ranks(catalog)
         elif silent := catalog.silent_ranks():
             raise PeerUnavailableError(
                 f"{silent[0]}. Names that only it held would be missing: pass --skip-dead-ranks if "
                 "the other ranks hold all."
             )
-        tensors = (
-            name for name in catalog.names if any(i.dtype != VALUE for i in catalog.claims(name))
-        )
-        chosen = self.of_names(tensors, f"The space at {catalog.address}")
-        views = {short: catalog.whole(name) for short, name in chosen.items()}
-        op = client.begin(wait)
-        for view in views.values():
-            client.locator.cover([view], op)
+        views = {name: catalog.whole(self.prefix + name) for name in self._names(catalog)}
+        catalog.await_whole(views.values(), op)
         return views
+
+    def _names(self, catalog: Catalog) -> list[str]:
+        prefix = self.prefix
+        names = [n.removeprefix(prefix) for n in catalog.tensor_names() if n.startswith(prefix)]
+        excluded = {name for pattern in self.exclude for name in matching(names, pattern)}
+        kept = [name for name in names if name not in excluded]
+        if not kept:
+            under = f" under the prefix {prefix!r}" if prefix else ""
+            beyond = " that is not excluded" if self.exclude else ""
+            raise TensorNotFoundError(f"{catalog} has no tensor{under}{beyond}.")
+        if prefix and all(name.startswith(".") for name in kept):
+            raise SettingError(f"The prefix must have its dot: {prefix + '.'!r}.")
+        return kept

@@ -29,6 +29,8 @@ class Catalog(ABC):
     paths: Mapping[str, Path] = {}
     # Stock DCP records no empty dict in `paths`, and it records every key of a dict as text.
     is_stock = True
+    # Whether the version that a read reports means anything.
+    has_versions = False
 
     @property
     def layout(self) -> int:
@@ -51,6 +53,22 @@ class Catalog(ABC):
     @abstractmethod
     def find(self, name: str) -> TensorInfo | None:
         """A name's shape and dtype, or None if the source does not have the name."""
+
+    def whole(self, name: str) -> View:
+        """The view of all of one of `names()`."""
+        info = self.find(name)
+        if info is None:
+            raise TensorNotFoundError(f"{name!r} is no longer in {self}.")
+        return View.whole(info)
+
+    def tensor_names(self) -> list[str]:
+        """`names()` without those of plain values."""
+        infos = map(self.find, self.names())
+        return [info.name for info in infos if info is not None and info.dtype != VALUE]
+
+    def silent_ranks(self) -> list[str]:
+        """A sentence about each rank that has not answered, and whose names are so left out."""
+        return []
 
     def has(self, info: TensorInfo) -> bool:
         """Whether the source gives the name this shape and dtype."""

@@ -166,7 +166,10 @@ class CheckpointSource(Readable, Source):
                 if any(span.step > 1 for span in part.spans):
                     self._read_with_steps(part, window)
                     continue
-                for common, chunk in tile(box, self._catalog.chunks[name])[0]:
+                chunks = self._catalog.chunks[name]
+                # Most reads want just one chunk, which is far quicker to find than to tile.
+                tiles = [(box, box)] if box in chunks else tile(box, chunks)[0]
+                for common, chunk in tiles:
                     piece = common, part_of(window, box, common)
                     reads.setdefault((name, chunk), []).append(piece)
         if values:

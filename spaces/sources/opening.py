@@ -6,8 +6,7 @@ import fnmatch
 from collections.abc import Callable
 from typing import TypeVar
 
-from spaces.sources.base import CheckpointReader
-from spaces.sources.checkpoint import stamp_of
+from spaces.sources.checkpoint import CheckpointSource, stamp_of
 from spaces.sources.dcp.metadata import NAME, RANK_NAME
 from spaces.sources.dcp.reader import DcpReader
 from spaces.sources.safetensors.reader import SafetensorsReader
@@ -21,18 +20,17 @@ Result = TypeVar("Result")
 _ATTEMPTS = 20
 
 
-def open_files(path: Location, *, trusted: bool = True) -> CheckpointReader:
-    """Takes a folder of either format, a safetensors file or an index."""
+def open_files(path: Location, *, trusted: bool = True) -> CheckpointSource:
+    """Open a folder of either format, a safetensors file or an index of such files."""
     return despite_saves(path, lambda: open_once(path, trusted=trusted))
 
 
-open_checkpoint = open_files
-
-
-def open_once(path: Location, *, trusted: bool = True) -> CheckpointReader:
+def open_once(path: Location, *, trusted: bool = True) -> CheckpointSource:
+    """`open_files`, which raises if a save replaces the checkpoint just then."""
     path = path.parent if path.name == NAME else path
     try:
-        if not (names := path.names()) and not path.exists():
+        names = path.names()
+        if not names and not path.exists():
             raise CheckpointError(
                 f"{path} does not exist, so it holds no checkpoint. Give a checkpoint's folder or "
                 "file."
@@ -49,7 +47,7 @@ def open_once(path: Location, *, trusted: bool = True) -> CheckpointReader:
 
 
 def despite_saves(path: Location, attempt: Callable[[], Result]) -> Result:
-    """Start over if the attempt fails because a save has replaced the checkpoint."""
+    """Call `attempt`, and again if it fails because a save has replaced the checkpoint."""
     for _ in range(_ATTEMPTS - 1):
         stamp = stamp_of(path)
         try:

@@ -8,6 +8,7 @@ from spaces.sources.catalog import Catalog
 from spaces_client.lookup import Coverage, Directory, Locator, Peer, is_live, source_key, versions
 from spaces_client.plan.sharding import Replica
 from spaces_client.plan.views import View
+from spaces_core.errors import LayoutError
 from spaces_core.manifest import TensorInfo
 from spaces_core.threads.operation import Operation
 
@@ -17,6 +18,8 @@ class SpaceCatalog(Catalog):
 
     After a `survey`, a rank that has not answered counts as holding nothing.
     """
+
+    has_versions = True
 
     def __init__(self, directory: Directory, locator: Locator) -> None:
         self.directory, self._locator = directory, locator
@@ -51,6 +54,16 @@ class SpaceCatalog(Catalog):
             return TensorInfo(name, shape, dtype)
         return None
 
+    def whole(self, name: str) -> View:
+        claims = list(self.claims(name).items())
+        if len(claims) > 1:
+            (info, rank), (other, other_rank) = claims[:2]
+            raise LayoutError(
+                f"Rank {rank} registered {info}, but rank {other_rank} registered {other}. State "
+                "that differs by rank needs a name per rank."
+            )
+        return View.whole(claims[0][0]) if claims else super().whole(name)
+
     def has(self, info: TensorInfo) -> bool:
         return info[1:] in self.directory.holders(info.name).sharding.claims
 
@@ -76,7 +89,6 @@ class SpaceCatalog(Catalog):
         self._locator.step(op)
 
     def silent_ranks(self) -> list[str]:
-        """A sentence about each rank that has not answered the survey."""
         return [_silence(peer) for peer in self.directory.peers if peer.rank in self._silent]
 
     def ranks_hiding(self, prefix: str) -> list[str]:

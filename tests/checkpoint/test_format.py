@@ -10,7 +10,6 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import spaces
-from spaces.sources.base import Stored
 from spaces.sources.dcp import archive as dcp_archive
 from spaces.sources.dcp import metadata as dcp_metadata
 from spaces.sources.dcp.reader import DcpReader
@@ -50,10 +49,11 @@ def test_a_record_may_be_larger_than_four_gibibytes(tmp_path):
 @by_either
 def test_the_reader_lists_and_reads(tmp_path, save):
     save(STATE, tmp_path)
-    checkpoint, whole = DcpReader(locate(tmp_path)), Box.whole((2, 3))
-    assert checkpoint.tensors == {"x": Stored((2, 3), torch.float32, [whole])}
-    assert (checkpoint.values, checkpoint.read_values(["step"])) == ({"step"}, [7])
-    assert torch.equal(checkpoint.read_tensor("x"), STATE["x"])
+    checkpoint = DcpReader(locate(tmp_path))
+    catalog = checkpoint.catalog()
+    assert (catalog.names(), catalog.chunks) == (["x", "step"], {"x": [Box.whole((2, 3))]})
+    assert (catalog.find("x"), checkpoint.read_values(["step"])) == (("x", (2, 3), "float32"), [7])
+    assert torch.equal(checkpoint.fetch([catalog.whole("x")]).tensors[0], STATE["x"])
 
 
 @pytest.mark.slow

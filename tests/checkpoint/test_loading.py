@@ -4,7 +4,6 @@ import collections
 import os
 import resource
 import warnings
-from contextlib import closing
 
 import pytest
 import torch
@@ -13,8 +12,6 @@ from safetensors.torch import save_file
 from torch import nn
 
 import spaces
-from spaces.sources.opening import open_checkpoint
-from spaces.storage.locations import locate
 from spaces_core import faults
 from tests import interrupts
 from tests.data import arange
@@ -394,14 +391,14 @@ def test_loads_beside_a_process_that_keeps_saving_are_whole(lab, tmp_path):
 
 def test_safetensors_are_those_that_were_opened_or_an_error(tmp_path):
     save_file({"w": arange(4)}, path := tmp_path / "model.safetensors")
-    with closing(open_checkpoint(locate(tmp_path))) as checkpoint:
+    with spaces.open_checkpoint(tmp_path) as checkpoint:
         save_file({"w": -arange(4)}, tmp_path / "new")
         os.replace(tmp_path / "new", path)
-        assert torch.equal(checkpoint.read_tensor("w"), arange(4))
-    with closing(open_checkpoint(locate(tmp_path))) as checkpoint:
+        assert torch.equal(checkpoint.get_tensor("w").local_copy(), arange(4))
+    with spaces.open_checkpoint(tmp_path) as checkpoint:
         path.write_bytes(b"")
         with pytest.raises(spaces.CheckpointError, match="replaced while it was being read"):
-            checkpoint.read_tensor("w")
+            checkpoint.get_tensor("w").local_copy()
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

@@ -6,11 +6,10 @@ import torch
 from safetensors.torch import load_file
 
 import spaces
-from spaces.checkpoint.exporting import Export
+from spaces.checkpoint.exporting import ModelExport
 from spaces.checkpoint.save import batches
 from spaces.checkpoint.writers import safetensors as safetensors_writer
-from spaces.reader import client_of_reader
-from spaces.sources.live import LiveSource
+from spaces.reader import source_of_reader
 from spaces.sources.safetensors import header as safetensors_header
 from spaces.storage.locations import locate
 from tests.data import arange, same_bits
@@ -21,11 +20,11 @@ def load_folder(folder):
 
 
 def export(reader, folder, progress=lambda *_: None):
-    source = LiveSource(client_of_reader(reader))
-    views = {name: source.view(name) for name in source.tensors if not name.startswith("tick")}
-    with source.pinned(views) as version:
-        Export(source, views, {}).write(locate(folder), progress)
-    return version
+    catalog = (source := source_of_reader(reader)).catalog()
+    views = {n: catalog.whole(n) for n in catalog.tensor_names() if not n.startswith("tick")}
+    with source.pin(list(views.values())) as pin:
+        ModelExport(source, views, {}).write(pin, locate(folder), progress)
+    return pin.version
 
 
 def small_gpt2(seed):

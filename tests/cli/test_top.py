@@ -38,4 +38,4 @@ def test_top_shows_versions_readers_and_rates(spaces, lab):
 
 
 def test_version(spaces):
-    assert re.fullmatch(r"tensor-spaces \d\S+, protocol 1", *spaces("--version").lines())
+    assert re.fullmatch(r"tensor-spaces \d\S+, protocol 2", *spaces("--version").lines())

@@ -5,47 +5,30 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
-from math import prod
-from typing import TYPE_CHECKING, Annotated, Any
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 from rich.text import Text
 
-from spaces.cli import checkpoints, options, selection
+from spaces.cli import options, selection
 from spaces.cli.output import jsonable, print_json, print_table, printable, progress_bar, say
-from spaces_client.directory.coverage import is_live
+from spaces.sources.catalog import Catalog
+from spaces.sources.space_catalog import SpaceCatalog
 from spaces_client.plan.views import View
 from spaces_core.arguments import local_path
-from spaces_core.dtypes import ITEMSIZE, dtype_name
-from spaces_core.manifest import TensorInfo
+from spaces_core.dtypes import ITEMSIZE
 
 if TYPE_CHECKING:
-    import torch
-
-    from spaces.sources.base import CheckpointReader
-    from spaces_client.client import Client, Pinned
+    from spaces.sources.source import Source, SourcePin
 
 _SIDE = "A space's host:port, or a checkpoint's path or URL."
 
 
-@dataclass
-class _Files:
-    infos: dict[str, TensorInfo]
-    checkpoint: CheckpointReader
-
-    def read(self, name: str) -> torch.Tensor:
-        return self.checkpoint.read_tensor(self.infos[name].name)
-
-
-@dataclass
-class _Space:
-    infos: dict[str, TensorInfo]
-    client: Client
-    pinned: Pinned | None = None
-
-    def read(self, name: str) -> torch.Tensor:
-        return (self.pinned or self.client).read([View.whole(self.infos[name])]).tensors[0]
+class _Side(NamedTuple):
+    source: Source
+    catalog: Catalog
+    views: dict[str, View]
 
 
 @options.with_connect_options
@@ -63,27 +46,36 @@ def diff(
 
     A space is held at one version meanwhile. The status is 1 if anything differs.
     """
+
+    def open_side(text: str, prefix: str) -> _Side:
+        is_path = not options.looks_like_address(text) or local_path(text).exists()
+        source, catalog = stack.enter_context(connection.source(text, is_path=is_path))
+        chosen = selection.Selection(prefix, exclude or (), skip_dead_ranks)
+        return _Side(source, catalog, chosen.views(catalog, source.begin(connection.wait_seconds)))
+
     with ExitStack() as stack:
-        chosen = selection.Selection(prefix_a, exclude or (), skip_dead_ranks)
-        first = _open(a, chosen, connection, stack)
-        second = _open(b, chosen._replace(prefix=prefix_b), connection, stack)
-        names = sorted(first.infos.keys() | second.infos.keys())
-        found = {name: _by_layout(first.infos.get(name), second.infos.get(name)) for name in names}
-        common = [name for name in names if "status" not in found[name]]
+        first, second = sides = open_side(a, prefix_a), open_side(b, prefix_b)
         from spaces.pulling.comparison import compare
 
-        versions = _pin([first, second], common, stack)
-        sizes = [
-            prod(i.shape) * ITEMSIZE.get(i.dtype, 1) for i in map(first.infos.__getitem__, common)
-        ]
+        names = sorted(first.views.keys() | second.views.keys())
+        found = {name: _by_layout(first.views.get(name), second.views.get(name)) for name in names}
+        common = [name for name in names if "status" not in found[name]]
+        pins = _pin(first, second, common, stack)
+        sizes = [first.views[n].numel * ITEMSIZE.get(first.views[n].dtype, 1) for n in common]
         done, total = 0, sum(sizes)
         with progress_bar("Comparing") as progress:
             for name, nbytes in zip(common, sizes):
-                result = compare(first.read(name), second.read(name))
+                pair = (pin.read([side.views[name]])[0] for side, pin in zip(sides, pins))
+                result = compare(next(pair), next(pair))
                 status = "identical" if result.identical else "equal" if result else "different"
                 found[name] |= {"status": status, "summary": str(result), **asdict(result)}
-                progress(done := done + nbytes, total)
+                done += nbytes
+                progress(done, total)
 
+    versions = [
+        pin.version if common and side.catalog.has_versions else None
+        for side, pin in zip(sides, pins)
+    ]
     identical = all(entry["status"] == "identical" for entry in found.values())
     if as_json:
         print_json(jsonable({"identical": identical, "versions": versions, "tensors": found}))
@@ -93,26 +85,8 @@ def diff(
         raise typer.Exit(1)
 
 
-def _open(
-    text: str, chosen: selection.Selection, connection: options.ConnectOptions, stack: ExitStack
-) -> _Files | _Space:
-    if options.looks_like_address(text) and not local_path(text).exists():
-        client = stack.enter_context(connection.client(text))
-        catalog = connection.catalog(client.directory)
-        views = chosen.of_space(client, catalog, connection.wait_seconds)
-        infos = {n: TensorInfo(chosen.prefix + n, v.shape, v.dtype) for n, v in views.items()}
-        return _Space(infos, client)
-    checkpoint = stack.enter_context(checkpoints.opened(text))
-    infos = {
-        short: TensorInfo(name, stored.shape, dtype_name(stored.dtype))
-        for short, name in chosen.of_names(checkpoint.tensors, text).items()
-        for stored in [checkpoint.tensors[name]]
-    }
-    return _Files(infos, checkpoint)
-
-
-def _by_layout(a: TensorInfo | None, b: TensorInfo | None) -> dict[str, Any]:
-    """Has a status only if the values cannot be compared."""
+def _by_layout(a: View | None, b: View | None) -> dict[str, Any]:
+    """The start of a tensor's entry. It has a status if the values cannot be compared."""
     entry: dict[str, Any] = {
         side: info and {"shape": info.shape, "dtype": info.dtype}
         for side, info in (("a", a), ("b", b))
@@ -124,20 +98,25 @@ def _by_layout(a: TensorInfo | None, b: TensorInfo | None) -> dict[str, Any]:
     return entry
 
 
-def _pin(sides: Sequence[_Files | _Space], names: list[str], stack: ExitStack) -> list[int | None]:
-    """Two sides in one space share a pin: a second would await an update that the first bars."""
-    groups: dict[object, list[_Space]] = {}
-    for side in sides:
-        if isinstance(side, _Space) and names:
-            directory = side.client.directory
-            live = is_live(directory.holders(side.infos[name].name) for name in names)
-            groups.setdefault(directory.roster.id if live else id(side), []).append(side)
-    for group in groups.values():
-        views = [View.whole(side.infos[name]) for side in group for name in names]
-        pinned = stack.enter_context(group[0].client.pin(views))
-        for side in group:
-            side.pinned = pinned
-    return [s.pinned.version if isinstance(s, _Space) and s.pinned else None for s in sides]
+def _pin(first: _Side, second: _Side, names: list[str], stack: ExitStack) -> list[SourcePin]:
+    """A pin for each side. Two live sides of one space get the same pin.
+
+    A second pin could land on the next version, and wait for an update that the first holds back.
+    """
+
+    def live_run(side: _Side) -> str | None:
+        catalog, views = side.catalog, map(side.views.__getitem__, names)
+        if isinstance(catalog, SpaceCatalog) and catalog.is_live(views):
+            return catalog.directory.roster.id
+        return None
+
+    def pin(*sides: _Side) -> SourcePin:
+        views = [side.views[name] for side in sides for name in names]
+        return stack.enter_context(sides[0].source.pin(views))
+
+    if live_run(first) is not None and live_run(first) == live_run(second):
+        return [pin(first, second)] * 2
+    return [pin(first), pin(second)]
 
 
 def _tell(

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from spaces.cli import checkpoints, options, selection
+from spaces.cli import options, selection
 from spaces.cli.output import count, print_json, progress_bar, say, size, warn
+from spaces.sources.catalog import Catalog, CheckpointCatalog
+from spaces.sources.paths import stem_of
 from spaces_core.errors import SettingError
 
 if TYPE_CHECKING:
-    from spaces.checkpoint.exporting import Export
-    from spaces.sources.base import Source
+    from spaces.checkpoint.exporting import ModelExport
+    from spaces.sources.source import Source
     from spaces.storage.base import Location
 
 _CONFIG, _GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -57,24 +59,22 @@ def export(
         address = None
     address, (target,) = options.take_address(address, [] if target is None else [target], "DIR")
     chosen = selection.Selection(prefix, exclude or (), skip_dead_ranks)
-    if address is not None and checkpoints.names_one(address):
-        opening = _of_checkpoint(address, chosen, convert=config is None)
-    else:
-        opening = _of_space(connection, address, chosen, check=config is None)
-    with opening as (job, version):
+    with connection.source(address) as (source, catalog):
         from spaces.storage.locations import locate
         from spaces_core.host.tensors import torch_dtype
 
+        job = _plan(source, catalog, chosen, connection.wait_seconds, has_config=config is not None)
         started, folder = time.perf_counter(), locate(target)
-        if config is not None:
-            job = job._replace(files={**job.files, **_given_configs(locate(config))})
-            job = job.as_pretrained(is_partial=bool(exclude))
-        else:
-            job = job._replace(files={**job.files, **_configs_in(folder)})
-        job = job._replace(dtype=None if dtype is None else torch_dtype(dtype))
-        with progress_bar("Exporting") as progress:
-            nbytes = job.write(folder, progress)
+        files = _configs_in(folder) if config is None else _given_configs(locate(config))
+        job = job._replace(
+            files={**job.files, **files}, dtype=torch_dtype(dtype) if dtype else None
+        )
+        with source.pin(list(job.views.values())) as pin, progress_bar("Exporting") as progress:
+            if config is not None:
+                job = job.as_pretrained(pin, is_partial=bool(exclude))
+            nbytes = job.write(pin, folder, progress)
 
+    version = pin.version if catalog.has_versions else None
     target, seconds = os.path.expanduser(target), time.perf_counter() - started
     if as_json:
         facts = {"folder": target, "version": version, "tensors": len(job.views), "bytes": nbytes}
@@ -88,62 +88,50 @@ def export(
         say(f"For from_pretrained, add the model's {_CONFIG}.")
 
 
-@contextmanager
-def _of_space(
-    connection: options.ConnectOptions,
-    address: str | None,
-    chosen: selection.Selection,
-    *,
-    check: bool,
-) -> Iterator[tuple[Export, int | None]]:
-    with connection.client(address) as client:
-        from spaces.checkpoint.exporting import Export
-        from spaces.sources.live import LiveSource
+def _plan(
+    source: Source, catalog: Catalog, chosen: selection.Selection, wait: float, *, has_config: bool
+) -> ModelExport:
+    """Choose the views. Unless the user `has_config`, the source's own config decides the keys."""
+    from spaces.checkpoint.exporting import ModelExport
+    from spaces.sources.checkpoint import CheckpointSource
 
-        views = chosen.of_space(
-            client, connection.catalog(client.directory), connection.wait_seconds
-        )
-        source = LiveSource(client)
-        models = source.config_files
-        inner = _inner_configs(models, chosen.prefix)
-        job = Export(source, views, models.get(chosen.prefix, {}), inner_configs=inner)
-        if check and not chosen.exclude and not chosen.skip_dead_ranks:
+    if isinstance(source, CheckpointSource):
+        models = source.catalog().models
+        chosen = chosen._replace(prefix=chosen.prefix or _only_model(source.catalog()))
+        files = models.get(chosen.prefix) or _configs_in(source.path)
+    else:
+        models = source.config_files()
+        files = models.get(chosen.prefix, {})
+    views = chosen.views(catalog, source.begin(wait))
+    job = ModelExport(source, views, files, inner_configs=_inner_configs(models, chosen.prefix))
+    if has_config or chosen.prefix not in models:
+        return job
+    if not isinstance(source, CheckpointSource):
+        if not chosen.exclude and not chosen.skip_dead_ranks:
             job.check_complete()
-        with source.pinned(chosen.prefix + short for short in views) as version:
-            yield job, version
+        return job
+    try:
+        with source.pin(list(views.values())) as pin:
+            return job.as_pretrained(pin, is_partial=bool(chosen.exclude))
+    except SettingError as error:
+        warn(f"The keys stay as they are in memory. {error}")
+        return job
 
 
-@contextmanager
-def _of_checkpoint(
-    path: str, chosen: selection.Selection, *, convert: bool
-) -> Iterator[tuple[Export, int | None]]:
-    with checkpoints.opened(path) as source:
-        from spaces.checkpoint.exporting import Export
+def _only_model(catalog: CheckpointCatalog) -> str:
+    """The prefix of the transformers model that the state held, if it held one, and else ""."""
 
-        whole = [prefix for prefix in source.models if _is_entry(source, prefix)]
-        if not chosen.prefix and len(whole) > 1:
-            raise SettingError(
-                f"{path} holds several models. Choose one with --prefix: "
-                f"{', '.join(map(repr, whole))}."
-            )
-        chosen = chosen._replace(prefix=chosen.prefix or next(iter(whole), ""))
-        views = {n: source.view(key) for n, key in chosen.of_names(source.tensors, path).items()}
-        files = source.models.get(chosen.prefix) or _configs_in(source.path)
-        job = Export(source, views, files, None, _inner_configs(source.models, chosen.prefix))
-        if convert and chosen.prefix in source.models:
-            try:
-                job = job.as_pretrained(is_partial=bool(chosen.exclude))
-            except SettingError as error:
-                warn(f"The keys stay as they are in memory. {error}")
-        yield job, None
+    def is_outermost(prefix: str) -> bool:
+        paths = (path for key, path in catalog.paths.items() if key.startswith(prefix))
+        return any(stem_of(path[:-1]) == prefix for path in paths)
 
-
-def _is_entry(source: Source, prefix: str) -> bool:
-    """Whether the model with this prefix was in the state itself, and not inside another module."""
-    from spaces.sources.paths import stem_of
-
-    paths = (path for key, path in source.paths.items() if key.startswith(prefix))
-    return any(stem_of(path[:-1]) == prefix for path in paths)
+    prefixes = list(filter(is_outermost, catalog.models))
+    if len(prefixes) > 1:
+        raise SettingError(
+            f"{catalog} holds several models. Choose one with --prefix: "
+            f"{', '.join(map(repr, prefixes))}."
+        )
+    return prefixes[0] if prefixes else ""
 
 
 def _inner_configs(models: Mapping[str, Mapping[str, str]], prefix: str) -> dict[str, str]:
@@ -161,7 +149,9 @@ def _configs_in(folder: Location) -> dict[str, str]:
 
 
 def _given_configs(path: Location) -> dict[str, str]:
-    if _CONFIG in (found := _configs_in(path)):
+    """The config files that --config leads to."""
+    found = _configs_in(path)
+    if _CONFIG in found:
         return found
     with suppress(FileNotFoundError, IsADirectoryError):
         return _configs_in(path.parent) | {_CONFIG: _text(path)}

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.text import Text
 
-from spaces.cli import checkpoints, options
-from spaces.cli.catalog import select
+from spaces.cli import options
+from spaces.cli.names import select
 from spaces.cli.output import jsonable, print_json, printable, progress_bar, replacing, say, size
 from spaces_core.arguments import local_path
-from spaces_core.dtypes import VALUE, dtype_name
+from spaces_core.dtypes import VALUE
 from spaces_core.errors import DtypeError, SettingError, SpacesError
 
 if TYPE_CHECKING:
@@ -39,22 +39,23 @@ def get(
     output = output and local_path(output)
     if output is not None and output.suffix.lower() not in _SUFFIXES:
         raise SettingError(f"Cannot tell a format from {output}. End it in {', '.join(_SUFFIXES)}.")
-    if address is not None and checkpoints.names_one(address):
-        name, version, found = _from_checkpoint(address, text)
-    else:
-        name, version, found = _from_space(connection, address, text)
-    import torch
-
+    with connection.source(address) as (source, catalog), progress_bar("Reading") as progress:
+        name, view = select(catalog, text)
+        catalog.await_whole([view], source.begin(), wait=False)
+        fetched = source.fetch([view], progress=progress)
+        tensor = fetched.tensors[0]
+        value = source.decode(name, tensor) if view.dtype == VALUE else None
+    version = fetched.version if catalog.has_versions else None
     facts: dict[str, Any] = {"name": name, "version": version}
-    if not isinstance(tensor := found, torch.Tensor):
-        if output is not None or name != text.strip():
+    if view.dtype == VALUE:
+        if output is not None:
             raise DtypeError(f"{name!r} is a plain value, not a tensor. Print it whole.")
         if as_json:
-            print_json(facts | {"value": jsonable(found)})
+            print_json(facts | {"value": jsonable(value)})
         else:
-            say(repr(found))
+            say(repr(value))
         return
-    facts |= {"shape": list(tensor.shape), "dtype": dtype_name(tensor.dtype)}
+    facts |= {"shape": list(tensor.shape), "dtype": view.dtype}
     heading = printable(f"{text}  {facts['dtype']} {facts['shape']}")
     heading += "" if version is None else f", version {version}"
     if output is not None:
@@ -67,28 +68,6 @@ def get(
         say(f"{heading}: wrote {size(tensor.nbytes)} to {output}")
     else:
         say(Text(heading, "dim"), str(_numbers(tensor).numpy()))
-
-
-def _from_space(
-    connection: options.ConnectOptions, address: str | None, text: str
-) -> tuple[str, int | None, object]:
-    with connection.client(address) as client:
-        from spaces_core.host.values import unpack
-
-        name, view = (catalog := connection.catalog(client.directory)).select(text)
-        view = catalog.whole(name) if view.dtype == VALUE else view
-        client.locator.cover([view], client.begin(), wait=False)
-        with progress_bar("Reading") as progress:
-            version, (tensor,) = client.read([view], progress=progress)
-    return name, version, unpack(tensor, name) if view.dtype == VALUE else tensor
-
-
-def _from_checkpoint(path: str, text: str) -> tuple[str, int | None, object]:
-    with checkpoints.opened(path) as checkpoint:
-        if (name := text.strip()) in checkpoint.values:
-            return name, None, checkpoint.read_values([name])[0]
-        name, view = select(text, checkpoint.tensors, checkpoint.view, f"{path} has no tensor")
-        return name, None, checkpoint.read_view(view)
 
 
 def _numbers(tensor: torch.Tensor) -> torch.Tensor:

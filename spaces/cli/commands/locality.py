@@ -8,9 +8,11 @@ import typer
 from rich.text import Text
 
 from spaces.cli import options, picture
-from spaces.cli.catalog import Catalog, matching
+from spaces.cli.names import matching, select
 from spaces.cli.output import print_json, printable, say
-from spaces_client.directory.coverage import Coverage
+from spaces.cli.selection import warn_of_silent_ranks
+from spaces.sources.catalog import Catalog
+from spaces_client.lookup import Coverage
 from spaces_client.plan.views import View
 from spaces_core.errors import TensorNotFoundError
 
@@ -28,21 +30,24 @@ def locality(
     """Show each rank's share of a tensor, with a map."""
     address, wanted = options.take_address(address, names or [], "NAME", many=True)
     with connection.directory(address) as directory:
-        catalog = connection.catalog(directory)
+        catalog = connection.survey(directory)
     views = {label: view for text in wanted for label, view in _expand(catalog, text).items()}
-    catalog.warn_of_silent_ranks()
+    warn_of_silent_ranks(catalog)
     found = {label: catalog.coverage(view) for label, view in views.items()}
     if as_json:
         print_json({label: coverage.shares() for label, coverage in found.items()})
     else:
-        say(*[line for item in found.items() for line in _describe(*item)][:-1])
+        lines = [line for label, coverage in found.items() for line in _describe(label, coverage)]
+        # Each description ends in a blank line, which the last one does not need.
+        say(*lines[:-1])
 
 
 def _expand(catalog: Catalog, text: str) -> dict[str, View]:
     try:
-        return {text: catalog.select(text)[1]}
+        return {text: select(catalog, text)[1]}
     except TensorNotFoundError:
-        if not (names := matching(catalog.names, text)):
+        names = matching(catalog.names(), text)
+        if not names:
             raise
     return {name: catalog.whole(name) for name in names}
 

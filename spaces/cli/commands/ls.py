@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from math import prod
 from typing import Annotated, Any
 
 import typer
 from rich.text import Text
 
-from spaces.cli import checkpoints, options
-from spaces.cli.catalog import Catalog, matching
+from spaces.cli import options
+from spaces.cli.names import matching
 from spaces.cli.output import count, print_json, print_table, printable, say, size, spans
+from spaces.cli.selection import warn_of_silent_ranks
+from spaces.sources.catalog import CheckpointCatalog
+from spaces.sources.space_catalog import SpaceCatalog
 from spaces_client.plan.views import View
-from spaces_core.dtypes import ITEMSIZE, VALUE, dtype_name
+from spaces_core.dtypes import ITEMSIZE, VALUE
+
+# What is known of one name, as --json prints it.
+_Entry = dict[str, Any]
 
 _HOLES_SHOWN = 3
 
@@ -27,63 +32,45 @@ def ls(
     as_json: options.Json = False,
 ) -> None:
     """List names, shapes, dtypes, versions, holders and holes, of a space or a checkpoint."""
-    if address is not None and checkpoints.names_one(address):
-        _list_checkpoint(address, glob, as_json)
-        return
-    address, patterns = options.take_address(address, [] if glob is None else [glob], None)
-    with connection.directory(address) as directory:
-        catalog = connection.catalog(directory)
-    catalog.warn_of_silent_ranks()
-    names = matching(catalog.names, patterns[0]) if patterns else catalog.names
-    entries = {name: _entry(catalog, name) for name in names}
+    address, globs = options.take_address(address, [] if glob is None else [glob], None)
+    catalog = connection.catalog(address)
+    warn_of_silent_ranks(catalog)
+    everything = sorted(catalog.names())
+    names = matching(everything, globs[0]) if globs else everything
+    if isinstance(catalog, SpaceCatalog):
+        entries = {name: _published(catalog, name) for name in names}
+        roster, peers = catalog.directory.roster, catalog.directory.peers
+        where = f"{catalog} of {count(len(peers), 'rank')} at {peers[roster.rank].channel.address}"
+    else:
+        entries, where = {name: _saved(catalog, name) for name in names}, str(address)
     if as_json:
         print_json(entries)
         return
-    if entries:
-        header = ["name", "shape", "dtype", "size", "version", "holders", "holes"]
-        print_table(header, (_row(name, entry) for name, entry in entries.items()))
-    roster, nbytes = catalog.directory.roster, sum(entry["bytes"] for entry in entries.values())
-    found = _found(len(names), len(catalog.names), patterns[0] if patterns else None)
-    where = f"{count(len(roster.members), 'rank')} at {catalog.address}"
-    say(Text(printable(f"{found}, {size(nbytes)}, in the space {roster.name!r} of {where}"), "dim"))
+    if rows := [_row(name, entry) for name, entry in entries.items()]:
+        print_table(list(rows[0]), (list(row.values()) for row in rows))
+    found = count(len(everything), "name")
+    if globs:
+        found = f"{len(names):,} of {found} match {globs[0]!r}"
+    nbytes = sum(entry["bytes"] for entry in entries.values())
+    say(Text(printable(f"{found}, {size(nbytes)}, in {where}"), "dim"))
 
 
-def _found(matches: int, total: int, glob: str | None) -> str:
-    everything = count(total, "name")
-    return everything if glob is None else f"{matches:,} of {everything} match {glob!r}"
+def _kind(view: View) -> _Entry:
+    nbytes = view.numel * ITEMSIZE.get(view.dtype, 0)
+    return {"shape": list(view.shape), "dtype": view.dtype, "bytes": nbytes}
 
 
-def _list_checkpoint(path: str, glob: str | None, as_json: bool) -> None:
-    with checkpoints.opened(path) as checkpoint:
-        keys = sorted([*checkpoint.tensors, *checkpoint.values])
-    entries: dict[str, dict[str, Any]] = {}
-    for key in keys if glob is None else matching(keys, glob):
-        entries[key] = {"shape": [], "dtype": VALUE, "bytes": 0, "chunks": 1, "holes": []}
-        if (stored := checkpoint.tensors.get(key)) is not None:
-            entries[key] = {
-                "shape": list(stored.shape),
-                "dtype": dtype_name(stored.dtype),
-                "bytes": prod(stored.shape) * stored.dtype.itemsize,
-                "chunks": len(stored.chunks),
-                "holes": list(map(str, stored.holes())),
-            }
-    if as_json:
-        print_json(entries)
-        return
-    if entries:
-        rows = ([*_kind(k, e), str(e["chunks"]), _faults(e)] for k, e in entries.items())
-        print_table(["name", "shape", "dtype", "size", "chunks", "holes"], rows)
-    found, nbytes = _found(len(entries), len(keys), glob), sum(e["bytes"] for e in entries.values())
-    say(Text(printable(f"{found}, {size(nbytes)}, in {path}"), "dim"))
+def _saved(catalog: CheckpointCatalog, name: str) -> _Entry:
+    if name not in catalog.chunks:
+        return {"shape": [], "dtype": VALUE, "bytes": 0, "chunks": 1, "holes": []}
+    holes = list(map(str, catalog.holes(name)))
+    return _kind(catalog.whole(name)) | {"chunks": len(catalog.chunks[name]), "holes": holes}
 
 
-def _entry(catalog: Catalog, name: str) -> dict[str, Any]:
+def _published(catalog: SpaceCatalog, name: str) -> _Entry:
     info, *others = claims = catalog.claims(name)
     coverage = catalog.coverage(View.whole(info))
-    return {
-        "shape": list(info.shape),
-        "dtype": info.dtype,
-        "bytes": coverage.view.numel * ITEMSIZE.get(info.dtype, 0),
+    return _kind(coverage.view) | {
         "versions": catalog.versions(name),
         "frozen": catalog.is_frozen(name),
         "holders": list(coverage.boxes),
@@ -95,21 +82,24 @@ def _entry(catalog: Catalog, name: str) -> dict[str, Any]:
     }
 
 
-def _kind(name: str, entry: dict[str, Any]) -> list[Text | str]:
-    if entry["dtype"] == VALUE:
-        return [name, "-", "value", size(entry["bytes"]) if entry["bytes"] else "-"]
-    return [name, str(entry["shape"]), entry["dtype"], size(entry["bytes"])]
-
-
-def _faults(entry: dict[str, Any]) -> Text | str:
+def _row(name: str, entry: _Entry) -> dict[str, Text | str]:
+    """The cells of a name's row, by the titles of their columns."""
+    is_value = entry["dtype"] == VALUE
+    row: dict[str, Text | str] = {
+        "name": name,
+        "shape": "-" if is_value else str(entry["shape"]),
+        "dtype": "value" if is_value else entry["dtype"],
+        "size": "-" if is_value and not entry["bytes"] else size(entry["bytes"]),
+    }
+    if "chunks" in entry:
+        row["chunks"] = str(entry["chunks"])
+    else:
+        frozen = " frozen" if entry["frozen"] else ""
+        row["version"] = ",".join(map(str, entry["versions"])) + frozen
+        row["holders"] = spans(entry["holders"])
     faults = entry["holes"][:_HOLES_SHOWN]
     if more := len(entry["holes"]) - len(faults):
         faults.append(f"and {more} more")
     for other in entry.get("conflicts", ()):
         faults.append(f"(rank {other['rank']} has {other['dtype']} {other['shape']})")
-    return Text(printable(" ".join(faults)), "red") if faults else "-"
-
-
-def _row(name: str, entry: dict[str, Any]) -> list[Text | str]:
-    versions = ",".join(map(str, entry["versions"])) + (" frozen" if entry["frozen"] else "")
-    return [*_kind(name, entry), versions, spans(entry["holders"]), _faults(entry)]
+    return row | {"holes": Text(printable(" ".join(faults)), "red") if faults else "-"}

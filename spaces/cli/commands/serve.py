@@ -12,13 +12,16 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
-from spaces.cli import checkpoints, options
+from spaces.cli import options
 from spaces.cli.output import Terminated, count, print_json, progress_bar, say, size, warn
+from spaces.sources.catalog import CheckpointCatalog
+from spaces_client.plan.views import View
+from spaces_core.dtypes import ITEMSIZE
 from spaces_core.errors import TensorNotFoundError
 from spaces_core.geometry.boxes import Box
 
 if TYPE_CHECKING:
-    from spaces.sources.base import CheckpointReader
+    from spaces.sources.checkpoint import CheckpointSource
     from spaces_server.store.pieces import Shard
 
 # A signal that another thread receives is only handled once the main thread wakes.
@@ -84,12 +87,13 @@ def serve(
         from spaces.job.identity import find_job
         from spaces.space import Spaces, rank_of
 
-        with checkpoints.opened(path) as files:
-            if not files.tensors:
+        with options.open_checkpoint(path) as files:
+            names = len(files.catalog().chunks)
+            if not names:
                 raise TensorNotFoundError(f"{path} holds no tensor.")
             with _signals_kill():
                 job = find_job(None, None, None, None, timeout)
-            own = _divide(files, job.world_size)[job.rank]
+            own = _divide(files.catalog(), job.world_size)[job.rank]
             shards = _load(files, prefix, own)
         with Spaces(
             os.path.basename(os.path.realpath(path)).encode(errors="replace").decode(),
@@ -103,11 +107,11 @@ def serve(
             tls=tls,
             timeout=timeout,
         ) as space:
-            # In one step, and with an empty piece of what others hold: a reader that sees any name
-            # sees all, and finds a hole where a rank is late or gone.
+            # All names are published in one step, with empty pieces for what other ranks hold. So a
+            # reader that sees any name sees all, and finds a hole where a rank is late or gone.
             rank_of(space).publisher.freeze(shards, 0)
             facts = {"address": space.address, "rank": job.rank, "world_size": job.world_size}
-            names, nbytes = len(files.tensors), sum(chunk.nbytes for chunk in own)
+            nbytes = sum(chunk.nbytes for chunk in own)
             del files
             if as_json:
                 print_json(facts | {"tensors": names, "bytes": nbytes})
@@ -130,47 +134,47 @@ class _Chunk(NamedTuple):
     box: Box
 
 
-def _divide(files: CheckpointReader, world_size: int) -> list[list[_Chunk]]:
-    """Each rank's chunks: the largest left goes to the rank with the fewest bytes."""
+def _divide(catalog: CheckpointCatalog, world_size: int) -> list[list[_Chunk]]:
+    """Each rank's chunks. The largest one that is left goes to the rank with the fewest bytes."""
     chunks: dict[Hashable, _Chunk] = {}
-    for name, stored in files.tensors.items():
-        for box in stored.chunks:
-            new = _Chunk(box.volume * stored.dtype.itemsize, [], box)
-            chunks.setdefault(files.place_of(name, box), new).names.append(name)
+    for name, boxes in catalog.chunks.items():
+        for box in boxes:
+            new = _Chunk(box.volume * ITEMSIZE.get(catalog.infos[name].dtype, 1), [], box)
+            chunks.setdefault(catalog.place_of(name, box), new).names.append(name)
     shares: list[list[_Chunk]] = [[] for _ in range(world_size)]
     loads = [0] * world_size
     for chunk in sorted(chunks.values(), reverse=True):
-        # A scalar has no empty piece by which the other ranks could name it.
-        for rank in [loads.index(min(loads))] if chunk.box.length else range(world_size):
+        # Every rank takes a scalar, which has no empty piece by which a rank could name it.
+        takers = [loads.index(min(loads))] if chunk.box.length else range(world_size)
+        for rank in takers:
             shares[rank].append(chunk)
             loads[rank] += chunk.nbytes
     return shares
 
 
-def _load(files: CheckpointReader, prefix: str, own: list[_Chunk]) -> list[Shard]:
+def _load(files: CheckpointSource, prefix: str, own: list[_Chunk]) -> list[Shard]:
     from spaces.adapters.shards import LocalShards
     from spaces.publish.publisher import shards_of
-    from spaces.sources.base import Copy
-    from spaces_core.host.tensors import allocate, check_dense
+    from spaces_core.host.tensors import allocate, check_dense, torch_dtype
 
-    held = {
-        name: LocalShards(stored.shape, stored.dtype, []) for name, stored in files.tensors.items()
-    }
-    copies = []
+    infos = {name: files.catalog().infos[name] for name in files.catalog().chunks}
+    held = {name: LocalShards(i.shape, torch_dtype(i.dtype), []) for name, i in infos.items()}
+    views, tensors = [], []
     for _, names, box in own:
-        tensor = allocate(box.length, files.tensors[names[0]].dtype)
-        check_dense(tensor, f"{names[0]!r} in {files.path}")
-        copies.append(Copy(names[0], box, box, tensor))
+        tensor = allocate(box.length, held[names[0]].dtype)
+        check_dense(tensor, f"{names[0]!r} in {files}")
+        views.append(View.of_box(infos[names[0]], box))
+        tensors.append(tensor)
         for name in names:
             held[name].boxes.append((box, tensor))
     with progress_bar("Loading") as progress:
-        files.read(copies, progress)
+        files.fetch(views, tensors, progress=progress)
     return [shard for name, local in held.items() for shard in shards_of(prefix + name, local)]
 
 
 @contextmanager
 def _signals_kill() -> Iterator[None]:
-    """Python's handlers cannot run while torch waits for a store, and nothing needs them yet."""
+    """Let a signal end the process at once. Python's handlers cannot run while torch waits."""
     handlers = {n: signal.signal(n, signal.SIG_DFL) for n in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield

@@ -14,13 +14,13 @@ from rich.text import Text
 
 from spaces.cli import options
 from spaces.cli.output import print_json, printable, say, size, table
-from spaces_client.directory.directory import Directory
-from spaces_core.errors import SpacesError, WrongPeerError
+from spaces_client.lookup import Directory
+from spaces_core.errors import SpacesError
 from spaces_core.limits import STALL_SECONDS
 from spaces_core.threads.operation import Lifetime, Operation
 from spaces_protos import spaces_pb2 as pb
 
-# For each rank, what it has said or why it has not.
+# For each rank, its metrics, or else the error that came in their place.
 Ranks = dict[int, dict[str, Any]]
 _READERS_SHOWN = 20
 
@@ -29,7 +29,7 @@ def _speed(rate: float) -> str:
     return f"{size(int(rate))}/s"
 
 
-# Each title has its metric, and how that is shown.
+# For each column's title, the metric that it shows and the function that formats that.
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "version": ("version", str),
     "old": ("old_snapshots", str),
@@ -79,10 +79,9 @@ def _ask(directory: Directory) -> Ranks:
     ranks: Ranks = {}
     for peer, answer in directory.call_all(peers, "GetMetrics", pb.MetricsRequest(), op).items():
         if isinstance(answer, SpacesError):
-            # That also finds a job that has come back.
+            # A refresh also finds a job that has restarted.
             directory.refresh([peer], op)
-            older = isinstance(answer, WrongPeerError) and peer.last_error is None
-            ranks[peer.rank] = {"error": "its release has no metrics" if older else str(answer)}
+            ranks[peer.rank] = {"error": str(answer)}
             continue
         readers = {name: {"bytes": nbytes} for name, nbytes in sorted(answer.readers.items())}
         numbers = {k: v if k == "seconds_held" else int(v) for k, v in answer.numbers.items()}

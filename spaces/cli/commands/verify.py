@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from spaces.cli import checkpoints, options
+from spaces.cli import options
 from spaces.cli.output import count, print_json, progress_bar, say, size
 from spaces_core.errors import CheckpointError, IncompleteTensorError
 
@@ -34,14 +34,13 @@ def verify(
 
 def _verify(path: str) -> dict[str, Any]:
     try:
-        with checkpoints.opened(path) as checkpoint, progress_bar("Verifying") as progress:
-            for key, stored in checkpoint.tensors.items():
-                if holes := stored.holes():
-                    raise IncompleteTensorError(f"{key!r} {holes[0]} was not saved in {path}.")
+        with options.open_checkpoint(path) as checkpoint, progress_bar("Verifying") as progress:
+            catalog = checkpoint.catalog()
+            catalog.await_whole(map(catalog.whole, catalog.chunks), checkpoint.begin())
             checked = checkpoint.verify(progress)
     except (CheckpointError, IncompleteTensorError) as error:
         return {"ok": False, "summary": str(error)}
-    tensors, nbytes = len(checkpoint.tensors), checkpoint.bytes_read
+    tensors, nbytes = len(catalog.chunks), checkpoint.bytes_read
     verdict = "is intact" if checked else "is complete, but has no checksums for its values"
     summary = f"{path} {verdict}: {count(tensors, 'tensor')}, {size(nbytes)} read."
     return {

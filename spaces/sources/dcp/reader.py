@@ -13,9 +13,8 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from spaces.adapters import dcp
 from spaces.adapters.subclasses import unwrap
 from spaces.sources import checksums
-from spaces.sources.base import CheckpointReader
 from spaces.sources.catalog import CheckpointCatalog
-from spaces.sources.checkpoint import ChunkReads
+from spaces.sources.checkpoint import CheckpointSource, ChunkReads
 from spaces.sources.dcp import stock_records
 from spaces.sources.dcp.metadata import NAME, Check, read_index
 from spaces.sources.ranges import Extent, Progress, RangeReader
@@ -76,7 +75,7 @@ class _DcpCatalog(CheckpointCatalog):
         return Counter(file.rpartition("_")[0] for file, _ in places)
 
 
-class DcpReader(CheckpointReader):
+class DcpReader(CheckpointSource):
     _catalog: _DcpCatalog
 
     def _open(self) -> _DcpCatalog:

@@ -10,9 +10,8 @@ from typing import NoReturn
 import torch
 
 from spaces.adapters.huggingface import GENERATION_CONFIG
-from spaces.sources.base import CheckpointReader
 from spaces.sources.catalog import CheckpointCatalog
-from spaces.sources.checkpoint import ChunkReads
+from spaces.sources.checkpoint import CheckpointSource, ChunkReads
 from spaces.sources.dcp.metadata import NAME
 from spaces.sources.ranges import Extent, Progress, RangeReader
 from spaces.sources.safetensors import header as safetensors_header
@@ -33,7 +32,7 @@ _SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
 _Listed = dict[Location, list[str] | None]
 
 
-class SafetensorsReader(CheckpointReader):
+class SafetensorsReader(CheckpointSource):
     """It reads and does not map: a mapped file that another writer truncates kills the process."""
 
     def _open(self) -> CheckpointCatalog:
