@@ -1,4 +1,7 @@
-"""Loads into FSDP2 from a folder, a Hugging Face folder and S3, beside stock DCP."""
+"""Loads into FSDP2 from a folder, a Hugging Face folder and S3, beside stock DCP.
+
+Loads from a running space are measured beside a pull.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import os
 import sys
 import tempfile
 import warnings
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -21,7 +25,7 @@ from torch.distributed.fsdp import fully_shard
 import spaces
 from benchmarks import s3
 from benchmarks.checkpoints import model
-from benchmarks.harness import Contenders, Row, Timings, race, slowest
+from benchmarks.harness import Contenders, Row, Timings, race, race_reads, slowest
 
 _STOCK, _HF_READER, _FSSPEC = "`dcp.load`", "`HuggingFaceStorageReader`", "DCP over fsspec"
 _POLICIES = ("in_place", "majority")
@@ -79,6 +83,51 @@ def _on_four_ranks(width: int, layers: int, rounds: int, path: Path) -> tuple[Ti
     return _race_loads(sharded, contenders, rounds), spaces.load(sharded, path).bytes_read / own
 
 
+def _from_a_space(count: int, rows: int, rounds: int) -> Timings:
+    """Rank 1 publishes a model. Rank 0 reads it from outside, with an old reader or a new one."""
+    torch.manual_seed(0)
+    source, target = (
+        nn.ModuleList(nn.Linear(64, rows, bias=False) for _ in range(count)) for _ in range(2)
+    )
+    with spaces.Spaces() as space, ExitStack() as stack:
+        if space.rank == 1:
+            space.register_module(source)
+        dist.barrier()
+        connect = partial(spaces.connect, space.address, space.token)
+        warm, fresh = stack.enter_context(connect()), [connect()]
+        stack.callback(lambda: fresh.pop().close())
+
+        def prepare(name: str) -> None:
+            if name.startswith("first"):
+                fresh.pop().close()
+                fresh.append(connect())
+
+        tensors = target.state_dict()
+        contenders: Contenders = {
+            "warm load": partial(spaces.load, tensors, warm),
+            "warm pull": partial(warm.pull, tensors),
+            "warm module load": partial(spaces.load, target, warm),
+            "warm module pull": partial(warm.pull, target),
+            "first load": lambda: spaces.load(tensors, fresh[0]),
+            "first pull": lambda: fresh[0].pull(tensors),
+        }
+        return race_reads(contenders, {}, rounds, source.state_dict(), tensors, prepare)
+
+
+def _beside_pulls(smoke: bool) -> list[Row]:
+    sizes = {"8 x 16 MiB": (8, 1 << 16, 15), "2,000 x 16 KiB": (2000, 64, 21)}
+    calls = {"warm": "warm", "first": "first call", "warm module": "warm, into a module"}
+    rows = []
+    for work, size in sizes.items():
+        timings = spaces.dist_run(_from_a_space, 2, (4, 4, 2) if smoke else size)[0]
+        for call, how in calls.items():
+            label = f"{work} `load` from a reader, {how}"
+            rows.append(_row(label, timings, f"{call} load", f"{call} pull", "`pull`", 0.9))
+        if smoke:
+            break
+    return rows
+
+
 def _sizes(smoke: bool) -> tuple[int, int, int]:
     return (64, 2, 2) if smoke else (3000, 20, 5)
 
@@ -88,7 +137,7 @@ def _row(work: str, timings: Timings, ours: str, stock: str, label: str, target:
 
 
 def loads(smoke: bool) -> list[Row]:
-    """From the page cache."""
+    """The files come from the page cache."""
     with tempfile.TemporaryDirectory(prefix="spaces-load-") as scratch:
         two = slowest(spaces.dist_run(_on_two_ranks, 2, (*_sizes(smoke), Path(scratch))))
         path = Path(scratch, "in_place")
@@ -98,6 +147,7 @@ def loads(smoke: bool) -> list[Row]:
         *(_row(f"FSDP2 load, saved `{p}`", two, p, _STOCK + p, _STOCK, 1.2) for p in _POLICIES),
         Row.of(resharded, slowest(four), "ours", _STOCK, 1.5),
         Row.of("Hugging Face folder into FSDP2", two, "hf", _HF_READER, 1.2),
+        *_beside_pulls(smoke),
     ]
 
 

@@ -14,7 +14,8 @@ from spaces.checkpoint.load.as_pull import PARTLY_LOADED, load_as_pull
 from spaces.checkpoint.load.contents import Contents
 from spaces.checkpoint.load.plan import LoadPlan, Options
 from spaces.checkpoint.state.tree import Tree
-from spaces.reader import Reader, loading_from, source_of_reader
+from spaces.pulling.saved import OpenCheckpoint, source_of_checkpoint
+from spaces.reader import Reader, bindings_of, loading_from, source_of_reader
 from spaces.sources.checkpoint import CheckpointSource
 from spaces.sources.opening import despite_saves, open_once
 from spaces.sources.source import Source, SourcePin
@@ -42,13 +43,13 @@ class LoadReport:
 
 def load(
     state: Any,
-    path: str | os.PathLike[str] | Reader | None = None,
+    path: str | os.PathLike[str] | Reader | OpenCheckpoint | None = None,
     *,
     cast: bool = False,
     prefix: str = "",
     mapping: NameMap | None = None,
     allow_missing: bool = False,
-    source: str | os.PathLike[str] | Reader | None = None,
+    source: str | os.PathLike[str] | Reader | OpenCheckpoint | None = None,
 ) -> LoadReport:
     """Fill a state in place from a checkpoint or from a running space.
 
@@ -59,8 +60,8 @@ def load(
         state: A tree like the one that `save` takes. An optimizer may be fresh. An empty dict, or
             an object with `load_state_dict`, takes all that was saved under its key.
         path: A DCP checkpoint, a Hugging Face folder, a safetensors file, the result of
-            `open_checkpoint`, or a `Reader`. It may be passed as `source` instead. A checkpoint's
-            plain values are unpickled, so load only checkpoints that you trust.
+            `open_checkpoint`, or a `Reader`. It may be passed as `source` instead. The plain
+            values under a path are unpickled, so load only checkpoints that you trust.
         cast: Whether to convert dtypes as `Tensor.to` does.
         prefix: Each key of the state comes from this text plus the key.
         mapping: A dict or a function. It gives a key of the state a saved key in full, a view, the
@@ -76,20 +77,22 @@ def load(
     expect(prefix, str, "prefix")
     given = path if source is None else source
     options = Options(cast, prefix, mapping, allow_missing)
-    reader = given if isinstance(given, Reader) else None
-    with loading_from(reader) as loading:
-        where = locate(given) if reader is None else source_of_reader(reader)
-        pulled = None
-        if reader is not None:
-            bindings = reader._bindings  # noqa: SLF001
-            pulled = load_as_pull(state, source_of_reader(reader), bindings, options, loading)
-        if pulled:
-            unused, missing, nbytes = pulled.unused, [], sum(pulled.bytes_by_route.values())
+    with loading_from(given if isinstance(given, Reader) else None) as loading:
+        where: Location | Source
+        if isinstance(given, Reader):
+            where = source_of_reader(given)
+            pulled = load_as_pull(state, where, bindings_of(given), options, loading)
+            if pulled is not None:
+                nbytes = sum(pulled.bytes_by_route.values())
+                return LoadReport(pulled.unused, [], nbytes, time.perf_counter() - started)
+        elif isinstance(given, OpenCheckpoint):
+            where = source_of_checkpoint(given)
         else:
-            plan = fill(Tree(state), where, options, loading)
-            plan.finish()
-            unused, missing, nbytes = plan.saved.unused(), plan.missing, plan.bytes_read
-    return LoadReport(unused, missing, nbytes, time.perf_counter() - started)
+            where = locate(given)
+        plan = fill(Tree(state), where, options, loading)
+        plan.finish()
+    seconds = time.perf_counter() - started
+    return LoadReport(plan.saved.unused(), plan.missing, plan.bytes_read, seconds)
 
 
 def fill(tree: Tree, where: Location | Source, options: Options, loading: Loading) -> LoadPlan:

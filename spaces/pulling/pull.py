@@ -11,19 +11,15 @@ from typing import Any
 from spaces.adapters.hooks import Loading
 from spaces.binding import conversions
 from spaces.binding.cache import BindingCache, KeptBinding, Naming
-from spaces.binding.mapping import Inputs
-from spaces.binding.mapping import NameMap as NameMap
+from spaces.binding.mapping import Inputs, NameMap
 from spaces.binding.problems import raise_if_any
 from spaces.group.agreement import Agreement
 from spaces.pulling.report import PullReport
-from spaces.pulling.target import PullTarget
-from spaces.pulling.target import Target as Target
-from spaces.pulling.target import TargetItems as TargetItems
+from spaces.pulling.target import PullTarget, TargetItems
 from spaces.sources.catalog import Catalog
 from spaces.sources.paths import Path, nest
 from spaces.sources.source import Source
-from spaces.sources.space import SpaceSource
-from spaces_client.client import Client, Meter, Outcome, Progress, VersionConstraint
+from spaces_client.client import Meter, Outcome, Progress, VersionConstraint
 from spaces_core.dtypes import VALUE
 from spaces_core.errors import ArgumentError, LayoutError, SpacesError
 from spaces_core.host.tensors import allocate, torch_dtype
@@ -41,7 +37,7 @@ class Pull:
 
     def __init__(
         self,
-        source: Source | Client,
+        source: Source,
         bindings: BindingCache,
         given: TargetItems,
         prefix: str,
@@ -50,7 +46,6 @@ class Pull:
         op: Operation | None = None,
     ) -> None:
         self._started = time.perf_counter()
-        source = SpaceSource(source) if isinstance(source, Client) else source
         self._source, self._bindings = source, bindings
         # The dict that is to take all that the source has, if the target is one.
         self._empty: MutableMapping[Any, Any] | None = None
