@@ -31,6 +31,7 @@ Result = TypeVar("Result")
 
 # How long a rank whose function has returned may take to exit.
 _EXIT_SECONDS = 30.0
+_POLL_SECONDS = 0.5
 
 
 def dist_run(
@@ -88,26 +89,31 @@ def _await_results(processes: list[BaseProcess], folder: Path, timeout: float | 
     """
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     while True:
-        running = [rank for rank, process in enumerate(processes) if process.is_alive()]
         unfinished = [rank for rank in range(len(processes)) if not (folder / str(rank)).exists()]
-        for rank in unfinished:
-            if rank not in running:
-                code = processes[rank].exitcode or 0
-                how = f"exited with code {code}"
-                if code < 0:
-                    how = f"was killed by {signal.Signals(-code).name}"
-                raise RankFailedError(
-                    f"Rank {rank} of {len(processes)} {how} before its function returned."
-                )
+        causes = []
         if (folder / "failure").exists():
-            raise RankFailedError((folder / "failure").read_text())
+            causes.append((folder / "failure").read_text())
+            # The peers of a rank that was killed can notice that before this process can.
+            time.sleep(_POLL_SECONDS)
+        for rank, process in enumerate(processes):
+            if not process.is_alive() and not (folder / str(rank)).exists():
+                how = _how_it_ended(process.exitcode or 0)
+                causes.insert(
+                    0, f"Rank {rank} of {len(processes)} {how} before its function returned."
+                )
+        if causes:
+            raise RankFailedError("\n".join(causes))
         if not unfinished:
             return
         remaining = deadline - time.monotonic()
         if remaining <= 0:
             raise RankFailedError(f"Ranks {unfinished} had not finished after {timeout:g} s.")
         # A rank's forked children keep its sentinel open after its death, so this also polls.
-        wait([processes[rank].sentinel for rank in running], min(remaining, 0.5))
+        wait([processes[rank].sentinel for rank in unfinished], min(remaining, _POLL_SECONDS))
+
+
+def _how_it_ended(code: int) -> str:
+    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
 
 
 def _main(rank: int, world_size: int, folder: Path) -> None:
@@ -124,6 +130,8 @@ def _main(rank: int, world_size: int, folder: Path) -> None:
         fn, args = pickle.loads((folder / "call").read_bytes())
         store = dist.FileStore(str(folder / "store"), world_size)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+        # A rank that ends, or destroys the group, would fail those that are still connecting to it.
+        dist.barrier()
         pending.write_bytes(pickle.dumps(fn(*args)))
         lifecycle.close_all(wait=True)
         pending.rename(outcome)

@@ -1,6 +1,9 @@
 import os
 import signal
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,6 +26,8 @@ def fail_on_rank_1(how):
     if dist.get_rank() == 1:
         if how == "killed":
             os.kill(os.getpid(), signal.SIGKILL)
+        if how == "exits":
+            os._exit(0)
         raise LookupError("the cause")
     dist.barrier()
 
@@ -38,12 +43,36 @@ def test_results_come_in_rank_order_and_a_finished_rank_still_serves():
     [
         ("raises", r"(?s)Rank 1 of 2 failed.*in fail_on_rank_1.*LookupError: the cause"),
         ("killed", "Rank 1 of 2 was killed by SIGKILL"),
+        ("exits", "Rank 1 of 2 exited with code 0 before its function returned"),
     ],
 )
 @pytest.mark.slow
 def test_the_rank_that_failed_first_is_reported(how, message):
     with pytest.raises(SpacesError, match=message):
         dist_run(fail_on_rank_1, args=(how,))
+
+
+def kill_the_caller_and_hang(caller):
+    dist.barrier()
+    if dist.get_rank() == 0:
+        os.kill(caller, signal.SIGKILL)
+    dist.recv(torch.zeros(1), 1 - dist.get_rank())
+
+
+@pytest.mark.slow
+def test_blocked_ranks_end_with_the_process_that_started_them(tmp_path):
+    code = (
+        f"import os, spaces, {__name__} as test\n"
+        "spaces.dist_run(test.kill_the_caller_and_hang, args=(os.getpid(),))"
+    )
+    # The ranks inherit the pipe of the output, so this returns only when they have ended.
+    done = subprocess.run(
+        [sys.executable, "-c", code],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        capture_output=True,
+    )
+    assert done.returncode == -signal.SIGKILL, done.stderr
 
 
 def test_a_timeout_ends_the_ranks():
