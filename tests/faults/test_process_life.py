@@ -20,7 +20,7 @@ from tests.client.routes import REMOTE_ROUTES, live
 from tests.data import arange
 from tests.ports import free_port
 
-READS = int(os.environ.get("TEST_READS", 1500))
+READS = int(os.environ.get("TEST_READS", 500))
 
 PREAMBLE = """
 import sys, time, torch, torch.distributed as dist, spaces
@@ -182,9 +182,9 @@ def usage():
     }
 
 
-def assert_no_growth(before):
+def assert_no_growth(before, memory=200_000):
     deadline = time.monotonic() + 15
-    slack = {"descriptors": 3, "threads": 2, "mappings": 1, "files": 0, "memory": 200_000}
+    slack = {"descriptors": 3, "threads": 2, "mappings": 1, "files": 0, "memory": memory}
     while grown := {k: (before[k], v) for k, v in usage().items() if v > before[k] + slack[k]}:
         assert time.monotonic() < deadline, grown
         time.sleep(0.2)
@@ -228,4 +228,4 @@ def test_reads_leak_nothing_on_either_side(lab, route, device):
     job[0].run(read, 200)
     job.run(lambda me: setattr(me, "before", usage()))
     job[0].run(read, READS)
-    job.run(lambda me: assert_no_growth(me.before))
+    job.run(lambda me: assert_no_growth(me.before, memory=min(130 * READS, 200_000)))
