@@ -174,7 +174,7 @@ class StoreGroup(Group):
 
     def _sleep(self, missing: list[int], is_ready: IsReady, op: Operation, waited: float) -> None:
         with op.interrupted_by(self._wakeups.notify), workers.parked():
-            fault_point("group.waiting", missing)
+            fault_point("group.waiting", missing, len(self._sent))
             seconds = min(op.remaining(), BEAT_SECONDS)
             self._wakeups.wait_until(lambda: op.cancelled or all(map(is_ready, missing)), seconds)
         op.check()

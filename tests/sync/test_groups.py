@@ -2,6 +2,7 @@
 
 import os
 import random
+import threading
 import time
 from concurrent.futures import CancelledError
 from types import SimpleNamespace
@@ -11,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 import spaces
-from spaces_client.read.hold import Hold
+from spaces.group.verdict_rules import SILENT_SECONDS
+from spaces_core.faults import inject
 from tests.events import eventually, slow_link
 from tests.ports import free_port
 from tests.ranks import Job, inject_for_good
@@ -26,13 +28,45 @@ def members(lab, job, count=2, **options):
 
     def join(me, rank):
         me.rank, me.group = rank, (dist.TCPStore("127.0.0.1", port), rank, count)
+        me.events = dist.FileStore(path, -1)
 
+    lab.events = dist.FileStore(path := lab.store_path(), -1)
     if not hasattr(lab, "store"):
         lab.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     port, found = lab.store.port, readers(lab, job, count, **options)
     for rank, process in enumerate(found):
         process.run(join, rank)
     return found
+
+
+def report_at(me, point, when=lambda *_: True, *, stop=False):
+    """Count each time that this member comes to a fault point. With `stop`, wait for `let_go`."""
+
+    def action(*details):
+        if when(*details):
+            times = me.events.add(f"{me.rank} at {point}", 1)
+            while stop and me.events.add(f"{me.rank} past {point}", 0) < times:
+                time.sleep(0.005)
+
+    inject_for_good(me, point, action)
+
+
+def stop_at(me, point):
+    report_at(me, point, stop=True)
+
+
+def report_waiting(me, rounds=1):
+    """Once the member's own message of that round is in the store, and it waits for others."""
+    report_at(me, "group.waiting", lambda missing, sent: me.rank not in missing and sent == rounds)
+
+
+def await_at(lab, point, *ranks, times=1):
+    for rank in ranks:
+        assert eventually(lambda rank=rank: lab.events.add(f"{rank} at {point}", 0) >= times, 60)
+
+
+def let_go(lab, point, rank, times=1):
+    lab.events.add(f"{rank} past {point}", times)
 
 
 def together(me, **options):
@@ -66,28 +100,27 @@ def test_members_that_are_up_to_three_steps_apart_never_differ(lab, route, devic
 
 @pytest.mark.parametrize("losses", [0, 2])
 def test_the_lowest_snapshot_is_taken_however_much_work_one_member_has_lost(lab, losses):
-    def sync(me):
-        offers, propose, read = {}, Hold.propose, Hold.read
-
-        def propose_late(hold, least=0):
-            time.sleep(20 * STEP * me.rank * (hold not in offers))
-            offers.setdefault(hold, offer := propose(hold, least))
-            return offer
-
-        def read_or_lose(hold, batch, op, *args, **options):
-            if me.rank == 0 and len(offers) <= losses:
-                op.setbacks += len(offers) == 1
+    def lose_versions(me):
+        def lose(op):
+            if left:
+                op.setbacks += left.pop()
                 raise spaces.VersionGoneError
-            read(hold, batch, op, *args, **options)
 
-        Hold.propose, Hold.read = propose_late, read_or_lose
-        version = together(me).version
-        return version, [offer.version for offer in offers.values()]
+        left = [0, 1][:losses]
+        inject_for_good(me, "agreement.chosen", lose)
 
-    group = members(lab, job := trainer(lab, "snapshot"))
-    job.run(train, STEP)
-    versions, offers = zip(*group.run(sync))
-    assert versions == (min(theirs[losses] for theirs in offers),) * 2
+    first, second = group = members(lab, job := trainer(lab, "snapshot"))
+    first.run(lose_versions)
+    first.run(report_at, "agreement.proposed")
+    second.run(stop_at, "agreement.met")
+    for member in group:
+        member.start(outcome)
+    for attempt in range(losses + 1):
+        # The second member always pins one version later, so each attempt takes two proposals.
+        await_at(lab, "agreement.proposed", 0, times=2 * attempt + 1)
+        job.run(step)
+        let_go(lab, "agreement.met", 1)
+    assert first.result() == second.result() == losses
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -126,18 +159,20 @@ def test_members_that_hold_different_ranks_or_nothing_agree(lab, kind):
 
 def test_a_member_that_is_late_holds_up_no_step(lab):
     first, second = members(lab, job := trainer(lab, "live"))
+    first.run(report_waiting)
     first.start(together)
-    time.sleep(0.3)
+    await_at(lab, "group.waiting", 0)
     job.run(step)
     assert metrics(job)["updates_held"] == 0
     assert second.run(together).version == first.result().version == 1
 
 
 def test_a_member_that_needs_a_newer_version_has_all_wait(lab):
-    first, second = members(lab, job := trainer(lab, "live"))
+    first, second = group = members(lab, job := trainer(lab, "live"))
+    group.run(report_at, "agreement.chosen")
     first.start(together)
     second.start(lambda me: together(me, min_version=2))
-    time.sleep(0.3)
+    await_at(lab, "agreement.chosen", 0, 1)
     for _ in range(2):
         job.run(step)
     assert first.result().version == second.result().version == 2
@@ -148,11 +183,13 @@ def test_a_member_that_needs_a_newer_version_has_all_wait(lab):
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 def test_if_a_member_dies_the_others_raise_and_the_trainer_goes_on(lab, fault):
     group = members(lab, job := trainer(lab, "live"), 3)
-    group[2].run(inject_for_good, "read.attempt", lambda _: time.sleep(600))
+    Job(group[:2]).run(report_waiting, 3)
+    group[2].run(stop_at, "read.attempt")
     for member in group:
         member.start(outcome)
-    assert eventually(lambda: metrics(job)["pins"])
-    time.sleep(0.3)
+    await_at(lab, "read.attempt", 2)
+    await_at(lab, "group.waiting", 0, 1)
+    assert metrics(job)["pins"]
     getattr(group[2], fault)()
     for error in (group[0].result(), group[1].result()):
         assert isinstance(error, spaces.PeerUnavailableError) and "rank 2" in str(error)
@@ -221,13 +258,15 @@ def test_a_member_that_is_restarted_joins_the_next_pull(lab):
 def test_a_group_that_is_killed_while_one_waits_comes_back_in_step(lab):
     old = members(lab, job := trainer(lab, "live"))
     old.run(together)
+    old[0].run(report_waiting)
     old[0].start(together)
-    time.sleep(0.3)
+    await_at(lab, "group.waiting", 0)
     for member in old:
         member.kill()
     first, second = members(lab, job)
+    second.run(report_waiting)
     second.start(outcome)
-    time.sleep(0.3)
+    await_at(lab, "group.waiting", 1)
     job.run(step)
     assert first.run(outcome) == second.result() == 1 and metrics(job)["updates_held"] == 0
 
@@ -239,9 +278,10 @@ def test_each_members_newer_than_holds_whichever_run_the_others_know(lab):
     job[0].kill()
     job = trainer(lab, "snapshot", version=20, port=port, keep=3)
     new = second.run(pull)
+    group.run(report_at, "agreement.proposed")
     first.start(lambda me: outcome(me, newer_than=old))
     second.start(lambda me: outcome(me, newer_than=new))
-    assert second.busy(0.7)
+    await_at(lab, "agreement.proposed", 0, 1)
     job.run(step)
     assert first.result() == second.result() == 21
 
@@ -249,8 +289,11 @@ def test_each_members_newer_than_holds_whichever_run_the_others_know(lab):
 @pytest.mark.slow
 def test_a_background_pull_is_not_held_up_by_other_waits_on_its_store(lab):
     def sync(me):
-        future = me.reader.pull_async(me.target, min_version=1, group=me.group)
-        time.sleep(0.5)
+        met = threading.Event()
+        with inject("agreement.met", met.set):
+            future = me.reader.pull_async(me.target, min_version=1, group=me.group)
+            met.wait()
+        me.events.add(f"{me.rank} at its own wait", 1)
         if me.rank == 0:
             me.group[0].wait(["later"])
         return future.result().version
@@ -258,7 +301,9 @@ def test_a_background_pull_is_not_held_up_by_other_waits_on_its_store(lab):
     group = members(lab, job := trainer(lab, "snapshot"))
     for member in group:
         member.start(sync)
-    time.sleep(7.5)
+    await_at(lab, "its own wait", 0, 1)
+    # A member that could not use the store for this long would be taken for dead.
+    time.sleep(SILENT_SECONDS + 1)
     lab.store.set("later", "now")
     job.run(step)
     assert [member.result() for member in group] == [1, 1]
@@ -272,9 +317,10 @@ def test_a_store_that_freezes_is_an_error(lab):
 
     lab.store = SimpleNamespace(port=(server := lab.process()).run(host))
     group = members(lab, trainer(lab, "snapshot"))
+    group.run(report_at, "agreement.met")
     for member in group:
         member.start(lambda me: outcome(me, min_version=1, timeout=600))
-    time.sleep(1)
+    await_at(lab, "agreement.met", 0, 1)
     server.freeze()
     assert all("store does not answer" in str(member.result()) for member in group)
 
@@ -291,8 +337,10 @@ def test_a_group_that_waits_follows_a_restart(lab, kind):
     job = trainer(lab, kind, version=42, port=(port := free_port()))
     group = members(lab, job)
     last, _ = group.run(together)
+    group.run(report_at, "agreement.proposed")
     for member in group:
         member.start(lambda me: together(me, newer_than=last))
+    await_at(lab, "agreement.proposed", 0, 1)
     job[0].kill()
     trainer(lab, kind, version=20, port=port)
     first, second = (member.result() for member in group)
@@ -300,13 +348,18 @@ def test_a_group_that_waits_follows_a_restart(lab, kind):
 
 
 def test_a_group_that_a_restart_cuts_in_two_takes_the_new_run(lab):
-    job = trainer(lab, "snapshot", 32, version=42, port=(port := free_port()))
-    for member in (group := members(lab, job, route="stream", speed=32 * MIB)):
+    job = trainer(lab, "snapshot", version=42, port=(port := free_port()))
+    first, second = group = members(lab, job, route="stream")
+    first.run(report_waiting, 3)
+    second.run(stop_at, "agreement.chosen")
+    for member in group:
         member.start(outcome)
-    assert eventually(lambda: metrics(job)["bytes_served"])
+    # The first member has read version 42, and the second has read nothing.
+    await_at(lab, "group.waiting", 0)
     job[0].kill()
-    trainer(lab, "snapshot", 32, version=20, port=port)
-    assert {member.result() for member in group} in ({20}, {42})
+    trainer(lab, "snapshot", version=20, port=port)
+    let_go(lab, "agreement.chosen", 1, times=100)
+    assert first.result() == second.result() == 20
 
 
 @pytest.mark.parametrize(
