@@ -43,10 +43,10 @@ def barrier(space: Spaces | None = None, timeout: float | None = None) -> None:
         raise SettingError("A process group has its own timeout. Pass a space, or no timeout.")
     elif dist.is_initialized():
         dist.barrier()
-    elif (size := find_launch().world_size or 1) > 1:
+    elif (find_launch().world_size or 1) > 1:
         raise SettingError(
-            f"This job's {size} ranks have no process group to wait in. Pass a space, or call "
-            "spaces.init_distributed() first."
+            f"This job's {find_launch().world_size} ranks have no process group to wait in. Pass a "
+            "space, or call spaces.init_distributed() first."
         )
 
 

@@ -84,6 +84,3 @@ def in_group(spec: GroupSpec | None, work: Callable[[Agreement | None], Result])
         group.start()
         group.fail(error)
         raise
-
-
-meet, agree = Agreement.meet, Agreement.choose

@@ -62,7 +62,7 @@ class Rendezvous:
         self.id = self._ticket if job.rank == 0 else ""
 
     def introduce(self, record: Record) -> list[Record]:
-        """The first round. Gives every rank's record."""
+        """The first round, in which the ranks find each other. Gives every rank's record."""
         job = self._job
         record = {**record, "ticket": self._ticket, "protocol": PROTOCOL, "size": job.world_size}
         with self._store_errors():
@@ -77,13 +77,12 @@ class Rendezvous:
             else:
                 records = self._answer_call(record)
         self._tickets = [other["ticket"] for other in records]
-        for rank, other in enumerate(records):
-            check_protocol(other["protocol"])
-            if other["size"] != job.world_size:
-                raise SettingError(
-                    f"Rank {job.rank} has world size {job.world_size}, but rank {rank} has "
-                    f"{other['size']}. All ranks of a space must agree."
-                )
+        try:
+            self._check_alike(records)
+        except SpacesError:
+            with suppress(RuntimeError):
+                self._part(records)
+            raise
         return records
 
     def conclude(self, record: Record) -> list[Record]:
@@ -95,7 +94,7 @@ class Rendezvous:
                 finally:
                     self._delete(f"{self.id}/1")
                 self._concluded = True
-                self._await_receipts(records)
+                self._part(records)
             else:
                 records = self._await_result(record)
         for rank, other in enumerate(records):
@@ -125,11 +124,24 @@ class Rendezvous:
                     return records
             raise self._late("the other ranks")
         finally:
+            self._part([])
+
+    def _check_alike(self, records: list[Record]) -> None:
+        rank, size = self._job.rank, self._job.world_size
+        for other, record in enumerate(records):
+            check_protocol(record["protocol"])
+            if record["size"] != size:
+                raise SettingError(
+                    f"Rank {rank} has world size {size}, but rank {other} has {record['size']}. "
+                    "All ranks of a space must agree."
+                )
+
+    def _part(self, records: list[Record]) -> None:
+        """Rank 0 may host the store and drop it at once, so it waits for the others' receipts."""
+        if self._job.rank:
             with suppress(RuntimeError):
                 self._set(f"{self.id}/3/{self._job.rank}", True)
-
-    def _await_receipts(self, records: list[Record]) -> None:
-        """Rank 0 may host the store, and may drop it as soon as it returns."""
+            return
         ranks = [rank for rank in range(1, len(records)) if "failed" not in records[rank]]
         waiting = receipts = [f"{self.id}/3/{rank}" for rank in ranks]
         for _ in _polls(time.monotonic() + _RECEIPT_SECONDS):
@@ -173,8 +185,8 @@ class Rendezvous:
                 self._delete(f"{self.id}/{step}/{rank}")
 
     def _is_stale(self, record: Record, rank: int) -> bool:
-        """Whether it is the withdrawal of an attempt that the rank has since repeated."""
-        return "failed" in record and record.get("ticket") not in (None, self._tickets[rank])
+        """Whether a record withdraws an attempt that its rank has since repeated."""
+        return "failed" in record and record["ticket"] != self._tickets[rank]
 
     def _late(self, who: str) -> SpacesError:
         return PeerUnavailableError(

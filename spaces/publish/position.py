@@ -1,15 +1,16 @@
 """Where in its job a rank makes a call, which tells the ranks when one of them has missed a call.
 
-Ranks pair their calls by counting them. After a missed call the counts are off by one for good, so
-each call also carries counters that grow as the job goes on:
+Ranks pair their calls by counting them. After a missed call the counts would be off by one for
+good, so each call also carries counters that grow as the job goes on. There are two kinds:
 
-- Step numbers in its arguments, such as the one in a save's path. If there is one, it decides.
-- Clocks, which are the space's version and the process group's count of collectives. A clock counts
-  once the ranks have agreed on it in a call, and until they have differed in one that succeeded.
+- Step numbers in the call's arguments, such as the one in a save's path. If one has grown, it
+  decides.
+- Clocks, which are the space's version and the process group's count of collectives. A clock is
+  trusted once the ranks have agreed on it in a call, until they differ in a call that succeeds.
 
-The ranks have parted if they differ in every such counter that has grown since their last call. The
-call then fails on the ranks that are behind. A rank that is ahead has been paired with a call that
-it missed. It tries again under the next number, where the others will meet it.
+The ranks have parted if they differ in every trusted counter that has grown since their last call.
+The call then fails on the ranks that are behind. A rank that is ahead has been paired with a call
+that it missed, so it tries again under the next number, where the others will meet it.
 """
 
 from __future__ import annotations
@@ -38,20 +39,22 @@ class CounterRange(NamedTuple):
     @classmethod
     def of(cls, ranks: Sequence[Counters]) -> CounterRange:
         names = set(ranks[0]).intersection(*ranks)
-        return cls(*({n: pick(one[n] for one in ranks) for n in names} for pick in (min, max)))
+        earliest = {name: min(counters[name] for counters in ranks) for name in names}
+        return cls(earliest, {name: max(counters[name] for counters in ranks) for name in names})
 
 
 class Position(NamedTuple):
     counters: Counters
-    # The counters that count and that have grown, each with its value at this rank's call before.
+    # The trusted counters that have grown, each with its value at this rank's previous call.
     advanced: Mapping[str, int] = MappingProxyType({})
 
     def is_past(self, other: Counters) -> bool:
+        """Whether this rank is ahead of a rank that has the `other` counters."""
         shared = self.advanced.keys() & other.keys()
         return bool(shared) and all(self.counters[name] > other[name] for name in shared)
 
     def parted_by(self, spread: CounterRange) -> str:
-        """In words, the clocks by which the ranks have parted. Empty if they have not.
+        """Names the clocks by which the ranks have parted. It is empty if they have not parted.
 
         Step numbers that differ are left to the call, whose error can name the path or the key.
         """
@@ -74,11 +77,12 @@ class PositionLog:
         self._unreliable: set[str] = set()
 
     def advance(self, counters: Counters) -> Position:
+        """The position of a call that is made now, with these counters."""
         before, self._before = self._before, self._before | counters
         self._unreliable.update(n for n, value in counters.items() if value < before.get(n, 0))
         counters = {n: value for n, value in counters.items() if n not in self._unreliable}
-        counting = (n for n in counters if n not in _CLOCKS or n in self._agreed)
-        advanced = {n: before[n] for n in counting if counters[n] > before.get(n, counters[n])}
+        trusted = (n for n in counters if n not in _CLOCKS or n in self._agreed)
+        advanced = {n: before[n] for n in trusted if counters[n] > before.get(n, counters[n])}
         return Position(counters, advanced)
 
     def forget_steps(self) -> None:

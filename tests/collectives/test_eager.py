@@ -85,14 +85,14 @@ def test_more_requests_in_flight_than_the_board_has_slots(met):
     assert met.run(finish) == [[[3 * n, 3 * n + 1, 3 * n + 2] for n in range(50)]] * 3
 
 
-def test_an_offer_that_was_given_up_is_not_taken(met):
+def test_a_contribution_that_was_given_up_is_not_taken(met):
     for error in Job(met[:2]).run(outcome, lambda s, _: all_reduce(s, torch.ones(2), timeout=0.1)):
         assert isinstance(error, PeerUnavailableError)
     assert "gave up" in str(met[2].run(outcome, lambda s, _: all_reduce(s, torch.ones(2))))
     assert met.run(lambda me: all_reduce(me.space, torch.tensor(me.rank))) == [3, 3, 3]
 
 
-def test_offers_that_do_not_fit_together_raise_at_the_wait(met):
+def test_contributions_that_do_not_fit_together_raise_at_the_wait(met):
     def run(me):
         time.sleep(0.01 * me.rank)
         request = all_to_all(me.space, [torch.ones(3 + me.rank, 1)], None)
@@ -125,7 +125,7 @@ def test_a_rank_that_cannot_read_the_boards_takes_part_all_the_same(lab):
     assert lab.job(2, timeout=30).run(run) == [[2 * step + 1 for step in range(20)]] * 2
 
 
-def test_a_large_offers_buffer_comes_back_without_the_collector(lab):
+def test_a_large_contributions_buffer_comes_back_without_the_collector(lab):
     def run(me):
         gc.disable()
         all_to_all(me.space, [torch.ones(2048, 1024)], None).wait()
@@ -134,5 +134,5 @@ def test_a_large_offers_buffer_comes_back_without_the_collector(lab):
             time.sleep(0.01)
         return len(pool.idle)
 
-    # The offer, and the two parts of the result.
+    # The contribution, and the two parts of the result.
     assert lab.job(2, timeout=30).run(run) == [3, 3]

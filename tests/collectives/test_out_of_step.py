@@ -24,7 +24,7 @@ def train(me, step):
         pass
 
 
-def look_at_the_offers(me):
+def look_at_the_contributions(me):
     """Waits until the others are in their third call."""
     client = me.space._client
     others = client.directory.peers[:2]
@@ -36,7 +36,7 @@ def look_at_the_offers(me):
 
 
 @pytest.mark.parametrize("kind", CALLS)
-@pytest.mark.parametrize("found_by", ["timeout", "shape", "timeout, with the offers still cached"])
+@pytest.mark.parametrize("found_by", ["timeout", "shape", "timeout, with their data still cached"])
 def test_a_rank_that_skips_a_call_rejoins_at_the_next(lab, kind, found_by):
     def run(me, step, timeout=None):
         train(me, step + 1)
@@ -52,7 +52,7 @@ def test_a_rank_that_skips_a_call_rejoins_at_the_next(lab, kind, found_by):
     for rank in job[:2]:
         rank.start(run, 2, {"shape": None, "timeout": 0.3}.get(found_by, 1.0))
     if "cached" in found_by:
-        job[2].run(look_at_the_offers)
+        job[2].run(look_at_the_contributions)
     assert all(isinstance(rank.result(), Exception) for rank in job[:2])
     if found_by != "shape":
         job[2].start(run, 3)

@@ -74,10 +74,13 @@ class Member:
 
     def exchange(self, message):
         self.sent.append(message)
+        this_round = self.world.rounds.setdefault((self.verdicts.call, len(self.sent)), [])
+        this_round.append(json.dumps(message))
         while True:
             yield
             self.check()
             messages = self.verdicts.messages(len(self.sent))
+            assert all(json.dumps(theirs) in this_round for theirs in messages or ())
             if self.outcome or messages not in (None, [DONE] * SIZE):
                 return None if self.outcome else messages
             if messages is None and not self.has_time:
@@ -96,7 +99,7 @@ class Member:
     def call(self, least):
         try:
             result = yield from self.pull(VersionConstraint(least))
-            assert self.is_empty or result[1] >= least
+            assert result[1] >= least
         except SpacesError as error:
             result = None
             yield from self.fail(error)
@@ -153,6 +156,10 @@ class Member:
             raise VersionGoneError
         assert pinned == chosen.version, "A member has read another version than it reports."
 
+    def has_posted(self, rounds):
+        post = self.seat.read()[0][self.rank]
+        return post.call == self.verdicts.call and post.rounds >= rounds
+
     def advance(self, *, caller=True, poller=True):
         if self.caller is not None and poller:
             next(self.poller, None)
@@ -169,12 +176,34 @@ class World(RuleBasedStateMachine):
         self.members = [Member(self, rank) for rank in range(SIZE)]
         # For each call, what its members have returned. None stands for an error.
         self.results = {}
+        # All that has been sent in each round of each call.
+        self.rounds = {}
 
-    @rule(ranks=st.sets(RANKS, min_size=1) | st.just(range(SIZE)), least=st.integers(0, 2))
-    def members_start(self, ranks, least):
-        for rank in ranks:
-            if self.members[rank].caller is None:
-                self.members[rank].start(least)
+    @rule(leasts=st.lists(st.integers(0, 3), min_size=SIZE, max_size=SIZE))
+    def all_idle_members_start(self, leasts):
+        for member, least in zip(self.members, leasts):
+            if member.caller is None:
+                member.start(least)
+
+    @rule(rank=RANKS, steps=st.integers(0, 8), has_time=st.booleans())
+    def one_member_starts(self, rank, steps, has_time):
+        member = self.members[rank]
+        if member.caller is None:
+            member.start(0)
+            member.has_time = has_time
+        for _ in range(steps):
+            member.advance()
+
+    @rule(rank=RANKS, rounds=st.integers(1, 4))
+    def all_run_until_one_has_sent(self, rank, rounds):
+        """That member then lags, while the others go on as far as they can."""
+        laggard = self.members[rank]
+        for _ in range(40):
+            self.serve_pins()
+            for member in self.members:
+                is_lagging = member is laggard and member.caller and member.has_posted(rounds)
+                if not is_lagging:
+                    member.advance()
 
     @rule(rank=RANKS, part=st.sampled_from(["caller", "poller"]), steps=st.integers(1, 3))
     def one_thread_runs(self, rank, part, steps):
@@ -230,13 +259,18 @@ class World(RuleBasedStateMachine):
         self.all_get_one_version_or_all_raise()
         assert self.results[number][0] is not None
 
+    def serve_pins(self):
+        for holder in self.holders:
+            if any(pin > holder.version for pin in holder.pins.values()):
+                holder.step()
+
     def run_until_idle(self, steps_until_timeout):
         for step in range(steps_until_timeout + 20):
             running = [member for member in self.members if member.caller is not None]
             if not running:
                 return
             self.now += 0.1
-            min(self.holders, key=lambda holder: holder.version).step()
+            self.serve_pins()
             for member in running:
                 member.has_time = member.has_time and step < steps_until_timeout
                 member.advance()

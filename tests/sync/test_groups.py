@@ -62,7 +62,7 @@ def report_waiting(me, rounds=1):
 
 def await_at(lab, point, *ranks, times=1):
     for rank in ranks:
-        assert eventually(lambda rank=rank: lab.events.add(f"{rank} at {point}", 0) >= times, 60)
+        assert eventually(lambda rank=rank: lab.events.add(f"{rank} at {point}", 0) >= times)
 
 
 def let_go(lab, point, rank, times=1):
@@ -169,10 +169,10 @@ def test_a_member_that_is_late_holds_up_no_step(lab):
 
 def test_a_member_that_needs_a_newer_version_has_all_wait(lab):
     first, second = group = members(lab, job := trainer(lab, "live"))
-    group.run(report_at, "agreement.chosen")
+    group.run(report_at, "read.behind")
     first.start(together)
     second.start(lambda me: together(me, min_version=2))
-    await_at(lab, "agreement.chosen", 0, 1)
+    await_at(lab, "read.behind", 0, 1)
     for _ in range(2):
         job.run(step)
     assert first.result().version == second.result().version == 2
@@ -278,10 +278,10 @@ def test_each_members_newer_than_holds_whichever_run_the_others_know(lab):
     job[0].kill()
     job = trainer(lab, "snapshot", version=20, port=port, keep=3)
     new = second.run(pull)
-    group.run(report_at, "agreement.proposed")
+    group.run(report_at, "read.behind")
     first.start(lambda me: outcome(me, newer_than=old))
     second.start(lambda me: outcome(me, newer_than=new))
-    await_at(lab, "agreement.proposed", 0, 1)
+    await_at(lab, "read.behind", 0, 1)
     job.run(step)
     assert first.result() == second.result() == 21
 
@@ -337,10 +337,10 @@ def test_a_group_that_waits_follows_a_restart(lab, kind):
     job = trainer(lab, kind, version=42, port=(port := free_port()))
     group = members(lab, job)
     last, _ = group.run(together)
-    group.run(report_at, "agreement.proposed")
+    group.run(report_at, "read.behind")
     for member in group:
         member.start(lambda me: together(me, newer_than=last))
-    await_at(lab, "agreement.proposed", 0, 1)
+    await_at(lab, "read.behind", 0, 1)
     job[0].kill()
     trainer(lab, kind, version=20, port=port)
     first, second = (member.result() for member in group)
