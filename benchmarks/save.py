@@ -14,6 +14,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, fully_shard
 
@@ -22,13 +24,15 @@ from benchmarks.checkpoints import holds_the_model, model, race_saves
 from benchmarks.harness import Contenders, Row, Timings, slowest
 
 _RAW = "raw write and fsync"
+_IN_PROCESS = "`dcp.async_save` in a process, with a reused stager"
 # Each row's work, contender and baseline, and the ratio that it is meant to reach.
-_ROWS: list[tuple[str, str, str, float]] = [
+_ROWS: list[tuple[str, str, str, float | None]] = [
     ("FSDP1 state dict and save", "fsdp1", "sharded state dict and DCP", 3.0),
     ("FSDP1 state dict and save", "fsdp1", _RAW, 0.7),
     ("FSDP2 save, `in_place`", "in_place", "DCP", 1.0),
     ("FSDP2 save, `majority`", "majority", "DCP", 0.85),
     ("Time that `save_async` blocks, `in_place`", "async", "`dcp.async_save`", 2.0),
+    ("Time that `save_async` blocks, `in_place`", "async", _IN_PROCESS, None),
 ]
 
 
@@ -57,14 +61,30 @@ def _fsdp2(sharded: nn.Module, path: Path, pending: list[Future[Any]]) -> Conten
     # Stock's background save needs a group of its own, or it would collide with the barriers.
     background = dist.new_group(backend="gloo")
 
-    def stock_async() -> Any:
-        return dcp.async_save(sharded.state_dict(), checkpoint_id=path, process_group=background)
+    def stock_async(**options: Any) -> None:
+        state = sharded.state_dict()
+        saving: Any = dcp.async_save(state, checkpoint_id=path, process_group=background, **options)
+        pending.append(saving)
 
+    # Stock at its fastest. Without asynchronous staging, the state is copied when the call returns.
+    staging = StagingOptions(
+        use_pinned_memory=False,
+        use_shared_memory=True,
+        use_async_staging=False,
+        use_non_blocking_copy=False,
+    )
+    in_process = partial(
+        stock_async,
+        async_checkpointer_type=AsyncCheckpointerType.PROCESS,
+        async_stager=DefaultStager(staging),
+        planner=dcp.DefaultSavePlanner(enable_plan_caching=True),
+    )
     return {
         "DCP": lambda: dcp.save(sharded.state_dict(), checkpoint_id=path),
         "in_place": partial(spaces.save, sharded, path, policy="in_place"),
         "majority": partial(spaces.save, sharded, path),
-        "`dcp.async_save`": lambda: pending.append(stock_async()),
+        "`dcp.async_save`": stock_async,
+        _IN_PROCESS: in_process,
         "async": lambda: pending.append(spaces.save_async(sharded, path, policy="in_place")),
     }
 
