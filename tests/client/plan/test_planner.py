@@ -1,7 +1,6 @@
 """The planner, with no socket: its copies are carried out on NumPy arrays."""
 
 from collections import Counter
-from itertools import count
 from math import prod
 
 import numpy as np
@@ -20,10 +19,7 @@ from spaces_core.geometry.boxes import Box, row_major
 from spaces_core.manifest import Geometry, TensorInfo
 from tests import strategies
 from tests.client.plan import oracle
-
-
-def slices(box):
-    return (*(slice(start, start + length) for start, length in zip(*box)), ...)
+from tests.client.plan.oracle import slices
 
 
 @st.composite
@@ -62,59 +58,53 @@ def offsets(side):
 
 
 @given(st.lists(scenes(), min_size=1, max_size=2), st.data())
-def test_a_batch_is_planned_as_the_oracle_plans_each_of_its_tensors(kinds, data):
+def test_a_batch_gets_each_element_once_from_one_of_its_nearest_holders(kinds, data):
     distances = data.draw(st.lists(st.integers(0, 2), min_size=4, max_size=4))
-    seed, entries = data.draw(st.integers(0, 2**32)), count(1)
-    ours, theirs, geometries, views = {}, {}, {}, []
+    # Each piece, by its layout id: its name, its rank, its geometry and its memory.
+    pieces, holders, nearest, wanted = {}, {}, {}, []
     for shape, key, boxes in kinds:
-        dims = st.permutations(range(len(shape)))
+        whole, dims = oracle.arange(shape), st.permutations(range(len(shape)))
         held = [Geometry(shape, "int16", b, strides_for(b.length, data.draw(dims))) for b in boxes]
+        memories = [oracle.memory_of(whole[slices(g.box)], g.strides) for g in held]
         sharding = Sharding(map(Replica, range(len(held)), held))
+        best = oracle.nearest_holders(shape, boxes, distances * len(boxes))
         for _ in range(data.draw(st.integers(1, 3))):
-            info = TensorInfo(f"t{len(ours)}", shape, "int16")
-            own = {next(entries): geometry for geometry in held}
-            geometries |= own
-            ours[info.name] = Holders(info.name, sharding, ints(list(own)).tobytes())
-            theirs[info.name] = oracle.Holders.of(
-                oracle.Replica(rank, oracle.Piece(entry, info, geometry.box))
-                for rank, (entry, geometry) in enumerate(own.items())
+            name, ids = f"t{len(holders)}", range(len(pieces), len(pieces) + len(held))
+            pieces |= {
+                ids[rank]: (name, rank, held[rank], memories[rank]) for rank in range(len(ids))
+            }
+            holders[name], nearest[name] = Holders(name, sharding, ints(ids).tobytes()), best
+            index = key if data.draw(st.booleans()) else ...
+            view, values = (
+                View.whole(TensorInfo(name, shape, "int16")).subscript(index),
+                whole[index],
             )
-            view = View.whole(info).subscript(key if data.draw(st.booleans()) else ...)
-            views.append(cat([view, view], 0) if view.shape and data.draw(st.booleans()) else view)
-    views = data.draw(st.permutations(views))
+            if view.shape and data.draw(st.booleans()):
+                view, values = cat([view, view], 0), np.concatenate([values, values])
+            wanted.append((name, view, np.asarray(values)))
+    names, views, values = zip(*data.draw(st.permutations(wanted)))
     backwards = data.draw(st.booleans())
     layouts = [
         TargetLayout(strides_for(v.shape, sorted(range(len(v.shape)), reverse=backwards)), 2, True)
         for v in views
     ]
 
-    def distance(replica):
-        return distances[replica.rank % 4]
-
-    expected, selector = Counter(), oracle.ReplicaSelector(distance, seed)
-    for slot, (view, layout) in enumerate(zip(views, layouts)):
-        for part in view.parts:
-            for copy in oracle.plan_part(part, theirs[part.info.name], selector)[0]:
-                entry, start, step, length = copy.region
-                for cell in np.ndindex(*length):
-                    source, place = ints(start) + ints(step) * cell, list(copy.origin)
-                    for axis, at in zip(copy.axes, cell):
-                        if axis >= 0:
-                            place[axis] += at
-                    ends = source @ ints(geometries[entry].strides), ints(place) @ layout.strides
-                    expected[part.info.name, copy.rank, entry, slot, tuple(map(int, ends))] += 1
-
-    found, made = Counter(), plan(views, layouts, ours, ReplicaSelector(distance, seed))
+    selector = ReplicaSelector(lambda r: distances[r.rank % 4], data.draw(st.integers(0, 2**32)))
+    made, written = plan(views, layouts, holders, selector), [Counter() for _ in views]
     limit = data.draw(st.integers(2, 64))
-    for task in made.copies.divide(data.draw(st.integers(1, 5))) if len(made.copies) else ():
-        for step in task.steps(lambda pattern: (pattern.source.nbytes,), (limit,)):
-            assert step.nbytes <= limit
-            for at, (piece, slot) in enumerate(zip(step.pieces, step.dest_indices)):
-                pattern, entry = step.patterns[step.which[at]], made.entries[piece]
-                assert offsets(geometries[entry].locate(pattern.region)) == offsets(pattern.source)
-                for ends in zip(offsets(pattern.source), offsets(pattern.target)):
-                    found[step.name(at), made.ranks[piece], entry, slot, ends] += 1
-    assert found == expected
+    tasks = made.copies.divide(data.draw(st.integers(1, 5))) if len(made.copies) else ()
+    for step in (s for task in tasks for s in task.steps(lambda p: (p.nbytes,), (limit,))):
+        assert step.nbytes <= limit
+        for at, (pattern, dest_index) in enumerate(step.listed()):
+            name, rank, geometry, memory = pieces[made.layout_ids[step.pieces[at]]]
+            assert (name, rank) == (names[dest_index], made.ranks[step.pieces[at]])
+            assert step.name(at) == name
+            assert offsets(geometry.locate(pattern.region)) == offsets(pattern.source)
+            elements = memory[offsets(pattern.source)].tolist()
+            assert all(rank in nearest[name][element] for element in elements)
+            written[dest_index].update(zip(offsets(pattern.target), elements))
+    for name, expected, layout, found in zip(names, values, layouts, written):
+        assert found == oracle.deliveries(expected, layout.strides, nearest[name])
 
 
 def test_tensors_that_are_held_and_wanted_alike_are_tiled_once():

@@ -5,7 +5,9 @@ from unittest import mock
 from spaces_client.routes import lowering
 
 
-def _steps_of_at_most(nbytes):
+def steps_of_at_most(nbytes):
+    """A patch under which no step that is made moves more than this."""
+
     def within(copies, limit):
         return copies.steps(limit.cost, (min(nbytes, limit.budget[0]), *limit.budget[1:]))
 
@@ -14,9 +16,9 @@ def _steps_of_at_most(nbytes):
 
 def use_small_steps():
     """From now on, no step in this process moves more than 256 KiB."""
-    _steps_of_at_most(1 << 18).start()
+    steps_of_at_most(1 << 18).start()
 
 
 def short_gpu_steps():
     """A mapped read into a GPU takes as many steps as one into the host, and not one a GiB."""
-    return _steps_of_at_most(lowering.STEP_BYTES)
+    return steps_of_at_most(lowering.STEP_BYTES)

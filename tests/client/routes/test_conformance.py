@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import CancelledError
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,8 +18,10 @@ from hypothesis import strategies as st
 
 import spaces
 from spaces import IncompleteTensorError, LayoutError, SpacesError, TensorNotFoundError
+from spaces.space import rank_of
 from tests import strategies
 from tests.client.routes import ROUTES, live
+from tests.client.routes.steps import steps_of_at_most
 from tests.data import arange, same_bits
 from tests.events import after_each_step, reaching, short_gpu_steps
 from tests.ranks import Here, Lab
@@ -436,8 +439,8 @@ def test_memory_that_moved_outside_update_is_an_error(on, size, move):
 
 @live_only
 @pytest.mark.parametrize("step", [1, 2])
-@short_gpu_steps()
-def test_memory_freed_during_a_read_gives_the_values_or_an_error(on, step):
+@steps_of_at_most(1 << 20)
+def test_memory_freed_between_a_readers_steps_gives_no_wrong_values(on, step):
     if on.route == "nixl":
         pytest.skip("UCX's emulation over TCP crashes an owner that frees memory under a read")
     expected = arange(10_000_000, dtype=torch.int32)[::step]
@@ -452,8 +455,34 @@ def test_memory_freed_during_a_read_gives_the_values_or_an_error(on, step):
         try:
             with after_each_step(free):
                 assert torch.equal(on.read(view), expected)
+            # Only a holder that sends the bytes can be done before the reader has its first ones.
+            assert on.route in ("stream", "grpc")
         except LayoutError as error:
             assert "moved or freed" in str(error)
+        assert on.owners[0].run(lambda me: me.tensor.untyped_storage().nbytes()) == 0
+        on.owners[0].run(lambda me, name: me.space.unregister(name), view.name)
+
+
+@pytest.mark.parametrize(
+    "on", [c for c in LIVE if c.id.startswith(("stream", "grpc"))], indirect=True
+)
+@pytest.mark.parametrize("step", [1, 2])
+def test_memory_freed_while_its_holder_sends_it_is_an_error(on, step):
+    def free_after_the_first_bytes(me):
+        def served(reader, nbytes):
+            if nbytes:
+                _free(me.tensor)
+
+        me.patch = mock.patch.object(rank_of(me.space).store.usage, "served", served)
+        me.patch.start()
+
+    view = on.publish(lambda: arange(10_000_000, dtype=torch.int32))[::step]
+    on.owners[0].run(free_after_the_first_bytes)
+    try:
+        with pytest.raises(LayoutError, match="moved or freed"):
+            on.read(view)
+    finally:
+        on.owners[0].run(lambda me: me.patch.stop())
         on.owners[0].run(lambda me, name: me.space.unregister(name), view.name)
 
 

@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import socket
+import threading
 from contextlib import suppress
 from pathlib import Path
 from unittest import mock
@@ -16,6 +17,7 @@ import spaces
 from spaces.space import rank_of
 from spaces_protos import mapped_messages as messages
 from tests.client.routes import needs_ipc
+from tests.client.routes.steps import steps_of_at_most
 from tests.data import arange
 from tests.events import after_each_step, eventually
 from tests.memory import refuse_kernel_copies, shared_mappings
@@ -186,18 +188,25 @@ def test_an_idle_reader_lets_go(lab, end):
 
 
 def test_a_buffer_that_is_filled_again_during_a_read_gives_no_mixture(lab):
+    def publish(me, value):
+        snapshot(me, value)
+        return rank_of(me.space).server.store.table.pieces("w")[0].address
+
     space, (owner,) = lab.space(2, routes=["mapped"])
-    owner.run(snapshot, 1, "w", 16 * SIZE)
-    pending = [(2, 3)]
+    addresses, lock = [owner.run(publish, 1)], threading.Lock()
 
     def overtake(attempt):
-        with suppress(IndexError):
-            for value in pending.pop():
-                owner.run(snapshot, value, "w", 16 * SIZE)
+        # Every thread stops here after its first step, so most of the steps are still to come.
+        with lock:
+            while len(addresses) < 3:
+                addresses.append(owner.run(publish, len(addresses) + 1))
 
-    with after_each_step(overtake):
-        # On a busy machine, the other thread may have copied all the rest before the snapshots.
-        assert pull(space, "w", 16 * SIZE) in ((3, "mapped"), (1, "mapped"))
+    target = {"w": torch.empty(SIZE)}
+    with steps_of_at_most(SIZE // 8), after_each_step(overtake):
+        report = space.pull(target)
+    assert addresses[2] == addresses[0]
+    assert target["w"].unique().tolist() == [3]
+    assert (report.attempts, list(report.bytes_by_route)) == (2, ["mapped"])
 
 
 def test_a_dead_owner_gives_no_old_bytes_though_its_forked_child_lives(lab):
