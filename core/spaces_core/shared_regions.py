@@ -11,7 +11,6 @@ import os
 import secrets
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -39,6 +38,8 @@ _ids = itertools.count(1)
 
 @dataclass(eq=False)
 class SharedRegion:
+    """A memfd, which readers map by its `fd`, or GPU memory, which they open by `handle`."""
+
     kind: str
     address: int
     nbytes: int
@@ -54,17 +55,17 @@ class SharedRegion:
 _files: WeakValueDictionary[int, SharedRegion] = WeakValueDictionary()
 _allocations: WeakValueDictionary[int, SharedRegion] = WeakValueDictionary()
 # For each kind of memory, why the last that could not be shared was not.
-refusals: dict[str, Any] = {}
+refusals: dict[str, Obstacle] = {}
 
 
 def export_of(storage: torch.UntypedStorage, is_cpu: bool) -> SharedRegion | None:
-    """Host memory has one only if it came from `allocate`."""
+    """The region in which a storage lies. Host memory has one only if it came from `allocate`."""
     if is_cpu:
         return _files.get(storage.data_ptr())
     if not storage.data_ptr() or not _uses_ipc(storage.device):
         return None
     try:
-        return _export_allocation(storage.data_ptr(), storage.nbytes(), storage.device)
+        return _share_allocation(storage.data_ptr(), storage.nbytes(), storage.device)
     except DeviceError as error:
         refusals[CUDA_EXPORT] = Obstacle(
             f"torch's allocator gives memory that CUDA IPC cannot export ({error}), as it does "
@@ -75,21 +76,21 @@ def export_of(storage: torch.UntypedStorage, is_cpu: bool) -> SharedRegion | Non
 
 
 def allocate(nbytes: int, device: torch.device, *, needed: bool = False) -> torch.Tensor | None:
-    """Bytes that readers can map, or None if there can be none.
+    """Allocate bytes that readers can map, or give None if that is not possible.
 
     Bytes that are `needed`, and would not just be faster, may take more of the descriptors.
     """
     try:
         if device.type == "cpu":
-            # Many small ones must leave room for those that matter.
+            # Many small allocations must leave descriptors for the large ones.
             parts = 32 if nbytes <= _SMALL_BYTES else 16
             if len(_files) >= descriptor_share(2 if needed else parts):
                 raise OSError("more would take too much of its `ulimit -n`")
-            export = shared_file(nbytes)
+            region = shared_file(nbytes)
         elif _uses_ipc(device):
-            owner = _device_memory(nbytes, device)
-            export = _export_allocation(owner.data_ptr(), nbytes, device)
-            export.memory = owner
+            allocation = _device_memory(nbytes, device)
+            region = _share_allocation(allocation.data_ptr(), nbytes, device)
+            region.memory = allocation
         else:
             return None
     except (OSError, DeviceError) as error:
@@ -100,20 +101,21 @@ def allocate(nbytes: int, device: torch.device, *, needed: bool = False) -> torc
             "free memory, `ulimit -f` and `ulimit -v`.",
         )
         return None
-    assert export.memory is not None
-    return memory.lend(export.memory, nbytes, lambda: export)
+    assert region.memory is not None
+    return memory.lend(region.memory, nbytes, lambda: region)
 
 
 def shared_file(nbytes: int) -> SharedRegion:
-    """A memfd: unlike a named one, it ends with its last user, and /dev/shm does not limit it."""
+    """Make a memfd. Unlike a file in /dev/shm, it ends with its last user and has no quota."""
     fd = libc.new_memfd(b"spaces")
-    when_freed(export := SharedRegion(HOST_EXPORT, 0, nbytes, fd=fd), partial(os.close, fd))
+    region = SharedRegion(HOST_EXPORT, 0, nbytes, fd=fd)
+    when_freed(region, partial(os.close, fd))
     os.ftruncate(fd, nbytes)
-    export.memory = memory.host_pages(nbytes, fd)
+    region.memory = memory.host_pages(nbytes, fd)
     fcntl.fcntl(fd, _ADD_SEALS, _SEALS)
-    export.address = export.memory.data_ptr()
-    _files[export.address] = export
-    return export
+    region.address = region.memory.data_ptr()
+    _files[region.address] = region
+    return region
 
 
 def _uses_ipc(device: torch.device) -> bool:
@@ -137,14 +139,16 @@ def _device_memory(nbytes: int, device: torch.device) -> torch.Tensor:
         return call_on(device, make)
 
 
-def _export_allocation(address: int, nbytes: int, device: torch.device) -> SharedRegion:
-    if (export := _allocations.get(key := cuda.allocation_id(address))) is None:
+def _share_allocation(address: int, nbytes: int, device: torch.device) -> SharedRegion:
+    key = cuda.allocation_id(address)
+    region = _allocations.get(key)
+    if region is None:
         start, size, handle = call_on(device, partial(cuda.export, address))
-        export = SharedRegion(CUDA_EXPORT, start, size, handle=handle, probe=_probe(device)[1:])
-        export = _allocations.setdefault(key, export)
-    if address + nbytes > export.address + export.nbytes:
+        region = SharedRegion(CUDA_EXPORT, start, size, handle=handle, probe=_probe(device)[1:])
+        region = _allocations.setdefault(key, region)
+    if address + nbytes > region.address + region.nbytes:
         raise DeviceError("a storage spans several allocations")
-    return export
+    return region
 
 
 @cache
@@ -161,8 +165,8 @@ def _probe(device: torch.device) -> tuple[torch.Tensor, bytes, bytes]:
 
 def _close_files() -> None:
     """A forked child, such as a DataLoader's worker, must not keep old snapshots in memory."""
-    for export in list(_files.values()):
-        os.close(export.fd)
+    for region in list(_files.values()):
+        os.close(region.fd)
     _files.clear()
 
 

@@ -23,22 +23,23 @@ _COPIES_PER_TASK = 8192
 
 
 class TargetLayout(NamedTuple):
-    """What a plan depends on in a destination. Its address is not part of that."""
+    """What a plan depends on in a destination. The address is not part of that."""
 
     strides: Shape
     itemsize: int
-    # Whether it takes the source's bits as they are.
+    # Whether the destination takes the source's bits as they are.
     exact: bool
     # The index of its device, or -1 for host memory.
     device: int = -1
-    # Its dtype, if the holder could convert to that and send fewer bytes.
+    # The destination's dtype, if the holder could convert to it and so send fewer bytes.
     narrowed: str = ""
 
 
 class CopyPattern:
     """A region of a piece and its place in a destination, both in the piece's memory order.
 
-    It names neither of the two, so it serves every pair that is laid out alike.
+    A pattern names neither the piece nor the destination, so it serves every pair that is laid out
+    alike. If it is both `exact` and `narrowed`, its source is the piece as the holder converts it.
     """
 
     def __init__(
@@ -51,7 +52,6 @@ class CopyPattern:
         device: int,
         narrowed: str = "",
     ) -> None:
-        """If it is `exact` and `narrowed`, its source is the piece as the holder converts it."""
         self.narrowed = narrowed
         self.geometry, self.region, self.exact, self.device = geometry, region, exact, device
         # Whether a system call may write the source's bytes at the destination's address.
@@ -61,6 +61,7 @@ class CopyPattern:
 
     @staticmethod
     def of(part: ViewPart, tile: Box, geometry: Geometry, layout: TargetLayout) -> CopyPattern:
+        """The pattern that copies one tile of a part out of a piece with this geometry."""
         size, starts, steps, strides = layout.itemsize, [], [], []
         offset = size * sum(map(mul, part.origin, layout.strides))
         for (start, step, _, axis), i, corner in zip(part.spans, tile.offset, geometry.box.offset):
@@ -72,17 +73,11 @@ class CopyPattern:
         source, order = geometry.locate(region), geometry.memory_order()
         target = Strided(offset, source.shape, tuple([strides[dim] for dim in order]), size)
         exact = layout.exact and not geometry.conj and not geometry.neg
-        return CopyPattern(
-            geometry,
-            region,
-            source,
-            target,
-            exact,
-            layout.device,
-            "" if geometry.neg else layout.narrowed,
-        )
+        narrowed = "" if geometry.neg else layout.narrowed
+        return CopyPattern(geometry, region, source, target, exact, layout.device, narrowed)
 
     def block(self, box: Box) -> CopyPattern:
+        """The pattern of only this box of the elements."""
         start, step, length = list(self.region.start), self.region.step, list(self.region.length)
         for dim, offset, count in zip(self.geometry.memory_order(), box.offset, box.length):
             start[dim] += offset * step[dim]
@@ -92,6 +87,10 @@ class CopyPattern:
         return CopyPattern(
             self.geometry, region, source, target, self.exact, self.device, self.narrowed
         )
+
+    def blocks(self, fits: Callable[[CopyPattern], bool]) -> Iterator[CopyPattern]:
+        """Cut the pattern into blocks that fit, lazily and in order."""
+        return map(self.block, blocks(self.source.shape, lambda box: fits(self.block(box))))
 
     def converted(self) -> CopyPattern:
         """The copy that remains once the holder has converted the elements."""
@@ -112,7 +111,7 @@ class Copies:
     def __init__(
         self, patterns: Sequence[CopyPattern], which: Ints, ends: Ints, names: Sequence[str]
     ) -> None:
-        """`ends` has three rows: the pieces, the dest_indices, and places in `names`."""
+        """`ends` has three rows: indices of pieces, of destinations, and into `names`."""
         self.patterns, self.which, self._ends, self._names = patterns, which, ends, names
         self.pieces: Ints = ends[0]
         self.dest_indices: Ints = ends[1]
@@ -125,25 +124,25 @@ class Copies:
         which = self.which[index]
         if isinstance(index, slice) and len(which) == len(self):
             return self
-        some = Copies(self.patterns, which, self._ends[:, index], self._names)
-        return some.pruned() if len(self.patterns) > 1 and len(which) < len(self) else some
+        chosen = Copies(self.patterns, which, self._ends[:, index], self._names)
+        return chosen.pruned() if len(self.patterns) > 1 and len(which) < len(self) else chosen
 
     def pruned(self) -> Copies:
-        """Without unused patterns. Routes judge a task by its patterns, so it must have none."""
+        """The same copies with no unused pattern, since routes judge a task by its patterns."""
         used, which = np.unique(self.which, return_inverse=True)
         return Copies([self.patterns[at] for at in used.tolist()], which, self._ends, self._names)
 
     def narrowed(self) -> Copies:
-        """With the conversions that a holder can make left to it."""
+        """The same copies, with each conversion that a holder can make left to the holder."""
         patterns = [p.converted() if p.narrowed else p for p in self.patterns]
         return Copies(patterns, self.which, self._ends, self._names)
 
     def name(self, index: int) -> str:
-        """Of the tensor that a copy reads."""
+        """The name of the tensor that a copy reads."""
         return self._names[int(self._ends[2, index])]
 
     def each(self, measure: Callable[[CopyPattern], int | tuple[int, ...]]) -> Ints:
-        """A function of each copy's pattern."""
+        """The value of a function of its pattern, for each copy. It is called once a pattern."""
         return ints([measure(pattern) for pattern in self.patterns])[self.which]
 
     @property
@@ -166,7 +165,7 @@ class Copies:
         return list(zip(ids, map(regions.__getitem__, self.which.tolist())))
 
     def listed(self) -> Iterator[tuple[CopyPattern, int]]:
-        """The pattern and the dest_index of each."""
+        """Each copy's pattern, and the index of its destination."""
         return zip(map(self.patterns.__getitem__, self.which.tolist()), self.dest_indices.tolist())
 
     def sorted(self, keys: Ints) -> Copies:
@@ -189,40 +188,39 @@ class Copies:
             return [(values[of_copy[run.start]], self[run]) for run in stretches(of_copy)]
         return [(value, self[of_copy == number]) for value, number in numbers.items()]
 
-    def divide(self, parts: int) -> Iterator[Copies]:
-        """About so many parts of about equal bytes, in order."""
-        copies, ranges = self, [slice(0, len(self))]
-        if parts > 1:
-            share = (total := self.nbytes) // parts
+    def divide(self, count: int) -> Iterator[Copies]:
+        """Divide into about `count` parts with about equal bytes, in order."""
+        copies, runs = self, [slice(0, len(self))]
+        if count > 1:
+            total = self.nbytes
             # The slack keeps a copy of an odd length from being halved once more.
-            copies = self.cut(share + share // 8)
-            middles = (sizes := copies.sizes).cumsum() - sizes / 2
-            ranges = stretches((middles * (parts / total)).astype(np.int64))
-        for some in ranges:
-            for start in range(some.start, some.stop, _COPIES_PER_TASK):
-                yield copies[start : min(start + _COPIES_PER_TASK, some.stop)]
+            copies = self.cut(total // count + total // count // 8)
+            sizes = copies.sizes
+            middles = sizes.cumsum() - sizes / 2
+            runs = stretches((middles * (count / total)).astype(np.int64))
+        for run in runs:
+            for start in range(run.start, run.stop, _COPIES_PER_TASK):
+                yield copies[start : min(start + _COPIES_PER_TASK, run.stop)]
 
     def steps(
         self, cost: Callable[[CopyPattern], tuple[int, ...]], limits: tuple[int, ...]
     ) -> Iterator[Copies]:
-        """Parts whose costs keep within the limits, in order. A larger copy is cut as it is due."""
+        """Parts whose costs keep within the limits, in order. A larger copy is cut lazily."""
 
         def fits(pattern: CopyPattern) -> bool:
             return all(map(le, cost(pattern), limits))
 
-        def in_blocks(whole: CopyPattern, copy: slice) -> Iterator[Copies]:
-            for box in blocks(whole.source.shape, lambda box: fits(whole.block(box))):
-                yield Copies([whole.block(box)], ints([0]), self._ends[:, copy], self._names)
-
-        for some in batches(self.each(cost), limits) if len(self) != 1 else [slice(0, 1)]:
-            first = self.patterns[self.which[some.start]]
-            if some.stop - some.start > 1 or fits(first):
-                yield self[some]
+        runs = [slice(0, 1)] if len(self) == 1 else batches(self.each(cost), limits)
+        for run in runs:
+            first = self.patterns[self.which[run.start]]
+            if run.stop - run.start > 1 or fits(first):
+                yield self[run]
             else:
-                yield from in_blocks(first, some)
+                for block in first.blocks(fits):
+                    yield Copies([block], ints([0]), self._ends[:, run], self._names)
 
     def cut(self, limit: int) -> Copies:
-        """Copies of at most so many bytes."""
+        """The same elements, in copies of at most `limit` bytes."""
         if self.sizes.max() <= limit:
             return self
         cut = [list(_blocks_of(pattern, limit)) for pattern in self.patterns]

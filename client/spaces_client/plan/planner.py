@@ -1,8 +1,8 @@
 """The planner: the copies that fill a batch of views. Pure, with no I/O.
 
-A model has few kinds of tensor. Parts that ask for the same elements of tensors with one sharding,
-for destinations with one layout, make a group. Only a group's first part is tiled and lowered to
-bytes in Python. Array operations repeat the result for the others.
+A model has few kinds of tensor. Parts make a group if they ask for the same elements of tensors
+with one sharding, for destinations with one layout. Only a group's first part is tiled and turned
+into byte offsets in Python. Array operations repeat the result for the others.
 """
 
 from __future__ import annotations
@@ -22,12 +22,13 @@ from spaces_core.manifest import Geometry
 
 
 class Plan(NamedTuple):
-    """It has no id and no address, so it holds for as long as `holders` do."""
+    """A plan has no piece's id or address, so it is valid for as long as `holders` are."""
 
-    # In the order of their ranks. Copy i reads piece i, which is entry `entries[i]` of `ranks[i]`.
+    # The copies are in the order of their ranks. Copy i reads piece i, which is the piece that has
+    # the layout `layout_ids[i]` on rank `ranks[i]`.
     copies: Copies
     ranks: Ints
-    entries: Ints
+    layout_ids: Ints
     holders: dict[str, Holders]
     # The replicas whose distances have decided anything.
     contested: list[Replica]
@@ -40,17 +41,19 @@ class _Groups:
         self.tile_counts: list[int] = []
         # Each tile, with its bytes and the number of its first candidate.
         self.tiles: list[tuple[Tile, int, int]] = []
-        # A candidate is a rank, a place among the entries of the holders, and a pattern.
+        # A candidate is a rank, an index into the holders' layout ids, and a pattern's index.
         self.candidates: list[tuple[int, int, int]] = []
         self.patterns: list[CopyPattern] = []
         self.contested: dict[Replica, int] = {}
 
     def add(self, part: ViewPart, layout: TargetLayout, sharding: Sharding, tiling: Tiling) -> int:
+        """Add the group whose first part this is, and give the group's number."""
         for tile in tiling.tiles:
-            first, lowered = len(self.candidates), dict[Geometry, int]()
+            first, pattern_of = len(self.candidates), dict[Geometry, int]()
             for replica in tile.nearest:
-                if (pattern := lowered.get(replica.geometry)) is None:
-                    pattern = lowered[replica.geometry] = len(self.patterns)
+                pattern = pattern_of.get(replica.geometry)
+                if pattern is None:
+                    pattern = pattern_of[replica.geometry] = len(self.patterns)
                     self.patterns.append(CopyPattern.of(part, tile.box, replica.geometry, layout))
                 self.candidates.append((replica.rank, sharding.replicas[replica], pattern))
             self.tiles.append((tile, self.patterns[-1].nbytes, first))
@@ -78,19 +81,21 @@ def plan_copies(
     selector: ReplicaSelector,
     apart: Callable[[str], Hashable] = lambda _: None,
 ) -> Plan:
-    """`known` gives what is cached about a name. `cover` gives tiles with no holes, or raises.
+    """Plan the copies from the views into destinations that have these layouts.
 
-    `apart` gives whatever else about a name `cover` goes by.
+    `known` gives what is cached about a name. `cover` gives a part's tiles with no hole, or raises.
+    If `cover` depends on anything else about a name, `apart` must give that.
     """
     groups, numbers = _Groups(), dict[Hashable, int]()
     holders: dict[str, Holders] = {}
-    # For each part.
-    group_of, dest_indices, names, entries = [], [], [], []
+    # These have one item for each part.
+    group_of, dest_indices, names, layout_ids = [], [], [], []
     for dest_index, (view, layout) in enumerate(zip(views, layouts)):
         for part in view.parts:
             (name, shape, dtype), spans, origin = part
             found, wanted = known(name), (shape, dtype, spans, origin, layout, apart(name))
-            if (group := numbers.get((found.sharding, wanted))) is None:
+            group = numbers.get((found.sharding, wanted))
+            if group is None:
                 found, tiling = cover(part)
                 group = groups.add(part, layout, found.sharding, tiling)
                 numbers[found.sharding, wanted] = group
@@ -98,13 +103,13 @@ def plan_copies(
             group_of.append(group)
             dest_indices.append(dest_index)
             names.append(name)
-            entries.append(found.entries)
+            layout_ids.append(found.layout_ids)
     parts, chosen = groups.choose(ints(group_of), selector)
-    ranks, places, patterns = ints(groups.candidates).reshape(-1, 3).T
+    ranks, replicas, patterns = ints(groups.candidates).reshape(-1, 3).T
     order = ranks[chosen].argsort(kind="stable")
     parts, chosen = parts[order], chosen[order]
-    starts = ints([0, *accumulate(map(len, entries))]) // 8
-    read = np.frombuffer(b"".join(entries), np.int64)[starts[parts] + places[chosen]]
+    starts = ints([0, *accumulate(map(len, layout_ids))]) // 8
+    read = np.frombuffer(b"".join(layout_ids), np.int64)[starts[parts] + replicas[chosen]]
     ends = ints([np.arange(len(parts)), ints(dest_indices)[parts], parts])
     copies = Copies(groups.patterns, patterns[chosen], ends, names)
     if groups.contested:

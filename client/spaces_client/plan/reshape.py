@@ -57,7 +57,7 @@ def _length(part: ViewPart, axis: int) -> int:
 
 
 def _cut(part: ViewPart, axis: int, start: int, length: int) -> ViewPart:
-    """So many indices along an axis, counted from the part's own corner."""
+    """A range of a part along one axis, with `start` counted from the part's own corner."""
     spans = tuple(
         span._replace(start=span.start + start * span.step, length=length)
         if span.axis == axis
@@ -73,24 +73,24 @@ def _moved(part: ViewPart, axes: dict[int, int], origin: Shape) -> ViewPart:
 
 
 def _join(view: View, axis: int) -> View:
-    """This axis and the next become one."""
+    """Join this axis and the next into one."""
     inner = view.shape[axis + 1]
     axes = {old: old - (old > axis) for old in range(len(view.shape)) if old != axis}
 
     def rows() -> Iterator[ViewPart]:
         for part in view.parts:
             for index in range(_length(part, axis)):
-                at = (row := _cut(part, axis, index, 1)).origin
-                yield _moved(
-                    row, axes, (*at[:axis], at[axis] * inner + at[axis + 1], *at[axis + 2 :])
-                )
+                row = _cut(part, axis, index, 1)
+                at = row.origin
+                joined = at[axis] * inner + at[axis + 1]
+                yield _moved(row, axes, (*at[:axis], joined, *at[axis + 2 :]))
 
     shape = *view.shape[:axis], view.shape[axis] * inner, *view.shape[axis + 2 :]
     return View(shape, view.dtype, _merged(_limited(rows()), axis))
 
 
 def _divide(view: View, axis: int, inner: int) -> View:
-    """This axis becomes two, of which the second has that length."""
+    """Divide this axis into two, of which the second has the length `inner`."""
     axes = {old: old + (old >= axis) for old in range(len(view.shape))}
 
     def rows() -> Iterator[ViewPart]:
@@ -108,13 +108,14 @@ def _divide(view: View, axis: int, inner: int) -> View:
 
 
 def _limited(parts: Iterable[ViewPart]) -> tuple[ViewPart, ...]:
-    if len(found := tuple(islice(parts, MAX_PARTS + 1))) > MAX_PARTS:
+    found = tuple(islice(parts, MAX_PARTS + 1))
+    if len(found) > MAX_PARTS:
         raise OverflowError
     return found
 
 
 def _merged(parts: Iterable[ViewPart], axis: int) -> tuple[ViewPart, ...]:
-    """Parts that continue each other along an axis become one again."""
+    """Merge the parts that continue each other along an axis."""
     merged: list[ViewPart] = []
     for part in sorted(parts, key=lambda p: (replaced(p.origin, axis, 0), p.origin[axis])):
         if merged and any(span.axis == axis for span in part.spans):

@@ -12,7 +12,7 @@ from spaces_core.manifest import Geometry, TensorInfo
 
 @dataclass(eq=False)
 class Replica:
-    """A rank's piece of any tensor that has this geometry there."""
+    """A rank's piece of a tensor. All tensors with this geometry on that rank share the object."""
 
     rank: int
     geometry: Geometry
@@ -22,7 +22,7 @@ class Sharding:
     """The pieces of a tensor. Tensors that are held alike share one, and are planned together."""
 
     def __init__(self, replicas: Iterable[Replica]) -> None:
-        # Each with its place among the entries of `Holders`.
+        # The index of each replica in `Holders.layout_ids`.
         self.replicas = {replica: place for place, replica in enumerate(replicas)}
         self.by_box: dict[Box, list[Replica]] = {}
         # What the holders say that the tensor is, each with one rank that says so.
@@ -34,12 +34,16 @@ class Sharding:
 
 
 class Holders(NamedTuple):
-    """Everything that is known to be held of one name."""
+    """All the pieces of one name that are known, and who holds them."""
 
     name: str
     sharding: Sharding
-    # For each replica, an int64: its entry in its rank's manifest.
-    entries: bytes
+    # For each replica, an int64: the id of its layout in its rank's manifest.
+    layout_ids: bytes
+
+    @property
+    def entries(self) -> bytes:
+        return self.layout_ids
 
     @property
     def claims(self) -> dict[TensorInfo, int]:

@@ -1,4 +1,4 @@
-"""Wanted ∩ held, for one part of a view: its tiles, and who can supply each. Pure."""
+"""Cuts one part of a view into tiles, and finds who can supply each. Pure."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from spaces_core.geometry.boxes import Box, Shape, carve
 
 
 class Tile(NamedTuple):
-    """Values of i for each span of a part, and the nearest replicas that have those elements."""
+    """A box of positions along a part's spans, and the nearest replicas that hold it."""
 
     box: Box
     nearest: list[Replica]
@@ -53,7 +53,7 @@ class ReplicaSelector:
         return least, replicas[first:] + replicas[:first]
 
     def assign(self, nearest: list[Replica], nbytes: int) -> int:
-        """The place of the first of the least loaded. Seed and ranks' numbers play no part here."""
+        """Charge the bytes to the first of the least loaded replicas, and give its index."""
         load = self._load
         loads = [load[replica.rank] for replica in nearest]
         chosen = loads.index(min(loads))
@@ -66,19 +66,20 @@ def tile_part(
 ) -> Tiling:
     """Tiles that deliver each element of the part once."""
     selector = selector or ReplicaSelector()
-    lengths, offers, offered = tuple([span.length for span in part.spans]), [], 0
+    lengths, reaches, held = tuple([span.length for span in part.spans]), [], 0
     for box, replicas in sharding.by_box.items():
-        if (reach := reach_of(part, box)) is not None:
-            offers.append((*selector.nearest(replicas), reach))
-            offered += reach.volume * len(replicas)
-    offers.sort(key=itemgetter(0))
-    has_choice = offered > prod(lengths)
+        reach = reach_of(part, box)
+        if reach is not None:
+            reaches.append((*selector.nearest(replicas), reach))
+            held += reach.volume * len(replicas)
+    reaches.sort(key=itemgetter(0))
+    has_choice = held > prod(lengths)
     # Carving is quadratic when the nearer pieces lie scattered, and most layouts need none.
-    if _is_grid([reach for _, _, reach in offers], lengths):
-        return Tiling([Tile(reach, nearest) for _, nearest, reach in offers], [], has_choice)
+    if _is_grid([reach for _, _, reach in reaches], lengths):
+        return Tiling([Tile(reach, nearest) for _, nearest, reach in reaches], [], has_choice)
     tiles: list[Tile] = []
     wanted = [Box.whole(lengths)]
-    for _, nearest, reach in offers:
+    for _, nearest, reach in reaches:
         taken, wanted = carve(wanted, reach)
         tiles += (Tile(box, nearest) for box in taken)
         if not wanted:
@@ -87,6 +88,7 @@ def tile_part(
 
 
 def box_in_view(part: ViewPart, tile: Box) -> Box:
+    """Where a tile of a part lies in the view."""
     offset, length = list(part.origin), [1] * len(part.origin)
     for span, first, count in zip(part.spans, tile.offset, tile.length):
         if span.axis != NO_AXIS:
@@ -96,7 +98,7 @@ def box_in_view(part: ViewPart, tile: Box) -> Box:
 
 
 def reach_of(part: ViewPart, box: Box) -> Box | None:
-    """The values of i, in each of the part's spans, that fall inside a box of the tensor."""
+    """The positions along the part's spans that fall inside a box of the tensor."""
     offset, length = [], []
     for (start, step, count, _), low, size in zip(part.spans, box.offset, box.length):
         first, last = -((start - low) // step), -((start - low - size) // step)

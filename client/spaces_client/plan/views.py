@@ -47,7 +47,7 @@ def _spans_of(box: Box) -> tuple[tuple[Span, ...], Shape]:
 
 
 class View(NamedTuple):
-    """Parts that tile `shape`."""
+    """A tensor that is made of ranges of global tensors. Its parts tile `shape`."""
 
     shape: Shape
     dtype: str
@@ -59,7 +59,7 @@ class View(NamedTuple):
 
     @staticmethod
     def of_box(info: TensorInfo, box: Box) -> View:
-        """`View.whole(info).crop(box)`."""
+        """The same as `View.whole(info).crop(box)`, but faster."""
         parts = (ViewPart(info, *_spans_of(box)),) if all(box.length) else ()
         return View(box.length, info.dtype, parts)
 
@@ -68,7 +68,7 @@ class View(NamedTuple):
         return prod(self.shape)
 
     def axis(self, dim: int, extra: int = 0) -> int:
-        """A dimension as users give it, which may be negative, as an axis."""
+        """Check a user's dimension, which may be negative, and give its axis."""
         ndim, dim = len(self.shape) + extra, integer(dim, "dim")
         if not -ndim <= dim < ndim:
             raise IndexingError(f"A view of shape {list(self.shape)} has no dimension {dim}.")
@@ -102,7 +102,7 @@ class View(NamedTuple):
         return view
 
     def arrange(self, axes: Sequence[int]) -> View:
-        """Axes in a new order. NO_AXIS adds one of length 1, and those left out must have 1."""
+        """Reorder the axes. NO_AXIS adds one, and only axes of length 1 may be left out."""
         place = {old: new for new, old in enumerate(axes) if old != NO_AXIS}
         parts = tuple(
             ViewPart(
@@ -161,13 +161,14 @@ class View(NamedTuple):
         return [self.take(axis, at, min(each, size - at)) for at in range(0, size, each)]
 
     def split(self, sizes: int | Sequence[int], dim: int) -> list[View]:
-        length = self.shape[axis := self.axis(dim)]
+        axis = self.axis(dim)
+        length = self.shape[axis]
         if isinstance(sizes, Sequence):
             lengths = [integer(size, "split_size") for size in sizes]
-        elif (each := integer(sizes, "split_size")) > 0 and length:
-            lengths = [min(each, length - at) for at in range(0, length, each)]
         else:
-            lengths = [min(each, 0)]
+            each = integer(sizes, "split_size")
+            starts = range(0, length, each) if each > 0 and length else [0]
+            lengths = [min(each, length - at) for at in starts]
         if sum(lengths) != length or min(lengths, default=0) < 0:
             raise IndexingError(f"Dimension {dim}, of length {length}, cannot be split by {sizes}.")
         return [self.take(axis, at, n) for at, n in zip(accumulate([0, *lengths]), lengths)]
@@ -203,7 +204,8 @@ def cat(views: Sequence[View], dim: int) -> View:
 
 
 def stack(views: Sequence[View], dim: int) -> View:
-    if len(shapes := {view.shape for view in views}) > 1:
+    shapes = {view.shape for view in views}
+    if len(shapes) > 1:
         raise LayoutError(f"Views of different shapes cannot be stacked: {sorted(shapes)}.")
     axes = list(range(len(views[0].shape)))
     axes.insert(views[0].axis(dim, extra=1), NO_AXIS)

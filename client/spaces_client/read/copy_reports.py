@@ -19,7 +19,10 @@ _CALL_SECONDS = 0.5
 
 
 class CopyReports:
-    """The lock guards the bytes and `_started`. The thread holds `_sending` until it ends."""
+    """Sends the reports from a thread that lives only while there is something to send.
+
+    The lock guards the bytes and `_started`. The thread holds `_sending` until it ends.
+    """
 
     def __init__(self) -> None:
         self._lock, self._sending, self._wakeups = threading.Lock(), threading.Lock(), Wakeups()
@@ -50,7 +53,7 @@ class CopyReports:
                     return
 
     def _send(self) -> bool:
-        """False if there was nothing to send, and so no more need of the thread."""
+        """Give whether there was anything to send. If not, the thread has to end."""
         with self._lock:
             unsent, self._unsent = self._unsent, Counter()
             self._started = bool(unsent)

@@ -75,11 +75,11 @@ class Engine:
         router: Router,
         workers: Workers,
         seed: int,
-        lease: float,
+        pin_seconds: float,
     ) -> None:
         self._directory, self._locator = directory, locator
         self._members = () if directory.me is None else directory.peers
-        self._workers, self._lease = workers, lease
+        self._workers, self._pin_seconds = workers, pin_seconds
         self.plans = PlanCache(directory, locator, router, seed)
         self._lock = threading.Lock()
         self.reports = CopyReports()
@@ -144,7 +144,7 @@ class Engine:
         goal: Goal = Goal.COPIED,
         hold: Pins | None = None,
     ) -> ReadDriver:
-        rules = ReadRules(wanted, options, op.deadline, self._lease, self._members, goal)
+        rules = ReadRules(wanted, options, op.deadline, self._pin_seconds, self._members, goal)
         return ReadDriver(self._directory, self._locator, rules, op, hold)
 
     def _copy(self, plan: ReadPlan, attempt: ReadAttempt, meter: Meter | None) -> set[int]:
@@ -174,10 +174,8 @@ class Engine:
         route, peer = task.route, task.route.peer
         try:
             state = task.transfer(attempt)
-        except errors.PieceGoneError as cause:
-            raise PeerFailedError(peer, cause, task.name) from None
-        except errors.PeerUnavailableError as cause:
-            if attempt.op.remaining():
+        except (errors.PieceGoneError, errors.PeerUnavailableError) as cause:
+            if not isinstance(cause, errors.PieceGoneError) and attempt.op.remaining():
                 route.failed()
             raise PeerFailedError(peer, cause, task.name) from None
         route.worked()

@@ -13,6 +13,7 @@ from spaces_core.manifest import ADDRESS
 
 
 def _measure(copy: CopyPattern) -> tuple[int, int, int, bool]:
+    """A copy's source offset and extent, its target offset, and whether both ends lie alike."""
     source, target = copy.source, copy.target
     alike = all(n == 1 or a == b for n, a, b in zip(source.shape, source.strides, target.strides))
     return source.offset, source.extent, target.offset, copy.exact and alike

@@ -58,10 +58,13 @@ class _Share(NamedTuple):
 
     # Where they are among the plan's records.
     columns: slice
-    # The layout id of each.
-    entries: Ints
+    layout_ids: Ints
     # Indices of the frozen ones.
     frozen: Ints
+
+    @property
+    def entries(self) -> Ints:
+        return self.layout_ids
 
 
 @dataclass(eq=False)
@@ -108,9 +111,10 @@ class ReadPlan:
     def with_records(self, directory: Directory) -> ReadPlan | None:
         """This plan on the pieces that its layouts have now, or None if a layout is gone."""
         revision = directory.revision
-        records = np.zeros((FIELDS, sum(len(s.entries) for s in self.shares.values())), np.int64)
+        count = sum(len(share.layout_ids) for share in self.shares.values())
+        records = np.zeros((FIELDS, count), np.int64)
         for peer, share in self.shares.items():
-            found = directory.records(peer, share.entries)
+            found = directory.records(peer, share.layout_ids)
             if found is None:
                 return None
             records[: len(found), share.columns] = found
@@ -127,8 +131,8 @@ class ReadPlan:
         for peer, share in self.shares.items():
             own, found = records[:, share.columns], old.get(peer, NO_RECORDS)
             if found.size:
-                at = found[LAYOUT_ID, :-1].searchsorted(share.entries)
-                there = found[LAYOUT_ID, at] == share.entries
+                at = found[LAYOUT_ID, :-1].searchsorted(share.layout_ids)
+                there = found[LAYOUT_ID, at] == share.layout_ids
                 own[: len(found), there] = found[:, at[there]]
         frozen = self._frozen_in(records)
         return replace(self, records=records, frozen=frozen, targets=(None, NO_INTS))
@@ -142,15 +146,15 @@ class ReadPlan:
 
     def is_outdated_on(self, peer: Peer, directory: Directory) -> bool:
         """Whether the directory already knows that a piece which this peer supplies has gone."""
-        columns, entries, _ = self.shares[peer]
-        now = directory.records(peer, entries)
+        columns, layout_ids, _ = self.shares[peer]
+        now = directory.records(peer, layout_ids)
         return now is None or not np.array_equal(now[PIECE_ID], self.records[PIECE_ID, columns])
 
 
 def shares_of(plan: Plan, peers: list[Peer]) -> dict[Peer, _Share]:
     frozen = plan.copies.each(lambda pattern: pattern.geometry.frozen)
     return {
-        peers[plan.ranks[run.start]]: _Share(run, plan.entries[run], frozen[run].nonzero()[0])
+        peers[plan.ranks[run.start]]: _Share(run, plan.layout_ids[run], frozen[run].nonzero()[0])
         for run in stretches(plan.ranks)
     }
 
@@ -168,7 +172,6 @@ def schedule(
     for route, carried in _by_route(plan, copies, router):
         rests = (r.rests_until for r in router.routes(route.peer) if r.rests_until > now)
         plan.expires = min([plan.expires, *rests])
-        plan.nbytes += carried.nbytes
         count = route.task_count(carried.nbytes)
         if cores and not route.waits:
             count = min(count, cores)
@@ -180,6 +183,7 @@ def schedule(
             # Requests go out before copying starts, and readers start at different peers.
             turns.append(((not route.waits, turn, hash((seed, route.peer.rank))), task))
     plan.tasks = [task for _, task in sorted(turns, key=itemgetter(0))]
+    plan.nbytes = sum(task.nbytes for task in plan.tasks)
     plan.interruptible = all(task.route.interruptible for task in plan.tasks)
     plan.threads = _thread_count(plan.tasks, cores)
 
@@ -188,7 +192,7 @@ def _by_route(plan: ReadPlan, copies: Copies, router: Router) -> Iterator[tuple[
     """Choose the route of each copy, and note in the plan what each holder supplies."""
     for peer, share in plan.shares.items():
         held = copies[share.columns]
-        if len(share.frozen) < len(share.entries):
+        if len(share.frozen) < len(share.layout_ids):
             plan.live.add(peer)
         if len(share.frozen):
             name = held.name(int(share.frozen[0]))

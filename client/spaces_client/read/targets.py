@@ -21,7 +21,7 @@ def check_match(
     label: str,
     cast_advice: str | None,
 ) -> None:
-    """Refuse another shape, and another dtype too if there is advice on how to ask for a cast."""
+    """Refuse a wrong shape. With advice on how to ask for a cast, refuse a wrong dtype too."""
     if shape != view.shape:
         raise LayoutError(
             f"{label} has shape {list(shape)}, but its source has {list(view.shape)}. Slice the "
@@ -32,6 +32,7 @@ def check_match(
 
 
 def check_writable(tensor: torch.Tensor, label: str) -> None:
+    """Refuse a tensor in which several elements may share memory."""
     if tensor.is_contiguous():
         return
     reach = 0
@@ -47,11 +48,9 @@ def check_writable(tensor: torch.Tensor, label: str) -> None:
 def layout_of(tensor: torch.Tensor, view: View) -> TargetLayout:
     plain = not (tensor.is_conj() or tensor.is_neg())
     layout = TargetLayout(tensor.stride(), tensor.dtype.itemsize, plain, tensor.get_device())
-    return (
-        layout
-        if tensor.dtype is torch_dtype(view.dtype)
-        else cast(layout, view.dtype, tensor.dtype)
-    )
+    if tensor.dtype is torch_dtype(view.dtype):
+        return layout
+    return cast(layout, view.dtype, tensor.dtype)
 
 
 def cast(layout: TargetLayout, source: str, target: torch.dtype) -> TargetLayout:

@@ -46,10 +46,11 @@ def stretches(keys: NDArray[np.generic]) -> list[slice]:
 
 
 def batches(costs: Ints, limits: Sequence[int]) -> Iterator[slice]:
-    """The longest ranges of rows whose sums keep within the limits. A row beyond them is alone."""
+    """The longest ranges of rows whose sums keep within the limits. A larger row stands alone."""
     totals, start = costs.T.cumsum(1), 0
     while start < len(costs):
         reach = totals[:, start] - costs[start] + limits
         stop = min(int(total.searchsorted(most, "right")) for total, most in zip(totals, reach))
-        yield slice(start, stop := max(stop, start + 1))
+        stop = max(stop, start + 1)
+        yield slice(start, stop)
         start = stop

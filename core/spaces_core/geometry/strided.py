@@ -35,7 +35,7 @@ class Strided(NamedTuple):
         return Strided(0, self.shape, row_major(self.shape, self.itemsize), self.itemsize)
 
     def runs(self, gap: int | None = None) -> Runs:
-        """The contiguous runs, or with `gap` the spans that skip no more than that at a time."""
+        """The contiguous runs. With `gap`, a run also spans holes of up to that many bytes."""
         outer, size = len(self.shape), self.itemsize
         while outer:
             count, stride = self.shape[outer - 1], self.strides[outer - 1]
@@ -59,7 +59,7 @@ class Runs(NamedTuple):
         return prod(self.shape)
 
     def reach(self, nbytes: int) -> bool:
-        """Whether this is a single run, or runs that are at least so long."""
+        """Whether this is a single run, or runs that are at least `nbytes` long."""
         return not self.shape or self.size >= nbytes
 
     def starts(self, base: int = 0) -> Sequence[int]:

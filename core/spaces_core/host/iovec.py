@@ -43,7 +43,7 @@ class Vectors:
         return Vectors(np.array(((start, size),), np.int64), size)
 
     def before(self, most: int) -> Vectors:
-        """The first bytes, up to so many."""
+        """The vectors of the first `most` bytes, or this very object if it has no more."""
         if self.nbytes <= most:
             return self
         ends = np.cumsum(self.array[:, 1])
@@ -87,7 +87,7 @@ class VectorList:
 
 
 class Ranges(NamedTuple):
-    """Vectors before their addresses are known: each counts from that of its item."""
+    """Vectors whose addresses are not known yet. Each is an offset from its item's address."""
 
     items: Ints
     offsets: Ints
@@ -101,7 +101,7 @@ class Ranges(NamedTuple):
         return Ranges(items, offsets[run], ints([runs.size for runs in kinds])[which[items]])
 
     def of_items(self, numbers: Ints) -> Ranges:
-        """With other numbers for the items."""
+        """The same ranges, with item i renumbered as `numbers[i]`."""
         return Ranges(numbers[self.items], self.offsets, self.sizes)
 
     def at(self, addresses: Ints) -> Vectors:

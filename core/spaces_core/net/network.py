@@ -27,10 +27,16 @@ _grpc_process: int | None = None
 
 @dataclass(frozen=True)
 class TLS:
-    """Paths of PEM files. With TLS set, all network traffic is encrypted.
+    """The PEM files with which to encrypt all network traffic. Pass it as `tls=`.
 
-    A rank or a relay needs `cert` and `key`. `ca` verifies the other side, or else public roots.
-    With `mutual`, a rank only talks to clients that show a certificate signed by `ca`.
+    Each rank and each reader makes its own. It cannot be changed afterwards.
+
+    Args:
+        cert: The path of this process's certificate. A rank or a relay needs one.
+        key: The path of that certificate's private key, which must not be encrypted.
+        ca: The path of the authority that verifies the other side. By default, the system's public
+            authorities do.
+        mutual: Whether a rank talks only to clients that show a certificate signed by `ca`.
     """
 
     cert: str | os.PathLike[str] | None = None
@@ -40,7 +46,8 @@ class TLS:
 
     def __post_init__(self) -> None:
         for name in ("cert", "key", "ca"):
-            if not isinstance(path := getattr(self, name), os.PathLike):
+            path = getattr(self, name)
+            if not isinstance(path, os.PathLike):
                 expect(path, str, name, optional=True)
         if (self.cert is None) != (self.key is None):
             raise SettingError("TLS needs cert and key together.")
@@ -64,13 +71,13 @@ def read_pem(path: str | os.PathLike[str] | None) -> bytes | None:
 
 
 def context_of(tls: TLS, *, server: bool) -> ssl.SSLContext:
-    """For the stream route. It raises if a file will not do."""
+    """The SSL context of the stream route. This raises if a file cannot be used."""
     return _context(tls, server, *map(read_pem, (tls.cert, tls.key, tls.ca)))
 
 
 @lru_cache(8)
 def _context(tls: TLS, server: bool, *_contents: bytes | None) -> ssl.SSLContext:
-    """The contents tell a renewed certificate from the one that is cached."""
+    """The files' contents are part of the cache's key, so that a renewed certificate is used."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     # As in gRPC, `ca` may be an intermediate authority.
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
@@ -121,7 +128,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def is_loopback(address: str) -> bool:
-    """Whether a host:port means another machine to each host."""
+    """Whether a host:port leads each host to itself."""
     host = address.rpartition(":")[0]
     return host in ("localhost", "[::1]") or host.startswith("127.")
 
@@ -137,13 +144,14 @@ def pid_namespace() -> str:
 
 
 def process_name() -> str:
-    """How a reader introduces itself."""
+    """The name under which a reader appears in a holder's metrics."""
     return f"{socket.gethostname()}:{os.getpid()}"
 
 
 def host_id() -> str:
     """The same text in all processes that share a kernel and a loopback interface."""
-    if given := settings.variable("HOST_ID"):
+    given = settings.variable("HOST_ID")
+    if given:
         return given
     kernel = socket.gethostname()
     with suppress(OSError):

@@ -31,7 +31,7 @@ class Allocation(NamedTuple):
 @cache
 def library() -> Any:
     if not has_rdma_device():
-        # That module may load the system's libnl beside NIXL's own, and then the exit crashes.
+        # UCX's ib module may load the system's libnl beside NIXL's own, which crashes the exit.
         os.environ.setdefault("UCX_MODULES", "^ib")
     try:
         return importlib.import_module("nixl")._bindings  # noqa: SLF001
@@ -69,7 +69,7 @@ def _descriptors(addresses: Ints, sizes: Ints, device: int) -> Any:
 
 
 class Agent:
-    """Threads may share it. One that is `serving` has a thread that answers its readers."""
+    """A NIXL agent, which threads may share. If `serving`, its own thread answers readers."""
 
     def __init__(self, *, serving: bool) -> None:
         nixl = library()
@@ -92,18 +92,18 @@ class Agent:
             self._native.deregisterMem(_registration([allocation]), [])
 
     def metadata(self, allocations: Iterable[Allocation]) -> list[bytes]:
-        """What a reader of these needs: an item for each kind of memory."""
+        """What a reader of these allocations must load: one item for each kind of memory."""
         kinds: dict[bool, list[Allocation]] = {}
         for allocation in sorted(allocations):
             kinds.setdefault(allocation.device == HOST, []).append(allocation)
         with _translated():
             return [
-                self._native.getLocalPartialMD(_registration(some), True, [])
-                for some in kinds.values()
+                self._native.getLocalPartialMD(_registration(alike), True, [])
+                for alike in kinds.values()
             ]
 
     def meet(self, metadata: bytes) -> bytes:
-        """Gives the other agent's name."""
+        """Load another agent's metadata, and give that agent's name."""
         with _translated():
             return bytes(self._native.loadRemoteMD(metadata))
 
@@ -114,7 +114,7 @@ class Agent:
     def start_read(
         self, name: bytes, here: tuple[Ints, int], there: tuple[Ints, int], sizes: Ints
     ) -> int:
-        """Each side is some addresses and their device. Nothing can cancel the read."""
+        """`here` and `there` are addresses and their device. Nothing can cancel the read."""
         local, remote = (_descriptors(at, sizes, device) for at, device in (here, there))
         with _translated():
             read: int = self._native.createXferReq(library().NIXL_READ, local, remote, name, "", [])
@@ -126,7 +126,7 @@ class Agent:
         return read
 
     def has_ended(self, read: int) -> bool:
-        """Asking moves the read along. Once it has ended, or this has raised, it is released."""
+        """Poll a read, which moves it along. A read that has ended or failed is released."""
         with _translated():
             ended = True
             try:

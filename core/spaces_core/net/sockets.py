@@ -20,23 +20,23 @@ from spaces_core.host.iovec import Vectors
 # A peer that takes or sends nothing for this long in mid-request is dropped.
 STALLED_SECONDS = 30.0
 _WRITE_BYTES = 8 << 20
-# Shorter runs share a write.
+# With TLS, runs that are shorter than this are gathered into one write.
 _ALONE_BYTES = 1 << 20
 
 _plaintext = BufferPool(4 * _WRITE_BYTES)
 
 
 class Socket:
-    """A call gives up after a `tick` of seconds, and says how many bytes it has moved."""
+    """A socket whose calls return after at most `tick` seconds, with the number of bytes moved."""
 
-    # Whether it can be given memory that may be freed meanwhile.
+    # Whether it is safe to send memory that may be freed during the call.
     survives_frees = True
 
     def __init__(self, sock: socket.socket, tick: float) -> None:
         self._sock, self._tick = sock, tick
 
     def start(self, seconds: float) -> None:
-        """Call it first. It may wait so long for the peer."""
+        """Set the socket up before its first use. A handshake may take up to `seconds`."""
         self._sock.settimeout(None)
         self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -104,7 +104,7 @@ class TlsSocket(Socket):
         try:
             return self._sock.send(libc.memory_at(*vectors.array[0].tolist()))
         except TimeoutError as error:
-            # One with a number comes from the kernel, which has given up.
+            # A timeout with an errno is the kernel's, which has given the connection up.
             if error.errno:
                 raise
             return 0
@@ -112,13 +112,14 @@ class TlsSocket(Socket):
             raise BrokenPipeError from None
 
     def send_all(self, vectors: Vectors, more: bool, stable: bool) -> int:
-        """It ends if the peer has taken nothing for STALLED_SECONDS."""
+        """This raises if the peer has taken nothing for STALLED_SECONDS."""
         address, size = vectors.array[0].tolist()
         if not stable or size < min(_ALONE_BYTES, vectors.nbytes):
             # OpenSSL would crash on memory that is freed, so the kernel copies it first.
             first = vectors.before(_WRITE_BYTES)
-            buffer = _plaintext.lend(size := first.nbytes)
-            libc.gather(address := buffer.data_ptr(), first)
+            buffer = _plaintext.lend(first.nbytes)
+            address, size = buffer.data_ptr(), first.nbytes
+            libc.gather(address, first)
         self._wait_at_most(None)
         self._cork(more)
         return self._sock.send(libc.memory_at(address, min(size, 2 * _WRITE_BYTES)))
@@ -137,7 +138,7 @@ class TlsSocket(Socket):
             self._is_corked = corked
 
     def _wait_at_most(self, seconds: float | None) -> None:
-        # Setting it lets go of the GIL.
+        # Setting a timeout lets go of the GIL, so it is done only for a change.
         if self._sock.gettimeout() != seconds:
             self._sock.settimeout(seconds)
 
@@ -149,7 +150,8 @@ class TlsSocket(Socket):
             for address, size in vectors.array.tolist():
                 memory, start, end = libc.memory_at(address, size), done, done + size
                 while done < end:
-                    if not (count := read(end - done, memory[done - start :])):
+                    count = read(end - done, memory[done - start :])
+                    if not count:
                         raise ConnectionResetError("it has closed the connection")
                     done += count
                     if monotonic() > until:

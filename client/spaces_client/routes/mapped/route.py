@@ -126,7 +126,7 @@ class MappedRoute(OneSidedRoute):
         for holders in map(self.directory.holders, self.directory.names_of(self.peer)):
             for replica, index in holders.sharding.replicas.items():
                 if replica.rank == self.peer.rank and replica.geometry.export == CUDA_EXPORT:
-                    layout_ids = np.frombuffer(holders.entries, np.int64)[index : index + 1]
+                    layout_ids = np.frombuffer(holders.layout_ids, np.int64)[index : index + 1]
                     records = self.directory.records(self.peer, layout_ids)
                     return None if records is None else records[:, 0]
         return None
