@@ -13,7 +13,8 @@ _actions: dict[str, Callable[..., object]] = {}
 
 
 def fault_point(name: str, *details: object) -> None:
-    if (action := _actions.get(name)) is not None:
+    action = _actions.get(name)
+    if action is not None:
         action(*details)
 
 

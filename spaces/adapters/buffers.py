@@ -57,22 +57,22 @@ def _writes(buffer: torch.Tensor | None) -> int:
 def _with_right_values(model: nn.Module) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Each buffer that is not in the state dict, with what transformers would put in it."""
     pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
-    owners: dict[str, nn.Module] = {}
+    models: dict[str, nn.Module] = {}
     kind = huggingface.model_class()
     for prefix, module in submodules(model):
         if isinstance(module, kind):
-            owners[prefix] = module
+            models[prefix] = module
         buffers: Any = module._buffers
         unsaved = getattr(module, "_non_persistent_buffers_set", ())
         names = [name for name in unsaved if _is_real(buffers.get(name))]
         if not names:
             continue
-        owner = owners[max(filter(prefix.startswith, owners), key=len)]
+        nearest = models[max(filter(prefix.startswith, models), key=len)]
         twin = huggingface.bare_twin(module)
         twin._buffers.update({name: buffers[name].to("cpu", copy=True) for name in names})
         # A user's own initialiser may need real weights, which the twin does not have.
         with suppress(NotImplementedError, RuntimeError):
-            huggingface.initialise(owner, twin)
+            huggingface.initialise(nearest, twin)
             pairs += ((buffers[name], twin._buffers[name]) for name in names)
     return pairs
 

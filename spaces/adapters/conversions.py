@@ -124,7 +124,8 @@ def held_of(view: View, held: Mapping[str, LocalShards]) -> LocalShards:
         dims = {span.axis: dim for dim, span in enumerate(part.spans)}
         order = [dims.get(axis, NO_AXIS) for axis in range(len(view.shape))]
         for box, tensor in held[part.info.name].boxes:
-            if common := box.intersect(_source_box(part)):
+            common = box.intersect(_source_box(part))
+            if common:
                 arranged = _arranged(part_of(tensor, box, common), order)
                 boxes.append((_placed(part, common), arranged))
     return LocalShards(view.shape, torch_dtype(view.dtype), boxes)

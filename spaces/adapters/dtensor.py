@@ -88,7 +88,8 @@ def _cuts(dtensor: Any, coordinate: Sequence[int], label: str) -> dict[int, list
                 f"{label} is a DTensor with the placement {placement!r}, so its local tensor is "
                 "not a part of its values. Redistribute it to Shard or Replicate first."
             )
-        if (ways := dtensor.device_mesh.size(mesh_dim)) > 1:
+        ways = dtensor.device_mesh.size(mesh_dim)
+        if ways > 1:
             groups = int(placement.split_factor) if strided else 1
             cut = _Cut(mesh_dim, groups, ways, coordinate[mesh_dim])
             cuts.setdefault(placement.dim % dtensor.ndim, []).append(cut)
@@ -129,7 +130,8 @@ def _chunk(runs: list[range], ways: int, index: int) -> list[range]:
     size = -(-sum(map(len, runs)) // ways)
     start, stop, taken = size * index, size * (index + 1), []
     for run in runs:
-        if part := run[max(start, 0) : max(stop, 0)]:
+        part = run[max(start, 0) : max(stop, 0)]
+        if part:
             taken.append(part)
         start, stop = start - len(run), stop - len(run)
     return taken

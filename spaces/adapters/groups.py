@@ -21,7 +21,8 @@ def collectives_so_far() -> int:
     receives would spoil that, because the stages of a pipeline make different numbers of them. From
     the first call of this function on, they are left out of the count.
     """
-    if (group := dist.group.WORLD) is None:
+    group = dist.group.WORLD
+    if group is None:
         return 0
     _leave_out_messages()
     return _count(group) - _messages.get(group, 0)

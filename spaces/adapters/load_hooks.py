@@ -27,8 +27,8 @@ def is_users(function: Any) -> bool:
     return not (getattr(function, "__module__", None) or "").startswith(_NOT_THE_USERS)
 
 
-def _has_users(owner: object, attribute: str) -> bool:
-    return any(map(is_users, getattr(owner, attribute, {}).values()))
+def _has_users(thing: object, attribute: str) -> bool:
+    return any(map(is_users, getattr(thing, attribute, {}).values()))
 
 
 class ModuleHooks:

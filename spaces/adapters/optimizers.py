@@ -188,7 +188,8 @@ def optimizer_tree(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     for group, slots in zip(optimizer.param_groups, _slots(model, optimizer)):
         groups.append({**group, "params": [name for slot in slots for name in slot.parts]})
         for slot in slots:
-            if own := optimizer.state.get(slot.param):
+            own = optimizer.state.get(slot.param)
+            if own:
                 for name in slot.parts:
                     state[name] = {key: slot.leaf(name, key, v) for key, v in own.items()}
     return {"state": state, "param_groups": groups}

@@ -117,7 +117,8 @@ def check_agree(
     names: Sequence[str], targets: Sequence[torch.Tensor], values: Sequence[torch.Tensor]
 ) -> None:
     """Raise unless overlapping targets can all hold their values, which are on the CPU."""
-    if (pair := _conflict(targets, values)) is not None:
+    pair = _conflict(targets, values)
+    if pair is not None:
         raise LayoutError(
             f"{names[pair[0]]!r} and {names[pair[1]]!r} share memory here, as tied weights do, but "
             "their sources differ, so one would overwrite the other. Untie them, or leave one out."

@@ -48,7 +48,7 @@ class Rank:
         version: int = 0,
         max_hold: float = math.inf,
     ) -> None:
-        lease = settings.lease_seconds()
+        pin_ttl = settings.lease_seconds()
         if settings.flag("ALLOW_PTRACE"):
             libc.allow_any_reader()
         network.prepare_grpc()
@@ -68,7 +68,7 @@ class Rank:
             self.roster, self.token = start_rank(job, name, self.server, wanted, timeout)
             self.address = self.roster.members[job.rank].address
             credentials = Credentials(self.token, wanted.tls)
-            client = Client(self.roster, credentials, wanted.routes, timeout, lease, self.store)
+            client = Client(self.roster, credentials, wanted.routes, timeout, pin_ttl, self.store)
             self.server.join(self.roster, self._answer_locality)
         except BaseException:
             self.server.stop()

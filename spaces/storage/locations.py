@@ -23,7 +23,8 @@ def locate(value: Any, name: str = "path") -> Location:
     text = os.fspath(value)
     if not text:
         raise SettingError(f"`{name}` is empty. Pass a folder, or a URL such as s3://bucket/run.")
-    if url := _URL.fullmatch(text):
+    url = _URL.fullmatch(text)
+    if url:
         return _in_bucket(text, url["scheme"].lower(), url["bucket"], url["key"])
     if text.startswith(tuple(f"{scheme}:/" for scheme in _SCHEMES)):
         raise SettingError(
