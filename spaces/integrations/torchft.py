@@ -28,7 +28,7 @@ _LARGE_BYTES = 8 << 20
 _Kind = tuple[torch.Size, torch.dtype, str]
 
 
-class _Pickler(pickle.Pickler):
+class _TensorPickler(pickle.Pickler):
     """Puts a name in place of each plain tensor, also of those inside a DTensor."""
 
     def __init__(self, file: io.BytesIO) -> None:
@@ -44,7 +44,7 @@ class _Pickler(pickle.Pickler):
         return name
 
 
-class _Unpickler(pickle.Unpickler):
+class _TensorUnpickler(pickle.Unpickler):
     def __init__(self, file: io.BytesIO, tensors: dict[str, torch.Tensor]) -> None:
         super().__init__(file)
         self._tensors = tensors
@@ -93,7 +93,7 @@ class SpacesTransport(CheckpointTransport):  # type: ignore[misc]
         self, dst_ranks: list[int], step: int, state_dict: Any, timeout: timedelta
     ) -> None:
         self.disallow_checkpoint()
-        (pickler := _Pickler(tree := io.BytesIO())).dump(state_dict)
+        (pickler := _TensorPickler(tree := io.BytesIO())).dump(state_dict)
         with self._space.update():
             self._space.register_state_dict(tensors := pickler.tensors)
             self._names = list(tensors)
@@ -118,7 +118,7 @@ class SpacesTransport(CheckpointTransport):  # type: ignore[misc]
             header = peer.get_tensor(f"step {step}").local_copy(timeout=left())
             kinds, tree = pickle.loads(header.numpy().data)
             tensors = _fetch(peer, kinds, left)
-        return _Unpickler(io.BytesIO(tree), tensors).load()
+        return _TensorUnpickler(io.BytesIO(tree), tensors).load()
 
     def shutdown(self, wait: bool = True) -> None:
         self._space.close()

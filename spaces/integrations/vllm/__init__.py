@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import spaces
-from spaces.integrations.vllm.drivers import NAME, Offline, Server
+from spaces.integrations.vllm.drivers import NAME, HttpDriver, OfflineDriver
 
 __all__ = ["update"]
 
@@ -39,7 +39,7 @@ def update(
     given |= {"delta": delta, "relay": relay}
     given |= {"version": version, "min_version": min_version, "timeout": timeout}
     info = {name: value for name, value in given.items() if value is not None}
-    driver = Server(engine, timeout) if isinstance(engine, str) else Offline(engine)
+    driver = HttpDriver(engine, timeout) if isinstance(engine, str) else OfflineDriver(engine)
     # Most mistakes show here, while the engine still serves.
     if (found := driver.prepare(info))["error"] is not None:
         raise spaces.SpacesError(f"vLLM was not updated, and is as it was. {found['error']}")

@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 import spaces
 from spaces.integrations import _require
+from spaces.integrations.vllm.connection import Slices, TrainerConnection, Weights
 from spaces.integrations.vllm.drivers import NAME, PREPARE, VERSION
-from spaces.integrations.vllm.source import Slices, Source, Weights
 
 _require("vllm", "0.35")
 
@@ -39,24 +39,24 @@ _Plan = tuple[Slices, Mapping[str, "spaces.RemoteTensor"], set[str]]
 
 _PULL_OPTIONS = ("version", "min_version", "timeout")
 # The loader and the backend of one worker share their connection and their settings.
-_source = Source()
+_trainer = TrainerConnection()
 _is_registered = False
 
 
 def register() -> None:
     global _is_registered
     if not _is_registered:
-        WeightTransferEngineFactory.register_engine(NAME, Engine)
-        register_model_loader(NAME)(Loader)
+        WeightTransferEngineFactory.register_engine(NAME, TransferBackend)
+        register_model_loader(NAME)(SpaceLoader)
         setattr(WorkerBase, PREPARE, _prepare)
-        setattr(WorkerBase, VERSION, lambda worker: _source.version)
+        setattr(WorkerBase, VERSION, lambda worker: _trainer.version)
     _is_registered = True
 
 
 def _prepare(worker: Any, info: str) -> dict[str, Any]:
     """Reach the trainer, and end an update whose caller has gone away. It never raises."""
     try:
-        if not isinstance(worker.weight_transfer_engine, Engine):
+        if not isinstance(worker.weight_transfer_engine, TransferBackend):
             raise spaces.SettingError(f"Start it with the weight transfer backend {NAME!r}.")
         with suppress(Exception):
             worker.finish_weight_update()
@@ -91,24 +91,24 @@ class _Reached(NamedTuple):
 
 def _reach(info: Mapping[str, Any], config: Any) -> _Reached:
     """Settings that lead nowhere are not kept."""
-    given, before = dict(info), asdict(_source.settings)
+    given, before = dict(info), asdict(_trainer.settings)
     options = {name: given.pop(name) for name in _PULL_OPTIONS if name in given}
 
     def find() -> _Reached:
-        _source.configure(given)
-        if _source.settings.relay and config.enable_sleep_mode:
+        _trainer.configure(given)
+        if _trainer.settings.relay and config.enable_sleep_mode:
             raise spaces.SettingError(
                 "A relay reads its weights whenever a follower asks, and sleep mode unmaps them. "
                 "Leave out one of the two."
             )
         least = max(operator.index(options.get(name) or 0) for name in ("version", "min_version"))
-        newest = _source.await_version(least, options.get("timeout"))
-        return _Reached(_source.views(config.hf_config.to_json_string()), options, newest)
+        newest = _trainer.await_version(least, options.get("timeout"))
+        return _Reached(_trainer.views(config.hf_config.to_json_string()), options, newest)
 
     try:
         reached: _Reached = _together(find)
     except Exception:
-        _source.configure(before)
+        _trainer.configure(before)
         raise
     return reached
 
@@ -139,7 +139,7 @@ def _fill(
 
     group = get_world_group()
     shared = group.cpu_group if group.world_size > 1 else None
-    pulled = _source.pull(slices, whole, load, group=shared, **options)
+    pulled = _trainer.pull(slices, whole, load, group=shared, **options)
     _log.info("Filled %s with %d bytes on the wire.", pulled.bytes_by_route, pulled.wire_bytes)
     # A quantized model has parameters that no checkpoint holds.
     if config.quantization is None and None not in reports:
@@ -147,12 +147,12 @@ def _fill(
         if missing := [name for name, memory in params.items() if memory not in filled]:
             raise spaces.TensorNotFoundError(
                 f"The space has no weights for {missing[:8]} under the prefix "
-                f"{_source.settings.prefix!r}. Check `prefix` and `exclude`."
+                f"{_trainer.settings.prefix!r}. Check `prefix` and `exclude`."
             )
     return pulled.version
 
 
-class Loader(BaseModelLoader):  # type: ignore[misc]
+class SpaceLoader(BaseModelLoader):  # type: ignore[misc]
     """vLLM makes no plan before a model is loaded, so each worker reads whole tensors."""
 
     def download_model(self, model_config: Any) -> None:
@@ -163,11 +163,11 @@ class Loader(BaseModelLoader):  # type: ignore[misc]
             raise spaces.SettingError("Give the draft model files, through `draft_load_config`.")
         views, options, _ = _reach(self.load_config.model_loader_extra_config or {}, model_config)
         fill = partial(_fill, model, model_config, _memories(model), ({}, views, set()), options)
-        _source.version = _together(fill)
-        _log.info("Loaded version %d of the space.", _source.version)
+        _trainer.version = _together(fill)
+        _log.info("Loaded version %d of the space.", _trainer.version)
 
 
-class Engine(WeightTransferEngine):  # type: ignore[misc]
+class TransferBackend(WeightTransferEngine):  # type: ignore[misc]
     supports_draft_weight_update = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -185,7 +185,7 @@ class Engine(WeightTransferEngine):  # type: ignore[misc]
 
     def init_transfer_engine(self, init_info: dict[str, Any]) -> None:
         try:
-            _source.configure(init_info)
+            _trainer.configure(init_info)
         except Exception as error:
             self._raise_once(error)
 
@@ -201,7 +201,7 @@ class Engine(WeightTransferEngine):  # type: ignore[misc]
         """A failure is raised by the finish, which ends the update in all workers alike."""
         try:
             views, options, _ = _reach(update_info, self.model_config)
-            _source.version = None
+            _trainer.version = None
             plan = _together(partial(self._begin, views))
             fill = partial(_fill, self.model, self.model_config, self._params, plan, options)
             self._outcome = _together(fill)
@@ -219,7 +219,7 @@ class Engine(WeightTransferEngine):  # type: ignore[misc]
         except Exception as error:
             self._raise_once(error)
         else:
-            _source.version = self._outcome
+            _trainer.version = self._outcome
             _log.info("Updated to version %d of the space.", self._outcome)
 
     def _raise_once(self, error: Exception) -> None:
@@ -233,7 +233,7 @@ class Engine(WeightTransferEngine):  # type: ignore[misc]
             raise spaces.SpacesError(f"{type(error).__name__}: {error}{advice}") from error
 
     def shutdown(self) -> None:
-        _source.close()
+        _trainer.close()
 
     def _begin(self, views: dict[str, spaces.RemoteTensor]) -> _Plan:
         self._drop_half_loaded_layers()

@@ -17,7 +17,7 @@ PREPARE, VERSION = f"{NAME}_prepare", f"{NAME}_version"
 _GRACE_SECONDS = 600.0
 
 
-class Offline:
+class OfflineDriver:
     def __init__(self, llm: Any) -> None:
         if not hasattr(llm, "llm_engine"):
             raise spaces.ArgumentError(f"Pass a vllm.LLM or a URL, not a {type(llm).__name__}.")
@@ -52,7 +52,7 @@ class Offline:
         return int(llm.collective_rpc(VERSION)[0])
 
 
-class Server:
+class HttpDriver:
     def __init__(self, url: str, timeout: float | None) -> None:
         if not url.startswith(("http://", "https://")):
             raise spaces.SettingError(f"{url!r} is not a URL. Pass one like http://host:8000.")

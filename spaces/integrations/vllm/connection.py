@@ -48,7 +48,7 @@ class Settings:
         return replace(new, exclude=[new.exclude]) if isinstance(new.exclude, str) else new
 
 
-class Source:
+class TrainerConnection:
     def __init__(self) -> None:
         self.settings = Settings()
         # Of the weights in the model, if they are whole and came from here.
