@@ -7,7 +7,7 @@ from importlib import metadata
 
 
 def _require(package: str, oldest: str) -> None:
-    """Each package's extra has its name."""
+    """Raise unless a package is installed and new enough. Its extra has the same name."""
 
     def numbers(version: str) -> list[int]:
         return list(map(int, re.findall(r"\d+", version)[:2]))

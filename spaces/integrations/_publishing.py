@@ -24,7 +24,11 @@ class Publishing:
         self._published: int | None = None
 
     def _publish(self, model: nn.Module, step: int, *, always: bool = False) -> None:
-        """The step may have grown by several, or by none while gradients accumulate."""
+        """Take a snapshot if one is due.
+
+        Since the last call, the step may have grown by several, or by none while gradients
+        accumulate.
+        """
         last = self._published
         if last is None or (step != last and (always or step // self._every > last // self._every)):
             self._space.snapshot(model, self._prefix, self._dtype, version=step)

@@ -20,7 +20,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 
 __all__ = ["PublishCallback", "SpacesStrategy"]
 
-# Lightning's own state, as rank 0 has it. It would be a second file, and not saved atomically.
+# The key of Lightning's own state, as rank 0 has it. As a second file, it would not be atomic.
 _REST = "lightning"
 _STOCK_FILE = "meta.pt"
 
@@ -28,7 +28,8 @@ _STOCK_FILE = "meta.pt"
 class PublishCallback(Publishing, Callback):  # type: ignore[misc]
     """Publishes a snapshot of the module at the start, every `every` steps and at the end.
 
-    Its version is the global step. `prefix` and `dtype` are those of `Spaces.snapshot`.
+    Give one to the trainer on every rank, with that rank's `space`. The snapshot's version is the
+    global step. `prefix` and `dtype` are those of `Spaces.snapshot`.
     """
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -41,7 +42,7 @@ class PublishCallback(Publishing, Callback):  # type: ignore[misc]
         self._publish(pl_module, trainer.global_step, always=True)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        """A run that had finished before it was resumed calls none of the others."""
+        """A resumed run that had already finished calls none of the other hooks."""
         self.on_train_end(trainer, pl_module)
 
 
@@ -68,7 +69,7 @@ class SpacesStrategy(ModelParallelStrategy):  # type: ignore[misc]
         if self.global_rank == 0:
             torch.save(checkpoint, rest := io.BytesIO())
             state[_REST] = torch.frombuffer(rest.getbuffer(), dtype=torch.uint8)
-            # It replaces another strategy's file, as those replace each other's.
+            # Another strategy may have left a file here, which a save is expected to replace.
             if os.path.isfile(filepath):
                 os.remove(filepath)
         spaces.save(state, path := self.broadcast(filepath), policy="in_place")

@@ -40,7 +40,8 @@ class _TensorPickler(pickle.Pickler):
     def persistent_id(self, value: Any) -> str | None:
         if type(value) is not torch.Tensor or value.layout is not torch.strided or value.is_meta:
             return None
-        self.tensors[name := f"{self._stamp}/{id(value)}"] = value
+        name = f"{self._stamp}/{id(value)}"
+        self.tensors[name] = value
         return name
 
 
@@ -56,7 +57,7 @@ class _TensorUnpickler(pickle.Unpickler):
 def _fetch(
     peer: spaces.Reader, kinds: dict[str, _Kind], left: Callable[[], float]
 ) -> dict[str, torch.Tensor]:
-    """The large ones singly, and all others in one pull."""
+    """Fetch each large tensor by itself, and all the others in one pull."""
     large, small = {}, {}
     for name, (shape, dtype, device) in kinds.items():
         if shape.numel() * dtype.itemsize >= _LARGE_BYTES:
@@ -93,9 +94,12 @@ class SpacesTransport(CheckpointTransport):  # type: ignore[misc]
         self, dst_ranks: list[int], step: int, state_dict: Any, timeout: timedelta
     ) -> None:
         self.disallow_checkpoint()
-        (pickler := _TensorPickler(tree := io.BytesIO())).dump(state_dict)
+        tree = io.BytesIO()
+        pickler = _TensorPickler(tree)
+        pickler.dump(state_dict)
+        tensors = pickler.tensors
         with self._space.update():
-            self._space.register_state_dict(tensors := pickler.tensors)
+            self._space.register_state_dict(tensors)
             self._names = list(tensors)
             kinds = {name: (t.shape, t.dtype, t.device.type) for name, t in tensors.items()}
             header = bytearray(pickle.dumps((kinds, tree.getvalue())))

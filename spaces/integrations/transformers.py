@@ -18,7 +18,8 @@ __all__ = ["PublishCallback"]
 class PublishCallback(Publishing, TrainerCallback):  # type: ignore[misc]
     """Publishes a snapshot of the model at the start, every `every` steps and at the last step.
 
-    Its version is the global step. `prefix` and `dtype` are those of `Spaces.snapshot`.
+    Give one to the trainer on every rank, with that rank's `space`. The snapshot's version is the
+    global step. `prefix` and `dtype` are those of `Spaces.snapshot`.
     """
 
     _is_training = False
@@ -33,7 +34,7 @@ class PublishCallback(Publishing, TrainerCallback):  # type: ignore[misc]
         self._publish(given["model"], state.global_step, always=control.should_training_stop)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        """It may end the training, after which the best model takes this step's place."""
+        """An evaluation may end the training, and the best model then replaces these weights."""
         if args.load_best_model_at_end and self._is_training:
             self._publish(given["model"], state.global_step, always=True)
 

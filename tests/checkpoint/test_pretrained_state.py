@@ -253,13 +253,13 @@ def test_the_views_have_a_head_if_the_files_do(space, tmp_path, make):
 
 
 def test_an_engine_that_ties_the_head_refuses_one_that_is_trained_apart(space):
-    from spaces.integrations.vllm.source import Source
+    from spaces.integrations.vllm.connection import TrainerConnection
 
     model = with_trained_head()
     config = huggingface.config_files(model, None)["config.json"]
     model.lm_head.weight.data.copy_(model.model.embed_tokens.weight)
     space.snapshot(model)
-    source = Source()
+    source = TrainerConnection()
     source.configure({"address": space.address})
     try:
         assert "lm_head.weight" not in source.views(config)

@@ -31,9 +31,22 @@ def update(
 ) -> int:
     """Bring a `vllm.LLM`, or the server at a URL, to one version of a space, and give its number.
 
-    The arguments up to `relay` stay as they were last given, here or to the load format. A server
-    finishes its running requests first. It stays paused if weights had begun to change when the
-    update failed.
+    Call it from one process. A server finishes its running requests first. If the update fails
+    after weights have begun to change, the server stays paused until an update succeeds.
+
+    `address`, `prefix`, `exclude`, `delta` and `relay` are remembered, from an earlier call or from
+    the load format, so later calls can leave them out.
+
+    Args:
+        engine: A `vllm.LLM`, or a server's URL.
+        address: The host:port of any of the trainer's ranks.
+        prefix: What the published names of the model's tensors begin with.
+        exclude: Globs for the names under the prefix that are not the model's.
+        delta: Whether to fetch only the changes since the last update, where the trainer has them.
+        relay: Whether the workers pass what they get on to other engines' workers.
+        version: Wait for exactly this version.
+        min_version: Wait for this version or a later one.
+        timeout: The most seconds to wait for the trainer.
     """
     given: dict[str, Any] = {"address": address, "prefix": prefix, "exclude": exclude}
     given |= {"delta": delta, "relay": relay}
@@ -41,16 +54,18 @@ def update(
     info = {name: value for name, value in given.items() if value is not None}
     driver = HttpDriver(engine, timeout) if isinstance(engine, str) else OfflineDriver(engine)
     # Most mistakes show here, while the engine still serves.
-    if (found := driver.prepare(info))["error"] is not None:
+    found = driver.prepare(info)
+    if found["error"] is not None:
         raise spaces.SpacesError(f"vLLM was not updated, and is as it was. {found['error']}")
     if driver.has_replicas():
-        # Replicas may choose apart from each other.
+        # Each replica would choose a version by itself, so all are given one.
         info.pop("min_version", None)
         info.setdefault("version", found["newest"])
     was_broken = driver.reported_version() == _INCOMPLETE
     was_running = driver.pause()
     driver.report_version(_INCOMPLETE)
-    driver.report_version(str(landed := driver.transfer(info)))
+    landed = driver.transfer(info)
+    driver.report_version(str(landed))
     if was_running or was_broken:
         driver.resume()
     return landed

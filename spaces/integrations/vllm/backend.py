@@ -34,8 +34,14 @@ from vllm.v1.worker.worker_base import WorkerBase
 
 _log = init_logger("vllm.tensor_spaces")
 
-# What goes straight into place, what goes through `load_weights`, and the former's parameters.
-_Plan = tuple[Slices, Mapping[str, "spaces.RemoteTensor"], set[str]]
+
+class _Plan(NamedTuple):
+    # What goes straight into the model's memory, and the names of the parameters that it fills.
+    slices: Slices
+    planned: set[str]
+    # What goes through the model's `load_weights`.
+    whole: Mapping[str, spaces.RemoteTensor]
+
 
 _PULL_OPTIONS = ("version", "min_version", "timeout")
 # The loader and the backend of one worker share their connection and their settings.
@@ -66,7 +72,7 @@ def _prepare(worker: Any, info: str) -> dict[str, Any]:
 
 
 def _together(step: Callable[[], Any]) -> Any:
-    """If it fails in one worker it fails in all, so that none waits for the others."""
+    """Run a step in every worker. If it fails in one, all raise, so that none waits for ever."""
     result, failure, group = None, None, get_world_group().cpu_group
     try:
         result = step()
@@ -84,13 +90,13 @@ def _together(step: Callable[[], Any]) -> Any:
 
 class _Reached(NamedTuple):
     views: dict[str, spaces.RemoteTensor]
-    # For the pull.
+    # The arguments that apply to this one update only.
     options: dict[str, Any]
     newest: int
 
 
 def _reach(info: Mapping[str, Any], config: Any) -> _Reached:
-    """Settings that lead nowhere are not kept."""
+    """Apply the settings, and wait for the trainer. If that fails, the old settings come back."""
     given, before = dict(info), asdict(_trainer.settings)
     options = {name: given.pop(name) for name in _PULL_OPTIONS if name in given}
 
@@ -116,7 +122,8 @@ def _reach(info: Mapping[str, Any], config: Any) -> _Reached:
 def _memories(model: Any) -> dict[str, int]:
     """For each parameter that a checkpoint must fill, a number that is equal for tied ones.
 
-    Those that vLLM derives after loading are left out. A layerwise reload parts the tied ones.
+    It leaves out the parameters that vLLM derives after loading. Call it before any reload, since a
+    layerwise one unties the tied parameters.
     """
     made = {
         ".".join(filter(None, (path, name)))
@@ -131,7 +138,8 @@ def _memories(model: Any) -> dict[str, int]:
 def _fill(
     model: Any, config: Any, params: Mapping[str, int], plan: _Plan, options: Mapping[str, Any]
 ) -> int:
-    slices, whole, planned = plan
+    """Bring the model to one version, and give its number. Raises if a parameter got no weights."""
+    slices, planned, whole = plan
     reports: list[Iterable[str] | None] = [planned]
 
     def load(weights: Weights) -> None:
@@ -140,7 +148,8 @@ def _fill(
     group = get_world_group()
     shared = group.cpu_group if group.world_size > 1 else None
     pulled = _trainer.pull(slices, whole, load, group=shared, **options)
-    _log.info("Filled %s with %d bytes on the wire.", pulled.bytes_by_route, pulled.wire_bytes)
+    moved = pulled.bytes_by_route, pulled.wire_bytes, len(whole)
+    _log.info("Filled %s in place with %d bytes on the wire, and loaded %d whole tensors.", *moved)
     # A quantized model has parameters that no checkpoint holds.
     if config.quantization is None and None not in reports:
         filled = {params.get(name) for report in reports for name in report or ()}
@@ -153,7 +162,7 @@ def _fill(
 
 
 class SpaceLoader(BaseModelLoader):  # type: ignore[misc]
-    """vLLM makes no plan before a model is loaded, so each worker reads whole tensors."""
+    """The load format. vLLM makes no plan for a first load, so each worker reads whole tensors."""
 
     def download_model(self, model_config: Any) -> None:
         """There are no files."""
@@ -162,19 +171,23 @@ class SpaceLoader(BaseModelLoader):  # type: ignore[misc]
         if model_config.runner_type == "draft":
             raise spaces.SettingError("Give the draft model files, through `draft_load_config`.")
         views, options, _ = _reach(self.load_config.model_loader_extra_config or {}, model_config)
-        fill = partial(_fill, model, model_config, _memories(model), ({}, views, set()), options)
+        fill = partial(
+            _fill, model, model_config, _memories(model), _Plan({}, set(), views), options
+        )
         _trainer.version = _together(fill)
         _log.info("Loaded version %d of the space.", _trainer.version)
 
 
 class TransferBackend(WeightTransferEngine):  # type: ignore[misc]
+    """The weight transfer backend. vLLM calls start, update and finish in every worker."""
+
     supports_draft_weight_update = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # What the plan was made for.
+        # The views for which `_plan` was made.
         self._views: object = None
-        self._plan: _Plan = ({}, {}, set())
+        self._plan = _Plan({}, set(), {})
         self._is_reloading = False
         self._params = _memories(self.model)
         # The version that the update has brought, or why it has not.
@@ -198,7 +211,7 @@ class TransferBackend(WeightTransferEngine):  # type: ignore[misc]
         self.receive_weights(update_info)
 
     def receive_weights(self, update_info: dict[str, Any]) -> None:
-        """A failure is raised by the finish, which ends the update in all workers alike."""
+        """A failure is kept for `finish_weight_update`, so all workers end the update alike."""
         try:
             views, options, _ = _reach(update_info, self.model_config)
             _trainer.version = None
@@ -223,7 +236,10 @@ class TransferBackend(WeightTransferEngine):  # type: ignore[misc]
             _log.info("Updated to version %d of the space.", self._outcome)
 
     def _raise_once(self, error: Exception) -> None:
-        """vLLM reads no answers after the first error, and would take them for the next call's."""
+        """Raise only in the last worker that answers each caller.
+
+        vLLM reads no answers after the first error, and would take them for the next call's.
+        """
         config = self.parallel_config
         has_own_caller = config.distributed_executor_backend == "external_launcher"
         if has_own_caller or (get_world_group().rank + 1) % config.world_size == 0:
@@ -241,7 +257,7 @@ class TransferBackend(WeightTransferEngine):  # type: ignore[misc]
         self._is_reloading = True
         if views is not self._views:
             self._plan, self._views = _make_plan(self.model, views), views
-        for name in self._plan[2]:
+        for name in self._plan.planned:
             mark_loaded(self.model, name)
         return self._plan
 
@@ -255,7 +271,7 @@ class TransferBackend(WeightTransferEngine):  # type: ignore[misc]
                     kernel.fused_experts.process_weights_after_loading(layer)
 
     def _drop_half_loaded_layers(self) -> None:
-        """A layerwise reload would keep their tensors, and mix them with the next version's."""
+        """End a failed layerwise reload, or its tensors would mix with the next version's."""
         if self._is_reloading and not reloads_directly(self.model):
             with suppress(Exception):
                 finish_reload(self.model, self.model_config, self.device)
@@ -267,10 +283,11 @@ def _make_plan(model: Any, views: dict[str, spaces.RemoteTensor]) -> _Plan:
         plan = plan_loads(model, [ParamMeta(n, v.dtype, tuple(v.shape)) for n, v in views.items()])
     except RuntimeError as error:
         _log.info("Whole tensors will go through load_weights: %s", error)
-        return {}, views, set()
+        return _Plan({}, set(), views)
     slices, whole, planned = {}, {}, set[str]()
     for name, view in views.items():
-        if (places := plan.get_dest(name)) is None:
+        places = plan.get_dest(name)
+        if places is None:
             whole[name] = view
             continue
         for index, (box, tensor) in enumerate(places):
@@ -278,13 +295,13 @@ def _make_plan(model: Any, views: dict[str, spaces.RemoteTensor]) -> _Plan:
             slices[f"{name}#{index}"] = _alike(tensor, part)
         for write in plan.entries[name].writes:
             planned.add(".".join(filter(None, (write.module, write.tensor))))
-    return slices, whole, planned
+    return _Plan(slices, planned, whole)
 
 
 def _alike(
     tensor: torch.Tensor, view: spaces.RemoteTensor
 ) -> tuple[torch.Tensor, spaces.RemoteTensor]:
-    """The two in one shape. Reshaping a view cuts it into rows, so that is the second choice."""
+    """Give both one shape. Reshaping the view cuts it into rows, so that is the second choice."""
     try:
         return tensor.view(view.shape), view
     except RuntimeError:

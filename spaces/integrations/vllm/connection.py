@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-import queue
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
@@ -22,11 +20,11 @@ Weights = Iterator[tuple[str, torch.Tensor]]
 # Each destination in live memory, with the view that goes there.
 Slices = Mapping[str, tuple[torch.Tensor, "spaces.RemoteTensor"]]
 
-_POLL_SECONDS = 0.05
-
 
 @dataclass(frozen=True)
 class Settings:
+    """The arguments of `update` that are remembered, so that later calls can leave them out."""
+
     address: str | None = None
     prefix: str = ""
     exclude: Sequence[str] = ("optim.*", "config.json", "generation_config.json")
@@ -42,22 +40,25 @@ class Settings:
         if strays := sorted(given.keys() - set(known)):
             raise spaces.SettingError(f"Unknown settings {strays}. There are {known}.")
         for name in ("delta", "relay"):
-            if not isinstance(value := given.get(name, False), bool):
+            value = given.get(name, False)
+            if not isinstance(value, bool):
                 raise spaces.SettingError(f"`{name}` is {value!r}. Pass true or false.")
         new = replace(self, **given)
         return replace(new, exclude=[new.exclude]) if isinstance(new.exclude, str) else new
 
 
 class TrainerConnection:
+    """Connects when it is first needed, and again if the address or `relay` changes."""
+
     def __init__(self) -> None:
         self.settings = Settings()
-        # Of the weights in the model, if they are whole and came from here.
+        # The version of the model's weights. None unless all of them have come from the space.
         self.version: int | None = None
         self._reader: spaces.Reader | None = None
         self._last_pull: spaces.PullReport | None = None
-        # What the views were made for.
+        # The prefix, names, shapes and dtypes for which `_views` was made.
         self._published: object = None
-        # One of their names. Those that are excluded may be at other versions.
+        # One name that is not excluded, by which to ask for the version. Others may differ.
         self._sample = ""
         self._views: dict[str, spaces.RemoteTensor] = {}
         # Heads that the engine ties, and that the trainer publishes as tensors of their own.
@@ -76,7 +77,8 @@ class TrainerConnection:
 
     def reader(self, timeout: float | None = None) -> spaces.Reader:
         if self._reader is None:
-            if not (address := self.settings.address or os.environ.get("SPACES_ADDRESS")):
+            address = self.settings.address or os.environ.get("SPACES_ADDRESS")
+            if not address:
                 raise spaces.SettingError("Give the trainer's `address`, or set SPACES_ADDRESS.")
             files = [os.environ.get(f"SPACES_TLS_{name}") for name in ("CERT", "KEY", "CA")]
             tls = spaces.TLS(files[0], files[1], files[2]) if any(files) else None
@@ -87,10 +89,13 @@ class TrainerConnection:
         return self._reader
 
     def await_version(self, least: int, timeout: float | None) -> int:
-        """Gives the newest."""
+        """Wait until the trainer has a whole model of version `least`, and give its newest one."""
         reader, prefix = self.reader(timeout), self.settings.prefix
         newest = reader.wait(prefix, timeout=timeout, min_version=least)
-        if newest is None and (newest := reader.wait(prefix, timeout=0)) is None:
+        if newest is None:
+            # Find out whether there is an older model, or none at all.
+            newest = reader.wait(prefix, timeout=0)
+        if newest is None:
             found = sorted({name.partition(".")[0] for name in reader.names()})[:8]
             raise spaces.PeerUnavailableError(
                 f"The trainer has no whole model under the prefix {prefix!r}. The "
@@ -101,9 +106,9 @@ class TrainerConnection:
         return newest
 
     def views(self, config: str) -> dict[str, spaces.RemoteTensor]:
-        """By their names in the model's files, with each layer's next to each other.
+        """The model's tensors by the names that its files would have, in the order of its layers.
 
-        It is the same dict for as long as the same tensors are published.
+        It gives the same dict for as long as the same tensors are published.
         """
         reader, prefix, exclude = self.reader(), self.settings.prefix, self.settings.exclude
         names = (name.removeprefix(prefix) for name in reader.names() if name.startswith(prefix))
@@ -134,60 +139,26 @@ class TrainerConnection:
     ) -> spaces.PullReport:
         """Fill the slices, and stream the `whole` tensors through `load`, all at one version."""
         target = {key: tensor for key, (tensor, _) in slices.items()}
-        mapping: dict[str, Any] = {key: view for key, (_, view) in slices.items()}
-        options |= {"mapping": mapping, "cast": True, "newer_than": self._base(options)}
+        mapping = {key: view for key, (_, view) in slices.items()}
+        reader, base = self.reader(), self._base(options)
         if whole:
-            # A computed source is the one way to get tensors one by one with their version held.
-            handover = _Handover()
-            for name, view in whole.items():
-                target[name] = torch.zeros(())
-                mapping[name] = spaces.apply(handover.put, name, view)
-            self._last_pull = handover.feed(load, self.reader().pull_async(target, **options))
+            with reader.pin(newer_than=base, views={**mapping, **whole}, **options) as pinned:
+                report = spaces.PullReport(pinned.version, {}, 0.0, [], pinned.run_id)
+                if slices:
+                    report = pinned.pull(target, mapping, cast=True, newer_than=base)
+                load(pinned.items(whole))
         else:
-            self._last_pull = self.reader().pull(target, **options)
-        # The version that was pulled may be later than the one that was checked.
+            report = reader.pull(target, mapping=mapping, cast=True, newer_than=base, **options)
+        self._last_pull = report
+        # The version that has arrived may be later than the one whose heads were checked.
         self._check_heads()
-        return self._last_pull
+        return report
 
     def _base(self, options: Mapping[str, Any]) -> spaces.PullReport | None:
-        """The last report, unless passing it would make the pull wait for another version."""
-        if not self.settings.delta or (last := self._last_pull) is None:
+        """The last report as a delta's base, unless that would make the read wait for a step."""
+        last = self._last_pull
+        if not self.settings.delta or last is None:
             return None
         if options.get("version") is not None:
             return last
         return None if self.reader().wait(self._sample, last, timeout=0) is None else last
-
-
-class _Handover:
-    """Passes tensors from a pull in the background to a loader, one at a time."""
-
-    def __init__(self) -> None:
-        self._queue, self._seen = queue.Queue[tuple[str, torch.Tensor]](1), set[str]()
-        self._is_wanted = True
-
-    def put(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        if name in self._seen:
-            raise spaces.VersionConflictError("The version was lost midway. Update again.")
-        self._seen.add(name)
-        while self._is_wanted:
-            with suppress(queue.Full):
-                self._queue.put((name, tensor), timeout=_POLL_SECONDS)
-                break
-        return torch.zeros(())
-
-    def feed(
-        self, load: Callable[[Weights], object], pull: Future[spaces.PullReport]
-    ) -> spaces.PullReport:
-        try:
-            load(self._arriving(pull))
-        finally:
-            # The pull runs to its end in any case, as the other workers are in it too.
-            self._is_wanted = False
-            pull.exception()
-        return pull.result()
-
-    def _arriving(self, pull: Future[spaces.PullReport]) -> Weights:
-        while not (pull.done() and self._queue.empty()):
-            with suppress(queue.Empty):
-                yield self._queue.get(timeout=_POLL_SECONDS)
-        pull.result()

@@ -32,7 +32,7 @@ class OfflineDriver:
         return False
 
     def pause(self) -> bool:
-        """It only runs inside its caller's `generate`."""
+        """Such an engine runs only inside its caller's `generate`, so it was not running."""
         return False
 
     def resume(self) -> None: ...
@@ -45,7 +45,7 @@ class OfflineDriver:
             llm.finish_weight_update()
         except Exception as error:
             raise spaces.SpacesError(f"vLLM's update has failed: {error}") from error
-        # The old weights have computed what these hold.
+        # These caches hold results of the old weights.
         llm.llm_engine.reset_encoder_cache()
         if not llm.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
             raise spaces.SpacesError("vLLM cannot empty its prefix cache. Update again.")
