@@ -75,7 +75,7 @@ class Client(Readable):
             # Relays must choose alike among replicas, or they would have nothing to share.
             seed = 0
         self.engine = Engine(self.directory, self.locator, self.router, self.workers, seed, lease)
-        # It does not refer to the client, so that it can outlive it as its finaliser.
+        # This function has no reference to the client, so it can be the client's finaliser.
         self.close = partial(
             _close, self.lifetime, self.directory, self.workers, self.router, self.engine, relay
         )
@@ -121,7 +121,7 @@ class Client(Readable):
     def with_infos(
         self, names: Iterable[str], op: Operation, action: Callable[[list[TensorInfo]], Result]
     ) -> Result:
-        """Act on cached shapes and dtypes, which costs no call, and again if they were stale."""
+        """The first try uses the cached shapes and dtypes, which costs no call to any rank."""
         names = list(names)
         infos = self.locator.describe_all(names, op)
         while True:

@@ -23,6 +23,7 @@ class Handle(NamedTuple):
     name: str
     # None for a whole tensor whose shape is not fixed yet.
     view: View | None
+    # Whether the view takes on any new shape and dtype of its name.
     follows: bool
 
 
@@ -38,7 +39,8 @@ def encode(handle: Handle, roster: Roster) -> bytes:
 def decode(data: bytes, roster: Roster) -> Handle:
     try:
         raw = bytes(memoryview(data))
-        if raw[:_CHECKSUM_BYTES] != _checksum(body := raw[_CHECKSUM_BYTES:]):
+        body = raw[_CHECKSUM_BYTES:]
+        if raw[:_CHECKSUM_BYTES] != _checksum(body):
             raise ValueError("its checksum is wrong")
         protocol, space, space_id, world_size, name, view, follows = msgpack.unpackb(body)
         check_protocol(protocol)
@@ -80,6 +82,7 @@ def _part(info: Any, spans: Any, origin: Any) -> ViewPart:
 
 
 def _fits(part: ViewPart, shape: Shape) -> bool:
+    """Whether a part lies inside its own tensor, and inside a view of this shape."""
     lengths = {span.axis: span.length for span in part.spans if span.axis != NO_AXIS}
     return (
         (len(part.spans), len(part.origin)) == (len(part.info.shape), len(shape))

@@ -1,4 +1,4 @@
-"""RemoteTensor: a lazy view of a published tensor."""
+"""RemoteTensor: a lazy view of a tensor in a space or in an open checkpoint."""
 
 # ruff: noqa: SLF001 (the functions below the class are its internal API)
 from __future__ import annotations
@@ -37,10 +37,12 @@ from spaces_core.wording import first_few
 
 
 class RemoteTensor:
-    """A range of a tensor in a space. It holds no data: each read fetches the current values.
+    """A range of a published or saved tensor. It holds no data: each read fetches the values.
 
-    Get one from `get_tensor`, by slicing another, or from `cat` and `stack`. Its shape and dtype
-    are fixed at first use, which waits until some rank has registered the name.
+    Get one from `get_tensor`, by slicing another, or from `cat` and `stack`. The methods that have
+    the names of torch's do what those do, and give another view. Any thread of any process may use
+    a view alone. Its shape and dtype are fixed at first use, which in a space waits until some rank
+    has registered the name.
     """
 
     __slots__ = ("_follows", "_readable", "_view", "name")
@@ -80,7 +82,8 @@ class RemoteTensor:
         return self._bound().numel
 
     def __len__(self) -> int:
-        if not (shape := self._bound().shape):
+        shape = self._bound().shape
+        if not shape:
             raise ArgumentError("A 0-d view has no len(). Use numel().")
         return shape[0]
 
@@ -123,7 +126,8 @@ class RemoteTensor:
     def unflatten(self, dim: int, sizes: Sequence[int]) -> RemoteTensor:
         expect(sizes, Sequence, "sizes")
         view = self._bound()
-        inner = resolve(sizes, view.shape[axis := view.axis(dim)])
+        axis = view.axis(dim)
+        inner = resolve(sizes, view.shape[axis])
         return self._derive(reshape(view, (*view.shape[:axis], *inner, *view.shape[axis + 1 :])))
 
     @property
@@ -132,15 +136,17 @@ class RemoteTensor:
         return self.permute(range(self.ndim)[::-1])
 
     def locality(self, rank: int | None = None) -> float:
-        """The share of this view that a rank holds, by default this one. Waits until it is whole.
+        """The share of this view, from 0 to 1, that `rank` holds. By default that is this rank.
 
-        An outside reader holds nothing, and every process holds all of an empty view.
+        It waits until every element has a holder. An outside reader holds nothing, and every
+        process holds all of an empty view.
         """
         client, op = client_of(self), self._readable.begin()
         peers = client.directory.peers
         if rank is not None and not 0 <= integer(rank, "rank") < len(peers):
             raise IndexingError(f"This space has ranks 0 to {len(peers) - 1}, and no rank {rank}.")
-        view, rank = self._bound(op), client.rank if rank is None else rank
+        view = self._bound(op)
+        rank = client.rank if rank is None else rank
         if not view.numel:
             return 1.0
         client.locator.cover([view], op)
@@ -150,11 +156,11 @@ class RemoteTensor:
         return client.locator.held(view, op)[rank] / view.numel
 
     def get_localfyness(self) -> float:
-        """The share of this view that this rank holds."""
+        """Another name for `locality()`."""
         return self.locality()
 
     def localities(self) -> dict[int, float]:
-        """Each live rank's share right now, of those that hold any. Replicas add up to over 1."""
+        """The share of each rank that answers and holds any. With replicas, the sum is above 1."""
         locator, op = client_of(self).locator, self._readable.begin()
         return locator.shares(self._bound(op), locator.survey(op), op)
 
@@ -165,10 +171,17 @@ class RemoteTensor:
         device: Device | None = None,
         timeout: float | None = None,
     ) -> torch.Tensor:
-        """Fetch the values into `out`, or into a new tensor, by default on the CPU.
+        """Fetch the values, all of one version. A plain value comes back as itself.
 
-        `dtype` converts as `Tensor.to` does. Without it, `out` must have the view's own dtype.
-        If the read raises, `out` may hold anything. A plain value comes back as itself.
+        The result is a copy, which later updates leave alone.
+
+        Args:
+            out: The tensor to fill and return, by default a new one. If the read raises, `out` may
+                hold anything.
+            dtype: Convert as `Tensor.to` does. Without it, `out` must have the view's own dtype.
+            device: Where a new tensor goes, by default on the CPU.
+            timeout: The most seconds for the whole call. By default, the reader's timeout limits
+                only the time that passes with no progress.
         """
         tensor: torch.Tensor = self._read(out, dtype, device, self._readable.begin(timeout))
         return tensor
@@ -180,8 +193,8 @@ class RemoteTensor:
         device: Device | None = None,
         timeout: float | None = None,
     ) -> SpacesFuture[torch.Tensor]:
-        """Start `local_copy` and return at once. Leave `out` alone until it has ended."""
-        # The current device is the calling thread's. The future raises what is wrong with this one.
+        """Start `local_copy` and return at once. Leave `out` alone until the future is done."""
+        # "cuda" means this thread's current device. The future raises for a device that is wrong.
         with suppress(Exception):
             device = None if device is None else indexed(device)
         return self._readable.start_read(lambda op: self._read(out, dtype, device, op), timeout)
@@ -198,8 +211,6 @@ class RemoteTensor:
         """Fetch the values for `np.asarray(view)`."""
         if copy is False:
             raise SettingError(f"{self!r} holds no data, so NumPy cannot have it without a copy.")
-        if self._bound().dtype == VALUE:
-            return np.asarray(self.local_copy(), dtype)
         try:
             torch.empty(0, dtype=self.dtype, device="cpu").numpy()
         except TypeError:
@@ -207,7 +218,7 @@ class RemoteTensor:
                 f"{self.name!r} is {self.dtype}, which NumPy does not have. Convert it first, as "
                 "in view.local_copy(dtype=torch.float32).numpy()."
             ) from None
-        return np.asarray(self.local_copy().numpy(), dtype)
+        return np.asarray(self.local_copy(), dtype)
 
     def __repr__(self) -> str:
         known = f", shape={list(self._view.shape)}, dtype={self._view.dtype}" if self._view else ""
@@ -224,7 +235,7 @@ class RemoteTensor:
         )
 
     def __create_write_items__(self, key: str, value: object) -> NoReturn:
-        """DCP's default planner asks for this. Its writer's threads would hide a later error."""
+        """Refuse DCP's default planner now, as its writer's threads would hide a later error."""
         self.__reduce_ex__(None)
 
     def _derive(self, view: View) -> RemoteTensor:
@@ -233,6 +244,7 @@ class RemoteTensor:
         return RemoteTensor(self._readable, self.name, view)
 
     def _bound(self, op: Operation | None = None) -> View:
+        """The view's shape, dtype and parts. The first call may wait for the name."""
         if self._view is not None:
             return self._view
         locator, op = client_of(self).locator, op or self._readable.begin()
@@ -306,7 +318,7 @@ def check_out(out: torch.Tensor, view: View, name: str, cast_advice: str | None)
 
 
 def _spread(numbers: tuple[Any, ...]) -> Sequence[Any]:
-    """torch takes them one by one, or as one sequence."""
+    """As in torch, sizes and dimensions may be separate arguments or one sequence."""
     return numbers[0] if len(numbers) == 1 and isinstance(numbers[0], Sequence) else numbers
 
 
@@ -329,17 +341,17 @@ def view_of(tensor: RemoteTensor, op: Operation) -> View:
 
 
 def fixed_view(tensor: RemoteTensor) -> View | None:
-    """None for a whole tensor that takes on whatever shape its name has when it is read."""
+    """`view_of` with no wait. None for a whole tensor whose shape is not fixed yet."""
     return tensor._view
 
 
 def cat(tensors: Sequence[RemoteTensor], dim: int = 0) -> RemoteTensor:
-    """Join views of one space along a dimension, as `torch.cat` does. Nothing is fetched."""
+    """Join views of one space or checkpoint along `dim`, as `torch.cat` does. No data moves."""
     return _join(views.cat, tensors, dim)
 
 
 def stack(tensors: Sequence[RemoteTensor], dim: int = 0) -> RemoteTensor:
-    """Join views of one space along a new dimension, as `torch.stack` does. Nothing is fetched."""
+    """Join views of one space or checkpoint along a new `dim`, as `torch.stack` does."""
     return _join(views.stack, tensors, dim)
 
 

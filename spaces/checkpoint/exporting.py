@@ -42,7 +42,7 @@ class ModelExport(NamedTuple):
     # The text of the config files, by their names.
     files: Mapping[str, str]
     dtype: torch.dtype | None = None
-    # The text of the config of each model that is only a part of the views, by its keys' prefix.
+    # For each model that is only a part of the views, the text of its config by its keys' prefix.
     inner_configs: Mapping[str, str] = {}
 
     def as_pretrained(self, pin: SourcePin, *, is_partial: bool) -> ModelExport:
@@ -117,7 +117,8 @@ class ModelExport(NamedTuple):
         progress: Callable[[int, int], object],
     ) -> int:
         chosen = assignment.assign(assignment.agree([metas]), 1, assignment.majority)
-        writer.prepare(chosen, save_id := secrets.token_hex(8))
+        save_id = secrets.token_hex(8)
+        writer.prepare(chosen, save_id)
         writes = writer.order([Write(key, metas[key], box) for key, box in chosen.writes[0]])
         catalog = self.source.catalog(fresh=False)
         # Where a part of a tensor takes as long as all of it, each tensor is read once and kept.

@@ -22,6 +22,7 @@ from spaces.job.spawn import dist_run
 from spaces.pulling.report import PullReport
 from spaces.reader import connect
 from spaces.space import Spaces, fsdp_remote_tensor_state_dict
+from spaces_core.host.tensors import same_bits
 
 # The ranks that train. One more process stands for an inference server, outside their space.
 WORLD_SIZE = 3
@@ -79,7 +80,8 @@ def _pick_device() -> torch.device:
     """Ranks may share a GPU, as their process group is gloo's."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    torch.cuda.set_device(index := dist.get_rank() % torch.cuda.device_count())
+    index = dist.get_rank() % torch.cuda.device_count()
+    torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
 
@@ -160,16 +162,12 @@ def _serve(folder: str, device: torch.device) -> dict[str, Any]:
 
 
 def _writers(folder: Path) -> dict[str, int]:
-    """Taken from the checkpoint itself, whose file names start with their writer's rank."""
+    """The rank that wrote each key. A data file's name starts with its writer's rank."""
     places = dcp.FileSystemReader(folder).read_metadata().storage_data
     return {
         index.fqn: int(re.findall(r"\d+", place.relative_path)[0])
         for index, place in places.items()
     }
-
-
-def _same_bits(first: torch.Tensor, *others: torch.Tensor) -> bool:
-    return all(torch.equal(first.view(torch.int32), other.view(torch.int32)) for other in others)
 
 
 def run(folder: Path) -> Report:
@@ -183,7 +181,7 @@ def run(folder: Path) -> Report:
             list(tensor.shape),
             first["shares"][name],
             writers[name],
-            _same_bits(first["gathered"][name], tensor, server["pulled"][name]),
+            all(same_bits(tensor, found[name]) for found in (first["gathered"], server["pulled"])),
         )
         for name, tensor in loaded.items()
     ]

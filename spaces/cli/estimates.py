@@ -29,10 +29,12 @@ def print_tables(scenario: Scenario, source: Layout, target: Layout, *, all_rank
         f"Hosts  {count(cluster.ranks_per_host, 'rank')} each, {cluster.intra_host_gbits:g} Gbit/s "
         f"inside, {cluster.inter_host_gbits:g} between, {overhead} a transfer",
     )
-    ways = (
-        [] if scenario.delta is None else [f"deltas of {100 * scenario.delta:g}% of the elements"]
-    )
-    if ways := [*ways, "relays"] if scenario.relay else ways:
+    ways = []
+    if scenario.delta is not None:
+        ways.append(f"deltas of {100 * scenario.delta:g}% of the elements")
+    if scenario.relay:
+        ways.append("relays")
+    if ways:
         trainer = set(scenario.place(source, target)[0].ranks())
         sent = sum(rank.bytes_sent for rank in estimate.ranks if rank.rank in trainer)
         say(f"With   {', and '.join(ways)}: in the pull, the source sends {size(sent)}")

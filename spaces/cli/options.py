@@ -130,8 +130,9 @@ def tls_of(
     if mutual and not (ca and cert):
         raise SettingError("--tls-mutual needs --tls-ca, --tls-cert and --tls-key.")
     ca, cert, key = (path and local_path(path) for path in (ca, cert, key))
+    tls = TLS(cert, key, ca, mutual)
     # A bad file is reported now, before any slow step.
-    context_of(tls := TLS(cert, key, ca, mutual), server=False)
+    context_of(tls, server=False)
     return tls
 
 

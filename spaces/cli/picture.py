@@ -24,7 +24,7 @@ def swatch(rank: int, width: int = 1) -> Text:
 
 
 def share_bar(shares: Mapping[int, float], width: int) -> Text:
-    """A stretch for each rank, as long as its share."""
+    """A bar in which each rank has a stretch as long as its share."""
     total = sum(shares.values())
     ends = [round(width * end / total) for end in accumulate(shares.values())]
     return Text.assemble(

@@ -67,12 +67,14 @@ class SpacesStrategy(ModelParallelStrategy):  # type: ignore[misc]
             raise spaces.SettingError("SpacesStrategy needs save_distributed_checkpoint=True.")
         state = self._state(with_optimizers="optimizer_states" in checkpoint)
         if self.global_rank == 0:
-            torch.save(checkpoint, rest := io.BytesIO())
+            rest = io.BytesIO()
+            torch.save(checkpoint, rest)
             state[_REST] = torch.frombuffer(rest.getbuffer(), dtype=torch.uint8)
             # Another strategy may have left a file here, which a save is expected to replace.
             if os.path.isfile(filepath):
                 os.remove(filepath)
-        spaces.save(state, path := self.broadcast(filepath), policy="in_place")
+        path = self.broadcast(filepath)
+        spaces.save(state, path, policy="in_place")
         if self.global_rank == 0:
             Path(path, _STOCK_FILE).unlink(missing_ok=True)
 

@@ -67,7 +67,7 @@ class Catalog(ABC):
         return [info.name for info in infos if info is not None and info.dtype != VALUE]
 
     def silent_ranks(self) -> list[str]:
-        """A sentence about each rank that has not answered, and whose names are so left out."""
+        """A sentence about each rank that has not answered, so that its names are left out."""
         return []
 
     def has(self, info: TensorInfo) -> bool:

@@ -1,8 +1,9 @@
 """CRC-32s by block, so that a part of a chunk can be read and checked.
 
-A chunk's bytes are cut into equal blocks, of which the last may be shorter. What is kept for each
-is the CRC of all bytes up to its end. So one pass gives both them and the CRC that the zip format
-wants, and any run of blocks is checked by going on from the CRC before it.
+A chunk's bytes are cut into equal blocks, of which the last may be shorter. For each block, the
+checkpoint keeps the CRC of all of the chunk's bytes up to that block's end. So one pass gives both
+these CRCs and the one that the zip format needs. To check any run of blocks, a reader continues
+from the CRC of the block before them.
 """
 
 from __future__ import annotations
@@ -24,6 +25,8 @@ def unpack(earlier: bytes, crc: int) -> tuple[int, ...]:
 
 
 class RunningCrc:
+    """Computes the CRCs of a chunk of `size` bytes while it is being written."""
+
     def __init__(self, size: int) -> None:
         # A power of two, so that halves and quarters of the chunk start where blocks do.
         self._count = 1 << max(0, (size - 1) // BLOCK_BYTES).bit_length()
@@ -39,6 +42,7 @@ class RunningCrc:
                 self._left = self._block
 
     def earlier(self) -> bytes:
-        """Rounding may leave the last blocks of a huge chunk empty."""
+        """The packed CRCs of all blocks but the last, whose CRC is `crc`."""
+        # Rounding may leave the last blocks of a huge chunk empty.
         ends = self._ends + [self.crc] * (self._count - len(self._ends))
         return struct.pack(f"<{self._count - 1}I", *ends[:-1])

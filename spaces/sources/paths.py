@@ -11,6 +11,7 @@ Path = tuple[str | int | tuple[int | float], ...]
 
 
 def stock_path(path: Path) -> tuple[str | int, ...]:
+    """The path as stock DCP records it, with every key of a dict as text."""
     if tuple not in map(type, path):
         return cast(tuple[str | int, ...], path)
     return tuple(str(step[0]) if isinstance(step, tuple) else step for step in path)
@@ -48,10 +49,11 @@ def nest(values: Iterable[tuple[Path, Any]]) -> Any:
 
 
 def step_into(path: Path, branch: object, key: Any) -> Path:
+    """The path of the item that a dict or a list at `path` has under `key`."""
     if type(key) is str or not isinstance(branch, Mapping):
         return (*path, key)
     if type(key) is float:
         return (*path, (key,))
-    # Not booleans and enums, whose text is not that of their number.
+    # Booleans and enums are integers too, but their text is not that of their number.
     is_number = isinstance(key, Integral) and str(key) == str(int(key))
     return (*path, (int(key),) if is_number else str(key))

@@ -106,7 +106,8 @@ class PinnedSource(Source):
                 while not self._closing.wait_until(lambda: self._is_closed, pause):
                     self.readable.lifetime.check()
                     with self._lock:
-                        if reason := self._reason_to_lapse(caller):
+                        reason = self._reason_to_lapse(caller)
+                        if reason:
                             self._lapse = reason
                         elif not self._is_closed:
                             pin.renew()
@@ -133,7 +134,8 @@ class PinnedSource(Source):
 
     def _check_pinned(self, views: Sequence[View]) -> None:
         self.check_open()
-        if others := {part.info.name for view in views for part in view.parts} - self._names:
+        others = {part.info.name for view in views for part in view.parts} - self._names
+        if others:
             raise TensorNotFoundError(
                 f"{min(others)!r} is not pinned. Pin a shorter prefix, or add it to `views`."
             )

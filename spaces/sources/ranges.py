@@ -7,7 +7,7 @@ share one request.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from operator import mul
 from typing import NamedTuple
@@ -16,6 +16,7 @@ import torch
 
 from spaces.sources.checksums import block_bytes, crc32
 from spaces.storage.base import Location, OpenFiles, Stream, damaged
+from spaces_client.client import Progress
 from spaces_core.device.copy_threads import Pipeline
 from spaces_core.device.copying import queue_copies
 from spaces_core.device.staging import staging_buffer
@@ -26,14 +27,11 @@ from spaces_core.host import slabs
 from spaces_core.host.tensors import part_of
 from spaces_core.threads.workers import map_aside
 
-# Called with the bytes so far, and with all of them.
-Progress = Callable[[int, int], object]
-
 REQUEST_BYTES = 16 << 20
 SLAB_BYTES = 1 << 20
-# Small enough to be in the cache still when its CRC is taken.
+# A step this small is still in the CPU's cache when its CRC is computed.
 _STEP_BYTES = 512 << 10
-# Unwanted bytes that cost less than another request.
+# Reading this many unwanted bytes costs less than making another request.
 _GAP_BYTES = 4096
 
 
@@ -43,11 +41,13 @@ class Extent(NamedTuple):
     file: Location
     start: int
     size: int
-    # As `checksums` describes them. There may be none.
+    # The CRC at the end of each block, as `checksums.py` describes them. There may be none.
     crcs: Sequence[int] = ()
 
 
 class _Staged(NamedTuple):
+    """A box that is read into a staging buffer, and copied from there into these pieces."""
+
     box: Box
     dtype: torch.dtype
     pieces: slabs.Pieces
@@ -56,7 +56,7 @@ class _Staged(NamedTuple):
 class _ByteRange(NamedTuple):
     start: int
     stop: int
-    # None if it is only checked.
+    # Where the bytes go. None if they are only checked.
     target: memoryview | _Staged | None
 
 
@@ -67,13 +67,13 @@ class _Span(NamedTuple):
     file: Location
     start: int
     stop: int
-    # The CRC before them and the one after them.
+    # The extent's CRC up to `start`, and its CRC up to `stop`.
     crcs: tuple[int, int] | None
     slabs: list[_ByteRange]
 
 
 class RangeReader:
-    """Add what is wanted, and `run` once. It keeps the targets alive."""
+    """One read: add all that is wanted, and then `run` it once. It keeps the targets alive."""
 
     def __init__(self, files: OpenFiles) -> None:
         self._files, self._spans = files, list[_Span]()
@@ -83,6 +83,7 @@ class RangeReader:
     def add_chunk(
         self, key: str, extent: Extent, chunk: Box, dtype: torch.dtype, pieces: slabs.Pieces
     ) -> None:
+        """Read boxes of a chunk, which `extent` holds in row-major order, into their tensors."""
         strides, found = row_major(chunk.length, dtype.itemsize), list[_ByteRange]()
         first = sum(map(mul, chunk.offset, strides))
         for box, own, memory in slabs.cut(slabs.narrowed(chunk, pieces), pieces, dtype, SLAB_BYTES):
@@ -94,7 +95,7 @@ class RangeReader:
         self._spans += _spans(key, extent, found)
 
     def add_bytes(self, key: str, extent: Extent, memory: memoryview | None) -> None:
-        """All of an extent. With no memory, it is only checked."""
+        """Read all of an extent into `memory`. With no memory, the bytes are only checked."""
         self._spans += _spans(key, extent, [_ByteRange(0, extent.size, memory)])
 
     def files(self) -> set[Location]:
@@ -123,7 +124,10 @@ class RangeReader:
             raise CheckpointError("The read was stopped.")
 
     def _requests(self) -> list[list[_Span]]:
-        """Files that could not be kept open come first, before a save has time to remove them."""
+        """Group neighbouring spans into requests.
+
+        Files that could not be kept open come first, before a save has time to remove them.
+        """
         by_file: dict[Location, list[_Span]] = {}
         for span in self._spans:
             by_file.setdefault(span.file, []).append(span)
@@ -133,7 +137,8 @@ class RangeReader:
             for span in sorted(by_file[file], key=lambda span: span.start):
                 follows = request and 0 <= span.start - request[-1].stop <= _GAP_BYTES
                 if not follows or span.start - request[0].start >= REQUEST_BYTES:
-                    requests.append(request := [])
+                    request = []
+                    requests.append(request)
                 request.append(span)
         return requests
 
@@ -180,7 +185,8 @@ def _fill(stream: Stream, memory: memoryview, crc: int | None) -> int | None:
         stream(memory)
         return None
     for at in range(0, len(memory), _STEP_BYTES):
-        stream(step := memory[at : at + _STEP_BYTES])
+        step = memory[at : at + _STEP_BYTES]
+        stream(step)
         crc = crc32(step, crc)
     return crc
 
@@ -201,7 +207,7 @@ def _spans(key: str, extent: Extent, wanted: Sequence[_ByteRange]) -> Iterator[_
     groups: list[list[_ByteRange]] = []
     for slab in (part for whole in wanted for part in _divided(whole, block)):
         follows = groups and slab.start // block * block - groups[-1][-1].stop <= _GAP_BYTES
-        # Two spans may share a block, which both then read. It must not be a large one.
+        # Two spans may share a block, which both then read. So a span has several blocks at least.
         is_long = groups and slab.start - groups[-1][0].start >= max(REQUEST_BYTES, 8 * block)
         if not follows or is_long:
             groups.append([])
@@ -215,7 +221,7 @@ def _spans(key: str, extent: Extent, wanted: Sequence[_ByteRange]) -> Iterator[_
 
 
 def _divided(slab: _ByteRange, block: int) -> Iterator[_ByteRange]:
-    """A long slab as several that meet where blocks do, so that threads can share it."""
+    """Cut a long slab at the edges of blocks, so that several threads can read it."""
     start, stop, target = slab
     if isinstance(target, _Staged) or stop - start <= REQUEST_BYTES:
         yield slab

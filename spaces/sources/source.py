@@ -55,7 +55,7 @@ class Source(ABC):
 
     @abstractmethod
     def catalog(self, op: Operation | None = None, *, fresh: bool = True) -> Catalog:
-        """Without `fresh`, a space asks only the ranks that it has never heard from."""
+        """List the contents. Unless it must be `fresh`, only ranks never heard from are asked."""
 
     @abstractmethod
     def pin(
@@ -85,7 +85,7 @@ class Source(ABC):
 
     @abstractmethod
     def config_files(self) -> ConfigFiles:
-        """Call it before pinning, since a pin holds only the views that it was given."""
+        """The models' config files. Ask before pinning, as a pin holds only its own views."""
 
     def begin(self, timeout: float | None = None) -> Operation:
         return self.readable.begin(timeout)

@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 
 
 class SpaceSource(Source):
-    """It keeps no state of its own, so it costs nothing to make another for the same client."""
+    """A thin wrapper with no state of its own, so any number may be made for one client."""
 
     def __init__(self, client: Client) -> None:
         self.client = client
@@ -91,7 +91,8 @@ class SpaceSource(Source):
     ) -> Result:
         while True:
             pin = SpacePin(self, views, op, wanted, group, batch)
-            if results := with_cleanup(partial(pin.attempt, work), pin.release):
+            results = with_cleanup(partial(pin.attempt, work), pin.release)
+            if results:
                 return results[0]
 
     def config_files(self) -> ConfigFiles:
@@ -108,7 +109,7 @@ class SpaceSource(Source):
 
 
 class SpacePin(SourcePin):
-    """Making one waits for the group's other members. `attempt` then pins the holders."""
+    """One try at holding a version. Making it waits for the group, and `attempt` then pins."""
 
     def __init__(
         self,
@@ -131,7 +132,7 @@ class SpacePin(SourcePin):
         self.ttl = self._hold.lease_seconds
 
     def attempt(self, work: Callable[[SourcePin], Result]) -> list[Result]:
-        """Pin, and give a list of what `work` gives. It is empty if a new pin should try again."""
+        """Pin, and call `work`. Gives its result in a list, or [] if a new pin should try again."""
         hold, op = self._hold, self._op
         try:
             agreed = None if self._group is None else self._group.choose(hold, op)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -17,6 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from spaces.cli.output import replacing, warn
 from spaces_core.arguments import local_path
 from spaces_core.errors import LayoutError
+from spaces_core.settings import CORES
 
 if TYPE_CHECKING:
     from spaces.cost.estimator import Scenario
@@ -133,8 +133,7 @@ def _sweep(scenario: Scenario, sizes: str, which: str | None, jobs: int | None) 
 
     sweep = Sweep(scenario, parse_sizes(sizes))
     part = SweepPart() if which is None else SweepPart.parse(which)
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    jobs = cores if jobs is None else whole_number(jobs, "--jobs")
+    jobs = CORES if jobs is None else whole_number(jobs, "--jobs")
     if sweep.skipped:
         count, example = len(sweep.skipped), next(iter(sweep.skipped.values()))
         warn(f"Layouts left out: {count}. For example, {example}.")
@@ -157,6 +156,7 @@ def _is_json(output: Path | None, asked: bool) -> bool:
 
 
 def _deliver(work: Callable[[], Results], output: Path | None, as_json: bool) -> None:
+    """Print or write what `work` gives. A file that cannot be written fails before the work."""
     with nullcontext() if output is None else replacing(output) as file:
         results = work()
         text = results.as_json() if as_json else results.as_csv()

@@ -27,7 +27,7 @@ from spaces.storage.base import Location, damaged, unreadable
 from spaces_core.errors import CheckpointError
 
 NAME = ".metadata"
-# What each rank of a stock save with `use_collectives=False` writes instead.
+# In a stock save with `use_collectives=False`, each rank writes such a file in place of NAME.
 RANK_NAME = re.compile(r"__(\d+)\.metadata")
 FORMAT = 2
 
@@ -59,6 +59,7 @@ class Index(NamedTuple):
     checks: list[Check]
     # Each key's place in the saved tree. A key that DCP does not list was an empty dict.
     paths: dict[str, Path]
+    # For the prefix of each transformers model, the text of its config files by their names.
     models: dict[str, Mapping[str, str]]
 
     def encode(self) -> bytes:
@@ -93,7 +94,8 @@ def read_index(folder: Location) -> Index:
         raise
     except OSError as error:
         raise unreadable(folder / NAME, error) from None
-    if not (names := sorted(filter(RANK_NAME.fullmatch, folder.names()))):
+    names = sorted(filter(RANK_NAME.fullmatch, folder.names()))
+    if not names:
         raise CheckpointError(
             f"{folder} holds no checkpoint: {missing}. Pass the folder of a finished DCP save."
         )
@@ -104,6 +106,7 @@ def read_index(folder: Location) -> Index:
 
 
 def _merge(indexes: list[Index]) -> Index:
+    """Join the ranks' indexes. Where several have the same key or chunk, the first one counts."""
     merged = Index(dcp.Metadata({}, None, {}), [], {}, {})
     entries, places = merged.metadata.state_dict_metadata, merged.metadata.storage_data
     for metadata, _, paths, _ in indexes:

@@ -17,8 +17,9 @@ from spaces.sources.catalog import CheckpointCatalog
 from spaces.sources.checkpoint import CheckpointSource, ChunkReads
 from spaces.sources.dcp import stock_records
 from spaces.sources.dcp.metadata import NAME, Check, read_index
-from spaces.sources.ranges import Extent, Progress, RangeReader
+from spaces.sources.ranges import Extent, RangeReader
 from spaces.storage.base import Location, damaged
+from spaces_client.client import Progress
 from spaces_core.device.copying import copy_all
 from spaces_core.dtypes import VALUE, dtype_name
 from spaces_core.errors import CheckpointError
@@ -28,6 +29,8 @@ from spaces_core.manifest import TensorInfo
 
 
 class _Record(NamedTuple):
+    """One chunk or plain value, which is a `torch.save` archive somewhere in a data file."""
+
     key: str
     # None for a plain value.
     chunk: Box | None
@@ -92,7 +95,8 @@ class DcpReader(CheckpointSource):
             ends[name] = max(ends.get(name, 0), info.offset + info.length)
         self.files: dict[str, Location] = {name: self.path / name for name in ends}
         for name, end in ends.items():
-            if (size := self._files.add(self.files[name])) < end:
+            size = self._files.add(self.files[name])
+            if size < end:
                 raise damaged(self.files[name], f"it has {size} bytes, and needs {end}")
 
     def _read_chunks(self, reads: ChunkReads, progress: Progress | None) -> None:
@@ -152,29 +156,30 @@ class DcpReader(CheckpointSource):
         return _Record(key, chunk, whole, info, check)
 
     def _extents(self, records: Sequence[_Record]) -> list[Extent | None]:
-        """Where each chunk's elements lie. None if only `torch.load` can tell."""
+        """Where each chunk's elements lie, or None where only `torch.load` can tell."""
         if self._has_checksums:
             return list(map(_checked_data, records))
         ends, ranges = [], RangeReader(self._files)
         for key, _, (file, start, size, _), _, _ in records:
             count = min(size, stock_records.END_BYTES)
-            ends.append((head := bytearray(count), tail := bytearray(count)))
+            head, tail = bytearray(count), bytearray(count)
+            ends.append((head, tail))
             ranges.add_bytes(key, Extent(file, start, count), memoryview(head))
             ranges.add_bytes(key, Extent(file, start + size - count, count), memoryview(tail))
         self._run(ranges)
-        return [
-            None
-            if info.transform_descriptors or chunk is None
-            else stock_records.find_data(
-                whole, bytes(head), bytes(tail), chunk.length, self._dtype_of(key)
-            )
-            for (key, chunk, whole, info, _), (head, tail) in zip(records, ends)
-        ]
+        extents: list[Extent | None] = []
+        for (key, chunk, whole, info, _), (head, tail) in zip(records, ends):
+            extent = None
+            if chunk is not None and not info.transform_descriptors:
+                kind = chunk.length, self._dtype_of(key)
+                extent = stock_records.find_data(whole, bytes(head), bytes(tail), *kind)
+            extents.append(extent)
+        return extents
 
     def _run_with_frames(
         self, ranges: RangeReader, records: Sequence[_Record], progress: Progress | None
     ) -> None:
-        """Also check the bytes around these records' data, which stock DCP would need."""
+        """Run the read, and also check the archive around each record's data, as DCP needs it."""
         frames = []
         for key, _, (file, start, size, _), _, check in records:
             if check is not None:
@@ -205,6 +210,7 @@ class DcpReader(CheckpointSource):
         return [self._archive(record, bytes(memory)) for record, memory in buffers]
 
     def _load_tensor(self, record: _Record) -> torch.Tensor:
+        """The slow way to read a chunk, which works for any record that stock DCP writes."""
         key, chunk, (file, *_), _, _ = record
         (archive,) = self._read_whole([record])
         try:
@@ -218,13 +224,16 @@ class DcpReader(CheckpointSource):
 
 
 def _checked_data(record: _Record) -> Extent | None:
-    if (check := record.check) is None:
+    """Where the data of one of our records lies, with its checksums. None for a stock record."""
+    check = record.check
+    if check is None:
         return None
     crcs = checksums.unpack(check.earlier, check.crc)
     return Extent(record.whole.file, record.whole.start + check.start, check.size, crcs)
 
 
 def _check_stock(record: _Record, data: bytes) -> bytes:
+    """Undo any compression of a stock record, and test the checksums of its archive."""
     key, _, (file, *_), info, _ = record
     if descriptors := info.transform_descriptors:
         try:

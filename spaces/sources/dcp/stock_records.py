@@ -16,7 +16,7 @@ from spaces.adapters import dcp
 from spaces.sources.ranges import Extent
 from spaces_core.geometry.boxes import Shape, row_major
 
-# All of a record but its data is within so many bytes of its two ends.
+# Everything in a record, apart from the data, lies within this many bytes of its two ends.
 END_BYTES = 2048
 
 _HEADER_BYTES = 30
@@ -60,7 +60,7 @@ class _Arguments(pickle.Unpickler):
 def find_data(
     record: Extent, head: bytes, tail: bytes, shape: Shape, dtype: torch.dtype
 ) -> Extent | None:
-    """None unless the record is plainly that tensor's elements, in row-major order."""
+    """Find a tensor's bytes, given the ends of its record. None unless they are row-major."""
     try:
         with zipfile.ZipFile(_Ends(head, tail, record.size)) as archive:
             root = archive.namelist()[0].partition("/")[0]

@@ -37,12 +37,12 @@ DTYPES = {
 }
 
 _NAMES = {code: name for name, code in DTYPES.items()}
-# The header counts its numbers, and torch pairs of them.
+# For this dtype the header counts single numbers, while torch counts pairs of them.
 _PACKED = "F4"
 
 
 class Placed(NamedTuple):
-    # Counted from the end of the header.
+    # The offsets of the bytes, counted from the end of the header.
     start: int
     stop: int
     shape: Shape

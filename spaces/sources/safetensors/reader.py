@@ -13,11 +13,12 @@ from spaces.adapters.huggingface import GENERATION_CONFIG
 from spaces.sources.catalog import CheckpointCatalog
 from spaces.sources.checkpoint import CheckpointSource, ChunkReads
 from spaces.sources.dcp.metadata import NAME
-from spaces.sources.ranges import Extent, Progress, RangeReader
+from spaces.sources.ranges import Extent, RangeReader
 from spaces.sources.safetensors import header as safetensors_header
 from spaces.sources.safetensors.header import BUCKET_SHARD, LENGTH_BYTES, SAFETENSORS_INDEX
 from spaces.sources.source import ConfigFiles
 from spaces.storage.base import Location, damaged, unreadable
+from spaces_client.client import Progress
 from spaces_core.errors import CheckpointError
 from spaces_core.host.tensors import torch_dtype
 from spaces_core.manifest import TensorInfo
@@ -33,7 +34,7 @@ _Listed = dict[Location, list[str] | None]
 
 
 class SafetensorsReader(CheckpointSource):
-    """It reads and does not map: a mapped file that another writer truncates kills the process."""
+    """The files are read, and not mapped, as truncating a mapped file would kill this process."""
 
     def _open(self) -> CheckpointCatalog:
         catalog = CheckpointCatalog(str(self.path))
@@ -121,13 +122,15 @@ def _header_end(file: Location, start: bytes, size: int) -> int:
 
 
 def _safetensors_files(path: Location) -> _Listed:
-    if not (names := path.names()) and _is_file(path):
+    names = path.names()
+    if not names and _is_file(path):
         return _read_index(path) if path.name.lower().endswith(".json") else {path: None}
     # Copies made on macOS bring a hidden ._ file along for each real one.
     names = sorted(name for name in names if not name.startswith("."))
-    # The order in which from_pretrained looks.
+    # from_pretrained looks for the weights in this order too.
     for pattern in ("model.safetensors", SAFETENSORS_INDEX, "*.safetensors.index.json"):
-        if len(found := fnmatch.filter(names, pattern)) == 1:
+        found = fnmatch.filter(names, pattern)
+        if len(found) == 1:
             file = path / found[0]
             return _read_index(file) if pattern.endswith(".json") else {file: None}
     files = [n for n in fnmatch.filter(names, "*.safetensors") if not BUCKET_SHARD.fullmatch(n)]
@@ -138,7 +141,8 @@ def _safetensors_files(path: Location) -> _Listed:
         )
     shards = [match.groups() for name in files if (match := _SHARD.fullmatch(name))]
     for stem, total in set(shards):
-        if (present := shards.count((stem, total))) < int(total):
+        present = shards.count((stem, total))
+        if present < int(total):
             raise CheckpointError(
                 f"{path} holds {present} of the {int(total)} files {stem}-*-of-{total}.safetensors."
                 " Copy the whole folder."
