@@ -136,7 +136,7 @@ class CheckpointSource(Readable, Source):
             self._catalog.check_saved(view)
         nbytes = sum(view.numel * ITEMSIZE.get(view.dtype, 1) for view in views)
         # The job's kernels may still be using the destinations.
-        devices.wait([*op.events, *devices.record(batch.devices)], check=op.check)
+        devices.wait(devices.record(batch.devices), check=op.check)
         meter.begin(nbytes)
         if not batch.new:
             targets.mark_written(batch.tensors)

@@ -16,6 +16,7 @@ from spaces.adapters.shards import BoxShard
 from spaces_core.faults import inject
 from spaces_core.geometry.boxes import Box
 from tests.data import arange
+from tests.gpu.kernels import slow_kernel
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -183,3 +184,15 @@ def test_a_checkpoint_in_a_bucket(monkeypatch):
             spaces.save(state(100), url)
             with pytest.raises(spaces.CheckpointError):
                 saved.get_tensor("model.w").local_copy()
+
+
+@pytest.mark.gpu
+def test_a_read_into_a_gpu_follows_the_kernels_that_are_queued(tmp_path):
+    spaces.save(state(), tmp_path)
+    with spaces.open_checkpoint(tmp_path) as saved, saved.pin() as pinned:
+        view = saved.get_tensor("model.w")[::2]
+        for read in view.local_copy, partial(pinned.read, view):
+            out = torch.empty(3, 4, device="cuda")
+            slow_kernel()
+            out.fill_(-1)
+            assert torch.equal(read(out=out).cpu(), arange(6, 4)[::2])
