@@ -15,7 +15,7 @@ from spaces_core.manifest import ADDRESS, FROZEN_VERSION
 
 
 def _record(holders: Holders, replica: Replica, directory: Directory) -> list[int] | None:
-    layout_id = np.frombuffer(holders.entries, np.int64)[holders.sharding.replicas[replica]]
+    layout_id = np.frombuffer(holders.layout_ids, np.int64)[holders.sharding.replicas[replica]]
     for peer in directory.peers[replica.rank : replica.rank + 1]:
         if (found := directory.records(peer, ints([layout_id]))) is not None:
             return list(found[:, 0].tolist())

@@ -153,7 +153,7 @@ class Pins:
         terms = PinTerms(pin_id, rules.target, rules.lease_seconds, renew, process_name(), live)
         if peer in plan.keepers and not renew:
             share = plan.shares[peer]
-            layout_ids = share.entries[share.frozen].tolist()
+            layout_ids = share.layout_ids[share.frozen].tolist()
             terms = terms._replace(layout_ids=layout_ids, snapshot=plan.keepers[peer], old=old)
         if peer.own is not None:
             heard(peer, peer.own.pin(terms))
