@@ -89,10 +89,13 @@ def _fsdp2(sharded: nn.Module, path: Path, pending: list[Future[Any]]) -> Conten
     }
 
 
-def _rank(width: int, layers: int, rounds: int, path: Path) -> Timings:
+def _rank(width: int, layers: int, rounds: int, path: Path, smoke: bool) -> Timings:
     warnings.simplefilter("ignore")
     pending: list[Future[Any]] = []
     contenders = _fsdp2(model(width, layers), path, pending) | _fsdp1(model(width, layers), path)
+    if smoke:
+        # Its processes take longer to import torch than all the rest takes to run.
+        del contenders[_IN_PROCESS]
 
     def finish(_: str) -> None:
         while pending:
@@ -106,6 +109,7 @@ def saves(smoke: bool) -> list[Row]:
     """The files go to the temporary folder, so TMPDIR chooses the disk."""
     width, layers, rounds = (64, 2, 2) if smoke else (3000, 20, 5)
     with tempfile.TemporaryDirectory(prefix="spaces-save-") as scratch:
-        arguments = width, layers, rounds, Path(scratch, "checkpoint")
+        arguments = width, layers, rounds, Path(scratch, "checkpoint"), smoke
         timings = slowest(spaces.dist_run(_rank, 2, arguments))
-    return [Row.of(work, timings, ours, *rest) for work, ours, *rest in _ROWS]
+    rows = [row for row in _ROWS if row[2] in timings]
+    return [Row.of(work, timings, ours, *rest) for work, ours, *rest in rows]

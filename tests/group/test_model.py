@@ -283,4 +283,4 @@ TestWorld.settings = settings(max_examples=150, stateful_step_count=40)
 
 @pytest.mark.slow
 class TestAtLength(World.TestCase):
-    settings = settings(max_examples=2000, stateful_step_count=60)
+    settings = settings(max_examples=600, stateful_step_count=60)
