@@ -28,6 +28,7 @@ class CollectiveState:
         self.others = [member.rank for member in members if member.rank != own]
         # The ranks on this host, this one included.
         self.near = [member.rank for member in members if member.host == members[own].host]
+        rank.before_close.append(self.log.linger)
         rank.on_close.append(self.pool.close)
 
 

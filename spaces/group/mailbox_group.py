@@ -18,7 +18,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from spaces.group.base import Failure, Group, IsReady
-from spaces.publish.mailbox import NOTE, CallLog, Mailbox, Message, pack
+from spaces.publish.mailbox import GREETING, NOTE, CallLog, Mailbox, Message, pack
 from spaces.publish.position import CounterRange, Counters, Position
 from spaces_core.errors import SpacesError
 from spaces_core.limits import STALL_SECONDS
@@ -31,7 +31,7 @@ Decide = Callable[[list[Any]], Sequence[Any]]
 POLL_SECONDS = 0.25
 # The longest wait for a greeting or a note that its sender is known to have published.
 _READ_SECONDS = 2 * STALL_SECONDS
-_GREETING, _DONE = "here", "done"
+_DONE = "done"
 
 
 class MemberLostError(Exception):
@@ -74,10 +74,10 @@ class MailboxGroup(Group):
     def greet(self, messages: Mapping[str, Message]) -> None:
         """Post the call's first messages. From now on until `close`, this rank `is_here`."""
         counters = pack(self.position.counters)
-        self.mailbox.post({_GREETING: counters, self._position_label(): None, **messages})
+        self.mailbox.post({GREETING: counters, self._position_label(): None, **messages})
 
     def is_here(self, rank: int) -> bool:
-        return self.mailbox.has(rank, _GREETING)
+        return self.mailbox.has(rank, GREETING)
 
     def has_failed(self, rank: int) -> bool:
         return self.mailbox.has(rank, NOTE)
@@ -126,7 +126,7 @@ class MailboxGroup(Group):
                 raise self.explain(rank)
             messages.append(message)
             # The message tells the sender's position, so its greeting need not be read.
-            self._received[rank, _GREETING] = None
+            self._received[rank, GREETING] = None
         if late:
             raise self.too_late(late, op, "to join" if self._round == 1 else "to finish")
         return messages
@@ -160,7 +160,7 @@ class MailboxGroup(Group):
         for rank in self.senders:
             # The label spares a read of the greeting in the usual case.
             if self.is_here(rank) and not self.mailbox.has(rank, same_position):
-                self._read_once(rank, _GREETING)
+                self._read_once(rank, GREETING)
             self._failure_of(rank)
         return self.known_spread()
 

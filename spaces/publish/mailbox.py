@@ -34,11 +34,13 @@ from spaces_server.store.table import Table
 # A tensor, the bytes of a packed value, or None if the label is the whole message.
 Message = LocalShards | bytes | None
 
-# The label of a failed call's note.
-NOTE = "failed"
+# The labels of the message that a rank has for as long as it is in a call, and of a failure's note.
+GREETING, NOTE = "here", "failed"
 # In place of a sender: all ranks, each of which holds a part of the tensor.
 EVERYONE = "all"
 _NOTES_KEPT = 64
+# How long a rank that is ending waits for the others to read its last note.
+_LINGER_SECONDS = 1.0
 _NOTHING = Box((0,), (0,)), torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
@@ -52,29 +54,46 @@ def unpack(data: bytes | memoryview) -> Any:
 
 
 class CallLog:
-    """One rank's calls on one topic. The lock guards the notes."""
+    """One rank's calls on one topic. The lock guards the list of those that have failed."""
 
     def __init__(self, topic: str, client: Client, table: Table) -> None:
         self.topic, self.client, self.table = topic, client, table
         # The number of the latest call.
         self.count = 0
         self._lock = threading.Lock()
-        # The names of the published notes by the numbers of their calls, oldest first.
-        self._notes: list[tuple[int, str]] = []
+        # The calls whose notes are published, oldest first.
+        self._failed: list[Mailbox] = []
 
-    def failed(self, number: int, note_name: str) -> None:
+    def failed(self, mailbox: Mailbox) -> None:
         with self._lock:
-            self._notes.append((number, note_name))
-            self._clear(self._notes[:-_NOTES_KEPT])
+            self._failed.append(mailbox)
+            self._clear(self._failed[:-_NOTES_KEPT])
 
     def succeeded(self, number: int) -> None:
         with self._lock:
-            self._clear([note for note in self._notes if note[0] < number])
+            self._clear([mailbox for mailbox in self._failed if mailbox.number < number])
 
-    def _clear(self, notes: list[tuple[int, str]]) -> None:
-        if notes:
-            self.table.withdraw(name for _, name in notes)
-            self._notes = [note for note in self._notes if note not in notes]
+    def linger(self, wait: bool) -> None:
+        """Before the rank closes, let those who are still in its last failed call read its note.
+
+        A rank that closes with `wait` serves the others anyway.
+        """
+        failed, directory = self._failed[-1:], self.client.directory
+        if wait or not failed:
+            return
+        others = [peer for peer in directory.peers if peer.own is None]
+
+        def all_have_left() -> bool:
+            return not any(failed[0].has(p.rank, GREETING) and not p.last_error for p in others)
+
+        op = self.client.begin(_LINGER_SECONDS)
+        directory.refresh(others, op)
+        directory.wait_for(all_have_left, op, watching=others)
+
+    def _clear(self, mailboxes: list[Mailbox]) -> None:
+        if mailboxes:
+            self.table.withdraw(mailbox.name(mailbox.rank, NOTE) for mailbox in mailboxes)
+            self._failed = [mailbox for mailbox in self._failed if mailbox not in mailboxes]
 
 
 class Mailbox:
@@ -87,6 +106,7 @@ class Mailbox:
     def __init__(self, log: CallLog, number: int, suffix: str = "") -> None:
         self._log, self.number = log, number
         self._client, self._directory = log.client, log.client.directory
+        self.rank = self._directory.roster.rank
         self._prefix = f"{INTERNAL_PREFIX}{log.topic}/{number}{suffix}/"
         self._posted: list[str] = []
         self._has_left_note = False
@@ -97,7 +117,7 @@ class Mailbox:
     def post(self, messages: Mapping[str, Message], sender: str | None = None) -> None:
         """Publish messages by their labels, all in one step. The default sender is this rank."""
         self._client.lifetime.check()
-        stem = self.name(sender or self._directory.roster.rank, "")
+        stem = self.name(sender or self.rank, "")
         self._posted += [stem + label for label in messages]
         shards = [shard for label in messages for shard in _shards(stem + label, messages[label])]
         self._log.table.publish(shards, frozen_version=0)
@@ -105,13 +125,12 @@ class Mailbox:
     def leave_note(self, data: bytes) -> None:
         """Publish a message that outlasts `close`. Only the first note of a call counts."""
         if not self._has_left_note and not self._client.lifetime.closed:
-            name = self.name(self._directory.roster.rank, NOTE)
-            self._log.failed(self.number, name)
-            self._log.table.publish(_shards(name, data), frozen_version=0)
+            self._log.failed(self)
+            self._log.table.publish(_shards(self.name(self.rank, NOTE), data), frozen_version=0)
             self._has_left_note = True
 
     def has(self, sender: int, label: str) -> bool:
-        return bool(self._directory.holders(self.name(sender, label)).entries)
+        return bool(self._directory.holders(self.name(sender, label)).layout_ids)
 
     def view(self, sender: int, label: str) -> View | None:
         infos = self._directory.holders(self.name(sender, label)).claims

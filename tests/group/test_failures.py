@@ -9,6 +9,7 @@ import torch
 import spaces
 from spaces.collectives import all_reduce, barrier
 from spaces.group import base
+from spaces.publish import mailbox
 from spaces.space import rank_of
 from spaces_core.faults import inject
 from tests.events import eventually
@@ -38,6 +39,24 @@ def test_a_failure_is_passed_on_unchanged_whatever_its_text(lab, tmp_path):
     messages, names = zip(*lab.job(3).run(run))
     assert messages == (f"Rank 2 gave up the save: {text}",) * 2 + (text,)
     assert [len(own) for own in names] == [1, 1, 1] and "xxx" not in str(names)
+
+
+@pytest.mark.parametrize("route", ["direct", "stream"])
+def test_a_rank_that_its_error_ends_still_says_why(lab, route):
+    def fail(me):
+        mailbox._LINGER_SECONDS = 60
+        directory = rank_of(me.space).client.directory
+        op = rank_of(me.space).client.begin()
+        peers = directory.peers
+        assert directory.wait_for(lambda: directory.names_of(peers[0]), op, watching=peers)
+        with pytest.raises(spaces.DtypeError), me.space:
+            all_reduce(me.space, None)
+
+    space, [other] = lab.space(2, routes=[route])
+    other.start(fail)
+    with pytest.raises(spaces.DtypeError, match="Rank 1 gave up collective 1"):
+        all_reduce(space, torch.ones(1))
+    other.result()
 
 
 def test_a_rank_that_ends_before_its_note_is_read_is_still_named(lab):

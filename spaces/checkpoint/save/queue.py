@@ -114,6 +114,7 @@ class SaveQueue:
             self._rank = Rank("spaces.save", job, Listening.of().on_any_port(), _TIMEOUT)
         if self._calls is None:
             self._calls = self._rank.call_log("save")
+            self._rank.before_close.append(self._calls.linger)
             for position, error in self._untold:
                 _next_call(self._calls, position).fail(error)
         return self._calls
