@@ -38,7 +38,7 @@ def pair(lab, routes=("nixl",), owner_routes=("nixl", "grpc"), device="cpu"):
 
 def registered(me):
     service = rank_of(me.space).server._nixl
-    return len(service._leases), len(service._registered_at)
+    return len(service._reads), len(service._registered_at)
 
 
 @pytest.mark.nixl
