@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import multiprocessing
 import os
 import pickle
 import signal
@@ -120,6 +121,10 @@ def _main(rank: int, world_size: int, folder: Path) -> None:
     """Run one rank. It writes its result or its traceback to a file named after the rank."""
     # torch has the kernel send SIGINT when the parent dies, which must also end a blocked C call.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # No signal comes for a parent that died while this process was still importing.
+    parent = multiprocessing.parent_process()
+    if parent is not None and not parent.is_alive():
+        os._exit(1)
     for scope in ("", "LOCAL_"):
         os.environ[f"{scope}RANK"], os.environ[f"{scope}WORLD_SIZE"] = str(rank), str(world_size)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

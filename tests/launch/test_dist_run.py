@@ -75,6 +75,23 @@ def test_blocked_ranks_end_with_the_process_that_started_them(tmp_path):
     assert done.returncode == -signal.SIGKILL, done.stderr
 
 
+@pytest.mark.slow
+def test_a_rank_ends_if_its_caller_dies_while_the_rank_is_importing(tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text(
+        "import os, signal, time, spaces\n"
+        "if __name__ == '__main__':\n"
+        "    spaces.dist_run(time.sleep, 1, (600,))\n"
+        "caller = os.getppid()\n"
+        "os.kill(caller, signal.SIGKILL)\n"
+        "while os.getppid() == caller:\n"
+        "    time.sleep(0.01)\n"
+    )
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, script], env=environment, capture_output=True)
+    assert done.returncode == -signal.SIGKILL, done.stderr
+
+
 def test_a_timeout_ends_the_ranks():
     with pytest.raises(SpacesError, match="had not finished after 0.2 s"):
         dist_run(time.sleep, 1, (600,), timeout=0.2)
