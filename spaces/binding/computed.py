@@ -107,12 +107,12 @@ class Computation(NamedTuple):
             given = {k: fetched[k].clone() if uses[k] else fetched.pop(k) for k in set(keys)}
             started = time.monotonic()
             with torch.no_grad():
-                self.write(entry, [given[key] for key in keys], out)
+                self._compute(entry, [given[key] for key in keys], out)
             last_name, last_seconds = entry.name, time.monotonic() - started
             meter.busy_seconds += last_seconds
             del given
 
-    def write(
+    def _compute(
         self, entry: ComputedEntry, inputs: list[torch.Tensor], out: list[torch.Tensor]
     ) -> None:
         computed = self.functions.get(entry.name)
@@ -125,10 +125,15 @@ class Computation(NamedTuple):
             raise LayoutError(f"{label} has shape {list(shape)}, {gave} {list(result.shape)}.")
         if result.dtype != dtype and not self.cast:
             raise DtypeError(f"{label} is {dtype}, {gave} {result.dtype}. Pass cast=True.")
-        devices.wait(devices.record(devices.devices_of([result, *out])))
-        targets.mark_written(out)
-        boxes = (self.target.windows[index].box for index in entry.windows)
-        copy_all(zip(out, (part_of(result, Box.whole(shape), box) for box in boxes)))
+        write(result, [(self.target.windows[at].box, part) for at, part in zip(entry.windows, out)])
+
+
+def write(whole: torch.Tensor, parts: Sequence[tuple[Box, torch.Tensor]]) -> None:
+    """Give each local part of an entry its box of a tensor that has just been computed."""
+    out = [part for _, part in parts]
+    devices.wait(devices.record(devices.devices_of([whole, *out])))
+    targets.mark_written(out)
+    copy_all((part, part_of(whole, Box.whole(tuple(whole.shape)), box)) for box, part in parts)
 
 
 def _fetch(

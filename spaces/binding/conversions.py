@@ -14,17 +14,14 @@ from torch import nn
 
 from spaces.adapters import huggingface
 from spaces.adapters.leaves import Leaf, localize
+from spaces.binding.computed import write
 from spaces.binding.mapping import Origin, names_in
 from spaces.sources.catalog import Catalog
 from spaces.sources.paths import Path, stem_of
 from spaces.sources.safetensors.reader import SafetensorsReader
 from spaces.sources.source import Source
 from spaces_client.plan.views import View
-from spaces_core.device import devices
-from spaces_core.device.copying import copy_all
 from spaces_core.dtypes import VALUE
-from spaces_core.geometry.boxes import Box
-from spaces_core.host.tensors import part_of
 
 # What DDP and torch.compile put into the keys of a module's own `state_dict`.
 WRAPPERS = re.compile(r"^(?:_orig_mod\.)?module\.|(?<![^.])_orig_mod\.")
@@ -99,7 +96,4 @@ def write_initial_values(module: nn.Module, leaves: Mapping[str, Leaf]) -> None:
     """Compute entries that `from_pretrained` computes too, such as a table of sines."""
     for key, leaf in leaves.items():
         value = huggingface.initial_value(huggingface.pretrained(module), key)
-        shape, _, boxes = localize(leaf, repr(key))
-        # The job's kernels may still be using the entry.
-        devices.wait(devices.record(devices.devices_of(tensor for _, tensor in boxes)))
-        copy_all((tensor, part_of(value, Box.whole(shape), box)) for box, tensor in boxes)
+        write(value, localize(leaf, repr(key)).boxes)

@@ -106,3 +106,12 @@ def test_an_optimizers_hooks_run_too(tmp_path, when):
     register(lambda own, *state: seen.append((state or [vars(own)])[0]["param_groups"][0]["lr"]))
     spaces.load({"model": model, "optim": optimizer}, tmp_path)
     assert seen == [3]
+
+
+def test_a_tied_weight_needs_one_key_though_only_one_of_its_modules_has_a_hook(tmp_path):
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+    model[1].weight, seen = model[0].weight, []
+    model[1].register_load_state_dict_pre_hook(lambda *_: seen.append(True))
+    spaces.save({"0.weight": torch.ones(2, 2)}, tmp_path)
+    spaces.load(model, tmp_path)
+    assert seen and model[1].weight.tolist() == [[1, 1], [1, 1]]

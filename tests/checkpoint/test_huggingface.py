@@ -121,6 +121,10 @@ def test_weights_that_no_file_holds_are_computed(tmp_path):
     table = (new := MarianMTModel(config)).model.encoder.embed_positions.weight.data.zero_()
     spaces.load(new, tmp_path)
     assert torch.equal(table, model.model.encoder.embed_positions.weight)
+    table.zero_()
+    with spaces.open_checkpoint(tmp_path) as saved:
+        saved.pull(new)
+    assert torch.equal(table, model.model.encoder.embed_positions.weight)
 
 
 def test_a_base_models_files_fill_one_with_a_head(tmp_path):

@@ -31,9 +31,9 @@ def load_as_pull(
     state: Any, source: SpaceSource, bindings: BindingCache, options: Options, loading: Loading
 ) -> PullReport | None:
     """Returns None, having written nothing, if the load needs a plan of its own."""
-    leaves: dict[str, Any] = {}
     found: dict[str, modules.ModuleState] = {}
-    if not _collect(state, "", leaves, found) or not leaves:
+    leaves = _tensors_in(state, "", found)
+    if not leaves:
         return None
     op, (cast, prefix, mapping, _) = source.begin(), options
     given = TargetItems(leaves)
@@ -41,11 +41,11 @@ def load_as_pull(
     pull = Pull(source, bindings, given, prefix, mapping, cast)
     pull.incomplete, known = PARTLY_LOADED, pull.target.known
     # Unlike a pull, a load does not wait for names, so it has to know which ones exist right now.
-    catalog = source.catalog(op, fresh=known.kept is None or not _is_unchanged(source))
     kept = known.kept
+    is_fresh = kept is None or not _is_unchanged(source)
+    catalog = source.catalog(op, fresh=is_fresh)
     if kept is None or not kept.is_current(catalog):
-        if kept is not None:
-            catalog = source.catalog(op)
+        catalog = catalog if is_fresh else source.catalog(op)
         naming = Naming(known.spec.origins())
         binding = pull.target.bind(naming, catalog, op)
         if binding.problems or binding.missing:
@@ -75,31 +75,31 @@ def _is_unchanged(source: SpaceSource) -> bool:
     return True
 
 
-def _collect(
-    node: Any, stem: str, leaves: dict[str, Any], found: dict[str, modules.ModuleState]
-) -> bool:
-    """List a node's tensors by their keys, and its modules by their stems.
+def _tensors_in(
+    node: Any, stem: str, found: dict[str, modules.ModuleState]
+) -> dict[str, Any] | None:
+    """A node's tensors by their keys. Its modules are added to `found`, by their stems.
 
-    Returns False if the node holds anything but dicts, plain modules, tensors and DTensors.
+    Returns None if the node holds anything but dicts, plain modules, tensors and DTensors.
     """
     if isinstance(node, nn.Module):
         visited: modules.Visited = []
         found[stem] = modules.contents(node, stem, visited)
         if not are_plain(visited):
-            return False
+            return None
         items: dict[str, Any] = found[stem].leaves
     elif isinstance(node, dict) and {*map(type, node)} == {str} and not is_stateful(node):
         items = {stem + key: item for key, item in node.items()} if stem else node
     else:
-        return False
-    if not PLAIN.issuperset(map(type, items.values())):
-        one_of_each_type = dict(zip(map(type, items.values()), items.values()))
-        tensor_types = PLAIN | {kind for kind, item in one_of_each_type.items() if is_dtensor(item)}
-        inner = {key: item for key, item in items.items() if type(item) not in tensor_types}
-        if not all(_collect(item, f"{key}.", leaves, found) for key, item in inner.items()):
-            return False
-        items = {key: item for key, item in items.items() if key not in inner}
-    # Two entries with one key are an error, which the load's own plan explains.
-    count = len(leaves) + len(items)
-    leaves.update(items)
-    return len(leaves) == count
+        return None
+    if PLAIN.issuperset(map(type, items.values())):
+        return items
+    leaves: dict[str, Any] = {}
+    for key, item in items.items():
+        is_tensor = type(item) in PLAIN or is_dtensor(item)
+        inner = {key: item} if is_tensor else _tensors_in(item, f"{key}.", found)
+        # Two entries with one key are an error, which the load's own plan explains.
+        if inner is None or not leaves.keys().isdisjoint(inner.keys()):
+            return None
+        leaves.update(inner)
+    return leaves

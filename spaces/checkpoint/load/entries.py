@@ -97,7 +97,7 @@ class EntryPlanner:
             if is_plain and leaf.numel() == 1:
                 leaf = self._own_number(key, leaf)
         leaf = saved.models.parted.get(key, leaf)
-        self._requests.fill(key, self._hooked.target(key, leaf))
+        self._requests.fill(key, self._hooked.target(leaf))
         return leaf
 
     def _is_open(self, entry: Entry) -> bool:

@@ -14,7 +14,7 @@ from spaces.adapters.leaves import Leaf
 from spaces.adapters.load_hooks import ModuleHooks
 from spaces.adapters.modules import module_leaves
 from spaces.checkpoint.state.tree import Tree
-from spaces.sources.paths import Path, key_of, stem_of
+from spaces.sources.paths import Path, key_of
 from spaces_core.errors import LayoutError
 
 
@@ -25,8 +25,8 @@ class HookedModules:
         self._tree = tree
         found = {path: ModuleHooks(tree.modules[path]) for path in paths}
         self._hooks = {path: hooks for path, hooks in found.items() if hooks.exist}
-        # The tensors that a hook must see before they change, by their keys.
-        self._guarded: dict[str, torch.Tensor] = {}
+        # The ids of the tensors that a hook must see before they change.
+        self._guarded: set[int] = set()
         # The copies of those tensors, by the id of each original, so that tied keys share one.
         self._copies: dict[int, torch.Tensor] = {}
         # Only FSDP1 can make a state dict of its flat shards, so those are filled in place, and get
@@ -39,19 +39,18 @@ class HookedModules:
                 if not name.startswith(tuple(hooks.editors)):
                     continue
                 if isinstance(leaf, torch.Tensor):
-                    self._guarded[stem_of(path) + name] = leaf
+                    self._guarded.add(id(leaf))
                 elif leaf.tensor.data_ptr() not in shards:
                     shard = leaf.tensor.detach()
                     shards[shard.data_ptr()] = shard, shard.clone()
 
-    def target(self, key: str, leaf: Leaf) -> Leaf:
-        """Where a key is to be read: into its own tensor, or into a copy."""
-        tensor = self._guarded.get(key)
-        if tensor is None or tensor is not leaf:
+    def target(self, leaf: Leaf) -> Leaf:
+        """Where a leaf's saved values are to be read: into the leaf itself, or into a copy."""
+        if id(leaf) not in self._guarded or not isinstance(leaf, torch.Tensor):
             return leaf
-        if id(tensor) not in self._copies:
-            self._copies[id(tensor)] = tensor.detach().clone()
-        return self._copies[id(tensor)]
+        if id(leaf) not in self._copies:
+            self._copies[id(leaf)] = leaf.detach().clone()
+        return self._copies[id(leaf)]
 
     def run(self) -> None:
         for path, hooks in self._hooks.items():
