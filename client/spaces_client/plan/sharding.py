@@ -42,9 +42,5 @@ class Holders(NamedTuple):
     layout_ids: bytes
 
     @property
-    def entries(self) -> bytes:
-        return self.layout_ids
-
-    @property
     def claims(self) -> dict[TensorInfo, int]:
         return {TensorInfo(self.name, *kind): rank for kind, rank in self.sharding.claims.items()}

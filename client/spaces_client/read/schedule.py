@@ -62,10 +62,6 @@ class _Share(NamedTuple):
     # Indices of the frozen ones.
     frozen: Ints
 
-    @property
-    def entries(self) -> Ints:
-        return self.layout_ids
-
 
 @dataclass(eq=False)
 class ReadPlan:
