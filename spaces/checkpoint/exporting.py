@@ -18,7 +18,7 @@ from spaces.checkpoint import assignment
 from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces.checkpoint.save.batches import WriteBatcher
 from spaces.checkpoint.save.task import SaveTask
-from spaces.checkpoint.writers.base import Contents, Write, WriteChunk
+from spaces.checkpoint.writers.base import IndexContents, Write, WriteChunk
 from spaces.checkpoint.writers.safetensors import HuggingFaceWriter
 from spaces.sources.source import Source, SourcePin
 from spaces.storage.base import Location
@@ -146,7 +146,7 @@ class ModelExport(NamedTuple):
         with closing(prefetch(batcher.batches(), "spaces-save")) as batches:
             report = writer.write(save_id, 0, writes, counted(batches))
         task.check()
-        writer.commit(Contents(chosen, {}, {"": self._files(metas)}), [report])
+        writer.commit(IndexContents(chosen, {}, {"": self._files(metas)}), [report])
         return chosen.nbytes
 
     def _metas(self, keys: Sequence[str]) -> dict[str, LocalTensorMeta]:

@@ -19,7 +19,7 @@ from spaces.checkpoint.save import differences, stages
 from spaces.checkpoint.save.failures import LastOutcome, refuse_after_unseen_failure
 from spaces.checkpoint.save.messages import LocalPlan, WritePlan, WriteReport
 from spaces.checkpoint.state import replicas
-from spaces.checkpoint.writers.base import Admit, CheckpointWriter, Contents
+from spaces.checkpoint.writers.base import Admit, CheckpointWriter, IndexContents
 from spaces.sources.paths import Path
 from spaces_core.errors import SettingError, VersionConflictError
 from spaces_core.faults import fault_point
@@ -59,7 +59,7 @@ class Coordinator:
             models = plan.models | models
             for space, space_rank in plan.spaces.items():
                 present.setdefault(space, []).append(space_rank)
-        self._contents = Contents(chosen, paths, models)
+        self._contents = IndexContents(chosen, paths, models)
         save_id = secrets.token_hex(8)
         self.writer.prepare(chosen, save_id, self._admit)
         fault_point("save.assigned")

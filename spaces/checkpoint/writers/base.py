@@ -22,7 +22,7 @@ Models = Mapping[str, Mapping[str, str]]
 Admit = Callable[[Location], None]
 
 
-class Contents(NamedTuple):
+class IndexContents(NamedTuple):
     """What an index says, besides where the bytes are."""
 
     chosen: Assignment
@@ -68,7 +68,7 @@ class CheckpointWriter(ABC):
         self.folder.look_again()
         return self._write(save_id, rank, writes, batches)
 
-    def commit(self, contents: Contents, reports: Sequence[Any]) -> None:
+    def commit(self, contents: IndexContents, reports: Sequence[Any]) -> None:
         """Make the files a checkpoint, in one step as a reader sees it."""
         self.claim.check()
         self._commit(self.claim, contents, reports)
@@ -112,7 +112,7 @@ class CheckpointWriter(ABC):
     ) -> Any: ...
 
     @abstractmethod
-    def _commit(self, claim: Claim, contents: Contents, reports: Sequence[Any]) -> None: ...
+    def _commit(self, claim: Claim, contents: IndexContents, reports: Sequence[Any]) -> None: ...
 
 
 class Write(NamedTuple):

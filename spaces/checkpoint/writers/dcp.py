@@ -12,7 +12,7 @@ from torch.distributed.checkpoint import metadata as dcp
 
 from spaces.adapters.dcp import StorageInfo
 from spaces.checkpoint.writers import leftovers
-from spaces.checkpoint.writers.base import CheckpointWriter, Contents, Write, WriteChunk
+from spaces.checkpoint.writers.base import CheckpointWriter, IndexContents, Write, WriteChunk
 from spaces.sources.checksums import RunningCrc, crc32
 from spaces.sources.dcp import archive as dcp_archive
 from spaces.sources.dcp import metadata as dcp_metadata
@@ -71,7 +71,7 @@ class DcpWriter(CheckpointWriter):
                 (self.folder / _data_file(save_id, rank)).write(ready, nbytes)
         return report
 
-    def _commit(self, claim: Claim, contents: Contents, reports: Sequence[Any]) -> None:
+    def _commit(self, claim: Claim, contents: IndexContents, reports: Sequence[Any]) -> None:
         found: _Found = {}
         for rank, (writes, report) in enumerate(zip(contents.chosen.writes, reports)):
             file, offset = _data_file(claim.save_id, rank), 0
@@ -84,7 +84,7 @@ class DcpWriter(CheckpointWriter):
         self._publish(claim, leftovers.DCP_DATA)
 
 
-def _describe(save_id: str, contents: Contents, found: _Found) -> Index:
+def _describe(save_id: str, contents: IndexContents, found: _Found) -> Index:
     chosen, paths, models = contents
     entries: dict[str, dcp.STORAGE_TYPES] = {}
     places: dict[dcp.MetadataIndex, StorageInfo] = {}

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from spaces.checkpoint.assignment import Assignment
-from spaces.checkpoint.writers.base import Admit, CheckpointWriter, Contents, Write, WriteChunk
+from spaces.checkpoint.writers.base import Admit, CheckpointWriter, IndexContents, Write, WriteChunk
 from spaces.sources.dcp import metadata as dcp_metadata
 from spaces.sources.safetensors import header as safetensors_header
 from spaces.sources.safetensors.header import BUCKET_SHARD, DTYPES, METADATA, SAFETENSORS_INDEX
@@ -86,7 +86,7 @@ class SafetensorsWriter(CheckpointWriter):
             report.append((size, [write.key for write in shard]))
         return report
 
-    def _commit(self, claim: Claim, contents: Contents, reports: Sequence[Any]) -> None:
+    def _commit(self, claim: Claim, contents: IndexContents, reports: Sequence[Any]) -> None:
         self._refuse_to_overwrite()
         keys: dict[str, list[str]] = {}
         for rank, report in enumerate(reports):
@@ -119,7 +119,7 @@ class SafetensorsWriter(CheckpointWriter):
                 files.rename(self.folder.path / name, final)
             claim.publish()
 
-    def _add_files(self, contents: Contents) -> None:
+    def _add_files(self, contents: IndexContents) -> None:
         """Write what must be beside the weights by the time that they appear."""
 
     def _first_name(self, save_id: str, rank: int, number: int) -> str:
@@ -166,6 +166,6 @@ class HuggingFaceWriter(SafetensorsWriter):
         "flax_model*.msgpack",
     )
 
-    def _add_files(self, contents: Contents) -> None:
+    def _add_files(self, contents: IndexContents) -> None:
         for name, text in contents.models.get("", {}).items():
             (self.folder / name).replace(text.encode())
