@@ -96,7 +96,7 @@ class Reader:
 
         Args:
             target: A module, or a dict of tensors and plain values. An empty dict takes all that is
-                published under `prefix` as new CPU tensors, unless the pull has a group.
+                published under `prefix` as new CPU tensors, if there is no mapping and no group.
             prefix: Each item of the target comes from this text plus the item's name. A
                 transformers model is also found under the names that its files have.
             mapping: A dict or a function. It gives an item's name the full name of its source, a

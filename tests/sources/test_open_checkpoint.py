@@ -81,6 +81,10 @@ def test_views_slice_and_fetch(tmp_path, save):
     with spaces.open_checkpoint(tmp_path) as saved:
         assert saved.names() == ["model.b", "model.w", "no"]
         check_views(saved)
+        spaces.load(
+            loaded := {"t": torch.zeros(4, 6)}, saved, mapping={"t": saved.get_tensor("model.w").T}
+        )
+        assert torch.equal(loaded["t"], arange(6, 4).T)
         assert spaces.compare(saved.get_tensor("model.w"), arange(6, 4)).identical
         with pytest.raises(spaces.TensorNotFoundError, match="does not hold 'w'"):
             saved.get_tensor("w")

@@ -16,6 +16,7 @@ from spaces_core.faults import inject
 from tests import interrupts
 from tests.data import arange
 from tests.events import eventually
+from tests.ports import free_port
 
 NAMES = ["a", "b", "c", "d", "e", "f"]
 TTL = 0.6
@@ -222,6 +223,29 @@ def test_a_trainer_that_dies_ends_the_loop_with_an_error(connect):
         trainer.kill()
         with pytest.raises(spaces.PeerUnavailableError):
             list(items)
+
+
+def test_a_reader_that_closes_inside_the_block_ends_the_loop_with_an_error(connect):
+    _, reader = connect()
+    with reader.pin("model.") as pinned:
+        items = pinned.items()
+        next(items)
+        reader.close()
+        with pytest.raises(spaces.ClosedError):
+            list(items)
+    assert eventually(lambda: not threads())
+
+
+def test_a_trainer_that_restarts_gives_no_tensor_of_its_new_run(connect, lab):
+    port = free_port()
+    trainer, reader = connect(port=port)
+    with reader.pin("model.") as pinned:
+        trainer.kill()
+        lab.job(1, token="t", port=port).run(_publish, "live")
+        with pytest.raises(spaces.VersionGoneError):
+            pinned.read("a")
+    with reader.pin("model.", newer_than=pinned) as later:
+        assert (later.version, later.run_id != pinned.run_id) == (0, True)
 
 
 def test_the_names_of_a_dead_rank_are_not_left_out_unnoticed(lab):
