@@ -7,7 +7,6 @@ import __future__
 
 import ast
 import builtins
-import dataclasses
 import inspect
 import io
 import os
@@ -284,7 +283,7 @@ def _check_attribute(node, cls):
     if isinstance(member, property):
         real = typing.get_type_hints(member.fget)["return"]
     else:
-        real = typing.get_type_hints(cls if dataclasses.is_dataclass(cls) else cls.__init__)[name]
+        real = (typing.get_type_hints(cls.__init__) | typing.get_type_hints(cls))[name]
     assert _evaluate(node.annotation) == real, name
     assert node.value is None or _evaluate(node.value) == member, name
 
