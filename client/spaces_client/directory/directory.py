@@ -136,6 +136,20 @@ class Directory:
             )
             return max(found, default=None)
 
+    def is_current(self) -> bool:
+        """Whether every rank is seen to hold what it is known to hold. It makes no call.
+
+        Only a rank whose memory this process can read shows that.
+        """
+        self.sync_own()
+        for peer in self.peers:
+            if peer.own is None:
+                peer.read_news()
+                now = None if peer.last_error else peer.peek_state()
+                if now is None or now.manifest_version != peer.state.manifest_version:
+                    return False
+        return True
+
     def sync_own(self) -> None:
         """Take in the changes to this process's own rank, if it has one."""
         me = self.me
