@@ -142,7 +142,7 @@ def _fetch(
     tensors = [allocate(view.shape, torch_dtype(view.dtype), device) for view in views]
     meter.bytes_ahead = max(0, meter.bytes_ahead - sum(map(nbytes_of, views)))
     op.progressed()
-    pin.fill(Batch(views, tensors, new=True), op, meter)
+    pin.fill(Batch(views, tensors, new=True), op, meter=meter, once=True)
     return tensors
 
 

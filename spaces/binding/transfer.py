@@ -95,7 +95,7 @@ class Transfer:
         binding = self.binding
         meter.start_over()
         meter.bytes_ahead = sum(map(nbytes_of, binding.inputs))
-        pin.fill(batch, op, meter, once=bool(binding.computed))
+        pin.fill(batch, op, meter=meter, once=bool(binding.computed))
         computation = Computation(binding.target, tensors, functions, binding.cast)
         computation.run(binding.computed, pin, op, meter)
         return pin
