@@ -93,7 +93,7 @@ class Spaces(Reader):
         if max_hold is not None and not max_hold >= 0:
             raise SettingError(f"`max_hold` is a number of seconds, 0 or more, not {max_hold!r}.")
         timeout = check_timeout(timeout)
-        wanted = Listening.of(host, port, advertise, token, tls, routes, stream_port)
+        wanted = Listening(host, port, advertise, token, tls, routes, stream_port)
         job = find_job(group, rank, world_size, store, timeout)
         max_hold = inf if max_hold is None else max_hold
         self._rank = Rank(name, job, wanted, timeout, version, max_hold)

@@ -1,23 +1,28 @@
-"""Runs the code that a user has attached to `load_state_dict`, which filling tensors would skip.
+"""Finds and runs the code that a user has attached to `load_state_dict`.
 
-The hooks of torch and transformers are left out. They rename keys and upgrade old versions, and a
-load does both by itself.
+Filling the tensors alone would skip that code. The hooks of torch and transformers are left out.
+They rename keys and upgrade old versions, and a load does both by itself.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from spaces.adapters import fsdp1
-from spaces.adapters.modules import bare_key, contents, submodules
+from spaces.adapters import fsdp1, huggingface
+from spaces.adapters.modules import Visited, bare_key, contents, submodules
 
 _NOT_THE_USERS = ("torch.", "transformers.", "spaces.")
+
+_HOOKS = itemgetter(
+    "_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"
+)
 
 
 def is_users(function: Any) -> bool:
@@ -86,3 +91,27 @@ def run_optimizer_hooks(optimizer: Optimizer) -> None:
     for hook in list(getattr(optimizer, "_optimizer_load_state_dict_post_hooks", {}).values()):
         if is_users(hook):
             hook(optimizer)
+
+
+def are_plain(visited: Visited) -> bool:
+    """Tell quickly that loading a model takes nothing but filling its parameters and buffers.
+
+    The answer is False for any model that may have hooks, extra state or conversions.
+    """
+    modules = list(map(itemgetter(1), visited))
+    if not all(map(_is_plain_class, set(map(type, modules)))):
+        return False
+    # Few modules have hooks, so those are found by a loop in C.
+    for state_hooks, *load_hooks in filter(any, map(_HOOKS, map(vars, modules))):
+        if state_hooks or any(is_users(hook) for hooks in load_hooks for hook in hooks.values()):
+            return False
+    return True
+
+
+def _is_plain_class(kind: type[nn.Module]) -> bool:
+    inherited = ("state_dict", "load_state_dict", "_save_to_state_dict", "get_extra_state")
+    return (
+        not issubclass(kind, (fsdp1.unit_class(), huggingface.model_class()))
+        and all(getattr(kind, name) is getattr(nn.Module, name) for name in inherited)
+        and not is_users(kind._load_from_state_dict)
+    )

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from numbers import Integral
-from typing import NamedTuple
 
 from spaces.job import addresses
 from spaces.job.identity import JobIdentity
@@ -18,19 +17,14 @@ from spaces_core.net import network
 from spaces_server.server import Server
 
 
-class Listening(NamedTuple):
-    """The user's choices of this rank's addresses, token, TLS and routes."""
+class Listening:
+    """The user's choices of this rank's addresses, token, TLS and routes, once they are checked.
 
-    host: str | None
-    port: int
-    advertise: str | None
-    token: str | None
-    tls: network.TLS | None
-    routes: Collection[str]
-    stream_port: int = 0
+    Those that were left out come from the SPACES_* variables.
+    """
 
-    @staticmethod
-    def of(
+    def __init__(
+        self,
         host: str | None = None,
         port: int = 0,
         advertise: str | None = None,
@@ -38,8 +32,7 @@ class Listening(NamedTuple):
         tls: network.TLS | None = None,
         routes: Iterable[str] | None = None,
         stream_port: int = 0,
-    ) -> Listening:
-        """Check the arguments, and take those that were left out from the SPACES_* variables."""
+    ) -> None:
         expect(host, str, "host", optional=True)
         expect(port, Integral, "port")
         expect(advertise, str, "advertise", optional=True)
@@ -52,20 +45,27 @@ class Listening(NamedTuple):
                 )
         if port and port == stream_port:
             raise SettingError(f"`port` and `stream_port` are both {port}. They must differ.")
-        if tls is not None and tls.cert is None:
-            raise SettingError("A rank's TLS needs cert and key. Pass both to TLS().")
         if tls is not None:
+            if tls.cert is None:
+                raise SettingError("A rank's TLS needs cert and key. Pass both to TLS().")
             network.context_of(tls, server=True)
-        host = host or settings.variable("HOST")
-        advertise = advertise or settings.variable("ADVERTISE")
-        token, routes = settings.token(token), settings.routes(routes, encrypted=tls is not None)
-        return Listening(host, port, advertise, token, tls, routes, int(stream_port))
+        self.host = host or settings.variable("HOST")
+        self.advertise = advertise or settings.variable("ADVERTISE")
+        self.port, self.stream_port = port, int(stream_port)
+        self.token, self.tls = settings.token(token), tls
+        self.routes = settings.routes(routes, encrypted=tls is not None)
+
+    @staticmethod
+    def for_second_space() -> Listening:
+        """The choices for a space of the library's own, which cannot have the user's port."""
+        wanted = Listening()
+        wanted.advertise = addresses.without_port(wanted.advertise)
+        return wanted
+
+    of = for_second_space
 
     def on_any_port(self) -> Listening:
-        """The same choices for a second space of this process, which cannot have the same port."""
-        return self._replace(
-            port=0, stream_port=0, advertise=addresses.without_port(self.advertise)
-        )
+        return self
 
 
 def start_rank(

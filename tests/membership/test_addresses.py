@@ -69,17 +69,18 @@ def test_a_host_with_a_link_local_address_listens_on_its_other_one(resolve, lab)
     ("advertise", "kept"),
     [(None, None), ("gateway", "gateway"), ("gateway:9000", None), ("node:9000", "node")],
 )
-def test_a_second_space_advertises_no_mapped_port(resolve, advertise, kept):
+def test_a_second_space_advertises_no_mapped_port(resolve, monkeypatch, advertise, kept):
     resolve("127.0.0.1")
-    first = Listening.of("127.0.0.1", 7400, advertise, "secret")
-    assert first.on_any_port() == first._replace(port=0, advertise=kept)
+    monkeypatch.setenv("SPACES_ADVERTISE", advertise or "")
+    monkeypatch.setenv("SPACES_TOKEN", "secret")
+    assert vars(Listening.for_second_space()) == vars(Listening()) | {"advertise": kept}
 
 
 def test_a_second_space_is_reached_beside_the_one_whose_port_is_advertised(lab, monkeypatch):
     monkeypatch.setenv("SPACES_HOST", "127.0.0.1")
     monkeypatch.setenv("SPACES_ADVERTISE", f"127.0.0.1:{(port := free_port())}")
     first = lab.keep(spaces.Spaces(port=port))
-    second = Rank("second", find_job(None, 0, 1, None, 20), Listening.of().on_any_port(), 20)
+    second = Rank("second", find_job(None, 0, 1, None, 20), Listening.for_second_space(), 20)
     try:
         assert first.address == f"127.0.0.1:{port}" != second.address
         assert lab.keep(spaces.connect(second.address, second.token)).names() == []
