@@ -5,26 +5,52 @@ It is pure: it looks at shapes, dtypes and identities, and neither reads, writes
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
 from spaces.binding.computed import ComputedEntry, nbytes_of
 from spaces.binding.mapping import Inputs, Origin
-from spaces.binding.problems import Problem
 from spaces.binding.target import LocalTarget, Step, paced
 from spaces.sources.catalog import Catalog
 from spaces_client.plan.views import View
 from spaces_core.dtypes import VALUE
-from spaces_core.errors import DtypeError, IncompleteTensorError, LayoutError, SpacesError
+from spaces_core.errors import (
+    DtypeError,
+    IncompleteTensorError,
+    LayoutError,
+    SpacesError,
+    TensorNotFoundError,
+)
 from spaces_core.faults import fault_point
 from spaces_core.host.tensors import torch_dtype
 from spaces_core.manifest import TensorInfo
 from spaces_core.wording import abbreviate, warn
 
+# The first of these kinds that occurs gives the error its class.
+_KINDS = (TensorNotFoundError, LayoutError, DtypeError, IncompleteTensorError)
 # The origin of each entry that is to be filled, or None if no origin was found for the entry.
 # An entry that is not among the target's leaves is a plain value.
 Origins = Mapping[str, Origin | Inputs | None]
+
+
+class Problem(NamedTuple):
+    kind: type[SpacesError]
+    # A clause that names the entry.
+    text: str
+    # A sentence that is shown once, however many problems have it.
+    advice: str = ""
+
+
+def raise_if_any(problems: Sequence[Problem], opening: str, closing: str = "") -> None:
+    """Raise one error that lists the first few problems of each kind, and then their advice."""
+    texts = {kind: [one.text for one in problems if one.kind is kind] for kind in _KINDS}
+    kinds = [kind for kind in _KINDS if texts[kind]]
+    if kinds:
+        listed = "; ".join(abbreviate(texts[kind], "; ") for kind in kinds)
+        advice = dict.fromkeys([*(one.advice for one in problems), closing])
+        raise kinds[0](" ".join([f"{opening}: {listed}.", *filter(None, advice)]))
 
 
 def absent_names(origin: Origin | Inputs, catalog: Catalog) -> list[str]:

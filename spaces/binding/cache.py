@@ -75,7 +75,7 @@ class KeptBinding:
         """Whether an entry that was filled in another way turns out to have its own source."""
         if self.is_current(catalog):
             return False
-        is_untied = len(self._tied_now(catalog)) < len(self.binding.tied)
+        is_untied = not self.binding.tied <= self._tied_now(catalog)
         return is_untied or any(map(catalog.find, self.naming.absent))
 
     def unused(self, catalog: Catalog) -> list[str]:

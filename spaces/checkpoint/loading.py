@@ -11,7 +11,7 @@ from typing import Any
 from spaces.adapters.hooks import Loading
 from spaces.binding.mapping import NameMap, resolve
 from spaces.checkpoint.load.as_pull import PARTLY_LOADED, load_as_pull
-from spaces.checkpoint.load.contents import Contents
+from spaces.checkpoint.load.naming import Contents
 from spaces.checkpoint.load.plan import LoadPlan, Options
 from spaces.checkpoint.state.tree import Tree
 from spaces.pulling.saved import OpenCheckpoint, source_of_checkpoint

@@ -10,19 +10,22 @@ from typing import Any
 
 from spaces.adapters.hooks import Loading
 from spaces.binding import conversions
+from spaces.binding.binding import raise_if_any
 from spaces.binding.cache import BindingCache, KeptBinding, Naming
 from spaces.binding.mapping import Inputs, NameMap
-from spaces.binding.problems import raise_if_any
 from spaces.group.agreement import Agreement
 from spaces.pulling.report import PullReport
 from spaces.pulling.target import PullTarget, TargetItems
 from spaces.sources.catalog import Catalog
 from spaces.sources.paths import Path, nest
 from spaces.sources.source import Source
-from spaces_client.client import Meter, Outcome, Progress, VersionConstraint
+from spaces.sources.space import SpaceSource
+from spaces_client.client import ANY, Meter, Outcome, Progress, VersionConstraint
+from spaces_client.plan.views import View
 from spaces_core.dtypes import VALUE
 from spaces_core.errors import ArgumentError, LayoutError, SpacesError
 from spaces_core.host.tensors import allocate, torch_dtype
+from spaces_core.manifest import TensorInfo
 from spaces_core.threads.operation import Operation
 
 # The version that was read, and the source's names that were not.
@@ -31,9 +34,6 @@ _Pulled = tuple[Outcome, list[str]]
 
 class Pull:
     """One call of `pull`. Make it on the caller's thread, and `run` it once on any thread."""
-
-    # What an error adds once any byte of the target may have changed.
-    incomplete = "The target is incomplete: pull again before using it."
 
     def __init__(
         self,
@@ -51,7 +51,21 @@ class Pull:
         self._empty: MutableMapping[Any, Any] | None = None
         if isinstance(given.target, MutableMapping) and not given.target and mapping is None:
             self._empty = given.target
-        self.target = PullTarget(source, bindings, given, prefix, mapping, cast, op)
+        self._target = PullTarget(source, bindings, given, prefix, mapping, cast, op)
+
+    def match_now(self, catalog: Catalog, op: Operation) -> KeptBinding | None:
+        """The binding with which `run` will start, or None if the target does not fit as it is.
+
+        It waits for no name, tries no conversion and writes nothing.
+        """
+        known = self._target.known
+        if known.kept is None or not known.kept.is_current(catalog):
+            naming = Naming(known.spec.origins())
+            binding = self._target.bind(naming, catalog, op)
+            if binding.problems or binding.missing:
+                return None
+            known.kept = KeptBinding(binding, naming, known.spec.prefix)
+        return known.kept
 
     def run(
         self,
@@ -61,13 +75,17 @@ class Pull:
         progress: Progress | None,
         group: Agreement | None,
         loading: Loading,
+        incomplete: str = "The target is incomplete: pull again before using it.",
     ) -> PullReport:
-        """`earlier` is the report of the pull whose version the target holds now, if any."""
+        """`earlier` is the report of the pull whose version the target holds now, if any.
+
+        An error ends with `incomplete` once any byte of the target may have changed.
+        """
         if progress is not None and not callable(progress):
             raise ArgumentError(f"`progress` must be a function of two numbers, not {progress!r}.")
         self._holds = None if earlier is None else Outcome(earlier.version, earlier.run_id)
-        self._op, self._wanted, self._group = op, wanted, group
-        self._meter = meter = Meter(progress, lambda: loading.begin(self.target.pointers))
+        self._op, self._wanted, self._group, self._incomplete = op, wanted, group, incomplete
+        self._meter = meter = Meter(progress, lambda: loading.begin(self._target.pointers))
         op.check_cancelled = None if group is None else group.check
         # With a group or a mapping, an empty dict is that of a rank which has nothing to fill.
         if self._empty is not None and group is None:
@@ -91,7 +109,7 @@ class Pull:
 
     def _fill_empty_dict(self, given: MutableMapping[Any, Any]) -> _Pulled:
         """Give the dict new tensors for all that the source has under the prefix."""
-        source, op, prefix = self._source, self._op, self.target.known.spec.prefix
+        source, op, prefix = self._source, self._op, self._target.known.spec.prefix
         catalog = source.catalog(op)
 
         def listed() -> list[str]:
@@ -99,12 +117,21 @@ class Pull:
             names = dict.fromkeys([*catalog.names(), *sorted(catalog.known_names())])
             return [name for name in names if name.startswith(prefix)]
 
-        catalog.await_names(lambda: [] if listed() else [prefix + "*"], op)
+        def list_infos() -> list[TensorInfo]:
+            catalog.await_names(lambda: [] if listed() else [prefix + "*"], op)
+            return catalog.describe(listed(), op)
+
+        if isinstance(source, SpaceSource) and self._wanted != ANY:
+            # A version that is still to come may have other names and shapes, so wait for it first.
+            with source.pin_latest(
+                lambda: list(map(View.whole, list_infos())), op, self._wanted, None
+            ):
+                pass
         new: dict[str, Any] = {}
-        for name, shape, dtype in catalog.describe(listed(), op):
+        for name, shape, dtype in list_infos():
             blank = None if dtype == VALUE else allocate(shape, torch_dtype(dtype))
             new[name.removeprefix(prefix)] = blank
-        self.target = PullTarget(source, self._bindings, TargetItems(new), prefix, None, False, op)
+        self._target = PullTarget(source, self._bindings, TargetItems(new), prefix, None, False, op)
         # The new tensors do not hold the version of an earlier pull, so no delta applies.
         self._holds = None
         pulled = self._fill(catalog)
@@ -127,24 +154,24 @@ class Pull:
                 self._op.set_back()
         except SpacesError as error:
             if self._meter.attempts:
-                error.args = (f"{error} {self.incomplete}",)
+                error.args = (f"{error} {self._incomplete}",)
             raise
 
     def _bind_and_fetch(self, catalog: Catalog) -> _Pulled:
-        kept, pulled = self.target.known.kept, None
+        kept, pulled = self._target.known.kept, None
         if kept is not None and kept.is_current(catalog):
             # The shapes that it was made for may be stale, which the long way below finds out.
             with suppress(LayoutError):
                 pulled = self._fetch(kept, catalog)
         while pulled is None:
-            naming = self.target.await_naming(catalog, self._op)
+            naming = self._target.await_naming(catalog, self._op)
             bind = partial(self._bind, naming, catalog)
             pulled = self._source.with_infos(self._described(naming, catalog), self._op, bind)
         return pulled
 
     def _described(self, naming: Naming, catalog: Catalog) -> list[str]:
         """The names whose holders have to agree on a shape and a dtype before the match."""
-        tied = {name for tie in self.target.known.local.ties for name in tie}
+        tied = {name for tie in self._target.known.local.ties for name in tie}
         names: list[str] = []
         for name, origin in naming.origins.items():
             if isinstance(origin, Inputs):
@@ -155,15 +182,15 @@ class Pull:
 
     def _bind(self, naming: Naming, catalog: Catalog, _: object) -> _Pulled | None:
         """Returns None if a name has gone since the wait for it."""
-        binding = self.target.bind(naming, catalog, self._op)
+        binding = self._target.bind(naming, catalog, self._op)
         raise_if_any(binding.problems, f"The target does not fit {self._source}")
         if binding.missing:
             return None
-        return self._fetch(KeptBinding(binding, naming, self.target.known.spec.prefix), catalog)
+        return self._fetch(KeptBinding(binding, naming, self._target.known.spec.prefix), catalog)
 
     def _fetch(self, kept: KeptBinding, catalog: Catalog) -> _Pulled | None:
         """Returns None if the read brought news that calls for another binding."""
-        source, op, meter, target = self._source, self._op, self._meter, self.target
+        source, op, meter, target = self._source, self._op, self._meter, self._target
         binding, transfer, tensors = kept.binding, kept.transfer, target.pointers.tensors
         binding.warn_of_lost_fractions()
         batch = transfer.batch(tensors)

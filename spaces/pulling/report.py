@@ -11,7 +11,7 @@ class PullReport:
     version: int
     bytes_by_route: dict[str, int]
     seconds: float
-    # The names under the prefix that the pull did not ask for.
+    # The names under the prefix that the pull did not ask for, as the ranks last listed them.
     unused: list[str]
     # Identifies the start of the trainer that the version is from.
     run_id: str = ""

@@ -33,8 +33,9 @@ Target = Mapping[Any, Any] | nn.Module
 class TargetItems:
     """A target's leaves and plain values by name. They are looked for once, when first needed."""
 
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, *, is_flat: bool = False) -> None:
+        """`is_flat` says that the target is a dict of tensors, so that it needs no walk."""
+        self.target, self._is_flat = target, is_flat
 
     @cached_property
     def found(self) -> tuple[Mapping[str, Any], modules.ModuleState | None]:
@@ -43,7 +44,7 @@ class TargetItems:
             contents = modules.contents(self.target)
             return contents.leaves, contents
         if isinstance(self.target, Mapping):
-            return flatten(self.target), None
+            return self.target if self._is_flat else flatten(self.target), None
         kind = type(self.target).__name__
         raise LayoutError(f"pull fills a module or a state dict, not a {kind}.")
 

@@ -6,9 +6,8 @@ import torch
 from spaces import DtypeError, IncompleteTensorError, LayoutError
 from spaces.adapters.fingerprint import TensorPointers
 from spaces.adapters.shards import BoxShard
-from spaces.binding.binding import Binding
+from spaces.binding.binding import Binding, raise_if_any
 from spaces.binding.mapping import Inputs
-from spaces.binding.problems import raise_if_any
 from spaces.binding.target import LocalTarget
 from spaces.sources.catalog import CheckpointCatalog
 from spaces_client.plan.views import View

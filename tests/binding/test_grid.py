@@ -1,5 +1,6 @@
 """`pull` and `load` take the same mappings, from a space and from each kind of checkpoint."""
 
+import threading
 from contextlib import contextmanager
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 import spaces
+from spaces_core import faults
 from tests.checkpoint.test_huggingface import TOKENS, build
 from tests.checkpoint.test_safetensors import load_folder
 from tests.data import arange
@@ -144,6 +146,27 @@ def test_an_empty_dict_waits_for_a_name_unless_it_has_a_mapping(space):
     space.register("w", arange(2))
     assert pulling.result().unused == [] and target["w"].tolist() == [0, 1]
     assert space.pull(nothing := {}, mapping={}).unused == ["w"] and not nothing
+
+
+def test_an_empty_dict_takes_the_names_and_shapes_of_the_version_that_it_waits_for(space):
+    space.snapshot({"kept": arange(2)}, version=1)
+    newer, is_waiting = {"kept": arange(3), "added": arange(4)}, threading.Event()
+    with faults.inject("directory.waiting", is_waiting.set):
+        pulling = space.pull_async(target := {}, min_version=2)
+        assert is_waiting.wait(20)
+    space.snapshot(newer, version=2)
+    report = pulling.result()
+    assert (report.version, report.unused) == (2, [])
+    torch.testing.assert_close(target, newer)
+
+
+def test_a_module_with_a_state_dict_hook_needs_one_of_its_tied_keys(space):
+    space.register("0.weight", arange(2, 2))
+    model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(2)))
+    model[1].weight = model[0].weight
+    model.register_state_dict_post_hook(lambda *_: None)
+    assert spaces.load(model, space).missing == []
+    assert torch.equal(model[1].weight, arange(2, 2))
 
 
 @pytest.mark.parametrize("call", CALLS)

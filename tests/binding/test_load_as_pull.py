@@ -59,3 +59,20 @@ def test_extra_state_is_loaded(space, reader):
 def test_two_entries_with_one_key_are_refused(reader):
     with pytest.raises(spaces.LayoutError, match="both have the key 'm.bias'"):
         spaces.load({"m.bias": torch.zeros(2), "m": nn.Linear(2, 2)}, reader)
+
+
+def _register(me, name):
+    me.space.register(name, arange(2))
+
+
+def test_a_repeated_load_lists_the_names_of_a_rank_that_it_does_not_read_from(lab):
+    first, others = lab.space(2, timeout=20)
+    first.register("m.weight", arange(2, 2))
+    reader = lab.keep(spaces.connect(first.address, first.token, timeout=20))
+    state = {"m": nn.Linear(2, 2, bias=False)}
+    assert spaces.load(state, reader).unused == spaces.load(state, reader).unused == []
+    others.run(_register, "other")
+    assert spaces.load(state, reader).unused == ["other"]
+    others.run(_register, "m.bias")
+    with pytest.warns(UserWarning, match="also holds 'm.bias'"):
+        spaces.load(state, reader)

@@ -15,7 +15,7 @@ from spaces.adapters import modules
 from spaces.adapters.hooks import Loading
 from spaces.adapters.leaves import PLAIN, is_dtensor
 from spaces.adapters.plain_modules import are_plain
-from spaces.binding.cache import BindingCache, KeptBinding, Naming
+from spaces.binding.cache import BindingCache
 from spaces.checkpoint.load.plan import Options
 from spaces.checkpoint.state.containers import is_stateful
 from spaces.pulling.pull import Pull
@@ -35,44 +35,20 @@ def load_as_pull(
     leaves = _tensors_in(state, "", found)
     if not leaves:
         return None
-    op, (cast, prefix, mapping, _) = source.begin(), options
-    given = TargetItems(leaves)
-    given.found = leaves, None
-    pull = Pull(source, bindings, given, prefix, mapping, cast)
-    pull.incomplete, known = PARTLY_LOADED, pull.target.known
     # Unlike a pull, a load does not wait for names, so it has to know which ones exist right now.
-    kept = known.kept
-    is_fresh = kept is None or not _is_unchanged(source)
-    catalog = source.catalog(op, fresh=is_fresh)
-    if kept is None or not kept.is_current(catalog):
-        catalog = catalog if is_fresh else source.catalog(op)
-        naming = Naming(known.spec.origins())
-        binding = pull.target.bind(naming, catalog, op)
-        if binding.problems or binding.missing:
-            return None
-        known.kept = kept = KeptBinding(binding, naming, prefix)
+    catalog = source.catalog(fresh=not source.client.directory.is_current())
+    op, (cast, prefix, mapping, _) = source.begin(), options
+    pull = Pull(source, bindings, TargetItems(leaves, is_flat=True), prefix, mapping, cast)
+    kept = pull.match_now(catalog, op)
     # A load compares overlaps before it writes, and warns of what a module has no place for.
+    if kept is None or kept.binding.overlaps:
+        return None
     stems = tuple(prefix + stem for stem in found)
-    if kept.binding.overlaps or any(name.startswith(stems) for name in kept.unused(catalog)):
+    if any(name.startswith(stems) for name in kept.unused(catalog)):
         return None
     for contents in found.values():
         contents.prepare_for_writes()
-    return pull.run(op, ANY, None, None, None, loading)
-
-
-def _is_unchanged(source: SpaceSource) -> bool:
-    """Whether the ranks that have been read from still hold what they are known to hold.
-
-    Ranks on this host show that in their memory, which spares a repeated load a call to each.
-    """
-    read_from = {rank for ranks in source.client.engine.received().values() for rank in ranks}
-    for peer in source.client.directory.peers:
-        if peer.rank in read_from and peer.own is None:
-            peer.read_news()
-            now = peer.peek_state()
-            if now is None or now.manifest_version != peer.state.manifest_version:
-                return False
-    return True
+    return pull.run(op, ANY, None, None, None, loading, PARTLY_LOADED)
 
 
 def _tensors_in(

@@ -2,28 +2,100 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
-from spaces.adapters.leaves import is_leaf
-from spaces.checkpoint.load.hooks import HookedModules
-from spaces.checkpoint.load.requests import Requests
+from spaces.adapters.fingerprint import TensorPointers
+from spaces.adapters.leaves import Leaf, is_leaf
+from spaces.binding.binding import Binding, Problem, raise_if_any
+from spaces.binding.mapping import Inputs, Origin, names_in
+from spaces.binding.target import LocalTarget
+from spaces.checkpoint.load.modules import HookedModules, ModelChanges
+from spaces.checkpoint.load.naming import KeyMatch
 from spaces.checkpoint.state import generators
 from spaces.checkpoint.state.restoring import Entry
 from spaces.checkpoint.state.tree import Tree
-from spaces.sources.paths import is_inside, key_of, nest
+from spaces.sources.paths import Path, is_inside, key_of, nest, stem_of
 from spaces_client.tensor import RemoteTensor
-from spaces_core.errors import LayoutError
+from spaces_core.errors import LayoutError, TensorNotFoundError
 from spaces_core.host.tensors import allocate
+from spaces_core.wording import abbreviate
+
+_ADVICE = "Build the state as it was saved, or see `prefix`, `mapping`, `cast` and `allow_missing`."
+
+
+class Requests:
+    """Collects what the parts of a plan ask of the source, and what they find wrong.
+
+    Tensors are only listed here, and filled later. Plain values are read at once.
+    """
+
+    def __init__(self, saved: KeyMatch, cast: bool, allow_missing: bool) -> None:
+        self.saved, self.cast, self.allow_missing = saved, cast, allow_missing
+        # The plain values that have been read, by their keys.
+        self.values: dict[str, Any] = {}
+        # The state's keys for which the source has nothing.
+        self.missing: list[str] = []
+        self._leaves: dict[str, Leaf] = {}
+        self._origins: dict[str, Origin | Inputs | None] = {}
+        self._problems: list[Problem] = []
+
+    def fill(self, key: str, leaf: Leaf, saved_key: str | None = None) -> None:
+        """Ask for a tensor to be filled, from its own key unless a `saved_key` is given."""
+        saved, saved_key = self.saved, saved_key or key
+        origin: Origin | Inputs | None = None
+        if saved_key in saved:
+            origin = saved.origins[saved_key]
+        elif key in saved.mapped.computed:
+            origin = saved.mapped.origins[key]
+        self._leaves[key], self._origins[key] = leaf, origin
+        saved.used.update(name for name in names_in(origin) if name in saved.contents)
+
+    def new(self, key: str) -> Any:
+        """What was saved under a key: a plain value, an empty dict, or a tensor to be filled."""
+        if key not in self.saved.tensors:
+            self.fetch([key])
+            return self.values.get(key, {})
+        if key not in self._leaves:
+            self.fill(key, allocate(*self.saved.tensors[key]))
+        return self._leaves[key]
+
+    def fetch(self, keys: Iterable[str]) -> None:
+        """Read the plain values among these keys together, as each read may be a request."""
+        wanted = [key for key in keys if key in self.saved.values and key not in self.values]
+        self.values.update(zip(wanted, self.saved.read_values(wanted)))
+
+    def refuse(self, key: str, reason: object) -> None:
+        self._problems.append(Problem(LayoutError, f"{key!r} ({reason})"))
+
+    def bind(self) -> tuple[Binding, list[torch.Tensor]]:
+        """Match the tensors with the source, and raise for all that is wrong with the state.
+
+        Returns the binding, and the plain tensors that it refers to.
+        """
+        contents, pointers = self.saved.contents, TensorPointers(self._leaves.values())
+        target = LocalTarget(self._leaves, pointers)
+        binding = Binding(target, self._origins, contents.catalog, self.cast)
+        self.missing = binding.missing + self.missing
+        problems = binding.problems + self._problems
+        if self.missing and not self.allow_missing:
+            text = f"nothing was saved for {abbreviate(list(map(repr, self.missing)))}"
+            unused = self.saved.unused()
+            hint = f"The source has other keys, such as {unused[0]!r}." if unused else ""
+            problems.append(Problem(TensorNotFoundError, text, hint))
+        raise_if_any(problems, f"The state does not fit {contents}, and was not changed", _ADVICE)
+        return binding, pointers.tensors
 
 
 class EntryPlanner:
     """Most tensors are filled in place. The others are replaced, or grown, after the read."""
 
-    def __init__(self, tree: Tree, requests: Requests, hooked: HookedModules) -> None:
-        self._tree, self._requests, self._hooked = tree, requests, hooked
+    def __init__(
+        self, tree: Tree, requests: Requests, hooked: HookedModules, models: ModelChanges
+    ) -> None:
+        self._tree, self._requests, self._hooked, self._models = tree, requests, hooked, models
         self._saved = requests.saved
         # Each empty tensor, with the one that it is to become.
         self._grown: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -90,13 +162,13 @@ class EntryPlanner:
                 self._requests.fill(key, self._grown[-1][1])
                 return leaf
         elif self._is_open(entry):
-            if key not in saved and key not in saved.mapped.computed:
-                # Sharing a tensor with a saved key is no tie here: a fresh object's may be chance.
+            if key not in saved and key not in saved.mapped.computed and not _is_weight(key, entry):
+                # A fresh object's entries may share a tensor by chance, so that is not a tie.
                 self._requests.missing.append(key)
                 return leaf
             if is_plain and leaf.numel() == 1:
                 leaf = self._own_number(key, leaf)
-        leaf = saved.models.parted.get(key, leaf)
+        leaf = self._models.parted.get(key, leaf)
         self._requests.fill(key, self._hooked.target(leaf))
         return leaf
 
@@ -106,8 +178,7 @@ class EntryPlanner:
 
     def _takes_any_size(self, key: str, entry: Entry) -> bool:
         """Whether only the checkpoint can know the size of a tensor, which is then replaced."""
-        # A module's own tensors are filled in place, wherever the module is.
-        if entry.owner == "module" and "._extra_state" not in f".{key}":
+        if _is_weight(key, entry):
             return False
         leaf, (shape, dtype) = entry.value, self._saved.tensors[key]
         is_bytes = leaf.dtype is dtype is torch.uint8 and leaf.ndim == len(shape) == 1
@@ -123,3 +194,57 @@ class EntryPlanner:
             return leaf
         self._parted[keys] = leaf, other
         return leaf.clone()
+
+
+def _is_weight(key: str, entry: Entry) -> bool:
+    """Whether an entry is a module's parameter or buffer, wherever the module is."""
+    return entry.owner == "module" and "._extra_state" not in f".{key}"
+
+
+def resize_per_rank(tree: Tree, requests: Requests) -> tuple[dict[Path, Any], list[str]]:
+    """Returns this rank's results of the `resize` functions, and the keys that stay as they are."""
+    saved, resized, kept = requests.saved, {}, []
+    for path, saved_size in saved.other_sizes.items():
+        resize, (rank, size) = tree.per_rank[path].resize, tree.rank_and_size
+        inside = (key for key, entry in tree.entries.items() if is_inside(entry.path, [path]))
+        if resize == "keep" or saved.unmapped.issuperset(inside):
+            kept.append(key_of(path))
+        elif saved_size == size:
+            requests.missing.append(stem_of(path) + tree.rank_key)
+        elif callable(resize):
+            resized[path] = resize(_values_of_all_ranks(saved, path), rank, size)
+        else:
+            raise LayoutError(
+                f"{key_of(path)!r} was saved by each of {saved_size} ranks, and this job has "
+                f"{size}. The state was not changed. Give its PerRank a function "
+                "`resize(saved_values, rank, world_size)` that makes each rank's value, or "
+                '`resize="keep"` to go on with the values that the ranks have now.'
+            )
+    return resized, kept
+
+
+def _values_of_all_ranks(saved: KeyMatch, path: Path) -> list[Any]:
+    """The saved values in the order of their ranks, with None for a rank that had no such key."""
+    size, stem, contents = saved.other_sizes[path], saved.prefix + stem_of(path), saved.contents
+    keys_by_rank: dict[str, list[str]] = {}
+    for key in contents.keys:
+        if key.startswith(stem):
+            keys_by_rank.setdefault(key[len(stem) :].partition(".")[0], []).append(key)
+    ranks = [f"rank_{rank}_of_{size}" for rank in range(size)]
+    keys = [key for rank in ranks for key in keys_by_rank.get(rank, ())]
+    saved.used.update(filter(contents.__contains__, keys))
+    plain = [key for key in keys if key in contents.values]
+    found = dict(zip(plain, contents.read_values(plain)))
+    found |= {key: contents.read_tensor(key) for key in keys if key in contents.tensors}
+
+    def value_of(rank: str) -> Any:
+        items = []
+        for key in keys_by_rank[rank]:
+            steps = contents.catalog.paths.get(key, ())
+            if rank not in steps:
+                steps = tuple(key.split("."))
+            # A key that is neither a tensor nor a plain value was an empty dict.
+            items.append((steps[steps.index(rank) + 1 :], found.get(key, {})))
+        return nest(items)
+
+    return [value_of(rank) if rank in keys_by_rank else None for rank in ranks]

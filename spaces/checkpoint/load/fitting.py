@@ -16,7 +16,7 @@ from typing import NamedTuple
 from torch.optim import Optimizer
 
 from spaces.checkpoint.load.naming import KeyMatch
-from spaces.checkpoint.state.kinds import is_module_state_dict
+from spaces.checkpoint.state.containers import is_module_state_dict
 from spaces.checkpoint.state.restoring import Branch
 from spaces.checkpoint.state.tree import Tree
 from spaces.sources.paths import Path, key_of, stock_path

@@ -1,4 +1,4 @@
-"""A source's contents under the keys of the state that is being loaded."""
+"""What a load's source holds, under its own names and under the keys of the state."""
 
 from __future__ import annotations
 
@@ -8,18 +8,67 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from spaces.adapters.optimizers import SavedShape
 from spaces.binding import conversions
 from spaces.binding.mapping import Mapped, names_in
-from spaces.checkpoint.load.contents import Contents
-from spaces.checkpoint.load.pretrained import ModelChanges
 from spaces.checkpoint.state.per_rank import OWN_BUFFERS, RANK_KEY
 from spaces.checkpoint.state.tree import Tree
 from spaces.sources.paths import Path, key_of, stem_of
+from spaces.sources.source import ConfigFiles, Source, SourcePin
 from spaces_client.plan.views import View
+from spaces_core.dtypes import VALUE
 from spaces_core.errors import TensorNotFoundError
 from spaces_core.host.tensors import torch_dtype
+from spaces_core.manifest import TensorInfo
 from spaces_core.wording import abbreviate
+
+
+class Contents:
+    """Lists a source once for all the plans of one load, and makes their small reads."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.catalog = source, source.catalog()
+        infos = list(filter(None, map(self.catalog.find, self.catalog.names())))
+        self.tensors: dict[str, TensorInfo] = {i.name: i for i in infos if i.dtype != VALUE}
+        self.values = {info.name for info in infos if info.dtype == VALUE}
+        # All keys in the order in which they were saved, including those of empty dicts.
+        self.keys = list(self.catalog.paths or [*self.tensors, *sorted(self.values)])
+        # Once this is set, all reads go through it.
+        self.pin: SourcePin | None = None
+        self.has_read = False
+
+    def __str__(self) -> str:
+        return str(self.source)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.tensors or name in self.values
+
+    @cached_property
+    def config_files(self) -> ConfigFiles:
+        """The first plan reads these, because a pin holds only the names that are loaded."""
+        return self.source.config_files()
+
+    def view(self, origin: str | View) -> View:
+        return View.whole(self.tensors[origin]) if isinstance(origin, str) else origin
+
+    def read_tensor(self, origin: str | View) -> torch.Tensor:
+        self.has_read, views = True, [self.view(origin)]
+        return (self.pin.read(views) if self.pin else self.source.fetch(views).tensors)[0]
+
+    def read_values(self, names: Sequence[str]) -> list[Any]:
+        if not names:
+            return []
+        self.has_read = True
+        return (self.pin or self.source).read_values(names)
+
+    def same_values(self, one: View, other: View) -> bool:
+        self.has_read = True
+        if self.pin is not None:
+            return self.pin.same_values(one, other)
+        with self.source.pin([one, other]) as pin:
+            return pin.same_values(one, other)
 
 
 class KeyMatch:
@@ -54,11 +103,8 @@ class KeyMatch:
         self.unmapped = {key for key, origin in mapped.origins.items() if origin is None}
         if mapped.origins:
             self._apply_mapping()
-        self.models = ModelChanges(contents, tree, self.origins)
-        for key in self.models.repeated:
-            self.used.update(names_in(self.origins[key]))
         # The keys that are not read.
-        self.skipped = self.unmapped.union(self.models.repeated, *self.initial.values())
+        self.skipped = self.unmapped.union(*self.initial.values())
         self._choose_own_buffers()
         self.tensors: dict[str, SavedShape] = {}
         self.values: set[str] = set()
@@ -129,8 +175,8 @@ class KeyMatch:
 
     def _choose_ranks(self) -> None:
         """Hide what the other ranks have saved inside each `PerRank`."""
-        for path, own in self._tree.per_rank.items():
-            stem = stem_of(path)
+        for path in self._tree.per_rank:
+            stem, own = stem_of(path), self._tree.rank_key
             ranks = {
                 k: k[len(stem) :].partition(".")[0] for k in self.origins if k.startswith(stem)
             }
@@ -164,7 +210,7 @@ class KeyMatch:
         self.used |= copies
         for key in copies & self.origins.keys():
             del self.origins[key]
-        stem = f"{OWN_BUFFERS}.{self._tree.rank_key()}."
+        stem = f"{OWN_BUFFERS}.{self._tree.rank_key}."
         for key, origin in self.origins.items():
             if key in self._tree.entries and isinstance(origin, str) and stem + origin in copies:
                 self.used.add(origin)

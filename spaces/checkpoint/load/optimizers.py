@@ -1,4 +1,4 @@
-"""Finds an optimizer's saved state, in whichever of the usual forms and places it was saved.
+"""Plans the load of an optimizer, in whichever of the usual forms and places it was saved.
 
 `save` and `get_optimizer_state_dict` name the parameters, and `Optimizer.state_dict` numbers them.
 A flattened state dict repeats a group's settings for each parameter. The stages of a pipeline have
@@ -10,16 +10,106 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
-from spaces.adapters.optimizers import by_owner
+from spaces.adapters.leaves import localize
+from spaces.adapters.modules import module_leaves
+from spaces.adapters.optimizers import Restoration, SavedShape, by_owner, names_by_group
 from spaces.binding.conversions import WRAPPERS
+from spaces.checkpoint.load.entries import Requests
+from spaces.checkpoint.load.groups import SchedulerOrder, check_algorithm
 from spaces.checkpoint.load.naming import KeyMatch
+from spaces.checkpoint.state.tree import Tree
 from spaces.checkpoint.state.values import identify
-from spaces.sources.paths import Path, key_of, nest
+from spaces.sources.paths import Path, key_of, nest, stem_of
 from spaces_core.errors import LayoutError
 
 _MEMBERS = ("params", "param_names")
+
+
+class OptimizerPlan:
+    """Making one asks for the optimizer's state. `restoration` is None if there is none to load."""
+
+    def __init__(self, tree: Tree, path: Path, requests: Requests) -> None:
+        self._tree, self._path, self._requests = tree, path, requests
+        self._saved, self._key = requests.saved, key_of(path)
+        self._model = tree.model_of(path)
+        # What the keys of the model's parameters begin with.
+        self._stem = next((stem_of(at) for at, m in tree.modules.items() if m is self._model), "")
+        self.restoration: Restoration | None = None
+        # The saved state of parameters that the model has and the optimizer lacks.
+        self.left_out: list[str] = []
+        # The schedulers' lists in the order that the groups have now, by their keys.
+        self.scheduler_values: dict[str, Any] = {}
+        try:
+            self._plan()
+        except LayoutError as error:
+            requests.refuse(self._key, error)
+
+    def _plan(self) -> None:
+        saved, requests, key = self._saved, self._requests, self._key
+        optimizer = self._tree.optimizers[self._path]
+        own = names_by_group(self._model, optimizer)
+        found = SavedOptimizer(saved, key, own, self._saved_as)
+        if not found.is_found:
+            requests.missing.append(f"{key}.param_groups")
+            return
+        kept = {name for group in own for name in group if self._stem + name in saved.unmapped}
+        missing = [name for name in found.missing() if name not in kept]
+        if requests.allow_missing:
+            kept.update(missing)
+        found.regroup(kept)
+        plain = {name: at for name, at in found.keys.items() if at in saved.values}
+        kinds = {n: self._kind_of(n, at) for n, at in found.keys.items() if n not in plain}
+        values = dict(zip(plain, saved.read_values(list(plain.values()))))
+        restoration = Restoration(self._model, optimizer, kinds | values, kept, found.nest)
+        requests.missing += (f"{key}.state.{name}" for name in missing)
+        for index, settings in enumerate(restoration.settings):
+            if settings:
+                unsaved = check_algorithm(optimizer, index, settings)
+                requests.missing += (f"{key}.param_groups.{index}.{name}" for name in unsaved)
+        # A parameter that the model lacks too is another stage's, or has been named already.
+        params = {f"{key}.state.{name}" for name in module_leaves(self._model)}
+        self.left_out = [at for at in found.unused if at.rpartition(".")[0] in params]
+        order = SchedulerOrder(found.numbers, found.count, restoration.settings)
+        for path in self._tree.schedulers_of(self._path):
+            self._reorder_scheduler(path, order)
+        for name, leaf in restoration.leaves.items():
+            requests.fill(f"{key}.{name}", leaf, found.keys[name])
+        self.restoration = restoration
+
+    def _saved_as(self, name: str) -> str:
+        """A parameter's name in the saved optimizer. Its state follows it through the mapping."""
+        mapped = self._saved.mapped.origins.get(self._stem + name)
+        if mapped is not None and not isinstance(mapped, str):
+            raise LayoutError(
+                f"The mapping gives its parameter {name!r} a view or an apply, which the "
+                "optimizer's state cannot follow. Leave the optimizer out of this load."
+            )
+        start = self._saved.prefix + self._stem
+        is_renamed = mapped in self._saved.contents and str(mapped).startswith(start)
+        return str(mapped)[len(start) :] if is_renamed else name
+
+    def _kind_of(self, name: str, saved_key: str) -> SavedShape:
+        """State that had its parameter's dtype is cast along with the parameter."""
+        kind = self._saved.tensors[saved_key]
+        param = self._stem + name.removeprefix("state.").rpartition(".")[0]
+        entry, was = self._tree.entries.get(param), self._saved.tensors.get(param)
+        if self._requests.cast and entry and was and kind.shape and was.dtype is kind.dtype:
+            return kind._replace(dtype=localize(entry.value, repr(param)).dtype)
+        return kind
+
+    def _reorder_scheduler(self, path: Path, order: SchedulerOrder) -> None:
+        entries, stem = self._tree.entries, stem_of(path)
+        keys = [key for key in self._saved.under(key_of(path)) if key.startswith(stem)]
+        fresh = {key.removeprefix(stem): entries[key].value for key in keys if key in entries}
+        saved = {key.removeprefix(stem): self._requests.values.get(key) for key in keys}
+        try:
+            for key, items in order.reorder(fresh, saved).items():
+                self.scheduler_values[stem + key] = items
+        except LayoutError as error:
+            self._requests.refuse(key_of(path), error)
 
 
 class _SavedGroup(NamedTuple):
@@ -46,7 +136,7 @@ class SavedOptimizer:
         own: Sequence[Sequence[str]],
         saved_as: Callable[[str], str],
     ) -> None:
-        self._saved, self._own, self._under = saved, own, saved.under
+        self._saved, self._own = saved, own
         self._sources = {name: saved_as(name) for group in own for name in group}
         self._names = {source: name for name, source in self._sources.items()}
         self._groups, self.keys = self._read(key)
@@ -125,7 +215,7 @@ class SavedOptimizer:
     def _read(self, key: str) -> tuple[list[_SavedGroup], dict[str, str]]:
         """One saved optimizer's groups, and the state that it has for our parameters."""
         saved, stem = self._saved, f"{key}."
-        keys = self._under(stem + "state") + self._under(stem + "param_groups")
+        keys = saved.under(stem + "state") + saved.under(stem + "param_groups")
         flat = {k.removeprefix(stem): k for k in keys if k in saved}
         numbers = [k.split(".")[1] for k in flat if re.fullmatch(r"param_groups\.\d+\.params", k)]
         names = dict(self._names)
@@ -182,16 +272,14 @@ class SavedOptimizer:
 
     def _stages(self, key: str) -> Iterator[tuple[list[_SavedGroup], dict[str, str]]]:
         """The optimizers whose keys differ from this one only by a number."""
-        others = {
-            k.partition(".param_groups.")[0] for k in self._saved.values if ".param_groups." in k
-        }
+        saved = self._saved
+        others = {k.partition(".param_groups.")[0] for k in saved.values if ".param_groups." in k}
         for other in sorted(others - {key}):
-            lists = [k for k in self._under(f"{other}.param_groups") if k.endswith(".params")]
-            if _without_numbers(other) == _without_numbers(key) and not any(
-                isinstance(member, int)
-                for members in self._saved.read_values(lists)
-                for member in members
-            ):
+            if _without_numbers(other) != _without_numbers(key):
+                continue
+            lists = [k for k in saved.under(f"{other}.param_groups") if k.endswith(".params")]
+            # Numbers mean nothing outside the optimizer that gave them.
+            if not any(isinstance(one, int) for one in chain(*saved.read_values(lists))):
                 yield self._read(other)
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from spaces.adapters.hooks import Loading
 from spaces.adapters.leaves import is_leaf
@@ -13,14 +13,11 @@ from spaces.adapters.optimizers import Restoration
 from spaces.binding.conversions import write_initial_values
 from spaces.binding.mapping import Mapped, NameMap
 from spaces.binding.transfer import Transfer, compare_overlaps
-from spaces.checkpoint.load.contents import Contents
-from spaces.checkpoint.load.entries import EntryPlanner
+from spaces.checkpoint.load.entries import EntryPlanner, Requests, resize_per_rank
 from spaces.checkpoint.load.fitting import fit
-from spaces.checkpoint.load.hooks import HookedModules
-from spaces.checkpoint.load.naming import KeyMatch
-from spaces.checkpoint.load.ranks import resize_per_rank
-from spaces.checkpoint.load.requests import Requests
-from spaces.checkpoint.load.training import OptimizerPlan
+from spaces.checkpoint.load.modules import HookedModules, ModelChanges
+from spaces.checkpoint.load.naming import Contents, KeyMatch
+from spaces.checkpoint.load.optimizers import OptimizerPlan
 from spaces.checkpoint.state import staleness
 from spaces.checkpoint.state.restoring import Loaded
 from spaces.checkpoint.state.tree import Tree
@@ -31,6 +28,9 @@ from spaces_core.errors import LayoutError
 from spaces_core.faults import fault_point
 from spaces_core.threads.operation import Operation
 from spaces_core.wording import abbreviate, warn
+
+# Each rank calls the first function. All get what the second function makes of the results.
+Agree = Callable[[Callable[[], Any], Callable[[list[Any]], Any]], Any]
 
 
 class Options(NamedTuple):
@@ -46,16 +46,17 @@ class LoadPlan:
     def __init__(self, contents: Contents, tree: Tree, options: Options, mapped: Mapped) -> None:
         self._tree, self._functions = tree, mapped.computed
         self.saved = saved = KeyMatch(contents, tree, options.prefix, mapped)
-        requests, found = Requests(saved), fit(tree, saved)
+        self._models = ModelChanges(tree, saved)
+        requests, found = Requests(saved, options.cast, options.allow_missing), fit(tree, saved)
         added = [key for keys in found.added.values() for key in keys.values()]
         # The source's names for which a module or a list has no place.
-        self.left_out = [str(saved.origins[key]) for key in found.left_out if key in saved]
+        self._left_out = [str(saved.origins[key]) for key in found.left_out if key in saved]
         # The source's names that an object is given although its fresh state lacks them.
-        self.new_keys = [str(saved.origins[key]) for key in added if key in saved]
+        self._new_keys = [str(saved.origins[key]) for key in added if key in saved]
         self._suspicious = found.suspicious
         modules = (path for path in tree.filled_modules if not found.drops((*path, "")))
         self._hooked = HookedModules(tree, modules)
-        self._entries = EntryPlanner(tree, requests, self._hooked)
+        self._entries = EntryPlanner(tree, requests, self._hooked, self._models)
         entries = {key: entry for key, entry in tree.entries.items() if not found.drops(entry.path)}
         requests.fetch([*(key for key, e in entries.items() if not is_leaf(e.value)), *added])
         resized, kept = resize_per_rank(tree, requests)
@@ -70,15 +71,14 @@ class LoadPlan:
             found.kept,
             resized,
         )
-        rules = {"cast": options.cast, "allow_missing": options.allow_missing}
         self._restorations: dict[Path, Restoration] = {}
         for path in (path for path in tree.optimizers if not found.drops(path)):
-            optimizer = OptimizerPlan(tree, path, requests, **rules)
+            optimizer = OptimizerPlan(tree, path, requests)
             self._suspicious += optimizer.left_out
             self._loaded.values.update(optimizer.scheduler_values)
             if optimizer.restoration is not None:
                 self._restorations[path] = optimizer.restoration
-        self.binding, self._tensors = requests.bind(**rules)
+        self.binding, self._tensors = requests.bind()
         # The state's keys that keep what they have.
         self.missing = requests.missing + kept
         self.bytes_read = 0
@@ -105,13 +105,32 @@ class LoadPlan:
             transfer.read_pinned(batch, self._tensors, self._functions, op, meter, pin)
         transfer.finish(batch, self._tensors)
 
-    def require(self, keys: Collection[str]) -> None:
-        """The caller answers for the keys that are left out, so `finish` does not warn of them.
+    def check_all_taken(self, agree: Agree, *, strict: bool) -> None:
+        """Find what was saved for a module and is taken by no rank, which one rank cannot tell.
 
-        It raises instead if an object refuses one of `keys`, which are among the `new_keys`.
+        Every rank calls this before `finish`, which then does not warn of such keys. All ranks
+        raise, or none does.
         """
-        self._suspicious = []
-        self._loaded = self._loaded._replace(required=keys)
+        left_out, new = self._left_out, self._new_keys
+        self._suspicious, self._loaded = [], self._loaded._replace(required=())
+        if not strict:
+            return
+        all_left_out, all_new = agree(lambda: (left_out, new), _unions)
+        doubtful = {*all_left_out, *all_new}
+        if not doubtful:
+            return
+        # A rank that passes a new key to an object cannot know yet whether the object takes it.
+        used = doubtful & self.saved.used
+        placed, passed_on = agree(lambda: (sorted(used.difference(new)), new), _unions)
+        taken = {*placed, *passed_on}
+        lost = [repr(key) for key in all_left_out if key not in taken]
+        if lost:
+            raise LayoutError(
+                f"{self.saved.contents} holds {abbreviate(lost)}, for which no rank's state has a "
+                "place. The state is partly loaded. Build the model as it was saved, or pass "
+                "strict=False to go on without those keys."
+            )
+        self._loaded = self._loaded._replace(required=set(new).difference(placed))
 
     def finish(self) -> None:
         """Hand objects and optimizers their state, and run the load hooks."""
@@ -123,7 +142,7 @@ class LoadPlan:
         for restoration in self._restorations.values():
             restoration.finish()
         tree.restore(self._loaded)
-        self.saved.models.apply()
+        self._models.apply()
         self._hooked.run()
         for path in self._restorations:
             run_optimizer_hooks(tree.optimizers[path])
@@ -138,3 +157,8 @@ class LoadPlan:
                 "pipeline stage's, build the state as it was saved."
             )
         self.binding.warn_of_lost_fractions()
+
+
+def _unions(said: list[Any]) -> list[list[str]]:
+    """Join the first lists of all ranks, and their second lists, with each key once."""
+    return [list(dict.fromkeys(key for keys in column for key in keys)) for column in zip(*said)]

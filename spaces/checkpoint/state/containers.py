@@ -24,6 +24,10 @@ def is_stateful(node: object) -> bool:
     return not isinstance(node, type) and all(map(callable, methods))
 
 
+def is_module_state_dict(node: object) -> bool:
+    return isinstance(node, Mapping) and hasattr(node, "_metadata")
+
+
 def bare_state(model: nn.Module) -> tuple[Callable[[], Any], Callable[[Any], object]]:
     """A module's `state_dict` and `load_state_dict`, without its wrappers' names in the keys."""
     state = model.state_dict()
@@ -36,7 +40,8 @@ def bare_state(model: nn.Module) -> tuple[Callable[[], Any], Callable[[Any], obj
 
     def give(loaded: Mapping[str, Any]) -> None:
         # A copy keeps the modules' version numbers, which are an attribute of the dict.
-        (own := copy.copy(state)).clear()
+        own = copy.copy(state)
+        own.clear()
         own.update((wrapped.get(key, key), value) for key, value in loaded.items())
         model.load_state_dict(own)
 

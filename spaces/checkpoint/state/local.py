@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -14,7 +14,8 @@ from spaces.adapters.leaves import is_leaf, localize, memory_key
 from spaces.adapters.shards import LocalShards
 from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces.checkpoint.state import replicas, staleness, values
-from spaces.checkpoint.state.kinds import Kind, Kinds
+from spaces.checkpoint.state.containers import is_module_state_dict
+from spaces.checkpoint.state.restoring import Entry
 from spaces.checkpoint.state.tree import Tree
 from spaces.checkpoint.state.views import SpaceViews, ViewsBySpace, decode_value
 from spaces.sources.paths import Path, is_inside, key_of, stem_of
@@ -28,6 +29,16 @@ from spaces_core.geometry.boxes import Box
 from spaces_core.host.buffers import BufferPool
 from spaces_core.host.tensors import torch_dtype
 from spaces_core.manifest import TensorInfo
+
+# How alike the ranks' copies of a tensor have to be.
+# "first": the lowest rank's copy stands for all, as it does under DDP.
+# "own": each rank may have its own.
+# "close": the copies are trained alike, but may drift apart by rounding.
+# "exact": the copies must be the same.
+Kind = Literal["first", "own", "close", "exact"]
+
+# Each rank's batch norm estimates the same statistics from its own batches.
+_STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
 
 
 class LocalState:
@@ -54,7 +65,7 @@ class LocalState:
         self.versions: dict[str, int] = {}
         self._copied_views: dict[str, LocalTensorMeta] = {}
         self._kinds: dict[str, Kind] = {}
-        kinds = Kinds(tree)
+        trained = _trained_paths(tree)
         # For each tensor's key, the first key that has the same memory and is saved alike.
         self._twins: dict[str, str] = {}
         self._dtype, self._uncast = dtype, set[str]()
@@ -75,7 +86,7 @@ class LocalState:
                 self._twins[key] = first.setdefault(memory, key)
                 # Sharded optimizer state has the replicas of its parameter, which is compared.
                 if owner != "optimizer" or (type(value) is torch.Tensor and value.ndim):
-                    self._kinds[key] = kinds.of(tree.entries[key])
+                    self._kinds[key] = _kind_of(tree.entries[key], tree, trained)
             elif not isinstance(value, Mapping):
                 self.values[key] = value
         self.optimizers = list(map(key_of, tree.optimizers))
@@ -91,7 +102,7 @@ class LocalState:
         self.device = next(iter(found), devices.CPU)
         self.unchanged = staleness.unchanged_keys(tree)
         # The name under which this rank's own buffers are saved.
-        self.rank_key = tree.rank_key() if self.keys_of_kind("own") else ""
+        self.rank_key = tree.rank_key if self.keys_of_kind("own") else ""
 
     def _record_configs(self, modules: Mapping[str, torch.nn.Module]) -> None:
         """Only an export needs the configs, so one that cannot be written must not stop a save."""
@@ -200,3 +211,23 @@ class LocalState:
         self.values |= {
             key: decode_value(key, data) for key, _, data in pieces if key not in copies
         }
+
+
+def _trained_paths(tree: Tree) -> set[Path]:
+    """The paths of state dicts of modules and optimizers, where a weight is a plain tensor."""
+    return tree.other_optimizers | {
+        path
+        for path, node, _ in tree.branches.values()
+        if is_module_state_dict(node) or (isinstance(node, Mapping) and "param_groups" in node)
+    }
+
+
+def _kind_of(entry: Entry, tree: Tree, trained: set[Path]) -> Kind:
+    path, value, owner = entry
+    if type(value) is not torch.Tensor or owner == "optimizer":
+        return "close"
+    if path and str(path[-1]).rpartition(".")[2] in _STATISTICS:
+        return "first"
+    if owner == "module" or any(str(step).endswith("_extra_state") for step in path):
+        return "first" if is_inside(path, tree.broadcasting) else "own"
+    return "close" if value.is_floating_point() and is_inside(path, trained) else "exact"

@@ -56,7 +56,3 @@ def own_rank(space: object = None) -> tuple[int, int]:
         if rank is not None:
             return rank, space.world_size
     return 0, 1
-
-
-def rank_key(space: object) -> str:
-    return "rank_{}_of_{}".format(*own_rank(space))

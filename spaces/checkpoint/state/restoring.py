@@ -111,6 +111,7 @@ class ObjectState(NamedTuple):
     """The state of an object that has a pair of methods such as `state_dict` and its loader."""
 
     path: Path
+    node: Any
     take: Callable[[], Any]
     give: Callable[[Any], object]
     # Restores the tree that `take` returned.
@@ -118,15 +119,17 @@ class ObjectState(NamedTuple):
     # The open branches in that tree, but not those of the objects inside it.
     branches: list[Path]
 
-    def restore(self, loaded: Loaded) -> None:
+    def restore(self, loaded: Loaded) -> Any:
         new = [key_of(at + below) for at in self.branches for below in loaded.added.get(at, ())]
         restored = self.contents(loaded)
         if not new:
-            return hand_back(restored, self.take, self.give)
-        try:
-            self.give(copied(restored))
-        except Exception as error:
-            self._restore_without(new, loaded, error)
+            hand_back(restored, self.take, self.give)
+        else:
+            try:
+                self.give(copied(restored))
+            except Exception as error:
+                self._restore_without(new, loaded, error)
+        return self.node
 
     def _restore_without(self, new: list[str], loaded: Loaded, error: Exception) -> None:
         """Pipeline stages share a key, and a strict stage refuses the entries of the others."""

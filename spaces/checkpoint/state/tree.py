@@ -6,7 +6,7 @@ The keys are those that stock DCP gives the same state, so that either can load 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, cast
 
 import torch
@@ -18,7 +18,7 @@ from spaces.adapters.dcp import computes_state
 from spaces.adapters.leaves import PLAIN, flatten, is_dtensor, is_leaf
 from spaces.adapters.trees import walk
 from spaces.checkpoint.state.containers import bare_state, is_branch, is_stateful, put_into
-from spaces.checkpoint.state.per_rank import PerRank, own_rank, rank_key
+from spaces.checkpoint.state.per_rank import PerRank, own_rank
 from spaces.checkpoint.state.random_state import RandomState, for_new_size
 from spaces.checkpoint.state.restoring import (
     Branch,
@@ -73,9 +73,7 @@ class Tree:
         self.branches: dict[Path, Branch] = {}
         # The branches whose tensors are placed by a module or a sharding, and not by their keys.
         self.laid_out: set[Path] = set()
-        # Each `PerRank`, with this rank's key in it.
-        self.per_rank: dict[Path, str] = {}
-        self.markers: dict[Path, PerRank] = {}
+        self.per_rank: dict[Path, PerRank] = {}
         # The places where a tensor may have been saved with any size.
         self.unsized: set[Path] = set()
         # The optimizers that are saved through their own state dicts, like any other object.
@@ -88,11 +86,14 @@ class Tree:
         self._open: list[Path] | None = None
         self.restore = self._visit("user", (), state)
 
+    @cached_property
     def rank_and_size(self) -> tuple[int, int]:
         return own_rank(self._space)
 
+    @property
     def rank_key(self) -> str:
-        return rank_key(self._space)
+        """The key under which this rank's own state is saved."""
+        return "rank_{}_of_{}".format(*self.rank_and_size)
 
     def schedulers_of(self, path: Path) -> list[Path]:
         """The paths of an optimizer's schedulers.
@@ -204,14 +205,13 @@ class Tree:
         return restore
 
     def _visit_per_rank(self, node: PerRank, path: Path, owner: Owner) -> Restore:
-        own = self.per_rank[path] = self.rank_key()
-        self.markers[path] = node
+        own, self.per_rank[path] = self.rank_key, node
         self.unsized.add(path)
 
         def give(state: Mapping[str, Any]) -> None:
             node.value = state[own]
 
-        inner = self._visit_state(lambda: {own: node.value}, give, path, owner)
+        inner = self._visit_state(lambda: {own: node.value}, give, path, owner, node)
 
         def restore(loaded: Loaded) -> Any:
             if path in loaded.resized:
@@ -235,23 +235,22 @@ class Tree:
     def _visit_stateful(self, node: Any, path: Path, owner: Owner) -> Restore:
         is_module = isinstance(node, nn.Module)
         take, give = bare_state(node) if is_module else (node.state_dict, node.load_state_dict)
-        inner = self._visit_state(take, give, path, owner)
-
-        def restore(loaded: Loaded) -> Any:
-            inner(loaded)
-            return node
-
-        return restore
+        return self._visit_state(take, give, path, owner, node)
 
     def _visit_state(
-        self, take: Callable[[], Any], give: Callable[[Any], object], path: Path, owner: Owner
+        self,
+        take: Callable[[], Any],
+        give: Callable[[Any], object],
+        path: Path,
+        owner: Owner,
+        node: Any,
     ) -> Restore:
-        """Visit the state that an object returns from `take` and accepts in `give`."""
+        """Visit the state that the object `node` returns from `take` and accepts in `give`."""
         branches: list[Path] = []
         outer, self._open = self._open, branches
         contents = self._visit(owner, path, take())
         self._open = outer
-        return ObjectState(path, take, give, contents, branches).restore
+        return ObjectState(path, node, take, give, contents, branches).restore
 
     def _visit_module(self, model: nn.Module, path: Path) -> Restore:
         self.modules[path], self.branches[path] = model, Branch(path, model, False)
@@ -279,7 +278,7 @@ class Tree:
             if type(module).get_extra_state is not nn.Module.get_extra_state:
                 where = (*path, prefix + "_extra_state")
                 take, give = module.get_extra_state, module.set_extra_state
-                extras.append(self._visit_state(take, give, where, "user"))
+                extras.append(self._visit_state(take, give, where, "user", module))
 
         def restore(loaded: Loaded) -> nn.Module:
             for buffer, saved in converted:
