@@ -16,9 +16,9 @@ def _run(rank, environment, target, args):
     target(rank, *args)
 
 
-def _fork(target, args, nprocs, join):
+def _fork(target, args, join):
     arguments = dict(os.environ), target, args
-    return start_processes(_run, arguments, nprocs, join, start_method="forkserver")
+    return start_processes(_run, arguments, join=join, start_method="forkserver")
 
 
 if __name__ == "__main__":

@@ -70,13 +70,16 @@ def dist_run(
     with tempfile.TemporaryDirectory(prefix="spaces-run-") as name:
         folder = Path(name)
         (folder / "call").write_bytes(call)
-        ranks = start_processes(_main, (world_size, folder), world_size, join=False)
+        ranks: list[BaseProcess] = []
         try:
-            _await_results(ranks.processes, folder, timeout)
-            for process in ranks.processes:
+            # One call for all ranks would lose those that it had started, if it were interrupted.
+            for rank in range(world_size):
+                ranks += start_processes(_main, (rank, world_size, folder), join=False).processes
+            _await_results(ranks, folder, timeout)
+            for process in ranks:
                 process.join(_EXIT_SECONDS)
         finally:
-            for process in ranks.processes:
+            for process in ranks:
                 process.kill()
                 process.join()
         return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(world_size)]
@@ -117,7 +120,7 @@ def _how_it_ended(code: int) -> str:
     return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
 
 
-def _main(rank: int, world_size: int, folder: Path) -> None:
+def _main(_: int, rank: int, world_size: int, folder: Path) -> None:
     """Run one rank. It writes its result or its traceback to a file named after the rank."""
     # torch has the kernel send SIGINT when the parent dies, which must also end a blocked C call.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -139,6 +142,8 @@ def _main(rank: int, world_size: int, folder: Path) -> None:
         dist.barrier()
         pending.write_bytes(pickle.dumps(fn(*args)))
         lifecycle.close_all(wait=True)
+        # From here on the rank may be killed, if another fails or its own exit hangs.
+        sys.stdout.flush()
         pending.rename(outcome)
     except BaseException:
         try:

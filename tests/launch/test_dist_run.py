@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+from multiprocessing.context import SpawnProcess
 from pathlib import Path
 
 import pytest
@@ -100,3 +101,20 @@ def test_a_timeout_ends_the_ranks():
 def test_a_function_that_cannot_be_imported_is_refused():
     with pytest.raises(TypeError, match="top level of a module"):
         dist_run(lambda: None)
+
+
+def test_the_ranks_that_have_started_end_if_a_later_one_cannot_start(monkeypatch):
+    started, start = [], SpawnProcess.start
+
+    def start_only_one(process):
+        if started:
+            raise KeyboardInterrupt
+        start(process)
+        started.append(process)
+
+    monkeypatch.setattr(SpawnProcess, "start", start_only_one)
+    with pytest.raises(KeyboardInterrupt):
+        dist_run(time.sleep, 2, (600,))
+    was_alive = started[0].is_alive()
+    started[0].kill()
+    assert not was_alive
