@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from math import inf
 from numbers import Real
 from typing import Any
@@ -13,27 +14,27 @@ import torch.distributed as dist
 from torch import nn
 
 from spaces.adapters import modules
-from spaces.adapters.leaves import Leaf, flatten, map_leaves
+from spaces.adapters.leaves import Leaf, map_leaves
 from spaces.adapters.optimizers import to_hook
 from spaces.adapters.shards import BoxShard, FlatShard, as_shape, shared_box
-from spaces.adapters.values import pack_values
 from spaces.binding.cache import BindingCache
 from spaces.job import lifecycle
 from spaces.job.identity import find_job
 from spaces.job.join import Listening
 from spaces.job.rank import Rank
-from spaces.publish.buffers import BufferCopies
+from spaces.publish.items import ModuleItems, optimizer_items, state_dict_items
 from spaces.publish.optimizer_views import OptimizerViews
 from spaces.publish.snapshot import Snapshots
 from spaces.reader import Reader
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor
 from spaces_core.arguments import expect, integer
-from spaces_core.device.devices import Device
+from spaces_core.device.devices import Device, usable
 from spaces_core.errors import ArgumentError, LayoutError, SettingError, TensorNotFoundError
 from spaces_core.limits import check_name, check_version
 from spaces_core.net import network
 from spaces_core.threads.operation import check_timeout
+from spaces_core.wording import warn
 
 Size = Sequence[int] | int
 
@@ -212,7 +213,7 @@ class Spaces(Reader):
             raise LayoutError(
                 f"register_state_dict takes a dict, not a {type(state_dict).__name__}."
             )
-        self._publisher.follow(lambda: pack_values(flatten(state_dict, prefix)), state_dict, prefix)
+        self._publisher.follow(partial(state_dict_items, state_dict, prefix), state_dict, prefix)
         self._rank.steps.watch()
         views: dict[Any, Any] = map_leaves(state_dict, self._following, prefix)
         return views
@@ -233,12 +234,8 @@ class Spaces(Reader):
         expect(model, nn.Module, "model")
         expect(prefix, str, "prefix")
         modules.warn_of_hidden_state(model)
-        copies, publisher = BufferCopies(model), self._publisher
-
-        def items() -> Mapping[str, Leaf]:
-            return copies.substitute(modules.module_leaves(model, prefix), publisher.may_write())
-
-        names = publisher.follow(items, model, prefix)
+        items = ModuleItems(model, prefix, self._publisher.may_write)
+        names = self._publisher.follow(items, model, prefix)
         self._rank.steps.watch(model)
         modules.after_lazy_init(model, self._publisher.refresh)
         return {name.removeprefix(prefix): self._following(name) for name in names}
@@ -261,9 +258,10 @@ class Spaces(Reader):
         expect(model, nn.Module, "model")
         optimizer = to_hook(optimizer)
         _check_key(prefix, "prefix")
-        views = OptimizerViews(self._client, self._publisher, model, optimizer, prefix)
+        items = partial(optimizer_items, model, optimizer, prefix)
+        self._publisher.follow(items, optimizer, prefix)
         self._rank.steps.track(optimizer)
-        return views
+        return OptimizerViews(self._client, self._publisher, model, optimizer, prefix)
 
     def unregister(self, name: str) -> None:
         """Withdraw this rank's pieces of `name`, and let go of their memory.
@@ -349,8 +347,21 @@ class Spaces(Reader):
         if integer(keep, "keep") < 1:
             raise SettingError(f"`keep` is {keep}, but counts this snapshot too. Pass 1 or more.")
         version = None if version is None else check_version(version)
+        expect(prefix, str, "prefix")
+        expect(dtype, torch.dtype, "dtype", optional=True)
+        expect(delta, bool, "delta")
+        if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
+            warn(
+                f"dtype={dtype} drops the fractions of the weights. To quantize, scale them first."
+            )
+        place = usable(device)
+        if delta and place.type != "cpu":
+            raise SettingError(
+                f"delta=True compares snapshots in host memory, but this one is for {place}. Leave "
+                "out device=, or delta=."
+            )
         self._rank.steps.end_round()
-        self._snapshots.take(model_or_state_dict, prefix, dtype, device, version, keep, delta)
+        self._snapshots.take(model_or_state_dict, prefix, dtype, place, version, keep, delta)
 
     def __repr__(self) -> str:
         name = self._rank.roster.name

@@ -221,9 +221,9 @@ def to_files(
         from transformers.core_model_loading import revert_weight_conversion
     except ImportError:
         raise SettingError(_NEEDS) from None
-    tied = (key for key, kept in ties(model).items() if {key, kept} <= own.keys())
-    dropped = {key for key in tied if are_one(key, ties(model)[key])}
-    dropped, model = dropped | never_saved(model), bare_twin(model)
+    tied = (pair for pair in ties(model).items() if set(pair) <= own.keys())
+    dropped = {key for key, other in tied if are_one(key, other)} | never_saved(model)
+    model = bare_twin(model)
     kept = {key: view for key, view in own.items() if key not in dropped}
     return _trace(model, lambda all: revert_weight_conversion(model, all), kept, "save_pretrained")
 

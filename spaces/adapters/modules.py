@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from torch import nn
 from spaces.adapters import fsdp1, fsdp2
 from spaces.adapters.leaves import Leaf
 from spaces.adapters.shards import is_instance
+from spaces_core.wording import first_few, warn
 
 # The attributes under which FSDP1, activation checkpointing and torch.compile keep a module.
 WRAPPED = frozenset({"_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"})
@@ -137,8 +137,7 @@ def warn_of_hidden_state(model: nn.Module) -> None:
         or is_instance(module, "torch.ao.nn.quantized.modules.utils", "WeightedQuantizedModule")
     ]
     if hidden:
-        warnings.warn(
-            f"Only parameters and buffers are published. {', '.join(hidden[:5])} also keeps state "
-            "that state_dict() computes: save or register that separately.",
-            stacklevel=3,
+        warn(
+            f"Only parameters and buffers are published. {first_few(hidden, 5)} also keeps state "
+            "that state_dict() computes: save or register that separately."
         )

@@ -222,9 +222,8 @@ class Restoration:
         Its groups are numbered as the optimizer's own. The parameters named in `kept` keep their
         state. `nest` rebuilds one parameter's nested state from its dotted keys.
         """
-        self._nest = nest
+        self._optimizer, self._nest = optimizer, nest
         self.leaves: dict[str, Leaf] = {}
-        self._optimizer = optimizer
         self._state: dict[torch.Tensor, dict[str, Any]] = {}
         self._groups: list[dict[str, Any]] = []
         groups = _slots(model, optimizer)
@@ -233,9 +232,8 @@ class Restoration:
         saved_groups = by_owner(saved, "param_groups.", set(numbers))
         # What was saved for each group.
         self.settings = [saved_groups.get(number, {}) for number in numbers]
-        for number, group, slots in zip(numbers, optimizer.param_groups, groups):
-            settings = saved_groups.get(number, {})
-            self._groups.append(dict(self._group(number, group, settings)))
+        for number, (group, slots) in enumerate(zip(optimizer.param_groups, groups)):
+            self._groups.append(dict(self._group(number, group)))
             for slot in slots:
                 if all(name in kept for name in slot.parts):
                     if slot.param in optimizer.state:
@@ -252,12 +250,10 @@ class Restoration:
                 container, key = places.get(name, (group, name))
                 container[key] = value
 
-    def _group(
-        self, number: str, group: Mapping[str, Any], saved: Mapping[str, Any]
-    ) -> Iterator[tuple[str, Any]]:
+    def _group(self, number: int, group: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         """The values to put into one group. A tensor that the group has is filled in place."""
         own = flatten({key: value for key, value in group.items() if key not in _MEMBERS})
-        for key, value in saved.items():
+        for key, value in self.settings[number].items():
             if key in _MEMBERS:
                 continue
             if isinstance(value, SavedShape):

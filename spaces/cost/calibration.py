@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -46,7 +46,10 @@ def calibrate(
         raise LayoutError("calibrate publishes probes, so every rank must call it on its Spaces.")
     nbytes = whole_number(nbytes, "nbytes", least=1 << 20)
     rounds = whole_number(rounds, "rounds")
-    hosts = _by_host([member.host for member in rank_of(space).roster.members])
+    by_host: dict[str, list[int]] = {}
+    for member in rank_of(space).roster.members:
+        by_host.setdefault(member.host, []).append(member.rank)
+    hosts = list(by_host.values())
     # Use ordinary tensors, as weights are. Huge pages would make the links look faster.
     probe, out = (torch.ones(nbytes, dtype=torch.uint8, device=device) for _ in range(2))
     slowest = partial(_slowest, space, rounds)
@@ -66,13 +69,6 @@ def calibrate(
 
 def _probe_name(rank: int) -> str:
     return f"{INTERNAL_PREFIX}calibrate/{rank}"
-
-
-def _by_host(host_of_rank: Sequence[str]) -> list[list[int]]:
-    hosts: dict[str, list[int]] = {}
-    for rank, host in enumerate(host_of_rank):
-        hosts.setdefault(host, []).append(rank)
-    return list(hosts.values())
 
 
 def _partners(hosts: list[list[int]], rank: int) -> dict[str, int | None]:

@@ -33,12 +33,10 @@ class Cluster:
     def __post_init__(self) -> None:
         ranks = whole_number(self.ranks_per_host, "ranks_per_host")
         object.__setattr__(self, "ranks_per_host", ranks)
-        rates = ["intra_host_gbits", "inter_host_gbits"]
-        if self.local_gbits is not None:
-            rates.append("local_gbits")
-        for field in rates:
+        for field in ("intra_host_gbits", "inter_host_gbits", "local_gbits"):
             value = getattr(self, field)
-            if not (_is_finite(value) and value > 0):
+            is_free = field == "local_gbits" and value is None
+            if not is_free and not (_is_finite(value) and value > 0):
                 raise LayoutError(f"{field} is {value!r}, and must be a finite number above 0.")
         value = self.transfer_seconds
         if not (_is_finite(value) and value >= 0):

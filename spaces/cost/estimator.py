@@ -12,9 +12,8 @@ from spaces.cost.inputs import whole_number
 from spaces.cost.layout import MAX_RANKS, Layout, Spelling, as_layout
 from spaces.cost.models.loading import Description, load_model
 from spaces.cost.models.model import Model
-from spaces.cost.traffic.broadcasts import add_broadcasts
 from spaces.cost.traffic.flows import Side, find_flows
-from spaces.cost.traffic.pulls import add_pulls
+from spaces.cost.traffic.senders import add_broadcasts, add_pulls
 from spaces.cost.traffic.totals import Cost, TrafficTotals
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.errors import LayoutError
@@ -74,14 +73,16 @@ class Scenario:
         return Side(source, self.source_rank), Side(target, first)
 
     def price(self, source: Layout, target: Layout) -> Estimate:
-        self.model.check(source, "source")
-        self.model.check(target, "target")
+        for side, layout in ("source", source), ("target", target):
+            misfit = self.model.misfit(layout)
+            if misfit is not None:
+                raise LayoutError(f"In the {side} layout, {misfit}. Choose a factor that does.")
         flows, sides = find_flows(self.model, source, target), self.place(source, target)
         ranks = sorted({rank for side in sides for rank in side.ranks()})
         pulls = TrafficTotals(self.cluster, ranks, self._delta_ratio())
         broadcasts = TrafficTotals(self.cluster, ranks)
-        add_pulls(pulls, flows, *sides, self.cluster.ranks_per_host, relay=self.relay)
-        add_broadcasts(broadcasts, flows, *sides, self.cluster.ranks_per_host)
+        add_pulls(pulls, flows, *sides, relay=self.relay)
+        add_broadcasts(broadcasts, flows, *sides)
         return Estimate(**vars(pulls.cost()), broadcast=broadcasts.cost())
 
     def _delta_ratio(self) -> float:

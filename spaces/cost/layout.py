@@ -68,14 +68,6 @@ def as_layout(value: Spelling) -> Layout:
     raise LayoutError(f"{value!r} is not a layout. Pass text, a mapping or (pp, tp, dp).")
 
 
-def ranks_of(group: RankSet, layout: Layout, first: int) -> list[int]:
-    """The ranks of a set in rising order, for a layout that begins at rank `first`."""
-    each = layout.tp * layout.dp
-    step = 1 if group.column is None else layout.tp
-    starts = (first + stage * each for stage in group.stages)
-    return [r for start in starts for r in range(start + (group.column or 0), start + each, step)]
-
-
 def _parse(text: str) -> list[tuple[str, int]]:
     plain = re.sub(r"\s*[=:]\s*", "=", unicodedata.normalize("NFKC", text)).strip()
     pairs = []

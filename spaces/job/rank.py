@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -12,15 +14,15 @@ from pathlib import Path
 from spaces.job import discovery, lifecycle
 from spaces.job.identity import JobIdentity
 from spaces.job.join import Listening, start_rank
-from spaces.job.leave import await_peers
 from spaces.publish.mailbox import CallLog
 from spaces.publish.publisher import Publisher
 from spaces.publish.steps import Steps
 from spaces.publish.updates import Updates
 from spaces_client.client import Client
-from spaces_client.lookup import Credentials
+from spaces_client.lookup import RETRY_SECONDS, Credentials
 from spaces_client.plan.views import View
 from spaces_core import settings
+from spaces_core.errors import PeerUnavailableError, SpacesError, WrongPeerError
 from spaces_core.host import libc
 from spaces_core.net import network
 from spaces_core.threads.interrupts import close_aside, with_cleanup
@@ -28,6 +30,8 @@ from spaces_core.threads.operation import Operation
 from spaces_protos import spaces_pb2 as pb
 from spaces_server.server import Server
 from spaces_server.store.store import RankStore
+
+_log = logging.getLogger("spaces")
 
 _ranks: dict[Client, Rank] = {}
 
@@ -125,8 +129,30 @@ class Rank:
             finish(wait)
         self.announce_closing()
         if wait:
-            client = self.client
-            await_peers(self.server, client.directory.peers, self.store.rank, client.timeout)
+            self._await_peers()
+
+    def _await_peers(self) -> None:
+        """Keep serving until every other rank, which may still read, is closing or gone."""
+        peers, rank, timeout = self.client.directory.peers, self.store.rank, self.client.timeout
+        deadline = time.monotonic() + timeout
+        for peer in peers[rank + 1 :] + peers[:rank]:
+            while not self.server.has_heard_leave(peer.rank):
+                remaining = deadline - time.monotonic()
+                if remaining <= 0:
+                    message = "Rank %d stops serving after waiting %g s for rank %d to close."
+                    _log.warning(message, rank, timeout, peer.rank)
+                    return
+                try:
+                    peer.channel.call("Leave", pb.LeaveRequest(rank=rank), remaining)
+                    break
+                except WrongPeerError:
+                    # A closed or reused port shows that the rank is gone.
+                    break
+                except PeerUnavailableError:
+                    # A silent rank may only be paused.
+                    time.sleep(RETRY_SECONDS)
+                except SpacesError:
+                    break
 
     def _release(self) -> None:
         with self._releasing:

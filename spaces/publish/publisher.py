@@ -13,14 +13,8 @@ import torch
 from spaces.adapters.fingerprint import Fingerprint, TensorPointers, storage_key
 from spaces.adapters.leaves import Leaf, localize, tensor_of
 from spaces.adapters.shards import LocalShards
-from spaces.adapters.values import Packed
-from spaces.publish.registry import (
-    ItemsFn,
-    LeafRegistration,
-    Registration,
-    Registry,
-    TreeRegistration,
-)
+from spaces.publish.items import Items, Packed
+from spaces.publish.registry import LeafRegistration, Registration, Registry, TreeRegistration
 from spaces_core.device import devices
 from spaces_core.dtypes import VALUE, dtype_name
 from spaces_core.errors import SpacesError
@@ -74,7 +68,7 @@ class Publisher:
         """Rises whenever live memory is published or withdrawn."""
         return self._registry.revision
 
-    def follow(self, items: ItemsFn, followed: object, prefix: str) -> list[str]:
+    def follow(self, items: Callable[[], Items], followed: object, prefix: str) -> list[str]:
         """Publish an object's items in place of any it has under that prefix. Returns the names."""
         tree = TreeRegistration(items, followed, prefix)
         with self._lock:
@@ -187,7 +181,7 @@ class Publisher:
         retry_on_interrupt(change)
 
     def _publish_tree(
-        self, tree: TreeRegistration, items: Mapping[str, Leaf | Packed], earlier: TreeRegistration
+        self, tree: TreeRegistration, items: Items, earlier: TreeRegistration
     ) -> None:
         """Publish the items that have changed, in place of what `earlier` has published."""
         if tree.muted:

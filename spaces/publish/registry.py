@@ -10,19 +10,16 @@ Every change here can be started over, which the publisher does after an interru
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable
 
 import torch
 
 from spaces.adapters.fingerprint import Fingerprint
 from spaces.adapters.leaves import Leaf
-from spaces.adapters.values import Packed
+from spaces.publish.items import Items
 from spaces_core.geometry.boxes import Box
 from spaces_server.store.pieces import Place, Shard
 from spaces_server.store.table import Table
-
-# Returns the present leaves and plain values of a state dict, a module or an optimizer, by name.
-ItemsFn = Callable[[], Mapping[str, Leaf | Packed]]
 
 
 class LeafRegistration:
@@ -39,7 +36,7 @@ class LeafRegistration:
 class TreeRegistration:
     """A state dict, a module or an optimizer, whose names may come and go."""
 
-    def __init__(self, items: ItemsFn, followed: object, prefix: str) -> None:
+    def __init__(self, items: Callable[[], Items], followed: object, prefix: str) -> None:
         self.items = items
         # Registering the same object under the same prefix again replaces this registration.
         self.identity = id(followed), prefix

@@ -13,21 +13,18 @@ import torch
 from torch import nn
 
 from spaces.adapters import precision
-from spaces.adapters.leaves import Leaf, flatten, localize, memory_key
+from spaces.adapters.leaves import localize, memory_key
 from spaces.adapters.modules import module_leaves
-from spaces.adapters.values import Packed, pack_values
+from spaces.publish.items import Items, Packed, state_dict_items
 from spaces.publish.publisher import Publisher, shards_of
 from spaces.publish.snapshot_memory import Original, SnapshotMemory
 from spaces.publish.updates import Updates
-from spaces_core.arguments import expect
-from spaces_core.device.devices import Device, usable
-from spaces_core.errors import LayoutError, SettingError, VersionConflictError
+from spaces_core.errors import LayoutError, VersionConflictError
 from spaces_core.faults import fault_point
 from spaces_core.limits import MAX_LEASE_SECONDS
 from spaces_core.manifest import PinTerms
 from spaces_core.seqlock import undisturbed
 from spaces_core.threads.interrupts import with_cleanup
-from spaces_core.wording import warn
 from spaces_server.store.pieces import Shard, StoredPiece
 from spaces_server.store.store import RankStore
 
@@ -40,11 +37,11 @@ def _originals(
     state: nn.Module | Mapping[Any, Any], prefix: str, dtype: torch.dtype | None
 ) -> Iterator[Original]:
     """The pieces to copy from a module or a state dict, each with the dtype of its copy."""
-    leaves: Mapping[str, Leaf | Packed]
+    leaves: Items
     if isinstance(state, nn.Module):
         leaves = module_leaves(state, prefix)
     elif isinstance(state, Mapping):
-        leaves = pack_values(flatten(state, prefix))
+        leaves = state_dict_items(state, prefix)
     else:
         raise LayoutError(
             f"snapshot copies a module or a state dict, not a {type(state).__name__}."
@@ -93,78 +90,60 @@ class Snapshots:
         state: nn.Module | Mapping[Any, Any],
         prefix: str,
         dtype: torch.dtype | None,
-        device: Device,
-        number: int | None,
-        keep: int,
-        delta: bool,
-    ) -> None:
-        """Carry out `Spaces.snapshot`. `number` is its `version` argument."""
-        expect(prefix, str, "prefix")
-        expect(dtype, torch.dtype, "dtype", optional=True)
-        if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
-            warn(
-                f"dtype={dtype} drops the fractions of the weights. To quantize, scale them first."
-            )
-        expect(delta, bool, "delta")
-        usage, place = self._store.usage, usable(device)
-        if delta and place.type != "cpu":
-            raise SettingError(
-                f"delta=True compares snapshots in host memory, but this one is for {place}. Leave "
-                "out device=, or delta=."
-            )
-
-        def work() -> None:
-            usage.snapshotting = True
-            originals = partial(_originals, state, prefix, dtype)
-            self._take(originals, prefix, place, number, keep, delta)
-
-        with_cleanup(work, partial(setattr, usage, "snapshotting", False))
-        # Start this last, or each temporary tensor that is freed would hand the GIL to its thread.
-        self._store.table.comparer.start()
-
-    def _take(
-        self,
-        originals: Callable[[], Iterable[Original]],
-        prefix: str,
         device: torch.device,
         number: int | None,
         keep: int,
         delta: bool,
     ) -> None:
+        """Carry out `Spaces.snapshot`. `number` is its `version` argument."""
         store, pin_id = self._store, secrets.randbits(63)
-        failed_at, self._failed_at = self._failed_at, store.versions.version
 
         def copy() -> list[Shard]:
-            return self._memory.copy(list(originals()), device, keep)
+            return self._memory.copy(list(_originals(state, prefix, dtype)), device, keep)
 
-        pinned = partial(self._while_pinned, pin_id, copy)
-        version, shards = with_cleanup(pinned, lambda: store.unpin(pin_id))
-        prefixes = self._prefixes if version == self._version else set()
+        def work() -> None:
+            store.usage.snapshotting = True
+            failed_at, self._failed_at = self._failed_at, store.versions.version
+            pinned = partial(self._while_pinned, pin_id, copy)
+            version, shards = with_cleanup(pinned, lambda: store.unpin(pin_id))
+            version = self._advance(version, number, shards, prefix, failed_at)
+            with self._publishing:
+                self._publisher.freeze(shards, version, keep, delta)
+                self._compact(self._memory.published(shards))
+            earlier = self._prefixes if version == self._version else set()
+            self._version, self._prefixes, self._failed_at = version, earlier | {prefix}, failed_at
+            if self._ends:
+                store.post_changes(self._ends[0])
+            self._ends.append(store.seqlock.manifest_version)
+
+        with_cleanup(work, partial(setattr, store.usage, "snapshotting", False))
+        # Start this last, or each temporary tensor that is freed would hand the GIL to its thread.
+        store.table.comparer.start()
+
+    def _advance(
+        self, version: int, number: int | None, shards: list[Shard], prefix: str, failed_at: int
+    ) -> int:
+        """Move the rank from `version` to the version that the new copies get, and return that."""
+        store = self._store
         old = (piece for shard in shards for piece in store.table.pieces(shard.info.name))
         taken = any(piece.frozen_version == version for piece in old)
-        if number is None and not self._is_alone:
-            taken = taken or prefix in prefixes
+        if number is None and not self._is_alone and version == self._version:
+            taken = taken or prefix in self._prefixes
         if number is not None and (number < version or (number == version and taken)):
             raise VersionConflictError(
                 f"Rank {store.rank} {'has a snapshot of' if taken else 'is at'} version {version}, "
                 f"so this one cannot have version {number}. Versions only rise. To go back, open a "
                 "new Spaces(version=)."
             )
-        if number not in (None, version):
-            version, prefixes = number or 0, set()
-            self._updates.raise_version(version, numbered=True)
-        elif taken:
-            if failed_at == version:
-                self._updates.fail(None)
-            version, prefixes = version + 1, set()
-            self._updates.raise_version(version)
-        with self._publishing:
-            self._publisher.freeze(shards, version, keep, delta)
-            self._compact(self._memory.published(shards))
-        self._version, self._prefixes, self._failed_at = version, prefixes | {prefix}, failed_at
-        if self._ends:
-            store.post_changes(self._ends[0])
-        self._ends.append(store.seqlock.manifest_version)
+        if number is not None and number != version:
+            self._updates.raise_version(number, numbered=True)
+            return number
+        if not taken:
+            return version
+        if failed_at == version:
+            self._updates.fail(None)
+        self._updates.raise_version(version + 1)
+        return version + 1
 
     def withdraw(self, name: str) -> None:
         """Withdraw this rank's pieces of a name, whether they are frozen or live."""

@@ -17,8 +17,7 @@ from spaces.adapters.hooks import StepArguments, Written
 from spaces.publish.optimizer_rounds import OptimizerRounds
 from spaces.publish.publisher import Publisher
 from spaces.publish.replays import Replays
-from spaces.publish.update_block import UpdateBlock
-from spaces.publish.updates import Updates
+from spaces.publish.updates import UpdateBlock, Updates
 from spaces.publish.writers import Writers
 from spaces_core.arguments import integer
 from spaces_core.device import devices

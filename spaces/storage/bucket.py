@@ -13,18 +13,9 @@ from typing import Any
 import obstore
 
 from spaces.storage import aws
-from spaces.storage.base import (
-    Bytes,
-    Claim,
-    Location,
-    OpenFiles,
-    Stream,
-    replaced,
-    unreadable,
-)
+from spaces.storage.base import Bytes, Claim, Location, OpenFiles, Stream, replaced, unreadable
 from spaces.storage.conditional_put import ConditionalPut
-from spaces.storage.connection import BucketClient, connect
-from spaces.storage.requests import RETRIES, call
+from spaces.storage.connection import RETRIES, BucketClient, call
 from spaces_core.faults import fault_point
 from spaces_core.threads.workers import call_aside, map_aside
 
@@ -46,10 +37,6 @@ class BucketPath(Location):
     connection: BucketClient = field(compare=False, repr=False)
     threads = 16
     shows_claims = False
-
-    @staticmethod
-    def at(scheme: str, bucket: str, key: str) -> BucketPath:
-        return BucketPath(f"{scheme}://{bucket}", "", connect(scheme, bucket)) / key
 
     @property
     def store(self) -> Any:

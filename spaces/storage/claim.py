@@ -23,12 +23,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Literal
 
 from spaces.storage import files
 from spaces.storage.base import Claim
 from spaces_core.errors import CheckpointError
 from spaces_core.faults import fault_point
-from spaces_core.host import processes
 from spaces_core.net import network
 from spaces_core.threads.interrupts import start_thread
 from spaces_core.threads.wakeups import Wakeups
@@ -58,7 +58,9 @@ class FolderClaim(Claim):
 
     def take(self) -> list[str]:
         self._made = files.missing_folders(self._folder)
-        files.make_folders(self._made)
+        for folder in reversed(self._made):
+            folder.mkdir(exist_ok=True)
+            files.sync_folder(folder.parent)
         for _ in range(_ATTEMPTS):
             self._path.touch(exist_ok=False)
             fault_point("claim.made")
@@ -86,7 +88,8 @@ class FolderClaim(Claim):
 
     def fill(self, index: bytes) -> None:
         with self._still_held():
-            files.fill_file(self._path, index)
+            # This mode never makes the file anew, which would bring a revoked claim back.
+            files.write(self._path, "r+b", [[index]])
 
     def publish(self) -> None:
         # The data files' names must be on the disk before the name that refers to them.
@@ -158,6 +161,22 @@ def _touched(path: Path) -> float:
         return os.fstat(file.fileno()).st_mtime
 
 
+def process_state(pid: int) -> Literal["running", "stopped", "dead"]:
+    """A process that has ended is dead, even while its parent has not collected it."""
+    try:
+        with suppress(PermissionError):
+            os.kill(pid, 0)
+    except ProcessLookupError:
+        return "dead"
+    with suppress(OSError):
+        letter = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1]
+        if letter in (b"T", b"t"):
+            return "stopped"
+        if letter == b"Z":
+            return "dead"
+    return "running"
+
+
 def _revoke(claim: Path) -> None:
     """Rename a claim. It is not deleted, as it may list files that its save has put in place."""
     os.rename(claim, claim.with_name(_NAME.sub(r"\g<save>.tmp", claim.name)))
@@ -174,7 +193,7 @@ def _outlasts(rival: Path, now: float) -> bool:
         touched = _touched(rival)
         deadline = time.monotonic() + LEASE_SECONDS - max(now - touched, 0)
         while True:
-            state = processes.state(int(writer["pid"])) if writer["place"] == _place() else None
+            state = process_state(int(writer["pid"])) if writer["place"] == _place() else None
             if state == "stopped" or _touched(rival) != touched:
                 return True
             # A running process may only have been given a dead one's id, so its claim must show

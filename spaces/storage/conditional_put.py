@@ -15,9 +15,8 @@ from typing import Any
 
 import obstore
 
-from spaces.storage import requests
+from spaces.storage import connection
 from spaces.storage.base import Claim, Location
-from spaces.storage.connection import BucketClient
 from spaces_core.errors import CheckpointError
 from spaces_core.faults import fault_point
 
@@ -27,9 +26,11 @@ _CREATE = "create"
 class ConditionalPut(Claim):
     name = ".unseen"
 
-    def __init__(self, connection: BucketClient, index: Location, key: str, save_id: str) -> None:
+    def __init__(
+        self, client: connection.BucketClient, index: Location, key: str, save_id: str
+    ) -> None:
         """`key` is the path of `index` within its bucket."""
-        self._connection, self._index, self._key, self.save_id = connection, index, key, save_id
+        self._client, self._index, self._key, self.save_id = client, index, key, save_id
         self._expected: Any = _CREATE
         self._data, self._publishing = b"", False
 
@@ -44,11 +45,11 @@ class ConditionalPut(Claim):
     def publish(self) -> None:
         self._publishing = True
         fault_point("storage.renaming")
-        deadline, pause = time.monotonic() + requests.RETRY_SECONDS, requests.FIRST_PAUSE
+        deadline, pause = time.monotonic() + connection.RETRY_SECONDS, connection.FIRST_PAUSE
         # obstore does not repeat a conditional put that may have reached the store.
-        for retries_left in reversed(range(requests.RETRIES + 1)):
+        for retries_left in reversed(range(connection.RETRIES + 1)):
             try:
-                self._put(self._connection.store, self._key, self._data, self._expected)
+                self._put(self._client.store, self._key, self._data, self._expected)
                 break
             except OSError as error:
                 if self._has_landed():
@@ -58,7 +59,7 @@ class ConditionalPut(Claim):
                     cause = f"the store did not take {self._index}: {error.strerror}"
                     raise OSError(error.errno if is_final else errno.EIO, cause) from None
             time.sleep(pause)
-            pause = min(pause * requests.PAUSE_GROWTH, requests.LONGEST_PAUSE)
+            pause = min(pause * connection.PAUSE_GROWTH, connection.LONGEST_PAUSE)
         fault_point("storage.renamed")
 
     def release(self) -> bool:
@@ -67,7 +68,7 @@ class ConditionalPut(Claim):
     def _condition_now(self) -> Any:
         """The condition under which a put replaces the index that is there now, and no other."""
         with suppress(FileNotFoundError):
-            found: Any = requests.call(lambda: obstore.head(self._connection.store, self._key))
+            found: Any = connection.call(lambda: obstore.head(self._client.store, self._key))
             return {name: found[name] for name in ("e_tag", "version") if found[name]}
         return _CREATE
 
@@ -87,29 +88,28 @@ class ConditionalPut(Claim):
     def _check_support(self) -> None:
         """Try the commit's kind of put on an empty object, once for each connection."""
         kind = _CREATE if self._expected == _CREATE else "replace"
-        if kind in self._connection.known_conditions:
+        if kind in self._client.known_conditions:
             return
         # If this save is killed, an object of this name is removed together with the checkpoint.
         name = f".save.{self.save_id}.tmp"
         key = self._key.removesuffix(self._index.name) + name
         try:
-            self._put(self._connection.store_without_retries, key, b"", self._expected)
+            self._put(self._client.store_without_retries, key, b"", self._expected)
         except (FileExistsError, FileNotFoundError):
-            self._connection.known_conditions.add(kind)
+            self._client.known_conditions.add(kind)
             return
         except OSError as error:
+            # Any other failure says nothing about conditions. The save's own requests report it.
             if error.errno == errno.ENOTSUP:
                 raise CheckpointError(
                     f"The store of {self._index.parent} has no conditional puts, without which a "
                     f"save cannot be committed safely: {error.strerror}. Upgrade the store, or "
                     "save to a folder and upload that."
                 ) from None
-            # Any other failure says nothing about conditions. The save's own requests will report
-            # it.
         else:
-            self._connection.known_conditions.add(kind)
+            self._client.known_conditions.add(kind)
         self._index.parent.remove([name])
 
     @staticmethod
     def _put(store: Any, key: str, data: bytes, condition: Any) -> None:
-        requests.call(lambda: obstore.put(store, key, data, mode=condition, use_multipart=False))
+        connection.call(lambda: obstore.put(store, key, data, mode=condition, use_multipart=False))

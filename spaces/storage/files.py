@@ -17,21 +17,8 @@ from spaces_core.host.iovec import MAX_VECTORS
 _WRITEBACK_BYTES = 4 << 20
 
 
-def write_file(path: Path, batches: Iterable[Sequence[Bytes]]) -> int:
-    """Create and sync a file from batches of bytes, and return its size. A failure leaves none."""
-    try:
-        return _write(path, "xb", batches)
-    except BaseException:
-        remove([path])
-        raise
-
-
-def fill_file(path: Path, data: bytes) -> None:
-    """Write and sync an empty file, which must still be there."""
-    _write(path, "r+b", [[data]])
-
-
-def _write(path: Path, mode: str, batches: Iterable[Sequence[Bytes]]) -> int:
+def write(path: Path, mode: str, batches: Iterable[Sequence[Bytes]]) -> int:
+    """Open a file in `mode`, write and sync batches of bytes, and return their size."""
     size = started = 0
     try:
         with open(path, mode, buffering=0) as file:
@@ -75,28 +62,6 @@ def rename(path: Path, name: str) -> None:
 def missing_folders(folder: Path) -> list[Path]:
     """The folder and those of its parents that seem not to exist, innermost first."""
     return list(takewhile(lambda one: not one.exists(), (folder, *folder.parents)))
-
-
-def make_folders(missing: Sequence[Path]) -> None:
-    for folder in reversed(missing):
-        folder.mkdir(exist_ok=True)
-        sync_folder(folder.parent)
-
-
-def look_again(folder: Path) -> None:
-    """Make this host see a folder that another host has just made.
-
-    NFS and FUSE clients remember a failed look-up for up to a minute, but mkdir asks the server.
-    """
-    made: list[Path] = []
-    try:
-        for one in reversed(missing_folders(folder)):
-            with suppress(OSError):
-                one.mkdir()
-                made.append(one)
-    finally:
-        # If mkdir succeeded, the folder is not shared, or the save that made it has given up.
-        remove(reversed(made))
 
 
 def sync_folder(folder: Path) -> None:

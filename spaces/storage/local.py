@@ -69,11 +69,15 @@ class LocalPath(Location):
         return _Descriptors()
 
     def write(self, batches: Iterable[Sequence[Bytes]], nbytes: int) -> int:
-        return files.write_file(self.path, batches)
+        try:
+            return files.write(self.path, "xb", batches)
+        except BaseException:
+            files.remove([self.path])
+            raise
 
     def replace(self, data: bytes) -> None:
         pending = self.path.with_name(f".index.{secrets.token_hex(8)}.tmp")
-        files.write_file(pending, [[data]])
+        LocalPath(pending).write([[data]], len(data))
         files.rename(pending, self.path.name)
 
     def delete(self, names: Iterable[str]) -> None:
@@ -101,7 +105,16 @@ class LocalPath(Location):
             self.path.rmdir()
 
     def look_again(self) -> None:
-        files.look_again(self.path)
+        """NFS and FUSE remember a failed look-up for up to a minute, but mkdir asks the server."""
+        made: list[Path] = []
+        try:
+            for folder in reversed(files.missing_folders(self.path)):
+                with suppress(OSError):
+                    folder.mkdir()
+                    made.append(folder)
+        finally:
+            # If mkdir succeeded, the folder is not shared, or the save that made it has given up.
+            files.remove(reversed(made))
 
 
 def _spare_descriptors() -> int:

@@ -43,8 +43,9 @@ def _in_bucket(url: str, scheme: str, bucket: str, key: str) -> Location:
         )
     try:
         from spaces.storage.bucket import BucketPath
+        from spaces.storage.connection import connect
     except ModuleNotFoundError as error:
         raise SettingError(
             f"{url} needs {error.name}. Run: pip install 'tensor-spaces[storage]'"
         ) from None
-    return BucketPath.at(scheme, bucket, key)
+    return BucketPath(f"{scheme}://{bucket}", "", connect(scheme, bucket)) / key

@@ -62,7 +62,7 @@ def url(scheme, endpoint, monkeypatch):
 
 @pytest.fixture
 def proxy(scheme, endpoint, url, monkeypatch):
-    monkeypatch.setattr("spaces.storage.requests.LONGEST_PAUSE", 0.2)
+    monkeypatch.setattr("spaces.storage.connection.LONGEST_PAUSE", 0.2)
     with closing(Proxy(endpoint)) as proxy:
         point_at(proxy.endpoint, scheme, monkeypatch)
         yield proxy
@@ -337,7 +337,7 @@ def test_elsewhere_such_a_key_is_named(url):
 @pytest.mark.parametrize("fault", ["reset", "hang", "409", "unanswered"])
 @pytest.mark.parametrize("is_first", [False, True])
 def test_a_commit_is_repeated(url, proxy, monkeypatch, fault, is_first):
-    monkeypatch.setattr("spaces.storage.requests.SILENT_SECONDS", 1.0)
+    monkeypatch.setattr("spaces.storage.connection.SILENT_SECONDS", 1.0)
     if not is_first:
         spaces.save(at(0, 1), url)
     faults = [fault]

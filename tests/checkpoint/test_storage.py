@@ -18,9 +18,9 @@ import torch.distributed.checkpoint as dcp
 import spaces
 from spaces.collectives import barrier
 from spaces.storage import claim
+from spaces.storage.claim import process_state
 from spaces_core.errors import CheckpointError
 from spaces_core.faults import inject
-from spaces_core.host import processes
 from tests.checkpoint.stock import stock_load
 from tests.checkpoint.test_safetensors import load_folder
 
@@ -227,7 +227,7 @@ def test_a_job_that_loses_the_folder_just_before_its_rename_commits_nothing(lab,
     first = lab.process(SPACES_HOST_ID="another")
     first.run(signal_at, "renaming", signal.SIGSTOP)
     first.start(save_step, tmp_path, 1)
-    while processes.state(first.pid) != "stopped":
+    while process_state(first.pid) != "stopped":
         assert first.busy(0.01)
     let_the_lease_pass(tmp_path)
     save_step(None, tmp_path, 2)

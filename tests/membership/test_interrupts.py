@@ -13,7 +13,8 @@ import torch
 
 import spaces
 from spaces import Spaces
-from spaces.job import discovery, leave
+from spaces.job import discovery
+from spaces.job.rank import Rank
 from spaces_core.geometry.boxes import Box
 from tests import interrupts
 from tests.ports import free_port
@@ -135,7 +136,7 @@ def test_a_signal_handler_may_close_a_space_that_is_closing(lab):
     def check(me):
         used().close()
         before, space = usage(), used()
-        handled = close_on_signal_in(leave.await_peers, space)
+        handled = close_on_signal_in(Rank._await_peers, space)
         space.close()
         assert handled
         assert_back_to(before, None)

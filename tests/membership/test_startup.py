@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 import spaces
 from spaces import PeerUnavailableError, Spaces, SpacesError
+from spaces.storage.claim import process_state
 from spaces_core.faults import inject
-from spaces_core.host import processes
 from tests.ports import free_port
 from tests.ranks import Job
 
@@ -177,7 +177,7 @@ def test_rank_0_may_drop_the_store_that_it_hosts_as_soon_as_it_has_started(lab):
             me.space = Spaces(store=store, rank=rank, world_size=2)
 
     first.start(join, 0), slow.start(join, 1)
-    while processes.state(slow.pid) != "stopped":
+    while process_state(slow.pid) != "stopped":
         assert slow.busy(0.01)
     assert first.busy(0.5)
     slow.thaw()

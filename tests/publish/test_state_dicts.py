@@ -15,9 +15,8 @@ from hypothesis import strategies as st
 
 from spaces import LayoutError, SpacesError, TensorNotFoundError
 from spaces.adapters.leaves import flatten
-from spaces.adapters.values import pack
 from spaces.space import rank_of
-from spaces_core.host.values import unpack
+from spaces_core.host.values import encode, unpack
 from tests.adapters.models import Net, adam, train
 from tests.data import arange
 
@@ -41,7 +40,7 @@ def value_of(space, name, **options):
 @pytest.mark.slow
 @given(plain_values)
 def test_a_plain_value_keeps_its_types(value):
-    assert repr(unpack(pack(value, "v"), "v")) == repr(value)
+    assert repr(unpack(encode(value, "v"), "v")) == repr(value)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +57,7 @@ def test_a_plain_value_keeps_its_types(value):
     ],
 )
 def test_relatives_of_plain_values_travel_too(value, expected):
-    found = unpack(pack(value, "v"), "v")
+    found = unpack(encode(value, "v"), "v")
     assert (found, type(found)) == (expected, type(expected))
 
 

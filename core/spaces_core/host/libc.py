@@ -46,7 +46,6 @@ for _library in (_libc, _libc_with_gil):
         "mmap": (_Word, _Word, ctypes.c_int, ctypes.c_int, ctypes.c_int, _Word),
         "mremap": (_Word, _Word, _Word, ctypes.c_int),
         "munmap": (_Word, _Word),
-        "memmove": (_Word, _Word, _Word),
         "poll": (ctypes.c_char_p, _Word, ctypes.c_int),
         "prctl": (ctypes.c_int, _Word, _Word, _Word, _Word),
         "sync_file_range": (ctypes.c_int, _Word, _Word, ctypes.c_uint),

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 import reprlib
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from spaces.cost.inputs import whole_number
@@ -13,17 +12,17 @@ from spaces_core.errors import LayoutError
 from spaces_core.geometry.boxes import Shape
 
 _MAX_LAYERS = 10_000
-_LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "gpt2")
 
 # The shapes of some tensors of a layer, and the config's fields that tp must divide to split them.
 _Block = tuple[dict[str, Shape], dict[str, int]]
 
 
 class Architecture(NamedTuple):
-    # In the order of the model's state dict.
+    # In the order of the model's state dict, up to the output head.
     shapes: dict[str, Shape]
-    # The name of the embedding, if it is the output head as well.
-    tied: str | None
+    # Whether the first tensor, which is the embedding, is the output head as well.
+    is_tied: bool
     pp_divides: dict[str, int]
     tp_divides: dict[str, int]
 
@@ -139,8 +138,8 @@ def _llama(config: _Config, family: str) -> Architecture:
         shapes |= _inside(f"model.layers.{layer}", attention | feed_forward | norms)
         tp_divides |= divides
     shapes |= _module("model.norm", (hidden,))
-    body = Architecture(shapes, None, {"num_hidden_layers": layers}, tp_divides)
-    return _with_head(body, config.flag("tie_word_embeddings"))
+    is_tied = config.flag("tie_word_embeddings")
+    return Architecture(shapes, is_tied, {"num_hidden_layers": layers}, tp_divides)
 
 
 def _gpt2(config: _Config) -> Architecture:
@@ -166,32 +165,19 @@ def _gpt2(config: _Config) -> Architecture:
         shapes |= _inside(f"transformer.h.{number}", layer)
     shapes |= _module("transformer.ln_f", (hidden,), hidden)
     tp_divides = {heads: config.size(heads), "n_inner": inner}
-    body = Architecture(shapes, None, {depth: layers}, tp_divides)
-    return _with_head(body, config.flag("tie_word_embeddings", True))
-
-
-def _with_head(body: Architecture, tied: bool) -> Architecture:
-    embedding, shape = next(iter(body.shapes.items()))
-    if tied:
-        return body._replace(tied=embedding)
-    return body._replace(shapes=body.shapes | _module("lm_head", shape))
-
-
-_FAMILIES: dict[str, Callable[[_Config], Architecture]] = {
-    **{name: partial(_llama, family=name) for name in _LLAMA_LIKE},
-    "gpt2": _gpt2,
-}
+    is_tied = config.flag("tie_word_embeddings", True)
+    return Architecture(shapes, is_tied, {depth: layers}, tp_divides)
 
 
 def architecture_of(config: Mapping[str, Any]) -> Architecture:
     field = "architectures" if config.get("model_type") is None else "model_type"
     given = config.get(field)
     name = str(given[0] if isinstance(given, list) and given else given).strip().lower()
-    family = _FAMILIES.get(re.sub("(forcausallm|lmheadmodel)$", "", re.sub("_?moe", "_moe", name)))
-    if family is None:
+    family = re.sub("(forcausallm|lmheadmodel)$", "", re.sub("_?moe", "_moe", name))
+    if family not in _FAMILIES:
         fault = "model_type is missing" if given is None else f"{field} is {reprlib.repr(given)}"
         raise LayoutError(
             f"{fault}, and the known architectures are {', '.join(_FAMILIES)}. For another, pass "
             "a name-to-shape table."
         )
-    return family(_Config(config))
+    return _gpt2(_Config(config)) if family == "gpt2" else _llama(_Config(config), family)

@@ -1,15 +1,18 @@
-"""Turns a config, its folder or a name-to-shape table into a model."""
+"""Turns a config, its folder or a name-to-shape table into a model.
+
+A tensor's name tells its layer, and how Megatron would split it.
+"""
 
 from __future__ import annotations
 
 import os
+import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from spaces.cost.inputs import read_object, whole_number
 from spaces.cost.models.architectures import architecture_of
-from spaces.cost.models.conventions import layers_of, split_of
 from spaces.cost.models.model import Model, Split, Weight
 from spaces_core.arguments import local_path
 from spaces_core.dtypes import ITEMSIZE, VALUE, dtype_name
@@ -38,6 +41,25 @@ _DTYPES = {name: name for name in ITEMSIZE if name != VALUE} | {
     }.items()
     for alias in aliases.split()
 }
+
+_VOCABULARY = "embed_tokens wte tok_embeddings word_embeddings embed_in"
+_HEADS = "lm_head output output_layer embed_out"
+_WHOLE = "wpe position_embeddings embed_positions pos_embeddings gate router shared_expert_gate"
+_ROWS = "o_proj out_proj down_proj wo w2 fc2 dense dense_4h_to_h linear_proj linear_fc2"
+
+# Dimensions count from the end, so that a stack of experts is split as each expert would be. A
+# matrix that is not listed is column-parallel, which cuts the rows of a Linear's weight.
+_COLUMN, _ROW = Split(-2), Split(-1)
+_SPLITS: dict[str, Split | None] = {
+    **dict.fromkeys(f"{_VOCABULARY} {_HEADS}".split(), Split(-2, padded=True)),
+    **dict.fromkeys(_WHOLE.split(), None),
+    **dict.fromkeys(_ROWS.split(), _ROW),
+    "gate_up_proj": Split(-2, sections=2),
+}
+# GPT-2 stores its matrices transposed.
+_TRANSPOSED = {"c_attn": Split(-1, sections=3), "c_fc": Split(-1), "c_proj": Split(-2)}
+
+_LAYER = re.compile(r"((?:[^.]*\.)*?(?:(?:layer|block)s?_?)?)([0-9]{1,9})(?:\.|$)")
 
 
 def load_model(description: Description, dtype: object = None) -> Model:
@@ -73,7 +95,10 @@ def _from_values(values: Mapping[str, Any], dtype: str | None) -> Model:
 
 
 def _from_config(config: Mapping[str, Any], dtype: str | None) -> Model:
-    shapes, tied, pp_divides, tp_divides = architecture_of(config)
+    shapes, is_tied, pp_divides, tp_divides = architecture_of(config)
+    embedding = next(iter(shapes))
+    if not is_tied:
+        shapes["lm_head.weight"] = shapes[embedding]
     if dtype is None:
         if config.get("quantization_config"):
             raise LayoutError(
@@ -82,11 +107,11 @@ def _from_config(config: Mapping[str, Any], dtype: str | None) -> Model:
             )
         field = "torch_dtype" if config.get("dtype") is None else "dtype"
         dtype = "float32" if config.get(field) is None else _dtype(config[field], field)
-    count, layers = layers_of(list(shapes))
+    count, layers = _layers_of(list(shapes))
     weights = []
     for name, shape in shapes.items():
-        in_layers = (0, count - 1) if name == tied else (layers[name],)
-        weights.append(Weight(TensorInfo(name, shape, dtype), split_of(name, shapes), in_layers))
+        in_layers = (0, count - 1) if is_tied and name == embedding else (layers[name],)
+        weights.append(Weight(TensorInfo(name, shape, dtype), _split_of(name, shapes), in_layers))
     return Model(tuple(weights), count, pp_divides, tp_divides)
 
 
@@ -95,12 +120,12 @@ def _from_table(table: Mapping[str, Any], dtype: str | None) -> Model:
     if not entries:
         raise LayoutError("The model has no model_type and no tensors.")
     shapes = {name: _shape(name, entry.get("shape")) for name, entry in entries.items()}
-    count, layers = layers_of(list(shapes))
+    count, layers = _layers_of(list(shapes))
     weights, tp_divides = [], {}
     for name, entry in entries.items():
         shape = shapes[name]
         kind = dtype or _dtype(entry.get("dtype", "float32"), f"The dtype of {name!r}")
-        split = split_of(name, shapes)
+        split = _split_of(name, shapes)
         if "tp_dim" in entry:
             split = _given_split(name, shape, entry["tp_dim"])
         if split is not None and not split.padded and all(shape):
@@ -155,3 +180,40 @@ def _dtype(value: object, field: str) -> str:
             f"{field} is {reprlib.repr(value)}, and must be a dtype such as bfloat16 or float32."
         )
     return name
+
+
+def _split_of(name: str, shapes: Mapping[str, Shape]) -> Split | None:
+    """How tensor parallelism cuts this tensor, or None if every rank holds all of it."""
+    module, shape = _module(name), shapes[name]
+    split = _TRANSPOSED.get(module) or _SPLITS.get(module, _COLUMN)
+    if split is None or not shape:
+        return None
+    if len(shape) > 1:
+        return split._replace(dim=len(shape) + split.dim)
+    # A bias is split if the outputs of its matrix are.
+    matrix = shapes.get(name.removesuffix("bias") + "weight", ())
+    outputs = -1 if module in _TRANSPOSED else -2
+    return split._replace(dim=0) if len(matrix) > 1 and split.dim == outputs else None
+
+
+def _layers_of(names: Sequence[str]) -> tuple[int, dict[str, int]]:
+    """The number of layers, and the layer of each name.
+
+    Of the names with no layer number, embeddings go with the first layer and others with the last.
+    """
+    found = {name: (m[1], int(m[2])) for name in names if (m := _LAYER.match(name))}
+    stacks = list(dict.fromkeys(stack for stack, _ in found.values()))
+    layers = sorted(set(found.values()), key=lambda layer: (stacks.index(layer[0]), layer[1]))
+    index = {layer: at for at, layer in enumerate(layers)}
+    count = max(len(layers), 1)
+    layer_of = {name: 0 if _is_embedding(name) else count - 1 for name in names}
+    return count, layer_of | {name: index[layer] for name, layer in found.items()}
+
+
+def _module(name: str) -> str:
+    return name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]
+
+
+def _is_embedding(name: str) -> bool:
+    module = _module(name)
+    return module not in _HEADS.split() and ("emb" in name or module in ("wte", "wpe"))

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from spaces.cost.layout import Layout, RankSet
 from spaces_core.dtypes import ITEMSIZE
-from spaces_core.errors import LayoutError
 from spaces_core.geometry.boxes import Box, Shape
 from spaces_core.manifest import TensorInfo
 
@@ -61,11 +60,6 @@ class Model:
             if wrong:
                 return f"{factor}={by} does not divide {' or '.join(wrong[:3])}"
         return None
-
-    def check(self, layout: Layout, side: str) -> None:
-        misfit = self.misfit(layout)
-        if misfit is not None:
-            raise LayoutError(f"In the {side} layout, {misfit}. Choose a factor that does.")
 
     def stages(self, weight: Weight, pp: int) -> tuple[int, ...]:
         return tuple(sorted({layer * pp // self.layers for layer in weight.layers}))

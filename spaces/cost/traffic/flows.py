@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-from spaces.cost.layout import Layout, RankSet, ranks_of
+from spaces.cost.layout import Layout, RankSet
 from spaces.cost.models.model import Model, Split, shards
 from spaces_client.plan.sharding import Replica, Sharding
 from spaces_client.plan.tiling import tile_part
@@ -21,9 +21,11 @@ class Side(NamedTuple):
     first: int
 
     def ranks(self, group: RankSet | None = None) -> list[int]:
-        return ranks_of(
-            group or RankSet(tuple(range(self.layout.pp)), None), self.layout, self.first
-        )
+        """The ranks of a set, or else of the whole layout, in rising order."""
+        pp, tp, each = self.layout.pp, self.layout.tp, self.layout.tp * self.layout.dp
+        stages, column = group or (range(pp), None)
+        offsets = range(each) if column is None else range(column, each, tp)
+        return [self.first + stage * each + offset for stage in stages for offset in offsets]
 
 
 class Flow(NamedTuple):

@@ -51,6 +51,7 @@ class TrafficTotals:
 
     def __init__(self, cluster: Cluster, ranks: list[int], delta_ratio: float = 1.0) -> None:
         self._cluster, self._ranks, self._delta_ratio = cluster, ranks, delta_ratio
+        self.per_host = cluster.ranks_per_host
         # For each rank: the bytes that must pass earlier relays before its own arrive, and the
         # bytes of which it makes or applies deltas.
         self.bytes_behind, self.bytes_compared = np.zeros((2, ranks[-1] + 1), np.int64)
@@ -61,7 +62,7 @@ class TrafficTotals:
         self, senders: ArrayLike, receivers: ArrayLike, nbytes: ArrayLike, transfers: ArrayLike
     ) -> None:
         """Add transfers. Each argument has an item for each pair of ranks, or is one for all."""
-        ends, per_host = np.broadcast_arrays(senders, receivers), self._cluster.ranks_per_host
+        ends, per_host = np.broadcast_arrays(senders, receivers), self.per_host
         links = (ends[0] != ends[1]).astype(int) + (ends[0] // per_host != ends[1] // per_host)
         for direction, ranks in enumerate(ends):
             at = links * self._bytes.shape[2] + ranks
