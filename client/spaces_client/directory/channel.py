@@ -55,19 +55,16 @@ class RankChannel:
         self._lock = threading.Lock()
         self._channel: grpc.Channel | None = None
         self._closed = False
-        self._metadata: tuple[tuple[str, str], ...] = (
-            (network.AUTHORIZATION_KEY, f"Bearer {credentials.token}"),
-            (network.PROTOCOL_KEY, str(limits.PROTOCOL)),
-        )
+        self._identity = [(network.PROTOCOL_KEY, str(limits.PROTOCOL))]
         if incarnation is not None:
-            self._metadata += ((network.INCARNATION_KEY, str(incarnation)),)
+            self._identity.append((network.INCARNATION_KEY, str(incarnation)))
 
     def call(self, method: str, request: Any, timeout: float) -> Any:
         """Make a call, and give its reply or raise a SpacesError."""
         reply = getattr(pb, _SERVICE.methods_by_name[method].output_type.name)
         try:
             start: Any = self._open().unary_unary(f"/{_SERVICE.full_name}/{method}")
-            data = start(request.SerializeToString(), timeout=timeout, metadata=self._metadata)
+            data = start(request.SerializeToString(), timeout=timeout, metadata=self._metadata())
             return reply.FromString(data)
         except (grpc.RpcError, DecodeError, ValueError) as error:
             raise translate(error) from None
@@ -93,7 +90,7 @@ class RankChannel:
         """Start a Read. The call yields serialised replies, and can be cancelled."""
         try:
             method: Any = self._open().unary_stream(f"/{_SERVICE.full_name}/Read")
-            return method(request, timeout=timeout, metadata=self._metadata)
+            return method(request, timeout=timeout, metadata=self._metadata())
         except (grpc.RpcError, ValueError) as error:
             raise translate(error) from None
 
@@ -102,6 +99,9 @@ class RankChannel:
             self._closed, channel, self._channel = True, self._channel, None
         if channel is not None:
             channel.close()
+
+    def _metadata(self) -> tuple[tuple[str, str], ...]:
+        return (network.AUTHORIZATION_KEY, f"Bearer {self.credentials.token}"), *self._identity
 
     def _open(self) -> grpc.Channel:
         with self._lock:
@@ -120,38 +120,23 @@ class RankChannel:
             return self._channel
 
 
-class BootstrapAddress:
-    """The address at which an outside reader connected, and where it finds a restarted job.
-
-    Only one thread uses it at a time.
-    """
+class BootstrapAddress(RankChannel):
+    """The address at which an outside reader connected, and where it finds a restarted job."""
 
     def __init__(
         self, address: str, tls: network.TLS | None, find_token: Callable[[], str | None]
     ) -> None:
+        super().__init__(address, Credentials("", tls), None)
         self._find_token = find_token
-        self._channel = RankChannel(address, Credentials(find_token() or "", tls), None)
-        self._closed = False
 
-    @property
-    def address(self) -> str:
-        return self._channel.address
-
-    @property
-    def credentials(self) -> Credentials:
-        return self._channel.credentials
+    def call(self, method: str, request: Any, timeout: float) -> Any:
+        """Call with the newest token, as a job that makes one up restarts with another."""
+        token = self._find_token() or self.credentials.token
+        self.credentials = self.credentials._replace(token=token)
+        return super().call(method, request, timeout)
 
     def channel(self) -> RankChannel:
-        """A channel with the newest token, as a job that makes one up restarts with another."""
-        old, token = self._channel, self._find_token()
-        if token and token != old.credentials.token and not self._closed:
-            self._channel = RankChannel(old.address, old.credentials._replace(token=token), None)
-            old.close()
-        return self._channel
-
-    def close(self) -> None:
-        self._closed = True
-        self._channel.close()
+        return self
 
 
 def translate(error: Exception) -> errors.SpacesError:

@@ -69,8 +69,9 @@ class Directory:
         # Rises when a rank or a route fails or recovers, so that a plan could choose better.
         self.route_generation = 0
         self._enrol(roster)
-        self.me = None if own is None else self.peers[roster.rank]
-        if self.me is not None and own is not None:
+        self.me: Peer | None = None
+        if own is not None:
+            self.me = self.peers[roster.rank]
             self.me.own = own
             own.subscribe(self.wake)
 
@@ -188,21 +189,32 @@ class Directory:
         self.ask(peers, since)
         return self.wait_for(lambda: all(p.has_answered(since) for p in peers), op, seconds)
 
+    def gather(
+        self, peers: list[Peer], send: Callable[[Peer, Callable[[Any], None]], None], op: Operation
+    ) -> dict[Peer, Any]:
+        """Call `send` with each peer and a function that takes its answer, and await the answers.
+
+        A peer that does not answer in time gets an error in place of its answer.
+        """
+        answers: dict[Peer, Any] = {}
+
+        def done(peer: Peer, answer: object) -> None:
+            answers[peer] = answer
+            self.wake()
+
+        for peer in peers:
+            send(peer, partial(done, peer))
+        self.wait_for(lambda: len(answers) == len(peers), op)
+        silence = PeerUnavailableError("it did not answer in time")
+        return {peer: answers.get(peer, silence) for peer in peers}
+
     def call_all(
         self, peers: list[Peer], method: str, request: object, op: Operation
     ) -> dict[Peer, Any]:
         """Make the same call to each peer. Gives the replies, or the errors in their place."""
-        answers: dict[Peer, Any] = {}
-
-        def done(peer: Peer, outcome: object) -> None:
-            answers[peer] = outcome
-            self.wake()
-
-        for peer in peers:
-            peer.channel.send(method, request, _CALL_SECONDS, partial(done, peer))
-        self.wait_for(lambda: len(answers) == len(peers), op)
-        silence = PeerUnavailableError("it did not answer in time")
-        return {peer: answers.get(peer, silence) for peer in peers}
+        return self.gather(
+            peers, lambda peer, done: peer.channel.send(method, request, _CALL_SECONDS, done), op
+        )
 
     def call(self, peer: Peer, method: str, request: object, op: Operation) -> Any:
         """Make a call to one peer, and give its reply or raise its error."""
@@ -367,13 +379,12 @@ class Directory:
 
     def _rejoin(self) -> None:
         """If another job has come up at the bootstrap address, forget the old one."""
+        bootstrap, now = self._bootstrap, time.monotonic()
         with self._lock:
-            now = time.monotonic()
-            if self._bootstrap is None or now < self._rejoin_at:
+            if bootstrap is None or now < self._rejoin_at:
                 return
             # This is a time and not a flag, in case an interrupt keeps the answer from coming.
             self._rejoin_at = now + STALL_SECONDS
-        channel = self._bootstrap.channel()
 
         def done(outcome: pb.Roster | SpacesError) -> None:
             with self._lock:
@@ -384,10 +395,10 @@ class Directory:
                 self.bootstrap_error = None
                 if outcome.id == self.roster.id or self._closed:
                     return
-                self._credentials = channel.credentials
+                self._credentials = bootstrap.credentials
                 self._enrol(decode_roster(outcome))
                 self.wake()
             for peer in old:
                 peer.channel.close()
 
-        channel.send("Describe", pb.DescribeRequest(), _CALL_SECONDS, done)
+        bootstrap.send("Describe", pb.DescribeRequest(), _CALL_SECONDS, done)

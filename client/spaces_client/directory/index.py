@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import compress
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from spaces_client.plan.sharding import Holders, Replica, Sharding
 from spaces_core.geometry.arrays import Ints, ints
-from spaces_core.manifest import FROZEN_VERSION, LAYOUT_ID, PIECE_ID, Manifest
+from spaces_core.manifest import FIELDS, FROZEN_VERSION, LAYOUT_ID, PIECE_ID, Manifest
 
 _NOWHERE = Sharding(())
 
@@ -23,9 +24,9 @@ class _RankPieces:
     A piece that is removed keeps its column, with the piece id 0, until half of them are removed.
     """
 
-    def __init__(self, fields: int) -> None:
-        # The array has spare columns at its end.
-        self._records: Ints = np.empty((fields, 0), np.int64)
+    def __init__(self) -> None:
+        # The array has spare columns at its end. It has as many rows as the rank sends.
+        self._records: Ints = np.empty((FIELDS, 0), np.int64)
         self.names: list[str] = []
         self.replicas: list[Replica] = []
         self._removed = 0
@@ -44,15 +45,14 @@ class _RankPieces:
             return layout_ids, np.zeros(len(layout_ids), bool)
         records = self.records
         columns = records[LAYOUT_ID, :-1].searchsorted(layout_ids)
-        return columns, (records[LAYOUT_ID, columns] == layout_ids) & (
-            records[PIECE_ID, columns] != 0
-        )
+        is_listed = records[LAYOUT_ID, columns] == layout_ids
+        return columns, is_listed & (records[PIECE_ID, columns] != 0)
 
     def append(self, records: Ints, names: Sequence[str], replicas: Sequence[Replica]) -> None:
         start, stop = len(self.names), len(self.names) + len(names)
         if stop > self._records.shape[1]:
-            grown = np.empty((len(self._records), max(stop, 2 * start)), np.int64)
-            grown[:, :start], self._records = self.records, grown
+            grown = np.empty((len(records), max(stop, 2 * start)), np.int64)
+            grown[:, :start], self._records = self.records[: len(records)], grown
         self._records[:, start:stop] = records
         self.replicas += replicas
         self.names += names
@@ -71,7 +71,7 @@ class ManifestIndex:
     """The directory's lock guards this index, except that anyone may look into `cached`."""
 
     def __init__(self) -> None:
-        self._ranks: dict[int, _RankPieces] = {}
+        self._ranks: dict[int, _RankPieces] = defaultdict(_RankPieces)
         # For each name, its replicas and their layout ids.
         self._by_name: dict[str, tuple[list[Replica], array[int]]] = {}
         self.cached: dict[str, Holders] = {}
@@ -89,29 +89,26 @@ class ManifestIndex:
         """The names of all ranks, or those of one rank, which lists a name once for each piece."""
         if rank is None:
             return list(self._by_name)
-        known = self._ranks.get(rank)
-        return (
-            [] if known is None else list(compress(known.names, known.records[PIECE_ID].tolist()))
-        )
+        known = self._ranks[rank]
+        return list(compress(known.names, known.records[PIECE_ID].tolist()))
 
     def pieces(self, rank: int) -> Iterable[tuple[str, Replica, int]]:
         """The name, replica and frozen version of each of a rank's pieces."""
-        if (known := self._ranks.get(rank)) is None:
-            return ()
+        known = self._ranks[rank]
         versions, ids = known.records[[FROZEN_VERSION, PIECE_ID]].tolist()
         return compress(zip(known.names, known.replicas, versions), ids)
 
     def records(self, rank: int, layout_ids: Ints) -> Ints | None:
         """A rank's records for these layout ids, or None if any of them has been removed."""
-        if (known := self._ranks.get(rank)) is None:
-            return None
+        known = self._ranks[rank]
         columns, there = known.find(layout_ids)
         return known.records[:, columns] if np.count_nonzero(there) == len(there) else None
 
     def keeps_layout_ids(self, rank: int, manifest: Manifest) -> bool:
         """Whether the manifest has nothing but new records for layout ids that are known."""
-        if manifest.complete or (known := self._ranks.get(rank)) is None:
+        if manifest.complete:
             return False
+        known = self._ranks[rank]
         gone = len(manifest.removed) > 0 and known.find(ints(manifest.removed))[1].any()
         return not gone and bool(known.find(manifest.records[LAYOUT_ID])[1].all())
 
@@ -120,10 +117,8 @@ class ManifestIndex:
 
         If this is interrupted, the caller must `forget` the rank.
         """
-        records, names = manifest.records, manifest.names
-        if (known := self._ranks.get(rank)) is None:
-            known = self._ranks[rank] = _RankPieces(len(records))
-        removed = manifest.removed
+        known = self._ranks[rank]
+        records, names, removed = manifest.records, manifest.names, manifest.removed
         if manifest.complete and known.names:
             removed = np.setdiff1d(known.records[LAYOUT_ID], records[LAYOUT_ID]).tolist()
         went = len(removed) > 0 and self._remove(known, removed)

@@ -7,20 +7,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import Any
 
 from spaces_client.directory.directory import Directory
 from spaces_client.directory.peer import Peer
 from spaces_client.read.rules import ReadRules
 from spaces_client.routes.base import ReadAttempt
 from spaces_core import limits
-from spaces_core.errors import (
-    PeerUnavailableError,
-    RacedError,
-    SpacesError,
-    VersionConflictError,
-    held_too_long,
-)
+from spaces_core.errors import RacedError, SpacesError, VersionConflictError, held_too_long
 from spaces_core.manifest import DROPPED, MAX_HOLD, PinTerms
 from spaces_core.net.network import process_name
 from spaces_core.threads.operation import Operation
@@ -43,6 +36,7 @@ class Pins:
 
     def __init__(self, directory: Directory, rules: ReadRules, op: Operation) -> None:
         self._directory, self._rules, self._op = directory, rules, op
+        # Each release ends an id. The next pin gets a new one, which a late call cannot disturb.
         self._pin_id = 0
         # The peers whose live pieces have been pinned, and those whose pins are being watched.
         self._live: set[Peer] = set()
@@ -52,14 +46,8 @@ class Pins:
 
     def place(self) -> dict[Peer, PinAnswer]:
         """Place or move the pins that the rules ask for, and wait for the holders' answers."""
-        old = self._rules.has_chosen
-        peers = self._rules.start_pinning(monotonic())
-        answers: dict[Peer, PinAnswer] = {}
-        for peer in peers:
-            self._send(peer, answers.__setitem__, renew=False, old=old)
-        self._directory.wait_for(lambda: len(answers) == len(peers), self._op)
-        silence = PeerUnavailableError("it did not answer in time")
-        return {peer: answers.get(peer, silence) for peer in peers}
+        send = partial(self._send, renew=False, old=self._rules.has_chosen)
+        return self._directory.gather(self._rules.start_pinning(monotonic()), send, self._op)
 
     def renew(self, attempt: ReadAttempt | None = None) -> None:
         """Keep the pins from running out, and pin a copy that has become long. It never waits.
@@ -77,7 +65,7 @@ class Pins:
                     attempt.versions.add(answer)
 
         for peer in peers:
-            self._send(peer, heard, renew=renew, old=True)
+            self._send(peer, partial(heard, peer), renew=renew, old=True)
         if attempt is not None and self._rules.pins:
             attempt.old = True
             if len(attempt.versions) > 1 or self.ended_by(MAX_HOLD, DROPPED):
@@ -136,13 +124,13 @@ class Pins:
         for peer in self._rules.pins:
             if peer.last_error is None:
                 awaited.add(peer)
-            _call(peer, PinTerms(self._pin_id, 0, ttl=0), partial(done, peer))
+            _unpin(peer, self._pin_id, partial(done, peer))
         self._rules.pins = {}
         self._pin_id, self._watched, self._causes = 0, set(), {}
         wakeups.wait_until(lambda: not awaited, _RELEASE_SECONDS)
 
     def _send(
-        self, peer: Peer, heard: Callable[[Peer, PinAnswer], None], *, renew: bool, old: bool
+        self, peer: Peer, heard: Callable[[PinAnswer], None], *, renew: bool, old: bool
     ) -> None:
         """Pin a peer at the rules' target. `heard` gets the answer, on any thread."""
         rules, plan = self._rules, self._rules.plan
@@ -156,23 +144,22 @@ class Pins:
             layout_ids = share.layout_ids[share.frozen].tolist()
             terms = terms._replace(layout_ids=layout_ids, snapshot=plan.keepers[peer], old=old)
         if peer.own is not None:
-            heard(peer, peer.own.pin(terms))
+            heard(peer.own.pin(terms))
             return
 
         def done(outcome: pb.PinReply | SpacesError) -> None:
             if not isinstance(outcome, SpacesError):
                 self._directory.observe(peer, decode_state(outcome.state))
-            heard(peer, outcome if isinstance(outcome, SpacesError) else outcome.version)
-            self._directory.wake()
+            heard(outcome if isinstance(outcome, SpacesError) else outcome.version)
             if renew:
                 return
             if pin_id != self._pin_id or peer not in rules.pins:
                 # The read has ended, and its release may have overtaken this call.
-                _call(peer, PinTerms(pin_id, 0, ttl=0), lambda _: None)
+                _unpin(peer, pin_id, lambda _: None)
             elif not isinstance(outcome, SpacesError):
                 self._watch(peer, pin_id)
 
-        _call(peer, terms, done)
+        peer.channel.send("Pin", pb.PinRequest(**terms._asdict()), limits.MAX_WAIT_SECONDS, done)
 
     def _watch(self, peer: Peer, pin_id: int) -> None:
         """Wait for the end of a pin. It runs on the thread of the call that has placed the pin."""
@@ -187,9 +174,8 @@ class Pins:
         peer.watches.release()
 
 
-def _call(peer: Peer, terms: PinTerms, done: Callable[[Any], None]) -> None:
+def _unpin(peer: Peer, pin_id: int, done: Callable[[object], None]) -> None:
     if peer.own is not None:
-        done(peer.own.pin(terms))
+        done(peer.own.pin(PinTerms(pin_id, 0, ttl=0)))
     else:
-        seconds = limits.MAX_WAIT_SECONDS if terms.ttl else limits.LEASE_SECONDS
-        peer.channel.send("Pin", pb.PinRequest(**terms._asdict()), seconds, done)
+        peer.channel.send("Pin", pb.PinRequest(pin_id=pin_id, ttl=0), limits.LEASE_SECONDS, done)

@@ -1,17 +1,18 @@
 """Registers a rank's memory with NIXL for as long as a reader has pinned it.
 
-A NIXL read is a request whose bytes the reader takes by itself. Its pin keeps the pieces' storages
-alive, and its last call validates the bytes, as the second status does on the stream route.
+A NIXL read is a request whose bytes the reader takes by itself. It keeps the pieces' storages
+alive, and its last call validates the bytes, as the second status does on the stream route. It ends
+by itself once its reader has been silent for one ttl.
 """
 
 from __future__ import annotations
 
 import asyncio
-import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from spaces_core import limits
 from spaces_core.errors import LimitError, PeerUnavailableError, PieceGoneError
@@ -22,22 +23,22 @@ from spaces_core.wording import warn
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos.codec import encode_state
 from spaces_server.store.pieces import StoredPiece
-from spaces_server.store.pins import Pin
 from spaces_server.store.request import CheckedRequest
 from spaces_server.store.store import RankStore
 from spaces_server.store.usage import reader_name
 
 # Over TCP, a read of freed memory crashes this process. So reads under way get this long to end.
 _DRAIN_SECONDS = 1.0
-_EXPIRY_SECONDS = 0.25
 
 
-class _OpenRead(NamedTuple):
-    pin: Pin
+@dataclass
+class _OpenRead:
     checked: CheckedRequest
     before: State
+    renew_pin: Callable[[], None]
     # Releases the pin and the registrations.
     cleanup: ExitStack
+    expiry: asyncio.TimerHandle
 
 
 def _allocation(piece: StoredPiece) -> Allocation:
@@ -54,7 +55,6 @@ class NixlService:
     def __init__(self, store: RankStore) -> None:
         self._store, self._agent = store, Agent(serving=True)
         self._reads: dict[int, _OpenRead] = {}
-        self._expiry: asyncio.TimerHandle | None = None
         # How many reads use each allocation, and the rank's version when it was registered.
         self._users: Counter[Allocation] = Counter()
         self._registered_at: dict[Allocation, int] = {}
@@ -70,9 +70,9 @@ class NixlService:
         read = self._reads.get(request.pin_id)
         if read is None:
             raise PieceGoneError("The pin has ended.")
-        read.pin.renew(time.monotonic())
-        if self._expiry is None:
-            self._expire()
+        read.renew_pin()
+        read.expiry.cancel()
+        read.expiry = self._expire_later(request.pin_id)
         try:
             reply.state.CopyFrom(encode_state(read.checked.check(read.before)))
         finally:
@@ -88,32 +88,28 @@ class NixlService:
             self._end(pin_id, drain=0)
 
     def _open(self, request: pb.PinMemoryRequest) -> pb.PinMemoryReply:
-        table, loop = self._store.table, asyncio.get_running_loop()
-        if len(self._reads) >= limits.MAX_CONNECTIONS or request.pin_id in self._reads:
-            raise LimitError(f"Rank {table.rank} has no room for that pin on its memory.")
+        pin_id, loop = request.pin_id, asyncio.get_running_loop()
+        if len(self._reads) >= limits.MAX_CONNECTIONS or pin_id in self._reads:
+            raise LimitError(f"Rank {self._store.rank} has no room for that pin on its memory.")
         checked = self._store.check_request((), ReadTerms(request.old), request.pieces)
         before, allocations = checked.check(), list(map(_allocation, checked.pieces))
-        pin = checked.new_pin(partial(loop.call_soon_threadsafe, self._end, request.pin_id))
+        on_drop = partial(loop.call_soon_threadsafe, self._end, pin_id)
         with ExitStack() as cleanup:
-            table.pin_transfer(pin)
-            cleanup.callback(table.release, pin)
+            renew = cleanup.enter_context(checked.pinned(on_drop))
             for allocation, piece in dict(zip(allocations, checked.pieces)).items():
                 self._register(allocation, before.version, live=not piece.geometry.frozen)
                 cleanup.callback(self._release, allocation)
             metadata = self._agent.metadata(set(allocations))
-            self._reads[request.pin_id] = _OpenRead(pin, checked, before, cleanup.pop_all())
+            expiry = self._expire_later(pin_id)
+            self._reads[pin_id] = _OpenRead(checked, before, renew, cleanup.pop_all(), expiry)
         return pb.PinMemoryReply(
             metadata=metadata,
             addresses=[piece.address for piece in checked.pieces],
             devices=[allocation.device for allocation in allocations],
         )
 
-    def _expire(self) -> None:
-        """End the pins that have run out, and do so regularly while any memory is registered."""
-        with self._store.table.lock:
-            self._store.table.pins.expire(time.monotonic())
-        loop = asyncio.get_running_loop()
-        self._expiry = loop.call_later(_EXPIRY_SECONDS, self._expire) if self._reads else None
+    def _expire_later(self, pin_id: int) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(limits.LEASE_SECONDS, self._end, pin_id)
 
     def _register(self, allocation: Allocation, version: int, *, live: bool) -> None:
         # A registration is of pages, and an update may have put other pages at the same address.
@@ -136,6 +132,7 @@ class NixlService:
         """Deregister a read's memory, and keep that memory alive for `drain` seconds more."""
         read = self._reads.pop(pin_id, None)
         if read is not None:
+            read.expiry.cancel()
             read.cleanup.close()
             if drain:
                 asyncio.get_running_loop().call_later(drain, lambda kept: None, read.checked)

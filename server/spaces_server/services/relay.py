@@ -18,8 +18,7 @@ from spaces_core.host.iovec import Vectors
 from spaces_core.manifest import TensorInfo
 from spaces_core.seqlock import State
 from spaces_protos.stream_frames import PART
-from spaces_server.services.stream.connection import Connection
-from spaces_server.services.stream.listener import unpack
+from spaces_server.services.stream.listener import Connection, unpack
 from spaces_server.store.packing import PieceBytes, packed_ahead, send_steps
 from spaces_server.store.pieces import Shard, StoredPiece
 

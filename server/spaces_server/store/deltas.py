@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
@@ -187,31 +186,25 @@ class _Batch:
     link: Callable[[], list[Mask]] | None
     masks: Sequence[Mask] = ()
 
-    def give_up(self) -> None:
-        for mask in self.masks:
-            mask.give_up()
-
 
 class Comparer:
     """Makes the masks of each snapshot on a thread, which ends when there is no work left.
 
-    `_lock` guards the queue, `_linking` keeps the batches' links in order, and the thread holds
-    `_working`.
+    `_linking` keeps the batches' links in order, and the thread holds `_working`. The queue needs
+    no lock, as each change to it is one step, and loops go over a copy.
     """
 
     def __init__(self) -> None:
-        self._lock, self._linking, self._working = (threading.Lock() for _ in range(3))
-        self._queue: list[_Batch] = []
+        self._linking, self._working = threading.Lock(), threading.Lock()
+        self._queue: dict[_Batch, None] = {}
 
     def add(self, key: Hashable, nbytes: int, link: Callable[[], list[Mask]]) -> None:
         """Queue the work of a snapshot of `nbytes`. All versions of one snapshot have one `key`."""
         waiting = [batch for batch in list(self._queue) if batch.key == key]
         while len(waiting) > 1 and sum(batch.nbytes for batch in waiting) > _BACKLOG_BYTES:
             self.link()
-            waiting[0].give_up()
-            self._remove(waiting.pop(0))
-        with self._lock:
-            self._queue.append(_Batch(key, nbytes, link))
+            self._give_up(waiting.pop(0))
+        self._queue[_Batch(key, nbytes, link)] = None
 
     def start(self) -> None:
         # If no thread can be started, the readers' requests make the masks that they need.
@@ -226,25 +219,26 @@ class Comparer:
                     batch.masks, batch.link = batch.link(), None
 
     def close(self) -> None:
-        with self._linking, self._lock:
-            while self._queue:
-                self._queue.pop().give_up()
+        with self._linking:
+            for batch in list(self._queue):
+                self._give_up(batch)
         with self._working:
             pass
 
-    def _remove(self, batch: _Batch) -> None:
-        with self._lock, suppress(ValueError):
-            self._queue.remove(batch)
+    def _give_up(self, batch: _Batch) -> None:
+        for mask in batch.masks:
+            mask.give_up()
+        self._queue.pop(batch, None)
 
     def _run(self) -> None:
         # A thread that comes while another works leaves at once, as that one looks again
         # afterwards.
         while self._queue and self._working.acquire(blocking=False):
             try:
-                for batch in self._queue[:1]:
+                for batch in list(self._queue)[:1]:
                     self.link()
                     for mask in batch.masks:
                         mask.finish()
-                    self._remove(batch)
+                    self._queue.pop(batch, None)
             finally:
                 self._working.release()

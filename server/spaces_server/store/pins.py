@@ -7,7 +7,9 @@ on its fields:
 - A `live` pin delays the rank's next update. version_rules has the rules for that.
 - A pin with `layout_ids` keeps those frozen pieces once they are replaced. snapshots has the rules.
 - A request that is being served, or a NIXL read, has a pin of the second kind with an `on_end`,
-  through which the rank stops the transfer if it drops the snapshot.
+  through which the rank stops the transfer if it drops the snapshot. A transfer uses its memory
+  until it ends, and may resume after a stall. So such a pin stays in the table once it has run out,
+  though it keeps nothing until it is renewed.
 
 Pins only help a read to finish. That its bytes are of one version rests on spaces_core.seqlock.
 """
@@ -31,11 +33,8 @@ class Pin:
     live: bool = False
     # The frozen pieces that it keeps. Other snapshots may have the same version.
     layout_ids: frozenset[int] = frozenset()
-    # Called under the store's lock if the rank ends the pin, or the pin runs out. It must not wait.
+    # Called under the store's lock if the rank ends the pin. It must not wait.
     on_end: Callable[[], object] | None = None
-    # A request uses its memory until it ends, and may resume after a stall. So its pin stays in the
-    # table once it has run out, though it keeps nothing until it is renewed.
-    lingers: bool = False
     expires: float = 0.0
 
     def renew(self, now: float) -> None:
@@ -67,23 +66,19 @@ class PinTable(dict[Hashable, Pin]):
         self.causes.pop(pin_id, None)
         self[pin_id] = pin
 
-    def release(self, pin_id: Hashable) -> None:
-        """Remove a pin because its reader is done. Repeating this does no harm."""
-        self.pop(pin_id, None)
-
-    def end(self, pin_id: Hashable, cause: str = "") -> None:
+    def end(self, pin_id: Hashable, cause: str) -> None:
         """Remove a pin whose reader has not asked for that, and let the reader know."""
         on_end = self[pin_id].on_end
         if on_end is not None:
             on_end()
-        elif cause:
+        else:
             self.causes[pin_id] = cause
             if len(self.causes) > _CAUSES_KEPT:
                 del self.causes[next(iter(self.causes))]
         del self[pin_id]
 
     def expire(self, now: float) -> None:
-        """End the pins that have run out."""
+        """Remove the readers' pins that have run out."""
         for pin_id, pin in list(self.items()):
-            if pin.expires <= now and not pin.lingers:
-                self.end(pin_id)
+            if pin.expires <= now and pin.on_end is None:
+                del self[pin_id]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -36,7 +35,6 @@ from spaces_server.store.packing import (
 )
 from spaces_server.store.pieces import StoredPiece
 from spaces_server.store.pins import Pin
-from spaces_server.store.table import Table
 from spaces_server.store.versions import Versions
 
 _REPLY_BYTES = 1 << 20
@@ -68,30 +66,30 @@ class CheckedRequest:
 
     def __init__(
         self,
-        table: Table,
         versions: Versions,
         regions: Sequence[PieceRegion],
         terms: ReadTerms,
-        others: Iterable[int],
+        others: Sequence[int] = (),
     ) -> None:
-        self._table, self._versions, self._seqlock = table, versions, table.seqlock
-        self._rank = rank = table.rank
+        """`others` are the ids of further pieces, which the reader copies in some other way."""
+        self._versions, self._table = versions, versions.table
+        self._rank, self._seqlock = self._table.rank, self._table.seqlock
         if len(regions) > limits.MAX_REGIONS:
             raise LimitError(
-                f"A request to rank {rank} names {len(regions)} regions, and the limit is "
+                f"A request to rank {self._rank} names {len(regions)} regions, and the limit is "
                 f"{limits.MAX_REGIONS}. Split it."
             )
         # The last free count at which all the pieces were known to be registered.
         self._free_count = self._seqlock.free_count
         self._ids = [*(piece_id for piece_id, _ in regions), *others]
         self._old, self.dtype, self.base = terms
-        self.pieces = found = table.find_all(self._ids, old=self._old)
+        self.pieces = found = self._table.find_all(self._ids, old=self._old)
         self.parts: list[PieceBytes] = []
         located: dict[tuple[Geometry, Region], Strided] = {}
         for stored, (_, region) in zip(found, regions):
             key = stored.geometry, region
             if (source := located.get(key)) is None:
-                source = located[key] = _locate(stored, region, self.dtype, rank)
+                source = located[key] = _locate(stored, region, self.dtype, self._rank)
             self.parts.append((stored, source))
         by_storage = {(id(p.storage), p.storage_address, p.storage_bytes): p for p in found}
         self._one_per_storage = list(by_storage.values())
@@ -101,26 +99,15 @@ class CheckedRequest:
         self._frozen_version = (frozen[0].frozen_version or 0) if frozen else 0
         self._layout_ids = frozenset(piece.layout_id for piece in frozen)
 
-    def new_pin(self, on_end: Callable[[], object], *, lingers: bool = False) -> Pin:
-        """A pin on this request's snapshot, which is yet to be placed."""
-        version, ttl = self._frozen_version, limits.LEASE_SECONDS
-        return Pin(version, ttl, layout_ids=self._layout_ids, on_end=on_end, lingers=lingers)
-
-    @contextmanager
-    def pinned(self, on_drop: Callable[[], object]) -> Iterator[Callable[[], None]]:
-        """Pin the request's snapshot, if any. Gives a function that renews the pin.
+    def pinned(self, on_drop: Callable[[], object]) -> AbstractContextManager[Callable[[], None]]:
+        """Pin the request's snapshot, if any, for a block. Gives a function that renews the pin.
 
         `on_drop` is called if the rank drops the snapshot. It must end the request without waiting.
         """
         if not self._layout_ids:
-            yield lambda: None
-            return
-        pin = self.new_pin(on_drop, lingers=True)
-        try:
-            self._table.pin_transfer(pin)
-            yield lambda: pin.renew(time.monotonic())
-        finally:
-            self._table.release(pin)
+            return nullcontext(lambda: None)
+        version, ttl = self._frozen_version, limits.LEASE_SECONDS
+        return self._table.pinned(Pin(version, ttl, layout_ids=self._layout_ids, on_end=on_drop))
 
     def check(self, before: State | None = None) -> State:
         """Give the rank's state, or raise if the request's bytes cannot be trusted.

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import os
 import time
-from collections.abc import Sequence
+from functools import partial
 
 from spaces_core.board import MANIFEST_SLOT
-from spaces_core.manifest import Manifest, PieceRegion, PinTerms, ReadTerms, RouteInfo
+from spaces_core.manifest import Manifest, PinTerms, RouteInfo
 from spaces_core.net.network import pid_namespace
 from spaces_protos.codec import encode_manifest
 from spaces_server.store.request import CheckedRequest
@@ -27,12 +27,11 @@ class RankStore:
 
     def __init__(self, rank: int, version: int = 0, max_hold: float = math.inf) -> None:
         self.rank, self.usage = rank, Usage()
-        self.rules = VersionRules(rank, version, max_hold)
-        self.table = Table(rank, self.rules.pins)
-        self.versions = Versions(self.rules, self.table, self.usage)
-        self.seqlock = self.table.seqlock
+        self.table = Table(VersionRules(rank, version, max_hold))
+        self.versions, self.seqlock = Versions(self.table), self.table.seqlock
         self.state, self.subscribe = self.seqlock.state, self.seqlock.subscribe
-        self.updating_here = self.versions.updating_here
+        self.old_records, self.updating_here = self.table.old_records, self.versions.updating_here
+        self.check_request = partial(CheckedRequest, self.versions)
 
     def memory_access(self) -> RouteInfo:
         """What the direct route needs to know, or nothing if that route cannot work here."""
@@ -46,26 +45,17 @@ class RankStore:
         """The changes after a manifest version, for a reader on this host."""
         return self.table.manifest(since, self.memory_access())
 
-    def old_records(self, version: int) -> Manifest:
-        return self.table.old_records(version, RouteInfo())
-
     def post_changes(self, since: int) -> None:
         """Let direct readers that know this manifest version catch up without a call."""
         message = encode_manifest(self.manifest(since), guards=True, level=0)
         self.seqlock.board.post(MANIFEST_SLOT, since, message.SerializeToString())
-
-    def check_request(
-        self, regions: Sequence[PieceRegion], terms: ReadTerms, others: Sequence[int] = ()
-    ) -> CheckedRequest:
-        """`others` are the ids of further pieces, which the reader copies in some other way."""
-        return CheckedRequest(self.table, self.versions, regions, terms, others)
 
     def pin(self, terms: PinTerms) -> int:
         """Place, move, renew or release a reader's pin. Gives the version that is pinned."""
         with self.table.lock:
             if terms.snapshot and not terms.renew:
                 terms = terms._replace(version=self.table.snapshot_version(terms))
-            version = self.rules.pin(terms, time.monotonic())
+            version = self.table.rules.pin(terms, time.monotonic())
         self.versions.wakeups.notify()
         self.table.trim()
         return version
@@ -75,18 +65,14 @@ class RankStore:
 
     def why_ended(self, pin_id: int) -> str:
         """MAX_HOLD or DROPPED if this rank has ended the pin, and otherwise empty."""
-        return self.rules.pins.causes.get(pin_id, "")
+        return self.table.pins.causes.get(pin_id, "")
 
     def metrics(self) -> dict[str, float]:
-        usage = self.usage
         return {
             "version": self.versions.version,
-            "bytes_served": usage.bytes_served,
-            "readers": len(usage.readers()),
-            "pins": len(self.versions.pinned_by()),
-            "seconds_held": usage.seconds_held + self.versions.held_for(),
-            "updates_held": usage.updates_held,
-            "holds_broken": usage.holds_broken,
+            "bytes_served": self.usage.bytes_served,
+            "readers": len(self.usage.readers()),
+            **self.versions.metrics(),
             "old_snapshots": len({copy.version for copy in self.table.old_copies}),
         }
 

@@ -6,7 +6,8 @@ import itertools
 import threading
 import time
 from collections import ChainMap, deque
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
 
@@ -16,14 +17,14 @@ from spaces_core.errors import DtypeError, LayoutError, PieceGoneError
 from spaces_core.geometry.arrays import Ints
 from spaces_core.geometry.boxes import Box
 from spaces_core.manifest import FIELDS, Geometry, Manifest, PinTerms, RouteInfo
-from spaces_core.numbering import Numbering
 from spaces_core.threads.interrupts import retry_on_interrupt
 from spaces_server.store.box_index import BoxIndex
 from spaces_server.store.deltas import Comparer
 from spaces_server.store.pieces import Place, Shard, StoredPiece, follow_changes
-from spaces_server.store.pins import Pin, PinTable
+from spaces_server.store.pins import Pin
 from spaces_server.store.seqlock import Seqlock
 from spaces_server.store.snapshots import OldCopy, retired, trimmed
+from spaces_server.store.version_rules import VersionRules
 
 # A reader that has missed more removals than this gets the whole manifest again.
 _REMOVALS_KEPT = 1 << 16
@@ -45,9 +46,9 @@ class Table:
     of the seqlock.
     """
 
-    def __init__(self, rank: int, pins: PinTable) -> None:
-        self.rank, self.pins, self.seqlock = rank, pins, Seqlock()
-        self.lock = threading.Lock()
+    def __init__(self, rules: VersionRules) -> None:
+        self.rank, self.rules, self.pins = rules.rank, rules, rules.pins
+        self.lock, self.seqlock = threading.Lock(), Seqlock()
         self._ids = itertools.count(1)
         self._by_name: dict[str, dict[Box, StoredPiece]] = {}
         self._indexes: dict[str, BoxIndex] = {}
@@ -58,7 +59,8 @@ class Table:
         # The removals up to this manifest version are no longer all known.
         self._forgotten = 0
         self.old_copies: list[OldCopy] = []
-        self.numbering = Numbering()
+        # The rules' numbering as of the current manifest version.
+        self._numbering = rules.numbering
         self.comparer, self._makes_deltas = Comparer(), False
         # Whether the mapped route is open. It is set before anything is published.
         self.exporting = False
@@ -102,7 +104,7 @@ class Table:
                 self._makes_deltas = True
                 link = partial(follow_changes, gone, added, frozen_version or 0)
                 self.comparer.add(min(names), shards[0].tensor.untyped_storage().nbytes(), link)
-            self._commit(gone, added, self.numbering, old)
+            self._commit(gone, added, old)
         self.seqlock.announce()
 
     def withdraw(self, names: Iterable[str] | None = None) -> None:
@@ -111,12 +113,13 @@ class Table:
         with self.lock:
             gone = self._placed(self._by_name if names is None else names)
             old = [c for c in self.old_copies if names is not None and c.names.isdisjoint(names)]
-            self._commit(gone, {}, self.numbering, old)
+            self._commit(gone, {}, old)
         self.seqlock.announce()
 
-    def renumber(self, numbering: Numbering) -> None:
-        """Put a new numbering into the manifest. The caller holds the lock, and announces it."""
-        self._commit({}, {}, numbering, self.old_copies)
+    def renumber(self) -> None:
+        """Put any new numbering into the manifest. The caller holds the lock, and announces it."""
+        if self.rules.numbering != self._numbering:
+            self._commit({}, {}, self.old_copies)
 
     def snapshot_version(self, terms: PinTerms) -> int:
         """The version of its snapshot that a new pin can keep. The caller holds the lock."""
@@ -126,23 +129,24 @@ class Table:
         newest = [piece.frozen_version or 0 for piece in self.pieces(terms.snapshot)]
         return max([terms.version, *newest])
 
-    def pin_transfer(self, pin: Pin) -> None:
-        """Place the pin of a request or a NIXL read."""
-        with self.lock:
-            self.pins.place(pin, pin, time.monotonic())
-        self.trim()
-
-    def release(self, pin_id: Hashable) -> None:
-        with self.lock:
-            self.pins.release(pin_id)
-        self.trim()
+    @contextmanager
+    def pinned(self, pin: Pin) -> Iterator[Callable[[], None]]:
+        """Place a transfer's pin for the length of a block. Gives a function that renews it."""
+        try:
+            with self.lock:
+                self.pins.place(pin, pin, time.monotonic())
+            self.trim()
+            yield lambda: pin.renew(time.monotonic())
+        finally:
+            with self.lock:
+                self.pins.pop(pin, None)
+            self.trim()
 
     def trim(self) -> None:
         """Drop the old snapshots that are past `keep`, and that no pin keeps any more."""
         if any(copy.past_keep for copy in self.old_copies):
             with self.lock:
-                old = trimmed(self.old_copies, self.pins, time.monotonic())
-                self._commit({}, {}, self.numbering, old)
+                self._commit({}, {}, trimmed(self.old_copies, self.pins, time.monotonic()))
             self.seqlock.announce()
 
     def pieces(self, name: str) -> list[StoredPiece]:
@@ -171,15 +175,15 @@ class Table:
             except KeyError as missing:
                 raise PieceGoneError(f"Rank {self.rank} has no piece {missing}.") from None
 
-    def old_records(self, version: int, access: RouteInfo) -> Manifest:
-        """The records of the old snapshots of a version, in a manifest that has nothing else."""
-        pieces = [p for c in self.old_copies if c.version == version for p in c.pieces.values()]
-        return Manifest(self.seqlock.state(), False, _records(pieces), [], [], [], [], access)
+    def old_records(self, version: int) -> Ints:
+        """The records of the old snapshots of a version."""
+        copies = [copy for copy in self.old_copies if copy.version == version]
+        return _records([piece for copy in copies for piece in copy.pieces.values()])
 
     def manifest(self, since: int, access: RouteInfo) -> Manifest:
         """The changes after manifest version `since`, or everything if those are not all known."""
         with self.lock:
-            state, numbering = self.seqlock.state(), self.numbering
+            state, numbering = self.seqlock.state(), self._numbering
             complete = not self._forgotten < since <= state.manifest_version
             if complete:
                 since = 0
@@ -254,15 +258,11 @@ class Table:
         )
 
     def _commit(
-        self,
-        gone: dict[Place, StoredPiece],
-        added: dict[Place, StoredPiece],
-        numbering: Numbering,
-        old_copies: list[OldCopy],
+        self, gone: dict[Place, StoredPiece], added: dict[Place, StoredPiece], old: list[OldCopy]
     ) -> None:
         """Make a change under a new manifest version. The caller holds the lock."""
-        released = bool(gone) or old_copies != self.old_copies
-        if not released and not added and numbering == self.numbering:
+        released, numbering = bool(gone) or old != self.old_copies, self.rules.numbering
+        if not released and not added and numbering == self._numbering:
             return
         manifest_version = self.seqlock.manifest_version + 1
         for place, piece in added.items():
@@ -270,11 +270,11 @@ class Table:
 
         def apply() -> None:
             self.seqlock.revise(manifest_version, released=released)
-            self.numbering, self.old_copies = numbering, old_copies
-            for place, old in gone.items():
-                self._by_id.pop(old.id, None)
-                if place not in added or added[place].layout_id != old.layout_id:
-                    self._removals.append((manifest_version, old.layout_id))
+            self._numbering, self.old_copies = numbering, old
+            for place, piece in gone.items():
+                self._by_id.pop(piece.id, None)
+                if place not in added or added[place].layout_id != piece.layout_id:
+                    self._removals.append((manifest_version, piece.layout_id))
                 if place not in added:
                     self._remove(*place)
             while len(self._removals) > _REMOVALS_KEPT:

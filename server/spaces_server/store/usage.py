@@ -1,4 +1,4 @@
-"""What a rank's readers have cost it: the bytes that they took, and the time that it waited."""
+"""Who has been reading from a rank, and how many bytes each reader has taken."""
 
 from __future__ import annotations
 
@@ -20,14 +20,13 @@ def reader_name(given: object) -> str:
 
 
 class Usage:
-    """The lock guards the bytes and the readers. Only the threads that train write the rest."""
+    """The lock guards the bytes and the readers."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         # Each reader's bytes, and when it was last heard from. The longest silent one comes first.
         self._readers: dict[str, tuple[int, float]] = {}
-        self.bytes_served = self.updates_held = self.holds_broken = 0
-        self.seconds_held = 0.0
+        self.bytes_served = 0
         self.snapshotting = False
 
     def served(self, reader: str, nbytes: int) -> None:

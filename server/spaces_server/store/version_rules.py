@@ -147,7 +147,7 @@ class VersionRules:
                 f"{limits.MAX_LEASE_SECONDS:g} s, and renew it."
             )
         if not terms.ttl:
-            self.pins.release(terms.pin_id)
+            self.pins.pop(terms.pin_id, None)
             return self.version
         if self.pins.causes.get(terms.pin_id) == MAX_HOLD:
             raise held_too_long(self.rank)

@@ -21,8 +21,6 @@ from spaces_core.threads.interrupts import start_thread_soon, with_cleanup
 from spaces_core.threads.wakeups import Wakeups
 from spaces_core.wording import abbreviate
 from spaces_server.store.table import Table
-from spaces_server.store.usage import Usage
-from spaces_server.store.version_rules import VersionRules
 
 _log = logging.getLogger("spaces.server")
 
@@ -37,8 +35,8 @@ _HELD = (
 class Versions:
     """The table's lock guards the rules, the sequence word, the events and the start of a copy."""
 
-    def __init__(self, rules: VersionRules, table: Table, usage: Usage) -> None:
-        self._rules, self._table, self._usage = rules, table, usage
+    def __init__(self, table: Table) -> None:
+        self.table, self._rules = table, table.rules
         self._rank, self._seqlock, self._lock = table.rank, table.seqlock, table.lock
         self.wakeups = Wakeups()
         # The thread of each update that is open.
@@ -50,6 +48,8 @@ class Versions:
         # The thread that waits for those events holds this lock for as long as it runs.
         self._watching = threading.Lock()
         self._closed = False
+        # What the readers' pins have cost the updates. Only the threads that train write these.
+        self._updates_held, self._holds_broken, self._seconds_held = 0, 0, 0.0
         self._mirror()
 
     @property
@@ -113,10 +113,14 @@ class Versions:
         with self._lock:
             return self._readers(time.monotonic())
 
-    def held_for(self) -> float:
-        """The seconds for which an update has been waiting for pins, or 0 if none is."""
+    def metrics(self) -> dict[str, float]:
         since = self._rules.held_since
-        return 0.0 if since is None else time.monotonic() - since
+        return {
+            "pins": len(self.pinned_by()),
+            "seconds_held": self._seconds_held + (0 if since is None else time.monotonic() - since),
+            "updates_held": self._updates_held,
+            "holds_broken": self._holds_broken,
+        }
 
     def close(self) -> None:
         """Let a waiting update go on, and end the thread that waits for events."""
@@ -143,7 +147,7 @@ class Versions:
         with_cleanup(guarded, leave)
 
     def _await_readers(self) -> None:
-        started, usage = time.monotonic(), self._usage
+        started = time.monotonic()
         waited = warned = False
         while True:
             with self._lock:
@@ -156,15 +160,15 @@ class Versions:
             if not warned and now - started >= _WARN_SECONDS:
                 warned = True
                 _log.warning(_HELD, self._rank, abbreviate(readers))
-            usage.updates_held += not waited
+            self._updates_held += not waited
             waited = True
             fault_point("update.held")
             self.wakeups.wait(count, pause if warned else min(pause, started + _WARN_SECONDS - now))
         if waited:
-            usage.seconds_held += now - started
+            self._seconds_held += now - started
         # The update has started despite these readers, so max_hold has ended their pins.
         if readers:
-            usage.holds_broken += 1
+            self._holds_broken += 1
             self._seqlock.announce()
 
     def _readers(self, now: float) -> list[str]:
@@ -192,8 +196,7 @@ class Versions:
     def _mirror(self) -> None:
         """Write the rules' state where readers see it. The caller holds the lock."""
         # Readers learn of a new numbering no later than of the version that it starts at.
-        if self._rules.numbering != self._table.numbering:
-            self._table.renumber(self._rules.numbering)
+        self.table.renumber()
         writing = self._rules.writing
         if writing or not self._events:
             self._seqlock.set_sequence(sequence_of(self._rules.version, writing=writing))

@@ -45,7 +45,7 @@ class Holder:
 
     def __init__(self, world, rank):
         self.world, self.store = world, RankStore(rank)
-        self.rules, self.table = self.store.rules, self.store.table
+        self.rules, self.table = self.store.table.rules, self.store.table
         self.alive, self.is_updating, self.cells = True, False, [0, 0]
         # What readers were told, by pin id: the version that is pinned, and until when.
         self.promises = {}
@@ -231,7 +231,7 @@ class Read:
         for peer in chosen:
             holder, piece_id = self.world.holders[peer.rank], self.manifests[peer].id
             if rules.has_chosen and holder.version_of[piece_id] > rules.target and holder.alive:
-                old_ids = holder.store.old_records(rules.target).records[PIECE_ID].tolist()
+                old_ids = holder.store.old_records(rules.target)[PIECE_ID].tolist()
                 piece_id = next(iter(old_ids), piece_id)
             self.piece_ids[peer] = piece_id
             frozen.setdefault(holder.version_of[piece_id], set()).add(peer)

@@ -34,14 +34,14 @@ def test_a_pin_on_a_coming_version_lets_the_rank_get_there(rules):
     assert pin(rules, 1, 2, 60, 0) == 2
     assert [update(rules) for _ in range(3)] == [True, True, False]
     assert (rules.version, rules.writing) == (2, False)
-    rules.pins.release(1)
+    pin(rules, 1, 0, 0, 0)
     assert update(rules) and rules.version == 3
 
 
 def test_a_rank_that_is_past_the_version_or_leaving_it_says_so(rules):
     update(rules, 5)
     assert pin(rules, 1, 3, 60, 0) == 5
-    rules.pins.release(1)
+    pin(rules, 1, 0, 0, 0)
     rules.request("update", 9)
     assert pin(rules, 1, 5, 60, 0) == 9
 

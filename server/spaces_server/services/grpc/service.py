@@ -13,7 +13,7 @@ import grpc
 
 from spaces_core import errors, limits
 from spaces_core.faults import fault_point
-from spaces_core.manifest import PinTerms, ReadTerms, Region, Roster, RouteInfo
+from spaces_core.manifest import Manifest, PinTerms, ReadTerms, Region, Roster, RouteInfo
 from spaces_core.net import network
 from spaces_core.seqlock import State, sequence_of
 from spaces_protos import codec
@@ -121,7 +121,8 @@ class SpaceService:
     async def get_manifest(self, request: pb.ManifestRequest, context: Context) -> pb.Manifest:
         table, guards = self._store.table, not request.without_guards
         if request.HasField("old_version"):
-            old = table.old_records(request.old_version, self._access)
+            records = table.old_records(request.old_version)
+            old = Manifest(self._store.state(), False, records, [], [], [], [], self._access)
             return codec.encode_manifest(old, guards=guards)
         # The reader may be waiting for an old snapshot to go, whose pins have run out unnoticed.
         table.trim()
@@ -188,7 +189,7 @@ class SpaceService:
         store, pin_id = self._store, request.pin_id
 
         def has_ended() -> bool:
-            return store.rules.pins.find(pin_id, time.monotonic()) is None
+            return store.table.pins.find(pin_id, time.monotonic()) is None
 
         fault_point("pin.watched")
         try:

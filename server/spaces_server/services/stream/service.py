@@ -12,8 +12,7 @@ from spaces_core import limits
 from spaces_core.errors import ProtocolError, RacedError, SpacesError
 from spaces_core.host.iovec import StepCache, Vectors
 from spaces_core.manifest import PieceRegion, ReadTerms, Region
-from spaces_server.services.stream.connection import Connection
-from spaces_server.services.stream.listener import unpack
+from spaces_server.services.stream.listener import Connection, unpack
 from spaces_server.store.packing import PackBatch, send_steps
 from spaces_server.store.request import CheckedRequest
 from spaces_server.store.store import RankStore
