@@ -17,7 +17,7 @@ from spaces.group.default_group import group_of
 from spaces.job import lifecycle
 from spaces.job.connect import enter
 from spaces.job.relay import check_relay_tls, open_relay
-from spaces.pulling.pinned import Pinned, PullContext, pin_space
+from spaces.pulling.pinned import Pinned, handed_out, pin_listed, views_to_pin
 from spaces.pulling.pull import Pull
 from spaces.pulling.report import PullReport
 from spaces.pulling.target import Target, TargetItems
@@ -180,17 +180,16 @@ class Reader:
             views: Pin only these views, under these names.
             timeout: The most seconds to wait for the version.
         """
-        expect(prefix, str, "prefix")
 
         def hold(agreement: Agreement | None) -> Pinned:
             wanted = wanted_versions(min_version, version, _as_report(newer_than))
-            op = self._client.begin(timeout, None if agreement is None else agreement.check)
-            context = PullContext(self._bindings, partial(loading_from, self))
-            pin = pin_space(self._source, prefix, views, op, wanted, agreement, context)
-            return stack.enter_context(pin)
+            op = self._client.begin(timeout)
+            list_views = partial(views_to_pin, self._source, prefix, views, op)
+            pin, listed = pin_listed(self._source, list_views, op, wanted, agreement, stack)
+            return Pinned(pin, listed, prefix, self._bindings, self._own_steps)
 
-        with ExitStack() as stack:
-            pinned = in_group(None if group is False else group, hold)
+        spec = None if group is False else group
+        with ExitStack() as stack, handed_out(in_group(spec, hold)) as pinned:
             self._known_run = pinned.run_id
             yield pinned
 

@@ -20,7 +20,7 @@ from spaces.checkpoint.save.batches import WriteBatcher
 from spaces.checkpoint.save.task import SaveTask
 from spaces.checkpoint.writers.base import IndexContents, Write, WriteChunk
 from spaces.checkpoint.writers.safetensors import HuggingFaceWriter
-from spaces.sources.source import Source, SourcePin
+from spaces.sources.source import Source
 from spaces.storage.base import Location
 from spaces_client.plan.views import View
 from spaces_core.device.copying import copy_all
@@ -34,7 +34,7 @@ from spaces_core.wording import abbreviate
 
 
 class ModelExport(NamedTuple):
-    """What goes into a Hugging Face folder. The methods that read take a pin on the views."""
+    """What goes into a Hugging Face folder. To read, its source has to be a pin on the views."""
 
     source: Source
     # What to write under each key.
@@ -45,7 +45,7 @@ class ModelExport(NamedTuple):
     # For each model that is only a part of the views, the text of its config by its keys' prefix.
     inner_configs: Mapping[str, str] = {}
 
-    def as_pretrained(self, pin: SourcePin, *, is_partial: bool) -> ModelExport:
+    def as_pretrained(self, *, is_partial: bool) -> ModelExport:
         """Rearrange the views as `save_pretrained` would for the model of the config.
 
         `is_partial` says that the user has left tensors out on purpose.
@@ -56,7 +56,7 @@ class ModelExport(NamedTuple):
             """Equal values count too, as stock DCP saves a tied tensor under each key."""
             one, other = (self.views[key] for key in keys)
             identity = source.catalog(fresh=False).identity
-            return identity(one) == identity(other) or pin.same_values(one, other)
+            return identity(one) == identity(other) or source.same_values(one, other)
 
         needed = model.state_dict().keys() - huggingface.ties(model).keys()
         if needed.isdisjoint(self.views):
@@ -87,9 +87,7 @@ class ModelExport(NamedTuple):
                 "job finish publishing. To leave weights out on purpose, name them with --exclude."
             )
 
-    def write(
-        self, pin: SourcePin, folder: Location, progress: Callable[[int, int], object]
-    ) -> int:
+    def write(self, folder: Location, progress: Callable[[int, int], object]) -> int:
         """Write the folder, and give the tensors' bytes. A failure leaves all weights or none."""
         task = SaveTask(folder)
         # The keys that come from one tensor follow each other, so that it is read once.
@@ -99,7 +97,7 @@ class ModelExport(NamedTuple):
         def run() -> int:
             task.begin()
             with closing(HuggingFaceWriter(folder)) as writer:
-                return self._write(pin, writer, task, metas, progress)
+                return self._write(writer, task, metas, progress)
 
         try:
             task.start(run)
@@ -110,7 +108,6 @@ class ModelExport(NamedTuple):
 
     def _write(
         self,
-        pin: SourcePin,
         writer: HuggingFaceWriter,
         task: SaveTask,
         metas: dict[str, LocalTensorMeta],
@@ -120,15 +117,15 @@ class ModelExport(NamedTuple):
         save_id = secrets.token_hex(8)
         writer.prepare(chosen, save_id)
         writes = writer.order([Write(key, metas[key], box) for key, box in chosen.writes[0]])
-        catalog = self.source.catalog(fresh=False)
+        source, catalog = self.source, self.source.catalog(fresh=False)
         # Where a part of a tensor takes as long as all of it, each tensor is read once and kept.
-        read_whole = lru_cache(1)(lambda name: pin.read([catalog.whole(name)])[0])
+        read_whole = lru_cache(1)(lambda name: source.read([catalog.whole(name)])[0])
 
         def fetch(wanted: Sequence[tuple[str, Box, torch.Tensor]]) -> None:
             views = [self.views[key].crop(box) for key, box, _ in wanted]
             buffers = [buffer for _, _, buffer in wanted]
-            if self.source.reads_parts:
-                pin.read(views, buffers)
+            if source.reads_parts:
+                source.read(views, buffers)
                 return
             for name, box, window in chain.from_iterable(map(windows, views, buffers)):
                 tensor = read_whole(name)

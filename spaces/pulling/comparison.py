@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ import torch
 
 from spaces.sources.source import Source
 from spaces.sources.space import source_of
+from spaces_client.client import batch_of
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor, view_of
 from spaces_core.dtypes import CARRIERS, dtype_name
@@ -22,9 +22,6 @@ from spaces_core.errors import LayoutError
 from spaces_core.geometry.boxes import Box, Shape
 from spaces_core.geometry.strided import blocks
 from spaces_core.host.tensors import check_dense, part_of, torch_dtype
-
-# Fetches views, always at the same version.
-_Read = Callable[[list[View]], Sequence[torch.Tensor]]
 
 BLOCK_ELEMENTS = 1 << 19
 # A 64-bit integer that is a multiple of this number fits the 53 bits of a float64 exactly.
@@ -74,16 +71,21 @@ def compare(
     wait, and not the whole comparison.
     """
     first, second = _operand(a, "first", timeout), _operand(b, "second", timeout)
-    if first.shape != second.shape:
+    shape, other = (
+        tuple(one.views[0].shape if isinstance(one, _Remote) else one.shape)
+        for one in (first, second)
+    )
+    if shape != other:
         raise LayoutError(
-            f"compare got the shapes {list(first.shape)} and {list(second.shape)}. Slice or "
-            "permute one side so that they match."
+            f"compare got the shapes {list(shape)} and {list(other)}. Slice or permute one side so "
+            "that they match."
         )
+    operands = _grouped(first, second)
     # Most comparisons end before the next update, and need not delay it with a pin.
     with suppress(_OvertakenError):
-        return _scan(first, second, partial(_unpinned, timeout=timeout))
+        return _scan(operands, shape, timeout)
     try:
-        return _scan_pinned(first, second, timeout)
+        return _scan_pinned(operands, shape, timeout)
     except BaseException as error:
         # An interrupt can skip an `__exit__`, and then the pin lasts as long as these frames do.
         traceback.clear_frames(error.__traceback__)
@@ -95,13 +97,11 @@ class _OvertakenError(Exception):
 
 
 class _Remote(NamedTuple):
-    source: Source
-    view: View
-    is_live: bool
+    """Views that have to be read at one version."""
 
-    @property
-    def shape(self) -> Shape:
-        return self.view.shape
+    source: Source
+    views: list[View]
+    is_live: bool
 
 
 _Operand = torch.Tensor | _Remote
@@ -113,65 +113,51 @@ def _operand(given: torch.Tensor | RemoteTensor, position: str, timeout: float |
         return given.detach()
     source = source_of(given)
     op = source.begin(timeout)
-    view, catalog = view_of(given, op), source.catalog(op, fresh=False)
-    catalog.await_whole([view], op)
-    return _Remote(source, view, catalog.is_live([view]))
+    views, catalog = [view_of(given, op)], source.catalog(op, fresh=False)
+    catalog.await_whole(views, op)
+    return _Remote(source, views, catalog.is_live(views))
 
 
-def _unpinned(source: Source, views: list[View], timeout: float | None) -> _Read:
-    seen: set[int] = set()
-
-    def read(parts: list[View]) -> Sequence[torch.Tensor]:
-        version, tensors = source.fetch(parts, op=source.begin(timeout))
-        seen.add(version)
-        if len(seen) > 1:
-            raise _OvertakenError
-        return tensors
-
-    return read
+def _grouped(first: _Operand, second: _Operand) -> list[_Operand]:
+    """Two live views of one space change together, so they become one operand."""
+    if isinstance(first, _Remote) and isinstance(second, _Remote):
+        is_one_space = first.source.readable is second.source.readable
+        if is_one_space and first.is_live and second.is_live:
+            return [first._replace(views=first.views + second.views)]
+    return [first, second]
 
 
-def _scan_pinned(first: _Operand, second: _Operand, timeout: float | None) -> Comparison:
-    def pinned(source: Source, views: list[View]) -> _Read:
-        return pins.enter_context(source.pin(views, source.begin(timeout))).read
+def _scan_pinned(operands: list[_Operand], shape: Shape, timeout: float | None) -> Comparison:
+    def pinned(operand: _Operand) -> _Operand:
+        if isinstance(operand, torch.Tensor):
+            return operand
+        pin = operand.source.pin(operand.views, operand.source.begin(timeout))
+        return operand._replace(source=pins.enter_context(pin))
 
     with ExitStack() as pins:
-        return _scan(first, second, pinned)
+        return _scan(list(map(pinned, operands)), shape, timeout)
 
 
-def _scan(
-    first: _Operand,
-    second: _Operand,
-    open_read: Callable[[Source, list[View]], _Read],
-) -> Comparison:
-    shape = tuple(first.shape)
-    whole = Box.whole(shape)
+def _scan(operands: list[_Operand], shape: Shape, timeout: float | None) -> Comparison:
+    whole, total = Box.whole(shape), Comparison()
+    # The version of each remote operand's first block.
+    versions: dict[int, int] = {}
 
-    def reader_of(*operands: _Operand) -> Callable[[Box], Sequence[torch.Tensor]]:
-        leader = operands[0]
-        if isinstance(leader, torch.Tensor):
-            return lambda box: [part_of(leader, whole, box)]
-        views = [operand.view for operand in operands if isinstance(operand, _Remote)]
-        read = open_read(leader.source, views)
-        return lambda box: read([view.crop(box) for view in views])
+    def read(index: int, box: Box) -> Sequence[torch.Tensor]:
+        operand = operands[index]
+        if isinstance(operand, torch.Tensor):
+            return [part_of(operand, whole, box)]
+        batch = batch_of([view.crop(box) for view in operand.views])
+        version, _ = operand.source.fill(batch, operand.source.begin(timeout), once=True)
+        if versions.setdefault(index, version) != version:
+            raise _OvertakenError
+        return batch.tensors
 
-    if _change_together(first, second):
-        readers = [reader_of(first, second)]
-    else:
-        readers = [reader_of(first), reader_of(second)]
-    total = Comparison()
     for box in blocks(shape, lambda box: box.volume <= BLOCK_ELEMENTS) if all(shape) else [whole]:
-        a, b = (_flat(block) for read in readers for block in read(box))
+        a, b = (_flat(block) for index in range(len(operands)) for block in read(index, box))
         found = _compare_block(a, b, box)
         total = _merge(total, found) if total.numel else found
     return total
-
-
-def _change_together(first: _Operand, second: _Operand) -> bool:
-    """Whether both are live views of one space, which have to be read at the same version."""
-    if not (isinstance(first, _Remote) and isinstance(second, _Remote)):
-        return False
-    return first.is_live and second.is_live and first.source.readable is second.source.readable
 
 
 def _flat(block: torch.Tensor) -> torch.Tensor:

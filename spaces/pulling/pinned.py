@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 
@@ -19,10 +18,8 @@ from spaces.pulling.pull import Pull
 from spaces.pulling.report import PullReport
 from spaces.pulling.target import Target, TargetItems
 from spaces.pulling.waiting import wanted_versions
-from spaces.sources.catalog import Catalog
-from spaces.sources.pinned import PinnedSource
-from spaces.sources.source import Source, SourcePin
-from spaces.sources.space import SpaceSource
+from spaces.sources.source import Source
+from spaces.sources.space import SpacePin, SpaceSource
 from spaces_client.client import Batch, VersionConstraint, batch_of
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor, check_out, view_of
@@ -30,10 +27,12 @@ from spaces_core.arguments import expect
 from spaces_core.dtypes import ITEMSIZE, VALUE
 from spaces_core.errors import (
     ArgumentError,
+    ClosedError,
     DtypeError,
     LayoutError,
     PeerUnavailableError,
     TensorNotFoundError,
+    VersionConflictError,
 )
 from spaces_core.threads.operation import Operation
 from spaces_core.threads.prefetch import prefetch
@@ -44,13 +43,6 @@ BATCH_BYTES = 16 << 20
 _Fetched = deque[tuple[str, torch.Tensor]]
 
 
-class PullContext(NamedTuple):
-    """What the pulls of a pin share with those of the reader that it came from."""
-
-    bindings: BindingCache
-    loading: Callable[[], Loading]
-
-
 class Pinned:
     """One version of some tensors and plain values. Any thread may use it until its block ends.
 
@@ -58,22 +50,36 @@ class Pinned:
     The tensors that it has returned are copies: they stay valid after the block.
     """
 
+    version: int
+    run_id: str
+
     def __init__(
-        self, pin: SourcePin, views: Mapping[str, View], prefix: str, context: PullContext
+        self,
+        pin: Source,
+        views: Mapping[str, View],
+        prefix: str,
+        bindings: BindingCache,
+        own_steps: object = None,
     ) -> None:
-        self._bindings, self._loading = context
         self.version, self.run_id = pin.version, pin.run_id
-        self._source, self._views, self._prefix = PinnedSource(pin, views.values()), views, prefix
+        self._source, self._views, self._prefix = pin, views, prefix
+        self._bindings, self._own_steps, self._is_closed = bindings, own_steps, False
         self._streams: dict[Operation, Generator[_Fetched, None, None]] = {}
-        # The bytes of the plain values that have been read.
+        # A plain value's size changes with it, and a view of the old size then cannot be read. So
+        # a space's values are fetched at once. These are their bytes.
         self._values: dict[str, torch.Tensor] = {}
+        if isinstance(pin, SpacePin):
+            pin.hand_to_user()
+            values = {v.parts[0].info.name: v for v in views.values() if v.dtype == VALUE}
+            if values:
+                self._values = dict(zip(values, pin.read(list(values.values()))))
 
     def __repr__(self) -> str:
         return f"Pinned(version={self.version}, names={len(self._views)})"
 
     def names(self) -> list[str]:
         """The names of the tensors and plain values, without the prefix."""
-        self._source.check_open()
+        self._check_open()
         return list(self._views)
 
     def read(self, view_or_name: str | RemoteTensor, out: torch.Tensor | None = None) -> Any:
@@ -82,15 +88,14 @@ class Pinned:
         The values go into `out`, which must have their shape and dtype, or else into a new CPU
         tensor. A plain value comes back as itself.
         """
-        source = self._source
-        op = source.begin()
+        source, op = self._source, self._begin()
         name, view = self._resolve(view_or_name, op)
         if view.dtype == VALUE:
             if out is not None:
                 raise DtypeError(f"{name!r} is a plain value. Pass no `out`.")
             stored = view.parts[0].info.name
             if stored not in self._values:
-                self._values[stored] = source.fetch([view], op=op).tensors[0]
+                self._values[stored] = source.read([view], op=op)[0]
             return source.decode(stored, self._values[stored])
         if out is not None:
             check_out(out, view, name, "Read it with no `out`, and convert the result.")
@@ -104,7 +109,7 @@ class Pinned:
         It leaves out plain values, and takes only `names` if they are given. The next few tensors
         are fetched while the caller works on this one. Leaving the loop early stops that.
         """
-        op = self._source.begin()
+        op = self._begin()
         if isinstance(names, str):
             raise ArgumentError(f"`names` is a list of names. Pass [{names!r}], or call read().")
         chosen = self._views if names is None else dict(self._resolve(name, op) for name in names)
@@ -123,11 +128,23 @@ class Pinned:
         It uses the pin's prefix, and all that it reads must be pinned. `newer_than` is the report
         of the pull whose version the target holds now, which makes that version a delta's base.
         """
-        source, wanted = self._source, wanted_versions(None, self.version, newer_than)
-        op = source.begin()
-        pull = Pull(source, self._bindings, TargetItems(target), self._prefix, mapping, cast, op)
-        with self._loading() as loading:
+        wanted, op = wanted_versions(None, self.version, newer_than), self._begin()
+        items = TargetItems(target)
+        pull = Pull(self._source, self._bindings, items, self._prefix, mapping, cast, op)
+        with Loading(self._own_steps) as loading:
             return pull.run(op, wanted, newer_than, None, None, loading)
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise ClosedError(
+                f"Version {self.version} is pinned no longer. Read it inside the `with` block of "
+                "pin(), or pin again."
+            )
+
+    def _begin(self) -> Operation:
+        """Start a call, which counts as a use of the pin."""
+        self._check_open()
+        return self._source.begin()
 
     def _resolve(self, wanted: str | RemoteTensor, op: Operation) -> tuple[str, View]:
         if isinstance(wanted, RemoteTensor):
@@ -145,35 +162,28 @@ class Pinned:
     ) -> Iterator[tuple[str, torch.Tensor]]:
         def fetch(batch: list[tuple[str, View]]) -> _Fetched:
             names, views = zip(*batch)
+            self._check_open()
             op.progressed()
-            return deque(zip(names, self._source.fetch(views, op=op).tensors))
+            return deque(zip(names, self._source.read(views, op=op)))
 
         batches = prefetch(map(fetch, _batches(items)), "spaces-read", ahead=1, abort=op.cancel)
         try:
             self._streams[op] = batches
             for batch in batches:
                 while batch:
-                    self._source.note_use()
+                    self._begin()
                     yield batch.popleft()
         except CancelledError:
-            self._source.check_open()
+            self._check_open()
             raise
         finally:
             self._streams.pop(op, None)
             batches.close()
         # The end of the block also ends `batches`, which must not look like the last tensor.
-        self._source.check_open()
-
-    def _hold(self) -> None:
-        """Keep a space's version while the caller works."""
-        self._source.keep_renewing()
-        # A plain value's size changes with it, and a view of the old size then cannot be read.
-        if views := [view for view in self._views.values() if view.dtype == VALUE]:
-            names = (view.parts[0].info.name for view in views)
-            self._values.update(zip(names, self._source.fetch(views).tensors))
+        self._check_open()
 
     def _close(self) -> None:
-        self._source.close()
+        self._is_closed = True
         for op, batches in list(self._streams.items()):
             op.cancel()
             # It cannot be closed while another thread waits in it. That thread then raises.
@@ -181,58 +191,67 @@ class Pinned:
                 batches.close()
 
 
-# ruff: noqa: SLF001 (this function is the class's internal API)
 @contextmanager
-def handed_out(
-    pin: SourcePin, views: Mapping[str, View], prefix: str, context: PullContext
-) -> Iterator[Pinned]:
-    """Give the user a pin's views by their names, for the length of the block."""
-    pinned = Pinned(pin, views, prefix, context)
+def handed_out(pinned: Pinned) -> Iterator[Pinned]:
+    """Let the user read a pin for the length of the block."""
     try:
-        if math.isfinite(pin.ttl):
-            pinned._hold()
         yield pinned
-        pinned._close()
+        pinned._close()  # noqa: SLF001
     except BaseException:
-        pinned._close()
+        pinned._close()  # noqa: SLF001
         raise
 
 
-@contextmanager
-def pin_space(
+def pin_listed(
     source: SpaceSource,
-    prefix: str,
-    views: Mapping[str, RemoteTensor] | None,
+    list_views: Callable[[], dict[str, View]],
     op: Operation,
     wanted: VersionConstraint,
     group: Agreement | None,
-    context: PullContext,
-) -> Iterator[Pinned]:
-    """Pin the user's `views`, or else all that the chosen version has under `prefix`."""
-    listed: dict[str, View] = {}
-
-    def list_views() -> list[View]:
-        nonlocal listed
-        if views is not None:
-            listed = chosen_views(source, views, op)
-            return list(listed.values())
-        catalog = source.catalog(op)
-        if silent := catalog.ranks_hiding(prefix):
-            raise PeerUnavailableError(
-                f"{silent[0]}. Names that only it holds would be missing from the pin. If the "
-                "other ranks hold all that you need, pass `views`."
+    stack: ExitStack,
+) -> tuple[Source, dict[str, View]]:
+    """Pin, until `stack` closes, views whose names and shapes may change during the wait."""
+    while True:
+        op.check_cancelled = None if group is None else group.check
+        source.catalog(op, fresh=False)
+        listed = list_views()
+        pin = SpacePin(source.client, list(listed.values()), op, wanted, group)
+        try:
+            stack.enter_context(pin.held())
+        except LayoutError:
+            if not op.remaining() or list_views() == listed:
+                raise
+            continue
+        if list_views() == listed:
+            if group is None or group.finish(op):
+                return pin, listed
+        elif not op.remaining():
+            raise VersionConflictError(
+                f"The names or shapes in {source} kept changing for {op.timeout:g} s. Pin a "
+                "longer prefix, or only some `views`."
             )
-        listed = whole_views(catalog, prefix, op)
-        return list(listed.values())
-
-    source.catalog(op, fresh=False)
-    pin = source.pin_latest(list_views, op, wanted, group)
-    with pin as held, handed_out(held, listed, prefix, context) as pinned:
-        yield pinned
+        stack.close()
 
 
-def whole_views(catalog: Catalog, prefix: str, op: Operation) -> dict[str, View]:
-    """All that a source has under a prefix, by the rest of each name. It waits for a first one."""
+def views_to_pin(
+    source: Source, prefix: str, views: Mapping[str, RemoteTensor] | None, op: Operation
+) -> dict[str, View]:
+    """The user's `views`, or else all that is under `prefix`. It waits for a first name."""
+    expect(prefix, str, "prefix")
+    if views is not None:
+        expect(views, Mapping, "views")
+        for name, view in views.items():
+            if not (isinstance(view, RemoteTensor) and source.owns(view)):
+                raise ArgumentError(
+                    f"`views` gives {name!r} something that is no view of {source}."
+                )
+        return {name: view_of(view, op) for name, view in views.items()}
+    catalog = source.catalog(op)
+    if silent := catalog.silent_ranks(prefix):
+        raise PeerUnavailableError(
+            f"{silent[0]}. Names that only it holds would be missing from the pin. If the other "
+            "ranks hold all that you need, pass `views`."
+        )
 
     def names() -> list[str]:
         return sorted(name for name in catalog.names() if name.startswith(prefix))
@@ -240,17 +259,6 @@ def whole_views(catalog: Catalog, prefix: str, op: Operation) -> dict[str, View]
     catalog.await_names(lambda: [] if names() else [prefix + "*"], op)
     infos = catalog.describe(names(), op)
     return {info.name.removeprefix(prefix): View.whole(info) for info in infos}
-
-
-def chosen_views(
-    source: Source, views: Mapping[str, RemoteTensor], op: Operation
-) -> dict[str, View]:
-    """The user's own choice of views to pin."""
-    expect(views, Mapping, "views")
-    for name, view in views.items():
-        if not (isinstance(view, RemoteTensor) and source.owns(view)):
-            raise ArgumentError(f"`views` gives {name!r} something that is no view of {source}.")
-    return {name: view_of(view, op) for name, view in views.items()}
 
 
 def _batches(items: list[tuple[str, View]]) -> Iterator[list[tuple[str, View]]]:

@@ -9,11 +9,11 @@ from contextlib import AbstractContextManager
 from spaces.adapters.hooks import Loading
 from spaces.binding.cache import BindingCache
 from spaces.binding.mapping import NameMap
-from spaces.pulling.pinned import Pinned, PullContext, chosen_views, handed_out, whole_views
+from spaces.pulling.pinned import Pinned, handed_out, views_to_pin
 from spaces.pulling.pull import Pull
 from spaces.pulling.report import PullReport
 from spaces.pulling.target import Target, TargetItems
-from spaces.sources.checkpoint import CheckpointPin, CheckpointSource
+from spaces.sources.checkpoint import CheckpointSource
 from spaces.sources.opening import open_files
 from spaces.storage.locations import locate
 from spaces_client.client import ANY
@@ -61,15 +61,8 @@ class OpenCheckpoint:
         self, prefix: str = "", *, views: Mapping[str, RemoteTensor] | None = None
     ) -> AbstractContextManager[Pinned]:
         """Give what is under `prefix`, or else the `views`, as `Reader.pin` does, at version 0."""
-        expect(prefix, str, "prefix")
-        source = self._source
-        if views is None:
-            chosen = whole_views(source.catalog(), prefix, source.begin())
-        else:
-            chosen = chosen_views(source, views, source.begin())
-        return handed_out(
-            CheckpointPin(source), chosen, prefix, PullContext(self._bindings, Loading)
-        )
+        chosen = views_to_pin(self._source, prefix, views, self._source.begin())
+        return handed_out(Pinned(self._source, chosen, prefix, self._bindings))
 
     def close(self) -> None:
         """Close the files. Its views raise from now on, but fetched tensors stay valid."""

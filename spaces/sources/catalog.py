@@ -66,8 +66,11 @@ class Catalog(ABC):
         infos = map(self.find, self.names())
         return [info.name for info in infos if info is not None and info.dtype != VALUE]
 
-    def silent_ranks(self) -> list[str]:
-        """A sentence about each rank that has not answered, so that its names are left out."""
+    def silent_ranks(self, prefix: str | None = None) -> list[str]:
+        """A sentence about each rank that has not answered, so that its names are left out.
+
+        With a `prefix`, only the ranks count that may hold a name under it which no other has.
+        """
         return []
 
     def has(self, info: TensorInfo) -> bool:

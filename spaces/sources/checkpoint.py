@@ -7,17 +7,16 @@ import threading
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from typing import TypeVar
 
 import torch
 
 from spaces.adapters.conversions import windows
-from spaces.group.agreement import Agreement
 from spaces.sources.catalog import CheckpointCatalog, box_around
 from spaces.sources.dcp.metadata import NAME
 from spaces.sources.ranges import RangeReader
-from spaces.sources.source import ConfigFiles, Source, SourcePin
+from spaces.sources.source import ConfigFiles, Source
 from spaces.storage.base import Location, replaced
 from spaces_client.client import (
     ANY,
@@ -70,6 +69,7 @@ class CheckpointSource(Readable, Source):
 
     def __init__(self, path: Location, *, trusted: bool = True) -> None:
         super().__init__(_OpenLifetime(), math.inf)
+        self.readable = self
         self.path, self.trusted, self.bytes_read = path, trusted, 0
         self._files, stamp = path.open_files(), stamp_of(path)
         try:
@@ -97,25 +97,11 @@ class CheckpointSource(Readable, Source):
     def __str__(self) -> str:
         return str(self.path)
 
-    @property
-    def readable(self) -> Readable:
-        return self
-
     def catalog(self, op: Operation | None = None, *, fresh: bool = True) -> CheckpointCatalog:
         return self._catalog
 
     def config_files(self) -> ConfigFiles:
         return self._catalog.models
-
-    def pin(
-        self,
-        views: Sequence[View],
-        op: Operation | None = None,
-        wanted: VersionConstraint = ANY,
-        group: Agreement | None = None,
-    ) -> AbstractContextManager[SourcePin]:
-        """A checkpoint has one version, which its open files hold already."""
-        return nullcontext(CheckpointPin(self))
 
     def with_infos(
         self, names: Iterable[str], op: Operation, action: Callable[[list[TensorInfo]], Result]
@@ -189,15 +175,6 @@ class CheckpointSource(Readable, Source):
             # Other writers overwrite a file in place.
             for file in ranges.files():
                 self._files.check_unchanged(file)
-
-
-class CheckpointPin(SourcePin):
-    version, run_id = 0, ""
-
-    def fill(
-        self, batch: Batch, op: Operation, meter: Meter | None = None, *, once: bool = True
-    ) -> None:
-        self.source.fill(batch, op, meter=meter)
 
 
 class _ProgressTracker:

@@ -1,36 +1,37 @@
-"""A running space as a source."""
+"""A running space as a source, and the pin that keeps it at one version."""
 
 from __future__ import annotations
 
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TypeVar, cast
 
 from spaces.adapters.huggingface import CONFIG, GENERATION_CONFIG
 from spaces.group.agreement import Agreement
-from spaces.sources.source import ConfigFiles, Source, SourcePin
+from spaces.sources.source import ConfigFiles, Source
 from spaces.sources.space_catalog import SpaceCatalog
-from spaces_client.client import ANY, Batch, Client, Hold, Meter, VersionConstraint, key_of
+from spaces_client.client import ANY, Batch, Client, Hold, Meter, Outcome, VersionConstraint, key_of
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor, readable_of
 from spaces_core.dtypes import VALUE
-from spaces_core.errors import LayoutError, VersionConflictError, VersionGoneError
-from spaces_core.threads.interrupts import with_cleanup
+from spaces_core.errors import ClosedError, SpacesError, TensorNotFoundError, VersionGoneError
+from spaces_core.threads.interrupts import start_thread, with_cleanup
 from spaces_core.threads.operation import Operation
+from spaces_core.threads.wakeups import Wakeups
 
 Result = TypeVar("Result")
 
 
+_RENEWALS_PER_TTL = 6
+
+
 class SpaceSource(Source):
-    """A thin wrapper with no state of its own, so any number may be made for one client."""
+    """It has no state of its own, so any number may be made for one client."""
 
     def __init__(self, client: Client) -> None:
-        self.client = client
-
-    @property
-    def readable(self) -> Client:
-        return self.client
+        self.readable = self.client = client
 
     def __str__(self) -> str:
         return f"the space {self.client.directory.roster.name!r}"
@@ -45,55 +46,23 @@ class SpaceSource(Source):
         return catalog
 
     def pin(
-        self,
-        views: Sequence[View],
-        op: Operation | None = None,
-        wanted: VersionConstraint = ANY,
-        group: Agreement | None = None,
-    ) -> AbstractContextManager[SpacePin]:
-        """`op` bounds the wait for the version. Its timeout then applies to each read anew."""
+        self, views: Sequence[View], op: Operation | None = None
+    ) -> AbstractContextManager[Source]:
         op = op or self.begin()
         self.client.locator.survey(op)
-        return self.pin_latest(lambda: views, op, wanted, group)
-
-    @contextmanager
-    def pin_latest(
-        self,
-        list_views: Callable[[], Sequence[View]],
-        op: Operation,
-        wanted: VersionConstraint,
-        group: Agreement | None,
-    ) -> Iterator[SpacePin]:
-        """`pin`, for views that may change during the wait. It pins those of the last listing."""
-        while True:
-            pin = SpacePin(self, list_views(), op, wanted, group)
-            # Not `finally`, since a release that is interrupted has to be repeated.
-            try:
-                is_held = pin.try_to_hold(list_views)
-                if is_held:
-                    op.check_cancelled = None
-                    yield pin
-                pin.release()
-            except BaseException:
-                pin.release()
-                raise
-            if is_held:
-                return
+        return SpacePin(self.client, views, op, ANY, None).held()
 
     def run_pinned(
         self,
-        work: Callable[[SourcePin], Result],
+        work: Callable[[Source], Result],
         views: Sequence[View],
         op: Operation,
         wanted: VersionConstraint = ANY,
         group: Agreement | None = None,
         batch: Batch | None = None,
     ) -> Result:
-        while True:
-            pin = SpacePin(self, views, op, wanted, group, batch)
-            results = with_cleanup(partial(pin.attempt, work), pin.release)
-            if results:
-                return results[0]
+        pin = SpacePin(self.client, views, op, wanted, group, batch)
+        return with_cleanup(lambda: pin.run(work), pin.release)
 
     def config_files(self) -> ConfigFiles:
         """The strings that are published under the names of config files, by their prefixes."""
@@ -108,93 +77,155 @@ class SpaceSource(Source):
         return found
 
 
-class SpacePin(SourcePin):
-    """One try at holding a version. Making it waits for the group, and `attempt` then pins."""
+class SpacePin(SpaceSource):
+    """A space whose reads all give one version, or raise `VersionGoneError`.
+
+    It holds nothing until `run` or `held`. Then the pin lasts while reads follow each other, and
+    lapses after a pause of one ttl. The lock keeps a renewal from following `release`.
+    """
+
+    _hold: Hold
 
     def __init__(
         self,
-        source: SpaceSource,
+        client: Client,
         views: Sequence[View],
         op: Operation,
         wanted: VersionConstraint,
         group: Agreement | None,
         batch: Batch | None = None,
     ) -> None:
-        super().__init__(source)
-        self._client, self._views = source.client, views
-        key = key_of(views)
+        super().__init__(client)
+        self._views, self._op, self._wanted, self._group = views, op, wanted, group
+        self._key = key = key_of(views)
         if batch is not None:
             # A batch's own key has its hash cached, which a copy would lose.
-            key = (batch.key[0] + key[0], batch.key[1] + key[1]) if views else batch.key
-        self._op, self._group, self._is_exact = op, group, wanted.exact
-        common = wanted if group is None else group.meet(wanted, op)
-        self._hold = Hold(source.client.engine, key, op, common)
-        self.ttl = self._hold.lease_seconds
+            self._key = (batch.key[0] + key[0], batch.key[1] + key[1]) if views else batch.key
+        self._lock, self._releases, self._is_released = threading.Lock(), Wakeups(), False
+        self._last_use = time.monotonic()
+        # The names that may be read, once the user chooses what to read.
+        self._names: set[str] | None = None
+        # Why the pin has been left to lapse, if it has.
+        self._lapse = ""
 
-    def attempt(self, work: Callable[[SourcePin], Result]) -> list[Result]:
-        """Pin, and call `work`. Gives its result in a list, or [] if a new pin should try again."""
-        hold, op = self._hold, self._op
+    def run(self, work: Callable[[Source], Result]) -> Result:
+        """Pin and call `work`, and do both again if the version is lost. Call `release` after."""
+        op, group, wanted = self._op, self._group, self._wanted
+        while True:
+            common = wanted if group is None else group.meet(wanted, op)
+            self._hold = hold = Hold(self.client.engine, self._key, op, common)
+            self.ttl = hold.lease_seconds
+            try:
+                agreed = None if group is None else group.choose(hold, op)
+                self.version, self.run_id = hold.settle(agreed)
+                return work(self)
+            except VersionGoneError:
+                hold.pins.raise_if_broken()
+                if wanted.exact or not op.remaining():
+                    raise
+            op.set_back()
+            hold.pins.await_room()
+            hold.pins.release()
+
+    @contextmanager
+    def held(self) -> Iterator[SpacePin]:
+        # Not `finally`, since a release that is interrupted has to be repeated.
         try:
-            agreed = None if self._group is None else self._group.choose(hold, op)
-            self.version, self.run_id = hold.settle(agreed)
-            return [work(self)]
-        except VersionGoneError:
-            hold.pins.raise_if_broken()
-            if self._is_exact or not op.remaining():
-                raise
-        op.set_back()
-        hold.pins.await_room()
-        return []
-
-    def try_to_hold(self, list_views: Callable[[], Sequence[View]]) -> bool:
-        """`attempt` with no work. It also gives False if the views are no longer the right ones."""
-        op = self._op
-        try:
-            if not self.attempt(lambda _: None):
-                return False
-        except LayoutError:
-            if not op.remaining() or list_views() == self._views:
-                raise
-            return False
-        if list_views() == self._views:
-            return self._group is None or self._group.finish(op)
-        if not op.remaining():
-            raise VersionConflictError(
-                f"The names or shapes in {self.source} kept changing for {op.timeout:g} s. Pin a "
-                "longer prefix, or only some `views`."
-            )
-        return False
-
-    @property
-    def delays_updates(self) -> bool:
-        return self._hold.is_live
-
-    def delays_thread(self, thread: int) -> bool:
-        me = self._client.directory.me
-        return me is not None and me.own is not None and me.own.updating_here(thread)
-
-    def fill(
-        self, batch: Batch, op: Operation, meter: Meter | None = None, *, once: bool = True
-    ) -> None:
-        try:
-            self.renew()
-            self._hold.read(batch, op, meter, once=once)
-        except VersionGoneError as error:
-            self._hold.pins.raise_if_broken()
-            raise VersionGoneError(
-                f"Version {self.version} was being read, but its holders have moved on: the reader "
-                "paused for longer than its lease, slower ones kept an older snapshot, or the "
-                f"trainer has restarted. Try again, or raise SPACES_LEASE. ({error})"
-            ) from None
-
-    def renew(self) -> None:
-        self._hold.pins.renew()
+            self.run(lambda _: None)
+            # The renewals use this operation, and go on after the call that it belongs to.
+            self._op.check_cancelled = None
+            yield self
+            self.release()
+        except BaseException:
+            self.release()
+            raise
 
     def release(self) -> None:
-        self._hold.pins.release()
+        with self._lock:
+            self._is_released = True
+        self._releases.notify()
+        # The wait for the group comes before any hold, and may have failed.
+        if hasattr(self, "_hold"):
+            self._hold.pins.release()
 
-    def begin(self) -> Operation:
-        return self.source.begin(None if self._op.sliding else self._op.timeout)
+    # A pin is at one version already, so pinning it gives itself.
+    pin, run_pinned = Source.pin, Source.run_pinned
+
+    def begin(self, timeout: float | None = None) -> Operation:
+        self._last_use = time.monotonic()
+        return self.client.begin(timeout)
+
+    def fill(
+        self,
+        batch: Batch,
+        op: Operation,
+        wanted: VersionConstraint = ANY,
+        meter: Meter | None = None,
+        *,
+        once: bool = False,
+    ) -> Outcome:
+        if self._is_released:
+            raise ClosedError(f"The pin on version {self.version} has ended during the read.")
+        if self._names is not None and (others := _names_in(batch.key[0]) - self._names):
+            raise TensorNotFoundError(
+                f"{min(others)!r} is not pinned. Pin a shorter prefix, or add it to `views`."
+            )
+        hold = self._hold
+        try:
+            hold.pins.renew()
+            hold.read(batch, op, meter, once=once)
+        except VersionGoneError as error:
+            hold.pins.raise_if_broken()
+            reason = self._lapse or (
+                "the reader paused for longer than its lease, slower ones kept an older snapshot, "
+                f"or the trainer has restarted. Try again, or raise SPACES_LEASE. ({error})"
+            )
+            raise VersionGoneError(
+                f"Version {self.version} was being read, but its holders have moved on: {reason}"
+            ) from None
+        self._last_use = time.monotonic()
+        return Outcome(self.version, self.run_id)
+
+    def hand_to_user(self) -> None:
+        """Check the names of all later reads, and renew the pin from a thread between them.
+
+        A pin on live tensors stops the trainer, and the user may be waiting for that trainer. So
+        such a pin is not renewed while it has been unused for the reader's timeout, or while the
+        calling thread waits to update the tensors.
+        """
+        self._names, self._last_use = _names_in(self._views), time.monotonic()
+        caller, pause = threading.get_ident(), self.ttl / _RENEWALS_PER_TTL
+
+        def renew() -> None:
+            # The next read reports a closed reader, or a pin that its holder has ended.
+            with suppress(SpacesError):
+                while not self._releases.wait_until(lambda: self._is_released, pause):
+                    self.client.lifetime.check()
+                    with self._lock:
+                        reason = self._reason_to_lapse(caller)
+                        if reason:
+                            self._lapse = reason
+                        elif not self._is_released:
+                            self._hold.pins.renew()
+
+        start_thread(renew, "spaces-pin")
+
+    def _reason_to_lapse(self, caller: int) -> str:
+        if not self._hold.is_live:
+            return ""
+        me, timeout = self.client.directory.me, self.client.timeout
+        if me is not None and me.own is not None and me.own.updating_here(caller):
+            return "this rank has updated its tensors inside the block. End the block first."
+        if time.monotonic() - self._last_use > timeout:
+            return (
+                f"nothing was read for {timeout:g} s, so the trainer was let go on. Give the "
+                "reader a longer timeout, or have the trainer publish with snapshot()."
+            )
+        return ""
+
+
+def _names_in(views: Sequence[View]) -> set[str]:
+    return {part.info.name for view in views for part in view.parts}
 
 
 def source_of(tensor: RemoteTensor) -> Source:

@@ -88,20 +88,22 @@ class SpaceCatalog(Catalog):
     def step(self, op: Operation) -> None:
         self._locator.step(op)
 
-    def silent_ranks(self) -> list[str]:
-        return [_silence(peer) for peer in self.directory.peers if peer.rank in self._silent]
-
-    def ranks_hiding(self, prefix: str) -> list[str]:
-        """`silent_ranks`, for those that may hold a name under `prefix` which no other rank has."""
+    def silent_ranks(self, prefix: str | None = None) -> list[str]:
         listed = set(self.names()) if self._silent else set()
 
         def may_hide(peer: Peer) -> bool:
             last_heard = self.directory.names_of(peer)
+            if prefix is None or not last_heard:
+                return True
             public = self.directory.known_names().intersection(last_heard)
-            return not last_heard or any(name.startswith(prefix) for name in public - listed)
+            return any(name.startswith(prefix) for name in public - listed)
 
-        silent = (peer for peer in self.directory.peers if peer.rank in self._silent)
-        return list(map(_silence, filter(may_hide, silent)))
+        return [
+            f"Rank {peer.rank} at {peer.channel.address} is silent: "
+            f"{peer.last_error or 'timed out'}"
+            for peer in self.directory.peers
+            if peer.rank in self._silent and may_hide(peer)
+        ]
 
     def claims(self, name: str) -> dict[TensorInfo, int]:
         """Each shape and dtype that the name has somewhere, with one rank that says so."""
@@ -129,8 +131,3 @@ class SpaceCatalog(Catalog):
         by_box = self.directory.holders(name).sharding.by_box
         replicas = (replica for alike in by_box.values() for replica in alike)
         return [replica for replica in replicas if replica.rank not in self._silent]
-
-
-def _silence(peer: Peer) -> str:
-    cause = peer.last_error or "timed out"
-    return f"Rank {peer.rank} at {peer.channel.address} is silent: {cause}"

@@ -23,7 +23,7 @@ def export(reader, folder, progress=lambda *_: None):
     catalog = (source := source_of_reader(reader)).catalog()
     views = {n: catalog.whole(n) for n in catalog.tensor_names() if not n.startswith("tick")}
     with source.pin(list(views.values())) as pin:
-        ModelExport(source, views, {}).write(pin, locate(folder), progress)
+        ModelExport(pin, views, {}).write(locate(folder), progress)
     return pin.version
 
 

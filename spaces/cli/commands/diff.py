@@ -20,7 +20,7 @@ from spaces_core.arguments import local_path
 from spaces_core.dtypes import ITEMSIZE
 
 if TYPE_CHECKING:
-    from spaces.sources.source import Source, SourcePin
+    from spaces.sources.source import Source
 
 _SIDE = "A space's host:port, or a checkpoint's path or URL."
 
@@ -98,7 +98,7 @@ def _by_layout(a: View | None, b: View | None) -> dict[str, Any]:
     return entry
 
 
-def _pin(first: _Side, second: _Side, names: list[str], stack: ExitStack) -> list[SourcePin]:
+def _pin(first: _Side, second: _Side, names: list[str], stack: ExitStack) -> list[Source]:
     """A pin for each side. Two live sides of one space get the same pin.
 
     A second pin could land on the next version, and wait for an update that the first holds back.
@@ -110,7 +110,7 @@ def _pin(first: _Side, second: _Side, names: list[str], stack: ExitStack) -> lis
             return catalog.directory.roster.id
         return None
 
-    def pin(*sides: _Side) -> SourcePin:
+    def pin(*sides: _Side) -> Source:
         views = [side.views[name] for side in sides for name in names]
         return stack.enter_context(sides[0].source.pin(views))
 

@@ -66,13 +66,12 @@ def export(
         job = _plan(source, catalog, chosen, connection.wait_seconds, has_config=config is not None)
         started, folder = time.perf_counter(), locate(target)
         files = _configs_in(folder) if config is None else _given_configs(locate(config))
-        job = job._replace(
-            files={**job.files, **files}, dtype=torch_dtype(dtype) if dtype else None
-        )
+        floats = torch_dtype(dtype) if dtype else None
         with source.pin(list(job.views.values())) as pin, progress_bar("Exporting") as progress:
+            job = job._replace(source=pin, files={**job.files, **files}, dtype=floats)
             if config is not None:
-                job = job.as_pretrained(pin, is_partial=bool(exclude))
-            nbytes = job.write(pin, folder, progress)
+                job = job.as_pretrained(is_partial=bool(exclude))
+            nbytes = job.write(folder, progress)
 
     version = pin.version if catalog.has_versions else None
     target, seconds = os.path.expanduser(target), time.perf_counter() - started
@@ -111,8 +110,7 @@ def _plan(
             job.check_complete()
         return job
     try:
-        with source.pin(list(views.values())) as pin:
-            return job.as_pretrained(pin, is_partial=bool(chosen.exclude))
+        return job.as_pretrained(is_partial=bool(chosen.exclude))
     except SettingError as error:
         warn(f"The keys stay as they are in memory. {error}")
         return job

@@ -42,10 +42,13 @@ def get(
     with connection.source(address) as (source, catalog), progress_bar("Reading") as progress:
         name, view = select(catalog, text)
         catalog.await_whole([view], source.begin(), wait=False)
-        fetched = source.fetch([view], progress=progress)
-        tensor = fetched.tensors[0]
+        from spaces_client.client import Meter, batch_of
+
+        batch = batch_of([view])
+        outcome = source.fill(batch, source.begin(), meter=Meter(progress), once=True)
+        tensor = batch.tensors[0]
         value = source.decode(name, tensor) if view.dtype == VALUE else None
-    version = fetched.version if catalog.has_versions else None
+    version = outcome.version if catalog.has_versions else None
     facts: dict[str, Any] = {"name": name, "version": version}
     if view.dtype == VALUE:
         if output is not None:

@@ -155,6 +155,7 @@ def _divide(catalog: CheckpointCatalog, world_size: int) -> list[list[_Chunk]]:
 def _load(files: CheckpointSource, prefix: str, own: list[_Chunk]) -> list[Shard]:
     from spaces.adapters.shards import LocalShards
     from spaces.publish.publisher import shards_of
+    from spaces_client.client import Meter, batch_of
     from spaces_core.host.tensors import allocate, check_dense, torch_dtype
 
     infos = {name: files.catalog().infos[name] for name in files.catalog().chunks}
@@ -168,7 +169,7 @@ def _load(files: CheckpointSource, prefix: str, own: list[_Chunk]) -> list[Shard
         for name in names:
             held[name].boxes.append((box, tensor))
     with progress_bar("Loading") as progress:
-        files.fetch(views, tensors, progress=progress)
+        files.fill(batch_of(views, tensors), files.begin(), meter=Meter(progress))
     return [shard for name, local in held.items() for shard in shards_of(prefix + name, local)]
 
 
