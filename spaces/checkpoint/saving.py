@@ -1,4 +1,4 @@
-"""`save` and `save_async`."""
+"""`save` and `save_async`, and what happens in them on the caller's thread."""
 
 from __future__ import annotations
 
@@ -6,25 +6,25 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 
 from spaces.checkpoint import assignment
 from spaces.checkpoint.run.line import admit_plain_save
-from spaces.checkpoint.save.coordinator import Coordinator
 from spaces.checkpoint.save.queue import SaveQueue, queue_for
-from spaces.checkpoint.save.rank_save import RankSave
-from spaces.checkpoint.save.rounds import SingleRankRounds
-from spaces.checkpoint.save.task import SaveTask
+from spaces.checkpoint.save.rounds import Rounds
+from spaces.checkpoint.save.steps import SaveRequest, SaveSteps
+from spaces.checkpoint.save.task import SaveTask, copies
 from spaces.checkpoint.state.local import LocalState
-from spaces.checkpoint.writers.base import Admit, CheckpointWriter
+from spaces.checkpoint.writers.base import CheckpointWriter
 from spaces.checkpoint.writers.dcp import DcpWriter
 from spaces.checkpoint.writers.safetensors import HuggingFaceWriter, SafetensorsWriter
-from spaces.group.counting import counted, this_thread
+from spaces.group.base import counted, this_thread
 from spaces.publish.position import Counters
 from spaces.reader import Reader
 from spaces.storage.base import Location
@@ -33,7 +33,7 @@ from spaces_core.arguments import expect
 from spaces_core.errors import ArgumentError, CheckpointError, DtypeError, SettingError, SpacesError
 from spaces_core.threads.future import SpacesFuture
 
-_FORMATS: dict[str, Callable[[Location], CheckpointWriter]] = {
+_FORMATS: dict[str, type[CheckpointWriter]] = {
     "dcp": DcpWriter,
     "safetensors": SafetensorsWriter,
     "hf": HuggingFaceWriter,
@@ -48,21 +48,6 @@ class SaveReport:
     # The bytes of the tensors that all ranks have written.
     bytes: int
     seconds: float
-
-
-class SaveRequest(NamedTuple):
-    """The arguments of a save, apart from the state and the space."""
-
-    path: str | os.PathLike[str] | Location
-    policy: str
-    format: str = "dcp"
-    dtype: torch.dtype | None = None
-    # Called on rank 0 before the folder is touched. It may raise, to refuse the save.
-    admit: Admit = admit_plain_save
-    # How much longer than usual the other ranks wait for that.
-    admit_seconds: float = 0.0
-    # Called on rank 0 once the checkpoint is there.
-    committed: Callable[[], None] = lambda: None
 
 
 @counted(lambda space=None, **_: SaveCall(space))
@@ -88,7 +73,7 @@ def save(
     floating-point tensors, except an optimizer's. No other thread may change the state meanwhile,
     except for what is saved through views.
     """
-    return SaveCall(space).make(state, SaveRequest(path, policy, format, dtype)).result()
+    return SaveCall(space).make(state, _request(path, policy, format, dtype)).result()
 
 
 @counted(lambda space=None, **_: SaveCall(space))
@@ -108,7 +93,22 @@ def save_async(
     that is still running, and the process waits for this one before it exits. If the save fails and
     no rank looks at its future, the next save raises that failure on all ranks.
     """
-    return SaveCall(space, background=True).make(state, SaveRequest(path, policy, format, dtype))
+    return SaveCall(space, background=True).make(state, _request(path, policy, format, dtype))
+
+
+def _request(
+    path: str | os.PathLike[str], policy: str, format: str, dtype: torch.dtype | None
+) -> SaveRequest:
+    if format not in _FORMATS:
+        raise SettingError(f"The format is {format!r}. Choose one of {', '.join(_FORMATS)}.")
+    if not isinstance(path, (str, os.PathLike, Location)):
+        raise ArgumentError(f"`path` is a {type(path).__name__}. Pass the state, then a folder.")
+    expect(dtype, torch.dtype, "dtype", optional=True)
+    if dtype is not None and not dtype.is_floating_point:
+        raise DtypeError(f"dtype={dtype} cannot hold weights. Pass a floating-point one.")
+    folder, chooser = locate(path), assignment.policy_named(policy)
+    admit = partial(admit_plain_save, folder)
+    return SaveRequest(folder, _FORMATS[format], chooser, admit, dtype=dtype)
 
 
 def _counters(folder: Location, values: Mapping[str, object]) -> Counters:
@@ -134,21 +134,16 @@ class SaveCall:
 
     def make(self, state: Any, request: SaveRequest) -> SpacesFuture[SaveReport]:
         """Unless it is in the background, the save has succeeded when this returns."""
-        path, policy, format, dtype, admit, admit_seconds, committed = request
-        self.task.path, space = path, self._space
-        if format not in _FORMATS:
-            raise SettingError(f"The format is {format!r}. Choose one of {', '.join(_FORMATS)}.")
-        if not isinstance(path, (str, os.PathLike, Location)):
-            raise ArgumentError(
-                f"`path` is a {type(path).__name__}. Pass the state, then a folder."
-            )
-        expect(dtype, torch.dtype, "dtype", optional=True)
-        if dtype is not None and not dtype.is_floating_point:
-            raise DtypeError(f"dtype={dtype} cannot hold weights. Pass a floating-point one.")
-        task, folder, chooser = self.task, locate(path), assignment.policy_named(policy)
-        task.take(lambda: LocalState(state, space, dtype, as_pretrained=format == "hf"))
-        self._queue = queue = queue_for(self._space, task.viewed())
-        self._counters = queue.read_clocks() | _counters(folder, task.values())
+        task, folder = self.task, request.folder
+        task.path, as_pretrained = folder, request.writer_class is HuggingFaceWriter
+        try:
+            task.state = LocalState(state, self._space, request.dtype, as_pretrained)
+            viewed = [source.client for source in task.state.sources.values()]
+            counters = _counters(folder, task.state.values)
+        except Exception as error:
+            task.state, viewed, counters = error, [], _counters(folder, {})
+        self._queue = queue = queue_for(self._space, viewed)
+        self._counters = queue.read_clocks() | counters
         me = threading.get_ident()
         self._nested = me in queue.callers
         if self._nested:
@@ -157,17 +152,19 @@ class SaveCall:
                 "from the training loop."
             )
 
-        def run(rounds: SingleRankRounds) -> SaveReport:
-            coordinator = Coordinator(_FORMATS[format](folder), chooser, admit, committed)
-            nbytes = RankSave(task, rounds, coordinator).run(last_outcome, admit_seconds)
+        def run(rounds: Rounds) -> SaveReport:
+            nbytes = SaveSteps(request, rounds).run(last_outcome)
             return SaveReport(nbytes, time.perf_counter() - self._started)
 
         try:
             queue.callers.add(me)
             queue.await_saves()
             last_outcome = queue.failures.last_outcome()
-            if task.background:
-                task.copy_state(queue.size)
+            if task.background and isinstance(task.state, LocalState):
+                try:
+                    task.state.detach(copies, queue.size)
+                except Exception as error:
+                    task.state = error
             queue.start(task, self._counters, run)
             if last_outcome.unseen_failure is not None and not task.await_agreement():
                 queue.failures.raise_unseen()

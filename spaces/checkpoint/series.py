@@ -10,30 +10,29 @@ from typing import Any
 
 from spaces.adapters.hooks import Loading
 from spaces.checkpoint import assignment
-from spaces.checkpoint.load.plan import Options
+from spaces.checkpoint.load.plan import LoadPlan, Options
 from spaces.checkpoint.load.strictness import check_all_taken
 from spaces.checkpoint.loading import fill
 from spaces.checkpoint.run.line import Line
 from spaces.checkpoint.run.root import Root
-from spaces.checkpoint.run.search import Candidate, RestoreResult, Search
+from spaces.checkpoint.run.search import Candidate, Search
 from spaces.checkpoint.save.queue import queue_for
-from spaces.checkpoint.save.rounds import SingleRankRounds
+from spaces.checkpoint.save.rounds import Rounds
+from spaces.checkpoint.save.steps import SaveRequest
 from spaces.checkpoint.save.task import SaveTask
-from spaces.checkpoint.saving import SaveCall, SaveReport, SaveRequest
+from spaces.checkpoint.saving import SaveCall, SaveReport
 from spaces.checkpoint.state.tree import Tree
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND
-from spaces.group.counting import counted
+from spaces.checkpoint.writers.dcp import DcpWriter
+from spaces.group.base import counted
 from spaces.reader import Reader
 from spaces.storage.base import DamageError
 from spaces.storage.locations import locate
 from spaces_core.arguments import integer
-from spaces_core.errors import CheckpointError, SettingError
+from spaces_core.errors import CheckpointError, SettingError, SpacesError
 from spaces_core.faults import fault_point
 from spaces_core.threads.future import SpacesFuture
 from spaces_core.wording import warn
-
-# How often a restore starts over because another job has deleted the step that it was reading.
-_MOST_RESTARTS = 50
 
 
 class Checkpoints:
@@ -53,9 +52,8 @@ class Checkpoints:
     ) -> None:
         if keep is not None and integer(keep, "keep") < 1:
             raise SettingError(f"`keep` is {keep}. Keep at least 1, or pass None to keep all.")
-        assignment.policy_named(policy)
+        self._space, self._policy = space, assignment.policy_named(policy)
         self._root = Root(locate(root, "root"))
-        self._space, self._policy = space, policy
         self._line = Line(self._root, keep)
         self._pending: SaveTask | None = None
         # Whether this object has restored a step or begun to save one.
@@ -114,64 +112,46 @@ class Checkpoints:
         if all are damaged. It changes nothing in the root, so it may run beside a job that saves
         there. With `strict`, it also raises if a module's saved key has no place on any rank.
         """
-        asked = None if step is None else integer(step, "step")
-        with Loading() as loading:
-            return self._restore(state, asked, strict, loading)
+        search = Search(self._root, self._line.damaged)
+        plan: LoadPlan | None = None
 
-    def _restore(self, state: Any, asked: int | None, strict: bool, loading: Loading) -> int | None:
-        search = Search(self._root)
-        causes: list[str] = []
-        restarts = 0
-        while not (causes and asked is not None):
-            candidate = Candidate(*self._agree(lambda: asked, search.next))
-            for message in candidate.passed_over:
-                warn(message)
-            causes += candidate.losses
-            if candidate.step is None:
-                break
+        def asked() -> int | None:
+            return None if step is None else integer(step, "step")
+
+        def load(chosen: int) -> str | None:
+            """Gives why the step cannot be read, if another step may do."""
+            nonlocal plan
             fault_point("restore.chosen")
-            plan, cause, failure = None, None, None
             try:
-                folder = self._root.folder(candidate.step)
-                plan = fill(Tree(state, self._space), folder, Options(), loading)
+                plan = fill(Tree(state, self._space), self._root.folder(chosen), Options(), loading)
             except DamageError as error:
                 # The cause, if there is one, does not add that the state is partly loaded.
-                cause = str(error.__cause__ if isinstance(error.__cause__, DamageError) else error)
-            except Exception as error:
-                if isinstance(error, CheckpointError) and self._is_gone(candidate.step):
-                    cause = str(error)
-                else:
-                    failure = error
-            # A rank checks only the bytes that it needs, so the others must hear of the damage.
-            say = partial(_outcome, cause, failure)
-            result = RestoreResult(*self._agree(say, search.judge, candidate.nbytes, failure))
-            if result.is_overtaken:
-                restarts += 1
-                if restarts > _MOST_RESTARTS:
-                    raise CheckpointError(
-                        f"Another job deletes the steps in {self._root} faster than they can be "
-                        "read, and the state may be partly loaded. Give that job a larger `keep`."
-                    )
-                continue
-            if result.damage is None:
-                assert plan is not None
-                check_all_taken(plan, self._agree, strict=strict)
-                plan.finish()
-                queue_for(self._space, ()).positions.forget_steps()
-                self._line.restored(candidate.step, search.later)
-                self._has_begun, self._later_bytes = True, candidate.later_bytes
-                return candidate.step
-            self._line.damaged.add(candidate.step)
-            causes.append(result.damage)
-            if asked is None:
-                warn(f"Step {candidate.step} is passed over. {result.damage}")
-        if causes or restarts:
-            cause = causes[0] if causes else "Its steps were deleted while they were being read."
-            raise CheckpointError(
-                f"No checkpoint in {self._root} can be restored, and the state may be partly "
-                f"loaded. {cause}"
-            )
-        return None
+                return str(error.__cause__ if isinstance(error.__cause__, DamageError) else error)
+            except CheckpointError as error:
+                if not self._is_gone(chosen):
+                    raise
+                return str(error)
+            return None
+
+        with Loading() as loading:
+            while True:
+                candidate = Candidate(*self._agree(asked, search.next))
+                for message in candidate.warnings:
+                    warn(message)
+                if candidate.failure is not None:
+                    raise CheckpointError(candidate.failure)
+                if candidate.step is None:
+                    return None
+                # A rank checks only the bytes that it needs, so the others must hear of any damage.
+                if self._agree(partial(load, candidate.step), search.judge, candidate.nbytes):
+                    break
+            assert plan is not None
+            check_all_taken(plan, self._agree, strict=strict)
+            plan.finish()
+            queue_for(self._space, ()).positions.forget_steps()
+            self._line.restored(candidate.step, search.later)
+            self._has_begun, self._later_bytes = True, candidate.later_bytes
+            return candidate.step
 
     def _note_end(self, future: Any) -> None:
         # `exception` would count as the program's look at a failure.
@@ -199,41 +179,45 @@ class Checkpoints:
             raise SettingError(f"The step is {step}, and cannot be negative.")
         return SaveRequest(
             self._root.folder(step),
+            DcpWriter,
             self._policy,
-            admit=lambda _: self._line.admit(step),
+            admit=partial(self._line.admit, step),
             admit_seconds=self._later_bytes / SLOWEST_BYTES_PER_SECOND,
             committed=partial(self._line.committed, step),
         )
 
     def _agree(
-        self,
-        say: Callable[[], Any],
-        decide: Callable[[list[Any]], Any],
-        nbytes: int = 0,
-        failure: Exception | None = None,
+        self, work: Callable[[], Any], decide: Callable[[list[Any]], Any], nbytes: int = 0
     ) -> Any:
-        """Give what rank 0 decides from what all ranks say.
+        """Run `work` on the caller's thread, and give what rank 0 decides from all ranks' results.
 
-        The ranks wait for each other as long as reading `nbytes` may take. If `say` raises this
-        rank's own `failure`, that is raised here as it is.
+        The ranks wait for each other as long as reading `nbytes` may take. If `work` raises, the
+        other ranks hear of it, and this rank raises that error as it is.
         """
-        task, queue = SaveTask(self._root.path), queue_for(self._space, ())
-        seconds = nbytes / SLOWEST_BYTES_PER_SECOND
+        task, queue = SaveTask(self._root.path, "restore"), queue_for(self._space, ())
+        result, failure = None, None
 
-        def run(rounds: SingleRankRounds) -> Any:
+        def say() -> Any:
+            if failure is not None:
+                raise failure
+            return result
+
+        def run(rounds: Rounds) -> Any:
+            seconds = nbytes / SLOWEST_BYTES_PER_SECOND
             return rounds.round(say, lambda said: [decide(said)] * len(said), seconds)
 
         try:
+            try:
+                result = work()
+            except Exception as error:
+                failure = error
             queue.start(task, queue.read_clocks(), run)
             return task.result()
         except BaseException as error:
+            # A task that is stopped before it begins only tells the other ranks.
             task.stop(error)
+            with suppress(SpacesError):
+                queue.start(task, queue.read_clocks(), run)
             if failure is not None and isinstance(error, Exception):
                 raise failure from None
             raise
-
-
-def _outcome(cause: str | None, failure: Exception | None) -> str | None:
-    if failure is not None:
-        raise failure
-    return cause

@@ -16,7 +16,7 @@ from spaces.adapters.shards import LocalShards
 from spaces.collectives.eager import EagerCall
 from spaces.collectives.meeting import Meeting
 from spaces.collectives.state import state_of
-from spaces.group.counting import counted, this_thread
+from spaces.group.base import counted, this_thread
 from spaces.group.mailbox_group import POLL_SECONDS
 from spaces.publish.mailbox import Message
 from spaces.publish.position import CounterRange, Position, read_clocks
@@ -102,8 +102,7 @@ class CollectiveCall:
         while not self._met_eagerly():
             meeting.needs_contributions = True
             try:
-                with meeting.explaining():
-                    contributions = self._meet_in_mailbox(check)
+                contributions = self._meet_in_mailbox(check)
                 if contributions is not None:
                     return self._met(contributions, meeting.spread())
             except SpacesError as error:
@@ -133,8 +132,7 @@ class CollectiveCall:
     def await_stage(self, stage: str, ranks: Sequence[int]) -> list[View]:
         """Wait for what these ranks `contribute` in a later stage."""
         meeting = self.meeting
-        with meeting.explaining():
-            meeting.require(ranks, lambda r: meeting.mailbox.has(r, stage), self._op, "to go on in")
+        meeting.require(ranks, lambda r: meeting.mailbox.has(r, stage), self._op, "to go on in")
         return meeting.views(stage, ranks)
 
     def read(self, reads: Sequence[tuple[int, View, torch.Tensor]]) -> None:
@@ -249,8 +247,7 @@ class CollectiveCall:
             # This process may exit once the call returns, and its board would go with it.
             is_done = eager.has_been_read_by
             eager.wait(lambda: all(map(is_done, meeting.senders)), self._op.remaining())
-        with meeting.explaining():
-            meeting.require(meeting.senders, is_done, self._op, "to finish reading in")
+        meeting.require(meeting.senders, is_done, self._op, "to finish reading in")
         meeting.mailbox.close(succeeded=True)
 
     def _pause(self) -> float:

@@ -23,7 +23,7 @@ _CONTRIBUTION = "="
 
 
 class Meeting(MailboxGroup):
-    """Every rank reads from every other. `pause` says how long a wait may sleep at a time."""
+    """Every rank reads from every other."""
 
     consequence = "A collective needs every rank."
 
@@ -36,8 +36,8 @@ class Meeting(MailboxGroup):
         suffix: str,
         pause: Callable[[], float],
     ) -> None:
-        self._state, self._kind, self._own_pause = state, kind, pause
-        super().__init__(state.log, number, position, suffix)
+        self._state, self._kind = state, kind
+        super().__init__(state.log, number, position, suffix, pause)
         self.senders = state.others
         # The label of the contributions, once the call's terms are known.
         self.label = ""
@@ -78,6 +78,13 @@ class Meeting(MailboxGroup):
                 self.has_arrived(rank)
             self._checked_at = event_count
 
+    def require(self, ranks: Iterable[int], is_ready: IsReady, op: Operation, action: str) -> None:
+        """`wait_for`, which raises unless all come in time. `action` is as for `too_late`."""
+        with self.explaining():
+            missing = self.wait_for(ranks, is_ready, op)
+        if missing:
+            raise self.too_late(missing, op, action)
+
     def views(self, label: str, ranks: Iterable[int]) -> list[View]:
         """The tensors that these ranks have been seen to post under a label."""
         self._directory.sync_own()
@@ -94,8 +101,9 @@ class Meeting(MailboxGroup):
         spread = self.spread()
         if self.position.is_past(spread.earliest):
             # The contributions may be cached ones, of a call that the others have given up since.
-            self._directory.refresh([self.peers[rank] for rank in self.senders], op)
-            self.check()
+            with self.explaining():
+                self._directory.refresh([self.peers[rank] for rank in self.senders], op)
+                self.check()
         clocks = self.position.parted_by(spread)
         if clocks:
             raise errors.VersionConflictError(
@@ -142,9 +150,6 @@ class Meeting(MailboxGroup):
     def _may_have_let_go(self, rank: int) -> bool:
         state = self.peers[rank].peek_state()
         return state is None or state.free_count != self.peers[rank].state.free_count
-
-    def _pause(self) -> float:
-        return self._own_pause()
 
     def _sleep(self, missing: list[int], is_ready: IsReady, op: Operation, waited: float) -> None:
         if waited >= POLL_SECONDS and time.monotonic() >= self._look_up_at:

@@ -5,8 +5,10 @@ calls with one number belong together. Within a call, the members `exchange` mes
 
 There is one rule for failure: a call that fails on one member fails on all, and says why.
 
-- A member whose call raises, for whatever reason, tells the others with `fail`. They raise an error
-  of the same class, whose text names that member.
+- A member whose call raises tells the others with `fail`. Their error names that member. It has the
+  same class if that is one of the library's, and is otherwise a `PeerUnavailableError`.
+- A call counts however early it raises, or the members would pair the wrong calls from then on.
+  `counted` sees to that, even for a wrong argument or an interrupt in the call's first line.
 - A member that passes on another member's failure leaves it unchanged.
 - A member that is dead, or that has not come by the deadline, is named by those that wait for it.
 
@@ -15,16 +17,22 @@ There is one rule for failure: a call that fails on one member fails on all, and
 
 from __future__ import annotations
 
+import functools
+import inspect
 import logging
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import NamedTuple, ParamSpec, Protocol, TypeVar
 
 from spaces_core.errors import PeerUnavailableError, SpacesError, error_named
 from spaces_core.threads.operation import Operation
 from spaces_core.wording import list_ranks
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 # Tells whether the member with this rank has done what a wait is for.
 IsReady = Callable[[int], bool]
 
@@ -59,8 +67,9 @@ class Failure(NamedTuple):
 
 
 class Group(ABC):
-    """A subclass supplies the transport. `subject` names the call in messages: "the save"."""
+    """A subclass supplies the transport, and `exchange` on top of it."""
 
+    # Names the call in messages, as "the save" does.
     subject: str
     # What to do about a member that does not come.
     advice = "Check that all ranks are running and make the same calls, or allow a longer timeout."
@@ -69,10 +78,6 @@ class Group(ABC):
         self.rank, self.size = rank, size
         # The first failure that this member has had or has heard of.
         self._failure: Failure | None = None
-
-    @abstractmethod
-    def exchange(self, message: Any, op: Operation) -> Any:
-        """Send this member's message of the next round. Gives all members' messages, by rank."""
 
     def fail(self, error: BaseException) -> None:
         """Tell the other members that the call has failed. Only the first failure counts."""
@@ -105,12 +110,6 @@ class Group(ABC):
                 break
         return missing
 
-    def require(self, ranks: Iterable[int], is_ready: IsReady, op: Operation, action: str) -> None:
-        """`wait_for`, which raises at the deadline. `action` is as for `too_late`."""
-        missing = self.wait_for(ranks, is_ready, op)
-        if missing:
-            raise self.too_late(missing, op, action)
-
     def too_late(self, ranks: list[int], op: Operation, action: str) -> SpacesError:
         """The error for members that have not done an `action`, such as "to join", in time."""
         return PeerUnavailableError(f"{self._waited(op.timeout, ranks, action)} {self.advice}")
@@ -126,3 +125,49 @@ class Group(ABC):
     @abstractmethod
     def _sleep(self, missing: list[int], is_ready: IsReady, op: Operation, waited: float) -> None:
         """Wait until one of these members is ready, for a moment at most. Raises as `op` does."""
+
+
+class CountedCall(Protocol):
+    def give_up(self, error: BaseException) -> None:
+        """Take a number, unless the call has one, and tell the other ranks of the error."""
+
+
+class _ThisThread(threading.local):
+    # A call puts itself here as soon as it can `give_up`, and before it takes a number.
+    call: CountedCall | None = None
+
+
+this_thread = _ThisThread()
+
+
+def counted(
+    stand_in: Callable[..., CountedCall],
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """Decorates a public function, so that its call gives up whatever the function raises.
+
+    If the function has not made its call yet, `stand_in` makes one from the named arguments.
+    """
+
+    def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+        @functools.wraps(function)
+        def wrapper(*args: Arguments.args, **options: Arguments.kwargs) -> Result:
+            # Nothing is called before the `try`, so no interrupt can land there. There is an outer
+            # call if this one is made by a signal handler.
+            outer, this_thread.call = this_thread.call, None
+            try:
+                return function(*args, **options)
+            except BaseException as error:
+                if this_thread.call is None:
+                    # Arguments that name no open space name no ranks to tell.
+                    with suppress(SpacesError, TypeError):
+                        named = inspect.signature(function).bind_partial(*args, **options)
+                        this_thread.call = stand_in(**named.arguments)
+                if this_thread.call is not None:
+                    this_thread.call.give_up(error)
+                raise
+            finally:
+                this_thread.call = outer
+
+        return wrapper
+
+    return decorate

@@ -45,14 +45,25 @@ class MemberLostError(Exception):
 
 
 class MailboxGroup(Group):
-    """One thread uses it at a time. In `exchange`, rank 0 hears all others, and they hear it."""
+    """One thread uses it at a time. In `exchange`, rank 0 hears all others, and they hear it.
+
+    `number` and `suffix` are as for a `Mailbox`. `pause` says how long a wait may sleep at a time.
+    """
 
     # A sentence for errors, on what it means for the call that a rank is missing.
-    consequence = "The call needs every rank."
+    consequence: str
 
-    def __init__(self, log: CallLog, number: int, position: Position, suffix: str = "") -> None:
+    def __init__(
+        self,
+        log: CallLog,
+        number: int,
+        position: Position,
+        suffix: str = "",
+        pause: Callable[[], float] = lambda: POLL_SECONDS,
+    ) -> None:
         self.client, self._directory = log.client, log.client.directory
-        self._log, self.position, self.peers = log, position, self._directory.peers
+        self._log, self.position, self._pause = log, position, pause
+        self.peers = self._directory.peers
         super().__init__(self._directory.roster.rank, len(self.peers))
         # The ranks whose messages this rank reads.
         self.senders: Sequence[int] = [0] if self.rank else range(1, self.size)
@@ -82,8 +93,8 @@ class MailboxGroup(Group):
     def has_failed(self, rank: int) -> bool:
         return self.mailbox.has(rank, NOTE)
 
-    def exchange(self, message: Any, op: Operation, decide: Decide | None = None) -> Any:
-        """With `decide`, which runs on rank 0 alone, each rank gets its answer from that."""
+    def exchange(self, message: Any, op: Operation, decide: Decide) -> Any:
+        """Send this rank's message of the next round. Gives its answer from rank 0's `decide`."""
         if self.rank:
             self.mailbox.post({f"{self._round + 1}/0": pack((self.position.counters, message))})
             ((spread, answer),) = self._collect(op)
@@ -93,8 +104,7 @@ class MailboxGroup(Group):
         for counters, theirs in self._collect(op):
             self._counters.append(counters)
             messages.append(theirs)
-        answers = [messages] * self.size if decide is None else decide(messages)
-        spread = self.known_spread()
+        answers, spread = decide(messages), self.known_spread()
         self.mailbox.post({f"{self._round}/{r}": pack((spread, answers[r])) for r in self.senders})
         return answers[0]
 
@@ -217,9 +227,6 @@ class MailboxGroup(Group):
     def _position_label(self) -> str:
         counters = pack(sorted(self.position.counters.items()))
         return "at " + hashlib.blake2b(counters, digest_size=8).hexdigest()
-
-    def _pause(self) -> float:
-        return POLL_SECONDS
 
     def _sleep(self, missing: list[int], is_ready: IsReady, op: Operation, waited: float) -> None:
         # In a long wait, a rank that has already come may know why another never will.

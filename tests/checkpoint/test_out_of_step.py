@@ -21,6 +21,8 @@ from spaces_core.faults import inject
 from tests.checkpoint.stock import stock_load
 from tests.interrupts import everywhere, interrupt_at
 
+STRIDES = [19, pytest.param(1, marks=pytest.mark.slow)]
+
 
 @pytest.fixture
 def pair(lab):
@@ -226,23 +228,25 @@ def test_state_that_changes_after_an_interrupt_is_never_committed(pair, tmp_path
     assert steps_in(tmp_path) == [4, 4]
 
 
+@pytest.mark.parametrize("stride", STRIDES)
 @pytest.mark.parametrize("save", [spaces.save, spaces.save_async])
-def test_an_interrupt_at_any_point_leaves_a_folder_that_works(tmp_path, save):
+def test_an_interrupt_at_any_point_leaves_a_folder_that_works(tmp_path, save, stride):
     steps = itertools.count()
 
     def state():
         return dict.fromkeys("ab", next(steps)) | {"t": torch.ones(2)}
 
     spaces.save(state(), tmp_path)
-    for place in everywhere(lambda: save(state(), tmp_path)):
+    for place in everywhere(lambda: save(state(), tmp_path), stride):
         spaces.save(last := state(), tmp_path)
         assert stock_load(tmp_path)["a"] == last["a"], place
         assert not save_threads() and len(os.listdir(tmp_path)) == 2, place
 
 
+@pytest.mark.parametrize("stride", STRIDES)
 @pytest.mark.parametrize("victim", [0, 1])
 @pytest.mark.parametrize("save", [spaces.save, spaces.save_async])
-def test_an_interrupt_at_any_point_of_one_rank_costs_one_save(pair, tmp_path, save, victim):
+def test_an_interrupt_at_any_point_of_one_rank_costs_one_save(pair, tmp_path, save, victim, stride):
     def run(me, point):
         place = None
         if me.rank == victim:
@@ -254,11 +258,35 @@ def test_an_interrupt_at_any_point_of_one_rank_costs_one_save(pair, tmp_path, sa
 
     pair.run(lambda me: spaces.save(state_at(me, 0), tmp_path))
     # At point 0 the call has not begun.
-    for point in itertools.count(1, 3):
+    for point in itertools.count(1, stride):
         place = pair.run(run, point)[victim]
         assert steps_in(tmp_path) == [point, point], place
         if place is None:
             break
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("fault", [KeyboardInterrupt, spaces.ArgumentError, RuntimeError])
+def test_a_restore_that_fails_on_one_rank_fails_on_all_and_costs_no_other_call(
+    pair, tmp_path, fault, victim
+):
+    def run(me):
+        def fail():
+            if me.rank == victim:
+                raise fault
+
+        checkpoints = spaces.Checkpoints(tmp_path)
+        checkpoints.save(state_at(me, 1), 1)
+        step = "1" if me.rank == victim and fault is spaces.ArgumentError else 1
+        expected = fault if me.rank == victim else SpacesError
+        with inject("restore.chosen", fail), pytest.raises(expected) as caught:
+            checkpoints.restore(state_at(me, 0), step)
+        assert checkpoints.restore(state := state_at(me, 0)) == 1
+        assert state[f"rank{me.rank}"].unique() == 1
+        return str(caught.value)
+
+    text = pair.run(run)[1 - victim]
+    assert text.startswith(f"Rank {victim} ") and "restore" in text and "save" not in text
 
 
 @pytest.mark.parametrize("victim", [0, 2])
@@ -288,7 +316,8 @@ def test_nobody_waits_for_the_version_of_a_rank_that_has_left(lab, tmp_path, vic
     assert all("KeyboardInterrupt" in text for text in lab.job(3, timeout=600).run(run))
 
 
-def test_ctrl_c_at_random_moments_always_comes_out_as_itself(lab, tmp_path):
+@pytest.mark.parametrize("presses", [40, pytest.param(300, marks=pytest.mark.slow)])
+def test_ctrl_c_at_random_moments_always_comes_out_as_itself(lab, tmp_path, presses):
     def run(me):
         def ctrl_c(*_):
             pressed.append(True)
@@ -306,7 +335,7 @@ def test_ctrl_c_at_random_moments_always_comes_out_as_itself(lab, tmp_path):
         started = time.monotonic()
         spaces.save(state, tmp_path)
         seconds = time.monotonic() - started
-        for _ in range(300):
+        for _ in range(presses):
             pressed.clear()
             with pytest.raises(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, 1e-5 + rng.random() * seconds)
@@ -320,7 +349,7 @@ def test_ctrl_c_at_random_moments_always_comes_out_as_itself(lab, tmp_path):
         return save_threads()
 
     assert lab.process().run(run) == []
-    assert stock_load(tmp_path)["d"][0] == 300 and len(os.listdir(tmp_path)) == 2
+    assert stock_load(tmp_path)["d"][0] == presses and len(os.listdir(tmp_path)) == 2
 
 
 def test_a_save_from_a_signal_handler_inside_a_save_is_refused_and_does_not_count(pair, tmp_path):

@@ -9,76 +9,113 @@ from spaces.checkpoint.run.root import Root, StepFolder
 from spaces.sources.dcp.metadata import NAME
 from spaces_core.errors import CheckpointError, SettingError
 
+# How often a restore starts over because another job has deleted the step that it was reading.
+_MOST_RESTARTS = 50
+
 
 class Candidate(NamedTuple):
+    """The step that all ranks load next."""
+
     # None if no step is left to try.
     step: int | None
+    # Estimates of the bytes of this step, and of the later steps that a save would set aside.
     nbytes: int
-    # An estimate of the bytes of the later steps, which a save would set aside.
     later_bytes: int
-    # A message for each later folder that is passed over.
-    passed_over: list[str]
-    # Those of the messages whose folders may hold a finished save.
-    losses: list[str]
-
-
-class RestoreResult(NamedTuple):
-    # Whether another job deleted or replaced the step while the ranks were reading it.
-    is_overtaken: bool
-    damage: str | None
+    # One message for each step that has been passed over since the last candidate.
+    warnings: list[str]
+    # The error to raise if no step is left, although the root may have held a finished save.
+    failure: str | None = None
 
 
 class Search:
-    """It lasts for one call of `restore`, which calls `next` and `judge` in turn."""
+    """It lasts for one call of `restore`, which calls `next` and `judge` in turn.
 
-    def __init__(self, root: Root) -> None:
-        self._root = root
+    It adds the steps that the ranks cannot read to the set `damaged`.
+    """
+
+    def __init__(self, root: Root, damaged: set[int]) -> None:
+        self._root, self._damaged = root, damaged
         # The step that is being tried, and the stamp that it had before any rank read it.
         self._step: int | None = None
         self._stamp: Hashable = None
         # The stamps of the later steps, which are damaged or were not asked for.
         self.later: dict[int, Hashable] = {}
-        self._later_bytes = self._nbytes = 0
+        self._later_bytes = self._nbytes = self._restarts = 0
+        # The warnings for the next candidate, and why each finished save could not be restored.
+        self._warnings: list[str] = []
+        self._causes: list[str] = []
 
     def next(self, asked: list[int | None]) -> Candidate:
+        """`asked` has, for each rank, the `step` that its caller has passed."""
         if len(set(asked)) > 1:
             raise SettingError(f"The ranks restore different steps: {asked}. Pass the same one.")
         with self._root.reachable():
-            return self._newest() if asked[0] is None else self._exactly(asked[0])
+            if asked[0] is None:
+                folder = self._newest()
+            elif self._causes:
+                # The step that was asked for is damaged, and no other step will do.
+                return Candidate(None, 0, 0, [], self._failure())
+            else:
+                folder = self._exactly(asked[0])
+            warnings, self._warnings = self._warnings, []
+            if folder is None:
+                return Candidate(None, 0, 0, warnings, self._failure())
+            self._step, self._stamp = folder.step, self._root.stamp(folder.step)
+            self._nbytes = folder.estimate_bytes()
+        return Candidate(folder.step, self._nbytes, self._later_bytes, warnings)
 
-    def judge(self, causes: list[str | None]) -> RestoreResult:
-        """`causes` has, for each rank, why it could not read the step."""
+    def judge(self, causes: list[str | None]) -> bool:
+        """Whether the step is restored. `causes` has, for each rank, why it could not read it."""
         assert self._step is not None
         damage = next(filter(None, causes), None)
         with self._root.reachable():
             stamp = self._root.stamp(self._step)
         was_deleted = stamp is None and damage is not None
-        # The ranks may then have read different saves, even if none of them has failed.
+        # If the step was saved again, the ranks may have read different saves without any error.
         was_replaced = stamp is not None and stamp != self._stamp
         if was_deleted or was_replaced:
-            self._step, self.later, self._later_bytes = None, {}, 0
-            return RestoreResult(is_overtaken=True, damage=None)
+            self._start_over()
+            return False
         if damage is not None:
+            self._damaged.add(self._step)
+            self._causes.append(damage)
+            self._warnings.append(f"Step {self._step} is passed over. {damage}")
             self.later[self._step] = stamp
             self._later_bytes += self._nbytes
-        return RestoreResult(is_overtaken=False, damage=damage)
+        return damage is None
 
-    def _newest(self) -> Candidate:
-        folders = self._root.scan(below=self._step)
-        passed_over, losses = [], []
-        for folder in folders:
-            if folder.is_whole or not (folder.data or folder.refusal):
-                continue
-            passed_over.append(_why_passed_over(folder))
+    def _start_over(self) -> None:
+        self._step, self.later, self._later_bytes = None, {}, 0
+        self._restarts += 1
+        if self._restarts > _MOST_RESTARTS:
+            raise CheckpointError(
+                f"Another job deletes the steps in {self._root} faster than they can be read, and "
+                "the state may be partly loaded. Give that job a larger `keep`."
+            )
+
+    def _failure(self) -> str | None:
+        if not (self._causes or self._restarts):
+            return None
+        cause = next(iter(self._causes), "Its steps were deleted while they were being read.")
+        return (
+            f"No checkpoint in {self._root} can be restored, and the state may be partly loaded. "
+            f"{cause}"
+        )
+
+    def _newest(self) -> StepFolder | None:
+        """The newest whole step that is older than the one which was tried last."""
+        for folder in self._root.scan(below=self._step):
+            if folder.is_whole:
+                return folder
+            if folder.data or folder.refusal:
+                self._warnings.append(_why_passed_over(folder))
             if folder.has_lost_index or folder.refusal:
-                losses.append(passed_over[-1])
+                self._causes.append(_why_passed_over(folder))
             if folder.has_lost_index:
                 self.later[folder.step] = None
-        if not folders or not folders[-1].is_whole:
-            return Candidate(None, 0, 0, passed_over, losses)
-        return self._try(folders[-1], passed_over, losses)
+        return None
 
-    def _exactly(self, step: int) -> Candidate:
+    def _exactly(self, step: int) -> StepFolder:
         folder = self._root.look(step)
         numbers = self._root.numbers()
         if folder.refusal is not None:
@@ -91,12 +128,7 @@ class Search:
             if later is not None and (later.is_whole or later.has_lost_index):
                 self.later[other] = self._root.stamp(other)
         self._later_bytes = len(self.later) * folder.estimate_bytes()
-        return self._try(folder, [], [])
-
-    def _try(self, folder: StepFolder, passed_over: list[str], losses: list[str]) -> Candidate:
-        self._step, self._stamp = folder.step, self._root.stamp(folder.step)
-        self._nbytes = folder.estimate_bytes()
-        return Candidate(folder.step, self._nbytes, self._later_bytes, passed_over, losses)
+        return folder
 
 
 def _why_passed_over(folder: StepFolder) -> str:

@@ -13,8 +13,8 @@ from itertools import takewhile
 import torch.distributed as dist
 
 from spaces.checkpoint.save.failures import FailureLog
-from spaces.checkpoint.save.rounds import Rounds, SaveGroup, SingleRankRounds
-from spaces.checkpoint.save.task import SaveTask
+from spaces.checkpoint.save.rounds import GroupRounds, Rounds, next_call
+from spaces.checkpoint.save.task import SaveTask, Verb
 from spaces.job import lifecycle
 from spaces.job.environment import find_launch
 from spaces.job.identity import find_job
@@ -54,7 +54,7 @@ class SaveQueue:
         self._calls: CallLog | None = None
         self.positions = PositionLog()
         # The saves that failed before there was a space in which to say so.
-        self._untold: list[tuple[Position, SpacesError]] = []
+        self._untold: list[tuple[Position, Verb, SpacesError]] = []
         if self._rank is not None:
             self._rank.before_close.append(self.finish)
 
@@ -65,9 +65,7 @@ class SaveQueue:
         for task in self._pending():
             task.wait()
 
-    def start(
-        self, task: SaveTask, counters: Counters, save: Callable[[SingleRankRounds], object]
-    ) -> None:
+    def start(self, task: SaveTask, counters: Counters, save: Callable[[Rounds], object]) -> None:
         """Have the task run `save` in its turn. It does no harm to repeat this."""
 
         def work() -> object:
@@ -85,21 +83,19 @@ class SaveQueue:
                 self._tasks.pop(task, None)
         return list(self._tasks)
 
-    def _run(
-        self, task: SaveTask, counters: Counters, save: Callable[[SingleRankRounds], object]
-    ) -> object:
+    def _run(self, task: SaveTask, counters: Counters, save: Callable[[Rounds], object]) -> object:
         if self.size == 1:
-            return save(SingleRankRounds(task))
+            return save(Rounds(task))
         position = self.positions.advance(counters)
         try:
             calls = self._open()
         except SpacesError as error:
-            self._untold.append((position, type(error)(str(error))))
+            self._untold.append((position, task.verb, type(error)(str(error))))
             raise
-        group = _next_call(calls, position)
+        group = next_call(calls, position, task.verb)
         while True:
             try:
-                outcome = Rounds(task, group).run(save)
+                outcome = GroupRounds(task, group).run(save)
             except SpacesError as error:
                 if task.stopped_by is not None or not group.rejoin(error):
                     raise
@@ -115,8 +111,8 @@ class SaveQueue:
         if self._calls is None:
             self._calls = self._rank.call_log("save")
             self._rank.before_close.append(self._calls.linger)
-            for position, error in self._untold:
-                _next_call(self._calls, position).fail(error)
+            for position, verb, error in self._untold:
+                next_call(self._calls, position, verb).fail(error)
         return self._calls
 
     def is_over(self) -> bool:
@@ -131,13 +127,13 @@ class SaveQueue:
         try:
             for task in tasks:
                 if not wait:
-                    _log.warning("Waiting up to %g s for the save to %s.", _LAST_SECONDS, task.path)
+                    _log.warning("Waiting up to %g s for the %s.", _LAST_SECONDS, task)
                 task.wait(deadline - time.monotonic())
         finally:
             for task in tasks:
                 if not task.ended:
-                    _log.error("The save to %s is lost: the program did not wait.", task.path)
-                    task.stop(ClosedError("The program ended before the save did."))
+                    _log.error("The %s is lost: the program did not wait.", task)
+                    task.stop(ClosedError(f"The program ended before the {task.verb} did."))
 
     def announce_closing(self) -> None:
         """The other ranks need no notice, since a save ends only when they are done with it."""
@@ -151,11 +147,6 @@ class SaveQueue:
         lifecycle.closed(self)
         if self._owns_rank and self._rank is not None:
             self._rank.close(wait=False)
-
-
-def _next_call(calls: CallLog, position: Position) -> SaveGroup:
-    calls.count += 1
-    return SaveGroup(calls, calls.count, position)
 
 
 _queues: dict[Hashable, SaveQueue] = {}

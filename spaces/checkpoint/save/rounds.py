@@ -15,10 +15,11 @@ import msgpack
 import torch
 
 from spaces.adapters.shards import LocalShards
-from spaces.checkpoint.save.task import SaveTask
+from spaces.checkpoint.save.task import SaveTask, Verb
 from spaces.group.base import Failure
 from spaces.group.mailbox_group import Decide, MailboxGroup, MemberLostError
-from spaces.publish.mailbox import EVERYONE, unpack
+from spaces.publish.mailbox import EVERYONE, CallLog, unpack
+from spaces.publish.position import Position
 from spaces_client.plan.views import View
 from spaces_core.errors import CheckpointError, LayoutError, PeerUnavailableError, SpacesError
 from spaces_core.geometry.boxes import Box
@@ -30,15 +31,27 @@ Result = TypeVar("Result")
 _GRACE_SECONDS = 5.0
 # Only a wait this long is worth a call from every rank to every other.
 _LONG_WAIT_SECONDS = 0.5
+_CONSEQUENCES = {
+    "save": "The path holds what it held before, or else all of this save.",
+    "restore": "The state may be partly loaded.",
+}
+_ADVICE = {
+    "save": (
+        "For a longer wait, pass a space with a longer timeout. Every rank must make the same "
+        "saves in the same order. To recover from a skipped one, have the step as an int in the "
+        "path or the state."
+    ),
+    "restore": "For a longer wait, pass a space with a longer timeout. Every rank must restore.",
+}
 
 
-class SingleRankRounds:
-    """The rounds of a save that has one rank, and so needs no space."""
+class Rounds:
+    """The rounds of a single rank, which needs no space. `GroupRounds` has those of several."""
 
     rank, size = 0, 1
 
     def __init__(self, task: SaveTask) -> None:
-        self._task = task
+        self.task = task
         task.begin()
 
     def round(self, work: Callable[[], Any], decide: Decide, seconds: float = 0.0) -> Any:
@@ -58,44 +71,44 @@ class SingleRankRounds:
 
     def canceller(self) -> Callable[[], None]:
         """A check for a wait that begins now, which raises once the save cannot succeed."""
-        return self._task.check
+        return self.task.check
 
     def _decide(self, decide: Decide, messages: list[bytes]) -> list[bytes]:
         return self._attempt(lambda: list(map(msgpack.packb, decide(list(map(unpack, messages))))))
 
     def _attempt(self, work: Callable[[], Result]) -> Result:
-        self._task.check()
+        self.task.check()
         try:
             return work()
         except (SpacesError, MemberLostError):
             raise
         except Exception as error:
-            raise self._cannot_save(error) from error
+            raise self._explain(error) from error
 
-    def _cannot_save(self, error: Exception) -> CheckpointError:
+    def _explain(self, error: Exception) -> CheckpointError:
         what = "the storage and the path" if isinstance(error, OSError) else "its state"
         explained = CheckpointError(
-            f"Rank {self.rank} cannot save: {type(error).__name__}: {error}. Check {what}."
+            f"Rank {self.rank} cannot {self.task.verb}: {type(error).__name__}: {error}. "
+            f"Check {what}."
         )
         explained.errno = getattr(error, "errno", None)
         return explained
 
 
-class SaveGroup(MailboxGroup):
-    subject = "the save"
-    consequence = "The path holds what it held before, or else all of this save."
-    advice = (
-        f"{consequence} For a longer wait, pass a space with a longer timeout. Every rank must "
-        "make the same saves in the same order. To recover from a skipped one, have the step as "
-        "an int in the path or the state."
-    )
+def next_call(calls: CallLog, position: Position, verb: Verb) -> MailboxGroup:
+    """This rank's part in the next call. Saves and restores are counted together."""
+    calls.count += 1
+    group = MailboxGroup(calls, calls.count, position)
+    group.subject, group.consequence = f"the {verb}", _CONSEQUENCES[verb]
+    group.advice = f"{group.consequence} {_ADVICE[verb]}"
+    return group
 
 
-class Rounds(SingleRankRounds):
+class GroupRounds(Rounds):
     """The rounds of several ranks. All of them happen inside one call of `run`."""
 
-    def __init__(self, task: SaveTask, group: SaveGroup) -> None:
-        self._task, self._group, self._client = task, group, group.client
+    def __init__(self, task: SaveTask, group: MailboxGroup) -> None:
+        self.task, self._group, self._client = task, group, group.client
         self.rank, self.size = group.rank, group.size
         task.begin(group.client.directory.wake)
 
@@ -103,15 +116,15 @@ class Rounds(SingleRankRounds):
         """Unless the task was stopped, this returns or raises once the others know the outcome."""
         group, has_succeeded = self._group, False
         try:
-            self._task.check()
+            self.task.check()
             group.greet({})
             result = work(self)
             self._release()
             has_succeeded = True
             return result
         except BaseException as error:
-            group.fail(self._task.stopped_by or error)
-            if isinstance(error, SpacesError) and self._task.stopped_by is None:
+            group.fail(self.task.stopped_by or error)
+            if isinstance(error, SpacesError) and self.task.stopped_by is None:
                 self._release()
             raise
         finally:
@@ -128,7 +141,7 @@ class Rounds(SingleRankRounds):
                 return self._decide(decide, messages)
             except SpacesError as error:
                 # The error concerns all ranks, so its text should not blame rank 0.
-                if self._task.stopped_by is None:
+                if self.task.stopped_by is None:
                     group.pass_on(Failure.of(error))
                 raise
 
@@ -137,13 +150,13 @@ class Rounds(SingleRankRounds):
             with group.explaining():
                 message = self._attempt(lambda: msgpack.packb(work()))
             # After a stop, the state may have changed while it was read.
-            self._task.check()
+            self.task.check()
         except SpacesError as error:
             if self.rank:
-                group.fail(self._task.stopped_by or error)
-            group.await_round(self._client.begin(seconds, self._task.check))
+                group.fail(self.task.stopped_by or error)
+            group.await_round(self._client.begin(seconds, self.task.check))
             raise
-        op = self._client.begin(seconds, self._task.check)
+        op = self._client.begin(seconds, self.task.check)
         return unpack(group.exchange(message, op, decide_for_all))
 
     def share(self, tensors: Mapping[str, LocalShards]) -> None:
@@ -177,8 +190,8 @@ class Rounds(SingleRankRounds):
 
         return check
 
-    def _cannot_save(self, error: Exception) -> CheckpointError:
-        explained = super()._cannot_save(error)
+    def _explain(self, error: Exception) -> CheckpointError:
+        explained = super()._explain(error)
         self._group.pass_on(Failure.of(explained))
         return explained
 
@@ -191,14 +204,14 @@ class Rounds(SingleRankRounds):
         clocks = self._group.position.parted_by(self._group.known_spread())
         if clocks:
             raise CheckpointError(
-                f"The save to {self._task.path} would mix two steps: the ranks differ in {clocks}, "
+                f"The save to {self.task.path} would mix two steps: the ranks differ in {clocks}, "
                 "so one of them has missed a save. The path holds what it held before. If they "
                 "may differ in that, put the step in the path, or as an int in the state."
             )
 
     def _check_present(self) -> None:
         """A rank that has left has taken its tensors along, so no read should wait for them."""
-        self._task.check()
+        self.task.check()
         for rank in range(self.size):
             if self._group.has_failed(rank) and not self._group.is_here(rank):
                 raise MemberLostError(rank)

@@ -1,4 +1,4 @@
-"""One save on a thread of its own, for which its caller only waits.
+"""One save, or one round of a restore, on a thread of its own. Its caller only waits.
 
 Ctrl-C reaches the main thread alone. So it cannot land in the middle of a message, a file or a
 lock: the caller stops the task, and the task tells the other ranks and cleans up in order. All that
@@ -11,12 +11,11 @@ import logging
 import math
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, TypeVar
 
 from spaces.checkpoint.save.failures import SaveFuture
 from spaces.checkpoint.state.local import LocalState
-from spaces_client.client import Client
 from spaces_core.errors import CheckpointError
 from spaces_core.faults import fault_point
 from spaces_core.host.buffers import BufferPool
@@ -24,6 +23,7 @@ from spaces_core.threads.interrupts import start_thread
 from spaces_core.threads.wakeups import Wakeups
 
 Item = TypeVar("Item")
+Verb = Literal["save", "restore"]
 
 _log = logging.getLogger("spaces")
 
@@ -34,10 +34,10 @@ _STOP_SECONDS = 3.0
 
 
 class SaveTask:
-    """`path` is only for messages. A `background` task logs its failure."""
+    """`path` and `verb` are only for messages. A `background` task logs its failure."""
 
-    def __init__(self, path: object, *, background: bool = False) -> None:
-        self.path, self.background = path, background
+    def __init__(self, path: object, verb: Verb = "save", *, background: bool = False) -> None:
+        self.path, self.verb, self.background = path, verb, background
         self.future = SaveFuture()
         self.ended = False
         # Whether all ranks have agreed to write.
@@ -45,35 +45,14 @@ class SaveTask:
         # What the work has returned. If it has raised, the future has the `failure`.
         self._outcome: Any = None
         # A state that cannot be saved still takes part, to tell the other ranks so.
-        self._state: LocalState | Exception = CheckpointError("The save has no state.")
+        self.state: LocalState | Exception = CheckpointError("The save has no state.")
         # What made the caller give up.
         self.stopped_by: BaseException | None = None
         self._wake: Callable[[], None] | None = None
         self._started, self._changes = threading.Lock(), Wakeups()
 
-    def take(self, make: Callable[[], LocalState]) -> None:
-        try:
-            self._state = make()
-        except Exception as error:
-            self._state = error
-
-    def copy_state(self, world_size: int) -> None:
-        try:
-            self.state().detach(copies, world_size)
-        except Exception as error:
-            self._state = error
-
-    def state(self) -> LocalState:
-        if isinstance(self._state, Exception):
-            raise self._state
-        return self._state
-
-    def viewed(self) -> list[Client]:
-        sources = {} if isinstance(self._state, Exception) else self._state.sources
-        return [source.client for source in sources.values()]
-
-    def values(self) -> Mapping[str, object]:
-        return {} if isinstance(self._state, Exception) else self._state.values
+    def __str__(self) -> str:
+        return f"{self.verb} {'to' if self.verb == 'save' else 'from'} {self.path}"
 
     def start(self, work: Callable[[], object]) -> None:
         """Run `work` on the task's thread. Only the first call counts."""
@@ -99,7 +78,7 @@ class SaveTask:
 
     def check(self) -> None:
         if self.stopped_by is not None:
-            raise CheckpointError(f"The save to {self.path} was stopped by {self.stopped_by!r}.")
+            raise CheckpointError(f"The {self} was stopped by {self.stopped_by!r}.")
 
     def checked(self, items: Iterable[Item]) -> Iterator[Item]:
         """Yields the items until the task is stopped."""
@@ -136,13 +115,13 @@ class SaveTask:
 
     def _end(self, failure: BaseException | None) -> None:
         # Neither the task nor a traceback may keep the copy's buffer from the next save.
-        if isinstance(self._state, LocalState):
-            self._state.tensors.clear()
+        if isinstance(self.state, LocalState):
+            self.state.tensors.clear()
         self.future.failure = cause = failure
         if self.background and failure is not None:
             if self.stopped_by is None:
                 # The program may neither look at the future nor save again.
-                _log.error("The save to %s failed: %s", self.path, failure)
+                _log.error("The %s failed: %s", self, failure)
             while cause is not None:
                 traceback.clear_frames(cause.__traceback__)
                 cause = cause.__context__

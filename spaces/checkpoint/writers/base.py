@@ -16,18 +16,14 @@ from spaces_core.dtypes import ITEMSIZE
 from spaces_core.errors import CheckpointError
 from spaces_core.geometry.boxes import Box
 
-# For the prefix of each transformers model's keys, the text of its config files by their names.
-Models = Mapping[str, Mapping[str, str]]
-# Is given the folder before a save touches it, and may raise to refuse the save.
-Admit = Callable[[Location], None]
-
 
 class IndexContents(NamedTuple):
     """What an index says, besides where the bytes are."""
 
     chosen: Assignment
     paths: Mapping[str, Path]
-    models: Models
+    # For the prefix of each transformers model's keys, the text of its config files by their names.
+    models: Mapping[str, Mapping[str, str]]
 
 
 class CheckpointWriter(ABC):
@@ -51,9 +47,11 @@ class CheckpointWriter(ABC):
         assert self._claim is not None, "Only `prepare` claims the folder."
         return self._claim
 
-    def prepare(self, chosen: Assignment, save_id: str, admit: Admit = lambda _: None) -> None:
+    def prepare(
+        self, chosen: Assignment, save_id: str, admit: Callable[[], None] = lambda: None
+    ) -> None:
         """Refuse what cannot be written, claim the folder, and clear what dead saves left in it."""
-        admit(self.folder)
+        admit()
         self._claim = self.folder.claim(save_id, self.index_name)
         leftovers.clear(self.folder, self._claim.take())
 
@@ -61,23 +59,17 @@ class CheckpointWriter(ABC):
         """The order in which a rank should make its writes."""
         return writes
 
+    @abstractmethod
     def write(
         self, save_id: str, rank: int, writes: Sequence[Write], batches: Iterator[list[WriteChunk]]
     ) -> Any:
         """Write and sync a rank's files. Gives what `commit` needs, in msgpack's types."""
-        self.folder.look_again()
-        return self._write(save_id, rank, writes, batches)
 
     def commit(self, contents: IndexContents, reports: Sequence[Any]) -> None:
         """Make the files a checkpoint, in one step as a reader sees it."""
         self.claim.check()
-        self._commit(self.claim, contents, reports)
+        self._commit(contents, reports)
         self.close()
-
-    def sees(self, claim_name: str) -> bool:
-        """Whether this folder is the one that rank 0 has claimed, under whatever path."""
-        self.folder.look_again()
-        return (self.folder / claim_name).exists()
 
     def close(self) -> None:
         """Let go of the folder, and remove what the save has left unless it has committed.
@@ -99,20 +91,16 @@ class CheckpointWriter(ABC):
             "may save there."
         )
 
-    def _publish(self, claim: Claim, data: re.Pattern[str]) -> None:
+    def _publish(self, data: re.Pattern[str]) -> None:
         """Commit, and then remove the files of this kind that other saves have written."""
         # The listing comes first, because the next save may begin as soon as this one is published.
-        old = [n for n in self.folder.names() if data.fullmatch(n) and claim.save_id not in n]
-        claim.publish()
+        names = filter(data.fullmatch, self.folder.names())
+        old = [name for name in names if self.claim.save_id not in name]
+        self.claim.publish()
         self.folder.remove(old)
 
     @abstractmethod
-    def _write(
-        self, save_id: str, rank: int, writes: Sequence[Write], batches: Iterator[list[WriteChunk]]
-    ) -> Any: ...
-
-    @abstractmethod
-    def _commit(self, claim: Claim, contents: IndexContents, reports: Sequence[Any]) -> None: ...
+    def _commit(self, contents: IndexContents, reports: Sequence[Any]) -> None: ...
 
 
 class Write(NamedTuple):

@@ -18,7 +18,7 @@ from spaces.sources.dcp import archive as dcp_archive
 from spaces.sources.dcp import metadata as dcp_metadata
 from spaces.sources.dcp.metadata import Check, Index
 from spaces.sources.paths import stock_path
-from spaces.storage.base import Bytes, Claim
+from spaces.storage.base import Bytes
 from spaces_core.dtypes import VALUE
 from spaces_core.geometry.boxes import Box
 from spaces_core.host.tensors import torch_dtype
@@ -35,7 +35,7 @@ def _data_file(save_id: str, rank: int) -> str:
 class DcpWriter(CheckpointWriter):
     has_chunks, index_name = True, dcp_metadata.NAME
 
-    def _write(
+    def write(
         self, save_id: str, rank: int, writes: Sequence[Write], batches: Iterator[list[WriteChunk]]
     ) -> list[tuple[int, Check]]:
         """Gives each record's length and check."""
@@ -71,17 +71,17 @@ class DcpWriter(CheckpointWriter):
                 (self.folder / _data_file(save_id, rank)).write(ready, nbytes)
         return report
 
-    def _commit(self, claim: Claim, contents: IndexContents, reports: Sequence[Any]) -> None:
+    def _commit(self, contents: IndexContents, reports: Sequence[Any]) -> None:
         found: _Found = {}
         for rank, (writes, report) in enumerate(zip(contents.chosen.writes, reports)):
-            file, offset = _data_file(claim.save_id, rank), 0
+            file, offset = _data_file(self.claim.save_id, rank), 0
             for (key, box), (length, check) in zip(writes, report, strict=True):
                 found.setdefault(key, []).append((box, StorageInfo(file, offset, length), check))
                 offset += length
             if writes:
                 self._check_arrived(file, offset, rank)
-        claim.fill(_describe(claim.save_id, contents, found).encode())
-        self._publish(claim, leftovers.DCP_DATA)
+        self.claim.fill(_describe(self.claim.save_id, contents, found).encode())
+        self._publish(leftovers.DCP_DATA)
 
 
 def _describe(save_id: str, contents: IndexContents, found: _Found) -> Index:

@@ -9,16 +9,16 @@ from __future__ import annotations
 import fnmatch
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from spaces.checkpoint.assignment import Assignment
-from spaces.checkpoint.writers.base import Admit, CheckpointWriter, IndexContents, Write, WriteChunk
+from spaces.checkpoint.writers.base import CheckpointWriter, IndexContents, Write, WriteChunk
 from spaces.sources.dcp import metadata as dcp_metadata
 from spaces.sources.safetensors import header as safetensors_header
 from spaces.sources.safetensors.header import BUCKET_SHARD, DTYPES, METADATA, SAFETENSORS_INDEX
 from spaces.storage import files
-from spaces.storage.base import Bytes, Claim
+from spaces.storage.base import Bytes
 from spaces.storage.local import LocalPath
 from spaces_core.dtypes import ITEMSIZE, VALUE
 from spaces_core.errors import CheckpointError, DtypeError, LayoutError
@@ -35,7 +35,9 @@ class SafetensorsWriter(CheckpointWriter):
     # Patterns of the files that must not be in the folder. `load` prefers a DCP checkpoint.
     other_weights: ClassVar[Sequence[str]] = (dcp_metadata.NAME, "__*.metadata")
 
-    def prepare(self, chosen: Assignment, save_id: str, admit: Admit = lambda _: None) -> None:
+    def prepare(
+        self, chosen: Assignment, save_id: str, admit: Callable[[], None] = lambda: None
+    ) -> None:
         if not chosen.contents or METADATA in chosen.contents:
             raise LayoutError(f"safetensors needs at least one tensor, and none named {METADATA}.")
         unfit = [
@@ -57,7 +59,7 @@ class SafetensorsWriter(CheckpointWriter):
         """The widest elements first, which aligns every tensor for a reader that maps the file."""
         return sorted(writes, key=lambda write: -ITEMSIZE[write.meta.dtype])
 
-    def _write(
+    def write(
         self, save_id: str, rank: int, writes: Sequence[Write], batches: Iterator[list[WriteChunk]]
     ) -> list[tuple[int, list[str]]]:
         """Gives each file's size and keys."""
@@ -86,12 +88,12 @@ class SafetensorsWriter(CheckpointWriter):
             report.append((size, [write.key for write in shard]))
         return report
 
-    def _commit(self, claim: Claim, contents: IndexContents, reports: Sequence[Any]) -> None:
+    def _commit(self, contents: IndexContents, reports: Sequence[Any]) -> None:
         self._refuse_to_overwrite()
         keys: dict[str, list[str]] = {}
         for rank, report in enumerate(reports):
             for number, (size, own) in enumerate(report):
-                name = self._first_name(claim.save_id, rank, number)
+                name = self._first_name(self.claim.save_id, rank, number)
                 self._check_arrived(name, size, rank)
                 keys[name] = own
         self._add_files(contents)
@@ -102,8 +104,8 @@ class SafetensorsWriter(CheckpointWriter):
             return json.dumps(listing, indent=2, sort_keys=True).encode()
 
         if not isinstance(self.folder, LocalPath):
-            claim.fill(index({}))
-            self._publish(claim, BUCKET_SHARD)
+            self.claim.fill(index({}))
+            self._publish(BUCKET_SHARD)
         elif len(keys) == 1:
             files.rename(self.folder.path / name, _SINGLE)
             files.sync_folder(self.folder.path)
@@ -114,10 +116,10 @@ class SafetensorsWriter(CheckpointWriter):
             }
             # The index is written first, so that it tells which shards to remove if this save
             # dies. It is named last: until then, no reader takes the folder for a model.
-            claim.fill(index(names))
+            self.claim.fill(index(names))
             for name, final in names.items():
                 files.rename(self.folder.path / name, final)
-            claim.publish()
+            self.claim.publish()
 
     def _add_files(self, contents: IndexContents) -> None:
         """Write what must be beside the weights by the time that they appear."""

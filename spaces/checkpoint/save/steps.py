@@ -1,60 +1,96 @@
-"""Every rank's part in a save: it describes its state, and then writes what it is assigned."""
+"""The four steps of a save, which take two rounds.
+
+Each rank describes its state, and rank 0 assigns the writes. Each rank writes, and rank 0 commits.
+
+Nothing is written until all ranks' metadata agree and cover every tensor. Nothing is committed
+until every rank has synced its files and all have read the same version. So a failure at any point,
+on any rank, leaves the checkpoint that was there.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+import secrets
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from functools import partial
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 
 from spaces.adapters.shards import shared_box
 from spaces.checkpoint import assignment
-from spaces.checkpoint.save import differences
+from spaces.checkpoint.assignment import LocalTensorMeta, Policy
 from spaces.checkpoint.save.batches import WriteBatcher
-from spaces.checkpoint.save.coordinator import Coordinator
-from spaces.checkpoint.save.failures import LastOutcome
-from spaces.checkpoint.save.messages import LocalPlan, WritePlan, WriteReport
-from spaces.checkpoint.save.rounds import SingleRankRounds
-from spaces.checkpoint.save.task import SaveTask
+from spaces.checkpoint.save.failures import LastOutcome, refuse_after_unseen_failure
+from spaces.checkpoint.save.plans import (
+    LocalPlan,
+    WritePlan,
+    WriteReport,
+    checksum,
+    compare_reports,
+    reconcile,
+)
+from spaces.checkpoint.save.rounds import Rounds
+from spaces.checkpoint.state import replicas
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND, decode_value
-from spaces.checkpoint.writers.base import Write
+from spaces.checkpoint.writers.base import CheckpointWriter, IndexContents, Write
+from spaces.sources.paths import Path
 from spaces.sources.source import SourcePin
 from spaces.sources.space import SpaceSource
+from spaces.storage.base import Location
 from spaces_core.dtypes import VALUE
 from spaces_core.errors import CheckpointError
 from spaces_core.faults import fault_point
-from spaces_core.geometry.boxes import Box
+from spaces_core.geometry.boxes import Box, Shape
 from spaces_core.threads.future import SpacesFuture
 from spaces_core.threads.interrupts import start_thread
 from spaces_core.threads.prefetch import prefetch
 
 
-class RankSave:
-    """Every rank has a `coordinator`, but only that of rank 0 is asked to decide."""
+class SaveRequest(NamedTuple):
+    """The checked arguments of a save, apart from the state and the space."""
 
-    def __init__(self, task: SaveTask, rounds: SingleRankRounds, coordinator: Coordinator) -> None:
-        self._task, self._rounds, self._coordinator = task, rounds, coordinator
-        self._writer = coordinator.writer
+    folder: Location
+    writer_class: type[CheckpointWriter]
+    policy: Policy
+    # Called on rank 0 before the folder is touched. It may raise, to refuse the save.
+    admit: Callable[[], None]
+    # How much longer than usual the other ranks wait for `admit`.
+    admit_seconds: float = 0.0
+    # Called on rank 0 once the checkpoint is there, before the other ranks hear of it.
+    committed: Callable[[], None] = lambda: None
+    dtype: torch.dtype | None = None
+
+
+class SaveSteps:
+    """One rank's attempt at a save, on its task's thread. Only rank 0 assigns and commits."""
+
+    def __init__(self, request: SaveRequest, rounds: Rounds) -> None:
+        self._request, self._rounds, self._task = request, rounds, rounds.task
+        self._writer = request.writer_class(request.folder)
+        self._policy = request.policy if self._writer.has_chunks else assignment.majority
         # The pins on the views that this rank writes, by the id of their space.
         self._pins: dict[str, SourcePin] = {}
 
-    def run(self, last_outcome: LastOutcome, admit_seconds: float) -> int:
+    def run(self, last_outcome: LastOutcome) -> int:
         """Gives the bytes of the tensors that all ranks have written."""
-        rounds, coordinator = self._rounds, self._coordinator
         with closing(self._writer):
             describe = partial(self._describe, last_outcome)
-            plan = WritePlan(*rounds.round(describe, coordinator.assign, admit_seconds))
+            answer = self._rounds.round(describe, self._assign, self._request.admit_seconds)
+            plan = WritePlan(*answer)
             seconds = plan.nbytes / SLOWEST_BYTES_PER_SECOND
-            rounds.round(partial(self._write, plan), coordinator.commit, seconds)
+            self._rounds.round(partial(self._write, plan), self._commit, seconds)
             fault_point("save.done")
         return plan.nbytes
 
     def _describe(self, last_outcome: LastOutcome) -> LocalPlan:
         fault_point("save.describe")
-        self._state = state = self._task.state()
-        writer, policy, has_peers = self._writer, self._coordinator.policy, self._rounds.size > 1
+        if isinstance(self._task.state, Exception):
+            raise self._task.state
+        self._state = state = self._task.state
+        writer, policy, has_peers = self._writer, self._policy, self._rounds.size > 1
         self._metas = state.metas(share=writer.has_chunks)
         if policy is assignment.majority:
             # A tensor that some rank has all of is never fetched.
@@ -82,11 +118,44 @@ class RankSave:
             rank_key=state.rank_key,
         )
 
+    def _assign(self, messages: list[Any]) -> list[WritePlan]:
+        """Check the ranks' plans, choose the writers and claim the folder."""
+        plans, writer = [LocalPlan(*message) for message in messages], self._writer
+        refuse_after_unseen_failure([LastOutcome(*plan.last_outcome) for plan in plans])
+        for plan in plans:
+            plan.metas.update({key: _meta(*fields) for key, fields in plan.metas.items()})
+        own_keys = reconcile(plans)
+        by_key = assignment.agree([plan.metas for plan in plans])
+        replicas.compare([plan.samples for plan in plans])
+        chosen = assignment.assign(by_key, len(plans), self._policy)
+        paths: dict[str, Path] = {}
+        models: dict[str, dict[str, str]] = {}
+        present: dict[str, list[int | None]] = {}
+        for plan in plans:
+            paths |= plan.paths
+            models = plan.models | models
+            for space, space_rank in plan.spaces.items():
+                present.setdefault(space, []).append(space_rank)
+        self._contents = IndexContents(chosen, paths, models)
+        save_id = secrets.token_hex(8)
+        writer.prepare(chosen, save_id, self._request.admit)
+        fault_point("save.assigned")
+        for_all = save_id, chosen.nbytes, os.fsencode(str(writer.folder)), writer.claim.name
+        holders = Counter(key for plan in plans for key in plan.exact)
+        answers = []
+        for plan, writes, own in zip(plans, chosen.writes, own_keys):
+            renamed = [(own.get(key, key), box) for key, box in writes]
+            to_compare = [key for key in plan.exact if holders[key] > 1]
+            answers.append(WritePlan(*for_all, present, renamed, to_compare))
+        return answers
+
     def _write(self, plan: WritePlan) -> WriteReport:
         self._task.agree()
         fault_point("save.write")
         state, writer, folder = self._state, self._writer, os.fsdecode(plan.folder)
-        if folder != str(writer.folder) and not writer.sees(plan.claim):
+        writer.folder.look_again()
+        # Another path may lead to the same folder, which then has rank 0's claim in it.
+        if folder != str(writer.folder) and not (writer.folder / plan.claim).exists():
             raise CheckpointError(
                 f"Rank {self._rounds.rank} saves to {writer.folder}, but rank 0 to {folder}. All "
                 "ranks must pass one folder of a shared file system, and none may skip a save."
@@ -109,9 +178,17 @@ class RankSave:
         fault_point("save.written")
         return WriteReport(files, state.versions, checksums.result() if plan.exact else {})
 
+    def _commit(self, messages: list[Any]) -> list[None]:
+        fault_point("save.commit")
+        reports = [WriteReport(*message) for message in messages]
+        compare_reports(reports)
+        self._writer.commit(self._contents, [report.files for report in reports])
+        self._request.committed()
+        return [None] * len(reports)
+
     def _checksums(self, keys: Sequence[str]) -> dict[str, int]:
         tensors = self._state.tensors
-        return {key: differences.checksum(tensors[key]) for key in self._task.checked(keys)}
+        return {key: checksum(tensors[key]) for key in self._task.checked(keys)}
 
     def _pin_views(self, writes: list[Write], plan: WritePlan, stack: ExitStack) -> None:
         """Pin the views that this rank writes, and fetch those that are plain values."""
@@ -141,3 +218,12 @@ class RankSave:
         shared = [one for one in wanted if one[0] in self._state.tensors]
         if shared:
             self._rounds.fetch(shared)
+
+
+def _meta(shape: Any, dtype: str, boxes: Any, *rest: Any) -> LocalTensorMeta:
+    return LocalTensorMeta(shape, dtype, _boxes(boxes), *rest)
+
+
+@lru_cache(1024)
+def _boxes(boxes: tuple[tuple[Shape, Shape], ...]) -> tuple[Box, ...]:
+    return tuple(Box(*box) for box in boxes)
