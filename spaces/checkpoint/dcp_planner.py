@@ -22,13 +22,14 @@ from spaces.adapters.trees import walk
 from spaces.checkpoint import assignment
 from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces.checkpoint.state import values
-from spaces.checkpoint.state.views import ViewsBySpace, decode_value
+from spaces.checkpoint.state.views import ViewsBySpace
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor
 from spaces_core.dtypes import VALUE, dtype_name
 from spaces_core.errors import SettingError, VersionConflictError
 from spaces_core.geometry.boxes import Box
 from spaces_core.host.tensors import torch_dtype
+from spaces_core.host.values import unpack
 
 
 class _Seen(NamedTuple):
@@ -169,7 +170,7 @@ class RemoteTensorPlanner(DefaultSavePlanner):
             if item.type is WriteItemType.BYTE_IO:
                 fetched = self._ready.get(item.index)
                 if isinstance(fetched, torch.Tensor):
-                    self.state_dict[item.index.fqn] = decode_value(item.index.fqn, fetched)
+                    self.state_dict[item.index.fqn] = unpack(fetched, item.index.fqn)
                 self._ready[item.index] = super().resolve_data(item)
         return super().finish_plan(new_plan)
 

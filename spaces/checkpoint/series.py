@@ -11,7 +11,6 @@ from typing import Any
 from spaces.adapters.hooks import Loading
 from spaces.checkpoint import assignment
 from spaces.checkpoint.load.plan import LoadPlan, Options
-from spaces.checkpoint.load.strictness import check_all_taken
 from spaces.checkpoint.loading import fill
 from spaces.checkpoint.run.line import Line
 from spaces.checkpoint.run.root import Root
@@ -146,7 +145,7 @@ class Checkpoints:
                 if self._agree(partial(load, candidate.step), search.judge, candidate.nbytes):
                     break
             assert plan is not None
-            check_all_taken(plan, self._agree, strict=strict)
+            plan.check_all_taken(self._agree, strict=strict)
             plan.finish()
             queue_for(self._space, ()).positions.forget_steps()
             self._line.restored(candidate.step, search.later)

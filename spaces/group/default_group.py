@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
+from spaces.adapters.groups import ranks_sharing
 from spaces.adapters.modules import ModuleState
-from spaces.adapters.sharing import ranks_sharing
 from spaces.group.store_group import GroupSpec
 
 # For each default process group, the groups that were made of its ranks.

@@ -107,7 +107,7 @@ class SaveQueue:
         if self._rank is None:
             # This space is not the user's: no tool lists it, and the queue closes it.
             job = find_job(self._group, None, None, None, _TIMEOUT)
-            self._rank = Rank("spaces.save", job, Listening.of().on_any_port(), _TIMEOUT)
+            self._rank = Rank("spaces.save", job, Listening.for_second_space(), _TIMEOUT)
         if self._calls is None:
             self._calls = self._rank.call_log("save")
             self._rank.before_close.append(self._calls.linger)

@@ -34,7 +34,7 @@ from spaces.checkpoint.save.plans import (
 )
 from spaces.checkpoint.save.rounds import Rounds
 from spaces.checkpoint.state import replicas
-from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND, decode_value
+from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND
 from spaces.checkpoint.writers.base import CheckpointWriter, IndexContents, Write
 from spaces.sources.paths import Path
 from spaces.sources.source import SourcePin
@@ -44,6 +44,7 @@ from spaces_core.dtypes import VALUE
 from spaces_core.errors import CheckpointError
 from spaces_core.faults import fault_point
 from spaces_core.geometry.boxes import Box, Shape
+from spaces_core.host.values import unpack
 from spaces_core.threads.future import SpacesFuture
 from spaces_core.threads.interrupts import start_thread
 from spaces_core.threads.prefetch import prefetch
@@ -207,7 +208,7 @@ class SaveSteps:
                 if meta.dtype == VALUE:
                     data = source.blank(key, box)
                     self._fetch([(key, box, data)])
-                    state.values[key] = decode_value(key, data)
+                    state.values[key] = unpack(data, key)
 
     def _fetch(self, wanted: Sequence[tuple[str, Box, torch.Tensor]]) -> None:
         for space, pin in self._pins.items():
