@@ -269,6 +269,9 @@ def _evaluate(node):
 def _signature(function, scope):
     """With the types evaluated, so that an alias equals what it stands for."""
     hints = typing.get_type_hints(function, localns=scope)
+    if inspect.isgeneratorfunction(getattr(function, "__wrapped__", None)):
+        # `contextmanager` leaves the generator's annotation on the function.
+        hints["return"] = AbstractContextManager[typing.get_args(hints["return"])[0]]
     parameters = inspect.signature(function).parameters.values()
     return [(p.name, p.kind, p.default, hints.get(p.name)) for p in parameters], hints["return"]
 
@@ -283,7 +286,7 @@ def _check_attribute(node, cls):
     if isinstance(member, property):
         real = typing.get_type_hints(member.fget)["return"]
     else:
-        real = (typing.get_type_hints(cls.__init__) | typing.get_type_hints(cls))[name]
+        real = typing.get_type_hints(cls).get(name) or typing.get_type_hints(cls.__init__)[name]
     assert _evaluate(node.annotation) == real, name
     assert node.value is None or _evaluate(node.value) == member, name
 
