@@ -19,10 +19,10 @@ from spaces.group.verdict_rules import (
     BEAT_SECONDS,
     DONE,
     SILENT_SECONDS,
+    CallCount,
     GroupVerdict,
     MemberPost,
     VerdictRules,
-    last_call_of,
 )
 from spaces_core.arguments import integer
 from spaces_core.errors import ArgumentError, SettingError
@@ -49,19 +49,18 @@ class Seat:
         self._keys = [*map(str, range(size)), "verdict"]
         # The posts as this process first saw them. One that stays so may be a dead process's.
         self._found: list[bytes] = [b""] * size
-        self._number: int | None = None
+        self._count: CallCount | None = None
 
     def next_number(self) -> int:
-        if self._number is None:
+        if self._count is None:
             # A store's client does one thing at a time, and the job's own waits may be long.
             self.store = self.store.clone()  # type: ignore[attr-defined]
             for key in self._keys:
                 self.store.compare_set(key, "", "[]")
             *self._found, verdict = self.store.multi_get(self._keys)
             posts = [MemberPost(*json.loads(text)) for text in self._found]
-            self._number = last_call_of(self.rank, posts, GroupVerdict(*json.loads(verdict)))
-        self._number += 1
-        return self._number
+            self._count = CallCount(self.rank, posts, GroupVerdict(*json.loads(verdict)))
+        return self._count.next(GroupVerdict(*json.loads(self.store.get("verdict"))))
 
     def read(self) -> tuple[list[MemberPost], bytes]:
         """The members' posts, and the text of the verdict."""
@@ -95,7 +94,7 @@ def seat_in(group: GroupSpec) -> Seat:
 class StoreGroup(Group):
     """A thread of the call's own does all that touches the store, so a frozen store hangs nobody.
 
-    The caller only appends to `_sent` and sets `_failure`, and that thread changes the rest.
+    The caller only sets `_sent`, `_failure` and `_has_timed_out`. That thread changes the rest.
     """
 
     subject = "the group's pull"
@@ -108,6 +107,7 @@ class StoreGroup(Group):
         super().__init__(seat.rank, seat.size)
         self._seat, self._wakeups = seat, Wakeups()
         self._sent: list[Any] = []
+        self._has_timed_out = False
         # It is replaced once the call has its number.
         self._rules = VerdictRules(1, seat.size, 0)
         # The call before this one, until it has ended.
@@ -163,6 +163,7 @@ class StoreGroup(Group):
         """Raises, unless the last member has sent DONE at this very moment."""
         absent = [rank for rank in self._rules.absent() if rank != self.rank]
         error = self.too_late(absent or missing, op, "to start" if absent else "to finish")
+        self._has_timed_out = True
         self.fail(error)
         if self._outcome[:1] != [None]:
             raise error
@@ -222,7 +223,7 @@ class StoreGroup(Group):
             if verdict.call >= rules.call:
                 return verdict
             was_waiting = rules.messages(rounds) is None
-            proposal = rules.observed(posts, verdict, self._failure, now)
+            proposal = rules.observed(posts, verdict, self._failure, now, self._has_timed_out)
             if proposal is not None:
                 proposed = json.dumps(proposal)
                 if store.compare_set("verdict", text.decode(), proposed) == proposed.encode():

@@ -10,6 +10,10 @@ the verdict and not what it has seen itself, so all members return or all raise.
 
 A member that comes after the verdict on a later call can still learn the outcome of its own. A call
 cannot succeed without it, so if its call succeeded, that is still the last call that did.
+
+Such a member raises, like the others. Either it was late, and its next call meets theirs, or it has
+skipped a call, and would be one behind for good. `CallCount` tells the two apart: if the others go
+on to wait for the member in vain, its next call passes over all calls that have failed.
 """
 
 from __future__ import annotations
@@ -42,20 +46,34 @@ class GroupVerdict(NamedTuple):
     last_success: int = 0
     # The fields of a Failure, unless `call` has succeeded.
     failure: Any = None
+    # If the call has timed out, the members that never came to it.
+    waited_for: Any = ()
 
 
-def last_call_of(rank: int, posts: Sequence[MemberPost], verdict: GroupVerdict) -> int:
-    """The number after which a process goes on that has just taken this rank's place.
+class CallCount:
+    """Numbers the calls of a process that finds these posts when it takes a rank's place.
 
     A restarted member goes back into a call that never got under way, and skips the calls that
     failed without it.
     """
-    last = posts[rank].call
-    if not last:
-        return 0
-    if all(post.rounds <= 1 for post in posts if post.call == last):
-        last -= 1
-    return max(last, verdict.call)
+
+    def __init__(self, rank: int, posts: Sequence[MemberPost], verdict: GroupVerdict) -> None:
+        self._rank, self._number = rank, posts[rank].call
+        if self._number:
+            if all(post.rounds <= 1 for post in posts if post.call == self._number):
+                self._number -= 1
+            self._number = max(self._number, verdict.call)
+        # If this member's last call came too late, the number of the verdict that it found.
+        self._found_when_late: int | None = None
+
+    def next(self, verdict: GroupVerdict) -> int:
+        """The number of a call that begins while this is the latest verdict."""
+        self._number += 1
+        has_failed_since = self._found_when_late not in (None, verdict.call)
+        if has_failed_since and self._rank in verdict.waited_for:
+            self._number = max(self._number, verdict.call + 1)
+        self._found_when_late = verdict.call if verdict.call >= self._number else None
+        return self._number
 
 
 class VerdictRules:
@@ -82,6 +100,7 @@ class VerdictRules:
         verdict: GroupVerdict,
         failure: Failure | None,
         now: float,
+        has_timed_out: bool,
     ) -> GroupVerdict | None:
         """Take in the store's keys while the call has no verdict. Gives a verdict to propose."""
         for rank, post in enumerate(posts):
@@ -90,7 +109,8 @@ class VerdictRules:
         self._posts = posts
         failure = failure or self._find_dead(now)
         if failure is not None:
-            return GroupVerdict(self.call, verdict.last_success, failure)
+            waited_for = self.absent() if has_timed_out else []
+            return GroupVerdict(self.call, verdict.last_success, failure, waited_for)
         if self.messages(self._own.rounds) == [DONE] * len(posts):
             return GroupVerdict(self.call, self.call)
         return None

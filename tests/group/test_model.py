@@ -67,7 +67,8 @@ class Member:
             if verdict.call >= verdicts.call:
                 self.outcome.append(verdicts.failure_in(verdict))
                 return
-            proposal = verdicts.observed(posts, verdict, self.failure, self.world.now)
+            now, has_timed_out = self.world.now, not self.has_time
+            proposal = verdicts.observed(posts, verdict, self.failure, now, has_timed_out)
             yield
             if proposal is not None:
                 store.compare_set("verdict", text.decode(), json.dumps(proposal))
@@ -247,17 +248,17 @@ class World(RuleBasedStateMachine):
         if not hasattr(self, "members"):
             return
         self.run_until_idle(steps_until_timeout=60)
-        # This stands for the pulls in which a member that has missed some catches up.
-        latest = max(member.seat.next_number() for member in self.members)
-        for member in self.members:
-            while member.seat.next_number() <= latest:
-                pass
-        for member in self.members:
-            member.start(0)
-        number = self.members[0].verdicts.call
-        self.run_until_idle(steps_until_timeout=200)
-        self.all_get_one_version_or_all_raise()
-        assert self.results[number][0] is not None
+        # A member that has missed calls needs two failures in a row to find that out.
+        for _ in range(4):
+            for member in self.members:
+                member.start(0)
+            numbers = {member.verdicts.call for member in self.members}
+            self.run_until_idle(steps_until_timeout=200 if len(numbers) == 1 else 5)
+            self.all_get_one_version_or_all_raise()
+            if len(numbers) == 1:
+                assert self.results[numbers.pop()][0] is not None
+                return
+        raise AssertionError("The members stay out of step.")
 
     def serve_pins(self):
         for holder in self.holders:

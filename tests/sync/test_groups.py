@@ -80,9 +80,19 @@ def outcome(me, **options):
         return error
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(120 + PULLS)
 @pytest.mark.parametrize(("route", "device", "kind"), EVERY_WAY)
 def test_members_that_are_up_to_three_steps_apart_never_differ(lab, route, device, kind):
+    pull_with_skew(lab, route, device, kind)
+
+
+@pytest.mark.parametrize(("route", "kind"), [("stream", "live"), ("mapped", "snapshot")])
+def test_members_with_a_skew_never_differ(lab, route, kind):
+    pull_with_skew(lab, route, "cpu", kind)
+
+
+def pull_with_skew(lab, route, device, kind):
     def sync(me):
         reports, skew = [None], random.Random(me.rank)
         for _ in range(PULLS):
@@ -228,6 +238,40 @@ def test_a_member_that_comes_after_the_others_gave_up_raises_too(lab):
     for _ in range(2):
         assert "rank 1 to start" in str(first.run(lambda me: outcome(me, timeout=0.2)))
     assert all(isinstance(second.run(outcome), spaces.PeerUnavailableError) for _ in range(2))
+    assert group.run(outcome) == [0, 0]
+
+
+@pytest.mark.parametrize("skipped", [1, 3])
+@pytest.mark.parametrize("call", ["pull", "pin"])
+def test_a_member_that_has_skipped_calls_is_back_after_one_more_failure(lab, call, skipped):
+    def attempt(me, timeout):
+        if call == "pull":
+            return outcome(me, timeout=timeout)
+        try:
+            with me.reader.pin(group=me.group, timeout=timeout) as pinned:
+                return pinned.version
+        except spaces.SpacesError as error:
+            return error
+
+    first, second = group = members(lab, trainer(lab, "snapshot"))
+    assert group.run(attempt, 60) == [0, 0]
+    for _ in range(skipped):
+        assert "rank 1 to start" in str(first.run(attempt, 0.1))
+    for member in (second, first):
+        assert isinstance(member.run(attempt, 0.1), spaces.PeerUnavailableError)
+    for _ in range(2):
+        assert group.run(attempt, 20) == [0, 0]
+
+
+def test_a_member_that_always_comes_after_anothers_error_stays_in_step(lab):
+    def wrong(me):
+        with pytest.raises(spaces.LayoutError):
+            me.reader.pull({"w": torch.empty(3)}, group=me.group)
+
+    first, second = group = members(lab, trainer(lab, "snapshot"))
+    for _ in range(3):
+        first.run(wrong)
+        assert isinstance(second.run(outcome), spaces.LayoutError)
     assert group.run(outcome) == [0, 0]
 
 

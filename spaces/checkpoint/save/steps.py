@@ -37,7 +37,7 @@ from spaces.checkpoint.state import replicas
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND
 from spaces.checkpoint.writers.base import CheckpointWriter, IndexContents, Write
 from spaces.sources.paths import Path
-from spaces.sources.source import SourcePin
+from spaces.sources.source import Source
 from spaces.sources.space import SpaceSource
 from spaces.storage.base import Location
 from spaces_core.dtypes import VALUE
@@ -73,7 +73,7 @@ class SaveSteps:
         self._writer = request.writer_class(request.folder)
         self._policy = request.policy if self._writer.has_chunks else assignment.majority
         # The pins on the views that this rank writes, by the id of their space.
-        self._pins: dict[str, SourcePin] = {}
+        self._pins: dict[str, Source] = {}
 
     def run(self, last_outcome: LastOutcome) -> int:
         """Gives the bytes of the tensors that all ranks have written."""
