@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import tempfile
 import warnings
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -89,17 +91,34 @@ def _fsdp2(sharded: nn.Module, path: Path, pending: list[Future[Any]]) -> Conten
     }
 
 
+@contextmanager
+def _stderr_discarded() -> Iterator[None]:
+    with open(os.dup(2), "wb") as kept, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(kept.fileno(), 2)
+
+
 def _rank(width: int, layers: int, rounds: int, path: Path, smoke: bool) -> Timings:
     warnings.simplefilter("ignore")
     pending: list[Future[Any]] = []
     contenders = _fsdp2(model(width, layers), path, pending) | _fsdp1(model(width, layers), path)
+
+    def finish(_: str = "") -> None:
+        while pending:
+            pending.pop().result()
+
     if smoke:
         # Its processes take longer to import torch than all the rest takes to run.
         del contenders[_IN_PROCESS]
-
-    def finish(_: str) -> None:
-        while pending:
-            pending.pop().result()
+    else:
+        # The first save starts stock's process, which logs each step to the stderr that it has
+        # inherited. Its errors still come back through the future.
+        with _stderr_discarded():
+            contenders[_IN_PROCESS]()
+            finish()
 
     is_right = partial(holds_the_model, path, width, layers)
     return race_saves(contenders, rounds, path, is_right, [_RAW], finish=finish)
