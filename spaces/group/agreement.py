@@ -1,6 +1,6 @@
 """`Agreement`: lets the members of a group read one version, or else has all of them raise.
 
-It carries out what `agreement_rules.py` decides, with a pin and a `StoreGroup`.
+It carries out what `agreement_rules.py` decides, with a pin.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from spaces.group.agreement_rules import AgreementRules, Move, Proposal
 from spaces.group.store_group import GroupSpec as GroupSpec
-from spaces.group.store_group import StoreGroup, seat_in
+from spaces.group.store_group import Seat, StoreGroup, seat_in
 from spaces.group.verdict_rules import DONE
 from spaces_client.client import Hold, Outcome, VersionConstraint
 from spaces_core.faults import fault_point
@@ -20,22 +20,22 @@ from spaces_core.threads.operation import Operation
 Result = TypeVar("Result")
 
 
-class Agreement:
+class Agreement(StoreGroup):
     """One member's side of one call: `meet`, pin, `choose`, read, and `finish`.
 
-    After a VersionGoneError, or if `finish` gives False, release the pin and `meet` again.
+    After a VersionGoneError, or if `finish` gives False, release the pin and `meet` again. Make
+    `check` the operation's `check_cancelled`, since it raises once any member has failed.
     """
 
-    def __init__(self, group: StoreGroup) -> None:
-        self._group, self._rules = group, AgreementRules()
-        # Raises once the call has failed on any member. Make it the operation's `check_cancelled`.
-        self.check = group.check
+    def __init__(self, seat: Seat) -> None:
+        super().__init__(seat)
+        self._choice = AgreementRules()
 
     def meet(self, wanted: VersionConstraint, op: Operation) -> VersionConstraint:
         """Wait for all members. Gives the versions that will do for all of them."""
         common = None
         while common is None:
-            common = self._rules.met(self._exchange(self._rules.ready(wanted), op))
+            common = self._choice.met(self._exchange(self._choice.ready(wanted), op))
         fault_point("agreement.met")
         return common
 
@@ -45,8 +45,8 @@ class Agreement:
         while True:
             own = Proposal(*pin.propose(least), pin.floor, not pin.is_live, pin.is_empty)
             fault_point("agreement.proposed", own.version)
-            messages = self._exchange(self._rules.pinned(own), op)
-            move, chosen = self._rules.compared(messages, has_time=op.remaining() > 0)
+            messages = self._exchange(self._choice.pinned(own), op)
+            move, chosen = self._choice.compared(messages, has_time=op.remaining() > 0)
             if move is Move.READ:
                 fault_point("agreement.chosen", op)
                 return Outcome(chosen.version, chosen.run_id)
@@ -57,16 +57,16 @@ class Agreement:
 
     def finish(self, op: Operation) -> bool:
         """Say that this member has its part. Gives False if another member has lost the version."""
-        return self._group.exchange(DONE, op) is None
+        return self.exchange(DONE, op) is None
 
     def follow(self, future: Future[Any]) -> None:
         """Tell the other members if work that was left to the background has failed."""
         error = CancelledError() if future.cancelled() else future.exception()
         if error is not None:
-            self._group.fail(error)
+            self.fail(error)
 
     def _exchange(self, message: Any, op: Operation) -> list[Any]:
-        messages = self._group.exchange(message, op)
+        messages = self.exchange(message, op)
         assert messages is not None, "Only a round in which all members are done ends the call."
         return messages
 
@@ -76,10 +76,10 @@ def in_group(spec: GroupSpec | None, work: Callable[[Agreement | None], Result])
     seat = None if spec is None else seat_in(spec)
     if seat is None or seat.size == 1:
         return work(None)
-    group = StoreGroup(seat)
+    group = Agreement(seat)
     try:
         group.start()
-        return work(Agreement(group))
+        return work(group)
     except BaseException as error:
         group.start()
         group.fail(error)

@@ -1,1 +1,1 @@
-"""The folder of a run: which steps it holds, which may be added, and which go."""
+"""The folder of a run: which steps it holds, and which are saved, deleted and restored."""

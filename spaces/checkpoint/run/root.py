@@ -15,11 +15,13 @@ from spaces_core.errors import CheckpointError, SettingError
 from spaces_core.faults import fault_point
 
 _STEP = re.compile(r"step-(0|[1-9][0-9]*)")
-# These errors concern one folder. Any other error may be an outage, which is no reason to go back.
+# With these errors, only one step's folder is closed to this job, and a restore may pass over it.
+# Any other error may be an outage of the storage, which is no reason to restore an older step.
 _CLOSED = (errno.EACCES, errno.EPERM, errno.ELOOP, errno.EILSEQ)
 
 
 def step_of(name: str) -> int | None:
+    """The step that a folder of this name holds. None if it is not a step's name."""
     found = _STEP.fullmatch(name)
     return int(found[1]) if found else None
 
@@ -31,15 +33,17 @@ class StepFolder:
     step: int
     path: Location
     names: frozenset[str]
-    # Why the folder may not be listed, if that is so.
+    # If the storage has refused to list the folder, the message that says why.
     refusal: str | None = None
 
     @property
     def is_whole(self) -> bool:
+        """Whether the folder has an index, which a save writes last."""
         return NAME in self.names
 
     @property
     def data(self) -> list[str]:
+        """The names of the files that hold tensors."""
         return sorted(filter(leftovers.DCP_DATA.fullmatch, self.names))
 
     @property
@@ -49,13 +53,13 @@ class StepFolder:
 
     @property
     def has_lost_index(self) -> bool:
-        """Whether it has the data of a save of ours that finished, and no index."""
+        """Whether this library finished a save here, but the index is gone, as in a bad copy."""
         if self.is_whole or self.has_claim or not self.path.shows_claims:
             return False
         return any(map(leftovers.is_our_data, self.names))
 
     def estimate_bytes(self) -> int:
-        """It looks at only one file, since the ranks' files are about equally large."""
+        """The size of the data, judged by one file, since all ranks write about equally much."""
         data = self.data
         with suppress(OSError, IndexError):
             return len(data) * (self.path / data[0]).size()
@@ -64,6 +68,8 @@ class StepFolder:
 
 @dataclass(frozen=True)
 class Root:
+    """The folder that holds a run's step folders. Each method asks the storage afresh."""
+
     path: Location
 
     def __str__(self) -> str:
@@ -82,6 +88,7 @@ class Root:
         return sorted(step for step in map(step_of, names) if step is not None)
 
     def look(self, step: int) -> StepFolder:
+        """List a step's folder. A folder that does not exist is given as an empty one."""
         path = self.folder(step)
         try:
             return StepFolder(step, path, frozenset(path.names()))
@@ -91,16 +98,17 @@ class Root:
             return StepFolder(step, path, frozenset(), str(unreadable(path, error)))
 
     def stamp(self, step: int) -> Hashable:
-        """Changes when the step is saved again. It is None if the step has no index."""
+        """A value that changes when the step is saved again. None if the step has no index."""
         with suppress(FileNotFoundError, NotADirectoryError):
             return (self.folder(step) / NAME).stamp()
         return None
 
     def scan(self, below: int | None) -> list[StepFolder]:
-        """The folders from the newest down to the first whole one, of the steps before `below`.
+        """List the steps before `below`, newest first, and stop after the first whole one.
 
-        A job that saves meanwhile may commit a folder that was already looked at, and then delete
-        the next. So a scan that finds no whole step counts only once a second scan agrees.
+        A job that saves meanwhile may commit a step that the scan has already passed, and then
+        delete the older step before the scan reaches it. So a scan that finds no whole step is
+        repeated until two scans agree.
         """
         previous = None
         while True:
@@ -118,7 +126,7 @@ class Root:
 
     @contextmanager
     def reachable(self) -> Iterator[None]:
-        """Gives the storage's errors the library's type."""
+        """Turns an OSError of the storage into a CheckpointError that names the root."""
         try:
             yield
         except CheckpointError:

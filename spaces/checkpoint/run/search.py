@@ -1,4 +1,4 @@
-"""Rank 0's side of a restore: which step to try next, and what came of the try."""
+"""Rank 0's side of a restore: it chooses the step to load, and judges whether that has worked."""
 
 from __future__ import annotations
 

@@ -35,14 +35,6 @@ _CONSEQUENCES = {
     "save": "The path holds what it held before, or else all of this save.",
     "restore": "The state may be partly loaded.",
 }
-_ADVICE = {
-    "save": (
-        "For a longer wait, pass a space with a longer timeout. Every rank must make the same "
-        "saves in the same order. To recover from a skipped one, have the step as an int in the "
-        "path or the state."
-    ),
-    "restore": "For a longer wait, pass a space with a longer timeout. Every rank must restore.",
-}
 
 
 class Rounds:
@@ -100,7 +92,12 @@ def next_call(calls: CallLog, position: Position, verb: Verb) -> MailboxGroup:
     calls.count += 1
     group = MailboxGroup(calls, calls.count, position)
     group.subject, group.consequence = f"the {verb}", _CONSEQUENCES[verb]
-    group.advice = f"{group.consequence} {_ADVICE[verb]}"
+    group.advice = (
+        f"{group.consequence} For a longer wait, pass a space with a longer timeout. Every rank "
+        f"must make the same {verb}s in the same order."
+    )
+    if verb == "save":
+        group.advice += " To recover from a skipped one, put the step in the path or the state."
     return group
 
 
