@@ -158,11 +158,12 @@ class _DirectTransfer(OneSidedTransfer[DirectRoute]):
                 attempt.check()
                 step(route.pid, attempt)
                 attempt.progress(nbytes)
+        except SpacesError:
+            # Some of these are OSErrors too, but none is the kernel's.
+            raise
         except OSError as error:
-            fault = error.strerror
+            fault = PeerUnavailableError(f"the kernel could not copy its memory ({error.strerror})")
         moved = sources.storages.moved(route.pid)
         if moved is not None:
             return storage_moved(self._copies.name(sources.movable[moved]), route.peer.rank)
-        if fault is None:
-            return None
-        return PeerUnavailableError(f"the kernel could not copy its memory ({fault})")
+        return fault

@@ -15,7 +15,9 @@ from spaces_core.faults import inject
 from spaces_core.host.iovec import MAX_GAP
 from spaces_server.store.storage_probe import storage_layout
 from tests.client.routes import REMOTE_ROUTES, live
+from tests.client.routes.steps import steps_of_at_most
 from tests.data import arange
+from tests.events import after_each_step
 from tests.ranks import Job
 
 
@@ -149,6 +151,24 @@ def test_a_warm_read_makes_no_metadata_call(lab, route, device):
             .equal(view.local_copy(device=device))
         )
         assert view[0, 1].local_copy(device=device).item() == 1802
+
+
+@pytest.mark.parametrize(("route", "device"), live(REMOTE_ROUTES))
+@steps_of_at_most(1 << 16)
+def test_an_error_between_two_steps_never_passes_for_the_end_of_the_copy(lab, route, device):
+    """A group's check may raise this error there. It is an OSError, as the kernel's are."""
+    errors = [PeerUnavailableError("the group's store is gone")]
+
+    def fail_once(attempt):
+        if errors:
+            raise errors.pop()
+
+    space, (owner,) = lab.space(2, routes=[route])
+    owner.run(register_x, device)
+    with after_each_step(fail_once):
+        report = space.pull(target := {"x": torch.zeros(700, 300, device=device)})
+    assert torch.equal(target["x"].cpu(), arange(700, 600)[:, ::2])
+    assert (report.attempts, list(report.bytes_by_route)) == (2, [route])
 
 
 @pytest.mark.parametrize("route", ["stream", "grpc"])
