@@ -19,11 +19,11 @@ from spaces_client.read import targets
 from spaces_client.read.copy_reports import CopyReports
 from spaces_client.read.driver import ReadDriver
 from spaces_client.read.meter import Meter
-from spaces_client.read.overlap import check_no_overlap
 from spaces_client.read.pins import Pins
 from spaces_client.read.plan_cache import PlanCache
 from spaces_client.read.rules import ANY, Goal, ReadRules, VersionConstraint
 from spaces_client.read.schedule import REUSABLE, PlanOptions, ReadPlan, TransferTask
+from spaces_client.read.targets import check_no_overlap
 from spaces_client.routes.base import Destinations, ReadAttempt
 from spaces_client.routes.router import Router
 from spaces_core import errors

@@ -18,7 +18,7 @@ from spaces_client.routes.mapped.route import MappedRoute
 from spaces_client.routes.network.grpc import GrpcRoute
 from spaces_client.routes.network.route import NetworkRoute
 from spaces_client.routes.network.stream import StreamRoute
-from spaces_client.routes.nixl.route import NixlRoute
+from spaces_client.routes.nixl import NixlRoute
 from spaces_client.routes.relay.node import RelayNode
 from spaces_client.routes.relay.route import RelayRoute
 from spaces_core.errors import SpacesError

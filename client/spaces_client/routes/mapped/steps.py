@@ -12,10 +12,10 @@ import torch
 
 from spaces_client.plan.copies import Copies, CopyPattern
 from spaces_client.routes.base import ReadAttempt
+from spaces_client.routes.direct import VECTORED_BUDGET, VectoredRead, vectored_cost
 from spaces_client.routes.lowering import STEP_BYTES, Limit, torch_limits
 from spaces_client.routes.mapped.imports import HostImport, Import
 from spaces_client.routes.staged import pair_of
-from spaces_client.routes.vectored import VECTORED_BUDGET, VectoredRead, vectored_cost
 from spaces_core.device.copying import Copier
 from spaces_core.device.devices import CPU, has_driver
 from spaces_core.dtypes import CARRIERS

@@ -3,18 +3,208 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
 
+import msgpack
+
+from spaces_client.directory.channel import Credentials
 from spaces_client.directory.directory import Directory
 from spaces_client.directory.peer import Peer
 from spaces_client.routes.base import ReadAttempt, Route
 from spaces_client.routes.network.route import NetworkRoute, Receiver
-from spaces_client.routes.network.stream_connection import Frame, StreamConnections
+from spaces_core import errors, limits
+from spaces_core.host import libc
+from spaces_core.host.iovec import Vectors
 from spaces_core.manifest import PieceRegion, ReadTerms
 from spaces_core.net import network
 from spaces_core.net.obstacles import NETWORK_FIX, NOT_SERVED, Obstacle
+from spaces_core.net.sockets import Socket, TlsSocket
 from spaces_core.seqlock import State
 from spaces_core.settings import CORES
+from spaces_protos import stream_frames
+
+# How soon a blocked call notices a cancellation.
+_TICK_SECONDS = 0.05
+_IDLE_CONNECTIONS = 8
+
+
+class Frame:
+    """A request, ready to be sent."""
+
+    def __init__(self, body: object) -> None:
+        self.data = stream_frames.frame(msgpack.packb(body))
+        self.vectors = libc.vectors_of(self.data)
+
+
+class _Connection:
+    """One socket, which one thread uses at a time."""
+
+    def __init__(self, sock: Socket) -> None:
+        self._sock = sock
+        self._status = bytearray(stream_frames.STATUS.size)
+        self._status_vectors = libc.vectors_of(self._status)
+
+    def ask(self, request: Frame, attempt: ReadAttempt) -> State | errors.SpacesError:
+        self._transfer(self._sock.send, request.vectors, attempt, False)
+        return self.status(attempt, likely_there=False)
+
+    def fill(self, attempt: ReadAttempt, moved: Callable[[int], object], vectors: Vectors) -> None:
+        if time.monotonic() > attempt.op.deadline + attempt.op.stall_timeout:
+            raise TimeoutError("the transfer did not finish in time")
+        self._transfer(self._sock.receive, vectors, attempt, True, moved)
+
+    def status(self, attempt: ReadAttempt, likely_there: bool = True) -> State | errors.SpacesError:
+        self._transfer(self._sock.receive, self._status_vectors, attempt, likely_there)
+        magic, size, *state = stream_frames.STATUS.unpack(self._status)
+        if magic != stream_frames.MAGIC or size > stream_frames.MAX_ERROR_BYTES:
+            raise ConnectionError("something else answers on its stream port")
+        if not size:
+            return State(*state)
+        text = bytearray(size)
+        self._transfer(self._sock.receive, libc.vectors_of(text), attempt, True)
+        kind, _, message = text.decode(errors="ignore").partition(":")
+        return errors.error_named(kind, message)
+
+    def close(self) -> None:
+        self._sock.cut()
+        self._sock.close()
+
+    def _transfer(
+        self,
+        call: Callable[[Vectors, bool], int],
+        vectors: Vectors,
+        attempt: ReadAttempt,
+        hint: bool,
+        moved: Callable[[int], object] = int,
+    ) -> None:
+        """Send or receive all the bytes. `hint` is the socket call's second argument."""
+        heard = time.monotonic()
+        while True:
+            attempt.check()
+            done = call(vectors, hint)
+            moved(done)
+            if done == vectors.nbytes:
+                return
+            now = time.monotonic()
+            if done:
+                vectors, heard = vectors.after(done), now
+            if now > attempt.op.deadline:
+                raise TimeoutError("the transfer did not finish in time")
+            if now - heard > attempt.op.stall_timeout:
+                raise TimeoutError(f"it was silent for {attempt.op.stall_timeout:.2g} s")
+
+
+class StreamConnections:
+    """A pool of connections to one port. The lock guards the idle ones."""
+
+    def __init__(
+        self, address: tuple[str, int], credentials: Credentials, incarnation: int
+    ) -> None:
+        self._address, self._credentials, self._incarnation = address, credentials, incarnation
+        self._lock = threading.Lock()
+        self._idle: list[_Connection] = []
+        self._closed = False
+        # Why no connection can be made, however often that is tried.
+        self.refusal: str | None = None
+
+    def exchange(self, request: Frame, receiver: Receiver, attempt: ReadAttempt) -> State:
+        """Send a request, hand the answer's bytes to the receiver, and give the closing state."""
+        try:
+            outcome = None
+            while outcome is None:
+                outcome = self._try_exchange(request, receiver, attempt)
+        except OSError as error:
+            self._drop_idle()
+            if isinstance(error, errors.SpacesError):
+                raise
+            if isinstance(error, ssl.SSLCertVerificationError):
+                self.refusal = f"its certificate was refused ({error.verify_message})"
+            elif isinstance(error, ssl.SSLError) and "ALERT" in str(error.reason):
+                self.refusal = f"it refused this side's certificate ({error.reason})"
+            raise errors.PeerUnavailableError(error.strerror or str(error)) from None
+        if isinstance(outcome, State):
+            return outcome
+        try:
+            raise outcome
+        finally:
+            # The traceback holds this frame, so the name would make a cycle with the destinations.
+            del outcome
+
+    def _try_exchange(
+        self, request: Frame, receiver: Receiver, attempt: ReadAttempt
+    ) -> State | errors.SpacesError | None:
+        """Gives None if an idle connection was closed, as a holder that is short of room does."""
+        with self._lock:
+            idle = self._idle.pop() if self._idle else None
+        connection, outcome = idle or self._dial(attempt), None
+        try:
+            if idle is None:
+                self._greet(connection, attempt)
+            outcome = connection.ask(request, attempt)
+            if isinstance(outcome, State):
+                if receiver.live:
+                    attempt.saw(outcome.version)
+                receiver.receive(partial(connection.fill, attempt, receiver.moved))
+                outcome = connection.status(attempt)
+        except BaseException as error:
+            connection.close()
+            was_closed = isinstance(error, ConnectionResetError | BrokenPipeError)
+            if was_closed and idle is not None and outcome is None:
+                return None
+            raise
+        self._give_back(connection)
+        return outcome
+
+    def close(self) -> None:
+        self._closed = True
+        self._drop_idle()
+
+    def _dial(self, attempt: ReadAttempt) -> _Connection:
+        seconds = max(min(attempt.op.stall_timeout, attempt.op.remaining()), _TICK_SECONDS)
+        tls = self._credentials.tls
+        context = None if tls is None else network.context_of(tls, server=False)
+        plain = socket.create_connection(self._address, seconds)
+        if context is None:
+            sock = Socket(plain, _TICK_SECONDS)
+        else:
+            sock = TlsSocket(plain, _TICK_SECONDS, context, self._address[0])
+        try:
+            sock.start(seconds)
+        except BaseException:
+            sock.close()
+            raise
+        return _Connection(sock)
+
+    def _greet(self, connection: _Connection, attempt: ReadAttempt) -> None:
+        hello = {
+            "protocol": limits.PROTOCOL,
+            "token": self._credentials.token,
+            "incarnation": self._incarnation,
+            "reader": network.process_name(),
+        }
+        outcome = connection.ask(Frame(hello), attempt)
+        if not isinstance(outcome, State):
+            # gRPC decides what the refusal means for the rank. Here it ends only this route.
+            raise ConnectionError(str(outcome))
+
+    def _give_back(self, connection: _Connection) -> None:
+        with self._lock:
+            if not self._closed and len(self._idle) < _IDLE_CONNECTIONS:
+                self._idle.append(connection)
+                return
+        connection.close()
+
+    def _drop_idle(self) -> None:
+        with self._lock:
+            idle, self._idle = self._idle, []
+        for connection in idle:
+            connection.close()
+
 
 _log = logging.getLogger("spaces.client")
 

@@ -10,7 +10,7 @@ from typing import Protocol
 
 import torch
 
-from spaces_client.routes.parts import Contents
+from spaces_client.routes.deltas import Contents
 from spaces_core.errors import PeerUnavailableError
 from spaces_core.limits import STALL_SECONDS
 from spaces_core.manifest import Relay

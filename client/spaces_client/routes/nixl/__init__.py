@@ -1,1 +1,0 @@
-"""The nixl route: one-sided reads over RDMA."""
