@@ -216,13 +216,13 @@ def _route_of(
 def _thread_count(tasks: list[TransferTask], cores: int) -> int:
     """Each kind of route gets as many threads as it can use. `cores`, if any, limits copying."""
     copied = sum(task.nbytes for task in tasks if not task.route.waits)
-    by_kind: dict[type[Route], list[TransferTask]] = {}
+    by_kind: dict[tuple[type[Route], str], list[TransferTask]] = {}
     for task in tasks:
         if task.route.waits or copied >= _THREADED_BYTES:
-            by_kind.setdefault(type(task.route.transport), []).append(task)
+            by_kind.setdefault((type(task.route), task.route.name), []).append(task)
     threads = 0
     for alike in by_kind.values():
-        route = alike[0].route.transport
+        route = alike[0].route
         wanted = min(len(alike), route.thread_count(sum(task.nbytes for task in alike)))
         threads += min(wanted, cores) if cores and not route.waits else wanted
     return min(threads, _MAX_THREADS)

@@ -139,11 +139,6 @@ class Route(ABC):
         return cls(peer, directory)
 
     @property
-    def transport(self) -> Route:
-        """The route that moves the bytes, which is this one unless it wraps another."""
-        return self
-
-    @property
     def fix(self) -> str:
         """What a user can do if requests on this route fail."""
         return NETWORK_FIX.format(self.peer.channel.address)

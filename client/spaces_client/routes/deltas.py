@@ -2,6 +2,8 @@
 
 The destinations are patched block by block. A block counts only if it then has the holder's
 checksum. Any other block is transferred in full, which overwrites whatever its delta has done.
+
+Deltas arrive as a row of `Parts`, each of which is applied as it arrives. Relays build on that too.
 """
 
 from __future__ import annotations
@@ -9,7 +11,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,9 @@ from spaces_core.host.tensors import allocate, torch_dtype
 from spaces_core.manifest import Geometry, ReadTerms
 from spaces_core.seqlock import State
 from spaces_protos.deltas import HEADER_BYTES, MAX_REGION_BYTES, Header, element_type
+
+# Once it is cut into blocks, a longer task could pass the limit on a request's regions.
+MAX_TASK_BYTES = 64 << 30
 
 # Gives the bytes of a part that has arrived, or raises if they are gone.
 Contents = Callable[[], Sequence[torch.Tensor]]
@@ -96,26 +100,19 @@ class Delivery:
         self._attempt.progress(received, filled)
 
 
-# Once it is cut into blocks, a longer task could pass the limit on a request's regions.
-_MAX_TASK_BYTES = 64 << 30
-
-
 class DeltaRoute(Route):
     """Where no delta applies, a transfer is just that of the wrapped route."""
 
     def __init__(self, inner: NetworkRoute[Any]) -> None:
         super().__init__(inner.peer, inner.directory)
-        self._inner, self.name, self.interruptible = inner, inner.name, inner.interruptible
-
-    @property
-    def transport(self) -> Route:
-        return self._inner
+        self._inner, self.name = inner, inner.name
+        self.interruptible, self.max_threads = inner.interruptible, inner.max_threads
 
     def carries(self, geometry: Geometry, into_device: bool) -> bool:
         return self._inner.carries(geometry, into_device)
 
     def task_count(self, nbytes: int) -> int:
-        return self._connection_count(nbytes) + nbytes // _MAX_TASK_BYTES
+        return self._inner.task_count(nbytes) + nbytes // MAX_TASK_BYTES
 
     def groups(self, copies: Copies) -> Iterable[Copies]:
         return self._inner.groups(copies)
@@ -130,9 +127,10 @@ class DeltaRoute(Route):
             base, run_id = attempt.destinations.holds or (0, None)
             if run_id != attempt.run_id or not self.peer.access.makes_deltas:
                 return in_full(attempt)
-            filled, tried = np.zeros(len(blocks()), bool), blocks().each(_takes_delta) > 0
+            tried = blocks().each(_takes_delta) > 0
             deltas = _DeltaParts(blocks()[tried], base)
             state = self._deliver(deltas, attempt)
+            filled = np.zeros_like(tried)
             filled[tried] = deltas.filled
             if filled.all():
                 return state
@@ -140,9 +138,6 @@ class DeltaRoute(Route):
             return rest(attempt)
 
         return transfer
-
-    def _connection_count(self, nbytes: int) -> int:
-        return self._inner.task_count(nbytes)
 
     def _prepare_in_full(self, copies: Copies) -> TransferFn:
         return self._inner.prepare(copies)
@@ -162,26 +157,25 @@ class _DeltaParts(Parts):
     def __init__(self, blocks: Copies, base: int) -> None:
         super().__init__(blocks, MAX_REGION_BYTES, ReadTerms(base=base))
         self.filled: list[bool] = []
-        # The header and the body of each block in the last part.
-        self._received: list[tuple[bytearray, bytearray]] = []
+        # For each block in the last part: its header, and the bytes of that header and of its body.
+        self._received: list[tuple[Header, bytearray, bytearray]] = []
 
     def receive(self, index: int, fill: Fill, attempt: ReadAttempt) -> None:
         self._received = []
         for pattern, _ in self.each[index].listed():
-            head = _read(fill, HEADER_BYTES)
-            body = _read(fill, _header(head, pattern).body_bytes(pattern.source.itemsize))
-            self._received.append((head, body))
+            head, itemsize = _read(fill, HEADER_BYTES), pattern.source.itemsize
+            header = Header.of(head, pattern.nbytes // itemsize)
+            self._received.append((header, head, _read(fill, header.body_bytes(itemsize))))
 
     def contents(self, index: int, attempt: ReadAttempt) -> Contents:
-        data = torch.frombuffer(bytearray().join(chain(*self._received)), dtype=torch.uint8)
+        joined = bytearray().join(head + body for _, head, body in self._received)
+        data = torch.frombuffer(joined, dtype=torch.uint8)
         return lambda: [data]
 
     def finish(self, index: int, attempt: ReadAttempt) -> int:
-        nbytes = 0
-        for (pattern, dest_index), (head, body) in zip(self.each[index].listed(), self._received):
-            header = _header(head, pattern)
-            patch = partial(_patch, header, body, pattern)
-            worked = header.changed >= 0 and _on_host(patch, pattern, dest_index, attempt)
+        blocks, nbytes = self.each[index].listed(), 0
+        for (pattern, dest_index), (header, _, body) in zip(blocks, self._received):
+            worked = header.changed >= 0 and _apply(header, body, pattern, dest_index, attempt)
             self.filled.append(worked)
             nbytes += pattern.nbytes if worked else 0
         return nbytes
@@ -194,21 +188,16 @@ def _read(fill: Fill, nbytes: int) -> bytearray:
     return data
 
 
-def _header(data: bytearray, pattern: CopyPattern) -> Header:
-    return Header.of(data, pattern.nbytes // pattern.source.itemsize)
-
-
-def _patch(header: Header, body: bytearray, pattern: CopyPattern, address: int) -> bool:
-    """Apply a delta to the block at this address, and give whether the result is right."""
-    memory = libc.memory_at(address, pattern.nbytes)
-    header.apply(body, np.frombuffer(memory, element_type(pattern.source.itemsize)))
-    return crc32(memory) == header.checksum
-
-
-def _on_host(
-    patch: Callable[[int], bool], pattern: CopyPattern, dest_index: int, attempt: ReadAttempt
+def _apply(
+    header: Header, body: bytearray, pattern: CopyPattern, dest_index: int, attempt: ReadAttempt
 ) -> bool:
-    """Call `patch` on a block in place, or else on a packed copy that is then written back."""
+    """Patch a block in place, or else a packed copy of it. Gives whether the result is right."""
+
+    def patch(address: int) -> bool:
+        memory = libc.memory_at(address, pattern.nbytes)
+        header.apply(body, np.frombuffer(memory, element_type(pattern.source.itemsize)))
+        return crc32(memory) == header.checksum
+
     if pattern.raw and pattern.target_runs.number == 1:
         return patch(int(attempt.addresses[dest_index]) + pattern.target.offset)
     carrier, pipeline = torch_dtype(CARRIERS[pattern.target.itemsize]), attempt.pipeline

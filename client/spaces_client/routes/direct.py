@@ -1,6 +1,7 @@
 """The direct route: the kernel copies from the holder's memory.
 
-Within one process, the same copy is reported as the local route.
+Within one process, the same copy is reported as the local route. The mapped route uses
+`VectoredRead` too, for many short copies out of its mappings.
 """
 
 from __future__ import annotations

@@ -8,6 +8,7 @@ only after the read has ended.
 from __future__ import annotations
 
 import ctypes
+import math
 import secrets
 import threading
 import time
@@ -42,13 +43,16 @@ from spaces_core.threads.interrupts import start_thread
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos.codec import decode_state
 
-BUFFER_BYTES = 4 << 20
+_BUFFER_BYTES = 4 << 20
+# How many buffers of one transfer are being filled at a time.
+_UNDER_WAY = 3
+_STEPS_KEPT = 256
 _SPIN_SECONDS, _PAUSE_SECONDS, _POLLS = 0.02, 0.0005, 32
 
 _starting = threading.Lock()
 
 
-class BufferRead:
+class _BufferRead:
     """The NIXL reads that fill one buffer."""
 
     def __init__(self, agent: Agent, buffer: torch.Tensor) -> None:
@@ -78,27 +82,30 @@ class BufferRead:
                 time.sleep(_PAUSE_SECONDS if waited < STALL_SECONDS else 20 * _PAUSE_SECONDS)
 
 
-class RemoteAgent:
+class _RemoteAgent:
     """One rank's agent. NIXL cannot replace its metadata under a read, so transfers take turns."""
 
-    def __init__(self, local: LocalAgent) -> None:
+    def __init__(self, local: _LocalAgent) -> None:
         self._local, self._turn = local, threading.Lock()
         self._metadata: Sequence[bytes] = ()
         self.name = b""
         # The reads of the transfer whose turn it is.
-        self.under_way: list[BufferRead] = []
+        self.under_way: list[_BufferRead] = []
+        # Since when the turn has been kept by a transfer that has failed.
+        self._stuck_since = math.inf
 
     @contextmanager
     def turn(self, attempt: ReadAttempt, drained: Callable[[], object]) -> Iterator[None]:
         """After a failure, the turn lasts until the reads have ended, and then calls `drained`."""
         while not self._turn.acquire(timeout=0.05):
             attempt.check()
-            if not attempt.op.remaining() or self._local.is_stuck(self, attempt.op.stall_timeout):
+            is_stuck = time.monotonic() - self._stuck_since > attempt.op.stall_timeout
+            if is_stuck or not attempt.op.remaining():
                 raise PeerUnavailableError("an earlier read from it has not ended")
         try:
             yield
         except BaseException:
-            self._local.stuck_since[self] = time.monotonic()
+            self._stuck_since = time.monotonic()
             start_thread(partial(self._drain, drained), "spaces-nixl")
             raise
         self._turn.release()
@@ -125,17 +132,17 @@ class RemoteAgent:
     def _drain(self, drained: Callable[[], object]) -> None:
         while self.under_way:
             try:
-                self.under_way[0].wait(lambda: None, float("inf"))
+                self.under_way[0].wait(lambda: None, math.inf)
             except PeerUnavailableError:
                 self._metadata = ()
             else:
                 self._local.give_back(self.under_way.pop(0).buffer)
-        del self._local.stuck_since[self]
+        self._stuck_since = math.inf
         self._turn.release()
         drained()
 
 
-class LocalAgent:
+class _LocalAgent:
     """The one agent of this process, with its registered buffers and the ranks that it knows."""
 
     def __init__(self) -> None:
@@ -144,37 +151,29 @@ class LocalAgent:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         self._idle: defaultdict[torch.device, list[torch.Tensor]] = defaultdict(list)
         self._buffers: list[torch.Tensor] = []
-        self._remotes: dict[int, RemoteAgent] = {}
-        self.stuck_since: dict[RemoteAgent, float] = {}
+        self._remotes: dict[int, _RemoteAgent] = {}
 
-    def remote(self, incarnation: int) -> RemoteAgent:
-        return self._remotes.setdefault(incarnation, RemoteAgent(self))
+    def remote(self, incarnation: int) -> _RemoteAgent:
+        return self._remotes.setdefault(incarnation, _RemoteAgent(self))
 
-    def is_stuck(self, remote: RemoteAgent, seconds: float) -> bool:
-        return time.monotonic() - self.stuck_since.get(remote, float("inf")) > seconds
-
-    def begin(self, device: torch.device) -> BufferRead:
+    def begin(self, device: torch.device) -> _BufferRead:
         with suppress(IndexError):
-            return BufferRead(self.agent, self._idle[device].pop())
-        buffer = call_on(device, partial(allocate, (BUFFER_BYTES,), torch.uint8, device))
-        self.agent.register(Allocation(buffer.data_ptr(), BUFFER_BYTES, buffer.get_device()))
+            return _BufferRead(self.agent, self._idle[device].pop())
+        buffer = call_on(device, partial(allocate, (_BUFFER_BYTES,), torch.uint8, device))
+        self.agent.register(Allocation(buffer.data_ptr(), _BUFFER_BYTES, buffer.get_device()))
         self._buffers.append(buffer)
-        return BufferRead(self.agent, buffer)
+        return _BufferRead(self.agent, buffer)
 
     def give_back(self, buffer: torch.Tensor) -> None:
         self._idle[buffer.device].append(buffer)
 
 
-_the_agent = cache(LocalAgent)
+_the_agent = cache(_LocalAgent)
 
 
-def local_agent() -> LocalAgent:
+def _local_agent() -> _LocalAgent:
     with _starting:
         return _the_agent()
-
-
-_UNDER_WAY = 3
-_STEPS_KEPT = 256
 
 
 class NixlRoute(Route):
@@ -186,7 +185,7 @@ class NixlRoute(Route):
 
     def __init__(self, peer: Peer, directory: Directory) -> None:
         super().__init__(peer, directory)
-        self.remote = local_agent().remote(peer.member.incarnation)
+        self.remote = _local_agent().remote(peer.member.incarnation)
 
     @classmethod
     def probe(cls, peer: Peer, directory: Directory) -> Route | Obstacle:
@@ -216,7 +215,7 @@ class _Step:
         self.here = self.batch.starts[spans.items] + within_copy
 
 
-_LIMITS = [Limit(_Step, (BUFFER_BYTES, MAX_VECTORS), spanned_cost, one_device=True)]
+_LIMITS = [Limit(_Step, (_BUFFER_BYTES, MAX_VECTORS), spanned_cost, one_device=True)]
 
 
 class _Transfer:
@@ -254,7 +253,7 @@ class _Transfer:
         started: deque[tuple[_Step, int]] = deque()
         for step, nbytes in steps:
             started.append((step, nbytes))
-            read = local_agent().begin(self._attempt.tensors[step.dest_index].device)
+            read = _local_agent().begin(self._attempt.tensors[step.dest_index].device)
             self._remote.under_way.append(read)
             pieces, offsets, sizes = step.there
             for device in set(devices[pieces].tolist()):
@@ -272,7 +271,7 @@ class _Transfer:
         read.wait(self._check, attempt.op.stall_timeout)
         for job in step.batch.unpack(read.buffer, attempt):
             attempt.pipeline.wait_for(job)
-        local_agent().give_back(self._remote.under_way.pop(0).buffer)
+        _local_agent().give_back(self._remote.under_way.pop(0).buffer)
         self._unreported += nbytes
         attempt.progress(nbytes)
         self._check()

@@ -32,9 +32,11 @@ _OWN_TRANSPORTS = DirectRoute, OwnRoute
 
 
 class _Probes(NamedTuple):
-    """What the probe of each allowed transport to one peer gave, and the routes that reads use."""
+    """What is known of the routes to one peer."""
 
+    # What the probe of each allowed transport gave.
     results: dict[str, Route | Obstacle]
+    # The open ones as reads use them, with each network route wrapped for deltas or relays.
     routes: list[Route]
 
 
@@ -112,8 +114,9 @@ class Router:
 
     def _drop(self, peers: list[Peer]) -> None:
         for peer in peers:
-            for route in self._probes.pop(peer).routes:
-                route.transport.close()
+            for result in self._probes.pop(peer).results.values():
+                if isinstance(result, Route):
+                    result.close()
 
 
 def _examine(route: Route | Obstacle, op: Operation) -> Finding:

@@ -99,7 +99,7 @@ class _ViewCopies:
             for one in imports:
                 if isinstance(one, HostImport):
                     starts = sources + self._offsets
-                    sources = sources + one.windows.page_lock(starts, self._runs, device, mapped)
+                    sources = sources + one.page_lock(starts, self._runs, device, mapped)
         ends = sources, on_device[copies.pieces], attempt.addresses[copies.dest_indices]
         key = np.concatenate(ends).tobytes()
         copier = self._copiers.get(key)

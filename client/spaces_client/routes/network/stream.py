@@ -28,6 +28,10 @@ from spaces_core.seqlock import State
 from spaces_core.settings import CORES
 from spaces_protos import stream_frames
 
+_log = logging.getLogger("spaces.client")
+
+_TASK_BYTES = 4 << 20
+_CERTIFICATE_FIX = "List the rank's address in its certificate, with IP: if it is a number."
 # How soon a blocked call notices a cancellation.
 _TICK_SECONDS = 0.05
 _IDLE_CONNECTIONS = 8
@@ -41,6 +45,10 @@ class Frame:
         self.vectors = libc.vectors_of(self.data)
 
 
+class _ErrorAnswer(Exception):
+    """The other side's error, as a kind and a message. The connection is still fit for use."""
+
+
 class _Connection:
     """One socket, which one thread uses at a time."""
 
@@ -49,7 +57,7 @@ class _Connection:
         self._status = bytearray(stream_frames.STATUS.size)
         self._status_vectors = libc.vectors_of(self._status)
 
-    def ask(self, request: Frame, attempt: ReadAttempt) -> State | errors.SpacesError:
+    def ask(self, request: Frame, attempt: ReadAttempt) -> State:
         self._transfer(self._sock.send, request.vectors, attempt, False)
         return self.status(attempt, likely_there=False)
 
@@ -58,7 +66,7 @@ class _Connection:
             raise TimeoutError("the transfer did not finish in time")
         self._transfer(self._sock.receive, vectors, attempt, True, moved)
 
-    def status(self, attempt: ReadAttempt, likely_there: bool = True) -> State | errors.SpacesError:
+    def status(self, attempt: ReadAttempt, likely_there: bool = True) -> State:
         self._transfer(self._sock.receive, self._status_vectors, attempt, likely_there)
         magic, size, *state = stream_frames.STATUS.unpack(self._status)
         if magic != stream_frames.MAGIC or size > stream_frames.MAX_ERROR_BYTES:
@@ -68,7 +76,7 @@ class _Connection:
         text = bytearray(size)
         self._transfer(self._sock.receive, libc.vectors_of(text), attempt, True)
         kind, _, message = text.decode(errors="ignore").partition(":")
-        return errors.error_named(kind, message)
+        raise _ErrorAnswer(kind, message)
 
     def close(self) -> None:
         self._sock.cut()
@@ -115,9 +123,12 @@ class StreamConnections:
     def exchange(self, request: Frame, receiver: Receiver, attempt: ReadAttempt) -> State:
         """Send a request, hand the answer's bytes to the receiver, and give the closing state."""
         try:
-            outcome = None
-            while outcome is None:
-                outcome = self._try_exchange(request, receiver, attempt)
+            state = None
+            while state is None:
+                state = self._try_exchange(request, receiver, attempt)
+            return state
+        except _ErrorAnswer as answer:
+            raise errors.error_named(*answer.args) from None
         except OSError as error:
             self._drop_idle()
             if isinstance(error, errors.SpacesError):
@@ -127,38 +138,33 @@ class StreamConnections:
             elif isinstance(error, ssl.SSLError) and "ALERT" in str(error.reason):
                 self.refusal = f"it refused this side's certificate ({error.reason})"
             raise errors.PeerUnavailableError(error.strerror or str(error)) from None
-        if isinstance(outcome, State):
-            return outcome
-        try:
-            raise outcome
-        finally:
-            # The traceback holds this frame, so the name would make a cycle with the destinations.
-            del outcome
 
     def _try_exchange(
         self, request: Frame, receiver: Receiver, attempt: ReadAttempt
-    ) -> State | errors.SpacesError | None:
+    ) -> State | None:
         """Gives None if an idle connection was closed, as a holder that is short of room does."""
         with self._lock:
             idle = self._idle.pop() if self._idle else None
-        connection, outcome = idle or self._dial(attempt), None
+        connection, state = idle or self._dial(attempt), None
         try:
             if idle is None:
                 self._greet(connection, attempt)
-            outcome = connection.ask(request, attempt)
-            if isinstance(outcome, State):
-                if receiver.live:
-                    attempt.saw(outcome.version)
-                receiver.receive(partial(connection.fill, attempt, receiver.moved))
-                outcome = connection.status(attempt)
+            state = connection.ask(request, attempt)
+            if receiver.live:
+                attempt.saw(state.version)
+            receiver.receive(partial(connection.fill, attempt, receiver.moved))
+            state = connection.status(attempt)
+        except _ErrorAnswer:
+            self._give_back(connection)
+            raise
         except BaseException as error:
             connection.close()
             was_closed = isinstance(error, ConnectionResetError | BrokenPipeError)
-            if was_closed and idle is not None and outcome is None:
+            if was_closed and idle is not None and state is None:
                 return None
             raise
         self._give_back(connection)
-        return outcome
+        return state
 
     def close(self) -> None:
         self._closed = True
@@ -187,10 +193,11 @@ class StreamConnections:
             "incarnation": self._incarnation,
             "reader": network.process_name(),
         }
-        outcome = connection.ask(Frame(hello), attempt)
-        if not isinstance(outcome, State):
+        try:
+            connection.ask(Frame(hello), attempt)
+        except _ErrorAnswer as answer:
             # gRPC decides what the refusal means for the rank. Here it ends only this route.
-            raise ConnectionError(str(outcome))
+            raise ConnectionError(answer.args[1]) from None
 
     def _give_back(self, connection: _Connection) -> None:
         with self._lock:
@@ -204,12 +211,6 @@ class StreamConnections:
             idle, self._idle = self._idle, []
         for connection in idle:
             connection.close()
-
-
-_log = logging.getLogger("spaces.client")
-
-_TASK_BYTES = 4 << 20
-_CERTIFICATE_FIX = "List the rank's address in its certificate, with IP: if it is a number."
 
 
 class StreamRoute(NetworkRoute[Frame]):

@@ -27,7 +27,7 @@ from zlib_ng.zlib_ng import crc32
 
 from spaces_client.plan.copies import Copies, CopyPattern
 from spaces_client.routes.base import ReadAttempt, TransferFn
-from spaces_client.routes.deltas import Contents, Delivery, DeltaRoute, Parts
+from spaces_client.routes.deltas import MAX_TASK_BYTES, Contents, Delivery, DeltaRoute, Parts
 from spaces_client.routes.network.route import NetworkRoute, Receiver, scatter_of, wire_dtype
 from spaces_client.routes.network.stream import Frame, StreamConnections
 from spaces_client.routes.relay.node import RelayNode
@@ -48,13 +48,22 @@ from spaces_protos import spaces_pb2 as pb
 from spaces_protos.codec import decode_relay, decode_state
 from spaces_protos.stream_frames import PART
 
+_log = logging.getLogger("spaces.client")
+
+# In reports, bytes from other readers count as a route of this name.
+_ROUTE_NAME = "relay"
+_SAMPLE_BYTES = 1 << 20
 # Fewer bytes are not worth the call that finds a relay.
 _MIN_BYTES = 16 << 10
 _TASK_BYTES = 256 << 20
 
 
 class RelayRoute(DeltaRoute):
-    """Both deltas and full transfers come from another relay where the holder knows of one."""
+    """Both deltas and full transfers come from another relay where the holder knows of one.
+
+    Two readers can share a transfer only if they have planned the very same one. So this route
+    divides copies in a way that depends on neither the machine nor the addresses in the holder.
+    """
 
     def __init__(self, inner: NetworkRoute[Any], node: RelayNode) -> None:
         super().__init__(inner)
@@ -67,8 +76,8 @@ class RelayRoute(DeltaRoute):
     def split(self, copies: Copies, count: int, records: Ints) -> Iterable[Copies]:
         return copies.sorted(records[LAYOUT_ID, copies.pieces]).divide(count)
 
-    def _connection_count(self, nbytes: int) -> int:
-        return min(1 + nbytes // _TASK_BYTES, 4)
+    def task_count(self, nbytes: int) -> int:
+        return min(1 + nbytes // _TASK_BYTES, 4) + nbytes // MAX_TASK_BYTES
 
     def _prepare_in_full(self, copies: Copies) -> TransferFn:
         plain = super()._prepare_in_full(copies)
@@ -82,7 +91,7 @@ class RelayRoute(DeltaRoute):
         return transfer
 
     def _deliver(self, parts: Parts, attempt: ReadAttempt) -> State:
-        if attempt.destinations.is_pull and _is_worth_sharing(parts.copies):
+        if _is_worth_sharing(parts.copies):
             return RelayedDelivery(self._inner, parts, attempt, self._node).run()
         return super()._deliver(parts, attempt)
 
@@ -127,13 +136,6 @@ class _WrittenRange:
         if storage is None or (storage.data_ptr(), storage.nbytes()) != self._extent:
             raise PeerUnavailableError("it has let go of its tensors")
         return strided_view(storage, self._layout, torch_dtype(CARRIERS[self._layout.itemsize]))
-
-
-_log = logging.getLogger("spaces.client")
-
-# In reports, bytes from other readers count as a route of this name.
-_ROUTE_NAME = "relay"
-_SAMPLE_BYTES = 1 << 20
 
 
 class RelayedDelivery(Delivery):
