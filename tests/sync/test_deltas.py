@@ -31,7 +31,8 @@ NBYTES = 2 * 1500 * 4000
 def weights(version, shape=SHAPE, share=0.02, dtype=torch.bfloat16):
     """Random bits, of which each version changes a share."""
     random, count = np.random.default_rng(0), int(np.prod(shape))
-    data = random.integers(0, 256, (count, dtype.itemsize), np.uint8)
+    words = random.bit_generator.random_raw(count * dtype.itemsize // 8 + 1)
+    data = words.view(np.uint8)[: count * dtype.itemsize].reshape(count, dtype.itemsize)
     for _ in range(version):
         data[random.integers(0, count, int(share * count)), 0] ^= 1
     if dtype is torch.bool:
@@ -41,7 +42,8 @@ def weights(version, shape=SHAPE, share=0.02, dtype=torch.bfloat16):
 
 def same(one, other):
     one, other = (t.cpu().contiguous().view(-1).view(torch.uint8) for t in (one, other))
-    return torch.equal(one, other)
+    # NumPy compares far faster, but a storage that it has seen can never be resized.
+    return np.array_equal(one.clone().numpy(), other.clone().numpy())
 
 
 def publish(space, version, **options):

@@ -9,14 +9,13 @@ import weakref
 import msgpack
 import pytest
 import torch
-import trustme
 
 import spaces
-from benchmarks.certificates import certify
 from spaces.reader import client_of_reader
 from spaces_client.directory import locator
 from spaces_core import limits
 from spaces_core.net.network import context_of, split_address
+from spaces_core.threads import operation
 from spaces_protos import stream_frames
 from spaces_server.store import relays as chains
 from tests.events import after_each_step, eventually, slow_link
@@ -27,6 +26,15 @@ from tests.ranks import Job, inject_for_good
 from tests.sync.test_deltas import NBYTES, SHAPE, same, weights
 
 ROUTES = ["stream", "grpc"]
+
+
+def crossed(firsts, seconds):
+    """All four pairs. Two of them have each value once, and the other two are slow tests."""
+    return [
+        pytest.param(first, second, marks=() if i == j else pytest.mark.slow)
+        for i, first in enumerate(firsts)
+        for j, second in enumerate(seconds)
+    ]
 
 
 def _publish(me, version, kind="snapshot"):
@@ -96,8 +104,7 @@ def finish(me):
     return report
 
 
-@pytest.mark.parametrize("kind", ["snapshot", "live"])
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(("route", "kind"), crossed(ROUTES, ["snapshot", "live"]))
 def test_the_trainer_sends_each_version_once(lab, kind, route):
     job = trainer(lab, kind)
     relays = fleet(lab, job, "abcde", [route])
@@ -111,11 +118,16 @@ def test_the_trainer_sends_each_version_once(lab, kind, route):
 
 
 def test_parts_are_passed_on_as_they_arrive(lab):
-    job = trainer(lab)
-    first, second = relays = fleet(lab, job, "ab")
-    first.run(slow_link, NBYTES / 3)
+    def stop_after_one_part(me):
+        me.gate = threading.Event()
+        me.fault = after_each_step(lambda _: has_begun(me) and me.gate.wait())
+        me.fault.__enter__()
+
+    first, second = relays = fleet(lab, trainer(lab), "ab")
+    first.run(stop_after_one_part)
     start_in_turn(relays)
     assert not first.run(lambda me: me.future.done())
+    first.run(lambda me: me.gate.set())
     assert second.run(finish).bytes_by_route == {"relay": NBYTES}
 
 
@@ -192,6 +204,8 @@ def test_a_replica_that_stays_behind_is_done_without(lab):
     job = trainer(lab, ranks=2)
     (relay,) = fleet(lab, job, "a")
     relay.run(pull)
+    # A relay waits for its usual replica for two thirds of this.
+    relay.run(lambda me: setattr(operation, "STALL_SECONDS", 0.6))
     for version, rank in enumerate(job, 2):
         rank.run(_publish, version)
         assert relay.run(pull, True).version == version
@@ -326,8 +340,7 @@ def test_an_update_under_relayed_live_tensors_never_mixes_versions(lab):
     assert any("relay" in stats for stats in relays.run(read))
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-@pytest.mark.parametrize("fate", ["kill", "freeze"])
+@pytest.mark.parametrize(("fate", "victim"), crossed(["kill", "freeze"], [0, 1]))
 def test_the_others_finish_when_a_relay_is_lost_midway(lab, fate, victim):
     job = trainer(lab)
     relays = fleet(lab, job, "abcd")
@@ -338,8 +351,7 @@ def test_the_others_finish_when_a_relay_is_lost_midway(lab, fate, victim):
     assert models_sent(job) < 2.5
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-@pytest.mark.parametrize("side", ["receives", "sends"])
+@pytest.mark.parametrize(("side", "victim"), crossed(["receives", "sends"], [1, 0]))
 def test_a_slow_relay_is_left_behind(lab, side, victim):
     job = trainer(lab)
     relays = fleet(lab, job, "abcd")
@@ -420,6 +432,11 @@ def test_a_relay_admits_only_holders_of_the_token(lab):
 
 
 def test_relays_use_tls(lab, tmp_path):
+    # Every process of every test imports this file, and these take longer than a pull.
+    import trustme
+
+    from benchmarks.certificates import certify
+
     tls = certify(tmp_path / "tls", trustme.CA(), mutual=True)
     job = trainer(lab, tls=tls)
     with pytest.raises(spaces.SettingError, match="needs cert and key"):

@@ -541,8 +541,8 @@ def test_nothing_is_written_once_cancel_has_returned(on):
                 transfer.result()
         out.zero_()
         # Whatever was left running would have ended before a whole read that started later.
-        assert view.local_copy(device=on.device).all() and not out.any()
-    assert view.local_copy(out).all()
+        assert view.local_copy(device=on.device).min() == 1 and out.max() == 0
+    assert view.local_copy(out).min() == 1
     on.owners[0].run(lambda me, name: me.space.unregister(name), view.name)
 
 

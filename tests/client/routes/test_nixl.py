@@ -19,14 +19,15 @@ from tests.gpu import DEVICES, needs_gpu
 SIZE = 10_000_000
 
 
-def test_it_is_closed_unless_it_is_asked_for_and_says_what_it_needs(monkeypatch):
+def test_it_is_closed_unless_it_is_asked_for_and_says_what_it_needs(lab, monkeypatch):
     monkeypatch.delenv("SPACES_ROUTES", raising=False)
     assert "nixl" not in settings.routes(None)
     with pytest.raises(spaces.SettingError, match="cannot be encrypted"):
         spaces.connect("127.0.0.1:9", tls=spaces.TLS(), routes=["nixl"])
-    program = "import sys, spaces; sys.modules['nixl'] = None; spaces.Spaces(routes=['nixl'])"
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "Install 'tensor-spaces[nixl]'" in done.stderr
+    process = lab.process()
+    process.run(lambda me: sys.modules.update(nixl=None))
+    with pytest.raises(spaces.SettingError, match=r"Install 'tensor-spaces\[nixl\]'"):
+        process.run(lambda me: spaces.Spaces(routes=["nixl"]))
 
 
 def pair(lab, routes=("nixl",), owner_routes=("nixl", "grpc"), device="cpu"):
