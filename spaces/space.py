@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from math import inf
@@ -15,7 +15,7 @@ from torch import nn
 
 from spaces.adapters import modules
 from spaces.adapters.leaves import Leaf, map_leaves
-from spaces.adapters.optimizers import to_hook
+from spaces.adapters.optimizers import optimizer_tree, to_hook
 from spaces.adapters.shards import BoxShard, FlatShard, as_shape, shared_box
 from spaces.binding.cache import BindingCache
 from spaces.job import lifecycle
@@ -23,7 +23,6 @@ from spaces.job.identity import find_job
 from spaces.job.join import Listening
 from spaces.job.rank import Rank
 from spaces.publish.items import ModuleItems, optimizer_items, state_dict_items
-from spaces.publish.optimizer_views import OptimizerViews
 from spaces.publish.snapshot import Snapshots
 from spaces.reader import Reader
 from spaces_client.plan.views import View
@@ -261,7 +260,14 @@ class Spaces(Reader):
         items = partial(optimizer_items, model, optimizer, prefix)
         self._publisher.follow(items, optimizer, prefix)
         self._rank.steps.track(optimizer)
-        return OptimizerViews(self._client, self._publisher, model, optimizer, prefix)
+
+        def views(key: str) -> Any:
+            self._client.lifetime.check()
+            self._publisher.refresh_tree(id(optimizer), prefix)
+            tree = optimizer_tree(model, optimizer)[key]
+            return map_leaves(tree, self._following, f"{prefix}{key}.")
+
+        return OptimizerViews(views, f"{type(optimizer).__name__}, prefix={prefix!r}")
 
     def unregister(self, name: str) -> None:
         """Withdraw this rank's pieces of `name`, and let go of their memory.
@@ -379,6 +385,27 @@ class Spaces(Reader):
     def _close(self, *, wait: bool) -> None:
         self._rank.close(wait=wait)
         self._bindings = BindingCache()
+
+
+class OptimizerViews(Mapping[str, Any]):
+    """{"state": {parameter name: {key: view}}, "param_groups": [...]}, made anew at each access."""
+
+    _KEYS = ("state", "param_groups")
+
+    def __init__(self, views: Callable[[str], Any], label: str) -> None:
+        self._views, self._label = views, label
+
+    def __getitem__(self, key: str) -> Any:
+        return self._views(key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._KEYS)
+
+    def __len__(self) -> int:
+        return len(self._KEYS)
+
+    def __repr__(self) -> str:
+        return f"OptimizerViews({self._label})"
 
 
 def rank_of(space: Spaces) -> Rank:

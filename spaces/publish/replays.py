@@ -30,15 +30,17 @@ from spaces_core.dtypes import CARRIERS
 from spaces_core.errors import SettingError
 from spaces_core.host.tensors import has_memory, torch_dtype
 
-# One replay without a change proves little, as GradScaler skips steps until its scale is low
-# enough.
+# One replay without a change proves little, as GradScaler skips steps while its scale is too high.
 COMPARED_REPLAYS = 32
 # torch widens integers before it sums them, so this bounds the size of a temporary tensor.
 _SUMMED_AT_ONCE = 1 << 22
 
 
 class Replays:
-    """Only the threads that train use it. `number` gives an update the version of some steps."""
+    """Only the threads that train use it.
+
+    `number(update, optimizers)` gives an update the version that the user chose for those steps.
+    """
 
     def __init__(
         self,

@@ -85,10 +85,7 @@ class SnapshotMemory:
         return [shard._replace(tensor=copies[key]) for shard, key in originals]
 
     def published(self, shards: list[Shard]) -> list[list[StoredPiece]]:
-        """Note that a result of `copy` is published.
-
-        Returns `withdrawn` of the names it replaces.
-        """
+        """Note that a result of `copy` has replaced its names. The result is as for `withdrawn`."""
         stragglers = self.withdrawn(shard.info.name for shard in shards)
         storage = shards[0].tensor.untyped_storage() if shards else None
         if storage is not None and storage.nbytes() >= _SMALL_BYTES:
@@ -102,7 +99,7 @@ class SnapshotMemory:
     def withdrawn(self, names: Iterable[str]) -> list[list[StoredPiece]]:
         """Note that these names are gone.
 
-        Returns the pieces left in each buffer now mostly unused.
+        For each buffer that is now mostly unused, the result lists the pieces that remain in it.
         """
         touched = set()
         for name in names:

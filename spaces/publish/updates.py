@@ -32,10 +32,9 @@ class Updates:
 
     def __init__(self, versions: Versions, publisher: Publisher, world_size: int) -> None:
         self._versions, self._publisher = versions, publisher
-        # Readers compare the ranks' counts of collectives. A single rank needs none, and says 0.
-        self._count_collectives = collectives_so_far if world_size > 1 else int
-        # Count once now, because the first count installs the hooks that leave out sends and
-        # receives.
+        # Readers compare the ranks' counts of collectives. A single rank needs none.
+        self._count_collectives = collectives_so_far if world_size > 1 else lambda: 0
+        # The first count installs the hooks that leave out sends and receives, so make it now.
         self._count_collectives()
         # For each update that has begun and not ended, a test of whether its code still runs.
         self._open: dict[Hashable, Callable[[], bool]] = {}
@@ -72,10 +71,7 @@ class Updates:
             raise
 
     def begin_in(self, frame: FrameType) -> None:
-        """Begin an update whose key is `frame`.
-
-        It has failed if the frame ends before the update.
-        """
+        """Begin an update whose key is `frame`. The update fails if the frame ends first."""
         self.begin(frame, partial(_is_running, threading.get_ident(), frame))
 
     def number(self, update: Hashable, version: int) -> None:

@@ -39,8 +39,7 @@ class Writers:
         self._additions = 0
         self._findings: WeakKeyDictionary[Optimizer, _Finding] = WeakKeyDictionary()
         self._partners: WeakKeyDictionary[Optimizer, WeakSet[Optimizer]] = WeakKeyDictionary()
-        # The revision at which the ids of the published tensors and storages were taken, and the
-        # ids.
+        # A revision, and the ids of the tensors and storages that were published at that revision.
         self._published: tuple[object, set[int]] = None, set()
 
     def add_model(self, model: nn.Module) -> None:

@@ -41,10 +41,7 @@ class _Finalizers:
             start_thread_soon(self._run, "spaces-free")
 
     def stop(self) -> None:
-        """End the thread at exit.
-
-        Freeing a tensor while the interpreter ends aborts the process.
-        """
+        """End the thread at exit, since freeing a tensor any later would abort the process."""
         self._freed.put(None)
         self._running.acquire(timeout=STALL_SECONDS)
 

@@ -46,7 +46,11 @@ def with_cleanup(work: Callable[[], Result], cleanup: Callable[[], object]) -> R
 
 
 def start_thread(work: Callable[[], object], name: str) -> threading.Thread:
-    """Run `work` on a new daemon thread. Raises RuntimeError if no thread can be started."""
+    """Run `work` on a new daemon thread. Raises RuntimeError if no thread can be started.
+
+    Every supported Python can still start a thread in an exit handler, so a save there needs no
+    other way to run. Python 3.12.0 to 3.12.2 cannot, which is why the package excludes them.
+    """
     thread = threading.Thread(target=work, name=name, daemon=True)
     outcome: SimpleQueue[RuntimeError | None] = SimpleQueue()
     _start(thread, lambda: outcome.put(None), outcome.put)

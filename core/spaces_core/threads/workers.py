@@ -180,7 +180,8 @@ class Workers:
 class Lane:
     """A share of a pool: it runs its work in order of arrival, on at most `threads` of the pool's.
 
-    The lock guards the queue and the number of spare threads.
+    A pool of its own would not do, because a pool starts another thread for each one that is
+    `parked`. The lock guards the queue and the number of spare threads.
     """
 
     def __init__(self, workers: Workers, threads: int) -> None:
