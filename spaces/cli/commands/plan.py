@@ -20,7 +20,7 @@ from spaces_core.settings import CORES
 
 if TYPE_CHECKING:
     from spaces.cost.estimator import Scenario
-    from spaces.cost.results import Results
+    from spaces.cost.sweep import Results
 
 _SIZES = "4,8,16,32,64"
 
@@ -73,11 +73,11 @@ def plan(
 ) -> None:
     """Estimate what it costs to pull a model from one layout into another."""
     from spaces.cli import estimates
-    from spaces.cost import results
     from spaces.cost.cluster import Cluster
     from spaces.cost.estimator import Scenario
     from spaces.cost.layout import as_layout
     from spaces.cost.models.loading import load_model
+    from spaces.cost.sweep import merge as merge_parts
 
     paths, output = list(map(local_path, paths)), output and local_path(output)
     layouts = {"--from": source, "--to": target, "--all-ranks": all_ranks or None}
@@ -88,7 +88,7 @@ def plan(
     if merge:
         pricing = {"--dtype": dtype, "--delta": delta, "--relay": relay or None}
         _refuse(layouts | sweeping | pricing, "does not go with --merge")
-        _deliver(partial(results.merge, paths), output, _is_json(output, as_json))
+        _deliver(partial(merge_parts, paths), output, _is_json(output, as_json))
         return
     if len(paths) > 1:
         raise LayoutError(
@@ -128,8 +128,7 @@ def _refuse(options: dict[str, Any], reason: str) -> None:
 
 def _sweep(scenario: Scenario, sizes: str, which: str | None, jobs: int | None) -> Results:
     from spaces.cost.inputs import whole_number
-    from spaces.cost.results import Results
-    from spaces.cost.sweep import Sweep, SweepPart, parse_sizes
+    from spaces.cost.sweep import Results, Sweep, SweepPart, parse_sizes
 
     sweep = Sweep(scenario, parse_sizes(sizes))
     part = SweepPart() if which is None else SweepPart.parse(which)
