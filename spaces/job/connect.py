@@ -41,18 +41,18 @@ def _describe(bootstrap: BootstrapAddress, timeout: float) -> Roster:
     # A rank listens a moment before it lists its token, so a refusal without a token is retried.
     chances = 5
     while True:
-        channel, remaining = bootstrap.channel(), deadline - time.monotonic()
+        remaining = deadline - time.monotonic()
         try:
-            reply = channel.call("Describe", pb.DescribeRequest(), max(remaining, RETRY_SECONDS))
+            reply = bootstrap.call("Describe", pb.DescribeRequest(), max(remaining, RETRY_SECONDS))
             return decode_roster(reply)
         except AuthenticationError:
             chances -= 1
-            if channel.credentials.token or not chances:
+            if bootstrap.credentials.token or not chances:
                 raise
         except PeerUnavailableError as error:
             if time.monotonic() + 2 * RETRY_SECONDS >= deadline:
                 raise PeerUnavailableError(
-                    f"No space answered at {channel.address} within {timeout:g} s: {error}. Check "
+                    f"No space answered at {bootstrap.address} within {timeout:g} s: {error}. Check "
                     "the address, that the job is running, and that both sides agree on TLS."
                 ) from None
         time.sleep(RETRY_SECONDS)

@@ -62,11 +62,6 @@ class Listening:
         wanted.advertise = addresses.without_port(wanted.advertise)
         return wanted
 
-    of = for_second_space
-
-    def on_any_port(self) -> Listening:
-        return self
-
 
 def start_rank(
     job: JobIdentity, name: str, server: Server, wanted: Listening, timeout: float
