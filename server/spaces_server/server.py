@@ -53,11 +53,12 @@ class Server:
         """Open the ports of the given routes. Call `stop` even if this raises."""
         store, address = self.store, network.join_address(host, port)
         auth = Authenticator(f"Rank {store.rank}", store.seqlock.incarnation, lambda: token)
-        access = store.memory_access() if "direct" in routes else RouteInfo()
+        direct = store.memory_access() if "direct" in routes else RouteInfo()
         if "nixl" in routes:
-            self._nixl, access = NixlService(store), access._replace(nixl=True)
+            self._nixl = NixlService(store)
 
-        async def open_ports(access: RouteInfo) -> None:
+        async def open_ports() -> None:
+            access = direct._replace(nixl="nixl" in routes)
             async with self._lock:
                 if "stream" in routes:
                     answer, listen = StreamService(store).answer, (host, stream_port)
@@ -69,7 +70,7 @@ class Server:
                 self._grpc, self.port = await grpc_server.start(self._service, auth, address, tls)
 
         try:
-            loop.run(lambda: open_ports(access))
+            loop.run(open_ports)
         except (OSError, RuntimeError) as error:
             ports = f"{address} and stream port {stream_port}" if stream_port else address
             raise SpacesError(

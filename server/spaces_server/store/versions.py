@@ -111,7 +111,7 @@ class Versions:
     def pinned_by(self) -> list[str]:
         """The names of the readers whose pins would delay an update."""
         with self._lock:
-            return self._readers(time.monotonic())
+            return sorted({pin.reader for pin in self._rules.in_force(time.monotonic()).values()})
 
     def metrics(self) -> dict[str, float]:
         since = self._rules.held_since
@@ -152,28 +152,26 @@ class Versions:
         while True:
             with self._lock:
                 count, now = self.wakeups.count, time.monotonic()
-                readers = self._readers(now)
+                pins = self._rules.in_force(now)
                 pause = self._rules.try_start(now)
                 self._mirror()
             if not pause:
                 break
             if not warned and now - started >= _WARN_SECONDS:
                 warned = True
-                _log.warning(_HELD, self._rank, abbreviate(readers))
+                _log.warning(
+                    _HELD, self._rank, abbreviate(sorted({p.reader for p in pins.values()}))
+                )
             self._updates_held += not waited
             waited = True
             fault_point("update.held")
             self.wakeups.wait(count, pause if warned else min(pause, started + _WARN_SECONDS - now))
         if waited:
             self._seconds_held += now - started
-        # The update has started despite these readers, so max_hold has ended their pins.
-        if readers:
+        # The update has started despite these pins, so max_hold has ended them.
+        if pins:
             self._holds_broken += 1
             self._seqlock.announce()
-
-    def _readers(self, now: float) -> list[str]:
-        pins = self._rules.in_force(now)
-        return sorted({pin.reader for pin in pins.values()}) if pins else []
 
     def _watch(self) -> None:
         """Show readers each version as soon as its events have passed. Ends when it is idle."""

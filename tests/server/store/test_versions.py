@@ -1,13 +1,17 @@
 """The pin rules of one rank, and the threads that wait on them."""
 
 import threading
+import time
 
 import pytest
+import torch
 
 from spaces_core import limits
 from spaces_core.errors import LimitError, VersionConflictError
 from spaces_core.faults import inject
-from spaces_core.manifest import PinTerms
+from spaces_core.geometry.boxes import Box
+from spaces_core.manifest import PinTerms, ReadTerms, TensorInfo
+from spaces_server.store.pieces import Shard
 from spaces_server.store.store import RankStore
 from spaces_server.store.version_rules import VersionRules
 
@@ -119,3 +123,21 @@ def test_an_update_that_wrote_nothing_neither_makes_nor_repairs_a_version(before
     another(beside)
     rules.end("trial", 0, done=True, wrote=False)
     assert (rules.version, rules.writing) == outcome
+
+
+def test_a_stalled_transfer_keeps_no_snapshot_and_is_stopped_once_that_is_dropped(monkeypatch):
+    store, stopped = RankStore(0), threading.Event()
+
+    def snapshot(version):
+        shard = Shard(TensorInfo("w", (2,), "float32"), Box.whole((2,)), torch.empty(2))
+        store.table.publish([shard], frozen_version=version, keep=1)
+
+    snapshot(0)
+    monkeypatch.setattr(limits, "LEASE_SECONDS", 0)
+    (piece,) = store.table.pieces("w")
+    with store.check_request((), ReadTerms(), [piece.id]).pinned(stopped.set):
+        # An update clears away the readers' pins that have run out, but not that of a transfer.
+        assert update(store.table.rules, now=time.monotonic()) and not stopped.is_set()
+        snapshot(1)
+        assert stopped.is_set() and not store.table.old_copies
+    assert not store.table.pins
