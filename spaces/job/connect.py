@@ -52,7 +52,7 @@ def _describe(bootstrap: BootstrapAddress, timeout: float) -> Roster:
         except PeerUnavailableError as error:
             if time.monotonic() + 2 * RETRY_SECONDS >= deadline:
                 raise PeerUnavailableError(
-                    f"No space answered at {bootstrap.address} within {timeout:g} s: {error}. Check "
-                    "the address, that the job is running, and that both sides agree on TLS."
+                    f"No space answered at {bootstrap.address} within {timeout:g} s: {error}. "
+                    "Check the address, that the job is running, and that both sides agree on TLS."
                 ) from None
         time.sleep(RETRY_SECONDS)
