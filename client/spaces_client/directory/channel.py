@@ -135,9 +135,6 @@ class BootstrapAddress(RankChannel):
         self.credentials = self.credentials._replace(token=token)
         return super().call(method, request, timeout)
 
-    def channel(self) -> RankChannel:
-        return self
-
 
 def translate(error: Exception) -> errors.SpacesError:
     """The error for a failed call. A PeerUnavailableError says only the cause, not the rank."""
