@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from spaces.adapters.buffers import BufferWatch
+from spaces.adapters.pretrained import BufferWatch
 from spaces.adapters.fingerprint import TensorPointers
 from spaces.binding.binding import Binding, Origins, tied_names
 from spaces.binding.mapping import Inputs, Origin, names_in
@@ -29,6 +29,8 @@ class PullSpec(NamedTuple):
     cast: bool
     # Only a module's entries are looked for under other names.
     is_module: bool
+    # A model and its state dict share their memory, but each needs a fingerprint of its own.
+    first_class: type
 
     def origins(self) -> dict[str, Origin | Inputs | None]:
         return {n: self.mapped.get(n, self.prefix + n) for n in (*self.leaves, *self.values)}

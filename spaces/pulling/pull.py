@@ -110,25 +110,17 @@ class Pull:
     def _fill_empty_dict(self, given: MutableMapping[Any, Any]) -> _Pulled:
         """Give the dict new tensors for all that the source has under the prefix."""
         source, op, prefix = self._source, self._op, self._target.known.spec.prefix
+
+        def await_version(infos: list[TensorInfo]) -> None:
+            source.run_pinned(lambda pin: None, list(map(View.whole, infos)), op, self._wanted)
+
         catalog = source.catalog(op)
-
-        def listed() -> list[str]:
-            # A name whose holder is silent makes the pull fail, and is not left out unnoticed.
-            names = dict.fromkeys([*catalog.names(), *sorted(catalog.known_names())])
-            return [name for name in names if name.startswith(prefix)]
-
-        def list_infos() -> list[TensorInfo]:
-            catalog.await_names(lambda: [] if listed() else [prefix + "*"], op)
-            return catalog.describe(listed(), op)
-
-        if isinstance(source, SpaceSource) and self._wanted != ANY:
-            # A version that is still to come may have other names and shapes, so wait for it first.
-            with source.pin_latest(
-                lambda: list(map(View.whole, list_infos())), op, self._wanted, None
-            ):
-                pass
+        if self._wanted != ANY:
+            # A version that is still to come may have more names, and other shapes.
+            source.with_infos(_await_all_names(catalog, prefix, op), op, await_version)
+            catalog = source.catalog(op)
         new: dict[str, Any] = {}
-        for name, shape, dtype in list_infos():
+        for name, shape, dtype in catalog.describe(_await_all_names(catalog, prefix, op), op):
             blank = None if dtype == VALUE else allocate(shape, torch_dtype(dtype))
             new[name.removeprefix(prefix)] = blank
         self._target = PullTarget(source, self._bindings, TargetItems(new), prefix, None, False, op)
@@ -214,3 +206,14 @@ class Pull:
         target.known.kept = kept
         self._bindings.keep(target.known)
         return outcome, kept.unused(catalog)
+
+
+def _await_all_names(catalog: Catalog, prefix: str, op: Operation) -> list[str]:
+    """The names under a prefix, once there is any."""
+
+    def names() -> list[str]:
+        return [name for name in catalog.names() if name.startswith(prefix)]
+
+    catalog.await_names(lambda: [] if names() else [prefix + "*"], op)
+    #HIDE
+    return names()

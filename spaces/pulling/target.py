@@ -35,7 +35,7 @@ class TargetItems:
 
     def __init__(self, target: Target, *, is_flat: bool = False) -> None:
         """`is_flat` says that the target is a dict of tensors, so that it needs no walk."""
-        self.target, self._is_flat = target, is_flat
+        self.target, self.is_flat = target, is_flat
 
     @cached_property
     def found(self) -> tuple[Mapping[str, Any], modules.ModuleState | None]:
@@ -44,7 +44,7 @@ class TargetItems:
             contents = modules.contents(self.target)
             return contents.leaves, contents
         if isinstance(self.target, Mapping):
-            return self.target if self._is_flat else flatten(self.target), None
+            return self.target if self.is_flat else flatten(self.target), None
         kind = type(self.target).__name__
         raise LayoutError(f"pull fills a module or a state dict, not a {kind}.")
 
@@ -72,13 +72,14 @@ class PullTarget:
         self._leaves = items
         # Where each plain value goes: a container, and a key in it.
         self.places: dict[str, tuple[Any, Any]] = {}
-        if self._module is None and not PLAIN.issuperset(map(type, items.values())):
+        is_module = self._module is not None
+        if not is_module and not given.is_flat and not PLAIN.issuperset(map(type, items.values())):
             self._leaves = {name: item for name, item in items.items() if is_leaf(item)}
             if len(self._leaves) < len(items):
                 self.places = _places(target, [n for n in items if n not in self._leaves])
         self.pointers = TensorPointers(self._leaves.values())
-        is_module = self._module is not None
-        spec = PullSpec(list(self._leaves), list(self.places), prefix, mapped, cast, is_module)
+        names, first_class = list(self._leaves), type(next(iter(self._leaves.values()), None))
+        spec = PullSpec(names, list(self.places), prefix, mapped, cast, is_module, first_class)
         known = bindings.find(spec, self.pointers)
         if known is None:
             step = int if op is None else partial(source.catalog(op, fresh=False).step, op)

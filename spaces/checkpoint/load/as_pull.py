@@ -14,7 +14,7 @@ from torch import nn
 from spaces.adapters import modules
 from spaces.adapters.hooks import Loading
 from spaces.adapters.leaves import PLAIN, is_dtensor
-from spaces.adapters.plain_modules import are_plain
+from spaces.adapters.load_hooks import are_plain
 from spaces.binding.cache import BindingCache
 from spaces.checkpoint.load.plan import Options
 from spaces.checkpoint.state.containers import is_stateful
@@ -36,7 +36,9 @@ def load_as_pull(
     if not leaves:
         return None
     # Unlike a pull, a load does not wait for names, so it has to know which ones exist right now.
-    catalog = source.catalog(fresh=not source.client.directory.is_current())
+    client, directory = source.client, source.client.directory
+    is_in_view = all(peer.own or client.board(peer) for peer in directory.peers)
+    catalog = source.catalog(fresh=not (is_in_view and directory.is_current()))
     op, (cast, prefix, mapping, _) = source.begin(), options
     pull = Pull(source, bindings, TargetItems(leaves, is_flat=True), prefix, mapping, cast)
     kept = pull.match_now(catalog, op)

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from spaces.adapters import generation, huggingface, tying
-from spaces.adapters.buffers import repair_buffers
+from spaces.adapters import huggingface, pretrained
 from spaces.adapters.leaves import Leaf, is_leaf, memory_key
 from spaces.adapters.load_hooks import ModuleHooks
 from spaces.adapters.modules import module_leaves
@@ -101,7 +100,7 @@ class ModelChanges:
         for step in self._steps:
             step()
         for module in self._tree.modules.values():
-            repair_buffers(module)
+            pretrained.repair_buffers(module)
 
     def _plan_tie(self, root: nn.Module, model: Any, stem: str, key: str, other: str) -> None:
         """The config ties `key` to `other`. The source decides whether they end up as one."""
@@ -116,11 +115,11 @@ class ModelChanges:
         is_tied = memory_key(weight) == memory_key(other_weight)
         if is_tied == (source.catalog.identity(view) == source.catalog.identity(other_view)):
             return
-        is_free = tying.can_replace(root, weight, other_weight)
+        is_free = pretrained.can_replace(root, weight, other_weight)
         names = f"The config ties {stem + key!r} to {stem + other!r}"
         if not is_tied:
-            if is_free and not tying.is_in_training(weight):
-                self._steps.append(partial(tying.replace_weight, model, key, other_weight, other))
+            if is_free and not pretrained.is_in_training(weight):
+                self._steps.append(partial(pretrained.replace_weight, model, key, other_weight, other))
             elif is_free or model.training:
                 raise LayoutError(
                     f"{names}, and {source} has them as one. Here they are apart, as after "
@@ -132,7 +131,7 @@ class ModelChanges:
             saved.skipped.add(stem + key)
             saved.used.update(names_in(view))
         elif is_free:
-            if tying.is_in_training(weight):
+            if pretrained.is_in_training(weight):
                 raise LayoutError(
                     f"{names}, but their values in {source} differ. Build the model with "
                     "tie_word_embeddings=False, or load before you wrap it or make its optimizer."
@@ -140,7 +139,7 @@ class ModelChanges:
             assert isinstance(weight, nn.Parameter)
             own = nn.Parameter(torch.empty_like(weight), weight.requires_grad)
             self.parted[stem + key] = own
-            self._steps.append(partial(tying.replace_weight, model, key, own, None))
+            self._steps.append(partial(pretrained.replace_weight, model, key, own, None))
 
     def _plan_generation(self, model: Any, stem: str) -> None:
         if getattr(model, "generation_config", None) is None:
@@ -162,5 +161,5 @@ class ModelChanges:
         except (ValueError, TypeError, RecursionError) as error:
             where = f"The {huggingface.GENERATION_CONFIG} of {source}"
             raise damaged(where, f"it is not a JSON object ({error})") from None
-        settings = generation.merged_settings(model, saved)
+        settings = pretrained.merged_settings(model, saved)
         self._steps.append(partial(setattr, model, "generation_config", settings))
