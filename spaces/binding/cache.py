@@ -6,8 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from spaces.adapters.pretrained import BufferWatch
 from spaces.adapters.fingerprint import TensorPointers
+from spaces.adapters.pretrained import BufferWatch
 from spaces.binding.binding import Binding, Origins, tied_names
 from spaces.binding.mapping import Inputs, Origin, names_in
 from spaces.binding.target import LocalTarget

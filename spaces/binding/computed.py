@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from spaces.binding.target import LocalTarget
-from spaces.sources.source import SourcePin
+from spaces.sources.source import Source
 from spaces_client.client import Batch, Meter, targets
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor
@@ -87,7 +87,7 @@ class Computation(NamedTuple):
     cast: bool
 
     def run(
-        self, entries: Sequence[ComputedEntry], pin: SourcePin, op: Operation, meter: Meter
+        self, entries: Sequence[ComputedEntry], pin: Source, op: Operation, meter: Meter
     ) -> None:
         """Each view is fetched once for a device, and is let go after its last use."""
         outs = [self.target.open(entry.windows, self.tensors) for entry in entries]
@@ -137,7 +137,7 @@ def write(whole: torch.Tensor, parts: Sequence[tuple[Box, torch.Tensor]]) -> Non
 
 
 def _fetch(
-    views: list[View], device: torch.device, pin: SourcePin, op: Operation, meter: Meter
+    views: list[View], device: torch.device, pin: Source, op: Operation, meter: Meter
 ) -> list[torch.Tensor]:
     tensors = [allocate(view.shape, torch_dtype(view.dtype), device) for view in views]
     meter.bytes_ahead = max(0, meter.bytes_ahead - sum(map(nbytes_of, views)))

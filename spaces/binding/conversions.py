@@ -75,6 +75,33 @@ def find_module(
     return [stem + key for key in own & huggingface.never_saved(model) if stem + key not in origins]
 
 
+def find_mapped(
+    module: nn.Module,
+    stem: str,
+    entries: Collection[str],
+    mapped: Mapping[str, object],
+    source: Source,
+    catalog: Catalog,
+) -> tuple[dict[str, Origin], list[str]]:
+    """`find_module`, for the entries whose mapping only puts a prefix before their own names.
+
+    Returns the origins that it has found for such entries, and those that no file would hold.
+    """
+    by_prefix: dict[str, list[str]] = {}
+    for key, name in mapped.items():
+        if isinstance(name, str) and key.startswith(stem) and name.endswith(key[len(stem) :]):
+            by_prefix.setdefault(name.removesuffix(key[len(stem) :]), []).append(key)
+    found: dict[str, Origin] = {}
+    initial: list[str] = []
+    for prefix, keys in by_prefix.items():
+        if is_hugging_face_files(source) or not all(catalog.find(str(mapped[k])) for k in keys):
+            names = under_prefix(catalog.known_names(), prefix)
+            origins = {stem + key: name for key, name in names.items()}
+            initial += {*keys} & {*find_module(module, stem, entries, origins, source, catalog)}
+            found |= {key: origins[key] for key in keys if key in origins}
+    return found, initial
+
+
 def _convert(
     model: Any, stem: str, own: set[str], origins: dict[str, Origin], catalog: Catalog
 ) -> None:

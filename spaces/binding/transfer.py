@@ -10,7 +10,7 @@ import torch
 from spaces.adapters.overlap import check_agree, placement
 from spaces.binding.binding import Binding
 from spaces.binding.computed import Computation, Computed, nbytes_of
-from spaces.sources.source import SourcePin
+from spaces.sources.source import Source
 from spaces_client.client import Batch, Meter, targets
 from spaces_client.plan.copies import TargetLayout
 from spaces_core.device.copying import copy_all
@@ -89,8 +89,8 @@ class Transfer:
         functions: Mapping[str, Computed],
         op: Operation,
         meter: Meter,
-        pin: SourcePin,
-    ) -> SourcePin:
+        pin: Source,
+    ) -> Source:
         """Read the batch, and fill the computed entries, at the version of the pin."""
         binding = self.binding
         meter.start_over()
@@ -122,7 +122,7 @@ def _write(out: list[torch.Tensor], values: list[torch.Tensor]) -> None:
     copy_all(zip(out, values))
 
 
-def compare_overlaps(binding: Binding, tensors: list[torch.Tensor], pin: SourcePin) -> list[int]:
+def compare_overlaps(binding: Binding, tensors: list[torch.Tensor], pin: Source) -> list[int]:
     """Raise if windows that share memory would get different values. It writes nothing.
 
     Tied windows are compared a block at a time. Returns those that then need not be read again.
@@ -135,7 +135,7 @@ def compare_overlaps(binding: Binding, tensors: list[torch.Tensor], pin: SourceP
         if len(set(map(placement, out))) == 1:
             agreeing += group[1:]
             whole = Box.whole(views[0].shape)
-            limit = _COMPARED_BYTES // out[0].itemsize if pin.source.reads_parts else whole.volume
+            limit = _COMPARED_BYTES // out[0].itemsize if pin.reads_parts else whole.volume
             steps = [
                 ([view.crop(box) for view in views], [part_of(one, whole, box) for one in out])
                 for box in blocks(whole.length, lambda box: box.volume <= limit)  # noqa: B023

@@ -6,19 +6,23 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import cache, partial
+from typing import Any, Literal
 
+from spaces.adapters import modules
 from spaces.adapters.hooks import Loading
 from spaces.binding.mapping import NameMap, resolve
-from spaces.checkpoint.load.as_pull import PARTLY_LOADED, load_as_pull
+from spaces.checkpoint.load.as_pull import PARTLY_LOADED, PlainState, load_as_pull
 from spaces.checkpoint.load.naming import Contents
 from spaces.checkpoint.load.plan import LoadPlan, Options
 from spaces.checkpoint.state.tree import Tree
+from spaces.group.agreement import Agreement, GroupSpec, in_group
+from spaces.group.default_group import group_of
 from spaces.pulling.saved import OpenCheckpoint, source_of_checkpoint
-from spaces.reader import Reader, bindings_of, loading_from, source_of_reader
+from spaces.reader import Reader, loading_from, source_of_reader
 from spaces.sources.checkpoint import CheckpointSource
 from spaces.sources.opening import despite_saves, open_once
-from spaces.sources.source import Source, SourcePin
+from spaces.sources.source import Source
 from spaces.storage.base import Location
 from spaces.storage.locations import locate
 from spaces_client.client import Meter
@@ -49,12 +53,14 @@ def load(
     prefix: str = "",
     mapping: NameMap | None = None,
     allow_missing: bool = False,
+    group: GroupSpec | Literal[False] | None = None,
     source: str | os.PathLike[str] | Reader | OpenCheckpoint | None = None,
 ) -> LoadReport:
     """Fill a state in place from a checkpoint or from a running space.
 
-    Each process that wants the state calls this. It reads its own part under any layout, and waits
-    for no other process. When the call returns, the state no longer depends on the source.
+    Each process that wants the state calls this. It reads its own part under any layout, and from
+    files it waits for no other process. The ranks that share a sharded state all load it from a
+    `Reader` together. When the call returns, the state no longer depends on the source.
 
     Args:
         state: A tree like the one that `save` takes. An optimizer may be fresh. An empty dict, or
@@ -67,6 +73,8 @@ def load(
         mapping: A dict or a function. It gives a key of the state a saved key in full, a view, the
             result of `apply`, or None to leave it as it is. Views must come from `path` itself.
         allow_missing: Whether keys that the source lacks may keep what they have.
+        group: For a `Reader`, as in `pull`: all of its members get the same version, or all raise.
+            By default it is the ranks that share a sharded state. False loads alone.
 
     A missing key, another shape or dtype, or different values for tied tensors raise an error
     before anything is changed.
@@ -77,25 +85,49 @@ def load(
     expect(prefix, str, "prefix")
     given = path if source is None else source
     options = Options(cast, prefix, mapping, allow_missing)
-    with loading_from(given if isinstance(given, Reader) else None) as loading:
-        where: Location | Source
-        if isinstance(given, Reader):
-            where = source_of_reader(given)
-            pulled = load_as_pull(state, where, bindings_of(given), options, loading)
-            if pulled is not None:
-                nbytes = sum(pulled.bytes_by_route.values())
-                return LoadReport(pulled.unused, [], nbytes, time.perf_counter() - started)
-        elif isinstance(given, OpenCheckpoint):
-            where = source_of_checkpoint(given)
-        else:
-            where = locate(given)
-        plan = fill(Tree(state), where, options, loading)
-        plan.finish()
-    seconds = time.perf_counter() - started
-    return LoadReport(plan.saved.unused(), plan.missing, plan.bytes_read, seconds)
+    tree = cache(partial(Tree, state))
+
+    def run(agreement: Agreement | None = None) -> LoadReport:
+        with loading_from(given if isinstance(given, Reader) else None) as loading:
+            where: Location | Source
+            if isinstance(given, Reader):
+                pulled = load_as_pull(plain, given, options, agreement, loading)
+                if pulled is not None:
+                    nbytes = sum(pulled.bytes_by_route.values())
+                    return LoadReport(pulled.unused, [], nbytes, time.perf_counter() - started)
+                where = source_of_reader(given)
+            elif isinstance(given, OpenCheckpoint):
+                where = source_of_checkpoint(given)
+            else:
+                where = locate(given)
+            plan = fill(tree(), where, options, loading, agreement)
+            plan.finish()
+        seconds = time.perf_counter() - started
+        return LoadReport(plan.saved.unused(), plan.missing, plan.bytes_read, seconds)
+
+    if not isinstance(given, Reader):
+        if group not in (None, False):
+            raise ArgumentError("`group` is for a load from a Reader. Each rank reads files alone.")
+        return run()
+    plain = PlainState(state)
+    if group is None:
+        group = group_of(plain.leaves.values(), None) if plain.leaves else _ranks_sharing(tree())
+    return in_group(None if group is False else group, run)
 
 
-def fill(tree: Tree, where: Location | Source, options: Options, loading: Loading) -> LoadPlan:
+def _ranks_sharing(tree: Tree) -> GroupSpec | None:
+    units = [unit for module in tree.modules.values() for unit in modules.contents(module).units]
+    leaves = [entry.value for entry in tree.entries.values()]
+    return group_of(leaves, modules.ModuleState({}, units, {}))
+
+
+def fill(
+    tree: Tree,
+    where: Location | Source,
+    options: Options,
+    loading: Loading,
+    group: Agreement | None = None,
+) -> LoadPlan:
     """Load the tensors. The plan's `finish` does the rest.
 
     An error that leaves the state partly loaded says so, and has the first error as its cause.
@@ -103,7 +135,7 @@ def fill(tree: Tree, where: Location | Source, options: Options, loading: Loadin
     meter = Meter()
 
     def fill_from(source: Source) -> LoadPlan:
-        return _fill_from(source, tree, options, meter, loading)
+        return _fill_from(source, tree, options, meter, loading, group)
 
     try:
         if isinstance(where, Source):
@@ -129,7 +161,12 @@ def _while_open(path: Location, work: Callable[[Source], LoadPlan]) -> LoadPlan:
 
 
 def _fill_from(
-    source: Source, tree: Tree, options: Options, meter: Meter, loading: Loading
+    source: Source,
+    tree: Tree,
+    options: Options,
+    meter: Meter,
+    loading: Loading,
+    group: Agreement | None,
 ) -> LoadPlan:
     is_fixed = isinstance(source, CheckpointSource)
     bytes_before = source.bytes_read if isinstance(source, CheckpointSource) else 0
@@ -137,21 +174,27 @@ def _fill_from(
     items = {key: entry.value for key, entry in tree.entries.items()}
     mapped = resolve(options.mapping, items, source)
     plan, op = LoadPlan(contents, tree, options, mapped), source.begin()
+    op.check_cancelled = None if group is None else group.check
     # What a plan has read from a space may be of an older version than the tensors will be. Such a
     # plan only serves to find out which names to pin.
     plans_again = contents.has_read and not is_fixed
 
-    def fill_pinned(pin: SourcePin) -> LoadPlan:
-        contents.pin = pin
+    def fill_pinned(pin: Source) -> LoadPlan:
+        contents.source = pin
         final = LoadPlan(contents, tree, options, mapped) if plans_again else plan
         op.progressed()
         final.fill(pin, op, meter, loading)
         return final
 
     def pin_all(infos: list[TensorInfo]) -> LoadPlan:
-        return source.run_pinned(fill_pinned, list(map(View.whole, infos)), op)
+        views = list(map(View.whole, infos))
+        while True:
+            final = source.run_pinned(fill_pinned, views, op, group=group)
+            if group is None or group.finish(op):
+                return final
+            op.set_back()
 
-    if plans_again or plan.binding.overlaps or plan.binding.computed:
+    if plans_again or group is not None or plan.binding.overlaps or plan.binding.computed:
         plan = source.with_infos(sorted(plan.saved.used), op, pin_all)
     else:
         plan.fill(None, op, meter, loading)

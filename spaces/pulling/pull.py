@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import MutableMapping
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from spaces.adapters.hooks import Loading
-from spaces.binding import conversions
 from spaces.binding.binding import raise_if_any
 from spaces.binding.cache import BindingCache, KeptBinding, Naming
 from spaces.binding.mapping import Inputs, NameMap
@@ -17,14 +14,10 @@ from spaces.group.agreement import Agreement
 from spaces.pulling.report import PullReport
 from spaces.pulling.target import PullTarget, TargetItems
 from spaces.sources.catalog import Catalog
-from spaces.sources.paths import Path, nest
 from spaces.sources.source import Source
-from spaces.sources.space import SpaceSource
-from spaces_client.client import ANY, Meter, Outcome, Progress, VersionConstraint
-from spaces_client.plan.views import View
-from spaces_core.dtypes import VALUE
-from spaces_core.errors import ArgumentError, LayoutError, SpacesError
-from spaces_core.host.tensors import allocate, torch_dtype
+from spaces_client.client import Meter, Outcome, Progress, VersionConstraint
+from spaces_core.errors import ArgumentError, LayoutError, PeerUnavailableError, SpacesError
+from spaces_core.limits import STALL_SECONDS
 from spaces_core.manifest import TensorInfo
 from spaces_core.threads.operation import Operation
 
@@ -47,10 +40,6 @@ class Pull:
     ) -> None:
         self._started = time.perf_counter()
         self._source, self._bindings = source, bindings
-        # The dict that is to take all that the source has, if the target is one.
-        self._empty: MutableMapping[Any, Any] | None = None
-        if isinstance(given.target, MutableMapping) and not given.target and mapping is None:
-            self._empty = given.target
         self._target = PullTarget(source, bindings, given, prefix, mapping, cast, op)
 
     def match_now(self, catalog: Catalog, op: Operation) -> KeptBinding | None:
@@ -87,11 +76,10 @@ class Pull:
         self._op, self._wanted, self._group, self._incomplete = op, wanted, group, incomplete
         self._meter = meter = Meter(progress, lambda: loading.begin(self._target.pointers))
         op.check_cancelled = None if group is None else group.check
-        # With a group or a mapping, an empty dict is that of a rank which has nothing to fill.
-        if self._empty is not None and group is None:
-            outcome, unused = self._fill_empty_dict(self._empty)
-        else:
-            outcome, unused = self._fill(self._source.catalog(op, fresh=False))
+        if group is not None:
+            # In a group, an empty target is that of a rank which has nothing to fill.
+            self._target.empty_dicts.pop("", None)
+        outcome, unused = self._fill(self._source.catalog(op, fresh=False))
         if group is None and not meter.bytes_by_route and outcome.version > wanted.least:
             # No holder was asked, so nothing newer than the earlier report is known.
             outcome = outcome._replace(version=outcome.version - 1)
@@ -107,40 +95,14 @@ class Pull:
             wire_bytes=meter.wire_bytes,
         )
 
-    def _fill_empty_dict(self, given: MutableMapping[Any, Any]) -> _Pulled:
-        """Give the dict new tensors for all that the source has under the prefix."""
-        source, op, prefix = self._source, self._op, self._target.known.spec.prefix
-
-        def await_version(infos: list[TensorInfo]) -> None:
-            source.run_pinned(lambda pin: None, list(map(View.whole, infos)), op, self._wanted)
-
-        catalog = source.catalog(op)
-        if self._wanted != ANY:
-            # A version that is still to come may have more names, and other shapes.
-            source.with_infos(_await_all_names(catalog, prefix, op), op, await_version)
-            catalog = source.catalog(op)
-        new: dict[str, Any] = {}
-        for name, shape, dtype in catalog.describe(_await_all_names(catalog, prefix, op), op):
-            blank = None if dtype == VALUE else allocate(shape, torch_dtype(dtype))
-            new[name.removeprefix(prefix)] = blank
-        self._target = PullTarget(source, self._bindings, TargetItems(new), prefix, None, False, op)
-        # The new tensors do not hold the version of an earlier pull, so no delta applies.
-        self._holds = None
-        pulled = self._fill(catalog)
-
-        def path_of(key: str) -> Path:
-            path = conversions.saved_path(prefix + key, prefix, catalog)
-            return path if path and not isinstance(path[0], int) else (key,)
-
-        given.update(nest((path_of(key), item) for key, item in new.items()))
-        return pulled
-
     def _fill(self, catalog: Catalog) -> _Pulled:
+        fetch = self._list_and_fetch if self._target.empty_dicts else self._bind_and_fetch
         try:
             while True:
-                pulled = self._bind_and_fetch(catalog)
+                pulled = fetch(catalog)
                 self._meter.finish()
                 if self._group is None or self._group.finish(self._op):
+                    self._target.fill_empty_dicts(catalog)
                     return pulled
                 self._meter.start_over()
                 self._op.set_back()
@@ -148,6 +110,49 @@ class Pull:
             if self._meter.attempts:
                 error.args = (f"{error} {self._incomplete}",)
             raise
+
+    def _list_and_fetch(self, catalog: Catalog) -> _Pulled:
+        """Fill a target that has empty dicts.
+
+        The version that is read may be newer than the listing, and have more names or other shapes.
+        Then the names are listed again.
+        """
+        target, op = self._target, self._op
+        stems = tuple(target.known.spec.prefix + stem for stem in target.empty_dicts)
+
+        def fetch(infos: list[TensorInfo]) -> _Pulled:
+            if infos:
+                target.add_items(infos, op)
+                # The new tensors do not hold the version of an earlier pull, so no delta applies.
+                self._holds = None
+            return self._bind_and_fetch(catalog)
+
+        while True:
+            names = self._names_under(stems, catalog)
+            pulled = self._source.with_infos(names, op, fetch)
+            unlisted = set(pulled[1]).difference(names)
+            if not any(name.startswith(stems) for name in unlisted) or not op.remaining():
+                return pulled
+            op.set_back()
+
+    def _names_under(self, stems: tuple[str, ...], catalog: Catalog) -> list[str]:
+        """Ask the ranks for their names. Only a target that is empty altogether waits for one."""
+        source, op = self._source, self._op
+
+        def names() -> list[str]:
+            # A name whose holder is silent makes the pull fail, and is not left out unnoticed.
+            known = dict.fromkeys([*catalog.names(), *sorted(catalog.known_names())])
+            return [name for name in known if name.startswith(stems)]
+
+        if "" in self._target.empty_dicts:
+            catalog.await_names(lambda: [] if names() else [stems[0] + "*"], op)
+            for silence in source.catalog(op).silent_ranks(stems[0]):
+                raise PeerUnavailableError(f"{silence}. Names that only it holds would be missing.")
+        else:
+            # A dict may be empty for good, so a silent rank must not use up the pull's time.
+            with suppress(PeerUnavailableError):
+                source.catalog(source.begin(min(STALL_SECONDS, op.remaining() / 2)))
+        return names()
 
     def _bind_and_fetch(self, catalog: Catalog) -> _Pulled:
         kept, pulled = self._target.known.kept, None
@@ -206,14 +211,3 @@ class Pull:
         target.known.kept = kept
         self._bindings.keep(target.known)
         return outcome, kept.unused(catalog)
-
-
-def _await_all_names(catalog: Catalog, prefix: str, op: Operation) -> list[str]:
-    """The names under a prefix, once there is any."""
-
-    def names() -> list[str]:
-        return [name for name in catalog.names() if name.startswith(prefix)]
-
-    catalog.await_names(lambda: [] if names() else [prefix + "*"], op)
-    #HIDE
-    return names()

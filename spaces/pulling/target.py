@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, MutableMapping, MutableSequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, MutableSequence
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -13,18 +13,22 @@ from spaces.adapters import modules
 from spaces.adapters.fingerprint import TensorPointers
 from spaces.adapters.leaves import PLAIN, flatten, is_leaf, places_in
 from spaces.binding import conversions
-from spaces.binding.binding import Binding, absent_names, tied_names
+from spaces.binding.binding import Binding, Origins, absent_names, tied_names
 from spaces.binding.cache import BindingCache, KnownTarget, Naming, PullSpec
 from spaces.binding.mapping import NameMap, resolve
 from spaces.binding.target import LocalTarget
 from spaces.sources.catalog import Catalog
+from spaces.sources.paths import nest
 from spaces.sources.source import Source
 from spaces.sources.space import SpaceSource
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor
 from spaces_core.arguments import expect
+from spaces_core.dtypes import VALUE
 from spaces_core.errors import LayoutError
+from spaces_core.host.tensors import allocate, torch_dtype
 from spaces_core.limits import check_name
+from spaces_core.manifest import TensorInfo
 from spaces_core.threads.operation import Operation
 
 Target = Mapping[Any, Any] | nn.Module
@@ -72,23 +76,83 @@ class PullTarget:
         self._leaves = items
         # Where each plain value goes: a container, and a key in it.
         self.places: dict[str, tuple[Any, Any]] = {}
-        is_module = self._module is not None
-        if not is_module and not given.is_flat and not PLAIN.issuperset(map(type, items.values())):
-            self._leaves = {name: item for name, item in items.items() if is_leaf(item)}
-            if len(self._leaves) < len(items):
-                self.places = _places(target, [n for n in items if n not in self._leaves])
-        self.pointers = TensorPointers(self._leaves.values())
-        names, first_class = list(self._leaves), type(next(iter(self._leaves.values()), None))
-        spec = PullSpec(names, list(self.places), prefix, mapped, cast, is_module, first_class)
-        known = bindings.find(spec, self.pointers)
-        if known is None:
-            step = int if op is None else partial(source.catalog(op, fresh=False).step, op)
-            known = KnownTarget(spec, LocalTarget(self._leaves, self.pointers, step))
-        self.known = known
+        # The dicts that take all that the source has under their names, by those names and a dot.
+        self.empty_dicts: dict[str, MutableMapping[Any, Any]] = {}
+        # The items that each of those dicts is to get, by the rest of their names.
+        self._added: dict[str, dict[str, Any]] = {}
+        if isinstance(target, MutableMapping) and not target and mapping is None:
+            self.empty_dicts[""] = target
+        elif isinstance(target, Mapping) and not given.is_flat and not _are_plain(target.values()):
+            self._sort_items(target, prefix, mapped)
+        self._bindings, self._own = bindings, (self._leaves, self.places)
+        self._look_up(PullSpec([], [], prefix, mapped, cast, self._module is not None, object), op)
         if contents is not None:
             contents.prepare_for_writes()
         if self._module is not None:
-            known.buffers.repair(self._module)
+            self.known.buffers.repair(self._module)
+
+    def _sort_items(self, target: Mapping[Any, Any], prefix: str, mapped: Origins) -> None:
+        """Tell the tensors of nested containers from the plain values and the empty dicts."""
+        items, tuples = self._leaves, dict[str, tuple[Any, Any]]()
+        # A checkpoint keeps a tuple as one plain value, even if it has dicts or tensors in it.
+        saved = None if isinstance(self._source, SpaceSource) else self._source.catalog()
+        for name, container, key in _containers_in(target, ""):
+            node = container[key]
+            if name.startswith(tuple(f"{outer}." for outer in tuples)):
+                continue
+            if isinstance(node, MutableMapping) and not node:
+                self.empty_dicts[f"{name}."] = node
+            elif isinstance(node, tuple) and saved and saved.find(prefix + name):
+                inside = {n for n in items if n.startswith(f"{name}.")}
+                if inside and not any(n.startswith(f"{name}.") for n in mapped):
+                    items = {n: item for n, item in items.items() if n not in inside} | {name: node}
+                    tuples[name] = container, key
+        self._leaves = {name: item for name, item in items.items() if is_leaf(item)}
+        if len(self._leaves) < len(items):
+            places = places_in(target) | tuples
+            self.places = {name: places[name] for name in items if name not in self._leaves}
+            _check_places(self.places)
+
+    def _look_up(self, spec: PullSpec, op: Operation | None) -> None:
+        """Find what is remembered of the target as it is now, given the rest of its spec."""
+        leaves = self._leaves
+        self.pointers, first = TensorPointers(leaves.values()), next(iter(leaves.values()), None)
+        spec = spec._replace(leaves=list(leaves), values=list(self.places), first_class=type(first))
+        known = self._bindings.find(spec, self.pointers)
+        if known is None:
+            step = int if op is None else partial(self._source.catalog(op, fresh=False).step, op)
+            known = KnownTarget(spec, LocalTarget(leaves, self.pointers, step))
+        self.known = known
+
+    def add_items(self, infos: list[TensorInfo], op: Operation) -> None:
+        """Make new CPU tensors, and places for plain values, for names under the empty dicts.
+
+        They replace those of an earlier call.
+        """
+        spec, (leaves, places) = self.known.spec, map(dict, self._own)
+        own = {*leaves, *places, *spec.mapped}
+        for stem in self.empty_dicts:
+            start, added = spec.prefix + stem, dict[str, Any]()
+            for name, shape, dtype in infos:
+                key = name.removeprefix(start)
+                if not name.startswith(start) or stem + key in own:
+                    continue
+                if dtype == VALUE:
+                    added[key], places[stem + key] = None, (added, key)
+                else:
+                    added[key] = leaves[stem + key] = allocate(shape, torch_dtype(dtype))
+            self._added[stem] = added
+        self._leaves, self.places = leaves, places
+        self._look_up(spec, op)
+
+    def fill_empty_dicts(self, catalog: Catalog) -> None:
+        """Hand over the added items, in the containers that they were saved in."""
+        for stem, added in self._added.items():
+            start, items = self.known.spec.prefix + stem, []
+            for key, item in added.items():
+                path = conversions.saved_path(start + key, start, catalog)
+                items.append((path if path and not isinstance(path[0], int) else (key,), item))
+            self.empty_dicts[stem].update(nest(items) if items else {})
 
     def bind(self, naming: Naming, catalog: Catalog, op: Operation) -> Binding:
         known, step = self.known, partial(catalog.step, op)
@@ -129,30 +193,42 @@ class PullTarget:
         assert self._module is not None
         spec, leaves = self.known.spec, self.known.local.leaves
         found = conversions.under_prefix(catalog.known_names(), spec.prefix)
-        absent = [spec.prefix + n for n in leaves if n not in found and n not in spec.mapped]
+        absent = [name for name in direct.origins.values() if isinstance(name, str)]
+        absent = [name for name in absent if not catalog.find(name)]
         # A running space may have registered only some of the tensors that a conversion joins.
         may_grow = isinstance(self._source, SpaceSource)
-        entries = {*leaves, *spec.mapped}
+        entries, where = {*leaves, *spec.mapped}, (self._source, catalog)
         try:
-            initial = conversions.find_module(
-                self._module, "", entries, found, self._source, catalog
-            )
+            initial = conversions.find_module(self._module, "", entries, found, *where)
+            mapped, more = conversions.find_mapped(self._module, "", entries, spec.mapped, *where)
         except LayoutError:
             if may_grow:
                 return direct
             raise
         origins = dict(direct.origins)
-        for name in (found.keys() & leaves.keys()) - spec.mapped.keys():
-            origin = found[name]
+        unmapped = {name: found[name] for name in (found.keys() & leaves) - spec.mapped.keys()}
+        for name, origin in (unmapped | mapped).items():
             if not (may_grow and isinstance(origin, View) and origin.shape != leaves[name].shape):
                 origins[name] = origin
-        initial = [name for name in initial if name not in spec.mapped]
+        initial = [name for name in initial if name not in spec.mapped] + more
         return Naming({n: o for n, o in origins.items() if n not in initial}, absent, initial)
 
 
-def _places(target: Any, names: list[str]) -> dict[str, tuple[Any, Any]]:
-    everything = places_in(target)
-    places = {name: everything[name] for name in names}
+def _are_plain(items: Iterable[Any]) -> bool:
+    return PLAIN.issuperset(map(type, items))
+
+
+def _containers_in(node: Any, stem: str) -> Iterator[tuple[str, Any, Any]]:
+    """The name, the parent and the key of each dict, list and tuple in a node, outer ones first."""
+    items = node if isinstance(node, Mapping) else dict(enumerate(node))
+    if not _are_plain(items.values()):
+        for key, item in items.items():
+            if isinstance(item, (Mapping, list, tuple)) and not is_leaf(item):
+                yield f"{stem}{key}", node, key
+                yield from _containers_in(item, f"{stem}{key}.")
+
+
+def _check_places(places: Mapping[str, tuple[Any, Any]]) -> None:
     for name, (container, key) in places.items():
         if not isinstance(container, (MutableMapping, MutableSequence)):
             raise LayoutError(
@@ -162,6 +238,6 @@ def _places(target: Any, names: list[str]) -> dict[str, tuple[Any, Any]]:
         if isinstance(container[key], (nn.Module, torch.optim.Optimizer, RemoteTensor)):
             raise LayoutError(
                 f"The target {name!r} is a {type(container[key]).__name__}. A state dict to pull "
-                "into holds tensors and plain values."
+                "into holds tensors and plain values. Pull into a module by itself, with a prefix "
+                "if needed, or fill the whole state with spaces.load(state, reader)."
             )
-    return places

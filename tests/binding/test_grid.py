@@ -1,5 +1,6 @@
 """`pull` and `load` take the same mappings, from a space and from each kind of checkpoint."""
 
+import itertools
 import threading
 from contextlib import contextmanager
 
@@ -160,6 +161,62 @@ def test_an_empty_dict_takes_the_names_and_shapes_of_the_version_that_it_waits_f
     torch.testing.assert_close(target, newer)
 
 
+@pytest.mark.parametrize("kind", ["space", "dcp"])
+@pytest.mark.parametrize("call", ["pull", "load"])
+def test_inner_empty_dicts_take_what_is_under_their_keys_or_stay_empty(tmp_path, kind, call):
+    state = {"model": {"w": arange(2), "step": 7}, "bias": arange(3), "other": arange(1)}
+    spaces.save(state, tmp_path / "dcp")
+    target = {"model": {}, "bias": torch.zeros(3), "none": {}}
+    with opened(kind, tmp_path, state) as source:
+        assert CALLS[call](target, source).unused == ["other"]
+    torch.testing.assert_close(target, {"model": state["model"], "bias": arange(3), "none": {}})
+
+
+def test_an_empty_dict_takes_the_names_that_appear_while_the_rest_is_waited_for(space):
+    is_waiting = threading.Event()
+    with faults.inject("directory.waiting", is_waiting.set):
+        pulling = space.pull_async(target := {"w": torch.zeros(2), "extra": {}})
+        assert is_waiting.wait(20)
+    space.snapshot(state := {"w": arange(2), "extra": {"x": arange(3)}}, version=1)
+    assert pulling.result().unused == []
+    torch.testing.assert_close(target, state)
+
+
+def _register(me, name):
+    me.space.register(name, arange(2))
+
+
+def test_an_empty_dict_does_not_silently_lack_the_names_of_a_dead_rank(lab):
+    job = lab.job(2)
+    job[0].run(_register, "first")
+    job[1].run(_register, "second")
+    address, token = job[0].run(lambda me: (me.space.address, me.space.token))
+    knowing, new = (lab.keep(spaces.connect(address, token, timeout=1)) for _ in range(2))
+    assert knowing.names() == ["first", "second"]
+    job[1].kill()
+    for call in (knowing.pull, new.pull, lambda state: spaces.load(state, knowing)):
+        with pytest.raises(spaces.PeerUnavailableError, match="Rank 1"):
+            call({})
+    with pytest.warns(UserWarning, match="Rank 1 .* is silent"):
+        spaces.load({}, new)
+
+
+def test_a_dict_that_a_pull_has_filled_can_be_pulled_into_again(tmp_path):
+    spaces.save({"rng": spaces.RandomState(), "pair": (arange(2), 3)}, tmp_path)
+    with spaces.open_checkpoint(tmp_path) as saved:
+        saved.pull(target := {})
+        before = repr(target)
+        target["pair"] = (torch.zeros(2), 0)
+        assert saved.pull(target).unused == [] and repr(target) == before
+
+
+@pytest.mark.parametrize("call", ["pull", "load"])
+def test_a_missing_name_that_the_mapping_gives_is_in_the_error(tmp_path, call):
+    spaces.save({"w": arange(2)}, tmp_path)
+    with spaces.open_checkpoint(tmp_path) as saved, pytest.raises(LookupError, match="'typo'"):
+        CALLS[call]({"x": torch.zeros(2)}, saved, mapping={"x": "typo"})
+
+
 def test_a_module_with_a_state_dict_hook_needs_one_of_its_tied_keys(space):
     space.register("0.weight", arange(2, 2))
     model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(2)))
@@ -216,11 +273,21 @@ def test_a_transformers_model_is_found_under_the_names_of_its_files(tmp_path, mo
     spaces.save(files := load_folder(tmp_path / "safetensors"), tmp_path / "dcp")
     for kind in SOURCES:
         with opened(kind, tmp_path, files) as source:
-            for call in ("pull", "load"):
+            for call, mapping in itertools.product(("pull", "load"), (None, lambda name: name)):
                 new = build(model, seed=1)
                 new.lm_head.weight = nn.Parameter(torch.zeros_like(new.lm_head.weight))
-                assert CALLS[call](new, source).unused == []
+                assert CALLS[call](new, source, mapping=mapping).unused == []
                 assert torch.equal(new(TOKENS).logits, original(TOKENS).logits), (kind, call)
+
+
+def test_a_mapping_that_changes_a_model_s_prefix_keeps_its_conversions(space, tmp_path):
+    (original := build("mixtral")).save_pretrained(tmp_path)
+    space.register_state_dict(load_folder(tmp_path), "policy.")
+    pulled, loaded = build("mixtral", seed=1), build("mixtral", seed=2)
+    assert space.pull(pulled, mapping=lambda name: f"policy.{name}").unused == []
+    spaces.load({"m": loaded}, space, mapping=lambda key: key.replace("m.", "policy.", 1))
+    for new in (pulled, loaded):
+        assert torch.equal(new(TOKENS).logits, original(TOKENS).logits)
 
 
 def test_a_pull_waits_for_all_experts_and_takes_a_head_that_is_published_later(space, tmp_path):

@@ -15,42 +15,49 @@ from spaces.adapters import modules
 from spaces.adapters.hooks import Loading
 from spaces.adapters.leaves import PLAIN, is_dtensor
 from spaces.adapters.load_hooks import are_plain
-from spaces.binding.cache import BindingCache
 from spaces.checkpoint.load.plan import Options
 from spaces.checkpoint.state.containers import is_stateful
+from spaces.group.agreement import Agreement
 from spaces.pulling.pull import Pull
 from spaces.pulling.report import PullReport
 from spaces.pulling.target import TargetItems
-from spaces.sources.space import SpaceSource
+from spaces.reader import Reader, bindings_of, source_of_reader
 from spaces_client.client import ANY
 
 PARTLY_LOADED = "The state is partly loaded: load again before using it."
 
 
+class PlainState:
+    """A state's tensors by their keys. `leaves` is None unless the state holds nothing else."""
+
+    def __init__(self, state: Any) -> None:
+        self.modules: dict[str, modules.ModuleState] = {}
+        self.leaves = _tensors_in(state, "", self.modules)
+
+
 def load_as_pull(
-    state: Any, source: SpaceSource, bindings: BindingCache, options: Options, loading: Loading
+    state: PlainState, reader: Reader, options: Options, group: Agreement | None, loading: Loading
 ) -> PullReport | None:
     """Returns None, having written nothing, if the load needs a plan of its own."""
-    found: dict[str, modules.ModuleState] = {}
-    leaves = _tensors_in(state, "", found)
-    if not leaves:
+    if not state.leaves:
         return None
+    source, given = source_of_reader(reader), TargetItems(state.leaves, is_flat=True)
     # Unlike a pull, a load does not wait for names, so it has to know which ones exist right now.
     client, directory = source.client, source.client.directory
     is_in_view = all(peer.own or client.board(peer) for peer in directory.peers)
     catalog = source.catalog(fresh=not (is_in_view and directory.is_current()))
     op, (cast, prefix, mapping, _) = source.begin(), options
-    pull = Pull(source, bindings, TargetItems(leaves, is_flat=True), prefix, mapping, cast)
+    pull = Pull(source, bindings_of(reader), given, prefix, mapping, cast)
     kept = pull.match_now(catalog, op)
     # A load compares overlaps before it writes, and warns of what a module has no place for.
     if kept is None or kept.binding.overlaps:
         return None
-    stems = tuple(prefix + stem for stem in found)
+    stems = tuple(prefix + stem for stem in state.modules)
     if any(name.startswith(stems) for name in kept.unused(catalog)):
         return None
-    for contents in found.values():
+    for contents in state.modules.values():
         contents.prepare_for_writes()
-    return pull.run(op, ANY, None, None, None, loading, PARTLY_LOADED)
+    return pull.run(op, ANY, None, None, group, loading, PARTLY_LOADED)
 
 
 def _tensors_in(

@@ -81,12 +81,16 @@ class Requests:
         self.missing = binding.missing + self.missing
         problems = binding.problems + self._problems
         if self.missing and not self.allow_missing:
-            text = f"nothing was saved for {abbreviate(list(map(repr, self.missing)))}"
+            text = f"nothing was saved for {abbreviate(list(map(self._as_asked, self.missing)))}"
             unused = self.saved.unused()
             hint = f"The source has other keys, such as {unused[0]!r}." if unused else ""
             problems.append(Problem(TensorNotFoundError, text, hint))
         raise_if_any(problems, f"The state does not fit {contents}, and was not changed", _ADVICE)
         return binding, pointers.tensors
+
+    def _as_asked(self, key: str) -> str:
+        names = names_in(self.saved.mapped.origins.get(key))
+        return f"{key!r} (mapped to {', '.join(map(repr, names))})" if names else repr(key)
 
 
 class EntryPlanner:

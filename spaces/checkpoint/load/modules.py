@@ -119,7 +119,9 @@ class ModelChanges:
         names = f"The config ties {stem + key!r} to {stem + other!r}"
         if not is_tied:
             if is_free and not pretrained.is_in_training(weight):
-                self._steps.append(partial(pretrained.replace_weight, model, key, other_weight, other))
+                self._steps.append(
+                    partial(pretrained.replace_weight, model, key, other_weight, other)
+                )
             elif is_free or model.training:
                 raise LayoutError(
                     f"{names}, and {source} has them as one. Here they are apart, as after "

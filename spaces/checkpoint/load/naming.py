@@ -12,11 +12,12 @@ import torch
 
 from spaces.adapters.optimizers import SavedShape
 from spaces.binding import conversions
+from spaces.binding.binding import Origins
 from spaces.binding.mapping import Mapped, names_in
 from spaces.checkpoint.state.per_rank import OWN_BUFFERS, RANK_KEY
 from spaces.checkpoint.state.tree import Tree
 from spaces.sources.paths import Path, key_of, stem_of
-from spaces.sources.source import ConfigFiles, Source, SourcePin
+from spaces.sources.source import ConfigFiles, Source
 from spaces_client.plan.views import View
 from spaces_core.dtypes import VALUE
 from spaces_core.errors import TensorNotFoundError
@@ -29,14 +30,15 @@ class Contents:
     """Lists a source once for all the plans of one load, and makes their small reads."""
 
     def __init__(self, source: Source) -> None:
+        # A load that pins a version puts the pin in place of `source`.
         self.source, self.catalog = source, source.catalog()
-        infos = list(filter(None, map(self.catalog.find, self.catalog.names())))
+        # A name whose holder is silent makes the load fail, and is not left out unnoticed.
+        names = dict.fromkeys([*self.catalog.names(), *sorted(self.catalog.known_names())])
+        infos = list(filter(None, map(self.catalog.find, names)))
         self.tensors: dict[str, TensorInfo] = {i.name: i for i in infos if i.dtype != VALUE}
         self.values = {info.name for info in infos if info.dtype == VALUE}
         # All keys in the order in which they were saved, including those of empty dicts.
         self.keys = list(self.catalog.paths or [*self.tensors, *sorted(self.values)])
-        # Once this is set, all reads go through it.
-        self.pin: SourcePin | None = None
         self.has_read = False
 
     def __str__(self) -> str:
@@ -54,21 +56,16 @@ class Contents:
         return View.whole(self.tensors[origin]) if isinstance(origin, str) else origin
 
     def read_tensor(self, origin: str | View) -> torch.Tensor:
-        self.has_read, views = True, [self.view(origin)]
-        return (self.pin.read(views) if self.pin else self.source.fetch(views).tensors)[0]
+        self.has_read = True
+        return self.source.read([self.view(origin)])[0]
 
     def read_values(self, names: Sequence[str]) -> list[Any]:
-        if not names:
-            return []
-        self.has_read = True
-        return (self.pin or self.source).read_values(names)
+        self.has_read |= bool(names)
+        return self.source.read_values(names)
 
     def same_values(self, one: View, other: View) -> bool:
         self.has_read = True
-        if self.pin is not None:
-            return self.pin.same_values(one, other)
-        with self.source.pin([one, other]) as pin:
-            return pin.same_values(one, other)
+        return self.source.same_values(one, other)
 
 
 class KeyMatch:
@@ -94,15 +91,17 @@ class KeyMatch:
         self._choose_ranks()
         # For each module, the keys that no file holds, and which get their initial values.
         self.initial: dict[Path, list[str]] = {}
+        wanted, where = dict(mapped.origins), (contents.source, contents.catalog)
         for path, module in tree.modules.items():
-            keys = conversions.find_module(
-                module, stem_of(path), tree.entries, self.origins, contents.source, contents.catalog
-            )
-            self.initial[path] = [key for key in keys if key not in mapped.origins]
+            stem, entries = stem_of(path), tree.entries
+            keys = conversions.find_module(module, stem, entries, self.origins, *where)
+            found, initial = conversions.find_mapped(module, stem, entries, mapped.origins, *where)
+            self.initial[path] = [key for key in keys if key not in mapped.origins] + initial
+            wanted |= found
         # The keys that the mapping leaves as they are.
         self.unmapped = {key for key, origin in mapped.origins.items() if origin is None}
-        if mapped.origins:
-            self._apply_mapping()
+        if wanted:
+            self._apply_mapping(wanted)
         # The keys that are not read.
         self.skipped = self.unmapped.union(*self.initial.values())
         self._choose_own_buffers()
@@ -189,9 +188,8 @@ class KeyMatch:
             elif others:
                 self.other_sizes[path] = int(next(iter(others.values())).rpartition("_")[2])
 
-    def _apply_mapping(self) -> None:
+    def _apply_mapping(self, wanted: Origins) -> None:
         """A name that the mapping takes no longer counts as saved under its own key."""
-        wanted = self.mapped.origins
         taken = {name for origin in wanted.values() for name in names_in(origin)}
         self.origins = {
             key: origin

@@ -22,7 +22,7 @@ from spaces.checkpoint.state import staleness
 from spaces.checkpoint.state.restoring import Loaded
 from spaces.checkpoint.state.tree import Tree
 from spaces.sources.paths import Path, key_of, stem_of
-from spaces.sources.source import SourcePin
+from spaces.sources.source import Source
 from spaces_client.client import Meter
 from spaces_core.errors import LayoutError
 from spaces_core.faults import fault_point
@@ -83,7 +83,7 @@ class LoadPlan:
         self.missing = requests.missing + kept
         self.bytes_read = 0
 
-    def fill(self, pin: SourcePin | None, op: Operation, meter: Meter, loading: Loading) -> None:
+    def fill(self, pin: Source | None, op: Operation, meter: Meter, loading: Loading) -> None:
         """Fill the tensors. It needs a pin if the binding has overlaps or computed entries."""
         tree = self._tree
         try:
@@ -156,6 +156,8 @@ class LoadPlan:
                 " for which the state has no place, so that was not loaded. Unless it is another "
                 "pipeline stage's, build the state as it was saved."
             )
+        for silence in self.saved.contents.catalog.silent_ranks(self.saved.prefix):
+            warn(f"{silence}. Any name that only this rank holds was not loaded.")
         self.binding.warn_of_lost_fractions()
 
 

@@ -17,7 +17,7 @@ from spaces.checkpoint.state import replicas, staleness, values
 from spaces.checkpoint.state.containers import is_module_state_dict
 from spaces.checkpoint.state.restoring import Entry
 from spaces.checkpoint.state.tree import Tree
-from spaces.checkpoint.state.views import SpaceViews, ViewsBySpace, decode_value
+from spaces.checkpoint.state.views import SpaceViews, ViewsBySpace
 from spaces.sources.paths import Path, is_inside, key_of, stem_of
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor
@@ -28,6 +28,7 @@ from spaces_core.errors import LayoutError
 from spaces_core.geometry.boxes import Box
 from spaces_core.host.buffers import BufferPool
 from spaces_core.host.tensors import torch_dtype
+from spaces_core.host.values import unpack
 from spaces_core.manifest import TensorInfo
 
 # How alike the ranks' copies of a tensor have to be.
@@ -208,9 +209,7 @@ class LocalState:
         if pieces:
             into = [blank for _, _, blank in pieces]
             self.versions[source.id] = source.fetch([(key, box) for key, box, _ in pieces], into)
-        self.values |= {
-            key: decode_value(key, data) for key, _, data in pieces if key not in copies
-        }
+        self.values |= {key: unpack(data, key) for key, _, data in pieces if key not in copies}
 
 
 def _trained_paths(tree: Tree) -> set[Path]:

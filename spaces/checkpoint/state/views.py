@@ -18,7 +18,6 @@ from spaces_core.dtypes import VALUE
 from spaces_core.errors import read_inside_update
 from spaces_core.geometry.boxes import Box, Shape
 from spaces_core.host.tensors import allocate, torch_dtype
-from spaces_core.host.values import unpack
 
 # A save takes no timeout, so each step gets the space's, plus time for its bytes at this rate.
 SLOWEST_BYTES_PER_SECOND = 10e6
@@ -120,11 +119,6 @@ def _identify(view: View, digest: str) -> str:
     names = [part.info.name for part in view.parts]
     listed = ", ".join(map(repr, dict.fromkeys(names[:3])))
     return f"{listed or 'nothing'} (digest {_digest((digest, names))})"
-
-
-def decode_value(key: str, data: torch.Tensor) -> object:
-    """The plain value whose published bytes were fetched."""
-    return unpack(data, key)
 
 
 class ViewsBySpace(dict[str, SpaceViews]):
