@@ -13,21 +13,21 @@ from spaces.adapters.hooks import Loading
 from spaces.binding.cache import BindingCache
 from spaces.binding.mapping import NameMap
 from spaces.group.agreement import Agreement, GroupSpec, in_group
-from spaces.group.default_group import group_of
 from spaces.job import lifecycle
 from spaces.job.connect import enter
 from spaces.job.relay import check_relay_tls, open_relay
-from spaces.pulling.pinned import Pinned, handed_out, pin_listed, views_to_pin
+from spaces.pulling.pinned import Pinned, group_for, handed_out, pin_listed, views_to_pin
 from spaces.pulling.pull import Pull
 from spaces.pulling.report import PullReport
 from spaces.pulling.target import Target, TargetItems
 from spaces.pulling.waiting import await_version, wanted_versions
-from spaces.sources.space import SpaceSource
+from spaces.sources.space import SpacePin, SpaceSource
 from spaces_client import handles
 from spaces_client.client import Client
 from spaces_client.tensor import RemoteTensor
 from spaces_core import settings
 from spaces_core.arguments import expect
+from spaces_core.errors import VersionConflictError
 from spaces_core.limits import check_name
 from spaces_core.net import network
 from spaces_core.threads.future import SpacesFuture
@@ -35,6 +35,7 @@ from spaces_core.threads.interrupts import close_aside, retry_on_interrupt
 from spaces_core.threads.operation import Operation, check_timeout
 
 Self = TypeVar("Self", bound="Reader")
+Result = TypeVar("Result")
 
 
 class Reader:
@@ -48,6 +49,7 @@ class Reader:
         self._source, self._bindings = SpaceSource(client), BindingCache()
         # The trainer's run that the last pull, pin or wait has told the caller of.
         self._known_run: str | None = None
+        self._pins: set[SpacePin] = set()
 
     @property
     def world_size(self) -> int:
@@ -120,7 +122,7 @@ class Reader:
             return self._load(partial(pull.run, op, wanted, newer_than, progress, agreement))
 
         items = TargetItems(target)
-        return in_group(_group_for(items, group, version), run)
+        return self._in_group(_pull_group(items, group, version), run)
 
     def pull_async(
         self,
@@ -150,7 +152,7 @@ class Reader:
             return future
 
         items = TargetItems(target)
-        return in_group(_group_for(items, group, version), start)
+        return in_group(_pull_group(items, group, version), start)
 
     @contextmanager
     def pin(
@@ -186,10 +188,12 @@ class Reader:
             op = self._client.begin(timeout)
             list_views = partial(views_to_pin, self._source, prefix, views, op)
             pin, listed = pin_listed(self._source, list_views, op, wanted, agreement, stack)
+            stack.callback(self._pins.discard, pin)
+            self._pins.add(pin)
             return Pinned(pin, listed, prefix, self._bindings, self._own_steps)
 
         spec = None if group is False else group
-        with ExitStack() as stack, handed_out(in_group(spec, hold)) as pinned:
+        with ExitStack() as stack, handed_out(self._in_group(spec, hold)) as pinned:
             self._known_run = pinned.run_id
             yield pinned
 
@@ -240,6 +244,22 @@ class Reader:
     ) -> None:
         self._close(wait=not lifecycle.is_failure(error))
 
+    def _in_group(
+        self, group: GroupSpec | None, work: Callable[[Agreement | None], Result]
+    ) -> Result:
+        """Run a call that waits for a version. This reader's own pin may be why none comes."""
+        try:
+            return in_group(group, work)
+        except VersionConflictError as error:
+            own = [pin.version for pin in list(self._pins) if pin.delays_updates]
+            if not own:
+                raise
+            raise VersionConflictError(
+                f"This reader has version {own[0]} pinned, and the trainer's next update waits for "
+                "that pin, so this call got no version. Use the pin's own pull() and read(), or "
+                "end its block first."
+            ) from error
+
     def _load(self, run_pull: Callable[[Loading], PullReport]) -> PullReport:
         """Run a pull, as an update if its target is published, and remember the trainer's run."""
         with loading_from(self) as loading:
@@ -253,16 +273,11 @@ class Reader:
             self._bindings = BindingCache()
 
 
-def _group_for(
+def _pull_group(
     items: TargetItems, group: GroupSpec | Literal[False] | None, version: int | None
 ) -> GroupSpec | None:
-    if group is False:
-        return None
     # Ranks that name their version agree already.
-    if group is None and version is None:
-        leaves, module = items.found
-        return group_of(leaves.values(), module)
-    return group
+    return None if group is None and version is not None else group_for(items, group)
 
 
 def _as_report(earlier: PullReport | Pinned | None) -> PullReport | None:

@@ -84,7 +84,11 @@ class RemoteTensor:
     def __len__(self) -> int:
         shape = self._bound().shape
         if not shape:
-            raise ArgumentError("A 0-d view has no len(). Use numel().")
+            # torch.as_tensor takes a view for nested lists, and so ends up here.
+            raise ArgumentError(
+                "A 0-d view has no len(). Use numel(). To make a tensor of a view, call its "
+                "local_copy(), since torch.as_tensor() and torch.tensor() cannot fetch it."
+            )
         return shape[0]
 
     def __bool__(self) -> bool:
@@ -266,46 +270,49 @@ class RemoteTensor:
         expect(dtype, torch.dtype, "dtype", optional=True)
         if device is not None:
             indexed(device)
-
-        def fetch(view: View) -> Any:
-            if view.dtype == VALUE:
-                if out is not None or dtype is not None:
-                    raise DtypeError(f"{self.name!r} is a plain value. Pass neither out nor dtype.")
-                batch = batch_of([view])
-                self._readable.fill(batch, op, once=True)
-                return self._readable.decode(self.name, batch.tensors[0])
-            if out is None:
-                wanted = dtype or torch_dtype(view.dtype)
-                tensor = allocate(view.shape, wanted, "cpu" if device is None else device)
-            else:
-                tensor = out
-                self._check_out(out, view, dtype, device)
-            self._readable.fill(Batch([view], [tensor], new=out is None), op)
-            return tensor
+        # The length of a plain value changes with the value.
+        if self._view is not None and self._view.dtype != VALUE:
+            return self._fetch(self._view, out, dtype, device, op)
 
         def fetch_whole(infos: list[TensorInfo]) -> Any:
             view = View.whole(infos[0])
             if not view.parts:
                 # With no bytes to move, no route would notice that the cached shape is stale.
-                return fetch(self._bound(op))
-            tensor = fetch(view)
+                return self._fetch(self._bound(op), out, dtype, device, op)
+            tensor = self._fetch(view, out, dtype, device, op)
             self._bind(view)
             return tensor
 
-        # The length of a plain value changes with the value.
-        if self._view is not None and self._view.dtype != VALUE:
-            return fetch(self._view)
         return self._readable.with_infos([self.name], op, fetch_whole)
 
-    def _check_out(
-        self, out: torch.Tensor, view: View, dtype: torch.dtype | None, device: Device | None
-    ) -> None:
-        advice = None if dtype else "Pass its dtype as dtype= to convert the values."
-        label = check_out(out, view, self.name, advice)
-        if dtype is not None and out.dtype != dtype:
-            raise DtypeError(f"{label} is {out.dtype}, but dtype={dtype}. Make them agree.")
-        if device is not None and indexed(device) != out.device:
-            raise LayoutError(f"{label} is on {out.device}, but device={device}. Make them agree.")
+    def _fetch(
+        self,
+        view: View,
+        out: torch.Tensor | None,
+        dtype: torch.dtype | None,
+        device: Device | None,
+        op: Operation,
+    ) -> Any:
+        if view.dtype == VALUE:
+            if out is not None or dtype is not None:
+                raise DtypeError(f"{self.name!r} is a plain value. Pass neither out nor dtype.")
+            batch = batch_of([view])
+            self._readable.fill(batch, op, once=True)
+            return self._readable.decode(self.name, batch.tensors[0])
+        if out is None:
+            wanted = dtype or torch_dtype(view.dtype)
+            tensor = allocate(view.shape, wanted, "cpu" if device is None else device)
+        else:
+            advice = None if dtype else "Pass its dtype as dtype= to convert the values."
+            tensor, label = out, check_out(out, view, self.name, advice)
+            if dtype is not None and out.dtype != dtype:
+                raise DtypeError(f"{label} is {out.dtype}, but dtype={dtype}. Make them agree.")
+            if device is not None and indexed(device) != out.device:
+                raise LayoutError(
+                    f"{label} is on {out.device}, but device={device}. Make them agree."
+                )
+        self._readable.fill(Batch([view], [tensor], new=out is None), op)
+        return tensor
 
 
 def check_out(out: torch.Tensor, view: View, name: str, cast_advice: str | None) -> str:

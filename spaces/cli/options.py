@@ -91,7 +91,7 @@ def names_checkpoint(word: str | None) -> TypeGuard[str]:
     if os.path.isdir(path):
         return "/" in word or any(map(_CHECKPOINT_FILE.fullmatch, os.listdir(path)))
     if "/" in word and not set(word) & set("*?["):
-        return os.path.isdir(path.parent)
+        return os.path.isdir(path.parent) or _CHECKPOINT_FILE.fullmatch(path.name) is not None
     return os.path.isfile(path) and word.lower().endswith((".safetensors", ".json"))
 
 

@@ -6,14 +6,15 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from spaces.adapters.hooks import Loading
 from spaces.binding.cache import BindingCache
 from spaces.binding.mapping import NameMap
-from spaces.group.agreement import Agreement
+from spaces.group.agreement import Agreement, GroupSpec, in_group
+from spaces.group.default_group import group_of
 from spaces.pulling.pull import Pull
 from spaces.pulling.report import PullReport
 from spaces.pulling.target import Target, TargetItems
@@ -22,7 +23,7 @@ from spaces.sources.source import Source
 from spaces.sources.space import SpacePin, SpaceSource
 from spaces_client.client import Batch, VersionConstraint, batch_of
 from spaces_client.plan.views import View
-from spaces_client.tensor import RemoteTensor, check_out, view_of
+from spaces_client.tensor import RemoteTensor, check_out, fixed_view, view_of
 from spaces_core.arguments import expect
 from spaces_core.dtypes import ITEMSIZE, VALUE
 from spaces_core.errors import (
@@ -37,8 +38,9 @@ from spaces_core.errors import (
 from spaces_core.threads.operation import Operation
 from spaces_core.threads.prefetch import prefetch
 
-# `items` reads small tensors together up to this size, since each read has a fixed cost.
-BATCH_BYTES = 16 << 20
+# `items` reads small tensors together up to this size, since each read has a fixed cost. A larger
+# batch would leave the CPU's cache, and get fresh pages from the allocator each time.
+BATCH_BYTES = 4 << 20
 
 _Fetched = deque[tuple[str, torch.Tensor]]
 
@@ -122,17 +124,39 @@ class Pinned:
         cast: bool = False,
         *,
         newer_than: PullReport | None = None,
+        group: GroupSpec | Literal[False] | None = None,
     ) -> PullReport:
         """Fill a state dict or a module in place with this version, as `Reader.pull` does.
 
         It uses the pin's prefix, and all that it reads must be pinned. `newer_than` is the report
         of the pull whose version the target holds now, which makes that version a delta's base.
+
+        All members of `group` call it, and all raise unless their pins have one version. By default
+        the group is the ranks that share a sharded target. False pulls alone.
         """
-        wanted, op = wanted_versions(None, self.version, newer_than), self._begin()
+
+        def run(agreement: Agreement | None) -> PullReport:
+            wanted, op = wanted_versions(None, self.version, newer_than), self._begin()
+            if agreement is not None:
+                self._check_same_version(agreement, op)
+            pull = Pull(self._source, self._bindings, items, self._prefix, mapping, cast, op)
+            with Loading(self._own_steps) as loading:
+                return pull.run(op, wanted, newer_than, None, agreement, loading)
+
         items = TargetItems(target)
-        pull = Pull(self._source, self._bindings, items, self._prefix, mapping, cast, op)
-        with Loading(self._own_steps) as loading:
-            return pull.run(op, wanted, newer_than, None, None, loading)
+        # A checkpoint has only one version.
+        is_space = isinstance(self._source, SpacePin)
+        return in_group(group_for(items, group) if is_space else None, run)
+
+    def _check_same_version(self, group: Agreement, op: Operation) -> None:
+        pins = group.exchange([self.version, self.run_id], op) or []
+        if any(pin != pins[0] for pin in pins):
+            versions = [version for version, _ in pins]
+            runs = " of different runs" if len({str(run) for _, run in pins}) > 1 else ""
+            raise VersionConflictError(
+                f"The ranks that pull this target have pinned the versions {versions}{runs}, so "
+                "nothing was written. Pass their group to pin(group=), so that they pin one."
+            )
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -150,10 +174,14 @@ class Pinned:
         if isinstance(wanted, RemoteTensor):
             if not self._source.owns(wanted):
                 raise LayoutError(f"{wanted!r} is not a view of {self._source}, which is pinned.")
-            return wanted.name, view_of(wanted, op)
+            view = fixed_view(wanted)
+            if view is None:
+                view = View.whole(self._source.catalog(op).describe([wanted.name], op)[0])
+            return wanted.name, view
         expect(wanted, str, "view_or_name")
         if wanted not in self._views:
-            without = f" They do not have the prefix {self._prefix!r}." if self._prefix else ""
+            has_prefix = self._prefix and wanted.startswith(self._prefix)
+            without = f" They do not have the prefix {self._prefix!r}." if has_prefix else ""
             raise TensorNotFoundError(f"{wanted!r} is not among the pin's names().{without}")
         return wanted, self._views[wanted]
 
@@ -191,6 +219,14 @@ class Pinned:
                 batches.close()
 
 
+def group_for(items: TargetItems, group: GroupSpec | Literal[False] | None) -> GroupSpec | None:
+    """The group that a pull's `group` argument stands for."""
+    if group is None:
+        leaves, module = items.found
+        return group_of(leaves.values(), module)
+    return None if group is False else group
+
+
 @contextmanager
 def handed_out(pinned: Pinned) -> Iterator[Pinned]:
     """Let the user read a pin for the length of the block."""
@@ -209,7 +245,7 @@ def pin_listed(
     wanted: VersionConstraint,
     group: Agreement | None,
     stack: ExitStack,
-) -> tuple[Source, dict[str, View]]:
+) -> tuple[SpacePin, dict[str, View]]:
     """Pin, until `stack` closes, views whose names and shapes may change during the wait."""
     while True:
         op.check_cancelled = None if group is None else group.check

@@ -22,8 +22,9 @@ def wanted_versions(
     """Check the version arguments of a public call, and combine them."""
     if newer_than is not None and not isinstance(newer_than, PullReport):
         raise ArgumentError(
-            f"`newer_than` must be the report of a pull, not {type(newer_than).__name__}. A number "
-            "alone does not say which run of the trainer it is from."
+            f"`newer_than` must be the report of a pull, not {type(newer_than).__name__}. Only a "
+            "report says which version of which run the target holds. To wait for a version after "
+            "a number or a pin, pass `min_version`."
         )
     if version is None:
         after = {} if newer_than is None else {newer_than.run_id: newer_than.version + 1}

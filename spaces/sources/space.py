@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import TypeVar, cast
 
 from spaces.adapters.huggingface import CONFIG, GENERATION_CONFIG
 from spaces.group.agreement import Agreement
+from spaces.sources.catalog import Catalog
 from spaces.sources.source import ConfigFiles, Source
 from spaces.sources.space_catalog import SpaceCatalog
 from spaces_client.client import ANY, Batch, Client, Hold, Meter, Outcome, VersionConstraint, key_of
@@ -25,25 +26,34 @@ Result = TypeVar("Result")
 
 
 _RENEWALS_PER_TTL = 6
+_SHORTEST_PAUSE = 0.01
 
 
 class SpaceSource(Source):
-    """It has no state of its own, so any number may be made for one client."""
+    """It keeps nothing that changes, so any number may be made for one client."""
 
     def __init__(self, client: Client) -> None:
         self.readable = self.client = client
+        # This catalog is never surveyed, so all calls can share it.
+        self._known = SpaceCatalog(client.directory, client.locator)
 
     def __str__(self) -> str:
-        return f"the space {self.client.directory.roster.name!r}"
+        return str(self._known)
 
     def catalog(self, op: Operation | None = None, *, fresh: bool = True) -> SpaceCatalog:
         client, op = self.client, op or self.begin()
-        catalog = SpaceCatalog(client.directory, client.locator)
         if fresh:
-            return catalog.survey(op)
+            return SpaceCatalog(client.directory, client.locator).survey(op)
         # Relays choose the same holders only if they know of the same ones.
         client.locator.meet_everyone(op, again=client.relay is not None)
-        return catalog
+        return self._known
+
+    def current_catalog(self) -> SpaceCatalog:
+        """A fresh catalog, which costs no call if each rank's memory shows that it is unchanged."""
+        client, directory = self.client, self.client.directory
+        # Asking for a rank's board opens the route to its memory, even if nothing is read from it.
+        is_in_view = all(peer.own or client.board(peer) for peer in directory.peers)
+        return self.catalog(fresh=not (is_in_view and directory.is_current()))
 
     def pin(
         self, views: Sequence[View], op: Operation | None = None
@@ -81,8 +91,7 @@ class SpaceSource(Source):
 
     def config_files(self) -> ConfigFiles:
         """The strings that are published under the names of config files, by their prefixes."""
-        catalog = SpaceCatalog(self.client.directory, self.client.locator)
-        infos = (catalog.find(name) for name in catalog.names() if name.endswith(CONFIG))
+        infos = (self._known.find(name) for name in self._known.names() if name.endswith(CONFIG))
         names = [info.name for info in infos if info is not None and info.dtype == VALUE]
         found: dict[str, dict[str, str]] = {}
         for name, text in zip(names, self.read_values(names)):
@@ -96,7 +105,8 @@ class SpacePin(SpaceSource):
     """A space whose reads all give one version, or raise `VersionGoneError`.
 
     It holds nothing until `run` or `held`. Then the pin lasts while reads follow each other, and
-    lapses after a pause of one ttl. The lock keeps a renewal from following `release`.
+    lapses after a pause of one ttl. The lock keeps the renewing thread from acting after
+    `release`, and from releasing the pin as a read starts.
     """
 
     _hold: Hold
@@ -117,10 +127,10 @@ class SpacePin(SpaceSource):
             # A batch's own key has its hash cached, which a copy would lose.
             self._key = (batch.key[0] + key[0], batch.key[1] + key[1]) if views else batch.key
         self._lock, self._releases, self._is_released = threading.Lock(), Wakeups(), False
-        self._last_use = time.monotonic()
-        # The names that may be read, once the user chooses what to read.
-        self._names: set[str] | None = None
-        # Why the pin has been left to lapse, if it has.
+        self._last_use, self._reads = time.monotonic(), list[Operation]()
+        # What may be read, once it is the user who chooses.
+        self._pinned: _PinnedCatalog | None = None
+        # Why the renewing thread has given the pin up, if it has.
         self._lapse = ""
 
     def run(self, work: Callable[[Source], Result]) -> Result:
@@ -166,6 +176,13 @@ class SpacePin(SpaceSource):
     # A pin is at one version already, so pinning it gives itself.
     pin, run_pinned = Source.pin, Source.run_pinned
 
+    @property
+    def delays_updates(self) -> bool:
+        return self._hold.is_live and not (self._is_released or self._lapse)
+
+    def catalog(self, op: Operation | None = None, *, fresh: bool = True) -> SpaceCatalog:
+        return self._pinned or super().catalog(op, fresh=fresh)
+
     def begin(self, timeout: float | None = None) -> Operation:
         self._last_use = time.monotonic()
         return self.client.begin(timeout)
@@ -181,12 +198,12 @@ class SpacePin(SpaceSource):
     ) -> Outcome:
         if self._is_released:
             raise ClosedError(f"The pin on version {self.version} has ended during the read.")
-        if self._names is not None and (others := _names_in(batch.key[0]) - self._names):
-            raise TensorNotFoundError(
-                f"{min(others)!r} is not pinned. Pin a shorter prefix, or add it to `views`."
-            )
+        if self._pinned is not None:
+            self._pinned.refuse(_names_in(batch.key[0]) - self._pinned.pinned)
         hold = self._hold
         try:
+            with self._lock:
+                self._reads.append(op)
             hold.pins.renew()
             hold.read(batch, op, meter, once=once)
         except VersionGoneError as error:
@@ -198,30 +215,37 @@ class SpacePin(SpaceSource):
             raise VersionGoneError(
                 f"Version {self.version} was being read, but its holders have moved on: {reason}"
             ) from None
-        self._last_use = time.monotonic()
+        finally:
+            self._last_use = time.monotonic()
+            with suppress(ValueError):
+                self._reads.remove(op)
         return Outcome(self.version, self.run_id)
 
     def hand_to_user(self) -> None:
         """Check the names of all later reads, and renew the pin from a thread between them.
 
         A pin on live tensors stops the trainer, and the user may be waiting for that trainer. So
-        such a pin is not renewed while it has been unused for the reader's timeout, or while the
+        such a pin is given up once it has been unused for the reader's timeout, or once the
         calling thread waits to update the tensors.
         """
-        self._names, self._last_use = _names_in(self._views), time.monotonic()
-        caller, pause = threading.get_ident(), self.ttl / _RENEWALS_PER_TTL
+        client, caller = self.client, threading.get_ident()
+        self._pinned = _PinnedCatalog(client, _names_in(self._views))
+        self._last_use = time.monotonic()
+        pause = max(min(self.ttl, client.timeout) / _RENEWALS_PER_TTL, _SHORTEST_PAUSE)
 
         def renew() -> None:
             # The next read reports a closed reader, or a pin that its holder has ended.
             with suppress(SpacesError):
                 while not self._releases.wait_until(lambda: self._is_released, pause):
-                    self.client.lifetime.check()
+                    client.lifetime.check()
                     with self._lock:
-                        reason = self._reason_to_lapse(caller)
-                        if reason:
-                            self._lapse = reason
-                        elif not self._is_released:
-                            self._hold.pins.renew()
+                        if self._is_released:
+                            return
+                        self._lapse = "" if self._reads else self._reason_to_lapse(caller)
+                        if self._lapse:
+                            self._hold.pins.release()
+                            return
+                        self._hold.pins.renew()
 
         start_thread(renew, "spaces-pin")
 
@@ -237,6 +261,29 @@ class SpacePin(SpaceSource):
                 "reader a longer timeout, or have the trainer publish with snapshot()."
             )
         return ""
+
+
+class _PinnedCatalog(SpaceCatalog):
+    """The names of a pin are fixed, so no call waits for another name."""
+
+    def __init__(self, client: Client, pinned: set[str]) -> None:
+        super().__init__(client.directory, client.locator)
+        self.pinned = pinned
+
+    def names(self) -> list[str]:
+        return sorted(self.pinned)
+
+    def await_names(self, missing: Callable[[], list[str]], op: Operation) -> None:
+        self.refuse(missing())
+
+    describe = Catalog.describe
+
+    def refuse(self, others: Collection[str]) -> None:
+        if others:
+            raise TensorNotFoundError(
+                f"{min(others)!r} is not pinned. The names of views and in a mapping are full "
+                "ones, with the prefix. To read more, pin a shorter prefix or more `views`."
+            )
 
 
 def _names_in(views: Sequence[View]) -> set[str]:

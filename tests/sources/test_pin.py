@@ -3,12 +3,15 @@
 import threading
 import time
 import weakref
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import spaces
 from spaces.pulling import pinned as pinned_module
@@ -107,6 +110,8 @@ def test_reads_names_views_and_plain_values_of_sharded_tensors(lab):
             pinned.read("model.w")
         with pytest.raises(spaces.TensorNotFoundError, match="'other' is not pinned"):
             pinned.read(reader.get_tensor("other"))
+        with pytest.raises(spaces.TensorNotFoundError, match=r"names\(\)\.$"):
+            pinned.read("v")
         with pytest.raises(spaces.DtypeError, match="float64"):
             pinned.read("w", out=torch.zeros(4, 6, dtype=torch.float64))
         with pytest.raises(spaces.LayoutError, match="shape"):
@@ -187,9 +192,58 @@ def test_pulls_its_version_while_the_next_update_waits(connect):
         reader.pull(target, "model.", mapping, newer_than=pinned)
 
 
+def test_waits_for_no_name_that_it_does_not_have(connect):
+    _, reader = connect(timeout=1000)
+    with reader.pin("model.") as pinned:
+        with pytest.raises(spaces.TensorNotFoundError, match="'a' is not pinned.*with the prefix"):
+            pinned.pull({"x": torch.empty(4, 3)}, {"x": "a"})
+        with pytest.raises(spaces.TensorNotFoundError, match="'a' is not pinned"):
+            pinned.read(reader.get_tensor("a"))
+        pinned.pull(everything := {})
+        assert list(everything) == NAMES
+
+
+def test_a_call_that_waits_behind_the_readers_own_pin_says_so(connect):
+    trainer, reader = connect()
+    with reader.pin("model.") as pinned:
+        start_step(trainer)
+        with pytest.raises(spaces.VersionConflictError, match="This reader has version 0 pinned"):
+            reader.pin("model.", timeout=0.2).__enter__()
+        with pytest.raises(spaces.VersionConflictError, match="This reader has version 0 pinned"):
+            reader.pull({"a": torch.empty(4, 3)}, "model.", min_version=1, timeout=0.2)
+        assert pinned.read("a").max() == 0
+
+
+def test_the_ranks_of_a_sharded_target_never_pull_from_pins_of_different_versions(lab):
+    (trainer,) = lab.job(1, token="t")
+    address, ranks = trainer.run(_publish, "snapshot"), lab.group(2)
+
+    def pin(me):
+        me.reader, me.stack = spaces.connect(address, "t"), ExitStack()
+        me.pinned = me.stack.enter_context(me.reader.pin("model."))
+
+    def pull(me):
+        whole = torch.full((4, 3), -1.0)
+        target = {"a": distribute_tensor(whole, init_device_mesh("cpu", (2,)), [Shard(0)])}
+        with me.stack:
+            with pytest.raises(spaces.VersionConflictError, match=r"\[0, 1\].*pin\(group=\)"):
+                me.pinned.pull(target)
+            assert target["a"].to_local().max() == -1
+            assert me.pinned.pull(target, group=False).version == me.rank
+        with me.reader.pin("model.", group=dist.group.WORLD) as pinned:
+            pinned.pull(target)
+        return target["a"].full_tensor().unique().tolist()
+
+    ranks[0].run(pin)
+    trainer.run(step)
+    ranks[1].run(pin)
+    assert list(ranks.run(pull)) == [[1], [1]]
+
+
 def test_a_block_that_reads_nothing_lets_the_trainer_go_at_the_timeout(connect, monkeypatch):
-    monkeypatch.setenv("SPACES_LEASE", str(TTL))
-    trainer, reader = connect(timeout=1)
+    # A pin that was only left to run out would be broken by max_hold, which is another error.
+    monkeypatch.setenv("SPACES_LEASE", "60")
+    trainer, reader = connect(timeout=1, max_hold=30)
     with reader.pin("model.") as pinned:
         trainer.run(step)
         with pytest.raises(spaces.VersionGoneError, match="nothing was read for 1 s"):
@@ -326,6 +380,8 @@ def test_numpy_takes_the_values_of_a_view(space):
     assert np.array_equal(np.asarray(view.T), arange(2, 3).T.numpy())
     assert np.asarray(view[1, 2], dtype=np.int8) == np.int8(5)
     assert np.mean(view) == 2.5
+    with pytest.raises(spaces.ArgumentError, match=r"call its local_copy\(\)"):
+        torch.as_tensor(view)
     assert np.asarray(space.get_tensor("sizes")).tolist() == [1, 2]
     with pytest.raises(spaces.DtypeError, match=r"'half' is torch.bfloat16.*local_copy\(dtype="):
         np.asarray(space.get_tensor("half"))

@@ -25,6 +25,8 @@ from spaces_core.manifest import TensorInfo
 from spaces_core.wording import abbreviate
 
 _LFS = b"version https://git-lfs"
+# How a zip archive and a pickle begin, which are the two forms that torch.save writes.
+_TORCH_SAVE = (b"PK\x03\x04", b"\x80\x02")
 # The safetensors library's limit.
 _MAX_HEADER_BYTES = 100_000_000
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
@@ -117,6 +119,11 @@ def _header_end(file: Location, start: bytes, size: int) -> int:
         raise CheckpointError(f"{file} is a Git LFS pointer, not the weights. Run 'git lfs pull'.")
     end = LENGTH_BYTES + int.from_bytes(start[:LENGTH_BYTES], "little")
     if end > min(size, _MAX_HEADER_BYTES):
+        if start.startswith(_TORCH_SAVE):
+            raise CheckpointError(
+                f"{file} looks like a file of torch.save, and not a safetensors file or a DCP "
+                "folder. Read it with torch.load."
+            )
         raise _not_safetensors(file, "it does not start with the length of a header")
     return end
 
