@@ -1,3 +1,0 @@
-"""Moved to `spaces.adapters.load_hooks`."""
-
-from spaces.adapters.load_hooks import are_plain as are_plain
