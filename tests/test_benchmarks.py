@@ -90,7 +90,7 @@ def test_a_row_shows_the_baselines_time_over_ours_round_by_round():
 class TestReports:
     def test_the_main_table_compares_each_kind_of_work_with_its_baseline(self, reports):
         baselines = _baselines(reports["main"])
-        assert len(baselines) == 34 + 2 * s3.is_installed()
+        assert len(baselines) == 37 + 2 * s3.is_installed()
         assert set(baselines) >= {
             "memcpy",
             "gloo",
@@ -99,6 +99,7 @@ class TestReports:
             "local loop of `copy_`",
             "warm pull",
             "separate pulls",
+            "`pull`",
             "`redistribute` on gloo",
             "DCP",
             "`dcp.async_save`",
