@@ -23,14 +23,15 @@ class PullSpec(NamedTuple):
 
     leaves: list[str]
     values: list[str]
+    # The class of the first leaf. It keeps a model apart from its state dict, which has the same
+    # memory but needs a fingerprint of its own.
+    first_class: type
     prefix: str
     # The origins that the mapping gives. Any other name comes from itself, after the prefix.
     mapped: dict[str, Origin | Inputs | None]
     cast: bool
     # Only a module's entries are looked for under other names.
     is_module: bool
-    # A model and its state dict share their memory, but each needs a fingerprint of its own.
-    first_class: type
 
     def origins(self) -> dict[str, Origin | Inputs | None]:
         return {n: self.mapped.get(n, self.prefix + n) for n in (*self.leaves, *self.values)}

@@ -76,7 +76,8 @@ class Transfer:
         out = tensors[:count] if self._is_direct else target.open(self._windows, tensors)
         for index in self._buffers:
             out[index] = allocate(tuple(out[index].shape), out[index].dtype)
-        out += (allocate(view.shape, torch.uint8) for view in self.binding.values.values())
+        for view in self.binding.values.values():
+            out.append(allocate(view.shape, torch.uint8))
         batch = Batch((), (), new=False)
         batch.key, batch.tensors, batch.devices = self._key, out, target.devices
         batch.buffers = {*self._buffers, *range(count, len(out))}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, MutableSequence
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ from spaces_core.manifest import TensorInfo
 from spaces_core.threads.operation import Operation
 
 Target = Mapping[Any, Any] | nn.Module
+_Found = tuple[Mapping[str, Any], modules.ModuleState | None]
 
 
 class TargetItems:
@@ -40,17 +41,22 @@ class TargetItems:
     def __init__(self, target: Target, *, is_flat: bool = False) -> None:
         """`is_flat` says that the target is a dict of tensors, so that it needs no walk."""
         self.target, self.is_flat = target, is_flat
+        self._found: _Found | None = None
 
-    @cached_property
-    def found(self) -> tuple[Mapping[str, Any], modules.ModuleState | None]:
+    @property
+    def found(self) -> _Found:
         """The items, and what else the walk through a module has found."""
-        if isinstance(self.target, nn.Module):
-            contents = modules.contents(self.target)
-            return contents.leaves, contents
-        if isinstance(self.target, Mapping):
-            return self.target if self.is_flat else flatten(self.target), None
-        kind = type(self.target).__name__
-        raise LayoutError(f"pull fills a module or a state dict, not a {kind}.")
+        if self._found is None:
+            target = self.target
+            if isinstance(target, nn.Module):
+                contents = modules.contents(target)
+                self._found = contents.leaves, contents
+            elif isinstance(target, Mapping):
+                self._found = target if self.is_flat else flatten(target), None
+            else:
+                kind = type(target).__name__
+                raise LayoutError(f"pull fills a module or a state dict, not a {kind}.")
+        return self._found
 
 
 class PullTarget:
@@ -70,7 +76,7 @@ class PullTarget:
         self._source = source
         target, (items, contents) = given.target, given.found
         self._module = target if isinstance(target, nn.Module) else None
-        mapped, self.functions = resolve(mapping, items, source)
+        mapped, self.functions = ({}, {}) if mapping is None else resolve(mapping, items, source)
         if None in mapped.values():
             items = {name: item for name, item in items.items() if mapped.get(name, "") is not None}
         self._leaves = items
@@ -80,12 +86,13 @@ class PullTarget:
         self.empty_dicts: dict[str, MutableMapping[Any, Any]] = {}
         # The items that each of those dicts is to get, by the rest of their names.
         self._added: dict[str, dict[str, Any]] = {}
-        if isinstance(target, MutableMapping) and not target and mapping is None:
+        if not items and mapping is None and isinstance(target, MutableMapping) and not target:
             self.empty_dicts[""] = target
-        elif isinstance(target, Mapping) and not given.is_flat and not _are_plain(target.values()):
+        elif not (isinstance(target, nn.Module) or given.is_flat or _are_plain(target.values())):
             self._sort_items(target, prefix, mapped)
         self._bindings, self._own = bindings, (self._leaves, self.places)
-        self._look_up(PullSpec([], [], prefix, mapped, cast, self._module is not None, object), op)
+        self._arguments = prefix, mapped, cast, self._module is not None
+        self._look_up(op)
         if contents is not None:
             contents.prepare_for_writes()
         if self._module is not None:
@@ -113,11 +120,11 @@ class PullTarget:
             self.places = {name: places[name] for name in items if name not in self._leaves}
             _check_places(self.places)
 
-    def _look_up(self, spec: PullSpec, op: Operation | None) -> None:
-        """Find what is remembered of the target as it is now, given the rest of its spec."""
+    def _look_up(self, op: Operation | None) -> None:
+        """Find what is remembered of the target as it is now."""
         leaves = self._leaves
         self.pointers, first = TensorPointers(leaves.values()), next(iter(leaves.values()), None)
-        spec = spec._replace(leaves=list(leaves), values=list(self.places), first_class=type(first))
+        spec = PullSpec(list(leaves), list(self.places), type(first), *self._arguments)
         known = self._bindings.find(spec, self.pointers)
         if known is None:
             step = int if op is None else partial(self._source.catalog(op, fresh=False).step, op)
@@ -143,7 +150,7 @@ class PullTarget:
                     added[key] = leaves[stem + key] = allocate(shape, torch_dtype(dtype))
             self._added[stem] = added
         self._leaves, self.places = leaves, places
-        self._look_up(spec, op)
+        self._look_up(op)
 
     def fill_empty_dicts(self, catalog: Catalog) -> None:
         """Hand over the added items, in the containers that they were saved in."""
