@@ -15,6 +15,7 @@ from spaces.pulling.report import PullReport
 from spaces.pulling.target import PullTarget, TargetItems
 from spaces.sources.catalog import Catalog
 from spaces.sources.source import Source
+from spaces.sources.space import SpaceSource
 from spaces_client.client import Meter, Outcome, Progress, VersionConstraint
 from spaces_core.errors import ArgumentError, LayoutError, PeerUnavailableError, SpacesError
 from spaces_core.limits import STALL_SECONDS
@@ -115,7 +116,7 @@ class Pull:
         """Fill a target that has empty dicts.
 
         The version that is read may be newer than the listing, and have more names or other shapes.
-        Then the names are listed again.
+        Then the target is filled again.
         """
         target, op = self._target, self._op
         stems = tuple(target.known.spec.prefix + stem for stem in target.empty_dicts)
@@ -127,12 +128,13 @@ class Pull:
                 self._holds = None
             return self._bind_and_fetch(catalog)
 
+        names = self._names_under(stems, catalog)
         while True:
-            names = self._names_under(stems, catalog)
-            pulled = self._source.with_infos(names, op, fetch)
-            unlisted = set(pulled[1]).difference(names)
-            if not any(name.startswith(stems) for name in unlisted) or not op.remaining():
-                return pulled
+            outcome, unused = self._source.with_infos(names, op, fetch)
+            late = {name for name in unused if name.startswith(stems)}.difference(names)
+            if not late or not op.remaining():
+                return outcome, unused
+            names += sorted(late)
             op.set_back()
 
     def _names_under(self, stems: tuple[str, ...], catalog: Catalog) -> list[str]:
@@ -148,11 +150,13 @@ class Pull:
             catalog.await_names(lambda: [] if names() else [stems[0] + "*"], op)
             for silence in source.catalog(op).silent_ranks(stems[0]):
                 raise PeerUnavailableError(f"{silence}. Names that only it holds would be missing.")
-        else:
+            return names()
+        if isinstance(source, SpaceSource) and not source.client.directory.is_current():
             # A dict may be empty for good, so a silent rank must not use up the pull's time.
             with suppress(PeerUnavailableError):
                 source.catalog(source.begin(min(STALL_SECONDS, op.remaining() / 2)))
-        return names()
+        # The dicts stayed empty in the last pull, and `unused` will tell if that has changed.
+        return [] if self._target.known.kept else names()
 
     def _bind_and_fetch(self, catalog: Catalog) -> _Pulled:
         kept, pulled = self._target.known.kept, None

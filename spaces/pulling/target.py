@@ -114,6 +114,8 @@ class PullTarget:
                 if inside and not any(n.startswith(f"{name}.") for n in mapped):
                     items = {n: item for n, item in items.items() if n not in inside} | {name: node}
                     tuples[name] = container, key
+        if _are_plain(items.values()):
+            return
         self._leaves = {name: item for name, item in items.items() if is_leaf(item)}
         if len(self._leaves) < len(items):
             places = places_in(target) | tuples

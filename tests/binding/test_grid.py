@@ -182,6 +182,16 @@ def test_an_empty_dict_takes_the_names_that_appear_while_the_rest_is_waited_for(
     torch.testing.assert_close(target, state)
 
 
+def test_a_dict_that_stayed_empty_takes_a_name_that_is_published_later(lab, space):
+    reader = lab.keep(spaces.connect(space.address, space.token, timeout=20))
+    target = {"extra": {}}
+    for _ in range(2):
+        assert reader.pull(target).unused == [] and target == {"extra": {}}
+    space.register("extra.x", arange(3))
+    reader.pull(target)
+    torch.testing.assert_close(target, {"extra": {"x": arange(3)}})
+
+
 def _register(me, name):
     me.space.register(name, arange(2))
 

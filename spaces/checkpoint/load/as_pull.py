@@ -28,7 +28,7 @@ PARTLY_LOADED = "The state is partly loaded: load again before using it."
 
 
 class PlainState:
-    """A state's tensors by their keys. `leaves` is None unless the state holds nothing else."""
+    """A state's tensors by their keys, in `leaves`. That is None if it holds anything else."""
 
     def __init__(self, state: Any) -> None:
         self.modules: dict[str, modules.ModuleState] = {}
@@ -43,9 +43,7 @@ def load_as_pull(
         return None
     source, given = source_of_reader(reader), TargetItems(state.leaves, is_flat=True)
     # Unlike a pull, a load does not wait for names, so it has to know which ones exist right now.
-    client, directory = source.client, source.client.directory
-    is_in_view = all(peer.own or client.board(peer) for peer in directory.peers)
-    catalog = source.catalog(fresh=not (is_in_view and directory.is_current()))
+    catalog = source.current_catalog()
     op, (cast, prefix, mapping, _) = source.begin(), options
     pull = Pull(source, bindings_of(reader), given, prefix, mapping, cast)
     kept = pull.match_now(catalog, op)
