@@ -232,7 +232,7 @@ def _scope():
     from torch.distributed.checkpoint import DefaultSavePlanner
 
     scope = _exported() | {
-        **{name: getattr(abc, name) for name in ("Callable", "Iterable", "Mapping", "Sequence")},
+        **{name: getattr(abc, name) for name in abc.__all__},
         "AbstractContextManager": AbstractContextManager,
         "Any": typing.Any,
         "DefaultSavePlanner": DefaultSavePlanner,
