@@ -11,13 +11,12 @@ import numpy as np
 import torch
 
 from spaces_client import handles
-from spaces_client.client import Client
+from spaces_client.client import Client, Readable, batch_of
 from spaces_client.plan import views
 from spaces_client.plan.reshape import reshape, resolve
 from spaces_client.plan.views import View
 from spaces_client.read import targets
 from spaces_client.read.engine import Batch
-from spaces_client.readable import Readable, batch_of
 from spaces_core.arguments import expect, integer
 from spaces_core.device.devices import Device, indexed
 from spaces_core.dtypes import VALUE

@@ -1,18 +1,31 @@
-"""Which tensors `export` and `diff` take, and under which names."""
+"""Finds the tensors that a command's arguments name: by a prefix, a glob or an index.
+
+An index, such as "[0:4, 2:]", is parsed and never evaluated.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import difflib
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from typing import Annotated, NamedTuple
 
 import typer
 
-from spaces.cli.names import matching
 from spaces.cli.output import warn
 from spaces.sources.catalog import Catalog
 from spaces_client.plan.views import View
-from spaces_core.errors import PeerUnavailableError, SettingError, TensorNotFoundError
+from spaces_core.dtypes import VALUE
+from spaces_core.errors import (
+    DtypeError,
+    IndexingError,
+    PeerUnavailableError,
+    SettingError,
+    TensorNotFoundError,
+)
 from spaces_core.threads.operation import Operation
+
+_CONSTANTS = {"...": ..., "None": None}
 
 Exclude = Annotated[
     list[str] | None,
@@ -63,3 +76,53 @@ class Selection(NamedTuple):
         if prefix and all(name.startswith(".") for name in kept):
             raise SettingError(f"The prefix must have its dot: {prefix + '.'!r}.")
         return kept
+
+
+def matching(names: Iterable[str], pattern: str) -> list[str]:
+    return [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+
+
+def select(catalog: Catalog, text: str) -> tuple[str, View]:
+    """The name and the view that "name" or "name[0:4, 2:]" means."""
+    names = catalog.names()
+    if text in names:
+        return text, catalog.whole(text)
+    name, bracket, index = text.strip().rpartition("[")
+    name = name.rstrip() if bracket else index
+    if name not in names:
+        similar = difflib.get_close_matches(name[:200], names[:10_000], 3)
+        hint = f"Similar: {', '.join(map(repr, similar))}." if similar else "See 'spaces ls'."
+        raise TensorNotFoundError(f"{catalog} has no tensor {name!r}. {hint}")
+    view = catalog.whole(name)
+    if not bracket:
+        return name, view
+    if view.dtype == VALUE:
+        raise DtypeError(f"{name!r} is a plain value, not a tensor. Print it whole.")
+    try:
+        return name, view.subscript(parse_index(f"[{index}"))
+    except IndexingError as error:
+        raise IndexingError(f"Bad slice of {name!r} {list(view.shape)}: {error}") from None
+
+
+def parse_index(text: str) -> tuple[object, ...]:
+    """The key that Python would make of a basic index in brackets."""
+    if not text.endswith("]"):
+        raise IndexingError(f"{text!r} does not end with ']'. Quote it for the shell.")
+    items = [item.strip() for item in text[1:-1].split(",")]
+    if len(items) > 1 and not items[-1]:
+        items.pop()
+    return tuple(map(_item, items))
+
+
+def _item(text: str) -> object:
+    if text in _CONSTANTS:
+        return _CONSTANTS[text]
+    bounds = [bound.strip() for bound in text.split(":")]
+    try:
+        if len(bounds) == 1:
+            return int(text)
+        if len(bounds) <= 3:
+            return slice(*(None if bound in ("", "None") else int(bound) for bound in bounds))
+    except ValueError:
+        pass
+    raise IndexingError(f"{text!r} is not an integer, start:stop:step, None or '...'.")

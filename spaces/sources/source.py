@@ -21,7 +21,6 @@ from spaces.sources.catalog import Catalog
 from spaces_client.client import (
     ANY,
     Batch,
-    Fetched,
     Meter,
     Outcome,
     Readable,
@@ -144,16 +143,6 @@ class Source(ABC):
                 same_bits(*pin.read([one.crop(block), other.crop(block)]))
                 for block in blocks(one.shape, lambda box: box.volume <= limit)
             )
-
-    @property
-    def source(self) -> Source:
-        return self
-
-    def fetch(self, views: Sequence[View]) -> Fetched:
-        return Fetched(0, self.read(views))
-
-
-SourcePin = Source
 
 
 def settings_for(name: str, files: ConfigFiles) -> str | None:

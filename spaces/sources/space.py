@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TypeVar, cast
 
 from spaces.adapters.huggingface import CONFIG, GENERATION_CONFIG
@@ -73,21 +73,6 @@ class SpaceSource(Source):
     ) -> Result:
         pin = SpacePin(self.client, views, op, wanted, group, batch)
         return with_cleanup(lambda: pin.run(work), pin.release)
-
-    def pin_latest(
-        self,
-        list_views: Callable[[], Sequence[View]],
-        op: Operation,
-        wanted: VersionConstraint,
-        _: None,
-    ) -> AbstractContextManager[object]:
-        from spaces.pulling.pinned import pin_listed
-
-        stack = ExitStack()
-        pin_listed(
-            self, lambda: {str(n): v for n, v in enumerate(list_views())}, op, wanted, None, stack
-        )
-        return stack
 
     def config_files(self) -> ConfigFiles:
         """The strings that are published under the names of config files, by their prefixes."""

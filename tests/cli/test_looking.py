@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from spaces.cli.names import parse_index
+from spaces.cli.selection import parse_index
 from tests.data import arange, same_bits
 
 ODD = "odd [bold]\x1b[2J\nnamé[0]"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -20,6 +20,8 @@ from spaces_core.arguments import local_path
 from spaces_core.dtypes import ITEMSIZE
 
 if TYPE_CHECKING:
+    import torch
+
     from spaces.sources.source import Source
 
 _SIDE = "A space's host:port, or a checkpoint's path or URL."
@@ -61,12 +63,12 @@ def diff(
         found = {name: _by_layout(first.views.get(name), second.views.get(name)) for name in names}
         common = [name for name in names if "status" not in found[name]]
         pins = _pin(first, second, common, stack)
-        sizes = [first.views[n].numel * ITEMSIZE.get(first.views[n].dtype, 1) for n in common]
+        sizes = [_nbytes(first.views[name]) for name in common]
         done, total = 0, sum(sizes)
+        values = [_each(pin, [side.views[n] for n in common]) for side, pin in zip(sides, pins)]
         with progress_bar("Comparing") as progress:
-            for name, nbytes in zip(common, sizes):
-                pair = (pin.read([side.views[name]])[0] for side, pin in zip(sides, pins))
-                result = compare(next(pair), next(pair))
+            for name, nbytes, one, other in zip(common, sizes, *values):
+                result = compare(one, other)
                 status = "identical" if result.identical else "equal" if result else "different"
                 found[name] |= {"status": status, "summary": str(result), **asdict(result)}
                 done += nbytes
@@ -83,6 +85,22 @@ def diff(
         _tell(found, (a, b), versions)
     if not identical:
         raise typer.Exit(1)
+
+
+def _nbytes(view: View) -> int:
+    return view.numel * ITEMSIZE.get(view.dtype, 1)
+
+
+def _each(source: Source, views: list[View]) -> Iterator[torch.Tensor]:
+    """Read the views in turn into one buffer, as fresh memory costs more than the copy into it."""
+    from spaces_core.host.tensors import allocate, torch_dtype
+
+    buffer = allocate((max(map(_nbytes, views)),), torch_dtype("uint8"))
+    for view in views:
+        out = None
+        if view.dtype in ITEMSIZE:
+            out = [buffer[: _nbytes(view)].view(torch_dtype(view.dtype)).view(view.shape)]
+        yield source.read([view], out)[0]
 
 
 def _by_layout(a: View | None, b: View | None) -> dict[str, Any]:

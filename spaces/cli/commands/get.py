@@ -9,8 +9,8 @@ import typer
 from rich.text import Text
 
 from spaces.cli import options
-from spaces.cli.names import select
 from spaces.cli.output import jsonable, print_json, printable, progress_bar, replacing, say, size
+from spaces.cli.selection import select
 from spaces_core.arguments import local_path
 from spaces_core.dtypes import VALUE
 from spaces_core.errors import DtypeError, SettingError, SpacesError

@@ -8,9 +8,8 @@ import typer
 from rich.text import Text
 
 from spaces.cli import options, picture
-from spaces.cli.names import matching, select
 from spaces.cli.output import print_json, printable, say
-from spaces.cli.selection import warn_of_silent_ranks
+from spaces.cli.selection import matching, select, warn_of_silent_ranks
 from spaces.sources.catalog import Catalog
 from spaces_client.lookup import Coverage
 from spaces_client.plan.views import View

@@ -8,9 +8,8 @@ import typer
 from rich.text import Text
 
 from spaces.cli import options
-from spaces.cli.names import matching
 from spaces.cli.output import count, print_json, print_table, printable, say, size, spans
-from spaces.cli.selection import warn_of_silent_ranks
+from spaces.cli.selection import matching, warn_of_silent_ranks
 from spaces.sources.catalog import CheckpointCatalog
 from spaces.sources.space_catalog import SpaceCatalog
 from spaces_client.plan.views import View
