@@ -1,5 +1,6 @@
 """A Ctrl-C at any point of a read comes out as itself, and leaves nothing behind."""
 
+import gc
 import itertools
 import os
 import random
@@ -148,6 +149,8 @@ def test_real_signals(on):
         if armed:
             raise armed.pop()
 
+    # Collecting an earlier test's threads runs weak reference callbacks, which swallow interrupts.
+    gc.collect()
     previous = signal.signal(signal.SIGUSR1, interrupt)
     try:
         for number in range(60):
