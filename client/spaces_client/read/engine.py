@@ -24,7 +24,7 @@ from spaces_client.read.plan_cache import PlanCache
 from spaces_client.read.rules import ANY, Goal, ReadRules, VersionConstraint
 from spaces_client.read.schedule import REUSABLE, PlanOptions, ReadPlan, TransferTask
 from spaces_client.read.targets import check_no_overlap
-from spaces_client.routes.base import Destinations, ReadAttempt
+from spaces_client.routes.base import ByteCounts, Destinations, ReadAttempt
 from spaces_client.routes.router import Router
 from spaces_core import errors
 from spaces_core.device import devices
@@ -107,18 +107,17 @@ class Engine:
         hold: Pins | None = None,
     ) -> Outcome:
         """Fill the batch's destinations with one version."""
-        driver, filled = self.driver(op, wanted, options, hold=hold), Counter[str]()
+        driver = self.driver(op, wanted, options, hold=hold)
+        # The byte counts of the last attempt, which is the one that has filled the destinations.
+        counts: list[ByteCounts] = []
 
         def copy(plan: ReadPlan) -> set[int]:
+            nonlocal counts
             attempt = _attempt_at(plan, batch, op, partial(_progress, driver, meter))
             attempt.old = driver.rules.has_chosen
             fault_point("read.attempt", attempt)
-            batch.touched = True
-            versions = self._copy(plan, attempt, meter)
-            filled.clear()
-            for counts in attempt.counts:
-                filled[counts.route] += counts.filled
-            return versions
+            batch.touched, counts = True, attempt.counts
+            return self._copy(plan, attempt, meter)
 
         def run() -> None:
             with profiled("spaces.read"):
@@ -133,6 +132,9 @@ class Engine:
         with_cleanup(run, clean_up)
         driver.check_numbering()
         if meter is not None:
+            filled: Counter[str] = Counter()
+            for count in counts:
+                filled[count.route] += count.filled
             meter.end(filled)
         return Outcome(driver.rules.target, driver.rules.plan.run_id)
 
