@@ -89,4 +89,4 @@ def from_fsdp2(smoke: bool) -> list[Row]:
         arguments = width, layers, rounds, f"{scratch}/store"
         timings = slowest(dist_run(_rank, _TRAINERS + 1, arguments))
     work = "Pull from FSDP2 on 2 ranks, same host"
-    return [Row.of(work, timings, "pull", _SHARDS, 2.0), Row.of("", timings, "pull", _GATHERED)]
+    return [Row.of(work, timings, "pull", _SHARDS, 2.0), Row.of(work, timings, "pull", _GATHERED)]

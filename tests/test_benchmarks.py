@@ -12,12 +12,13 @@ from pathlib import Path
 import pytest
 
 from benchmarks import chart, rivals, s3
+from benchmarks.__main__ import GROUPS
 from benchmarks.harness import Row, Table, slowest
 
 _FIGURE = r"(\d[\d.e+]*) (GB/s|s|ms|µs)"
 _RATIO = r"(\d+\.\d\d)x \((\d+\.\d\d) to (\d+\.\d\d)\)"
 
-_MAIN_TABLE = ["large", "small", "many", "cold", "sync", "reshard", "save", "load", "s3", "step"]
+_MAIN_TABLE = list(GROUPS)
 # `python -m benchmarks --smoke all` tries the remaining tables too.
 _OTHER_TABLES = ["hosts", "scale", "deltas", "relays", "tls", "torchft", "cuda"]
 
@@ -90,7 +91,7 @@ def test_a_row_shows_the_baselines_time_over_ours_round_by_round():
 class TestReports:
     def test_the_main_table_compares_each_kind_of_work_with_its_baseline(self, reports):
         baselines = _baselines(reports["main"])
-        assert len(baselines) == 37 + 2 * s3.is_installed()
+        assert len(baselines) == 39 + 2 * s3.is_installed()
         assert set(baselines) >= {
             "memcpy",
             "gloo",
@@ -100,6 +101,7 @@ class TestReports:
             "warm pull",
             "separate pulls",
             "`pull`",
+            "each shard sent over gloo",
             "`redistribute` on gloo",
             "DCP",
             "`dcp.async_save`",

@@ -117,7 +117,10 @@ def _await_results(processes: list[BaseProcess], folder: Path, timeout: float | 
 
 
 def _how_it_ended(code: int) -> str:
-    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+    if code >= 0:
+        return f"exited with code {code}"
+    names = {known.value: known.name for known in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"
 
 
 def _main(_: int, rank: int, world_size: int, folder: Path) -> None:
