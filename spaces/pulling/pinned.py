@@ -38,9 +38,9 @@ from spaces_core.errors import (
 from spaces_core.threads.operation import Operation
 from spaces_core.threads.prefetch import prefetch
 
-# `items` reads small tensors together up to this size, since each read has a fixed cost. A larger
-# batch would leave the CPU's cache, and get fresh pages from the allocator each time.
-BATCH_BYTES = 4 << 20
+# `items` reads small tensors together up to this size. Handing a batch from one thread to another
+# takes about as long as copying 4 MiB.
+BATCH_BYTES = 32 << 20
 
 _Fetched = deque[tuple[str, torch.Tensor]]
 
