@@ -20,14 +20,17 @@ LAYERS, SHAPE = 8, (8, MIB // 4)
 
 def _count_pins(me):
     """`me.pinned` has the size of each range that is pinned now, and `me.pins` counts the calls."""
-    me.pinned, me.pins, pin, unpin = {}, 0, cuda.pin, cuda.unpin
+    me.pinned, me.pins, pin, unpin = {}, 0, cuda.page_lock, cuda.page_unlock
 
     def counted_pin(address, nbytes, **options):
         pin(address, nbytes, **options)
         me.pinned[address] = nbytes
         me.pins += 1
 
-    cuda.pin, cuda.unpin = counted_pin, lambda address: (unpin(address), me.pinned.pop(address))
+    cuda.page_lock, cuda.page_unlock = (
+        counted_pin,
+        lambda address: (unpin(address), me.pinned.pop(address)),
+    )
 
 
 def _layer(index):
@@ -79,7 +82,7 @@ def test_a_driver_that_refuses_to_pin_only_slows_the_read(pair):
     def refuse(*_, **__):
         raise cuda.DriverError("cuMemHostRegister_v2 gave CUDA_ERROR_NOT_SUPPORTED")
 
-    pair[1].run(lambda me: setattr(cuda, "pin", refuse))
+    pair[1].run(lambda me: setattr(cuda, "page_lock", refuse))
     assert pair[1].run(_read, slice(None)) == 0
 
 

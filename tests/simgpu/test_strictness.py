@@ -185,14 +185,14 @@ def test_a_handle_opens_only_in_another_process_and_only_while_it_lasts(lab, end
 def test_a_page_is_pinned_once_and_no_copy_crosses_the_edge_of_pinned_memory(lab):
     def run():
         pages = memory.host_pages(2 * MIB)
-        cuda.pin(pages.data_ptr(), MIB, read_only=False)
+        cuda.page_lock(pages.data_ptr(), MIB, read_only=False)
         with pytest.raises(cuda.DriverError, match="ALREADY_REGISTERED"):
-            cuda.pin(pages.data_ptr(), 2 * MIB, read_only=False)
+            cuda.page_lock(pages.data_ptr(), 2 * MIB, read_only=False)
         with pytest.raises(RuntimeError, match="INVALID_VALUE"):
             pages.cuda()
         unwritable = memory.host_pages(MIB, writable=False)
         with pytest.raises(cuda.DriverError, match="INVALID_VALUE"):
-            cuda.pin(unwritable.data_ptr(), MIB, read_only=False)
+            cuda.page_lock(unwritable.data_ptr(), MIB, read_only=False)
 
     lab.process().run(_in_context(run))
 

@@ -61,7 +61,7 @@ class Pins:
             if attempt is not None and isinstance(answer, int):
                 if peer in plan.live:
                     attempt.versions.update((answer, peer.state.version))
-                elif peer in plan.keepers and not renew:
+                elif peer in plan.snapshot_holders and not renew:
                     attempt.versions.add(answer)
 
         for peer in peers:
@@ -139,10 +139,12 @@ class Pins:
             self._live.add(peer)
         live = peer in self._live
         terms = PinTerms(pin_id, rules.target, rules.lease_seconds, renew, process_name(), live)
-        if peer in plan.keepers and not renew:
+        if peer in plan.snapshot_holders and not renew:
             share = plan.shares[peer]
             layout_ids = share.layout_ids[share.frozen].tolist()
-            terms = terms._replace(layout_ids=layout_ids, snapshot=plan.keepers[peer], old=old)
+            terms = terms._replace(
+                layout_ids=layout_ids, snapshot=plan.snapshot_holders[peer], old=old
+            )
         if peer.own is not None:
             heard(peer.own.pin(terms))
             return

@@ -217,7 +217,7 @@ class ReadRules:
             return self._fail_over(cause, now)
         # The first time, the manifest was stale. The second time, the holder outruns this reader.
         self._replacements += 1
-        pins_help = self.plan.keepers or (self._replacements == 2 and self.plan.live)
+        pins_help = self.plan.snapshot_holders or (self._replacements == 2 and self.plan.live)
         if self._replacements > 1 and pins_help:
             self._pin_afresh()
         return Step.REFRESH
@@ -246,7 +246,7 @@ class ReadRules:
 
     def _holders(self) -> list[Peer]:
         """The plan's peers that can be pinned."""
-        return list(self.plan.live.union(self.plan.keepers))
+        return list(self.plan.live.union(self.plan.snapshot_holders))
 
     def _due(self) -> list[Peer]:
         """The holders that are not known to be pinned at the target."""

@@ -85,7 +85,7 @@ class ReadPlan:
     # The peers that supply live pieces.
     live: set[Peer] = field(default_factory=set)
     # The peers that supply snapshots, which can be pinned, each with the name of one such tensor.
-    keepers: dict[Peer, str] = field(default_factory=dict)
+    snapshot_holders: dict[Peer, str] = field(default_factory=dict)
     # Holders that no allowed route reaches, each with one tensor's name and the reason.
     stranded: dict[Peer, tuple[str, str]] = field(default_factory=dict)
     # The copies out of this process's own pieces.
@@ -193,7 +193,7 @@ def _by_route(plan: ReadPlan, copies: Copies, router: Router) -> Iterator[tuple[
         if len(share.frozen):
             name = held.name(int(share.frozen[0]))
             if not name.startswith(INTERNAL_PREFIX):
-                plan.keepers[peer] = name
+                plan.snapshot_holders[peer] = name
         if peer.own is not None:
             plan.own_copies = held
         for route, carried in held.grouped(partial(_route_of, router, peer, {})):

@@ -14,7 +14,7 @@ import torch
 
 from spaces_client.plan.copies import Copies, CopyPattern
 from spaces_client.routes.base import ReadAttempt
-from spaces_core.device.copy_threads import Job
+from spaces_core.device.copy_threads import CopyJob
 from spaces_core.device.copying import Copier, Pair
 from spaces_core.device.staging import ALIGNMENT, spans_of, staging_buffer
 from spaces_core.dtypes import CARRIERS
@@ -90,7 +90,7 @@ class UnpackBatch:
         fill(Vectors.of(self.starts + buffer.data_ptr(), self._sizes))
         self.unpack(buffer, attempt)
 
-    def unpack(self, buffer: torch.Tensor, attempt: ReadAttempt) -> list[Job | None]:
+    def unpack(self, buffer: torch.Tensor, attempt: ReadAttempt) -> list[CopyJob | None]:
         """Copy out of a buffer that has the bytes. It is free again once these jobs have ended."""
         tensors, buffer, jobs = attempt.tensors, buffer[: self._end], []
         for _, blocks in sorted(self._by_device.items()):

@@ -34,7 +34,7 @@ _TICK_SECONDS = 0.05
 _this_thread = threading.local()
 
 
-class Job:
+class CopyJob:
     """Some work for a copy thread.
 
     The copy thread takes `claim` to run the job, and a caller that gives up takes `claim` to cancel
@@ -71,14 +71,14 @@ class CopyThread:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._synchronize: Work | None = None
-        self.jobs: SimpleQueue[Job] = SimpleQueue()
+        self.jobs: SimpleQueue[CopyJob] = SimpleQueue()
         start_thread(self._run, "spaces-device")
 
     def _run(self) -> None:
         while True:
             self._carry_out(self.jobs.get())
 
-    def _carry_out(self, job: Job) -> None:
+    def _carry_out(self, job: CopyJob) -> None:
         fault_point("device.job")
         if not job.claim.acquire(blocking=False):
             return
@@ -122,7 +122,7 @@ class Pipeline:
         self, seconds: float = DEVICE_SECONDS, check: Work = lambda: None, depth: int = 8
     ) -> None:
         self._seconds, self._check, self._depth = seconds, check, depth
-        self._jobs: dict[Job, None] = {}
+        self._jobs: dict[CopyJob, None] = {}
 
     def run(self, work: Callable[[], Result]) -> Result:
         """Call `work`, which adds jobs, and wait for those jobs. On an error, abandon them."""
@@ -135,7 +135,7 @@ class Pipeline:
             with_cleanup(self.abandon, self.abandon)
             raise
 
-    def add(self, device: torch.device, work: Work) -> Job | None:
+    def add(self, device: torch.device, work: Work) -> CopyJob | None:
         """Have the device's thread call `work`. The job ends when the copies of `work` have ended.
 
         For the CPU, `work` runs at once and there is no job.
@@ -150,7 +150,7 @@ class Pipeline:
         excess = max(0, len(under_way) + 1 - self._depth)
         for oldest in under_way[:excess]:
             self.wait_for(oldest)
-        job = Job(device, work)
+        job = CopyJob(device, work)
         self._jobs[job] = None
         _threads[device].jobs.put(job)
         return job
@@ -159,7 +159,7 @@ class Pipeline:
         for job in list(self._jobs):
             self.wait_for(job)
 
-    def wait_for(self, job: Job | None) -> None:
+    def wait_for(self, job: CopyJob | None) -> None:
         if job is not None:
             job.wait(self._seconds, self._check)
             if job.error is not None:

@@ -145,13 +145,13 @@ def copy_rows(target: int, source: int, pitch: int, width: int, height: int, str
     _call("cuMemcpy2DAsync_v2", byref(copy), stream)
 
 
-def pin(address: int, nbytes: int, *, read_only: bool) -> None:
+def page_lock(address: int, nbytes: int, *, read_only: bool) -> None:
     """Page-lock host memory, for all devices."""
     flags = _REGISTER_PORTABLE | (_REGISTER_READ_ONLY if read_only else 0)
     _call("cuMemHostRegister_v2", address, nbytes, flags)
 
 
-def unpin(address: int) -> None:
+def page_unlock(address: int) -> None:
     _call("cuMemHostUnregister", address)
 
 

@@ -68,10 +68,10 @@ class BufferPool:
         # Detached, as autograd restricts what may be done to a view.
         return self.lend(nbytes).view(dtype).view(shape).detach()
 
-    def divide(self, kinds: Kinds, pin_for: torch.device = CPU) -> list[torch.Tensor]:
+    def divide(self, kinds: Kinds, locked_for: torch.device = CPU) -> list[torch.Tensor]:
         """Contiguous tensors of these shapes and dtypes, all in one buffer."""
         starts = starts_of(kinds)
-        buffer = self.lend(starts[-1], pin_for) if starts[-1] else allocate((0,), torch.uint8)
+        buffer = self.lend(starts[-1], locked_for) if starts[-1] else allocate((0,), torch.uint8)
         typed = {dtype: buffer.view(dtype) for dtype in {dtype for _, dtype in kinds}}
         strides = cache(row_major)
         return [
@@ -79,10 +79,10 @@ class BufferPool:
             for start, (shape, dtype) in zip(starts, kinds)
         ]
 
-    def lend(self, nbytes: int, pin_for: torch.device = CPU) -> torch.Tensor:
-        """Lend `nbytes` bytes, page-locked for copies to or from the device `pin_for`."""
+    def lend(self, nbytes: int, locked_for: torch.device = CPU) -> torch.Tensor:
+        """Lend `nbytes` bytes, page-locked for copies to or from the device `locked_for`."""
         buffer = self._take(nbytes + -nbytes % self._grain)
-        memory.pin(buffer, pin_for)
+        memory.page_lock(buffer, locked_for)
         loan = memory.lend(buffer, nbytes, partial(self._trim, buffer))
         if not self._closed:
             self._buffers[object()] = buffer, ref(loan.untyped_storage())

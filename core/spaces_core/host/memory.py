@@ -21,8 +21,8 @@ from spaces_core.threads.interrupts import start_thread_soon
 
 _log = logging.getLogger("spaces")
 
-# The addresses of the buffers that `pin` has seen.
-_pinned: set[int] = set()
+# The addresses of the buffers that `page_lock` has seen.
+_locked: set[int] = set()
 # The driver calls that wait to be made, each with its device and with what must outlast it.
 _releases: SimpleQueue[tuple[torch.device, Callable[[], object], object]] = SimpleQueue()
 _releasing = threading.Lock()
@@ -84,28 +84,28 @@ def same_pages(address: int, nbytes: int) -> torch.Tensor:
     return bytes_at(second, nbytes, CPU, partial(libc.unmap_pages, second, nbytes))
 
 
-def pin(pages: torch.Tensor, device: torch.device, *, read_only: bool = False) -> None:
+def page_lock(pages: torch.Tensor, device: torch.device, *, read_only: bool = False) -> None:
     """Page-lock `host_pages` for as long as this tensor object lives, if the driver agrees.
 
     The device copies locked pages at the full speed of its link. A refusal only slows copies.
     A forked child does not inherit the pages, so they must never be lent to a user.
     """
     address = pages.data_ptr()
-    if not has_driver(device) or address in _pinned:
+    if not has_driver(device) or address in _locked:
         return
-    _pinned.add(address)
-    when_freed(pages, partial(_pinned.discard, address))
+    _locked.add(address)
+    when_freed(pages, partial(_locked.discard, address))
     # Linux cannot share pinned pages copy-on-write, and would copy them all into each child.
     libc.hide_from_forks(address, pages.nbytes)
 
     def register() -> None:
         try:
-            cuda.pin(address, pages.nbytes, read_only=read_only)
+            cuda.page_lock(address, pages.nbytes, read_only=read_only)
         except cuda.DriverError as error:
             _log.debug("%d bytes stay pageable: %s", pages.nbytes, error)
         else:
-            unpin = partial(cuda.unpin, address)
-            when_freed(pages, partial(release_on, device, unpin, pages.untyped_storage()))
+            unlock = partial(cuda.page_unlock, address)
+            when_freed(pages, partial(release_on, device, unlock, pages.untyped_storage()))
 
     # The copy thread runs its jobs in order, so the pages are locked before any later copy.
     Pipeline().add(device, register)

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import torch
 
-from spaces_core.device.copy_threads import Job, Pipeline, Work, finish_queued
+from spaces_core.device.copy_threads import CopyJob, Pipeline, Work, finish_queued
 from spaces_core.device.copying import download_rows
 from spaces_core.device.staging import STAGING_BYTES, spans_of, stageable_blocks, staging_buffer
 from spaces_core.dtypes import CARRIERS, ITEMSIZE
@@ -60,7 +60,7 @@ class PackBatch:
             _read_own(stored, block, address)
             address += nbytes
 
-    def start(self, guard: Guard, pipeline: Pipeline) -> tuple[torch.Tensor, Job | None]:
+    def start(self, guard: Guard, pipeline: Pipeline) -> tuple[torch.Tensor, CopyJob | None]:
         """Start packing. Gives the buffer, and the job after which it has the bytes, if any."""
         packed = staging_buffer(self.device)[: self.nbytes]
         if self.by_kernel:
@@ -158,7 +158,7 @@ def packed_ahead(
     steps: Iterable[PackBatch | Other], guard: Guard, pipeline: Pipeline
 ) -> Iterator[torch.Tensor | Other]:
     """Yield the steps, with each batch replaced by its bytes. Devices work a few batches ahead."""
-    started: deque[tuple[Job | None, Callable[[], torch.Tensor | Other]]] = deque()
+    started: deque[tuple[CopyJob | None, Callable[[], torch.Tensor | Other]]] = deque()
 
     def oldest() -> torch.Tensor | Other:
         job, result = started.popleft()

@@ -29,8 +29,10 @@ def peer_of(rank):
 
 
 def plan_of(live=(), frozen=None):
-    keepers = {peer: "w" for peers in (frozen or {}).values() for peer in peers}
-    return ReadPlan(holders={"w": None}, live=set(live), frozen=frozen or {}, keepers=keepers)
+    snapshot_holders = {peer: "w" for peers in (frozen or {}).values() for peer in peers}
+    return ReadPlan(
+        holders={"w": None}, live=set(live), frozen=frozen or {}, snapshot_holders=snapshot_holders
+    )
 
 
 def by_rank(peers):
@@ -183,7 +185,7 @@ class Read:
         return rules.refreshed(world.now) if step is Step.REFRESH else Step.PLAN
 
     def confirm_holders(self):
-        for peer in [*self.rules.plan.live, *self.rules.plan.keepers]:
+        for peer in [*self.rules.plan.live, *self.rules.plan.snapshot_holders]:
             if not self.world.holders[peer.rank].alive:
                 raise PeerFailedError(peer, WrongPeerError("gone"))
 
@@ -197,7 +199,7 @@ class Read:
         else:
             assert rules.target == wanted.least if wanted.exact else rules.target >= wanted.least
             if rules.goal is Goal.HELD:
-                pinned = [*rules.plan.live, *rules.plan.keepers]
+                pinned = [*rules.plan.live, *rules.plan.snapshot_holders]
                 assert all(rules.pins[peer] == rules.target for peer in pinned)
             else:
                 assert self.values == [rules.target] * 4, "A read has mixed two versions."
@@ -254,7 +256,7 @@ class Read:
     def copy(self):
         plan = self.rules.plan
         self.values, versions = [], set(plan.frozen)
-        for peer in by_rank([*plan.live, *plan.keepers]):
+        for peer in by_rank([*plan.live, *plan.snapshot_holders]):
             holder = self.world.holders[peer.rank]
             before = holder.state()
             self.check_piece(peer, old=self.rules.has_chosen)

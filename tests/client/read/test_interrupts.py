@@ -42,7 +42,7 @@ def train(me):
 
 
 def train_unhindered(me, place):
-    """An Unpin may still be on its way, but a lease would take a minute."""
+    """The release of a pin may still be on its way, but an expiry would take a minute."""
     waits = itertools.count()
 
     def held():

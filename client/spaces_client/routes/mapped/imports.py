@@ -80,7 +80,7 @@ class HostImport:
                 if len(self._windows) >= _MOST_WINDOWS:
                     raise OSError("there are too many windows")
                 window = memory.same_pages(low, high - low)
-                memory.pin(window, device, read_only=True)
+                memory.page_lock(window, device, read_only=True)
                 self._window_bytes += len(window)
             self._windows[low, high] = window
             # Windows may overlap, so a reader of ever new ranges has to give up its old ones.
