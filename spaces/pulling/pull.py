@@ -153,8 +153,15 @@ class Pull:
             return names()
         if isinstance(source, SpaceSource) and not source.client.directory.is_current():
             # A dict may be empty for good, so a silent rank must not use up the pull's time.
+            silences: list[str] = []
             with suppress(PeerUnavailableError):
-                source.catalog(source.begin(min(STALL_SECONDS, op.remaining() / 2)))
+                surveyed = source.catalog(source.begin(min(STALL_SECONDS, op.remaining() / 2)))
+                silences = [one for stem in stems for one in surveyed.silent_ranks(stem)]
+            if silences:
+                raise PeerUnavailableError(
+                    f"{silences[0]}. Names that only it holds would be missing from an empty dict. "
+                    "If that dict should stay empty, leave it out of the target."
+                )
         # The dicts stayed empty in the last pull, and `unused` will tell if that has changed.
         return [] if self._target.known.kept else names()
 

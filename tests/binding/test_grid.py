@@ -3,6 +3,7 @@
 import itertools
 import threading
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
@@ -204,11 +205,15 @@ def test_an_empty_dict_does_not_silently_lack_the_names_of_a_dead_rank(lab):
     knowing, new = (lab.keep(spaces.connect(address, token, timeout=1)) for _ in range(2))
     assert knowing.names() == ["first", "second"]
     job[1].kill()
-    for call in (knowing.pull, new.pull, lambda state: spaces.load(state, knowing)):
+    for reader in (knowing, new):
+        for call in (reader.pull, partial(spaces.load, source=reader)):
+            with pytest.raises(spaces.PeerUnavailableError, match="Rank 1"):
+                call({})
+    for call in (new.pull, partial(spaces.load, source=new)):
         with pytest.raises(spaces.PeerUnavailableError, match="Rank 1"):
-            call({})
-    with pytest.warns(UserWarning, match="Rank 1 .* is silent"):
-        spaces.load({}, new)
+            call({"first": torch.zeros(2), "more": {}})
+    with pytest.raises(spaces.PeerUnavailableError, match="Rank 1"):
+        spaces.load({"first": torch.zeros(2), "second": torch.zeros(2)}, new, allow_missing=True)
 
 
 def test_a_dict_that_a_pull_has_filled_can_be_pulled_into_again(tmp_path):
