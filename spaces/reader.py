@@ -324,7 +324,7 @@ def connect(
         relay: Whether to pass what this reader pulls on to other relays, so that the ranks send it
             only once.
     """
-    allowed, lease = settings.routes(routes, encrypted=tls is not None), settings.lease_seconds()
+    allowed, pin_ttl = settings.routes(routes, encrypted=tls is not None), settings.pin_ttl()
     timeout = check_timeout(timeout)
     expect(relay, bool, "relay")
     if relay:
@@ -336,7 +336,7 @@ def connect(
         bootstrap.close()
         raise
     client = Client(
-        roster, bootstrap.credentials, allowed, timeout, lease, bootstrap=bootstrap, relay=node
+        roster, bootstrap.credentials, allowed, timeout, pin_ttl, bootstrap=bootstrap, relay=node
     )
     lifecycle.connected(client)
     return Reader(client)

@@ -19,13 +19,13 @@ from spaces_client.read import targets as targets
 from spaces_client.read.engine import Batch as Batch
 from spaces_client.read.engine import Engine
 from spaces_client.read.engine import Outcome as Outcome
-from spaces_client.read.hold import Hold as Hold
-from spaces_client.read.hold import key_of as key_of
 from spaces_client.read.meter import Meter as Meter
 from spaces_client.read.meter import Progress as Progress
 from spaces_client.read.rules import ANY as ANY
 from spaces_client.read.rules import VersionConstraint as VersionConstraint
 from spaces_client.read.schedule import REUSABLE, PlanOptions
+from spaces_client.read.version_pin import VersionPin as VersionPin
+from spaces_client.read.version_pin import key_of as key_of
 from spaces_client.routes.board import BoardReader as BoardReader
 from spaces_client.routes.relay.node import RelayNode as RelayNode
 from spaces_client.routes.router import Router
@@ -131,7 +131,7 @@ class Client(Readable):
         credentials: Credentials,
         routes: Collection[str],
         timeout: float,
-        lease: float,
+        pin_ttl: float,
         own: OwnRank | None = None,
         bootstrap: BootstrapAddress | None = None,
         relay: RelayNode | None = None,
@@ -147,7 +147,7 @@ class Client(Readable):
         if relay is not None:
             # Relays must choose alike among replicas, or they would have nothing to share.
             seed = 0
-        self.engine = Engine(self.directory, self.locator, self.router, self.workers, seed, lease)
+        self.engine = Engine(self.directory, self.locator, self.router, self.workers, seed, pin_ttl)
         # This function has no reference to the client, so it can be the client's finaliser.
         self.close = partial(
             _close, self.lifetime, self.directory, self.workers, self.router, self.engine, relay

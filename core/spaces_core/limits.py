@@ -18,12 +18,12 @@ MAX_REQUEST_BYTES = 16 << 20
 MAX_CONNECTIONS = 4096
 MAX_STREAM_CONNECTIONS = 1024
 MAX_PINS = 65536
-MAX_LEASE_SECONDS = 60.0
+MAX_PIN_TTL = 60.0
 MAX_WAIT_SECONDS = 60.0
 MAX_VERSION = (1 << 62) - 1
 
 # The ttl of a pin, unless SPACES_LEASE gives a reader another.
-LEASE_SECONDS = 10.0
+PIN_TTL = 10.0
 # A peer that is silent for this long is passed over in favour of a replica.
 STALL_SECONDS = 3.0
 # The longest wait for a device in a call that has no timeout. It is NCCL's default in torch.

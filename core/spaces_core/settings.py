@@ -76,17 +76,17 @@ def token(given: str | None) -> str | None:
     return value
 
 
-def lease_seconds() -> float:
+def pin_ttl() -> float:
     """How long a reader's pin lasts unless the reader renews it."""
     text = variable("LEASE")
     try:
-        seconds = limits.LEASE_SECONDS if text is None else float(text)
+        seconds = limits.PIN_TTL if text is None else float(text)
     except ValueError:
         raise SettingError(f"SPACES_LEASE is {text!r}. Set it to a number of seconds.") from None
-    if not 0 < seconds <= limits.MAX_LEASE_SECONDS:
+    if not 0 < seconds <= limits.MAX_PIN_TTL:
         raise LimitError(
             f"SPACES_LEASE is {text}. A lease is above 0 and at most "
-            f"{limits.MAX_LEASE_SECONDS:g} seconds."
+            f"{limits.MAX_PIN_TTL:g} seconds."
         )
     return seconds
 

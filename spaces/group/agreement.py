@@ -13,7 +13,7 @@ from spaces.group.agreement_rules import AgreementRules, Move, Proposal
 from spaces.group.store_group import GroupSpec as GroupSpec
 from spaces.group.store_group import Seat, StoreGroup, seat_in
 from spaces.group.verdict_rules import DONE
-from spaces_client.client import Hold, Outcome, VersionConstraint
+from spaces_client.client import Outcome, VersionConstraint, VersionPin
 from spaces_core.faults import fault_point
 from spaces_core.threads.operation import Operation
 
@@ -39,7 +39,7 @@ class Agreement(StoreGroup):
         fault_point("agreement.met")
         return common
 
-    def choose(self, pin: Hold, op: Operation) -> Outcome:
+    def choose(self, pin: VersionPin, op: Operation) -> Outcome:
         """Move the pin until all members have pinned one version, and give that version."""
         least = 0
         while True:

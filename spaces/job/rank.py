@@ -52,7 +52,7 @@ class Rank:
         version: int = 0,
         max_hold: float = math.inf,
     ) -> None:
-        pin_ttl = settings.lease_seconds()
+        pin_ttl = settings.pin_ttl()
         if settings.flag("ALLOW_PTRACE"):
             libc.allow_any_reader()
         network.prepare_grpc()

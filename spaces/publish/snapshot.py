@@ -21,7 +21,7 @@ from spaces.publish.snapshot_memory import Original, SnapshotMemory
 from spaces.publish.updates import Updates
 from spaces_core.errors import LayoutError, VersionConflictError
 from spaces_core.faults import fault_point
-from spaces_core.limits import MAX_LEASE_SECONDS
+from spaces_core.limits import MAX_PIN_TTL
 from spaces_core.manifest import PinTerms
 from spaces_core.seqlock import undisturbed
 from spaces_core.threads.interrupts import with_cleanup
@@ -174,7 +174,7 @@ class Snapshots:
         Returns the version that the memory had, and the copies.
         """
         store = self._store
-        version = store.pin(PinTerms(pin_id, 0, MAX_LEASE_SECONDS, reader="its own snapshot()"))
+        version = store.pin(PinTerms(pin_id, 0, MAX_PIN_TTL, reader="its own snapshot()"))
         store.versions.await_devices()
         before = store.state()
         if version == before.version:

@@ -13,7 +13,16 @@ from spaces.group.agreement import Agreement
 from spaces.sources.catalog import Catalog
 from spaces.sources.source import ConfigFiles, Source
 from spaces.sources.space_catalog import SpaceCatalog
-from spaces_client.client import ANY, Batch, Client, Hold, Meter, Outcome, VersionConstraint, key_of
+from spaces_client.client import (
+    ANY,
+    Batch,
+    Client,
+    Meter,
+    Outcome,
+    VersionConstraint,
+    VersionPin,
+    key_of,
+)
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor, readable_of
 from spaces_core.dtypes import VALUE
@@ -94,7 +103,7 @@ class SpacePin(SpaceSource):
     `release`, and from releasing the pin as a read starts.
     """
 
-    _hold: Hold
+    _version_pin: VersionPin
 
     def __init__(
         self,
@@ -123,19 +132,19 @@ class SpacePin(SpaceSource):
         op, group, wanted = self._op, self._group, self._wanted
         while True:
             common = wanted if group is None else group.meet(wanted, op)
-            self._hold = hold = Hold(self.client.engine, self._key, op, common)
-            self.ttl = hold.lease_seconds
+            self._version_pin = pin = VersionPin(self.client.engine, self._key, op, common)
+            self.ttl = pin.pin_ttl
             try:
-                agreed = None if group is None else group.choose(hold, op)
-                self.version, self.run_id = hold.settle(agreed)
+                agreed = None if group is None else group.choose(pin, op)
+                self.version, self.run_id = pin.settle(agreed)
                 return work(self)
             except VersionGoneError:
-                hold.pins.raise_if_broken()
+                pin.pins.raise_if_broken()
                 if wanted.exact or not op.remaining():
                     raise
             op.set_back()
-            hold.pins.await_room()
-            hold.pins.release()
+            pin.pins.await_room()
+            pin.pins.release()
 
     @contextmanager
     def held(self) -> Iterator[SpacePin]:
@@ -155,15 +164,15 @@ class SpacePin(SpaceSource):
             self._is_released = True
         self._releases.notify()
         # The wait for the group comes before any hold, and may have failed.
-        if hasattr(self, "_hold"):
-            self._hold.pins.release()
+        if hasattr(self, "_version_pin"):
+            self._version_pin.pins.release()
 
     # A pin is at one version already, so pinning it gives itself.
     pin, run_pinned = Source.pin, Source.run_pinned
 
     @property
     def delays_updates(self) -> bool:
-        return self._hold.is_live and not (self._is_released or self._lapse)
+        return self._version_pin.is_live and not (self._is_released or self._lapse)
 
     def catalog(self, op: Operation | None = None, *, fresh: bool = True) -> SpaceCatalog:
         return self._pinned or super().catalog(op, fresh=fresh)
@@ -185,16 +194,16 @@ class SpacePin(SpaceSource):
             raise ClosedError(f"The pin on version {self.version} has ended during the read.")
         if self._pinned is not None:
             self._pinned.refuse(_names_in(batch.key[0]) - self._pinned.pinned)
-        hold = self._hold
+        pin = self._version_pin
         try:
             with self._lock:
                 self._reads.append(op)
-            hold.pins.renew()
-            hold.read(batch, op, meter, once=once)
+            pin.pins.renew()
+            pin.read(batch, op, meter, once=once)
         except VersionGoneError as error:
-            hold.pins.raise_if_broken()
+            pin.pins.raise_if_broken()
             reason = self._lapse or (
-                "the reader paused for longer than its lease, slower ones kept an older snapshot, "
+                "the reader paused for longer than its pin lasts, slower ones kept an older snapshot, "
                 f"or the trainer has restarted. Try again, or raise SPACES_LEASE. ({error})"
             )
             raise VersionGoneError(
@@ -228,14 +237,14 @@ class SpacePin(SpaceSource):
                             return
                         self._lapse = "" if self._reads else self._reason_to_lapse(caller)
                         if self._lapse:
-                            self._hold.pins.release()
+                            self._version_pin.pins.release()
                             return
-                        self._hold.pins.renew()
+                        self._version_pin.pins.renew()
 
         start_thread(renew, "spaces-pin")
 
     def _reason_to_lapse(self, caller: int) -> str:
-        if not self._hold.is_live:
+        if not self._version_pin.is_live:
             return ""
         me, timeout = self.client.directory.me, self.client.timeout
         if me is not None and me.own is not None and me.own.updating_here(caller):

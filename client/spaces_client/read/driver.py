@@ -29,7 +29,7 @@ _CATCH_UP_SECONDS = 0.25
 
 
 class ReadDriver:
-    """Runs one read, on the reading thread. A read inside a Hold is given the Hold's pins."""
+    """Runs one read, on the reading thread. A read inside a `VersionPin` is given its pins."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class ReadDriver:
     ) -> None:
         self._directory, self._locator, self.rules, self._op = directory, locator, rules, op
         self.pins = Pins(directory, rules, op)
-        # The pins that keep the read's version in place, which are the Hold's or else its own.
+        # The pins that keep the read's version in place, which are a `VersionPin`'s or its own.
         self.guard = hold or self.pins
         # For a holder and a version of its snapshot, since when it has had a newer version too.
         self._stale_since: dict[tuple[Peer, int], float] = {}

@@ -138,7 +138,7 @@ class Pins:
         if peer in plan.live:
             self._live.add(peer)
         live = peer in self._live
-        terms = PinTerms(pin_id, rules.target, rules.lease_seconds, renew, process_name(), live)
+        terms = PinTerms(pin_id, rules.target, rules.pin_ttl, renew, process_name(), live)
         if peer in plan.snapshot_holders and not renew:
             share = plan.shares[peer]
             layout_ids = share.layout_ids[share.frozen].tolist()
@@ -180,4 +180,4 @@ def _unpin(peer: Peer, pin_id: int, done: Callable[[object], None]) -> None:
     if peer.own is not None:
         done(peer.own.pin(PinTerms(pin_id, 0, ttl=0)))
     else:
-        peer.channel.send("Pin", pb.PinRequest(pin_id=pin_id, ttl=0), limits.LEASE_SECONDS, done)
+        peer.channel.send("Pin", pb.PinRequest(pin_id=pin_id, ttl=0), limits.PIN_TTL, done)

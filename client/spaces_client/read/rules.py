@@ -93,14 +93,14 @@ class ReadRules:
         wanted: VersionConstraint,
         options: PlanOptions,
         deadline: float,
-        lease_seconds: float,
+        pin_ttl: float,
         members: Sequence[Peer] = (),
         goal: Goal = Goal.COPIED,
     ) -> None:
         self.wanted, self.goal, self._members = wanted, goal, members
         self.floor = self.target = wanted.least
-        self._options, self.deadline, self.lease_seconds = options, deadline, lease_seconds
-        # A read inside a Hold leaves the pinning to the Hold.
+        self._options, self.deadline, self.pin_ttl = options, deadline, pin_ttl
+        # A read inside a `VersionPin` places no pins of its own.
         self._held = options.pinned is not None
         self.pinning = wanted.exact and not self._held
         # Every peer that may have a pin of this read, with the pin's version if that is known.
@@ -151,7 +151,7 @@ class ReadRules:
         earlier = [peer for peer in self.pins if peer not in holders]
         peers = self._due() + [peer for peer in earlier if peer.last_error is None]
         self.pins = self.pins | dict.fromkeys(peers + earlier)
-        self._renew_at = min(self._renew_at, now + self.lease_seconds / 3)
+        self._renew_at = min(self._renew_at, now + self.pin_ttl / 3)
         return peers
 
     def pinned(self, answers: Mapping[Peer, int | SpacesError], now: float) -> Step:
@@ -192,12 +192,12 @@ class ReadRules:
         Gives the peers to send a pin to, and whether those are renewals.
         """
         if now > self._pin_at:
-            self._pin_at, self._renew_at = float("inf"), now + self.lease_seconds / 3
+            self._pin_at, self._renew_at = float("inf"), now + self.pin_ttl / 3
             self.pinning, self.pins = True, dict.fromkeys(self._holders())
             return list(self.pins), False
         if now <= self._renew_at:
             return [], True
-        self._renew_at = now + self.lease_seconds / 3
+        self._renew_at = now + self.pin_ttl / 3
         return list(self.pins), True
 
     def copied(self, versions: Collection[int], now: float) -> Step:

@@ -285,7 +285,7 @@ class _Transfer:
 
     def _call(self, **fields: Any) -> pb.PinMemoryReply:
         """Each call renews the pin, and raises if the pieces have been disturbed."""
-        self._renew_at = time.monotonic() + limits.LEASE_SECONDS / 10
+        self._renew_at = time.monotonic() + limits.PIN_TTL / 10
         copied, self._unreported = self._unreported, 0
         request = pb.PinMemoryRequest(
             pin_id=self._pin_id, reader=process_name(), copied_bytes=copied, **fields
@@ -299,4 +299,4 @@ class _Transfer:
 
 def _unpin(peer: Peer, pin_id: int) -> None:
     request = pb.PinMemoryRequest(pin_id=pin_id, reader=process_name(), end=True)
-    peer.channel.send("PinMemory", request, limits.LEASE_SECONDS, lambda _: None)
+    peer.channel.send("PinMemory", request, limits.PIN_TTL, lambda _: None)

@@ -109,7 +109,7 @@ class NixlService:
         )
 
     def _expire_later(self, pin_id: int) -> asyncio.TimerHandle:
-        return asyncio.get_running_loop().call_later(limits.LEASE_SECONDS, self._end, pin_id)
+        return asyncio.get_running_loop().call_later(limits.PIN_TTL, self._end, pin_id)
 
     def _register(self, allocation: Allocation, version: int, *, live: bool) -> None:
         # A registration is of pages, and an update may have put other pages at the same address.

@@ -71,7 +71,7 @@ def _part(
     fault_point("relay.part", index)
     yield PART.pack(True, hops, checksum)
     steps = send_steps(parts, vectored=connection.sock.survives_frees)
-    yield from packed_ahead(steps, _if_in_place, Pipeline(limits.LEASE_SECONDS))
+    yield from packed_ahead(steps, _if_in_place, Pipeline(limits.PIN_TTL))
 
 
 def _as_piece(tensor: torch.Tensor) -> PieceBytes:

@@ -106,7 +106,7 @@ class CheckedRequest:
         """
         if not self._layout_ids:
             return nullcontext(lambda: None)
-        version, ttl = self._frozen_version, limits.LEASE_SECONDS
+        version, ttl = self._frozen_version, limits.PIN_TTL
         return self._table.pinned(Pin(version, ttl, layout_ids=self._layout_ids, on_end=on_drop))
 
     def check(self, before: State | None = None) -> State:
@@ -158,7 +158,7 @@ class CheckedRequest:
             return not races
 
         try:
-            yield from packed_ahead(steps, guard, Pipeline(limits.LEASE_SECONDS))
+            yield from packed_ahead(steps, guard, Pipeline(limits.PIN_TTL))
         except DeviceError as error:
             raise PeerUnavailableError(str(error)) from None
 

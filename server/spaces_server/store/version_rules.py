@@ -141,10 +141,10 @@ class VersionRules:
 
     def pin(self, terms: PinTerms, now: float) -> int:
         """Place, move, renew or release a pin. Gives the version that is pinned."""
-        if not 0 <= terms.ttl <= limits.MAX_LEASE_SECONDS:
+        if not 0 <= terms.ttl <= limits.MAX_PIN_TTL:
             raise LimitError(
                 f"A pin with a ttl of {terms.ttl} s was asked of rank {self.rank}. Ask for at most "
-                f"{limits.MAX_LEASE_SECONDS:g} s, and renew it."
+                f"{limits.MAX_PIN_TTL:g} s, and renew it."
             )
         if not terms.ttl:
             self.pins.pop(terms.pin_id, None)

@@ -66,7 +66,7 @@ class Versions:
             self._threads[update] = threading.get_ident()
         self._await_readers()
         if self._copying:
-            self.wakeups.wait_until(lambda: not self._copying, limits.LEASE_SECONDS)
+            self.wakeups.wait_until(lambda: not self._copying, limits.PIN_TTL)
 
     def end(
         self,

@@ -76,7 +76,7 @@ def test_a_read_that_was_given_up_on_never_writes_into_the_target(lab):
 @pytest.mark.nixl
 def test_a_reader_that_pauses_loses_its_lease_and_reads_again(lab):
     owner, reader = pair(lab)
-    owner.run(lambda me: setattr(limits, "LEASE_SECONDS", 1.5))
+    owner.run(lambda me: setattr(limits, "PIN_TTL", 1.5))
     pauses = [2.5]
     with after_each_step(lambda _: time.sleep(pauses.pop() if pauses else 0)):
         report = reader.pull(target := {"x": torch.empty(SIZE)})

@@ -133,7 +133,7 @@ def test_a_stalled_transfer_keeps_no_snapshot_and_is_stopped_once_that_is_droppe
         store.table.publish([shard], frozen_version=version, keep=1)
 
     snapshot(0)
-    monkeypatch.setattr(limits, "LEASE_SECONDS", 0)
+    monkeypatch.setattr(limits, "PIN_TTL", 0)
     (piece,) = store.table.pieces("w")
     with store.check_request((), ReadTerms(), [piece.id]).pinned(stopped.set):
         # An update clears away the readers' pins that have run out, but not that of a transfer.

@@ -26,7 +26,7 @@ def _exactly(outcome: Outcome) -> VersionConstraint:
     return VersionConstraint(outcome.version, exact=True, run_id=outcome.run_id)
 
 
-class Hold:
+class VersionPin:
     """Pins the holders of some views at one version, for any number of reads.
 
     Call `settle` and then `read`. The members of a group first `propose`, until they agree. The
@@ -40,7 +40,7 @@ class Hold:
         self._engine, self._key = engine, key
         self._driver = engine.driver(op, wanted, REUSABLE, Goal.HELD)
         self._rules, self.pins = self._driver.rules, self._driver.pins
-        self.lease_seconds = self._rules.lease_seconds
+        self.pin_ttl = self._rules.pin_ttl
 
     @property
     def outcome(self) -> Outcome:
