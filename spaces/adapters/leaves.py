@@ -84,8 +84,13 @@ def memory_key(leaf: Leaf) -> Hashable:
     return layout, *map(placement, tensors)
 
 
-def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """The leaves and plain values of nested dicts and lists, by their paths joined with dots."""
+def flatten(
+    tree: Mapping[Any, Any], prefix: str = "", see_branch: Callable[[Any], object] = id
+) -> dict[str, Any]:
+    """The leaves and plain values of nested dicts and lists, by their paths joined with dots.
+
+    If the tree is nested, `see_branch` is called with each of its containers.
+    """
     flat = dict(tree.items())
     if not prefix and {*map(type, flat)} <= {str} and {*map(type, flat.values())} <= _ATOMS:
         return flat
@@ -97,7 +102,7 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
             raise LayoutError(f"Two entries of the state dict have the path {name!r}. Rename one.")
         flat[name] = item
 
-    walk(tree, prefix, _is_branch, _dotted, add)
+    walk(tree, prefix, _is_branch, _dotted, add, lambda _, branch, __: see_branch(branch))
     return flat
 
 

@@ -42,6 +42,8 @@ class TargetItems:
         """`is_flat` says that the target is a dict of tensors, so that it needs no walk."""
         self.target, self.is_flat = target, is_flat
         self._found: _Found | None = None
+        # Whether `found` has met an empty dict or a tuple. Only those need a second walk.
+        self.has_special_containers = False
 
     @property
     def found(self) -> _Found:
@@ -52,11 +54,15 @@ class TargetItems:
                 contents = modules.contents(target)
                 self._found = contents.leaves, contents
             elif isinstance(target, Mapping):
-                self._found = target if self.is_flat else flatten(target), None
+                self._found = target if self.is_flat else flatten(target, "", self._see), None
             else:
                 kind = type(target).__name__
                 raise LayoutError(f"pull fills a module or a state dict, not a {kind}.")
         return self._found
+
+    def _see(self, container: Any) -> None:
+        if not container or isinstance(container, tuple):
+            self.has_special_containers = True
 
 
 class PullTarget:
@@ -89,7 +95,7 @@ class PullTarget:
         if not items and mapping is None and isinstance(target, MutableMapping) and not target:
             self.empty_dicts[""] = target
         elif not (isinstance(target, nn.Module) or given.is_flat or _are_plain(target.values())):
-            self._sort_items(target, prefix, mapped)
+            self._sort_items(target, prefix, mapped, given.has_special_containers)
         self._bindings, self._own = bindings, (self._leaves, self.places)
         self._arguments = prefix, mapped, cast, self._module is not None
         self._look_up(op)
@@ -98,12 +104,15 @@ class PullTarget:
         if self._module is not None:
             self.known.buffers.repair(self._module)
 
-    def _sort_items(self, target: Mapping[Any, Any], prefix: str, mapped: Origins) -> None:
+    def _sort_items(
+        self, target: Mapping[Any, Any], prefix: str, mapped: Origins, has_special: bool
+    ) -> None:
         """Tell the tensors of nested containers from the plain values and the empty dicts."""
         items, tuples = self._leaves, dict[str, tuple[Any, Any]]()
         # A checkpoint keeps a tuple as one plain value, even if it has dicts or tensors in it.
         saved = None if isinstance(self._source, SpaceSource) else self._source.catalog()
-        for name, container, key in _containers_in(target, ""):
+        containers = _containers_in(target, "") if has_special else ()
+        for name, container, key in containers:
             node = container[key]
             if name.startswith(tuple(f"{outer}." for outer in tuples)):
                 continue

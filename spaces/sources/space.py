@@ -203,8 +203,8 @@ class SpacePin(SpaceSource):
         except VersionGoneError as error:
             pin.pins.raise_if_broken()
             reason = self._lapse or (
-                "the reader paused for longer than its pin lasts, slower ones kept an older snapshot, "
-                f"or the trainer has restarted. Try again, or raise SPACES_LEASE. ({error})"
+                "the reader paused for longer than its pin lasts, slower ones kept an older "
+                f"snapshot, or the trainer has restarted. Try again, or raise SPACES_LEASE. ({error})"
             )
             raise VersionGoneError(
                 f"Version {self.version} was being read, but its holders have moved on: {reason}"
