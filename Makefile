@@ -10,7 +10,8 @@ GENERATOR := grpcio-tools==1.63.2
 BIN := .venv/bin
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc -Iprotos spaces_protos/spaces.proto
 
-PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+WORKERS := 2
+PYTEST = $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 SLOW := slow or download
 SIMGPU := SIMGPU_BUILD=$(CURDIR)/.venv/simgpu PYTHONPATH=$(CURDIR)/tests/simgpu/site
 
@@ -20,6 +21,8 @@ demo: .venv/run
 	$(BIN)/spaces demo
 
 # With neither the Hub nor its cache, a test that lacks its `download` mark fails.
+# The quick tests mostly wait for timeouts and other processes, so two cores carry three workers.
+test: WORKERS := 3
 test: .venv/test
 	HF_HUB_OFFLINE=1 HF_HUB_CACHE=$(CURDIR)/.venv/no-models $(PYTEST) -m 'not ($(SLOW) or gpu or simgpu)'
 

@@ -204,7 +204,8 @@ class SpacePin(SpaceSource):
             pin.pins.raise_if_broken()
             reason = self._lapse or (
                 "the reader paused for longer than its pin lasts, slower ones kept an older "
-                f"snapshot, or the trainer has restarted. Try again, or raise SPACES_LEASE. ({error})"
+                "snapshot, or the trainer has restarted. Try again, or raise SPACES_LEASE. "
+                f"({error})"
             )
             raise VersionGoneError(
                 f"Version {self.version} was being read, but its holders have moved on: {reason}"

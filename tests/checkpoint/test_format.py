@@ -53,7 +53,7 @@ def test_the_reader_lists_and_reads(tmp_path, save):
     catalog = checkpoint.catalog()
     assert (catalog.names(), catalog.chunks) == (["x", "step"], {"x": [Box.whole((2, 3))]})
     assert (catalog.find("x"), checkpoint.read_values(["step"])) == (("x", (2, 3), "float32"), [7])
-    assert torch.equal(checkpoint.fetch([catalog.whole("x")]).tensors[0], STATE["x"])
+    assert torch.equal(checkpoint.read([catalog.whole("x")])[0], STATE["x"])
 
 
 @pytest.mark.slow

@@ -56,6 +56,7 @@ def assert_same_folder(ours, theirs):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_sharded_folder_goes_into_fsdp2_and_out_again(group, tmp_path, kind):
     (model := build(kind)).save_pretrained(tmp_path / "start", max_shard_size=5000)
 

@@ -102,6 +102,7 @@ def test_relays_on_one_host_cross_the_network_once(lab, hosts):
         assert 1 < nbytes / (4 * SIZE) < 1.5
 
 
+@pytest.mark.slow
 def test_a_relay_on_a_slow_link_is_left_for_the_trainer(lab, hosts):
     slow, follower = _fleet_on(lab, hosts[0], hosts[1:])
     slow.run(_pull)
@@ -110,6 +111,7 @@ def test_a_relay_on_a_slow_link_is_left_for_the_trainer(lab, hosts):
     assert routes["stream"] > 3 * SIZE and sum(routes.values()) == 4 * SIZE
 
 
+@pytest.mark.slow
 def test_a_host_that_cannot_be_reached_costs_one_wait_and_a_warning(lab, hosts):
     def pull_and_log(me):
         logging.getLogger("spaces.client").addHandler(kept := BufferingHandler(100))

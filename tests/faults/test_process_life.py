@@ -56,6 +56,7 @@ def script(lab):
         process.communicate()
 
 
+@pytest.mark.slow
 def test_a_script_that_ends_serves_until_its_peers_are_done(script):
     program, other = script("print('done', flush=True)")
     assert program.stdout.readline() == "done\n"
@@ -69,6 +70,7 @@ def test_a_script_that_ends_serves_until_its_peers_are_done(script):
     assert program.communicate() == ("", "") and program.returncode == 0
 
 
+@pytest.mark.slow
 def test_an_uncaught_exception_does_not_wait_for_peers_or_pending_reads(script):
     program, _ = script("space.get_tensor('never').to_local_async(); time.sleep(0.3); 1 / 0")
     _, errors = program.communicate()
@@ -77,6 +79,7 @@ def test_an_uncaught_exception_does_not_wait_for_peers_or_pending_reads(script):
 
 
 @pytest.mark.parametrize("blocked_in", ["space.get_tensor('never').local_copy()", "space.close()"])
+@pytest.mark.slow
 def test_ctrl_c_ends_the_process(script, blocked_in):
     program, _ = script(f"print(flush=True); {blocked_in}")
     program.stdout.readline()
@@ -99,6 +102,7 @@ with spaces.Spaces() as space:
 """
 
 
+@pytest.mark.slow
 def test_a_job_that_torchrun_restarts_meets_only_itself(tmp_path):
     (tmp_path / "job.py").write_text(RESTARTED)
     options = [
@@ -216,6 +220,7 @@ def test_100_cycles_leak_nothing(lab, tmp_path):
 
 @pytest.mark.timeout(120 + READS // 20)
 @pytest.mark.parametrize(("route", "device"), live(REMOTE_ROUTES))
+@pytest.mark.slow
 def test_reads_leak_nothing_on_either_side(lab, route, device):
     job = lab.job(2, routes=[route])
     job[1].run(lambda me: me.space.register("x", arange(64, 16).to(device)))

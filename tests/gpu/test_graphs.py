@@ -258,7 +258,9 @@ def test_a_replay_that_raises_leaves_the_next_one_to_publish(lab):
 def test_a_numbered_update_cannot_be_captured_and_a_new_capture_forgets_the_old(lab):
     def run(me):
         track(me)
-        with torch.cuda.graph(graph := _captured(me.optimizer.step)):
+        graph = _captured(me.optimizer.step)
+        graph.reset()
+        with torch.cuda.graph(graph):
             me.w.detach() * 2
             with pytest.raises(spaces.SettingError, match="version 10"), me.space.update(10):
                 pass
@@ -266,6 +268,18 @@ def test_a_numbered_update_cannot_be_captured_and_a_new_capture_forgets_the_old(
         return pull(me)
 
     assert lab.job(1).run(run) == [(0, 0)]
+
+
+def test_a_graph_that_torch_refuses_to_capture_again_still_publishes_its_replays(lab):
+    def run(me):
+        track(me)
+        graph = _captured(me.optimizer.step)
+        with torch.cuda.stream(torch.cuda.Stream()), pytest.raises(RuntimeError, match="already"):
+            graph.capture_begin()
+        graph.replay()
+        return pull(me)
+
+    assert lab.job(1).run(run) == [(1, 1)]
 
 
 def test_a_graph_that_holds_no_update_publishes_nothing_and_nor_does_any_after_close(lab):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import spaces
-from spaces_core.device.staging import STAGING_BYTES
+from spaces_core.device.staging import SOCKET_STAGING_BYTES
 from tests.data import arange, same_bits
 from tests.gpu import DEVICES, needs_gpu
 from tests.memory import refuse_kernel_copies
@@ -16,7 +16,7 @@ GPU_ROUTES = ["local", "mapped", "stream", "grpc"]
 
 
 def _sources():
-    large = arange(3, STAGING_BYTES // 4 + 1)
+    large = arange(3, SOCKET_STAGING_BYTES // 4 + 1)
     return {
         "large": (large, lambda t: t),
         "columns": (large, lambda t: t[1:, 5::3]),
@@ -53,7 +53,7 @@ def test_any_layout_is_read_exactly(lab, device, route):
             assert same_bits(remote.local_copy(), expected), name
             there = remote.local_copy(device=device)
             assert there.device.type == device and same_bits(there.cpu(), expected), name
-        out = torch.zeros(STAGING_BYTES // 4 + 1, 3, dtype=torch.float64, device=device).T
+        out = torch.zeros(SOCKET_STAGING_BYTES // 4 + 1, 3, dtype=torch.float64, device=device).T
         me.space.get_tensor("large").local_copy(out=out, dtype=torch.float64)
         assert torch.equal(out.cpu(), _sources()["large"][0].double())
         return set(me.space.stats())

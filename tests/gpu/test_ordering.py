@@ -14,6 +14,7 @@ from spaces import collectives
 from spaces_core.device.copy_threads import Pipeline, call_on
 from spaces_core.device.copying import Copier, download_rows
 from spaces_core.device.devices import CallerStreams
+from spaces_core.device.staging import SOCKET_STAGING_BYTES
 from spaces_server.store import packing
 from tests.data import arange, same_bits
 from tests.gpu.kernels import Stall, before_next_copy, slow_kernel
@@ -386,7 +387,7 @@ def test_the_next_block_is_received_while_the_device_takes_the_last(lab):
             return pull(me, "w")
 
     owner, reader = lab.job(2, routes=["stream"])
-    owner.run(lambda me: me.space.register("w", torch.ones(2 << 20)))
+    owner.run(lambda me: me.space.register("w", torch.ones(SOCKET_STAGING_BYTES)))
     assert reader.run(read) == (0, 1)
 
 

@@ -352,6 +352,7 @@ def test_the_others_finish_when_a_relay_is_lost_midway(lab, fate, victim):
 
 
 @pytest.mark.parametrize(("side", "victim"), crossed(["receives", "sends"], [1, 0]))
+@pytest.mark.slow
 def test_a_slow_relay_is_left_behind(lab, side, victim):
     job = trainer(lab)
     relays = fleet(lab, job, "abcd")

@@ -86,7 +86,7 @@ class UnpackBatch:
     def receive(self, fill: Fill, attempt: ReadAttempt) -> None:
         """Have `fill` write a buffer. A device copies out of it while the next bytes arrive."""
         dest_index, _, _ = self._by_device[max(self._by_device)][0]
-        buffer = staging_buffer(attempt.tensors[dest_index].device)
+        buffer = staging_buffer(attempt.tensors[dest_index].device, self._end)
         fill(Vectors.of(self.starts + buffer.data_ptr(), self._sizes))
         self.unpack(buffer, attempt)
 

@@ -127,8 +127,9 @@ def _watched_begin(begin: Callable[..., None]) -> Callable[..., None]:
             _run_postponed()
             if (stream := torch.cuda.current_stream()) not in _streams:
                 _streams.append(stream)
-            _captures[graph] = _under_way[threading.get_ident()] = Capture(time.monotonic())
+            # If torch refuses, as for a graph that was not reset, the graph keeps its old capture.
             begin(graph, *arguments, **options)
+            _captures[graph] = _under_way[threading.get_ident()] = Capture(time.monotonic())
 
     return capture_begin
 

@@ -13,6 +13,8 @@ from spaces_core.host.buffers import BufferPool
 from spaces_core.host.iovec import MAX_VECTORS
 
 STAGING_BYTES = 2 << 20
+# Between a device and a socket, Python's work on each trip takes longer than a smaller copy would.
+SOCKET_STAGING_BYTES = 8 << 20
 PINNED_BYTES = 128 << 20
 # Enough for the widest dtype, complex128.
 ALIGNMENT = 16
@@ -31,14 +33,26 @@ _ring = BufferPool(PINNED_BYTES, STAGING_BYTES, _grow_ring)
 _pageable = BufferPool(8 * STAGING_BYTES, STAGING_BYTES)
 
 
-def staging_buffer(device: torch.device = CPU) -> torch.Tensor:
+def staging_buffer(device: torch.device = CPU, nbytes: int = 0) -> torch.Tensor:
     """A host buffer for bytes on their way to or from a device. It is page-locked if possible.
 
+    It has `STAGING_BYTES`, or `SOCKET_STAGING_BYTES` if `nbytes` would not fit into those.
     When slow readers hold every page-locked buffer, other readers get pageable ones and don't wait.
     """
-    if device.type != "cpu" and (_ring.idle or len(_ring_buffers) < PINNED_BYTES // STAGING_BYTES):
-        return _ring.lend(STAGING_BYTES, device)
-    return _pageable.lend(STAGING_BYTES)
+    size = STAGING_BYTES if nbytes <= STAGING_BYTES else SOCKET_STAGING_BYTES
+    if device.type != "cpu":
+        idle = _ring.idle
+        if any(buffer.nbytes == size for buffer in idle) or _ring_bytes() + size <= PINNED_BYTES:
+            return _ring.lend(size, device)
+        if idle:
+            # The idle buffers have the other size. Without them, a later call finds room.
+            _ring.clear()
+    return _pageable.lend(size)
+
+
+def _ring_bytes() -> int:
+    buffers = (reference() for reference in _ring_buffers.valuerefs())
+    return sum(buffer.nbytes for buffer in buffers if buffer is not None)
 
 
 def stageable_blocks(source: Strided, max_bytes: int = STAGING_BYTES) -> Iterator[Box]:
@@ -50,7 +64,7 @@ def stageable_blocks(source: Strided, max_bytes: int = STAGING_BYTES) -> Iterato
         return (
             block.nbytes <= max_bytes
             and spans.number <= MAX_VECTORS
-            and spans.number * spans.size <= STAGING_BYTES
+            and spans.number * spans.size <= max(max_bytes, STAGING_BYTES)
         )
 
     return blocks(source.shape, fits)

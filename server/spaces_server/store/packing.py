@@ -13,7 +13,13 @@ import torch
 
 from spaces_core.device.copy_threads import CopyJob, Pipeline, Work, finish_queued
 from spaces_core.device.copying import download_rows
-from spaces_core.device.staging import STAGING_BYTES, spans_of, stageable_blocks, staging_buffer
+from spaces_core.device.staging import (
+    SOCKET_STAGING_BYTES,
+    STAGING_BYTES,
+    spans_of,
+    stageable_blocks,
+    staging_buffer,
+)
 from spaces_core.dtypes import CARRIERS, ITEMSIZE
 from spaces_core.geometry.strided import Strided
 from spaces_core.host import libc
@@ -62,7 +68,7 @@ class PackBatch:
 
     def start(self, guard: Guard, pipeline: Pipeline) -> tuple[torch.Tensor, CopyJob | None]:
         """Start packing. Gives the buffer, and the job after which it has the bytes, if any."""
-        packed = staging_buffer(self.device)[: self.nbytes]
+        packed = staging_buffer(self.device, self.nbytes)[: self.nbytes]
         if self.by_kernel:
             self.read_into(packed.data_ptr())
             return packed, None
@@ -91,7 +97,7 @@ class PackBatch:
             if layout is None:
                 download_rows(target, spans)
                 continue
-            gathered = staging_buffer(self.device)
+            gathered = staging_buffer(self.device, spans.nbytes)
             download_rows(gathered[: spans.nbytes], spans)
             finish_queued()
             _pack(gathered, layout, target.data_ptr())
@@ -105,13 +111,15 @@ def _spans_view(stored: StoredPiece, block: Strided) -> tuple[torch.Tensor, Stri
 
 
 def pack_batches(
-    parts: Iterable[PieceBytes], max_bytes: int = STAGING_BYTES, dtype: str = ""
+    parts: Iterable[PieceBytes], most_bytes: int = SOCKET_STAGING_BYTES, dtype: str = ""
 ) -> Iterator[PackBatch]:
     """Group the parts into batches, keeping their order."""
     blocks: list[PieceBytes] = []
     nbytes, kind = 0, None
     for stored, source in parts:
         its_kind = stored.storage.device, dtype and stored.geometry.dtype
+        # The CPU packs and casts in buffers that are small enough to stay in its cache.
+        max_bytes = min(most_bytes, STAGING_BYTES) if stored.is_cpu or dtype else most_bytes
         for block in map(source.block, stageable_blocks(source, max_bytes)):
             full = nbytes + block.nbytes > max_bytes or len(blocks) == MAX_VECTORS
             if blocks and (full or its_kind != kind):

@@ -28,6 +28,7 @@ def test_shares_are_of_the_view(job):
         view.locality(3)
 
 
+@pytest.mark.slow
 def test_late_replicas_count_and_dead_ranks_do_not(job):
     space, (second, third) = job
     view = space.get_tensor("x")

@@ -194,7 +194,8 @@ def test_nothing_is_written_around_out(on):
 
 
 def test_dtype_converts_as_torch_does(on):
-    view, expected = on.publish(lambda: arange(900, 900) / 7), arange(900, 900) / 7
+    # A GPU divides by multiplying with the reciprocal, which is exact only for a power of two.
+    view, expected = on.publish(lambda: arange(900, 900) / 8), arange(900, 900) / 8
     assert same_bits(on.read(view, dtype=torch.bfloat16), expected.bfloat16())
     out = torch.empty(900, 900, dtype=torch.float64, device=on.device)
     assert same_bits(view.local_copy(out, dtype=torch.float64).cpu(), expected.double())

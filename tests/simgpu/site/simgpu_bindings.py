@@ -60,7 +60,12 @@ class _Graph:
     def __new__(cls, keep_graph=False):
         return super().__new__(cls)
 
+    def reset(self):
+        self._executable = None
+
     def capture_begin(self, pool=None, capture_error_mode="global"):
+        if getattr(self, "_executable", None):
+            raise RuntimeError("The graph is captured already. Reset it first.")
         self._stream = torch.cuda.current_stream()
         _call("cuStreamBeginCapture_v2", self._stream, _CAPTURE_MODES[capture_error_mode])
 

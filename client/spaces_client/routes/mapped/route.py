@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 
 import numpy as np
 import torch
@@ -200,14 +201,20 @@ class _MappedTransfer(OneSidedTransfer[MappedRoute]):
         piece_ids = dict(zip(regions.ids, samples.tolist()))
         imports = connection.imports(piece_ids, op, self._is_impatient())
 
+        # A model may lie in hundreds of allocations, so they are located once for all steps.
+        @cache
         def locate(device: torch.device) -> Located:
             return regions.locate(imports, route.open_on(device, imports, op))
 
-        for step, nbytes in self._steps:
-            attempt.check()
-            step(locate, attempt)
-            attempt.progress(nbytes)
-        attempt.pipeline.wait()
+        try:
+            for step, nbytes in self._steps:
+                attempt.check()
+                step(locate, attempt)
+                attempt.progress(nbytes)
+            attempt.pipeline.wait()
+        finally:
+            # The traceback of an error must not keep the holder's memory mapped.
+            locate.cache_clear()
         return self._check_storages(connection, sources, op) if self._live else None
 
     def _check_storages(

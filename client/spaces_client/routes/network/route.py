@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
-from spaces_client.plan.copies import Copies
+from spaces_client.plan.copies import Copies, CopyPattern
 from spaces_client.routes.base import ReadAttempt, Route, TransferFn
 from spaces_client.routes.lowering import STEP_BYTES, IdentityCache, Limit, lower
 from spaces_client.routes.staged import Fill, UnpackBatch, staged_bytes
-from spaces_core.device.staging import STAGING_BYTES
+from spaces_core.device.staging import SOCKET_STAGING_BYTES, STAGING_BYTES
 from spaces_core.geometry.arrays import Ints
 from spaces_core.host.iovec import MAX_VECTORS, MIN_RUN, Ranges
 from spaces_core.manifest import PieceRegion, ReadTerms
@@ -47,6 +47,10 @@ def _staged(copies: Copies) -> Scatter:
     return UnpackBatch(copies, [pattern.source.packed() for pattern in copies.patterns]).receive
 
 
+def _staged_cost(pattern: CopyPattern) -> tuple[int, int]:
+    return staged_bytes(pattern.nbytes), 1
+
+
 _LIMITS = [
     Limit(
         _vectored,
@@ -54,7 +58,8 @@ _LIMITS = [
         cost=lambda pattern: (pattern.nbytes, pattern.target_runs.number),
         takes=lambda pattern: pattern.raw and pattern.target_runs.reach(MIN_RUN),
     ),
-    Limit(_staged, (STAGING_BYTES, MAX_VECTORS), lambda pattern: (staged_bytes(pattern.nbytes), 1)),
+    Limit(_staged, (STAGING_BYTES, MAX_VECTORS), _staged_cost, lambda pattern: pattern.device < 0),
+    Limit(_staged, (SOCKET_STAGING_BYTES, MAX_VECTORS), _staged_cost),
 ]
 
 
