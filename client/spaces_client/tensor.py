@@ -57,14 +57,17 @@ class RemoteTensor:
 
     @property
     def shape(self) -> torch.Size:
+        """The view's shape. The first use waits until the name is published."""
         return torch.Size(self._bound().shape)
 
     @property
     def dtype(self) -> torch.dtype:
+        """The view's dtype. The first use waits until the name is published."""
         return torch_dtype(self._bound().dtype)
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self._bound().shape)
 
     @overload
@@ -74,10 +77,12 @@ class RemoteTensor:
     def size(self, dim: int) -> int: ...
 
     def size(self, dim: int | None = None) -> torch.Size | int:
+        """The shape, or the length of one dimension."""
         view = self._bound()
         return torch.Size(view.shape) if dim is None else view.shape[view.axis(dim)]
 
     def numel(self) -> int:
+        """The number of elements."""
         return self._bound().numel
 
     def __len__(self) -> int:
@@ -101,23 +106,29 @@ class RemoteTensor:
         return self._derive(self._bound().subscript(key))
 
     def narrow(self, dim: int, start: int, length: int) -> RemoteTensor:
+        """A view of `length` elements from `start` along one dimension."""
         return self._derive(self._bound().narrow(dim, start, length))
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[RemoteTensor, ...]:
+        """Views that divide one dimension as `Tensor.chunk` does."""
         return tuple(map(self._derive, self._bound().chunk(chunks, dim)))
 
     def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[RemoteTensor, ...]:
+        """Views that divide one dimension as `Tensor.split` does."""
         return tuple(map(self._derive, self._bound().split(split_size, dim)))
 
     def unbind(self, dim: int = 0) -> tuple[RemoteTensor, ...]:
+        """A view for each index along one dimension, without that dimension."""
         view = self._bound()
         before = (slice(None),) * view.axis(dim)
         return tuple(self._derive(view.subscript((*before, at))) for at in range(view.shape[dim]))
 
     def permute(self, *dims: Any) -> RemoteTensor:
+        """A view with the dimensions in another order."""
         return self._derive(self._bound().permute(_spread(dims)))
 
     def transpose(self, dim0: int, dim1: int) -> RemoteTensor:
+        """A view with two dimensions swapped."""
         view = self._bound()
         swapped = {view.axis(dim0): dim1, view.axis(dim1): dim0}
         return self._derive(view.permute([swapped.get(a, a) for a in range(len(view.shape))]))
@@ -127,6 +138,7 @@ class RemoteTensor:
         return self._derive(reshape(self._bound(), _spread(shape)))
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> RemoteTensor:
+        """A view in which one dimension is divided into several."""
         expect(sizes, Sequence, "sizes")
         view = self._bound()
         axis = view.axis(dim)
