@@ -149,7 +149,13 @@ class Pinned:
         return in_group(group_for(items, group) if is_space else None, run)
 
     def _check_same_version(self, group: Agreement, op: Operation) -> None:
-        pins = group.exchange([self.version, self.run_id], op) or []
+        try:
+            pins = group.exchange([self.version, self.run_id], op) or []
+        except PeerUnavailableError as error:
+            raise PeerUnavailableError(
+                f"{error} A rank that pins later may be waiting for an update that this pin "
+                "delays. Pass the ranks' group to pin(group=), so that they pin together."
+            ) from None
         if any(pin != pins[0] for pin in pins):
             versions = [version for version, _ in pins]
             runs = " of different runs" if len({str(run) for _, run in pins}) > 1 else ""
