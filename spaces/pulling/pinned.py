@@ -289,11 +289,8 @@ def views_to_pin(
                 )
         return {name: view_of(view, op) for name, view in views.items()}
     catalog = source.catalog(op)
-    if silent := catalog.silent_ranks(prefix):
-        raise PeerUnavailableError(
-            f"{silent[0]}. Names that only it holds would be missing from the pin. If the other "
-            "ranks hold all that you need, pass `views`."
-        )
+    advice = "If the other ranks hold all that you need, pass `views`."
+    catalog.check_no_name_is_hidden(prefix, advice)
 
     def names() -> list[str]:
         return sorted(name for name in catalog.names() if name.startswith(prefix))

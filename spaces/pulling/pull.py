@@ -148,20 +148,19 @@ class Pull:
 
         if "" in self._target.empty_dicts:
             catalog.await_names(lambda: [] if names() else [stems[0] + "*"], op)
-            for silence in source.catalog(op).silent_ranks(stems[0]):
-                raise PeerUnavailableError(f"{silence}. Names that only it holds would be missing.")
+            source.catalog(op).check_no_name_is_hidden(stems[0])
             return names()
         if isinstance(source, SpaceSource) and not source.client.directory.is_current():
             # A dict may be empty for good, so a silent rank must not use up the pull's time.
-            silences: list[str] = []
-            with suppress(PeerUnavailableError):
+            try:
                 surveyed = source.catalog(source.begin(min(STALL_SECONDS, op.remaining() / 2)))
-                silences = [one for stem in stems for one in surveyed.silent_ranks(stem)]
-            if silences:
-                raise PeerUnavailableError(
-                    f"{silences[0]}. Names that only it holds would be missing from an empty dict. "
-                    "If that dict should stay empty, leave it out of the target."
-                )
+            except PeerUnavailableError:
+                # No rank has answered. The read itself finds out whether their memory is readable.
+                pass
+            else:
+                advice = "If an empty dict should stay empty, leave it out of the target."
+                for stem in stems:
+                    surveyed.check_no_name_is_hidden(stem, advice)
         # The dicts stayed empty in the last pull, and `unused` will tell if that has changed.
         return [] if self._target.known.kept else names()
 

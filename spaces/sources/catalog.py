@@ -11,7 +11,7 @@ from spaces.sources.paths import Path
 from spaces_client.lookup import holes_in, tile
 from spaces_client.plan.views import View, ViewPart
 from spaces_core.dtypes import VALUE
-from spaces_core.errors import IncompleteTensorError, TensorNotFoundError
+from spaces_core.errors import IncompleteTensorError, PeerUnavailableError, TensorNotFoundError
 from spaces_core.geometry.boxes import Box
 from spaces_core.manifest import TensorInfo
 from spaces_core.threads.operation import Operation
@@ -72,6 +72,13 @@ class Catalog(ABC):
         With a `prefix`, only the ranks count that may hold a name under it which no other has.
         """
         return []
+
+    def check_no_name_is_hidden(self, prefix: str, advice: str = "") -> None:
+        """Raise if a silent rank may hold a name under `prefix` that no other rank has."""
+        silences = self.silent_ranks(prefix)
+        if silences:
+            message = f"{silences[0]}. Names that only that rank holds would be missing. {advice}"
+            raise PeerUnavailableError(message.rstrip())
 
     def has(self, info: TensorInfo) -> bool:
         """Whether the source gives the name this shape and dtype."""

@@ -24,7 +24,7 @@ from spaces.checkpoint.state.tree import Tree
 from spaces.sources.paths import Path, key_of, stem_of
 from spaces.sources.source import Source
 from spaces_client.client import Meter
-from spaces_core.errors import LayoutError, PeerUnavailableError
+from spaces_core.errors import LayoutError
 from spaces_core.faults import fault_point
 from spaces_core.threads.operation import Operation
 from spaces_core.wording import abbreviate, warn
@@ -86,10 +86,9 @@ class LoadPlan:
 
     def _check_nothing_is_hidden(self) -> None:
         """Refuse to leave out names that a rank may hold, just because that rank is silent."""
-        silences = self.saved.contents.catalog.silent_ranks(self.saved.prefix)
         given = (entry.value for entry in self._tree.entries.values() if entry.owner == "user")
-        if silences and (self.missing or any(isinstance(one, dict) and not one for one in given)):
-            raise PeerUnavailableError(f"{silences[0]}. Names that only it holds would be missing.")
+        if self.missing or any(isinstance(one, dict) and not one for one in given):
+            self.saved.contents.catalog.check_no_name_is_hidden(self.saved.prefix)
 
     def fill(self, pin: Source | None, op: Operation, meter: Meter, loading: Loading) -> None:
         """Fill the tensors. It needs a pin if the binding has overlaps or computed entries."""
