@@ -1,7 +1,11 @@
-"""The limits and intervals of the protocol. docs/reference/protocol.md lists them for users."""
+"""The limits on input from outside, and the protocol's intervals. See docs/reference/limits.md."""
 
+import operator
+import reprlib
 import resource
 import sys
+from collections.abc import Sequence
+from typing import Any
 
 from spaces_core.arguments import integer
 from spaces_core.errors import LayoutError, LimitError, ProtocolError, SettingError
@@ -13,6 +17,17 @@ INTERNAL_PREFIX = "\0spaces/"
 
 MAX_NAME_BYTES = 4096
 MAX_DIMS = 64
+MAX_ELEMENTS = (1 << 62) - 1
+# The names in a checkpoint, or the pieces on a rank. The largest models have 300,000.
+MAX_TENSORS = 1 << 22
+# The levels of lists and dicts in a document, a message or a state.
+MAX_DEPTH = 100
+# A file that describes many tensors, such as an index, and one that holds settings.
+MAX_INDEX_BYTES = 256 << 20
+MAX_CONFIG_BYTES = 64 << 20
+# The values in one JSON document. Three bytes of text can become eighty in memory.
+MAX_JSON_VALUES = 1 << 23
+
 MAX_REGIONS = 65536
 MAX_REQUEST_BYTES = 16 << 20
 MAX_CONNECTIONS = 4096
@@ -57,6 +72,38 @@ def check_name(name: str) -> None:
             f"The name {name[:40]!r}... has {size} bytes, and the limit is {MAX_NAME_BYTES}. "
             "Use a shorter name."
         )
+
+
+def check_amount(amount: int, most: int, what: str, unit: str) -> None:
+    """Refuse `what` if it has more than `most` of some `unit`, such as "bytes" or "tensors"."""
+    if amount > most:
+        raise LimitError(
+            f"{what} has {amount:,} {unit}, and the limit is {most:,}. Check that it is what you "
+            "meant to pass, and that it is not damaged."
+        )
+
+
+def check_shape(shape: Sequence[Any], what: str) -> tuple[int, ...]:
+    """Give the shape of `what` as a tuple of ints, or raise if no tensor can have that shape."""
+    try:
+        check_amount(len(shape), MAX_DIMS, what, "dimensions")
+        sizes = tuple(map(operator.index, shape))
+    except TypeError:
+        raise LayoutError(
+            f"The shape of {what} must be a list of integers, not {reprlib.repr(shape)}."
+        ) from None
+    # Even an empty tensor has strides, which are products of its other sizes.
+    elements = 1
+    for size in sizes:
+        if size < 0:
+            raise LayoutError(f"The shape of {what} has a negative size. Sizes are 0 or more.")
+        elements *= size or 1
+        if elements > MAX_ELEMENTS:
+            raise LimitError(
+                f"The shape of {what} is too large: its sizes, without any zeros, multiply to 2**62 "
+                "or more, which is past the limit. Check the shape."
+            )
+    return sizes
 
 
 def check_version(version: object) -> int:
