@@ -52,6 +52,8 @@ class Source(ABC):
     ttl = math.inf
     # False if reading any part of a large chunk takes as long as reading all of it.
     reads_parts = True
+    # True for a Hugging Face folder, whose tensors are named and laid out as in a model's files.
+    is_pretrained = False
 
     @abstractmethod
     def catalog(self, op: Operation | None = None, *, fresh: bool = True) -> Catalog:

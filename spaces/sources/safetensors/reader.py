@@ -38,6 +38,8 @@ _Listed = dict[Location, list[str] | None]
 class SafetensorsReader(CheckpointSource):
     """The files are read, and not mapped, as truncating a mapped file would kill this process."""
 
+    is_pretrained = True
+
     def _open(self) -> CheckpointCatalog:
         catalog = CheckpointCatalog(str(self.path))
         self._extents: dict[str, Extent] = {}
