@@ -94,14 +94,7 @@ class SaveSteps:
         writer, policy, has_peers = self._writer, self._policy, self._rounds.size > 1
         self._metas = state.metas(share=writer.has_chunks)
         if policy is assignment.majority:
-            # A tensor that some rank has all of is never fetched.
-            self._rounds.share(
-                {
-                    key: local
-                    for key, local in state.tensors.items()
-                    if 0 < sum(box.volume for box, _ in local.boxes) < Box.whole(local.shape).volume
-                }
-            )
+            self._rounds.share(state.to_share())
         # A file of whole tensors is an export, and has no place for each rank's buffers.
         buffers = state.keys_of_kind("own") if has_peers and writer.has_chunks else []
         return LocalPlan(
@@ -216,9 +209,7 @@ class SaveSteps:
             own = [(views[key].crop(box), into) for key, box, into in wanted if key in views]
             if own:
                 pin.read([view for view, _ in own], [into for _, into in own])
-        shared = [one for one in wanted if one[0] in self._state.tensors]
-        if shared:
-            self._rounds.fetch(shared)
+        self._state.complete(wanted, self._rounds.fetch)
 
 
 def _meta(shape: Any, dtype: str, boxes: Any, *rest: Any) -> LocalTensorMeta:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -37,6 +37,8 @@ from spaces_core.manifest import TensorInfo
 # "close": the copies are trained alike, but may drift apart by rounding.
 # "exact": the copies must be the same.
 Kind = Literal["first", "own", "close", "exact"]
+# Boxes of keys, each with the tensor that is to receive its values.
+Wanted = Sequence[tuple[str, Box, torch.Tensor]]
 
 # Each rank's batch norm estimates the same statistics from its own batches.
 _STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
@@ -93,6 +95,8 @@ class LocalState:
         self.optimizers = list(map(key_of, tree.optimizers))
         # For the prefix of each transformers model, the text of its config files by their names.
         self.models: dict[str, dict[str, str]] = {}
+        # For each key of a transformers model's files, its view of the model's own keys.
+        self._in_files: Mapping[str, View] = {}
         if as_pretrained:
             self._rename_for_files(tree)
         else:
@@ -127,6 +131,7 @@ class LocalState:
             for key, (shape, dtype, _) in held.items()
         }
         views = huggingface.to_files(model, own, lambda one, other: twins[one] == twins[other])
+        self._in_files = views
         self.tensors = {key: held_of(view, held) for key, view in views.items()}
         self.paths = {key: (key,) for key in (*views, *self.values)}
         self._twins = {key: key for key in views}
@@ -159,6 +164,20 @@ class LocalState:
         for key, value in self.values.items():
             metas.setdefault(key, LocalTensorMeta.of_value(values.identify(key, value)))
         return {key: metas[key] for key in self.paths if key in metas}
+
+    def to_share(self) -> dict[str, LocalShards]:
+        """What other ranks may fetch. A tensor that some rank has all of is never fetched."""
+        return {
+            key: local
+            for key, local in self.tensors.items()
+            if 0 < sum(box.volume for box, _ in local.boxes) < Box.whole(local.shape).volume
+        }
+
+    def complete(self, wanted: Wanted, fetch: Callable[[Wanted], None]) -> None:
+        """Fill in the boxes that this rank writes but does not hold. `fetch` reads `to_share`."""
+        shared = [one for one in wanted if one[0] in self.tensors]
+        if shared:
+            fetch(shared)
 
     def keys_of_kind(self, *wanted: Kind) -> list[str]:
         return [key for key, kind in self._kinds.items() if kind in wanted]
