@@ -33,7 +33,9 @@ from spaces.checkpoint.save.plans import (
     reconcile,
 )
 from spaces.checkpoint.save.rounds import Rounds
+from spaces.checkpoint.save.task import copies
 from spaces.checkpoint.state import replicas
+from spaces.checkpoint.state.local import LocalState
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND
 from spaces.checkpoint.writers.base import CheckpointWriter, IndexContents, Write
 from spaces.sources.paths import Path
@@ -50,6 +52,10 @@ from spaces_core.threads.interrupts import start_thread
 from spaces_core.threads.prefetch import prefetch
 
 
+def _detach(state: LocalState, world_size: int) -> None:
+    state.detach(copies, world_size)
+
+
 class SaveRequest(NamedTuple):
     """The checked arguments of a save, apart from the state and the space."""
 
@@ -63,6 +69,8 @@ class SaveRequest(NamedTuple):
     # Called on rank 0 once the checkpoint is there, before the other ranks hear of it.
     committed: Callable[[], None] = lambda: None
     dtype: torch.dtype | None = None
+    # Copies the state of a background save, on the caller's thread. It also gets the world size.
+    detach: Callable[[LocalState, int], None] = _detach
 
 
 class SaveSteps:
