@@ -24,16 +24,18 @@ class Roster(_message.Message):
     def __init__(self, name: _Optional[str] = ..., id: _Optional[str] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., rank: _Optional[int] = ..., mutual_tls: bool = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("rank", "address", "incarnation", "host")
+    __slots__ = ("rank", "address", "incarnation", "host", "encrypted")
     RANK_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
+    ENCRYPTED_FIELD_NUMBER: _ClassVar[int]
     rank: int
     address: str
     incarnation: int
     host: str
-    def __init__(self, rank: _Optional[int] = ..., address: _Optional[str] = ..., incarnation: _Optional[int] = ..., host: _Optional[str] = ...) -> None: ...
+    encrypted: bool
+    def __init__(self, rank: _Optional[int] = ..., address: _Optional[str] = ..., incarnation: _Optional[int] = ..., host: _Optional[str] = ..., encrypted: bool = ...) -> None: ...
 
 class ListPiecesRequest(_message.Message):
     __slots__ = ("prefix",)
@@ -359,16 +361,18 @@ class Metrics(_message.Message):
     def __init__(self, numbers: _Optional[_Mapping[str, float]] = ..., readers: _Optional[_Mapping[str, int]] = ..., pinned_by: _Optional[_Iterable[str]] = ..., snapshotting: bool = ...) -> None: ...
 
 class Relay(_message.Message):
-    __slots__ = ("address", "incarnation", "host", "buffer_id")
+    __slots__ = ("address", "incarnation", "host", "buffer_id", "encrypted")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     BUFFER_ID_FIELD_NUMBER: _ClassVar[int]
+    ENCRYPTED_FIELD_NUMBER: _ClassVar[int]
     address: str
     incarnation: int
     host: str
     buffer_id: int
-    def __init__(self, address: _Optional[str] = ..., incarnation: _Optional[int] = ..., host: _Optional[str] = ..., buffer_id: _Optional[int] = ...) -> None: ...
+    encrypted: bool
+    def __init__(self, address: _Optional[str] = ..., incarnation: _Optional[int] = ..., host: _Optional[str] = ..., buffer_id: _Optional[int] = ..., encrypted: bool = ...) -> None: ...
 
 class RelayRequest(_message.Message):
     __slots__ = ("key", "pieces", "old", "reader", "failed", "version")
