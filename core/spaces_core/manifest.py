@@ -155,6 +155,7 @@ class Member(NamedTuple):
     address: str
     incarnation: int
     host: str
+    encrypted: bool = False
 
 
 class Relay(NamedTuple):
@@ -164,6 +165,7 @@ class Relay(NamedTuple):
     incarnation: int
     host: str
     buffer_id: int = 0
+    encrypted: bool = False
 
 
 class Roster(NamedTuple):
