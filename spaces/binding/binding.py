@@ -183,7 +183,8 @@ class Binding:
         elif leaf.shape != source.shape:
             text = f"{name!r} has shape {list(leaf.shape)}, but its source has {list(source.shape)}"
             self._note(LayoutError, text, "Give the target its source's shapes, or map a view.")
-        elif leaf.dtype is torch_dtype(source.dtype):
+        # A rank that holds none of a tensor may not know its dtype.
+        elif leaf.dtype is torch_dtype(source.dtype) or not leaf.windows:
             return True
         elif self.cast:
             self.casts[name] = source.dtype
