@@ -44,10 +44,10 @@ def load_as_pull(
     source, given = source_of_reader(reader), TargetItems(state.leaves, is_flat=True)
     # Unlike a pull, a load does not wait for names, so it has to know which ones exist right now.
     catalog = source.current_catalog()
-    op, (cast, prefix, mapping, _) = source.begin(), options
-    pull = Pull(source, bindings_of(reader), given, prefix, mapping, cast)
+    op, prefix = source.begin(), options.prefix
+    pull = Pull(source, bindings_of(reader), given, prefix, options.mapping, options.cast)
     kept = pull.match_now(catalog, op)
-    # A load compares overlaps before it writes, and warns of what a module has no place for.
+    # A load compares overlaps before it writes, and looks at what a module has no place for.
     if kept is None or kept.binding.overlaps:
         return None
     stems = tuple(prefix + stem for stem in state.modules)
