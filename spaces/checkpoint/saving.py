@@ -19,7 +19,7 @@ from spaces.checkpoint.run.line import admit_plain_save
 from spaces.checkpoint.save.queue import SaveQueue, queue_for
 from spaces.checkpoint.save.rounds import Rounds
 from spaces.checkpoint.save.steps import SaveRequest, SaveSteps
-from spaces.checkpoint.save.task import SaveTask, copies
+from spaces.checkpoint.save.task import SaveTask
 from spaces.checkpoint.state.local import LocalState
 from spaces.checkpoint.writers.base import CheckpointWriter
 from spaces.checkpoint.writers.dcp import DcpWriter
@@ -137,7 +137,9 @@ class SaveCall:
         task, folder = self.task, request.folder
         task.path, as_pretrained = folder, request.writer_class is HuggingFaceWriter
         try:
-            task.state = LocalState(state, self._space, request.dtype, as_pretrained)
+            if not isinstance(state, LocalState):
+                state = LocalState(state, self._space, request.dtype, as_pretrained)
+            task.state = state
             viewed = [source.client for source in task.state.sources.values()]
             counters = _counters(folder, task.state.values)
         except Exception as error:
@@ -162,7 +164,7 @@ class SaveCall:
             last_outcome = queue.failures.last_outcome()
             if task.background and isinstance(task.state, LocalState):
                 try:
-                    task.state.detach(copies, queue.size)
+                    request.detach(task.state, queue.size)
                 except Exception as error:
                     task.state = error
             queue.start(task, self._counters, run)
