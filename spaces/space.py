@@ -58,8 +58,9 @@ class Spaces(Reader):
         host: The address to listen on. By default it is loopback for a job on one host.
         port: The gRPC port. 0 takes any free port.
         advertise: The host or `host:port` under which others reach this rank, if that differs.
-        token: The secret that readers must present. By default, rank 0 makes one up.
-        tls: The certificates with which to encrypt the traffic.
+        token: The secret that readers must have. By default, rank 0 makes one up.
+        tls: By default, the token encrypts the ports that other hosts can reach. True encrypts
+            all ports, False none, and a `TLS` encrypts all with your own certificates.
         routes: The names of the routes that this rank may read and serve over.
         timeout: The most seconds for joining, for `close`, and by default for each read.
         version: This rank's first version. A job that resumes passes its step.
@@ -79,7 +80,7 @@ class Spaces(Reader):
         port: int = 0,
         advertise: str | None = None,
         token: str | None = None,
-        tls: network.TLS | None = None,
+        tls: network.TLS | bool | None = None,
         routes: Iterable[str] | None = None,
         timeout: float = 60.0,
         *,
