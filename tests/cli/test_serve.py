@@ -146,7 +146,7 @@ def _put(name, text):
         (lambda folder: None, os.rmdir, "does not exist"),
         (_sharded, _remove(SECOND), f"{SECOND} cannot be read: No such file"),
         (_sharded, _remove(SECOND, INDEX), "1 of the 2 files"),
-        (_sharded, _cut(INDEX, lambda n: n // 2), "is not JSON"),
+        (_sharded, _cut(INDEX, lambda n: n // 2), "is not valid JSON"),
         (_sharded, _put(INDEX, "[]"), "no weight_map"),
         (_sharded, _put(INDEX, json.dumps({"weight_map": {"v": FIRST}})), "it lacks v"),
         (_dcp, _cut("__0_0.distcp", lambda n: n - 1), "__0_0.distcp is damaged"),

@@ -7,19 +7,25 @@ from __future__ import annotations
 
 import json
 import re
+import reprlib
 import struct
 from collections.abc import Mapping
 from math import prod
 from typing import Any, NamedTuple
 
+from spaces_core.documents import parse_json
 from spaces_core.dtypes import ITEMSIZE
+from spaces_core.errors import LayoutError
 from spaces_core.geometry.boxes import Shape
+from spaces_core.limits import check_name, check_shape
 
 SAFETENSORS_INDEX = "model.safetensors.index.json"
 # An object cannot be renamed, so it keeps its save's id, and counts only if the index lists it.
 BUCKET_SHARD = re.compile(r"model-\d+-\d+\.[0-9a-f]{16}\.safetensors")
 
 LENGTH_BYTES = 8
+# The safetensors library has the same limit.
+MAX_HEADER_BYTES = 100_000_000
 METADATA = "__metadata__"
 DTYPES = {
     "bool": "BOOL",
@@ -62,12 +68,16 @@ def encode(tensors: Mapping[str, tuple[Shape, str]]) -> bytes:
     return struct.pack("<Q", len(text)) + text
 
 
-def decode(text: bytes, nbytes: int) -> dict[str, Placed]:
-    """Raises `ValueError` unless the tensors exactly fill the `nbytes` after the header."""
-    try:
-        found = {k: _placed(**entry) for k, entry in json.loads(text).items() if k != METADATA}
-    except (AttributeError, LookupError, TypeError, RecursionError) as error:
-        raise ValueError(f"its header is not understood: {error!r}") from None
+def decode(text: bytes, nbytes: int, what: str) -> dict[str, Placed]:
+    """Raises `ValueError` unless the tensors exactly fill the `nbytes` after the header.
+
+    Past a limit, that error is a `LimitError` which names `what`.
+    """
+    entries = parse_json(text, f"The header of {what}", LayoutError, most=MAX_HEADER_BYTES)
+    if not isinstance(entries, dict):
+        raise ValueError("its header is not a JSON object")
+    entries.pop(METADATA, None)
+    found = {name: _placed(name, entry, what) for name, entry in entries.items()}
     end = 0
     for start, stop, shape, dtype in sorted(found.values()):
         if start != end or stop - start != prod(shape) * ITEMSIZE[dtype]:
@@ -78,10 +88,20 @@ def decode(text: bytes, nbytes: int) -> dict[str, Placed]:
     return found
 
 
-def _placed(dtype: str, shape: list[int], data_offsets: list[int], **_: object) -> Placed:
-    start, stop = data_offsets
-    if any(type(number) is not int or number < 0 for number in (*shape, start, stop)):
-        raise TypeError("a size is not a whole number")
-    if dtype == _PACKED:
-        shape[-1] //= 2
-    return Placed(start, stop, tuple(shape), _NAMES[dtype])
+def _placed(name: str, entry: Any, what: str) -> Placed:
+    check_name(name)
+    try:
+        dtype, sizes, (start, stop) = _NAMES[entry["dtype"]], entry["shape"], entry["data_offsets"]
+        shape = check_shape(sizes, f"{name!r} in {what}")
+        is_sound = type(sizes) is list and {*map(type, (*sizes, start, stop))} == {int}
+    except (LookupError, TypeError):
+        is_sound = False
+    if not is_sound:
+        raise ValueError(
+            f"its header's entry for {name!r} is not understood: {reprlib.repr(entry)}"
+        )
+    if DTYPES[dtype] == _PACKED:
+        if not shape or shape[-1] % 2:
+            raise ValueError(f"{name!r} has rows that end inside a byte, which torch cannot hold")
+        shape = *shape[:-1], shape[-1] // 2
+    return Placed(start, stop, shape, dtype)
