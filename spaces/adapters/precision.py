@@ -3,13 +3,15 @@
 Some tensors need the precision: a router's biases may differ by less than bfloat16 can tell.
 `from_pretrained` keeps a tensor in float32 if the model's class lists it, or if the model's
 constructor asks for that dtype. This module follows both rules.
+
+A quantized tensor keeps its dtype, and its scales stay in float32, as the two only work together.
 """
 
 from __future__ import annotations
 
 import re
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +20,13 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from spaces.adapters import huggingface
+from spaces.adapters.scales import (
+    CODE_DTYPES,
+    activation_scale_names,
+    mentions_scales,
+    scale_names,
+)
+from spaces_core.dtypes import dtype_name
 
 _HALVES = (torch.bfloat16, torch.float16)
 _OWN_CLASSES = ("transformers.models.", "transformers_modules.")
@@ -30,17 +39,17 @@ _explicit_keys: weakref.WeakKeyDictionary[nn.Module, frozenset[str]] = weakref.W
 
 def narrowed(own: torch.dtype, wanted: torch.dtype | None, *, is_kept: bool) -> torch.dtype:
     """The dtype that a `dtype=` argument gives a tensor. As in `Module.to`, only floats change."""
-    if not own.is_floating_point or wanted is None:
+    if not own.is_floating_point or own.itemsize == 1 or wanted is None:
         return own
     return torch.float32 if is_kept and own is not wanted else wanted
 
 
 def kept_keys(
-    keys: Collection[str], modules: Mapping[str, nn.Module], dtype: torch.dtype | None
+    keys: Mapping[str, object], modules: Mapping[str, nn.Module], dtype: torch.dtype | None
 ) -> set[str]:
-    """The keys of a state that stay in float32. `modules` are the state's modules, by prefix."""
+    """The keys of a state's items that stay in float32. `modules` are its modules, by prefix."""
     if not narrows(dtype):
-        return set()
+        return scale_keys(keys) if dtype is not None and dtype.itemsize == 1 else set()
     models = {
         stem + prefix: model
         for stem, module in modules.items()
@@ -50,7 +59,20 @@ def kept_keys(
     for prefix, model in models.items():
         own = (key.removeprefix(prefix) for key in keys if key.startswith(prefix))
         kept.update(prefix + key for key in kept_by_model(model, own, dtype))
-    return kept
+    return kept | scale_keys(keys)
+
+
+def scale_keys(items: Mapping[str, object]) -> set[str]:
+    """The keys of the scales of quantized tensors. The items are tensors, shards or views."""
+    if not mentions_scales("".join(items)):
+        return set()
+    found: set[str] = set()
+    for key, item in items.items():
+        # A shard that was described by hand has its dtype in its tensor.
+        dtype = dtype_name(getattr(getattr(item, "tensor", item), "dtype", None))
+        if dtype in CODE_DTYPES:
+            found.update(scale_names(key, dtype), activation_scale_names(key))
+    return found & items.keys()
 
 
 def narrows(dtype: torch.dtype | None) -> bool:

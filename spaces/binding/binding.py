@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import torch
 
+from spaces.adapters.scales import CODE_DTYPES, scale_names
 from spaces.binding.computed import ComputedEntry, nbytes_of
-from spaces.binding.mapping import Inputs, Origin
+from spaces.binding.mapping import Inputs, Origin, names_in
 from spaces.binding.target import LocalTarget, Step, paced
 from spaces.sources.catalog import Catalog
 from spaces_client.plan.views import View
@@ -30,6 +31,10 @@ from spaces_core.wording import abbreviate, warn
 
 # The first of these kinds that occurs gives the error its class.
 _KINDS = (TensorNotFoundError, LayoutError, DtypeError, IncompleteTensorError)
+_KEEP_SCALES = (
+    "A cast does not apply a scale. Load fp8 or MXFP4 from the model's folder or from `spaces "
+    "serve --dequantize`, take the scales too, or compute the weights with apply."
+)
 # The origin of each entry that is to be filled, or None if no origin was found for the entry.
 # An entry that is not among the target's leaves is a plain value.
 Origins = Mapping[str, Origin | Inputs | None]
@@ -113,6 +118,8 @@ class Binding:
         self.computed: list[ComputedEntry] = []
 
         sources, inputs = self._look_up(origins, catalog)
+        if self.casts:
+            self._check_scales_are_taken(origins, catalog)
         shared = self._find_overlaps(sources, inputs)
         if inputs:
             self._add_computed(sources, inputs, {target.names[at] for at in shared})
@@ -195,6 +202,18 @@ class Binding:
             text = f"{name!r} is {leaf.dtype}, but its source is {source.dtype}"
             self._note(DtypeError, text, "Pass cast=True to convert the values.")
         return False
+
+    def _check_scales_are_taken(self, origins: Origins, catalog: Catalog) -> None:
+        """Refuse a cast that would give a target the codes of a quantized weight as its values."""
+        coded = {name: dtype for name, dtype in self.casts.items() if dtype in CODE_DTYPES}
+        taken = {name for origin in origins.values() for name in names_in(origin)} if coded else ()
+        for name, dtype in coded.items():
+            for source in names_in(origins[name]):
+                scales = list(filter(catalog.find, scale_names(source, dtype)))
+                if scales and not any(scale in taken for scale in scales):
+                    text = f"{name!r} would get the codes in {source!r} without {scales[0]!r}"
+                    self._note(DtypeError, text, _KEEP_SCALES)
+                    break
 
     def _find_overlaps(
         self, sources: Mapping[str, object], inputs: Mapping[str, object]

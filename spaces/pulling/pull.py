@@ -40,8 +40,8 @@ class Pull:
         op: Operation | None = None,
     ) -> None:
         self._started = time.perf_counter()
-        self._source, self._bindings = source, bindings
         self._target = PullTarget(source, bindings, given, prefix, mapping, cast, op)
+        self._source, self._bindings = self._target.source, bindings
 
     def match_now(self, catalog: Catalog, op: Operation) -> KeptBinding | None:
         """The binding with which `run` will start, or None if the target does not fit as it is.

@@ -16,6 +16,7 @@ from spaces.binding import conversions
 from spaces.binding.binding import Binding, Origins, absent_names, tied_names
 from spaces.binding.cache import BindingCache, KnownTarget, Naming, PullSpec
 from spaces.binding.mapping import NameMap, resolve
+from spaces.binding.quantized import as_wanted
 from spaces.binding.target import LocalTarget
 from spaces.sources.catalog import Catalog
 from spaces.sources.paths import nest
@@ -79,10 +80,10 @@ class PullTarget:
         op: Operation | None,
     ) -> None:
         expect(prefix, str, "prefix")
-        self._source = source
         target, (items, contents) = given.target, given.found
         self._module = target if isinstance(target, nn.Module) else None
         mapped, self.functions = ({}, {}) if mapping is None else resolve(mapping, items, source)
+        self.source = as_wanted(source, items, prefix, mapped)
         if None in mapped.values():
             items = {name: item for name, item in items.items() if mapped.get(name, "") is not None}
         self._leaves = items
@@ -110,7 +111,7 @@ class PullTarget:
         """Tell the tensors of nested containers from the plain values and the empty dicts."""
         items, tuples = self._leaves, dict[str, tuple[Any, Any]]()
         # A checkpoint keeps a tuple as one plain value, even if it has dicts or tensors in it.
-        saved = None if isinstance(self._source, SpaceSource) else self._source.catalog()
+        saved = None if isinstance(self.source, SpaceSource) else self.source.catalog()
         containers = _containers_in(target, "") if has_special else ()
         for name, container, key in containers:
             node = container[key]
@@ -138,7 +139,7 @@ class PullTarget:
         spec = PullSpec(list(leaves), list(self.places), type(first), *self._arguments)
         known = self._bindings.find(spec, self.pointers)
         if known is None:
-            step = int if op is None else partial(self._source.catalog(op, fresh=False).step, op)
+            step = int if op is None else partial(self.source.catalog(op, fresh=False).step, op)
             known = KnownTarget(spec, LocalTarget(leaves, self.pointers, step))
         self.known = known
 
@@ -182,7 +183,7 @@ class PullTarget:
         for origin in direct.origins.values():
             if isinstance(origin, str):
                 check_name(origin)
-        must_convert = conversions.is_hugging_face_files(self._source)
+        must_convert = conversions.is_hugging_face_files(self.source)
         converted = cache(lambda layout: self._convert(direct, catalog))
 
         def missing() -> list[str]:
@@ -214,8 +215,8 @@ class PullTarget:
         absent = [name for name in direct.origins.values() if isinstance(name, str)]
         absent = [name for name in absent if not catalog.find(name)]
         # A running space may have registered only some of the tensors that a conversion joins.
-        may_grow = isinstance(self._source, SpaceSource)
-        entries, where = {*leaves, *spec.mapped}, (self._source, catalog)
+        may_grow = isinstance(self.source, SpaceSource)
+        entries, where = {*leaves, *spec.mapped}, (self.source, catalog)
         try:
             initial = conversions.find_module(self._module, "", entries, found, *where)
             mapped, more = conversions.find_mapped(self._module, "", entries, spec.mapped, *where)

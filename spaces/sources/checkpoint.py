@@ -8,13 +8,17 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 
 from spaces.adapters.conversions import windows
+from spaces.adapters.huggingface import CONFIG
+from spaces.adapters.scales import is_coded
 from spaces.sources.catalog import CheckpointCatalog, box_around
 from spaces.sources.dcp.metadata import NAME
+from spaces.sources.quantized.schemes import Quantization, find_quantization
 from spaces.sources.ranges import RangeReader
 from spaces.sources.source import ConfigFiles, Source
 from spaces.storage.base import Location, replaced
@@ -33,10 +37,11 @@ from spaces_client.plan.views import View, ViewPart
 from spaces_core import limits
 from spaces_core.device import devices
 from spaces_core.device.copying import copy_all
+from spaces_core.documents import parse_json
 from spaces_core.dtypes import ITEMSIZE, VALUE
 from spaces_core.errors import CheckpointError, ClosedError
 from spaces_core.geometry.boxes import Box
-from spaces_core.host.tensors import allocate, part_of, torch_dtype
+from spaces_core.host.tensors import allocate, part_of
 from spaces_core.manifest import TensorInfo
 from spaces_core.threads.operation import Lifetime, Operation
 
@@ -70,7 +75,8 @@ class CheckpointSource(Readable, Source):
     def __init__(self, path: Location, *, trusted: bool = True) -> None:
         super().__init__(_OpenLifetime(), math.inf)
         self.readable = self
-        self.path, self.trusted, self.bytes_read = path, trusted, 0
+        self.path, self.trusted = path, trusted
+        self._bytes_read, self._counting = 0, threading.Lock()
         self._files, stamp = path.open_files(), stamp_of(path)
         try:
             self._catalog = self._open()
@@ -103,6 +109,25 @@ class CheckpointSource(Readable, Source):
     def config_files(self) -> ConfigFiles:
         return self._catalog.models
 
+    def model_configs(self) -> dict[str, Any]:
+        """The parsed config.json of each model, by the prefix of the model's names."""
+        return {
+            prefix: parse_json(files[CONFIG], f"A {CONFIG} in {self}", CheckpointError)
+            for prefix, files in self._catalog.models.items()
+            if CONFIG in files
+        }
+
+    @cached_property
+    def quantization(self) -> Quantization:
+        """Which tensors are quantized. It reads a config only if one of them may be."""
+        if not any(is_coded(shape, dtype) for _, shape, dtype in self._catalog.infos.values()):
+            return Quantization({}, {})
+        return find_quantization(self._catalog, self.model_configs())
+
+    @property
+    def bytes_read(self) -> int:
+        return self._bytes_read
+
     def with_infos(
         self, names: Iterable[str], op: Operation, action: Callable[[list[TensorInfo]], Result]
     ) -> Result:
@@ -127,7 +152,7 @@ class CheckpointSource(Readable, Source):
         if not batch.new:
             targets.mark_written(batch.tensors)
         try:
-            self._read_views(views, batch.tensors, _ProgressTracker(self, op, meter, nbytes))
+            self.read_views(views, batch.tensors, _ProgressTracker(self, op, meter, nbytes))
         finally:
             # If the files were closed meanwhile, their descriptors may have become other files'.
             self.lifetime.check()
@@ -139,9 +164,10 @@ class CheckpointSource(Readable, Source):
         self.workers.close(2 * limits.STALL_SECONDS)
         self._files.close()
 
-    def _read_views(
+    def read_views(
         self, views: Sequence[View], tensors: Sequence[torch.Tensor], progress: Progress | None
     ) -> None:
+        """The work of `fill`, without its checks, its wait for devices and its counts."""
         reads: ChunkReads = {}
         values = []
         for view, tensor in zip(views, tensors):
@@ -165,12 +191,14 @@ class CheckpointSource(Readable, Source):
     def _read_with_steps(self, part: ViewPart, window: torch.Tensor) -> None:
         """Files are read in ranges, so this also reads the elements between the wanted ones."""
         view = View.of_box(part.info, box_around(part))
-        around = allocate(view.shape, torch_dtype(view.dtype))
-        self._read_views([view], [around], None)
+        around = allocate(view.shape, window.dtype)
+        self.read_views([view], [around], None)
         copy_all([(window, around[tuple(slice(None, None, span.step) for span in part.spans)])])
 
     def _run(self, ranges: RangeReader, progress: Progress | None = None) -> None:
-        self.bytes_read += ranges.run(self.path.threads, progress)
+        nbytes = ranges.run(self.path.threads, progress)
+        with self._counting:
+            self._bytes_read += nbytes
         if not self._has_checksums:
             # Other writers overwrite a file in place.
             for file in ranges.files():
