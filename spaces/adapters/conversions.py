@@ -1,20 +1,23 @@
 """Finds out what a function that rearranges tensors does, by running it on views with no data.
 
-The result says where each element goes, so each rank can move its own part without gathering.
+The result says where each element goes, so each rank can move its own part without gathering. A few
+conversions pad a tensor with zeros. That padding is the range of a view which no part covers.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import prod
 from typing import Any
 
 import torch
 
 from spaces.adapters.shards import LocalShards
+from spaces_client.lookup import holes_in
 from spaces_client.plan import views
 from spaces_client.plan.reshape import reshape
 from spaces_client.plan.views import NO_AXIS, View, ViewPart
-from spaces_core.errors import LayoutError
+from spaces_core.errors import LayoutError, SpacesError
 from spaces_core.geometry.boxes import Box
 from spaces_core.host.tensors import part_of, torch_dtype
 
@@ -29,6 +32,22 @@ def _index(view: View, dim: int, item: object) -> View:
     return view.subscript((*[slice(None)] * view.axis(dim), item))
 
 
+def _pick(view: View, indices: Sequence[Any]) -> View:
+    """Indexing with one list of positions, as in `tensor[:, [0, 3]]`."""
+    ((dim, positions),) = ((at, one) for at, one in enumerate(indices) if one is not None)
+    if positions.ndim != 1 or positions.dtype is not torch.int64:
+        raise TypeError
+    return views.stack([_index(view, dim, at) for at in positions.tolist()], dim)
+
+
+def _cast(view: View, dtype: torch.dtype | None = None, **_: object) -> View:
+    """A cast between wide floats is left to the load, which knows the dtype of its target."""
+    kinds = {torch_dtype(view.dtype), dtype or torch_dtype(view.dtype)}
+    if len(kinds) > 1 and not all(one.is_floating_point and one.itemsize > 1 for one in kinds):
+        raise TypeError
+    return view
+
+
 # For each of torch's operations that only moves elements, the same operation on a view.
 _OPERATIONS: dict[str, Callable[..., View | Sequence[View]]] = {
     **dict.fromkeys(("alias", "clone", "detach"), lambda view, **_: view),
@@ -41,6 +60,9 @@ _OPERATIONS: dict[str, Callable[..., View | Sequence[View]]] = {
     "squeeze": lambda view, dim: _index(view, dim, 0) if view.shape[dim] == 1 else view,
     "select": _index,
     "slice": lambda view, dim=0, start=None, end=None: _index(view, dim, slice(start, end)),
+    "index": _pick,
+    "new_zeros": lambda view, shape, **_: View(tuple(shape), view.dtype, ()),
+    "_to_copy": _cast,
     "permute": View.permute,
     "transpose": _swap,
     "t": lambda view: _swap(view, 0, -1),
@@ -62,11 +84,13 @@ class _Traced(torch.Tensor):
         def view_of(value: Any) -> Any:
             if isinstance(value, list):
                 return list(map(view_of, value))
-            return value.elements if isinstance(value, torch.Tensor) else value  # type: ignore[attr-defined]
+            return value.elements if isinstance(value, _Traced) else value
 
         try:
             result = _OPERATIONS[func.overloadpacket.__name__](*map(view_of, args), **kwargs or {})
-        except (KeyError, TypeError, AttributeError):
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
+            if isinstance(error, SpacesError):
+                raise
             raise LayoutError(f"it needs {func}, which does more than move elements") from None
         return cls(result) if isinstance(result, View) else list(map(cls, result))
 
@@ -104,6 +128,25 @@ def _arranged(tensor: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
     return tensor.detach().as_strided(sizes, strides)
 
 
+def padding(view: View) -> list[Box]:
+    """The ranges of a view that are zeros, and come from no tensor."""
+    if sum(prod(span.length for span in part.spans) for part in view.parts) == view.numel:
+        return []
+    return holes_in(view.shape, [[_placed(part, _source_box(part)) for part in view.parts]])
+
+
+def without_padding(view: View) -> View:
+    """The view up to the end of its last part. A source can only give what it holds."""
+    if not padding(view):
+        return view
+    boxes = [_placed(part, _source_box(part)) for part in view.parts]
+    ends = zip(*(map(sum, zip(*box)) for box in boxes))
+    cropped = view.crop(Box.whole(tuple(map(max, ends))))
+    if not boxes or padding(cropped):
+        raise LayoutError("transformers puts zeros inside a tensor here. Use save_pretrained.")
+    return cropped
+
+
 def windows(view: View, tensor: torch.Tensor) -> Iterator[tuple[str, Box, torch.Tensor]]:
     """Divide a tensor of a view's shape by the view's sources.
 
@@ -119,7 +162,8 @@ def windows(view: View, tensor: torch.Tensor) -> Iterator[tuple[str, Box, torch.
 
 def held_of(view: View, held: Mapping[str, LocalShards]) -> LocalShards:
     """What a process holds of a view, given what it holds of the tensors behind it."""
-    boxes = []
+    dtype = torch_dtype(view.dtype)
+    boxes = [(box, torch.zeros(box.length, dtype=dtype, device="cpu")) for box in padding(view)]
     for part in view.parts:
         dims = {span.axis: dim for dim, span in enumerate(part.spans)}
         order = [dims.get(axis, NO_AXIS) for axis in range(len(view.shape))]
@@ -128,4 +172,4 @@ def held_of(view: View, held: Mapping[str, LocalShards]) -> LocalShards:
             if common:
                 arranged = _arranged(part_of(tensor, box, common), order)
                 boxes.append((_placed(part, common), arranged))
-    return LocalShards(view.shape, torch_dtype(view.dtype), boxes)
+    return LocalShards(view.shape, dtype, boxes)

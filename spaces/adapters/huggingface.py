@@ -6,8 +6,8 @@ This module imports transformers only once it is given one of that library's mod
 from __future__ import annotations
 
 import copy
-import json
 import re
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from spaces.adapters import fsdp2
+from spaces.adapters import configs, fsdp2
 from spaces.adapters.conversions import trace
 from spaces.adapters.modules import WRAPPED, submodules
 from spaces.adapters.shards import loaded_class
@@ -23,9 +23,10 @@ from spaces_client.plan.views import View
 from spaces_core.dtypes import dtype_name
 from spaces_core.errors import LayoutError, SettingError
 
-CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+CONFIG, GENERATION_CONFIG = configs.CONFIG, "generation_config.json"
 
-_NEEDS = "This needs transformers 5. Run: pip install 'tensor-spaces[transformers]'"
+# For each model that lacks one of its tied weights, the ties of the whole model.
+_whole_ties: weakref.WeakKeyDictionary[nn.Module, dict[str, str]] = weakref.WeakKeyDictionary()
 
 
 def model_class() -> Any:
@@ -64,49 +65,39 @@ def config_files(model: Any, dtype: torch.dtype | None) -> dict[str, str]:
     return files
 
 
-def without_weights(config: str) -> Any:
-    """The model that a config.json describes, on the meta device."""
-    try:
-        import transformers
-        from transformers import core_model_loading  # noqa: F401
-    except ImportError:
-        raise SettingError(_NEEDS) from None
-    try:
-        settings = json.loads(config)
-        kind = getattr(transformers, settings["architectures"][0])
-        with torch.device("meta"):
-            return kind(kind.config_class.from_dict(settings))
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise SettingError(
-            f"{CONFIG} does not describe one of transformers' own models: {error!r}. Its "
-            "'architectures' must name the class."
-        ) from None
+def without_weights(config: str, tensors: int = 0) -> Any:
+    """The model that a config.json describes, on the meta device. See `configs.build`."""
+    return configs.build(configs.parse(config), tensors)
 
 
-def nearest_model(config: str) -> Any:
+def nearest_model(config: str, tensors: int = 0) -> Any:
     """Like `without_weights`, but an unknown class becomes its base model.
 
     None if that fails too.
     """
     with suppress(SettingError):
-        return without_weights(config)
-    with suppress(ImportError, SettingError, ValueError, LookupError, TypeError):
+        return without_weights(config, tensors)
+    with suppress(ImportError, SettingError, LookupError, TypeError):
         from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
-        settings = json.loads(config)
-        settings["architectures"] = [MODEL_MAPPING_NAMES[settings["model_type"]]]
-        return without_weights(json.dumps(settings))
+        settings = configs.parse(config)
+        name = MODEL_MAPPING_NAMES[settings["model_type"]]
+        return configs.build(settings | {"architectures": [name]}, tensors)
     return None
 
 
 def ties(model: Any) -> dict[str, str]:
-    """For each key that the config ties to another, that other key."""
+    """For each key that the config ties to another, that other key. A stage may lack either."""
     expand: Any = getattr(model, "get_expanded_tied_weights_keys", lambda **_: {})
-    try:
+    with suppress(ValueError):
         return dict(expand(all_submodels=True))
-    except ValueError:
-        # An adapter has moved a tied weight, so that the class's patterns no longer find it.
-        return {}
+    # The class's patterns miss a weight that another stage has, or that an adapter has moved.
+    if model not in _whole_ties:
+        _whole_ties[model] = {}
+        with suppress(Exception):
+            whole = without_weights(config_files(model, None)[CONFIG])
+            _whole_ties[model] = dict(whole.get_expanded_tied_weights_keys(all_submodels=True))
+    return _whole_ties[model]
 
 
 def never_saved(model: Any) -> set[str]:
@@ -220,7 +211,7 @@ def to_files(
     try:
         from transformers.core_model_loading import revert_weight_conversion
     except ImportError:
-        raise SettingError(_NEEDS) from None
+        raise SettingError(configs.NEEDS) from None
     tied = (pair for pair in ties(model).items() if set(pair) <= own.keys())
     dropped = {key for key, other in tied if are_one(key, other)} | never_saved(model)
     model = bare_twin(model)
@@ -250,6 +241,9 @@ def bare_twin(module: nn.Module) -> Any:
     def blank(tensor: torch.Tensor | None) -> Any:
         return None if tensor is None else torch.empty(tensor.shape, device="meta")
 
+    def parameter(tensor: torch.Tensor | None) -> Any:
+        return None if tensor is None else nn.Parameter(blank(tensor), requires_grad=False)
+
     while wrapped := WRAPPED & module._modules.keys():
         module = module.get_submodule(min(wrapped))
     kind = type(module)
@@ -258,7 +252,7 @@ def bare_twin(module: nn.Module) -> Any:
     twin: nn.Module = object.__new__(kind)
     vars(twin).update(
         vars(module),
-        _parameters={name: blank(one) for name, one in module._parameters.items()},
+        _parameters={name: parameter(one) for name, one in module._parameters.items()},
         _buffers={name: blank(one) for name, one in module._buffers.items()},
         _modules={n: None if m is None else bare_twin(m) for n, m in module._modules.items()},
     )

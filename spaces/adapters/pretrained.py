@@ -145,23 +145,59 @@ def _with_right_values(model: nn.Module) -> list[tuple[torch.Tensor, torch.Tenso
     """Each buffer that is not in the state dict, with what transformers would put in it."""
     pairs: list[tuple[torch.Tensor, torch.Tensor]] = []
     models: dict[str, nn.Module] = {}
+    # The buffers that their own modules leave alone, by their paths in each model that has some.
+    unset: dict[str, dict[str, torch.Tensor]] = {}
     kind = huggingface.model_class()
     for prefix, module in submodules(model):
         if isinstance(module, kind):
             models[prefix] = module
         buffers: Any = module._buffers
         unsaved = getattr(module, "_non_persistent_buffers_set", ())
-        names = [name for name in unsaved if _is_real(buffers.get(name))]
-        if not names:
+        own = {name: buffers[name] for name in unsaved if _is_real(buffers.get(name))}
+        if not own:
             continue
-        nearest = models[max(filter(prefix.startswith, models), key=len)]
-        twin = huggingface.bare_twin(module)
-        twin._buffers.update({name: buffers[name].to("cpu", copy=True) for name in names})
-        # A user's own initialiser may need real weights, which the twin does not have.
-        with suppress(NotImplementedError, RuntimeError):
-            huggingface.initialise(nearest, twin)
-            pairs += ((buffers[name], twin._buffers[name]) for name in names)
+        nearest = max(filter(prefix.startswith, models), key=len)
+        for name, right in _initialised(models[nearest], module, own).items():
+            if right is None:
+                unset.setdefault(nearest, {})[prefix.removeprefix(nearest) + name] = own[name]
+            else:
+                pairs.append((own[name], right))
+    for prefix, own in unset.items():
+        found = _initialised(models[prefix], models[prefix], own)
+        pairs += ((own[path], right) for path, right in found.items() if right is not None)
     return pairs
+
+
+def _initialised(
+    model: nn.Module, module: nn.Module, buffers: dict[str, torch.Tensor]
+) -> dict[str, torch.Tensor | None]:
+    """What the model's initialiser of one module writes to these buffers in it, or None."""
+    twin, copies = huggingface.bare_twin(module), {}
+    with torch.inference_mode(False):
+        for path, buffer in buffers.items():
+            inner, _, name = path.rpartition(".")
+            owner, blank = twin.get_submodule(inner), buffer.to("cpu", copy=True)
+            owner._buffers[name] = blank
+            copies[path] = owner._buffers, name, blank, write_count(blank)
+    _drop_absent_layers(twin)
+    # A user's own initialiser may need real weights, which the twin does not have.
+    with suppress(NotImplementedError, RuntimeError, AttributeError):
+        huggingface.initialise(model, twin)
+        return {
+            path: None if held[name] is blank and write_count(blank) == writes else held[name]
+            for path, (held, name, blank, writes) in copies.items()
+        }
+    return {}
+
+
+def _drop_absent_layers(twin: nn.Module) -> None:
+    """An initialiser may walk through all layers, of which a pipeline stage has only some."""
+    for name, child in list(twin.named_children()):
+        if isinstance(child, (nn.ModuleList, nn.ModuleDict)) and all(
+            map(str.isdecimal, child._modules)
+        ):
+            layers = (one for one in child.children() if not isinstance(one, nn.Identity))
+            twin._modules[name] = nn.ModuleList(layers)
 
 
 def _is_real(buffer: torch.Tensor | None) -> bool:

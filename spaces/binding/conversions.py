@@ -14,14 +14,15 @@ from torch import nn
 
 from spaces.adapters import huggingface
 from spaces.adapters.leaves import Leaf, localize
+from spaces.adapters.modules import submodules
 from spaces.binding.computed import write
 from spaces.binding.mapping import Origin, names_in
 from spaces.sources.catalog import Catalog
 from spaces.sources.paths import Path, stem_of
-from spaces.sources.safetensors.reader import SafetensorsReader
 from spaces.sources.source import Source
 from spaces_client.plan.views import View
 from spaces_core.dtypes import VALUE
+from spaces_core.errors import LayoutError
 
 # What DDP and torch.compile put into the keys of a module's own `state_dict`.
 WRAPPERS = re.compile(r"^(?:_orig_mod\.)?module\.|(?<![^.])_orig_mod\.")
@@ -38,8 +39,7 @@ def saved_path(name: str, prefix: str, catalog: Catalog) -> Path | None:
 
 
 def is_hugging_face_files(source: Source) -> bool:
-    """Such a source may have a model's own names and still need its conversions."""
-    return isinstance(source, SafetensorsReader)
+    return source.is_pretrained
 
 
 def find_module(
@@ -62,16 +62,22 @@ def find_module(
     if model is None:
         return []
     own = {key[len(stem) :] for key in entries if key.startswith(stem)}
-    ties = {key: kept for key, kept in huggingface.ties(model).items() if {key, kept} <= own}
+    ties = {key: kept for key, kept in huggingface.ties(model).items() if {key, kept} & own}
+    # The weights of other pipeline stages, which may be all that the source has of a tie.
+    elsewhere = {*ties, *ties.values()} - own
     # A trainer may publish its config files beside the weights. They are not left-over state.
     for name in {huggingface.CONFIG, huggingface.GENERATION_CONFIG} - own:
         origins.pop(stem + name, None)
-    if is_hugging_face_files(source) or any(stem + key not in origins for key in own - set(ties)):
-        _convert(model, stem, own, origins, catalog)
+    if source.is_pretrained or any(stem + key not in origins for key in own - set(ties)):
+        _convert(model, stem, own | elsewhere, origins, catalog)
+    if source.is_pretrained:
+        _refuse_renumbered(model, stem, origins)
     for pair in ties.items():
         for key, other in (pair, pair[::-1]):
             if stem + other in origins:
                 origins.setdefault(stem + key, origins[stem + other])
+    for key in elsewhere:
+        origins.pop(stem + key, None)
     return [stem + key for key in own & huggingface.never_saved(model) if stem + key not in origins]
 
 
@@ -94,7 +100,7 @@ def find_mapped(
     found: dict[str, Origin] = {}
     initial: list[str] = []
     for prefix, keys in by_prefix.items():
-        if is_hugging_face_files(source) or not all(catalog.find(str(mapped[k])) for k in keys):
+        if source.is_pretrained or not all(catalog.find(str(mapped[k])) for k in keys):
             names = under_prefix(catalog.known_names(), prefix)
             origins = {stem + key: name for key, name in names.items()}
             initial += {*keys} & {*find_module(module, stem, entries, origins, source, catalog)}
@@ -117,6 +123,29 @@ def _convert(
         if origins[stem + key] in taken or (key not in own and huggingface.is_ignored(model, key)):
             del origins[stem + key]
     origins.update((stem + key, view) for key, view in found.items())
+
+
+def _refuse_renumbered(model: Any, stem: str, origins: Collection[str]) -> None:
+    """A stage that has sliced its list of layers would get the weights of the first stage."""
+    for prefix, layers in submodules(model):
+        if not isinstance(layers, nn.ModuleList) or not len(layers) or layers[0] is None:
+            continue
+        numbers = [_layer_number(layer) for layer in layers]
+        first = numbers[0]
+        if not first or numbers != list(range(first, first + len(layers))):
+            continue
+        if any(key.startswith(f"{stem}{prefix}{numbers[-1]}.") for key in origins):
+            raise LayoutError(
+                f"{prefix + '0'!r} was built as layer {first}, but would get the weights of layer "
+                "0. Keep the numbers of a pipeline stage's layers: replace the others with None or "
+                "nn.Identity(), or use a ModuleDict."
+            )
+
+
+def _layer_number(layer: nn.Module | None) -> int | None:
+    """The number that transformers gave a layer as it built the model."""
+    found = (vars(one).get("layer_idx") for one in (layer.modules() if layer is not None else ()))
+    return next((number for number in found if type(number) is int), None)
 
 
 def write_initial_values(module: nn.Module, leaves: Mapping[str, Leaf]) -> None:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 
 from spaces.adapters import huggingface
+from spaces.adapters.conversions import without_padding
 from spaces.sources.space import source_of
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor, view_of
@@ -30,11 +31,13 @@ def pretrained_views(views: Mapping[str, RemoteTensor], config: str) -> dict[str
     It raises for another shape than the config's, and for an incomplete layer.
     """
     expect(config, str, "config")
-    model = huggingface.without_weights(config)
-    if not views or getattr(model.config, "quantization_config", None):
-        return dict(views)
+    model = huggingface.without_weights(config, len(views))
+    if not views:
+        return {}
     source = source_of(next(iter(views.values())))
     given = {key: view_of(tensor, source.begin()) for key, tensor in views.items()}
+    if getattr(model.config, "quantization_config", None):
+        return dict(views)
     own = {
         key: View.whole(TensorInfo(key, tuple(tensor.shape), dtype_name(tensor.dtype)))
         for key, tensor in model.state_dict().items()
@@ -56,7 +59,8 @@ def pretrained_views(views: Mapping[str, RemoteTensor], config: str) -> dict[str
     if form is own:
         known = {key: given[key] for key in own if key in given}
         others = {key: view for key, view in given.items() if key not in own}
-        given = others | huggingface.to_files(model, known, are_one)
+        converted = huggingface.to_files(model, known, are_one)
+        given = others | {key: without_padding(view) for key, view in converted.items()}
     return {key: RemoteTensor(source.readable, key, view) for key, view in given.items()}
 
 

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from spaces.adapters import huggingface, precision
-from spaces.adapters.conversions import windows
+from spaces.adapters import configs, huggingface, precision
+from spaces.adapters.conversions import padding, windows
 from spaces.checkpoint import assignment
 from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces.checkpoint.save.batches import WriteBatcher
 from spaces.checkpoint.save.task import SaveTask
 from spaces.checkpoint.writers.base import IndexContents, Write, WriteChunk
-from spaces.checkpoint.writers.safetensors import HuggingFaceWriter
+from spaces.checkpoint.writers.safetensors import HuggingFaceWriter, checked_files
 from spaces.sources.source import Source
 from spaces.storage.base import Location
 from spaces_client.plan.views import View
@@ -39,18 +39,19 @@ class ModelExport(NamedTuple):
     source: Source
     # What to write under each key.
     views: Mapping[str, View]
-    # The text of the config files, by their names.
+    # The text of the config files, by their names, and the packed companions.
     files: Mapping[str, str]
     dtype: torch.dtype | None = None
     # For each model that is only a part of the views, the text of its config by its keys' prefix.
     inner_configs: Mapping[str, str] = {}
 
-    def as_pretrained(self, *, is_partial: bool) -> ModelExport:
+    def as_pretrained(self, *, is_partial: bool, is_arranged: bool = False) -> ModelExport:
         """Rearrange the views as `save_pretrained` would for the model of the config.
 
-        `is_partial` says that the user has left tensors out on purpose.
+        `is_partial` says that the user has left tensors out on purpose, and `is_arranged` that the
+        views come from a model's files, and so only need the checks.
         """
-        source, model = self.source, huggingface.without_weights(self.files[huggingface.CONFIG])
+        source, model = self.source, self._model()
 
         def are_one(*keys: str) -> bool:
             """Equal values count too, as stock DCP saves a tied tensor under each key."""
@@ -59,22 +60,26 @@ class ModelExport(NamedTuple):
             return identity(one) == identity(other) or source.same_values(one, other)
 
         needed = model.state_dict().keys() - huggingface.ties(model).keys()
-        if needed.isdisjoint(self.views):
+        if needed.isdisjoint(self.views) and not huggingface.own_keys(model, self.views):
             raise LayoutError(
                 f"{type(model).__name__} has keys such as {min(needed)!r}, but {source} has "
                 f"{min(self.views)!r}. Check --prefix and the config."
             )
         if not is_partial:
             self._check_complete(model)
-        views = huggingface.to_files(model, self.views, are_one)
-        return self._replace(views=views)
+        if is_arranged:
+            return self
+        return self._replace(views=huggingface.to_files(model, self.views, are_one))
+
+    def _model(self) -> Any:
+        return huggingface.without_weights(self.files[huggingface.CONFIG], len(self.views))
 
     def check_complete(self) -> None:
         """Raise if the config describes a model of which the views are only a part."""
         if huggingface.CONFIG not in self.files:
             return
         with suppress(SettingError):
-            self._check_complete(huggingface.without_weights(self.files[huggingface.CONFIG]))
+            self._check_complete(self._model())
 
     def _check_complete(self, model: Any) -> None:
         # A quantized model's files have keys that its config alone does not tell.
@@ -90,14 +95,17 @@ class ModelExport(NamedTuple):
     def write(self, folder: Location, progress: Callable[[int, int], object]) -> int:
         """Write the folder, and give the tensors' bytes. A failure leaves all weights or none."""
         task = SaveTask(folder)
+        # The writer would refuse a bad file too, but only after all the weights.
+        checked_files(self.files)
         # The keys that come from one tensor follow each other, so that it is read once.
         keys = sorted(self.views, key=lambda k: [p.info.name for p in self.views[k].parts[:1]])
         metas = self._metas(keys)
+        files = self._files(metas)
 
         def run() -> int:
             task.begin()
             with closing(HuggingFaceWriter(folder)) as writer:
-                return self._write(writer, task, metas, progress)
+                return self._write(writer, task, metas, files, progress)
 
         try:
             task.start(run)
@@ -111,6 +119,7 @@ class ModelExport(NamedTuple):
         writer: HuggingFaceWriter,
         task: SaveTask,
         metas: dict[str, LocalTensorMeta],
+        files: Mapping[str, str],
         progress: Callable[[int, int], object],
     ) -> int:
         chosen = assignment.assign(assignment.agree([metas]), 1, assignment.majority)
@@ -124,6 +133,9 @@ class ModelExport(NamedTuple):
         def fetch(wanted: Sequence[tuple[str, Box, torch.Tensor]]) -> None:
             views = [self.views[key].crop(box) for key, box, _ in wanted]
             buffers = [buffer for _, _, buffer in wanted]
+            for view, buffer in zip(views, buffers):
+                if padding(view):
+                    buffer.zero_()
             if source.reads_parts:
                 source.read(views, buffers)
                 return
@@ -143,7 +155,7 @@ class ModelExport(NamedTuple):
         with closing(prefetch(batcher.batches(), "spaces-save")) as batches:
             report = writer.write(save_id, 0, writes, counted(batches))
         task.check()
-        writer.commit(IndexContents(chosen, {}, {"": self._files(metas)}), [report])
+        writer.commit(IndexContents(chosen, {}, {"": files}), [report])
         return chosen.nbytes
 
     def _metas(self, keys: Sequence[str]) -> dict[str, LocalTensorMeta]:
@@ -158,12 +170,12 @@ class ModelExport(NamedTuple):
         """The keys that `from_pretrained` holds in float32 if it is asked for this dtype."""
         if not precision.narrows(dtype):
             return set()
-        configs = dict(self.inner_configs)
+        texts = dict(self.inner_configs)
         if huggingface.CONFIG in self.files:
-            configs[""] = self.files[huggingface.CONFIG]
+            texts[""] = self.files[huggingface.CONFIG]
         kept, unknown = set[str](), set(self.views)
-        for prefix, config in configs.items():
-            model = huggingface.nearest_model(config)
+        for prefix, config in texts.items():
+            model = huggingface.nearest_model(config, len(self.views))
             if model is None:
                 continue
             keys = [key.removeprefix(prefix) for key in self.views if key.startswith(prefix)]
@@ -188,12 +200,16 @@ class ModelExport(NamedTuple):
 
     def _files(self, metas: Mapping[str, LocalTensorMeta]) -> Mapping[str, str]:
         """The config files, with the dtype of the tensors, as `from_pretrained` loads in that."""
-        dtype = self._model_dtype(metas) if huggingface.CONFIG in self.files else None
-        if dtype is None:
+        if huggingface.CONFIG not in self.files:
             return self.files
-        with suppress(ValueError, AttributeError):
-            name, config = dtype_name(dtype), json.loads(self.files[huggingface.CONFIG])
-            if stale := [k for k in ("dtype", "torch_dtype") if config.get(k, name) != name]:
-                config |= dict.fromkeys(stale, name)
-                return {**self.files, huggingface.CONFIG: json.dumps(config, indent=2) + "\n"}
-        return self.files
+        try:
+            config = configs.parse(self.files[huggingface.CONFIG])
+        except SettingError:
+            return self.files
+        dtype = self._model_dtype(metas)
+        name = None if dtype is None else dtype_name(dtype)
+        stale = [key for key in ("dtype", "torch_dtype") if config.get(key, name) != name]
+        if name is None or not stale:
+            return self.files
+        config |= dict.fromkeys(stale, name)
+        return {**self.files, huggingface.CONFIG: json.dumps(config, indent=2) + "\n"}

@@ -9,9 +9,11 @@ from __future__ import annotations
 import fnmatch
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
+from spaces.adapters import companions
+from spaces.adapters.huggingface import CONFIG, GENERATION_CONFIG
 from spaces.checkpoint.assignment import Assignment
 from spaces.checkpoint.writers.base import CheckpointWriter, IndexContents, Write, WriteChunk
 from spaces.sources.dcp import metadata as dcp_metadata
@@ -27,6 +29,7 @@ from spaces_core.wording import abbreviate
 SHARD_BYTES = 5 * 10**9
 
 _SINGLE = "model.safetensors"
+_CONFIGS = (CONFIG, GENERATION_CONFIG, "adapter_config.json")
 _OWN_FILES = (_SINGLE, SAFETENSORS_INDEX, "model-*-of-*.safetensors")
 
 
@@ -154,7 +157,7 @@ def _matching(names: list[str], patterns: Sequence[str]) -> list[str]:
 
 
 class HuggingFaceWriter(SafetensorsWriter):
-    """Also writes the config files, as `save_pretrained` does."""
+    """Also writes the config files, as `save_pretrained` does, and the model's tokenizer."""
 
     # The new config would replace the one that belongs to any of these.
     other_weights = (
@@ -169,5 +172,33 @@ class HuggingFaceWriter(SafetensorsWriter):
     )
 
     def _add_files(self, contents: IndexContents) -> None:
-        for name, text in contents.models.get("", {}).items():
-            (self.folder / name).replace(text.encode())
+        texts, others = checked_files(contents.models.get("", {}))
+        present = set(self.folder.names())
+        if companions.TOKENIZER_CONFIG in present:
+            # The user has saved a tokenizer here, which must not be mixed with another.
+            others = {name: data for name, data in others.items() if "processor" in name}
+        # The tokenizer's config comes last, so that an export that was cut short can be repeated.
+        for name in sorted(others, key=lambda name: name == companions.TOKENIZER_CONFIG):
+            if name not in present:
+                self._add(name, others[name])
+        for name, text in texts.items():
+            self._add(name, text.encode(errors="replace"))
+
+    def _add(self, name: str, data: bytes) -> None:
+        file = self.folder / name
+        if isinstance(file, LocalPath):
+            file.path.parent.mkdir(exist_ok=True)
+        file.replace(data)
+
+
+def checked_files(given: Mapping[str, str]) -> tuple[dict[str, str], dict[str, bytes]]:
+    """A model's config files and its companions. Their names may come from outside."""
+    for name, text in given.items():
+        if name not in (*_CONFIGS, companions.PACKED) or not isinstance(text, str):
+            raise CheckpointError(
+                f"The model is recorded with a file named {str(name)[:100]!r}, which is not a "
+                "config that this library saves. The source is damaged, or was tampered with."
+            )
+    texts = dict(given)
+    packed = texts.pop(companions.PACKED, None)
+    return texts, {} if packed is None else companions.unpack(packed)

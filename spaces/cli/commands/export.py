@@ -70,7 +70,7 @@ def export(
         with source.pin(list(job.views.values())) as pin, progress_bar("Exporting") as progress:
             job = job._replace(source=pin, files={**job.files, **files}, dtype=floats)
             if config is not None:
-                job = job.as_pretrained(is_partial=bool(exclude))
+                job = job.as_pretrained(is_partial=bool(exclude), is_arranged=_is_arranged(source))
             nbytes = job.write(folder, progress)
 
     version = pin.version if catalog.has_versions else None
@@ -93,27 +93,44 @@ def _plan(
     """Choose the views. Unless the user `has_config`, the source's own config decides the keys."""
     from spaces.checkpoint.exporting import ModelExport
     from spaces.sources.checkpoint import CheckpointSource
+    from spaces.sources.model_files import published_files
+    from spaces.sources.space import SpaceSource
 
     if isinstance(source, CheckpointSource):
         models = source.catalog().models
         chosen = chosen._replace(prefix=chosen.prefix or _only_model(source.catalog()))
-        files = models.get(chosen.prefix) or _configs_in(source.path)
+        is_recorded = chosen.prefix in models
+        files = models.get(chosen.prefix) or _configs_in(source.path) | _companions_in(source.path)
     else:
+        assert isinstance(source, SpaceSource)
         models = source.config_files()
-        files = models.get(chosen.prefix, {})
+        # A config that the user has published comes first, and its keys stay as they are.
+        own = models.get(chosen.prefix, {})
+        files = {**published_files(source, chosen.prefix), **own}
+        is_recorded = _CONFIG in files and _CONFIG not in own
     views = chosen.views(catalog, source.begin(wait))
     job = ModelExport(source, views, files, inner_configs=_inner_configs(models, chosen.prefix))
-    if has_config or chosen.prefix not in models:
+    if has_config or _CONFIG not in files:
         return job
-    if not isinstance(source, CheckpointSource):
-        if not chosen.exclude and not chosen.skip_dead_ranks:
+    is_partial = bool(chosen.exclude) or chosen.skip_dead_ranks
+    if not is_recorded:
+        if isinstance(source, SpaceSource) and not is_partial:
             job.check_complete()
         return job
     try:
-        return job.as_pretrained(is_partial=bool(chosen.exclude))
+        return job.as_pretrained(is_partial=is_partial)
     except SettingError as error:
         warn(f"The keys stay as they are in memory. {error}")
         return job
+
+
+def _is_arranged(source: Source) -> bool:
+    """Whether the source is a model's own folder, whose tensors must not be converted twice."""
+    from spaces.sources.checkpoint import CheckpointSource
+
+    if not source.is_pretrained or not isinstance(source, CheckpointSource):
+        return False
+    return _CONFIG in (source.path.names() or source.path.parent.names())
 
 
 def _only_model(catalog: CheckpointCatalog) -> str:
@@ -146,18 +163,29 @@ def _configs_in(folder: Location) -> dict[str, str]:
     return {name: _text(folder / name) for name in names}
 
 
+def _companions_in(path: Location) -> dict[str, str]:
+    from spaces.adapters.companions import PACKED, pack
+    from spaces.sources.model_files import companions_in
+
+    files = companions_in(path)
+    return {PACKED: pack(files)} if files else {}
+
+
 def _given_configs(path: Location) -> dict[str, str]:
-    """The config files that --config leads to."""
+    """The config files that --config leads to, and the tokenizer beside them."""
     found = _configs_in(path)
     if _CONFIG in found:
-        return found
+        return found | _companions_in(path)
     with suppress(FileNotFoundError, IsADirectoryError):
-        return _configs_in(path.parent) | {_CONFIG: _text(path)}
+        return _configs_in(path.parent) | {_CONFIG: _text(path)} | _companions_in(path)
     raise SettingError(f"--config {path} is not a {_CONFIG}, or a folder that has one.")
 
 
 def _text(path: Location) -> str:
+    from spaces.adapters.configs import MAX_BYTES
+    from spaces.sources.model_files import read_small
+
     try:
-        return path.read_bytes().decode("utf-8-sig")
+        return read_small(path, MAX_BYTES).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise SettingError(f"{path} is not UTF-8, which transformers needs. Save it so.") from None
