@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from spaces_core.wording import printable
+
 
 class SpacesError(Exception):
     """The base of every error that this library raises on purpose."""
 
     def __str__(self) -> str:
         # KeyError would show the message as a quoted repr.
-        return Exception.__str__(self)
+        return printable(Exception.__str__(self), keep="\n")
 
 
 class TensorNotFoundError(SpacesError, KeyError):
@@ -44,7 +46,7 @@ class AuthenticationError(SpacesError, PermissionError):
 
 
 class LimitError(SpacesError, ValueError):
-    """A request is past one of the documented limits."""
+    """A request, a file or a state is past one of the documented limits."""
 
 
 class ClosedError(SpacesError, RuntimeError):

@@ -1,4 +1,4 @@
-"""How messages list keys and ranks, and which line a warning points at."""
+"""How messages show outside text and list keys and ranks, and which line a warning points at."""
 
 from __future__ import annotations
 
@@ -10,12 +10,22 @@ _LISTED = 8
 _PACKAGES = ("spaces", "spaces_client", "spaces_core", "spaces_server")
 
 
+def printable(text: str, keep: str = "") -> str:
+    """Escape all that a terminal would not show as text, but for the characters in `keep`.
+
+    A name, a path or a peer's words may hold line breaks, terminal codes or bidi controls.
+    """
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
+
+
 def warn(message: str) -> None:
     """Warn at the line that called into the library."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _PACKAGES:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(printable(message, keep="\n"), stacklevel=level)
 
 
 def abbreviate(items: Sequence[str], separator: str = ", ") -> str:

@@ -1,12 +1,18 @@
-"""How commands print: data on stdout, and warnings and progress on stderr."""
+"""How commands print: data on stdout, and warnings and progress on stderr.
+
+Any text may come from a checkpoint or a peer, so every line is made `printable` here.
+"""
 
 from __future__ import annotations
 
 import json
+import logging
 import math
 import os
 import secrets
 import sys
+import traceback
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
@@ -17,20 +23,38 @@ from rich import filesize, progress
 from rich.console import Console
 from rich.text import Text
 
+from spaces_core.wording import printable as printable
+
 
 class Terminated(BaseException):
     """SIGTERM, raised in the main thread so that a command cleans up as it does on Ctrl-C."""
 
 
-def printable(text: str) -> str:
-    """Escape line breaks and terminal codes, since a name may hold any character."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+class _PrintableRecord(logging.LogRecord):
+    def getMessage(self) -> str:
+        return printable(super().getMessage())
+
+
+def escape_logs() -> None:
+    """Make the logs and the warnings of every library in this process `printable`."""
+    logging.setLogRecordFactory(_PrintableRecord)
+    warnings.showwarning = lambda message, *_, **__: warn(str(message))
+
+
+def print_traceback() -> None:
+    """Print the error that is being handled, whose text may quote a file or a peer."""
+    print(printable(traceback.format_exc(), keep="\n"), end="", file=sys.stderr)
 
 
 def say(*lines: Text | str) -> None:
-    """Print lines as they are: never wrapped, cut or read as markup."""
-    text = Text("\n").join(Text(line) if isinstance(line, str) else line for line in lines)
-    Console(soft_wrap=True).print(text)
+    """Print lines as they are: never wrapped, cut or read as markup or as terminal codes."""
+    Console(soft_wrap=True).print(Text("\n").join(map(_line, lines)))
+
+
+def _line(text: Text | str) -> Text:
+    if isinstance(text, str):
+        return Text(printable(text))
+    return text if text.plain.isprintable() else Text(printable(text.plain), text.style)
 
 
 def warn(message: str) -> None:
@@ -64,7 +88,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Text | str]]) -> list[T
     rich's `Table` takes eight times as long, which is seconds for the names of a large model.
     """
     cells = [[Text(title, "bold") for title in header]]
-    cells += ([Text(printable(c)) if isinstance(c, str) else c for c in row] for row in rows)
+    cells += (list(map(_line, row)) for row in rows)
     widths = [max(cell.cell_len for cell in column) for column in zip(*cells)]
     lines = []
     for row in cells:
