@@ -2,12 +2,13 @@
 
 from itertools import product
 from math import prod
+from unittest.mock import patch
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from spaces_core.geometry.arrays import batches, expand, ints
-from spaces_core.geometry.boxes import Box, carve, linear_boxes, row_major
+from spaces_core.geometry.boxes import Box, carve, cover, linear_boxes, row_major
 from spaces_core.geometry.strided import Strided, blocks
 from spaces_core.host.iovec import StepCache, Vectors
 
@@ -103,3 +104,13 @@ def test_only_short_programs_are_kept():
         )
         assert list(program) == list(program) == list(range(length))
         assert len(made) == times_made
+
+
+@given(st.integers(1, 3).flatmap(lambda ndim: st.lists(boxes(ndim), min_size=1, max_size=12)))
+def test_a_cover_gives_each_element_to_the_first_box_that_has_it(held):
+    wanted = Box.whole((7,) * len(held[0].offset))
+    with patch("spaces_core.geometry.boxes._FEW", 0):
+        parts, holes = cover(wanted, held)
+    first = {cell: at for at, box in reversed(list(enumerate(held))) for cell in cells(box)}
+    found = [(cell, at) for at, box in (*parts, *((-1, h) for h in holes)) for cell in cells(box)]
+    assert sorted(found) == [(cell, first.get(cell, -1)) for cell in cells(wanted)]

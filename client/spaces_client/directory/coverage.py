@@ -9,7 +9,7 @@ from typing import NamedTuple
 from spaces_client.plan.sharding import Holders, Replica, Sharding
 from spaces_client.plan.tiling import box_in_view, reach_of
 from spaces_client.plan.views import View, ViewPart
-from spaces_core.geometry.boxes import Box, carve
+from spaces_core.geometry.boxes import Box, cover
 
 
 class Coverage(NamedTuple):
@@ -43,11 +43,9 @@ class Coverage(NamedTuple):
 
 def tile(wanted: Box, boxes_held: Iterable[Box]) -> tuple[list[tuple[Box, Box]], list[Box]]:
     """Cut `wanted` into disjoint parts, each with the first held box that has it, and the holes."""
-    found, holes = [], [wanted]
-    for box in boxes_held:
-        taken, holes = carve(holes, box)
-        found += [(part, box) for part in taken]
-    return found, holes
+    boxes = list(boxes_held)
+    parts, holes = cover(wanted, boxes)
+    return [(part, boxes[index]) for index, part in parts], holes
 
 
 def holes_in(shape: tuple[int, ...], held: Iterable[Iterable[Box]]) -> list[Box]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from spaces_client.plan.sharding import Replica, Sharding
 from spaces_client.plan.views import NO_AXIS, ViewPart
-from spaces_core.geometry.boxes import Box, Shape, carve
+from spaces_core.geometry.boxes import Box, Shape, cover
 
 
 class Tile(NamedTuple):
@@ -74,17 +74,12 @@ def tile_part(
             held += reach.volume * len(replicas)
     reaches.sort(key=itemgetter(0))
     has_choice = held > prod(lengths)
-    # Carving is quadratic when the nearer pieces lie scattered, and most layouts need none.
+    # Most layouts need no carving.
     if _is_grid([reach for _, _, reach in reaches], lengths):
         return Tiling([Tile(reach, nearest) for _, nearest, reach in reaches], [], has_choice)
-    tiles: list[Tile] = []
-    wanted = [Box.whole(lengths)]
-    for _, nearest, reach in reaches:
-        taken, wanted = carve(wanted, reach)
-        tiles += (Tile(box, nearest) for box in taken)
-        if not wanted:
-            break
-    return Tiling(tiles, [_in_tensor(part, box) for box in wanted], has_choice)
+    parts, holes = cover(Box.whole(lengths), [reach for _, _, reach in reaches])
+    tiles = [Tile(box, reaches[index][1]) for index, box in parts]
+    return Tiling(tiles, [_in_tensor(part, box) for box in holes], has_choice)
 
 
 def box_in_view(part: ViewPart, tile: Box) -> Box:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from math import prod
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
+
+# With more holes and boxes than this, `cover` no longer compares each box with each hole.
+_FEW = 32
 
 
 class Box(NamedTuple):
@@ -71,6 +75,52 @@ def carve(boxes: Iterable[Box], cutter: Box) -> tuple[list[Box], list[Box]]:
             inside.append(common)
             outside.extend(box.around(common))
     return inside, outside
+
+
+def cover(wanted: Box, held: Iterable[Box]) -> tuple[list[tuple[int, Box]], list[Box]]:
+    """Cut `wanted` into disjoint parts, and the holes that are left.
+
+    Each part comes after the index of the first held box that has it, and in that order.
+    """
+    parts: list[tuple[int, Box]] = []
+    holes = _fill([wanted], list(enumerate(held)), parts)
+    return sorted(parts, key=itemgetter(0)), holes
+
+
+def _fill(
+    holes: list[Box], held: Sequence[tuple[int, Box]], parts: list[tuple[int, Box]]
+) -> list[Box]:
+    may_halve = True
+    for at, (index, box) in enumerate(held):
+        if not holes:
+            break
+        if may_halve and min(len(holes), len(held) - at) > _FEW:
+            halves, may_halve = _halves(holes, held[at:]), False
+            if halves:
+                return [hole for half in halves for hole in _fill(*half, parts)]
+        taken, holes = carve(holes, box)
+        parts += ((index, part) for part in taken)
+    return holes
+
+
+def _halves(
+    holes: list[Box], held: Sequence[tuple[int, Box]]
+) -> list[tuple[list[Box], list[tuple[int, Box]]]]:
+    """The holes and the held boxes on each side of a cut that few boxes cross, if there is one."""
+    for dim in range(len(holes[0].offset)):
+        cut = sorted(box.offset[dim] for _, box in held)[len(held) // 2]
+        before = [(index, box) for index, box in held if box.offset[dim] < cut]
+        after = [(index, box) for index, box in held if box.offset[dim] + box.length[dim] > cut]
+        if 4 * max(len(before), len(after)) <= 3 * len(held):
+            low, high = list[Box](), list[Box]()
+            for hole in holes:
+                start, stop = hole.offset[dim], hole.offset[dim] + hole.length[dim]
+                if start < cut:
+                    low.append(hole.with_range(dim, start, min(stop, cut) - start))
+                if stop > cut:
+                    high.append(hole.with_range(dim, max(start, cut), stop - max(start, cut)))
+            return [(low, before), (high, after)]
+    return []
 
 
 def linear_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
