@@ -46,6 +46,11 @@ def warn_of_silent_ranks(catalog: Catalog) -> None:
         warn(f"{sentence}. What it holds is left out.")
 
 
+def _refuse_silent_ranks(catalog: Catalog, advice: str) -> None:
+    for sentence in catalog.silent_ranks():
+        raise PeerUnavailableError(f"{sentence}. Names that only it held are missing. {advice}")
+
+
 class Selection(NamedTuple):
     prefix: str
     exclude: Sequence[str]
@@ -53,20 +58,19 @@ class Selection(NamedTuple):
 
     def views(self, catalog: Catalog, op: Operation) -> dict[str, View]:
         """The chosen tensors, once they are whole, by their names without the prefix."""
+        # A rank may fall silent at any time, so its names are listed before it is checked.
+        listed = catalog.tensor_names()
         if self.skip_dead_ranks:
             warn_of_silent_ranks(catalog)
-        elif silent := catalog.silent_ranks():
-            raise PeerUnavailableError(
-                f"{silent[0]}. Names that only it held would be missing: pass --skip-dead-ranks if "
-                "the other ranks hold all."
-            )
-        views = {name: catalog.whole(self.prefix + name) for name in self._names(catalog)}
+        else:
+            _refuse_silent_ranks(catalog, "Pass --skip-dead-ranks if the other ranks hold all.")
+        views = {name: catalog.whole(self.prefix + name) for name in self._names(catalog, listed)}
         catalog.await_whole(views.values(), op)
         return views
 
-    def _names(self, catalog: Catalog) -> list[str]:
+    def _names(self, catalog: Catalog, listed: list[str]) -> list[str]:
         prefix = self.prefix
-        names = [n.removeprefix(prefix) for n in catalog.tensor_names() if n.startswith(prefix)]
+        names = [n.removeprefix(prefix) for n in listed if n.startswith(prefix)]
         excluded = {name for pattern in self.exclude for name in matching(names, pattern)}
         kept = [name for name in names if name not in excluded]
         if not kept:
@@ -90,6 +94,8 @@ def select(catalog: Catalog, text: str) -> tuple[str, View]:
     name, bracket, index = text.strip().rpartition("[")
     name = name.rstrip() if bracket else index
     if name not in names:
+        if not matching(names, text):
+            _refuse_silent_ranks(catalog, f"{name!r} may be one of them.")
         similar = difflib.get_close_matches(name[:200], names[:10_000], 3)
         hint = f"Similar: {', '.join(map(repr, similar))}." if similar else "See 'spaces ls'."
         raise TensorNotFoundError(f"{catalog} has no tensor {name!r}. {hint}")

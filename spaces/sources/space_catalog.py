@@ -89,7 +89,10 @@ class SpaceCatalog(Catalog):
         self._locator.step(op)
 
     def silent_ranks(self, prefix: str | None = None) -> list[str]:
-        listed = set(self.names()) if self._silent else set()
+        # A rank that has failed since the survey is left out of `names` too.
+        peers = self.directory.peers
+        silent = [peer for peer in peers if peer.rank in self._silent or peer.last_error]
+        listed = set(self.names()) if silent else set()
 
         def may_hide(peer: Peer) -> bool:
             last_heard = self.directory.names_of(peer)
@@ -101,8 +104,7 @@ class SpaceCatalog(Catalog):
         return [
             f"Rank {peer.rank} at {peer.channel.address} is silent: "
             f"{peer.last_error or 'timed out'}"
-            for peer in self.directory.peers
-            if peer.rank in self._silent and may_hide(peer)
+            for peer in filter(may_hide, silent)
         ]
 
     def claims(self, name: str) -> dict[TensorInfo, int]:
