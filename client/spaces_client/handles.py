@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import zlib
 from math import prod
 from typing import Any, NamedTuple
@@ -10,13 +9,24 @@ from typing import Any, NamedTuple
 import msgpack
 
 from spaces_client.plan.views import NO_AXIS, Span, View, ViewPart
+from spaces_core.documents import check_form, parse_msgpack
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.errors import LayoutError, ProtocolError
 from spaces_core.geometry.boxes import Shape
-from spaces_core.limits import PROTOCOL, check_name, check_protocol
+from spaces_core.limits import (
+    MAX_DIMS,
+    MAX_REPLY_BYTES,
+    PROTOCOL,
+    check_amount,
+    check_name,
+    check_protocol,
+    check_shape,
+)
 from spaces_core.manifest import Roster, TensorInfo
 
 _CHECKSUM_BYTES = 4
+_FIELDS = str, str, int, str, tuple | None, bool
+_VIEW = [int], str, [((str, [int], str), [(int, int, int, int)], [int])]
 
 
 class Handle(NamedTuple):
@@ -42,13 +52,16 @@ def decode(data: bytes, roster: Roster) -> Handle:
         body = raw[_CHECKSUM_BYTES:]
         if raw[:_CHECKSUM_BYTES] != _checksum(body):
             raise ValueError("its checksum is wrong")
-        protocol, space, space_id, world_size, name, view, follows = msgpack.unpackb(body)
-        check_protocol(protocol)
+        check_amount(len(body), MAX_REPLY_BYTES, "it", "bytes")
+        protocol, *fields = parse_msgpack(body, "it")
+        check_protocol(protocol if isinstance(protocol, int) else None)
+        space, space_id, world_size, name, view, follows = check_form(fields, _FIELDS, "it")
         check_name(name)
-        handle = Handle(name, None if view is None else _view(*view), bool(follows))
+        handle = Handle(name, None if view is None else _view(view), follows)
     except (TypeError, ValueError) as error:
         raise ProtocolError(
-            f"This is not a whole handle: {error}. Pass the bytes that handle() gave."
+            f"This is not a whole handle: {str(error).rstrip('.')}. Pass the bytes that handle() "
+            "gave."
         ) from None
     if (space_id, world_size) != (roster.id, len(roster.members)):
         raise LayoutError(
@@ -59,15 +72,12 @@ def decode(data: bytes, roster: Roster) -> Handle:
     return handle
 
 
-def _numbers(items: Any) -> Shape:
-    return tuple(map(operator.index, items))
-
-
-def _view(shape: Any, dtype: str, parts: Any) -> View:
+def _view(fields: Any) -> View:
     """Reads trust a view to stay inside its tensors and its destination, so check that here."""
-    view = View(_numbers(shape), dtype, tuple(_part(*part) for part in parts))
+    shape, dtype, parts = check_form(fields, _VIEW, "its view")
+    view = View(check_shape(shape, "its view"), dtype, tuple(_part(*part) for part in parts))
     volume = sum(prod(span.length for span in part.spans) for part in view.parts)
-    if dtype not in ITEMSIZE or min(view.shape, default=0) < 0 or volume != view.numel:
+    if dtype not in ITEMSIZE or volume != view.numel:
         raise ValueError("its parts do not make up its shape")
     if not all(part.info.dtype == dtype and _fits(part, view.shape) for part in view.parts):
         raise ValueError("a part lies outside its tensor or its view")
@@ -77,8 +87,9 @@ def _view(shape: Any, dtype: str, parts: Any) -> View:
 def _part(info: Any, spans: Any, origin: Any) -> ViewPart:
     name, shape, dtype = info
     check_name(name)
-    spans = tuple(Span(*_numbers(span)) for span in spans)
-    return ViewPart(TensorInfo(name, _numbers(shape), dtype), spans, _numbers(origin))
+    check_amount(len(spans), MAX_DIMS, "a part", "dimensions")
+    info = TensorInfo(name, check_shape(shape, "a part"), dtype)
+    return ViewPart(info, tuple(Span(*span) for span in spans), origin)
 
 
 def _fits(part: ViewPart, shape: Shape) -> bool:

@@ -28,8 +28,14 @@ MAX_CONFIG_BYTES = 64 << 20
 # The values in one JSON document. Three bytes of text can become eighty in memory.
 MAX_JSON_VALUES = 1 << 23
 
+MAX_RANKS = 1 << 20
 MAX_REGIONS = 65536
 MAX_REQUEST_BYTES = 16 << 20
+MAX_REQUEST_VALUES = 1 << 22
+MAX_REPLY_BYTES = 256 << 20
+# A published plain value, or what one rank tells another in a save, a pull or a collective.
+MAX_MESSAGE_BYTES = 1 << 30
+MAX_MESSAGE_VALUES = 1 << 25
 MAX_CONNECTIONS = 4096
 MAX_STREAM_CONNECTIONS = 1024
 MAX_PINS = 65536
@@ -100,8 +106,8 @@ def check_shape(shape: Sequence[Any], what: str) -> tuple[int, ...]:
         elements *= size or 1
         if elements > MAX_ELEMENTS:
             raise LimitError(
-                f"The shape of {what} is too large: its sizes, without any zeros, multiply to 2**62 "
-                "or more, which is past the limit. Check the shape."
+                f"The shape of {what} is too large: its sizes, without any zeros, multiply to "
+                "2**62 or more, which is past the limit. Check the shape."
             )
     return sizes
 

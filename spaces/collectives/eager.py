@@ -26,10 +26,12 @@ from spaces.job.rank import Rank
 from spaces_client.client import BoardReader
 from spaces_client.plan.views import View
 from spaces_core.board import CONTRIBUTION_SLOTS, READ_SLOT, Post
-from spaces_core.dtypes import dtype_name
+from spaces_core.documents import check_form, malformed, parse_msgpack
+from spaces_core.dtypes import ITEMSIZE, dtype_name
 from spaces_core.geometry.boxes import Box, Shape
 from spaces_core.host import libc
 from spaces_core.host.tensors import copy_bits, is_plain_bytes, part_of
+from spaces_core.limits import check_shape
 from spaces_core.manifest import TensorInfo
 
 # The most that a rank reads in an eager call. Such a call has no second stage.
@@ -72,9 +74,14 @@ def _decode(message: bytearray, terms: object) -> _Contribution | None:
         return None
     length = int.from_bytes(message[-_LENGTH_BYTES:], "little")
     trailer = message[-_LENGTH_BYTES - length : -_LENGTH_BYTES]
-    theirs, flag, shape, dtype = msgpack.unpackb(trailer, use_list=False)
+    what = "A rank's contribution to a collective"
+    fields = parse_msgpack(trailer, what)
+    theirs, flag, shape, dtype = check_form(fields, (object, str | None, tuple, str), what)
     if theirs != terms:
         return None
+    nbytes = prod(check_shape(shape, "a contribution")) * ITEMSIZE.get(dtype, -1)
+    if nbytes != len(message) - _LENGTH_BYTES - length:
+        raise malformed(what, "its shape does not match its bytes")
     return _Contribution(View.whole(TensorInfo("", shape, dtype)), flag, message)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import operator
 import reprlib
@@ -10,10 +9,9 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from spaces_core.documents import parse_json, read_file
 from spaces_core.errors import LayoutError
-
-# No config or table comes near this size. A larger file is likely to be the weights.
-_MAX_BYTES = 256 << 20
+from spaces_core.limits import MAX_INDEX_BYTES
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -26,12 +24,8 @@ def read_object(path: Path) -> dict[str, Any]:
                 raise LayoutError(f"{path} gives {key!r} twice, with different values. Keep one.")
         return found
 
-    if path.stat().st_size > _MAX_BYTES:
-        raise LayoutError(f"{path} is too large to be a config or a table. Pass a JSON file.")
-    try:
-        value = json.loads(path.read_bytes(), object_pairs_hook=without_conflicts)
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise LayoutError(f"{path} is not valid JSON: {error}.") from None
+    text, most = read_file(path, MAX_INDEX_BYTES), MAX_INDEX_BYTES
+    value = parse_json(text, str(path), LayoutError, most=most, object_pairs_hook=without_conflicts)
     if not isinstance(value, dict):
         raise LayoutError(f"{path} holds {reprlib.repr(value)}, and must hold a JSON object.")
     return value

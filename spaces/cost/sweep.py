@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 from spaces.cost.estimator import Scenario
 from spaces.cost.inputs import read_object
 from spaces.cost.layout import MAX_RANKS, Layout
-from spaces_core.errors import LayoutError
+from spaces_core.documents import check_form
+from spaces_core.errors import LayoutError, SpacesError
 from spaces_core.wording import first_few
 
 Row = dict[str, Any]
@@ -139,7 +140,7 @@ def merge(paths: Sequence[Path]) -> Results:
     for path in paths:
         try:
             results = _read(path)
-        except (LayoutError, OSError) as error:
+        except (SpacesError, OSError) as error:
             fault = f"{path}: {error.strerror}." if isinstance(error, OSError) else str(error)
             faults.append(fault)
             continue
@@ -166,14 +167,23 @@ def merge(paths: Sequence[Path]) -> Results:
     return first._replace(part=SweepPart(), rows=rows)
 
 
+def _are_numbers(row: Row) -> bool:
+    titles_are_words = all(title.isascii() and title.isidentifier() for title in row)
+    return titles_are_words and all(isinstance(cell, (int, float)) for cell in row.values())
+
+
 def _read(path: Path) -> Results:
     values = read_object(path)
     try:
         results = Results(**values)
+        check_form(results, (str, (int, int), int, dict, dict, [dict]), str(path))
+        # A CSV file has no way to escape text, so only numbers and plain titles may reach one.
+        if not all(_are_numbers(row) for row in results.rows):
+            raise TypeError
         results = results._replace(part=SweepPart.parse("{}/{}".format(*results.part)))
         has_rows = len(results.rows) == len(range(results.total)[results.part.rows])
         whole = has_rows and all(row.keys() == results.rows[0].keys() for row in results.rows)
-    except (TypeError, AttributeError, IndexError, KeyError, LayoutError):
+    except (TypeError, OverflowError, SpacesError):
         raise LayoutError(f"{path} is not a part that --sweep wrote.") from None
     if not whole or not results.total:
         raise LayoutError(f"{path} has lost rows or columns since --sweep wrote it.")

@@ -43,6 +43,10 @@ _TEXT_CHARACTERS = 4000
 _SLOW_SECONDS = 10.0
 
 
+# The form in which a `Failure` arrives.
+FAILURE_FORM = str, str, int | None
+
+
 class Failure(NamedTuple):
     """An error, in a form that can be sent to the other members."""
 

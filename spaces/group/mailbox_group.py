@@ -17,9 +17,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from spaces.group.base import Failure, Group, IsReady
+from spaces.group.base import FAILURE_FORM, Failure, Group, IsReady
 from spaces.publish.mailbox import GREETING, NOTE, CallLog, Mailbox, Message, pack
 from spaces.publish.position import CounterRange, Counters, Position
+from spaces_core.documents import check_form
 from spaces_core.errors import SpacesError
 from spaces_core.limits import STALL_SECONDS
 from spaces_core.threads.operation import Operation
@@ -134,7 +135,8 @@ class MailboxGroup(Group):
                 message = self.mailbox.receive(rank, label, None, op.check_cancelled)
             if message is None:
                 raise self.explain(rank)
-            messages.append(message)
+            form = ([dict] if self.rank else dict, object)
+            messages.append(check_form(message, form, f"Rank {rank}'s message"))
             # The message tells the sender's position, so its greeting need not be read.
             self._received[rank, GREETING] = None
         if late:
@@ -219,8 +221,10 @@ class MailboxGroup(Group):
     def _read_once(self, rank: int, label: str) -> Any:
         if (rank, label) not in self._received:
             value = self.mailbox.receive(rank, label, _READ_SECONDS, None)
-            self._received[rank, label] = value
+            self._received[rank, label] = None
             if value is not None:
+                form = (dict, FAILURE_FORM) if label == NOTE else dict
+                self._received[rank, label] = check_form(value, form, f"Rank {rank}'s message")
                 self._counters.append(value[0] if label == NOTE else value)
         return self._received[rank, label]
 

@@ -23,9 +23,11 @@ from spaces.group.verdict_rules import (
     GroupVerdict,
     MemberPost,
     VerdictRules,
+    parse_post,
+    parse_verdict,
 )
 from spaces_core.arguments import integer
-from spaces_core.errors import ArgumentError, SettingError
+from spaces_core.errors import ArgumentError, SettingError, SpacesError
 from spaces_core.faults import fault_point
 from spaces_core.threads import workers
 from spaces_core.threads.interrupts import start_thread_soon
@@ -58,15 +60,15 @@ class Seat:
             for key in self._keys:
                 self.store.compare_set(key, "", "[]")
             *self._found, verdict = self.store.multi_get(self._keys)
-            posts = [MemberPost(*json.loads(text)) for text in self._found]
-            self._count = CallCount(self.rank, posts, GroupVerdict(*json.loads(verdict)))
-        return self._count.next(GroupVerdict(*json.loads(self.store.get("verdict"))))
+            posts = list(map(parse_post, self._found))
+            self._count = CallCount(self.rank, posts, parse_verdict(verdict))
+        return self._count.next(parse_verdict(self.store.get("verdict")))
 
     def read(self) -> tuple[list[MemberPost], bytes]:
         """The members' posts, and the text of the verdict."""
         *texts, verdict = self.store.multi_get(self._keys)
         fresh = (b"[]" if text == old else text for text, old in zip(texts, self._found))
-        return [MemberPost(*json.loads(text)) for text in fresh], verdict
+        return list(map(parse_post, fresh)), verdict
 
 
 _seats: WeakKeyDictionary[object, dict[tuple[int, int], Seat]] = WeakKeyDictionary()
@@ -203,6 +205,8 @@ class StoreGroup(Group):
         try:
             self._rules = VerdictRules(self._seat.next_number(), self.size, time.time_ns())
             self._outcome.append(self._rules.failure_in(self._await_verdict()))
+        except SpacesError as error:
+            self._outcome.append(Failure.of(error))
         except Exception as error:
             self._lose_store(error)
         self._wakeups.notify()
@@ -219,7 +223,7 @@ class StoreGroup(Group):
                 store.set(str(self.rank), json.dumps(post))
             posts, text = self._seat.read()
             self._polled_at = time.monotonic()
-            verdict = GroupVerdict(*json.loads(text))
+            verdict = parse_verdict(text)
             if verdict.call >= rules.call:
                 return verdict
             was_waiting = rules.messages(rounds) is None

@@ -21,7 +21,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from spaces.group.base import Failure
+from spaces.group.base import FAILURE_FORM, Failure
+from spaces_core.documents import check_form, malformed, parse_json
+from spaces_core.errors import ProtocolError
 from spaces_core.limits import STALL_SECONDS
 from spaces_core.wording import list_ranks
 
@@ -48,6 +50,28 @@ class GroupVerdict(NamedTuple):
     failure: Any = None
     # If the call has timed out, the members that never came to it.
     waited_for: Any = ()
+
+
+def parse_post(text: bytes) -> MemberPost:
+    what = "A member's post in the group's store"
+    fields = parse_json(text, what, ProtocolError)
+    if fields == []:
+        return MemberPost()
+    post = MemberPost(*check_form(fields, (int, int, int, list), what))
+    if len(post.messages) != min(post.rounds, 2):
+        raise malformed(what, "it lacks a message")
+    return post
+
+
+def parse_verdict(text: bytes) -> GroupVerdict:
+    what = "The verdict in the group's store"
+    fields = parse_json(text, what, ProtocolError)
+    if fields == []:
+        return GroupVerdict()
+    verdict = GroupVerdict(*check_form(fields, (int, int, object, [int]), what))
+    if verdict.last_success != verdict.call:
+        check_form(verdict.failure, FAILURE_FORM, what)
+    return verdict
 
 
 class CallCount:

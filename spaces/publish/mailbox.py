@@ -24,9 +24,10 @@ from spaces.adapters.shards import LocalShards
 from spaces.publish.publisher import shards_of
 from spaces_client.client import Client
 from spaces_client.plan.views import View
+from spaces_core.documents import malformed, parse_msgpack
 from spaces_core.errors import PeerUnavailableError, TensorNotFoundError
 from spaces_core.geometry.boxes import Box
-from spaces_core.limits import INTERNAL_PREFIX
+from spaces_core.limits import INTERNAL_PREFIX, MAX_MESSAGE_BYTES, check_amount
 from spaces_core.manifest import TensorInfo
 from spaces_server.store.pieces import Shard
 from spaces_server.store.table import Table
@@ -38,6 +39,7 @@ Message = LocalShards | bytes | None
 GREETING, NOTE = "here", "failed"
 # In place of a sender: all ranks, each of which holds a part of the tensor.
 EVERYONE = "all"
+_MESSAGE = "A message from another rank"
 _NOTES_KEPT = 64
 # How long a rank that is ending waits for the others to read its last note.
 _LINGER_SECONDS = 1.0
@@ -50,7 +52,7 @@ def pack(value: object) -> bytes:
 
 
 def unpack(data: bytes | memoryview) -> Any:
-    return msgpack.unpackb(data, use_list=False, unicode_errors="surrogatepass")
+    return parse_msgpack(data, _MESSAGE, unicode_errors="surrogatepass")
 
 
 class CallLog:
@@ -156,6 +158,9 @@ class Mailbox:
 
         view = self.view(sender, label)
         if view is not None:
+            if view.dtype != "uint8" or len(view.shape) != 1:
+                raise malformed(_MESSAGE, "it is not a row of bytes")
+            check_amount(view.numel, MAX_MESSAGE_BYTES, _MESSAGE, "bytes")
             with suppress(TensorNotFoundError, PeerUnavailableError):
                 op = self._client.begin(timeout, check_cancelled)
                 return unpack(self._client.read([view], None, op).tensors[0].numpy().data)

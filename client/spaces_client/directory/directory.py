@@ -13,7 +13,8 @@ from spaces_client.directory.channel import BootstrapAddress, Credentials, RankC
 from spaces_client.directory.index import ManifestIndex
 from spaces_client.directory.peer import OwnRank, Peer
 from spaces_client.plan.sharding import Holders
-from spaces_core.errors import PeerUnavailableError, SpacesError
+from spaces_core.documents import malformed
+from spaces_core.errors import LimitError, PeerUnavailableError, ProtocolError, SpacesError
 from spaces_core.faults import fault_point
 from spaces_core.geometry.arrays import Ints
 from spaces_core.limits import INTERNAL_PREFIX, STALL_SECONDS
@@ -313,9 +314,7 @@ class Directory:
         at_once = not wait or peer.last_error is not None or peer.answered < 0
 
         def done(outcome: pb.Manifest | SpacesError) -> None:
-            error = outcome if isinstance(outcome, SpacesError) else None
-            if not isinstance(outcome, SpacesError):
-                self._apply(peer, decode_manifest(outcome))
+            error = outcome if isinstance(outcome, SpacesError) else self._take_in(peer, outcome)
             with self._lock:
                 if wait:
                     peer.watched_until = sent
@@ -344,6 +343,18 @@ class Directory:
             peer.asked, peer.watched_until = asked, sent
             raise
 
+    def _take_in(self, peer: Peer, message: pb.Manifest) -> SpacesError | None:
+        """Apply a peer's answer, or change nothing and give the reason."""
+        try:
+            if message.HasField("guards") != (peer.member.host == self.host):
+                raise malformed("A manifest", "it does not have the tables that were asked for")
+            self._apply(peer, decode_manifest(message))
+        except (ProtocolError, LimitError) as error:
+            return type(error)(
+                f"Rank {peer.rank} at {peer.channel.address} cannot be read. {error}"
+            )
+        return None
+
     def take_records(self, peer: Peer, changes: Manifest) -> None:
         """Apply changes from a peer's board, unless layout ids come or go in them.
 
@@ -368,6 +379,8 @@ class Directory:
                 return
             peer.access, state = manifest.access, peer.state
             if manifest.state.manifest_version > state.manifest_version:
+                if peer.own is None:
+                    self._index.check(peer.rank, manifest)
                 # The old snapshots come first, so that a piece that is replaced never seems to be
                 # gone.
                 peer.old_snapshots = manifest.old_snapshots
@@ -386,7 +399,11 @@ class Directory:
             # This is a time and not a flag, in case an interrupt keeps the answer from coming.
             self._rejoin_at = now + STALL_SECONDS
 
-        def done(outcome: pb.Roster | SpacesError) -> None:
+        def done(reply: pb.Roster | SpacesError) -> None:
+            try:
+                outcome = reply if isinstance(reply, SpacesError) else decode_roster(reply)
+            except SpacesError as error:
+                outcome = error
             with self._lock:
                 self._rejoin_at, old = now + RETRY_SECONDS / 2, self.peers
                 if isinstance(outcome, SpacesError):
@@ -396,7 +413,7 @@ class Directory:
                 if outcome.id == self.roster.id or self._closed:
                     return
                 self._credentials = bootstrap.credentials
-                self._enrol(decode_roster(outcome))
+                self._enrol(outcome)
                 self.wake()
             for peer in old:
                 peer.channel.close()

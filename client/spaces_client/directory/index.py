@@ -12,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spaces_client.plan.sharding import Holders, Replica, Sharding
+from spaces_core.documents import malformed
 from spaces_core.geometry.arrays import Ints, ints
+from spaces_core.limits import MAX_TENSORS, check_amount
 from spaces_core.manifest import FIELDS, FROZEN_VERSION, LAYOUT_ID, PIECE_ID, Manifest
 
 _NOWHERE = Sharding(())
@@ -34,6 +36,9 @@ class _RankPieces:
     @property
     def records(self) -> Ints:
         return self._records[:, : len(self.names)]
+
+    def __len__(self) -> int:
+        return len(self.names) - self._removed
 
     def reaches(self, layout_id: int) -> bool:
         """Whether any known layout id is as high as this one."""
@@ -111,6 +116,19 @@ class ManifestIndex:
         known = self._ranks[rank]
         gone = len(manifest.removed) > 0 and known.find(ints(manifest.removed))[1].any()
         return not gone and bool(known.find(manifest.records[LAYOUT_ID])[1].all())
+
+    def check(self, rank: int, manifest: Manifest) -> None:
+        """Raise unless the manifest can follow from what is known of its rank."""
+        known, layout_ids = self._ranks[rank], manifest.records[LAYOUT_ID]
+        if manifest.removed and not set(manifest.removed).isdisjoint(layout_ids.tolist()):
+            raise malformed("A manifest", "it both lists and removes a piece")
+        new = layout_ids[~known.find(layout_ids)[1]]
+        # New layout ids are higher than all others, and come with their names.
+        if len(new) and (len(new) > len(manifest.names) or known.reaches(new[0])):
+            raise malformed("A manifest", "it does not follow from the rank's earlier ones")
+        if not manifest.complete:
+            count = len(known) + len(new) - len(manifest.removed)
+            check_amount(count, MAX_TENSORS, "The rank", "pieces")
 
     def apply(self, rank: int, manifest: Manifest) -> bool:
         """Take in a rank's manifest, and give whether any layout id came or went.

@@ -10,6 +10,7 @@ from spaces_client.directory.peer import Peer
 from spaces_core.board import SLOT, Post, offset_of
 from spaces_core.host import libc
 from spaces_core.host.iovec import Vectors
+from spaces_core.limits import MAX_REPLY_BYTES
 
 
 class BoardReader:
@@ -22,10 +23,11 @@ class BoardReader:
     def read(self, slot: int, least_key: int = 1) -> Post | None:
         """Give a slot's post, or None if the slot is empty, is changing or has a lower key.
 
+        It also gives None for a post past the limit on replies, which is left to a call.
         Raises OSError if the rank has closed or cannot be read.
         """
         serial, key, address, length = before = self._look(slot)
-        if not serial or key < least_key:
+        if not serial or key < least_key or length > MAX_REPLY_BYTES or address >> 62:
             return None
         message = bytearray(length)
         with suppress(OSError):

@@ -12,6 +12,7 @@ from contextlib import suppress
 from functools import partial
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from spaces_client.directory.directory import Directory
 from spaces_client.directory.peer import Peer
@@ -195,7 +196,8 @@ class DirectRoute(OneSidedRoute):
         state = self.peek_state() if peer.own is None else None
         if state is None or state.free_count <= peer.state.free_count:
             return
-        with suppress(OSError):
+        # A bad post is left to a call, whose answer is checked too and has a way to be reported.
+        with suppress(OSError, DecodeError, SpacesError):
             post = self.board.read(MANIFEST_SLOT)
             if post is not None and post.key <= peer.state.manifest_version:
                 changes = decode_manifest(pb.Manifest.FromString(bytes(post.message)))

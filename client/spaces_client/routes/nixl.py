@@ -29,6 +29,7 @@ from spaces_client.routes.lowering import Limit, lower
 from spaces_client.routes.staged import spanned_batch, spanned_cost
 from spaces_core import limits
 from spaces_core.device.copy_threads import call_on
+from spaces_core.documents import malformed
 from spaces_core.errors import PeerUnavailableError
 from spaces_core.geometry.arrays import Ints, ints
 from spaces_core.host.iovec import MAX_VECTORS
@@ -235,6 +236,8 @@ class _Transfer:
         unpin = partial(_unpin, self._route.peer, self._pin_id)
         with self._remote.turn(attempt, unpin):
             pin = self._call(pieces=attempt.records[PIECE_ID, pieces].tolist(), old=attempt.old)
+            if not len(pieces) == len(pin.addresses) == len(pin.devices):
+                raise malformed("The answer to PinMemory", "it does not list each piece")
             # Both are indexed as the plan's records are.
             addresses, devices = np.zeros((2, pieces[-1] + 1), np.int64)
             addresses[pieces], devices[pieces] = ints(pin.addresses[:]), ints(pin.devices[:])

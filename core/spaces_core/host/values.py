@@ -7,15 +7,18 @@ is the piece's shape, so the padding keeps a value that changes from changing th
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import msgpack
 import numpy as np
 import torch
 
+from spaces_core.documents import check_nesting, parse_msgpack, too_deep
 from spaces_core.dtypes import dtype_name
-from spaces_core.errors import DtypeError, ProtocolError
+from spaces_core.errors import DtypeError
 from spaces_core.host.tensors import torch_dtype
+from spaces_core.limits import MAX_DEPTH, MAX_MESSAGE_BYTES, check_amount
 
 _MIN_BYTES = 32
 _NIL = b"\xc0"
@@ -25,6 +28,7 @@ _COLLECTIONS = {_TUPLE: tuple, _SET: set, _FROZENSET: frozenset}
 
 
 def encode(value: object, name: str) -> bytes:
+    check_nesting(value, f"The value {name!r}")
     try:
         data = _dumps(value)
     except (TypeError, ValueError, RecursionError) as error:
@@ -32,17 +36,16 @@ def encode(value: object, name: str) -> bytes:
             f"{name!r} is neither a tensor nor a plain value: {error}. Use numbers, strings, "
             "bytes and containers of them, and for a module or an optimizer its own method."
         ) from None
+    check_amount(len(data), MAX_MESSAGE_BYTES, f"The value {name!r}", "bytes")
     return data.ljust(max(_MIN_BYTES, 1 << (len(data) - 1).bit_length()), _NIL)
 
 
 def unpack(data: bytes | torch.Tensor, name: str) -> Any:
-    try:
-        return _loads(data if isinstance(data, bytes) else data.numpy().tobytes())
-    except (TypeError, ValueError, RecursionError, msgpack.UnpackException) as error:
-        raise ProtocolError(
-            f"The value {name!r} cannot be decoded: {error!r}. Install the same release of "
-            "tensor-spaces on both sides."
-        ) from None
+    what = f"The value {name!r}"
+    check_amount(len(data), MAX_MESSAGE_BYTES, what, "bytes")
+    value = _loads(what, 0, data if isinstance(data, bytes) else data.numpy().tobytes())
+    check_nesting(value, what)
+    return value
 
 
 def _dumps(value: object) -> bytes:
@@ -72,16 +75,19 @@ def _lower(value: Any) -> Any:
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
-def _loads(data: bytes) -> Any:
-    unpacker = msgpack.Unpacker(ext_hook=_lift, strict_map_key=False, max_buffer_size=len(data))
-    unpacker.feed(data)
-    return unpacker.unpack()
+def _loads(what: str, depth: int, data: bytes) -> Any:
+    lift = partial(_lift, what, depth)
+    return parse_msgpack(
+        data, what, padded=True, use_list=True, ext_hook=lift, strict_map_key=False
+    )
 
 
-def _lift(code: int, data: bytes) -> Any:
+def _lift(what: str, depth: int, code: int, data: bytes) -> Any:
     """Rebuild a value from the extension type that `_lower` made of it."""
-    inner = _loads(data)
-    if code in _COLLECTIONS:
+    if depth > MAX_DEPTH:
+        raise too_deep(what)
+    inner = _loads(what, depth + 1, data)
+    if code in _COLLECTIONS and type(inner) is list:
         return _COLLECTIONS[code](inner)
     if code == _BIG_INT:
         return int(inner, 16)
@@ -89,4 +95,4 @@ def _lift(code: int, data: bytes) -> Any:
         return complex(*inner)
     if code == _DTYPE:
         return torch_dtype(inner)
-    raise ValueError(f"unknown extension type {code}")
+    raise ValueError(f"it has a bad extension of type {code}")

@@ -111,7 +111,7 @@ class MappedService:
     def _answer(self, reader: _Reader) -> None:
         try:
             kind, serial, body = messages.receive_request(reader.sock)
-        except (OSError, ProtocolError):
+        except (OSError, SpacesError):
             self._hang_up(reader)
             return
         fault_point("export.request", kind)

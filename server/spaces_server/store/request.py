@@ -14,7 +14,6 @@ from spaces_core.errors import (
     DeviceError,
     DtypeError,
     LayoutError,
-    LimitError,
     PeerUnavailableError,
     RacedError,
     storage_moved,
@@ -74,11 +73,8 @@ class CheckedRequest:
         """`others` are the ids of further pieces, which the reader copies in some other way."""
         self._versions, self._table = versions, versions.table
         self._rank, self._seqlock = self._table.rank, self._table.seqlock
-        if len(regions) > limits.MAX_REGIONS:
-            raise LimitError(
-                f"A request to rank {self._rank} names {len(regions)} regions, and the limit is "
-                f"{limits.MAX_REGIONS}. Split it."
-            )
+        limits.check_amount(len(regions), limits.MAX_REGIONS, "The request", "regions")
+        limits.check_amount(len(others), limits.MAX_TENSORS, "The request", "pieces")
         # The last free count at which all the pieces were known to be registered.
         self._free_count = self._seqlock.free_count
         self._ids = [*(piece_id for piece_id, _ in regions), *others]

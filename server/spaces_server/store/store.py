@@ -53,6 +53,8 @@ class RankStore:
     def pin(self, terms: PinTerms) -> int:
         """Place, move, renew or release a reader's pin. Gives the version that is pinned."""
         with self.table.lock:
+            if terms.layout_ids:
+                terms = terms._replace(layout_ids=self.table.cut_to_size(terms.layout_ids))
             if terms.snapshot and not terms.renew:
                 terms = terms._replace(version=self.table.snapshot_version(terms))
             version = self.table.rules.pin(terms, time.monotonic())

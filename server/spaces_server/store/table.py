@@ -16,6 +16,7 @@ import numpy as np
 from spaces_core.errors import DtypeError, LayoutError, PieceGoneError
 from spaces_core.geometry.arrays import Ints
 from spaces_core.geometry.boxes import Box
+from spaces_core.limits import MAX_TENSORS, check_amount
 from spaces_core.manifest import FIELDS, Geometry, Manifest, PinTerms, RouteInfo
 from spaces_core.threads.interrupts import retry_on_interrupt
 from spaces_server.store.box_index import BoxIndex
@@ -94,6 +95,8 @@ class Table:
                 for place in gone.keys() & added.keys():
                     if gone[place].same_memory(added[place]):
                         del gone[place], added[place]
+            count = len(self._by_id) + len(added) - len(gone)
+            check_amount(count, MAX_TENSORS, f"With these, rank {self.rank}", "pieces")
             old = self.old_copies
             if keep > 1 or (keep and (old or any(pin.layout_ids for pin in self.pins.values()))):
                 old = retired(old, gone.values(), names, keep)
@@ -128,6 +131,14 @@ class Table:
                 return terms.version
         newest = [piece.frozen_version or 0 for piece in self.pieces(terms.snapshot)]
         return max([terms.version, *newest])
+
+    def cut_to_size(self, layout_ids: Sequence[int]) -> Sequence[int]:
+        """Keep a pin from being larger than the table. The caller holds the lock."""
+        held = [self._by_id, *(copy.pieces for copy in self.old_copies)]
+        if len(layout_ids) <= sum(map(len, held)):
+            return layout_ids
+        known = {piece.layout_id for pieces in held for piece in pieces.values()}
+        return list(known.intersection(layout_ids))
 
     @contextmanager
     def pinned(self, pin: Pin) -> Iterator[Callable[[], None]]:

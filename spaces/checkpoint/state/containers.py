@@ -12,6 +12,7 @@ from torch import nn
 
 from spaces.adapters.leaves import is_leaf
 from spaces.adapters.modules import bare_key
+from spaces.adapters.trees import check_depth
 from spaces.checkpoint.state import generators
 from spaces.checkpoint.state.per_rank import PerRank
 from spaces_client.tensor import RemoteTensor
@@ -60,16 +61,19 @@ def is_branch(node: object) -> bool:
     return isinstance(node, (list, tuple)) and _has_keys(node)
 
 
-def _has_keys(node: object, *, in_tuple: bool = False) -> bool:
+def _has_keys(node: object, depth: int = 1, *, in_tuple: bool = False) -> bool:
     """As in DCP, a tuple is pickled whole, unless it holds something that must not be pickled."""
     if isinstance(node, (list, tuple)):
+        check_depth(depth)
         in_tuple |= isinstance(node, tuple) and not is_leaf(node)
-        return any(_has_keys(item, in_tuple=in_tuple) for item in node)
+        return any(_has_keys(item, depth + 1, in_tuple=in_tuple) for item in node)
     if isinstance(node, Mapping):
-        return not in_tuple or any(_has_keys(item, in_tuple=True) for item in node.values())
+        check_depth(depth)
+        items = node.values()
+        return not in_tuple or any(_has_keys(item, depth + 1, in_tuple=True) for item in items)
     if isinstance(node, torch.Tensor):
         return not in_tuple or type(node) not in (torch.Tensor, nn.Parameter)
-    is_special = isinstance(node, (RemoteTensor, PerRank))
+    is_special = isinstance(node, (RemoteTensor, PerRank)) or is_leaf(node)
     return type(node) not in (int, float) and (is_special or is_stateful(node))
 
 

@@ -12,8 +12,9 @@ from spaces.cli import options
 from spaces.cli.output import jsonable, print_json, printable, progress_bar, replacing, say, size
 from spaces.cli.selection import select
 from spaces_core.arguments import local_path
+from spaces_core.documents import check_nesting
 from spaces_core.dtypes import VALUE
-from spaces_core.errors import DtypeError, SettingError, SpacesError
+from spaces_core.errors import DtypeError, LimitError, SettingError, SpacesError
 
 if TYPE_CHECKING:
     import torch
@@ -44,7 +45,10 @@ def get(
         catalog.await_whole([view], source.begin(), wait=False)
         from spaces_client.client import Meter, batch_of
 
-        batch = batch_of([view])
+        try:
+            batch = batch_of([view])
+        except (RuntimeError, MemoryError):
+            raise LimitError(f"{text!r} does not fit in memory. Get a range of it.") from None
         outcome = source.fill(batch, source.begin(), meter=Meter(progress), once=True)
         tensor = batch.tensors[0]
         value = source.decode(name, tensor) if view.dtype == VALUE else None
@@ -53,10 +57,11 @@ def get(
     if view.dtype == VALUE:
         if output is not None:
             raise DtypeError(f"{name!r} is a plain value, not a tensor. Print it whole.")
+        check_nesting(value, repr(name))
         if as_json:
             print_json(facts | {"value": jsonable(value)})
         else:
-            say(repr(value))
+            say(*repr(value).split("\n"))
         return
     facts |= {"shape": list(tensor.shape), "dtype": view.dtype}
     heading = printable(f"{text}  {facts['dtype']} {facts['shape']}")
@@ -70,7 +75,7 @@ def get(
     elif output is not None:
         say(f"{heading}: wrote {size(tensor.nbytes)} to {output}")
     else:
-        say(Text(heading, "dim"), str(_numbers(tensor).numpy()))
+        say(Text(heading, "dim"), *str(_numbers(tensor).numpy()).split("\n"))
 
 
 def _numbers(tensor: torch.Tensor) -> torch.Tensor:

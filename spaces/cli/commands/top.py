@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -40,6 +41,8 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "held": ("seconds_held", "{:.1f} s".format),
     "broken": ("holds_broken", str),
 }
+# Those that a rank must send. The rate is worked out here.
+_METRICS = {metric for metric, _ in _COLUMNS.values()} - {"bytes_per_second"}
 
 
 @options.with_connect_options
@@ -82,6 +85,9 @@ def _ask(directory: Directory) -> Ranks:
             # A refresh also finds a job that has restarted.
             directory.refresh([peer], op)
             ranks[peer.rank] = {"error": str(answer)}
+            continue
+        if not ({*answer.numbers} >= _METRICS and all(map(math.isfinite, answer.numbers.values()))):
+            ranks[peer.rank] = {"error": "its metrics are malformed"}
             continue
         readers = {name: {"bytes": nbytes} for name, nbytes in sorted(answer.readers.items())}
         numbers = {k: v if k == "seconds_held" else int(v) for k, v in answer.numbers.items()}

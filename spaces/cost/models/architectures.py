@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import reprlib
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from spaces.cost.inputs import whole_number
@@ -42,6 +43,13 @@ class _Config:
 
     def layers(self, field: str) -> int:
         return whole_number(self.size(field), field, most=_MAX_LAYERS)
+
+    @cached_property
+    def dense_layers(self) -> set[int]:
+        dense = self.values.get("mlp_only_layers") or []
+        if not isinstance(dense, list):
+            raise LayoutError(f"mlp_only_layers is {reprlib.repr(dense)}, and must be a list.")
+        return {whole_number(number, "One of mlp_only_layers", 0) for number in dense}
 
     def flag(self, field: str, default: bool = False) -> bool:
         value = self.values.get(field, default)
@@ -118,13 +126,9 @@ def _experts(config: _Config, family: str) -> _Block:
 
 
 def _feed_forward(config: _Config, family: str, layer: int) -> _Block:
-    if family.endswith("_moe"):
-        dense = config.values.get("mlp_only_layers") or []
-        if not isinstance(dense, list):
-            raise LayoutError(f"mlp_only_layers is {reprlib.repr(dense)}, and must be a list.")
-        dense = [whole_number(number, "One of mlp_only_layers", 0) for number in dense]
-        if layer not in dense and (layer + 1) % config.size("decoder_sparse_step", 1) == 0:
-            return _experts(config, family)
+    is_sparse = family.endswith("_moe") and layer not in config.dense_layers
+    if is_sparse and (layer + 1) % config.size("decoder_sparse_step", 1) == 0:
+        return _experts(config, family)
     return _mlp(config, "mlp", "intermediate_size", family == "llama" and config.flag("mlp_bias"))
 
 

@@ -16,8 +16,9 @@ from spaces.cost.models.architectures import architecture_of
 from spaces.cost.models.model import Model, Split, Weight
 from spaces_core.arguments import local_path
 from spaces_core.dtypes import ITEMSIZE, VALUE, dtype_name
-from spaces_core.errors import LayoutError
+from spaces_core.errors import LayoutError, LimitError
 from spaces_core.geometry.boxes import Shape
+from spaces_core.limits import MAX_DIMS, check_amount, check_name, check_shape
 from spaces_core.manifest import TensorInfo
 
 Description = str | os.PathLike[str] | Mapping[str, Any]
@@ -83,8 +84,8 @@ def load_model(description: Description, dtype: object = None) -> Model:
     values = read_object(path)
     try:
         return _from_values(values, forced)
-    except LayoutError as error:
-        raise LayoutError(f"{path}: {error}") from None
+    except (LayoutError, LimitError) as error:
+        raise type(error)(f"{path}: {error}") from None
 
 
 def _from_values(values: Mapping[str, Any], dtype: str | None) -> Model:
@@ -163,7 +164,10 @@ def _shape(name: str, value: object) -> Shape:
             f"The shape of {name!r} is {reprlib.repr(value)}, and must be a list such as "
             "[4096, 1024]. If this is a config and not a table, it needs a model_type."
         )
-    return tuple(whole_number(n, f"Dimension {d} of {name!r}", 0) for d, n in enumerate(value))
+    check_name(name)
+    check_amount(len(value), MAX_DIMS, repr(name), "dimensions")
+    sizes = [whole_number(n, f"Dimension {d} of {name!r}", 0) for d, n in enumerate(value)]
+    return check_shape(sizes, repr(name))
 
 
 def _given_split(name: str, shape: Shape, dim: object) -> Split | None:
@@ -202,8 +206,8 @@ def _layers_of(names: Sequence[str]) -> tuple[int, dict[str, int]]:
     Of the names with no layer number, embeddings go with the first layer and others with the last.
     """
     found = {name: (m[1], int(m[2])) for name in names if (m := _LAYER.match(name))}
-    stacks = list(dict.fromkeys(stack for stack, _ in found.values()))
-    layers = sorted(set(found.values()), key=lambda layer: (stacks.index(layer[0]), layer[1]))
+    stacks = {stack: at for at, stack in enumerate(dict.fromkeys(s for s, _ in found.values()))}
+    layers = sorted(set(found.values()), key=lambda layer: (stacks[layer[0]], layer[1]))
     index = {layer: at for at, layer in enumerate(layers)}
     count = max(len(layers), 1)
     layer_of = {name: 0 if _is_embedding(name) else count - 1 for name in names}

@@ -162,7 +162,7 @@ def test_grpc_garbage_gets_an_answer_or_a_refusal(client, method, data):
 
 def test_requests_past_the_limits_are_refused(client):
     count = limits.MAX_REGIONS + 1
-    with pytest.raises(grpc.RpcError, match="the limit is 65536"):
+    with pytest.raises(grpc.RpcError, match="the limit is 65,536"):
         next(client.call("Read", pb.ReadRequest(regions=[pb.Region(piece=3)] * count)))
     with pytest.raises(grpc.RpcError, match="the limit is 4096"):
         client.call("GetLocality", pb.LocalityRequest(name="x" * 4097))

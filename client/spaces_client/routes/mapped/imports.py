@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +14,7 @@ import torch
 
 from spaces_core.device import cuda
 from spaces_core.device.copy_threads import call_on
+from spaces_core.documents import malformed
 from spaces_core.errors import PieceGoneError
 from spaces_core.geometry.arrays import Ints, stretches
 from spaces_core.host import memory
@@ -36,6 +38,9 @@ class HostImport:
     """
 
     def __init__(self, region: Described, fd: int, released: Callable[[], object]) -> None:
+        if not 0 < region.nbytes <= os.fstat(fd).st_size:
+            # To touch a page past the end of a file would kill this process.
+            raise malformed("A shared region", "it is larger than its file")
         self.region, self._pages = region, memory.host_pages(region.nbytes, fd, writable=False)
         self._lock = threading.Lock()
         # By their first and last address in the mapping. The least recently used comes first.

@@ -24,6 +24,7 @@ from spaces_client.routes.one_sided import OTHER_HOST, OneSidedRoute, OneSidedTr
 from spaces_core import settings
 from spaces_core.device import cuda
 from spaces_core.device.devices import indexed
+from spaces_core.documents import malformed
 from spaces_core.errors import LayoutError, PeerUnavailableError, PieceGoneError, SpacesError
 from spaces_core.geometry.arrays import Ints
 from spaces_core.manifest import ADDRESS, CUDA_EXPORT, EXPORT, HOST_EXPORT, PIECE_ID, Geometry
@@ -147,8 +148,9 @@ class MappedRoute(OneSidedRoute):
 class _Regions:
     """The shared regions in which a transfer's pieces lie, and the pieces' addresses here."""
 
-    def __init__(self, pieces: Ints, records: Ints) -> None:
-        self._pieces, self._addresses = pieces, records[ADDRESS][pieces]
+    def __init__(self, pieces: Ints, ends: Ints, records: Ints) -> None:
+        """Each copy reads one of the `pieces`, up to so many bytes past its first element."""
+        self._pieces, self._ends, self._addresses = pieces, ends, records[ADDRESS][pieces]
         self._count = records.shape[1]
         regions = records[EXPORT][pieces]
         ids, firsts, self._which = np.unique(regions, return_index=True, return_inverse=True)
@@ -164,11 +166,20 @@ class _Regions:
         ]
         last = self._last
         if last is None or last[0] != shifts:
+            self._check_inside(imports)
             table = np.zeros((ADDRESS + 2, self._count), np.int64)
             table[ADDRESS:, self._pieces] = np.array(shifts)[self._which].T
             table[ADDRESS, self._pieces] += self._addresses
             last = self._last = shifts, table[:-1], table[-1]
         return Located(last[1], last[2], imports, mapped)
+
+    def _check_inside(self, imports: list[Import]) -> None:
+        """A copy from outside its mapping would read this process's own memory, or crash it."""
+        bounds = [(one.region.address, one.region.nbytes) for one in imports]
+        first, nbytes = np.array(bounds, np.int64)[self._which].T
+        offsets = self._addresses - first
+        if np.count_nonzero((offsets < 0) | (offsets > nbytes - self._ends)):
+            raise malformed("A manifest", "a piece lies outside its shared region")
 
 
 class _MappedTransfer(OneSidedTransfer[MappedRoute]):
@@ -184,7 +195,8 @@ class _MappedTransfer(OneSidedTransfer[MappedRoute]):
         key = records[EXPORT][pieces].tobytes() + records[ADDRESS][pieces].tobytes()
         regions = self._seen.get(key)
         if regions is None:
-            regions = _Regions(pieces, records)
+            ends = self._copies.each(lambda pattern: pattern.source.offset + pattern.source.extent)
+            regions = _Regions(pieces, ends, records)
             self._seen = remembering(self._seen, key, regions)
         return regions
 

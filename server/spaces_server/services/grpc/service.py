@@ -141,6 +141,7 @@ class SpaceService:
 
     async def get_locality(self, request: pb.LocalityRequest, context: Context) -> pb.LocalityReply:
         limits.check_name(request.name)
+        limits.check_amount(len(request.slices), limits.MAX_DIMS, "The request", "slices")
         slices = [
             slice(_optional(s, "start"), _optional(s, "stop"), _optional(s, "step"))
             for s in request.slices
@@ -161,6 +162,7 @@ class SpaceService:
             with suppress(Exception):
                 await refuse(context, errors.PieceGoneError("The snapshot was dropped."))
 
+        limits.check_amount(len(request.regions), limits.MAX_REGIONS, "The request", "regions")
         regions = [
             (r.piece, Region(tuple(r.start), tuple(r.step), tuple(r.length)))
             for r in request.regions
