@@ -7,7 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import ClassVar
 
-from spaces_core.errors import CheckpointError
+from spaces_core.errors import CheckpointError, LimitError
+from spaces_core.limits import MAX_INDEX_BYTES, check_amount
 
 _log = logging.getLogger("spaces")
 
@@ -18,6 +19,18 @@ Stream = Callable[[memoryview], None]
 
 class DamageError(CheckpointError):
     """A checkpoint's files are missing or wrong, so that trying again will not help."""
+
+
+class OversizeError(CheckpointError, LimitError):
+    """A checkpoint is past a limit. It may be intact, so a restore does not pass over it."""
+
+
+def check_limit(amount: int, most: int, what: object, unit: str) -> None:
+    """`check_amount` for a checkpoint's files."""
+    try:
+        check_amount(amount, most, str(what), unit)
+    except LimitError as error:
+        raise OversizeError(str(error)) from None
 
 
 def damaged(path: object, cause: object) -> DamageError:
@@ -72,7 +85,8 @@ class Location(ABC):
         """A value that changes when the file is replaced."""
 
     @abstractmethod
-    def read_bytes(self) -> bytes: ...
+    def read_bytes(self, limit: int = MAX_INDEX_BYTES) -> bytes:
+        """All of a file. One that is larger than `limit` raises `OversizeError`, unread."""
 
     @abstractmethod
     def open_files(self) -> OpenFiles:

@@ -13,10 +13,20 @@ from typing import Any
 import obstore
 
 from spaces.storage import aws
-from spaces.storage.base import Bytes, Claim, Location, OpenFiles, Stream, replaced, unreadable
+from spaces.storage.base import (
+    Bytes,
+    Claim,
+    Location,
+    OpenFiles,
+    Stream,
+    check_limit,
+    replaced,
+    unreadable,
+)
 from spaces.storage.conditional_put import ConditionalPut
 from spaces.storage.connection import RETRIES, BucketClient, call
 from spaces_core.faults import fault_point
+from spaces_core.limits import MAX_INDEX_BYTES
 from spaces_core.threads.workers import call_aside, map_aside
 
 # The largest object that S3 copies in one request.
@@ -84,8 +94,15 @@ class BucketPath(Location):
     def stamp(self) -> Hashable:
         return str(self.head()["e_tag"])
 
-    def read_bytes(self) -> bytes:
-        return call(lambda: bytes(obstore.get(self.store, self.key).bytes()))
+    def read_bytes(self, limit: int = MAX_INDEX_BYTES) -> bytes:
+        def fetch() -> tuple[int, bytes]:
+            answer = obstore.get(self.store, self.key)
+            size = answer.meta["size"]
+            return size, bytes(answer.bytes()) if size <= limit else b""
+
+        size, data = call(fetch)
+        check_limit(size, limit, self, "bytes")
+        return data
 
     def open_files(self) -> OpenFiles:
         return _Objects()

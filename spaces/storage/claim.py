@@ -157,7 +157,7 @@ def _place() -> str:
 
 def _touched(path: Path) -> float:
     # Opening makes an NFS client ask the server, where stat would answer from its cache.
-    with path.open("rb") as file:
+    with files.open_regular(path) as file:
         return os.fstat(file.fileno()).st_mtime
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import obstore
 
 from spaces.storage import connection
-from spaces.storage.base import Claim, Location
+from spaces.storage.base import Claim, Location, OversizeError
 from spaces_core.errors import CheckpointError
 from spaces_core.faults import fault_point
 
@@ -76,8 +76,8 @@ class ConditionalPut(Claim):
         """Whether a put with an unknown outcome took effect. Raises if another job's put did."""
         if self._condition_now() == self._expected:
             return False
-        with suppress(FileNotFoundError):
-            if self._index.read_bytes() == self._data:
+        with suppress(FileNotFoundError, OversizeError):
+            if self._index.read_bytes(len(self._data)) == self._data:
                 return True
         self._publishing = False
         raise CheckpointError(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import errno
+import io
 import os
+import stat
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import takewhile
@@ -15,6 +17,16 @@ from spaces_core.host import libc
 from spaces_core.host.iovec import MAX_VECTORS
 
 _WRITEBACK_BYTES = 4 << 20
+
+
+def open_regular(path: Path | str) -> io.FileIO:
+    """Open a file for reading. A pipe or a device in its place could block or never end."""
+    file = io.FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        file.close()
+        raise OSError(errno.EINVAL, "Not a regular file", str(path))
+    os.set_blocking(file.fileno(), True)
+    return file
 
 
 def write(path: Path, mode: str, batches: Iterable[Sequence[Bytes]]) -> int:

@@ -13,8 +13,17 @@ from pathlib import Path
 from typing import TypeVar
 
 from spaces.storage import files
-from spaces.storage.base import Bytes, Location, OpenFiles, Stream, replaced, unreadable
+from spaces.storage.base import (
+    Bytes,
+    Location,
+    OpenFiles,
+    Stream,
+    check_limit,
+    replaced,
+    unreadable,
+)
 from spaces.storage.claim import FolderClaim
+from spaces_core.limits import MAX_INDEX_BYTES
 
 Result = TypeVar("Result")
 
@@ -54,16 +63,18 @@ class LocalPath(Location):
         return self.path.exists()
 
     def size(self) -> int:
-        with io.FileIO(self.path) as file:
+        with files.open_regular(self.path) as file:
             return _stamp(file)[0]
 
     def stamp(self) -> Hashable:
-        with io.FileIO(self.path) as file:
+        with files.open_regular(self.path) as file:
             size, changed = _stamp(file)
             return size, changed, os.pread(file.fileno(), _TAIL_BYTES, max(0, size - _TAIL_BYTES))
 
-    def read_bytes(self) -> bytes:
-        return self.path.read_bytes()
+    def read_bytes(self, limit: int = MAX_INDEX_BYTES) -> bytes:
+        with files.open_regular(self.path) as file:
+            check_limit(_stamp(file)[0], limit, self, "bytes")
+            return file.readall()
 
     def open_files(self) -> OpenFiles:
         return _Descriptors()
@@ -168,11 +179,11 @@ class _Descriptors(OpenFiles):
     ) -> Result:
         try:
             if keep:
-                self._open[path] = io.FileIO(str(path))
+                self._open[path] = files.open_regular(str(path))
             file = self._open.get(path)
             if file is not None:
                 return action(file)
-            with io.FileIO(str(path)) as file:
+            with files.open_regular(str(path)) as file:
                 return action(file)
         except (OSError, ValueError) as error:
             raise unreadable(path, error) from None

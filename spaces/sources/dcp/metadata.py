@@ -85,6 +85,11 @@ def is_ours(folder: Location) -> bool:
     return (folder / NAME).read_bytes().endswith(_MAGIC)
 
 
+def data_files(folder: Location) -> set[str]:
+    """The names of the files that the folder's index refers to."""
+    return {place.relative_path for place in read_index(folder).metadata.storage_data.values()}
+
+
 def read_index(folder: Location) -> Index:
     try:
         return _decode(folder / NAME, (folder / NAME).read_bytes())
