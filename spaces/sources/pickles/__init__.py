@@ -1,0 +1,1 @@
+"""Reads pickles from files that others may have written, and runs none of their code."""

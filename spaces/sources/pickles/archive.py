@@ -1,0 +1,81 @@
+"""Loads a `torch.save` archive that is in memory.
+
+`torch.load` cannot be given another unpickler safely, as it hands some archives to TorchScript.
+"""
+
+from __future__ import annotations
+
+import io
+import sys
+import zipfile
+from typing import Any
+
+import torch
+
+from spaces.adapters.serialization import typed_storage
+from spaces.sources.pickles.trust import Trust
+from spaces.sources.pickles.unpickler import TRUST_ADVICE, Unpickler, unpickling_failed
+from spaces_core.errors import CheckpointError
+
+
+def open_archive(data: bytes) -> zipfile.ZipFile:
+    """Raises unless the members take no more room than the archive, as those of torch do."""
+    archive = zipfile.ZipFile(io.BytesIO(data))
+    members = archive.infolist()
+    if any(member.compress_type != zipfile.ZIP_STORED for member in members):
+        raise ValueError("its archive is compressed")
+    if sum(max(member.file_size, member.compress_size) for member in members) > len(data):
+        raise ValueError("its archive's members are larger than the archive")
+    for member in members:
+        if not member.CRC:
+            # torch.serialization.set_crc32_options(False) writes zeros.
+            del member.CRC
+    return archive
+
+
+def load_archive(
+    data: bytes,
+    where: str,
+    trust: Trust | None = None,
+    *,
+    device: str | None = None,
+    advice: str = TRUST_ADVICE,
+) -> Any:
+    """The saved object. Its tensors go to `device`, or else to the devices that they were on.
+
+    `where` begins the message of a `CheckpointError`, and `advice` says how to lift a refusal.
+    """
+    if trust is not None and trust.everything:
+        try:
+            return torch.load(io.BytesIO(data), device, weights_only=False)
+        except Exception as error:
+            raise unpickling_failed(where, error) from error
+    try:
+        archive = open_archive(data)
+        root = archive.namelist()[0].partition("/")[0]
+        pickled, order = archive.read(f"{root}/data.pkl"), f"{root}/byteorder"
+        saved_order = archive.read(order) if order in archive.namelist() else b"little"
+    except Exception as error:
+        cause = f"it is no archive of torch.save ({repr(error)[:300]})"
+        raise CheckpointError(f"{where} was not loaded: {cause}. {advice}") from None
+    storages: dict[str, torch.UntypedStorage] = {}
+
+    def load_storage(identity: Any) -> torch.TypedStorage:
+        _, kind, key, location, _ = identity
+        dtype = torch.uint8 if kind is torch.UntypedStorage else kind.dtype
+        if (type(key), type(location), type(dtype)) != (str, str, torch.dtype):
+            raise ValueError("a storage is not described as torch does it")
+        if key not in storages:
+            stored = archive.read(f"{root}/data/{key}")
+            storage = torch.UntypedStorage.from_buffer(stored, dtype=torch.uint8)
+            if saved_order != sys.byteorder.encode():
+                storage.byteswap(dtype)
+            storages[key] = torch.serialization.default_restore_location(
+                storage, device or location
+            )
+        return typed_storage(storages[key], dtype)
+
+    more = len(data) - len(pickled)
+    return Unpickler(
+        pickled, where, trust, persistent_load=load_storage, more_bytes=more, advice=advice
+    ).load()
