@@ -12,6 +12,7 @@ from typing import Any, Literal
 from spaces.adapters import modules
 from spaces.adapters.hooks import Loading
 from spaces.binding.mapping import NameMap, resolve
+from spaces.binding.quantized import as_wanted
 from spaces.checkpoint.load.as_pull import PARTLY_LOADED, PlainState, load_as_pull
 from spaces.checkpoint.load.naming import Contents
 from spaces.checkpoint.load.plan import LoadPlan, Options
@@ -170,9 +171,10 @@ def _fill_from(
 ) -> LoadPlan:
     is_fixed = isinstance(source, CheckpointSource)
     bytes_before = source.bytes_read if isinstance(source, CheckpointSource) else 0
-    contents = Contents(source)
     items = {key: entry.value for key, entry in tree.entries.items()}
     mapped = resolve(options.mapping, items, source)
+    source = as_wanted(source, items, options.prefix, mapped.origins)
+    contents = Contents(source)
     plan, op = LoadPlan(contents, tree, options, mapped), source.begin()
     op.check_cancelled = None if group is None else group.check
     # What a plan has read from a space may be of an older version than the tensors will be. Such a
