@@ -183,7 +183,7 @@ class PullTarget:
         for origin in direct.origins.values():
             if isinstance(origin, str):
                 check_name(origin)
-        must_convert = conversions.is_hugging_face_files(self.source)
+        must_convert = self.source.is_pretrained
         converted = cache(lambda layout: self._convert(direct, catalog))
 
         def missing() -> list[str]:
