@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Literal
@@ -23,6 +24,7 @@ from spaces.pulling.saved import OpenCheckpoint, source_of_checkpoint
 from spaces.reader import Reader, loading_from, source_of_reader
 from spaces.sources.checkpoint import CheckpointSource
 from spaces.sources.opening import despite_saves, open_once
+from spaces.sources.pickles.trust import Trust
 from spaces.sources.source import Source
 from spaces.storage.base import Location
 from spaces.storage.locations import locate
@@ -56,6 +58,7 @@ def load(
     allow_missing: bool = False,
     group: GroupSpec | Literal[False] | None = None,
     source: str | os.PathLike[str] | Reader | OpenCheckpoint | None = None,
+    trust: bool = False,
 ) -> LoadReport:
     """Fill a state in place from a checkpoint or from a running space.
 
@@ -67,8 +70,7 @@ def load(
         state: A tree like the one that `save` takes. An optimizer may be fresh. An empty dict, or
             an object with `load_state_dict`, takes all that was saved under its key.
         path: A DCP checkpoint, a Hugging Face folder, a safetensors file, the result of
-            `open_checkpoint`, or a `Reader`. It may be passed as `source` instead. The plain
-            values under a path are unpickled, so load only checkpoints that you trust.
+            `open_checkpoint`, or a `Reader`. It may be passed as `source` instead.
         cast: Whether to convert dtypes as `Tensor.to` does.
         prefix: Each key of the state comes from this text plus the key.
         mapping: A dict or a function. It gives a key of the state a saved key in full, a view, the
@@ -76,14 +78,17 @@ def load(
         allow_missing: Whether keys that the source lacks may keep what they have.
         group: For a `Reader`, as in `pull`: all of its members get the same version, or all raise.
             By default it is the ranks that share a sharded state. False loads alone.
+        trust: Whether the checkpoint may run code. Without it, a saved value may hold only plain
+            data, NumPy values, torch's safe globals, and classes that `state` already uses.
 
-    A missing key, another shape or dtype, or different values for tied tensors raise an error
-    before anything is changed.
+    A missing key, another shape or dtype, different values for tied tensors, or a class that needs
+    `trust` raise an error before anything is changed.
     """
     started = time.perf_counter()
     if (source is None) == (path is None):
         raise ArgumentError("Pass the state, and then one source to load it from.")
     expect(prefix, str, "prefix")
+    expect(trust, bool, "trust")
     given = path if source is None else source
     options = Options(cast, prefix, mapping, allow_missing)
     tree = cache(partial(Tree, state))
@@ -101,7 +106,7 @@ def load(
                 where = source_of_checkpoint(given)
             else:
                 where = locate(given)
-            plan = fill(tree(), where, options, loading, agreement)
+            plan = fill(tree(), where, options, loading, agreement, trust=trust)
             plan.finish()
         seconds = time.perf_counter() - started
         return LoadReport(plan.saved.unused(), plan.missing, plan.bytes_read, seconds)
@@ -128,6 +133,8 @@ def fill(
     options: Options,
     loading: Loading,
     group: Agreement | None = None,
+    *,
+    trust: bool = False,
 ) -> LoadPlan:
     """Load the tensors. The plan's `finish` does the rest.
 
@@ -136,6 +143,10 @@ def fill(
     meter = Meter()
 
     def fill_from(source: Source) -> LoadPlan:
+        if isinstance(source, CheckpointSource):
+            # Other calls may be reading the same open checkpoint, and get none of this trust.
+            source = copy.copy(source)
+            source.trust = Trust(trust, partial(_own_values, tree))  # type: ignore[attr-defined]
         return _fill_from(source, tree, options, meter, loading, group)
 
     try:
@@ -149,6 +160,16 @@ def fill(
         if isinstance(error, OSError) and isinstance(explained, OSError):
             explained.errno = error.errno
         raise explained from error
+
+
+def _own_values(tree: Tree) -> Iterator[object]:
+    """All that a save of this state could pickle."""
+    yield from (entry.value for entry in tree.entries.values())
+    for _, node, _ in tree.branches.values():
+        if isinstance(node, (Mapping, list, tuple)) and type(node) not in (dict, list, tuple):
+            yield node
+    for optimizer in tree.optimizers.values():
+        yield from (*optimizer.param_groups, *optimizer.state.values())
 
 
 def _while_open(path: Location, work: Callable[[Source], LoadPlan]) -> LoadPlan:

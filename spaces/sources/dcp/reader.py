@@ -17,6 +17,8 @@ from spaces.sources.catalog import CheckpointCatalog
 from spaces.sources.checkpoint import CheckpointSource, ChunkReads
 from spaces.sources.dcp import stock_records
 from spaces.sources.dcp.metadata import NAME, Check, read_index
+from spaces.sources.pickles.archive import load_archive
+from spaces.sources.pickles.trust import Trust
 from spaces.sources.ranges import Extent, RangeReader
 from spaces.storage.base import Location, damaged
 from spaces_client.client import Progress
@@ -80,6 +82,7 @@ class _DcpCatalog(CheckpointCatalog):
 
 class DcpReader(CheckpointSource):
     _catalog: _DcpCatalog
+    trust = Trust()
 
     def _open(self) -> _DcpCatalog:
         catalog = _DcpCatalog(self.path)
@@ -116,21 +119,10 @@ class DcpReader(CheckpointSource):
         self._read_into([(self._record(key, None), data.numpy().data) for key, data in buffers])
 
     def decode(self, name: str, data: torch.Tensor) -> Any:
-        """Only this method can run a checkpoint's code, and only if the checkpoint is trusted."""
+        """Only this method can run a checkpoint's code, and only if `trust` allows all."""
         record = self._record(name, None)
         archive = self._archive(record, data.numpy().tobytes())
-        try:
-            return torch.load(io.BytesIO(archive), weights_only=not self.trusted)
-        except Exception as error:
-            if not self.trusted:
-                raise CheckpointError(
-                    f"{name!r} is an object whose unpickling would run code. If you trust the "
-                    "checkpoint, use spaces.load."
-                ) from None
-            raise CheckpointError(
-                f"{name!r} in {record.whole.file} cannot be unpickled: {error}. Make its classes "
-                "importable, or leave the key out."
-            ) from error
+        return load_archive(archive, f"{name!r} in {record.whole.file}", self.trust)
 
     def verify(self, progress: Progress | None = None) -> bool:
         catalog, ranges = self._catalog, RangeReader(self._files)

@@ -213,7 +213,7 @@ class Unpickler(Machine):
     def _refuse(self, name: str) -> Inert:
         if not self._inert:
             raise RefusedError(
-                f"it needs {name[:200]!r}, which could run code, and which the state does not use"
+                f"it needs {name[:200]!r}, which would run code and which the state does not use"
             )
         self.refused.append(name)
         return Inert(name)
