@@ -41,16 +41,32 @@ def local_tensor(dtensor: Any) -> torch.Tensor:
     return local if type(local) is torch.Tensor else unwrap(local)
 
 
-def localize(dtensor: Any, label: str) -> LocalShards:
-    shape, coordinate = tuple(dtensor.shape), dtensor.device_mesh.get_coordinate()
-    if coordinate is None:
-        return LocalShards(shape, dtensor.dtype, [])
-    # For each dimension, the ranges of global indices that this rank holds.
-    held = [[range(size)] for size in shape]
+def _held(dtensor: Any, coordinate: Sequence[int], label: str) -> list[list[range]]:
+    """For each dimension, the ranges of global indices that the rank at `coordinate` holds."""
+    held = [[range(size)] for size in dtensor.shape]
     for dim, cuts in _cuts(dtensor, coordinate, label).items():
         for cut in _in_order(cuts, dim, dtensor._spec, label):
             groups = (_chunk(held[dim], cut.groups, group) for group in range(cut.groups))
             held[dim] = [run for group in groups for run in _chunk(group, cut.ways, cut.kept)]
+    return held
+
+
+def boxes_at(dtensor: Any, coordinate: Sequence[int] | None, label: str) -> list[Box]:
+    """The boxes of the rank at a coordinate of the mesh. A rank outside the mesh has none."""
+    if coordinate is None:
+        return []
+    return list(map(_box_of, itertools.product(*_held(dtensor, coordinate, label))))
+
+
+def _box_of(runs: Sequence[range]) -> Box:
+    return Box(tuple(run.start for run in runs), tuple(map(len, runs)))
+
+
+def localize(dtensor: Any, label: str) -> LocalShards:
+    shape, coordinate = tuple(dtensor.shape), dtensor.device_mesh.get_coordinate()
+    if coordinate is None:
+        return LocalShards(shape, dtensor.dtype, [])
+    held = _held(dtensor, coordinate, label)
     local, implied = local_tensor(dtensor), tuple(sum(map(len, runs)) for runs in held)
     check_dense(local, label)
     if not all(implied) and not local.numel():
@@ -64,7 +80,7 @@ def localize(dtensor: Any, label: str) -> LocalShards:
     boxes, local = [], local.detach()
     starts = [itertools.accumulate(map(len, runs), initial=0) for runs in held]
     for corner in itertools.product(*map(zip, held, starts)):
-        box = Box(tuple(run.start for run, _ in corner), tuple(len(run) for run, _ in corner))
+        box = _box_of([run for run, _ in corner])
         inside = tuple(slice(at, at + len(run)) for run, at in corner)
         boxes.append((box, local if box.length == implied else local[inside]))
     return LocalShards(shape, local.dtype, boxes)

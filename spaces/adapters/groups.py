@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from spaces.adapters import fsdp1
+from spaces.adapters import checkpointable, fsdp1, zero
 from spaces.adapters.leaves import PLAIN, is_dtensor, is_sharded_tensor
 
 # For each group, how much of its count of operations has come from sends and receives.
@@ -56,20 +56,39 @@ def _uncounted(call: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def ranks_sharing(leaves: Collection[Any], units: Iterable[Any]) -> set[int]:
-    """The ranks of the default group that hold the shards. `units` are the modules of FSDP."""
+    """The ranks of the default group that hold the shards.
+
+    `leaves` may include optimizers, and `units` are the modules of FSDP.
+    """
     meshes, groups = {}, set()
     # Every pull calls this function, and most targets hold only plain tensors.
     if PLAIN.issuperset(map(type, leaves)):
         leaves = ()
     for leaf in leaves:
-        if is_dtensor(leaf) and not all(placement.is_replicate() for placement in leaf.placements):
+        if is_dtensor(leaf) and _is_divided(leaf):
             meshes[id(leaf.device_mesh)] = leaf.device_mesh
         elif is_sharded_tensor(leaf):
             groups.add(leaf._process_group)
+        elif zero.is_zero(leaf):
+            groups.add(leaf.process_group)
     for unit in units:
         if isinstance(unit, fsdp1.unit_class()) and unit.sharding_strategy.name != "NO_SHARD":
             groups.add(unit.process_group)
     return _spanned(list(meshes.values())).union(*map(dist.get_process_group_ranks, groups))
+
+
+def _is_divided(dtensor: Any) -> bool:
+    """A local tensor that lists its own shards overrules the placements."""
+    is_replicated = all(placement.is_replicate() for placement in dtensor.placements)
+    return not is_replicated or checkpointable.lists_shards(dtensor._local_tensor)
+
+
+def ranks_replicating(model: object) -> set[int]:
+    """The ranks of the default group over which DDP replicates a model, if it does."""
+    model = getattr(model, "_orig_mod", model)
+    if not isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        return set()
+    return set(dist.get_process_group_ranks(model.process_group))
 
 
 def _spanned(meshes: list[Any]) -> set[int]:

@@ -1,6 +1,7 @@
 """Turns every kind of tensor into boxes, and a state dict into flat names.
 
-A leaf is a tensor of any kind, or a shard that was described by hand.
+A leaf is a tensor of any kind, a shard that was described by hand, or an object that lists its
+shards by DCP's protocol.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from typing import Any, TypeGuard
 
 import torch
 
-from spaces.adapters import dtensor
+from spaces.adapters import checkpointable, dtensor
 from spaces.adapters.overlap import placement
 from spaces.adapters.shards import BoxShard, FlatShard, LocalShards, is_instance
 from spaces.adapters.subclasses import unwrap
@@ -24,6 +25,7 @@ Leaf = torch.Tensor | BoxShard | FlatShard
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _ATOMS = PLAIN | _SCALARS
+_COMMON = _SCALARS | {dict, list, tuple}
 
 
 def is_leaf(value: object) -> TypeGuard[Leaf]:
@@ -31,7 +33,9 @@ def is_leaf(value: object) -> TypeGuard[Leaf]:
 
     The rest of a state dict is containers and plain values.
     """
-    return isinstance(value, (torch.Tensor, BoxShard, FlatShard))
+    if isinstance(value, (torch.Tensor, BoxShard, FlatShard)):
+        return True
+    return type(value) not in _COMMON and checkpointable.lists_shards(type(value))
 
 
 def is_dtensor(value: object) -> bool:
@@ -42,11 +46,28 @@ def is_sharded_tensor(value: object) -> bool:
     return is_instance(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor")
 
 
+def is_checkpointable(leaf: Any) -> bool:
+    """Whether a leaf lists its own shards. A DTensor leaves that to its local tensor, if it can."""
+    return checkpointable.lists_shards(leaf._local_tensor if is_dtensor(leaf) else leaf)
+
+
+def is_elsewhere(leaf: Any) -> bool:
+    """Whether a leaf lists no shard on this rank, which then may not even know its dtype."""
+    return (
+        type(leaf) not in _ATOMS
+        and is_leaf(leaf)
+        and is_checkpointable(leaf)
+        and not split(leaf)[0]
+    )
+
+
 def localize(leaf: Leaf, label: str) -> LocalShards:
     """The boxes that this process holds. Nothing is copied. `label` names the leaf in errors."""
     if isinstance(leaf, (BoxShard, FlatShard)):
         return leaf.localize(label)
     if type(leaf) not in PLAIN:
+        if is_checkpointable(leaf):
+            return checkpointable.localize(leaf, label)
         if is_dtensor(leaf):
             return dtensor.localize(leaf, label)
         if is_sharded_tensor(leaf):
@@ -62,6 +83,9 @@ def split(leaf: Any) -> tuple[list[torch.Tensor], Hashable]:
     if type(leaf) not in PLAIN:
         if isinstance(leaf, (BoxShard, FlatShard)):
             return [leaf.tensor], tuple(field for field in leaf if field is not leaf.tensor)
+        if is_checkpointable(leaf):
+            shape, dtype, boxes = checkpointable.localize(leaf, f"A {type(leaf).__name__}")
+            return [tensor for _, tensor in boxes], (shape, dtype, *(box for box, _ in boxes))
         if is_dtensor(leaf):
             return [dtensor.local_tensor(leaf)], dtensor.layout_key(leaf)
         if is_sharded_tensor(leaf):
@@ -75,7 +99,7 @@ def split(leaf: Any) -> tuple[list[torch.Tensor], Hashable]:
 
 def tensor_of(leaf: Leaf) -> torch.Tensor:
     """The tensor in a shard that was described by hand. Any other leaf is a tensor itself."""
-    return leaf.tensor if isinstance(leaf, tuple) else leaf
+    return leaf.tensor if isinstance(leaf, (BoxShard, FlatShard)) else leaf
 
 
 def memory_key(leaf: Leaf) -> Hashable:

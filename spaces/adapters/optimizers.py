@@ -17,10 +17,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from spaces.adapters import fsdp1
+from spaces.adapters import fsdp1, low_bit, zero
 from spaces.adapters.leaves import PLAIN, Leaf, flatten, is_dtensor, is_leaf, places_in
 from spaces.adapters.modules import contents
 from spaces.adapters.shards import FlatShard
+from spaces.adapters.shards import SavedShape as SavedShape
 from spaces_core.arguments import expect
 from spaces_core.errors import LayoutError
 from spaces_core.geometry.boxes import Shape
@@ -28,13 +29,6 @@ from spaces_core.geometry.boxes import Shape
 # State of torch's optimizers that is one number, whatever the shape of the parameter.
 _SCALARS = frozenset({"step", "mu_product", "eta", "mu"})
 _MEMBERS = ("params", "param_names")
-
-
-class SavedShape(NamedTuple):
-    """The global shape and the dtype of a saved tensor."""
-
-    shape: Shape
-    dtype: torch.dtype
 
 
 class _Slot(NamedTuple):
@@ -55,6 +49,12 @@ class _Slot(NamedTuple):
                 "that of FSDP1's shard. Only elementwise state can be traced to the parameters."
             )
         return part._replace(tensor=value)
+
+    def entries(self, name: str, state: Mapping[str, Any], stepper: Optimizer) -> dict[str, Any]:
+        """All of this tensor's state that belongs to the parameter `name`."""
+        if low_bit.is_low_bit(stepper):
+            state = low_bit.opened(stepper, name, state, is_flattened=self.parts[name] is not None)
+        return {key: self.leaf(name, key, value) for key, value in state.items()}
 
     def shape(self, part: FlatShard) -> Shape:
         return (part.length,) if part.at is None else tuple(part.tensor.shape)
@@ -161,11 +161,21 @@ def optimizer_of_scheduler(node: Any) -> Optimizer | None:
 
 def has_plain_state(optimizer: Optimizer) -> bool:
     """Whether the state dict is only `param_groups`, and `state` for each single parameter."""
+    if zero.is_zero(optimizer):
+        return zero.has_usual_state_dict(optimizer) and has_plain_state(zero.stepper_of(optimizer))
     return (
         type(optimizer).state_dict is Optimizer.state_dict
         and not optimizer._optimizer_state_dict_post_hooks
         and not isinstance(optimizer, torch.optim.LBFGS)
     )
+
+
+def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """A copy of each group, with all the settings that its next step will use."""
+    stepper = zero.stepper_of(optimizer)
+    unlisted = low_bit.unlisted_settings(stepper)
+    pairs = zip(stepper.param_groups, optimizer.param_groups)
+    return [{**local, **group, **unlisted} for local, group in pairs]
 
 
 def covers(model: nn.Module, optimizer: Optimizer) -> bool:
@@ -180,24 +190,24 @@ def covers(model: nn.Module, optimizer: Optimizer) -> bool:
 def optimizer_tree(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     """{"state": {parameter name: {key: ...}}, "param_groups": [...]}, of live leaves and values.
 
-    There is no state before the first step. Under FSDP1 with use_orig_params, a rank also has none
-    for a parameter of which it holds nothing.
+    There is no state before the first step. Under ZeRO, or FSDP1 with use_orig_params, a rank also
+    has none for a parameter of which it holds nothing.
     """
     state: dict[str, dict[str, Any]] = {}
-    groups = []
-    for group, slots in zip(optimizer.param_groups, _slots(model, optimizer)):
+    groups, stepper = [], zero.stepper_of(optimizer)
+    for group, slots in zip(settings_of(optimizer), _slots(model, optimizer)):
         groups.append({**group, "params": [name for slot in slots for name in slot.parts]})
         for slot in slots:
-            own = optimizer.state.get(slot.param)
+            own = stepper.state.get(slot.param)
             if own:
                 for name in slot.parts:
-                    state[name] = {key: slot.leaf(name, key, v) for key, v in own.items()}
+                    state[name] = slot.entries(name, own, stepper)
     return {"state": state, "param_groups": groups}
 
 
 def optimizer_leaves(model: nn.Module, optimizer: Optimizer, prefix: str = "") -> dict[str, Any]:
-    """`optimizer_tree` with flat keys. `is_leaf` tells the leaves from the plain values."""
-    return flatten(optimizer_tree(model, optimizer), prefix)
+    """What to publish of an optimizer, by flat keys. `is_leaf` tells leaves from plain values."""
+    return flatten(optimizer_tree(model, optimizer) | zero.share_of(optimizer), prefix)
 
 
 class Restoration:
@@ -222,8 +232,12 @@ class Restoration:
         Its groups are numbered as the optimizer's own. The parameters named in `kept` keep their
         state. `nest` rebuilds one parameter's nested state from its dotted keys.
         """
-        self._optimizer, self._nest = optimizer, nest
+        self._optimizer, self._stepper, self._nest = optimizer, zero.stepper_of(optimizer), nest
         self.leaves: dict[str, Leaf] = {}
+        # The keys of the saved state that other ranks take in place of this one.
+        self.elsewhere: list[str] = []
+        # The tensors among the groups' settings that were saved as numbers, with those numbers.
+        self._numbers: list[tuple[torch.Tensor, float]] = []
         self._state: dict[torch.Tensor, dict[str, Any]] = {}
         self._groups: list[dict[str, Any]] = []
         groups = _slots(model, optimizer)
@@ -232,18 +246,25 @@ class Restoration:
         saved_groups = by_owner(saved, "param_groups.", set(numbers))
         # What was saved for each group.
         self.settings = [saved_groups.get(number, {}) for number in numbers]
-        for number, (group, slots) in enumerate(zip(optimizer.param_groups, groups)):
+        stepped = {id(param) for group in self._stepper.param_groups for param in group["params"]}
+        for number, (group, slots) in enumerate(zip(settings_of(optimizer), groups)):
             self._groups.append(dict(self._group(number, group)))
             for slot in slots:
                 if all(name in kept for name in slot.parts):
-                    if slot.param in optimizer.state:
-                        self._state[slot.param] = optimizer.state[slot.param]
+                    if slot.param in self._stepper.state:
+                        self._state[slot.param] = self._stepper.state[slot.param]
+                elif id(slot.param) not in stepped:
+                    self.elsewhere += (
+                        f"state.{name}.{key}" for name in slot.parts for key in state.get(name, ())
+                    )
                 elif not slot.is_absent():
                     self._add(slot, state, group | self._groups[-1])
 
     def finish(self) -> None:
-        self._optimizer.state.clear()
-        self._optimizer.state.update(self._state)
+        self._stepper.state.clear()
+        self._stepper.state.update(self._state)
+        for tensor, number in self._numbers:
+            tensor.fill_(number)
         for group, values in zip(self._optimizer.param_groups, self._groups):
             places = places_in(group)
             for name, value in values.items():
@@ -262,14 +283,23 @@ class Restoration:
                 self.leaves[f"param_groups.{number}.{key}"] = value
                 if value is tensor:
                     continue
+            elif isinstance(own.get(key), torch.Tensor) and low_bit.is_low_bit(self._stepper):
+                # These optimizers refuse a learning rate that is not a tensor.
+                self._numbers.append((own[key], value))
+                continue
             yield key, value
 
     def _add(
         self, slot: _Slot, state: Mapping[str, Mapping[str, Any]], group: Mapping[str, Any]
     ) -> None:
-        own, made = self._optimizer.state.get(slot.param, {}), dict[str, Any]()
-        for name in slot.parts:
-            for key, value in state.get(name, {}).items():
+        own, made = self._stepper.state.get(slot.param, {}), dict[str, Any]()
+        for name, part in slot.parts.items():
+            saved = dict(state.get(name, {}))
+            for key, parts in low_bit.take_moments(self._stepper, name, saved, part).items():
+                made[key], leaves = low_bit.blank(self._stepper, slot.param, name, key, parts, own)
+                self.leaves |= {f"state.{name}.{at}": leaf for at, leaf in leaves.items()}
+                self.elsewhere += (f"state.{name}.{at}" for at in parts if at not in leaves)
+            for key, value in saved.items():
                 if not isinstance(value, SavedShape):
                     made[key] = value
                     continue

@@ -39,6 +39,13 @@ class LocalShards(NamedTuple):
     boxes: list[tuple[Box, torch.Tensor]]
 
 
+class SavedShape(NamedTuple):
+    """The global shape and the dtype of a saved tensor."""
+
+    shape: Shape
+    dtype: torch.dtype
+
+
 def as_shape(value: Any, what: str, label: str) -> Shape:
     """Check a size or an offset that the user gave. A single number means one dimension."""
     try:

@@ -12,7 +12,7 @@ import torch
 
 from spaces.adapters.fingerprint import Fingerprint, TensorPointers
 from spaces.adapters.leaves import Leaf, localize, split
-from spaces.adapters.overlap import overlapping
+from spaces.adapters.overlap import overlapping, placement
 from spaces_client.client import targets
 from spaces_client.plan.copies import TargetLayout
 from spaces_client.plan.views import View
@@ -112,9 +112,11 @@ class LocalTarget:
 def _local_leaf(name: str, leaf: Leaf) -> LocalLeaf:
     label = f"The target {name!r}"
     local, inner, windows = localize(leaf, label), split(leaf)[0], []
+    # A leaf with several tensors may give new views of them at each call.
+    indices = {placement(tensor): at for at, tensor in enumerate(inner)} if inner[1:] else {}
     for box, part in local.boxes:
         targets.check_writable(part, label)
-        index = next((i for i, tensor in enumerate(inner) if tensor is part), 0)
+        index = indices[placement(part)] if indices else 0
         base = inner[index]
         offset = int(part.storage_offset() - base.storage_offset())
         whole = (part.shape, part.stride(), offset) == (base.shape, base.stride(), 0)

@@ -11,12 +11,15 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from spaces.adapters.zero import stepper_of
 from spaces_core.errors import LayoutError
 
 # These choose among implementations of one algorithm.
 _EXECUTION = frozenset({"foreach", "fused", "capturable", "differentiable"})
 # This tells Adam from AdamW. Before torch 2.6, neither of them saved it.
 _DECOUPLED = "decoupled_weight_decay"
+# The settings of Adam and AdamW, whether they are torch's or torchao's.
+_ADAM = frozenset({"betas", "amsgrad", _DECOUPLED})
 # The lists in which the schedulers of torch and timm keep an item for each group.
 _PER_GROUP = frozenset(
     {
@@ -39,14 +42,16 @@ def _torch_classes() -> dict[frozenset[str], str]:
     return found
 
 
-def check_algorithm(optimizer: Optimizer, index: int, saved: Mapping[str, Any]) -> list[str]:
+def check_algorithm(
+    optimizer: Optimizer, group: Mapping[str, Any], saved: Mapping[str, Any]
+) -> list[str]:
     """Raise if a group's saved settings are those of another kind of optimizer.
 
     No form of saved state names its class, but each algorithm has its own set of settings. Returns
     the settings that are on and were not saved. A setting that is off may simply be newer.
     """
-    group, defaults = optimizer.param_groups[index], getattr(optimizer, "defaults", {})
-    classes = _torch_classes()
+    optimizer = stepper_of(optimizer)
+    defaults, classes = getattr(optimizer, "defaults", {}), _torch_classes()
     known = frozenset[str]().union(*classes)
     saved_names = {name.partition(".")[0] for name in saved}
     # A dict may be empty, and then leaves no key.
@@ -55,8 +60,9 @@ def check_algorithm(optimizer: Optimizer, index: int, saved: Mapping[str, Any]) 
     foreign = {name for name in known - group.keys() - {_DECOUPLED} if _is_on(saved.get(name))}
     saved_class = classes.get(known & saved_names)
     own_class = classes.get(known.intersection(group))
-    if own_class == "Adam" and _DECOUPLED in saved and saved_class == "Adam":
-        is_other = bool(saved[_DECOUPLED]) != bool(group[_DECOUPLED])
+    if group.keys() >= _ADAM and saved_names >= _ADAM:
+        saved_class, lacks_a_setting = "Adam", bool(foreign) and not own_class
+        is_other = lacks_a_setting or bool(saved[_DECOUPLED]) != bool(group[_DECOUPLED])
     elif own_class and saved_class:
         is_other = own_class != saved_class
     elif saved_class and any(_is_on(group[name]) for name in unsaved & known):

@@ -13,9 +13,16 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
+from spaces.adapters import zero
 from spaces.adapters.leaves import localize
 from spaces.adapters.modules import module_leaves
-from spaces.adapters.optimizers import Restoration, SavedShape, by_owner, names_by_group
+from spaces.adapters.optimizers import (
+    Restoration,
+    SavedShape,
+    by_owner,
+    names_by_group,
+    settings_of,
+)
 from spaces.binding.conversions import WRAPPERS
 from spaces.checkpoint.load.entries import Requests
 from spaces.checkpoint.load.groups import SchedulerOrder, check_algorithm
@@ -24,6 +31,7 @@ from spaces.checkpoint.state.tree import Tree
 from spaces.checkpoint.state.values import identify
 from spaces.sources.paths import Path, key_of, nest, stem_of
 from spaces_core.errors import LayoutError
+from spaces_core.wording import list_ranks
 
 _MEMBERS = ("params", "param_names")
 
@@ -38,7 +46,7 @@ class OptimizerPlan:
         # What the keys of the model's parameters begin with.
         self._stem = next((stem_of(at) for at, m in tree.modules.items() if m is self._model), "")
         self.restoration: Restoration | None = None
-        # The saved state of parameters that the model has and the optimizer lacks.
+        # The saved state of trainable parameters that the model has and no optimizer has.
         self.left_out: list[str] = []
         # The schedulers' lists in the order that the groups have now, by their keys.
         self.scheduler_values: dict[str, Any] = {}
@@ -65,19 +73,45 @@ class OptimizerPlan:
         values = dict(zip(plain, saved.read_values(list(plain.values()))))
         restoration = Restoration(self._model, optimizer, kinds | values, kept, found.nest)
         requests.missing += (f"{key}.state.{name}" for name in missing)
-        for index, settings in enumerate(restoration.settings):
+        self._check_shares()
+        for index, (group, settings) in enumerate(
+            zip(settings_of(optimizer), restoration.settings)
+        ):
             if settings:
-                unsaved = check_algorithm(optimizer, index, settings)
+                unsaved = check_algorithm(optimizer, group, settings)
                 requests.missing += (f"{key}.param_groups.{index}.{name}" for name in unsaved)
-        # A parameter that the model lacks too is another stage's, or has been named already.
-        params = {f"{key}.state.{name}" for name in module_leaves(self._model)}
-        self.left_out = [at for at in found.unused if at.rpartition(".")[0] in params]
+        if found.unused:
+            untrained = {f"{key}.state.{name}" for name in self._untrained()}
+            self.left_out = [at for at in found.unused if at.rpartition(".")[0] in untrained]
         order = SchedulerOrder(found.numbers, found.count, restoration.settings)
         for path in self._tree.schedulers_of(self._path):
             self._reorder_scheduler(path, order)
         for name, leaf in restoration.leaves.items():
             requests.fill(f"{key}.{name}", leaf, found.keys[name])
+        saved.used.update(str(saved.origins[found.keys[name]]) for name in restoration.elsewhere)
         self.restoration = restoration
+
+    def _check_shares(self) -> None:
+        """A ZeRO rank that has not published yet would seem to have parameters with no state."""
+        shares = self._saved.under(f"{self._key}.{zero.SHARES}")
+        self._saved.used.update(str(self._saved.origins[key]) for key in shares)
+        absent = zero.absent_ranks([key.rpartition(".")[2] for key in shares])
+        if absent:
+            raise LayoutError(
+                f"It is a ZeroRedundancyOptimizer's, and the share of {list_ranks(absent)} is not "
+                "there. Every rank must register it before it is loaded or saved."
+            )
+
+    def _untrained(self) -> list[str]:
+        """A frozen parameter needs no state, and one that the model lacks is reported by itself."""
+        held = {
+            id(param)
+            for optimizer in self._tree.optimizers.values()
+            for group in optimizer.param_groups
+            for param in group["params"]
+        }
+        leaves = module_leaves(self._model).items()
+        return [n for n, p in leaves if getattr(p, "requires_grad", False) and id(p) not in held]
 
     def _saved_as(self, name: str) -> str:
         """A parameter's name in the saved optimizer. Its state follows it through the mapping."""

@@ -38,6 +38,8 @@ class Options(NamedTuple):
     prefix: str = ""
     mapping: NameMap | None = None
     allow_missing: bool = False
+    # Whether to refuse saved keys that a module, a list, an object or an optimizer has lost.
+    strict: bool = False
 
 
 class LoadPlan:

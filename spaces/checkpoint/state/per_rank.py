@@ -56,3 +56,10 @@ def own_rank(space: object = None) -> tuple[int, int]:
         if rank is not None:
             return rank, space.world_size
     return 0, 1
+
+
+def savers(space: object) -> int | None:
+    """How many ranks take part in a save through `space`, or None if no space was given."""
+    if not isinstance(space, Reader):
+        return None
+    return 1 if client_of_reader(space).rank is None else space.world_size

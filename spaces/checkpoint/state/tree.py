@@ -13,12 +13,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from spaces.adapters import fsdp1, modules, optimizers, subclasses
+from spaces.adapters import fsdp1, modules, optimizers, subclasses, zero
 from spaces.adapters.dcp import computes_state
-from spaces.adapters.leaves import PLAIN, flatten, is_dtensor, is_leaf
+from spaces.adapters.leaves import PLAIN, flatten, is_checkpointable, is_dtensor, is_leaf
 from spaces.adapters.trees import walk
 from spaces.checkpoint.state.containers import bare_state, is_branch, is_stateful, put_into
-from spaces.checkpoint.state.per_rank import PerRank, own_rank
+from spaces.checkpoint.state.per_rank import PerRank, own_rank, savers
 from spaces.checkpoint.state.random_state import RandomState, for_new_size
 from spaces.checkpoint.state.restoring import (
     Branch,
@@ -128,7 +128,9 @@ class Tree:
 
     def add_optimizers(self) -> None:
         for path, optimizer in self.optimizers.items():
-            strays = [key for key in optimizer.state if not isinstance(key, torch.Tensor)]
+            zero.check_all_ranks_save(optimizer, key_of(path), savers(self._space))
+            state = zero.stepper_of(optimizer).state
+            strays = [key for key in state if not isinstance(key, torch.Tensor)]
             if strays:
                 raise LayoutError(
                     f"The optimizer {key_of(path)!r} has the state {strays}, which belongs to no "
@@ -158,7 +160,9 @@ class Tree:
             if optimizer is not node:
                 self._wrapped.append(path)
             return lambda loaded: node
-        if isinstance(optimizers.unwrap_optimizer(node), Optimizer):
+        inner = optimizers.unwrap_optimizer(node)
+        if isinstance(inner, Optimizer):
+            zero.refuse_unless_it_gathers(inner, key_of(path))
             self.other_optimizers.add(path)
         if is_stateful(node):
             scheduled = optimizers.optimizer_of_scheduler(node)
@@ -176,7 +180,8 @@ class Tree:
         inner = optimizers.unwrap_optimizer(node) if is_stateful(node) else node
         if inner is node or id(inner) in self._opaque or not optimizers.has_plain_state(inner):
             return None
-        outer, own = flatten(node.state_dict()), flatten(inner.state_dict())
+        with zero.ungathered(inner):
+            outer, own = flatten(node.state_dict()), flatten(inner.state_dict())
         is_same = outer.keys() == own.keys() and all(
             outer[key] is item or (not is_leaf(item) and outer[key] == item)
             for key, item in own.items()
@@ -186,7 +191,7 @@ class Tree:
     def _visit_leaf(self, leaf: Any, path: Path, owner: Owner) -> Restore:
         """A subclass with several inner tensors, such as a quantized one, has a key for each."""
         is_whole = type(leaf) in PLAIN or is_dtensor(leaf) or owner == "optimizer"
-        parts = None if is_whole else subclasses.parts_of(leaf)
+        parts = None if is_whole or is_checkpointable(leaf) else subclasses.parts_of(leaf)
         if not parts or subclasses.unwrap(leaf) is not leaf:
             return self._add(Entry(path, leaf, owner))
         for name, inner in parts[0].items():
