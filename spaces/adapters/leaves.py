@@ -15,7 +15,7 @@ from spaces.adapters import checkpointable, dtensor
 from spaces.adapters.overlap import placement
 from spaces.adapters.shards import BoxShard, FlatShard, LocalShards, is_instance
 from spaces.adapters.subclasses import unwrap
-from spaces.adapters.trees import walk
+from spaces.adapters.trees import check_depth, walk
 from spaces_core.errors import LayoutError
 from spaces_core.geometry.boxes import Box
 from spaces_core.host.tensors import check_dense
@@ -154,14 +154,15 @@ def _dotted(path: str, branch: object, key: object) -> str:
     return f"{path}{key}."
 
 
-def _is_branch(value: object) -> bool:
+def _is_branch(value: object, depth: int = 1) -> bool:
     """A list with no tensor and no dict in it is one plain value, as it is in DCP."""
     if type(value) in _ATOMS or is_leaf(value):
         return False
     if isinstance(value, (list, tuple)):
         if _SCALARS.issuperset(map(type, value)):
             return False
-        return any(is_leaf(item) or _is_branch(item) for item in value)
+        check_depth(depth)
+        return any(is_leaf(item) or _is_branch(item, depth + 1) for item in value)
     return isinstance(value, Mapping)
 
 

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from spaces.adapters import fsdp1, modules, optimizers, subclasses, zero
 from spaces.adapters.dcp import computes_state
 from spaces.adapters.leaves import PLAIN, flatten, is_checkpointable, is_dtensor, is_leaf
-from spaces.adapters.trees import walk
+from spaces.adapters.trees import check_depth, walk
 from spaces.checkpoint.state.containers import bare_state, is_branch, is_stateful, put_into
 from spaces.checkpoint.state.per_rank import PerRank, own_rank, savers
 from spaces.checkpoint.state.random_state import RandomState, for_new_size
@@ -140,6 +140,7 @@ class Tree:
             self._visit("optimizer", path, tree)
 
     def _visit(self, owner: Owner, path: Path, node: Any) -> Restore:
+        check_depth(len(path))
         if type(node) is RemoteTensor:
             return self._add(Entry(path, node, owner))
         if is_leaf(node):
