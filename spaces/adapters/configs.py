@@ -6,6 +6,7 @@ counts are checked first, the settings that name code are dropped, and the build
 
 from __future__ import annotations
 
+import json
 import math
 import re
 import reprlib
@@ -77,12 +78,18 @@ def build(settings: Mapping[str, Any], tensors: int = 0) -> Any:
         raise SettingError(f"{CONFIG} does not build a {name}: {_cause(error, safe)}.") from None
 
 
-def without_quantization(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: without_quantization(value) if isinstance(value, dict) else value
-        for name, value in settings.items()
-        if name != "quantization_config"
-    }
+def for_export(text: str, *, is_quantized: bool) -> str:
+    """The config without the settings that were only true of the files that it came with."""
+    stale = {"transformers_weights", *(() if is_quantized else ["quantization_config"])}
+
+    def cleaned(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {name: cleaned(item) for name, item in value.items() if name not in stale}
+
+    if not any(f'"{name}"' in text for name in stale):
+        return text
+    return json.dumps(cleaned(parse(text)), indent=2) + "\n"
 
 
 def _made_safe(name: str, value: Any) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 
 from spaces.adapters import huggingface
 from spaces.adapters.conversions import without_padding
+from spaces.adapters.scales import is_coded
 from spaces.sources.space import source_of
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor, view_of
@@ -36,7 +37,8 @@ def pretrained_views(views: Mapping[str, RemoteTensor], config: str) -> dict[str
         return {}
     source = source_of(next(iter(views.values())))
     given = {key: view_of(tensor, source.begin()) for key, tensor in views.items()}
-    if getattr(model.config, "quantization_config", None):
+    is_quantized = any(is_coded(view.shape, view.dtype) for view in given.values())
+    if is_quantized and getattr(model.config, "quantization_config", None):
         return dict(views)
     own = {
         key: View.whole(TensorInfo(key, tuple(tensor.shape), dtype_name(tensor.dtype)))

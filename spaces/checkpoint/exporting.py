@@ -14,6 +14,7 @@ import torch
 
 from spaces.adapters import configs, huggingface, precision
 from spaces.adapters.conversions import padding, windows
+from spaces.adapters.scales import is_coded
 from spaces.checkpoint import assignment
 from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces.checkpoint.save.batches import WriteBatcher
@@ -83,7 +84,8 @@ class ModelExport(NamedTuple):
 
     def _check_complete(self, model: Any) -> None:
         # A quantized model's files have keys that its config alone does not tell.
-        if getattr(model.config, "quantization_config", None):
+        is_quantized = any(is_coded(view.shape, view.dtype) for view in self.views.values())
+        if is_quantized and getattr(model.config, "quantization_config", None):
             return
         if missing := huggingface.missing_keys(model, self.views):
             raise TensorNotFoundError(
@@ -184,7 +186,7 @@ class ModelExport(NamedTuple):
             wide = set(precision.kept_by_model(model, chain(*own.values()), dtype))
             kept.update(prefix + key for key in keys if wide.intersection(own[key]))
             unknown.difference_update(prefix + key for key in filled)
-        return kept | precision.router_keys(unknown)
+        return kept | precision.router_keys(unknown) | precision.scale_keys(self.views)
 
     def _model_dtype(self, metas: Mapping[str, LocalTensorMeta]) -> torch.dtype | None:
         """The one dtype of the floats, apart from those that transformers keeps in float32."""

@@ -10,19 +10,11 @@ from spaces.adapters import companions
 from spaces.adapters.huggingface import CONFIG, GENERATION_CONFIG
 from spaces.publish.model_files import stem_for
 from spaces.sources.checkpoint import CheckpointSource
+from spaces.sources.folder import read_small
 from spaces.sources.source import ConfigFiles, Source
 from spaces.sources.space import SpaceSource
 from spaces.storage.base import Location
-from spaces.storage.local import LocalPath
-from spaces_core.documents import read_file
-from spaces_core.limits import MAX_CONFIG_BYTES, check_amount
-
-
-def read_small(file: Location, most: int = MAX_CONFIG_BYTES) -> bytes:
-    if isinstance(file, LocalPath):
-        return read_file(file.path, most)
-    check_amount(file.size(), most, str(file), "bytes")
-    return file.read_bytes()
+from spaces_core.limits import check_amount
 
 
 def companions_in(path: Location) -> companions.Files:

@@ -5,6 +5,7 @@ import json
 import zlib
 
 import pytest
+import torch
 
 import spaces as library
 from spaces.adapters import companions, huggingface
@@ -119,3 +120,16 @@ def test_no_config_loads_code(saved, tmp_path, monkeypatch):
     assert not fetched
     transformers.RwkvModel(rwkv)
     assert fetched
+
+
+def test_plain_weights_are_not_exported_as_quantized(spaces, tmp_path):
+    (model := build("mixtral")).save_pretrained(tmp_path / "wanted")
+    model.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [4, 4]}
+    model.config.transformers_weights = "other.safetensors"
+    library.save(model, tmp_path / "direct", format="hf")
+    library.save(model, tmp_path / "saved")
+    spaces("export", tmp_path / "saved", tmp_path / "command").lines()
+    for name in ("direct", "command"):
+        assert "quantization" not in (tmp_path / name / "config.json").read_text()
+        found = type(model).from_pretrained(tmp_path / name)
+        assert torch.equal(found.lm_head.weight, model.lm_head.weight)

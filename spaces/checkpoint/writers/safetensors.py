@@ -12,8 +12,9 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
-from spaces.adapters import companions
+from spaces.adapters import companions, configs
 from spaces.adapters.huggingface import CONFIG, GENERATION_CONFIG
+from spaces.adapters.scales import is_coded
 from spaces.checkpoint.assignment import Assignment
 from spaces.checkpoint.writers.base import CheckpointWriter, IndexContents, Write, WriteChunk
 from spaces.sources.dcp import metadata as dcp_metadata
@@ -173,6 +174,10 @@ class HuggingFaceWriter(SafetensorsWriter):
 
     def _add_files(self, contents: IndexContents) -> None:
         texts, others = checked_files(contents.models.get("", {}))
+        if CONFIG in texts:
+            metas = contents.chosen.contents.values()
+            is_quantized = any(is_coded(meta.shape, meta.dtype) for meta in metas)
+            texts[CONFIG] = configs.for_export(texts[CONFIG], is_quantized=is_quantized)
         present = set(self.folder.names())
         if companions.TOKENIZER_CONFIG in present:
             # The user has saved a tokenizer here, which must not be mixed with another.

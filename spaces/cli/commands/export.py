@@ -42,7 +42,9 @@ def export(
     exclude: selection.Exclude = None,
     dtype: Annotated[
         str | None,
-        typer.Option("--dtype", metavar="NAME", callback=_dtype, help="Convert the floats."),
+        typer.Option(
+            "--dtype", metavar="NAME", callback=_dtype, help="Convert the floats, and dequantize."
+        ),
     ] = None,
     config: Annotated[
         str | None,
@@ -60,9 +62,14 @@ def export(
     address, (target,) = options.take_address(address, [] if target is None else [target], "DIR")
     chosen = selection.Selection(prefix, exclude or (), skip_dead_ranks)
     with connection.source(address) as (source, catalog):
+        from spaces.sources.checkpoint import CheckpointSource
+        from spaces.sources.quantized.source import dequantized
         from spaces.storage.locations import locate
         from spaces_core.host.tensors import torch_dtype
 
+        if dtype and isinstance(source, CheckpointSource):
+            source = dequantized(source, dtype)
+            catalog = source.catalog()
         job = _plan(source, catalog, chosen, connection.wait_seconds, has_config=config is not None)
         started, folder = time.perf_counter(), locate(target)
         files = _configs_in(folder) if config is None else _given_configs(locate(config))
@@ -112,7 +119,7 @@ def _plan(
     job = ModelExport(source, views, files, inner_configs=_inner_configs(models, chosen.prefix))
     if has_config or _CONFIG not in files:
         return job
-    is_partial = bool(chosen.exclude) or chosen.skip_dead_ranks
+    is_partial = bool(chosen.exclude)
     if not is_recorded:
         if isinstance(source, SpaceSource) and not is_partial:
             job.check_complete()
@@ -183,7 +190,7 @@ def _given_configs(path: Location) -> dict[str, str]:
 
 def _text(path: Location) -> str:
     from spaces.adapters.configs import MAX_BYTES
-    from spaces.sources.model_files import read_small
+    from spaces.sources.folder import read_small
 
     try:
         return read_small(path, MAX_BYTES).decode("utf-8-sig")
