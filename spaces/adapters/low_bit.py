@@ -33,7 +33,7 @@ from spaces_core.geometry.boxes import Box, Shape
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 # torchao quantizes no shard with fewer elements.
 _FEWEST = 4096
-# The moments that were loaded from one of the first two forms, which therefore still fits them.
+# For each loaded moment, whether it came from one of the first two forms, which then still fits it.
 _loaded_whole = WeakTensorKeyDictionary()
 # The answers of `_starts_uniform`, by layout and block size.
 _uniform: dict[Hashable, bool] = {}
@@ -65,7 +65,7 @@ def opened(
             # This rank cannot know whether the others have quantized theirs.
             del found[key]
             continue
-        is_whole = moment in _loaded_whole or _starts_uniform(moment, block, name)
+        is_whole = _loaded_whole.get(moment) or _starts_uniform(moment, block, name)
         if is_whole and not _is_quantized(local):
             continue
         parts = _global_parts(local, tuple(moment.shape), boxes) if is_whole else None
@@ -110,7 +110,7 @@ def blank(
     The moment that `state` has is used again if it fits.
     """
     boxes, stem = _own_boxes(param, name), f"{key}."
-    is_whole = key in saved or f"{key}.codes" in saved
+    is_whole = _was_whole(key, saved)
     if not is_whole and boxes:
         stem += f"{_name_of(boxes)}."
         if not any(at.startswith(stem) for at in saved):
@@ -121,8 +121,6 @@ def blank(
         if is_quantized and _local(param).numel() % optimizer.block_size:
             raise _other_shards(name, boxes, f"is quantized in blocks of {optimizer.block_size}")
         moment = _zeros(optimizer, param.detach(), key, is_quantized=is_quantized)
-    if is_whole:
-        _loaded_whole[moment] = True
     if key in saved:
         return moment, {key: moment}
     if not boxes:
@@ -140,6 +138,24 @@ def blank(
             "same optimizer, or leave it out of the state to start it afresh."
         )
     return moment, dict(leaves)
+
+
+def note_loaded(moment: torch.Tensor, key: str, saved: Mapping[str, SavedShape]) -> None:
+    """Call this once a moment from `blank` has been filled."""
+    _loaded_whole[moment] = _was_whole(key, saved)
+
+
+def refuse_sharded(leaf: Any, key: str) -> None:
+    """Only its optimizer can say how the other ranks' shards of a moment are quantized."""
+    if is_dtensor(leaf) and type(_local(leaf)).__module__.startswith("torchao.optim."):
+        raise LayoutError(
+            f"{key!r} is the sharded state of a low-bit optimizer. Put the optimizer itself and "
+            "its model in the state, and not the optimizer's state dict."
+        )
+
+
+def _was_whole(key: str, saved: Mapping[str, SavedShape]) -> bool:
+    return key in saved or f"{key}.codes" in saved
 
 
 def _as_saved(part: BoxShard, saved: SavedShape | None) -> BoxShard:

@@ -11,6 +11,7 @@ Nothing here makes a collective, a copy or a step.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -236,8 +237,8 @@ class Restoration:
         self.leaves: dict[str, Leaf] = {}
         # The keys of the saved state that other ranks take in place of this one.
         self.elsewhere: list[str] = []
-        # The tensors among the groups' settings that were saved as numbers, with those numbers.
-        self._numbers: list[tuple[torch.Tensor, float]] = []
+        # What else `finish` has to do for a low-bit optimizer.
+        self._last_steps: list[Callable[[], object]] = []
         self._state: dict[torch.Tensor, dict[str, Any]] = {}
         self._groups: list[dict[str, Any]] = []
         groups = _slots(model, optimizer)
@@ -263,8 +264,8 @@ class Restoration:
     def finish(self) -> None:
         self._stepper.state.clear()
         self._stepper.state.update(self._state)
-        for tensor, number in self._numbers:
-            tensor.fill_(number)
+        for step in self._last_steps:
+            step()
         for group, values in zip(self._optimizer.param_groups, self._groups):
             places = places_in(group)
             for name, value in values.items():
@@ -285,7 +286,7 @@ class Restoration:
                     continue
             elif isinstance(own.get(key), torch.Tensor) and low_bit.is_low_bit(self._stepper):
                 # These optimizers refuse a learning rate that is not a tensor.
-                self._numbers.append((own[key], value))
+                self._last_steps.append(partial(own[key].fill_, value))
                 continue
             yield key, value
 
@@ -297,6 +298,7 @@ class Restoration:
             saved = dict(state.get(name, {}))
             for key, parts in low_bit.take_moments(self._stepper, name, saved, part).items():
                 made[key], leaves = low_bit.blank(self._stepper, slot.param, name, key, parts, own)
+                self._last_steps.append(partial(low_bit.note_loaded, made[key], key, parts))
                 self.leaves |= {f"state.{name}.{at}": leaf for at, leaf in leaves.items()}
                 self.elsewhere += (f"state.{name}.{at}" for at in parts if at not in leaves)
             for key, value in saved.items():

@@ -73,6 +73,8 @@ def test_one_process_resumes_exactly(tmp_path, kind, dtype):
 def test_whole_blocks_resume_under_any_sharding(group, tmp_path, kind):
     def first(me):
         advance(state := build(kind, sharding="rows"), 2)
+        with pytest.raises(spaces.LayoutError, match="Put the optimizer itself"):
+            spaces.save(state["optim"].state_dict(), tmp_path / "dict")
         spaces.save_async(state, tmp_path / "two", policy="in_place").result()
         return advance(state, 2)
 

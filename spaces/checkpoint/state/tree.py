@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from spaces.adapters import fsdp1, modules, optimizers, subclasses, zero
+from spaces.adapters import fsdp1, low_bit, modules, optimizers, subclasses, zero
 from spaces.adapters.dcp import computes_state
 from spaces.adapters.leaves import PLAIN, flatten, is_checkpointable, is_dtensor, is_leaf
 from spaces.adapters.trees import check_depth, walk
@@ -145,6 +145,8 @@ class Tree:
             return self._add(Entry(path, node, owner))
         if is_leaf(node):
             if type(node) not in PLAIN:
+                if owner == "user":
+                    low_bit.refuse_sharded(node, key_of(path))
                 self.laid_out.update(path[:depth] for depth in range(len(path)))
             return self._visit_leaf(node, path, owner)
         if isinstance(node, nn.Module):
