@@ -18,7 +18,7 @@ INTERNAL_PREFIX = "\0spaces/"
 MAX_NAME_BYTES = 4096
 MAX_DIMS = 64
 MAX_ELEMENTS = (1 << 62) - 1
-# The names in a checkpoint, or the pieces on a rank. The largest models have 300,000.
+# The names in a checkpoint, or the pieces on a rank.
 MAX_TENSORS = 1 << 22
 # The levels of lists and dicts in a document, a message or a state.
 MAX_DEPTH = 100

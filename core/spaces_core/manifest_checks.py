@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 import zlib
 from functools import lru_cache
+from math import prod
 
 import numpy as np
 
 from spaces_core import limits
 from spaces_core.documents import malformed
-from spaces_core.dtypes import ITEMSIZE
+from spaces_core.dtypes import ITEMSIZE, VALUE
 from spaces_core.errors import SettingError
 from spaces_core.geometry.arrays import Ints
 from spaces_core.manifest import (
@@ -60,6 +61,8 @@ def check_geometry(geometry: Geometry) -> Geometry:
     limits.check_shape(shape, "a tensor in a manifest")
     if dtype not in ITEMSIZE:
         raise malformed(MANIFEST, f"it has the unknown dtype {dtype[:40]!r}")
+    if dtype == VALUE:
+        limits.check_amount(prod(shape), limits.MAX_MESSAGE_BYTES, "A plain value", "bytes")
     if not len(shape) == len(offset) == len(length) == len(strides):
         raise malformed(MANIFEST, "a piece and its tensor differ in their number of dimensions")
     if any(start + count > size for start, count, size in zip(offset, length, shape)):

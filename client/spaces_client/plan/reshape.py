@@ -14,7 +14,7 @@ from spaces_client.plan.views import NO_AXIS, View, ViewPart
 from spaces_core.arguments import integer
 from spaces_core.errors import IndexingError, LayoutError
 from spaces_core.geometry.boxes import Shape, replaced
-from spaces_core.limits import MAX_DIMS
+from spaces_core.limits import MAX_DIMS, check_shape
 
 MAX_PARTS = 1 << 14
 
@@ -44,10 +44,12 @@ def reshape(view: View, sizes: Sequence[int]) -> View:
 def resolve(sizes: Sequence[int], numel: int) -> Shape:
     """The sizes, with a -1 worked out."""
     shape = tuple(integer(size, "shape") for size in sizes)
-    known = prod(size for size in shape if size != -1)
+    if len(shape) > MAX_DIMS:
+        raise IndexingError(f"A view has at most {MAX_DIMS} dimensions, not {len(shape):,}.")
+    known = prod(check_shape([abs(size) for size in shape], "the view"))
     if shape.count(-1) == 1 and known > 0:
         shape = replaced(shape, shape.index(-1), numel // known)
-    if min(shape, default=0) < 0 or prod(shape) != numel or len(shape) > MAX_DIMS:
+    if min(shape, default=0) < 0 or prod(shape) != numel:
         raise IndexingError(f"{numel} elements cannot have the shape {list(sizes)}.")
     return shape
 

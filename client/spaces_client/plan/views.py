@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from spaces_core.arguments import integer
 from spaces_core.errors import DtypeError, IndexingError, LayoutError
 from spaces_core.geometry.boxes import Box, Shape, replaced
+from spaces_core.limits import MAX_DIMS, check_amount
 from spaces_core.manifest import TensorInfo
 
 NO_AXIS = -1
@@ -103,6 +104,7 @@ class View(NamedTuple):
 
     def arrange(self, axes: Sequence[int]) -> View:
         """Reorder the axes. NO_AXIS adds one, and only axes of length 1 may be left out."""
+        check_amount(len(axes), MAX_DIMS, "The view", "dimensions")
         place = {old: new for new, old in enumerate(axes) if old != NO_AXIS}
         parts = tuple(
             ViewPart(
