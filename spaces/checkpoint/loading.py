@@ -56,6 +56,7 @@ def load(
     prefix: str = "",
     mapping: NameMap | None = None,
     allow_missing: bool = False,
+    strict: bool = True,
     group: GroupSpec | Literal[False] | None = None,
     source: str | os.PathLike[str] | Reader | OpenCheckpoint | None = None,
     trust: bool = False,
@@ -76,6 +77,9 @@ def load(
         mapping: A dict or a function. It gives a key of the state a saved key in full, a view, the
             result of `apply`, or None to leave it as it is. Views must come from `path` itself.
         allow_missing: Whether keys that the source lacks may keep what they have.
+        strict: Whether to raise if a module, a list, an object or an optimizer has no place for
+            keys that were saved under it. A pipeline stage may lack the other stages' keys. With
+            `mapping` or `allow_missing`, such keys give only a warning.
         group: For a `Reader`, as in `pull`: all of its members get the same version, or all raise.
             By default it is the ranks that share a sharded state. False loads alone.
         trust: Whether the checkpoint may run code. Without it, a saved value may hold only plain
@@ -90,7 +94,7 @@ def load(
     expect(prefix, str, "prefix")
     expect(trust, bool, "trust")
     given = path if source is None else source
-    options = Options(cast, prefix, mapping, allow_missing)
+    options = Options(cast, prefix, mapping, allow_missing, strict=strict)
     tree = cache(partial(Tree, state))
 
     def run(agreement: Agreement | None = None) -> LoadReport:
@@ -123,7 +127,7 @@ def load(
 
 def _ranks_sharing(tree: Tree) -> GroupSpec | None:
     units = [unit for module in tree.modules.values() for unit in modules.contents(module).units]
-    leaves = [entry.value for entry in tree.entries.values()]
+    leaves = [*(entry.value for entry in tree.entries.values()), *tree.optimizers.values()]
     return group_of(leaves, modules.ModuleState({}, units, {}))
 
 
