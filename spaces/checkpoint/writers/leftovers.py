@@ -5,7 +5,6 @@ A file that is in doubt stays: that costs room, where removing it could cost the
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Collection
 from contextlib import suppress
@@ -13,7 +12,9 @@ from contextlib import suppress
 from spaces.sources.dcp import metadata as dcp_metadata
 from spaces.sources.safetensors.header import BUCKET_SHARD, SAFETENSORS_INDEX
 from spaces.storage.base import Location
+from spaces_core.documents import parse_json
 from spaces_core.errors import CheckpointError
+from spaces_core.limits import MAX_INDEX_BYTES
 
 SAFETENSORS_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 # After the rank, this library's files have their save's id, and stock DCP's have a small number.
@@ -69,8 +70,9 @@ def _remove(folder: Location, names: Collection[str], data: Collection[str]) -> 
 
 
 def _listed_shards(index: Location) -> set[str]:
-    with suppress(OSError, ValueError, LookupError):
-        listed = json.loads(index.read_bytes())["weight_map"].values()
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        listing = parse_json(index.read_bytes(), str(index), CheckpointError, most=MAX_INDEX_BYTES)
+        listed = listing["weight_map"].values()
         return set(filter(SAFETENSORS_SHARD.fullmatch, listed))
     return set()
 
@@ -84,9 +86,8 @@ def _unused_data(folder: Location, names: Collection[str]) -> set[str]:
     if len(set(saves.values())) < 2:
         return set()
     try:
-        places = dcp_metadata.read_index(folder).metadata.storage_data
-        used = {place.relative_path for place in places.values()}
-    except (CheckpointError, AttributeError):
+        used = dcp_metadata.data_files(folder)
+    except CheckpointError:
         return set()
     # An index that names a missing file may be an older one, out of this host's cache.
     return ours - used if used <= set(names) else set()
