@@ -32,7 +32,7 @@ MAX_WEIGHTS = 1 << 13
 
 # Constructors make lists of these lengths, which no budget of calls would stop.
 _LIMITS = (
-    (re.compile(r"(^|_)(layers?|depths?|blocks)$"), MAX_LAYERS),
+    (re.compile(r"(^|_)(layers?|depths?|blocks|cycles)$|^num_layers_"), MAX_LAYERS),
     (re.compile(r"(^|_)(labels|experts|heads?|codebooks|groups|stages|levels)$"), MAX_COUNT),
 )
 # These name code on the Hub, or a file to load, and change no weight's name or shape.

@@ -209,6 +209,9 @@ def _is_garbage(buffer: torch.Tensor, right: torch.Tensor) -> bool:
     found, wanted = buffer.cpu(), right.cpu()
     if found.shape != wanted.shape or torch.equal(found, wanted):
         return False
+    # Memory is full of small integers, so a lone one is not vouched for by its size.
+    if found.numel() == 1 and not found.is_floating_point():
+        return True
     found, wanted = found.double(), wanted.double()
     # Reused memory may be full of one plausible number, such as the ones of a norm's weight.
     if found.numel() > 1 and found.min() == found.max() and wanted.min() < wanted.max():

@@ -38,10 +38,6 @@ def saved_path(name: str, prefix: str, catalog: Catalog) -> Path | None:
     return next((path[at:] for at in range(len(path)) if stem_of(path[:at]) == prefix), None)
 
 
-def is_hugging_face_files(source: Source) -> bool:
-    return source.is_pretrained
-
-
 def find_module(
     module: nn.Module,
     stem: str,
