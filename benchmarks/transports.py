@@ -1,4 +1,4 @@
-"""One large tensor with TLS and through NIXL, each beside its library alone."""
+"""One large tensor encrypted and through NIXL, each beside its library alone."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ from spaces_core.geometry.arrays import ints
 from spaces_core.net.network import context_of
 from spaces_core.net.nixl_agent import HOST, Agent, Allocation
 
-_SOCKET, _GRPC, _NIXL = "bare TLS socket", "`grpc` with TLS", "bare NIXL"
+_SOCKET, _GLOO, _NIXL = "bare `ssl` socket", "gloo in clear text", "bare NIXL"
+_GRPC, _IDLE = "encrypted `grpc`", "both idle"
 
 
 def _tensors(mib: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -64,44 +65,45 @@ def _beside_python(work: Callable[[], object]) -> None:
         pass
 
 
-def _encrypted(tls: TLS, mib: int, rounds: int, busy_reader: bool) -> Timings:
+def _encrypted(certificates: TLS, mib: int, rounds: int) -> Timings:
+    """The spaces derive their certificates from their tokens, as they do between hosts."""
     (source, out), owns = _tensors(mib), dist.get_rank() == 1
     with ExitStack() as stack:
         reader: Contenders = {}
-        for name, route in ("stream", "stream"), ("snapshot", "stream"), (_GRPC, "grpc"):
-            space = stack.enter_context(Spaces(name, tls=tls, routes=[route]))
+        for name, route in ("live", "stream"), ("snapshot", "stream"), (_GRPC, "grpc"):
+            space = stack.enter_context(Spaces(name, tls=True, routes=[route]))
             if owns:
                 (space.snapshot if name == "snapshot" else space.register_state_dict)({"x": source})
             reader[name] = partial(space.get_tensor("x").local_copy, out)
-        if busy_reader:
-            reader = {name: partial(_beside_python, read) for name, read in reader.items()}
-            return race_reads(reader, {}, rounds, {"x": source}, {"x": out})
         beside_busy, spin = busy_turn(stack)
-        busy = {f"busy {name}": partial(beside_busy, reader[name]) for name in ("stream", _GRPC)}
-        reader, holder = reader | busy, dict.fromkeys(busy, spin)
-        reader[_SOCKET] = holder[_SOCKET] = _bare_socket(stack, tls, source if owns else out)
+        bare = _bare_socket(stack, certificates, source if owns else out)
+        reader |= {
+            "busy reader": partial(_beside_python, reader["live"]),
+            "busy holder": partial(beside_busy, reader["live"]),
+            _SOCKET: bare,
+            _GLOO: partial(dist.recv, out, 1),
+        }
+        holder = {"busy holder": spin, _SOCKET: bare, _GLOO: partial(dist.send, source, 0)}
         return race_reads(reader, holder, rounds, {"x": source}, {"x": out})
 
 
 def tls(smoke: bool) -> Table:
-    mib, small, rounds = (4, 1, 2) if smoke else (256, 8, 21)
+    mib, rounds = (4, 2) if smoke else (256, 21)
     with tempfile.TemporaryDirectory() as scratch:
-        files = certify(Path(scratch, "tls"), trustme.CA())
-        timings = dist_run(_encrypted, 2, (files, mib, rounds, False))[0]
-        crowded = dist_run(_encrypted, 2, (files, small, min(rounds, 3), True))[0]
-    busy = {name: timings[f"busy {name}"] for name in ("stream", _GRPC)}
-    work = f"{mib} MiB on `stream` with TLS"
-    return Table.of(
-        [
-            Row.of(f"{work}, from a snapshot", timings, "snapshot", _SOCKET, 0.8, mib << 20),
-            Row.of(work, timings, "stream", _SOCKET, 0.8, mib << 20),
-            Row.of(work, timings, "stream", _GRPC, None, mib << 20),
-            Row.of("The same, holder busy in Python", busy, "stream", _GRPC, None, mib << 20),
-            Row.of(
-                f"{small} MiB, reader busy in Python", crowded, "stream", _GRPC, None, small << 20
-            ),
-        ]
-    )
+        certificates = certify(Path(scratch, "tls"), trustme.CA())
+        timings = dist_run(_encrypted, 2, (certificates, mib, rounds))[0]
+    timings[_IDLE] = timings["live"]
+    snapshot, live = (f"{mib} MiB {kind}, encrypted on `stream`" for kind in ("snapshot", "live"))
+    lines = [
+        (snapshot, "snapshot", _SOCKET, 2.0),
+        (snapshot, "snapshot", _GLOO, 0.7),
+        (live, "live", _SOCKET, 2.0),
+        (live, "live", _GLOO, 0.7),
+        (live, "live", _GRPC, None),
+        ("The same, reader busy in Python", "busy reader", _IDLE, 0.4),
+        ("The same, holder busy in Python", "busy holder", _IDLE, None),
+    ]
+    return Table.of([Row.of(w, timings, c, b, t, mib << 20) for w, c, b, t in lines])
 
 
 def _bare_nixl(tensor: torch.Tensor) -> Callable[[], None]:

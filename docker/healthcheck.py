@@ -1,10 +1,9 @@
 """The image's health check: exits with 0 if this container's rank serves. It needs no token.
 
 With --all-ranks, every rank that the space began with must serve. That takes SPACES_TOKEN, and a
-space without TLS.
+space without certificates of your own.
 """
 
-import socket
 import sys
 from contextlib import closing
 
@@ -17,6 +16,7 @@ from spaces_client.directory.channel import RankChannel
 from spaces_core import settings
 from spaces_core.errors import SpacesError
 from spaces_core.net import network
+from spaces_core.net.port_probe import probe_port
 from spaces_protos import spaces_pb2 as pb
 
 HOST, SECONDS = "127.0.0.1", 3
@@ -35,9 +35,10 @@ def check_all_ranks(port: int) -> None:
     bootstrap.close()
     for member in roster.members:
         # The incarnation tells the rank from a new process at its address.
-        with closing(
-            RankChannel(member.address, bootstrap.credentials, member.incarnation)
-        ) as rank:
+        rank = RankChannel(
+            member.address, bootstrap.credentials, member.incarnation, member.encrypted
+        )
+        with closing(rank):
             try:
                 rank.call("Describe", pb.DescribeRequest(), SECONDS)
             except SpacesError as error:
@@ -45,9 +46,11 @@ def check_all_ranks(port: int) -> None:
 
 
 def check_own_rank(port: int) -> None:
-    if settings.variable("TLS_CERT"):
-        # The certificate names the host as others know it, so only the port can be checked here.
-        socket.create_connection((HOST, port), SECONDS).close()
+    found = probe_port(f"{HOST}:{port}", SECONDS)
+    if found is None:
+        sys.exit(f"No rank answers on port {port}.")
+    if found.certificate is not None:
+        # An encrypted port takes no call without credentials, so its handshake has to do.
         return
     with grpc.insecure_channel(f"{HOST}:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
         request = health_pb2.HealthCheckRequest()

@@ -64,9 +64,10 @@ spec:
                 secretKeyRef: { name: spaces, key: token }
           ports:
             - { name: grpc, containerPort: 7400 }
-          # An hour to load the checkpoint and meet the other ranks.
+          # An hour to load the checkpoint and meet the other ranks. The port is encrypted, and
+          # Kubernetes' gRPC probes speak only clear text.
           startupProbe:
-            grpc: { port: 7400 }
+            tcpSocket: { port: 7400 }
             periodSeconds: 5
             failureThreshold: 720
           livenessProbe:
@@ -75,7 +76,7 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 20
           readinessProbe:
-            grpc: { port: 7400 }
+            tcpSocket: { port: 7400 }
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -30,6 +30,7 @@ from spaces_core.arguments import expect
 from spaces_core.errors import VersionConflictError
 from spaces_core.limits import check_name
 from spaces_core.net import network
+from spaces_core.net.credentials import check_routes, tls_setting
 from spaces_core.threads.future import SpacesFuture
 from spaces_core.threads.interrupts import close_aside, retry_on_interrupt
 from spaces_core.threads.operation import Operation, check_timeout
@@ -306,7 +307,7 @@ def client_of_reader(reader: Reader) -> Client:
 def connect(
     address: str,
     token: str | None = None,
-    tls: network.TLS | None = None,
+    tls: network.TLS | bool | None = None,
     routes: Iterable[str] | None = None,
     timeout: float = 60.0,
     *,
@@ -318,13 +319,15 @@ def connect(
         address: The host:port of any one rank. The reader also finds a job that restarts there.
         token: The space's token, by default SPACES_TOKEN. This user's spaces on this host need
             none if they made up their own.
-        tls: The certificates to use, if the space uses TLS.
+        tls: The same kind of setting as the space has. By default, the token encrypts the traffic
+            between hosts.
         routes: The names of the routes that this reader may use, by default all.
         timeout: The most seconds to wait for the space, and the default timeout of later calls.
         relay: Whether to pass what this reader pulls on to other relays, so that the ranks send it
             only once.
     """
-    allowed, pin_ttl = settings.routes(routes, encrypted=tls is not None), settings.pin_ttl()
+    allowed, pin_ttl = settings.routes(routes), settings.pin_ttl()
+    check_routes(allowed, tls_setting(tls))
     timeout = check_timeout(timeout)
     expect(relay, bool, "relay")
     if relay:

@@ -131,7 +131,11 @@ class TestReports:
         assert 1 <= relayed < 4 and 1 <= one_killed < 4 and 0 < deltas < 1
 
     def test_tls_is_compared_with_a_bare_socket_and_with_grpc(self, reports):
-        assert _baselines(reports["tls"]) == ["bare TLS socket"] * 2 + ["`grpc` with TLS"] * 3
+        assert _baselines(reports["tls"]) == ["bare `ssl` socket", "gloo in clear text"] * 2 + [
+            "encrypted `grpc`",
+            "both idle",
+            "both idle",
+        ]
 
     def test_torchft_is_compared_with_its_own_transport(self, reports):
         assert _baselines(reports["torchft"]) == ["torchft's `HTTPTransport`"] * 2

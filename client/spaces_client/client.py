@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from spaces_client.directory.channel import BootstrapAddress, Credentials
+from spaces_client.directory.bootstrap import BootstrapAddress
 from spaces_client.directory.directory import RETRY_SECONDS, Directory
 from spaces_client.directory.locator import Locator
 from spaces_client.directory.peer import OwnRank, Peer
@@ -35,6 +35,7 @@ from spaces_core.errors import LayoutError
 from spaces_core.host.tensors import allocate, torch_dtype
 from spaces_core.host.values import unpack
 from spaces_core.manifest import Roster, TensorInfo
+from spaces_core.net.credentials import Credentials
 from spaces_core.threads.future import SpacesFuture
 from spaces_core.threads.operation import Lifetime, Operation
 from spaces_core.threads.workers import Workers

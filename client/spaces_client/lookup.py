@@ -3,7 +3,7 @@
 `client` has the counterpart for reading, which does need torch.
 """
 
-from spaces_client.directory.channel import BootstrapAddress, Credentials
+from spaces_client.directory.bootstrap import BootstrapAddress
 from spaces_client.directory.coverage import Coverage, holes_in, is_live, replicas_of, tile
 from spaces_client.directory.directory import RETRY_SECONDS, Directory
 from spaces_client.directory.locator import Locator
@@ -14,7 +14,6 @@ __all__ = [
     "RETRY_SECONDS",
     "BootstrapAddress",
     "Coverage",
-    "Credentials",
     "Directory",
     "Locator",
     "Peer",

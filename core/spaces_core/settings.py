@@ -36,7 +36,7 @@ def flag(name: str) -> bool:
     return value in ("1", "true", "yes", "on")
 
 
-def routes(given: Iterable[str] | str | None, *, encrypted: bool = False) -> frozenset[str]:
+def routes(given: Iterable[str] | str | None) -> frozenset[str]:
     """The allowed routes: those given, or else those in SPACES_ROUTES, or else the default."""
     expect(given, Iterable, "routes", optional=True)
     listed = (variable("ROUTES") or ROUTES) if given is None else given
@@ -49,10 +49,6 @@ def routes(given: Iterable[str] | str | None, *, encrypted: bool = False) -> fro
             f"or more of {', '.join(ALL_ROUTES)}."
         )
     if "nixl" in chosen:
-        if encrypted:
-            raise SettingError(
-                "The nixl route cannot be encrypted. Leave it out, or leave out TLS."
-            )
         nixl_agent.library()
     return chosen
 

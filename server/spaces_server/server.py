@@ -12,6 +12,7 @@ from spaces_core.errors import SpacesError
 from spaces_core.host import libc
 from spaces_core.manifest import Roster, RouteInfo
 from spaces_core.net import network
+from spaces_core.net.credentials import Credentials
 from spaces_server.services.auth import Authenticator
 from spaces_server.services.grpc import loop
 from spaces_server.services.grpc import server as grpc_server
@@ -45,14 +46,16 @@ class Server:
         self,
         host: str,
         port: int,
-        token: str,
-        tls: network.TLS | None,
+        credentials: Credentials,
         routes: Collection[str],
         stream_port: int = 0,
     ) -> None:
         """Open the ports of the given routes. Call `stop` even if this raises."""
         store, address = self.store, network.join_address(host, port)
-        auth = Authenticator(f"Rank {store.rank}", store.seqlock.incarnation, lambda: token)
+        auth = Authenticator(f"Rank {store.rank}", store.seqlock.incarnation, lambda: credentials)
+        if credentials.tls:
+            # Deriving the certificates is slow, and would hold up the loop that all spaces share.
+            credentials.pems()
         direct = store.memory_access() if "direct" in routes else RouteInfo()
         if "nixl" in routes:
             self._nixl = NixlService(store)
@@ -62,12 +65,12 @@ class Server:
             async with self._lock:
                 if "stream" in routes:
                     answer, listen = StreamService(store).answer, (host, stream_port)
-                    self._stream = StreamListener(listen, auth, tls, answer, store.state)
+                    self._stream = StreamListener(listen, auth, answer, store.state)
                     access = access._replace(stream_port=self._stream.port)
                 if "mapped" in routes:
                     access = self._open_mapped(access)
                 self._service = SpaceService(store, access, self._nixl)
-                self._grpc, self.port = await grpc_server.start(self._service, auth, address, tls)
+                self._grpc, self.port = await grpc_server.start(self._service, auth, address)
 
         try:
             loop.run(open_ports)

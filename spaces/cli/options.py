@@ -72,7 +72,7 @@ Token = Annotated[
         "--token", metavar="TEXT", help="The space's token. SPACES_TOKEN keeps it out of ps."
     ),
 ]
-Ca = Annotated[Path | None, _pem("ca", "Use TLS, and trust this authority.")]
+Ca = Annotated[Path | None, _pem("ca", "Trust this authority, in place of the token's.")]
 Cert = Annotated[Path | None, _pem("cert", "This side's certificate.")]
 Key = Annotated[Path | None, _pem("key", "The certificate's private key.")]
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from spaces.job.environment import LOOPBACK
 from spaces_core.errors import SettingError
-from spaces_core.net.network import split_address
+from spaces_core.net.network import is_loopback, join_address, split_address
 
 # The ioctl that gives a network interface's IPv4 address.
 _SIOCGIFADDR = 0x8915
@@ -26,6 +26,11 @@ class ListenAddress(NamedTuple):
     advertise: str
     # Set when others reach this rank through a forwarded port, and not the one that it binds.
     advertised_port: int | None = None
+
+    @property
+    def is_exposed(self) -> bool:
+        """Whether other hosts may reach the ports, be it directly or through a gateway."""
+        return not all(is_loopback(join_address(host, 0)) for host in (self.listen, self.advertise))
 
 
 def source_towards(host: str | None) -> str | None:

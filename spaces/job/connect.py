@@ -8,20 +8,20 @@ from functools import partial
 from spaces.job import discovery
 from spaces_client.lookup import RETRY_SECONDS, BootstrapAddress
 from spaces_core import settings
-from spaces_core.arguments import expect
 from spaces_core.errors import AuthenticationError, PeerUnavailableError
 from spaces_core.manifest import Roster
 from spaces_core.net import network
+from spaces_core.net.credentials import TlsSetting, tls_setting
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos.codec import decode_roster
 
 
 def enter(
-    address: str, token: str | None, tls: network.TLS | None, timeout: float
+    address: str, token: str | None, tls: TlsSetting, timeout: float
 ) -> tuple[Roster, BootstrapAddress]:
     """Ask the rank at `address` for its space's roster. This waits for a rank that is starting."""
-    expect(tls, network.TLS, "tls", optional=True)
-    if tls is not None:
+    tls = tls_setting(tls)
+    if isinstance(tls, network.TLS):
         # Check the files now, since gRPC would report a bad one as a space that does not answer.
         network.context_of(tls, server=False)
     address = network.join_address(*network.split_address(address))
@@ -53,6 +53,7 @@ def _describe(bootstrap: BootstrapAddress, timeout: float) -> Roster:
             if time.monotonic() + 2 * RETRY_SECONDS >= deadline:
                 raise PeerUnavailableError(
                     f"No space answered at {bootstrap.address} within {timeout:g} s: {error}. "
-                    "Check the address, that the job is running, and that both sides agree on TLS."
+                    "Check the address, that the job is running, and that both sides accept any TLS "
+                    "certificates of the other."
                 ) from None
         time.sleep(RETRY_SECONDS)

@@ -19,12 +19,13 @@ from spaces.publish.publisher import Publisher
 from spaces.publish.steps import Steps
 from spaces.publish.updates import Updates
 from spaces_client.client import Client
-from spaces_client.lookup import RETRY_SECONDS, Credentials
+from spaces_client.lookup import RETRY_SECONDS
 from spaces_client.plan.views import View
 from spaces_core import settings
 from spaces_core.errors import PeerUnavailableError, SpacesError, WrongPeerError
 from spaces_core.host import libc
 from spaces_core.net import network
+from spaces_core.net.credentials import Credentials
 from spaces_core.threads.interrupts import close_aside, with_cleanup
 from spaces_core.threads.operation import Operation
 from spaces_protos import spaces_pb2 as pb

@@ -15,12 +15,13 @@ from spaces_core import settings
 from spaces_core.errors import SettingError, SpacesError
 from spaces_core.manifest import Relay, Roster
 from spaces_core.net import network
+from spaces_core.net.credentials import Credentials, TlsSetting
 from spaces_server.services import relay as relay_service
 from spaces_server.services.auth import Authenticator
 from spaces_server.services.stream.listener import StreamListener
 
 
-def check_relay_tls(tls: network.TLS | None) -> None:
+def check_relay_tls(tls: TlsSetting) -> None:
     if isinstance(tls, network.TLS) and tls.cert is None:
         raise SettingError(
             "A relay serves other readers, so its TLS needs cert and key. Pass both to TLS(), "
@@ -38,15 +39,18 @@ def open_relay(bootstrap: BootstrapAddress, roster: Roster) -> RelayNode:
         [towards],
     )
     incarnation, tls = secrets.randbits(63) | 1, bootstrap.credentials.tls
-    auth = Authenticator("A relay", incarnation, lambda: bootstrap.credentials.token)
-    if tls is not None and roster.mutual_tls:
+    if tls is None:
+        tls = binding.is_exposed
+    elif isinstance(tls, network.TLS) and roster.mutual_tls:
         tls = replace(tls, mutual=True)
+    auth = Authenticator(
+        "A relay", incarnation, lambda: Credentials(bootstrap.credentials.token, tls)
+    )
 
     def listen(find: Callable[[object], Any]) -> tuple[StreamListener, Relay]:
-        answer = partial(relay_service.answer, find)
-        listener = StreamListener((binding.listen, 0), auth, tls, answer)
+        listener = StreamListener((binding.listen, 0), auth, partial(relay_service.answer, find))
         address = network.join_address(binding.advertise, listener.port)
-        return listener, Relay(address, incarnation, network.host_id())
+        return listener, Relay(address, incarnation, network.host_id(), encrypted=bool(tls))
 
     try:
         return RelayNode(listen)

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -26,6 +26,7 @@ from spaces_core.limits import PROTOCOL, check_protocol
 from spaces_core.wording import list_ranks
 
 Record = dict[str, Any]
+Amend = Callable[[Record], Record]
 
 # How long a rank that dies at the very end of a meeting delays rank 0.
 _RECEIPT_SECONDS = 10.0
@@ -61,14 +62,17 @@ class Rendezvous:
         self._concluded = False
         self.id = self._ticket if job.rank == 0 else ""
 
-    def introduce(self, record: Record) -> list[Record]:
-        """The first round, in which the ranks find each other. Gives every rank's record."""
+    def introduce(self, record: Record, amend: Amend = dict) -> list[Record]:
+        """The first round, in which the ranks find each other. Gives every rank's record.
+
+        Rank 0 passes each record of this protocol through `amend` before it posts them all.
+        """
         job = self._job
         record = {**record, "ticket": self._ticket, "protocol": PROTOCOL, "size": job.world_size}
         with self._store_errors():
             if job.rank == 0:
                 self._set("call", self.id)
-                records = self._collect(1, record)
+                records = self._collect(1, record, amend)
                 # Everyone is here, so nobody still needs the result of the meeting before.
                 earlier = self._get("last")
                 if earlier is not None:
@@ -86,7 +90,7 @@ class Rendezvous:
         return records
 
     def conclude(self, record: Record) -> list[Record]:
-        """The second round. It also clears the first, which may hold the token, from the store."""
+        """The second round. It also clears the first from the store."""
         with self._store_errors():
             if self._job.rank == 0:
                 try:
@@ -166,7 +170,7 @@ class Rendezvous:
         self._delete(f"{self.id}/1/{rank}")
         raise self._late("all ranks" if self.id else "rank 0")
 
-    def _collect(self, step: int, own: Record) -> list[Record]:
+    def _collect(self, step: int, own: Record, amend: Amend = dict) -> list[Record]:
         records, size = {0: own}, self._job.world_size
         try:
             for _ in _polls(self._deadline):
@@ -176,6 +180,8 @@ class Rendezvous:
                         records[rank] = found
                 if len(records) == size:
                     result = [records[rank] for rank in range(size)]
+                    if all(other.get("protocol") == PROTOCOL for other in result):
+                        result = list(map(amend, result))
                     self._set(f"{self.id}/{step}", result)
                     return result
             raise self._late(list_ranks([rank for rank in range(size) if rank not in records]))

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import socket
+from contextlib import suppress
 from logging.handlers import BufferingHandler
 
 import pytest
@@ -9,6 +11,7 @@ import torch
 
 import spaces
 from benchmarks.hosts import NoNamespacesError, network
+from spaces_core.limits import STALL_SECONDS
 from tests.data import arange
 from tests.ranks import Job
 
@@ -122,3 +125,70 @@ def test_a_host_that_cannot_be_reached_costs_one_wait_and_a_warning(lab, hosts):
     hosts[1].set_link("down")
     routes, (message,) = follower.run(pull_and_log)
     assert routes == ["stream"] and f"reach the relay at {hosts[1].address}" in message
+
+
+def _start_capture(me):
+    """Keep a copy of every packet that this host sends or receives."""
+    every_protocol, so_rcvbufforce = socket.htons(3), 33
+    me.tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, every_protocol)
+    me.tap.setsockopt(socket.SOL_SOCKET, so_rcvbufforce, 64 << 20)
+    me.tap.bind(("eth0", 0))
+
+
+def _captured(me):
+    packets = []
+    with suppress(BlockingIOError):
+        while True:
+            packets.append(me.tap.recv(1 << 17, socket.MSG_DONTWAIT))
+    return b"".join(packets)
+
+
+@pytest.mark.parametrize("tls", [None, False])
+def test_the_network_sees_neither_token_nor_weights_unless_the_user_opts_out(lab, hosts, tls):
+    """The middle host has a rank, a relay that another host follows, and a reader on `grpc`."""
+    weights = torch.tensor(list(b"secret weights! " * 20_000), dtype=torch.uint8)
+
+    def join(me, rank):
+        os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR=hosts[0].address)
+        me.space = spaces.Spaces(tls=tls)
+        me.space.snapshot({} if rank else {"x": weights})
+        return me.space.address, me.space.token
+
+    def pull(me, **options):
+        me.reader = spaces.connect(address, token, tls, **options)
+        me.target = {"x": torch.empty_like(weights)}
+        report = me.reader.pull(me.target)
+        assert torch.equal(me.target["x"], weights)
+        return list(report.bytes_by_route)
+
+    *ranks, plain, relay, follower = processes_on(lab, [hosts[n] for n in (0, 1, 1, 1, 2)])
+    plain.run(_start_capture)
+    for rank, process in enumerate(ranks):
+        process.start(join, rank)
+    (address, token), _ = (process.result() for process in ranks)
+    assert plain.run(lambda me: pull(me, routes=["grpc"])) == ["grpc"]
+    assert relay.run(lambda me: pull(me, relay=True)) == ["stream"]
+    assert follower.run(lambda me: pull(me, relay=True)) == ["relay"]
+    wire = plain.run(_captured)
+    assert len(wire) > 3 * weights.nbytes
+    assert (b"secret weights!" in wire, token.encode() in wire) == (tls is False,) * 2
+    other = False if tls is None else None
+    with pytest.raises(spaces.SettingError, match="tls=False"):
+        follower.run(lambda me: spaces.connect(address, token, other, timeout=600))
+
+
+@pytest.mark.slow
+def test_a_link_on_which_one_record_outlasts_the_stall_limit_is_not_taken_for_silent(lab, hosts):
+    def publish(me):
+        me.space = spaces.Spaces(host=hosts[0].address, token="t")
+        me.space.snapshot({"x": arange(1 << 20)})
+        return me.space.address
+
+    def pull(me):
+        with spaces.connect(address, "t", routes=["stream"]) as reader:
+            return torch.equal(reader.get_tensor("x").local_copy(), arange(1 << 20))
+
+    holder, reader = processes_on(lab, hosts[:2])
+    address = holder.run(publish)
+    hosts[1].limit(8 * (4 << 20) / (1.5 * STALL_SECONDS))
+    assert reader.run(pull)

@@ -220,7 +220,7 @@ def test_a_rank_that_cannot_listen_fails_the_others_too(broken):
         ({"host": 7400}, TypeError, "`host`"),
         ({"advertise": 7400}, TypeError, "`advertise`"),
         ({"advertise": "trainer:grpc"}, ValueError, "host:port"),
-        ({"tls": True}, TypeError, "`tls`"),
+        ({"tls": "yes"}, TypeError, "`tls`"),
         ({"tls": spaces.TLS(ca="ca.pem")}, ValueError, "needs cert and key"),
     ],
 )
@@ -234,7 +234,7 @@ def test_bad_settings_are_refused(options, kind, message):
     ("call", "kind", "message"),
     [
         (lambda _: spaces.connect(7400), TypeError, "`address`"),
-        (lambda at: spaces.connect(at, tls=True), TypeError, "`tls`"),
+        (lambda at: spaces.connect(at, tls="yes"), TypeError, "`tls`"),
         (lambda at: spaces.connect(at, tls=spaces.TLS(ca="no.pem")), FileNotFoundError, "no.pem"),
         (lambda _: spaces.TLS(cert="cert.pem"), ValueError, "together"),
         (lambda _: spaces.TLS(mutual=True), ValueError, "Mutual"),

@@ -1,4 +1,4 @@
-"""TLS on both of a rank's ports."""
+"""Encrypted ports, with the user's own certificates and with those that follow from the token."""
 
 import socket
 import ssl
@@ -15,9 +15,13 @@ from benchmarks.certificates import certify
 from spaces import TLS, PeerUnavailableError, Spaces
 from spaces.reader import client_of_reader
 from spaces.space import rank_of
+from spaces_core.host import libc
 from spaces_core.limits import PROTOCOL
 from spaces_core.net import network, sockets
+from spaces_core.net.credentials import Credentials
+from spaces_core.net.token_certificates import certificates_for
 from spaces_protos import stream_frames
+from spaces_server.services.auth import Authenticator
 from tests.data import arange
 from tests.events import after_each_step, eventually
 from tests.memory import refuse_kernel_copies
@@ -26,8 +30,11 @@ SIZE = 5_000_000
 
 
 @pytest.fixture
-def tls(tmp_path):
-    return certify(tmp_path / "ours", trustme.CA())
+def tls(request, tmp_path):
+    return getattr(request, "param", "own") == "token" or certify(tmp_path / "ours", trustme.CA())
+
+
+either_kind = pytest.mark.parametrize("tls", ["own", "token"], indirect=True)
 
 
 def holder_and_reader(lab, tls, routes=("stream",), **options):
@@ -43,8 +50,16 @@ def stream_address(reader):
     return "127.0.0.1", client_of_reader(reader).directory.peers[0].access.stream_port
 
 
-def greeting():
-    return stream_frames.frame(msgpack.packb({"protocol": PROTOCOL, "token": "t"}))
+def greet(lab, reader, credentials, *requests):
+    """Send a hello and the requests to the stream port, and give the socket."""
+    sock = credentials.protect(
+        socket.create_connection(stream_address(reader), 20), 20, "127.0.0.1"
+    )
+    lab.keep(sock).start(20)
+    for body in {"protocol": PROTOCOL, "token": "t"}, *requests:
+        frame = stream_frames.frame(msgpack.packb(body))
+        assert sock.send(libc.vectors_of(frame)) == len(frame)
+    return sock
 
 
 @pytest.mark.parametrize("mutual", [False, True])
@@ -59,8 +74,8 @@ def test_with_tls_every_port_is_encrypted(lab, tmp_path, mutual):
         reader = lab.keep(spaces.connect(space.address, tls=ours, routes=[route]))
         assert torch.equal(reader.get_tensor("x").local_copy(), arange(3))
     strangers = [TLS(ca=tls.ca), TLS(other.cert, other.key, tls.ca)] if mutual else []
-    for wrong in [None, TLS(ca=other.ca), *strangers]:
-        with pytest.raises(PeerUnavailableError, match="agree on TLS"):
+    for wrong in [TLS(ca=other.ca), *strangers]:
+        with pytest.raises(PeerUnavailableError, match="accept any TLS certificates"):
             spaces.connect(space.address, tls=wrong, timeout=0.3)
 
 
@@ -70,16 +85,28 @@ def test_the_stream_port_answers_neither_plain_text_nor_a_stranger(lab, tmp_path
     _, reader = holder_and_reader(lab, tls)
 
     def answer(given):
-        with socket.create_connection(stream_address(reader), 20) as sock, suppress(OSError):
-            if given is not None:
-                context = network.context_of(given, server=False)
-                sock = lab.keep(context.wrap_socket(sock, server_hostname="127.0.0.1"))
-            sock.sendall(greeting())
-            return sock.recv(4)
+        with suppress(OSError):
+            return greet(lab, reader, Credentials("t", given)).receive_any(4)
 
     assert answer(tls) == stream_frames.MAGIC
-    for wrong in None, TLS(ca=tls.ca), TLS(other.cert, other.key, tls.ca):
+    for wrong in False, True, TLS(ca=tls.ca), TLS(other.cert, other.key, tls.ca):
         assert answer(wrong) != stream_frames.MAGIC
+
+
+def test_the_stream_port_demands_a_certificate_from_the_same_token(lab, monkeypatch, tmp_path):
+    _, reader = holder_and_reader(lab, True)
+    assert greet(lab, reader, Credentials("t", True)).receive_any(4) == stream_frames.MAGIC
+    # These callers trust the port, so only the port can refuse them.
+    anonymous = network.new_context(server=False)
+    stranger = network.new_context(server=False)
+    (tmp_path / "stranger").write_bytes(b"".join(certificates_for("stranger")[1:]))
+    stranger.load_cert_chain(tmp_path / "stranger")
+    for context in anonymous, stranger:
+        context.load_verify_locations(cadata=certificates_for("t").ca.decode())
+        monkeypatch.setattr(Credentials, "context", lambda *_, given=context, **__: given)
+        with pytest.raises((ssl.SSLError, ConnectionError)) as caught:
+            greet(lab, reader, Credentials("t", True))
+        assert not isinstance(caught.value, ssl.SSLCertVerificationError)
 
 
 def test_a_reader_checks_the_stream_ports_certificate_too(lab, tls, tmp_path):
@@ -87,7 +114,9 @@ def test_a_reader_checks_the_stream_ports_certificate_too(lab, tls, tmp_path):
     other = certify(tmp_path / "theirs", trustme.CA())
 
     def swap(me):
-        rank_of(me.space).server._stream._context = network.context_of(other, server=True)
+        rank_of(me.space).server._stream._auth = Authenticator(
+            "", 1, lambda: Credentials("t", other)
+        )
 
     holder.run(swap)
     assert list(reader.pull({"x": torch.empty(SIZE)}).bytes_by_route) == ["grpc"]
@@ -97,6 +126,7 @@ def test_a_reader_checks_the_stream_ports_certificate_too(lab, tls, tmp_path):
 
 @pytest.mark.parametrize("publish", ["register_state_dict", "snapshot"])
 @pytest.mark.parametrize("by_kernel", [True, False])
+@either_kind
 def test_any_layout_arrives_exactly(lab, tls, by_kernel, publish):
     holder, reader = holder_and_reader(lab, tls)
     if not by_kernel:
@@ -114,6 +144,7 @@ def test_any_layout_arrives_exactly(lab, tls, by_kernel, publish):
     assert torch.equal(narrow["grid"], grid.bfloat16())
 
 
+@either_kind
 def test_memory_that_is_freed_under_a_read_does_not_crash_the_holder(lab, tls):
     holder, reader = holder_and_reader(lab, tls, timeout=5)
     holder.run(
@@ -130,6 +161,7 @@ def test_memory_that_is_freed_under_a_read_does_not_crash_the_holder(lab, tls):
     assert torch.equal(reader.get_tensor("x").local_copy(), arange(SIZE))
 
 
+@either_kind
 def test_a_frozen_holder_gives_an_error_and_then_works_again(lab, tls):
     holder, reader = holder_and_reader(lab, tls)
     target = {"x": torch.empty(SIZE)}
@@ -143,24 +175,21 @@ def test_a_frozen_holder_gives_an_error_and_then_works_again(lab, tls):
     assert torch.equal(target["x"], arange(SIZE))
 
 
+@either_kind
 def test_a_reader_that_takes_nothing_is_dropped(lab, tls):
     holder, reader = holder_and_reader(lab, tls)
     holder.run(lambda me: setattr(sockets, "STALLED_SECONDS", 1.0))
-    context = network.context_of(tls, server=False)
-    sock = socket.create_connection(stream_address(reader), 20)
-    sock = lab.keep(context.wrap_socket(sock, server_hostname="127.0.0.1"))
-    request = {"regions": [[1, [0], [1], [SIZE]]]}
-    sock.sendall(greeting() + stream_frames.frame(msgpack.packb(request)))
+    sock = greet(lab, reader, Credentials("t", tls), {"regions": [[1, [0], [1], [SIZE]]]})
 
     def connections(me):
         return len(rank_of(me.space).server._stream._connections)
 
     assert eventually(lambda: holder.run(connections) == 1)
     assert eventually(lambda: holder.run(connections) == 0)
-    with pytest.raises((ConnectionError, ssl.SSLError)):
-        while sock.recv(1 << 20):
-            pass
-        raise ConnectionError
+    received = 0
+    with pytest.raises(ConnectionError):
+        while received < 4 * SIZE:
+            received += len(sock.receive_any(1 << 20))
 
 
 def test_files_as_windows_saves_them_work(lab, tls):

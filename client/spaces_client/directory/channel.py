@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from spaces_core import errors, limits
 from spaces_core.faults import fault_point
 from spaces_core.net import network
+from spaces_core.net.credentials import Credentials
 from spaces_core.threads.interrupts import start_thread_soon
 from spaces_protos import spaces_pb2 as pb
 
@@ -38,20 +39,21 @@ _OPTIONS = (
 )
 
 
-class Credentials(NamedTuple):
-    token: str
-    tls: network.TLS | None
-
-    def __repr__(self) -> str:
-        return f"Credentials(tls={self.tls})"
-
-
 class RankChannel:
     """Makes calls to one rank, and connects on first use. The lock guards the channel."""
 
-    def __init__(self, address: str, credentials: Credentials, incarnation: int | None) -> None:
+    def __init__(
+        self,
+        address: str,
+        credentials: Credentials,
+        incarnation: int | None,
+        encrypted: bool = False,
+    ) -> None:
+        """`encrypted` is what the roster says about the rank's port."""
         self.address = address
+        # This process's own settings, and what follows from them for this rank's ports.
         self.credentials = credentials
+        self.port_credentials = credentials.for_port(address, encrypted)
         self._lock = threading.Lock()
         self._channel: grpc.Channel | None = None
         self._closed = False
@@ -63,8 +65,9 @@ class RankChannel:
         """Make a call, and give its reply or raise a SpacesError."""
         reply = getattr(pb, _SERVICE.methods_by_name[method].output_type.name)
         try:
-            start: Any = self._open().unary_unary(f"/{_SERVICE.full_name}/{method}")
-            data = start(request.SerializeToString(), timeout=timeout, metadata=self._metadata())
+            channel, metadata = self._open()
+            start: Any = channel.unary_unary(f"/{_SERVICE.full_name}/{method}")
+            data = start(request.SerializeToString(), timeout=timeout, metadata=metadata)
             return reply.FromString(data)
         except (grpc.RpcError, DecodeError, ValueError) as error:
             raise translate(error) from None
@@ -89,8 +92,9 @@ class RankChannel:
     def read(self, request: bytes, timeout: float | None) -> Any:
         """Start a Read. The call yields serialised replies, and can be cancelled."""
         try:
-            method: Any = self._open().unary_stream(f"/{_SERVICE.full_name}/Read")
-            return method(request, timeout=timeout, metadata=self._metadata())
+            channel, metadata = self._open()
+            method: Any = channel.unary_stream(f"/{_SERVICE.full_name}/Read")
+            return method(request, timeout=timeout, metadata=metadata)
         except (grpc.RpcError, ValueError) as error:
             raise translate(error) from None
 
@@ -100,40 +104,31 @@ class RankChannel:
         if channel is not None:
             channel.close()
 
-    def _metadata(self) -> tuple[tuple[str, str], ...]:
-        return (network.AUTHORIZATION_KEY, f"Bearer {self.credentials.token}"), *self._identity
-
-    def _open(self) -> grpc.Channel:
+    def _open(self) -> tuple[grpc.Channel, tuple[tuple[str, str], ...]]:
+        """Give the channel, and the metadata that may travel over it."""
         with self._lock:
             if self._closed:
                 raise ValueError("the connection was closed")
+            credentials, metadata = self.port_credentials, tuple(self._identity)
             if self._channel is None:
-                network.prepare_grpc()
-                # The scheme keeps a host named like one of gRPC's own, such as "unix", a host.
-                target, tls = f"dns:///{self.address}", self.credentials.tls
-                if tls is None:
-                    self._channel = grpc.insecure_channel(target, _OPTIONS)
-                else:
-                    pems = map(network.read_pem, (tls.ca, tls.key, tls.cert))
-                    secrets = grpc.ssl_channel_credentials(*pems)
-                    self._channel = grpc.secure_channel(target, secrets, _OPTIONS)
-            return self._channel
+                self._channel = _connect(self.address, credentials)
+            if credentials.sends_token:
+                metadata += ((network.AUTHORIZATION_KEY, f"Bearer {credentials.token}"),)
+            return self._channel, metadata
 
 
-class BootstrapAddress(RankChannel):
-    """The address at which an outside reader connected, and where it finds a restarted job."""
+BootstrapAddress = RankChannel
 
-    def __init__(
-        self, address: str, tls: network.TLS | None, find_token: Callable[[], str | None]
-    ) -> None:
-        super().__init__(address, Credentials("", tls), None)
-        self._find_token = find_token
 
-    def call(self, method: str, request: Any, timeout: float) -> Any:
-        """Call with the newest token, as a job that makes one up restarts with another."""
-        token = self._find_token() or self.credentials.token
-        self.credentials = self.credentials._replace(token=token)
-        return super().call(method, request, timeout)
+def _connect(address: str, credentials: Credentials) -> grpc.Channel:
+    network.prepare_grpc()
+    # The scheme keeps a host named like one of gRPC's own, such as "unix", a host.
+    target, options = f"dns:///{address}", list[tuple[str, object]](_OPTIONS)
+    if not credentials.tls:
+        return grpc.insecure_channel(target, options)
+    if credentials.certified_name is not None:
+        options.append(("grpc.ssl_target_name_override", credentials.certified_name))
+    return grpc.secure_channel(target, grpc.ssl_channel_credentials(*credentials.pems()), options)
 
 
 def translate(error: Exception) -> errors.SpacesError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import hashlib
+import ipaddress
 import os
 import socket
 import ssl
@@ -27,7 +28,7 @@ _grpc_process: int | None = None
 
 @dataclass(frozen=True)
 class TLS:
-    """The PEM files with which to encrypt all network traffic. Pass it as `tls=`.
+    """Your own PEM files, to encrypt with in place of the token. Pass it as `tls=`.
 
     Each rank and each reader makes its own. It cannot be changed afterwards.
 
@@ -70,6 +71,15 @@ def read_pem(path: str | os.PathLike[str] | None) -> bytes | None:
         ) from None
 
 
+def new_context(*, server: bool) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    if server:
+        # No session is ever resumed.
+        context.num_tickets = 0
+    return context
+
+
 def context_of(tls: TLS, *, server: bool) -> ssl.SSLContext:
     """The SSL context of the stream route. This raises if a file cannot be used."""
     return _context(tls, server, *map(read_pem, (tls.cert, tls.key, tls.ca)))
@@ -78,7 +88,7 @@ def context_of(tls: TLS, *, server: bool) -> ssl.SSLContext:
 @lru_cache(8)
 def _context(tls: TLS, server: bool, *_contents: bytes | None) -> ssl.SSLContext:
     """The files' contents are part of the cache's key, so that a renewed certificate is used."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    context = new_context(server=server)
     # As in gRPC, `ca` may be an intermediate authority.
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     if server and tls.mutual:
@@ -129,8 +139,10 @@ def split_address(address: str) -> tuple[str, int]:
 
 def is_loopback(address: str) -> bool:
     """Whether a host:port leads each host to itself."""
-    host = address.rpartition(":")[0]
-    return host in ("localhost", "[::1]") or host.startswith("127.")
+    host = address.rpartition(":")[0].strip("[]")
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
 
 
 def _namespace(kind: str) -> str:

@@ -8,13 +8,14 @@ from functools import partial
 
 import torch
 
-from spaces_client.directory.channel import Credentials, RankChannel
+from spaces_client.directory.channel import RankChannel
 from spaces_client.directory.peer import Peer, PeerFailedError
 from spaces_client.read.rules import Goal, ReadRules, Step
 from spaces_client.read.schedule import REUSABLE, ReadPlan
 from spaces_core.errors import PeerUnavailableError, PieceGoneError, RacedError, WrongPeerError
 from spaces_core.geometry.boxes import Box
 from spaces_core.manifest import DROPPED, PIECE_ID, Member, PinTerms, TensorInfo
+from spaces_core.net.credentials import Credentials
 from spaces_core.seqlock import State, sequence_of, undisturbed
 from spaces_server.store.pieces import Shard
 from spaces_server.store.store import RankStore

@@ -12,7 +12,6 @@ from functools import partial
 
 import msgpack
 
-from spaces_client.directory.channel import Credentials
 from spaces_client.directory.directory import Directory
 from spaces_client.directory.peer import Peer
 from spaces_client.routes.base import ReadAttempt, Route
@@ -22,8 +21,9 @@ from spaces_core.host import libc
 from spaces_core.host.iovec import Vectors
 from spaces_core.manifest import PieceRegion, ReadTerms
 from spaces_core.net import network
+from spaces_core.net.credentials import Credentials
 from spaces_core.net.obstacles import NETWORK_FIX, NOT_SERVED, Obstacle
-from spaces_core.net.sockets import Socket, TlsSocket
+from spaces_core.net.sockets import Socket
 from spaces_core.seqlock import State
 from spaces_core.settings import CORES
 from spaces_protos import stream_frames
@@ -94,13 +94,18 @@ class _Connection:
         heard = time.monotonic()
         while True:
             attempt.check()
+            buffered = self._sock.buffered
             done = call(vectors, hint)
-            moved(done)
+            # On a slow link, an encrypted record is on its way for a long time before it is done.
+            arrived = done + self._sock.buffered - buffered
+            moved(arrived)
             if done == vectors.nbytes:
                 return
             now = time.monotonic()
             if done:
-                vectors, heard = vectors.after(done), now
+                vectors = vectors.after(done)
+            if done or arrived:
+                heard = now
             if now > attempt.op.deadline:
                 raise TimeoutError("the transfer did not finish in time")
             if now - heard > attempt.op.stall_timeout:
@@ -172,13 +177,8 @@ class StreamConnections:
 
     def _dial(self, attempt: ReadAttempt) -> _Connection:
         seconds = max(min(attempt.op.stall_timeout, attempt.op.remaining()), _TICK_SECONDS)
-        tls = self._credentials.tls
-        context = None if tls is None else network.context_of(tls, server=False)
         plain = socket.create_connection(self._address, seconds)
-        if context is None:
-            sock = Socket(plain, _TICK_SECONDS)
-        else:
-            sock = TlsSocket(plain, _TICK_SECONDS, context, self._address[0])
+        sock = self._credentials.protect(plain, _TICK_SECONDS, self._address[0])
         try:
             sock.start(seconds)
         except BaseException:
@@ -189,10 +189,11 @@ class StreamConnections:
     def _greet(self, connection: _Connection, attempt: ReadAttempt) -> None:
         hello = {
             "protocol": limits.PROTOCOL,
-            "token": self._credentials.token,
             "incarnation": self._incarnation,
             "reader": network.process_name(),
         }
+        if self._credentials.sends_token:
+            hello["token"] = self._credentials.token
         try:
             connection.ask(Frame(hello), attempt)
         except _ErrorAnswer as answer:
@@ -219,7 +220,7 @@ class StreamRoute(NetworkRoute[Frame]):
     def __init__(self, peer: Peer, directory: Directory) -> None:
         super().__init__(peer, directory)
         address = network.split_address(peer.channel.address)[0], peer.access.stream_port
-        credentials = peer.channel.credentials
+        credentials = peer.channel.port_credentials
         self._connections = StreamConnections(address, credentials, peer.member.incarnation)
 
     @classmethod

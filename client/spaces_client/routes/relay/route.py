@@ -213,7 +213,9 @@ class RelayedDelivery(Delivery):
         request = Frame({"buffer_id": source.buffer_id, "first": self._next})
         receiver = Receiver(self._receive_relayed, self._moved_by_relay, live=False)
         address = network.split_address(source.address)
-        credentials = self._route.peer.channel.credentials
+        credentials = self._route.peer.channel.credentials.for_port(
+            source.address, source.encrypted
+        )
         with closing(StreamConnections(address, credentials, source.incarnation)) as port:
             try:
                 port.exchange(request, receiver, attempt)

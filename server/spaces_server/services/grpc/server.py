@@ -97,7 +97,7 @@ def _refusal(error: errors.SpacesError) -> grpc.RpcMethodHandler[Any, Any]:
 
 
 async def start(
-    service: SpaceService, auth: Authenticator, address: str, tls: network.TLS | None
+    service: SpaceService, auth: Authenticator, address: str
 ) -> tuple[grpc.aio.Server, int]:
     """Listen on `address`. Gives the server and its port."""
     places = capacity.grpc_connections()
@@ -112,15 +112,14 @@ async def start(
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
-    if tls is None:
-        port = server.add_insecure_port(address)
+    credentials = auth.credentials()
+    if credentials.tls:
+        ca, key, cert = credentials.pems()
+        assert key is not None and cert is not None
+        mutual = credentials.is_mutual
+        secrets = grpc.ssl_server_credentials([(key, cert)], ca if mutual else None, mutual)
+        port = server.add_secure_port(address, secrets)
     else:
-        key, cert = network.read_pem(tls.key), network.read_pem(tls.cert)
-        if key is None or cert is None:
-            raise ValueError("A rank's TLS needs cert and key.")
-        client_ca = network.read_pem(tls.ca) if tls.mutual else None
-        port = server.add_secure_port(
-            address, grpc.ssl_server_credentials([(key, cert)], client_ca, tls.mutual)
-        )
+        port = server.add_insecure_port(address)
     await server.start()
     return server, port

@@ -16,8 +16,8 @@ from spaces_core import limits
 from spaces_core.errors import LimitError, PeerUnavailableError, ProtocolError, SpacesError
 from spaces_core.host import libc
 from spaces_core.host.iovec import Vectors
-from spaces_core.net import network, sockets
-from spaces_core.net.sockets import Socket, TlsSocket
+from spaces_core.net import sockets
+from spaces_core.net.sockets import Socket
 from spaces_core.seqlock import State
 from spaces_core.threads.interrupts import start_thread
 from spaces_core.threads.wakeups import Wakeups
@@ -117,7 +117,7 @@ class Connection:
         stable: bool = True,
     ) -> None:
         progress = time.monotonic()
-        while (done := self.sock.send_all(vectors, more, stable)) < vectors.nbytes:
+        while (done := self.sock.send(vectors, more, stable)) < vectors.nbytes:
             if done:
                 sent(done)
                 vectors, progress = vectors.after(done), time.monotonic()
@@ -133,12 +133,10 @@ class StreamListener:
         self,
         address: tuple[str, int],
         auth: Authenticator,
-        tls: network.TLS | None,
         answer: Callable[[Connection, bytes], None],
         state: Callable[[], State] = State,
     ) -> None:
         self._auth, self._answer, self._state = auth, answer, state
-        self._context = None if tls is None else network.context_of(tls, server=True)
         family, *_, found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
         self._listener = socket.create_server(
             found, family=family, backlog=limits.MAX_CONNECTIONS, dualstack_ipv6=address[0] == "::"
@@ -201,10 +199,7 @@ class StreamListener:
                     f"{who} has no room for another stream connection; the limit is "
                     f"{limit}. Run fewer readers at once, or raise its `ulimit -n`."
                 )
-            if self._context is None:
-                sock = Socket(accepted, _TICK_SECONDS)
-            else:
-                sock = TlsSocket(accepted, _TICK_SECONDS, self._context)
+            sock = self._auth.credentials().protect(accepted, _TICK_SECONDS)
             try:
                 thread = start_thread(lambda: self._serve(sock), "spaces-stream")
             except RuntimeError as error:
@@ -258,7 +253,7 @@ class StreamListener:
     def _greet(self, connection: Connection, frame: bytes) -> None:
         hello = unpack(frame, longest_list=16)
         if not isinstance(hello, dict) or "protocol" not in hello:
-            raise ProtocolError("The first frame must give the protocol and the token.")
+            raise ProtocolError("The first frame must give the protocol.")
         self._auth.admit(hello.get("token"), hello["protocol"] or 0, hello.get("incarnation"))
         connection.reader = reader_name(hello.get("reader"))
         connection.accept(self._state())
