@@ -62,6 +62,9 @@ def serve(
         str | None, typer.Option(metavar="HOST[:PORT]", help="How others reach this rank.")
     ] = None,
     prefix: Annotated[str, typer.Option(metavar="TEXT", help="Put this before each name.")] = "",
+    dequantize: Annotated[
+        bool, typer.Option("--dequantize", help="Apply the scales of fp8 and MXFP4 weights.")
+    ] = False,
     as_json: options.Json = False,
     token: options.Token = None,
     ca: options.Ca = None,
@@ -85,9 +88,11 @@ def serve(
     with suppress(Terminated, KeyboardInterrupt):
         from spaces.job.environment import find_launch
         from spaces.job.identity import find_job
+        from spaces.sources.quantized.source import dequantized
         from spaces.space import Spaces, rank_of
 
-        with options.open_checkpoint(path) as files:
+        with options.open_checkpoint(path) as stored:
+            files = dequantized(stored) if dequantize else stored
             names = len(files.catalog().chunks)
             if not names:
                 raise TensorNotFoundError(f"{path} holds no tensor.")
@@ -112,7 +117,7 @@ def serve(
             rank_of(space).publisher.freeze(shards, 0)
             facts = {"address": space.address, "rank": job.rank, "world_size": job.world_size}
             nbytes = sum(chunk.nbytes for chunk in own)
-            del files
+            del files, stored
             if as_json:
                 print_json(facts | {"tensors": names, "bytes": nbytes})
             else:
