@@ -9,12 +9,23 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from spaces_core.errors import ProtocolError, SpacesError
+from spaces_core.documents import check_form, malformed, parse_msgpack
+from spaces_core.errors import SpacesError
 
 HELLO, MAP, CHECK, STATUS, RELEASE, ERROR = "hello", "map", "check", "status", "release", "error"
 MAX_BYTES = 1 << 16
 MAX_EXPORTS = 64
 _MAX_IDS = 4096
+_MESSAGE = "A message of the mapped route"
+# The form of the body of each kind of reply. That of MAP is a list of `Described`.
+_REPLIES = {
+    HELLO: object,
+    MAP: [(int, str, int, int, bytes, tuple | None)],
+    CHECK: object,
+    STATUS: [(str, str)],
+    RELEASE: [int],
+    ERROR: (str, str),
+}
 
 # A kind, a serial number that a reply repeats, and a body.
 Message = tuple[str, int, Any]
@@ -53,10 +64,12 @@ def send(sock: socket.socket, message: Message, fds: Sequence[int] = ()) -> None
 
 def receive_request(sock: socket.socket) -> Message:
     """Receive a message whose body is a key, or else ids. Any descriptors are dropped."""
-    kind, serial, body = message = _unpack(sock.recv(MAX_BYTES))
-    has_ids = type(body) is tuple and {*map(type, body)} <= {int}
-    if type(kind) is not str or type(serial) is not int or not (has_ids or kind == HELLO):
-        raise ProtocolError("A request must be [kind, serial, ids].")
+    return parse_request(sock.recv(MAX_BYTES))
+
+
+def parse_request(data: bytes) -> Message:
+    kind, _, body = message = _unpack(data)
+    check_form(body, object if kind == HELLO else [int], _MESSAGE)
     return message
 
 
@@ -68,14 +81,19 @@ def receive_reply(sock: socket.socket, fds: list[int]) -> Message:
         fds += array("i", packed)
     if flags & socket.MSG_CTRUNC:
         raise OSError("this process has no descriptors to spare")
-    return _unpack(data)
+    return parse_reply(data)
+
+
+def parse_reply(data: bytes) -> Message:
+    kind, _, body = message = _unpack(data)
+    if kind not in _REPLIES:
+        raise malformed(_MESSAGE, f"it is of the unknown kind {kind[:20]!r}")
+    check_form(body, _REPLIES[kind], _MESSAGE)
+    return message
 
 
 def _unpack(data: bytes) -> Message:
     if not data:
         raise ConnectionResetError("its connection has closed")
-    try:
-        kind, serial, body = msgpack.unpackb(data, use_list=False)
-    except (ValueError, TypeError, msgpack.UnpackException):
-        raise ProtocolError("A message is not a msgpack list of three.") from None
-    return kind, serial, body
+    message: Message = check_form(parse_msgpack(data, _MESSAGE), (str, int, object), _MESSAGE)
+    return message

@@ -5,16 +5,21 @@ from __future__ import annotations
 import json
 import logging
 import os
+import secrets
 import stat
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import get_type_hints
 
 from spaces_core import settings
+from spaces_core.documents import check_form, parse_json, read_file
+from spaces_core.errors import ProtocolError
 from spaces_core.net import network
 
 _log = logging.getLogger("spaces")
 
+_MAX_BYTES = 64 << 10
 _LOOPBACK = {"localhost", "127.0.0.1", "::1"}
 
 
@@ -53,7 +58,8 @@ def announce(name: str, space_id: str, rank: int, address: str, token: str | Non
     host, namespace = network.host_id(), network.pid_namespace()
     listing = Listing(name, space_id, rank, address, host, os.getpid(), namespace, token)
     try:
-        path = _folder() / f"{space_id}-{rank}.json"
+        # The space's id has come through the rendezvous store, so it must not choose a path.
+        path = _folder() / f"{os.getpid()}-{secrets.token_hex(8)}.json"
         _write(path, json.dumps(asdict(listing)))
     except OSError as error:
         _log.warning("Tools on this host will need the space's address and token: %s", error)
@@ -79,8 +85,10 @@ def listings() -> list[Listing]:
     found, host = [], network.host_id()
     with suppress(OSError):
         for path in sorted(_folder().glob("*.json")):
-            with suppress(OSError, ValueError, TypeError):
-                listing = Listing(**json.loads(path.read_text()))
+            with suppress(OSError, ValueError, TypeError, OverflowError):
+                fields = parse_json(read_file(path, _MAX_BYTES), str(path), ProtocolError)
+                listing = Listing(**check_form(fields, get_type_hints(Listing), str(path)))
+                network.split_address(listing.address)
                 if listing.host != host:
                     continue
                 if listing.pid_namespace == network.pid_namespace() and not _runs(listing.pid):

@@ -20,13 +20,15 @@ from typing import Any
 import msgpack
 
 from spaces.job.identity import JobIdentity
+from spaces_core.documents import check_form, parse_msgpack
 from spaces_core.errors import PeerUnavailableError, SettingError, SpacesError
 from spaces_core.faults import fault_point
-from spaces_core.limits import PROTOCOL, check_protocol
+from spaces_core.limits import MAX_REPLY_BYTES, PROTOCOL, check_amount, check_protocol
 from spaces_core.wording import list_ranks
 
 Record = dict[str, Any]
 Amend = Callable[[Record], Record]
+_HELLO = {"ticket": str, "protocol": int, "size": int}
 
 # How long a rank that dies at the very end of a meeting delays rank 0.
 _RECEIPT_SECONDS = 10.0
@@ -74,7 +76,7 @@ class Rendezvous:
                 self._set("call", self.id)
                 records = self._collect(1, record, amend)
                 # Everyone is here, so nobody still needs the result of the meeting before.
-                earlier = self._get("last")
+                earlier = self._get("last", str)
                 if earlier is not None:
                     self._delete(f"{earlier}/2")
                 self._set("last", self.id)
@@ -122,7 +124,7 @@ class Rendezvous:
             self._set(f"{self.id}/2/{self._job.rank}", record)
             fault_point("rendezvous.answered")
             for _ in _polls(self._deadline):
-                records: list[Record] = self._get(f"{self.id}/2")
+                records: list[Record] = self._get(f"{self.id}/2", [dict])
                 if records:
                     self._concluded = True
                     return records
@@ -149,7 +151,7 @@ class Rendezvous:
         ranks = [rank for rank in range(1, len(records)) if "failed" not in records[rank]]
         waiting = receipts = [f"{self.id}/3/{rank}" for rank in ranks]
         for _ in _polls(time.monotonic() + _RECEIPT_SECONDS):
-            waiting = [key for key in waiting if not self._get(key)]
+            waiting = [key for key in waiting if not self._get(key, bool)]
             if not waiting:
                 break
         for key in receipts:
@@ -159,8 +161,8 @@ class Rendezvous:
         rank = self._job.rank
         for _ in _polls(self._deadline):
             # In this order: rank 0 publishes one meeting's result before it calls the next.
-            call = self._get("call")
-            records: list[Record] = (self.id and self._get(f"{self.id}/1")) or []
+            call = self._get("call", str)
+            records: list[Record] = (self.id and self._get(f"{self.id}/1", [_HELLO])) or []
             if records and (rank >= len(records) or records[rank]["ticket"] == self._ticket):
                 return records
             if call not in (None, self.id):
@@ -175,7 +177,8 @@ class Rendezvous:
         try:
             for _ in _polls(self._deadline):
                 for rank in range(size):
-                    found = None if rank in records else self._get(f"{self.id}/{step}/{rank}")
+                    key, form = f"{self.id}/{step}/{rank}", _HELLO if step == 1 else dict
+                    found = None if rank in records else self._get(key, form)
                     if found and not self._is_stale(found, rank):
                         records[rank] = found
                 if len(records) == size:
@@ -215,11 +218,15 @@ class Rendezvous:
     def _key(self, key: str) -> str:
         return f"tensor-spaces/{self._prefix}/{key}"
 
-    def _get(self, key: str) -> Any:
+    def _get(self, key: str, form: object) -> Any:
         # Unlike get(), this never blocks on a key that was deleted after the check.
         store, key = self._job.store, self._key(key)
         value = store.compare_set(key, "?", "?") if store.check([key]) else b"?"
-        return None if value == b"?" else msgpack.unpackb(value)
+        if value == b"?":
+            return None
+        what = "A record in the rendezvous store"
+        check_amount(len(value), MAX_REPLY_BYTES, what, "bytes")
+        return check_form(parse_msgpack(value, what, use_list=True), form, what)
 
     def _set(self, key: str, value: object) -> None:
         self._job.store.set(self._key(key), msgpack.packb(value))

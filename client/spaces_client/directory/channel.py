@@ -20,7 +20,7 @@ _SERVICE = pb.DESCRIPTOR.services_by_name["Space"]
 _STALL_MS = int(limits.STALL_SECONDS * 1000)
 _OPTIONS = (
     ("grpc.enable_http_proxy", 0),
-    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_receive_message_length", limits.MAX_REPLY_BYTES),
     # Left to tune itself, the window grows until about 100 MiB wait in the reader's memory.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 3 << 20),

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from spaces_client.directory.channel import translate
 from spaces_client.routes.base import ReadAttempt
@@ -22,6 +25,9 @@ from spaces_core.threads.interrupts import start_thread_soon
 from spaces_core.threads.operation import Operation
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos.codec import decode_state
+
+# The tag of the field `data`, and a varint of its length.
+_DATA_HEAD = re.compile(rb"\x0a[\x80-\xff]{0,4}[\x00-\x7f]")
 
 
 class GrpcRoute(NetworkRoute[bytes]):
@@ -48,7 +54,7 @@ class GrpcRoute(NetworkRoute[bytes]):
             with op.interrupted_by(call.cancel):
                 if receiver.live:
                     for key, value in call.initial_metadata() or ():
-                        if key == VERSION_KEY:
+                        if key == VERSION_KEY and re.fullmatch("[0-9]{1,19}", str(value)):
                             attempt.saw(int(value))
                 replies = _Replies(call, receiver.moved, attempt)
                 receiver.receive(replies.fill)
@@ -97,17 +103,19 @@ class _Replies:
     def finish(self) -> State:
         rest = list(islice(self._replies, 2))
         if not self._left and len(rest) == 1:
-            closing = pb.ReadReply.FromString(rest[0])
-            if closing.HasField("state"):
-                return decode_state(closing.state)
+            with suppress(DecodeError):
+                closing = pb.ReadReply.FromString(rest[0])
+                if closing.HasField("state"):
+                    return decode_state(closing.state)
         raise ProtocolError("A rank sent more data than was asked for, or no closing state.")
 
     def _advance(self) -> None:
         self._attempt.check()
         self._reply = reply = next(self._replies, b"")
-        # Parsing the reply would copy its data, which follows this tag and a varint of its length.
-        if reply[:1] != b"\x0a":
+        # Parsing the reply would copy its data, which follows its head.
+        head = _DATA_HEAD.match(reply)
+        if head is None:
             raise ProtocolError("A rank sent less data than was asked for.")
-        start = next(index + 1 for index in range(1, len(reply)) if reply[index] < 0x80)
+        start = head.end()
         self._address, self._left = libc.address_of(reply) + start, len(reply) - start
         self._moved(self._left)

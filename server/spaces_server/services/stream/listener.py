@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-import msgpack
 import torch
 
 from spaces_core import limits
+from spaces_core.documents import parse_msgpack
 from spaces_core.errors import LimitError, PeerUnavailableError, ProtocolError, SpacesError
 from spaces_core.host import libc
 from spaces_core.host.iovec import Vectors
@@ -33,12 +33,10 @@ _TICK_SECONDS = 1.0
 
 
 def unpack(body: bytes, longest_list: int) -> object:
-    try:
-        return msgpack.unpackb(body, use_list=False, max_map_len=16, max_array_len=longest_list)
-    except (ValueError, TypeError, msgpack.UnpackException):
-        raise ProtocolError(
-            f"A frame is not valid msgpack, or has a list past the limit of {longest_list} items."
-        ) from None
+    most = limits.MAX_REQUEST_VALUES
+    return parse_msgpack(
+        body, "A frame", most_values=most, max_map_len=16, max_array_len=longest_list
+    )
 
 
 class Connection:

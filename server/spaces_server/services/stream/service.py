@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any
 
 from spaces_core import limits
+from spaces_core.documents import has_form
 from spaces_core.errors import ProtocolError, RacedError, SpacesError
 from spaces_core.host.iovec import StepCache, Vectors
 from spaces_core.manifest import PieceRegion, ReadTerms, Region
@@ -26,12 +27,10 @@ _Reply = tuple[CheckedRequest, _Steps]
 
 
 def _parse_request(body: bytes) -> tuple[list[PieceRegion], ReadTerms]:
-    request = unpack(body, limits.MAX_REGIONS)
-    if not isinstance(request, dict) or not isinstance(request.get("base"), int | None):
-        raise ProtocolError("A request must be a map, and its base must be a version.")
-    terms = ReadTerms(
-        request.get("old") is True, str(request.get("dtype", "")), request.get("base")
-    )
+    request: Any = unpack(body, limits.MAX_REGIONS)
+    if not has_form(request, {"base": int | None, "dtype": str | None}):
+        raise ProtocolError("A request must be a map, with a version as base and text as dtype.")
+    terms = ReadTerms(request.get("old") is True, request.get("dtype") or "", request.get("base"))
     return _parse_regions(request.get("regions")), terms
 
 
