@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
-from spaces.adapters.leaves import Leaf, flatten, is_leaf
+from spaces.adapters.leaves import PLAIN, Leaf, flatten, is_elsewhere, is_leaf
 from spaces.adapters.modules import module_leaves
 from spaces.adapters.optimizers import optimizer_leaves
 from spaces_core.device.copying import Copier
@@ -48,6 +48,7 @@ def state_dict_items(state_dict: Mapping[Any, Any], prefix: str) -> Items:
     return {
         name: item if is_leaf(item) else Packed(encode(item, name))
         for name, item in flatten(state_dict, prefix).items()
+        if type(item) in PLAIN or not is_elsewhere(item)
     }
 
 
