@@ -7,13 +7,13 @@ from contextlib import AbstractContextManager
 from functools import partial
 from math import inf
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from spaces.adapters import modules
+from spaces.adapters import modules, peft
 from spaces.adapters.leaves import Leaf, map_leaves
 from spaces.adapters.optimizers import optimizer_tree, to_hook
 from spaces.adapters.shards import BoxShard, FlatShard, as_shape, shared_box
@@ -23,6 +23,8 @@ from spaces.job.identity import find_job
 from spaces.job.join import Listening
 from spaces.job.rank import Rank
 from spaces.publish.items import ModuleItems, optimizer_items, state_dict_items
+from spaces.publish.merged import AdaptedSnapshot, FactorExchange
+from spaces.publish.model_files import ModelFiles
 from spaces.publish.snapshot import Snapshots
 from spaces.reader import Reader
 from spaces_client.plan.views import View
@@ -46,8 +48,9 @@ class Spaces(Reader):
     Without either, they are those of the default process group, or else of the launcher. A process
     with none of these is a space of one rank.
 
-    The methods that publish act on this rank alone and never wait for the network. The space keeps
-    published memory alive until `unregister` or `close`.
+    The methods that publish act on this rank alone. They never wait for the network, except to
+    merge sharded LoRA factors. The space keeps published memory alive until `unregister` or
+    `close`.
 
     Args:
         name: Tells the spaces of one job apart.
@@ -101,8 +104,10 @@ class Spaces(Reader):
         try:
             super().__init__(self._rank.client, self._rank.steps)
             self._store, self._publisher = self._rank.store, self._rank.publisher
+            self._model_files = ModelFiles(self._store.table, job.rank)
+            factors = FactorExchange(self._rank.call_log("merge"))
             self._snapshots = Snapshots(
-                self._store, self._publisher, self._rank.updates, job.world_size
+                self._store, self._publisher, self._rank.updates, job.world_size, factors
             )
             lifecycle.opened(self._rank)
             self._rank.list_on_host(with_token=wanted.token is None)
@@ -235,7 +240,8 @@ class Spaces(Reader):
         expect(prefix, str, "prefix")
         modules.warn_of_hidden_state(model)
         items = ModuleItems(model, prefix, self._publisher.may_write)
-        names = self._publisher.follow(items, model, prefix)
+        with_files = self._model_files.along_with(items, model, prefix)
+        names = self._publisher.follow(with_files, model, prefix)
         self._rank.steps.watch(model)
         modules.after_lazy_init(model, self._publisher.refresh)
         return {name.removeprefix(prefix): self._following(name) for name in names}
@@ -334,6 +340,7 @@ class Spaces(Reader):
         keep: int = 1,
         device: Device = "cpu",
         delta: bool = False,
+        lora: Literal["merge", "adapter"] | None = None,
     ) -> None:
         """Publish a frozen copy of this rank's pieces, whose readers never delay an update.
 
@@ -349,6 +356,10 @@ class Spaces(Reader):
             keep: How many versions stay readable, including this one.
             device: Where the copy lies.
             delta: Whether readers on other hosts that hold a recent version get only the changes.
+            lora: For a PEFT model, "merge" publishes the merged weights under the base model's
+                keys. Ranks that shard the LoRA factors then wait for each other, for at most the
+                space's timeout. "adapter" publishes the active adapter under the keys of its file,
+                with the text of its config as "adapter_config.json".
         """
         self._client.lifetime.check()
         if integer(keep, "keep") < 1:
@@ -357,6 +368,7 @@ class Spaces(Reader):
         expect(prefix, str, "prefix")
         expect(dtype, torch.dtype, "dtype", optional=True)
         expect(delta, bool, "delta")
+        peft.check_mode(lora)
         if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
             warn(
                 f"dtype={dtype} drops the fractions of the weights. To quantize, scale them first."
@@ -368,7 +380,13 @@ class Spaces(Reader):
                 "out device=, or delta=."
             )
         self._rank.steps.end_round()
-        self._snapshots.take(model_or_state_dict, prefix, dtype, place, version, keep, delta)
+        state: nn.Module | Mapping[Any, Any] | AdaptedSnapshot = model_or_state_dict
+        if lora is None:
+            self._model_files.publish(state, prefix)
+        else:
+            state = AdaptedSnapshot(state, lora)
+            self._model_files.publish(state.plain_model, prefix)
+        self._snapshots.take(state, prefix, dtype, place, version, keep, delta)
 
     def __repr__(self) -> str:
         name = self._rank.roster.name

@@ -99,6 +99,21 @@ def submodules(model: nn.Module) -> Visited:
     return visited
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside the wrappers of DDP, FSDP1, activation checkpointing and torch.compile."""
+    while True:
+        names = {"module"} if isinstance(module, _DATA_PARALLEL) else WRAPPED & set(module._modules)
+        if not names:
+            return module
+        module = module.get_submodule(min(names))
+
+
+def class_of(module: nn.Module) -> type:
+    """The class that a module had before fully_shard replaced it."""
+    kind = type(module)
+    return kind.__bases__[-1] if fsdp2.unit_class() in kind.__bases__ else kind
+
+
 def broadcasts_buffers(module: nn.Module) -> bool:
     """Whether each forward gives every rank the buffers of rank 0."""
     return isinstance(module, nn.parallel.DistributedDataParallel) and module.broadcast_buffers

@@ -10,17 +10,21 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from torch import nn
 
+from spaces.adapters import peft
 from spaces.checkpoint import assignment
 from spaces.checkpoint.run.line import admit_plain_save
 from spaces.checkpoint.save.queue import SaveQueue, queue_for
 from spaces.checkpoint.save.rounds import Rounds
 from spaces.checkpoint.save.steps import SaveRequest, SaveSteps
 from spaces.checkpoint.save.task import SaveTask
+from spaces.checkpoint.state.adapted import adapted_state
 from spaces.checkpoint.state.local import LocalState
+from spaces.checkpoint.writers.adapter import AdapterWriter
 from spaces.checkpoint.writers.base import CheckpointWriter
 from spaces.checkpoint.writers.dcp import DcpWriter
 from spaces.checkpoint.writers.safetensors import HuggingFaceWriter, SafetensorsWriter
@@ -59,6 +63,7 @@ def save(
     format: str = "dcp",
     *,
     dtype: torch.dtype | None = None,
+    lora: Literal["merge", "adapter"] | None = None,
 ) -> SaveReport:
     """Save a tree of tensors, views, modules, optimizers, Stateful objects and plain values.
 
@@ -72,8 +77,11 @@ def save(
     `"hf"` what a transformers model's `save_pretrained` would. Neither overwrites. `dtype` converts
     floating-point tensors, except an optimizer's. No other thread may change the state meanwhile,
     except for what is saved through views.
+
+    For a PEFT model, `"hf"` writes its adapters. `lora="adapter"` writes only the active one, and
+    `lora="merge"` a plain model with the adapters merged. The model itself does not change.
     """
-    return SaveCall(space).make(state, _request(path, policy, format, dtype)).result()
+    return SaveCall(space).make(state, _request(path, policy, format, dtype), lora).result()
 
 
 @counted(lambda space=None, **_: SaveCall(space))
@@ -85,6 +93,7 @@ def save_async(
     format: str = "dcp",
     *,
     dtype: torch.dtype | None = None,
+    lora: Literal["merge", "adapter"] | None = None,
 ) -> SpacesFuture[SaveReport]:
     """Copy this rank's part of the state, and `save` the copy in the background.
 
@@ -93,7 +102,8 @@ def save_async(
     that is still running, and the process waits for this one before it exits. If the save fails and
     no rank looks at its future, the next save raises that failure on all ranks.
     """
-    return SaveCall(space, background=True).make(state, _request(path, policy, format, dtype))
+    call = SaveCall(space, background=True)
+    return call.make(state, _request(path, policy, format, dtype), lora)
 
 
 def _request(
@@ -109,6 +119,22 @@ def _request(
     folder, chooser = locate(path), assignment.policy_named(policy)
     admit = partial(admit_plain_save, folder)
     return SaveRequest(folder, _FORMATS[format], chooser, admit, dtype=dtype)
+
+
+def _local_state(
+    state: Any, space: Reader | None, request: SaveRequest, lora: peft.Mode | None
+) -> tuple[LocalState, SaveRequest]:
+    """This rank's part of the state, and the request with the writer that suits that state."""
+    peft.check_mode(lora)
+    as_pretrained = request.writer_class is HuggingFaceWriter
+    if lora is not None and not as_pretrained:
+        raise SettingError(f'lora={lora!r} is for exports. Also pass format="hf".')
+    has_adapters = as_pretrained and isinstance(state, nn.Module) and peft.is_adapted(state)
+    if lora is None and not has_adapters:
+        return LocalState(state, space, request.dtype, as_pretrained), request
+    if lora != "merge":
+        request = request._replace(writer_class=AdapterWriter)
+    return adapted_state(state, request.dtype, lora), request
 
 
 def _counters(folder: Location, values: Mapping[str, object]) -> Counters:
@@ -132,13 +158,15 @@ class SaveCall:
         self._nested = False
         this_thread.call = self
 
-    def make(self, state: Any, request: SaveRequest) -> SpacesFuture[SaveReport]:
+    def make(
+        self, state: Any, request: SaveRequest, lora: peft.Mode | None = None
+    ) -> SpacesFuture[SaveReport]:
         """Unless it is in the background, the save has succeeded when this returns."""
         task, folder = self.task, request.folder
-        task.path, as_pretrained = folder, request.writer_class is HuggingFaceWriter
+        task.path = folder
         try:
             if not isinstance(state, LocalState):
-                state = LocalState(state, self._space, request.dtype, as_pretrained)
+                state, request = _local_state(state, self._space, request, lora)
             task.state = state
             viewed = [source.client for source in task.state.sources.values()]
             counters = _counters(folder, task.state.values)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import torch
 from torch import nn
 
@@ -15,12 +17,17 @@ class Publishing:
         prefix: str = "",
         every: int = 1,
         dtype: torch.dtype | None = None,
+        *,
+        lora: Literal["merge", "adapter"] | None = None,
     ) -> None:
         if not isinstance(space, spaces.Spaces):
             raise spaces.ArgumentError(f"`space` must be a Spaces, not {type(space).__name__}.")
         if type(every) is not int or every < 1:
             raise spaces.SettingError(f"`every` is {every!r}. Pass a number of steps above 0.")
+        if lora not in (None, "merge", "adapter"):
+            raise spaces.SettingError(f'`lora` is {lora!r}. Pass "merge", "adapter" or None.')
         self._space, self._prefix, self._every, self._dtype = space, prefix, every, dtype
+        self._lora = lora
         self._published: int | None = None
 
     def _publish(self, model: nn.Module, step: int, *, always: bool = False) -> None:
@@ -31,5 +38,5 @@ class Publishing:
         """
         last = self._published
         if last is None or (step != last and (always or step // self._every > last // self._every)):
-            self._space.snapshot(model, self._prefix, self._dtype, version=step)
+            self._space.snapshot(model, self._prefix, self._dtype, version=step, lora=self._lora)
             self._published = step

@@ -19,7 +19,7 @@ class PublishCallback(Publishing, TrainerCallback):  # type: ignore[misc]
     """Publishes a snapshot of the model at the start, every `every` steps and at the last step.
 
     Give one to the trainer on every rank, with that rank's `space`. The snapshot's version is the
-    global step. `prefix` and `dtype` are those of `Spaces.snapshot`.
+    global step. `prefix`, `dtype` and `lora` are those of `Spaces.snapshot`.
     """
 
     _is_training = False

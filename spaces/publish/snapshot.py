@@ -16,6 +16,7 @@ from spaces.adapters import precision
 from spaces.adapters.leaves import localize, memory_key
 from spaces.adapters.modules import module_leaves
 from spaces.publish.items import Items, Packed, state_dict_items
+from spaces.publish.merged import AdaptedSnapshot, FactorExchange
 from spaces.publish.publisher import Publisher, shards_of
 from spaces.publish.snapshot_memory import Original, SnapshotMemory
 from spaces.publish.updates import Updates
@@ -70,10 +71,15 @@ class Snapshots:
     """
 
     def __init__(
-        self, store: RankStore, publisher: Publisher, updates: Updates, world_size: int
+        self,
+        store: RankStore,
+        publisher: Publisher,
+        updates: Updates,
+        world_size: int,
+        factors: FactorExchange,
     ) -> None:
         self._store, self._publisher, self._updates = store, publisher, updates
-        self._memory = SnapshotMemory(store.table)
+        self._memory, self._factors = SnapshotMemory(store.table), factors
         # Keeps pieces in place while they are being moved to another buffer.
         self._publishing = threading.RLock()
         self._is_alone = world_size == 1
@@ -87,7 +93,7 @@ class Snapshots:
 
     def take(
         self,
-        state: nn.Module | Mapping[Any, Any],
+        state: nn.Module | Mapping[Any, Any] | AdaptedSnapshot,
         prefix: str,
         dtype: torch.dtype | None,
         device: torch.device,
@@ -98,8 +104,13 @@ class Snapshots:
         """Carry out `Spaces.snapshot`. `number` is its `version` argument."""
         store, pin_id = self._store, secrets.randbits(63)
 
-        def copy() -> list[Shard]:
-            return self._memory.copy(list(_originals(state, prefix, dtype)), device, keep)
+        def copy(version: int) -> list[Shard]:
+            if not isinstance(state, AdaptedSnapshot):
+                return self._memory.copy(list(_originals(state, prefix, dtype)), device, keep)
+            originals = list(state.originals(prefix, dtype))
+            coming = self._next_version(version, number, [one.shard for one in originals], prefix)
+            compute = partial(state.compute, prefix, partial(self._factors.gather, prefix, coming))
+            return self._memory.copy(originals, device, keep, compute)
 
         def work() -> None:
             store.usage.snapshotting = True
@@ -110,13 +121,18 @@ class Snapshots:
             with self._publishing:
                 self._publisher.freeze(shards, version, keep, delta)
                 self._compact(self._memory.published(shards))
+            self._factors.end(prefix, succeeded=True)
             earlier = self._prefixes if version == self._version else set()
             self._version, self._prefixes, self._failed_at = version, earlier | {prefix}, failed_at
             if self._ends:
                 store.post_changes(self._ends[0])
             self._ends.append(store.seqlock.manifest_version)
 
-        with_cleanup(work, partial(setattr, store.usage, "snapshotting", False))
+        def end() -> None:
+            store.usage.snapshotting = False
+            self._factors.end(prefix, succeeded=False)
+
+        with_cleanup(work, end)
         # Start this last, or each temporary tensor that is freed would hand the GIL to its thread.
         store.table.comparer.start()
 
@@ -124,6 +140,17 @@ class Snapshots:
         self, version: int, number: int | None, shards: list[Shard], prefix: str, failed_at: int
     ) -> int:
         """Move the rank from `version` to the version that the new copies get, and return that."""
+        coming = self._next_version(version, number, shards, prefix)
+        if coming != version:
+            if number is None and failed_at == version:
+                self._updates.fail(None)
+            self._updates.raise_version(coming, numbered=number is not None)
+        return coming
+
+    def _next_version(
+        self, version: int, number: int | None, shards: list[Shard], prefix: str
+    ) -> int:
+        """The version that copies of these pieces get, if the rank is at `version`."""
         store = self._store
         old = (piece for shard in shards for piece in store.table.pieces(shard.info.name))
         taken = any(piece.frozen_version == version for piece in old)
@@ -135,15 +162,9 @@ class Snapshots:
                 f"so this one cannot have version {number}. Versions only rise. To go back, open a "
                 "new Spaces(version=)."
             )
-        if number is not None and number != version:
-            self._updates.raise_version(number, numbered=True)
+        if number is not None:
             return number
-        if not taken:
-            return version
-        if failed_at == version:
-            self._updates.fail(None)
-        self._updates.raise_version(version + 1)
-        return version + 1
+        return version + 1 if taken else version
 
     def withdraw(self, name: str) -> None:
         """Withdraw this rank's pieces of a name, whether they are frozen or live."""
@@ -167,9 +188,9 @@ class Snapshots:
             self._memory.published(shards)
 
     def _while_pinned(
-        self, pin_id: int, copy: Callable[[], list[Shard]]
+        self, pin_id: int, copy: Callable[[int], list[Shard]]
     ) -> tuple[int, list[Shard]]:
-        """Call `copy` under a pin, which keeps other threads' updates out.
+        """Call `copy` with the version under a pin, which keeps other threads' updates out.
 
         Returns the version that the memory had, and the copies.
         """
@@ -179,7 +200,7 @@ class Snapshots:
         before = store.state()
         if version == before.version:
             fault_point("snapshot.copying")
-            shards = copy()
+            shards = copy(version)
             if undisturbed(before, store.state()):
                 return version, shards
         raise VersionConflictError(

@@ -7,7 +7,7 @@ meanwhile, so reusing the buffer cannot give that reader wrong bytes.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -35,6 +35,8 @@ class Original(NamedTuple):
 
     shard: Shard
     key: Hashable
+    # Whether the copy's values are computed from the piece's, as when an adapter is merged.
+    is_computed: bool = False
 
     @staticmethod
     def of(piece: StoredPiece) -> Original:
@@ -44,6 +46,10 @@ class Original(NamedTuple):
         layout = Strided(0, box.length, (), size).packed()._replace(offset=offset)
         tensor = strided_view(piece.storage, layout, torch_dtype(piece.info.dtype))
         return Original(Shard(piece.info, box, tensor), (offset, box, piece.info.dtype))
+
+
+# Fills the memory of each original that `is_computed`. The device's earlier kernels have ended.
+Compute = Callable[[list[tuple[Original, torch.Tensor]]], None]
 
 
 @dataclass(eq=False)
@@ -66,11 +72,18 @@ class SnapshotMemory:
         self._pools: WeakValueDictionary[Hashable, BufferPool] = WeakValueDictionary()
         self._loans: dict[str, _Loan] = {}
 
-    def copy(self, originals: list[Original], device: torch.device, keep: int = 1) -> list[Shard]:
+    def copy(
+        self,
+        originals: list[Original],
+        device: torch.device,
+        keep: int = 1,
+        compute: Compute | None = None,
+    ) -> list[Shard]:
         """Copy the originals into one buffer on `device`, and return the copies in that order."""
-        distinct = {original.key: original.shard for original in originals}
-        sources = [shard.tensor for shard in distinct.values()]
-        kinds = [(box.length, torch_dtype(info.dtype)) for info, box, _ in distinct.values()]
+        distinct = {original.key: original for original in originals}
+        shards = [original.shard for original in distinct.values()]
+        sources = [shard.tensor for shard in shards]
+        kinds = [(box.length, torch_dtype(info.dtype)) for info, box, _ in shards]
         nbytes, found = starts_of(kinds)[-1], devices.devices_of(sources)
         shared = self._was_shared(originals) if keep > 1 else None
         pool = BufferPool(0, new=partial(self._new_buffer, device, shared))
@@ -80,9 +93,14 @@ class SnapshotMemory:
             page_lock_for = next(iter(found), devices.CPU)
         blanks = pool.divide(kinds, page_lock_for)
         devices.wait(devices.record(found | devices.devices_of(blanks[:1])))
-        copy_all(zip(blanks, sources))
+        if compute is None:
+            copy_all(zip(blanks, sources))
+        else:
+            pairs = list(zip(distinct.values(), blanks))
+            compute([(one, blank) for one, blank in pairs if one.is_computed])
+            copy_all((blank, one.shard.tensor) for one, blank in pairs if not one.is_computed)
         copies = dict(zip(distinct, blanks))
-        return [shard._replace(tensor=copies[key]) for shard, key in originals]
+        return [shard._replace(tensor=copies[key]) for shard, key, _ in originals]
 
     def published(self, shards: list[Shard]) -> list[list[StoredPiece]]:
         """Note that a result of `copy` has replaced its names. The result is as for `withdrawn`."""
@@ -124,7 +142,7 @@ class SnapshotMemory:
 
         A kept version stays readable only while the newer ones lie in the same kind of memory.
         """
-        for shard, _ in originals[:1]:
+        for shard, _, _ in originals[:1]:
             for piece in self._table.pieces(shard.info.name):
                 if piece.frozen_version is not None:
                     return piece.export is not None

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TypeVar, cast
 
 from spaces.adapters.huggingface import CONFIG, GENERATION_CONFIG
+from spaces.adapters.peft import ADAPTER_CONFIG
 from spaces.group.agreement import Agreement
 from spaces.sources.catalog import Catalog
 from spaces.sources.source import ConfigFiles, Source
@@ -89,7 +90,7 @@ class SpaceSource(Source):
         names = [info.name for info in infos if info is not None and info.dtype == VALUE]
         found: dict[str, dict[str, str]] = {}
         for name, text in zip(names, self.read_values(names)):
-            file = GENERATION_CONFIG if name.endswith(GENERATION_CONFIG) else CONFIG
+            file = next(filter(name.endswith, (GENERATION_CONFIG, ADAPTER_CONFIG, CONFIG)))
             if isinstance(text, str):
                 found.setdefault(name.removesuffix(file), {})[file] = text
         return found

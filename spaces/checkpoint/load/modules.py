@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -18,9 +17,11 @@ from spaces.binding.mapping import names_in
 from spaces.checkpoint.load.naming import KeyMatch
 from spaces.checkpoint.state.per_rank import OWN_BUFFERS
 from spaces.checkpoint.state.tree import Tree
+from spaces.sources.model_files import hand_companions
 from spaces.sources.paths import Path, key_of, stem_of
 from spaces.sources.source import settings_for
-from spaces.storage.base import damaged
+from spaces.storage.base import DamageError, damaged
+from spaces_core.documents import parse_json
 from spaces_core.errors import LayoutError
 
 
@@ -94,7 +95,7 @@ class ModelChanges:
                 stem = stem_of(path) + prefix
                 for key, other in huggingface.ties(model).items():
                     self._plan_tie(root, model, stem, key, other)
-                self._plan_generation(model, stem)
+                self._plan_settings(model, stem)
 
     def apply(self) -> None:
         for step in self._steps:
@@ -143,10 +144,11 @@ class ModelChanges:
             self.parted[stem + key] = own
             self._steps.append(partial(pretrained.replace_weight, model, key, own, None))
 
-    def _plan_generation(self, model: Any, stem: str) -> None:
-        if getattr(model, "generation_config", None) is None:
-            return
-        keys = [key for key in self._tree.entries if key.startswith(stem)]
+    def _plan_settings(self, model: Any, stem: str) -> None:
+        """The model takes over the source's tokenizer files and its generation settings."""
+        # An adapter's keys, which a base model's files are not meant to have, do not count.
+        not_meant = set[str]().union(*self._saved.initial.values())
+        keys = [key for key in self._tree.entries if key.startswith(stem) and key not in not_meant]
         source = self._saved.contents
         origins = [self._saved.origins[key] for key in keys if key in self._saved.origins]
         # A source that lends the model a few weights does not say how the model generates.
@@ -155,13 +157,14 @@ class ModelChanges:
         # The name of a rank's own copy of a buffer does not begin with the model's prefix.
         names = (name for origin in origins for name in names_in(origin))
         weight = next((name for name in names if not name.startswith(OWN_BUFFERS)), "")
+        saved_model = source.source, source.config_files, weight
+        self._steps.append(partial(hand_companions, model, *saved_model))
         text = settings_for(weight, source.config_files)
-        if text is None:
+        if text is None or getattr(model, "generation_config", None) is None:
             return
-        try:
-            saved = dict(json.loads(text))
-        except (ValueError, TypeError, RecursionError) as error:
-            where = f"The {huggingface.GENERATION_CONFIG} of {source}"
-            raise damaged(where, f"it is not a JSON object ({error})") from None
+        where = f"The {huggingface.GENERATION_CONFIG} of {source}"
+        saved = parse_json(text, f"{where} is damaged: it", DamageError)
+        if not isinstance(saved, dict):
+            raise damaged(where, "it is not a JSON object")
         settings = pretrained.merged_settings(model, saved)
         self._steps.append(partial(setattr, model, "generation_config", settings))

@@ -89,7 +89,8 @@ class KeyMatch:
         # The source's names that are other ranks' to load, and so do not count as unused.
         self._foreign: set[str | View] = set()
         self._choose_ranks()
-        # For each module, the keys that no file holds, and which get their initial values.
+        # For each module, the keys that the source is not meant to hold. They keep their values,
+        # or get their initial ones.
         self.initial: dict[Path, list[str]] = {}
         wanted, where = dict(mapped.origins), (contents.source, contents.catalog)
         for path, module in tree.modules.items():
