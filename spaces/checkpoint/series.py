@@ -2,44 +2,52 @@
 
 from __future__ import annotations
 
+import logging
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Literal
 
-from spaces.adapters.hooks import Loading
 from spaces.checkpoint import assignment
-from spaces.checkpoint.load.plan import LoadPlan, Options
-from spaces.checkpoint.loading import fill
+from spaces.checkpoint.memory import files
+from spaces.checkpoint.memory.buffers import Buffers
+from spaces.checkpoint.memory.recovery import Attempt, Recovery
+from spaces.checkpoint.memory.restoring import Restore
+from spaces.checkpoint.memory.saving import MemoryRequest, MemorySave
 from spaces.checkpoint.run.line import Line
 from spaces.checkpoint.run.root import Root
-from spaces.checkpoint.run.search import Candidate, Search
-from spaces.checkpoint.save.queue import queue_for
+from spaces.checkpoint.save.failures import LastOutcome
 from spaces.checkpoint.save.rounds import Rounds
 from spaces.checkpoint.save.steps import SaveRequest
-from spaces.checkpoint.save.task import SaveTask
+from spaces.checkpoint.save.task import SaveTask, copies
+from spaces.checkpoint.save.together import Together
 from spaces.checkpoint.saving import SaveCall, SaveReport
-from spaces.checkpoint.state.tree import Tree
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND
 from spaces.checkpoint.writers.dcp import DcpWriter
 from spaces.group.base import counted
+from spaces.job.lifecycle import is_failure
 from spaces.reader import Reader
-from spaces.storage.base import DamageError
+from spaces.storage.local import LocalPath
 from spaces.storage.locations import locate
-from spaces_core.arguments import integer
-from spaces_core.errors import CheckpointError, SettingError, SpacesError
-from spaces_core.faults import fault_point
+from spaces_core.arguments import expect, integer
+from spaces_core.errors import CheckpointError, SettingError
 from spaces_core.threads.future import SpacesFuture
-from spaces_core.wording import warn
+
+_log = logging.getLogger("spaces")
 
 
 class Checkpoints:
-    """Saves each step to `<root>/step-<n>`, keeps the last few, and resumes from the newest.
+    """Saves each step to `<root>/step-<n>` or to memory, and resumes from the newest.
 
-    `root` is a folder or a bucket's URL. `keep` is how many steps stay, and with None nothing is
-    deleted. `space` and `policy` are as for `spaces.save`. Every rank makes the same calls in the
-    same order, except that any process may call `steps`.
+    `root` is a folder or a bucket's URL. `keep` is how many steps stay there, and with None nothing
+    is deleted. `space` and `policy` are as for `spaces.save`. Every rank makes the same calls in
+    the same order, except that any process may call `steps`.
+
+    `memory` is the folder in which each host keeps its part of the newest steps, and is /dev/shm by
+    default. `replicas` is how many other hosts get a copy. A job uses no such memory until it has
+    passed `memory`, saved with `persist=False`, or restored a step from there.
     """
 
     def __init__(
@@ -48,41 +56,138 @@ class Checkpoints:
         keep: int | None = 3,
         space: Reader | None = None,
         policy: str = "in_place",
+        *,
+        memory: str | os.PathLike[str] | None = None,
+        replicas: int = 1,
     ) -> None:
         if keep is not None and integer(keep, "keep") < 1:
             raise SettingError(f"`keep` is {keep}. Keep at least 1, or pass None to keep all.")
+        self._replicas = integer(replicas, "replicas")
+        if self._replicas < 0:
+            raise SettingError(f"`replicas` is {replicas}. Pass 0 or more.")
         self._space, self._policy = space, assignment.policy_named(policy)
         self._root = Root(locate(root, "root"))
         self._line = Line(self._root, keep)
+        self._ranks = Together(space, self._root.path)
+        self._buffers = Buffers(_memory_folder(memory), self._root.identity())
+        self._uses_memory = memory is not None
         self._pending: SaveTask | None = None
         # Whether this object has restored a step or begun to save one.
         self._has_begun = False
+        # Whether it has done that, or has tried a restore that found nothing.
+        self._knows_memory = False
+        # Whether `close` also frees what dead jobs have left for this root.
+        self._is_heir = False
+        self._has_warned = False
         # An estimate of the bytes of the steps that the next save sets aside.
         self._later_bytes = 0
+        # Where the last `restore` found its step.
+        self.restored_from: Literal["memory", "storage"] | None = None
+
+    def __enter__(self) -> Checkpoints:
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        """Close, unless the block has failed: the restarted job will need the memory."""
+        if is_failure(error):
+            self._buffers.let_go()
+        else:
+            self.close()
 
     @counted(lambda self, **_: SaveCall(self._space))
     def save(self, state: Any, step: int) -> SaveReport:
-        """Save the state as this step, and then delete the earlier steps that are not kept.
+        """Save the state to the root as this step, and delete the earlier steps that are not kept.
 
-        The step must be later than all in the root, or the one that was just restored or saved.
+        The step must be later than all of the run's, or the one that was just restored or saved.
         After a restore of an earlier step, this first moves the later ones to `abandoned-step-<n>`.
         """
-        call = SaveCall(self._space)
-        self._has_begun = True
+        call, step = SaveCall(self._space), _step(step)
+        self._look_at_memory(step)
+        self._has_begun = self._knows_memory = self._is_heir = True
         report = call.make(state, self._request(step)).result()
         self._later_bytes = 0
         return report
 
     @counted(lambda self, **_: SaveCall(self._space))
-    def save_async(self, state: Any, step: int) -> SpacesFuture[SaveReport]:
-        """Copy the state, and `save` it in the background. The state may change at once."""
-        call, request = SaveCall(self._space, background=True), self._request(step)
+    def save_async(
+        self, state: Any, step: int, *, persist: bool = True, overlap: bool = False
+    ) -> SpacesFuture[SaveReport]:
+        """Copy the state, and `save` it in the background. The state may change at once.
+
+        Every rank calls this, and it first waits for the previous save. Without `persist`, the step
+        stays in memory alone, where it outlives the job's processes. The future is done once the
+        step is on its `replicas`, and in the root if it is persisted.
+
+        With `overlap`, the call returns before it has copied the parameters and the optimizer's
+        state. The next optimizer step waits for that copy, and until then nothing else may change
+        them.
+        """
+        call, step = SaveCall(self._space, background=True), _step(step)
+        expect(persist, bool, "persist")
+        expect(overlap, bool, "overlap")
         if not self._has_begun:
-            self._refuse_second_run(integer(step, "step"))
+            self._refuse_second_run(step)
+        self._look_at_memory(step)
+        self._uses_memory |= not persist
+        if self._uses_memory:
+            request = self._request_with_memory(step, persist=persist, overlap=overlap)
+        else:
+            request = self._request(step)._replace(
+                detach=lambda own, size: own.detach(copies.divide, size, overlapped=overlap)
+            )
         future, self._pending = call.make(state, request), call.task
-        self._has_begun = True
+        self._has_begun = self._knows_memory = self._is_heir = True
         future.add_done_callback(self._note_end)
         return future
+
+    def persist(self) -> int | None:
+        """Write the newest step in memory to the root, unless the root already has it.
+
+        Every rank calls this, for example when the job has been told that it will be preempted. It
+        reads only the memory, so the state may have moved on. It gives the newest step that the
+        root has afterwards, or None if there is none.
+        """
+        recovery, line = Recovery(self._buffers, self._root, self._ranks), self._line
+
+        def choose(surveys: list[Any]) -> tuple[int | None, list[Attempt], bool]:
+            with self._root.reachable():
+                newest = line.newest_in_root()
+            attempts = [
+                attempt
+                for attempt in recovery.choose(surveys)
+                if line.lacks(attempt.save.step, newest)
+                and (line.has_saved(attempt.save.line, attempt.save.id) or not self._knows_memory)
+            ]
+            is_due = line.in_memory is not None and line.lacks(line.in_memory, newest)
+            return newest, attempts, is_due
+
+        step, attempts, is_due = self._ranks.agree(recovery.survey, choose)
+        if self._pending is not None:
+            # The last save's failure must not stop this one. `wait` still raises it.
+            self._pending.future.was_seen = True
+        for attempt in map(Attempt.of, attempts):
+            if self._write_out(recovery, attempt):
+                step, is_due = attempt.save.step, False
+                break
+        if is_due:
+            cause = next(iter(recovery.damage), "Its files have been removed.")
+            raise CheckpointError(
+                f"No step in memory can be persisted. {cause} Call `save` with the state instead."
+            )
+        recovery.warn(step)
+        return None if step is None else int(step)
+
+    def close(self) -> None:
+        """Wait for the last save, and free the run's memory on this host.
+
+        Every rank calls this when the run is over. Steps that were not persisted are gone
+        afterwards. If `wait` raises, so does this call, and it frees nothing.
+        """
+        self.wait()
+        if self._buffers.free(leftovers=self._is_heir):
+            self._line.end()
 
     def wait(self) -> None:
         """Wait for the last `save_async`. Raise its failure, unless a later save has done so."""
@@ -95,7 +200,7 @@ class Checkpoints:
                 task.result()
 
     def steps(self) -> list[int]:
-        """The steps whose saves have finished, in rising order."""
+        """The steps whose saves to the root have finished, in rising order."""
         with self._root.reachable():
             folders = self._root.scan(below=None)
             if not folders or not folders[-1].is_whole:
@@ -107,60 +212,33 @@ class Checkpoints:
     def restore(self, state: Any, step: int | None = None, *, strict: bool = True) -> int | None:
         """Load that step, or else the newest that is not damaged. All ranks get the same one.
 
-        It fills `state` in place, and gives the step, or None if there is no checkpoint. It raises
-        if all are damaged. It changes nothing in the root, so it may run beside a job that saves
-        there. With `strict`, it also raises if a module's saved key has no place on any rank.
+        It fills `state` in place, and gives the step, or None if there is no checkpoint. It takes
+        the step from memory if the ranks' hosts have all of it, and else from the root, and sets
+        `restored_from`. It raises if all steps are damaged. It changes no checkpoint, so it may run
+        beside a job that saves. With `strict`, it also raises if a module's saved key has no place
+        on any rank.
         """
-        search = Search(self._root, self._line.damaged)
-        plan: LoadPlan | None = None
-
-        def asked() -> int | None:
-            return None if step is None else integer(step, "step")
-
-        def load(chosen: int) -> str | None:
-            """Gives why the step cannot be read, if another step may do."""
-            nonlocal plan
-            fault_point("restore.chosen")
-            try:
-                plan = fill(Tree(state, self._space), self._root.folder(chosen), Options(), loading)
-            except DamageError as error:
-                # The cause, if there is one, does not add that the state is partly loaded.
-                return str(error.__cause__ if isinstance(error.__cause__, DamageError) else error)
-            except CheckpointError as error:
-                if not self._is_gone(chosen):
-                    raise
-                return str(error)
+        self.restored_from = None
+        restore = Restore(self._root, self._line, self._buffers, self._ranks)
+        found = restore.run(state, step, strict=strict)
+        self._knows_memory = True
+        if found is None:
+            self._line.start(())
+            self._buffers.restored(None)
             return None
-
-        with Loading() as loading:
-            while True:
-                candidate = Candidate(*self._agree(asked, search.next))
-                for message in candidate.warnings:
-                    warn(message)
-                if candidate.failure is not None:
-                    raise CheckpointError(candidate.failure)
-                if candidate.step is None:
-                    return None
-                # A rank checks only the bytes that it needs, so the others must hear of any damage.
-                if self._agree(partial(load, candidate.step), search.judge, candidate.nbytes):
-                    break
-            assert plan is not None
-            plan.check_all_taken(self._agree, strict=strict)
-            plan.finish()
-            queue_for(self._space, ()).positions.forget_steps()
-            self._line.restored(candidate.step, search.later)
-            self._has_begun, self._later_bytes = True, candidate.later_bytes
-            return candidate.step
+        self._ranks.queue().positions.forget_steps()
+        self._line.restored(found.step, found.later, None if found.save is None else found.save.id)
+        self._buffers.restored(found.save)
+        self._has_begun, self._later_bytes = True, found.later_bytes
+        self.restored_from = "storage" if found.save is None else "memory"
+        if found.save is not None:
+            self._uses_memory = self._is_heir = True
+        return found.step
 
     def _note_end(self, future: Any) -> None:
         # `exception` would count as the program's look at a failure.
         if future.failure is None:
             self._later_bytes = 0
-
-    def _is_gone(self, step: int) -> bool:
-        with suppress(OSError):
-            return self._root.stamp(step) is None
-        return False
 
     def _refuse_second_run(self, step: int) -> None:
         """Each rank checks the step itself, so that the call raises, and not only its future."""
@@ -172,10 +250,21 @@ class Checkpoints:
             # Rank 0 looks again during the save, and reports to all what is wrong with the storage.
             return
 
+    def _look_at_memory(self, step: int) -> None:
+        """A job that has not restored must not save over the steps that another left in memory."""
+        if self._knows_memory:
+            return
+        saves = {found.save for found in self._buffers.folder.files() if found.save is not None}
+        marker = None
+        with suppress(OSError):
+            marker = self._root.marker() if saves else None
+        saves = {save for save in saves if marker and marker.covers(save.line, save.id)}
+        if in_the_way := sorted({save.step for save in saves if save.step >= step}):
+            raise self._line.refusal(step, in_the_way, " in memory")
+        self._line.start([save.id for save in saves])
+        self._buffers.keep([save.id for save in saves], 0)
+
     def _request(self, step: int) -> SaveRequest:
-        step = integer(step, "step")
-        if step < 0:
-            raise SettingError(f"The step is {step}, and cannot be negative.")
         return SaveRequest(
             self._root.folder(step),
             DcpWriter,
@@ -185,38 +274,53 @@ class Checkpoints:
             committed=partial(self._line.committed, step),
         )
 
-    def _agree(
-        self, work: Callable[[], Any], decide: Callable[[list[Any]], Any], nbytes: int = 0
-    ) -> Any:
-        """Run `work` on the caller's thread, and give what rank 0 decides from all ranks' results.
+    def _request_with_memory(self, step: int, *, persist: bool, overlap: bool) -> SaveRequest:
+        request, terms = self._request(step), MemoryRequest(step, persist, self._replicas)
+        save = MemorySave(terms, self._buffers, self._line, self._warn_once)
 
-        The ranks wait for each other as long as reading `nbytes` may take. If `work` raises, the
-        other ranks hear of it, and this rank raises that error as it is.
-        """
-        task, queue = SaveTask(self._root.path, "restore"), queue_for(self._space, ())
-        result, failure = None, None
+        def before(rounds: Rounds, last_outcome: LastOutcome) -> int | None:
+            nbytes = save.run(rounds, last_outcome, request.admit_seconds)
+            return None if persist else nbytes
 
-        def say() -> Any:
-            if failure is not None:
-                raise failure
-            return result
+        return request._replace(
+            detach=partial(save.detach, overlap=overlap),
+            before=before,
+            committed=lambda: self._line.committed(step, is_in_memory=save.is_committed),
+        )
 
-        def run(rounds: Rounds) -> Any:
-            seconds = nbytes / SLOWEST_BYTES_PER_SECOND
-            return rounds.round(say, lambda said: [decide(said)] * len(said), seconds)
+    def _warn_once(self, problem: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            _log.warning("Steps that are persisted go to the root alone. %s", problem)
 
-        try:
-            try:
-                result = work()
-            except Exception as error:
-                failure = error
-            queue.start(task, queue.read_clocks(), run)
-            return task.result()
-        except BaseException as error:
-            # A task that is stopped before it begins only tells the other ranks.
-            task.stop(error)
-            with suppress(SpacesError):
-                queue.start(task, queue.read_clocks(), run)
-            if failure is not None and isinstance(error, Exception):
-                raise failure from None
-            raise
+    def _write_out(self, recovery: Recovery, attempt: Attempt) -> bool:
+        """Persist a step in memory. Gives False if the step has a hole."""
+        found = recovery.own_part(attempt)
+        if found is not None:
+            step, (state, check_unchanged) = attempt.save.step, found
+            request = self._request(step)._replace(
+                policy=assignment.in_place,
+                admit=partial(self._line.admit, step, as_copy=True),
+                written=check_unchanged,
+                committed=partial(self._line.committed, step, is_in_memory=True),
+            )
+            self._save_copy(state, request)
+        return found is not None
+
+    @counted(lambda self, **_: SaveCall(self._space))
+    def _save_copy(self, state: object, request: SaveRequest) -> None:
+        SaveCall(self._space).make(state, request)
+
+
+def _step(step: object) -> int:
+    number = integer(step, "step")
+    if number < 0:
+        raise SettingError(f"The step is {number}, and cannot be negative.")
+    return number
+
+
+def _memory_folder(memory: str | os.PathLike[str] | None) -> Path:
+    folder = locate(files.DEFAULT if memory is None else memory, "memory")
+    if not isinstance(folder, LocalPath):
+        raise SettingError(f"`memory` is {folder}. Pass a folder of this host, on a tmpfs.")
+    return folder.path

@@ -29,6 +29,16 @@ def starts_of(kinds: Kinds) -> list[int]:
     return [0, *accumulate(size + -size % ALIGNMENT for size in sizes)]
 
 
+def tensors_in(buffer: torch.Tensor, kinds: Kinds, starts: Sequence[int]) -> list[torch.Tensor]:
+    """Contiguous tensors at the offsets `starts_of(kinds)` in a buffer that begins its storage."""
+    typed = {dtype: buffer.view(dtype) for dtype in {dtype for _, dtype in kinds}}
+    strides = cache(row_major)
+    return [
+        typed[dtype].as_strided(shape, strides(shape), start // dtype.itemsize)
+        for start, (shape, dtype) in zip(starts, kinds)
+    ]
+
+
 class BufferPool:
     """Lends out buffers, and keeps up to `max_bytes` of idle ones. The newest is always kept.
 
@@ -72,12 +82,7 @@ class BufferPool:
         """Contiguous tensors of these shapes and dtypes, all in one buffer."""
         starts = starts_of(kinds)
         buffer = self.lend(starts[-1], locked_for) if starts[-1] else allocate((0,), torch.uint8)
-        typed = {dtype: buffer.view(dtype) for dtype in {dtype for _, dtype in kinds}}
-        strides = cache(row_major)
-        return [
-            typed[dtype].as_strided(shape, strides(shape), start // dtype.itemsize)
-            for start, (shape, dtype) in zip(starts, kinds)
-        ]
+        return tensors_in(buffer, kinds, starts)
 
     def lend(self, nbytes: int, locked_for: torch.device = CPU) -> torch.Tensor:
         """Lend `nbytes` bytes, page-locked for copies to or from the device `locked_for`."""

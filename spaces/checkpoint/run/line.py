@@ -10,6 +10,9 @@ The steps are moved from the oldest to the newest, and each is whole in its new 
 leaves the old one. So a crash at any point loses nothing, and leaves as the newest step either the
 end of the old line or the step that was restored. The new line begins only when all are gone.
 
+Steps in memory are on the same line. The first save after a restore replaces the root's marker,
+which abandons all steps in memory except the one that was restored.
+
 A save also deletes the steps that the run does not keep, and the files of saves that were killed.
 A failure to delete them never fails the save.
 """
@@ -21,9 +24,10 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 
+from spaces.checkpoint.run.marker import MARKER, Marker
 from spaces.checkpoint.run.root import Root, step_of
 from spaces.checkpoint.writers import leftovers
 from spaces.sources.dcp.metadata import NAME
@@ -36,8 +40,10 @@ _log = logging.getLogger("spaces")
 
 # The other ranks wait while rank 0 deletes steps. What takes longer is left to the next save.
 _DELETION_SECONDS = 5.0
-# For each root, the line on which this process has restored an earlier step and not saved since.
+# For each root, the line on which this process has restored a step and not saved since.
 _gone_back: dict[Location, Line] = {}
+# For each root, the id in its marker, as this process last saw it.
+_marked: dict[Location, str | None] = {}
 
 
 class Line:
@@ -62,16 +68,33 @@ class Line:
         self._settled: set[int] = set()
         # The steps that a restore could not read. They do not count towards `keep`.
         self.damaged: set[int] = set()
+        self._serial = 0
+        self.start(())
 
-    def restored(self, step: int, later: Mapping[int, Hashable]) -> None:
-        """Note that this step was restored. `later` has the stamps of the steps after it."""
+    def start(self, continues: Collection[str]) -> None:
+        """Have the next save begin a line in memory, which goes on from the saves of these ids."""
+        self._continues = sorted(continues)
+        # The id that this job has put in the marker, and whether it has been admitted since.
+        self._id: str | None = None
+        self._has_saved = False
+        # The newest step of this job, and the newest that it has in memory.
+        self._newest: int | None = None
+        self.in_memory: int | None = None
+        # Whether the newest step in memory was saved after the root's step of its number.
+        self._is_unwritten = False
+
+    def restored(self, step: int, later: Mapping[int, Hashable], save_id: str | None) -> None:
+        """Note that this step was restored, from the save in memory that has this id if any.
+
+        `later` has the stamps of the root's steps after it.
+        """
+        self.start([] if save_id is None else [save_id])
+        self._newest, self.in_memory = step, None if save_id is None else step
         self._restored, self._own, self._later = step, {step}, dict(later)
         self.damaged.discard(step)
         # A run that has gone back may use the folders of old steps again.
         self._settled.clear()
-        _gone_back.pop(self._root.path, None)
-        if later:
-            _gone_back[self._root.path] = self
+        _gone_back[self._root.path] = self
 
     def check(self, step: int, numbers: Sequence[int]) -> None:
         """Raise if a save of this step would overwrite another run's step, or be hidden by one."""
@@ -83,18 +106,88 @@ class Line:
             and not self._is_abandoned(other)
         ]
         if in_the_way:
-            raise CheckpointError(
-                f"Step {step} cannot be saved, as {self._root} already has step "
-                f"{first_few(in_the_way)}. To continue that run, call `restore` on this "
-                "Checkpoints first, with `step=` to go back. To start another run, give it a root "
-                "of its own."
-            )
+            raise self.refusal(step, in_the_way)
 
-    def admit(self, step: int) -> None:
-        """Check the step and make room for it, before anything of it is written."""
+    def refusal(self, step: int, in_the_way: Sequence[int], where: str = "") -> CheckpointError:
+        return CheckpointError(
+            f"Step {step} cannot be saved, as {self._root} already has step "
+            f"{first_few(in_the_way)}{where}. To continue that run, call `restore` on this "
+            "Checkpoints first, with `step=` to go back. To start another run, give it a root "
+            "of its own."
+        )
+
+    def admit_to_memory(self, step: int, kept: Collection[str], serial: int) -> tuple[str, int]:
+        """Check the step, and give the line's id and a serial number that is above `serial`.
+
+        Only the first save of a line touches the root. `kept` has the ids of the saves that stay.
+        """
+        if self._newest is not None and step < self._newest:
+            raise self.refusal(step, [self._newest])
+        if self._id is None or _marked.get(self._root.path) != self._id:
+            numbers = self._root.numbers()
+            self.check(step, numbers)
+            self._set_aside(numbers)
+            self._mark(kept)
+        assert self._id is not None
+        self._serial = max(self._serial, serial) + 1
+        return self._id, self._serial
+
+    def saved_in_memory(self, step: int) -> None:
+        self._newest = self.in_memory = step
+        self._is_unwritten = True
+
+    def has_saved(self, line: str, save_id: str) -> bool:
+        """Whether a save in memory is this job's own, or one that it goes on from."""
+        return line == self._id or save_id in self._continues
+
+    def newest_in_root(self) -> int | None:
+        """The root's newest whole step, apart from those that the next save abandons."""
+        steps = (step for step in reversed(self._root.numbers()) if not self._is_abandoned(step))
+        return next((step for step in steps if self._root.look(step).is_whole), None)
+
+    def lacks(self, step: int, newest_in_root: int | None) -> bool:
+        """Whether this step in memory is newer than the root's newest."""
+        if newest_in_root is None or step > newest_in_root:
+            return True
+        return step == newest_in_root and (self._is_unwritten or step in self.damaged)
+
+    def end(self) -> None:
+        """Remove this job's marker, so that no host's leftovers count any more."""
+        if self._id is not None:
+            with suppress(OSError):
+                marker = self._root.marker()
+                if marker is not None and marker.line == self._id:
+                    self._root.path.delete([MARKER])
+        self.start(())
+
+    def _mark(self, continues: Collection[str]) -> None:
+        marker = Marker(secrets.token_hex(8), sorted(continues))
+        fault_point("line.marking")
+        self._root.set_marker(marker)
+        self._continues, self._has_saved = sorted(continues), True
+        self._id = _marked[self._root.path] = marker.line
+
+    def _abandon_memory(self) -> None:
+        """For a save to the root. It also notices if another job has replaced the marker."""
+        if self._id is not None or not self._has_saved:
+            marker = self._root.marker()
+            _marked[self._root.path] = None if marker is None else marker.line
+            if marker is not None and not self._has_saved:
+                self._mark(self._continues)
+            self._has_saved = True
+
+    def admit(self, step: int, *, as_copy: bool = False) -> None:
+        """Check the step and make room for it, before anything of it is written.
+
+        A copy of a step in memory may be made for another job, whose line it must leave alone.
+        """
+        if self.in_memory is not None and step < self.in_memory and not as_copy:
+            raise self.refusal(step, [self.in_memory], " in memory")
         numbers = self._root.numbers()
         self.check(step, numbers)
         abandoned = self._set_aside(numbers)
+        if self._restored is not None or not as_copy:
+            self._abandon_memory()
         self._numbers = [other for other in numbers if other not in abandoned]
         self._own.add(step)
         self._clear_killed_saves(step)
@@ -103,16 +196,22 @@ class Line:
             self._delete_before(self._restored)
         self._restored = None
 
-    def committed(self, step: int) -> None:
+    def committed(self, step: int, *, is_in_memory: bool = False) -> None:
         """Note that the step is saved, and delete the old steps that it makes unnecessary."""
-        self._own = {step}
+        if step == self.in_memory and not is_in_memory:
+            # A restore would prefer the step of this number in memory, which is now out of date.
+            self._mark(())
+            self.in_memory = None
+        self._own, self._newest, self._is_unwritten = {step}, step, False
         self.damaged.discard(step)
         self._delete_before(step)
 
     def admit_plain_save(self, step: int) -> None:
         """Abandon the later steps if `spaces.save` writes among them, as `admit` would."""
-        if self._later and self._restored is not None and self._restored < step <= max(self._later):
-            self._set_aside(self._root.numbers())
+        if self._restored is not None and self._restored < step:
+            if self._later and step <= max(self._later):
+                self._set_aside(self._root.numbers())
+            self._abandon_memory()
 
     def _is_abandoned(self, step: int) -> bool:
         """Whether the restore saw this later step, and no job has saved it again since."""

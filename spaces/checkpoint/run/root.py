@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import errno
+import os
 import re
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from spaces.checkpoint.run.marker import MARKER, Marker
 from spaces.checkpoint.writers import leftovers
 from spaces.sources.dcp.metadata import NAME
 from spaces.storage.base import Location, unreadable
+from spaces.storage.local import LocalPath
 from spaces_core.errors import CheckpointError, SettingError
 from spaces_core.faults import fault_point
 
@@ -75,6 +78,10 @@ class Root:
     def __str__(self) -> str:
         return str(self.path)
 
+    def identity(self) -> str:
+        """Text that is the same for all paths of this host that lead to the root."""
+        return os.path.realpath(self.path.path) if isinstance(self.path, LocalPath) else str(self)
+
     def folder(self, step: int) -> Location:
         return self.path / f"step-{step}"
 
@@ -102,6 +109,17 @@ class Root:
         with suppress(FileNotFoundError, NotADirectoryError):
             return (self.folder(step) / NAME).stamp()
         return None
+
+    def marker(self) -> Marker | None:
+        """None if no job has saved to memory since the root was made, or the last has closed."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return Marker.decode((self.path / MARKER).read_bytes())
+        return None
+
+    def set_marker(self, marker: Marker) -> None:
+        if isinstance(self.path, LocalPath):
+            self.path.path.mkdir(parents=True, exist_ok=True)
+        (self.path / MARKER).replace(marker.encode())
 
     def scan(self, below: int | None) -> list[StepFolder]:
         """List the steps before `below`, newest first, and stop after the first whole one.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 from spaces.checkpoint.run.root import Root, StepFolder
@@ -21,8 +21,8 @@ class Candidate(NamedTuple):
     # Estimates of the bytes of this step, and of the later steps that a save would set aside.
     nbytes: int
     later_bytes: int
-    # One message for each step that has been passed over since the last candidate.
-    warnings: list[str]
+    # Each step that has been passed over since the last candidate, with a message.
+    warnings: list[tuple[int, str]]
     # The error to raise if no step is left, although the root may have held a finished save.
     failure: str | None = None
 
@@ -42,11 +42,14 @@ class Search:
         self.later: dict[int, Hashable] = {}
         self._later_bytes = self._nbytes = self._restarts = 0
         # The warnings for the next candidate, and why each finished save could not be restored.
-        self._warnings: list[str] = []
+        self._warnings: list[tuple[int, str]] = []
         self._causes: list[str] = []
 
-    def next(self, asked: list[int | None]) -> Candidate:
-        """`asked` has, for each rank, the `step` that its caller has passed."""
+    def next(self, asked: list[int | None], in_memory: Collection[int]) -> Candidate:
+        """`asked` has, for each rank, the `step` that its caller has passed.
+
+        The root need not have that step if it is among those `in_memory`.
+        """
         if len(set(asked)) > 1:
             raise SettingError(f"The ranks restore different steps: {asked}. Pass the same one.")
         with self._root.reachable():
@@ -56,10 +59,10 @@ class Search:
                 # The step that was asked for is damaged, and no other step will do.
                 return Candidate(None, 0, 0, [], self._failure())
             else:
-                folder = self._exactly(asked[0])
+                folder = self._exactly(asked[0], is_needed=asked[0] not in in_memory)
             warnings, self._warnings = self._warnings, []
             if folder is None:
-                return Candidate(None, 0, 0, warnings, self._failure())
+                return Candidate(None, 0, self._later_bytes, warnings, self._failure())
             self._step, self._stamp = folder.step, self._root.stamp(folder.step)
             self._nbytes = folder.estimate_bytes()
         return Candidate(folder.step, self._nbytes, self._later_bytes, warnings)
@@ -79,7 +82,7 @@ class Search:
         if damage is not None:
             self._damaged.add(self._step)
             self._causes.append(damage)
-            self._warnings.append(f"Step {self._step} is passed over. {damage}")
+            self._warnings.append((self._step, f"Step {self._step} is passed over. {damage}"))
             self.later[self._step] = stamp
             self._later_bytes += self._nbytes
         return damage is None
@@ -108,27 +111,28 @@ class Search:
             if folder.is_whole:
                 return folder
             if folder.data or folder.refusal:
-                self._warnings.append(_why_passed_over(folder))
+                self._warnings.append((folder.step, _why_passed_over(folder)))
             if folder.has_lost_index or folder.refusal:
                 self._causes.append(_why_passed_over(folder))
             if folder.has_lost_index:
                 self.later[folder.step] = None
         return None
 
-    def _exactly(self, step: int) -> StepFolder:
+    def _exactly(self, step: int, *, is_needed: bool) -> StepFolder | None:
         folder = self._root.look(step)
         numbers = self._root.numbers()
-        if folder.refusal is not None:
+        if folder.refusal is not None and is_needed:
             raise CheckpointError(folder.refusal)
-        if not folder.is_whole:
+        if not folder.is_whole and is_needed:
             steps = [other for other in numbers if self._root.look(other).is_whole]
             raise CheckpointError(f"{self._root} has no step {step}. It has {steps}.")
         for other in numbers:
             later = self._root.look(other) if other > step else None
             if later is not None and (later.is_whole or later.has_lost_index):
                 self.later[other] = self._root.stamp(other)
-        self._later_bytes = len(self.later) * folder.estimate_bytes()
-        return folder
+        sample = folder if folder.is_whole or not self.later else self._root.look(max(self.later))
+        self._later_bytes = len(self.later) * sample.estimate_bytes()
+        return folder if folder.is_whole else None
 
 
 def _why_passed_over(folder: StepFolder) -> str:

@@ -29,6 +29,16 @@ _BATCH_SLABS = 1024
 _BUFFERS = 6
 
 
+class Serialized(NamedTuple):
+    """A plain value that is already in its stored form."""
+
+    data: bytes
+
+
+def stored_form(value: object) -> bytes:
+    return value.data if isinstance(value, Serialized) else serialize(value)
+
+
 class _WriteSlab(NamedTuple):
     # The index of the write that the slab is a part of.
     write: int
@@ -81,7 +91,7 @@ class WriteBatcher:
     def _slabs(self) -> Iterator[_WriteSlab]:
         for index, (key, meta, box) in enumerate(self._writes):
             if key in self._values or not box.volume:
-                data = memoryview(serialize(self._values[key]) if box.volume else b"")
+                data = memoryview(stored_form(self._values[key]) if box.volume else b"")
                 yield _WriteSlab(index, box, len(data), data)
                 continue
             dtype = torch_dtype(meta.dtype)

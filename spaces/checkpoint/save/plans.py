@@ -11,18 +11,24 @@ Several ranks may have different things under one key:
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from spaces.adapters.shards import LocalShards
-from spaces.checkpoint.assignment import LocalTensorMeta
+from spaces.checkpoint import assignment
+from spaces.checkpoint.assignment import LocalTensorMeta, Policy
+from spaces.checkpoint.save.failures import LastOutcome, refuse_after_unseen_failure
 from spaces.checkpoint.state import replicas
+from spaces.checkpoint.state.local import LocalState
 from spaces.checkpoint.state.per_rank import OWN_BUFFERS
 from spaces.checkpoint.state.staleness import CHANGED
+from spaces.checkpoint.writers.base import IndexContents
 from spaces.sources.checksums import crc32
 from spaces.sources.paths import Path
 from spaces_core.device.copying import copy_all
 from spaces_core.errors import SettingError, VersionConflictError
+from spaces_core.geometry.boxes import Box, Shape
 from spaces_core.host import libc
 from spaces_core.host.slabs import cut
 from spaces_core.host.tensors import allocate, part_of
@@ -54,6 +60,8 @@ class LocalPlan(NamedTuple):
     buffer_checksums: dict[str, int]
     # The name under which this rank's own buffers are saved.
     rank_key: str
+    # What a save to memory adds.
+    in_memory: Any = None
 
 
 class WritePlan(NamedTuple):
@@ -95,6 +103,49 @@ def checksum(local: LocalShards) -> int:
     return crc
 
 
+def describe(
+    state: LocalState,
+    terms: str,
+    last_outcome: LastOutcome,
+    has_peers: bool,
+    has_chunks: bool,
+    checksums: Callable[[Sequence[str]], dict[str, int]],
+) -> LocalPlan:
+    """This rank's first message. `has_chunks` is the attribute of the format's writer."""
+    # A file of whole tensors is an export, and has no place for each rank's buffers.
+    buffers = state.keys_of_kind("own") if has_peers and has_chunks else []
+    return LocalPlan(
+        terms=terms,
+        last_outcome=last_outcome,
+        metas=state.metas(share=has_chunks),
+        paths=state.paths,
+        models=state.models,
+        optimizers=state.optimizers,
+        spaces={space: source.client.rank for space, source in state.sources.items()},
+        samples=state.samples() if has_peers else {},
+        exact=state.keys_of_kind("exact"),
+        unchanged=state.unchanged,
+        buffer_checksums=checksums(buffers),
+        rank_key=state.rank_key,
+    )
+
+
+def settle(plans: list[LocalPlan], policy: Policy) -> tuple[list[dict[str, str]], IndexContents]:
+    """Check the ranks' plans and choose the writers. It also gives what `reconcile` does."""
+    refuse_after_unseen_failure([LastOutcome(*plan.last_outcome) for plan in plans])
+    for plan in plans:
+        plan.metas.update({key: _meta(*fields) for key, fields in plan.metas.items()})
+    own_keys = reconcile(plans)
+    by_key = assignment.agree([plan.metas for plan in plans])
+    replicas.compare([plan.samples for plan in plans])
+    paths: dict[str, Path] = {}
+    models: dict[str, dict[str, str]] = {}
+    for plan in plans:
+        paths |= plan.paths
+        models = plan.models | models
+    return own_keys, IndexContents(assignment.assign(by_key, len(plans), policy), paths, models)
+
+
 def reconcile(plans: list[LocalPlan]) -> list[dict[str, str]]:
     """Edit the ranks' plans, so that all ranks mean the same by each key.
 
@@ -102,7 +153,10 @@ def reconcile(plans: list[LocalPlan]) -> list[dict[str, str]]:
     """
     for rank, plan in enumerate(plans):
         if plan.terms != plans[0].terms:
-            raise SettingError(f"Ranks 0 and {rank} must save with the same policy and format.")
+            raise SettingError(
+                f"Ranks 0 and {rank} must save with the same policy and format, and both to memory "
+                "or neither."
+            )
     own_keys = _renumber_groups(plans)
     _drop_stale(plans)
     for key, _, rank in _differences(plan.buffer_checksums for plan in plans):
@@ -184,3 +238,12 @@ def _renumbered(
         paths[new_keys.get(key, key)] = path
     metas = {new_keys.get(key, key): meta for key, meta in plan.metas.items()}
     return plan._replace(paths=paths, metas=metas)
+
+
+def _meta(shape: Any, dtype: str, boxes: Any, *rest: Any) -> LocalTensorMeta:
+    return LocalTensorMeta(shape, dtype, _boxes(boxes), *rest)
+
+
+@lru_cache(1024)
+def _boxes(boxes: tuple[tuple[Shape, Shape], ...]) -> tuple[Box, ...]:
+    return tuple(Box(*box) for box in boxes)

@@ -20,7 +20,7 @@ from spaces.job.environment import find_launch
 from spaces.job.identity import find_job
 from spaces.job.join import Listening
 from spaces.job.rank import Rank
-from spaces.publish.mailbox import CallLog
+from spaces.publish.mailbox import CallLog, Mailbox
 from spaces.publish.position import Counters, Position, PositionLog, read_clocks
 from spaces.reader import Reader, client_of_reader
 from spaces_client.client import Client
@@ -57,6 +57,21 @@ class SaveQueue:
         self._untold: list[tuple[Position, Verb, SpacesError]] = []
         if self._rank is not None:
             self._rank.before_close.append(self.finish)
+
+    @property
+    def rank(self) -> int:
+        """This process's rank among the queue's, once a call has succeeded."""
+        return 0 if self._rank is None else self._rank.roster.rank
+
+    def side_channel(self, label: str) -> Mailbox:
+        """A mailbox for tensors that have to outlast calls. All ranks ask after the same call."""
+        assert self._calls is not None, "Only several ranks that have met can need one."
+        return Mailbox(self._calls, self._calls.count, f"/{label}")
+
+    @property
+    def client(self) -> Client:
+        assert self._rank is not None, "Only several ranks that have met have one."
+        return self._rank.client
 
     def read_clocks(self) -> Counters:
         return read_clocks(0 if self._rank is None else self._rank.store.state().version)

@@ -14,38 +14,37 @@ import secrets
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from spaces.adapters.shards import shared_box
 from spaces.checkpoint import assignment
-from spaces.checkpoint.assignment import LocalTensorMeta, Policy
+from spaces.checkpoint.assignment import Policy
 from spaces.checkpoint.save.batches import WriteBatcher
-from spaces.checkpoint.save.failures import LastOutcome, refuse_after_unseen_failure
+from spaces.checkpoint.save.failures import LastOutcome
 from spaces.checkpoint.save.plans import (
     LocalPlan,
     WritePlan,
     WriteReport,
     checksum,
     compare_reports,
-    reconcile,
+    describe,
+    settle,
 )
 from spaces.checkpoint.save.rounds import Rounds
 from spaces.checkpoint.save.task import copies
-from spaces.checkpoint.state import replicas
 from spaces.checkpoint.state.local import LocalState
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND
-from spaces.checkpoint.writers.base import CheckpointWriter, IndexContents, Write
-from spaces.sources.paths import Path
+from spaces.checkpoint.writers.base import CheckpointWriter, Write
 from spaces.sources.source import Source
 from spaces.sources.space import SpaceSource
 from spaces.storage.base import Location
 from spaces_core.dtypes import VALUE
 from spaces_core.errors import CheckpointError
 from spaces_core.faults import fault_point
-from spaces_core.geometry.boxes import Box, Shape
+from spaces_core.geometry.boxes import Box
 from spaces_core.host.values import unpack
 from spaces_core.threads.future import SpacesFuture
 from spaces_core.threads.interrupts import start_thread
@@ -53,7 +52,7 @@ from spaces_core.threads.prefetch import prefetch
 
 
 def _detach(state: LocalState, world_size: int) -> None:
-    state.detach(copies, world_size)
+    state.detach(copies.divide, world_size)
 
 
 class SaveRequest(NamedTuple):
@@ -71,6 +70,10 @@ class SaveRequest(NamedTuple):
     dtype: torch.dtype | None = None
     # Copies the state of a background save, on the caller's thread. It also gets the world size.
     detach: Callable[[LocalState, int], None] = _detach
+    # Rounds that come first. If they give the bytes that they have saved, nothing is written.
+    before: Callable[[Rounds, LastOutcome], int | None] = lambda *_: None
+    # Called on each rank once it has written its files. It may raise, to refuse the save.
+    written: Callable[[], None] = lambda: None
 
 
 class SaveSteps:
@@ -85,9 +88,12 @@ class SaveSteps:
 
     def run(self, last_outcome: LastOutcome) -> int:
         """Gives the bytes of the tensors that all ranks have written."""
+        nbytes = self._request.before(self._rounds, last_outcome)
+        if nbytes is not None:
+            return nbytes
         with closing(self._writer):
-            describe = partial(self._describe, last_outcome)
-            answer = self._rounds.round(describe, self._assign, self._request.admit_seconds)
+            work = partial(self._describe, last_outcome)
+            answer = self._rounds.round(work, self._assign, self._request.admit_seconds)
             plan = WritePlan(*answer)
             seconds = plan.nbytes / SLOWEST_BYTES_PER_SECOND
             self._rounds.round(partial(self._write, plan), self._commit, seconds)
@@ -96,49 +102,25 @@ class SaveSteps:
 
     def _describe(self, last_outcome: LastOutcome) -> LocalPlan:
         fault_point("save.describe")
-        if isinstance(self._task.state, Exception):
-            raise self._task.state
-        self._state = state = self._task.state
+        self._state = state = self._task.ready_state()
         writer, policy, has_peers = self._writer, self._policy, self._rounds.size > 1
-        self._metas = state.metas(share=writer.has_chunks)
         if policy is assignment.majority:
             self._rounds.share(state.to_share())
-        # A file of whole tensors is an export, and has no place for each rank's buffers.
-        buffers = state.keys_of_kind("own") if has_peers and writer.has_chunks else []
-        return LocalPlan(
-            terms=f"{type(writer).__name__} and {policy.__name__}",
-            last_outcome=last_outcome,
-            metas=self._metas,
-            paths=state.paths,
-            models=state.models,
-            optimizers=state.optimizers,
-            spaces={space: source.client.rank for space, source in state.sources.items()},
-            samples=state.samples() if has_peers else {},
-            exact=state.keys_of_kind("exact"),
-            unchanged=state.unchanged,
-            buffer_checksums=self._checksums(buffers),
-            rank_key=state.rank_key,
-        )
+        terms = f"{type(writer).__name__} and {policy.__name__}"
+        plan = describe(state, terms, last_outcome, has_peers, writer.has_chunks, self._checksums)
+        self._metas = plan.metas
+        state.check_copies()
+        return plan
 
     def _assign(self, messages: list[Any]) -> list[WritePlan]:
         """Check the ranks' plans, choose the writers and claim the folder."""
         plans, writer = [LocalPlan(*message) for message in messages], self._writer
-        refuse_after_unseen_failure([LastOutcome(*plan.last_outcome) for plan in plans])
-        for plan in plans:
-            plan.metas.update({key: _meta(*fields) for key, fields in plan.metas.items()})
-        own_keys = reconcile(plans)
-        by_key = assignment.agree([plan.metas for plan in plans])
-        replicas.compare([plan.samples for plan in plans])
-        chosen = assignment.assign(by_key, len(plans), self._policy)
-        paths: dict[str, Path] = {}
-        models: dict[str, dict[str, str]] = {}
+        own_keys, self._contents = settle(plans, self._policy)
+        chosen = self._contents.chosen
         present: dict[str, list[int | None]] = {}
         for plan in plans:
-            paths |= plan.paths
-            models = plan.models | models
             for space, space_rank in plan.spaces.items():
                 present.setdefault(space, []).append(space_rank)
-        self._contents = IndexContents(chosen, paths, models)
         save_id = secrets.token_hex(8)
         writer.prepare(chosen, save_id, self._request.admit)
         fault_point("save.assigned")
@@ -178,6 +160,7 @@ class SaveSteps:
                 plan.save_id, self._rounds.rank, writes, self._task.checked(batches)
             )
         fault_point("save.written")
+        self._request.written()
         return WriteReport(files, state.versions, checksums.result() if plan.exact else {})
 
     def _commit(self, messages: list[Any]) -> list[None]:
@@ -218,12 +201,3 @@ class SaveSteps:
             if own:
                 pin.read([view for view, _ in own], [into for _, into in own])
         self._state.complete(wanted, self._rounds.fetch)
-
-
-def _meta(shape: Any, dtype: str, boxes: Any, *rest: Any) -> LocalTensorMeta:
-    return LocalTensorMeta(shape, dtype, _boxes(boxes), *rest)
-
-
-@lru_cache(1024)
-def _boxes(boxes: tuple[tuple[Shape, Shape], ...]) -> tuple[Box, ...]:
-    return tuple(Box(*box) for box in boxes)

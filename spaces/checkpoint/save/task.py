@@ -76,6 +76,13 @@ class SaveTask:
         """Call this before the work reads the caller's state. `wake` makes its waits `check`."""
         self._wake = wake
 
+    def ready_state(self) -> LocalState:
+        """The state, with all of its copies made. Raises if it cannot be saved."""
+        if isinstance(self.state, Exception):
+            raise self.state
+        self.state.finish_copies()
+        return self.state
+
     def check(self) -> None:
         if self.stopped_by is not None:
             raise CheckpointError(f"The {self} was stopped by {self.stopped_by!r}.")
@@ -116,7 +123,7 @@ class SaveTask:
     def _end(self, failure: BaseException | None) -> None:
         # Neither the task nor a traceback may keep the copy's buffer from the next save.
         if isinstance(self.state, LocalState):
-            self.state.tensors.clear()
+            self.state.release()
         self.future.failure = cause = failure
         if self.background and failure is not None:
             if self.stopped_by is None:

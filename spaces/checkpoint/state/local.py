@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -13,7 +13,7 @@ from spaces.adapters.conversions import held_of
 from spaces.adapters.leaves import is_leaf, localize, memory_key
 from spaces.adapters.shards import LocalShards
 from spaces.checkpoint.assignment import LocalTensorMeta
-from spaces.checkpoint.state import replicas, staleness, values
+from spaces.checkpoint.state import overlap, replicas, staleness, values
 from spaces.checkpoint.state.containers import is_module_state_dict
 from spaces.checkpoint.state.restoring import Entry
 from spaces.checkpoint.state.tree import Tree
@@ -22,11 +22,11 @@ from spaces.sources.paths import Path, is_inside, key_of, stem_of
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor
 from spaces_core.device import devices
-from spaces_core.device.copying import copy_all
+from spaces_core.device.copying import Pair, copy_all
 from spaces_core.dtypes import VALUE, dtype_name
 from spaces_core.errors import LayoutError
 from spaces_core.geometry.boxes import Box
-from spaces_core.host.buffers import BufferPool
+from spaces_core.host.buffers import Kinds
 from spaces_core.host.tensors import torch_dtype
 from spaces_core.host.values import unpack
 from spaces_core.manifest import TensorInfo
@@ -37,6 +37,8 @@ from spaces_core.manifest import TensorInfo
 # "close": the copies are trained alike, but may drift apart by rounding.
 # "exact": the copies must be the same.
 Kind = Literal["first", "own", "close", "exact"]
+# Gives a tensor of each kind, all in one buffer that is page-locked for the device.
+Divide = Callable[[Kinds, torch.device], list[torch.Tensor]]
 # Boxes of keys, each with the tensor that is to receive its values.
 Wanted = Sequence[tuple[str, Box, torch.Tensor]]
 
@@ -60,6 +62,9 @@ class LocalState:
     ) -> None:
         tree = Tree(state, space)
         tree.add_optimizers()
+        self._tree: Tree | None = tree
+        # The copies that an overlapped save has put off.
+        self._late: overlap.LateCopies | None = None
         self.paths: dict[str, Path] = {}
         self.tensors: dict[str, LocalShards] = {}
         self.sources = ViewsBySpace()
@@ -108,6 +113,22 @@ class LocalState:
         self.unchanged = staleness.unchanged_keys(tree)
         # The name under which this rank's own buffers are saved.
         self.rank_key = tree.rank_key if self.keys_of_kind("own") else ""
+
+    @staticmethod
+    def of_copy(
+        paths: Mapping[str, Path],
+        tensors: dict[str, LocalShards],
+        aliases: Mapping[str, str],
+        plain: dict[str, Any],
+        models: Mapping[str, Mapping[str, str]],
+    ) -> LocalState:
+        """This rank's part of an earlier save, whose ranks have already settled their keys."""
+        state = LocalState({})
+        state.paths, state.values = dict(paths), plain
+        state.tensors = {key: tensors[aliases.get(key, key)] for key in tensors}
+        state._twins = {key: aliases.get(key, key) for key in tensors}
+        state.models = {prefix: dict(files) for prefix, files in models.items()}
+        return state
 
     def _record_configs(self, modules: Mapping[str, torch.nn.Module]) -> None:
         """Only an export needs the configs, so one that cannot be written must not stop a save."""
@@ -186,8 +207,13 @@ class LocalState:
         found = {key: replicas.sample(self.tensors[key]) for key in self.keys_of_kind("close")}
         return {key: sample for key, sample in found.items() if sample is not None}
 
-    def detach(self, pool: BufferPool, world_size: int) -> None:
-        """Replace everything with copies, so that the state may change from now on."""
+    def detach(self, divide: Divide, world_size: int, *, overlapped: bool = False) -> None:
+        """Replace everything with copies, so that the state may change from now on.
+
+        If `overlapped`, what only an optimizer changes is left for `finish_copies`.
+        """
+        late = overlap.stepped_entries(self._tree) if overlapped and self._tree else {}
+        self._tree = None
         self.values = {key: values.duplicate(key, value) for key, value in self.values.items()}
         originals = {key: local for key, local in self.tensors.items() if self._twins[key] == key}
         wanted = {key: [box for box, _ in local.boxes] for key, local in originals.items()}
@@ -202,17 +228,39 @@ class LocalState:
                     wanted[key], kinds[key] = list(boxes), (meta.shape, torch_dtype(meta.dtype))
         kinds = {key: (shape, self._saved_dtype(key, own)) for key, (shape, own) in kinds.items()}
         boxes_wanted = [(b.length, kinds[k][1]) for k in wanted for b in wanted[k]]
-        blanks = iter(pool.divide(boxes_wanted, self.device))
+        blanks = iter(divide(boxes_wanted, self.device))
         copies = {k: LocalShards(*kinds[k], [(b, next(blanks)) for b in wanted[k]]) for k in wanted}
-        copy_all(
-            (blank, held)
-            for key, local in originals.items()
-            for (_, blank), (_, held) in zip(copies[key].boxes, local.boxes)
-        )
+
+        def pairs(keys: Iterable[str]) -> Iterator[Pair]:
+            for key in keys:
+                for (_, blank), (_, held) in zip(copies[key].boxes, originals[key].boxes):
+                    yield blank, held
+
+        copy_all(pairs(key for key in originals if key not in late))
+        if late:
+            self._late = overlap.LateCopies(list(pairs(filter(late.get, originals))), late)
+            self._late.listen()
         for source in self.sources.values():
             self._copy_views(source, copies)
         self.tensors = copies | {key: copies[twin] for key, twin in self._twins.items()}
         self.sources, self.device = ViewsBySpace(), devices.CPU
+
+    def finish_copies(self) -> None:
+        """Make the copies that `detach` has put off. Call `check_copies` before trusting them."""
+        if self._late is not None:
+            self._late.copy()
+
+    def check_copies(self) -> None:
+        if self._late is not None:
+            self._late.check()
+            self._late.drop()
+
+    def release(self) -> None:
+        """Let go of the tensors, and of the buffer that their copies are in."""
+        if self._late is not None:
+            self._late.drop()
+        self._tree = None
+        self.tensors.clear()
 
     def _copy_views(self, source: SpaceViews, copies: Mapping[str, LocalShards]) -> None:
         """Fetch a space's views in one batch, which gives them one version.
