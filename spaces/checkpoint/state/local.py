@@ -78,7 +78,8 @@ class LocalState:
         self._twins: dict[str, str] = {}
         self._dtype, self._uncast = dtype, set[str]()
         modules = {stem_of(path): module for path, module in tree.modules.items()}
-        self._in_float32 = precision.kept_keys(tree.entries, modules, dtype)
+        items = {key: entry.value for key, entry in tree.entries.items()} if dtype else {}
+        self._in_float32 = precision.kept_keys(items, modules, dtype)
         first: dict[Hashable, str] = {}
         for key, (path, value, owner) in tree.entries.items():
             self.paths[key] = path
