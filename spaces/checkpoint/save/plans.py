@@ -19,7 +19,7 @@ from spaces.adapters.shards import LocalShards
 from spaces.checkpoint import assignment
 from spaces.checkpoint.assignment import LocalTensorMeta, Policy
 from spaces.checkpoint.save.failures import LastOutcome, refuse_after_unseen_failure
-from spaces.checkpoint.state import replicas
+from spaces.checkpoint.state import replicas, stages
 from spaces.checkpoint.state.local import LocalState
 from spaces.checkpoint.state.per_rank import OWN_BUFFERS
 from spaces.checkpoint.state.staleness import CHANGED
@@ -60,6 +60,10 @@ class LocalPlan(NamedTuple):
     buffer_checksums: dict[str, int]
     # The name under which this rank's own buffers are saved.
     rank_key: str
+    # The prefixes of the models whose tokenizers this rank has. One rank will send each.
+    companions: Sequence[str] = ()
+    # In an export, the rank's `stages.split_ties`, each with a checksum added.
+    split_ties: Mapping[str, Any] = {}
     # What a save to memory adds.
     in_memory: Any = None
 
@@ -78,6 +82,8 @@ class WritePlan(NamedTuple):
     # The keys and boxes that this rank writes, and the keys of which it reports a checksum.
     writes: Sequence[tuple[str, Any]]
     exact: Sequence[str]
+    # The prefixes of the models whose tokenizers this rank reports.
+    companions: Sequence[str] = ()
 
 
 class WriteReport(NamedTuple):
@@ -88,6 +94,7 @@ class WriteReport(NamedTuple):
     # The version at which the rank has read each space.
     versions: dict[str, int]
     checksums: dict[str, int]
+    companions: Mapping[str, str] = {}
 
 
 def checksum(local: LocalShards) -> int:
@@ -114,6 +121,7 @@ def describe(
     """This rank's first message. `has_chunks` is the attribute of the format's writer."""
     # A file of whole tensors is an export, and has no place for each rank's buffers.
     buffers = state.keys_of_kind("own") if has_peers and has_chunks else []
+    tied = checksums(list(state.split_ties) if has_peers else [])
     return LocalPlan(
         terms=terms,
         last_outcome=last_outcome,
@@ -127,6 +135,8 @@ def describe(
         unchanged=state.unchanged,
         buffer_checksums=checksums(buffers),
         rank_key=state.rank_key,
+        companions=list(state.companions),
+        split_ties={key: (*state.split_ties[key], crc) for key, crc in tied.items()},
     )
 
 
@@ -159,6 +169,10 @@ def reconcile(plans: list[LocalPlan]) -> list[dict[str, str]]:
             )
     own_keys = _renumber_groups(plans)
     _drop_stale(plans)
+    for key in stages.repeated_keys([p.split_ties for p in plans], [p.metas for p in plans]):
+        for plan in plans:
+            plan.metas.pop(key, None)
+            plan.samples.pop(key, None)
     for key, _, rank in _differences(plan.buffer_checksums for plan in plans):
         # The lowest rank's buffer keeps the plain key.
         plan = plans[rank]

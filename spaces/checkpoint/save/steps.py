@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from spaces.adapters.companions import PACKED
 from spaces.adapters.shards import shared_box
 from spaces.checkpoint import assignment
 from spaces.checkpoint.assignment import Policy
@@ -126,11 +127,13 @@ class SaveSteps:
         fault_point("save.assigned")
         for_all = save_id, chosen.nbytes, os.fsencode(str(writer.folder)), writer.claim.name
         holders = Counter(key for plan in plans for key in plan.exact)
-        answers = []
+        answers, asked = [], set[str]()
         for plan, writes, own in zip(plans, chosen.writes, own_keys):
             renamed = [(own.get(key, key), box) for key, box in writes]
             to_compare = [key for key in plan.exact if holders[key] > 1]
-            answers.append(WritePlan(*for_all, present, renamed, to_compare))
+            to_report = [prefix for prefix in plan.companions if prefix not in asked]
+            asked.update(to_report)
+            answers.append(WritePlan(*for_all, present, renamed, to_compare, to_report))
         return answers
 
     def _write(self, plan: WritePlan) -> WriteReport:
@@ -161,13 +164,18 @@ class SaveSteps:
             )
         fault_point("save.written")
         self._request.written()
-        return WriteReport(files, state.versions, checksums.result() if plan.exact else {})
+        packed = {prefix: state.companions[prefix].packed() for prefix in plan.companions}
+        return WriteReport(files, state.versions, checksums.result() if plan.exact else {}, packed)
 
     def _commit(self, messages: list[Any]) -> list[None]:
         fault_point("save.commit")
         reports = [WriteReport(*message) for message in messages]
         compare_reports(reports)
-        self._writer.commit(self._contents, [report.files for report in reports])
+        models = dict(self._contents.models)
+        for report in reports:
+            models |= {at: {**models[at], PACKED: text} for at, text in report.companions.items()}
+        contents = self._contents._replace(models=models)
+        self._writer.commit(contents, [report.files for report in reports])
         self._request.committed()
         return [None] * len(reports)
 

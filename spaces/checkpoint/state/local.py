@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 import torch
 
-from spaces.adapters import huggingface, precision
+from spaces.adapters import companions, huggingface, precision
 from spaces.adapters.conversions import held_of
 from spaces.adapters.leaves import is_leaf, localize, memory_key
 from spaces.adapters.shards import LocalShards
 from spaces.checkpoint.assignment import LocalTensorMeta
-from spaces.checkpoint.state import overlap, replicas, staleness, values
+from spaces.checkpoint.state import overlap, replicas, stages, staleness, values
 from spaces.checkpoint.state.containers import is_module_state_dict
 from spaces.checkpoint.state.restoring import Entry
 from spaces.checkpoint.state.tree import Tree
@@ -103,6 +103,10 @@ class LocalState:
         self.models: dict[str, dict[str, str]] = {}
         # For each key of a transformers model's files, its view of the model's own keys.
         self._in_files: Mapping[str, View] = {}
+        # The tokenizer of each of those models that has one.
+        self.companions: dict[str, companions.Companions] = {}
+        # In an export, the keys that are tied to a weight of another pipeline stage.
+        self.split_ties: dict[str, tuple[str, bool]] = {}
         if as_pretrained:
             self._rename_for_files(tree)
         else:
@@ -136,7 +140,12 @@ class LocalState:
         for stem, module in modules.items():
             with suppress(Exception):
                 for prefix, model in huggingface.models_in(module).items():
-                    self.models[stem + prefix] = huggingface.config_files(model, self._dtype)
+                    self._record_model(stem + prefix, model)
+
+    def _record_model(self, prefix: str, model: Any) -> None:
+        self.models[prefix] = huggingface.config_files(model, self._dtype)
+        if found := companions.of(model):
+            self.companions[prefix] = found
 
     def _rename_for_files(self, tree: Tree) -> None:
         """Give the tensors the keys and the shapes that `save_pretrained` would."""
@@ -146,7 +155,7 @@ class LocalState:
                 'format="hf" takes a transformers model itself, with no dict around it. For any '
                 'other state, use format="safetensors".'
             )
-        self.models[""] = huggingface.config_files(model, self._dtype)
+        self._record_model("", model)
         held, twins = self.tensors, self._twins
         own = {
             key: View.whole(TensorInfo(key, shape, dtype_name(dtype)))
@@ -154,6 +163,7 @@ class LocalState:
         }
         views = huggingface.to_files(model, own, lambda one, other: twins[one] == twins[other])
         self._in_files = views
+        self.split_ties = stages.split_ties(huggingface.ties(model), own, views)
         self.tensors = {key: held_of(view, held) for key, view in views.items()}
         self.paths = {key: (key,) for key in (*views, *self.values)}
         self._twins = {key: key for key in views}
