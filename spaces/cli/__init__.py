@@ -22,7 +22,7 @@ from spaces.cli.commands.plan import plan
 from spaces.cli.commands.serve import serve
 from spaces.cli.commands.top import top
 from spaces.cli.commands.verify import verify
-from spaces.cli.output import Terminated, warn
+from spaces.cli.output import Terminated, escape_logs, print_traceback, warn
 from spaces_core.errors import SpacesError
 from spaces_core.limits import PROTOCOL
 
@@ -62,6 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run a command and exit. A failure is one line on stderr."""
     arguments = sys.argv[1:] if arguments is None else arguments
     signal.signal(signal.SIGTERM, _terminate)
+    escape_logs()
     # gRPC logs a failed bind or handshake itself, beside the error that it raises.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
@@ -77,6 +78,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         status = 128 + signal.SIGINT
     except Terminated:
         status = 128 + signal.SIGTERM
+    except Exception:
+        print_traceback()
+        status = _FAILED
     sys.exit(status or 0)
 
 
