@@ -42,8 +42,8 @@ class Checkpoints:
     """Saves each step to `<root>/step-<n>` or to memory, and resumes from the newest.
 
     `root` is a folder or a bucket's URL. `keep` is how many steps stay there, and with None nothing
-    is deleted. `space` and `policy` are as for `spaces.save`. Every rank makes the same calls in
-    the same order, except that any process may call `steps`.
+    is deleted. `space` and `policy` are as for `spaces.save`, and `trust` is as for `spaces.load`.
+    Every rank makes the same calls in the same order, except that any process may call `steps`.
 
     `memory` is the folder in which each host keeps its part of the newest steps, and is /dev/shm by
     default. `replicas` is how many other hosts get a copy. A job uses no such memory until it has
@@ -59,6 +59,7 @@ class Checkpoints:
         *,
         memory: str | os.PathLike[str] | None = None,
         replicas: int = 1,
+        trust: bool = False,
     ) -> None:
         if keep is not None and integer(keep, "keep") < 1:
             raise SettingError(f"`keep` is {keep}. Keep at least 1, or pass None to keep all.")
@@ -66,6 +67,8 @@ class Checkpoints:
         if self._replicas < 0:
             raise SettingError(f"`replicas` is {replicas}. Pass 0 or more.")
         self._space, self._policy = space, assignment.policy_named(policy)
+        expect(trust, bool, "trust")
+        self._trust = trust
         self._root = Root(locate(root, "root"))
         self._line = Line(self._root, keep)
         self._ranks = Together(space, self._root.path)
@@ -79,8 +82,6 @@ class Checkpoints:
         # Whether `close` also frees what dead jobs have left for this root.
         self._is_heir = False
         self._has_warned = False
-        # An estimate of the bytes of the steps that the next save sets aside.
-        self._later_bytes = 0
         # Where the last `restore` found its step.
         self.restored_from: Literal["memory", "storage"] | None = None
 
@@ -107,7 +108,7 @@ class Checkpoints:
         self._look_at_memory(step)
         self._has_begun = self._knows_memory = self._is_heir = True
         report = call.make(state, self._request(step)).result()
-        self._later_bytes = 0
+        self._line.later_bytes = 0
         return report
 
     @counted(lambda self, **_: SaveCall(self._space))
@@ -139,7 +140,7 @@ class Checkpoints:
             )
         future, self._pending = call.make(state, request), call.task
         self._has_begun = self._knows_memory = self._is_heir = True
-        future.add_done_callback(self._note_end)
+        future.add_done_callback(partial(_note_end, self._line))
         return future
 
     def persist(self) -> int | None:
@@ -220,7 +221,7 @@ class Checkpoints:
         """
         self.restored_from = None
         restore = Restore(self._root, self._line, self._buffers, self._ranks)
-        found = restore.run(state, step, strict=strict)
+        found = restore.run(state, step, strict=strict, trust=self._trust)
         self._knows_memory = True
         if found is None:
             self._line.start(())
@@ -229,16 +230,11 @@ class Checkpoints:
         self._ranks.queue().positions.forget_steps()
         self._line.restored(found.step, found.later, None if found.save is None else found.save.id)
         self._buffers.restored(found.save)
-        self._has_begun, self._later_bytes = True, found.later_bytes
+        self._has_begun, self._line.later_bytes = True, found.later_bytes
         self.restored_from = "storage" if found.save is None else "memory"
         if found.save is not None:
             self._uses_memory = self._is_heir = True
         return found.step
-
-    def _note_end(self, future: Any) -> None:
-        # `exception` would count as the program's look at a failure.
-        if future.failure is None:
-            self._later_bytes = 0
 
     def _refuse_second_run(self, step: int) -> None:
         """Each rank checks the step itself, so that the call raises, and not only its future."""
@@ -270,7 +266,7 @@ class Checkpoints:
             DcpWriter,
             self._policy,
             admit=partial(self._line.admit, step),
-            admit_seconds=self._later_bytes / SLOWEST_BYTES_PER_SECOND,
+            admit_seconds=self._line.later_bytes / SLOWEST_BYTES_PER_SECOND,
             committed=partial(self._line.committed, step),
         )
 
@@ -312,10 +308,16 @@ class Checkpoints:
         SaveCall(self._space).make(state, request)
 
 
+def _note_end(line: Line, future: Any) -> None:
+    # `exception` would count as the program's look at a failure.
+    if future.failure is None:
+        line.later_bytes = 0
+
+
 def _step(step: object) -> int:
     number = integer(step, "step")
-    if number < 0:
-        raise SettingError(f"The step is {number}, and cannot be negative.")
+    if not 0 <= number < 10**19:
+        raise SettingError(f"The step is {number}, and cannot be negative or have 20 digits.")
     return number
 
 

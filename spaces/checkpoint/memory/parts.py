@@ -35,6 +35,7 @@ from spaces_core.geometry.boxes import Box
 from spaces_core.host import libc, memory
 from spaces_core.threads.workers import map_aside
 
+COMPANIONS = "\0companions of "
 # Less than this is not worth another thread.
 _THREAD_BYTES = 32 << 20
 _MOST_THREADS = 8
@@ -58,6 +59,11 @@ class Chunk(NamedTuple):
         """The chunk whose fields have come through msgpack."""
         key, box, *rest = fields
         return Chunk(key, box and Box(*box), *rest)
+
+
+def companions_key(prefix: str) -> str:
+    """The key of the chunk that has a model's tokenizer. It is no key of a state."""
+    return f"{COMPANIONS}{prefix}"
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:

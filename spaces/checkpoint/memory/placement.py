@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from spaces.checkpoint.memory.parts import Chunk
+from spaces.checkpoint.memory.parts import COMPANIONS, Chunk
 from spaces_core.geometry.boxes import Box
 
 ChunkId = tuple[str, Box | None]
@@ -51,6 +51,9 @@ def place(
     placement = Placement([[] for _ in hosts], [[] for _ in hosts], len(holders))
     for name, alike in holders.items():
         writer = writers.get(name, alike[0][0])
+        if name[0].startswith(COMPANIONS):
+            # A tokenizer is no part of a rank's share, so one copy on each host will do.
+            alike = list({hosts[one[0]]: one for one in reversed(alike)}.values())
         for rank, chunk in alike:
             placement.own[rank].append(Chunk(*chunk[:5], writer))
         covered = {hosts[rank] for rank, _ in alike}

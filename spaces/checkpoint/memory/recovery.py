@@ -90,9 +90,7 @@ class Recovery:
                 attempts.append(Attempt(save, files, hosts, originals >= save.chunks, nbytes))
         return attempts
 
-    def read(
-        self, attempt: Attempt, work: Callable[[MemorySource], object], *, trusted: bool
-    ) -> bool:
+    def read(self, attempt: Attempt, work: Callable[[MemorySource], object]) -> bool:
         """Have every rank call `work` with the step, if it is whole. Gives whether all could."""
         readers: dict[str, PartReader] = {}
         step = self._find(attempt, readers)
@@ -106,7 +104,7 @@ class Recovery:
         queue = self._queue()
         link = Link(queue.client, queue.side_channel("memory")) if is_spread else None
         folder, rank = self._buffers.folder, queue.rank
-        source = MemorySource(folder, step, rank, readers, link, trusted=trusted)
+        source = MemorySource(folder, step, rank, readers, link)
 
         def load() -> bool:
             source.publish()
@@ -138,7 +136,7 @@ class Recovery:
         if step is None:
             return None
         folder, rank = self._buffers.folder, self._queue().rank
-        with closing(MemorySource(folder, step, rank, readers, None, trusted=False)) as source:
+        with closing(MemorySource(folder, step, rank, readers, None)) as source:
             return source.own_state(), partial(_check_unchanged, readers)
 
     def notes(self) -> tuple[list[str], list[int]]:

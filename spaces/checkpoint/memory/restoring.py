@@ -47,8 +47,8 @@ class Restore:
         self._root, self._ranks = root, ranks
         self._search, self._recovery = Search(root, line.damaged), Recovery(buffers, root, ranks)
 
-    def run(self, state: Any, step: int | None, *, strict: bool) -> Restored | None:
-        self._state = state
+    def run(self, state: Any, step: int | None, *, strict: bool, trust: bool) -> Restored | None:
+        self._state, self._trust = state, trust
         with Loading() as self._loading:
             found = self._load_newest(step)
             self._recovery.warn(None if found is None else found.step, is_newest=step is None)
@@ -111,10 +111,11 @@ class Restore:
             )
 
     def _read(self, attempt: Attempt) -> bool:
-        return self._recovery.read(attempt, self._fill, trusted=True)
+        return self._recovery.read(attempt, self._fill)
 
     def _fill(self, where: Location | Source) -> None:
-        self._plan = fill(Tree(self._state, self._ranks.space), where, Options(), self._loading)
+        tree = Tree(self._state, self._ranks.space)
+        self._plan = fill(tree, where, Options(), self._loading, trust=self._trust)
 
     def _load_folder(self, step: int) -> str | None:
         """Gives why the root's step cannot be read, if another step may do."""

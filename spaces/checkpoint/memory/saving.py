@@ -11,7 +11,8 @@ from __future__ import annotations
 import logging
 import secrets
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import msgpack
@@ -21,7 +22,7 @@ from spaces.adapters.shards import LocalShards
 from spaces.checkpoint import assignment
 from spaces.checkpoint.memory.buffers import Buffers
 from spaces.checkpoint.memory.files import Save
-from spaces.checkpoint.memory.parts import Chunk, PartWriter, bytes_of, checksums
+from spaces.checkpoint.memory.parts import Chunk, PartWriter, bytes_of, checksums, companions_key
 from spaces.checkpoint.memory.placement import ChunkId, place
 from spaces.checkpoint.run.line import Line
 from spaces.checkpoint.save.failures import LastOutcome
@@ -147,21 +148,20 @@ class MemorySave:
 
     def _describe(self, last_outcome: LastOutcome) -> LocalPlan:
         state = self._rounds.task.ready_state()
-        chunks = self._list_chunks(state)
+        chunks, buffers = self._tensor_chunks(state), self._buffers
         state.check_copies()
-        buffers = self._buffers
 
         def crcs(keys: Sequence[str]) -> dict[str, int]:
             return {key: _joint_crc(chunks[key]) for key in keys}
 
+        plan = describe(state, "memory", last_outcome, self._rounds.size > 1, True, crcs)
         held = _Held(
             *(self._request, buffers.host(), sorted(buffers.kept), buffers.serial),
-            *(chunks, state.versions, self._problem),
+            *(chunks | self._value_chunks(state), state.versions, self._problem),
         )
-        plan = describe(state, "memory", last_outcome, self._rounds.size > 1, True, crcs)
         return plan._replace(in_memory=held)
 
-    def _list_chunks(self, state: LocalState) -> dict[str, Sequence[Chunk]]:
+    def _tensor_chunks(self, state: LocalState) -> dict[str, Sequence[Chunk]]:
         data, base = bytes_of(self._data), self._data.data_ptr()
         places = {
             key: [(box, tensor.data_ptr() - base, tensor.nbytes) for box, tensor in local.boxes]
@@ -170,15 +170,22 @@ class MemorySave:
         # Tied tensors share their bytes.
         ranges = list({place[1:] for some in places.values() for place in some if place[2]})
         crcs = dict(zip(ranges, checksums([data[at : at + size] for at, size in ranges])))
-        chunks: dict[str, Sequence[Chunk]] = {
+        return {
             key: [Chunk(key, box, at, size, crcs[at, size]) for box, at, size in some if size]
             for key, some in places.items()
         }
-        self._values = bytearray()
-        for key, value in state.values.items():
-            packed = serialize(value)
-            chunks[key] = [Chunk(key, None, len(self._values), len(packed), crc32(packed))]
-            self._values += packed
+
+    def _value_chunks(self, state: LocalState) -> dict[str, Sequence[Chunk]]:
+        chunks: dict[str, Sequence[Chunk]] = {}
+        values = {key: _with_crc(serialize(value)) for key, value in state.values.items()}
+        # The tokenizers come last, since most ranks will not have to store them.
+        values |= {
+            companions_key(at): _encoded(one.packed()) for at, one in state.companions.items()
+        }
+        self._values, start = [packed for packed, _ in values.values()], 0
+        for key, (packed, crc) in values.items():
+            chunks[key] = [Chunk(key, None, start, len(packed), crc)]
+            start += len(packed)
         return chunks
 
     def _assign(self, messages: list[Any]) -> list[_Answer]:
@@ -204,7 +211,7 @@ class MemorySave:
         chunks = [
             [
                 Chunk.of((key, *fields[1:]))
-                for key in plan.metas
+                for key in (*plan.metas, *map(companions_key, plan.companions))
                 if key not in chosen.aliases
                 for fields in held.chunks.get(own.get(key, key), ())
             ]
@@ -227,9 +234,14 @@ class MemorySave:
     def _store(self, save: Save, answer: _Answer) -> None:
         rounds = self._rounds
         rounds.task.agree()
+        own = list(map(Chunk.of, answer.own))
+        end = max((chunk.start + chunk.size for chunk in own if chunk.box is None), default=0)
+        starts = accumulate(map(len, self._values), initial=0)
+        values = bytearray().join(one for one, at in zip(self._values, starts) if at < end)
         if answer.is_sender:
-            values = torch.frombuffer(self._values + b"\0", dtype=torch.uint8)
-            whole = {_name(rounds.rank, False): self._data, _name(rounds.rank, True): values}
+            whole = {_name(rounds.rank, False): self._data}
+            if values:
+                whole[_name(rounds.rank, True)] = torch.frombuffer(values, dtype=torch.uint8)
             rounds.share({name: _as_shards(data) for name, data in whole.items() if len(data)})
         if self._part is None:
             self._take(len(self._data))
@@ -238,7 +250,7 @@ class MemorySave:
             copies.clear()
         self._buffers.is_in_doubt = True
         seal = partial(self._seal, save, answer.contents)
-        seal(self._part, answer.own, bytes(self._values), is_replica=False)
+        seal(self._part, own, bytes(values), is_replica=False)
         fault_point("memory.sealed")
         if answer.fetched:
             fetched = [(sender, Chunk.of(fields)) for sender, fields in answer.fetched]
@@ -316,6 +328,15 @@ def _name(sender: int, is_value: bool) -> str:
 
 def _as_shards(data: torch.Tensor) -> LocalShards:
     return LocalShards((len(data),), torch.uint8, [(Box.whole((len(data),)), data)])
+
+
+def _with_crc(data: bytes) -> tuple[bytes, int]:
+    return data, crc32(data)
+
+
+@lru_cache(4)
+def _encoded(text: str) -> tuple[bytes, int]:
+    return _with_crc(text.encode())
 
 
 def _joint_crc(chunks: Sequence[Sequence[Any]]) -> int:

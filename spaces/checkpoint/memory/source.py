@@ -12,15 +12,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+from spaces.adapters.companions import PACKED, Companions
 from spaces.adapters.shards import LocalShards
 from spaces.checkpoint.memory.files import Folder, Save
-from spaces.checkpoint.memory.parts import Chunk, PartReader, bytes_of, threads_for
+from spaces.checkpoint.memory.parts import Chunk, PartReader, bytes_of, companions_key, threads_for
 from spaces.checkpoint.memory.placement import ChunkId
 from spaces.checkpoint.save.batches import Serialized
 from spaces.checkpoint.state.local import LocalState
 from spaces.publish.mailbox import Mailbox, unpack
 from spaces.sources.catalog import CheckpointCatalog
 from spaces.sources.checkpoint import CheckpointSource, ChunkReads
+from spaces.sources.pickles.archive import load_archive
+from spaces.sources.source import ConfigFiles
 from spaces.storage.local import LocalPath
 from spaces_client.client import Client, Progress
 from spaces_client.plan.views import View
@@ -109,13 +112,11 @@ class MemorySource(CheckpointSource):
         rank: int,
         readers: dict[str, PartReader],
         link: Link | None,
-        *,
-        trusted: bool,
     ) -> None:
         self._folder, self._step, self._rank = folder, step, rank
         self._readers, self._link = readers, link
         self._own = [part for part in step.parts if part.rank == rank]
-        super().__init__(LocalPath(folder.path), trusted=trusted)
+        super().__init__(LocalPath(folder.path))
 
     def __str__(self) -> str:
         return f"step {self._step.save.step} in {self._folder.memory}"
@@ -153,14 +154,26 @@ class MemorySource(CheckpointSource):
             data = self._tensor(*place)
             if box is not None:
                 tensors[key].boxes.append((box, data))
-            else:
+            elif key in catalog.infos:
                 values[key] = Serialized(bytes(bytes_of(data)))
-        return LocalState.of_copy(catalog.paths, tensors, catalog.aliases, values, catalog.models)
+        state = LocalState.of_copy(catalog.paths, tensors, catalog.aliases, values, catalog.models)
+        for prefix in catalog.models:
+            if own := held.get((companions_key(prefix), None)):
+                state.companions[prefix] = Companions(str(bytes_of(self._tensor(*own)), "ascii"))
+        return state
 
     def decode(self, name: str, data: torch.Tensor) -> Any:
-        import io
+        return load_archive(bytes(bytes_of(data)), f"{name!r} of {self}", self.trust)
 
-        return torch.load(io.BytesIO(data.numpy().tobytes()), weights_only=not self.trusted)
+    def config_files(self) -> ConfigFiles:
+        models = {prefix: dict(files) for prefix, files in self._catalog.models.items()}
+        for prefix, files in models.items():
+            place = self._catalog.places.get((companions_key(prefix), None))
+            if place is not None:
+                data = torch.empty(place[1].size, dtype=torch.uint8, device="cpu")
+                self._read_values([(place[1].key, data)])
+                files[PACKED] = str(bytes_of(data), "ascii")
+        return models
 
     def verify(self, progress: Progress | None = None) -> bool:
         """Every chunk was checked before the step was found to be whole."""
@@ -188,7 +201,6 @@ class MemorySource(CheckpointSource):
         remote: list[tuple[CheckedPart, Chunk, Box | None, torch.Tensor]] = []
         for key, held, box, target in wanted:
             part, chunk = self._catalog.locate(key, held)
-            self.bytes_read += target.nbytes
             if not self._is_here(part):
                 remote.append((part, chunk, box, target))
             elif held is None or box is None:

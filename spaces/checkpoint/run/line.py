@@ -68,6 +68,8 @@ class Line:
         self._settled: set[int] = set()
         # The steps that a restore could not read. They do not count towards `keep`.
         self.damaged: set[int] = set()
+        # An estimate of the bytes of the steps that the next save sets aside. All ranks have it.
+        self.later_bytes = 0
         self._serial = 0
         self.start(())
 

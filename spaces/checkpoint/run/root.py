@@ -17,7 +17,7 @@ from spaces.storage.local import LocalPath
 from spaces_core.errors import CheckpointError, SettingError
 from spaces_core.faults import fault_point
 
-_STEP = re.compile(r"step-(0|[1-9][0-9]*)")
+_STEP = re.compile(r"step-(0|[1-9][0-9]{0,18})")
 # With these errors, only one step's folder is closed to this job, and a restore may pass over it.
 # Any other error may be an outage of the storage, which is no reason to restore an older step.
 _CLOSED = (errno.EACCES, errno.EPERM, errno.ELOOP, errno.EILSEQ)

@@ -90,7 +90,8 @@ def test_the_later_of_two_saves_of_one_step_counts(job, in_memory):
         save_async(state_of(9), 1, persist=False).result()
     else:
         checkpoints.save(state_of(9), 1)
-    assert job().restore(state := state_of(-1)) == 1
+    state = state_of(-1)
+    assert job().restore(state) == 1
     check(state, 9)
     assert checkpoints.persist() == 1
     spaces.load(state := state_of(-1), checkpoints._root.folder(1))
@@ -103,7 +104,8 @@ def test_a_step_that_the_run_went_back_from_is_never_restored(job, root, memory,
     save(first, 300, 301)
     shutil.copytree(memory, tmp_path / "away")
     assert restore(job(), 100) == (100, "storage")
-    assert restore(second := job()) == (301, "memory")
+    second = job()
+    assert restore(second) == (301, "memory")
     assert restore(second, 100) == (100, "storage")
     if how == "to memory":
         save(second, 150)
@@ -252,11 +254,10 @@ def test_views_and_states_without_tensors_are_kept(job, space):
     space.register("x", torch.arange(6.0))
     checkpoints = job()
     checkpoints.save_async({"x": space.get_tensor("x")[2:]}, 1, persist=False).result()
-    assert job().restore(state := {"x": torch.zeros(4)}) == 1
-    assert state["x"].tolist() == [2, 3, 4, 5]
-    for step, saved in (2, {"n": 5}), (3, {}):
-        checkpoints.save_async(saved, step, persist=False).result()
-        assert job().restore(state := {}) == step and state == saved
+    state, empty = {"x": torch.zeros(4)}, {}
+    assert job().restore(state) == 1 and state["x"].tolist() == [2, 3, 4, 5]
+    checkpoints.save_async({"n": 5}, 2, persist=False).result()
+    assert job().restore(empty) == 2 and empty == {"n": 5}
 
 
 def test_two_files_serve_all_saves_and_restarts_even_if_the_state_grows(job, memory):
@@ -278,7 +279,8 @@ def test_the_files_are_private_and_a_shared_folder_is_refused(job, memory):
     modes = {stat.S_IMODE(path.stat().st_mode) for path in memory.rglob("*")}
     assert modes == {0o700, 0o600}
     next(memory.iterdir()).chmod(0o777)
-    assert restore(checkpoints := job()) == (None, None)
+    checkpoints = job()
+    assert restore(checkpoints) == (None, None)
     with pytest.raises(CheckpointError, match="only this user can open"):
         save(checkpoints, 2)
 

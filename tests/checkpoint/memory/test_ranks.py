@@ -63,10 +63,11 @@ def test_a_rank_that_is_a_step_ahead_leaves_the_last_step_whole(lab, root, hosts
     job.run(save, 1)
     job[1].run(inject_for_good, "memory.committed", lambda: threading.Event().wait())
     job[1].start(save, 2)
-    job[0].run(jobs.die_at, "memory.copied")
     # Rank 0 would wait for rank 1 to leave the call.
     job[0].run(lambda me: setattr(me.checkpoints._ranks.queue().client, "timeout", 0.5))
-    job[0].start(save, 2, 3)
+    job[0].run(save, 2)
+    job[0].run(jobs.die_at, "memory.copied")
+    job[0].start(save, 3)
     with pytest.raises(EOFError):
         job[0].result()
     jobs.kill(job)
