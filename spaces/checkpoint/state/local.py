@@ -10,7 +10,7 @@ import torch
 
 from spaces.adapters import companions, huggingface, precision
 from spaces.adapters.conversions import held_of
-from spaces.adapters.leaves import is_leaf, localize, memory_key
+from spaces.adapters.leaves import is_elsewhere, is_leaf, localize, memory_key
 from spaces.adapters.shards import LocalShards
 from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces.checkpoint.state import overlap, replicas, stages, staleness, values
@@ -82,6 +82,8 @@ class LocalState:
         self._in_float32 = precision.kept_keys(items, modules, dtype)
         first: dict[Hashable, str] = {}
         for key, (path, value, owner) in tree.entries.items():
+            if is_elsewhere(value):
+                continue
             self.paths[key] = path
             # A lone number is a counter or a rate, which must stay exact.
             is_number = owner == "user" and isinstance(value, torch.Tensor) and not value.ndim
