@@ -12,6 +12,7 @@ from torch import nn
 from spaces.adapters import fsdp1, fsdp2
 from spaces.adapters.leaves import Leaf
 from spaces.adapters.shards import is_instance
+from spaces_core.documents import too_deep
 from spaces_core.wording import first_few, warn
 
 # The attributes under which FSDP1, activation checkpointing and torch.compile keep a module.
@@ -81,7 +82,10 @@ def contents(model: nn.Module, prefix: str = "", visited: Visited | None = None)
                 if child is not None:
                     visit(path if name in wrapped else f"{path}{name}.", child)  # noqa: F821
 
-    visit(prefix, model)
+    try:
+        visit(prefix, model)
+    except RecursionError:
+        raise too_deep("The model") from None
     # The function refers to itself, and that cycle would keep the tensors until a collection.
     del visit
     return found
