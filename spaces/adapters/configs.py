@@ -113,7 +113,8 @@ def _made_safe(name: str, value: Any) -> Any:
 
 def _refuse_downloads(settings: Mapping[str, Any]) -> None:
     """transformers looks a backbone's name up on the Hub, and timm a name that has a scheme."""
-    is_given = settings.get("backbone_config") or settings.get("use_timm_backbone")
+    is_timm = settings.get("use_timm_backbone") or settings.get("model_type") == "timm_backbone"
+    is_given = is_timm or settings.get("backbone_config")
     for name in ("backbone", "architecture"):
         value = settings.get(name)
         if isinstance(value, str) and (":" in value or (name == "backbone" and not is_given)):

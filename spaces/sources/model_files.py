@@ -10,11 +10,10 @@ from spaces.adapters import companions
 from spaces.adapters.huggingface import CONFIG, GENERATION_CONFIG
 from spaces.publish.model_files import stem_for
 from spaces.sources.checkpoint import CheckpointSource
-from spaces.sources.folder import read_small
 from spaces.sources.source import ConfigFiles, Source
 from spaces.sources.space import SpaceSource
 from spaces.storage.base import Location
-from spaces_core.limits import check_amount
+from spaces_core.limits import MAX_CONFIG_BYTES, check_amount
 
 
 def companions_in(path: Location) -> companions.Files:
@@ -25,7 +24,7 @@ def companions_in(path: Location) -> companions.Files:
     def names_in(inner: str) -> list[str]:
         return (folder / inner).names() if inner else names or folder.names()
 
-    return companions.collect(names_in, lambda name: read_small(folder / name))
+    return companions.collect(names_in, lambda name: (folder / name).read_bytes(MAX_CONFIG_BYTES))
 
 
 def hand_companions(model: Any, source: Source, recorded: ConfigFiles, weight: str) -> None:

@@ -106,6 +106,8 @@ def _shrunk(settings, layers, divisor):
         # Either the number of heads shrinks, or the size of each.
         if divisor < 0 and "heads" in key:
             return max(1, value // -divisor)
+        if divisor < 0 and "intermediate" in key:
+            return min(value, 48)
         is_kept = re.search("heads" if divisor > 0 else "head_dim", key) or value < 64
         return value if is_kept else value // abs(divisor)
 

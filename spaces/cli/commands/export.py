@@ -190,9 +190,8 @@ def _given_configs(path: Location) -> dict[str, str]:
 
 def _text(path: Location) -> str:
     from spaces.adapters.configs import MAX_BYTES
-    from spaces.sources.folder import read_small
 
     try:
-        return read_small(path, MAX_BYTES).decode("utf-8-sig")
+        return path.read_bytes(MAX_BYTES).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise SettingError(f"{path} is not UTF-8, which transformers needs. Save it so.") from None
