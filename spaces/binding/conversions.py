@@ -12,9 +12,10 @@ from typing import Any
 
 from torch import nn
 
-from spaces.adapters import huggingface
+from spaces.adapters import huggingface, peft
 from spaces.adapters.leaves import Leaf, localize
 from spaces.adapters.modules import submodules
+from spaces.binding.adapted import AdaptedMatch, write_start
 from spaces.binding.computed import write
 from spaces.binding.mapping import Origin, names_in
 from spaces.sources.catalog import Catalog
@@ -48,12 +49,16 @@ def find_module(
 ) -> list[str]:
     """Give origins to the `entries` of a module, whose keys begin with `stem`.
 
-    Returns the entries that no file would hold, which `write_initial_values` can compute.
+    Returns the entries that the source is not meant to hold. Pass them to `write_initial_values`.
     """
     for key in [key for key in origins if key not in entries and key.startswith(stem)]:
         bare = stem + WRAPPERS.sub("", key[len(stem) :])
         if bare in entries and bare not in origins:
             origins[bare] = origins.pop(key)
+    if peft.is_adapted(module):
+        match = AdaptedMatch(module, stem, entries, origins)
+        if not match.is_whole():
+            return match.find(source, catalog, find_module)
     model = huggingface.pretrained(module)
     if model is None:
         return []
@@ -146,6 +151,9 @@ def _layer_number(layer: nn.Module | None) -> int | None:
 
 def write_initial_values(module: nn.Module, leaves: Mapping[str, Leaf]) -> None:
     """Compute entries that `from_pretrained` computes too, such as a table of sines."""
+    if leaves and peft.is_adapted(module):
+        write_start(module, leaves)
+        return
     for key, leaf in leaves.items():
         value = huggingface.initial_value(huggingface.pretrained(module), key)
         write(value, localize(leaf, repr(key)).boxes)

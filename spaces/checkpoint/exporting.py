@@ -14,11 +14,13 @@ import torch
 
 from spaces.adapters import configs, huggingface, precision
 from spaces.adapters.conversions import padding, windows
+from spaces.adapters.peft import ADAPTER_CONFIG
 from spaces.adapters.scales import is_coded
 from spaces.checkpoint import assignment
 from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces.checkpoint.save.batches import WriteBatcher
 from spaces.checkpoint.save.task import SaveTask
+from spaces.checkpoint.writers.adapter import AdapterWriter
 from spaces.checkpoint.writers.base import IndexContents, Write, WriteChunk
 from spaces.checkpoint.writers.safetensors import HuggingFaceWriter, checked_files
 from spaces.sources.source import Source
@@ -45,6 +47,11 @@ class ModelExport(NamedTuple):
     dtype: torch.dtype | None = None
     # For each model that is only a part of the views, the text of its config by its keys' prefix.
     inner_configs: Mapping[str, str] = {}
+
+    @property
+    def is_adapter(self) -> bool:
+        """Whether the views are a PEFT adapter under the keys of its file."""
+        return ADAPTER_CONFIG in self.files and all(k.startswith("base_model.") for k in self.views)
 
     def as_pretrained(self, *, is_partial: bool, is_arranged: bool = False) -> ModelExport:
         """Rearrange the views as `save_pretrained` would for the model of the config.
@@ -106,7 +113,9 @@ class ModelExport(NamedTuple):
 
         def run() -> int:
             task.begin()
-            with closing(HuggingFaceWriter(folder)) as writer:
+            with closing(
+                (AdapterWriter if self.is_adapter else HuggingFaceWriter)(folder)
+            ) as writer:
                 return self._write(writer, task, metas, files, progress)
 
         try:

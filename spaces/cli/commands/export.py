@@ -50,6 +50,10 @@ def export(
         str | None,
         typer.Option(metavar="PATH", help="The model's config.json, or a folder that has it."),
     ] = None,
+    lora: Annotated[
+        str | None,
+        typer.Option(metavar="merge|adapter", help="What to write of a checkpoint's PEFT model."),
+    ] = None,
     skip_dead_ranks: selection.SkipDeadRanks = False,
     as_json: options.Json = False,
 ) -> None:
@@ -70,11 +74,12 @@ def export(
         if dtype and isinstance(source, CheckpointSource):
             source = dequantized(source, dtype)
             catalog = source.catalog()
-        job = _plan(source, catalog, chosen, connection.wait_seconds, has_config=config is not None)
+        wait = connection.wait_seconds
+        job = _plan(source, catalog, chosen, wait, lora, has_config=config is not None)
         started, folder = time.perf_counter(), locate(target)
         files = _configs_in(folder) if config is None else _given_configs(locate(config))
         floats = torch_dtype(dtype) if dtype else None
-        with source.pin(list(job.views.values())) as pin, progress_bar("Exporting") as progress:
+        with job.source.pin([*job.views.values()]) as pin, progress_bar("Exporting") as progress:
             job = job._replace(source=pin, files={**job.files, **files}, dtype=floats)
             if config is not None:
                 job = job.as_pretrained(is_partial=bool(exclude), is_arranged=_is_arranged(source))
@@ -90,15 +95,22 @@ def export(
         f"Wrote {address if version is None else f'version {version}'} to {target}: "
         f"{count(len(job.views), 'tensor')}, {size(nbytes)}, in {seconds:.2f} s."
     )
-    if _CONFIG not in job.files:
+    if _CONFIG not in job.files and not job.is_adapter:
         say(f"For from_pretrained, add the model's {_CONFIG}.")
 
 
 def _plan(
-    source: Source, catalog: Catalog, chosen: selection.Selection, wait: float, *, has_config: bool
+    source: Source,
+    catalog: Catalog,
+    chosen: selection.Selection,
+    wait: float,
+    lora: str | None,
+    *,
+    has_config: bool,
 ) -> ModelExport:
     """Choose the views. Unless the user `has_config`, the source's own config decides the keys."""
     from spaces.checkpoint.exporting import ModelExport
+    from spaces.cli.adapter_export import plan_adapted
     from spaces.sources.checkpoint import CheckpointSource
     from spaces.sources.model_files import published_files
     from spaces.sources.space import SpaceSource
@@ -115,6 +127,8 @@ def _plan(
         own = models.get(chosen.prefix, {})
         files = {**published_files(source, chosen.prefix), **own}
         is_recorded = _CONFIG in files and _CONFIG not in own
+    if adapted := plan_adapted(source, chosen, lora, has_config=has_config):
+        return adapted
     views = chosen.views(catalog, source.begin(wait))
     job = ModelExport(source, views, files, inner_configs=_inner_configs(models, chosen.prefix))
     if has_config or _CONFIG not in files:
