@@ -47,7 +47,7 @@ def inflate(data: bytes, most: int, what: str) -> bytes:
 
 def check_records(records: Ints) -> None:
     if records.shape[1]:
-        layout_ids, lowest = records[LAYOUT_ID], records[: FROZEN_VERSION + 1].min(1).tolist()
+        layout_ids, lowest = records[LAYOUT_ID], records.min(1).tolist()
         if np.count_nonzero(layout_ids[1:] <= layout_ids[:-1]):
             raise malformed(MANIFEST, "its layout ids do not rise")
         if min(lowest[LAYOUT_ID], lowest[PIECE_ID]) < 1 or lowest[FROZEN_VERSION] < 0:
@@ -73,6 +73,7 @@ def check_geometry(geometry: Geometry) -> Geometry:
     return geometry
 
 
+@lru_cache(1024)
 def check_access(access: RouteInfo) -> RouteInfo:
     is_in_range = access.stream_port < 1 << 16 and access.pid < 1 << 31 and access.words < 1 << 62
     if not is_in_range or access.size_word > 256 or access.size_word % 8:

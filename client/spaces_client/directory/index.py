@@ -119,6 +119,9 @@ class ManifestIndex:
 
     def check(self, rank: int, manifest: Manifest) -> None:
         """Raise unless the manifest can follow from what is known of its rank."""
+        if not (manifest.complete or manifest.names or manifest.removed):
+            # This is each new snapshot. `apply` passes over any layout id that it does not know.
+            return
         known, layout_ids = self._ranks[rank], manifest.records[LAYOUT_ID]
         if manifest.removed and not set(manifest.removed).isdisjoint(layout_ids.tolist()):
             raise malformed("A manifest", "it both lists and removes a piece")
