@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from spaces_client.directory.channel import BootstrapAddress, Credentials, RankChannel
+from spaces_client.directory.bootstrap import BootstrapAddress
+from spaces_client.directory.channel import RankChannel
 from spaces_client.directory.index import ManifestIndex
 from spaces_client.directory.peer import OwnRank, Peer
 from spaces_client.plan.sharding import Holders
@@ -19,6 +20,7 @@ from spaces_core.faults import fault_point
 from spaces_core.geometry.arrays import Ints
 from spaces_core.limits import INTERNAL_PREFIX, STALL_SECONDS
 from spaces_core.manifest import Manifest, Roster
+from spaces_core.net.credentials import Credentials
 from spaces_core.net.network import host_id
 from spaces_core.seqlock import State
 from spaces_core.threads import workers
@@ -92,7 +94,8 @@ class Directory:
             address = member.address
             if self._bootstrap is not None and member.rank == roster.rank:
                 address = self._bootstrap.address
-            peers.append(Peer(member, RankChannel(address, self._credentials, member.incarnation)))
+            channel = RankChannel(address, self._credentials, member.incarnation, member.encrypted)
+            peers.append(Peer(member, channel))
         self.peers: list[Peer] = peers
         self.revision, self.layout = self.revision + 1, self.layout + 1
         self.route_generation += 1
