@@ -41,8 +41,13 @@ class ModuleState(NamedTuple):
             adapter.drop_gathered(unit)
 
 
-def contents(model: nn.Module, prefix: str = "", visited: Visited | None = None) -> ModuleState:
+def contents(
+    model: nn.Module, prefix: str = "", visited: Visited | None = None, *, notable: bool = False
+) -> ModuleState:
     """Walk through a model. If `visited` is given, each module and its prefix are added to it.
+
+    With `notable`, a module is left out of `visited` if its class is there already, and it has no
+    hook for saving or loading.
 
     This runs at every update and every pull, so it avoids Module's slow attribute lookup.
     """
@@ -53,7 +58,13 @@ def contents(model: nn.Module, prefix: str = "", visited: Visited | None = None)
 
     def visit(path: str, module: nn.Module) -> None:
         wrapped, fields = WRAPPED, module.__dict__
-        if visited is not None:
+        if visited is not None and (
+            not notable
+            or type(module) not in ordinary
+            or fields["_state_dict_hooks"]
+            or fields["_load_state_dict_pre_hooks"]
+            or fields["_load_state_dict_post_hooks"]
+        ):
             visited.append((path, module))
         if type(module) not in ordinary:
             if "_parameters" not in fields:

@@ -67,7 +67,7 @@ def _tensors_in(
     """
     if isinstance(node, nn.Module):
         visited: modules.Visited = []
-        found[stem] = modules.contents(node, stem, visited)
+        found[stem] = modules.contents(node, stem, visited, notable=True)
         if not are_plain(visited):
             return None
         items: dict[str, Any] = found[stem].leaves
