@@ -76,13 +76,13 @@ class OpenCheckpoint:
 
 
 def open_checkpoint(path: str | os.PathLike[str]) -> OpenCheckpoint:
-    """Open a DCP checkpoint, a Hugging Face folder or a safetensors file, by its path or its URL.
+    """Open a DCP or Hugging Face folder, or a safetensors or torch.save file, by path or URL.
 
     Any process may call it alone. It reads only the index, and never runs a checkpoint's code: a
     plain value that would need that raises when it is read. If the checkpoint is overwritten
     meanwhile, a read gives the values that were there at the opening, or raises `CheckpointError`.
     """
-    return OpenCheckpoint(open_files(locate(path), trusted=False))
+    return OpenCheckpoint(open_files(locate(path)))
 
 
 def source_of_checkpoint(saved: OpenCheckpoint) -> CheckpointSource:

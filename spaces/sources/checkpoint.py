@@ -18,6 +18,7 @@ from spaces.adapters.huggingface import CONFIG
 from spaces.adapters.scales import is_coded
 from spaces.sources.catalog import CheckpointCatalog, box_around
 from spaces.sources.dcp.metadata import NAME
+from spaces.sources.pickles.trust import Trust
 from spaces.sources.quantized.schemes import Quantization, find_quantization
 from spaces.sources.ranges import RangeReader
 from spaces.sources.source import ConfigFiles, Source
@@ -65,17 +66,17 @@ class _OpenLifetime(Lifetime):
 class CheckpointSource(Readable, Source):
     """It gives the checkpoint that was there when it was opened, or raises. Close it after use.
 
-    Opening raises `CheckpointError` for a missing or short file. Plain values are unpickled, so
-    those that would run code are refused unless the checkpoint is `trusted`.
+    Opening raises `CheckpointError` for a missing or short file. `trust` says which classes
+    the plain values may have.
     """
 
     # Whether this library has written the files, with checksums that cover every byte.
     _has_checksums = False
 
-    def __init__(self, path: Location, *, trusted: bool = True) -> None:
+    def __init__(self, path: Location) -> None:
         super().__init__(_OpenLifetime(), math.inf)
         self.readable = self
-        self.path, self.trusted = path, trusted
+        self.path, self.trust = path, Trust()
         self._bytes_read, self._counting = 0, threading.Lock()
         self._files, stamp = path.open_files(), stamp_of(path)
         try:

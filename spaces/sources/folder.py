@@ -5,14 +5,14 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections import Counter
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from spaces.adapters.huggingface import CONFIG
 from spaces.sources.dcp.metadata import NAME
 from spaces.sources.safetensors.header import BUCKET_SHARD, SAFETENSORS_INDEX
-from spaces.storage.base import DamageError, Location, replaced
+from spaces.storage.base import DamageError, Location, unreadable
 from spaces_core.documents import parse_json
-from spaces_core.errors import CheckpointError
+from spaces_core.errors import CheckpointError, LimitError
 from spaces_core.limits import MAX_CONFIG_BYTES, MAX_INDEX_BYTES, MAX_TENSORS, check_amount
 
 MAX_FILES = 65536
@@ -66,16 +66,13 @@ def weight_files(path: Location, names: list[str]) -> Listed:
 
 
 def read_small(file: Location, most: int = MAX_CONFIG_BYTES) -> bytes:
-    """The bytes of a file, which is refused unread if it has more than `most`."""
-    with closing(file.open_files()) as files:
-        size = files.add(file)
-        check_amount(size, most, str(file), "bytes")
-        data = bytearray(size)
-        try:
-            files.stream(file, 0, size, lambda: None)(memoryview(data))
-        except EOFError:
-            raise replaced(file) from None
-    return bytes(data)
+    """All of a file, which is refused unread if it has more than `most` bytes."""
+    try:
+        return file.read_bytes(most)
+    except CheckpointError:
+        raise
+    except OSError as error:
+        raise unreadable(file, error) from None
 
 
 def _is_file(path: Location) -> bool:
@@ -88,7 +85,7 @@ def _is_file(path: Location) -> bool:
 def _named_by_config(config: Location) -> Location | None:
     """A config that cannot be read names nothing, since the weights can be loaded without it."""
     name = None
-    with suppress(CheckpointError):
+    with suppress(CheckpointError, LimitError):
         text = read_small(config)
         if _OWN_NAME.encode() in text:
             settings = parse_json(text, str(config), CheckpointError)

@@ -9,7 +9,8 @@ from typing import TypeVar
 from spaces.sources.checkpoint import CheckpointSource, stamp_of
 from spaces.sources.dcp.metadata import NAME, RANK_NAME
 from spaces.sources.dcp.reader import DcpReader
-from spaces.sources.safetensors.reader import SafetensorsReader
+from spaces.sources.files import FilesReader
+from spaces.sources.folder import STANDARD_NAMES
 from spaces.storage.base import Location, unreadable
 from spaces_core.errors import CheckpointError
 from spaces_core.wording import abbreviate
@@ -21,11 +22,11 @@ _ATTEMPTS = 20
 
 
 def open_files(path: Location, *, trusted: bool = True) -> CheckpointSource:
-    """Open a folder of either format, a safetensors file or an index of such files."""
-    return despite_saves(path, lambda: open_once(path, trusted=trusted))
+    """Open a folder of either format, a file of safetensors or torch.save, or an index."""
+    return despite_saves(path, lambda: open_once(path))
 
 
-def open_once(path: Location, *, trusted: bool = True) -> CheckpointSource:
+def open_once(path: Location) -> CheckpointSource:
     """`open_files`, which raises if a save replaces the checkpoint just then."""
     path = path.parent if path.name == NAME else path
     try:
@@ -37,9 +38,10 @@ def open_once(path: Location, *, trusted: bool = True) -> CheckpointSource:
             )
         is_dcp = NAME in names or any(map(RANK_NAME.fullmatch, names))
         steps = sorted(fnmatch.filter(names, "step-[0-9]*"))
-        if not is_dcp and steps and not fnmatch.filter(names, "*.safetensors"):
+        has_weights = fnmatch.filter(names, "*.safetensors") or set(STANDARD_NAMES) & set(names)
+        if not is_dcp and steps and not has_weights:
             raise CheckpointError(f"{path} holds {abbreviate(steps)}. Give one of those folders.")
-        return DcpReader(path, trusted=trusted) if is_dcp else SafetensorsReader(path)
+        return DcpReader(path) if is_dcp else FilesReader(path)
     except CheckpointError:
         raise
     except OSError as error:

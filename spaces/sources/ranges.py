@@ -22,7 +22,8 @@ from spaces_core.device.copying import queue_copies
 from spaces_core.device.staging import staging_buffer
 from spaces_core.errors import CheckpointError
 from spaces_core.faults import fault_point
-from spaces_core.geometry.boxes import Box, row_major
+from spaces_core.geometry.boxes import Box, Shape, row_major
+from spaces_core.geometry.strided import blocks
 from spaces_core.host import slabs
 from spaces_core.host.tensors import part_of
 from spaces_core.threads.workers import map_aside
@@ -51,6 +52,8 @@ class _Staged(NamedTuple):
     box: Box
     dtype: torch.dtype
     pieces: slabs.Pieces
+    # In elements. None if the box is stored in row-major order.
+    strides: Shape | None = None
 
 
 class _ByteRange(NamedTuple):
@@ -93,6 +96,24 @@ class RangeReader:
                 stop = start + box.volume * dtype.itemsize
                 found.append(_ByteRange(start, stop, memory or _Staged(box, dtype, own)))
         self._spans += _spans(key, extent, found)
+
+    def add_strided(
+        self, key: str, extent: Extent, strides: Shape, dtype: torch.dtype, pieces: slabs.Pieces
+    ) -> None:
+        """`add_chunk` for a whole tensor with any strides. It reads the gaps within a slab too."""
+        order = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
+        steps = tuple(strides[dim] for dim in order)
+
+        def nbytes_of(box: Box) -> int:
+            return (sum(map(mul, box.length, steps)) - sum(steps) + 1) * dtype.itemsize
+
+        for (offset, length), tensor in pieces:
+            whole = Box.whole(tuple(length[dim] for dim in order))
+            own, first = [(whole, tensor.detach().permute(order))], sum(map(mul, offset, strides))
+            for box in blocks(whole.length, lambda box: nbytes_of(box) <= SLAB_BYTES):
+                start = (first + sum(map(mul, box.offset, steps))) * dtype.itemsize
+                slab = _ByteRange(start, start + nbytes_of(box), _Staged(box, dtype, own, steps))
+                self._spans += _spans(key, extent, [slab])
 
     def add_bytes(self, key: str, extent: Extent, memory: memoryview | None) -> None:
         """Read all of an extent into `memory`. With no memory, the bytes are only checked."""
@@ -166,10 +187,10 @@ class RangeReader:
             if isinstance(target, memoryview):
                 crc = _fill(stream, target, crc)
                 continue
-            box, dtype, pieces = target
+            box, dtype, pieces, strides = target
             buffer = staging_buffer(pieces[0][1].device)[: stop - start]
             crc = _fill(stream, buffer.numpy().data, crc)
-            data = buffer.view(dtype).view(box.length)
+            data = buffer.view(dtype).as_strided(box.length, strides or row_major(box.length))
             pairs = [
                 (part_of(tensor, held, common), part_of(data, box, common))
                 for held, tensor in pieces

@@ -1,8 +1,8 @@
 """The one way to read: a source has a catalog, and fills tensors from its views.
 
-A running space, a DCP folder and safetensors files are sources. So is a pin, which is a source that
-stays at one version. A checkpoint has only one version, so it is its own pin. Pulls, loads, saves,
-exports, comparisons and the command line all read through this interface.
+A running space, a DCP folder and files of safetensors or `torch.save` are sources. So is a pin,
+which stays at one version. A checkpoint has only one version, so it is its own pin. Pulls, loads,
+saves, exports, comparisons and the command line all read through this interface.
 """
 
 from __future__ import annotations

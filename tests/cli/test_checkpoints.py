@@ -90,8 +90,8 @@ def test_near_misses_are_named(spaces, tmp_path):
     assert "holds step-3. Give one" in spaces("ls", "run").failure()
     assert "does not exist" in spaces("ls", "run/step-4").failure()
     assert "does not exist" in spaces("ls", "rum/step-3").failure()
-    torch.save({}, tmp_path / "old.pt")
-    assert "Read it with torch.load" in spaces("ls", "./old.pt").failure()
+    torch.save(arange(2), tmp_path / "old.pt")
+    assert "read it with torch.load" in spaces("ls", "./old.pt").failure()
     assert (
         "its dot: 'model.'" in spaces("export", "run/step-3", "out", "--prefix", "model").failure()
     )

@@ -1,1 +1,1 @@
-"""Reads safetensors files, and the Hugging Face folders that hold them."""
+"""The format of safetensors files."""

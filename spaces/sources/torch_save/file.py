@@ -1,0 +1,193 @@
+"""One file of `torch.save`: where its pickle and its storages lie, and how they are read."""
+
+from __future__ import annotations
+
+import io
+import struct
+import zipfile
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from spaces.sources.pickles.archive import load_archive
+from spaces.sources.pickles.machine import RefusedError
+from spaces.sources.pickles.trust import Trust
+from spaces.sources.ranges import Extent, RangeReader
+from spaces.sources.torch_save.contents import Contents, storage_sizes
+from spaces.sources.torch_save.records import Recorder
+from spaces.storage.base import DamageError, Location, damaged
+from spaces_core.dtypes import ITEMSIZE
+from spaces_core.errors import CheckpointError, LimitError
+from spaces_core.geometry.boxes import Box
+from spaces_core.host.slabs import Pieces
+from spaces_core.host.tensors import torch_dtype
+from spaces_core.limits import check_amount
+
+# A tensor takes about 150 bytes in the pickle, and 70 in the zip archive's directory.
+MAX_PICKLE_BYTES, MAX_DIRECTORY_BYTES = 64 << 20, 32 << 20
+
+_ZIP = b"PK\x03\x04"
+# A member's header: the four bytes above, and the lengths of the two fields before its data.
+_HEADER = struct.Struct("<4s22x2H")
+# The number that the first of the older format's five pickles holds.
+_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
+
+Read = Callable[[Sequence[Extent]], list[bytes]]
+
+
+def is_torch_save(start: bytes) -> bool:
+    """Whether a file that begins with these 23 bytes, or more, was written by `torch.save`."""
+    # A safetensors file starts with any eight bytes, and then a brace.
+    is_zip = start.startswith(_ZIP) and start[8:9] != b"{"
+    return is_zip or (start.startswith(b"\x80") and _MAGIC in start)
+
+
+class _Window(io.RawIOBase):
+    """The file as zipfile reads it. zipfile hides the errors of a read, so `error` keeps them."""
+
+    def __init__(self, file: Location, size: int, read: Read) -> None:
+        self._file, self._size, self._read, self._at = file, size, read, 0
+        self.error: CheckpointError | None = None
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        at = offset + (0, self._at, self._size)[whence]
+        if at < 0:
+            raise OSError("the file is too short")
+        self._at = at
+        return at
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(0, self._size - self._at)
+        count = left if size < 0 else min(size, left)
+        check_amount(count, MAX_DIRECTORY_BYTES, f"The directory of {self._file}", "bytes")
+        try:
+            (data,) = self._read([Extent(self._file, self._at, count)])
+        except CheckpointError as error:
+            self.error = error
+            raise
+        self._at += count
+        return data
+
+
+class SavedFile:
+    """Opening it reads the pickle and no tensor. Any thread may use it afterwards."""
+
+    def __init__(self, file: Location, size: int, start: bytes, read: Read) -> None:
+        """`start` has the file's first bytes, and `read` gives the bytes of its ranges."""
+        self._file, self._size, self._read = file, size, read
+        # The archive's member for each storage, and the storages whose data has been found.
+        self._members: dict[str, zipfile.ZipInfo] = {}
+        self._extents: dict[str, Extent] = {}
+        try:
+            self.contents = self._open_zip() if start.startswith(_ZIP) else self._open_old()
+        except (CheckpointError, LimitError):
+            raise
+        except RefusedError as error:
+            raise CheckpointError(f"{file} was not opened: {error}.") from None
+        except Exception as error:
+            raise DamageError(
+                f"{file} is truncated, or is not a file of torch.save ({repr(error)[:300]}). Copy "
+                "it again."
+            ) from None
+
+    def _open_zip(self) -> Contents:
+        window: Any = _Window(self._file, self._size, self._read)
+        try:
+            listed = zipfile.ZipFile(window).infolist()
+        except zipfile.BadZipFile as error:
+            raise window.error or error from None
+        if any(member.compress_type != zipfile.ZIP_STORED for member in listed):
+            raise RefusedError("it was compressed afterwards. Save it again with torch.save")
+        if sum(member.file_size for member in listed) > self._size:
+            raise ValueError("its members are larger than the archive")
+        members = {member.filename.partition("/")[2]: member for member in listed}
+        described = [members["data.pkl"], *filter(None, [members.get("byteorder")])]
+        for member in described:
+            check_amount(member.file_size, MAX_PICKLE_BYTES, f"The pickle in {self._file}", "bytes")
+        data, *order = self._read(self._locate(described))
+        if order not in ([], [b"little"]):
+            raise RefusedError("a big-endian machine wrote it. Save it again with torch.save")
+        recorder = Recorder(data)
+        root, sizes = recorder.run(), storage_sizes(recorder.storages)
+        self._members = {key: members[f"data/{key}"] for key in sizes}
+        if any(self._members[key].file_size != size for key, size in sizes.items()):
+            raise ValueError("a storage has another size than its member")
+        return Contents(root, recorder, sizes, max(2, data[1]), str(self._file))
+
+    def _open_old(self) -> Contents:
+        """Nothing tells the length of the pickles, so ever more is read until they have ended."""
+        count = 1 << 20
+        while True:
+            (data,) = self._read([Extent(self._file, 0, min(count, self._size))])
+            recorder, found = Recorder(data), list[Any]()
+            try:
+                for _ in range(5):
+                    found.append(recorder.run(recorder.end if found else 0))
+                break
+            except (IndexError, ValueError, struct.error):
+                if count >= self._size:
+                    raise
+                count *= 4
+                what = f"The pickle in {self._file}"
+                check_amount(min(count, self._size), MAX_PICKLE_BYTES, what, "bytes or more")
+        *_, root, keys = found
+        sizes, at = storage_sizes(recorder.storages), recorder.end
+        for key in keys:
+            if type(key) is not str:
+                raise ValueError("a storage has no key")
+            # The number of a storage's elements comes before them.
+            self._extents[key] = Extent(self._file, at + 8, sizes[key])
+            at += 8 + sizes[key]
+        if at > self._size or self._extents.keys() != sizes.keys():
+            raise ValueError("it ends before its storages do")
+        return Contents(root, recorder, sizes, max(2, data[1]), str(self._file))
+
+    def _locate(self, members: Sequence[zipfile.ZipInfo]) -> list[Extent]:
+        """Where the data of each member lies, which only the header before it tells."""
+        file, extents = self._file, []
+        if not all(0 <= one.header_offset <= self._size - _HEADER.size for one in members):
+            raise damaged(file, "a member lies outside the archive")
+        headers = self._read([Extent(file, one.header_offset, _HEADER.size) for one in members])
+        for member, header in zip(members, headers):
+            mark, *lengths = _HEADER.unpack(header)
+            start = member.header_offset + _HEADER.size + sum(lengths)
+            if mark != _ZIP or start + member.file_size > self._size:
+                raise damaged(file, f"the header of {member.filename[:200]!r} is wrong")
+            # torch.serialization.set_crc32_options(False) writes zeros.
+            extents.append(Extent(file, start, member.file_size, [member.CRC] * bool(member.CRC)))
+        return extents
+
+    def storages(self, keys: Iterable[str] | None = None) -> dict[str, Extent]:
+        """Where these storages lie, or all of them. Each is looked for when it is first needed."""
+        wanted = dict.fromkeys(self._members or self._extents if keys is None else keys)
+        new = [key for key in wanted if key not in self._extents]
+        if new:
+            self._extents.update(zip(new, self._locate([self._members[key] for key in new])))
+        return {key: self._extents[key] for key in wanted}
+
+    def add_reads(self, ranges: RangeReader, reads: Sequence[tuple[str, Pieces]]) -> None:
+        """Have `ranges` read boxes of the tensors with these names."""
+        tensors = self.contents.tensors
+        storages = self.storages(tensors[name].storage for name, _ in reads)
+        for name, pieces in reads:
+            tensor = tensors[name]
+            whole, dtype = Box.whole(tensor.shape), torch_dtype(tensor.dtype)
+            storage, itemsize = storages[tensor.storage], ITEMSIZE[tensor.dtype]
+            start = storage.start + tensor.offset * itemsize
+            extent = Extent(self._file, start, tensor.span * itemsize)
+            if not tensor.is_row_major:
+                ranges.add_strided(name, extent, tensor.strides, dtype, pieces)
+                continue
+            # A storage has one checksum, so only a read of all of it is checked.
+            is_all = sum(box.volume for box, _ in pieces) * itemsize >= storage.size == extent.size
+            ranges.add_chunk(name, storage if is_all else extent, whole, dtype, pieces)
+
+    def load_value(self, name: str, trust: Trust) -> Any:
+        """Load one plain value, with any tensors inside it, as an archive of its own."""
+        pickled, keys = self.contents.values[name]
+        stream = io.BytesIO()
+        with zipfile.ZipFile(stream, "w") as archive:
+            archive.writestr("value/data.pkl", pickled)
+            archive.writestr("value/version", "3\n")
+            for key, data in zip(keys, self._read(list(self.storages(keys).values()))):
+                archive.writestr(f"value/data/{key}", data)
+        return load_archive(stream.getvalue(), f"{name!r} in {self._file}", trust, device="cpu")
