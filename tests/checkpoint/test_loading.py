@@ -194,8 +194,10 @@ def test_a_stage_that_refuses_the_other_stages_keys_gets_its_own(tmp_path):
             self.state.load_state_dict(state)
 
     spaces.save({"model": (whole := nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))}, tmp_path)
-    with pytest.warns(UserWarning, match="loaded without 'model.1.weight', 'model.1.bias'"):
-        spaces.load({"model": Wrapper(stage := nn.Sequential(nn.Linear(2, 2)))}, tmp_path)
+    state = {"model": Wrapper(stage := nn.Sequential(nn.Linear(2, 2)))}
+    with pytest.raises(spaces.LayoutError, match="refused 'model.1.weight', 'model.1.bias'"):
+        spaces.load(state, tmp_path)
+    spaces.load(state, tmp_path, strict=False)
     assert torch.equal(stage[0].weight, whole[0].weight)
 
 
@@ -206,8 +208,10 @@ def test_a_sharded_object_gets_new_values_but_no_whole_tensors(ranks, tmp_path):
 
         w = distribute_tensor(arange(4), init_device_mesh("cpu", (4,)), [Shard(0)])
         spaces.save(Loader({"model": {"0": w, "1": w + 1}, "data": {"a": 1, "b": 2}}), tmp_path)
-        with pytest.warns(UserWarning, match="also holds 'model.1'"):
-            spaces.load(fresh := Loader({"model": {"0": w}, "data": {"a": 0}}), tmp_path)
+        fresh = Loader({"model": {"0": w}, "data": {"a": 0}})
+        with pytest.raises(spaces.LayoutError, match="holds 'model.1'"):
+            spaces.load(fresh, tmp_path)
+        spaces.load(fresh, tmp_path, strict=False)
         return list(fresh.state["model"]), fresh.state["data"]
 
     assert ranks.run(run) == [(["0"], {"a": 1, "b": 2})] * 4
@@ -216,8 +220,14 @@ def test_a_sharded_object_gets_new_values_but_no_whole_tensors(ranks, tmp_path):
 def test_what_a_module_or_a_list_has_no_place_for_is_named(tmp_path):
     model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
     spaces.save({"model": model, "l": [arange(1), arange(2)], "rng": {0: 5, 1: 6}}, tmp_path)
-    with pytest.warns(UserWarning, match="'model.1.weight', 'model.1.bias', 'l.1', for") as caught:
-        spaces.load({"model": model[:1], "l": [arange(1)]}, tmp_path)
+    state, listed = (
+        {"model": model[:1], "l": [arange(1)]},
+        "'model.1.weight', 'model.1.bias', 'l.1'",
+    )
+    with pytest.raises(spaces.LayoutError, match=listed):
+        spaces.load(state, tmp_path)
+    with pytest.warns(UserWarning, match=listed) as caught:
+        spaces.load(state, tmp_path, allow_missing=True)
     assert caught[0].filename == __file__
     load_quietly(subset := {"model": model, "rng": {1: 0}}, tmp_path)
     assert subset["rng"] == {1: 6}
@@ -228,8 +238,14 @@ def test_so_is_the_state_of_a_parameter_that_the_optimizer_lacks(tmp_path):
     model(torch.ones(1)).backward()
     optimizer.step()
     spaces.save({"model": model, "optim": optimizer}, tmp_path)
-    with pytest.warns(UserWarning, match="also holds 'optim.state.bias.momentum_buffer', for"):
-        spaces.load({"model": model, "optim": torch.optim.SGD([model.weight])}, tmp_path)
+    spaces.Checkpoints(tmp_path / "run").save({"model": model, "optim": optimizer}, 1)
+    state = {"model": model, "optim": torch.optim.SGD([model.weight])}
+    with pytest.raises(spaces.LayoutError, match="holds 'optim.state.bias.momentum_buffer', for"):
+        spaces.load(state, tmp_path)
+    with pytest.raises(spaces.LayoutError, match="holds 'optim.state.bias.momentum_buffer', for"):
+        spaces.Checkpoints(tmp_path / "run").restore(state)
+    model.bias.requires_grad = False
+    load_quietly(state, tmp_path)
 
 
 def test_only_an_optimizer_of_the_same_class_is_loaded(tmp_path):
@@ -260,8 +276,9 @@ def test_pipeline_stages_that_share_a_key_load_quietly(ranks, tmp_path, stages, 
         else:
             spaces.save({"model": model}, tmp_path, policy=how)
         load_quietly({"model": fresh}, tmp_path)
-        with pytest.warns(UserWarning, match="also holds"):
-            spaces.load({"model": layers(*own[:-1])}, tmp_path)
+        if not own[0]:
+            with pytest.raises(spaces.LayoutError, match="has no place"):
+                spaces.load({"model": layers(0)}, tmp_path)
         return torch.cat([p.flatten() for p in fresh.parameters()]).unique().tolist()
 
     assert ranks.run(run) == [[rank % stages] for rank in range(4)]
@@ -273,7 +290,7 @@ def test_replicas_that_took_turns_to_write_are_not_stages(ranks, tmp_path, depth
         torch.manual_seed(0)
         spaces.save({"model": layers(*range(depth))}, tmp_path)
         for kept in range(1, depth):
-            with pytest.warns(UserWarning, match=f"also holds 'model.{kept}.weight'"):
+            with pytest.raises(spaces.LayoutError, match=f"holds 'model.{kept}.weight'"):
                 spaces.load({"model": layers(*range(kept))}, tmp_path)
 
     ranks.run(run)
@@ -288,8 +305,7 @@ def test_a_stage_leaves_the_large_tensors_of_other_stages_on_disk(ranks, tmp_pat
         replay = {"n": 1, "frames": torch.ones(17 << 20)}
         spaces.save({"model": stage(1.0), "replay": Loader(replay)}, tmp_path)
         state = {"model": stage(0.0), "replay": Loader({"n": 0})}
-        with pytest.warns(UserWarning, match="also holds 'model.a"):
-            spaces.load(state, tmp_path)
+        load_quietly(state, tmp_path)
         assert torch.equal(state["replay"].state["frames"], replay["frames"])
         return {key: bool(tensor.all()) for key, tensor in state["model"].state.items()}
 

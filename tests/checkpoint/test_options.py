@@ -32,8 +32,7 @@ def moment(state, name):
 def test_the_reports_say_what_was_done(tmp_path):
     saved = spaces.save({"model": trained("a", "b")["model"], "step": 1}, tmp_path)
     assert saved.bytes == 96 and saved.seconds > 0
-    with pytest.warns(UserWarning, match="also holds 'model.b.weight'"):
-        report = spaces.load({"model": fresh("a")["model"]}, tmp_path)
+    report = spaces.load({"model": fresh("a")["model"]}, tmp_path, strict=False)
     assert (report.unused, report.missing) == (["model.b.weight", "model.b.bias", "step"], [])
     assert report.bytes_read >= 48 and report.seconds > 0
 

@@ -36,8 +36,8 @@ class ContainerFit(NamedTuple):
     added: dict[Path, dict[Path, str]]
     # The saved keys for which a module, a list or an object has no place.
     left_out: list[str]
-    # The keys in `left_out` that deserve a warning: neither another stage's, nor left by choice.
-    suspicious: list[str]
+    # For each branch, its keys in `left_out` that are not known to be another stage's.
+    suspicious: dict[Path, list[str]]
     # Each `PerRank` that has nothing saved for this rank.
     kept: list[Path]
 
@@ -59,17 +59,14 @@ def _texts(path: Path) -> tuple[str, ...]:
 
 
 def fit(tree: Tree, checkpoint: KeyMatch) -> ContainerFit:
-    found, saved = ContainerFit([], {}, {}, [], [], list(checkpoint.other_sizes)), checkpoint.paths
+    found, saved = ContainerFit([], {}, {}, [], {}, list(checkpoint.other_sizes)), checkpoint.paths
     for branch, keys in _unplaced(tree, saved):
         if branch.is_open and _takes(tree, checkpoint, branch, keys):
             found.added[branch.path] = {_inside(branch, checkpoint, key): key for key in keys}
-        elif branch.is_open or not isinstance(branch.node, (Mapping, Optimizer)):
-            is_stage = branch.path in tree.laid_out and _is_stage(tree, checkpoint, branch, keys)
+        elif branch.is_open or not _is_a_choice(branch.node):
             found.left_out.extend(keys)
-            if not is_stage:
-                found.suspicious.extend(keys)
-        elif is_module_state_dict(branch.node):
-            found.left_out.extend(keys)
+            if not is_stage(tree, checkpoint, branch, keys):
+                found.suspicious[branch.path] = keys
     opened = [branch for branch in tree.branches.values() if branch.is_open]
     if not opened:
         return found
@@ -89,6 +86,11 @@ def fit(tree: Tree, checkpoint: KeyMatch) -> ContainerFit:
     return found
 
 
+def _is_a_choice(node: object) -> bool:
+    """Whether a node picks among the saved keys. An optimizer's own plan checks its keys."""
+    return isinstance(node, (Mapping, Optimizer)) and not is_module_state_dict(node)
+
+
 def _takes(tree: Tree, checkpoint: KeyMatch, branch: Branch, new: list[str]) -> bool:
     """Whether an open branch is given the saved keys that it lacks."""
     is_list, depth = isinstance(branch.node, (list, tuple)), len(branch.path)
@@ -99,10 +101,10 @@ def _takes(tree: Tree, checkpoint: KeyMatch, branch: Branch, new: list[str]) -> 
         # The branch is sharded, and new tensors could only be loaded whole.
         return False
     size = sum(prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors)
-    return size <= _STAGE_BYTES or not _is_stage(tree, checkpoint, branch, new)
+    return size <= _STAGE_BYTES or not is_stage(tree, checkpoint, branch, new)
 
 
-def _is_stage(tree: Tree, checkpoint: KeyMatch, branch: Branch, new: list[str]) -> bool:
+def is_stage(tree: Tree, checkpoint: KeyMatch, branch: Branch, new: list[str]) -> bool:
     """Whether some ranks wrote the tensors that a branch has, and others those that it lacks."""
     depth = len(branch.path)
     own = (key for key, entry in tree.entries.items() if entry.path[:depth] == branch.path)

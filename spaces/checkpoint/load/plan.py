@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, NamedTuple
 
 from spaces.adapters.hooks import Loading
@@ -14,10 +15,11 @@ from spaces.binding.conversions import write_initial_values
 from spaces.binding.mapping import Mapped, NameMap
 from spaces.binding.transfer import Transfer, compare_overlaps
 from spaces.checkpoint.load.entries import EntryPlanner, Requests, resize_per_rank
-from spaces.checkpoint.load.fitting import fit
+from spaces.checkpoint.load.fitting import ContainerFit, fit, is_stage
 from spaces.checkpoint.load.modules import HookedModules, ModelChanges
 from spaces.checkpoint.load.naming import Contents, KeyMatch
 from spaces.checkpoint.load.optimizers import OptimizerPlan
+from spaces.checkpoint.load.unplaced import lost_keys
 from spaces.checkpoint.state import staleness
 from spaces.checkpoint.state.restoring import Loaded
 from spaces.checkpoint.state.tree import Tree
@@ -55,7 +57,10 @@ class LoadPlan:
         self._left_out = [str(saved.origins[key]) for key in found.left_out if key in saved]
         # The source's names that an object is given although its fresh state lacks them.
         self._new_keys = [str(saved.origins[key]) for key in added if key in saved]
-        self._suspicious = found.suspicious
+        # The saved state of parameters that are still trainable, but that no optimizer has.
+        self._untrained: list[str] = []
+        # The keys without a place that the load warns of, since they may be another stage's.
+        self._doubtful: list[str] = []
         modules = (path for path in tree.filled_modules if not found.drops((*path, "")))
         self._hooked = HookedModules(tree, modules)
         self._entries = EntryPlanner(tree, requests, self._hooked, self._models)
@@ -76,7 +81,7 @@ class LoadPlan:
         self._restorations: dict[Path, Restoration] = {}
         for path in (path for path in tree.optimizers if not found.drops(path)):
             optimizer = OptimizerPlan(tree, path, requests)
-            self._suspicious += optimizer.left_out
+            self._untrained += optimizer.left_out
             self._loaded.values.update(optimizer.scheduler_values)
             if optimizer.restoration is not None:
                 self._restorations[path] = optimizer.restoration
@@ -85,12 +90,44 @@ class LoadPlan:
         self.missing = requests.missing + kept
         self.bytes_read = 0
         self._check_nothing_is_hidden()
+        if options.strict:
+            self._check_nothing_is_lost(found, options)
 
     def _check_nothing_is_hidden(self) -> None:
         """Refuse to leave out names that a rank may hold, just because that rank is silent."""
-        given = (entry.value for entry in self._tree.entries.values() if entry.owner == "user")
-        if self.missing or any(isinstance(one, dict) and not one for one in given):
-            self.saved.contents.catalog.check_no_name_is_hidden(self.saved.prefix)
+        tree, saved, catalog = self._tree, self.saved, self.saved.contents.catalog
+        if not catalog.silent_ranks(saved.prefix):
+            return
+        # Only the source knows which keys these places have.
+        places = [*tree.optimizers, *(at for at, _, is_open in tree.branches.values() if is_open)]
+        places += (e.path for k, e in tree.entries.items() if not (is_leaf(e.value) or k in saved))
+        for path in [()] if self.missing else places:
+            catalog.check_no_name_is_hidden(saved.prefix + stem_of(path))
+
+    def _check_nothing_is_lost(self, found: ContainerFit, options: Options) -> None:
+        """Refuse saved keys without a place, unless the state is a part of what was saved."""
+        tree, saved = self._tree, self.saved
+        suspicious = {
+            path: [key for key in keys if key in saved] for path, keys in found.suspicious.items()
+        }
+        self._doubtful = [*self._untrained, *chain(*suspicious.values())]
+        if options.allow_missing or options.mapping is not None:
+            # The caller has said that the state is not the saved one.
+            return
+        lost = [key for at, keys in suspicious.items() for key in lost_keys(tree, saved, at, keys)]
+        if lost or self._untrained:
+            raise LayoutError(
+                f"{saved.contents} holds {abbreviate(list(map(repr, lost + self._untrained)))}, "
+                "for which the state has no place. The state was not changed. Build it as it was "
+                "saved. If it is a pipeline stage, or leaves those keys out on purpose, pass "
+                "strict=False."
+            )
+        required: set[str] = set()
+        for path, added in found.added.items():
+            keys = list(added.values())
+            if not is_stage(tree, saved, tree.branches[path], keys):
+                required.update(lost_keys(tree, saved, path, keys))
+        self._loaded = self._loaded._replace(required=required)
 
     def fill(self, pin: Source | None, op: Operation, meter: Meter, loading: Loading) -> None:
         """Fill the tensors. It needs a pin if the binding has overlaps or computed entries."""
@@ -117,11 +154,9 @@ class LoadPlan:
     def check_all_taken(self, agree: Agree, *, strict: bool) -> None:
         """Find what was saved for a module and is taken by no rank, which one rank cannot tell.
 
-        Every rank calls this before `finish`, which then does not warn of such keys. All ranks
-        raise, or none does.
+        Every rank calls this before `finish`. All ranks raise, or none does.
         """
-        left_out, new = self._left_out, self._new_keys
-        self._suspicious, self._loaded = [], self._loaded._replace(required=())
+        left_out, new = self._left_out + self._untrained, self._new_keys
         if not strict:
             return
         all_left_out, all_new = agree(lambda: (left_out, new), _unions)
@@ -159,14 +194,12 @@ class LoadPlan:
         for restore in tree.restore_last:
             restore(self._loaded)
         self._entries.check_numbers_apart()
-        if self._suspicious:
+        if self._doubtful:
             warn(
-                f"{self.saved.contents} also holds {abbreviate(list(map(repr, self._suspicious)))},"
+                f"{self.saved.contents} also holds {abbreviate(list(map(repr, self._doubtful)))},"
                 " for which the state has no place, so that was not loaded. Unless it is another "
                 "pipeline stage's, build the state as it was saved."
             )
-        for silence in self.saved.contents.catalog.silent_ranks(self.saved.prefix):
-            warn(f"{silence}. Any name that only this rank holds was not loaded.")
         self.binding.warn_of_lost_fractions()
 
 

@@ -12,7 +12,7 @@ from spaces.checkpoint.state import generators
 from spaces.checkpoint.state.containers import copied, hand_back, is_branch
 from spaces.sources.paths import Path, key_of, nest
 from spaces_core.errors import LayoutError
-from spaces_core.wording import abbreviate, warn
+from spaces_core.wording import abbreviate
 
 # Puts what was loaded into a node, and returns what takes the node's place in its parent.
 Restore = Callable[["Loaded"], Any]
@@ -63,8 +63,7 @@ class Loaded(NamedTuple):
     # Each `PerRank` whose `resize` function was called, with the result.
     resized: dict[Path, Any]
     # The added keys that an object may not refuse, because no other rank has a place for them.
-    # It is None if nothing is known of the other ranks.
-    required: Collection[str] | None = None
+    required: Collection[str] = ()
 
 
 def restore_branch(path: Path, node: Any, children: dict[Any, Restore]) -> Restore:
@@ -133,17 +132,12 @@ class ObjectState(NamedTuple):
 
     def _restore_without(self, new: list[str], loaded: Loaded, error: Exception) -> None:
         """Pipeline stages share a key, and a strict stage refuses the entries of the others."""
-        lost = [repr(key) for key in new if key in (loaded.required or ())]
+        lost = [repr(key) for key in new if key in loaded.required]
         if lost:
             raise LayoutError(
-                f"The object at {key_of(self.path)!r} refused {abbreviate(lost)} ({error!r}), and "
-                "no other rank has a place for that. The state is partly loaded. Build it as it "
-                "was saved, or pass strict=False to go on without those keys."
+                f"The object at {key_of(self.path)!r} refused {abbreviate(lost)} ({error!r}), "
+                "which would be lost. The state is partly loaded. Build the object as it was "
+                "saved, or pass strict=False to go on without those keys."
             ) from error
         others = {at: items for at, items in loaded.added.items() if at not in self.branches}
         hand_back(self.contents(loaded._replace(added=others)), self.take, self.give)
-        if loaded.required is None:
-            warn(
-                f"The object at {key_of(self.path)!r} refused all that was saved under its key "
-                f"({error!r}), so it was loaded without {abbreviate(list(map(repr, new)))}."
-            )
