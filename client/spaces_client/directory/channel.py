@@ -117,9 +117,6 @@ class RankChannel:
             return self._channel, metadata
 
 
-BootstrapAddress = RankChannel
-
-
 def _connect(address: str, credentials: Credentials) -> grpc.Channel:
     network.prepare_grpc()
     # The scheme keeps a host named like one of gRPC's own, such as "unix", a host.
