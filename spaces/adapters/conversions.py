@@ -7,8 +7,9 @@ conversions pad a tensor with zeros. That padding is the range of a view which n
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,7 +19,7 @@ from spaces_client.plan import views
 from spaces_client.plan.reshape import reshape
 from spaces_client.plan.views import NO_AXIS, View, ViewPart
 from spaces_core.errors import LayoutError, SpacesError
-from spaces_core.geometry.boxes import Box
+from spaces_core.geometry.boxes import Box, Shape
 from spaces_core.host.tensors import part_of, torch_dtype
 
 
@@ -95,13 +96,84 @@ class _Traced(torch.Tensor):
         return cls(result) if isinstance(result, View) else list(map(cls, result))
 
 
+class _Pairs(NamedTuple):
+    """A view with one axis divided into pairs, or into groups of pairs such as attention heads."""
+
+    view: View
+    axis: int
+    # The shape after the division, and its axis that counts a group's pairs.
+    shape: Shape
+    inner: int
+    is_swapped: bool = False
+
+    @staticmethod
+    def find(view: View, shape: Shape) -> _Pairs | None:
+        added = len(shape) - len(view.shape)
+        for axis in range(len(view.shape) if added in (1, 2) and min(shape) > 0 else 0):
+            others = shape[:axis], shape[axis + added + 1 :]
+            if shape[axis + added] == 2 and others == (view.shape[:axis], view.shape[axis + 1 :]):
+                return _Pairs(view, axis, shape, axis + added - 1)
+        return None
+
+    def arranged(self, divided: View) -> View:
+        return _swap(divided, self.inner, self.inner + 1) if self.is_swapped else divided
+
+    def parted(self) -> View:
+        """The view with each group's even rows before its odd rows."""
+        count, length = self.shape[self.inner], self.view.shape[self.axis]
+        starts = (group + odd for group in range(0, length, 2 * count) for odd in (0, 1))
+        return views.cat([self.view.take(self.axis, at, count, 2) for at in starts], self.axis)
+
+
+class _Stepping(_Traced):
+    """Also recognises how a conversion parts a tensor's even and odd rows.
+
+    It divides an axis into pairs, transposes and joins. Followed one operation at a time, that
+    gives a part for each row. Taken as a whole, it gives parts that have a step of 2.
+    """
+
+    pairs: _Pairs | None = None
+
+    @cached_property
+    def elements(self) -> View:  # type: ignore[override]
+        assert self.pairs is not None
+        return self.pairs.arranged(reshape(self.pairs.view, self.pairs.shape))
+
+    @classmethod
+    def _of_pairs(cls, pairs: _Pairs) -> _Stepping:
+        made = cls(pairs.arranged(View(pairs.shape, pairs.view.dtype, ())))
+        del made.elements
+        made.pairs = pairs
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        name, first = func.overloadpacket.__name__, args[0]
+        shape = tuple(args[1]) if name in ("view", "_unsafe_view") and type(args[1]) is list else ()
+        if isinstance(first, cls) and (pairs := first.pairs):
+            if name == "transpose" and {*args[1:]} == {pairs.inner, pairs.inner + 1}:
+                return cls._of_pairs(pairs._replace(is_swapped=not pairs.is_swapped))
+            if pairs.is_swapped and shape == pairs.view.shape:
+                return cls(pairs.parted())
+        elif isinstance(first, cls) and (pairs := _Pairs.find(first.elements, shape)):
+            return cls._of_pairs(pairs)
+        return super().__torch_dispatch__(func, _, args, kwargs)
+
+
 def trace(
-    convert: Callable[[dict[str, Any]], Mapping[str, Any]], inputs: Mapping[str, View]
+    convert: Callable[[dict[str, Any]], Mapping[str, Any]],
+    inputs: Mapping[str, View],
+    *,
+    may_step: bool = False,
 ) -> dict[str, View]:
-    """Run `convert` on stand-ins for the inputs, and return its results as views."""
+    """Run `convert` on stand-ins for the inputs, and return its results as views.
+
+    With `may_step`, a part may skip rows. A source can read that, but the functions below cannot.
+    """
+    kind = _Stepping if may_step else _Traced
     # In inference mode, torch would not break its operations down into these few.
     with torch.inference_mode(False):
-        results = convert({key: _Traced(view) for key, view in inputs.items()})
+        results = convert({key: kind(view) for key, view in inputs.items()})
     return {key: result.elements for key, result in results.items()}
 
 

@@ -223,7 +223,7 @@ def _trace(
     model: Any, convert: Callable[[dict[str, Any]], Any], inputs: Mapping[str, View], instead: str
 ) -> dict[str, View]:
     try:
-        return trace(convert, inputs)
+        return trace(convert, inputs, may_step=instead == "from_pretrained")
     except Exception as error:
         raise LayoutError(
             f"transformers' conversion between {type(model).__name__} and its files cannot be "

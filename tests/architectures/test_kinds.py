@@ -1,10 +1,19 @@
 """One architecture for each kind of conversion that transformers has, sharded over three ranks."""
 
+from contextlib import closing
+from math import prod
+
 import pytest
 import torch
 
 import spaces
+from spaces.adapters import conversions
+from spaces.sources.opening import open_files
+from spaces.storage.locations import locate
+from spaces_client.plan.views import View
+from spaces_core.manifest import TensorInfo
 from tests.architectures import sweep, tiny
+from tests.data import arange
 
 pytest.importorskip("transformers")
 
@@ -57,6 +66,7 @@ def test_each_kind_of_conversion_loads_and_exports_sharded(group, tmp_path):
     count = 0
     for count, oracle in enumerate(one_of_each_kind(tmp_path), 1):  # noqa: B007
         folder = oracle.start.parent
+        # pytest shows this after a failure.
         print(oracle.kind.__name__)
         group(3).run(load_and_export, oracle.kind, oracle.config, folder)
         with spaces.open_checkpoint(folder / "dcp") as saved:
@@ -73,6 +83,7 @@ def test_each_kind_of_conversion_loads_and_exports_sharded(group, tmp_path):
     assert count > 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -87,3 +98,22 @@ def test_an_unusual_architecture_passes_the_sweep(tmp_path, name):
     if name not in tiny.architectures():
         pytest.skip("this release of transformers lacks it")
     assert sweep.sweep(name, tmp_path) == ("right", [])
+
+
+@pytest.mark.parametrize(("dim", "groups"), [(0, []), (1, []), (0, [2]), (1, [3])])
+def test_rows_that_a_file_interleaves_are_read_as_two_ranges(tmp_path, dim, groups):
+    """A part for each row would cost a large model's load a minute, and hundreds of MiB."""
+
+    def parted(x):
+        count = x.shape[dim] // 2 // prod(groups)
+        pairs = x.reshape(*x.shape[:dim], *groups, count, 2, *x.shape[dim + 1 :])
+        swapped = pairs.transpose(dim + len(groups), dim + len(groups) + 1)
+        return {"joined": swapped.reshape(x.shape).contiguous(), "apart": swapped.select(dim, 1)}
+
+    spaces.save({"x": (x := arange(12, 18, 3))}, tmp_path, format="safetensors")
+    inputs = {"x": View.whole(TensorInfo("x", (12, 18, 3), "float32"))}
+    views = conversions.trace(lambda given: parted(given["x"]), inputs, may_step=True)
+    assert len(views["joined"].parts) == 2 * prod(groups)
+    with closing(open_files(locate(tmp_path))) as source:
+        found = dict(zip(views, source.read(list(views.values()))))
+    sweep.assert_same_tensors(found, parted(x))

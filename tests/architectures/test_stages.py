@@ -27,6 +27,7 @@ def stage_of(kind, number, gaps):
     return model
 
 
+@pytest.mark.slow
 def test_stages_load_a_folder_and_export_it_whole(group, tmp_path):
     """The head is tied in the Llama, so the last stage has a weight that the files do not."""
     cases = [("llama", "none"), ("llama", "dict"), ("mixtral", "identity")]

@@ -7,7 +7,7 @@ import torch
 
 TASKS = ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM")
 
-_MAX_ELEMENTS = 8_000_000
+_MAX_ELEMENTS = 16_000_000
 _LAYERS = re.compile(r"(^|_)(layers?|depth|blocks)$")
 # The first pattern that matches a setting's name gives its largest value.
 _COUNTS = {
