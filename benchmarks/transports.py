@@ -21,8 +21,8 @@ from benchmarks.harness import Contenders, Row, Table, Timings, race_reads
 from benchmarks.reads import busy_turn
 from spaces import TLS, Spaces, dist_run
 from spaces_core.geometry.arrays import ints
-from spaces_core.net.network import context_of
 from spaces_core.net.nixl_agent import HOST, Agent, Allocation
+from spaces_core.net.own_certificates import context_of
 
 _SOCKET, _GLOO, _NIXL = "bare `ssl` socket", "gloo in clear text", "bare NIXL"
 _GRPC, _IDLE = "encrypted `grpc`", "both idle"

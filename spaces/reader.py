@@ -29,8 +29,8 @@ from spaces_core import settings
 from spaces_core.arguments import expect
 from spaces_core.errors import VersionConflictError
 from spaces_core.limits import check_name
-from spaces_core.net import network
 from spaces_core.net.credentials import check_routes, tls_setting
+from spaces_core.net.own_certificates import TLS
 from spaces_core.threads.future import SpacesFuture
 from spaces_core.threads.interrupts import close_aside, retry_on_interrupt
 from spaces_core.threads.operation import Operation, check_timeout
@@ -307,7 +307,7 @@ def client_of_reader(reader: Reader) -> Client:
 def connect(
     address: str,
     token: str | None = None,
-    tls: network.TLS | bool | None = None,
+    tls: TLS | bool | None = None,
     routes: Iterable[str] | None = None,
     timeout: float = 60.0,
     *,

@@ -23,7 +23,7 @@ from spaces_client.lookup import RETRY_SECONDS, Directory, Locator
 from spaces_core import settings
 from spaces_core.arguments import local_path
 from spaces_core.errors import AuthenticationError, PeerUnavailableError, SettingError
-from spaces_core.net.network import TLS, context_of
+from spaces_core.net.own_certificates import TLS, context_of
 from spaces_core.threads.operation import Lifetime, Operation, check_timeout
 
 if TYPE_CHECKING:

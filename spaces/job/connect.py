@@ -12,6 +12,7 @@ from spaces_core.errors import AuthenticationError, PeerUnavailableError
 from spaces_core.manifest import Roster
 from spaces_core.net import network
 from spaces_core.net.credentials import TlsSetting, tls_setting
+from spaces_core.net.own_certificates import TLS, context_of
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos.codec import decode_roster
 
@@ -21,9 +22,9 @@ def enter(
 ) -> tuple[Roster, BootstrapAddress]:
     """Ask the rank at `address` for its space's roster. This waits for a rank that is starting."""
     tls = tls_setting(tls)
-    if isinstance(tls, network.TLS):
+    if isinstance(tls, TLS):
         # Check the files now, since gRPC would report a bad one as a space that does not answer.
-        network.context_of(tls, server=False)
+        context_of(tls, server=False)
     address = network.join_address(*network.split_address(address))
     given = settings.token(token)
     bootstrap = BootstrapAddress(
@@ -53,7 +54,7 @@ def _describe(bootstrap: BootstrapAddress, timeout: float) -> Roster:
             if time.monotonic() + 2 * RETRY_SECONDS >= deadline:
                 raise PeerUnavailableError(
                     f"No space answered at {bootstrap.address} within {timeout:g} s: {error}. "
-                    "Check the address, that the job is running, and that both sides accept any TLS "
-                    "certificates of the other."
+                    "Check the address, that the job is running, and that both sides accept any "
+                    "TLS certificates of the other."
                 ) from None
         time.sleep(RETRY_SECONDS)

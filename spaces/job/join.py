@@ -21,6 +21,7 @@ from spaces_core.net.credentials import (
     describe_tls,
     tls_setting,
 )
+from spaces_core.net.own_certificates import TLS, context_of
 from spaces_server.server import Server
 
 
@@ -52,10 +53,10 @@ class Listening:
                 )
         if port and port == stream_port:
             raise SettingError(f"`port` and `stream_port` are both {port}. They must differ.")
-        if isinstance(tls, network.TLS):
+        if isinstance(tls, TLS):
             if tls.cert is None:
                 raise SettingError("A rank's TLS needs cert and key. Pass both to TLS().")
-            network.context_of(tls, server=True)
+            context_of(tls, server=True)
         self.host = host or settings.variable("HOST")
         self.advertise = advertise or settings.variable("ADVERTISE")
         self.port, self.stream_port = port, int(stream_port)
@@ -117,7 +118,7 @@ def start_rank(
             )
             for rank, record in enumerate(records)
         )
-        mutual = isinstance(tls, network.TLS) and tls.mutual
+        mutual = isinstance(tls, TLS) and tls.mutual
         return Roster(name, rendezvous.id, members, job.rank, mutual), token
     except BaseException as error:
         rendezvous.withdraw(error)

@@ -16,13 +16,14 @@ from spaces_core.errors import SettingError, SpacesError
 from spaces_core.manifest import Relay, Roster
 from spaces_core.net import network
 from spaces_core.net.credentials import Credentials, TlsSetting
+from spaces_core.net.own_certificates import TLS
 from spaces_server.services import relay as relay_service
 from spaces_server.services.auth import Authenticator
 from spaces_server.services.stream.listener import StreamListener
 
 
 def check_relay_tls(tls: TlsSetting) -> None:
-    if isinstance(tls, network.TLS) and tls.cert is None:
+    if isinstance(tls, TLS) and tls.cert is None:
         raise SettingError(
             "A relay serves other readers, so its TLS needs cert and key. Pass both to TLS(), "
             "with a certificate for this host's address."
@@ -41,7 +42,7 @@ def open_relay(bootstrap: BootstrapAddress, roster: Roster) -> RelayNode:
     incarnation, tls = secrets.randbits(63) | 1, bootstrap.credentials.tls
     if tls is None:
         tls = binding.is_exposed
-    elif isinstance(tls, network.TLS) and roster.mutual_tls:
+    elif isinstance(tls, TLS) and roster.mutual_tls:
         tls = replace(tls, mutual=True)
     auth = Authenticator(
         "A relay", incarnation, lambda: Credentials(bootstrap.credentials.token, tls)

@@ -17,8 +17,9 @@ from spaces.reader import client_of_reader
 from spaces.space import rank_of
 from spaces_core.host import libc
 from spaces_core.limits import PROTOCOL
-from spaces_core.net import network, sockets
+from spaces_core.net import sockets
 from spaces_core.net.credentials import Credentials
+from spaces_core.net.own_certificates import new_context
 from spaces_core.net.token_certificates import certificates_for
 from spaces_protos import stream_frames
 from spaces_server.services.auth import Authenticator
@@ -97,8 +98,8 @@ def test_the_stream_port_demands_a_certificate_from_the_same_token(lab, monkeypa
     _, reader = holder_and_reader(lab, True)
     assert greet(lab, reader, Credentials("t", True)).receive_any(4) == stream_frames.MAGIC
     # These callers trust the port, so only the port can refuse them.
-    anonymous = network.new_context(server=False)
-    stranger = network.new_context(server=False)
+    anonymous = new_context(server=False)
+    stranger = new_context(server=False)
     (tmp_path / "stranger").write_bytes(b"".join(certificates_for("stranger")[1:]))
     stranger.load_cert_chain(tmp_path / "stranger")
     for context in anonymous, stranger:
@@ -215,6 +216,11 @@ def test_a_bad_file_is_named_at_once(tls, tmp_path):
         for start in Spaces, partial(spaces.connect, "127.0.0.1:9", timeout=600):
             with pytest.raises(spaces.SettingError, match=cause):
                 start(tls=wrong)
+
+
+def test_a_file_without_end_is_refused():
+    with pytest.raises(spaces.LimitError, match="/dev/zero"):
+        spaces.connect("127.0.0.1:9", tls=TLS(ca="/dev/zero"))
 
 
 def test_incomplete_tls_settings_are_refused(tmp_path):

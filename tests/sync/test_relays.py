@@ -14,7 +14,8 @@ import spaces
 from spaces.reader import client_of_reader
 from spaces_client.directory import locator
 from spaces_core import limits
-from spaces_core.net.network import context_of, split_address
+from spaces_core.net.network import split_address
+from spaces_core.net.own_certificates import context_of
 from spaces_core.threads import operation
 from spaces_protos import stream_frames
 from spaces_server.store import relays as chains

@@ -14,7 +14,8 @@ from spaces_core.errors import (
 )
 from spaces_core.limits import STALL_SECONDS
 from spaces_core.net.credentials import Credentials, TlsSetting, describe_tls
-from spaces_core.net.network import TLS, is_loopback
+from spaces_core.net.network import is_loopback
+from spaces_core.net.own_certificates import TLS
 from spaces_core.net.port_probe import ProbedPort, probe_port
 
 

@@ -23,7 +23,7 @@ from spaces_core import settings
 from spaces_core.errors import ArgumentError, SettingError
 from spaces_core.host import libc
 from spaces_core.net import network
-from spaces_core.net.network import TLS
+from spaces_core.net.own_certificates import TLS, context_of, new_context, read_pem
 from spaces_core.net.sockets import Socket
 
 TlsSetting = TLS | bool | None
@@ -97,7 +97,7 @@ class Credentials(NamedTuple):
     def pems(self) -> tuple[bytes | None, bytes | None, bytes | None]:
         """The trusted authority, this side's key and its certificate, as gRPC takes them."""
         if isinstance(self.tls, TLS):
-            ca, key, cert = map(network.read_pem, (self.tls.ca, self.tls.key, self.tls.cert))
+            ca, key, cert = map(read_pem, (self.tls.ca, self.tls.key, self.tls.cert))
             return ca, key, cert
         from spaces_core.net.token_certificates import certificates_for
 
@@ -114,7 +114,7 @@ class Credentials(NamedTuple):
     def context(self, *, server: bool) -> ssl.SSLContext:
         """The same, as the `ssl` module takes it."""
         if isinstance(self.tls, TLS):
-            return network.context_of(self.tls, server=server)
+            return context_of(self.tls, server=server)
         return _token_context(self.token, server)
 
     def protect(self, sock: socket.socket, tick: float, host: str | None = None) -> Socket:
@@ -132,7 +132,7 @@ def _token_context(token: str, server: bool) -> ssl.SSLContext:
     from spaces_core.net.token_certificates import certificates_for
 
     ca, key, cert = certificates_for(token)
-    context = network.new_context(server=server)
+    context = new_context(server=server)
     context.verify_mode = ssl.CERT_REQUIRED
     context.load_verify_locations(cadata=ca.decode())
     # `ssl` reads a key only from a file. A file in memory keeps the key off the disk.
