@@ -15,7 +15,7 @@ PYTEST = $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-
 SLOW := slow or download
 SIMGPU := SIMGPU_BUILD=$(CURDIR)/.venv/simgpu PYTHONPATH=$(CURDIR)/tests/simgpu/site
 
-.PHONY: demo test test-slow test-all test-nixl test-vllm simgpu test-simgpu test-gpu lint bench chart protos check-protos check-install check-versions
+.PHONY: demo test test-slow test-all test-nixl sweep test-vllm simgpu test-simgpu test-gpu lint bench chart protos check-protos check-install check-versions
 
 demo: .venv/run
 	$(BIN)/spaces demo
@@ -35,6 +35,9 @@ test-all: .venv/test
 # NIXL listens on every interface, so it gets a network namespace that has only loopback.
 test-nixl: .venv/nixl
 	TEST_NIXL=1 UCX_TLS=tcp $(BIN)/python -m benchmarks.hosts $(PYTEST) -k nixl
+
+sweep: .venv/test
+	HF_HUB_OFFLINE=1 $(BIN)/python -m tests.architectures.sweep
 
 test-vllm: .venv-vllm/ready
 	.venv-vllm/bin/python -m pytest --numprocesses 2 --dist loadfile tests/vllm/test_*.py
