@@ -158,6 +158,19 @@ def test_another_optimizer_is_refused_but_full_precision_state_is_kept(tmp_path)
     torch.testing.assert_close(advance(state, 1), advance(full, 1))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_moments_come_back_on_their_parameters_gpu(tmp_path, kind):
+    advance(state := build(kind), 1)
+    spaces.save(state, tmp_path / "cpu")
+    (moved := build(kind, seed=1))["model"].cuda()
+    spaces.load(moved, tmp_path / "cpu")
+    assert moved["optim"].state[moved["model"].w0]["exp_avg"].codes.is_cuda
+    spaces.save_async(moved, tmp_path / "gpu").result()
+    spaces.load(new := build(kind, seed=2), tmp_path / "gpu")
+    assert torch.equal(advance(new, 1), advance(state, 1))
+
+
 def test_fsdp1_is_refused(group, tmp_path):
     def run(me):
         from torchao.optim import AdamW8bit

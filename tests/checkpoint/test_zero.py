@@ -169,3 +169,16 @@ def test_what_cannot_resume_exactly_is_refused(group, tmp_path):
             spaces.save(state(), tmp_path / str(me.rank), space=alone)
 
     group(2).run(run)
+
+
+def test_it_resumes_from_memory(group, tmp_path):
+    def run(me):
+        with spaces.Checkpoints(tmp_path / "root", memory=tmp_path / "memory") as checkpoints:
+            advance(state := build("zero"), 2)
+            checkpoints.save_async(state, 2, persist=False)
+            checkpoints.wait()
+            assert checkpoints.restore(new := build("buckets", seed=1)) == 2
+            assert checkpoints.restored_from == "memory"
+            assert torch.equal(advance(new, 2), advance(state, 2))
+
+    group(2).run(run)

@@ -107,6 +107,13 @@ class LoadPlan:
     def _check_nothing_is_lost(self, found: ContainerFit, options: Options) -> None:
         """Refuse saved keys without a place, unless the state is a part of what was saved."""
         tree, saved = self._tree, self.saved
+        # Whether an object refuses the keys that it is given shows only once it is loaded.
+        required: set[str] = set()
+        for path, added in found.added.items():
+            keys = list(added.values())
+            if not is_stage(tree, saved, tree.branches[path], keys):
+                required.update(lost_keys(tree, saved, path, keys))
+        self._loaded = self._loaded._replace(required=required)
         suspicious = {
             path: [key for key in keys if key in saved] for path, keys in found.suspicious.items()
         }
@@ -122,12 +129,6 @@ class LoadPlan:
                 "saved. If it is a pipeline stage, or leaves those keys out on purpose, pass "
                 "strict=False."
             )
-        required: set[str] = set()
-        for path, added in found.added.items():
-            keys = list(added.values())
-            if not is_stage(tree, saved, tree.branches[path], keys):
-                required.update(lost_keys(tree, saved, path, keys))
-        self._loaded = self._loaded._replace(required=required)
 
     def fill(self, pin: Source | None, op: Operation, meter: Meter, loading: Loading) -> None:
         """Fill the tensors. It needs a pin if the binding has overlaps or computed entries."""
