@@ -53,15 +53,16 @@ class OptimizerPlan:
         try:
             self._plan()
         except LayoutError as error:
-            requests.refuse(self._key, error)
+            requests.refuse(self._key or "optimizer", error)
 
     def _plan(self) -> None:
         saved, requests, key = self._saved, self._requests, self._key
+        stem = stem_of(self._path)
         optimizer = self._tree.optimizers[self._path]
         own = names_by_group(self._model, optimizer)
         found = SavedOptimizer(saved, key, own, self._saved_as)
         if not found.is_found:
-            requests.missing.append(f"{key}.param_groups")
+            requests.missing.append(f"{stem}param_groups")
             return
         kept = {name for group in own for name in group if self._stem + name in saved.unmapped}
         missing = [name for name in found.missing() if name not in kept]
@@ -72,28 +73,28 @@ class OptimizerPlan:
         kinds = {n: self._kind_of(n, at) for n, at in found.keys.items() if n not in plain}
         values = dict(zip(plain, saved.read_values(list(plain.values()))))
         restoration = Restoration(self._model, optimizer, kinds | values, kept, found.nest)
-        requests.missing += (f"{key}.state.{name}" for name in missing)
+        requests.missing += (f"{stem}state.{name}" for name in missing)
         self._check_shares()
         for index, (group, settings) in enumerate(
             zip(settings_of(optimizer), restoration.settings)
         ):
             if settings:
                 unsaved = check_algorithm(optimizer, group, settings)
-                requests.missing += (f"{key}.param_groups.{index}.{name}" for name in unsaved)
+                requests.missing += (f"{stem}param_groups.{index}.{name}" for name in unsaved)
         if found.unused:
-            untrained = {f"{key}.state.{name}" for name in self._untrained()}
+            untrained = {f"{stem}state.{name}" for name in self._untrained()}
             self.left_out = [at for at in found.unused if at.rpartition(".")[0] in untrained]
         order = SchedulerOrder(found.numbers, found.count, restoration.settings)
         for path in self._tree.schedulers_of(self._path):
             self._reorder_scheduler(path, order)
         for name, leaf in restoration.leaves.items():
-            requests.fill(f"{key}.{name}", leaf, found.keys[name])
+            requests.fill(f"{stem}{name}", leaf, found.keys[name])
         saved.used.update(str(saved.origins[found.keys[name]]) for name in restoration.elsewhere)
         self.restoration = restoration
 
     def _check_shares(self) -> None:
         """A ZeRO rank that has not published yet would seem to have parameters with no state."""
-        shares = self._saved.under(f"{self._key}.{zero.SHARES}")
+        shares = self._saved.under(stem_of(self._path) + zero.SHARES)
         self._saved.used.update(str(self._saved.origins[key]) for key in shares)
         absent = zero.absent_ranks([key.rpartition(".")[2] for key in shares])
         if absent:
@@ -179,7 +180,7 @@ class SavedOptimizer:
         # After `regroup`, the saved position of each of the optimizer's groups.
         self.numbers: list[int | None] = []
         # What was saved under the key for parameters that the optimizer does not have.
-        self.unused = sorted(set(saved.under(f"{key}.state")).difference(self.keys.values()))
+        self.unused = sorted(set(saved.under(_stem(key) + "state")).difference(self.keys.values()))
         if set(self._names.values()).intersection(self.missing()):
             self._add_stages(key)
         self._share()
@@ -248,7 +249,7 @@ class SavedOptimizer:
 
     def _read(self, key: str) -> tuple[list[_SavedGroup], dict[str, str]]:
         """One saved optimizer's groups, and the state that it has for our parameters."""
-        saved, stem = self._saved, f"{key}."
+        saved, stem = self._saved, _stem(key)
         keys = saved.under(stem + "state") + saved.under(stem + "param_groups")
         flat = {k.removeprefix(stem): k for k in keys if k in saved}
         numbers = [k.split(".")[1] for k in flat if re.fullmatch(r"param_groups\.\d+\.params", k)]
@@ -319,3 +320,8 @@ class SavedOptimizer:
 
 def _without_numbers(key: str) -> str:
     return re.sub(r"[._-]?(?:stage|rank|pp)?[._-]?\d+", "", key)
+
+
+def _stem(key: str) -> str:
+    """The key is empty if the state is the optimizer itself."""
+    return f"{key}." if key else ""

@@ -111,6 +111,11 @@ class Tree:
     def model_of(self, path: Path) -> nn.Module:
         """The first module with all of an optimizer's parameters, or else all modules as one."""
         model = self._find_model(path)
+        if model is None and not path:
+            # An optimizer that is the whole state takes what `optimizer.state_dict()` gave, which
+            # numbers the parameters.
+            groups = self.optimizers[path].param_groups
+            return nn.ParameterList(param for group in groups for param in group["params"])
         if model is None:
             raise LayoutError(
                 f"The optimizer {key_of(path)!r} has parameters that are in no module of the "
@@ -128,6 +133,11 @@ class Tree:
 
     def add_optimizers(self) -> None:
         for path, optimizer in self.optimizers.items():
+            if not path:
+                raise LayoutError(
+                    "An optimizer's state is keyed by the names of its parameters, so put its "
+                    "model in the same state."
+                )
             zero.check_all_ranks_save(optimizer, key_of(path), savers(self._space))
             state = zero.stepper_of(optimizer).state
             strays = [key for key in state if not isinstance(key, torch.Tensor)]
