@@ -17,7 +17,7 @@ from spaces.adapters import huggingface
 from spaces.adapters.leaves import PLAIN, memory_key, split
 from spaces.adapters.merging import Merge, Update, fits
 from spaces.adapters.modules import class_of
-from spaces.adapters.peft import Adapted, method_of
+from spaces.adapters.peft import Adapted, method_of, shallow_twin
 from spaces_core.errors import LayoutError
 
 _LAYERS = "peft.tuners.lora.layer"
@@ -86,8 +86,8 @@ def as_merged(module: Any, model: Adapted, merges: Mapping[str, Merge]) -> Any:
     """The base model or its unloaded twin, with the config of the merged model."""
     if not unties(model, merges):
         return module
-    twin: Any = object.__new__(class_of(module))
-    vars(twin).update(vars(module), config=copy.deepcopy(module.config))
+    twin = shallow_twin(module)
+    twin.config = copy.deepcopy(module.config)
     for config in (twin.config, twin.config.get_text_config()):
         if getattr(config, "tie_word_embeddings", False):
             config.tie_word_embeddings = False

@@ -20,8 +20,8 @@ from spaces_core.geometry.boxes import Box, Shape
 from spaces_core.geometry.strided import blocks
 from spaces_core.host.tensors import part_of
 
-# A block fits in a core's cache. On a GPU it is larger, as each block costs several launches.
-_HOST_ELEMENTS, _DEVICE_ELEMENTS = 1 << 17, 1 << 22
+# A block stays in the processor's cache. On a GPU it is larger, as each costs several launches.
+_HOST_ELEMENTS, _DEVICE_ELEMENTS = 1 << 19, 1 << 22
 # The weights whose factors are kept. A file may alternate between a layer's fused weights.
 _FACTORS_KEPT = 4
 

@@ -73,7 +73,12 @@ class Adapted:
         self.leaves = modules.contents(model, "", visited).leaves
         # The module under each prefix, without the wrappers of FSDP and the like.
         self.modules = dict(visited)
-        roots = [path for path, module in self.modules.items() if is_adapted(module)]
+        outer = loaded_class("peft.peft_model", "PeftModel")
+        roots = [
+            path
+            for path, module in self.modules.items()
+            if isinstance(module, outer) or vars(module).get("peft_config")
+        ]
         if not roots:
             raise LayoutError(
                 f"This {type(model).__name__} has no PEFT adapter. Leave out `lora`, or pass the "
@@ -85,7 +90,8 @@ class Adapted:
         self.configs: Mapping[str, Any] = self.root.peft_config
         self.base: Any = self.root.get_base_model() if is_peft_model(self.root) else self.root
         kind = loaded_class(_TUNERS, "BaseTunerLayer")
-        self.layers: dict[str, Any] = {p: m for p, m in self.modules.items() if isinstance(m, kind)}
+        kinds = {one for one in set(map(type, self.modules.values())) if issubclass(one, kind)}
+        self.layers: dict[str, Any] = {p: m for p, m in self.modules.items() if type(m) in kinds}
 
     def active(self) -> str:
         """The name of the one adapter that is in use."""
@@ -132,11 +138,13 @@ class Adapted:
         if isinstance(self.base, huggingface.model_class()):
             # The twin then shares the tokenizer's files, and does not look for them again.
             companions.of(self.base)
-        bare = dict(modules.submodules(huggingface.bare_twin(self.modules[""])))
-        twins: dict[str, Any] = {plain: bare[one.path] for plain, one in plain_modules.items()}
+        twins = {
+            plain: shallow_twin(self.modules[one.path]) for plain, one in plain_modules.items()
+        }
         for plain, twin in twins.items():
-            twin._parameters.pop(fsdp1.FLAT_PARAMETER, None)
-            twin._modules = {name: twins.get(f"{plain}{name}.") for name in twin._modules}
+            params = {n: p for n, p in twin._parameters.items() if n != fsdp1.FLAT_PARAMETER}
+            children = {name: twins.get(f"{plain}{name}.") for name in twin._modules}
+            vars(twin).update(_parameters=params, _buffers=dict(twin._buffers), _modules=children)
             vars(twin).pop("peft_config", None)
         keys = self.plain_keys(plain_modules)
         for plain, key in keys.items():
@@ -219,13 +227,21 @@ class Adapted:
         return json.dumps(fields, indent=2, sort_keys=True, default=sorted)
 
 
+def shallow_twin(module: nn.Module) -> Any:
+    """A module with the same attributes, in the class that it had before fully_shard."""
+    twin: nn.Module = object.__new__(modules.class_of(module))
+    vars(twin).update(vars(module))
+    return twin
+
+
 def method_of(config: Any) -> str:
     return str(getattr(config.peft_type, "value", config.peft_type))
 
 
 def _step_inside(module: Any, trained: bool) -> str | None:
     """The path from one of PEFT's wrappers to what it wraps. None for any other module."""
-    wrapped = _wrapped_attribute(module.__class__)
+    kind: type = type(module)
+    wrapped = _wrapped_attribute(kind)
     if wrapped == "original_module" and trained and not module.disable_adapters:
         active = [name for name in module.active_adapters if name in module.modules_to_save]
         if active:

@@ -13,6 +13,7 @@ ranks are past the earlier one, and its messages go.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -101,10 +102,10 @@ class FactorExchange:
         self, prefix: str, version: int, leaves: Mapping[str, Leaf]
     ) -> dict[str, torch.Tensor]:
         """Call `end` afterwards, whatever happens."""
-        whole = {key: leaf for key, leaf in leaves.items() if type(leaf) in PLAIN}
+        whole: dict[str, Any] = {key: leaf for key, leaf in leaves.items() if type(leaf) in PLAIN}
         sharded = {key: localize(leaves[key], repr(key)) for key in leaves if key not in whole}
         if not sharded:
-            return whole  # type: ignore[return-value]
+            return whole
         kinds = [(box.length, one.dtype) for one in sharded.values() for box, _ in one.boxes]
         blanks = self._pool.divide([*kinds, *(one[:2] for one in sharded.values())])
         copies, results = iter(blanks), blanks[len(kinds) :]
@@ -120,11 +121,18 @@ class FactorExchange:
             View.whole(TensorInfo(mailbox.name(EVERYONE, key), shape, dtype_name(dtype)))
             for key, (shape, dtype, _) in sharded.items()
         ]
+        # A rank that gives up withdraws its messages, but is not the one to blame.
+        absent = set(range(len(self._client.directory.peers)))
+
+        def note_arrivals() -> None:
+            absent.difference_update([rank for rank in absent if mailbox.has(rank, GREETING)])
+
         try:
-            self._client.read(views, results)
+            self._client.read(views, results, self._client.begin(None, note_arrivals))
         except (LookupError, PeerUnavailableError) as error:
-            raise self._explain(mailbox, version) from error
-        return {**whole, **dict(zip(sharded, results))}  # type: ignore[dict-item]
+            note_arrivals()
+            raise self._explain(absent, version) from error
+        return whole | dict(zip(sharded, results))
 
     def end(self, prefix: str, *, succeeded: bool) -> None:
         """Withdraw the messages that no rank may read any more."""
@@ -136,12 +144,12 @@ class FactorExchange:
                 self._kept[prefix] = self._current
             self._current = None
 
-    def _explain(self, mailbox: Mailbox, version: int) -> PeerUnavailableError:
-        peers = self._client.directory.peers
-        absent = [p.rank for p in peers if p.last_error or not mailbox.has(p.rank, GREETING)]
-        who = list_ranks(absent) if absent else "ranks outside this space"
+    def _explain(self, absent: set[int], version: int) -> PeerUnavailableError:
+        lost = {peer.rank for peer in self._client.directory.peers if peer.last_error}
+        who = list_ranks(sorted(absent | lost)) if absent or lost else "the other ranks"
         return PeerUnavailableError(
-            f"Rank {mailbox.rank} cannot merge version {version}: it has not got the LoRA factors "
-            f"of {who} within {self._client.timeout:g} s. Every rank that holds a part of the "
-            "model must take this snapshot. To recover from a skipped one, pass version=step."
+            f"Rank {self._client.rank} cannot merge version {version}: it has not got the LoRA "
+            f"factors of {who} within {self._client.timeout:g} s. Every rank that holds a part of "
+            "the model must be in this space and take this snapshot. To recover from a skipped "
+            "one, pass version=step."
         )

@@ -87,6 +87,7 @@ class MergedState(LocalState):
                 self._computed[key] = metas[key]
                 inputs |= {own: None for merge in parts for own in (merge.base, *merge.factors)}
                 del self.tensors[key], self._twins[key], self._kinds[key]
+                self.split_ties.pop(key, None)
         for own in inputs:
             key = _INPUT + own
             self.tensors[key] = localize(model.leaves[own], repr(own))
