@@ -33,7 +33,7 @@ from spaces_core.arguments import expect, integer
 from spaces_core.device.devices import Device, usable
 from spaces_core.errors import ArgumentError, LayoutError, SettingError, TensorNotFoundError
 from spaces_core.limits import check_name, check_version
-from spaces_core.net import network
+from spaces_core.net.own_certificates import TLS
 from spaces_core.threads.operation import check_timeout
 from spaces_core.wording import warn
 
@@ -83,7 +83,7 @@ class Spaces(Reader):
         port: int = 0,
         advertise: str | None = None,
         token: str | None = None,
-        tls: network.TLS | bool | None = None,
+        tls: TLS | bool | None = None,
         routes: Iterable[str] | None = None,
         timeout: float = 60.0,
         *,
