@@ -178,13 +178,12 @@ class HuggingFaceWriter(SafetensorsWriter):
             metas = contents.chosen.contents.values()
             is_quantized = any(is_coded(meta.shape, meta.dtype) for meta in metas)
             texts[CONFIG] = configs.for_export(texts[CONFIG], is_quantized=is_quantized)
-        present = set(self.folder.names())
-        if companions.TOKENIZER_CONFIG in present:
+        if others and (self.folder / companions.TOKENIZER_CONFIG).exists():
             # The user has saved a tokenizer here, which must not be mixed with another.
             others = {name: data for name, data in others.items() if "processor" in name}
         # The tokenizer's config comes last, so that an export that was cut short can be repeated.
         for name in sorted(others, key=lambda name: name == companions.TOKENIZER_CONFIG):
-            if name not in present:
+            if not (self.folder / name).exists():
                 self._add(name, others[name])
         for name, text in texts.items():
             self._add(name, text.encode(errors="replace"))
