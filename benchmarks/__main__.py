@@ -30,6 +30,7 @@ from benchmarks import (
     sync,
     training,
     transports,
+    zero,
 )
 from benchmarks.harness import Row, Table
 
@@ -43,6 +44,7 @@ GROUPS: dict[str, Callable[[bool], list[Row]]] = {
     "fsdp2": fsdp2_sync.from_fsdp2,
     "reshard": training.reshard,
     "save": save.saves,
+    "zero": zero.saves,
     "load": load.loads,
     "s3": load.object_store,
     "step": training.step,
