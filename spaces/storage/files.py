@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import io
 import os
-import stat
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import takewhile
@@ -21,12 +20,10 @@ _WRITEBACK_BYTES = 4 << 20
 
 def open_regular(path: Path | str) -> io.FileIO:
     """Open a file for reading. A pipe or a device in its place could block or never end."""
-    file = io.FileIO(path, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
-    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-        file.close()
+    # With an `opener` that does not block, Ctrl-C could lose the descriptor.
+    if not os.path.isfile(path) and os.path.exists(path) and not os.path.isdir(path):
         raise OSError(errno.EINVAL, "Not a regular file", str(path))
-    os.set_blocking(file.fileno(), True)
-    return file
+    return io.FileIO(path)
 
 
 def write(path: Path, mode: str, batches: Iterable[Sequence[Bytes]]) -> int:
