@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,11 @@ import torch
 import spaces
 from spaces.integrations import _require
 from spaces.integrations._publishing import Publishing
+from spaces.sources.dcp.reader import MAX_VALUE_BYTES
+from spaces.sources.pickles.archive import load_archive
+from spaces.sources.pickles.trust import Trust
+from spaces.storage.base import unreadable
+from spaces.storage.locations import locate
 
 _require("lightning", "2.6")
 
@@ -23,6 +29,10 @@ __all__ = ["PublishCallback", "SpacesStrategy"]
 # The key of Lightning's own state, as rank 0 has it. As a second file, it would not be atomic.
 _REST = "lightning"
 _STOCK_FILE = "meta.pt"
+_ADVICE = (
+    "If you trust the checkpoint, pass weights_only=False to the trainer's call, which stands for "
+    "trust=True."
+)
 
 
 class PublishCallback(Publishing, Callback):  # type: ignore[misc]
@@ -79,16 +89,45 @@ class SpacesStrategy(ModelParallelStrategy):  # type: ignore[misc]
             Path(path, _STOCK_FILE).unlink(missing_ok=True)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
-        path = self.broadcast(checkpoint_path)
+        """Only `weights_only=False` lets the checkpoint run code."""
+        path, trusts = self.broadcast(checkpoint_path), weights_only is False
+        if os.path.isfile(path):
+            return super().load_checkpoint(path, not trusts)
         rest = {_REST: torch.empty(0, dtype=torch.uint8)}
-        if os.path.isfile(path) or spaces.load(rest, path, allow_missing=True).missing:
-            return super().load_checkpoint(path, weights_only)
-        data = io.BytesIO(rest[_REST].numpy().data)
-        checkpoint = torch.load(data, map_location="cpu", weights_only=weights_only)
-        state = self._state(with_optimizers="optimizer_states" in checkpoint)
-        spaces.load(state, path, allow_missing=not self.lightning_module.strict_loading)
+        # Lightning's own loader would unpickle the index of a stock folder without any check.
+        is_stock = spaces.load(rest, path, allow_missing=True).missing
+        data = _read_stock(path) if is_stock else rest[_REST].numpy().tobytes()
+        trust, where = Trust(trusts, self._own_values), f"Lightning's state in {path}"
+        checkpoint = load_archive(data, where, trust, device="cpu", advice=_ADVICE)
+        has_optimizers = "optimizer_states" in checkpoint
+        if is_stock:
+            with spaces.open_checkpoint(path) as saved:
+                has_optimizers = any(name.startswith("optimizer_0.") for name in saved.names())
+        state = self._state(with_optimizers=has_optimizers)
+        allow_missing = not self.lightning_module.strict_loading
+        spaces.load(state, path, allow_missing=allow_missing, trust=trusts)
         return checkpoint
+
+    def _own_values(self) -> Iterator[object]:
+        """What this run would put in Lightning's own state, apart from plain data."""
+        module = self.lightning_module
+        trainer = module.trainer
+        yield module.hparams
+        if trainer.datamodule is not None:
+            yield from (trainer.datamodule.hparams, trainer.datamodule.state_dict())
+        yield from (callback.state_dict() for callback in trainer.callbacks)
+        yield from (config.scheduler.state_dict() for config in self.lr_scheduler_configs)
 
     def _state(self, *, with_optimizers: bool) -> dict[str, Any]:
         optimizers = self.optimizers if with_optimizers else []
         return {"state_dict": self.model} | {f"optimizer_{n}": o for n, o in enumerate(optimizers)}
+
+
+def _read_stock(path: Any) -> bytes:
+    file = locate(path) / _STOCK_FILE
+    try:
+        return file.read_bytes(MAX_VALUE_BYTES)
+    except spaces.CheckpointError:
+        raise
+    except OSError as error:
+        raise unreadable(file, error) from None

@@ -7,12 +7,15 @@ import pickle
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 
 import spaces
 from spaces.integrations import _require
+from spaces.sources.pickles.trust import Trust
+from spaces.sources.pickles.unpickler import Unpickler
 
 _require("torchft", "0.2")
 
@@ -21,6 +24,10 @@ from torchft.checkpointing import CheckpointTransport
 __all__ = ["SpacesTransport"]
 
 _LEAST_SECONDS = 0.001
+_ADVICE = (
+    "Pass the class to torch.serialization.add_safe_globals, or pass trust=True to SpacesTransport "
+    "if you trust every replica."
+)
 # From this size, the huge pages that `local_copy` allocates save more than a read of its own costs.
 _LARGE_BYTES = 8 << 20
 
@@ -45,15 +52,6 @@ class _TensorPickler(pickle.Pickler):
         return name
 
 
-class _TensorUnpickler(pickle.Unpickler):
-    def __init__(self, file: io.BytesIO, tensors: dict[str, torch.Tensor]) -> None:
-        super().__init__(file)
-        self._tensors = tensors
-
-    def persistent_load(self, name: str) -> torch.Tensor:
-        return self._tensors[name]
-
-
 def _fetch(
     peer: spaces.Reader, kinds: dict[str, _Kind], left: Callable[[], float]
 ) -> dict[str, torch.Tensor]:
@@ -72,6 +70,8 @@ class SpacesTransport(CheckpointTransport):  # type: ignore[misc]
     """Pass one to each rank's `Manager`. The arguments are those of the space that it opens.
 
     The sender copies nothing. Replicas on several hosts need one token, and a `host` to listen on.
+    A peer's state may hold plain data, NumPy values and torch's safe globals. Other classes need
+    `torch.serialization.add_safe_globals`, or else `trust`, which lets a peer run any code here.
     """
 
     def __init__(
@@ -80,8 +80,10 @@ class SpacesTransport(CheckpointTransport):  # type: ignore[misc]
         advertise: str | None = None,
         token: str | None = None,
         tls: spaces.TLS | None = None,
+        *,
+        trust: bool = False,
     ) -> None:
-        self._token, self._tls = token, tls
+        self._token, self._tls, self._trust = token, tls, Trust(trust is True)
         self._space = spaces.Spaces(
             "torchft", world_size=1, host=host, advertise=advertise, token=token, tls=tls
         )
@@ -118,11 +120,14 @@ class SpacesTransport(CheckpointTransport):  # type: ignore[misc]
         def left() -> float:
             return max(deadline - time.monotonic(), _LEAST_SECONDS)
 
+        where = f"The state of step {step} from {metadata}"
+        load = partial(Unpickler, where=where, trust=self._trust, advice=_ADVICE)
         with spaces.connect(metadata, self._token, self._tls, timeout=left()) as peer:
             header = peer.get_tensor(f"step {step}").local_copy(timeout=left())
-            kinds, tree = pickle.loads(header.numpy().data)
+            kinds, tree = load(header.numpy().tobytes()).load()
             tensors = _fetch(peer, kinds, left)
-        return _TensorUnpickler(io.BytesIO(tree), tensors).load()
+        nbytes = sum(tensor.nbytes for tensor in tensors.values())
+        return load(tree, persistent_load=tensors.__getitem__, more_bytes=nbytes).load()
 
     def shutdown(self, wait: bool = True) -> None:
         self._space.close()

@@ -1,14 +1,17 @@
 """Lightning under FSDP2, and `track` with the closure that Lightning passes to a step."""
 
 import os
+import pickle
 
 import pytest
 import torch
 from torch import nn
 
 import spaces
-from tests.checkpoint.stock import stock_load
+from tests.checkpoint.stock import metadata, stock_load
 from tests.ports import free_port
+from tests.sources.pickles.test_unpickler import Call
+from tests.sources.pickles.values import Config
 
 
 @pytest.mark.parametrize("by_name", [False, True])
@@ -63,6 +66,10 @@ def fit(me, rank, world_size, port, folder, steps, resume=None, ours=True):
     from spaces.integrations.lightning import PublishCallback, SpacesStrategy
 
     class Net(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.save_hyperparameters({"config": Config(), "out": folder})
+
         def configure_model(self):
             torch.manual_seed(0)
             self.layer = fully_shard(nn.Linear(4, 6), mesh=self.device_mesh["data_parallel"])
@@ -115,9 +122,18 @@ def test_a_run_resumes_on_another_world_size_and_publishes_its_steps(lab, tmp_pa
     for name, ours in (("ours", True), ("stock", False)):
         run(lab, 2, tmp_path / name, 2, None, ours)
         last = tmp_path / name / "last.ckpt"
+        if not ours:
+            index, made = metadata(last), tmp_path / "made"
+            index.extra, rest = Call(os.mkdir, str(made)), (last / "meta.pt").read_bytes()
+            (last / ".metadata").write_bytes(pickle.dumps(index))
+            torch.save(index.extra, last / "meta.pt")
+            with pytest.raises(spaces.CheckpointError, match="posix.mkdir.*weights_only=False"):
+                run(lab, 1, tmp_path / name, 4, last)
+            (last / "meta.pt").write_bytes(rest)
         assert run(lab, 1, tmp_path / name, 4, last)[0] == [2, 2, 4]
         versions, weight, resumed = run(lab, 1, tmp_path / name, 5, last)
         assert versions == [4, 5] and resumed == rate and torch.equal(weight, expected)
         assert not (last / "meta.pt").exists()
+    assert not made.exists()
     assert run(lab, 1, tmp_path / name, 4, tmp_path / name / "step=4.ckpt")[0] == [4]
     assert "optimizer_0.state.layer.bias.exp_avg" in stock_load(tmp_path / "ours" / "step=4.ckpt")

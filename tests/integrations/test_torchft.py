@@ -11,6 +11,7 @@ from torch import nn
 
 import spaces
 from tests.data import arange
+from tests.sources.pickles.values import Phase
 
 pytestmark = pytest.mark.slow
 
@@ -37,9 +38,14 @@ def test_any_state_dict_arrives_and_none_after_it_is_disallowed(lab):
         sender.disallow_checkpoint()
         with pytest.raises(spaces.SpacesError, match="step 7"):
             receiver.recv_checkpoint(0, sender.metadata(), 7, timedelta(seconds=0.5))
+        sender.send_checkpoint([1], 8, Phase.DECAY, WAIT)
+        with pytest.raises(spaces.CheckpointError, match="Phase'.*trust=True to SpacesTransport"):
+            receiver.recv_checkpoint(0, sender.metadata(), 8, WAIT)
+        trusting = SpacesTransport(trust=True)
+        assert trusting.recv_checkpoint(0, sender.metadata(), 8, WAIT) is Phase.DECAY
         with pytest.raises(spaces.LayoutError, match="nested"):
             sender.send_checkpoint([1], 8, torch.nested.nested_tensor([arange(2)]), WAIT)
-        for transport in (sender, receiver):
+        for transport in (sender, receiver, trusting):
             transport.shutdown()
 
     lab.group(2).run(run)
