@@ -150,7 +150,7 @@ def fill(
         if isinstance(source, CheckpointSource):
             # Other calls may be reading the same open checkpoint, and get none of this trust.
             source = copy.copy(source)
-            source.trust = Trust(trust, partial(_own_values, tree))  # type: ignore[attr-defined]
+            source.trust = Trust(trust, partial(_own_values, tree))
         return _fill_from(source, tree, options, meter, loading, group)
 
     try:

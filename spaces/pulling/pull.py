@@ -13,7 +13,7 @@ from spaces.binding.mapping import Inputs, NameMap
 from spaces.group.agreement import Agreement
 from spaces.pulling.report import PullReport
 from spaces.pulling.target import PullTarget, TargetItems
-from spaces.sources.catalog import Catalog
+from spaces.sources.catalog import Catalog, CheckpointCatalog
 from spaces.sources.source import Source
 from spaces.sources.space import SpaceSource
 from spaces_client.client import Meter, Outcome, Progress, VersionConstraint
@@ -200,6 +200,9 @@ class Pull:
         source, op, meter, target = self._source, self._op, self._meter, self._target
         binding, transfer, tensors = kept.binding, kept.transfer, target.pointers.tensors
         binding.warn_of_lost_fractions()
+        if binding.values and isinstance(catalog, CheckpointCatalog):
+            # A checkpoint may refuse a value, and has to do so before the target is changed.
+            source.read_values([view.parts[0].info.name for view in binding.values.values()])
         batch = transfer.batch(tensors)
         batch.is_pull, batch.holds = True, self._holds
         if self._group is None and not binding.inputs:

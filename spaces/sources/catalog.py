@@ -5,17 +5,20 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
-from math import prod
+from operator import add, le
 
 from spaces.sources.paths import Path
-from spaces_client.lookup import holes_in, tile
+from spaces.storage.base import OversizeError, damaged
 from spaces_client.plan.views import View, ViewPart
 from spaces_core.dtypes import VALUE
 from spaces_core.errors import IncompleteTensorError, PeerUnavailableError, TensorNotFoundError
-from spaces_core.geometry.boxes import Box
+from spaces_core.geometry.boxes import Box, Shape, carve
 from spaces_core.manifest import TensorInfo
 from spaces_core.threads.operation import Operation
 from spaces_core.wording import abbreviate
+
+# Finding the holes among a real layout's chunks takes a few steps for each chunk.
+_FREE_STEPS, _STEPS_PER_CHUNK = 1 << 19, 64
 
 
 class Catalog(ABC):
@@ -137,8 +140,11 @@ class CheckpointCatalog(Catalog):
         self.infos: dict[str, TensorInfo] = {}
         # The saved boxes of each tensor, which are disjoint and not empty. Values have no entry.
         self.chunks: dict[str, list[Box]] = {}
-        # The tensors of which a stock save has left a part out.
-        self._incomplete: set[str] = set()
+        # For each tensor of which a stock save has left a part out, the ranges that are missing.
+        self._holes: dict[str, list[Box]] = {}
+        # By a shape and its chunks as given: those chunks in order, and the holes between them.
+        self._layouts: dict[tuple[Shape, tuple[Box, ...]], tuple[list[Box], list[Box]]] = {}
+        self._steps = _FREE_STEPS
         # For the prefix of each transformers model, the text of its config files by their names.
         self.models: Mapping[str, Mapping[str, str]] = {}
 
@@ -150,10 +156,35 @@ class CheckpointCatalog(Catalog):
         self.infos[info.name] = info
         if info.dtype == VALUE:
             return
-        given = [Box.whole(info.shape)] if chunks is None else chunks
-        self.chunks[info.name] = saved = [chunk for chunk in given if chunk.volume]
-        if sum(chunk.volume for chunk in saved) != prod(info.shape):
-            self._incomplete.add(info.name)
+        if chunks is None:
+            self.chunks[info.name] = [Box.whole(info.shape)] if all(info.shape) else []
+            return
+        layout = info.shape, tuple(chunks)
+        if layout not in self._layouts:
+            saved = sorted({chunk for chunk in layout[1] if chunk.volume})
+            self._layouts[layout] = saved, self._find_holes(info, saved)
+        self.chunks[info.name], holes = self._layouts[layout]
+        if holes:
+            self._holes[info.name] = holes
+
+    def _find_holes(self, info: TensorInfo, chunks: list[Box]) -> list[Box]:
+        """The chunks are sorted. Their volumes cannot tell, since an overlap may hide a hole."""
+        passed, ahead = list[Box](), [Box.whole(info.shape)] if all(info.shape) else []
+        for chunk in chunks:
+            fits = len(chunk.offset) == len(chunk.length) == len(info.shape)
+            if not fits or not all(map(le, map(add, *chunk), info.shape)):
+                raise damaged(self, f"{info.name!r} {list(info.shape)} has a chunk at {chunk}")
+            # No later chunk reaches a hole whose last element comes before this chunk's first.
+            ends = [(tuple(a + n - 1 for a, n in zip(*hole)), hole) for hole in ahead]
+            passed += (hole for end, hole in ends if end < chunk.offset)
+            taken, ahead = carve((hole for end, hole in ends if end >= chunk.offset), chunk)
+            self._steps += _STEPS_PER_CHUNK - len(info.shape) * (len(ahead) + len(taken))
+            if self._steps < 0:
+                raise OversizeError(
+                    f"The chunks of {info.name!r} in {self} cut it into more pieces than any "
+                    "sharding does, which is past the limit. Use another checkpoint."
+                )
+        return sorted(passed + ahead)
 
     def names(self) -> list[str]:
         return list(self.infos)
@@ -174,16 +205,14 @@ class CheckpointCatalog(Catalog):
 
     def holes(self, name: str) -> list[Box]:
         """The ranges of a tensor that were not saved."""
-        if name not in self._incomplete:
-            return []
-        return holes_in(self.infos[name].shape, [self.chunks[name]])
+        return self._holes.get(name, [])
 
     def first_hole(self, view: View) -> tuple[str, Box] | None:
         for part in view.parts:
-            if part.info.name in self._incomplete:
-                _, holes = tile(box_around(part), self.chunks[part.info.name])
-                if holes:
-                    return part.info.name, holes[0]
+            for hole in self._holes.get(part.info.name, ()):
+                common = hole.intersect(box_around(part))
+                if common is not None:
+                    return part.info.name, common
         return None
 
 

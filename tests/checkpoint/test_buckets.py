@@ -453,3 +453,13 @@ def test_federated_credentials_of_google_are_refused_by_name(scheme, monkeypatch
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "key.json"))
     with pytest.raises(spaces.SettingError, match="federated.*service account's key"):
         spaces.Checkpoints("gs://runs/first")
+
+
+def test_an_index_past_the_limit_is_refused_before_it_is_fetched(url, monkeypatch):
+    spaces.save({"step": 1}, url)
+    size = (locate(url) / ".metadata").size()
+    monkeypatch.setattr("spaces.sources.dcp.metadata.MAX_BYTES", size)
+    spaces.load({}, url)
+    monkeypatch.setattr("spaces.sources.dcp.metadata.MAX_BYTES", size - 1)
+    with pytest.raises(spaces.LimitError, match=f"has {size:,} bytes"):
+        spaces.load({}, url)

@@ -124,5 +124,5 @@ def test_a_later_format_is_refused(tmp_path, monkeypatch):
 
 def test_listing_a_checkpoint_builds_only_dcps_own_classes(tmp_path):
     (tmp_path / ".metadata").write_bytes(pickle.dumps(zlib.crc32))
-    with pytest.raises(CheckpointError, match="zlib.crc32, which is not DCP's"):
+    with pytest.raises(CheckpointError, match="'zlib.crc32', which is not DCP's"):
         DcpReader(locate(tmp_path))

@@ -2,7 +2,6 @@
 
 import json
 import os
-from fractions import Fraction
 
 import pytest
 import torch
@@ -13,13 +12,14 @@ from tests.checkpoint.test_huggingface import assert_same_folder, build
 from tests.checkpoint.test_ranges import flip
 from tests.checkpoint.test_safetensors import load_folder
 from tests.data import arange
+from tests.sources.pickles.values import Phase
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 @pytest.fixture
 def folder(tmp_path):
-    save({"w": arange(40, 30), "step": 7, "odd": Fraction(1, 3)}, tmp_path / "saved")
+    save({"w": arange(40, 30), "step": 7, "odd": Phase.DECAY}, tmp_path / "saved")
     return tmp_path / "saved"
 
 

@@ -19,11 +19,13 @@ from spaces.checkpoint.state.restoring import Entry
 from spaces.checkpoint.state.tree import Tree
 from spaces.sources.paths import Path, is_inside, key_of, nest, stem_of
 from spaces_client.tensor import RemoteTensor
-from spaces_core.errors import LayoutError, TensorNotFoundError
+from spaces_core.errors import LayoutError, LimitError, TensorNotFoundError
 from spaces_core.host.tensors import allocate
+from spaces_core.limits import check_amount
 from spaces_core.wording import abbreviate
 
 _ADVICE = "Build the state as it was saved, or see `prefix`, `mapping`, `cast` and `allow_missing`."
+_MOST_RANKS = 1 << 20
 
 
 class Requests:
@@ -59,8 +61,22 @@ class Requests:
             self.fetch([key])
             return self.values.get(key, {})
         if key not in self._leaves:
-            self.fill(key, allocate(*self.saved.tensors[key]))
+            self.fill(key, self.allocate(key))
         return self._leaves[key]
+
+    def allocate(
+        self, key: str, dtype: torch.dtype | None = None, device: torch.device | str = "cpu"
+    ) -> torch.Tensor:
+        """A new tensor of a key's saved shape, which is only the source's word."""
+        contents, (shape, saved_dtype) = self.saved.contents, self.saved.tensors[key]
+        contents.catalog.check_saved(contents.view(self.saved.origins[key]))
+        try:
+            return allocate(shape, dtype or saved_dtype, device)
+        except RuntimeError as error:
+            raise LimitError(
+                f"{key!r} {list(shape)} in {contents} does not fit in memory. Load it into a "
+                "sharded tensor, or leave it out."
+            ) from error
 
     def fetch(self, keys: Iterable[str]) -> None:
         """Read the plain values among these keys together, as each read may be a request."""
@@ -144,10 +160,12 @@ class EntryPlanner:
             return value
         # The saved value may have been a container that this one has not grown into yet.
         paths, depth = saved.paths, len(entry.path)
-        inside = [k for k in saved.under(key) if key_of(paths[k][:depth]) == key]
+        inside = [
+            k for k in saved.under(key) if paths[k][depth:] and key_of(paths[k][:depth]) == key
+        ]
         if inside:
             requests.fetch(inside)
-            return nest((paths[k][depth:], requests.new(k)) for k in inside if paths[k][depth:])
+            return nest((paths[k][depth:], requests.new(k)) for k in inside)
         if key in paths:
             return {}
         if not isinstance(entry.value, Mapping):
@@ -160,9 +178,9 @@ class EntryPlanner:
         is_plain = type(leaf) is torch.Tensor
         if is_plain and kind is not None and kind.shape != leaf.shape:
             if self._takes_any_size(key, entry):
-                leaf = allocate(*kind, leaf.device)
+                leaf = self._requests.allocate(key, device=leaf.device)
             elif not leaf.numel() and not leaf.is_meta:
-                self._grown.append((leaf, allocate(kind.shape, leaf.dtype)))
+                self._grown.append((leaf, self._requests.allocate(key, leaf.dtype)))
                 self._requests.fill(key, self._grown[-1][1])
                 return leaf
         elif self._is_open(entry):
@@ -230,6 +248,7 @@ def resize_per_rank(tree: Tree, requests: Requests) -> tuple[dict[Path, Any], li
 def _values_of_all_ranks(saved: KeyMatch, path: Path) -> list[Any]:
     """The saved values in the order of their ranks, with None for a rank that had no such key."""
     size, stem, contents = saved.other_sizes[path], saved.prefix + stem_of(path), saved.contents
+    check_amount(size, _MOST_RANKS, f"{key_of(path)!r} in {contents}", "ranks")
     keys_by_rank: dict[str, list[str]] = {}
     for key in contents.keys:
         if key.startswith(stem):

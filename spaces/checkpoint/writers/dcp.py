@@ -16,7 +16,8 @@ from spaces.checkpoint.writers.base import CheckpointWriter, IndexContents, Writ
 from spaces.sources.checksums import RunningCrc, crc32
 from spaces.sources.dcp import archive as dcp_archive
 from spaces.sources.dcp import metadata as dcp_metadata
-from spaces.sources.dcp.metadata import Check, Index
+from spaces.sources.dcp.fields import Check
+from spaces.sources.dcp.metadata import Index
 from spaces.sources.paths import stock_path
 from spaces.storage.base import Bytes
 from spaces_core.dtypes import VALUE

@@ -8,7 +8,8 @@ import typer
 
 from spaces.cli import options
 from spaces.cli.output import count, print_json, progress_bar, say, size
-from spaces_core.errors import CheckpointError, IncompleteTensorError
+from spaces_core.errors import CheckpointError, IncompleteTensorError, LimitError
+from spaces_core.wording import abbreviate, first_few
 
 
 def verify(
@@ -19,7 +20,7 @@ def verify(
 ) -> None:
     """Read all of a checkpoint, and check every checksum.
 
-    The status is 1 if one is damaged, incomplete or cannot be read. Nothing is unpickled.
+    The status is 1 if one is damaged, incomplete or cannot be read. No code in it runs.
     """
     found = {}
     for path in paths:
@@ -36,9 +37,13 @@ def _verify(path: str) -> dict[str, Any]:
     try:
         with options.open_checkpoint(path) as checkpoint, progress_bar("Verifying") as progress:
             catalog = checkpoint.catalog()
-            catalog.await_whole(map(catalog.whole, catalog.chunks), checkpoint.begin())
+            gapped = [name for name in catalog.chunks if catalog.holes(name)]
+            if gapped:
+                holes = [f"{name!r} {first_few(catalog.holes(name), 3)}" for name in gapped]
+                listed = abbreviate(holes, "; ")
+                raise IncompleteTensorError(f"{listed} was not saved in {path}, so it has a hole.")
             checked = checkpoint.verify(progress)
-    except (CheckpointError, IncompleteTensorError) as error:
+    except (CheckpointError, IncompleteTensorError, LimitError) as error:
         return {"ok": False, "summary": str(error)}
     tensors, nbytes = len(catalog.chunks), checkpoint.bytes_read
     verdict = "is intact" if checked else "is complete, but has no checksums for its values"

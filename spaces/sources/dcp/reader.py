@@ -2,32 +2,37 @@
 
 from __future__ import annotations
 
-import io
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
-from spaces.adapters import dcp
 from spaces.adapters.subclasses import unwrap
 from spaces.sources import checksums
 from spaces.sources.catalog import CheckpointCatalog
 from spaces.sources.checkpoint import CheckpointSource, ChunkReads
 from spaces.sources.dcp import stock_records
-from spaces.sources.dcp.metadata import NAME, Check, read_index
+from spaces.sources.dcp.fields import Check, Place
+from spaces.sources.dcp.metadata import NAME, read_index
 from spaces.sources.pickles.archive import load_archive
-from spaces.sources.pickles.trust import Trust
+from spaces.sources.pickles.unpickler import TRUST_ADVICE
 from spaces.sources.ranges import Extent, RangeReader
-from spaces.storage.base import Location, damaged
+from spaces.storage.base import Location, OversizeError, check_limit, damaged
 from spaces_client.client import Progress
 from spaces_core.device.copying import copy_all
-from spaces_core.dtypes import VALUE, dtype_name
+from spaces_core.dtypes import VALUE
 from spaces_core.errors import CheckpointError
-from spaces_core.geometry.boxes import Box, Shape
+from spaces_core.geometry.boxes import Box
 from spaces_core.host.tensors import part_of, torch_dtype
 from spaces_core.manifest import TensorInfo
+
+# The plain values that one read takes into memory, unless it trusts the checkpoint.
+MAX_VALUE_BYTES = 4 << 30
+# A stock record may hold a quantized tensor, and zstd shrinks zeros to a 32,000th.
+_MOST_PACKING, _MOST_COMPRESSION = 64, 1 << 16
+# What a stock record may hold besides its elements, and how far a plain value may decompress.
+_SLACK_BYTES, _MOST_VALUE_COMPRESSION = 64 << 20, 1000
 
 
 class _Record(NamedTuple):
@@ -37,7 +42,7 @@ class _Record(NamedTuple):
     # None for a plain value.
     chunk: Box | None
     whole: Extent
-    info: dcp.StorageInfo
+    transforms: Sequence[str]
     check: Check | None
 
 
@@ -47,42 +52,50 @@ class _DcpCatalog(CheckpointCatalog):
     def __init__(self, folder: Location) -> None:
         super().__init__(str(folder))
         self._folder = folder
-        metadata, checks, self.paths, self.models = read_index(folder)
+        entries, self.places, self.paths, self.models = read_index(folder)
+        checks = [place.check for place in self.places.values() if place.check is not None]
         self.is_stock = not checks
         self.has_block_checksums = any(check.earlier for check in checks)
-        self.places: dict[tuple[str, Shape], tuple[dcp.StorageInfo, Check | None]] = {
-            (index.fqn, tuple(index.offset or ())): (info, checks[at] if checks else None)
-            for at, (index, info) in enumerate(metadata.storage_data.items())
-        }
-        for key, entry in metadata.state_dict_metadata.items():
-            if isinstance(entry, TensorStorageMetadata):
-                chunks = (Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in entry.chunks)
-                dtype = dtype_name(entry.properties.dtype)
-                self.add(TensorInfo(key, tuple(entry.size), dtype), chunks)
-            else:
-                self.add(TensorInfo(key, (self.locate(key, None)[0].length,), VALUE))
+        for key, (info, chunks) in entries.items():
+            if info.dtype == VALUE:
+                place = self.locate(key, None)
+                self._check_size(key, place, place.length)
+                self.add(TensorInfo(key, (place.length,), VALUE))
+                continue
+            # A chunk that no file holds is a hole.
+            stored, itemsize = [], torch_dtype(info.dtype).itemsize
+            for chunk in chunks:
+                if (key, chunk.offset) in self.places:
+                    self._check_size(key, self.places[key, chunk.offset], chunk.volume * itemsize)
+                    stored.append(chunk)
+            self.add(info, stored)
 
-    def locate(self, key: str, chunk: Box | None) -> tuple[dcp.StorageInfo, Check | None]:
+    def _check_size(self, key: str, place: Place, nbytes: int) -> None:
+        """Raise unless a record can hold so many bytes."""
+        most = place.length * (_MOST_COMPRESSION if place.transforms else _MOST_PACKING)
+        if nbytes > most or (place.check is not None and place.check.size != nbytes):
+            cause = f"{key!r} has a chunk of {nbytes:,} bytes in a record of {place.length:,}"
+            raise damaged(self._folder / NAME, cause)
+
+    def locate(self, key: str, chunk: Box | None) -> Place:
         try:
             return self.places[key, () if chunk is None else chunk.offset]
         except KeyError:
             raise damaged(self._folder / NAME, f"it names no file for part of {key!r}") from None
 
     def place_of(self, name: str, chunk: Box) -> Hashable:
-        info, _ = self.locate(name, chunk)
-        return info.relative_path, info.offset, chunk
+        place = self.locate(name, chunk)
+        return place.file, place.offset, chunk
 
     def writers(self, names: Iterable[str]) -> Counter[str]:
         """The names of one rank's files begin alike."""
         tensors = self.chunks.keys() & names
-        infos = (self.locate(name, chunk)[0] for name in tensors for chunk in self.chunks[name])
-        places = {(info.relative_path, info.offset) for info in infos}
+        places = {self.locate(name, chunk)[:2] for name in tensors for chunk in self.chunks[name]}
         return Counter(file.rpartition("_")[0] for file, _ in places)
 
 
 class DcpReader(CheckpointSource):
     _catalog: _DcpCatalog
-    trust = Trust()
 
     def _open(self) -> _DcpCatalog:
         catalog = _DcpCatalog(self.path)
@@ -93,9 +106,8 @@ class DcpReader(CheckpointSource):
     def _open_files(self, catalog: _DcpCatalog) -> None:
         """Raise if any data file is missing or too short. This reads none of them."""
         ends: dict[str, int] = {}
-        for info, _ in catalog.places.values():
-            name = info.relative_path
-            ends[name] = max(ends.get(name, 0), info.offset + info.length)
+        for name, offset, length, _, _ in catalog.places.values():
+            ends[name] = max(ends.get(name, 0), offset + length)
         self.files: dict[str, Location] = {name: self.path / name for name in ends}
         for name, end in ends.items():
             size = self._files.add(self.files[name])
@@ -115,14 +127,28 @@ class DcpReader(CheckpointSource):
                 entire.append(record)
         self._run_with_frames(ranges, entire, progress)
 
+    def read_values(self, names: Sequence[str]) -> list[Any]:
+        self._check_value_bytes(names)
+        return super().read_values(names)
+
+    def _check_value_bytes(self, names: Sequence[str]) -> None:
+        sizes = {name: info.shape[0] for name in names if (info := self._catalog.find(name))}
+        if sum(sizes.values()) > MAX_VALUE_BYTES and not self.trust.everything:
+            raise OversizeError(
+                f"The plain values in {self}, such as {max(sizes, key=sizes.__getitem__)!r}, have "
+                f"{sum(sizes.values()):,} bytes, and the limit is {MAX_VALUE_BYTES:,}. "
+                f"{TRUST_ADVICE}"
+            )
+
     def _read_values(self, buffers: Sequence[tuple[str, torch.Tensor]]) -> None:
+        self._check_value_bytes([key for key, _ in buffers])
         self._read_into([(self._record(key, None), data.numpy().data) for key, data in buffers])
 
     def decode(self, name: str, data: torch.Tensor) -> Any:
         """Only this method can run a checkpoint's code, and only if `trust` allows all."""
         record = self._record(name, None)
         archive = self._archive(record, data.numpy().tobytes())
-        return load_archive(archive, f"{name!r} in {record.whole.file}", self.trust)
+        return load_archive(archive, _named(record), self.trust)
 
     def verify(self, progress: Progress | None = None) -> bool:
         catalog, ranges = self._catalog, RangeReader(self._files)
@@ -135,20 +161,25 @@ class DcpReader(CheckpointSource):
                 self._load_tensor(record)
             else:
                 ranges.add_bytes(record.key, extent, None)
+        for key in catalog.infos.keys() - catalog.chunks:
+            value = self._record(key, None)
+            if value.check is None:
+                self._check_value_bytes([key])
+                self._read_whole(value)
+            else:
+                ranges.add_bytes(key, _checked_data(value) or value.whole, None)
         self._run_with_frames(ranges, records, progress)
-        self._read_whole([self._record(key, None) for key in catalog.infos.keys() - catalog.chunks])
         return all(extent is None or extent.crcs for extent in extents)
 
     def _dtype_of(self, key: str) -> torch.dtype:
         return torch_dtype(self._catalog.infos[key].dtype)
 
     def _record(self, key: str, chunk: Box | None) -> _Record:
-        info, check = self._catalog.locate(key, chunk)
-        whole = Extent(self.files[info.relative_path], info.offset, info.length)
-        return _Record(key, chunk, whole, info, check)
+        file, offset, length, transforms, check = self._catalog.locate(key, chunk)
+        return _Record(key, chunk, Extent(self.files[file], offset, length), transforms, check)
 
     def _extents(self, records: Sequence[_Record]) -> list[Extent | None]:
-        """Where each chunk's elements lie, or None where only `torch.load` can tell."""
+        """Where each chunk's elements lie, or None where only unpickling the record can tell."""
         if self._has_checksums:
             return list(map(_checked_data, records))
         ends, ranges = [], RangeReader(self._files)
@@ -160,9 +191,9 @@ class DcpReader(CheckpointSource):
             ranges.add_bytes(key, Extent(file, start + size - count, count), memoryview(tail))
         self._run(ranges)
         extents: list[Extent | None] = []
-        for (key, chunk, whole, info, _), (head, tail) in zip(records, ends):
+        for (key, chunk, whole, transforms, _), (head, tail) in zip(records, ends):
             extent = None
-            if chunk is not None and not info.transform_descriptors:
+            if chunk is not None and not transforms:
                 kind = chunk.length, self._dtype_of(key)
                 extent = stock_records.find_data(whole, bytes(head), bytes(tail), *kind)
             extents.append(extent)
@@ -194,25 +225,36 @@ class DcpReader(CheckpointSource):
 
     def _archive(self, record: _Record, stored: bytes) -> bytes:
         """The checked `torch.save` archive in a record's stored bytes."""
-        return stored if self._has_checksums else _check_stock(record, stored)
+        if self._has_checksums:
+            return stored
+        most = self._most_bytes(record)
+        return _check_stock(record, stored, None if self.trust.everything else most)
 
-    def _read_whole(self, records: Sequence[_Record]) -> list[bytes]:
-        buffers = [(record, memoryview(bytearray(record.whole.size))) for record in records]
-        self._read_into(buffers)
-        return [self._archive(record, bytes(memory)) for record, memory in buffers]
+    def _most_bytes(self, record: _Record) -> int:
+        """The size that a stock record may have once it is decompressed."""
+        if record.chunk is None:
+            return min(_SLACK_BYTES + _MOST_VALUE_COMPRESSION * record.whole.size, MAX_VALUE_BYTES)
+        return _SLACK_BYTES + 4 * record.chunk.volume * self._dtype_of(record.key).itemsize
+
+    def _read_whole(self, record: _Record) -> bytes:
+        if not self.trust.everything:
+            check_limit(record.whole.size, self._most_bytes(record), _named(record), "bytes")
+        memory = memoryview(bytearray(record.whole.size))
+        self._read_into([(record, memory)])
+        return self._archive(record, bytes(memory))
 
     def _load_tensor(self, record: _Record) -> torch.Tensor:
         """The slow way to read a chunk, which works for any record that stock DCP writes."""
         key, chunk, (file, *_), _, _ = record
-        (archive,) = self._read_whole([record])
-        try:
-            tensor = torch.load(io.BytesIO(archive), "cpu", weights_only=True)
-        except Exception as error:
-            raise damaged(file, f"{key!r} does not load ({error})") from error
+        tensor = load_archive(self._read_whole(record), _named(record), self.trust, device="cpu")
         expected = chunk and chunk.length, self._dtype_of(key)
         if not isinstance(tensor, torch.Tensor) or (tensor.shape, tensor.dtype) != expected:
             raise damaged(file, f"its {key!r} is not the tensor that {NAME} describes")
         return unwrap(tensor).detach()
+
+
+def _named(record: _Record) -> str:
+    return f"{record.key!r} in {record.whole.file}"
 
 
 def _checked_data(record: _Record) -> Extent | None:
@@ -224,17 +266,22 @@ def _checked_data(record: _Record) -> Extent | None:
     return Extent(record.whole.file, record.whole.start + check.start, check.size, crcs)
 
 
-def _check_stock(record: _Record, data: bytes) -> bytes:
+def _check_stock(record: _Record, data: bytes, most: int | None) -> bytes:
     """Undo any compression of a stock record, and test the checksums of its archive."""
-    key, _, (file, *_), info, _ = record
-    if descriptors := info.transform_descriptors:
+    key, _, (file, *_), descriptors, _ = record
+    if descriptors:
         try:
-            data = dcp.decode(data, descriptors)
+            data = stock_records.decompress(data, descriptors, most)
         except Exception as error:
             raise CheckpointError(
                 f"{key!r} in {file} cannot be decoded with {list(descriptors)}: {error}. If the "
                 "file is intact, use torch.distributed.checkpoint with that extension."
             ) from error
+        if most is not None and len(data) > most:
+            raise OversizeError(
+                f"{_named(record)} decompresses to more than the limit of {most:,} bytes. "
+                f"{TRUST_ADVICE}"
+            )
     try:
         stock_records.check(data)
     except Exception as error:

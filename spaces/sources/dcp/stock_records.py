@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import io
-import pickle
 import struct
 import sys
 import zipfile
+from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import torch
 
 from spaces.adapters import dcp
+from spaces.adapters.serialization import decoding
+from spaces.sources.pickles.archive import open_archive
+from spaces.sources.pickles.machine import Machine
 from spaces.sources.ranges import Extent
 from spaces_core.geometry.boxes import Shape, row_major
 
@@ -21,7 +23,7 @@ END_BYTES = 2048
 
 _HEADER_BYTES = 30
 _BLOCK_BYTES = 1 << 20
-_BUILDERS = ("_rebuild_tensor_v2", "_rebuild_tensor_v3")
+_BUILDERS = ("torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_v3")
 
 
 class _Ends(io.BytesIO):
@@ -45,18 +47,6 @@ class _Ends(io.BytesIO):
         return data
 
 
-class _Arguments(pickle.Unpickler):
-    """Gives the arguments from which a plain tensor would be built, and runs nothing."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module == "torch._utils" and name in _BUILDERS:
-            return lambda *arguments: arguments
-        return dict if name == "OrderedDict" else f"{module}.{name}"
-
-    def persistent_load(self, identity: Any) -> Any:
-        return identity
-
-
 def find_data(
     record: Extent, head: bytes, tail: bytes, shape: Shape, dtype: torch.dtype
 ) -> Extent | None:
@@ -64,17 +54,21 @@ def find_data(
     try:
         with zipfile.ZipFile(_Ends(head, tail, record.size)) as archive:
             root = archive.namelist()[0].partition("/")[0]
-            described = _Arguments(io.BytesIO(archive.read(f"{root}/data.pkl"))).load()
-            storage, offset, size, strides, _, _, *more = described
+            if any(one.compress_type != zipfile.ZIP_STORED for one in archive.infolist()):
+                return None
+            described = Machine(archive.read(f"{root}/data.pkl")).run()
+            storage, offset, size, strides, _, _, *more = described.args
+            _, kind, key, _, _ = storage.args
             order = archive.read(f"{root}/byteorder").decode()
-            member = archive.getinfo(f"{root}/data/{storage[2]}")
+            member = archive.getinfo(f"{root}/data/" + key)
         lengths = struct.unpack_from("<2H", head, member.header_offset + _HEADER_BYTES - 4)
         typed = dcp.storage_class(dtype)
         is_plain = (
-            (more == [str(dtype)] or (not more and storage[1] == f"torch.{typed}"))
+            described.name in _BUILDERS
+            and ([one.name for one in more] or [kind.name]) in ([str(dtype)], [f"torch.{typed}"])
             and (offset, tuple(size), order) == (0, shape, sys.byteorder)
             and all(n == 1 or a == b for n, a, b in zip(shape, strides, row_major(shape)))
-            and member.compress_type == zipfile.ZIP_STORED
+            and 0 <= member.header_offset <= record.size - member.file_size - sum(lengths)
             and member.file_size == prod(shape) * dtype.itemsize
         )
     except Exception:
@@ -88,8 +82,19 @@ def find_data(
 
 def check(record: bytes) -> None:
     """Test the zip CRCs, which torch.load ignores."""
-    with zipfile.ZipFile(io.BytesIO(record)) as archive:
-        for member in (member for member in archive.infolist() if member.CRC):
+    with open_archive(record) as archive:
+        for member in archive.infolist():
             with archive.open(member) as stream:
                 while stream.read(_BLOCK_BYTES):
                     pass
+
+
+def decompress(record: bytes, transforms: Sequence[str], most: int | None) -> bytes:
+    """Undo a record's stream extensions. It stops soon after `most` bytes."""
+    stream, blocks, size = decoding(io.BytesIO(record), transforms), [], 0
+    while most is None or size <= most:
+        blocks.append(stream.read(_BLOCK_BYTES))
+        if not blocks[-1]:
+            break
+        size += len(blocks[-1])
+    return b"".join(blocks)

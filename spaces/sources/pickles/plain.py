@@ -11,6 +11,7 @@ import collections
 import datetime
 import decimal
 import fractions
+import io
 import pathlib
 import random
 import re
@@ -105,6 +106,7 @@ GLOBALS: dict[str, Global] = {
     "builtins.slice": taking(slice, int, _NONE),
     "builtins.type": Global(None, _type),
     "_codecs.encode": Global(None, _encode),
+    "_io.BytesIO": Global(io.BytesIO),
     "argparse.Namespace": taking(argparse.Namespace),
     "collections.Counter": taking(collections.Counter, dict),
     "collections.OrderedDict": Global(collections.OrderedDict, _ordered_dict),
@@ -129,7 +131,7 @@ GLOBALS: dict[str, Global] = {
 }
 
 # The classes that pickle makes with `__new__` alone.
-BLANK = (argparse.Namespace, uuid.UUID)
+BLANK = (argparse.Namespace, io.BytesIO, uuid.UUID)
 # The classes whose state is their attributes, or goes to a `__setstate__` that checks it.
 WITH_STATE = (*BLANK, types.SimpleNamespace, collections.OrderedDict, random.Random)
 # The classes to which pickle adds items.

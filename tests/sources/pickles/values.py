@@ -71,6 +71,7 @@ def plain():
     return [
         *(None, True, -1, 2**200, float("inf"), 1j, "é\ud800", b"", b"\xff", bytearray(b"a"), ...),
         *({1, "a"}, frozenset({(1, 2)}), range(3), slice(1, None), {(1, 2.5): [()]}, cyclic),
+        io.BytesIO(b"extra state"),
         collections.Counter({3: 1}),
         collections.defaultdict(list, a=[1]),
         collections.defaultdict(collections.deque, a=collections.deque([1.5], maxlen=4)),
