@@ -200,6 +200,7 @@ def _fill_from(
     mapped = resolve(options.mapping, items, source)
     source = as_wanted(source, items, options.prefix, mapped.origins)
     contents = Contents(source)
+    layout = contents.catalog.layout
     plan, op = LoadPlan(contents, tree, options, mapped), source.begin()
     op.check_cancelled = None if group is None else group.check
     # What a plan has read from a space may be of an older version than the tensors will be. Such a
@@ -208,7 +209,13 @@ def _fill_from(
 
     def fill_pinned(pin: Source) -> LoadPlan:
         contents.source = pin
-        final = LoadPlan(contents, tree, options, mapped) if plans_again else plan
+        final = plan
+        if plans_again:
+            # The pinned version may have more names, as when an optimizer has made its first step.
+            # A rank that was silent would only hold up the pin if it were asked again.
+            now = contents.catalog if contents.catalog.silent_ranks() else pin.catalog()
+            listed = contents if now.layout == layout else Contents(pin)
+            final = LoadPlan(listed, tree, options, mapped)
         op.progressed()
         final.fill(pin, op, meter, loading)
         return final
