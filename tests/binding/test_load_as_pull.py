@@ -29,7 +29,7 @@ def test_a_repeated_load_matches_its_state_once(reader):
 def test_a_repeated_load_notices_names_that_come_and_go(space, reader):
     spaces.load(state := {"m": nn.Linear(2, 2)}, reader)
     space.register("m.scale", arange(1))
-    with pytest.warns(UserWarning, match="also holds 'm.scale'"):
+    with pytest.raises(spaces.LayoutError, match="holds 'm.scale'"):
         spaces.load(state, reader)
     space.unregister("m.scale")
     spaces.load(state, reader)
@@ -74,5 +74,5 @@ def test_a_repeated_load_lists_the_names_of_a_rank_that_it_does_not_read_from(la
     others.run(_register, "other")
     assert spaces.load(state, reader).unused == ["other"]
     others.run(_register, "m.bias")
-    with pytest.warns(UserWarning, match="also holds 'm.bias'"):
+    with pytest.raises(spaces.LayoutError, match="holds 'm.bias'"):
         spaces.load(state, reader)
