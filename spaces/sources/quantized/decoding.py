@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,12 +20,17 @@ from spaces_client.plan.views import View
 from spaces_core.device.copying import copy_all
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.geometry.boxes import Box
+from spaces_core.host.buffers import BufferPool
 from spaces_core.host.tensors import torch_dtype
 
-_STEP_ELEMENTS = 256 << 10
+# The three buffers of such a step fit into 2 MiB.
+STEP_ELEMENTS = 192 << 10
+# Rows whose length is a power of two would compete for one line of the cache in a transpose.
+_PADDING = 32
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 _Floats = NDArray[np.float32]
+_Pairs = NDArray[np.int64]
 
 
 class Part(NamedTuple):
@@ -60,7 +65,9 @@ class Part(NamedTuple):
             return View.whole(scale)
         return View.of_box(scale, Box(offset[: len(scale.shape)], length[: len(scale.shape)]))
 
-    def decode(self, codes: torch.Tensor, scales: torch.Tensor, check: Callable[[], None]) -> None:
+    def decode(
+        self, codes: torch.Tensor, scales: torch.Tensor, pool: BufferPool, check: Callable[[], None]
+    ) -> None:
         """Fill the destination. `check` is called before each write to it, and may raise."""
         (offset, length), block, grid = self.box, self.weight.block, self.grid()
         stored = codes.view(torch.uint8).numpy().reshape(*length[:-1], -1)
@@ -70,16 +77,26 @@ class Part(NamedTuple):
             np.arange(start, start + count) // each - first
             for start, count, each, first in zip(offset[:-1], length, block, grid.offset)
         )
-        skipped, step = offset[-1] % self.unit, max(1, _STEP_ELEMENTS // length[-1])
+        dtype, skipped, columns = self.weight.codes.dtype, offset[-1] % self.unit, length[-1]
+        width = stored.shape[-1] * (2 if dtype in PACKED else 1)
+        step = min(len(rows), max(1, STEP_ELEMENTS // (width + _PADDING)))
+        pairs = ((step * width + 1) // 2,), torch.int64
+        *scratch, cast = pool.divide([pairs, pairs, ((step, columns + _PADDING), self.out.dtype)])
+        indices, found = (buffer.numpy() for buffer in scratch)
+        # A cast is slow if it also transposes, and a device needs no more bytes than it keeps.
+        casts_first = not self.out.is_cpu or self.out.stride(-1) != 1
         for index in np.ndindex(length[:-2]):
             own = factors[tuple(blocks[at] for blocks, at in zip(outer, index))]
             for low in range(0, len(rows), step):
                 where = (*index, slice(low, low + step))
-                values = _look_up(stored[where], self.weight.codes.dtype)
-                values = values[:, skipped : skipped + length[-1]]
-                _multiply(values, own[rows[low : low + step]], offset[-1], block[-1])
+                floats = _look_up(stored[where], dtype, indices, found)
+                floats = floats[:, skipped : skipped + columns]
+                _multiply(floats, own[rows[low : low + step]], offset[-1], block[-1])
+                values = torch.from_numpy(floats)
+                if casts_first:
+                    values = cast[: len(floats), :columns].copy_(values)
                 check()
-                _write(self.out[where], torch.from_numpy(values))
+                copy_all([(self.out[where], values)])
 
 
 def nbytes_of(view: View) -> int:
@@ -111,24 +128,26 @@ def _all_values(dtype: str) -> _Floats:
 
 
 @cache
-def _pairs(dtype: str) -> NDArray[np.uint64]:
+def _pairs(dtype: str) -> _Pairs:
     """For each two codes in a row, the bits of their two values in float32."""
     if dtype in PACKED:
         magnitudes = np.array(_FP4_MAGNITUDES, np.float32)
         values = np.concatenate([magnitudes, -magnitudes])
     else:
         values = _all_values(dtype)
-    return np.stack(np.meshgrid(values, values), axis=-1).view(np.uint64).reshape(-1)
+    return np.stack(np.meshgrid(values, values), axis=-1).view(np.int64).reshape(-1)
 
 
-def _look_up(codes: NDArray[np.uint8], dtype: str) -> _Floats:
-    """The values of some rows of codes."""
+def _look_up(codes: NDArray[np.uint8], dtype: str, indices: _Pairs, found: _Pairs) -> _Floats:
+    """The values of some rows of codes, in the buffer `found`. New memory would be slower."""
+    flat: NDArray[Any] = codes.reshape(-1)
+    count = 2 * flat.size
+    if dtype not in PACKED:
+        count, flat = flat.size, (np.append(flat, flat[0]) if flat.size % 2 else flat).view("<u2")
+    indices[: flat.size] = flat
     # An index is always in range, and "wrap" is the fastest mode.
-    if dtype in PACKED:
-        return _pairs(dtype).take(codes, mode="wrap").view(np.float32)
-    flat = np.append(codes, np.uint8(0)) if codes.size % 2 else codes.reshape(-1)
-    values = _pairs(dtype).take(flat.view("<u2"), mode="wrap").view(np.float32)
-    return values[: codes.size].reshape(codes.shape)
+    _pairs(dtype).take(indices[: flat.size], out=found[: flat.size], mode="wrap")
+    return found.view(np.float32)[:count].reshape(len(codes), -1)
 
 
 def _multiply(values: _Floats, factors: _Floats, start: int, width: int) -> None:
@@ -141,10 +160,3 @@ def _multiply(values: _Floats, factors: _Floats, start: int, width: int) -> None
         values[:, :head] *= factors[:, :1]
         middle *= factors[:, first : first + whole, None]
         values[:, tail:] *= factors[:, -1:]
-
-
-def _write(out: torch.Tensor, values: torch.Tensor) -> None:
-    # A cast is slow if it also transposes, and a device should be sent no more bytes than it keeps.
-    if not out.is_cpu or out.stride(-1) != 1:
-        values = values.to(out.dtype)
-    copy_all([(out, values)])

@@ -23,11 +23,12 @@ from spaces_core.errors import CheckpointError, DtypeError
 from spaces_core.faults import fault_point
 from spaces_core.geometry.boxes import Box
 from spaces_core.geometry.strided import blocks
-from spaces_core.host.buffers import BufferPool
-from spaces_core.host.tensors import part_of, torch_dtype
+from spaces_core.host import libc
+from spaces_core.host.buffers import GRAIN, BufferPool
+from spaces_core.host.tensors import is_plain_bytes, part_of, torch_dtype
 from spaces_core.threads.workers import map_aside
 
-# Each thread holds this many stored bytes, and about as many again for its steps.
+# Each thread holds this many stored bytes, and half as many for its steps.
 _TASK_BYTES = 4 << 20
 _MAX_THREADS = 6
 
@@ -129,6 +130,9 @@ class Dequantized(CheckpointSource):
             if not any(part.info.name in self._weights for part in view.parts):
                 plain.append((view, tensor))
                 continue
+            # The memory of `to_empty` is untouched, and its page faults take as long as the rest.
+            if is_plain_bytes(tensor):
+                libc.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
             for part, (name, box, window) in zip(view.parts, windows(view, tensor.detach())):
                 weight = self._weights.get(name)
                 if any(span.step > 1 for span in part.spans):
@@ -151,7 +155,7 @@ class Dequantized(CheckpointSource):
         done, stopped = [first], list[bool]()
         threads = min(self.path.threads, _MAX_THREADS)
         # The allocator would keep several freed buffers for each thread.
-        pool = BufferPool(threads * _TASK_BYTES)
+        pool, for_steps = BufferPool(threads * _TASK_BYTES), BufferPool(threads * GRAIN)
 
         def check() -> None:
             """A thread that a failed read has left behind must not write to the caller's memory."""
@@ -164,7 +168,7 @@ class Dequantized(CheckpointSource):
             buffers = pool.divide([(view.shape, torch_dtype(view.dtype)) for view in needed])
             self._stored.read_views(needed, buffers, None)
             for (part, _, _), codes, scales in zip(task[0], buffers[::2], buffers[1::2]):
-                part.decode(codes, scales, check)
+                part.decode(codes, scales, for_steps, check)
             done.append(task[1])
             tell(sum(done))
 
