@@ -6,9 +6,10 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import spaces
+from spaces_core import faults
 from tests.adapters.models import grid
 from tests.checkpoint.test_loading import Loader
-from tests.checkpoint.test_options import fresh, trained
+from tests.checkpoint.test_options import fresh, moment, trained
 from tests.checkpoint.test_strict import Wrapper
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* also holds")
@@ -87,8 +88,9 @@ def test_an_object_may_not_refuse_what_it_saved(tmp_path):
             (self.state["epoch"],) = state.values()
 
     spaces.save({"data": Loader({"epoch": 2, "offset": 7})}, tmp_path)
-    with pytest.raises(spaces.LayoutError, match="'data' refused 'data.offset'"):
-        spaces.load({"data": Picky({"epoch": 0})}, tmp_path)
+    for options in ({}, {"allow_missing": True}):
+        with pytest.raises(spaces.LayoutError, match="'data' refused 'data.offset'"):
+            spaces.load({"data": Picky({"epoch": 0})}, tmp_path, **options)
 
 
 def test_a_rank_that_was_never_heard_from_may_hold_any_objects_state(lab):
@@ -135,3 +137,23 @@ def test_a_hugging_face_folder_may_hold_extras_but_no_lost_layers(tmp_path):
         assert torch.equal(
             model.base_model.layers[1].mlp.up_proj.weight, saved.model.layers[1].mlp.up_proj.weight
         )
+
+
+def test_state_that_appears_during_a_load_is_not_left_out(lab):
+    def publish(me):
+        me.state = fresh("a")
+        me.space.register_module(me.state["model"], "model.")
+        me.space.register_optimizer(*me.state.values())
+        return me.space.address, me.space.token
+
+    def step(me):
+        if not me.state["optim"].state:
+            me.state["model"]["a"].weight.sum().backward()
+            me.state["optim"].step()
+
+    (trainer,) = lab.job(1)
+    reader = lab.keep(spaces.connect(*trainer.run(publish)))
+    # The first match of the state with the source comes between the listing and the pin.
+    with faults.inject("pull.bind", lambda *_: trainer.run(step)):
+        spaces.load(state := fresh("a"), reader)
+    assert moment(state, "a").all()
