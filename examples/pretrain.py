@@ -91,7 +91,8 @@ if __name__ == "__main__":
     options = parser.parse_args()
     source = options.model
     if not os.path.isdir(source):
-        source = snapshot_download(source, allow_patterns=["*.json", "model*.safetensors"])
+        files = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
+        source = snapshot_download(source, allow_patterns=files)
     spaces.init_distributed("gloo")
     if DEVICE == "cuda":
         # The process group is gloo's, so the ranks may share one GPU.
