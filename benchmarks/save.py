@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
@@ -56,38 +56,55 @@ def _fsdp1(plain: nn.Module, path: Path) -> Contenders:
     }
 
 
-def _fsdp2(sharded: nn.Module, path: Path, pending: list[Future[Any]]) -> Contenders:
-    mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
-    for module in (*sharded.children(), sharded):
-        fully_shard(module, mesh=mesh)
+def _stock_async(sharded: nn.Module, path: Path, **options: Any) -> Callable[[], Any]:
+    """A function that starts a save, and gives its future."""
     # Stock's background save needs a group of its own, or it would collide with the barriers.
-    background = dist.new_group(backend="gloo")
+    options["process_group"] = dist.new_group(backend="gloo")
+    return lambda: dcp.async_save(sharded.state_dict(), checkpoint_id=path, **options)
 
-    def stock_async(**options: Any) -> None:
-        state = sharded.state_dict()
-        saving: Any = dcp.async_save(state, checkpoint_id=path, process_group=background, **options)
-        pending.append(saving)
 
-    # Stock at its fastest. Without asynchronous staging, the state is copied when the call returns.
+def stock_in_process(sharded: nn.Module, path: Path) -> Callable[[], Any]:
+    """Stock at its fastest. The state is copied when the function returns its future."""
     staging = StagingOptions(
         use_pinned_memory=False,
         use_shared_memory=True,
         use_async_staging=False,
         use_non_blocking_copy=False,
     )
-    in_process = partial(
-        stock_async,
+    start = _stock_async(
+        sharded,
+        path,
         async_checkpointer_type=AsyncCheckpointerType.PROCESS,
         async_stager=DefaultStager(staging),
         planner=dcp.DefaultSavePlanner(enable_plan_caching=True),
     )
+    # The first save starts stock's process, which logs each step to the stderr that it has
+    # inherited. Its errors still come back through the future.
+    with _stderr_discarded():
+        start().result()
+    return start
+
+
+def _fsdp2(sharded: nn.Module, path: Path, pending: list[Future[Any]], smoke: bool) -> Contenders:
+    mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
+    for module in (*sharded.children(), sharded):
+        fully_shard(module, mesh=mesh)
+    in_background = {
+        "`dcp.async_save`": _stock_async(sharded, path),
+        "async": partial(spaces.save_async, sharded, path, policy="in_place"),
+    }
+    # Its processes take longer to import torch than all the rest of a smoke run takes.
+    if not smoke:
+        in_background[_IN_PROCESS] = stock_in_process(sharded, path)
+
+    def begin(name: str) -> None:
+        pending.append(in_background[name]())
+
     return {
         "DCP": lambda: dcp.save(sharded.state_dict(), checkpoint_id=path),
         "in_place": partial(spaces.save, sharded, path, policy="in_place"),
         "majority": partial(spaces.save, sharded, path),
-        "`dcp.async_save`": stock_async,
-        _IN_PROCESS: in_process,
-        "async": lambda: pending.append(spaces.save_async(sharded, path, policy="in_place")),
+        **{name: partial(begin, name) for name in in_background},
     }
 
 
@@ -104,21 +121,12 @@ def _stderr_discarded() -> Iterator[None]:
 def _rank(width: int, layers: int, rounds: int, path: Path, smoke: bool) -> Timings:
     warnings.simplefilter("ignore")
     pending: list[Future[Any]] = []
-    contenders = _fsdp2(model(width, layers), path, pending) | _fsdp1(model(width, layers), path)
+    contenders = _fsdp2(model(width, layers), path, pending, smoke)
+    contenders |= _fsdp1(model(width, layers), path)
 
     def finish(_: str = "") -> None:
         while pending:
             pending.pop().result()
-
-    if smoke:
-        # Its processes take longer to import torch than all the rest takes to run.
-        del contenders[_IN_PROCESS]
-    else:
-        # The first save starts stock's process, which logs each step to the stderr that it has
-        # inherited. Its errors still come back through the future.
-        with _stderr_discarded():
-            contenders[_IN_PROCESS]()
-            finish()
 
     is_right = partial(holds_the_model, path, width, layers)
     return race_saves(contenders, rounds, path, is_right, [_RAW], finish=finish)

@@ -18,6 +18,7 @@ from spaces.cli.commands.export import export
 from spaces.cli.commands.get import get
 from spaces.cli.commands.locality import locality
 from spaces.cli.commands.ls import ls
+from spaces.cli.commands.memory import memory
 from spaces.cli.commands.plan import plan
 from spaces.cli.commands.serve import serve
 from spaces.cli.commands.top import top
@@ -39,7 +40,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     help="Look inside a tensor space or a checkpoint, take tensors out, or serve a checkpoint.",
 )
-for _command in (demo, ls, locality, get, export, diff, verify, serve, top, doctor, plan):
+for _command in (demo, ls, locality, get, export, diff, verify, memory, serve, top, doctor, plan):
     app.command()(_command)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import spaces
-from benchmarks.hosts import Host
+from benchmarks.machines import Machine
 from spaces.adapters.shards import BoxShard
 from spaces.checkpoint.memory import files
 from spaces_core.geometry.boxes import Box
@@ -41,14 +41,14 @@ def check(state, step, rank=0, size=1, dim=0, shape=SHAPE):
 
 
 def start(lab, root, places, **options):
-    """A job with a rank at each place, which is a `Host`, or else a folder that stands for one."""
+    """A job with a rank at each place, which is a `Machine`, or else a folder that stands for one."""
     job = Job(lab.process() for _ in places)
     for process, place in zip(job, places):
-        if isinstance(place, Host):
+        if isinstance(place, Machine):
             process.run(lambda me, host: host.enter(), place)
     lab.open(job, timeout=30)
     for process, place in zip(job, places):
-        process.run(open_checkpoints, root, None if isinstance(place, Host) else place, options)
+        process.run(open_checkpoints, root, None if isinstance(place, Machine) else place, options)
     return job
 
 
