@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from spaces.adapters import companions, huggingface, precision
+from spaces.adapters import companions, huggingface, lora_record, precision
 from spaces.adapters.conversions import held_of
 from spaces.adapters.leaves import is_elsewhere, is_leaf, localize, memory_key
 from spaces.adapters.shards import LocalShards
@@ -143,6 +143,8 @@ class LocalState:
             with suppress(Exception):
                 for prefix, model in huggingface.models_in(module).items():
                     self._record_model(stem + prefix, model)
+                if record := lora_record.record_of(module):
+                    self.models.setdefault(stem, {})[lora_record.RECORD] = record
 
     def _record_model(self, prefix: str, model: Any) -> None:
         self.models[prefix] = huggingface.config_files(model, self._dtype)
