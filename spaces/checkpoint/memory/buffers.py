@@ -33,6 +33,7 @@ A restore checks the chunks before it changes the state, and treats a bad one as
 from __future__ import annotations
 
 import errno
+import math
 import mmap
 import os
 import shutil
@@ -51,6 +52,7 @@ from spaces_core.net import network
 _SLACK = 1 / 128
 # Memory that another rank is freeing just now comes back within this time.
 _FREEING_SECONDS = 0.5
+_EXPIRY_PAUSE_SECONDS = 600.0
 
 
 class Buffers:
@@ -69,7 +71,8 @@ class Buffers:
         self._own: dict[bool, list[PartWriter]] = {False: [], True: []}
         # How many more commits may leave files of earlier jobs to free.
         self._sweeps = 2
-        self._has_looked_around = False
+        # When to look for other runs' expired files again, by `time.monotonic`.
+        self._next_expiry = -math.inf
         self._pid = os.getpid()
 
     def host(self) -> str:
@@ -110,6 +113,9 @@ class Buffers:
     def take(self, nbytes: int, *, replica: bool) -> PartWriter:
         """An unsealed file with room for `nbytes`. It raises `CheckpointError` if there is none."""
         try:
+            if time.monotonic() > self._next_expiry:
+                self._next_expiry = time.monotonic() + _EXPIRY_PAUSE_SECONDS
+                files.free_expired(beside=self.folder)
             part = self._reuse(nbytes, replica)
             part.unseal()
         except OSError as error:
@@ -167,9 +173,6 @@ class Buffers:
 
     def _acquire(self, nbytes: int, slack: int) -> PartWriter:
         """Take over a dead job's file, since fresh pages cost far more than the copy into them."""
-        if not self._has_looked_around:
-            self._has_looked_around = True
-            files.free_expired(beside=self.folder)
         unwanted = self._not_own(self.kept)
         for found in unwanted:
             if found.label is not None and _fits(found.label.capacity, nbytes):

@@ -27,6 +27,9 @@ from typing import NamedTuple
 
 import msgpack
 
+from spaces_core.documents import parse_msgpack
+from spaces_core.errors import SpacesError
+
 DEFAULT = Path("/dev/shm")
 LABEL_BYTES = 4096
 SUFFIX = ".step"
@@ -76,9 +79,10 @@ class Label(NamedTuple):
         page = os.pread(fd, LABEL_BYTES, 0).ljust(_HEAD.size)
         magic, length, crc = _HEAD.unpack_from(page)
         body = page[_HEAD.size : _HEAD.size + length]
-        return (
-            Label.of(msgpack.unpackb(body)) if (magic, crc) == (_MAGIC, zlib.crc32(body)) else None
-        )
+        if (magic, crc) == (_MAGIC, zlib.crc32(body)):
+            with suppress(SpacesError, TypeError):
+                return Label.of(parse_msgpack(body, "A label"))
+        return None
 
     @staticmethod
     def of(fields: tuple[object, ...]) -> Label:

@@ -96,8 +96,12 @@ class MemorySave:
         self.is_committed = False
 
     def detach(self, state: LocalState, world_size: int, *, overlap: bool) -> None:
+        state.on_release.append(self._release)
         state.detach(self._divide, world_size, overlapped=overlap)
         fault_point("memory.copied")
+
+    def _release(self) -> None:
+        self._part, self._data = None, torch.empty(0, device="cpu")
 
     def _divide(self, kinds: Kinds, device: torch.device) -> list[torch.Tensor]:
         starts = starts_of(kinds)
@@ -127,24 +131,19 @@ class MemorySave:
     def run(self, rounds: Rounds, last_outcome: LastOutcome, admit_seconds: float) -> int:
         """Gives the bytes of the step's tensors."""
         self._rounds, buffers = rounds, self._buffers
-        try:
-            said = rounds.round(partial(self._describe, last_outcome), self._assign, admit_seconds)
-            answer = _Answer(*said)
-            buffers.keep(answer.kept, answer.serial)
-            if answer.save is not None:
-                save = Save(*answer.save)
-                store = partial(self._tolerating, partial(self._store, save, answer))
-                seconds = answer.most_fetched / SLOWEST_BYTES_PER_SECOND
-                if rounds.round(store, self._commit, seconds):
-                    fault_point("memory.committed")
-                    self.is_committed = True
-                    self._line.saved_in_memory(save.step)
-                    buffers.committed(save)
-                buffers.is_in_doubt = False
-            return answer.nbytes
-        finally:
-            # A traceback must not keep the files mapped.
-            self._part, self._data = None, torch.empty(0)
+        said = rounds.round(partial(self._describe, last_outcome), self._assign, admit_seconds)
+        answer = _Answer(*said)
+        buffers.keep(answer.kept, answer.serial)
+        if answer.save is not None:
+            save = Save(*answer.save)
+            store = partial(self._tolerating, partial(self._store, save, answer))
+            if rounds.round(store, self._commit, answer.most_fetched / SLOWEST_BYTES_PER_SECOND):
+                fault_point("memory.committed")
+                self.is_committed = True
+                self._line.saved_in_memory(save.step)
+                buffers.committed(save)
+            buffers.is_in_doubt = False
+        return answer.nbytes
 
     def _describe(self, last_outcome: LastOutcome) -> LocalPlan:
         state = self._rounds.task.ready_state()

@@ -10,7 +10,10 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-MARKER = "memory.json"
+from spaces_core.documents import parse_json
+from spaces_core.errors import CheckpointError, SpacesError
+
+MARKER, MOST_BYTES = "memory.json", 1 << 20
 
 
 class Marker(NamedTuple):
@@ -29,8 +32,8 @@ class Marker(NamedTuple):
     def decode(data: bytes) -> Marker | None:
         """None if the file is not one that this library has written."""
         try:
-            marker = Marker(**json.loads(data))
-        except (ValueError, TypeError, RecursionError):
+            marker = Marker(**parse_json(data, MARKER, CheckpointError))
+        except (SpacesError, TypeError):
             return None
         is_valid = isinstance(marker.line, str) and isinstance(marker.continues, list)
         return marker if is_valid else None

@@ -9,10 +9,10 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from spaces.checkpoint.run.marker import MARKER, Marker
+from spaces.checkpoint.run.marker import MARKER, MOST_BYTES, Marker
 from spaces.checkpoint.writers import leftovers
 from spaces.sources.dcp.metadata import NAME
-from spaces.storage.base import Location, unreadable
+from spaces.storage.base import Location, OversizeError, unreadable
 from spaces.storage.local import LocalPath
 from spaces_core.errors import CheckpointError, SettingError
 from spaces_core.faults import fault_point
@@ -112,8 +112,8 @@ class Root:
 
     def marker(self) -> Marker | None:
         """None if no job has saved to memory since the root was made, or the last has closed."""
-        with suppress(FileNotFoundError, NotADirectoryError):
-            return Marker.decode((self.path / MARKER).read_bytes())
+        with suppress(FileNotFoundError, NotADirectoryError, OversizeError):
+            return Marker.decode((self.path / MARKER).read_bytes(MOST_BYTES))
         return None
 
     def set_marker(self, marker: Marker) -> None:

@@ -63,6 +63,8 @@ class LocalState:
         tree = Tree(state, space)
         tree.add_optimizers()
         self._tree: Tree | None = tree
+        # What else has to let go of the copies' buffer when the save ends.
+        self.on_release: list[Callable[[], None]] = []
         # The copies that an overlapped save has put off.
         self._late: overlap.LateCopies | None = None
         self.paths: dict[str, Path] = {}
@@ -254,6 +256,7 @@ class LocalState:
         copy_all(pairs(key for key in originals if key not in late))
         if late:
             self._late = overlap.LateCopies(list(pairs(filter(late.get, originals))), late)
+            self.on_release.append(self._late.drop)
             self._late.listen()
         for source in self.sources.values():
             self._copy_views(source, copies)
@@ -272,8 +275,8 @@ class LocalState:
 
     def release(self) -> None:
         """Let go of the tensors, and of the buffer that their copies are in."""
-        if self._late is not None:
-            self._late.drop()
+        while self.on_release:
+            self.on_release.pop()()
         self._tree = None
         self.tensors.clear()
 

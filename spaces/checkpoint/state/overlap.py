@@ -7,6 +7,7 @@ save's thread, or the next step, `load_state_dict` or replay of a CUDA graph. Th
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -61,7 +62,7 @@ class LateCopies:
     """A `hooks.Listener` for as long as its copies matter. The lock guards all fields."""
 
     def __init__(self, pairs: list[Pair], watched: Watched) -> None:
-        self._lock = threading.Lock()
+        self._lock, self._pid = threading.Lock(), os.getpid()
         self._pairs, self._watched = pairs, watched
         self._counts = {key: list(map(write_count, own)) for key, own in watched.items()}
         self._failure: Exception | None = None
@@ -99,6 +100,9 @@ class LateCopies:
             graphs.replay_hooks.remove(self._before_replay)
 
     def _settle(self) -> None:
+        if os.getpid() != self._pid:
+            # A forked child has neither the save nor the memory behind its buffer.
+            return
         self.copy()
         with self._lock:
             changed = [

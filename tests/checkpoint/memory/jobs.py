@@ -41,7 +41,7 @@ def check(state, step, rank=0, size=1, dim=0, shape=SHAPE):
 
 
 def start(lab, root, places, **options):
-    """A job with a rank at each place, which is a `Machine`, or else a folder that stands for one."""
+    """A job with a rank at each place: a `Machine`, or else a folder that stands for one."""
     job = Job(lab.process() for _ in places)
     for process, place in zip(job, places):
         if isinstance(place, Machine):

@@ -250,6 +250,25 @@ def test_a_model_comes_back_with_its_ties_its_optimizer_and_odd_tensors(job, roo
         assert catalog.identity("model.0.weight") == catalog.identity("model.1.weight")
 
 
+class Custom:
+    pass
+
+
+def test_a_restore_from_memory_runs_no_code_unless_it_is_trusted(job):
+    job().save_async({"x": Custom()}, 1, persist=False).result()
+    with pytest.raises(CheckpointError, match="Custom.*trust=True"):
+        job().restore({"x": None})
+    job(trust=True).restore(state := {"x": None})
+    assert isinstance(state["x"], Custom)
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"line": 1}', "[" * 10**5, " " * 2**21], ids=len)
+def test_a_root_whose_marker_is_not_ours_has_no_steps_in_memory(job, root, text):
+    save(job(), 1)
+    (root / "memory.json").write_text(text)
+    assert restore(job()) == (None, None)
+
+
 def test_views_and_states_without_tensors_are_kept(job, space):
     space.register("x", torch.arange(6.0))
     checkpoints = job()

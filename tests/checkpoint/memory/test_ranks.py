@@ -116,6 +116,21 @@ def test_a_save_that_the_ranks_disagree_on_fails_and_is_never_restored(lab, root
     assert not any(list(host.iterdir()) for host in hosts[:2])
 
 
+def test_a_rank_that_skips_a_save_costs_only_that_step(lab, root, hosts):
+    def save_all_but(me, skipped):
+        failed = []
+        for step in {1, 2, 3, 4} - {skipped[me.rank]}:
+            try:
+                save(me, step)
+            except spaces.SpacesError:
+                failed.append(step)
+        return failed
+
+    job = start(lab, root, hosts[:2])
+    assert job.run(save_all_but, [None, 3]) == [[3], []]
+    assert restored(job) == (4, "memory") and restored(job, 0, 2) == (2, "memory")
+
+
 def test_a_step_that_another_host_loses_during_the_read_is_not_restored(lab, root, hosts):
     def restore(me):
         def wait_for_the_trainer():
