@@ -20,11 +20,9 @@ def on_device(step, me, dim=0):
 def test_shards_on_devices_come_back_under_another_layout_after_a_host_is_lost(lab, tmp_path):
     def save(me):
         for step in 1, 2, 3:
-            state = on_device(step - 1, me) | {
-                "step": step,
-                "own": jobs.state_of(step, me.rank)["own"],
-            }
-            state["copied"] += 1
+            state = on_device(step, me)
+            state["sharded"].tensor.sub_(1e7)
+            torch.cuda.synchronize()
             with torch.cuda.stream(torch.cuda.Stream()):
                 slow_kernel()
                 state["sharded"].tensor.add_(1e7)
