@@ -50,6 +50,9 @@ class Checkpoints:
     passed `memory`, saved with `persist=False`, or restored a step from there.
     """
 
+    # Where the last `restore` found its step.
+    restored_from: Literal["memory", "storage"] | None = None
+
     def __init__(
         self,
         root: str | os.PathLike[str],
@@ -82,8 +85,6 @@ class Checkpoints:
         # Whether `close` also frees what dead jobs have left for this root.
         self._is_heir = False
         self._has_warned = False
-        # Where the last `restore` found its step.
-        self.restored_from: Literal["memory", "storage"] | None = None
 
     def __enter__(self) -> Checkpoints:
         return self
