@@ -85,6 +85,8 @@ class Checkpoints:
         # Whether `close` also frees what dead jobs have left for this root.
         self._is_heir = False
         self._has_warned = False
+        # Steps that later saves do not delete, such as the best so far. They count towards `keep`.
+        self.protected: set[int] = set()
 
     def __enter__(self) -> Checkpoints:
         return self
@@ -266,7 +268,7 @@ class Checkpoints:
             self._root.folder(step),
             DcpWriter,
             self._policy,
-            admit=partial(self._line.admit, step),
+            admit=partial(self._line.admit, step, frozenset(self.protected)),
             admit_seconds=self._line.later_bytes / SLOWEST_BYTES_PER_SECOND,
             committed=partial(self._line.committed, step),
         )
@@ -297,7 +299,7 @@ class Checkpoints:
             step, (state, check_unchanged) = attempt.save.step, found
             request = self._request(step)._replace(
                 policy=assignment.in_place,
-                admit=partial(self._line.admit, step, as_copy=True),
+                admit=partial(self._line.admit, step, frozenset(self.protected), as_copy=True),
                 written=check_unchanged,
                 committed=partial(self._line.committed, step, is_in_memory=True),
             )

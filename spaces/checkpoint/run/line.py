@@ -64,6 +64,8 @@ class Line:
         self._later: dict[int, Hashable] = {}
         # The numbers of the root's step folders at the start of the running save.
         self._numbers: list[int] = []
+        # The steps that the running save does not delete.
+        self._protected: frozenset[int] = frozenset()
         # Old steps whose folders may still be there, but hold nothing more that can be deleted.
         self._settled: set[int] = set()
         # The steps that a restore could not read. They do not count towards `keep`.
@@ -178,7 +180,7 @@ class Line:
                 self._mark(self._continues)
             self._has_saved = True
 
-    def admit(self, step: int, *, as_copy: bool = False) -> None:
+    def admit(self, step: int, protected: frozenset[int], *, as_copy: bool = False) -> None:
         """Check the step and make room for it, before anything of it is written.
 
         A copy of a step in memory may be made for another job, whose line it must leave alone.
@@ -193,9 +195,12 @@ class Line:
         self._numbers = [other for other in numbers if other not in abandoned]
         self._own.add(step)
         self._clear_killed_saves(step)
-        if self._restored is not None and self._root.stamp(self._restored) is not None:
+        self._protected = protected
+        # Until this save is committed, the run may still need a step that it protected before.
+        restored = None if protected else self._restored
+        if restored is not None and self._root.stamp(restored) is not None:
             # The job before this one may have been killed before it had deleted its old steps.
-            self._delete_before(self._restored)
+            self._delete_before(restored)
         self._restored = None
 
     def committed(self, step: int, *, is_in_memory: bool = False) -> None:
@@ -249,9 +254,10 @@ class Line:
         """Delete the steps before `newest` that are not kept. `newest` is whole, and stays."""
         if self._keep is None:
             return
-        room, deadline = self._keep - 1, math.inf
+        protected = {step for step in self._protected.intersection(self._numbers) if step < newest}
+        room, deadline = max(0, self._keep - 1 - len(protected)), math.inf
         for step in reversed(self._numbers):
-            if step >= newest or step in self._settled:
+            if step >= newest or step in self._settled or step in protected:
                 continue
             try:
                 folder = self._root.look(step)
