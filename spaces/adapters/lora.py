@@ -34,7 +34,7 @@ _ties = weakref.WeakKeyDictionary()
 def merges_of(model: Adapted) -> dict[str, Merge]:
     """How to make each tensor of the merged model, by the keys that it has in that model."""
     for name, config in model.configs.items():
-        if config.is_prompt_learning or getattr(config, "is_adaption_prompt", False):
+        if method_of(config) not in ("LORA", "TRAINABLE_TOKENS"):
             raise _refusal(name, method_of(config))
         if getattr(config, "layer_replication", None):
             raise _refusal(name, "layer_replication")
@@ -43,7 +43,7 @@ def merges_of(model: Adapted) -> dict[str, Merge]:
     for plain, (_, layers) in plain_modules.items():
         for path, layer in layers:
             for name, sign in _pending(layer):
-                for tensor, update in _updates(model, path, layer, name, sign):
+                for tensor, update in _updates(path, layer, name, sign):
                     merge = merges.get(plain + tensor)
                     if merge is None or not _is_plain_float(model.leaves[merge.base]):
                         raise _refusal(name, f"a quantized or absent base {plain + tensor!r}")
@@ -101,9 +101,7 @@ def _pending(layer: Any) -> list[tuple[str, int]]:
     return [(name, 1) for name in layer.active_adapters if name not in layer.merged_adapters]
 
 
-def _updates(
-    model: Adapted, path: str, layer: Any, name: str, sign: int
-) -> Iterator[tuple[str, Update]]:
+def _updates(path: str, layer: Any, name: str, sign: int) -> Iterator[tuple[str, Update]]:
     """An adapter's updates to the tensors of the module that a layer wraps, by their names."""
     if not any(name in getattr(layer, part, ()) for part in layer.adapter_layer_names):
         return
@@ -113,7 +111,7 @@ def _updates(
         yield "weight", Update("rows", keys, rows=tuple(layer.token_indices[name]))
         return
     if kind not in ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d", "ParamWrapper"):
-        raise _refusal(name, f"{method_of(model.configs[name])}'s {kind.rpartition('.')[2]}")
+        raise _refusal(name, f"the layer {kind}")
     variant = type(layer.lora_variant[name]).__name__ if name in layer.lora_variant else ""
     if variant and not variant.startswith(_PLAIN_VARIANTS):
         known = (text for start, text in _VARIANT_NAMES.items() if variant.startswith(start))

@@ -50,5 +50,4 @@ def _adapter(model: Adapted) -> dict[str, Any]:
 
 def _merged(model: Adapted) -> dict[str, Any]:
     merges = lora.merges_of(model)
-    prefix = next(path for path, module in model.modules.items() if module is model.base)
-    return {"prefix": prefix, "unties": lora.unties(model, merges), "merges": merges}
+    return {"prefix": model.base_stem, "unties": lora.unties(model, merges), "merges": merges}

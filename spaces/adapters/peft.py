@@ -88,7 +88,11 @@ class Adapted:
         self.root = cast(Any, self.modules[roots[0]])
         self.stem, self._is_only = roots[0], roots[-1].startswith(roots[0])
         self.configs: Mapping[str, Any] = self.root.peft_config
-        self.base: Any = self.root.get_base_model() if is_peft_model(self.root) else self.root
+        # The model that was given to PEFT, and the prefix of its keys.
+        self.base_stem = self.stem
+        while step := _step_inside(self.modules[self.base_stem], trained=False):
+            self.base_stem += f"{step}."
+        self.base: Any = self.modules[self.base_stem]
         kind = loaded_class(_TUNERS, "BaseTunerLayer")
         kinds = {one for one in set(map(type, self.modules.values())) if issubclass(one, kind)}
         self.layers: dict[str, Any] = {p: m for p, m in self.modules.items() if type(m) in kinds}
@@ -184,7 +188,8 @@ class Adapted:
         own = (key for key in self.leaves if key.startswith(self.stem))
         stand_ins = {key[len(self.stem) :]: torch.empty(0, device="meta") for key in own}
         keys = {id(tensor): self.stem + key for key, tensor in stand_ins.items()}
-        twin, lead = huggingface.bare_twin(self.root), "" if is_peft_model(self.root) else PREFIX
+        twin = huggingface.bare_twin(self.root)
+        lead = "" if is_peft_model(twin) else PREFIX.removesuffix(self.base_stem[len(self.stem) :])
         try:
             chosen = get_peft_model_state_dict(
                 twin, dict(stand_ins), name, save_embedding_layers=embeddings
@@ -218,7 +223,7 @@ class Adapted:
             if fields.get("base_model_name_or_path") is None:
                 fields["base_model_name_or_path"] = vars(self.base).get("name_or_path") or None
             if config.task_type is None:
-                kind = modules.class_of(modules.unwrapped(self.base))
+                kind = modules.class_of(self.base)
                 fields["auto_mapping"] = {
                     "base_model_class": kind.__name__,
                     "parent_library": kind.__module__,
@@ -242,6 +247,8 @@ def _step_inside(module: Any, trained: bool) -> str | None:
     """The path from one of PEFT's wrappers to what it wraps. None for any other module."""
     kind: type = type(module)
     wrapped = _wrapped_attribute(kind)
+    if wrapped is None or wrapped not in module._modules:
+        return None
     if wrapped == "original_module" and trained and not module.disable_adapters:
         active = [name for name in module.active_adapters if name in module.modules_to_save]
         if active:
@@ -253,6 +260,7 @@ def _step_inside(module: Any, trained: bool) -> str | None:
 def _wrapped_attribute(kind: type) -> str | None:
     for home, name, attribute in (
         ("peft.peft_model", "PeftModel", "base_model"),
+        ("peft.mixed_model", "PeftMixedModel", "base_model"),
         (_TUNERS, "BaseTuner", "model"),
         (_TUNERS, "BaseTunerLayer", "base_layer"),
         (_OTHER, "ModulesToSaveWrapper", "original_module"),

@@ -70,8 +70,17 @@ class AdaptedMatch:
         for key, origin in saved.items():
             if (key not in of_base and key not in of_adapter) or origin in taken:
                 del origins[stem + key]
+            else:
+                origins.setdefault(stem + self._place_of(key), origins.pop(stem + key))
         origins.update((stem + key, origin) for key, origin in found.items())
         return [stem + key for key in self._own if key not in wanted and key not in found]
+
+    def _place_of(self, key: str) -> str:
+        """Where a saved key that fills nothing would lie, so that a load can tell what is lost."""
+        plain = key.removeprefix(PREFIX)
+        is_inside = plain.partition(".")[0] in dict(self._model.base.named_children())
+        own = self._model.base_stem + plain
+        return own if is_inside and own not in self._model.leaves else key
 
     def _find_base(
         self,

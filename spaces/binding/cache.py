@@ -43,8 +43,11 @@ class Naming(NamedTuple):
     origins: Origins
     # The names that the source lacked, and for which the conversions found something else.
     absent: Collection[str] = ()
-    # The entries that have no origin, and get their initial values.
+    # The entries that have no origin. They keep their values, or get their initial ones.
     initial: Collection[str] = ()
+    # If there are such entries, the names that the source had. A new one may be meant for them, as
+    # when an adapter is published after its base model.
+    seen: frozenset[str] = frozenset()
 
 
 class KeptBinding:
@@ -69,7 +72,7 @@ class KeptBinding:
         if self._layout != layout:
             if not all(map(catalog.has, self.binding.infos)):
                 return False
-            if any(map(catalog.find, self.naming.absent)):
+            if self._has_new_source(catalog):
                 return False
         self._layout, self._revision = layout, revision
         return True
@@ -79,7 +82,12 @@ class KeptBinding:
         if self.is_current(catalog):
             return False
         is_untied = not self.binding.tied <= self._tied_now(catalog)
-        return is_untied or any(map(catalog.find, self.naming.absent))
+        return is_untied or self._has_new_source(catalog)
+
+    def _has_new_source(self, catalog: Catalog) -> bool:
+        names = catalog.known_names() if self.naming.initial else ()
+        is_new = (name.startswith(self._prefix) and name not in self.naming.seen for name in names)
+        return any(is_new) or any(map(catalog.find, self.naming.absent))
 
     def unused(self, catalog: Catalog) -> list[str]:
         """The source's names under the prefix that the target does not ask for."""

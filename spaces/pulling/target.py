@@ -211,7 +211,8 @@ class PullTarget:
         """Look for the module's entries as a load would. The mapping has the last word."""
         assert self._module is not None
         spec, leaves = self.known.spec, self.known.local.leaves
-        found = conversions.under_prefix(catalog.known_names(), spec.prefix)
+        seen = list(catalog.known_names())
+        found = conversions.under_prefix(seen, spec.prefix)
         absent = [name for name in direct.origins.values() if isinstance(name, str)]
         absent = [name for name in absent if not catalog.find(name)]
         # A running space may have registered only some of the tensors that a conversion joins.
@@ -230,7 +231,9 @@ class PullTarget:
             if not (may_grow and isinstance(origin, View) and origin.shape != leaves[name].shape):
                 origins[name] = origin
         initial = [name for name in initial if name not in spec.mapped] + more
-        return Naming({n: o for n, o in origins.items() if n not in initial}, absent, initial)
+        for name in initial:
+            origins.pop(name, None)
+        return Naming(origins, absent, initial, frozenset(seen if initial else ()))
 
 
 def _are_plain(items: Iterable[Any]) -> bool:

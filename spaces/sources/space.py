@@ -89,7 +89,9 @@ class SpaceSource(Source):
         infos = (self._known.find(name) for name in self._known.names() if name.endswith(CONFIG))
         names = [info.name for info in infos if info is not None and info.dtype == VALUE]
         found: dict[str, dict[str, str]] = {}
-        for name, text in zip(names, self.read_values(names)):
+        for name in names:
+            # Each is read alone, since the snapshots of two models may have different versions.
+            (text,) = self.read_values([name])
             file = next(filter(name.endswith, (GENERATION_CONFIG, ADAPTER_CONFIG, CONFIG)))
             if isinstance(text, str):
                 found.setdefault(name.removesuffix(file), {})[file] = text
