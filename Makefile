@@ -2,6 +2,8 @@
 PYTHON ?= python3
 TORCH := torch==2.13.0
 NIXL := nixl==1.5.2 nixl-cu12==1.5.2
+# A peer in the benchmarks, without the packages that only its cluster manager needs.
+DLROVER := dlrover==0.6.1 deprecated wrapt pynvml nvidia-ml-py
 VLLM := vllm==0.35.0
 # The simulated GPU is compiled against the cuda.h in this package.
 CUDA_HEADERS := nvidia-cuda-runtime==13.0.96
@@ -58,7 +60,7 @@ test-gpu:
 	$(PYTHON) -m pytest -m gpu
 	$(PYTHON) -m benchmarks cuda
 
-bench: .venv/nixl
+bench: .venv/nixl .venv/peers
 	$(BIN)/python -m benchmarks
 
 chart: .venv/chart
@@ -96,6 +98,10 @@ check-versions:
 # The extra would add the build for a second release of CUDA.
 .venv/nixl: .venv/test
 	$(BIN)/pip install --quiet --no-deps $(NIXL)
+	touch $@
+
+.venv/peers: .venv/test
+	$(BIN)/pip install --quiet --no-deps $(DLROVER)
 	touch $@
 
 .venv/cuda-headers: .venv/test

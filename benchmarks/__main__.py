@@ -35,6 +35,11 @@ from benchmarks import (
 )
 from benchmarks.harness import Row, Table
 
+
+def _as_table(*parts: Callable[[bool], list[Row]]) -> Callable[[bool], Table]:
+    return lambda smoke: Table.of([row for part in parts for row in part(smoke)])
+
+
 # The parts of the main table.
 GROUPS: dict[str, Callable[[bool], list[Row]]] = {
     "large": reads.large,
@@ -45,8 +50,6 @@ GROUPS: dict[str, Callable[[bool], list[Row]]] = {
     "fsdp2": fsdp2_sync.from_fsdp2,
     "reshard": training.reshard,
     "save": save.saves,
-    "zero": zero.saves,
-    "memory": memory.speed,
     "load": load.loads,
     "s3": load.object_store,
     "step": training.step,
@@ -55,6 +58,8 @@ REPORTS: dict[str, Callable[[bool], Table | str]] = {
     "growth": growth.growth,
     "fsdp1": large_save.on_one_host,
     "hosts": large_save.on_many_hosts,
+    "zero": _as_table(zero.saves),
+    "memory": _as_table(memory.speed),
     "replicas": memory.traffic,
     "scale": scale.start_up,
     "collectives": collectives.beside_gloo,

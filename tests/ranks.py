@@ -37,6 +37,7 @@ _context.set_forkserver_preload(
         "spaces.checkpoint.dcp_planner",
         "spaces.checkpoint.loading",
         "spaces.checkpoint.saving",
+        "spaces.checkpoint.series",
         "spaces.cli",
         "spaces.collectives",
         "tests.ranks",
