@@ -74,6 +74,28 @@ def test_a_load_and_a_pull_give_what_from_pretrained_gives(tmp_path, name):
     assert_same(model.state_dict(), from_pretrained(tmp_path, torch.float32).state_dict())
 
 
+def test_a_dequantized_model_is_not_saved_as_a_quantized_one(tmp_path):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    folder = make("blocks", tmp_path / "folder")
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    spaces.load(model, folder)
+    spaces.save(model, tmp_path / "out", format="hf")
+    assert "quantization_config" not in (tmp_path / "out" / "config.json").read_text()
+    assert_same(
+        from_pretrained(tmp_path / "out").state_dict(), from_pretrained(folder).state_dict()
+    )
+
+
+@pytest.mark.slow
+def test_a_model_with_adapters_gets_its_base_dequantized(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    model = get_peft_model(build("llama"), LoraConfig(target_modules=["q_proj"]))
+    spaces.load(model, make("blocks", tmp_path))
+    assert_same(model.unload().state_dict(), from_pretrained(tmp_path).state_dict())
+
+
 @pytest.mark.slow
 def test_three_ranks_each_read_only_their_part(group, tmp_path):
     names = ["blocks", "fused experts", "packed", "mxfp4"]
@@ -136,7 +158,7 @@ def test_any_box_of_any_grid_is_exact(tmp_path_factory, data):
     out = out.contiguous() if data.draw(st.booleans()) else out
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(quantized_source, "_TASK_BYTES", data.draw(st.sampled_from([100, 10**6])))
-        patch.setattr(decoding, "_STEP_ELEMENTS", number(1, 100))
+        patch.setattr(decoding, "STEP_ELEMENTS", number(1, 300))
         folder = write(tmp_path_factory.mktemp("box"), tensors, config)
         spaces.load({"w_proj": BoxShard(tuple(whole.shape), box, out)}, folder)
     torch.testing.assert_close(out, wanted, rtol=0, atol=0, equal_nan=True)

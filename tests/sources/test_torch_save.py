@@ -214,3 +214,28 @@ def test_views_are_read_into_a_gpu(tmp_path):
     target = {key: torch.zeros(view.shape, device="cuda") for key, view in views.items()}
     spaces.load(target, saved(views, tmp_path / "x.pt"))
     assert all(torch.equal(target[key].cpu(), view) for key, view in views.items())
+
+
+def test_trainers_optimizer_file_resumes_an_optimizer_exactly(tmp_path):
+    def start():
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 3), torch.nn.Linear(3, 2))
+        groups = [{"params": [getattr(one, kind) for one in model]} for kind in ("weight", "bias")]
+        optimizer = torch.optim.AdamW(groups, lr=0.1)
+        return model, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda at: 0.5**at)
+
+    def train(model, optimizer, scheduler):
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(arange(2, 4)).square().sum().backward()
+            optimizer.step()
+            scheduler.step()
+        return model.state_dict()
+
+    train(*(first := start()))
+    resumed = start()
+    for name, old, new in zip(("model", "optimizer", "scheduler"), first, resumed):
+        report = spaces.load(new, saved(old.state_dict(), tmp_path / f"{name}.pt"))
+        assert (report.unused, report.missing) == ([], [])
+    assert_equal(loaded(tmp_path / "optimizer.pt"), first[1].state_dict())
+    assert_equal(train(*resumed), train(*first))
