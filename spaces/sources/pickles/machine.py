@@ -25,11 +25,11 @@ FREE_WORK, WORK_PER_BYTE = 1 << 20, 4
 _MAX_INTEGER_BYTES, _MAX_NAME_LENGTH = 8192, 1024
 _SIZED = (tuple, list, dict, set, frozenset, deque)
 
-# The opcodes of protocols 2 to 5, in the order in which `Machine.run` looks for them.
-_MEMOIZE, _GET, _BYTE, _LONG_GET, _EMPTY_TUPLE, _NEWOBJ, _EMPTY_DICT, _MARK = b"\x94hKj)\x81}("
-_SETITEMS, _BUILD, _TUPLE1, _TUPLE2, _TUPLE3, _REDUCE, _STOP = b"ub\x85\x86\x87R."
-_PUT, _LONG_PUT, _GLOBAL, _PROTO, _FRAME = b"qrc\x80\x95"
-_INDEX = struct.Struct("<I")
+_GET, _LONG_GET, _MEMOIZE, _BYTE, _EMPTY_TUPLE, _SETITEMS, _BUILD = b"hj\x94K)ub"
+_TUPLE1, _TUPLE3, _REDUCE, _NEWOBJ, _MARK = b"\x85\x87R\x81("
+_PUT, _LONG_PUT, _GLOBAL, _PROTO, _FRAME, _STOP = b"qrc\x80\x95."
+# These follow the empty arguments of every ordinary object, and are run as one instruction.
+_BEGIN_OBJECT = pickle.NEWOBJ + pickle.MEMOIZE + pickle.EMPTY_DICT + pickle.MEMOIZE + pickle.MARK
 
 
 def _integer(data: bytes) -> int:
@@ -63,12 +63,13 @@ _LITERALS: dict[int, tuple[struct.Struct, Callable[[bytes], object] | None]] = {
         (pickle.BYTEARRAY8, "<Q", bytearray),
     )
 }
-_CONSTANTS: dict[bytes, Callable[[], object]] = {
-    pickle.NONE: type(None),
-    pickle.NEWFALSE: bool,
-    pickle.NEWTRUE: partial(bool, 1),
-    pickle.EMPTY_LIST: list,
-    pickle.EMPTY_SET: set,
+_CONSTANTS: dict[int, Callable[[], object]] = {
+    pickle.NONE[0]: type(None),
+    pickle.NEWFALSE[0]: bool,
+    pickle.NEWTRUE[0]: partial(bool, 1),
+    pickle.EMPTY_LIST[0]: list,
+    pickle.EMPTY_DICT[0]: dict,
+    pickle.EMPTY_SET[0]: set,
 }
 
 
@@ -152,31 +153,31 @@ class Machine:
     def run(self, at: int = 0) -> Any:
         """The value of the pickle that starts at this offset. Bad data may raise any exception."""
         data, stack, marks, memo = self._data, list[Any](), list[int](), dict[int, Any]()
-        push, pop = stack.append, stack.pop
+        push, pop, read_index = stack.append, stack.pop, struct.Struct("<I").unpack_from
         # An index has millions of instructions, so the common ones are here and not in methods.
         while True:
             code = data[at]
             at += 1
-            if code == _MEMOIZE:
-                memo[len(memo)] = stack[-1]
-            elif code == _GET:
+            if code == _GET:
                 push(memo[data[at]])
                 at += 1
+            elif code == _LONG_GET:
+                push(memo[read_index(data, at)[0]])
+                at += 4
+            elif code == _MEMOIZE:
+                memo[len(memo)] = stack[-1]
             elif code == _BYTE:
                 push(data[at])
                 at += 1
-            elif code == _LONG_GET:
-                push(memo[_INDEX.unpack_from(data, at)[0]])
-                at += 4
             elif code == _EMPTY_TUPLE:
-                push(())
-            elif code == _NEWOBJ:
-                args = pop()
-                stack[-1] = self.new(stack[-1], args)
-            elif code == _EMPTY_DICT:
+                if data[at : at + 5] != _BEGIN_OBJECT:
+                    push(())
+                    continue
+                memo[len(memo)] = stack[-1] = self.new(stack[-1], ())
                 push({})
-            elif code == _MARK:
+                memo[len(memo)] = stack[-1]
                 marks.append(len(stack))
+                at += 5
             elif code == _SETITEMS:
                 self._set_items(stack, marks.pop())
             elif code == _BUILD:
@@ -193,11 +194,15 @@ class Machine:
             elif _TUPLE1 <= code <= _TUPLE3:
                 first = _TUPLE1 - 1 - code
                 stack[first:] = [tuple(stack[first:])]
-            elif code == _REDUCE:
+            elif code in (_REDUCE, _NEWOBJ):
                 args = pop()
-                stack[-1] = self.call(stack[-1], args)
+                stack[-1] = (self.call if code == _REDUCE else self.new)(stack[-1], args)
+            elif code == _MARK:
+                marks.append(len(stack))
+            elif code in _CONSTANTS:
+                push(_CONSTANTS[code]())
             elif code in (_PUT, _LONG_PUT):
-                slot = data[at] if code == _PUT else _INDEX.unpack_from(data, at)[0]
+                slot = data[at] if code == _PUT else read_index(data, at)[0]
                 if slot > len(memo) + 1:
                     raise ValueError("its memo has gaps")
                 memo[slot] = stack[-1]
@@ -216,9 +221,7 @@ class Machine:
                 self._run_rare(bytes([code]), stack, marks)
 
     def _run_rare(self, code: bytes, stack: list[Any], marks: list[int]) -> None:
-        if code in _CONSTANTS:
-            stack.append(_CONSTANTS[code]())
-        elif code == pickle.TUPLE:
+        if code == pickle.TUPLE:
             stack.append(tuple(_take(stack, marks.pop())))
         elif code in (pickle.APPEND, pickle.APPENDS, pickle.ADDITEMS):
             items = _take(stack, -1 if code == pickle.APPEND else marks.pop())

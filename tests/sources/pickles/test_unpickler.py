@@ -168,6 +168,7 @@ def refuse_bombs():
             load_archive(data, "It")
 
 
+@pytest.mark.slow
 def test_bombs_are_refused_under_a_cap():
     capped(refuse_bombs, seconds=20)
 
