@@ -15,13 +15,13 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 StorageInfo = _StorageInfo
 
 
-def decode(data: bytes, descriptors: Sequence[str]) -> bytes:
+def decoding(data: bytes, descriptors: Sequence[str]) -> IO[bytes]:
     """Undo the stream extensions that torch provides, such as zstd. Others raise ValueError."""
     stream: IO[bytes] = io.BytesIO(data)
     extension: Any
     for extension in ExtensionRegistry().from_descriptor_list(descriptors):
         stream = extension.transform_from(stream)
-    return stream.read(-1)
+    return stream
 
 
 def storage_class(dtype: torch.dtype) -> str | None:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import IO, Any
+from typing import Any
 
 import torch
 from torch import _utils, _weights_only_unpickler
@@ -30,13 +29,3 @@ def set_hooks(tensor: torch.Tensor, hooks: Any) -> None:
 def set_attributes(tensor: torch.Tensor, state: Any) -> torch.Tensor:
     _utils._set_obj_state(tensor, state)
     return tensor
-
-
-def decoding(stream: IO[bytes], descriptors: Sequence[str]) -> IO[bytes]:
-    """Undo the stream extensions that DCP provides, such as zstd. Others raise ValueError."""
-    from torch.distributed.checkpoint._extension import ExtensionRegistry
-
-    extension: Any
-    for extension in ExtensionRegistry().from_descriptor_list(descriptors):
-        stream = extension.transform_from(stream)
-    return stream

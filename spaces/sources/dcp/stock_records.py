@@ -12,7 +12,6 @@ from math import prod
 import torch
 
 from spaces.adapters import dcp
-from spaces.adapters.serialization import decoding
 from spaces.sources.pickles.archive import open_archive
 from spaces.sources.pickles.machine import Machine
 from spaces.sources.ranges import Extent
@@ -91,7 +90,7 @@ def check(record: bytes) -> None:
 
 def decompress(record: bytes, transforms: Sequence[str], most: int | None) -> bytes:
     """Undo a record's stream extensions. It stops soon after `most` bytes."""
-    stream, blocks, size = decoding(io.BytesIO(record), transforms), [], 0
+    stream, blocks, size = dcp.decoding(record, transforms), [], 0
     while most is None or size <= most:
         blocks.append(stream.read(_BLOCK_BYTES))
         if not blocks[-1]:
