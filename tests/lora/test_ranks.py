@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import spaces
 from spaces.adapters.groups import collectives_so_far
+from spaces.space import rank_of
 from tests.lora.models import (
     CASES,
     TOKENS,
@@ -71,7 +72,7 @@ def test_ranks_load_export_and_publish_what_peft_would(job, case, wrap, in_place
         model = wrap(new(case, seed=5, in_place=in_place))
         spaces.load(model, start)
         spaces.load(model, adapter)
-        with spaces.Spaces(timeout=20) as space:
+        with spaces.Spaces() as space:
             # A forward with no backward leaves the root's parameters gathered.
             outputs = None if wrap is checkpointed else logits(model)
             collectives = collectives_so_far()
@@ -136,7 +137,7 @@ def test_a_model_from_the_meta_device_trains_and_resumes_exactly(job, tmp_path):
 def test_a_rank_that_skips_a_merged_snapshot_fails_only_that_one(job):
     def begin(me):
         me.whole, me.model = trained("plain"), shard(trained("plain"))
-        me.space = spaces.Spaces(timeout=1.5)
+        me.space = spaces.Spaces()
 
     def snapshot(me, step):
         """Each step has other factors, so that a mix of two steps would show."""
@@ -144,6 +145,8 @@ def test_a_rank_that_skips_a_merged_snapshot_fails_only_that_one(job):
         with spaces.Spaces(world_size=1) as alone:
             alone.register_state_dict(weights)
             spaces.load(me.model, alone, group=False)
+        rank_of(me.space).client.timeout = 2 if step == 2 else 60
+        dist.barrier()
         if step != 2 or me.rank != 1:
             try:
                 me.space.snapshot(me.model, version=step, lora="merge")
@@ -166,10 +169,8 @@ def test_a_rank_that_skips_a_merged_snapshot_fails_only_that_one(job):
 
 def test_ranks_that_snapshot_at_their_own_pace_keep_only_the_last_factors(job):
     def run(me):
-        from spaces.space import rank_of
-
         model = shard(trained("patterns"))
-        with spaces.Spaces(timeout=20) as space:
+        with spaces.Spaces() as space:
             for _ in range(8):
                 space.snapshot(model, lora="merge")
             names = {piece.info.name for piece in rank_of(space).store.table.all_pieces()}
@@ -182,8 +183,9 @@ def test_a_merged_snapshot_names_a_rank_that_has_died(job):
     """This one comes last, as it ends a rank."""
 
     def begin(me):
-        me.model, me.space = shard(trained("plain")), spaces.Spaces(timeout=1.5)
+        me.model, me.space = shard(trained("plain")), spaces.Spaces()
         me.space.snapshot(me.model, lora="merge")
+        rank_of(me.space).client.timeout = 1
 
     job.run(begin)
     job[1].kill()
