@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral
 from typing import Any, cast
 
+from spaces_core.errors import LayoutError
+
 # A step is a dict's text key, a list's index, or a 1-tuple around a dict's number key.
 Path = tuple[str | int | tuple[int | float], ...]
 
@@ -38,6 +40,11 @@ def nest(values: Iterable[tuple[Path, Any]]) -> Any:
         steps: Path = (0, *path)
         for step, following in zip(steps, (*path, None)):
             key: Any = step[0] if isinstance(step, tuple) else step
+            if not isinstance(node, (list, dict) if isinstance(step, int) else dict):
+                raise LayoutError(
+                    f"{key_of(path)!r} was saved inside something that another key has saved as "
+                    "a different kind of value. Load the two keys separately."
+                )
             if isinstance(node, list):
                 node += [None] * (key + 1 - len(node))
             if following is None:
