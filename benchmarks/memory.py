@@ -28,6 +28,8 @@ from benchmarks.memory_ranks import DCP, DLROVER, FLOOR, OURS, OVERLAPPED, Setup
 from spaces.adapters.shards import BoxShard
 from spaces_core.geometry.boxes import Box
 
+# The width and the number of the layers, and how many saves and restarts are timed.
+_FULL = 3000, 20, 9, 5
 _SAME = "our restore on the same ranks"
 # For each restore, the library, the number of ranks, and the dimension that they shard.
 _RESTORES = {
@@ -81,7 +83,7 @@ def _dlrover_agent(environment: dict[str, str]) -> Iterator[None]:
 
 def speed(smoke: bool) -> list[Row]:
     """DLRover is left out unless it is installed. TMPDIR chooses the disk."""
-    width, layers, rounds, restarts = (60, 2, 2, 2) if smoke else (3000, 20, 9, 5)
+    width, layers, rounds, restarts = (60, 2, 2, 2) if smoke else _FULL
     # The peers' processes take longer to start than all the rest of a smoke run.
     peers = [] if smoke else [DCP, *[DLROVER] * (find_spec("dlrover") is not None)]
     method = "forkserver" if smoke else "spawn"

@@ -13,9 +13,10 @@ from typing import Any, Literal
 from spaces.checkpoint import assignment
 from spaces.checkpoint.memory import files
 from spaces.checkpoint.memory.buffers import Buffers
+from spaces.checkpoint.memory.planning import MemoryRequest, PlanCache
 from spaces.checkpoint.memory.recovery import Attempt, Recovery
 from spaces.checkpoint.memory.restoring import Restore
-from spaces.checkpoint.memory.saving import MemoryRequest, MemorySave
+from spaces.checkpoint.memory.saving import MemorySave
 from spaces.checkpoint.run.line import Line
 from spaces.checkpoint.run.root import Root
 from spaces.checkpoint.save.failures import LastOutcome
@@ -76,7 +77,7 @@ class Checkpoints:
         self._line = Line(self._root, keep)
         self._ranks = Together(space, self._root.path)
         self._buffers = Buffers(_memory_folder(memory), self._root.identity())
-        self._uses_memory = memory is not None
+        self._uses_memory, self._plans = memory is not None, PlanCache()
         self._pending: SaveTask | None = None
         # Whether this object has restored a step or begun to save one.
         self._has_begun = False
@@ -275,7 +276,7 @@ class Checkpoints:
 
     def _request_with_memory(self, step: int, *, persist: bool, overlap: bool) -> SaveRequest:
         request, terms = self._request(step), MemoryRequest(step, persist, self._replicas)
-        save = MemorySave(terms, self._buffers, self._line, self._warn_once)
+        save = MemorySave(terms, self._buffers, self._plans, self._line, self._warn_once)
 
         def before(rounds: Rounds, last_outcome: LastOutcome) -> int | None:
             nbytes = save.run(rounds, last_outcome, request.admit_seconds)

@@ -23,6 +23,8 @@ class Placement(NamedTuple):
     fetched: list[list[tuple[int, Chunk]]]
     # How many different chunks there are.
     distinct: int
+    # Each copy of a chunk but the lowest rank's, with the lowest rank's.
+    copies: list[tuple[Chunk, Chunk]]
 
 
 def place(
@@ -37,9 +39,12 @@ def place(
     position on the next hosts, so that each rank receives about as much as it holds.
     """
     holders: dict[ChunkId, list[tuple[int, Chunk]]] = {}
+    copies = []
     for rank, chunks in enumerate(held):
         for chunk in chunks:
             alike = holders.setdefault(chunk[:2], [])
+            if alike:
+                copies.append((chunk, alike[0][1]))
             if not alike or alike[0][1][3:5] == chunk[3:5]:
                 alike.append((rank, chunk))
     ranks_on: dict[str, list[int]] = {}
@@ -48,7 +53,7 @@ def place(
     ring = list(ranks_on)
     # For each rank, its host's place in the ring and its own place on the host.
     places = {r: (h, at) for h, host in enumerate(ring) for at, r in enumerate(ranks_on[host])}
-    placement = Placement([[] for _ in hosts], [[] for _ in hosts], len(holders))
+    placement = Placement([[] for _ in hosts], [[] for _ in hosts], len(holders), copies)
     for name, alike in holders.items():
         writer = writers.get(name, alike[0][0])
         if name[0].startswith(COMPANIONS):

@@ -220,8 +220,10 @@ class LocalState:
     def keys_of_kind(self, *wanted: Kind) -> list[str]:
         return [key for key, kind in self._kinds.items() if kind in wanted]
 
-    def samples(self) -> dict[str, replicas.Sample]:
-        found = {key: replicas.sample(self.tensors[key]) for key in self.keys_of_kind("close")}
+    def samples(self, keys: Iterable[str] | None = None) -> dict[str, replicas.Sample]:
+        """By default, of all the keys whose replicas may drift."""
+        keys = self.keys_of_kind("close") if keys is None else keys
+        found = {key: replicas.sample(self.tensors[key]) for key in keys}
         return {key: sample for key, sample in found.items() if sample is not None}
 
     def detach(self, divide: Divide, world_size: int, *, overlapped: bool = False) -> None:

@@ -1,5 +1,6 @@
 """Several ranks, with a folder in place of each host's memory."""
 
+import copy
 import shutil
 import threading
 
@@ -114,6 +115,47 @@ def test_a_save_that_the_ranks_disagree_on_fails_and_is_never_restored(lab, root
     assert restored(job) == (2, "memory")
     job.run(lambda me: me.checkpoints.close())
     assert not any(list(host.iterdir()) for host in hosts[:2])
+
+
+def test_a_plan_is_reused_only_while_the_layouts_and_the_likeness_of_copies_stay(lab, root, hosts):
+    def run(me):
+        model, plans = nn.Linear(8, 8), []
+        model.register_buffer("seen", torch.zeros(1))
+        nn.init.constant_(model.weight, 1), nn.init.constant_(model.bias, 1)
+        extra, steps = {}, iter(range(99))
+
+        def save_and_restore(**more):
+            step = next(steps)
+            state = state_of(step, me.rank, 2) | {"model": model} | extra | more
+            me.checkpoints.save_async(state, step, persist=False).result()
+            plans.append(me.checkpoints._plans.duty.plan_id)
+            # The first host alone has the step.
+            other = spaces.Checkpoints(root, space=me.space, memory=hosts[0])
+            loaded = state_of(-1, me.rank, 2) | {"model": copy.deepcopy(model).apply(wipe)} | extra
+            assert other.restore(loaded) == step and loaded["model"].seen == model.seen
+            jobs.check(loaded, step, me.rank, 2)
+
+        def wipe(module):
+            module.seen.fill_(-1)
+
+        save_and_restore(), save_and_restore()
+        for _ in range(2):
+            model.seen += me.rank
+            model.weight.data += 0.001 * me.rank
+            save_and_restore()
+        if me.rank:
+            extra["new"] = torch.ones(2)
+        save_and_restore(), save_and_restore()
+        assert [plans.index(plan) for plan in plans] == [0, 0, 2, 2, 4, 4]
+        for wrong in {"step": me.rank}, {"copied": torch.full((7,), me.rank, dtype=torch.int16)}:
+            with pytest.raises(spaces.LayoutError, match="PerRank"):
+                save_and_restore(**wrong)
+            save_and_restore(), save_and_restore()
+        model.weight.data += 5 * me.rank
+        with pytest.raises(spaces.LayoutError, match=r"different values for 'model\.weight'"):
+            save_and_restore()
+
+    start(lab, root, hosts[:2]).run(run)
 
 
 def test_a_rank_that_skips_a_save_costs_only_that_step(lab, root, hosts):
