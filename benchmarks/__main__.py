@@ -17,6 +17,7 @@ from benchmarks import (
     cost,
     cuda,
     fleet,
+    folders,
     frameworks,
     fsdp2_sync,
     growth,
@@ -53,6 +54,7 @@ GROUPS: dict[str, Callable[[bool], list[Row]]] = {
     "reshard": training.reshard,
     "save": save.saves,
     "load": load.loads,
+    "folders": folders.folders,
     "s3": load.object_store,
     "step": training.step,
 }

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 _WAIT = 3.0
 _ADDRESS = re.compile(r"(\[[^\]]*:[^\]]*\]|[\w.-]+):\d+")
-_CHECKPOINT_FILE = re.compile(r".*\.(metadata|safetensors|distcp)|step-\d+")
+_CHECKPOINT_FILE = re.compile(r".*\.(metadata|safetensors|distcp|bin|pt|pth|ckpt)|step-\d+")
 
 
 def _pem(name: str, text: str) -> object:
@@ -92,14 +92,15 @@ def names_checkpoint(word: str | None) -> TypeGuard[str]:
         return "/" in word or any(map(_CHECKPOINT_FILE.fullmatch, os.listdir(path)))
     if "/" in word and not set(word) & set("*?["):
         return os.path.isdir(path.parent) or _CHECKPOINT_FILE.fullmatch(path.name) is not None
-    return os.path.isfile(path) and word.lower().endswith((".safetensors", ".json"))
+    is_named_so = word.lower().endswith(".json") or _CHECKPOINT_FILE.fullmatch(word.lower())
+    return os.path.isfile(path) and bool(is_named_so)
 
 
 def open_checkpoint(path: str) -> closing[CheckpointSource]:
     from spaces.sources.opening import open_files
     from spaces.storage.locations import locate
 
-    return closing(open_files(locate(path), trusted=False))
+    return closing(open_files(locate(path)))
 
 
 def take_address(

@@ -80,7 +80,7 @@ def serve(
         float, options.seconds("How long to wait for the other ranks to load.")
     ] = 600.0,
 ) -> None:
-    """Publish a safetensors or DCP checkpoint as a space.
+    """Publish a checkpoint as a space.
 
     Under a launcher, or with RANK, WORLD_SIZE and MASTER_ADDR set, the ranks divide it.
     """
