@@ -70,8 +70,8 @@ def load(
     Args:
         state: A tree like the one that `save` takes. An optimizer may be fresh. An empty dict, or
             an object with `load_state_dict`, takes all that was saved under its key.
-        path: A DCP checkpoint, a Hugging Face folder, a safetensors file, the result of
-            `open_checkpoint`, or a `Reader`. It may be passed as `source` instead.
+        path: A DCP checkpoint, a Hugging Face folder, a file of safetensors or `torch.save`, the
+            result of `open_checkpoint`, or a `Reader`. It may be passed as `source` instead.
         cast: Whether to convert dtypes as `Tensor.to` does.
         prefix: Each key of the state comes from this text plus the key.
         mapping: A dict or a function. It gives a key of the state a saved key in full, a view, the
