@@ -122,6 +122,7 @@ def refuse_all(original):
         ("dtype", lambda c: setattr(c.x.properties, "dtype", torch.save)),
         ("limit is 4,096", lambda c: c.metadata.state_dict_metadata.update({"k" * 5000: c.x})),
         ("items in lists", lambda c: c.set_path("step", ("step", HUGE))),
+        ("different kind", lambda c: c.set_path("step", ("x", "step"))),
         ("limit is 100", lambda c: c.set_path("step", ("step",) * 5000)),
         ("is damaged", lambda c: setattr(c.metadata, "storage_data", None)),
     ]
