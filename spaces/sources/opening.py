@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 _ATTEMPTS = 20
 
 
-def open_files(path: Location, *, trusted: bool = True) -> CheckpointSource:
+def open_files(path: Location) -> CheckpointSource:
     """Open a folder of either format, a file of safetensors or torch.save, or an index."""
     return despite_saves(path, lambda: open_once(path))
 
