@@ -112,12 +112,13 @@ def training_state(steps):
         progress.losses.append(torch.tensor(1.0))
         progress.seen["web"]["tokens"] += np.int64(8)
     return {
-        "model": model, "optimizer": optimizer, "schedule": schedule, "plateau": plateau,
-
-            "progress": progress,
-            "random": spaces.RandomState(),
-            "own": values.of_own_classes(steps)
-        ,
+        "model": model,
+        "optimizer": optimizer,
+        "schedule": schedule,
+        "plateau": plateau,
+        "progress": progress,
+        "random": spaces.RandomState(),
+        "own": values.of_own_classes(steps),
         "arguments": argparse.Namespace(steps=steps, out=pathlib.Path("out")),
         "shuffle": spaces.PerRank(np.random.default_rng(steps)),
     }
