@@ -13,6 +13,7 @@ import torch
 from spaces.adapters.overlap import placement
 from spaces.adapters.shards import BoxShard, LocalShards, as_shape
 from spaces.adapters.subclasses import unwrap
+from spaces.adapters.windows import WindowedTensor
 from spaces_core.errors import LayoutError, SpacesError
 from spaces_core.geometry.boxes import Box, Shape
 
@@ -25,6 +26,8 @@ def lists_shards(thing: object) -> bool:
 
 
 def localize(leaf: Any, label: str) -> LocalShards:
+    if type(leaf) is WindowedTensor:
+        return leaf.local_shards()
     try:
         with torch.no_grad():
             return _localize(leaf, label)
