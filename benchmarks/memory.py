@@ -60,7 +60,10 @@ def _job(
             for process in filter(lambda process: process.pid, ranks):
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
+                process.kill()
                 process.join()
+        if not all(Path(out, str(rank)).exists() for rank in range(size)):
+            raise RuntimeError(f"The ranks ended with {[process.exitcode for process in ranks]}.")
         return slowest([json.loads(Path(out, str(rank)).read_text()) for rank in range(size)])
 
 

@@ -10,6 +10,7 @@ import signal
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -140,7 +141,9 @@ def restore(rank: int, out: Path, setup: Setup, name: str, size: int, dim: int, 
     if name == DLROVER:
         importlib.import_module("dlrover.trainer.torch.flash_checkpoint.ddp")
         imported = time.perf_counter()
-        saved = _flash(setup).load_checkpoint()
+        # The loaded tensors are valid only while the checkpointer lives.
+        flash = _flash(setup)
+        saved = flash.load_checkpoint()
         for key, shard in _local(model).items():
             shard.copy_(saved[key])
     else:
@@ -170,7 +173,8 @@ def agent(rank: int, environment: dict[str, str], pipe: Any) -> None:
     module = importlib.import_module("dlrover.python.elastic_agent.torch.ckpt_saver")
     module.AsyncCheckpointSaver.start_async_saving_ckpt()
     pipe.send(None)
-    pipe.recv()
+    with suppress(EOFError):
+        pipe.recv()
     if saver := module.AsyncCheckpointSaver.get_ckpt_saver():
         saver.close()
     os._exit(0)
