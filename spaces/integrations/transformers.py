@@ -1,4 +1,4 @@
-"""A callback for Hugging Face's Trainer, and so for TRL's trainers."""
+"""Checkpoints and a publishing callback for Hugging Face's Trainer, and so for TRL's trainers."""
 
 from __future__ import annotations
 
@@ -10,9 +10,15 @@ from spaces.integrations._publishing import Publishing
 
 _require("transformers", "5.0")
 
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
-__all__ = ["PublishCallback"]
+from spaces.integrations._trainer import CheckpointMixin
+
+__all__ = ["CheckpointMixin", "PublishCallback", "SpacesTrainer"]
+
+
+class SpacesTrainer(CheckpointMixin, Trainer):  # type: ignore[misc]
+    """`Trainer`, with the checkpoints and the further arguments of `CheckpointMixin`."""
 
 
 class PublishCallback(Publishing, TrainerCallback):  # type: ignore[misc]

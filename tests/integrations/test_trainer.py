@@ -76,7 +76,9 @@ def test_bad_arguments_are_named(space):
         Publishing(space, every=0)
 
 
-@pytest.mark.parametrize("name", ["transformers", "lightning", "torchft", "vllm.backend"])
+@pytest.mark.parametrize(
+    "name", ["transformers", "accelerate", "lightning", "torchft", "vllm.backend"]
+)
 @pytest.mark.parametrize("found", [None, "0.1.9"])
 def test_a_missing_or_old_framework_says_what_to_install(monkeypatch, name, found):
     def version(package):
