@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from spaces.adapters import fsdp1, fsdp2
+from spaces.adapters import deepspeed, fsdp1, fsdp2
 from spaces.adapters.leaves import Leaf
 from spaces.adapters.shards import is_instance
 from spaces_core.documents import too_deep
@@ -27,7 +27,7 @@ class ModuleState(NamedTuple):
     """What one walk through a model finds."""
 
     leaves: dict[str, Leaf]
-    # Each module that FSDP manages, with its adapter: the Python module `fsdp1` or `fsdp2`.
+    # Each module that FSDP or DeepSpeed manages, with its adapter, such as the module `fsdp1`.
     units: list[tuple[ModuleType, nn.Module]]
     # For each module's id, the shards that FSDP keeps in place of its parameters, by name.
     taken: dict[int, dict[str, Any]]
@@ -53,7 +53,7 @@ def contents(
     """
     leaves, units, taken = found = ModuleState({}, [], {})
     first, second = fsdp1.unit_class(), fsdp2.unit_class()
-    special = (first, second, *_DATA_PARALLEL)
+    special = (first, second, deepspeed.engine_class(), *_DATA_PARALLEL)
     ordinary: set[type] = set()
 
     def visit(path: str, module: nn.Module) -> None:
@@ -72,7 +72,7 @@ def contents(
                 fields = {name: getattr(module, name) for name in _FIELDS}
             elif not isinstance(module, special):
                 ordinary.add(type(module))
-            elif isinstance(module, _DATA_PARALLEL):
+            elif _keeps_module(module):
                 wrapped = frozenset({"module"})
             else:
                 adapter = fsdp1 if isinstance(module, first) else fsdp2
@@ -99,7 +99,14 @@ def contents(
         raise too_deep("The model") from None
     # The function refers to itself, and that cycle would keep the tensors until a collection.
     del visit
+    if deepspeed.is_in_use() and deepspeed.add_partitions(model, leaves):
+        units.append((deepspeed, model))
     return found
+
+
+def _keeps_module(wrapper: object) -> bool:
+    """Whether this is a wrapper that has the model in its attribute `module`."""
+    return isinstance(wrapper, _DATA_PARALLEL) or deepspeed.is_engine(wrapper)
 
 
 def module_leaves(model: nn.Module, prefix: str = "") -> dict[str, Leaf]:
@@ -117,7 +124,7 @@ def submodules(model: nn.Module) -> Visited:
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside the wrappers of DDP, FSDP1, activation checkpointing and torch.compile."""
     while True:
-        names = {"module"} if isinstance(module, _DATA_PARALLEL) else WRAPPED & set(module._modules)
+        names = {"module"} if _keeps_module(module) else WRAPPED & set(module._modules)
         if not names:
             return module
         module = module.get_submodule(min(names))
@@ -139,7 +146,7 @@ def bare_key(model: nn.Module, key: str) -> str:
     node: Any = model
     kept = []
     for step in key.split("."):
-        if step not in WRAPPED and not (step == "module" and isinstance(node, _DATA_PARALLEL)):
+        if step not in WRAPPED and not (step == "module" and _keeps_module(node)):
             kept.append(step)
         node = getattr(node, step, None) if isinstance(node, nn.Module) else None
     return ".".join(kept)

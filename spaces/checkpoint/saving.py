@@ -15,7 +15,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from spaces.adapters import peft
+from spaces.adapters import deepspeed, peft
 from spaces.checkpoint import assignment
 from spaces.checkpoint.run.line import admit_plain_save
 from spaces.checkpoint.save.queue import SaveQueue, queue_for
@@ -129,6 +129,7 @@ def _local_state(
     as_pretrained = request.writer_class is HuggingFaceWriter
     if lora is not None and not as_pretrained:
         raise SettingError(f'lora={lora!r} is for exports. Also pass format="hf".')
+    state = deepspeed.inside(state) if as_pretrained else state
     has_adapters = as_pretrained and isinstance(state, nn.Module) and peft.is_adapted(state)
     if lora is None and not has_adapters:
         return LocalState(state, space, request.dtype, as_pretrained), request
