@@ -38,14 +38,14 @@ class ContainerFit(NamedTuple):
     left_out: list[str]
     # For each branch, its keys in `left_out` that are not known to be another stage's.
     suspicious: dict[Path, list[str]]
-    # Each `PerRank` that has nothing saved for this rank.
+    # Each `PerRank` that has nothing saved for this rank, and each `IfSaved` that has nothing.
     kept: list[Path]
 
     def drops(self, path: Path) -> bool:
         """Whether the fresh state's item at this path has no counterpart in the saved one."""
         if not self.replaced and not self.lengths and not self.kept:
             return False
-        return any(
+        return path in self.kept or any(
             path[:depth] in self.replaced
             or path[:depth] in self.kept
             or (isinstance(step, int) and step >= self.lengths.get(path[:depth], step + 1))
@@ -60,6 +60,7 @@ def _texts(path: Path) -> tuple[str, ...]:
 
 def fit(tree: Tree, checkpoint: KeyMatch) -> ContainerFit:
     found, saved = ContainerFit([], {}, {}, [], {}, list(checkpoint.other_sizes)), checkpoint.paths
+    found.kept.extend(unsaved(tree, checkpoint))
     for branch, keys in _unplaced(tree, saved):
         if branch.is_open and _takes(tree, checkpoint, branch, keys):
             found.added[branch.path] = {_inside(branch, checkpoint, key): key for key in keys}
@@ -84,6 +85,12 @@ def fit(tree: Tree, checkpoint: KeyMatch) -> ContainerFit:
             if length < len(node):
                 found.lengths[path] = length
     return found
+
+
+def unsaved(tree: Tree, checkpoint: KeyMatch) -> list[Path]:
+    """The paths of each `IfSaved` for which nothing was saved."""
+    keys = {path: key_of(path) for path in tree.optional}
+    return [at for at, key in keys.items() if key not in checkpoint and not checkpoint.under(key)]
 
 
 def _is_a_choice(node: object) -> bool:

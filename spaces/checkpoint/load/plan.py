@@ -15,7 +15,7 @@ from spaces.binding.conversions import write_initial_values
 from spaces.binding.mapping import Mapped, NameMap
 from spaces.binding.transfer import Transfer, compare_overlaps
 from spaces.checkpoint.load.entries import EntryPlanner, Requests, resize_per_rank
-from spaces.checkpoint.load.fitting import ContainerFit, fit, is_stage
+from spaces.checkpoint.load.fitting import ContainerFit, fit, is_stage, unsaved
 from spaces.checkpoint.load.modules import HookedModules, ModelChanges
 from spaces.checkpoint.load.naming import Contents, KeyMatch
 from spaces.checkpoint.load.optimizers import OptimizerPlan
@@ -90,6 +90,7 @@ class LoadPlan:
         self.missing = requests.missing + kept
         self.bytes_read = 0
         self._check_nothing_is_hidden()
+        self.missing += map(key_of, unsaved(tree, saved))
         if options.strict:
             self._check_nothing_is_lost(found, options)
 

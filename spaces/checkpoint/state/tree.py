@@ -18,6 +18,7 @@ from spaces.adapters.dcp import computes_state
 from spaces.adapters.leaves import PLAIN, flatten, is_checkpointable, is_dtensor, is_leaf
 from spaces.adapters.trees import check_depth, walk
 from spaces.checkpoint.state.containers import bare_state, is_branch, is_stateful, put_into
+from spaces.checkpoint.state.optional import IfSaved
 from spaces.checkpoint.state.per_rank import PerRank, own_rank, savers
 from spaces.checkpoint.state.random_state import RandomState, for_new_size
 from spaces.checkpoint.state.restoring import (
@@ -74,6 +75,8 @@ class Tree:
         # The branches whose tensors are placed by a module or a sharding, and not by their keys.
         self.laid_out: set[Path] = set()
         self.per_rank: dict[Path, PerRank] = {}
+        # The places that keep what they have if nothing was saved there.
+        self.optional: set[Path] = set()
         # The places where a tensor may have been saved with any size.
         self.unsized: set[Path] = set()
         # The optimizers that are saved through their own state dicts, like any other object.
@@ -161,6 +164,8 @@ class Tree:
             return self._visit_leaf(node, path, owner)
         if isinstance(node, nn.Module):
             return self._visit_module(node, path)
+        if isinstance(node, IfSaved):
+            return self._visit_optional(node, path, owner)
         if isinstance(node, PerRank):
             return self._visit_per_rank(node, path, owner)
         if isinstance(node, RandomState) and not is_inside(path, self.per_rank):
@@ -219,6 +224,17 @@ class Tree:
                     "its loaded values are wrong. Build it as it was saved, and load again."
                 )
             return leaf
+
+        return restore
+
+    def _visit_optional(self, node: IfSaved, path: Path, owner: Owner) -> Restore:
+        self.optional.add(path)
+        inner = self._visit(owner, path, node.value)
+
+        def restore(loaded: Loaded) -> Any:
+            if path not in loaded.kept:
+                node.value = inner(loaded)
+            return node
 
         return restore
 
