@@ -54,7 +54,6 @@ GROUPS: dict[str, Callable[[bool], list[Row]]] = {
     "reshard": training.reshard,
     "save": save.saves,
     "load": load.loads,
-    "folders": folders.folders,
     "s3": load.object_store,
     "step": training.step,
 }
@@ -69,6 +68,7 @@ REPORTS: dict[str, Callable[[bool], Table | str]] = {
     "collectives": collectives.beside_gloo,
     "cost": cost.against_real_pulls,
     "estimate": cost.planning_time,
+    "folders": _as_table(folders.folders),
     "pickles": pickles.without_code,
     "deltas": fleet.deltas,
     "relays": fleet.relays,
