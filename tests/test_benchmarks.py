@@ -21,6 +21,7 @@ _RATIO = r"(\d+\.\d\d)x \((\d+\.\d\d) to (\d+\.\d\d)\)"
 _MAIN_TABLE = list(GROUPS)
 # `python -m benchmarks --smoke all` tries the remaining tables too.
 _OTHER_TABLES = ["hosts", "scale", "deltas", "relays", "tls", "torchft", "cuda"]
+_OTHER_TABLES += ["memory", "folders"]
 
 
 def _smoke(*names, isolated=False):
@@ -91,7 +92,7 @@ def test_a_row_shows_the_baselines_time_over_ours_round_by_round():
 class TestReports:
     def test_the_main_table_compares_each_kind_of_work_with_its_baseline(self, reports):
         baselines = _baselines(reports["main"])
-        assert len(baselines) == 43 + 2 * s3.is_installed()
+        assert len(baselines) == 39 + 2 * s3.is_installed()
         assert set(baselines) >= {
             "memcpy",
             "gloo",
@@ -136,6 +137,10 @@ class TestReports:
             "both idle",
             "both idle",
         ]
+
+    def test_memory_and_model_folders_are_compared_with_their_peers(self, reports):
+        assert len(_baselines(reports["memory"])) >= 5
+        assert len(_baselines(reports["folders"])) == 4
 
     def test_torchft_is_compared_with_its_own_transport(self, reports):
         assert _baselines(reports["torchft"]) == ["torchft's `HTTPTransport`"] * 2
