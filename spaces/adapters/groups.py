@@ -11,7 +11,8 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from spaces.adapters import checkpointable, fsdp1, zero
+from spaces.adapters import checkpointable, deepspeed, fsdp1, zero
+from spaces.adapters.deepspeed_optimizer import StandIn
 from spaces.adapters.leaves import PLAIN, is_dtensor, is_sharded_tensor
 
 # For each group, how much of its count of operations has come from sends and receives.
@@ -58,7 +59,7 @@ def _uncounted(call: Callable[..., Any]) -> Callable[..., Any]:
 def ranks_sharing(leaves: Collection[Any], units: Iterable[Any]) -> set[int]:
     """The ranks of the default group that hold the shards.
 
-    `leaves` may include optimizers, and `units` are the modules of FSDP.
+    `leaves` may include optimizers, and `units` are the modules of FSDP or DeepSpeed.
     """
     meshes, groups = {}, set()
     # Every pull calls this function, and most targets hold only plain tensors.
@@ -71,9 +72,13 @@ def ranks_sharing(leaves: Collection[Any], units: Iterable[Any]) -> set[int]:
             groups.add(leaf._process_group)
         elif zero.is_zero(leaf):
             groups.add(leaf.process_group)
+        elif isinstance(leaf, StandIn):
+            groups.add(getattr(leaf.masters.zero, "dp_process_group", None) or dist.group.WORLD)
     for unit in units:
         if isinstance(unit, fsdp1.unit_class()) and unit.sharding_strategy.name != "NO_SHARD":
             groups.add(unit.process_group)
+        elif deepspeed.is_in_use():
+            groups |= deepspeed.groups_sharing(unit)
     return _spanned(list(meshes.values())).union(*map(dist.get_process_group_ranks, groups))
 
 

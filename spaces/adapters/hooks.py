@@ -23,6 +23,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from spaces.adapters import deepspeed_optimizer
 from spaces.adapters.fingerprint import TensorPointers
 
 # What a load writes to: modules, optimizers and tensors, or the pointers that a pull has taken.
@@ -62,6 +63,7 @@ _optimizers: WeakSet[Optimizer] = WeakSet()
 
 def listen(listener: Listener) -> None:
     _install()
+    deepspeed_optimizer.announce_steps()
     _listeners[listener] = None
 
 
@@ -160,15 +162,22 @@ def _step_frame() -> FrameType:
     return frame
 
 
+def _listeners_of(optimizer: Optimizer) -> list[Listener]:
+    """Nobody hears of the steps that DeepSpeed takes inside the step of its engine."""
+    return [] if id(optimizer) in deepspeed_optimizer.inner_steps else list(_listeners)
+
+
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> StepArguments:
+    # DeepSpeed may have been imported after the last listener came.
+    deepspeed_optimizer.announce_steps()
     arguments = args, kwargs
-    for listener in list(_listeners):
+    for listener in _listeners_of(optimizer):
         arguments = listener.before_step(optimizer, _step_frame(), arguments)
     return arguments
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
-    for listener in list(_listeners):
+    for listener in _listeners_of(optimizer):
         listener.after_step(optimizer, _step_frame())
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from spaces.adapters import configs, fsdp2
+from spaces.adapters import configs, deepspeed, fsdp2
 from spaces.adapters.conversions import trace
 from spaces.adapters.modules import WRAPPED, submodules
 from spaces.adapters.shards import loaded_class
@@ -239,11 +239,12 @@ def bare_twin(module: nn.Module) -> Any:
     """
 
     def blank(tensor: torch.Tensor | None) -> Any:
-        return None if tensor is None else torch.empty(tensor.shape, device="meta")
+        return None if tensor is None else torch.empty(deepspeed.whole_shape(tensor), device="meta")
 
     def parameter(tensor: torch.Tensor | None) -> Any:
         return None if tensor is None else nn.Parameter(blank(tensor), requires_grad=False)
 
+    module = deepspeed.inside(module)
     while wrapped := WRAPPED & module._modules.keys():
         module = module.get_submodule(min(wrapped))
     kind = type(module)

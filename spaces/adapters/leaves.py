@@ -11,7 +11,7 @@ from typing import Any, TypeGuard
 
 import torch
 
-from spaces.adapters import checkpointable, dtensor
+from spaces.adapters import checkpointable, deepspeed, dtensor
 from spaces.adapters.overlap import placement
 from spaces.adapters.shards import BoxShard, FlatShard, LocalShards, is_instance
 from spaces.adapters.subclasses import unwrap
@@ -75,6 +75,8 @@ def localize(leaf: Leaf, label: str) -> LocalShards:
         leaf = unwrap(leaf)
     check_dense(leaf, label)
     shape = tuple(leaf.shape)
+    if shape == (0,):
+        deepspeed.refuse_placeholder(leaf, label)
     return LocalShards(shape, leaf.dtype, [(Box.whole(shape), leaf)] if all(shape) else [])
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from spaces.adapters import fsdp1, huggingface
+from spaces.adapters import deepspeed, fsdp1, huggingface
 from spaces.adapters.modules import Visited, bare_key, contents, submodules
 
 _NOT_THE_USERS = ("torch.", "transformers.", "spaces.")
@@ -111,7 +111,9 @@ def are_plain(visited: Visited) -> bool:
 def _is_plain_class(kind: type[nn.Module]) -> bool:
     inherited = ("state_dict", "load_state_dict", "_save_to_state_dict", "get_extra_state")
     return (
-        not issubclass(kind, (fsdp1.unit_class(), huggingface.model_class()))
+        not issubclass(
+            kind, (fsdp1.unit_class(), deepspeed.engine_class(), huggingface.model_class())
+        )
         and all(getattr(kind, name) is getattr(nn.Module, name) for name in inherited)
         and not is_users(kind._load_from_state_dict)
     )

@@ -18,8 +18,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from spaces.adapters import fsdp1, low_bit, zero
-from spaces.adapters.leaves import PLAIN, Leaf, flatten, is_dtensor, is_leaf, places_in
+from spaces.adapters import deepspeed, fsdp1, low_bit, zero
+from spaces.adapters.deepspeed_optimizer import StandIn, stand_in
+from spaces.adapters.leaves import PLAIN, Leaf, flatten, is_dtensor, is_leaf, places_in, tensor_of
 from spaces.adapters.modules import contents
 from spaces.adapters.shards import FlatShard
 from spaces.adapters.shards import SavedShape as SavedShape
@@ -36,7 +37,7 @@ class _Slot(NamedTuple):
     """A tensor that an optimizer holds, and the model's parameters that lie in it."""
 
     param: torch.Tensor
-    # Under FSDP1, each parameter's range of the tensor, by name. Otherwise, one name with None.
+    # Under FSDP1 or DeepSpeed, each parameter's range, by name. Otherwise, one name with None.
     parts: dict[str, FlatShard | None]
 
     def leaf(self, name: str, key: str, value: Any) -> Any:
@@ -47,7 +48,7 @@ class _Slot(NamedTuple):
         if value.shape != self.shape(part):
             raise LayoutError(
                 f"The optimizer's {key!r} for {name!r} has shape {list(value.shape)}, which is not "
-                "that of FSDP1's shard. Only elementwise state can be traced to the parameters."
+                "that of its flat shard. Only elementwise state can be traced to the parameters."
             )
         return part._replace(tensor=value)
 
@@ -87,6 +88,8 @@ class _Slot(NamedTuple):
 def _slots(model: nn.Module, optimizer: Optimizer) -> list[list[_Slot]]:
     """The slots of each group. A tied parameter goes by its first name."""
     leaves, units, taken = contents(model)
+    if isinstance(optimizer, StandIn):
+        return _master_slots(model, leaves, optimizer)
     names = {id(leaf): name for name, leaf in reversed(leaves.items())}
     flattened: dict[int, dict[str, FlatShard | None]] = {}
     for adapter, unit in units:
@@ -101,14 +104,34 @@ def _slots(model: nn.Module, optimizer: Optimizer) -> list[list[_Slot]]:
         if id(param) in flattened:
             return _Slot(param, flattened[id(param)])
         if id(param) not in names:
-            raise LayoutError(
-                f"The optimizer has a parameter of shape {list(param.shape)} that is not in the "
-                f"{type(model).__name__}. Pass the module that holds all its parameters, and make "
-                "the optimizer after wrapping the model."
-            )
+            raise _not_in(model, param)
         return _Slot(param, {names[id(param)]: None})
 
     return [list(map(slot, group["params"])) for group in optimizer.param_groups]
+
+
+def _master_slots(
+    model: nn.Module, leaves: Mapping[str, Leaf], optimizer: StandIn
+) -> list[list[_Slot]]:
+    names = {id(tensor_of(leaf)): name for name, leaf in reversed(list(leaves.items()))}
+    groups: list[list[_Slot]] = [[] for _ in optimizer.param_groups]
+    for group, tensor, parts in optimizer.masters.checked():
+        slot = _Slot(tensor, {})
+        for param, part in parts:
+            name = names.get(id(deepspeed.kept_tensor(param)))
+            if name is None:
+                raise _not_in(model, param)
+            slot.parts[name] = part
+        groups[group].append(slot)
+    return groups
+
+
+def _not_in(model: nn.Module, param: torch.Tensor) -> LayoutError:
+    return LayoutError(
+        f"The optimizer has a parameter of shape {list(deepspeed.whole_shape(param))} that is not "
+        f"in the {type(model).__name__}. Pass the module that holds all its parameters, and make "
+        "the optimizer after wrapping the model."
+    )
 
 
 def unwrap_optimizer(optimizer: Any) -> Any:
@@ -127,6 +150,7 @@ def to_hook(optimizer: Any) -> Optimizer:
 
     A wrapper that runs step hooks itself is not unwrapped, since its step may do more.
     """
+    optimizer = stand_in(optimizer) or optimizer
     if "_optimizer_step_pre_hooks" not in getattr(optimizer, "__dict__", {}):
         optimizer = unwrap_optimizer(optimizer)
     expect(optimizer, Optimizer, "optimizer")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from spaces.adapters.deepspeed_optimizer import StandIn
 from spaces.adapters.zero import stepper_of
 from spaces_core.errors import LayoutError
 
@@ -75,11 +76,15 @@ def check_algorithm(
             saved_class = "AdamW"
         was = saved_class or f"an optimizer with the settings {sorted(foreign)}"
         raise LayoutError(
-            f"It was saved by {was}, and this {type(optimizer).__name__} would give that state "
+            f"It was saved by {was}, and this {_name_of(optimizer)} would give that state "
             "another meaning. Build the same optimizer, or leave it out of the state to start "
             "it afresh."
         )
     return sorted(name for name in unsaved if _is_on(group[name]))
+
+
+def _name_of(optimizer: Optimizer) -> str:
+    return type(optimizer.inner if isinstance(optimizer, StandIn) else optimizer).__name__
 
 
 def _is_on(setting: object) -> bool:

@@ -66,6 +66,11 @@ class OptimizerPlan:
             return
         kept = {name for group in own for name in group if self._stem + name in saved.unmapped}
         missing = [name for name in found.missing() if name not in kept]
+        if missing:
+            # DeepSpeed takes the frozen parameters out of an optimizer's groups.
+            leaves = module_leaves(self._model)
+            kept.update(n for n in missing if not getattr(leaves[n], "requires_grad", True))
+            missing = [name for name in missing if name not in kept]
         if requests.allow_missing:
             kept.update(missing)
         found.regroup(kept)

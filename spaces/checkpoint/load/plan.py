@@ -6,8 +6,10 @@ from collections.abc import Callable
 from itertools import chain
 from typing import Any, NamedTuple
 
+from spaces.adapters import deepspeed
+from spaces.adapters.deepspeed_optimizer import StandIn
 from spaces.adapters.hooks import Loading
-from spaces.adapters.leaves import is_leaf
+from spaces.adapters.leaves import is_leaf, tensor_of
 from spaces.adapters.load_hooks import run_optimizer_hooks
 from spaces.adapters.modules import contents as module_contents
 from spaces.adapters.optimizers import Restoration
@@ -20,7 +22,7 @@ from spaces.checkpoint.load.modules import HookedModules, ModelChanges
 from spaces.checkpoint.load.naming import Contents, KeyMatch
 from spaces.checkpoint.load.optimizers import OptimizerPlan
 from spaces.checkpoint.load.unplaced import lost_keys
-from spaces.checkpoint.state import staleness
+from spaces.checkpoint.state import engines, staleness
 from spaces.checkpoint.state.restoring import Loaded
 from spaces.checkpoint.state.tree import Tree
 from spaces.sources.paths import Path, key_of, stem_of
@@ -51,7 +53,8 @@ class LoadPlan:
         self._tree, self._functions = tree, mapped.computed
         self.saved = saved = KeyMatch(contents, tree, options.prefix, mapped)
         self._models = ModelChanges(tree, saved)
-        requests, found = Requests(saved, options.cast, options.allow_missing), fit(tree, saved)
+        cast = options.cast or _has_other_precision(tree, saved)
+        requests, found = Requests(saved, cast, options.allow_missing), fit(tree, saved)
         added = [key for keys in found.added.values() for key in keys.values()]
         # The source's names for which a module or a list has no place.
         self._left_out = [str(saved.origins[key]) for key in found.left_out if key in saved]
@@ -61,7 +64,9 @@ class LoadPlan:
         self._untrained: list[str] = []
         # The keys without a place that the load warns of, since they may be another stage's.
         self._doubtful: list[str] = []
-        modules = (path for path in tree.filled_modules if not found.drops((*path, "")))
+        modules = [path for path in tree.filled_modules if not found.drops((*path, ""))]
+        for path in modules:
+            engines.refuse_editing_hooks(path, tree.modules[path])
         self._hooked = HookedModules(tree, modules)
         self._entries = EntryPlanner(tree, requests, self._hooked, self._models)
         entries = {key: entry for key, entry in tree.entries.items() if not found.drops(entry.path)}
@@ -187,9 +192,14 @@ class LoadPlan:
             write_initial_values(tree.modules[path], leaves)
         for restoration in self._restorations.values():
             restoration.finish()
+        for optimizer in tree.optimizers.values():
+            if isinstance(optimizer, StandIn):
+                optimizer.masters.give_to_weights()
         tree.restore(self._loaded)
         self._models.apply()
         self._hooked.run()
+        for module in tree.modules.values():
+            deepspeed.take_new_weights(module)
         for path in self._restorations:
             run_optimizer_hooks(tree.optimizers[path])
             staleness.note_loaded(tree.model_of(path), tree.optimizers[path])
@@ -203,6 +213,14 @@ class LoadPlan:
                 "pipeline stage's, build the state as it was saved."
             )
         self.binding.warn_of_lost_fractions()
+
+
+def _has_other_precision(tree: Tree, saved: KeyMatch) -> bool:
+    """DeepSpeed converts a model to the dtypes of its config, so a load into it does the same."""
+    keys = tree.mixed_precision & saved.tensors.keys() & tree.entries.keys()
+    pairs = {(tensor_of(tree.entries[key].value).dtype, saved.tensors[key].dtype) for key in keys}
+    differing = [dtype for pair in pairs if pair[0] != pair[1] for dtype in pair]
+    return bool(differing) and all(dtype.is_floating_point for dtype in differing)
 
 
 def _unions(said: list[Any]) -> list[list[str]]:

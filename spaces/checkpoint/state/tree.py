@@ -13,10 +13,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from spaces.adapters import fsdp1, low_bit, modules, optimizers, subclasses, zero
+from spaces.adapters import deepspeed, fsdp1, low_bit, modules, optimizers, subclasses, zero
 from spaces.adapters.dcp import computes_state
+from spaces.adapters.deepspeed_optimizer import StandIn, stand_in
 from spaces.adapters.leaves import PLAIN, flatten, is_checkpointable, is_dtensor, is_leaf
 from spaces.adapters.trees import check_depth, walk
+from spaces.checkpoint.state import engines
 from spaces.checkpoint.state.containers import bare_state, is_branch, is_stateful, put_into
 from spaces.checkpoint.state.optional import IfSaved
 from spaces.checkpoint.state.per_rank import PerRank, own_rank, savers
@@ -87,7 +89,35 @@ class Tree:
         self._wrapped: list[Path] = []
         # The open branches of the object whose state is being visited, if there is one.
         self._open: list[Path] | None = None
+        # The keys of the modules that DeepSpeed trains from master weights.
+        self.mixed_precision: set[str] = set()
+        # DeepSpeed's engines, each by the path of the dict that has its parts.
+        self._engines: dict[Path, Any] = {}
+        # The ids of the objects with a state dict, and of the schedulers inside wrappers.
+        self._objects: set[int] = set()
         self.restore = self._visit("user", (), state)
+        if deepspeed.is_in_use():
+            self._add_engines()
+
+    def _add_engines(self) -> None:
+        """Add the parts of each engine that the state does not list, and its master weights."""
+        listed = self._objects | set(map(id, self.optimizers.values()))
+        restores = []
+        for home, engine in self._engines.items():
+            for key, part in engines.parts_beside(engine).items():
+                if id(stand_in(part) or part) not in listed:
+                    path = (*home, key)
+                    if path in self.branches or key_of(path) in self.entries:
+                        raise engines.key_is_taken(path)
+                    restores.append(self._visit("user", path, part))
+        for path, optimizer in self.optimizers.items():
+            if isinstance(optimizer, StandIn):
+                if scaler := engines.loss_scaler(optimizer):
+                    restores.append(self._visit("user", (*path, "loss_scaler"), scaler))
+                for at, model in self.modules.items():
+                    self.mixed_precision |= engines.put_masters(self.entries, at, model, optimizer)
+        self.schedulers = {at: stand_in(one) or one for at, one in self.schedulers.items()}
+        self.restore_last[:0] = restores
 
     @cached_property
     def rank_and_size(self) -> tuple[int, int]:
@@ -163,7 +193,8 @@ class Tree:
                 self.laid_out.update(path[:depth] for depth in range(len(path)))
             return self._visit_leaf(node, path, owner)
         if isinstance(node, nn.Module):
-            return self._visit_module(node, path)
+            visit = self._visit_engine if deepspeed.is_engine(node) else self._visit_module
+            return visit(node, path)
         if isinstance(node, IfSaved):
             return self._visit_optional(node, path, owner)
         if isinstance(node, PerRank):
@@ -183,6 +214,7 @@ class Tree:
             zero.refuse_unless_it_gathers(inner, key_of(path))
             self.other_optimizers.add(path)
         if is_stateful(node):
+            self._objects.add(id(getattr(node, "__dict__", {}).get("scheduler", node)))
             scheduled = optimizers.optimizer_of_scheduler(node)
             if scheduled is not None and path not in self.other_optimizers:
                 self.schedulers[path] = scheduled
@@ -193,6 +225,8 @@ class Tree:
 
     def _plain_optimizer(self, node: Any) -> Optimizer | None:
         """The optimizer that a node is or wraps, if its state can be keyed by parameter names."""
+        if found := stand_in(node):
+            return found
         if isinstance(node, Optimizer) and optimizers.has_plain_state(node):
             return node
         inner = optimizers.unwrap_optimizer(node) if is_stateful(node) else node
@@ -234,6 +268,8 @@ class Tree:
         def restore(loaded: Loaded) -> Any:
             if path not in loaded.kept:
                 node.value = inner(loaded)
+            elif isinstance(node.value, engines.Counters):
+                node.value.follow_optimizer()
             return node
 
         return restore
@@ -286,6 +322,18 @@ class Tree:
         self._open = outer
         return ObjectState(path, node, take, give, contents, branches).restore
 
+    def _visit_engine(self, engine: nn.Module, path: Path) -> Restore:
+        """Under the key "model", an engine has its other parts beside it, and otherwise inside."""
+        home = path[:-1] if path[-1:] == ("model",) else path
+        self._engines[home] = engine
+        weights = self._visit_module(deepspeed.inside(engine), (*home, "model"))
+
+        def restore(loaded: Loaded) -> nn.Module:
+            weights(loaded)
+            return engine
+
+        return restore
+
     def _visit_module(self, model: nn.Module, path: Path) -> Restore:
         self.modules[path], self.branches[path] = model, Branch(path, model, False)
         self.laid_out.add(path)
@@ -294,6 +342,7 @@ class Tree:
         if any(modules.broadcasts_buffers(module) for prefix, module in parts if not prefix):
             self.broadcasting.add(path)
         if any(computes_state(module, prefix, leaves) for prefix, module in parts):
+            engines.refuse_own_code(path, model)
             return self._visit_stateful(model, path, "module")
         self.filled_modules.append(path)
         # FSDP1 casts buffers in its first forward. They are saved with their original dtypes.
