@@ -27,10 +27,22 @@ from spaces.adapters.shards import SavedShape as SavedShape
 from spaces_core.arguments import expect
 from spaces_core.errors import LayoutError
 from spaces_core.geometry.boxes import Shape
+from spaces_core.host.libc import advise_huge_pages
 
 # State of torch's optimizers that is one number, whatever the shape of the parameter.
 _SCALARS = frozenset({"step", "mu_product", "eta", "mu"})
 _MEMBERS = ("params", "param_names")
+
+
+def _unfilled_like(param: Any, dtype: torch.dtype) -> Any:
+    """The load writes every element. Zeroing them first would take longer than the read."""
+    if type(param._local_tensor if is_dtensor(param) else param) not in PLAIN:
+        return torch.zeros_like(param, dtype=dtype)
+    made: Any = torch.empty_like(param, dtype=dtype)
+    local = made._local_tensor if is_dtensor(made) else made
+    if local.is_cpu:
+        advise_huge_pages(local.data_ptr(), local.nbytes)
+    return made
 
 
 class _Slot(NamedTuple):
@@ -77,7 +89,7 @@ class _Slot(NamedTuple):
         # and the load reports the mismatch.
         unknown = is_dtensor(param) and len(saved.shape) == len(shape) and not factored
         if saved.shape == shape or unknown:
-            return torch.zeros_like(param, dtype=saved.dtype)
+            return _unfilled_like(param, saved.dtype)
         return param.new_zeros(saved.shape, dtype=saved.dtype)
 
     def is_absent(self) -> bool:
