@@ -17,7 +17,7 @@ PYTEST = $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-
 SLOW := slow or download
 SIMGPU := SIMGPU_BUILD=$(CURDIR)/.venv/simgpu PYTHONPATH=$(CURDIR)/tests/simgpu/site
 
-.PHONY: demo test test-slow test-all test-nixl sweep test-vllm simgpu test-simgpu test-gpu lint bench chart protos check-protos check-install check-versions
+.PHONY: demo test test-slow test-all test-nixl sweep test-frameworks frameworks test-vllm simgpu test-simgpu test-gpu lint bench chart protos check-protos check-install check-versions
 
 demo: .venv/run
 	$(BIN)/spaces demo
@@ -37,6 +37,16 @@ test-all: .venv/test
 # NIXL listens on every interface, so it gets a network namespace that has only loopback.
 test-nixl: .venv/nixl
 	TEST_NIXL=1 UCX_TLS=tcp $(BIN)/python -m benchmarks.hosts $(PYTEST) -k nixl
+
+# Other libraries import these frameworks on sight, so each has a folder outside the environment.
+FRAMEWORKS := $(patsubst tests/frameworks/%/requirements.txt,%,$(wildcard tests/frameworks/*/requirements.txt))
+
+frameworks: $(FRAMEWORKS:%=.venv/frameworks/%/ready)
+
+test-frameworks: $(FRAMEWORKS:%=test-framework-%)
+
+test-framework-%: .venv/frameworks/%/ready
+	HF_HUB_OFFLINE=1 PYTHONPATH=$(CURDIR)/$(<D) $(BIN)/python -m pytest tests/frameworks/$*
 
 sweep: .venv/test
 	HF_HUB_OFFLINE=1 $(BIN)/python -m tests.architectures.sweep
@@ -98,6 +108,12 @@ check-versions:
 # The extra would add the build for a second release of CUDA.
 .venv/nixl: .venv/test
 	$(BIN)/pip install --quiet --no-deps $(NIXL)
+	touch $@
+
+# DeepSpeed comes as source, and its build imports torch.
+.venv/frameworks/%/ready: tests/frameworks/%/requirements.txt .venv/test
+	rm -rf $(@D)
+	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-deps --no-build-isolation --target $(@D) -r $<
 	touch $@
 
 .venv/peers: .venv/test
