@@ -82,6 +82,9 @@ def _dlrover_agent(environment: dict[str, str]) -> Iterator[None]:
             ours.send(None)
         agent.join(30)
         agent.kill()
+        # An agent that was interrupted leaves these behind.
+        for path in Path("/dev/shm").glob(f"{environment['TORCHELASTIC_RUN_ID']}_*"):
+            path.unlink()
 
 
 def speed(smoke: bool) -> list[Row]:
