@@ -28,7 +28,6 @@ from spaces.checkpoint.saving import SaveCall, SaveReport
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND
 from spaces.checkpoint.writers.dcp import DcpWriter
 from spaces.group.base import counted
-from spaces.job.lifecycle import is_failure
 from spaces.reader import Reader
 from spaces.storage.local import LocalPath
 from spaces.storage.locations import locate
@@ -95,11 +94,14 @@ class Checkpoints:
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        """Close, unless the block has failed: the restarted job will need the memory."""
-        if is_failure(error):
-            self._buffers.let_go()
-        else:
+        """Close, unless an exception ends the block: the restarted job will need the memory.
+
+        That includes `SystemExit`, which a handler of the launcher's SIGTERM may have raised.
+        """
+        if error is None:
             self.close()
+        else:
+            self._buffers.let_go()
 
     @counted(lambda self, **_: SaveCall(self._space))
     def save(self, state: Any, step: int) -> SaveReport:
@@ -188,9 +190,13 @@ class Checkpoints:
         """Wait for the last save, and free the run's memory on this host.
 
         Every rank calls this when the run is over. Steps that were not persisted are gone
-        afterwards. If `wait` raises, so does this call, and it frees nothing.
+        afterwards. If the last save has failed and nothing has looked at that failure, this call
+        raises it and frees nothing.
         """
-        self.wait()
+        if self._pending is not None:
+            self._pending.wait()
+            if not self._pending.future.was_seen:
+                self.wait()
         if self._buffers.free(leftovers=self._is_heir):
             self._line.end()
 

@@ -463,3 +463,15 @@ def test_an_index_past_the_limit_is_refused_before_it_is_fetched(url, monkeypatc
     monkeypatch.setattr("spaces.sources.dcp.metadata.MAX_BYTES", size - 1)
     with pytest.raises(spaces.LimitError, match=f"has {size:,} bytes"):
         spaces.load({}, url)
+
+
+def test_steps_in_memory_belong_to_a_bucket_as_to_a_folder(url, tmp_path):
+    def resume():
+        state, checkpoints = {"x": torch.zeros(2)}, spaces.Checkpoints(url, memory=tmp_path)
+        return checkpoints.restore(state), checkpoints.restored_from, state["x"][0]
+
+    with spaces.Checkpoints(url, memory=tmp_path) as checkpoints:
+        for step in 1, 2:
+            checkpoints.save_async({"x": torch.full((2,), float(step))}, step, persist=False)
+        assert checkpoints.persist() == 2 and resume() == (2, "memory", 2)
+    assert resume() == (2, "storage", 2)

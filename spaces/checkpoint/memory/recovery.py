@@ -137,7 +137,7 @@ class Recovery:
             return None
         folder, rank = self._buffers.folder, self._queue().rank
         with closing(MemorySource(folder, step, rank, readers, None)) as source:
-            return source.own_state(), partial(_check_unchanged, readers)
+            return source.own_state(), partial(_check_unchanged, dict(readers))
 
     def notes(self) -> tuple[list[str], list[int]]:
         """What `choose` has noticed on rank 0, for the other ranks to `hear`."""

@@ -183,6 +183,8 @@ class MemorySource(CheckpointSource):
         if self._link is not None:
             self._link.mailbox.close()
             self._link.client.directory.sync_own()
+        # A file's memory is not freed while it is mapped, and a cycle may keep this source alive.
+        self._readers.clear()
         super().close()
 
     def _read_values(self, buffers: Sequence[tuple[str, torch.Tensor]]) -> None:

@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -304,10 +305,11 @@ def test_the_files_are_private_and_a_shared_folder_is_refused(job, memory):
         save(checkpoints, 2)
 
 
-def test_close_frees_the_memory_but_a_failed_block_keeps_it(job, root, memory):
-    with pytest.raises(ZeroDivisionError), job() as checkpoints:
+@pytest.mark.parametrize("error", [ZeroDivisionError, SystemExit])
+def test_close_frees_the_memory_but_a_failed_block_keeps_it(job, root, memory, error):
+    with pytest.raises(error), job() as checkpoints:
         save(checkpoints, 1, 2)
-        raise ZeroDivisionError
+        raise error
     await_death(memory)
     with job() as checkpoints:
         assert checkpoints.steps() == []
@@ -316,6 +318,18 @@ def test_close_frees_the_memory_but_a_failed_block_keeps_it(job, root, memory):
         checkpoints.save_async(state_of(3), 3, persist=False)
     assert not list(memory.iterdir()) and not list(root.iterdir())
     assert restore(job()) == (None, None)
+
+
+def test_close_keeps_the_memory_only_for_a_failure_that_nobody_has_seen(job, memory):
+    checkpoints = save(job(), 1)
+    checkpoints.save_async({"f": lambda: 0}, 2, persist=False)
+    with pytest.raises(spaces.LayoutError):
+        checkpoints.close()
+    assert restore(job()) == (1, "memory")
+    assert checkpoints.save_async({"f": lambda: 0}, 2, persist=False).exception()
+    checkpoints.close()
+    assert not files_in(memory)
+    assert eventually(lambda: str(memory) not in Path("/proc/self/maps").read_text())
 
 
 def test_an_evaluator_that_closes_leaves_a_running_jobs_memory(job):
