@@ -32,6 +32,7 @@ from benchmarks import (
     save,
     scale,
     sync,
+    trainer,
     training,
     transports,
     zero,
@@ -77,6 +78,7 @@ REPORTS: dict[str, Callable[[bool], Table | str]] = {
     "lora": lora.merges,
     "vllm": frameworks.vllm_update,
     "torchft": frameworks.torchft_recovery,
+    "trainer": trainer.checkpoints,
     "cuda": cuda.everything,
 }
 
