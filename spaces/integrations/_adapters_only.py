@@ -35,6 +35,14 @@ def changing_names(model: Any) -> tuple[str, ...] | None:
     )
 
 
+def with_trained(model: nn.Module, names: Collection[str]) -> tuple[str, ...]:
+    """These names, and those of the parameters that have been unfrozen since."""
+    known = set(names)
+    return tuple(
+        name for name, one in _tensors(model).items() if one.requires_grad or name in known
+    )
+
+
 def part_of(model: nn.Module, names: Collection[str]) -> nn.Module:
     """A module that shares these tensors with the model, under the same names."""
     tensors, root = _tensors(model), nn.Module()

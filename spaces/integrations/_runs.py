@@ -13,11 +13,14 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import spaces
 
 RECORD = "huggingface"
+# The entries that only some precisions and backends have. A step may lack DeepSpeed's.
+OPTIONAL = frozenset({"scaler", "deepspeed", "grad_scaler"})
 _STEP = re.compile(r"(?:(?P<root>.*)/)?step-(?P<step>0|[1-9][0-9]*)/*")
 
 
@@ -80,18 +83,39 @@ class Run:
 
     def load(self, state: dict[str, Any], found: Found) -> None:
         """Fill the model, the optimizer, and what the step has of the state's other entries."""
-        keys = found.record.get("keys", ("model", "optimizer"))
+        keys = {*found.record.get("keys", ("model", "optimizer")), *OPTIONAL - {"scaler"}}
         wanted = {key: value for key, value in state.items() if key in keys}
-        if found.path is None:
-            self.checkpoints.restore(wanted, found.step)
-        else:
+        if found.path is not None:
             spaces.load(wanted, found.path, trust=self._trust)
+            return
+        try:
+            self.checkpoints.restore(wanted, found.step)
+        except spaces.CheckpointError as error:
+            earlier = [step for step in self.checkpoints.steps() if step < found.step]
+            if not earlier:
+                raise
+            raise spaces.CheckpointError(
+                f"Step {found.step} cannot be restored. To go back, resume from "
+                f"{self.path_of(earlier[-1])}. The cause: {error}"
+            ) from error
 
     def save(
         self, state: dict[str, Any], step: int, record: Mapping[str, Any], **how: bool
     ) -> spaces.SpacesFuture[spaces.SaveReport]:
         record = {**record, "step": step, "keys": tuple(state)}
         return self.checkpoints.save_async({**state, RECORD: record}, step, **how)
+
+
+def deepspeed_parts(engine: Any) -> dict[str, Any]:
+    """A DeepSpeed engine's state, without its scheduler. The caller lists its own."""
+    state: dict[str, Any] = import_module("spaces.integrations.deepspeed").training_state(engine)
+    state.pop("scheduler", None)
+    return state
+
+
+def unwrapped(scheduler: Any) -> Any:
+    """The scheduler inside accelerate's wrapper."""
+    return scheduler.scheduler if hasattr(scheduler, "step_with_optimizer") else scheduler
 
 
 def refuse_unknown_backend(accelerator: Any) -> None:
@@ -109,6 +133,7 @@ def replayed(scheduler: Any, count: int) -> Iterator[None]:
 
     The learning rates that it arrives at replace those that the block loads into its optimizer.
     """
+    scheduler = unwrapped(scheduler)
     if "metrics" in inspect.signature(scheduler.step).parameters:
         # Its rates depend on past evaluations, and the optimizer's are all that is left of them.
         yield

@@ -11,7 +11,7 @@ import functools
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +41,7 @@ def _in_scratch(save: Callable[..., None]) -> Callable[..., None]:
         with self._saving_step():
             save(self, *args, **options)
 
+    vars(outermost)["is_in_scratch"] = True
     return outermost
 
 
@@ -58,12 +59,12 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         checkpoint_options: More arguments for `spaces.Checkpoints`, such as `memory` or `trust`.
     """
 
-    # These are set only while `train` runs.
-    _run: Run | None = None
-    _found: Found | None = None
-    _scratch: str | None = None
-    _random_state: dict[str, Any] | None = None
-    _last_persisted: int | None = None
+    # These are set only while `train` runs. Two underscores keep them apart from a trainer's own.
+    __run: Run | None = None
+    __found: Found | None = None
+    __scratch: str | None = None
+    __random_state: dict[str, Any] | None = None
+    __last_persisted: int | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -77,7 +78,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
                     f"CheckpointMixin replaces {base.__name__}.{lost[0]}, so what that method "
                     "saves would be lost. Save it in `_save_checkpoint` instead."
                 )
-        if "_save_checkpoint" in vars(cls):
+        if not hasattr(cls._save_checkpoint, "is_in_scratch"):
             cls._save_checkpoint = _in_scratch(cls._save_checkpoint)  # type: ignore[method-assign]
 
     def __init__(
@@ -94,9 +95,9 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
                 raise spaces.SettingError(f"This Trainer has no {name}. Install transformers 5.27.")
         if persist_steps is not None and integer(persist_steps, "persist_steps") < 1:
             raise spaces.SettingError(f"`persist_steps` is {persist_steps}. Pass 1 or more.")
-        self._root, self._persist_steps = checkpoint_root, persist_steps
-        self._options = dict(checkpoint_options or {})
-        if "keep" in self._options:
+        self.__root, self.__persist_steps = checkpoint_root, persist_steps
+        self.__options = dict(checkpoint_options or {})
+        if "keep" in self.__options:
             raise spaces.SettingError(
                 "Pass `save_total_limit` to the training arguments for `keep`."
             )
@@ -104,6 +105,11 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         _runs.refuse_unknown_backend(self.accelerator)
         if is_sagemaker_mp_enabled():
             raise spaces.SettingError("CheckpointMixin does not work with SageMaker's parallelism.")
+
+    @property
+    def checkpoints(self) -> spaces.Checkpoints | None:
+        """The run's `spaces.Checkpoints` during `train`, so that a callback can `wait` on it."""
+        return None if self.__run is None else self.__run.checkpoints
 
     def train(
         self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **options: Any
@@ -114,26 +120,28 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         is one, or the path of a `step-<n>` or of a stock `checkpoint-<n>`.
         """
         folder, limit = self._get_output_dir(trial), self.args.save_total_limit
-        root = folder if self._root is None else os.fspath(self._root)
-        if self._root is not None and folder != self.args.output_dir:
+        root = folder if self.__root is None else os.fspath(self.__root)
+        if self.__root is not None and folder != self.args.output_dir:
             root = f"{root.rstrip('/')}/{os.path.basename(folder)}"
-        run = Run(root, limit if limit and limit > 0 else None, **self._options)
+        run = Run(root, limit if limit and limit > 0 else None, **self.__options)
         with ExitStack() as stack:
-            for name in ("_run", "_found", "_random_state"):
-                stack.callback(setattr, self, name, None)
+            stack.callback(self.__forget_run)
             stack.enter_context(run.checkpoints)
-            self._run, self._folder = run, folder
-            source = self._choose(run, resume_from_checkpoint or None)
+            self.__run, self.__folder = run, folder
+            source = self.__choose(run, resume_from_checkpoint or None)
             if isinstance(source, Found):
-                self._found = source
+                self.__found = source
                 source = stack.enter_context(tempfile.TemporaryDirectory(prefix="spaces-"))
-                self._unpack(self._found, source)
+                self.__unpack(self.__found, source)
             return super().train(source, trial, *args, **options)
 
-    def _choose(self, run: Run, asked: Any) -> Found | str | None:
+    def __forget_run(self) -> None:
+        self.__run = self.__found = self.__random_state = None
+
+    def __choose(self, run: Run, asked: Any) -> Found | str | None:
         """What to resume from: one of our checkpoints, a stock folder, or nothing."""
         if asked is True or asked == "auto":
-            found, stock = run.newest(), _stock_trainer.newest_stock(self._folder)
+            found, stock = run.newest(), _stock_trainer.newest_stock(self.__folder)
             if stock is None or (found is not None and found.step >= stock[0]):
                 if found is None and asked is True:
                     raise spaces.SettingError(
@@ -153,7 +161,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         run.refuse_steps_after(TrainerState.load_from_json(f"{path}/{STATE_FILE}").global_step)
         return path
 
-    def _unpack(self, found: Found, folder: str) -> None:
+    def __unpack(self, found: Found, folder: str) -> None:
         if "optimizer" not in found.record.get("keys", ["optimizer"]):
             raise _stock_trainer.no_optimizer(found.path or f"Step {found.step}")
         for _, files in sorted(found.record.get("files", {}).items(), reverse=True):
@@ -168,10 +176,10 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
             state.save_to_json(f"{folder}/{STATE_FILE}")
 
     def _init_training_state(self, max_steps: int, *args: Any) -> Any:
-        position, found = super()._init_training_state(max_steps, *args), self._found
+        position, found = super()._init_training_state(max_steps, *args), self.__found
         state = self.state
-        self._last_saved, self._last_persisted = state.global_step, None
-        if found is None or self._run is None:
+        self.__last_saved, self.__last_persisted = state.global_step, None
+        if found is None or self.__run is None:
             return position
         if not found.record.get("files"):
             state.compute_steps(self.args, max_steps)
@@ -181,8 +189,8 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
                 state.stateful_callbacks.setdefault(type(callback).__name__, callback.state())
         # Trainer forgets a best step that is in a bucket, or whose root has moved.
         best = found.record.get("best")
-        if found.path is None and best is not None and best in self._run.checkpoints.steps():
-            state.best_model_checkpoint = self._run.path_of(best)
+        if found.path is None and best is not None and best in self.__run.checkpoints.steps():
+            state.best_model_checkpoint = self.__run.path_of(best)
         batch, saved = self.get_total_train_batch_size(self.args), found.record.get("batch")
         if saved not in (None, batch) and not self.args.ignore_data_skip:
             raise spaces.SettingError(
@@ -193,20 +201,22 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         return position
 
     def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: str | None) -> Any:
-        found = self._found
+        found = self.__found
         prepared = super()._prepare_for_training(max_steps, loader, None if found else checkpoint)
-        self._names = (
-            None if self.is_deepspeed_enabled else _adapters_only.changing_names(self.model)
-        )
-        if found is None or self._run is None:
+        if found is not None and found.record.get("names"):
+            self.__names = found.record["names"]
+        else:
+            saves = self.args.save_strategy != "no"
+            self.__names = _adapters_only.changing_names(self.model) if saves else None
+        if found is None or self.__run is None:
             return prepared
-        is_ours = bool(found.record.get("files"))
-        state = self._state(found.record.get("names"))
-        with nullcontext() if is_ours else _runs.replayed(self.lr_scheduler, found.step):
-            if not is_ours:
-                del state["scheduler"]
-            self._run.load(state, found)
-        self._random_state = spaces.RandomState().state_dict()
+        state = self.__state(found.record.get("names"))
+        if found.record.get("scheduler") == self.__scheduler_kind():
+            self.__run.load(state, found)
+        else:
+            with _runs.replayed(state.pop("scheduler"), found.step):
+                self.__run.load(state, found)
+        self.__random_state = spaces.RandomState().state_dict()
         if self.is_deepspeed_enabled:
             # Trainer insists on this file.
             torch.save(self.lr_scheduler.state_dict(), f"{checkpoint}/scheduler.pt")
@@ -214,38 +224,45 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         self._load_optimizer_and_scheduler(checkpoint)
         return prepared
 
-    def _weights(self, names: tuple[str, ...] | None) -> dict[str, Any]:
+    def __scheduler_kind(self) -> str:
+        return type(_runs.unwrapped(self.lr_scheduler)).__name__
+
+    def __weights(self, names: tuple[str, ...] | None) -> dict[str, Any]:
         """With `names`, the model stands for only those of its tensors."""
         if names is not None:
             return {"model": _adapters_only.part_of(self.model, names)}
         return {"model": self.model if self.is_deepspeed_enabled else self.model_wrapped}
 
-    def _state(self, names: tuple[str, ...] | None) -> dict[str, Any]:
-        state = {"model": self.model_wrapped} if names is None else self._weights(names)
-        state["optimizer"] = self.optimizer
+    def __state(self, names: tuple[str, ...] | None) -> dict[str, Any]:
+        state = {"optimizer": self.optimizer}
+        if self.is_deepspeed_enabled:
+            state = _runs.deepspeed_parts(self.model_wrapped)
+        state = state | self.__weights(names)
         state |= {"scheduler": self.lr_scheduler, "rng": spaces.RandomState()}
         if self.accelerator.scaler is not None:
             state["scaler"] = self.accelerator.scaler
         return state
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if self._found is None and not self._load_stock_weights(resume_from_checkpoint):
+        if self.__found is None and not self.__load_stock_weights(resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
-    def _load_stock_weights(self, path: str) -> bool:
+    def __load_stock_weights(self, path: str) -> bool:
         """Trainer would skip weights that `save_pretrained` has renamed, such as experts."""
         names = {"model.safetensors", "model.safetensors.index.json"}
         is_plain = not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
+        # Another class may have its own layout of files.
+        is_plain &= super()._load_from_checkpoint.__func__ is Trainer._load_from_checkpoint  # noqa: SLF001
         if is_plain and names.intersection(os.listdir(path)):
             spaces.load(self.model, path, cast=True)
             return True
         return False
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        if self._random_state is None:
+        if self.__random_state is None:
             super()._load_rng_state(checkpoint)
         else:
-            spaces.RandomState().load_state_dict(self._random_state)
+            spaces.RandomState().load_state_dict(self.__random_state)
 
     def _run_epoch(self, *args: Any, **options: Any) -> Any:
         # Some callbacks read their settings only when training begins.
@@ -254,33 +271,33 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         return super()._run_epoch(*args, **options)
 
     def _get_output_dir(self, trial: Any) -> str:
-        return self._scratch or super()._get_output_dir(trial)
+        return self.__scratch or super()._get_output_dir(trial)
 
     @contextmanager
-    def _redirected(self) -> Iterator[str]:
-        with tempfile.TemporaryDirectory(prefix="spaces-") as self._scratch:
+    def __redirected(self) -> Iterator[str]:
+        with tempfile.TemporaryDirectory(prefix="spaces-") as self.__scratch:
             try:
-                yield self._scratch
+                yield self.__scratch
             finally:
-                self._scratch = None
+                self.__scratch = None
 
     @contextmanager
     def _saving_step(self) -> Iterator[None]:
-        run, step = self._run, self.state.global_step
-        if self._scratch is not None:
+        run, step = self.__run, self.state.global_step
+        if self.__scratch is not None:
             yield
             return
         if run is None:
             raise spaces.SettingError("Only `train` saves checkpoints. Call `save_model` instead.")
         _stock_trainer.refuse_readers_of_folders(self)
-        stock, best = Path(self._folder, f"checkpoint-{step}"), self.state.best_model_checkpoint
+        stock, best = Path(self.__folder, f"checkpoint-{step}"), self.state.best_model_checkpoint
         was_there = stock.exists() or self.args.enable_jit_checkpoint
-        with self._redirected() as scratch:
+        with self.__redirected() as scratch:
             folder = Path(scratch, stock.name)
             folder.mkdir()
             yield
             best_step = self.state.best_global_step
-            if best_step and best_step in (step, self._last_persisted):
+            if best_step and best_step in (step, self.__last_persisted):
                 best = run.path_of(best_step)
             if best != self.state.best_model_checkpoint:
                 self.state.best_model_checkpoint = best
@@ -293,26 +310,29 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
                 f"{type(self).__name__} has written to {stock}, which no resume would read. Have "
                 "it write to `self._get_output_dir(trial)` in place of `args.output_dir`."
             )
-        self._save_step(run, step, files)
+        self.__save_step(run, step, files)
 
-    def _save_step(self, run: Run, step: int, files: tuple[tuple[str, bytes], ...]) -> None:
-        state, best = self._state(self._names), run.step_of(self.state.best_model_checkpoint)
+    def __save_step(self, run: Run, step: int, files: tuple[tuple[str, bytes], ...]) -> None:
+        if self.__names is not None:
+            self.__names = _adapters_only.with_trained(self.model, self.__names)
+        state, best = self.__state(self.__names), run.step_of(self.state.best_model_checkpoint)
         if self.args.save_only_model:
-            state = self._weights(self._names)
-        span = self._persist_steps
-        persist = span is None or step == best or step // span > self._last_saved // span
+            state = self.__weights(self.__names)
+        span = self.__persist_steps
+        persist = span is None or step == best or step // span > self.__last_saved // span
         record: dict[str, Any] = {
             "batch": self.get_total_train_batch_size(self.args),
-            "names": self._names,
+            "names": self.__names,
+            "scheduler": self.__scheduler_kind(),
             "best": best,
         }
         if files:
             record["files"] = {self.args.process_index: files}
         run.checkpoints.protected = set() if best is None else {best}
         run.save(state, step, record, persist=persist)
-        self._last_saved = step
+        self.__last_saved = step
         if persist:
-            self._last_persisted = step
+            self.__last_persisted = step
 
     @_in_scratch
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
@@ -320,7 +340,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Write the model as Trainer does, in a folder that `from_pretrained` reads."""
-        if not (_internal_call and self._scratch):
+        if not (_internal_call and self.__scratch):
             super().save_model(output_dir, _internal_call)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -329,15 +349,15 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
     _save_scaler = _save_rng_state = _save_optimizer_and_scheduler
 
     def _finalize_training(self, *args: Any, **options: Any) -> Any:
-        if self._run is not None:
-            checkpoints = self._run.checkpoints
+        if self.__run is not None:
+            checkpoints = self.__run.checkpoints
             checkpoints.wait()
-            if self._persist_steps is not None or checkpoints.restored_from == "memory":
-                best = self._run.step_of(self.state.best_model_checkpoint)
+            if self.__persist_steps is not None or checkpoints.restored_from == "memory":
+                best = self.__run.step_of(self.state.best_model_checkpoint)
                 checkpoints.protected = set() if best is None else {best}
                 checkpoints.persist()
         # Trainer would compare the stock folders with a best step that may be in a bucket.
-        with self._redirected():
+        with self.__redirected():
             return super()._finalize_training(*args, **options)
 
     def _load_best_model(self) -> None:
@@ -346,7 +366,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
             saved: dict[str, Any] = {_runs.RECORD: {}}
             spaces.load(saved, path)
             # Under DeepSpeed, the step has the master weights, which may be in another dtype.
-            weights = self._weights(saved[_runs.RECORD].get("names"))
-            spaces.load(weights, path, cast=True, trust=self._options.get("trust", False))
-        elif not self._load_stock_weights(path):
+            weights = self.__weights(saved[_runs.RECORD].get("names"))
+            spaces.load(weights, path, cast=True, trust=self.__options.get("trust", False))
+        elif not self.__load_stock_weights(path):
             super()._load_best_model()

@@ -71,13 +71,14 @@ class Checkpoints:
         if found is None:
             return None
         state, paces = self._state(), found.record.get("paces")
-        saved = set(found.record.get("keys", ())) - {"scaler"}
-        if paces is not None and saved != state.keys() - {"scaler"}:
+        saved = set(found.record.get("keys", ()))
+        differing = sorted((saved ^ state.keys()) - _runs.OPTIONAL)
+        if paces is not None and differing:
             raise spaces.LayoutError(
-                f"Only one of step {found.step} and this job has {sorted(saved ^ state.keys())}. "
+                f"Only one of step {found.step} and this job has {differing}. "
                 "Prepare and register the same objects as the job that saved it."
             )
-        if found.record and "optimizer" not in saved:
+        if found.record and "optimizer" in differing and "optimizer" in state:
             raise spaces.CheckpointError(
                 f"Step {found.step} has no optimizer. Load its weights with `spaces.load`."
             )
@@ -91,8 +92,7 @@ class Checkpoints:
                 else:
                     continue
                 del state[key]
-                inner = getattr(scheduler, "scheduler", scheduler)
-                stack.enter_context(_runs.replayed(inner, count - pace[1]))
+                stack.enter_context(_runs.replayed(scheduler, count - pace[1]))
             self._run.load(state, found)
         self._accelerator.step = 0
         self._position = found.record.get("position")
@@ -105,12 +105,12 @@ class Checkpoints:
         Use it for one loader. Each save records how far it has got. A shuffled order depends only
         on the run's first seed and the epoch, and so is the same on any number of ranks.
         """
-        if not hasattr(loader, "total_batch_size") or loader.use_stateful_dataloader:
+        if getattr(loader, "use_stateful_dataloader", True):
             raise spaces.ArgumentError(
                 "`batches` takes a loader from `accelerator.prepare`. A stateful loader is saved "
                 "with the rest, so iterate over that one directly."
             )
-        sampler, size = _sampler(loader), _batch_size(loader)
+        sampler, size = _sampler(loader), self._batch_size(loader)
         seed, first, taken = self._position or self._start(loader, sampler)
         if taken % size:
             raise spaces.SettingError(
@@ -149,16 +149,27 @@ class Checkpoints:
             epoch, step = divmod(step, -(-len(loader) // accumulation))
         except TypeError:
             epoch = 0
-        return seed, epoch, step * accumulation * _batch_size(loader)
+        return seed, epoch, step * accumulation * self._batch_size(loader)
+
+    def _batch_size(self, loader: Any) -> int:
+        """The samples that all ranks together take in one batch."""
+        try:
+            return int(loader.total_batch_size)
+        except (AttributeError, TypeError):
+            # accelerate cannot tell this for an iterable dataset, or for batches of any size.
+            own = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1
+            accelerator = self._accelerator
+            return int(own * (1 if accelerator.split_batches else accelerator.num_processes))
 
     def _schedulers(self) -> list[Any]:
         return list(vars(self._accelerator)["_schedulers"])
 
     def _pace(self, scheduler: Any) -> tuple[int, int]:
         """How often accelerate steps a scheduler for each optimizer step, and has done so far."""
-        is_repeated = isinstance(scheduler, AcceleratedScheduler) and scheduler.step_with_optimizer
+        # DeepSpeed's wrapper is a subclass, and its engine steps the scheduler once.
+        is_repeated = type(scheduler) is AcceleratedScheduler and scheduler.step_with_optimizer
         is_repeated = is_repeated and not scheduler.split_batches
-        count = getattr(getattr(scheduler, "scheduler", scheduler), "last_epoch", 0)
+        count = getattr(_runs.unwrapped(scheduler), "last_epoch", 0)
         return self._accelerator.num_processes if is_repeated else 1, count
 
     def _state(self) -> dict[str, Any]:
@@ -180,7 +191,15 @@ class Checkpoints:
             "scaler": filter(None, [self._accelerator.scaler]),
             "rng": [spaces.RandomState()],
         }
-        return {_key(kind, at): one for kind, some in kinds.items() for at, one in enumerate(some)}
+        state = {_key(kind, at): one for kind, some in kinds.items() for at, one in enumerate(some)}
+        if self._accelerator.distributed_type == "DEEPSPEED":
+            if len(own["_models"]) > 1:
+                raise spaces.SettingError(
+                    "This accelerator has several DeepSpeed engines. Pass each under a key of its "
+                    "own to `spaces.Checkpoints`."
+                )
+            state |= _runs.deepspeed_parts(state["model"])
+        return state
 
 
 def _key(kind: str, index: int) -> str:
@@ -194,14 +213,6 @@ def _sampler(loader: Any) -> Any:
     while hasattr(sampler, "batch_sampler") or hasattr(sampler, "sampler"):
         sampler = sampler.batch_sampler if hasattr(sampler, "batch_sampler") else sampler.sampler
     return sampler
-
-
-def _batch_size(loader: Any) -> int:
-    """The samples in a batch of all ranks. A loader that does not say counts one for each rank."""
-    try:
-        return int(loader.total_batch_size)
-    except (AttributeError, TypeError):
-        return torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
 
 
 def _from_rank_0(saved: list[Any], rank: int, world_size: int) -> Any:

@@ -24,6 +24,11 @@ class Counter:
         self.count = state["count"]
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(trainers.DATA)
+
+
 def prepare(seed=0, dropout=0.0, fsdp=False, seedable=False, shuffle=True, **options):
     """Every step takes four samples, and the rate falls as Trainer's does over seven steps."""
     import accelerate
@@ -31,6 +36,9 @@ def prepare(seed=0, dropout=0.0, fsdp=False, seedable=False, shuffle=True, **opt
     size = trainers.reset_accelerate()
     if fsdp:
         options["fsdp_plugin"] = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)
+    if "deepspeed" in options:
+        config = options.pop("deepspeed")
+        options["deepspeed_plugin"] = accelerate.DeepSpeedPlugin(hf_ds_config=config)
     accelerator = accelerate.Accelerator(
         cpu=True,
         gradient_accumulation_steps=4 // size,
@@ -40,7 +48,8 @@ def prepare(seed=0, dropout=0.0, fsdp=False, seedable=False, shuffle=True, **opt
     model = trainers.make_model(seed, dropout).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, weight_decay=0.0)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 1 - n / (7 * size))
-    loader = torch.utils.data.DataLoader(trainers.DATA, batch_size=1, shuffle=shuffle)
+    data = Stream() if shuffle is None else trainers.DATA
+    loader = torch.utils.data.DataLoader(data, batch_size=1, shuffle=shuffle)
     return accelerator, *accelerator.prepare(model, optimizer, scheduler, loader)
 
 
@@ -90,11 +99,12 @@ def test_a_resumed_loop_is_the_loop_that_never_stopped(one, two, tmp_path, layou
     assert spaces.Checkpoints(tmp_path).steps() == [6, 7]
 
 
-def test_a_loop_moves_between_layouts_and_world_sizes(one, two, tmp_path):
-    whole = run(one, tmp_path / "whole")
-    run(two, tmp_path, 2, fsdp=True)
-    run(one, tmp_path, 5)
-    assert_same(run(two, tmp_path), whole, 5, ROUNDING)
+@pytest.mark.parametrize("shuffle", [True, None], ids=["shuffled", "iterable"])
+def test_a_loop_moves_between_layouts_and_world_sizes(one, two, tmp_path, shuffle):
+    whole = run(one, tmp_path / "whole", shuffle=shuffle)
+    run(two, tmp_path, 2, fsdp=True, shuffle=shuffle)
+    run(one, tmp_path, 5, shuffle=shuffle)
+    assert_same(run(two, tmp_path, shuffle=shuffle), whole, 5, ROUNDING)
 
 
 def test_a_run_moves_between_trainer_and_a_loop(one, tmp_path):

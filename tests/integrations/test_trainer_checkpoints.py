@@ -160,6 +160,16 @@ def test_a_path_goes_back_or_starts_a_branch(one, tmp_path):
     assert run(one, tmp_path / "c", resume="auto", max_steps=1).first == 0
 
 
+def test_a_damaged_step_names_the_one_to_go_back_to(one, tmp_path):
+    whole = run(one, tmp_path, max_steps=2)
+    (data,) = (tmp_path / "step-2").glob("*.distcp")
+    weight = whole.weights["model.norm.weight"].numpy().tobytes()
+    data.write_bytes(data.read_bytes().replace(weight, bytes(len(weight))))
+    with pytest.raises(spaces.CheckpointError, match=r"resume from \S*step-1\."):
+        run(one, tmp_path, resume=True, max_steps=2)
+    assert_same(run(one, tmp_path, resume=tmp_path / "step-1", max_steps=2), whole, first=1)
+
+
 def test_save_only_model_saves_the_weights_and_cannot_be_resumed(one, tmp_path):
     result = run(one, tmp_path, save_only_model=True, max_steps=2)
     with spaces.open_checkpoint(tmp_path / "step-2") as saved:
@@ -351,11 +361,18 @@ def test_what_would_go_wrong_is_refused_before_the_first_step(one, tmp_path):
     one.run(refuse, tmp_path)
 
 
-def test_save_model_still_writes_a_folder_for_from_pretrained(one, tmp_path):
-    def export(me):
-        trainer = make_trainer(tmp_path, max_steps=1)
-        result = finish(trainer)
-        trainer.save_model()
-        return result.weights, trainers.weights_of(type(trainer.model).from_pretrained(tmp_path))
+def export(me, folder):
+    from spaces.cli import main
 
-    torch.testing.assert_close(*one.run(export), rtol=0, atol=0)
+    trainer = make_trainer(folder, max_steps=1)
+    result = finish(trainer)
+    trainer.save_model(folder / "saved")
+    with pytest.raises(SystemExit, match="0"):
+        main(["export", f"{folder}/step-1", f"{folder}/exported", "--prefix", "model."])
+    for name in ("saved", "exported"):
+        found = trainers.weights_of(type(trainer.model).from_pretrained(folder / name))
+        torch.testing.assert_close(found, result.weights, rtol=0, atol=0)
+
+
+def test_the_model_and_a_step_become_folders_for_from_pretrained(one, tmp_path):
+    one.run(export, tmp_path)

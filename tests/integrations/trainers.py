@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from types import SimpleNamespace
 
 import torch
@@ -23,25 +24,33 @@ class Stopped(Exception):
 def reset_accelerate():
     """Make accelerate see a new job, with the ranks of the process group."""
     from accelerate import DistributedType, state
+    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
     state.AcceleratorState._reset_state(reset_partial_state=True)
     state.GradientState._reset_state()
     for name in [name for name in os.environ if name.startswith(("ACCELERATE_", "FSDP_"))]:
         del os.environ[name]
+    unset_hf_deepspeed_config()
     if dist.is_initialized():
         rank, size = str(dist.get_rank()), str(dist.get_world_size())
         os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
         os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
     plain = getattr(state.AcceleratorState.__init__, "plain", state.AcceleratorState.__init__)
 
-    def allow_fsdp_on_cpus(self, *args, fsdp_plugin=None, **options):
-        plain(self, *args, fsdp_plugin=fsdp_plugin, **options)
+    def shard_on_cpus(self, *args, fsdp_plugin=None, deepspeed_plugin=None, **options):
+        """accelerate would fall back on DDP without a GPU."""
+        plain(self, *args, fsdp_plugin=fsdp_plugin, deepspeed_plugin=deepspeed_plugin, **options)
         if fsdp_plugin is not None:
             self.distributed_type, self.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
-            state.PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+        elif deepspeed_plugin is not None:
+            self.distributed_type = DistributedType.DEEPSPEED
+            self.deepspeed_plugins = deepspeed_plugin
+            deepspeed_plugin.set_mixed_precision(self._mixed_precision)
+            deepspeed_plugin.select(_from_accelerator_state=True)
+        state.PartialState._shared_state["distributed_type"] = self.distributed_type
 
-    allow_fsdp_on_cpus.plain = plain
-    state.AcceleratorState.__init__ = allow_fsdp_on_cpus
+    shard_on_cpus.plain = plain
+    state.AcceleratorState.__init__ = shard_on_cpus
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
@@ -62,10 +71,13 @@ def make_model(seed=0, dropout=0.0, lora=False, kind="llama"):
 
 
 def weights_of(model):
-    return {
-        name: (param.full_tensor() if hasattr(param, "full_tensor") else param).detach().clone()
-        for name, param in model.named_parameters()
-    }
+    def whole(param):
+        if hasattr(param, "ds_id"):
+            with sys.modules["deepspeed"].zero.GatheredParameters([param]):
+                return param.detach().clone()
+        return (param.full_tensor() if hasattr(param, "full_tensor") else param).detach().clone()
+
+    return {name: whole(param) for name, param in model.named_parameters()}
 
 
 def make_trainer(folder, *, stock=False, cls=None, model=None, own=None, fsdp=False, **options):
@@ -89,10 +101,11 @@ def make_trainer(folder, *, stock=False, cls=None, model=None, own=None, fsdp=Fa
     }
     if fsdp:
         settings |= {"fsdp": True, "fsdp_config": {"version": 2}}
+    made = make_model(**model or {})
     arguments = TrainingArguments(str(folder), **settings | options)
     cls = cls or (Trainer if stock else SpacesTrainer)
     data = {"train_dataset": DATA, "eval_dataset": DATA[:2]}
-    return cls(make_model(**model or {}), arguments, **data | (own or {}))
+    return cls(made, arguments, **data | (own or {}))
 
 
 def stop_at(trainer, step, kill=False):
@@ -102,8 +115,8 @@ def stop_at(trainer, step, kill=False):
     class Stop(TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
             if state.global_step == step:
-                if trainer_run := getattr(trainer, "_run", None):
-                    trainer_run.checkpoints.wait()
+                if hasattr(trainer, "checkpoints"):
+                    trainer.checkpoints.wait()
                 if kill:
                     os.kill(os.getpid(), signal.SIGKILL)
                 raise Stopped
