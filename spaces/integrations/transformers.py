@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import spaces
 from spaces.integrations import _require
 from spaces.integrations._publishing import Publishing
 
@@ -31,8 +30,6 @@ class PublishCallback(Publishing, TrainerCallback):  # type: ignore[misc]
     _is_training = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if any(hasattr(param, "ds_id") for param in given["model"].parameters()):
-            raise spaces.LayoutError("DeepSpeed's ZeRO-3 leaves the parameters empty. Use FSDP2.")
         self._is_training = True
         self._publish(given["model"], state.global_step, always=True)
 
