@@ -6,10 +6,11 @@ The memory is looked up at each use, so the framework may move or replace it at 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from spaces.adapters.shards import LocalShards
 from spaces_core.errors import LayoutError
@@ -63,3 +64,16 @@ class WindowedTensor(torch.Tensor):
             flat = memory().detach().view(-1)
             boxes += [(box, flat[at : at + box.volume].view(box.length)) for box, at in windows]
         return LocalShards(*self._kind, boxes)
+
+
+def with_weights(root: nn.Module, weights: Mapping[str, torch.Tensor]) -> nn.Module:
+    """Make each weight the parameter of its name, and add the modules on the way to it."""
+    for name, weight in weights.items():
+        *path, last = name.split(".")
+        module: Any = root
+        for step in path:
+            if step not in module._modules:
+                module._modules[step] = nn.Module()
+            module = module._modules[step]
+        module._parameters[last] = weight
+    return root
