@@ -81,7 +81,10 @@ class _Slot(NamedTuple):
             beside = group.get("capturable") or group.get("fused")
             return torch.zeros((), dtype=saved.dtype, device=param.device if beside else "cpu")
         if part is not None:
-            return part.tensor.new_zeros(self.shape(part), dtype=saved.dtype)
+            if part.at is None:
+                return part.tensor.new_zeros(self.shape(part), dtype=saved.dtype)
+            # `clear_gaps` writes the elements that the load does not.
+            return _unfilled_like(part.tensor.detach(), saved.dtype)
         # Factored state, as Adafactor's, has a 1 in place of some lengths.
         pairs = zip(saved.shape, shape)
         factored = len(saved.shape) == len(shape) and all(n in (1, m) for n, m in pairs)
@@ -91,6 +94,16 @@ class _Slot(NamedTuple):
         if saved.shape == shape or unknown:
             return _unfilled_like(param, saved.dtype)
         return param.new_zeros(saved.shape, dtype=saved.dtype)
+
+    def clear_gaps(self, tensor: torch.Tensor, names: Collection[str]) -> None:
+        """Zero all of a flat entry but these parameters' ranges: padding, and unsaved state."""
+        parts = filter(None, map(self.parts.get, names))
+        flat, end = tensor.view(-1), 0
+        for at, length in sorted((part.at or 0, part.length) for part in parts if part.length):
+            if end < at:
+                flat[end:at].zero_()
+            end = at + length
+        flat[end:].zero_()
 
     def is_absent(self) -> bool:
         """Whether this rank has none of the parameter, which under FSDP1 then gets no state."""
@@ -273,7 +286,7 @@ class Restoration:
         self.leaves: dict[str, Leaf] = {}
         # The keys of the saved state that other ranks take in place of this one.
         self.elsewhere: list[str] = []
-        # What else `finish` has to do for a low-bit optimizer.
+        # What else `finish` has to do, for a low-bit optimizer or for flat state.
         self._last_steps: list[Callable[[], object]] = []
         self._state: dict[torch.Tensor, dict[str, Any]] = {}
         self._groups: list[dict[str, Any]] = []
@@ -295,7 +308,7 @@ class Restoration:
                         f"state.{name}.{key}" for name in slot.parts for key in state.get(name, ())
                     )
                 elif not slot.is_absent():
-                    self._add(slot, state, group | self._groups[-1])
+                    self._add(slot, state, group | self._groups[-1], kept)
 
     def finish(self) -> None:
         self._stepper.state.clear()
@@ -327,7 +340,11 @@ class Restoration:
             yield key, value
 
     def _add(
-        self, slot: _Slot, state: Mapping[str, Mapping[str, Any]], group: Mapping[str, Any]
+        self,
+        slot: _Slot,
+        state: Mapping[str, Mapping[str, Any]],
+        group: Mapping[str, Any],
+        kept: Collection[str],
     ) -> None:
         own, made = self._stepper.state.get(slot.param, {}), dict[str, Any]()
         for name, part in slot.parts.items():
@@ -345,6 +362,12 @@ class Restoration:
                     held = isinstance(own.get(key), torch.Tensor)
                     made[key] = own[key] if held else slot.blank(name, key, value, group)
                 self.leaves[f"state.{name}.{key}"] = slot.leaf(name, key, made[key])
+        if any(part and part.at is not None for part in slot.parts.values()):
+            for key, value in made.items():
+                if type(value) in PLAIN and value.ndim:
+                    names = [name for name in slot.parts if key in state.get(name, ())]
+                    names += (name for name in kept if value is own.get(key))
+                    self._last_steps.append(partial(slot.clear_gaps, value, names))
         if made:
             self._state[slot.param] = self._nest(name, made) if "." in "".join(made) else made
 

@@ -191,6 +191,8 @@ class Tree:
                 if owner == "user":
                     low_bit.refuse_sharded(node, key_of(path))
                 self.laid_out.update(path[:depth] for depth in range(len(path)))
+            elif isinstance(node, torch.Tensor) and node.shape == (0,):
+                deepspeed.refuse_placeholder(node, repr(key_of(path)))
             return self._visit_leaf(node, path, owner)
         if isinstance(node, nn.Module):
             visit = self._visit_engine if deepspeed.is_engine(node) else self._visit_module
