@@ -62,7 +62,8 @@ def test_a_peft_model_resumes_exports_and_is_published_merged(group, tmp_path, s
         with spaces.Spaces(timeout=20) as space:
             space.snapshot(engine, "merged.", lora="merge")
             published = {
-                name: space.get_tensor(f"merged.{name}").local_copy() for name in llama(0).state_dict()
+                name: space.get_tensor(f"merged.{name}").local_copy()
+                for name in llama(0).state_dict()
             }
             torch.distributed.barrier()
         weights, expected = gathered(engine.module), train(engine, 2)

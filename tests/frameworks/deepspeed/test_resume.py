@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import spaces
-from tests.frameworks.deepspeed import jobs
+from tests.frameworks.deepspeed import jobs, kernels
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 # The scale overflows at first, and then rises every other step.
@@ -135,17 +135,17 @@ def test_fsdp2_on_three_ranks_resumes_as_zero_3_on_two(group, tmp_path, precisio
 
 
 @pytest.mark.parametrize("name", ["DeepSpeedCPUAdam", "FusedAdam"])
-def test_deepspeeds_own_adams_trade_state_with_torchs(killed, group, tmp_path, name):
-    """DeepSpeed compiles each of them on its first use, and keeps the result."""
-    root, expected = killed
-    kind = getattr(jobs.deepspeed.ops.adam, name)
+def test_deepspeeds_own_adams_trade_state_with_torchs(group, tmp_path, name):
     zero = OFFLOAD if name == "DeepSpeedCPUAdam" else {}
-    setup = SETUPS["stage 3, fp32"] | {"zero": zero, "optimizer": lambda m: jobs.adamw(m, kind)}
-    losses, _ = group(2).run(resume, root / "stage 3, fp32", setup)[0]
-    assert losses == pytest.approx(expected["stage 3, fp32"][0], rel=1e-4)
-    setups = {"own": setup, "flat": {"stage": 0, "optimizer": setup["optimizer"]}}
-    own = group(2).run(save_all, tmp_path, setups)[0]
-    for key, one in setups.items():
-        assert group(2).run(resume, tmp_path / key, one)[0] == own[key]
-    losses, _ = group(3).run(resume, tmp_path / "own", SETUPS["stage 0, fp32"])[0]
-    assert losses == pytest.approx(own["own"][0], rel=1e-4)
+    optimizer = {"optimizer": lambda model: jobs.adamw(model, kernels.own_adam(name))}
+    setups = {
+        "torch": SETUPS["stage 0, fp32"],
+        "own": SETUPS["stage 3, fp32"] | optimizer | {"zero": zero},
+        "own in stage 0": SETUPS["stage 0, bf16"] | optimizer,
+    }
+    expected = group(2).run(save_all, tmp_path, setups)[0]
+    for key in ("own", "own in stage 0"):
+        assert group(2).run(resume, tmp_path / key, setups[key])[0] == expected[key]
+    for saved, resumed in (("torch", "own"), ("own", "torch")):
+        losses, _ = group(2).run(resume, tmp_path / saved, setups[resumed])[0]
+        assert losses == pytest.approx(expected[saved][0], rel=1e-4)

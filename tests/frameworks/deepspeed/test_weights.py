@@ -164,7 +164,9 @@ def test_each_step_is_one_version_of_what_is_published(group, stage, precision):
                     expected = gathered(model) | gathered_masters(model)
                     assert_same(read_all(space, "masters."), expected)
                     for name, moment in moments(engine, "exp_avg_sq").items():
-                        assert_same(space.get_tensor(f"optim.state.{name}.exp_avg_sq").local_copy(), moment)
+                        assert_same(
+                            space.get_tensor(f"optim.state.{name}.exp_avg_sq").local_copy(), moment
+                        )
                 torch.distributed.barrier()
 
     group(2).run(run)
