@@ -51,6 +51,7 @@ class Server:
         stream_port: int = 0,
     ) -> None:
         """Open the ports of the given routes. Call `stop` even if this raises."""
+        self.host = host
         store, address = self.store, network.join_address(host, port)
         auth = Authenticator(f"Rank {store.rank}", store.seqlock.incarnation, lambda: credentials)
         if credentials.tls:

@@ -91,7 +91,7 @@ def take_moments(
         elif "." in key and type(optimizer).step.__module__.startswith("torch."):
             raise LayoutError(
                 f"The state of {name!r} was saved by one of torchao's low-bit optimizers, and this "
-                f"is a {type(optimizer).__name__}. Build the same optimizer, or leave it out of "
+                f"is {type(optimizer).__name__}. Build the same optimizer, or leave it out of "
                 "the state to start it afresh."
             )
     return moments

@@ -35,9 +35,13 @@ class Listing:
     pid: int
     pid_namespace: str
     token: str | None = field(repr=False)
+    # Set if the rank listens on all addresses. If not, another user may have its port on loopback.
+    loopback_port: int | None
 
     def is_at(self, address: str) -> bool:
         host, port = network.split_address(address)
+        if host in _LOOPBACK and port == self.loopback_port:
+            return True
         own_host, own_port = network.split_address(self.address)
         return port == own_port and (host == own_host or {host, own_host} <= _LOOPBACK)
 
@@ -53,10 +57,20 @@ def _folder() -> Path:
     return folder
 
 
-def announce(name: str, space_id: str, rank: int, address: str, token: str | None) -> Path | None:
+def announce(
+    name: str,
+    space_id: str,
+    rank: int,
+    address: str,
+    token: str | None,
+    *,
+    loopback_port: int | None = None,
+) -> Path | None:
     """Write the rank's file. A space works without one, so a failure is only logged."""
     host, namespace = network.host_id(), network.pid_namespace()
-    listing = Listing(name, space_id, rank, address, host, os.getpid(), namespace, token)
+    listing = Listing(
+        name, space_id, rank, address, host, os.getpid(), namespace, token, loopback_port
+    )
     try:
         # The space's id has come through the rendezvous store, so it must not choose a path.
         path = _folder() / f"{os.getpid()}-{secrets.token_hex(8)}.json"

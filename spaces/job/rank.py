@@ -83,7 +83,15 @@ class Rank:
     def list_on_host(self, *, with_token: bool) -> None:
         """Let the user's tools on this host find the rank."""
         roster, token = self.roster, self.token if with_token else None
-        self._listing = discovery.announce(roster.name, roster.id, roster.rank, self.address, token)
+        is_everywhere = self.server.host in ("0.0.0.0", "::")
+        self._listing = discovery.announce(
+            roster.name,
+            roster.id,
+            roster.rank,
+            self.address,
+            token,
+            loopback_port=self.server.port if is_everywhere else None,
+        )
 
     @staticmethod
     def of(client: Client) -> Rank:

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from spaces import IncompleteTensorError, PeerUnavailableError, connect, save
 from spaces.job import discovery
 from tests.cli.conftest import Shell
 from tests.data import arange, same_bits
+from tests.events import eventually
 from tests.ports import free_port
 
 pytestmark = [
@@ -204,3 +206,15 @@ def test_a_kubernetes_service_variable_is_no_port_and_a_path_may_start_at_home(l
         assert same_bits(reader.get_tensor("w").local_copy(), arange(2))
     os.kill(shell.process.pid, signal.SIGTERM)
     assert shell.result().status == 0
+
+
+@pytest.mark.parametrize("environment", [{}, {"SPACES_TOKEN": "chosen"}])
+def test_serve_says_what_readers_on_other_hosts_need(lab, tmp_path, environment):
+    _single(tmp_path)
+    shell = Shell(lab.process())
+    shell.start("serve", tmp_path, **environment)
+    while not discovery.listings():
+        assert shell.process.busy(0.02), shell.result()
+    assert eventually(lambda: "other hosts" in Path(f"/proc/{shell.process.pid}/fd/1").read_text())
+    advice = stop(shell).lines()[-1]
+    assert "--host" in advice and ("SPACES_TOKEN" in advice) == (not environment)

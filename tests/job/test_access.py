@@ -63,6 +63,15 @@ def test_a_made_up_token_is_in_a_private_file_for_as_long_as_the_space_lives(tmp
     assert not list(folder.iterdir())
 
 
+def test_a_made_up_token_is_found_on_loopback_only_if_the_rank_listens_there():
+    with Spaces(advertise="127.0.0.2") as space:
+        space.register("w", arange(2))
+        with spaces.connect(f"127.0.0.1:{split_address(space.address)[1]}") as reader:
+            assert reader.names() == ["w"]
+    with Spaces(host="127.0.0.2") as space:
+        assert discovery.token_for(f"127.0.0.1:{split_address(space.address)[1]}") is None
+
+
 def test_a_folder_that_others_can_write_to_gets_no_token(tmp_path, monkeypatch, caplog):
     tmp_path.chmod(0o777)
     monkeypatch.setenv("SPACES_RUNTIME_DIR", str(tmp_path))

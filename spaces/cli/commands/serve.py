@@ -16,9 +16,11 @@ from spaces.cli import options
 from spaces.cli.output import Terminated, count, print_json, progress_bar, say, size, warn
 from spaces.sources.catalog import CheckpointCatalog
 from spaces_client.plan.views import View
+from spaces_core import settings
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.errors import TensorNotFoundError
 from spaces_core.geometry.boxes import Box
+from spaces_core.net.network import is_loopback
 
 if TYPE_CHECKING:
     from spaces.sources.checkpoint import CheckpointSource
@@ -123,13 +125,22 @@ def serve(
             else:
                 say(
                     f"Serving {count(names, 'tensor')} at {space.address}. Rank {job.rank} of "
-                    f"{job.world_size} holds {size(nbytes)}. Stop with Ctrl-C or SIGTERM."
+                    f"{job.world_size} holds {size(nbytes)}. Stop with Ctrl-C or SIGTERM.",
+                    *_for_other_hosts(space.address, token),
                 )
             while True:
                 time.sleep(_TICK_SECONDS)
     # A signal just before the `with` leaves the space open, and the exit would wait for its peers.
     if (lifecycle := sys.modules.get("spaces.job.lifecycle")) is not None:
         lifecycle.close_all(wait=False)
+
+
+def _for_other_hosts(address: str, token: str | None) -> list[str]:
+    """A line on what readers on other hosts still need, if they need anything."""
+    needs = ["--host 0.0.0.0"] if is_loopback(address) else []
+    if settings.token(token) is None:
+        needs.append("a SPACES_TOKEN that they also have")
+    return [f"For readers on other hosts, start again with {' and '.join(needs)}."] if needs else []
 
 
 class _Chunk(NamedTuple):
