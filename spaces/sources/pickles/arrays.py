@@ -41,6 +41,7 @@ def _strings(_: Machine, coerce: Any, *missing: Any) -> Any:
 
 def with_state(machine: Machine, dtype: np.dtype[Any], state: Any) -> np.dtype[Any]:
     """A new dtype: this one, with the byte order, the fields or the unit that its state gives."""
+    require(type(state) is tuple, "a dtype")
     _, order, subarray, names, fields, itemsize, _, _, *more = state
     require(order in ("<", ">", "|", "="), "a dtype")
     made: np.dtype[Any]
@@ -49,6 +50,7 @@ def with_state(machine: Machine, dtype: np.dtype[Any], state: Any) -> np.dtype[A
         made = np.dtype((_checked_dtype(machine, base), _checked_shape(shape)))
     elif names is not None:
         require(type(names) is tuple and all(type(name) is str for name in names), "a dtype")
+        require(type(fields) is dict and {*map(type, fields.values())} <= {tuple}, "a dtype")
         formats = [_checked_dtype(machine, fields[name][0]) for name in names]
         offsets = [fields[name][1] for name in names]
         layout: Any = {"names": names, "formats": formats, "offsets": offsets, "itemsize": itemsize}
@@ -56,6 +58,7 @@ def with_state(machine: Machine, dtype: np.dtype[Any], state: Any) -> np.dtype[A
         machine.spend(len(names) * sum(one.hasobject for one in formats))
         made = np.dtype(layout, align=bool(state[7] & 0x80))
     elif dtype.kind in "mM":
+        require(type(more[0]) is tuple and type(more[0][1]) is tuple, "a dtype")
         unit, count = more[0][1][:2]
         require(type(unit) is bytes and type(count) is int and count > 0, "a dtype")
         suffix = "" if unit == b"generic" else f"[{count}{unit.decode()}]"
@@ -93,6 +96,7 @@ def _empty(_: Machine, kind: Any, *ignored: Any) -> Any:
 
 def check_array_state(machine: Machine, array: Any, state: Any) -> list[Any]:
     """Raise unless the state has all of its array's elements. Gives the objects among them."""
+    require(type(state) is tuple, "an array")
     _, shape, dtype, _, data = state[:5]
     count, dtype = prod(_checked_shape(shape)), _checked_dtype(machine, dtype)
     require(not array.size and not dtype.subdtype, "an array")
@@ -134,6 +138,9 @@ def _around_bits(kind: Any) -> Global:
 def check_generator_state(state: Any) -> None:
     """NumPy would read its buffer at any position."""
     fields = state[0] if type(state) is tuple else state
+    require(type(fields) is dict and type(fields["state"]) is dict, "a generator")
+    parts = {*map(type, (*fields.values(), *fields["state"].values()))}
+    require(parts <= {dict, np.ndarray, str, int, float}, "a generator")
     require(0 <= fields["state"].get("pos", 0) <= 624, "a generator")
     require(0 <= fields.get("buffer_pos", 0) <= 4, "a generator")
 

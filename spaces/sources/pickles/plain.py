@@ -2,6 +2,9 @@
 
 A constructor gets only the kinds of arguments that pickle writes for it. With others, many would
 allocate or iterate without bound, as `bytearray(2**40)` and `set(range(2**40))` do.
+
+Nothing may index an argument or call its methods before it has checked the argument's exact type.
+A `defaultdict` or a namespace in its place would call a function that the file has chosen.
 """
 
 from __future__ import annotations
@@ -90,6 +93,14 @@ def _type(_: Machine, value: Any) -> type:
     return _NONE
 
 
+def _is_random_state(state: Any) -> bool:
+    return type(state) is tuple and type(state[1]) is tuple and {*map(type, state[1])} == {int}
+
+
+def _is_uuid_state(state: Any) -> bool:
+    return type(state) is dict and type(state["int"]) is type(state.get("is_safe", 0)) is int
+
+
 _PATHS = ("Path", "PosixPath", "PurePath", "PurePosixPath", "PureWindowsPath")
 
 GLOBALS: dict[str, Global] = {
@@ -133,7 +144,9 @@ GLOBALS: dict[str, Global] = {
 # The classes that pickle makes with `__new__` alone.
 BLANK = (argparse.Namespace, io.BytesIO, uuid.UUID)
 # The classes whose state is their attributes, or goes to a `__setstate__` that checks it.
-WITH_STATE = (*BLANK, types.SimpleNamespace, collections.OrderedDict, random.Random)
+WITH_STATE = (argparse.Namespace, io.BytesIO, types.SimpleNamespace, collections.OrderedDict)
+# The classes that would go through or hash any state, each with the test of a proper one.
+STATE_FORMS = {random.Random: _is_random_state, uuid.UUID: _is_uuid_state}
 # The classes to which pickle adds items.
 WITH_ITEMS = (collections.OrderedDict, collections.defaultdict, collections.deque)
 

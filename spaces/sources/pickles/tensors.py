@@ -36,8 +36,11 @@ def _over_storage(name: str, machine: Machine, *args: Any) -> Any:
     last = _sizes([offset])[0] + sum((n - 1) * step for n, step in zip(shape, _sizes(strides)))
     nbytes = serialization.storage_bytes(storage)
     require(not count or (last + 1) * dtype.itemsize <= nbytes, "a tensor")
-    # A quantized tensor is first allocated at its full size.
-    machine.spend(count if name.endswith("qtensor") else 0)
+    if name.endswith("qtensor"):
+        require(type(args[4]) in (tuple, list), "a tensor")
+        require({*map(type, args[4][1:])} <= {int, float, list, torch.Tensor}, "a tensor")
+        # It is first allocated at its full size.
+        machine.spend(count)
     return _without_hooks(_SAFE[name](*args))
 
 
@@ -48,7 +51,8 @@ def _without_hooks(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _parameter(_: Machine, data: Any, requires_grad: Any, hooks: Any, state: Any = None) -> Any:
-    check_attributes(state)
+    require(isinstance(data, torch.Tensor), "a parameter")
+    _check_tensor_state(state)
     made = torch.nn.Parameter(data, requires_grad)
     return _without_hooks(serialization.set_attributes(made, state))
 
@@ -56,7 +60,9 @@ def _parameter(_: Machine, data: Any, requires_grad: Any, hooks: Any, state: Any
 def _of_type(machine: Machine, maker: Any, kind: Any, args: Any, state: Any) -> Any:
     require(isinstance(kind, type) and issubclass(kind, torch.Tensor), "a tensor")
     require(type(maker) is Global and maker.make is not _of_type, "a tensor")
-    check_attributes(state)
+    # A subclass with a `__setstate__` of its own may have any kind of state.
+    is_usual = kind.__setstate__ is torch.Tensor.__setstate__
+    (_check_tensor_state if is_usual else check_attributes)(state)
     rebuild = _SAFE["torch._tensor._rebuild_from_type_v2"]
     return _without_hooks(rebuild(partial(machine.call, maker), kind, (args,), state))
 
@@ -69,8 +75,33 @@ def check_attributes(state: Any) -> None:
             require(not any(name[:2] == name[-2:] == "__" for name in names), "an object")
 
 
+def _check_tensor_state(state: Any) -> None:
+    """An attribute must not hide a method, such as `numel`, or set a property, such as `data`."""
+    check_attributes(state)
+    for part in state if type(state) is tuple else (state,):
+        require(part is None or type(part) is dict, "a tensor")
+        require(not any(hasattr(torch.Tensor, name) for name in part or ()), "a tensor")
+
+
+def _on_device(_: Machine, data: Any, *args: Any) -> Any:
+    require(type(data) is torch.Tensor, "a tensor")
+    return _SAFE["torch._utils._rebuild_device_tensor_from_cpu_tensor"](data, *args)
+
+
+def is_never_called(value: Any) -> bool:
+    """Whether this is a class of torch that pickle fills in, without calling its constructor.
+
+    torch adds such classes to the safe globals, but calling `DeviceMesh` starts a process group.
+    """
+    if not isinstance(value, type) or not value.__module__.startswith("torch."):
+        return False
+    kind: Any = value
+    return kind.__reduce_ex__ is object.__reduce_ex__ and kind.__reduce__ is object.__reduce__
+
+
 def _sparse(machine: Machine, layout: Any, data: Any) -> Any:
     """torch does not check the indices, and its kernels would write wherever they point."""
+    require(type(data) is tuple, "a sparse tensor")
     count = 2 if layout is torch.sparse_coo else 3
     parts: Any = data[:count]
     shape = _sizes(data[count])
@@ -109,10 +140,10 @@ _MAKERS: dict[str, Callable[..., Any]] = {
             "nested_tensor",
             "wrapper_subclass",
             "device_tensor_from_numpy",
-            "device_tensor_from_cpu_tensor",
         )
         for name in [f"torch._utils._rebuild_{kind}"]
     },
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _on_device,
     "torch._utils._rebuild_parameter": _parameter,
     "torch._utils._rebuild_parameter_with_state": _parameter,
     "torch._utils._rebuild_sparse_tensor": _sparse,

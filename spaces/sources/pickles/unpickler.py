@@ -50,6 +50,8 @@ _CONTAINERS = (tuple, list, dict, set, frozenset, deque, argparse.Namespace, typ
 _SCALARS = frozenset({bool, float, type(None)})
 # Python frees these by recursion in C, so a long chain of them would crash the process.
 _RECURSIVE, _MOST_LINKS = (deque, defaultdict, np.ndarray), 10_000
+# Pickling or copying an object would call these attributes of it.
+_HOOKS = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__deepcopy__")
 _SHARED = (type, types.FunctionType, types.MethodType, types.ModuleType, enum.Enum)
 
 
@@ -91,7 +93,7 @@ class Unpickler(Machine):
             if self._trust.everything:
                 return self._load_trusted(start)
             value = self.run(start)
-            if _measure(value, {}, MAX_DEPTH)[0] > FREE_ITEMS + WORK_PER_BYTE * self.nbytes:
+            if _measure(value, _size, {})[0] > FREE_ITEMS + WORK_PER_BYTE * self.nbytes:
                 raise RefusedError("it repeats its parts far more often than its size explains")
             return value
         except CheckpointError:
@@ -116,7 +118,8 @@ class Unpickler(Machine):
             known = _GLOBALS[full]
             value, make = known if known.value is None else known.value, known.make
         elif full in self._safe_globals:
-            value, make = self._safe_globals[full], _called(self._safe_globals[full])
+            value = self._safe_globals[full]
+            make = None if tensors.is_never_called(value) else _called(value)
         else:
             value = _imported(module, name)
             if id(value) not in self._trust.usage.named:
@@ -134,7 +137,8 @@ class Unpickler(Machine):
         _, name, make = self._found.get(id(maker), (None, type(maker).__qualname__, None))
         if make is None:
             return self._refuse(name)
-        self._pay_for(args)
+        require(type(args) is tuple, "an object")
+        self._pay_in_full(args)
         return self._note(make(self, *args))
 
     def new(self, kind: Any, args: Any, keywords: Any = None) -> Any:
@@ -152,6 +156,7 @@ class Unpickler(Machine):
         if kind is Inert:
             return super().build(target, state, memo)
         if isinstance(target, np.dtype):
+            self._pay_in_full(state)
             return self._in_place_of(target, arrays.with_state(self, target, state), memo)
         require(id(target) in self._made and id(target) not in self._built, "an object")
         self._built.add(id(target))
@@ -160,6 +165,8 @@ class Unpickler(Machine):
             self._count_links(target, arrays.check_array_state(self, target, state))
         elif isinstance(target, arrays.GENERATORS):
             arrays.check_generator_state(state)
+        elif kind in plain.STATE_FORMS:
+            require(plain.STATE_FORMS[kind](state), kind.__name__)
         elif kind not in (*plain.WITH_STATE, torch.Generator, np.random.SeedSequence):
             require(not isinstance(target, torch.Tensor) and self._is_own(kind), kind.__name__)
         elif isinstance(target, dict):
@@ -221,6 +228,10 @@ class Unpickler(Machine):
     def _pay_for(self, args: Any) -> None:
         require(type(args) is tuple, "an object")
         self.spend(len(args) + sum(map(_size, args)))
+
+    def _pay_in_full(self, value: Any) -> None:
+        """Pay for all that is inside a value, which the code that gets it may hash or copy."""
+        self.spend(_measure(value, _work, {})[0])
 
     def _note(self, made: Any) -> Any:
         if not isinstance(made, _SHARED) and id(made) not in self._found:
@@ -295,7 +306,7 @@ def _set_state(target: Any, state: Any) -> None:
         return
     attributes, slots = state if type(state) is tuple else (state, None)
     if attributes:
-        require(type(attributes) is dict, "an object")
+        require(type(attributes) is dict and attributes.keys().isdisjoint(_HOOKS), "an object")
         vars(target).update(attributes)
     if slots:
         tensors.check_attributes(slots)
@@ -310,11 +321,18 @@ def _size(value: Any) -> int:
     return 1 + value.size if isinstance(value, np.ndarray) else size_of(value)
 
 
-def _measure(value: Any, seen: dict[int, tuple[int, int]], room: int) -> tuple[int, int]:
+def _work(value: Any) -> int:
+    """A range takes no room until something goes through it."""
+    return 1 + len(value) if type(value) is range else _size(value)
+
+
+def _measure(
+    value: Any, cost: Callable[[Any], int], seen: dict[int, tuple[int, int]], room: int = MAX_DEPTH
+) -> tuple[int, int]:
     """A value's size and depth as a walk meets it, with shared parts counted each time."""
     is_objects = isinstance(value, np.ndarray) and value.dtype == object
     if not is_objects and not isinstance(value, _CONTAINERS):
-        return _size(value), 0
+        return cost(value), 0
     if id(value) not in seen:
         if not room:
             raise too_deep()
@@ -323,7 +341,7 @@ def _measure(value: Any, seen: dict[int, tuple[int, int]], room: int) -> tuple[i
             if type(part) is int or type(part) in _SCALARS:
                 size += 1
             else:
-                inner = _measure(part, seen, room - 1)
+                inner = _measure(part, cost, seen, room - 1)
                 size, depth = size + inner[0], max(depth, inner[1])
         seen[id(value)] = size, depth + 1
     if seen[id(value)][1] > room:

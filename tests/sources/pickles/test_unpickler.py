@@ -9,6 +9,8 @@ import pickletools
 import struct
 import subprocess
 import sys
+import types
+import uuid
 import zipfile
 
 import numpy as np
@@ -104,6 +106,35 @@ def test_no_pickle_runs_code_whatever_the_state_holds(tmp_path):
     assert Config.rate == 0.1 and not hasattr(Phase.DECAY, "rate")
 
 
+def test_no_argument_makes_the_load_call_a_function_that_the_state_holds(tmp_path):
+    held = functools.partial(os.mkdir, str(tmp_path / "made"))
+    lookup, utils = collections.defaultdict(held, a=1), torch._utils
+    duck = types.SimpleNamespace(detach=held, items=held)
+    bits = np.random.MT19937(0).__reduce__()[0]
+    key = {"bit_generator": "MT19937", "state": {"key": lookup, "pos": 0}}
+    storage = torch.ones(1)._typed_storage()
+    for call in (
+        Call(utils._rebuild_parameter, duck, False, None),
+        Call(utils._rebuild_parameter_with_state, torch.ones(1), False, None, duck),
+        Call(utils._rebuild_qtensor, storage, 0, (1,), (1,), lookup, False, None),
+        *(Call(bits, "MT19937", state=state) for state in (lookup, {"state": duck}, key)),
+        Call(np.dtype, "V4", False, True, state=(3, "|", None, ("b",), lookup, 4, 1, 0)),
+        Call(np.dtype, "M8", False, True, state=(4, "<", None, None, None, -1, -1, 0, lookup)),
+        Call(types.SimpleNamespace, state={"__deepcopy__": held}),
+    ):
+        with pytest.raises(CheckpointError, match="in a way that pickle does not"):
+            load_archive(saved(call), "It", using(functools.partial(os.mkdir)))
+        assert not any(tmp_path.iterdir())
+
+
+def test_torchs_own_safe_classes_are_filled_in_but_not_called():
+    from torch.distributed.tensor import DeviceMesh, Shard
+
+    assert load_archive(saved(Shard(1)), "It") == Shard(1)
+    with pytest.raises(CheckpointError, match="DeviceMesh', which would run code"):
+        load_archive(saved(Call(DeviceMesh, "cpu", [0])), "It")
+
+
 def test_numpy_takes_no_bytes_for_pointers():
     reconstruct, empty, _ = np.empty(0).__reduce__()
     lying = Call(np.dtype, "O8", False, True, state=(3, "|", None, None, None, -1, -1, 0))
@@ -121,9 +152,10 @@ def test_numpy_takes_no_bytes_for_pointers():
 
 def bombs():
     """Small pickles that would take all memory, never end, or crash the process."""
-    huge, doubled, pair = 1 << 40, [], b")" + b"q\x00h\x00\x86" * 64
+    huge, doubled, key, pair = 1 << 40, [], (), b")" + b"q\x00h\x00\x86" * 64
     for _ in range(64):
-        doubled = [doubled, doubled]
+        doubled, key = [doubled, doubled], (key, key)
+    object.__setattr__(identifier := uuid.UUID(int=0), "int", key)
     reconstruct, empty, _ = np.empty(0).__reduce__()
     wide = np.dtype([("a", "O", (1 << 27,))])
     calls = [
@@ -132,6 +164,9 @@ def bombs():
         Call(np.ndarray, (huge,)),
         Call(reconstruct, *empty, state=(1, (1,), wide, False, [(None,)])),
         Call(values.fractions.Fraction, "1e999999999"),
+        Call(values.random.Random, state=(2, range(huge), None)),
+        Call(np.dtype, "i4", False, True, state=range(huge)),
+        Call(Phase, key),
         doubled,
     ]
     shared = list(range(20_000))
@@ -144,6 +179,7 @@ def bombs():
         b"Nr\xff\xff\xff\x7f.",
         b"\x96" + struct.pack("<Q", huge) + b".",
         b"}" + pair + b"Ns.",
+        b"}" + pickle.dumps(identifier, 2)[2:-1] + b"Ns.",
         b"})" + b"\x85" * 200_000 + b"Ns.",
         b"]" * 1000 + b"a" * 999 + b".",
         b"}(" + collisions + b"u.",
@@ -155,12 +191,15 @@ def bombs():
 def refuse_bombs():
     for data in bombs():
         with pytest.raises(CheckpointError) as refusal:
-            load(data, using(collections.deque()))
+            load(data, using(collections.deque(), Phase.DECAY))
         assert "MemoryError" not in str(refusal.value), data[:80]
     storage, rebuild = torch.ones(1)._typed_storage(), torch._utils._rebuild_tensor_v2
     outside = torch.sparse_coo_tensor([[9]], [1.0], (2,), check_invariants=False)
     archives = [saved(Call(rebuild, storage, 0, (1 << 30,), (1,), False, None)), saved(outside)]
-    archives.append(saved(torch.ones(1).expand(1 << 40)))
+    expanded = torch.ones(1).expand(1 << 40)
+    archives.append(saved(expanded))
+    expanded.numel = int
+    archives.append(saved(expanded))
     with zipfile.ZipFile(deflated := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("archive/data.pkl", pickle.dumps(bytes(1 << 20)))
     for data in (*archives, deflated.getvalue()):
