@@ -16,6 +16,7 @@ import spaces
 from benchmarks.certificates import certify
 from spaces import TLS, AuthenticationError, SettingError, Spaces
 from spaces.job.addresses import ListenAddress
+from spaces_client.lookup import BootstrapAddress
 from spaces_core.net.credentials import Credentials
 from spaces_core.net.network import is_loopback, split_address
 from spaces_core.net.port_probe import probe_port
@@ -164,6 +165,14 @@ def test_a_reader_follows_a_job_that_restarts_with_other_protection(lab):
         reader = reader or lab.keep(spaces.connect(f"127.0.0.1:{port}", routes=["stream"]))
         assert eventually(lambda run=run: has(run))
         holder.kill()
+
+
+@pytest.mark.parametrize("tls", [None, True])
+def test_a_reader_waits_for_a_restarted_job_to_list_its_new_token(lab, tls):
+    token, address = lab.job(1, tls=tls)[0].run(lambda me: (me.space.token, me.space.address))
+    listed = iter(["old", None, None, None])
+    bootstrap = lab.keep(BootstrapAddress(address, None, lambda: next(listed, token)))
+    assert bootstrap.call("Describe", pb.DescribeRequest(), 30).members
 
 
 def test_a_probe_tells_the_kinds_of_port_apart(lab):

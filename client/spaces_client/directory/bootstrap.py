@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ from spaces_core.net.network import is_loopback
 from spaces_core.net.own_certificates import TLS
 from spaces_core.net.port_probe import ProbedPort, probe_port
 
+_POLL_SECONDS = 0.05
+
 
 class BootstrapAddress(RankChannel):
     """The channel to that address, at which the reader also finds a job that has restarted.
@@ -33,6 +36,23 @@ class BootstrapAddress(RankChannel):
 
     def call(self, method: str, request: Any, timeout: float) -> Any:
         """Call with the newest token, as a job that makes one up restarts with another."""
+        try:
+            return self._call_once(method, request, timeout)
+        except AuthenticationError:
+            if not self._awaits_new_token():
+                raise
+        return self._call_once(method, request, timeout)
+
+    def _awaits_new_token(self) -> bool:
+        """Whether another token replaces the refused one. A job listens before it lists its own."""
+        refused, deadline = self.credentials.token, time.monotonic() + STALL_SECONDS
+        while refused and time.monotonic() < deadline:
+            if (token := self._find_token()) is not None:
+                return token != refused
+            time.sleep(_POLL_SECONDS)
+        return False
+
+    def _call_once(self, method: str, request: Any, timeout: float) -> Any:
         token = self._find_token() or self.credentials.token
         self.credentials = self.credentials._replace(token=token)
         self._retarget(self.address, self.port_credentials._replace(token=token))

@@ -12,7 +12,6 @@ from pathlib import Path
 from spaces_core import settings
 from spaces_core.arguments import expect
 from spaces_core.errors import ClosedError, SettingError
-from spaces_core.net.own_certificates import TLS as TLS
 
 AUTHORIZATION_KEY = "authorization"
 PROTOCOL_KEY = "spaces-protocol"
