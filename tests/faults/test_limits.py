@@ -27,6 +27,7 @@ from spaces_core.host import values
 from spaces_core.manifest import ADDRESS, GUARD
 from spaces_protos import codec, mapped_messages, stream_frames
 from spaces_protos import spaces_pb2 as pb
+from spaces_protos.field_count import check_request_fields
 from tests.caps import cap, capped
 from tests.ports import RawClient, status
 
@@ -114,8 +115,10 @@ def test_a_rank_refuses_requests_past_the_limits_and_serves_on(lab):
     many = limits.MAX_TENSORS + 1
     relay = pb.Relay(address="127.0.0.1:9", buffer_id=1)
     for method, data, message in [
-        ("Read", b"\x0a\0" * 10**6, "1,000,000 regions"),
-        ("GetLocality", b"\x12\0" * 10**6, "1,000,000 slices"),
+        ("Read", b"\x0a\0" * 10**5, "100,000 regions"),
+        ("Read", b"\x0a\0" * (limits.MAX_REQUEST_BYTES // 2), "more than 65,536 regions"),
+        ("Read", b"\x0b" * (2 << 20), "not a valid message"),
+        ("GetLocality", b"\x12\0" * 10**5, "100,000 slices"),
         ("FindRelay", pb.RelayRequest(reader=relay, pieces=[1] * many), "4,194,305 pieces"),
         ("FindRelay", pb.RelayRequest(reader={"address": "a..b:9"}), "is not host:port"),
     ]:
@@ -123,6 +126,10 @@ def test_a_rank_refuses_requests_past_the_limits_and_serves_on(lab):
         request = data if isinstance(data, bytes) else data.SerializeToString()
         with pytest.raises(grpc.RpcError, match=message):
             list(call(request, metadata=client.metadata, timeout=60))
+    region = pb.Region(piece=1, start=[0], step=[1 << 40], length=[1])
+    largest = pb.ReadRequest(regions=[region] * limits.MAX_REGIONS, reader="r", base=1)
+    assert largest.ByteSize() > 1 << 20
+    check_request_fields(largest.SerializeToString())
     pin = pb.PinRequest(pin_id=1, ttl=60, layout_ids=range(10**6))
     client.call("Pin", pin)
     assert holder.run(lambda me: rank_of(me.space).store.table.pins[1].layout_ids) == {1}

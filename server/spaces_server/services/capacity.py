@@ -7,7 +7,7 @@ from spaces_core import limits
 
 
 def grpc_connections() -> int:
-    return min(limits.descriptor_share(2), limits.MAX_CONNECTIONS)
+    return min(limits.descriptor_share(2), limits.MAX_GRPC_CONNECTIONS)
 
 
 def stream_connections() -> int:

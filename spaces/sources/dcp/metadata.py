@@ -29,8 +29,8 @@ NAME = ".metadata"
 # In a stock save with `use_collectives=False`, each rank writes such a file in place of NAME.
 RANK_NAME = re.compile(r"__(\d+)\.metadata")
 FORMAT = 2
-# About ten million chunks, which is more than 3,000 ranks write of a model with 3,000 tensors.
-MAX_BYTES = 2 << 30
+# About twenty million chunks, or 1,200 for each of 16,000 ranks. S3 takes 5 GiB in one request.
+MAX_BYTES = 4 << 30
 
 _MAGIC = b"tspaces\n"
 _END = struct.Struct(f"<QI{len(_MAGIC)}s")

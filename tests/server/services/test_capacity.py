@@ -10,6 +10,7 @@ import torch
 import spaces
 from spaces_core.faults import inject
 from spaces_protos import spaces_pb2 as pb
+from spaces_server.services import capacity
 from spaces_server.services.grpc import server as grpc_server
 from tests.ports import RawClient, send, status
 from tests.ranks import Job
@@ -37,6 +38,11 @@ def pull(reader, size=2):
     report = reader.pull(target := {"x": torch.zeros(size)})
     assert target["x"].all()
     return set(report.bytes_by_route)
+
+
+def test_rank_0_has_room_for_every_rank_of_a_large_job(monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (1 << 20, 1 << 20))
+    assert capacity.grpc_connections() > 4 * 16_000
 
 
 def test_idle_streams_are_shed_and_their_readers_reconnect(lab):

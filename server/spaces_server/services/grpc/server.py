@@ -15,6 +15,7 @@ from grpc_reflection.v1alpha import reflection
 from spaces_core import errors, limits
 from spaces_core.net import network
 from spaces_protos import spaces_pb2 as pb
+from spaces_protos.field_count import check_request_fields
 from spaces_server.services import capacity
 from spaces_server.services.auth import Authenticator
 from spaces_server.services.grpc.service import Context, SpaceService, refuse
@@ -44,6 +45,7 @@ def _handler(service: SpaceService, rpc: Any) -> grpc.RpcMethodHandler[Any, Any]
     kind = getattr(pb, rpc.input_type.name)
 
     def parse(data: bytes) -> Any:
+        check_request_fields(data)
         try:
             return kind.FromString(data)
         except DecodeError:
