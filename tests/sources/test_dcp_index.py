@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import gc
 import io
 import os
 import pickle
@@ -22,6 +23,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 
 import spaces
 from spaces.sources.catalog import CheckpointCatalog
+from spaces.sources.dcp.metadata import decode
 from spaces_core.geometry.boxes import Box
 from spaces_core.manifest import TensorInfo
 from tests.caps import cap, capped
@@ -253,3 +255,17 @@ def load_mutants(crafted):
 
 def test_a_changed_index_loads_or_raises_a_typed_error(crafted):
     assert 10 < capped(load_mutants, crafted, seconds=20) < 240
+
+
+@pytest.mark.parametrize("was_collecting", [False, True])
+def test_reading_an_index_leaves_the_collector_as_it_was(tmp_path, was_collecting):
+    spaces.save({"w": torch.ones(1)}, tmp_path)
+    data = (tmp_path / ".metadata").read_bytes()
+    (gc.enable if was_collecting else gc.disable)()
+    try:
+        assert list(decode("It", data).entries) == ["w"] and gc.isenabled() is was_collecting
+        with pytest.raises(spaces.CheckpointError):
+            decode("It", data[:50])
+        assert gc.isenabled() is was_collecting
+    finally:
+        gc.enable()

@@ -7,6 +7,7 @@ docs/reference/checkpoint-format.md describes the fields.
 
 from __future__ import annotations
 
+import gc
 import pickle
 import re
 import struct
@@ -24,6 +25,7 @@ from spaces.sources.pickles.machine import Machine, RefusedError
 from spaces.storage.base import Location, OversizeError, damaged, unreadable
 from spaces_core.documents import parse_msgpack
 from spaces_core.errors import CheckpointError, LimitError, ProtocolError
+from spaces_core.threads.interrupts import with_cleanup
 
 NAME = ".metadata"
 # In a stock save with `use_collectives=False`, each rank writes such a file in place of NAME.
@@ -106,13 +108,15 @@ def _merge(merged: Listing, more: Listing) -> None:
 
 def decode(path: object, data: bytes) -> Listing:
     """What an index lists. It raises only `CheckpointError`, whatever the bytes are."""
+    was_collecting = gc.isenabled()
+
+    def parse() -> Listing:
+        # Python's collector would go through the new objects again and again, for half the time.
+        gc.disable()
+        return _parse(path, data)
+
     try:
-        end, trailer = _split(path, data)
-        machine = Machine(data)
-        metadata = machine.run()
-        if machine.end != end:
-            raise ValueError("it was cut short, or has other data in it")
-        return listing_of(machine, metadata, trailer)
+        return with_cleanup(parse, lambda: gc.enable() if was_collecting else None)
     except (CheckpointError, MemoryError):
         raise
     except LimitError as error:
@@ -126,6 +130,15 @@ def decode(path: object, data: bytes) -> Listing:
     except Exception as error:
         cause = f"it was cut short, or is not DCP's metadata ({repr(error)[:200]})"
         raise damaged(path, cause) from None
+
+
+def _parse(path: object, data: bytes) -> Listing:
+    end, trailer = _split(path, data)
+    machine = Machine(data)
+    metadata = machine.run()
+    if machine.end != end:
+        raise ValueError("it was cut short, or has other data in it")
+    return listing_of(machine, metadata, trailer)
 
 
 def _split(path: object, data: bytes) -> tuple[int, Any]:

@@ -30,6 +30,8 @@ _TUPLE1, _TUPLE3, _REDUCE, _NEWOBJ, _MARK = b"\x85\x87R\x81("
 _PUT, _LONG_PUT, _GLOBAL, _PROTO, _FRAME, _STOP = b"qrc\x80\x95."
 # These follow the empty arguments of every ordinary object, and are run as one instruction.
 _BEGIN_OBJECT = pickle.NEWOBJ + pickle.MEMOIZE + pickle.EMPTY_DICT + pickle.MEMOIZE + pickle.MARK
+# These follow the one argument of a call, as of each `torch.Size`.
+_CALL_WITH_ONE = pickle.MEMOIZE + pickle.REDUCE + pickle.MEMOIZE
 
 
 def _integer(data: bytes) -> int:
@@ -191,6 +193,11 @@ class Machine:
                     at += value
                     value = make(data[at - value : at])
                 push(value)
+            elif code == _TUPLE1 and data[at : at + 3] == _CALL_WITH_ONE:
+                memo[len(memo)] = args = (pop(),)
+                stack[-1] = self.call(stack[-1], args)
+                memo[len(memo)] = stack[-1]
+                at += 3
             elif _TUPLE1 <= code <= _TUPLE3:
                 first = _TUPLE1 - 1 - code
                 stack[first:] = [tuple(stack[first:])]
