@@ -12,6 +12,7 @@ from math import prod
 from typing import Any
 
 import torch
+from torch.torch_version import TorchVersion
 
 from spaces.adapters import serialization
 from spaces.sources.pickles.machine import Machine
@@ -159,6 +160,7 @@ GLOBALS: dict[str, Global] = {
     **{name: Global(None, make) for name, make in _MAKERS.items()},
     "torch.Size": Global(torch.Size, _size),
     "torch.device": taking(torch.device, str, int),
+    "torch.torch_version.TorchVersion": Global(TorchVersion),
     "torch._C.Generator": taking(torch.Generator, torch.device),
     "torch.serialization._get_layout": taking(_SAFE["torch.serialization._get_layout"], str),
 }

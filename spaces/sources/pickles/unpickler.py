@@ -25,6 +25,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.torch_version import TorchVersion
 
 from spaces.sources.pickles import arrays, plain, tensors
 from spaces.sources.pickles.machine import (
@@ -145,7 +146,9 @@ class Unpickler(Machine):
         if type(kind) is Inert:
             return super().new(kind, args)
         require(id(kind) in self._found and isinstance(kind, type), "an object")
-        if not (kind in plain.BLANK and args == ()) and not self._is_own(kind):
+        if kind is TorchVersion:
+            require(type(args) is tuple and [*map(type, args)] == [str], "a version")
+        elif not (kind in plain.BLANK and args == ()) and not self._is_own(kind):
             return self._refuse(self._found[id(kind)][1])
         require(not issubclass(kind, (torch.Tensor, np.ndarray)), "an array")
         self._pay_for(args)
@@ -220,7 +223,8 @@ class Unpickler(Machine):
     def _refuse(self, name: str) -> Inert:
         if not self._inert:
             raise RefusedError(
-                f"it needs {name[:200]!r}, which would run code and which the state does not use"
+                f"it needs {name[:200]!r}, which would run code and which the state does not use. "
+                "If that is a safe class, pass it to `torch.serialization.add_safe_globals`"
             )
         self.refused.append(name)
         return Inert(name)

@@ -92,7 +92,7 @@ def plain():
         *(np.random.default_rng(1), np.random.Philox(1), np.random.SeedSequence(1)),
         *(torch.Generator().manual_seed(1), torch.arange(6).view(2, 3).T[1:], torch.empty(0, 2)),
         *(torch.ones(1).expand(4), torch.nn.Parameter(torch.ones(2)), torch.eye(2).to_sparse()),
-        *(torch.ones(2).to(torch.float8_e4m3fn), tagged, torch.strided),
+        *(torch.ones(2).to(torch.float8_e4m3fn), tagged, torch.strided, torch.__version__),
     ]
 
 
