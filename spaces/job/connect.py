@@ -16,6 +16,8 @@ from spaces_core.net.own_certificates import TLS, context_of
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos.codec import decode_roster
 
+_ONE_HOST = " A job on one host listens only on loopback, unless it has host= or SPACES_HOST."
+
 
 def enter(
     address: str, token: str | None, tls: TlsSetting, timeout: float
@@ -52,9 +54,10 @@ def _describe(bootstrap: BootstrapAddress, timeout: float) -> Roster:
                 raise
         except PeerUnavailableError as error:
             if time.monotonic() + 2 * RETRY_SECONDS >= deadline:
+                hint = "" if network.is_loopback(bootstrap.address) else _ONE_HOST
                 raise PeerUnavailableError(
                     f"No space answered at {bootstrap.address} within {timeout:g} s: {error}. "
                     "Check the address, that the job is running, and that both sides accept any "
-                    "TLS certificates of the other."
+                    f"TLS certificates of the other.{hint}"
                 ) from None
         time.sleep(RETRY_SECONDS)
