@@ -98,6 +98,8 @@ class _State(MutableMapping[torch.Tensor, dict[str, Any]]):
         self._zero = zero
         # Each master's count of steps stays in one tensor, which may have been published.
         self._steps: dict[torch.Tensor, torch.Tensor] = {}
+        # The count that was last written there. A load may have filled the tensor since then.
+        self._shown: dict[torch.Tensor, int] = {}
 
     def __getitem__(self, master: torch.Tensor) -> dict[str, Any]:
         state: dict[str, Any] | None = self._zero.optimizer.state.get(master)
@@ -106,13 +108,15 @@ class _State(MutableMapping[torch.Tensor, dict[str, Any]]):
         if not _is_own_adam(self._zero.optimizer) or "step" not in state:
             return state
         step = self._steps.setdefault(master, torch.zeros((), dtype=torch.float32, device="cpu"))
-        if step != state["step"]:
+        if self._shown.get(master) != state["step"]:
             step.fill_(state["step"])
+            self._shown[master] = state["step"]
         return state | {"step": step}
 
     def __setitem__(self, master: torch.Tensor, state: dict[str, Any]) -> None:
         if _is_own_adam(self._zero.optimizer) and "step" in state:
             state = state | {"step": int(state["step"])}
+            self._shown.pop(master, None)
         self._zero.optimizer.state[master] = state
 
     def __delitem__(self, master: torch.Tensor) -> None:

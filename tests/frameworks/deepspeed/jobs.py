@@ -124,6 +124,8 @@ def gathered_masters(model):
 
 
 def loss_scale(engine):
+    if not engine.fp16_enabled():
+        return None
     fields = vars(engine.optimizer)
     scaler = fields.get("loss_scaler") or fields.get("loss_scale_config")
     return [getattr(scaler, name, None) for name in ("cur_scale", "cur_iter", "cur_hysteresis")]

@@ -22,8 +22,8 @@ class _Kernels:
         _adamw(step, lr, beta1, beta2, eps, weight_decay, *tensors)
 
     def multi_tensor_adam(self, _, __, lists, lr, beta1, beta2, eps, step, *rest):
-        for tensors in zip(*lists):
-            _adamw(step, lr, beta1, beta2, eps, rest[-1], *tensors)
+        for grad, param, *moments in zip(*lists):
+            _adamw(step, lr, beta1, beta2, eps, rest[-1], param, grad, *moments)
 
     def __getattr__(self, name):
         """The other functions set up, or ask whether an optional kernel is there."""
