@@ -30,7 +30,8 @@ def _measure(folder: Path, model: dict[str, int], rounds: int) -> tuple[list[Tim
     if dist.get_rank() == 0:
         jobs.write_assets(folder / "assets")
     dist.barrier()
-    make = partial(jobs.make_trainer, folder / "assets", model=model, interval=1, keep_latest_k=2)
+    options = {"model": model, "steps": 1000, "interval": 1, "keep_latest_k": 2}
+    make = partial(jobs.make_trainer, folder / "assets", **options)
     trainers = {
         name: make(folder / mode / str(name == _STOCK), stock=name == _STOCK, async_mode=mode)
         for name, mode in {_STOCK: "async", _OURS: _OURS, _COPYING: _COPYING}.items()
@@ -52,7 +53,6 @@ def _measure(folder: Path, model: dict[str, int], rounds: int) -> tuple[list[Tim
         trainers[name].checkpointer.maybe_wait_for_saving()
 
     for trainer in trainers.values():
-        trainer.config.training.steps = 10**6
         trainer.metrics_processor.should_log = lambda _: False
     timings = [
         race({name: partial(work, name) for name in trainers}, rounds, step, finish)
