@@ -46,7 +46,7 @@ class WindowedTensor(torch.Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func is torch.ops.aten.detach.default:
-            return cls(*args[0]._kind, args[0]._parts)
+            return type(args[0])(*args[0]._kind, args[0]._parts)
         raise LayoutError(f"{args[0]!r} only points into a framework's memory, and has no {func}.")
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -126,7 +126,8 @@ class Masters:
         kinds = {torch.float32 if p.tensor in self._shares else p.tensor.dtype for p in pieces}
         if len(kinds) > 1:
             raise _mixed(pieces[0].name, "Only some are frozen")
-        return WindowedTensor(pieces[0].shape, kinds.pop(), parts)
+        whole: WindowedTensor = WindowedTensor(pieces[0].shape, kinds.pop(), parts)
+        return whole
 
     @torch.no_grad()
     def copy_to_model(self) -> None:

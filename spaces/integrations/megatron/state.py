@@ -53,7 +53,7 @@ class MegatronState(dict[str, Any]):
     ) -> None:
         if names not in ("hf", "megatron"):
             raise spaces.SettingError(f'`names` is {names!r}. Pass "hf" or "megatron".')
-        self._chunks = list(model) if isinstance(model, (list, tuple)) else [model]
+        self._chunks: list[Any] = list(model) if isinstance(model, (list, tuple)) else [model]
         bare = [_unwrapped(chunk, has_optimizer=optimizer is not None) for chunk in self._chunks]
         _check_vocabulary(bare[0], vocab_size)
         self._optimizer, self._masters = optimizer, Masters(optimizer)
@@ -160,7 +160,7 @@ def _unwrapped(chunk: Any, *, has_optimizer: bool) -> Any:
 
 
 def _check_vocabulary(model: Any, vocab_size: int | None) -> None:
-    padded = getattr(model, "vocab_size", vocab_size)
+    padded: Any = getattr(model, "vocab_size", vocab_size)
     if vocab_size is not None and (type(vocab_size) is not int or not 0 < vocab_size <= padded):
         raise spaces.SettingError(
             f"`vocab_size` is {vocab_size!r}, and the model has {padded} rows. Pass the number of "
