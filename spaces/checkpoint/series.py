@@ -14,7 +14,7 @@ from spaces.checkpoint import assignment
 from spaces.checkpoint.memory import files
 from spaces.checkpoint.memory.buffers import Buffers
 from spaces.checkpoint.memory.planning import MemoryRequest, PlanCache
-from spaces.checkpoint.memory.recovery import Attempt, Recovery
+from spaces.checkpoint.memory.recovery import Attempt, Recovery, saves_of_run
 from spaces.checkpoint.memory.restoring import Restore
 from spaces.checkpoint.memory.saving import MemorySave
 from spaces.checkpoint.run.line import Line
@@ -82,7 +82,8 @@ class Checkpoints:
         self._has_begun = False
         # Whether it has done that, or has tried a restore that found nothing.
         self._knows_memory = False
-        # Whether `close` also frees what dead jobs have left for this root.
+        # Whether `close` also frees what dead jobs have left for this root. A restore alone is not
+        # enough, since an evaluator may run between a job's death and its restart.
         self._is_heir = False
         self._has_warned = False
         # Steps that later saves do not delete, such as the best so far. They count towards `keep`.
@@ -184,6 +185,7 @@ class Checkpoints:
                 f"No step in memory can be persisted. {cause} Call `save` with the state instead."
             )
         recovery.warn(step)
+        self._is_heir |= self.restored_from == "memory"
         return None if step is None else int(step)
 
     def close(self) -> None:
@@ -242,8 +244,7 @@ class Checkpoints:
         self._buffers.restored(found.save)
         self._has_begun, self._line.later_bytes = True, found.later_bytes
         self.restored_from = "storage" if found.save is None else "memory"
-        if found.save is not None:
-            self._uses_memory = self._is_heir = True
+        self._uses_memory |= found.save is not None
         return found.step
 
     def _refuse_second_run(self, step: int) -> None:
@@ -260,11 +261,10 @@ class Checkpoints:
         """A job that has not restored must not save over the steps that another left in memory."""
         if self._knows_memory:
             return
-        saves = {found.save for found in self._buffers.folder.files() if found.save is not None}
-        marker = None
+        sealed = {found.save for found in self._buffers.folder.files() if found.save is not None}
+        saves = []
         with suppress(OSError):
-            marker = self._root.marker() if saves else None
-        saves = {save for save in saves if marker and marker.covers(save.line, save.id)}
+            saves = saves_of_run(self._root, sealed)
         if in_the_way := sorted({save.step for save in saves if save.step >= step}):
             raise self._line.refusal(step, in_the_way, " in memory")
         self._line.start([save.id for save in saves])

@@ -51,6 +51,8 @@ class Save(NamedTuple):
     line: str
     # How many different chunks the whole step has.
     chunks: int
+    # Whether the root had a whole step at the time.
+    follows_root: bool = False
 
 
 class Label(NamedTuple):

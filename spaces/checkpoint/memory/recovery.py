@@ -7,7 +7,7 @@ the intact chunks make up the step. Nothing here changes a file.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
@@ -73,13 +73,13 @@ class Recovery:
                 assert label.save is not None
                 found.setdefault(label.save, {}).setdefault(host, {})[name] = label
         with self._root.reachable():
-            marker = self._root.marker() if found or any(said[2] for said in surveys) else None
-        if marker is None:
-            return []
+            if not (found or any(said[2] for said in surveys)) or self._root.marker() is None:
+                return []
+            saves = saves_of_run(self._root, found)
         self.hear(cause for _, _, damage in surveys for cause in damage)
         attempts = []
-        for save in sorted(found, reverse=True):
-            if save.id not in self._tried and marker.covers(save.line, save.id):
+        for save in sorted(saves, reverse=True):
+            if save.id not in self._tried:
                 labels = [label for own in found[save].values() for label in own.values()]
                 if sum(label.chunks for label in labels) < save.chunks:
                     self._incomplete.add(save.step)
@@ -199,6 +199,16 @@ class Recovery:
         readers[name] = reader
         cause = f"the checksum of {abbreviate(list(map(repr, bad)))} does not match"
         return name, contents, intact, str(damaged(path, cause)) if bad else None
+
+
+def saves_of_run(root: Root, saves: Collection[Save]) -> list[Save]:
+    """Those that the root's marker covers. Deleting all of the root's steps also ends the run."""
+    marker = root.marker() if saves else None
+    if marker is None:
+        return []
+    is_bare = root.is_bare()
+    covered = (save for save in saves if marker.covers(save.line, save.id))
+    return [save for save in covered if not (is_bare and save.follows_root)]
 
 
 def _deal(found: dict[str, dict[str, Label]], hosts: Sequence[str]) -> list[tuple[str, bool, int]]:

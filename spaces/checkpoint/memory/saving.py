@@ -210,7 +210,8 @@ class MemorySave:
             self._warn(problem)
         else:
             line, number = self._line.admit_to_memory(self._request.step, kept, serial)
-            save = Save(self._request.step, number, secrets.token_hex(8), line, plan.distinct)
+            names = secrets.token_hex(8), line
+            save = Save(self._request.step, number, *names, plan.distinct, self._line.has_steps)
         fault_point("memory.assigned")
         for_all = kept, serial, plan.nbytes, plan.most_fetched, save
         return [

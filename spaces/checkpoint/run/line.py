@@ -72,6 +72,8 @@ class Line:
         self.damaged: set[int] = set()
         # An estimate of the bytes of the steps that the next save sets aside. All ranks have it.
         self.later_bytes = 0
+        # Whether the root has a whole step, as of the last save.
+        self.has_steps = False
         self._serial = 0
         self.start(())
 
@@ -131,6 +133,7 @@ class Line:
             numbers = self._root.numbers()
             self.check(step, numbers)
             self._set_aside(numbers)
+            self.has_steps = self.newest_in_root() is not None
             self._mark(kept)
         assert self._id is not None
         self._serial = max(self._serial, serial) + 1
@@ -158,6 +161,9 @@ class Line:
     def end(self) -> None:
         """Remove this job's marker, so that no host's leftovers count any more."""
         if self._id is not None:
+            if self._is_unwritten:
+                message = "Step %d was only in memory, and is freed. To keep one, call persist()."
+                _log.warning(message, self.in_memory)
             with suppress(OSError):
                 marker = self._root.marker()
                 if marker is not None and marker.line == self._id:
@@ -210,6 +216,7 @@ class Line:
             self._mark(())
             self.in_memory = None
         self._own, self._newest, self._is_unwritten = {step}, step, False
+        self.has_steps = True
         self.damaged.discard(step)
         self._delete_before(step)
 

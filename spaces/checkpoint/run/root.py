@@ -116,6 +116,11 @@ class Root:
             return Marker.decode((self.path / MARKER).read_bytes(MOST_BYTES))
         return None
 
+    def is_bare(self) -> bool:
+        """Whether the root has no folder of a step, not even of an abandoned one."""
+        names = (name.removeprefix("abandoned-") for name in self.path.names())
+        return not any(name.startswith("step-") for name in names)
+
     def set_marker(self, marker: Marker) -> None:
         if isinstance(self.path, LocalPath):
             self.path.path.mkdir(parents=True, exist_ok=True)

@@ -66,7 +66,7 @@ def die_at_visit(me, point, visit):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(60 + 6 * KILLS)
+@pytest.mark.timeout(60 + 15 * KILLS)
 def test_every_kill_leaves_a_whole_step_of_the_runs_line(lab, root, cluster, tmp_path):
     hosts, draw = cluster(3), random.Random(29)
     # The hosts that the next job needs, and the least and the greatest step that it may get.

@@ -142,6 +142,14 @@ def test_another_runs_steps_are_never_restored(job, root, memory, tmp_path):
     assert restore(job()) == (1, "memory") and steps_in(memory) == [1]
 
 
+def test_deleting_the_roots_steps_starts_the_run_afresh(job, root):
+    save(save(job(), 1, persist=True), 2, 3)
+    shutil.rmtree(root / "step-1")
+    assert restore(job()) == (None, None)
+    save(job(), 1)
+    assert restore(job()) == (1, "memory")
+
+
 def test_a_step_must_be_later_than_those_in_memory(job):
     first = save(job(), 5, 6)
     for step in 1, 6:
@@ -306,7 +314,7 @@ def test_the_files_are_private_and_a_shared_folder_is_refused(job, memory):
 
 
 @pytest.mark.parametrize("error", [ZeroDivisionError, SystemExit])
-def test_close_frees_the_memory_but_a_failed_block_keeps_it(job, root, memory, error):
+def test_close_frees_the_memory_but_a_failed_block_keeps_it(job, root, memory, error, caplog):
     with pytest.raises(error), job() as checkpoints:
         save(checkpoints, 1, 2)
         raise error
@@ -316,6 +324,7 @@ def test_close_frees_the_memory_but_a_failed_block_keeps_it(job, root, memory, e
     with job() as checkpoints:
         assert restore(checkpoints) == (2, "memory")
         checkpoints.save_async(state_of(3), 3, persist=False)
+    assert "Step 3 was only in memory" in caplog.text
     assert not list(memory.iterdir()) and not list(root.iterdir())
     assert restore(job()) == (None, None)
 
@@ -338,6 +347,17 @@ def test_an_evaluator_that_closes_leaves_a_running_jobs_memory(job):
         assert restore(evaluator) == (1, "memory")
     assert restore(job()) == (1, "memory")
     trainer.close()
+
+
+def test_an_evaluator_that_closes_leaves_a_dead_jobs_steps_for_its_restart(job, memory):
+    save(job(), 1)
+    await_death(memory)
+    with job() as evaluator:
+        assert restore(evaluator) == (1, "memory")
+    with job() as restarted:
+        assert restore(restarted) == (1, "memory")
+        assert restarted.persist() == 1
+    assert not steps_in(memory)
 
 
 def test_a_dead_jobs_files_expire_and_a_living_jobs_do_not(memory, tmp_path):
