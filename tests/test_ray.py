@@ -14,13 +14,12 @@ from benchmarks.hosts import NoNamespacesError, isolated
 EXAMPLE = Path(__file__).parents[1] / "examples" / "ray_reshard.py"
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(300)
-def test_ray_actors_reshard_a_model():
+def run_on_loopback(*arguments):
+    """Run a script that starts Ray, and give its output."""
     if importlib.util.find_spec("ray") is None:
         pytest.skip("needs ray")
     try:
-        command = isolated(sys.executable, EXAMPLE)
+        command = isolated(sys.executable, *arguments)
     except NoNamespacesError as error:
         pytest.skip(f"needs a private network namespace, to keep Ray on loopback: {error}")
     # Ray's socket paths would be too long under pytest's own temporary folder.
@@ -40,4 +39,11 @@ def test_ray_actors_reshard_a_model():
             timeout=280,
         )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.count("'local'") == 3 and "gives the same output" in done.stdout
+    return done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_ray_actors_reshard_a_model():
+    output = run_on_loopback(EXAMPLE)
+    assert output.count("'local'") == 3 and "gives the same output" in output
