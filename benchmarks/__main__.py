@@ -32,6 +32,7 @@ from benchmarks import (
     save,
     scale,
     sync,
+    torchtitan,
     trainer,
     training,
     transports,
@@ -79,6 +80,7 @@ REPORTS: dict[str, Callable[[bool], Table | str]] = {
     "vllm": frameworks.vllm_update,
     "torchft": frameworks.torchft_recovery,
     "trainer": trainer.checkpoints,
+    "torchtitan": _as_table(torchtitan.checkpoints),
     "cuda": cuda.everything,
 }
 
@@ -86,7 +88,7 @@ REPORTS: dict[str, Callable[[bool], Table | str]] = {
 def _report(name: str, smoke: bool) -> object:
     if name == "cuda" and not torch.cuda.is_available():
         return "Left out, for want of a GPU."
-    if name in ("vllm", "torchft", "nixl") and find_spec(name) is None:
+    if name in ("vllm", "torchft", "torchtitan", "nixl") and find_spec(name) is None:
         return f"Left out, as {name} is not installed."
     try:
         return REPORTS[name](smoke)
