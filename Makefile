@@ -73,6 +73,9 @@ test-gpu:
 bench: .venv/nixl .venv/peers
 	$(BIN)/python -m benchmarks
 
+bench-%: .venv/frameworks/%/ready
+	PYTHONPATH=$(CURDIR)/$(<D) $(BIN)/python -m benchmarks $*
+
 chart: .venv/chart
 	$(BIN)/python -m benchmarks.chart
 

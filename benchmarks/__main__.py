@@ -25,6 +25,7 @@ from benchmarks import (
     large_save,
     load,
     lora,
+    megatron,
     memory,
     pickles,
     reads,
@@ -37,6 +38,7 @@ from benchmarks import (
     training,
     transports,
     zero,
+    zero_engine,
 )
 from benchmarks.harness import Row, Table
 
@@ -80,15 +82,19 @@ REPORTS: dict[str, Callable[[bool], Table | str]] = {
     "vllm": frameworks.vllm_update,
     "torchft": frameworks.torchft_recovery,
     "trainer": trainer.checkpoints,
+    "deepspeed": _as_table(zero_engine.saves_and_resumes),
+    "megatron": _as_table(megatron.checkpoints),
     "torchtitan": _as_table(torchtitan.checkpoints),
     "cuda": cuda.everything,
 }
+# The tables that need the package of their name.
+_NEEDS_PACKAGE = ("vllm", "torchft", "deepspeed", "megatron", "torchtitan", "nixl")
 
 
 def _report(name: str, smoke: bool) -> object:
     if name == "cuda" and not torch.cuda.is_available():
         return "Left out, for want of a GPU."
-    if name in ("vllm", "torchft", "torchtitan", "nixl") and find_spec(name) is None:
+    if name in _NEEDS_PACKAGE and find_spec(name) is None:
         return f"Left out, as {name} is not installed."
     try:
         return REPORTS[name](smoke)

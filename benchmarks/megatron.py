@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import importlib
 import shutil
-import sys
 import tempfile
 import warnings
 from functools import partial
@@ -19,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 import spaces
-from benchmarks.harness import Row, Table, Timings, race, slowest
+from benchmarks.harness import Row, Timings, race, slowest
 
 # Of the distributed optimizer's formats, only this one needs no gather. It cannot change TP or PP.
 _FORMAT = {"distrib_optim_sharding_type": "dp_reshardable"}
@@ -135,7 +134,3 @@ def checkpoints(smoke: bool) -> list[Row]:
             Row.of(f"Megatron resume, {size}", timings, "resume", _LOAD, 2),
         ]
     return rows
-
-
-if __name__ == "__main__":
-    print(Table.of(checkpoints(smoke="--smoke" in sys.argv)))

@@ -1,6 +1,6 @@
 """Saving and resuming a DeepSpeed engine, beside its own save_checkpoint and load_checkpoint.
 
-It needs DeepSpeed on the path: `python -m benchmarks.zero_engine`, with `--smoke` for a quick try.
+It needs DeepSpeed on the path, where `make bench-deepspeed` puts it.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 import spaces
 from benchmarks import checkpoints
-from benchmarks.harness import Row, Table, Timings, race, slowest
+from benchmarks.harness import Row, Timings, race, slowest
 
 _SAVE, _LOAD = "`save_checkpoint`", "`load_checkpoint`"
 
@@ -92,7 +92,3 @@ def saves_and_resumes(smoke: bool) -> list[Row]:
             rows.append(Row.of(f"{work}: a save blocks", blocked, "ours", _SAVE, target=5))
             rows.append(Row.of(f"{work}: resume", resumed, "ours", _LOAD, target=2))
     return rows
-
-
-if __name__ == "__main__":
-    print(Table.of(saves_and_resumes("--smoke" in sys.argv)))
