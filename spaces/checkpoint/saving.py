@@ -195,6 +195,7 @@ class SaveCall:
                 try:
                     request.detach(task.state, queue.size)
                 except Exception as error:
+                    task.state.release()
                     task.state = error
             queue.start(task, self._counters, run)
             if last_outcome.unseen_failure is not None and not task.await_agreement():

@@ -36,10 +36,11 @@ Watched = Mapping[str, list[torch.Tensor]]
 def stepped_entries(tree: Tree) -> Watched:
     """The entries that only an optimizer's step changes.
 
-    If the state has optimizers, any other parameter may be a moving average that the job updates
-    by hand. An embedding with `max_norm` changes its weight in the forward pass.
+    A parameter that no optimizer has may be a moving average that the job updates by hand. An
+    embedding with `max_norm` changes its weight in the forward pass.
     """
-    groups = [group for optimizer in tree.optimizers.values() for group in optimizer.param_groups]
+    optimizers = list(tree.optimizers.values()) or hooks.all_optimizers()
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     trained = {id(param): param for group in groups for param in group["params"]}
     flat = {p.untyped_storage().data_ptr() for p in trained.values() if type(p) in PLAIN}
     parts = (part for module in tree.modules.values() for part in module.modules())

@@ -116,6 +116,23 @@ def test_a_change_by_hand_fails_the_save_and_is_never_restored(root, memory):
     assert_restores(root, memory, expected)
 
 
+def test_an_average_is_copied_at_once_even_if_the_optimizer_is_not_saved(root, memory):
+    state, checkpoints = make(0), Checkpoints(root, memory=memory)
+    models, weight = {key: state[key] for key in ("model", "average")}, state["average"][0].weight
+    expected = weight.detach().clone()
+    with slow_background():
+        checkpoints.save_async(models, 1, persist=False, overlap=True)
+        weight.data.add_(1)
+    assert checkpoints.restore(models) == 1 and torch.equal(weight, expected)
+
+
+def test_a_call_whose_copy_fails_leaves_no_copy_for_the_next_step(root, memory):
+    state, checkpoints = make(0), Checkpoints(root, memory=memory)
+    with inject("memory.copied", lambda: 1 / 0):
+        assert checkpoints.save_async(state, 1, persist=False, overlap=True).exception()
+    assert not any(isinstance(one, LateCopies) for one in hooks._listeners)
+
+
 def test_an_embedding_that_renormalises_is_copied_at_once(root, memory):
     model, checkpoints = nn.Embedding(3, 4, max_norm=0.1), Checkpoints(root, memory=memory)
     expected = model.weight.detach().clone()
