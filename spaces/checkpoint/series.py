@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 from contextlib import suppress
 from functools import partial
@@ -82,9 +83,9 @@ class Checkpoints:
         self._has_begun = False
         # Whether it has done that, or has tried a restore that found nothing.
         self._knows_memory = False
-        # Whether `close` also frees what dead jobs have left for this root. A restore alone is not
-        # enough, since an evaluator may run between a job's death and its restart.
-        self._is_heir = False
+        # The last step of dead jobs that `close` also frees. A job that has not saved frees only
+        # what it has persisted, since an evaluator may run between a job's death and its restart.
+        self._heir_up_to: float | None = None
         self._has_warned = False
         # Steps that later saves do not delete, such as the best so far. They count towards `keep`.
         self.protected: set[int] = set()
@@ -113,7 +114,7 @@ class Checkpoints:
         """
         call, step = SaveCall(self._space), _step(step)
         self._look_at_memory(step)
-        self._has_begun = self._knows_memory = self._is_heir = True
+        self._has_begun, self._knows_memory, self._heir_up_to = True, True, math.inf
         report = call.make(state, self._request(step)).result()
         self._line.later_bytes = 0
         return report
@@ -146,7 +147,7 @@ class Checkpoints:
                 detach=lambda own, size: own.detach(copies.divide, size, overlapped=overlap)
             )
         future, self._pending = call.make(state, request), call.task
-        self._has_begun = self._knows_memory = self._is_heir = True
+        self._has_begun, self._knows_memory, self._heir_up_to = True, True, math.inf
         future.add_done_callback(partial(_note_end, self._line))
         return future
 
@@ -185,7 +186,8 @@ class Checkpoints:
                 f"No step in memory can be persisted. {cause} Call `save` with the state instead."
             )
         recovery.warn(step)
-        self._is_heir |= self.restored_from == "memory"
+        if self.restored_from == "memory" and self._heir_up_to != math.inf:
+            self._heir_up_to = step
         return None if step is None else int(step)
 
     def close(self) -> None:
@@ -199,7 +201,7 @@ class Checkpoints:
             self._pending.wait()
             if not self._pending.future.was_seen:
                 self.wait()
-        if self._buffers.free(leftovers=self._is_heir):
+        if self._buffers.free(leftovers_up_to=self._heir_up_to):
             self._line.end()
 
     def wait(self) -> None:
@@ -240,7 +242,8 @@ class Checkpoints:
             self._buffers.restored(None)
             return None
         self._ranks.queue().positions.forget_steps()
-        self._line.restored(found.step, found.later, None if found.save is None else found.save.id)
+        save_id = None if found.save is None else found.save.id
+        self._line.restored(found.step, found.later, save_id, is_chosen=step is not None)
         self._buffers.restored(found.save)
         self._has_begun, self._line.later_bytes = True, found.later_bytes
         self.restored_from = "storage" if found.save is None else "memory"

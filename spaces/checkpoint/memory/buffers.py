@@ -96,8 +96,9 @@ class Buffers:
         """Note that a save is whole on all hosts, and free what earlier jobs have left.
 
         The files that the job restored from are left for one more save, which takes them over.
+        A job that has not restored has kept all saves that it found, and has no use for so many.
         """
-        earlier = self.kept
+        earlier = self.kept if len(self.kept) == 1 else frozenset()
         self.keep([save.id], save.serial)
         if self._sweeps:
             self._sweeps -= 1
@@ -143,8 +144,8 @@ class Buffers:
         parts, self._own = [*self._own[False], *self._own[True]], {False: [], True: []}
         return [part.path for part in parts]
 
-    def free(self, *, leftovers: bool) -> bool:
-        """Remove this rank's files, and with `leftovers` those of the root's dead jobs.
+    def free(self, *, leftovers_up_to: float | None) -> bool:
+        """Remove this rank's files, and what the root's dead jobs have left up to that step.
 
         In a forked child, it does nothing and gives False.
         """
@@ -152,8 +153,8 @@ class Buffers:
             return False
         for path in self.let_go():
             path.unlink(missing_ok=True)
-        if leftovers:
-            self.folder.free_dead()
+        if leftovers_up_to is not None:
+            self.folder.free_dead(leftovers_up_to)
         self.restored(None)
         return True
 

@@ -15,6 +15,7 @@ import errno
 import fcntl
 import hashlib
 import io
+import math
 import os
 import stat
 import struct
@@ -173,9 +174,13 @@ class Folder(NamedTuple):
                 return list(filter(None, map(look, sorted(self.path.glob(f"*{SUFFIX}")))))
         return []
 
-    def free_dead(self) -> int:
-        """Remove the files that no living job has, and give their bytes."""
-        freed = sum(found.nbytes for found in self.files() if found.free_if_dead())
+    def free_dead(self, up_to: float = math.inf) -> int:
+        """Remove the files that no living job has, and give their bytes.
+
+        The files of steps after `up_to` stay.
+        """
+        files = (found for found in self.files() if not found.save or found.save.step <= up_to)
+        freed = sum(found.nbytes for found in files if found.free_if_dead())
         for folder in self.path, self.path.parent:
             with suppress(OSError):
                 folder.rmdir()
@@ -190,7 +195,8 @@ class Folder(NamedTuple):
 def folders(memory: Path) -> Iterator[Folder]:
     """This user's folders, one for each root."""
     with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-        yield from map(Folder, sorted(_own_folder(memory).iterdir()))
+        if _is_private(_own_folder(memory)):
+            yield from map(Folder, sorted(_own_folder(memory).iterdir()))
 
 
 def free_expired(beside: Folder) -> None:

@@ -57,6 +57,8 @@ class Line:
         self._root, self._keep = root, keep
         # The step that was restored. It is None again once the next save has been admitted.
         self._restored: int | None = None
+        # Whether the job named that step, which may then be older than the newest in memory.
+        self._is_chosen = False
         # The steps that this job may overwrite: the last that it restored or committed, and those
         # that it has begun to save since.
         self._own: set[int] = set()
@@ -89,7 +91,9 @@ class Line:
         # Whether the newest step in memory was saved after the root's step of its number.
         self._is_unwritten = False
 
-    def restored(self, step: int, later: Mapping[int, Hashable], save_id: str | None) -> None:
+    def restored(
+        self, step: int, later: Mapping[int, Hashable], save_id: str | None, *, is_chosen: bool
+    ) -> None:
         """Note that this step was restored, from the save in memory that has this id if any.
 
         `later` has the stamps of the root's steps after it.
@@ -97,6 +101,7 @@ class Line:
         self.start([] if save_id is None else [save_id])
         self._newest, self.in_memory = step, None if save_id is None else step
         self._restored, self._own, self._later = step, {step}, dict(later)
+        self._is_chosen = is_chosen
         self.damaged.discard(step)
         # A run that has gone back may use the folders of old steps again.
         self._settled.clear()
@@ -190,13 +195,14 @@ class Line:
         """Check the step and make room for it, before anything of it is written.
 
         A copy of a step in memory may be made for another job, whose line it must leave alone.
+        Only after a restore that may have gone back does the copy end that line.
         """
         if self.in_memory is not None and step < self.in_memory and not as_copy:
             raise self.refusal(step, [self.in_memory], " in memory")
         numbers = self._root.numbers()
         self.check(step, numbers)
         abandoned = self._set_aside(numbers)
-        if self._restored is not None or not as_copy:
+        if not as_copy or (self._restored is not None and self._is_chosen):
             self._abandon_memory()
         self._numbers = [other for other in numbers if other not in abandoned]
         self._own.add(step)

@@ -13,6 +13,7 @@ import torch
 import spaces
 from spaces import CheckpointError, Checkpoints
 from spaces.checkpoint.memory import files
+from spaces.checkpoint.run import line
 from spaces.checkpoint.save import task
 from spaces_core.faults import inject
 from tests.checkpoint.memory.jobs import check, file_of, files_in, flip, state_of, steps_in
@@ -358,6 +359,35 @@ def test_an_evaluator_that_closes_leaves_a_dead_jobs_steps_for_its_restart(job, 
         assert restore(restarted) == (1, "memory")
         assert restarted.persist() == 1
     assert not steps_in(memory)
+
+
+def test_an_evaluator_that_persists_its_step_costs_the_trainer_no_later_one(job, memory):
+    trainer = save(job(), 1)
+    with job() as evaluator:
+        assert restore(evaluator) == (1, "memory") and evaluator.persist() == 1
+        # In a process of its own, the trainer would not hear of a new marker.
+        line._marked[trainer._root.path] = trainer._line._id
+        save(trainer, 2, 3)
+        assert restore(job()) == (3, "memory")
+        del trainer
+        await_death(memory)
+    assert restore(job()) == (3, "memory")
+
+
+def test_jobs_that_go_on_without_a_restore_do_not_pile_up_files(job, memory):
+    for step in range(1, 7):
+        save(job(), step)
+        assert len(files_in(memory)) <= 2
+    assert restore(job()) == (6, "memory")
+
+
+def test_nothing_is_removed_through_a_link_in_place_of_the_users_folder(job, memory, tmp_path):
+    empty = tmp_path / "home" / "empty"
+    empty.mkdir(parents=True), memory.mkdir()
+    (memory / f"tensor-spaces-{os.geteuid()}").symlink_to(empty.parent)
+    with pytest.raises(CheckpointError, match="only this user can open"):
+        save(job(), 1)
+    assert list(empty.parent.iterdir()) == [empty]
 
 
 def test_a_dead_jobs_files_expire_and_a_living_jobs_do_not(memory, tmp_path):
