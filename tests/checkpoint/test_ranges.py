@@ -110,9 +110,10 @@ def test_stock_records_that_are_not_row_major_load_right(tmp_path):
     assert all(same_bits(loaded[key], tensor) for key, tensor in state.items())
 
 
-@pytest.mark.parametrize("kind", SAVERS)
+@pytest.mark.parametrize("kind", [*SAVERS, "bin"])
 def test_a_large_tensor_is_cast_and_compared_in_little_memory(lab, tmp_path, kind):
-    SAVERS[kind]({"x": torch.rand(6000, 1) + torch.rand(6000)}, tmp_path)
+    save = SAVERS.get(kind, lambda state, path: torch.save(state, path / "pytorch_model.bin"))
+    save({"x": torch.rand(6000, 1) + torch.rand(6000)}, tmp_path)
 
     def run(me):
         targets = torch.ones(6000, 6000), torch.ones(6000, 6000, dtype=torch.bfloat16).T
