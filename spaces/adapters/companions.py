@@ -154,8 +154,9 @@ def kept(model: Any) -> Companions | None:
 
 def of(model: Any) -> Companions | None:
     """The files that a load has given the model, or else those where `from_pretrained` found it."""
-    # Only from_pretrained sets this. Another model's path may be any text from a config.json.
-    is_pretrained = getattr(model, "_weight_conversions", None) is not None
+    # Only from_pretrained sets these, and it removes the first if it dequantizes. Another model's
+    # path may be any text from a config.json.
+    is_pretrained = hasattr(model, "_weight_conversions") or "is_quantized" in vars(model)
     if kept(model) is None and is_pretrained and model.name_or_path:
         keep_from(model, model.name_or_path, partial(_at_origin, str(model.name_or_path)))
     return kept(model)

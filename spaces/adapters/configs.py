@@ -11,13 +11,14 @@ import math
 import re
 import reprlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from spaces.adapters.scales import is_quantized
 from spaces_core.documents import parse_json
 from spaces_core.errors import LimitError, SettingError, SpacesError
 from spaces_core.limits import check_amount
@@ -78,18 +79,24 @@ def build(settings: Mapping[str, Any], tensors: int = 0) -> Any:
         raise SettingError(f"{CONFIG} does not build a {name}: {_cause(error, safe)}.") from None
 
 
-def for_export(text: str, *, is_quantized: bool) -> str:
+def for_export(text: str, tensors: Collection[Any]) -> str:
     """The config without the settings that were only true of the files that it came with."""
-    stale = {"transformers_weights", *(() if is_quantized else ["quantization_config"])}
+
+    def is_stale(name: str, value: Any) -> bool:
+        if name == "quantization_config":
+            return not is_quantized(value, tensors)
+        return name == "transformers_weights"
 
     def cleaned(value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        return {name: cleaned(item) for name, item in value.items() if name not in stale}
+        return {name: cleaned(item) for name, item in value.items() if not is_stale(name, item)}
 
-    if not any(f'"{name}"' in text for name in stale):
+    if '"quantization_config"' not in text and '"transformers_weights"' not in text:
         return text
-    return json.dumps(cleaned(parse(text)), indent=2) + "\n"
+    settings = parse(text)
+    kept = cleaned(settings)
+    return text if kept == settings else json.dumps(kept, indent=2) + "\n"
 
 
 def _made_safe(name: str, value: Any) -> Any:

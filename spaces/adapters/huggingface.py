@@ -18,6 +18,7 @@ from torch import nn
 from spaces.adapters import configs, deepspeed, fsdp2
 from spaces.adapters.conversions import trace
 from spaces.adapters.modules import WRAPPED, submodules
+from spaces.adapters.renamings import add_rules_for_scales, transforms_of
 from spaces.adapters.shards import loaded_class
 from spaces_client.plan.views import View
 from spaces_core.dtypes import dtype_name
@@ -145,10 +146,9 @@ def _find_keys(
     Returns two dicts. The first gives each saved key's own key, and the pattern of its converter if
     it has one. The second gives the converter of each pattern.
     """
-    from transformers import conversion_mapping
     from transformers import core_model_loading as loading
 
-    transforms = conversion_mapping.get_model_conversion_mapping(model)
+    transforms = transforms_of(model, own)
     renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
     converters = [one for one in transforms if isinstance(one, loading.WeightConverter)]
     base = model.base_model_prefix, dict.fromkeys(own, True)
@@ -215,6 +215,7 @@ def to_files(
     tied = (pair for pair in ties(model).items() if set(pair) <= own.keys())
     dropped = {key for key, other in tied if are_one(key, other)} | never_saved(model)
     model = bare_twin(model)
+    add_rules_for_scales(model, own)
     kept = {key: view for key, view in own.items() if key not in dropped}
     return _trace(model, lambda all: revert_weight_conversion(model, all), kept, "save_pretrained")
 

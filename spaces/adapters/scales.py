@@ -5,7 +5,8 @@ A quantized weight is stored as codes, which mean nothing without the scales bes
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from spaces_core.dtypes import ITEMSIZE
 
@@ -26,6 +27,20 @@ _FOR_ACTIVATIONS = ("activation_scale", "input_scale", "qscale_act")
 def is_coded(shape: Sequence[int], dtype: str) -> bool:
     """Whether a tensor has the form of a quantized weight."""
     return len(shape) >= 2 and dtype in CODE_DTYPES
+
+
+def is_quantized(settings: Any, tensors: Iterable[Any]) -> bool:
+    """Whether a `quantization_config` is true of tensors, which have a shape and a dtype's name.
+
+    A model keeps that setting after a load that has dequantized its weights.
+    """
+    if not settings:
+        return False
+    fields = settings if isinstance(settings, dict) else getattr(settings, "__dict__", {})
+    # These methods have codes of one byte, so wider integers are some table of the model's own.
+    has_bytes = fields.get("quant_method") in ("fp8", "mxfp8", "mxfp4")
+    dtypes = {one.dtype for one in tensors if is_coded(one.shape, one.dtype)}
+    return any(ITEMSIZE[dtype] == 1 or not has_bytes for dtype in dtypes)
 
 
 def mentions_scales(text: str) -> bool:

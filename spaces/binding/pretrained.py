@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 
 from spaces.adapters import huggingface
 from spaces.adapters.conversions import without_padding
-from spaces.adapters.scales import is_coded
+from spaces.adapters.scales import is_quantized
 from spaces.sources.space import source_of
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor, view_of
@@ -37,8 +37,7 @@ def pretrained_views(views: Mapping[str, RemoteTensor], config: str) -> dict[str
         return {}
     source = source_of(next(iter(views.values())))
     given = {key: view_of(tensor, source.begin()) for key, tensor in views.items()}
-    is_quantized = any(is_coded(view.shape, view.dtype) for view in given.values())
-    if is_quantized and getattr(model.config, "quantization_config", None):
+    if is_quantized(getattr(model.config, "quantization_config", None), given.values()):
         return dict(views)
     own = {
         key: View.whole(TensorInfo(key, tuple(tensor.shape), dtype_name(tensor.dtype)))

@@ -15,7 +15,7 @@ import torch
 from spaces.adapters import configs, huggingface, precision
 from spaces.adapters.conversions import padding, windows
 from spaces.adapters.peft import ADAPTER_CONFIG
-from spaces.adapters.scales import is_coded
+from spaces.adapters.scales import is_quantized
 from spaces.checkpoint import assignment
 from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces.checkpoint.save.batches import WriteBatcher
@@ -91,8 +91,7 @@ class ModelExport(NamedTuple):
 
     def _check_complete(self, model: Any) -> None:
         # A quantized model's files have keys that its config alone does not tell.
-        is_quantized = any(is_coded(view.shape, view.dtype) for view in self.views.values())
-        if is_quantized and getattr(model.config, "quantization_config", None):
+        if is_quantized(getattr(model.config, "quantization_config", None), self.views.values()):
             return
         if missing := huggingface.missing_keys(model, self.views):
             raise TensorNotFoundError(

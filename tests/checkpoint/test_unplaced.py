@@ -126,9 +126,13 @@ def test_a_hugging_face_folder_may_hold_extras_but_no_lost_layers(tmp_path):
         return LlamaForCausalLM(config)
 
     (saved := llama(attention_bias=True)).save_pretrained(tmp_path)
-    for model in (llama(1, attention_bias=True), llama()):
-        with pytest.raises(spaces.LayoutError, match="no place"):
-            spaces.load(model, tmp_path)
+    unnormed = llama(attention_bias=True)
+    del unnormed.model.layers[1].input_layernorm
+    for model in (llama(1, attention_bias=True), llama(), unnormed):
+        # The base model has other keys than the folder, and lacks the head on purpose.
+        for target in (model, model.model):
+            with pytest.raises(spaces.LayoutError, match="no place"):
+                spaces.load(target, tmp_path)
     extras = ("model.layers.2.draft.weight", "model.layers.0.mlp.old_buffer")
     file = tmp_path / "model.safetensors"
     save_file(load_file(file) | {key: torch.ones(1) for key in extras}, file)

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import spaces
+from benchmarks.harness import reset_peak_mib, resident_mib
 from spaces import DtypeError
 from spaces.adapters.shards import BoxShard
 from spaces.sources.quantized import decoding
@@ -15,6 +16,7 @@ from spaces.sources.quantized import source as quantized_source
 from spaces_core.faults import inject
 from spaces_core.geometry.boxes import Box
 from tests.caps import capped
+from tests.checkpoint.test_safetensors import load_folder
 from tests.data import same_bits
 from tests.sources.quantized_folders import (
     FP8,
@@ -80,11 +82,38 @@ def test_a_dequantized_model_is_not_saved_as_a_quantized_one(tmp_path):
     folder = make("blocks", tmp_path / "folder")
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
     spaces.load(model, folder)
+    model.register_buffer("table", torch.zeros(2, 2, dtype=torch.int32))
     spaces.save(model, tmp_path / "out", format="hf")
     assert "quantization_config" not in (tmp_path / "out" / "config.json").read_text()
     assert_same(
         from_pretrained(tmp_path / "out").state_dict(), from_pretrained(folder).state_dict()
     )
+
+
+def test_a_model_that_transformers_has_dequantized_keeps_its_tokenizer(tmp_path):
+    folder = make("blocks", tmp_path / "folder")
+    (folder / "tokenizer.json").write_text("{}")
+    spaces.save(from_pretrained(folder), tmp_path / "out", format="hf")
+    assert (tmp_path / "out" / "tokenizer.json").read_text() == "{}"
+
+
+def test_a_model_with_too_few_layers_is_refused(tmp_path):
+    with pytest.raises(spaces.LayoutError, match="'model.layers.1.*no place"):
+        spaces.load(build("llama"), make("blocks", tmp_path, num_hidden_layers=2))
+
+
+@pytest.mark.parametrize(("kind", "block"), [("llama", (16, 32)), ("mixtral", (32, 16))])
+def test_a_model_in_fp8_loads_and_exports_the_codes_and_scales(tmp_path, kind, block):
+    from transformers import FineGrainedFP8Config
+    from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+
+    folder, model = fp8_folder(tmp_path / "folder", kind, block), build(kind)
+    model.config.quantization_config = settings = FineGrainedFP8Config(weight_block_size=block)
+    replace_with_fp8_linear(model, ["lm_head"], settings, pre_quantized=True).to_empty(device="cpu")
+    assert spaces.load(model, folder).unused == []
+    spaces.save(model, tmp_path / "out", format="hf")
+    assert_same(load_folder(tmp_path / "out"), load_folder(folder))
+    assert "quantization_config" in (tmp_path / "out" / "config.json").read_text()
 
 
 @pytest.mark.slow
@@ -277,14 +306,18 @@ def test_an_interrupt_ends_the_load_and_the_next_one_works(tmp_path):
     assert torch.equal(state["a.weight"], weight)
 
 
-def test_a_large_weight_needs_little_memory(tmp_path):
-    shape = 16384, 8192
-    codes = torch.full(shape, 0x38, dtype=torch.uint8).view(FP8)
-    write(tmp_path, {"w": codes, "w_scale_inv": torch.full((128, 64), 3.0)})
-
-    def peak():
-        with open("/proc/self/status") as status:
-            return int(status.read().partition("VmHWM:")[2].split()[0]) << 10
+@pytest.mark.parametrize("scheme", ["fp8", "mxfp4"])
+def test_a_large_weight_needs_little_memory(tmp_path, scheme):
+    """The codes alone have 96 MiB."""
+    if scheme == "fp8":
+        shape = 1, 12288, 8192
+        codes = torch.full(shape, 0x38, dtype=torch.uint8).view(FP8)
+        write(tmp_path, {"w_proj": codes, "w_proj_scale_inv": torch.full((1, 96, 64), 4.0)})
+    else:
+        shape, grid = (1, 16384, 12288), (1, 12288, 512)
+        codes = torch.full((*grid, 16), 0x22, dtype=torch.uint8)
+        scales = torch.full(grid, 129, dtype=torch.uint8)
+        write(tmp_path, {"w_proj_blocks": codes, "w_proj_scales": scales})
 
     def run():
         from spaces.storage.local import LocalPath
@@ -292,13 +325,14 @@ def test_a_large_weight_needs_little_memory(tmp_path):
         LocalPath.threads = 16
         out = torch.ones(shape, dtype=torch.bfloat16)
         # The first load imports modules.
-        spaces.load({"w": BoxShard(shape, Box((0, 0), (1, 8192)), out[:1])}, tmp_path)
-        before = peak()
-        spaces.load({"w": out}, tmp_path)
-        return peak() - before, out.min().item(), out.max().item()
+        row = BoxShard(shape, Box((0, 0, 0), (1, 1, shape[2])), out[:, :1])
+        spaces.load({"w_proj": row}, tmp_path)
+        before = reset_peak_mib()
+        spaces.load({"w_proj": out}, tmp_path)
+        return resident_mib("VmHWM") - before, out.min().item(), out.max().item()
 
     extra, *values = capped(run, memory=2 << 30, seconds=20)
-    assert values == [3, 3] and extra < 64 << 20
+    assert values == [4, 4] and extra < 64
 
 
 @pytest.mark.gpu

@@ -8,13 +8,16 @@ A model that was built with other settings lacks the last layers, or something i
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from itertools import accumulate
 
 from torch import nn
 
 from spaces.adapters import huggingface, modules
 from spaces.adapters.groups import ranks_replicating, ranks_sharing
+from spaces.adapters.renamings import names_within
+from spaces.adapters.scales import mentions_scales
 from spaces.checkpoint.load.naming import KeyMatch
 from spaces.checkpoint.state.containers import is_module_state_dict
 from spaces.checkpoint.state.tree import Tree
@@ -22,7 +25,7 @@ from spaces.sources.paths import Path, stem_of
 
 _NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 # What is no mere extra in a published folder. Old folders call an attention's mask its bias.
-_TRAINED = re.compile(r"(?<!attn)(?<!attention)\.bias$|\.lora_")
+_TRAINED = re.compile(r"(?<!attn)(?<!attention)\.bias$|\.weight$|\.lora_")
 
 
 def lost_keys(tree: Tree, saved: KeyMatch, path: Path, keys: Collection[str]) -> list[str]:
@@ -33,10 +36,13 @@ def lost_keys(tree: Tree, saved: KeyMatch, path: Path, keys: Collection[str]) ->
         return list(keys)
     own = {key[len(stem) :]: e.value for key, e in tree.entries.items() if key.startswith(stem)}
     present = {place for key in own for place in _places_above(key)}
+    is_published = saved.contents.source.is_pretrained
+    models = huggingface.models_in(module) if is_published and module is not None else {}
+    renamed = _renamed(models, [key[len(stem) :] for key in keys])
     # For each key, the outermost part of it that the node lacks.
     gaps = {
-        key: next((at for at in _places_above(key[len(stem) :]) if at not in present), "")
-        for key in keys
+        key: next((at for at in _places_above(name) if at not in present), "")
+        for key, name in zip(keys, renamed)
     }
     if is_model and not saved.prefix + stem:
         keys = [key for key in keys if not _lies_beside_a_model(saved, key, gaps[key])]
@@ -44,20 +50,36 @@ def lost_keys(tree: Tree, saved: KeyMatch, path: Path, keys: Collection[str]) ->
     last_layers = _last_layers(set(gaps.values()), present)
     inner = {gap for gap in gaps.values() if _is_inside_a_layer(gap)}
     ends = set(gaps.values()) - last_layers - inner
-    is_cut = module is not None and not _placeholders(module).isdisjoint(ends | last_layers)
-    if saved.contents.source.is_pretrained and module is not None and huggingface.models_in(module):
+    removed = set() if module is None else _placeholders(module)
+    is_cut = not removed.isdisjoint(ends | last_layers)
+    is_part = is_cut or bool(ends and _may_be_a_stage(tree, module, own.values()))
+    if models:
         # Published files hold extras that `from_pretrained` skips too, such as old buffers, or a
         # layer of another kind for drafting tokens.
         taken = {_NUMBER.sub("", name) for name in saved.used}
         usual = {key for key in keys if _NUMBER.sub("", str(saved.origins[key])) in taken}
-        extras = {gaps[key] for key in keys if key not in usual}
-        lost = set() if ends or is_cut else last_layers - extras
-        lost |= {gap for key, gap in gaps.items() if gap in inner and _TRAINED.search(key)}
-    elif is_cut or (ends and _may_be_a_stage(tree, module, own.values())):
+        # A load that dequantizes does not count the scales as used.
+        extras = {gaps[key] for key in keys if key not in usual and not mentions_scales(key)}
+        lost = set() if is_part else last_layers - extras
+        trained = {gap for key, gap in gaps.items() if _TRAINED.search(key)}
+        lost |= (trained & inner) - removed
+    elif is_part:
         lost = inner
     else:
         return list(keys)
     return [key for key in keys if gaps[key] in lost]
+
+
+def _renamed(models: Mapping[str, nn.Module], keys: list[str]) -> list[str]:
+    """The keys of a folder under the names that its transformers models, by prefix, would use."""
+    names: dict[str, str] = {}
+    for prefix, model in models.items():
+        inside = [key[len(prefix) :] for key in keys if key.startswith(prefix)]
+        # transformers 4 does not list its renamings.
+        with suppress(ImportError):
+            found = names_within(huggingface.bare_twin(model), inside)
+            names |= {prefix + key: prefix + name for key, name in found.items()}
+    return [names.get(key, key) for key in keys]
 
 
 def _places_above(key: str) -> Iterable[str]:

@@ -14,7 +14,6 @@ from typing import Any, ClassVar
 
 from spaces.adapters import companions, configs
 from spaces.adapters.huggingface import CONFIG, GENERATION_CONFIG
-from spaces.adapters.scales import is_coded
 from spaces.checkpoint.assignment import Assignment
 from spaces.checkpoint.writers.base import CheckpointWriter, IndexContents, Write, WriteChunk
 from spaces.sources.dcp import metadata as dcp_metadata
@@ -175,9 +174,7 @@ class HuggingFaceWriter(SafetensorsWriter):
     def _add_files(self, contents: IndexContents) -> None:
         texts, others = checked_files(contents.models.get("", {}))
         if CONFIG in texts:
-            metas = contents.chosen.contents.values()
-            is_quantized = any(is_coded(meta.shape, meta.dtype) for meta in metas)
-            texts[CONFIG] = configs.for_export(texts[CONFIG], is_quantized=is_quantized)
+            texts[CONFIG] = configs.for_export(texts[CONFIG], contents.chosen.contents.values())
         if others and (self.folder / companions.TOKENIZER_CONFIG).exists():
             # The user has saved a tokenizer here, which must not be mixed with another.
             others = {name: data for name, data in others.items() if "processor" in name}
