@@ -187,9 +187,14 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
             # Trainer's next save expects an entry for each, which another framework's step lacks.
             if isinstance(callback, ExportableState):
                 state.stateful_callbacks.setdefault(type(callback).__name__, callback.state())
+        checkpoints, best = self.__run.checkpoints, found.record.get("best")
+        is_from_memory = found.path is None and checkpoints.restored_from == "memory"
+        if is_from_memory and found.record.get("persist"):
+            # The last job may have died while it wrote this step, which may be the best.
+            checkpoints.protected = set() if best is None else {best}
+            checkpoints.persist()
         # Trainer forgets a best step that is in a bucket, or whose root has moved.
-        best = found.record.get("best")
-        if found.path is None and best is not None and best in self.__run.checkpoints.steps():
+        if found.path is None and best is not None and best in checkpoints.steps():
             state.best_model_checkpoint = self.__run.path_of(best)
         batch, saved = self.get_total_train_batch_size(self.args), found.record.get("batch")
         if saved not in (None, batch) and not self.args.ignore_data_skip:
@@ -325,6 +330,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
             "names": self.__names,
             "scheduler": self.__scheduler_kind(),
             "best": best,
+            "persist": persist,
         }
         if files:
             record["files"] = {self.args.process_index: files}

@@ -144,6 +144,25 @@ def test_the_best_step_outlasts_the_limit_and_a_resume(one, two, tmp_path, reque
     assert steps_in(root) == [2, 7]
 
 
+def test_a_best_step_that_had_only_reached_memory_is_still_loaded(one, tmp_path):
+    def die_before_the_commit(me, options):
+        from spaces_core.faults import inject
+
+        def commit():
+            if steps_in(tmp_path):
+                raise OSError("The job was killed.")
+
+        with inject("save.commit", commit), pytest.raises(spaces.CheckpointError, match="killed"):
+            train_for_the_best(me, tmp_path, options | {"stop": 2})
+
+    options = {"own": {"persist_steps": 9, "checkpoint_options": {"memory": tmp_path / "shm"}}}
+    one.run(die_before_the_commit, options)
+    assert steps_in(tmp_path) == [1]
+    result, _ = one.run(train_for_the_best, tmp_path, options | {"resume": True})
+    assert (result.first, result.best) == (2, f"{tmp_path}/step-2")
+    assert steps_in(tmp_path) == [1, 2, 7]
+
+
 def test_a_path_goes_back_or_starts_a_branch(one, tmp_path):
     whole = run(one, tmp_path / "a", model=RANDOM)
     assert steps_in(tmp_path / "a") == list(range(1, 8))
