@@ -162,7 +162,14 @@ class Checkpoints:
             return int(own * (1 if accelerator.split_batches else accelerator.num_processes))
 
     def _schedulers(self) -> list[Any]:
-        return list(vars(self._accelerator)["_schedulers"])
+        """accelerate does not list a scheduler that only DeepSpeed's config asks for."""
+        own = vars(self._accelerator)
+        found = list(own["_schedulers"])
+        if self._accelerator.distributed_type == "DEEPSPEED":
+            listed = [None, *map(_runs.unwrapped, found)]
+            inner = (getattr(engine, "lr_scheduler", None) for engine in own["_models"])
+            found += (scheduler for scheduler in inner if scheduler not in listed)
+        return found
 
     def _pace(self, scheduler: Any) -> tuple[int, int]:
         """How often accelerate steps a scheduler for each optimizer step, and has done so far."""
@@ -185,7 +192,7 @@ class Checkpoints:
         kinds = {
             "model": own["_models"],
             "optimizer": own["_optimizers"],
-            "scheduler": own["_schedulers"],
+            "scheduler": self._schedulers(),
             "loader": map(spaces.PerRank, loaders),
             "custom": (spaces.PerRank(one, resize=_from_rank_0) for one in own["_custom_objects"]),
             "scaler": filter(None, [self._accelerator.scaler]),

@@ -36,8 +36,7 @@ def prepare(seed=0, dropout=0.0, fsdp=False, seedable=False, shuffle=True, **opt
     size = trainers.reset_accelerate()
     if fsdp:
         options["fsdp_plugin"] = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)
-    if "deepspeed" in options:
-        config = options.pop("deepspeed")
+    if config := options.pop("deepspeed", {}):
         options["deepspeed_plugin"] = accelerate.DeepSpeedPlugin(hf_ds_config=config)
     accelerator = accelerate.Accelerator(
         cpu=True,
@@ -50,6 +49,10 @@ def prepare(seed=0, dropout=0.0, fsdp=False, seedable=False, shuffle=True, **opt
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 1 - n / (7 * size))
     data = Stream() if shuffle is None else trainers.DATA
     loader = torch.utils.data.DataLoader(data, batch_size=1, shuffle=shuffle)
+    if "scheduler" in config:
+        # The engine makes and steps that scheduler, and accelerate never sees it.
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        return accelerator, model, optimizer, SimpleNamespace(step=lambda: None), loader
     return accelerator, *accelerator.prepare(model, optimizer, scheduler, loader)
 
 

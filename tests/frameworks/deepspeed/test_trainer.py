@@ -90,8 +90,11 @@ def test_stage_3_publishes_and_saves_its_weights_alone(two, tmp_path):
     two.run(publish, tmp_path)
 
 
-def test_a_resumed_accelerate_loop_is_the_loop_that_never_stopped(two, tmp_path):
-    same = {"dropout": 0.3, "deepspeed": zero(3)}
+@pytest.mark.parametrize("schedule", ["the loop's", "the config's"])
+def test_a_resumed_accelerate_loop_is_the_loop_that_never_stopped(two, tmp_path, schedule):
+    warmup = {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 9}}
+    config = zero(3) if schedule == "the loop's" else zero(1, scheduler=warmup)
+    same = {"dropout": 0.3, "deepspeed": config}
     whole = loops.run(two, tmp_path / "whole", **same)
     loops.run(two, tmp_path, 5, **same)
     assert_same(loops.run(two, tmp_path, **same), whole, first=5)
