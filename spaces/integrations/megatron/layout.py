@@ -86,8 +86,10 @@ def describe(chunks: Iterable[Any]) -> tuple[list[Piece], ExtraStates]:
     """The pieces and the extra state of a rank's unwrapped model chunks."""
     pieces, extras = list[Piece](), ExtraStates()
     for chunk in chunks:
+        # This comes first, because it moves a router's bias to new memory in float32.
+        entries = chunk.sharded_state_dict()
         tensors = {one.data_ptr(): one for one in chain(chunk.parameters(), chunk.buffers())}
-        for key, entry in chunk.sharded_state_dict().items():
+        for key, entry in entries.items():
             if isinstance(entry, ShardedObject) and key.endswith("_extra_state"):
                 module = chunk.get_submodule(key.rpartition(".")[0])
                 extras.modules[entry.unique_key] = _Extra(module, is_main_replica(entry.replica_id))

@@ -24,6 +24,8 @@ from spaces.integrations.megatron.layout import Piece, grouped
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _SETTINGS = ("lr", "betas", "eps", "weight_decay")
+# If these were saved, they would turn off the fused kernels of a torch optimizer that loads them.
+_EXECUTION = ("foreach", "fused", "capturable")
 _UNSUPPORTED = ("optimizer_cpu_offload", "use_precision_aware_optimizer")
 
 
@@ -156,6 +158,8 @@ class OptimizerState:
     ) -> None:
         # For each weight of which this rank optimizes a part, its shares and its moments.
         self._own: dict[torch.Tensor, tuple[list[_Share], dict[str, WindowedTensor]]] = {}
+        # The count of steps that the last load has brought.
+        self.loaded_steps = 0
         members: dict[tuple[Any, int], list[torch.Tensor]] = {}
         for name, own in pieces.items():
             shares = masters.shares(own)
@@ -174,6 +178,8 @@ class OptimizerState:
     def state_dict(self) -> Any:
         for (inner, number), group in zip(self._groups, self._plain.param_groups):
             group.update({key: inner.param_groups[number][key] for key in _SETTINGS})
+            for key in _EXECUTION:
+                group.pop(key, None)
         # Megatron steps all parameters together, so one tensor serves as the count of each.
         step = torch.tensor(float(max(map(_steps_of, self._inners), default=0)))
         for weight, (_, moments) in self._own.items():
@@ -187,6 +193,7 @@ class OptimizerState:
                 raise spaces.SettingError("The saved optimizer has maximize=True, unlike Megatron.")
             inner.param_groups[number].update({key: group[key] for key in _SETTINGS})
         step = next((float(state["step"]) for state in plain.state.values() if state), 0.0)
+        self.loaded_steps = int(step)
         for weight, (shares, _) in self._own.items():
             for share in shares:
                 if not plain.state.get(weight):

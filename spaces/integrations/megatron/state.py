@@ -8,6 +8,7 @@ from functools import wraps
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.tensor_parallel.random import convert_cuda_rng_state, get_cuda_rng_tracker
@@ -34,6 +35,8 @@ class MegatronState(dict[str, Any]):
         model: The model, or the list of this rank's chunks of it.
         optimizer: What `get_megatron_optimizer` gave. The weights are then its float32 masters.
         scheduler: The `OptimizerParamScheduler`.
+        increment: What each step passes to `scheduler.step`, which is usually the global batch
+            size. Only a resume from another framework's checkpoint needs it.
         vocab_size: The size of the vocabulary before it was padded.
         names: With "hf", the tensors have the names and the shapes of the transformers model that
             computes the same. With "megatron", they have those of `sharded_state_dict()`.
@@ -48,11 +51,14 @@ class MegatronState(dict[str, Any]):
         optimizer: Any = None,
         scheduler: Any = None,
         *,
+        increment: int | None = None,
         vocab_size: int | None = None,
         names: Literal["hf", "megatron"] = "hf",
     ) -> None:
         if names not in ("hf", "megatron"):
             raise spaces.SettingError(f'`names` is {names!r}. Pass "hf" or "megatron".')
+        if increment is not None and (type(increment) is not int or increment < 1):
+            raise spaces.SettingError(f"`increment` is {increment!r}. Pass a number above 0.")
         self._chunks: list[Any] = list(model) if isinstance(model, (list, tuple)) else [model]
         bare = [_unwrapped(chunk, has_optimizer=optimizer is not None) for chunk in self._chunks]
         _check_vocabulary(bare[0], vocab_size)
@@ -74,11 +80,14 @@ class MegatronState(dict[str, Any]):
             self["optimizer"] = OptimizerState(self._masters, by_name, weights)
         own = self._padding(padding) | _random_state() | {"extra_state": extras}
         if scheduler is not None:
-            own["scheduler"] = _Through(scheduler.state_dict, _resetting(scheduler))
+            own["scheduler"] = schedule = _Schedule(scheduler, self.get("optimizer"), increment)
         for number, one in enumerate(self._masters.optimizers):
             if getattr(one, "grad_scaler", None) and one.grad_scaler.state_dict():
                 own[f"grad_scaler_{number}"] = one.grad_scaler
         self["megatron"] = {key: IfSaved(value) for key, value in own.items()}
+        if scheduler is not None:
+            # An empty entry is loaded from any checkpoint, and this one is loaded last.
+            self["megatron"]["end"] = _Through(dict, schedule.catch_up)
 
     def snapshot(
         self,
@@ -168,13 +177,36 @@ def _check_vocabulary(model: Any, vocab_size: int | None) -> None:
         )
 
 
-def _resetting(scheduler: Any) -> Callable[[Any], None]:
-    def load(state: Any) -> None:
-        # Megatron adds the saved count to the present one.
-        scheduler.num_steps = 0
-        scheduler.load_state_dict(state)
+class _Schedule:
+    """The scheduler's state. Another framework's checkpoint has none, but it has Adam's count."""
 
-    return load
+    def __init__(self, scheduler: Any, optimizer: Any, increment: int | None) -> None:
+        self._scheduler, self._optimizer, self._increment = scheduler, optimizer, increment
+        self.state_dict, self._was_loaded = scheduler.state_dict, False
+
+    def load_state_dict(self, state: Any) -> None:
+        # Megatron adds the saved count to the present one.
+        self._scheduler.num_steps = 0
+        self._scheduler.load_state_dict(state)
+        self._was_loaded = True
+
+    def catch_up(self, _: object) -> None:
+        """All ranks call this at the end of a load."""
+        was_loaded, self._was_loaded = self._was_loaded, False
+        if was_loaded or self._optimizer is None:
+            return
+        # A rank that optimizes nothing has loaded no count.
+        counts = [0] * dist.get_world_size()
+        dist.all_gather_object(counts, self._optimizer.loaded_steps)
+        steps = max(counts)
+        if steps and self._increment is None:
+            raise spaces.SettingError(
+                f"The checkpoint's optimizer has taken {steps} steps, but it has no state for "
+                "Megatron's scheduler, which would start again. Give MegatronState the `increment` "
+                "that each step passes to `scheduler.step`."
+            )
+        self._scheduler.num_steps = 0
+        self._scheduler.step(steps * (self._increment or 0))
 
 
 def _random_state() -> dict[str, Any]:

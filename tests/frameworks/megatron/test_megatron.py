@@ -91,6 +91,20 @@ def test_experts_move_between_expert_parallel_sizes(jobs, tmp_path):
     assert jobs(2).run(resume, tmp_path, EXPERTS)[0] == pytest.approx(expected, rel=1e-5)
 
 
+def test_a_routers_bias_is_kept_in_float32(jobs, tmp_path):
+    settings = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
+
+    def check(me):
+        one, two = (runs().Run(dtype=torch.bfloat16, **EXPERTS, **settings) for _ in range(2))
+        saved, loaded = (run.model[0].module.module.decoder.layers[1].mlp for run in (one, two))
+        saved.router.expert_bias.fill_(1.001)
+        spaces.save(one.state, tmp_path)
+        spaces.load(two.state, tmp_path)
+        assert torch.equal(loaded.router.expert_bias, torch.full((4,), 1.001))
+
+    jobs(2).run(check)
+
+
 def logits_of(me, folder):
     from transformers import AutoModelForCausalLM
 
@@ -180,9 +194,11 @@ def test_a_run_moves_to_fsdp2_and_back_with_its_optimizer(jobs, tmp_path):
 
         model = fully_shard(AutoModelForCausalLM.from_config(config))
         groups = [{"params": [p for p in model.parameters() if p.ndim == n]} for n in (1, 2)]
-        optimizer, checkpoints = torch.optim.AdamW(groups), spaces.Checkpoints(tmp_path)
+        optimizer = torch.optim.AdamW(groups, foreach=True)
+        checkpoints = spaces.Checkpoints(tmp_path)
         state = {"model": model, "optimizer": optimizer}
         assert checkpoints.restore(state) == 2
+        assert all(group["foreach"] for group in optimizer.param_groups)
         tokens = runs().batch(2)
         logits = model(tokens[:, :-1]).logits
         loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
@@ -192,9 +208,10 @@ def test_a_run_moves_to_fsdp2_and_back_with_its_optimizer(jobs, tmp_path):
         return loss.item()
 
     def come_back(me):
-        run = runs().Run(pp=2, seed=1, **settings)
+        with pytest.raises(spaces.SettingError, match=r"3 steps.*`increment`"):
+            spaces.Checkpoints(tmp_path).restore(runs().Run(pp=2, **settings).state)
+        run = runs().Run(pp=2, seed=1, options={"increment": 1}, **settings)
         assert spaces.Checkpoints(tmp_path).restore(run.state) == 3
-        run.scheduler.step(3)
         return run.train(3, 6)
 
     config, expected = jobs(4).run(start)[0]
