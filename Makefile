@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 NIXL := nixl==1.5.2 nixl-cu12==1.5.2
 # A peer in the benchmarks, without the packages that only its cluster manager needs.
-DLROVER := dlrover==0.6.1 deprecated wrapt pynvml nvidia-ml-py
+DLROVER := dlrover==0.6.1 deprecated wrapt nvidia-ml-py
 VLLM := vllm==0.35.0
 # The simulated GPU is compiled against the cuda.h in this package.
 CUDA_HEADERS := nvidia-cuda-runtime==13.0.96

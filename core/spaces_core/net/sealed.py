@@ -41,6 +41,7 @@ class _Buffer:
     def __init__(self) -> None:
         pages = mmap.mmap(-1, LENGTH.size + MAX_RECORD_BYTES + TAG_BYTES, mmap.MAP_PRIVATE)
         self.bytes, self.address = memoryview(pages), libc.address_of(pages)
+        libc.advise_huge_pages(self.address, len(pages))
 
 
 # A connection has a buffer only while a record is under way.
