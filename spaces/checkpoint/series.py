@@ -54,6 +54,9 @@ class Checkpoints:
     # Where the last `restore` found its step.
     restored_from: Literal["memory", "storage"] | None = None
 
+    # Steps that later saves do not delete, such as the best so far. They count towards `keep`.
+    protected: set[int]
+
     def __init__(
         self,
         root: str | os.PathLike[str],
@@ -87,8 +90,7 @@ class Checkpoints:
         # what it has persisted, since an evaluator may run between a job's death and its restart.
         self._heir_up_to: float | None = None
         self._has_warned = False
-        # Steps that later saves do not delete, such as the best so far. They count towards `keep`.
-        self.protected: set[int] = set()
+        self.protected = set()
 
     def __enter__(self) -> Checkpoints:
         return self
