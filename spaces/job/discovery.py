@@ -46,6 +46,9 @@ class Listing:
         return port == own_port and (host == own_host or {host, own_host} <= _LOOPBACK)
 
 
+_LISTING_FORM = get_type_hints(Listing)
+
+
 def _folder() -> Path:
     """The folder of the files. Raises OSError if another user could write to it, as under /tmp."""
     # TMPDIR will not do, because batch systems set it for the job but not for the user's shell.
@@ -101,7 +104,7 @@ def listings() -> list[Listing]:
         for path in sorted(_folder().glob("*.json")):
             with suppress(OSError, ValueError, TypeError, OverflowError):
                 fields = parse_json(read_file(path, _MAX_BYTES), str(path), ProtocolError)
-                listing = Listing(**check_form(fields, get_type_hints(Listing), str(path)))
+                listing = Listing(**check_form(fields, _LISTING_FORM, str(path)))
                 network.split_address(listing.address)
                 if listing.host != host:
                     continue

@@ -22,6 +22,12 @@ from tests.ports import free_port
 strides = pytest.mark.parametrize("stride", [29, pytest.param(1, marks=pytest.mark.slow)])
 
 
+@pytest.fixture(autouse=True)
+def _own_listings(tmp_path, monkeypatch):
+    """Each listing that an earlier test has left would add a hundred points to a call."""
+    monkeypatch.setenv("SPACES_RUNTIME_DIR", str(tmp_path / "runtime"))
+
+
 def everywhere(call, stride):
     """These calls free objects, and Python only reports an interrupt in a finaliser."""
 
