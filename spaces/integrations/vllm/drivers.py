@@ -90,7 +90,11 @@ class HttpDriver:
         self._ask("start_weight_update")
         self._ask("update_weights", update_info=info)
         self._ask("finish_weight_update")
-        return int(self._first_result(int, method=VERSION))
+        # vLLM's server turns a worker's number into text.
+        version = self._first_result(str, method=VERSION)
+        if not version.isdecimal():
+            raise self._strange("collective_rpc")
+        return int(version)
 
     def _first_result(self, kind: type, **call: object) -> Any:
         reply = self._ask("collective_rpc", **call)
