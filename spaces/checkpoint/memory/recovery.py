@@ -207,6 +207,8 @@ def saves_of_run(root: Root, saves: Collection[Save]) -> list[Save]:
     if marker is None:
         return []
     is_bare = root.is_bare()
+    if is_bare and marker.wrote_first_step:
+        return []
     covered = (save for save in saves if marker.covers(save.line, save.id))
     return [save for save in covered if not (is_bare and save.follows_root)]
 

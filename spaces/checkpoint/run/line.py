@@ -182,6 +182,14 @@ class Line:
         self._continues, self._has_saved = sorted(continues), True
         self._id = _marked[self._root.path] = marker.line
 
+    def _mark_first_step(self) -> None:
+        """The saves in memory are older than the root's first step, so they do not know of it."""
+        if self._id is not None:
+            with suppress(OSError):
+                marker = self._root.marker()
+                if marker is not None and marker.line == self._id:
+                    self._root.set_marker(marker._replace(wrote_first_step=True))
+
     def _abandon_memory(self) -> None:
         """For a save to the root. It also notices if another job has replaced the marker."""
         if self._id is not None or not self._has_saved:
@@ -222,6 +230,8 @@ class Line:
             self._mark(())
             self.in_memory = None
         self._own, self._newest, self._is_unwritten = {step}, step, False
+        if not self.has_steps:
+            self._mark_first_step()
         self.has_steps = True
         self.damaged.discard(step)
         self._delete_before(step)

@@ -21,6 +21,8 @@ class Marker(NamedTuple):
     line: str
     # The ids of the saves of earlier lines from which this one goes on.
     continues: Sequence[str]
+    # Whether this line has written a step to the root, which had none before.
+    wrote_first_step: bool = False
 
     def covers(self, line: str, save_id: str) -> bool:
         return line == self.line or save_id in self.continues

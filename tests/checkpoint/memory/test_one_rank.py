@@ -421,3 +421,15 @@ def test_a_memory_that_is_no_folder_fails_only_saves_that_need_it(job, memory, c
     save(checkpoints, 2, 3, persist=True)
     assert restore(job()) == (3, "storage")
     assert caplog.text.count("go to the root alone") == 1
+
+
+@pytest.mark.parametrize("persisted", [1, 2])
+def test_deleting_the_runs_only_step_ends_the_steps_in_memory_too(tmp_path, persisted):
+    root, memory, state = tmp_path / "run", tmp_path / "memory", {"w": torch.ones(2)}
+    checkpoints = spaces.Checkpoints(root, memory=memory)
+    for step in 1, 2:
+        checkpoints.save_async(state, step, persist=step == persisted).result()
+    assert spaces.Checkpoints(root, memory=memory).restore(state) == 2
+    shutil.rmtree(root / f"step-{persisted}")
+    assert spaces.Checkpoints(root, memory=memory).restore(state) is None
+    checkpoints.close()
