@@ -15,9 +15,9 @@ import torch
 
 from spaces.adapters.leaves import localize
 from spaces.adapters.peft import Adapted
+from spaces_core.errors import LayoutError
 from spaces_core.geometry.boxes import Box
 from spaces_core.host.tensors import has_memory
-from spaces_core.wording import warn
 
 # No trained factor has an element of this size.
 _WILD = 1e4
@@ -108,9 +108,8 @@ class Start:
         whole = norms.view(self._model.leaves[key].shape)
         spans = ([slice(a, a + n) for a, n in zip(*box)] for box, _ in self._boxes(key))
         if any(whole[tuple(span)].isnan().any() for span in spans):
-            warn(
-                f"{key!r} cannot be computed from this rank's part of the base weight, and is "
-                "stale. Load an adapter next, or load the base before you add DoRA."
+            raise LayoutError(
+                f"DoRA's {key!r} cannot be computed from this rank's part of the base weight. "
+                "Load the base model before you add DoRA, and then load any adapter."
             )
-        else:
-            yield key, whole
+        yield key, whole
