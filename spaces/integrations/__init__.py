@@ -1,4 +1,4 @@
-"""One module for each outside framework. They use only the public API, and none loads by itself."""
+"""One module for each outside framework. `import spaces` loads none of them."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import re
 from importlib import metadata
 
 
-def _require(package: str, oldest: str) -> None:
-    """Raise unless a package is installed and new enough. Its extra has the same name."""
+def _require(package: str, oldest: str, *, or_later: bool = True) -> None:
+    """Raise unless a package is installed at a minor version that fits. Its extra has its name."""
 
     def numbers(version: str) -> list[int]:
         return list(map(int, re.findall(r"\d+", version)[:2]))
@@ -17,5 +17,6 @@ def _require(package: str, oldest: str) -> None:
         found = metadata.version(package)
     except metadata.PackageNotFoundError:
         raise ModuleNotFoundError(f"This needs {package}. {advice}", name=package) from None
-    if numbers(found) < numbers(oldest):
-        raise ImportError(f"This needs {package} {oldest} or later, and found {found}. {advice}")
+    if numbers(found) < numbers(oldest) or (not or_later and numbers(found) != numbers(oldest)):
+        wanted = f"{oldest} or later" if or_later else oldest
+        raise ImportError(f"This needs {package} {wanted}, and found {found}. {advice}")

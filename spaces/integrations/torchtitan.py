@@ -7,7 +7,6 @@ import sys
 import time
 from dataclasses import dataclass, fields
 from functools import partial
-from importlib import metadata
 from typing import Any, Literal
 
 import torch
@@ -17,12 +16,8 @@ from torch import nn
 import spaces
 from spaces.integrations import _require
 
-_require("torchtitan", "0.3")
-if not metadata.version("torchtitan").startswith("0.3."):
-    raise ImportError(
-        f"This needs torchtitan 0.3, and found {metadata.version('torchtitan')}, whose checkpoint "
-        "managers differ. Run: pip install 'tensor-spaces[torchtitan]'"
-    )
+# torchtitan's base class for checkpoint managers changes with each minor version.
+_require("torchtitan", "0.3", or_later=False)
 
 from torchtitan.components import checkpointer as titan
 from torchtitan.components.checkpointer import MODEL, OPTIMIZER, TRAIN_STATE

@@ -170,8 +170,7 @@ class Line:
                 message = "Step %d was only in memory, and is freed. To keep one, call persist()."
                 _log.warning(message, self.in_memory)
             with suppress(OSError):
-                marker = self._root.marker()
-                if marker is not None and marker.line == self._id:
+                if self._own_marker() is not None:
                     self._root.path.delete([MARKER])
         self.start(())
 
@@ -182,13 +181,17 @@ class Line:
         self._continues, self._has_saved = sorted(continues), True
         self._id = _marked[self._root.path] = marker.line
 
+    def _own_marker(self) -> Marker | None:
+        """The root's marker, unless this job has written none or another job has replaced it."""
+        marker = None if self._id is None else self._root.marker()
+        return marker if marker is not None and marker.line == self._id else None
+
     def _mark_first_step(self) -> None:
-        """The saves in memory are older than the root's first step, so they do not know of it."""
-        if self._id is not None:
-            with suppress(OSError):
-                marker = self._root.marker()
-                if marker is not None and marker.line == self._id:
-                    self._root.set_marker(marker._replace(wrote_first_step=True))
+        """Note in the marker that the root has had a step, which older saves in memory omit."""
+        with suppress(OSError):
+            marker = self._own_marker()
+            if marker is not None:
+                self._root.set_marker(marker._replace(wrote_first_step=True))
 
     def _abandon_memory(self) -> None:
         """For a save to the root. It also notices if another job has replaced the marker."""
