@@ -14,8 +14,8 @@ from spaces.integrations import _require, _runs
 
 _require("accelerate", "1.16")
 
-from accelerate.scheduler import AcceleratedScheduler  # type: ignore[import-untyped]
-from accelerate.utils import broadcast_object_list  # type: ignore[import-untyped]
+from accelerate.scheduler import AcceleratedScheduler
+from accelerate.utils import broadcast_object_list
 
 __all__ = ["Checkpoints"]
 
