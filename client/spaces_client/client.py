@@ -16,11 +16,15 @@ from spaces_client.directory.locator import Locator
 from spaces_client.directory.peer import OwnRank, Peer
 from spaces_client.plan.views import View
 from spaces_client.read import targets as targets
+from spaces_client.read.activity import IN_PIN_BLOCK as IN_PIN_BLOCK
+from spaces_client.read.activity import WAITING as WAITING
+from spaces_client.read.activity import computing as computing
 from spaces_client.read.engine import Batch as Batch
 from spaces_client.read.engine import Engine
 from spaces_client.read.engine import Outcome as Outcome
 from spaces_client.read.meter import Meter as Meter
 from spaces_client.read.meter import Progress as Progress
+from spaces_client.read.reports import Reports
 from spaces_client.read.rules import ANY as ANY
 from spaces_client.read.rules import VersionConstraint as VersionConstraint
 from spaces_client.read.schedule import REUSABLE, PlanOptions
@@ -148,7 +152,11 @@ class Client(Readable):
         if relay is not None:
             # Relays must choose alike among replicas, or they would have nothing to share.
             seed = 0
-        self.engine = Engine(self.directory, self.locator, self.router, self.workers, seed, pin_ttl)
+        reports = Reports(self.directory, self.router, bootstrap, relay)
+        self.activity = reports.activity
+        self.engine = Engine(
+            self.directory, self.locator, self.router, self.workers, seed, pin_ttl, reports
+        )
         # This function has no reference to the client, so it can be the client's finaliser.
         self.close = partial(
             _close, self.lifetime, self.directory, self.workers, self.router, self.engine, relay

@@ -40,6 +40,7 @@ MAX_CONNECTIONS = 4096
 # In a save, every rank has a connection to rank 0.
 MAX_GRPC_CONNECTIONS = 1 << 17
 MAX_STREAM_CONNECTIONS = 1024
+MAX_REPORT_BYTES = 8192
 MAX_PINS = 65536
 MAX_PIN_TTL = 60.0
 MAX_WAIT_SECONDS = 60.0
@@ -49,6 +50,8 @@ MAX_VERSION = (1 << 62) - 1
 PIN_TTL = 10.0
 # A peer that is silent for this long is passed over in favour of a replica.
 STALL_SECONDS = 3.0
+# A reader that has nothing new to say repeats its report after this long.
+REPORT_SECONDS = 10.0
 # The longest wait for a device in a call that has no timeout. It is NCCL's default in torch.
 DEVICE_SECONDS = 600.0
 

@@ -327,15 +327,19 @@ class PinMemoryReply(_message.Message):
     def __init__(self, state: _Optional[_Union[State, _Mapping]] = ..., metadata: _Optional[_Iterable[bytes]] = ..., addresses: _Optional[_Iterable[int]] = ..., devices: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class MetricsRequest(_message.Message):
-    __slots__ = ("reader", "copied_bytes")
+    __slots__ = ("reader", "copied_bytes", "report", "with_reports")
     READER_FIELD_NUMBER: _ClassVar[int]
     COPIED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    WITH_REPORTS_FIELD_NUMBER: _ClassVar[int]
     reader: str
     copied_bytes: int
-    def __init__(self, reader: _Optional[str] = ..., copied_bytes: _Optional[int] = ...) -> None: ...
+    report: ReaderReport
+    with_reports: bool
+    def __init__(self, reader: _Optional[str] = ..., copied_bytes: _Optional[int] = ..., report: _Optional[_Union[ReaderReport, _Mapping]] = ..., with_reports: bool = ...) -> None: ...
 
 class Metrics(_message.Message):
-    __slots__ = ("numbers", "readers", "pinned_by", "snapshotting")
+    __slots__ = ("numbers", "readers", "pinned_by", "snapshotting", "reports")
     class NumbersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -354,11 +358,89 @@ class Metrics(_message.Message):
     READERS_FIELD_NUMBER: _ClassVar[int]
     PINNED_BY_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOTTING_FIELD_NUMBER: _ClassVar[int]
+    REPORTS_FIELD_NUMBER: _ClassVar[int]
     numbers: _containers.ScalarMap[str, float]
     readers: _containers.ScalarMap[str, int]
     pinned_by: _containers.RepeatedScalarFieldContainer[str]
     snapshotting: bool
-    def __init__(self, numbers: _Optional[_Mapping[str, float]] = ..., readers: _Optional[_Mapping[str, int]] = ..., pinned_by: _Optional[_Iterable[str]] = ..., snapshotting: bool = ...) -> None: ...
+    reports: _containers.RepeatedCompositeFieldContainer[ReaderReport]
+    def __init__(self, numbers: _Optional[_Mapping[str, float]] = ..., readers: _Optional[_Mapping[str, int]] = ..., pinned_by: _Optional[_Iterable[str]] = ..., snapshotting: bool = ..., reports: _Optional[_Iterable[_Union[ReaderReport, _Mapping]]] = ...) -> None: ...
+
+class ReaderReport(_message.Message):
+    __slots__ = ("id", "name", "closed", "age", "version", "run_id", "tensor", "phase", "total", "recent", "routes", "detour", "detour_fix", "computing_in", "error", "relay", "sources")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_FIELD_NUMBER: _ClassVar[int]
+    AGE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    TENSOR_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    RECENT_FIELD_NUMBER: _ClassVar[int]
+    ROUTES_FIELD_NUMBER: _ClassVar[int]
+    DETOUR_FIELD_NUMBER: _ClassVar[int]
+    DETOUR_FIX_FIELD_NUMBER: _ClassVar[int]
+    COMPUTING_IN_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    RELAY_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    name: str
+    closed: bool
+    age: float
+    version: int
+    run_id: str
+    tensor: str
+    phase: str
+    total: ReaderWork
+    recent: ReaderWork
+    routes: _containers.RepeatedScalarFieldContainer[str]
+    detour: str
+    detour_fix: str
+    computing_in: str
+    error: str
+    relay: Relay
+    sources: _containers.RepeatedCompositeFieldContainer[RelaySource]
+    def __init__(self, id: _Optional[int] = ..., name: _Optional[str] = ..., closed: bool = ..., age: _Optional[float] = ..., version: _Optional[int] = ..., run_id: _Optional[str] = ..., tensor: _Optional[str] = ..., phase: _Optional[str] = ..., total: _Optional[_Union[ReaderWork, _Mapping]] = ..., recent: _Optional[_Union[ReaderWork, _Mapping]] = ..., routes: _Optional[_Iterable[str]] = ..., detour: _Optional[str] = ..., detour_fix: _Optional[str] = ..., computing_in: _Optional[str] = ..., error: _Optional[str] = ..., relay: _Optional[_Union[Relay, _Mapping]] = ..., sources: _Optional[_Iterable[_Union[RelaySource, _Mapping]]] = ...) -> None: ...
+
+class ReaderWork(_message.Message):
+    __slots__ = ("reads", "failures", "retries", "moved_bytes", "bytes_by_route", "seconds")
+    class BytesByRouteEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class SecondsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    READS_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    RETRIES_FIELD_NUMBER: _ClassVar[int]
+    MOVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_BY_ROUTE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    reads: int
+    failures: int
+    retries: int
+    moved_bytes: int
+    bytes_by_route: _containers.ScalarMap[str, int]
+    seconds: _containers.ScalarMap[str, float]
+    def __init__(self, reads: _Optional[int] = ..., failures: _Optional[int] = ..., retries: _Optional[int] = ..., moved_bytes: _Optional[int] = ..., bytes_by_route: _Optional[_Mapping[str, int]] = ..., seconds: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
+class RelaySource(_message.Message):
+    __slots__ = ("address", "problem")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    problem: str
+    def __init__(self, address: _Optional[str] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class Relay(_message.Message):
     __slots__ = ("address", "incarnation", "host", "buffer_id", "encrypted")

@@ -6,13 +6,14 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from spaces.binding.target import LocalTarget
 from spaces.sources.source import Source
-from spaces_client.client import Batch, Meter, targets
+from spaces_client.client import Batch, Meter, computing, targets
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor
 from spaces_core.device import devices
@@ -106,11 +107,23 @@ class Computation(NamedTuple):
             # A function may change its arguments, so it gets a copy of any that is needed again.
             given = {k: fetched[k].clone() if uses[k] else fetched.pop(k) for k in set(keys)}
             started = time.monotonic()
+            compute = partial(self._compute, entry, [given[key] for key in keys], out)
             with torch.no_grad():
-                self._compute(entry, [given[key] for key in keys], out)
+                if meter.activity is None:
+                    compute()
+                else:
+                    meter.activity.spend(computing(self._place_of(entry)), compute)
             last_name, last_seconds = entry.name, time.monotonic() - started
             meter.busy_seconds += last_seconds
-            del given
+            del given, compute
+
+    def _place_of(self, entry: ComputedEntry) -> str:
+        """Names the code that computes an entry, for `spaces top`."""
+        if entry.name not in self.functions:
+            return "its conversions"
+        fn = self.functions[entry.name].fn
+        fn = fn.func if isinstance(fn, partial) else fn
+        return f"its apply function {getattr(fn, '__name__', type(fn).__name__)}"
 
     def _compute(
         self, entry: ComputedEntry, inputs: list[torch.Tensor], out: list[torch.Tensor]

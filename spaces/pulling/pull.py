@@ -15,11 +15,12 @@ from spaces.pulling.report import PullReport
 from spaces.pulling.target import PullTarget, TargetItems
 from spaces.sources.catalog import Catalog, CheckpointCatalog
 from spaces.sources.source import Source
-from spaces.sources.space import SpaceSource
-from spaces_client.client import Meter, Outcome, Progress, VersionConstraint
+from spaces.sources.space import SpacePin, SpaceSource
+from spaces_client.client import WAITING, Meter, Outcome, Progress, VersionConstraint
 from spaces_core.errors import ArgumentError, LayoutError, PeerUnavailableError, SpacesError
 from spaces_core.limits import STALL_SECONDS
 from spaces_core.manifest import TensorInfo
+from spaces_core.threads.interrupts import with_cleanup
 from spaces_core.threads.operation import Operation
 
 # The version that was read, and the source's names that were not.
@@ -75,7 +76,26 @@ class Pull:
             raise ArgumentError(f"`progress` must be a function of two numbers, not {progress!r}.")
         self._holds = None if earlier is None else Outcome(earlier.version, earlier.run_id)
         self._op, self._wanted, self._group, self._incomplete = op, wanted, group, incomplete
-        self._meter = meter = Meter(progress, lambda: loading.begin(self._target.pointers))
+        activity = self._source.client.activity if isinstance(self._source, SpaceSource) else None
+        self._meter = Meter(progress, lambda: loading.begin(self._target.pointers), activity)
+        if activity is None or isinstance(self._source, SpacePin):
+            # A pin counts as one read, whatever is pulled in its block.
+            return self._pull()
+
+        def run() -> PullReport:
+            activity.enter(self, WAITING)
+            try:
+                report = self._pull()
+            except Exception as error:
+                activity.leave(self, error)
+                raise
+            activity.leave(self, (report.version, report.run_id))
+            return report
+
+        return with_cleanup(run, lambda: activity.leave(self))
+
+    def _pull(self) -> PullReport:
+        op, wanted, group, meter = self._op, self._wanted, self._group, self._meter
         op.check_cancelled = None if group is None else group.check
         if group is not None:
             # In a group, an empty target is that of a rank which has nothing to fill.

@@ -16,6 +16,8 @@ from spaces.sources.source import ConfigFiles, Source
 from spaces.sources.space_catalog import SpaceCatalog
 from spaces_client.client import (
     ANY,
+    IN_PIN_BLOCK,
+    WAITING,
     Batch,
     Client,
     Meter,
@@ -152,14 +154,19 @@ class SpacePin(SpaceSource):
     @contextmanager
     def held(self) -> Iterator[SpacePin]:
         # Not `finally`, since a release that is interrupted has to be repeated.
+        activity = self.client.activity
         try:
+            activity.enter(self, WAITING)
             self.run(lambda _: None)
             # The renewals use this operation, and go on after the call that it belongs to.
             self._op.check_cancelled = None
+            activity.enter(self, IN_PIN_BLOCK)
             yield self
             self.release()
-        except BaseException:
+            activity.leave(self, (self.version, self.run_id))
+        except BaseException as error:
             self.release()
+            activity.leave(self, error if isinstance(error, Exception) else None)
             raise
 
     def release(self) -> None:

@@ -24,6 +24,7 @@ from spaces_core.manifest import (
 )
 from spaces_core.numbering import Numbering
 from spaces_core.seqlock import State
+from spaces_protos import spaces_pb2 as pb
 
 
 class OwnRequest(Protocol):
@@ -36,8 +37,15 @@ class OwnRequest(Protocol):
     def with_views(self, regions: Sequence[int], copy: Callable[[Sequence[Any]], None]) -> None: ...
 
 
+class OwnUsage(Protocol):
+    def take_report(self, report: pb.ReaderReport) -> None: ...
+
+
 class OwnRank(Protocol):
     """The store of the rank in the client's own process, which the client uses with no call."""
+
+    @property
+    def usage(self) -> OwnUsage: ...
 
     def state(self) -> State: ...
 

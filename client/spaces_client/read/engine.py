@@ -16,11 +16,12 @@ from spaces_client.directory.locator import Locator
 from spaces_client.directory.peer import PeerFailedError
 from spaces_client.plan.views import View
 from spaces_client.read import targets
-from spaces_client.read.copy_reports import CopyReports
+from spaces_client.read.activity import MOVING, WAITING, Activity
 from spaces_client.read.driver import ReadDriver
 from spaces_client.read.meter import Meter
 from spaces_client.read.pins import Pins
 from spaces_client.read.plan_cache import PlanCache
+from spaces_client.read.reports import Reports
 from spaces_client.read.rules import ANY, Goal, ReadRules, VersionConstraint
 from spaces_client.read.schedule import REUSABLE, PlanOptions, ReadPlan, TransferTask
 from spaces_client.read.targets import check_no_overlap
@@ -66,7 +67,7 @@ def _await_users(batch: Batch, op: Operation) -> None:
 
 
 class Engine:
-    """Runs the reads of one client. The lock guards the byte counters."""
+    """Runs the reads of one client."""
 
     def __init__(
         self,
@@ -76,26 +77,14 @@ class Engine:
         workers: Workers,
         seed: int,
         pin_seconds: float,
+        reports: Reports,
     ) -> None:
         self._directory, self._locator = directory, locator
         self._members = () if directory.me is None else directory.peers
         self._workers, self._pin_seconds = workers, pin_seconds
         self.plans = PlanCache(directory, locator, router, seed)
-        self._lock = threading.Lock()
-        self.reports = CopyReports()
-        self._received: Counter[tuple[str, int]] = Counter()
-
-    def received(self) -> dict[str, dict[int, int]]:
-        """The payload bytes so far, by route and rank, including those of repeated attempts."""
-        counts: dict[str, dict[int, int]] = {}
-        with self._lock:
-            for (route, rank), nbytes in sorted(self._received.items()):
-                counts.setdefault(route, {})[rank] = nbytes
-        return counts
-
-    def count(self, route: str, rank: int, nbytes: int) -> None:
-        with self._lock:
-            self._received[route, rank] += nbytes
+        self.reports, self.activity = reports, reports.activity
+        self.received, self.count = self.activity.received, self.activity.count
 
     def read(
         self,
@@ -110,21 +99,47 @@ class Engine:
         driver = self.driver(op, wanted, options, hold=hold)
         # The byte counts of the last attempt, which is the one that has filled the destinations.
         counts: list[ByteCounts] = []
+        # The library's own messages are left out of the reports.
+        name = _first_name(batch)
+        activity = None if name is None or name.startswith(INTERNAL_PREFIX) else self.activity
+        # A batch of a pull or a pin does not count as a read of its own.
+        is_whole_call, copies = meter is None and hold is None, 0
 
         def copy(plan: ReadPlan) -> set[int]:
-            nonlocal counts
-            attempt = _attempt_at(plan, batch, op, partial(_progress, driver, meter))
+            nonlocal counts, copies
+            attempt = _attempt_at(plan, batch, op, partial(_progress, driver, meter, activity))
             attempt.old = driver.rules.has_chosen
             fault_point("read.attempt", attempt)
             batch.touched, counts = True, attempt.counts
-            return self._copy(plan, attempt, meter)
+            copies += 1
+            is_retry = copies > 1 if meter is None else meter.begin(plan.nbytes)
+            if activity is None:
+                return self._copy(plan, attempt, meter)
+            if is_retry:
+                activity.retried()
+            activity.routes.update([task.route for task in plan.tasks])
+            try:
+                activity.enter(driver, MOVING)
+                return self._copy(plan, attempt, meter)
+            finally:
+                activity.enter(driver, WAITING)
 
         def run() -> None:
-            with profiled("spaces.read"):
-                _await_users(batch, op)
-                driver.run(self.plans, batch.key, copy)
+            if activity is not None:
+                activity.tensor = name or ""
+                activity.enter(driver, WAITING)
+            try:
+                with profiled("spaces.read"):
+                    _await_users(batch, op)
+                    driver.run(self.plans, batch.key, copy)
+            except errors.SpacesError as error:
+                self.activity.leave(driver, error if is_whole_call else None)
+                raise
+            if is_whole_call:
+                self.activity.leave(driver, (driver.rules.target, driver.rules.plan.run_id))
 
         def clean_up() -> None:
+            self.activity.leave(driver)
             driver.pins.release()
             if batch.touched and not batch.new:
                 targets.mark_written(batch.tensors)
@@ -156,8 +171,6 @@ class Engine:
         run = partial(
             self._workers.map, run_task, plan.tasks, plan.threads, attempt.abort, here=here
         )
-        if meter is not None:
-            meter.begin(plan.nbytes)
         try:
             found = attempt.pipeline.run(run)
         except Exception:
@@ -188,6 +201,13 @@ class Engine:
         return state.version if task.live else None
 
 
+def _first_name(batch: Batch) -> str | None:
+    for view in batch.key[0]:
+        for part in view.parts:
+            return part.info.name
+    return None
+
+
 def _attempt_at(
     plan: ReadPlan, batch: Batch, op: Operation, progress: Callable[[ReadAttempt, int, int], None]
 ) -> ReadAttempt:
@@ -204,9 +224,16 @@ def _attempt_at(
 
 
 def _progress(
-    driver: ReadDriver, meter: Meter | None, attempt: ReadAttempt, nbytes: int, filled: int
+    driver: ReadDriver,
+    meter: Meter | None,
+    activity: Activity | None,
+    attempt: ReadAttempt,
+    nbytes: int,
+    filled: int,
 ) -> None:
     attempt.op.progressed()
+    if activity is not None:
+        activity.moved(nbytes)
     if meter is not None:
         meter.moved(nbytes, filled)
     driver.guard.renew(attempt)

@@ -7,6 +7,8 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
+from spaces_client.read.activity import Activity
+
 Progress = Callable[[int, int], object]
 
 # The time between two calls of `progress`. It is longer than a read takes to pin its holders.
@@ -17,8 +19,13 @@ class Meter:
     """Counts the bytes of one call, which may read several batches. The lock guards the counts."""
 
     def __init__(
-        self, progress: Progress | None = None, before_attempt: Callable[[], object] = int
+        self,
+        progress: Progress | None = None,
+        before_attempt: Callable[[], object] = int,
+        activity: Activity | None = None,
     ) -> None:
+        """`activity` is that of the reader which makes the call. A checkpoint has none."""
+        self.activity = activity
         self._before_attempt = before_attempt
         self._progress, self._lock, self._telling = progress, threading.Lock(), threading.Lock()
         self.attempts = self.wire_bytes = 0
@@ -32,16 +39,18 @@ class Meter:
     def start_over(self) -> None:
         self.bytes_by_route.clear()
 
-    def begin(self, nbytes: int) -> None:
-        """Note that an attempt at a batch of this many bytes starts."""
+    def begin(self, nbytes: int) -> bool:
+        """Note that an attempt at a batch of this many bytes starts. Gives True for a retry."""
         self._before_attempt()
         self._done = self.bytes_by_route.total()
         self._total = self._done + nbytes + self.bytes_ahead
         # The first try at a later batch continues the attempt of the batches before it.
-        self.attempts += not self._done or self._is_in_batch
+        is_new_attempt = not self._done or self._is_in_batch
+        self.attempts += is_new_attempt
         self._is_in_batch = True
         if not self._done:
             self._tell_at = time.monotonic() + _TELL_SECONDS
+        return is_new_attempt and self.attempts > 1
 
     def end(self, bytes_by_route: Counter[str]) -> None:
         """Note that a batch is done, and which routes have filled it."""

@@ -29,6 +29,8 @@ from spaces_core.threads.operation import Operation
 # The ways to another process, fastest first. `routes=` accepts the names in settings.ALL_ROUTES.
 _TRANSPORTS = MappedRoute, DirectRoute, NixlRoute, StreamRoute, GrpcRoute
 _OWN_TRANSPORTS = DirectRoute, OwnRoute
+_LEFT_OUT = Obstacle("the reader's routes= or SPACES_ROUTES leaves it out", "Add it there.")
+_RUN_DOCTOR = "Run `spaces doctor` where the reader runs."
 
 
 class _Probes(NamedTuple):
@@ -78,6 +80,25 @@ class Router:
                 result = result.closed or Obstacle(result.restriction, "")
             reasons.append(f"{name}: {result.reason}")
         return f"none of the routes that routes= allows is open ({'; '.join(reasons) or 'none'})"
+
+    def why_not_faster(self, route: Route) -> Obstacle | None:
+        """Say why reads take this route, if the next faster one should be open to its peer."""
+        probes, is_near = (
+            self._probes.get(route.peer),
+            route.peer.member.host == self._directory.host,
+        )
+        if probes is None or not (route.name == "grpc" or (route.name == "stream" and is_near)):
+            return None
+        name = "stream" if route.name == "grpc" else "direct"
+        found = probes.results.get(name, _LEFT_OUT)
+        if isinstance(found, Route):
+            has_rested = any(one.rests_until for one in probes.routes if one.name == name)
+            failing = Obstacle("its requests have failed", found.fix)
+            is_restricted = found.restriction and not has_rested
+            found = found.closed or (
+                Obstacle(found.restriction, _RUN_DOCTOR) if is_restricted else failing
+            )
+        return Obstacle(f"it is on {route.name} and not on {name}: {found.reason}", found.fix)
 
     def examine(self, peer: Peer, begin: Callable[[], Operation]) -> dict[str, Finding]:
         """Try each allowed route with a real request, which gets its own time from `begin`."""

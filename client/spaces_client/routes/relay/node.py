@@ -21,6 +21,7 @@ _BUFFERS_KEPT = 1024
 _STUCK_SECONDS = 1.0
 _MAX_HOPS = 0xFFFF
 _BLOCKLIST_SECONDS = 60.0
+_SOURCES_KEPT = 4
 
 
 class RelayBuffer:
@@ -79,7 +80,7 @@ class RelayListener(Protocol):
 
 
 class RelayNode:
-    """The state that all of one relay's transfers share. The lock guards the table of buffers.
+    """The state that all of one relay's transfers share. The lock guards the buffers and sources.
 
     `listen` opens a port that answers from the buffers, and says how other readers reach it.
     """
@@ -89,6 +90,8 @@ class RelayNode:
         self._buffers: dict[Hashable, RelayBuffer] = {}
         # Until when to skip another host, or a relay on this host, that could not be reached.
         self._blocklist: dict[str, float] = {}
+        # For reports: the last few relays that it has followed, each with what went wrong, if any.
+        self.sources: dict[str, str] = {}
         self._listener, self.relay = listen(self._find)
 
     def open(self, key: Hashable, count: int) -> RelayBuffer:
@@ -99,6 +102,11 @@ class RelayNode:
             if len(self._buffers) > _BUFFERS_KEPT:
                 del self._buffers[next(iter(self._buffers))]
         return buffer
+
+    def note_source(self, other: Relay, problem: str = "") -> None:
+        with self._lock:
+            earlier = [item for item in self.sources.items() if item[0] != other.address]
+            self.sources = dict([*earlier, (other.address, problem)][-_SOURCES_KEPT:])
 
     def blocklist(self, other: Relay) -> None:
         now = time.monotonic()

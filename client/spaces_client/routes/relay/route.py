@@ -210,6 +210,7 @@ class RelayedDelivery(Delivery):
         attempt, started = self._attempt, time.monotonic()
         self._detector.restart(started)
         self._is_answered = False
+        self._node.note_source(source)
         request = Frame({"buffer_id": source.buffer_id, "first": self._next})
         receiver = Receiver(self._receive_relayed, self._moved_by_relay, live=False)
         address = network.split_address(source.address)
@@ -223,6 +224,7 @@ class RelayedDelivery(Delivery):
                 attempt.check()
                 is_silent = time.monotonic() - started >= attempt.op.stall_timeout
                 cause = port.refusal or error
+                self._node.note_source(source, str(cause))
                 if port.refusal or (is_silent and not self._is_answered):
                     self._node.blocklist(source)
                     _log.warning("Cannot reach the relay at %s: %s.", source.address, cause)

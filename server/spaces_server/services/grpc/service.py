@@ -210,6 +210,9 @@ class SpaceService:
 
     async def get_metrics(self, request: pb.MetricsRequest, context: Context) -> pb.Metrics:
         store, usage = self._store, self._store.usage
+        if request.HasField("report"):
+            usage.take_report(request.report)
+            return pb.Metrics()
         if request.copied_bytes:
             usage.served(reader_name(request.reader), request.copied_bytes)
             return pb.Metrics()
@@ -218,6 +221,7 @@ class SpaceService:
             readers=usage.readers(),
             pinned_by=store.versions.pinned_by(),
             snapshotting=usage.snapshotting,
+            reports=usage.reports() if request.with_reports else (),
         )
 
     async def find_relay(self, request: pb.RelayRequest, context: Context) -> pb.RelayReply:
