@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from spaces.adapters import huggingface
 from spaces.adapters.conversions import without_padding
@@ -32,17 +33,20 @@ def pretrained_views(views: Mapping[str, RemoteTensor], config: str) -> dict[str
     It raises for another shape than the config's, and for an incomplete layer.
     """
     expect(config, str, "config")
-    model = huggingface.without_weights(config, len(views))
+    return file_views(views, huggingface.without_weights(config, len(views)))
+
+
+def file_views(
+    views: Mapping[str, RemoteTensor], model: Any, optional: Collection[str] = ()
+) -> dict[str, RemoteTensor]:
+    """`pretrained_views` for a model with no weights. A layer may lack the `optional` keys."""
     if not views:
         return {}
     source = source_of(next(iter(views.values())))
     given = {key: view_of(tensor, source.begin()) for key, tensor in views.items()}
     if is_quantized(getattr(model.config, "quantization_config", None), given.values()):
         return dict(views)
-    own = {
-        key: View.whole(TensorInfo(key, tuple(tensor.shape), dtype_name(tensor.dtype)))
-        for key, tensor in model.state_dict().items()
-    }
+    own = blank_views(model)
     in_files = huggingface.to_files(model, own, lambda *_: True)
 
     def likeness(form: Mapping[str, View]) -> int:
@@ -50,7 +54,8 @@ def pretrained_views(views: Mapping[str, RemoteTensor], config: str) -> dict[str
 
     form, ties = max(own, in_files, key=likeness), huggingface.ties(model)
     shapes = {key: view.shape for key, view in form.items()}
-    _check(given, shapes, {*ties, *huggingface.never_saved(model)}, type(model).__name__)
+    optional = {*optional, *ties, *huggingface.never_saved(model)}
+    _check(given, shapes, optional, type(model).__name__)
 
     def are_one(*keys: str) -> bool:
         """Equal values would not tell: weights that are apart may differ after the next step."""
@@ -63,6 +68,14 @@ def pretrained_views(views: Mapping[str, RemoteTensor], config: str) -> dict[str
         converted = huggingface.to_files(model, known, are_one)
         given = others | {key: without_padding(view) for key, view in converted.items()}
     return {key: RemoteTensor(source.readable, key, view) for key, view in given.items()}
+
+
+def blank_views(model: Any) -> dict[str, View]:
+    """A view of each key of a model's state dict, with no source behind it."""
+    return {
+        key: View.whole(TensorInfo(key, tuple(tensor.shape), dtype_name(tensor.dtype)))
+        for key, tensor in model.state_dict().items()
+    }
 
 
 def _check(

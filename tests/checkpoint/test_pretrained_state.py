@@ -253,25 +253,19 @@ def test_the_views_have_a_head_if_the_files_do(space, tmp_path, make):
 
 
 def test_an_engine_that_ties_the_head_refuses_one_that_is_trained_apart(space):
-    from spaces.integrations.vllm.connection import TrainerConnection
+    from spaces.integrations._engines.heads import check_tied, tied_heads
 
     model = with_trained_head()
     config = huggingface.config_files(model, None)["config.json"]
     model.lm_head.weight.data.copy_(model.model.embed_tokens.weight)
-    space.snapshot(model)
-    source = TrainerConnection()
-    source.configure({"address": space.address})
-    try:
-        assert "lm_head.weight" not in source.views(config)
+    views = space.register_module(model)
+    assert tied_heads(views, config) == ["lm_head.weight"]
+    check_tied(space, views, "lm_head.weight")
+    with space.update():
         model.lm_head.weight.data[-1] += 1
-        space.snapshot(model)
-        with pytest.raises(spaces.LayoutError, match="tie_word_embeddings=False"):
-            source.views(config)
-        source.close()
-        untied = json.dumps(json.loads(config) | {"tie_word_embeddings": False})
-        assert "lm_head.weight" in source.views(untied)
-    finally:
-        source.close()
+    with pytest.raises(spaces.LayoutError, match="tie_word_embeddings=False"):
+        check_tied(space, views, "lm_head.weight")
+    assert not tied_heads(views, json.dumps(json.loads(config) | {"tie_word_embeddings": False}))
 
 
 def files_in(folder):

@@ -1,6 +1,6 @@
 """Stand-ins, in plain torch, for the CPU kernels that vLLM's release for CUDA lacks.
 
-With them, its scheduler, workers, models and reload code run with no GPU. They decode greedily, and
+With them, its scheduler, workers, models and reload code run with no GPU. They ignore seeds, and
 do not speculate. vLLM loads this file as a plug-in, in each of its processes.
 """
 
@@ -67,9 +67,9 @@ def compute_slot_mapping_cpu(table, slots, states, starts, positions, size, enab
 
 @kernel
 def gumbel_sample_cpu(logits, states, temperature, *_):
-    if temperature[states].any():
-        raise NotImplementedError("Pass temperature=0.")
-    return logits.argmax(-1)
+    """vLLM has already divided the logits by the temperature."""
+    noise = -torch.empty(logits.shape).exponential_().log()
+    return (logits + noise * (temperature[states] > 0)[:, None]).argmax(-1)
 
 
 @kernel

@@ -63,14 +63,11 @@ def test_a_server_starts_from_served_files_and_follows_a_trainer(job, files, tmp
             ({"prefix": "other."}, "no whole model"),
             ({"min_version": 9}, "version 2, not 9"),
             ({"version": "2"}, "integer"),
+            ({"version": 1}, "[Vv]ersion 1"),
         ):
             with pytest.raises(spaces.SpacesError, match=f"is as it was.*{cause}"):
                 update(url, timeout=1, **mistake)
         assert state_of(url) == started
-        with pytest.raises(spaces.SpacesError, match="gave 500.*[Vv]ersion 1"):
-            update(url, version=1)
-        assert get(url, "is_paused")["is_paused"]
-        assert get(url, "weight_info") == {"weight_version": "incomplete"}
         # An update whose caller has died
         post(url, "start_weight_update")
         before = sum(job.run(trainer.served))

@@ -1,52 +1,39 @@
-"""The steps of an update, for a `vllm.LLM` and for a server. Neither imports vLLM."""
+"""How the calling process reaches a `vllm.LLM` or a server. Neither way imports vLLM."""
 
 from __future__ import annotations
 
-import http.client
 import json
-import urllib.error
-import urllib.request
+from functools import cached_property
 from typing import Any
 
 import spaces
-from spaces_core.documents import has_form, parse_json
-from spaces_core.limits import MAX_CONFIG_BYTES
+from spaces.integrations._engines.driver import NAME, Driver, Server
+from spaces_core.documents import has_form
 
-NAME = "tensor_spaces"
-# vLLM drops what a backend returns, so its workers get these two methods.
-PREPARE, VERSION = f"{NAME}_prepare", f"{NAME}_version"
-
-# What vLLM itself may take for a step, on top of the pull's timeout.
-_GRACE_SECONDS = 600.0
-# How much of a server's own error is passed on.
-_ERROR_BYTES = 16 << 10
+# vLLM drops what a backend returns, so its workers get these methods.
+ANSWER, CONFIRM, VERSION = f"{NAME}_answer", f"{NAME}_confirm", f"{NAME}_version"
 
 
-class OfflineDriver:
+def driver_for(engine: Any, timeout: float | None) -> Driver:
+    return HttpDriver(engine, timeout) if isinstance(engine, str) else OfflineDriver(engine)
+
+
+class OfflineDriver(Driver):
+    engine = "vLLM"
+
     def __init__(self, llm: Any) -> None:
         if not hasattr(llm, "llm_engine"):
             raise spaces.ArgumentError(f"Pass a vllm.LLM or a URL, not a {type(llm).__name__}.")
         self._llm = llm
-        self.reported_version = llm.get_weight_version
-        self.report_version = llm.update_weight_version
 
-    def prepare(self, info: dict[str, Any]) -> Any:
-        return self._llm.collective_rpc(PREPARE, args=(json.dumps(info),))[0]
+    def ask(self, request: str) -> str:
+        return str(self._llm.collective_rpc(ANSWER, args=(request,))[0])
 
-    def has_replicas(self) -> bool:
-        return False
-
-    def pause(self) -> bool:
-        """Such an engine runs only inside its caller's `generate`, so it was not running."""
-        return False
-
-    def resume(self) -> None: ...
-
-    def transfer(self, info: dict[str, Any]) -> int:
+    def write(self, request: str) -> None:
         llm = self._llm
         try:
             llm.start_weight_update()
-            llm.update_weights({"update_info": info})
+            llm.update_weights({"update_info": json.loads(request)["info"]})
             llm.finish_weight_update()
         except Exception as error:
             raise spaces.SpacesError(f"vLLM's update has failed: {error}") from error
@@ -54,82 +41,61 @@ class OfflineDriver:
         llm.llm_engine.reset_encoder_cache()
         if not llm.reset_prefix_cache(reset_running_requests=True, reset_connector=True):
             raise spaces.SpacesError("vLLM cannot empty its prefix cache. Update again.")
-        return int(llm.collective_rpc(VERSION)[0])
-
-
-class HttpDriver:
-    def __init__(self, url: str, timeout: float | None) -> None:
-        if not url.startswith(("http://", "https://")):
-            raise spaces.SettingError(f"{url!r} is not a URL. Pass one like http://host:8000.")
-        self._url = url.rstrip("/").removesuffix("/v1")
-        self._timeout = (timeout or 0) + _GRACE_SECONDS
-
-    def prepare(self, info: dict[str, Any]) -> Any:
-        return self._first_result(dict, method=PREPARE, args=[json.dumps(info)])
-
-    def has_replicas(self) -> bool:
-        each, total = (self._get(f"get_world_size?include_dp={n}", "world_size") for n in (0, 1))
-        return bool(each != total)
 
     def reported_version(self) -> str:
-        return str(self._get("weight_info", "weight_version"))
+        return str(self._llm.get_weight_version())
 
     def report_version(self, version: str) -> None:
-        self._ask("update_weight_version", new_version=version)
+        self._llm.update_weight_version(version)
 
-    def pause(self) -> bool:
-        """Gives whether it was running. Pausing also empties its caches."""
-        was_running = not self._get("is_sleeping", "is_sleeping")
-        self._ask("pause?mode=wait")
-        return was_running
 
-    def resume(self) -> None:
-        self._ask("resume")
+class HttpDriver(Driver):
+    engine = "vLLM"
 
-    def transfer(self, info: dict[str, Any]) -> int:
-        self._ask("start_weight_update")
-        self._ask("update_weights", update_info=info)
-        self._ask("finish_weight_update")
-        # vLLM's server turns a worker's number into text.
-        version = self._first_result(str, method=VERSION)
-        if not version.isdecimal():
-            raise self._strange("collective_rpc")
-        return int(version)
+    def __init__(self, url: str, timeout: float | None) -> None:
+        self._server = Server(self.engine, url, timeout, "Start it with VLLM_SERVER_DEV_MODE=1.")
+        self._has_paused = False
 
-    def _first_result(self, kind: type, **call: object) -> Any:
-        reply = self._ask("collective_rpc", **call)
+    def ask(self, request: str) -> str:
+        reply = self._server.post("collective_rpc", method=ANSWER, args=[request])
         first = reply["results"][:1] if has_form(reply, {"results": list}) else None
-        if not first or not isinstance(first[0], kind):
-            raise self._strange("collective_rpc")
+        if not first or not isinstance(first[0], str):
+            raise self._server.strange("collective_rpc")
+        if self.has_replicas() and first[0].startswith('{"error": null'):
+            # The server passes on the results of one replica, but the errors of all.
+            self._server.post("collective_rpc", method=CONFIRM)
         return first[0]
 
-    def _get(self, route: str, field: str) -> Any:
-        reply = self._request(route, None)
-        if not isinstance(reply, dict) or field not in reply:
-            raise self._strange(route)
-        return reply[field]
+    def write(self, request: str) -> None:
+        post = self._server.post
+        post("start_weight_update")
+        post("update_weights", update_info=json.loads(request)["info"])
+        post("finish_weight_update")
+        if not self._has_paused:
+            # Our own pause empties them. This leaves alone what frozen requests still use.
+            post("reset_encoder_cache")
+            post("reset_prefix_cache")
 
-    def _ask(self, route: str, **body: object) -> Any:
-        return self._request(route, json.dumps(body).encode())
+    def reported_version(self) -> str:
+        return str(self._server.get("weight_info", "weight_version"))
 
-    def _request(self, route: str, body: bytes | None) -> Any:
-        url, headers = f"{self._url}/{route}", {"Content-Type": "application/json"}
-        try:
-            request = urllib.request.Request(url, body, headers)
-            with urllib.request.urlopen(request, timeout=self._timeout) as answer:
-                text = answer.read(MAX_CONFIG_BYTES + 1)
-        except urllib.error.HTTPError as error:
-            with error:
-                said = error.read(_ERROR_BYTES).decode(errors="replace")
-            advice = "Start it with VLLM_SERVER_DEV_MODE=1." if error.code == 404 else said
-            raise spaces.SpacesError(f"{url} gave {error.code}. {advice}") from None
-        except OSError as error:
-            raise spaces.PeerUnavailableError(f"Cannot reach vLLM at {url}: {error}.") from None
-        except http.client.HTTPException:
-            raise self._strange(route) from None
-        return parse_json(text, f"The reply of {url}", spaces.ProtocolError)
+    def report_version(self, version: str) -> None:
+        self._server.post("update_weight_version", new_version=version)
 
-    def _strange(self, route: str) -> spaces.SpacesError:
-        return spaces.ProtocolError(
-            f"{self._url}/{route} does not answer as vLLM does. Check that this is its URL."
-        )
+    def has_replicas(self) -> bool:
+        return self._world_sizes[0] != self._world_sizes[1]
+
+    @cached_property
+    def _world_sizes(self) -> list[object]:
+        return [self._server.get(f"get_world_size?include_dp={n}", "world_size") for n in (0, 1)]
+
+    def is_running(self) -> bool:
+        return not self._server.get("is_sleeping", "is_sleeping")
+
+    def pause(self) -> None:
+        self._server.post("pause?mode=wait")
+        self._has_paused = True
+
+    def resume(self) -> None:
+        self._server.post("resume")
+        self._has_paused = False

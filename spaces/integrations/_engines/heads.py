@@ -1,12 +1,13 @@
 """Finds a head that was trained apart from the embedding that the engine's config ties it to.
 
-vLLM passes over such a head without a word, and would serve the embedding in its place.
+An engine passes over such a head without a word, and would serve the embedding in its place.
 """
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -15,11 +16,15 @@ import spaces
 _COMPARED_ELEMENTS = 2 << 20
 
 
+def setting(config: str, name: str) -> Any:
+    """A field of a config.json, which a model of several parts may keep with its text model."""
+    settings = json.loads(config)
+    return ((settings.get("text_config") or {}) | settings).get(name)
+
+
 def tied_heads(views: Mapping[str, spaces.RemoteTensor], config: str) -> list[str]:
     """The names of the heads that an engine with this config does not load."""
-    settings = json.loads(config)
-    settings = (settings.get("text_config") or {}) | settings
-    if not settings.get("tie_word_embeddings"):
+    if not setting(config, "tie_word_embeddings"):
         return []
     heads = [name for name in views if f".{name}".endswith(".lm_head.weight")]
     # With no embedding beside it, the head is the only copy of both.
@@ -36,7 +41,8 @@ def check_tied(reader: spaces.Reader, views: Mapping[str, spaces.RemoteTensor], 
     if not any(_same_values(reader, views[head], view) for view in _embeddings(views, head)):
         raise spaces.LayoutError(
             f"The engine's config ties {head!r} to the embedding, but the trainer's values differ. "
-            "Start vLLM with tie_word_embeddings=False, or call model.tie_weights() in the trainer."
+            "Start the engine with tie_word_embeddings=False, or call model.tie_weights() in the "
+            "trainer."
         )
 
 

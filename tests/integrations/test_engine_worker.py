@@ -1,10 +1,14 @@
-"""How a vLLM worker reads a space. It needs no vLLM, whose own tests are in tests/vllm."""
+"""How an engine's worker reads a space. The real engines have test folders of their own."""
 
 import threading
+from types import SimpleNamespace
 
 import torch
 
-from spaces.integrations.vllm.connection import TrainerConnection
+import spaces
+from spaces.integrations._engines.feed import Feed
+from spaces.integrations._engines.filling import Filling
+from spaces.integrations._engines.model import Place
 from spaces_core.faults import inject
 from tests.data import arange
 
@@ -27,18 +31,15 @@ def test_slices_and_whole_tensors_are_of_one_version_while_an_update_waits(space
             stepping.start()
             is_held.wait()
 
-    trainer, stepping = TrainerConnection(), threading.Thread(target=step)
-    trainer.configure({"address": space.address})
-    try:
-        view = trainer.reader().get_tensor
-        rows = torch.zeros(2, 2, dtype=torch.bfloat16)
-        whole = {name: view(name) for name in ("second", "first")}
+    stepping, rows = threading.Thread(target=step), torch.zeros(2, 2, dtype=torch.bfloat16)
+    with spaces.connect(space.address) as reader:
+        feed = Feed({name: reader.get_tensor(name) for name in weights})
+        filling = Filling(feed, {"sliced": [Place((slice(2, 4), slice(0, 2)), rows, "rows")]})
+        model = SimpleNamespace(group=None, load=loaded.update)
         with inject("update.held", is_held.set), inject("read.attempt", start_step):
-            report = trainer.pull({"sliced#0": (rows, view("sliced")[2:])}, whole, loaded.update)
+            report, _ = filling.run(model, reader, None, {})
         stepping.join()
-    finally:
-        trainer.close()
     assert (report.version, rows.tolist()) == (8, [[4, 5], [6, 7]])
-    assert list(loaded) == ["second", "first"]
+    assert list(loaded) == ["first", "second"]
     assert torch.equal(loaded["first"], arange(3))
     assert weights["first"][0] == 100

@@ -1,0 +1,114 @@
+"""`Feed`: the checkpoint that an engine loads, as it is made from what a trainer publishes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any, Protocol
+
+import torch
+
+import spaces
+from spaces.adapters import huggingface
+from spaces.adapters.scales import is_quantized
+from spaces.binding.pretrained import file_views
+from spaces.integrations._engines.heads import check_tied, setting, tied_heads
+from spaces.integrations._engines.model import Model, Slices, Spec
+from spaces_core.dtypes import dtype_name
+from spaces_core.manifest import TensorInfo
+from spaces_core.wording import abbreviate
+
+Views = Mapping[str, spaces.RemoteTensor]
+
+
+class Fetch(Protocol):
+    def __call__(self, key: str, box: Slices, device: torch.device) -> torch.Tensor:
+        """Read a box of one of the feed's `sources` into a new tensor, at the update's version."""
+
+
+class Feed:
+    """This kind passes the trainer's tensors on. Its subclasses compute some of theirs."""
+
+    def __init__(self, views: Views, heads: Views | None = None) -> None:
+        # All that an update may read from the space.
+        self.sources = self._views = views
+        # The tensors that are sources as they are. All others come from `read`.
+        self.copied = set(views)
+        self.specs = in_order({name: Spec(tuple(v.shape), v.dtype) for name, v in views.items()})
+        # Heads that the engine ties, and that the trainer publishes as tensors of their own.
+        self._heads = heads or {}
+
+    def refresh(self, reader: spaces.Reader) -> None:
+        """Check and prepare what depends on the trainer's values. The engine may still serve."""
+        self.check_heads(reader)
+
+    def check_heads(self, reader: spaces.Reader) -> None:
+        for head in self._heads:
+            check_tied(reader, {**self._views, **self._heads}, head)
+
+    def start(self, fetch: Fetch) -> None:
+        """Begin one version's reads."""
+
+    def read(self, name: str, box: Slices, device: torch.device, fetch: Fetch) -> torch.Tensor:
+        """A box of one of `specs`, in a tensor that the caller may change."""
+        return fetch(name, box, device)
+
+
+def in_order(specs: Mapping[str, Spec]) -> dict[str, Spec]:
+    """Sort by layer, as a loader may hold a layer's tensors back until it has all of them."""
+    names = sorted(specs, key=partial(re.sub, r"\d+", lambda number: number[0].zfill(9)))
+    return {name: specs[name] for name in names}
+
+
+def whole(shape: tuple[int, ...]) -> Slices:
+    return tuple(slice(0, length) for length in shape)
+
+
+def has_codes(model: Model, specs: Mapping[str, Spec]) -> bool:
+    """Whether the engine's checkpoint is quantized, and these tensors are too."""
+    infos = (TensorInfo(name, shape, dtype_name(dtype)) for name, (shape, dtype) in specs.items())
+    return is_quantized(setting(model.config, "quantization_config"), infos)
+
+
+@lru_cache(1)
+def skeleton(config: str, tensors: int) -> Any:
+    """The transformers model of a config, with no weights. None if transformers lacks it."""
+    with suppress(spaces.SettingError):
+        return huggingface.without_weights(config, tensors)
+    return None
+
+
+def plain_feed(views: Views, model: Model) -> Feed:
+    """Give a state dict the names of the model's files. It raises if the engine cannot load it."""
+    blank, views = skeleton(model.config, len(views)), dict(views)
+    if blank is not None:
+        needed = model.parameters_for(blank.state_dict())
+        kept = {key for key, parameter in needed.items() if model.is_kept(parameter)}
+        if not has_codes(model, Feed(views).specs):
+            _check_names(views, blank, model, needed.keys() - kept)
+        views = file_views(views, blank, kept)
+    heads = {name: views.pop(name) for name in tied_heads(views, model.config)}
+    return Feed(views, heads)
+
+
+def _check_names(views: Views, blank: Any, model: Model, needed: set[str]) -> None:
+    """The engine's loader would find these faults only after it has overwritten other weights."""
+    known = huggingface.own_keys(blank, views).keys() | model.parameters_for(views).keys()
+    strays = [
+        name
+        for name in views
+        if name not in known
+        and not name.endswith("rotary_emb.inv_freq")
+        and not huggingface.is_ignored(blank, name)
+    ]
+    if strays:
+        advice = "Check `prefix` and `exclude`."
+        if any(".lora_" in name for name in views):
+            advice = "Publish the PEFT model itself, and give `update` that call's `prefix`."
+        raise spaces.LayoutError(f"{type(blank).__name__} has no {abbreviate(strays)}. {advice}")
+    if missing := [key for key in huggingface.missing_keys(blank, views) if key in needed]:
+        raise spaces.TensorNotFoundError(
+            f"The space has no weights for {abbreviate(missing)}. Check `prefix` and `exclude`."
+        )

@@ -1,0 +1,179 @@
+"""`Worker`: the steps of an update, as each of an engine's workers takes them."""
+
+from __future__ import annotations
+
+import json
+import logging
+import operator
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+
+import spaces
+from spaces.integrations._engines.connection import TrainerConnection
+from spaces.integrations._engines.feed import Feed, plain_feed
+from spaces.integrations._engines.filling import Filling
+from spaces.integrations._engines.heads import setting
+from spaces.integrations._engines.messages import described, together
+from spaces.integrations._engines.model import Model, Plan
+
+_PULL_OPTIONS = ("version", "min_version", "timeout")
+_log = logging.getLogger("spaces")
+
+
+class _Reached(NamedTuple):
+    feed: Feed
+    # The arguments that apply to this one call only.
+    options: dict[str, Any]
+    newest: int
+
+
+class Worker:
+    """One for each process. The engine calls it on one thread, and in all workers of a group."""
+
+    def __init__(self) -> None:
+        self.trainer = TrainerConnection()
+        # The version of the model's weights. None unless all of them have come from the space.
+        self.version: int | None = None
+        # Why the last update has failed.
+        self.failure: Exception | None = None
+        # Whether an update has paused the engine, and none has resumed it yet.
+        self.owes_resume = False
+        self._is_intact = True
+        self._last_pull: spaces.PullReport | None = None
+        # The last feed, and what was published when it was made.
+        self._feed: tuple[object, Feed] | None = None
+        self._filling: Filling | None = None
+
+    def answer(self, model: Model, request: str) -> str:
+        """Reply to the calling process. It changes no weight, and never raises."""
+        try:
+            asked = json.loads(request)
+            steps = {"prepare": self._prepare, "outcome": self._outcome, "where": self._where}
+            return json.dumps({"error": None, **steps[asked["step"]](model, asked)})
+        except Exception as error:
+            return json.dumps({"error": described(error)})
+
+    def write(self, model: Model, request: str) -> None:
+        """Bring the model to one version. It never raises, and sets `failure` instead."""
+        try:
+            reached = self._reach(model, json.loads(request)["info"])
+            self._write(model, reached, is_first=False)
+        except Exception as error:
+            _log.error("The update has failed: %s", error)
+            self.failure = error
+
+    def load_first(self, model: Model, info: Mapping[str, Any]) -> None:
+        """Fill a model that the engine has just built, and whose loading it finishes itself."""
+        self._write(model, self._reach(model, info), is_first=True)
+
+    def _prepare(self, model: Model, asked: Mapping[str, Any]) -> dict[str, Any]:
+        """Find what can be refused, while the engine still serves."""
+        feed, options, newest = self._reach(model, asked["info"])
+        if "version" in options:
+
+            def look() -> None:
+                sample = dict(islice(feed.sources.items(), 1))
+                with self.trainer.reader().pin(views=sample, **options):
+                    pass
+
+            together(model.group, look)
+        self.owes_resume |= asked["is_running"]
+        self.failure = spaces.SpacesError("The update has not reached the engine's workers.")
+        return {"newest": newest}
+
+    def _outcome(self, model: Model, asked: Mapping[str, Any]) -> dict[str, Any]:
+        # Another replica may have failed, which this one cannot know.
+        self._is_intact &= not asked["is_doubted"]
+        resumes = self.owes_resume and self._is_intact
+        self.owes_resume &= not resumes
+        failure = None if self.failure is None else described(self.failure)
+        state = {"is_intact": self._is_intact, "resumes": resumes}
+        return {"version": self.version, "failure": failure, **state}
+
+    def _where(self, model: Model, asked: Mapping[str, Any]) -> dict[str, Any]:
+        return {"address": self.trainer.address, "prefix": self.trainer.settings.prefix}
+
+    def _reach(self, model: Model, info: Mapping[str, Any]) -> _Reached:
+        """Apply the settings, and wait for the trainer. If that fails, the old settings return."""
+        trainer = self.trainer
+        given, before = dict(info), asdict(trainer.settings)
+        options = {name: given.pop(name) for name in _PULL_OPTIONS if name in given}
+
+        def find() -> _Reached:
+            if model.is_asleep:
+                raise spaces.SettingError("The engine's weights are asleep. Wake them first.")
+            trainer.configure(given)
+            if trainer.settings.relay and model.can_sleep:
+                raise spaces.SettingError(
+                    "A relay reads its weights whenever a follower asks, and sleep mode unmaps "
+                    "them. Leave out one of the two."
+                )
+            least = max(operator.index(options.get(name) or 0) for name in _PULL_OPTIONS[:2])
+            newest = trainer.await_version(least, options.get("timeout"))
+            return _Reached(self._current_feed(model), options, newest)
+
+        try:
+            return together(model.group, find)
+        except Exception:
+            trainer.configure(before)
+            raise
+
+    def _current_feed(self, model: Model) -> Feed:
+        """It gives the same feed for as long as the same tensors are published."""
+        reader, views = self.trainer.reader(), self.trainer.published()
+        tensors = [(name, view.shape, view.dtype) for name, view in views.items()]
+        published = reader, self.trainer.settings.prefix, tensors
+        if self._feed is None or self._feed[0] != published:
+            self._feed = published, plain_feed(views, model)
+        feed = self._feed[1]
+        feed.refresh(reader)
+        return feed
+
+    def _write(self, model: Model, reached: _Reached, *, is_first: bool) -> None:
+        feed, options, _ = reached
+        # A loader may untie the parameters while it runs.
+        ties = {name: id(tensor) for name, tensor in model.parameters().items()}
+
+        def begin() -> Plan:
+            model.begin()
+            return model.plan(feed.specs)
+
+        self.version, self._is_intact = None, False
+        try:
+            plan = {} if is_first else together(model.group, begin)
+            version = together(model.group, partial(self._fill, model, feed, plan, ties, options))
+        except Exception:
+            if not is_first:
+                model.abandon()
+            raise
+        if not is_first:
+            together(model.group, model.finish)
+        self.version, self.failure, self._is_intact = version, None, True
+
+    def _fill(
+        self,
+        model: Model,
+        feed: Feed,
+        plan: Plan,
+        ties: Mapping[str, int],
+        options: Mapping[str, Any],
+    ) -> int:
+        filling, reader = self._filling, self.trainer.reader()
+        if filling is None or filling.feed is not feed or filling.plan is not plan:
+            filling = self._filling = Filling(feed, plan)
+        base = self.trainer.delta_base(self._last_pull, options.get("version"))
+        with torch.no_grad():
+            report, loaded = filling.run(model, reader, base, options)
+        self._last_pull = report
+        # The version that has arrived may be later than the one whose heads were checked.
+        feed.check_heads(reader)
+        # A quantized model has parameters that no checkpoint holds.
+        is_quantized = model.quantizes or setting(model.config, "quantization_config")
+        if loaded is not None and not is_quantized:
+            filling.check_complete(model, ties, loaded)
+        return report.version
