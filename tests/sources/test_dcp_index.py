@@ -38,16 +38,23 @@ STATE = {"x": arange(4, 2), "step": 7, "items": [{"y": arange(2)}, {3: None}]}
 HUGE = 1 << 40
 
 
+def framed(pickled, trailer):
+    data = pickled + trailer + struct.pack("<Q", len(trailer))
+    return data + struct.pack("<I", zlib.crc32(data)) + b"tspaces\n"
+
+
 class Crafted:
     """A saved checkpoint whose index can be changed, and written with a checksum that fits."""
 
-    def __init__(self, path, ours):
+    def __init__(self, path, ours, has_table=False):
         spaces.save(STATE, path) if ours else dcp.save(STATE, checkpoint_id=path)
         self.path, self.file, self.trailer = path, path / ".metadata", None
         data, self.metadata = self.file.read_bytes(), metadata(path)
         if ours:
             (length,) = struct.unpack("<Q", data[-20:-12])
             self.trailer = msgpack.unpackb(data[-20 - length : -20])
+            if not has_table:
+                del self.trailer["table"]
 
     @property
     def x(self):
@@ -59,9 +66,7 @@ class Crafted:
     def write(self, pickled=None, packed=None):
         data = pickled or pickle.dumps(self.metadata)
         if self.trailer is not None:
-            packed = packed or msgpack.packb(self.trailer)
-            data += packed + struct.pack("<Q", len(packed))
-            data += struct.pack("<I", zlib.crc32(data)) + b"tspaces\n"
+            data = framed(data, packed or msgpack.packb(self.trailer))
         self.file.write_bytes(data)
 
     def set_path(self, key, path):
@@ -161,6 +166,63 @@ def test_a_bad_index_is_refused_quickly(crafted):
     capped(refuse_all, crafted, seconds=10)
 
 
+def refuse_bad_tables(original):
+    def x(table):
+        return table["layouts"][table["keys"]["x"]]
+
+    def set_record(field, value):
+        return lambda table: table["records"][0].__setitem__(field, value)
+
+    changes = [
+        ("not inside its folder", lambda table: table["files"].update({"../outside": 1})),
+        ("not numbers", lambda table: table["files"].update(more="1")),
+        ("needs", lambda table: table["files"].update(dict.fromkeys(table["files"], HUGE))),
+        ("out of range", set_record(1, -1)),
+        ("out of range", set_record(1, HUGE)),
+        ("wrong type", set_record(0, 5)),
+        ("too few", lambda table: table["records"].pop()),
+        ("too few", lambda table: x(table)[2].append([[4, 0], [0, 2]])),
+        ("dtype", lambda table: x(table).__setitem__(0, "save")),
+        ("in a record of", lambda table: x(table).__setitem__(0, "float64")),
+        ("negative", lambda table: x(table).__setitem__(1, [4, -2])),
+        ("was not saved", lambda table: x(table).__setitem__(1, [HUGE, 2])),
+        ("its files have", lambda table: x(table).__setitem__(2, [[[0, 0], [HUGE, 2]]])),
+    ]
+    for cause, change in changes:
+        changed = copy.deepcopy(original)
+        change(changed.trailer["table"])
+        changed.write()
+        with pytest.raises(spaces.SpacesError, match=cause):
+            spaces.load({}, original.path)
+
+
+def test_a_bad_table_is_refused_quickly(tmp_path):
+    capped(refuse_bad_tables, Crafted(tmp_path, True, has_table=True), seconds=10)
+
+
+def test_the_table_lists_what_the_pickle_does(group, tmp_path):
+    def save(me):
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor import Shard, ones
+
+        mesh = init_device_mesh("cpu", (4,))
+        sharded = {
+            f"s{rows}": ones(rows, 3, device_mesh=mesh, placements=[Shard(0)])
+            for rows in (2, 1 << 19)
+        }
+        spaces.save(STATE | sharded | {"tied": sharded["s524288"], "none": torch.ones(0)}, tmp_path)
+
+    group(4).run(save)
+    data = (tmp_path / ".metadata").read_bytes()
+    (length,) = struct.unpack("<Q", data[-20:-12])
+    trailer = msgpack.unpackb(data[-20 - length : -20])
+    del trailer["table"]
+    from_table = decode("It", data)
+    from_pickle = decode("It", framed(data[: -20 - length], msgpack.packb(trailer)))
+    assert from_table._replace(places=dict(from_table.places)) == from_pickle
+    assert len(from_table.entries["tied"][1]) == 4
+
+
 def refuse_large_records(crafted):
     zeros = io.BytesIO()
     with zstandard.ZstdCompressor(level=1).stream_writer(zeros, closefd=False) as stream:
@@ -242,6 +304,8 @@ def load_mutants(crafted):
     for _ in range(250):
         changed = [bytearray(part) for part in parts]
         part = generator.choice(changed) if crafted.trailer else changed[0]
+        if "table" in (crafted.trailer or ()):
+            part = changed[1]
         at = generator.randrange(len(part))
         part[at] = generator.choice([part[at] + 1, part[at] - 1, generator.choice(part)]) % 256
         crafted.write(*changed)
@@ -255,6 +319,10 @@ def load_mutants(crafted):
 
 def test_a_changed_index_loads_or_raises_a_typed_error(crafted):
     assert 10 < capped(load_mutants, crafted, seconds=20) < 240
+
+
+def test_a_changed_table_loads_or_raises_a_typed_error(tmp_path):
+    assert 0 < capped(load_mutants, Crafted(tmp_path, True, has_table=True), seconds=20) < 240
 
 
 @pytest.mark.parametrize("was_collecting", [False, True])

@@ -18,11 +18,13 @@ from spaces.sources.dcp import archive as dcp_archive
 from spaces.sources.dcp import metadata as dcp_metadata
 from spaces.sources.dcp.fields import Check
 from spaces.sources.dcp.metadata import Index
+from spaces.sources.dcp.table import Record, table_of
 from spaces.sources.paths import stock_path
 from spaces.storage.base import Bytes
 from spaces_core.dtypes import VALUE
 from spaces_core.geometry.boxes import Box
 from spaces_core.host.tensors import torch_dtype
+from spaces_core.manifest import TensorInfo
 from spaces_core.threads.prefetch import prefetch
 
 # Each key's chunks: the box, where its record is, and the record's checksums.
@@ -89,17 +91,20 @@ def _describe(save_id: str, contents: IndexContents, found: _Found) -> Index:
     chosen, paths, models = contents
     entries: dict[str, dcp.STORAGE_TYPES] = {}
     places: dict[dcp.MetadataIndex, StorageInfo] = {}
-    checks = []
+    checks, listed = [], []
     # Pickling takes most of a commit's time, and an object that is shared is pickled once.
     size = cache(torch.Size)
     properties = cache(lambda dtype: dcp.TensorProperties(torch_dtype(dtype)))
     for key, meta in chosen.contents.items():
         chunks: list[dcp.ChunkStorageMetadata] = []
+        records: list[Record] = []
         for box, info, check in found[chosen.aliases.get(key, key)]:
             where = () if meta.dtype == VALUE else (box.offset, len(chunks))
             places[dcp.MetadataIndex(key, *where)] = info
             chunks.append(dcp.ChunkStorageMetadata(size(box.offset), size(box.length)))
             checks.append(check)
+            records.append((box, (info.relative_path, info.offset, info.length)))
+        listed.append((TensorInfo(key, meta.shape, meta.dtype), records))
         if meta.dtype == VALUE:
             entries[key] = dcp.BytesStorageMetadata()
         else:
@@ -108,4 +113,4 @@ def _describe(save_id: str, contents: IndexContents, found: _Found) -> Index:
             )
     stock_paths = {key: stock_path(paths[key]) for key in entries}
     metadata = dcp.Metadata(entries, stock_paths, places, dcp.StorageMeta(save_id=save_id), "1.0.0")
-    return Index(metadata, checks, dict(paths), dict(models))
+    return Index(metadata, checks, dict(paths), dict(models), table_of(listed))

@@ -18,12 +18,15 @@ from spaces.sources.pickles.machine import Inert, Machine
 from spaces_core.documents import has_form
 from spaces_core.dtypes import VALUE, dtype_name
 from spaces_core.geometry.boxes import Box, Shape
+from spaces_core.host.tensors import torch_dtype
 from spaces_core.limits import MAX_DEPTH, MAX_NAME_BYTES, MAX_TENSORS, check_amount, check_shape
 from spaces_core.manifest import TensorInfo
 
 # The places in saved lists that no key fills. A load makes each of them None.
 _MOST_GAPS = 1 << 20
 _MOST_FRAME_BYTES, _MOST_TRANSFORMS = 1 << 16, 8
+# A stock record may hold a quantized tensor, and zstd shrinks zeros to a 32,000th.
+_MOST_PACKING, _MOST_COMPRESSION = 64, 1 << 16
 
 
 class Check(NamedTuple):
@@ -52,11 +55,15 @@ class Listing(NamedTuple):
     # Each key's shape, dtype and chunks. A plain value has no chunks, and its shape is not set.
     entries: dict[str, tuple[TensorInfo, list[Box]]]
     # By a key and the offset of one of its chunks, which is empty for a plain value.
-    places: dict[tuple[str, Shape], Place]
+    places: Mapping[tuple[str, Shape], Place]
     # Each key's place in the saved tree. A key that is not an entry was an empty dict.
     paths: dict[str, Path]
     # For the prefix of each transformers model, the text of its config files by their names.
     models: dict[str, Mapping[str, str]]
+    # The size that each data file must have at least.
+    files: dict[str, int]
+    # The version of this library's format, or None for a stock checkpoint.
+    format: int | None = None
 
 
 def listing_of(machine: Machine, metadata: Any, trailer: Any) -> Listing:
@@ -67,19 +74,52 @@ def listing_of(machine: Machine, metadata: Any, trailer: Any) -> Listing:
         )
     fields, shapes = _fields(metadata), _Shapes()
     described = fields["state_dict_metadata"]
-    _check_keys(described)
+    check_keys(described)
     entries = {key: _entry(machine, key, entry, shapes) for key, entry in described.items()}
     places = _places(fields["storage_data"], None if trailer is None else trailer["checks"], shapes)
     if trailer is None:
-        return Listing(entries, places, _stock_paths(machine, entries, fields), {})
+        return Listing(entries, places, _stock_paths(machine, entries, fields), {}, {})
+    return Listing(entries, places, *tree_of(trailer, entries), {}, trailer["format"])
+
+
+def stored_part(listing: Listing) -> Listing:
+    """Complete what pickles have listed with the files' sizes. A chunk in no file is a hole."""
+    entries, places, files = {}, listing.places, dict[str, int]()
+    for key, (info, chunks) in listing.entries.items():
+        stored = [chunk for chunk in chunks if (key, chunk.offset) in places]
+        for chunk in stored:
+            check_size(key, places[key, chunk.offset], nbytes_of(chunk, info.dtype))
+        if info.dtype == VALUE and (key, ()) in places:
+            check_size(key, places[key, ()], places[key, ()].length)
+        entries[key] = info, stored
+    for file, offset, length, _, _ in places.values():
+        files[file] = max(files.get(file, 0), offset + length)
+    return listing._replace(entries=entries, files=files)
+
+
+def nbytes_of(chunk: Box, dtype: str) -> int:
+    return chunk.volume * torch_dtype(dtype).itemsize
+
+
+def check_size(key: str, place: Place, nbytes: int) -> None:
+    """Raise unless a record can hold so many bytes."""
+    most = place.length * (_MOST_COMPRESSION if place.transforms else _MOST_PACKING)
+    if nbytes > most or (place.check is not None and place.check.size != nbytes):
+        raise ValueError(f"{key!r} has a chunk of {nbytes:,} bytes in a record of {place.length:,}")
+
+
+def tree_of(
+    trailer: Any, entries: Mapping[str, object]
+) -> tuple[dict[str, Path], dict[str, Mapping[str, str]]]:
+    """The trailer's paths and models."""
     paths, models = trailer["paths"], trailer.get("models", {})
-    _check_keys(paths)
+    check_keys(paths)
     if not entries.keys() <= paths.keys() or not _are_paths(list(paths.values())):
         raise ValueError("its keys have bad places in the saved tree")
     texts = [[prefix, *files, *files.values()] for prefix, files in models.items()]
     if not has_form(texts, [[str]]):
         raise ValueError("its models' files are not text")
-    return Listing(entries, places, paths, models)
+    return paths, models
 
 
 def _fields(record: Inert) -> Any:
@@ -87,7 +127,7 @@ def _fields(record: Inert) -> Any:
     return record.state[1] if type(record.state) is tuple else record.state
 
 
-def _check_keys(keyed: Mapping[Any, object]) -> None:
+def check_keys(keyed: Mapping[Any, object]) -> None:
     check_amount(len(keyed), MAX_TENSORS, "It", "keys")
     if type(keyed) is not dict or not {str}.issuperset(map(type, keyed)):
         raise ValueError("its keys are not text")
@@ -119,11 +159,11 @@ def _entry(
     # Many keys could share one long list.
     machine.spend(len(chunks))
     boxes = [Box(shapes(one["offsets"]), shapes(one["sizes"])) for one in map(_fields, chunks)]
-    return TensorInfo(key, shapes(fields["size"]), _dtype(dtype.name)), boxes
+    return TensorInfo(key, shapes(fields["size"]), dtype_named(dtype.name)), boxes
 
 
 @cache
-def _dtype(name: str) -> str:
+def dtype_named(name: str) -> str:
     dtype = vars(torch).get(name.removeprefix("torch."))
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"it has the dtype {name!r}, which this release of torch lacks")
@@ -146,14 +186,14 @@ def _places(stored: Any, checks: Any, shapes: _Shapes) -> dict[tuple[str, Shape]
         if transforms and not (len(transforms) <= _MOST_TRANSFORMS and has_form(transforms, [str])):
             raise ValueError(f"the stream extensions of {key!r} are not a few names")
         if file not in files:
-            files.add(_checked_file(file))
-        check = None if checks is None else _check(row, length)
+            files.add(checked_file(file))
+        check = None if checks is None else checked(row, length)
         corner = () if corner is None else shapes(corner)
         places[key, corner] = Place(file, offset, length, transforms, check)
     return places
 
 
-def _checked_file(name: str) -> str:
+def checked_file(name: str) -> str:
     """Some writers spread their files over subfolders, but no name may lead out of the folder."""
     parts = name.split("/")
     if len(name) > MAX_NAME_BYTES or not name.isprintable() or {"", ".."}.intersection(parts):
@@ -161,7 +201,7 @@ def _checked_file(name: str) -> str:
     return name
 
 
-def _check(row: Any, length: int) -> Check:
+def checked(row: Any, length: int) -> Check:
     check = start, size, crc, frame_crc, earlier = Check(*row)
     if not (
         type(start) is type(size) is type(crc) is type(frame_crc) is int

@@ -19,12 +19,14 @@ import torch.distributed as dist
 
 from spaces.job.environment import find_launch
 from spaces.sources.checksums import crc32
-from spaces.sources.dcp.fields import Check, Listing, listing_of
+from spaces.sources.dcp import fields, table
+from spaces.sources.dcp.fields import Check, Listing, Place
 from spaces.sources.paths import Path
 from spaces.sources.pickles.machine import Machine, RefusedError
 from spaces.storage.base import Location, OversizeError, damaged, unreadable
 from spaces_core.documents import parse_msgpack
 from spaces_core.errors import CheckpointError, LimitError, ProtocolError
+from spaces_core.geometry.boxes import Shape
 from spaces_core.threads.interrupts import with_cleanup
 
 NAME = ".metadata"
@@ -47,10 +49,12 @@ class Index(NamedTuple):
     checks: list[Check]
     paths: dict[str, Path]
     models: dict[str, Mapping[str, str]]
+    # The same records as `metadata` has, from `table.table_of`.
+    table: dict[str, Any]
 
     def encode(self) -> bytes:
-        fields = {"checks": self.checks, "paths": self.paths, "models": self.models}
-        trailer = msgpack.packb({"format": FORMAT, **fields})
+        own = {name: getattr(self, name) for name in ("checks", "paths", "models", "table")}
+        trailer = msgpack.packb({"format": FORMAT, **own})
         data: bytes = pickle.dumps(self.metadata, 4) + trailer + struct.pack("<Q", len(trailer))
         if len(data) + 4 + len(_MAGIC) > MAX_BYTES:
             raise OversizeError(
@@ -67,7 +71,7 @@ def is_ours(folder: Location) -> bool:
 
 def data_files(folder: Location) -> set[str]:
     """The names of the files that the folder's index refers to."""
-    return {place.file for place in read_index(folder).places.values()}
+    return set(read_index(folder).files)
 
 
 def read_index(folder: Location) -> Listing:
@@ -87,23 +91,29 @@ def read_index(folder: Location) -> Listing:
     # As in stock DCP, a rank gets its own copy of what several ranks have saved.
     rank = dist.get_rank() if dist.is_initialized() else find_launch().rank or 0
     names.sort(key=f"__{rank}.metadata".__ne__)
-    merged, room = Listing({}, {}, {}, {}), MAX_BYTES
+    listings, room = [], MAX_BYTES
     for name in names:
         data = (folder / name).read_bytes(room)
         room -= len(data)
-        _merge(merged, decode(folder / name, data))
+        listings.append(decode(folder / name, data))
+    return _merged(listings)
+
+
+def _merged(listings: list[Listing]) -> Listing:
+    """Join the ranks' indexes. Where several have the same key or chunk, the first one counts."""
+    places: dict[tuple[str, Shape], Place] = {}
+    merged = Listing({}, places, {}, {}, {})
+    for more in listings:
+        for key, (info, chunks) in more.entries.items():
+            known, known_chunks = merged.entries.setdefault(key, (info, []))
+            merged.paths.setdefault(key, more.paths[key])
+            if known == info:
+                known_chunks += (box for box in chunks if (key, box.offset) not in places)
+        for chunk, place in more.places.items():
+            if chunk not in places:
+                places[chunk] = place._replace(check=None)
+                merged.files[place.file] = more.files[place.file]
     return merged
-
-
-def _merge(merged: Listing, more: Listing) -> None:
-    """Add a rank's index. Where several have the same key or chunk, the first one counts."""
-    for key, (info, chunks) in more.entries.items():
-        known, known_chunks = merged.entries.setdefault(key, (info, []))
-        merged.paths.setdefault(key, more.paths[key])
-        if known.shape == info.shape:
-            known_chunks += (box for box in chunks if (key, box.offset) not in merged.places)
-    for chunk, place in more.places.items():
-        merged.places.setdefault(chunk, place._replace(check=None))
 
 
 def decode(path: object, data: bytes) -> Listing:
@@ -134,11 +144,13 @@ def decode(path: object, data: bytes) -> Listing:
 
 def _parse(path: object, data: bytes) -> Listing:
     end, trailer = _split(path, data)
+    if trailer is not None and "table" in trailer:
+        return table.listing_of(trailer)
     machine = Machine(data)
     metadata = machine.run()
     if machine.end != end:
         raise ValueError("it was cut short, or has other data in it")
-    return listing_of(machine, metadata, trailer)
+    return fields.stored_part(fields.listing_of(machine, metadata, trailer))
 
 
 def _split(path: object, data: bytes) -> tuple[int, Any]:

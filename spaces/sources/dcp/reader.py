@@ -29,8 +29,6 @@ from spaces_core.manifest import TensorInfo
 
 # The plain values that one read takes into memory, unless it trusts the checkpoint.
 MAX_VALUE_BYTES = 4 << 30
-# A stock record may hold a quantized tensor, and zstd shrinks zeros to a 32,000th.
-_MOST_PACKING, _MOST_COMPRESSION = 64, 1 << 16
 # What a stock record may hold besides its elements, and how far a plain value may decompress.
 _SLACK_BYTES, _MOST_VALUE_COMPRESSION = 64 << 20, 1000
 
@@ -52,36 +50,21 @@ class _DcpCatalog(CheckpointCatalog):
     def __init__(self, folder: Location) -> None:
         super().__init__(str(folder))
         self._folder = folder
-        entries, self.places, self.paths, self.models = read_index(folder)
-        checks = [place.check for place in self.places.values() if place.check is not None]
-        self.is_stock = not checks
-        self.has_block_checksums = any(check.earlier for check in checks)
+        entries, self._places, self.paths, self.models, self.files, version = read_index(folder)
+        self.is_stock, self.has_block_checksums = version is None, version not in (None, 1)
         for key, (info, chunks) in entries.items():
             if info.dtype == VALUE:
-                place = self.locate(key, None)
-                self._check_size(key, place, place.length)
-                self.add(TensorInfo(key, (place.length,), VALUE))
-                continue
-            # A chunk that no file holds is a hole.
-            stored, itemsize = [], torch_dtype(info.dtype).itemsize
-            for chunk in chunks:
-                if (key, chunk.offset) in self.places:
-                    self._check_size(key, self.places[key, chunk.offset], chunk.volume * itemsize)
-                    stored.append(chunk)
-            self.add(info, stored)
-
-    def _check_size(self, key: str, place: Place, nbytes: int) -> None:
-        """Raise unless a record can hold so many bytes."""
-        most = place.length * (_MOST_COMPRESSION if place.transforms else _MOST_PACKING)
-        if nbytes > most or (place.check is not None and place.check.size != nbytes):
-            cause = f"{key!r} has a chunk of {nbytes:,} bytes in a record of {place.length:,}"
-            raise damaged(self._folder / NAME, cause)
+                self.add(TensorInfo(key, (self.locate(key, None).length,), VALUE))
+            else:
+                self.add(info, chunks)
 
     def locate(self, key: str, chunk: Box | None) -> Place:
         try:
-            return self.places[key, () if chunk is None else chunk.offset]
+            return self._places[key, () if chunk is None else chunk.offset]
         except KeyError:
             raise damaged(self._folder / NAME, f"it names no file for part of {key!r}") from None
+        except ValueError as error:
+            raise damaged(self._folder / NAME, str(error)) from None
 
     def place_of(self, name: str, chunk: Box) -> Hashable:
         place = self.locate(name, chunk)
@@ -105,11 +88,8 @@ class DcpReader(CheckpointSource):
 
     def _open_files(self, catalog: _DcpCatalog) -> None:
         """Raise if any data file is missing or too short. This reads none of them."""
-        ends: dict[str, int] = {}
-        for name, offset, length, _, _ in catalog.places.values():
-            ends[name] = max(ends.get(name, 0), offset + length)
-        self.files: dict[str, Location] = {name: self.path / name for name in ends}
-        for name, end in ends.items():
+        self.files: dict[str, Location] = {name: self.path / name for name in catalog.files}
+        for name, end in catalog.files.items():
             size = self._files.add(self.files[name])
             if size < end:
                 raise damaged(self.files[name], f"it has {size} bytes, and needs {end}")
