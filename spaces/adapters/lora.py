@@ -31,8 +31,11 @@ _ties: weakref.WeakKeyDictionary[Any, tuple[list[str], dict[str, str]]]
 _ties = weakref.WeakKeyDictionary()
 
 
-def merges_of(model: Adapted) -> dict[str, Merge]:
-    """How to make each tensor of the merged model, by the keys that it has in that model."""
+def merges_of(model: Adapted, alone: str | None = None) -> dict[str, Merge]:
+    """How to make each tensor of the merged model, by the keys that it has in that model.
+
+    With `alone`, that one adapter is to be merged into another copy of the untouched base model.
+    """
     for name, config in model.configs.items():
         if method_of(config) not in ("LORA", "TRAINABLE_TOKENS"):
             raise _refusal(name, method_of(config))
@@ -42,13 +45,13 @@ def merges_of(model: Adapted) -> dict[str, Merge]:
     merges = {plain: Merge(key) for plain, key in model.plain_keys(plain_modules).items()}
     for plain, (_, layers) in plain_modules.items():
         for path, layer in layers:
-            for name, sign in _pending(layer):
+            for name, sign in [(alone, 1)] if alone else _pending(layer):
                 for tensor, update in _updates(path, layer, name, sign):
                     merge = merges.get(plain + tensor)
-                    if merge is None or not _is_plain_float(model.leaves[merge.base]):
+                    if merge is None or not (alone or _is_plain_float(model.leaves[merge.base])):
                         raise _refusal(name, f"a quantized or absent base {plain + tensor!r}")
                     shapes = [model.leaves[key].shape for key in update.keys]
-                    if not fits(update, model.leaves[merge.base].shape, shapes):
+                    if not alone and not fits(update, model.leaves[merge.base].shape, shapes):
                         raise _refusal(name, f"factors that do not fit {plain + tensor!r}")
                     merges[plain + tensor] = Merge(merge.base, (*merge.updates, update))
     return merges

@@ -1,11 +1,13 @@
 """Publishes the config and the tokenizer of each published transformers model, for `spaces export`.
 
-Each file is a frozen piece under a name that no listing shows, so no pull or save meets it.
+Each file is a frozen piece under a name that no listing shows, so no pull or save meets it. So is
+the recipe by which an inference engine merges a PEFT model's adapter.
 """
 
 from __future__ import annotations
 
 import copy
+import hashlib
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -15,6 +17,7 @@ import torch
 from torch import nn
 
 from spaces.adapters import companions, huggingface
+from spaces.adapters.lora_recipe import recipe_of
 from spaces.publish.items import Items
 from spaces_core.geometry.boxes import Box
 from spaces_core.limits import INTERNAL_PREFIX
@@ -28,8 +31,13 @@ def stem_for(rank: int, prefix: str) -> str:
     return f"{INTERNAL_PREFIX}model-files/{rank}/{prefix}\0"
 
 
+def recipe_stem(rank: int, prefix: str) -> str:
+    """A recipe's name goes on with its digest, so that a reader can tell that it has it already."""
+    return f"{INTERNAL_PREFIX}recipe/{rank}/{prefix}\0"
+
+
 class ModelFiles:
-    """One rank's files. The lock guards both dicts, and orders the changes to the table."""
+    """One rank's files. The lock guards the dicts, and orders the changes to the table."""
 
     def __init__(self, table: Table, rank: int) -> None:
         self._table, self._rank = table, rank
@@ -38,6 +46,31 @@ class ModelFiles:
         self._seen: dict[str, object] = {}
         # For each model's prefix, the published bytes by the pieces' names.
         self._published: dict[str, dict[str, bytearray]] = {}
+        # For each PEFT model's prefix, its recipe's text and the name of that piece.
+        self._recipes: dict[str, tuple[str, str]] = {}
+
+    def publish_recipe(self, state: object, prefix: str, lora: str | None) -> None:
+        """Say how to merge the adapters of what is published with this `lora` argument."""
+        text = None
+        if lora != "merge":
+            # Only engines need it, and they refuse adapters that have none.
+            with suppress(Exception):
+                text = recipe_of(state, has_base=lora is None)
+            if text is None and lora is None:
+                return
+        with self._lock:
+            old_text, old_name = self._recipes.get(prefix, (None, ""))
+            if text == old_text:
+                return
+            shards = []
+            if text is None:
+                del self._recipes[prefix]
+            else:
+                data = bytearray(text.encode())
+                name = recipe_stem(self._rank, prefix) + hashlib.sha256(data).hexdigest()[:16]
+                self._recipes[prefix] = text, name
+                shards.append(_shard(name, data))
+            self._table.publish(shards, self._table.places([old_name] if old_name else []), 0)
 
     def publish(self, state: object, prefix: str) -> None:
         """Publish the files of the models in a module, unless they are as they were."""
@@ -52,6 +85,7 @@ class ModelFiles:
 
         def items_and_files() -> Items:
             self._publish_all(models, prefix)
+            self.publish_recipe(module, prefix, None)
             return items()
 
         return items_and_files if models else items
