@@ -30,8 +30,9 @@ def environment(scratch):
     (plugin / "METADATA").write_text("Metadata-Version: 2.1\nName: cpu_kernels\nVersion: 0\n")
     entry = "[vllm.general_plugins]\ncpu_kernels = tests.vllm.cpu_kernels:install\n"
     (plugin / "entry_points.txt").write_text(entry)
+    paths = str(scratch), str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")
     return {
-        "PYTHONPATH": f"{scratch}:{Path(__file__).parents[2]}",
+        "PYTHONPATH": ":".join(filter(None, paths)),
         "VLLM_TARGET_DEVICE": "cpu",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_HOST_IP": "127.0.0.1",
