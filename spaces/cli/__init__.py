@@ -19,6 +19,7 @@ from spaces.cli.commands.get import get
 from spaces.cli.commands.locality import locality
 from spaces.cli.commands.ls import ls
 from spaces.cli.commands.memory import memory
+from spaces.cli.commands.metrics import metrics
 from spaces.cli.commands.plan import plan
 from spaces.cli.commands.serve import serve
 from spaces.cli.commands.top import top
@@ -40,7 +41,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     help="Look inside a tensor space or a checkpoint, take tensors out, or serve a checkpoint.",
 )
-for _command in (demo, ls, locality, get, export, diff, verify, memory, serve, top, doctor, plan):
+_ON_DATA = demo, ls, locality, get, export, diff, verify, memory, serve
+for _command in (*_ON_DATA, top, doctor, metrics, plan):
     app.command()(_command)
 
 

@@ -34,7 +34,7 @@ def test_top_shows_versions_readers_and_rates(spaces, lab):
     lines = spaces("top", "--once", "--interval", 0.2).lines()
     assert lines[1] == "rank version old readers rate served holds held broken pinned by"
     assert re.match(r"0 7 0 1 .*/s .* 0 0.0 s 0", lines[2]) and lines[3].startswith("1 - - - - - ")
-    assert lines[-1].startswith(name)
+    assert any(line.startswith(f"{name} ") for line in lines[4:])
 
 
 def test_version(spaces):

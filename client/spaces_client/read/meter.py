@@ -34,20 +34,20 @@ class Meter:
         self.bytes_by_route: Counter[str] = Counter()
         self.bytes_ahead = 0
         self._done = self._total = 0
-        self._is_in_batch, self._tell_at = False, 0.0
+        # Whether a batch has just ended, so that the next one continues its attempt.
+        self._is_between_batches, self._tell_at = False, 0.0
 
     def start_over(self) -> None:
         self.bytes_by_route.clear()
+        self._is_between_batches = False
 
     def begin(self, nbytes: int) -> bool:
         """Note that an attempt at a batch of this many bytes starts. Gives True for a retry."""
         self._before_attempt()
         self._done = self.bytes_by_route.total()
         self._total = self._done + nbytes + self.bytes_ahead
-        # The first try at a later batch continues the attempt of the batches before it.
-        is_new_attempt = not self._done or self._is_in_batch
+        is_new_attempt, self._is_between_batches = not self._is_between_batches, False
         self.attempts += is_new_attempt
-        self._is_in_batch = True
         if not self._done:
             self._tell_at = time.monotonic() + _TELL_SECONDS
         return is_new_attempt and self.attempts > 1
@@ -55,7 +55,7 @@ class Meter:
     def end(self, bytes_by_route: Counter[str]) -> None:
         """Note that a batch is done, and which routes have filled it."""
         self.bytes_by_route += bytes_by_route
-        self._is_in_batch = False
+        self._is_between_batches = True
 
     def moved(self, nbytes: int, filled: int) -> None:
         with self._lock:

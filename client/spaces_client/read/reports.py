@@ -134,7 +134,7 @@ class Reports:
             total=_encode(totals),
             recent=_encode(recent),
             routes=names or sorted({route.name for route in routes}),
-            computing_in=_short(next(places, "")),
+            computing_in=_short(next(places, activity.phase.place)),
             error=_short(activity.error),
         )
         detours = sorted(filter(None, map(self._router.why_not_faster, routes)))
@@ -142,7 +142,7 @@ class Reports:
             report.detour, report.detour_fix = map(_short, detours[0])
         if self._relay is not None:
             report.relay.CopyFrom(pb.Relay(**self._relay.relay._asdict()))
-            for address, problem in self._relay.sources.items():
+            for address, problem in self._relay.sources(recent.seconds.total()).items():
                 report.sources.add(address=_short(address), problem=_short(problem))
         return report
 

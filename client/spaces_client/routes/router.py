@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from spaces_client.directory.directory import Directory
 from spaces_client.directory.peer import Peer
-from spaces_client.routes.base import Route
+from spaces_client.plan.copies import NO_RECORDS
+from spaces_client.routes.base import Destinations, ReadAttempt, Route
 from spaces_client.routes.board import BoardReader
 from spaces_client.routes.deltas import DeltaRoute
 from spaces_client.routes.direct import DirectRoute, open_direct_route
@@ -20,9 +21,10 @@ from spaces_client.routes.network.route import NetworkRoute
 from spaces_client.routes.network.stream import StreamRoute
 from spaces_client.routes.nixl import NixlRoute
 from spaces_client.routes.relay.node import RelayNode
-from spaces_client.routes.relay.route import RelayRoute
+from spaces_client.routes.relay.route import RelayRoute, port_of
 from spaces_core.errors import SpacesError
-from spaces_core.manifest import Geometry
+from spaces_core.geometry.arrays import NO_INTS
+from spaces_core.manifest import Geometry, Relay
 from spaces_core.net.obstacles import Finding, Obstacle
 from spaces_core.threads.operation import Operation
 
@@ -104,6 +106,15 @@ class Router:
         """Try each allowed route with a real request, which gets its own time from `begin`."""
         results = self._probes_of(peer).results
         return {name: _examine(result, begin()) for name, result in results.items()}
+
+    def try_relay(self, relay: Relay, op: Operation) -> str | None:
+        """Greet a relay as a follower does. Gives the reason if that fails."""
+        try:
+            port = port_of(relay, self._directory.peers[0].channel.credentials)
+            port.knock(ReadAttempt(op, Destinations(), NO_INTS, NO_RECORDS))
+        except (OSError, UnicodeError, SpacesError) as error:
+            return getattr(error, "strerror", None) or str(error)
+        return None
 
     def close(self) -> None:
         with self._lock:

@@ -1,4 +1,4 @@
-"""`spaces doctor`: which routes to each rank are open, why the others are not, and the fix."""
+"""`spaces doctor`: which routes and relays are closed, which readers are slow, why, and the fix."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ import typer
 from rich.text import Text
 
 from spaces.cli import options
-from spaces.cli.output import count, print_json, print_table, printable, say, spans
+from spaces.cli.output import count, print_json, print_table, printable, say, spans, table
+from spaces.monitoring.overview import Overview, survey
+from spaces.monitoring.relays import examine_relays
 from spaces_core import settings
 from spaces_core.host import libc
 from spaces_core.net.obstacles import NETWORK_FIX, NO_PROCESS_VM_READV, Finding
@@ -28,28 +30,33 @@ def doctor(
     address: options.Address = None,
     as_json: options.Json = False,
 ) -> None:
-    """Try every route, and say how to open the closed ones.
+    """Try every route and relay, say why readers are slow, and give the fixes.
 
     With no space to try, check this host alone. The status is 1 if a rank has no open route.
     """
     here = options.spaces_here()
     ranks: dict[int, dict[str, Finding]] = {}
+    found, relays = Overview("", "", {}, {}), dict[str, Finding]()
     if address or connection.wait or settings.variable("ADDRESS") or len(here) == 1:
         with connection.client(address) as client:
             ranks = _examine_ranks(client)
+            found = survey(client.directory)
+            relays = examine_relays(found.readers, client)
     host = _examine_host()
     if as_json:
         spaces = [{"name": one.name, "address": one.address} for one in here]
         by_rank = {rank: _as_dicts(findings) for rank, findings in ranks.items()}
-        print_json({"host": _as_dicts({"direct": host}), "spaces": spaces, "ranks": by_rank})
+        routes = {"host": _as_dicts({"direct": host}), "spaces": spaces, "ranks": by_rank}
+        print_json(routes | {"relays": _as_dicts(relays), "readers": found.readers_as_dicts()})
     elif ranks:
         _print_findings(ranks)
+        _print_readers(found, relays)
     else:
         _print_findings({}, host)
         say(f"You have {count(len(here), 'space')} on this host. Give an address to try its ranks.")
         for one in here:
             say(printable(f"  {one.address}  {one.name}"))
-    if not all(any(finding.open for finding in found.values()) for found in ranks.values()):
+    if not all(any(finding.open for finding in tried.values()) for tried in ranks.values()):
         raise typer.Exit(1)
 
 
@@ -103,8 +110,26 @@ def _print_findings(ranks: dict[int, dict[str, Finding]], host: Finding | None =
                 alike.setdefault((route, found[route]), []).append(rank)
     rows: list[list[Text | str]] = []
     for (route, finding), group in alike.items():
-        state = Text("open", "green") if finding.open else Text("closed", "yellow")
-        rows.append([route, spans(group) or "this host", state, finding.reason or ""])
-        if finding.fix:
-            rows.append(["", "", "", f"Fix: {finding.fix}"])
+        rows += _rows([route, spans(group) or "this host"], finding)
     print_table(["route", "ranks", "state", ""], rows)
+
+
+def _print_readers(found: Overview, relays: dict[str, Finding]) -> None:
+    rows: list[list[Text | str]] = []
+    for name, status in found.readers.items():
+        if status.relay is not None:
+            rows += _rows([name, status.relay.address], relays[name])
+    if rows:
+        say("", *table(["relay", "address", "state", ""], rows))
+    rows = []
+    for name, status in found.readers.items():
+        for cause in status.causes:
+            rows += [[name, cause.reason], ["", f"Fix: {cause.fix}"]]
+    if rows:
+        say("", *table(["reader", "why it is slow"], rows))
+
+
+def _rows(subject: list[str], finding: Finding) -> list[list[Text | str]]:
+    state = Text("open", "green") if finding.open else Text("closed", "yellow")
+    row: list[Text | str] = [*subject, state, finding.reason or ""]
+    return [row, ["", "", "", f"Fix: {finding.fix}"]] if finding.fix else [row]

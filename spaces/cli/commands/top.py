@@ -1,8 +1,7 @@
-"""`spaces top`: a live view of each rank's version, readers, rate and holds."""
+"""`spaces top`: a live view of each rank's load, and of each reader's route, lag and time."""
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -15,14 +14,9 @@ from rich.text import Text
 
 from spaces.cli import options
 from spaces.cli.output import print_json, printable, say, size, table
-from spaces_client.lookup import Directory
-from spaces_core.errors import SpacesError
-from spaces_core.limits import STALL_SECONDS
-from spaces_core.threads.operation import Lifetime, Operation
-from spaces_protos import spaces_pb2 as pb
+from spaces.monitoring.overview import Overview, Ranks, survey
+from spaces.monitoring.readers import PHASES, ReaderStatus
 
-# For each rank, its metrics, or else the error that came in their place.
-Ranks = dict[int, dict[str, Any]]
 _READERS_SHOWN = 20
 
 
@@ -41,8 +35,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "held": ("seconds_held", "{:.1f} s".format),
     "broken": ("holds_broken", str),
 }
-# Those that a rank must send. The rate is worked out here.
-_METRICS = {metric for metric, _ in _COLUMNS.values()} - {"bytes_per_second"}
+_READER_COLUMNS = ["route", "version", "lag", "retries", *PHASES, "speed"]
 
 
 @options.with_connect_options
@@ -53,46 +46,28 @@ def top(
     once: Annotated[bool, typer.Option("--once", help="Print one view, and end.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Watch a space's versions, readers, rates and holds, until Ctrl-C."""
+    """Watch a space's versions, holds and readers, and why a reader is slow, until Ctrl-C."""
     console = Console()
     in_place = console.is_terminal and not (once or as_json)
     screen = Live(console=console, auto_refresh=False) if in_place else nullcontext()
     with connection.directory(address) as directory, screen as live:
-        run_id, before, since = directory.roster.id, _ask(directory), time.monotonic()
+        before, since = survey(directory), time.monotonic()
         while True:
             time.sleep(interval)
-            ranks, now = _ask(directory), time.monotonic()
-            _add_rates(ranks, before if run_id == directory.roster.id else {}, now - since)
-            run_id, before, since = directory.roster.id, ranks, now
+            found, now = survey(directory), time.monotonic()
+            _add_rates(
+                found.ranks, before.ranks if before.run_id == found.run_id else {}, now - since
+            )
+            before, since = found, now
             if as_json:
-                print_json({"space": directory.roster.name, "run_id": run_id, "ranks": ranks})
+                print_json(found._asdict() | {"readers": found.readers_as_dicts()})
             elif live is None:
-                say(*_view(directory, ranks))
+                say(*_view(found))
             else:
-                live.update(
-                    Text("\n", no_wrap=True, overflow="ellipsis").join(_view(directory, ranks)),
-                    refresh=True,
-                )
+                lines = Text("\n", no_wrap=True, overflow="ellipsis").join(_view(found))
+                live.update(lines, refresh=True)
             if once:
                 return
-
-
-def _ask(directory: Directory) -> Ranks:
-    peers, op = directory.peers, Operation(Lifetime(), STALL_SECONDS)
-    ranks: Ranks = {}
-    for peer, answer in directory.call_all(peers, "GetMetrics", pb.MetricsRequest(), op).items():
-        if isinstance(answer, SpacesError):
-            # A refresh also finds a job that has restarted.
-            directory.refresh([peer], op)
-            ranks[peer.rank] = {"error": str(answer)}
-            continue
-        if not ({*answer.numbers} >= _METRICS and all(map(math.isfinite, answer.numbers.values()))):
-            ranks[peer.rank] = {"error": "its metrics are malformed"}
-            continue
-        readers = {name: {"bytes": nbytes} for name, nbytes in sorted(answer.readers.items())}
-        numbers = {k: v if k == "seconds_held" else int(v) for k, v in answer.numbers.items()}
-        ranks[peer.rank] = numbers | {"by_reader": readers, "pinned_by": list(answer.pinned_by)}
-    return ranks
 
 
 def _add_rates(ranks: Ranks, before: Ranks, seconds: float) -> None:
@@ -105,10 +80,10 @@ def _add_rates(ranks: Ranks, before: Ranks, seconds: float) -> None:
                 reader["bytes_per_second"] = max(0, reader["bytes"] - earlier) / seconds
 
 
-def _view(directory: Directory, ranks: Ranks) -> list[Text]:
+def _view(found: Overview) -> list[Text]:
     rows: list[list[Text | str]] = []
     rates: dict[str, float] = {}
-    for rank, one in ranks.items():
+    for rank, one in found.ranks.items():
         if "error" in one:
             rows.append([str(rank), *"-" * len(_COLUMNS), Text(printable(one["error"]), "red")])
             continue
@@ -116,8 +91,37 @@ def _view(directory: Directory, ranks: Ranks) -> list[Text]:
         rows.append([str(rank), *cells, ", ".join(one["pinned_by"])])
         for name, reader in one["by_reader"].items():
             rates[name] = rates.get(name, 0) + reader["bytes_per_second"]
-    title = Text(printable(f"{directory.roster.name}, run {directory.roster.id}"), "bold")
-    header = ["rank", *_COLUMNS, "pinned by"]
-    fastest = sorted(rates, key=lambda name: -rates[name])[:_READERS_SHOWN]
-    readers = table(["reader", "rate"], ([name, _speed(rates[name])] for name in fastest))
-    return [title, *table(header, rows), *([Text(), *readers] if rates else [])]
+    title = Text(printable(f"{found.space}, run {found.run_id}"), "bold")
+    return [title, *table(["rank", *_COLUMNS, "pinned by"], rows), *_readers(found, rates)]
+
+
+def _readers(found: Overview, rates: dict[str, float]) -> list[Text]:
+    """A reader that has not reported, such as a plain gRPC client, has only its rate."""
+
+    def worst_first(name: str) -> tuple[bool, int, float]:
+        status, rate = found.readers.get(name), rates.get(name, 0.0)
+        return (not status.causes, -(status.lag or 0), -rate) if status else (True, 0, -rate)
+
+    names = sorted(found.readers | rates, key=worst_first)
+    rows, notes = [], []
+    for name in names[:_READERS_SHOWN]:
+        status = found.readers.get(name)
+        cells = _cells(status) if status else ["-"] * len(_READER_COLUMNS)
+        rows.append([name, _speed(rates.get(name, 0)), *cells])
+        notes += [f"{name}: {cause.reason}" for cause in (status.causes if status else ())]
+    if len(names) > _READERS_SHOWN:
+        notes.append(f"--json shows the other {len(names) - _READERS_SHOWN}.")
+    lines = [Text(), *table(["reader", "rate", *_READER_COLUMNS], rows)] if rows else []
+    return [*lines, *(Text(printable(note), "yellow") for note in notes)]
+
+
+def _cells(status: ReaderStatus) -> list[str]:
+    via = f"relay({status.follows})" if status.follows else "relay"
+    return [
+        "+".join(via if route == "relay" else route for route in status.routes) or "-",
+        "-" if status.version is None else str(status.version),
+        "old run" if status.old_run else "-" if status.lag is None else str(status.lag),
+        str(status.retries),
+        *(f"{status.shares[phase]:.0%}" for phase in PHASES),
+        "-" if status.speed is None else _speed(status.speed),
+    ]

@@ -8,6 +8,7 @@ import ssl
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 
 import msgpack
@@ -170,6 +171,11 @@ class StreamConnections:
             raise
         self._give_back(connection)
         return state
+
+    def knock(self, attempt: ReadAttempt) -> None:
+        """Connect, greet and hang up. Raises OSError unless the port lets this reader in."""
+        with closing(self._dial(attempt)) as connection:
+            self._greet(connection, attempt)
 
     def close(self) -> None:
         self._closed = True

@@ -90,8 +90,8 @@ class RelayNode:
         self._buffers: dict[Hashable, RelayBuffer] = {}
         # Until when to skip another host, or a relay on this host, that could not be reached.
         self._blocklist: dict[str, float] = {}
-        # For reports: the last few relays that it has followed, each with what went wrong, if any.
-        self.sources: dict[str, str] = {}
+        # The last few relays that it was sent to, each with the time, and what went wrong if any.
+        self._sources: dict[str, tuple[float, str]] = {}
         self._listener, self.relay = listen(self._find)
 
     def open(self, key: Hashable, count: int) -> RelayBuffer:
@@ -105,8 +105,16 @@ class RelayNode:
 
     def note_source(self, other: Relay, problem: str = "") -> None:
         with self._lock:
-            earlier = [item for item in self.sources.items() if item[0] != other.address]
-            self.sources = dict([*earlier, (other.address, problem)][-_SOURCES_KEPT:])
+            self._sources.pop(other.address, None)
+            self._sources[other.address] = time.monotonic(), problem
+            if len(self._sources) > _SOURCES_KEPT:
+                del self._sources[next(iter(self._sources))]
+
+    def sources(self, seconds: float) -> dict[str, str]:
+        """The addresses of the relays that it was sent to in the last seconds, and any problems."""
+        since = time.monotonic() - seconds
+        with self._lock:
+            return {address: why for address, (at, why) in self._sources.items() if at >= since}
 
     def blocklist(self, other: Relay) -> None:
         now = time.monotonic()

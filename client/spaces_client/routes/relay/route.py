@@ -43,6 +43,7 @@ from spaces_core.host.tensors import strided_view, torch_dtype
 from spaces_core.limits import relay_part_bytes
 from spaces_core.manifest import LAYOUT_ID, PIECE_ID, ReadTerms, Relay
 from spaces_core.net import network
+from spaces_core.net.credentials import Credentials
 from spaces_core.seqlock import State
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos.codec import decode_relay, decode_state
@@ -94,6 +95,11 @@ class RelayRoute(DeltaRoute):
         if _is_worth_sharing(parts.copies):
             return RelayedDelivery(self._inner, parts, attempt, self._node).run()
         return super()._deliver(parts, attempt)
+
+
+def port_of(relay: Relay, credentials: Credentials) -> StreamConnections:
+    credentials = credentials.for_port(relay.address, relay.encrypted)
+    return StreamConnections(network.split_address(relay.address), credentials, relay.incarnation)
 
 
 def _is_worth_sharing(copies: Copies) -> bool:
@@ -175,7 +181,9 @@ class RelayedDelivery(Delivery):
         patience = 2 * self._attempt.op.stall_timeout
         while source is not None and patience > 0 and not self._node.is_cut_off_from(source):
             started, first = time.monotonic(), self._next
-            if not self._node.is_blocklisted(source):
+            if self._node.is_blocklisted(source):
+                self._node.note_source(source, "it could not be reached in the last minute")
+            else:
                 self._follow(source)
             if self._next == len(self._parts.each):
                 return self._find_source(state)[0] if self._live else state
@@ -213,11 +221,7 @@ class RelayedDelivery(Delivery):
         self._node.note_source(source)
         request = Frame({"buffer_id": source.buffer_id, "first": self._next})
         receiver = Receiver(self._receive_relayed, self._moved_by_relay, live=False)
-        address = network.split_address(source.address)
-        credentials = self._route.peer.channel.credentials.for_port(
-            source.address, source.encrypted
-        )
-        with closing(StreamConnections(address, credentials, source.incarnation)) as port:
+        with closing(port_of(source, self._route.peer.channel.credentials)) as port:
             try:
                 port.exchange(request, receiver, attempt)
             except (PeerUnavailableError, ProtocolError) as error:

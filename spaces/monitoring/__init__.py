@@ -1,0 +1,1 @@
+"""What the ranks and the readers of a space are doing, for people and for Prometheus."""
