@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import io
 import os
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch
 import spaces
 from spaces.integrations import _require
 from spaces.integrations._publishing import Publishing
+from spaces.sources.dcp.metadata import NAME as INDEX_FILE
 from spaces.sources.dcp.reader import MAX_VALUE_BYTES
 from spaces.sources.pickles.archive import load_archive
 from spaces.sources.pickles.trust import Trust
@@ -21,8 +24,11 @@ from spaces.storage.locations import locate
 
 _require("lightning", "2.6")
 
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 
 __all__ = ["PublishCallback", "SpacesStrategy"]
 
@@ -87,6 +93,9 @@ class SpacesStrategy(ModelParallelStrategy):  # type: ignore[misc]
         spaces.save(state, path, policy="in_place")
         if self.global_rank == 0:
             Path(path, _STOCK_FILE).unlink(missing_ok=True)
+        # Lightning names and deletes checkpoints by fsspec's listings, which lack this save.
+        if "://" in str(path):
+            _forget_listings(path)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
         """Only `weights_only=False` lets the checkpoint run code."""
@@ -121,6 +130,56 @@ class SpacesStrategy(ModelParallelStrategy):  # type: ignore[misc]
     def _state(self, *, with_optimizers: bool) -> dict[str, Any]:
         optimizers = self.optimizers if with_optimizers else []
         return {"state_dict": self.model} | {f"optimizer_{n}": o for n, o in enumerate(optimizers)}
+
+
+def _forget_listings(url: Any) -> None:
+    """A program that calls `save_checkpoint` itself may have no fsspec package for its store."""
+    with suppress(ImportError, ValueError):
+        get_filesystem(url).invalidate_cache()
+
+
+def _last_candidates(trainer: Any) -> Iterator[str]:
+    """The paths that Lightning would consider for "last", each with its URL's scheme."""
+    for callback in trainer.callbacks:
+        if isinstance(callback, OnExceptionCheckpoint):
+            yield str(callback.ckpt_path)
+        elif isinstance(callback, ModelCheckpoint):
+            folder = str(callback._ModelCheckpoint__resolve_ckpt_dir(trainer))  # noqa: SLF001
+            files = get_filesystem(folder)
+            files.invalidate_cache()
+            for path in files.ls(folder, detail=False) if files.exists(folder) else ():
+                name = Path(path)
+                is_last = re.match(callback.CHECKPOINT_NAME_LAST, name.stem)
+                if is_last and name.suffix == callback.FILE_EXTENSION:
+                    yield os.path.join(folder, name.name)
+
+
+def _find_last(trainer: Any) -> str | None:
+    """The newest whole checkpoint. A bucket's folder has no time, but the index in it has."""
+    found = []
+    for path in _last_candidates(trainer):
+        files = get_filesystem(path)
+        for file in filter(files.isfile, (os.path.join(path, INDEX_FILE), path)):
+            # A bucket's times are whole seconds. Of two that tie, "last-v1" came after "last".
+            found.append((files.modified(file).timestamp(), len(path), path))
+    return max(found)[2] if found else None
+
+
+def _parse_ckpt_path(connector: Any, state_fn: Any, path: Any, *more: Any, **options: Any) -> Any:
+    """Lightning's own search for "last" drops a URL's scheme, finds nothing, and starts anew."""
+    trainer = connector.trainer
+    if isinstance(trainer.strategy, SpacesStrategy):
+        # With this callback, Lightning resumes unasked, unless Slurm has left a checkpoint.
+        has_callback = any(isinstance(one, OnExceptionCheckpoint) for one in trainer.callbacks)
+        is_unasked = has_callback and path is None and state_fn == "fit"
+        if path == "last" or (is_unasked and not connector._hpc_resume_path):  # noqa: SLF001
+            path = _find_last(trainer) or path
+    return _stock_parse_ckpt_path(connector, state_fn, path, *more, **options)
+
+
+# A strategy has no hook that runs before the path is chosen.
+_stock_parse_ckpt_path = _CheckpointConnector._parse_ckpt_path  # noqa: SLF001
+_CheckpointConnector._parse_ckpt_path = _parse_ckpt_path  # noqa: SLF001
 
 
 def _read_stock(path: Any) -> bytes:

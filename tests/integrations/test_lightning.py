@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 import spaces
+from benchmarks import s3
+from spaces.storage.locations import locate
 from tests.checkpoint.stock import metadata, stock_load
 from tests.ports import free_port
 from tests.sources.pickles.test_unpickler import Call
@@ -137,3 +139,28 @@ def test_a_run_resumes_on_another_world_size_and_publishes_its_steps(lab, tmp_pa
     assert not made.exists()
     assert run(lab, 1, tmp_path / name, 4, tmp_path / name / "step=4.ckpt")[0] == [4]
     assert "optimizer_0.state.layer.bias.exp_avg" in stock_load(tmp_path / "ours" / "step=4.ckpt")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not s3.is_installed(), reason=s3.MISSING)
+def test_last_is_found_in_a_bucket_and_old_steps_are_deleted(lab, tmp_path, monkeypatch):
+    def fit_in_turn(me, url):
+        def fit_to(folder, steps):
+            return fit(me, 0, 1, free_port(), folder, steps, "last")
+
+        straight, first = fit_to(tmp_path, 5), fit_to(url, 2)
+        assert fit_to(tmp_path, 5)[0] == [5]
+        # This one is newer, but a crash has left it without its index.
+        (locate(url) / "last-v7.ckpt" / "__0_0.distcp").replace(b"half")
+        return straight, first, fit_to(url, 4), fit_to(url, 5)
+
+    with s3.serve() as endpoint:
+        for name, value in s3.client_environment(endpoint).items():
+            monkeypatch.setenv(name, value)
+        url = f"s3://{s3.BUCKET}/run"
+        straight, first, second, third = lab.process().run(fit_in_turn, url)
+        assert (first[0], second[0], third[0]) == ([0, 0, 2], [2, 2, 4], [4, 5])
+        assert torch.equal(third[1], straight[1]) and third[2] == straight[2]
+        spaces.open_checkpoint(f"{url}/step=4.ckpt").close()
+        with pytest.raises(spaces.CheckpointError):
+            spaces.open_checkpoint(f"{url}/step=2.ckpt")
