@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from spaces.job.process_group import init_distributed as init_distributed
     from spaces.job.spawn import dist_run as dist_run
     from spaces.pulling.comparison import compare as compare
+    from spaces.pulling.following import Follower as Follower
     from spaces.pulling.pinned import Pinned as Pinned
     from spaces.pulling.report import PullReport as PullReport
     from spaces.pulling.saved import OpenCheckpoint as OpenCheckpoint
@@ -68,6 +69,7 @@ _NAMES = {
     "spaces.pulling.comparison": "compare",
     "spaces.binding.computed": "apply",
     "spaces.binding.pretrained": "pretrained_views",
+    "spaces.pulling.following": "Follower",
     "spaces.pulling.pinned": "Pinned",
     "spaces.pulling.saved": "OpenCheckpoint open_checkpoint",
     "spaces.pulling.report": "PullReport",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import TracebackType
@@ -11,11 +11,12 @@ from typing import Literal, TypeVar
 
 from spaces.adapters.hooks import Loading
 from spaces.binding.cache import BindingCache
-from spaces.binding.mapping import NameMap
+from spaces.binding.mapping import NameMap, names_in
 from spaces.group.agreement import Agreement, GroupSpec, in_group
 from spaces.job import lifecycle
 from spaces.job.connect import enter
 from spaces.job.relay import check_relay_tls, open_relay
+from spaces.pulling.following import Follower, pulls_of
 from spaces.pulling.pinned import Pinned, group_for, handed_out, pin_listed, views_to_pin
 from spaces.pulling.pull import Pull
 from spaces.pulling.report import PullReport
@@ -23,7 +24,7 @@ from spaces.pulling.target import Target, TargetItems
 from spaces.pulling.waiting import await_version, wanted_versions
 from spaces.sources.space import SpacePin, SpaceSource
 from spaces_client import handles
-from spaces_client.client import Client
+from spaces_client.client import WAITING, Client
 from spaces_client.tensor import RemoteTensor
 from spaces_core import settings
 from spaces_core.arguments import expect
@@ -216,11 +217,73 @@ class Reader:
         expect(prefix, str, "prefix")
         wanted = wanted_versions(min_version, newer_than=_as_report(newer_than))
         op = self._client.begin(timeout)
-        found = await_version(self._client, prefix, wanted, self._known_run, op)
+        wait = partial(await_version, self._client, prefix, wanted, self._known_run, op)
+        found = self._client.activity.spend(WAITING, wait)
         if found is None:
             return None
         self._known_run = found.run_id
         return found.version
+
+    def versions(self, prefix: str = "", every: int = 1, timeout: float | None = None) -> Follower:
+        """Yield the number of each newer version under `prefix`, and move no tensor.
+
+        It is `follow` for callers that read the weights in their own way, and it ends and raises
+        as `follow` does. Any process may call it alone. The trainer may be further on by the time
+        that the caller reads. If so, tell the iterator with its `took`.
+        """
+        return Follower(self._client, prefix, every, timeout)
+
+    def follow(
+        self,
+        target: Target,
+        every: int = 1,
+        *,
+        prefix: str = "",
+        mapping: NameMap | None = None,
+        min_version: int | None = None,
+        cast: bool = False,
+        timeout: float | None = None,
+        newer_than: PullReport | None = None,
+        group: GroupSpec | Literal[False] | None = None,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> Generator[PullReport, None, None]:
+        """Pull each newer version into a target, and yield its report, until the trainer finishes.
+
+        Any process may call it alone, but the ranks that share a sharded target all call it. The
+        target changes only when the loop asks for the next report, and then gets the newest
+        version. A trainer that restarts is followed on, even if its numbers are lower. One that
+        closes normally waits for the loop to take its last version, for at most its own timeout.
+
+        Args:
+            target: As for `pull`, and so are the arguments that are not listed here.
+            every: Take a version only once the trainer has reached the next multiple of this. The
+                first version of each run, and the last version, are taken in any case.
+            min_version: The first version is this one or a later one.
+            timeout: The most seconds for each pull, and for a trainer that has crashed to come
+                back. By default it is the reader's. A trainer that is alive may take any time.
+            newer_than: The report of the pull whose version the target holds now.
+        """
+
+        def take(earlier: PullReport | None) -> tuple[PullReport, set[str]]:
+            def run(agreement: Agreement | None) -> tuple[PullReport, set[str]]:
+                op, items = self._client.begin(timeout), TargetItems(target)
+                pull = Pull(self._source, self._bindings, items, prefix, mapping, cast, op)
+                wanted = wanted_versions(
+                    min_version if earlier is newer_than else None, newer_than=earlier
+                )
+                report = self._load(partial(pull.run, op, wanted, earlier, progress, agreement))
+                kept = pull.match_now(self._source.catalog(op, fresh=False), op)
+                origins = () if kept is None else kept.naming.origins.values()
+                return report, {name for origin in origins for name in names_in(origin)}
+
+            return self._in_group(spec, run)
+
+        expect(prefix, str, "prefix")
+        least = wanted_versions(min_version, newer_than=newer_than).least
+        spec = group_for(TargetItems(target), group)
+        # A mapping gives full names, which need not have the prefix.
+        follower = self.versions(prefix if mapping is None else "", every, timeout)
+        return pulls_of(follower, take, newer_than, least, spec)
 
     def stats(self) -> dict[str, dict[int, int]]:
         """The payload bytes that this process has read so far, as {route: {rank: bytes}}."""
@@ -229,8 +292,9 @@ class Reader:
     def close(self) -> None:
         """Leave the space. Reads that are still pending raise, and so do all later calls.
 
-        Every rank calls it. A rank goes on serving until all ranks have closed or died, unless an
-        exception is under way.
+        Every rank calls it. A rank goes on serving until all ranks have closed or died, and its
+        followers have taken the last version. If an exception is under way, it waits for neither,
+        and its followers see a crash.
         """
         self._close(wait=not lifecycle.is_failure(sys.exc_info()[1]))
 

@@ -6,6 +6,7 @@
 from spaces_client.directory.bootstrap import BootstrapAddress
 from spaces_client.directory.coverage import Coverage, holes_in, is_live, replicas_of, tile
 from spaces_client.directory.directory import RETRY_SECONDS, Directory
+from spaces_client.directory.endings import Endings
 from spaces_client.directory.locator import Locator
 from spaces_client.directory.peer import Peer
 from spaces_client.directory.records import source_key, versions
@@ -15,6 +16,7 @@ __all__ = [
     "BootstrapAddress",
     "Coverage",
     "Directory",
+    "Endings",
     "Locator",
     "Peer",
     "holes_in",

@@ -235,18 +235,20 @@ class Region(_message.Message):
     def __init__(self, piece: _Optional[int] = ..., start: _Optional[_Iterable[int]] = ..., step: _Optional[_Iterable[int]] = ..., length: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReadRequest(_message.Message):
-    __slots__ = ("regions", "old", "dtype", "reader", "base")
+    __slots__ = ("regions", "old", "dtype", "reader", "base", "checksums")
     REGIONS_FIELD_NUMBER: _ClassVar[int]
     OLD_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     READER_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     regions: _containers.RepeatedCompositeFieldContainer[Region]
     old: bool
     dtype: str
     reader: str
     base: int
-    def __init__(self, regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., old: bool = ..., dtype: _Optional[str] = ..., reader: _Optional[str] = ..., base: _Optional[int] = ...) -> None: ...
+    checksums: bool
+    def __init__(self, regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., old: bool = ..., dtype: _Optional[str] = ..., reader: _Optional[str] = ..., base: _Optional[int] = ..., checksums: bool = ...) -> None: ...
 
 class ReadReply(_message.Message):
     __slots__ = ("data", "state")
@@ -479,6 +481,28 @@ class RelayReply(_message.Message):
     state: State
     source: Relay
     def __init__(self, state: _Optional[_Union[State, _Mapping]] = ..., source: _Optional[_Union[Relay, _Mapping]] = ...) -> None: ...
+
+class FollowRequest(_message.Message):
+    __slots__ = ("follower_id", "reader", "wait_seconds", "knows_end", "leave")
+    FOLLOWER_ID_FIELD_NUMBER: _ClassVar[int]
+    READER_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    KNOWS_END_FIELD_NUMBER: _ClassVar[int]
+    LEAVE_FIELD_NUMBER: _ClassVar[int]
+    follower_id: int
+    reader: str
+    wait_seconds: float
+    knows_end: bool
+    leave: bool
+    def __init__(self, follower_id: _Optional[int] = ..., reader: _Optional[str] = ..., wait_seconds: _Optional[float] = ..., knows_end: bool = ..., leave: bool = ...) -> None: ...
+
+class FollowReply(_message.Message):
+    __slots__ = ("finished", "state")
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    finished: bool
+    state: State
+    def __init__(self, finished: bool = ..., state: _Optional[_Union[State, _Mapping]] = ...) -> None: ...
 
 class LeaveRequest(_message.Message):
     __slots__ = ("rank",)

@@ -16,6 +16,7 @@ from spaces_core.net.credentials import Credentials
 from spaces_server.services.auth import Authenticator
 from spaces_server.services.grpc import loop
 from spaces_server.services.grpc import server as grpc_server
+from spaces_server.services.grpc.followers import Followers
 from spaces_server.services.grpc.service import LocalitySource, SpaceService
 from spaces_server.services.mapped import MappedService
 from spaces_server.services.nixl import NixlService
@@ -96,6 +97,10 @@ class Server:
         """Start answering the calls that concern the whole space."""
         self._service.joined = roster, localities
         self._service.wake()
+
+    @property
+    def followers(self) -> Followers:
+        return self._service.followers
 
     def announce_closing(self) -> None:
         """Answer the ranks that are waiting for this one to close, now and from now on."""

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from spaces.job import discovery, lifecycle
+from spaces.job.exits import ExitWatch
 from spaces.job.identity import JobIdentity
 from spaces.job.join import Listening, start_rank
 from spaces.publish.mailbox import CallLog
@@ -28,6 +29,7 @@ from spaces_core.net import network
 from spaces_core.net.credentials import Credentials
 from spaces_core.threads.interrupts import close_aside, with_cleanup
 from spaces_core.threads.operation import Operation
+from spaces_core.wording import abbreviate
 from spaces_protos import spaces_pb2 as pb
 from spaces_server.server import Server
 from spaces_server.store.store import RankStore
@@ -65,6 +67,9 @@ class Rank:
         self.before_close: list[Callable[[bool], object]] = []
         # Called when the rank closes, and in a forked child. An interrupted close calls them again.
         self.on_close: list[Callable[[], object]] = [self.steps.close, self.updates.close]
+        # The training loops that have begun and not ended. A close during one is a crash.
+        self.unfinished: set[object] = set()
+        self._exits = ExitWatch()
         self._closing, self._releasing = threading.RLock(), threading.Lock()
         self._inside_close = False
         self._listing: Path | None = None
@@ -114,7 +119,8 @@ class Rank:
     def close(self, *, wait: bool) -> None:
         """Release everything.
 
-        With `wait`, first keep serving until the other ranks are closing too.
+        With `wait`, first keep serving until the other ranks are closing too, and the followers
+        have taken the last version.
         """
         if self.client.lifetime.inherited:
             return
@@ -136,12 +142,32 @@ class Rank:
     def _finish(self, wait: bool) -> None:
         for finish in self.before_close:
             finish(wait)
+        has_finished = wait and self._announce_finish()
         self.announce_closing()
-        if wait:
-            self._await_peers()
+        # The followers' time starts when the last rank closes, as only then do they know the end.
+        if wait and self._await_peers() and has_finished:
+            self._await_followers()
 
-    def _await_peers(self) -> None:
-        """Keep serving until every other rank, which may still read, is closing or gone."""
+    def _announce_finish(self) -> bool:
+        """Tell the followers that the last version is out, unless the job was cut short."""
+        self.steps.end_round()
+        has_failed_update = self.store.table.rules.writing
+        if has_failed_update or self.unfinished or self._exits.is_cut_short():
+            return False
+        self.server.followers.finish()
+        return True
+
+    def _await_followers(self) -> None:
+        timeout = self.client.timeout
+        if late := self.server.followers.await_gone(timeout):
+            message = "Rank %d stops serving after waiting %g s for %s to take its last version."
+            _log.warning(message, self.store.rank, timeout, abbreviate(late))
+
+    def _await_peers(self) -> bool:
+        """Keep serving until every other rank, which may still read, is closing or gone.
+
+        Gives False if the time has run out first.
+        """
         peers, rank, timeout = self.client.directory.peers, self.store.rank, self.client.timeout
         deadline = time.monotonic() + timeout
         for peer in peers[rank + 1 :] + peers[:rank]:
@@ -150,7 +176,7 @@ class Rank:
                 if remaining <= 0:
                     message = "Rank %d stops serving after waiting %g s for rank %d to close."
                     _log.warning(message, rank, timeout, peer.rank)
-                    return
+                    return False
                 try:
                     peer.channel.call("Leave", pb.LeaveRequest(rank=rank), remaining)
                     break
@@ -162,6 +188,7 @@ class Rank:
                     time.sleep(RETRY_SECONDS)
                 except SpacesError:
                     break
+        return True
 
     def _release(self) -> None:
         with self._releasing:

@@ -132,12 +132,15 @@ class Directory:
 
     def newest_under(self, peer: Peer, prefix: str) -> int | None:
         """The highest version among a peer's pieces whose names have this prefix, if it has any."""
+        return self.newest_among(peer, lambda name: name.startswith(prefix))
+
+    def newest_among(self, peer: Peer, includes: Callable[[str], bool]) -> int | None:
         with self._lock:
             pieces = self._index.pieces(peer.rank) if self._is_enrolled(peer) else ()
             found = (
                 version if replica.geometry.frozen else peer.state.version
                 for name, replica, version in pieces
-                if name.startswith(prefix) and not name.startswith(INTERNAL_PREFIX)
+                if includes(name) and not name.startswith(INTERNAL_PREFIX)
             )
             return max(found, default=None)
 

@@ -216,6 +216,10 @@ NONSENSE = {
         (_relay(pieces=[99]), "PieceGoneError"),
         (_relay(pieces=[1], version=2**64 - 1), "RacedError"),
     ],
+    "Follow": [
+        (pb.FollowRequest(wait_seconds=float("nan"), reader="\n" * 5000), None),
+        (pb.FollowRequest(follower_id=2**64 - 1, leave=True), None),
+    ],
     "Leave": [(pb.LeaveRequest(rank=1), "ProtocolError")],
 }
 

@@ -18,6 +18,7 @@ from spaces_core.net import network
 from spaces_core.seqlock import State, sequence_of
 from spaces_protos import codec
 from spaces_protos import spaces_pb2 as pb
+from spaces_server.services.grpc.followers import Followers
 from spaces_server.services.nixl import NixlService
 from spaces_server.store.relays import RelayChains
 from spaces_server.store.store import RankStore
@@ -71,6 +72,7 @@ class SpaceService:
         self._relays = RelayChains()
         self.closing = False
         self.leavers: set[int] = set()
+        self.followers = Followers(store.state, self._wait_until, self.wake)
         store.subscribe(self.wake)
 
     def wake(self) -> None:
@@ -167,7 +169,7 @@ class SpaceService:
             (r.piece, Region(tuple(r.start), tuple(r.step), tuple(r.length)))
             for r in request.regions
         ]
-        terms = ReadTerms(request.old, request.dtype, _optional(request, "base"))
+        terms = codec.decode(ReadTerms, request, base=_optional(request, "base"))
         checked, reader = self._store.check_request(regions, terms), reader_name(request.reader)
         with checked.pinned(lambda: asyncio.run_coroutine_threadsafe(end(), self._loop)) as renew:
             before = checked.check()
@@ -237,6 +239,9 @@ class SpaceService:
         source = self._relays.source_for(key, codec.decode_relay(request.reader), request.failed)
         found = None if source is None else source._asdict()
         return pb.RelayReply(state=codec.encode_state(state), source=found)
+
+    async def follow(self, request: pb.FollowRequest, context: Context) -> pb.FollowReply:
+        return await self.followers.answer(request)
 
     async def leave(self, request: pb.LeaveRequest, context: Context) -> pb.LeaveReply:
         roster, _ = await self._membership()
