@@ -386,6 +386,7 @@ class Spaces(Reader):
         else:
             state = AdaptedSnapshot(state, lora)
             self._model_files.publish(state.plain_model, prefix)
+        self._model_files.publish_recipe(model_or_state_dict, prefix, lora)
         self._snapshots.take(state, prefix, dtype, place, version, keep, delta)
 
     def __repr__(self) -> str:
