@@ -7,16 +7,15 @@ reads the record first, and builds the state that fits the step.
 from __future__ import annotations
 
 import copy
-import inspect
 import os
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import spaces
+from spaces.adapters import schedulers
 
 RECORD = "huggingface"
 # The entries that only some precisions and backends have. A step may lack DeepSpeed's.
@@ -129,19 +128,16 @@ def refuse_unknown_backend(accelerator: Any) -> None:
 
 @contextmanager
 def replayed(scheduler: Any, count: int) -> Iterator[None]:
-    """Step a fresh scheduler `count` times, for a load that brings no state that suits it.
+    """Bring a scheduler to `count` steps, for a load that brings no state that suits it.
 
     The learning rates that it arrives at replace those that the block loads into its optimizer.
     """
     scheduler = unwrapped(scheduler)
-    if "metrics" in inspect.signature(scheduler.step).parameters:
-        # Its rates depend on past evaluations, and the optimizer's are all that is left of them.
+    if schedulers.needs_metrics(scheduler):
+        # The optimizer's rates are all that is left of the past evaluations.
         yield
         return
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Detected call of")
-        for _ in range(count):
-            scheduler.step()
+    schedulers.advance(scheduler, count)
     rates = [
         {key: copy.copy(group[key]) for key in ("lr", "initial_lr") if key in group}
         for group in scheduler.optimizer.param_groups

@@ -21,7 +21,6 @@ from torchtitan.components.checkpointer import (
 )
 from torchtitan.components.dataloader import ParallelAwareDataloader
 from torchtitan.components.optimizer import OptimizersContainer
-from torchtitan.tools.logging import logger
 
 import spaces
 from spaces.sources.pickles.trust import Trust
@@ -112,6 +111,8 @@ class JobState:
         self, saved: Saved, step: int, excluded: Collection[str], fill: Callable[[Any], object]
     ) -> None:
         """Have `fill` load all that suits the job. `step` counts if the checkpoint has no count."""
+        if not saved.is_titans:
+            self._check_data_may_restart(saved, step, excluded)
         state = {**self._states, **self._optimizers} if saved.is_titans else self._portable()
         if saved.seeding == self._seeding:
             state[RNG] = spaces.RandomState()
@@ -126,9 +127,15 @@ class JobState:
             self._resume_loader(loader, state[DATALOADER], saved.where)
         if not saved.is_titans:
             self._go_on_from(step, excluded)
-            logger.warning(
-                f"{saved.where} is not torchtitan's, so only the model and the optimizer were "
-                "loaded. The data loader starts from its beginning."
+
+    def _check_data_may_restart(self, saved: Saved, step: int, excluded: Collection[str]) -> None:
+        goes_on = step > 0 and TRAIN_STATE not in excluded
+        if goes_on and DATALOADER in self._states and DATALOADER not in excluded:
+            raise spaces.CheckpointError(
+                f"torchtitan did not save {saved.where}, so it has no state for the data loader, "
+                f"which would repeat the data of the first {step} steps. Give this job the data "
+                f"that is left, and pass --checkpoint.exclude_from_loading {DATALOADER} for this "
+                "one start."
             )
 
     def _portable(self) -> dict[str, Any]:

@@ -292,7 +292,10 @@ def test_a_step_moves_to_a_plain_fsdp2_loop_and_back(lab, run, two, stock, ours,
     assert_same(found, expected)
     copy_step(stock[0], 4, tmp_path / "stock")
     oracle = run(two, tmp_path / "stock", stock=True, exclude_from_loading=["dataloader"])
-    assert losses(run(two, tmp_path, seed=1)) == losses(oracle)
+    with pytest.raises(spaces.CheckpointError, match="first 4 steps.*exclude_from_loading data"):
+        run(two, tmp_path, seed=1)
+    resumed = run(two, tmp_path, seed=1, exclude_from_loading=["dataloader"])
+    assert losses(resumed) == losses(oracle)
 
 
 def test_the_schedule_of_saves_and_going_back(run, one, tmp_path):
