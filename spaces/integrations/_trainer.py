@@ -89,7 +89,8 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         checkpoint_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        _require("transformers", "5.27")
+        # vLLM 0.35, which TRL needs for its servers, allows no later release.
+        _require("transformers", "5.25")
         for name in (*_HOOKS, *_REPLACED):
             if not hasattr(Trainer, name):
                 raise spaces.SettingError(f"This Trainer has no {name}. Install transformers 5.27.")
