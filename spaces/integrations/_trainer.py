@@ -24,6 +24,7 @@ import spaces
 from spaces.integrations import _adapters_only, _require, _runs, _stock_trainer
 from spaces.integrations._runs import Found, Run
 from spaces.integrations._stock_trainer import STATE_FILE
+from spaces.integrations._trainer_data import DataPosition
 from spaces_core.arguments import integer
 
 # At run time the mixin has no base, so that it fits in front of any trainer.
@@ -176,9 +177,10 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
             state = TrainerState(global_step=found.step, train_batch_size=self._train_batch_size)
             state.save_to_json(f"{folder}/{STATE_FILE}")
 
-    def _init_training_state(self, max_steps: int, *args: Any) -> Any:
-        position, found = super()._init_training_state(max_steps, *args), self.__found
-        state = self.state
+    def _init_training_state(self, max_steps: int, length: int, epochs: int, *args: Any) -> Any:
+        position = super()._init_training_state(max_steps, length, epochs, *args)
+        state, found, self.__data = self.state, self.__found, DataPosition(self, epochs)
+        position = self.__data.resume(found, position)
         self.__last_saved, self.__last_persisted = state.global_step, None
         if found is None or self.__run is None:
             return position
@@ -197,13 +199,6 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         # Trainer forgets a best step that is in a bucket, or whose root has moved.
         if found.path is None and best is not None and best in checkpoints.steps():
             state.best_model_checkpoint = self.__run.path_of(best)
-        batch, saved = self.get_total_train_batch_size(self.args), found.record.get("batch")
-        if saved not in (None, batch) and not self.args.ignore_data_skip:
-            raise spaces.SettingError(
-                f"Step {found.step} was trained with {saved} samples in each step, and this job "
-                f"takes {batch}, so it would skip or repeat data. Adjust `gradient_accumulation_"
-                "steps` or the batch size, or pass ignore_data_skip=True."
-            )
         return position
 
     def _prepare_for_training(self, max_steps: int, loader: Any, checkpoint: str | None) -> Any:
@@ -270,11 +265,12 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         else:
             spaces.RandomState().load_state_dict(self.__random_state)
 
-    def _run_epoch(self, *args: Any, **options: Any) -> Any:
+    def _run_epoch(self, model: Any, epoch: int, *args: Any, **options: Any) -> Any:
+        self.__data.enter(epoch)
         # Some callbacks read their settings only when training begins.
         if self.args.save_strategy != "no":
             _stock_trainer.refuse_readers_of_folders(self)
-        return super()._run_epoch(*args, **options)
+        return super()._run_epoch(model, epoch, *args, **options)
 
     def _get_output_dir(self, trial: Any) -> str:
         return self.__scratch or super()._get_output_dir(trial)
@@ -327,7 +323,7 @@ class CheckpointMixin(_Base):  # type: ignore[misc]
         span = self.__persist_steps
         persist = span is None or step == best or step // span > self.__last_saved // span
         record: dict[str, Any] = {
-            "batch": self.get_total_train_batch_size(self.args),
+            **self.__data.record(),
             "names": self.__names,
             "scheduler": self.__scheduler_kind(),
             "best": best,
