@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import random
 import statistics
 import time
@@ -91,6 +93,12 @@ def duration(seconds: float) -> str:
         s for s in ((1, "s"), (1e3, "ms"), (1e6, "µs")) if seconds * s[0] >= 1 or s[0] == 1e6
     )
     return f"{seconds * scale:.3g} {unit}"
+
+
+def forget_freed_memory() -> None:
+    """A job that restarts has no freed pages to reuse, so each new tensor costs its page faults."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def resident_mib(field: str) -> float:

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 import spaces
-from benchmarks.harness import Row, Timings, race, slowest
+from benchmarks.harness import Row, Timings, forget_freed_memory, race, slowest
 
 # Of the distributed optimizer's formats, only this one needs no gather. It cannot change TP or PP.
 _FORMAT = {"distrib_optim_sharding_type": "dp_reshardable"}
@@ -109,6 +109,7 @@ def _race(width: int, layers: int, tp: int, rounds: int, root: Path) -> Timings:
     def wipe(_: str) -> None:
         for tensor in live():
             tensor.detach().zero_()
+        forget_freed_memory()
 
     def check(name: str) -> None:
         if not all(map(torch.equal, live(), expected)):
@@ -124,7 +125,7 @@ def checkpoints(smoke: bool) -> list[Row]:
     rows = []
     for width, layers, tp in [(32, 2, 2)] if smoke else [(768, 6, 2), (128, 48, 1)]:
         with tempfile.TemporaryDirectory(prefix="spaces-megatron-") as scratch:
-            arguments = width, layers, tp, 1 if smoke else 5, Path(scratch)
+            arguments = width, layers, tp, 2 if smoke else 5, Path(scratch)
             timings = slowest(spaces.dist_run(_race, 2, arguments))
         mib = 12 * layers * 12 * width**2 / 2**20
         size = f"{mib:.0f} MiB, {layers} layers, TP {tp}, DP {2 // tp}"

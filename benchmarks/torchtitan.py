@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import spaces
-from benchmarks.harness import Row, Timings, race, slowest
+from benchmarks.harness import Row, Timings, forget_freed_memory, race, slowest
 
 # Its third mode, with pinned memory, needs a GPU.
 _STOCK = 'torchtitan, `async_mode="async"`'
@@ -72,6 +72,7 @@ def _measure(folder: Path, model: dict[str, int], rounds: int) -> tuple[list[Tim
             optimizer.state.clear()
         for param in trainers[name].model_parts[0].parameters():
             param.detach().zero_()
+        forget_freed_memory()
 
     def check(name: str) -> None:
         pairs = itertools.zip_longest(_tensors(trainers[name]), expected[name])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import shutil
 import tempfile
 import time
@@ -14,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import spaces
-from benchmarks.harness import Row, Table, Timings, slowest
+from benchmarks.harness import Row, Table, Timings, forget_freed_memory, slowest
 
 _STEPS = 3
 _DATA = [dict.fromkeys(("input_ids", "labels"), torch.arange(2) + n) for n in range(16)]
@@ -110,8 +109,8 @@ def _under_trainer(is_ours: bool, sizes: Any, fsdp: bool, folder: Path) -> tuple
     trainer = make()
     trainer.train()
     expected, trainer = _last_weight(trainer.model), None
-    gc.collect()
     trainer, shared = make(Stop()), list[float]()
+    forget_freed_memory()
     for name in ("free_memory", "prepare"):
         setattr(trainer.accelerator, name, _counted(getattr(trainer.accelerator, name), shared))
     seconds = _timed(lambda: start(trainer, True)) - sum(shared)
@@ -146,7 +145,7 @@ def _under_accelerate(is_ours: bool, sizes: Any, fsdp: bool, folder: Path) -> tu
     expected = _last_weight(model)
     accelerator.free_memory()
     accelerator, model, optimizer = make()
-    gc.collect()
+    forget_freed_memory()
     restore = Checkpoints(accelerator, folder).restore
     seconds = _timed(restore if is_ours else lambda: accelerator.load_state(str(folder)))
     if not torch.equal(_last_weight(model), expected):

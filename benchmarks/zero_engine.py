@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 import spaces
 from benchmarks import checkpoints
-from benchmarks.harness import Row, Timings, race, slowest
+from benchmarks.harness import Row, Timings, forget_freed_memory, race, slowest
 
 _SAVE, _LOAD = "`save_checkpoint`", "`load_checkpoint`"
 
@@ -70,6 +70,7 @@ def _race(stage: int, width: int, layers: int, rounds: int, root: Path) -> list[
         for tensor in (*engine.basic_optimizer.state, *engine.module.parameters()):
             getattr(tensor, "ds_tensor", tensor).detach().zero_()
         engine.basic_optimizer.state.clear()
+        forget_freed_memory()
 
     def check(name: str) -> None:
         if _sums(engine) != expected:
