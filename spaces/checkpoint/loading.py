@@ -33,6 +33,7 @@ from spaces_client.plan.views import View
 from spaces_core.arguments import expect
 from spaces_core.errors import ArgumentError, SpacesError
 from spaces_core.manifest import TensorInfo
+from spaces_core.threads.collector import without_collector
 from spaces_core.threads.interrupts import with_cleanup
 
 
@@ -201,7 +202,8 @@ def _fill_from(
     source = as_wanted(source, items, options.prefix, mapped.origins)
     contents = Contents(source)
     layout = contents.catalog.layout
-    plan, op = LoadPlan(contents, tree, options, mapped), source.begin()
+    make_plan = partial(LoadPlan, contents, tree, options, mapped)
+    plan, op = without_collector(make_plan) if is_fixed else make_plan(), source.begin()
     op.check_cancelled = None if group is None else group.check
     # What a plan has read from a space may be of an older version than the tensors will be. Such a
     # plan only serves to find out which names to pin.

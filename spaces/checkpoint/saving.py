@@ -35,6 +35,7 @@ from spaces.storage.base import Location
 from spaces.storage.locations import locate
 from spaces_core.arguments import expect
 from spaces_core.errors import ArgumentError, CheckpointError, DtypeError, SettingError, SpacesError
+from spaces_core.threads.collector import without_collector
 from spaces_core.threads.future import SpacesFuture
 
 _FORMATS: dict[str, type[CheckpointWriter]] = {
@@ -167,7 +168,8 @@ class SaveCall:
         task.path = folder
         try:
             if not isinstance(state, LocalState):
-                state, request = _local_state(state, self._space, request, lora)
+                flatten = partial(_local_state, state, self._space, request, lora)
+                state, request = without_collector(flatten)
             task.state = state
             viewed = [source.client for source in task.state.sources.values()]
             counters = _counters(folder, task.state.values)
@@ -193,7 +195,7 @@ class SaveCall:
             last_outcome = queue.failures.last_outcome()
             if task.background and isinstance(task.state, LocalState):
                 try:
-                    request.detach(task.state, queue.size)
+                    without_collector(partial(request.detach, task.state, queue.size))
                 except Exception as error:
                     task.state.release()
                     task.state = error

@@ -24,8 +24,8 @@ from spaces_core.errors import CheckpointError
 from spaces_core.faults import fault_point
 from spaces_core.geometry.boxes import Box, Shape, row_major
 from spaces_core.geometry.strided import blocks
-from spaces_core.host import slabs
-from spaces_core.host.tensors import part_of
+from spaces_core.host import libc, slabs
+from spaces_core.host.tensors import is_plain_bytes, part_of
 from spaces_core.threads.workers import map_aside
 
 REQUEST_BYTES = 16 << 20
@@ -44,6 +44,14 @@ class Extent(NamedTuple):
     size: int
     # The CRC at the end of each block, as `checksums.py` describes them. There may be none.
     crcs: Sequence[int] = ()
+
+
+class Frame(NamedTuple):
+    """How many bytes of a record lie before and after its data, and the CRC of those together."""
+
+    head: int
+    tail: int
+    crc: int
 
 
 class _Staged(NamedTuple):
@@ -73,6 +81,8 @@ class _Span(NamedTuple):
     # The extent's CRC up to `start`, and its CRC up to `stop`.
     crcs: tuple[int, int] | None
     slabs: list[_ByteRange]
+    # If the span is a whole record, then `start` and `stop` include this, and `crcs` do not.
+    frame: Frame | None = None
 
 
 class RangeReader:
@@ -82,11 +92,17 @@ class RangeReader:
         self._files, self._spans = files, list[_Span]()
         self._is_stopped = False
         self._pipeline = Pipeline()
+        # The frames whose two ends different spans read: each one's key, file, bytes and CRC.
+        self._frames: list[tuple[str, Location, memoryview, int]] = []
 
     def add_chunk(
         self, key: str, extent: Extent, chunk: Box, dtype: torch.dtype, pieces: slabs.Pieces
     ) -> None:
         """Read boxes of a chunk, which `extent` holds in row-major order, into their tensors."""
+        box, tensor = pieces[0]
+        if len(pieces) == 1 and box == chunk and tensor.dtype is dtype and is_plain_bytes(tensor):
+            self.add_bytes(key, extent, libc.memory_at(tensor.data_ptr(), tensor.nbytes))
+            return
         strides, found = row_major(chunk.length, dtype.itemsize), list[_ByteRange]()
         first = sum(map(mul, chunk.offset, strides))
         for box, own, memory in slabs.cut(slabs.narrowed(chunk, pieces), pieces, dtype, SLAB_BYTES):
@@ -117,7 +133,25 @@ class RangeReader:
 
     def add_bytes(self, key: str, extent: Extent, memory: memoryview | None) -> None:
         """Read all of an extent into `memory`. With no memory, the bytes are only checked."""
-        self._spans += _spans(key, extent, [_ByteRange(0, extent.size, memory)])
+        file, start, size, crcs = extent
+        if 0 < size <= REQUEST_BYTES:
+            slab, ends = _ByteRange(start, start + size, memory), (0, crcs[-1]) if crcs else None
+            self._spans.append(_Span(key, file, start, start + size, ends, [slab]))
+        else:
+            self._spans += _spans(key, extent, [_ByteRange(0, size, memory)])
+
+    def add_frame(self, key: str, extent: Extent, frame: Frame) -> None:
+        """Also check the bytes around the extent that was added last."""
+        file, start, stop = extent.file, extent.start, extent.start + extent.size
+        last = self._spans[-1] if self._spans else None
+        if last is not None and (last.file, last.start, last.stop) == (file, start, stop):
+            wider = start - frame.head, stop + frame.tail
+            self._spans[-1] = _Span(key, file, *wider, last.crcs, last.slabs, frame)
+            return
+        memory = memoryview(bytearray(frame.head + frame.tail))
+        self.add_bytes(key, Extent(file, start - frame.head, frame.head), memory[: frame.head])
+        self.add_bytes(key, Extent(file, stop, frame.tail), memory[frame.head :])
+        self._frames.append((key, file, memory, frame.crc))
 
     def files(self) -> set[Location]:
         return {span.file for span in self._spans}
@@ -134,7 +168,14 @@ class RangeReader:
                 progress(sum(done), total)
 
         self._pipeline.run(partial(map_aside, read, requests, threads, self._stop))
+        for key, file, memory, crc in self._frames:
+            if crc32(memory) != crc:
+                raise self._mismatch(key, file)
         return total
+
+    def _mismatch(self, key: str, file: Location) -> CheckpointError:
+        self._files.check_unchanged(file)
+        return damaged(file, f"the checksum of {key!r} does not match")
 
     def _stop(self) -> None:
         self._is_stopped = True
@@ -170,16 +211,22 @@ class RangeReader:
             fault_point("load.span")
             try:
                 _skip(stream, span.start - at, None)
-                crc, at = self._read_span(stream, span), span.stop
+                is_intact, at = self._read_span(stream, span), span.stop
             except EOFError:
                 self._files.check_unchanged(file)
                 raise damaged(file, f"it ends inside {span.key!r}") from None
-            if span.crcs is not None and crc != span.crcs[1]:
-                self._files.check_unchanged(file)
-                raise damaged(file, f"the checksum of {span.key!r} does not match")
+            if not is_intact:
+                raise self._mismatch(span.key, file)
 
-    def _read_span(self, stream: Stream, span: _Span) -> int | None:
-        crc, at = span.crcs[0] if span.crcs else None, span.start
+    def _read_span(self, stream: Stream, span: _Span) -> bool:
+        """Gives whether the span's checksums match."""
+        head, tail, expected = span.frame or (0, 0, 0)
+        around = _skip(stream, head, 0)
+        crc = self._read_slabs(stream, span, span.start + head, span.stop - tail)
+        return _skip(stream, tail, around) == expected and (not span.crcs or crc == span.crcs[1])
+
+    def _read_slabs(self, stream: Stream, span: _Span, at: int, end: int) -> int | None:
+        crc = span.crcs[0] if span.crcs else None
         for start, stop, target in span.slabs:
             if target is None:
                 continue
@@ -198,7 +245,7 @@ class RangeReader:
             ]
             self._check()
             queue_copies(pairs, self._pipeline)
-        return _skip(stream, span.stop - at, crc)
+        return _skip(stream, end - at, crc)
 
 
 def _fill(stream: Stream, memory: memoryview, crc: int | None) -> int | None:
@@ -213,6 +260,8 @@ def _fill(stream: Stream, memory: memoryview, crc: int | None) -> int | None:
 
 
 def _skip(stream: Stream, count: int, crc: int | None) -> int | None:
+    if not count:
+        return crc
     scratch = memoryview(bytearray(min(count, _STEP_BYTES)))
     for left in range(count, 0, -_STEP_BYTES):
         crc = _fill(stream, scratch[:left], crc)

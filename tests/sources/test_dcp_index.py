@@ -210,7 +210,11 @@ def test_the_table_lists_what_the_pickle_does(group, tmp_path):
             f"s{rows}": ones(rows, 3, device_mesh=mesh, placements=[Shard(0)])
             for rows in (2, 1 << 19)
         }
-        spaces.save(STATE | sharded | {"tied": sharded["s524288"], "none": torch.ones(0)}, tmp_path)
+        spaces.save(
+            STATE | sharded | {"tied": sharded["s524288"], "none": torch.ones(0)},
+            tmp_path,
+            policy="in_place",
+        )
 
     group(4).run(save)
     data = (tmp_path / ".metadata").read_bytes()

@@ -7,7 +7,6 @@ docs/reference/checkpoint-format.md describes the fields.
 
 from __future__ import annotations
 
-import gc
 import pickle
 import re
 import struct
@@ -27,7 +26,7 @@ from spaces.storage.base import Location, OversizeError, damaged, unreadable
 from spaces_core.documents import parse_msgpack
 from spaces_core.errors import CheckpointError, LimitError, ProtocolError
 from spaces_core.geometry.boxes import Shape
-from spaces_core.threads.interrupts import with_cleanup
+from spaces_core.threads.collector import without_collector
 
 NAME = ".metadata"
 # In a stock save with `use_collectives=False`, each rank writes such a file in place of NAME.
@@ -118,15 +117,8 @@ def _merged(listings: list[Listing]) -> Listing:
 
 def decode(path: object, data: bytes) -> Listing:
     """What an index lists. It raises only `CheckpointError`, whatever the bytes are."""
-    was_collecting = gc.isenabled()
-
-    def parse() -> Listing:
-        # Python's collector would go through the new objects again and again, for half the time.
-        gc.disable()
-        return _parse(path, data)
-
     try:
-        return with_cleanup(parse, lambda: gc.enable() if was_collecting else None)
+        return without_collector(lambda: _parse(path, data))
     except (CheckpointError, MemoryError):
         raise
     except LimitError as error:

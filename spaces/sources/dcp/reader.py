@@ -17,7 +17,7 @@ from spaces.sources.dcp.fields import Check, Place
 from spaces.sources.dcp.metadata import NAME, read_index
 from spaces.sources.pickles.archive import load_archive
 from spaces.sources.pickles.unpickler import TRUST_ADVICE
-from spaces.sources.ranges import Extent, RangeReader
+from spaces.sources.ranges import Extent, Frame, RangeReader
 from spaces.storage.base import Location, OversizeError, check_limit, damaged
 from spaces_client.client import Progress
 from spaces_core.device.copying import copy_all
@@ -26,6 +26,7 @@ from spaces_core.errors import CheckpointError
 from spaces_core.geometry.boxes import Box
 from spaces_core.host.tensors import part_of, torch_dtype
 from spaces_core.manifest import TensorInfo
+from spaces_core.threads.collector import without_collector
 
 # The plain values that one read takes into memory, unless it trusts the checkpoint.
 MAX_VALUE_BYTES = 4 << 30
@@ -96,16 +97,21 @@ class DcpReader(CheckpointSource):
 
     def _read_chunks(self, reads: ChunkReads, progress: Progress | None) -> None:
         records, ranges = [self._record(*chunk) for chunk in reads], RangeReader(self._files)
-        extents, entire = self._extents(records), []
-        for record, extent, ((key, chunk), pieces) in zip(records, extents, reads.items()):
+        extents = self._extents(records)
+
+        def add_all() -> None:
+            for record, extent, ((key, chunk), pieces) in zip(records, extents, reads.items()):
+                if extent is not None:
+                    ranges.add_chunk(key, extent, chunk, self._dtype_of(key), pieces)
+                    if sum(box.volume for box, _ in pieces) >= chunk.volume:
+                        _add_frame(ranges, record, extent)
+
+        without_collector(add_all)
+        for record, extent, ((_, chunk), pieces) in zip(records, extents, reads.items()):
             if extent is None:
                 data = self._load_tensor(record)
                 copy_all((target, part_of(data, chunk, box)) for box, target in pieces)
-                continue
-            ranges.add_chunk(key, extent, chunk, self._dtype_of(key), pieces)
-            if sum(box.volume for box, _ in pieces) >= chunk.volume:
-                entire.append(record)
-        self._run_with_frames(ranges, entire, progress)
+        self._run(ranges, progress)
 
     def read_values(self, names: Sequence[str]) -> list[Any]:
         self._check_value_bytes(names)
@@ -141,6 +147,7 @@ class DcpReader(CheckpointSource):
                 self._load_tensor(record)
             else:
                 ranges.add_bytes(record.key, extent, None)
+                _add_frame(ranges, record, extent)
         for key in catalog.infos.keys() - catalog.chunks:
             value = self._record(key, None)
             if value.check is None:
@@ -148,7 +155,7 @@ class DcpReader(CheckpointSource):
                 self._read_whole(value)
             else:
                 ranges.add_bytes(key, _checked_data(value) or value.whole, None)
-        self._run_with_frames(ranges, records, progress)
+        self._run(ranges, progress)
         return all(extent is None or extent.crcs for extent in extents)
 
     def _dtype_of(self, key: str) -> torch.dtype:
@@ -178,23 +185,6 @@ class DcpReader(CheckpointSource):
                 extent = stock_records.find_data(whole, bytes(head), bytes(tail), *kind)
             extents.append(extent)
         return extents
-
-    def _run_with_frames(
-        self, ranges: RangeReader, records: Sequence[_Record], progress: Progress | None
-    ) -> None:
-        """Run the read, and also check the archive around each record's data, as DCP needs it."""
-        frames = []
-        for key, _, (file, start, size, _), _, check in records:
-            if check is not None:
-                frame, head = memoryview(bytearray(size - check.size)), check.start
-                ranges.add_bytes(key, Extent(file, start, head), frame[:head])
-                after = Extent(file, start + head + check.size, len(frame) - head)
-                ranges.add_bytes(key, after, frame[head:])
-                frames.append((key, file, frame, check.frame_crc))
-        self._run(ranges, progress)
-        for key, file, frame, crc in frames:
-            if checksums.crc32(frame) != crc:
-                raise damaged(file, f"the checksum of {key!r} does not match")
 
     def _read_into(self, buffers: Sequence[tuple[_Record, memoryview]]) -> None:
         """Read records as they are stored. Of ours, only a plain value's can be read so."""
@@ -235,6 +225,14 @@ class DcpReader(CheckpointSource):
 
 def _named(record: _Record) -> str:
     return f"{record.key!r} in {record.whole.file}"
+
+
+def _add_frame(ranges: RangeReader, record: _Record, data: Extent) -> None:
+    """Check the archive around the data of one of our records too, since stock DCP needs it."""
+    check = record.check
+    if check is not None:
+        tail = record.whole.size - check.start - check.size
+        ranges.add_frame(record.key, data, Frame(check.start, tail, check.frame_crc))
 
 
 def _checked_data(record: _Record) -> Extent | None:
