@@ -8,8 +8,11 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
 import spaces
+from spaces.adapters.leaves import flatten
+from spaces.adapters.schedulers import is_scheduled
 from spaces.integrations import _require, _runs
 
 _require("accelerate", "1.16")
@@ -72,7 +75,10 @@ class Checkpoints:
             return None
         state, paces = self._state(), found.record.get("paces")
         saved = set(found.record.get("keys", ()))
+        schedulers, keys = self._schedulers(), self._scheduler_keys()
         differing = sorted((saved ^ state.keys()) - _runs.OPTIONAL)
+        if paces is None or len(paces) == len(schedulers):
+            differing = [key for key in differing if not key.startswith("scheduler")]
         if paces is not None and differing:
             raise spaces.LayoutError(
                 f"Only one of step {found.step} and this job has {differing}. "
@@ -83,16 +89,19 @@ class Checkpoints:
                 f"Step {found.step} has no optimizer. Load its weights with `spaces.load`."
             )
         with ExitStack() as stack:
-            for index, scheduler in enumerate(self._schedulers()):
-                pace, key = self._pace(scheduler), _key("scheduler", index)
+            for index, (key, scheduler) in enumerate(zip(keys, schedulers)):
+                pace = self._pace(scheduler)[0]
                 if paces is None:
-                    count = found.step * pace[0]
-                elif paces[index][0] != pace[0]:
-                    count = paces[index][1] // paces[index][0] * pace[0]
+                    steps = found.step
+                elif paces[index][0] != pace or key not in saved:
+                    steps = paces[index][1] // paces[index][0]
                 else:
                     continue
                 del state[key]
-                stack.enter_context(_runs.replayed(scheduler, count - pace[1]))
+                stack.enter_context(_runs.replayed(scheduler, steps * pace))
+            if paces is None:
+                for scheduler in self._registered_schedulers():
+                    stack.enter_context(_runs.replayed(scheduler, found.step))
             self._run.load(state, found)
         self._accelerator.step = 0
         self._position = found.record.get("position")
@@ -171,6 +180,32 @@ class Checkpoints:
             found += (scheduler for scheduler in inner if scheduler not in listed)
         return found
 
+    def _registered_schedulers(self) -> list[Any]:
+        """The schedulers that are registered for checkpointing, and not prepared."""
+        prepared = list(map(_runs.unwrapped, self._schedulers()))
+        objects = vars(self._accelerator)["_custom_objects"]
+        return [one for one in objects if isinstance(one, LRScheduler) and one not in prepared]
+
+    def _scheduler_keys(self) -> list[str]:
+        """Other frameworks step their "scheduler" once, and must not load a multiplied count."""
+        paces = (self._pace(scheduler)[0] for scheduler in self._schedulers())
+        return [
+            _key("scheduler", index) + (f"_times_{pace}" if pace > 1 else "")
+            for index, pace in enumerate(paces)
+        ]
+
+    def _refuse_unlisted_scheduler(self) -> None:
+        own = vars(self._accelerator)
+        if self._schedulers() or not any(map(is_scheduled, own["_optimizers"])):
+            return
+        keys = (key for one in own["_custom_objects"] for key in flatten({"": one.state_dict()}))
+        if not any(key.endswith("last_epoch") for key in keys):
+            raise spaces.SettingError(
+                "The optimizer has a scheduler that accelerate does not know, so a resumed run "
+                "would start its schedule again. Pass it to `accelerator.register_for_"
+                "checkpointing`."
+            )
+
     def _pace(self, scheduler: Any) -> tuple[int, int]:
         """How often accelerate steps a scheduler for each optimizer step, and has done so far."""
         # DeepSpeed's wrapper is a subclass, and its engine steps the scheduler once.
@@ -188,17 +223,18 @@ class Checkpoints:
             )
         if not own["_models"]:
             raise spaces.SettingError("There is no model yet. Call `accelerator.prepare` first.")
+        self._refuse_unlisted_scheduler()
         loaders = [loader for loader in own["_dataloaders"] if loader.use_stateful_dataloader]
         kinds = {
             "model": own["_models"],
             "optimizer": own["_optimizers"],
-            "scheduler": self._schedulers(),
             "loader": map(spaces.PerRank, loaders),
             "custom": (spaces.PerRank(one, resize=_from_rank_0) for one in own["_custom_objects"]),
             "scaler": filter(None, [self._accelerator.scaler]),
             "rng": [spaces.RandomState()],
         }
         state = {_key(kind, at): one for kind, some in kinds.items() for at, one in enumerate(some)}
+        state |= zip(self._scheduler_keys(), self._schedulers())
         if self._accelerator.distributed_type == "DEEPSPEED":
             if len(own["_models"]) > 1:
                 raise spaces.SettingError(
