@@ -132,7 +132,7 @@ check-versions:
 	$(PYTHON) -m venv .venv-vllm
 	.venv-vllm/bin/pip install --quiet $(TORCH) --editable '.[harness]'
 	.venv-vllm/bin/pip install --quiet --no-deps $(VLLM)
-	.venv-vllm/bin/python tests/vllm/dependencies.py $(TORCH) accelerate==1.16.0
+	.venv-vllm/bin/python tests/vllm/dependencies.py $(TORCH) accelerate==1.16.0 peft==0.22.0 trl==1.21.0
 	touch $@
 
 .venv-protoc/ready:
