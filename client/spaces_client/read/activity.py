@@ -84,6 +84,8 @@ class Activity:
 
     def leave(self, call: object, result: tuple[int, str] | Exception | None = None) -> None:
         """Note that a call has ended, perhaps with a version and its run. It may be repeated."""
+        if call not in self._calls:
+            return
         with self._lock:
             if self._calls.pop(call, None) is not None:
                 if isinstance(result, Exception):

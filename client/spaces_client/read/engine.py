@@ -102,8 +102,8 @@ class Engine:
         # The library's own messages are left out of the reports.
         name = _first_name(batch)
         activity = None if name is None or name.startswith(INTERNAL_PREFIX) else self.activity
-        # A batch of a pull or a pin does not count as a read of its own.
-        is_whole_call, copies = meter is None and hold is None, 0
+        # A pull or a pin counts the read, and the time outside its batches' transfers, by itself.
+        is_whole_call, copies = hold is None and (meter is None or meter.activity is None), 0
 
         def copy(plan: ReadPlan) -> set[int]:
             nonlocal counts, copies
@@ -122,21 +122,24 @@ class Engine:
                 activity.enter(driver, MOVING)
                 return self._copy(plan, attempt, meter)
             finally:
-                activity.enter(driver, WAITING)
+                if is_whole_call:
+                    activity.enter(driver, WAITING)
+                else:
+                    activity.leave(driver)
 
         def run() -> None:
             if activity is not None:
                 activity.tensor = name or ""
-                activity.enter(driver, WAITING)
+                if is_whole_call:
+                    activity.enter(driver, WAITING)
             try:
                 with profiled("spaces.read"):
                     _await_users(batch, op)
                     driver.run(self.plans, batch.key, copy)
             except errors.SpacesError as error:
-                self.activity.leave(driver, error if is_whole_call else None)
+                self.activity.leave(driver, error)
                 raise
-            if is_whole_call:
-                self.activity.leave(driver, (driver.rules.target, driver.rules.plan.run_id))
+            self.activity.leave(driver, (driver.rules.target, driver.rules.plan.run_id))
 
         def clean_up() -> None:
             self.activity.leave(driver)

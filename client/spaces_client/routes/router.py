@@ -31,7 +31,7 @@ from spaces_core.threads.operation import Operation
 # The ways to another process, fastest first. `routes=` accepts the names in settings.ALL_ROUTES.
 _TRANSPORTS = MappedRoute, DirectRoute, NixlRoute, StreamRoute, GrpcRoute
 _OWN_TRANSPORTS = DirectRoute, OwnRoute
-_LEFT_OUT = Obstacle("the reader's routes= or SPACES_ROUTES leaves it out", "Add it there.")
+_LEFT_OUT = Obstacle("the reader's routes= or SPACES_ROUTES leaves it out", "Allow it there.")
 _RUN_DOCTOR = "Run `spaces doctor` where the reader runs."
 
 
