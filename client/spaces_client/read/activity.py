@@ -98,12 +98,13 @@ class Activity:
 
     def spend(self, phase: Phase, work: Callable[[], Result]) -> Result:
         """Call `work`, and count its time as this phase."""
+        call = object()
 
         def run() -> Result:
-            self.enter(run, phase)
+            self.enter(call, phase)
             return work()
 
-        return with_cleanup(run, lambda: self.leave(run))
+        return with_cleanup(run, lambda: self.leave(call))
 
     def retried(self) -> None:
         with self._lock:
