@@ -8,15 +8,13 @@ from typing import IO, Any
 
 import torch
 from torch import nn
-from torch.distributed.checkpoint._extension import ExtensionRegistry
-from torch.distributed.checkpoint.filesystem import _StorageInfo
-
-# Where a record lies: relative_path, offset, length and transform_descriptors.
-StorageInfo = _StorageInfo
 
 
 def decoding(data: bytes, descriptors: Sequence[str]) -> IO[bytes]:
     """Undo the stream extensions that torch provides, such as zstd. Others raise ValueError."""
+    # DCP is slow to import, and few checkpoints need this.
+    from torch.distributed.checkpoint._extension import ExtensionRegistry
+
     stream: IO[bytes] = io.BytesIO(data)
     extension: Any
     for extension in ExtensionRegistry().from_descriptor_list(descriptors):

@@ -16,6 +16,7 @@ from spaces.adapters.overlap import placement
 from spaces.adapters.shards import BoxShard, FlatShard, LocalShards, is_instance
 from spaces.adapters.subclasses import unwrap
 from spaces.adapters.trees import check_depth, walk
+from spaces.adapters.windows import WindowedTensor
 from spaces_core.errors import LayoutError
 from spaces_core.geometry.boxes import Box
 from spaces_core.host.tensors import check_dense
@@ -53,6 +54,8 @@ def is_checkpointable(leaf: Any) -> bool:
 
 def is_elsewhere(leaf: Any) -> bool:
     """Whether a leaf lists no shard on this rank, which then may not even know its dtype."""
+    if type(leaf) is WindowedTensor:
+        return leaf.is_elsewhere()
     return (
         type(leaf) not in _ATOMS
         and is_leaf(leaf)

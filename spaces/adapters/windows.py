@@ -58,6 +58,9 @@ class WindowedTensor(torch.Tensor):
         boxes = (window.box for _, windows in self._parts for window in windows)
         return [ChunkStorageMetadata(*map(torch.Size, box)) for box in boxes]
 
+    def is_elsewhere(self) -> bool:
+        return not any(windows for _, windows in self._parts)
+
     def local_shards(self) -> LocalShards:
         boxes = []
         for memory, windows in self._parts:

@@ -2,6 +2,8 @@
 
 import io
 import pickle
+import subprocess
+import sys
 import zipfile
 import zlib
 
@@ -126,3 +128,23 @@ def test_listing_a_checkpoint_builds_only_dcps_own_classes(tmp_path):
     (tmp_path / ".metadata").write_bytes(pickle.dumps(zlib.crc32))
     with pytest.raises(CheckpointError, match="'zlib.crc32', which is not DCP's"):
         DcpReader(locate(tmp_path))
+
+
+def test_the_pickle_holds_what_stock_dcp_would_put_there(tmp_path):
+    state = {f"t{n}": torch.ones(n + 1, dtype=torch.bfloat16) for n in range(300)}
+    state |= {"\N{SNOWMAN}": [STATE, {"deep": torch.tensor(1)}]}
+    for name, save in SAVERS.items():
+        save(state, tmp_path / name)
+    ours, stock = (metadata(tmp_path / name) for name in SAVERS)
+    assert ours.state_dict_metadata == stock.state_dict_metadata
+    assert (ours.planner_data, ours.version) == (stock.planner_data, stock.version)
+    assert ours.storage_data.keys() == stock.storage_data.keys()
+
+
+def test_a_save_and_a_load_do_not_import_dcp(tmp_path):
+    script = (
+        "import sys, torch, spaces; checkpoints = spaces.Checkpoints(sys.argv[1]);"
+        "state = {'model': torch.nn.Linear(2, 2)}; checkpoints.save(state, 1);"
+        "assert checkpoints.restore(state) == 1; assert 'sympy' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=100)

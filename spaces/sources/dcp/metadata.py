@@ -7,7 +7,6 @@ docs/reference/checkpoint-format.md describes the fields.
 
 from __future__ import annotations
 
-import pickle
 import re
 import struct
 from collections.abc import Mapping
@@ -20,6 +19,7 @@ from spaces.job.environment import find_launch
 from spaces.sources.checksums import crc32
 from spaces.sources.dcp import fields, table
 from spaces.sources.dcp.fields import Check, Listing, Place
+from spaces.sources.dcp.stock_index import pickled_metadata
 from spaces.sources.paths import Path
 from spaces.sources.pickles.machine import Machine, RefusedError
 from spaces.storage.base import Location, OversizeError, damaged, unreadable
@@ -42,19 +42,18 @@ _END = struct.Struct(f"<QI{len(_MAGIC)}s")
 class Index(NamedTuple):
     """What a save writes."""
 
-    # DCP's `Metadata`.
-    metadata: Any
-    # One for each entry of `metadata.storage_data`, in order.
+    save_id: str
+    entries: list[table.Entry]
+    # One for each record of the entries, in order.
     checks: list[Check]
     paths: dict[str, Path]
     models: dict[str, Mapping[str, str]]
-    # The same records as `metadata` has, from `table.table_of`.
-    table: dict[str, Any]
 
     def encode(self) -> bytes:
-        own = {name: getattr(self, name) for name in ("checks", "paths", "models", "table")}
-        trailer = msgpack.packb({"format": FORMAT, **own})
-        data: bytes = pickle.dumps(self.metadata, 4) + trailer + struct.pack("<Q", len(trailer))
+        own = {"checks": self.checks, "paths": self.paths, "models": self.models}
+        trailer = msgpack.packb({"format": FORMAT, **own, "table": table.table_of(self.entries)})
+        pickled = pickled_metadata(self.save_id, self.entries, self.paths)
+        data: bytes = pickled + trailer + struct.pack("<Q", len(trailer))
         if len(data) + 4 + len(_MAGIC) > MAX_BYTES:
             raise OversizeError(
                 f"The index of {len(self.checks):,} chunks would have {len(data):,} bytes, and no "

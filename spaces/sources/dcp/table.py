@@ -20,10 +20,12 @@ from spaces_core.manifest import TensorInfo
 
 # A chunk, and the name of its file with the record's offset and length there.
 Record = tuple[Box, tuple[str, int, int]]
+# A plain value has one record, whose box is ignored.
+Entry = tuple[TensorInfo, Sequence[Record]]
 
 
-def table_of(entries: Iterable[tuple[TensorInfo, Sequence[Record]]]) -> dict[str, Any]:
-    """The trailer's field `table`. A plain value has one record, whose box is ignored."""
+def table_of(entries: Iterable[Entry]) -> dict[str, Any]:
+    """The trailer's field `table`."""
     layouts: dict[object, int] = {}
     numbers: dict[str, int] = {}
     sizes: dict[str, int] = {}

@@ -1,0 +1,125 @@
+"""Writes the pickle of DCP's `Metadata`, which stock DCP needs to read one of our checkpoints.
+
+It writes the instructions itself. Importing DCP's classes takes most of a second, and making and
+pickling three of their objects for each chunk would be most of a commit's work.
+"""
+
+from __future__ import annotations
+
+import pickle
+import struct
+from collections.abc import Iterable, Mapping
+from functools import cache
+
+from spaces.sources.dcp.table import Entry
+from spaces.sources.paths import Path, stock_path
+from spaces_core.dtypes import VALUE
+from spaces_core.geometry.boxes import Box, Shape
+
+_METADATA = "torch.distributed.checkpoint.metadata"
+_FILESYSTEM = "torch.distributed.checkpoint.filesystem"
+_NEW = pickle.EMPTY_TUPLE + pickle.NEWOBJ
+
+
+def pickled_metadata(save_id: str, entries: Iterable[Entry], paths: Mapping[str, Path]) -> bytes:
+    out = _Pickle()
+    described, planned, stored = [], [], []
+
+    @cache
+    def size(shape: Shape) -> bytes:
+        return out.shared(out.call("torch", "Size", _tuple(map(_integer, shape))))
+
+    @cache
+    def chunk(box: Box) -> bytes:
+        fields = {"offsets": size(box.offset), "sizes": size(box.length)}
+        return out.shared(out.instance("ChunkStorageMetadata", **fields))
+
+    @cache
+    def properties(dtype: str) -> bytes:
+        strided = out.call("torch.serialization", "_get_layout", out.text("torch.strided"))
+        contiguous = out.call(_METADATA, "_MEM_FORMAT_ENCODING", _integer(0))
+        state = [out.name("torch", dtype), strided, pickle.NEWFALSE, contiguous, pickle.NEWFALSE]
+        blank = out.name(_METADATA, "TensorProperties") + _NEW
+        return out.shared(blank + _tuple(state) + pickle.BUILD)
+
+    def step(part: str | int) -> bytes:
+        return out.text(part) if isinstance(part, str) else _integer(part)
+
+    for (name, shape, dtype), records in entries:
+        key = out.text(name)
+        if dtype == VALUE:
+            entry = out.instance("BytesStorageMetadata")
+        else:
+            chunks = _list(chunk(box) for box, _ in records)
+            fields = {"properties": properties(dtype), "size": size(shape), "chunks": chunks}
+            entry = out.instance("TensorStorageMetadata", **fields)
+        described.append(key + entry)
+        planned.append(key + _tuple(map(step, stock_path(paths[name]))))
+        for number, (box, (file, offset, length)) in enumerate(records):
+            where = {"index": pickle.NONE}
+            if dtype != VALUE:
+                where = {"index": _integer(number), "offset": size(box.offset)}
+            span = {"offset": _integer(offset), "length": _integer(length)}
+            place = out.instance("_StorageInfo", _FILESYSTEM, relative_path=out.text(file), **span)
+            stored.append(out.instance("MetadataIndex", fqn=key, **where) + place)
+    about = {"checkpoint_id": pickle.NONE, "load_id": pickle.NONE, "modules": pickle.EMPTY_LIST}
+    metadata = out.instance(
+        "Metadata",
+        state_dict_metadata=_dict(described),
+        planner_data=_dict(planned),
+        storage_data=_dict(stored),
+        storage_meta=out.instance("StorageMeta", save_id=out.text(save_id), **about),
+        version=out.text("1.0.0"),
+    )
+    return out.finish(metadata)
+
+
+class _Pickle:
+    """Each method gives the instructions that push one value. Shared values are made up front."""
+
+    def __init__(self) -> None:
+        # For the instructions that make each shared value, those that fetch it from the memo.
+        self._memo: dict[bytes, bytes] = {}
+        self.text, self.name = cache(self._text), cache(self._name)
+
+    def shared(self, value: bytes) -> bytes:
+        slot = len(self._memo)
+        if slot < 256:
+            return self._memo.setdefault(value, pickle.BINGET + bytes([slot]))
+        return self._memo.setdefault(value, pickle.LONG_BINGET + struct.pack("<I", slot))
+
+    def _text(self, text: str) -> bytes:
+        data = text.encode("utf-8", "surrogatepass")
+        return self.shared(pickle.BINUNICODE + struct.pack("<I", len(data)) + data)
+
+    def _name(self, module: str, name: str) -> bytes:
+        return self.shared(pickle.GLOBAL + f"{module}\n{name}\n".encode())
+
+    def call(self, module: str, name: str, argument: bytes) -> bytes:
+        return self.name(module, name) + argument + pickle.TUPLE1 + pickle.REDUCE
+
+    def instance(self, name: str, module: str = _METADATA, /, **fields: bytes) -> bytes:
+        state = _dict([self.text(field) + value for field, value in fields.items()])
+        return self.name(module, name) + _NEW + state + pickle.BUILD
+
+    def finish(self, value: bytes) -> bytes:
+        made = (one + pickle.MEMOIZE + pickle.POP for one in self._memo)
+        return b"".join([pickle.PROTO + b"\4", *made, value, pickle.STOP])
+
+
+def _integer(number: int) -> bytes:
+    if 0 <= number < 1 << 31:
+        return pickle.BININT + struct.pack("<i", number)
+    return pickle.LONG1 + struct.pack("<Bq", 8, number)
+
+
+def _tuple(items: Iterable[bytes]) -> bytes:
+    return b"".join([pickle.MARK, *items, pickle.TUPLE])
+
+
+def _list(items: Iterable[bytes]) -> bytes:
+    return b"".join([pickle.EMPTY_LIST, pickle.MARK, *items, pickle.APPENDS])
+
+
+def _dict(pairs: Iterable[bytes]) -> bytes:
+    return b"".join([pickle.EMPTY_DICT, pickle.MARK, *pairs, pickle.SETITEMS])
