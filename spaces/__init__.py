@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from spaces_core.errors import TensorNotFoundError as TensorNotFoundError
     from spaces_core.errors import VersionConflictError as VersionConflictError
     from spaces_core.errors import VersionGoneError as VersionGoneError
+    from spaces_core.errors import WeightsDifferError as WeightsDifferError
     from spaces_core.net.own_certificates import TLS as TLS
     from spaces_core.threads.future import SpacesFuture as SpacesFuture
 
@@ -80,7 +81,7 @@ _NAMES = {
     "spaces_core.errors": "SpacesError ArgumentError AuthenticationError CheckpointError "
     "ClosedError DeviceError DtypeError IncompleteTensorError IndexingError LayoutError LimitError "
     "PeerUnavailableError ProtocolError RankFailedError SettingError TensorNotFoundError "
-    "VersionConflictError VersionGoneError",
+    "VersionConflictError VersionGoneError WeightsDifferError",
     "spaces_core.net.own_certificates": "TLS",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}

@@ -21,6 +21,7 @@ from spaces.pulling.pinned import Pinned, group_for, handed_out, pin_listed, vie
 from spaces.pulling.pull import Pull
 from spaces.pulling.report import PullReport
 from spaces.pulling.target import Target, TargetItems
+from spaces.pulling.verification import verify
 from spaces.pulling.waiting import await_version, wanted_versions
 from spaces.sources.space import SpacePin, SpaceSource
 from spaces_client import handles
@@ -284,6 +285,32 @@ class Reader:
         # A mapping gives full names, which need not have the prefix.
         follower = self.versions(prefix if mapping is None else "", every, timeout)
         return pulls_of(follower, take, newer_than, least, spec)
+
+    def verify(
+        self,
+        target: Target,
+        mapping: NameMap | None = None,
+        prefix: str = "",
+        cast: bool = False,
+        version: int | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> int:
+        """Check that a target holds exactly what `pull` would put into it, and return the version.
+
+        The holders send checksums in place of the weights. Only the inputs of `apply` are fetched.
+        It raises `WeightsDifferError`, which names the first entry that differs. Any process may
+        call it alone, and each rank of a sharded target checks its own part. Leave the target
+        alone during the call. A trainer's live tensors are pinned meanwhile, as in a long pull.
+
+        Args:
+            target: As for `pull`, and so are the arguments that are not listed here.
+            version: The version to compare with, by default the newest. The trainer must still
+                have it.
+        """
+        wanted, op = wanted_versions(version=version), self._client.begin(timeout)
+        work = partial(verify, self._source, self._bindings, target, prefix, mapping, cast, wanted)
+        return self._in_group(None, lambda _: work(op))
 
     def stats(self) -> dict[str, dict[int, int]]:
         """The payload bytes that this process has read so far, as {route: {rank: bytes}}."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from spaces_core.wording import printable
 
 
@@ -75,6 +77,25 @@ class DeviceError(SettingError, RuntimeError):
 
 class CheckpointError(SpacesError, OSError):
     """A checkpoint's files cannot be written, or are missing or damaged."""
+
+
+class WeightsDifferError(SpacesError, ValueError):
+    """A target does not hold the version that it was compared with."""
+
+    # The target's first entry that differs, all that do, and the version.
+    name = ""
+    names: Sequence[str] = ()
+    version: int | None = None
+
+    @classmethod
+    def of(cls, names: Sequence[str], version: int) -> WeightsDifferError:
+        others = f", and so do {len(names) - 1} more" if names[1:] else ""
+        error = cls(
+            f"{names[0]!r} differs from version {version}{others}. The target holds another "
+            "version, was filled with another mapping, or has been changed since. Pull again."
+        )
+        error.name, error.names, error.version = names[0], list(names), version
+        return error
 
 
 class PieceGoneError(SpacesError):

@@ -33,6 +33,8 @@ MAX_REGIONS = 65536
 MAX_REQUEST_BYTES = 16 << 20
 MAX_REQUEST_VALUES = 1 << 22
 MAX_REPLY_BYTES = 256 << 20
+# The bytes that one request may have a rank compute checksums of.
+MAX_CHECKSUM_BYTES = 128 << 20
 # A published plain value, or what one rank tells another in a save, a pull or a collective.
 MAX_MESSAGE_BYTES = 1 << 30
 MAX_MESSAGE_VALUES = 1 << 25

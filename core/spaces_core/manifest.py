@@ -55,6 +55,7 @@ class ReadTerms(NamedTuple):
     old: bool = False
     dtype: str = ""
     base: int | None = None
+    checksums: bool = False
 
 
 class Geometry(NamedTuple):

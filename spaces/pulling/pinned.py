@@ -18,6 +18,7 @@ from spaces.group.default_group import group_of
 from spaces.pulling.pull import Pull
 from spaces.pulling.report import PullReport
 from spaces.pulling.target import Target, TargetItems
+from spaces.pulling.verification import verify
 from spaces.pulling.waiting import wanted_versions
 from spaces.sources.source import Source
 from spaces.sources.space import SpacePin, SpaceSource
@@ -147,6 +148,14 @@ class Pinned:
         # A checkpoint has only one version.
         is_space = isinstance(self._source, SpacePin)
         return in_group(group_for(items, group) if is_space else None, run)
+
+    def verify(self, target: Target, mapping: NameMap | None = None, cast: bool = False) -> int:
+        """Check that a target holds this version, as `Reader.verify` does, with the pin's prefix.
+
+        Any process may call it alone. A checkpoint's tensors are read for it, one at a time.
+        """
+        wanted, op = wanted_versions(version=self.version), self._begin()
+        return verify(self._source, self._bindings, target, self._prefix, mapping, cast, wanted, op)
 
     def _check_same_version(self, group: Agreement, op: Operation) -> None:
         try:

@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 
 import spaces
 from spaces import collectives
+from spaces.pulling.checksums import checksums_of
 from spaces_core.device.copy_threads import Pipeline, call_on
 from spaces_core.device.copying import Copier, download_rows
 from spaces_core.device.devices import CallerStreams
@@ -157,6 +158,16 @@ def test_a_read_follows_the_kernels_that_use_its_target(on_gpu, background):
         return out.unique().tolist()
 
     assert on_gpu[1].run(read) == [0]
+
+
+def test_checksums_follow_the_kernels_that_write_their_tensors(on_gpu):
+    def check(me):
+        out = _zeros()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            late = checksums_of([_late(out, 7)])
+            return late, me.space.verify({"w": _late(out, 0)})
+
+    assert on_gpu[1].run(check) == (checksums_of([torch.full((1 << 10,), 7.0)]), 0)
 
 
 @pytest.mark.parametrize("background", [False, True])

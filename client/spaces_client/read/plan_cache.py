@@ -158,7 +158,7 @@ class PlanCache:
             self._locator.step(op, len(task.patterns) // _PATTERNS_PER_STEP)
             kept.nbytes += _bytes_of(task) if options == REUSABLE else 0
 
-        schedule(plan, found.copies, self._router, options.cores, self._seed, weigh)
+        schedule(plan, found.copies, self._router, directory, options, self._seed, weigh)
         return kept
 
     def _old_snapshots(

@@ -17,6 +17,7 @@ from spaces_client.plan.copies import NO_COPIES, NO_RECORDS, Copies, CopyPattern
 from spaces_client.plan.planner import Plan
 from spaces_client.plan.sharding import Holders, Replica
 from spaces_client.routes.base import Route, TransferFn
+from spaces_client.routes.checksums import ChecksumRoute
 from spaces_client.routes.router import Router
 from spaces_core.geometry.arrays import NO_INTS, Ints, stretches
 from spaces_core.limits import INTERNAL_PREFIX
@@ -38,6 +39,8 @@ class PlanOptions(NamedTuple):
     pinned: frozenset[int] | None = None
     # If not 0, the most threads that may copy, since other ranks need the host's other cores.
     cores: int = 0
+    # The read compares checksums, and copies nothing. It must also be `once`.
+    checksums: bool = False
 
 
 REUSABLE = PlanOptions()
@@ -159,13 +162,14 @@ def schedule(
     plan: ReadPlan,
     copies: Copies,
     router: Router,
-    cores: int,
+    directory: Directory,
+    options: PlanOptions,
     seed: int,
     on_task: Callable[[Copies], None],
 ) -> None:
     """Give a plan its tasks. `on_task` is called with the copies of each, and may raise."""
-    now, turns = time.monotonic(), []
-    for route, carried in _by_route(plan, copies, router):
+    now, turns, cores = time.monotonic(), [], options.cores
+    for route, carried in _by_route(plan, copies, router, directory, options):
         rests = (r.rests_until for r in router.routes(route.peer) if r.rests_until > now)
         plan.expires = min([plan.expires, *rests])
         count = route.task_count(carried.nbytes)
@@ -184,7 +188,9 @@ def schedule(
     plan.threads = _thread_count(plan.tasks, cores)
 
 
-def _by_route(plan: ReadPlan, copies: Copies, router: Router) -> Iterator[tuple[Route, Copies]]:
+def _by_route(
+    plan: ReadPlan, copies: Copies, router: Router, directory: Directory, options: PlanOptions
+) -> Iterator[tuple[Route, Copies]]:
     """Choose the route of each copy, and note in the plan what each holder supplies."""
     for peer, share in plan.shares.items():
         held = copies[share.columns]
@@ -194,6 +200,9 @@ def _by_route(plan: ReadPlan, copies: Copies, router: Router) -> Iterator[tuple[
             name = held.name(int(share.frozen[0]))
             if not name.startswith(INTERNAL_PREFIX):
                 plan.snapshot_holders[peer] = name
+        if options.checksums:
+            yield ChecksumRoute(peer, directory), held
+            continue
         if peer.own is not None:
             plan.own_copies = held
         for route, carried in held.grouped(partial(_route_of, router, peer, {})):

@@ -91,7 +91,8 @@ class VersionPin:
         """Read some of the views at the pinned version. Without `once`, the plan is kept."""
         held = self.outcome
         ranks = frozenset(peer.rank for peer in self._rules.plan.live)
-        options = PlanOptions(held.version, once=once, pinned=ranks)
+        compares = batch.differing is not None
+        options = PlanOptions(held.version, once or compares, ranks, checksums=compares)
         self._engine.read(batch, op, _exactly(held), options, meter, self.pins)
 
     def _run(self) -> None:

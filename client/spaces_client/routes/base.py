@@ -35,6 +35,9 @@ class Destinations:
     buffers: Container[int] = ()
     # The version, and the id of the run, that an earlier pull has left in the tensors.
     holds: tuple[int, str] | None = None
+    # If it is set, a read of a pinned version only compares. It notes here, for each attempt, the
+    # indices of the tensors that differ.
+    differing: dict[ReadAttempt, set[int]] | None = None
 
 
 class ByteCounts(NamedTuple):

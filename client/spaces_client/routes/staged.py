@@ -22,6 +22,7 @@ from spaces_core.geometry.arrays import ints
 from spaces_core.geometry.strided import Strided
 from spaces_core.host.iovec import Ranges, Vectors
 from spaces_core.host.tensors import torch_dtype
+from spaces_core.manifest import Geometry
 
 # Writes the next bytes into the vectors that it is given.
 Fill = Callable[[Vectors], None]
@@ -41,10 +42,14 @@ def pair_of(pattern: CopyPattern, destination: torch.Tensor, bits: torch.Tensor)
     target, geometry = target_of(pattern, destination), pattern.geometry
     if pattern.exact:
         return target.view(bits.dtype), bits
-    values = bits.view(torch_dtype(geometry.dtype))
+    return target, with_flags(bits.view(torch_dtype(geometry.dtype)), geometry)
+
+
+def with_flags(values: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    """Turn a piece's stored elements into its values, or the other way round."""
     values = values.conj() if geometry.conj else values
     # The negation is lazy, as the bytes may not be there yet.
-    return target, torch._neg_view(values) if geometry.neg else values
+    return torch._neg_view(values) if geometry.neg else values
 
 
 def staged_bytes(nbytes: int) -> int:

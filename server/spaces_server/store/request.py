@@ -9,7 +9,7 @@ import torch
 
 from spaces_core import limits
 from spaces_core.device.copy_threads import Pipeline, finish_queued
-from spaces_core.dtypes import narrows
+from spaces_core.dtypes import ITEMSIZE, narrows
 from spaces_core.errors import (
     DeviceError,
     DtypeError,
@@ -24,6 +24,7 @@ from spaces_core.host import libc
 from spaces_core.manifest import Geometry, PieceRegion, ReadTerms, Region
 from spaces_core.seqlock import State, undisturbed
 from spaces_protos.deltas import NO_DELTA
+from spaces_server.store.checksums import checksums
 from spaces_server.store.packing import (
     Other,
     PackBatch,
@@ -39,7 +40,7 @@ from spaces_server.store.versions import Versions
 _REPLY_BYTES = 1 << 20
 
 
-def _locate(stored: StoredPiece, region: Region, dtype: str, rank: int) -> Strided:
+def _locate(stored: StoredPiece, region: Region, terms: ReadTerms, rank: int) -> Strided:
     """The bytes of a region, once it is known to be in its piece and to allow the cast."""
     geometry = stored.geometry
     inside = len(region.start) == len(region.step) == len(region.length) == len(geometry.strides)
@@ -50,7 +51,9 @@ def _locate(stored: StoredPiece, region: Region, dtype: str, rank: int) -> Strid
             f"A region is empty or outside its piece, {geometry.box} of {stored.name!r} on "
             f"rank {rank}. Count from the piece's own corner."
         )
-    if dtype and (geometry.neg or not narrows(geometry.dtype, dtype)):
+    dtype = terms.dtype
+    may_send = not geometry.neg and narrows(geometry.dtype, dtype)
+    if dtype and not (dtype in ITEMSIZE if terms.checksums else may_send):
         raise DtypeError(f"Rank {rank} cannot send {geometry.dtype} as {dtype[:20]!r}.")
     return geometry.locate(region)
 
@@ -78,15 +81,18 @@ class CheckedRequest:
         # The last free count at which all the pieces were known to be registered.
         self._free_count = self._seqlock.free_count
         self._ids = [*(piece_id for piece_id, _ in regions), *others]
-        self._old, self.dtype, self.base = terms
+        self._old, self.dtype, self.base, self._wants_checksums = terms
         self.pieces = found = self._table.find_all(self._ids, old=self._old)
         self.parts: list[PieceBytes] = []
         located: dict[tuple[Geometry, Region], Strided] = {}
         for stored, (_, region) in zip(found, regions):
             key = stored.geometry, region
             if (source := located.get(key)) is None:
-                source = located[key] = _locate(stored, region, self.dtype, self._rank)
+                source = located[key] = _locate(stored, region, terms, self._rank)
             self.parts.append((stored, source))
+        if terms.checksums:
+            covered = sum(source.nbytes for _, source in self.parts)
+            limits.check_amount(covered, limits.MAX_CHECKSUM_BYTES, "The request", "bytes to check")
         by_storage = {(id(p.storage), p.storage_address, p.storage_bytes): p for p in found}
         self._one_per_storage = list(by_storage.values())
         self.live = any(stored.frozen_version is None for stored in found)
@@ -180,8 +186,10 @@ class CheckedRequest:
         try:
             # The kernel writes straight into a reply.
             steps = (_by_kernel(b) if b.by_kernel and not self.dtype else b for b in batches)
-            if self.base is not None:
-                steps = (_reply_of(libc.address_of(data), len(data)) for data in self.deltas())
+            if self._wants_checksums or self.base is not None:
+                crcs = checksums(self.parts, self.dtype, self.packed)
+                answers = crcs if self._wants_checksums else self.deltas()
+                steps = (_reply_of(libc.address_of(data), len(data)) for data in answers)
             for step in self.packed(steps):
                 if self.live and not undisturbed(before, self._seqlock.state()):
                     self.check(before)

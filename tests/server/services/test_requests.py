@@ -197,6 +197,10 @@ NONSENSE = {
         (pb.ReadRequest(regions=[pb.Region(piece=99)]), "PieceGoneError"),
         (pb.ReadRequest(regions=[pb.Region(piece=1, start=[0])]), "LayoutError"),
         (pb.ReadRequest(regions=[pb.Region(piece=3)], dtype="nothing"), "DtypeError"),
+        (
+            pb.ReadRequest(regions=[pb.Region(piece=3)], dtype="nothing", checksums=True),
+            "DtypeError",
+        ),
     ],
     "Pin": [
         *((pb.PinRequest(ttl=ttl), "LimitError") for ttl in (-1, 61, float("nan"))),

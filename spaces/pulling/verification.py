@@ -1,0 +1,130 @@
+"""`verify`: a pull that compares its target where it would have written to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+
+from spaces.binding.binding import Binding
+from spaces.binding.cache import BindingCache, KeptBinding
+from spaces.binding.computed import Computation, ComputedEntry
+from spaces.binding.mapping import NameMap
+from spaces.pulling.checksums import checksums_of
+from spaces.pulling.pull import Pull
+from spaces.pulling.target import Target, TargetItems
+from spaces.sources.catalog import Catalog
+from spaces.sources.source import Source
+from spaces.sources.space import SpacePin
+from spaces_client.client import Batch, Meter, Outcome, VersionConstraint
+from spaces_client.plan.views import View
+from spaces_core.errors import SettingError, WeightsDifferError
+from spaces_core.host.tensors import allocate
+from spaces_core.threads.operation import Operation
+
+
+def verify(
+    source: Source,
+    bindings: BindingCache,
+    target: Target,
+    prefix: str,
+    mapping: NameMap | None,
+    cast: bool,
+    wanted: VersionConstraint,
+    op: Operation,
+) -> int:
+    """Give the version that the target holds, or raise."""
+    items = TargetItems(target)
+    return _Verification(source, bindings, items, prefix, mapping, cast, op).compare(op, wanted)
+
+
+class _Verification(Pull):
+    def compare(self, op: Operation, wanted: VersionConstraint) -> int:
+        spec = self._target.known.spec
+        if not spec.leaves and not spec.values:
+            raise SettingError(
+                "The target has nothing to compare, so verify would prove nothing. Pass the module "
+                "or the state dict that was pulled into, and map some of it to other than None."
+            )
+        self._op, self._wanted = op, wanted
+        outcome, _ = self._bind_and_fetch(self._source.catalog(op, fresh=False))
+        return outcome.version
+
+    def _fetch(self, kept: KeptBinding, catalog: Catalog) -> tuple[Outcome, list[str]] | None:
+        binding, known = kept.binding, self._target.known
+        views = [*binding.copies.values(), *binding.values.values(), *binding.inputs]
+        compare = partial(self._compare, binding)
+        outcome, differing = self._source.run_pinned(compare, views, self._op, self._wanted)
+        if binding.tied or kept.naming.absent:
+            catalog.catch_up(self._op)
+            if kept.skipped_a_source(catalog):
+                return None
+        known.kept = kept
+        self._bindings.keep(known)
+        if differing:
+            names = [name for name in (*known.spec.leaves, *known.spec.values) if name in differing]
+            raise WeightsDifferError.of(names, outcome.version)
+        return outcome, []
+
+    def _compare(self, binding: Binding, pin: Source) -> tuple[Outcome, set[str]]:
+        """Gives the pin's version, and the names of the entries that differ from it."""
+        local, tensors, op = binding.target, self._target.pointers.tensors, self._op
+        views = binding.copies | {at: binding.copies[same] for at, same in binding.repeats.items()}
+        names, compare = [local.names[at] for at in views], _by_checksums
+        if not isinstance(pin, SpacePin):
+            compare = _by_reading
+        found = compare(pin, list(views.values()), local.open(views, tensors), op)
+        differing = {names[index] for index in found}
+        for name, data in zip(binding.values, pin.read(list(binding.values.values()), op=op)):
+            container, key = self._target.places[name]
+            theirs = pin.decode(binding.values[name].parts[0].info.name, data)
+            # A NaN is not equal to itself.
+            if container[key] != theirs and repr(container[key]) != repr(theirs):
+                differing.add(name)
+        differing.update(*(tie for tie in local.ties if not differing.isdisjoint(tie)))
+        computation = _Recomputation(local, tensors, self._target.functions, binding.cast)
+        computation.differing = differing
+        computation.run(binding.computed, pin, op, Meter())
+        return Outcome(pin.version, pin.run_id), differing
+
+
+class _Recomputation(Computation):
+    """No holder can run the user's function. So each entry is computed again, beside the target."""
+
+    differing: set[str]
+
+    def _compute(
+        self, entry: ComputedEntry, inputs: list[torch.Tensor], out: list[torch.Tensor]
+    ) -> None:
+        right = list(map(_scratch_like, out))
+        super()._compute(entry, inputs, right)
+        if checksums_of(right) != checksums_of(out):
+            self.differing.add(entry.name)
+
+
+def _by_checksums(
+    pin: Source, views: Sequence[View], tensors: Sequence[torch.Tensor], op: Operation
+) -> Iterator[int]:
+    """Yield the indices of the tensors that differ from their views."""
+    # A batch of new tensors is not marked as written, and may overlap its sources.
+    batch = Batch(views, tensors, new=True)
+    batch.differing = {}
+    pin.fill(batch, op, once=True)
+    # Any earlier attempt was spoiled.
+    yield from next(reversed(batch.differing.values()), ())
+
+
+def _by_reading(
+    pin: Source, views: Sequence[View], tensors: Sequence[torch.Tensor], op: Operation
+) -> Iterator[int]:
+    """Files have no holder that could compute a checksum."""
+    for index, (view, tensor) in enumerate(zip(views, tensors)):
+        right = _scratch_like(tensor)
+        pin.fill(Batch([view], [right], new=True), op, once=True)
+        if checksums_of([right]) != checksums_of([tensor]):
+            yield index
+
+
+def _scratch_like(tensor: torch.Tensor) -> torch.Tensor:
+    return allocate(tuple(tensor.shape), tensor.dtype, tensor.device)
