@@ -57,7 +57,9 @@ def train(name, port, folder, die):
     if (folder / "checkpoint").exists():
         spaces.load(state, folder / "checkpoint")
 
-    with spaces.Spaces(version=state["step"], port=0 if dist.get_rank() else port) as space:
+    port = 0 if dist.get_rank() else port
+    # At the end of the block, the trainer waits for the generators to take its last version.
+    with spaces.Spaces(version=state["step"], port=port, timeout=300) as space:
         for step in range(state["step"], STEPS + 1):
             if step > state["step"]:
                 model(tokens, labels=tokens).loss.backward()
@@ -72,8 +74,6 @@ def train(name, port, folder, die):
             if die and step == DIE_AT:
                 wait_for(folder / f"parallel has {DIE_AT}")
                 os.kill(os.getpid(), signal.SIGKILL)
-        wait_for(folder / f"plain has {STEPS}")
-        wait_for(folder / f"parallel has {STEPS}")
         if space.rank == 0:
             print(f"trainer: {space.metrics()}", flush=True)
 
@@ -128,9 +128,8 @@ def generate(name, port, folder, label):
 
     with spaces.connect(f"127.0.0.1:{port}", timeout=300) as reader:
         mapping = parallel_mapping(reader, config.num_hidden_layers) if label == "parallel" else {}
-        target, report = {**model.state_dict(), "digest": None}, None
-        while report is None or report.version < STEPS:
-            report = reader.pull(target, mapping=mapping, newer_than=report, group=dist.group.WORLD)
+        target = {**model.state_dict(), "digest": None}
+        for report in reader.follow(target, mapping=mapping, group=dist.group.WORLD):
             if digest(unfused(model)) != target["digest"]:
                 raise AssertionError(f"The weights of version {report.version} differ.")
             sample = model.generate(tokenize(name, PROMPT), max_new_tokens=6, do_sample=False)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import spaces
+from spaces.space import rank_of
 
 
 class Publishing:
@@ -29,6 +30,13 @@ class Publishing:
         self._space, self._prefix, self._every, self._dtype = space, prefix, every, dtype
         self._lora = lora
         self._published: int | None = None
+
+    def _begin(self) -> None:
+        """Until `_end`, a close of the space is a crash, even if the error has been caught."""
+        rank_of(self._space).unfinished.add(self)
+
+    def _end(self) -> None:
+        rank_of(self._space).unfinished.discard(self)
 
     def _publish(self, model: nn.Module, step: int, *, always: bool = False) -> None:
         """Take a snapshot if one is due.

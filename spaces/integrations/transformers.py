@@ -31,6 +31,7 @@ class PublishCallback(Publishing, TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._is_training = True
+        self._begin()
         self._publish(given["model"], state.global_step, always=True)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
@@ -45,3 +46,4 @@ class PublishCallback(Publishing, TrainerCallback):  # type: ignore[misc]
         self._is_training = False
         if not args.load_best_model_at_end:
             self._publish(given["model"], state.global_step, always=True)
+        self._end()

@@ -10,6 +10,7 @@ from __future__ import annotations
 import time
 import weakref
 from collections.abc import Callable, Collection, Generator
+from dataclasses import replace
 from math import inf
 from types import TracebackType
 
@@ -103,8 +104,11 @@ class Follower:
             if report is not None:
                 self.took(report.version, report.run_id)
             self._least = least
-            while in_group(group, self._has_next):
+            while found := in_group(group, self._agree_on_next):
                 report, names = pull(report)
+                if group is None and not report.bytes_by_route:
+                    # A pull with nothing to move asks no holder for its version.
+                    report = replace(report, version=found.version, run_id=found.run_id)
                 self.took(report.version, report.run_id)
                 if names:
                     # Other tensors under the prefix may have other versions, or other holders.
@@ -113,16 +117,16 @@ class Follower:
         finally:
             self.close()
 
-    def _has_next(self, group: Agreement | None) -> bool:
-        """Wait for a version or the end. All members of a group get the same answer, or raise."""
-        has_next = self._next_version(group) is not None
+    def _agree_on_next(self, group: Agreement | None) -> Outcome | None:
+        """Wait for a version or the end. All members of a group go on, or all end or raise."""
+        found = self._next_version(group)
         if group is None:
-            return has_next
+            return found
         op = Operation(self._client.lifetime, self._timeout, group.check, sliding=True)
-        answers = group.exchange(has_next, op) or []
+        answers = group.exchange(found is not None, op) or []
         group.finish(op)
         # The members hold the same version. So if it is the last for one, it is for all.
-        return all(answers)
+        return found if all(answers) else None
 
     def _next_version(self, group: Agreement | None) -> Outcome | None:
         """Wait for the next version that is due. Gives None at the end."""

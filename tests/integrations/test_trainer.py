@@ -3,6 +3,8 @@
 import importlib
 import json
 import sys
+import threading
+from contextlib import suppress
 from importlib import metadata
 
 import pytest
@@ -108,3 +110,44 @@ def test_a_published_model_has_the_views_of_its_files(space, tmp_path):
             spaces.pretrained_views(lacking | stray, config)
     with pytest.raises(spaces.LayoutError, match=r"is \[11, 24, 16\], not"):
         spaces.pretrained_views(own, json.dumps(json.loads(config) | {"intermediate_size": 6}))
+
+
+def fail_or_finish(me, folder, framework):
+    """What a follower sees of a training that ends, and of one whose error the program catches."""
+    model, outcomes = build("llama"), []
+
+    def check(*_):
+        if outcomes:
+            raise MemoryError
+
+    model.register_forward_pre_hook(check)
+    for _ in range(2):
+        space = spaces.Spaces()
+        versions = spaces.connect(space.address).versions(every=10, timeout=0.2)
+        with suppress(MemoryError):
+            framework(model, space, folder)
+        closing = threading.Thread(target=space.close)
+        closing.start()
+        try:
+            outcomes.append(list(versions))
+        except spaces.PeerUnavailableError:
+            outcomes.append("crash")
+        closing.join()
+    return outcomes
+
+
+def _with_transformers(model, space, folder):
+    from transformers import Trainer, TrainingArguments
+
+    from spaces.integrations.transformers import PublishCallback
+
+    data = [dict.fromkeys(("input_ids", "labels"), torch.arange(8))]
+    arguments = TrainingArguments(folder, max_steps=3, report_to=[], use_cpu=True)
+    Trainer(
+        model, arguments, train_dataset=data, callbacks=[PublishCallback(space, every=2)]
+    ).train()
+
+
+@pytest.mark.slow
+def test_followers_tell_a_finished_training_from_one_that_has_raised(lab, tmp_path):
+    assert lab.process().run(fail_or_finish, tmp_path, _with_transformers) == [[3], "crash"]

@@ -1,6 +1,7 @@
 """`follow` and `versions`: which versions a loop gets, and how it ends."""
 
 import threading
+from itertools import islice
 
 import pytest
 import torch
@@ -262,6 +263,14 @@ def test_versions_moves_nothing_and_goes_on_from_what_was_taken(lab, space):
         with while_waiting(threading.Thread(target=versions.close).start):
             assert list(versions) == []
     assert reader.stats() == {}
+
+
+def test_a_target_that_takes_no_bytes_gets_each_version_once(lab):
+    job = trainer(lab, "live", version=5)
+    reader = lab.keep(spaces.connect(job.address, "t"))
+    loop = reader.follow({"w": torch.empty(1)}, mapping={"w": None})
+    start_closing(job)
+    assert [report.version for report in islice(loop, 3)] == [5]
 
 
 def test_mistakes_are_refused_and_never_waited_on_for_ever(lab, space):
