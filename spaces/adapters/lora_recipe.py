@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from spaces.adapters import lora
-from spaces.adapters.leaves import tensor_of
+from spaces.adapters.leaves import memory_key, tensor_of
 from spaces.adapters.lora_start import changes_base
 from spaces.adapters.merging import Update
 from spaces.adapters.peft import Adapted, is_adapted
@@ -76,13 +76,19 @@ def _adapter_alone(model: Adapted) -> dict[str, Any]:
         raise LayoutError("Another adapter has been merged into the base model.")
     merges, tensors = lora.merges_of(model, alone=adapter), {}
     published = {own: key for key, own in model.adapter_keys(adapter).items()}
+    # The adapter's file has only one of the factors that tied weights share.
+    shared = {memory_key(model.leaves[own]): key for own, key in published.items()}
+
+    def factor(own: str) -> str:
+        return published.get(own) or shared[memory_key(model.leaves[own])]
+
     for name, (base, updates) in merges.items():
         if base not in published and _needs_grad(model, base):
             raise LayoutError(f"{name!r} is trained, but is no part of the adapter.")
         if base in published or updates:
             dtype = tensor_of(model.leaves[base]).dtype
             wide = dtype_name(dtype) if dtype.is_floating_point and dtype.itemsize > 1 else None
-            renamed = [one._replace(keys=[published[key] for key in one.keys]) for one in updates]
+            renamed = [one._replace(keys=list(map(factor, one.keys))) for one in updates]
             tensors[name] = Ingredients(published.get(base), base in published, wide, renamed)
     return {"has_base": False, "unties": lora.unties(model, merges), "tensors": tensors}
 

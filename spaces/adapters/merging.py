@@ -89,7 +89,7 @@ def merge_all(jobs: Iterable[MergeJob]) -> None:
 
     def add_all() -> None:
         for job in jobs:
-            pipeline.add(job.base.device, partial(_merge, job))
+            pipeline.add(job.base.device, partial(merge_one, job))
 
     pipeline.run(add_all)
 
@@ -179,7 +179,8 @@ def _slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(start, start + length) for start, length in zip(*box))
 
 
-def _merge(job: MergeJob) -> None:
+def merge_one(job: MergeJob) -> None:
+    """Carry out a job on this thread and its stream. `out` may be `base`."""
     out, base = job.out, job.base
     if not job.updates or not job.box.volume:
         Copier([(out, base)])()

@@ -37,7 +37,7 @@ def test_slices_and_whole_tensors_are_of_one_version_while_an_update_waits(space
         filling = Filling(feed, {"sliced": [Place((slice(2, 4), slice(0, 2)), rows, "rows")]})
         model = SimpleNamespace(group=None, load=loaded.update)
         with inject("update.held", is_held.set), inject("read.attempt", start_step):
-            report, _ = filling.run(model, reader, None, {})
+            report = filling.run(model, reader, None, {}).report
         stepping.join()
     assert (report.version, rows.tolist()) == (8, [[4, 5], [6, 7]])
     assert list(loaded) == ["first", "second"]

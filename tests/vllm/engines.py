@@ -29,6 +29,7 @@ def environment(scratch):
     plugin.mkdir(exist_ok=True)
     (plugin / "METADATA").write_text("Metadata-Version: 2.1\nName: cpu_kernels\nVersion: 0\n")
     entry = "[vllm.general_plugins]\ncpu_kernels = tests.vllm.cpu_kernels:install\n"
+    entry += "fp8_kernels = tests.vllm.fp8_kernels:install\n"
     (plugin / "entry_points.txt").write_text(entry)
     paths = str(scratch), str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")
     return {
@@ -58,7 +59,7 @@ def post(url, route, **body):
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(f"{url}/{route}", json.dumps(body).encode(), headers)
     with urllib.request.urlopen(request, timeout=120) as answer:
-        return json.load(answer)
+        return json.loads(answer.read() or "null")
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import urllib.request
 import pytest
 
 import spaces
-from spaces.integrations.vllm import update
+from spaces.integrations.vllm import follow, update, verify
 from tests.ports import free_port
 from tests.vllm import trainer
 from tests.vllm.engines import offline, post, serving
@@ -73,12 +73,30 @@ def test_a_server_starts_from_served_files_and_follows_a_trainer(job, files, tmp
         before = sum(job.run(trainer.served))
         assert update(url) == 2 and get(url, "weight_info") == {"weight_version": "2"}
         moved, updated = sum(job.run(trainer.served)) - before, state_of(url)
+        assert verify(url) == 2
         with pytest.raises(urllib.error.HTTPError):
             post(url, "init_weight_transfer_engine", init_info={"token": trainer.TOKEN})
+        job.run(trainer.export, tmp_path / "second")
+
+        job.run(trainer.step)
+        with pytest.raises(spaces.WeightsDifferError, match="not as in version 3"):
+            verify(url)
+        # A server that someone else has paused or put to sleep stays so.
+        post(url, "sleep")
+        with pytest.raises(spaces.SettingError, match="asleep"):
+            update(url)
+        post(url, "wake_up?tags=weights")
+        assert update(url) == 3 and get(url, "is_paused")["is_paused"]
+        post(url, "wake_up")
+
+        def train(version):
+            job.run(trainer.step if version == 3 else trainer.finish)
+
+        assert follow(url, on_update=train) == 4 and state_of(url) != updated
     assert trainer.TOKEN not in (tmp_path / "log").read_text()
 
-    job.run(trainer.export, tmp_path / "second")
     whole = sum(path.stat().st_size for path in (tmp_path / "second").glob("*.safetensors"))
-    assert 0.4 * whole < moved < 1.05 * whole
+    # The two workers have equal shares, and the files are in float32.
+    assert 0.2 * whole < moved / 2 < 0.6 * whole
     with offline(tmp_path / "second", **COMMON) as llm:
         assert updated == trainer.state_of(llm) != started

@@ -1,5 +1,6 @@
 """An FSDP2 trainer of two ranks in float32, whose versions are also written to files."""
 
+import threading
 import time
 
 import torch
@@ -38,6 +39,11 @@ def step(me):
     me.model(tokens, labels=tokens).loss.backward()
     me.optimizer.step()
     me.optimizer.zero_grad()
+
+
+def finish(me):
+    """The close waits for the followers, and the test is one."""
+    threading.Thread(target=me.space.close).start()
 
 
 def export(me, folder, weights=True):

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import spaces
+from spaces.integrations._engines.connection import connect
 from spaces.integrations._engines.driver import Driver
 from spaces.integrations._engines.messages import rebuilt, request
 from spaces_core.documents import parse_json
 
 _INCOMPLETE = "incomplete"
+_ATTEMPTS = 2
+_PASSING = (spaces.PeerUnavailableError, spaces.VersionConflictError, spaces.IncompleteTensorError)
 
 
 class Calls:
@@ -54,7 +58,75 @@ class Calls:
         """
         info = _given(address=address, prefix=prefix, exclude=exclude, delta=delta, relay=relay)
         info |= _given(version=version, min_version=min_version, timeout=timeout)
-        return _update(self._driver_for(engine, timeout), info)
+        return _update(self._driver_for(engine, timeout), info)[0]
+
+    def follow(
+        self,
+        engine: Any,
+        address: str | None = None,
+        *,
+        every: int = 1,
+        on_update: Callable[[int], object] | None = None,
+        prefix: str | None = None,
+        exclude: Sequence[str] | None = None,
+        delta: bool | None = None,
+        relay: bool | None = None,
+        timeout: float | None = None,
+    ) -> int | None:
+        """Update an engine to each newer version, and return when the trainer has finished.
+
+        Call it from one process, which needs the space's token too. It follows a trainer through
+        restarts, and raises if one that has crashed is not back in time. The result is the last
+        version, or None if the trainer has published none. Other arguments are those of `update`.
+
+        Args:
+            every: Take only each Nth version, and the last.
+            on_update: It is called with each version that the engine has got. The next update
+                waits for it, so it may generate with the engine.
+            timeout: The most seconds to wait for a trainer to start or to come back.
+        """
+        if on_update is not None and not callable(on_update):
+            raise spaces.ArgumentError("`on_update` must be a function that takes a version.")
+        info = _given(address=address, prefix=prefix, exclude=exclude, delta=delta, relay=relay)
+        driver, landed = self._driver_for(engine, timeout), None
+        where = _ask(driver, request("where")) | info
+        with (
+            connect(where["address"], timeout) as reader,
+            reader.versions(where["prefix"], every, timeout) as versions,
+        ):
+            for _ in versions:
+                landed, run_id = _persist(driver, info | _given(timeout=timeout))
+                versions.took(landed, run_id)
+                if on_update is not None:
+                    on_update(landed)
+        return landed
+
+    def verify(
+        self,
+        engine: Any,
+        address: str | None = None,
+        *,
+        version: int | None = None,
+        prefix: str | None = None,
+        exclude: Sequence[str] | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Check by checksums that an engine's weights are those of a version, and give its number.
+
+        Call it from one process. It raises `WeightsDifferError`, which names the first weight that
+        differs, or another `SpacesError` if it cannot check them all. The trainer must still have
+        the `version`, which by default is its newest. The other arguments default to those that
+        `update` remembers, and this call changes none of them.
+        """
+        info = _given(address=address, prefix=prefix, exclude=exclude)
+        info |= _given(version=version, timeout=timeout)
+        driver = self._driver_for(engine, timeout)
+        lead = f"{driver.engine} was not verified. "
+        found = int(_ask(driver, request("verify", info), lead)["version"])
+        if version is None and driver.has_replicas():
+            # Each replica has chosen a version by itself.
+            _ask(driver, request("verify", info | {"version": found}), lead)
+        return found
 
 
 def _given(**arguments: object) -> dict[str, Any]:
@@ -71,7 +143,16 @@ def _ask(driver: Driver, asked: str, lead: str = "") -> dict[str, Any]:
     return reply
 
 
-def _update(driver: Driver, info: dict[str, Any]) -> int:
+def _persist(driver: Driver, info: dict[str, Any]) -> tuple[int, str]:
+    """Update, and try again if the trainer has died or moved on in the middle of that."""
+    for _ in range(_ATTEMPTS - 1):
+        with suppress(*_PASSING):
+            return _update(driver, info)
+    return _update(driver, info)
+
+
+def _update(driver: Driver, info: dict[str, Any]) -> tuple[int, str]:
+    """Gives the version that the engine has got, and the trainer's run that it is from."""
     unchanged = f"{driver.engine} was not updated, and is as it was. "
     is_running = driver.is_running()
     found = _ask(driver, request("prepare", info, is_running=is_running), unchanged)
@@ -99,7 +180,9 @@ def _update(driver: Driver, info: dict[str, Any]) -> int:
         driver.resume()
     if outcome["failure"] and not isinstance(failure, KeyboardInterrupt):
         broken = f"{driver.engine}'s weights are incomplete until an update succeeds. "
-        raise rebuilt(outcome["failure"], unchanged if outcome["is_intact"] else broken) from failure
+        raise rebuilt(
+            outcome["failure"], unchanged if outcome["is_intact"] else broken
+        ) from failure
     if failure is not None:
         raise failure
-    return int(outcome["version"])
+    return int(outcome["version"]), str(outcome["run_id"])

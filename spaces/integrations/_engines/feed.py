@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
@@ -15,21 +16,44 @@ from spaces.adapters import huggingface
 from spaces.adapters.scales import is_quantized
 from spaces.binding.pretrained import file_views
 from spaces.integrations._engines.heads import check_tied, setting, tied_heads
-from spaces.integrations._engines.model import Model, Slices, Spec
+from spaces.integrations._engines.model import Model, Place, Slices, Spec
 from spaces_core.dtypes import dtype_name
 from spaces_core.manifest import TensorInfo
 from spaces_core.wording import abbreviate
 
 Views = Mapping[str, spaces.RemoteTensor]
+# Copies of boxes of a feed's sources, by which `verify` checks what an update has got.
+Samples = list[tuple[str, Place]]
+
+_SAMPLE_ELEMENTS = 8
 
 
-class Fetch(Protocol):
+class Fetch:
+    """Reads a feed's sources at an update's version, and keeps a sample of all that it reads."""
+
+    def __init__(self, pinned: spaces.Pinned, sources: Views, samples: Samples) -> None:
+        self._pinned, self._sources, self.samples = pinned, sources, samples
+
     def __call__(self, key: str, box: Slices, device: torch.device) -> torch.Tensor:
-        """Read a box of one of the feed's `sources` into a new tensor, at the update's version."""
+        view = self._sources[key][box]
+        out = torch.empty(view.shape, dtype=view.dtype, device=device)
+        self._pinned.read(view, out)
+        self.samples.append((key, sample_of(Place(box, out, ""))))
+        return out
+
+    def all(self, keys: list[str], *, keep: bool = False) -> Iterator[torch.Tensor]:
+        """Whole tensors in host memory, which are fetched ahead. With `keep`, they are samples."""
+        for key, out in self._pinned.items(keys):
+            place = Place(whole(out.shape), out, "")
+            self.samples.append((key, place if keep else sample_of(place)))
+            yield out
 
 
 class Feed:
     """This kind passes the trainer's tensors on. Its subclasses compute some of theirs."""
+
+    # Whether all that it reads from the space is kept whole, as samples.
+    is_all_adapter = False
 
     def __init__(self, views: Views, heads: Views | None = None) -> None:
         # All that an update may read from the space.
@@ -51,8 +75,11 @@ class Feed:
     def start(self, fetch: Fetch) -> None:
         """Begin one version's reads."""
 
+    def end(self) -> None:
+        """Let go of what `start` and `read` have kept."""
+
     def read(self, name: str, box: Slices, device: torch.device, fetch: Fetch) -> torch.Tensor:
-        """A box of one of `specs`, in a tensor that the caller may change."""
+        """A box of one of `specs`, in a tensor that no later read changes."""
         return fetch(name, box, device)
 
 
@@ -64,6 +91,19 @@ def in_order(specs: Mapping[str, Spec]) -> dict[str, Spec]:
 
 def whole(shape: tuple[int, ...]) -> Slices:
     return tuple(slice(0, length) for length in shape)
+
+
+def start_of(box: Slices, most: int = _SAMPLE_ELEMENTS) -> Slices:
+    """The first few elements of a box."""
+    lengths = [*[1] * (len(box) - 1), most]
+    return tuple(slice(s.start, min(s.stop, s.start + n)) for s, n in zip(box, lengths))
+
+
+def sample_of(place: Place) -> Place:
+    """A copy of the first few elements. The tensor's rows may be shorter than the box's."""
+    box = start_of(place.box, min(_SAMPLE_ELEMENTS, (1, *place.tensor.shape)[-1]))
+    count = math.prod(span.stop - span.start for span in box)
+    return Place(box, place.tensor[start_of(whole(place.tensor.shape), count)].clone(), "")
 
 
 def has_codes(model: Model, specs: Mapping[str, Spec]) -> bool:

@@ -35,14 +35,6 @@ def rebuilt(description: list[str], lead: str = "") -> spaces.SpacesError:
     return kind(lead + text)
 
 
-def gathered(group: dist.ProcessGroup | None, value: Result) -> list[Result]:
-    if group is None:
-        return [value]
-    values = [value] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
-    return values
-
-
 def together(group: dist.ProcessGroup | None, step: Callable[[], Result]) -> Result:
     """Run a step in every worker. If it fails in one, all raise, so that none waits for ever."""
     failure = None
@@ -50,7 +42,10 @@ def together(group: dist.ProcessGroup | None, step: Callable[[], Result]) -> Res
         result = step()
     except Exception as error:
         failure = error
-    causes = gathered(group, None if failure is None else described(failure))
+    causes = [None if failure is None else described(failure)]
+    if group is not None:
+        own, causes = causes[0], causes * dist.get_world_size(group)
+        dist.all_gather_object(causes, own, group)
     if failure is not None and causes.count(causes[0]) == len(causes):
         raise failure
     for rank, cause in enumerate(causes):

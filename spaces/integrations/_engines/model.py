@@ -53,6 +53,8 @@ class Model(ABC):
     has_lora = False
     # Whether the engine quantizes what it loads.
     quantizes = False
+    # Whether a first load takes the steps of an update. Otherwise it calls only `load`.
+    plans_first_load = False
     # Whether the engine can unmap its weights, and whether they are unmapped now.
     can_sleep = False
     is_asleep = False
@@ -68,6 +70,9 @@ class Model(ABC):
     @abstractmethod
     def load(self, weights: Weights) -> Iterable[str] | None:
         """Run the engine's loader, and give the names of the parameters that it reports."""
+
+    def rehearse(self, tensors: Mapping[str, Spec]) -> None:  # noqa: B027
+        """Raise if the loader would refuse these tensors. It must change nothing."""
 
     def begin(self) -> None:  # noqa: B027
         """Make the parameters writable in the checkpoint's layout."""

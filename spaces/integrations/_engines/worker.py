@@ -14,12 +14,17 @@ from typing import Any, NamedTuple
 import torch
 
 import spaces
+from spaces.adapters.peft import ADAPTER_CONFIG
+from spaces.integrations._engines.adapters import adapted_feed
 from spaces.integrations._engines.connection import TrainerConnection
 from spaces.integrations._engines.feed import Feed, plain_feed
 from spaces.integrations._engines.filling import Filling
+from spaces.integrations._engines.fp8 import quantized
 from spaces.integrations._engines.heads import setting
 from spaces.integrations._engines.messages import described, together
 from spaces.integrations._engines.model import Model, Plan
+from spaces.integrations._engines.proof import Proof
+from spaces.integrations._engines.recipes import read_recipe, recipe_names
 
 _PULL_OPTIONS = ("version", "min_version", "timeout")
 _log = logging.getLogger("spaces")
@@ -27,6 +32,8 @@ _log = logging.getLogger("spaces")
 
 class _Reached(NamedTuple):
     feed: Feed
+    # It is equal for feeds that are made in the same way of the same tensors.
+    form: object
     # The arguments that apply to this one call only.
     options: dict[str, Any]
     newest: int
@@ -45,15 +52,17 @@ class Worker:
         self.owes_resume = False
         self._is_intact = True
         self._last_pull: spaces.PullReport | None = None
-        # The last feed, and what was published when it was made.
-        self._feed: tuple[object, Feed] | None = None
+        # The last feed, and where and what was published when it was made.
+        self._feed: tuple[object, object, Feed] | None = None
         self._filling: Filling | None = None
+        self._proof: Proof | None = None
 
     def answer(self, model: Model, request: str) -> str:
         """Reply to the calling process. It changes no weight, and never raises."""
         try:
             asked = json.loads(request)
-            steps = {"prepare": self._prepare, "outcome": self._outcome, "where": self._where}
+            steps = {"prepare": self._prepare, "outcome": self._outcome}
+            steps |= {"where": self._where, "verify": self._verify}
             return json.dumps({"error": None, **steps[asked["step"]](model, asked)})
         except Exception as error:
             return json.dumps({"error": described(error)})
@@ -62,18 +71,25 @@ class Worker:
         """Bring the model to one version. It never raises, and sets `failure` instead."""
         try:
             reached = self._reach(model, json.loads(request)["info"])
-            self._write(model, reached, is_first=False)
+            self._write(model, reached, only_loads=False)
         except Exception as error:
             _log.error("The update has failed: %s", error)
             self.failure = error
 
     def load_first(self, model: Model, info: Mapping[str, Any]) -> None:
-        """Fill a model that the engine has just built, and whose loading it finishes itself."""
-        self._write(model, self._reach(model, info), is_first=True)
+        """Fill a model that the engine has just built."""
+        self._write(model, self._reach(model, info), only_loads=not model.plans_first_load)
+        # Its places would keep memory alive that the engine may replace now.
+        self._filling = None
+
+    def seal(self, model: Model) -> None:
+        """Note the weights for `verify`, once the engine has finished a load or an update."""
+        if self._proof is not None:
+            self._proof.seal(model)
 
     def _prepare(self, model: Model, asked: Mapping[str, Any]) -> dict[str, Any]:
         """Find what can be refused, while the engine still serves."""
-        feed, options, newest = self._reach(model, asked["info"])
+        feed, _, options, newest = self._reach(model, asked["info"])
         if "version" in options:
 
             def look() -> None:
@@ -89,14 +105,40 @@ class Worker:
     def _outcome(self, model: Model, asked: Mapping[str, Any]) -> dict[str, Any]:
         # Another replica may have failed, which this one cannot know.
         self._is_intact &= not asked["is_doubted"]
+        self.seal(model)
         resumes = self.owes_resume and self._is_intact
         self.owes_resume &= not resumes
         failure = None if self.failure is None else described(self.failure)
         state = {"is_intact": self._is_intact, "resumes": resumes}
-        return {"version": self.version, "failure": failure, **state}
+        run_id = self._last_pull and self._last_pull.run_id
+        return {"version": self.version, "run_id": run_id, "failure": failure, **state}
 
     def _where(self, model: Model, asked: Mapping[str, Any]) -> dict[str, Any]:
         return {"address": self.trainer.address, "prefix": self.trainer.settings.prefix}
+
+    def _verify(self, model: Model, asked: Mapping[str, Any]) -> dict[str, Any]:
+        """Unlike an update, it leaves the remembered settings as they were."""
+
+        def find_proof() -> Proof:
+            if not self._is_intact:
+                raise spaces.WeightsDifferError("Its last update has failed. Update it again.")
+            if self._proof is not None and self._proof.form == form and self._proof.is_sealed:
+                return self._proof
+            return Proof.at_rest(model, feed, form)
+
+        def check() -> int:
+            reader = self.trainer.reader()
+            with reader.pin(views=feed.sources, group=model.group, **options) as pinned:
+                proof.check(model, feed, pinned)
+                return pinned.version
+
+        before = asdict(self.trainer.settings)
+        try:
+            feed, form, options, _ = self._reach(model, asked["info"])
+            proof = together(model.group, find_proof)
+            return {"version": together(model.group, check)}
+        finally:
+            self.trainer.configure(before)
 
     def _reach(self, model: Model, info: Mapping[str, Any]) -> _Reached:
         """Apply the settings, and wait for the trainer. If that fails, the old settings return."""
@@ -115,7 +157,9 @@ class Worker:
                 )
             least = max(operator.index(options.get(name) or 0) for name in _PULL_OPTIONS[:2])
             newest = trainer.await_version(least, options.get("timeout"))
-            return _Reached(self._current_feed(model), options, newest)
+            feed, form = self._current_feed(model)
+            model.rehearse(feed.specs)
+            return _Reached(feed, form, options, newest)
 
         try:
             return together(model.group, find)
@@ -123,57 +167,59 @@ class Worker:
             trainer.configure(before)
             raise
 
-    def _current_feed(self, model: Model) -> Feed:
+    def _current_feed(self, model: Model) -> tuple[Feed, object]:
         """It gives the same feed for as long as the same tensors are published."""
-        reader, views = self.trainer.reader(), self.trainer.published()
+        reader, prefix = self.trainer.reader(), self.trainer.settings.prefix
+        views, recipes = self.trainer.published(), recipe_names(reader, prefix)
+        views.pop(ADAPTER_CONFIG, None)
         tensors = [(name, view.shape, view.dtype) for name, view in views.items()]
-        published = reader, self.trainer.settings.prefix, tensors
-        if self._feed is None or self._feed[0] != published:
-            self._feed = published, plain_feed(views, model)
-        feed = self._feed[1]
+        form = prefix, tensors, sorted(recipes)
+        if self._feed is None or self._feed[:2] != (reader, form):
+            if recipes:
+                recipe = read_recipe(reader, list(recipes.values()))
+                feed = adapted_feed(views, recipe, model, prefix)
+            else:
+                feed = plain_feed(views, model)
+            self._feed = reader, form, quantized(feed, model)
+        feed = self._feed[2]
         feed.refresh(reader)
-        return feed
+        return feed, form
 
-    def _write(self, model: Model, reached: _Reached, *, is_first: bool) -> None:
-        feed, options, _ = reached
+    def _write(self, model: Model, reached: _Reached, *, only_loads: bool) -> None:
         # A loader may untie the parameters while it runs.
         ties = {name: id(tensor) for name, tensor in model.parameters().items()}
 
         def begin() -> Plan:
             model.begin()
-            return model.plan(feed.specs)
+            return model.plan(reached.feed.specs)
 
-        self.version, self._is_intact = None, False
+        self.version, self._is_intact, self._proof = None, False, None
         try:
-            plan = {} if is_first else together(model.group, begin)
-            version = together(model.group, partial(self._fill, model, feed, plan, ties, options))
+            plan = {} if only_loads else together(model.group, begin)
+            version, proof = together(model.group, partial(self._fill, model, reached, plan, ties))
         except Exception:
-            if not is_first:
+            if not only_loads:
                 model.abandon()
             raise
-        if not is_first:
+        if not only_loads:
             together(model.group, model.finish)
-        self.version, self.failure, self._is_intact = version, None, True
+        self.version, self.failure, self._is_intact, self._proof = version, None, True, proof
 
     def _fill(
-        self,
-        model: Model,
-        feed: Feed,
-        plan: Plan,
-        ties: Mapping[str, int],
-        options: Mapping[str, Any],
-    ) -> int:
+        self, model: Model, reached: _Reached, plan: Plan, ties: Mapping[str, int]
+    ) -> tuple[int, Proof]:
+        feed, form, options, _ = reached
         filling, reader = self._filling, self.trainer.reader()
         if filling is None or filling.feed is not feed or filling.plan is not plan:
             filling = self._filling = Filling(feed, plan)
         base = self.trainer.delta_base(self._last_pull, options.get("version"))
         with torch.no_grad():
-            report, loaded = filling.run(model, reader, base, options)
-        self._last_pull = report
+            filled = filling.run(model, reader, base, options)
+        self._last_pull = filled.report
         # The version that has arrived may be later than the one whose heads were checked.
         feed.check_heads(reader)
         # A quantized model has parameters that no checkpoint holds.
         is_quantized = model.quantizes or setting(model.config, "quantization_config")
-        if loaded is not None and not is_quantized:
-            filling.check_complete(model, ties, loaded)
-        return report.version
+        if filled.loaded is not None and not is_quantized:
+            filling.check_complete(model, ties, filled.loaded)
+        return filled.report.version, Proof.of_update(model, filling, filled, form)

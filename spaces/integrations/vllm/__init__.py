@@ -11,10 +11,10 @@ from spaces.integrations._engines.calls import Calls
 from spaces.integrations._engines.driver import NAME
 from spaces.integrations.vllm.drivers import driver_for
 
-__all__ = ["update"]
+__all__ = ["follow", "update", "verify"]
 
 _calls = Calls(driver_for)
-update = _calls.update
+update, follow, verify = _calls.update, _calls.follow, _calls.verify
 
 
 def _register() -> None:

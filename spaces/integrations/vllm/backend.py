@@ -115,6 +115,7 @@ class TransferBackend(WeightTransferEngine):  # type: ignore[misc]
         self.share = VllmModel(self.model, self.vllm_config, self.device)
         # This worker's last answer to the calling process.
         self.reply = "{}"
+        _worker.seal(self.share)
 
     def parse_init_info(self, init_dict: dict[str, Any]) -> dict[str, Any]:
         return init_dict
@@ -139,6 +140,7 @@ class TransferBackend(WeightTransferEngine):  # type: ignore[misc]
 
     def finish_weight_update(self) -> None:
         if _worker.failure is None:
+            _worker.seal(self.share)
             _log.info("Updated to version %d of the space.", _worker.version)
         else:
             self._raise_once(described(_worker.failure))

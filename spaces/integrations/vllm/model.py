@@ -19,6 +19,8 @@ from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 from spaces.integrations._engines.model import Model, Place, Plan, Spec, Weights
 
 _log = init_logger("vllm.tensor_spaces")
+# These leave a weight as it was loaded, unless they change its shape.
+_PLAIN_METHODS = ("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod")
 
 
 def _plain(name: str) -> str:
@@ -83,6 +85,26 @@ class VllmModel(Model):
         if not reloads_directly(self._module):
             with suppress(Exception):
                 finish_reload(self._module, self._settings, self.device)
+
+    def plan_at_rest(self, tensors: Mapping[str, Spec]) -> Plan:
+        """vLLM traces only inside a reload, whose end would repack the weights a second time."""
+        if self.quantizes or any(map(self.is_repacked, self.parameters())):
+            return {}
+        self._module._direct_reload_begun = True  # noqa: SLF001
+        try:
+            return self._trace(tensors)
+        finally:
+            del self._module._direct_reload_begun  # noqa: SLF001
+
+    def is_repacked(self, parameter: str) -> bool:
+        if parameter not in self._made:
+            return True
+        layer, name, blank = self._made[parameter]
+        method, live = getattr(layer, "quant_method", None), getattr(layer, name, None)
+        is_plain = method is None or type(method).__name__ in _PLAIN_METHODS
+        return (
+            not is_plain or live is None or (live.shape, live.dtype) != (blank.shape, blank.dtype)
+        )
 
     def is_kept(self, parameter: str) -> bool:
         patterns = self._settings.sleep_preserve_parameter_names

@@ -1,0 +1,56 @@
+"""Reads the recipe by which a trainer says how its published adapter is merged."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import spaces
+from spaces.adapters.lora_recipe import Ingredients
+from spaces.adapters.merging import Update
+from spaces.publish.model_files import recipe_stem
+from spaces.reader import source_of_reader
+from spaces_core.documents import parse_json
+from spaces_core.limits import MAX_CONFIG_BYTES, check_amount
+
+
+class Recipe(NamedTuple):
+    has_base: bool
+    # Whether the merged head differs from the embedding that it was tied to.
+    unties: bool
+    tensors: dict[str, Ingredients]
+
+
+def recipe_names(reader: spaces.Reader, prefix: str) -> dict[str, str]:
+    """The published name of each distinct recipe, by its digest. Call it after `reader.names()`.
+
+    The stages of a pipeline have one each.
+    """
+    directory = source_of_reader(reader).catalog(fresh=False).directory
+    found = {}
+    for peer in directory.peers:
+        if peer.last_error is None:
+            stem = recipe_stem(peer.rank, prefix)
+            names = (name for name in directory.names_of(peer) if name.startswith(stem))
+            found |= {name.removeprefix(stem): name for name in names}
+    return found
+
+
+def read_recipe(reader: spaces.Reader, names: list[str]) -> Recipe:
+    """Fetch and join these recipes. It raises if the trainer's adapter cannot be merged."""
+    source, what = source_of_reader(reader), "The recipe of the trainer's adapter"
+    views = list(map(source.catalog(fresh=False).whole, names))
+    check_amount(sum(view.numel for view in views), MAX_CONFIG_BYTES, what, "bytes")
+    texts = (data.numpy().tobytes() for data in source.read(views))
+    parts = [parse_json(text, what, spaces.ProtocolError) for text in texts]
+    for part in parts:
+        if "refusal" in part:
+            raise spaces.LayoutError(
+                f'{part["refusal"]} Publish merged weights instead, from lora="merge" or from '
+                "PEFT's merge_and_unload on a copy."
+            )
+    tensors = {
+        name: Ingredients(key, is_trained, dtype, [Update(*fields) for fields in updates])
+        for part in parts
+        for name, (key, is_trained, dtype, updates) in part["tensors"].items()
+    }
+    return Recipe(parts[0]["has_base"], any(part["unties"] for part in parts), tensors)
