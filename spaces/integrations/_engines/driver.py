@@ -62,11 +62,13 @@ class Driver(ABC):
 class Server:
     """The HTTP routes of an engine, which take and give JSON."""
 
-    def __init__(self, engine: str, url: str, timeout: float | None, if_absent: str) -> None:
-        """`if_absent` is the advice for a route that the server lacks."""
+    def __init__(
+        self, engine: str, url: str, timeout: float | None, if_absent: str, key: str | None = None
+    ) -> None:
+        """`if_absent` is the advice for a route that the server lacks. `key` is its API key."""
         if not url.startswith(("http://", "https://")):
             raise spaces.SettingError(f"{url!r} is not a URL. Pass one like http://host:8000.")
-        self._engine, self._if_absent = engine, if_absent
+        self._engine, self._if_absent, self._key = engine, if_absent, key
         self._url = url.rstrip("/").removesuffix("/v1")
         self._timeout = (timeout or 0) + _GRACE_SECONDS
 
@@ -89,6 +91,8 @@ class Server:
         url, headers = f"{self._url}/{route}", {"Content-Type": "application/json"}
         try:
             request = urllib.request.Request(url, body, headers)
+            if self._key:
+                request.add_unredirected_header("Authorization", f"Bearer {self._key}")
             with urllib.request.urlopen(request, timeout=self._timeout) as answer:
                 text = answer.read(MAX_CONFIG_BYTES + 1)
         except urllib.error.HTTPError as error:

@@ -26,7 +26,7 @@ def recipe_names(reader: spaces.Reader, prefix: str) -> dict[str, str]:
     The stages of a pipeline have one each.
     """
     directory = source_of_reader(reader).catalog(fresh=False).directory
-    found = {}
+    found: dict[str, str] = {}
     for peer in directory.peers:
         if peer.last_error is None:
             stem = recipe_stem(peer.rank, prefix)
