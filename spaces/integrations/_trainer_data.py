@@ -25,16 +25,15 @@ class DataPosition:
     def resume(self, found: Found | None, computed: tuple[int, int]) -> tuple[int, int]:
         """The first epoch to run, and how many of its batches to skip."""
         args, state = self._trainer.args, self._trainer.state
+        if found is not None and not args.ignore_data_skip:
+            self._check_order(found)
         if state.global_step >= state.max_steps:
             # Trainer looks at `max_steps` only after a step, so each restart would take another.
             return self._epochs, 0
         if args.ignore_data_skip:
             self._began = computed[0], state.global_step
             return computed
-        if found is None:
-            return computed
-        self._check_order(found)
-        if not (self._is_stream and found.record.get("began")):
+        if found is None or not (self._is_stream and found.record.get("began")):
             return computed
         epoch, first_step = self._began = found.record["began"]
         return epoch, (state.global_step - first_step) * args.gradient_accumulation_steps

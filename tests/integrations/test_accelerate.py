@@ -1,5 +1,7 @@
 """Checkpoints of a plain accelerate loop."""
 
+import os
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +10,7 @@ import torch
 import spaces
 from tests.integrations import trainers
 from tests.integrations.trainers import assert_same
+from tests.ranks import inject_for_good
 
 pytestmark = pytest.mark.slow
 
@@ -29,8 +32,11 @@ class Stream(torch.utils.data.IterableDataset):
         return iter(trainers.DATA)
 
 
-def prepare(seed=0, dropout=0.0, fsdp=False, seedable=False, shuffle=True, **options):
-    """Every step takes four samples, and the rate falls as Trainer's does over seven steps."""
+def prepare(seed=0, dropout=0.0, fsdp=False, seedable=False, shuffle=True, own=None, **options):
+    """Every step takes four samples, and the rate falls as Trainer's does over seven steps.
+
+    With `own`, the scheduler is not prepared, but "registered" or "forgotten".
+    """
     import accelerate
 
     size = trainers.reset_accelerate()
@@ -53,7 +59,17 @@ def prepare(seed=0, dropout=0.0, fsdp=False, seedable=False, shuffle=True, **opt
         # The engine makes and steps that scheduler, and accelerate never sees it.
         model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
         return accelerator, model, optimizer, SimpleNamespace(step=lambda: None), loader
+    if own is not None:
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        if own == "registered":
+            accelerator.register_for_checkpointing(scheduler)
+        stepper = SimpleNamespace(step=lambda: accelerator.sync_gradients and scheduler.step())
+        return accelerator, model, optimizer, stepper, loader
     return accelerator, *accelerator.prepare(model, optimizer, scheduler, loader)
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def loop(me, folder, last, options):
@@ -61,6 +77,7 @@ def loop(me, folder, last, options):
 
     # A job that resumes starts from other weights, and with another seed.
     seed = options.pop("seed", int(bool(spaces.Checkpoints(folder).steps())))
+    killed_in = options.pop("killed_in", None)
     accelerator, model, optimizer, scheduler, loader = prepare(seed, **options)
     counter, losses, total = Counter(), [], 0.0
     accelerator.register_for_checkpointing(counter)
@@ -77,6 +94,9 @@ def loop(me, folder, last, options):
             if accelerator.sync_gradients:
                 step, counter.count = step + 1, counter.count + 1
                 losses, total = [*losses, total], 0.0
+                if step == killed_in:
+                    checkpoints.wait()
+                    inject_for_good(me, "save.written", die)
                 checkpoints.save_async(step)
             if step == last:
                 break
@@ -102,6 +122,13 @@ def test_a_resumed_loop_is_the_loop_that_never_stopped(one, two, tmp_path, layou
     assert spaces.Checkpoints(tmp_path).steps() == [6, 7]
 
 
+def test_a_loop_that_is_killed_in_a_save_resumes_from_the_save_before(one, lab, tmp_path):
+    whole = run(one, tmp_path / "whole", dropout=0.3)
+    with pytest.raises(EOFError):
+        run(lab.process(), tmp_path, dropout=0.3, killed_in=6)
+    assert_same(run(one, tmp_path, dropout=0.3), whole, first=5)
+
+
 @pytest.mark.parametrize("shuffle", [True, None], ids=["shuffled", "iterable"])
 def test_a_loop_moves_between_layouts_and_world_sizes(one, two, tmp_path, shuffle):
     whole = run(one, tmp_path / "whole", shuffle=shuffle)
@@ -110,11 +137,13 @@ def test_a_loop_moves_between_layouts_and_world_sizes(one, two, tmp_path, shuffl
     assert_same(run(two, tmp_path, shuffle=shuffle), whole, 5, ROUNDING)
 
 
-def test_a_run_moves_between_trainer_and_a_loop(one, tmp_path):
+@pytest.mark.parametrize("own", [None, "registered"])
+def test_a_run_moves_between_trainer_and_a_loop(one, tmp_path, own):
     same = {"train_sampling_strategy": "sequential", "max_grad_norm": 0}
     whole = trainers.run(one, tmp_path / "stock", stock=True, save_strategy="no", **same)
     trainers.run(one, tmp_path, stop=2, **same)
-    assert run(one, tmp_path, 5, shuffle=False).losses == pytest.approx(whole.losses[2:5], abs=1e-4)
+    losses = run(one, tmp_path, 5, shuffle=False, own=own).losses
+    assert losses == pytest.approx(whole.losses[2:5], abs=1e-4)
     assert_same(trainers.run(one, tmp_path, resume=True, **same), whole, 5, ROUNDING)
 
 
@@ -140,3 +169,25 @@ def refuse(me, folder):
 
 def test_what_would_lose_state_is_refused(one, tmp_path):
     one.run(refuse, tmp_path)
+
+
+def test_a_scheduler_is_saved_or_refused(one, tmp_path):
+    whole = run(one, tmp_path / "whole", own="registered")
+    with pytest.raises(spaces.SettingError, match="scheduler.*register_for_checkpointing"):
+        run(one, tmp_path, own="forgotten")
+    run(one, tmp_path, 2, own="registered")
+    assert_same(run(one, tmp_path, own="registered"), whole, first=2)
+
+
+def test_a_scheduler_cannot_go_back_to_a_step_that_has_no_state_for_it(one, tmp_path):
+    def go_back(me):
+        from spaces.integrations.accelerate import Checkpoints
+
+        accelerator, model, optimizer, scheduler, _ = prepare()
+        spaces.Checkpoints(tmp_path).save({"model": model, "optimizer": optimizer}, 0)
+        optimizer.optimizer.step()
+        scheduler.scheduler.step()
+        with pytest.raises(spaces.LayoutError, match="cannot go back to 0"):
+            Checkpoints(accelerator, tmp_path).restore()
+
+    one.run(go_back)
