@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.swa_utils import AveragedModel
 
 from spaces.adapters.leaves import PLAIN, Leaf, flatten, is_elsewhere, is_leaf
+from spaces.adapters.megatron import refuse_split_model
 from spaces.adapters.modules import module_leaves
 from spaces.adapters.optimizers import optimizer_leaves
 from spaces_core.device.copying import Copier
@@ -72,6 +73,7 @@ class ModuleItems:
     """
 
     def __init__(self, model: nn.Module, prefix: str, may_write: Callable[[], bool]) -> None:
+        refuse_split_model(model)
         self._model, self._prefix, self._may_write = model, prefix, may_write
         self._copies: dict[str, torch.Tensor] = {}
 

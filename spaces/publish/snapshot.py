@@ -14,6 +14,7 @@ from torch import nn
 
 from spaces.adapters import precision
 from spaces.adapters.leaves import localize, memory_key
+from spaces.adapters.megatron import refuse_split_model
 from spaces.adapters.modules import module_leaves
 from spaces.publish.items import Items, Packed, state_dict_items
 from spaces.publish.merged import AdaptedSnapshot, FactorExchange
@@ -40,6 +41,7 @@ def _originals(
     """The pieces to copy from a module or a state dict, each with the dtype of its copy."""
     leaves: Items
     if isinstance(state, nn.Module):
+        refuse_split_model(state)
         leaves = module_leaves(state, prefix)
     elif isinstance(state, Mapping):
         leaves = state_dict_items(state, prefix)

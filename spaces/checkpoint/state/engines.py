@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from spaces.adapters import deepspeed, modules
+from spaces.adapters import deepspeed, modules, schedulers
 from spaces.adapters.dcp import computes_state
 from spaces.adapters.deepspeed_masters import refusal
 from spaces.adapters.deepspeed_optimizer import StandIn, stand_in
@@ -19,7 +19,7 @@ from spaces.adapters.leaves import Leaf, tensor_of
 from spaces.adapters.load_hooks import ModuleHooks
 from spaces.adapters.optimizers import optimizer_tree
 from spaces.checkpoint.state.optional import IfSaved
-from spaces.checkpoint.state.restoring import Entry
+from spaces.checkpoint.state.restoring import Entry, Loaded
 from spaces.sources.paths import Path, key_of
 from spaces_core.errors import LayoutError
 
@@ -73,6 +73,17 @@ def parts_beside(engine: Any) -> dict[str, Any]:
         "grad_scaler": scaler and IfSaved(scaler),
     }
     return {key: part for key, part in parts.items() if part is not None}
+
+
+def counts_steps(engine: Any) -> bool:
+    """Whether the optimizer's state tells the step of any checkpoint, as Adam's does."""
+    return "betas" in engine.basic_optimizer.defaults
+
+
+def catch_up(engine: Any, path: Path, loaded: Loaded) -> None:
+    """Bring the scheduler at `path` to the engine's loaded step, if nothing was saved for it."""
+    if path in loaded.kept and not schedulers.needs_metrics(engine.lr_scheduler):
+        schedulers.advance(engine.lr_scheduler, engine.global_steps - engine.skipped_steps)
 
 
 def loss_scaler(optimizer: StandIn) -> IfSaved | None:

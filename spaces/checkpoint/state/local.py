@@ -61,6 +61,7 @@ class LocalState:
         as_pretrained: bool = False,
     ) -> None:
         tree = Tree(state, space)
+        tree.refuse_split_models()
         tree.add_optimizers()
         self._tree: Tree | None = tree
         # What else has to let go of the copies' buffer when the save ends.

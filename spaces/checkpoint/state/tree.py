@@ -13,7 +13,16 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from spaces.adapters import deepspeed, fsdp1, low_bit, modules, optimizers, subclasses, zero
+from spaces.adapters import (
+    deepspeed,
+    fsdp1,
+    low_bit,
+    megatron,
+    modules,
+    optimizers,
+    subclasses,
+    zero,
+)
 from spaces.adapters.dcp import computes_state
 from spaces.adapters.deepspeed_optimizer import StandIn, stand_in
 from spaces.adapters.leaves import PLAIN, flatten, is_checkpointable, is_dtensor, is_leaf
@@ -102,13 +111,17 @@ class Tree:
     def _add_engines(self) -> None:
         """Add the parts of each engine that the state does not list, and its master weights."""
         listed = self._objects | set(map(id, self.optimizers.values()))
-        restores = []
+        restores: list[Restore] = []
+        schedules: list[Restore] = []
         for home, engine in self._engines.items():
             for key, part in engines.parts_beside(engine).items():
                 if id(stand_in(part) or part) not in listed:
                     path = (*home, key)
                     if path in self.branches or key_of(path) in self.entries:
                         raise engines.key_is_taken(path)
+                    if key == "scheduler" and engines.counts_steps(engine):
+                        part = IfSaved(part)
+                        schedules.append(partial(engines.catch_up, engine, path))
                     restores.append(self._visit("user", path, part))
         for path, optimizer in self.optimizers.items():
             if isinstance(optimizer, StandIn):
@@ -117,7 +130,7 @@ class Tree:
                 for at, model in self.modules.items():
                     self.mixed_precision |= engines.put_masters(self.entries, at, model, optimizer)
         self.schedulers = {at: stand_in(one) or one for at, one in self.schedulers.items()}
-        self.restore_last[:0] = restores
+        self.restore_last[:0] = restores + schedules
 
     @cached_property
     def rank_and_size(self) -> tuple[int, int]:
@@ -163,6 +176,12 @@ class Tree:
                 return module
             together.add_module(key_of(where).replace(".", "/") + "/", module)
         return together if optimizers.covers(together, self.optimizers[path]) else None
+
+    def refuse_split_models(self) -> None:
+        """Only a save calls this, since a load may map each rank's share by hand."""
+        for path, module in self.modules.items():
+            if not is_inside(path, self.per_rank):
+                megatron.refuse_split_model(module)
 
     def add_optimizers(self) -> None:
         for path, optimizer in self.optimizers.items():
@@ -216,6 +235,7 @@ class Tree:
             zero.refuse_unless_it_gathers(inner, key_of(path))
             self.other_optimizers.add(path)
         if is_stateful(node):
+            megatron.refuse_distributed_optimizer(node)
             self._objects.add(id(getattr(node, "__dict__", {}).get("scheduler", node)))
             scheduled = optimizers.optimizer_of_scheduler(node)
             if scheduled is not None and path not in self.other_optimizers:

@@ -44,7 +44,16 @@ def schedule(optimizer):
     return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
 
 
-def make_engine(stage, precision="bf16", seed=0, model=None, optimizer=adamw, zero=(), **config):
+def make_engine(
+    stage,
+    precision="bf16",
+    seed=0,
+    model=None,
+    optimizer=adamw,
+    zero=(),
+    schedule=schedule,
+    **config,
+):
     os.environ.update(LOCAL_RANK=str(dist.get_rank()), LOCAL_SIZE=str(dist.get_world_size()))
     model = Net(seed) if model is None else model
     sizes = {"reduce_bucket_size": 10_000, "allgather_bucket_size": 10_000}

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import spaces
+from tests.frameworks.deepspeed import jobs
 from tests.integrations import test_accelerate as loops
 from tests.integrations import trainers
 from tests.integrations.test_trainer_checkpoints import RANDOM, ROUNDING, train_for_the_best
@@ -98,3 +99,30 @@ def test_a_resumed_accelerate_loop_is_the_loop_that_never_stopped(two, tmp_path,
     whole = loops.run(two, tmp_path / "whole", **same)
     loops.run(two, tmp_path, 5, **same)
     assert_same(loops.run(two, tmp_path, **same), whole, first=5)
+
+
+def test_an_engine_does_not_take_a_count_that_accelerate_has_multiplied(two, tmp_path):
+    def resume(me):
+        model = trainers.make_model(seed=1)
+        engine = jobs.make_engine(
+            2,
+            "fp32",
+            model=model,
+            optimizer=lambda model: torch.optim.AdamW(model.parameters(), 0.01, weight_decay=0.0),
+            schedule=lambda optimizer: torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 7),
+            train_batch_size=4,
+        )
+        assert spaces.Checkpoints(tmp_path).restore({"model": engine}) == 2
+        losses = []
+        for step in range(engine.global_steps, 7):
+            rows = trainers.DATA[step % 4 * 4 :][:4][me.rank :: 2]
+            tokens = torch.stack([row["input_ids"] for row in rows])
+            loss = engine(tokens, labels=tokens).loss
+            engine.backward(loss)
+            engine.step()
+            losses.append(jobs.mean(loss))
+        return losses
+
+    whole = loops.run(two, tmp_path / "whole", shuffle=False)
+    loops.run(two, tmp_path, 2, shuffle=False)
+    assert two.run(resume)[0] == pytest.approx(whole.losses[2:], abs=ROUNDING)

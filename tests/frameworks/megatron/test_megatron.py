@@ -285,3 +285,23 @@ def test_what_cannot_be_handled_is_refused_by_name(jobs, tmp_path):
             spaces.Checkpoints(tmp_path).restore(runs().Run(pp=2).state)
 
     jobs(2).run(check)
+
+
+def test_megatrons_own_objects_do_not_pass_for_whole(jobs, tmp_path):
+    def check(me):
+        with spaces.Spaces() as space:
+            for split in ({"tp": 2}, {"pp": 2}):
+                (model,) = runs().Run(**split).model
+                for call in (space.snapshot, space.register_module):
+                    with pytest.raises(spaces.LayoutError, match="split.*MegatronState"):
+                        call(model)
+                with pytest.raises(spaces.LayoutError, match="split.*MegatronState"):
+                    spaces.save({"model": model}, tmp_path / "refused")
+        spaces.save({"model": spaces.PerRank(model)}, tmp_path / "by rank")
+        run = runs().Run()
+        run.train(0, 1)
+        spaces.save({"model": run.model[0]}, tmp_path / "whole")
+        with pytest.raises(spaces.LayoutError, match="neither the moments.*MegatronState"):
+            spaces.save({"model": run.model[0], "optimizer": run.optimizer}, tmp_path / "refused")
+
+    jobs(2).run(check)
