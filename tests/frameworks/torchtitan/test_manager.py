@@ -1,5 +1,6 @@
 """The checkpoint manager under torchtitan's own Trainer, with its own manager as the oracle."""
 
+import multiprocessing
 import os
 import pickle
 import shutil
@@ -211,7 +212,16 @@ def test_memory_outlives_an_exception_and_is_persisted_by_an_early_end(run, one,
     assert folders(tmp_path) == ["step-5"]
 
 
-def test_loaders_with_workers_and_several_optimizers_resume(run, one, tmp_path):
+def end_workers(me):
+    """A loader's worker outlives a rank that is killed, as its parent is the rank's fork server."""
+    for worker in multiprocessing.active_children():
+        worker.kill()
+
+
+def test_loaders_with_workers_and_several_optimizers_resume(lab, run, tmp_path, request):
+    one = lab.group(1)
+    request.addfinalizer(lambda: one.run(end_workers))
+
     def edit(config):
         config.dataloader.num_workers = 1
         first = ParamGroupConfig(
