@@ -160,7 +160,7 @@ class Rank:
     def _await_followers(self) -> None:
         timeout = self.client.timeout
         if late := self.server.followers.await_gone(timeout):
-            message = "Rank %d stops serving after waiting %g s for %s to take its last version."
+            message = "Rank %d stops serving after waiting %g s for its followers: %s."
             _log.warning(message, self.store.rank, timeout, abbreviate(late))
 
     def _await_peers(self) -> bool:

@@ -13,9 +13,13 @@ from tests.ports import free_port
 
 # One import of torch serves all cases. Each forked child goes through a real exit of Python.
 _PROGRAM = """
-import json, os, signal, sys, time, torch, spaces
+import atexit, gc, json, os, signal, sys, time, torch, spaces
 from contextlib import suppress
 from spaces.space import rank_of
+
+# The exit handlers run, but not the slow teardown of torch that follows them.
+atexit.register(os._exit, 0)
+gc.freeze()
 
 def terminate(handler=signal.SIG_DFL):
     signal.signal(signal.SIGTERM, handler)

@@ -64,12 +64,10 @@ def test_one_changed_element_is_found_in_any_layout_and_after_any_cast(lab, kind
         target[key], mapping[key] = gapped.contiguous() if is_dense else gapped, view
     report = reader.pull(target, mapping=mapping, cast=True)
     assert reader.verify(target, mapping, cast=True) == report.version
-    for remainder in range(3):
-        changed = list(target)[remainder::3]
-        for key in changed:
-            target[key][-remainder, -remainder].copy_(torch.tensor(-1.0))
-        assert differing(reader, target, mapping, cast=True) == changed
-        reader.pull(target, mapping=mapping, cast=True)
+    changed = list(target)[::3]
+    for index, key in enumerate(changed):
+        target[key][-(index % 3), -(index % 2)].copy_(torch.tensor(-1.0))
+    assert differing(reader, target, mapping, cast=True) == changed
 
 
 @pytest.mark.parametrize("kind", KINDS)

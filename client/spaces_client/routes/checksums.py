@@ -20,8 +20,9 @@ from spaces_client.routes.network.grpc import GrpcRoute
 from spaces_client.routes.network.route import Receiver
 from spaces_client.routes.staged import Fill, target_of, with_flags
 from spaces_core import limits
-from spaces_core.device.checksums import crcs_of
+from spaces_core.device.checksums import crc_at, crcs_of
 from spaces_core.dtypes import dtype_name
+from spaces_core.geometry.arrays import Ints
 from spaces_core.host import libc
 from spaces_core.manifest import ReadTerms
 from spaces_core.seqlock import State
@@ -61,8 +62,7 @@ class ChecksumRoute(Route):
 
         def receive(fill: Fill) -> None:
             # The holder is at work on its own checksums meanwhile.
-            ours = [_as_stored(pattern, attempt.tensors[at]) for pattern, at in step.listed()]
-            crcs, theirs = crcs_of(ours, were_cast=bool(cast)), bytearray(4 * len(step))
+            crcs, theirs = _own_crcs(step, bool(cast), attempt), bytearray(4 * len(step))
             fill(libc.vectors_of(theirs))
             differing.update(step.dest_indices[np.frombuffer(theirs, "<u4") != crcs].tolist())
 
@@ -72,6 +72,17 @@ class ChecksumRoute(Route):
         state = self._grpc.exchange(request, receiver, attempt)
         attempt.count(self._grpc, 4 * len(step))
         return state
+
+
+def _own_crcs(step: Copies, were_cast: bool, attempt: ReadAttempt) -> Ints:
+    """A run of host memory is read by its address, as a view of it would cost more than its CRC."""
+    is_run = step.each(lambda pattern: pattern.raw and pattern.target_runs.number == 1) > 0
+    starts = attempt.addresses[step.dest_indices] + step.each(lambda p: p.target.offset)
+    views = [_as_stored(pattern, attempt.tensors[at]) for pattern, at in step[~is_run].listed()]
+    crcs = np.empty(len(step), np.int64)
+    crcs[is_run] = list(map(crc_at, starts[is_run].tolist(), step.sizes[is_run].tolist()))
+    crcs[~is_run] = crcs_of(views, were_cast=were_cast)
+    return crcs
 
 
 def _as_stored(pattern: CopyPattern, destination: torch.Tensor) -> torch.Tensor:
