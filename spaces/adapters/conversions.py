@@ -70,6 +70,11 @@ _OPERATIONS: dict[str, Callable[..., View | Sequence[View]]] = {
 }
 
 
+def moved(operation: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> View | Sequence[View]:
+    """Apply one of torch's operations to views. It raises a KeyError for one that computes."""
+    return _OPERATIONS[operation](*args, **kwargs)
+
+
 class _Traced(torch.Tensor):
     """A tensor with no data. Its `elements` say where each of its elements comes from."""
 
@@ -88,7 +93,7 @@ class _Traced(torch.Tensor):
             return value.elements if isinstance(value, _Traced) else value
 
         try:
-            result = _OPERATIONS[func.overloadpacket.__name__](*map(view_of, args), **kwargs or {})
+            result = moved(func.overloadpacket.__name__, list(map(view_of, args)), kwargs or {})
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             if isinstance(error, SpacesError):
                 raise
