@@ -48,6 +48,10 @@ test-frameworks: $(FRAMEWORKS:%=test-framework-%)
 test-framework-%: .venv/frameworks/%/ready
 	HF_HUB_OFFLINE=1 PYTHONPATH=$(CURDIR)/$(<D) $(BIN)/python -m pytest tests/frameworks/$*
 
+# SGLang's folder goes on top of vLLM's environment, which has most of what it imports.
+test-framework-sglang bench-sglang: private BIN := .venv-vllm/bin
+test-framework-sglang bench-sglang: .venv-vllm/ready
+
 sweep: .venv/test
 	HF_HUB_OFFLINE=1 $(BIN)/python -m tests.architectures.sweep
 
@@ -117,6 +121,12 @@ check-versions:
 .venv/frameworks/%/ready: tests/frameworks/%/requirements.txt .venv/test
 	rm -rf $(@D)
 	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/pip install --quiet --no-deps --no-build-isolation --target $(@D) -r $<
+	touch $@
+
+# The tests import few of SGLang's modules, so none is compiled ahead.
+.venv/frameworks/sglang/ready: tests/frameworks/sglang/requirements.txt .venv/test
+	rm -rf $(@D)
+	.venv/bin/pip install --quiet --no-deps --no-compile --target $(@D) -r $<
 	touch $@
 
 .venv/peers: .venv/test

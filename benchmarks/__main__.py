@@ -32,6 +32,7 @@ from benchmarks import (
     rivals,
     save,
     scale,
+    sglang,
     sync,
     torchtitan,
     trainer,
@@ -80,6 +81,7 @@ REPORTS: dict[str, Callable[[bool], Table | str]] = {
     "nixl": transports.nixl,
     "lora": lora.merges,
     "vllm": frameworks.vllm_update,
+    "sglang": sglang.updates,
     "torchft": frameworks.torchft_recovery,
     "trainer": trainer.checkpoints,
     "deepspeed": _as_table(zero_engine.saves_and_resumes),
@@ -88,7 +90,7 @@ REPORTS: dict[str, Callable[[bool], Table | str]] = {
     "cuda": cuda.everything,
 }
 # The tables that need the package of their name.
-_NEEDS_PACKAGE = ("vllm", "torchft", "deepspeed", "megatron", "torchtitan", "nixl")
+_NEEDS_PACKAGE = ("vllm", "sglang", "torchft", "deepspeed", "megatron", "torchtitan", "nixl")
 
 
 def _report(name: str, smoke: bool) -> object:
