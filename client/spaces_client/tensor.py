@@ -262,9 +262,7 @@ class RemoteTensor:
         """The view's shape, dtype and parts. The first call may wait for the name."""
         if self._view is not None:
             return self._view
-        locator, op = client_of(self).locator, op or self._readable.begin()
-        locator.confirm([self.name], op)
-        return self._bind(View.whole(locator.describe(self.name, op)))
+        return views_of([self], op or self._readable.begin())[0]
 
     def _bind(self, view: View) -> View:
         if not self._follows:
@@ -358,6 +356,20 @@ def view_of(tensor: RemoteTensor, op: Operation) -> View:
     return tensor._bound(op)
 
 
+def views_of(tensors: Sequence[RemoteTensor], op: Operation) -> list[View]:
+    """`view_of` for many tensors. It asks each holder once, and not once for each name."""
+    unbound: dict[Client, list[str]] = {}
+    for tensor in tensors:
+        if tensor._view is None:
+            unbound.setdefault(client_of(tensor), []).append(tensor.name)
+    for client, names in unbound.items():
+        client.locator.confirm(names, op)
+    return [
+        one._view or one._bind(View.whole(client_of(one).locator.describe(one.name, op)))
+        for one in tensors
+    ]
+
+
 def fixed_view(tensor: RemoteTensor) -> View | None:
     """`view_of` with no wait. None for a whole tensor whose shape is not fixed yet."""
     return tensor._view
@@ -388,5 +400,5 @@ def _join(
     op = readable.begin()
     names = list(dict.fromkeys(tensor.name for tensor in tensors))
     name = f"{join.__name__}({first_few(names, 3)})"
-    joined = join([tensor._bound(op) for tensor in tensors], dim)
+    joined = join(views_of(tensors, op), dim)
     return RemoteTensor(readable, name)._derive(joined)

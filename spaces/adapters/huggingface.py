@@ -10,6 +10,7 @@ import re
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from spaces.adapters.shards import loaded_class
 from spaces_client.plan.views import View
 from spaces_core.dtypes import dtype_name
 from spaces_core.errors import LayoutError, SettingError
+from spaces_core.threads.collector import without_collector
 
 CONFIG, GENERATION_CONFIG = configs.CONFIG, "generation_config.json"
 
@@ -153,7 +155,9 @@ def _find_keys(
     converters = [one for one in transforms if isinstance(one, loading.WeightConverter)]
     base = model.base_model_prefix, dict.fromkeys(own, True)
     found: dict[str, tuple[str, str | None]] = {}
-    for key in sorted(saved, key=loading.dot_natural_key):
+    # transformers orders keys word by word, and thousands of keys share a few hundred words.
+    order_of = cache(loading.dot_natural_key)
+    for key in sorted(saved, key=lambda key: list(map(order_of, key.split(".")))):
         name, pattern = loading.rename_source_key(key, renamings, converters, *base)
         if name in own:
             found[key] = name, pattern
@@ -223,8 +227,9 @@ def to_files(
 def _trace(
     model: Any, convert: Callable[[dict[str, Any]], Any], inputs: Mapping[str, View], instead: str
 ) -> dict[str, View]:
+    may_step = instead == "from_pretrained"
     try:
-        return trace(convert, inputs, may_step=instead == "from_pretrained")
+        return without_collector(partial(trace, convert, inputs, may_step=may_step))
     except Exception as error:
         raise LayoutError(
             f"transformers' conversion between {type(model).__name__} and its files cannot be "

@@ -44,6 +44,7 @@ from spaces_core.errors import CheckpointError, ClosedError
 from spaces_core.geometry.boxes import Box
 from spaces_core.host.tensors import allocate, part_of
 from spaces_core.manifest import TensorInfo
+from spaces_core.threads.collector import without_collector
 from spaces_core.threads.operation import Lifetime, Operation
 
 Result = TypeVar("Result")
@@ -170,14 +171,16 @@ class CheckpointSource(Readable, Source):
     ) -> None:
         """The work of `fill`, without its checks, its wait for devices and its counts."""
         reads: ChunkReads = {}
-        values = []
-        for view, tensor in zip(views, tensors):
+        values: list[tuple[str, torch.Tensor]] = []
+        stepping: list[tuple[ViewPart, torch.Tensor]] = []
+
+        def add(view: View, tensor: torch.Tensor) -> None:
             if view.dtype == VALUE:
                 values.append((view.parts[0].info.name, tensor))
-                continue
+                return
             for part, (name, box, window) in zip(view.parts, windows(view, tensor)):
                 if any(span.step > 1 for span in part.spans):
-                    self._read_with_steps(part, window)
+                    stepping.append((part, window))
                     continue
                 chunks = self._catalog.chunks[name]
                 # Most reads want just one chunk, which is far quicker to find than to tile.
@@ -185,6 +188,10 @@ class CheckpointSource(Readable, Source):
                 for common, chunk in tiles:
                     piece = common, part_of(window, box, common)
                     reads.setdefault((name, chunk), []).append(piece)
+
+        without_collector(lambda: list(map(add, views, tensors)))
+        for part, window in stepping:
+            self._read_with_steps(part, window)
         if values:
             self._read_values(values)
         self._read_chunks(reads, progress)

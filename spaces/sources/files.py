@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from spaces_core.host.slabs import Pieces
 from spaces_core.host.tensors import torch_dtype
 from spaces_core.limits import MAX_INDEX_BYTES, MAX_TENSORS, check_amount
 from spaces_core.manifest import TensorInfo
+from spaces_core.threads.collector import without_collector
 from spaces_core.threads.workers import map_aside
 from spaces_core.wording import abbreviate
 
@@ -67,7 +69,8 @@ class FilesReader(CheckpointSource):
         ends = {f: _header_end(f, starts[f], sizes[f]) for f in listed if f not in pickled}
         check_amount(sum(ends.values()), MAX_INDEX_BYTES, str(self), "bytes of headers")
         for file, head in self._read_starts(ends).items():
-            _list_safetensors(catalog, file, head, sizes[file], listed[file])
+            add = partial(_list_safetensors, catalog, file, head, sizes[file], listed[file])
+            without_collector(add)
 
         pickle_sizes: list[int] = []
 
@@ -87,12 +90,16 @@ class FilesReader(CheckpointSource):
     def _read_chunks(self, reads: ChunkReads, progress: Progress | None) -> None:
         catalog, ranges = self._catalog, RangeReader(self._files)
         by_file: dict[SavedFile, list[tuple[str, Pieces]]] = {}
-        for (key, chunk), pieces in reads.items():
-            if key in catalog.extents:
-                dtype = torch_dtype(catalog.infos[key].dtype)
-                ranges.add_chunk(key, catalog.extents[key], chunk, dtype, pieces)
-            else:
-                by_file.setdefault(catalog.saved_files[key], []).append((key, pieces))
+
+        def add_all() -> None:
+            for (key, chunk), pieces in reads.items():
+                if key in catalog.extents:
+                    dtype = torch_dtype(catalog.infos[key].dtype)
+                    ranges.add_chunk(key, catalog.extents[key], chunk, dtype, pieces)
+                else:
+                    by_file.setdefault(catalog.saved_files[key], []).append((key, pieces))
+
+        without_collector(add_all)
         for saved, wanted in by_file.items():
             saved.add_reads(ranges, wanted)
         self._run(ranges, progress)

@@ -19,6 +19,9 @@ from spaces_core.limits import MAX_DIMS, check_amount
 from spaces_core.manifest import TensorInfo
 
 NO_AXIS = -1
+# A model's layers are cut and joined alike, so the arithmetic on a part's spans is kept for the
+# next layer. This has room for a layer with a thousand experts.
+PARTS_KEPT = 8192
 
 
 class Span(NamedTuple):
@@ -45,6 +48,40 @@ class ViewPart(NamedTuple):
 def _spans_of(box: Box) -> tuple[tuple[Span, ...], Shape]:
     spans = tuple(Span(start, 1, length, dim) for dim, (start, length) in enumerate(zip(*box)))
     return spans, (0,) * len(spans)
+
+
+@lru_cache(PARTS_KEPT)
+def _taken(
+    spans: tuple[Span, ...], origin: Shape, axis: int, start: int, length: int, step: int
+) -> tuple[tuple[Span, ...], Shape] | None:
+    """The spans and the origin of a part after `View.take`, or None if nothing is left of it."""
+    dim = next((d for d, span in enumerate(spans) if span.axis == axis), None)
+    low = origin[axis]
+    high = low + (1 if dim is None else spans[dim].length)
+    first, last = max(0, -((start - low) // step)), min(length, -((start - high) // step))
+    if first >= last:
+        return None
+    if dim is not None:
+        old = spans[dim]
+        begin = old.start + (start + first * step - low) * old.step
+        spans = replaced(spans, dim, Span(begin, old.step * step, last - first, axis))
+    return spans, replaced(origin, axis, first)
+
+
+@lru_cache(PARTS_KEPT)
+def _arranged(
+    spans: tuple[Span, ...], origin: Shape, axes: Shape
+) -> tuple[tuple[Span, ...], Shape]:
+    """The spans and the origin of a part after `View.arrange`."""
+    place = {old: new for new, old in enumerate(axes) if old != NO_AXIS}
+    moved = tuple(span._replace(axis=place.get(span.axis, NO_AXIS)) for span in spans)
+    return moved, tuple(0 if old == NO_AXIS else origin[old] for old in axes)
+
+
+@lru_cache(1024)
+def _arranged_shape(shape: Shape, axes: Shape) -> Shape:
+    check_amount(len(axes), MAX_DIMS, "The view", "dimensions")
+    return tuple(1 if old == NO_AXIS else shape[old] for old in axes)
 
 
 class View(NamedTuple):
@@ -80,17 +117,9 @@ class View(NamedTuple):
         step = step if length > 1 else 1
         parts = []
         for info, spans, origin in self.parts:
-            dim = next((d for d, span in enumerate(spans) if span.axis == axis), None)
-            low = origin[axis]
-            high = low + (1 if dim is None else spans[dim].length)
-            first, last = max(0, -((start - low) // step)), min(length, -((start - high) // step))
-            if first >= last:
-                continue
-            if dim is not None:
-                old = spans[dim]
-                begin = old.start + (start + first * step - low) * old.step
-                spans = replaced(spans, dim, Span(begin, old.step * step, last - first, axis))
-            parts.append(ViewPart(info, spans, replaced(origin, axis, first)))
+            left = _taken(spans, origin, axis, start, length, step)
+            if left is not None:
+                parts.append(ViewPart(info, *left))
         return View(replaced(self.shape, axis, length), self.dtype, tuple(parts))
 
     def crop(self, box: Box) -> View:
@@ -104,17 +133,11 @@ class View(NamedTuple):
 
     def arrange(self, axes: Sequence[int]) -> View:
         """Reorder the axes. NO_AXIS adds one, and only axes of length 1 may be left out."""
-        check_amount(len(axes), MAX_DIMS, "The view", "dimensions")
-        place = {old: new for new, old in enumerate(axes) if old != NO_AXIS}
-        parts = tuple(
-            ViewPart(
-                part.info,
-                tuple(span._replace(axis=place.get(span.axis, NO_AXIS)) for span in part.spans),
-                tuple(0 if old == NO_AXIS else part.origin[old] for old in axes),
-            )
-            for part in self.parts
-        )
-        return View(tuple(1 if a == NO_AXIS else self.shape[a] for a in axes), self.dtype, parts)
+        axes = tuple(axes)
+        shape, parts = _arranged_shape(self.shape, axes), []
+        for info, spans, origin in self.parts:
+            parts.append(ViewPart(info, *_arranged(spans, origin, axes)))
+        return View(shape, self.dtype, tuple(parts))
 
     def subscript(self, key: object) -> View:
         """Basic indexing, as in torch."""
@@ -191,16 +214,16 @@ def cat(views: Sequence[View], dim: int) -> View:
     for view in views:
         if view.dtype != first.dtype:
             raise DtypeError(f"Views of {first.dtype} and {view.dtype} cannot be joined.")
-        if len(view.shape) != len(first.shape) or (
-            replaced(view.shape, axis, 0) != replaced(first.shape, axis, 0)
+        if view.shape != first.shape and (
+            len(view.shape) != len(first.shape)
+            or replaced(view.shape, axis, 0) != replaced(first.shape, axis, 0)
         ):
             raise LayoutError(
                 f"Views of shapes {list(first.shape)} and {list(view.shape)} cannot be joined "
                 f"along dimension {dim}: the other dimensions must be equal."
             )
-        parts += (
-            p._replace(origin=replaced(p.origin, axis, p.origin[axis] + at)) for p in view.parts
-        )
+        for info, spans, origin in view.parts:
+            parts.append(ViewPart(info, spans, replaced(origin, axis, origin[axis] + at)))
         at += view.shape[axis]
     return View(replaced(first.shape, axis, at), first.dtype, tuple(parts))
 

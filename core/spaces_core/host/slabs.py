@@ -24,8 +24,9 @@ def cut(
     dtype. Such a slab needs no copy, and may have any size. Every other slab has at most
     `max_bytes`.
     """
-    own = [piece for piece in own if piece[0].intersect(box)]
-    if len(own) == 1 and own[0][0].intersect(box) == box:
+    is_held = len(own) == 1 and own[0][0] == box and box.volume > 0
+    own = own if is_held else [piece for piece in own if piece[0].intersect(box)]
+    if is_held or (len(own) == 1 and own[0][0].intersect(box) == box):
         part = part_of(own[0][1], own[0][0], box)
         if part.dtype is dtype and is_plain_bytes(part):
             yield box, own, libc.memory_at(part.data_ptr(), part.nbytes)

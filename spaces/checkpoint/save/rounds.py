@@ -23,6 +23,7 @@ from spaces.publish.position import Position
 from spaces_client.plan.views import View
 from spaces_core.errors import CheckpointError, LayoutError, PeerUnavailableError, SpacesError
 from spaces_core.geometry.boxes import Box
+from spaces_core.threads.collector import without_collector
 from spaces_core.wording import abbreviate
 
 Result = TypeVar("Result")
@@ -66,7 +67,11 @@ class Rounds:
         return self.task.check
 
     def _decide(self, decide: Decide, messages: list[bytes]) -> list[bytes]:
-        return self._attempt(lambda: list(map(msgpack.packb, decide(list(map(unpack, messages))))))
+        def answer() -> list[bytes]:
+            received = without_collector(lambda: list(map(unpack, messages)))
+            return list(map(msgpack.packb, decide(received)))
+
+        return self._attempt(answer)
 
     def _attempt(self, work: Callable[[], Result]) -> Result:
         self.task.check()

@@ -47,6 +47,7 @@ from spaces_core.errors import CheckpointError
 from spaces_core.faults import fault_point
 from spaces_core.geometry.boxes import Box
 from spaces_core.host.values import unpack
+from spaces_core.threads.collector import without_collector
 from spaces_core.threads.future import SpacesFuture
 from spaces_core.threads.interrupts import start_thread
 from spaces_core.threads.prefetch import prefetch
@@ -105,10 +106,11 @@ class SaveSteps:
         fault_point("save.describe")
         self._state = state = self._task.ready_state()
         writer, policy, has_peers = self._writer, self._policy, self._rounds.size > 1
-        if policy is assignment.majority:
+        if policy is assignment.majority and has_peers:
             self._rounds.share(state.to_share())
         terms = f"{type(writer).__name__} and {policy.__name__}"
-        plan = describe(state, terms, last_outcome, has_peers, writer.has_chunks, self._checksums)
+        facts = state, terms, last_outcome, has_peers, writer.has_chunks, self._checksums
+        plan = without_collector(partial(describe, *facts))
         self._metas = plan.metas
         state.check_copies()
         return plan
@@ -116,7 +118,7 @@ class SaveSteps:
     def _assign(self, messages: list[Any]) -> list[WritePlan]:
         """Check the ranks' plans, choose the writers and claim the folder."""
         plans, writer = [LocalPlan(*message) for message in messages], self._writer
-        own_keys, self._contents = settle(plans, self._policy)
+        own_keys, self._contents = without_collector(partial(settle, plans, self._policy))
         chosen = self._contents.chosen
         present: dict[str, list[int | None]] = {}
         for plan in plans:
