@@ -33,7 +33,7 @@ def _config(kind: str, smoke: bool) -> Any:
     return AutoConfig.for_model(kind, **sizes, **own[kind], dtype="bfloat16")
 
 
-def _empty(config: Any) -> Any:
+def empty_model(config: Any) -> Any:
     from transformers import AutoModelForCausalLM
 
     with torch.device("meta"):
@@ -43,7 +43,7 @@ def _empty(config: Any) -> Any:
 
 def _write_quantized(config: Any, folder: Path) -> None:
     """The codes and scales are random, since any take equally long."""
-    model = _empty(config)
+    model = empty_model(config)
     for tensor in model.state_dict().values():
         tensor.fill_(1)
     model.save_pretrained(folder)
@@ -80,7 +80,7 @@ def _dequantizing(work: str, kind: str, folder: Path, smoke: bool) -> Row:
         last.append(AutoModelForCausalLM.from_pretrained(folder, **options))
 
     def ours() -> None:
-        last.append(_empty(config))
+        last.append(empty_model(config))
         spaces.load(last[-1], folder)
 
     theirs()
@@ -115,13 +115,18 @@ def _from_bin(file: Path, smoke: bool) -> Row:
     return Row.of("`pytorch_model.bin` of 256 MiB, with its checksums", timings, "ours", _TORCH)
 
 
-def _in_one_process(smoke: bool) -> list[Row]:
+def prepare_process() -> None:
+    """Give torch all cores, and keep transformers' messages out of the table."""
     from transformers.utils import logging
 
     warnings.simplefilter("ignore")
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+
+
+def _in_one_process(smoke: bool) -> list[Row]:
+    prepare_process()
     works = {
         "llama": "Block-scaled fp8 folder into bf16",
         "qwen3_moe": "The same with 32 experts to fuse",
