@@ -11,7 +11,7 @@ from spaces.adapters.conversions import without_padding
 from spaces.adapters.scales import is_quantized
 from spaces.sources.space import source_of
 from spaces_client.plan.views import View
-from spaces_client.tensor import RemoteTensor, view_of
+from spaces_client.tensor import RemoteTensor, views_of
 from spaces_core.arguments import expect
 from spaces_core.dtypes import dtype_name
 from spaces_core.errors import LayoutError, TensorNotFoundError
@@ -43,16 +43,18 @@ def file_views(
     if not views:
         return {}
     source = source_of(next(iter(views.values())))
-    given = {key: view_of(tensor, source.begin()) for key, tensor in views.items()}
+    given = dict(zip(views, views_of(list(views.values()), source.begin())))
     if is_quantized(getattr(model.config, "quantization_config", None), given.values()):
         return dict(views)
-    own = blank_views(model)
-    in_files = huggingface.to_files(model, own, lambda *_: True)
+    form = own = blank_views(model)
 
     def likeness(form: Mapping[str, View]) -> int:
         return sum(1 + (form[key].shape == given[key].shape) for key in form.keys() & given.keys())
 
-    form, ties = max(own, in_files, key=likeness), huggingface.ties(model)
+    # The files' form cannot beat a perfect match, and takes long to work out for many experts.
+    if likeness(own) < 2 * len(given):
+        form = max(own, huggingface.to_files(model, own, lambda *_: True), key=likeness)
+    ties = huggingface.ties(model)
     shapes = {key: view.shape for key, view in form.items()}
     optional = {*optional, *ties, *huggingface.never_saved(model)}
     _check(given, shapes, optional, type(model).__name__)
