@@ -45,6 +45,9 @@ frameworks: $(FRAMEWORKS:%=.venv/frameworks/%/ready)
 
 test-frameworks: $(FRAMEWORKS:%=test-framework-%)
 
+# One of Megatron's tests moves a run to DeepSpeed and back.
+test-framework-megatron: | .venv/frameworks/deepspeed/ready
+
 test-framework-%: .venv/frameworks/%/ready
 	HF_HUB_OFFLINE=1 PYTHONPATH=$(CURDIR)/$(<D) $(BIN)/python -m pytest tests/frameworks/$*
 
