@@ -33,6 +33,8 @@ class Follower:
     the follower has ended, has raised, or is closed or dropped. It is also a context manager.
     """
 
+    run_id: str
+
     def __init__(self, client: Client, prefix: str, every: int, timeout: float | None) -> None:
         expect(prefix, str, "prefix")
         if integer(every, "every") < 1:
@@ -48,7 +50,8 @@ class Follower:
         self._least = 0
         self._is_closed = False
         self._endings = Endings(client.directory, client.lifetime)
-        weakref.finalize(self, self._endings.close).atexit = False
+        self._finalizer = weakref.finalize(self, self._endings.close)
+        self._finalizer.atexit = False
         self._endings.open()
 
     def __iter__(self) -> Follower:
@@ -79,6 +82,8 @@ class Follower:
         """Stop following. Another thread may call this, to end a loop that is waiting."""
         self._is_closed = True
         self._endings.close()
+        # Python would drop a Ctrl-C that lands in a finalizer.
+        self._finalizer.detach()
         self._client.directory.wake()
 
     def __enter__(self) -> Follower:
@@ -103,9 +108,16 @@ class Follower:
         try:
             if report is not None:
                 self.took(report.version, report.run_id)
-            self._least = least
+            self._least, failure = least, None
             while found := in_group(group, self._agree_on_next):
-                report, names = pull(report)
+                try:
+                    (report, names), failure = pull(report), None
+                except errors.SpacesError as error:
+                    if self._client.directory.roster.id == found.run_id:
+                        raise
+                    # The trainer has come back during the pull, and may take long to publish.
+                    failure = error
+                    continue
                 if group is None and not report.bytes_by_route:
                     # A pull with nothing to move asks no holder for its version.
                     report = replace(report, version=found.version, run_id=found.run_id)
@@ -114,6 +126,8 @@ class Follower:
                     # Other tensors under the prefix may have other versions, or other holders.
                     self._selection = Selection(self._client.directory, names.__contains__)
                 yield report
+            if failure is not None:
+                raise failure
         finally:
             self.close()
 

@@ -1,6 +1,8 @@
 """`follow` and `versions`: which versions a loop gets, and how it ends."""
 
+import gc
 import threading
+from contextlib import closing
 from itertools import islice
 
 import pytest
@@ -14,6 +16,7 @@ from spaces.space import rank_of
 from spaces_core.faults import inject
 from spaces_server.services.grpc import followers
 from tests.events import eventually, reaching
+from tests.interrupts import everywhere
 from tests.ports import free_port
 from tests.ranks import Job
 from tests.sync.jobs import KINDS, readers, step, trainer
@@ -96,6 +99,23 @@ def test_a_restarted_trainer_is_followed_at_lower_numbers(lab, kind):
     assert closed(job)
 
 
+def test_a_trainer_that_dies_during_a_pull_may_take_its_time_once_it_is_back(lab):
+    port = free_port()
+    job, again = trainer(lab, "live", port=port), Job([lab.process()])
+
+    def restart(_):
+        if not again[0].run(hasattr, "space"):
+            job[0].kill()
+            lab.open(again, token="t", port=port)
+
+    def publish(me, size):
+        me.space.snapshot({"w": torch.full([size], 3.0)}, version=3)
+
+    loop = follow(lab, job, timeout=2)
+    with inject("read.attempt", restart), while_waiting(lambda: again.run(publish, job.size)):
+        assert next(loop) == 3
+
+
 @pytest.mark.parametrize("second_rank", ["finishes", "dies"])
 def test_the_loop_ends_only_when_all_ranks_have_finished(lab, second_rank):
     job = trainer(lab, "snapshot", ranks=2)
@@ -156,6 +176,22 @@ def test_followers_that_have_left_died_or_frozen_do_not_keep_the_trainer(lab):
     job.run(step)
     start_closing(job)
     assert closed(job)
+
+
+def test_an_interrupt_at_any_point_leaves_no_follower_and_no_pin(lab, space):
+    space.register("w", torch.ones(2))
+    reader, target = lab.keep(spaces.connect(space.address)), {"w": torch.zeros(2)}
+
+    def follow_and_verify():
+        with closing(reader.follow(target)) as loop:
+            next(loop)
+            reader.verify(target)
+
+    follow_and_verify()
+    for place in everywhere(follow_and_verify, stride=97):
+        gc.collect()
+        assert eventually(lambda: not rank_of(space).server.followers.names(), 5), place
+        assert eventually(lambda: not space.metrics()["pins"], 5), place
 
 
 def test_a_follower_that_is_too_slow_hears_what_it_has_missed(lab):
@@ -240,10 +276,10 @@ def test_a_tracked_model_is_followed_to_its_last_step(lab, space):
     for _ in range(3):
         model(torch.ones(2)).sum().backward()
         optimizer.step()
-    closing = threading.Thread(target=space.close)
-    closing.start()
+    closer = threading.Thread(target=space.close)
+    closer.start()
     assert [report.version for report in loop] == [3]
-    closing.join()
+    closer.join()
     assert torch.equal(copy.weight, model.weight)
 
 

@@ -27,7 +27,7 @@ _CALL_SECONDS = 2 * limits.MAX_WAIT_SECONDS
 
 
 class _Line:
-    """The calls to one rank. Its thread writes the fields, apart from `is_released`."""
+    """The calls to one rank. Each field has one writer at a time, so it needs no lock."""
 
     def __init__(self, peer: Peer) -> None:
         self.peer = peer
@@ -35,7 +35,8 @@ class _Line:
         self.final: State | None = None
         # Whether the first call has ended, and whether the last call was answered.
         self.has_tried = self.is_listed = False
-        self.is_released = False
+        # Whether the call that leaves the rank has been sent, and whether it has ended.
+        self.is_released = self.has_left = False
 
 
 class Endings:
@@ -82,11 +83,12 @@ class Endings:
         for line in lines:
             self._release(line)
         # The process may be about to end, and a rank that has not heard would wait for a lease.
-        self._changes.wait_until(lambda: not any(line.is_listed for line in lines), 1.0)
+        listed = [line for line in lines if line.is_listed]
+        self._changes.wait_until(lambda: all(line.has_left for line in listed), 1.0)
 
     def _release(self, line: _Line) -> None:
         def done(_: object) -> None:
-            line.is_listed = False
+            line.has_left = True
             self._changes.notify()
 
         if not line.is_released and line.peer.own is None:
@@ -119,8 +121,7 @@ class Endings:
                 directory.ask([peer], time.monotonic())
                 time.sleep(RETRY_SECONDS)
         if line.is_listed:
-            # The last call may have overtaken the one that left.
-            line.is_released = False
+            # An interrupt may have cut `close` short.
             self._release(line)
 
     def _call(self, line: _Line) -> bool:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 
 from spaces_core import limits
@@ -37,6 +38,8 @@ class Followers:
         self._state, self._wait_until, self._wake = state, wait_until, wake
         # Each follower's name, and the time at which its lease runs out.
         self._leases: dict[int, tuple[str, float]] = {}
+        # The followers that have left lately. A call that their leave has overtaken does not count.
+        self._left: deque[int] = deque(maxlen=limits.MAX_CONNECTIONS)
         self._departures = Wakeups()
         self._is_finishing = False
 
@@ -68,9 +71,10 @@ class Followers:
             return has_left or (self._has_finished() and not request.knows_end)
 
         if request.leave:
+            self._left.append(follower)
             self._forget(follower)
         else:
-            if follower:
+            if follower and follower not in self._left:
                 self._admit(follower, reader_name(request.reader), wait)
             try:
                 await self._wait_until(has_news, wait)
