@@ -7,8 +7,8 @@ conversions pad a tensor with zeros. That padding is the range of a view which n
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
-from math import prod
+from functools import cached_property, lru_cache
+from operator import mul
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +17,10 @@ from spaces.adapters.shards import LocalShards
 from spaces_client.lookup import holes_in
 from spaces_client.plan import views
 from spaces_client.plan.reshape import reshape
-from spaces_client.plan.views import NO_AXIS, View, ViewPart
+from spaces_client.plan.views import NO_AXIS, PARTS_KEPT, Span, View
 from spaces_core.errors import LayoutError, SpacesError
 from spaces_core.geometry.boxes import Box, Shape
-from spaces_core.host.tensors import part_of, torch_dtype
+from spaces_core.host.tensors import torch_dtype
 
 
 def _swap(view: View, one: int, other: int) -> View:
@@ -31,6 +31,15 @@ def _swap(view: View, one: int, other: int) -> View:
 
 def _index(view: View, dim: int, item: object) -> View:
     return view.subscript((*[slice(None)] * view.axis(dim), item))
+
+
+@lru_cache(64)
+def _other_axes(ndim: int, dim: int) -> Shape:
+    return tuple(axis for axis in range(ndim) if axis != dim % ndim)
+
+
+def _squeeze(view: View, dim: int) -> View:
+    return view.arrange(_other_axes(len(view.shape), dim)) if view.shape[dim] == 1 else view
 
 
 def _pick(view: View, indices: Sequence[Any]) -> View:
@@ -58,7 +67,7 @@ _OPERATIONS: dict[str, Callable[..., View | Sequence[View]]] = {
     "stack": lambda parts, dim=0: views.stack(parts, dim),
     "unbind": lambda view, dim=0: [_index(view, dim, at) for at in range(view.shape[dim])],
     "unsqueeze": lambda view, dim: views.stack([view], dim),
-    "squeeze": lambda view, dim: _index(view, dim, 0) if view.shape[dim] == 1 else view,
+    "squeeze": _squeeze,
     "select": _index,
     "slice": lambda view, dim=0, start=None, end=None: _index(view, dim, slice(start, end)),
     "index": _pick,
@@ -84,6 +93,12 @@ class _Traced(torch.Tensor):
         made = torch.Tensor._make_wrapper_subclass(cls, view.shape, dtype=torch_dtype(view.dtype))
         made.elements = view
         return made
+
+    def squeeze(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """A save calls this once for each expert, and torch's dispatch would double its cost."""
+        if len(args) == 1 and type(args[0]) is int and not kwargs:
+            return type(self)(_squeeze(self.elements, args[0]))
+        return super().squeeze(*args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -182,46 +197,76 @@ def trace(
     return {key: result.elements for key, result in results.items()}
 
 
-def _source_box(part: ViewPart) -> Box:
-    return Box(tuple(span.start for span in part.spans), tuple(span.length for span in part.spans))
+@lru_cache(PARTS_KEPT)
+def _source_box(spans: tuple[Span, ...]) -> Box:
+    return Box(tuple(span.start for span in spans), tuple(span.length for span in spans))
 
 
-def _placed(part: ViewPart, box: Box) -> Box:
-    """Where a box of the part's tensor lands in the view."""
-    offset, length = list(part.origin), [1] * len(part.origin)
-    for span, start, count in zip(part.spans, *box):
+def _placed(spans: tuple[Span, ...], origin: Shape, box: Box) -> Box:
+    """Where a box of a part's tensor lands in the view."""
+    offset, length = list(origin), [1] * len(origin)
+    for span, start, count in zip(spans, *box):
         if span.axis != NO_AXIS:
             offset[span.axis] += start - span.start
             length[span.axis] = count
     return Box(tuple(offset), tuple(length))
 
 
-def _arranged(tensor: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
-    """Reorder a tensor's dimensions as `View.arrange` does a view's, without a copy."""
-    if list(dims) == list(range(tensor.ndim)):
-        return tensor
-    sizes = [1 if dim == NO_AXIS else tensor.shape[dim] for dim in dims]
-    strides = [1 if dim == NO_AXIS else tensor.stride(dim) for dim in dims]
-    return tensor.detach().as_strided(sizes, strides)
+def _filled(view: View) -> list[Box]:
+    """The range of the view that each part fills."""
+    return [_placed(spans, origin, _source_box(spans)) for _, spans, origin in view.parts]
 
 
 def padding(view: View) -> list[Box]:
     """The ranges of a view that are zeros, and come from no tensor."""
-    if sum(prod(span.length for span in part.spans) for part in view.parts) == view.numel:
+    if sum([_source_box(part.spans).volume for part in view.parts]) == view.numel:
         return []
-    return holes_in(view.shape, [[_placed(part, _source_box(part)) for part in view.parts]])
+    return holes_in(view.shape, [_filled(view)])
 
 
 def without_padding(view: View) -> View:
     """The view up to the end of its last part. A source can only give what it holds."""
     if not padding(view):
         return view
-    boxes = [_placed(part, _source_box(part)) for part in view.parts]
+    boxes = _filled(view)
     ends = zip(*(map(sum, zip(*box)) for box in boxes))
     cropped = view.crop(Box.whole(tuple(map(max, ends))))
     if not boxes or padding(cropped):
         raise LayoutError("transformers puts zeros inside a tensor here. Use save_pretrained.")
     return cropped
+
+
+class _Window(NamedTuple):
+    """A box, and where its elements lie in a local tensor. The numbers count elements."""
+
+    box: Box
+    strides: Shape
+    offset: int
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        box, strides, offset = self
+        if not offset and box.length == tensor.shape and strides == tensor.stride():
+            return tensor
+        return tensor.detach().as_strided(box.length, strides, tensor.storage_offset() + offset)
+
+
+@lru_cache(PARTS_KEPT)
+def _in_view(spans: tuple[Span, ...], origin: Shape, strides: Shape) -> _Window:
+    """The box that a part takes of its source, within a tensor of the view's shape."""
+    steps = tuple(1 if span.axis == NO_AXIS else strides[span.axis] for span in spans)
+    return _Window(_source_box(spans), steps, sum(map(mul, origin, strides)))
+
+
+@lru_cache(PARTS_KEPT)
+def _in_source(spans: tuple[Span, ...], origin: Shape, held: Box, strides: Shape) -> _Window | None:
+    """The box of the view that a held box of a part's source fills, within the held tensor."""
+    common = held.intersect(_source_box(spans))
+    if common is None:
+        return None
+    by_axis = {span.axis: stride for span, stride in zip(spans, strides)}
+    steps = tuple(by_axis.get(axis, 1) for axis in range(len(origin)))
+    offset = sum(map(mul, common.offset, strides)) - sum(map(mul, held.offset, strides))
+    return _Window(_placed(spans, origin, common), steps, offset)
 
 
 def windows(view: View, tensor: torch.Tensor) -> Iterator[tuple[str, Box, torch.Tensor]]:
@@ -230,23 +275,19 @@ def windows(view: View, tensor: torch.Tensor) -> Iterator[tuple[str, Box, torch.
     Yields each source's name, the box that the view takes of it, and the part of `tensor` for that
     box, in the source's order of dimensions.
     """
-    whole = Box.whole(view.shape)
-    for part in view.parts:
-        box = _source_box(part)
-        window = part_of(tensor, whole, _placed(part, box))
-        yield part.info.name, box, _arranged(window, [span.axis for span in part.spans])
+    strides = tensor.stride()
+    for info, spans, origin in view.parts:
+        window = _in_view(spans, origin, strides)
+        yield info.name, window.box, window.of(tensor)
 
 
 def held_of(view: View, held: Mapping[str, LocalShards]) -> LocalShards:
     """What a process holds of a view, given what it holds of the tensors behind it."""
     dtype = torch_dtype(view.dtype)
     boxes = [(box, torch.zeros(box.length, dtype=dtype, device="cpu")) for box in padding(view)]
-    for part in view.parts:
-        dims = {span.axis: dim for dim, span in enumerate(part.spans)}
-        order = [dims.get(axis, NO_AXIS) for axis in range(len(view.shape))]
-        for box, tensor in held[part.info.name].boxes:
-            common = box.intersect(_source_box(part))
-            if common:
-                arranged = _arranged(part_of(tensor, box, common), order)
-                boxes.append((_placed(part, common), arranged))
+    for info, spans, origin in view.parts:
+        for box, tensor in held[info.name].boxes:
+            window = _in_source(spans, origin, box, tensor.stride())
+            if window is not None:
+                boxes.append((window.box, window.of(tensor)))
     return LocalShards(view.shape, dtype, boxes)
