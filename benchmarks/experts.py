@@ -23,7 +23,7 @@ from benchmarks.folders import empty_model, prepare_process
 from benchmarks.harness import Contenders, Row, State, Timings, race, race_reads
 
 _PRETRAINED, _SAVE, _WRITE = "`from_pretrained`", "`save_pretrained` and a sync", "a write and sync"
-_WEIGHTS = "model.safetensors"
+_WARM, _WEIGHTS = "a warm pull", "model.safetensors"
 
 
 def _model(layers: int, smoke: bool) -> Any:
@@ -127,24 +127,31 @@ def _pulls(rounds: int, smoke: bool) -> tuple[Timings, int]:
             return spaces.pretrained_views({key: reader.get_tensor(key) for key in own}, config)
 
         def prepare(name: str) -> None:
-            if name == "first":
+            if name != _WARM:
                 readers.pop().close()
                 readers.append(spaces.connect(space.address, space.token))
+            if name == "pull alone":
+                ready.update(views(readers[1]))
             _collect(name)
 
-        known = views(readers[0]) if space.rank == 0 else {}
+        known, ready = views(readers[0]) if space.rank == 0 else {}, dict[str, Any]()
         contenders: Contenders = {
             "first": lambda: readers[1].pull(targets, mapping=views(readers[1])),
-            "a warm pull": lambda: readers[0].pull(targets, mapping=known),
+            "pull alone": lambda: readers[1].pull(targets, mapping=ready),
+            _WARM: lambda: readers[0].pull(targets, mapping=known),
         }
         return race_reads(contenders, {}, rounds, wanted, targets, prepare), len(wanted)
 
 
 def experts(smoke: bool) -> list[Row]:
     """The first pull includes `pretrained_views`, and uses a reader that has just connected."""
-    rounds = 2 if smoke else 7
+    rounds = 2 if smoke else 5
     with tempfile.TemporaryDirectory(prefix="spaces-experts-") as scratch:
         rows = spaces.dist_run(_with_files, 1, (Path(scratch), rounds, smoke))[0]
     timings, count = spaces.dist_run(_pulls, 2, (rounds, smoke))[0]
     work = f"First pull of {count:,} tensors through `pretrained_views`"
-    return [*rows, Row.of(work, timings, "first", "a warm pull", 1 / 8)]
+    return [
+        *rows,
+        Row.of(work, timings, "first", _WARM, 1 / 8),
+        Row.of("The same, once the views have been made", timings, "pull alone", _WARM),
+    ]

@@ -62,14 +62,19 @@ def _on_two_ranks(width: int, layers: int, rounds: int, folder: Path) -> Timings
         spaces.save(sharded, folder / policy, policy=policy)
         contenders[policy] = partial(spaces.load, sharded, folder / policy)
         contenders[_STOCK + policy] = partial(_stock_load, sharded, folder / policy)
+    timings = _race_loads(sharded, contenders, rounds)
     if dist.get_rank() == 0:
         (folder / "hf").mkdir()
         save_file(model(width, layers).state_dict(), folder / "hf" / "model.safetensors")
-    contenders["hf"] = partial(spaces.load, sharded, folder / "hf")
+        # Otherwise the kernel writes the file back during some of the turns.
+        with open(folder / "hf" / "model.safetensors", "rb") as file:
+            os.fsync(file)
+    contenders = {"hf": partial(spaces.load, sharded, folder / "hf")}
     contenders[_HF_READER] = lambda: dcp.load(
         sharded.state_dict(), storage_reader=dcp.HuggingFaceStorageReader(str(folder / "hf"))
     )
-    return _race_loads(sharded, contenders, rounds)
+    # These turns are so short that scheduling changes them by a quarter, so they need more rounds.
+    return timings | _race_loads(sharded, contenders, 4 * rounds)
 
 
 def _on_four_ranks(width: int, layers: int, rounds: int, path: Path) -> tuple[Timings, float]:
