@@ -52,12 +52,14 @@ class ModelFiles:
     def publish_recipe(self, state: object, prefix: str, lora: str | None) -> None:
         """Say how to merge the adapters of what is published with this `lora` argument."""
         text = None
+        if not isinstance(state, nn.Module):
+            return
         if lora != "merge":
             # Only engines need it, and they refuse adapters that have none.
             with suppress(Exception):
                 text = recipe_of(state, has_base=lora is None)
-            if text is None and lora is None:
-                return
+        if text is None and not (prefix in self._recipes and huggingface.models_in(state)):
+            return
         with self._lock:
             old_text, old_name = self._recipes.get(prefix, (None, ""))
             if text == old_text:

@@ -123,6 +123,7 @@ def publish(me, port, version, folder):
     me.space.snapshot({name: one + version for name, one in weights.items()}, version=version)
 
 
+@pytest.mark.slow
 def test_the_command_follows_a_restart_and_tells_a_crash(lab, folder, monkeypatch, capsys):
     monkeypatch.setenv("SPACES_TOKEN", "token")
     monkeypatch.setattr("signal.signal", lambda *_: None)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -29,7 +30,10 @@ def assert_refused(engine, error, message, *args, **options):
     assert engine.version == before[1] and not engine.is_paused
 
 
-@pytest.mark.parametrize("case", [case for case in models.CASES if case != "tied copy"])
+SLOW = ("patterns", "biases", "embeddings", "copies", "tokens", "transposed", "experts")
+
+
+@pytest.mark.parametrize("case", ["tied", *(pytest.param(c, marks=pytest.mark.slow) for c in SLOW)])
 def test_an_engine_gets_what_peft_merges_however_it_is_published(space, tmp_path, case):
     models.save_pretrained(models.base(models.CASES[case][0]), tmp_path / "base")
     model = models.trained(case, in_place=False)
@@ -41,6 +45,7 @@ def test_an_engine_gets_what_peft_merges_however_it_is_published(space, tmp_path
             torch.testing.assert_close(engine.weights, expected, rtol=0, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["adapter", "files", "kept", "live"])
 def test_only_the_adapter_moves(space, tmp_path, how):
     models.save_pretrained(models.base("llama", seed=how == "kept"), tmp_path / "base")
@@ -67,6 +72,7 @@ def test_only_the_adapter_moves(space, tmp_path, how):
             torch.testing.assert_close(engine.weights, expected, rtol=0, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_base_that_changes_is_fetched_again(space, tmp_path):
     models.save_pretrained(models.base("llama"), tmp_path / "base")
     model = models.trained("plain", in_place=True)
@@ -81,6 +87,7 @@ def test_a_base_that_changes_is_fetched_again(space, tmp_path):
             layer.weight.data += 1
 
 
+@pytest.mark.slow
 def test_an_adapter_that_cannot_be_served_is_refused(space, tmp_path):
     folder = models.save_pretrained(models.base("tied"), tmp_path)
     thawed, other = models.new("tied"), models.base("tied")
@@ -103,9 +110,35 @@ def test_an_adapter_that_cannot_be_served_is_refused(space, tmp_path):
         ):
             space.snapshot(model, f"{prefix}.", lora=mode)
             assert_refused(engine, spaces.LayoutError, message, space.address, prefix=f"{prefix}.")
+        # The adapter must not stand in for a later model under its prefix.
+        space.snapshot(models.new("tied"), "both.", lora="adapter")
+        space.snapshot(models.base("tied", 1), "both.")
+        assert_refused(engine, spaces.LayoutError, "lora_A", space.address, prefix="both.")
         (folder / "model.safetensors").unlink()
         space.snapshot(models.new("tied"), "alone.", lora="adapter")
         assert_refused(engine, spaces.SettingError, "no base model", space.address, prefix="alone.")
+
+
+def publish_sharded(me):
+    from spaces.integrations.transformers import PublishCallback
+
+    model, me.space = models.shard(models.trained("plain")), spaces.Spaces(token="token")
+    for mode in None, "adapter":
+        callback = PublishCallback(me.space, f"{mode}.", lora=mode)
+        callback.on_train_begin(None, SimpleNamespace(global_step=3), None, model=model)
+    return me.space.address
+
+
+@pytest.mark.slow
+def test_a_sharded_trainers_callback_feeds_an_engine(lab, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPACES_TOKEN", "token")
+    address = lab.group(2).run(publish_sharded)[0]
+    models.save_pretrained(models.base("llama"), tmp_path / "base")
+    expected = files_of(models.merged(models.trained("plain")), tmp_path / "merged")
+    for mode in None, "adapter":
+        with toy(tmp_path / "base") as engine:
+            assert update(engine, address, prefix=f"{mode}.") == verify(engine) == 3
+            torch.testing.assert_close(engine.weights, expected, rtol=0, atol=1e-6)
 
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
@@ -144,6 +177,7 @@ def set_quantization(folder, settings):
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_weights_are_quantized_as_the_config_says(space, tmp_path, scheme):
     write_fp8(models.base("llama"), tmp_path / "start", *SCHEMES[scheme])
@@ -161,6 +195,7 @@ def test_weights_are_quantized_as_the_config_says(space, tmp_path, scheme):
         models.assert_same(engine.weights, expected)
 
 
+@pytest.mark.slow
 def test_an_adapter_is_merged_into_fp8_files(space, tmp_path):
     start = write_fp8(models.base("llama"), tmp_path / "start", *SCHEMES["block"])
     wide = models.base("llama")
@@ -188,3 +223,19 @@ def test_a_scheme_that_we_lack_is_refused(space, tmp_path):
         set_quantization(folder, settings)
         with toy(folder) as engine:
             assert_refused(engine, spaces.DtypeError, message, space.address)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_plan", [True, False])
+def test_an_engine_on_a_gpu_merges_and_quantizes_there(space, tmp_path, has_plan):
+    write_fp8(models.base("llama"), tmp_path / "start", *SCHEMES["block"])
+    model = models.trained("plain")
+    expected = write_fp8(models.merged(model), tmp_path / "end", *SCHEMES["block"])
+    space.snapshot(model)
+    with toy(tmp_path / "start", has_plan=has_plan, device=torch.device("cuda", 0)) as engine:
+        engine.weights = {name: one.to(engine.device) for name, one in engine.weights.items()}
+        assert update(engine, space.address) == verify(engine)
+        for name, wanted in expected.items():
+            # Another order of sums may move a code by one step.
+            found = engine.weights[name].cpu().float()
+            torch.testing.assert_close(found, wanted.float(), rtol=0.13, atol=1e-2)

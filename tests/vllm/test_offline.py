@@ -74,7 +74,7 @@ def test_an_engine_of_files_is_verified_and_refuses_before_it_writes(folders, fr
         llm.collective_rpc("reset_weights")
         with pytest.raises(spaces.WeightsDifferError, match="embed_tokens"):
             verify(llm)
-        update(llm, prefix="same.", exclude=[])
+        update(llm, prefix="same.", exclude=["optim.*"])
         assert trainer.state_of(llm) == expected
 
 

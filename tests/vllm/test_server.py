@@ -81,6 +81,9 @@ def test_a_server_starts_from_served_files_and_follows_a_trainer(job, files, tmp
         job.run(trainer.step)
         with pytest.raises(spaces.WeightsDifferError, match="not as in version 3"):
             verify(url)
+        # This is how a data-parallel replica's failure reaches the caller.
+        with pytest.raises(urllib.error.HTTPError):
+            post(url, "collective_rpc", method="tensor_spaces_confirm")
         # A server that someone else has paused or put to sleep stays so.
         post(url, "sleep")
         with pytest.raises(spaces.SettingError, match="asleep"):
@@ -97,6 +100,6 @@ def test_a_server_starts_from_served_files_and_follows_a_trainer(job, files, tmp
 
     whole = sum(path.stat().st_size for path in (tmp_path / "second").glob("*.safetensors"))
     # The two workers have equal shares, and the files are in float32.
-    assert 0.2 * whole < moved / 2 < 0.6 * whole
+    assert 0.45 * whole < moved / 2 < 0.6 * whole
     with offline(tmp_path / "second", **COMMON) as llm:
         assert updated == trainer.state_of(llm) != started

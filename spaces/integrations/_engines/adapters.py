@@ -1,4 +1,4 @@
-"""Merges a trainer's adapter into an engine's weights, so that every request gets the trained model.
+"""Merges a trainer's adapter into an engine's weights, so that every request gets it.
 
 Each update starts again from the untouched base model, so no rounding error adds up. The base comes
 from the engine's own files where it can, and only the adapter then moves.
@@ -23,6 +23,7 @@ from spaces.integrations._engines.feed import (
     Fetch,
     Views,
     in_order,
+    looked_up,
     plain_feed,
     skeleton,
     start_of,
@@ -33,16 +34,12 @@ from spaces.integrations._engines.model import Model, Slices, Spec
 from spaces.integrations._engines.recipes import Recipe
 from spaces.pulling.saved import OpenCheckpoint, source_of_checkpoint
 from spaces.sources.quantized.source import dequantized
-from spaces.sources.space import source_of
 from spaces_client.plan.views import View
-from spaces_client.tensor import view_of
 from spaces_core.dtypes import dtype_name
 from spaces_core.geometry.boxes import Box
 from spaces_core.host.tensors import part_of, torch_dtype
 from spaces_core.manifest import TensorInfo
 from spaces_core.wording import abbreviate
-
-_CPU = torch.device("cpu")
 
 
 def adapted_feed(views: Views, recipe: Recipe, model: Model, prefix: str) -> Feed:
@@ -115,10 +112,10 @@ class _Adapted(Feed):
     def end(self) -> None:
         self._fetched = {}
 
-    def read(self, name: str, box: Slices, device: torch.device, fetch: Fetch) -> torch.Tensor:
-        out = self._base(name, box, device, fetch)
+    def fill(self, name: str, box: Slices, out: torch.Tensor, fetch: Fetch) -> None:
+        self._fill_base(name, box, out, fetch)
         if name not in self._layouts:
-            return out
+            return
         for source, part, window in windows(self._layouts[name].subscript(box), out):
             key = self._keys.get(source)
             if key is None:
@@ -128,9 +125,8 @@ class _Adapted(Feed):
                 window.copy_(part_of(self._fetched[own], Box.whole(self._shapes[key]), part))
             if updates:
                 merge_one(MergeJob(window, window, part, self._shapes[key], updates, self._fetched))
-        return out
 
-    def _base(self, name: str, box: Slices, device: torch.device, fetch: Fetch) -> torch.Tensor:
+    def _fill_base(self, name: str, box: Slices, out: torch.Tensor, fetch: Fetch) -> None:
         raise NotImplementedError
 
 
@@ -152,8 +148,8 @@ class _AdapterAlone(_Adapted):
         self._set_layouts(layouts, {key: key for key in recipe.tensors})
         if lost := sorted(recipe.tensors.keys() - self._shapes.keys() - self._tied):
             raise spaces.LayoutError(
-                f"The adapter changes {abbreviate(lost)}, which the engine's files lack. Check that "
-                "the engine serves the trainer's base model, or publish the whole model."
+                f"The adapter changes {abbreviate(lost)}, which the engine's files lack. Check "
+                "that the engine serves the trainer's base model, or publish the whole model."
             )
         specs = {name: Spec(tuple(view.shape), view.dtype) for name, view in self._files.items()}
         for name, view in layouts.items():
@@ -173,8 +169,8 @@ class _AdapterAlone(_Adapted):
         found = {name: without_padding(view) for name, view in found.items() if name in files}
         return {name: view for name, view in found.items() if view.shape == files[name].shape}
 
-    def _base(self, name: str, box: Slices, device: torch.device, fetch: Fetch) -> torch.Tensor:
-        return self._files[name][box].local_copy(device=device).to(self.specs[name].dtype)
+    def _fill_base(self, name: str, box: Slices, out: torch.Tensor, fetch: Fetch) -> None:
+        self._files[name][box].local_copy(out, out.dtype)
 
 
 class _WithBase(_Adapted):
@@ -192,7 +188,7 @@ class _WithBase(_Adapted):
         self.sources = {**plain.sources, **self._adapter}
         self.specs, self.copied = plain.specs, set()
         keys = {prefix + str(published): key for key, published in own.items()}
-        layouts = {n: view_of(view, source_of(view).begin()) for n, view in plain.sources.items()}
+        layouts = looked_up(plain.sources)
         self._set_layouts(layouts, keys)
         # The tensors that have no trained part, apart from the adapter's updates.
         self._frozen = {
@@ -230,15 +226,15 @@ class _WithBase(_Adapted):
                     equal[name] = view
         return equal
 
-    def _base(self, name: str, box: Slices, device: torch.device, fetch: Fetch) -> torch.Tensor:
-        dtype, key = self.specs[name].dtype, (name, repr(box))
-        if name in self._files:
-            return self._files[name][box].local_copy(device=device).to(dtype)
-        parts = self._layouts[name].parts
+    def _fill_base(self, name: str, box: Slices, out: torch.Tensor, fetch: Fetch) -> None:
+        parts, key = self._layouts[name].parts, (name, repr(box))
         if all(self._recipe.tensors[self._keys[part.info.name]].is_trained for part in parts):
-            return torch.empty([span.stop - span.start for span in box], dtype=dtype, device=device)
-        if name not in self._frozen or not self._model.has_lora:
-            return fetch(name, box, device)
-        if key not in self._kept:
-            self._kept[key] = fetch(name, box, _CPU)
-        return self._kept[key].to(device, copy=True)
+            return
+        if name in self._files:
+            self._files[name][box].local_copy(out, out.dtype)
+        elif key in self._kept:
+            out.copy_(self._kept[key])
+        else:
+            fetch(name, box, out)
+            if self._model.has_lora and name in self._frozen:
+                self._kept[key] = out.to("cpu", copy=True)

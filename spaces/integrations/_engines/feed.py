@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
@@ -17,7 +17,10 @@ from spaces.adapters.scales import is_quantized
 from spaces.binding.pretrained import file_views
 from spaces.integrations._engines.heads import check_tied, setting, tied_heads
 from spaces.integrations._engines.model import Model, Place, Slices, Spec
-from spaces_core.dtypes import dtype_name
+from spaces.sources.space import source_of
+from spaces_client.plan.views import View
+from spaces_client.tensor import views_of
+from spaces_core.host.tensors import allocate, torch_dtype
 from spaces_core.manifest import TensorInfo
 from spaces_core.wording import abbreviate
 
@@ -34,10 +37,8 @@ class Fetch:
     def __init__(self, pinned: spaces.Pinned, sources: Views, samples: Samples) -> None:
         self._pinned, self._sources, self.samples = pinned, sources, samples
 
-    def __call__(self, key: str, box: Slices, device: torch.device) -> torch.Tensor:
-        view = self._sources[key][box]
-        out = torch.empty(view.shape, dtype=view.dtype, device=device)
-        self._pinned.read(view, out)
+    def __call__(self, key: str, box: Slices, out: torch.Tensor) -> torch.Tensor:
+        self._pinned.read(self._sources[key][box], out)
         self.samples.append((key, sample_of(Place(box, out, ""))))
         return out
 
@@ -58,9 +59,10 @@ class Feed:
     def __init__(self, views: Views, heads: Views | None = None) -> None:
         # All that an update may read from the space.
         self.sources = self._views = views
-        # The tensors that are sources as they are. All others come from `read`.
+        # The tensors that are sources as they are. All others come from `fill`.
         self.copied = set(views)
-        self.specs = in_order({name: Spec(tuple(v.shape), v.dtype) for name, v in views.items()})
+        found = looked_up(views).items()
+        self.specs = in_order({name: Spec(v.shape, torch_dtype(v.dtype)) for name, v in found})
         # Heads that the engine ties, and that the trainer publishes as tensors of their own.
         self._heads = heads or {}
 
@@ -76,11 +78,24 @@ class Feed:
         """Begin one version's reads."""
 
     def end(self) -> None:
-        """Let go of what `start` and `read` have kept."""
+        """Let go of what `start` and `fill` have kept."""
+
+    def fill(self, name: str, box: Slices, out: torch.Tensor, fetch: Fetch) -> None:
+        """Write a box of one of `specs` into a tensor of its shape and dtype."""
+        fetch(name, box, out)
 
     def read(self, name: str, box: Slices, device: torch.device, fetch: Fetch) -> torch.Tensor:
-        """A box of one of `specs`, in a tensor that no later read changes."""
-        return fetch(name, box, device)
+        out = allocate(shape_of(box), self.specs[name].dtype, device)
+        self.fill(name, box, out, fetch)
+        return out
+
+
+def looked_up(views: Views) -> dict[str, View]:
+    """The shapes, dtypes and parts of some views, for which it asks the holders only once."""
+    if not views:
+        return {}
+    listed = list(views.values())
+    return dict(zip(views, views_of(listed, source_of(listed[0]).begin())))
 
 
 def in_order(specs: Mapping[str, Spec]) -> dict[str, Spec]:
@@ -93,6 +108,10 @@ def whole(shape: tuple[int, ...]) -> Slices:
     return tuple(slice(0, length) for length in shape)
 
 
+def shape_of(box: Slices) -> tuple[int, ...]:
+    return tuple(span.stop - span.start for span in box)
+
+
 def start_of(box: Slices, most: int = _SAMPLE_ELEMENTS) -> Slices:
     """The first few elements of a box."""
     lengths = [*[1] * (len(box) - 1), most]
@@ -102,14 +121,13 @@ def start_of(box: Slices, most: int = _SAMPLE_ELEMENTS) -> Slices:
 def sample_of(place: Place) -> Place:
     """A copy of the first few elements. The tensor's rows may be shorter than the box's."""
     box = start_of(place.box, min(_SAMPLE_ELEMENTS, (1, *place.tensor.shape)[-1]))
-    count = math.prod(span.stop - span.start for span in box)
+    count = math.prod(shape_of(box))
     return Place(box, place.tensor[start_of(whole(place.tensor.shape), count)].clone(), "")
 
 
-def has_codes(model: Model, specs: Mapping[str, Spec]) -> bool:
+def has_codes(model: Model, tensors: Iterable[View | TensorInfo]) -> bool:
     """Whether the engine's checkpoint is quantized, and these tensors are too."""
-    infos = (TensorInfo(name, shape, dtype_name(dtype)) for name, (shape, dtype) in specs.items())
-    return is_quantized(setting(model.config, "quantization_config"), infos)
+    return is_quantized(setting(model.config, "quantization_config"), tensors)
 
 
 @lru_cache(1)
@@ -126,7 +144,7 @@ def plain_feed(views: Views, model: Model) -> Feed:
     if blank is not None:
         needed = model.parameters_for(blank.state_dict())
         kept = {key for key, parameter in needed.items() if model.is_kept(parameter)}
-        if not has_codes(model, Feed(views).specs):
+        if not has_codes(model, looked_up(views).values()):
             _check_names(views, blank, model, needed.keys() - kept)
         views = file_views(views, blank, kept)
     heads = {name: views.pop(name) for name in tied_heads(views, model.config)}

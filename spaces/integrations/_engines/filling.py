@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 import spaces
-from spaces.integrations._engines.feed import Feed, Fetch, Samples, Views, whole
+from spaces.integrations._engines.feed import Feed, Fetch, Samples, Views, shape_of, whole
 from spaces.integrations._engines.model import Model, Place, Plan, Weights
 from spaces_core.wording import abbreviate
 
@@ -75,7 +75,10 @@ class Filling:
 
         feed.start(fetch)
         for name, (box, tensor, _) in self.computed:
-            tensor.copy_(feed.read(name, box, tensor.device, fetch).reshape(tensor.shape))
+            if tensor.is_contiguous() and tensor.dtype == feed.specs[name].dtype:
+                feed.fill(name, box, tensor.view(shape_of(box)), fetch)
+            else:
+                tensor.copy_(feed.read(name, box, tensor.device, fetch).reshape(tensor.shape))
         reported = model.load(weights()) if self.loaded else ()
         return None if reported is None else set(reported)
 

@@ -12,6 +12,8 @@ import spaces
 from spaces.integrations._engines.feed import Feed, Fetch, has_codes, in_order, whole
 from spaces.integrations._engines.heads import setting
 from spaces.integrations._engines.model import Model, Slices, Spec
+from spaces_core.dtypes import dtype_name
+from spaces_core.manifest import TensorInfo
 from spaces_core.wording import abbreviate
 
 _CODES = torch.float8_e4m3fn
@@ -31,7 +33,8 @@ class Scheme(NamedTuple):
 def quantized(feed: Feed, model: Model) -> Feed:
     """The feed that a quantized checkpoint would be, if the engine has one. It may refuse."""
     settings = setting(model.config, "quantization_config")
-    if not settings or has_codes(model, feed.specs):
+    infos = (TensorInfo(n, shape, dtype_name(dtype)) for n, (shape, dtype) in feed.specs.items())
+    if not settings or has_codes(model, infos):
         return feed
     scheme = _scheme_of(settings)
     matrices = [name for name, spec in feed.specs.items() if len(spec.shape) == 2]
@@ -138,10 +141,11 @@ class _Quantized(Feed):
         self._last = None
         self._inner.end()
 
-    def read(self, name: str, box: Slices, device: torch.device, fetch: Fetch) -> torch.Tensor:
+    def fill(self, name: str, box: Slices, out: torch.Tensor, fetch: Fetch) -> None:
         weight = name.removesuffix(self._scheme.ending)
         if weight not in self._blocks:
-            return self._inner.read(name, box, device, fetch)
+            self._inner.fill(name, box, out, fetch)
+            return
         block, shape = self._blocks[weight], self.specs[weight].shape
         if name == weight:
             cells = tuple(slice(s.start // n, -(-s.stop // n)) for s, n in zip(box, block))
@@ -150,11 +154,12 @@ class _Quantized(Feed):
         if self._last is None or self._last[:2] != (weight, cells):
             spans = zip(cells, block, shape)
             outer = tuple(slice(s.start * n, min(s.stop * n, length)) for s, n, length in spans)
-            wide = self._inner.read(weight, outer, device, fetch)
+            wide = self._inner.read(weight, outer, out.device, fetch)
             powers = self._scheme.has_powers_of_two
             self._last = weight, cells, *quantize(wide, block, has_powers_of_two=powers)
         codes, scales = self._last[2:]
-        if name != weight:
-            return scales if box else scales.view(())
-        first = [cell.start * length for cell, length in zip(cells, block)]
-        return codes[tuple(slice(s.start - at, s.stop - at) for s, at in zip(box, first))]
+        if name == weight:
+            first = [cell.start * length for cell, length in zip(cells, block)]
+            out.copy_(codes[tuple(slice(s.start - at, s.stop - at) for s, at in zip(box, first))])
+        else:
+            out.copy_(scales.view(out.shape))

@@ -17,7 +17,7 @@ import spaces
 from spaces.adapters.peft import ADAPTER_CONFIG
 from spaces.integrations._engines.adapters import adapted_feed
 from spaces.integrations._engines.connection import TrainerConnection
-from spaces.integrations._engines.feed import Feed, plain_feed
+from spaces.integrations._engines.feed import Feed, looked_up, plain_feed
 from spaces.integrations._engines.filling import Filling
 from spaces.integrations._engines.fp8 import quantized
 from spaces.integrations._engines.heads import setting
@@ -172,7 +172,7 @@ class Worker:
         reader, prefix = self.trainer.reader(), self.trainer.settings.prefix
         views, recipes = self.trainer.published(), recipe_names(reader, prefix)
         views.pop(ADAPTER_CONFIG, None)
-        tensors = [(name, view.shape, view.dtype) for name, view in views.items()]
+        tensors = [(name, view.shape, view.dtype) for name, view in looked_up(views).items()]
         form = prefix, tensors, sorted(recipes)
         if self._feed is None or self._feed[:2] != (reader, form):
             if recipes:

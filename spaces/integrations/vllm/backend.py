@@ -87,6 +87,9 @@ def _answer(worker: Any, asked: str) -> str:
             worker.finish_weight_update()
     with set_current_vllm_config(worker.vllm_config):
         backend.reply = _worker.answer(backend.share, asked)
+    if json.loads(backend.reply).get("is_intact"):
+        # vLLM would call itself unready after any failed update, even one that wrote nothing.
+        worker._incomplete_weight_updates.discard(False)  # noqa: SLF001
     return backend.reply
 
 

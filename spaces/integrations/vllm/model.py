@@ -28,6 +28,13 @@ def _plain(name: str) -> str:
     return name.replace(".base_layer.", ".")
 
 
+def _is_as_loaded(layer: Any, name: str, blank: torch.Tensor) -> bool:
+    method, live = getattr(layer, "quant_method", None), getattr(layer, name, None)
+    if live is None or (method is not None and type(method).__name__ not in _PLAIN_METHODS):
+        return False
+    return bool((live.shape, live.dtype) == (blank.shape, blank.dtype))
+
+
 class VllmModel(Model):
     def __init__(self, module: Any, config: Any, device: torch.device) -> None:
         self._module, self._settings = module, config.model_config
@@ -47,6 +54,8 @@ class VllmModel(Model):
             for path, layer in module.named_modules(remove_duplicate=False)
             for name, blank in get_layerwise_info(layer).restore_metadata[0].items()
         }
+        # This is found now, since an update gives every parameter its first shape again.
+        self._as_loaded = {key for key, made in self._made.items() if _is_as_loaded(*made)}
         # The tensors for which `_plan` was made.
         self._tensors: object = None
         self._plan: Plan = {}
@@ -83,6 +92,10 @@ class VllmModel(Model):
     def abandon(self) -> None:
         """End a failed layerwise reload, or its tensors would mix with the next version's."""
         if not reloads_directly(self._module):
+            # A layer that has got nothing is given its old tensors back, which cannot fail.
+            for info in map(get_layerwise_info, self._module.modules()):
+                info.loaded_weights.clear()
+                info.load_numel = 0
             with suppress(Exception):
                 finish_reload(self._module, self._settings, self.device)
 
@@ -97,14 +110,7 @@ class VllmModel(Model):
             del self._module._direct_reload_begun  # noqa: SLF001
 
     def is_repacked(self, parameter: str) -> bool:
-        if parameter not in self._made:
-            return True
-        layer, name, blank = self._made[parameter]
-        method, live = getattr(layer, "quant_method", None), getattr(layer, name, None)
-        is_plain = method is None or type(method).__name__ in _PLAIN_METHODS
-        return (
-            not is_plain or live is None or (live.shape, live.dtype) != (blank.shape, blank.dtype)
-        )
+        return parameter not in self._as_loaded
 
     def is_kept(self, parameter: str) -> bool:
         patterns = self._settings.sleep_preserve_parameter_names
