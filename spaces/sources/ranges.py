@@ -206,6 +206,11 @@ class RangeReader:
 
     def _read(self, spans: list[_Span]) -> None:
         file, at = spans[0].file, spans[0].start
+        memories = _only_memories(spans) if len(spans) > 1 else None
+        if memories is not None:
+            fault_point("load.span")
+            if self._files.scatter(file, at, memories, self._check):
+                return
         stream = self._files.stream(file, at, spans[-1].stop, self._check)
         for span in spans:
             fault_point("load.span")
@@ -246,6 +251,20 @@ class RangeReader:
             self._check()
             queue_copies(pairs, self._pipeline)
         return _skip(stream, end - at, crc)
+
+
+def _only_memories(spans: Sequence[_Span]) -> list[memoryview] | None:
+    """The spans' targets, if all of their bytes go straight there and have no checksum."""
+    memories, at = [], spans[0].start
+    for span in spans:
+        if span.crcs or span.frame:
+            return None
+        for start, stop, target in span.slabs:
+            if start != at or not isinstance(target, memoryview):
+                return None
+            memories.append(target)
+            at = stop
+    return memories
 
 
 def _fill(stream: Stream, memory: memoryview, crc: int | None) -> int | None:

@@ -150,6 +150,15 @@ class OpenFiles(ABC):
         `check` is called before each write to the caller's memory, and may raise.
         """
 
+    def scatter(
+        self, path: Location, start: int, memories: Sequence[memoryview], check: Callable[[], None]
+    ) -> bool:
+        """Try to fill many buffers with consecutive bytes, in fewer calls than `stream` needs.
+
+        If this gives False, the caller reads them all with `stream`.
+        """
+        return False
+
     def is_open(self, path: Location) -> bool:
         """Whether the file stays readable if a save removes it."""
         return False

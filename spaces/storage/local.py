@@ -23,6 +23,7 @@ from spaces.storage.base import (
     unreadable,
 )
 from spaces.storage.claim import FolderClaim
+from spaces_core.host.iovec import MAX_VECTORS
 from spaces_core.limits import MAX_INDEX_BYTES
 
 Result = TypeVar("Result")
@@ -161,6 +162,18 @@ class _Descriptors(OpenFiles):
                 memory, start = memory[count:], start + count
 
         return fill
+
+    def scatter(
+        self, path: Location, start: int, memories: Sequence[memoryview], check: Callable[[], None]
+    ) -> bool:
+        for at in range(0, len(memories), MAX_VECTORS):
+            some = memories[at : at + MAX_VECTORS]
+            check()
+            count = self._use(path, lambda file: os.preadv(file.fileno(), some, start))  # noqa: B023
+            if count < sum(map(len, some)):
+                return False
+            start += count
+        return True
 
     def is_open(self, path: Location) -> bool:
         return path in self._open

@@ -77,7 +77,8 @@ def decode(text: bytes, nbytes: int, what: str) -> dict[str, Placed]:
     if not isinstance(entries, dict):
         raise ValueError("its header is not a JSON object")
     entries.pop(METADATA, None)
-    found = {name: _placed(name, entry, what) for name, entry in entries.items()}
+    shapes: dict[Shape, Shape] = {}
+    found = {name: _placed(name, entry, what, shapes) for name, entry in entries.items()}
     end = 0
     for start, stop, shape, dtype in sorted(found.values()):
         if start != end or stop - start != prod(shape) * ITEMSIZE[dtype]:
@@ -88,12 +89,16 @@ def decode(text: bytes, nbytes: int, what: str) -> dict[str, Placed]:
     return found
 
 
-def _placed(name: str, entry: Any, what: str) -> Placed:
+def _placed(name: str, entry: Any, what: str, shapes: dict[Shape, Shape]) -> Placed:
+    """`shapes` has those that were checked before, which the tensors then share."""
     check_name(name)
     try:
         dtype, sizes, (start, stop) = _NAMES[entry["dtype"]], entry["shape"], entry["data_offsets"]
-        shape = check_shape(sizes, f"{name!r} in {what}")
         is_sound = type(sizes) is list and {*map(type, (*sizes, start, stop))} == {int}
+        shape = shapes.get(tuple(sizes), ()) if is_sound else ()
+        if not shape:
+            shape = check_shape(sizes, f"{name!r} in {what}")
+            shapes[shape] = shape
     except (LookupError, TypeError):
         is_sound = False
     if not is_sound:
