@@ -49,6 +49,7 @@ class PublishCallback(Publishing, Callback):  # type: ignore[misc]
     """
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._begin()
         self._publish(pl_module, trainer.global_step, always=True)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
@@ -56,6 +57,7 @@ class PublishCallback(Publishing, Callback):  # type: ignore[misc]
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._publish(pl_module, trainer.global_step, always=True)
+        self._end()
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         """A resumed run that had already finished calls none of the other hooks."""

@@ -164,3 +164,31 @@ def test_last_is_found_in_a_bucket_and_old_steps_are_deleted(lab, tmp_path, monk
         spaces.open_checkpoint(f"{url}/step=4.ckpt").close()
         with pytest.raises(spaces.CheckpointError):
             spaces.open_checkpoint(f"{url}/step=2.ckpt")
+
+
+def _with_lightning(model, space, folder):
+    import lightning
+
+    from spaces.integrations.lightning import PublishCallback
+
+    class Net(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+        def training_step(self, batch):
+            return self.model(batch, labels=batch).loss
+
+    callbacks = [PublishCallback(space, every=2)]
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=callbacks, max_steps=3, barebones=True)
+    trainer.fit(Net(), torch.utils.data.DataLoader(torch.arange(8)[None]))
+
+
+@pytest.mark.slow
+def test_followers_tell_a_finished_fit_from_one_that_has_raised(lab, tmp_path):
+    from tests.integrations.test_trainer import fail_or_finish
+
+    assert lab.process().run(fail_or_finish, tmp_path, _with_lightning) == [[3], "crash"]
