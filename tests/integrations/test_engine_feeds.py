@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import spaces
+from spaces.integrations._engines.fp8 import quantize
 from tests.integrations.toy_engine import toy, update, verify
 from tests.lora import models
 
@@ -210,6 +211,13 @@ def test_an_adapter_is_merged_into_fp8_files(space, tmp_path):
     assert not torch.equal(expected[name].float(), start[name].float())
 
 
+def test_scales_can_be_powers_of_two_and_a_block_of_zeros_stays_zero():
+    weight = torch.tensor([[448.0, -3, 0, 0], [1, 2, 0, 0], [-450, 4, 0.875, 0]])
+    codes, scales = quantize(weight, (2, 2), has_powers_of_two=True)
+    assert scales.tolist() == [[1, 1], [2, 2**-9]]
+    assert codes.float().tolist() == [[448, -3, 0, 0], [1, 2, 0, 0], [-224, 2, 448, 0]]
+
+
 def test_a_scheme_that_we_lack_is_refused(space, tmp_path):
     write_fp8(models.base("llama"), tmp_path / "fp8", *SCHEMES["tensor"])
     space.snapshot(models.base("llama", 1))
@@ -217,6 +225,7 @@ def test_a_scheme_that_we_lack_is_refused(space, tmp_path):
     for settings, message in [
         ({"quant_method": "awq", "bits": 4}, "'awq'"),
         (FP8 | {"activation_scheme": "static"}, "'static'"),
+        (FP8 | {"kv_cache_scheme": "static"}, "kv_cache_scheme"),
         ({"quant_method": "compressed-tensors", "config_groups": static}, "static scales"),
     ]:
         folder = shutil.copytree(tmp_path / "fp8", tmp_path / "other", dirs_exist_ok=True)

@@ -52,7 +52,7 @@ def _scheme_of(settings: Mapping[str, Any]) -> Scheme:
     if method != "fp8":
         raise _refusal(f"its method is {method!r}")
     plain = {"activation_scheme": "dynamic", "fmt": "e4m3", "store_dtype": "fp8"}
-    for field, value in plain.items():
+    for field, value in {**plain, "kv_cache_scheme": None}.items():
         if (settings.get(field) or value) != value:
             raise _refusal(f"its {field} is {settings[field]!r}")
     if settings.get("scale_fmt") not in (None, "float", "ue8m0"):
