@@ -19,7 +19,9 @@ from benchmarks.harness import Row, Table, Timings, race
 from spaces.integrations.sglang import update, verify
 
 _DISK = "`save_pretrained`, `update_weights_from_disk`"
-_TENSORS = "`update_weights_from_tensor`"
+# A trainer that gathers its shards has new tensors each time, which SGLang copies to shared memory.
+_NEW = "`update_weights_from_tensor`, new tensors"
+_SHARED = "`update_weights_from_tensor`, tensors already in shared memory"
 
 
 def _llama(smoke: bool) -> Any:
@@ -61,12 +63,12 @@ def _race(me: Any, folder: str, smoke: bool) -> tuple[Timings, int]:
             trained.save_pretrained(folder)
             engine.update_weights_from_disk(folder, "auto")
 
-        # Tensors that are in shared memory already cost SGLang no copy on the way, as on a GPU.
+        new: list[tuple[str, torch.Tensor]] = []
         shared = [(n, one.data.clone().share_memory_()) for n, one in trained.named_parameters()]
 
-        def from_tensors() -> None:
+        def from_tensors(tensors: list[tuple[str, torch.Tensor]]) -> None:
             engine.begin_weight_update()
-            engine.update_weights_from_tensor(shared)
+            engine.update_weights_from_tensor(tensors)
             engine.end_weight_update()
 
         def reset(name: str) -> None:
@@ -77,10 +79,11 @@ def _race(me: Any, folder: str, smoke: bool) -> tuple[Timings, int]:
             with live.update():
                 for parameter, (_, copy) in zip(trained.parameters(), shared):
                     copy.view(-1)[0] = parameter.data.view(-1)[0] = torch.rand(())
+            new[:] = [(key, one.clone()) for key, one in shared] if name == _NEW else []
 
-        contenders = {"live": lambda: update(engine), "snapshot": from_snapshot}
-        contenders |= {_DISK: from_disk, _TENSORS: from_tensors}
-        timings = race(contenders, 2 if smoke else 5, reset, lambda _: verify(engine, live.address))
+        contenders = {"live": lambda: update(engine), "snapshot": from_snapshot, _DISK: from_disk}
+        contenders |= {_NEW: lambda: from_tensors(new), _SHARED: lambda: from_tensors(shared)}
+        timings = race(contenders, 2 if smoke else 4, reset, lambda _: verify(engine, live.address))
     return timings, sum(tensor.nbytes for _, tensor in shared)
 
 
@@ -102,8 +105,8 @@ def updates(smoke: bool) -> Table:
                 process.kill()
         work = f"SGLang update, {nbytes / 1e6:.0f} MB, TP {workers}"
         for how in "live", "snapshot":
-            rows.append(Row.of(f"{work}, {how}", timings, how, _DISK, 10))
-            rows.append(Row.of(f"{work}, {how}", timings, how, _TENSORS, 2))
+            for baseline, target in (_DISK, 10), (_NEW, 2), (_SHARED, 2):
+                rows.append(Row.of(f"{work}, {how}", timings, how, baseline, target))
         if workers == 2:
             verdict = "met" if share <= 0.6 else "**missed**"
             notes.append(

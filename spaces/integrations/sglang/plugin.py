@@ -18,7 +18,6 @@ import torch
 import spaces
 from spaces.integrations import _require
 from spaces.integrations._engines.driver import NAME
-from spaces.integrations._engines.messages import together
 from spaces.integrations._engines.worker import Worker
 
 _require("sglang", "1.0")
@@ -153,7 +152,7 @@ def _in_scheduler(original: Callable[..., Any], updater: Any, asked: Any) -> Any
             if asked.payload["step"] == "ask":
                 return _reply(_worker.answer(model, text))
             _worker.write(model, text)
-        together(model.group, lambda: _flush(updater))
+        _flush(updater)
         if _worker.failure is not None and get_parallel().dp_size > 1:
             # The caller then keeps the other replicas from serving too.
             raise _worker.failure
