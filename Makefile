@@ -17,7 +17,7 @@ PYTEST = $(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile --no-
 SLOW := slow or download
 SIMGPU := SIMGPU_BUILD=$(CURDIR)/.venv/simgpu PYTHONPATH=$(CURDIR)/tests/simgpu/site
 
-.PHONY: demo test test-slow test-all test-nixl sweep test-frameworks frameworks test-vllm simgpu test-simgpu test-gpu lint bench chart protos check-protos check-install check-versions
+.PHONY: demo test test-slow test-all test-nixl sweep test-frameworks frameworks test-vllm simgpu test-simgpu test-gpu lint bench chart protos check-waits check-protos check-install check-versions
 
 demo: .venv/run
 	$(BIN)/spaces demo
@@ -68,6 +68,9 @@ simgpu: .venv/cuda-headers
 # NIXL moves GPU memory through the real driver, so its GPU tests are left out.
 test-simgpu: simgpu
 	$(SIMGPU) $(PYTEST) -m '(gpu or simgpu) and not nixl'
+
+# Run this after a change to code that waits for a device.
+check-waits: simgpu
 	$(SIMGPU) $(BIN)/python tests/simgpu/mutations.py
 
 # torch's build for CUDA must be there already, so this runs in the environment that PYTHON is in.

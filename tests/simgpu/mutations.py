@@ -1,6 +1,6 @@
 """Shows that the GPU tests can fail: it removes each wait for a device in turn, and runs a test.
 
-`make test-simgpu` runs it. An argument limits it to the waits whose names hold that text.
+`make check-waits` runs it. An argument limits it to the waits whose names hold that text.
 
 It finds the waits in the source, so a new one fails this check until waits.toml names its test.
 """
