@@ -29,7 +29,7 @@ from spaces_client.client import WAITING, Client
 from spaces_client.tensor import RemoteTensor
 from spaces_core import settings
 from spaces_core.arguments import expect
-from spaces_core.errors import VersionConflictError
+from spaces_core.errors import SpacesError, VersionConflictError
 from spaces_core.limits import check_name
 from spaces_core.net.credentials import check_routes, tls_setting
 from spaces_core.net.own_certificates import TLS
@@ -265,6 +265,20 @@ class Reader:
             newer_than: The report of the pull whose version the target holds now.
         """
 
+        def names_of(pull: Pull, op: Operation) -> set[str]:
+            kept = pull.match_now(self._source.catalog(op, fresh=False), op)
+            origins = () if kept is None else kept.naming.origins.values()
+            return {name for origin in origins for name in names_in(origin)}
+
+        def names_now() -> set[str]:
+            op, items = self._client.begin(timeout), TargetItems(target)
+            try:
+                pull = Pull(self._source, self._bindings, items, prefix, mapping, cast, op)
+                return names_of(pull, op)
+            except SpacesError:
+                # The trainer may be late. The first pull raises any error that lasts.
+                return set()
+
         def take(earlier: PullReport | None) -> tuple[PullReport, set[str]]:
             def run(agreement: Agreement | None) -> tuple[PullReport, set[str]]:
                 op, items = self._client.begin(timeout), TargetItems(target)
@@ -273,9 +287,7 @@ class Reader:
                     min_version if earlier is newer_than else None, newer_than=earlier
                 )
                 report = self._load(partial(pull.run, op, wanted, earlier, progress, agreement))
-                kept = pull.match_now(self._source.catalog(op, fresh=False), op)
-                origins = () if kept is None else kept.naming.origins.values()
-                return report, {name for origin in origins for name in names_in(origin)}
+                return report, names_of(pull, op)
 
             return self._in_group(spec, run)
 
@@ -284,7 +296,7 @@ class Reader:
         spec = group_for(TargetItems(target), group)
         # A mapping gives full names, which need not have the prefix.
         follower = self.versions(prefix if mapping is None else "", every, timeout)
-        return pulls_of(follower, take, newer_than, least, spec)
+        return pulls_of(follower, take, names_now, newer_than, least, spec)
 
     def verify(
         self,

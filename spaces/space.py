@@ -100,7 +100,7 @@ class Spaces(Reader):
         wanted = Listening(host, port, advertise, token, tls, routes, stream_port)
         job = find_job(group, rank, world_size, store, timeout)
         max_hold = inf if max_hold is None else max_hold
-        self._rank = Rank(name, job, wanted, timeout, version, max_hold)
+        self._rank = Rank(name, job, wanted, timeout, version, max_hold, has_followers=True)
         try:
             super().__init__(self._rank.client, self._rank.steps)
             self._store, self._publisher = self._rank.store, self._rank.publisher

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from spaces_client.client import Client
+from spaces_client.lookup import Endings
 from spaces_core.limits import STALL_SECONDS
 from spaces_core.threads.interrupts import start_thread_soon
 
@@ -100,6 +101,7 @@ def close_all(*, wait: bool) -> None:
     # other.
     for space in spaces:
         space.announce_closing()
+    Endings.close_stranded()
     for space in reversed(spaces):
         try:
             space.close(wait=wait)

@@ -54,7 +54,10 @@ class Rank:
         timeout: float,
         version: int = 0,
         max_hold: float = math.inf,
+        *,
+        has_followers: bool = False,
     ) -> None:
+        """Only a rank that `has_followers` watches how the program ends, and tells them of it."""
         pin_ttl = settings.pin_ttl()
         if settings.flag("ALLOW_PTRACE"):
             libc.allow_any_reader()
@@ -69,7 +72,7 @@ class Rank:
         self.on_close: list[Callable[[], object]] = [self.steps.close, self.updates.close]
         # The training loops that have begun and not ended. A close during one is a crash.
         self.unfinished: set[object] = set()
-        self._exits = ExitWatch()
+        self._exits = ExitWatch() if has_followers else None
         self._closing, self._releasing = threading.RLock(), threading.Lock()
         self._inside_close = False
         self._listing: Path | None = None
@@ -150,6 +153,8 @@ class Rank:
 
     def _announce_finish(self) -> bool:
         """Tell the followers that the last version is out, unless the job was cut short."""
+        if self._exits is None:
+            return False
         self.steps.end_round()
         has_failed_update = self.store.table.rules.writing
         if has_failed_update or self.unfinished or self._exits.is_cut_short():

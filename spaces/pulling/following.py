@@ -100,14 +100,20 @@ class Follower:
     def _pulls(
         self,
         pull: Callable[[PullReport | None], tuple[PullReport, Collection[str]]],
+        names_now: Callable[[], Collection[str]],
         report: PullReport | None,
         least: int,
         group: GroupSpec | None,
     ) -> Generator[PullReport, None, None]:
-        """Call `pull` for each version. It also gives the names that it has read."""
+        """Call `pull` for each version. It also gives the names that it has read.
+
+        `names_now` gives those that it would read, if they are known before the first pull.
+        """
         try:
             if report is not None:
                 self.took(report.version, report.run_id)
+            if report is not None or least:
+                self._select(names_now())
             self._least, failure = least, None
             while found := in_group(group, self._agree_on_next):
                 try:
@@ -122,14 +128,17 @@ class Follower:
                     # A pull with nothing to move asks no holder for its version.
                     report = replace(report, version=found.version, run_id=found.run_id)
                 self.took(report.version, report.run_id)
-                if names:
-                    # Other tensors under the prefix may have other versions, or other holders.
-                    self._selection = Selection(self._client.directory, names.__contains__)
+                self._select(names)
                 yield report
             if failure is not None:
                 raise failure
         finally:
             self.close()
+
+    def _select(self, names: Collection[str]) -> None:
+        """Other tensors under the prefix may have other versions, or other holders."""
+        if names:
+            self._selection = Selection(self._client.directory, names.__contains__)
 
     def _agree_on_next(self, group: Agreement | None) -> Outcome | None:
         """Wait for a version or the end. All members of a group go on, or all end or raise."""
@@ -144,6 +153,7 @@ class Follower:
 
     def _next_version(self, group: Agreement | None) -> Outcome | None:
         """Wait for the next version that is due. Gives None at the end."""
+        self._endings.note_thread()
         return self._client.activity.spend(WAITING, lambda: self._await_version(group))
 
     def _await_version(self, group: Agreement | None) -> Outcome | None:

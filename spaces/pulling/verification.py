@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 
 from spaces.binding.binding import Binding
@@ -19,9 +21,10 @@ from spaces.sources.source import Source
 from spaces.sources.space import SpacePin
 from spaces_client.client import Batch, Meter, Outcome, VersionConstraint
 from spaces_client.plan.views import View
-from spaces_core.errors import SettingError, WeightsDifferError
+from spaces_core.errors import SettingError, TensorNotFoundError, WeightsDifferError
 from spaces_core.host.tensors import allocate
 from spaces_core.threads.operation import Operation
+from spaces_core.wording import abbreviate
 
 
 def verify(
@@ -53,6 +56,11 @@ class _Verification(Pull):
 
     def _fetch(self, kept: KeptBinding, catalog: Catalog) -> tuple[Outcome, list[str]] | None:
         binding, known = kept.binding, self._target.known
+        if kept.naming.initial:
+            raise TensorNotFoundError(
+                f"{self._source} lacks {abbreviate(list(map(repr, kept.naming.initial)))}, so "
+                "verify cannot check them. To check the rest, map those entries to None."
+            )
         views = [*binding.copies.values(), *binding.values.values(), *binding.inputs]
         compare = partial(self._compare, binding)
         outcome, differing = self._source.run_pinned(compare, views, self._op, self._wanted)
@@ -62,8 +70,12 @@ class _Verification(Pull):
                 return None
         known.kept = kept
         self._bindings.keep(known)
-        if differing:
-            names = [name for name in (*known.spec.leaves, *known.spec.values) if name in differing]
+        names = [name for name in (*known.spec.leaves, *known.spec.values) if name in differing]
+        if self._target.empty_dicts:
+            # A pull would add these.
+            unused = (name.removeprefix(known.spec.prefix) for name in kept.unused(catalog))
+            names += (name for name in unused if name.startswith(tuple(self._target.empty_dicts)))
+        if names:
             raise WeightsDifferError.of(names, outcome.version)
         return outcome, []
 
@@ -79,8 +91,7 @@ class _Verification(Pull):
         for name, data in zip(binding.values, pin.read(list(binding.values.values()), op=op)):
             container, key = self._target.places[name]
             theirs = pin.decode(binding.values[name].parts[0].info.name, data)
-            # A NaN is not equal to itself.
-            if container[key] != theirs and repr(container[key]) != repr(theirs):
+            if not _is_same_value(container[key], theirs):
                 differing.add(name)
         differing.update(*(tie for tie in local.ties if not differing.isdisjoint(tie)))
         computation = _Recomputation(local, tensors, self._target.functions, binding.cast)
@@ -124,6 +135,24 @@ def _by_reading(
         pin.fill(Batch([view], [right], new=True), op, once=True)
         if checksums_of([right]) != checksums_of([tensor]):
             yield index
+
+
+def _is_same_value(ours: Any, theirs: Any) -> bool:
+    """A checkpoint's plain value may have tensors and arrays in it."""
+    if isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor):
+        is_alike = (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        return is_alike and checksums_of([ours]) == checksums_of([theirs])
+    if isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray):
+        return ours.dtype == theirs.dtype and _is_same_value(ours.tolist(), theirs.tolist())
+    if any(isinstance(one, (torch.Tensor, np.ndarray)) for one in (ours, theirs)):
+        return False
+    if isinstance(ours, Mapping) and isinstance(theirs, Mapping):
+        has_keys = ours.keys() == theirs.keys()
+        return has_keys and all(_is_same_value(ours[key], theirs[key]) for key in ours)
+    if isinstance(ours, (list, tuple)) and isinstance(theirs, (list, tuple)):
+        return len(ours) == len(theirs) and all(map(_is_same_value, ours, theirs))
+    # A NaN is not equal to itself.
+    return bool(ours == theirs or (ours != ours and theirs != theirs))
 
 
 def _scratch_like(tensor: torch.Tensor) -> torch.Tensor:

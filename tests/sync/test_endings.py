@@ -1,6 +1,8 @@
 """Each way in which a trainer's program can end, as its follower sees it."""
 
+import asyncio
 import json
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -81,6 +83,27 @@ def test_a_crash_is_told_apart_from_an_end():
         outcomes = dict(zip(ports, pool.map(_outcome, ports.values())))
     crashes = dict.fromkeys(_CRASHES, "The trainer has crashed")
     assert outcomes == {ending: [7] for ending in _FINISHES} | crashes
+
+
+def test_only_a_space_watches_the_exit_and_an_event_loop_still_gets_its_signals(lab, tmp_path):
+    async def hears_a_signal():
+        heard = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, heard.set)
+        with spaces.Spaces():
+            signal.raise_signal(signal.SIGUSR1)
+            return await asyncio.wait_for(heard.wait(), 20)
+
+    def run(me):
+        exit_before = sys.exit
+        spaces.save({"w": torch.zeros(2)}, tmp_path / "saved")
+        assert (sys.exit, signal.set_wakeup_fd(-1)) == (exit_before, -1)
+        with spaces.Spaces():
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            with pytest.raises(KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
+            return asyncio.run(hears_a_signal())
+
+    assert lab.process().run(run)
 
 
 def test_a_served_checkpoint_is_followed_on_when_another_takes_its_place(lab, tmp_path):

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, zeros
 
 import spaces
+from spaces.job import lifecycle
 from spaces.space import rank_of
 from spaces_core.faults import inject
 from spaces_server.services.grpc import followers
@@ -265,6 +266,33 @@ def test_ranks_follow_the_holders_of_their_own_names_in_their_own_space(lab):
     assert actors.run(rest) == [[1], [1]]
     actors.run(close)
     assert closed([learner])
+
+
+@pytest.mark.parametrize("start", ["newer_than", "min_version"])
+def test_other_tensors_of_the_space_do_not_hold_the_first_version_back(lab, start):
+    job = lab.job(2, token="t")
+    job[0].run(lambda me: me.space.snapshot({"w": torch.zeros(2)}, version=0))
+    job[1].run(lambda me: me.space.register("rewards", torch.zeros(2)))
+    reader = lab.keep(spaces.connect(job[0].run(lambda me: me.space.address), "t"))
+    target = {"w": torch.empty(2)}
+    loop = reader.follow(target, **{start: reader.pull(target) if start == "newer_than" else 1})
+    job[0].run(lambda me: me.space.snapshot({"w": torch.ones(2)}, version=1))
+    start_closing(job)
+    assert [report.version for report in loop] == [1]
+
+
+def test_an_exit_does_not_wait_for_a_loop_that_its_own_thread_has_left_open(lab):
+    def run(me):
+        space = spaces.Spaces(timeout=600)
+        space.register("w", torch.zeros(2))
+        loop = spaces.connect(space.address).follow({})
+        next(loop)
+        lifecycle.close_all(wait=True)
+
+    process = lab.process()
+    process.start(run)
+    assert not process.busy(8)
+    process.result()
 
 
 def test_a_tracked_model_is_followed_to_its_last_step(lab, space):

@@ -5,8 +5,10 @@ import pickle
 import zlib
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, zeros
@@ -132,6 +134,36 @@ def test_modules_ties_values_functions_and_odd_bits(lab, space, tmp_path):
         pinned.verify(model)
         model[1].bias.data[0] += 1
         assert differing(pinned, model) == differing(pinned, model) == ["1.bias"]
+
+
+def test_a_dict_that_a_pull_would_fill_differs_while_it_is_empty(space):
+    space.register_state_dict({"w": torch.zeros(2), "ema": {"w": torch.ones(2)}}, "a.")
+    target = {"w": torch.zeros(2), "ema": {}, "none": {}}
+    assert differing(space, target, prefix="a.") == ["ema.w"]
+    space.pull(target, "a.")
+    assert space.verify(target, prefix="a.") == 0
+
+
+def test_tensors_and_arrays_inside_a_plain_value_are_compared_exactly(tmp_path):
+    def state(scale=1.0, at=0):
+        return {"a": (torch.tensor(scale), 1), "b": np.arange(2000) == 1000 + at}
+
+    torch.distributed.checkpoint.save(state(), checkpoint_id=tmp_path, no_dist=True)
+    with spaces.open_checkpoint(tmp_path) as saved, saved.pin() as pinned:
+        pinned.verify(state())
+        assert sorted(differing(pinned, state(1.00001, 1))) == ["a", "b"]
+
+
+def test_an_adapter_that_the_source_lacks_does_not_pass_unchecked(space):
+    peft = pytest.importorskip("peft")
+    base = nn.Sequential(nn.Linear(3, 3))
+    space.snapshot(base, version=1)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["0"]))
+    space.pull(model)
+    nn.init.ones_(base[0].lora_B["default"].weight)
+    with pytest.raises(spaces.TensorNotFoundError, match="lora_.*map those entries to None"):
+        space.verify(model)
+    assert space.verify(model, {name: None for name in model.state_dict() if "lora" in name}) == 1
 
 
 def test_each_rank_of_a_sharded_target_checks_its_own_part(lab, group):

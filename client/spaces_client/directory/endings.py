@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 import threading
 import time
+import weakref
 from functools import partial
 
 from spaces_client.directory.directory import RETRY_SECONDS, Directory
@@ -24,6 +25,8 @@ from spaces_protos.codec import decode_state
 _RENEWAL_SECONDS = 1.0
 # gRPC's pings find a dead rank much sooner.
 _CALL_SECONDS = 2 * limits.MAX_WAIT_SECONDS
+# For each follower of this process, the thread that has last run its loop.
+_threads: weakref.WeakKeyDictionary[Endings, threading.Thread] = weakref.WeakKeyDictionary()
 
 
 class _Line:
@@ -56,6 +59,7 @@ class Endings:
 
     def open(self) -> None:
         """Tell the ranks of this follower. A silent rank delays that only for a moment."""
+        self.note_thread()
         start_thread_soon(self._call_new_ranks, "spaces-follow")
 
         def is_known() -> bool:
@@ -63,6 +67,19 @@ class Endings:
             return bool(lines) and all(line.has_tried for line in lines.values())
 
         self._changes.wait_until(is_known, limits.STALL_SECONDS)
+
+    def note_thread(self) -> None:
+        """Note that the calling thread runs the follower's loop."""
+        _threads[self] = threading.current_thread()
+
+    @staticmethod
+    def close_stranded() -> None:
+        """At exit, close the followers whose loops cannot go on, so that no rank waits for them."""
+        for reference in _threads.keyrefs():
+            if (endings := reference()) is not None:
+                thread = _threads[endings]
+                if thread is threading.current_thread() or not thread.is_alive():
+                    endings.close()
 
     def final_state(self, peer: Peer) -> State | None:
         line = self._lines.get(peer)
