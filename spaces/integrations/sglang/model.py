@@ -73,7 +73,8 @@ class SGLangModel(Model):
 
     def is_fp8(self, parameter: str, live: torch.Tensor) -> bool:
         path, _, name = parameter.rpartition(".")
-        return super().is_fp8(parameter, built(self._modules[path])[name].first)
+        as_built = built(self._modules[path]).get(name)
+        return as_built is not None and super().is_fp8(parameter, as_built.first)
 
     def is_kept(self, parameter: str) -> bool:
         return parameter.endswith(_OPTIONAL)

@@ -123,7 +123,9 @@ async def _pause(manager: Any) -> None:
         # Each running request holds this lock as a reader.
         async with manager.model_update_lock.writer_lock:
             pass
-    await manager.pause_generation(io_struct.PauseGenerationReqInput(mode="retract"))
+    # A caller that was interrupted meanwhile has resumed the server.
+    if manager.is_pause:
+        await manager.pause_generation(io_struct.PauseGenerationReqInput(mode="retract"))
 
 
 async def _write(manager: Any, asked: Any) -> None:

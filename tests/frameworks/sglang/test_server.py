@@ -10,6 +10,7 @@ import pytest
 import spaces
 from spaces.integrations._engines.worker import Worker
 from spaces.integrations.sglang import follow, update, verify
+from spaces.integrations.sglang.drivers import driver_for
 from tests.frameworks.sglang import engines
 from tests.frameworks.sglang.trainer import PROMPT, Trainer, asked_online, build, expected
 from tests.ports import free_port
@@ -50,8 +51,12 @@ def reported(url):
 
 
 def is_running(url):
-    asked = {"handler": "tensor_spaces", "payload": {"step": "state", "text": ""}}
-    return json.loads(engines.post(url, "plugin_weight_update", **asked)["message"])["is_running"]
+    return driver_for(url, None).is_running()
+
+
+def streaming(url, question):
+    body, headers = json.dumps(question | {"stream": True}), {"Content-Type": "application/json"}
+    return urllib.request.urlopen(urllib.request.Request(f"{url}/generate", body.encode(), headers))
 
 
 def test_weights_from_files_are_verified_with_no_update(server, space):
@@ -68,16 +73,28 @@ def test_a_running_request_ends_with_the_weights_that_it_began_with(server, spac
     question = engines.question(PROMPT, 150)
     before = engines.post(server.url, "generate", **question)["output_ids"]
     space.snapshot(model := build("qwen3", seed=1), version=7)
-    body = json.dumps(question | {"stream": True}).encode()
-    request = urllib.request.Request(
-        f"{server.url}/generate", body, {"Content-Type": "application/json"}
-    )
-    with urllib.request.urlopen(request) as stream, ThreadPoolExecutor() as pool:
+    with streaming(server.url, question) as stream, ThreadPoolExecutor() as pool:
         first, updating = stream.readline(), pool.submit(update, server.url, space.address)
         events = [line[6:] for line in (first, *stream) if line.startswith(b"data: {")]
         assert updating.result() == 7
     assert json.loads(events[-1])["output_ids"] == before
     assert asked_online(server.url) == expected(model) and reported(server.url) == "7"
+
+
+def test_a_pause_that_is_given_up_while_requests_end_does_not_come_later(server):
+    driver = driver_for(server.url, None)
+    with (
+        streaming(server.url, engines.question(PROMPT, 150)) as stream,
+        ThreadPoolExecutor() as pool,
+    ):
+        stream.readline()
+        pausing = pool.submit(driver.pause)
+        while driver.is_running():
+            assert not pausing.done() or not driver.is_running()
+        driver.resume()
+        stream.read()
+        pausing.result()
+    assert driver.is_running()
 
 
 def test_a_refused_update_leaves_the_server_serving(server, space):
