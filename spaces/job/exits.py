@@ -2,7 +2,8 @@
 
 A job that is preempted often catches SIGTERM, saves, and leaves in good order. Handlers come and
 go, but Python writes the number of each signal that it handles to its wakeup pipe, so that is read
-instead. An exit handler is not told of the exit status, so `sys.exit` is wrapped to note it.
+instead. An exit handler is not told of the exit status, so `sys.exit` and the built-in `exit`
+are wrapped to note it.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import signal
 import sys
 import threading
 import traceback
+from _sitebuiltins import Quitter
 from contextlib import suppress
 from types import FrameType
 from typing import NoReturn
@@ -22,7 +24,7 @@ from typing import NoReturn
 # The two ends of the wakeup pipe, and how many SIGTERMs have been read from it.
 _pipe: tuple[int, int] | None = None
 _terminations = 0
-# The program's outermost frame, if the main thread's last call of `sys.exit` reported a failure.
+# The program's outermost frame, if the main thread's last call to exit reported a failure.
 _failed_in: FrameType | None = None
 
 
@@ -71,17 +73,26 @@ def _count_terminations() -> int:
 
 @functools.cache
 def _wrap_exit() -> None:
-    original = sys.exit
+    original, built_in = sys.exit, Quitter.__call__
 
     @functools.wraps(original)
     def exit_and_note(status: str | int | None = None, /) -> NoReturn:
-        global _failed_in
-        if threading.current_thread() is threading.main_thread():
-            *_, (outermost, _) = traceback.walk_stack(inspect.currentframe())
-            _failed_in = outermost if status else None
+        _note_exit(status)
         original(status)
 
+    def quit_and_note(self: Quitter, code: str | int | None = None) -> NoReturn:
+        _note_exit(code)
+        built_in(self, code)
+
     sys.exit = exit_and_note
+    Quitter.__call__ = quit_and_note  # type: ignore[method-assign]
+
+
+def _note_exit(status: object) -> None:
+    global _failed_in
+    if threading.current_thread() is threading.main_thread():
+        *_, (outermost, _) = traceback.walk_stack(inspect.currentframe())
+        _failed_in = outermost if status else None
 
 
 def _has_exited_with_failure() -> bool:

@@ -11,6 +11,9 @@ import pytest
 import torch
 
 import spaces
+from spaces.job.identity import find_job
+from spaces.job.join import Listening
+from spaces.job.rank import Rank
 from tests.ports import free_port
 
 # One import of torch serves all cases. Each forked child goes through a real exit of Python.
@@ -49,6 +52,7 @@ _FINISHES = [
     "with space: pass",
     "pass",
     "sys.exit(0)",
+    "exit()",
     "with suppress(SystemExit): sys.exit(2)",
     "terminate_a_child()",
 ]
@@ -58,6 +62,7 @@ _CRASHES = [
     "try: 1 / 0\nfinally: space.close()",
     "1 / 0",
     "sys.exit(1)",
+    "exit(1)",
     "with space, suppress(Exception), space.update(): 1 / 0",
     "with space: terminate()",
     "with space: terminate(lambda *_: sys.exit(0))",
@@ -85,7 +90,7 @@ def test_a_crash_is_told_apart_from_an_end():
     assert outcomes == {ending: [7] for ending in _FINISHES} | crashes
 
 
-def test_only_a_space_watches_the_exit_and_an_event_loop_still_gets_its_signals(lab, tmp_path):
+def test_only_a_space_watches_the_exit_and_an_event_loop_still_gets_its_signals(lab):
     async def hears_a_signal():
         heard = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, heard.set)
@@ -95,7 +100,9 @@ def test_only_a_space_watches_the_exit_and_an_event_loop_still_gets_its_signals(
 
     def run(me):
         exit_before = sys.exit
-        spaces.save({"w": torch.zeros(2)}, tmp_path / "saved")
+        # A save of several ranks opens such a rank.
+        job = find_job(None, 0, 1, None, 20)
+        Rank("spaces.save", job, Listening.for_second_space(), 20).close(wait=True)
         assert (sys.exit, signal.set_wakeup_fd(-1)) == (exit_before, -1)
         with spaces.Spaces():
             signal.signal(signal.SIGINT, signal.default_int_handler)
