@@ -48,7 +48,7 @@ def merges_of(model: Adapted, alone: str | None = None) -> dict[str, Merge]:
             for name, sign in [(alone, 1)] if alone else _pending(layer):
                 for tensor, update in _updates(path, layer, name, sign):
                     merge = merges.get(plain + tensor)
-                    if merge is None or not (alone or _is_plain_float(model.leaves[merge.base])):
+                    if merge is None or not (alone or is_plain_float(model.leaves[merge.base])):
                         raise _refusal(name, f"a quantized or absent base {plain + tensor!r}")
                     shapes = [model.leaves[key].shape for key in update.keys]
                     if not alone and not fits(update, model.leaves[merge.base].shape, shapes):
@@ -145,7 +145,7 @@ def _kind_of(layer: Any) -> str:
     return f"{kind.__module__}.{kind.__name__}"
 
 
-def _is_plain_float(leaf: Any) -> bool:
+def is_plain_float(leaf: Any) -> bool:
     return all(type(part) in PLAIN and part.dtype in _FLOATS for part in split(leaf)[0])
 
 

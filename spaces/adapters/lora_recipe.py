@@ -1,26 +1,28 @@
 """Tells a reader how to make the merged model from a published PEFT model or adapter.
 
 A recipe is JSON. Its `tensors` have an `Ingredients` for keys of the merged model, and `has_base`
-says whether that is all keys. A model that cannot be merged has only a `refusal`.
+says whether that is all keys. If not, `base` has samples by which to know the base model. A model
+that cannot be merged has only a `refusal`.
 """
 
 from __future__ import annotations
 
 import json
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from spaces.adapters import lora
-from spaces.adapters.leaves import memory_key, tensor_of
+from spaces.adapters.leaves import localize, memory_key, tensor_of
 from spaces.adapters.lora_start import changes_base
-from spaces.adapters.merging import Update
+from spaces.adapters.merging import Merge, Update
 from spaces.adapters.peft import Adapted, is_adapted
 from spaces_core.dtypes import dtype_name
 from spaces_core.errors import LayoutError
 
+_SAMPLED_TENSORS = _SAMPLED_ELEMENTS = 8
 # For each model, its last recipe, and the settings that it was made from.
 _made: weakref.WeakKeyDictionary[nn.Module, tuple[object, str]] = weakref.WeakKeyDictionary()
 
@@ -90,7 +92,37 @@ def _adapter_alone(model: Adapted) -> dict[str, Any]:
             wide = dtype_name(dtype) if dtype.is_floating_point and dtype.itemsize > 1 else None
             renamed = [one._replace(keys=list(map(factor, one.keys))) for one in updates]
             tensors[name] = Ingredients(published.get(base), base in published, wide, renamed)
-    return {"has_base": False, "unties": lora.unties(model, merges), "tensors": tensors}
+    frozen = {name: merge for name, merge in merges.items() if merge.base not in published}
+    recipe = {"has_base": False, "unties": lora.unties(model, merges), "tensors": tensors}
+    return recipe | {"base": _samples(model, frozen)}
+
+
+def _samples(model: Adapted, frozen: Mapping[str, Merge]) -> dict[str, object]:
+    """The shapes and the first values of a few weights, where this rank has those unquantized."""
+    is_merged = any(layer.merged_adapters for layer in model.layers.values())
+    # A model that was made from this one by another adapter may differ only in the adapted weights.
+    adapted = [name for name, merge in frozen.items() if merge.updates and not is_merged]
+    others = [
+        name
+        for name, (key, updates) in frozen.items()
+        if not updates and len(model.leaves[key].shape) > 1 and _needs_grad(model, key) is False
+    ]
+    chosen = _spread(adapted, _SAMPLED_TENSORS - 2)
+    samples: dict[str, object] = {}
+    for name in chosen + _spread(others, _SAMPLED_TENSORS - len(chosen)):
+        leaf = model.leaves[frozen[name].base]
+        if lora.is_plain_float(leaf):
+            shape, _, boxes = localize(leaf, name)
+            for box, tensor in boxes:
+                if not any(box.offset) and not tensor.is_meta:
+                    row = tensor.detach()[(0,) * (tensor.ndim - 1)]
+                    samples[name] = shape, row[:_SAMPLED_ELEMENTS].tolist()
+    return samples
+
+
+def _spread(names: list[str], count: int) -> list[str]:
+    count = min(count, len(names))
+    return [names[index * len(names) // count] for index in range(count)]
 
 
 def _needs_grad(model: Adapted, key: str) -> bool | None:

@@ -67,6 +67,32 @@ def test_only_our_own_pause_is_resumed(space, folder, monkeypatch, was_paused):
         assert (engine.version, engine.is_paused) == ("0", was_paused)
 
 
+def test_an_engine_serves_on_if_the_version_goes_while_its_requests_end(space, folder):
+    model = models.base("llama", 1)
+
+    def pause():
+        engine.is_paused = True
+        space.snapshot(model, version=2, keep=1)
+
+    space.snapshot(model, version=1, keep=1)
+    with toy(folder, pause=pause) as engine:
+        assert_refused(engine, spaces.VersionConflictError, "ersion 1", space.address, version=1)
+
+
+@pytest.mark.parametrize("step", ["pause", "report_version"])
+def test_a_ctrl_c_beside_the_write_leaves_replicas_serving(space, folder, step):
+    def interrupt(version=None):
+        engine.is_paused = True
+        if version != "incomplete":
+            raise KeyboardInterrupt
+
+    space.snapshot(models.base("llama", 1))
+    with toy(folder, has_replicas=lambda: True, **{step: interrupt}) as engine:
+        with pytest.raises(KeyboardInterrupt):
+            update(engine, space.address)
+        assert not engine.is_paused
+
+
 @pytest.mark.parametrize("how", [{}, {"has_plan": False}, {"repacked": [DOWN]}])
 def test_verify_names_what_differs_and_moves_nothing(space, folder, how):
     model = models.base("llama")

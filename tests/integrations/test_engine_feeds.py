@@ -89,6 +89,34 @@ def test_a_base_that_changes_is_fetched_again(space, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_kept_base_is_that_of_the_version_that_is_taken(space, tmp_path):
+    models.save_pretrained(models.base("llama"), tmp_path / "base")
+    model, expected = models.trained("plain"), []
+    for version in range(2):
+        model.base_model.model.model.layers[0].self_attn.q_proj.weight.data += 1
+        space.snapshot(model, version=version, keep=2)
+        expected.append(files_of(models.merged(model), tmp_path / f"merged{version}"))
+    with toy(tmp_path / "base", has_lora=True) as engine:
+        for version in range(2):
+            update(engine, space.address, version=version)
+            torch.testing.assert_close(engine.weights, expected[version], rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "case", ["plain", *(pytest.param(c, marks=pytest.mark.slow) for c in ("experts", "renamed"))]
+)
+def test_an_adapter_alone_is_refused_for_another_base(space, tmp_path, case):
+    kind = models.CASES[case][0]
+    space.snapshot(models.trained(case), lora="adapter")
+    # The second one has the adapter in it already.
+    for other in models.base(kind, 1), models.merged(models.trained(case)):
+        with toy(models.save_pretrained(other, tmp_path)) as engine:
+            assert_refused(engine, spaces.LayoutError, "another base model", space.address)
+    with toy(models.save_pretrained(models.base(kind).bfloat16(), tmp_path)) as engine:
+        update(engine, space.address)
+
+
+@pytest.mark.slow
 def test_an_adapter_that_cannot_be_served_is_refused(space, tmp_path):
     folder = models.save_pretrained(models.base("tied"), tmp_path)
     thawed, other = models.new("tied"), models.base("tied")
@@ -140,6 +168,8 @@ def test_a_sharded_trainers_callback_feeds_an_engine(lab, tmp_path, monkeypatch)
         with toy(tmp_path / "base") as engine:
             assert update(engine, address, prefix=f"{mode}.") == verify(engine) == 3
             torch.testing.assert_close(engine.weights, expected, rtol=0, atol=1e-6)
+    with toy(tmp_path / "merged") as engine:
+        assert_refused(engine, spaces.LayoutError, "another base", address, prefix="adapter.")
 
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
@@ -192,6 +222,8 @@ def test_weights_are_quantized_as_the_config_says(space, tmp_path, scheme):
     # A trainer's own codes pass as they are.
     space.snapshot(expected, "codes.")
     with toy(tmp_path / "start") as engine:
+        lacking = {"prefix": "codes.", "exclude": ["*.1.*"]}
+        assert_refused(engine, spaces.TensorNotFoundError, "layers.1", space.address, **lacking)
         update(engine, space.address, prefix="codes.")
         models.assert_same(engine.weights, expected)
 
@@ -209,6 +241,10 @@ def test_an_adapter_is_merged_into_fp8_files(space, tmp_path):
         models.assert_same(engine.weights, expected)
     name = "model.layers.0.self_attn.q_proj.weight"
     assert not torch.equal(expected[name].float(), start[name].float())
+    # The files of a wide trainer's base differ from it only by their rounding.
+    space.snapshot(models.trained("plain"), "wide.", lora="adapter")
+    with toy(tmp_path / "start") as engine:
+        update(engine, space.address, prefix="wide.")
 
 
 def test_scales_can_be_powers_of_two_and_a_block_of_zeros_stays_zero():

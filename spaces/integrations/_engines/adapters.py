@@ -6,10 +6,8 @@ from the engine's own files where it can, and only the adapter then moves.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 import torch
 
@@ -18,6 +16,7 @@ from spaces.adapters import huggingface
 from spaces.adapters.conversions import windows, without_padding
 from spaces.adapters.merging import MergeJob, fits, merge_one
 from spaces.binding.pretrained import blank_views
+from spaces.integrations._engines.base_files import check_base, open_files
 from spaces.integrations._engines.feed import (
     Feed,
     Fetch,
@@ -25,6 +24,7 @@ from spaces.integrations._engines.feed import (
     in_order,
     looked_up,
     plain_feed,
+    read_all,
     skeleton,
     start_of,
     whole,
@@ -32,8 +32,6 @@ from spaces.integrations._engines.feed import (
 from spaces.integrations._engines.heads import setting
 from spaces.integrations._engines.model import Model, Slices, Spec
 from spaces.integrations._engines.recipes import Recipe
-from spaces.pulling.saved import OpenCheckpoint, source_of_checkpoint
-from spaces.sources.quantized.source import dequantized
 from spaces_client.plan.views import View
 from spaces_core.dtypes import dtype_name
 from spaces_core.geometry.boxes import Box
@@ -52,22 +50,6 @@ def adapted_feed(views: Views, recipe: Recipe, model: Model, prefix: str) -> Fee
     if recipe.has_base:
         return _WithBase(views, recipe, model, prefix)
     return _AdapterAlone(views, recipe, model)
-
-
-def _open_files(model: Model) -> Views:
-    """The tensors of the engine's own files, if they are on this host. They may be quantized."""
-    folder: Any = model.origin
-    if folder and not os.path.isdir(folder):
-        from huggingface_hub import try_to_load_from_cache
-
-        with suppress(ValueError):
-            config = try_to_load_from_cache(folder, huggingface.CONFIG, revision=model.revision)
-            folder = os.path.dirname(config) if isinstance(config, str) else None
-    if not folder or not os.path.isdir(folder):
-        raise spaces.CheckpointError(f"{model.origin!r} is no folder on this host.")
-    stored = source_of_checkpoint(spaces.open_checkpoint(folder))
-    saved = OpenCheckpoint(dequantized(stored, "float32"))
-    return {name: saved.get_tensor(name) for name in saved.names()}
 
 
 class _Adapted(Feed):
@@ -136,7 +118,7 @@ class _AdapterAlone(_Adapted):
     def __init__(self, views: Views, recipe: Recipe, model: Model) -> None:
         super().__init__(views, recipe)
         try:
-            self._files = _open_files(model)
+            self._files = open_files(model)
         except spaces.SpacesError as error:
             raise spaces.SettingError(
                 f"The trainer publishes only an adapter, and the engine has no base model to merge "
@@ -151,6 +133,7 @@ class _AdapterAlone(_Adapted):
                 f"The adapter changes {abbreviate(lost)}, which the engine's files lack. Check "
                 "that the engine serves the trainer's base model, or publish the whole model."
             )
+        check_base(self._files, layouts, recipe, model)
         specs = {name: Spec(tuple(view.shape), view.dtype) for name, view in self._files.items()}
         for name, view in layouts.items():
             found = (recipe.tensors.get(part.info.name) for part in view.parts)
@@ -196,26 +179,38 @@ class _WithBase(_Adapted):
             for name, view in self._layouts.items()
             if not any(recipe.tensors[keys[part.info.name]].is_trained for part in view.parts)
         }
-        # The first elements of each tensor of the base that `_kept` stands for.
+        self._starts = {
+            name: self.sources[name][start_of(whole(self.specs[name].shape))]
+            for name in self._frozen
+        }
+        # The first elements of each tensor of the base that `_files` and `_kept` stand for.
         self._samples: dict[str, torch.Tensor] = {}
         self._files: Views = {}
         self._kept: dict[object, torch.Tensor] = {}
 
     def refresh(self, reader: spaces.Reader) -> None:
         """A base that has changed shows in its first elements, as after a merge or another load."""
-        starts = {n: self.sources[n][start_of(whole(self.specs[n].shape))] for n in self._frozen}
-        samples = {name: torch.empty(view.shape, dtype=view.dtype) for name, view in starts.items()}
-        reader.pull(samples, mapping=starts)
-        if not self._samples or not all(torch.equal(samples[n], self._samples[n]) for n in samples):
+        samples = read_all(reader, self._starts)
+        if not self._is_known(samples):
             self._files, self._kept = {}, {}
             self._plain.check_heads(reader)
             with suppress(spaces.CheckpointError, spaces.DtypeError):
                 self._files = self._equal_files(reader, samples)
             self._samples = samples
 
+    def start(self, fetch: Fetch) -> None:
+        """`refresh` has seen the newest version, which may not be this one."""
+        if (self._files or self._model.has_lora) and not self._is_known(fetch.peek(self._starts)):
+            self._files, self._kept, self._samples = {}, {}, {}
+        super().start(fetch)
+
+    def _is_known(self, samples: Mapping[str, torch.Tensor]) -> bool:
+        known = self._samples
+        return bool(known) and all(torch.equal(samples[name], known[name]) for name in samples)
+
     def _equal_files(self, reader: spaces.Reader, samples: Mapping[str, torch.Tensor]) -> Views:
         """The tensors of the engine's files that have the checksums of the trainer's."""
-        files, equal = _open_files(self._model), {}
+        files, equal = open_files(self._model), {}
         for name, sample in samples.items():
             view, (shape, dtype) = files.get(name), self.specs[name]
             if view is None or view.shape != shape:

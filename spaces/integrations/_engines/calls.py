@@ -163,21 +163,27 @@ def _update(driver: Driver, info: dict[str, Any]) -> tuple[int, str]:
         info.pop("min_version", None)
     before = driver.reported_version()
     failure: BaseException | None = None
+    has_begun = False
     try:
         if is_running:
             driver.pause()
         driver.report_version(_INCOMPLETE)
+        has_begun = True
         driver.write(request("write", info))
     except (spaces.SpacesError, KeyboardInterrupt) as error:
         failure = error
+    is_doubted = has_replicas and has_begun and failure is not None
     try:
-        outcome = _ask(driver, request("outcome", is_doubted=has_replicas and bool(failure)))
+        outcome = _ask(driver, request("outcome", is_doubted=is_doubted))
     except spaces.SpacesError as error:
         raise failure or error from None
-    if outcome["is_intact"]:
-        driver.report_version(before if outcome["failure"] else str(outcome["version"]))
-    if outcome["resumes"]:
-        driver.resume()
+    try:
+        if outcome["is_intact"]:
+            driver.report_version(before if outcome["failure"] else str(outcome["version"]))
+    finally:
+        # The workers owe it no longer, so a later update would take the pause for the user's.
+        if outcome["resumes"]:
+            driver.resume()
     if outcome["failure"] and not isinstance(failure, KeyboardInterrupt):
         broken = f"{driver.engine}'s weights are incomplete until an update succeeds. "
         raise rebuilt(

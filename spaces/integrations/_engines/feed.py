@@ -42,6 +42,10 @@ class Fetch:
         self.samples.append((key, sample_of(Place(box, out, ""))))
         return out
 
+    def peek(self, views: Views) -> dict[str, torch.Tensor]:
+        """Some small views of the sources, in one request. They are no samples."""
+        return read_all(self._pinned, views)
+
     def all(self, keys: list[str], *, keep: bool = False) -> Iterator[torch.Tensor]:
         """Whole tensors in host memory, which are fetched ahead. With `keep`, they are samples."""
         for key, out in self._pinned.items(keys):
@@ -98,6 +102,13 @@ def looked_up(views: Views) -> dict[str, View]:
     return dict(zip(views, views_of(listed, source_of(listed[0]).begin())))
 
 
+def read_all(source: spaces.Reader | spaces.Pinned, views: Views) -> dict[str, torch.Tensor]:
+    found = {n: torch.empty(v.shape, dtype=v.dtype, device="cpu") for n, v in views.items()}
+    if found:
+        source.pull(found, mapping=views)
+    return found
+
+
 def in_order(specs: Mapping[str, Spec]) -> dict[str, Spec]:
     """Sort by layer, as a loader may hold a layer's tensors back until it has all of them."""
     names = sorted(specs, key=partial(re.sub, r"\d+", lambda number: number[0].zfill(9)))
@@ -144,14 +155,20 @@ def plain_feed(views: Views, model: Model) -> Feed:
     if blank is not None:
         needed = model.parameters_for(blank.state_dict())
         kept = {key for key, parameter in needed.items() if model.is_kept(parameter)}
-        if not has_codes(model, looked_up(views).values()):
-            _check_names(views, blank, model, needed.keys() - kept)
+        required = needed.keys() - kept
+        if has_codes(model, looked_up(views).values()):
+            # Each method has names of its own for a module's tensors.
+            modules = {name.rpartition(".")[0] for name in views}
+            required = {key for key in required if key.rpartition(".")[0] not in modules}
+        else:
+            _check_names(views, blank, model)
+        _check_present(views, blank, required)
         views = file_views(views, blank, kept)
     heads = {name: views.pop(name) for name in tied_heads(views, model.config)}
     return Feed(views, heads)
 
 
-def _check_names(views: Views, blank: Any, model: Model, needed: set[str]) -> None:
+def _check_names(views: Views, blank: Any, model: Model) -> None:
     """The engine's loader would find these faults only after it has overwritten other weights."""
     known = huggingface.own_keys(blank, views).keys() | model.parameters_for(views).keys()
     strays = [
@@ -166,6 +183,9 @@ def _check_names(views: Views, blank: Any, model: Model, needed: set[str]) -> No
         if any(".lora_" in name for name in views):
             advice = "Publish the PEFT model itself, and give `update` that call's `prefix`."
         raise spaces.LayoutError(f"{type(blank).__name__} has no {abbreviate(strays)}. {advice}")
+
+
+def _check_present(views: Views, blank: Any, needed: set[str]) -> None:
     if missing := [key for key in huggingface.missing_keys(blank, views) if key in needed]:
         raise spaces.TensorNotFoundError(
             f"The space has no weights for {abbreviate(missing)}. Check `prefix` and `exclude`."

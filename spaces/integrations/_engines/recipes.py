@@ -18,6 +18,8 @@ class Recipe(NamedTuple):
     # Whether the merged head differs from the embedding that it was tied to.
     unties: bool
     tensors: dict[str, Ingredients]
+    # For an adapter alone, the shape and the first values of some of the base's tensors.
+    base: dict[str, tuple[list[int], list[float]]]
 
 
 def recipe_names(reader: spaces.Reader, prefix: str) -> dict[str, str]:
@@ -53,4 +55,5 @@ def read_recipe(reader: spaces.Reader, names: list[str]) -> Recipe:
         for part in parts
         for name, (key, is_trained, dtype, updates) in part["tensors"].items()
     }
-    return Recipe(parts[0]["has_base"], any(part["unties"] for part in parts), tensors)
+    base = {name: sample for part in parts for name, sample in part.get("base", {}).items()}
+    return Recipe(parts[0]["has_base"], any(part["unties"] for part in parts), tensors, base)

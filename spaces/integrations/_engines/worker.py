@@ -89,15 +89,7 @@ class Worker:
 
     def _prepare(self, model: Model, asked: Mapping[str, Any]) -> dict[str, Any]:
         """Find what can be refused, while the engine still serves."""
-        feed, _, options, newest = self._reach(model, asked["info"])
-        if "version" in options:
-
-            def look() -> None:
-                sample = dict(islice(feed.sources.items(), 1))
-                with self.trainer.reader().pin(views=sample, **options):
-                    pass
-
-            together(model.group, look)
+        newest = self._reach(model, asked["info"]).newest
         self.owes_resume |= asked["is_running"]
         self.failure = spaces.SpacesError("The update has not reached the engine's workers.")
         return {"newest": newest}
@@ -159,6 +151,11 @@ class Worker:
             newest = trainer.await_version(least, options.get("timeout"))
             feed, form = self._current_feed(model)
             model.rehearse(feed.specs)
+            if "version" in options:
+                # A version that has gone must show before the first write.
+                sample = dict(islice(feed.sources.items(), 1))
+                with trainer.reader().pin(views=sample, group=False, **options):
+                    pass
             return _Reached(feed, form, options, newest)
 
         try:
@@ -189,14 +186,21 @@ class Worker:
         # A loader may untie the parameters while it runs.
         ties = {name: id(tensor) for name, tensor in model.parameters().items()}
 
-        def begin() -> Plan:
-            model.begin()
-            return model.plan(reached.feed.specs)
+        def begin() -> tuple[Filling, spaces.PullReport | None]:
+            """All that may fail in one worker alone, for which the others' reads would wait."""
+            feed, filling = reached.feed, self._filling
+            plan: Plan = {}
+            if not only_loads:
+                model.begin()
+                plan = model.plan(feed.specs)
+            if filling is None or filling.feed is not feed or filling.plan is not plan:
+                filling = self._filling = Filling(feed, plan)
+            return filling, self.trainer.delta_base(self._last_pull, reached.options.get("version"))
 
         self.version, self._is_intact, self._proof = None, False, None
         try:
-            plan = {} if only_loads else together(model.group, begin)
-            version, proof = together(model.group, partial(self._fill, model, reached, plan, ties))
+            fill = partial(self._fill, model, reached, ties, *together(model.group, begin))
+            version, proof = together(model.group, fill)
         except Exception:
             if not only_loads:
                 model.abandon()
@@ -206,13 +210,15 @@ class Worker:
         self.version, self.failure, self._is_intact, self._proof = version, None, True, proof
 
     def _fill(
-        self, model: Model, reached: _Reached, plan: Plan, ties: Mapping[str, int]
+        self,
+        model: Model,
+        reached: _Reached,
+        ties: Mapping[str, int],
+        filling: Filling,
+        base: spaces.PullReport | None,
     ) -> tuple[int, Proof]:
         feed, form, options, _ = reached
-        filling, reader = self._filling, self.trainer.reader()
-        if filling is None or filling.feed is not feed or filling.plan is not plan:
-            filling = self._filling = Filling(feed, plan)
-        base = self.trainer.delta_base(self._last_pull, options.get("version"))
+        reader = self.trainer.reader()
         with torch.no_grad():
             filled = filling.run(model, reader, base, options)
         self._last_pull = filled.report
