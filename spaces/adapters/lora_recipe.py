@@ -52,6 +52,14 @@ def recipe_of(module: object, *, has_base: bool) -> str | None:
     return _made[module][1]
 
 
+def keys_of(recipe: str | None) -> set[str]:
+    """The published keys that a recipe names."""
+    keys: set[str] = set()
+    for own, _, _, updates in json.loads(recipe or "{}").get("tensors", {}).values():
+        keys.update([own] if own else [], *(Update(*fields).keys for fields in updates))
+    return keys
+
+
 def _settings(module: nn.Module) -> object:
     fields = vars(module)
     trained = [one is not None and one.requires_grad for one in fields["_parameters"].values()]

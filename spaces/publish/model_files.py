@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from spaces.adapters import companions, huggingface
-from spaces.adapters.lora_recipe import recipe_of
+from spaces.adapters.lora_recipe import keys_of, recipe_of
 from spaces.publish.items import Items
 from spaces_core.geometry.boxes import Box
 from spaces_core.limits import INTERNAL_PREFIX
@@ -32,7 +32,7 @@ def stem_for(rank: int, prefix: str) -> str:
 
 
 def recipe_stem(rank: int, prefix: str) -> str:
-    """A recipe's name goes on with its digest, so that a reader can tell that it has it already."""
+    """A recipe's name goes on with its digest, a slash, and the first version that it holds for."""
     return f"{INTERNAL_PREFIX}recipe/{rank}/{prefix}\0"
 
 
@@ -69,10 +69,17 @@ class ModelFiles:
                 del self._recipes[prefix]
             else:
                 data = bytearray(text.encode())
-                name = recipe_stem(self._rank, prefix) + hashlib.sha256(data).hexdigest()[:16]
+                digest = hashlib.sha256(data).hexdigest()[:16]
+                first = self._last_snapshot(prefix, old_text) + 1
+                name = f"{recipe_stem(self._rank, prefix)}{digest}/{first}"
                 self._recipes[prefix] = text, name
                 shards.append(_shard(name, data))
             self._table.publish(shards, self._table.places([old_name] if old_name else []), 0)
+
+    def _last_snapshot(self, prefix: str, recipe: str | None) -> int:
+        """The newest version that a recipe's tensors are kept at, or -1."""
+        pieces = (one for key in keys_of(recipe) for one in self._table.pieces(prefix + key))
+        return max((p.frozen_version for p in pieces if p.frozen_version is not None), default=-1)
 
     def publish(self, state: object, prefix: str) -> None:
         """Publish the files of the models in a module, unless they are as they were."""

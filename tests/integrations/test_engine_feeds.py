@@ -117,6 +117,31 @@ def test_an_adapter_alone_is_refused_for_another_base(space, tmp_path, case):
 
 
 @pytest.mark.slow
+def test_an_adapter_is_merged_once_whatever_the_trainer_merges(space, tmp_path):
+    model = models.trained("plain")
+    expected = files_of(models.merged(model), tmp_path / "merged")
+
+    def merge_and_publish():
+        model.merge_adapter()
+        space.snapshot(model, version=3)
+
+    model.merge_adapter()
+    space.snapshot(model, version=1, keep=2)
+    model.unmerge_adapter()
+    space.snapshot(model, version=2, keep=2)
+    with toy(models.save_pretrained(models.base("llama"), tmp_path / "base")) as engine:
+        assert_refused(engine, spaces.VersionConflictError, "unmerged", space.address, version=1)
+        assert update(engine, space.address) == 2
+        torch.testing.assert_close(engine.weights, expected, rtol=0, atol=1e-6)
+        engine.begin = merge_and_publish
+        with pytest.raises(spaces.VersionConflictError, match="incomplete.*version 3"):
+            update(engine)
+        del engine.begin
+        assert update(engine) == verify(engine) == 3
+        torch.testing.assert_close(engine.weights, expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.slow
 def test_an_adapter_that_cannot_be_served_is_refused(space, tmp_path):
     folder = models.save_pretrained(models.base("tied"), tmp_path)
     thawed, other = models.new("tied"), models.base("tied")

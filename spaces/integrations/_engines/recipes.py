@@ -22,19 +22,21 @@ class Recipe(NamedTuple):
     base: dict[str, tuple[list[int], list[float]]]
 
 
-def recipe_names(reader: spaces.Reader, prefix: str) -> dict[str, str]:
-    """The published name of each distinct recipe, by its digest. Call it after `reader.names()`.
+def find_recipes(reader: spaces.Reader, prefix: str) -> tuple[dict[str, str], int]:
+    """The published name of each distinct recipe by its digest, and their first version.
 
-    The stages of a pipeline have one each.
+    Call it after `reader.names()`. The stages of a pipeline have one recipe each. Earlier snapshots
+    had other settings, such as an adapter that the trainer had merged into its base already.
     """
     directory = source_of_reader(reader).catalog(fresh=False).directory
-    found: dict[str, str] = {}
+    found, first = {}, 0
     for peer in directory.peers:
-        if peer.last_error is None:
-            stem = recipe_stem(peer.rank, prefix)
-            names = (name for name in directory.names_of(peer) if name.startswith(stem))
-            found |= {name.removeprefix(stem): name for name in names}
-    return found
+        stem = recipe_stem(peer.rank, prefix)
+        for name in directory.names_of(peer) if peer.last_error is None else ():
+            if name.startswith(stem):
+                digest, _, version = name.removeprefix(stem).partition("/")
+                found[digest], first = name, max(first, int(version))
+    return found, first
 
 
 def read_recipe(reader: spaces.Reader, names: list[str]) -> Recipe:

@@ -24,7 +24,7 @@ from spaces.integrations._engines.heads import setting
 from spaces.integrations._engines.messages import described, together
 from spaces.integrations._engines.model import Model, Plan
 from spaces.integrations._engines.proof import Proof
-from spaces.integrations._engines.recipes import read_recipe, recipe_names
+from spaces.integrations._engines.recipes import find_recipes, read_recipe
 
 _PULL_OPTIONS = ("version", "min_version", "timeout")
 _log = logging.getLogger("spaces")
@@ -37,6 +37,8 @@ class _Reached(NamedTuple):
     # The arguments that apply to this one call only.
     options: dict[str, Any]
     newest: int
+    # The digests of the recipes that the feed merges an adapter by.
+    recipes: set[str]
 
 
 class Worker:
@@ -126,7 +128,7 @@ class Worker:
 
         before = asdict(self.trainer.settings)
         try:
-            feed, form, options, _ = self._reach(model, asked["info"])
+            feed, form, options, *_ = self._reach(model, asked["info"])
             proof = together(model.group, find_proof)
             return {"version": together(model.group, check)}
         finally:
@@ -149,14 +151,21 @@ class Worker:
                 )
             least = max(operator.index(options.get(name) or 0) for name in _PULL_OPTIONS[:2])
             newest = trainer.await_version(least, options.get("timeout"))
-            feed, form = self._current_feed(model)
+            views = trainer.published()
+            recipes, first = find_recipes(trainer.reader(), trainer.settings.prefix)
+            if least < first:
+                if "version" in options:
+                    raise _other_adapter(least)
+                newest = trainer.await_version(first, options.get("timeout"))
+                options["min_version"] = first
+            feed, form = self._current_feed(model, views, recipes)
             model.rehearse(feed.specs)
             if "version" in options:
                 # A version that has gone must show before the first write.
                 sample = dict(islice(feed.sources.items(), 1))
                 with trainer.reader().pin(views=sample, group=False, **options):
                     pass
-            return _Reached(feed, form, options, newest)
+            return _Reached(feed, form, options, newest, set(recipes))
 
         try:
             return together(model.group, find)
@@ -164,10 +173,11 @@ class Worker:
             trainer.configure(before)
             raise
 
-    def _current_feed(self, model: Model) -> tuple[Feed, object]:
+    def _current_feed(
+        self, model: Model, views: dict[str, spaces.RemoteTensor], recipes: Mapping[str, str]
+    ) -> tuple[Feed, object]:
         """It gives the same feed for as long as the same tensors are published."""
         reader, prefix = self.trainer.reader(), self.trainer.settings.prefix
-        views, recipes = self.trainer.published(), recipe_names(reader, prefix)
         views.pop(ADAPTER_CONFIG, None)
         tensors = [(name, view.shape, view.dtype) for name, view in looked_up(views).items()]
         form = prefix, tensors, sorted(recipes)
@@ -217,15 +227,27 @@ class Worker:
         filling: Filling,
         base: spaces.PullReport | None,
     ) -> tuple[int, Proof]:
-        feed, form, options, _ = reached
+        feed, form, options, *_ = reached
         reader = self.trainer.reader()
         with torch.no_grad():
             filled = filling.run(model, reader, base, options)
         self._last_pull = filled.report
         # The version that has arrived may be later than the one whose heads were checked.
         feed.check_heads(reader)
+        if reached.recipes:
+            reader.names()
+            recipes, first = find_recipes(reader, self.trainer.settings.prefix)
+            if recipes.keys() != reached.recipes and 0 < first <= filled.report.version:
+                raise _other_adapter(filled.report.version)
         # A quantized model has parameters that no checkpoint holds.
         is_quantized = model.quantizes or setting(model.config, "quantization_config")
         if filled.loaded is not None and not is_quantized:
             filling.check_complete(model, ties, filled.loaded)
         return filled.report.version, Proof.of_update(model, filling, filled, form)
+
+
+def _other_adapter(version: int) -> spaces.SpacesError:
+    return spaces.VersionConflictError(
+        "The trainer has merged, unmerged, scaled or switched its adapter, so the settings of "
+        f"version {version} are not at hand. Update to the newest version."
+    )
