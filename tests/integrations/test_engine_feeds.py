@@ -31,6 +31,17 @@ def assert_refused(engine, error, message, *args, **options):
     assert engine.version == before[1] and not engine.is_paused
 
 
+@pytest.mark.parametrize("how", ["too few", "too many"])
+def test_names_may_be_off_by_the_base_models_prefix(space, tmp_path, how):
+    kind = models.CASES["tied"][0]
+    models.save_pretrained(models.base(kind), tmp_path / "base")
+    model = models.base(kind, seed=1)
+    space.snapshot(*([model.base_model] if how == "too few" else [model, "model."]))
+    with toy(tmp_path / "base") as engine:
+        assert update(engine, space.address) == verify(engine)
+        models.assert_same(engine.weights, files_of(model, tmp_path / "trained"))
+
+
 SLOW = ("patterns", "biases", "embeddings", "copies", "tokens", "transposed", "experts")
 
 

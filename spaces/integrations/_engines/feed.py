@@ -153,6 +153,7 @@ def plain_feed(views: Views, model: Model) -> Feed:
     """Give a state dict the names of the model's files. It raises if the engine cannot load it."""
     blank, views = skeleton(model.config, len(views)), dict(views)
     if blank is not None:
+        views = _with_base_prefix(views, blank)
         needed = model.parameters_for(blank.state_dict())
         kept = {key for key, parameter in needed.items() if model.is_kept(parameter)}
         required = needed.keys() - kept
@@ -166,6 +167,17 @@ def plain_feed(views: Views, model: Model) -> Feed:
         views = file_views(views, blank, kept)
     heads = {name: views.pop(name) for name in tied_heads(views, model.config)}
     return Feed(views, heads)
+
+
+def _with_base_prefix(views: Views, blank: Any) -> dict[str, spaces.RemoteTensor]:
+    """`from_pretrained` takes names with one "model." too many or too few, and engines do not."""
+    stem, own = f"{blank.base_model_prefix}.", blank.state_dict().keys()
+    longer = {stem + name: view for name, view in views.items()}
+    shorter = {name.removeprefix(stem): view for name, view in views.items()}
+    for renamed in (longer, shorter):
+        if len(renamed) == len(views) and renamed.keys() <= own and not views.keys() <= own:
+            return renamed
+    return dict(views)
 
 
 def _check_names(views: Views, blank: Any, model: Model) -> None:

@@ -48,9 +48,10 @@ def read_recipe(reader: spaces.Reader, names: list[str]) -> Recipe:
     parts = [parse_json(text, what, spaces.ProtocolError) for text in texts]
     for part in parts:
         if "refusal" in part:
+            ours = "" if "cannot be merged" in part["refusal"] else 'lora="merge" or from '
             raise spaces.LayoutError(
-                f'{part["refusal"]} Publish merged weights instead, from lora="merge" or from '
-                "PEFT's merge_and_unload on a copy."
+                f"{part['refusal']} Publish merged weights instead, from {ours}PEFT's "
+                "merge_and_unload on a copy."
             )
     tensors = {
         name: Ingredients(key, is_trained, dtype, [Update(*fields) for fields in updates])
