@@ -58,7 +58,7 @@ test-framework-sglang bench-sglang: .venv-vllm/ready
 sweep: .venv/test
 	HF_HUB_OFFLINE=1 $(BIN)/python -m tests.architectures.sweep
 
-test-vllm: .venv-vllm/ready
+test-vllm: .venv-vllm/ready .venv/frameworks/sglang/ready
 	.venv-vllm/bin/python -m pytest --numprocesses 2 --dist loadfile tests/vllm/test_*.py
 
 simgpu: .venv/cuda-headers
