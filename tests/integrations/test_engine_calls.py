@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import spaces
 from spaces.integrations._engines import command
+from spaces.integrations._engines.messages import request
 from tests.integrations.test_engine_feeds import assert_refused, files_of, moved
 from tests.integrations.toy_engine import calls, follow, toy, update, verify
 from tests.lora import models
@@ -188,3 +189,32 @@ def test_engines_relay_deltas_to_each_other(space, tmp_path, monkeypatch):
                 assert update(engine, space.address, delta=True, relay=True) == version
                 models.assert_same(engine.weights, weights)
             assert space.metrics()["bytes_served"] <= most * weights["weight"].nbytes
+
+
+def write_twice(me, folder, address):
+    import torch.distributed as dist
+
+    def fail(*_):
+        raise spaces.PeerUnavailableError("It is cut off.")
+
+    outcomes, asked = [], request("write", {"address": address, "timeout": 20})
+    with toy(folder, group=dist.group.WORLD) as engine:
+        if dist.get_rank():
+            engine.worker.trainer.delta_base = fail
+        for _ in range(2):
+            engine.worker.write(engine, asked)
+            outcomes.append((str(engine.worker.failure), engine.worker.version))
+            vars(engine.worker.trainer).pop("delta_base", None)
+    return outcomes
+
+
+@pytest.mark.slow
+def test_no_worker_waits_for_one_that_has_failed_before_its_read(lab, tmp_path, monkeypatch):
+    monkeypatch.setenv("SPACES_TOKEN", "token")
+    save_file({"weight": torch.zeros(2)}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"model_type": "unknown to transformers"}')
+    workers = lab.group(2)
+    with spaces.Spaces() as space:
+        space.snapshot({"weight": torch.ones(2)}, version=4)
+        found = workers.run(write_twice, tmp_path, space.address)
+    assert found == [[("On worker 1: It is cut off.", None), ("None", 4)]] * 2
