@@ -44,6 +44,18 @@ def test_what_the_loader_would_trip_over_is_refused_first(space, folder):
         models.assert_same(engine.weights, weights | {NORM: torch.full_like(weights[NORM], 7)})
 
 
+def test_a_part_of_a_fused_parameter_is_missed_in_a_model_that_transformers_lacks(space, folder):
+    weights, key = models.base("llama", 1).state_dict(), "model.layers.1.self_attn.k_proj.weight"
+    space.snapshot(weights)
+    with toy(folder, config='{"model_type": "unheard_of"}') as engine:
+        fused = {key.replace("k_proj", "qkv_proj"): torch.zeros(1)}
+        parts = [key.replace("k_proj", part) for part in ("q_proj", "k_proj", "v_proj")]
+        engine.parameters = lambda: (
+            {n: t for n, t in engine.weights.items() if n not in parts} | fused
+        )
+        assert_refused(engine, spaces.TensorNotFoundError, key, space.address, exclude=[key])
+
+
 @pytest.mark.parametrize("was_paused", [False, True])
 def test_only_our_own_pause_is_resumed(space, folder, monkeypatch, was_paused):
     def fail(error):

@@ -1,9 +1,9 @@
-"""The engine's own weight files, as the base model for a trainer's adapter."""
+"""The engine's own weight files, as the base model for an adapter and as a list of names."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +19,7 @@ from spaces.integrations._engines.recipes import Recipe
 from spaces.pulling.saved import OpenCheckpoint, source_of_checkpoint
 from spaces.sources.quantized.source import dequantized
 from spaces_client.plan.views import View
+from spaces_core.wording import abbreviate
 
 # By how much of their largest value two copies of some weights may differ: twice the rounding of
 # bf16, and of fp8.
@@ -39,6 +40,24 @@ def open_files(model: Model) -> Views:
     stored = source_of_checkpoint(spaces.open_checkpoint(folder))
     saved = OpenCheckpoint(dequantized(stored, "float32"))
     return {name: saved.get_tensor(name) for name in saved.names()}
+
+
+def check_parts(names: Collection[str], model: Model) -> None:
+    """Raise if the names fill only a part of a parameter that the engine has fused.
+
+    The engine's loader would report that parameter as loaded. Only the files can tell which parts
+    there are, since some layers have no `k_proj` or `v_proj` of their own.
+    """
+    try:
+        stored = model.parameters_for(open_files(model))
+    except spaces.SpacesError:
+        return
+    given = model.parameters_for(names)
+    fused = {parameter for name, parameter in given.items() if model.renamed(name) != parameter}
+    if missing := [name for name in stored if stored[name] in fused and name not in given]:
+        raise spaces.TensorNotFoundError(
+            f"The space has no weights for {abbreviate(missing)}. Check `prefix` and `exclude`."
+        )
 
 
 def check_base(files: Views, layouts: Mapping[str, View], recipe: Recipe, model: Model) -> None:

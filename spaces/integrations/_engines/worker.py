@@ -16,8 +16,9 @@ import torch
 import spaces
 from spaces.adapters.peft import ADAPTER_CONFIG
 from spaces.integrations._engines.adapters import adapted_feed
+from spaces.integrations._engines.base_files import check_parts
 from spaces.integrations._engines.connection import TrainerConnection
-from spaces.integrations._engines.feed import Feed, looked_up, plain_feed
+from spaces.integrations._engines.feed import Feed, looked_up, plain_feed, skeleton
 from spaces.integrations._engines.filling import Filling
 from spaces.integrations._engines.fp8 import quantized
 from spaces.integrations._engines.heads import setting
@@ -187,6 +188,8 @@ class Worker:
                 feed = adapted_feed(views, recipe, model, prefix)
             else:
                 feed = plain_feed(views, model)
+            if skeleton(model.config, len(views)) is None:
+                check_parts(feed.specs, model)
             self._feed = reader, form, quantized(feed, model)
         feed = self._feed[2]
         feed.refresh(reader)
