@@ -102,6 +102,7 @@ def test_a_flood_of_locality_queries_gets_few_threads(lab):
     start = client.method("GetLocality").future
     calls = [start(request, metadata=client.metadata) for _ in range(100)]
     client.manifest()
-    assert holder.run(lambda me: threading.active_count()) < 40
+    # Sixteen queries run at a time, on two threads each. All of them at once would take 200.
+    assert holder.run(lambda me: threading.active_count()) < 70
     silent.thaw()
     assert all(call.result().shares[0] == 1 for call in calls)
