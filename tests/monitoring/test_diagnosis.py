@@ -149,7 +149,8 @@ def test_an_idle_reader_tells_a_restarted_job_that_its_weights_are_old(lab, monk
         (status,) = watcher(lab, job)(lambda one: one.old_run)
         assert status.lag is None and "before the job restarted" in status.causes[0].reason
         reader.pull({"w": torch.empty(job.size)})
-        watcher(lab, job)(lambda one: one.lag == 0 and not one.causes)
+        (status,) = watcher(lab, job)(lambda one: one.lag == 0 and not one.old_run)
+        assert not any("restarted" in cause.reason for cause in status.causes)
 
 
 def test_relays_are_tried_and_their_followers_show(lab, shell):

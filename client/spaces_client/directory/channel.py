@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import grpc
@@ -71,6 +73,13 @@ class RankChannel:
             return reply.FromString(data)
         except (grpc.RpcError, DecodeError, ValueError) as error:
             raise translate(error) from None
+
+    def call_briefly(self, method: str, request: Any, timeout: float) -> Any:
+        """`call`, on a connection that ends with the call. A rank has room for only so many."""
+        brief = copy.copy(self)
+        brief._lock, brief._channel = threading.Lock(), None  # noqa: SLF001
+        with closing(brief):
+            return brief.call(method, request, timeout)
 
     def send(self, method: str, request: Any, timeout: float, done: Callable[[Any], None]) -> None:
         """Start a call. `done` gets the reply or a SpacesError, on any thread.

@@ -17,7 +17,7 @@ from spaces_client.directory.bootstrap import BootstrapAddress
 from spaces_client.directory.channel import RankChannel
 from spaces_client.directory.directory import Directory
 from spaces_client.directory.peer import Peer
-from spaces_client.read.activity import Activity, Totals
+from spaces_client.read.activity import ELSEWHERE, Activity, Totals
 from spaces_client.routes.base import Route
 from spaces_client.routes.relay.node import RelayNode
 from spaces_client.routes.router import Router
@@ -97,12 +97,17 @@ class Reports:
         if totals.reads > self._marks[1].reads:
             self._marks = self._marks[1], totals
         shown = totals._replace(seconds=Counter()), self.activity.phase
-        if shown != self._shown or now >= self._due:
+        has_news = shown != self._shown
+        if has_news or now >= self._due:
             self._shown, self._due = shown, now + REPORT_SECONDS
-            self._deliver(self._report(totals))
+            is_idle = not has_news and self.activity.phase == ELSEWHERE
+            self._deliver(self._report(totals), is_idle=is_idle)
 
-    def _deliver(self, report: pb.ReaderReport) -> None:
-        """Readers choose their ranks at random, which spreads the load."""
+    def _deliver(self, report: pb.ReaderReport, *, is_idle: bool) -> None:
+        """Readers choose their ranks at random, which spreads the load.
+
+        An idle reader must not use up one of the rank's connections just for its reports.
+        """
         me, peers = self._directory.me, self._directory.peers
         if me is not None and me.own is not None:
             return me.own.usage.take_report(report)
@@ -111,7 +116,7 @@ class Reports:
         for channel in (answering[self._id % len(answering)].channel, self._bootstrap):
             if channel is None or self._closed:
                 break
-            if _call(channel, pb.MetricsRequest(report=report)):
+            if _call(channel, pb.MetricsRequest(report=report), briefly=is_idle):
                 self._taker = channel
                 break
         return None
@@ -147,9 +152,10 @@ class Reports:
         return report
 
 
-def _call(channel: RankChannel, request: pb.MetricsRequest) -> bool:
+def _call(channel: RankChannel, request: pb.MetricsRequest, *, briefly: bool = False) -> bool:
+    call = channel.call_briefly if briefly else channel.call
     with suppress(SpacesError):
-        channel.call("GetMetrics", request, _CALL_SECONDS)
+        call("GetMetrics", request, _CALL_SECONDS)
         return True
     return False
 

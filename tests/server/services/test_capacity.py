@@ -1,5 +1,6 @@
 """Readers never use up the descriptors or the threads of the job that they read."""
 
+import os
 import resource
 import threading
 from contextlib import ExitStack
@@ -12,6 +13,7 @@ from spaces_core.faults import inject
 from spaces_protos import spaces_pb2 as pb
 from spaces_server.services import capacity
 from spaces_server.services.grpc import server as grpc_server
+from tests.events import eventually
 from tests.ports import RawClient, send, status
 from tests.ranks import Job
 
@@ -82,7 +84,7 @@ def test_a_rank_that_can_start_no_thread_says_so_and_serves_over_grpc(lab):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("descriptors", "count", "size"), [(1024, 251, 1 << 21), (128, 150, 2)])
+@pytest.mark.parametrize(("descriptors", "count", "size"), [(1024, 251, 1 << 21), (192, 200, 2)])
 def test_the_trainer_can_open_files_among_idle_readers(lab, descriptors, count, size):
     holder, address, _ = holder_with(lab, descriptors, size, idle_ms=1000)
     readers = []
@@ -91,6 +93,19 @@ def test_the_trainer_can_open_files_among_idle_readers(lab, descriptors, count, 
         pull(readers[-1], size)
         holder.run(open_files, descriptors // 16)
     assert all(pull(reader, size) == {"stream"} and reader.names() for reader in readers[:20])
+
+
+def test_an_idle_readers_reports_keep_no_connection(lab, monkeypatch):
+    def count_descriptors(me):
+        return len(os.listdir("/proc/self/fd"))
+
+    monkeypatch.setattr("spaces_client.read.reports._PERIOD_SECONDS", 0.05)
+    monkeypatch.setattr("spaces_client.read.reports.REPORT_SECONDS", 0.1)
+    holder, address, _ = holder_with(lab, 1024, idle_ms=1000)
+    before = holder.run(count_descriptors)
+    for _ in range(8):
+        pull(lab.keep(spaces.connect(address, routes=["grpc"])))
+    assert eventually(lambda: holder.run(count_descriptors) < before + 4)
 
 
 def test_a_flood_of_locality_queries_gets_few_threads(lab):
