@@ -149,7 +149,8 @@ def test_last_is_found_in_a_bucket_and_old_steps_are_deleted(lab, tmp_path, monk
             return fit(me, 0, 1, free_port(), folder, steps, "last")
 
         straight, first = fit_to(tmp_path, 5), fit_to(url, 2)
-        assert fit_to(tmp_path, 5)[0] == [5]
+        # The last save of that run was at step 4.
+        assert fit_to(tmp_path, 5)[0] == [4, 5]
         # This one is newer, but a crash has left it without its index.
         (locate(url) / "last-v7.ckpt" / "__0_0.distcp").replace(b"half")
         return straight, first, fit_to(url, 4), fit_to(url, 5)
