@@ -147,7 +147,8 @@ def test_one_engine_takes_deltas_and_one_of_fp8_takes_bf16(folders, from_files, 
     earlier = {name: tensor.clone() for name, tensor in weights.items()}
     for tensor in earlier.values():
         tensor.view(-1)[::50] += 1
-    with spaces.Spaces() as space, offline(tmp_path, **COMMON, **BACKEND) as llm:
+    # On the other routes, a reader copies by itself and reports its bytes a moment later.
+    with spaces.Spaces(routes=["stream"]) as space, offline(tmp_path, **COMMON, **BACKEND) as llm:
         of_files = trainer.state_of(llm)
         with pytest.raises(spaces.SpacesError, match="true or false"):
             update(first, space.address, delta="yes")
