@@ -17,10 +17,12 @@ _ROW = re.compile(
 
 
 def aimed_rows() -> list[tuple[str, Ratio, float]]:
-    """The label, ratio and target of each row that has a target."""
+    """The label, ratio and target of each row of the main table that has a target."""
+    page = PAGE.read_text(encoding="utf-8")
+    section = page.partition("\n## The main table\n")[2].partition("\n## ")[0]
     return [
         (f"{work}\nagainst {baseline}".replace("`", ""), Ratio(*map(float, ratio)), float(target))
-        for work, baseline, *ratio, target in _ROW.findall(PAGE.read_text(encoding="utf-8"))
+        for work, baseline, *ratio, target in _ROW.findall(section)
     ]
 
 
