@@ -81,7 +81,7 @@ class _Span(NamedTuple):
     # The extent's CRC up to `start`, and its CRC up to `stop`.
     crcs: tuple[int, int] | None
     slabs: list[_ByteRange]
-    # If the span is a whole record, then `start` and `stop` include this, and `crcs` do not.
+    # Set if the span is a whole record. `start` and `stop` include the frame, and `crcs` do not.
     frame: Frame | None = None
 
 

@@ -75,7 +75,7 @@ class RankChannel:
             raise translate(error) from None
 
     def call_briefly(self, method: str, request: Any, timeout: float) -> Any:
-        """`call`, on a connection that ends with the call. A rank has room for only so many."""
+        """Like `call`, but it closes its connection, since a rank accepts a limited number."""
         brief = copy.copy(self)
         brief._lock, brief._channel = threading.Lock(), None  # noqa: SLF001
         with closing(brief):

@@ -110,7 +110,8 @@ def _merged(listings: list[Listing]) -> Listing:
         for chunk, place in more.places.items():
             if chunk not in places:
                 places[chunk] = place._replace(check=None)
-                merged.files[place.file] = more.files[place.file]
+                end = place.offset + place.length
+                merged.files[place.file] = max(merged.files.get(place.file, 0), end)
     return merged
 
 
