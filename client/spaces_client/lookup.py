@@ -10,6 +10,7 @@ from spaces_client.directory.endings import Endings
 from spaces_client.directory.locator import Locator
 from spaces_client.directory.peer import Peer
 from spaces_client.directory.records import source_key, versions
+from spaces_client.directory.selection import Selection
 
 __all__ = [
     "RETRY_SECONDS",
@@ -19,6 +20,7 @@ __all__ = [
     "Endings",
     "Locator",
     "Peer",
+    "Selection",
     "holes_in",
     "is_live",
     "replicas_of",

@@ -85,18 +85,19 @@ class KeptBinding:
         return is_untied or self._has_new_source(catalog)
 
     def _has_new_source(self, catalog: Catalog) -> bool:
-        names = catalog.known_names() if self.naming.initial else ()
-        is_new = (name.startswith(self._prefix) and name not in self.naming.seen for name in names)
-        return any(is_new) or any(map(catalog.find, self.naming.absent))
+        names = catalog.known_names(self._prefix) if self.naming.initial else ()
+        has_new_name = not self.naming.seen.issuperset(names)
+        return has_new_name or any(map(catalog.find, self.naming.absent))
 
     def unused(self, catalog: Catalog) -> list[str]:
         """The source's names under the prefix that the target does not ask for."""
         (seen, names), layout = self._unused, catalog.layout
         if seen != layout:
             origins = self.naming.origins.values()
-            others = set(catalog.known_names()).difference(o for o in origins if type(o) is str)
+            others = set(catalog.known_names(self._prefix))
+            others.difference_update(o for o in origins if type(o) is str)
             others.difference_update(*(names_in(o) for o in origins if type(o) is not str))
-            names = sorted(name for name in others if name.startswith(self._prefix))
+            names = sorted(others)
             self._unused = layout, names
         return list(names)
 

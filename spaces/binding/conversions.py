@@ -102,7 +102,7 @@ def find_mapped(
     initial: list[str] = []
     for prefix, keys in by_prefix.items():
         if source.is_pretrained or not all(catalog.find(str(mapped[k])) for k in keys):
-            names = under_prefix(catalog.known_names(), prefix)
+            names = under_prefix(catalog.known_names(prefix), prefix)
             origins = {stem + key: name for key, name in names.items()}
             initial += {*keys} & {*find_module(module, stem, entries, origins, source, catalog)}
             found |= {key: origins[key] for key in keys if key in origins}

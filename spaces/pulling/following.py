@@ -11,14 +11,15 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Generator
 from dataclasses import replace
+from functools import partial
 from math import inf
 from types import TracebackType
 
 from spaces.group.agreement import Agreement, GroupSpec, in_group
 from spaces.pulling.report import PullReport
-from spaces.pulling.standing import Selection, Standing
+from spaces.pulling.standing import Standing
 from spaces_client.client import WAITING, Client, Outcome
-from spaces_client.lookup import Endings
+from spaces_client.lookup import Endings, Selection
 from spaces_core import errors
 from spaces_core.arguments import expect, integer
 from spaces_core.faults import fault_point
@@ -42,7 +43,9 @@ class Follower:
         client.lifetime.check()
         self._client, self._prefix, self._every = client, prefix, every
         self._timeout = client.timeout if timeout is None else check_timeout(timeout)
-        self._selection = Selection(client.directory, lambda name: name.startswith(prefix))
+        self._selection = Selection(client.directory, partial(client.directory.known_names, prefix))
+        # The names that `_select` has put in place of all those under the prefix.
+        self._selected: Collection[str] = ()
         self.run_id = client.directory.roster.id
         # The highest version that the caller has of each run.
         self._taken: dict[str, int] = {}
@@ -137,8 +140,9 @@ class Follower:
 
     def _select(self, names: Collection[str]) -> None:
         """Other tensors under the prefix may have other versions, or other holders."""
-        if names:
-            self._selection = Selection(self._client.directory, names.__contains__)
+        if names and names != self._selected:
+            self._selection = Selection(self._client.directory, lambda: names)
+            self._selected = names
 
     def _agree_on_next(self, group: Agreement | None) -> Outcome | None:
         """Wait for a version or the end. All members of a group go on, or all end or raise."""

@@ -300,12 +300,8 @@ def views_to_pin(
     catalog = source.catalog(op)
     advice = "If the other ranks hold all that you need, pass `views`."
     catalog.check_no_name_is_hidden(prefix, advice)
-
-    def names() -> list[str]:
-        return sorted(name for name in catalog.names() if name.startswith(prefix))
-
-    catalog.await_names(lambda: [] if names() else [prefix + "*"], op)
-    infos = catalog.describe(names(), op)
+    catalog.await_names(lambda: [] if catalog.names(prefix) else [prefix + "*"], op)
+    infos = catalog.describe(sorted(catalog.names(prefix)), op)
     return {info.name.removeprefix(prefix): View.whole(info) for info in infos}
 
 

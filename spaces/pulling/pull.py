@@ -159,11 +159,11 @@ class Pull:
 
     def _names_under(self, stems: tuple[str, ...], catalog: Catalog) -> list[str]:
         """Ask the ranks for their names. Only a target that is empty altogether waits for one."""
-        source, op = self._source, self._op
+        source, op, prefix = self._source, self._op, self._target.known.spec.prefix
 
         def names() -> list[str]:
             # A name whose holder is silent makes the pull fail, and is not left out unnoticed.
-            known = dict.fromkeys([*catalog.names(), *sorted(catalog.known_names())])
+            known = dict.fromkeys([*catalog.names(prefix), *catalog.known_names(prefix)])
             return [name for name in known if name.startswith(stems)]
 
         if "" in self._target.empty_dicts:

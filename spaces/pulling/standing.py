@@ -2,40 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from math import inf
 
-from spaces_client.lookup import Directory, Endings, Peer, holes_in
-
-
-class Selection:
-    """The names that a follower takes, and which ranks hold all of them between themselves."""
-
-    def __init__(self, directory: Directory, includes: Callable[[str], bool]) -> None:
-        self._directory, self.includes = directory, includes
-        # The answers of `is_whole`, and the directory's layout for which they hold.
-        self._known: dict[frozenset[int], bool] = {}
-        self._layout = -1
-
-    def highest(self, versions: Mapping[Peer, float]) -> float | None:
-        """The highest version that the holders of all parts have reached. Replicas may lag."""
-        for version in sorted(set(versions.values()), reverse=True):
-            if self._is_whole(frozenset(p.rank for p, at in versions.items() if at >= version)):
-                return version
-        return None
-
-    def _is_whole(self, ranks: frozenset[int]) -> bool:
-        directory = self._directory
-        if self._layout != directory.layout:
-            self._known, self._layout = {}, directory.layout
-        if ranks not in self._known:
-            names = filter(self.includes, directory.known_names())
-            self._known[ranks] = not any(
-                holes_in(shape, [[r.geometry.box for r in sharding.replicas if r.rank in ranks]])
-                for sharding in {directory.holders(name).sharding for name in names}
-                for shape, _ in sharding.claims
-            )
-        return self._known[ranks]
+from spaces_client.lookup import Directory, Endings, Selection
 
 
 class Standing:
@@ -53,8 +22,7 @@ class Standing:
         unheard = {p for p in finals if p.state.manifest_version < finals[p].manifest_version}
         silent = {peer for peer in peers if peer.last_error is not None}
         is_first_look = any(peer.answered < 0 for peer in others)
-        found = {peer: directory.newest_among(peer, selection.includes) for peer in peers}
-        newest = {peer: version for peer, version in found.items() if version is not None}
+        newest = selection.newest(peers)
         # A rank has gone before its last changes were fetched, so only its own version is known.
         newest |= {peer: finals[peer].version for peer in unheard & silent if peer in newest}
 

@@ -211,7 +211,7 @@ class PullTarget:
         """Look for the module's entries as a load would. The mapping has the last word."""
         assert self._module is not None
         spec, leaves = self.known.spec, self.known.local.leaves
-        seen = list(catalog.known_names())
+        seen = catalog.known_names(spec.prefix)
         found = conversions.under_prefix(seen, spec.prefix)
         absent = [name for name in direct.origins.values() if isinstance(name, str)]
         absent = [name for name in absent if not catalog.find(name)]

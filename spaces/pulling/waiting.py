@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from spaces.pulling.report import PullReport
 from spaces_client.client import Client, Outcome, VersionConstraint
-from spaces_client.lookup import Directory, holes_in
+from spaces_client.lookup import Selection
 from spaces_core.arguments import integer
 from spaces_core.errors import ArgumentError, SettingError
 from spaces_core.limits import check_version
@@ -44,26 +46,16 @@ def await_version(
     directory = client.directory
     first_look = op if op.timeout > _LOOK_SECONDS else client.begin(_LOOK_SECONDS)
     directory.refresh(directory.peers, first_look)
+    selection = Selection(directory, partial(directory.known_names, prefix))
     while True:
         events, peers, run_id = directory.event_count, directory.peers, directory.roster.id
         client.locator.raise_refusal()
-        found = (directory.newest_under(peer, prefix) for peer in peers if peer.last_error is None)
-        version = min((newest for newest in found if newest is not None), default=-1)
+        live = [peer for peer in peers if peer.last_error is None]
+        version = min(selection.newest(live).values(), default=-1)
         has_restarted = known_run not in (None, run_id)
         floor = wanted.after.get(run_id, 0) if has_restarted else wanted.floor_in(run_id)
-        if version >= floor and _is_whole(directory, prefix):
+        if version >= floor and selection.are_whole_on({peer.rank for peer in live}):
             return Outcome(version, run_id)
         has_news = directory.wait_for(lambda: directory.event_count != events, op, watching=peers)  # noqa: B023
         if not has_news or not op.remaining():
             return None
-
-
-def _is_whole(directory: Directory, prefix: str) -> bool:
-    """Whether the ranks that answer hold all of each tensor that they have named."""
-    live = {peer.rank for peer in directory.peers if peer.last_error is None}
-    names = (name for name in directory.names() if name.startswith(prefix))
-    return not any(
-        holes_in(shape, [[r.geometry.box for r in sharding.replicas if r.rank in live]])
-        for sharding in {directory.holders(name).sharding for name in names}
-        for shape, _ in sharding.claims
-    )

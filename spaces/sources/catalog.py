@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from operator import add, le
 
 from spaces.sources.paths import Path
@@ -46,12 +46,12 @@ class Catalog(ABC):
         return 0
 
     @abstractmethod
-    def names(self) -> list[str]:
-        """The names of all tensors and plain values that can be read now."""
+    def names(self, prefix: str = "") -> list[str]:
+        """The names under a prefix of all tensors and plain values that can be read now."""
 
-    def known_names(self) -> Collection[str]:
+    def known_names(self, prefix: str = "") -> list[str]:
         """`names`, and those that only a silent rank holds."""
-        return self.names()
+        return self.names(prefix)
 
     @abstractmethod
     def find(self, name: str) -> TensorInfo | None:
@@ -186,8 +186,8 @@ class CheckpointCatalog(Catalog):
                 )
         return sorted(passed + ahead)
 
-    def names(self) -> list[str]:
-        return list(self.infos)
+    def names(self, prefix: str = "") -> list[str]:
+        return [name for name in self.infos if name.startswith(prefix)]
 
     def find(self, name: str) -> TensorInfo | None:
         return self.infos.get(name)

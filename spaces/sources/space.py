@@ -275,8 +275,8 @@ class _PinnedCatalog(SpaceCatalog):
         super().__init__(client.directory, client.locator)
         self.pinned = pinned
 
-    def names(self) -> list[str]:
-        return sorted(self.pinned)
+    def names(self, prefix: str = "") -> list[str]:
+        return sorted(name for name in self.pinned if name.startswith(prefix))
 
     def await_names(self, missing: Callable[[], list[str]], op: Operation) -> None:
         self.refuse(missing())

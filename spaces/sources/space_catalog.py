@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from spaces.sources.catalog import Catalog
 from spaces_client.lookup import Coverage, Directory, Locator, Peer, is_live, source_key, versions
@@ -42,12 +42,12 @@ class SpaceCatalog(Catalog):
     def revision(self) -> int:
         return self.directory.revision
 
-    def names(self) -> list[str]:
-        names = self.directory.names()
+    def names(self, prefix: str = "") -> list[str]:
+        names = self.directory.names(prefix)
         return list(filter(self._replicas, names)) if self._silent else names
 
-    def known_names(self) -> Collection[str]:
-        return self.directory.known_names()
+    def known_names(self, prefix: str = "") -> list[str]:
+        return self.directory.known_names(prefix)
 
     def find(self, name: str) -> TensorInfo | None:
         for shape, dtype in self.directory.holders(name).sharding.claims:
@@ -92,14 +92,13 @@ class SpaceCatalog(Catalog):
         # A rank that has failed since the survey is left out of `names` too.
         peers = self.directory.peers
         silent = [peer for peer in peers if peer.rank in self._silent or peer.last_error]
-        listed = set(self.names()) if silent else set()
+        hidden: set[str] = set()
+        if silent and prefix is not None:
+            hidden = set(self.known_names(prefix)).difference(self.names(prefix))
 
         def may_hide(peer: Peer) -> bool:
             last_heard = self.directory.names_of(peer)
-            if prefix is None or not last_heard:
-                return True
-            public = self.directory.known_names().intersection(last_heard)
-            return any(name.startswith(prefix) for name in public - listed)
+            return prefix is None or not last_heard or not hidden.isdisjoint(last_heard)
 
         return [
             f"Rank {peer.rank} at {peer.channel.address} is silent: "

@@ -18,7 +18,7 @@ from spaces_core.documents import malformed
 from spaces_core.errors import LimitError, PeerUnavailableError, ProtocolError, SpacesError
 from spaces_core.faults import fault_point
 from spaces_core.geometry.arrays import Ints
-from spaces_core.limits import INTERNAL_PREFIX, STALL_SECONDS
+from spaces_core.limits import STALL_SECONDS
 from spaces_core.manifest import Manifest, Roster
 from spaces_core.net.credentials import Credentials
 from spaces_core.net.network import host_id
@@ -38,10 +38,6 @@ _CALL_SECONDS = 120.0
 # How often a rank that has failed is tried again while somebody waits.
 RETRY_SECONDS = 0.1
 _CHECK_SECONDS = 2.0
-
-
-def _public(names: Iterable[str]) -> set[str]:
-    return {name for name in names if not name.startswith(INTERNAL_PREFIX)}
 
 
 class Directory:
@@ -112,37 +108,24 @@ class Directory:
         with self._lock:
             return self._index.records(peer.rank, layout_ids) if self._is_enrolled(peer) else None
 
-    def names(self) -> list[str]:
-        """The public names of the ranks that answer, in order."""
+    def names(self, prefix: str = "") -> list[str]:
+        """The public names under a prefix that a rank which answers has, in order."""
         with self._lock:
-            live = [peer.rank for peer in self.peers if peer.last_error is None]
+            names = self._index.public_names(prefix)
+            live = {peer.rank for peer in self.peers if peer.last_error is None}
             if len(live) == len(self.peers):
-                return sorted(self.known_names())
-            return sorted(_public(set().union(*map(self._index.names, live))))
+                return names
+            return [n for n in names if not live.isdisjoint(self.holders(n).sharding.ranks)]
 
-    def known_names(self) -> set[str]:
-        """The public names of all ranks, as last heard."""
+    def known_names(self, prefix: str = "") -> list[str]:
+        """The public names under a prefix that any rank had when it last answered, in order."""
         with self._lock:
-            return _public(self._index.names())
+            return self._index.public_names(prefix)
 
     def names_of(self, peer: Peer) -> list[str]:
         """The names of one peer's pieces, including the library's internal names."""
         with self._lock:
             return self._index.names(peer.rank)
-
-    def newest_under(self, peer: Peer, prefix: str) -> int | None:
-        """The highest version among a peer's pieces whose names have this prefix, if it has any."""
-        return self.newest_among(peer, lambda name: name.startswith(prefix))
-
-    def newest_among(self, peer: Peer, includes: Callable[[str], bool]) -> int | None:
-        with self._lock:
-            pieces = self._index.pieces(peer.rank) if self._is_enrolled(peer) else ()
-            found = (
-                version if replica.geometry.frozen else peer.state.version
-                for name, replica, version in pieces
-                if includes(name) and not name.startswith(INTERNAL_PREFIX)
-            )
-            return max(found, default=None)
 
     def is_current(self) -> bool:
         """Whether every rank is seen to hold what it is known to hold. It makes no call.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -14,8 +15,8 @@ from numpy.typing import NDArray
 from spaces_client.plan.sharding import Holders, Replica, Sharding
 from spaces_core.documents import malformed
 from spaces_core.geometry.arrays import Ints, ints
-from spaces_core.limits import MAX_TENSORS, check_amount
-from spaces_core.manifest import FIELDS, FROZEN_VERSION, LAYOUT_ID, PIECE_ID, Manifest
+from spaces_core.limits import INTERNAL_PREFIX, MAX_TENSORS, check_amount
+from spaces_core.manifest import FIELDS, LAYOUT_ID, PIECE_ID, Manifest
 
 _NOWHERE = Sharding(())
 
@@ -80,6 +81,10 @@ class ManifestIndex:
         # For each name, its replicas and their layout ids.
         self._by_name: dict[str, tuple[list[Replica], array[int]]] = {}
         self.cached: dict[str, Holders] = {}
+        # The public names in order, or None if they have to be listed anew.
+        self._public: list[str] | None = None
+        # The public names that have come since that list was sorted.
+        self._unsorted: list[str] = []
         # Equal replicas or shardings are one object, so that the planner can compare identities.
         self._replica, self._sharding = lru_cache(4096)(Replica), lru_cache(128)(Sharding)
 
@@ -90,18 +95,21 @@ class ManifestIndex:
         sharding = self._sharding(tuple(replicas))
         return self.cached.setdefault(name, Holders(name, sharding, layout_ids.tobytes()))
 
-    def names(self, rank: int | None = None) -> list[str]:
-        """The names of all ranks, or those of one rank, which lists a name once for each piece."""
-        if rank is None:
-            return list(self._by_name)
+    def public_names(self, prefix: str) -> list[str]:
+        """The names of all ranks that have this prefix, in order and without the internal ones."""
+        if self._public is None:
+            names = [name for name in self._by_name if not name.startswith(INTERNAL_PREFIX)]
+            self._public, self._unsorted = sorted(names), []
+        elif self._unsorted:
+            self._public, self._unsorted = sorted(self._public + self._unsorted), []
+        start = bisect_left(self._public, prefix)
+        stop = bisect_right(self._public, prefix, start, key=lambda name: name[: len(prefix)])
+        return self._public[start:stop]
+
+    def names(self, rank: int) -> list[str]:
+        """The name of each of a rank's pieces."""
         known = self._ranks[rank]
         return list(compress(known.names, known.records[PIECE_ID].tolist()))
-
-    def pieces(self, rank: int) -> Iterable[tuple[str, Replica, int]]:
-        """The name, replica and frozen version of each of a rank's pieces."""
-        known = self._ranks[rank]
-        versions, ids = known.records[[FROZEN_VERSION, PIECE_ID]].tolist()
-        return compress(zip(known.names, known.replicas, versions), ids)
 
     def records(self, rank: int, layout_ids: Ints) -> Ints | None:
         """A rank's records for these layout ids, or None if any of them has been removed."""
@@ -159,6 +167,7 @@ class ManifestIndex:
     def forget(self, rank: int) -> None:
         """Drop all that is known of a rank, in whatever state it is."""
         self._ranks.pop(rank, None)
+        self._public = None
         self._by_name.clear()
         self.cached.clear()
         for known in self._ranks.values():
@@ -170,6 +179,8 @@ class ManifestIndex:
         for name, replica, layout_id in pieces:
             if (found := by_name.get(name)) is None:
                 by_name[name] = [replica], array("q", (layout_id,))
+                if self._public is not None and not name.startswith(INTERNAL_PREFIX):
+                    self._unsorted.append(name)
                 continue
             found[0].append(replica)
             found[1].append(layout_id)
@@ -187,5 +198,7 @@ class ManifestIndex:
             del replicas[at], layout_ids[at]
             if not replicas:
                 del self._by_name[name]
+                if not name.startswith(INTERNAL_PREFIX):
+                    self._public = None
         known.remove(columns)
         return len(columns) > 0
