@@ -6,7 +6,8 @@ into rows, and a reshape that would need too many of those cannot be a view.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import islice
 from math import prod
 
@@ -15,6 +16,7 @@ from spaces_core.arguments import integer
 from spaces_core.errors import IndexingError, LayoutError
 from spaces_core.geometry.boxes import Shape, replaced
 from spaces_core.limits import MAX_DIMS, check_shape
+from spaces_core.manifest import TensorInfo
 
 MAX_PARTS = 1 << 14
 
@@ -23,6 +25,20 @@ def reshape(view: View, sizes: Sequence[int]) -> View:
     shape = resolve(sizes, view.numel)
     if not view.numel:
         return View(shape, view.dtype, ())
+    infos = dict.fromkeys(part.info for part in view.parts)
+    stand_ins = {info: info._replace(name=str(number)) for number, info in enumerate(infos)}
+    reshaped = _reshaped(_renamed(view, stand_ins), shape)
+    return _renamed(reshaped, dict(zip(stand_ins.values(), infos)))
+
+
+def _renamed(view: View, infos: Mapping[TensorInfo, TensorInfo]) -> View:
+    parts = [ViewPart(infos[info], spans, origin) for info, spans, origin in view.parts]
+    return View(view.shape, view.dtype, tuple(parts))
+
+
+@lru_cache(32)
+def _reshaped(view: View, shape: Shape) -> View:
+    """The view's tensors have numbers for names, so that all layers of a model share a result."""
     wanted, before = [size for size in shape if size != 1], view.shape
     view = view.arrange([axis for axis, size in enumerate(view.shape) if size != 1])
     try:

@@ -118,3 +118,17 @@ def test_a_damaged_handle_is_refused(space):
     for handle in damaged:
         with pytest.raises(SpacesError, match="not a whole handle"):
             space.from_handle(handle)
+
+
+def test_layers_that_are_reshaped_alike_keep_their_own_values(ends):
+    space, _ = ends
+
+    def rotary(library, query, key):
+        return library.cat([query, key, query]).reshape(6, 2, 2, 3).transpose(1, 2).reshape(24, 3)
+
+    for layer in range(3):
+        tensors = {name: arange(8, 3) + 100 * (2 * layer + at) for at, name in zip((0, 1), _names)}
+        for name, tensor in tensors.items():
+            space.register(name, tensor)
+        view = rotary(spaces, *map(space.get_tensor, tensors))
+        assert same_bits(view.local_copy(), rotary(torch, *tensors.values()))
