@@ -15,6 +15,7 @@ from benchmarks import (
     cold,
     collectives,
     cost,
+    crowded,
     cuda,
     experts,
     fleet,
@@ -66,6 +67,7 @@ GROUPS: dict[str, Callable[[bool], list[Row]]] = {
 }
 REPORTS: dict[str, Callable[[bool], Table | str]] = {
     "growth": growth.growth,
+    "crowded": _as_table(crowded.beside_other_tensors),
     "fsdp1": large_save.on_one_host,
     "hosts": large_save.on_many_hosts,
     "zero": _as_table(zero.saves),
