@@ -6,7 +6,6 @@ import io
 from collections.abc import Collection, Sequence
 from typing import IO, Any
 
-import torch
 from torch import nn
 
 
@@ -20,12 +19,6 @@ def decoding(data: bytes, descriptors: Sequence[str]) -> IO[bytes]:
     for extension in ExtensionRegistry().from_descriptor_list(descriptors):
         stream = extension.transform_from(stream)
     return stream
-
-
-def storage_class(dtype: torch.dtype) -> str | None:
-    """The storage class by which `torch.save` records a dtype. Newer dtypes have none."""
-    name: str | None = torch.storage._dtype_to_storage_type_map().get(dtype)
-    return name
 
 
 def computes_state(module: nn.Module, prefix: str, known: Collection[str]) -> bool:

@@ -23,9 +23,10 @@ from spaces.group.default_group import group_of
 from spaces.pulling.saved import OpenCheckpoint, source_of_checkpoint
 from spaces.reader import Reader, loading_from, source_of_reader
 from spaces.sources.checkpoint import CheckpointSource
-from spaces.sources.opening import despite_saves, open_once
+from spaces.sources.opening import open_once
 from spaces.sources.pickles.trust import Trust
 from spaces.sources.source import Source
+from spaces.sources.stored.opening import despite_saves
 from spaces.storage.base import Location
 from spaces.storage.locations import locate
 from spaces_client.client import Meter

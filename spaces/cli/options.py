@@ -29,6 +29,7 @@ from spaces_core.threads.operation import Lifetime, Operation, check_timeout
 if TYPE_CHECKING:
     from spaces.sources.checkpoint import CheckpointSource
     from spaces.sources.source import Source
+    from spaces.sources.stored.base import StoredCheckpoint
     from spaces_client.client import Client
 
 _WAIT = 3.0
@@ -101,6 +102,14 @@ def open_checkpoint(path: str) -> closing[CheckpointSource]:
     from spaces.storage.locations import locate
 
     return closing(open_files(locate(path)))
+
+
+def open_to_inspect(path: str) -> closing[StoredCheckpoint]:
+    """`open_checkpoint` for listing and verifying. This does not import torch."""
+    from spaces.sources.stored.opening import open_stored
+    from spaces.storage.locations import locate
+
+    return closing(open_stored(locate(path)))
 
 
 def take_address(
@@ -205,9 +214,9 @@ class ConnectOptions:
             time.sleep(RETRY_SECONDS)
 
     def catalog(self, address: str | None) -> SpaceCatalog | CheckpointCatalog:
-        """What a space or a checkpoint holds right now. For a space, it does not import torch."""
+        """What a space or a checkpoint holds right now. This does not import torch."""
         if names_checkpoint(address):
-            with open_checkpoint(address) as source:
+            with open_to_inspect(address) as source:
                 return source.catalog()
         with self.directory(address) as directory:
             return self.survey(directory)

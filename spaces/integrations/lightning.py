@@ -16,9 +16,9 @@ import spaces
 from spaces.integrations import _require
 from spaces.integrations._publishing import Publishing
 from spaces.sources.dcp.metadata import NAME as INDEX_FILE
-from spaces.sources.dcp.reader import MAX_VALUE_BYTES
 from spaces.sources.pickles.archive import load_archive
 from spaces.sources.pickles.trust import Trust
+from spaces.sources.stored.dcp import MAX_VALUE_BYTES
 from spaces.storage.base import unreadable
 from spaces.storage.locations import locate
 

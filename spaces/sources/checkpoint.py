@@ -7,7 +7,6 @@ import threading
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -16,13 +15,12 @@ import torch
 from spaces.adapters.conversions import windows
 from spaces.adapters.huggingface import CONFIG
 from spaces.adapters.scales import is_coded
-from spaces.sources.catalog import CheckpointCatalog, box_around
-from spaces.sources.dcp.metadata import NAME
+from spaces.sources.catalog import box_around
 from spaces.sources.pickles.trust import Trust
 from spaces.sources.quantized.schemes import Quantization, find_quantization
-from spaces.sources.ranges import RangeReader
 from spaces.sources.source import ConfigFiles, Source
-from spaces.storage.base import Location, replaced
+from spaces.sources.stored.base import StoredCheckpoint
+from spaces.storage.base import Location
 from spaces_client.client import (
     ANY,
     Batch,
@@ -64,33 +62,13 @@ class _OpenLifetime(Lifetime):
             )
 
 
-class CheckpointSource(Readable, Source):
-    """It gives the checkpoint that was there when it was opened, or raises. Close it after use.
-
-    Opening raises `CheckpointError` for a missing or short file. `trust` says which classes
-    the plain values may have.
-    """
-
-    # Whether this library has written the files, with checksums that cover every byte.
-    _has_checksums = False
+class CheckpointSource(StoredCheckpoint, Readable, Source):
+    """Reads a checkpoint into tensors. `trust` says which classes the plain values may have."""
 
     def __init__(self, path: Location) -> None:
-        super().__init__(_OpenLifetime(), math.inf)
-        self.readable = self
-        self.path, self.trust = path, Trust()
-        self._bytes_read, self._counting = 0, threading.Lock()
-        self._files, stamp = path.open_files(), stamp_of(path)
-        try:
-            self._catalog = self._open()
-            if stamp_of(path) != stamp:
-                raise replaced(path)
-        except BaseException:
-            self.close()
-            raise
-
-    @abstractmethod
-    def _open(self) -> CheckpointCatalog:
-        """List the contents, and add every file to `_files`."""
+        Readable.__init__(self, _OpenLifetime(), math.inf)
+        self.readable, self.trust = self, Trust()
+        StoredCheckpoint.__init__(self, path)
 
     @abstractmethod
     def _read_chunks(self, reads: ChunkReads, progress: Progress | None) -> None: ...
@@ -98,15 +76,8 @@ class CheckpointSource(Readable, Source):
     def _read_values(self, buffers: Sequence[tuple[str, torch.Tensor]]) -> None:
         """Fill each buffer with the bytes of a plain value, in a format that has those."""
 
-    @abstractmethod
-    def verify(self, progress: Progress | None = None) -> bool:
-        """Read every byte, and raise for damage. Gives whether all bytes had a checksum."""
-
-    def __str__(self) -> str:
-        return str(self.path)
-
-    def catalog(self, op: Operation | None = None, *, fresh: bool = True) -> CheckpointCatalog:
-        return self._catalog
+    def _is_trusted(self) -> bool:
+        return self.trust.everything
 
     def config_files(self) -> ConfigFiles:
         return self._catalog.models
@@ -125,10 +96,6 @@ class CheckpointSource(Readable, Source):
         if not any(is_coded(shape, dtype) for _, shape, dtype in self._catalog.infos.values()):
             return Quantization({}, {})
         return find_quantization(self._catalog, self.model_configs())
-
-    @property
-    def bytes_read(self) -> int:
-        return self._bytes_read
 
     def with_infos(
         self, names: Iterable[str], op: Operation, action: Callable[[list[TensorInfo]], Result]
@@ -164,7 +131,7 @@ class CheckpointSource(Readable, Source):
     def close(self) -> None:
         self.lifetime.closed = True
         self.workers.close(2 * limits.STALL_SECONDS)
-        self._files.close()
+        super().close()
 
     def read_views(
         self, views: Sequence[View], tensors: Sequence[torch.Tensor], progress: Progress | None
@@ -203,15 +170,6 @@ class CheckpointSource(Readable, Source):
         self.read_views([view], [around], None)
         copy_all([(window, around[tuple(slice(None, None, span.step) for span in part.spans)])])
 
-    def _run(self, ranges: RangeReader, progress: Progress | None = None) -> None:
-        nbytes = ranges.run(self.path.threads, progress)
-        with self._counting:
-            self._bytes_read += nbytes
-        if not self._has_checksums:
-            # Other writers overwrite a file in place.
-            for file in ranges.files():
-                self._files.check_unchanged(file)
-
 
 class _ProgressTracker:
     """Hears of each finished request, on any thread. It tells the meter, and may end the read."""
@@ -233,15 +191,3 @@ class _ProgressTracker:
             filled = self._nbytes * self._done // total - self._nbytes * before // total
             self._meter.moved(self._done - before, filled)
         self._meter.tell()
-
-
-def stamp_of(path: Location) -> object:
-    """A value that changes when a save replaces the checkpoint in this folder or file."""
-    with suppress(OSError, ValueError):
-        return (path / NAME).stamp()
-    with suppress(OSError, ValueError):
-        names = sorted(name for name in path.names() if ".safetensors" in name)
-        # An index stands for its files, of which there may be hundreds.
-        names = [name for name in names if name.endswith(".json")] or names
-        return [(path / name).stamp() for name in names] or path.stamp()
-    return None

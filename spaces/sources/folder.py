@@ -7,7 +7,6 @@ import re
 from collections import Counter
 from contextlib import suppress
 
-from spaces.adapters.huggingface import CONFIG
 from spaces.sources.dcp.metadata import NAME
 from spaces.sources.safetensors.header import BUCKET_SHARD, SAFETENSORS_INDEX
 from spaces.storage.base import DamageError, Location, unreadable
@@ -24,8 +23,8 @@ STANDARD_NAMES = (
     *("diffusion_pytorch_model.safetensors.index.json", "diffusion_pytorch_model.safetensors"),
     *("diffusion_pytorch_model.bin.index.json", "diffusion_pytorch_model.bin"),
 )
-# The field by which a config.json names the file or the index of its weights.
-_OWN_NAME = "transformers_weights"
+# A model's config, and the field by which it names the file or the index of its weights.
+_CONFIG, _OWN_NAME = "config.json", "transformers_weights"
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
 
 # Each file, with the names that an index expects in it.
@@ -36,7 +35,7 @@ def weight_files(path: Location, names: list[str]) -> Listed:
     """The files that a folder, an index or a file stands for. `names` are those in the folder."""
     if not names and _is_file(path):
         return _listed_by(path)
-    if CONFIG in names and (chosen := _named_by_config(path / CONFIG)):
+    if _CONFIG in names and (chosen := _named_by_config(path / _CONFIG)):
         return _listed_by(chosen)
     # Copies made on macOS bring a hidden ._ file along for each real one.
     names = sorted(name for name in names if not name.startswith("."))

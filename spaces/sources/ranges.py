@@ -1,32 +1,22 @@
 """Reads ranges of a checkpoint's files on several threads, checked, and in bounded memory.
 
-Only the blocks that hold wanted bytes are read. A slab that is contiguous in its target goes
-straight there, and any other through a staging buffer. Reads that lie close together in a file
-share one request.
+Only the blocks that hold wanted bytes are read, and reads that lie close together in a file share
+one request. It needs no torch: `chunks.py` turns boxes of tensors into ranges.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from functools import partial
-from operator import mul
-from typing import NamedTuple
-
-import torch
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 from spaces.sources.checksums import block_bytes, crc32
 from spaces.storage.base import Location, OpenFiles, Stream, damaged
-from spaces_client.client import Progress
-from spaces_core.device.copy_threads import Pipeline
-from spaces_core.device.copying import queue_copies
-from spaces_core.device.staging import staging_buffer
 from spaces_core.errors import CheckpointError
 from spaces_core.faults import fault_point
-from spaces_core.geometry.boxes import Box, Shape, row_major
-from spaces_core.geometry.strided import blocks
-from spaces_core.host import libc, slabs
-from spaces_core.host.tensors import is_plain_bytes, part_of
 from spaces_core.threads.workers import map_aside
+
+# Takes the bytes that are done, and their total.
+Progress = Callable[[int, int], object]
 
 REQUEST_BYTES = 16 << 20
 SLAB_BYTES = 1 << 20
@@ -54,21 +44,18 @@ class Frame(NamedTuple):
     crc: int
 
 
-class _Staged(NamedTuple):
-    """A box that is read into a staging buffer, and copied from there into these pieces."""
+class Staging(Protocol):
+    """Takes bytes that cannot be read straight into their place."""
 
-    box: Box
-    dtype: torch.dtype
-    pieces: slabs.Pieces
-    # In elements. None if the box is stored in row-major order.
-    strides: Shape | None = None
+    def receive(self, nbytes: int, read: Callable[[memoryview], None]) -> None:
+        """Have `read` fill a buffer of `nbytes`, and pass the bytes on."""
 
 
-class _ByteRange(NamedTuple):
+class ByteRange(NamedTuple):
     start: int
     stop: int
     # Where the bytes go. None if they are only checked.
-    target: memoryview | _Staged | None
+    target: memoryview | Staging | None
 
 
 class _Span(NamedTuple):
@@ -80,7 +67,7 @@ class _Span(NamedTuple):
     stop: int
     # The extent's CRC up to `start`, and its CRC up to `stop`.
     crcs: tuple[int, int] | None
-    slabs: list[_ByteRange]
+    slabs: list[ByteRange]
     # Set if the span is a whole record. `start` and `stop` include the frame, and `crcs` do not.
     frame: Frame | None = None
 
@@ -91,54 +78,21 @@ class RangeReader:
     def __init__(self, files: OpenFiles) -> None:
         self._files, self._spans = files, list[_Span]()
         self._is_stopped = False
-        self._pipeline = Pipeline()
         # The frames whose two ends different spans read: each one's key, file, bytes and CRC.
         self._frames: list[tuple[str, Location, memoryview, int]] = []
-
-    def add_chunk(
-        self, key: str, extent: Extent, chunk: Box, dtype: torch.dtype, pieces: slabs.Pieces
-    ) -> None:
-        """Read boxes of a chunk, which `extent` holds in row-major order, into their tensors."""
-        box, tensor = pieces[0]
-        if len(pieces) == 1 and box == chunk and tensor.dtype is dtype and is_plain_bytes(tensor):
-            self.add_bytes(key, extent, libc.memory_at(tensor.data_ptr(), tensor.nbytes))
-            return
-        strides, found = row_major(chunk.length, dtype.itemsize), list[_ByteRange]()
-        first = sum(map(mul, chunk.offset, strides))
-        for box, own, memory in slabs.cut(slabs.narrowed(chunk, pieces), pieces, dtype, SLAB_BYTES):
-            if own:
-                box = box if memory else slabs.narrowed(box, own)
-                start = sum(map(mul, box.offset, strides)) - first
-                stop = start + box.volume * dtype.itemsize
-                found.append(_ByteRange(start, stop, memory or _Staged(box, dtype, own)))
-        self._spans += _spans(key, extent, found)
-
-    def add_strided(
-        self, key: str, extent: Extent, strides: Shape, dtype: torch.dtype, pieces: slabs.Pieces
-    ) -> None:
-        """`add_chunk` for a whole tensor with any strides. It reads the gaps within a slab too."""
-        order = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
-        steps = tuple(strides[dim] for dim in order)
-
-        def nbytes_of(box: Box) -> int:
-            return (sum(map(mul, box.length, steps)) - sum(steps) + 1) * dtype.itemsize
-
-        for (offset, length), tensor in pieces:
-            whole = Box.whole(tuple(length[dim] for dim in order))
-            own, first = [(whole, tensor.detach().permute(order))], sum(map(mul, offset, strides))
-            for box in blocks(whole.length, lambda box: nbytes_of(box) <= SLAB_BYTES):
-                start = (first + sum(map(mul, box.offset, steps))) * dtype.itemsize
-                slab = _ByteRange(start, start + nbytes_of(box), _Staged(box, dtype, own, steps))
-                self._spans += _spans(key, extent, [slab])
 
     def add_bytes(self, key: str, extent: Extent, memory: memoryview | None) -> None:
         """Read all of an extent into `memory`. With no memory, the bytes are only checked."""
         file, start, size, crcs = extent
         if 0 < size <= REQUEST_BYTES:
-            slab, ends = _ByteRange(start, start + size, memory), (0, crcs[-1]) if crcs else None
+            slab, ends = ByteRange(start, start + size, memory), (0, crcs[-1]) if crcs else None
             self._spans.append(_Span(key, file, start, start + size, ends, [slab]))
         else:
-            self._spans += _spans(key, extent, [_ByteRange(0, size, memory)])
+            self.add_ranges(key, extent, [ByteRange(0, size, memory)])
+
+    def add_ranges(self, key: str, extent: Extent, wanted: Sequence[ByteRange]) -> None:
+        """Read parts of an extent. They are in order, and their offsets count from its start."""
+        self._spans += _spans(key, extent, wanted)
 
     def add_frame(self, key: str, extent: Extent, frame: Frame) -> None:
         """Also check the bytes around the extent that was added last."""
@@ -167,7 +121,7 @@ class RangeReader:
                 done.append(spans[-1].stop - spans[0].start)
                 progress(sum(done), total)
 
-        self._pipeline.run(partial(map_aside, read, requests, threads, self._stop))
+        map_aside(read, requests, threads, self._stop)
         for key, file, memory, crc in self._frames:
             if crc32(memory) != crc:
                 raise self._mismatch(key, file)
@@ -238,19 +192,18 @@ class RangeReader:
             crc, at = _skip(stream, start - at, crc), stop
             if isinstance(target, memoryview):
                 crc = _fill(stream, target, crc)
-                continue
-            box, dtype, pieces, strides = target
-            buffer = staging_buffer(pieces[0][1].device)[: stop - start]
-            crc = _fill(stream, buffer.numpy().data, crc)
-            data = buffer.view(dtype).as_strided(box.length, strides or row_major(box.length))
-            pairs = [
-                (part_of(tensor, held, common), part_of(data, box, common))
-                for held, tensor in pieces
-                if (common := held.intersect(box))
-            ]
-            self._check()
-            queue_copies(pairs, self._pipeline)
+            else:
+                crc = self._stage(stream, target, stop - start, crc)
         return _skip(stream, end - at, crc)
+
+    def _stage(self, stream: Stream, target: Staging, nbytes: int, crc: int | None) -> int | None:
+        def read(buffer: memoryview) -> None:
+            nonlocal crc
+            crc = _fill(stream, buffer, crc)
+            self._check()
+
+        target.receive(nbytes, read)
+        return crc
 
 
 def _only_memories(spans: Sequence[_Span]) -> list[memoryview] | None:
@@ -287,13 +240,13 @@ def _skip(stream: Stream, count: int, crc: int | None) -> int | None:
     return crc
 
 
-def _spans(key: str, extent: Extent, wanted: Sequence[_ByteRange]) -> Iterator[_Span]:
+def _spans(key: str, extent: Extent, wanted: Sequence[ByteRange]) -> Iterator[_Span]:
     """Widen the slabs to whole blocks, and group them. Their offsets are within the extent."""
     file, base, size, crcs = extent
     if not size:
         return
     block = block_bytes(size, len(crcs)) if crcs else 1
-    groups: list[list[_ByteRange]] = []
+    groups: list[list[ByteRange]] = []
     for slab in (part for whole in wanted for part in _divided(whole, block)):
         follows = groups and slab.start // block * block - groups[-1][-1].stop <= _GAP_BYTES
         # Two spans may share a block, which both then read. So a span has several blocks at least.
@@ -304,18 +257,18 @@ def _spans(key: str, extent: Extent, wanted: Sequence[_ByteRange]) -> Iterator[_
     for group in groups:
         first, last = group[0].start // block, (group[-1].stop - 1) // block
         ends = (crcs[first - 1] if first else 0, crcs[last]) if crcs else None
-        placed = [_ByteRange(base + start, base + stop, target) for start, stop, target in group]
+        placed = [ByteRange(base + start, base + stop, target) for start, stop, target in group]
         stop = min(size, (last + 1) * block)
         yield _Span(key, file, base + first * block, base + stop, ends, placed)
 
 
-def _divided(slab: _ByteRange, block: int) -> Iterator[_ByteRange]:
+def _divided(slab: ByteRange, block: int) -> Iterator[ByteRange]:
     """Cut a long slab at the edges of blocks, so that several threads can read it."""
     start, stop, target = slab
-    if isinstance(target, _Staged) or stop - start <= REQUEST_BYTES:
+    if not isinstance(target, memoryview | None) or stop - start <= REQUEST_BYTES:
         yield slab
         return
     step = -(-REQUEST_BYTES // block) * block
     for edge in range(start - start % block, stop, step):
         low, high = max(edge, start), min(edge + step, stop)
-        yield _ByteRange(low, high, target and target[low - start : high - start])
+        yield ByteRange(low, high, target and target[low - start : high - start])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import atheris
 
-_PARSING = ["files", "folder", "safetensors", "torch_save", "quantized", "pickles"]
+_PARSING = ["stored", "files", "folder", "safetensors", "torch_save", "quantized", "pickles"]
 
 with atheris.instrument_imports(include=[f"spaces.sources.{name}" for name in _PARSING]):
     import spaces.checkpoint.loading  # noqa: F401

@@ -18,7 +18,9 @@ import spaces
 from spaces import CheckpointError
 from spaces.adapters.shards import BoxShard
 from spaces.sources import ranges
+from spaces.sources.pickles.archive_format import STORAGE_CLASSES
 from spaces.sources.safetensors.header import DTYPES
+from spaces_core.dtypes import ITEMSIZE
 from spaces_core.geometry.boxes import Box
 from tests.checkpoint.test_huggingface import build
 from tests.checkpoint.test_safetensors import load_folder
@@ -239,3 +241,9 @@ def test_trainers_optimizer_file_resumes_an_optimizer_exactly(tmp_path):
         assert (report.unused, report.missing) == ([], [])
     assert_equal(loaded(tmp_path / "optimizer.pt"), first[1].state_dict())
     assert_equal(train(*resumed), train(*first))
+
+
+def test_the_table_of_storage_classes_is_that_of_torch():
+    known = torch.storage._dtype_to_storage_type_map().items()
+    named = {str(dtype).removeprefix("torch."): kind for dtype, kind in known}
+    assert {name: named[name] for name in named.keys() & ITEMSIZE} == STORAGE_CLASSES

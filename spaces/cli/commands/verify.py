@@ -35,7 +35,7 @@ def verify(
 
 def _verify(path: str) -> dict[str, Any]:
     try:
-        with options.open_checkpoint(path) as checkpoint, progress_bar("Verifying") as progress:
+        with options.open_to_inspect(path) as checkpoint, progress_bar("Verifying") as progress:
             catalog = checkpoint.catalog()
             gapped = [name for name in catalog.chunks if catalog.holes(name)]
             if gapped:

@@ -11,14 +11,11 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-import torch
-
 from spaces.sources.paths import Path
 from spaces.sources.pickles.machine import Inert, Machine
 from spaces_core.documents import has_form
-from spaces_core.dtypes import VALUE, dtype_name
+from spaces_core.dtypes import ITEMSIZE, VALUE, dtype_name
 from spaces_core.geometry.boxes import Box, Shape
-from spaces_core.host.tensors import torch_dtype
 from spaces_core.limits import MAX_DEPTH, MAX_NAME_BYTES, MAX_TENSORS, check_amount, check_shape
 from spaces_core.manifest import TensorInfo
 
@@ -98,7 +95,7 @@ def stored_part(listing: Listing) -> Listing:
 
 
 def nbytes_of(chunk: Box, dtype: str) -> int:
-    return chunk.volume * torch_dtype(dtype).itemsize
+    return chunk.volume * (ITEMSIZE.get(dtype) or _rare_dtype(dtype).itemsize)
 
 
 def check_size(key: str, place: Place, nbytes: int) -> None:
@@ -164,10 +161,18 @@ def _entry(
 
 @cache
 def dtype_named(name: str) -> str:
+    short = name.removeprefix("torch.")
+    return short if short in ITEMSIZE and short != VALUE else dtype_name(_rare_dtype(name))
+
+
+def _rare_dtype(name: str) -> Any:
+    """A dtype that cannot be published, such as a quantized one, of which only torch knows."""
+    import torch
+
     dtype = vars(torch).get(name.removeprefix("torch."))
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"it has the dtype {name!r}, which this release of torch lacks")
-    return dtype_name(dtype)
+    return dtype
 
 
 def _places(stored: Any, checks: Any, shapes: _Shapes) -> dict[tuple[str, Shape], Place]:

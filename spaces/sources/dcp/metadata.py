@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import re
 import struct
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import msgpack
-import torch.distributed as dist
 
 from spaces.job.environment import find_launch
 from spaces.sources.checksums import crc32
@@ -87,14 +87,21 @@ def read_index(folder: Location) -> Listing:
             f"{folder} holds no checkpoint: {missing}. Pass the folder of a finished DCP save."
         )
     # As in stock DCP, a rank gets its own copy of what several ranks have saved.
-    rank = dist.get_rank() if dist.is_initialized() else find_launch().rank or 0
-    names.sort(key=f"__{rank}.metadata".__ne__)
+    names.sort(key=f"__{_own_rank()}.metadata".__ne__)
     listings, room = [], MAX_BYTES
     for name in names:
         data = (folder / name).read_bytes(room)
         room -= len(data)
         listings.append(decode(folder / name, data))
     return _merged(listings)
+
+
+def _own_rank() -> int:
+    # A process that has not imported torch has no process group.
+    dist = sys.modules.get("torch.distributed")
+    if dist is not None and dist.is_initialized():
+        return int(dist.get_rank())
+    return find_launch().rank or 0
 
 
 def _merged(listings: list[Listing]) -> Listing:

@@ -9,12 +9,10 @@ import zipfile
 from collections.abc import Sequence
 from math import prod
 
-import torch
-
-from spaces.adapters import dcp
-from spaces.sources.pickles.archive import open_archive
+from spaces.sources.pickles.archive_format import STORAGE_CLASSES, open_archive
 from spaces.sources.pickles.machine import Machine
 from spaces.sources.ranges import Extent
+from spaces_core.dtypes import ITEMSIZE
 from spaces_core.geometry.boxes import Shape, row_major
 
 # Everything in a record, apart from the data, lies within this many bytes of its two ends.
@@ -46,9 +44,7 @@ class _Ends(io.BytesIO):
         return data
 
 
-def find_data(
-    record: Extent, head: bytes, tail: bytes, shape: Shape, dtype: torch.dtype
-) -> Extent | None:
+def find_data(record: Extent, head: bytes, tail: bytes, shape: Shape, dtype: str) -> Extent | None:
     """Find a tensor's bytes, given the ends of its record. None unless they are row-major."""
     try:
         with zipfile.ZipFile(_Ends(head, tail, record.size)) as archive:
@@ -61,14 +57,14 @@ def find_data(
             order = archive.read(f"{root}/byteorder").decode()
             member = archive.getinfo(f"{root}/data/" + key)
         lengths = struct.unpack_from("<2H", head, member.header_offset + _HEADER_BYTES - 4)
-        typed = dcp.storage_class(dtype)
+        spellings = [f"torch.{dtype}"], [f"torch.{STORAGE_CLASSES.get(dtype)}"]
         is_plain = (
             described.name in _BUILDERS
-            and ([one.name for one in more] or [kind.name]) in ([str(dtype)], [f"torch.{typed}"])
+            and ([one.name for one in more] or [kind.name]) in spellings
             and (offset, tuple(size), order) == (0, shape, sys.byteorder)
             and all(n == 1 or a == b for n, a, b in zip(shape, strides, row_major(shape)))
             and 0 <= member.header_offset <= record.size - member.file_size - sum(lengths)
-            and member.file_size == prod(shape) * dtype.itemsize
+            and member.file_size == prod(shape) * ITEMSIZE[dtype]
         )
     except Exception:
         # Loading it the slow way will say what is wrong, if anything is.
@@ -90,6 +86,9 @@ def check(record: bytes) -> None:
 
 def decompress(record: bytes, transforms: Sequence[str], most: int | None) -> bytes:
     """Undo a record's stream extensions. It stops soon after `most` bytes."""
+    # The extensions are torch's own code.
+    from spaces.adapters import dcp
+
     stream, blocks, size = dcp.decoding(record, transforms), [], 0
     while most is None or size <= most:
         blocks.append(stream.read(_BLOCK_BYTES))

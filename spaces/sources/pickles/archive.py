@@ -7,30 +7,16 @@ from __future__ import annotations
 
 import io
 import sys
-import zipfile
 from typing import Any
 
 import torch
 
 from spaces.adapters.serialization import typed_storage
+from spaces.sources.pickles.archive_format import open_archive
+from spaces.sources.pickles.machine import TRUST_ADVICE
 from spaces.sources.pickles.trust import Trust
-from spaces.sources.pickles.unpickler import TRUST_ADVICE, Unpickler, unpickling_failed
+from spaces.sources.pickles.unpickler import Unpickler, unpickling_failed
 from spaces_core.errors import CheckpointError
-
-
-def open_archive(data: bytes) -> zipfile.ZipFile:
-    """Raises unless the members take no more room than the archive, as those of torch do."""
-    archive = zipfile.ZipFile(io.BytesIO(data))
-    members = archive.infolist()
-    if any(member.compress_type != zipfile.ZIP_STORED for member in members):
-        raise ValueError("its archive is compressed")
-    if sum(max(member.file_size, member.compress_size) for member in members) > len(data):
-        raise ValueError("its archive's members are larger than the archive")
-    for member in members:
-        if not member.CRC:
-            # torch.serialization.set_crc32_options(False) writes zeros.
-            del member.CRC
-    return archive
 
 
 def load_archive(

@@ -21,6 +21,7 @@ from spaces_core.limits import MAX_DEPTH
 
 # The work that copying and hashing may take, counted in items.
 FREE_WORK, WORK_PER_BYTE = 1 << 20, 4
+TRUST_ADVICE = "If you trust the checkpoint, pass trust=True to `load` or `Checkpoints`."
 
 _MAX_INTEGER_BYTES, _MAX_NAME_LENGTH = 8192, 1024
 _SIZED = (tuple, list, dict, set, frozenset, deque)

@@ -29,6 +29,7 @@ from torch.torch_version import TorchVersion
 
 from spaces.sources.pickles import arrays, plain, tensors
 from spaces.sources.pickles.machine import (
+    TRUST_ADVICE,
     WORK_PER_BYTE,
     Inert,
     Machine,
@@ -43,7 +44,7 @@ from spaces_core.limits import MAX_DEPTH
 
 # The items that a value may have beyond what its size explains, counting shared ones each time.
 FREE_ITEMS = 1 << 24
-TRUST_ADVICE = "If you trust the checkpoint, pass trust=True to `load` or `Checkpoints`."
+
 
 _GLOBALS = tensors.GLOBALS | arrays.GLOBALS | plain.GLOBALS
 _GETATTR = Global(None)

@@ -11,21 +11,20 @@ from math import prod
 from operator import mul
 from typing import Any, NamedTuple
 
-from spaces.adapters.dcp import storage_class
 from spaces.sources.paths import Path, key_of, step_into
+from spaces.sources.pickles.archive_format import STORAGE_CLASSES
 from spaces.sources.pickles.machine import RefusedError, too_deep
 from spaces.sources.ranges import SLAB_BYTES
 from spaces.sources.torch_save.records import Call, Recorder, called, name_of, pickled
 from spaces_core.dtypes import ITEMSIZE, VALUE
 from spaces_core.geometry.boxes import Shape, row_major
-from spaces_core.host.tensors import torch_dtype
 from spaces_core.limits import MAX_DEPTH, MAX_TENSORS, check_amount, check_name, check_shape
 
 # How many bytes a file's expanded tensors may have beyond those that it stores for them.
 MAX_EXPANSION = 1 << 30
 
 _DTYPES = {f"torch.{name}": name for name in ITEMSIZE if name != VALUE}
-_STORAGE_DTYPES = {storage_class(torch_dtype(name)): name for name in _DTYPES.values()}
+_STORAGE_DTYPES = {kind: name for name, kind in STORAGE_CLASSES.items()}
 _REBUILD = "torch._utils._rebuild_"
 _DICTS = ("collections.OrderedDict", "collections.defaultdict")
 # What a key costs beyond its characters, in the units of `Machine.spend`.

@@ -8,18 +8,12 @@ import zipfile
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from spaces.sources.pickles.archive import load_archive
 from spaces.sources.pickles.machine import RefusedError
-from spaces.sources.pickles.trust import Trust
-from spaces.sources.ranges import Extent, RangeReader
+from spaces.sources.ranges import Extent
 from spaces.sources.torch_save.contents import Contents, storage_sizes
 from spaces.sources.torch_save.records import Recorder
 from spaces.storage.base import DamageError, Location, damaged
-from spaces_core.dtypes import ITEMSIZE
 from spaces_core.errors import CheckpointError, LimitError
-from spaces_core.geometry.boxes import Box
-from spaces_core.host.slabs import Pieces
-from spaces_core.host.tensors import torch_dtype
 from spaces_core.limits import check_amount
 
 # A tensor takes about 150 bytes in the pickle, and 70 in the zip archive's directory.
@@ -73,7 +67,7 @@ class SavedFile:
 
     def __init__(self, file: Location, size: int, start: bytes, read: Read) -> None:
         """`start` has the file's first bytes, and `read` gives the bytes of its ranges."""
-        self._file, self._size, self._read = file, size, read
+        self.file, self._size, self._read = file, size, read
         # The archive's member for each storage, and the storages whose data has been found.
         self._members: dict[str, zipfile.ZipInfo] = {}
         self._extents: dict[str, Extent] = {}
@@ -90,7 +84,7 @@ class SavedFile:
             ) from None
 
     def _open_zip(self) -> Contents:
-        window: Any = _Window(self._file, self._size, self._read)
+        window: Any = _Window(self.file, self._size, self._read)
         try:
             listed = zipfile.ZipFile(window).infolist()
         except zipfile.BadZipFile as error:
@@ -102,7 +96,7 @@ class SavedFile:
         members = {member.filename.partition("/")[2]: member for member in listed}
         described = [members["data.pkl"], *filter(None, [members.get("byteorder")])]
         for member in described:
-            check_amount(member.file_size, MAX_PICKLE_BYTES, f"The pickle in {self._file}", "bytes")
+            check_amount(member.file_size, MAX_PICKLE_BYTES, f"The pickle in {self.file}", "bytes")
         data, *order = self._read(self._locate(described))
         if order not in ([], [b"little"]):
             raise RefusedError("a big-endian machine wrote it. Save it again with torch.save")
@@ -111,13 +105,13 @@ class SavedFile:
         self._members = {key: members[f"data/{key}"] for key in sizes}
         if any(self._members[key].file_size != size for key, size in sizes.items()):
             raise ValueError("a storage has another size than its member")
-        return Contents(root, recorder, sizes, max(2, data[1]), str(self._file))
+        return Contents(root, recorder, sizes, max(2, data[1]), str(self.file))
 
     def _open_old(self) -> Contents:
         """Nothing tells the length of the pickles, so ever more is read until they have ended."""
         count = 1 << 20
         while True:
-            (data,) = self._read([Extent(self._file, 0, min(count, self._size))])
+            (data,) = self._read([Extent(self.file, 0, min(count, self._size))])
             recorder, found = Recorder(data), list[Any]()
             try:
                 for _ in range(5):
@@ -127,7 +121,7 @@ class SavedFile:
                 if count >= self._size:
                     raise
                 count *= 4
-                what = f"The pickle in {self._file}"
+                what = f"The pickle in {self.file}"
                 check_amount(min(count, self._size), MAX_PICKLE_BYTES, what, "bytes or more")
         *_, root, keys = found
         sizes, at = storage_sizes(recorder.storages), recorder.end
@@ -135,15 +129,15 @@ class SavedFile:
             if type(key) is not str:
                 raise ValueError("a storage has no key")
             # The number of a storage's elements comes before them.
-            self._extents[key] = Extent(self._file, at + 8, sizes[key])
+            self._extents[key] = Extent(self.file, at + 8, sizes[key])
             at += 8 + sizes[key]
         if at > self._size or self._extents.keys() != sizes.keys():
             raise ValueError("it ends before its storages do")
-        return Contents(root, recorder, sizes, max(2, data[1]), str(self._file))
+        return Contents(root, recorder, sizes, max(2, data[1]), str(self.file))
 
     def _locate(self, members: Sequence[zipfile.ZipInfo]) -> list[Extent]:
         """Where the data of each member lies, which only the header before it tells."""
-        file, extents = self._file, []
+        file, extents = self.file, []
         if not all(0 <= one.header_offset <= self._size - _HEADER.size for one in members):
             raise damaged(file, "a member lies outside the archive")
         headers = self._read([Extent(file, one.header_offset, _HEADER.size) for one in members])
@@ -164,25 +158,8 @@ class SavedFile:
             self._extents.update(zip(new, self._locate([self._members[key] for key in new])))
         return {key: self._extents[key] for key in wanted}
 
-    def add_reads(self, ranges: RangeReader, reads: Sequence[tuple[str, Pieces]]) -> None:
-        """Have `ranges` read boxes of the tensors with these names."""
-        tensors = self.contents.tensors
-        storages = self.storages(tensors[name].storage for name, _ in reads)
-        for name, pieces in reads:
-            tensor = tensors[name]
-            whole, dtype = Box.whole(tensor.shape), torch_dtype(tensor.dtype)
-            storage, itemsize = storages[tensor.storage], ITEMSIZE[tensor.dtype]
-            start = storage.start + tensor.offset * itemsize
-            extent = Extent(self._file, start, tensor.span * itemsize)
-            if not tensor.is_row_major:
-                ranges.add_strided(name, extent, tensor.strides, dtype, pieces)
-                continue
-            # A storage has one checksum, so only a read of all of it is checked.
-            is_all = sum(box.volume for box, _ in pieces) * itemsize >= storage.size == extent.size
-            ranges.add_chunk(name, storage if is_all else extent, whole, dtype, pieces)
-
-    def load_value(self, name: str, trust: Trust) -> Any:
-        """Load one plain value, with any tensors inside it, as an archive of its own."""
+    def archive_of(self, name: str) -> bytes:
+        """One plain value, with any tensors inside it, as an archive of its own."""
         pickled, keys = self.contents.values[name]
         stream = io.BytesIO()
         with zipfile.ZipFile(stream, "w") as archive:
@@ -190,4 +167,4 @@ class SavedFile:
             archive.writestr("value/version", "3\n")
             for key, data in zip(keys, self._read(list(self.storages(keys).values()))):
                 archive.writestr(f"value/data/{key}", data)
-        return load_archive(stream.getvalue(), f"{name!r} in {self._file}", trust, device="cpu")
+        return stream.getvalue()

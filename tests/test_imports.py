@@ -1,0 +1,79 @@
+"""A first call imports only what it needs, since imports are most of its time."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+
+import spaces
+from tests.checkpoint.test_ranges import flip
+from tests.data import arange
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+FIXTURES = Path(__file__).parent / "checkpoint"
+LIST_MODULES = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr))"
+
+
+def run(code, *arguments, status=0):
+    """What a new process prints, and the modules that it has imported by its end."""
+    command = [sys.executable, "-c", f"{LIST_MODULES}\n{code}", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    assert done.returncode == status, done.stderr
+    return done.stdout, set(done.stderr.splitlines()[-1].split())
+
+
+def command(*arguments, status=0):
+    return run("from spaces.cli import main; main()", *arguments, status=status)
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+WRITERS = {
+    "ours": spaces.save,
+    "stock": lambda state, path: dcp.save(state, checkpoint_id=path),
+    "model.pt": torch.save,
+    "old.pt": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
+    "model.safetensors": lambda state, path: save_file({"w": state["w"]}, path),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_ls_and_verify_import_no_torch_and_run_no_code(tmp_path, name):
+    path, trap = tmp_path / name, tmp_path / "trap"
+    small = torch.ones(3, dtype=torch.float8_e4m3fn)
+    WRITERS[name]({"w": arange(40, 30), "small": small, "trap": Trap(trap)}, path)
+    listed, for_ls = command("ls", path, "--json")
+    verdict, for_verify = command("verify", path, "--json")
+    assert json.loads(listed)["w"]["shape"] == [40, 30]
+    assert json.loads(verdict)[str(path)]["ok"] and not trap.exists()
+    assert not {"torch"} & (for_ls | for_verify)
+
+
+def test_verify_reads_every_released_format_and_finds_damage_without_torch(tmp_path):
+    spaces.save({"w": arange(400, 300)}, tmp_path)
+    flip(tmp_path, 5000)
+    released = sorted(index.parent for index in FIXTURES.glob("format-*/**/.metadata"))
+    verdicts, imported = command("verify", *released, tmp_path, "--json", status=1)
+    *intact, damaged = json.loads(verdicts).values()
+    assert len(intact) >= 2 and all(one["ok"] and one["checksums"] for one in intact)
+    assert "checksum of 'w'" in damaged["summary"] and "torch" not in imported
+
+
+def test_verify_asks_torch_about_a_stock_record_that_is_not_row_major(tmp_path):
+    dcp.save({"w": arange(40, 30).T}, checkpoint_id=tmp_path)
+    assert "is intact" in command("verify", tmp_path)[0]
+    flip(tmp_path, 2500)
+    assert "is not intact" in command("verify", tmp_path, status=1)[0]
