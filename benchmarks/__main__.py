@@ -12,6 +12,7 @@ from importlib.util import find_spec
 import torch
 
 from benchmarks import (
+    casts,
     cold,
     collectives,
     cost,
@@ -58,6 +59,7 @@ GROUPS: dict[str, Callable[[bool], list[Row]]] = {
     "many": reads.many,
     "cold": cold.cold,
     "sync": sync.sync,
+    "casts": casts.casts,
     "fsdp2": fsdp2_sync.from_fsdp2,
     "reshard": training.reshard,
     "save": save.saves,

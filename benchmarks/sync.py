@@ -1,4 +1,4 @@
-"""Weight sync as an RL job does it: as a group, and into a smaller dtype across a socket."""
+"""Weight sync as an RL job does it: the ranks of a generator pull as a group."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from benchmarks.harness import Contenders, Row, State, Timings, race, race_reads, slowest
+from benchmarks.harness import Contenders, Row, State, Timings, race, slowest
 from spaces import Spaces, connect, dist_run
 
 _MEMBERS = 4
-_APART, _UNCAST = "separate pulls", "the same into fp32"
+_APART = "separate pulls"
 
 
 def _model(count: int, mib: int) -> State:
@@ -48,35 +48,12 @@ def _groups(count: int, mib: int, rounds: int) -> Timings:
         return race(contenders, rounds, check=check)
 
 
-def _casts(count: int, mib: int, rounds: int) -> Timings:
-    torch.manual_seed(0)
-    state = _model(count, mib)
-    expected = {name: tensor.bfloat16() for name, tensor in state.items()}
-    narrow = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
-    wide = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
-    with Spaces(routes=["stream"]) as space:
-        if space.rank == 1:
-            space.register_state_dict(state)
-
-        def prepare(name: str) -> None:
-            # That turn leaves these targets alone, which are checked after every one.
-            if name == _UNCAST:
-                torch._foreach_copy_(list(narrow.values()), list(expected.values()))
-
-        reader: Contenders = {
-            "cast": partial(space.pull, narrow, cast=True),
-            _UNCAST: partial(space.pull, wide),
-        }
-        return race_reads(reader, {}, rounds, expected, narrow, prepare)
-
-
 def sync(smoke: bool) -> list[Row]:
     count, mib, rounds = (2, 1, 2) if smoke else (64, 16, 15)
     groups = slowest(dist_run(_groups, _MEMBERS + 1, (count, mib, rounds)))
-    casts, size = dist_run(_casts, 2, (count // 2, mib, rounds))[0], count * mib
-    rows = []
+    rows, size = [], count * mib
     for kind, what in ("live.", "live"), ("frozen.", "snapshot"):
         timings = {way: groups[kind + way] for way in ("group", _APART)}
         work = f"Group pull by {_MEMBERS} ranks, {size:,} MiB in all, {what}"
         rows.append(Row.of(work, timings, "group", _APART, 0.8))
-    return [*rows, Row.of(f"{size // 2} MiB of fp32 into bf16 on `stream`", casts, "cast", _UNCAST)]
+    return rows

@@ -97,11 +97,9 @@ def test_batches_are_as_long_as_both_limits_allow(rows):
 
 
 def test_only_short_programs_are_kept():
-    for length, times_made in ((3, 1), (4, 2)):
-        made = []
-        program = StepCache(
-            lambda made=made, length=length: made.append(1) or range(length), keep=3
-        )
+    for length, vectors, times_made in (3, 1024, 1), (4, 1024, 2), (100, 1, 1), (3000, 1, 2):
+        made, steps = [], [(step, vectors) for step in range(length)]
+        program = StepCache(lambda made=made, steps=steps: made.append(1) or steps, keep=3)
         assert list(program) == list(program) == list(range(length))
         assert len(made) == times_made
 

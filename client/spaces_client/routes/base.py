@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -15,6 +16,7 @@ from spaces_client.directory.directory import Directory
 from spaces_client.directory.peer import Peer
 from spaces_client.plan.copies import NO_COPIES, NO_RECORDS, Copies
 from spaces_core.device.copy_threads import Pipeline
+from spaces_core.device.staging import Stage
 from spaces_core.errors import RacedError
 from spaces_core.geometry.arrays import NO_INTS, Ints
 from spaces_core.manifest import Geometry
@@ -78,6 +80,14 @@ class ReadAttempt:
         self.tensors = self.destinations.tensors
         # Every copy that a device makes goes through this.
         self.pipeline = Pipeline(self.op.device_timeout, self.op.check)
+        self._stages: dict[int, Stage] = {}
+
+    def stage(self) -> Stage:
+        """The calling thread's buffer for bytes on their way to host memory."""
+        thread = threading.get_ident()
+        if thread not in self._stages:
+            self._stages[thread] = Stage()
+        return self._stages[thread]
 
     def progress(self, nbytes: int, filled: int | None = None) -> None:
         """Report bytes that have arrived, and how many they have `filled` if that differs.

@@ -50,14 +50,14 @@ def lower(
 
     A copy goes into the first kind of step that takes it. Copies of one kind are brought together,
     unless their bytes arrive `in_order`. The steps are made as they are first used, and are kept
-    for the next attempt if there are no more than `kept`.
+    for the next attempt if they have no more vectors than `kept` full steps.
     """
     return StepCache(partial(_steps, copies, limits, in_order), kept)
 
 
 def _steps(
     copies: Copies, limits: Sequence[Limit[Step]], in_order: bool
-) -> Iterator[tuple[Step, int]]:
+) -> Iterator[tuple[tuple[Step, int], int]]:
     def kind_of(pattern: CopyPattern) -> tuple[int, int]:
         for index, limit in enumerate(limits):
             if limit.takes(pattern):
@@ -66,7 +66,12 @@ def _steps(
 
     for (index, _), group in copies.grouped(kind_of, in_order=in_order):
         for part in _within(group, limits[index]):
-            yield limits[index].make(part), part.nbytes
+            vectors = int(part.each(most_runs).sum())
+            yield (limits[index].make(part), part.nbytes), vectors
+
+
+def most_runs(pattern: CopyPattern) -> int:
+    return max(pattern.source_runs.number, pattern.target_runs.number)
 
 
 def _within(copies: Copies, limit: Limit[object]) -> Iterator[Copies]:

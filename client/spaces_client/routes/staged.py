@@ -16,11 +16,13 @@ from spaces_client.plan.copies import Copies, CopyPattern
 from spaces_client.routes.base import ReadAttempt
 from spaces_core.device.copy_threads import CopyJob
 from spaces_core.device.copying import Copier, Pair
-from spaces_core.device.staging import ALIGNMENT, spans_of, staging_buffer
+from spaces_core.device.staging import ALIGNMENT, Stage, spans_of, staging_buffer
 from spaces_core.dtypes import CARRIERS
 from spaces_core.geometry.arrays import ints
+from spaces_core.geometry.boxes import Shape
 from spaces_core.geometry.strided import Strided
 from spaces_core.host.iovec import Ranges, Vectors
+from spaces_core.host.openmp import without_team
 from spaces_core.host.tensors import torch_dtype
 from spaces_core.manifest import Geometry
 
@@ -38,11 +40,15 @@ def target_of(pattern: CopyPattern, destination: torch.Tensor) -> torch.Tensor:
 
 
 def pair_of(pattern: CopyPattern, destination: torch.Tensor, bits: torch.Tensor) -> Pair:
-    """The target and the source of a copy, given the source's elements as integers."""
+    """The target and the source of a copy, given the source's elements as integers.
+
+    The elements of a copy that is not exact may also have their own dtype.
+    """
     target, geometry = target_of(pattern, destination), pattern.geometry
     if pattern.exact:
         return target.view(bits.dtype), bits
-    return target, with_flags(bits.view(torch_dtype(geometry.dtype)), geometry)
+    dtype = torch_dtype(geometry.dtype)
+    return target, with_flags(bits if bits.dtype is dtype else bits.view(dtype), geometry)
 
 
 def with_flags(values: torch.Tensor, geometry: Geometry) -> torch.Tensor:
@@ -76,46 +82,53 @@ class UnpackBatch:
     """
 
     def __init__(self, copies: Copies, layouts: Sequence[Strided]) -> None:
-        self._sizes = ints([layout.extent for layout in layouts])[copies.which]
-        rooms = self._sizes + -self._sizes % ALIGNMENT
+        sizes = ints([layout.extent for layout in layouts])[copies.which]
+        rooms = sizes + -sizes % ALIGNMENT
         ends = rooms.cumsum()
         self.starts, self._end = ends - rooms, int(ends[-1])
+        self._vectors = Vectors.of(self.starts, sizes)
         self._patterns = copies.patterns
-        self._layouts = [
-            (s.shape, [n // s.itemsize for n in s.strides], s.itemsize) for s in layouts
-        ]
+        self._layouts = list(map(_staged_layout, copies.patterns, layouts))
         self._by_device: defaultdict[int, list[_Block]] = defaultdict(list)
         for block in zip(copies.dest_indices.tolist(), self.starts.tolist(), copies.which.tolist()):
             self._by_device[copies.patterns[block[2]].device].append(block)
 
     def receive(self, fill: Fill, attempt: ReadAttempt) -> None:
         """Have `fill` write a buffer. A device copies out of it while the next bytes arrive."""
-        dest_index, _, _ = self._by_device[max(self._by_device)][0]
-        buffer = staging_buffer(attempt.tensors[dest_index].device, self._end)
-        fill(Vectors.of(self.starts + buffer.data_ptr(), self._sizes))
+        device_index = max(self._by_device)
+        blocks = self._by_device[device_index]
+        if device_index < 0:
+            stage = attempt.stage()
+            fill(self._vectors.shifted(stage.address))
+            without_team(partial(self._copy, stage, blocks, attempt.tensors))
+            return
+        buffer = staging_buffer(attempt.tensors[blocks[0][0]].device, self._end)
+        fill(self._vectors.shifted(buffer.data_ptr()))
         self.unpack(buffer, attempt)
 
     def unpack(self, buffer: torch.Tensor, attempt: ReadAttempt) -> list[CopyJob | None]:
         """Copy out of a buffer that has the bytes. It is free again once these jobs have ended."""
         tensors, buffer, jobs = attempt.tensors, buffer[: self._end], []
+
+        def copy(device: torch.device, blocks: list[_Block]) -> None:
+            # The bytes cross as they lie. Strides, flags and casts are the device's work.
+            self._copy(Stage(buffer.to(device, non_blocking=True)), blocks, tensors)
+
         for _, blocks in sorted(self._by_device.items()):
             device = tensors[blocks[0][0]].device
-            copy = partial(self._copy, buffer, device, blocks, tensors)
-            jobs.append(attempt.pipeline.add(device, copy))
+            jobs.append(attempt.pipeline.add(device, partial(copy, device, blocks)))
         return jobs
 
-    def _copy(
-        self,
-        buffer: torch.Tensor,
-        device: torch.device,
-        blocks: list[_Block],
-        tensors: Sequence[torch.Tensor],
-    ) -> None:
-        # The bytes cross as they lie. Strides, flags and casts are the device's work.
-        data, copier = buffer.to(device, non_blocking=True), Copier()
-        typed = {size: data.view(torch_dtype(CARRIERS[size])) for _, _, size in self._layouts}
+    def _copy(self, stage: Stage, blocks: list[_Block], tensors: Sequence[torch.Tensor]) -> None:
+        copier = Copier()
         for dest_index, start, which in blocks:
-            shape, strides, size = self._layouts[which]
-            bits = typed[size].as_strided(shape, strides, start // size)
-            copier.add(*pair_of(self._patterns[which], tensors[dest_index], bits))
+            source = stage.view(*self._layouts[which], start)
+            copier.add(*pair_of(self._patterns[which], tensors[dest_index], source))
         copier()
+
+
+def _staged_layout(pattern: CopyPattern, layout: Strided) -> tuple[torch.dtype, Shape, Shape]:
+    """The dtype, shape and strides with which torch sees a block in the buffer."""
+    size = layout.itemsize
+    dtype = torch_dtype(CARRIERS[size] if pattern.exact else pattern.geometry.dtype)
+    return dtype, layout.shape, tuple([stride // size for stride in layout.strides])

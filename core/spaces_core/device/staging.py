@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from spaces_core.device.devices import CPU
-from spaces_core.geometry.boxes import Box, row_major
+from spaces_core.geometry.boxes import Box, Shape, row_major
 from spaces_core.geometry.strided import Runs, Strided, blocks
 from spaces_core.host import memory
 from spaces_core.host.buffers import BufferPool
@@ -20,6 +20,7 @@ PINNED_BYTES = 128 << 20
 ALIGNMENT = 16
 # One more remote vector costs about as much as copying this many unwanted bytes.
 _READ_THROUGH = 4096
+_VIEWS_KEPT = 2 * MAX_VECTORS
 
 _ring_buffers: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
 
@@ -53,6 +54,34 @@ def staging_buffer(device: torch.device = CPU, nbytes: int = 0) -> torch.Tensor:
 def _ring_bytes() -> int:
     buffers = (reference() for reference in _ring_buffers.valuerefs())
     return sum(buffer.nbytes for buffer in buffers if buffer is not None)
+
+
+class Stage:
+    """A buffer and its views, which one thread uses for trip after trip.
+
+    Borrowing a buffer and making a view cost a good part of a trip, so both are done only once.
+    """
+
+    def __init__(self, buffer: torch.Tensor | None = None) -> None:
+        self.buffer = staging_buffer() if buffer is None else buffer
+        self.address = self.buffer.data_ptr()
+        self._typed: dict[torch.dtype, torch.Tensor] = {}
+        self._views: dict[tuple[torch.dtype, Shape, Shape, int], torch.Tensor] = {}
+
+    def view(
+        self, dtype: torch.dtype, shape: Shape, strides: Shape = (1,), start: int = 0
+    ) -> torch.Tensor:
+        """`strides` count elements, and `start` counts bytes."""
+        key = dtype, shape, strides, start
+        view = self._views.get(key)
+        if view is None:
+            if dtype not in self._typed:
+                self._typed[dtype] = self.buffer.view(dtype)
+            if len(self._views) == _VIEWS_KEPT:
+                self._views.clear()
+            view = self._typed[dtype].as_strided(shape, strides, start // dtype.itemsize)
+            self._views[key] = view
+        return view
 
 
 def stageable_blocks(source: Strided, max_bytes: int = STAGING_BYTES) -> Iterator[Box]:

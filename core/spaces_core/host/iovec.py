@@ -18,6 +18,8 @@ MIN_RUN = 256
 # Reading through a gap this short costs less than another remote vector. It is less than a page,
 # so the gap lies in the pages of its neighbours, which are mapped.
 MAX_GAP = 2048
+# A step's own objects take about as much memory as this many of its vectors.
+STEP_VECTORS = 24
 
 Step = TypeVar("Step")
 
@@ -41,6 +43,11 @@ class Vectors:
     @staticmethod
     def one(start: int, size: int) -> Vectors:
         return Vectors(np.array(((start, size),), np.int64), size)
+
+    def shifted(self, offset: int) -> Vectors:
+        array = self.array.copy()
+        array[:, 0] += offset
+        return Vectors(array, self.nbytes)
 
     def before(self, most: int) -> Vectors:
         """The vectors of the first `most` bytes, or this very object if it has no more."""
@@ -121,10 +128,11 @@ def vectored_blocks(source: Strided, max_bytes: int) -> Iterator[Box]:
 class StepCache(Generic[Step]):
     """Steps that are kept for the next run if they are few, and otherwise made as they are used.
 
-    The vectors of a strided tensor grow with its size, and a read's extra memory must not.
+    The vectors of a strided tensor grow with its size, and a read's extra memory must not. So
+    `make` gives each step with its number of vectors, and `keep` is a number of full steps.
     """
 
-    def __init__(self, make: Callable[[], Iterable[Step]], keep: int) -> None:
+    def __init__(self, make: Callable[[], Iterable[tuple[Step, int]]], keep: int) -> None:
         self._make = make
         self._keep = keep
         self._steps: list[Step] | None = None
@@ -133,11 +141,14 @@ class StepCache(Generic[Step]):
         return self._record() if self._steps is None else iter(self._steps)
 
     def _record(self) -> Iterator[Step]:
-        steps: list[Step] | None = []
-        for step in self._make():
-            if steps is not None and len(steps) < self._keep:
+        steps: list[Step] = []
+        room = self._keep * MAX_VECTORS
+        for step, vectors in self._make():
+            room -= min(vectors + STEP_VECTORS, MAX_VECTORS)
+            if room >= 0:
                 steps.append(step)
             else:
-                steps = None
+                steps.clear()
             yield step
-        self._steps = steps
+        if room >= 0:
+            self._steps = steps

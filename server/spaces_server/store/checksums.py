@@ -13,7 +13,6 @@ from spaces_core.device.checksums import crc_at, crcs_of_runs, with_plain_nans
 from spaces_core.device.staging import SOCKET_STAGING_BYTES, STAGING_BYTES
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.errors import DtypeError
-from spaces_core.host.tensors import torch_dtype
 from spaces_server.store.packing import PackBatch, PieceBytes, pack_batches
 
 # Gives the bytes of some batches, or raises if an update is changing them.
@@ -56,10 +55,10 @@ def _packed_crcs(parts: list[PieceBytes], dtype: str, pack: Pack) -> Iterator[in
         batches = pack_batches(parts, SOCKET_STAGING_BYTES)
         yield from crcs_of_runs(pack(batches), (block.nbytes for _, block in parts))
         return
-    size, kind = ITEMSIZE[dtype], torch_dtype(dtype)
+    size = ITEMSIZE[dtype]
     # The values must still fit a staging buffer if the cast widens them.
     most = STAGING_BYTES * min(block.itemsize for _, block in parts) // size
-    chunks = (with_plain_nans(chunk.view(kind)) for chunk in pack(pack_batches(parts, most, dtype)))
+    chunks = (with_plain_nans(chunk) for chunk in pack(pack_batches(parts, most, dtype)))
     try:
         yield from crcs_of_runs(chunks, (at.nbytes // at.itemsize * size for _, at in parts))
     except NotImplementedError as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from itertools import groupby
 from typing import TypeVar
 
@@ -16,14 +16,23 @@ from spaces_core.device.copying import download_rows
 from spaces_core.device.staging import (
     SOCKET_STAGING_BYTES,
     STAGING_BYTES,
+    Stage,
     spans_of,
     stageable_blocks,
     staging_buffer,
 )
-from spaces_core.dtypes import CARRIERS, ITEMSIZE
+from spaces_core.dtypes import CARRIERS
 from spaces_core.geometry.strided import Strided
 from spaces_core.host import libc
-from spaces_core.host.iovec import MAX_VECTORS, MIN_RUN, VectorList, Vectors, vectored_blocks
+from spaces_core.host.iovec import (
+    MAX_VECTORS,
+    MIN_RUN,
+    StepCache,
+    VectorList,
+    Vectors,
+    vectored_blocks,
+)
+from spaces_core.host.openmp import without_team
 from spaces_core.host.tensors import strided_view, torch_dtype
 from spaces_server.store.pieces import StoredPiece
 
@@ -38,6 +47,7 @@ _AHEAD = 2
 # A device copies rows of at least this width one by one. Narrower rows come with their gaps.
 _ROW_BYTES = 64
 _SEND_BYTES = 1 << 30
+_CUTS_KEPT = 64
 
 
 def view_of(stored: StoredPiece, block: Strided) -> torch.Tensor:
@@ -49,29 +59,60 @@ def view_of(stored: StoredPiece, block: Strided) -> torch.Tensor:
     return strided_view(stored.storage, layout, torch_dtype(CARRIERS[block.itemsize]))
 
 
+class _Stages:
+    """The buffers that the batches of one answer use in turn. Each is borrowed on first use."""
+
+    @cached_property
+    def packed(self) -> Stage:
+        return Stage()
+
+    @cached_property
+    def cast(self) -> Stage:
+        return Stage()
+
+
 class PackBatch:
     """Blocks on one device that fit a staging buffer together, and so share one trip."""
 
     def __init__(self, blocks: list[PieceBytes], dtype: str) -> None:
         """With a `dtype` to be sent as, the blocks must all have the same dtype of their own."""
         self._blocks, self._dtype, self.device = blocks, dtype, blocks[0][0].storage.device
-        self._sizes = [block.nbytes for _, block in blocks]
+        kinds = {block: block.nbytes for block in {block for _, block in blocks}}
+        self._sizes = [kinds[block] for _, block in blocks]
         self.nbytes = sum(self._sizes)
         self.by_kernel = self.device.type == "cpu" and libc.can_read_self()
         self._spans: list[tuple[torch.Tensor, Strided | None]] | None = None
+        # The blocks' memory, if each is one run, so that one system call reads them all.
+        self._runs: Vectors | None = None
+        if self.by_kernel and all(block.runs().number == 1 for block in kinds):
+            starts = [stored.address + block.offset for stored, block in blocks]
+            self._runs = Vectors.of(starts, self._sizes)
+
+    def __len__(self) -> int:
+        return len(self._blocks)
 
     def read_into(self, address: int) -> None:
         """Have the kernel copy the bytes to an address. The batch must be `by_kernel`."""
+        if self._runs is not None:
+            libc.gather(address, self._runs)
+            return
         for (stored, block), nbytes in zip(self._blocks, self._sizes):
             _read_own(stored, block, address)
             address += nbytes
 
+    def read(self, stages: _Stages) -> torch.Tensor:
+        """Give the bytes as they are sent. The batch must be `by_kernel`."""
+        stored, block = self._blocks[0]
+        # No user has a tensor that could free a snapshot, so torch may read it where it lies.
+        if self._dtype and stored.frozen_version and len(self) == 1 and self._runs is not None:
+            return self.as_sent(view_of(stored, block).view(-1), stages)
+        self.read_into(stages.packed.address)
+        dtype = torch_dtype(stored.geometry.dtype) if self._dtype else torch.uint8
+        return self.as_sent(stages.packed.view(dtype, (self.nbytes // dtype.itemsize,)), stages)
+
     def start(self, guard: Guard, pipeline: Pipeline) -> tuple[torch.Tensor, CopyJob | None]:
-        """Start packing. Gives the buffer, and the job after which it has the bytes, if any."""
+        """Have torch pack. Gives the buffer, and the job after which it has the bytes, if any."""
         packed = staging_buffer(self.device, self.nbytes)[: self.nbytes]
-        if self.by_kernel:
-            self.read_into(packed.data_ptr())
-            return packed, None
         pieces = [stored for stored, _ in self._blocks]
 
         def copy() -> None:
@@ -81,14 +122,14 @@ class PackBatch:
 
         return packed, pipeline.add(self.device, copy)
 
-    def as_sent(self, packed: torch.Tensor) -> torch.Tensor:
-        """The packed bytes, cast if the request asks for that."""
+    def as_sent(self, packed: torch.Tensor, stages: _Stages) -> torch.Tensor:
+        """The packed elements, cast if the request asks for that."""
         if not self._dtype:
             return packed
-        values = packed.view(torch_dtype(self._blocks[0][0].geometry.dtype))
-        sent = staging_buffer()[: len(values) * ITEMSIZE[self._dtype]]
-        sent.view(torch_dtype(self._dtype)).copy_(values)
-        return sent
+        dtype = torch_dtype(self._blocks[0][0].geometry.dtype)
+        values = packed if packed.dtype is dtype else packed.view(dtype)
+        sent = stages.cast.view(torch_dtype(self._dtype), (values.numel(),))
+        return without_team(partial(sent.copy_, values))
 
     def _copy(self, packed: torch.Tensor) -> None:
         if self._spans is None:
@@ -116,19 +157,31 @@ def pack_batches(
     """Group the parts into batches, keeping their order."""
     blocks: list[PieceBytes] = []
     nbytes, kind = 0, None
+    # The parts of a model's layers are alike, so most are cut as an earlier one was.
+    cuts = lru_cache(_CUTS_KEPT)(_cut)
     for stored, source in parts:
-        its_kind = stored.storage.device, dtype and stored.geometry.dtype
+        its_kind = stored.is_cpu or stored.storage.device, dtype and stored.geometry.dtype
         # The CPU packs and casts in buffers that are small enough to stay in its cache.
         max_bytes = min(most_bytes, STAGING_BYTES) if stored.is_cpu or dtype else most_bytes
-        for block in map(source.block, stageable_blocks(source, max_bytes)):
-            full = nbytes + block.nbytes > max_bytes or len(blocks) == MAX_VECTORS
+        for block, size in cuts(source, max_bytes):
+            full = nbytes + size > max_bytes or len(blocks) == MAX_VECTORS
             if blocks and (full or its_kind != kind):
                 yield PackBatch(blocks, dtype)
                 blocks, nbytes = [], 0
             blocks.append((stored, block))
-            nbytes, kind = nbytes + block.nbytes, its_kind
+            nbytes, kind = nbytes + size, its_kind
     if blocks:
         yield PackBatch(blocks, dtype)
+
+
+def _cut(source: Strided, max_bytes: int) -> StepCache[tuple[Strided, int]]:
+    """The blocks of a part, each with its number of bytes."""
+
+    def blocks() -> Iterator[tuple[tuple[Strided, int], int]]:
+        for block in map(source.block, stageable_blocks(source, max_bytes)):
+            yield (block, block.nbytes), 1
+
+    return StepCache(blocks, keep=2)
 
 
 def send_steps(
@@ -165,7 +218,11 @@ def _vectored(parts: Iterable[PieceBytes]) -> Iterator[Vectors]:
 def packed_ahead(
     steps: Iterable[PackBatch | Other], guard: Guard, pipeline: Pipeline
 ) -> Iterator[torch.Tensor | Other]:
-    """Yield the steps, with each batch replaced by its bytes. Devices work a few batches ahead."""
+    """Yield the steps, with each batch replaced by its bytes. Devices work a few batches ahead.
+
+    The bytes of a batch are valid only until the next step is asked for.
+    """
+    stages = _Stages()
     started: deque[tuple[CopyJob | None, Callable[[], torch.Tensor | Other]]] = deque()
 
     def oldest() -> torch.Tensor | Other:
@@ -174,11 +231,13 @@ def packed_ahead(
         return result()
 
     for step in steps:
-        if isinstance(step, PackBatch):
-            packed, job = step.start(guard, pipeline)
-            started.append((job, partial(step.as_sent, packed)))
-        else:
+        if not isinstance(step, PackBatch):
             started.append((None, partial(_itself, step)))
+        elif step.by_kernel:
+            started.append((None, partial(step.read, stages)))
+        else:
+            packed, job = step.start(guard, pipeline)
+            started.append((job, partial(step.as_sent, packed, stages)))
         while started and (started[0][0] is None or len(started) > _AHEAD):
             yield oldest()
     while started:

@@ -4,6 +4,7 @@ import ctypes
 import platform
 import socket
 import struct
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch
 import spaces
 from benchmarks.harness import reset_peak_mib, resident_mib
 from spaces import PeerUnavailableError
+from spaces_client.routes import lowering
 from spaces_core.faults import inject
 from spaces_core.host.iovec import MAX_GAP
 from spaces_server.store.storage_probe import storage_layout
@@ -151,6 +153,33 @@ def test_a_warm_read_makes_no_metadata_call(lab, route, device):
             .equal(view.local_copy(device=device))
         )
         assert view[0, 1].local_copy(device=device).item() == 1802
+
+
+def mixed_model():
+    """Tensors that take many trips through a buffer, and some that share one."""
+    torch.manual_seed(0)
+    shapes = [(1 << 12, 1025), (3,), (), (700, 300), (700, 300), (1 << 12, 1025), (5, 7)]
+    return {str(at): torch.rand(shape) for at, shape in enumerate(shapes)}
+
+
+def publish_mixed_model(me):
+    me.space.register_state_dict(mixed_model(), "live.")
+    me.space.snapshot(mixed_model(), "frozen.")
+
+
+@pytest.mark.parametrize("route", ["direct", "stream", "grpc"])
+def test_a_warm_pull_with_casts_makes_no_step_again(lab, route):
+    space, (owner,) = lab.space(2, routes=[route])
+    owner.run(publish_mixed_model)
+    expected = {name: tensor.bfloat16() for name, tensor in mixed_model().items()}
+    for prefix in "live.", "frozen.":
+        target = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
+        with steps_of_at_most(1 << 18):
+            space.pull(target, prefix, cast=True)
+        torch._foreach_zero_(list(target.values()))
+        with mock.patch.object(lowering, "_within", side_effect=AssertionError):
+            space.pull(target, prefix, cast=True)
+        assert all(target[name].equal(expected[name]) for name in expected)
 
 
 @pytest.mark.parametrize(("route", "device"), live(REMOTE_ROUTES))

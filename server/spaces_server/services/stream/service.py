@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable
-from functools import cache, partial
+from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -18,7 +18,7 @@ from spaces_server.store.packing import PackBatch, send_steps
 from spaces_server.store.request import CheckedRequest
 from spaces_server.store.store import RankStore
 
-_STEPS_KEPT = 64
+_STEPS_KEPT = 128
 _REQUESTS_KEPT = 256
 _REQUEST_BYTES_KEPT = 4 << 20
 
@@ -87,7 +87,11 @@ class StreamService:
         checked = self._store.check_request(*_parse_request(request))
         if checked.base is not None:
             return checked, checked.deltas()
-        steps = partial(send_steps, checked.parts, checked.dtype, vectored=vectored)
+
+        def steps() -> Iterator[tuple[Vectors | PackBatch, int]]:
+            for step in send_steps(checked.parts, checked.dtype, vectored=vectored):
+                yield step, len(step.array) if isinstance(step, Vectors) else len(step)
+
         reply = checked, StepCache(steps, _STEPS_KEPT)
         with self._lock:
             if free_count == self._replies_free_count:
