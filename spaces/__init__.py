@@ -91,11 +91,18 @@ __all__ = sorted(_HOMES)
 
 def __getattr__(name: str) -> Any:
     if name in ("collectives", "cost"):
-        return import_module(f"spaces.{name}")
+        return _import(f"spaces.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'spaces' (tensor-spaces) has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    value = globals()[name] = getattr(_import(_HOMES[name]), name)
     return value
+
+
+def _import(module: str) -> Any:
+    """The modules' objects would bring on a full collection, which takes as long as the import."""
+    from spaces_core.threads.collector import without_collector
+
+    return without_collector(lambda: import_module(module))
 
 
 def __dir__() -> list[str]:

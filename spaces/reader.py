@@ -391,8 +391,8 @@ def _as_report(earlier: PullReport | Pinned | None) -> PullReport | None:
     return earlier
 
 
-def loading_from(reader: Reader | None) -> Loading:
-    return Loading(None if reader is None else reader._own_steps)  # noqa: SLF001
+def loading_from(reader: Reader) -> Loading:
+    return Loading(reader._own_steps)  # noqa: SLF001
 
 
 def bindings_of(reader: Reader) -> BindingCache:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import secrets
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -19,28 +18,27 @@ from spaces_client.read import targets as targets
 from spaces_client.read.activity import IN_PIN_BLOCK as IN_PIN_BLOCK
 from spaces_client.read.activity import WAITING as WAITING
 from spaces_client.read.activity import computing as computing
-from spaces_client.read.engine import Batch as Batch
+from spaces_client.read.batch import ANY as ANY
+from spaces_client.read.batch import Batch as Batch
+from spaces_client.read.batch import Outcome as Outcome
+from spaces_client.read.batch import VersionConstraint as VersionConstraint
 from spaces_client.read.engine import Engine
-from spaces_client.read.engine import Outcome as Outcome
 from spaces_client.read.meter import Meter as Meter
 from spaces_client.read.meter import Progress as Progress
 from spaces_client.read.reports import Reports
-from spaces_client.read.rules import ANY as ANY
-from spaces_client.read.rules import VersionConstraint as VersionConstraint
 from spaces_client.read.schedule import REUSABLE, PlanOptions
 from spaces_client.read.version_pin import VersionPin as VersionPin
 from spaces_client.read.version_pin import key_of as key_of
+from spaces_client.readable import Readable as Readable
+from spaces_client.readable import batch_of as batch_of
 from spaces_client.routes.board import BoardReader as BoardReader
 from spaces_client.routes.relay.node import RelayNode as RelayNode
 from spaces_client.routes.router import Router
 from spaces_core import limits
-from spaces_core.device.devices import CallerStreams
 from spaces_core.errors import LayoutError
-from spaces_core.host.tensors import allocate, torch_dtype
 from spaces_core.host.values import unpack
 from spaces_core.manifest import Roster, TensorInfo
 from spaces_core.net.credentials import Credentials
-from spaces_core.threads.future import SpacesFuture
 from spaces_core.threads.operation import Lifetime, Operation
 from spaces_core.threads.workers import Workers
 
@@ -50,77 +48,6 @@ Result = TypeVar("Result")
 class Fetched(NamedTuple):
     version: int
     tensors: Sequence[torch.Tensor]
-
-
-def batch_of(views: Sequence[View], out: Sequence[torch.Tensor] | None = None) -> Batch:
-    """A read into new CPU tensors, or into buffers that nothing else refers to yet."""
-    if out is None:
-        out = [allocate(view.shape, torch_dtype(view.dtype)) for view in views]
-    return Batch(views, out, new=True)
-
-
-class Readable(ABC):
-    """Where a RemoteTensor's values are: a space, or an open checkpoint. Any thread may call it."""
-
-    def __init__(self, lifetime: Lifetime, timeout: float) -> None:
-        self.lifetime, self.timeout = lifetime, timeout
-        self.workers = Workers()
-
-    @abstractmethod
-    def fill(
-        self,
-        batch: Batch,
-        op: Operation,
-        wanted: VersionConstraint = ANY,
-        meter: Meter | None = None,
-        *,
-        once: bool = False,
-    ) -> Outcome:
-        """Read a batch at one version. Its plan is kept unless it is read only `once`."""
-
-    @abstractmethod
-    def decode(self, name: str, data: torch.Tensor) -> Any:
-        """The plain value whose bytes have been read into `data`."""
-
-    @abstractmethod
-    def with_infos(
-        self, names: Iterable[str], op: Operation, action: Callable[[list[TensorInfo]], Result]
-    ) -> Result:
-        """Call `action` with the names' shapes and dtypes, and again if those were stale."""
-
-    def begin(
-        self, timeout: float | None = None, check_cancelled: Callable[[], None] | None = None
-    ) -> Operation:
-        """Start a call. The default timeout counts only the time that passes with no progress."""
-        if timeout is None:
-            return Operation(self.lifetime, self.timeout, check_cancelled, sliding=True)
-        return Operation(self.lifetime, timeout, check_cancelled)
-
-    def start(
-        self, work: Callable[[Operation], Result], timeout: float | None
-    ) -> SpacesFuture[Result]:
-        """Run `work` in the background. Its time starts now."""
-        op = self.begin(timeout)
-        future: SpacesFuture[Result] = SpacesFuture(op.cancel)
-        try:
-            self.workers.submit(lambda: future.fulfil(lambda: work(op)))
-        except BaseException:
-            future.cancel()
-            raise
-        return future
-
-    def start_read(
-        self, read: Callable[[Operation], Result], timeout: float | None
-    ) -> SpacesFuture[Result]:
-        """`start`, for a read that must follow what this thread has queued on its GPUs."""
-        streams = CallerStreams()
-
-        def work(op: Operation) -> Result:
-            streams.adopt()
-            op.events = streams.events
-            return read(op)
-
-        return self.start(work, timeout)
 
 
 class Client(Readable):
@@ -176,6 +103,9 @@ class Client(Readable):
 
     def decode(self, name: str, data: torch.Tensor) -> Any:
         return unpack(data, name)
+
+    def as_client(self) -> Client:
+        return self
 
     def board(self, peer: Peer) -> BoardReader | None:
         return self.router.board(peer)

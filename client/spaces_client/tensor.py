@@ -5,18 +5,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn, overload
+from typing import TYPE_CHECKING, Any, NoReturn, overload
 
 import numpy as np
 import torch
 
 from spaces_client import handles
-from spaces_client.client import Client, Readable, batch_of
 from spaces_client.plan import views
 from spaces_client.plan.reshape import reshape, resolve
 from spaces_client.plan.views import View
-from spaces_client.read import targets
-from spaces_client.read.engine import Batch
+from spaces_client.readable import Batch, Readable, batch_of, targets
 from spaces_core.arguments import expect, integer
 from spaces_core.device.devices import Device, indexed
 from spaces_core.dtypes import VALUE
@@ -33,6 +31,9 @@ from spaces_core.manifest import TensorInfo
 from spaces_core.threads.future import SpacesFuture
 from spaces_core.threads.operation import Operation
 from spaces_core.wording import first_few
+
+if TYPE_CHECKING:
+    from spaces_client.client import Client
 
 
 class RemoteTensor:
@@ -344,12 +345,13 @@ def readable_of(tensor: RemoteTensor) -> Readable:
 
 def client_of(tensor: RemoteTensor) -> Client:
     """The client of the view's space. It raises for a view of a checkpoint."""
-    if not isinstance(tensor._readable, Client):
+    client = tensor._readable.as_client()
+    if client is None:
         raise ArgumentError(
             f"This needs a view of a running space, but {tensor.name!r} is a view of the "
             f"checkpoint {tensor._readable}. Fetch its values with local_copy()."
         )
-    return tensor._readable
+    return client
 
 
 def view_of(tensor: RemoteTensor, op: Operation) -> View:

@@ -14,12 +14,11 @@ from typing import Any, NamedTuple
 import torch
 
 from spaces.adapters.shards import LocalShards
-from spaces_client.lookup import holes_in
 from spaces_client.plan import views
 from spaces_client.plan.reshape import reshape
 from spaces_client.plan.views import NO_AXIS, PARTS_KEPT, Span, View
 from spaces_core.errors import LayoutError, SpacesError
-from spaces_core.geometry.boxes import Box, Shape
+from spaces_core.geometry.boxes import Box, Shape, holes_in
 from spaces_core.host.tensors import torch_dtype
 
 

@@ -13,8 +13,8 @@ import torch
 
 from spaces.binding.target import LocalTarget
 from spaces.sources.source import Source
-from spaces_client.client import Batch, Meter, computing, targets
 from spaces_client.plan.views import View
+from spaces_client.readable import Batch, Meter, computing, targets
 from spaces_client.tensor import RemoteTensor
 from spaces_core.device import devices
 from spaces_core.device.copying import copy_all

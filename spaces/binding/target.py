@@ -13,9 +13,9 @@ import torch
 from spaces.adapters.fingerprint import Fingerprint, TensorPointers
 from spaces.adapters.leaves import Leaf, localize, split
 from spaces.adapters.overlap import overlapping, placement
-from spaces_client.client import targets
 from spaces_client.plan.copies import TargetLayout
 from spaces_client.plan.views import View
+from spaces_client.readable import targets
 from spaces_core.device.devices import devices_of
 from spaces_core.dtypes import dtype_name
 from spaces_core.geometry.boxes import Box, Shape

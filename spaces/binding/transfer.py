@@ -11,8 +11,8 @@ from spaces.adapters.overlap import check_agree, placement
 from spaces.binding.binding import Binding
 from spaces.binding.computed import Computation, Computed, nbytes_of
 from spaces.sources.source import Source
-from spaces_client.client import Batch, Meter, targets
 from spaces_client.plan.copies import TargetLayout
+from spaces_client.readable import Batch, Meter, targets
 from spaces_core.device.copying import copy_all
 from spaces_core.geometry.boxes import Box, row_major
 from spaces_core.geometry.strided import blocks

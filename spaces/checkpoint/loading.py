@@ -1,4 +1,7 @@
-"""`load`: fills a state from a checkpoint of any format, or from a running space."""
+"""`load`: fills a state from a checkpoint of any format, or from a running space.
+
+What only a space needs is imported on demand, as that takes longer than many loads of files.
+"""
 
 from __future__ import annotations
 
@@ -8,20 +11,16 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from spaces.adapters import modules
 from spaces.adapters.hooks import Loading
+from spaces.adapters.shards import is_instance
 from spaces.binding.mapping import NameMap, resolve
 from spaces.binding.quantized import as_wanted
-from spaces.checkpoint.load.as_pull import PARTLY_LOADED, PlainState, load_as_pull
 from spaces.checkpoint.load.naming import Contents
-from spaces.checkpoint.load.plan import LoadPlan, Options
+from spaces.checkpoint.load.plan import PARTLY_LOADED, LoadPlan, Options
+from spaces.checkpoint.readers import is_reader
 from spaces.checkpoint.state.tree import Tree
-from spaces.group.agreement import Agreement, GroupSpec, in_group
-from spaces.group.default_group import group_of
-from spaces.pulling.saved import OpenCheckpoint, source_of_checkpoint
-from spaces.reader import Reader, loading_from, source_of_reader
 from spaces.sources.checkpoint import CheckpointSource
 from spaces.sources.opening import open_once
 from spaces.sources.pickles.trust import Trust
@@ -29,13 +28,18 @@ from spaces.sources.source import Source
 from spaces.sources.stored.opening import despite_saves
 from spaces.storage.base import Location
 from spaces.storage.locations import locate
-from spaces_client.client import Meter
 from spaces_client.plan.views import View
+from spaces_client.readable import Meter
 from spaces_core.arguments import expect
 from spaces_core.errors import ArgumentError, SpacesError
 from spaces_core.manifest import TensorInfo
 from spaces_core.threads.collector import without_collector
 from spaces_core.threads.interrupts import with_cleanup
+
+if TYPE_CHECKING:
+    from spaces.group.agreement import Agreement, GroupSpec
+    from spaces.pulling.saved import OpenCheckpoint
+    from spaces.reader import Reader
 
 
 @dataclass(frozen=True)
@@ -99,38 +103,46 @@ def load(
     options = Options(cast, prefix, mapping, allow_missing, strict=strict)
     tree = cache(partial(Tree, state))
 
-    def run(agreement: Agreement | None = None) -> LoadReport:
-        with loading_from(given if isinstance(given, Reader) else None) as loading:
-            where: Location | Source
-            if isinstance(given, Reader):
-                pulled = load_as_pull(plain, given, options, agreement, loading)
-                if pulled is not None:
-                    nbytes = sum(pulled.bytes_by_route.values())
-                    return LoadReport(pulled.unused, [], nbytes, time.perf_counter() - started)
-                where = source_of_reader(given)
-            elif isinstance(given, OpenCheckpoint):
-                where = source_of_checkpoint(given)
-            else:
-                where = locate(given)
-            plan = fill(tree(), where, options, loading, agreement, trust=trust)
-            plan.finish()
-        seconds = time.perf_counter() - started
-        return LoadReport(plan.saved.unused(), plan.missing, plan.bytes_read, seconds)
+    def load_from(
+        where: Location | Source, loading: Loading, agreement: Agreement | None = None
+    ) -> LoadReport:
+        plan = fill(tree(), where, options, loading, agreement, trust=trust)
+        plan.finish()
+        return report(plan.saved.unused(), plan.missing, plan.bytes_read)
 
-    if not isinstance(given, Reader):
+    def report(unused: list[str], missing: list[str], nbytes: int) -> LoadReport:
+        return LoadReport(unused, missing, nbytes, time.perf_counter() - started)
+
+    if not is_reader(given):
         if group not in (None, False):
             raise ArgumentError("`group` is for a load from a Reader. Each rank reads files alone.")
-        return run()
-    plain = PlainState(state)
+        with Loading() as loading:
+            return load_from(_files_of(given), loading)
+
+    from spaces.checkpoint.load.as_pull import PlainState, load_as_pull, ranks_sharing
+    from spaces.group.agreement import in_group
+    from spaces.reader import loading_from, source_of_reader
+
+    reader, plain = given, PlainState(state)
+
+    def run(agreement: Agreement | None = None) -> LoadReport:
+        with loading_from(reader) as loading:
+            pulled = load_as_pull(plain, reader, options, agreement, loading)
+            if pulled is None:
+                return load_from(source_of_reader(reader), loading, agreement)
+            return report(pulled.unused, [], sum(pulled.bytes_by_route.values()))
+
     if group is None:
-        group = group_of(plain.leaves.values(), None) if plain.leaves else _ranks_sharing(tree())
+        group = ranks_sharing(plain, tree)
     return in_group(None if group is False else group, run)
 
 
-def _ranks_sharing(tree: Tree) -> GroupSpec | None:
-    units = [unit for module in tree.modules.values() for unit in modules.contents(module).units]
-    leaves = [*(entry.value for entry in tree.entries.values()), *tree.optimizers.values()]
-    return group_of(leaves, modules.ModuleState({}, units, {}))
+def _files_of(given: Any) -> Location | Source:
+    if not is_instance(given, "spaces.pulling.saved", "OpenCheckpoint"):
+        return locate(given)
+    from spaces.pulling.saved import source_of_checkpoint
+
+    return source_of_checkpoint(given)
 
 
 def fill(

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
@@ -30,13 +30,16 @@ from spaces.checkpoint.writers.dcp import DcpWriter
 from spaces.checkpoint.writers.safetensors import HuggingFaceWriter, SafetensorsWriter
 from spaces.group.base import counted, this_thread
 from spaces.publish.position import Counters
-from spaces.reader import Reader
 from spaces.storage.base import Location
 from spaces.storage.locations import locate
 from spaces_core.arguments import expect
 from spaces_core.errors import ArgumentError, CheckpointError, DtypeError, SettingError, SpacesError
 from spaces_core.threads.collector import without_collector
 from spaces_core.threads.future import SpacesFuture
+
+if TYPE_CHECKING:
+    from spaces.reader import Reader
+
 
 _FORMATS: dict[str, type[CheckpointWriter]] = {
     "dcp": DcpWriter,

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from spaces.checkpoint import assignment
 from spaces.checkpoint.memory import files
@@ -29,12 +29,15 @@ from spaces.checkpoint.saving import SaveCall, SaveReport
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND
 from spaces.checkpoint.writers.dcp import DcpWriter
 from spaces.group.base import counted
-from spaces.reader import Reader
 from spaces.storage.local import LocalPath
 from spaces.storage.locations import locate
 from spaces_core.arguments import expect, integer
 from spaces_core.errors import CheckpointError, SettingError
 from spaces_core.threads.future import SpacesFuture
+
+if TYPE_CHECKING:
+    from spaces.reader import Reader
+
 
 _log = logging.getLogger("spaces")
 

@@ -7,15 +7,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from spaces.group.agreement_rules import AgreementRules, Move, Proposal
 from spaces.group.store_group import GroupSpec as GroupSpec
 from spaces.group.store_group import Seat, StoreGroup, seat_in
 from spaces.group.verdict_rules import DONE
-from spaces_client.client import Outcome, VersionConstraint, VersionPin
+from spaces_client.readable import Outcome, VersionConstraint
 from spaces_core.faults import fault_point
 from spaces_core.threads.operation import Operation
+
+if TYPE_CHECKING:
+    from spaces_client.client import VersionPin
+
 
 Result = TypeVar("Result")
 

@@ -22,7 +22,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from spaces_client.client import VersionConstraint
+from spaces_client.readable import VersionConstraint
 from spaces_core.errors import SettingError, VersionGoneError
 
 _READY, _PINNED = "ready", "pinned"

@@ -18,7 +18,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from spaces.group.base import FAILURE_FORM, Failure, Group, IsReady
-from spaces.publish.mailbox import GREETING, NOTE, CallLog, Mailbox, Message, pack
+from spaces.publish.mailbox import GREETING, NOTE, CallLog, Mailbox, Message
+from spaces.publish.messages import pack
 from spaces.publish.position import CounterRange, Counters, Position
 from spaces_core.documents import check_form
 from spaces_core.errors import SpacesError

@@ -11,12 +11,14 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from spaces_client.client import Client
-from spaces_client.lookup import Endings
 from spaces_core.limits import STALL_SECONDS
 from spaces_core.threads.interrupts import start_thread_soon
+
+if TYPE_CHECKING:
+    from spaces_client.client import Client
+
 
 _log = logging.getLogger("spaces")
 
@@ -101,7 +103,10 @@ def close_all(*, wait: bool) -> None:
     # other.
     for space in spaces:
         space.announce_closing()
-    Endings.close_stranded()
+    # A process that has only saved alone has no follower, and should not import gRPC now.
+    lookup: Any = sys.modules.get("spaces_client.lookup")
+    if hasattr(lookup, "Endings"):
+        lookup.Endings.close_stranded()
     for space in reversed(spaces):
         try:
             space.close(wait=wait)

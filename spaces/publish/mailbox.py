@@ -17,14 +17,15 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-import msgpack
 import torch
 
 from spaces.adapters.shards import LocalShards
+from spaces.publish.messages import MESSAGE
+from spaces.publish.messages import unpack as unpack
 from spaces.publish.publisher import shards_of
 from spaces_client.client import Client
 from spaces_client.plan.views import View
-from spaces_core.documents import malformed, parse_msgpack
+from spaces_core.documents import malformed
 from spaces_core.errors import PeerUnavailableError, TensorNotFoundError
 from spaces_core.geometry.boxes import Box
 from spaces_core.limits import INTERNAL_PREFIX, MAX_MESSAGE_BYTES, check_amount
@@ -39,20 +40,10 @@ Message = LocalShards | bytes | None
 GREETING, NOTE = "here", "failed"
 # In place of a sender: all ranks, each of which holds a part of the tensor.
 EVERYONE = "all"
-_MESSAGE = "A message from another rank"
 _NOTES_KEPT = 64
 # How long a rank that is ending waits for the others to read its last note.
 _LINGER_SECONDS = 1.0
 _NOTHING = Box((0,), (0,)), torch.empty(0, dtype=torch.uint8, device="cpu")
-
-
-def pack(value: object) -> bytes:
-    # A path that is not valid UTF-8 has lone surrogates, and may be in the text of an error.
-    return bytes(msgpack.packb(value, unicode_errors="surrogatepass"))
-
-
-def unpack(data: bytes | memoryview) -> Any:
-    return parse_msgpack(data, _MESSAGE, unicode_errors="surrogatepass")
 
 
 class CallLog:
@@ -159,8 +150,8 @@ class Mailbox:
         view = self.view(sender, label)
         if view is not None:
             if view.dtype != "uint8" or len(view.shape) != 1:
-                raise malformed(_MESSAGE, "it is not a row of bytes")
-            check_amount(view.numel, MAX_MESSAGE_BYTES, _MESSAGE, "bytes")
+                raise malformed(MESSAGE, "it is not a row of bytes")
+            check_amount(view.numel, MAX_MESSAGE_BYTES, MESSAGE, "bytes")
             with suppress(TensorNotFoundError, PeerUnavailableError):
                 op = self._client.begin(timeout, check_cancelled)
                 return unpack(self._client.read([view], None, op).tensors[0].numpy().data)

@@ -11,14 +11,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from spaces.adapters.huggingface import GENERATION_CONFIG
-from spaces.group.agreement import Agreement
 from spaces.sources.catalog import Catalog
-from spaces_client.client import (
+from spaces_client.plan.views import View
+from spaces_client.readable import (
     ANY,
     Batch,
     Meter,
@@ -27,12 +27,15 @@ from spaces_client.client import (
     VersionConstraint,
     batch_of,
 )
-from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor, readable_of
 from spaces_core.geometry.strided import blocks
 from spaces_core.host.tensors import same_bits
 from spaces_core.manifest import TensorInfo
 from spaces_core.threads.operation import Operation
+
+if TYPE_CHECKING:
+    from spaces.group.agreement import Agreement
+
 
 Result = TypeVar("Result")
 # For the prefix of each transformers model, the text of its config files by their names.

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import spaces
 from spaces import SpacesError
-from spaces.checkpoint.save import rounds
+from spaces.checkpoint.save import group_rounds
 from spaces.reader import client_of_reader
 from spaces_core.faults import inject
 from tests.checkpoint.stock import stock_load
@@ -113,7 +113,7 @@ def test_a_rank_that_skips_a_save_rejoins_at_the_next(group, tmp_path, shown_by,
 def test_a_rank_rejoins_after_the_others_have_given_up_on_it(pair, tmp_path, clock, victim):
     def run(me):
         saved = []
-        with spaces.Spaces() as space, mock.patch.object(rounds, "_GRACE_SECONDS", 0.2):
+        with spaces.Spaces() as space, mock.patch.object(group_rounds, "_GRACE_SECONDS", 0.2):
             for step in range(1, 5):
                 if clock == "version":
                     with space.update():

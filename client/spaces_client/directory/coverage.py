@@ -9,7 +9,7 @@ from typing import NamedTuple
 from spaces_client.plan.sharding import Holders, Replica, Sharding
 from spaces_client.plan.tiling import box_in_view, reach_of
 from spaces_client.plan.views import View, ViewPart
-from spaces_core.geometry.boxes import Box, cover
+from spaces_core.geometry.boxes import Box, holes_in
 
 
 class Coverage(NamedTuple):
@@ -39,19 +39,6 @@ class Coverage(NamedTuple):
 
     def holes(self) -> list[Box]:
         return sorted(holes_in(self.view.shape, self.boxes.values()))
-
-
-def tile(wanted: Box, boxes_held: Iterable[Box]) -> tuple[list[tuple[Box, Box]], list[Box]]:
-    """Cut `wanted` into disjoint parts, each with the first held box that has it, and the holes."""
-    boxes = list(boxes_held)
-    parts, holes = cover(wanted, boxes)
-    return [(part, boxes[index]) for index, part in parts], holes
-
-
-def holes_in(shape: tuple[int, ...], held: Iterable[Iterable[Box]]) -> list[Box]:
-    """What none of the holders has, given the boxes of each."""
-    boxes_held = sorted({box for boxes in held for box in boxes})
-    return tile(Box.whole(shape), boxes_held)[1] if all(shape) else []
 
 
 def replicas_of(part: ViewPart, sharding: Sharding) -> list[Replica]:

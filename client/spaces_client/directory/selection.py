@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 
 import numpy as np
 
-from spaces_client.directory.coverage import holes_in
 from spaces_client.directory.directory import Directory
 from spaces_client.directory.peer import Peer
 from spaces_client.plan.sharding import Sharding
 from spaces_core.geometry.arrays import Ints
+from spaces_core.geometry.boxes import holes_in
 from spaces_core.manifest import FROZEN_VERSION
 
 

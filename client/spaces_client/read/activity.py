@@ -10,10 +10,13 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from spaces_client.routes.base import Route
 from spaces_core.threads.interrupts import with_cleanup
+
+if TYPE_CHECKING:
+    from spaces_client.routes.base import Route
+
 
 Result = TypeVar("Result")
 

@@ -5,18 +5,17 @@ from __future__ import annotations
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
 from spaces_client.directory.directory import Directory
 from spaces_client.directory.locator import Locator
 from spaces_client.directory.peer import PeerFailedError
-from spaces_client.plan.views import View
 from spaces_client.read import targets
 from spaces_client.read.activity import MOVING, WAITING, Activity
+from spaces_client.read.batch import Batch, Outcome
 from spaces_client.read.driver import ReadDriver
 from spaces_client.read.meter import Meter
 from spaces_client.read.pins import Pins
@@ -25,7 +24,7 @@ from spaces_client.read.reports import Reports
 from spaces_client.read.rules import ANY, Goal, ReadRules, VersionConstraint
 from spaces_client.read.schedule import REUSABLE, PlanOptions, ReadPlan, TransferTask
 from spaces_client.read.targets import check_no_overlap
-from spaces_client.routes.base import ByteCounts, Destinations, ReadAttempt
+from spaces_client.routes.base import ByteCounts, ReadAttempt
 from spaces_client.routes.router import Router
 from spaces_core import errors
 from spaces_core.device import devices
@@ -36,25 +35,6 @@ from spaces_core.profiling import profiled
 from spaces_core.threads.interrupts import with_cleanup
 from spaces_core.threads.operation import Operation
 from spaces_core.threads.workers import Workers
-
-
-class Outcome(NamedTuple):
-    """The version that a read has delivered, and the run that it belongs to."""
-
-    version: int
-    run_id: str
-
-
-class Batch(Destinations):
-    """Views, and the destinations that they go into. The caller has checked that they match."""
-
-    def __init__(self, views: Sequence[View], tensors: Sequence[torch.Tensor], new: bool) -> None:
-        self.key = tuple(views), tuple(map(targets.layout_of, tensors, views))
-        self.tensors, self.devices = tensors, devices.devices_of(tensors)
-        # Whether the destinations were made for this read, so that nothing else refers to them.
-        self.new = new
-        # Whether an attempt may have written to the destinations.
-        self.touched = False
 
 
 def _await_users(batch: Batch, op: Operation) -> None:

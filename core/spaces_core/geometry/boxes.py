@@ -87,6 +87,19 @@ def cover(wanted: Box, held: Iterable[Box]) -> tuple[list[tuple[int, Box]], list
     return sorted(parts, key=itemgetter(0)), holes
 
 
+def tile(wanted: Box, boxes_held: Iterable[Box]) -> tuple[list[tuple[Box, Box]], list[Box]]:
+    """Cut `wanted` into disjoint parts, each with the first held box that has it, and the holes."""
+    boxes = list(boxes_held)
+    parts, holes = cover(wanted, boxes)
+    return [(part, boxes[index]) for index, part in parts], holes
+
+
+def holes_in(shape: tuple[int, ...], held: Iterable[Iterable[Box]]) -> list[Box]:
+    """What none of the holders has, given the boxes of each."""
+    boxes_held = sorted({box for boxes in held for box in boxes})
+    return tile(Box.whole(shape), boxes_held)[1] if all(shape) else []
+
+
 def _fill(
     holes: list[Box], held: Sequence[tuple[int, Box]], parts: list[tuple[int, Box]]
 ) -> list[Box]:

@@ -7,6 +7,7 @@ or plain value, and the space has exactly what the state asks for.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -15,16 +16,16 @@ from spaces.adapters import modules
 from spaces.adapters.hooks import Loading
 from spaces.adapters.leaves import PLAIN, is_dtensor
 from spaces.adapters.load_hooks import are_plain
-from spaces.checkpoint.load.plan import Options
+from spaces.checkpoint.load.plan import PARTLY_LOADED, Options
 from spaces.checkpoint.state.containers import is_stateful
-from spaces.group.agreement import Agreement
+from spaces.checkpoint.state.tree import Tree
+from spaces.group.agreement import Agreement, GroupSpec
+from spaces.group.default_group import group_of
 from spaces.pulling.pull import Pull
 from spaces.pulling.report import PullReport
 from spaces.pulling.target import TargetItems
 from spaces.reader import Reader, bindings_of, source_of_reader
-from spaces_client.client import ANY
-
-PARTLY_LOADED = "The state is partly loaded: load again before using it."
+from spaces_client.readable import ANY
 
 
 class PlainState:
@@ -33,6 +34,16 @@ class PlainState:
     def __init__(self, state: Any) -> None:
         self.modules: dict[str, modules.ModuleState] = {}
         self.leaves = _tensors_in(state, "", self.modules)
+
+
+def ranks_sharing(state: PlainState, make_tree: Callable[[], Tree]) -> GroupSpec | None:
+    """The default group of a load from a space."""
+    if state.leaves:
+        return group_of(state.leaves.values(), None)
+    tree = make_tree()
+    units = [unit for module in tree.modules.values() for unit in modules.contents(module).units]
+    leaves = [*(entry.value for entry in tree.entries.values()), *tree.optimizers.values()]
+    return group_of(leaves, modules.ModuleState({}, units, {}))
 
 
 def load_as_pull(

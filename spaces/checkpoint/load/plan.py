@@ -27,7 +27,7 @@ from spaces.checkpoint.state.restoring import Loaded
 from spaces.checkpoint.state.tree import Tree
 from spaces.sources.paths import Path, key_of, stem_of
 from spaces.sources.source import Source
-from spaces_client.client import Meter
+from spaces_client.readable import Meter
 from spaces_core.errors import LayoutError
 from spaces_core.faults import fault_point
 from spaces_core.threads.operation import Operation
@@ -35,6 +35,8 @@ from spaces_core.wording import abbreviate, warn
 
 # Each rank calls the first function. All get what the second function makes of the results.
 Agree = Callable[[Callable[[], Any], Callable[[list[Any]], Any]], Any]
+
+PARTLY_LOADED = "The state is partly loaded: load again before using it."
 
 
 class Options(NamedTuple):

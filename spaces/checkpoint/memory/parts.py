@@ -25,7 +25,7 @@ from spaces.checkpoint.memory.files import (
     try_lock,
     write_at,
 )
-from spaces.publish.mailbox import unpack
+from spaces.publish.messages import unpack
 from spaces.sources.checksums import crc32
 from spaces.storage.base import DamageError
 from spaces_core import settings

@@ -8,73 +8,64 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Collection, Hashable
+from functools import partial
+from importlib import import_module
 from itertools import takewhile
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
+from spaces.checkpoint.readers import client_if_reader
 from spaces.checkpoint.save.failures import FailureLog
-from spaces.checkpoint.save.rounds import GroupRounds, Rounds, next_call
-from spaces.checkpoint.save.task import SaveTask, Verb
+from spaces.checkpoint.save.rounds import Rounds
+from spaces.checkpoint.save.task import SaveTask
 from spaces.job import lifecycle
 from spaces.job.environment import find_launch
-from spaces.job.identity import find_job
-from spaces.job.join import Listening
-from spaces.job.rank import Rank
-from spaces.publish.mailbox import CallLog, Mailbox
-from spaces.publish.position import Counters, Position, PositionLog, read_clocks
-from spaces.reader import Reader, client_of_reader
-from spaces_client.client import Client
-from spaces_core.errors import ClosedError, SettingError, SpacesError
+from spaces.publish.position import Counters, PositionLog, read_clocks
+from spaces_core.errors import ClosedError, SettingError
+from spaces_core.threads.collector import without_collector
+
+if TYPE_CHECKING:
+    from spaces.publish.mailbox import Mailbox
+    from spaces.reader import Reader
+    from spaces_client.client import Client
+
 
 _log = logging.getLogger("spaces")
 
-_TIMEOUT = 60.0
 # How long a program that is failing waits for its saves.
 _LAST_SECONDS = 30.0
 
 
 class SaveQueue:
-    """The saves of one set of ranks, which run one at a time and in the order of the calls.
+    """The saves of a single rank, which run one at a time and in the order of the calls."""
 
-    Without a `client`, the first save opens a space of the queue's own, which later ones reuse.
-    """
+    size = 1
 
-    def __init__(
-        self, size: int, client: Client | None = None, group: dist.ProcessGroup | None = None
-    ) -> None:
-        self.size, self._group = size, group
+    def __init__(self) -> None:
         # The ids of the threads that are inside a call.
         self.callers: set[int] = set()
         # The saves that have not ended, oldest first.
         self._tasks: dict[SaveTask, None] = {}
         self.failures = FailureLog()
-        self._rank = None if client is None else Rank.of(client)
-        self._owns_rank = client is None
-        # Only the oldest task uses these.
-        self._calls: CallLog | None = None
+        # Only the oldest task uses it.
         self.positions = PositionLog()
-        # The saves that failed before there was a space in which to say so.
-        self._untold: list[tuple[Position, Verb, SpacesError]] = []
-        if self._rank is not None:
-            self._rank.before_close.append(self.finish)
 
     @property
     def rank(self) -> int:
         """This process's rank among the queue's, once a call has succeeded."""
-        return 0 if self._rank is None else self._rank.roster.rank
+        return 0
 
     def side_channel(self, label: str) -> Mailbox:
         """A mailbox for tensors that have to outlast calls. All ranks ask after the same call."""
-        assert self._calls is not None, "Only several ranks that have met can need one."
-        return Mailbox(self._calls, self._calls.count, f"/{label}")
+        raise NotImplementedError("Only several ranks can need one.")
 
     @property
     def client(self) -> Client:
-        assert self._rank is not None, "Only several ranks that have met have one."
-        return self._rank.client
+        raise NotImplementedError("Only several ranks have one.")
 
     def read_clocks(self) -> Counters:
-        return read_clocks(0 if self._rank is None else self._rank.store.state().version)
+        return read_clocks(0)
 
     def await_saves(self) -> None:
         for task in self._pending():
@@ -99,41 +90,10 @@ class SaveQueue:
         return list(self._tasks)
 
     def _run(self, task: SaveTask, counters: Counters, save: Callable[[Rounds], object]) -> object:
-        if self.size == 1:
-            return save(Rounds(task))
-        position = self.positions.advance(counters)
-        try:
-            calls = self._open()
-        except SpacesError as error:
-            self._untold.append((position, task.verb, type(error)(str(error))))
-            raise
-        group = next_call(calls, position, task.verb)
-        while True:
-            try:
-                outcome = GroupRounds(task, group).run(save)
-            except SpacesError as error:
-                if task.stopped_by is not None or not group.rejoin(error):
-                    raise
-            else:
-                self.positions.succeeded(group.known_spread())
-                return outcome
-
-    def _open(self) -> CallLog:
-        if self._rank is None:
-            # This space is not the user's: no tool lists it, and the queue closes it.
-            job = find_job(self._group, None, None, None, _TIMEOUT)
-            self._rank = Rank("spaces.save", job, Listening.for_second_space(), _TIMEOUT)
-        if self._calls is None:
-            self._calls = self._rank.call_log("save")
-            self._rank.before_close.append(self._calls.linger)
-            for position, verb, error in self._untold:
-                next_call(self._calls, position, verb).fail(error)
-        return self._calls
+        return save(Rounds(task))
 
     def is_over(self) -> bool:
-        if self._rank is not None and self._rank.client.lifetime.closed:
-            return not self._pending()
-        return self._group not in (None, dist.group.WORLD) and not self._pending()
+        return False
 
     def finish(self, wait: bool) -> None:
         """Let the saves end. Without `wait` the program is failing, so they get a limited time."""
@@ -154,14 +114,11 @@ class SaveQueue:
         """The other ranks need no notice, since a save ends only when they are done with it."""
 
     def abandon(self) -> None:
-        if self._owns_rank and self._rank is not None:
-            self._rank.abandon()
+        """A single rank has no space that a forked child must let go of."""
 
     def close(self, *, wait: bool) -> None:
         self.finish(wait)
         lifecycle.closed(self)
-        if self._owns_rank and self._rank is not None:
-            self._rank.close(wait=False)
 
 
 _queues: dict[Hashable, SaveQueue] = {}
@@ -180,13 +137,13 @@ def queue_for(space: Reader | None, viewed: Collection[Client] | None) -> SaveQu
         alive = filter(None, (reference() for reference in _last_viewed))
         viewed = [client for client in alive if not client.lifetime.closed]
     _last_viewed[:] = map(weakref.ref, viewed)
-    if space is not None and not isinstance(space, Reader):
+    client = client_if_reader(space)
+    if space is not None and client is None:
         raise SettingError(f"`space` is a {type(space).__name__}. Pass a Spaces, or None.")
     for key, known in list(_queues.items()):
         if known.is_over():
             _queues.pop(key, known).close(wait=False)
     group = dist.group.WORLD if space is None and dist.is_initialized() else None
-    client = None if space is None else client_of_reader(space)
     if client is None and group is None:
         client = min(viewed, key=lambda one: one.rank is None, default=None)
     if client is not None:
@@ -197,8 +154,17 @@ def queue_for(space: Reader | None, viewed: Collection[Client] | None) -> SaveQu
     if size == 1:
         client = group = None
     key = size, client, group
-    queue = _queues.get(key) or _queues.setdefault(key, SaveQueue(size, client, group))
+    queue = _queues.get(key) or _queues.setdefault(key, _new_queue(size, client, group))
     # Listing the queue last has it closed first at exit, while the spaces still serve.
     lifecycle.closed(queue)
     lifecycle.opened(queue)
+    return queue
+
+
+def _new_queue(size: int, client: Client | None, group: dist.ProcessGroup | None) -> SaveQueue:
+    if size == 1:
+        return SaveQueue()
+    # Only several ranks need gRPC. A save's thread must not import it, as the job may fork or exit.
+    module = without_collector(partial(import_module, "spaces.checkpoint.save.group_queue"))
+    queue: SaveQueue = module.GroupQueue(size, client, group)
     return queue

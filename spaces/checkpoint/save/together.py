@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from spaces.checkpoint.save.queue import SaveQueue, queue_for
 from spaces.checkpoint.save.rounds import Rounds
 from spaces.checkpoint.save.task import SaveTask
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND
-from spaces.reader import Reader
 from spaces_core.errors import SpacesError
+
+if TYPE_CHECKING:
+    from spaces.reader import Reader
 
 
 class Together(NamedTuple):

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import torch.distributed as dist
 
+from spaces.checkpoint.readers import client_if_reader
 from spaces.job.environment import find_launch
-from spaces.reader import Reader, client_of_reader
 from spaces_core.errors import ArgumentError
 
 RANK_KEY = re.compile(r"rank_\d+_of_\d+")
@@ -51,15 +51,15 @@ def own_rank(space: object = None) -> tuple[int, int]:
     launch = find_launch()
     if launch.world_size not in (None, 1):
         return launch.rank or 0, launch.world_size or 1
-    if isinstance(space, Reader):
-        rank = client_of_reader(space).rank
-        if rank is not None:
-            return rank, space.world_size
+    client = client_if_reader(space)
+    if client is not None and client.rank is not None:
+        return client.rank, len(client.directory.peers)
     return 0, 1
 
 
 def savers(space: object) -> int | None:
     """How many ranks take part in a save through `space`, or None if no space was given."""
-    if not isinstance(space, Reader):
+    client = client_if_reader(space)
+    if client is None:
         return None
-    return 1 if client_of_reader(space).rank is None else space.world_size
+    return 1 if client.rank is None else len(client.directory.peers)

@@ -1,23 +1,27 @@
-"""The views of one space in one save: what this rank holds of them, and whether they are whole."""
+"""The views of one space in one save: what this rank holds of them, and whether they are whole.
+
+Most states have no view, so the methods import what they need of the client and the server.
+"""
 
 from __future__ import annotations
 
 import hashlib
 from collections.abc import Collection, Hashable, Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 
 from spaces.checkpoint.assignment import LocalTensorMeta
-from spaces.job.rank import Rank
-from spaces_client.client import Client
-from spaces_client.lookup import Coverage, replicas_of, versions
 from spaces_client.plan.views import View
 from spaces_client.tensor import RemoteTensor, client_of, view_of
 from spaces_core.dtypes import VALUE
 from spaces_core.errors import read_inside_update
 from spaces_core.geometry.boxes import Box, Shape
 from spaces_core.host.tensors import allocate, torch_dtype
+
+if TYPE_CHECKING:
+    from spaces_client.client import Client
+
 
 # A save takes no timeout, so each step gets the space's, plus time for its bytes at this rate.
 SLOWEST_BYTES_PER_SECOND = 10e6
@@ -32,6 +36,8 @@ class SpaceViews:
         self.views: dict[str, View] = {}
         self._op = client.begin()
         if client.rank is not None:
+            from spaces.job.rank import Rank
+
             Rank.of(client).refresh_for_save()
         # Only the caller's thread can tell this, and the save goes on in another one.
         me = client.directory.me
@@ -47,6 +53,8 @@ class SpaceViews:
             self.client.locator.holders(part, self._op)
 
     def metas(self) -> dict[str, LocalTensorMeta]:
+        from spaces_client.lookup import Coverage
+
         directory, rank = self.client.directory, self.client.rank
         directory.sync_own()
         place: Literal["space", "outside"] = "outside" if rank is None else "space"
@@ -69,6 +77,8 @@ class SpaceViews:
 
     def newest_version(self) -> int:
         """The highest version that any piece of the views is known to have."""
+        from spaces_client.lookup import replicas_of, versions
+
         directory = self.client.directory
         found = {0}
         for part in (part for view in self.views.values() for part in view.parts):
@@ -81,6 +91,8 @@ class SpaceViews:
 
         Once every rank of the space is `present` at the save, nobody is left to fill a hole.
         """
+        from spaces_client.lookup import replicas_of
+
         client, op = self.client, self.client.begin()
         late = any(peer.rank not in present for peer in client.directory.peers)
         client.locator.survey(op)

@@ -112,7 +112,7 @@ def _plan(
     from spaces.checkpoint.exporting import ModelExport
     from spaces.cli.adapter_export import plan_adapted
     from spaces.sources.checkpoint import CheckpointSource
-    from spaces.sources.model_files import published_files
+    from spaces.sources.published_files import published_files
     from spaces.sources.space import SpaceSource
 
     if isinstance(source, CheckpointSource):

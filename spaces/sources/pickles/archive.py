@@ -15,7 +15,6 @@ from spaces.adapters.serialization import typed_storage
 from spaces.sources.pickles.archive_format import open_archive
 from spaces.sources.pickles.machine import TRUST_ADVICE
 from spaces.sources.pickles.trust import Trust
-from spaces.sources.pickles.unpickler import Unpickler, unpickling_failed
 from spaces_core.errors import CheckpointError
 
 
@@ -31,6 +30,9 @@ def load_archive(
 
     `where` begins the message of a `CheckpointError`, and `advice` says how to lift a refusal.
     """
+    # Its tables import numpy.random and more, which a load of nothing but tensors does not need.
+    from spaces.sources.pickles.unpickler import Unpickler, unpickling_failed
+
     if trust is not None and trust.everything:
         try:
             return torch.load(io.BytesIO(data), device, weights_only=False)
