@@ -24,7 +24,7 @@ def shard(name, box, tensor=None, shape=(64, 64)):
 
 def indexed(index):
     found = set()
-    for name in index.names():
+    for name in index.public_names(""):
         _, sharding, layout_ids = index.cached.get(name) or index.holders(name)
         for replica, layout_id in zip(sharding.replicas, np.frombuffer(layout_ids, np.int64)):
             (record,) = index.records(0, ints([layout_id])).T
