@@ -6,6 +6,7 @@ torch is imported, and far longer beside a framework, although it finds nothing 
 
 import gc
 import os
+import threading
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -13,15 +14,18 @@ from spaces_core.threads.interrupts import with_cleanup
 
 Result = TypeVar("Result")
 
-# Has an item while this module keeps the collector off.
-_pauses: set[object] = set()
+# The ids of the threads that keep the collector off.
+_pauses: set[int] = set()
 
 
 def without_collector(work: Callable[[], Result]) -> Result:
-    """Call `work` with the collector off. That holds for all threads, so keep the work short."""
+    """Call `work` with the collector off, except while it waits for storage, a device or a peer.
+
+    The pause holds for all threads, so keep the rest of the work short.
+    """
     if not gc.isenabled():
         return work()
-    pause = object()
+    pause = threading.get_ident()
 
     def run() -> Result:
         _pauses.add(pause)
@@ -33,6 +37,16 @@ def without_collector(work: Callable[[], Result]) -> Result:
         _pauses.discard(pause)
 
     return with_cleanup(run, end)
+
+
+def while_collecting(wait: Callable[[], object]) -> None:
+    """Suspend this thread's pause, if it has one, for a wait that may be long."""
+    if threading.get_ident() not in _pauses:
+        wait()
+        return
+    gc.enable()
+    wait()
+    gc.disable()
 
 
 def _end_pauses() -> None:

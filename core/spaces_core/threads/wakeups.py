@@ -10,6 +10,9 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+
+from spaces_core.threads.collector import while_collecting
 
 # An interrupted `notify` may miss a waiter. Each waiter therefore looks again after this long.
 _LONGEST_SECONDS = 1.0
@@ -50,6 +53,7 @@ class Wakeups:
         self._waiters.add(waiter)
         try:
             if self.count == count:
-                waiter.acquire(timeout=min(max(seconds, 0.0), _LONGEST_SECONDS))
+                timeout = min(max(seconds, 0.0), _LONGEST_SECONDS)
+                while_collecting(partial(waiter.acquire, timeout=timeout))
         finally:
             self._waiters.discard(waiter)
