@@ -36,7 +36,7 @@ def _calls(stack: ExitStack, name: str, others: int) -> Contenders:
 
     def load() -> None:
         target = new_target()
-        spaces.load({"small": target}, reader, strict=False)
+        spaces.load(target, reader, prefix=_PREFIX)
         checked(target)
 
     def pin() -> None:
