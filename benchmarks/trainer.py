@@ -1,11 +1,14 @@
-"""Saves and resumes under Hugging Face's Trainer and accelerate, beside their own."""
+"""Saves and resumes under Hugging Face's Trainer, accelerate and Lightning, beside their own."""
 
 from __future__ import annotations
 
+import logging
+import os
 import shutil
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,9 +50,9 @@ def _timed(work: Callable[[], object]) -> float:
 
 
 def _counted(work: Callable[..., Any], seconds: list[float]) -> Callable[..., Any]:
-    def run(*args: Any) -> Any:
+    def run(*args: Any, **options: Any) -> Any:
         results: list[Any] = []
-        seconds.append(_timed(lambda: results.append(work(*args))))
+        seconds.append(_timed(lambda: results.append(work(*args, **options))))
         return results[0]
 
     return run
@@ -153,6 +156,46 @@ def _under_accelerate(is_ours: bool, sizes: Any, fsdp: bool, folder: Path) -> tu
     return save, seconds
 
 
+def _under_lightning(is_ours: bool, sizes: Any, _: bool, folder: Path) -> tuple[float, float]:
+    import lightning
+    from lightning.pytorch.strategies import ModelParallelStrategy
+    from torch.distributed.fsdp import fully_shard
+
+    from spaces.integrations.lightning import SpacesStrategy
+
+    class Net(lightning.LightningModule):
+        def configure_model(self) -> None:
+            self.model = fully_shard(_model(*sizes), mesh=self.device_mesh["data_parallel"])
+
+        def configure_optimizers(self) -> Any:
+            return torch.optim.AdamW(self.parameters())
+
+        def training_step(self, batch: Any) -> Any:
+            return self.model(**batch).loss
+
+    def fit(resume: Path | None = None) -> tuple[Any, float]:
+        kind, size = SpacesStrategy if is_ours else ModelParallelStrategy, dist.get_world_size()
+        strategy, seconds = kind(data_parallel_size=size, tensor_parallel_size=1), list[float]()
+        strategy.load_checkpoint = _counted(strategy.load_checkpoint, seconds)
+        trainer = lightning.Trainer(
+            accelerator="cpu", devices=size, strategy=strategy, max_steps=1, barebones=True
+        )
+        forget_freed_memory()
+        trainer.fit(Net(), torch.utils.data.DataLoader(_DATA), ckpt_path=resume)
+        return trainer, sum(seconds)
+
+    # Lightning would start ranks of its own, unless it believes that torchrun has done so.
+    os.environ.update(TORCHELASTIC_RUN_ID="benchmark", GROUP_RANK="0")
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    trainer = fit()[0]
+    saves = [_timed(partial(trainer.save_checkpoint, folder / str(n))) for n in range(_STEPS)]
+    expected, trainer = _last_weight(trainer.model), None
+    trainer, seconds = fit(folder / "0")
+    if not torch.equal(_last_weight(trainer.model), expected):
+        raise RuntimeError("The resume gave other weights")
+    return saves[-1], seconds
+
+
 def _rounds(job: Any, sizes: Any, fsdp: bool, rounds: int, folder: Path) -> Results:
     results: Results = {work: {"ours": [], "stock": []} for work in ("save", "resume")}
     for turn in range(2 * rounds):
@@ -166,7 +209,7 @@ def _rounds(job: Any, sizes: Any, fsdp: bool, rounds: int, folder: Path) -> Resu
 
 
 def checkpoints(smoke: bool) -> Table:
-    """A Llama in float32 with AdamW, 630 MB in all. Only our side syncs and checks its files.
+    """A Llama in float32 with AdamW, 630 MB in all. Only our side checks its files.
 
     A save is a run's third. Trainer's resume lasts from the call of `train` until training begins,
     without the garbage collection and the wrapping of the model, which any start has.
@@ -175,11 +218,18 @@ def checkpoints(smoke: bool) -> Table:
     frameworks = {"Trainer": _under_trainer, "accelerate": _under_accelerate}
     layouts = {"one rank": (1, False), "FSDP2 on 2 ranks": (2, True)}
     for layout, (size, fsdp) in list(layouts.items())[: 1 if smoke else None]:
+        if fsdp or smoke:
+            frameworks["Lightning"] = _under_lightning
         with tempfile.TemporaryDirectory(prefix="spaces-trainer-") as scratch:
             arguments = list(frameworks.values()), sizes, fsdp, rounds, Path(scratch)
             ranks = spaces.dist_run(_all_rounds, size, arguments)
         for at, framework in enumerate(frameworks):
-            for work, what, target in ("save", "a save blocks", 5.0), ("resume", "resume", 2.0):
+            # Lightning deletes the old checkpoint after a save, so ours waits for the disk too.
+            blocking = 2.0 if framework == "Lightning" else 5.0
+            for work, what, target in (
+                ("save", "a save blocks", blocking),
+                ("resume", "resume", 2.0),
+            ):
                 timings = slowest([own[at][work] for own in ranks])
                 timings["its own"] = timings.pop("stock")
                 rows.append(
