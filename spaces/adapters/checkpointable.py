@@ -27,7 +27,7 @@ def lists_shards(thing: object) -> bool:
 
 def localize(leaf: Any, label: str) -> LocalShards:
     if type(leaf) is WindowedTensor:
-        return leaf.local_shards()
+        return leaf.local_shards(label)
     try:
         with torch.no_grad():
             return _localize(leaf, label)

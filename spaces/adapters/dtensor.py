@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ import torch
 from spaces.adapters.shards import LocalShards, is_instance
 from spaces.adapters.subclasses import unwrap
 from spaces_core.errors import LayoutError
-from spaces_core.geometry.boxes import Box
+from spaces_core.geometry.boxes import Box, Shape
 from spaces_core.host.tensors import check_dense
 
 _PLACEMENTS = "torch.distributed.tensor.placement_types"
@@ -41,21 +42,43 @@ def local_tensor(dtensor: Any) -> torch.Tensor:
     return local if type(local) is torch.Tensor else unwrap(local)
 
 
-def _held(dtensor: Any, coordinate: Sequence[int], label: str) -> list[list[range]]:
-    """For each dimension, the ranges of global indices that the rank at `coordinate` holds."""
-    held = [[range(size)] for size in dtensor.shape]
-    for dim, cuts in _cuts(dtensor, coordinate, label).items():
-        for cut in _in_order(cuts, dim, dtensor._spec, label):
-            groups = (_chunk(held[dim], cut.groups, group) for group in range(cut.groups))
-            held[dim] = [run for group in groups for run in _chunk(group, cut.ways, cut.kept)]
-    return held
+class _Held(NamedTuple):
+    """What one rank holds of a tensor."""
+
+    local_shape: Shape
+    # Each box, with the index that picks it out of the local tensor.
+    boxes: Sequence[tuple[Box, tuple[slice, ...]]]
+
+
+def _held(dtensor: Any, coordinate: Sequence[int], label: str) -> _Held:
+    cuts = [
+        (dim, cut)
+        for dim, unordered in _cuts(dtensor, coordinate, label).items()
+        for cut in _in_order(unordered, dim, dtensor._spec, label)
+    ]
+    return _held_after(tuple(dtensor.shape), tuple(cuts))
+
+
+@lru_cache(1024)
+def _held_after(shape: Shape, cuts: Sequence[tuple[int, _Cut]]) -> _Held:
+    """What is left after these cuts of these dimensions. A model's layers share the result."""
+    held = [[range(size)] for size in shape]
+    for dim, cut in cuts:
+        groups = (_chunk(held[dim], cut.groups, group) for group in range(cut.groups))
+        held[dim] = [run for group in groups for run in _chunk(group, cut.ways, cut.kept)]
+    boxes = []
+    starts = [itertools.accumulate(map(len, runs), initial=0) for runs in held]
+    for corner in itertools.product(*map(zip, held, starts)):
+        inside = tuple(slice(at, at + len(run)) for run, at in corner)
+        boxes.append((_box_of([run for run, _ in corner]), inside))
+    return _Held(tuple(sum(map(len, runs)) for runs in held), boxes)
 
 
 def boxes_at(dtensor: Any, coordinate: Sequence[int] | None, label: str) -> list[Box]:
     """The boxes of the rank at a coordinate of the mesh. A rank outside the mesh has none."""
     if coordinate is None:
         return []
-    return list(map(_box_of, itertools.product(*_held(dtensor, coordinate, label))))
+    return [box for box, _ in _held(dtensor, coordinate, label).boxes]
 
 
 def _box_of(runs: Sequence[range]) -> Box:
@@ -66,8 +89,8 @@ def localize(dtensor: Any, label: str) -> LocalShards:
     shape, coordinate = tuple(dtensor.shape), dtensor.device_mesh.get_coordinate()
     if coordinate is None:
         return LocalShards(shape, dtensor.dtype, [])
-    held = _held(dtensor, coordinate, label)
-    local, implied = local_tensor(dtensor), tuple(sum(map(len, runs)) for runs in held)
+    implied, held = _held(dtensor, coordinate, label)
+    local = local_tensor(dtensor)
     check_dense(local, label)
     if not all(implied) and not local.numel():
         return LocalShards(shape, local.dtype, [])
@@ -77,12 +100,8 @@ def localize(dtensor: Any, label: str) -> LocalShards:
             f"give this rank {list(implied)}, but its local tensor has shape {list(local.shape)}. "
             "Use register_shard, which takes the offset of the local tensor."
         )
-    boxes, local = [], local.detach()
-    starts = [itertools.accumulate(map(len, runs), initial=0) for runs in held]
-    for corner in itertools.product(*map(zip, held, starts)):
-        box = _box_of([run for run, _ in corner])
-        inside = tuple(slice(at, at + len(run)) for run, at in corner)
-        boxes.append((box, local if box.length == implied else local[inside]))
+    local = local.detach()
+    boxes = [(box, local if box.length == implied else local[inside]) for box, inside in held]
     return LocalShards(shape, local.dtype, boxes)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from spaces_core.errors import LayoutError, LimitError
-from spaces_core.geometry.boxes import Box, Shape, linear_boxes
+from spaces_core.geometry.boxes import Box, Shape, linear_boxes, row_major
 from spaces_core.host.tensors import check_dense
 from spaces_core.limits import MAX_DIMS
 
@@ -110,6 +110,57 @@ class BoxShard(NamedTuple):
         return LocalShards(shape, tensor.dtype, [(box, tensor)])
 
 
+class FlatBox(NamedTuple):
+    """A box whose elements lie in a flat tensor from `start` on, with these strides."""
+
+    box: Box
+    start: int
+    strides: Shape
+
+
+def boxes_in(
+    tensor: torch.Tensor, boxes: Sequence[FlatBox], label: str, at: int = 0
+) -> list[tuple[Box, torch.Tensor]]:
+    """A view for each box, of the flattened tensor from its element `at` on."""
+    if not boxes:
+        return []
+    flat, step = tensor.detach(), 1
+    if not flat.is_contiguous():
+        try:
+            (step,) = flat.view(-1).stride()
+        except RuntimeError:
+            raise LayoutError(
+                f"The local tensor of {label} cannot be flattened without a copy. Pass a "
+                "one-dimensional or a contiguous one."
+            ) from None
+    origin, room, views = flat.storage_offset() + at * step, flat.numel() - at, []
+    for box, start, strides in boxes:
+        if start + box.volume > room:
+            raise LayoutError(
+                f"The local tensor of {label} has {flat.numel()} elements, which are too few for "
+                f"its piece {box}. Check that its memory has not been freed or offloaded."
+            )
+        if step != 1:
+            strides = tuple(stride * step for stride in strides)
+        views.append((box, flat.as_strided(box.length, strides, origin + start * step)))
+    return views
+
+
+@lru_cache(4096)
+def _flat_boxes(shape: Shape, start: int, length: int, order: Shape | None) -> Sequence[FlatBox]:
+    """The boxes of a `FlatShard` with these fields."""
+    order = tuple(range(len(shape))) if order is None else order
+    back = [order.index(dim) for dim in range(len(shape))]
+    boxes, at = [], 0
+    for box in linear_boxes(tuple(shape[dim] for dim in order), start, start + length):
+        offset, sizes, strides = (
+            tuple(numbers[dim] for dim in back) for numbers in (*box, row_major(box.length))
+        )
+        boxes.append(FlatBox(Box(offset, sizes), at, strides))
+        at += box.volume
+    return boxes
+
+
 class FlatShard(NamedTuple):
     """A local tensor that holds a range of the flattened elements of a global tensor of `shape`."""
 
@@ -136,18 +187,5 @@ class FlatShard(NamedTuple):
                 f"elements (global size {list(shape)}). Check the offset, and slice off any "
                 "padding."
             )
-        try:
-            flat = tensor.detach().view(-1)
-        except RuntimeError:
-            raise LayoutError(
-                f"The local tensor of {label} cannot be flattened without a copy. Pass a "
-                "one-dimensional or a contiguous one."
-            ) from None
-        order = tuple(range(len(shape))) if order is None else order
-        back = [order.index(dim) for dim in range(len(shape))]
-        boxes, at = [], at or 0
-        for box in linear_boxes(tuple(shape[dim] for dim in order), start, start + length):
-            part = flat[at : at + box.volume].view(box.length).permute(back)
-            boxes.append((Box(tuple(box.offset[dim] for dim in back), tuple(part.shape)), part))
-            at += box.volume
+        boxes = boxes_in(tensor, _flat_boxes(shape, start, length, order), label, at or 0)
         return LocalShards(shape, tensor.dtype, boxes)

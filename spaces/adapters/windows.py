@@ -7,25 +7,17 @@ The memory is looked up at each use, so the framework may move or replace it at 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-from spaces.adapters.shards import LocalShards
+from spaces.adapters.shards import FlatBox, LocalShards, boxes_in
 from spaces_core.errors import LayoutError
-from spaces_core.geometry.boxes import Box, Shape
+from spaces_core.geometry.boxes import Shape
 
-
-class Window(NamedTuple):
-    """A box whose elements lie in row-major order in a contiguous tensor, from `start` on."""
-
-    box: Box
-    start: int
-
-
-# A function that gives a contiguous tensor, and the windows into that tensor.
-Part = tuple[Callable[[], torch.Tensor], Sequence[Window]]
+# A function that gives a contiguous tensor, and the boxes that lie in that tensor.
+Part = tuple[Callable[[], torch.Tensor], Sequence[FlatBox]]
 
 
 class WindowedTensor(torch.Tensor):
@@ -61,11 +53,10 @@ class WindowedTensor(torch.Tensor):
     def is_elsewhere(self) -> bool:
         return not any(windows for _, windows in self._parts)
 
-    def local_shards(self) -> LocalShards:
+    def local_shards(self, label: str) -> LocalShards:
         boxes = []
         for memory, windows in self._parts:
-            flat = memory().detach().view(-1)
-            boxes += [(box, flat[at : at + box.volume].view(box.length)) for box, at in windows]
+            boxes += boxes_in(memory(), windows, label)
         return LocalShards(*self._kind, boxes)
 
 

@@ -17,8 +17,8 @@ from megatron.core.dist_checkpointing.mapping import (
 )
 
 import spaces
-from spaces.adapters.windows import Window
-from spaces_core.geometry.boxes import Box, Shape, linear_boxes
+from spaces.adapters.shards import FlatBox
+from spaces_core.geometry.boxes import Box, Shape, linear_boxes, row_major
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +43,7 @@ class Piece:
             start = self.start + (low - own) * (self.box.volume // length)
             yield replace(self, name=name, shape=(total, *self.shape[1:]), box=box, start=start)
 
-    def windows(self, start: int, end: int) -> Iterator[Window]:
+    def windows(self, start: int, end: int) -> Iterator[FlatBox]:
         """The piece's boxes in a tensor that holds this range of the flattened `tensor`."""
         low, high = max(start, self.start), min(end, self.start + self.box.volume)
         if low >= high:
@@ -51,7 +51,7 @@ class Piece:
         at = low - start
         for box in linear_boxes(self.box.length, low - self.start, high - self.start):
             offset = tuple(map(sum, zip(self.box.offset, box.offset)))
-            yield Window(Box(offset, box.length), at)
+            yield FlatBox(Box(offset, box.length), at, row_major(box.length))
             at += box.volume
 
 
