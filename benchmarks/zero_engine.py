@@ -32,6 +32,9 @@ def _engine(stage: int, width: int, layers: int) -> Any:
     vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None
     deepspeed.logger.setLevel(logging.ERROR)
     model = checkpoints.model(width, layers)
+    # Without this, the loss overflows, DeepSpeed skips the step, and there are no moments to save.
+    for param in model.parameters():
+        param.detach().div_(width)
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "bf16": {"enabled": True},
@@ -41,6 +44,8 @@ def _engine(stage: int, width: int, layers: int) -> Any:
     engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
     engine.backward(engine(torch.randn(1, width).bfloat16()).float().square().mean())
     engine.step()
+    if not engine.basic_optimizer.state:
+        raise RuntimeError("The optimizer has not stepped.")
     return engine
 
 
