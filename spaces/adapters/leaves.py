@@ -24,9 +24,11 @@ from spaces_core.host.tensors import check_dense
 Leaf = torch.Tensor | BoxShard | FlatShard
 
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
-_SCALARS = frozenset({str, int, float, bool, type(None)})
-_ATOMS = PLAIN | _SCALARS
-_COMMON = _SCALARS | {dict, list, tuple}
+SCALARS = frozenset({str, int, float, bool, type(None)})
+_ATOMS = PLAIN | SCALARS
+_COMMON = SCALARS | {dict, list, tuple}
+# The kinds of leaf that never list their shards by DCP's protocol.
+_OWN = _ATOMS | {BoxShard, FlatShard}
 
 
 def is_leaf(value: object) -> TypeGuard[Leaf]:
@@ -56,12 +58,9 @@ def is_elsewhere(leaf: Any) -> bool:
     """Whether a leaf lists no shard on this rank, which then may not even know its dtype."""
     if type(leaf) is WindowedTensor:
         return leaf.is_elsewhere()
-    return (
-        type(leaf) not in _ATOMS
-        and is_leaf(leaf)
-        and is_checkpointable(leaf)
-        and not split(leaf)[0]
-    )
+    if type(leaf) in _OWN:
+        return False
+    return is_leaf(leaf) and is_checkpointable(leaf) and not split(leaf)[0]
 
 
 def localize(leaf: Leaf, label: str) -> LocalShards:
@@ -164,7 +163,7 @@ def _is_branch(value: object, depth: int = 1) -> bool:
     if type(value) in _ATOMS or is_leaf(value):
         return False
     if isinstance(value, (list, tuple)):
-        if _SCALARS.issuperset(map(type, value)):
+        if SCALARS.issuperset(map(type, value)):
             return False
         check_depth(depth)
         return any(is_leaf(item) or _is_branch(item, depth + 1) for item in value)

@@ -62,12 +62,14 @@ class _Slot(NamedTuple):
                 f"The optimizer's {key!r} for {name!r} has shape {list(value.shape)}, which is not "
                 "that of its flat shard. Only elementwise state can be traced to the parameters."
             )
-        return part._replace(tensor=value)
+        return FlatShard(part.shape, part.start, part.length, value, part.at, part.order)
 
     def entries(self, name: str, state: Mapping[str, Any], stepper: Optimizer) -> dict[str, Any]:
         """All of this tensor's state that belongs to the parameter `name`."""
         if low_bit.is_low_bit(stepper):
             state = low_bit.opened(stepper, name, state, is_flattened=self.parts[name] is not None)
+        if self.parts[name] is None:
+            return dict(state)
         return {key: self.leaf(name, key, value) for key, value in state.items()}
 
     def shape(self, part: FlatShard) -> Shape:
@@ -110,8 +112,12 @@ class _Slot(NamedTuple):
         return any(part and part.at is None and not part.length for part in self.parts.values())
 
 
-def _slots(model: nn.Module, optimizer: Optimizer) -> list[list[_Slot]]:
-    """The slots of each group. A tied parameter goes by its first name."""
+# The slots of each of an optimizer's groups.
+Slots = list[list[_Slot]]
+
+
+def _slots(model: nn.Module, optimizer: Optimizer) -> Slots:
+    """A tied parameter goes by its first name."""
     leaves, units, taken = contents(model)
     if isinstance(optimizer, StandIn):
         return _master_slots(model, leaves, optimizer)
@@ -135,11 +141,9 @@ def _slots(model: nn.Module, optimizer: Optimizer) -> list[list[_Slot]]:
     return [list(map(slot, group["params"])) for group in optimizer.param_groups]
 
 
-def _master_slots(
-    model: nn.Module, leaves: Mapping[str, Leaf], optimizer: StandIn
-) -> list[list[_Slot]]:
+def _master_slots(model: nn.Module, leaves: Mapping[str, Leaf], optimizer: StandIn) -> Slots:
     names = {id(tensor_of(leaf)): name for name, leaf in reversed(list(leaves.items()))}
-    groups: list[list[_Slot]] = [[] for _ in optimizer.param_groups]
+    groups: Slots = [[] for _ in optimizer.param_groups]
     for group, tensor, parts in optimizer.masters.checked():
         slot = _Slot(tensor, {})
         for param, part in parts:
@@ -228,24 +232,26 @@ def settings_of(optimizer: Optimizer) -> list[dict[str, Any]]:
     return [{**local, **group, **unlisted} for local, group in pairs]
 
 
-def covers(model: nn.Module, optimizer: Optimizer) -> bool:
-    """Whether all the optimizer's parameters are the model's."""
+def slots_in(model: nn.Module, optimizer: Optimizer) -> Slots | None:
+    """None unless all the optimizer's parameters are the model's."""
     try:
-        _slots(model, optimizer)
+        return _slots(model, optimizer)
     except LayoutError:
-        return False
-    return True
+        return None
 
 
-def optimizer_tree(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+def optimizer_tree(
+    model: nn.Module, optimizer: Optimizer, found: Slots | None = None
+) -> dict[str, Any]:
     """{"state": {parameter name: {key: ...}}, "param_groups": [...]}, of live leaves and values.
 
     There is no state before the first step. Under ZeRO, or FSDP1 with use_orig_params, a rank also
-    has none for a parameter of which it holds nothing.
+    has none for a parameter of which it holds nothing. If the caller has `found` the slots, they
+    are not looked for again.
     """
     state: dict[str, dict[str, Any]] = {}
     groups, stepper = [], zero.stepper_of(optimizer)
-    for group, slots in zip(settings_of(optimizer), _slots(model, optimizer)):
+    for group, slots in zip(settings_of(optimizer), found or _slots(model, optimizer)):
         groups.append({**group, "params": [name for slot in slots for name in slot.parts]})
         for slot in slots:
             own = stepper.state.get(slot.param)

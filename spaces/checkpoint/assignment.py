@@ -32,8 +32,15 @@ def _volume(*boxes: Box) -> int:
 
 def majority(shape: Shape, held: Holdings, load: Counter[int]) -> list[tuple[int, Box]]:
     """The rank that holds the most writes it all. Ties go by load, then by rank."""
+    if len(held) == 1:
+        return [(next(iter(held)), Box.whole(shape))]
     claims = [(-_volume(*boxes), load[rank], rank) for rank, boxes in held.items()]
     return [(min(claims)[2], Box.whole(shape))]
+
+
+@lru_cache(256)
+def _tiling(shape: Shape, *held: Box) -> tuple[list[tuple[Box, Box]], list[Box]]:
+    return tile(Box.whole(shape), sorted(held))
 
 
 def in_place(shape: Shape, held: Holdings, load: Counter[int]) -> list[tuple[int, Box]]:
@@ -42,7 +49,7 @@ def in_place(shape: Shape, held: Holdings, load: Counter[int]) -> list[tuple[int
     for rank, boxes in held.items():
         for box in boxes:
             replicas.setdefault(box, []).append(rank)
-    found, left = tile(Box.whole(shape), sorted(replicas))
+    found, left = _tiling(shape, *replicas)
     writes = [(min(replicas[box], key=lambda r: (load[r], r)), part) for part, box in found]
     return writes + [(majority(shape, held, load)[0][0], box) for box in left]
 
@@ -102,6 +109,8 @@ def agree(ranks: Sequence[Mapping[str, LocalTensorMeta]]) -> dict[str, dict[int,
             by_key.setdefault(key, {})[rank] = meta
     conflicts, only_dtypes = [], True
     for key, by_rank in by_key.items():
+        if len(by_rank) == 1:
+            continue
         (first, known), *others = by_rank.items()
         for rank, meta in others:
             if (meta[:2], meta.identity) != (known[:2], known.identity):

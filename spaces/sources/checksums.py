@@ -34,6 +34,9 @@ class RunningCrc:
         self.crc, self._ends = 0, list[int]()
 
     def update(self, data: memoryview) -> None:
+        if self._count == 1:
+            self.crc = crc32(data, self.crc)
+            return
         while data:
             head, data = data[: self._left], data[self._left :]
             self.crc, self._left = crc32(head, self.crc), self._left - len(head)
@@ -43,6 +46,8 @@ class RunningCrc:
 
     def earlier(self) -> bytes:
         """The packed CRCs of all blocks but the last, whose CRC is `crc`."""
+        if self._count == 1:
+            return b""
         # Rounding may leave the last blocks of a huge chunk empty.
         ends = self._ends + [self.crc] * (self._count - len(self._ends))
         return struct.pack(f"<{self._count - 1}I", *ends[:-1])

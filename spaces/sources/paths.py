@@ -20,7 +20,10 @@ def stock_path(path: Path) -> tuple[str | int, ...]:
 
 
 def key_of(path: Path) -> str:
-    return ".".join(map(str, stock_path(path)))
+    try:
+        return ".".join(path)  # type: ignore[arg-type]
+    except TypeError:
+        return ".".join(map(str, stock_path(path)))
 
 
 def stem_of(path: Path) -> str:

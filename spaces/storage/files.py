@@ -49,7 +49,7 @@ def write(path: Path, mode: str, batches: Iterable[Sequence[Bytes]]) -> int:
 
 
 def _write_all(fd: int, batch: Sequence[Bytes]) -> int:
-    parts, at = [memoryview(part) for part in batch if len(part)], 0
+    parts, at = list(filter(len, batch)), 0
     total = sum(map(len, parts))
     while at < len(parts):
         done = os.writev(fd, parts[at : at + MAX_VECTORS])
@@ -57,7 +57,7 @@ def _write_all(fd: int, batch: Sequence[Bytes]) -> int:
             done -= len(parts[at])
             at += 1
         if done:
-            parts[at] = parts[at][done:]
+            parts[at] = memoryview(parts[at])[done:]
     return total
 
 

@@ -7,7 +7,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from spaces import LayoutError
 from spaces.adapters.leaves import flatten, is_leaf, localize
 from spaces.adapters.modules import module_leaves
-from spaces.adapters.optimizers import Restoration, SavedShape, covers, optimizer_leaves
+from spaces.adapters.optimizers import Restoration, SavedShape, optimizer_leaves, slots_in
 from tests.adapters.models import WRAPPERS, Net, adam, train, twins
 
 
@@ -114,6 +114,6 @@ def test_an_optimizer_is_unchanged_until_the_restoration_finishes():
 
 def test_an_optimizer_of_another_model_is_refused():
     model, optimizer = Net(), adam(Net())
-    assert covers(model, adam(model.blocks)) and not covers(model, optimizer)
+    assert slots_in(model, adam(model.blocks)) and slots_in(model, optimizer) is None
     with pytest.raises(LayoutError, match="not in the Net"):
         optimizer_leaves(model, optimizer)

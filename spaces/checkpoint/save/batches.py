@@ -105,7 +105,17 @@ class WriteBatcher:
 
     def _fill(self, slabs: list[_WriteSlab], following: int) -> list[WriteChunk]:
         """`following` is the index of the write with which the next batch begins."""
-        missing = [slab for slab in slabs if slab.data is None]
+        filled = self._put_together([slab for slab in slabs if slab.data is None])
+        successors = [*(slab.write for slab in slabs[1:]), following]
+        return [
+            WriteChunk(write, next(filled) if data is None else data, write != after)
+            for (write, _, _, data), after in zip(slabs, successors)
+        ]
+
+    def _put_together(self, missing: list[_WriteSlab]) -> Iterator[memoryview]:
+        """The bytes of each of these slabs."""
+        if not missing:
+            return iter(())
         kinds = [(s.box.length, torch_dtype(self._writes[s.write].meta.dtype)) for s in missing]
         blanks = self._pool.divide(kinds, self._device)
         wanted: list[tuple[str, Box, torch.Tensor]] = []
@@ -122,11 +132,4 @@ class WriteBatcher:
         copy_all(own)
         if wanted:
             self._fetch(wanted)
-        filled = _bytes_in_one_buffer(blanks)
-        successors = [*(slab.write for slab in slabs[1:]), following]
-        return [
-            WriteChunk(
-                slab.write, next(filled) if slab.data is None else slab.data, slab.write != after
-            )
-            for slab, after in zip(slabs, successors)
-        ]
+        return _bytes_in_one_buffer(blanks)

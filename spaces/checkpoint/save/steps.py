@@ -38,7 +38,7 @@ from spaces.checkpoint.save.rounds import Rounds
 from spaces.checkpoint.save.task import copies
 from spaces.checkpoint.state.local import LocalState
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND
-from spaces.checkpoint.writers.base import CheckpointWriter, Write
+from spaces.checkpoint.writers.base import CheckpointWriter, Write, ahead_of_disk
 from spaces.sources.source import Source
 from spaces.sources.space import SpaceSource
 from spaces.storage.base import Location
@@ -50,7 +50,6 @@ from spaces_core.host.values import unpack
 from spaces_core.threads.collector import without_collector
 from spaces_core.threads.future import SpacesFuture
 from spaces_core.threads.interrupts import start_thread
-from spaces_core.threads.prefetch import prefetch
 
 
 def _detach(state: LocalState, world_size: int) -> None:
@@ -160,7 +159,8 @@ class SaveSteps:
                 stack.callback(start_thread(compute, "spaces-save").join)
             own = {key: local.boxes for key, local in state.tensors.items()}
             batcher = WriteBatcher(writes, self._fetch, own, state.values, state.device)
-            batches = stack.enter_context(closing(prefetch(batcher.batches(), "spaces-save")))
+            ready = ahead_of_disk(batcher.batches(), plan.nbytes)
+            batches = stack.enter_context(closing(ready))
             files = writer.write(
                 plan.save_id, self._rounds.rank, writes, self._task.checked(batches)
             )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from spaces.adapters.leaves import is_leaf
+from spaces.adapters.leaves import SCALARS, is_leaf
 from spaces.adapters.modules import bare_key
 from spaces.adapters.trees import check_depth
 from spaces.checkpoint.state import generators
@@ -21,8 +21,9 @@ _MUTABLE = (dict, list, set)
 
 
 def is_stateful(node: object) -> bool:
-    methods = (getattr(node, name, None) for name in ("state_dict", "load_state_dict"))
-    return not isinstance(node, type) and all(map(callable, methods))
+    if isinstance(node, type) or not callable(getattr(node, "state_dict", None)):
+        return False
+    return callable(getattr(node, "load_state_dict", None))
 
 
 def is_module_state_dict(node: object) -> bool:
@@ -65,6 +66,8 @@ def _has_keys(node: object, depth: int = 1, *, in_tuple: bool = False) -> bool:
     """As in DCP, a tuple is pickled whole, unless it holds something that must not be pickled."""
     if isinstance(node, (list, tuple)):
         check_depth(depth)
+        if type(node) in (list, tuple) and SCALARS.issuperset(map(type, node)):
+            return False
         in_tuple |= isinstance(node, tuple) and not is_leaf(node)
         return any(_has_keys(item, depth + 1, in_tuple=in_tuple) for item in node)
     if isinstance(node, Mapping):

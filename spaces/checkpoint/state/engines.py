@@ -20,7 +20,7 @@ from spaces.adapters.load_hooks import ModuleHooks
 from spaces.adapters.optimizers import optimizer_tree
 from spaces.checkpoint.state.optional import IfSaved
 from spaces.checkpoint.state.restoring import Entry, Loaded
-from spaces.sources.paths import Path, key_of
+from spaces.sources.paths import Path, key_of, stem_of
 from spaces_core.errors import LayoutError
 
 
@@ -124,10 +124,11 @@ def put_masters(
         raise _own_code(path)
     # A save that no load could take must fail while the job is still alive.
     refuse_editing_hooks(path, model)
+    stem = stem_of(path)
     for name in trained:
-        key = key_of((*path, name))
-        entries[key] = entries[key]._replace(value=leaves[name])
-    return {key_of((*path, name)) for name in leaves}
+        at, _, owner = entries[stem + name]
+        entries[stem + name] = Entry(at, leaves[name], owner)
+    return {stem + name for name in leaves}
 
 
 def sharded_state(engine: Any) -> dict[str, Any]:

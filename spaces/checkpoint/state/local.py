@@ -10,7 +10,7 @@ import torch
 
 from spaces.adapters import companions, huggingface, lora_record, precision
 from spaces.adapters.conversions import held_of
-from spaces.adapters.leaves import is_elsewhere, is_leaf, localize, memory_key
+from spaces.adapters.leaves import Leaf, is_elsewhere, is_leaf, localize, memory_key
 from spaces.adapters.shards import LocalShards
 from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces.checkpoint.state import overlap, replicas, stages, staleness, values
@@ -25,7 +25,7 @@ from spaces_core.device import devices
 from spaces_core.device.copying import Pair, copy_all
 from spaces_core.dtypes import VALUE, dtype_name
 from spaces_core.errors import LayoutError
-from spaces_core.geometry.boxes import Box
+from spaces_core.geometry.boxes import Box, Shape
 from spaces_core.host.buffers import Kinds
 from spaces_core.host.tensors import torch_dtype
 from spaces_core.host.values import unpack
@@ -44,6 +44,31 @@ Wanted = Sequence[tuple[str, Box, torch.Tensor]]
 
 # Each rank's batch norm estimates the same statistics from its own batches.
 _STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
+
+
+class _Twins:
+    """Finds the keys that have the same memory and are saved alike, as tied weights are.
+
+    Most tensors have an address of their own, and then nothing else about them is looked at.
+    """
+
+    def __init__(self) -> None:
+        # The first tensor at each address, which becomes None once it is in `_by_memory`.
+        self._by_address: dict[int, tuple[str, Leaf, torch.dtype] | None] = {}
+        self._by_memory: dict[Hashable, str] = {}
+
+    def first_key(self, key: str, leaf: Leaf, local: LocalShards, saved: torch.dtype) -> str:
+        address, new = local.boxes[0][1].data_ptr() if local.boxes else 0, (key, leaf, saved)
+        known = self._by_address.setdefault(address, new)
+        if known is new:
+            return key
+        if known is not None:
+            self._compare(*known)
+            self._by_address[address] = None
+        return self._compare(*new)
+
+    def _compare(self, key: str, leaf: Leaf, saved: torch.dtype) -> str:
+        return self._by_memory.setdefault((memory_key(leaf), saved), key)
 
 
 class LocalState:
@@ -83,8 +108,9 @@ class LocalState:
         modules = {stem_of(path): module for path, module in tree.modules.items()}
         items = {key: entry.value for key, entry in tree.entries.items()} if dtype else {}
         self._in_float32 = precision.kept_keys(items, modules, dtype)
-        first: dict[Hashable, str] = {}
-        for key, (path, value, owner) in tree.entries.items():
+        twins = _Twins()
+        for key, entry in tree.entries.items():
+            path, value, owner = entry
             if is_elsewhere(value):
                 continue
             self.paths[key] = path
@@ -95,12 +121,12 @@ class LocalState:
             if isinstance(value, RemoteTensor):
                 self.sources.add(key, value)
             elif is_leaf(value):
-                self.tensors[key] = localize(value, repr(key))
-                memory = memory_key(value), self._saved_dtype(key, self.tensors[key].dtype)
-                self._twins[key] = first.setdefault(memory, key)
+                self.tensors[key] = local = localize(value, repr(key))
+                saved = self._saved_dtype(key, local.dtype)
+                self._twins[key] = twins.first_key(key, value, local, saved)
                 # Sharded optimizer state has the replicas of its parameter, which is compared.
-                if owner != "optimizer" or (type(value) is torch.Tensor and value.ndim):
-                    self._kinds[key] = _kind_of(tree.entries[key], tree, trained)
+                if owner != "optimizer" or (type(value) is torch.Tensor and local.shape):
+                    self._kinds[key] = _kind_of(entry, tree, trained)
             elif not isinstance(value, Mapping):
                 self.values[key] = value
         self.optimizers = list(map(key_of, tree.optimizers))
@@ -174,13 +200,12 @@ class LocalState:
         self.tensors = {key: held_of(view, held) for key, view in views.items()}
         self.paths = {key: (key,) for key in (*views, *self.values)}
         self._twins = {key: key for key in views}
-        names = {key: {part.info.name for part in view.parts} for key, view in views.items()}
-        self._in_float32 = {key for key in views if names[key] & self._in_float32}
-        buffers = set(self.keys_of_kind("first", "own"))
-        self._kinds = {key: "first" if names[key] & buffers else "close" for key in views}
+        self._in_float32 = _made_of(views, self._in_float32)
+        buffers = _made_of(views, set(self.keys_of_kind("first", "own")))
+        self._kinds = {key: "first" if key in buffers else "close" for key in views}
 
     def _saved_dtype(self, key: str, dtype: torch.dtype) -> torch.dtype:
-        if key in self._uncast:
+        if self._dtype is None or key in self._uncast:
             return dtype
         return precision.narrowed(dtype, self._dtype, is_kept=key in self._in_float32)
 
@@ -236,8 +261,10 @@ class LocalState:
         self._tree = None
         self.values = {key: values.duplicate(key, value) for key, value in self.values.items()}
         originals = {key: local for key, local in self.tensors.items() if self._twins[key] == key}
-        wanted = {key: [box for box, _ in local.boxes] for key, local in originals.items()}
-        kinds = {key: (local.shape, local.dtype) for key, local in originals.items()}
+        wanted: dict[str, tuple[Shape, torch.dtype, Sequence[tuple[Box, object]]]] = {
+            key: (shape, self._saved_dtype(key, dtype), boxes)
+            for key, (shape, dtype, boxes) in originals.items()
+        }
         for source in self.sources.values():
             # What no saving rank holds has to be fetched now.
             whole = source.client.rank is None or len(source.client.directory.peers) > world_size
@@ -245,11 +272,14 @@ class LocalState:
                 boxes = [Box.whole(meta.shape)] if whole and all(meta.shape) else meta.boxes
                 self._copied_views[key] = meta._replace(boxes=boxes, place="own")
                 if meta.dtype != VALUE:
-                    wanted[key], kinds[key] = list(boxes), (meta.shape, torch_dtype(meta.dtype))
-        kinds = {key: (shape, self._saved_dtype(key, own)) for key, (shape, own) in kinds.items()}
-        boxes_wanted = [(b.length, kinds[k][1]) for k in wanted for b in wanted[k]]
-        blanks = iter(divide(boxes_wanted, self.device))
-        copies = {k: LocalShards(*kinds[k], [(b, next(blanks)) for b in wanted[k]]) for k in wanted}
+                    saved = self._saved_dtype(key, torch_dtype(meta.dtype))
+                    wanted[key] = meta.shape, saved, [(box, None) for box in boxes]
+        kinds = [(box.length, dtype) for _, dtype, pieces in wanted.values() for box, _ in pieces]
+        blanks = iter(divide(kinds, self.device))
+        copies = {
+            key: LocalShards(shape, dtype, [(box, next(blanks)) for box, _ in pieces])
+            for key, (shape, dtype, pieces) in wanted.items()
+        }
 
         def pairs(keys: Iterable[str]) -> Iterator[Pair]:
             for key in keys:
@@ -298,6 +328,13 @@ class LocalState:
             into = [blank for _, _, blank in pieces]
             self.versions[source.id] = source.fetch([(key, box) for key, box, _ in pieces], into)
         self.values |= {key: unpack(data, key) for key, _, data in pieces if key not in copies}
+
+
+def _made_of(views: Mapping[str, View], names: set[str]) -> set[str]:
+    """The keys of the views that have a part of a tensor with one of these names."""
+    if not names:
+        return set()
+    return {key for key, view in views.items() if any(p.info.name in names for p in view.parts)}
 
 
 def _trained_paths(tree: Tree) -> set[Path]:

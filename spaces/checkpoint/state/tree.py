@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -25,7 +25,7 @@ from spaces.adapters import (
 )
 from spaces.adapters.dcp import computes_state
 from spaces.adapters.deepspeed_optimizer import StandIn, stand_in
-from spaces.adapters.leaves import PLAIN, flatten, is_checkpointable, is_dtensor, is_leaf
+from spaces.adapters.leaves import PLAIN, SCALARS, flatten, is_checkpointable, is_dtensor, is_leaf
 from spaces.adapters.trees import check_depth, walk
 from spaces.checkpoint.state import engines
 from spaces.checkpoint.state.containers import bare_state, is_branch, is_stateful, put_into
@@ -47,6 +47,13 @@ from spaces_client.tensor import RemoteTensor
 from spaces_core.errors import LayoutError
 from spaces_core.host.tensors import convert
 from spaces_core.limits import check_name
+
+
+class _Model(NamedTuple):
+    """The module that has an optimizer's parameters, and where they lie in it."""
+
+    module: nn.Module
+    slots: optimizers.Slots | None = None
 
 
 class Tree:
@@ -76,6 +83,8 @@ class Tree:
         self.entries: dict[str, Entry] = {}
         self.modules: dict[Path, nn.Module] = {}
         self.optimizers: dict[Path, Optimizer] = {}
+        # The model of each optimizer for which one has been looked for.
+        self._models: dict[Path, _Model | None] = {}
         # The modules whose tensors are filled in place, and not through `load_state_dict`.
         self.filled_modules: list[Path] = []
         # The modules whose buffers DDP takes from rank 0.
@@ -156,12 +165,15 @@ class Tree:
 
     def model_of(self, path: Path) -> nn.Module:
         """The first module with all of an optimizer's parameters, or else all modules as one."""
+        return self._model_of(path).module
+
+    def _model_of(self, path: Path) -> _Model:
         model = self._find_model(path)
         if model is None and not path:
             # An optimizer that is the whole state takes what `optimizer.state_dict()` gave, which
             # numbers the parameters.
             groups = self.optimizers[path].param_groups
-            return nn.ParameterList(param for group in groups for param in group["params"])
+            return _Model(nn.ParameterList(param for group in groups for param in group["params"]))
         if model is None:
             raise LayoutError(
                 f"The optimizer {key_of(path)!r} has parameters that are in no module of the "
@@ -169,13 +181,20 @@ class Tree:
             )
         return model
 
-    def _find_model(self, path: Path) -> nn.Module | None:
+    def _find_model(self, path: Path) -> _Model | None:
+        if path not in self._models:
+            self._models[path] = self._search_model(self.optimizers[path])
+        return self._models[path]
+
+    def _search_model(self, optimizer: Optimizer) -> _Model | None:
         together = nn.Module()
         for where, module in self.modules.items():
-            if optimizers.covers(module, self.optimizers[path]):
-                return module
+            slots = optimizers.slots_in(module, optimizer)
+            if slots is not None:
+                return _Model(module, slots)
             together.add_module(key_of(where).replace(".", "/") + "/", module)
-        return together if optimizers.covers(together, self.optimizers[path]) else None
+        slots = optimizers.slots_in(together, optimizer)
+        return None if slots is None else _Model(together, slots)
 
     def refuse_split_models(self) -> None:
         """Only a save calls this, since a load may map each rank's share by hand."""
@@ -198,20 +217,24 @@ class Tree:
                     f"The optimizer {key_of(path)!r} has the state {strays}, which belongs to no "
                     "parameter. Save and load optimizer.state_dict() instead."
                 )
-            tree = optimizers.optimizer_tree(self.model_of(path), optimizer)
-            self._visit("optimizer", path, tree)
+            model, slots = self._model_of(path)
+            self._visit("optimizer", path, optimizers.optimizer_tree(model, optimizer, slots))
 
     def _visit(self, owner: Owner, path: Path, node: Any) -> Restore:
         check_depth(len(path))
-        if type(node) is RemoteTensor:
+        kind = type(node)
+        if kind in PLAIN:
+            if node.shape == (0,):
+                deepspeed.refuse_placeholder(node, repr(key_of(path)))
+            return self._add(Entry(path, node, owner))
+        if kind is dict and node:
+            return self._visit_branch(node, path, owner)
+        if kind in SCALARS or kind is RemoteTensor:
             return self._add(Entry(path, node, owner))
         if is_leaf(node):
-            if type(node) not in PLAIN:
-                if owner == "user":
-                    low_bit.refuse_sharded(node, key_of(path))
-                self.laid_out.update(path[:depth] for depth in range(len(path)))
-            elif isinstance(node, torch.Tensor) and node.shape == (0,):
-                deepspeed.refuse_placeholder(node, repr(key_of(path)))
+            if owner == "user":
+                low_bit.refuse_sharded(node, key_of(path))
+            self.laid_out.update([path[:depth] for depth in range(len(path))])
             return self._visit_leaf(node, path, owner)
         if isinstance(node, nn.Module):
             visit = self._visit_engine if deepspeed.is_engine(node) else self._visit_module
@@ -264,7 +287,7 @@ class Tree:
 
     def _visit_leaf(self, leaf: Any, path: Path, owner: Owner) -> Restore:
         """A subclass with several inner tensors, such as a quantized one, has a key for each."""
-        is_whole = type(leaf) in PLAIN or is_dtensor(leaf) or owner == "optimizer"
+        is_whole = owner == "optimizer" or type(leaf) in PLAIN or is_dtensor(leaf)
         parts = None if is_whole or is_checkpointable(leaf) else subclasses.parts_of(leaf)
         if not parts or subclasses.unwrap(leaf) is not leaf:
             return self._add(Entry(path, leaf, owner))
@@ -359,7 +382,8 @@ class Tree:
     def _visit_module(self, model: nn.Module, path: Path) -> Restore:
         self.modules[path], self.branches[path] = model, Branch(path, model, False)
         self.laid_out.add(path)
-        leaves, parts, extras = modules.module_leaves(model), modules.submodules(model), []
+        parts: modules.Visited = []
+        leaves, extras = modules.contents(model, "", parts).leaves, []
         self.unsized.update((*path, prefix + "_extra_state") for prefix, _ in parts)
         if any(modules.broadcasts_buffers(module) for prefix, module in parts if not prefix):
             self.broadcasting.add(path)
@@ -375,7 +399,7 @@ class Tree:
         }
         converted = []
         for name, leaf in leaves.items():
-            if isinstance(leaf, torch.Tensor) and dtypes.get(name, leaf.dtype) != leaf.dtype:
+            if name in dtypes and isinstance(leaf, torch.Tensor) and dtypes[name] != leaf.dtype:
                 buffer, leaf = leaf, leaf.to(dtypes[name])
                 converted.append((buffer, leaf))
             extras.append(self._visit_leaf(leaf, (*path, name), "module"))

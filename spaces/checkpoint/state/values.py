@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from spaces.adapters.leaves import SCALARS
+from spaces.sources.dcp import archive
 from spaces_core.errors import LayoutError, SpacesError
 
 Result = TypeVar("Result")
@@ -65,10 +67,21 @@ def identify(key: str, value: object) -> str:
 
 
 def duplicate(key: str, value: object) -> object:
+    if _is_simple(value):
+        return copy.copy(value)
     return _pickling(key, value, copy.deepcopy)
 
 
+def _is_simple(value: Any) -> bool:
+    """Whether a value is a scalar or a flat sequence of scalars, as an optimizer's settings are."""
+    return SCALARS.issuperset(map(type, value if type(value) in (list, tuple) else [value]))
+
+
 def serialize(value: object) -> bytes:
+    if _is_simple(value):
+        pickled = pickle.dumps(value, torch.serialization.DEFAULT_PROTOCOL)
+        if len(pickled) <= archive.MOST_PICKLED:
+            return archive.of_pickle(pickled)
     stream = io.BytesIO()
     torch.save(value, stream)
     return stream.getvalue()

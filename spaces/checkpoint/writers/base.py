@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from spaces.checkpoint.assignment import Assignment, LocalTensorMeta
 from spaces.checkpoint.writers import leftovers
@@ -15,6 +15,17 @@ from spaces.storage.base import Claim, Location
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.errors import CheckpointError
 from spaces_core.geometry.boxes import Box
+from spaces_core.threads.prefetch import prefetch
+
+Batch = TypeVar("Batch")
+
+# Below this, a thread costs more than it gains: both sides mostly run Python.
+_THREADED_BYTES = 16 << 20
+
+
+def ahead_of_disk(batches: Iterator[Batch], nbytes: int) -> Generator[Batch, None, None]:
+    """Yield the same batches, of `nbytes` in all. Many are made while earlier ones are written."""
+    yield from prefetch(batches, "spaces-save") if nbytes > _THREADED_BYTES else batches
 
 
 class IndexContents(NamedTuple):

@@ -7,7 +7,13 @@ from contextlib import closing
 from typing import Any
 
 from spaces.checkpoint.writers import leftovers
-from spaces.checkpoint.writers.base import CheckpointWriter, IndexContents, Write, WriteChunk
+from spaces.checkpoint.writers.base import (
+    CheckpointWriter,
+    IndexContents,
+    Write,
+    WriteChunk,
+    ahead_of_disk,
+)
 from spaces.sources.checksums import RunningCrc, crc32
 from spaces.sources.dcp import archive as dcp_archive
 from spaces.sources.dcp import metadata as dcp_metadata
@@ -17,11 +23,35 @@ from spaces.sources.dcp.table import Record
 from spaces.storage.base import Bytes
 from spaces_core.dtypes import VALUE
 from spaces_core.manifest import TensorInfo
-from spaces_core.threads.prefetch import prefetch
 
 
 def _data_file(save_id: str, rank: int) -> str:
     return f"__{rank}_{save_id}.distcp"
+
+
+def _framed(
+    writes: Sequence[Write], batches: Iterator[list[WriteChunk]], report: list[tuple[int, Check]]
+) -> Iterator[list[Bytes]]:
+    """Yields the batches with the bytes around each record, and adds the records to `report`."""
+    begun, running = -1, RunningCrc(0)
+    for batch in batches:
+        parts: list[Bytes] = []
+        for at, data, last in batch:
+            _, meta, box = writes[at]
+            # A value comes as a whole archive, in one piece.
+            frame = None if meta.dtype == VALUE else dcp_archive.frame(box.length, meta.dtype)
+            head, size = (frame.head, frame.size) if frame else (b"", len(data))
+            if at != begun:
+                begun, running = at, RunningCrc(size)
+                parts.append(head)
+            running.update(data)
+            parts.append(data)
+            if last:
+                tail = frame.tail(running.crc) if frame else b""
+                parts.append(tail)
+                check = Check(len(head), size, running.crc, crc32(head + tail), running.earlier())
+                report.append((len(head) + size + len(tail), check))
+        yield parts
 
 
 class DcpWriter(CheckpointWriter):
@@ -32,34 +62,9 @@ class DcpWriter(CheckpointWriter):
     ) -> list[tuple[int, Check]]:
         """Gives each record's length and check."""
         report: list[tuple[int, Check]] = []
-
-        def framed() -> Iterator[list[Bytes]]:
-            begun, running = -1, RunningCrc(0)
-            for batch in batches:
-                parts: list[Bytes] = []
-                for at, data, last in batch:
-                    _, meta, box = writes[at]
-                    # A value comes as a whole archive, in one piece.
-                    frame = (
-                        None if meta.dtype == VALUE else dcp_archive.frame(box.length, meta.dtype)
-                    )
-                    head = frame.head if frame else b""
-                    size = writes[at].nbytes if frame else len(data)
-                    if at != begun:
-                        begun, running = at, RunningCrc(size)
-                        parts.append(head)
-                    running.update(data)
-                    parts.append(data)
-                    if last:
-                        tail = frame.tail(running.crc) if frame else b""
-                        parts.append(tail)
-                        crcs = running.crc, crc32(head + tail), running.earlier()
-                        report.append((len(head) + size + len(tail), Check(len(head), size, *crcs)))
-                yield parts
-
         if writes:
-            with closing(prefetch(framed(), "spaces-save")) as ready:
-                nbytes = sum(write.nbytes for write in writes)
+            nbytes = sum(write.nbytes for write in writes)
+            with closing(ahead_of_disk(_framed(writes, batches, report), nbytes)) as ready:
                 (self.folder / _data_file(save_id, rank)).write(ready, nbytes)
         return report
 

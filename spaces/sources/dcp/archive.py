@@ -22,6 +22,9 @@ _ZIP64, _SEE_ZIP64 = 45, 0xFFFFFFFF
 _CRC_FOLLOWS = 8
 _FIRST_DAY = 0x21
 _STORAGE = b"archive/data/0"
+_SMALL_MEMBERS = b"archive/data.pkl", b"archive/byteorder", b"archive/version"
+# The small members have sizes of 32 bits.
+MOST_PICKLED = 1 << 30
 
 
 def _pickled(shape: Shape, dtype: str) -> bytes:
@@ -61,6 +64,8 @@ def _listed(name: bytes, flags: int, crc: int, size: int, offset: int, extra: by
 
 class ArchiveFrame(NamedTuple):
     head: bytes
+    # The bytes of the data.
+    size: int
     # The rest, cut at the two places where the data's CRC goes.
     around_crc: tuple[bytes, ...]
 
@@ -68,17 +73,37 @@ class ArchiveFrame(NamedTuple):
         return struct.pack("<I", crc).join(self.around_crc)
 
 
+def _small_members(pickled: bytes) -> tuple[bytes, bytes]:
+    """The members that every archive has, and their entries in the directory."""
+    contents = pickled, sys.byteorder.encode(), b"3\n"
+    head = directory = b""
+    for name, data in zip(_SMALL_MEMBERS, contents):
+        crc = zlib.crc32(data)
+        directory += _listed(name, 0, crc, len(data), len(head), b"")
+        head += b"PK\x03\x04" + _fields(name, 0, crc, len(data), b"") + name + data
+    return head, directory
+
+
+def _end(count: int, length: int, start: int) -> bytes:
+    """What follows a directory of `count` entries and `length` bytes, which begins at `start`."""
+    return (
+        struct.pack(
+            "<4sQ2H2I4Q", b"PK\x06\x06", 44, _ZIP64, _ZIP64, 0, 0, count, count, length, start
+        )
+        + struct.pack("<4sIQI", b"PK\x06\x07", 0, start + length, 1)
+        + struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, count, count, length, _SEE_ZIP64, 0)
+    )
+
+
+def of_pickle(pickled: bytes) -> bytes:
+    """The whole archive of a value that holds no tensor, given its pickle."""
+    head, directory = _small_members(pickled)
+    return head + directory + _end(len(_SMALL_MEMBERS), len(directory), len(head))
+
+
 @lru_cache(maxsize=1024)
 def frame(shape: Shape, dtype: str) -> ArchiveFrame:
-    members = {
-        b"archive/data.pkl": _pickled(shape, dtype),
-        b"archive/byteorder": sys.byteorder.encode(),
-        b"archive/version": b"3\n",
-    }
-    head = directory = b""
-    for name, data in members.items():
-        directory += _listed(name, 0, zlib.crc32(data), len(data), len(head), b"")
-        head += b"PK\x03\x04" + _fields(name, 0, zlib.crc32(data), len(data), b"") + name + data
+    head, directory = _small_members(_pickled(shape, dtype))
     size = prod(shape) * ITEMSIZE[dtype]
     sizes = struct.pack("<2H2Q", 1, 16, size, size)
     entry = _listed(_STORAGE, _CRC_FOLLOWS, 0, _SEE_ZIP64, len(head), sizes)
@@ -86,13 +111,6 @@ def frame(shape: Shape, dtype: str) -> ArchiveFrame:
     extra = sizes + b"FB" + struct.pack("<H", padding) + bytes(padding)
     head += b"PK\x03\x04" + _fields(_STORAGE, _CRC_FOLLOWS, 0, _SEE_ZIP64, extra) + _STORAGE + extra
 
-    count, length, start = len(members) + 1, len(directory + entry), len(head) + size + 24
-    end = (
-        struct.pack(
-            "<4sQ2H2I4Q", b"PK\x06\x06", 44, _ZIP64, _ZIP64, 0, 0, count, count, length, start
-        )
-        + struct.pack("<4sIQI", b"PK\x06\x07", 0, start + length, 1)
-        + struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, count, count, length, _SEE_ZIP64, 0)
-    )
+    end = _end(len(_SMALL_MEMBERS) + 1, len(directory + entry), len(head) + size + 24)
     between = struct.pack("<2Q", size, size) + directory + entry[:16]
-    return ArchiveFrame(head, (b"PK\x07\x08", between, entry[20:] + end))
+    return ArchiveFrame(head, size, (b"PK\x07\x08", between, entry[20:] + end))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import pickle
 import struct
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, lru_cache
 
 from spaces.sources.dcp.table import Entry
 from spaces.sources.paths import Path, stock_path
@@ -23,7 +23,7 @@ _NEW = pickle.EMPTY_TUPLE + pickle.NEWOBJ
 
 def pickled_metadata(save_id: str, entries: Iterable[Entry], paths: Mapping[str, Path]) -> bytes:
     out = _Pickle()
-    described, planned, stored = [], [], []
+    described, planned, stored = list[bytes](), list[bytes](), list[bytes]()
 
     @cache
     def size(shape: Shape) -> bytes:
@@ -42,26 +42,31 @@ def pickled_metadata(save_id: str, entries: Iterable[Entry], paths: Mapping[str,
         blank = out.name(_METADATA, "TensorProperties") + _NEW
         return out.shared(blank + _tuple(state) + pickle.BUILD)
 
+    @cache
+    def description(shape: Shape, dtype: str, *boxes: Box) -> bytes:
+        if dtype == VALUE:
+            return out.instance("BytesStorageMetadata")
+        chunks = _list(map(chunk, boxes))
+        fields = {"properties": properties(dtype), "size": size(shape), "chunks": chunks}
+        return out.instance("TensorStorageMetadata", **fields)
+
+    @cache
     def step(part: str | int) -> bytes:
         return out.text(part) if isinstance(part, str) else _integer(part)
 
+    value_index = out.template("MetadataIndex", _METADATA, "fqn", "index")
+    chunk_index = out.template("MetadataIndex", _METADATA, "fqn", "index", "offset")
+    place = out.template("_StorageInfo", _FILESYSTEM, "relative_path", "offset", "length")
     for (name, shape, dtype), records in entries:
         key = out.text(name)
-        if dtype == VALUE:
-            entry = out.instance("BytesStorageMetadata")
-        else:
-            chunks = _list(chunk(box) for box, _ in records)
-            fields = {"properties": properties(dtype), "size": size(shape), "chunks": chunks}
-            entry = out.instance("TensorStorageMetadata", **fields)
-        described.append(key + entry)
-        planned.append(key + _tuple(map(step, stock_path(paths[name]))))
+        described += key, description(shape, dtype, *[box for box, _ in records])
+        planned += key, _tuple(map(step, stock_path(paths[name])))
         for number, (box, (file, offset, length)) in enumerate(records):
-            where = {"index": pickle.NONE}
-            if dtype != VALUE:
-                where = {"index": _integer(number), "offset": size(box.offset)}
-            span = {"offset": _integer(offset), "length": _integer(length)}
-            place = out.instance("_StorageInfo", _FILESYSTEM, relative_path=out.text(file), **span)
-            stored.append(out.instance("MetadataIndex", fqn=key, **where) + place)
+            if dtype == VALUE:
+                stored.append(value_index % (key, pickle.NONE))
+            else:
+                stored.append(chunk_index % (key, _integer(number), size(box.offset)))
+            stored.append(place % (out.text(file), _integer(offset), _integer(length)))
     about = {"checkpoint_id": pickle.NONE, "load_id": pickle.NONE, "modules": pickle.EMPTY_LIST}
     metadata = out.instance(
         "Metadata",
@@ -98,15 +103,24 @@ class _Pickle:
     def call(self, module: str, name: str, argument: bytes) -> bytes:
         return self.name(module, name) + argument + pickle.TUPLE1 + pickle.REDUCE
 
-    def instance(self, name: str, module: str = _METADATA, /, **fields: bytes) -> bytes:
-        state = _dict([self.text(field) + value for field, value in fields.items()])
-        return self.name(module, name) + _NEW + state + pickle.BUILD
+    def template(self, name: str, module: str, *fields: str) -> bytes:
+        """An instance with a `%b` in place of each field's value."""
+        state = _dict([_escaped(self.text(field)) + b"%b" for field in fields])
+        return _escaped(self.name(module, name)) + _NEW + state + pickle.BUILD
+
+    def instance(self, name: str, /, **fields: bytes) -> bytes:
+        return self.template(name, _METADATA, *fields) % tuple(fields.values())
 
     def finish(self, value: bytes) -> bytes:
-        made = (one + pickle.MEMOIZE + pickle.POP for one in self._memo)
-        return b"".join([pickle.PROTO + b"\4", *made, value, pickle.STOP])
+        made = (pickle.MEMOIZE + pickle.POP).join([*self._memo, value])
+        return pickle.PROTO + b"\4" + made + pickle.STOP
 
 
+def _escaped(instructions: bytes) -> bytes:
+    return instructions.replace(b"%", b"%%")
+
+
+@lru_cache(1024)
 def _integer(number: int) -> bytes:
     if 0 <= number < 1 << 31:
         return pickle.BININT + struct.pack("<i", number)
