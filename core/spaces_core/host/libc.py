@@ -22,7 +22,8 @@ from spaces_core.host.iovec import Vectors
 # Taking the GIL back costs milliseconds in a busy process, so short copies keep it.
 _KEEP_GIL_BYTES = 128 << 10
 PEEK_BYTES = _KEEP_GIL_BYTES
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
+_MADV_COLLAPSE = 25
 _MREMAP_MAYMOVE = 1
 _POLLRDHUP = 0x2000
 _PR_SET_PTRACER = 0x59616D61
@@ -43,6 +44,7 @@ for _library in (_libc, _libc_with_gil):
         "sendmsg": (ctypes.c_int, ctypes.c_void_p, ctypes.c_int),
         "recvmsg": (ctypes.c_int, ctypes.c_void_p, ctypes.c_int),
         "madvise": (_Word, _Word, ctypes.c_int),
+        "mincore": (_Word, _Word, _Word),
         "mmap": (_Word, _Word, ctypes.c_int, ctypes.c_int, ctypes.c_int, _Word),
         "mremap": (_Word, _Word, _Word, ctypes.c_int),
         "munmap": (_Word, _Word),
@@ -159,11 +161,24 @@ def allow_any_reader() -> None:
     _libc.prctl(_PR_SET_PTRACER, _Word(-1).value, 0, 0, 0)
 
 
-def advise_huge_pages(address: int, nbytes: int) -> None:
+def advise_huge_pages(address: int, nbytes: int, least: int = 2 * HUGE_PAGE) -> None:
     """Ask for huge pages under fresh memory: its page faults cost more than the copy into it."""
-    if nbytes >= 2 * _HUGE_PAGE:
+    if nbytes >= least:
         skipped = -address % mmap.PAGESIZE
         _libc.madvise(address + skipped, nbytes - skipped, mmap.MADV_HUGEPAGE)
+
+
+def collapse_pages(address: int, nbytes: int) -> bool:
+    """Move memory onto huge pages now. False if there are none, or before Linux 6.1."""
+    return not _libc.madvise(address, nbytes, _MADV_COLLAPSE)
+
+
+def resident_pages(address: int, nbytes: int) -> bytearray:
+    """For each page of a range, 0 if it has no memory yet. If the kernel does not say, all have."""
+    pages = bytearray(nbytes // mmap.PAGESIZE)
+    if _libc.mincore(address, nbytes, address_of(pages)):
+        return bytearray(b"\1") * len(pages)
+    return pages
 
 
 def new_memfd(name: bytes) -> int:
