@@ -21,7 +21,8 @@ from spaces.sources.quantized.schemes import Quantization, find_quantization
 from spaces.sources.source import ConfigFiles, Source
 from spaces.sources.stored.base import StoredCheckpoint
 from spaces.storage.base import Location
-from spaces_client.client import (
+from spaces_client.plan.views import Span, View
+from spaces_client.readable import (
     ANY,
     Batch,
     Meter,
@@ -31,23 +32,21 @@ from spaces_client.client import (
     VersionConstraint,
     targets,
 )
-from spaces_client.lookup import tile
-from spaces_client.plan.views import View, ViewPart
 from spaces_core import limits
 from spaces_core.device import devices
-from spaces_core.device.copying import copy_all
 from spaces_core.documents import parse_json
 from spaces_core.dtypes import ITEMSIZE, VALUE
 from spaces_core.errors import CheckpointError, ClosedError
-from spaces_core.geometry.boxes import Box
-from spaces_core.host.tensors import allocate, part_of
+from spaces_core.geometry.boxes import Box, tile
+from spaces_core.host.huge_pages import prepare_for_filling
+from spaces_core.host.slabs import Piece, crop
 from spaces_core.manifest import TensorInfo
 from spaces_core.threads.collector import without_collector
 from spaces_core.threads.operation import Lifetime, Operation
 
 Result = TypeVar("Result")
 # For each tensor's name and saved chunk: the boxes to read from it, each with its destination.
-ChunkReads = dict[tuple[str, Box], list[tuple[Box, torch.Tensor]]]
+ChunkReads = dict[tuple[str, Box], list[Piece]]
 
 # Counts as a route in a pull's report.
 _ROUTE = "file"
@@ -120,6 +119,7 @@ class CheckpointSource(StoredCheckpoint, Readable, Source):
         meter.begin(nbytes)
         if not batch.new:
             targets.mark_written(batch.tensors)
+        prepare_for_filling(batch.tensors)
         try:
             self.read_views(views, batch.tensors, _ProgressTracker(self, op, meter, nbytes))
         finally:
@@ -139,36 +139,32 @@ class CheckpointSource(StoredCheckpoint, Readable, Source):
         """The work of `fill`, without its checks, its wait for devices and its counts."""
         reads: ChunkReads = {}
         values: list[tuple[str, torch.Tensor]] = []
-        stepping: list[tuple[ViewPart, torch.Tensor]] = []
 
         def add(view: View, tensor: torch.Tensor) -> None:
             if view.dtype == VALUE:
                 values.append((view.parts[0].info.name, tensor))
                 return
             for part, (name, box, window) in zip(view.parts, windows(view, tensor)):
-                if any(span.step > 1 for span in part.spans):
-                    stepping.append((part, window))
-                    continue
+                piece = box_around(part) if _has_steps(part.spans) else box, window
                 chunks = self._catalog.chunks[name]
-                # Most reads want just one chunk, which is far quicker to find than to tile.
-                tiles = [(box, box)] if box in chunks else tile(box, chunks)[0]
-                for common, chunk in tiles:
-                    piece = common, part_of(window, box, common)
-                    reads.setdefault((name, chunk), []).append(piece)
+                # Most reads want one chunk, or a part of the only one, and tiling is far slower.
+                if piece[0] in chunks:
+                    reads.setdefault((name, piece[0]), []).append(piece)
+                elif chunks and chunks[0].length == part.info.shape:
+                    reads.setdefault((name, chunks[0]), []).append(piece)
+                else:
+                    for common, chunk in tile(piece[0], chunks)[0]:
+                        if inside := crop(piece, common):
+                            reads.setdefault((name, chunk), []).append(inside)
 
         without_collector(lambda: list(map(add, views, tensors)))
-        for part, window in stepping:
-            self._read_with_steps(part, window)
         if values:
             self._read_values(values)
         self._read_chunks(reads, progress)
 
-    def _read_with_steps(self, part: ViewPart, window: torch.Tensor) -> None:
-        """Files are read in ranges, so this also reads the elements between the wanted ones."""
-        view = View.of_box(part.info, box_around(part))
-        around = allocate(view.shape, window.dtype)
-        self.read_views([view], [around], None)
-        copy_all([(window, around[tuple(slice(None, None, span.step) for span in part.spans)])])
+
+def _has_steps(spans: Sequence[Span]) -> bool:
+    return any(span.step > 1 for span in spans)
 
 
 class _ProgressTracker:

@@ -5,9 +5,10 @@ A slab that is contiguous in its target goes straight there, and any other throu
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-from operator import mul
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from itertools import pairwise
+from operator import itemgetter, mul, sub
 from typing import NamedTuple
 
 import torch
@@ -15,17 +16,18 @@ import torch
 from spaces.sources import ranges
 from spaces.sources.ranges import ByteRange, Extent, Progress, RangeReader
 from spaces.storage.base import OpenFiles
+from spaces_client.plan.views import PARTS_KEPT
 from spaces_core.device.copy_threads import Pipeline
 from spaces_core.device.copying import queue_copies
 from spaces_core.device.staging import staging_buffer
 from spaces_core.geometry.boxes import Box, Shape, row_major
-from spaces_core.geometry.strided import blocks
+from spaces_core.geometry.strided import Strided, blocks
 from spaces_core.host import libc, slabs
-from spaces_core.host.tensors import is_plain_bytes, part_of
+from spaces_core.host.tensors import part_of
 
 
 class _Staged(NamedTuple):
-    """A box that is read into a staging buffer, and copied from there into these pieces."""
+    """A box that is read into a staging buffer, and copied from there into pieces inside it."""
 
     pipeline: Pipeline
     box: Box
@@ -39,11 +41,7 @@ class _Staged(NamedTuple):
         buffer = staging_buffer(pieces[0][1].device)[:nbytes]
         read(buffer.numpy().data)
         data = buffer.view(dtype).as_strided(box.length, strides or row_major(box.length))
-        pairs = [
-            (part_of(tensor, held, common), part_of(data, box, common))
-            for held, tensor in pieces
-            if (common := held.intersect(box))
-        ]
+        pairs = [(piece[1], slabs.values_for(piece, data, box)) for piece in pieces]
         queue_copies(pairs, pipeline)
 
 
@@ -59,38 +57,65 @@ class ChunkReader(RangeReader):
     ) -> None:
         """Read boxes of a chunk, which `extent` holds in row-major order, into their tensors."""
         box, tensor = pieces[0]
-        if len(pieces) == 1 and box == chunk and tensor.dtype is dtype and is_plain_bytes(tensor):
+        if len(pieces) == 1 and box == chunk and slabs.is_memory(pieces[0], dtype):
             self.add_bytes(key, extent, libc.memory_at(tensor.data_ptr(), tensor.nbytes))
-            return
-        strides, found = row_major(chunk.length, dtype.itemsize), list[ByteRange]()
-        first = sum(map(mul, chunk.offset, strides))
+        else:
+            found = _as_ranges(chunk, dtype, pieces) or list(self._slabs(chunk, dtype, pieces))
+            self.add_ranges(key, extent, found)
+
+    def _slabs(self, chunk: Box, dtype: torch.dtype, pieces: slabs.Pieces) -> Iterator[ByteRange]:
         wanted = slabs.narrowed(chunk, pieces)
         for box, own, memory in slabs.cut(wanted, pieces, dtype, ranges.SLAB_BYTES):
-            if own:
-                box = box if memory else slabs.narrowed(box, own)
-                start = sum(map(mul, box.offset, strides)) - first
-                stop = start + box.volume * dtype.itemsize
-                target = memory or _Staged(self._pipeline, box, dtype, own)
-                found.append(ByteRange(start, stop, target))
-        self.add_ranges(key, extent, found)
+            if memory is not None:
+                yield ByteRange(*_bytes_of(box, chunk, dtype.itemsize), memory)
+            elif inside := [part for piece in own if (part := slabs.crop(piece, box))]:
+                box = slabs.narrowed(box, inside)
+                staged = _Staged(self._pipeline, box, dtype, inside)
+                yield ByteRange(*_bytes_of(box, chunk, dtype.itemsize), staged)
 
     def add_strided(
         self, key: str, extent: Extent, strides: Shape, dtype: torch.dtype, pieces: slabs.Pieces
     ) -> None:
         """`add_chunk` for a whole tensor with any strides. It reads the gaps within a slab too."""
         order = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
-        steps = tuple(strides[dim] for dim in order)
+        for piece in pieces:
+            first = sum(map(mul, piece[0].offset, strides))
+            tensor = piece[1].detach().permute(order)
+            apart = tuple(map(mul, strides, slabs.steps_of(piece)))
+            stored = Strided(first, tuple(tensor.shape), tuple(apart[dim] for dim in order), 1)
+            self._add_blocks(key, extent, stored, dtype, tensor)
 
-        def nbytes_of(box: Box) -> int:
-            return (sum(map(mul, box.length, steps)) - sum(steps) + 1) * dtype.itemsize
-
-        for (offset, length), tensor in pieces:
-            whole = Box.whole(tuple(length[dim] for dim in order))
-            own, first = [(whole, tensor.detach().permute(order))], sum(map(mul, offset, strides))
-            for box in blocks(whole.length, lambda box: nbytes_of(box) <= ranges.SLAB_BYTES):
-                start = (first + sum(map(mul, box.offset, steps))) * dtype.itemsize
-                staged = _Staged(self._pipeline, box, dtype, own, steps)
-                self.add_ranges(key, extent, [ByteRange(start, start + nbytes_of(box), staged)])
+    def _add_blocks(
+        self, key: str, extent: Extent, stored: Strided, dtype: torch.dtype, tensor: torch.Tensor
+    ) -> None:
+        """Fill the tensor from the elements that `stored` places in the extent."""
+        size, whole = dtype.itemsize, Box.whole(stored.shape)
+        most = max(1, ranges.SLAB_BYTES // size)
+        for box in blocks(whole.length, lambda box: stored.block(box).extent <= most):
+            block, own = stored.block(box), [(box, part_of(tensor, whole, box))]
+            staged = _Staged(self._pipeline, box, dtype, own, stored.strides)
+            slab = ByteRange(block.offset * size, (block.offset + block.extent) * size, staged)
+            self.add_ranges(key, extent, [slab])
 
     def run(self, threads: int, progress: Progress | None = None) -> int:
         return self._pipeline.run(partial(super().run, threads, progress))
+
+
+@lru_cache(PARTS_KEPT)
+def _bytes_of(box: Box, chunk: Box, itemsize: int) -> tuple[int, int]:
+    """Where in a chunk's bytes a box of it starts, and where it ends."""
+    strides = row_major(chunk.length, itemsize)
+    start = sum(map(mul, map(sub, box.offset, chunk.offset), strides))
+    return start, start + sum(map(mul, box.length, strides)) - sum(strides) + itemsize
+
+
+def _as_ranges(chunk: Box, dtype: torch.dtype, pieces: slabs.Pieces) -> list[ByteRange] | None:
+    """A range for each piece, if all are contiguous on both sides and no two share a byte."""
+    found = []
+    for piece in pieces:
+        (start, stop), tensor = _bytes_of(piece[0], chunk, dtype.itemsize), piece[1]
+        if stop - start != tensor.nbytes or not slabs.is_memory(piece, dtype):
+            return None
+        found.append(ByteRange(start, stop, libc.memory_at(tensor.data_ptr(), stop - start)))
+    found.sort(key=itemgetter(0))
+    return found if all(one.stop <= other.start for one, other in pairwise(found)) else None

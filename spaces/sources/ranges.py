@@ -7,12 +7,15 @@ one request. It needs no torch: `chunks.py` turns boxes of tensors into ranges.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from spaces.sources.checksums import block_bytes, crc32
 from spaces.storage.base import Location, OpenFiles, Stream, damaged
 from spaces_core.errors import CheckpointError
 from spaces_core.faults import fault_point
+from spaces_core.threads.collector import without_collector
 from spaces_core.threads.workers import map_aside
 
 # Takes the bytes that are done, and their total.
@@ -72,6 +75,57 @@ class _Span(NamedTuple):
     frame: Frame | None = None
 
 
+@dataclass(slots=True)
+class _Checksum:
+    """The CRC of the bytes that have been read so far, and what it has to be at their end."""
+
+    key: str
+    crc: int
+    expected: int
+
+
+class _Steps:
+    """Reads a request's bytes in order. Short ranges wait, and then share one call to storage."""
+
+    def __init__(self, stream: Stream, nbytes: int) -> None:
+        self._stream, self._scratch_bytes = stream, min(nbytes, _STEP_BYTES)
+        self._scratch = memoryview(b"")
+        self._memories: list[memoryview] = []
+        self._checked: list[tuple[memoryview, _Checksum]] = []
+        # Of the bytes that wait: those that have a checksum, and those that go into the scratch.
+        self._checked_bytes = self._skipped_bytes = 0
+
+    def add(self, memory: memoryview, checksum: _Checksum | None) -> None:
+        """Have the next bytes go into `memory`, by the next `flush` at the latest."""
+        if checksum is None:
+            self._memories.append(memory)
+            return
+        for at in range(0, len(memory), _STEP_BYTES):
+            step = memory[at : at + _STEP_BYTES]
+            self._memories.append(step)
+            self._checked.append((step, checksum))
+            self._checked_bytes += len(step)
+            if self._checked_bytes >= _STEP_BYTES:
+                self.flush()
+
+    def skip(self, count: int, checksum: _Checksum | None) -> None:
+        while count:
+            self._scratch = self._scratch or memoryview(bytearray(self._scratch_bytes))
+            if self._skipped_bytes == self._scratch_bytes:
+                self.flush()
+            memory = self._scratch[self._skipped_bytes : self._skipped_bytes + count]
+            self._skipped_bytes += len(memory)
+            count -= len(memory)
+            self.add(memory, checksum)
+
+    def flush(self) -> None:
+        self._stream(self._memories)
+        for memory, checksum in self._checked:
+            checksum.crc = crc32(memory, checksum.crc)
+        self._memories, self._checked = [], []
+        self._checked_bytes = self._skipped_bytes = 0
+
+
 class RangeReader:
     """One read: add all that is wanted, and then `run` it once. It keeps the targets alive."""
 
@@ -112,7 +166,7 @@ class RangeReader:
 
     def run(self, threads: int, progress: Progress | None = None) -> int:
         """Gives the number of bytes that were read."""
-        requests = self._requests()
+        requests = without_collector(self._requests)
         total, done = sum(spans[-1].stop - spans[0].start for spans in requests), list[int]()
 
         def read(spans: list[_Span]) -> None:
@@ -159,85 +213,50 @@ class RangeReader:
         return requests
 
     def _read(self, spans: list[_Span]) -> None:
-        file, at = spans[0].file, spans[0].start
-        memories = _only_memories(spans) if len(spans) > 1 else None
-        if memories is not None:
-            fault_point("load.span")
-            if self._files.scatter(file, at, memories, self._check):
-                return
-        stream = self._files.stream(file, at, spans[-1].stop, self._check)
-        for span in spans:
-            fault_point("load.span")
-            try:
-                _skip(stream, span.start - at, None)
-                is_intact, at = self._read_span(stream, span), span.stop
-            except EOFError:
-                self._files.check_unchanged(file)
-                raise damaged(file, f"it ends inside {span.key!r}") from None
-            if not is_intact:
-                raise self._mismatch(span.key, file)
+        file, at, end = spans[0].file, spans[0].start, spans[-1].stop
+        steps = _Steps(self._files.stream(file, at, end, self._check), end - at)
+        checksums: list[_Checksum | None] = []
+        try:
+            for span in spans:
+                fault_point("load.span")
+                steps.skip(span.start - at, None)
+                checksums += self._add_span(steps, span)
+                at = span.stop
+            steps.flush()
+        except EOFError as error:
+            self._files.check_unchanged(file)
+            key = next(span.key for span in spans if span.stop > error.args[0])
+            raise damaged(file, f"it ends inside {key!r}") from None
+        for checksum in filter(None, checksums):
+            if checksum.crc != checksum.expected:
+                raise self._mismatch(checksum.key, file)
 
-    def _read_span(self, stream: Stream, span: _Span) -> bool:
-        """Gives whether the span's checksums match."""
-        head, tail, expected = span.frame or (0, 0, 0)
-        around = _skip(stream, head, 0)
-        crc = self._read_slabs(stream, span, span.start + head, span.stop - tail)
-        return _skip(stream, tail, around) == expected and (not span.crcs or crc == span.crcs[1])
-
-    def _read_slabs(self, stream: Stream, span: _Span, at: int, end: int) -> int | None:
-        crc = span.crcs[0] if span.crcs else None
-        for start, stop, target in span.slabs:
+    def _add_span(self, steps: _Steps, span: _Span) -> tuple[_Checksum | None, _Checksum | None]:
+        """Gives the checksums of the span's data and of its frame, which are still running."""
+        key, _, at, end, crcs, slabs, frame = span
+        of_data = _Checksum(key, *crcs) if crcs else None
+        of_frame = _Checksum(key, 0, frame.crc) if frame else None
+        if frame:
+            steps.skip(frame.head, of_frame)
+            at, end = at + frame.head, end - frame.tail
+        for start, stop, target in slabs:
             if target is None:
                 continue
-            crc, at = _skip(stream, start - at, crc), stop
+            steps.skip(start - at, of_data)
             if isinstance(target, memoryview):
-                crc = _fill(stream, target, crc)
+                steps.add(target, of_data)
             else:
-                crc = self._stage(stream, target, stop - start, crc)
-        return _skip(stream, end - at, crc)
-
-    def _stage(self, stream: Stream, target: Staging, nbytes: int, crc: int | None) -> int | None:
-        def read(buffer: memoryview) -> None:
-            nonlocal crc
-            crc = _fill(stream, buffer, crc)
-            self._check()
-
-        target.receive(nbytes, read)
-        return crc
-
-
-def _only_memories(spans: Sequence[_Span]) -> list[memoryview] | None:
-    """The spans' targets, if all of their bytes go straight there and have no checksum."""
-    memories, at = [], spans[0].start
-    for span in spans:
-        if span.crcs or span.frame:
-            return None
-        for start, stop, target in span.slabs:
-            if start != at or not isinstance(target, memoryview):
-                return None
-            memories.append(target)
+                target.receive(stop - start, partial(self._stage, steps, of_data))
             at = stop
-    return memories
+        steps.skip(end - at, of_data)
+        if frame:
+            steps.skip(frame.tail, of_frame)
+        return of_data, of_frame
 
-
-def _fill(stream: Stream, memory: memoryview, crc: int | None) -> int | None:
-    if crc is None:
-        stream(memory)
-        return None
-    for at in range(0, len(memory), _STEP_BYTES):
-        step = memory[at : at + _STEP_BYTES]
-        stream(step)
-        crc = crc32(step, crc)
-    return crc
-
-
-def _skip(stream: Stream, count: int, crc: int | None) -> int | None:
-    if not count:
-        return crc
-    scratch = memoryview(bytearray(min(count, _STEP_BYTES)))
-    for left in range(count, 0, -_STEP_BYTES):
-        crc = _fill(stream, scratch[:left], crc)
-    return crc
+    def _stage(self, steps: _Steps, checksum: _Checksum | None, buffer: memoryview) -> None:
+        steps.add(buffer, checksum)
+        steps.flush()
+        self._check()
 
 
 def _spans(key: str, extent: Extent, wanted: Sequence[ByteRange]) -> Iterator[_Span]:
@@ -247,7 +266,7 @@ def _spans(key: str, extent: Extent, wanted: Sequence[ByteRange]) -> Iterator[_S
         return
     block = block_bytes(size, len(crcs)) if crcs else 1
     groups: list[list[ByteRange]] = []
-    for slab in (part for whole in wanted for part in _divided(whole, block)):
+    for slab in _divided(wanted, block):
         follows = groups and slab.start // block * block - groups[-1][-1].stop <= _GAP_BYTES
         # Two spans may share a block, which both then read. So a span has several blocks at least.
         is_long = groups and slab.start - groups[-1][0].start >= max(REQUEST_BYTES, 8 * block)
@@ -262,13 +281,14 @@ def _spans(key: str, extent: Extent, wanted: Sequence[ByteRange]) -> Iterator[_S
         yield _Span(key, file, base + first * block, base + stop, ends, placed)
 
 
-def _divided(slab: ByteRange, block: int) -> Iterator[ByteRange]:
-    """Cut a long slab at the edges of blocks, so that several threads can read it."""
-    start, stop, target = slab
-    if not isinstance(target, memoryview | None) or stop - start <= REQUEST_BYTES:
-        yield slab
-        return
+def _divided(slabs: Sequence[ByteRange], block: int) -> Iterator[ByteRange]:
+    """Cut each long slab at the edges of blocks, so that several threads can read it."""
     step = -(-REQUEST_BYTES // block) * block
-    for edge in range(start - start % block, stop, step):
-        low, high = max(edge, start), min(edge + step, stop)
-        yield ByteRange(low, high, target and target[low - start : high - start])
+    for slab in slabs:
+        start, stop, target = slab
+        if stop - start <= REQUEST_BYTES or not isinstance(target, memoryview | None):
+            yield slab
+            continue
+        for edge in range(start - start % block, stop, step):
+            low, high = max(edge, start), min(edge + step, stop)
+            yield ByteRange(low, high, target and target[low - start : high - start])

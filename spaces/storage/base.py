@@ -13,8 +13,9 @@ from spaces_core.limits import MAX_INDEX_BYTES, check_amount
 _log = logging.getLogger("spaces")
 
 Bytes = bytes | memoryview
-# Fills the given memory with a range's next bytes, or raises `EOFError` if the file has ended.
-Stream = Callable[[memoryview], None]
+# Fills the buffers in turn with a range's next bytes. If the file ends first, it raises `EOFError`
+# with the offset of that end.
+Stream = Callable[[Sequence[memoryview]], None]
 
 
 class DamageError(CheckpointError):
@@ -149,15 +150,6 @@ class OpenFiles(ABC):
 
         `check` is called before each write to the caller's memory, and may raise.
         """
-
-    def scatter(
-        self, path: Location, start: int, memories: Sequence[memoryview], check: Callable[[], None]
-    ) -> bool:
-        """Try to fill many buffers with consecutive bytes, in fewer calls than `stream` needs.
-
-        If this gives False, the caller reads them all with `stream`.
-        """
-        return False
 
     def is_open(self, path: Location) -> bool:
         """Whether the file stays readable if a save removes it."""

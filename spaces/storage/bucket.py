@@ -200,16 +200,17 @@ class _Objects(OpenFiles):
         arriving = _download(path, self._listings[path.parent][path.name]["e_tag"], start, stop)
         left = memoryview(b"")
 
-        def fill(memory: memoryview) -> None:
-            nonlocal left
-            while memory:
-                left = left or memoryview(next(arriving, b""))
-                if not left:
-                    raise EOFError
-                check()
-                count = min(len(left), len(memory))
-                memory[:count] = left[:count]
-                memory, left = memory[count:], left[count:]
+        def fill(memories: Sequence[memoryview]) -> None:
+            nonlocal left, start
+            for memory in memories:
+                while memory:
+                    left = left or memoryview(next(arriving, b""))
+                    if not left:
+                        raise EOFError(start)
+                    check()
+                    count = min(len(left), len(memory))
+                    memory[:count] = left[:count]
+                    memory, left, start = memory[count:], left[count:], start + count
 
         return fill
 

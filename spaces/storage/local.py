@@ -136,6 +136,15 @@ def _spare_descriptors() -> int:
     return 0
 
 
+def _after(memories: Sequence[memoryview], count: int) -> Sequence[memoryview]:
+    """What is left of the buffers once their first `count` bytes are filled."""
+    for at, memory in enumerate(memories):
+        if count < len(memory):
+            return [memory[count:], *memories[at + 1 :]]
+        count -= len(memory)
+    return ()
+
+
 class _Descriptors(OpenFiles):
     """Keeps files open, so that a save that replaces the checkpoint cannot take them away.
 
@@ -152,28 +161,18 @@ class _Descriptors(OpenFiles):
         return self._stamps[path][0]
 
     def stream(self, path: Location, start: int, stop: int, check: Callable[[], None]) -> Stream:
-        def fill(memory: memoryview) -> None:
+        def fill(memories: Sequence[memoryview]) -> None:
             nonlocal start
-            while memory:
-                check()
-                count = self._use(path, lambda file: os.preadv(file.fileno(), [memory], start))  # noqa: B023
-                if not count:
-                    raise EOFError
-                memory, start = memory[count:], start + count
+            for at in range(0, len(memories), MAX_VECTORS):
+                left = memories[at : at + MAX_VECTORS]
+                while left:
+                    check()
+                    count = self._use(path, lambda file: os.preadv(file.fileno(), left, start))  # noqa: B023
+                    if not count:
+                        raise EOFError(start)
+                    left, start = _after(left, count), start + count
 
         return fill
-
-    def scatter(
-        self, path: Location, start: int, memories: Sequence[memoryview], check: Callable[[], None]
-    ) -> bool:
-        for at in range(0, len(memories), MAX_VECTORS):
-            some = memories[at : at + MAX_VECTORS]
-            check()
-            count = self._use(path, lambda file: os.preadv(file.fileno(), some, start))  # noqa: B023
-            if count < sum(map(len, some)):
-                return False
-            start += count
-        return True
 
     def is_open(self, path: Location) -> bool:
         return path in self._open

@@ -1,5 +1,6 @@
 """A load reads about what it needs, in little memory, and checks all of it."""
 
+import os
 import threading
 import time
 import zlib
@@ -14,9 +15,11 @@ from safetensors.torch import save_file
 import spaces
 from benchmarks.harness import reset_peak_mib, resident_mib
 from spaces.adapters.shards import BoxShard
+from spaces.adapters.windows import Window, WindowedTensor
 from spaces.sources import checksums, ranges
 from spaces_core.faults import inject
 from spaces_core.geometry.boxes import Box
+from spaces_core.geometry.strided import blocks
 from spaces_core.host.tensors import part_of
 from tests.data import arange, same_bits
 from tests.gpu import DEVICES, needs_gpu
@@ -32,6 +35,18 @@ SAVERS = {
 
 def shard(shape, offset, length, **options):
     return BoxShard(shape, Box(offset, length), torch.zeros(length, **options))
+
+
+def save_in_chunks(state, path):
+    whole = Box.whole(tuple(state["x"].shape))
+    boxes = blocks(whole.length, lambda box: box.volume <= 10)
+    parts = [(part_of(state["x"], whole, box).contiguous, [Window(box, 0)]) for box in boxes]
+    spaces.save({"x": WindowedTensor(whole.length, state["x"].dtype, parts)}, path)
+
+
+def save_turned(state, path):
+    turned = state["x"].transpose(0, -1).contiguous().transpose(0, -1)
+    torch.save({"x": turned}, path / "pytorch_model.bin")
 
 
 def flip(folder, at):
@@ -75,6 +90,51 @@ def test_any_box_reaches_any_layout_and_dtype(tmp_path_factory, device, data):
         SAVERS[data.draw(st.sampled_from(list(SAVERS)))]({"x": whole}, folder)
         spaces.load({"x": BoxShard(shape, box, target)}, folder, cast=True)
     assert torch.equal(target.cpu(), part_of(whole, Box.whole(shape), box).to(dtype))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@settings(max_examples=150)
+@given(st.data())
+def test_any_parts_with_any_steps_reach_their_places(tmp_path_factory, device, data):
+    shape = tuple(data.draw(st.lists(st.integers(1, 9), min_size=1, max_size=3)))
+    folder, whole = tmp_path_factory.mktemp("steps"), arange(*shape) + 1
+
+    def some_of(length):
+        start = data.draw(st.integers(0, length - 1))
+        stop = data.draw(st.integers(start + 1, length))
+        return slice(start, stop, data.draw(st.sampled_from([1, 1, 2, 3])))
+
+    inner = tuple(some_of(n) if data.draw(st.booleans()) else slice(None) for n in shape[1:])
+    keys = [(some_of(shape[0]), *inner) for _ in range(data.draw(st.integers(1, 4)))]
+    dtype = data.draw(st.sampled_from([torch.float32, torch.float64]))
+    expected = torch.cat([whole[key] for key in keys]).to(dtype)
+    target = torch.zeros_like(expected, device=device)
+    savers = {**SAVERS, "chunks": save_in_chunks, "turned": save_turned}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(checksums, "BLOCK_BYTES", data.draw(st.sampled_from([7, 64, 1 << 18])))
+        for name in ("REQUEST_BYTES", "SLAB_BYTES", "_STEP_BYTES", "_GAP_BYTES"):
+            patch.setattr(ranges, name, data.draw(st.sampled_from([8, 100, 1 << 20])))
+        savers[data.draw(st.sampled_from(list(savers)))]({"x": whole}, folder)
+        with spaces.open_checkpoint(folder) as saved:
+            view = spaces.cat([saved.get_tensor("x")[key] for key in keys])
+            spaces.load({"x": target}, saved, mapping={"x": view}, cast=True)
+    assert torch.equal(target.cpu(), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("kind", SAVERS)
+def test_thousands_of_parts_are_read_once_and_in_few_calls(tmp_path, monkeypatch, kind, dtype):
+    def rotated(tensor):
+        return tensor.reshape(32, 32, 2, 256).transpose(1, 2).reshape(2048, 256)
+
+    SAVERS[kind]({"x": (whole := arange(2048, 256))}, tmp_path)
+    calls, preadv = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *args: calls.append(None) or preadv(*args))
+    with spaces.open_checkpoint(tmp_path) as saved:
+        view, target = rotated(saved.get_tensor("x")), torch.zeros(2048, 256, dtype=dtype)
+        report = spaces.load({"x": target}, saved, mapping={"x": view}, cast=True)
+    assert torch.equal(target, rotated(whole).to(dtype))
+    assert report.bytes_read < 1.1 * whole.nbytes and len(calls) < 16
 
 
 @pytest.mark.parametrize("kind", ["ours", "safetensors"])

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from operator import sub
 from typing import Any, NamedTuple
 
 import torch
@@ -32,7 +33,8 @@ from spaces_core.dtypes import VALUE
 from spaces_core.errors import LayoutError, PeerUnavailableError
 from spaces_core.faults import fault_point
 from spaces_core.geometry.boxes import Box
-from spaces_core.host.tensors import part_of, torch_dtype
+from spaces_core.host.slabs import steps_of, values_for
+from spaces_core.host.tensors import torch_dtype
 from spaces_core.manifest import TensorInfo
 from spaces_core.threads.workers import map_aside
 
@@ -208,7 +210,7 @@ class MemorySource(CheckpointSource):
             elif held is None or box is None:
                 local.append((target, self._tensor(part, chunk)))
             else:
-                local.append((target, part_of(self._tensor(part, chunk), held, box)))
+                local.append((target, values_for((box, target), self._tensor(part, chunk), held)))
         threads = threads_for(sum(target.nbytes for target, _ in local if target.is_cpu))
         if threads > 1:
             map_aside(copy_all, list(_jobs(local)), threads)
@@ -231,10 +233,12 @@ class MemorySource(CheckpointSource):
         op = client.begin(None, check_alive)
         try:
             views = list(map(View.whole, client.locator.describe_all(names, op)))
-            for at, (_, chunk, box, _) in enumerate(wanted):
-                if chunk.box is not None and box is not None and box != chunk.box:
-                    corner = tuple(x - origin for x, origin in zip(box.offset, chunk.box.offset))
-                    views[at] = views[at].crop(Box(corner, box.length))
+            for at, (_, chunk, box, target) in enumerate(wanted):
+                if chunk.box is not None and box is not None and target.shape != chunk.box.length:
+                    starts = map(sub, box.offset, chunk.box.offset)
+                    taken = zip(starts, target.shape, steps_of((box, target)))
+                    for axis, (start, count, step) in enumerate(taken):
+                        views[at] = views[at].take(axis, start, count, step)
             client.read(views, [target for *_, target in wanted], op)
         except (LayoutError, LookupError, PeerUnavailableError) as error:
             # These errors name the chunks by their hidden names, which mean nothing to the user.

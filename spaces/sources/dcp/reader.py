@@ -17,7 +17,9 @@ from spaces.sources.ranges import Progress
 from spaces.sources.stored.dcp import DcpCatalog, Record, StoredDcp, add_frame, named
 from spaces.storage.base import damaged
 from spaces_core.device.copying import copy_all
-from spaces_core.host.tensors import part_of, torch_dtype
+from spaces_core.geometry.boxes import Box
+from spaces_core.host.slabs import Piece, values_for
+from spaces_core.host.tensors import torch_dtype
 from spaces_core.threads.collector import without_collector
 
 
@@ -28,21 +30,24 @@ class DcpReader(StoredDcp, CheckpointSource):
         return catalog
 
     def _read_chunks(self, reads: ChunkReads, progress: Progress | None) -> None:
-        records, ranges = [self._record(*chunk) for chunk in reads], ChunkReader(self._files)
-        extents = self._extents(records)
+        ranges = ChunkReader(self._files)
 
-        def add_all() -> None:
-            for record, extent, ((key, chunk), pieces) in zip(records, extents, reads.items()):
-                if extent is not None:
-                    ranges.add_chunk(key, extent, chunk, self._dtype_of(key), pieces)
-                    if sum(box.volume for box, _ in pieces) >= chunk.volume:
-                        add_frame(ranges, record, extent)
+        def add_all() -> list[tuple[Record, Box, list[Piece]]]:
+            """Gives the chunks that have to be unpickled."""
+            records, pickled = [self._record(*chunk) for chunk in reads], []
+            found = zip(records, self._extents(records), reads.items())
+            for record, extent, ((key, chunk), pieces) in found:
+                if extent is None:
+                    pickled.append((record, chunk, pieces))
+                    continue
+                ranges.add_chunk(key, extent, chunk, self._dtype_of(key), pieces)
+                if sum(box.volume for box, _ in pieces) >= chunk.volume:
+                    add_frame(ranges, record, extent)
+            return pickled
 
-        without_collector(add_all)
-        for record, extent, ((_, chunk), pieces) in zip(records, extents, reads.items()):
-            if extent is None:
-                data = self._load_tensor(record)
-                copy_all((target, part_of(data, chunk, box)) for box, target in pieces)
+        for record, chunk, pieces in without_collector(add_all):
+            data = self._load_tensor(record)
+            copy_all((piece[1], values_for(piece, data, chunk)) for piece in pieces)
         self._run(ranges, progress)
 
     def read_values(self, names: Sequence[str]) -> list[Any]:

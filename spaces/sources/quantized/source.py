@@ -11,21 +11,22 @@ from typing import Any, NoReturn
 import torch
 
 from spaces.adapters.conversions import windows
-from spaces.sources.catalog import CheckpointCatalog
+from spaces.sources.catalog import CheckpointCatalog, box_around
 from spaces.sources.checkpoint import CheckpointSource, ChunkReads
 from spaces.sources.quantized.decoding import Part, nbytes_of
 from spaces.sources.quantized.schemes import Weight
 from spaces.sources.source import ConfigFiles
-from spaces_client.client import Progress, Readable
-from spaces_client.plan.views import View
+from spaces_client.plan.views import View, ViewPart
+from spaces_client.readable import Progress, Readable
+from spaces_core.device.copying import copy_all
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.errors import CheckpointError, DtypeError
 from spaces_core.faults import fault_point
 from spaces_core.geometry.boxes import Box
 from spaces_core.geometry.strided import blocks
-from spaces_core.host import libc
 from spaces_core.host.buffers import GRAIN, BufferPool
-from spaces_core.host.tensors import is_plain_bytes, part_of, torch_dtype
+from spaces_core.host.slabs import values_for
+from spaces_core.host.tensors import allocate, part_of, torch_dtype
 from spaces_core.threads.workers import map_aside
 
 # Each thread holds this many stored bytes, and half as many for its steps.
@@ -130,9 +131,6 @@ class Dequantized(CheckpointSource):
             if not any(part.info.name in self._weights for part in view.parts):
                 plain.append((view, tensor))
                 continue
-            # The memory of `to_empty` is untouched, and its page faults take as long as the rest.
-            if is_plain_bytes(tensor):
-                libc.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
             for part, (name, box, window) in zip(view.parts, windows(view, tensor.detach())):
                 weight = self._weights.get(name)
                 if any(span.step > 1 for span in part.spans):
@@ -173,6 +171,13 @@ class Dequantized(CheckpointSource):
             tell(sum(done))
 
         map_aside(run, tasks, threads, lambda: stopped.append(True))
+
+    def _read_with_steps(self, part: ViewPart, window: torch.Tensor) -> None:
+        """Codes are decoded in boxes, so this also decodes the elements between the wanted ones."""
+        box = box_around(part)
+        around = allocate(box.length, window.dtype)
+        self.read_views([View.of_box(part.info, box)], [around], None)
+        copy_all([(window, values_for((box, window), around, box))])
 
     def _cut(self, weight: Weight, box: Box, window: torch.Tensor) -> Iterator[Part]:
         """Cut a box of a weight into parts whose codes and scales one task can hold."""
