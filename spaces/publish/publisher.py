@@ -21,6 +21,7 @@ from spaces_core.errors import SpacesError
 from spaces_core.geometry.boxes import Box
 from spaces_core.limits import check_name
 from spaces_core.manifest import TensorInfo
+from spaces_core.threads.collector import without_collector
 from spaces_core.threads.interrupts import retry_on_interrupt, with_cleanup
 from spaces_server.store.pieces import Place, Shard
 from spaces_server.store.table import Table
@@ -71,10 +72,14 @@ class Publisher:
     def follow(self, items: Callable[[], Items], followed: object, prefix: str) -> list[str]:
         """Publish an object's items in place of any it has under that prefix. Returns the names."""
         tree = TreeRegistration(items, followed, prefix)
-        with self._lock:
+
+        def publish() -> list[str]:
             found = items()
             self._publish_tree(tree, found, self._registry.trees.get(tree.identity, tree))
             return list(found)
+
+        with self._lock:
+            return without_collector(publish)
 
     def follow_leaf(self, name: str, leaf: Leaf) -> None:
         with self._lock:

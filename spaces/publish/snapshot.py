@@ -16,6 +16,7 @@ from spaces.adapters import precision
 from spaces.adapters.leaves import localize, memory_key
 from spaces.adapters.megatron import refuse_split_model
 from spaces.adapters.modules import module_leaves
+from spaces.adapters.shards import LocalShards
 from spaces.publish.items import Items, Packed, state_dict_items
 from spaces.publish.merged import AdaptedSnapshot, FactorExchange
 from spaces.publish.publisher import Publisher, shards_of
@@ -26,6 +27,7 @@ from spaces_core.faults import fault_point
 from spaces_core.limits import MAX_PIN_TTL
 from spaces_core.manifest import PinTerms
 from spaces_core.seqlock import undisturbed
+from spaces_core.threads.collector import without_collector
 from spaces_core.threads.interrupts import with_cleanup
 from spaces_server.store.pieces import Shard, StoredPiece
 from spaces_server.store.store import RankStore
@@ -58,7 +60,7 @@ def _originals(
         local, memory = localize(leaf, repr(name)), memory_key(leaf)
         if dtype is not None:
             narrowed = precision.narrowed(local.dtype, dtype, is_kept=name in kept)
-            local = local._replace(dtype=narrowed)
+            local = LocalShards(local.shape, narrowed, local.boxes)
         for shard in shards_of(name, local):
             yield Original(shard, (memory, local.dtype, shard.box))
 
@@ -134,7 +136,7 @@ class Snapshots:
             store.usage.snapshotting = False
             self._factors.end(prefix, succeeded=False)
 
-        with_cleanup(work, end)
+        with_cleanup(partial(without_collector, work), end)
         # Start this last, or each temporary tensor that is freed would hand the GIL to its thread.
         store.table.comparer.start()
 

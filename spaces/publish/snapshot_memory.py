@@ -100,7 +100,7 @@ class SnapshotMemory:
             compute([(one, blank) for one, blank in pairs if one.is_computed])
             copy_all((blank, one.shard.tensor) for one, blank in pairs if not one.is_computed)
         copies = dict(zip(distinct, blanks))
-        return [shard._replace(tensor=copies[key]) for shard, key, _ in originals]
+        return [Shard(info, box, copies[key]) for (info, box, _), key, _ in originals]
 
     def published(self, shards: list[Shard]) -> list[list[StoredPiece]]:
         """Note that a result of `copy` has replaced its names. The result is as for `withdrawn`."""
