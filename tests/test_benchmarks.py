@@ -21,7 +21,7 @@ _RATIO = r"(\d+\.\d\d)x \((\d+\.\d\d) to (\d+\.\d\d)\)"
 _MAIN_TABLE = list(GROUPS)
 # `python -m benchmarks --smoke all` tries the remaining tables too.
 _OTHER_TABLES = ["hosts", "scale", "deltas", "relays", "tls", "torchft", "cuda"]
-_OTHER_TABLES += ["memory", "folders"]
+_OTHER_TABLES += ["memory", "folders", "crowded", "snapshots"]
 
 
 def _smoke(*names, isolated=False):
@@ -141,6 +141,10 @@ class TestReports:
     def test_memory_and_model_folders_are_compared_with_their_peers(self, reports):
         assert len(_baselines(reports["memory"])) >= 5
         assert len(_baselines(reports["folders"])) == 4
+
+    def test_small_calls_and_snapshots_are_compared_with_their_baselines(self, reports):
+        assert set(_baselines(reports["crowded"])) == {"no other tensors"}
+        assert _baselines(reports["snapshots"]) == ["`save_file` into /dev/shm", "a local copy"]
 
     def test_torchft_is_compared_with_its_own_transport(self, reports):
         assert _baselines(reports["torchft"]) == ["torchft's `HTTPTransport`"] * 2
