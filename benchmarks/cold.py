@@ -113,8 +113,8 @@ def cold(smoke: bool) -> list[Row]:
     (updates,), work = dist_run(_updates, 1, (count, rounds)), f"{count:,} x 16 KiB"
     return [
         Row.of(f"{work} first pull, same host", first, "first", COPY_LOOP, 0.1),
-        Row.of(f"{work} after a new snapshot, same host", snapshot, "new", _WARM, 0.8),
-        Row.of(f"{work} after a new snapshot, on `stream`", streamed, "new", _WARM),
+        Row.of(f"{work} after a new snapshot, same host", snapshot, "new", _WARM, 0.9),
+        Row.of(f"{work} after a new snapshot, on `stream`", streamed, "new", _WARM, 0.8),
         Row.of(f"{work} after a wait of {seconds:g} s, same host", waits, "waited", _WARM, 0.8),
         Row.of(
             f"Empty `update()`, {count:,} registered singly",

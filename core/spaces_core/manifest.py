@@ -45,8 +45,8 @@ class Region(NamedTuple):
     length: Shape
 
 
-# What a reader asks a holder for: a piece's id, and a region of that piece.
-PieceRegion = tuple[int, Region]
+# What a reader asks a holder for: the ids of some pieces, and the region that it wants of each.
+PieceRegion = tuple[Sequence[int], Region]
 
 
 class ReadTerms(NamedTuple):

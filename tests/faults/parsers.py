@@ -135,7 +135,7 @@ def _pack(*items):
 
 _VALUE = {"a": [1, 2.5, None, b"x"], 3: (1, {2, frozenset("b")}, 1j, 1 << 70, torch.float16)}
 _SHARDS = LocalShards((2,), torch.float32, [(Box((0,), (2,)), torch.ones(2))])
-_REGION = [1, [0, 1], [1, 2], [2, 2]]
+_REGIONS = [[1, [0, 1], [1, 2], [2, 2]], [1, [0, 1], [1, 2], [2, 2], [1]]]
 
 PARSERS = {
     "manifest": (_manifest, [_uncompressed(0), _uncompressed(1)]),
@@ -146,7 +146,7 @@ PARSERS = {
     "roster": (_roster, [codec.encode_roster(ROSTER).SerializeToString()]),
     "stream request": (
         _stream_request,
-        _pack({"regions": [_REGION] * 2, "old": False, "dtype": "float16", "base": None}),
+        _pack({"regions": _REGIONS, "old": False, "dtype": "float16", "base": None}),
     ),
     "mapped request": (
         _on_a_socket(mapped_messages.parse_request),

@@ -160,9 +160,9 @@ class Copies:
         return not all(pattern.geometry.frozen for pattern in self.patterns)
 
     def regions(self, records: Ints) -> list[PieceRegion]:
-        regions = [pattern.region for pattern in self.patterns]
-        ids = records[PIECE_ID, self.pieces].tolist()
-        return list(zip(ids, map(regions.__getitem__, self.which.tolist())))
+        """Neighbours with one pattern share an entry, which the holder checks only once."""
+        ids, which = records[PIECE_ID, self.pieces].tolist(), self.which.tolist()
+        return [(ids[run], self.patterns[which[run.start]].region) for run in stretches(self.which)]
 
     def listed(self) -> Iterator[tuple[CopyPattern, int]]:
         """Each copy's pattern, and the index of its destination."""

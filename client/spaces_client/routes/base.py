@@ -172,8 +172,13 @@ class Route(ABC):
         return [copies]
 
     def split(self, copies: Copies, count: int, records: Ints) -> Iterable[Copies]:
-        """Divide into about `count` tasks. Staged copies stay together, to share their buffers."""
-        return copies.sorted(copies.each(lambda p: 2 * p.raw + p.geometry.direct)).divide(count)
+        """Divide into about `count` tasks.
+
+        Staged copies stay together, to share their buffers. Copies with one pattern stay together,
+        to share an entry of the request.
+        """
+        kinds = copies.each(lambda pattern: 2 * pattern.raw + pattern.geometry.direct)
+        return copies.sorted(kinds * len(copies.patterns) + copies.which).divide(count)
 
     @abstractmethod
     def prepare(self, copies: Copies) -> TransferFn:

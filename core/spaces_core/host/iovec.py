@@ -76,15 +76,15 @@ class VectorList:
         self.sizes: list[int] = []
         self.nbytes = 0
 
-    def has_room(self, runs: Runs, max_bytes: int) -> bool:
-        number = runs.number
-        return (
-            len(self.starts) + number <= MAX_VECTORS
-            and self.nbytes + number * runs.size <= max_bytes
-        )
+    def room_for(self, runs: Runs, max_bytes: int) -> int:
+        """How many more times these runs fit."""
+        by_count = (MAX_VECTORS - len(self.starts)) // runs.number
+        return min(by_count, (max_bytes - self.nbytes) // (runs.number * runs.size))
 
-    def add(self, runs: Runs, base: int = 0) -> None:
-        starts = runs.starts(base)
+    def add(self, runs: Runs, bases: Sequence[int]) -> None:
+        """Add the runs once from each address."""
+        offsets = runs.starts()
+        starts = [base + offset for base in bases for offset in offsets]
         self.starts += starts
         self.sizes += [runs.size] * len(starts)
         self.nbytes += len(starts) * runs.size

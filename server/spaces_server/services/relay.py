@@ -19,7 +19,7 @@ from spaces_core.manifest import TensorInfo
 from spaces_core.seqlock import State
 from spaces_protos.stream_frames import PART
 from spaces_server.services.stream.listener import Connection, unpack
-from spaces_server.store.packing import PieceBytes, packed_ahead, send_steps
+from spaces_server.store.packing import Alike, packed_ahead, send_steps
 from spaces_server.store.pieces import Shard, StoredPiece
 
 # How often a follower hears that its part is still to come.
@@ -74,11 +74,11 @@ def _part(
     yield from packed_ahead(steps, _if_in_place, Pipeline(limits.PIN_TTL))
 
 
-def _as_piece(tensor: torch.Tensor) -> PieceBytes:
+def _as_piece(tensor: torch.Tensor) -> Alike:
     shape, size = tuple(tensor.shape), tensor.itemsize
     shard = Shard(TensorInfo("", shape, dtype_name(tensor.dtype)), Box.whole(shape), tensor)
     layout = Strided(0, shape, tuple(size * stride for stride in tensor.stride()), size)
-    return StoredPiece(shard, None, exporting=False), layout
+    return Alike([StoredPiece(shard, None, exporting=False)], layout)
 
 
 def _if_in_place(pieces: Iterable[StoredPiece], copy: Work) -> bool:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from itertools import groupby
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -22,7 +22,7 @@ from spaces_core.device.staging import (
     staging_buffer,
 )
 from spaces_core.dtypes import CARRIERS
-from spaces_core.geometry.strided import Strided
+from spaces_core.geometry.strided import Runs, Strided
 from spaces_core.host import libc
 from spaces_core.host.iovec import (
     MAX_VECTORS,
@@ -48,6 +48,17 @@ _AHEAD = 2
 _ROW_BYTES = 64
 _SEND_BYTES = 1 << 30
 _CUTS_KEPT = 64
+
+
+class Alike(NamedTuple):
+    """The same bytes of several pieces, which have one geometry and are all on the host or not."""
+
+    pieces: list[StoredPiece]
+    source: Strided
+
+
+def parts_of(groups: Iterable[Alike]) -> list[PieceBytes]:
+    return [(stored, source) for pieces, source in groups for stored in pieces]
 
 
 def view_of(stored: StoredPiece, block: Strided) -> torch.Tensor:
@@ -185,34 +196,48 @@ def _cut(source: Strided, max_bytes: int) -> StepCache[tuple[Strided, int]]:
 
 
 def send_steps(
-    parts: Iterable[PieceBytes], dtype: str = "", *, vectored: bool
+    groups: Iterable[Alike], dtype: str = "", *, vectored: bool
 ) -> Iterator[Vectors | PackBatch]:
-    """Yield the steps that send the parts to a socket.
+    """Yield the steps that send the groups' bytes to a socket.
 
     If the socket takes `vectored` memory, long runs of host memory are sent from where they lie.
     """
-    if dtype or not vectored:
-        yield from pack_batches(parts, dtype=dtype)
-        return
-    long_runs = cache(lambda source: source.runs().reach(MIN_RUN))
-    for as_it_lies, run in groupby(parts, lambda part: part[0].is_cpu and long_runs(part[1])):
-        yield from (_vectored if as_it_lies else pack_batches)(run)
+
+    def is_sent_as_it_lies(group: Alike) -> bool:
+        may = vectored and not dtype and group.pieces[0].is_cpu
+        return may and group.source.runs().reach(MIN_RUN)
+
+    for as_it_lies, run in groupby(groups, is_sent_as_it_lies):
+        if as_it_lies:
+            yield from _vectored(run)
+        else:
+            yield from pack_batches(parts_of(run), dtype=dtype)
 
 
-def _vectored(parts: Iterable[PieceBytes]) -> Iterator[Vectors]:
-    pending, runs_of = VectorList(), cache(Strided.runs)
-    for stored, source in parts:
-        runs = runs_of(source)
-        if pending.has_room(runs, _SEND_BYTES):
-            pending.add(runs, stored.address)
-            continue
-        for box in vectored_blocks(source, _SEND_BYTES):
-            runs = source.block(box).runs()
-            if not pending.has_room(runs, _SEND_BYTES):
+def _vectored(groups: Iterable[Alike]) -> Iterator[Vectors]:
+    pending = VectorList()
+    for runs, bases in _fitting_runs(groups):
+        while bases:
+            room = pending.room_for(runs, _SEND_BYTES)
+            if room:
+                pending.add(runs, bases[:room])
+                bases = bases[room:]
+            else:
                 yield pending.build()
                 pending = VectorList()
-            pending.add(runs, stored.address)
     yield pending.build()
+
+
+def _fitting_runs(groups: Iterable[Alike]) -> Iterator[tuple[Runs, list[int]]]:
+    """Yield runs that fit one system call, and the addresses from which to send them in turn."""
+    for pieces, source in groups:
+        runs, addresses = source.runs(), [stored.address for stored in pieces]
+        if runs.number <= MAX_VECTORS and source.nbytes <= _SEND_BYTES:
+            yield runs, addresses
+            continue
+        for address in addresses:
+            for box in vectored_blocks(source, _SEND_BYTES):
+                yield source.block(box).runs(), [address]
 
 
 def packed_ahead(
@@ -255,7 +280,7 @@ def _read_own(stored: StoredPiece, block: Strided, address: int) -> None:
         return
     spans, layout = spans_of(block)
     wanted, gathered = VectorList(), staging_buffer()
-    wanted.add(spans, stored.address)
+    wanted.add(spans, [stored.address])
     libc.read_process(os.getpid(), Vectors.one(gathered.data_ptr(), wanted.nbytes), wanted.build())
     _pack(gathered, layout, address)
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from itertools import chain, groupby, islice
+from operator import attrgetter
 
 import torch
 
@@ -26,11 +29,13 @@ from spaces_core.seqlock import State, undisturbed
 from spaces_protos.deltas import NO_DELTA
 from spaces_server.store.checksums import checksums
 from spaces_server.store.packing import (
+    Alike,
     Other,
     PackBatch,
     PieceBytes,
     pack_batches,
     packed_ahead,
+    parts_of,
     view_of,
 )
 from spaces_server.store.pieces import StoredPiece
@@ -38,6 +43,8 @@ from spaces_server.store.pins import Pin
 from spaces_server.store.versions import Versions
 
 _REPLY_BYTES = 1 << 20
+_KIND_OF = attrgetter("geometry", "is_cpu")
+_STORAGE_OF = attrgetter("storage_address", "storage_bytes", "storage")
 
 
 def _locate(stored: StoredPiece, region: Region, terms: ReadTerms, rank: int) -> Strided:
@@ -58,9 +65,24 @@ def _locate(stored: StoredPiece, region: Region, terms: ReadTerms, rank: int) ->
     return geometry.locate(region)
 
 
-def _is_snapshot(piece: StoredPiece) -> bool:
+def _grouped(
+    regions: Sequence[PieceRegion], pieces: list[StoredPiece], terms: ReadTerms, rank: int
+) -> Iterator[Alike]:
+    """Check the regions, whose pieces come first in `pieces`. Each kind is checked once."""
+    located: dict[tuple[Geometry, Region], Strided] = {}
+    rest = iter(pieces)
+    for piece_ids, region in regions:
+        for (geometry, _), run in groupby(islice(rest, len(piece_ids)), _KIND_OF):
+            alike, key = list(run), (geometry, region)
+            if key not in located:
+                located[key] = _locate(alike[0], region, terms, rank)
+            yield Alike(alike, located[key])
+
+
+def _snapshot_pieces(pieces: list[StoredPiece]) -> list[StoredPiece]:
     """The library's own messages are frozen too, but are never kept once they are replaced."""
-    return piece.geometry.frozen and not piece.name.startswith(limits.INTERNAL_PREFIX)
+    internal = limits.INTERNAL_PREFIX
+    return [p for p in pieces if p.frozen_version is not None and not p.name.startswith(internal)]
 
 
 class CheckedRequest:
@@ -76,30 +98,28 @@ class CheckedRequest:
         """`others` are the ids of further pieces, which the reader copies in some other way."""
         self._versions, self._table = versions, versions.table
         self._rank, self._seqlock = self._table.rank, self._table.seqlock
-        limits.check_amount(len(regions), limits.MAX_REGIONS, "The request", "regions")
+        count = sum(len(piece_ids) for piece_ids, _ in regions)
+        limits.check_amount(count, limits.MAX_REGIONS, "The request", "regions")
         limits.check_amount(len(others), limits.MAX_TENSORS, "The request", "pieces")
         # The last free count at which all the pieces were known to be registered.
         self._free_count = self._seqlock.free_count
-        self._ids = [*(piece_id for piece_id, _ in regions), *others]
+        self._ids = [*chain.from_iterable(piece_ids for piece_ids, _ in regions), *others]
         self._old, self.dtype, self.base, self._wants_checksums = terms
         self.pieces = found = self._table.find_all(self._ids, old=self._old)
-        self.parts: list[PieceBytes] = []
-        located: dict[tuple[Geometry, Region], Strided] = {}
-        for stored, (_, region) in zip(found, regions):
-            key = stored.geometry, region
-            if (source := located.get(key)) is None:
-                source = located[key] = _locate(stored, region, terms, self._rank)
-            self.parts.append((stored, source))
+        self.groups = list(_grouped(regions, found, terms, self._rank))
         if terms.checksums:
-            covered = sum(source.nbytes for _, source in self.parts)
+            covered = sum(len(pieces) * source.nbytes for pieces, source in self.groups)
             limits.check_amount(covered, limits.MAX_CHECKSUM_BYTES, "The request", "bytes to check")
-        by_storage = {(id(p.storage), p.storage_address, p.storage_bytes): p for p in found}
-        self._one_per_storage = list(by_storage.values())
-        self.live = any(stored.frozen_version is None for stored in found)
-        frozen = list(filter(_is_snapshot, found))
+        self._one_per_storage = list(dict(zip(map(_STORAGE_OF, found), found)).values())
+        frozen = _snapshot_pieces(found)
+        self.live = len(frozen) < len(found) and any(p.frozen_version is None for p in found)
         self.is_snapshot = len(frozen) == len(found)
         self._frozen_version = (frozen[0].frozen_version or 0) if frozen else 0
-        self._layout_ids = frozenset(piece.layout_id for piece in frozen)
+        self._layout_ids = frozenset([piece.layout_id for piece in frozen])
+
+    @cached_property
+    def parts(self) -> list[PieceBytes]:
+        return parts_of(self.groups)
 
     def pinned(self, on_drop: Callable[[], object]) -> AbstractContextManager[Callable[[], None]]:
         """Pin the request's snapshot, if any, for a block. Gives a function that renews the pin.
@@ -187,7 +207,7 @@ class CheckedRequest:
             # The kernel writes straight into a reply.
             steps = (_by_kernel(b) if b.by_kernel and not self.dtype else b for b in batches)
             if self._wants_checksums or self.base is not None:
-                crcs = checksums(self.parts, self.dtype, self.packed)
+                crcs = checksums(self.groups, self.dtype, self.packed)
                 answers = crcs if self._wants_checksums else self.deltas()
                 steps = (_reply_of(libc.address_of(data), len(data)) for data in answers)
             for step in self.packed(steps):

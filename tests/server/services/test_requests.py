@@ -101,6 +101,35 @@ def test_grpc_regions(client, wanted):
         assert b"".join(reply.data for reply in data) == expected and last.HasField("state")
 
 
+@pytest.mark.parametrize("more", [(1, 1), (2, 1, 2), (2, 3), (4,), (99,)])
+def test_a_region_is_checked_and_sent_for_each_of_its_further_pieces(client, more):
+    start, step, length = numbers = (1, 0), (1, 2), (2, 2)
+    expected = expected_bytes(client, [(piece, *numbers) for piece in (1, *more)])
+    sock, _ = client.stream()
+    with sock:
+        send(sock, {"regions": [(1, *numbers, more)]})
+        assert (status(sock) is None) == (expected is not None)
+        if expected is not None:
+            assert receive(sock, len(expected)) == expected
+    region = pb.Region(piece=1, start=start, step=step, length=length, more=more)
+    replies = client.call("Read", pb.ReadRequest(regions=[region]))
+    if expected is None:
+        with pytest.raises(grpc.RpcError):
+            next(replies)
+    else:
+        assert b"".join(reply.data for reply in replies) == expected
+
+
+def test_further_pieces_count_as_regions(client):
+    more = [3] * (limits.MAX_REGIONS // 2)
+    with pytest.raises(grpc.RpcError, match="the limit is 65,536"):
+        next(client.call("Read", pb.ReadRequest(regions=[pb.Region(piece=3, more=more)] * 2)))
+    sock, _ = client.stream()
+    with sock:
+        send(sock, {"regions": [(3, (), (), (), more)] * 2})
+        assert "the limit is 65,536" in status(sock)
+
+
 values = st.recursive(
     st.none()
     | st.booleans()

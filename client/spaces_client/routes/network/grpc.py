@@ -39,8 +39,8 @@ class GrpcRoute(NetworkRoute[bytes]):
 
     def encode(self, regions: Sequence[PieceRegion], terms: ReadTerms) -> bytes:
         message = pb.ReadRequest(**terms._asdict(), reader=process_name())
-        for piece, (start, step, length) in regions:
-            message.regions.add(piece=piece, start=start, step=step, length=length)
+        for (piece, *more), (start, step, length) in regions:
+            message.regions.add(piece=piece, start=start, step=step, length=length, more=more)
         return message.SerializeToString()
 
     def exchange(self, request: bytes, receiver: Receiver, attempt: ReadAttempt) -> State:

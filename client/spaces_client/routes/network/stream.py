@@ -241,7 +241,7 @@ class StreamRoute(NetworkRoute[Frame]):
         return max(1, min(nbytes // _TASK_BYTES, CORES, 4))
 
     def encode(self, regions: Sequence[PieceRegion], terms: ReadTerms) -> Frame:
-        listed = [(piece, *region) for piece, region in regions]
+        listed = [(pieces[0], *region, pieces[1:]) for pieces, region in regions]
         return Frame({"regions": listed, **terms._asdict()})
 
     def exchange(self, request: Frame, receiver: Receiver, attempt: ReadAttempt) -> State:

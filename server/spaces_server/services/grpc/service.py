@@ -164,9 +164,10 @@ class SpaceService:
             with suppress(Exception):
                 await refuse(context, errors.PieceGoneError("The snapshot was dropped."))
 
-        limits.check_amount(len(request.regions), limits.MAX_REGIONS, "The request", "regions")
+        count = len(request.regions) + sum(len(region.more) for region in request.regions)
+        limits.check_amount(count, limits.MAX_REGIONS, "The request", "regions")
         regions = [
-            (r.piece, Region(tuple(r.start), tuple(r.step), tuple(r.length)))
+            ([r.piece, *r.more[:]], Region(tuple(r.start), tuple(r.step), tuple(r.length)))
             for r in request.regions
         ]
         terms = codec.decode(ReadTerms, request, base=_optional(request, "base"))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Iterator
-from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -35,13 +34,18 @@ def _parse_request(body: bytes) -> tuple[list[PieceRegion], ReadTerms]:
 
 
 def _parse_regions(regions: Any) -> list[PieceRegion]:
-    if type(regions) is tuple and _all_of(tuple, regions) and {*map(len, regions)} <= {4}:
+    if type(regions) is tuple and _all_of(tuple, regions) and {*map(len, regions)} <= {4, 5}:
         ids = [region[0] for region in regions]
         lists = [numbers for region in regions for numbers in region[1:]]
         if _all_of(tuple, lists) and _all_of(int, chain(ids, *lists)):
-            shared = cache(Region)
-            return [(piece, shared(start, step, length)) for piece, start, step, length in regions]
-    raise ProtocolError("A request's regions must be a list of [piece, start, step, length].")
+            return [
+                ((piece, *chain(*more)), Region(start, step, length))
+                for piece, start, step, length, *more in regions
+            ]
+    raise ProtocolError(
+        "A request's regions must be a list of [piece, start, step, length], each of which may "
+        "end with a list of more pieces."
+    )
 
 
 def _all_of(kind: type, items: Iterable[object]) -> bool:
@@ -89,7 +93,7 @@ class StreamService:
             return checked, checked.deltas()
 
         def steps() -> Iterator[tuple[Vectors | PackBatch, int]]:
-            for step in send_steps(checked.parts, checked.dtype, vectored=vectored):
+            for step in send_steps(checked.groups, checked.dtype, vectored=vectored):
                 yield step, len(step.array) if isinstance(step, Vectors) else len(step)
 
         reply = checked, StepCache(steps, _STEPS_KEPT)
