@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from spaces.adapters.shards import LocalShards
 from spaces.collectives import eager
 from spaces.group import verdict_rules
-from spaces.publish import mailbox
+from spaces.publish import messages
 from spaces_client import handles
 from spaces_client.directory.coverage import Coverage
 from spaces_client.directory.index import ManifestIndex
@@ -67,7 +67,7 @@ def _manifest(data):
         index.apply(0, _FIRST._replace(records=_FIRST.records[:4].copy()))
         index.check(0, manifest)
         index.apply(0, manifest)
-        for holders in map(index.holders, index.names()):
+        for holders in map(index.holders, index.names(0)):
             assert index.records(0, np.frombuffer(holders.layout_ids, np.int64)) is not None
             for info in holders.claims:
                 Coverage.of(View.whole(info), index.holders, {0}).holes()
@@ -163,7 +163,7 @@ PARSERS = {
         _handle,
         [handles.encode(handles.Handle("w", View.whole(_INFO), True), ROSTER)[4:]],
     ),
-    "mailbox": (mailbox.unpack, [mailbox.pack(({"version": 1}, [["w", [2, 3]], b"x"]))]),
+    "mailbox": (messages.unpack, [messages.pack(({"version": 1}, [["w", [2, 3]], b"x"]))]),
     "contribution": (
         lambda data: eager._decode(bytearray(data), ("sum", 1)),
         [bytes(eager._encode(("sum", 1), _SHARDS, None))],
