@@ -27,6 +27,7 @@ from spaces_client.read.meter import Meter as Meter
 from spaces_client.read.meter import Progress as Progress
 from spaces_client.read.reports import Reports
 from spaces_client.read.schedule import REUSABLE, PlanOptions
+from spaces_client.read.turns import Turn as Turn
 from spaces_client.read.version_pin import VersionPin as VersionPin
 from spaces_client.read.version_pin import key_of as key_of
 from spaces_client.readable import Readable as Readable

@@ -22,6 +22,7 @@ from spaces_client.client import (
     Client,
     Meter,
     Outcome,
+    Turn,
     VersionConstraint,
     VersionPin,
     key_of,
@@ -135,10 +136,12 @@ class SpacePin(SpaceSource):
     def run(self, work: Callable[[Source], Result]) -> Result:
         """Pin and call `work`, and do both again if the version is lost. Call `release` after."""
         op, group, wanted = self._op, self._group, self._wanted
+        turn = Turn(self.client.directory, op)
         while True:
             common = wanted if group is None else group.meet(wanted, op)
             self._version_pin = pin = VersionPin(self.client.engine, self._key, op, common)
             self.ttl = pin.pin_ttl
+            pin.take(turn)
             try:
                 agreed = None if group is None else group.choose(pin, op)
                 self.version, self.run_id = pin.settle(agreed)
@@ -148,7 +151,7 @@ class SpacePin(SpaceSource):
                 if wanted.exact or not op.remaining():
                     raise
             op.set_back()
-            pin.pins.await_room()
+            pin.pins.await_turn(turn)
             pin.pins.release()
 
     @contextmanager

@@ -110,9 +110,11 @@ class Peer:
         return isinstance(self.last_error, WrongPeerError)
 
     @property
-    def is_crowded(self) -> bool:
-        """Whether slow readers are keeping the one extra snapshot that the rank has room for."""
-        return self.last_error is None and any(old.pinned for old in self.old_snapshots)
+    def kept_for_slow_readers(self) -> list[int]:
+        """The version of the one extra snapshot that the rank has room for, if it keeps one."""
+        if self.last_error is not None:
+            return []
+        return [old.version for old in self.old_snapshots if old.pinned]
 
     def peek_state(self) -> State | None:
         """The rank's state as it is now, if that can be had without a call."""

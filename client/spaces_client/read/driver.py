@@ -13,6 +13,7 @@ from spaces_client.read.pins import Pins
 from spaces_client.read.plan_cache import PlanCache, PlanKey
 from spaces_client.read.rules import ReadRules, Step
 from spaces_client.read.schedule import ReadPlan
+from spaces_client.read.turns import Turn
 from spaces_core import errors
 from spaces_core.errors import RacedError, SpacesError, VersionConflictError
 from spaces_core.faults import fault_point
@@ -43,6 +44,7 @@ class ReadDriver:
         self.pins = Pins(directory, rules, op)
         # The pins that keep the read's version in place, which are a `VersionPin`'s or its own.
         self.guard = hold or self.pins
+        self._turn = Turn(directory, op)
         # For a holder and a version of its snapshot, since when it has had a newer version too.
         self._stale_since: dict[tuple[Peer, int], float] = {}
 
@@ -80,7 +82,10 @@ class ReadDriver:
                 self.guard.raise_if_broken()
                 if self.guard is not self.pins and self.guard.ended_by(DROPPED):
                     step = Step.GONE
-                elif self.pins.await_room() or isinstance(failure, RacedError):
+                elif self.pins.await_turn(self._turn):
+                    rules.join(self._turn.version)
+                    step = rules.raced(self._now())
+                elif isinstance(failure, RacedError):
                     step = rules.raced(self._now())
                 else:
                     step = rules.failed(failure.peer, failure.cause, failure.name, self._now())

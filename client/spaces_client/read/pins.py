@@ -11,9 +11,10 @@ from time import monotonic
 from spaces_client.directory.directory import Directory
 from spaces_client.directory.peer import Peer
 from spaces_client.read.rules import ReadRules
+from spaces_client.read.turns import Turn
 from spaces_client.routes.base import ReadAttempt
 from spaces_core import limits
-from spaces_core.errors import RacedError, SpacesError, VersionConflictError, held_too_long
+from spaces_core.errors import RacedError, SpacesError, held_too_long
 from spaces_core.manifest import DROPPED, MAX_HOLD, PinTerms
 from spaces_core.net.network import process_name
 from spaces_core.threads.operation import Operation
@@ -83,7 +84,7 @@ class Pins:
         for peer in self.ended_by(MAX_HOLD):
             raise held_too_long(peer.rank)
 
-    def await_room(self) -> bool:
+    def await_turn(self, turn: Turn) -> bool:
         """If a holder has dropped the snapshot, release the pins and wait until it can keep one.
 
         Gives whether any holder had dropped it.
@@ -93,22 +94,8 @@ class Pins:
             return False
         self.release()
         self._directory.refresh(peers, self._op)
-        # The next snapshot may be a long time coming, so the first loss is worth another try.
-        if self._rules.wanted.exact or self._op.setbacks < 2:
-            return True
-
-        def has_room() -> bool:
-            return not any(peer.is_crowded for peer in peers)
-
-        # The slower readers keep their snapshot only while their bytes move, so this wait ends.
-        while not self._directory.wait_for(has_room, self._op, 0.25, watching=peers):
-            if not self._op.remaining():
-                raise VersionConflictError(
-                    f"Rank {peers[0].rank} replaces its snapshot before this read can end, and "
-                    "keeps an older one for slower readers. Allow a longer timeout, or have it "
-                    "keep more with snapshot(keep=)."
-                )
-            self._op.progressed()
+        if not self._rules.wanted.exact:
+            turn.wait(peers)
         return True
 
     def release(self) -> None:

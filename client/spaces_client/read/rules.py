@@ -14,6 +14,7 @@ to read, which is the highest that it has seen.
   its holders at the target. A long copy pins them as it goes, since an update in the middle would
   waste it, and the trainer would then have to wait for a whole second copy.
 - A pin on a snapshot delays nothing. It makes the holder keep that version once it is replaced.
+- A read whose snapshot was dropped may `join` an old one that is kept for others: see turns.py.
 - All of a read's pins move to the target together, even those from an earlier plan. A pin that was
   left behind could keep a rank from the collective in which another holder waits for that rank.
 - Pins are renewed only while bytes move. A reader that waits for a rank that never catches up
@@ -108,12 +109,19 @@ class ReadRules:
         self._renew_at = self._pin_at = float("inf")
         self._route_generation: int | None = None
         self._replacements = 0
+        self._joined: int | None = None
         self._first_failures: dict[Peer, float] = {}
 
     @property
     def has_chosen(self) -> bool:
         """Whether the read has settled on its target, so that an old snapshot of that will do."""
-        return self.wanted.exact or any(pin is not None for pin in self.pins.values())
+        is_pinned = any(pin is not None for pin in self.pins.values())
+        return self.wanted.exact or is_pinned or self._joined == self.target
+
+    def join(self, version: int | None) -> None:
+        """Have a read without pins try the old snapshot of this version, if one is given."""
+        if version is not None and version >= self.floor:
+            self.target = self._joined = version
 
     def retarget(self, wanted: VersionConstraint, goal: Goal) -> None:
         """Give a read that has reached its goal a new one. It keeps its pins."""

@@ -11,6 +11,7 @@ from spaces_client.read.meter import Meter
 from spaces_client.read.plan_cache import PlanKey
 from spaces_client.read.rules import Goal, VersionConstraint
 from spaces_client.read.schedule import REUSABLE, PlanOptions
+from spaces_client.read.turns import Turn
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.geometry.boxes import row_major
 from spaces_core.threads.operation import Operation
@@ -57,6 +58,10 @@ class VersionPin:
     @property
     def floor(self) -> int:
         return self._rules.floor
+
+    def take(self, turn: Turn) -> None:
+        """Start with the snapshot that the call has waited for, after an earlier pin was lost."""
+        self._rules.join(turn.version)
 
     def fall_back(self, version: int) -> None:
         """Give up the pinned snapshot for an older one that another member has pinned."""

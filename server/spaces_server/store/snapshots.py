@@ -3,8 +3,8 @@
 A snapshot's last `keep` versions always stay. A version that is past `keep` stays only for the
 readers that have pinned it. Every pin is admitted, but of the pinned versions that are past `keep`,
 only the oldest stays, since its readers are the furthest along. The other versions are dropped, and
-their readers start again once that one is free. So all slow readers together cost one extra copy,
-and every rank makes the same choice.
+their readers share the next one that stays, as spaces_client.read.turns describes. So all slow
+readers together cost one extra copy, and every rank makes the same choice.
 """
 
 from __future__ import annotations

@@ -160,6 +160,7 @@ class Read:
                     if self.has_lost_snapshot():
                         self.release()
                         self.ask_everyone()
+                        self.join_kept_snapshot()
                         step = rules.raced(world.now)
                     elif isinstance(failure, RacedError):
                         step = rules.raced(world.now)
@@ -218,6 +219,12 @@ class Read:
     def has_lost_snapshot(self):
         holders = [self.world.holders[peer.rank] for peer in self.rules.pins]
         return any(h.alive and h.store.why_ended(self.pin_ids[-1]) == DROPPED for h in holders)
+
+    def join_kept_snapshot(self):
+        """Any version must be safe to join, so this skips the waits and conditions of a `Turn`."""
+        copies = [copy for holder in self.world.holders for copy in holder.table.old_copies]
+        if not self.rules.wanted.exact:
+            self.rules.join(min((copy.version for copy in copies if copy.past_keep), default=None))
 
     def plan(self):
         rules = self.rules
