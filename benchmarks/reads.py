@@ -31,10 +31,15 @@ def _open(stack: ExitStack, sources: State) -> dict[str, Spaces]:
     return spaces
 
 
+def _plain_loop(goes_on: Callable[[], object]) -> None:
+    while goes_on():
+        pass
+
+
 def busy_turn(
     stack: ExitStack,
-) -> tuple[Callable[[Callable[[], object]], None], Callable[[], None]]:
-    """The two halves of a turn during which the holder runs Python until the reader is done."""
+) -> tuple[Callable[[Callable[[], object]], None], Callable[..., None]]:
+    """The two halves of a turn during which the holder runs a loop until the reader is done."""
     path = [os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "flag")]
     dist.broadcast_object_list(path)
     flag = torch.from_file(path[0], shared=True, size=1, dtype=torch.uint8).numpy().data
@@ -45,10 +50,9 @@ def busy_turn(
         work()
         flag[0] = 0
 
-    def spin() -> None:
+    def spin(loop: Callable[[Callable[[], object]], None] = _plain_loop) -> None:
         flag[0] = 1
-        while flag[0]:
-            pass
+        loop(lambda: flag[0])
 
     return read, spin
 

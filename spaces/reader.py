@@ -34,6 +34,7 @@ from spaces_core.limits import check_name
 from spaces_core.net.credentials import check_routes, tls_setting
 from spaces_core.net.own_certificates import TLS
 from spaces_core.threads.future import SpacesFuture
+from spaces_core.threads.haste import Haste
 from spaces_core.threads.interrupts import close_aside, retry_on_interrupt
 from spaces_core.threads.operation import Operation, check_timeout
 
@@ -353,7 +354,8 @@ class Reader:
     ) -> Result:
         """Run a call that waits for a version. This reader's own pin may be why none comes."""
         try:
-            return in_group(group, work)
+            with Haste():
+                return in_group(group, work)
         except VersionConflictError as error:
             own = [pin.version for pin in list(self._pins) if pin.delays_updates]
             if not own:

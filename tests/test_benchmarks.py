@@ -22,6 +22,7 @@ _MAIN_TABLE = list(GROUPS)
 # `python -m benchmarks --smoke all` tries the remaining tables too.
 _OTHER_TABLES = ["hosts", "scale", "deltas", "relays", "tls", "torchft", "cuda"]
 _OTHER_TABLES += ["memory", "folders", "crowded", "snapshots"]
+_OTHER_TABLES += ["loops", "turns"]
 
 
 def _smoke(*names, isolated=False):
@@ -145,6 +146,10 @@ class TestReports:
     def test_small_calls_and_snapshots_are_compared_with_their_baselines(self, reports):
         assert set(_baselines(reports["crowded"])) == {"no other tensors"}
         assert _baselines(reports["snapshots"]) == ["`save_file` into /dev/shm", "a local copy"]
+
+    def test_work_that_competes_is_compared_with_the_same_work_alone(self, reports):
+        assert _baselines(reports["loops"]) == ["no loop"] * 9
+        assert _baselines(reports["turns"]) == ["two such pulls, one after the other"]
 
     def test_torchft_is_compared_with_its_own_transport(self, reports):
         assert _baselines(reports["torchft"]) == ["torchft's `HTTPTransport`"] * 2

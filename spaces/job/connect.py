@@ -13,6 +13,7 @@ from spaces_core.manifest import Roster
 from spaces_core.net import network
 from spaces_core.net.credentials import TlsSetting, tls_setting
 from spaces_core.net.own_certificates import TLS, context_of
+from spaces_core.threads.haste import Haste
 from spaces_protos import spaces_pb2 as pb
 from spaces_protos.codec import decode_roster
 
@@ -33,7 +34,8 @@ def enter(
         address, tls, (lambda: given) if given else partial(discovery.token_for, address)
     )
     try:
-        return _describe(bootstrap, timeout), bootstrap
+        with Haste():
+            return _describe(bootstrap, timeout), bootstrap
     except BaseException:
         bootstrap.close()
         raise

@@ -24,6 +24,7 @@ from spaces_core.net.credentials import Credentials
 from spaces_core.net.network import host_id
 from spaces_core.seqlock import State
 from spaces_core.threads import workers
+from spaces_core.threads.haste import Haste
 from spaces_core.threads.interrupts import retry_on_interrupt
 from spaces_core.threads.operation import Operation
 from spaces_core.threads.wakeups import Wakeups
@@ -176,8 +177,9 @@ class Directory:
     def refresh(self, peers: Iterable[Peer], op: Operation, seconds: float | None = None) -> bool:
         """Fetch the peers' manifests. Gives False if one neither answered nor failed in time."""
         since, peers = time.monotonic(), list(peers)
-        self.ask(peers, since)
-        return self.wait_for(lambda: all(p.has_answered(since) for p in peers), op, seconds)
+        with Haste():
+            self.ask(peers, since)
+            return self.wait_for(lambda: all(p.has_answered(since) for p in peers), op, seconds)
 
     def gather(
         self, peers: list[Peer], send: Callable[[Peer, Callable[[Any], None]], None], op: Operation
@@ -192,9 +194,10 @@ class Directory:
             answers[peer] = answer
             self.wake()
 
-        for peer in peers:
-            send(peer, partial(done, peer))
-        self.wait_for(lambda: len(answers) == len(peers), op)
+        with Haste():
+            for peer in peers:
+                send(peer, partial(done, peer))
+            self.wait_for(lambda: len(answers) == len(peers), op)
         silence = PeerUnavailableError("it did not answer in time")
         return {peer: answers.get(peer, silence) for peer in peers}
 

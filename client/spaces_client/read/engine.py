@@ -32,6 +32,7 @@ from spaces_core.faults import fault_point
 from spaces_core.geometry.arrays import addresses_of
 from spaces_core.limits import INTERNAL_PREFIX
 from spaces_core.profiling import profiled
+from spaces_core.threads.haste import Haste
 from spaces_core.threads.interrupts import with_cleanup
 from spaces_core.threads.operation import Operation
 from spaces_core.threads.workers import Workers
@@ -127,7 +128,8 @@ class Engine:
             if batch.touched and not batch.new:
                 targets.mark_written(batch.tensors)
 
-        with_cleanup(run, clean_up)
+        with Haste():
+            with_cleanup(run, clean_up)
         driver.check_numbering()
         if meter is not None:
             filled: Counter[str] = Counter()

@@ -61,6 +61,9 @@ class Socket:
             raise ConnectionResetError
         return data
 
+    def fileno(self) -> int:
+        return self._sock.fileno()
+
     def cut(self) -> None:
         """End the connection, from any thread, and also if a forked child has its descriptor."""
         with suppress(OSError):

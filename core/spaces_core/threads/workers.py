@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 from spaces_core.limits import STALL_SECONDS
 from spaces_core.threads.future import SpacesFuture
+from spaces_core.threads.haste import in_haste
 from spaces_core.threads.interrupts import start_thread
 from spaces_core.threads.wakeups import Wakeups
 
@@ -51,7 +52,7 @@ class Workers:
     def submit(self, task: Task) -> None:
         """Run a task, which must never raise. Raises RuntimeError if no thread can be started."""
         with self._lock:
-            self._tasks.append(task)
+            self._tasks.append(in_haste(task))
             self._changed.notify()
             try:
                 self._grow()

@@ -21,6 +21,7 @@ from zlib_ng.zlib_ng import crc32
 from spaces_core.faults import fault_point
 from spaces_core.geometry.strided import Strided, blocks
 from spaces_core.host import libc
+from spaces_core.threads.haste import in_haste
 from spaces_core.threads.interrupts import start_thread_soon
 from spaces_protos import deltas
 from spaces_protos.deltas import Elements
@@ -209,7 +210,7 @@ class Comparer:
     def start(self) -> None:
         # If no thread can be started, the readers' requests make the masks that they need.
         if self._queue:
-            start_thread_soon(self._run, "spaces-delta")
+            start_thread_soon(in_haste(self._run), "spaces-delta")
 
     def link(self) -> None:
         """Give the queued snapshots' pieces their `changes`. Call this before looking at those."""

@@ -19,6 +19,7 @@ from spaces.checkpoint.state.local import LocalState
 from spaces_core.errors import CheckpointError
 from spaces_core.faults import fault_point
 from spaces_core.host.buffers import BufferPool
+from spaces_core.threads.haste import in_haste
 from spaces_core.threads.interrupts import start_thread
 from spaces_core.threads.wakeups import Wakeups
 
@@ -67,7 +68,7 @@ class SaveTask:
                     self._end(None)
 
         try:
-            start_thread(run, "spaces-save")
+            start_thread(in_haste(run), "spaces-save")
         except RuntimeError:
             # No thread is to be had, and a task that never ran would hold up all later ones.
             run()

@@ -6,13 +6,17 @@ share one loop because grpc.aio has a single poller for each process.
 
 import asyncio
 import logging
+import selectors
 import threading
+import time
 from collections.abc import Callable, Coroutine
 from functools import cache
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from spaces_core.threads.haste import Haste
 from spaces_core.threads.interrupts import start_thread
+from spaces_server.services.standby import IDLE_SECONDS, stand_by
 
 _log = logging.getLogger("spaces.server")
 
@@ -21,9 +25,29 @@ _SECONDS = 30.0
 _starting, _running = threading.Lock(), threading.Lock()
 
 
+class _Selector(selectors.EpollSelector):
+    """Keeps the loop in haste while events come, and puts it on standby in between."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._haste, self._idle_at = Haste(), 0.0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        until_idle = self._idle_at - time.monotonic()
+        if until_idle > 0:
+            timeout = until_idle if timeout is None else min(timeout, until_idle)
+        elif timeout != 0:
+            stand_by(self._haste, self.fileno(), timeout)
+            timeout = 0
+        events = super().select(timeout)
+        if events:
+            self._idle_at = time.monotonic() + IDLE_SECONDS
+        return events
+
+
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
+    loop = asyncio.SelectorEventLoop(_Selector())
     # If the program runs grpc.aio too, the two loops race for the poller's wake-ups, harmlessly.
     loop.set_exception_handler(lambda _, context: _log.debug("Server loop: %r", context))
     return loop

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 
 import torch
 
@@ -19,17 +20,19 @@ from spaces_core.host.iovec import Vectors
 from spaces_core.net import sockets
 from spaces_core.net.sockets import Socket
 from spaces_core.seqlock import State
+from spaces_core.threads.haste import Haste
 from spaces_core.threads.interrupts import start_thread
 from spaces_core.threads.wakeups import Wakeups
 from spaces_protos import stream_frames
 from spaces_server.services import capacity
 from spaces_server.services.auth import Authenticator
+from spaces_server.services.standby import IDLE_SECONDS, stand_by
 from spaces_server.store.usage import reader_name
 
 _log = logging.getLogger("spaces.server")
 
 _HELLO_SECONDS = 5.0
-_TICK_SECONDS = 1.0
+_SHED_SECONDS = 1.0
 
 
 def unpack(body: bytes, longest_list: int) -> object:
@@ -45,6 +48,7 @@ class Connection:
     def __init__(self, sock: Socket) -> None:
         self.sock = sock
         self.reader = ""
+        self.haste = Haste()
         self._inbox = bytearray()
         self._status = bytearray(stream_frames.STATUS.size)
         self._status_vectors = libc.vectors_of(self._status)
@@ -67,6 +71,8 @@ class Connection:
         while len(self._inbox) < nbytes:
             wanted = min(max(nbytes - len(self._inbox), 1 << 16), 1 << 20)
             self._inbox += self.sock.receive_any(wanted)
+            if deadline is None and not self._inbox:
+                stand_by(self.haste, self.sock.fileno())
             if deadline is None and self._inbox:
                 deadline = time.monotonic() + sockets.STALLED_SECONDS
             if deadline is not None and len(self._inbox) < nbytes and time.monotonic() > deadline:
@@ -169,21 +175,26 @@ class StreamListener:
             sock.close()
 
     def _accept(self) -> None:
-        while not self._closed:
-            try:
-                sock, _ = self._listener.accept()
-            except OSError:
-                # The process is out of descriptors, which must not make this spin, or it is
-                # closing.
-                time.sleep(0 if self._closed else 0.05)
-                continue
-            try:
-                self._admit(sock)
-            except SpacesError as refusal:
-                with sock, suppress(OSError):
-                    sock.send(stream_frames.refused(refusal), socket.MSG_DONTWAIT)
-            except OSError:
-                sock.close()
+        fd = self._listener.fileno()
+        with Haste() as haste:
+            while not self._closed:
+                stand_by(haste, fd)
+                self._accept_one()
+
+    def _accept_one(self) -> None:
+        try:
+            sock, _ = self._listener.accept()
+        except OSError:
+            # The process is out of descriptors, which must not make this spin, or it is closing.
+            time.sleep(0 if self._closed else 0.05)
+            return
+        try:
+            self._admit(sock)
+        except SpacesError as refusal:
+            with sock, suppress(OSError):
+                sock.send(stream_frames.refused(refusal), socket.MSG_DONTWAIT)
+        except OSError:
+            sock.close()
 
     def _admit(self, accepted: socket.socket) -> None:
         who, limit = self._auth.who, capacity.stream_connections()
@@ -197,9 +208,9 @@ class StreamListener:
                     f"{who} has no room for another stream connection; the limit is "
                     f"{limit}. Run fewer readers at once, or raise its `ulimit -n`."
                 )
-            sock = self._auth.credentials().protect(accepted, _TICK_SECONDS)
+            sock = self._auth.credentials().protect(accepted, IDLE_SECONDS)
             try:
-                thread = start_thread(lambda: self._serve(sock), "spaces-stream")
+                thread = start_thread(partial(self._serve, Connection(sock)), "spaces-stream")
             except RuntimeError as error:
                 raise LimitError(
                     f"{who} is exiting or out of threads ({error}), so it takes no new "
@@ -216,7 +227,7 @@ class StreamListener:
             del self._idle[sock]
             thread = self._connections[sock]
             sock.cut()
-        thread.join(_TICK_SECONDS)
+        thread.join(_SHED_SECONDS)
 
     def _receive(self, connection: Connection, limit: int, deadline: float | None) -> bytes:
         with self._lock:
@@ -227,8 +238,8 @@ class StreamListener:
             with self._lock:
                 self._idle.pop(connection.sock, None)
 
-    def _serve(self, sock: Socket) -> None:
-        connection, deadline = Connection(sock), time.monotonic() + _HELLO_SECONDS
+    def _serve(self, connection: Connection) -> None:
+        sock, deadline = connection.sock, time.monotonic() + _HELLO_SECONDS
         try:
             sock.start(_HELLO_SECONDS)
             try:
@@ -246,6 +257,7 @@ class StreamListener:
                 self._connections.pop(sock, None)
                 self._idle.pop(sock, None)
                 sock.close()
+            connection.haste.end()
             self._ended.notify()
 
     def _greet(self, connection: Connection, frame: bytes) -> None:
