@@ -4,7 +4,6 @@ Importing this package loads nothing else and has no side effect. Other librarie
 package of this name, and must not pay for torch or gRPC when they find it.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -100,9 +99,9 @@ def __getattr__(name: str) -> Any:
 
 def _import(module: str) -> Any:
     """The modules' objects would bring on a full collection, which takes as long as the import."""
-    from spaces_core.threads.collector import without_collector
+    from spaces_core.threads.collector import import_without_collector
 
-    return without_collector(lambda: import_module(module))
+    return import_without_collector(module)
 
 
 def __dir__() -> list[str]:

@@ -77,3 +77,24 @@ def test_verify_asks_torch_about_a_stock_record_that_is_not_row_major(tmp_path):
     assert "is intact" in command("verify", tmp_path)[0]
     flip(tmp_path, 2500)
     assert "is not intact" in command("verify", tmp_path, status=1)[0]
+
+
+def within(modules, *packages):
+    return {name for name in modules if f"{name}.".startswith(tuple(f"{p}." for p in packages))}
+
+
+SLOW = "grpc", "google.protobuf", "numpy.random", "torch.distributed.checkpoint", "torch._dynamo"
+READERS = {
+    "ours": "spaces.sources.dcp",
+    "model.pt": "spaces.sources.torch_save",
+    "model.safetensors": "spaces.sources.safetensors",
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_load_imports_only_what_its_files_need(tmp_path, name):
+    WRITERS[name]({"w": arange(40, 30)}, tmp_path / name)
+    code = "import spaces, torch; spaces.load({'w': torch.empty(40, 30)}, sys.argv[1], cast=True)"
+    _, imported = run(code, tmp_path / name)
+    others = {READERS["ours"], READERS["model.pt"]} - {READERS[name]}
+    assert READERS[name] in imported and not within(imported, *SLOW, *others)

@@ -15,7 +15,6 @@ from spaces.binding.binding import Origins
 from spaces.binding.mapping import Inputs, names_in
 from spaces.sources.checkpoint import CheckpointSource
 from spaces.sources.quantized.schemes import PACKED, WIDE_FLOATS
-from spaces.sources.quantized.source import Dequantized, refuse
 from spaces.sources.source import Source
 from spaces_core.dtypes import dtype_name
 
@@ -24,6 +23,8 @@ def as_wanted(source: Source, items: Mapping[str, Any], prefix: str, mapped: Ori
     """The source as a target with these items needs it. It raises for an unknown quantization."""
     if not isinstance(source, CheckpointSource) or not any(source.quantization):
         return source
+    from spaces.sources.quantized.source import Dequantized, refuse
+
     (weights, refusals), catalog = source.quantization, source.catalog()
     # The names that are wanted as weights of higher precision, and those wanted in any other way.
     wide, as_stored = dict[str, None](), set[str]()

@@ -15,7 +15,7 @@ import torch
 import spaces
 from spaces.integrations import _require
 from spaces.integrations._publishing import Publishing
-from spaces.sources.dcp.metadata import NAME as INDEX_FILE
+from spaces.sources.formats import DCP_INDEX
 from spaces.sources.pickles.archive import load_archive
 from spaces.sources.pickles.trust import Trust
 from spaces.sources.stored.dcp import MAX_VALUE_BYTES
@@ -161,7 +161,7 @@ def _find_last(trainer: Any) -> str | None:
     found = []
     for path in _last_candidates(trainer):
         files = get_filesystem(path)
-        for file in filter(files.isfile, (os.path.join(path, INDEX_FILE), path)):
+        for file in filter(files.isfile, (os.path.join(path, DCP_INDEX), path)):
             # A bucket's times are whole seconds. Of two that tie, "last-v1" came after "last".
             found.append((files.modified(file).timestamp(), len(path), path))
     return max(found)[2] if found else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -12,11 +12,9 @@ from spaces.adapters.huggingface import CONFIG, GENERATION_CONFIG
 from spaces.sources.checkpoint import CheckpointSource, ChunkReads
 from spaces.sources.chunks import ChunkReader
 from spaces.sources.folder import read_small
-from spaces.sources.pickles.archive import load_archive
 from spaces.sources.ranges import Extent, Progress
 from spaces.sources.source import ConfigFiles
 from spaces.sources.stored.files import StoredFiles
-from spaces.sources.torch_save.file import SavedFile
 from spaces.storage.base import DamageError
 from spaces_core.documents import parse_json
 from spaces_core.dtypes import ITEMSIZE
@@ -25,6 +23,9 @@ from spaces_core.geometry.boxes import Box
 from spaces_core.host.slabs import Pieces
 from spaces_core.host.tensors import torch_dtype
 from spaces_core.threads.collector import without_collector
+
+if TYPE_CHECKING:
+    from spaces.sources.torch_save.file import SavedFile
 
 _ADAPTER_CONFIG = "adapter_config.json"
 
@@ -52,6 +53,8 @@ class FilesReader(StoredFiles, CheckpointSource):
             buffer.numpy().data[:] = self._catalog.saved_files[name].contents.values[name].pickled
 
     def decode(self, name: str, data: torch.Tensor) -> Any:
+        from spaces.sources.pickles.archive import load_archive
+
         saved = self._catalog.saved_files[name]
         where = f"{name!r} in {saved.file}"
         return load_archive(saved.archive_of(name), where, self.trust, device="cpu")

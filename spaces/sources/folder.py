@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from contextlib import suppress
 
-from spaces.sources.dcp.metadata import NAME
+from spaces.sources.formats import DCP_INDEX
 from spaces.sources.safetensors.header import BUCKET_SHARD, SAFETENSORS_INDEX
 from spaces.storage.base import DamageError, Location, unreadable
 from spaces_core.documents import parse_json
@@ -50,7 +50,7 @@ def weight_files(path: Location, names: list[str]) -> Listed:
         others = [name for name in names if name.endswith((".bin", ".pt", ".pth", ".ckpt"))]
         raise CheckpointError(
             f"{path} holds no checkpoint: it holds no .safetensors file and no pytorch_model.bin, "
-            f"and a finished DCP save would have {path / NAME}."
+            f"and a finished DCP save would have {path / DCP_INDEX}."
             + (f" To read a file such as {others[0]!r}, give its own path." if others else "")
         )
     check_amount(len(files), MAX_FILES, str(path), "safetensors files")

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from spaces.sources.checkpoint import CheckpointSource
-from spaces.sources.dcp.reader import DcpReader
-from spaces.sources.files import FilesReader
 from spaces.sources.stored.opening import despite_saves, open_as
 from spaces.storage.base import Location
 
@@ -16,4 +14,16 @@ def open_files(path: Location) -> CheckpointSource:
 
 def open_once(path: Location) -> CheckpointSource:
     """`open_files`, which raises if a save replaces the checkpoint just then."""
-    return open_as(path, DcpReader, FilesReader)
+    return open_as(path, _dcp, _files)
+
+
+def _dcp(path: Location) -> CheckpointSource:
+    from spaces.sources.dcp.reader import DcpReader
+
+    return DcpReader(path)
+
+
+def _files(path: Location) -> CheckpointSource:
+    from spaces.sources.files import FilesReader
+
+    return FilesReader(path)

@@ -2,11 +2,13 @@
 
 import gc
 import os
+import sys
 import time
+import weakref
 
 import pytest
 
-from spaces_core.threads.collector import without_collector
+from spaces_core.threads.collector import import_without_collector, without_collector
 from spaces_core.threads.workers import call_aside
 
 
@@ -32,3 +34,32 @@ def test_a_child_that_is_forked_meanwhile_has_it_on():
         return os.fork() or os._exit(gc.isenabled())
 
     assert os.waitstatus_to_exitcode(os.waitpid(without_collector(fork), 0)[1]) == 1
+
+
+@pytest.fixture
+def new_module(tmp_path, monkeypatch):
+    (tmp_path / "many_objects.py").write_text("lists = [[] for _ in range(5000)]")
+    monkeypatch.syspath_prepend(tmp_path)
+    yield "many_objects"
+    del sys.modules["many_objects"]
+
+
+def test_an_import_makes_its_objects_old_but_not_the_programs_garbage(new_module):
+    def cycle():
+        pass
+
+    gc.collect()
+    cycle.itself, garbage = cycle, weakref.ref(cycle)
+    del cycle
+    last = import_without_collector(new_module).lists[-1]
+    assert garbage() is None and gc.isenabled() and gc.get_freeze_count() < 1000
+    assert not any(one is last for one in gc.get_objects(0))
+
+
+def test_an_import_leaves_frozen_what_the_program_has_frozen(new_module):
+    gc.freeze()
+    try:
+        import_without_collector(new_module)
+        assert gc.get_freeze_count() > 1000
+    finally:
+        gc.unfreeze()

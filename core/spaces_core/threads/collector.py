@@ -6,8 +6,11 @@ torch is imported, and far longer beside a framework, although it finds nothing 
 
 import gc
 import os
+import sys
 import threading
 from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
 from typing import TypeVar
 
 from spaces_core.threads.interrupts import with_cleanup
@@ -16,6 +19,8 @@ Result = TypeVar("Result")
 
 # The ids of the threads that keep the collector off.
 _pauses: set[int] = set()
+# Python 3.12 freezes a few hundred objects itself. A program's `gc.freeze()` takes far more.
+_FROZEN_BY_PYTHON = 1000
 
 
 def without_collector(work: Callable[[], Result]) -> Result:
@@ -37,6 +42,22 @@ def without_collector(work: Callable[[], Result]) -> Result:
         _pauses.discard(pause)
 
     return with_cleanup(run, end)
+
+
+def import_without_collector(name: str) -> ModuleType:
+    """Import a module, and put its objects into the oldest generation without a collection."""
+    if name in sys.modules or not gc.isenabled():
+        return import_module(name)
+    # The program's young garbage must not grow old with them.
+    gc.collect(1)
+
+    def run() -> ModuleType:
+        module = import_module(name)
+        if gc.get_freeze_count() < _FROZEN_BY_PYTHON:
+            with_cleanup(gc.freeze, gc.unfreeze)
+        return module
+
+    return without_collector(run)
 
 
 def while_collecting(wait: Callable[[], object]) -> None:

@@ -30,7 +30,7 @@ from contextlib import suppress
 from spaces.checkpoint.run.marker import MARKER, Marker
 from spaces.checkpoint.run.root import Root, step_of
 from spaces.checkpoint.writers import leftovers
-from spaces.sources.dcp.metadata import NAME
+from spaces.sources.formats import DCP_INDEX
 from spaces.storage.base import Location
 from spaces_core.errors import CheckpointError
 from spaces_core.faults import fault_point
@@ -257,7 +257,7 @@ class Line:
             folder, target = self._root.folder(step), self._free_folder(step)
             fault_point("line.setting_aside", step)
             try:
-                folder.move_folder(target, NAME)
+                folder.move_folder(target, DCP_INDEX)
             except OSError as error:
                 raise CheckpointError(
                     f"The run has gone back to step {self._restored}, but {folder} cannot be moved "
@@ -324,7 +324,7 @@ class Line:
 
 
 def _clear(folder: Location) -> None:
-    claim = folder.claim(secrets.token_hex(8), NAME)
+    claim = folder.claim(secrets.token_hex(8), DCP_INDEX)
     try:
         leftovers.clear(folder, claim.take())
     finally:

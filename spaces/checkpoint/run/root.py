@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from spaces.checkpoint.run.marker import MARKER, MOST_BYTES, Marker
 from spaces.checkpoint.writers import leftovers
-from spaces.sources.dcp.metadata import NAME
+from spaces.sources.formats import DCP_INDEX
 from spaces.storage.base import Location, OversizeError, unreadable
 from spaces.storage.local import LocalPath
 from spaces_core.errors import CheckpointError, SettingError
@@ -42,7 +42,7 @@ class StepFolder:
     @property
     def is_whole(self) -> bool:
         """Whether the folder has an index, which a save writes last."""
-        return NAME in self.names
+        return DCP_INDEX in self.names
 
     @property
     def data(self) -> list[str]:
@@ -88,7 +88,7 @@ class Root:
     def numbers(self) -> list[int]:
         """The numbers of all step folders, in rising order, whether they are whole or not."""
         names = self.path.names()
-        if NAME in names:
+        if DCP_INDEX in names:
             raise SettingError(
                 f"{self} is itself a checkpoint. Pass the folder above it, or use `load`."
             )
@@ -107,7 +107,7 @@ class Root:
     def stamp(self, step: int) -> Hashable:
         """A value that changes when the step is saved again. None if the step has no index."""
         with suppress(FileNotFoundError, NotADirectoryError):
-            return (self.folder(step) / NAME).stamp()
+            return (self.folder(step) / DCP_INDEX).stamp()
         return None
 
     def marker(self) -> Marker | None:

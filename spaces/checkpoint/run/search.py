@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 from spaces.checkpoint.run.root import Root, StepFolder
-from spaces.sources.dcp.metadata import NAME
+from spaces.sources.formats import DCP_INDEX
 from spaces_core.errors import CheckpointError, SettingError
 
 # How often a restore starts over because another job has deleted the step that it was reading.
@@ -138,7 +138,7 @@ class Search:
 def _why_passed_over(folder: StepFolder) -> str:
     if folder.refusal is not None:
         return f"Step {folder.step} is passed over. {folder.refusal} Check its permissions."
-    lead = f"{folder.path} is passed over, as it has no {NAME}."
+    lead = f"{folder.path} is passed over, as it has no {DCP_INDEX}."
     if folder.has_lost_index:
         return f"{lead} If it is a copy, copy that hidden file too. Otherwise delete the folder."
     if folder.has_claim:

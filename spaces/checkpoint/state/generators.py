@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 import random
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-_CLASSES = (
-    torch.Generator,
-    random.Random,
-    np.random.Generator,
-    np.random.BitGenerator,
-    np.random.RandomState,
-)
 # A plain value may contain itself.
 _MAX_DEPTH = 8
 
@@ -35,7 +29,7 @@ def kind_of(value: object) -> str:
 
 def pairs(own: Any, saved: Any, depth: int = 0) -> Iterator[tuple[Any, Any]]:
     """Each generator in a plain value, with what was saved in its place."""
-    if isinstance(own, _CLASSES) and saved is not None:
+    if _is_generator(own) and saved is not None:
         yield own, saved
     elif depth < _MAX_DEPTH:
         for place in _common_places(own, saved):
@@ -44,7 +38,7 @@ def pairs(own: Any, saved: Any, depth: int = 0) -> Iterator[tuple[Any, Any]]:
 
 def restore(own: Any, saved: Any, depth: int = 0) -> Any:
     """The saved value, with the caller's own generators in it, which get the saved states."""
-    if isinstance(own, _CLASSES) and saved is not None:
+    if _is_generator(own) and saved is not None:
         _copy_state(own, saved)
         return own
     if next(pairs(own, saved, depth), None) is None:
@@ -53,6 +47,15 @@ def restore(own: Any, saved: Any, depth: int = 0) -> Any:
     for place in _common_places(own, saved):
         items[place] = restore(own[place], saved[place], depth + 1)
     return getattr(saved, "_make", tuple)(items) if isinstance(saved, tuple) else items
+
+
+def _is_generator(value: object) -> bool:
+    """NumPy imports its `random` on first use, and no value can be of its classes before that."""
+    if isinstance(value, (torch.Generator, random.Random)):
+        return True
+    return "numpy.random" in sys.modules and isinstance(
+        value, (np.random.Generator, np.random.BitGenerator, np.random.RandomState)
+    )
 
 
 def _common_places(own: Any, saved: Any) -> list[Any]:

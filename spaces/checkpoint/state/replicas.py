@@ -7,7 +7,6 @@ or of experts that each rank numbers from 0, however small their weights are.
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -57,6 +56,8 @@ def _differ(box: Box, ones: Sequence[float], others: Sequence[float]) -> bool:
         return False
     if any(gap > max(tolerance, _ABSOLUTE) for gap in gaps):
         return True
+    import statistics
+
     # Small values that are far apart are separate draws, or zeros that have drifted. A matrix
     # starts as a draw. A bias starts as zeros, and may be nothing but each rank's noise.
     try:

@@ -16,10 +16,10 @@ from spaces.checkpoint.writers.base import (
 )
 from spaces.sources.checksums import RunningCrc, crc32
 from spaces.sources.dcp import archive as dcp_archive
-from spaces.sources.dcp import metadata as dcp_metadata
 from spaces.sources.dcp.fields import Check
 from spaces.sources.dcp.metadata import Index
 from spaces.sources.dcp.table import Record
+from spaces.sources.formats import DCP_INDEX
 from spaces.storage.base import Bytes
 from spaces_core.dtypes import VALUE
 from spaces_core.manifest import TensorInfo
@@ -55,7 +55,7 @@ def _framed(
 
 
 class DcpWriter(CheckpointWriter):
-    has_chunks, index_name = True, dcp_metadata.NAME
+    has_chunks, index_name = True, DCP_INDEX
 
     def write(
         self, save_id: str, rank: int, writes: Sequence[Write], batches: Iterator[list[WriteChunk]]

@@ -10,6 +10,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from spaces.sources.dcp import metadata as dcp_metadata
+from spaces.sources.formats import DCP_INDEX
 from spaces.sources.safetensors.header import BUCKET_SHARD, SAFETENSORS_INDEX
 from spaces.storage.base import Location
 from spaces_core.documents import parse_json
@@ -53,10 +54,10 @@ def remove_checkpoint(folder: Location, names: Collection[str]) -> None:
     if folder.is_link() or not all(found["save"] for found in data):
         return
     # The index goes first: what an interrupted removal leaves is then no checkpoint.
-    if dcp_metadata.NAME in names:
+    if DCP_INDEX in names:
         if not data and not dcp_metadata.is_ours(folder):
             return
-        folder.delete([dcp_metadata.NAME])
+        folder.delete([DCP_INDEX])
     folder.delete([*(found[0] for found in data), *filter(CLAIM.fullmatch, names)])
     folder.remove_if_empty()
 
@@ -80,7 +81,7 @@ def _listed_shards(index: Location) -> set[str]:
 def _unused_data(folder: Location, names: Collection[str]) -> set[str]:
     saves = {match[0]: match["save"] for match in map(DCP_DATA.fullmatch, names) if match}
     ours = {name for name, save in saves.items() if save}
-    if dcp_metadata.NAME not in names:
+    if DCP_INDEX not in names:
         return ours
     # The files of a single save are the checkpoint's, and a large index is slow to read.
     if len(set(saves.values())) < 2:

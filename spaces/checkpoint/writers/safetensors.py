@@ -16,7 +16,7 @@ from spaces.adapters import companions, configs
 from spaces.adapters.huggingface import CONFIG, GENERATION_CONFIG
 from spaces.checkpoint.assignment import Assignment
 from spaces.checkpoint.writers.base import CheckpointWriter, IndexContents, Write, WriteChunk
-from spaces.sources.dcp import metadata as dcp_metadata
+from spaces.sources.formats import DCP_INDEX
 from spaces.sources.safetensors import header as safetensors_header
 from spaces.sources.safetensors.header import BUCKET_SHARD, DTYPES, METADATA, SAFETENSORS_INDEX
 from spaces.storage import files
@@ -36,7 +36,7 @@ _OWN_FILES = (_SINGLE, SAFETENSORS_INDEX, "model-*-of-*.safetensors")
 class SafetensorsWriter(CheckpointWriter):
     has_chunks, index_name = False, SAFETENSORS_INDEX
     # Patterns of the files that must not be in the folder. `load` prefers a DCP checkpoint.
-    other_weights: ClassVar[Sequence[str]] = (dcp_metadata.NAME, "__*.metadata")
+    other_weights: ClassVar[Sequence[str]] = (DCP_INDEX, "__*.metadata")
 
     def prepare(
         self, chosen: Assignment, save_id: str, admit: Callable[[], None] = lambda: None

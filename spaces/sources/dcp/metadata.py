@@ -7,7 +7,6 @@ docs/reference/checkpoint-format.md describes the fields.
 
 from __future__ import annotations
 
-import re
 import struct
 import sys
 from collections.abc import Mapping
@@ -20,6 +19,7 @@ from spaces.sources.checksums import crc32
 from spaces.sources.dcp import fields, table
 from spaces.sources.dcp.fields import Check, Listing, Place
 from spaces.sources.dcp.stock_index import pickled_metadata
+from spaces.sources.formats import DCP_INDEX, DCP_RANK_INDEX
 from spaces.sources.paths import Path
 from spaces.sources.pickles.machine import Machine, RefusedError
 from spaces.storage.base import Location, OversizeError, damaged, unreadable
@@ -28,9 +28,6 @@ from spaces_core.errors import CheckpointError, LimitError, ProtocolError
 from spaces_core.geometry.boxes import Shape
 from spaces_core.threads.collector import without_collector
 
-NAME = ".metadata"
-# In a stock save with `use_collectives=False`, each rank writes such a file in place of NAME.
-RANK_NAME = re.compile(r"__(\d+)\.metadata")
 FORMAT = 2
 # About twenty million chunks, or 1,200 for each of 16,000 ranks. S3 takes 5 GiB in one request.
 MAX_BYTES = 4 << 30
@@ -64,7 +61,7 @@ class Index(NamedTuple):
 
 
 def is_ours(folder: Location) -> bool:
-    return (folder / NAME).read_bytes(MAX_BYTES).endswith(_MAGIC)
+    return (folder / DCP_INDEX).read_bytes(MAX_BYTES).endswith(_MAGIC)
 
 
 def data_files(folder: Location) -> set[str]:
@@ -74,14 +71,14 @@ def data_files(folder: Location) -> set[str]:
 
 def read_index(folder: Location) -> Listing:
     try:
-        return decode(folder / NAME, (folder / NAME).read_bytes(MAX_BYTES))
+        return decode(folder / DCP_INDEX, (folder / DCP_INDEX).read_bytes(MAX_BYTES))
     except (FileNotFoundError, NotADirectoryError) as error:
         missing = error
     except CheckpointError:
         raise
     except OSError as error:
-        raise unreadable(folder / NAME, error) from None
-    names = sorted(filter(RANK_NAME.fullmatch, folder.names()))
+        raise unreadable(folder / DCP_INDEX, error) from None
+    names = sorted(filter(DCP_RANK_INDEX.fullmatch, folder.names()))
     if not names:
         raise CheckpointError(
             f"{folder} holds no checkpoint: {missing}. Pass the folder of a finished DCP save."

@@ -10,7 +10,7 @@ import torch
 from spaces.adapters.subclasses import unwrap
 from spaces.sources.checkpoint import CheckpointSource, ChunkReads
 from spaces.sources.chunks import ChunkReader
-from spaces.sources.dcp.metadata import NAME
+from spaces.sources.formats import DCP_INDEX
 from spaces.sources.pickles.archive import load_archive
 from spaces.sources.pickles.trust import Trust
 from spaces.sources.ranges import Progress
@@ -78,5 +78,5 @@ def load_tensor(record: Record, archive: bytes, dtype: str, trust: Trust | None)
     tensor = load_archive(archive, named(record), trust, device="cpu")
     expected = chunk and chunk.length, torch_dtype(dtype)
     if not isinstance(tensor, torch.Tensor) or (tensor.shape, tensor.dtype) != expected:
-        raise damaged(file, f"its {key!r} is not the tensor that {NAME} describes")
+        raise damaged(file, f"its {key!r} is not the tensor that {DCP_INDEX} describes")
     return unwrap(tensor).detach()

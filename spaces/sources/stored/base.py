@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 
 from spaces.sources.catalog import CheckpointCatalog
-from spaces.sources.dcp.metadata import NAME
+from spaces.sources.formats import DCP_INDEX
 from spaces.sources.ranges import Progress, RangeReader
 from spaces.storage.base import Location, replaced
 from spaces_core.threads.operation import Operation
@@ -72,7 +72,7 @@ class StoredCheckpoint(ABC):
 def stamp_of(path: Location) -> object:
     """A value that changes when a save replaces the checkpoint in this folder or file."""
     with suppress(OSError, ValueError):
-        return (path / NAME).stamp()
+        return (path / DCP_INDEX).stamp()
     with suppress(OSError, ValueError):
         names = sorted(name for name in path.names() if ".safetensors" in name)
         # An index stands for its files, of which there may be hundreds.

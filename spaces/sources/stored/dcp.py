@@ -10,7 +10,8 @@ from spaces.sources import checksums
 from spaces.sources.catalog import CheckpointCatalog
 from spaces.sources.dcp import stock_records
 from spaces.sources.dcp.fields import Check, Place, nbytes_of
-from spaces.sources.dcp.metadata import NAME, read_index
+from spaces.sources.dcp.metadata import read_index
+from spaces.sources.formats import DCP_INDEX
 from spaces.sources.pickles.machine import TRUST_ADVICE
 from spaces.sources.ranges import Extent, Frame, Progress, RangeReader
 from spaces.sources.stored.base import StoredCheckpoint
@@ -55,9 +56,11 @@ class DcpCatalog(CheckpointCatalog):
         try:
             return self._places[key, () if chunk is None else chunk.offset]
         except KeyError:
-            raise damaged(self._folder / NAME, f"it names no file for part of {key!r}") from None
+            raise damaged(
+                self._folder / DCP_INDEX, f"it names no file for part of {key!r}"
+            ) from None
         except ValueError as error:
-            raise damaged(self._folder / NAME, str(error)) from None
+            raise damaged(self._folder / DCP_INDEX, str(error)) from None
 
     def place_of(self, name: str, chunk: Box) -> Hashable:
         place = self.locate(name, chunk)

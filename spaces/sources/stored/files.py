@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from spaces.sources.catalog import CheckpointCatalog
 from spaces.sources.folder import STANDARD_NAMES, weight_files
+from spaces.sources.formats import is_torch_save
 from spaces.sources.ranges import Extent, Progress, RangeReader
 from spaces.sources.safetensors import header as safetensors_header
 from spaces.sources.safetensors.header import LENGTH_BYTES, MAX_HEADER_BYTES
 from spaces.sources.stored.base import StoredCheckpoint
-from spaces.sources.torch_save.file import SavedFile, is_torch_save
 from spaces.storage.base import Location, damaged
 from spaces_core.dtypes import VALUE
 from spaces_core.errors import CheckpointError, LimitError
@@ -22,6 +22,9 @@ from spaces_core.manifest import TensorInfo
 from spaces_core.threads.collector import without_collector
 from spaces_core.threads.workers import map_aside
 from spaces_core.wording import abbreviate
+
+if TYPE_CHECKING:
+    from spaces.sources.torch_save.file import SavedFile
 
 _LFS = b"version https://git-lfs"
 
@@ -65,6 +68,8 @@ class StoredFiles(StoredCheckpoint):
         pickle_sizes: list[int] = []
 
         def open_saved(file: Location) -> SavedFile:
+            from spaces.sources.torch_save.file import SavedFile
+
             saved = SavedFile(file, sizes[file], starts[file], self._read_extents)
             pickle_sizes.append(saved.contents.nbytes)
             check_amount(sum(pickle_sizes), MAX_INDEX_BYTES, str(self), "bytes of pickles")

@@ -6,11 +6,9 @@ import fnmatch
 from collections.abc import Callable
 from typing import TypeVar
 
-from spaces.sources.dcp.metadata import NAME, RANK_NAME
 from spaces.sources.folder import STANDARD_NAMES
+from spaces.sources.formats import DCP_INDEX, DCP_RANK_INDEX
 from spaces.sources.stored.base import StoredCheckpoint, stamp_of
-from spaces.sources.stored.dcp import StoredDcp
-from spaces.sources.stored.files import StoredFiles
 from spaces.storage.base import Location, unreadable
 from spaces_core.errors import CheckpointError
 from spaces_core.wording import abbreviate
@@ -23,14 +21,26 @@ _ATTEMPTS = 20
 
 def open_stored(path: Location) -> StoredCheckpoint:
     """Open a checkpoint of any format in order to list or verify it."""
-    return despite_saves(path, lambda: open_as(path, StoredDcp, StoredFiles))
+    return despite_saves(path, lambda: open_as(path, _dcp, _files))
+
+
+def _dcp(path: Location) -> StoredCheckpoint:
+    from spaces.sources.stored.dcp import StoredDcp
+
+    return StoredDcp(path)
+
+
+def _files(path: Location) -> StoredCheckpoint:
+    from spaces.sources.stored.files import StoredFiles
+
+    return StoredFiles(path)
 
 
 def open_as(
     path: Location, dcp: Callable[[Location], Result], files: Callable[[Location], Result]
 ) -> Result:
     """Call the opener that fits. It raises if a save replaces the checkpoint just then."""
-    path = path.parent if path.name == NAME else path
+    path = path.parent if path.name == DCP_INDEX else path
     try:
         names = path.names()
         if not names and not path.exists():
@@ -38,7 +48,7 @@ def open_as(
                 f"{path} does not exist, so it holds no checkpoint. Give a checkpoint's folder or "
                 "file."
             )
-        is_dcp = NAME in names or any(map(RANK_NAME.fullmatch, names))
+        is_dcp = DCP_INDEX in names or any(map(DCP_RANK_INDEX.fullmatch, names))
         steps = sorted(fnmatch.filter(names, "step-[0-9]*"))
         has_weights = fnmatch.filter(names, "*.safetensors") or set(STANDARD_NAMES) & set(names)
         if not is_dcp and steps and not has_weights:

@@ -8,6 +8,7 @@ import zipfile
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from spaces.sources.formats import ZIP
 from spaces.sources.pickles.machine import RefusedError
 from spaces.sources.ranges import Extent
 from spaces.sources.torch_save.contents import Contents, storage_sizes
@@ -19,20 +20,10 @@ from spaces_core.limits import check_amount
 # A tensor takes about 150 bytes in the pickle, and 70 in the zip archive's directory.
 MAX_PICKLE_BYTES, MAX_DIRECTORY_BYTES = 64 << 20, 32 << 20
 
-_ZIP = b"PK\x03\x04"
-# A member's header: the four bytes above, and the lengths of the two fields before its data.
+# A member's header: the four bytes of ZIP, and the lengths of the two fields before its data.
 _HEADER = struct.Struct("<4s22x2H")
-# The number that the first of the older format's five pickles holds.
-_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 
 Read = Callable[[Sequence[Extent]], list[bytes]]
-
-
-def is_torch_save(start: bytes) -> bool:
-    """Whether a file that begins with these 23 bytes, or more, was written by `torch.save`."""
-    # A safetensors file starts with any eight bytes, and then a brace.
-    is_zip = start.startswith(_ZIP) and start[8:9] != b"{"
-    return is_zip or (start.startswith(b"\x80") and _MAGIC in start)
 
 
 class _Window(io.RawIOBase):
@@ -72,7 +63,7 @@ class SavedFile:
         self._members: dict[str, zipfile.ZipInfo] = {}
         self._extents: dict[str, Extent] = {}
         try:
-            self.contents = self._open_zip() if start.startswith(_ZIP) else self._open_old()
+            self.contents = self._open_zip() if start.startswith(ZIP) else self._open_old()
         except (CheckpointError, LimitError):
             raise
         except RefusedError as error:
@@ -144,7 +135,7 @@ class SavedFile:
         for member, header in zip(members, headers):
             mark, *lengths = _HEADER.unpack(header)
             start = member.header_offset + _HEADER.size + sum(lengths)
-            if mark != _ZIP or start + member.file_size > self._size:
+            if mark != ZIP or start + member.file_size > self._size:
                 raise damaged(file, f"the header of {member.filename[:200]!r} is wrong")
             # torch.serialization.set_crc32_options(False) writes zeros.
             extents.append(Extent(file, start, member.file_size, [member.CRC] * bool(member.CRC)))
