@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -48,6 +49,8 @@ for _command in (*_ON_DATA, top, doctor, metrics, plan):
 
 def _print_version(asked: bool) -> None:
     if asked:
+        from importlib import metadata
+
         print(f"tensor-spaces {metadata.version('tensor-spaces')}, protocol {PROTOCOL}")
         raise typer.Exit
 
@@ -66,6 +69,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
     signal.signal(signal.SIGTERM, _terminate)
     escape_logs()
+    # Python's last collections take 0.2 s after torch's import, and a command leaves nothing open.
+    atexit.register(gc.freeze)
     # gRPC logs a failed bind or handshake itself, beside the error that it raises.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:

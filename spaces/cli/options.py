@@ -24,6 +24,7 @@ from spaces_core import settings
 from spaces_core.arguments import local_path
 from spaces_core.errors import AuthenticationError, PeerUnavailableError, SettingError
 from spaces_core.net.own_certificates import TLS, context_of
+from spaces_core.threads.collector import import_without_collector
 from spaces_core.threads.operation import Lifetime, Operation, check_timeout
 
 if TYPE_CHECKING:
@@ -98,6 +99,7 @@ def names_checkpoint(word: str | None) -> TypeGuard[str]:
 
 
 def open_checkpoint(path: str) -> closing[CheckpointSource]:
+    import_without_collector("torch")
     from spaces.sources.opening import open_files
     from spaces.storage.locations import locate
 
@@ -240,6 +242,7 @@ class ConnectOptions:
         address = self.find(address)
         # A wrong address or token is reported after `wait`, and before torch is loaded.
         with self.directory(address):
+            import_without_collector("torch")
             from spaces.reader import client_of_reader, connect
         with connect(address, self.token, self.tls, timeout=self.timeout) as reader:
             yield client_of_reader(reader)

@@ -20,7 +20,9 @@ from pathlib import Path
 from typing import Any
 
 from rich import filesize, progress
+from rich.cells import cell_len
 from rich.console import Console
+from rich.segment import Segment, Segments
 from rich.text import Text
 
 from spaces_core.wording import printable as printable
@@ -48,12 +50,19 @@ def print_traceback() -> None:
 
 def say(*lines: Text | str) -> None:
     """Print lines as they are: never wrapped, cut or read as markup or as terminal codes."""
-    Console(soft_wrap=True).print(Text("\n").join(map(_line, lines)))
+    console, newline, segments = Console(soft_wrap=True), Segment.line(), list[Segment]()
+    for line in map(_line, lines):
+        if isinstance(line, str):
+            segments += Segment(line), newline
+        else:
+            # `render` shows only the styles of spans, and `assemble` makes a line's own style one.
+            segments += *Text.assemble(line).render(console), newline
+    console.print(Segments(segments))
 
 
-def _line(text: Text | str) -> Text:
+def _line(text: Text | str) -> Text | str:
     if isinstance(text, str):
-        return Text(printable(text))
+        return printable(text)
     return text if text.plain.isprintable() else Text(printable(text.plain), text.style)
 
 
@@ -82,22 +91,30 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Text | str]]) -> 
     say(*table(header, rows))
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Text | str]]) -> list[Text]:
+def table(header: Sequence[str], rows: Iterable[Sequence[Text | str]]) -> list[Text | str]:
     """One line for each row, however long, so that the output suits grep.
 
-    rich's `Table` takes eight times as long, which is seconds for the names of a large model.
+    A row without styles stays a `str`. rich takes seconds for the names of a large model.
     """
-    cells = [[Text(title, "bold") for title in header]]
+    cells: list[list[Text | str]] = [[Text(title, "bold") for title in header]]
     cells += (list(map(_line, row)) for row in rows)
-    widths = [max(cell.cell_len for cell in column) for column in zip(*cells)]
-    lines = []
-    for row in cells:
-        line = Text()
-        for cell, width in zip(row, widths):
-            line.append(cell).append(" " * (width - cell.cell_len + 2))
-        line.rstrip()
-        lines.append(line)
-    return lines
+    widths = [max(map(_width, column)) + 2 for column in zip(*cells)]
+    return [_padded(row, widths) for row in cells]
+
+
+def _width(cell: Text | str) -> int:
+    return len(cell) if isinstance(cell, str) and cell.isascii() else cell_len(str(cell))
+
+
+def _padded(row: Sequence[Text | str], widths: Sequence[int]) -> Text | str:
+    parts: list[Any] = []
+    for cell, width in zip(row, widths):
+        parts += cell, " " * (width - _width(cell))
+    if Text not in map(type, row):
+        return "".join(parts).rstrip()
+    line = Text.assemble(*parts)
+    line.rstrip()
+    return line
 
 
 def size(nbytes: int) -> str:

@@ -43,7 +43,7 @@ def get(
     with connection.source(address) as (source, catalog), progress_bar("Reading") as progress:
         name, view = select(catalog, text)
         catalog.await_whole([view], source.begin(), wait=False)
-        from spaces_client.client import Meter, batch_of
+        from spaces_client.readable import Meter, batch_of
 
         try:
             batch = batch_of([view])

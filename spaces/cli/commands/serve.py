@@ -21,6 +21,7 @@ from spaces_core.dtypes import ITEMSIZE
 from spaces_core.errors import TensorNotFoundError
 from spaces_core.geometry.boxes import Box
 from spaces_core.net.network import is_loopback
+from spaces_core.threads.collector import import_without_collector
 
 if TYPE_CHECKING:
     from spaces.sources.checkpoint import CheckpointSource
@@ -88,6 +89,7 @@ def serve(
     """
     tls = options.tls_of(ca, cert, key, mutual)
     with suppress(Terminated, KeyboardInterrupt):
+        import_without_collector("torch")
         from spaces.job.environment import find_launch
         from spaces.job.identity import find_job
         from spaces.sources.quantized.source import dequantized

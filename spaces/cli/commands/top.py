@@ -64,8 +64,9 @@ def top(
             elif live is None:
                 say(*_view(found))
             else:
-                lines = Text("\n", no_wrap=True, overflow="ellipsis").join(_view(found))
-                live.update(lines, refresh=True)
+                lines = map(Text.assemble, _view(found))
+                text = Text("\n", no_wrap=True, overflow="ellipsis").join(lines)
+                live.update(text, refresh=True)
             if once:
                 return
 
@@ -80,7 +81,7 @@ def _add_rates(ranks: Ranks, before: Ranks, seconds: float) -> None:
                 reader["bytes_per_second"] = max(0, reader["bytes"] - earlier) / seconds
 
 
-def _view(found: Overview) -> list[Text]:
+def _view(found: Overview) -> list[Text | str]:
     rows: list[list[Text | str]] = []
     rates: dict[str, float] = {}
     for rank, one in found.ranks.items():
@@ -95,7 +96,7 @@ def _view(found: Overview) -> list[Text]:
     return [title, *table(["rank", *_COLUMNS, "pinned by"], rows), *_readers(found, rates)]
 
 
-def _readers(found: Overview, rates: dict[str, float]) -> list[Text]:
+def _readers(found: Overview, rates: dict[str, float]) -> list[Text | str]:
     """A reader that has not reported, such as a plain gRPC client, has only its rate."""
 
     def worst_first(name: str) -> tuple[bool, int, float]:

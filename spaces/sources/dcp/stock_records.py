@@ -7,7 +7,9 @@ import struct
 import sys
 import zipfile
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
+from typing import Any
 
 from spaces.sources.pickles.archive_format import STORAGE_CLASSES, open_archive
 from spaces.sources.pickles.machine import Machine
@@ -51,7 +53,7 @@ def find_data(record: Extent, head: bytes, tail: bytes, shape: Shape, dtype: str
             root = archive.namelist()[0].partition("/")[0]
             if any(one.compress_type != zipfile.ZIP_STORED for one in archive.infolist()):
                 return None
-            described = Machine(archive.read(f"{root}/data.pkl")).run()
+            described = _described(archive.read(f"{root}/data.pkl"))
             storage, offset, size, strides, _, _, *more = described.args
             _, kind, key, _, _ = storage.args
             order = archive.read(f"{root}/byteorder").decode()
@@ -73,6 +75,12 @@ def find_data(record: Extent, head: bytes, tail: bytes, shape: Shape, dtype: str
     # torch.serialization.set_crc32_options(False) writes zeros.
     crcs = (member.CRC,) if member.CRC else ()
     return Extent(record.file, start, member.file_size, crcs) if is_plain else None
+
+
+@lru_cache(256)
+def _described(pickled: bytes) -> Any:
+    """Records of one shape and dtype have the same pickle. Do not change the result."""
+    return Machine(pickled).run()
 
 
 def check(record: bytes) -> None:
