@@ -85,7 +85,7 @@ def within(modules, *packages):
 
 SLOW = "grpc", "google.protobuf", "numpy.random", "torch.distributed.checkpoint", "torch._dynamo"
 READERS = {
-    "ours": "spaces.sources.dcp",
+    "ours": "spaces.sources.dcp.metadata",
     "model.pt": "spaces.sources.torch_save",
     "model.safetensors": "spaces.sources.safetensors",
 }

@@ -14,11 +14,11 @@ from safetensors.torch import save_file
 
 import spaces
 from benchmarks.harness import reset_peak_mib, resident_mib
-from spaces.adapters.shards import BoxShard
-from spaces.adapters.windows import Window, WindowedTensor
+from spaces.adapters.shards import BoxShard, FlatBox
+from spaces.adapters.windows import WindowedTensor
 from spaces.sources import checksums, ranges
 from spaces_core.faults import inject
-from spaces_core.geometry.boxes import Box
+from spaces_core.geometry.boxes import Box, row_major
 from spaces_core.geometry.strided import blocks
 from spaces_core.host.tensors import part_of
 from tests.data import arange, same_bits
@@ -40,7 +40,10 @@ def shard(shape, offset, length, **options):
 def save_in_chunks(state, path):
     whole = Box.whole(tuple(state["x"].shape))
     boxes = blocks(whole.length, lambda box: box.volume <= 10)
-    parts = [(part_of(state["x"], whole, box).contiguous, [Window(box, 0)]) for box in boxes]
+    parts = [
+        (part_of(state["x"], whole, box).contiguous, [FlatBox(box, 0, row_major(box.length))])
+        for box in boxes
+    ]
     spaces.save({"x": WindowedTensor(whole.length, state["x"].dtype, parts)}, path)
 
 

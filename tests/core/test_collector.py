@@ -45,10 +45,11 @@ def new_module(tmp_path, monkeypatch):
 
 
 def test_an_import_makes_its_objects_old_but_not_the_programs_garbage(new_module):
+    gc.collect()
+
     def cycle():
         pass
 
-    gc.collect()
     cycle.itself, garbage = cycle, weakref.ref(cycle)
     del cycle
     last = import_without_collector(new_module).lists[-1]
