@@ -10,7 +10,7 @@ import re
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from torch import nn
 from spaces.adapters import configs, deepspeed, fsdp2
 from spaces.adapters.conversions import trace
 from spaces.adapters.modules import WRAPPED, submodules
-from spaces.adapters.renamings import add_rules_for_scales, transforms_of
+from spaces.adapters.renamings import add_rules_for_scales, renamed, transforms_of
 from spaces.adapters.shards import loaded_class
 from spaces_client.plan.views import View
 from spaces_core.dtypes import dtype_name
@@ -148,17 +148,12 @@ def _find_keys(
     Returns two dicts. The first gives each saved key's own key, and the pattern of its converter if
     it has one. The second gives the converter of each pattern.
     """
-    from transformers import core_model_loading as loading
+    from transformers.core_model_loading import WeightConverter
 
     transforms = transforms_of(model, own)
-    renamings = [one for one in transforms if isinstance(one, loading.WeightRenaming)]
-    converters = [one for one in transforms if isinstance(one, loading.WeightConverter)]
-    base = model.base_model_prefix, dict.fromkeys(own, True)
+    converters = [one for one in transforms if isinstance(one, WeightConverter)]
     found: dict[str, tuple[str, str | None]] = {}
-    # transformers orders keys word by word, and thousands of keys share a few hundred words.
-    order_of = cache(loading.dot_natural_key)
-    for key in sorted(saved, key=lambda key: list(map(order_of, key.split(".")))):
-        name, pattern = loading.rename_source_key(key, renamings, converters, *base)
+    for key, name, pattern in renamed(model, transforms, saved, own):
         if name in own:
             found[key] = name, pattern
         elif key in own:

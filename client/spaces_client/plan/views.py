@@ -212,8 +212,7 @@ def cat(views: Sequence[View], dim: int) -> View:
     axis, at = first.axis(dim), 0
     parts: list[ViewPart] = []
     for view in views:
-        if view.dtype != first.dtype:
-            raise DtypeError(f"Views of {first.dtype} and {view.dtype} cannot be joined.")
+        _check_dtypes(first, view)
         if view.shape != first.shape and (
             len(view.shape) != len(first.shape)
             or replaced(view.shape, axis, 0) != replaced(first.shape, axis, 0)
@@ -232,9 +231,21 @@ def stack(views: Sequence[View], dim: int) -> View:
     shapes = {view.shape for view in views}
     if len(shapes) > 1:
         raise LayoutError(f"Views of different shapes cannot be stacked: {sorted(shapes)}.")
-    axes = list(range(len(views[0].shape)))
-    axes.insert(views[0].axis(dim, extra=1), NO_AXIS)
-    return cat([view.arrange(axes) for view in views], dim)
+    first = views[0]
+    axis, ndim = first.axis(dim, extra=1), len(first.shape)
+    axes = (*range(axis), NO_AXIS, *range(axis, ndim))
+    shape, parts = _arranged_shape(first.shape, axes), []
+    for at, view in enumerate(views):
+        _check_dtypes(first, view)
+        for info, spans, origin in view.parts:
+            moved, corner = _arranged(spans, origin, axes)
+            parts.append(ViewPart(info, moved, replaced(corner, axis, at)))
+    return View(replaced(shape, axis, len(views)), first.dtype, tuple(parts))
+
+
+def _check_dtypes(one: View, other: View) -> None:
+    if one.dtype != other.dtype:
+        raise DtypeError(f"Views of {one.dtype} and {other.dtype} cannot be joined.")
 
 
 def _range(item: slice, size: int) -> range:
