@@ -100,7 +100,7 @@ def _write_files(scratch: Path, rows: int) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         dcp.save(state, checkpoint_id=scratch / "stock")  # type: ignore[attr-defined]
-    sizes = {"hidden_size": max(64, rows), "intermediate_size": 2 * rows, "vocab_size": 2 * rows}
+    sizes = {"hidden_size": max(64, rows), "intermediate_size": 2 * rows, "vocab_size": 2048}
     config = LlamaConfig(**sizes, num_hidden_layers=8)
     with torch.device("meta"):
         model = LlamaForCausalLM(config)  # type: ignore[no-untyped-call]

@@ -2,13 +2,13 @@
 
 import gc
 import os
+import subprocess
 import sys
 import time
-import weakref
 
 import pytest
 
-from spaces_core.threads.collector import import_without_collector, without_collector
+from spaces_core.threads.collector import without_collector
 from spaces_core.threads.workers import call_aside
 
 
@@ -36,31 +36,25 @@ def test_a_child_that_is_forked_meanwhile_has_it_on():
     assert os.waitstatus_to_exitcode(os.waitpid(without_collector(fork), 0)[1]) == 1
 
 
-@pytest.fixture
-def new_module(tmp_path, monkeypatch):
-    (tmp_path / "many_objects.py").write_text("lists = [[] for _ in range(5000)]")
-    monkeypatch.syspath_prepend(tmp_path)
-    yield "many_objects"
-    del sys.modules["many_objects"]
+IMPORT_TWICE = """
+import gc, weakref
+from spaces_core.threads.collector import import_without_collector
+
+gc.collect()
+def cycle(): pass
+cycle.itself, garbage = cycle, weakref.ref(cycle)
+del cycle
+last = import_without_collector("first").lists[-1]
+assert garbage() is None and gc.isenabled() and gc.get_freeze_count() < 1000
+assert not any(one is last for one in gc.get_objects(0))
+
+gc.freeze()
+import_without_collector("second")
+assert gc.get_freeze_count() > 5000
+"""
 
 
-def test_an_import_makes_its_objects_old_but_not_the_programs_garbage(new_module):
-    gc.collect()
-
-    def cycle():
-        pass
-
-    cycle.itself, garbage = cycle, weakref.ref(cycle)
-    del cycle
-    last = import_without_collector(new_module).lists[-1]
-    assert garbage() is None and gc.isenabled() and gc.get_freeze_count() < 1000
-    assert not any(one is last for one in gc.get_objects(0))
-
-
-def test_an_import_leaves_frozen_what_the_program_has_frozen(new_module):
-    gc.freeze()
-    try:
-        import_without_collector(new_module)
-        assert gc.get_freeze_count() > 1000
-    finally:
-        gc.unfreeze()
+def test_an_import_makes_its_objects_old_but_keeps_no_garbage_and_unfreezes_nothing(tmp_path):
+    for name in ("first", "second"):
+        (tmp_path / f"{name}.py").write_text("lists = [[] for _ in range(5000)]")
+    subprocess.run([sys.executable, "-c", IMPORT_TWICE], cwd=tmp_path, check=True, timeout=60)
