@@ -63,6 +63,7 @@ class _Connection:
         return self.status(attempt, likely_there=False)
 
     def fill(self, attempt: ReadAttempt, moved: Callable[[int], object], vectors: Vectors) -> None:
+        attempt.check()
         if time.monotonic() > attempt.op.deadline + attempt.op.stall_timeout:
             raise TimeoutError("the transfer did not finish in time")
         self._transfer(self._sock.receive, vectors, attempt, True, moved)
@@ -91,10 +92,13 @@ class _Connection:
         hint: bool,
         moved: Callable[[int], object] = int,
     ) -> None:
-        """Send or receive all the bytes. `hint` is the socket call's second argument."""
+        """Send or receive all the bytes. `hint` is the socket call's second argument.
+
+        The first call is made even if the attempt is over. When a snapshot has been replaced, all
+        tasks are refused at once, and each must read its refusal to keep its connection.
+        """
         heard = time.monotonic()
         while True:
-            attempt.check()
             buffered = self._sock.buffered
             done = call(vectors, hint)
             # On a slow link, an encrypted record is on its way for a long time before it is done.
@@ -102,6 +106,7 @@ class _Connection:
             moved(arrived)
             if done == vectors.nbytes:
                 return
+            attempt.check()
             now = time.monotonic()
             if done:
                 vectors = vectors.after(done)
@@ -149,6 +154,7 @@ class StreamConnections:
         self, request: Frame, receiver: Receiver, attempt: ReadAttempt
     ) -> State | None:
         """Gives None if an idle connection was closed, as a holder that is short of room does."""
+        attempt.check()
         with self._lock:
             idle = self._idle.pop() if self._idle else None
         connection, state = idle or self._dial(attempt), None
