@@ -54,6 +54,7 @@ class TransferTask(NamedTuple):
     name: str
     nbytes: int
     live: bool
+    casts: bool
 
 
 class _Share(NamedTuple):
@@ -177,9 +178,8 @@ def schedule(
             count = min(count, cores)
         for turn, part in enumerate(route.split(carried, count, plan.records)):
             on_task(part)
-            task = TransferTask(
-                route, route.prepare(part), part.name(0), part.nbytes, part.has_live
-            )
+            transfer, casts = route.prepare(part), not all(p.exact for p in part.patterns)
+            task = TransferTask(route, transfer, part.name(0), part.nbytes, part.has_live, casts)
             # Requests go out before copying starts, and readers start at different peers.
             turns.append(((not route.waits, turn, hash((seed, route.peer.rank))), task))
     plan.tasks = [task for _, task in sorted(turns, key=itemgetter(0))]
@@ -231,7 +231,7 @@ def _thread_count(tasks: list[TransferTask], cores: int) -> int:
             by_kind.setdefault((type(task.route), task.route.name), []).append(task)
     threads = 0
     for alike in by_kind.values():
-        route = alike[0].route
-        wanted = min(len(alike), route.thread_count(sum(task.nbytes for task in alike)))
+        route, uncast_bytes = alike[0].route, sum(task.nbytes for task in alike if not task.casts)
+        wanted = min(len(alike), route.thread_count(uncast_bytes))
         threads += min(wanted, cores) if cores and not route.waits else wanted
     return min(threads, _MAX_THREADS)

@@ -159,8 +159,8 @@ class Route(ABC):
     def carries(self, geometry: Geometry, into_device: bool) -> bool:
         return self.closed is None
 
-    def thread_count(self, nbytes: int) -> int:
-        """How many tasks run at once if routes of this kind carry this much of a read."""
+    def thread_count(self, uncast_bytes: int) -> int:
+        """How many tasks run at once if routes of this kind carry this much without a cast."""
         return self.max_threads
 
     def task_count(self, nbytes: int) -> int:

@@ -1,7 +1,7 @@
 """The direct route: the kernel copies from the holder's memory.
 
 Within one process, the same copy is reported as the local route. The mapped route uses
-`VectoredRead` too, for many short copies out of its mappings.
+`VectoredRead` and `StagedRead` too, for many short copies out of its mappings.
 """
 
 from __future__ import annotations
@@ -41,6 +41,7 @@ _WASTE_ADDRESS = libc.address_of(_waste)
 
 # Each copy is charged a local vector for the gap before it, which a step's first copy never has.
 VECTORED_BUDGET = STEP_BYTES, MAX_VECTORS, MAX_VECTORS + 1
+STAGED_BUDGET = STAGING_BYTES, MAX_VECTORS
 
 
 def vectored_cost(pattern: CopyPattern) -> tuple[int, int, int]:
@@ -99,6 +100,19 @@ def _vectors(
     return IdentityCache(local), remote
 
 
+class StagedRead:
+    """Like `VectoredRead`, but the bytes go into a buffer, and torch copies them out of it."""
+
+    def __init__(self, copies: Copies, kept: int = 1) -> None:
+        self._batch, spans = spanned_batch(copies)
+        there = spans.of_items(copies.pieces)
+        self._remote = IdentityCache(lambda records: there.at(records[ADDRESS]), kept)
+
+    def __call__(self, pid: int, attempt: ReadAttempt, records: Ints | None = None) -> None:
+        there = self._remote.of(attempt.records if records is None else records)
+        self._batch.receive(lambda here: libc.read_process(pid, here, there), attempt)
+
+
 # A remote vector costs about fifteen local ones, so shorter runs are read with their gaps.
 _MIN_REMOTE_RUN = 2048
 
@@ -127,20 +141,9 @@ def _has_long_runs(pattern: CopyPattern) -> bool:
     return pattern.raw and source.reach(_MIN_REMOTE_RUN) and target.reach(MIN_RUN)
 
 
-def _staged_read(copies: Copies) -> _Step:
-    batch, spans = spanned_batch(copies)
-    remote = IdentityCache(lambda records: spans.at(records[ADDRESS, copies.pieces]))
-
-    def step(pid: int, attempt: ReadAttempt) -> None:
-        there = remote.of(attempt.records)
-        batch.receive(lambda here: libc.read_process(pid, here, there), attempt)
-
-    return step
-
-
 _LIMITS: list[Limit[_Step]] = [
     Limit(VectoredRead, VECTORED_BUDGET, vectored_cost, _has_long_runs),
-    Limit(_staged_read, (STAGING_BYTES, MAX_VECTORS), spanned_cost),
+    Limit(StagedRead, STAGED_BUDGET, spanned_cost),
 ]
 
 

@@ -36,9 +36,10 @@ class OneSidedRoute(Route):
     waits = False
     max_threads = 8
 
-    def thread_count(self, nbytes: int) -> int:
-        # A busy core is shared out by thread, so on a small host a long copy takes several.
-        return min(CORES * (3 if nbytes >= _LONG_COPY_BYTES else 1), self.max_threads)
+    def thread_count(self, uncast_bytes: int) -> int:
+        # A busy core is shared out by thread, so on a small host a long copy takes several. Threads
+        # that cast would only push each other's buffers out of the cache, and wait for the GIL.
+        return min(CORES * (3 if uncast_bytes >= _LONG_COPY_BYTES else 1), self.max_threads)
 
     def task_count(self, nbytes: int) -> int:
         # There are more tasks than cores, so that a thread that shares its core can take fewer.

@@ -39,12 +39,22 @@ def target_of(pattern: CopyPattern, destination: torch.Tensor) -> torch.Tensor:
     return destination.detach().as_strided(shape, [step // size for step in strides], start)
 
 
+def _fills(pattern: CopyPattern, destination: torch.Tensor) -> bool:
+    """Whether the destination is itself the view that the copy writes."""
+    offset, shape, strides, size = pattern.target
+    if offset or shape != destination.shape:
+        return False
+    return strides == tuple([size * step for step in destination.stride()])
+
+
 def pair_of(pattern: CopyPattern, destination: torch.Tensor, bits: torch.Tensor) -> Pair:
-    """The target and the source of a copy, given the source's elements as integers.
+    """The target and the source for a `Copier`, given the source's elements as integers.
 
     The elements of a copy that is not exact may also have their own dtype.
     """
-    target, geometry = target_of(pattern, destination), pattern.geometry
+    # Making a view takes longer than copying a small tensor.
+    target = destination if _fills(pattern, destination) else target_of(pattern, destination)
+    geometry = pattern.geometry
     if pattern.exact:
         return target.view(bits.dtype), bits
     dtype = torch_dtype(geometry.dtype)

@@ -78,12 +78,17 @@ class Copier:
                 target, source = as_bits(target, source)
             dense = target.is_contiguous() and source.is_contiguous()
             if dense or target.device == source.device:
-                kind = target.dtype, type(target), type(source), target.is_cpu, source.is_cpu, dense
-                targets, sources = self._plain[kind]
-                targets.append(target)
-                sources.append(source)
+                self._add_plain(target, source, target.is_cpu, source.is_cpu, dense)
                 return
+        elif target.is_cpu and source.is_cpu and not flagged:
+            self._add_plain(target, source, source.dtype)
+            return
         self._others.append((target, source))
+
+    def _add_plain(self, target: torch.Tensor, source: torch.Tensor, *kind: object) -> None:
+        targets, sources = self._plain[target.dtype, type(target), type(source), kind]
+        targets.append(target)
+        sources.append(source)
 
     def __call__(self) -> None:
         # Inference mode allows a write to every kind of tensor. The C++ guard is used because a

@@ -13,6 +13,7 @@ import spaces
 from benchmarks.harness import reset_peak_mib, resident_mib
 from spaces import PeerUnavailableError
 from spaces_client.routes import lowering
+from spaces_client.routes.network.stream import StreamConnections, StreamRoute
 from spaces_core.faults import inject
 from spaces_core.host.iovec import MAX_GAP
 from spaces_server.store.storage_probe import storage_layout
@@ -180,6 +181,51 @@ def test_a_warm_pull_with_casts_makes_no_step_again(lab, route):
         with mock.patch.object(lowering, "_within", side_effect=AssertionError):
             space.pull(target, prefix, cast=True)
         assert all(target[name].equal(expected[name]) for name in expected)
+
+
+def small_model(step=0):
+    dtypes = torch.float32, torch.bfloat16, torch.int16
+    shapes = [(6, 6), (), (1, 5), (3, 4), (7,)] * 4
+    return {
+        str(at): (arange(*shape) + at + step).to(dtypes[at % 3]) for at, shape in enumerate(shapes)
+    }
+
+
+def snapshot_small_model(me, step):
+    me.space.snapshot(small_model(step))
+
+
+@pytest.mark.parametrize("route", ["mapped", "direct", "stream"])
+def test_small_casts_share_a_trip_whatever_their_targets(lab, route):
+    space, (owner,) = lab.space(2, routes=[route])
+    makers = [
+        lambda shape: torch.nn.Parameter(torch.zeros(shape, dtype=torch.float16)),
+        lambda shape: torch.zeros(shape[::-1], dtype=torch.float64).t(),
+        lambda shape: torch.zeros((*shape, 2), dtype=torch.float8_e4m3fn)[..., 1],
+        torch.inference_mode()(lambda shape: torch.zeros(shape, dtype=torch.float32)),
+    ]
+    target = {name: makers[int(name) % 4](one.shape) for name, one in small_model().items()}
+    for step in range(3):
+        owner.run(snapshot_small_model, step)
+        assert set(space.pull(target, cast=True).bytes_by_route) == {route}
+        for name, source in small_model(step).items():
+            assert target[name].double().equal(source.to(target[name].dtype).double())
+
+
+def test_a_new_snapshot_costs_the_stream_route_no_connection(lab):
+    """Every task of the first attempt is refused, and the first refusal ends the attempt."""
+    space, (owner,) = lab.space(2, routes=["stream"])
+    target, tasks = small_model(), 3
+    dials = mock.patch.object(
+        StreamConnections, "_dial", autospec=True, side_effect=StreamConnections._dial
+    )
+    # With this tick, no task gives up on a holder that is slow to refuse.
+    patience = mock.patch("spaces_client.routes.network.stream._TICK_SECONDS", 5.0)
+    with dials as dial, patience, mock.patch.object(StreamRoute, "task_count", lambda *_: tasks):
+        for step in range(40):
+            owner.run(snapshot_small_model, step)
+            space.pull(target)
+    assert target["0"].equal(small_model(39)["0"]) and dial.call_count <= tasks
 
 
 @pytest.mark.parametrize(("route", "device"), live(REMOTE_ROUTES))

@@ -12,10 +12,16 @@ import torch
 
 from spaces_client.plan.copies import Copies, CopyPattern
 from spaces_client.routes.base import ReadAttempt
-from spaces_client.routes.direct import VECTORED_BUDGET, VectoredRead, vectored_cost
+from spaces_client.routes.direct import (
+    STAGED_BUDGET,
+    VECTORED_BUDGET,
+    StagedRead,
+    VectoredRead,
+    vectored_cost,
+)
 from spaces_client.routes.lowering import STEP_BYTES, Limit, torch_limits
 from spaces_client.routes.mapped.imports import HostImport, Import
-from spaces_client.routes.staged import pair_of
+from spaces_client.routes.staged import pair_of, spanned_cost
 from spaces_core.device.copying import Copier
 from spaces_core.device.devices import CPU, has_driver
 from spaces_core.dtypes import CARRIERS
@@ -63,9 +69,15 @@ def _is_short_run(pattern: CopyPattern) -> bool:
     return pattern.nbytes <= _SHORT_RUN_BYTES and _is_one_run(pattern) and libc.can_read_self()
 
 
-def _short_runs(copies: Copies) -> _Step:
-    """The kernel copies them, since a process needs no ptrace right to read itself."""
-    read = VectoredRead(copies, _ADDRESS_SETS_KEPT)
+def _is_short_cast(pattern: CopyPattern) -> bool:
+    """A trip through a buffer costs such a copy less than a view of its source would."""
+    is_cast = pattern.device < 0 and not pattern.exact
+    return is_cast and pattern.source.extent <= _SHORT_RUN_BYTES and libc.can_read_self()
+
+
+def _by_kernel(kind: type[VectoredRead | StagedRead], copies: Copies) -> _Step:
+    """A process needs no ptrace right to read itself."""
+    read = kind(copies, _ADDRESS_SETS_KEPT)
     return lambda locate, attempt: read(os.getpid(), attempt, locate(CPU).records)
 
 
@@ -123,7 +135,8 @@ class _ViewCopies:
 
 
 LIMITS: list[Limit[_Step]] = [
-    Limit(_short_runs, VECTORED_BUDGET, vectored_cost, _is_short_run),
+    Limit(partial(_by_kernel, VectoredRead), VECTORED_BUDGET, vectored_cost, _is_short_run),
+    Limit(partial(_by_kernel, StagedRead), STAGED_BUDGET, spanned_cost, _is_short_cast),
     Limit(_long_runs, (STEP_BYTES,), takes=_is_one_run),
     *torch_limits(_ViewCopies),
 ]
