@@ -36,6 +36,19 @@ def test_every_record_is_a_valid_zip_that_torch_loads(tmp_path):
         assert repr(torch.load(io.BytesIO(record))) in map(repr, (*STATE.values(), torch.empty(0)))
 
 
+def test_large_tensors_are_aligned_in_their_file(tmp_path):
+    state = {f"x{at}": {"rows": arange(20_000 + at), "name": "n" * at} for at in range(5)}
+    spaces.save(state, tmp_path)
+    (data,) = (file.read_bytes() for file in tmp_path.glob("*.distcp"))
+    for index, place in metadata(tmp_path).storage_data.items():
+        record = data[place.offset :][: place.length]
+        assert zipfile.ZipFile(io.BytesIO(record)).testzip() is None
+        if index.fqn.endswith("rows"):
+            rows = state[index.fqn[:2]]["rows"]
+            assert torch.equal(torch.load(io.BytesIO(record)), rows)
+            assert data.index(rows.numpy().tobytes(), place.offset) % 64 == 0
+
+
 def test_a_record_may_be_larger_than_four_gibibytes(tmp_path):
     size = (1 << 32) + 5
     frame = dcp_archive.frame((size,), "uint8")

@@ -33,13 +33,14 @@ def _framed(
     writes: Sequence[Write], batches: Iterator[list[WriteChunk]], report: list[tuple[int, Check]]
 ) -> Iterator[list[Bytes]]:
     """Yields the batches with the bytes around each record, and adds the records to `report`."""
-    begun, running = -1, RunningCrc(0)
+    begun, running, offset = -1, RunningCrc(0), 0
     for batch in batches:
         parts: list[Bytes] = []
         for at, data, last in batch:
             _, meta, box = writes[at]
             # A value comes as a whole archive, in one piece.
-            frame = None if meta.dtype == VALUE else dcp_archive.frame(box.length, meta.dtype)
+            is_value = meta.dtype == VALUE
+            frame = None if is_value else dcp_archive.frame(box.length, meta.dtype, offset)
             head, size = (frame.head, frame.size) if frame else (b"", len(data))
             if at != begun:
                 begun, running = at, RunningCrc(size)
@@ -50,7 +51,9 @@ def _framed(
                 tail = frame.tail(running.crc) if frame else b""
                 parts.append(tail)
                 check = Check(len(head), size, running.crc, crc32(head + tail), running.earlier())
-                report.append((len(head) + size + len(tail), check))
+                length = len(head) + size + len(tail)
+                report.append((length, check))
+                offset += length
         yield parts
 
 

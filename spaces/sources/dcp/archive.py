@@ -18,6 +18,8 @@ from spaces_core.dtypes import ITEMSIZE
 from spaces_core.geometry.boxes import Shape, row_major
 
 _ALIGNMENT = 64
+# Smaller data is not worth a frame of its own for each place in a file.
+_LEAST_ALIGNED_BYTES = 64 << 10
 _ZIP64, _SEE_ZIP64 = 45, 0xFFFFFFFF
 _CRC_FOLLOWS = 8
 _FIRST_DAY = 0x21
@@ -101,13 +103,22 @@ def of_pickle(pickled: bytes) -> bytes:
     return head + directory + _end(len(_SMALL_MEMBERS), len(directory), len(head))
 
 
+def frame(shape: Shape, dtype: str, offset: int = 0) -> ArchiveFrame:
+    """The frame of a record that begins at `offset` in its file.
+
+    Large data is aligned in the file as a tensor is in memory, or the kernel copies it more slowly.
+    """
+    usual = _frame(shape, dtype, 0)
+    return usual if usual.size < _LEAST_ALIGNED_BYTES else _frame(shape, dtype, offset % _ALIGNMENT)
+
+
 @lru_cache(maxsize=1024)
-def frame(shape: Shape, dtype: str) -> ArchiveFrame:
+def _frame(shape: Shape, dtype: str, offset: int) -> ArchiveFrame:
     head, directory = _small_members(_pickled(shape, dtype))
     size = prod(shape) * ITEMSIZE[dtype]
     sizes = struct.pack("<2H2Q", 1, 16, size, size)
     entry = _listed(_STORAGE, _CRC_FOLLOWS, 0, _SEE_ZIP64, len(head), sizes)
-    padding = -(len(head) + 30 + len(_STORAGE) + len(sizes) + 4) % _ALIGNMENT
+    padding = -(offset + len(head) + 30 + len(_STORAGE) + len(sizes) + 4) % _ALIGNMENT
     extra = sizes + b"FB" + struct.pack("<H", padding) + bytes(padding)
     head += b"PK\x03\x04" + _fields(_STORAGE, _CRC_FOLLOWS, 0, _SEE_ZIP64, extra) + _STORAGE + extra
 
