@@ -160,21 +160,23 @@ class LoadPlan:
             transfer.read_pinned(batch, self._tensors, self._functions, op, meter, pin)
         transfer.finish(batch, self._tensors)
 
-    def check_all_taken(self, agree: Agree, *, strict: bool) -> None:
+    def doubts(self) -> tuple[list[str], list[str]]:
+        """The source's names that have no place on this rank, and those that may have none."""
+        return self._left_out + self._untrained, self._new_keys
+
+    def check_all_taken(self, all_doubts: list[list[str]], agree: Agree) -> None:
         """Find what was saved for a module and is taken by no rank, which one rank cannot tell.
 
-        Every rank calls this before `finish`. All ranks raise, or none does.
+        Every rank calls this before `finish`, with the `unions` of all ranks' `doubts`. All ranks
+        raise, or none does.
         """
-        left_out, new = self._left_out + self._untrained, self._new_keys
-        if not strict:
-            return
-        all_left_out, all_new = agree(lambda: (left_out, new), _unions)
+        (all_left_out, all_new), new = all_doubts, self._new_keys
         doubtful = {*all_left_out, *all_new}
         if not doubtful:
             return
         # A rank that passes a new key to an object cannot know yet whether the object takes it.
         used = doubtful & self.saved.used
-        placed, passed_on = agree(lambda: (sorted(used.difference(new)), new), _unions)
+        placed, passed_on = agree(lambda: (sorted(used.difference(new)), new), unions)
         taken = {*placed, *passed_on}
         lost = [repr(key) for key in all_left_out if key not in taken]
         if lost:
@@ -225,6 +227,6 @@ def _has_other_precision(tree: Tree, saved: KeyMatch) -> bool:
     return bool(differing) and all(dtype.is_floating_point for dtype in differing)
 
 
-def _unions(said: list[Any]) -> list[list[str]]:
+def unions(said: list[Any]) -> list[list[str]]:
     """Join the first lists of all ranks, and their second lists, with each key once."""
     return [list(dict.fromkeys(key for keys in column for key in keys)) for column in zip(*said)]

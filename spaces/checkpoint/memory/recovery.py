@@ -90,8 +90,13 @@ class Recovery:
                 attempts.append(Attempt(save, files, hosts, originals >= save.chunks, nbytes))
         return attempts
 
-    def read(self, attempt: Attempt, work: Callable[[MemorySource], object]) -> bool:
-        """Have every rank call `work` with the step, if it is whole. Gives whether all could."""
+    def read(
+        self, attempt: Attempt, work: Callable[[MemorySource], object], agree: Callable[..., bool]
+    ) -> bool:
+        """Have every rank call `work` with the step, if it is whole. Gives whether all could.
+
+        `agree` is `Together.agree` for the round that has the work.
+        """
         readers: dict[str, PartReader] = {}
         step = self._find(attempt, readers)
         if step is None:
@@ -119,7 +124,7 @@ class Recovery:
             return _is_unchanged(readers)
 
         with closing(source):
-            is_read = self._agree(load, all, attempt.nbytes)
+            is_read = agree(load, all, attempt.nbytes)
             if is_read and is_spread:
                 # The other hosts may have read this rank's files after its own look at them.
                 is_read = self._agree(partial(_is_unchanged, readers), all)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 from spaces.adapters.hooks import Loading
-from spaces.checkpoint.load.plan import LoadPlan, Options
+from spaces.checkpoint.load.plan import LoadPlan, Options, unions
 from spaces.checkpoint.loading import fill
 from spaces.checkpoint.memory.buffers import Buffers
 from spaces.checkpoint.memory.files import Save
@@ -46,6 +46,9 @@ class Restore:
     def __init__(self, root: Root, line: Line, buffers: Buffers, ranks: Together) -> None:
         self._root, self._ranks = root, ranks
         self._search, self._recovery = Search(root, line.damaged), Recovery(buffers, root, ranks)
+        # What the last load has left in doubt, on this rank and on all ranks together.
+        self._own_doubts: tuple[list[str], list[str]] = [], []
+        self._all_doubts: list[list[str]] = []
 
     def run(self, state: Any, step: int | None, *, strict: bool, trust: bool) -> Restored | None:
         self._state, self._trust = state, trust
@@ -53,7 +56,8 @@ class Restore:
             found = self._load_newest(step)
             self._recovery.warn(None if found is None else found.step, is_newest=step is None)
             if found is not None:
-                self._plan.check_all_taken(self._ranks.agree, strict=strict)
+                if strict:
+                    self._plan.check_all_taken(self._all_doubts, self._ranks.agree)
                 self._plan.finish()
             return found
 
@@ -78,7 +82,7 @@ class Restore:
             if candidate.step is not None:
                 # A rank checks only the bytes that it needs, so the others must hear of any damage.
                 load = partial(self._load_folder, candidate.step)
-                if self._ranks.agree(load, search.judge, candidate.nbytes):
+                if self._agree_on_load(load, search.judge, candidate.nbytes):
                     return Restored(candidate.step, None, search.later, candidate.later_bytes)
             elif attempts and looks < _MOST_LOOKS:
                 looks += 1
@@ -111,11 +115,25 @@ class Restore:
             )
 
     def _read(self, attempt: Attempt) -> bool:
-        return self._recovery.read(attempt, self._fill)
+        return self._recovery.read(attempt, self._fill, self._agree_on_load)
+
+    def _agree_on_load(
+        self, load: Callable[[], Any], judge: Callable[[list[Any]], bool], nbytes: int
+    ) -> bool:
+        """The round that ends a load. It also gathers the ranks' doubts, which spares a round."""
+
+        def decide(said: list[Any]) -> tuple[bool, list[list[str]]]:
+            results, doubts = map(list, zip(*said))
+            return judge(results), unions(doubts)
+
+        agreed = self._ranks.agree(lambda: (load(), self._own_doubts), decide, nbytes)
+        is_loaded, self._all_doubts = agreed
+        return bool(is_loaded)
 
     def _fill(self, where: Location | Source) -> None:
         tree = Tree(self._state, self._ranks.space)
         self._plan = fill(tree, where, Options(), self._loading, trust=self._trust)
+        self._own_doubts = self._plan.doubts()
 
     def _load_folder(self, step: int) -> str | None:
         """Gives why the root's step cannot be read, if another step may do."""
