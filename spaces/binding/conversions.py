@@ -51,7 +51,9 @@ def find_module(
 
     Returns the entries that the source is not meant to hold. Pass them to `write_initial_values`.
     """
-    for key in [key for key in origins if key not in entries and key.startswith(stem)]:
+    # Looking for the words is far quicker than the pattern.
+    wrapped = [key for key in origins if "module." in key or "_orig_mod." in key]
+    for key in [key for key in wrapped if key not in entries and key.startswith(stem)]:
         bare = stem + WRAPPERS.sub("", key[len(stem) :])
         if bare in entries and bare not in origins:
             origins[bare] = origins.pop(key)

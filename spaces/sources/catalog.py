@@ -208,6 +208,8 @@ class CheckpointCatalog(Catalog):
         return self._holes.get(name, [])
 
     def first_hole(self, view: View) -> tuple[str, Box] | None:
+        if not self._holes:
+            return None
         for part in view.parts:
             for hole in self._holes.get(part.info.name, ()):
                 common = hole.intersect(box_around(part))

@@ -8,6 +8,7 @@ from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
+from itertools import starmap
 from typing import Any, TypeVar
 
 import torch
@@ -137,6 +138,10 @@ class CheckpointSource(StoredCheckpoint, Readable, Source):
         self, views: Sequence[View], tensors: Sequence[torch.Tensor], progress: Progress | None
     ) -> None:
         """The work of `fill`, without its checks, its wait for devices and its counts."""
+        self._read_chunks(self._by_chunk(zip(views, tensors)), progress)
+
+    def _by_chunk(self, wanted: Iterable[tuple[View, torch.Tensor]]) -> ChunkReads:
+        """Sort the tensors' boxes by the chunks that have them. Plain values are read at once."""
         reads: ChunkReads = {}
         values: list[tuple[str, torch.Tensor]] = []
 
@@ -157,10 +162,10 @@ class CheckpointSource(StoredCheckpoint, Readable, Source):
                         if inside := crop(piece, common):
                             reads.setdefault((name, chunk), []).append(inside)
 
-        without_collector(lambda: list(map(add, views, tensors)))
+        without_collector(lambda: list(starmap(add, wanted)))
         if values:
             self._read_values(values)
-        self._read_chunks(reads, progress)
+        return reads
 
 
 def _has_steps(spans: Sequence[Span]) -> bool:

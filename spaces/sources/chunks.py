@@ -5,7 +5,7 @@ A slab that is contiguous in its target goes straight there, and any other throu
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache, partial
 from itertools import pairwise
 from operator import itemgetter, mul, sub
@@ -16,14 +16,14 @@ import torch
 from spaces.sources import ranges
 from spaces.sources.ranges import ByteRange, Extent, Progress, RangeReader
 from spaces.storage.base import OpenFiles
-from spaces_client.plan.views import PARTS_KEPT
+from spaces_client.plan.views import PARTS_KEPT, Span, View
 from spaces_core.device.copy_threads import Pipeline
 from spaces_core.device.copying import queue_copies
 from spaces_core.device.staging import staging_buffer
 from spaces_core.geometry.boxes import Box, Shape, row_major
 from spaces_core.geometry.strided import Strided, blocks
 from spaces_core.host import libc, slabs
-from spaces_core.host.tensors import part_of
+from spaces_core.host.tensors import part_of, torch_dtype
 
 
 class _Staged(NamedTuple):
@@ -51,6 +51,27 @@ class ChunkReader(RangeReader):
     def __init__(self, files: OpenFiles) -> None:
         super().__init__(files)
         self._pipeline = Pipeline()
+
+    def add_runs(self, view: View, tensor: torch.Tensor, extents: Mapping[str, Extent]) -> bool:
+        """Add a view whose parts are all contiguous on both sides, or else give False.
+
+        This makes no tensor for a part, which costs more than the bytes of a small expert.
+        `extents` has whole tensors in row-major order, without checksums.
+        """
+        if not slabs.is_memory((Box.whole(view.shape), tensor), torch_dtype(view.dtype)):
+            return False
+        runs, size = [], tensor.itemsize
+        for (name, shape, _), spans, origin in view.parts:
+            run = _run_of(spans, origin, shape, view.shape, size) if name in extents else None
+            if run is None:
+                return False
+            runs.append(run)
+        memory = libc.memory_at(tensor.data_ptr(), tensor.nbytes)
+        for part, (stored_at, at, nbytes) in zip(view.parts, runs):
+            name = part.info.name
+            file, start, _, _ = extents[name]
+            self.add_bytes(name, Extent(file, start + stored_at, nbytes), memory[at : at + nbytes])
+        return True
 
     def add_chunk(
         self, key: str, extent: Extent, chunk: Box, dtype: torch.dtype, pieces: slabs.Pieces
@@ -99,6 +120,20 @@ class ChunkReader(RangeReader):
 
     def run(self, threads: int, progress: Progress | None = None) -> int:
         return self._pipeline.run(partial(super().run, threads, progress))
+
+
+@lru_cache(PARTS_KEPT)
+def _run_of(
+    spans: tuple[Span, ...], origin: Shape, saved: Shape, shape: Shape, itemsize: int
+) -> tuple[int, int, int] | None:
+    """Where a part's bytes start in its tensor and in its view, and their number, if in one run."""
+    stored, placed, nbytes = row_major(saved, itemsize), row_major(shape, itemsize), itemsize
+    for span, stride in zip(spans[::-1], stored[::-1]):
+        if span.length > 1 and not span.step * stride == placed[span.axis] == nbytes:
+            return None
+        nbytes *= span.length
+    stored_at = sum(span.start * stride for span, stride in zip(spans, stored))
+    return stored_at, sum(map(mul, origin, placed)), nbytes
 
 
 @lru_cache(PARTS_KEPT)

@@ -16,6 +16,7 @@ from spaces.sources.ranges import Extent, Progress
 from spaces.sources.source import ConfigFiles
 from spaces.sources.stored.files import StoredFiles
 from spaces.storage.base import DamageError
+from spaces_client.plan.views import View
 from spaces_core.documents import parse_json
 from spaces_core.dtypes import ITEMSIZE
 from spaces_core.errors import CheckpointError
@@ -31,8 +32,20 @@ _ADAPTER_CONFIG = "adapter_config.json"
 
 
 class FilesReader(StoredFiles, CheckpointSource):
-    def _read_chunks(self, reads: ChunkReads, progress: Progress | None) -> None:
-        catalog, ranges = self._catalog, ChunkReader(self._files)
+    def read_views(
+        self, views: Sequence[View], tensors: Sequence[torch.Tensor], progress: Progress | None
+    ) -> None:
+        ranges, extents = ChunkReader(self._files), self._catalog.extents
+
+        def add_runs() -> list[tuple[View, torch.Tensor]]:
+            return [pair for pair in zip(views, tensors) if not ranges.add_runs(*pair, extents)]
+
+        self._read_chunks(self._by_chunk(without_collector(add_runs)), progress, ranges)
+
+    def _read_chunks(
+        self, reads: ChunkReads, progress: Progress | None, begun: ChunkReader | None = None
+    ) -> None:
+        catalog, ranges = self._catalog, begun or ChunkReader(self._files)
         by_file: dict[SavedFile, list[tuple[str, Pieces]]] = {}
 
         def add_all() -> None:
