@@ -19,7 +19,7 @@ from spaces_core.threads.interrupts import start_thread_soon
 
 # A thread goes on standby once it has had nothing to do for this long.
 IDLE_SECONDS = 0.2
-_SENTRIES = 3
+_SENTRIES = 7
 _REST_SECONDS = 0.001
 
 _starting = threading.Lock()
