@@ -1,4 +1,4 @@
-"""Loads of fp8, MXFP4 and .bin folders, beside `from_pretrained` and `torch.load`."""
+"""Loads of fp8, MXFP4 and .bin folders and of views, beside the usual loaders."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import json
 import os
 import tempfile
 import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,10 @@ from safetensors.torch import load_file, save_file
 
 import spaces
 from benchmarks.harness import Row, State, race
+from benchmarks.load import bare_read
 
 _PRETRAINED, _TORCH = "`from_pretrained`", "`torch.load` with `mmap`, and a copy"
+_BARE, _MAPPED = "a bare read and CRC-32", "safetensors' `load_file`, and a copy"
 _BLOCK = 128
 
 
@@ -95,7 +99,7 @@ def _dequantizing(work: str, kind: str, folder: Path, smoke: bool) -> Row:
     return Row.of(work, timings, "ours", _PRETRAINED, 2)
 
 
-def _from_bin(file: Path, smoke: bool) -> Row:
+def _from_bin(file: Path, smoke: bool) -> list[Row]:
     state = {f"w{at}": torch.rand(64 if smoke else 1024, 1024) for at in range(2 if smoke else 64)}
     torch.save(state, file)
     target = {key: torch.zeros_like(tensor) for key, tensor in state.items()}
@@ -108,11 +112,53 @@ def _from_bin(file: Path, smoke: bool) -> Row:
         if not all(map(torch.equal, target.values(), state.values())):
             raise RuntimeError(f"{name} loaded other bytes")
 
-    contenders = {"ours": lambda: spaces.load(target, file), _TORCH: theirs}
-    timings = race(
-        contenders, 2 if smoke else 7, lambda _: [t.zero_() for t in target.values()], check
-    )
-    return Row.of("`pytorch_model.bin` of 256 MiB, with its checksums", timings, "ours", _TORCH)
+    def reset(_: str) -> None:
+        for tensor in target.values():
+            tensor.zero_()
+
+    theirs()
+    cores, tensors = len(os.sched_getaffinity(0)), list(target.values())
+    shares = [(tensors[at::cores], file.with_name(f"bare{at}")) for at in range(cores)]
+    reads = [bare_read(*share, checked=True) for share in shares]
+    with ThreadPoolExecutor(cores) as pool:
+        contenders = {"ours": lambda: spaces.load(target, file), _TORCH: theirs}
+        contenders[_BARE] = lambda: list(pool.map(lambda read: read(), reads))
+        timings = race(contenders, 2 if smoke else 7, reset, check)
+    return [
+        Row.of("`pytorch_model.bin` of 256 MiB, with its checksums", timings, "ours", _TORCH),
+        Row.of("The same, beside reading its bytes alone", timings, "ours", _BARE),
+    ]
+
+
+def _rearranged(file: Path, smoke: bool) -> list[Row]:
+    """The peer maps the file, and leaves the view to torch."""
+    rows = 128 if smoke else 4096
+    save_file({"w": torch.rand(rows, rows)}, file)
+    views: dict[str, Callable[[Any], Any]] = {
+        "Every second row": lambda w: w[::2],
+        "Every second column": lambda w: w[:, ::2],
+        "Each head's even rows and then its odd rows": lambda w: (
+            w.reshape(-1, 64, 2, rows).transpose(1, 2).reshape(rows, rows)
+        ),
+    }
+    return [_with_view(f"{work} of 64 MiB", view, file, smoke) for work, view in views.items()]
+
+
+def _with_view(work: str, view_of: Callable[[Any], Any], file: Path, smoke: bool) -> Row:
+    wanted = view_of(load_file(file)["w"]).clone()
+    target = torch.zeros_like(wanted)
+
+    def ours() -> None:
+        with spaces.open_checkpoint(file) as saved:
+            spaces.load({"w": target}, saved, mapping={"w": view_of(saved.get_tensor("w"))})
+
+    def check(name: str) -> None:
+        if not torch.equal(target, wanted):
+            raise RuntimeError(f"{name} loaded other bytes")
+
+    contenders = {"ours": ours, _MAPPED: lambda: target.copy_(view_of(load_file(file)["w"]))}
+    timings = race(contenders, 2 if smoke else 7, lambda _: target.zero_(), check)
+    return Row.of(work, timings, "ours", _MAPPED)
 
 
 def prepare_process() -> None:
@@ -134,7 +180,8 @@ def _in_one_process(smoke: bool) -> list[Row]:
     }
     with tempfile.TemporaryDirectory(prefix="spaces-folders-") as scratch:
         rows = [_dequantizing(work, k, Path(scratch, k), smoke) for k, work in works.items()]
-        return [*rows, _from_bin(Path(scratch, "pytorch_model.bin"), smoke)]
+        rows += _from_bin(Path(scratch, "pytorch_model.bin"), smoke)
+        return rows + _rearranged(Path(scratch, "one.safetensors"), smoke)
 
 
 def folders(smoke: bool) -> list[Row]:

@@ -9,8 +9,10 @@ import os
 import sys
 import tempfile
 import warnings
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +23,7 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+from zlib_ng.zlib_ng import crc32
 
 import spaces
 from benchmarks import s3
@@ -28,6 +31,7 @@ from benchmarks.checkpoints import model
 from benchmarks.harness import Contenders, Row, Timings, race, race_reads, slowest
 
 _STOCK, _HF_READER, _FSSPEC = "`dcp.load`", "`HuggingFaceStorageReader`", "DCP over fsspec"
+_CHECKED, _UNCHECKED = "a bare read and CRC-32", "a bare read"
 _POLICIES = ("in_place", "majority")
 
 
@@ -39,9 +43,36 @@ def _sharded(width: int, layers: int) -> nn.Module:
     return sharded
 
 
+def _shards(sharded: nn.Module) -> list[torch.Tensor]:
+    return [param.to_local().detach() for param in sharded.parameters()]
+
+
+def bare_read(tensors: Iterable[torch.Tensor], path: Path, *, checked: bool) -> Callable[[], None]:
+    """Write the tensors' bytes to a file, and give a function that only reads them back.
+
+    It uses one thread, and steps that stay in the cache until their CRC is computed.
+    """
+    memories = [tensor.view(-1).view(torch.uint8).numpy().data for tensor in tensors]
+    steps = [one[at : at + (1 << 19)] for one in memories for at in range(0, len(one), 1 << 19)]
+    # Starts that are aligned as in memory are the kernel's best case.
+    starts = list(accumulate((len(step) + -len(step) % 64 for step in steps), initial=0))
+    path.write_bytes(b"".join(bytes(step) + bytes(-len(step) % 64) for step in steps))
+    with path.open("rb") as file:
+        os.fsync(file)
+
+    def read() -> None:
+        with path.open("rb") as file:
+            for step, start in zip(steps, starts):
+                os.preadv(file.fileno(), [step], start)
+                if checked:
+                    crc32(step)
+
+    return read
+
+
 def _race_loads(sharded: nn.Module, contenders: Contenders, rounds: int) -> Timings:
     """Each turn starts from zeros, and must end with the weights that the model has now."""
-    shards = [param.to_local().detach() for param in sharded.parameters()]
+    shards = _shards(sharded)
     expected = [shard.clone() for shard in shards]
 
     def check(name: str) -> None:
@@ -57,7 +88,8 @@ def _stock_load(sharded: nn.Module, path: object) -> None:
 
 def _on_two_ranks(width: int, layers: int, rounds: int, folder: Path) -> Timings:
     sharded = _sharded(width, layers)
-    contenders: Contenders = {}
+    bare = partial(bare_read, _shards(sharded), folder / f"bare{dist.get_rank()}")
+    contenders: Contenders = {_CHECKED: bare(checked=True)}
     for policy in _POLICIES:
         spaces.save(sharded, folder / policy, policy=policy)
         contenders[policy] = partial(spaces.load, sharded, folder / policy)
@@ -69,7 +101,10 @@ def _on_two_ranks(width: int, layers: int, rounds: int, folder: Path) -> Timings
         # Otherwise the kernel writes the file back during some of the turns.
         with open(folder / "hf" / "model.safetensors", "rb") as file:
             os.fsync(file)
-    contenders = {"hf": partial(spaces.load, sharded, folder / "hf")}
+    contenders = {
+        "hf": partial(spaces.load, sharded, folder / "hf"),
+        _UNCHECKED: bare(checked=False),
+    }
     contenders[_HF_READER] = lambda: dcp.load(
         sharded.state_dict(), storage_reader=dcp.HuggingFaceStorageReader(str(folder / "hf"))
     )
@@ -149,9 +184,11 @@ def loads(smoke: bool) -> list[Row]:
         four, shares = zip(*spaces.dist_run(_on_four_ranks, 4, (*_sizes(smoke), path)))
     resharded = f"Load on 4 ranks of a save by 2, each reading {max(shares):.2f} times its bytes"
     return [
-        *(_row(f"FSDP2 load, saved `{p}`", two, p, _STOCK + p, _STOCK, 1.2) for p in _POLICIES),
-        Row.of(resharded, slowest(four), "ours", _STOCK, 1.5),
-        Row.of("Hugging Face folder into FSDP2", two, "hf", _HF_READER, 1.2),
+        *(_row(f"FSDP2 load, saved `{p}`", two, p, _STOCK + p, _STOCK, 2) for p in _POLICIES),
+        Row.of("The first of these, beside reading its bytes alone", two, "in_place", _CHECKED),
+        Row.of(resharded, slowest(four), "ours", _STOCK, 2),
+        Row.of("Hugging Face folder into FSDP2", two, "hf", _HF_READER, 2),
+        Row.of("The same, beside reading its bytes alone", two, "hf", _UNCHECKED),
         *_beside_pulls(smoke),
     ]
 

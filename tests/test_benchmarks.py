@@ -93,7 +93,7 @@ def test_a_row_shows_the_baselines_time_over_ours_round_by_round():
 class TestReports:
     def test_the_main_table_compares_each_kind_of_work_with_its_baseline(self, reports):
         baselines = _baselines(reports["main"])
-        assert len(baselines) == 39 + 2 * s3.is_installed()
+        assert len(baselines) == 41 + 2 * s3.is_installed()
         assert set(baselines) >= {
             "memcpy",
             "gloo",
@@ -141,7 +141,7 @@ class TestReports:
 
     def test_memory_and_model_folders_are_compared_with_their_peers(self, reports):
         assert len(_baselines(reports["memory"])) >= 5
-        assert len(_baselines(reports["folders"])) == 4
+        assert len(_baselines(reports["folders"])) == 8
 
     def test_small_calls_and_snapshots_are_compared_with_their_baselines(self, reports):
         assert set(_baselines(reports["crowded"])) == {"no other tensors"}
