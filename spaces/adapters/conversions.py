@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
+from math import prod
 from operator import mul
 from typing import Any, NamedTuple
 
@@ -16,9 +17,9 @@ import torch
 from spaces.adapters.shards import LocalShards
 from spaces_client.plan import views
 from spaces_client.plan.reshape import reshape
-from spaces_client.plan.views import NO_AXIS, PARTS_KEPT, Span, View
+from spaces_client.plan.views import NO_AXIS, PARTS_KEPT, Span, View, ViewPart
 from spaces_core.errors import LayoutError, SpacesError
-from spaces_core.geometry.boxes import Box, Shape, holes_in
+from spaces_core.geometry.boxes import Box, Shape, holes_in, replaced
 from spaces_core.host.tensors import torch_dtype
 
 
@@ -32,13 +33,8 @@ def _index(view: View, dim: int, item: object) -> View:
     return view.subscript((*[slice(None)] * view.axis(dim), item))
 
 
-@lru_cache(64)
-def _other_axes(ndim: int, dim: int) -> Shape:
-    return tuple(axis for axis in range(ndim) if axis != dim % ndim)
-
-
 def _squeeze(view: View, dim: int) -> View:
-    return view.arrange(_other_axes(len(view.shape), dim)) if view.shape[dim] == 1 else view
+    return _index(view, dim, 0) if view.shape[dim] == 1 else view
 
 
 def _pick(view: View, indices: Sequence[Any]) -> View:
@@ -93,12 +89,6 @@ class _Traced(torch.Tensor):
         made.elements = view
         return made
 
-    def squeeze(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """A save calls this once for each expert, and torch's dispatch would double its cost."""
-        if len(args) == 1 and type(args[0]) is int and not kwargs:
-            return type(self)(_squeeze(self.elements, args[0]))
-        return super().squeeze(*args, **kwargs)
-
     @classmethod
     def __torch_dispatch__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         def view_of(value: Any) -> Any:
@@ -107,12 +97,54 @@ class _Traced(torch.Tensor):
             return value.elements if isinstance(value, _Traced) else value
 
         try:
-            result = moved(func.overloadpacket.__name__, list(map(view_of, args)), kwargs or {})
+            name, given = func.overloadpacket.__name__, list(map(view_of, args))
+            if cls is _Traced and name == "split" and given[1] == len(given[0].parts) == 1:
+                return _Row.all_of(given[0], *given[2:])
+            result = moved(name, given, kwargs or {})
         except (KeyError, TypeError, AttributeError, ValueError) as error:
             if isinstance(error, SpacesError):
                 raise
             raise LayoutError(f"it needs {func}, which does more than move elements") from None
-        return cls(result) if isinstance(result, View) else list(map(cls, result))
+        kind = _Traced if cls is _Row else cls
+        return kind(result) if isinstance(result, View) else list(map(kind, result))
+
+
+class _Row(_Traced):
+    """One index along an axis of a view, which a conversion usually squeezes at once.
+
+    A save does that to each expert, and torch's dispatch would double its cost.
+    """
+
+    axis: int
+    squeezed: View
+
+    @staticmethod
+    def all_of(view: View, dim: int = 0) -> list[torch.Tensor]:
+        """The rows of a view that has one part."""
+        axis, (part,) = view.axis(dim), view.parts
+        nameless = view._replace(parts=(part._replace(info=part.info._replace(name="")),))
+        shape, dtype = replaced(view.shape, axis, 1), torch_dtype(view.dtype)
+        rows: list[torch.Tensor] = []
+        for one in _squeezed_rows(nameless, axis):
+            parts = [ViewPart(part.info, spans, origin) for _, spans, origin in one.parts]
+            row = torch.Tensor._make_wrapper_subclass(_Row, shape, dtype=dtype)
+            row.axis, row.squeezed = axis, View(one.shape, one.dtype, tuple(parts))
+            rows.append(row)
+        return rows
+
+    @cached_property
+    def elements(self) -> View:  # type: ignore[override]
+        return views.stack([self.squeezed], self.axis)
+
+    def squeeze(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if args == (self.axis,) and not kwargs:
+            return _Traced(self.squeezed)
+        return super().squeeze(*args, **kwargs)
+
+
+@lru_cache(16)
+def _squeezed_rows(view: View, axis: int) -> list[View]:
+    return [_index(view, axis, at) for at in range(view.shape[axis])]
 
 
 class _Pairs(NamedTuple):
@@ -280,13 +312,24 @@ def windows(view: View, tensor: torch.Tensor) -> Iterator[tuple[str, Box, torch.
         yield info.name, window.box, window.of(tensor)
 
 
-def held_of(view: View, held: Mapping[str, LocalShards]) -> LocalShards:
-    """What a process holds of a view, given what it holds of the tensors behind it."""
-    dtype = torch_dtype(view.dtype)
-    boxes = [(box, torch.zeros(box.length, dtype=dtype, device="cpu")) for box in padding(view)]
-    for info, spans, origin in view.parts:
-        for box, tensor in held[info.name].boxes:
-            window = _in_source(spans, origin, box, tensor.stride())
-            if window is not None:
-                boxes.append((window.box, window.of(tensor)))
-    return LocalShards(view.shape, dtype, boxes)
+def held_of(wanted: Mapping[str, View], held: Mapping[str, LocalShards]) -> dict[str, LocalShards]:
+    """What a process holds of each view, given what it holds of the tensors behind the views."""
+    # One tensor may be behind hundreds of views, so torch is asked about each only once.
+    pieces = {
+        name: [(box, one.detach(), one.stride(), one.storage_offset()) for box, one in local.boxes]
+        for name, local in held.items()
+    }
+    found = {}
+    for key, view in wanted.items():
+        dtype, boxes, count = torch_dtype(view.dtype), [], 0
+        for info, spans, origin in view.parts:
+            for box, tensor, strides, start in pieces[info.name]:
+                window = _in_source(spans, origin, box, strides)
+                if window is not None:
+                    box, steps, offset = window
+                    boxes.append((box, tensor.as_strided(box.length, steps, start + offset)))
+                    count += prod(box.length)
+        if count < prod(view.shape):
+            boxes += [(b, torch.zeros(b.length, dtype=dtype, device="cpu")) for b in padding(view)]
+        found[key] = LocalShards(view.shape, dtype, boxes)
+    return found

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
+from math import prod
 from typing import Literal, NamedTuple
 
-from spaces_client.lookup import holes_in, tile
 from spaces_core.dtypes import ITEMSIZE, VALUE
 from spaces_core.errors import (
     ArgumentError,
@@ -16,13 +15,15 @@ from spaces_core.errors import (
     LayoutError,
     SettingError,
 )
-from spaces_core.geometry.boxes import Box, Shape
+from spaces_core.geometry.boxes import Box, Shape, holes_in, tile
 from spaces_core.wording import abbreviate, list_ranks
 
 # For each rank that could write a tensor, the disjoint boxes of it that the rank holds.
 Holdings = Mapping[int, Sequence[Box]]
-# Tiles a tensor with boxes, each with its writer. The counter has the bytes assigned to each rank.
-Policy = Callable[[Shape, Holdings, Counter[int]], list[tuple[int, Box]]]
+# The bytes that have been assigned to each rank.
+Load = Mapping[int, int]
+# Tiles a tensor with boxes, each with its writer.
+Policy = Callable[[Shape, Holdings, Load], list[tuple[int, Box]]]
 
 
 @lru_cache(1024)
@@ -30,10 +31,8 @@ def _volume(*boxes: Box) -> int:
     return sum(box.volume for box in boxes)
 
 
-def majority(shape: Shape, held: Holdings, load: Counter[int]) -> list[tuple[int, Box]]:
+def majority(shape: Shape, held: Holdings, load: Load) -> list[tuple[int, Box]]:
     """The rank that holds the most writes it all. Ties go by load, then by rank."""
-    if len(held) == 1:
-        return [(next(iter(held)), Box.whole(shape))]
     claims = [(-_volume(*boxes), load[rank], rank) for rank, boxes in held.items()]
     return [(min(claims)[2], Box.whole(shape))]
 
@@ -43,7 +42,7 @@ def _tiling(shape: Shape, *held: Box) -> tuple[list[tuple[Box, Box]], list[Box]]
     return tile(Box.whole(shape), sorted(held))
 
 
-def in_place(shape: Shape, held: Holdings, load: Counter[int]) -> list[tuple[int, Box]]:
+def in_place(shape: Shape, held: Holdings, load: Load) -> list[tuple[int, Box]]:
     """Each box is written by its least loaded holder. What nobody holds goes by majority."""
     replicas: dict[Box, list[int]] = {}
     for rank, boxes in held.items():
@@ -72,7 +71,7 @@ class LocalTensorMeta(NamedTuple):
     boxes: Sequence[Box]
     # Tells one view or value from another. It is empty for any other tensor.
     identity: str = ""
-    # The first of the rank's keys that has the same memory, if the format lets keys share bytes.
+    # If several of the rank's keys have this memory and the format lets them share it, the first.
     memory: str = ""
     # Where the bytes are: in the saving ranks, in a space of theirs, or in another job's space.
     place: Literal["own", "space", "outside"] = "own"
@@ -135,25 +134,39 @@ def assign(
     writes: list[list[tuple[str, Box]]] = [[] for _ in range(size)]
     aliases: dict[str, str] = {}
     written: dict[object, str] = {}
-    load: Counter[int] = Counter()
+    load = dict.fromkeys(range(size), 0)
     for key, by_rank in by_key.items():
-        contents[key] = meta = next(iter(by_rank.values()))
+        first = next(iter(by_rank))
+        contents[key] = meta = by_rank[first]
         if meta.memory:
-            memory = tuple([(rank, own.memory) for rank, own in by_rank.items() if own.boxes])
+            memory = tuple((rank, own.memory or key) for rank, own in by_rank.items() if own.boxes)
             if memory and written.setdefault(memory, key) != key:
                 aliases[key] = written[memory]
                 continue
-        held = {rank: own.boxes for rank, own in by_rank.items()}
-        if meta.from_first:
-            held = {min(by_rank): meta.boxes}
-        if meta.place == "outside" and all(own.place == "outside" for own in by_rank.values()):
-            # That job goes on training, and only a single reader gets one version of it.
-            held = {min(by_rank): []}
-        for writer, box in policy(meta.shape, held, load):
+        if len(by_rank) == 1 and _is_whole(meta):
+            chosen = [(first, meta.boxes[0])]
+        else:
+            chosen = policy(meta.shape, _holdings(by_rank), load)
+        for writer, box in chosen:
             writes[writer].append((key, box))
-            load[writer] += box.volume * ITEMSIZE[meta.dtype]
-    values = sum(meta.dtype == VALUE for meta in contents.values())
-    return Assignment(contents, writes, aliases, load.total() - values * ITEMSIZE[VALUE])
+            load[writer] += prod(box.length) * ITEMSIZE[meta.dtype]
+    values = [meta.dtype for meta in contents.values()].count(VALUE)
+    return Assignment(contents, writes, aliases, sum(load.values()) - values * ITEMSIZE[VALUE])
+
+
+def _is_whole(meta: LocalTensorMeta) -> bool:
+    return len(meta.boxes) == 1 and meta.boxes[0].length == meta.shape
+
+
+def _holdings(by_rank: Mapping[int, LocalTensorMeta]) -> Holdings:
+    """The boxes of those ranks that may write a key."""
+    meta = next(iter(by_rank.values()))
+    if meta.place == "outside" and all(own.place == "outside" for own in by_rank.values()):
+        # That job goes on training, and only a single reader gets one version of it.
+        return {min(by_rank): []}
+    if meta.from_first:
+        return {min(by_rank): meta.boxes}
+    return {rank: own.boxes for rank, own in by_rank.items()}
 
 
 @lru_cache(256)
@@ -164,7 +177,7 @@ def _holes(shape: Shape, *held: tuple[Box, ...]) -> list[Box]:
 def _check_covered(key: str, by_rank: Mapping[int, LocalTensorMeta]) -> None:
     """A view is not checked here: it may be held by ranks that do not save it."""
     meta = next(iter(by_rank.values()))
-    if meta.place != "own":
+    if meta.place != "own" or _is_whole(meta):
         return
     holes = _holes(meta.shape, *[tuple(own.boxes) for own in by_rank.values()])
     if holes:

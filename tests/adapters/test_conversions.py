@@ -40,7 +40,7 @@ def test_layers_of_one_shape_keep_their_own_names_strides_and_offsets():
     assert views.keys() == wanted.keys()
     for key, view in views.items():
         written = torch.zeros(view.shape)
-        for box, tensor in conversions.held_of(view, held).boxes:
+        for box, tensor in conversions.held_of(views, held)[key].boxes:
             part_of(written, Box.whole(view.shape), box).copy_(tensor)
         assert torch.equal(written, wanted[key])
         for read in (torch.zeros(2, 3), torch.zeros(5, 4).t()[1:3, 2:]):

@@ -169,6 +169,8 @@ def test_a_refused_save_leaves_the_config_alone(tmp_path):
         lambda x: torch.stack(x.unbind(1)[::-1], 2)[1:, None].squeeze(1),
         lambda x: x.reshape(2, 2, 6, 2).transpose(0, 1).reshape(4, 12).contiguous().t(),
         lambda x: torch.cat(x.chunk(2, 1)[::-1]).permute(2, 0, 1).split([1, 1])[1],
+        lambda x: torch.cat([row.squeeze(1) for row in x[1:].chunk(6, 1)[::-2]]),
+        lambda x: torch.cat([row.squeeze(0) for row in x.split(1, -1)[::-1]]).transpose(0, 2),
     ],
 )
 def test_a_traced_conversion_moves_what_torch_moves(move):
@@ -183,9 +185,8 @@ def test_a_traced_conversion_moves_what_torch_moves(move):
     for _, box, window in conversions.windows(view, read):
         window.copy_(part_of(x, whole, box))
     halves = [(box, part_of(x, whole, box)) for box in (whole.with_range(1, n, 3) for n in (0, 3))]
-    for box, tensor in conversions.held_of(
-        view, {"x": LocalShards(x.shape, x.dtype, halves)}
-    ).boxes:
+    held = conversions.held_of({"y": view}, {"x": LocalShards(x.shape, x.dtype, halves)})
+    for box, tensor in held["y"].boxes:
         part_of(written, Box.whole(view.shape), box).copy_(tensor)
     assert torch.equal(read, move(x)) and torch.equal(written, move(x))
 

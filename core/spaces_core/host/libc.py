@@ -264,10 +264,15 @@ def vectors_of(buffer: bytes | bytearray) -> Vectors:
     return Vectors.one(address_of(buffer), len(buffer))
 
 
+# Cutting a view from another costs a fifth of making one. A view cannot begin at address 0.
+_FIRST_ADDRESS = 1
+_ALL_MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(_FIRST_ADDRESS)).cast("B")
+
+
 def memory_at(address: int, nbytes: int) -> memoryview:
     """A writable view of memory that the caller keeps alive."""
-    # ctypes keeps every array type for good, so all views are cut from one.
-    return memoryview((ctypes.c_char * (1 << 46)).from_address(address)).cast("B")[:nbytes]
+    start = address - _FIRST_ADDRESS
+    return _ALL_MEMORY[start : start + nbytes]
 
 
 def blank_bytes(nbytes: int) -> bytes:

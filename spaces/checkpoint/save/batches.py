@@ -39,13 +39,20 @@ def stored_form(value: object) -> bytes:
     return value.data if isinstance(value, Serialized) else serialize(value)
 
 
-class _WriteSlab(NamedTuple):
-    # The index of the write that the slab is a part of.
-    write: int
+class _Missing(NamedTuple):
+    """A slab whose bytes do not lie in one piece, and have to be put together."""
+
+    key: str
     box: Box
-    nbytes: int
-    # The bytes, if they already lie in one piece. Otherwise they have to be put together.
-    data: memoryview | None
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.box.volume * self.dtype.itemsize
+
+
+# The index of a write, and some of its bytes.
+_Slab = tuple[int, memoryview | _Missing]
 
 
 def _bytes_in_one_buffer(tensors: Sequence[torch.Tensor]) -> Iterator[memoryview]:
@@ -77,58 +84,58 @@ class WriteBatcher:
         self._pool = BufferPool(_BUFFERS * room, grain=room)
 
     def batches(self) -> Iterator[list[WriteChunk]]:
-        slabs: list[_WriteSlab] = []
+        slabs: list[_Slab] = []
         nbytes = 0
         for slab in self._slabs():
-            if slabs and (nbytes + slab.nbytes > BATCH_BYTES or len(slabs) == _BATCH_SLABS):
-                yield self._fill(slabs, slab.write)
+            write, data = slab
+            if slabs and (nbytes + data.nbytes > BATCH_BYTES or len(slabs) == _BATCH_SLABS):
+                yield self._fill(slabs, write)
                 slabs, nbytes = [], 0
             slabs.append(slab)
-            nbytes += slab.nbytes
+            nbytes += data.nbytes
         if slabs:
             yield self._fill(slabs, -1)
 
-    def _slabs(self) -> Iterator[_WriteSlab]:
+    def _slabs(self) -> Iterator[_Slab]:
         for index, (key, meta, box) in enumerate(self._writes):
-            if key in self._values or not box.volume:
-                data = memoryview(stored_form(self._values[key]) if box.volume else b"")
-                yield _WriteSlab(index, box, len(data), data)
-                continue
-            dtype = torch_dtype(meta.dtype)
-            for part, _, whole in cut(box, self._own.get(key, ()), dtype, BATCH_BYTES):
-                if whole is None:
-                    yield _WriteSlab(index, part, part.volume * dtype.itemsize, None)
-                    continue
-                for start in range(0, len(whole), BATCH_BYTES):
-                    data = whole[start : start + BATCH_BYTES]
-                    yield _WriteSlab(index, part, len(data), data)
+            if 0 in box.length:
+                yield index, memoryview(b"")
+            elif key in self._values:
+                yield index, memoryview(stored_form(self._values[key]))
+            else:
+                dtype = torch_dtype(meta.dtype)
+                for part, _, whole in cut(box, self._own.get(key, ()), dtype, BATCH_BYTES):
+                    if whole is None:
+                        yield index, _Missing(key, part, dtype)
+                    elif len(whole) <= BATCH_BYTES:
+                        yield index, whole
+                    else:
+                        for start in range(0, len(whole), BATCH_BYTES):
+                            yield index, whole[start : start + BATCH_BYTES]
 
-    def _fill(self, slabs: list[_WriteSlab], following: int) -> list[WriteChunk]:
+    def _fill(self, slabs: list[_Slab], following: int) -> list[WriteChunk]:
         """`following` is the index of the write with which the next batch begins."""
-        filled = self._put_together([slab for slab in slabs if slab.data is None])
-        successors = [*(slab.write for slab in slabs[1:]), following]
+        filled = self._put_together([data for _, data in slabs if type(data) is _Missing])
+        successors = [write for write, _ in slabs[1:]] + [following]
         return [
-            WriteChunk(write, next(filled) if data is None else data, write != after)
-            for (write, _, _, data), after in zip(slabs, successors)
+            WriteChunk(write, data if type(data) is memoryview else next(filled), write != after)
+            for (write, data), after in zip(slabs, successors)
         ]
 
-    def _put_together(self, missing: list[_WriteSlab]) -> Iterator[memoryview]:
+    def _put_together(self, missing: list[_Missing]) -> Iterator[memoryview]:
         """The bytes of each of these slabs."""
         if not missing:
             return iter(())
-        kinds = [(s.box.length, torch_dtype(self._writes[s.write].meta.dtype)) for s in missing]
-        blanks = self._pool.divide(kinds, self._device)
+        blanks = self._pool.divide([(box.length, dtype) for _, box, dtype in missing], self._device)
         wanted: list[tuple[str, Box, torch.Tensor]] = []
         own: list[Pair] = []
-        for slab, blank in zip(missing, blanks):
-            key, left = self._writes[slab.write].key, [slab.box]
+        for (key, slab, _), blank in zip(missing, blanks):
+            left = [slab]
             for held, tensor in self._own.get(key, ()):
                 taken, left = carve(left, held)
-                own += (
-                    (part_of(blank, slab.box, box), part_of(tensor, held, box)) for box in taken
-                )
+                own += ((part_of(blank, slab, box), part_of(tensor, held, box)) for box in taken)
             for box in left:
-                wanted.append((key, box, part_of(blank, slab.box, box)))
+                wanted.append((key, box, part_of(blank, slab, box)))
         copy_all(own)
         if wanted:
             self._fetch(wanted)

@@ -28,7 +28,7 @@ from spaces.sources.checksums import crc32
 from spaces.sources.paths import Path
 from spaces_core.device.copying import copy_all
 from spaces_core.errors import SettingError, VersionConflictError
-from spaces_core.geometry.boxes import Box, Shape
+from spaces_core.geometry.boxes import Box
 from spaces_core.host import libc
 from spaces_core.host.slabs import cut
 from spaces_core.host.tensors import allocate, part_of
@@ -144,7 +144,7 @@ def settle(plans: list[LocalPlan], policy: Policy) -> tuple[list[dict[str, str]]
     """Check the ranks' plans and choose the writers. It also gives what `reconcile` does."""
     refuse_after_unseen_failure([LastOutcome(*plan.last_outcome) for plan in plans])
     for plan in plans:
-        plan.metas.update({key: _meta(*fields) for key, fields in plan.metas.items()})
+        plan.metas.update({k: _meta(one) for k, one in plan.metas.items() if type(one) is tuple})
     own_keys = reconcile(plans)
     by_key = assignment.agree([plan.metas for plan in plans])
     replicas.compare([plan.samples for plan in plans])
@@ -254,10 +254,8 @@ def _renumbered(
     return plan._replace(paths=paths, metas=metas)
 
 
-def _meta(shape: Any, dtype: str, boxes: Any, *rest: Any) -> LocalTensorMeta:
-    return LocalTensorMeta(shape, dtype, _boxes(boxes), *rest)
-
-
 @lru_cache(1024)
-def _boxes(boxes: tuple[tuple[Shape, Shape], ...]) -> tuple[Box, ...]:
-    return tuple(Box(*box) for box in boxes)
+def _meta(fields: tuple[Any, ...]) -> LocalTensorMeta:
+    """The record for the plain tuple that a message has made of it. Equal tensors share one."""
+    shape, dtype, boxes, *rest = fields
+    return LocalTensorMeta(shape, dtype, tuple(Box(*box) for box in boxes), *rest)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgpack
@@ -40,6 +41,12 @@ class Rounds:
         """
         message = self._attempt(lambda: msgpack.packb(work()))
         return unpack(self._decide(decide, [message])[0])
+
+    def round_as_is(self, work: Callable[[], Any], decide: Decide, seconds: float = 0.0) -> Any:
+        """Like `round`, but a single rank hands its results to itself without packing them."""
+        if self.size > 1:
+            return self.round(work, decide, seconds)
+        return self._attempt(partial(decide, [self._attempt(work)]))[0]
 
     def share(self, tensors: Mapping[str, LocalShards]) -> None:
         """Let the other ranks fetch these tensors, which stay unchanged until the save ends."""

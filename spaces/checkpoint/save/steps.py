@@ -94,10 +94,10 @@ class SaveSteps:
             return nbytes
         with closing(self._writer):
             work = partial(self._describe, last_outcome)
-            answer = self._rounds.round(work, self._assign, self._request.admit_seconds)
+            answer = self._rounds.round_as_is(work, self._assign, self._request.admit_seconds)
             plan = WritePlan(*answer)
             seconds = plan.nbytes / SLOWEST_BYTES_PER_SECOND
-            self._rounds.round(partial(self._write, plan), self._commit, seconds)
+            self._rounds.round_as_is(partial(self._write, plan), self._commit, seconds)
             fault_point("save.done")
         return plan.nbytes
 
@@ -130,7 +130,7 @@ class SaveSteps:
         holders = Counter(key for plan in plans for key in plan.exact)
         answers, asked = [], set[str]()
         for plan, writes, own in zip(plans, chosen.writes, own_keys):
-            renamed = [(own.get(key, key), box) for key, box in writes]
+            renamed = [(own.get(key, key), box) for key, box in writes] if own else writes
             to_compare = [key for key in plan.exact if holders[key] > 1]
             to_report = [prefix for prefix in plan.companions if prefix not in asked]
             asked.update(to_report)

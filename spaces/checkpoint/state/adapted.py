@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -16,6 +16,7 @@ from spaces.adapters.shards import LocalShards
 from spaces.checkpoint.assignment import LocalTensorMeta
 from spaces.checkpoint.state.local import LocalState, Wanted
 from spaces.checkpoint.state.tree import Tree
+from spaces_client.plan.views import View
 from spaces_core.errors import LayoutError
 from spaces_core.geometry.boxes import Box
 from spaces_core.host.tensors import allocate, part_of
@@ -97,12 +98,13 @@ class MergedState(LocalState):
         self._shapes = {own: self.tensors[_INPUT + own].shape for own in inputs}
         self._reader: MergingReader | None = None
 
-    def _rename_for_files(self, tree: Tree) -> None:
+    def _rename_for_files(self, tree: Tree) -> Mapping[str, View]:
         """Weights that share their base stay tied only if they also share their updates."""
         first: dict[object, str] = {}
         for key in self._twins:
             self._twins[key] = first.setdefault(self._identities.get(key, key), key)
-        super()._rename_for_files(tree)
+        self._in_files = super()._rename_for_files(tree)
+        return self._in_files
 
     def metas(self, *, share: bool) -> dict[str, LocalTensorMeta]:
         metas = super().metas(share=share) | self._computed

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
+from operator import itemgetter
 from typing import Any, Literal
 
 import torch
@@ -44,6 +46,7 @@ Wanted = Sequence[tuple[str, Box, torch.Tensor]]
 
 # Each rank's batch norm estimates the same statistics from its own batches.
 _STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
+_box_of = itemgetter(0)
 
 
 class _Twins:
@@ -132,8 +135,6 @@ class LocalState:
         self.optimizers = list(map(key_of, tree.optimizers))
         # For the prefix of each transformers model, the text of its config files by their names.
         self.models: dict[str, dict[str, str]] = {}
-        # For each key of a transformers model's files, its view of the model's own keys.
-        self._in_files: Mapping[str, View] = {}
         # The tokenizer of each of those models that has one.
         self.companions: dict[str, companions.Companions] = {}
         # In an export, the keys that are tied to a weight of another pipeline stage.
@@ -180,8 +181,11 @@ class LocalState:
         if found := companions.of(model):
             self.companions[prefix] = found
 
-    def _rename_for_files(self, tree: Tree) -> None:
-        """Give the tensors the keys and the shapes that `save_pretrained` would."""
+    def _rename_for_files(self, tree: Tree) -> Mapping[str, View]:
+        """Give the tensors the keys and the shapes that `save_pretrained` would.
+
+        Returns each new key's view of the model's own keys.
+        """
         model = huggingface.pretrained(tree.modules[()]) if () in tree.modules else None
         if model is None:
             raise LayoutError(
@@ -195,14 +199,14 @@ class LocalState:
             for key, (shape, dtype, _) in held.items()
         }
         views = huggingface.to_files(model, own, lambda one, other: twins[one] == twins[other])
-        self._in_files = views
         self.split_ties = stages.split_ties(huggingface.ties(model), own, views)
-        self.tensors = {key: held_of(view, held) for key, view in views.items()}
+        self.tensors = held_of(views, held)
         self.paths = {key: (key,) for key in (*views, *self.values)}
         self._twins = {key: key for key in views}
         self._in_float32 = _made_of(views, self._in_float32)
         buffers = _made_of(views, set(self.keys_of_kind("first", "own")))
         self._kinds = {key: "first" if key in buffers else "close" for key in views}
+        return views
 
     def _saved_dtype(self, key: str, dtype: torch.dtype) -> torch.dtype:
         if self._dtype is None or key in self._uncast:
@@ -215,12 +219,13 @@ class LocalState:
         With `share`, keys that have the same memory are marked, so that it is written only once.
         """
         metas = self.sources.metas() | self._copied_views
+        twins = {key: twin for key, twin in self._twins.items() if share and key != twin}
+        twins |= {twin: twin for twin in twins.values()}
+        from_first = set(self.keys_of_kind("first", "own"))
         for key, (shape, dtype, boxes) in self.tensors.items():
-            twin = self._twins.get(key, "") if share else ""
-            held, first = [box for box, _ in boxes], self._kinds.get(key) in ("first", "own")
-            metas.setdefault(
-                key, LocalTensorMeta(shape, dtype_name(dtype), held, "", twin, "own", first)
-            )
+            if key not in metas:
+                held = map(_box_of, boxes)
+                metas[key] = _own_meta(shape, dtype, twins.get(key, ""), key in from_first, *held)
         for key, meta in metas.items():
             if self._dtype and meta.dtype != VALUE:
                 dtype = self._saved_dtype(key, torch_dtype(meta.dtype))
@@ -328,6 +333,14 @@ class LocalState:
             into = [blank for _, _, blank in pieces]
             self.versions[source.id] = source.fetch([(key, box) for key, box, _ in pieces], into)
         self.values |= {key: unpack(data, key) for key, _, data in pieces if key not in copies}
+
+
+@lru_cache(1024)
+def _own_meta(
+    shape: Shape, dtype: torch.dtype, twin: str, from_first: bool, *held: Box
+) -> LocalTensorMeta:
+    """A model's layers share their records."""
+    return LocalTensorMeta(shape, dtype_name(dtype), held, "", twin, "own", from_first)
 
 
 def _made_of(views: Mapping[str, View], names: set[str]) -> set[str]:

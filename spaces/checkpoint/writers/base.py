@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
+from math import prod
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from spaces.checkpoint.assignment import Assignment, LocalTensorMeta
@@ -121,7 +122,7 @@ class Write(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.box.volume * ITEMSIZE[self.meta.dtype]
+        return prod(self.box.length) * ITEMSIZE[self.meta.dtype]
 
 
 class WriteChunk(NamedTuple):

@@ -24,6 +24,7 @@ from spaces.storage.base import Bytes
 from spaces.storage.local import LocalPath
 from spaces_core.dtypes import ITEMSIZE, VALUE
 from spaces_core.errors import CheckpointError, DtypeError, LayoutError
+from spaces_core.geometry.boxes import Shape
 from spaces_core.wording import abbreviate
 
 SHARD_BYTES = 5 * 10**9
@@ -66,14 +67,15 @@ class SafetensorsWriter(CheckpointWriter):
         self, save_id: str, rank: int, writes: Sequence[Write], batches: Iterator[list[WriteChunk]]
     ) -> list[tuple[int, list[str]]]:
         """Gives each file's size and keys."""
-        shards: list[list[Write]] = []
-        room = 0
+        shards: list[dict[str, tuple[Shape, str]]] = []
+        sizes: list[int] = []
         for write in writes:
-            if not shards or write.nbytes > room:
-                shards.append([])
-                room = SHARD_BYTES
-            shards[-1].append(write)
-            room -= write.nbytes
+            nbytes = write.nbytes
+            if not shards or sizes[-1] + nbytes > SHARD_BYTES:
+                shards.append({})
+                sizes.append(0)
+            shards[-1][write.key] = write.meta[:2]
+            sizes[-1] += nbytes
         shard_of = [number for number, shard in enumerate(shards) for _ in shard]
         parts = (
             (number, [chunk.data for chunk in chunks])
@@ -82,13 +84,10 @@ class SafetensorsWriter(CheckpointWriter):
         )
         report = []
         for number, group in itertools.groupby(parts, lambda part: part[0]):
-            shard = shards[number]
-            header = safetensors_header.encode({key: meta[:2] for key, meta, _ in shard})
-            head: list[Sequence[Bytes]] = [[header]]
+            head: list[Sequence[Bytes]] = [[safetensors_header.encode(shards[number])]]
             data = itertools.chain(head, (part for _, part in group))
             file = self.folder / self._first_name(save_id, rank, number)
-            size = file.write(data, sum(write.nbytes for write in shard))
-            report.append((size, [write.key for write in shard]))
+            report.append((file.write(data, sizes[number]), list(shards[number])))
         return report
 
     def _commit(self, contents: IndexContents, reports: Sequence[Any]) -> None:

@@ -5,11 +5,12 @@ The safetensors library needs a whole local file, so the header is read and writ
 
 from __future__ import annotations
 
-import json
 import re
 import reprlib
 import struct
 from collections.abc import Mapping
+from functools import lru_cache
+from json.encoder import encode_basestring_ascii as quoted
 from math import prod
 from typing import Any, NamedTuple
 
@@ -56,16 +57,23 @@ class Placed(NamedTuple):
 
 
 def encode(tensors: Mapping[str, tuple[Shape, str]]) -> bytes:
-    entries: dict[str, Any] = {METADATA: {"format": "pt"}}
-    stop = 0
-    for key, (shape, dtype) in tensors.items():
-        start, stop = stop, stop + prod(shape) * ITEMSIZE[dtype]
-        if DTYPES[dtype] == _PACKED:
-            shape = *shape[:-1], 2 * prod(shape[-1:])
-        entries[key] = {"dtype": DTYPES[dtype], "shape": shape, "data_offsets": (start, stop)}
-    text = json.dumps(entries, separators=(",", ":")).encode()
+    entries, stop = [f'"{METADATA}":{{"format":"pt"}}'], 0
+    for key, kind in tensors.items():
+        fields, nbytes = _described(*kind)
+        start, stop = stop, stop + nbytes
+        entries.append(f'{quoted(key)}:{{{fields},"data_offsets":[{start},{stop}]}}')
+    text = f"{{{','.join(entries)}}}".encode()
     text += b" " * (-len(text) % 8)
     return struct.pack("<Q", len(text)) + text
+
+
+@lru_cache(1024)
+def _described(shape: Shape, dtype: str) -> tuple[str, int]:
+    """The JSON of the fields that tensors of one kind share, and the bytes of each tensor."""
+    nbytes = prod(shape) * ITEMSIZE[dtype]
+    if DTYPES[dtype] == _PACKED:
+        shape = *shape[:-1], 2 * prod(shape[-1:])
+    return f'"dtype":"{DTYPES[dtype]}","shape":[{",".join(map(str, shape))}]', nbytes
 
 
 def decode(text: bytes, nbytes: int, what: str) -> dict[str, Placed]:
