@@ -254,6 +254,8 @@ class Binding:
         self.computed = [entry for group in by_input.values() for entry in group]
 
     def _find_repeats(self, shared: set[int]) -> None:
+        if len(set(self.copies.values())) == len(self.copies):
+            return
         firsts: dict[Hashable, int] = {}
         for at, view in list(self.copies.items()):
             if at not in shared:

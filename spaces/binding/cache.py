@@ -13,6 +13,7 @@ from spaces.binding.mapping import Inputs, Origin, names_in
 from spaces.binding.target import LocalTarget
 from spaces.binding.transfer import Transfer
 from spaces.sources.catalog import Catalog
+from spaces_client.plan.views import View
 
 # Enough for a process that takes turns between a few models, or between two buffers for each.
 _TARGETS_KEPT = 8
@@ -96,7 +97,10 @@ class KeptBinding:
             origins = self.naming.origins.values()
             others = set(catalog.known_names(self._prefix))
             others.difference_update(o for o in origins if type(o) is str)
-            others.difference_update(*(names_in(o) for o in origins if type(o) is not str))
+            others.difference_update(
+                [p.info.name for o in origins if type(o) is View for p in o.parts]
+            )
+            others.difference_update(*(names_in(o) for o in origins if type(o) is Inputs))
             names = sorted(others)
             self._unused = layout, names
         return list(names)

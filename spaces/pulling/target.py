@@ -204,7 +204,11 @@ class PullTarget:
 
     def _absent(self, naming: Naming, catalog: Catalog) -> list[str]:
         tied = tied_names(self.known.local, naming.origins, catalog)
-        wanted = (origin for name, origin in naming.origins.items() if origin and name not in tied)
+        wanted = [
+            origin
+            for name, origin in naming.origins.items()
+            if origin and name not in tied and not isinstance(origin, View)
+        ]
         return list(dict.fromkeys(name for one in wanted for name in absent_names(one, catalog)))
 
     def _convert(self, direct: Naming, catalog: Catalog) -> Naming:

@@ -58,6 +58,7 @@ class CopyPattern:
         self.raw = exact and device < 0
         self.source, self.target, self.nbytes = source, target, source.nbytes
         self.source_runs, self.target_runs = source.runs(), target.runs()
+        self.most_runs = max(self.source_runs.number, self.target_runs.number)
 
     @staticmethod
     def of(part: ViewPart, tile: Box, geometry: Geometry, layout: TargetLayout) -> CopyPattern:

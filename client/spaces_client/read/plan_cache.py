@@ -23,7 +23,7 @@ from spaces_client.plan.sharding import Holders, Replica
 from spaces_client.plan.tiling import ReplicaSelector, Tiling
 from spaces_client.plan.views import View, ViewPart
 from spaces_client.read.schedule import REUSABLE, PlanOptions, ReadPlan, schedule, shares_of
-from spaces_client.routes.lowering import STEPS_KEPT, most_runs
+from spaces_client.routes.lowering import STEPS_KEPT
 from spaces_client.routes.router import Router
 from spaces_core.device.staging import STAGING_BYTES
 from spaces_core.faults import fault_point
@@ -221,7 +221,7 @@ def _bytes_of(task: Copies) -> int:
     """About how much memory a task takes once it has run."""
     is_staged = not all(pattern.raw for pattern in task.patterns)
     trips = 2 * task.nbytes // STAGING_BYTES if is_staged else 0
-    vectors = len(task) * max(map(most_runs, task.patterns)) + trips * STEP_VECTORS
+    vectors = len(task) * max([one.most_runs for one in task.patterns]) + trips * STEP_VECTORS
     vectors = min(vectors, STEPS_KEPT * MAX_VECTORS)
     fixed = _TASK_BYTES + len(task.patterns) * _PATTERN_BYTES
     return fixed + len(task) * _COPY_BYTES + vectors * _VECTOR_BYTES

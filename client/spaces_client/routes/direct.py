@@ -137,8 +137,9 @@ _Step = Callable[[int, ReadAttempt], None]
 
 
 def _has_long_runs(pattern: CopyPattern) -> bool:
-    source, target = pattern.source_runs, pattern.target_runs
-    return pattern.raw and source.reach(_MIN_REMOTE_RUN) and target.reach(MIN_RUN)
+    if not pattern.raw or pattern.most_runs == 1:
+        return pattern.raw
+    return pattern.source_runs.reach(_MIN_REMOTE_RUN) and pattern.target_runs.reach(MIN_RUN)
 
 
 _LIMITS: list[Limit[_Step]] = [

@@ -66,12 +66,8 @@ def _steps(
 
     for (index, _), group in copies.grouped(kind_of, in_order=in_order):
         for part in _within(group, limits[index]):
-            vectors = int(part.each(most_runs).sum())
+            vectors = int(part.each(lambda pattern: pattern.most_runs).sum())
             yield (limits[index].make(part), part.nbytes), vectors
-
-
-def most_runs(pattern: CopyPattern) -> int:
-    return max(pattern.source_runs.number, pattern.target_runs.number)
 
 
 def _within(copies: Copies, limit: Limit[object]) -> Iterator[Copies]:

@@ -103,9 +103,12 @@ class Ranges(NamedTuple):
     @staticmethod
     def of(kinds: Sequence[Runs], which: Ints) -> Ranges:
         """The runs of each item, whose kind is given by `which`."""
+        offsets, shapes, _, sizes = zip(*kinds)
+        if not any(shapes):
+            return Ranges(np.arange(len(which)), ints(offsets)[which], ints(sizes)[which])
         items, run = expand([runs.number for runs in kinds], which)
-        offsets = ints([start for runs in kinds for start in runs.starts()])
-        return Ranges(items, offsets[run], ints([runs.size for runs in kinds])[which[items]])
+        starts = ints([start for runs in kinds for start in runs.starts()])
+        return Ranges(items, starts[run], ints(sizes)[which[items]])
 
     def of_items(self, numbers: Ints) -> Ranges:
         """The same ranges, with item i renumbered as `numbers[i]`."""
