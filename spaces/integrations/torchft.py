@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import pickle
 import time
-from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -28,11 +27,9 @@ _ADVICE = (
     "Pass the class to torch.serialization.add_safe_globals, or pass trust=True to SpacesTransport "
     "if you trust every replica."
 )
-# From this size, the huge pages that `local_copy` allocates save more than a read of its own costs.
-_LARGE_BYTES = 8 << 20
 
 # A shape, a dtype and a type of device.
-_Kind = tuple[torch.Size, torch.dtype, str]
+_Kind = tuple[tuple[int, ...], torch.dtype, str]
 
 
 class _TensorPickler(pickle.Pickler):
@@ -52,18 +49,12 @@ class _TensorPickler(pickle.Pickler):
         return name
 
 
-def _fetch(
-    peer: spaces.Reader, kinds: dict[str, _Kind], left: Callable[[], float]
-) -> dict[str, torch.Tensor]:
-    """Fetch each large tensor by itself, and all the others in one pull."""
-    large, small = {}, {}
-    for name, (shape, dtype, device) in kinds.items():
-        if shape.numel() * dtype.itemsize >= _LARGE_BYTES:
-            large[name] = peer.get_tensor(name).local_copy(device=device, timeout=left())
-        else:
-            small[name] = torch.empty(shape, dtype=dtype, device=device)
-    peer.pull(small, timeout=left())
-    return large | small
+def _names_by_kind(tensors: dict[str, torch.Tensor]) -> list[tuple[_Kind, list[str]]]:
+    """The receiver checks each item of a pickle, so each kind is written only once."""
+    names: dict[_Kind, list[str]] = {}
+    for name, tensor in tensors.items():
+        names.setdefault((tuple(tensor.shape), tensor.dtype, tensor.device.type), []).append(name)
+    return list(names.items())
 
 
 class SpacesTransport(CheckpointTransport):  # type: ignore[misc]
@@ -103,8 +94,7 @@ class SpacesTransport(CheckpointTransport):  # type: ignore[misc]
         with self._space.update():
             self._space.register_state_dict(tensors)
             self._names = list(tensors)
-            kinds = {name: (t.shape, t.dtype, t.device.type) for name, t in tensors.items()}
-            header = bytearray(pickle.dumps((kinds, tree.getvalue())))
+            header = bytearray(pickle.dumps((_names_by_kind(tensors), tree.getvalue())))
             self._space.register(f"step {step}", torch.frombuffer(header, dtype=torch.uint8))
             self._names.append(f"step {step}")
 
@@ -124,8 +114,13 @@ class SpacesTransport(CheckpointTransport):  # type: ignore[misc]
         load = partial(Unpickler, where=where, trust=self._trust, advice=_ADVICE)
         with spaces.connect(metadata, self._token, self._tls, timeout=left()) as peer:
             header = peer.get_tensor(f"step {step}").local_copy(timeout=left())
-            kinds, tree = load(header.numpy().tobytes()).load()
-            tensors = _fetch(peer, kinds, left)
+            names_by_kind, tree = load(header.numpy().tobytes()).load()
+            tensors = {
+                name: torch.empty(shape, dtype=dtype, device=device)
+                for (shape, dtype, device), names in names_by_kind
+                for name in names
+            }
+            peer.pull(tensors, timeout=left())
         nbytes = sum(tensor.nbytes for tensor in tensors.values())
         return load(tree, persistent_load=tensors.__getitem__, more_bytes=nbytes).load()
 

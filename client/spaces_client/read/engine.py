@@ -30,6 +30,8 @@ from spaces_core import errors
 from spaces_core.device import devices
 from spaces_core.faults import fault_point
 from spaces_core.geometry.arrays import addresses_of
+from spaces_core.host.huge_pages import prepare_for_filling
+from spaces_core.host.libc import HUGE_PAGE
 from spaces_core.limits import INTERNAL_PREFIX
 from spaces_core.profiling import profiled
 from spaces_core.threads.haste import Haste
@@ -202,6 +204,8 @@ def _attempt_at(
         addresses = addresses_of(pointers)
         if len(plan.own_copies) and not batch.new:
             check_no_overlap(plan.own_copies, plan.records, batch.tensors, addresses)
+        if plan.nbytes >= 2 * HUGE_PAGE:
+            prepare_for_filling(batch.tensors)
         plan.targets = pointers, addresses
     attempt = ReadAttempt(op, batch, addresses, plan.records, plan.revision, plan.run_id, progress)
     attempt.versions.update(plan.frozen)
