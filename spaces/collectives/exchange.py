@@ -16,13 +16,13 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from spaces.collectives.call import CollectiveCall, collective
-from spaces.collectives.inputs import checked, ranges, slabs
+from spaces.collectives.inputs import ranges, slabs
 from spaces.collectives.ranks import balanced_split
 from spaces.space import Spaces
 from spaces_client.plan.views import View
 from spaces_core.arguments import expect
 from spaces_core.errors import LayoutError
-from spaces_core.host.tensors import torch_dtype
+from spaces_core.host.tensors import check_dense, torch_dtype
 from spaces_core.threads.future import SpacesFuture
 
 _SHOWN_COUNTS = 64
@@ -91,7 +91,7 @@ def _check(space: Spaces, tables: list[torch.Tensor], given: Sequence[int] | Non
             f"gives it {counts[space.rank]}. Make them agree."
         )
     for index, table in enumerate(tables):
-        checked(table, f"Table {index} of all_to_all")
+        check_dense(table, f"Table {index} of all_to_all")
     kinds = {(tuple(table.shape), table.dtype, table.device) for table in tables}
     if len(kinds) > 1 or any(table.ndim != 2 for table in tables):
         found = ", ".join(sorted(f"{dtype} {list(shape)} on {at}" for shape, dtype, at in kinds))
@@ -108,7 +108,7 @@ class _AllToAll:
     def __init__(self, call: CollectiveCall, counts: list[int]) -> None:
         self._space, self._timeout, self.hurry = call.space, call.timeout, call.state.reads.hurry
         self._counts, self._me = counts, call.space.rank
-        self._passes, self._default_device = 0, torch.get_default_device()
+        self._passes = 0
         self.gradients: SpacesFuture[list[torch.Tensor]] | None = None
         # These are known once the ranks have met.
         self.differentiable = False
@@ -123,7 +123,8 @@ class _AllToAll:
             terms += f" and more, with checksum {zlib.crc32(str(counts).encode())}"
         if not tables:
             call.open(terms)
-            return call.finish_in_background(lambda: self._receive(call, None))
+            device = torch.get_default_device()
+            return call.finish_in_background(lambda: self._receive(call, None, device))
         wanted = torch.is_grad_enabled() and any(table.requires_grad for table in tables)
         tables = [table.detach() for table in tables]
         (batch, dim), dtype = tables[0].shape, tables[0].dtype
@@ -140,16 +141,17 @@ class _AllToAll:
         parts = [(rows.start, pack(rows, blank(rows))) for rows in theirs if rows]
         call.open(terms, slabs((batch, width), dtype, 0, parts), "grad" if wanted else None)
         own = blank(mine)
-        arrival = call.finish_in_background(lambda: self._receive(call, own))
+        arrival = call.finish_in_background(lambda: self._receive(call, own, own.device))
         # This rank's own rows come last, so that the ranks can meet meanwhile.
         pack(mine, own)
         return arrival
 
-    def _receive(self, call: CollectiveCall, own: torch.Tensor | None) -> list[torch.Tensor]:
+    def _receive(
+        self, call: CollectiveCall, own: torch.Tensor | None, device: torch.device
+    ) -> list[torch.Tensor]:
         views, counts, me = call.meet(partial(self._agree, call)), self._counts, self._me
         self._number, self.differentiable = call.meeting.mailbox.number, call.flagged("grad")
         rows = ranges(balanced_split(self._batch, len(counts)))[me]
-        device = self._default_device if own is None else own.device
         outputs = [
             own
             if rank == me and own is not None
