@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import trustme
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from benchmarks import rivals
 from benchmarks.certificates import certify
@@ -23,9 +24,11 @@ from spaces import TLS, Spaces, dist_run
 from spaces_core.geometry.arrays import ints
 from spaces_core.net.nixl_agent import HOST, Agent, Allocation
 from spaces_core.net.own_certificates import context_of
+from spaces_core.net.sealed import KEY_BYTES, MAX_RECORD_BYTES, TAG_BYTES
 
 _SOCKET, _GLOO, _NIXL = "bare `ssl` socket", "gloo in clear text", "bare NIXL"
 _GRPC, _IDLE = "encrypted `grpc`", "both idle"
+_PARTS = "a read in clear text, and the cipher alone on both ends"
 
 
 def _tensors(mib: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -58,6 +61,19 @@ def _bare_socket(stack: ExitStack, tls: TLS, tensor: torch.Tensor) -> Callable[[
     return receive
 
 
+def _cipher_alone(tensor: torch.Tensor) -> Callable[[], None]:
+    """Seal the tensor's bytes and discard them. To open them takes just as long."""
+    data, cipher = tensor.numpy().data.cast("B"), AESGCM(bytes(KEY_BYTES))
+    out = memoryview(bytearray(MAX_RECORD_BYTES + TAG_BYTES))
+
+    def seal() -> None:
+        for start in range(0, len(data), MAX_RECORD_BYTES):
+            record = data[start : start + MAX_RECORD_BYTES]
+            cipher.encrypt_into(bytes(12), record, None, out[: len(record) + TAG_BYTES])
+
+    return seal
+
+
 def _beside_python(work: Callable[[], object]) -> None:
     """The work runs on another thread, while this one runs Python."""
     (thread := threading.Thread(target=work)).start()
@@ -70,21 +86,24 @@ def _encrypted(certificates: TLS, mib: int, rounds: int) -> Timings:
     (source, out), owns = _tensors(mib), dist.get_rank() == 1
     with ExitStack() as stack:
         reader: Contenders = {}
-        for name, route in ("live", "stream"), ("snapshot", "stream"), (_GRPC, "grpc"):
-            space = stack.enter_context(Spaces(name, tls=True, routes=[route]))
+        for name in "live", "snapshot", "clear", _GRPC:
+            routes = ["grpc" if name == _GRPC else "stream"]
+            space = stack.enter_context(Spaces(name, tls=name != "clear", routes=routes))
             if owns:
                 (space.snapshot if name == "snapshot" else space.register_state_dict)({"x": source})
             reader[name] = partial(space.get_tensor("x").local_copy, out)
         beside_busy, spin = busy_turn(stack)
         bare = _bare_socket(stack, certificates, source if owns else out)
+        read_clear, cipher = reader.pop("clear"), _cipher_alone(source)
         reader |= {
+            _PARTS: lambda: (cipher(), read_clear()),
             "busy reader": partial(_beside_python, reader["live"]),
             "busy holder": partial(beside_busy, reader["live"]),
             _SOCKET: bare,
             _GLOO: partial(dist.recv, out, 1),
         }
         holder = {"busy holder": spin, _SOCKET: bare, _GLOO: partial(dist.send, source, 0)}
-        return race_reads(reader, holder, rounds, {"x": source}, {"x": out})
+        return race_reads(reader, holder | {_PARTS: cipher}, rounds, {"x": source}, {"x": out})
 
 
 def tls(smoke: bool) -> Table:
@@ -97,8 +116,10 @@ def tls(smoke: bool) -> Table:
     lines = [
         (snapshot, "snapshot", _SOCKET, 2.0),
         (snapshot, "snapshot", _GLOO, 0.7),
+        (snapshot, "snapshot", _PARTS, None),
         (live, "live", _SOCKET, 2.0),
         (live, "live", _GLOO, 0.7),
+        (live, "live", _PARTS, None),
         (live, "live", _GRPC, None),
         ("The same, reader busy in Python", "busy reader", _IDLE, 0.4),
         ("The same, holder busy in Python", "busy holder", _IDLE, None),

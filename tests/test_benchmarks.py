@@ -133,7 +133,10 @@ class TestReports:
         assert 1 <= relayed < 4 and 1 <= one_killed < 4 and 0 < deltas < 1
 
     def test_tls_is_compared_with_a_bare_socket_and_with_grpc(self, reports):
-        assert _baselines(reports["tls"]) == ["bare `ssl` socket", "gloo in clear text"] * 2 + [
+        parts = "a read in clear text, and the cipher alone on both ends"
+        bare = ["bare `ssl` socket", "gloo in clear text", parts]
+        assert _baselines(reports["tls"]) == [
+            *bare * 2,
             "encrypted `grpc`",
             "both idle",
             "both idle",
