@@ -12,9 +12,10 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -29,57 +30,44 @@ import os, time, torch
 print(flush=True)
 input()
 started = time.perf_counter()
-{call}
-seconds = time.perf_counter() - started
+{imports}
+imported = time.perf_counter()
+{work}
+ended = time.perf_counter()
 assert all(tensor.all() for tensor in state.values())
-print(seconds, flush=True)
+print(ended - started, ended - imported, flush=True)
 os._exit(0)
 """
 _TENSORS = "{} = {{f'w{{at}}': torch.{}({}, 1024) for at in range(86)}}\n"
+_TRANSFORMERS = """
+from transformers import LlamaConfig, LlamaForCausalLM, logging
+logging.disable_progress_bar()
+"""
 _COPY = "for key, tensor in {}.items(): state[key].copy_(tensor)"
-_SAFETENSORS = "from safetensors.torch import load_file\n" + _COPY.format(
-    "load_file('model.safetensors')"
-)
-_TORCH_LOAD = _COPY.format("torch.load('model.pt', mmap=True)")
-_DCP_LOAD = "import torch.distributed.checkpoint as dcp; dcp.load(state, checkpoint_id='ours')"
+_INTO_MODEL = """
+with torch.device('meta'):
+    model = LlamaForCausalLM(LlamaConfig.from_pretrained('folder'))
+load(model.to_empty(device='cpu'), 'folder')
+state = model.state_dict()
+"""
+_FROM_PRETRAINED = """
+state = LlamaForCausalLM.from_pretrained('folder').state_dict()
+first_uses = [tensor.view(-1)[::1024].sum() for tensor in state.values()]
+"""
 _TORCH_SAVE = """
 with open(f'new-{os.getpid()}', 'wb') as file:
     torch.save(state, file)
     file.flush()
     os.fsync(file.fileno())
 """
-_PULL = """
-import spaces
-space = spaces.Spaces()
-space.register_state_dict(sources)
-space.pull(state)
-"""
+_PULL = "space = Spaces(); space.register_state_dict(sources); space.pull(state)"
 _GLOO = """
-import torch.distributed as dist
 os.environ['GLOO_SOCKET_IFNAME'] = 'lo'
 dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)
 for key, tensor in sources.items(): dist.all_gather([state[key]], tensor)
 """
-_MODEL = """
-from transformers import LlamaConfig, LlamaForCausalLM as Model
-from transformers.utils import logging
-logging.disable_progress_bar()
-"""
-_INTO_MODEL = """
-import spaces
-with torch.device('meta'):
-    model = Model(LlamaConfig.from_pretrained('folder'))
-spaces.load(model.to_empty(device='cpu'), 'folder')
-state = model.state_dict()
-"""
-# It only maps the file, so the sum stands for the first use of each page.
-_PRETRAINED = """
-state = Model.from_pretrained('folder').state_dict()
-sum(tensor.view(-1)[::1024].sum() for tensor in state.values())
-"""
 
-_OURS = "ours"
-_IMPORT = "`import torch`"
+_OURS, _OURS_IMPORTED, _IMPORT = "ours", "ours, once imported", "`import torch`"
 _KINDS = {
     "ours": "our checkpoint",
     "stock": "a stock DCP checkpoint",
@@ -87,6 +75,12 @@ _KINDS = {
     "model.pt": "a `torch.save` file",
     "folder": "a Hugging Face folder",
 }
+
+
+class _Call(NamedTuple):
+    name: str
+    imports: str
+    work: str
 
 
 def _write_files(scratch: Path, rows: int) -> None:
@@ -110,21 +104,24 @@ def _write_files(scratch: Path, rows: int) -> None:
     model.save_pretrained(scratch / "folder")
 
 
-def _race_calls(calls: Mapping[str, str], prepare: str, scratch: Path, rounds: int) -> Timings:
+def _race_calls(calls: Sequence[_Call], prepare: str, scratch: Path, rounds: int) -> Timings:
     """A round's processes start together, and then make their calls one after another."""
-    timings: Timings = {name: [] for name in calls}
+    timings: Timings = {name: [] for name in (_OURS_IMPORTED, *(call.name for call in calls))}
     for _ in range(rounds):
         with ExitStack() as stack:
             waiting = {}
-            for name in random.sample(list(calls), len(calls)):
-                program = _PROGRAM.format(prepare=prepare, call=calls[name])
+            for name, imports, work in random.sample(calls, len(calls)):
+                program = _PROGRAM.format(prepare=prepare, imports=imports, work=work)
                 command, pipe = [sys.executable, "-W", "ignore", "-c", program], subprocess.PIPE
                 started = subprocess.Popen(command, cwd=scratch, stdin=pipe, stdout=pipe)
                 waiting[name] = stack.enter_context(started)
-            for process in waiting.values():
-                assert process.stdout and process.stdout.readline()
+            if not all(one.stdout and one.stdout.readline() for one in waiting.values()):
+                raise RuntimeError("a process did not start")
             for name, process in waiting.items():
-                timings[name].append(float(process.communicate(b"\n")[0]))
+                seconds, once_imported = map(float, process.communicate(b"\n")[0].split())
+                timings[name].append(seconds)
+                if name == _OURS:
+                    timings[_OURS_IMPORTED].append(once_imported)
         _remove_new_files(scratch)
     return timings
 
@@ -151,37 +148,46 @@ def _remove_new_files(scratch: Path) -> None:
 
 def _calls(scratch: Path, rows: int, rounds: int) -> list[Row]:
     empty, full = _TENSORS.format("state", "zeros", rows), _TENSORS.format("state", "ones", rows)
+    table: list[Row] = []
 
-    def row(
-        work: str, prepare: str, ours: str, peer: str, theirs: str, target: float | None = None
-    ) -> Row:
-        timings = _race_calls({_OURS: ours, peer: theirs}, prepare, scratch, rounds)
-        return Row.of(work, timings, _OURS, peer, target)
+    def add(
+        title: str, prepare: str, name: str, work: str, peer: _Call, target: float | None = None
+    ) -> Timings:
+        ours = _Call(_OURS, f"from spaces import {name}", work)
+        timings = _race_calls([ours, peer], prepare, scratch, rounds)
+        table.append(Row.of(title, timings, _OURS, peer.name, target))
+        return timings
 
-    def load(name: str, peer: str, theirs: str, target: float | None = None) -> Row:
-        ours = f"import spaces; spaces.load(state, {name!r})"
-        return row(f"First `load` of {_KINDS[name]}", empty, ours, peer, theirs, target)
+    def add_load(path: str, peer: _Call, target: float | None = None) -> Timings:
+        title = f"First `load` of {_KINDS[path]}"
+        return add(title, empty, "load", f"load(state, {path!r})", peer, target)
 
-    save = "import spaces; spaces.save(state, f'new-{os.getpid()}')"
+    copy = _COPY.format("load_file('model.safetensors')")
+    peer = _Call("`load_file` and a copy", "from safetensors.torch import load_file", copy)
+    timings = add_load("model.safetensors", peer, 0.6)
+    title = "The same, after `from spaces import load`"
+    table.append(Row.of(title, timings, _OURS_IMPORTED, peer.name, 0.6))
+
+    copy = _COPY.format("torch.load('model.pt', mmap=True)")
+    add_load("model.pt", _Call("`torch.load` with `mmap`, and a copy", "", copy))
+
+    imports = "import torch.distributed.checkpoint as dcp"
+    add_load("ours", _Call("`dcp.load`", imports, "dcp.load(state, checkpoint_id='ours')"))
+
+    peer = _Call("`from_pretrained`, which only maps the file", "", _FROM_PRETRAINED)
+    add(f"First `load` of {_KINDS['folder']}", _TRANSFORMERS, "load", _INTO_MODEL, peer)
+
+    peer = _Call("`torch.save` with an fsync", "", _TORCH_SAVE)
+    add("First `save`", full, "save", "save(state, f'new-{os.getpid()}')", peer)
+
+    peer = _Call("a new gloo group", "import torch.distributed as dist", _GLOO)
     both = empty + _TENSORS.format("sources", "ones", rows)
-    return [
-        load("model.safetensors", "`load_file` and a copy", _SAFETENSORS, 0.6),
-        load("model.pt", "`torch.load` with `mmap`, and a copy", _TORCH_LOAD),
-        load("ours", "`dcp.load`", _DCP_LOAD),
-        row(
-            f"First `load` of {_KINDS['folder']}",
-            _MODEL,
-            _INTO_MODEL,
-            "`from_pretrained`",
-            _PRETRAINED,
-        ),
-        row("First `save`", full, save, "`torch.save` with an fsync", _TORCH_SAVE),
-        row("First `Spaces()`, register and pull", both, _PULL, "a new gloo group", _GLOO),
-    ]
+    add("First `Spaces()`, register and pull", both, "Spaces", _PULL, peer)
+    return table
 
 
 def _commands(scratch: Path, rounds: int) -> list[Row]:
-    """Those that make tensors import torch, so they cannot be faster than that."""
+    """`get` and `export` make tensors, so they import torch."""
     with spaces.Spaces() as space:
         space.register("w", torch.ones(8))
         running = f"{space.address} --token {space.token}"

@@ -83,7 +83,7 @@ def within(modules, *packages):
     return {name for name in modules if f"{name}.".startswith(tuple(f"{p}." for p in packages))}
 
 
-SLOW = "grpc", "google.protobuf", "numpy.random", "torch.distributed.checkpoint", "torch._dynamo"
+SLOW = "grpc", "google.protobuf", "torch.distributed.checkpoint", "torch._dynamo"
 READERS = {
     "ours": "spaces.sources.dcp.metadata",
     "model.pt": "spaces.sources.torch_save",
@@ -97,4 +97,19 @@ def test_a_load_imports_only_what_its_files_need(tmp_path, name):
     code = "import spaces, torch; spaces.load({'w': torch.empty(40, 30)}, sys.argv[1], cast=True)"
     _, imported = run(code, tmp_path / name)
     others = {READERS["ours"], READERS["model.pt"]} - {READERS[name]}
-    assert READERS[name] in imported and not within(imported, *SLOW, *others)
+    assert READERS[name] in imported and not within(imported, *SLOW, "numpy.random", *others)
+
+
+SAVES_ALONE = """
+import spaces, torch
+state = {"model": torch.nn.Linear(2, 2), "epoch": 1}
+spaces.save(state, sys.argv[1] + "/one")
+spaces.save_async(state["model"], sys.argv[1] + "/two", format="safetensors").result()
+with spaces.Checkpoints(sys.argv[1] + "/run") as checkpoints:
+    checkpoints.save(state, 1)
+    assert checkpoints.restore(state) == 1
+"""
+
+
+def test_a_process_that_saves_and_resumes_alone_imports_no_grpc(tmp_path):
+    assert not within(run(SAVES_ALONE, tmp_path)[1], *SLOW)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from operator import sub
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -20,14 +20,14 @@ from spaces.checkpoint.memory.parts import Chunk, PartReader, bytes_of, companio
 from spaces.checkpoint.memory.placement import ChunkId
 from spaces.checkpoint.save.batches import Serialized
 from spaces.checkpoint.state.local import LocalState
-from spaces.publish.mailbox import Mailbox, unpack
+from spaces.publish.messages import unpack
 from spaces.sources.catalog import CheckpointCatalog
 from spaces.sources.checkpoint import CheckpointSource, ChunkReads
 from spaces.sources.pickles.archive import load_archive
 from spaces.sources.source import ConfigFiles
 from spaces.storage.local import LocalPath
-from spaces_client.client import Client, Progress
 from spaces_client.plan.views import View
+from spaces_client.readable import Progress
 from spaces_core.device.copying import Pair, copy_all
 from spaces_core.dtypes import VALUE
 from spaces_core.errors import LayoutError, PeerUnavailableError
@@ -37,6 +37,10 @@ from spaces_core.host.slabs import steps_of, values_for
 from spaces_core.host.tensors import torch_dtype
 from spaces_core.manifest import TensorInfo
 from spaces_core.threads.workers import map_aside
+
+if TYPE_CHECKING:
+    from spaces.publish.mailbox import Mailbox
+    from spaces_client.client import Client
 
 # The copies that a thread makes between two looks at whether the read has been stopped.
 _JOB_BYTES = 16 << 20

@@ -40,7 +40,6 @@ from spaces.checkpoint.state.local import LocalState
 from spaces.checkpoint.state.views import SLOWEST_BYTES_PER_SECOND
 from spaces.checkpoint.writers.base import CheckpointWriter, Write, ahead_of_disk
 from spaces.sources.source import Source
-from spaces.sources.space import SpaceSource
 from spaces.storage.base import Location
 from spaces_core.dtypes import VALUE
 from spaces_core.errors import CheckpointError
@@ -194,6 +193,8 @@ class SaveSteps:
                 source.check_whole([source.views[write.key] for write in own], plan.present[space])
             views = [source.views[key].crop(box) for key, _, box in own if box.volume]
             if views:
+                from spaces.sources.space import SpaceSource
+
                 # A rank that has left the save may be at a version that the others never reach.
                 op = source.client.begin(None, self._rounds.canceller())
                 self._pins[space] = stack.enter_context(SpaceSource(source.client).pin(views, op))
