@@ -24,6 +24,7 @@ from benchmarks.harness import Contenders, Row, State, Timings, race, race_reads
 
 _PRETRAINED, _SAVE, _WRITE = "`from_pretrained`", "`save_pretrained` and a sync", "a write and sync"
 _WARM, _WEIGHTS = "a warm pull", "model.safetensors"
+_BY_HAND = "`load_file` and `torch.cat`"
 
 
 def _model(layers: int, smoke: bool) -> Any:
@@ -65,11 +66,23 @@ def _loads(model: Any, folder: Path, rounds: int) -> Timings:
         last.append(empty_model(model.config))
         spaces.load(last[-1], folder)
 
+    def by_hand() -> None:
+        last.append(empty_model(model.config))
+        own, saved = last[-1].state_dict(), load_file(folder / _WEIGHTS)
+        for key, tensor in own.items():
+            stem, _, kind = key.rpartition(".")
+            if key in saved:
+                tensor.copy_(saved[key])
+                continue
+            kinds = kind.split("_")[:-1]
+            rows = [saved[f"{stem}.{n}.{k}_proj.weight"] for n in range(len(tensor)) for k in kinds]
+            torch.cat(rows, out=tensor.flatten(0, 1))
+
     def check(name: str) -> None:
         _check(name, last.pop().state_dict(), model.state_dict())
 
     contenders = {"ours": ours, _PRETRAINED: lambda: last.append(model.from_pretrained(folder))}
-    return race(contenders, rounds, _collect, check)
+    return race({**contenders, _BY_HAND: by_hand}, rounds, _collect, check)
 
 
 def _exports(model: Any, saved: Path, folder: Path, rounds: int) -> Timings:
@@ -102,6 +115,7 @@ def _with_files(scratch: Path, rounds: int, smoke: bool) -> list[Row]:
     loads, exports = _loads(model, saved, rounds), _exports(model, saved, scratch / "out", rounds)
     return [
         Row.of(f"Load a Hugging Face folder of {count:,} tensors", loads, "ours", _PRETRAINED, 4),
+        Row.of("The same, beside a loader for this model alone", loads, "ours", _BY_HAND),
         Row.of("Export that model", exports, "ours", _SAVE, 1.5),
         Row.of("The same, beside writing its bytes alone", exports, "ours", _WRITE),
     ]

@@ -135,6 +135,7 @@ def _rearranged(file: Path, smoke: bool) -> list[Row]:
     rows = 128 if smoke else 4096
     save_file({"w": torch.rand(rows, rows)}, file)
     views: dict[str, Callable[[Any], Any]] = {
+        "A cast to bf16": lambda w: w,
         "Every second row": lambda w: w[::2],
         "Every second column": lambda w: w[:, ::2],
         "Each head's even rows and then its odd rows": lambda w: (
@@ -145,12 +146,14 @@ def _rearranged(file: Path, smoke: bool) -> list[Row]:
 
 
 def _with_view(work: str, view_of: Callable[[Any], Any], file: Path, smoke: bool) -> Row:
-    wanted = view_of(load_file(file)["w"]).clone()
+    dtype = torch.bfloat16 if "bf16" in work else torch.float32
+    wanted = view_of(load_file(file)["w"]).to(dtype, copy=True)
     target = torch.zeros_like(wanted)
 
     def ours() -> None:
         with spaces.open_checkpoint(file) as saved:
-            spaces.load({"w": target}, saved, mapping={"w": view_of(saved.get_tensor("w"))})
+            mapping = {"w": view_of(saved.get_tensor("w"))}
+            spaces.load({"w": target}, saved, mapping=mapping, cast=True)
 
     def check(name: str) -> None:
         if not torch.equal(target, wanted):

@@ -5,6 +5,7 @@ A slab that is contiguous in its target goes straight there, and any other throu
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache, partial
 from itertools import pairwise
@@ -19,17 +20,31 @@ from spaces.storage.base import OpenFiles
 from spaces_client.plan.views import PARTS_KEPT, Span, View
 from spaces_core.device.copy_threads import Pipeline
 from spaces_core.device.copying import queue_copies
-from spaces_core.device.staging import staging_buffer
+from spaces_core.device.staging import Stage, staging_buffer
 from spaces_core.geometry.boxes import Box, Shape, row_major
 from spaces_core.geometry.strided import Strided, blocks
 from spaces_core.host import libc, slabs
+from spaces_core.host.openmp import without_team
 from spaces_core.host.tensors import part_of, torch_dtype
+
+
+class _Stages(threading.local):
+    """A copy within the host ends before its thread reads on, so each thread keeps one buffer."""
+
+    kept: Stage | None = None
+
+    def get(self, device: torch.device) -> Stage:
+        if device.type != "cpu":
+            return Stage(staging_buffer(device))
+        self.kept = self.kept or Stage()
+        return self.kept
 
 
 class _Staged(NamedTuple):
     """A box that is read into a staging buffer, and copied from there into pieces inside it."""
 
     pipeline: Pipeline
+    stages: _Stages
     box: Box
     dtype: torch.dtype
     pieces: slabs.Pieces
@@ -37,12 +52,12 @@ class _Staged(NamedTuple):
     strides: Shape | None = None
 
     def receive(self, nbytes: int, read: Callable[[memoryview], None]) -> None:
-        pipeline, box, dtype, pieces, strides = self
-        buffer = staging_buffer(pieces[0][1].device)[:nbytes]
-        read(buffer.numpy().data)
-        data = buffer.view(dtype).as_strided(box.length, strides or row_major(box.length))
+        pipeline, stages, box, dtype, pieces, strides = self
+        stage = stages.get(pieces[0][1].device)
+        read(libc.memory_at(stage.address, stage.buffer.nbytes)[:nbytes])
+        data = stage.view(dtype, box.length, strides or row_major(box.length))
         pairs = [(piece[1], slabs.values_for(piece, data, box)) for piece in pieces]
-        queue_copies(pairs, pipeline)
+        without_team(partial(queue_copies, pairs, pipeline))
 
 
 class ChunkReader(RangeReader):
@@ -50,7 +65,7 @@ class ChunkReader(RangeReader):
 
     def __init__(self, files: OpenFiles) -> None:
         super().__init__(files)
-        self._pipeline = Pipeline()
+        self._pipeline, self._stages = Pipeline(), _Stages()
 
     def add_runs(self, view: View, tensor: torch.Tensor, extents: Mapping[str, Extent]) -> bool:
         """Add a view whose parts are all contiguous on both sides, or else give False.
@@ -91,7 +106,7 @@ class ChunkReader(RangeReader):
                 yield ByteRange(*_bytes_of(box, chunk, dtype.itemsize), memory)
             elif inside := [part for piece in own if (part := slabs.crop(piece, box))]:
                 box = slabs.narrowed(box, inside)
-                staged = _Staged(self._pipeline, box, dtype, inside)
+                staged = _Staged(self._pipeline, self._stages, box, dtype, inside)
                 yield ByteRange(*_bytes_of(box, chunk, dtype.itemsize), staged)
 
     def add_strided(
@@ -114,7 +129,7 @@ class ChunkReader(RangeReader):
         most = max(1, ranges.SLAB_BYTES // size)
         for box in blocks(whole.length, lambda box: stored.block(box).extent <= most):
             block, own = stored.block(box), [(box, part_of(tensor, whole, box))]
-            staged = _Staged(self._pipeline, box, dtype, own, stored.strides)
+            staged = _Staged(self._pipeline, self._stages, box, dtype, own, stored.strides)
             slab = ByteRange(block.offset * size, (block.offset + block.extent) * size, staged)
             self.add_ranges(key, extent, [slab])
 

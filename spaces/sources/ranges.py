@@ -22,7 +22,8 @@ from spaces_core.threads.workers import map_aside
 Progress = Callable[[int, int], object]
 
 REQUEST_BYTES = 16 << 20
-SLAB_BYTES = 1 << 20
+# A slab has to fit into a staging buffer.
+SLAB_BYTES = 2 << 20
 # A step this small is still in the CPU's cache when its CRC is computed.
 _STEP_BYTES = 512 << 10
 # Reading this many unwanted bytes costs less than making another request.
