@@ -144,7 +144,7 @@ class TestReports:
 
     def test_memory_and_model_folders_are_compared_with_their_peers(self, reports):
         assert len(_baselines(reports["memory"])) >= 5
-        assert len(_baselines(reports["folders"])) == 8
+        assert len(_baselines(reports["folders"])) == 9
 
     def test_small_calls_and_snapshots_are_compared_with_their_baselines(self, reports):
         assert set(_baselines(reports["crowded"])) == {"no other tensors"}

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from spaces.sources.checksums import block_bytes, crc32
@@ -200,12 +202,12 @@ class RangeReader:
         Files that could not be kept open come first, before a save has time to remove them.
         """
         by_file: dict[Location, list[_Span]] = {}
-        for span in self._spans:
-            by_file.setdefault(span.file, []).append(span)
+        for file, spans in groupby(self._spans, attrgetter("file")):
+            by_file.setdefault(file, []).extend(spans)
         requests: list[list[_Span]] = []
         for file in sorted(by_file, key=self._files.is_open):
             request: list[_Span] = []
-            for span in sorted(by_file[file], key=lambda span: span.start):
+            for span in sorted(by_file[file], key=attrgetter("start")):
                 follows = request and 0 <= span.start - request[-1].stop <= _GAP_BYTES
                 if not follows or span.start - request[0].start >= REQUEST_BYTES:
                     request = []
@@ -220,7 +222,8 @@ class RangeReader:
         try:
             for span in spans:
                 fault_point("load.span")
-                steps.skip(span.start - at, None)
+                if span.start > at:
+                    steps.skip(span.start - at, None)
                 checksums += self._add_span(steps, span)
                 at = span.stop
             steps.flush()
@@ -243,13 +246,15 @@ class RangeReader:
         for start, stop, target in slabs:
             if target is None:
                 continue
-            steps.skip(start - at, of_data)
+            if start > at:
+                steps.skip(start - at, of_data)
             if isinstance(target, memoryview):
                 steps.add(target, of_data)
             else:
                 target.receive(stop - start, partial(self._stage, steps, of_data))
             at = stop
-        steps.skip(end - at, of_data)
+        if end > at:
+            steps.skip(end - at, of_data)
         if frame:
             steps.skip(frame.tail, of_frame)
         return of_data, of_frame

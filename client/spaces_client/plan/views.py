@@ -50,6 +50,11 @@ def _spans_of(box: Box) -> tuple[tuple[Span, ...], Shape]:
     return spans, (0,) * len(spans)
 
 
+@lru_cache(1024)
+def _spans_of_whole(shape: Shape) -> tuple[tuple[Span, ...], Shape]:
+    return _spans_of(Box.whole(shape))
+
+
 @lru_cache(PARTS_KEPT)
 def _taken(
     spans: tuple[Span, ...], origin: Shape, axis: int, start: int, length: int, step: int
@@ -93,7 +98,8 @@ class View(NamedTuple):
 
     @staticmethod
     def whole(info: TensorInfo) -> View:
-        return View.of_box(info, Box.whole(info.shape))
+        _, shape, dtype = info
+        return View(shape, dtype, (ViewPart(info, *_spans_of_whole(shape)),) if all(shape) else ())
 
     @staticmethod
     def of_box(info: TensorInfo, box: Box) -> View:
