@@ -178,11 +178,11 @@ def _compare_block(a: torch.Tensor, b: torch.Tensor, box: Box) -> Comparison:
         errors = real.hypot(_errors(a.imag, b.imag, torch.zeros_like(real)))
     else:
         errors = _errors(a, b, a_rest - b_rest)
-    differs = errors != 0
-    count = int(differs.count_nonzero())
+    differs = errors.numpy() != 0
+    count = int(np.count_nonzero(differs))
     if not count:
         return replace(same, identical=False)
-    first = np.unravel_index(int(differs.numpy().argmax()), box.length)
+    first = np.unravel_index(int(differs.argmax()), box.length)
     low, high = map(float, errors.aminmax())
     # The errors are scaled first, so that their squares neither overflow nor vanish.
     norm = max(-low, high)
@@ -193,8 +193,11 @@ def _compare_block(a: torch.Tensor, b: torch.Tensor, box: Box) -> Comparison:
 
 
 def _errors(a: torch.Tensor, b: torch.Tensor, rest: torch.Tensor) -> torch.Tensor:
-    alike = ((a == b) & (rest == 0)) | (a.isnan() & b.isnan())
-    return (a - b).add_(rest).masked_fill_(alike, 0)
+    errors = (a - b).add_(rest)
+    if errors.sum().isnan():
+        # Two NaNs are alike, and so are two infinities of one sign, but their difference is NaN.
+        errors.masked_fill_(((a == b) & (rest == 0)) | (a.isnan() & b.isnan()), 0)
+    return errors
 
 
 def _widen(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -161,3 +161,14 @@ def test_a_nan_on_one_side_differs_and_is_valid_json(spaces, tmp_path):
         save_file({"w": torch.tensor([0.0, value])}, tmp_path / name)
     entry = spaces("diff", tmp_path / "a", tmp_path / "b", "--json").json(status=1)["tensors"]["w"]
     assert (entry["status"], entry["first_index"], entry["norm"]) == ("different", [1], "nan")
+
+
+def test_diff_keeps_many_tensors_of_mixed_dtypes_apart(spaces, tmp_path):
+    dtypes = torch.uint8, torch.float64, torch.bfloat16
+    state = {f"w{at:03}": torch.full((at % 7,), at % 100).to(dtypes[at % 3]) for at in range(600)}
+    state["w300"] = arange(3 << 20)
+    save_file(state, tmp_path / "a")
+    save_file(state | {name: state[name] + 1 for name in ("w255", "w256", "w599")}, tmp_path / "b")
+    found = spaces("diff", tmp_path / "a", tmp_path / "b", "--json").json(status=1)["tensors"]
+    differing = [name for name, entry in found.items() if entry["status"] != "identical"]
+    assert differing == ["w255", "w256", "w599"]

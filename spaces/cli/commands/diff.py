@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
+from itertools import accumulate
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
@@ -18,6 +18,7 @@ from spaces.sources.space_catalog import SpaceCatalog
 from spaces_client.plan.views import View
 from spaces_core.arguments import local_path
 from spaces_core.dtypes import ITEMSIZE
+from spaces_core.geometry.arrays import batches, ints
 
 if TYPE_CHECKING:
     import torch
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
     from spaces.sources.source import Source
 
 _SIDE = "A space's host:port, or a checkpoint's path or URL."
+# One read takes at most this much, or a single tensor. Reads renew a pin, so batches are short.
+_BATCH_BYTES, _BATCH_TENSORS = 8 << 20, 256
+_ALIGNMENT = 64
 
 
 class _Side(NamedTuple):
@@ -70,7 +74,7 @@ def diff(
             for name, nbytes, one, other in zip(common, sizes, *values):
                 result = compare(one, other)
                 status = "identical" if result.identical else "equal" if result else "different"
-                found[name] |= {"status": status, "summary": str(result), **asdict(result)}
+                found[name] |= {"status": status, "summary": str(result), **vars(result)}
                 done += nbytes
                 progress(done, total)
 
@@ -92,15 +96,21 @@ def _nbytes(view: View) -> int:
 
 
 def _each(source: Source, views: list[View]) -> Iterator[torch.Tensor]:
-    """Read the views in turn into one buffer, as fresh memory costs more than the copy into it."""
+    """Read batches in turn into one buffer, as fresh memory costs more than the copy into it."""
     from spaces_core.host.tensors import allocate, torch_dtype
 
-    buffer = allocate((max(map(_nbytes, views)),), torch_dtype("uint8"))
-    for view in views:
-        out = None
-        if view.dtype in ITEMSIZE:
-            out = [buffer[: _nbytes(view)].view(torch_dtype(view.dtype)).view(view.shape)]
-        yield source.read([view], out)[0]
+    sizes = [_nbytes(view) + -_nbytes(view) % _ALIGNMENT for view in views]
+    buffer = allocate((max(*sizes, _BATCH_BYTES),), torch_dtype("uint8"))
+
+    def place(view: View, start: int) -> torch.Tensor:
+        dtype = torch_dtype(view.dtype)
+        if view.dtype not in ITEMSIZE:
+            return allocate(view.shape, dtype)
+        return buffer[start : start + _nbytes(view)].view(dtype).view(view.shape)
+
+    for rows in batches(ints([(size, 1) for size in sizes]), (_BATCH_BYTES, _BATCH_TENSORS)):
+        starts = accumulate(sizes[rows], initial=0)
+        yield from source.read(views[rows], list(map(place, views[rows], starts)))
 
 
 def _by_layout(a: View | None, b: View | None) -> dict[str, Any]:
