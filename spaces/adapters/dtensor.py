@@ -37,6 +37,8 @@ class _Cut(NamedTuple):
 def local_tensor(dtensor: Any) -> torch.Tensor:
     """The plain tensor that holds this rank's part. It waits for a pending collective."""
     local: torch.Tensor = dtensor._local_tensor
+    if type(local) is torch.Tensor:
+        return local
     if is_instance(local, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
         local = dtensor._local_tensor.wait()
     return local if type(local) is torch.Tensor else unwrap(local)
@@ -50,22 +52,44 @@ class _Held(NamedTuple):
     boxes: Sequence[tuple[Box, tuple[slice, ...]]]
 
 
+class _Layout(NamedTuple):
+    """All that decides which elements of a DTensor a rank holds."""
+
+    shape: Shape
+    placements: tuple[Any, ...]
+    # Some releases of torch take a strided shard to be equal to a plain one.
+    classes: tuple[type, ...]
+    mesh_shape: Shape
+    coordinate: Shape
+    # The spec's order of cuts, or None if the placements imply it.
+    shard_order: Any
+
+
 def _held(dtensor: Any, coordinate: Sequence[int], label: str) -> _Held:
-    cuts = [
-        (dim, cut)
-        for dim, unordered in _cuts(dtensor, coordinate, label).items()
-        for cut in _in_order(unordered, dim, dtensor._spec, label)
-    ]
-    return _held_after(tuple(dtensor.shape), tuple(cuts))
+    spec = dtensor._spec
+    is_implied = getattr(spec, "use_strided_shard_as_shard_order", True)
+    layout = _Layout(
+        tuple(dtensor.shape),
+        tuple(spec.placements),
+        tuple(map(type, spec.placements)),
+        spec.mesh.shape,
+        tuple(coordinate),
+        None if is_implied else spec.shard_order,
+    )
+    try:
+        return _held_in(layout)
+    except LayoutError as error:
+        raise LayoutError(f"{label} is a DTensor {error}") from None
 
 
 @lru_cache(1024)
-def _held_after(shape: Shape, cuts: Sequence[tuple[int, _Cut]]) -> _Held:
-    """What is left after these cuts of these dimensions. A model's layers share the result."""
-    held = [[range(size)] for size in shape]
-    for dim, cut in cuts:
-        groups = (_chunk(held[dim], cut.groups, group) for group in range(cut.groups))
-        held[dim] = [run for group in groups for run in _chunk(group, cut.ways, cut.kept)]
+def _held_in(layout: _Layout) -> _Held:
+    """A model's layers share the result."""
+    held = [[range(size)] for size in layout.shape]
+    for dim, cuts in _cuts(layout).items():
+        for cut in _in_order(cuts, dim, layout):
+            groups = (_chunk(held[dim], cut.groups, group) for group in range(cut.groups))
+            held[dim] = [run for group in groups for run in _chunk(group, cut.ways, cut.kept)]
     boxes = []
     starts = [itertools.accumulate(map(len, runs), initial=0) for runs in held]
     for corner in itertools.product(*map(zip, held, starts)):
@@ -111,35 +135,35 @@ def layout_key(dtensor: Any) -> Hashable:
     return spec, getattr(spec, "use_strided_shard_as_shard_order", True)
 
 
-def _cuts(dtensor: Any, coordinate: Sequence[int], label: str) -> dict[int, list[_Cut]]:
+def _cuts(layout: _Layout) -> dict[int, list[_Cut]]:
     """For each sharded dimension of the tensor, its cuts in the order of the mesh."""
     cuts: dict[int, list[_Cut]] = {}
-    for mesh_dim, placement in enumerate(dtensor.placements):
+    for mesh_dim, placement in enumerate(layout.placements):
         if placement.is_replicate():
             continue
         strided = is_instance(placement, _PLACEMENTS, "_StridedShard")
         if not strided and not is_instance(placement, _PLACEMENTS, "Shard"):
             raise LayoutError(
-                f"{label} is a DTensor with the placement {placement!r}, so its local tensor is "
-                "not a part of its values. Redistribute it to Shard or Replicate first."
+                f"with the placement {placement!r}, so its local tensor is not a part of its "
+                "values. Redistribute it to Shard or Replicate first."
             )
-        ways = dtensor.device_mesh.size(mesh_dim)
+        ways = layout.mesh_shape[mesh_dim]
         if ways > 1:
             groups = int(placement.split_factor) if strided else 1
-            cut = _Cut(mesh_dim, groups, ways, coordinate[mesh_dim])
-            cuts.setdefault(placement.dim % dtensor.ndim, []).append(cut)
+            cut = _Cut(mesh_dim, groups, ways, layout.coordinate[mesh_dim])
+            cuts.setdefault(placement.dim % len(layout.shape), []).append(cut)
     return cuts
 
 
-def _in_order(cuts: list[_Cut], dim: int, spec: Any, label: str) -> list[_Cut]:
+def _in_order(cuts: list[_Cut], dim: int, layout: _Layout) -> list[_Cut]:
     """The cuts in the order in which they were made.
 
     FSDP2 cuts after the later mesh dimensions have, and records that as a stride equal to their
     ways. Applying such a stride literally gives the right boxes only if all chunks are even.
     """
-    if not getattr(spec, "use_strided_shard_as_shard_order", True):
-        orders = (entry.mesh_dims for entry in spec.shard_order if entry.tensor_dim == dim)
-        order = next(orders, range(len(spec.placements)))
+    if layout.shard_order is not None:
+        orders = (entry.mesh_dims for entry in layout.shard_order if entry.tensor_dim == dim)
+        order = next(orders, range(len(layout.placements)))
         return sorted(cuts, key=lambda cut: order.index(cut.mesh_dim))
     ordered: list[_Cut] = []
     for cut in reversed(cuts):
@@ -150,9 +174,9 @@ def _in_order(cuts: list[_Cut], dim: int, spec: Any, label: str) -> list[_Cut]:
             ordered.insert(0, cut)
         else:
             raise LayoutError(
-                f"{label} is a DTensor whose placements {spec.placements} shard a strided shard "
-                "again, which torch lays out in more than one way. Use register_shard for each "
-                "range that this rank holds."
+                f"whose placements {layout.placements} shard a strided shard again, which torch "
+                "lays out in more than one way. Use register_shard for each range that this rank "
+                "holds."
             )
     return ordered
 
