@@ -26,7 +26,7 @@ from benchmarks.checkpoints import holds_the_model, model, race_saves
 from benchmarks.harness import Contenders, Row, Timings, slowest
 
 _RAW = "raw write and fsync"
-_IN_PROCESS = "`dcp.async_save` in a process, with a reused stager"
+IN_PROCESS = "`dcp.async_save` in a process, with a reused stager"
 # Each row's work, contender and baseline, and the ratio that it is meant to reach.
 _ROWS: list[tuple[str, str, str, float | None]] = [
     ("FSDP1 state dict and save", "fsdp1", "sharded state dict and DCP", 3.0),
@@ -34,7 +34,7 @@ _ROWS: list[tuple[str, str, str, float | None]] = [
     ("FSDP2 save, `in_place`", "in_place", "DCP", 1.0),
     ("FSDP2 save, `majority`", "majority", "DCP", 0.85),
     ("Time that `save_async` blocks, `in_place`", "async", "`dcp.async_save`", 2.0),
-    ("Time that `save_async` blocks, `in_place`", "async", _IN_PROCESS, None),
+    ("Time that `save_async` blocks, `in_place`", "async", IN_PROCESS, 1.0),
 ]
 
 
@@ -56,7 +56,7 @@ def _fsdp1(plain: nn.Module, path: Path) -> Contenders:
     }
 
 
-def _stock_async(sharded: nn.Module, path: Path, **options: Any) -> Callable[[], Any]:
+def stock_async(sharded: nn.Module, path: Path, **options: Any) -> Callable[[], Any]:
     """A function that starts a save, and gives its future."""
     # Stock's background save needs a group of its own, or it would collide with the barriers.
     options["process_group"] = dist.new_group(backend="gloo")
@@ -71,7 +71,7 @@ def stock_in_process(sharded: nn.Module, path: Path) -> Callable[[], Any]:
         use_async_staging=False,
         use_non_blocking_copy=False,
     )
-    start = _stock_async(
+    start = stock_async(
         sharded,
         path,
         async_checkpointer_type=AsyncCheckpointerType.PROCESS,
@@ -90,12 +90,12 @@ def _fsdp2(sharded: nn.Module, path: Path, pending: list[Future[Any]], smoke: bo
     for module in (*sharded.children(), sharded):
         fully_shard(module, mesh=mesh)
     in_background = {
-        "`dcp.async_save`": _stock_async(sharded, path),
+        "`dcp.async_save`": stock_async(sharded, path),
         "async": partial(spaces.save_async, sharded, path, policy="in_place"),
     }
     # Its processes take longer to import torch than all the rest of a smoke run takes.
     if not smoke:
-        in_background[_IN_PROCESS] = stock_in_process(sharded, path)
+        in_background[IN_PROCESS] = stock_in_process(sharded, path)
 
     def begin(name: str) -> None:
         pending.append(in_background[name]())
