@@ -186,7 +186,10 @@ def test_grpc_garbage_gets_an_answer_or_a_refusal(client, method, data):
             FENCE not in pb.ReadReply.FromString(r).data for r in replies
         )
     except grpc.RpcError as error:
-        assert "spaces-error" in dict(error.trailing_metadata()), error
+        if method == "Follow" and error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
+            assert pb.FollowRequest.FromString(request).wait_seconds > 5
+        else:
+            assert "spaces-error" in dict(error.trailing_metadata()), error
 
 
 def test_requests_past_the_limits_are_refused(client):
