@@ -22,6 +22,7 @@ from spaces_core.device.staging import (
     staging_buffer,
 )
 from spaces_core.dtypes import CARRIERS
+from spaces_core.geometry.boxes import row_major
 from spaces_core.geometry.strided import Runs, Strided
 from spaces_core.host import libc
 from spaces_core.host.iovec import (
@@ -113,13 +114,29 @@ class PackBatch:
 
     def read(self, stages: _Stages) -> torch.Tensor:
         """Give the bytes as they are sent. The batch must be `by_kernel`."""
-        stored, block = self._blocks[0]
-        # No user has a tensor that could free a snapshot, so torch may read it where it lies.
-        if self._dtype and stored.frozen_version and len(self) == 1 and self._runs is not None:
-            return self.as_sent(view_of(stored, block).view(-1), stages)
+        stored, _ = self._blocks[0]
+        if self._dtype and (self._runs is None or (stored.frozen_version and len(self) == 1)):
+            return without_team(partial(self._cast_each, stages))
         self.read_into(stages.packed.address)
         dtype = torch_dtype(stored.geometry.dtype) if self._dtype else torch.uint8
         return self.as_sent(stages.packed.view(dtype, (self.nbytes // dtype.itemsize,)), stages)
+
+    def _cast_each(self, stages: _Stages) -> torch.Tensor:
+        """Cast block after block, which packs the elements in the same pass."""
+        dtype, sent = torch_dtype(self._blocks[0][0].geometry.dtype), torch_dtype(self._dtype)
+        count = 0
+        for stored, block in self._blocks:
+            # No user has a tensor that could free a snapshot, so torch may read it where it lies.
+            if stored.frozen_version:
+                values = view_of(stored, block).view(dtype)
+            else:
+                layout = _read_spans(stored, block, stages.packed.address)
+                strides = tuple([stride // block.itemsize for stride in layout.strides])
+                values = stages.packed.view(dtype, block.shape, strides)
+            start = count * sent.itemsize
+            stages.cast.view(sent, block.shape, row_major(block.shape), start).copy_(values)
+            count += values.numel()
+        return stages.cast.view(sent, (count,))
 
     def start(self, guard: Guard, pipeline: Pipeline) -> tuple[torch.Tensor, CopyJob | None]:
         """Have torch pack. Gives the buffer, and the job after which it has the bytes, if any."""
@@ -278,11 +295,17 @@ def _read_own(stored: StoredPiece, block: Strided, address: int) -> None:
         remote = Vectors.one(stored.address + block.offset, block.nbytes)
         libc.read_process(os.getpid(), Vectors.one(address, block.nbytes), remote)
         return
-    spans, layout = spans_of(block)
-    wanted, gathered = VectorList(), staging_buffer()
+    gathered = staging_buffer()
+    layout = _read_spans(stored, block, gathered.data_ptr())
+    without_team(partial(_pack, gathered, layout, address))
+
+
+def _read_spans(stored: StoredPiece, block: Strided, address: int) -> Strided:
+    """Copy a block with its short gaps to a staging buffer, and give its layout there."""
+    (spans, layout), wanted = spans_of(block), VectorList()
     wanted.add(spans, [stored.address])
-    libc.read_process(os.getpid(), Vectors.one(gathered.data_ptr(), wanted.nbytes), wanted.build())
-    _pack(gathered, layout, address)
+    libc.gather(address, wanted.build())
+    return layout
 
 
 def _pack(gathered: torch.Tensor, layout: Strided, address: int) -> None:

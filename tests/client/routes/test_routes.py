@@ -183,6 +183,20 @@ def test_a_warm_pull_with_casts_makes_no_step_again(lab, route):
         assert all(target[name].equal(expected[name]) for name in expected)
 
 
+@pytest.mark.parametrize("route", ["stream", "grpc"])
+@pytest.mark.parametrize("prefix", ["live.", "frozen."])
+def test_a_holder_casts_columns_beside_whole_tensors(lab, route, prefix):
+    space, (owner,) = lab.space(2, routes=[route])
+    owner.run(publish_mixed_model)
+    model = mixed_model()
+    keys = {"0": (..., slice(513, None)), "1": ..., "3": (..., slice(1, 200, 3)), "6": (..., 2)}
+    views = {name: space.get_tensor(prefix + name)[key] for name, key in keys.items()}
+    target = {name: torch.zeros(view.shape, dtype=torch.bfloat16) for name, view in views.items()}
+    space.pull(target, mapping=views, cast=True)
+    assert all(target[name].equal(model[name][key].bfloat16()) for name, key in keys.items())
+    space.verify(target, mapping=views, cast=True)
+
+
 def small_model(step=0):
     dtypes = torch.float32, torch.bfloat16, torch.int16
     shapes = [(6, 6), (), (1, 5), (3, 4), (7,)] * 4
