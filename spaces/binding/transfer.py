@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from spaces.binding.binding import Binding
 from spaces.binding.computed import Computation, Computed, nbytes_of
 from spaces.sources.source import Source
 from spaces_client.plan.copies import TargetLayout
+from spaces_client.plan.views import View
 from spaces_client.readable import Batch, Meter, targets
 from spaces_core.device.copying import copy_all
 from spaces_core.geometry.boxes import Box, row_major
@@ -57,11 +59,7 @@ class Transfer:
         for index in self._buffers:
             shape = copies[self._windows[index]].shape
             layouts[index] = TargetLayout(row_major(shape), layouts[index].itemsize, True)
-        if binding.casts:
-            for index, (at, view) in enumerate(copies.items()):
-                if target.names[at] in binding.casts:
-                    dtype = target.leaves[target.names[at]].dtype
-                    layouts[index] = targets.cast(layouts[index], view.dtype, dtype)
+        self._add_casts(layouts, copies)
         layouts += [TargetLayout((1,), 1, True)] * len(binding.values)
         self._key: Any = _PlanKey(((*copies.values(), *binding.values.values()), tuple(layouts)))
         # True if the destinations are simply the first of the target's tensors, in their order.
@@ -69,6 +67,15 @@ class Transfer:
             target.windows[at].inside is None and target.positions[at] == index
             for index, at in enumerate(copies)
         )
+
+    def _add_casts(self, layouts: list[TargetLayout], views: Mapping[int, View]) -> None:
+        """Change the layouts of those of the windows that have another dtype than their views."""
+        target, casts = self.binding.target, self.binding.casts
+        if casts:
+            for index, (at, view) in enumerate(views.items()):
+                if target.names[at] in casts:
+                    dtype = target.leaves[target.names[at]].dtype
+                    layouts[index] = targets.cast(layouts[index], view.dtype, dtype)
 
     def batch(self, tensors: list[torch.Tensor]) -> Batch:
         """The read of all copies. Its last destinations are new buffers for the plain values."""
@@ -82,6 +89,22 @@ class Transfer:
         batch.key, batch.tensors, batch.devices = self._key, out, target.devices
         batch.buffers = {*self._buffers, *range(count, len(out))}
         return batch
+
+    def comparison(self, tensors: list[torch.Tensor]) -> tuple[Batch, list[int]]:
+        """A batch of the very windows that copies fill, with no buffers, and their indices."""
+        target, (key, windows) = self.binding.target, self._compared
+        # A batch of new tensors is not marked as written, and may overlap its sources.
+        batch = Batch((), (), new=True)
+        batch.key, batch.tensors, batch.devices = key, target.open(windows, tensors), target.devices
+        return batch, windows
+
+    @cached_property
+    def _compared(self) -> tuple[Any, list[int]]:
+        copies, repeats = self.binding.copies, self.binding.repeats
+        views = copies | {at: copies[same] for at, same in repeats.items()}
+        layouts = [self.binding.target.windows[at].layout for at in views]
+        self._add_casts(layouts, views)
+        return _PlanKey((tuple(views.values()), tuple(layouts))), list(views)
 
     def read_pinned(
         self,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,6 @@ from spaces.sources.catalog import Catalog
 from spaces.sources.source import Source
 from spaces.sources.space import SpacePin
 from spaces_client.client import Batch, Meter, Outcome, VersionConstraint
-from spaces_client.plan.views import View
 from spaces_core.errors import SettingError, TensorNotFoundError, WeightsDifferError
 from spaces_core.host.tensors import allocate
 from spaces_core.threads.operation import Operation
@@ -61,9 +60,12 @@ class _Verification(Pull):
                 f"{self._source} lacks {abbreviate(list(map(repr, kept.naming.initial)))}, so "
                 "verify cannot check them. To check the rest, map those entries to None."
             )
-        views = [*binding.copies.values(), *binding.values.values(), *binding.inputs]
-        compare = partial(self._compare, binding)
-        outcome, differing = self._source.run_pinned(compare, views, self._op, self._wanted)
+        batch, windows = kept.transfer.comparison(self._target.pointers.tensors)
+        others = [*binding.values.values(), *binding.inputs]
+        compare = partial(self._compare, binding, batch, windows)
+        outcome, differing = self._source.run_pinned(
+            compare, others, self._op, self._wanted, batch=batch
+        )
         if binding.tied or kept.naming.absent:
             catalog.catch_up(self._op)
             if kept.skipped_a_source(catalog):
@@ -79,15 +81,13 @@ class _Verification(Pull):
             raise WeightsDifferError.of(names, outcome.version)
         return outcome, []
 
-    def _compare(self, binding: Binding, pin: Source) -> tuple[Outcome, set[str]]:
+    def _compare(
+        self, binding: Binding, batch: Batch, windows: list[int], pin: Source
+    ) -> tuple[Outcome, set[str]]:
         """Gives the pin's version, and the names of the entries that differ from it."""
         local, tensors, op = binding.target, self._target.pointers.tensors, self._op
-        views = binding.copies | {at: binding.copies[same] for at, same in binding.repeats.items()}
-        names, compare = [local.names[at] for at in views], _by_checksums
-        if not isinstance(pin, SpacePin):
-            compare = _by_reading
-        found = compare(pin, list(views.values()), local.open(views, tensors), op)
-        differing = {names[index] for index in found}
+        compare = _by_checksums if isinstance(pin, SpacePin) else _by_reading
+        differing = {local.names[windows[index]] for index in compare(pin, batch, op)}
         for name, data in zip(binding.values, pin.read(list(binding.values.values()), op=op)):
             container, key = self._target.places[name]
             theirs = pin.decode(binding.values[name].parts[0].info.name, data)
@@ -114,23 +114,17 @@ class _Recomputation(Computation):
             self.differing.add(entry.name)
 
 
-def _by_checksums(
-    pin: Source, views: Sequence[View], tensors: Sequence[torch.Tensor], op: Operation
-) -> Iterator[int]:
+def _by_checksums(pin: Source, batch: Batch, op: Operation) -> Iterator[int]:
     """Yield the indices of the tensors that differ from their views."""
-    # A batch of new tensors is not marked as written, and may overlap its sources.
-    batch = Batch(views, tensors, new=True)
     batch.differing = {}
     pin.fill(batch, op, once=True)
     # Any earlier attempt was spoiled.
     yield from next(reversed(batch.differing.values()), ())
 
 
-def _by_reading(
-    pin: Source, views: Sequence[View], tensors: Sequence[torch.Tensor], op: Operation
-) -> Iterator[int]:
+def _by_reading(pin: Source, batch: Batch, op: Operation) -> Iterator[int]:
     """Files have no holder that could compute a checksum."""
-    for index, (view, tensor) in enumerate(zip(views, tensors)):
+    for index, (view, tensor) in enumerate(zip(batch.key[0], batch.tensors)):
         right = _scratch_like(tensor)
         pin.fill(Batch([view], [right], new=True), op, once=True)
         if checksums_of([right]) != checksums_of([tensor]):

@@ -5,16 +5,15 @@ from __future__ import annotations
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import torch
-
 from spaces_client.directory.directory import Directory
 from spaces_client.directory.peer import Peer
 from spaces_client.plan.copies import NO_COPIES, NO_RECORDS, Copies
+from spaces_client.routes.destinations import Destinations
 from spaces_core.device.copy_threads import Pipeline
 from spaces_core.device.staging import Stage
 from spaces_core.errors import RacedError
@@ -25,21 +24,6 @@ from spaces_core.seqlock import State
 from spaces_core.threads.operation import Operation
 
 _MAX_REST_SECONDS = 600.0
-
-
-class Destinations:
-    """The tensors that a read fills, and what its caller knows about them."""
-
-    tensors: Sequence[torch.Tensor] = ()
-    # Whether the tensors are a pull's target, and so outlast the read.
-    is_pull = False
-    # Indices of the tensors that are scratch buffers of the pull, and not the user's tensors.
-    buffers: Container[int] = ()
-    # The version, and the id of the run, that an earlier pull has left in the tensors.
-    holds: tuple[int, str] | None = None
-    # If it is set, a read of a pinned version only compares. It notes here, for each attempt, the
-    # indices of the tensors that differ.
-    differing: dict[ReadAttempt, set[int]] | None = None
 
 
 class ByteCounts(NamedTuple):

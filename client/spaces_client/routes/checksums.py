@@ -29,7 +29,7 @@ from spaces_core.seqlock import State
 
 _REGION_BYTES = 8 << 20
 # The most bytes and regions in a request. Between two requests, the read's pins are renewed.
-_REQUEST = limits.MAX_CHECKSUM_BYTES // 2, 1024
+_REQUEST = limits.MAX_CHECKSUM_BYTES // 2, 4096
 
 
 class ChecksumRoute(Route):
@@ -45,12 +45,9 @@ class ChecksumRoute(Route):
         blocks = copies.cut(_REGION_BYTES)
 
         def transfer(attempt: ReadAttempt) -> State:
-            dtypes = np.array([dtype_name(attempt.tensors[at].dtype) for at in blocks.dest_indices])
-            own = np.array([pattern.geometry.dtype for pattern in blocks.patterns])[blocks.which]
-            casts = np.where(dtypes == own, "", dtypes)
             # A request can ask for only one cast.
-            for cast in np.unique(casts).tolist():
-                for step in blocks[casts == cast].steps(lambda p: (p.nbytes, 1), _REQUEST):
+            for cast, alike in _by_cast(blocks, attempt):
+                for step in alike.steps(lambda p: (p.nbytes, 1), _REQUEST):
                     state = self._compare(step, cast, attempt)
             return state
 
@@ -72,6 +69,16 @@ class ChecksumRoute(Route):
         state = self._grpc.exchange(request, receiver, attempt)
         attempt.count(self._grpc, 4 * len(step))
         return state
+
+
+def _by_cast(copies: Copies, attempt: ReadAttempt) -> list[tuple[str, Copies]]:
+    """The copies with each dtype to which they cast, or "" for none."""
+    if all(pattern.exact for pattern in copies.patterns):
+        return [("", copies)]
+    dtypes = np.array([dtype_name(attempt.tensors[at].dtype) for at in copies.dest_indices])
+    own = np.array([pattern.geometry.dtype for pattern in copies.patterns])[copies.which]
+    casts = np.where(dtypes == own, "", dtypes)
+    return [(cast, copies[casts == cast]) for cast in np.unique(casts).tolist()]
 
 
 def _own_crcs(step: Copies, were_cast: bool, attempt: ReadAttempt) -> Ints:

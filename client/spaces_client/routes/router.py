@@ -10,9 +10,10 @@ from typing import NamedTuple
 from spaces_client.directory.directory import Directory
 from spaces_client.directory.peer import Peer
 from spaces_client.plan.copies import NO_RECORDS
-from spaces_client.routes.base import Destinations, ReadAttempt, Route
+from spaces_client.routes.base import ReadAttempt, Route
 from spaces_client.routes.board import BoardReader
 from spaces_client.routes.deltas import DeltaRoute
+from spaces_client.routes.destinations import Destinations
 from spaces_client.routes.direct import DirectRoute, open_direct_route
 from spaces_client.routes.local import OwnRoute
 from spaces_client.routes.mapped.route import MappedRoute
