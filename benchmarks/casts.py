@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.harness import Contenders, Row, State, Timings, race
+from benchmarks.reads import small_tensors
 from spaces import Spaces, dist_run
 from spaces_core.host import libc
 from spaces_core.host.iovec import Vectors
@@ -36,6 +38,10 @@ def _llama(layers: int, width: int) -> State:
     return {name: torch.rand(shape) for name, shape in shapes.items()}
 
 
+def _small(count: int) -> State:
+    return small_tensors(count)[0]
+
+
 def _bare(stack: ExitStack, pid: int, addresses: list[int], targets: State) -> partial[None]:
     """Live memory of another process can only be had through the kernel, so this is the limit."""
     blocks = [
@@ -56,9 +62,9 @@ def _bare(stack: ExitStack, pid: int, addresses: list[int], targets: State) -> p
     return partial(lambda: list(pool.map(work, range(CORES))))
 
 
-def _casts(layers: int, width: int, rounds: int) -> tuple[Timings, int]:
+def _casts(make: Callable[[], State], rounds: int) -> tuple[Timings, int]:
     """Rank 1 holds the weights, and rank 0 pulls them."""
-    state, is_reader = _llama(layers, width), dist.get_rank() == 0
+    state, is_reader = make(), dist.get_rank() == 0
     expected = {name: tensor.bfloat16() for name, tensor in state.items() if is_reader}
     narrow = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
     wide = {name: torch.zeros_like(state[name]) for name in narrow}
@@ -98,19 +104,33 @@ def _casts(layers: int, width: int, rounds: int) -> tuple[Timings, int]:
         return race(contenders, rounds, reset, check), sum(one.nbytes for one in state.values())
 
 
+def _each_cast(models: Sequence[Callable[[], State]], rounds: int) -> list[tuple[Timings, int]]:
+    return [_casts(make, rounds) for make in models]
+
+
 def _words(tensor: torch.Tensor) -> torch.Tensor:
     """torch compares long integers several times as fast as bf16."""
     return tensor.view(torch.int64)
 
 
 def casts(smoke: bool) -> list[Row]:
-    timings, nbytes = dist_run(_casts, 2, (1, 64, 2) if smoke else (15, 1024, 5))[0]
+    layers, width, count, rounds = (1, 64, 20, 2) if smoke else (15, 1024, 2000, 5)
+    models = partial(_llama, layers, width), partial(_small, count)
+    (timings, nbytes), (small, _) = dist_run(_each_cast, 2, (models, rounds))[0]
     work = f"{nbytes / 1e6:.0f} MB of fp32 into bf16"
     lines = [
         (f"{work}, live, same host", "live", _LOCAL, 0.6),
         (f"{work}, live, same host", "live", _ONE_THREAD, None),
         (f"{work}, live, same host", "live", _BARE, None),
+        (f"{work}, the limit: {_BARE}", _BARE, _LOCAL, None),
         (f"{work}, snapshot, same host", "snapshot", _LOCAL, 0.6),
         (f"{work}, live, on `stream`", "stream", _UNCAST, 1.0),
     ]
-    return [Row.of(work, timings, ours, theirs, target) for work, ours, theirs, target in lines]
+    rows = [Row.of(work, timings, ours, theirs, target) for work, ours, theirs, target in lines]
+    work = f"{count:,} x 16 KiB of fp32 into bf16"
+    return [
+        *rows,
+        Row.of(f"{work}, live, same host", small, "live", _LOCAL),
+        Row.of(f"{work}, snapshot, same host", small, "snapshot", _LOCAL),
+        Row.of(f"{work}, live, on `stream`", small, "stream", _UNCAST),
+    ]

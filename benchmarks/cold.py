@@ -41,17 +41,20 @@ def _snapshots(count: int, rounds: int, routes: list[str] | None) -> Timings:
     with Spaces(routes=routes) as space:
 
         def renew(name: str) -> None:
-            """Both turns follow a snapshot and one pull, in the opposite order."""
+            """Each turn follows a pull and a snapshot, and a warm one the same in reverse."""
             steps = [partial(space.snapshot, sources), partial(space.pull, targets)]
-            for rank in (0, 1) if name == "new" else (1, 0):
+            for rank in (1, 0) if name == _WARM else (0, 1):
                 if dist.get_rank() == rank:
                     steps[1 - rank]()
                 dist.barrier()
+            if name == "known" and dist.get_rank() == 0:
+                space.names()
+            dist.barrier()
             for target in targets.values():
                 target.zero_()
 
         renew(_WARM)
-        reader = dict.fromkeys(("new", _WARM), partial(space.pull, targets))
+        reader = dict.fromkeys(("new", "known", _WARM), partial(space.pull, targets))
         return race_reads(reader, {}, rounds, sources, targets, renew, renew)
 
 
@@ -115,6 +118,7 @@ def cold(smoke: bool) -> list[Row]:
         Row.of(f"{work} first pull, same host", first, "first", COPY_LOOP, 0.1),
         Row.of(f"{work} after a new snapshot, same host", snapshot, "new", _WARM, 0.9),
         Row.of(f"{work} after a new snapshot, on `stream`", streamed, "new", _WARM, 0.8),
+        Row.of("The same, once the reader has heard of it", streamed, "known", _WARM),
         Row.of(f"{work} after a wait of {seconds:g} s, same host", waits, "waited", _WARM, 0.8),
         Row.of(
             f"Empty `update()`, {count:,} registered singly",
