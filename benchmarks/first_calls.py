@@ -130,12 +130,24 @@ def _race_commands(commands: Mapping[str, list[str]], scratch: Path, rounds: int
     timings: Timings = {name: [] for name in commands}
     for _ in range(rounds):
         for name in random.sample(list(commands), len(commands)):
-            started = time.perf_counter()
-            command = [sys.executable, *commands[name]]
-            subprocess.run(command, cwd=scratch, stdout=subprocess.DEVNULL, check=True)
-            timings[name].append(time.perf_counter() - started)
+            timings[name].append(_time_command(commands[name], scratch))
         _remove_new_files(scratch)
     return timings
+
+
+def _time_command(arguments: list[str], scratch: Path) -> float:
+    """Until the command ends, or until `serve` says that it is ready."""
+    started, command = time.perf_counter(), [sys.executable, *arguments]
+    if "serve" not in arguments:
+        subprocess.run(command, cwd=scratch, stdout=subprocess.DEVNULL, check=True)
+        return time.perf_counter() - started
+    with subprocess.Popen(command, cwd=scratch, stdout=subprocess.PIPE) as server:
+        try:
+            if not (server.stdout and server.stdout.readline()):
+                raise RuntimeError("`serve` did not start")
+            return time.perf_counter() - started
+        finally:
+            server.terminate()
 
 
 def _remove_new_files(scratch: Path) -> None:
@@ -186,19 +198,24 @@ def _calls(scratch: Path, rows: int, rounds: int) -> list[Row]:
     return table
 
 
-def _commands(scratch: Path, rounds: int) -> list[Row]:
-    """`get` and `export` make tensors, so they import torch."""
+def _commands(scratch: Path, count: int, rounds: int) -> list[Row]:
+    """The commands from `get` on make tensors, so they import torch."""
+    spaces.save({f"w{at}": torch.ones(16, 16) for at in range(count)}, scratch / "many")
     with spaces.Spaces() as space:
         space.register("w", torch.ones(8))
         running = f"{space.address} --token {space.token}"
         quick = {f"`ls` of {kind}": f"ls {name}" for name, kind in _KINDS.items()}
         checks = {f"`verify` of {kind}": f"verify {name}" for name, kind in _KINDS.items()}
         others = {
+            f"`ls` of {count:,} tensors": "ls many",
+            f"`verify` of {count:,} tensors": "verify many",
             "`--help`": "--help",
             "`ls` of a space": f"ls {running}",
             "`get` from a space": f"get {running} w",
             "`get` from our checkpoint": "get ours w0",
             "`export` of our checkpoint": "export ours new-folder",
+            "`serve` of our checkpoint, until it is ready": "serve ours",
+            f"`diff` of {count:,} tensors": "diff many many",
         }
         lines = quick | checks | others
         commands = {work: ["-m", "spaces", *line.split()] for work, line in lines.items()}
@@ -216,8 +233,8 @@ def calls(smoke: bool) -> list[Row]:
 
 
 def commands(smoke: bool) -> list[Row]:
-    """On the same files. `verify` and `export` read all of them."""
-    rows, rounds = (1, 2) if smoke else (1024, 3)
+    """On the same files. `verify`, `export`, `serve` and `diff` read every byte."""
+    rows, count, rounds = (1, 20, 2) if smoke else (1024, 20_000, 3)
     with tempfile.TemporaryDirectory(prefix="spaces-first-") as scratch:
         _write_files(Path(scratch), rows)
-        return _commands(Path(scratch), rounds)
+        return _commands(Path(scratch), count, rounds)

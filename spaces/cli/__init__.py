@@ -33,6 +33,8 @@ from spaces_core.limits import PROTOCOL
 _UsageError: Any = typer.BadParameter.__base__
 # As with diff and grep, 1 is an answer: the tensors differ, or a rank cannot be reached.
 _FAILED = 2
+# With Python's 700, collections take a quarter of a command's time on a large checkpoint.
+_OBJECTS_PER_COLLECTION = 50_000
 
 app = typer.Typer(
     add_completion=False,
@@ -69,6 +71,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     arguments = sys.argv[1:] if arguments is None else arguments
     signal.signal(signal.SIGTERM, _terminate)
     escape_logs()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     # Python's last collections take 0.2 s after torch's import, and a command leaves nothing open.
     atexit.register(gc.freeze)
     # gRPC logs a failed bind or handshake itself, beside the error that it raises.

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import chain
 from operator import le, mul
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from spaces_client.plan.views import NO_AXIS, ViewPart
 from spaces_core.geometry.arrays import Ints, batches, expand, ints, stretches
@@ -120,7 +119,7 @@ class Copies:
     def __len__(self) -> int:
         return len(self.which)
 
-    def __getitem__(self, index: slice | Ints | NDArray[np.bool_]) -> Copies:
+    def __getitem__(self, index: slice | Ints | np.ndarray[Any, np.dtype[np.bool_]]) -> Copies:
         """Some of the copies, with just the patterns that they use."""
         which = self.which[index]
         if isinstance(index, slice) and len(which) == len(self):

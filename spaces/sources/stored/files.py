@@ -70,7 +70,8 @@ class StoredFiles(StoredCheckpoint):
         def open_saved(file: Location) -> SavedFile:
             from spaces.sources.torch_save.file import SavedFile
 
-            saved = SavedFile(file, sizes[file], starts[file], self._read_extents)
+            parse = partial(SavedFile, file, sizes[file], starts[file], self._read_extents)
+            saved = without_collector(parse)
             pickle_sizes.append(saved.contents.nbytes)
             check_amount(sum(pickle_sizes), MAX_INDEX_BYTES, str(self), "bytes of pickles")
             return saved
