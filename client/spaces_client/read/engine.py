@@ -15,13 +15,13 @@ from spaces_client.directory.locator import Locator
 from spaces_client.directory.peer import PeerFailedError
 from spaces_client.read import targets
 from spaces_client.read.activity import MOVING, WAITING, Activity
-from spaces_client.read.batch import Batch, Outcome
+from spaces_client.read.batch import ANY, Batch, Outcome, VersionConstraint
 from spaces_client.read.driver import ReadDriver
 from spaces_client.read.meter import Meter
 from spaces_client.read.pins import Pins
 from spaces_client.read.plan_cache import PlanCache
 from spaces_client.read.reports import Reports
-from spaces_client.read.rules import ANY, Goal, ReadRules, VersionConstraint
+from spaces_client.read.rules import Goal, ReadRules
 from spaces_client.read.schedule import REUSABLE, PlanOptions, ReadPlan, TransferTask
 from spaces_client.read.targets import check_no_overlap
 from spaces_client.routes.base import ByteCounts, ReadAttempt

@@ -31,10 +31,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, auto
-from types import MappingProxyType
-from typing import NamedTuple
 
 from spaces_client.directory.peer import Peer
+from spaces_client.read.batch import VersionConstraint
 from spaces_client.read.schedule import PlanOptions, ReadPlan
 from spaces_core.errors import PeerUnavailableError, PieceGoneError, SpacesError, WrongPeerError
 
@@ -61,21 +60,6 @@ class Goal(Enum):
     COPIED = auto()  # Its destinations have one version.
 
 
-class VersionConstraint(NamedTuple):
-    """The versions that will do: `least` and, unless it is `exact`, all later ones."""
-
-    least: int = 0
-    exact: bool = False
-    # By run id, a higher least version that applies only in that run.
-    after: Mapping[str, int] = MappingProxyType({})
-    # If set, an exact version counts only in this run.
-    run_id: str = ""
-
-    def floor_in(self, run_id: str) -> int:
-        return max(self.least, self.after.get(run_id, 0))
-
-
-ANY = VersionConstraint()
 # A copy that has lasted this long pins its holders.
 _LONG_SECONDS = 0.1
 

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from spaces_client.plan.copies import TargetLayout
 from spaces_client.plan.views import View
-from spaces_client.read.engine import Batch, Engine, Outcome
+from spaces_client.read.batch import Batch, Outcome, VersionConstraint
+from spaces_client.read.engine import Engine
 from spaces_client.read.meter import Meter
 from spaces_client.read.plan_cache import PlanKey
-from spaces_client.read.rules import Goal, VersionConstraint
+from spaces_client.read.rules import Goal
 from spaces_client.read.schedule import REUSABLE, PlanOptions
 from spaces_client.read.turns import Turn
 from spaces_core.dtypes import ITEMSIZE

@@ -12,7 +12,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from spaces_client.read.rules import ANY, Goal, ReadRules, Step, VersionConstraint
+from spaces_client.read.batch import ANY, VersionConstraint
+from spaces_client.read.rules import Goal, ReadRules, Step
 from spaces_client.read.schedule import REUSABLE
 from spaces_core.errors import PeerUnavailableError, PieceGoneError, WrongPeerError
 from spaces_server.store import store, table
