@@ -1,5 +1,6 @@
 """A load puts huge pages under untouched memory, and leaves all other memory alone."""
 
+import math
 import mmap
 import resource
 
@@ -20,7 +21,8 @@ def neighbours(count, nbytes):
     return rows[:, :64], list(rows[:, 64:])
 
 
-def test_small_neighbours_are_filled_with_few_faults_and_their_headers_stay():
+def test_small_neighbours_are_filled_with_few_faults_and_their_headers_stay(monkeypatch):
+    monkeypatch.setattr(huge_pages, "_SLOW_SECONDS", math.inf)
     headers, tensors = neighbours(64, 1 << 20)
     probe = neighbours(1, 2 * HUGE_PAGE)[1][0]
     start = probe.data_ptr() + -probe.data_ptr() % HUGE_PAGE
@@ -34,6 +36,14 @@ def test_small_neighbours_are_filled_with_few_faults_and_their_headers_stay():
     faults = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
     assert faults < (64 << 20) // mmap.PAGESIZE // 4
     assert (headers == 7).all()
+
+
+def test_the_first_slow_page_is_the_last(monkeypatch):
+    advised = []
+    monkeypatch.setattr(huge_pages, "_SLOW_SECONDS", 0)
+    monkeypatch.setattr(libc, "advise_huge_pages", lambda _, nbytes, **__: advised.append(nbytes))
+    huge_pages.prepare_for_filling(neighbours(8, 8 << 20)[1])
+    assert advised == [HUGE_PAGE]
 
 
 def test_memory_that_is_in_use_is_left_alone(monkeypatch):

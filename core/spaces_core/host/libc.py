@@ -23,7 +23,7 @@ from spaces_core.host.iovec import Vectors
 _KEEP_GIL_BYTES = 128 << 10
 PEEK_BYTES = _KEEP_GIL_BYTES
 HUGE_PAGE = 2 << 20
-_MADV_COLLAPSE = 25
+_MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
 _MREMAP_MAYMOVE = 1
 _POLLRDHUP = 0x2000
 _PR_SET_PTRACER = 0x59616D61
@@ -171,6 +171,11 @@ def advise_huge_pages(address: int, nbytes: int, least: int = 2 * HUGE_PAGE) -> 
 def collapse_pages(address: int, nbytes: int) -> bool:
     """Move memory onto huge pages now. False if there are none, or before Linux 6.1."""
     return not _libc.madvise(address, nbytes, _MADV_COLLAPSE)
+
+
+def populate_pages(address: int, nbytes: int) -> bool:
+    """Take the faults of a write now, and change no byte. False before Linux 5.14."""
+    return not _libc.madvise(address, nbytes, _MADV_POPULATE_WRITE)
 
 
 def resident_pages(address: int, nbytes: int) -> bytearray:
