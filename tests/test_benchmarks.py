@@ -23,6 +23,7 @@ _MAIN_TABLE = list(GROUPS)
 _OTHER_TABLES = ["hosts", "scale", "deltas", "relays", "tls", "torchft", "cuda"]
 _OTHER_TABLES += ["memory", "folders", "crowded", "snapshots"]
 _OTHER_TABLES += ["loops", "turns"]
+_OTHER_TABLES += ["first", "commands"]
 
 
 def _smoke(*names, isolated=False):
@@ -153,6 +154,10 @@ class TestReports:
     def test_work_that_competes_is_compared_with_the_same_work_alone(self, reports):
         assert _baselines(reports["loops"]) == ["no loop"] * 9
         assert _baselines(reports["turns"]) == ["two such pulls, one after the other"]
+
+    def test_first_calls_and_commands_are_compared_with_their_peers(self, reports):
+        assert len(_baselines(reports["first"])) == 7
+        assert set(_baselines(reports["commands"])) == {"`import torch`"}
 
     def test_torchft_is_compared_with_its_own_transport(self, reports):
         assert _baselines(reports["torchft"]) == ["torchft's `HTTPTransport`"] * 2
