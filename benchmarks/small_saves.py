@@ -25,6 +25,7 @@ import spaces
 from benchmarks.checkpoints import holds_the_model, model, race_saves
 from benchmarks.harness import Row, Timings, race, slowest
 from benchmarks.save import IN_PROCESS, stock_async, stock_in_process
+from spaces.storage.files import sync_folder
 from spaces_core.host.tensors import allocate
 
 _OURS, _TORCH_SAVE = "ours", "`torch.save` with an fsync"
@@ -72,12 +73,13 @@ def _first(width: int, layers: int, path: Path) -> Timings:
 
 
 def _first_overlapped(width: int, layers: int, path: Path) -> Timings:
-    """A job that begins with a restore, as the guide has it."""
-    made, checkpoints, steps = _sharded(width, layers), spaces.Checkpoints(path, keep=1), count()
-    checkpoints.restore(made)
+    """A job that begins with a restore, as in the guide. AdamW's moments triple each layer."""
+    state = _trained(_sharded(width, layers // 3))
+    checkpoints, steps = spaces.Checkpoints(path, keep=1), count()
+    checkpoints.restore(state)
 
     def ours() -> Any:
-        return checkpoints.save_async(made, next(steps), overlap=True)
+        return checkpoints.save_async(state, next(steps), overlap=True)
 
     return {_OURS: [_blocks(ours)], _LATER: [median(_blocks(ours) for _ in range(3))]}
 
@@ -86,14 +88,14 @@ def _in_new_jobs(rank: Callable[..., Timings], smoke: bool) -> Timings:
     timings: Timings = {}
     for _ in range(2 if smoke else 3):
         with tempfile.TemporaryDirectory(prefix="spaces-first-") as scratch:
-            ranks = spaces.dist_run(rank, 2, (64 if smoke else 3000, 10, Path(scratch)))
+            ranks = spaces.dist_run(rank, 2, (64 if smoke else 3000, 9, Path(scratch)))
         for name, seconds in slowest(ranks).items():
             timings.setdefault(name, []).extend(seconds)
     return timings
 
 
 def first_saves(smoke: bool) -> list[Row]:
-    """FSDP2 on two ranks, of 180 MB each. The first call includes the imports that it needs."""
+    """FSDP2 on two ranks, of 160 MB each. The first call includes the imports that it needs."""
     plain, overlapped = _in_new_jobs(_first, smoke), _in_new_jobs(_first_overlapped, smoke)
     work = "Time that the first `save_async` blocks"
     return [
@@ -107,15 +109,9 @@ def first_saves(smoke: bool) -> list[Row]:
 def _trained(made: nn.Module) -> dict[str, Any]:
     optimizer = torch.optim.AdamW(made.parameters())
     for param in made.parameters():
-        param.grad = torch.randn_like(param)
+        param.grad = param.detach().clone()
     optimizer.step()
     return {"model": made, "optim": optimizer}
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    os.fsync(descriptor)
-    os.close(descriptor)
 
 
 def _small(state: dict[str, Any], path: Path, rounds: int) -> Timings:
@@ -128,10 +124,10 @@ def _small(state: dict[str, Any], path: Path, rounds: int) -> Timings:
     def replace() -> None:
         """What it takes for a step's folder to be whole or absent after a loss of power."""
         (path / "step").mkdir()
-        _sync(path)
+        sync_folder(path)
         torch_save(path / "step" / "pending")
         (path / "step" / "pending").rename(path / "step" / "state.pt")
-        _sync(path / "step")
+        sync_folder(path / "step")
 
     def is_right() -> bool:
         with spaces.open_checkpoint(path / "step") as saved:
@@ -151,7 +147,7 @@ def _long_run(state: dict[str, Any], path: Path, steps: int, rounds: int) -> Tim
     runs[_OURS].save({"step": 0}, 0)
     for step in range(1, steps):
         shutil.copytree(path / _OURS / "step-0", path / _OURS / f"step-{step}")
-    _sync(path / _OURS)
+    sync_folder(path / _OURS)
     following = count(steps)
 
     def save(name: str) -> None:
