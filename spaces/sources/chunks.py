@@ -33,9 +33,10 @@ class _Stages(threading.local):
 
     kept: Stage | None = None
 
-    def get(self, device: torch.device) -> Stage:
-        if device.type != "cpu":
-            return Stage(staging_buffer(device))
+    def get(self, pieces: slabs.Pieces) -> Stage:
+        for _, tensor in pieces:
+            if not tensor.is_cpu:
+                return Stage(staging_buffer(tensor.device))
         self.kept = self.kept or Stage()
         return self.kept
 
@@ -53,7 +54,7 @@ class _Staged(NamedTuple):
 
     def receive(self, nbytes: int, read: Callable[[memoryview], None]) -> None:
         pipeline, stages, box, dtype, pieces, strides = self
-        stage = stages.get(pieces[0][1].device)
+        stage = stages.get(pieces)
         read(libc.memory_at(stage.address, stage.buffer.nbytes)[:nbytes])
         data = stage.view(dtype, box.length, strides or row_major(box.length))
         pairs = [(piece[1], slabs.values_for(piece, data, box)) for piece in pieces]

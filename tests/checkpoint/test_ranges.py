@@ -218,3 +218,19 @@ def test_nothing_is_written_after_a_load_has_raised(tmp_path, monkeypatch):
     target.zero_()
     time.sleep(0.3)
     assert not target.any()
+
+
+@needs_gpu
+def test_a_slab_for_the_host_and_a_device_waits_for_the_copy_thread(lab, tmp_path):
+    spaces.save({"x": arange(2000, 2000)}, tmp_path)
+
+    def run(me):
+        state = {"left": torch.zeros(2000, 1000), "right": torch.zeros(2000, 1000, device="cuda")}
+        with spaces.open_checkpoint(tmp_path) as saved:
+            mapping = dict(zip(state, saved.get_tensor("x").chunk(2, 1)))
+            with inject("device.job", lambda: time.sleep(0.005)):
+                spaces.load(state, saved, mapping=mapping)
+        loaded = torch.cat([half.cpu() for half in state.values()], 1)
+        return torch.equal(loaded, arange(2000, 2000))
+
+    assert lab.process().run(run)
