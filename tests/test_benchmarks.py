@@ -23,7 +23,7 @@ _MAIN_TABLE = list(GROUPS)
 _OTHER_TABLES = ["hosts", "scale", "deltas", "relays", "tls", "torchft", "cuda"]
 _OTHER_TABLES += ["memory", "folders", "crowded", "snapshots"]
 _OTHER_TABLES += ["loops", "turns"]
-_OTHER_TABLES += ["first", "commands"]
+_OTHER_TABLES += ["first", "commands", "first_save", "small_saves"]
 
 
 def _smoke(*names, isolated=False):
@@ -150,6 +150,10 @@ class TestReports:
     def test_small_calls_and_snapshots_are_compared_with_their_baselines(self, reports):
         assert set(_baselines(reports["crowded"])) == {"no other tensors"}
         assert _baselines(reports["snapshots"]) == ["`save_file` into /dev/shm", "a local copy"]
+
+    def test_first_and_small_saves_are_compared_with_their_peers(self, reports):
+        assert {"later ones", "the first `dcp.async_save`"} < {*_baselines(reports["first_save"])}
+        assert {"`torch.save` with an fsync", "a new run"} < {*_baselines(reports["small_saves"])}
 
     def test_work_that_competes_is_compared_with_the_same_work_alone(self, reports):
         assert _baselines(reports["loops"]) == ["no loop"] * 9
