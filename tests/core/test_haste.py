@@ -13,6 +13,7 @@ from spaces_core.faults import inject
 from spaces_core.threads.haste import Haste, in_haste
 from tests.data import arange
 from tests.events import eventually
+from tests.interrupts import everywhere
 
 
 def is_short():
@@ -45,11 +46,14 @@ def test_an_interval_that_the_program_chooses_stays(lab):
     lab.process().run(run)
 
 
-def test_a_haste_whose_end_was_skipped_does_not_last(lab):
+def test_an_interrupt_anywhere_leaves_pythons_interval(lab):
+    def call():
+        with Haste():
+            pass
+
     def run(me):
-        Haste()
-        Haste().end()
-        assert is_pythons()
+        for place in everywhere(call):
+            assert is_pythons(), place
 
     lab.process().run(run)
 

@@ -15,11 +15,14 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
+from functools import partial
+
+from spaces_core.threads.interrupts import retry_on_interrupt
 
 # The odd number tells this module's interval from one that the program has chosen.
 _SHORT_MICROSECONDS, _PYTHONS_MICROSECONDS = 199, 5000
 
-# The references are weak, so that one whose end a Ctrl-C has skipped does not count for ever.
+# The references are weak, so that one whose end a Ctrl-C has skipped ends when it is freed.
 _on: set[weakref.ref[Haste]] = set()
 
 
@@ -33,12 +36,11 @@ class Haste:
         self.resume()
 
     def resume(self) -> None:
-        _on.add(weakref.ref(self, _on.discard))
+        _on.add(weakref.ref(self, _end))
         _set_interval()
 
     def end(self, *_: object) -> None:
-        _on.discard(weakref.ref(self))
-        _set_interval()
+        retry_on_interrupt(partial(_end, weakref.ref(self)))
 
     def __enter__(self) -> Haste:
         return self
@@ -55,6 +57,11 @@ def in_haste(work: Callable[[], object]) -> Callable[[], None]:
             work()
 
     return run
+
+
+def _end(haste: weakref.ref[Haste]) -> None:
+    _on.discard(haste)
+    _set_interval()
 
 
 def _set_interval() -> None:
