@@ -83,7 +83,7 @@ class ReadDriver:
                 if self.guard is not self.pins and self.guard.ended_by(DROPPED):
                     step = Step.GONE
                 elif self.pins.await_turn(self._turn):
-                    rules.join(self._turn.version)
+                    rules.join(self._turn.take())
                     step = rules.raced(self._now())
                 elif isinstance(failure, RacedError):
                     step = rules.raced(self._now())

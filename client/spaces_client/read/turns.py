@@ -30,14 +30,19 @@ class Turn:
         # The oldest snapshot that the call may join, once it has lost one.
         self._least: int | None = None
         # The kept snapshot that the next attempt should read, or None for the newest.
-        self.version: int | None = None
+        self._version: int | None = None
+
+    def take(self) -> int | None:
+        """Give the snapshot to join, only once: a later attempt may meet a restarted job."""
+        version, self._version = self._version, None
+        return version
 
     def wait(self, peers: Sequence[Peer]) -> None:
         """Wait until the holders that have dropped the call's snapshot can keep one for it.
 
         Their manifests must be from after the loss.
         """
-        op, self.version = self._op, None
+        op, self._version = self._op, None
         least = self._least
         if least is None:
             # The next snapshot may be a long time coming, so the first loss is worth another try.
@@ -46,8 +51,8 @@ class Turn:
 
         def has_come() -> bool:
             kept = [version for peer in peers for version in peer.kept_for_slow_readers]
-            self.version = min(kept, default=None)
-            return self.version is None or self.version >= least
+            self._version = min(kept, default=None)
+            return self._version is None or self._version >= least
 
         # The slower readers keep their snapshot only while their bytes move, so this wait ends.
         while not self._directory.wait_for(has_come, op, 0.25, watching=peers):
@@ -58,6 +63,6 @@ class Turn:
                     "keep more with snapshot(keep=)."
                 )
             op.progressed()
-        if self.version is not None:
+        if self._version is not None:
             # Another holder may lack that snapshot, and then a second try would fail as well.
-            self._least = self.version + 1
+            self._least = self._version + 1

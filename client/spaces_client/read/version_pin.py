@@ -62,7 +62,7 @@ class VersionPin:
 
     def take(self, turn: Turn) -> None:
         """Start with the snapshot that the call has waited for, after an earlier pin was lost."""
-        self._rules.join(turn.version)
+        self._rules.join(turn.take())
 
     def fall_back(self, version: int) -> None:
         """Give up the pinned snapshot for an older one that another member has pinned."""

@@ -13,6 +13,7 @@ import spaces
 from spaces_core.errors import RacedError
 from spaces_core.faults import inject
 from tests.events import reaching
+from tests.ports import free_port
 
 
 class SlowReader:
@@ -56,7 +57,12 @@ def pin_and_pull(reader, target):
 
 
 @pytest.mark.parametrize("call", [pull, pin_and_pull])
-def test_a_reader_that_has_lost_twice_joins_the_readers_of_a_recent_snapshot(lab, space, call):
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_reader_that_has_lost_twice_joins_the_readers_of_a_recent_snapshot(lab, call, restarts):
+    """If the trainer then restarts at an earlier version, the reader takes that one."""
+    options = {"port": free_port(), "token": "t"}
+    space, expected = lab.keep(spaces.Spaces(**options)), 1 if restarts else 3
+
     def snapshot(version):
         space.snapshot({"w": torch.full((1000,), float(version))}, version=version)
 
@@ -80,9 +86,14 @@ def test_a_reader_that_has_lost_twice_joins_the_readers_of_a_recent_snapshot(lab
 
         newcomer = start(pull)
         snapshot(4)
+        with reaching("pin.watched"):
+            unlucky.may_retry.set()
+        if restarts:
+            space.close()
+            space = lab.keep(spaces.Spaces(**options))
+            snapshot(1)
         unlucky.go_on.set()
-        unlucky.may_retry.set()
-        assert unlucky.done.result(20) == 3
+        assert unlucky.done.result(20) == expected
         newcomer.go_on.set()
-        assert newcomer.done.result() == 3
-    assert unlucky.target["w"].unique().tolist() == [3]
+        assert newcomer.done.result() == expected
+    assert unlucky.target["w"].unique().tolist() == [expected]
