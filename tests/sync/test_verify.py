@@ -1,6 +1,7 @@
 """`verify`: it passes exactly when the target holds what a pull gives, and it moves no weights."""
 
 import math
+import os
 import pickle
 import zlib
 from itertools import product
@@ -84,6 +85,15 @@ def test_a_large_target_costs_a_few_bytes_and_is_left_alone(lab, kind):
     assert (target["w"][job.size // 2], target["w"]._version) == (5, writes)
     assert 0 < moved(reader) < 100
     assert metrics(job)["bytes_served"] < 100
+
+
+def test_a_file_that_is_mapped_as_the_target_is_not_written(space, tmp_path):
+    path, size = tmp_path / "mapped", 8 << 20
+    target = {"w": torch.from_file(str(path), shared=True, size=size, dtype=torch.uint8)}
+    os.utime(path, (0, 0))
+    space.snapshot({"w": torch.zeros(size, dtype=torch.uint8)})
+    space.verify(target)
+    assert path.stat().st_mtime == 0
 
 
 def test_it_compares_with_the_version_that_is_asked_for(lab):

@@ -204,7 +204,7 @@ def _attempt_at(
         addresses = addresses_of(pointers)
         if len(plan.own_copies) and not batch.new:
             check_no_overlap(plan.own_copies, plan.records, batch.tensors, addresses)
-        if plan.nbytes >= 2 * HUGE_PAGE:
+        if plan.nbytes >= 2 * HUGE_PAGE and batch.differing is None:
             prepare_for_filling(batch.tensors)
         plan.targets = pointers, addresses
     attempt = ReadAttempt(op, batch, addresses, plan.records, plan.revision, plan.run_id, progress)
