@@ -115,7 +115,7 @@ class PackBatch:
     def read(self, stages: _Stages) -> torch.Tensor:
         """Give the bytes as they are sent. The batch must be `by_kernel`."""
         stored, _ = self._blocks[0]
-        if self._dtype and (self._runs is None or (stored.frozen_version and len(self) == 1)):
+        if self._dtype and (self._runs is None or (_cannot_be_freed(stored) and len(self) == 1)):
             return without_team(partial(self._cast_each, stages))
         self.read_into(stages.packed.address)
         dtype = torch_dtype(stored.geometry.dtype) if self._dtype else torch.uint8
@@ -126,8 +126,7 @@ class PackBatch:
         dtype, sent = torch_dtype(self._blocks[0][0].geometry.dtype), torch_dtype(self._dtype)
         count = 0
         for stored, block in self._blocks:
-            # No user has a tensor that could free a snapshot, so torch may read it where it lies.
-            if stored.frozen_version:
+            if _cannot_be_freed(stored):
                 values = view_of(stored, block).view(dtype)
             else:
                 layout = _read_spans(stored, block, stages.packed.address)
@@ -170,6 +169,14 @@ class PackBatch:
             download_rows(gathered[: spans.nbytes], spans)
             finish_queued()
             _pack(gathered, layout, target.data_ptr())
+
+
+def _cannot_be_freed(stored: StoredPiece) -> bool:
+    """Whether torch may read a piece where it lies, as no user has a tensor on its memory.
+
+    That holds for a snapshot. Version 0 is left out: messages have it, and may be a user's tensors.
+    """
+    return bool(stored.frozen_version)
 
 
 def _spans_view(stored: StoredPiece, block: Strided) -> tuple[torch.Tensor, Strided | None]:
