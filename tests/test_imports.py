@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import pytest
@@ -113,3 +114,11 @@ with spaces.Checkpoints(sys.argv[1] + "/run") as checkpoints:
 
 def test_a_process_that_saves_and_resumes_alone_imports_no_grpc(tmp_path):
     assert not within(run(SAVES_ALONE, tmp_path)[1], *SLOW)
+
+
+@pytest.mark.parametrize(
+    "function", [spaces.save, spaces.save_async, spaces.load, spaces.Checkpoints.__init__]
+)
+def test_the_types_that_a_call_on_files_does_not_import_can_still_be_evaluated(function):
+    hints = typing.get_type_hints(function).values()
+    assert any(spaces.Reader in typing.get_args(hint) for hint in hints)

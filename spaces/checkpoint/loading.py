@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Literal
 
+import spaces
 from spaces.adapters.hooks import Loading
 from spaces.adapters.shards import is_instance
 from spaces.binding.mapping import NameMap, resolve
@@ -21,6 +22,7 @@ from spaces.checkpoint.load.naming import Contents
 from spaces.checkpoint.load.plan import PARTLY_LOADED, LoadPlan, Options
 from spaces.checkpoint.readers import is_reader
 from spaces.checkpoint.state.tree import Tree
+from spaces.group.spec import GroupSpec
 from spaces.sources.checkpoint import CheckpointSource
 from spaces.sources.opening import open_once
 from spaces.sources.pickles.trust import Trust
@@ -37,9 +39,7 @@ from spaces_core.threads.collector import without_collector
 from spaces_core.threads.interrupts import with_cleanup
 
 if TYPE_CHECKING:
-    from spaces.group.agreement import Agreement, GroupSpec
-    from spaces.pulling.saved import OpenCheckpoint
-    from spaces.reader import Reader
+    from spaces.group.agreement import Agreement
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class LoadReport:
 
 def load(
     state: Any,
-    path: str | os.PathLike[str] | Reader | OpenCheckpoint | None = None,
+    path: str | os.PathLike[str] | spaces.Reader | spaces.OpenCheckpoint | None = None,
     *,
     cast: bool = False,
     prefix: str = "",
@@ -64,7 +64,7 @@ def load(
     allow_missing: bool = False,
     strict: bool = True,
     group: GroupSpec | Literal[False] | None = None,
-    source: str | os.PathLike[str] | Reader | OpenCheckpoint | None = None,
+    source: str | os.PathLike[str] | spaces.Reader | spaces.OpenCheckpoint | None = None,
     trust: bool = False,
 ) -> LoadReport:
     """Fill a state in place from a checkpoint or from a running space.

@@ -10,11 +10,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
+import spaces
 from spaces.adapters import deepspeed, peft
 from spaces.checkpoint import assignment
 from spaces.checkpoint.run.line import admit_plain_save
@@ -37,10 +38,6 @@ from spaces_core.errors import ArgumentError, CheckpointError, DtypeError, Setti
 from spaces_core.threads.collector import without_collector
 from spaces_core.threads.future import SpacesFuture
 
-if TYPE_CHECKING:
-    from spaces.reader import Reader
-
-
 _FORMATS: dict[str, type[CheckpointWriter]] = {
     "dcp": DcpWriter,
     "safetensors": SafetensorsWriter,
@@ -62,7 +59,7 @@ class SaveReport:
 def save(
     state: Any,
     path: str | os.PathLike[str],
-    space: Reader | None = None,
+    space: spaces.Reader | None = None,
     policy: str = "majority",
     format: str = "dcp",
     *,
@@ -92,7 +89,7 @@ def save(
 def save_async(
     state: Any,
     path: str | os.PathLike[str],
-    space: Reader | None = None,
+    space: spaces.Reader | None = None,
     policy: str = "majority",
     format: str = "dcp",
     *,
@@ -126,7 +123,7 @@ def _request(
 
 
 def _local_state(
-    state: Any, space: Reader | None, request: SaveRequest, lora: peft.Mode | None
+    state: Any, space: spaces.Reader | None, request: SaveRequest, lora: peft.Mode | None
 ) -> tuple[LocalState, SaveRequest]:
     """This rank's part of the state, and the request with the writer that suits that state."""
     peft.check_mode(lora)
@@ -155,7 +152,7 @@ def _counters(folder: Location, values: Mapping[str, object]) -> Counters:
 class SaveCall:
     """The caller's side of a save. Make it inside a `counted` function."""
 
-    def __init__(self, space: Reader | None, *, background: bool = False) -> None:
+    def __init__(self, space: spaces.Reader | None, *, background: bool = False) -> None:
         self._space, self._started = space, time.perf_counter()
         self.task = SaveTask("its path", background=background)
         self._queue: SaveQueue | None = None

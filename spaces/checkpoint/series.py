@@ -9,8 +9,9 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
+import spaces
 from spaces.checkpoint import assignment
 from spaces.checkpoint.memory import files
 from spaces.checkpoint.memory.buffers import Buffers
@@ -34,10 +35,6 @@ from spaces.storage.locations import locate
 from spaces_core.arguments import expect, integer
 from spaces_core.errors import CheckpointError, SettingError
 from spaces_core.threads.future import SpacesFuture
-
-if TYPE_CHECKING:
-    from spaces.reader import Reader
-
 
 _log = logging.getLogger("spaces")
 
@@ -64,7 +61,7 @@ class Checkpoints:
         self,
         root: str | os.PathLike[str],
         keep: int | None = 3,
-        space: Reader | None = None,
+        space: spaces.Reader | None = None,
         policy: str = "in_place",
         *,
         memory: str | os.PathLike[str] | None = None,

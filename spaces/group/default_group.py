@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from spaces.adapters.groups import ranks_sharing
 from spaces.adapters.modules import ModuleState
-from spaces.group.store_group import GroupSpec
+from spaces.group.spec import GroupSpec
 
 # For each default process group, the groups that were made of its ranks.
 _groups: WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], GroupSpec]] = (

@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 import torch.distributed as dist
 
 from spaces.group.base import Failure, Group, IsReady
+from spaces.group.spec import GroupSpec
 from spaces.group.verdict_rules import (
     BEAT_SECONDS,
     DONE,
@@ -33,9 +34,6 @@ from spaces_core.threads import workers
 from spaces_core.threads.interrupts import start_thread_soon
 from spaces_core.threads.operation import Operation
 from spaces_core.threads.wakeups import Wakeups
-
-# What a user passes as `group`: a process group, or (store, rank, world_size).
-GroupSpec = dist.ProcessGroup | tuple[dist.Store, int, int]
 
 # Between two polls, the thread sleeps for a share of the time that the round has lasted so far.
 _PAUSE_SHARE, _SHORTEST_PAUSE, _LONGEST_PAUSE = 1 / 8, 0.0002, 0.02
