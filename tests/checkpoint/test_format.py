@@ -161,3 +161,12 @@ def test_a_save_and_a_load_do_not_import_dcp(tmp_path):
         "assert checkpoints.restore(state) == 1; assert 'sympy' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=100)
+
+
+def test_an_index_that_ends_anywhere_in_its_pickle_is_said_to_be_cut_short(tmp_path):
+    spaces.save(STATE, tmp_path)
+    data = (tmp_path / ".metadata").read_bytes()
+    pickle.load(file := io.BytesIO(data))
+    for length in range(file.tell()):
+        with pytest.raises(CheckpointError, match="cut short"):
+            dcp_metadata.decode("It", data[:length])

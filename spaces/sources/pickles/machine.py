@@ -217,6 +217,8 @@ class Machine:
                 at += 1 if code == _PUT else 4
             elif code == _GLOBAL:
                 lines = data[at : at + _MAX_NAME_LENGTH].split(b"\n", 2)
+                if len(lines) < 3:
+                    raise ValueError("it was cut short, or has a bad name for a class")
                 module, name, _ = lines
                 push(self.find(module.decode(), name.decode()))
                 at += len(module) + len(name) + 2
