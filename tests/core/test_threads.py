@@ -1,11 +1,14 @@
 """The pool and the prefetching iterator, on their own."""
 
+import _thread
 import itertools
 import threading
+import weakref
 from contextlib import closing
 
 import pytest
 
+from spaces_core.threads.interrupts import start_thread_soon
 from spaces_core.threads.prefetch import prefetch
 from spaces_core.threads.workers import Lane, Workers, map_aside
 from tests import interrupts
@@ -106,3 +109,16 @@ def test_hurried_work_passes_the_work_that_blocks_its_lane():
     freed.set()
     assert (first.result(WAIT), second.result(WAIT)) == (True, 2)
     workers.close(WAIT)
+
+
+def test_the_caller_does_not_free_a_thread_that_ends_at_once(monkeypatch):
+    """Freeing one runs a weak reference's callback, which would swallow a Ctrl-C."""
+    start_new_thread, freed = _thread.start_new_thread, threading.Event()
+
+    def start_and_fall_behind(*arguments):
+        monkeypatch.undo()
+        start_new_thread(*arguments)
+        assert freed.wait(WAIT)
+
+    monkeypatch.setattr(_thread, "start_new_thread", start_and_fall_behind)
+    start_thread_soon(lambda: weakref.finalize(threading.current_thread(), freed.set), "brief")

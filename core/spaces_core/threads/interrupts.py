@@ -51,13 +51,12 @@ def start_thread(work: Callable[[], object], name: str) -> threading.Thread:
     Every supported Python can still start a thread in an exit handler, so a save there needs no
     other way to run. Python 3.12.0 to 3.12.2 cannot, which is why the package excludes them.
     """
-    thread = threading.Thread(target=work, name=name, daemon=True)
-    outcome: SimpleQueue[RuntimeError | None] = SimpleQueue()
-    _start(thread, lambda: outcome.put(None), outcome.put)
-    refusal = outcome.get()
-    if refusal is not None:
-        raise refusal
-    return thread
+    outcomes: SimpleQueue[threading.Thread | RuntimeError] = SimpleQueue()
+    _start(work, name, outcomes.put, outcomes.put)
+    outcome = outcomes.get()
+    if isinstance(outcome, RuntimeError):
+        raise outcome
+    return outcome
 
 
 def start_thread_soon(
@@ -69,27 +68,30 @@ def start_thread_soon(
 
     If no thread can be started, `refused` is called, possibly on another thread.
     """
-    _start(threading.Thread(target=work, name=name, daemon=True), lambda: None, refused)
+    _start(work, name, lambda _: None, refused)
 
 
 def _start(
-    thread: threading.Thread,
-    started: Callable[[], object],
+    work: Callable[[], object],
+    name: str,
+    started: Callable[[threading.Thread], object],
     refused: Callable[[RuntimeError], object],
 ) -> None:
-    """Call `thread.start()` from a short-lived bare thread, which no signal can interrupt.
+    """Make and start a thread from a short-lived bare thread, which no signal can interrupt.
 
-    A Ctrl-C inside `Thread.start` can hang the new thread, or turn into a RuntimeError. The bare
-    thread cannot do the work itself: once it calls `current_thread`, `threading` lists it for good.
+    A Ctrl-C inside `Thread.start` can hang the new thread, or turn into a RuntimeError. One that
+    lands while a `Thread` is freed is lost. The bare thread cannot do the work itself: once it
+    calls `current_thread`, `threading` lists it for good.
     """
 
     def start() -> None:
         try:
+            thread = threading.Thread(target=work, name=name, daemon=True)
             thread.start()
         except RuntimeError as error:
             refused(error)
         else:
-            started()
+            started(thread)
 
     try:
         _thread.start_new_thread(start, ())
