@@ -94,7 +94,7 @@ def test_a_row_shows_the_baselines_time_over_ours_round_by_round():
 class TestReports:
     def test_the_main_table_compares_each_kind_of_work_with_its_baseline(self, reports):
         baselines = _baselines(reports["main"])
-        assert len(baselines) == 46 + 2 * s3.is_installed()
+        assert len(baselines) == 50 + 2 * s3.is_installed()
         assert set(baselines) >= {
             "memcpy",
             "gloo",
