@@ -5,6 +5,7 @@ Every rank holds rows of every tensor. Rank 0 pulls them all, and then the ranks
 
 from __future__ import annotations
 
+import gc
 import statistics
 import tempfile
 import time
@@ -46,6 +47,8 @@ def _rank(job: _Job, rounds: int, folder: Path) -> tuple[Timings, float]:
     timings: Timings = {step: [] for step in _STEPS}
 
     def timed(step: str, work: Callable[[], object]) -> None:
+        # Otherwise a step pays at random for a full collection that earlier steps have brought on.
+        gc.collect()
         dist.barrier()
         started = time.perf_counter()
         work()

@@ -148,7 +148,11 @@ def restore(rank: int, out: Path, setup: Setup, name: str, size: int, dim: int, 
             shard.copy_(saved[key])
     else:
         from spaces import Checkpoints
+        from spaces_core.threads.collector import import_without_collector
 
+        if size > 1:
+            # The call would import this itself, as only several ranks need gRPC.
+            import_without_collector("spaces.checkpoint.save.group_queue")
         imported = time.perf_counter()
         Checkpoints(setup.scratch / OURS, memory=setup.memory).restore(model)
     ended = time.perf_counter()
