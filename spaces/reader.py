@@ -12,7 +12,8 @@ from typing import Literal, TypeVar
 from spaces.adapters.hooks import Loading
 from spaces.binding.cache import BindingCache
 from spaces.binding.mapping import NameMap, names_in
-from spaces.group.agreement import Agreement, GroupSpec, in_group
+from spaces.group.agreement import Agreement, in_group
+from spaces.group.spec import GroupSpec
 from spaces.job import lifecycle
 from spaces.job.connect import enter
 from spaces.job.relay import check_relay_tls, open_relay

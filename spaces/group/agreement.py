@@ -10,7 +10,7 @@ from concurrent.futures import CancelledError, Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from spaces.group.agreement_rules import AgreementRules, Move, Proposal
-from spaces.group.spec import GroupSpec as GroupSpec
+from spaces.group.spec import GroupSpec
 from spaces.group.store_group import Seat, StoreGroup, seat_in
 from spaces.group.verdict_rules import DONE
 from spaces_client.readable import Outcome, VersionConstraint

@@ -15,7 +15,8 @@ from functools import partial
 from math import inf
 from types import TracebackType
 
-from spaces.group.agreement import Agreement, GroupSpec, in_group
+from spaces.group.agreement import Agreement, in_group
+from spaces.group.spec import GroupSpec
 from spaces.pulling.report import PullReport
 from spaces.pulling.standing import Standing
 from spaces_client.client import WAITING, Client, Outcome

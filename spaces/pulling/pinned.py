@@ -13,8 +13,9 @@ import torch
 from spaces.adapters.hooks import Loading
 from spaces.binding.cache import BindingCache
 from spaces.binding.mapping import NameMap
-from spaces.group.agreement import Agreement, GroupSpec, in_group
+from spaces.group.agreement import Agreement, in_group
 from spaces.group.default_group import group_of
+from spaces.group.spec import GroupSpec
 from spaces.pulling.pull import Pull
 from spaces.pulling.report import PullReport
 from spaces.pulling.target import Target, TargetItems

@@ -19,8 +19,9 @@ from spaces.adapters.load_hooks import are_plain
 from spaces.checkpoint.load.plan import PARTLY_LOADED, Options
 from spaces.checkpoint.state.containers import is_stateful
 from spaces.checkpoint.state.tree import Tree
-from spaces.group.agreement import Agreement, GroupSpec
+from spaces.group.agreement import Agreement
 from spaces.group.default_group import group_of
+from spaces.group.spec import GroupSpec
 from spaces.pulling.pull import Pull
 from spaces.pulling.report import PullReport
 from spaces.pulling.target import TargetItems

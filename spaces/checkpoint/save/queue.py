@@ -8,8 +8,6 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Collection, Hashable
-from functools import partial
-from importlib import import_module
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
@@ -23,7 +21,7 @@ from spaces.job import lifecycle
 from spaces.job.environment import find_launch
 from spaces.publish.position import Counters, PositionLog, read_clocks
 from spaces_core.errors import ClosedError, SettingError
-from spaces_core.threads.collector import without_collector
+from spaces_core.threads.collector import import_without_collector
 
 if TYPE_CHECKING:
     from spaces.publish.mailbox import Mailbox
@@ -165,6 +163,6 @@ def _new_queue(size: int, client: Client | None, group: dist.ProcessGroup | None
     if size == 1:
         return SaveQueue()
     # Only several ranks need gRPC. A save's thread must not import it, as the job may fork or exit.
-    module = without_collector(partial(import_module, "spaces.checkpoint.save.group_queue"))
+    module = import_without_collector("spaces.checkpoint.save.group_queue")
     queue: SaveQueue = module.GroupQueue(size, client, group)
     return queue

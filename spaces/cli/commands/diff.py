@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 _SIDE = "A space's host:port, or a checkpoint's path or URL."
 # One read takes at most this much, or a single tensor. Reads renew a pin, so batches are short.
 _BATCH_BYTES, _BATCH_TENSORS = 8 << 20, 256
-_ALIGNMENT = 64
 
 
 class _Side(NamedTuple):
@@ -97,9 +96,10 @@ def _nbytes(view: View) -> int:
 
 def _each(source: Source, views: list[View]) -> Iterator[torch.Tensor]:
     """Read batches in turn into one buffer, as fresh memory costs more than the copy into it."""
+    from spaces_core.host.buffers import ALIGNMENT
     from spaces_core.host.tensors import allocate, torch_dtype
 
-    sizes = [_nbytes(view) + -_nbytes(view) % _ALIGNMENT for view in views]
+    sizes = [_nbytes(view) + -_nbytes(view) % ALIGNMENT for view in views]
     buffer = allocate((max(*sizes, _BATCH_BYTES),), torch_dtype("uint8"))
 
     def place(view: View, start: int) -> torch.Tensor:
