@@ -84,7 +84,7 @@ def _held(dtensor: Any, coordinate: Sequence[int], label: str) -> _Held:
 
 @lru_cache(1024)
 def _held_in(layout: _Layout) -> _Held:
-    """A model's layers share the result."""
+    """What the layout's rank holds. It is cached, as a model's layers have the same layouts."""
     held = [[range(size)] for size in layout.shape]
     for dim, cuts in _cuts(layout).items():
         for cut in _in_order(cuts, dim, layout):

@@ -51,7 +51,7 @@ def find_module(
 
     Returns the entries that the source is not meant to hold. Pass them to `write_initial_values`.
     """
-    # Looking for the words is far quicker than the pattern.
+    # A search for the wrappers' names is far quicker than running WRAPPERS on every key.
     wrapped = [key for key in origins if "module." in key or "_orig_mod." in key]
     for key in [key for key in wrapped if key not in entries and key.startswith(stem)]:
         bare = stem + WRAPPERS.sub("", key[len(stem) :])

@@ -22,14 +22,14 @@ from spaces_core.threads.interrupts import retry_on_interrupt
 # The odd number tells this module's interval from one that the program has chosen.
 _SHORT_MICROSECONDS, _PYTHONS_MICROSECONDS = 199, 5000
 
-# The references are weak, so that one whose end a Ctrl-C has skipped ends when it is freed.
+# The references are weak. If a Ctrl-C skips `end`, the `Haste` still ends when it is freed.
 _on: set[weakref.ref[Haste]] = set()
 
 
 class Haste:
-    """Is on from its making until its `end`, or the end of its `with` block.
+    """Keeps the switch interval short from its creation until `end`, or until its block ends.
 
-    A starved thread can run no code to help itself. So make this before the work is handed over.
+    A starved thread can run no code to help itself. So create it before handing work over.
     """
 
     def __init__(self) -> None:
@@ -65,7 +65,7 @@ def _end(haste: weakref.ref[Haste]) -> None:
 
 
 def _set_interval() -> None:
-    """It takes no lock, but looks again after a change, as another thread may have made one too."""
+    """Match the interval to `_on`. No lock guards either, so check again after each change."""
     while True:
         current = round(sys.getswitchinterval() * 1e6)
         if current != (_PYTHONS_MICROSECONDS if _on else _SHORT_MICROSECONDS):

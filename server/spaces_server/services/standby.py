@@ -1,8 +1,9 @@
 """How a server's thread waits for work while it is idle, and still gets the GIL when work comes.
 
-An idle thread ends its `Haste`, so a busy loop could shut it out just when it wakes. But a release
-of the GIL restarts the wait of only one thread. So a few sentries wake with the thread and wait for
-the GIL as well. One of these waits then lasts a whole interval, and the loop has to let go.
+An idle thread ends its `Haste`, so the job's busy loop could keep the GIL from it when it wakes.
+But each release of the GIL restarts the wait of only one thread. So a few extra threads, the
+sentries, wake with the server's thread and wait for the GIL too. One of these threads then waits
+for a whole switch interval, which forces the job's loop to give up the GIL.
 """
 
 from __future__ import annotations

@@ -339,7 +339,7 @@ class LocalState:
 def _own_meta(
     shape: Shape, dtype: torch.dtype, twin: str, from_first: bool, *held: Box
 ) -> LocalTensorMeta:
-    """A model's layers share their records."""
+    """The record of a tensor that this rank holds. It is cached, as layers have equal records."""
     return LocalTensorMeta(shape, dtype_name(dtype), held, "", twin, "own", from_first)
 
 

@@ -83,7 +83,7 @@ class Tree:
         self.entries: dict[str, Entry] = {}
         self.modules: dict[Path, nn.Module] = {}
         self.optimizers: dict[Path, Optimizer] = {}
-        # The model of each optimizer for which one has been looked for.
+        # Caches the results of `_find_model`, by the optimizer's path.
         self._models: dict[Path, _Model | None] = {}
         # The modules whose tensors are filled in place, and not through `load_state_dict`.
         self.filled_modules: list[Path] = []

@@ -20,12 +20,12 @@ from spaces_core.threads.prefetch import prefetch
 
 Batch = TypeVar("Batch")
 
-# Below this, a thread costs more than it gains: both sides mostly run Python.
+# A smaller save gains nothing from a thread, as making and writing its batches is mostly Python.
 _THREADED_BYTES = 16 << 20
 
 
 def ahead_of_disk(batches: Iterator[Batch], nbytes: int) -> Generator[Batch, None, None]:
-    """Yield the same batches, of `nbytes` in all. Many are made while earlier ones are written."""
+    """Yield the batches, of `nbytes` in all. In a large save, another thread makes them ahead."""
     yield from prefetch(batches, "spaces-save") if nbytes > _THREADED_BYTES else batches
 
 

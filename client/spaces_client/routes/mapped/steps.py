@@ -70,13 +70,13 @@ def _is_short_run(pattern: CopyPattern) -> bool:
 
 
 def _is_short_cast(pattern: CopyPattern) -> bool:
-    """A trip through a buffer costs such a copy less than a view of its source would."""
+    """Whether a cast is so short that staging its bytes costs less than a view of its source."""
     is_cast = pattern.device < 0 and not pattern.exact
     return is_cast and pattern.source.extent <= _SHORT_RUN_BYTES and libc.can_read_self()
 
 
 def _by_kernel(kind: type[VectoredRead | StagedRead], copies: Copies) -> _Step:
-    """A process needs no ptrace right to read itself."""
+    """Have the kernel copy out of the mappings. A process needs no ptrace right to read itself."""
     read = kind(copies, _ADDRESS_SETS_KEPT)
     return lambda locate, attempt: read(os.getpid(), attempt, locate(CPU).records)
 
